@@ -1,0 +1,1 @@
+"""A launcher for distributed training on machines that come and go."""

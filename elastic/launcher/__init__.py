@@ -1,0 +1,1 @@
+"""`elastic-run`: the command line, the agent and its workers."""

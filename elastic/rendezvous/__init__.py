@@ -1,0 +1,1 @@
+"""How nodes agree on who is in a job."""
