@@ -1,0 +1,353 @@
+"""How a job's ranks are laid out over the axes of parallelism, and which nodes fit them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+
+AXES = ("dp", "pp", "sharding", "sp", "tp", "ep")
+
+# Slowest first. ep regroups the ranks of dp x sharding, and adds none of its own.
+_RANK_AXES = AXES[:-1]
+_ALIASES = {"mp": "tp", "sep": "sp"}
+_AXIS_NAMES = "dp, pp, sharding, sp (or sep), tp (or mp) and ep"
+
+
+class MeshError(ValueError):
+    """A mesh that is malformed or cannot fit. The message is written for the user."""
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The size of every axis. Ranks are row-major in the order of `AXES`, with tp fastest."""
+
+    dp: int = 1
+    pp: int = 1
+    sharding: int = 1
+    sp: int = 1
+    tp: int = 1
+    ep: int = 1
+
+    def __post_init__(self) -> None:
+        if min(self._sizes().values()) < 1:
+            raise MeshError(f"mesh {self} has an empty axis. Every size must be 1 or more.")
+        if self.dp * self.sharding % self.ep:
+            raise MeshError(f"mesh {self}: {_ep_misfit(self.ep, self.dp * self.sharding)}")
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={size}" for axis, size in self._sizes().items())
+
+    def describe(self) -> str:
+        """The short form for logs, such as "dp=2 tp=2"."""
+        return " ".join(_short_form(self._sizes()))
+
+    @property
+    def world_size(self) -> int:
+        return self.dp * self.pp * self.sharding * self.sp * self.tp
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        """Where `rank` sits on each of the six axes."""
+        if not 0 <= rank < self.world_size:
+            raise MeshError(
+                f"mesh {self.describe()} has no rank {rank}. "
+                f"Its ranks are 0 to {self.world_size - 1}."
+            )
+        sizes = self._sizes()
+        at = {axis: rank // self._stride(axis) % sizes[axis] for axis in _RANK_AXES}
+        at["ep"] = (at["dp"] * self.sharding + at["sharding"]) % self.ep
+        return at
+
+    def group(self, axis: str, rank: int) -> tuple[int, ...]:
+        """The ranks along `axis` that include `rank`, in the order of their coordinate."""
+        axis = _axis(axis)
+        at = self.coordinates(rank)
+        if axis != "ep":
+            stride = self._stride(axis)
+            return tuple(rank + (i - at[axis]) * stride for i in range(self._sizes()[axis]))
+
+        # pp lies between dp and sharding, so an ep group has no single stride.
+        dp_stride, sharding_stride = self._stride("dp"), self._stride("sharding")
+        origin = rank - at["dp"] * dp_stride - at["sharding"] * sharding_stride
+        first = at["dp"] * self.sharding + at["sharding"] - at["ep"]
+        members = (divmod(data, self.sharding) for data in range(first, first + self.ep))
+        return tuple(origin + dp * dp_stride + shard * sharding_stride for dp, shard in members)
+
+    def groups(self, axis: str) -> tuple[tuple[int, ...], ...]:
+        """Every group along `axis`, in the order of their first ranks."""
+        axis = _axis(axis)
+        firsts = (rank for rank in range(self.world_size) if self.coordinates(rank)[axis] == 0)
+        return tuple(self.group(axis, rank) for rank in firsts)
+
+    def _sizes(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    def _stride(self, axis: str) -> int:
+        return prod(getattr(self, name) for name in _RANK_AXES[_RANK_AXES.index(axis) + 1 :])
+
+
+@dataclass(frozen=True)
+class MeshSpec:
+    """The meshes that a job accepts, as made by `parse`. A size of None is `auto`."""
+
+    dp: int | None = None
+    pp: int | None = 1
+    sharding: int | None = 1
+    sp: int | None = 1
+    tp: int | None = 1
+    ep: int | None = 1
+
+    @classmethod
+    def parse(cls, text: str) -> MeshSpec:
+        """Reads the value of `--mesh`, such as "dp=auto,tp=2"."""
+        try:
+            return cls(**_read_sizes(text))
+        except MeshError as error:
+            raise MeshError(f"--mesh {text!r}: {error}") from None
+
+    def __str__(self) -> str:
+        return ",".join(_short_form(self._sizes()))
+
+    def resolve(self, world_size: int) -> Mesh | None:
+        """The mesh of exactly `world_size` workers, or None if the spec has none."""
+        if world_size < 1 or world_size % self._step:
+            return None
+        if not self._grows and world_size != self._step:
+            return None
+        sizes = {axis: getattr(self, axis) or world_size // self._fixed for axis in _RANK_AXES}
+        return Mesh(**sizes, ep=self.ep or sizes["dp"] * sizes["sharding"])
+
+    def requirement(self) -> str:
+        """What the spec asks of the world size, worded to follow "needs"."""
+        if not self._grows:
+            return f"exactly {_workers(self._step)}"
+        return f"a multiple of {self._step} workers" if self._step > 1 else "any number of workers"
+
+    def check_fits(self, min_nodes: int, max_nodes: int, workers_per_node: int) -> None:
+        """Raises MeshError unless some allowed number of such nodes resolves the spec."""
+        if self._most_nodes(workers_per_node, max_nodes) >= max(min_nodes, 1):
+            return
+        nnodes = f"{min_nodes}:{max_nodes}" if min_nodes != max_nodes else str(min_nodes)
+        totals = range(
+            min_nodes * workers_per_node, max_nodes * workers_per_node + 1, workers_per_node
+        )
+        given = _either(totals) if not totals[4:] else f"{totals[0]}, {totals[1]}, ... {totals[-1]}"
+        remedy = self._remedy(min_nodes, max_nodes, workers_per_node)
+        other = "a smaller" if self._step > totals[-1] else "another"
+        raise MeshError(
+            f"--mesh {self} needs {self.requirement()}, but --nnodes {nnodes} with "
+            f"{_workers(workers_per_node)} each gives {given}. Use {remedy}, or {other} mesh."
+        )
+
+    def _remedy(self, min_nodes: int, max_nodes: int, per_node: int) -> str:
+        """The flags nearest to the user's that would fit."""
+        if self._grows:
+            period = self._step // gcd(self._step, per_node)
+            below = max_nodes // period * period
+            return f"--nnodes {_either([below, below + period] if below else [period])}"
+        if self._step % per_node == 0:
+            return f"--nnodes {self._step // per_node}"
+        # Bounded, so that a mistyped size cannot make this a long search.
+        divisors = [size for size in range(1, 1025) if self._step % size == 0]
+        divisors.sort(key=lambda size: abs(size - per_node))
+        if allowed := [size for size in divisors if min_nodes <= self._step // size <= max_nodes]:
+            return f"--nproc-per-node {_either(sorted(allowed[:3]))}"
+        return f"--nproc-per-node {divisors[0]} with --nnodes {self._step // divisors[0]}"
+
+    def _most_nodes(self, per_node: int, limit: int) -> int:
+        """The most equal nodes, up to `limit`, that resolve the spec; 0 if no number does."""
+        period = self._step // gcd(self._step, per_node)
+        if self._grows:
+            return limit // period * period
+        return period if period <= limit and period * per_node == self._step else 0
+
+    def _sizes(self) -> dict[str, int | None]:
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    @property
+    def _grows(self) -> bool:
+        return None in (self.dp, self.pp, self.sharding, self.sp, self.tp)
+
+    @property
+    def _fixed(self) -> int:
+        return prod(getattr(self, axis) or 1 for axis in _RANK_AXES)
+
+    @property
+    def _step(self) -> int:
+        """The smallest world size. A spec that grows takes its multiples, and nothing else."""
+        # The auto axis must supply the factors of ep that the rest of dp x sharding lacks.
+        ep = self.ep or 1
+        return self._fixed * ep // gcd(ep, (self.dp or 1) * (self.sharding or 1))
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A mesh, and the ascending indices of the nodes that fill it."""
+
+    mesh: Mesh
+    nodes: tuple[int, ...]
+
+
+def fit(spec: MeshSpec, workers: Sequence[int], min_nodes: int, max_nodes: int) -> Fit | None:
+    """Picks the whole nodes that give the largest mesh, or None if no choice resolves `spec`.
+
+    `workers` holds each node's worker count, in order of preference. Ties go to the fewest nodes,
+    then to the first nodes of the list if they will do. Of nodes with equal counts, the earlier
+    are always taken first.
+    """
+    available = Counter(workers)
+    if min(available, default=1) < 1:
+        raise MeshError(f"a node has {min(available)} workers. Every node needs at least one.")
+    least, most = max(min_nodes, 1), min(max_nodes, len(workers))
+    if most < least:
+        return None
+
+    if len(available) == 1:
+        count = spec._most_nodes(workers[0], most)
+        mesh = spec.resolve(count * workers[0])
+        return Fit(mesh, tuple(range(count))) if mesh and count >= least else None
+
+    wanted = _best_mix(spec, workers, least, most)
+    nodes = []
+    for node, size in enumerate(workers):
+        if wanted[size]:
+            wanted[size] -= 1
+            nodes.append(node)
+    mesh = spec.resolve(sum(workers[node] for node in nodes))
+    return Fit(mesh, tuple(nodes)) if mesh else None
+
+
+def tp_order(mesh: Mesh, workers: Sequence[int]) -> list[int]:
+    """Indices into `workers`, in the order in which those nodes should take their ranks.
+
+    Nodes that hold whole tp groups come first, since any other would shift the groups of all
+    after it. Only a node's own count decides, so survivors keep their relative order.
+    """
+    return sorted(range(len(workers)), key=lambda node: workers[node] % mesh.tp != 0)
+
+
+def _best_mix(spec: MeshSpec, workers: Sequence[int], least: int, most: int) -> Counter[int]:
+    """How many nodes of each size give the largest mesh; empty if none does."""
+    largest = Counter(sorted(workers, reverse=True)[:most])
+    if spec.resolve(_total(largest)):
+        return largest
+
+    # Any other mix comes from `largest` by dropping nodes, or trading them for smaller ones. Among
+    # `step` such moves, some lose a multiple of `step` together, and undoing those gives a larger
+    # mesh. So the best mix of a spec that grows is fewer moves away, and the rest is settled.
+    step = spec._step
+    moves = step - 1 if spec._grows else len(workers)
+    settled = Counter({size: max(count - moves, 0) for size, count in largest.items()})
+    optional = {
+        size: min(count, largest[size] + moves) - settled[size]
+        for size, count in Counter(workers).items()
+    }
+    base_nodes, base_workers = settled.total(), _total(settled)
+
+    # Bit t of tables[i][n] says that n optional nodes of the first i sizes can hold t workers.
+    tables = [[1] + [0] * min(most - base_nodes, sum(optional.values()))]
+    for size, count in optional.items():
+        tables.append(_with_nodes(tables[-1], size, count))
+
+    ceiling = min(base_workers + _total(optional), _total(largest))
+    world_sizes = range(step, ceiling + 1, step)[: None if spec._grows else 1]
+    resolves = sum(1 << world - base_workers for world in world_sizes if world >= base_workers)
+    best = {
+        nodes: (totals & resolves).bit_length() - 1
+        for nodes, totals in enumerate(tables.pop())
+        if base_nodes + nodes >= least and totals & resolves
+    }
+    if not best:
+        return Counter()
+    nodes = max(best, key=lambda nodes: (best[nodes], -nodes))
+    total = best[nodes]
+
+    # Walk back through the tables, keeping as close to the preferred nodes as the total allows.
+    preferred = Counter(workers[: base_nodes + nodes])
+    mix = settled.copy()
+    for size, count in reversed(optional.items()):
+        table = tables.pop()
+        choices = range(min(count, nodes, total // size) + 1)
+        nearest = sorted(choices, key=lambda taken: abs(settled[size] + taken - preferred[size]))
+        taken = next(n for n in nearest if table[nodes - n] >> total - n * size & 1)
+        mix[size] += taken
+        nodes -= taken
+        total -= taken * size
+    return mix
+
+
+def _with_nodes(table: list[int], size: int, count: int) -> list[int]:
+    """The table of reachable totals, once up to `count` nodes of `size` may be added."""
+    # Bundles of 1, 2, 4, ... nodes and a remainder add up to every number from 0 to `count`.
+    bundle = 1
+    while count:
+        bundle = min(bundle, count)
+        added = [0] * bundle + [totals << bundle * size for totals in table[:-bundle]]
+        table = [old | new for old, new in zip(table, added, strict=False)]
+        count -= bundle
+        bundle *= 2
+    return table
+
+
+def _total(nodes_by_size: Mapping[int, int]) -> int:
+    return sum(size * count for size, count in nodes_by_size.items())
+
+
+def _read_sizes(text: str) -> dict[str, int | None]:
+    sizes: dict[str, int | None] = {}
+    for entry in text.lower().split(","):
+        name, equals, value = (part.strip() for part in entry.partition("="))
+        if not equals:
+            what = f"{name!r} has no size" if name else "an entry is empty"
+            raise MeshError(f"{what}. Write AXIS=SIZE between commas, as in dp=auto,tp=2.")
+        axis = _axis(name)
+        if axis in sizes:
+            aliases = "".join(f" ({a} means {axis})" for a in _ALIASES if _ALIASES[a] == axis)
+            raise MeshError(f"{axis} is given twice{aliases}. Keep one.")
+        # int() alone would take signs, underscores and the digits of other scripts.
+        if not re.fullmatch(r"auto|0{0,9}[1-9][0-9]{0,8}", value):
+            raise MeshError(
+                f"{name} cannot be {value!r}. Use auto, or a whole number from 1 to 999999999."
+            )
+        sizes[axis] = None if value == "auto" else int(value)
+
+    autos = [axis for axis in _RANK_AXES if sizes.get(axis, 1) is None]
+    if len(autos) > 1:
+        raise MeshError(
+            f"{' and '.join(autos)} are auto, but only one axis can take up the remaining "
+            "workers. Give a size to all but one."
+        )
+    sizes.setdefault("dp", 1 if autos else None)
+    dp, sharding, ep = sizes["dp"], sizes.get("sharding", 1), sizes.get("ep", 1)
+    if dp and sharding and ep and dp * sharding % ep:
+        raise MeshError(_ep_misfit(ep, dp * sharding))
+    return sizes
+
+
+def _axis(name: str) -> str:
+    axis = _ALIASES.get(name, name)
+    if axis not in AXES:
+        raise MeshError(f"there is no axis {name!r}. The axes are {_AXIS_NAMES}.")
+    return axis
+
+
+def _ep_misfit(ep: int, data_ranks: int) -> str:
+    return (
+        f"ep={ep} is carved out of dp x sharding, so it must divide {data_ranks}. "
+        f"Use a divisor of {data_ranks}, or change dp or sharding."
+    )
+
+
+def _short_form(sizes: Mapping[str, int | None]) -> list[str]:
+    return [f"{axis}={size or 'auto'}" for axis, size in sizes.items() if axis == "dp" or size != 1]
+
+
+def _workers(count: int) -> str:
+    return "1 worker" if count == 1 else f"{count} workers"
+
+
+def _either(numbers: Sequence[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else last
