@@ -1,0 +1,26 @@
+"""torch, as the core sees it."""
+
+import signal
+import socket
+
+import torch
+import torch.distributed
+
+from elastic.framework import Adapter
+
+
+def _reseed() -> None:
+    # Not torch.seed(), which would also queue a seed for every device.
+    torch.default_generator.seed()
+
+
+def _serve_store(listener: socket.socket, address: str) -> None:
+    port = listener.getsockname()[1]
+    _store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    while True:
+        signal.pause()
+
+
+ADAPTER = Adapter(_reseed, _serve_store if torch.distributed.is_available() else None)

@@ -1,0 +1,80 @@
+"""`elastic-run`. Imports are late, so that `--help` and a typo are answered at once."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from elastic.launcher.errors import ExitCode, LauncherError
+from elastic.launcher.flags import parse_flags
+
+if TYPE_CHECKING:
+    from elastic.launcher.config import Config
+
+_PREFIX = "elastic-run: "
+
+
+def main() -> int:
+    def run() -> int:
+        flags = parse_flags(sys.argv[1:], os.environ)
+        from elastic.launcher.config import read_config
+
+        return launch(read_config(flags, os.environ))
+
+    return guarded(run)
+
+
+def guarded(run: Callable[[], int]) -> int:
+    """The launcher's own traceback never shows: it would bury the script's."""
+    try:
+        return run()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        message, code = _explain(error)
+        print(f"{_PREFIX}{message}", file=sys.stderr)
+        return code
+
+
+def launch(config: "Config", relay: int | None = None) -> int:
+    import asyncio
+
+    # If one of the three is closed, the next file that we open must not take its place.
+    while (placeholder := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(placeholder, True)
+    os.close(placeholder)
+    # Workers get the environment as it was, from the config.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    return asyncio.run(_launch(config, relay))
+
+
+async def _launch(config: "Config", relay: int | None) -> int:
+    from elastic.launcher.console import Console
+
+    console = Console(relay)
+    try:
+        if config.local_nodes and relay is None:
+            from elastic.launcher.local_nodes import LocalNodes
+
+            code = await LocalNodes(config, console).run()
+        else:
+            from elastic.launcher.agent import Agent
+
+            code = await Agent(config, console).run()
+    except Exception as error:
+        message, code = _explain(error)
+        console.say(message, _PREFIX)
+    await console.flush(patience=2.0 if code > 128 else 30.0)
+    return int(code)
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    if isinstance(error, LauncherError):
+        return str(error), error.exit_code
+    if os.environ.get("ELASTIC_DEBUG"):
+        raise error
+    return (
+        f"this node broke: {type(error).__name__}: {error}. If that names no cause that you can "
+        "fix, it is a bug in elastic-run; ELASTIC_DEBUG=1 shows where."
+    ), ExitCode.NODE_BROKEN

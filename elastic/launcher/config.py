@@ -1,0 +1,183 @@
+"""Everything a node is told to do, checked before it does any of it."""
+
+import argparse
+import math
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from elastic.launcher import devices, values
+from elastic.launcher.command import Command, read_command
+from elastic.launcher.errors import UsageError
+from elastic.launcher.meeting import Meeting, RendezvousConf, is_static, read_conf, read_meeting
+from elastic.mesh import MeshError, MeshSpec
+from elastic.rendezvous.admission import MAX_NODES, MAX_WORKERS_PER_NODE
+from elastic.rendezvous.endpoint import split_host_and_port
+from elastic.rendezvous.messages import JobSpec
+
+DEFAULT_SHUTDOWN_TIMEOUT = 30.0
+# After a crash or a loss there is no step to finish, and a worker may be stuck in a collective.
+DEFAULT_ABORT_TIMEOUT = 5.0
+# A node that is the whole job has nobody to hold up, so it may be suspended for any time.
+_A_YEAR = 365 * 24 * 3600.0
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    directory: str | None
+    # For each local rank, a mask of streams: 1 is stdout and 2 is stderr.
+    to_file: tuple[int, ...]
+    to_console: tuple[int, ...]
+    filters: tuple[tuple[str, ...], tuple[str, ...]]
+    prefix_template: str
+
+
+@dataclass(frozen=True)
+class Config:
+    command: Command
+    meeting: Meeting
+    spec: JobSpec
+    workers: int
+    role: str
+    node_rank: int | None
+    node_rank_is_exclusive: bool
+    local_addr: str | None
+    local_nodes: int | None
+    join_timeout: float
+    warm: bool
+    virtual_local_rank: bool
+    signals: tuple[signal.Signals, ...]
+    shutdown_timeout: float
+    abort_timeout: float
+    logs: LogConfig
+    events: str | None
+    # The launcher's, as it was started.
+    environment: Mapping[str, str]
+
+
+def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config:
+    _refuse_unsupported(flags)
+    workers = devices.count_workers(flags.nproc_per_node or "1", environ)
+    if workers > MAX_WORKERS_PER_NODE:
+        raise UsageError(f"--nproc-per-node can be at most {MAX_WORKERS_PER_NODE}, not {workers}.")
+    if flags.virtual_local_rank:
+        devices.virtual_rank_environment(workers - 1, environ)
+    if flags.start_method not in (None, "spawn", "fork", "forkserver"):
+        raise UsageError(f"--start-method must be forkserver or spawn, not {flags.start_method!r}.")
+    if flags.monitor_interval is not None:
+        values.duration("--monitor-interval", flags.monitor_interval)
+
+    local_nodes = node_rank = None
+    if flags.local_nodes is not None:
+        local_nodes = values.whole_number("--local-nodes", flags.local_nodes, least=1, most=1024)
+    if flags.node_rank is not None:
+        node_rank = values.whole_number("--node-rank", flags.node_rank, most=MAX_NODES)
+    conf = read_conf(flags.rdzv_conf or "")
+    spec = _read_spec(flags, conf, workers, local_nodes)
+    command = read_command(flags, environ)
+    timeout = _read_shutdown_timeout(flags, environ)
+    return Config(
+        command=command,
+        meeting=read_meeting(flags, conf, command, spec.max_nodes),
+        spec=spec,
+        workers=workers,
+        role=flags.role or "default",
+        node_rank=node_rank,
+        node_rank_is_exclusive=is_static(flags),
+        local_addr=_read_local_addr(flags.local_addr),
+        local_nodes=local_nodes,
+        join_timeout=conf.join_timeout,
+        warm=flags.start_method != "spawn" and command.can_start_warm,
+        virtual_local_rank=flags.virtual_local_rank,
+        signals=values.signals("--signals-to-handle", flags.signals_to_handle or "HUP,QUIT"),
+        shutdown_timeout=DEFAULT_SHUTDOWN_TIMEOUT if timeout is None else timeout,
+        abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
+        logs=_read_logs(flags, environ, workers),
+        events=flags.events or None,
+        environment=dict(environ),
+    )
+
+
+def _refuse_unsupported(flags: argparse.Namespace) -> None:
+    if flags.numa_binding:
+        raise UsageError(
+            "--numa-binding is not supported. Bind in the script with os.sched_setaffinity, "
+            "or run a numactl wrapper with --no-python."
+        )
+    if flags.logs_specs not in (None, "", "default"):
+        raise UsageError("--logs-specs is not supported. Use --log-dir, --redirects and --tee.")
+    if flags.event_log_handler not in (None, "", "null"):
+        raise UsageError("--event-log-handler is not supported. Use --events FILE.")
+
+
+def _read_spec(
+    flags: argparse.Namespace, conf: RendezvousConf, workers: int, local_nodes: int | None
+) -> JobSpec:
+    text = str(local_nodes or 1) if flags.nnodes is None else flags.nnodes
+    parts = text.split(":")
+    if len(parts) > 2 or not all(part.strip().isdecimal() for part in parts):
+        raise UsageError(f"--nnodes must be a number or MIN:MAX, as in 2:4, not {text!r}.")
+    least, most = (values.whole_number("--nnodes", parts[i], 1, MAX_NODES) for i in (0, -1))
+    if least > most:
+        raise UsageError(f"--nnodes {text} has MIN above MAX. Write it as {most}:{least}.")
+    try:
+        mesh = MeshSpec.parse("dp=auto" if flags.mesh is None else flags.mesh)
+    except MeshError as error:
+        raise UsageError(str(error)) from None
+    try:
+        if not flags.uneven_nodes:
+            mesh.check_fits(least, most, workers)
+    except MeshError as error:
+        hint = " If nodes differ in their number of workers, add --uneven-nodes." * (most > 1)
+        raise UsageError(f"{error}{hint}") from None
+
+    max_restarts = 0 if least == most else 3
+    if flags.max_restarts is not None:
+        max_restarts = values.whole_number("--max-restarts", flags.max_restarts, most=2**63)
+    grow = flags.grow_interval or "0"
+    times = dict(conf.job_times)
+    if most == 1 and local_nodes is None:
+        times["heartbeat_timeout"] = _A_YEAR
+    grow_interval = math.inf if grow == "never" else values.duration("--grow-interval", grow)
+    return JobSpec(least, most, str(mesh), max_restarts, grow_interval, **times)
+
+
+def _read_local_addr(text: str | None) -> str | None:
+    if not text:
+        return None
+    try:
+        host, port = split_host_and_port(text, -1)
+    except ValueError:
+        port = 0
+    if port != -1:
+        raise UsageError(f"--local-addr must be an address or a name with no port, not {text!r}.")
+    return host
+
+
+def _read_shutdown_timeout(flags: argparse.Namespace, environ: Mapping[str, str]) -> float | None:
+    if flags.shutdown_timeout is not None:
+        return values.duration("--shutdown-timeout", flags.shutdown_timeout)
+    variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    return values.duration(variable, environ[variable]) if environ.get(variable) else None
+
+
+def _read_logs(flags: argparse.Namespace, environ: Mapping[str, str], workers: int) -> LogConfig:
+    redirects = values.streams_by_rank("--redirects", flags.redirects or "0", workers)
+    tee = values.streams_by_rank("--tee", flags.tee or "0", workers)
+    wanted = values.comma_list(flags.local_ranks_filter or "")
+    shown = {values.whole_number("--local-ranks-filter", rank) for rank in wanted}
+    shown = shown or set(range(workers))
+    discard = flags.log_dir == "/dev/null"
+    directory = None if discard else flags.log_dir or None
+    ranks = range(workers)
+    filters = (
+        values.comma_list(flags.duplicate_stdout_filters or ""),
+        values.comma_list(flags.duplicate_stderr_filters or ""),
+    )
+    return LogConfig(
+        directory=directory,
+        to_file=tuple(0 if discard else 3 if directory else redirects[r] | tee[r] for r in ranks),
+        to_console=tuple((3 & ~redirects[r] | tee[r]) * (r in shown) for r in ranks),
+        filters=((), ()) if discard else filters,
+        prefix_template=environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[rank${rank}]: "),
+    )

@@ -1,0 +1,106 @@
+"""All that a launcher writes, on a thread of its own.
+
+A paused terminal, a full pipe or a slow disk holds up the workers that write to it, but never
+the heartbeats.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import queue
+import select
+import threading
+from collections.abc import Callable
+
+from elastic.launcher.lines import Screen
+
+_BACKLOG_LIMIT = 1 << 20
+
+
+class Console:
+    def __init__(self, relay: int | None = None) -> None:
+        """With `relay`, our own messages go to the launcher that started this node."""
+        self._relay = relay
+        self._loop = asyncio.get_running_loop()
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], int]] = queue.SimpleQueue()
+        # Each is written by one thread only.
+        self._queued = self._done = 0
+        self._when_drained: list[Callable[[], None]] = []
+        out = Screen(os.isatty(1))
+        shared = os.path.samestat(os.fstat(1), os.fstat(2))
+        self._screens = {1: out, 2: out if shared else Screen(os.isatty(2))}
+        threading.Thread(target=self._work, name="console", daemon=True).start()
+
+    @property
+    def congested(self) -> bool:
+        return self._queued - self._done > _BACKLOG_LIMIT
+
+    def when_drained(self, callback: Callable[[], None]) -> None:
+        if not self._when_drained:
+            self.submit(lambda: self._loop.call_soon_threadsafe(self._drained))
+        self._when_drained.append(callback)
+
+    def say(self, text: str, prefix: str = "[elastic] ") -> None:
+        if (relay := self._relay) is not None:
+            line = json.dumps([text, prefix]).encode() + b"\n"
+            self.submit(lambda: write_lines(relay, line))
+        else:
+            self.show(2, self, prefix.encode(), f"{text}\n".encode(errors="backslashreplace"))
+
+    def show(self, fd: int, source: object, prefix: bytes, data: bytes) -> None:
+        if data:
+            self._write(fd, self._screens[fd].render(source, prefix, data))
+
+    def end_line(self, fd: int, source: object) -> None:
+        self._write(fd, self._screens[fd].end_line(source))
+
+    def submit(self, job: Callable[[], object], size: int = 0) -> None:
+        """Run a job that may block, in order with all other output."""
+        self._queued += size + 1
+        self._jobs.put((job, size + 1))
+
+    def say_from_job(self, text: str) -> None:
+        self._loop.call_soon_threadsafe(self.say, text)
+
+    async def flush(self, patience: float) -> None:
+        """Gives up on a reader that takes nothing for `patience` seconds."""
+        drained = asyncio.Event()
+        self.when_drained(drained.set)
+        progress = -1
+        while not drained.is_set() and progress != self._done:
+            progress = self._done
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(drained.wait(), patience)
+        if drained.is_set() and self._queued - self._done > 1:
+            await self.flush(patience)
+
+    def _write(self, fd: int, data: bytes) -> None:
+        if data:
+            self.submit(lambda: write_lines(fd, data), len(data))
+
+    def _drained(self) -> None:
+        callbacks, self._when_drained = self._when_drained, []
+        for callback in callbacks:
+            callback()
+
+    def _work(self) -> None:
+        while True:
+            job, size = self._jobs.get()
+            # A reader that has gone, as after `| head`, is no reason to stop training.
+            with contextlib.suppress(OSError, RuntimeError):
+                job()
+            self._done += size
+
+
+def write_lines(fd: int, data: bytes) -> None:
+    """In pieces that end with a line and that a pipe keeps whole, since nodes may share one."""
+    start = 0
+    while start < len(data):
+        end = data.rfind(b"\n", start, start + select.PIPE_BUF) + 1
+        if not end or len(data) - start <= select.PIPE_BUF:
+            end = data.find(b"\n", start + select.PIPE_BUF) + 1 or len(data)
+        try:
+            start += os.write(fd, data[start:end])
+        except BlockingIOError:
+            select.select([], [fd], [])

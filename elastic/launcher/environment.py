@@ -1,0 +1,95 @@
+"""The variables that workers get: torchrun's, and ours."""
+
+import socket
+from collections.abc import Mapping
+
+import psutil
+
+from elastic.launcher import devices
+from elastic.launcher.config import Config
+from elastic.rendezvous.endpoint import is_loopback
+from elastic.rendezvous.messages import Generation, Seat, Store
+
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+
+
+def node_environment(config: Config) -> dict[str, str]:
+    """What is the same for every worker that this node will ever start."""
+    defaults = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        # So that a crash in native code leaves a traceback for the failure report.
+        "PYTHONFAULTHANDLER": "1",
+    }
+    if config.workers * (config.local_nodes or 1) > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    return {
+        **defaults,
+        **config.environment,
+        "LOCAL_WORLD_SIZE": str(config.workers),
+        "ROLE_NAME": config.role,
+        "TORCHELASTIC_MAX_RESTARTS": str(config.spec.max_restarts),
+        "TORCHELASTIC_RUN_ID": config.meeting.job,
+    }
+
+
+def worker_variables(
+    config: Config,
+    generation: Generation,
+    seat: Seat,
+    local_rank: int,
+    error_file: str,
+    interface: str | None,
+) -> dict[str, str]:
+    variables = {
+        "RANK": seat.first_rank + local_rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": generation.world_size,
+        "GROUP_RANK": seat.group_rank,
+        "GROUP_WORLD_SIZE": generation.nodes,
+        "ROLE_RANK": seat.role_first_rank + local_rank,
+        "ROLE_WORLD_SIZE": seat.role_world_size,
+        "MASTER_ADDR": generation.store.address,
+        "MASTER_PORT": generation.store.port,
+        "TORCHELASTIC_RESTART_COUNT": generation.restart_count,
+        "TORCHELASTIC_USE_AGENT_STORE": generation.store.served,
+        "TORCHELASTIC_ERROR_FILE": error_file,
+        "ELASTIC_GENERATION": generation.number,
+        "ELASTIC_MESH": generation.mesh,
+    }
+    if interface and _GLOO_INTERFACE not in config.environment:
+        variables[_GLOO_INTERFACE] = interface
+    if config.virtual_local_rank:
+        variables |= devices.virtual_rank_environment(local_rank, config.environment)
+    return {name: str(value) for name, value in variables.items()}
+
+
+def per_worker_names(config: Config) -> list[str]:
+    """The variables whose values are not known until a worker starts."""
+    generation = Generation(0, "", 0, 0, "", Store("", 0, False), 0, "")
+    return list(worker_variables(config, generation, Seat(0, 0, 0, 0, ""), 0, "", "any"))
+
+
+def gloo_interface(address: str, environ: Mapping[str, str]) -> str | None:
+    """The interface of this node's address, if gloo would not find a good one by itself.
+
+    gloo advertises what the host name resolves to, which is often loopback or nothing. May block.
+    """
+    if _GLOO_INTERFACE in environ:
+        return None
+    owners = {
+        entry.address.partition("%")[0]: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+    }
+    if is_loopback(address):
+        return owners.get("127.0.0.1") or owners.get("::1")
+    if any(own in owners and not is_loopback(own) for own in _resolve(socket.gethostname())[:1]):
+        return None
+    return next((owners[own] for own in _resolve(address) if own in owners), None)
+
+
+def _resolve(host: str) -> list[str]:
+    try:
+        return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        return []

@@ -1,0 +1,102 @@
+"""`--events FILE`: what happened to the job, as JSON Lines."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import stat
+import time
+from typing import Any
+
+from elastic.launcher.console import Console
+from elastic.launcher.errors import UsageError
+from elastic.rendezvous.messages import Notice, NoticeKind
+
+FORMAT_VERSION = 1
+_LOCK_TIMEOUT = 1.0
+
+
+class EventLog:
+    """Every node hears of every event. Nodes that share a file write each one once."""
+
+    def __init__(self, path: str, job: str, console: Console) -> None:
+        self._path, self._job, self._console = path, job, console
+        try:
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise UsageError(
+                f"cannot write --events {path}: {error.strerror}. Name a file in a folder you own."
+            ) from None
+        self._shared = stat.S_ISREG(os.fstat(self._fd).st_mode)
+        self._read_to = 0
+        self._written: set[str] = set()
+        self._failed = False
+
+    def notice(self, notice: Notice) -> None:
+        fields: dict[str, Any] = {"reason": notice.reason}
+        if notice.node:
+            fields["node"] = notice.node
+        if generation := notice.generation:
+            fields["generation"] = generation.number
+        if generation and notice.kind is NoticeKind.GENERATION:
+            fields |= {
+                "restart_count": generation.restart_count,
+                "world_size": generation.world_size,
+                "mesh": generation.mesh,
+                "nodes": [dataclasses.asdict(member) for member in notice.members],
+            }
+        if failure := notice.failure:
+            fields |= {
+                "rank": failure.rank,
+                "exit_code": failure.exit_code if failure.exit_code >= 0 else None,
+                "signal": -failure.exit_code if failure.exit_code < 0 else None,
+                "out_of_memory": failure.out_of_memory,
+                "traceback": failure.traceback,
+            }
+        self.write(notice.kind.name.lower(), notice.id, **fields)
+
+    def write(self, kind: str, event_id: str, **fields: object) -> None:
+        head = {"version": FORMAT_VERSION, "time": time.time(), "event": kind, "job": self._job}
+        line = json.dumps({**head, **fields, "id": event_id}) + "\n"
+        self._console.submit(lambda: self._append(event_id, line.encode()))
+
+    def _append(self, event_id: str, line: bytes) -> None:
+        try:
+            if self._shared:
+                self._lock()
+                if not self._catch_up():
+                    line = b"\n" + line
+            if event_id not in self._written:
+                self._written.add(event_id)
+                os.write(self._fd, line)
+        except OSError as error:
+            if not self._failed:
+                self._console.say_from_job(f"cannot write {self._path}: {error.strerror}")
+            self._failed = True
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def _lock(self) -> None:
+        """Better a line twice than none, if the holder is frozen or the filesystem has no locks."""
+        deadline = time.monotonic() + _LOCK_TIMEOUT
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.005)
+            except OSError:
+                return
+
+    def _catch_up(self) -> bool:
+        """Note what others have written. Returns whether the file ends with a whole line."""
+        size = os.fstat(self._fd).st_size
+        start = self._read_to if self._read_to <= size else 0
+        *lines, unfinished = os.pread(self._fd, size - start, start).split(b"\n")
+        self._read_to = size - len(unfinished)
+        for line in lines:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                self._written.add(json.loads(line)["id"])
+        return not unfinished

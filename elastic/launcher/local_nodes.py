@@ -1,0 +1,91 @@
+"""`--local-nodes N`: N launchers on this machine, each a process that can be killed alone.
+
+Each is started as `python -m elastic.launcher.local_nodes FD`. On that socket it gets its
+configuration, and sends back its messages, so that what all of them say is shown once.
+"""
+
+import asyncio
+import dataclasses
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections import Counter
+
+from elastic.launcher import descendants
+from elastic.launcher.config import Config
+from elastic.launcher.console import Console
+from elastic.launcher.errors import ExitCode
+from elastic.launcher.signals import PASSED_ON, handle_signals
+from elastic.phrases import count, listed
+
+
+class LocalNodes:
+    def __init__(self, config: Config, console: Console) -> None:
+        self._config, self._console = config, console
+        self._nodes: list[subprocess.Popen[bytes]] = []
+        self._said: Counter[bytes] = Counter()
+        self._stop_signal: int | None = None
+
+    async def run(self) -> int:
+        handle_signals(self._config, self._on_signal)
+        channels = [self._start(index) for index in range(self._config.local_nodes or 0)]
+        pids = [node.pid for node in self._nodes]
+        self._console.say(f"started {count(len(pids), 'node')}, with pid {listed(pids)}")
+        codes = await asyncio.gather(*map(self._follow, range(len(channels)), channels))
+
+        if self._stop_signal is not None:
+            return 128 + self._stop_signal
+        # A node that was killed says nothing about how the job ended.
+        return next((code for code in ExitCode if code in codes), max(codes))
+
+    def _start(self, index: int) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            module = ["-P", "-m", "elastic.launcher.local_nodes"]
+            node = subprocess.Popen(
+                [sys.executable, *module, str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                # Or Ctrl-C would reach it twice, which means kill.
+                start_new_session=True,
+            )
+        self._nodes.append(node)
+        return ours
+
+    async def _follow(self, index: int, channel: socket.socket) -> int:
+        config = self._config
+        if config.node_rank is not None:
+            config = dataclasses.replace(config, node_rank=config.node_rank + index)
+        reader, writer = await asyncio.open_unix_connection(sock=channel, limit=1 << 24)
+        writer.write(pickle.dumps(config))
+        said: Counter[bytes] = Counter()
+        try:
+            while (line := await reader.readline()).endswith(b"\n"):
+                said[line] += 1
+                if said[line] > self._said[line]:
+                    self._said[line] += 1
+                    self._console.say(*json.loads(line))
+        except ConnectionError:
+            pass  # Killed before it had read its configuration.
+        writer.close()
+        code = await asyncio.to_thread(self._nodes[index].wait)
+        return code if code >= 0 else 128 - code
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        if number not in PASSED_ON:
+            self._stop_signal = self._stop_signal or number
+        for node in self._nodes:
+            node.send_signal(number)
+
+
+if __name__ == "__main__":
+    from elastic.launcher.cli import guarded, launch
+
+    relay, parent = map(int, sys.argv[1:])
+    descendants.die_with_parent(parent)
+    os.set_inheritable(relay, False)
+    with open(relay, "rb", closefd=False) as stream:
+        sys.exit(guarded(lambda: launch(pickle.load(stream), relay)))

@@ -1,0 +1,124 @@
+"""What a launcher tells its user about the job. It is quiet until something happens."""
+
+import contextlib
+import json
+
+from elastic.launcher.config import Config
+from elastic.launcher.console import Console
+from elastic.launcher.events import EventLog
+from elastic.mesh import MeshSpec
+from elastic.phrases import count, seconds
+from elastic.rendezvous.attendance import describe_exit
+from elastic.rendezvous.messages import Directive, Failure, Generation, Notice, Outcome, Record
+
+
+class Narrator:
+    def __init__(self, config: Config, node_name: str, console: Console) -> None:
+        self._config, self._node_name, self._console = config, node_name, console
+        self._events = (
+            EventLog(config.events, config.meeting.job, console) if config.events else None
+        )
+        self._last = Directive(Record(run=""))
+        self._trouble: str | None = None
+        self._failure: Failure | None = None
+        self._heard: set[str] = set()
+
+    def directive(self, directive: Directive) -> None:
+        last, self._last = self._last, directive
+        record, generation = directive.record, directive.record.generation
+        if self._trouble is not None and last.record.run:
+            self._console.say("the coordinator is back")
+        self._trouble = None
+
+        is_new = generation != last.record.generation
+        if generation and is_new and not record.settled:
+            self._announce(generation, first=last.record.generation is None)
+        if generation and record.halt and not record.settled:
+            self._say_once(f"{generation.ticket}/halt", record.halt.reason)
+        if directive.wait and directive.wait != last.wait:
+            reason = directive.wait.reason
+            if directive.wait.short_of_nodes:
+                limit = seconds(self._config.join_timeout)
+                self._console.say(f"{reason} (job {self._config.meeting.job}, for up to {limit})")
+            elif directive.seat is None:
+                self._console.say(f"{self._node_name} is {reason}")
+        if record.outcome and self._events:
+            outcome = record.outcome.name.lower()
+            self._events.write("end", f"{record.run}/end", outcome=outcome)
+
+    def notice(self, notice: Notice) -> None:
+        if self._events:
+            self._events.notice(notice)
+        if notice.failure:
+            self._failure = notice.failure
+            lines = [_describe(notice.failure)]
+            if notice.followers:
+                lines.append(f"{notice.followers} failed after it")
+            self._say_once(notice.id, "\n".join(lines))
+        elif notice.loud:
+            self._say_once(notice.id, notice.reason)
+
+    def trouble(self, why: str, workers_run_on: bool) -> None:
+        if why == self._trouble:
+            return
+        self._trouble = why
+        config = self._config
+        then = f"waiting for up to {seconds(config.join_timeout)}"
+        if workers_run_on:
+            then = f"the workers run on for up to {seconds(config.spec.unattended_limit)}"
+        self._console.say(
+            f"cannot reach the coordinator at {config.meeting.endpoint}: {why}; {then}"
+        )
+
+    def unreported(self, failures: tuple[Failure, ...]) -> None:
+        """With the coordinator away, this node's own failures are all there is to tell."""
+        if failures:
+            self._console.say(_describe(min(failures, key=lambda f: (f.secondary, f.time))))
+
+    def end(self, record: Record) -> None:
+        if record.outcome is not Outcome.FAILED:
+            return
+        limit = self._config.spec.max_restarts
+        cause = record.halt.reason if record.halt else "a worker failed"
+        spent = f"--max-restarts {limit} is spent" if limit else "--max-restarts is 0"
+        self._console.say(f"the job failed: {cause}, and {spent}.", prefix="elastic-run: ")
+        path = self._config.environment.get("TORCHELASTIC_ERROR_FILE")
+        if path and self._failure:
+            # For a scheduler that wraps the launcher, in the format of torch's `@record`.
+            details = {
+                "py_callstack": self._failure.traceback,
+                "timestamp": str(int(self._failure.time)),
+            }
+            message = {"message": cause, "extraInfo": details, "errorCode": self._failure.exit_code}
+            with contextlib.suppress(OSError), open(path, "w", encoding="utf-8") as file:
+                json.dump({"message": message}, file)
+
+    def _announce(self, generation: Generation, first: bool) -> None:
+        config = self._config
+        if first and config.spec.max_nodes == 1:
+            return
+        mesh = MeshSpec.parse(generation.mesh).resolve(generation.world_size)
+        line = f"generation {generation.number}: {count(generation.nodes, 'node')}"
+        line += f", {mesh.describe()}" if mesh else ""
+        if spent := self._last.record.restarts_spent:
+            line += f"; {spent} of {count(config.spec.max_restarts, 'restart')} spent"
+        self._console.say(line)
+        if first and not config.meeting.endpoint.private:
+            self._console.say(
+                f"the coordinator is at {config.meeting.endpoint}; "
+                "if that machine is lost, the job waits for it to come back"
+            )
+
+    def _say_once(self, key: str, text: str) -> None:
+        """A new coordinator may repeat what the last one said."""
+        if key not in self._heard:
+            self._heard.add(key)
+            self._console.say(text)
+
+
+def _describe(failure: Failure) -> str:
+    head = (
+        f"first failure: rank {failure.rank} (local rank {failure.local_rank}, pid {failure.pid}) "
+        f"on {failure.node} {describe_exit(failure)}"
+    )
+    return "\n".join([head, *(f"  {line}" for line in failure.traceback.splitlines())])

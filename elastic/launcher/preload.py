@@ -1,0 +1,233 @@
+"""Importing a library ahead of the workers, but only if they could not tell.
+
+Each import is tried in a fork. If it reads a variable that differs between workers, or leaves
+something behind that cannot be shared, that fork is thrown away. Otherwise the fork carries on
+as the server, and its parent exits.
+"""
+
+import contextlib
+import gc
+import importlib.machinery
+import os
+import sys
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from elastic.launcher import descendants
+from elastic.launcher.sources import is_library
+
+# Native code can read any variable unseen. These are known to be read later, or only by Python.
+_READ_AFTER_IMPORT = (
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_DEVICE_", "CUDA_LAUNCH_BLOCKING"),
+    *("CUBLAS_WORKSPACE_CONFIG", "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTHON", "HF_", "WANDB_"),
+    *("TRANSFORMERS_", "TOKENIZERS_", "ACCELERATE_"),
+)
+# jemalloc, which pyarrow brings, copes with a fork.
+_HARMLESS_THREADS = ("jemalloc_bg_thd",)
+_HARMLESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
+_ADOPTED = "\0"
+
+
+class Preloader:
+    def __init__(self, per_worker: Collection[str]) -> None:
+        self._per_worker = frozenset(per_worker)
+        # An import that is left to the worker may set variables for the ones after it.
+        self._set_by_skipped: set[str] = set()
+        self._skipped: set[str] = set()
+        # What imports print is kept, for each worker to print as its own.
+        self._output = {fd: os.memfd_create("elastic-import-output") for fd in (1, 2)}
+
+    def attempt(self, planned: dict[str, Any]) -> str | None:
+        """Returns why the import is left to the workers, or None in the fork that has it."""
+        module = sys.modules.get(planned["module"])
+        if module and all(name in vars(module) for name in planned["names"]):
+            return None
+        top = planned["module"].partition(".")[0]
+        if top in self._skipped:
+            return ""
+        sizes = {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in self._output.values()}
+        verdict_read, verdict_write = os.pipe()
+        if (trial := os.fork()) == 0:
+            os.close(verdict_read)
+            before = dict(os.environ)
+            objection = self._try(planned)
+            if objection is None:
+                os.write(verdict_write, _ADOPTED.encode())
+                os.close(verdict_write)
+                return None
+            changed = [name for name, value in os.environ.items() if before.get(name) != value]
+            os.write(verdict_write, os.fsencode("\n".join([objection, *changed]))[:4096])
+            descendants.kill_descendants(os.getpid())
+            os._exit(0)
+
+        os.close(verdict_write)
+        verdict = os.fsdecode(os.read(verdict_read, 4096))
+        if verdict == _ADOPTED:
+            os._exit(0)
+        os.close(verdict_read)
+        os.waitpid(trial, 0)
+        for fd, size in sizes.items():
+            os.ftruncate(fd, os.lseek(fd, size, os.SEEK_SET))
+        objection, *changed = verdict.split("\n")
+        self._set_by_skipped.update(changed)
+        if top not in sys.modules:
+            self._skipped.add(top)
+        return objection
+
+    def hand_over_output(self) -> None:
+        """In a worker: print what the imports printed."""
+        for target, kept in self._output.items():
+            with open(target, "wb", closefd=False) as stream:
+                stream.write(os.pread(kept, os.fstat(kept).st_size, 0))
+            os.close(kept)
+
+    def _try(self, planned: dict[str, Any]) -> str | None:
+        """An empty objection is an import that fails, which is for the worker to report."""
+        unknown = {*planned["unknown_variables"], *self._set_by_skipped}
+        modules, files, handlers = set(sys.modules), _open_files(), _root_log_handlers()
+        path = [*planned["path_front"], *sys.path, *planned["path_back"]]
+        try:
+            with (
+                self._capturing_output(),
+                _as_the_script_left_it(planned),
+                _watching(self._per_worker | unknown) as seen,
+            ):
+                imported = __import__(planned["module"], fromlist=planned["names"])
+                for name in set(planned["names"]) - {"*"}:
+                    getattr(imported, name)
+        except BaseException:
+            return ""
+
+        if seen:
+            return f"reads {min(seen)}"
+        # A library may write modules to a folder that it then puts on the path.
+        generated = tuple(folder for folder in sys.path if folder not in path)
+        origins = [_origin(name) for name in sys.modules.keys() - modules]
+        for origin in filter(os.path.isabs, origins):
+            if not is_library(origin) and not origin.startswith(generated):
+                return f"imports {origin}"
+        risky = [n for n in unknown - self._per_worker if not n.startswith(_READ_AFTER_IMPORT)]
+        if risky and any(map(_is_third_party_extension, origins)):
+            return f"may read {min(risky)}, which the script sets"
+        if _root_log_handlers() > handlers:
+            return "configures logging"
+        return _unshareable(files)
+
+    @contextlib.contextmanager
+    def _capturing_output(self) -> Iterator[None]:
+        originals = {target: os.dup(target) for target in self._output}
+        for target, kept in self._output.items():
+            os.dup2(kept, target)
+        try:
+            yield
+        finally:
+            for target, original in originals.items():
+                os.dup2(original, target)
+                os.close(original)
+
+
+@contextlib.contextmanager
+def _as_the_script_left_it(planned: dict[str, Any]) -> Iterator[None]:
+    """Undone afterwards, because the worker runs those lines of the script itself."""
+    earlier = {name: os.environ.get(name) for name in planned["variables"]}
+    os.environ.update(planned["variables"])
+    sys.path[:] = [*planned["path_front"], *sys.path, *planned["path_back"]]
+    yield
+    for folder in [*planned["path_front"], *planned["path_back"]]:
+        sys.path.remove(folder)
+    for name, value in earlier.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+class _Listed(str):
+    """A name or value that came from listing the environment, and not from asking for it."""
+
+
+@contextlib.contextmanager
+def _watching(names: Collection[str]) -> Iterator[set[str]]:
+    """Afterwards the set holds those of `names` that were read, or kept from a listing."""
+    seen: set[str] = set()
+    listed: list[tuple[str, weakref.ref[_Listed]]] = []
+    kind: Any = type(os.environ)
+    get_item, iterate = kind.__getitem__, kind.__iter__
+
+    def marked(name: str, text: str) -> _Listed:
+        value = _Listed(text)
+        listed.append((name, weakref.ref(value)))
+        return value
+
+    def watched_get_item(environ: object, name: str | bytes) -> object:
+        # Many libraries look through all variables for a prefix of their own, which is harmless.
+        if isinstance(name, _Listed):
+            return marked(str.__str__(name), "0")
+        if isinstance(name, str | bytes) and os.fsdecode(name) in names:
+            seen.add(os.fsdecode(name))
+        return get_item(environ, name)
+
+    def watched_iterate(environ: object) -> Iterator[object]:
+        yield from (name for name in iterate(environ) if name not in names)
+        if environ is os.environ:
+            yield from (marked(name, name) for name in names)
+
+    kind.__getitem__, kind.__iter__ = watched_get_item, watched_iterate
+    try:
+        yield seen
+    finally:
+        kind.__getitem__, kind.__iter__ = get_item, iterate
+    if any(reference() for _, reference in listed):
+        gc.collect()
+        seen.update(name for name, reference in listed if reference())
+
+
+def _unshareable(files_before: set[tuple[str, str]]) -> str | None:
+    for _, target in sorted(_open_files() - files_before):
+        if target not in _HARMLESS_FILES:
+            return f"keeps {target} open"
+    with contextlib.suppress(ChildProcessError):
+        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+            return "starts a process"
+    if _has_threads():
+        # Some pools, such as OpenBLAS's, shut down for a fork and start again when needed.
+        if (probe := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(probe, 0)
+        if _has_threads():
+            return "starts a thread"
+    return None
+
+
+def _has_threads() -> bool:
+    for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:
+            if name.read().strip() not in _HARMLESS_THREADS:
+                return True
+    return False
+
+
+def _open_files() -> set[tuple[str, str]]:
+    files = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            files.add((fd, os.readlink(f"/proc/self/fd/{fd}")))
+    return files
+
+
+def _root_log_handlers() -> int:
+    # One there would turn an earlier logging.basicConfig() in the script into a no-op.
+    logging = sys.modules.get("logging")
+    return len(logging.root.handlers) if logging else 0
+
+
+def _origin(module: str) -> str:
+    # Not getattr, which makes some lazy modules load.
+    spec = getattr(sys.modules[module], "__dict__", {}).get("__spec__")
+    return str(getattr(spec, "origin", ""))
+
+
+def _is_third_party_extension(origin: str) -> bool:
+    native = origin.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
+    return native and "lib-dynload" not in origin

@@ -1,0 +1,250 @@
+"""The agent's handle on the keeper and the fork server, which start processes for it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from elastic.launcher import descendants, forkserver, spawner
+from elastic.launcher.config import Config
+from elastic.launcher.environment import node_environment, per_worker_names
+from elastic.launcher.errors import BrokenNodeError
+from elastic.launcher.import_plan import ImportPlan, plan_imports
+from elastic.phrases import listed, seconds
+
+ANSWER_TIMEOUT = 60.0
+# Imports from a cold network filesystem take minutes.
+WARM_UP_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int
+    exit_code: asyncio.Future[int]
+
+
+class _SpawnerError(Exception):
+    pass
+
+
+class _Spawner:
+    """The agent's end of a channel. Answers come in the order of the requests."""
+
+    def __init__(
+        self,
+        channel: socket.socket,
+        children: dict[int, Child],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.alive = True
+        self._channel = channel
+        self._children = children
+        self._on_change = on_change
+        self._answers: deque[asyncio.Future[spawner.Message]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(channel, self._read)
+
+    async def ask(
+        self, request: spawner.Message, fds: Sequence[int] = (), timeout: float = ANSWER_TIMEOUT
+    ) -> spawner.Message:
+        try:
+            spawner.send(self._channel, request, fds)
+        except OSError:
+            raise _SpawnerError("it has died") from None
+        answer: asyncio.Future[spawner.Message] = self._loop.create_future()
+        self._answers.append(answer)
+        try:
+            message = await asyncio.wait_for(answer, timeout)
+        except TimeoutError:
+            raise _SpawnerError(f"it did not answer in {seconds(timeout)}") from None
+        if "error" in message:
+            raise _SpawnerError(message["error"])
+        return message
+
+    def close(self) -> None:
+        if self.alive:
+            self.alive = False
+            self._loop.remove_reader(self._channel)
+            self._channel.close()
+            while self._answers:
+                self._answer({"error": "it has died"})
+
+    def _read(self) -> None:
+        received = spawner.receive(self._channel)
+        if received is None:
+            self.close()
+        elif "exited" in (message := received[0]):
+            if child := self._children.pop(message["exited"], None):
+                child.exit_code.set_result(message["code"])
+        else:
+            if pid := message.get("started"):
+                # Here, and not in the caller: the exit may be the very next message.
+                message["child"] = self._children[pid] = Child(pid, self._loop.create_future())
+            self._answer(message)
+        self._on_change()
+
+    def _answer(self, message: spawner.Message) -> None:
+        if not (answer := self._answers.popleft()).done():
+            answer.set_result(message)
+
+
+class Processes:
+    def __init__(
+        self, config: Config, say: Callable[[str], None], on_change: Callable[[], None]
+    ) -> None:
+        self.scratch = tempfile.mkdtemp(prefix="elastic-")
+        self.serves_store = False
+        self._config = config
+        self._say = say
+        self._environment = node_environment(config)
+        self._children: dict[int, Child] = {}
+        self._on_change = on_change
+        self._server: _Spawner | None = None
+        self._server_pid = 0
+        self._plan: ImportPlan | None = None
+
+        # Should the keeper be the one that is killed, the agent cleans up after it.
+        descendants.adopt_orphans()
+        ours, theirs = spawner.channel_pair()
+        with theirs:
+            module = ["-P", "-m", "elastic.launcher.keeper"]
+            self._keeper_process = subprocess.Popen(
+                [sys.executable, *module, str(theirs.fileno()), self.scratch],
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._keeper = _Spawner(ours, self._children, on_change)
+
+    @property
+    def warm(self) -> bool:
+        return self._server is not None and self._server.alive
+
+    def check(self) -> None:
+        if not self._keeper.alive:
+            raise BrokenNodeError(
+                f"the process that keeps this node's workers (pid {self._keeper_process.pid}) "
+                "was killed. Start the launcher again to rejoin the job."
+            )
+
+    async def warm_up(self) -> None:
+        """Have a fork server that fits the script as it is now. No worker may be running."""
+        died = self._server is not None and not self._server.alive
+        if not self._config.warm or (self._plan and not died and not self._plan.sources_changed()):
+            return
+        plan = await asyncio.to_thread(plan_imports, self._config.command, self._environment)
+        if died or plan != self._plan:
+            await self._drop_server()
+            try:
+                await self._start_server(plan)
+            except _SpawnerError as error:
+                self.check()
+                await self._drop_server()
+                self._say(f"workers start cold, without the fork server: {error}")
+        self._plan = plan
+
+    async def start_worker(
+        self, local_rank: int, variables: dict[str, str], output: Sequence[int], notes: int
+    ) -> Child:
+        command = self._config.command
+        request: spawner.Message = {"kind": "worker", "argv": command.argv(local_rank)}
+        if self.warm:
+            request |= {"variables": variables, "arguments": command.arguments_for(local_rank)}
+            return await self._start(self._server, request, [*output, notes])
+        request["environment"] = self._environment | variables
+        return await self._start(self._keeper, request, output)
+
+    async def start_store(self, listener: socket.socket, address: str) -> Child:
+        with open(os.devnull, "wb") as nowhere:
+            fds = [nowhere.fileno(), nowhere.fileno(), listener.fileno()]
+            return await self._start(self._server, {"kind": "store", "address": address}, fds)
+
+    def signal_all(self, number: int, spare: Sequence[int]) -> set[int]:
+        """Signal all that the workers have started too. Returns their process groups."""
+        living = descendants.living_descendants(
+            self._keeper_process.pid, {self._server_pid, *spare}
+        )
+        groups = set()
+        for process in living:
+            with contextlib.suppress(ProcessLookupError):
+                groups.add(os.getpgid(process.pid))
+        descendants.signal_each(living, number)
+        return groups
+
+    async def sweep(self) -> None:
+        """Kill everything but the fork server."""
+        stuck = await asyncio.to_thread(
+            descendants.kill_descendants, self._keeper_process.pid, {self._server_pid}
+        )
+        if stuck:
+            raise BrokenNodeError(
+                f"SIGKILL did not end process {listed(stuck)}, which is probably stuck in a "
+                "device driver or a filesystem. This node leaves the job; check the machine."
+            )
+
+    async def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        self._keeper.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._keeper_process.wait, descendants.KILL_TIMEOUT + 5)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    async def _start(
+        self, parent: _Spawner | None, request: spawner.Message, fds: Sequence[int]
+    ) -> Child:
+        assert parent is not None
+        try:
+            child: Child = (await parent.ask(request, fds))["child"]
+        except _SpawnerError as error:
+            self.check()
+            who = "keeper" if parent is self._keeper else "fork server"
+            raise BrokenNodeError(
+                f"this node's {who} could not start a process: {error}. "
+                "Check its memory and process limits, and start the launcher again."
+            ) from None
+        return child
+
+    async def _start_server(self, plan: ImportPlan) -> None:
+        command, per_worker = self._config.command, per_worker_names(self._config)
+        request = {
+            # The script is there for `ps` to show.
+            "argv": [sys.executable, "-u", forkserver.__file__, command.target, *command.arguments],
+            "environment": {k: v for k, v in self._environment.items() if k not in per_worker},
+            "shielded": True,
+        }
+        ours, theirs = spawner.channel_pair()
+        self._server = _Spawner(ours, self._children, self._on_change)
+        # Python decides once whether its streams can seek, and a worker's cannot.
+        unread, output = os.pipe()
+        with theirs, open(unread), open(output, "w"):
+            await self._start(self._keeper, request, [output, output, theirs.fileno()])
+        setup = {
+            "kind": command.kind,
+            "target": command.target,
+            "arguments": command.arguments,
+            "folder": command.first_import_folder,
+            "per_worker": per_worker,
+            "imports": [dataclasses.asdict(planned) for planned in plan.imports],
+        }
+        ready = await self._server.ask(setup, timeout=WARM_UP_TIMEOUT)
+        self._server_pid, self.serves_store = ready["pid"], ready["serves_store"]
+        reasons = [f"{module} {why}" for module, why in ready["objections"].items()]
+        if reasons := reasons + [plan.caveat] * bool(plan.caveat):
+            self._say(
+                f"some imports are left to each worker, which slows restarts: {listed(reasons)}"
+            )
+
+    async def _drop_server(self) -> None:
+        if self._server is not None:
+            self._server.close()
+            self._server, self._server_pid, self.serves_store = None, 0, False
+            await self.sweep()

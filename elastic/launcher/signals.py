@@ -1,0 +1,17 @@
+"""Which signals a launcher takes, and what they mean."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+
+from elastic.launcher.config import Config
+
+# These reach the workers and the job goes on. Any other that is handled means stop.
+PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def handle_signals(config: Config, handler: Callable[[signal.Signals], None]) -> None:
+    for number in {signal.SIGTERM, signal.SIGINT, *config.signals}:
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            asyncio.get_running_loop().add_signal_handler(number, handler, number)

@@ -1,0 +1,35 @@
+"""Where a module's code is, and whose it is, found without importing it."""
+
+import importlib.machinery
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+
+
+def is_library(path: str) -> bool:
+    """Installed code. Anything else, an editable install too, may be edited between restarts."""
+    installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
+    return bool(installed) or path.startswith(_STANDARD_LIBRARY)
+
+
+def import_path(first_folder: str) -> list[str]:
+    """The `sys.path` of a new interpreter whose script is in `first_folder`."""
+    return list(sys.path) if sys.flags.safe_path else [first_folder, *sys.path[1:]]
+
+
+def find_module(name: str, path: Sequence[str]) -> importlib.machinery.ModuleSpec | None:
+    """Look for one level of a dotted name: in `sys.path`, or in its package's folders."""
+    if not name.isidentifier():
+        return None
+    for finder in sys.meta_path:
+        on_path = finder is importlib.machinery.PathFinder
+        try:
+            spec = finder.find_spec(name, list(path) if on_path else None)
+        except (ImportError, AttributeError, ValueError):
+            continue
+        if spec is not None:
+            return spec
+    return None

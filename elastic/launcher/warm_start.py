@@ -1,0 +1,146 @@
+"""Warming the fork server, and turning its forks into what `python -u train.py` would be."""
+
+import gc
+import importlib.machinery
+import json
+import os
+import runpy
+import socket
+import sys
+import time
+import traceback
+from types import TracebackType
+from typing import Any
+
+from elastic.framework import Adapter, loaded_adapters
+from elastic.launcher import spawner
+from elastic.launcher.keeper import EXTRA_FD
+from elastic.launcher.preload import Preloader
+
+_LONGEST_TRACEBACK = 16_000
+
+
+def main() -> None:
+    channel = socket.socket(fileno=EXTRA_FD)
+    channel.set_inheritable(False)
+    if (received := spawner.receive(channel)) is None:
+        return
+    setup, _ = received
+    _become_main(setup)
+    if shadowed := _shadowed_module(setup):
+        spawner.send(channel, {"error": f"{shadowed} hides a module that the fork server uses"})
+        return
+
+    preloader = Preloader(setup["per_worker"])
+    objections = {}
+    for planned in setup["imports"]:
+        if objection := preloader.attempt(planned):
+            objections[planned["module"]] = objection
+    adapters = loaded_adapters()
+    serve_store = next((a.serve_store for a in adapters if a.serve_store), None)
+    # Or each worker's first collection would copy every page that it shares with us.
+    gc.freeze()
+    spawner.send(
+        channel, {"pid": os.getpid(), "serves_store": bool(serve_store), "objections": objections}
+    )
+
+    if (received := spawner.serve(channel)) is None:
+        os._exit(0)
+    request, (extra_fd,) = received
+    if request["kind"] == "store":
+        assert serve_store is not None
+        serve_store(socket.socket(fileno=extra_fd), request["address"])
+    preloader.hand_over_output()
+    _become_worker(request, adapters)
+    _run(setup, channel_to_agent=extra_fd)
+
+
+def _become_main(setup: spawner.Message) -> None:
+    """Before any import, since libraries look at all of these and keep `__main__`."""
+    names = vars(sys.modules["__main__"])
+    del names["sys"]
+    names["__doc__"] = None
+    if setup["kind"] == "script":
+        path = names["__file__"] = os.path.join(os.getcwd(), setup["target"])
+        names["__loader__"] = importlib.machinery.SourceFileLoader("__main__", path)
+    sys.argv[:] = [setup["target"] if setup["kind"] == "script" else "-m", *setup["arguments"]]
+    if not sys.flags.safe_path:
+        sys.path.insert(0, setup["folder"])
+
+
+def _shadowed_module(setup: spawner.Message) -> str | None:
+    """A file of the user's that a new interpreter would import in place of one that we have."""
+    folders = {setup["folder"], *(f for planned in setup["imports"] for f in planned["path_front"])}
+    for name, module in list(sys.modules.items()):
+        loaded = getattr(module, "__spec__", None)
+        if "." not in name and loaded and loaded.has_location:
+            found = importlib.machinery.PathFinder.find_spec(name, list(folders))
+            if found and found.origin and not os.path.samefile(found.origin, loaded.origin):
+                return found.origin
+    return None
+
+
+def _become_worker(request: spawner.Message, adapters: list[Adapter]) -> None:
+    os.environ.update(request["variables"])
+    sys.argv[1:] = request["arguments"]
+    sys.orig_argv[:] = request["argv"]
+    # Python reseeds `random` by itself after a fork.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    for adapter in adapters:
+        adapter.reseed()
+    spawner.accept_signals()
+
+
+def _run(setup: spawner.Message, channel_to_agent: int) -> None:
+    pid, channel = os.getpid(), os.fstat(channel_to_agent)
+    try:
+        if setup["kind"] == "module":
+            runpy._run_module_as_main(setup["target"])  # type: ignore[attr-defined]
+        else:
+            names = vars(sys.modules["__main__"])
+            with open(names["__file__"], "rb") as file:
+                source = file.read()
+            exec(compile(source, names["__file__"], "exec", dont_inherit=True), names)
+    except BaseException as error:
+        if os.getpid() == pid:
+            _announce(error, channel_to_agent, channel)
+        _hide_our_frames()
+        raise
+
+
+def _announce(error: BaseException, fd: int, channel: os.stat_result) -> None:
+    """Shutting down is slow, and ranks that fail because of this one may finish it sooner."""
+    code, text = 1, ""
+    if not isinstance(error, SystemExit):
+        frames = _script_frames(error.__traceback__)
+        text = "".join(traceback.format_exception(type(error), error, frames))
+    elif isinstance(error.code, int | None):
+        code = (error.code or 0) & 0xFF
+    else:
+        text = str(error.code)
+    try:
+        # The script may have closed the descriptor, and been given its number for something else.
+        if code and os.path.samestat(os.fstat(fd), channel):
+            note = {"code": code, "traceback": text[-_LONGEST_TRACEBACK:], "time": time.time()}
+            os.write(fd, json.dumps(note).encode())
+    except OSError:
+        pass
+
+
+def _hide_our_frames() -> None:
+    hook = sys.excepthook
+
+    def show(kind: Any, error: BaseException, frames: TracebackType | None) -> None:
+        sys.excepthook = hook
+        frames = _script_frames(frames)
+        hook(kind, error.with_traceback(frames), frames)
+
+    sys.excepthook = show
+
+
+def _script_frames(frames: TracebackType | None) -> TracebackType | None:
+    ours = os.path.dirname(__file__)
+    while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == ours:
+        frames = frames.tb_next
+    return frames

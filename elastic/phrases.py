@@ -1,0 +1,21 @@
+"""Counts, lists and durations as they read in a sentence."""
+
+from collections.abc import Sequence
+
+_LISTED_IN_FULL = 8
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def listed(items: Sequence[object]) -> str:
+    """`a, b and c`, cut short so that a line about a thousand nodes stays a line."""
+    words = [str(item) for item in items[:_LISTED_IN_FULL]]
+    if len(items) > _LISTED_IN_FULL:
+        words.append(f"{len(items) - _LISTED_IN_FULL} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def seconds(duration: float) -> str:
+    return f"{round(duration, 1):g} s"

@@ -1,0 +1,77 @@
+"""Why a node may not join a job."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import fields
+
+from elastic.mesh import MeshError, MeshSpec
+from elastic.rendezvous.messages import PROTOCOL_VERSION, Hello, JobSpec, NodeInfo
+
+MAX_NODES = 65_536
+MAX_WORKERS_PER_NODE = 1_024
+MAX_NAME_LENGTH = 256
+MIN_HEARTBEAT_TIMEOUT = 1.0
+
+
+def malformed(hello: Hello) -> str | None:
+    """What is wrong with a hello whatever job it is for."""
+    spec, node = hello.spec, hello.node
+    if hello.protocol_version != PROTOCOL_VERSION:
+        return (
+            f"this launcher speaks protocol {hello.protocol_version} and the coordinator speaks "
+            f"{PROTOCOL_VERSION}. Install the same version of elastic-run on every node."
+        )
+    for what, name in [("job id", hello.job), ("node id", node.id), ("node name", node.name)]:
+        if not 0 < len(name) <= MAX_NAME_LENGTH:
+            return f"a {what} must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}."
+    if not 1 <= spec.min_nodes <= spec.max_nodes <= MAX_NODES:
+        return f"--nnodes must be within 1:{MAX_NODES}."
+    if not 1 <= node.workers <= MAX_WORKERS_PER_NODE:
+        return f"--nproc-per-node must be between 1 and {MAX_WORKERS_PER_NODE}."
+    times = [spec.grow_interval, spec.last_call_timeout, spec.grace_period, spec.healthy_period]
+    if not (spec.heartbeat_timeout >= MIN_HEARTBEAT_TIMEOUT and all(t >= 0 for t in times)):
+        return "the job's timeouts are out of range."
+    generation = hello.record.generation if hello.record else None
+    if generation and generation.nodes > MAX_NODES:
+        return "the job's record is damaged."
+    try:
+        MeshSpec.parse(spec.mesh)
+    except MeshError as error:
+        return str(error)
+    return None
+
+
+def conflict(hello: Hello, spec: JobSpec, present: Iterable[NodeInfo]) -> str | None:
+    """How a hello disagrees with the job that it names."""
+    if hello.spec != spec:
+        return disagreement(hello.job, hello.spec, spec)
+    node = hello.node
+    if node.node_rank is not None and node.node_rank_is_exclusive:
+        for other in present:
+            if other.node_rank == node.node_rank and other.id != node.id:
+                return (
+                    f"--node-rank {node.node_rank} is taken by {other.name} in job {hello.job}. "
+                    "Give each node its own, or another --rdzv-id for another job."
+                )
+    return None
+
+
+def disagreement(job: str, mine: JobSpec, agreed: JobSpec) -> str:
+    pairs = [pair for pair in zip(_flags(mine), _flags(agreed), strict=True) if pair[0] != pair[1]]
+    given, wanted = (" ".join(side) for side in zip(*pairs, strict=True))
+    return (
+        f"this node has {given}, but job {job} was started with {wanted}. "
+        "Give every node the same value, or another --rdzv-id for another job."
+    )
+
+
+def _flags(spec: JobSpec) -> list[str]:
+    grow = "never" if math.isinf(spec.grow_interval) else repr(spec.grow_interval)
+    flags = [
+        f"--nnodes {spec.min_nodes}:{spec.max_nodes}",
+        f"--mesh {spec.mesh}",
+        f"--max-restarts {spec.max_restarts}",
+        f"--grow-interval {grow}",
+    ]
+    times = [f.name for f in fields(spec) if f.name.endswith(("_timeout", "_period"))]
+    return flags + [f"--rdzv-conf {name}={getattr(spec, name)!r}" for name in times]

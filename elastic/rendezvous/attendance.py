@@ -1,0 +1,156 @@
+"""One generation from start to end: who is still in it, and what stopped it."""
+
+import math
+import signal
+from typing import Self
+
+from elastic.rendezvous.messages import (
+    Failure,
+    Generation,
+    Halt,
+    JobSpec,
+    Progress,
+    Record,
+    Seat,
+    Urgency,
+    Work,
+)
+
+# A broken connection has a cause elsewhere. Stopping that rank at once could destroy the evidence.
+WAIT_FOR_FIRST_CAUSE = 1.0
+
+
+class Attendance:
+    def __init__(self, spec: JobSpec, generation: Generation, now: float) -> None:
+        self.spec = spec
+        self.generation = generation
+        self.started = now
+        # The members that are connected, by node id. The sets below hold group ranks.
+        self.seats: dict[str, Seat] = {}
+        self.unheard: set[int] = set()
+        self.finished: set[int] = set()
+        self.stopped: set[int] = set()
+        self.gone: set[int] = set()
+        self.host_seat: int | None = None
+        self.finishing = False
+        self.halt: Halt | None = None
+        self.halted_at = math.inf
+        self.silent_since: float | None = None
+        # The change of membership that explains every failure, if there was one.
+        self.excuse: str | None = None
+        self._failures: dict[int, tuple[Failure, ...]] = {}
+        self._first_failure_at = math.inf
+
+    @classmethod
+    def resume(cls, spec: JobSpec, record: Record, generation: Generation, now: float) -> Self:
+        """Pick up a generation from an earlier coordinator. Members fill in the rest."""
+        attendance = cls(spec, generation, now)
+        attendance.gone = set(record.gone_seats)
+        attendance.finished = set(record.finished_seats)
+        attendance.finishing = bool(record.finished_seats)
+        attendance.unheard = set(range(generation.nodes)) - attendance.gone
+        attendance.silent_since = now if record.some_went_silent else None
+        if record.halt:
+            attendance.order_halt(record.halt, now)
+        return attendance
+
+    def summary(self) -> dict[str, object]:
+        """The fields of the record that `resume` reads."""
+        return {
+            "halt": self.halt,
+            "gone_seats": tuple(sorted(self.gone)),
+            "finished_seats": tuple(sorted(self.finished & {*self.gone, self.host_seat})),
+            "some_went_silent": self.silent_since is not None,
+        }
+
+    def claim(self, node_id: str, seat: Seat) -> None:
+        if seat.group_rank in self.unheard:
+            self.unheard.remove(seat.group_rank)
+            self.seats[node_id] = seat
+
+    @property
+    def succeeded(self) -> bool:
+        return len(self.finished) == self.generation.nodes
+
+    def order_halt(self, halt: Halt, now: float) -> bool:
+        """Returns whether this is the order that stops the workers."""
+        if halt.blameless and self.excuse is None:
+            self.excuse = halt.reason
+        if self.halt is not None:
+            return False
+        self.halt, self.halted_at = halt, now
+        return True
+
+    def report(self, name: str, work: Work, now: float) -> None:
+        """Take in a member's state, or a former member's word that it has stopped."""
+        seat = work.seat.group_rank
+        if work.stopped:
+            self.stopped.add(seat)
+        if seat in self.gone:
+            return
+        self.finishing |= work.progress is not Progress.RUNNING
+        if work.progress is Progress.ALL_SUCCEEDED:
+            self.finished.add(seat)
+        if work.failures:
+            self._failures[seat] = work.failures
+            self._first_failure_at = min(self._first_failure_at, now)
+        elif work.stopped and self.halt is None and seat not in self.finished:
+            reason = f"{name} stopped its workers while the coordinator was away"
+            self.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
+
+    def depart(self, seat: int, reason: str, urgency: Urgency, now: float) -> bool:
+        """A member is going or gone. Returns whether that stops the workers."""
+        if seat not in self.finished:
+            return self.order_halt(Halt(reason, urgency, blameless=True), now)
+        if seat == 0 and self.excuse is None:
+            # The store went with it, which may yet break a slower node.
+            self.excuse = reason
+        return False
+
+    def vacate(self, seat: int, silently: bool, now: float) -> None:
+        self.unheard.discard(seat)
+        self.gone.add(seat)
+        if silently and seat not in self.stopped:
+            self.silent_since = now
+
+    def halt_on_failure(self, now: float) -> float:
+        """Stop the workers if one has failed. Returns when to look again."""
+        failures = self.failures()
+        if self.halt is not None or not failures:
+            return math.inf
+        first = failures[0]
+        patience = self._first_failure_at + WAIT_FOR_FIRST_CAUSE
+        if first.secondary and now < patience and len(failures) < self.generation.world_size:
+            return patience
+        # It names no rank: a slower node may yet report an earlier failure.
+        reason = "a worker failed"
+        self.order_halt(Halt(reason, Urgency.BROKEN, blameless=False), now)
+        return math.inf
+
+    def over_at(self) -> float:
+        """When the next generation may start.
+
+        Blame waits for every member, since a survivor's crash often arrives before its cause.
+        And a silent member may still be training, unless a peer that it needs has stopped.
+        """
+        if self.halt is None or len(self.stopped | self.gone) < self.generation.nodes:
+            return math.inf
+        if self.silent_since is None or self.stopped:
+            return -math.inf
+        return self.silent_since + self.spec.unattended_limit + self.spec.heartbeat_timeout
+
+    def failures(self) -> list[Failure]:
+        """The first cause first."""
+        every = [failure for failures in self._failures.values() for failure in failures]
+        return sorted(every, key=lambda failure: (failure.secondary, failure.time, failure.rank))
+
+
+def describe_exit(failure: Failure) -> str:
+    if failure.out_of_memory:
+        return "was killed by the kernel: out of memory (SIGKILL)"
+    if failure.exit_code >= 0:
+        return f"exited with code {failure.exit_code}"
+    try:
+        return f"was killed by {signal.Signals(-failure.exit_code).name}"
+    except ValueError:
+        return f"was killed by signal {-failure.exit_code}"

@@ -1,0 +1,259 @@
+"""What a node and the coordinator tell each other. `protos/` mirrors these field by field.
+
+Each side sends its whole state whenever it changes: a node its `Status`, the coordinator a
+`Directive`. So a lost connection loses nothing, and the first message on a new one catches up.
+No message but a `Notice` for an event log grows with the number of nodes.
+"""
+
+import enum
+from dataclasses import dataclass
+
+PROTOCOL_VERSION = 1
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """The settings on which all nodes of a job must agree. Times are in seconds."""
+
+    min_nodes: int
+    max_nodes: int
+    mesh: str = "dp=auto"
+    max_restarts: int = 0
+    grow_interval: float = 0.0
+    last_call_timeout: float = 2.0
+    heartbeat_timeout: float = 5.0
+    grace_period: float = 600.0
+    healthy_period: float = 600.0
+
+    @property
+    def heartbeat_interval(self) -> float:
+        return min(self.heartbeat_timeout / 5, 5.0)
+
+    @property
+    def unattended_limit(self) -> float:
+        """How long workers may run on after the coordinator's last word."""
+        return max(self.grace_period, 2 * self.heartbeat_timeout)
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    id: str
+    name: str
+    workers: int
+    address: str
+    # Where this node found the coordinator, which is how it can reach that machine.
+    endpoint_address: str
+    role: str = "default"
+    node_rank: int | None = None
+    node_rank_is_exclusive: bool = False
+    wants_events: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where a generation's workers meet. Unless an agent serves it, rank 0 must."""
+
+    address: str
+    port: int
+    served: bool
+
+
+@dataclass(frozen=True)
+class Generation:
+    number: int
+    # Unique across coordinators, which numbers are not when every node of a job is replaced.
+    ticket: str
+    nodes: int
+    world_size: int
+    mesh: str
+    store: Store
+    restart_count: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One node's place in a generation."""
+
+    group_rank: int
+    first_rank: int
+    role_first_rank: int
+    role_world_size: int
+    address: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    node: str
+    rank: int
+    local_rank: int
+    pid: int
+    # Negative for a signal, as in `subprocess`.
+    exit_code: int
+    out_of_memory: bool
+    traceback: str
+    time: float
+    # It reads like a broken connection, so its cause is probably on another rank.
+    secondary: bool
+
+
+class Urgency(enum.Enum):
+    PLANNED = 1
+    BROKEN = 2
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Why a generation's workers must stop."""
+
+    reason: str
+    urgency: Urgency
+    # A change of membership, which does not spend a restart.
+    blameless: bool
+
+
+class Outcome(enum.Enum):
+    FINISHED = 1
+    FAILED = 2
+
+
+@dataclass(frozen=True)
+class Record:
+    """The job so far. Every node keeps a copy, from which a new coordinator carries on."""
+
+    run: str
+    version: int = 0
+    generation: Generation | None = None
+    halt: Halt | None = None
+    # The generation has stopped everywhere, and its blame is counted.
+    settled: bool = False
+    outcome: Outcome | None = None
+    restarts_spent: int = 0
+    healthy_seconds: float = 0.0
+    host_id: str = ""
+    host_name: str = ""
+    host_seat: int | None = None
+    gone_seats: tuple[int, ...] = ()
+    # Of the seats that may not be there to say so themselves, those whose workers exited 0.
+    finished_seats: tuple[int, ...] = ()
+    some_went_silent: bool = False
+    # The coordinator that wrote this version.
+    coordinator: str = ""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A generation that starts once every member has promised to take part."""
+
+    number: int
+    ticket: str
+    opens_store: bool
+
+
+@dataclass(frozen=True)
+class Promise:
+    number: int
+    ticket: str
+    store: Store | None
+
+
+class Progress(enum.Enum):
+    RUNNING = 1
+    SOME_SUCCEEDED = 2
+    ALL_SUCCEEDED = 3
+
+
+@dataclass(frozen=True)
+class Work:
+    """A node's workers in the last generation in which it had a seat."""
+
+    ticket: str
+    seat: Seat
+    progress: Progress = Progress.RUNNING
+    failures: tuple[Failure, ...] = ()
+    stopped: bool = False
+
+
+@dataclass(frozen=True)
+class Status:
+    warm: bool = False
+    leaving: bool = False
+    promise: Promise | None = None
+    work: Work | None = None
+
+
+@dataclass(frozen=True)
+class Hello:
+    protocol_version: int
+    job: str
+    spec: JobSpec
+    node: NodeInfo
+    # Counts this node's connections, so that a late hello cannot replace a newer one.
+    session: int
+    status: Status
+    record: Record | None
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+    # Only a job that cannot start for lack of nodes runs down the join timeout.
+    short_of_nodes: bool = False
+
+
+@dataclass(frozen=True)
+class Directive:
+    record: Record
+    seat: Seat | None = None
+    proposal: Proposal | None = None
+    wait: Wait | None = None
+
+
+class NoticeKind(enum.Enum):
+    JOIN = 1
+    LEAVE = 2
+    FAILURE = 3
+    GENERATION = 4
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    first_rank: int
+    workers: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that happened, for logs. No decision depends on its arrival."""
+
+    id: str
+    kind: NoticeKind
+    reason: str
+    # Shown on the console as well as in the event log.
+    loud: bool = False
+    node: str = ""
+    generation: Generation | None = None
+    members: tuple[Member, ...] = ()
+    failure: Failure | None = None
+    # The ranks that failed after the first, as a phrase.
+    followers: str = ""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pass
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    """Ends a node's stream. If the node is alive, it comes back as a new one."""
+
+
+FromNode = Hello | Status | Heartbeat
+ToNode = Directive | Notice | Refusal | Heartbeat | Dismissal

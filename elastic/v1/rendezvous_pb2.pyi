@@ -1,0 +1,357 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Urgency(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    URGENCY_UNSPECIFIED: _ClassVar[Urgency]
+    URGENCY_PLANNED: _ClassVar[Urgency]
+    URGENCY_BROKEN: _ClassVar[Urgency]
+
+class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OUTCOME_UNSPECIFIED: _ClassVar[Outcome]
+    OUTCOME_FINISHED: _ClassVar[Outcome]
+    OUTCOME_FAILED: _ClassVar[Outcome]
+
+class Progress(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PROGRESS_UNSPECIFIED: _ClassVar[Progress]
+    PROGRESS_RUNNING: _ClassVar[Progress]
+    PROGRESS_SOME_SUCCEEDED: _ClassVar[Progress]
+    PROGRESS_ALL_SUCCEEDED: _ClassVar[Progress]
+
+class NoticeKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NOTICE_KIND_UNSPECIFIED: _ClassVar[NoticeKind]
+    NOTICE_KIND_JOIN: _ClassVar[NoticeKind]
+    NOTICE_KIND_LEAVE: _ClassVar[NoticeKind]
+    NOTICE_KIND_FAILURE: _ClassVar[NoticeKind]
+    NOTICE_KIND_GENERATION: _ClassVar[NoticeKind]
+URGENCY_UNSPECIFIED: Urgency
+URGENCY_PLANNED: Urgency
+URGENCY_BROKEN: Urgency
+OUTCOME_UNSPECIFIED: Outcome
+OUTCOME_FINISHED: Outcome
+OUTCOME_FAILED: Outcome
+PROGRESS_UNSPECIFIED: Progress
+PROGRESS_RUNNING: Progress
+PROGRESS_SOME_SUCCEEDED: Progress
+PROGRESS_ALL_SUCCEEDED: Progress
+NOTICE_KIND_UNSPECIFIED: NoticeKind
+NOTICE_KIND_JOIN: NoticeKind
+NOTICE_KIND_LEAVE: NoticeKind
+NOTICE_KIND_FAILURE: NoticeKind
+NOTICE_KIND_GENERATION: NoticeKind
+
+class FromNode(_message.Message):
+    __slots__ = ("hello", "status", "heartbeat")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    status: Status
+    heartbeat: Heartbeat
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
+
+class ToNode(_message.Message):
+    __slots__ = ("directive", "notice", "refusal", "heartbeat", "dismissal")
+    DIRECTIVE_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    DISMISSAL_FIELD_NUMBER: _ClassVar[int]
+    directive: Directive
+    notice: Notice
+    refusal: Refusal
+    heartbeat: Heartbeat
+    dismissal: Dismissal
+    def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
+
+class JobSpec(_message.Message):
+    __slots__ = ("min_nodes", "max_nodes", "mesh", "max_restarts", "grow_interval", "last_call_timeout", "heartbeat_timeout", "grace_period", "healthy_period")
+    MIN_NODES_FIELD_NUMBER: _ClassVar[int]
+    MAX_NODES_FIELD_NUMBER: _ClassVar[int]
+    MESH_FIELD_NUMBER: _ClassVar[int]
+    MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    GROW_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    LAST_CALL_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    GRACE_PERIOD_FIELD_NUMBER: _ClassVar[int]
+    HEALTHY_PERIOD_FIELD_NUMBER: _ClassVar[int]
+    min_nodes: int
+    max_nodes: int
+    mesh: str
+    max_restarts: int
+    grow_interval: float
+    last_call_timeout: float
+    heartbeat_timeout: float
+    grace_period: float
+    healthy_period: float
+    def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh: _Optional[str] = ..., max_restarts: _Optional[int] = ..., grow_interval: _Optional[float] = ..., last_call_timeout: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., grace_period: _Optional[float] = ..., healthy_period: _Optional[float] = ...) -> None: ...
+
+class NodeInfo(_message.Message):
+    __slots__ = ("id", "name", "workers", "address", "endpoint_address", "role", "node_rank", "node_rank_is_exclusive", "wants_events")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    NODE_RANK_FIELD_NUMBER: _ClassVar[int]
+    NODE_RANK_IS_EXCLUSIVE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    workers: int
+    address: str
+    endpoint_address: str
+    role: str
+    node_rank: int
+    node_rank_is_exclusive: bool
+    wants_events: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., workers: _Optional[int] = ..., address: _Optional[str] = ..., endpoint_address: _Optional[str] = ..., role: _Optional[str] = ..., node_rank: _Optional[int] = ..., node_rank_is_exclusive: bool = ..., wants_events: bool = ...) -> None: ...
+
+class Store(_message.Message):
+    __slots__ = ("address", "port", "served")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    port: int
+    served: bool
+    def __init__(self, address: _Optional[str] = ..., port: _Optional[int] = ..., served: bool = ...) -> None: ...
+
+class Generation(_message.Message):
+    __slots__ = ("number", "ticket", "nodes", "world_size", "mesh", "store", "restart_count", "reason")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MESH_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    RESTART_COUNT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    ticket: str
+    nodes: int
+    world_size: int
+    mesh: str
+    store: Store
+    restart_count: int
+    reason: str
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., nodes: _Optional[int] = ..., world_size: _Optional[int] = ..., mesh: _Optional[str] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., restart_count: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Seat(_message.Message):
+    __slots__ = ("group_rank", "first_rank", "role_first_rank", "role_world_size", "address")
+    GROUP_RANK_FIELD_NUMBER: _ClassVar[int]
+    FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    ROLE_WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    group_rank: int
+    first_rank: int
+    role_first_rank: int
+    role_world_size: int
+    address: str
+    def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    SECONDARY_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    rank: int
+    local_rank: int
+    pid: int
+    exit_code: int
+    out_of_memory: bool
+    traceback: str
+    time: float
+    secondary: bool
+    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ...) -> None: ...
+
+class Halt(_message.Message):
+    __slots__ = ("reason", "urgency", "blameless")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    URGENCY_FIELD_NUMBER: _ClassVar[int]
+    BLAMELESS_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    urgency: Urgency
+    blameless: bool
+    def __init__(self, reason: _Optional[str] = ..., urgency: _Optional[_Union[Urgency, str]] = ..., blameless: bool = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_went_silent", "coordinator")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    HALT_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_SPENT_FIELD_NUMBER: _ClassVar[int]
+    HEALTHY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
+    HOST_NAME_FIELD_NUMBER: _ClassVar[int]
+    HOST_SEAT_FIELD_NUMBER: _ClassVar[int]
+    GONE_SEATS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_SEATS_FIELD_NUMBER: _ClassVar[int]
+    SOME_WENT_SILENT_FIELD_NUMBER: _ClassVar[int]
+    COORDINATOR_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    version: int
+    generation: Generation
+    halt: Halt
+    settled: bool
+    outcome: Outcome
+    restarts_spent: int
+    healthy_seconds: float
+    host_id: str
+    host_name: str
+    host_seat: int
+    gone_seats: _containers.RepeatedScalarFieldContainer[int]
+    finished_seats: _containers.RepeatedScalarFieldContainer[int]
+    some_went_silent: bool
+    coordinator: str
+    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_went_silent: bool = ..., coordinator: _Optional[str] = ...) -> None: ...
+
+class Proposal(_message.Message):
+    __slots__ = ("number", "ticket", "opens_store")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    OPENS_STORE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    ticket: str
+    opens_store: bool
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., opens_store: bool = ...) -> None: ...
+
+class Promise(_message.Message):
+    __slots__ = ("number", "ticket", "store")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    ticket: str
+    store: Store
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., store: _Optional[_Union[Store, _Mapping]] = ...) -> None: ...
+
+class Work(_message.Message):
+    __slots__ = ("ticket", "seat", "progress", "failures", "stopped")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    seat: Seat
+    progress: Progress
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    stopped: bool
+    def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., progress: _Optional[_Union[Progress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("warm", "leaving", "promise", "work")
+    WARM_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    PROMISE_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    warm: bool
+    leaving: bool
+    promise: Promise
+    work: Work
+    def __init__(self, warm: bool = ..., leaving: bool = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    job: str
+    spec: JobSpec
+    node: NodeInfo
+    session: int
+    status: Status
+    record: Record
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., node: _Optional[_Union[NodeInfo, _Mapping]] = ..., session: _Optional[int] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., record: _Optional[_Union[Record, _Mapping]] = ...) -> None: ...
+
+class Wait(_message.Message):
+    __slots__ = ("reason", "short_of_nodes")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SHORT_OF_NODES_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    short_of_nodes: bool
+    def __init__(self, reason: _Optional[str] = ..., short_of_nodes: bool = ...) -> None: ...
+
+class Directive(_message.Message):
+    __slots__ = ("record", "seat", "proposal", "wait")
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    PROPOSAL_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    record: Record
+    seat: Seat
+    proposal: Proposal
+    wait: Wait
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("name", "first_rank", "workers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    first_rank: int
+    workers: int
+    def __init__(self, name: _Optional[str] = ..., first_rank: _Optional[int] = ..., workers: _Optional[int] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("id", "kind", "reason", "loud", "node", "generation", "members", "failure", "followers")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    LOUD_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    kind: NoticeKind
+    reason: str
+    loud: bool
+    node: str
+    generation: Generation
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    failure: Failure
+    followers: str
+    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[NoticeKind, str]] = ..., reason: _Optional[str] = ..., loud: bool = ..., node: _Optional[str] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., followers: _Optional[str] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Dismissal(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
