@@ -1,0 +1,110 @@
+"""Time from a fault to the next finished step, under elastic-run and under torchrun.
+
+Each launcher runs examples/ddp.py, with a timestamp added after each phase, on one-worker nodes
+on loopback. Tables go to stdout, and progress to stderr.
+"""
+
+import argparse
+import signal
+import sys
+
+import faults
+import overhead
+import processes
+import report
+from faults import FAULTS
+from launchers import DEFAULT, ELASTIC, LAUNCHERS, TUNED, Launcher
+
+CASES = [*FAULTS, "start", "help", "idle"]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    usual = [ELASTIC.name, TUNED.name, DEFAULT.name]
+    add("--launchers", nargs="+", choices=LAUNCHERS, default=usual, help="what to compare")
+    add("--cases", nargs="+", choices=CASES, default=CASES, help="what to measure")
+    add("--repeats", type=positive, default=10, help="of each fault, and of --help")
+    add(
+        "--default-repeats",
+        type=positive,
+        default=1,
+        help=f"of each fault under {DEFAULT.name}, which takes a minute or more each",
+    )
+    add("--start-repeats", type=positive, default=3, help="of each first start")
+    add("--deadline", type=positive, default=60, help="seconds for a start or a recovery")
+    add("--idle-seconds", type=positive, default=20, help="how long to watch idle launchers")
+    return parser.parse_args()
+
+
+def compare_recovery(launchers: list[Launcher], args: argparse.Namespace) -> None:
+    chosen = [name for name in FAULTS if name in args.cases]
+    results: report.Results = {FAULTS[name].title: {} for name in chosen}
+    for launcher in launchers:
+        names = [name for name in chosen if name != "kill-host" or launcher.survives_host]
+        repeats = args.default_repeats if launcher is DEFAULT else args.repeats
+        for name, series in faults.measure(launcher, names, repeats, args.deadline).items():
+            results[FAULTS[name].title][launcher.name] = series
+    report.times("From the fault to the first finished step", results)
+    report.breakdown("Where a recovery's time goes (medians)", results)
+
+
+def compare_starts(launchers: list[Launcher], args: argparse.Namespace) -> None:
+    results = {
+        title: {
+            launcher.name: overhead.first_start(launcher, nodes, args.start_repeats, args.deadline)
+            for launcher in launchers
+        }
+        for title, nodes in (("One node", 1), ("Two nodes", 2))
+    }
+    report.times("From launch to the first finished step", results)
+    report.breakdown("Where a first start's time goes (medians)", results)
+
+
+def compare_help(launchers: list[Launcher], repeats: int) -> None:
+    programs = {launcher.program: launcher for launcher in launchers}
+    report.help_times(
+        {name: [overhead.help_time(it) for _ in range(repeats)] for name, it in programs.items()}
+    )
+
+
+def main() -> None:
+    args = parse_args()
+    launchers = [launcher for name, launcher in LAUNCHERS.items() if name in args.launchers]
+    for launcher in launchers:
+        if not launcher.path.exists():
+            sys.exit(f"{launcher.path} is missing. Use the Python that has it installed.")
+
+    processes.adopt_orphans()
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, stop)
+
+    report.setting(launchers)
+    if FAULTS.keys() & args.cases:
+        compare_recovery(launchers, args)
+    if "start" in args.cases:
+        compare_starts(launchers, args)
+    if "help" in args.cases:
+        compare_help(launchers, args.repeats)
+    if "idle" in args.cases:
+        report.idle(overhead.idle(launchers, args.idle_seconds, args.deadline), args.idle_seconds)
+
+
+def stop(signum: int, _: object) -> None:
+    # A second Ctrl-C must not cut the clean-up short.
+    signal.signal(signum, signal.SIG_IGN)
+    # Here too, because the signal may have interrupted a job's own clean-up.
+    processes.kill_descendants()
+    sys.exit(128 + signum)
+
+
+if __name__ == "__main__":
+    main()

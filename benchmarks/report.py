@@ -1,0 +1,106 @@
+"""The results, as Markdown."""
+
+import math
+import os
+import platform
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+import psutil
+from faults import FAULTS, Series
+from launchers import TUNED, Launcher
+from overhead import Usage
+
+# The title of each case, then the name of each launcher.
+Results = dict[str, dict[str, Series]]
+
+# One for each of stamps.PHASES.
+PHASE_TITLES = (
+    "Until the script starts",
+    "Imports",
+    "Process group",
+    "Model and checkpoint",
+    "First step",
+)
+
+
+def setting(launchers: list[Launcher]) -> None:
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    packages = ", ".join(f"{p} {version(p)}" for p in ("elastic-run", "torch", "transformers"))
+    print(
+        f"- {model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Linux {platform.release()}"
+    )
+    print(f"- Python {platform.python_version()}, {packages}")
+    for launcher in launchers:
+        words = [*(f"{k}={v}" for k, v in launcher.env.items()), launcher.program, *launcher.flags]
+        print(f"- {launcher.name}: `{' '.join(words)}`", flush=True)
+
+
+def times(title: str, results: Results) -> None:
+    rows = []
+    for case, by_launcher in results.items():
+        rows += _time_rows(case, by_launcher, "total")
+        if case == FAULTS["join"].title:
+            rows += _time_rows("Join, pause in training", by_launcher, "pause")
+    _table(title, ("Case", "Launcher", "Median", "Worst", "Tuned torchrun / this", "Runs"), rows)
+
+
+def breakdown(title: str, results: Results) -> None:
+    rows = [
+        (case, name, *(_seconds(median(phase)) for phase in zip(*finished, strict=True)))
+        for case, by_launcher in results.items()
+        for name, series in by_launcher.items()
+        if (finished := [run.phases for run in series.runs if run])
+    ]
+    _table(title, ("Case", "Launcher", *PHASE_TITLES), rows)
+
+
+def help_times(results: dict[str, list[float]]) -> None:
+    rows = [(name, _seconds(median(runs)), _seconds(max(runs))) for name, runs in results.items()]
+    _table("`--help`", ("Program", "Median", "Worst"), rows)
+
+
+def idle(usages: list[Usage], seconds: float) -> None:
+    rows = [(u.launcher, u.role, f"{u.rss / 1e6:.0f} MB", f"{u.cpu:.2%}") for u in usages]
+    _table(f"Idle for {seconds:g} s", ("Launcher", "Process", "RSS", "Share of a core"), rows)
+
+
+def _time_rows(case: str, by_launcher: dict[str, Series], measure: str) -> list[tuple[str, ...]]:
+    # A miss counts as endless, so that it weighs on the median and is the worst.
+    spent: dict[str, list[float]] = {
+        name: [getattr(run, measure) if run else math.inf for run in series.runs]
+        for name, series in by_launcher.items()
+    }
+    tuned = median(spent.get(TUNED.name, [math.inf]))
+    rows: list[tuple[str, ...]] = []
+    for name, runs in spent.items():
+        middle = median(runs)
+        ratio = f"{tuned / middle:.2f}x" if math.isfinite(tuned + middle) else "-"
+        count = _count(by_launcher[name])
+        rows.append((case, name, _seconds(middle), _seconds(max(runs)), ratio, count))
+    return rows
+
+
+def _count(series: Series) -> str:
+    text = str(len(series.runs))
+    if misses := series.runs.count(None):
+        text += f", of which {misses} did not recover"
+    if skipped := series.planned - len(series.runs):
+        text += f"; {skipped} skipped after two misses in a row"
+    return text
+
+
+def _seconds(value: float) -> str:
+    return f"{value:.2f} s" if math.isfinite(value) else "did not recover"
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if not rows:
+        return
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)

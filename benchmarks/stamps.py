@@ -1,0 +1,54 @@
+"""Timestamps from inside a worker: the script that prints them, and how to read them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "ddp.py"
+
+# Each stamp goes in front of the line of the example that starts like this.
+ANCHORS = {
+    "entered": "import argparse",
+    "imported": "GLOBAL_BATCH =",
+    "connected": "train(args, device)",
+    "loaded": "for step in range(",
+    "stepped": "if step % args.log_every",
+}
+PHASES = tuple(ANCHORS)
+
+_IMPORTS = "import os, time\n"
+_STAMP = re.compile(r"@stamp (\w+) pid=(\d+) world=(\d+) at=([\d.]+);")
+
+
+@dataclass(frozen=True)
+class Stamp:
+    phase: str
+    pid: int
+    world: int
+    at: float  # time.monotonic(), which all processes of a Linux machine share
+
+
+def parse(line: str) -> Stamp | None:
+    match = _STAMP.search(line)
+    return Stamp(match[1], int(match[2]), int(match[3]), float(match[4])) if match else None
+
+
+def training_script() -> str:
+    """The example plus a print for each phase. It is derived so that the two cannot drift apart."""
+    lines = EXAMPLE.read_text().splitlines(keepends=True)
+    for phase, anchor in ANCHORS.items():
+        found = [i for i, line in enumerate(lines) if line.lstrip().startswith(anchor)]
+        if len(found) != 1:
+            raise SystemExit(f"{EXAMPLE} needs one line that starts with {anchor!r}, for {phase!r}")
+        indent = lines[found[0]].partition(anchor)[0]
+        lines.insert(found[0], indent + _print(phase))
+    return _IMPORTS + "".join(lines)
+
+
+def idle_script() -> str:
+    return f"{_IMPORTS}import signal\nimport torch\n{_print('imported')}signal.pause()\n"
+
+
+def _print(phase: str) -> str:
+    fields = "pid={os.getpid()} world={os.environ['WORLD_SIZE']} at={time.monotonic():.6f};"
+    return f'print(f"@stamp {phase} {fields}", flush=True)\n'
