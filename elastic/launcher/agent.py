@@ -248,9 +248,9 @@ class Agent:
                 group.pass_on(number)
         elif self._stop_signal is None:
             self._stop_signal = number
-            self._participant.leave()
+            self._participant.leave(number.name)
             self._client.publish(self._participant.status)
-            self._console.say(f"{self._name} got {number.name} and is stopping")
+            self._narrator.leaving(number.name)
         elif number == signal.SIGINT and group:
             group.kill_now()
         self._changed.set()

@@ -75,10 +75,15 @@ class LocalNodes:
         return code if code >= 0 else 128 - code
 
     def _on_signal(self, number: signal.Signals) -> None:
+        steps = [number]
         if number not in PASSED_ON:
             self._stop_signal = self._stop_signal or number
-        for node in self._nodes:
-            node.send_signal(number)
+            # All get it before any acts, or the first to leave would have the others' workers
+            # stopped with another signal. And a frozen node wakes up to leave.
+            steps = [signal.SIGSTOP, number, signal.SIGCONT]
+        for step in steps:
+            for node in self._nodes:
+                node.send_signal(step)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ class Narrator:
         self._trouble: str | None = None
         self._failure: Failure | None = None
         self._heard: set[str] = set()
+        self._own_leave = ""
 
     def directive(self, directive: Directive) -> None:
         last, self._last = self._last, directive
@@ -34,7 +35,7 @@ class Narrator:
         if generation and is_new and not record.settled:
             self._announce(generation, first=last.record.generation is None)
         if generation and record.halt and not record.settled:
-            self._say_once(f"{generation.ticket}/halt", record.halt.reason)
+            self._say_once(f"{generation.ticket}/{record.halt.reason}", record.halt.reason)
         if directive.wait and directive.wait != last.wait:
             reason = directive.wait.reason
             if directive.wait.short_of_nodes:
@@ -69,6 +70,10 @@ class Narrator:
         self._console.say(
             f"cannot reach the coordinator at {config.meeting.endpoint}: {why}; {then}"
         )
+
+    def leaving(self, why: str) -> None:
+        self._own_leave = f"{self._node_name} is leaving ({why})"
+        self._console.say(self._own_leave)
 
     def unreported(self, failures: tuple[Failure, ...]) -> None:
         """With the coordinator away, this node's own failures are all there is to tell."""
@@ -111,7 +116,7 @@ class Narrator:
 
     def _say_once(self, key: str, text: str) -> None:
         """A new coordinator may repeat what the last one said."""
-        if key not in self._heard:
+        if key not in self._heard and text != self._own_leave:
             self._heard.add(key)
             self._console.say(text)
 

@@ -2,13 +2,17 @@
 
 import math
 import signal
+from dataclasses import replace
 from typing import Self
 
+from elastic.phrases import listed
 from elastic.rendezvous.messages import (
     Failure,
     Generation,
     Halt,
     JobSpec,
+    Notice,
+    NoticeKind,
     Progress,
     Record,
     Seat,
@@ -36,8 +40,7 @@ class Attendance:
         self.halt: Halt | None = None
         self.halted_at = math.inf
         self.silent_since: float | None = None
-        # The change of membership that explains every failure, if there was one.
-        self.excuse: str | None = None
+        self._excuse: Halt | None = None
         self._failures: dict[int, tuple[Failure, ...]] = {}
         self._first_failure_at = math.inf
 
@@ -73,13 +76,16 @@ class Attendance:
         return len(self.finished) == self.generation.nodes
 
     def order_halt(self, halt: Halt, now: float) -> bool:
-        """Returns whether this is the order that stops the workers."""
-        if halt.blameless and self.excuse is None:
-            self.excuse = halt.reason
-        if self.halt is not None:
-            return False
-        self.halt, self.halted_at = halt, now
-        return True
+        """Returns whether this is now the reason why the workers stop."""
+        if self.halt is None:
+            self.halted_at = now
+            self.halt = self._excuse or halt
+            return True
+        if halt.blameless and not self.halt.blameless:
+            # The failures that we saw first were its effect.
+            self.halt = replace(halt, urgency=self.halt.urgency)
+            return True
+        return False
 
     def report(self, name: str, work: Work, now: float) -> None:
         """Take in a member's state, or a former member's word that it has stopped."""
@@ -99,12 +105,12 @@ class Attendance:
             self.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
 
     def depart(self, seat: int, reason: str, urgency: Urgency, now: float) -> bool:
-        """A member is going or gone. Returns whether that stops the workers."""
+        """A member is going or gone. Returns as `order_halt` does."""
         if seat not in self.finished:
             return self.order_halt(Halt(reason, urgency, blameless=True), now)
-        if seat == 0 and self.excuse is None:
+        if seat == 0:
             # The store went with it, which may yet break a slower node.
-            self.excuse = reason
+            self._excuse = Halt(reason, Urgency.BROKEN, blameless=True)
         return False
 
     def vacate(self, seat: int, silently: bool, now: float) -> None:
@@ -143,6 +149,21 @@ class Attendance:
         """The first cause first."""
         every = [failure for failures in self._failures.values() for failure in failures]
         return sorted(every, key=lambda failure: (failure.secondary, failure.time, failure.rank))
+
+    def failure_notice(self) -> Notice | None:
+        if not (failures := self.failures()):
+            return None
+        first, ranks = failures[0], sorted(failure.rank for failure in failures[1:])
+        return Notice(
+            f"{self.generation.ticket}/failure",
+            NoticeKind.FAILURE,
+            f"rank {first.rank} on {first.node} {describe_exit(first)}",
+            loud=True,
+            node=first.node,
+            generation=self.generation,
+            failure=first,
+            followers=f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}" if ranks else "",
+        )
 
 
 def describe_exit(failure: Failure) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from elastic.phrases import count, listed, seconds
 from elastic.rendezvous import admission, formation
-from elastic.rendezvous.attendance import Attendance, describe_exit
+from elastic.rendezvous.attendance import Attendance
 from elastic.rendezvous.formation import Candidate, Hold
 from elastic.rendezvous.messages import (
     Directive,
@@ -121,9 +121,9 @@ class Coordinator:
             self._highest_number = max(self._highest_number, promise.number)
         self._claim_seat(node)
         if node_id == self._host_id:
-            self._host_is_leaving = status.leaving
+            self._host_is_leaving = bool(status.leaving)
         if started_leaving:
-            self._announce_leave(node, "is leaving (told to stop)", Urgency.PLANNED, now)
+            self._announce_leave(node, f"is leaving ({status.leaving})", Urgency.PLANNED, now)
         self._report_work(node, now)
 
     def heartbeat(self, node_id: str, now: float) -> None:
@@ -284,34 +284,15 @@ class Coordinator:
     def _settle(self, attendance: Attendance) -> None:
         healthy = self.record.healthy_seconds + attendance.halted_at - attendance.started
         spent = 0 if healthy >= self.spec.healthy_period else self.record.restarts_spent
-        reason, outcome = attendance.excuse, None
-        if reason is None and (failures := attendance.failures()):
-            first, *followers = failures
-            reason = f"rank {first.rank} on {first.node} {describe_exit(first)}"
-            healthy = 0.0
+        halt, outcome = attendance.halt, None
+        assert halt is not None
+        if not halt.blameless and (notice := attendance.failure_notice()):
+            self._notify(notice)
+            halt, healthy = replace(halt, reason=notice.reason), 0.0
             if spent < self.spec.max_restarts:
                 spent += 1
             else:
                 outcome = Outcome.FAILED
-            ranks = sorted(failure.rank for failure in followers)
-            self._notify(
-                Notice(
-                    f"{attendance.generation.ticket}/failure",
-                    NoticeKind.FAILURE,
-                    reason,
-                    loud=True,
-                    node=first.node,
-                    generation=attendance.generation,
-                    failure=first,
-                    followers=f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}" if ranks else "",
-                )
-            )
-        assert attendance.halt is not None
-        halt = replace(
-            attendance.halt,
-            reason=reason or attendance.halt.reason,
-            blameless=attendance.excuse is not None,
-        )
         self._amend(
             halt=halt, settled=True, outcome=outcome, restarts_spent=spent, healthy_seconds=healthy
         )
@@ -424,11 +405,11 @@ class Coordinator:
             host_name=host.info.name if host and not host.status.leaving else "",
             host_seat=attendance.host_seat if attendance else None,
         )
-        if attendance and not self.record.settled and self.record.halt is None:
-            # Written once at the halt: a mass exit must not send each node a record per loss.
+        running = attendance is not None and not self.record.settled
+        # Not for each loss after the halt: a mass exit would send each node a record per node.
+        if attendance and running and not (attendance.halt and attendance.halt == self.record.halt):
             self._amend(**attendance.summary())
 
-        running = attendance is not None and not self.record.settled
         for node_id, node in self._nodes.items():
             seat, proposal = seats.get(node_id), None
             if proposed and (offered := proposed.seats.get(node_id)):

@@ -177,7 +177,8 @@ class Work:
 @dataclass(frozen=True)
 class Status:
     warm: bool = False
-    leaving: bool = False
+    # Why the node is on its way out, if it is.
+    leaving: str = ""
     promise: Promise | None = None
     work: Work | None = None
 

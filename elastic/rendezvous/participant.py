@@ -60,7 +60,7 @@ class Participant:
                 return Halt("the job went on without this node", Urgency.BROKEN, blameless=True)
             return record.halt or self._own_halt
         if seat and generation and seated_anew:
-            too_late = record.halt is not None or self.status.leaving
+            too_late = record.halt is not None or bool(self.status.leaving)
             self._own_halt = None
             self._update(work=Work(generation.ticket, seat, stopped=too_late))
             if not too_late:
@@ -85,8 +85,8 @@ class Participant:
         work = replace(self.status.work, progress=progress, failures=failures, stopped=stopped)
         self._update(work=work)
 
-    def leave(self) -> None:
-        self._update(leaving=True)
+    def leave(self, why: str) -> None:
+        self._update(leaving=why)
         self._own_halt = Halt("this node was told to stop", Urgency.PLANNED, blameless=True)
 
     def outlast_grace(self) -> None:

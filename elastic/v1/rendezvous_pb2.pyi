@@ -267,10 +267,10 @@ class Status(_message.Message):
     PROMISE_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     warm: bool
-    leaving: bool
+    leaving: str
     promise: Promise
     work: Work
-    def __init__(self, warm: bool = ..., leaving: bool = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")
