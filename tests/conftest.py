@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.cluster import Cluster
+from tests.network import Network
 
 
 def pytest_addoption(parser):
@@ -30,3 +31,10 @@ def cluster(tmp_path):
     cluster = Cluster(tmp_path)
     yield cluster
     cluster.close()
+
+
+@pytest.fixture
+def network():
+    network = Network()
+    yield network
+    network.close()

@@ -15,6 +15,7 @@ from elastic.rendezvous.admission import MAX_NODES, MAX_WORKERS_PER_NODE
 from elastic.rendezvous.endpoint import split_host_and_port
 from elastic.rendezvous.messages import JobSpec
 
+DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 DEFAULT_SHUTDOWN_TIMEOUT = 30.0
 # After a crash or a loss there is no step to finish, and a worker may be stuck in a collective.
 DEFAULT_ABORT_TIMEOUT = 5.0
@@ -89,7 +90,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         join_timeout=conf.join_timeout,
         warm=flags.start_method != "spawn" and command.can_start_warm,
         virtual_local_rank=flags.virtual_local_rank,
-        signals=values.signals("--signals-to-handle", flags.signals_to_handle or "HUP,QUIT"),
+        signals=values.signals("--signals-to-handle", flags.signals_to_handle or DEFAULT_SIGNALS),
         shutdown_timeout=DEFAULT_SHUTDOWN_TIMEOUT if timeout is None else timeout,
         abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
         logs=_read_logs(flags, environ, workers),

@@ -29,6 +29,7 @@ def node_environment(config: Config) -> dict[str, str]:
         "ROLE_NAME": config.role,
         "TORCHELASTIC_MAX_RESTARTS": str(config.spec.max_restarts),
         "TORCHELASTIC_RUN_ID": config.meeting.job,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in config.signals),
     }
 
 

@@ -32,7 +32,7 @@ class Narrator:
         self._trouble = None
 
         is_new = generation != last.record.generation
-        if generation and is_new and not record.settled:
+        if generation and is_new and not record.halt:
             self._announce(generation, first=last.record.generation is None)
         if generation and record.halt and not record.settled:
             self._say_once(f"{generation.ticket}/{record.halt.reason}", record.halt.reason)

@@ -1,0 +1,58 @@
+"""Machines for tests: network namespaces on one bridge, with no route to anywhere else."""
+
+import contextlib
+import os
+import subprocess
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, timeout=30)
+
+
+class Machine:
+    def __init__(self, namespace, number):
+        self.namespace = namespace
+        self.address, self.address6 = f"10.77.0.{number}", f"fd77::{number}"
+
+    def command(self, *words):
+        return ["ip", "netns", "exec", self.namespace, *words]
+
+    def block(self, other=None, *, incoming=True, outgoing=True):
+        """Drop packets without a word, from and to one machine or all."""
+        rules = ["add table inet test"]
+        for hook, side, wanted in [("input", "saddr", incoming), ("output", "daddr", outgoing)]:
+            match = f"ip {side} {other.address}" if other else f'{hook[0]}ifname "eth0"'
+            rules.append(f"add chain inet test {hook} {{ type filter hook {hook} priority 0; }}")
+            rules += [f"add rule inet test {hook} {match} drop"] * wanted
+        subprocess.run(self.command("nft", "-f", "-"), input="\n".join(rules).encode(), check=True)
+
+    def heal(self):
+        subprocess.run(self.command("nft", "flush", "ruleset"), check=True)
+
+
+class Network:
+    def __init__(self):
+        self._switch = f"elastic-{os.getpid()}"
+        self._namespaces = [self._switch]
+        ip("netns", "add", self._switch)
+        ip("-n", self._switch, "link", "add", "bridge0", "up", "type", "bridge")
+
+    def machine(self):
+        number = len(self._namespaces)
+        machine = Machine(f"{self._switch}-{number}", number)
+        name, port = machine.namespace, f"port{number}"
+        ip("netns", "add", name)
+        self._namespaces.append(name)
+        peer = ["peer", "name", port, "netns", self._switch]
+        ip("-n", name, "link", "add", "eth0", "type", "veth", *peer)
+        ip("-n", self._switch, "link", "set", port, "master", "bridge0", "up")
+        ip("-n", name, "address", "add", f"{machine.address}/24", "dev", "eth0")
+        ip("-n", name, "address", "add", f"{machine.address6}/64", "dev", "eth0", "nodad")
+        for link in ("lo", "eth0"):
+            ip("-n", name, "link", "set", link, "up")
+        return machine
+
+    def close(self):
+        for name in self._namespaces:
+            with contextlib.suppress(subprocess.CalledProcessError):
+                ip("netns", "delete", name)

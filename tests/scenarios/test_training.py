@@ -1,0 +1,109 @@
+"""Real PyTorch jobs."""
+
+import re
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import PUPPET, free_port
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+GROUP = f"""
+    import runpy, torch, torch.distributed as dist
+    from torch.distributed.elastic.multiprocessing.errors import record
+    dist.init_process_group("gloo")
+    record(runpy.run_path)({PUPPET!r}, {{"torch": torch, "dist": dist}})
+"""
+
+
+def losses(text):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) +loss (\S+)", text)}
+
+
+def test_the_example_follows_one_process_training_through_a_kill_and_a_join(cluster):
+    def command(name, steps):
+        return [EXAMPLES / "ddp.py", f"--checkpoint={name}", f"--steps={steps}", "--save-every=5"]
+
+    def add_node():
+        flags = ["--nnodes=2:3", "--max-restarts=0", "--rdzv-conf=last_call_timeout=600"]
+        return cluster.launch(*flags, *command(cluster.folder / "job.pt", 10**6), env=ONE_THREAD)
+
+    def wait_for_steps(pattern):
+        cluster.wait_until(lambda: any(re.search(pattern, n.stdout) for n in nodes), pattern)
+
+    nodes = [add_node() for _ in range(3)]
+    wait_for_steps("step 20 .* world 3")
+    next(node for node in nodes if node.stdout).kill()
+    wait_for_steps("world 2")
+    nodes.append(add_node())
+    wait_for_steps("world 2\n.*world 3")
+    for node in nodes:
+        node.kill()
+        node.wait()
+
+    elastic = losses("".join(node.stdout for node in nodes))
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    alone |= ONE_THREAD | {"MASTER_PORT": str(free_port())}
+    oracle = cluster.run(*command("alone.pt", max(elastic)), program=[sys.executable], env=alone)
+    assert elastic == pytest.approx(losses(oracle.stdout), abs=5e-3)
+    assert elastic[max(elastic)] < elastic[10] - 0.5
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_a_crash_that_breaks_the_other_ranks_is_reported_as_their_cause(cluster, method):
+    script = cluster.write("train.py", GROUP)
+    node = cluster.launch("--nproc-per-node=2", f"--start-method={method}", script)
+    first = cluster.wait_for_generation(1)
+    assert first.variable("TORCHELASTIC_USE_AGENT_STORE") == str(method == "forkserver")
+
+    first.workers[0].do("dist.all_reduce(torch.ones(1))")
+    # Its connections close well before its own error is seen.
+    first.workers[1].do(
+        "try: raise MemoryError('the cause')\nfinally: dist.destroy_process_group()"
+    )
+
+    assert node.wait() == 1
+    report = node.stderr.partition("first failure: ")[2]
+    assert report.startswith("rank 1 ")
+    assert "MemoryError: the cause" in report
+    assert "by peer" not in report
+
+
+def test_each_generation_has_a_new_store_which_outlives_rank_0(cluster):
+    node = cluster.launch("--nproc-per-node=2", "--max-restarts=2", cluster.write("t.py", GROUP))
+    store = "dist.distributed_c10d._get_default_store()"
+    first = cluster.wait_for_generation(1)
+    first.workers[0].do(f"{store}.set('old', 'x'); sys.exit(1)")
+
+    second = cluster.wait_for_generation(2)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", int(first.variable("MASTER_PORT"))))
+    second.workers[0].do(f"{store}.set('new', 'x'); sys.exit(0)")
+    second.workers[0].wait_for_exit()
+    assert second.workers[1].ask(f"[{store}.get('new').decode(), {store}.check(['old'])]") == [
+        "x",
+        False,
+    ]
+
+    survivor = second.workers[1].process
+    (server,) = [
+        process
+        for process in survivor.parent().children()
+        if process != survivor and process.status() != "zombie"
+    ]
+    server.kill()
+    cluster.wait_for_generation(3).finish()
+    assert node.wait() == 0
+    assert "The store that this node serves" in node.stderr
+
+
+@pytest.mark.long
+def test_the_demo_shows_a_falling_loss_on_three_two_and_three_nodes(cluster):
+    demo = cluster.run(EXAMPLES / "demo.py", program=[sys.executable])
+
+    table = re.findall(r"^ +(\d) +([\d.]+)$", demo.stdout, re.MULTILINE)[-3:]
+    assert [nodes for nodes, _ in table] == ["3", "2", "3"]
+    assert float(table[0][1]) > float(table[1][1]) > float(table[2][1])
