@@ -1,0 +1,1 @@
+"""Rendezvous through a stock etcd."""

@@ -1,0 +1,85 @@
+"""What an operator sees of jobs, and asks of them. `protos/` mirrors these field by field."""
+
+from dataclasses import dataclass
+
+JOB_STATES = ("waiting", "running", "restarting", "finished", "failed", "stopped", "abandoned")
+# A node is "missing" while a new coordinator waits to hear from it.
+NODE_STATES = ("member", "finished", "spare", "warming", "leaving", "set-aside", "missing")
+
+
+@dataclass(frozen=True)
+class NodeView:
+    name: str
+    address: str
+    workers: int
+    state: str
+    # Why it is a spare, leaving or set aside.
+    reason: str = ""
+    # None unless it has a seat in the job's current generation.
+    first_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class GenerationView:
+    number: int
+    # Unix time.
+    started: float
+    nodes: int
+    world_size: int
+    mesh: str
+    # What ended the generation before it.
+    reason: str
+
+
+@dataclass(frozen=True)
+class JobView:
+    name: str
+    run: str
+    state: str
+    # What it waits for, why it restarts, or how it ended.
+    reason: str
+    min_nodes: int
+    max_nodes: int
+    mesh_spec: str
+    restart_count: int
+    restarts_spent: int
+    max_restarts: int
+    # Those with a seat first, in rank order.
+    nodes: tuple[NodeView, ...]
+    # The latest hundred, oldest first. The last is the current one.
+    generations: tuple[GenerationView, ...]
+
+
+@dataclass(frozen=True)
+class Overview:
+    jobs: tuple[JobView, ...]
+    # Set on a replica that does not lead, and so has no jobs: why, or who leads.
+    standby: str = ""
+
+
+@dataclass(frozen=True)
+class Describe:
+    pass
+
+
+@dataclass(frozen=True)
+class Drain:
+    job: str
+    node: str
+
+
+@dataclass(frozen=True)
+class Resize:
+    job: str
+    min_nodes: int
+    max_nodes: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    job: str
+
+
+@dataclass(frozen=True)
+class Done:
+    message: str
