@@ -28,11 +28,8 @@ protos: .venv/dev-installed
 	PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc \
 		-Iprotos --python_out=. --pyi_out=. protos/elastic/v1/*.proto
 
-# Only root can make network namespaces, so only root needs the tools for them.
-system-packages:
-	@if [ "$$(id -u)" = 0 ] && ! { command -v ip && command -v nft; } >/dev/null; then \
-		apt-get update -qq && apt-get install -y -qq iproute2 nftables; \
-	fi
+system-packages: .venv/examples-installed
+	.ci/system-packages
 
 .venv/examples-installed: pyproject.toml
 	$(PYTHON) -m venv .venv

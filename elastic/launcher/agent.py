@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import os
 import secrets
 import signal
@@ -14,16 +13,20 @@ from elastic.launcher import descendants
 from elastic.launcher.config import Config
 from elastic.launcher.console import Console
 from elastic.launcher.environment import gloo_interface
-from elastic.launcher.errors import ExitCode, GaveUpError, UsageError
+from elastic.launcher.errors import ExitCode, UsageError
 from elastic.launcher.logs import Logs
 from elastic.launcher.narrator import Narrator
+from elastic.launcher.patience import Patience
+from elastic.launcher.probation import Probation
 from elastic.launcher.processes import Processes
 from elastic.launcher.signals import PASSED_ON, handle_signals
 from elastic.launcher.store import StoreHost
 from elastic.launcher.workers import WorkerGroup
-from elastic.phrases import seconds
-from elastic.rendezvous.client import RefusedError, RendezvousClient
-from elastic.rendezvous.embedded import EmbeddedRendezvous, Route
+from elastic.rendezvous.client import RendezvousClient
+from elastic.rendezvous.embedded import EmbeddedLocator
+from elastic.rendezvous.endpoint import DaemonEndpoint
+from elastic.rendezvous.etcd.settings import EtcdSettings
+from elastic.rendezvous.locator import DaemonLocator, Locator, RefusedError
 from elastic.rendezvous.messages import (
     PROTOCOL_VERSION,
     Directive,
@@ -36,31 +39,41 @@ from elastic.rendezvous.messages import (
     Urgency,
 )
 from elastic.rendezvous.participant import Action, Launch, Participant
+from elastic.rendezvous.probe import Route
+from elastic.rendezvous.security import SettingsError
 
-# A takeover on this machine is over before it is worth a line.
-_QUIET_TROUBLE = 2.0
+_EXIT_CODES = {
+    Outcome.FINISHED: ExitCode.FINISHED,
+    Outcome.FAILED: ExitCode.SCRIPT_FAILED,
+    Outcome.STOPPED: 128 + signal.SIGTERM,
+}
 
 
 class Agent:
     def __init__(self, config: Config, console: Console) -> None:
         self._config, self._console = config, console
         self._id = secrets.token_hex(8)
-        self._name = f"{socket.gethostname()[:200]}-{os.getpid()}"
+        self._name = f"{socket.gethostname()[:64]}-{os.getpid()}"
         self._narrator = Narrator(config, self._name, console)
         self._logs = Logs(config, console)
         self._participant = Participant()
         self._changed = asyncio.Event()
-        self._address = ""
         self._interfaces: dict[str, str | None] = {}
         self._group: WorkerGroup | None = None
         self._stop_signal: int | None = None
-        self._waiting_since: float | None = None
         handle_signals(config, self._on_signal)
         self._processes = Processes(config, console.say, self._changed.set)
         self._store = StoreHost(config, self._processes)
-        rendezvous = EmbeddedRendezvous(config.meeting.endpoint, self._id)
         self._client = RendezvousClient(
-            rendezvous, self._hello, self._on_message, self._changed.set
+            self._make_locator(),
+            config.meeting.security,
+            self._hello,
+            self._on_message,
+            self._changed.set,
+        )
+        self._patience = Patience(config, self._client, self._participant, self._narrator)
+        self._probation = Probation(
+            config, self._processes, self._narrator.of_self, self._on_health
         )
 
     async def run(self) -> int:
@@ -69,9 +82,10 @@ class Agent:
         self._attending = self._begin(self._client.run())
         try:
             return await self._follow()
-        except RefusedError as error:
+        except (RefusedError, SettingsError) as error:
             raise UsageError(str(error)) from None
         finally:
+            self._probation.follow(None)
             for task in (self._task, self._attending):
                 task.cancel()
             await asyncio.gather(self._task, self._attending, return_exceptions=True)
@@ -90,18 +104,18 @@ class Agent:
         while True:
             self._changed.clear()
             self._processes.check()
+            self._probation.check()
             for task in (self._task, self._attending):
                 if task.done():
                     task.result()
             record = participant.record
             if record and record.outcome:
                 self._narrator.end(record)
-                failed = record.outcome is Outcome.FAILED
-                return ExitCode.SCRIPT_FAILED if failed else ExitCode.FINISHED
+                return _EXIT_CODES[record.outcome]
             if self._stop_signal is not None and not participant.working:
                 return 128 + self._stop_signal
 
-            deadline = self._check_patience()
+            deadline = self._patience.check(self._group if participant.working else None)
             if self._task.done() and (action := participant.next_action()):
                 self._task = self._begin(self._perform(action))
             self._client.publish(participant.status)
@@ -114,53 +128,19 @@ class Agent:
         task.add_done_callback(lambda _: self._changed.set())
         return task
 
-    def _check_patience(self) -> float:
-        """Enforce the grace period and the join timeout. Returns when to check again."""
-        client, participant, spec = self._client, self._participant, self._config.spec
-        now, deadline = time.monotonic(), math.inf
-        group = self._group if participant.working else None
-        training = group is not None and group.training
-        if client.trouble is not None:
-            if now < client.trouble_since + _QUIET_TROUBLE or client.trouble == client.CONNECTING:
-                deadline = max(client.trouble_since + _QUIET_TROUBLE, now + 0.1)
-            else:
-                self._narrator.trouble(client.trouble, training)
-            # After a long freeze of its own, a node gets one chance to reconnect first.
-            limit = max(
-                client.last_heard + spec.unattended_limit,
-                client.trouble_since + spec.heartbeat_timeout,
-            )
-            if training and now >= limit:
-                participant.outlast_grace()
-            elif training:
-                deadline = min(deadline, limit)
+    def _make_locator(self) -> Locator:
+        config, say = self._config, self._console.say
+        endpoint, security = config.meeting.endpoint, config.meeting.security
+        if isinstance(endpoint, DaemonEndpoint):
+            return DaemonLocator(endpoint)
+        if not isinstance(endpoint, EtcdSettings):
+            return EmbeddedLocator(endpoint, self._id, security, say)
+        # Late, since it brings a whole coordinator along.
+        from elastic.rendezvous.etcd.locator import EtcdLocator
 
-        directive = participant.directive
-        wait = directive.wait if directive else None
-        if training or (directive and client.trouble is None and _job_is_running(directive)):
-            self._waiting_since = None
-        elif client.trouble is not None or (wait and wait.short_of_nodes):
-            self._waiting_since = self._waiting_since or now
-            if now < self._waiting_since + self._config.join_timeout:
-                deadline = min(deadline, self._waiting_since + self._config.join_timeout)
-            elif client.trouble != client.CONNECTING:
-                raise self._give_up(wait.reason if wait else "")
-        return deadline
-
-    def _give_up(self, waiting_for: str) -> GaveUpError:
-        meeting, waited = self._config.meeting, seconds(self._config.join_timeout)
-        if self._client.trouble is None:
-            advice = meeting.advice or "Check that the others have the same --rdzv-id and endpoint."
-            return GaveUpError(
-                f"job {meeting.job} gave up after {waited} of {waiting_for}. {advice} "
-                "--rdzv-conf join_timeout=SECONDS waits longer."
-            )
-        if self._group and self._participant.working:
-            self._narrator.unreported(self._group.failures)
-        return GaveUpError(
-            f"gave up after {waited}: cannot reach the coordinator at {meeting.endpoint}: "
-            f"{self._client.trouble}. Check the address, that a launcher runs on that machine, and "
-            "that no firewall is between. --rdzv-conf join_timeout=SECONDS waits longer."
+        job, node = config.meeting.job, (self._id, self._name)
+        return EtcdLocator(
+            endpoint, job, config.spec, node, config.local_addr, self._participant, security, say
         )
 
     # Actions
@@ -174,7 +154,7 @@ class Agent:
             case Proposal():
                 self._store.close()
                 await self._processes.warm_up()
-                store = await self._store.open(self._address) if action.opens_store else None
+                store = await self._store.open(action.seat.address) if action.opens_store else None
                 self._participant.promise(action, store)
             case Launch(generation, seat):
                 assert self._participant.record is not None
@@ -213,12 +193,11 @@ class Agent:
 
     def _hello(self, route: Route, session: int) -> Hello:
         config, participant = self._config, self._participant
-        self._address = config.local_addr or route.own_address
         node = NodeInfo(
             id=self._id,
             name=self._name,
             workers=config.workers,
-            address=self._address,
+            address=config.local_addr or route.own_address,
             endpoint_address=route.endpoint_address,
             role=config.role,
             node_rank=config.node_rank,
@@ -234,7 +213,15 @@ class Agent:
         else:
             self._participant.receive(message)
             self._narrator.directive(message)
+            set_aside = message.record.suspects.set_aside
+            self._probation.follow(next((e for e in set_aside if e.node_id == self._id), None))
+            if message.drain and self._stop_signal is None:
+                self._leave(signal.SIGTERM, "drained")
             self._changed.set()
+
+    def _on_health(self, ticket: str, problem: str) -> None:
+        self._participant.checked_health(ticket, problem)
+        self._changed.set()
 
     def _on_workers(self) -> None:
         assert self._group is not None
@@ -247,14 +234,13 @@ class Agent:
             if group:
                 group.pass_on(number)
         elif self._stop_signal is None:
-            self._stop_signal = number
-            self._participant.leave(number.name)
-            self._client.publish(self._participant.status)
-            self._narrator.leaving(number.name)
+            self._leave(number, number.name)
         elif number == signal.SIGINT and group:
             group.kill_now()
         self._changed.set()
 
-
-def _job_is_running(directive: Directive) -> bool:
-    return directive.record.generation is not None and not directive.record.settled
+    def _leave(self, stop_signal: int, why: str) -> None:
+        self._stop_signal = stop_signal
+        self._participant.leave(why)
+        self._client.publish(self._participant.status)
+        self._narrator.leaving(why)

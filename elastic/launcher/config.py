@@ -2,18 +2,22 @@
 
 import argparse
 import math
+import shlex
+import shutil
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from elastic.launcher import devices, values
 from elastic.launcher.command import Command, read_command
+from elastic.launcher.conf import RendezvousConf, read_conf
 from elastic.launcher.errors import UsageError
-from elastic.launcher.meeting import Meeting, RendezvousConf, is_static, read_conf, read_meeting
+from elastic.launcher.meeting import Meeting, is_static, read_meeting
 from elastic.mesh import MeshError, MeshSpec
 from elastic.rendezvous.admission import MAX_NODES, MAX_WORKERS_PER_NODE
 from elastic.rendezvous.endpoint import split_host_and_port
 from elastic.rendezvous.messages import JobSpec
+from elastic.rendezvous.security import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
 
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 DEFAULT_SHUTDOWN_TIMEOUT = 30.0
@@ -21,6 +25,8 @@ DEFAULT_SHUTDOWN_TIMEOUT = 30.0
 DEFAULT_ABORT_TIMEOUT = 5.0
 # A node that is the whole job has nobody to hold up, so it may be suspended for any time.
 _A_YEAR = 365 * 24 * 3600.0
+# Scripts log their environment.
+_SECRETS = (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,8 @@ class Config:
     node_rank_is_exclusive: bool
     local_addr: str | None
     local_nodes: int | None
-    join_timeout: float
+    conf: RendezvousConf
+    health_command: tuple[str, ...]
     warm: bool
     virtual_local_rank: bool
     signals: tuple[signal.Signals, ...]
@@ -52,7 +59,7 @@ class Config:
     abort_timeout: float
     logs: LogConfig
     events: str | None
-    # The launcher's, as it was started.
+    # The launcher's, as it was started, less our secrets.
     environment: Mapping[str, str]
 
 
@@ -79,7 +86,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
     timeout = _read_shutdown_timeout(flags, environ)
     return Config(
         command=command,
-        meeting=read_meeting(flags, conf, command, spec.max_nodes),
+        meeting=read_meeting(flags, conf, command, spec.max_nodes, environ),
         spec=spec,
         workers=workers,
         role=flags.role or "default",
@@ -87,7 +94,8 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         node_rank_is_exclusive=is_static(flags),
         local_addr=_read_local_addr(flags.local_addr),
         local_nodes=local_nodes,
-        join_timeout=conf.join_timeout,
+        conf=conf,
+        health_command=_read_health_command(flags.health_command or "", environ),
         warm=flags.start_method != "spawn" and command.can_start_warm,
         virtual_local_rank=flags.virtual_local_rank,
         signals=values.signals("--signals-to-handle", flags.signals_to_handle or DEFAULT_SIGNALS),
@@ -95,7 +103,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
         logs=_read_logs(flags, environ, workers),
         events=flags.events or None,
-        environment=dict(environ),
+        environment={name: value for name, value in environ.items() if name not in _SECRETS},
     )
 
 
@@ -135,12 +143,27 @@ def _read_spec(
     max_restarts = 0 if least == most else 3
     if flags.max_restarts is not None:
         max_restarts = values.whole_number("--max-restarts", flags.max_restarts, most=2**63)
+        # People write a huge number to mean no limit, and the wire has 32 bits.
+        max_restarts = min(max_restarts, 2**32 - 1)
     grow = flags.grow_interval or "0"
-    times = dict(conf.job_times)
+    settings = dict(conf.job_settings)
     if most == 1 and local_nodes is None:
-        times["heartbeat_timeout"] = _A_YEAR
+        settings["heartbeat_timeout"] = _A_YEAR
     grow_interval = math.inf if grow == "never" else values.duration("--grow-interval", grow)
-    return JobSpec(least, most, str(mesh), max_restarts, grow_interval, **times)
+    return JobSpec(least, most, str(mesh), max_restarts, grow_interval, **settings)
+
+
+def _read_health_command(text: str, environ: Mapping[str, str]) -> tuple[str, ...]:
+    try:
+        words = tuple(shlex.split(text))
+    except ValueError as error:
+        raise UsageError(f"--health-command cannot be read: {error}. Check its quotes.") from None
+    if words and not shutil.which(words[0], path=environ.get("PATH")):
+        raise UsageError(
+            f"--health-command names {words[0]!r}, which is not a program here. "
+            "It runs without a shell; for one, write sh -c '...'."
+        )
+    return words
 
 
 def _read_local_addr(text: str | None) -> str | None:

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from elastic.launcher.errors import UsageError
+from elastic.rendezvous.options import ETCD_FLAGS, SECURITY_FLAGS
 
 _EXIT_CODES = """\
 Every flag also has an underscore spelling and a variable: --nproc-per-node is PET_NPROC_PER_NODE.
 
 exit codes:
   0 finished   1 the script failed   2 bad usage   3 gave up waiting for nodes
-  4 this node broke   128+N told to stop by signal N
+  4 this node broke   128+N told to stop by signal N (143 too for drain and stop)
 """
 
 # (flags, placeholder, help). No placeholder makes a switch, and no help hides the flag.
@@ -26,9 +27,9 @@ _GROUPS: dict[str, list[_Flag]] = {
         ("--grow-interval", "SECONDS", "least time before a restart to grow, or never (default 0)"),
     ],
     "rendezvous": [
-        ("--rdzv-endpoint", "HOST:PORT", "where nodes meet (default: on this machine only)"),
+        ("--rdzv-endpoint", "HOST:PORT,...", "where nodes meet (default: on this machine only)"),
         ("--rdzv-id", "NAME", "the job's name (default: made from the script and its arguments)"),
-        ("--rdzv-backend", "NAME", "static or c10d; both mean the embedded coordinator"),
+        ("--rdzv-backend", "NAME", "etcd, daemon, or embedded: static (default) or c10d"),
         ("--rdzv-conf", "KEY=VALUE,...", "join_timeout, last_call_timeout, heartbeat_timeout, ..."),
         ("--standalone", "", "a private job that no other launcher can join"),
         ("--local-addr", "ADDRESS", "the address at which other nodes reach this one"),
@@ -41,6 +42,7 @@ _GROUPS: dict[str, list[_Flag]] = {
         ("--start-method", "METHOD", "forkserver (default), or spawn for a new interpreter"),
         ("--signals-to-handle", "SIG,...", "signals to pass on (default TERM, INT, HUP and QUIT)"),
         ("--shutdown-timeout", "SECONDS", "how long workers get to stop (default 30)"),
+        ("--health-command", "COMMAND", "must exit 0 before a node that was set aside returns"),
         ("--monitor-interval", "SECONDS", "accepted and unused: exits are seen at once"),
     ],
     "what to run": [
@@ -62,7 +64,14 @@ _GROUPS: dict[str, list[_Flag]] = {
         ("--logs-specs", "NAME", ""),
         ("--event-log-handler", "NAME", ""),
     ],
+    "security": SECURITY_FLAGS,
+    "etcd": ETCD_FLAGS,
 }
+_NOT_TORCHRUNS = (
+    *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
+    "--health-command",
+    *(flag for flag, _, _ in SECURITY_FLAGS + ETCD_FLAGS),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -145,8 +154,7 @@ def _spell_out(typed: str, known: list[str]) -> str:
         return name
     matches = [flag for flag in known if flag.startswith(name)]
     # An abbreviation that works with torchrun must not trip on a flag that only we have.
-    ours = ("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events")
-    matches = [flag for flag in matches if flag not in ours] or matches
+    matches = [flag for flag in matches if flag not in _NOT_TORCHRUNS] or matches
     if len(matches) == 1:
         return matches[0]
     if matches:

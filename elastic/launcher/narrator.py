@@ -9,7 +9,16 @@ from elastic.launcher.events import EventLog
 from elastic.mesh import MeshSpec
 from elastic.phrases import count, seconds
 from elastic.rendezvous.attendance import describe_exit
-from elastic.rendezvous.messages import Directive, Failure, Generation, Notice, Outcome, Record
+from elastic.rendezvous.endpoint import NetworkEndpoint
+from elastic.rendezvous.messages import (
+    STOP_ORDER,
+    Directive,
+    Failure,
+    Generation,
+    Notice,
+    Outcome,
+    Record,
+)
 
 
 class Narrator:
@@ -32,17 +41,20 @@ class Narrator:
         self._trouble = None
 
         is_new = generation != last.record.generation
-        if generation and is_new and not record.halt:
+        if generation and is_new and not (record.halt or record.settled):
             self._announce(generation, first=last.record.generation is None)
         if generation and record.halt and not record.settled:
-            self._say_once(f"{generation.ticket}/{record.halt.reason}", record.halt.reason)
+            key = f"{generation.ticket}/{record.halt.reason}"
+            self._say_once(
+                f"{record.run}/stop" if record.halt == STOP_ORDER else key, record.halt.reason
+            )
         if directive.wait and directive.wait != last.wait:
             reason = directive.wait.reason
             if directive.wait.short_of_nodes:
-                limit = seconds(self._config.join_timeout)
+                limit = seconds(self._config.conf.join_timeout)
                 self._console.say(f"{reason} (job {self._config.meeting.job}, for up to {limit})")
             elif directive.seat is None:
-                self._console.say(f"{self._node_name} is {reason}")
+                self.of_self(f"is {reason}")
         if record.outcome and self._events:
             outcome = record.outcome.name.lower()
             self._events.write("end", f"{record.run}/end", outcome=outcome)
@@ -64,12 +76,15 @@ class Narrator:
             return
         self._trouble = why
         config = self._config
-        then = f"waiting for up to {seconds(config.join_timeout)}"
+        then = f"waiting for up to {seconds(config.conf.join_timeout)}"
         if workers_run_on:
             then = f"the workers run on for up to {seconds(config.spec.unattended_limit)}"
         self._console.say(
             f"cannot reach the coordinator at {config.meeting.endpoint}: {why}; {then}"
         )
+
+    def of_self(self, predicate: str) -> None:
+        self._console.say(f"{self._node_name} {predicate}")
 
     def leaving(self, why: str) -> None:
         self._own_leave = f"{self._node_name} is leaving ({why})"
@@ -78,9 +93,11 @@ class Narrator:
     def unreported(self, failures: tuple[Failure, ...]) -> None:
         """With the coordinator away, this node's own failures are all there is to tell."""
         if failures:
-            self._console.say(_describe(min(failures, key=lambda f: (f.secondary, f.time))))
+            self._console.say(_describe(failures[0]))
 
     def end(self, record: Record) -> None:
+        if record.outcome is Outcome.STOPPED:
+            self._say_once(f"{record.run}/stop", STOP_ORDER.reason)
         if record.outcome is not Outcome.FAILED:
             return
         limit = self._config.spec.max_restarts
@@ -108,10 +125,11 @@ class Narrator:
         if spent := self._last.record.restarts_spent:
             line += f"; {spent} of {count(config.spec.max_restarts, 'restart')} spent"
         self._console.say(line)
-        if first and not config.meeting.endpoint.private:
+        endpoint, embedded = config.meeting.endpoint, bool(self._last.record.host_id)
+        if first and embedded and isinstance(endpoint, NetworkEndpoint) and not endpoint.private:
             self._console.say(
-                f"the coordinator is at {config.meeting.endpoint}; "
-                "if that machine is lost, the job waits for it to come back"
+                f"the coordinator is at {endpoint}; if that machine is lost, the job waits for it "
+                "to come back. With etcd or elastic-rendezvous, any node may be lost"
             )
 
     def _say_once(self, key: str, text: str) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 import signal
 
-_LONGEST_TRACEBACK = 16_000
+LONGEST_TRACEBACK = 16_000
 _LAST_LINES = 10
 _TRACEBACK_START = re.compile(r"^(Traceback \(most recent call last\)|Fatal Python error)", re.M)
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.M)
@@ -20,9 +20,7 @@ def recorded_traceback(error_file: str) -> str:
     """What torch's `@record` wrote."""
     try:
         with open(error_file, encoding="utf-8") as file:
-            return str(json.load(file)["message"]["extraInfo"]["py_callstack"])[
-                -_LONGEST_TRACEBACK:
-            ]
+            return str(json.load(file)["message"]["extraInfo"]["py_callstack"])
     except (OSError, ValueError, KeyError, TypeError):
         return ""
 

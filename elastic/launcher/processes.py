@@ -162,6 +162,10 @@ class Processes:
         request["environment"] = self._environment | variables
         return await self._start(self._keeper, request, output)
 
+    async def start_command(self, argv: Sequence[str], output: int) -> Child:
+        request = {"argv": list(argv), "environment": self._environment}
+        return await self._start(self._keeper, request, [output, output])
+
     async def start_store(self, listener: socket.socket, address: str) -> Child:
         with open(os.devnull, "wb") as nowhere:
             fds = [nowhere.fileno(), nowhere.fileno(), listener.fileno()]

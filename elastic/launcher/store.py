@@ -16,7 +16,7 @@ from elastic.rendezvous.messages import Store
 class StoreHost:
     def __init__(self, config: Config, processes: Processes) -> None:
         self.server: Child | None = None
-        self._meeting = config.meeting
+        self._port = config.meeting.store_port
         self._processes = processes
         self._reservation: socket.socket | None = None
         # A straggler from an old generation must find nobody at its port.
@@ -24,7 +24,8 @@ class StoreHost:
 
     async def open(self, address: str) -> Store:
         self.close()
-        private = self._meeting.endpoint.private and is_loopback(address)
+        # The coordinator gives a loopback address only if every member is on this machine.
+        private = is_loopback(address)
         listener = self._bind(address if private else None)
         port = listener.getsockname()[1]
         self._recent_ports.append(port)
@@ -48,7 +49,7 @@ class StoreHost:
         self._reservation = self.server = None
 
     def _bind(self, address: str | None) -> socket.socket:
-        port = self._meeting.store_port
+        port = self._port
         with contextlib.ExitStack() as rejected:
             while True:
                 try:

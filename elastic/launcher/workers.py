@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from elastic.launcher import cgroups, post_mortem, spawner
@@ -72,7 +72,9 @@ class WorkerGroup:
 
     @property
     def failures(self) -> tuple[Failure, ...]:
-        return tuple(worker.failure for worker in self._workers if worker.failure)
+        """Only the first keeps its traceback: a thousand would not fit a message."""
+        found = sorted((w.failure for w in self._workers if w.failure), key=Failure.order)
+        return (*found[:1], *(replace(failure, traceback="") for failure in found[1:]))
 
     async def start(self, logs: Logs, run: str, interface: str | None, store: Child | None) -> None:
         for local_rank in range(self._config.workers):
@@ -217,7 +219,7 @@ class WorkerGroup:
             pid=worker.child.pid,
             exit_code=code,
             out_of_memory=killed and cgroups.oom_kills() > self._oom_kills,
-            traceback=text.rstrip(),
+            traceback=text.rstrip()[-post_mortem.LONGEST_TRACEBACK :],
             time=note.get("time", time.time()),
             secondary=post_mortem.looks_secondary(text),
         )

@@ -1,13 +1,17 @@
 """Why a node may not join a job."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
 from elastic.mesh import MeshError, MeshSpec
 from elastic.rendezvous.messages import PROTOCOL_VERSION, Hello, JobSpec, NodeInfo
 
-MAX_NODES = 65_536
+# With names of this length, the members of the largest job fit one etcd request.
+MAX_NODES = 8_192
+MAX_NODE_NAME_BYTES = 80
+MAX_JOBS = 1_000
+MAX_MESSAGE_BYTES = 256 << 10
 MAX_WORKERS_PER_NODE = 1_024
 MAX_NAME_LENGTH = 256
 MIN_HEARTBEAT_TIMEOUT = 1.0
@@ -21,9 +25,12 @@ def malformed(hello: Hello) -> str | None:
             f"this launcher speaks protocol {hello.protocol_version} and the coordinator speaks "
             f"{PROTOCOL_VERSION}. Install the same version of elastic-run on every node."
         )
-    for what, name in [("job id", hello.job), ("node id", node.id), ("node name", node.name)]:
+    names = {"job id": hello.job, "node id": node.id, "role": node.role, "mesh": spec.mesh}
+    for what, name in (names | {"node's address": node.address}).items():
         if not 0 < len(name) <= MAX_NAME_LENGTH:
             return f"a {what} must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}."
+    if not (0 < len(node.name.encode()) <= MAX_NODE_NAME_BYTES and node.name.isprintable()):
+        return f"a node name must be printable, and 1 to {MAX_NODE_NAME_BYTES} bytes long."
     if not 1 <= spec.min_nodes <= spec.max_nodes <= MAX_NODES:
         return f"--nnodes must be within 1:{MAX_NODES}."
     if not 1 <= node.workers <= MAX_WORKERS_PER_NODE:
@@ -41,10 +48,10 @@ def malformed(hello: Hello) -> str | None:
     return None
 
 
-def conflict(hello: Hello, spec: JobSpec, present: Iterable[NodeInfo]) -> str | None:
-    """How a hello disagrees with the job that it names."""
-    if hello.spec != spec:
-        return disagreement(hello.job, hello.spec, spec)
+def conflict(hello: Hello, specs: Sequence[JobSpec], present: Iterable[NodeInfo]) -> str | None:
+    """How a hello disagrees with a job that goes by any of `specs`."""
+    if hello.spec not in specs:
+        return disagreement(hello.job, hello.spec, specs[0])
     node = hello.node
     if node.node_rank is not None and node.node_rank_is_exclusive:
         for other in present:
@@ -73,5 +80,5 @@ def _flags(spec: JobSpec) -> list[str]:
         f"--max-restarts {spec.max_restarts}",
         f"--grow-interval {grow}",
     ]
-    times = [f.name for f in fields(spec) if f.name.endswith(("_timeout", "_period"))]
+    times = [f.name for f in fields(spec) if f.name.endswith(("_timeout", "_period", "_after"))]
     return flags + [f"--rdzv-conf {name}={getattr(spec, name)!r}" for name in times]

@@ -36,11 +36,14 @@ class Attendance:
         self.stopped: set[int] = set()
         self.gone: set[int] = set()
         self.host_seat: int | None = None
+        self.departures = 0
         self.finishing = False
         self.halt: Halt | None = None
         self.halted_at = math.inf
         self.silent_since: float | None = None
         self._excuse: Halt | None = None
+        self._seen_stopping = False
+        self._closed_at = math.inf
         self._failures: dict[int, tuple[Failure, ...]] = {}
         self._first_failure_at = math.inf
 
@@ -52,7 +55,8 @@ class Attendance:
         attendance.finished = set(record.finished_seats)
         attendance.finishing = bool(record.finished_seats)
         attendance.unheard = set(range(generation.nodes)) - attendance.gone
-        attendance.silent_since = now if record.some_went_silent else None
+        attendance.silent_since = now if record.gone_seats else None
+        attendance._seen_stopping = record.some_stopped
         if record.halt:
             attendance.order_halt(record.halt, now)
         return attendance
@@ -63,13 +67,17 @@ class Attendance:
             "halt": self.halt,
             "gone_seats": tuple(sorted(self.gone)),
             "finished_seats": tuple(sorted(self.finished & {*self.gone, self.host_seat})),
-            "some_went_silent": self.silent_since is not None,
+            "some_stopped": self.some_stopped,
         }
 
     def claim(self, node_id: str, seat: Seat) -> None:
         if seat.group_rank in self.unheard:
             self.unheard.remove(seat.group_rank)
             self.seats[node_id] = seat
+
+    @property
+    def some_stopped(self) -> bool:
+        return self._seen_stopping or self._closed_at < math.inf
 
     @property
     def succeeded(self) -> bool:
@@ -92,6 +100,7 @@ class Attendance:
         seat = work.seat.group_rank
         if work.stopped:
             self.stopped.add(seat)
+            self._seen_stopping = True
         if seat in self.gone:
             return
         self.finishing |= work.progress is not Progress.RUNNING
@@ -116,8 +125,15 @@ class Attendance:
     def vacate(self, seat: int, silently: bool, now: float) -> None:
         self.unheard.discard(seat)
         self.gone.add(seat)
-        if silently and seat not in self.stopped:
+        if silently:
             self.silent_since = now
+        else:
+            self._closed_at = min(self._closed_at, now)
+
+    def bury(self, seat: int, now: float) -> None:
+        """Its launcher is known to be dead, and its workers with it."""
+        self.vacate(seat, silently=False, now=now)
+        self._seen_stopping = True
 
     def halt_on_failure(self, now: float) -> float:
         """Stop the workers if one has failed. Returns when to look again."""
@@ -141,14 +157,23 @@ class Attendance:
         """
         if self.halt is None or len(self.stopped | self.gone) < self.generation.nodes:
             return math.inf
-        if self.silent_since is None or self.stopped:
+        if self.silent_since is None or self._seen_stopping:
             return -math.inf
-        return self.silent_since + self.spec.unattended_limit + self.spec.heartbeat_timeout
+        # A member whose connection closed, and which has not come back, is dead.
+        halted = min(self._closed_at, self.silent_since + self.spec.unattended_limit)
+        return halted + self.spec.heartbeat_timeout
 
     def failures(self) -> list[Failure]:
         """The first cause first."""
         every = [failure for failures in self._failures.values() for failure in failures]
-        return sorted(every, key=lambda failure: (failure.secondary, failure.time, failure.rank))
+        return sorted(every, key=Failure.order)
+
+    def sole_culprit(self) -> str:
+        """The id of the one node whose failure is not a broken connection, if just one has such."""
+        causes = [
+            seat for seat, found in self._failures.items() if any(not f.secondary for f in found)
+        ]
+        return next((node for node, seat in self.seats.items() if [seat.group_rank] == causes), "")
 
     def failure_notice(self) -> Notice | None:
         if not (failures := self.failures()):

@@ -9,13 +9,8 @@ from collections.abc import Callable
 import grpc
 
 from elastic.phrases import seconds
-from elastic.rendezvous import wire
-from elastic.rendezvous.embedded import (
-    EmbeddedRendezvous,
-    EndpointTakenError,
-    Route,
-    UnreachableError,
-)
+from elastic.rendezvous import channels, wire
+from elastic.rendezvous.locator import EndpointTakenError, Locator, RefusedError
 from elastic.rendezvous.messages import (
     Directive,
     Dismissal,
@@ -27,32 +22,36 @@ from elastic.rendezvous.messages import (
     Status,
     ToNode,
 )
+from elastic.rendezvous.probe import Route, UnreachableError
+from elastic.rendezvous.security import Security
 
 FAREWELL_TIMEOUT = 2.0
 _LONGEST_FIRST_ANSWER = 30.0
 # A host that has just died can hold its port for a moment longer than its lock.
 _STRANGER_PATIENCE = 1.0
-_CHANNEL_OPTIONS = [
-    # gRPC would send even loopback traffic to http_proxy.
-    ("grpc.enable_http_proxy", 0),
-    # A shared subchannel would bring its reconnect back-off along.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.max_receive_message_length", 64 << 20),
-]
 
 
-class RefusedError(Exception):
-    """Waiting will not help. The message says what will."""
+class _SilenceError(UnreachableError):
+    pass
+
+
+class _StandbyError(UnreachableError):
+    """A server of ours that is not the coordinator now."""
+
+
+class _RejectedError(UnreachableError):
+    """Final for a newcomer. A running job waits instead, since the fault may be the server's."""
 
 
 class _Session:
     """One stream. Its reads are never cancelled, because that would close it."""
 
-    def __init__(self, target: str, hello: Hello) -> None:
-        self._channel = grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS)
+    def __init__(self, route: Route, security: Security, hello: Hello) -> None:
+        self._security = security
+        self._channel = channels.connect(route, security)
         self._call: grpc.aio.StreamStreamCall[bytes, bytes] = self._channel.stream_stream(
             f"/{wire.SERVICE}/{wire.METHOD}"
-        )()
+        )(metadata=channels.credentials(security))
         self.incoming: asyncio.Queue[ToNode | Exception] = asyncio.Queue()
         # None says goodbye.
         self.outgoing: asyncio.Queue[FromNode | None] = asyncio.Queue()
@@ -75,10 +74,12 @@ class _Session:
             while isinstance(data := await self._call.read(), bytes):
                 self.incoming.put_nowait(wire.decode_to_node(data))
         except grpc.aio.AioRpcError as failure:
-            if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
-                error = wire.WireError("it is some other gRPC service")
+            if failure.code() == channels.STANDBY:
+                error = _StandbyError(failure.details())
+            elif why := channels.rejection(failure, self._security):
+                error = _RejectedError(why)
         except wire.WireError as failure:
-            error = failure
+            error = _RejectedError(f"{failure}. Install the same version everywhere")
         self.incoming.put_nowait(error)
 
     async def _write(self) -> None:
@@ -95,7 +96,8 @@ class RendezvousClient:
 
     def __init__(
         self,
-        rendezvous: EmbeddedRendezvous,
+        locator: Locator,
+        security: Security,
         make_hello: Callable[[Route, int], Hello],
         on_message: Callable[[Directive | Notice], None],
         on_trouble: Callable[[], None],
@@ -104,7 +106,7 @@ class RendezvousClient:
         self.trouble: str | None = self.CONNECTING
         self.trouble_since = self.last_heard = time.monotonic()
         self.ever_connected = False
-        self._rendezvous = rendezvous
+        self._locator, self._security = locator, security
         self._make_hello = make_hello
         self._on_message = on_message
         self._on_trouble = on_trouble
@@ -125,7 +127,7 @@ class RendezvousClient:
         """Returns when the job has ended. Raises `RefusedError`."""
         while True:
             try:
-                await self._attend(await self._rendezvous.find())
+                await self._attend(await self._locator.find())
                 return
             except UnreachableError as error:
                 self._note(error)
@@ -140,45 +142,56 @@ class RendezvousClient:
             await asyncio.wait([self._session.reading], timeout=FAREWELL_TIMEOUT)
             self._quiet.append(self._session)
         await self._close_quiet()
-        await self._rendezvous.close()
+        await self._locator.close()
 
     def _note(self, error: UnreachableError) -> None:
         now = time.monotonic()
         if self.trouble is None:
             self.trouble_since = now
         self.trouble = str(error)
+        if isinstance(error, _RejectedError) and not self.ever_connected:
+            raise self._unusable(str(error))
         if self.ever_connected or not isinstance(error, EndpointTakenError):
             self._stranger_since = None
         elif self._stranger_since is None:
             self._stranger_since = now
         elif now - self._stranger_since > _STRANGER_PATIENCE:
-            raise self._not_ours(str(error))
+            raise self._unusable(f"{error}. Stop that program, or give every node another port")
         self._on_trouble()
 
-    def _not_ours(self, why: str) -> RefusedError:
-        return RefusedError(
-            f"cannot use {self._rendezvous.endpoint} as the rendezvous endpoint: {why}. "
-            "Stop that program, or give every node another port."
-        )
+    def _unusable(self, why: str) -> RefusedError:
+        where = self._locator.description
+        return RefusedError(f"cannot use {where} as the rendezvous endpoint: {why}.")
 
     async def _attend(self, route: Route) -> None:
         self._sessions += 1
         hello = self._make_hello(route, self._sessions)
-        session = self._session = _Session(route.target, hello)
+        session = self._session = _Session(route, self._security, hello)
         self._sent = hello.status
+        replaced = asyncio.create_task(self._locator.replaced())
+        news = _StandbyError("another host has been elected")
+        replaced.add_done_callback(lambda _: session.incoming.put_nowait(news))
         try:
             await self._converse(session, hello)
-        except UnreachableError:
+        except UnreachableError as error:
             self._session = None
             if session.connected and not session.reading.done() and len(self._quiet) < 8:
                 self._quiet.append(session)
             else:
                 await session.close()
-            if self.trouble is None:
-                raise
-            if self._rendezvous.held_by_stranger():
-                raise EndpointTakenError("another program holds its port") from None
-            raise UnreachableError("it accepts connections, but no coordinator answers") from None
+            explained = self.trouble is None or isinstance(error, _StandbyError | _RejectedError)
+            try:
+                self._locator.disappointed(silent=isinstance(error, _SilenceError))
+            except EndpointTakenError:
+                if not explained:
+                    raise
+            raise (
+                error if explained else UnreachableError(channels.no_answer(self._security))
+            ) from None
+        finally:
+            if replaced.done() and not replaced.cancelled():
+                replaced.exception()  # Whatever it was, `find` meets it again.
+            replaced.cancel()
 
     async def _converse(self, session: _Session, hello: Hello) -> None:
         spec = hello.spec
@@ -194,16 +207,14 @@ class RendezvousClient:
                 raise RefusedError(message.reason)
             # Even with a message in hand: if this process was frozen, its orders are stale.
             if now - heard > timeout and not _is_final(message):
-                raise UnreachableError(f"no heartbeat for {seconds(timeout)}")
+                raise _SilenceError(f"no heartbeat for {seconds(timeout)}")
             if now >= beat + spec.heartbeat_interval:
                 beat = now
                 session.outgoing.put_nowait(Heartbeat())
             if message is None:
                 continue
-            if isinstance(message, wire.WireError):
-                raise self._not_ours(str(message))
             if isinstance(message, Dismissal):
-                raise UnreachableError("it took this node for lost")
+                raise _StandbyError("it took this node for lost")
             if isinstance(message, Exception):
                 raise message
 
@@ -211,6 +222,7 @@ class RendezvousClient:
             timeout = spec.heartbeat_timeout
             if isinstance(message, Directive):
                 self.trouble, self.ever_connected = None, True
+                self._locator.welcomed(by_daemon=not message.record.host_id)
             if not isinstance(message, Heartbeat):
                 self._on_message(message)
             if _is_final(message):

@@ -1,54 +1,47 @@
 """The state machine that decides one job's membership. It has no socket, thread or clock.
 
-Its host feeds it events, calls `advance` after them and at the time that it returns, and
-delivers what `take_outbox` gives. A generation is proposed, promised by every member, started,
-halted and settled, and then the next is proposed.
+Its host feeds it events, calls `advance` after them and at the time that it returns, stores
+`record` if it has storage, and then delivers what `take_outbox` gives. A generation is proposed,
+promised by every member, started, halted and settled, and then the next is proposed.
 """
 
 import math
 from dataclasses import dataclass, replace
 
 from elastic.phrases import count, listed, seconds
-from elastic.rendezvous import admission, formation
+from elastic.rendezvous import admission, formation, verdict
 from elastic.rendezvous.attendance import Attendance
 from elastic.rendezvous.formation import Candidate, Hold
 from elastic.rendezvous.messages import (
+    STOP_ORDER,
     Directive,
     Dismissal,
     Generation,
     Halt,
-    Heartbeat,
     Hello,
     JobSpec,
     Member,
-    NodeInfo,
     Notice,
     NoticeKind,
     Outcome,
     Proposal,
     Record,
     Seat,
+    SetAside,
+    Size,
     Status,
+    Suspects,
     ToNode,
     Urgency,
     Wait,
+    Work,
 )
-from elastic.rendezvous.seating import Seating
+from elastic.rendezvous.roster import Node, Roster
+from elastic.rendezvous.seating import Seating, seat_nodes
 
 # A thousand arrivals must not each send a new count to every node.
 WAIT_UPDATE_INTERVAL = 0.5
 LOUD_LOSSES_PER_GENERATION = 8
-
-
-@dataclass
-class _Node:
-    info: NodeInfo
-    status: Status
-    arrived: float
-    last_seen: float
-    ready_since: float | None = None
-    join_notice: Notice | None = None
-    directive: Directive | None = None
 
 
 @dataclass(frozen=True)
@@ -57,291 +50,351 @@ class _Proposed:
     ticket: str
     seating: Seating
     seats: dict[str, Seat]
+    awaited: set[str]
 
 
 class Coordinator:
-    def __init__(self, spec: JobSpec, identity: str, host_id: str) -> None:
+    def __init__(self, spec: JobSpec, identity: str, host_id: str, sole_host: bool = True) -> None:
         """`identity` is unique to this coordinator, and names the run if it is the job's first.
 
-        `host_id` is the node whose launcher hosts it, and whose death is therefore its own.
+        `host_id` is the node whose launcher hosts it, if one does. `sole_host` says that a
+        launcher hosts for life, so that any earlier one is dead.
         """
-        self.spec = spec
+        self.launched_spec = spec
         self.record = Record(run=identity)
-        self._identity = identity
-        self._host_id = host_id
-        self._nodes: dict[str, _Node] = {}
-        self._attendance: Attendance | None = None
+        self.roster = Roster(identity)
+        self.attendance: Attendance | None = None
+        self.members: tuple[Member, ...] = ()
+        self.wait: Wait | None = None
+        # Whether the job has a past under this spec: it has started, or a survivor is here.
+        self.established = False
+        self._identity, self._host_id, self._sole_host = identity, host_id, sole_host
         self._proposed: _Proposed | None = None
-        self._outbox: list[tuple[str, ToNode]] = []
-        self._serial = 0
         self._highest_number = 0
-        # The newest record that a node brought along; None once we have started a generation.
+        # The newest record that a node brought along; None once no node can know better.
         self._inherited: tuple[int, int] | None = (0, 0)
+        self._started = False
         self._form_after = -math.inf
         self._last_call = True
         # If so, settling and forming are left to the next host, which would only have to redo them.
         self._host_is_leaving = False
-        self._wait: Wait | None = None
         self._wait_changed = -math.inf
+        self._broadcast: object = None
+        self._owed_a_directive: list[str] = []
+
+    @property
+    def spec(self) -> JobSpec:
+        size = self.record.resized
+        return replace(self.launched_spec, **vars(size)) if size else self.launched_spec
+
+    @property
+    def seats(self) -> dict[str, Seat]:
+        return self.attendance.seats if self.attendance else {}
+
+    @property
+    def running(self) -> Attendance | None:
+        return None if self.record.settled else self.attendance
 
     @property
     def abandoned(self) -> bool:
         """No node is left, and none that went silent can still be running."""
-        return not self._nodes and (self._attendance is None or self.record.settled)
+        return not self.roster.nodes and self.running is None
 
     def take_outbox(self) -> list[tuple[str, ToNode]]:
-        outbox, self._outbox = self._outbox, []
+        outbox, self.roster.outbox = self.roster.outbox, []
         return outbox
+
+    def set_aside(self) -> dict[str, SetAside]:
+        return {entry.node_id: entry for entry in self.record.suspects.set_aside}
 
     # Events
 
+    def restore(self, record: Record, last_host_is_dead: bool, now: float) -> None:
+        """Carry on from storage, before any node's hello."""
+        self._inherit(record, last_host_is_dead, now)
+        self._inherited = None
+
     def hello(self, hello: Hello, now: float) -> str | None:
         """Admit a node, or return why not."""
-        present = (node.info for node in self._nodes.values())
-        if refusal := admission.conflict(hello, self.spec, present):
+        nodes, record = self.roster.nodes, hello.record
+        present = (node.info for node in nodes.values())
+        if refusal := admission.conflict(hello, [self.launched_spec, self.spec], present):
             return refusal
-        node = self._nodes.get(hello.node.id)
-        if node is None:
-            node = self._nodes[hello.node.id] = _Node(hello.node, Status(), now, now)
-            if hello.record is None or self._inherited is None or self._has_lost(hello.status):
-                self._announce_join(node)
+        if (node := nodes.get(hello.node.id)) is None:
+            if len(nodes) >= admission.MAX_NODES:
+                return f"job {hello.job} has {admission.MAX_NODES} nodes, which is the limit."
+            carrying_on = record is not None and record.coordinator != self._identity
+            node = self.roster.add(hello.node, self._started or not carrying_on, now)
         node.directive = None
-        if hello.record is not None:
-            self._inherit(hello.record, now)
+        self._owed_a_directive.append(hello.node.id)
+        if record is not None:
+            self.established |= record.generation is not None
+            if record.coordinator != self._identity:
+                self._inherit(record, self._sole_host, now)
         self.update(hello.node.id, hello.status, now)
         return None
 
     def update(self, node_id: str, status: Status, now: float) -> None:
-        node = self._nodes[node_id]
+        node = self.roster.nodes[node_id]
         started_leaving = status.leaving and not node.status.leaving
         node.status, node.last_seen = status, now
-        promise = status.promise
-        if promise and not promise.ticket.startswith(f"{self._identity}/"):
-            # An earlier coordinator may have started that generation somewhere.
-            self._highest_number = max(self._highest_number, promise.number)
-        self._claim_seat(node)
+        if promise := status.promise:
+            if self._proposed and promise.ticket == self._proposed.ticket:
+                self._proposed.awaited.discard(node_id)
+            elif not promise.ticket.startswith(f"{self._identity}/"):
+                # An earlier coordinator may have started that generation somewhere.
+                self._highest_number = max(self._highest_number, promise.number)
         if node_id == self._host_id:
             self._host_is_leaving = bool(status.leaving)
+        work = self._claim_seat(node)
         if started_leaving:
-            self._announce_leave(node, f"is leaving ({status.leaving})", Urgency.PLANNED, now)
-        self._report_work(node, now)
+            why = status.leaving[: admission.MAX_NAME_LENGTH]
+            self._announce_leave(node, f"is leaving ({why})", Urgency.PLANNED, now)
+        if work and self.attendance:
+            self.attendance.report(node.info.name, work, now)
 
     def heartbeat(self, node_id: str, now: float) -> None:
-        self._nodes[node_id].last_seen = now
-        self._outbox.append((node_id, Heartbeat()))
+        self.roster.nodes[node_id].last_seen = now
 
     def disconnect(self, node_id: str, now: float) -> None:
-        self._remove(self._nodes[node_id], "connection closed", silently=False, now=now)
+        self._remove(self.roster.nodes[node_id], "connection closed", silently=False, now=now)
+
+    def drain(self, node_id: str) -> None:
+        self.roster.nodes[node_id].drain = True
+        self._owed_a_directive.append(node_id)
+
+    def resize(self, size: Size) -> None:
+        self._amend(resized=size)
+        self._proposed = None
+
+    def stop(self) -> None:
+        self._amend(stop_ordered=True)
 
     def advance(self, now: float) -> float:
         """Make every decision that is due. Returns when the next may be."""
         if self.record.outcome is not None:
             return math.inf
         next_expiry = self._evict_silent(now)
-        hold = Hold()
-        if self._attendance is not None and not self.record.settled:
-            hold = self._supervise(self._attendance, now)
-        if self.record.outcome is None and (self._attendance is None or self.record.settled):
+        self._release_set_aside()
+        hold = self._supervise(self.running, now) if self.running else Hold()
+        if self.record.outcome is None and self.running is None:
             hold = self._form(now)
         next_update = self._set_wait(hold.wait, now)
         self._send_directives()
         return min(next_expiry, hold.until, next_update)
 
-    # Coming and going
+    # Going
 
-    def _announce_join(self, node: _Node) -> None:
-        if node.info.wants_events:
-            earlier = [other.join_notice for other in self._nodes.values() if other.join_notice]
-            self._outbox += [(node.info.id, notice) for notice in earlier]
-        name = node.info.name
-        node.join_notice = Notice(self._unique(), NoticeKind.JOIN, f"{name} joined", node=name)
-        self._notify(node.join_notice)
-
-    def _announce_leave(self, node: _Node, how: str, urgency: Urgency, now: float) -> None:
-        seat = self._seats().get(node.info.id)
+    def _announce_leave(self, node: Node, how: str, urgency: Urgency, now: float) -> None:
+        seat = self.seats.get(node.info.id)
         self._announce_loss(node.info.name, seat.group_rank if seat else None, how, urgency, now)
+        if self._proposed and node.info.id in self._proposed.seats:
+            self._proposed = None
 
     def _announce_loss(
         self, name: str, seat: int | None, how: str, urgency: Urgency, now: float
     ) -> None:
-        reason, attendance = f"{name} {how}", self._attendance
-        notice = Notice(self._unique(), NoticeKind.LEAVE, reason, node=name)
-        if seat is not None and attendance is not None and not self.record.settled:
+        reason = f"{name} {how}"
+        notice = Notice(self.roster.unique(), NoticeKind.LEAVE, reason, node=name)
+        if seat is not None and (attendance := self.running):
             # The halt's own reason is logged already.
             halts = attendance.depart(seat, reason, urgency, now)
+            attendance.departures += 1
             notice = replace(
                 notice,
                 # Two coordinators can see the same loss, and the event log wants it once.
                 id=f"{attendance.generation.ticket}/leave/{seat}",
-                loud=not halts and len(attendance.gone) < LOUD_LOSSES_PER_GENERATION,
+                loud=not halts and attendance.departures <= LOUD_LOSSES_PER_GENERATION,
             )
-        self._notify(notice)
+        self.roster.notify(notice)
 
-    def _remove(self, node: _Node, why: str, silently: bool, now: float) -> None:
+    def _remove(self, node: Node, why: str, silently: bool, now: float) -> None:
         node_id = node.info.id
-        del self._nodes[node_id]
+        self.roster.remove(node_id)
         self._host_is_leaving |= node_id == self._host_id and not silently
         if not node.status.leaving:
             self._announce_leave(node, f"was lost ({why})", Urgency.BROKEN, now)
-        if self._attendance and (seat := self._attendance.seats.pop(node_id, None)):
-            self._attendance.vacate(seat.group_rank, silently, now)
-        if self._proposed and node_id in self._proposed.seats:
-            self._proposed = None
+        if self.attendance and (seat := self.attendance.seats.pop(node_id, None)):
+            self.attendance.vacate(seat.group_rank, silently, now)
 
     def _evict_silent(self, now: float) -> float:
-        timeout = self.spec.heartbeat_timeout
-        for node in [node for node in self._nodes.values() if now >= node.last_seen + timeout]:
+        timeout = self.launched_spec.heartbeat_timeout
+        silent, next_expiry = self.roster.silent(timeout, now)
+        for node in silent:
             self._remove(node, f"no heartbeat for {seconds(timeout)}", silently=True, now=now)
-            self._outbox.append((node.info.id, Dismissal()))
-        return min((node.last_seen for node in self._nodes.values()), default=math.inf) + timeout
+            self.roster.outbox.append((node.info.id, Dismissal()))
+        return next_expiry
+
+    def _release_set_aside(self) -> None:
+        def stays(entry: SetAside) -> bool:
+            node = self.roster.nodes.get(entry.node_id)
+            seated = self.running is not None and entry.node_id in self.seats
+            return not (seated or (node and node.status.cleared == entry.ticket))
+
+        if (suspects := self.record.suspects).set_aside:
+            self._amend(
+                suspects=replace(suspects, set_aside=tuple(filter(stays, suspects.set_aside)))
+            )
 
     # Carrying on from an earlier coordinator
 
-    def _inherit(self, record: Record, now: float) -> None:
+    def _inherit(self, record: Record, last_host_is_dead: bool, now: float) -> None:
         generation = record.generation
-        if generation is None or record.coordinator == self._identity:
+        age = (generation.number if generation else 0, record.version)
+        self._highest_number = max(self._highest_number, age[0])
+        if self._inherited is None or age <= self._inherited or record.outcome:
             return
-        self._highest_number = max(self._highest_number, generation.number)
-        if self._inherited is None or (generation.number, record.version) <= self._inherited:
+        self._inherited, self.record, self._proposed = age, record, None
+        if generation is None:
             return
-        self._inherited = (generation.number, record.version)
-        self.record = record
-        self._proposed = None
-        self._attendance = attendance = Attendance.resume(self.spec, record, generation, now)
+        self.attendance = attendance = Attendance.resume(self.spec, record, generation, now)
         if record.settled:
-            # Nodes that know of a later generation need a moment to reconnect.
+            # Survivors, and nodes that know of a later generation, need a moment to reconnect.
             self._form_after = now + self.spec.heartbeat_interval
-        # A launcher holds its endpoint for life, so the one that held it before is gone.
-        if record.host_id != self._host_id:
+        if last_host_is_dead and record.host_id != self._host_id:
             if record.host_name:
                 how = "was lost (connection closed)"
                 self._announce_loss(record.host_name, record.host_seat, how, Urgency.BROKEN, now)
             if record.host_seat is not None:
-                attendance.vacate(record.host_seat, silently=False, now=now)
-        for node in self._nodes.values():
-            self._claim_seat(node)
-            self._report_work(node, now)
+                attendance.bury(record.host_seat, now)
+        for node in self.roster.nodes.values():
+            if work := self._claim_seat(node):
+                attendance.report(node.info.name, work, now)
 
-    def _has_lost(self, status: Status) -> bool:
-        work, attendance = status.work, self._attendance
-        return bool(work and attendance and work.seat.group_rank in attendance.gone)
-
-    def _claim_seat(self, node: _Node) -> None:
-        work, attendance = node.status.work, self._attendance
-        if work and attendance and work.ticket == attendance.generation.ticket:
-            attendance.claim(node.info.id, work.seat)
+    def _claim_seat(self, node: Node) -> Work | None:
+        """Returns what the node is doing in the current generation, if it has a part in it."""
+        attendance, work, promise = self.attendance, node.status.work, node.status.promise
+        if attendance is None:
+            return None
+        if work is None or work.ticket != attendance.generation.ticket:
+            if promise is None or promise.ticket != attendance.generation.ticket:
+                return None
+            # It has not heard that the generation started, and if it has lost its seat never will.
+            work = Work(
+                promise.ticket, promise.seat, stopped=promise.seat.group_rank in attendance.gone
+            )
+        attendance.claim(node.info.id, work.seat)
+        return work
 
     # The running generation
 
-    def _seats(self) -> dict[str, Seat]:
-        return self._attendance.seats if self._attendance else {}
-
-    def _report_work(self, node: _Node, now: float) -> None:
-        work, attendance = node.status.work, self._attendance
-        if work and attendance and work.ticket == attendance.generation.ticket:
-            attendance.report(node.info.name, work, now)
-
     def _supervise(self, attendance: Attendance, now: float) -> Hold:
-        wake = attendance.halt_on_failure(now)
-        if attendance.unheard:
-            deadline = attendance.started + self.spec.heartbeat_timeout
-            wake = min(wake, deadline) if now < deadline else wake
-            for seat in sorted(attendance.unheard) if now >= deadline else []:
-                name, how = f"the node of group rank {seat}", "was lost (it did not reconnect)"
-                self._announce_loss(name, seat, how, Urgency.BROKEN, now)
-                attendance.vacate(seat, silently=True, now=now)
-
+        wake = min(attendance.halt_on_failure(now), self._give_up_on_unheard(attendance, now))
         if attendance.succeeded:
             self._amend(outcome=Outcome.FINISHED)
             return Hold()
+        spec = self.spec
+        if self.record.stop_ordered:
+            attendance.order_halt(STOP_ORDER, now)
+        elif attendance.halt is None and not attendance.finishing:  # noqa: SIM102
+            if not spec.min_nodes <= attendance.generation.nodes <= spec.max_nodes:
+                reason = f"an operator resized the job to {spec.min_nodes}:{spec.max_nodes}"
+                attendance.order_halt(Halt(reason, Urgency.PLANNED, blameless=True), now)
         if attendance.halt is None:
             hold = self._consider_growth(attendance, now)
             return replace(hold, until=min(hold.until, wake))
-        if self._host_is_leaving:
-            return Hold(until=wake)
+
         over_at = attendance.over_at()
-        if now >= over_at:
-            self._settle(attendance)
-        elif not math.isinf(over_at):
+        if self._host_is_leaving or over_at == math.inf:
+            return Hold(until=wake)
+        if now < over_at and not self.record.stop_ordered:
             number = attendance.generation.number
-            why = f"waiting until the silent nodes of generation {number} cannot be training"
+            why = (
+                f"waiting for up to {seconds(spec.unattended_limit)}, until the silent nodes of "
+                f"generation {number} cannot be training; another --rdzv-id would start at once"
+            )
             return Hold(Wait(why), min(over_at, wake))
-        return Hold(until=wake)
+        settled, notices = verdict.settle(self.record, attendance, self._can_do_without)
+        self._amend(**vars(settled))
+        for notice in notices:
+            self.roster.notify(notice)
+        self._last_call = False
+        return Hold()
+
+    def _give_up_on_unheard(self, attendance: Attendance, now: float) -> float:
+        deadline = attendance.started + self.launched_spec.heartbeat_timeout
+        if now < deadline:
+            return deadline if attendance.unheard else math.inf
+        for seat in sorted(attendance.unheard):
+            known = seat < len(self.members)
+            name = self.members[seat].name if known else f"the node of group rank {seat}"
+            self._announce_loss(name, seat, "was lost (it did not reconnect)", Urgency.BROKEN, now)
+            attendance.vacate(seat, silently=True, now=now)
+        return math.inf
 
     def _consider_growth(self, attendance: Attendance, now: float) -> Hold:
         seats = attendance.seats
-        if len(self._nodes) == len(seats) or attendance.unheard or attendance.failures():
+        if len(self.roster.nodes) == len(seats) or attendance.unheard or attendance.failures():
             return Hold()
         if attendance.finishing:
             return formation.spare("the job is finishing")
-        larger = formation.growth(self.spec, self._candidates(now), seats, attendance.started, now)
+        candidates = self._candidates(now, with_set_aside=False)
+        larger = formation.growth(self.spec, candidates, seats, attendance.started, now)
         if isinstance(larger, Hold):
             return larger
         names = [node.name for node in larger.nodes if node.id not in seats]
         attendance.order_halt(Halt(f"{listed(names)} joined", Urgency.PLANNED, blameless=True), now)
         return Hold()
 
-    def _settle(self, attendance: Attendance) -> None:
-        healthy = self.record.healthy_seconds + attendance.halted_at - attendance.started
-        spent = 0 if healthy >= self.spec.healthy_period else self.record.restarts_spent
-        halt, outcome = attendance.halt, None
-        assert halt is not None
-        if not halt.blameless and (notice := attendance.failure_notice()):
-            self._notify(notice)
-            halt, healthy = replace(halt, reason=notice.reason), 0.0
-            if spent < self.spec.max_restarts:
-                spent += 1
-            else:
-                outcome = Outcome.FAILED
-        self._amend(
-            halt=halt, settled=True, outcome=outcome, restarts_spent=spent, healthy_seconds=healthy
-        )
-        self._last_call = False
+    def _can_do_without(self, node_id: str) -> bool:
+        out = {node_id, *self.set_aside()}
+        others = [
+            n.info
+            for n in self.roster.nodes.values()
+            if n.info.id not in out and not n.status.leaving
+        ]
+        return seat_nodes(self.spec, others, {}) is not None
 
     # The next generation
 
-    def _candidates(self, now: float) -> list[Candidate]:
-        seats, candidates = self._seats(), []
-        for node_id, node in self._nodes.items():
-            status = node.status
-            idle = status.work is None or status.work.stopped or node_id in seats
-            if not (status.warm and idle):
-                node.ready_since = None
-            elif node.ready_since is None:
-                node.ready_since = now
-            if not status.leaving:
-                candidates.append(Candidate(node.info, node.arrived, node.ready_since))
-        return candidates
+    def _candidates(self, now: float, with_set_aside: bool) -> list[Candidate]:
+        nodes = self.roster.nodes
+        out = {
+            node_id
+            for node_id in self.set_aside().keys() & nodes.keys()
+            if not with_set_aside or nodes[node_id].status.unhealthy
+        }
+        return [c for c in self.roster.candidates(self.seats, now) if c.node.id not in out]
 
     def _form(self, now: float) -> Hold:
+        if self.record.stop_ordered:
+            self._amend(outcome=Outcome.STOPPED)
+            return Hold()
         if self._host_is_leaving:
             return Hold()
         if now < self._form_after:
             return Hold(until=self._form_after)
-        proposed = self._proposed
-        if proposed and proposed.number > self._highest_number:
-            statuses = [self._nodes[node_id].status for node_id in proposed.seats]
-            if not any(status.leaving for status in statuses):
-                if all(s.promise and s.promise.ticket == proposed.ticket for s in statuses):
-                    self._start(proposed, now)
-                    return Hold(until=now)
+        if (proposed := self._proposed) and proposed.number > self._highest_number:
+            if proposed.awaited:
                 return Hold()
+            self._start(proposed, now)
+            return Hold(until=now)
 
         self._proposed = None
-        seating = formation.next_generation(
-            self.spec, self._candidates(now), self._seats(), self._last_call, now
-        )
+        # A doubtful node is better than no job.
+        for with_set_aside in (False, True) if self.record.suspects.set_aside else (False,):
+            candidates = self._candidates(now, with_set_aside)
+            seating = formation.next_generation(
+                self.spec, candidates, self.seats, self._last_call, now
+            )
+            if not (isinstance(seating, Hold) and seating.wait):
+                break
         if isinstance(seating, Hold):
             self._last_call = True
             return seating
+        seats = seating.seats()
         number = self._highest_number + 1
-        self._proposed = _Proposed(number, self._unique(), seating, seating.seats())
+        self._proposed = _Proposed(number, self.roster.unique(), seating, seats, set(seats))
         return Hold()
 
     def _start(self, proposed: _Proposed, now: float) -> None:
         nodes, seats, last = proposed.seating.nodes, proposed.seats, self.record
-        promise = self._nodes[nodes[0].id].status.promise
+        promise = self.roster.nodes[nodes[0].id].status.promise
         assert promise is not None and promise.store is not None
+        if not self.established:
+            # Launched anew after all its nodes had gone. Only the numbers go on.
+            last = Record(last.run)
+            self._amend(restarts_spent=0, healthy_seconds=0.0, suspects=Suspects())
         generation = Generation(
             number=proposed.number,
             ticket=proposed.ticket,
@@ -352,70 +405,66 @@ class Coordinator:
             restart_count=last.generation.restart_count + 1 if last.generation else 0,
             reason=last.halt.reason if last.halt else f"{count(len(nodes), 'node')} joined",
         )
-        self._attendance = Attendance(self.spec, generation, now)
-        self._attendance.seats = dict(seats)
+        self.attendance = Attendance(self.spec, generation, now)
+        self.attendance.seats = dict(seats)
+        self.members = tuple(Member(n.name, seats[n.id].first_rank, n.workers) for n in nodes)
         self._highest_number = proposed.number
         self._proposed = self._inherited = None
+        self._started = self.established = True
         self._amend(generation=generation, halt=None, settled=False)
-        members = tuple(Member(n.name, seats[n.id].first_rank, n.workers) for n in nodes)
-        self._notify(
-            Notice(
-                generation.ticket,
-                NoticeKind.GENERATION,
-                generation.reason,
-                generation=generation,
-                members=members,
-            )
-        )
+        self._release_set_aside()
+        notice = Notice(generation.ticket, NoticeKind.GENERATION, generation.reason)
+        self.roster.notify(replace(notice, generation=generation, members=self.members))
 
     # Telling the nodes
 
-    def _unique(self) -> str:
-        self._serial += 1
-        return f"{self._identity}/{self._serial}"
-
-    def _notify(self, notice: Notice) -> None:
-        self._outbox += [
-            (node_id, notice)
-            for node_id, node in self._nodes.items()
-            if notice.loud or node.info.wants_events
-        ]
-
     def _amend(self, **changes: object) -> None:
-        amended = replace(self.record, coordinator=self._identity, **changes)  # type: ignore[arg-type]
-        if amended != self.record:
-            self.record = replace(amended, version=amended.version + 1)
+        changes["coordinator"] = self._identity
+        if any(getattr(self.record, name) != value for name, value in changes.items()):
+            self.record = replace(self.record, **changes | {"version": self.record.version + 1})  # type: ignore[arg-type]
 
     def _set_wait(self, wait: Wait | None, now: float) -> float:
-        if wait == self._wait:
+        if wait == self.wait:
             return math.inf
         due = self._wait_changed + WAIT_UPDATE_INTERVAL
-        if wait and self._wait and now < due:
+        if wait and self.wait and now < due:
             return due
-        self._wait, self._wait_changed = wait, now
+        self.wait, self._wait_changed = wait, now
         return math.inf
 
-    def _send_directives(self) -> None:
-        seats, attendance, proposed = self._seats(), self._attendance, self._proposed
-        host = self._nodes.get(self._host_id)
-        if attendance and self._host_id in seats:
-            attendance.host_seat = seats[self._host_id].group_rank
+    def _update_record(self) -> None:
+        attendance, host = self.attendance, self.roster.nodes.get(self._host_id)
+        if attendance and self._host_id in attendance.seats:
+            attendance.host_seat = attendance.seats[self._host_id].group_rank
         self._amend(
             host_id=self._host_id,
             host_name=host.info.name if host and not host.status.leaving else "",
             host_seat=attendance.host_seat if attendance else None,
         )
-        running = attendance is not None and not self.record.settled
-        # Not for each loss after the halt: a mass exit would send each node a record per node.
-        if attendance and running and not (attendance.halt and attendance.halt == self.record.halt):
-            self._amend(**attendance.summary())
+        if attendance := self.running:
+            # Not for each loss after the halt: a mass exit would send each node a record per node.
+            told = (self.record.halt, self.record.some_stopped)
+            if attendance.halt is None or told != (attendance.halt, attendance.some_stopped):
+                self._amend(**attendance.summary())
 
-        for node_id, node in self._nodes.items():
+    def _send_directives(self) -> None:
+        self._update_record()
+        nodes, seats, proposed = self.roster.nodes, self.seats, self._proposed
+        # Most turns change nothing for most nodes, and must not cost time for each.
+        broadcast = (self.record, proposed and proposed.ticket, self.wait)
+        affected = self._owed_a_directive if broadcast == self._broadcast else nodes
+        self._broadcast, self._owed_a_directive = broadcast, []
+        set_aside = self.set_aside()
+        for node_id in affected:
+            if (node := nodes.get(node_id)) is None:
+                continue
             seat, proposal = seats.get(node_id), None
             if proposed and (offered := proposed.seats.get(node_id)):
-                proposal = Proposal(proposed.number, proposed.ticket, offered.group_rank == 0)
-            wait = None if running and seat else self._wait
-            directive = Directive(self.record, seat, proposal, wait)
+                proposal = Proposal(proposed.number, proposed.ticket, offered)
+            wait = None if self.running and seat else self.wait
+            if node_id in set_aside and not (wait and wait.short_of_nodes):
+                wait = None
+            directive = Directive(self.record, seat, proposal, wait, node.drain)
             if directive != node.directive:
                 node.directive = directive
-                self._outbox.append((node_id, directive))
+                self.roster.outbox.append((node_id, directive))

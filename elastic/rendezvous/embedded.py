@@ -2,47 +2,43 @@
 
 import asyncio
 import contextlib
-import errno
+import dataclasses
+import json
 import os
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from elastic.rendezvous.endpoint import Endpoint, MachineEndpoint, NetworkEndpoint, host_and_port
+from elastic.rendezvous import probe
+from elastic.rendezvous.endpoint import MachineEndpoint, NetworkEndpoint, host_and_port
+from elastic.rendezvous.locator import UNPROTECTED, EndpointTakenError, Locator
+from elastic.rendezvous.probe import Route, UnreachableError
+from elastic.rendezvous.security import Security
 
-CONNECT_TIMEOUT = 3.0
 HOST_START_TIMEOUT = 60.0
 HOST_STOP_TIMEOUT = 4.0
+_TAKEN = "another program holds its port"
 
 
-class UnreachableError(Exception):
-    """The coordinator is not there now. The message says why."""
-
-
-class EndpointTakenError(UnreachableError):
-    """Another program holds the endpoint on this machine."""
-
-
-@dataclass(frozen=True)
-class Route:
-    """A way to the endpoint that has just accepted a connection."""
-
-    target: str
-    own_address: str
-    endpoint_address: str
-
-
-class EmbeddedRendezvous:
-    def __init__(self, endpoint: Endpoint, node_id: str) -> None:
-        self.endpoint = endpoint
-        self._node_id = node_id
+class EmbeddedLocator(Locator):
+    def __init__(
+        self,
+        endpoint: NetworkEndpoint | MachineEndpoint,
+        node_id: str,
+        security: Security,
+        warn: Callable[[str], None],
+    ) -> None:
+        super().__init__(endpoint)
+        self._endpoint, self._node_id, self._security = endpoint, node_id, security
+        self._warn = warn if not (security.authenticates or endpoint.private) else None
+        # With TLS and no certificate of its own, a launcher can only be a client.
+        self._may_host = security.tls is None or security.tls.cert is not None
         self._listen_address: str | None = None
         self._lock: socket.socket | None = None
         self._host: subprocess.Popen[bytes] | None = None
 
     async def find(self) -> Route:
-        """Connect with a plain socket first: it gives exact errors, and our own address."""
         addresses = await self._resolve()
         try:
             return await self._probe(addresses)
@@ -55,14 +51,17 @@ class EmbeddedRendezvous:
         except UnreachableError:
             if listening:
                 raise
-            raise EndpointTakenError("another program holds its port") from None
+            raise EndpointTakenError(_TAKEN) from None
 
-    def held_by_stranger(self) -> bool:
-        """Whether the endpoint is on this machine, and yet no launcher here hosts it."""
-        if self._listen_address is None or self._lock is not None or not self._take_lock():
-            return False
-        self._release_lock()
-        return True
+    def welcomed(self, by_daemon: bool) -> None:
+        # Its port must be free for it when it restarts.
+        self._may_host &= not by_daemon
+
+    def disappointed(self, silent: bool) -> None:
+        # The endpoint is on this machine, and yet no launcher here hosts it.
+        if self._listen_address is not None and self._lock is None and self._take_lock():
+            self._release_lock()
+            raise EndpointTakenError(_TAKEN)
 
     async def close(self) -> None:
         if self._host is not None and self._host.stdin is not None:
@@ -73,44 +72,25 @@ class EmbeddedRendezvous:
         self._release_lock()
 
     async def _resolve(self) -> list[str]:
-        endpoint = self.endpoint
+        endpoint = self._endpoint
         if isinstance(endpoint, MachineEndpoint):
             self._listen_address = f"unix-abstract:{endpoint.name}"
             return []
         try:
-            async with asyncio.timeout(10 * CONNECT_TIMEOUT):
-                found = await asyncio.get_running_loop().getaddrinfo(
-                    endpoint.host, None, type=socket.SOCK_STREAM
-                )
-        except OSError as error:
+            addresses = await probe.resolve(endpoint.host)
+        except UnreachableError:
             if not endpoint.is_host:
-                why = error.strerror or "timed out"
-                raise UnreachableError(f"its name does not resolve ({why})") from None
-            found = []
-        # IPv4 first, so that every launcher picks the same address to listen on.
-        addresses = [str(info[4][0]) for info in sorted(found, key=lambda info: info[0])]
+                raise
+            addresses = []
         local = [address for address in addresses if _is_local(address)]
-        self._listen_address = _listen_address(endpoint, local)
+        self._listen_address = _listen_address(endpoint, local) if self._may_host else None
         # A host behind a load balancer or NAT may be unable to reach its own public address.
         return addresses if local or not endpoint.is_host else ["127.0.0.1"]
 
     async def _probe(self, addresses: list[str]) -> Route:
-        endpoint = self.endpoint
-        if isinstance(endpoint, MachineEndpoint):
-            await _connect(socket.AF_UNIX, f"\0{endpoint.name}")
-            return Route(f"unix-abstract:{endpoint.name}", "127.0.0.1", "127.0.0.1")
-        errors = []
-        for address in addresses:
-            family, scheme = (
-                (socket.AF_INET6, "ipv6") if ":" in address else (socket.AF_INET, "ipv4")
-            )
-            try:
-                own, peer = await _connect(family, (address, endpoint.port))
-            except UnreachableError as error:
-                errors.append(error)
-            else:
-                return Route(f"{scheme}:{host_and_port(peer, endpoint.port)}", own, peer)
-        raise errors[0]
+        if isinstance(endpoint := self._endpoint, MachineEndpoint):
+            return await probe.reach_socket(endpoint.name)
+        return await probe.reach(endpoint.host, endpoint.port, addresses)
 
     def _take_lock(self) -> bool:
         """Held for this launcher's life, so whoever gets it knows that the last host is dead."""
@@ -139,8 +119,13 @@ class EmbeddedRendezvous:
             bufsize=0,
             start_new_session=True,
         )
-        with contextlib.suppress(TimeoutError):
+        assert self._host.stdin is not None
+        with contextlib.suppress(OSError, TimeoutError):
+            self._host.stdin.write(json.dumps(dataclasses.asdict(self._security)).encode() + b"\n")
             if await self._read_host(HOST_START_TIMEOUT):
+                if self._warn:
+                    self._warn(UNPROTECTED.format(self._endpoint))
+                self._warn = None
                 return True
         self._kill_host()
         self._release_lock()
@@ -177,21 +162,3 @@ def _is_local(address: str) -> bool:
     except OSError:
         return False
     return True
-
-
-async def _connect(family: int, address: str | tuple[str, int]) -> tuple[str, str]:
-    """Our address and the peer's, on a connection that is closed again."""
-    try:
-        with socket.socket(family) as probe:
-            probe.setblocking(False)
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                await asyncio.get_running_loop().sock_connect(probe, address)
-            if family == socket.AF_UNIX:
-                return "", ""
-            own, peer = probe.getsockname(), probe.getpeername()
-            if own == peer:
-                # TCP connects a socket to itself when it happens to be given the very port.
-                raise OSError(errno.ECONNREFUSED, "")
-            return own[0], peer[0]
-    except OSError as error:
-        raise UnreachableError(os.strerror(error.errno or errno.ETIMEDOUT).lower()) from None

@@ -4,6 +4,9 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
+# torchrun's, so that firewall rules carry over.
+DEFAULT_PORT = 29400
+
 
 @dataclass(frozen=True)
 class NetworkEndpoint:
@@ -29,7 +32,16 @@ class MachineEndpoint:
         return "this machine"
 
 
-Endpoint = NetworkEndpoint | MachineEndpoint
+@dataclass(frozen=True)
+class DaemonEndpoint:
+    addresses: tuple[tuple[str, int], ...]
+
+    def __str__(self) -> str:
+        return ",".join(host_and_port(*address) for address in self.addresses)
+
+
+def machine_socket_prefix(uid: int) -> str:
+    return f"elastic/{uid}/"
 
 
 def split_host_and_port(text: str, default_port: int) -> tuple[str, int]:

@@ -24,6 +24,8 @@ class JobSpec:
     heartbeat_timeout: float = 5.0
     grace_period: float = 600.0
     healthy_period: float = 600.0
+    # Failures in a row on one node after which it is set aside; 0 for never.
+    set_aside_after: int = 2
 
     @property
     def heartbeat_interval(self) -> float:
@@ -96,6 +98,10 @@ class Failure:
     # It reads like a broken connection, so its cause is probably on another rank.
     secondary: bool
 
+    def order(self) -> tuple[bool, float, int]:
+        """The likeliest first cause sorts first."""
+        return self.secondary, self.time, self.rank
+
 
 class Urgency(enum.Enum):
     PLANNED = 1
@@ -112,9 +118,35 @@ class Halt:
     blameless: bool
 
 
+STOP_ORDER = Halt("an operator stopped the job", Urgency.PLANNED, blameless=True)
+
+
 class Outcome(enum.Enum):
     FINISHED = 1
     FAILED = 2
+    STOPPED = 3
+
+
+@dataclass(frozen=True)
+class Size:
+    min_nodes: int
+    max_nodes: int
+
+
+@dataclass(frozen=True)
+class SetAside:
+    node_id: str
+    reason: str
+    # Of the generation that it broke last. The node answers with this when it is fit to return.
+    ticket: str
+
+
+@dataclass(frozen=True)
+class Suspects:
+    # The node of the latest failures, and how many in a row were its alone.
+    node_id: str = ""
+    strikes: int = 0
+    set_aside: tuple[SetAside, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -136,9 +168,14 @@ class Record:
     gone_seats: tuple[int, ...] = ()
     # Of the seats that may not be there to say so themselves, those whose workers exited 0.
     finished_seats: tuple[int, ...] = ()
-    some_went_silent: bool = False
+    # A member is known to have stopped, so the others cannot be training.
+    some_stopped: bool = False
     # The coordinator that wrote this version.
     coordinator: str = ""
+    suspects: Suspects = Suspects()
+    # An operator's orders.
+    resized: Size | None = None
+    stop_ordered: bool = False
 
 
 @dataclass(frozen=True)
@@ -147,13 +184,19 @@ class Proposal:
 
     number: int
     ticket: str
-    opens_store: bool
+    seat: Seat
+
+    @property
+    def opens_store(self) -> bool:
+        return self.seat.group_rank == 0
 
 
 @dataclass(frozen=True)
 class Promise:
     number: int
     ticket: str
+    # A coordinator may commit the generation and die before it tells anyone.
+    seat: Seat
     store: Store | None
 
 
@@ -181,6 +224,10 @@ class Status:
     leaving: str = ""
     promise: Promise | None = None
     work: Work | None = None
+    # The `SetAside` whose cool-down and health command it has passed.
+    cleared: str = ""
+    # How its health command failed.
+    unhealthy: str = ""
 
 
 @dataclass(frozen=True)
@@ -208,6 +255,7 @@ class Directive:
     seat: Seat | None = None
     proposal: Proposal | None = None
     wait: Wait | None = None
+    drain: bool = False
 
 
 class NoticeKind(enum.Enum):
@@ -215,6 +263,7 @@ class NoticeKind(enum.Enum):
     LEAVE = 2
     FAILURE = 3
     GENERATION = 4
+    SET_ASIDE = 5
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,10 @@ class Participant:
     def working(self) -> bool:
         return self.status.work is not None and not self.status.work.stopped
 
+    @property
+    def leaving(self) -> bool:
+        return bool(self.status.leaving)
+
     def receive(self, directive: Directive) -> None:
         self.directive = directive
 
@@ -60,7 +64,7 @@ class Participant:
                 return Halt("the job went on without this node", Urgency.BROKEN, blameless=True)
             return record.halt or self._own_halt
         if seat and generation and seated_anew:
-            too_late = record.halt is not None or bool(self.status.leaving)
+            too_late = record.halt is not None or self.leaving
             self._own_halt = None
             self._update(work=Work(generation.ticket, seat, stopped=too_late))
             if not too_late:
@@ -78,12 +82,15 @@ class Participant:
         self._update(warm=True)
 
     def promise(self, proposal: Proposal, store: Store | None) -> None:
-        self._update(promise=Promise(proposal.number, proposal.ticket, store))
+        self._update(promise=Promise(proposal.number, proposal.ticket, proposal.seat, store))
 
     def report(self, progress: Progress, failures: tuple[Failure, ...], stopped: bool) -> None:
         assert self.status.work is not None
         work = replace(self.status.work, progress=progress, failures=failures, stopped=stopped)
         self._update(work=work)
+
+    def checked_health(self, ticket: str, problem: str) -> None:
+        self._update(cleared="" if problem else ticket, unhealthy=problem)
 
     def leave(self, why: str) -> None:
         self._update(leaving=why)

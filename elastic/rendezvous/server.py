@@ -1,179 +1,119 @@
-"""Serves coordinators over gRPC: one for each job id, and one stream for each node."""
+"""The gRPC server in front of an office: nodes' streams, operators' orders, and health."""
 
 import asyncio
-import contextlib
-import math
-import secrets
-import time
-from collections import OrderedDict
-from dataclasses import dataclass, field
+import functools
+import resource
 from typing import Any
 
 import grpc
 
-from elastic.rendezvous import admission, wire
-from elastic.rendezvous.coordinator import Coordinator
-from elastic.rendezvous.messages import (
-    Directive,
-    Dismissal,
-    Heartbeat,
-    Hello,
-    Record,
-    Refusal,
-    Status,
-    ToNode,
-)
+from elastic.phrases import listed
+from elastic.rendezvous import admission, channels, orders, wire
+from elastic.rendezvous.hosted_job import HostedJob, Stream
+from elastic.rendezvous.messages import Hello
+from elastic.rendezvous.office import Office
+from elastic.rendezvous.security import Security
+from elastic.rendezvous.views import Describe, Done, Overview
 
 HELLO_TIMEOUT = 30.0
-REMEMBERED_RUNS = 1_000
-_TICK = 0.2
+ORDER_TIMEOUT = 10.0
+FAREWELL_TIMEOUT = 2.0
+
+_Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class PortTakenError(OSError):
     pass
 
 
-class AwakeClock:
-    """Time that stands still while this process does, provided it is read every tick.
-
-    A coordinator that was frozen or starved has heard no heartbeats, which says nothing about
-    the nodes that sent them.
-    """
-
-    def __init__(self) -> None:
-        self._now = 0.0
-        self._read_at = time.monotonic()
-
-    def now(self) -> float:
-        real = time.monotonic()
-        self._now += min(real - self._read_at, 2 * _TICK)
-        self._read_at = real
-        return self._now
-
-
-@dataclass
-class _Stream:
-    session: int
-    # None ends the stream.
-    outgoing: asyncio.Queue[ToNode | None] = field(default_factory=asyncio.Queue)
-
-
-@dataclass
-class _Job:
-    coordinator: Coordinator
-    streams: dict[str, _Stream] = field(default_factory=dict)
-    due: float = -math.inf
-
-    def end_streams(self, *last_words: ToNode) -> None:
-        while self.streams:
-            _, stream = self.streams.popitem()
-            for message in (*last_words, None):
-                stream.outgoing.put_nowait(message)
-
-
 class RendezvousServer:
-    def __init__(self, host_id: str) -> None:
-        self._host_id = host_id
-        self._jobs: dict[str, _Job] = {}
-        # A node that missed the end of its run must not start the job over.
-        self._ended: OrderedDict[str, Record] = OrderedDict()
-        self._clock = AwakeClock()
-        self._stirred = asyncio.Event()
-        # gRPC shares ports by default, and owning this port is what makes us the host.
-        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+    def __init__(self, security: Security) -> None:
+        # What a caller is told while there is no office.
+        self.standby = "it is starting"
+        self._office: Office | None = None
+        self._security = security
+        self.grpc = grpc.aio.server(
+            options=[
+                # gRPC shares ports by default, and owning this port is what makes us the host.
+                ("grpc.so_reuseport", 0),
+                ("grpc.max_receive_message_length", admission.MAX_MESSAGE_BYTES),
+                # By default it sheds calls once a thousand wait, and a whole job comes at once.
+                ("grpc.server.max_pending_requests", 4 * admission.MAX_NODES),
+                ("grpc.server.max_pending_requests_hard_limit", 4 * admission.MAX_NODES),
+            ]
+        )
+        for_nodes: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             wire.METHOD: grpc.stream_stream_rpc_method_handler(self._attend)
         }
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(wire.SERVICE, handlers)]
+        for_operators: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            method: grpc.unary_unary_rpc_method_handler(functools.partial(self._operate, kind))
+            for kind, method in wire.OPERATOR_METHODS.items()
+        }
+        self.grpc.add_generic_rpc_handlers(
+            [
+                grpc.method_handlers_generic_handler(wire.SERVICE, for_nodes),
+                grpc.method_handlers_generic_handler(wire.OPERATOR_SERVICE, for_operators),
+            ]
         )
 
     async def start(self, address: str) -> int:
         """Listen on a gRPC address. Returns the port."""
+        # One descriptor for each node. The keeper has been started, so workers keep their limit.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         try:
-            port = self._server.add_insecure_port(address)
+            port = channels.listen(self.grpc, address, self._security)
         except RuntimeError:
             raise PortTakenError(address) from None
-        await self._server.start()
+        await self.grpc.start()
         return port
 
-    async def run(self) -> None:
-        """Drive the coordinators until cancelled. Events that arrive together share a turn."""
-        while True:
-            self._stirred.clear()
-            now = self._clock.now()
-            for name, job in list(self._jobs.items()):
-                if job.due <= now:
-                    self._advance(name, job, now)
-            due = min((job.due for job in self._jobs.values()), default=math.inf)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(due - now, _TICK)):
-                    await self._stirred.wait()
+    async def hold(self, office: Office) -> None:
+        """Serve an office until it is deposed, or this is cancelled."""
+        self._office = office
+        try:
+            await office.run()
+        finally:
+            self._office, self.standby = None, "it has stepped down"
+            await office.close(FAREWELL_TIMEOUT)
 
-    async def stop(self, grace: float) -> None:
+    async def stop(self) -> None:
         """Let what is already queued, such as a job's outcome, reach the nodes."""
-        for job in self._jobs.values():
-            job.end_streams()
-        self._jobs.clear()
-        await self._server.stop(grace)
+        await self.grpc.stop(FAREWELL_TIMEOUT)
 
-    def _advance(self, name: str, job: _Job, now: float) -> None:
-        coordinator = job.coordinator
-        job.due = coordinator.advance(now)
-        self._deliver(job)
-        if coordinator.record.outcome is not None:
-            self._ended[coordinator.record.run] = coordinator.record
-            if len(self._ended) > REMEMBERED_RUNS:
-                self._ended.popitem(last=False)
-            job.end_streams()
-            del self._jobs[name]
-        elif coordinator.abandoned:
-            del self._jobs[name]
+    def overview(self) -> Overview:
+        office = self._office
+        return office.overview() if office and office.open else Overview((), self.standby)
 
-    def _deliver(self, job: _Job) -> None:
-        for node_id, message in job.coordinator.take_outbox():
-            if stream := job.streams.get(node_id):
-                stream.outgoing.put_nowait(message)
-                if isinstance(message, Dismissal):
-                    job.streams.pop(node_id).outgoing.put_nowait(None)
+    async def _enter(self, context: _Context) -> Office:
+        if not self._security.accepts(channels.offered_token(context)):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
+        if self._office is None or not self._office.open:
+            await context.abort(channels.STANDBY, self.standby)
+        assert self._office is not None
+        return self._office
 
-    def _stir(self, job: _Job) -> None:
-        job.due = -math.inf
-        self._stirred.set()
+    async def _operate(self, kind: Any, data: bytes, context: _Context) -> bytes:
+        office = await self._enter(context)
+        try:
+            order = wire.decode(kind, data)
+            if isinstance(order, Describe):
+                return wire.encode(office.overview())
+            if (job := office.jobs.get(order.job)) is None:
+                known = listed(sorted(office.jobs)) or "none"
+                why = f"no job {order.job} is running. Running jobs: {known}."
+                await context.abort(grpc.StatusCode.NOT_FOUND, why)
+            assert job is not None
+            message = orders.carry_out(order, job.coordinator)
+        except (wire.WireError, orders.OrderError) as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        # An order that a restart could undo has not been given yet.
+        if not await office.flush(job, ORDER_TIMEOUT):
+            await context.abort(grpc.StatusCode.ABORTED, "the order could not be saved yet.")
+        return wire.encode(Done(message))
 
-    def _admit(self, hello: Hello, stream: _Stream) -> _Job | ToNode:
-        """The node's job, or the one message that it gets instead."""
-        if refusal := admission.malformed(hello):
-            return Refusal(refusal)
-        if hello.record and (ended := self._ended.get(hello.record.run)):
-            return Directive(ended)
-        job = self._jobs.get(hello.job)
-        if job and hello.record and hello.record.generation:
-            job = self._yield_to_history(job, hello)
-        if job is None:
-            identity = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-            job = self._jobs[hello.job] = _Job(Coordinator(hello.spec, identity, self._host_id))
-        earlier = job.streams.get(hello.node.id)
-        if earlier and earlier.session > hello.session:
-            return Dismissal()
-        if refusal := job.coordinator.hello(hello, self._clock.now()):
-            return Refusal(refusal)
-        if earlier:
-            earlier.outgoing.put_nowait(None)
-        job.streams[hello.node.id] = stream
-        self._stir(job)
-        return job
-
-    def _yield_to_history(self, job: _Job, hello: Hello) -> _Job | None:
-        """A newcomer with a typo may reach a new host first. It must not lock the job out."""
-        coordinator = job.coordinator
-        if coordinator.spec == hello.spec or coordinator.record.generation is not None:
-            return job
-        refusal = Refusal(admission.disagreement(hello.job, coordinator.spec, hello.spec))
-        job.end_streams(refusal)
-        return None
-
-    async def _attend(self, _: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    async def _attend(self, _: object, context: _Context) -> None:
+        await self._enter(context)
         try:
             async with asyncio.timeout(HELLO_TIMEOUT):
                 data = await context.read()
@@ -184,44 +124,40 @@ class RendezvousServer:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream starts with a Hello")
         assert isinstance(hello, Hello)
 
-        stream = _Stream(hello.session)
-        job = self._admit(hello, stream)
-        if not isinstance(job, _Job):
+        office, stream = await self._enter(context), Stream(hello.session)
+        job = office.admit(hello, stream)
+        if not isinstance(job, HostedJob):
             await context.write(wire.encode_to_node(job))
             return
-        node_id = hello.node.id
-        listening = asyncio.create_task(self._listen(job, node_id, stream, context))
+        listening = asyncio.create_task(_listen(office, job, hello.node.id, stream, context))
+        speaking = asyncio.create_task(_speak(stream, context))
+        # A node that has stopped reading would keep the writer waiting for ever.
+        stream.on_end = lambda: asyncio.get_running_loop().call_later(
+            HELLO_TIMEOUT, speaking.cancel
+        )
         try:
-            while (message := await stream.outgoing.get()) is not None:
-                await context.write(wire.encode_to_node(message))
-        except grpc.aio.BaseError:
-            pass  # The node went away in the middle of a write.
+            await asyncio.wait([speaking])
         finally:
             listening.cancel()
-            self._hang_up(job, node_id, stream)
+            speaking.cancel()
+            office.hang_up(job, hello.node.id, stream)
 
-    async def _listen(
-        self, job: _Job, node_id: str, stream: _Stream, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> None:
-        try:
-            while isinstance(data := await context.read(), bytes):
-                message = wire.decode_from_node(data)
-                if job.streams.get(node_id) is not stream:
-                    return
-                if isinstance(message, Status):
-                    job.coordinator.update(node_id, message, self._clock.now())
-                    self._stir(job)
-                elif isinstance(message, Heartbeat):
-                    job.coordinator.heartbeat(node_id, self._clock.now())
-                    self._deliver(job)
-        except (wire.WireError, grpc.aio.BaseError):
-            pass  # Either way this stream is over.
-        finally:
-            self._hang_up(job, node_id, stream)
 
-    def _hang_up(self, job: _Job, node_id: str, stream: _Stream) -> None:
-        stream.outgoing.put_nowait(None)
-        if job.streams.get(node_id) is stream:
-            del job.streams[node_id]
-            job.coordinator.disconnect(node_id, self._clock.now())
-            self._stir(job)
+async def _speak(stream: Stream, context: _Context) -> None:
+    try:
+        while (message := await stream.outgoing.get()) is not None:
+            await context.write(wire.encode_to_node(message))
+    except grpc.aio.BaseError:
+        pass  # The node went away in the middle of a write.
+
+
+async def _listen(
+    office: Office, job: HostedJob, node_id: str, stream: Stream, context: _Context
+) -> None:
+    try:
+        while isinstance(data := await context.read(), bytes):
+            office.receive(job, node_id, stream, wire.decode_from_node(data))
+    except (wire.WireError, grpc.aio.BaseError):
+        pass  # Either way this stream is over.
+    finally:
+        office.hang_up(job, node_id, stream)

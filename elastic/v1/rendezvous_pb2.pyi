@@ -17,6 +17,7 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTCOME_UNSPECIFIED: _ClassVar[Outcome]
     OUTCOME_FINISHED: _ClassVar[Outcome]
     OUTCOME_FAILED: _ClassVar[Outcome]
+    OUTCOME_STOPPED: _ClassVar[Outcome]
 
 class Progress(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -32,12 +33,14 @@ class NoticeKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NOTICE_KIND_LEAVE: _ClassVar[NoticeKind]
     NOTICE_KIND_FAILURE: _ClassVar[NoticeKind]
     NOTICE_KIND_GENERATION: _ClassVar[NoticeKind]
+    NOTICE_KIND_SET_ASIDE: _ClassVar[NoticeKind]
 URGENCY_UNSPECIFIED: Urgency
 URGENCY_PLANNED: Urgency
 URGENCY_BROKEN: Urgency
 OUTCOME_UNSPECIFIED: Outcome
 OUTCOME_FINISHED: Outcome
 OUTCOME_FAILED: Outcome
+OUTCOME_STOPPED: Outcome
 PROGRESS_UNSPECIFIED: Progress
 PROGRESS_RUNNING: Progress
 PROGRESS_SOME_SUCCEEDED: Progress
@@ -47,6 +50,7 @@ NOTICE_KIND_JOIN: NoticeKind
 NOTICE_KIND_LEAVE: NoticeKind
 NOTICE_KIND_FAILURE: NoticeKind
 NOTICE_KIND_GENERATION: NoticeKind
+NOTICE_KIND_SET_ASIDE: NoticeKind
 
 class FromNode(_message.Message):
     __slots__ = ("hello", "status", "heartbeat")
@@ -73,7 +77,7 @@ class ToNode(_message.Message):
     def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("min_nodes", "max_nodes", "mesh", "max_restarts", "grow_interval", "last_call_timeout", "heartbeat_timeout", "grace_period", "healthy_period")
+    __slots__ = ("min_nodes", "max_nodes", "mesh", "max_restarts", "grow_interval", "last_call_timeout", "heartbeat_timeout", "grace_period", "healthy_period", "set_aside_after")
     MIN_NODES_FIELD_NUMBER: _ClassVar[int]
     MAX_NODES_FIELD_NUMBER: _ClassVar[int]
     MESH_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +87,7 @@ class JobSpec(_message.Message):
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     GRACE_PERIOD_FIELD_NUMBER: _ClassVar[int]
     HEALTHY_PERIOD_FIELD_NUMBER: _ClassVar[int]
+    SET_ASIDE_AFTER_FIELD_NUMBER: _ClassVar[int]
     min_nodes: int
     max_nodes: int
     mesh: str
@@ -92,7 +97,8 @@ class JobSpec(_message.Message):
     heartbeat_timeout: float
     grace_period: float
     healthy_period: float
-    def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh: _Optional[str] = ..., max_restarts: _Optional[int] = ..., grow_interval: _Optional[float] = ..., last_call_timeout: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., grace_period: _Optional[float] = ..., healthy_period: _Optional[float] = ...) -> None: ...
+    set_aside_after: int
+    def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh: _Optional[str] = ..., max_restarts: _Optional[int] = ..., grow_interval: _Optional[float] = ..., last_call_timeout: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., grace_period: _Optional[float] = ..., healthy_period: _Optional[float] = ..., set_aside_after: _Optional[int] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
     __slots__ = ("id", "name", "workers", "address", "endpoint_address", "role", "node_rank", "node_rank_is_exclusive", "wants_events")
@@ -192,8 +198,36 @@ class Halt(_message.Message):
     blameless: bool
     def __init__(self, reason: _Optional[str] = ..., urgency: _Optional[_Union[Urgency, str]] = ..., blameless: bool = ...) -> None: ...
 
+class Size(_message.Message):
+    __slots__ = ("min_nodes", "max_nodes")
+    MIN_NODES_FIELD_NUMBER: _ClassVar[int]
+    MAX_NODES_FIELD_NUMBER: _ClassVar[int]
+    min_nodes: int
+    max_nodes: int
+    def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ...) -> None: ...
+
+class SetAside(_message.Message):
+    __slots__ = ("node_id", "reason", "ticket")
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    node_id: str
+    reason: str
+    ticket: str
+    def __init__(self, node_id: _Optional[str] = ..., reason: _Optional[str] = ..., ticket: _Optional[str] = ...) -> None: ...
+
+class Suspects(_message.Message):
+    __slots__ = ("node_id", "strikes", "set_aside")
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    STRIKES_FIELD_NUMBER: _ClassVar[int]
+    SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    node_id: str
+    strikes: int
+    set_aside: _containers.RepeatedCompositeFieldContainer[SetAside]
+    def __init__(self, node_id: _Optional[str] = ..., strikes: _Optional[int] = ..., set_aside: _Optional[_Iterable[_Union[SetAside, _Mapping]]] = ...) -> None: ...
+
 class Record(_message.Message):
-    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_went_silent", "coordinator")
+    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered")
     RUN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -207,8 +241,11 @@ class Record(_message.Message):
     HOST_SEAT_FIELD_NUMBER: _ClassVar[int]
     GONE_SEATS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_SEATS_FIELD_NUMBER: _ClassVar[int]
-    SOME_WENT_SILENT_FIELD_NUMBER: _ClassVar[int]
+    SOME_STOPPED_FIELD_NUMBER: _ClassVar[int]
     COORDINATOR_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    RESIZED_FIELD_NUMBER: _ClassVar[int]
+    STOP_ORDERED_FIELD_NUMBER: _ClassVar[int]
     run: str
     version: int
     generation: Generation
@@ -222,29 +259,34 @@ class Record(_message.Message):
     host_seat: int
     gone_seats: _containers.RepeatedScalarFieldContainer[int]
     finished_seats: _containers.RepeatedScalarFieldContainer[int]
-    some_went_silent: bool
+    some_stopped: bool
     coordinator: str
-    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_went_silent: bool = ..., coordinator: _Optional[str] = ...) -> None: ...
+    suspects: Suspects
+    resized: Size
+    stop_ordered: bool
+    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ...) -> None: ...
 
 class Proposal(_message.Message):
-    __slots__ = ("number", "ticket", "opens_store")
+    __slots__ = ("number", "ticket", "seat")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
-    OPENS_STORE_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
     number: int
     ticket: str
-    opens_store: bool
-    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., opens_store: bool = ...) -> None: ...
+    seat: Seat
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ...) -> None: ...
 
 class Promise(_message.Message):
-    __slots__ = ("number", "ticket", "store")
+    __slots__ = ("number", "ticket", "seat", "store")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     number: int
     ticket: str
+    seat: Seat
     store: Store
-    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., store: _Optional[_Union[Store, _Mapping]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ...) -> None: ...
 
 class Work(_message.Message):
     __slots__ = ("ticket", "seat", "progress", "failures", "stopped")
@@ -261,16 +303,20 @@ class Work(_message.Message):
     def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., progress: _Optional[_Union[Progress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("warm", "leaving", "promise", "work")
+    __slots__ = ("warm", "leaving", "promise", "work", "cleared", "unhealthy")
     WARM_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     PROMISE_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_FIELD_NUMBER: _ClassVar[int]
+    UNHEALTHY_FIELD_NUMBER: _ClassVar[int]
     warm: bool
     leaving: str
     promise: Promise
     work: Work
-    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+    cleared: str
+    unhealthy: str
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")
@@ -299,16 +345,18 @@ class Wait(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., short_of_nodes: bool = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("record", "seat", "proposal", "wait")
+    __slots__ = ("record", "seat", "proposal", "wait", "drain")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
     PROPOSAL_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
     record: Record
     seat: Seat
     proposal: Proposal
     wait: Wait
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ...) -> None: ...
+    drain: bool
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "first_rank", "workers")
@@ -355,3 +403,137 @@ class Heartbeat(_message.Message):
 class Dismissal(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class NodeView(_message.Message):
+    __slots__ = ("name", "address", "workers", "state", "reason", "first_rank")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    address: str
+    workers: int
+    state: str
+    reason: str
+    first_rank: int
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., workers: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., first_rank: _Optional[int] = ...) -> None: ...
+
+class GenerationView(_message.Message):
+    __slots__ = ("number", "started", "nodes", "world_size", "mesh", "reason")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MESH_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    started: float
+    nodes: int
+    world_size: int
+    mesh: str
+    reason: str
+    def __init__(self, number: _Optional[int] = ..., started: _Optional[float] = ..., nodes: _Optional[int] = ..., world_size: _Optional[int] = ..., mesh: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class JobView(_message.Message):
+    __slots__ = ("name", "run", "state", "reason", "min_nodes", "max_nodes", "mesh_spec", "restart_count", "restarts_spent", "max_restarts", "nodes", "generations")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MIN_NODES_FIELD_NUMBER: _ClassVar[int]
+    MAX_NODES_FIELD_NUMBER: _ClassVar[int]
+    MESH_SPEC_FIELD_NUMBER: _ClassVar[int]
+    RESTART_COUNT_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_SPENT_FIELD_NUMBER: _ClassVar[int]
+    MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    GENERATIONS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    run: str
+    state: str
+    reason: str
+    min_nodes: int
+    max_nodes: int
+    mesh_spec: str
+    restart_count: int
+    restarts_spent: int
+    max_restarts: int
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeView]
+    generations: _containers.RepeatedCompositeFieldContainer[GenerationView]
+    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh_spec: _Optional[str] = ..., restart_count: _Optional[int] = ..., restarts_spent: _Optional[int] = ..., max_restarts: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeView, _Mapping]]] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ...) -> None: ...
+
+class Overview(_message.Message):
+    __slots__ = ("jobs", "standby")
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    STANDBY_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedCompositeFieldContainer[JobView]
+    standby: str
+    def __init__(self, jobs: _Optional[_Iterable[_Union[JobView, _Mapping]]] = ..., standby: _Optional[str] = ...) -> None: ...
+
+class Describe(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Drain(_message.Message):
+    __slots__ = ("job", "node")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    node: str
+    def __init__(self, job: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
+
+class Resize(_message.Message):
+    __slots__ = ("job", "min_nodes", "max_nodes")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MIN_NODES_FIELD_NUMBER: _ClassVar[int]
+    MAX_NODES_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    min_nodes: int
+    max_nodes: int
+    def __init__(self, job: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ...) -> None: ...
+
+class Stop(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    def __init__(self, job: _Optional[str] = ...) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ("message",)
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    def __init__(self, message: _Optional[str] = ...) -> None: ...
+
+class Contact(_message.Message):
+    __slots__ = ("id", "name", "address", "port", "machine")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    address: str
+    port: int
+    machine: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ..., machine: _Optional[str] = ...) -> None: ...
+
+class StoredJob(_message.Message):
+    __slots__ = ("name", "spec", "record", "updated", "generations", "host", "members")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    UPDATED_FIELD_NUMBER: _ClassVar[int]
+    GENERATIONS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    spec: JobSpec
+    record: Record
+    updated: float
+    generations: _containers.RepeatedCompositeFieldContainer[GenerationView]
+    host: Contact
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., updated: _Optional[float] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., host: _Optional[_Union[Contact, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...

@@ -57,7 +57,7 @@ def test_torchruns_timeouts_carry_over():
 
     read = config(f"--nnodes 2 --rdzv-conf '{conf}' --grow-interval never train.py")
 
-    assert (read.join_timeout, read.spec.heartbeat_timeout) == (9, 8)
+    assert (read.conf.join_timeout, read.spec.heartbeat_timeout) == (9, 8)
     assert read.spec.grow_interval == math.inf
     assert config("train.py", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="7").shutdown_timeout == 7
 
@@ -105,7 +105,7 @@ def test_a_job_with_no_id_is_named_by_its_script_and_arguments(tmp_path):
         ("--nnodes 2-4 train.py", "must be a number or MIN:MAX"),
         ("--nnodes 0:2 train.py", "1 or more"),
         ("--nnodes ٢ train.py", "whole number"),
-        ("--nnodes 99999999 train.py", "at most 65536"),
+        ("--nnodes 99999999 train.py", "at most 8192"),
         ("--nproc-per-node 0 train.py", "--nproc-per-node"),
         ("--max-restarts -1 train.py", "--max-restarts must be a whole number"),
         ("--mesh tp=4,pp=2 --nnodes 2:3 --nproc-per-node 2 train.py", "Use --nnodes 4"),

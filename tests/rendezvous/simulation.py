@@ -240,7 +240,7 @@ class Simulation:
             coordinator.disconnect(node_id, self.now)
         elif isinstance(message, Heartbeat):
             coordinator.heartbeat(node_id, self.now)
-            return self.flush(host)
+            return self.send(stream, "down", message)
         else:
             coordinator.update(node_id, message, self.now)
         return self.advance(host)

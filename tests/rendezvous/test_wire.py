@@ -5,7 +5,7 @@ import typing
 
 import pytest
 
-from elastic.rendezvous import messages, wire
+from elastic.rendezvous import messages, stored, views, wire
 from elastic.v1 import rendezvous_pb2
 
 
@@ -34,7 +34,7 @@ def test_every_message_comes_back_as_it_was_sent():
 def test_the_dataclasses_and_the_protos_have_the_same_fields():
     for name, proto in rendezvous_pb2.DESCRIPTOR.message_types_by_name.items():
         if not proto.oneofs_by_name.get("body"):
-            fields = dataclasses.fields(getattr(messages, name))
+            fields = dataclasses.fields((vars(messages) | vars(views) | vars(stored))[name])
             assert [field.name for field in fields] == [field.name for field in proto.fields]
 
 

@@ -1,0 +1,192 @@
+"""`elastic-rendezvous`. Imports are late, so that `--help` and a typo are answered at once."""
+
+import argparse
+import math
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from elastic.rendezvous import options
+from elastic.rendezvous.endpoint import DEFAULT_PORT, DaemonEndpoint, is_loopback
+from elastic.rendezvous.etcd.settings import EtcdSettings
+from elastic.rendezvous.security import TOKEN_VARIABLE, Security, SettingsError
+
+DEFAULT_HTTP_PORT = 29480
+REFUSED, BAD_USAGE, UNREACHABLE = 1, 2, 3
+_EXIT_CODES = "exit codes: 0 done, 1 refused, 2 bad usage, 3 no coordinator answered"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message}. See {self.prog} --help.")
+
+
+def main() -> int:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        flags = _build_parser().parse_args()
+        security = options.read_security(flags, os.environ)
+        etcd = options.read_etcd("--etcd", flags.etcd, flags, os.environ) if flags.etcd else None
+        return (_serve if flags.command == "serve" else _operate)(flags, security, etcd)
+    except SettingsError as error:
+        return _fail(error, BAD_USAGE)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+
+
+def _fail(message: object, code: int) -> int:
+    print(f"elastic-rendezvous: {_printable(message)}", file=sys.stderr)
+    return code
+
+
+def _printable(message: object) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(message))
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="elastic-rendezvous",
+        description="Coordinate many jobs, and see and steer any job.",
+        epilog=_EXIT_CODES,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name != "serve":
+            sub.add_argument(
+                "--endpoint",
+                metavar="HOST:PORT,...",
+                help="the daemon or an embedded coordinator (default: those on this machine)",
+            )
+        use = "keep the records in this etcd, as one of several replicas"
+        sub.add_argument(
+            "--etcd",
+            metavar="HOST:PORT,...",
+            help=use if name == "serve" else "find the jobs in this etcd",
+        )
+        for title, flags in [("security", options.SECURITY_FLAGS), ("etcd", options.ETCD_FLAGS)]:
+            group = sub.add_argument_group(title)
+            for flag, placeholder, text in flags:
+                how: dict[str, Any] = (
+                    {"metavar": placeholder} if placeholder else {"action": "store_true"}
+                )
+                group.add_argument(flag, help=text, **how)
+        return sub
+
+    add = command("serve", "run the daemon").add_argument
+    add(
+        "--listen",
+        metavar="[HOST:]PORT",
+        default=str(DEFAULT_PORT),
+        help=f"default 127.0.0.1:{DEFAULT_PORT}",
+    )
+    add("--http", metavar="[HOST:]PORT", help="serve the status page and /metrics here")
+    add("--data-dir", metavar="DIR", help="default ~/.local/state/elastic-rendezvous")
+    add("--keep-finished", metavar="SECONDS", type=float, default=86400, help="default a day")
+    add("--insecure", action="store_true", help="listen beyond loopback with no token")
+    add = command("status", "show the jobs, or one job in full").add_argument
+    add("job", nargs="?", metavar="JOB")
+    add("--json", action="store_true", help="for programs")
+    add = command("drain", "have a node stop its workers and leave").add_argument
+    add("job", metavar="JOB")
+    add("node", metavar="NODE", help="its name in the status, or an address for all nodes there")
+    add = command("resize", "change a job's --nnodes").add_argument
+    add("job", metavar="JOB")
+    add("size", metavar="MIN:MAX")
+    command("stop", "stop a job's workers, and end it").add_argument("job", metavar="JOB")
+    return parser
+
+
+def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | None) -> int:
+    listen = _read_listen("--listen", flags.listen, DEFAULT_PORT)
+    http = _read_listen("--http", flags.http, DEFAULT_HTTP_PORT) if flags.http else None
+    for host, _ in filter(None, [listen, http]):
+        if not (is_loopback(host) or security.authenticates or flags.insecure):
+            raise SettingsError(
+                f"on {host}, anyone who can reach this machine could see, join and stop jobs. "
+                f"Give a token in --token-file or {TOKEN_VARIABLE}, or --tls-mutual, or --insecure."
+            )
+    if security.tls and not security.tls.cert:
+        raise SettingsError("to serve TLS, give --tls-cert and --tls-key.")
+    if etcd and flags.data_dir:
+        raise SettingsError("records go either to --etcd or to --data-dir. Give only one.")
+    if not 0 <= flags.keep_finished <= math.inf:
+        raise SettingsError("--keep-finished must be a number of seconds, 0 or more.")
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    storage = etcd or Path(flags.data_dir or state / "elastic-rendezvous")
+
+    import asyncio
+    import logging
+
+    from elastic.rendezvous.daemon.serve import DaemonConfig, serve
+    from elastic.rendezvous.etcd.client import EtcdRefusedError
+    from elastic.rendezvous.office import log
+    from elastic.rendezvous.stored import FormatError
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        asyncio.run(serve(DaemonConfig(listen, http, storage, security, flags.keep_finished)))
+    except (EtcdRefusedError, FormatError) as error:
+        return _fail(error, BAD_USAGE)
+    return 0
+
+
+def _read_listen(flag: str, text: str, default_port: int) -> tuple[str, int]:
+    if re.fullmatch(":?[0-9]+", text):
+        text = f"127.0.0.1:{text.removeprefix(':')}"
+    address, *more = options.read_addresses(flag, text, default_port)
+    if more:
+        raise SettingsError(f"{flag} takes one address. For all of them, give [::]:PORT.")
+    return address
+
+
+def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | None) -> int:
+    if etcd and flags.endpoint:
+        raise SettingsError("give --endpoint or --etcd, not both.")
+    place: DaemonEndpoint | EtcdSettings | None = etcd
+    if flags.endpoint:
+        place = DaemonEndpoint(options.read_addresses("--endpoint", flags.endpoint, DEFAULT_PORT))
+
+    import asyncio
+
+    from elastic.rendezvous import views
+    from elastic.rendezvous.daemon import remote, table
+    from elastic.rendezvous.orders import Order, OrderError
+    from elastic.rendezvous.probe import UnreachableError
+    from elastic.rendezvous.stored import FormatError
+
+    try:
+        if flags.command == "status":
+            overview, problems = asyncio.run(remote.describe(place, security))
+            if flags.job is not None:
+                overview = views.Overview(tuple(j for j in overview.jobs if j.name == flags.job))
+                if not overview.jobs:
+                    raise OrderError(f"no job {flags.job} was found. Leave it out to list them.")
+            text = table.as_json(overview) if flags.json else table.as_table(overview, flags.job)
+            print(text.rstrip("\n"), flush=True)
+            return _fail("; ".join(problems), UNREACHABLE) if problems else 0
+        order: Order = views.Stop(flags.job)
+        if flags.command == "drain":
+            order = views.Drain(flags.job, flags.node)
+        elif flags.command == "resize":
+            if not (size := re.fullmatch("([0-9]{1,9})(?::([0-9]{1,9}))?", flags.size)):
+                raise SettingsError(
+                    f"a size is a number or MIN:MAX, as in 2:4, not {flags.size!r}."
+                )
+            order = views.Resize(flags.job, int(size[1]), int(size[2] or size[1]))
+        print(_printable(asyncio.run(remote.give(order, place, security))), flush=True)
+    except (OrderError, FormatError) as error:
+        return _fail(error, REFUSED)
+    except UnreachableError as error:
+        return _fail(error, UNREACHABLE)
+    return 0

@@ -1,0 +1,436 @@
+// Polls status.json and draws it. Names come from the network, so all text goes in by textContent.
+
+import { Mesh } from "./mesh.js";
+
+const POLL_MS = 1000;
+const PATIENCE_MS = 10000;
+const LIVE = ["waiting", "running", "restarting"];
+const OPEN_AT_FIRST = 3;
+const NODES_PER_PAGE = 64;
+const RANKS_PER_PAGE = 1024;
+const LISTED = 24;
+const HUES = [255, 150, 70, 320, 200, 25, 115, 290];
+
+const panels = new Map();
+const drawn = new WeakMap();
+// How far the daemon's clock is ahead of ours, in seconds.
+let skew = 0;
+
+const byId = (id) => document.getElementById(id);
+const number = (value) => value.toLocaleString("en");
+const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+const isSeated = (node) => node.first_rank !== null;
+const span = (first, size) => (size > 1 ? `${first}–${first + size - 1}` : `${first}`);
+
+function element(tag, className = "", content = []) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  if (Array.isArray(content)) made.append(...content.filter(Boolean));
+  else made.textContent = content;
+  return made;
+}
+
+function titled(made, title) {
+  made.title = title;
+  return made;
+}
+
+function badge(state) {
+  const made = element("span", "state", state);
+  made.dataset.state = state;
+  return made;
+}
+
+function button(label, pressed, onClick) {
+  const made = element("button", "", label);
+  made.ariaPressed = pressed;
+  made.addEventListener("click", () => {
+    const { parentElement: parent } = made;
+    const index = [...parent.children].indexOf(made);
+    onClick();
+    // The click has redrawn this button, which would cost the keyboard its place.
+    parent.children[index]?.focus({ preventScroll: true });
+  });
+  return made;
+}
+
+function setText(target, text) {
+  if (target.textContent !== text) target.textContent = text;
+}
+
+function say(target, text) {
+  setText(target, text);
+  target.hidden = !text;
+}
+
+// Leaves `target` alone unless its inputs changed, which keeps the reader's selection and scroll.
+function draw(target, inputs, children) {
+  const key = JSON.stringify(inputs);
+  if (drawn.get(target) === key) return;
+  drawn.set(target, key);
+  target.replaceChildren(...children().filter(Boolean));
+}
+
+function duration(seconds) {
+  const whole = Math.max(0, Math.floor(seconds));
+  if (whole < 60) return `${whole} s`;
+  if (whole < 3600) return `${Math.floor(whole / 60)} min`;
+  if (whole < 86400) return `${Math.floor(whole / 3600)} h ${Math.floor(whole / 60) % 60} min`;
+  return `${Math.floor(whole / 86400)} d ${Math.floor(whole / 3600) % 24} h`;
+}
+
+function moment(milliseconds) {
+  return new Date(milliseconds).toLocaleString(undefined, {
+    month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit",
+    hourCycle: "h23",
+  });
+}
+
+// The seated nodes in rank order, with a stand-in for ranks whose node has gone.
+function seatsOf(job, worldSize) {
+  const seats = [];
+  let next = 0;
+  const fillTo = (rank) => {
+    if (rank <= next) return;
+    seats.push({ name: "no node", state: "vacant", first_rank: next, workers: rank - next });
+  };
+  for (const node of job.nodes.filter(isSeated)) {
+    fillTo(node.first_rank);
+    seats.push(node);
+    next = node.first_rank + node.workers;
+  }
+  if (seats.length) fillTo(worldSize);
+  return seats;
+}
+
+function matches(node, query) {
+  const offset = /^\d+$/.test(query) && isSeated(node) ? Number(query) - node.first_rank : -1;
+  if (offset >= 0 && offset < node.workers) return true;
+  if (/^\d+$/.test(query)) return false;
+  return `${node.name} ${node.address ?? ""} ${node.state}`.toLowerCase().includes(query);
+}
+
+// A job's nodes: the mesh a page at a time, and then those that have something to explain.
+class Nodes {
+  page = 0;
+  chosenAxis = null;
+
+  constructor() {
+    this.axes = element("div", "axes");
+    this.find = element("input");
+    this.find.type = "search";
+    this.find.placeholder = this.find.ariaLabel = "Find a node or rank";
+    this.pages = element("div", "pages");
+    this.grid = element("div", "grid");
+    this.readout = element("p", "readout");
+    this.others = element("div", "others");
+    const bar = element("div", "bar", [element("h3", "", "Mesh"), this.axes, this.find]);
+    this.root = element("section", "", [bar, this.pages, this.grid, this.readout, this.others]);
+
+    this.find.addEventListener("input", () => this.change({ page: 0 }));
+    this.grid.addEventListener("pointerover", ({ target }) => this.point(target.closest(".rank")));
+    this.grid.addEventListener("pointerleave", ({ pointerType }) => {
+      if (pointerType !== "touch") this.point(null);
+    });
+  }
+
+  change(choices) {
+    Object.assign(this, choices);
+    this.update(this.job);
+  }
+
+  update(job) {
+    this.job = job;
+    const current = job.generations.at(-1);
+    const mesh = new Mesh(current?.mesh ?? "");
+    const axis = mesh.axes.includes(this.chosenAxis) ? this.chosenAxis : mesh.fastestAxis;
+    const query = this.find.value.trim().toLowerCase();
+    const all = current ? seatsOf(job, current.world_size) : [];
+    const seats = all.filter((node) => matches(node, query));
+
+    draw(this.axes, [mesh, axis], () => [
+      element("span", "dim", "colour groups of"),
+      ...mesh.axes.map((each) =>
+        button(`${each}=${mesh.sizes[each]}`, each === axis, () =>
+          this.change({ chosenAxis: each }),
+        ),
+      ),
+    ]);
+    this.axes.hidden = this.readout.hidden = !all.length;
+    this.find.hidden = !job.nodes.length;
+
+    const widest = job.nodes.reduce((most, node) => Math.max(most, node.workers), 1);
+    const shown = this.paginate(seats, Math.min(NODES_PER_PAGE, Math.ceil(RANKS_PER_PAGE / widest)));
+    const digits = String((current?.world_size ?? 1) - 1).length;
+    this.grid.style.setProperty("--columns", Math.min(widest, 4));
+    this.grid.style.setProperty("--digits", Math.max(digits, 2));
+
+    let absence = "No node of the mesh matches.";
+    if (!all.length) absence = current ? "No node has a seat." : "No generation has started yet.";
+    draw(this.grid, [mesh, axis, shown, absence], () => {
+      this.hint = `Point at a rank for its coordinates and its ${axis} group.`;
+      this.point(null);
+      if (!shown.length) return [element("p", "dim", absence)];
+      return shown.map((node) => card(node, mesh, axis));
+    });
+
+    const others = job.nodes.filter((node) => node.state !== "member" && matches(node, query));
+    draw(this.others, others, () => explanations(others));
+  }
+
+  paginate(seats, size) {
+    const pages = [];
+    for (let at = 0; at < seats.length; at += size) pages.push(seats.slice(at, at + size));
+    this.page = Math.max(0, Math.min(this.page, pages.length - 1));
+    const labels = pages.map((page) => ({
+      ranks: `${page[0].first_rank}–${page.at(-1).first_rank + page.at(-1).workers - 1}`,
+      troubled: page.some((node) => !["member", "finished"].includes(node.state)),
+    }));
+    this.pages.hidden = pages.length < 2;
+    draw(this.pages, [labels, this.page, seats.length], () => {
+      if (pages.length < 2) return [];
+      const tiles = labels.map(({ ranks, troubled }, page) => {
+        const tile = button("", page === this.page, () => this.change({ page }));
+        tile.classList.toggle("troubled", troubled);
+        return titled(tile, `ranks ${ranks}`);
+      });
+      const nodes = `${pages[this.page].length} of ${count(seats.length, "node")}`;
+      return [...tiles, element("p", "dim", `Showing ranks ${labels[this.page].ranks}: ${nodes}`)];
+    });
+    return pages[this.page] ?? [];
+  }
+
+  point(cell) {
+    for (const peer of this.grid.querySelectorAll(".peer")) peer.classList.remove("peer");
+    setText(this.readout, cell ? cell.title : this.hint);
+    this.readout.classList.toggle("dim", !cell);
+    if (!cell) return;
+    for (const peer of this.grid.querySelectorAll(`[data-group="${cell.dataset.group}"]`)) {
+      peer.classList.add("peer");
+    }
+  }
+}
+
+function card(node, mesh, axis) {
+  const ranks = element("div", "ranks");
+  if (node.state === "vacant") ranks.append(element("span", "", span(node.first_rank, node.workers)));
+  else for (let at = 0; at < node.workers; at++) ranks.append(cell(node.first_rank + at, mesh, axis));
+  const about = [node.name, node.address, node.reason].filter(Boolean).join("\n");
+  const name = titled(element("span", "name", node.name), about);
+  const state = !["member", "vacant"].includes(node.state) && badge(node.state);
+  const made = element("div", "node", [element("div", "label", [name, state]), ranks]);
+  made.dataset.state = node.state;
+  return made;
+}
+
+function cell(rank, mesh, axis) {
+  const at = mesh.coordinates(rank);
+  const group = mesh.group(axis, rank);
+  const made = element("span", "rank", rank);
+  made.dataset.group = group;
+  // Each turn of the palette is shifted, so that groups a row apart differ too.
+  made.style.setProperty("--hue", HUES[group % HUES.length] + 17 * Math.floor(group / HUES.length));
+  return titled(made, `rank ${rank}: ${mesh.axes.map((each) => `${each}=${at[each]}`).join(" ")}`);
+}
+
+// One row for all the nodes that share a state and a reason. Spares go last: they are no news.
+function explanations(nodes) {
+  const groups = new Map();
+  for (const node of nodes.toSorted((a, b) => (a.state === "spare") - (b.state === "spare"))) {
+    const key = `${node.state} ${node.reason}`;
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(node);
+  }
+  const more = (left) => left > 0 && element("span", "dim more", `and ${number(left)} more`);
+  const all = [...groups.values()];
+  const rows = all.slice(0, LISTED).map((group) => {
+    const names = group.slice(0, LISTED).map((node) =>
+      titled(element("span", "name", node.name), `${node.address}, ${count(node.workers, "worker")}`),
+    );
+    const reason = group[0].reason && element("span", "dim reason", group[0].reason);
+    const text = element("div", "", [...names, more(group.length - LISTED), reason]);
+    return element("div", "other", [badge(group[0].state), text]);
+  });
+  return [...rows, more(all.slice(LISTED).flat().length)];
+}
+
+// A job's generations: as bars, with time across and workers up, and as a list, newest first.
+class Timeline {
+  constructor() {
+    this.chart = element("div", "chart");
+    this.list = element("ol", "generations");
+    const bar = element("div", "bar", [element("h3", "", "Generations")]);
+    this.root = element("section", "", [bar, this.chart, this.list]);
+  }
+
+  update({ generations, state }) {
+    this.root.hidden = !generations.length;
+    this.running = state === "running" ? generations.at(-1) : undefined;
+    // Nothing records when the last one ended.
+    const lasted = generations.map((each, at) => generations[at + 1]?.started - each.started);
+    const tallest = Math.max(...generations.map((each) => each.world_size));
+    draw(this.chart, [generations, state], () =>
+      generations.map((each, at) => {
+        const bar = element("span", each === this.running ? "current" : "");
+        bar.style.flexGrow = Math.max(lasted[at] || 0, 1);
+        bar.style.height = `${(100 * each.world_size) / tallest}%`;
+        return titled(bar, `generation ${each.number}: ${count(each.world_size, "worker")}`);
+      }),
+    );
+    draw(this.list, generations, () =>
+      generations.map((each, at) => entry(each, lasted[at])).reverse(),
+    );
+    this.tick();
+  }
+
+  tick() {
+    const label = this.list.querySelector(".lasted");
+    if (!label) return;
+    const age = this.running && Date.now() / 1000 + skew - this.running.started;
+    setText(label, this.running ? `${duration(age)} so far` : "");
+    if (this.running) this.chart.lastChild.style.flexGrow = Math.max(age, 1);
+  }
+}
+
+function entry(generation, lasted) {
+  const size = `${count(generation.nodes, "node")}, ${new Mesh(generation.mesh)}`;
+  return element("li", "", [
+    element("b", "", generation.number),
+    element("span", "cause", generation.reason || "the job started"),
+    element("span", "lasted", Number.isNaN(lasted) ? "" : duration(lasted)),
+    element("span", "dim detail", `${moment(generation.started * 1000)} · ${size}`),
+  ]);
+}
+
+// One job. Only its summary is drawn until it is opened.
+class Panel {
+  constructor(open) {
+    this.summary = element("summary", "row");
+    this.facts = element("p", "dim facts");
+    this.root = element("details", "job", [this.summary]);
+    this.root.open = open;
+    this.root.addEventListener("toggle", () => this.update(this.job));
+  }
+
+  update(job) {
+    this.job = job;
+    const current = job.generations.at(-1);
+    const fields = [
+      ["generation", current?.number ?? "–", ""],
+      ["nodes", job.nodes.filter(isSeated).length, `of ${job.min_nodes}:${job.max_nodes}`],
+      ["spares", job.nodes.filter((node) => node.state === "spare").length, ""],
+      ["mesh", current ? String(new Mesh(current.mesh)) : job.mesh_spec, ""],
+      ["restarts", job.restart_count, `${job.restarts_spent}/${job.max_restarts} spent`],
+    ];
+    draw(this.summary, [job.state, job.reason, fields], () => [
+      titled(element("h2", "name", job.name), job.name),
+      badge(job.state),
+      ...fields.map(([label, value, note]) => {
+        const field = element("span", "field", [
+          element("span", "", value),
+          note && element("span", "dim", ` ${note}`),
+        ]);
+        field.dataset.label = label;
+        return field;
+      }),
+      job.reason && element("span", "dim reason", job.reason),
+    ]);
+    if (!this.root.open) return;
+
+    if (!this.nodes) {
+      this.nodes = new Nodes();
+      this.timeline = new Timeline();
+      this.root.append(element("div", "body", [this.nodes.root, this.timeline.root, this.facts]));
+    }
+    this.nodes.update(job);
+    this.timeline.update(job);
+    const workers = current && count(current.world_size, "worker");
+    const facts = [workers, job.mesh_spec && `--mesh ${job.mesh_spec}`, job.run && `run ${job.run}`];
+    setText(this.facts, facts.filter(Boolean).join(" · "));
+  }
+}
+
+function showJobs(jobs) {
+  const names = new Set(jobs.map((job) => job.name));
+  for (const [name, panel] of panels) {
+    if (names.has(name)) continue;
+    panel.root.remove();
+    panels.delete(name);
+  }
+  const isLive = (job) => LIVE.includes(job.state);
+  const few = jobs.filter(isLive).length <= OPEN_AT_FIRST;
+  let next = byId("jobs").firstChild;
+  for (const job of jobs) {
+    if (!panels.has(job.name)) {
+      panels.set(job.name, new Panel(jobs.length === 1 || (few && isLive(job))));
+    }
+    const panel = panels.get(job.name);
+    panel.update(job);
+    if (panel.root === next) next = next.nextSibling;
+    else byId("jobs").insertBefore(panel.root, next);
+  }
+  const totals = new Map();
+  for (const { state } of jobs) totals.set(state, (totals.get(state) ?? 0) + 1);
+  setText(byId("totals"), [...totals].map(([state, total]) => `${total} ${state}`).join(" · "));
+}
+
+function filterJobs(standby) {
+  const query = byId("filter").value.trim().toLowerCase();
+  for (const { root, job } of panels.values()) {
+    root.hidden = !`${job.name} ${job.state}`.toLowerCase().includes(query);
+  }
+  const any = [...panels.values()].some(({ root }) => !root.hidden);
+  let absence = "There are no jobs. One appears when its first launcher joins.";
+  if (panels.size) absence = "No job matches.";
+  byId("columns").hidden = !any;
+  say(byId("empty"), any || standby ? "" : absence);
+}
+
+function showLink(state, notice) {
+  setText(byId("link"), state);
+  byId("link").dataset.state = document.body.dataset.link = state;
+  say(byId("notice"), notice);
+}
+
+let tag = null;
+let standby = "";
+let heard = null;
+
+async function refresh() {
+  const response = await fetch(new URL("status.json", location.href), {
+    headers: tag ? { "If-None-Match": tag } : {},
+    signal: AbortSignal.timeout(PATIENCE_MS),
+  });
+  const ahead = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
+  const text = await response.text();
+  if (!response.ok && response.status !== 304) throw new Error(`HTTP ${response.status}`);
+  // The header has only whole seconds, so small differences are noise.
+  if (Math.abs(ahead - skew) > 2) skew = ahead;
+  if (response.ok) {
+    const status = JSON.parse(text);
+    standby = status.standby;
+    showJobs(status.jobs);
+    filterJobs(standby);
+    tag = response.headers.get("ETag");
+  }
+  for (const panel of panels.values()) panel.timeline?.tick();
+}
+
+async function poll() {
+  try {
+    // A tab that nobody sees costs the daemon nothing.
+    if (document.hidden && heard) return;
+    await refresh();
+    heard = Date.now();
+    if (standby) showLink("standby", `This replica is a standby, and has no jobs: ${standby}`);
+    else showLink("live", "");
+  } catch (error) {
+    const since = heard ? ` This is what it said at ${moment(heard)}.` : "";
+    showLink("unreachable", `The daemon is unreachable (${error.message}).${since} Trying again.`);
+  } finally {
+    setTimeout(poll, POLL_MS);
+  }
+}
+
+byId("filter").addEventListener("input", () => filterJobs(standby));
+poll();

@@ -1,0 +1,257 @@
+"""One connection to one member of etcd, and what its failures mean."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import grpc
+from pyetcd import etcdrpc
+
+from elastic.rendezvous.endpoint import host_and_port
+from elastic.rendezvous.etcd.settings import EtcdSettings
+from elastic.rendezvous.security import SettingsError, Tls
+
+# For each endpoint. A lease of 5 s that is renewed every second outlives two silent ones.
+DEADLINE = 1.5
+
+_CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
+    # gRPC would send even loopback traffic to http_proxy.
+    ("grpc.enable_http_proxy", 0),
+    # A shared subchannel would bring its reconnect back-off along.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", 128 << 20),
+    # etcd hangs up on a client that pings more often than every 5 s, or with no call open.
+    ("grpc.keepalive_time_ms", 6000),
+    ("grpc.keepalive_permit_without_calls", 0),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Which of these two applies depends on the version of gRPC.
+    ("grpc.keepalive_timeout_ms", 2000),
+    ("grpc.http2.ping_timeout_ms", 2000),
+]
+
+# A member without a leader then fails at once, and ends its watches, where it would fall silent.
+_REQUIRE_LEADER = ("hasleader", "true")
+
+# etcd's codes for these differ between its versions. Its words do not.
+_STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "revision in header is old")
+# What etcd says to a client that logged in while authentication was still off.
+_NO_TOKEN = ("user name is empty", "permission denied")
+
+# Words of gRPC or etcd, and ours. The first match counts.
+_REASONS = [
+    ("no leader", "no leader"),
+    ("leader changed", "the leader changed"),
+    ("space exceeded", "out of space"),
+    ("too many requests", "overloaded"),
+    *((words, "login expired") for words in _STALE_TOKEN),
+    ("connection refused", "connection refused"),
+    ("no route to host", "no route to host"),
+    ("network is unreachable", "network unreachable"),
+    ("resolving", "host name not found"),
+    ("resolution failed", "host name not found"),
+    ("lookup failed", "host name not found"),
+    ("timed out", "timed out"),
+    ("deadline exceeded", "timed out"),
+    ("wrong_version_number", "the server does not use TLS"),
+    ("alert", "the TLS handshake failed; check --etcd-cert and --etcd-key"),
+]
+
+Metadata = tuple[tuple[str, str], ...]
+Result = TypeVar("Result")
+
+
+class EtcdUnavailableError(Exception):
+    """No endpoint answered, or there is no quorum. It may pass. The message is a short reason."""
+
+
+class EtcdRefusedError(Exception):
+    """Waiting will not help. The message says what will."""
+
+
+class WrongServerError(EtcdRefusedError):
+    """A refusal that is about one endpoint, so that another may still do."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class GoneError(Exception):
+    """The lease or the revision that a request names does not exist."""
+
+
+class Connection:
+    """Never reused after a failure: a new channel has no back-off to wait out."""
+
+    def __init__(self, settings: EtcdSettings, endpoint: tuple[str, int]) -> None:
+        self._settings = settings
+        self._address = host_and_port(*endpoint)
+        self._channel = _open_channel(self._address, settings.tls)
+        self.kv = etcdrpc.KVStub(self._channel)
+        self.lease = etcdrpc.LeaseStub(self._channel)
+        self._auth = etcdrpc.AuthStub(self._channel)
+        # etcd declares these as streams both ways. We send one request, and when grpc.aio fails
+        # to write to a stream, it reports "internal error" in place of the cause.
+        self.keep_alive = self._stream("Lease/LeaseKeepAlive", etcdrpc.LeaseKeepAliveResponse)
+        self.watch = self._stream("Watch/Watch", etcdrpc.WatchResponse)
+        self.has_answered = False
+        self.retired = asyncio.Event()
+        self._users = 0
+        self._logging_in = asyncio.Lock()
+        self._metadata: Metadata | None = None if settings.user else (_REQUIRE_LEADER,)
+
+    def _stream(self, method: str, response: Any) -> "grpc.aio.UnaryStreamMultiCallable[Any, Any]":
+        return self._channel.unary_stream(
+            f"/etcdserverpb.{method}",
+            request_serializer=lambda request: request.SerializeToString(),
+            response_deserializer=response.FromString,
+        )
+
+    async def call(self, request: Callable[["Connection", Metadata], Awaitable[Result]]) -> Result:
+        """Logs in as needed, and turns gRPC's errors into ours."""
+        async with self._in_use():
+            try:
+                result = await self._call_logged_in(request)
+            except grpc.aio.AioRpcError as failure:
+                error = self._explain(failure)
+            except TimeoutError:
+                error = EtcdUnavailableError("timed out")
+            else:
+                self.has_answered = True
+                return result
+            if isinstance(error, EtcdUnavailableError | WrongServerError):
+                self.retired.set()
+            raise error
+
+    async def retire(self) -> None:
+        async with self._in_use():
+            self.retired.set()
+
+    @contextlib.asynccontextmanager
+    async def _in_use(self) -> AsyncIterator[None]:
+        # Closing a channel cancels its calls, so that is left to the last of them.
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if self.retired.is_set() and not self._users:
+                await self._channel.close(None)
+
+    async def _call_logged_in(
+        self, request: Callable[["Connection", Metadata], Awaitable[Result]]
+    ) -> Result:
+        renewals = 2 if self._settings.user else 0
+        while True:
+            metadata = self._metadata or await self._log_in()
+            try:
+                return await request(self, metadata)
+            except grpc.aio.AioRpcError as failure:
+                has_token = len(metadata) > 1
+                curable = _STALE_TOKEN if has_token else _NO_TOKEN
+                if not renewals or not _says(failure, *curable):
+                    raise
+            renewals -= 1
+            # Another call may have renewed it already.
+            if self._metadata is metadata:
+                self._metadata = None
+
+    async def _log_in(self) -> Metadata:
+        # One at a time, since each login costs etcd a bcrypt hash.
+        async with asyncio.timeout(DEADLINE), self._logging_in:
+            if self._metadata is None:
+                request = etcdrpc.AuthenticateRequest(
+                    name=self._settings.user, password=self._settings.password
+                )
+                try:
+                    reply = await self._auth.Authenticate(request, metadata=(_REQUIRE_LEADER,))
+                    self._metadata = (_REQUIRE_LEADER, ("token", reply.token))
+                except grpc.aio.AioRpcError as failure:
+                    if not _says(failure, "authentication is not enabled"):
+                        raise
+                    self._metadata = (_REQUIRE_LEADER,)
+            return self._metadata
+
+    def _explain(self, failure: grpc.aio.AioRpcError) -> Exception:
+        code, etcd, user = failure.code(), f"etcd at {self._address}", self._settings.user
+        if _says(failure, "lease not found", "required revision"):
+            return GoneError()
+        if _says(failure, "authentication failed", "user name not found"):
+            return EtcdRefusedError(
+                f"{etcd} does not accept the user {user!r} with this password. "
+                "Check --etcd-user and --etcd-password-file."
+            )
+        if _says(failure, "user name is empty"):
+            return EtcdRefusedError(
+                f"{etcd} wants a user and a password. Give --etcd-user and --etcd-password-file."
+            )
+        if _says(failure, "etcdserver: permission denied"):
+            who = f"the user {user!r}" if user else "the user that --etcd-cert names"
+            return EtcdRefusedError(
+                f"{etcd} does not let {who} use the keys under {self._settings.prefix}. "
+                "Grant it readwrite on that prefix, or choose another with --etcd-prefix."
+            )
+        if _says(failure, "request is too large", "larger than max"):
+            return EtcdRefusedError(
+                f"{etcd} refused a request as too large. "
+                "Raise its --max-request-bytes, which is 1.5 MiB by default."
+            )
+        if _says(failure, "certificate_verify_failed"):
+            return WrongServerError(
+                "certificate not trusted",
+                f"the certificate of {etcd} is not trusted, or has expired. "
+                "Give the authority that signed it with --etcd-ca.",
+            )
+        if _says(failure, "hostname verification", "not in peer certificate"):
+            return WrongServerError(
+                "certificate is for another name",
+                f"the certificate of {etcd} is for another name. "
+                "Write the endpoint with a name or an address that the certificate lists.",
+            )
+        if code == grpc.StatusCode.UNIMPLEMENTED or _says(failure, "http1.x", "expected settings"):
+            return WrongServerError(
+                "not an etcd v3 server",
+                f"{self._address} is not an etcd v3 server. "
+                "Give the client port of etcd 3.4 or later, which is usually 2379.",
+            )
+        if code == grpc.StatusCode.INVALID_ARGUMENT and not _says(failure, *_STALE_TOKEN):
+            return EtcdRefusedError(
+                f"{etcd} refused a request ({failure.details()}). Check its limits and its log."
+            )
+        return EtcdUnavailableError(self._reason(failure))
+
+    def _reason(self, failure: grpc.aio.AioRpcError) -> str:
+        for words, reason in _REASONS:
+            if _says(failure, words):
+                return reason
+        if self.has_answered:
+            return "connection lost"
+        # A server that wants TLS, or a client certificate, often just hangs up.
+        if self._settings.tls is None:
+            return "connection closed; if it uses TLS, give --etcd-ca"
+        if _says(failure, "handshake"):
+            return "the TLS handshake failed; check that the server uses TLS"
+        return "connection closed; check --etcd-cert and --etcd-key"
+
+
+def _says(failure: grpc.aio.AioRpcError, *phrases: str) -> bool:
+    details = (failure.details() or "").lower()
+    return any(phrase in details for phrase in phrases)
+
+
+def _open_channel(address: str, tls: Tls | None) -> grpc.aio.Channel:
+    # With no scheme, a host named "unix" or "xds" would be taken for one.
+    target = "dns:///" + quote(address, safe="[]:")
+    if tls is None:
+        return grpc.aio.insecure_channel(target, options=_CHANNEL_OPTIONS)
+    try:
+        tls.server_context()
+        ca, key, cert = tls.read()
+    except SettingsError as error:
+        raise EtcdRefusedError(str(error)) from None
+    # A certificate's file may hold its key too.
+    credentials = grpc.ssl_channel_credentials(ca, (key or cert) if cert else None, cert)
+    name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+    return grpc.aio.secure_channel(target, credentials, options=[*_CHANNEL_OPTIONS, *name])
