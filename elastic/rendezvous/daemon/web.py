@@ -156,9 +156,11 @@ class Web:
                 # Out of descriptors, most likely. Trying again at once would spin.
                 await asyncio.sleep(0.1)
                 continue
-            if len(self._clients) >= MOST_CONNECTIONS:
+            # A cancelled task stays listed for a few turns of the loop.
+            staying = [task for task in self._clients if not task.cancelling()]
+            if len(staying) >= MOST_CONNECTIONS:
                 # Turning the newcomer away would let idle clients lock everyone out.
-                min(self._clients, key=lambda task: self._clients[task].served).cancel()
+                min(staying, key=lambda task: self._clients[task].served).cancel()
             connection = _Connection(self._server)
             task = asyncio.create_task(self._attend(client, connection))
             self._clients[task] = connection

@@ -9,7 +9,9 @@ const OPEN_AT_FIRST = 3;
 const NODES_PER_PAGE = 64;
 const RANKS_PER_PAGE = 1024;
 const LISTED = 24;
-const HUES = [255, 150, 70, 320, 200, 25, 115, 290];
+// Steps of the golden angle never repeat a hue, and keep neighbours far apart.
+const FIRST_HUE = 255;
+const HUE_STEP = 137.508;
 
 const panels = new Map();
 const drawn = new WeakMap();
@@ -228,8 +230,7 @@ function cell(rank, mesh, axis) {
   const group = mesh.group(axis, rank);
   const made = element("span", "rank", rank);
   made.dataset.group = group;
-  // Each turn of the palette is shifted, so that groups a row apart differ too.
-  made.style.setProperty("--hue", HUES[group % HUES.length] + 17 * Math.floor(group / HUES.length));
+  made.style.setProperty("--hue", (FIRST_HUE + group * HUE_STEP) % 360);
   return titled(made, `rank ${rank}: ${mesh.axes.map((each) => `${each}=${at[each]}`).join(" ")}`);
 }
 
