@@ -1,8 +1,10 @@
+import contextlib
 import os
 
 import pytest
 
 from tests.cluster import Cluster
+from tests.etcd import EtcdCluster
 from tests.network import Network
 
 
@@ -31,6 +33,13 @@ def cluster(tmp_path):
     cluster = Cluster(tmp_path)
     yield cluster
     cluster.close()
+
+
+@pytest.fixture
+def start_etcd(cluster, tmp_path):
+    """It needs `cluster`, so that etcd is gone before that looks for stray processes."""
+    with contextlib.ExitStack() as running:
+        yield lambda *size, **how: running.enter_context(EtcdCluster(tmp_path, *size, **how))
 
 
 @pytest.fixture

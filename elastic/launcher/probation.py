@@ -12,7 +12,31 @@ from elastic.phrases import seconds
 from elastic.rendezvous.messages import SetAside
 
 _LAST_WORDS = 200
+_FULL_PIPE = 1 << 20
 _SHORTEST_RETRY = 1.0
+
+
+class _Output:
+    """The end of what a command prints, which may be without end."""
+
+    def __init__(self) -> None:
+        self._source, self.sink = os.pipe()
+        self._tail = b""
+        os.set_blocking(self._source, False)
+        asyncio.get_running_loop().add_reader(self._source, self._read)
+
+    def last_line(self) -> str:
+        self._read()
+        return self._tail.decode(errors="replace").strip().rpartition("\n")[2]
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._source)
+        os.close(self._source)
+        os.close(self.sink)
+
+    def _read(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._tail = (self._tail + os.read(self._source, _FULL_PIPE))[-_LAST_WORDS:]
 
 
 class Probation:
@@ -55,10 +79,8 @@ class Probation:
         if not self._config.health_command:
             return ""
         timeout = self._config.conf.health_timeout
-        with open(os.memfd_create("elastic-health"), "rb") as output:
-            child = await self._processes.start_command(
-                self._config.health_command, output.fileno()
-            )
+        with contextlib.closing(_Output()) as output:
+            child = await self._processes.start_command(self._config.health_command, output.sink)
             try:
                 await asyncio.wait([child.exit_code], timeout=timeout)
             finally:
@@ -68,7 +90,6 @@ class Probation:
                 return f"its health command did not end in {seconds(timeout)}"
             if (code := child.exit_code.result()) == 0:
                 return ""
-            output.seek(max(output.seek(0, os.SEEK_END) - _LAST_WORDS, 0))
-            words = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            words = output.last_line()
         how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
         return f"its health command {how}" + f" ({words})" * bool(words)

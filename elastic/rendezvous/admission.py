@@ -26,7 +26,8 @@ def malformed(hello: Hello) -> str | None:
             f"{PROTOCOL_VERSION}. Install the same version of elastic-run on every node."
         )
     names = {"job id": hello.job, "node id": node.id, "role": node.role, "mesh": spec.mesh}
-    for what, name in (names | {"node's address": node.address}).items():
+    addresses = {"node's address": node.address, "coordinator's address": node.endpoint_address}
+    for what, name in (names | addresses).items():
         if not 0 < len(name) <= MAX_NAME_LENGTH:
             return f"a {what} must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}."
     if not (0 < len(node.name.encode()) <= MAX_NODE_NAME_BYTES and node.name.isprintable()):

@@ -11,7 +11,10 @@ from elastic.rendezvous.security import Security
 # The status of a server that is ours but does not lead. Its details say who does.
 STANDBY = grpc.StatusCode.FAILED_PRECONDITION
 _TOKEN_KEY = "elastic-token-bin"
+# gRPC would follow each heartbeat with pings, to size a window that our messages never fill.
+NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
 _OPTIONS: list[tuple[str, object]] = [
+    NO_BANDWIDTH_PROBES,
     # gRPC would send even loopback traffic to http_proxy.
     ("grpc.enable_http_proxy", 0),
     # A shared subchannel would bring its reconnect back-off along.

@@ -27,6 +27,8 @@ from elastic.rendezvous.security import Security
 
 FAREWELL_TIMEOUT = 2.0
 _LONGEST_FIRST_ANSWER = 30.0
+# A whole job connects at once, and nodes that gave up and queued again would keep the queue full.
+_QUEUE_TIME_PER_NODE = 0.02
 # A host that has just died can hold its port for a moment longer than its lock.
 _STRANGER_PATIENCE = 1.0
 
@@ -196,6 +198,7 @@ class RendezvousClient:
     async def _converse(self, session: _Session, hello: Hello) -> None:
         spec = hello.spec
         timeout = min(spec.heartbeat_timeout, _LONGEST_FIRST_ANSWER)
+        timeout += _QUEUE_TIME_PER_NODE * spec.max_nodes
         heard = beat = time.monotonic()
         while True:
             message: ToNode | Exception | None = None
@@ -218,8 +221,9 @@ class RendezvousClient:
             if isinstance(message, Exception):
                 raise message
 
-            self.last_heard = heard = now
-            timeout = spec.heartbeat_timeout
+            # A late first answer may have been long on its way, and promises no more time for that.
+            self.last_heard = min(now, heard + spec.heartbeat_timeout)
+            heard, timeout = now, spec.heartbeat_timeout
             if isinstance(message, Directive):
                 self.trouble, self.ever_connected = None, True
                 self._locator.welcomed(by_daemon=not message.record.host_id)

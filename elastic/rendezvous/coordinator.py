@@ -426,7 +426,8 @@ class Coordinator:
     def _set_wait(self, wait: Wait | None, now: float) -> float:
         if wait == self.wait:
             return math.inf
-        due = self._wait_changed + WAIT_UPDATE_INTERVAL
+        # Each update goes to every node, so a larger job gets them less often.
+        due = self._wait_changed + WAIT_UPDATE_INTERVAL * max(1, len(self.roster.nodes) / 32)
         if wait and self.wait and now < due:
             return due
         self.wait, self._wait_changed = wait, now

@@ -19,6 +19,8 @@ from elastic.rendezvous.security import Security
 HOST_START_TIMEOUT = 60.0
 HOST_STOP_TIMEOUT = 4.0
 _TAKEN = "another program holds its port"
+# A daemon that hangs up in the handshake looks no different.
+_TAKEN_OR_TLS = f"{_TAKEN} (if that is elastic-rendezvous, check the --tls flags)"
 
 
 class EmbeddedLocator(Locator):
@@ -61,7 +63,7 @@ class EmbeddedLocator(Locator):
         # The endpoint is on this machine, and yet no launcher here hosts it.
         if self._listen_address is not None and self._lock is None and self._take_lock():
             self._release_lock()
-            raise EndpointTakenError(_TAKEN)
+            raise EndpointTakenError(_TAKEN_OR_TLS)
 
     async def close(self) -> None:
         if self._host is not None and self._host.stdin is not None:

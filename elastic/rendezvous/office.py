@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from elastic.rendezvous import admission
+from elastic.rendezvous.awake_clock import AwakeClock
 from elastic.rendezvous.coordinator import Coordinator
 from elastic.rendezvous.describe import describe_job
 from elastic.rendezvous.hosted_job import Batch, HostedJob, Stream
@@ -36,24 +37,8 @@ log.addHandler(logging.NullHandler())
 REMEMBERED_JOBS = 1_000
 _TICK = 0.2
 _SAVE_RETRY = 0.2
-
-
-class AwakeClock:
-    """Time that stands still while this process does, provided it is read every tick.
-
-    A coordinator that was frozen or starved has heard no heartbeats, which says nothing about
-    the nodes that sent them.
-    """
-
-    def __init__(self) -> None:
-        self._now = 0.0
-        self._read_at = time.monotonic()
-
-    def now(self) -> float:
-        real = time.monotonic()
-        self._now += min(real - self._read_at, 2 * _TICK)
-        self._read_at = real
-        return self._now
+_SHORT_TURN = 0.001
+_REST_PER_TURN = 4
 
 
 class Office:
@@ -74,7 +59,7 @@ class Office:
         self._past: OrderedDict[str, StoredJob] = OrderedDict()
         # By run. A node that missed the end of its run must not start the job over.
         self._ended: OrderedDict[str, Record] = OrderedDict()
-        self._clock = AwakeClock()
+        self._clock = AwakeClock(longest_step=2 * _TICK)
         self._stirred = asyncio.Event()
         self._deposed = False
         self._deleting: set[asyncio.Task[None]] = set()
@@ -95,11 +80,15 @@ class Office:
         """Drive the coordinators for as long as we are in office."""
         while self.open:
             self._stirred.clear()
-            now = self._clock.now()
+            now, began = self._clock.tick(), time.thread_time()
             for job in [job for job in self.jobs.values() if job.due <= now and not job.saving]:
                 with self._contained(job):
                     self._turn(job, now)
             self._forget_old_jobs()
+            # A turn can visit every node, so a turn for each of their messages would be quadratic.
+            if (spent := time.thread_time() - began) > _SHORT_TURN:
+                await asyncio.sleep(min(_REST_PER_TURN * spent, _TICK / 2))
+                now = self._clock.tick()
             due = min((job.due for job in self.jobs.values() if not job.saving), default=math.inf)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(due - now, _TICK)):

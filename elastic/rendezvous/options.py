@@ -36,6 +36,10 @@ ETCD_FLAGS = [
 
 
 def read_security(flags: argparse.Namespace, environ: Mapping[str, str]) -> Security:
+    # An unset shell variable must not turn protection off.
+    for flag, _, _ in SECURITY_FLAGS:
+        if getattr(flags, flag[2:].replace("-", "_")) == "":
+            raise SettingsError(f"{flag} is empty. Give it a value, or leave it out.")
     token = read_secret(flags.token_file, environ.get(TOKEN_VARIABLE), TOKEN_VARIABLE)
     tls = _read_tls(
         "--tls",

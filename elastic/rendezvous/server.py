@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import resource
 from typing import Any
 
@@ -18,6 +19,7 @@ from elastic.rendezvous.views import Describe, Done, Overview
 HELLO_TIMEOUT = 30.0
 ORDER_TIMEOUT = 10.0
 FAREWELL_TIMEOUT = 2.0
+_OBJECTS_PER_COLLECTION = 50_000
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -40,6 +42,7 @@ class RendezvousServer:
                 # By default it sheds calls once a thousand wait, and a whole job comes at once.
                 ("grpc.server.max_pending_requests", 4 * admission.MAX_NODES),
                 ("grpc.server.max_pending_requests_hard_limit", 4 * admission.MAX_NODES),
+                channels.NO_BANDWIDTH_PROBES,
             ]
         )
         for_nodes: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -61,6 +64,9 @@ class RendezvousServer:
         # One descriptor for each node. The keeper has been started, so workers keep their limit.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        # Each message to all nodes leaves objects in flight for each. At Python's usual pace they
+        # would age at once, and set off one full collection after another.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         try:
             port = channels.listen(self.grpc, address, self._security)
         except RuntimeError:

@@ -28,6 +28,7 @@ def main() -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         flags = _build_parser().parse_args()
+        _check_flags(flags)
         security = options.read_security(flags, os.environ)
         etcd = options.read_etcd("--etcd", flags.etcd, flags, os.environ) if flags.etcd else None
         return (_serve if flags.command == "serve" else _operate)(flags, security, etcd)
@@ -38,6 +39,21 @@ def main() -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
+
+
+def _check_flags(flags: argparse.Namespace) -> None:
+    for name, value in vars(flags).items():
+        flag = name.upper() if name in ("job", "node", "size") else f"--{name.replace('_', '-')}"
+        # Most likely a shell variable that is not set. The default could be another coordinator.
+        if value == "":
+            raise SettingsError(f"{flag} is empty. Give it a value.")
+        if flag.startswith("--etcd-") and value is not None and flags.etcd is None:
+            raise SettingsError(f"{flag} has no effect without --etcd. Add that.")
+
+
+def _as_sent(name: str) -> str:
+    """A name that is not UTF-8, as its launcher has sent it."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def _fail(message: object, code: int) -> int:
@@ -60,6 +76,13 @@ def _build_parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name != "serve":
+            sub.add_argument(
+                "job",
+                nargs="?" if name == "status" else None,
+                type=_as_sent,
+                metavar="JOB",
+                help="its name in the status, which is its --rdzv-id",
+            )
             sub.add_argument(
                 "--endpoint",
                 metavar="HOST:PORT,...",
@@ -85,22 +108,25 @@ def _build_parser() -> argparse.ArgumentParser:
         "--listen",
         metavar="[HOST:]PORT",
         default=str(DEFAULT_PORT),
-        help=f"default 127.0.0.1:{DEFAULT_PORT}",
+        help=f"for launchers and operators (default 127.0.0.1:{DEFAULT_PORT})",
     )
     add("--http", metavar="[HOST:]PORT", help="serve the status page and /metrics here")
-    add("--data-dir", metavar="DIR", help="default ~/.local/state/elastic-rendezvous")
-    add("--keep-finished", metavar="SECONDS", type=float, default=86400, help="default a day")
+    add("--data-dir", metavar="DIR", help="for records (default ~/.local/state/elastic-rendezvous)")
+    add(
+        "--keep-finished",
+        metavar="SECONDS",
+        type=float,
+        default=86400,
+        help="how long to list a job that has ended (default a day)",
+    )
     add("--insecure", action="store_true", help="listen beyond loopback with no token")
     add = command("status", "show the jobs, or one job in full").add_argument
-    add("job", nargs="?", metavar="JOB")
     add("--json", action="store_true", help="for programs")
     add = command("drain", "have a node stop its workers and leave").add_argument
-    add("job", metavar="JOB")
     add("node", metavar="NODE", help="its name in the status, or an address for all nodes there")
     add = command("resize", "change a job's --nnodes").add_argument
-    add("job", metavar="JOB")
-    add("size", metavar="MIN:MAX")
-    command("stop", "stop a job's workers, and end it").add_argument("job", metavar="JOB")
+    add("size", metavar="MIN:MAX", help="or one number for both")
+    command("stop", "stop a job's workers, and end it")
     return parser
 
 
@@ -167,11 +193,7 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
 
     try:
         if flags.command == "status":
-            overview, problems = asyncio.run(remote.describe(place, security))
-            if flags.job is not None:
-                overview = views.Overview(tuple(j for j in overview.jobs if j.name == flags.job))
-                if not overview.jobs:
-                    raise OrderError(f"no job {flags.job} was found. Leave it out to list them.")
+            overview, problems = asyncio.run(remote.describe(place, security, flags.job))
             text = table.as_json(overview) if flags.json else table.as_table(overview, flags.job)
             print(text.rstrip("\n"), flush=True)
             return _fail("; ".join(problems), UNREACHABLE) if problems else 0

@@ -42,11 +42,13 @@ class DataDir:
 
     def load(self) -> list[StoredJob]:
         try:
-            rows = self._database.execute("SELECT name, record, members FROM jobs").fetchall()
+            rows = self._database.execute(
+                "SELECT name, CAST(record AS BLOB), CAST(members AS BLOB) FROM jobs"
+            ).fetchall()
         except sqlite3.Error as error:
             raise self._unreadable(error) from None
         return [
-            stored.load_job(f"job {name!r} in {self._path}", record, members)
+            stored.load_job(f"job {name!r} in {self._path}", record or b"", members)
             for name, record, members in rows
         ]
 
@@ -78,12 +80,16 @@ class DataDir:
                 f"{self._path} has format {version}, and this version reads up to "
                 f"{_SCHEMA_VERSION}. Upgrade elastic-run."
             )
-        database.executescript(f"""
-            PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = FULL;
-            CREATE TABLE IF NOT EXISTS jobs (name TEXT PRIMARY KEY, record TEXT, members TEXT);
-            PRAGMA user_version = {_SCHEMA_VERSION};
-        """)
+        # Only an empty file is written to before its jobs have been read.
+        if not database.execute("SELECT 1 FROM sqlite_master").fetchall():
+            database.executescript(f"""
+                PRAGMA journal_mode = WAL;
+                BEGIN;
+                CREATE TABLE jobs (name TEXT PRIMARY KEY, record TEXT, members TEXT);
+                PRAGMA user_version = {_SCHEMA_VERSION};
+                COMMIT;
+            """)
+        database.execute("PRAGMA synchronous = FULL")
         return database
 
     async def _write(self, statement: str, *values: str | None) -> None:

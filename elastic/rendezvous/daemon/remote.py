@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +12,8 @@ from typing import TypeVar
 import grpc
 
 from elastic.rendezvous import channels, probe, stored, wire
+from elastic.rendezvous.daemon import table
+from elastic.rendezvous.describe import describe_job
 from elastic.rendezvous.endpoint import (
     DEFAULT_PORT,
     DaemonEndpoint,
@@ -21,7 +24,7 @@ from elastic.rendezvous.etcd.settings import EtcdSettings
 from elastic.rendezvous.orders import Order, OrderError
 from elastic.rendezvous.probe import Route, UnreachableError
 from elastic.rendezvous.security import Security
-from elastic.rendezvous.views import Describe, Done, Overview
+from elastic.rendezvous.views import Describe, Done, JobView, Overview
 
 ANSWER_TIMEOUT = 15.0
 STATUS_TIMEOUT = 5.0
@@ -32,58 +35,94 @@ _Coordinators = dict[str, Callable[[], Awaitable[Route]]]
 _T = TypeVar("_T")
 
 
-async def describe(place: Place, security: Security) -> tuple[Overview, list[str]]:
-    """Every job there, and what kept any coordinator from answering."""
-    answers, problems = await _survey(place, security)
-    # Daemon replicas are expected to stand by, as long as one leads.
-    if answers and isinstance(place, DaemonEndpoint):
-        problems = []
-    return Overview(tuple(job for _, overview in answers for job in overview.jobs)), problems
+@dataclass
+class _Survey:
+    answers: list[tuple[Route, Overview]] = field(default_factory=list)
+    # Known only from their records in etcd.
+    unhosted: list[JobView] = field(default_factory=list)
+    # What kept a coordinator from answering.
+    problems: list[str] = field(default_factory=list)
+
+    def jobs(self, name: str | None = None) -> tuple[JobView, ...]:
+        hosted = (job for _, overview in self.answers for job in overview.jobs)
+        return tuple(job for job in (*hosted, *self.unhosted) if name in (None, job.name))
+
+    def absence(self, name: str) -> Exception:
+        if self.problems:
+            return UnreachableError("; ".join([f"job {name} was not found", *self.problems]))
+        return OrderError(f"there is no job {name}. `elastic-rendezvous status` lists the jobs.")
+
+
+async def describe(place: Place, security: Security, job: str | None) -> tuple[Overview, list[str]]:
+    """That job or every job, and what kept any coordinator from answering."""
+    survey = await _survey(place, security, job)
+    if job is not None and not survey.jobs(job):
+        raise survey.absence(job)
+    return Overview(survey.jobs(job)), survey.problems
 
 
 async def give(order: Order, place: Place, security: Security) -> str:
     """Only ever to one coordinator, and only once: an order may not be safe to repeat."""
-    answers, problems = await _survey(place, security)
-    having = [route for route, seen in answers if any(job.name == order.job for job in seen.jobs)]
-    if not having and (problems or len(answers) != 1):
-        names = ", ".join(job.name for _, seen in answers for job in seen.jobs) or "none"
-        raise OrderError("; ".join([f"no job {order.job} was found (found: {names})", *problems]))
-    route = having[0] if having else answers[0][0]
+    survey = await _survey(place, security, order.job)
+    hosts = {
+        job.run: route
+        for route, overview in survey.answers
+        for job in overview.jobs
+        if job.name == order.job and job.state in table.LIVE_STATES
+    }
+    if len(hosts) > 1:
+        raise OrderError(
+            f"{len(hosts)} running jobs are named {order.job}, so none was touched. "
+            "Name one coordinator with --endpoint, or signal that job's launchers."
+        )
+    if not hosts:
+        known = survey.jobs(order.job)
+        if survey.problems or not known:
+            raise survey.absence(order.job)
+        raise OrderError(f"job {order.job} is not running: it is {known[0].state}.")
+    (route,) = hosts.values()
     return (await _call(route, security, order, Done, ANSWER_TIMEOUT)).message
 
 
-async def _survey(
-    place: Place, security: Security
-) -> tuple[list[tuple[Route, Overview]], list[str]]:
-    answers, problems = [], []
+async def _survey(place: Place, security: Security, job: str | None) -> _Survey:
+    survey = _Survey()
+    if isinstance(place, DaemonEndpoint):
+        coordinators = _at(place.addresses)
+    elif isinstance(place, EtcdSettings):
+        coordinators = _at(await _read_etcd(place, job, survey))
+    else:
+        coordinators = {f"@{name}": partial(probe.reach_socket, name) for name in _own_sockets()}
+        coordinators |= _at([("127.0.0.1", DEFAULT_PORT)])
 
     async def ask(where: str, reach: Callable[[], Awaitable[Route]]) -> None:
         try:
             route = await reach()
-            answers.append(
-                (route, await _call(route, security, Describe(), Overview, STATUS_TIMEOUT))
-            )
+            overview = await _call(route, security, Describe(), Overview, STATUS_TIMEOUT)
+            survey.answers.append((route, overview))
         except UnreachableError as error:
             # On this machine we only guess where coordinators are.
             if place is not None or not isinstance(error, probe.PortClosedError):
-                problems.append(f"cannot use {where}: {error}")
+                survey.problems.append(f"cannot use {where}: {error}")
 
-    coordinators = await _coordinators(place)
-    await asyncio.gather(*(ask(where, reach) for where, reach in coordinators.items()))
-    if not answers and problems:
-        raise UnreachableError("; ".join(problems))
-    return answers, problems
-
-
-async def _coordinators(place: Place) -> _Coordinators:
+    asking = [ask(where, reach) for where, reach in coordinators.items()]
     if isinstance(place, DaemonEndpoint):
-        return _at(place.addresses)
-    if isinstance(place, EtcdSettings):
-        return _at(await _elected_hosts(place))
-    local: _Coordinators = {
-        f"@{name}": partial(probe.reach_socket, name) for name in _own_sockets()
-    }
-    return local | _at([("127.0.0.1", DEFAULT_PORT)])
+        # Replicas, of which one leads. The others stand by, or are down, or frozen.
+        tasks = [asyncio.create_task(each) for each in asking]
+        for ended in asyncio.as_completed(tasks):
+            await ended
+            if survey.answers:
+                break
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        if survey.answers:
+            return _Survey(survey.answers[:1])
+    else:
+        await asyncio.gather(*asking)
+    if survey.problems and not (survey.answers or survey.unhosted):
+        raise UnreachableError("; ".join(survey.problems))
+    survey.answers.sort(key=lambda answer: [job.name for job in answer[1].jobs[:1]])
+    return survey
 
 
 def _own_sockets() -> list[str]:
@@ -100,21 +139,48 @@ def _at(addresses: Sequence[tuple[str, int]]) -> _Coordinators:
     return {host_and_port(*address): partial(probe.reach, *address) for address in addresses}
 
 
-async def _elected_hosts(settings: EtcdSettings) -> list[tuple[str, int]]:
+async def _read_etcd(
+    settings: EtcdSettings, job: str | None, survey: _Survey
+) -> list[tuple[str, int]]:
+    """The elected hosts to ask. What has no host goes into the survey."""
+    from elastic.rendezvous.etcd import election
     from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
     from elastic.rendezvous.etcd.tenure import Keys
 
-    etcd = Etcd(settings)
+    etcd, prefix = Etcd(settings), settings.prefix
+    daemon = Keys.of_daemon(prefix)
+    # Other jobs' hosts may be other people's, and have no business with this job's token.
+    scope = f"{prefix}/jobs/" if job is None else Keys.of_job(prefix, job).scope
     try:
-        entries = await etcd.get_prefix(f"{settings.prefix}/jobs/")
-        leader, _ = await etcd.get(Keys.of_daemon(settings.prefix).election)
+        values = {entry.key: entry.value for entry in await etcd.get_prefix(scope)}
+        leader, _ = await etcd.get(daemon.election)
+        leaderless = leader is None and await etcd.get_prefix(daemon.scope)
     except (EtcdUnavailableError, EtcdRefusedError) as error:
         raise UnreachableError(f"cannot use {settings}: {error}") from None
     finally:
         await etcd.close()
-    elected = [entry for entry in entries if entry.key.endswith("/host")] + [leader] * bool(leader)
-    contacts = [stored.load_contact(f"etcd key {e.key}", e.value) for e in elected if e]
-    return [(contact.address, contact.port) for contact in contacts]
+
+    elected = {key: value for key, value in values.items() if key.endswith("/host")}
+    if leader and not (elected and job is not None):
+        elected[leader.key] = leader.value
+    if leaderless and not (values and job is not None):
+        survey.problems.append(f"{settings} holds a daemon's jobs, but no replica leads")
+    for key, value in values.items():
+        if key.endswith("/record") and f"{key.removesuffix('record')}host" not in values:
+            record = stored.load_job(f"etcd key {key}", value, None)
+            view = describe_job(record, None)
+            if record.record.outcome is None:
+                view = replace(view, reason="no launcher hosts its coordinator")
+            survey.unhosted.append(view)
+
+    addresses = []
+    for key, value in elected.items():
+        host = stored.load_contact(f"etcd key {key}", value)
+        if election.can_dial(host):
+            addresses.append((host.address, host.port))
+        else:
+            survey.problems.append(f"{host.name} listens only on its own loopback. Ask from there")
+    return addresses
 
 
 async def _call(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from elastic.phrases import count
 from elastic.rendezvous import wire
 from elastic.rendezvous.daemon.data_dir import DataDir
 from elastic.rendezvous.daemon.replica import Replica
@@ -50,7 +51,7 @@ async def serve(config: DaemonConfig) -> None:
             ledger = stack.enter_context(contextlib.closing(DataDir(config.storage)))
             office = Office("", ledger, keep_past_for=config.keep_past_for)
             office.restore(ledger.load())
-            log.info("%d running jobs from %s", len(office.jobs), config.storage)
+            log.info("%s in %s", count(len(office.jobs), "running job"), config.storage)
         await on_role(office is not None)
         if config.http:
             try:

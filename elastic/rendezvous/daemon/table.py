@@ -9,7 +9,7 @@ from itertools import groupby
 from elastic.phrases import count, listed
 from elastic.rendezvous.views import JobView, NodeView, Overview
 
-_LIVE = ("waiting", "running", "restarting")
+LIVE_STATES = ("waiting", "running", "restarting")
 _LONGEST_RUN = 4
 # A longer cell pushes its own row out of line, and not every other row off the screen.
 _WIDEST_COLUMN = 48
@@ -38,7 +38,7 @@ def as_table(overview: Overview, job: str | None = None) -> str:
     sections = [_aligned([header, *map(_job_row, jobs)])]
     for view in jobs:
         in_full = job is not None
-        if view.nodes and (in_full or view.state in _LIVE):
+        if view.nodes and (in_full or view.state in LIVE_STATES):
             sections.append(_section(f"Nodes of {view.name}", _node_rows(view.nodes, in_full)))
         if view.generations and in_full:
             sections.append(_section(f"Generations of {view.name}", _generation_rows(view)))

@@ -1,0 +1,112 @@
+"""Nodes with the launcher's own client, locator and participant, whose workers take no time."""
+
+import asyncio
+import gc
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from crowds import READY, MissError, Seated
+
+from elastic.rendezvous.client import RendezvousClient
+from elastic.rendezvous.endpoint import DaemonEndpoint
+from elastic.rendezvous.etcd.locator import EtcdLocator
+from elastic.rendezvous.etcd.settings import EtcdSettings
+from elastic.rendezvous.locator import DaemonLocator, Locator
+from elastic.rendezvous.messages import (
+    PROTOCOL_VERSION,
+    Directive,
+    Halt,
+    Hello,
+    JobSpec,
+    NodeInfo,
+    Notice,
+    Progress,
+    Proposal,
+    Store,
+)
+from elastic.rendezvous.participant import Launch, Participant
+from elastic.rendezvous.probe import Route
+from elastic.rendezvous.security import Security
+
+JOB = "benchmark"
+WORKERS = 8
+WELCOMED = "welcomed"
+
+Endpoint = DaemonEndpoint | EtcdSettings
+
+
+class Node:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        spec: JobSpec,
+        number: int,
+        on_launch: Callable[[Launch], None],
+        tell: Callable[[object], None],
+    ) -> None:
+        self._id, self._name = secrets.token_hex(8), f"node-{number:05}"
+        self._spec, self._on_launch, self._tell = spec, on_launch, tell
+        self._announces_welcome = number == 0
+        self._participant = participant = Participant()
+        participant.warmed()
+        locator: Locator
+        if isinstance(endpoint, DaemonEndpoint):
+            locator = DaemonLocator(endpoint)
+        else:
+            node = (self._id, self._name)
+            locator = EtcdLocator(endpoint, JOB, spec, node, None, participant, Security(), print)
+        self.client = RendezvousClient(locator, Security(), self._hello, self._hear, self._trouble)
+
+    def _hello(self, route: Route, session: int) -> Hello:
+        node = NodeInfo(self._id, self._name, WORKERS, route.own_address, route.endpoint_address)
+        status, record = self._participant.status, self._participant.record
+        return Hello(PROTOCOL_VERSION, JOB, self._spec, node, session, status, record)
+
+    def _hear(self, message: Directive | Notice) -> None:
+        if isinstance(message, Notice):
+            return
+        participant = self._participant
+        if self._announces_welcome and participant.directive is None:
+            self._tell(WELCOMED)
+        participant.receive(message)
+        while action := participant.next_action():
+            match action:
+                case Proposal():
+                    store = Store(action.seat.address, 29500, served=True)
+                    participant.promise(action, store if action.opens_store else None)
+                case Launch():
+                    self._on_launch(action)
+                case Halt():
+                    participant.report(Progress.RUNNING, (), stopped=True)
+            self.client.publish(participant.status)
+        self.client.publish(participant.status)
+
+    def _trouble(self) -> None:
+        if self.client.ever_connected:
+            self._tell(MissError(f"a node lost its coordinator: {self.client.trouble}"))
+
+
+def live(endpoint: Endpoint, spec: JobSpec, pipe: Connection, numbers: range) -> None:
+    if len(numbers) > 1:
+        # A launcher has one node's objects to collect, and here each pass would visit thousands'.
+        gc.disable()
+    asyncio.run(_live(endpoint, spec, pipe, numbers))
+
+
+async def _live(endpoint: Endpoint, spec: JobSpec, pipe: Connection, numbers: range) -> None:
+    ranks: defaultdict[int, list[int]] = defaultdict(list)
+
+    def on_launch(launch: Launch) -> None:
+        generation = launch.generation
+        given = ranks[generation.number]
+        given.append(launch.seat.group_rank)
+        if len(given) == len(numbers):
+            pipe.send(Seated(generation.number, generation.nodes, tuple(given), time.monotonic()))
+
+    nodes = [Node(endpoint, spec, number, on_launch, pipe.send) for number in numbers]
+    pipe.send(READY)
+    pipe.recv()
+    await asyncio.gather(*(node.client.run() for node in nodes))

@@ -1,0 +1,86 @@
+"""The servers that nodes meet at: etcd, and the daemon."""
+
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from crowds import MissError
+
+DAEMON = Path(sys.executable).with_name("elastic-rendezvous")
+_UNPACKED = Path(__file__).parent.parent / ".venv" / "etcd" / "bin"
+ETCD = shutil.which("etcd") or shutil.which("etcd", path=_UNPACKED)
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+@contextlib.contextmanager
+def etcd(folder: Path, deadline: float) -> Iterator[int]:
+    """One member with stock settings. Yields its port."""
+    port, peer_port = free_ports(2)
+    url, peer_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{peer_port}"
+    flags = {
+        "data-dir": folder / "etcd",
+        "listen-client-urls": url,
+        "advertise-client-urls": url,
+        "listen-peer-urls": peer_url,
+        "initial-advertise-peer-urls": peer_url,
+        "initial-cluster": f"default={peer_url}",
+    }
+    command = [str(ETCD), *(f"--{name}={value}" for name, value in flags.items())]
+    with _running(command, folder / "etcd.log", "ready to serve client requests", deadline):
+        yield port
+
+
+def etcd_revision(port: int) -> int:
+    """Counts every transaction that has written, whoever made it."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    with contextlib.closing(connection):
+        connection.request("POST", "/v3/kv/range", json.dumps({"key": "AA=="}))
+        return int(json.load(connection.getresponse())["header"]["revision"])
+
+
+def etcd_version() -> str:
+    return subprocess.check_output([str(ETCD), "--version"], text=True).split()[2]
+
+
+@contextlib.contextmanager
+def daemon(folder: Path, etcd_port: int | None, deadline: float) -> Iterator[tuple[int, int]]:
+    """Yields its process id and port, once it leads."""
+    (port,) = free_ports(1)
+    storage = f"--etcd=127.0.0.1:{etcd_port}" if etcd_port else f"--data-dir={folder}"
+    command = [str(DAEMON), "serve", f"--listen=127.0.0.1:{port}", storage]
+    ready = "leading" if etcd_port else "listening on"
+    with _running(command, folder / "daemon.log", ready, deadline) as pid:
+        yield pid, port
+
+
+@contextlib.contextmanager
+def _running(command: list[str], log: Path, ready: str, deadline: float) -> Iterator[int]:
+    # Both programs take settings from the environment.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("ETCD_", "ELASTIC_"))}
+    env["ETCD_UNSUPPORTED_ARCH"] = "arm64"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=env, stdout=output, stderr=output) as process,
+    ):
+        try:
+            while ready not in (said := log.read_text()):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    print(said, file=sys.stderr)
+                    raise MissError(f"{Path(command[0]).name} did not start")
+                time.sleep(0.02)
+            yield process.pid
+        finally:
+            process.kill()
