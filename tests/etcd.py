@@ -203,7 +203,7 @@ class EtcdCluster:
         """Until each serves a linearizable read. Name them if some are cut off."""
         deadline = time.monotonic() + DEADLINE
         for member in members or [m for m in self.members if m.process and not m.frozen]:
-            member.wait_for("ready to serve client requests")
+            member.wait_for("serving client traffic")
             # The read blocks while there is no leader.
             while member.etcdctl("--command-timeout=2s", "get", "health", check=False) is None:
                 assert member.running, f"{member.name} has ended:\n{member.log[-3000:]}"
