@@ -73,6 +73,8 @@ class Coordinator:
         self._highest_number = 0
         # The newest record that a node brought along; None once no node can know better.
         self._inherited: tuple[int, int] | None = (0, 0)
+        # Fields of the record that an operator has set here, which no inherited record knows of.
+        self._orders: dict[str, object] = {}
         self._started = False
         self._form_after = -math.inf
         self._last_call = True
@@ -164,11 +166,13 @@ class Coordinator:
         self._owed_a_directive.append(node_id)
 
     def resize(self, size: Size) -> None:
-        self._amend(resized=size)
+        self._orders["resized"] = size
+        self._amend(**self._orders)
         self._proposed = None
 
     def stop(self) -> None:
-        self._amend(stop_ordered=True)
+        self._orders["stop_ordered"] = True
+        self._amend(**self._orders)
 
     def advance(self, now: float) -> float:
         """Make every decision that is due. Returns when the next may be."""
@@ -245,6 +249,8 @@ class Coordinator:
         if self._inherited is None or age <= self._inherited or record.outcome:
             return
         self._inherited, self.record, self._proposed = age, record, None
+        if self._orders:
+            self._amend(**self._orders)
         if generation is None:
             return
         self.attendance = attendance = Attendance.resume(self.spec, record, generation, now)

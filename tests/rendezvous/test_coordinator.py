@@ -1,4 +1,4 @@
-"""The coordinator's timing, which only a simulated clock can pin."""
+"""The coordinator's timing and its answers to orders, on a simulated clock."""
 
 import math
 from dataclasses import replace
@@ -18,6 +18,7 @@ from elastic.rendezvous.messages import (
     Outcome,
     Progress,
     Proposal,
+    Size,
     Store,
 )
 from elastic.rendezvous.participant import Participant
@@ -46,6 +47,10 @@ class Job:
     def number(self):
         return self.record.generation.number if self.record.generation else 0
 
+    @property
+    def members(self):
+        return set(self.coordinator.seats) if self.coordinator.running else set()
+
     def join(self, *names, warm=True):
         for name in names:
             node = self.nodes[name] = Participant()
@@ -61,6 +66,20 @@ class Job:
         failure = Failure(name, 0, 0, 1, 1, False, "", self.now, secondary)
         self.nodes[name].report(Progress.RUNNING, (failure,), stopped=False)
         self.tell(name)
+        self.settle()
+
+    def set_aside(self, name):
+        for _ in range(self.spec.set_aside_after):
+            self.fail(name)
+
+    def check_health(self, name, problem=""):
+        self.nodes[name].checked_health(self.coordinator.set_aside()[name].ticket, problem)
+        self.tell(name)
+        self.settle()
+
+    def kill(self, name):
+        del self.nodes[name]
+        self.coordinator.disconnect(name, self.now)
         self.settle()
 
     def wait(self, duration):
@@ -82,6 +101,8 @@ class Job:
     def obey(self, name, directive):
         node = self.nodes[name]
         node.receive(directive)
+        if directive.drain:
+            node.leave("drained")
         match action := node.next_action():
             case Proposal():
                 node.promise(action, Store(name, 1, True))
@@ -204,6 +225,195 @@ def test_a_crowd_of_arrivals_costs_a_few_messages_for_each_node():
 
     assert job.number == 1
     assert job.messages <= 4 * 300
+
+
+def running_job(least, most, nodes, **settings):
+    job = Job(least, most, **{"max_restarts": 10} | settings)
+    job.join(*nodes)
+    job.wait(2)
+    assert job.number == 1
+    return job
+
+
+def test_a_node_that_fails_twice_in_a_row_is_set_aside():
+    job = running_job(2, 3, "abc")
+
+    job.fail("b")
+    assert job.members == {"a", "b", "c"}
+    job.fail("b")
+    job.wait(60)
+
+    assert job.members == {"a", "c"}
+    assert "failed 2 times in a row" in job.coordinator.set_aside()["b"].reason
+
+
+def test_nodes_that_take_turns_to_fail_are_not_set_aside():
+    job = running_job(2, 3, "abc")
+
+    for name in "abab":
+        job.fail(name)
+
+    assert job.members == {"a", "b", "c"}
+    assert job.record.restarts_spent == 4
+
+
+@pytest.mark.parametrize(
+    ("least", "settings"), [(2, {}), (1, {"set_aside_after": 0}), (1, {"mesh": "dp=auto,pp=2"})]
+)
+def test_a_node_is_not_set_aside_if_it_is_needed_or_that_is_turned_off(least, settings):
+    job = running_job(least, 2, "ab", **settings)
+
+    for _ in range(4):
+        job.fail("b")
+
+    assert (job.members, job.coordinator.set_aside()) == ({"a", "b"}, {})
+
+
+def test_a_long_healthy_run_clears_a_strike():
+    job = running_job(1, 2, "ab", healthy_period=30)
+    job.fail("b")
+    job.wait(30)
+
+    job.fail("b")
+
+    assert job.members == {"a", "b"}
+
+
+def test_a_node_returns_once_it_is_healthy():
+    job = running_job(1, 2, "ab")
+    job.set_aside("b")
+
+    job.check_health("b", "its GPU is gone")
+    job.wait(10)
+    assert job.members == {"a"}
+    job.check_health("b")
+
+    assert (job.members, job.coordinator.set_aside()) == ({"a", "b"}, {})
+
+
+def test_an_old_clean_bill_of_health_does_not_count_again():
+    job = running_job(1, 2, "ab")
+    job.set_aside("b")
+    job.check_health("b")
+
+    job.set_aside("b")
+    job.wait(10)
+
+    assert job.members == {"a"}
+
+
+@pytest.mark.parametrize(("problem", "members"), [("", {"a", "b"}), ("its GPU is gone", set())])
+def test_a_node_set_aside_is_recalled_in_need_unless_it_is_unhealthy(problem, members):
+    job = running_job(2, 3, "abc")
+    job.set_aside("b")
+    if problem:
+        job.check_health("b", problem)
+
+    job.kill("c")
+    job.wait(3)
+
+    assert job.members == members
+
+
+def test_a_drained_member_gives_its_seat_to_a_spare_at_no_cost():
+    job = running_job(2, 2, "abc")
+    seat = job.coordinator.seats["a"].group_rank
+
+    job.coordinator.drain("a")
+    job.settle()
+
+    assert (job.number, job.coordinator.seats["c"].group_rank) == (2, seat)
+    assert job.record.generation.reason == "a is leaving (drained)"
+    assert job.record.restarts_spent == 0
+
+
+def test_draining_a_spare_disturbs_no_member():
+    job = running_job(2, 2, "abc")
+
+    job.coordinator.drain("c")
+    job.wait(10)
+
+    assert job.nodes["c"].leaving
+    assert (job.number, job.record.halt) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("size", "number", "members"),
+    [(Size(1, 2), 2, "ab"), (Size(1, 4), 2, "abcd"), (Size(3, 3), 1, "abc"), (Size(5, 6), 1, "")],
+)
+def test_a_resize_restarts_the_job_only_if_it_must(size, number, members):
+    job = running_job(2, 3, "abcd")
+
+    job.coordinator.resize(size)
+    job.wait(3)
+
+    assert (job.number, job.members) == (number, set(members))
+    assert job.record.restarts_spent == 0
+
+
+def test_a_resize_withdraws_a_proposal_of_the_old_size():
+    job = Job(3, 3)
+    job.join("a", "b")
+    job.silent.add("b")
+    job.join("c")
+
+    job.coordinator.resize(Size(1, 1))
+    job.silent.clear()
+    job.settle()
+
+    assert (job.number, job.members) == (1, {"a"})
+
+
+def test_a_stop_waits_for_every_members_workers():
+    job = running_job(2, 2, "ab")
+    job.silent.add("b")
+
+    job.coordinator.stop()
+    job.settle()
+    assert (job.nodes["a"].working, job.record.outcome) == (False, None)
+    job.obey("b", job.coordinator.roster.nodes["b"].directive)
+    job.settle()
+
+    assert (job.nodes["b"].working, job.record.outcome) == (False, Outcome.STOPPED)
+
+
+def test_a_stop_does_not_wait_out_the_grace_period():
+    job = running_job(1, 1, ["member", "spare"])
+    job.silent.add("member")
+    job.wait(6)
+
+    job.coordinator.stop()
+    job.settle()
+
+    assert job.record.outcome is Outcome.STOPPED
+
+
+def test_a_job_that_waits_for_nodes_can_be_stopped():
+    job = Job(2, 2)
+    job.join("a")
+
+    job.coordinator.stop()
+    job.settle()
+
+    assert job.nodes["a"].record.outcome is Outcome.STOPPED
+
+
+@pytest.mark.parametrize(
+    ("order", "field", "value"),
+    [
+        (lambda coordinator: coordinator.resize(Size(1, 1)), "resized", Size(1, 1)),
+        (Coordinator.stop, "stop_ordered", True),
+    ],
+)
+def test_an_order_outlives_the_record_that_a_survivor_brings_later(order, field, value):
+    job = running_job(2, 2, "ab")
+    successor = Coordinator(job.spec, "successor", host_id="")
+
+    order(successor)
+    successor.hello(hello("a", job.spec, job.nodes["a"]), job.now)
+
+    assert successor.record.generation == job.record.generation
+    assert getattr(successor.record, field) == value
 
 
 @pytest.mark.parametrize(
