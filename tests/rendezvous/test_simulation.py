@@ -1,62 +1,141 @@
 import math
+from collections import Counter
 
 import pytest
 
-from elastic.rendezvous import attendance, coordinator
-from tests.rendezvous.simulation import simulate
+from elastic.rendezvous import verdict
+from elastic.rendezvous.attendance import Attendance
+from elastic.rendezvous.coordinator import Coordinator
+from elastic.rendezvous.etcd.tenure import Tenure
+from elastic.rendezvous.participant import Participant
+from tests.rendezvous.simulation import etcd, simulate
+from tests.rendezvous.simulation.office import Office
+from tests.rendezvous.simulation.promises import DurablePromises
+from tests.rendezvous.simulation.world import Task
 
 BATCH = 500
+SCHEDULES = {"embedded": 1_000, "etcd": 500, "daemon": 500}
+LONG_SCHEDULES = 10_000
+
+# The least number of schedules in a batch that must get that far.
+REACHED = {
+    "generation started after a failover": 75,
+    "node set aside": 20,
+    "node trained again after its cool-down": 5,
+}
+REACHED_WITH_ETCD = REACHED | {
+    "lease of the host expired": 150,
+    "reply to a write lost": 30,
+    "late request": 75,
+    "frozen with a write in hand": 30,
+    "Resize acknowledged": 30,
+    "Drain acknowledged": 30,
+}
 
 
 @pytest.mark.parametrize(
-    "first",
+    ("mode", "first"),
     [
-        pytest.param(first, marks=[pytest.mark.long] * (first >= 3_000))
-        for first in range(0, 30_000, BATCH)
+        pytest.param(mode, first, marks=[pytest.mark.long] * (first >= schedules))
+        for mode, schedules in SCHEDULES.items()
+        for first in range(0, LONG_SCHEDULES, BATCH)
     ],
 )
-def test_no_schedule_of_faults_breaks_a_promise(first):
-    generations = sum(len(simulate(seed).started) for seed in range(first, first + BATCH))
+def test_no_schedule_of_faults_breaks_a_promise(mode, first):
+    reached = Counter()
+    for seed in range(first, first + BATCH):
+        reached.update((+simulate(mode, seed).world.seen).keys())
 
-    assert generations > BATCH
+    wanted = REACHED if mode == "embedded" else REACHED_WITH_ETCD
+    assert not {what: reached[what] for what, least in wanted.items() if reached[what] < least}
+
+
+@pytest.mark.parametrize("mode", SCHEDULES)
+def test_a_seed_tells_the_same_story_every_time(mode):
+    for seed in range(5):
+        assert simulate(mode, seed).world.story == simulate(mode, seed).world.story
 
 
 def forget_promises(monkeypatch):
     forgetful = property(lambda self: 0, lambda self, value: None)
-    monkeypatch.setattr(coordinator.Coordinator, "_highest_number", forgetful, raising=False)
+    monkeypatch.setattr(Coordinator, "_highest_number", forgetful, raising=False)
 
 
 def start_while_silent_nodes_may_train(monkeypatch):
     never = property(lambda self: None, lambda self, value: None)
-    monkeypatch.setattr(attendance.Attendance, "silent_since", never, raising=False)
+    monkeypatch.setattr(Attendance, "silent_since", never, raising=False)
 
 
 def blame_before_everyone_has_answered(monkeypatch):
-    monkeypatch.setattr(attendance.Attendance, "over_at", lambda self: -math.inf)
+    monkeypatch.setattr(Attendance, "over_at", lambda self: -math.inf)
 
 
 def never_evict(monkeypatch):
-    monkeypatch.setattr(coordinator.Coordinator, "disconnect", lambda *_: None)
-    monkeypatch.setattr(coordinator.Coordinator, "_evict_silent", lambda *_: math.inf)
+    monkeypatch.setattr(Coordinator, "disconnect", lambda *_: None)
+    monkeypatch.setattr(Coordinator, "_evict_silent", lambda *_: math.inf)
+
+
+def never_set_aside(monkeypatch):
+    settle = verdict.settle
+    monkeypatch.setattr(verdict, "settle", lambda *past: settle(*past[:2], lambda node: False))
+
+
+def never_end_a_cool_down(monkeypatch):
+    monkeypatch.setattr(Participant, "checked_health", lambda *_: None)
+
+
+def remove_the_fence(monkeypatch):
+    monkeypatch.setattr(Tenure, "fence", lambda self: {})
+
+
+def remove_the_fence_and_look_only_for_harm(monkeypatch):
+    remove_the_fence(monkeypatch)
+    monkeypatch.setattr(DurablePromises, "check_writer", lambda *_: None)
+
+
+def let_a_late_write_undo_a_newer_one(monkeypatch):
+    commit = etcd.Client.commit
+
+    def with_the_fence_alone(self, guards, *changes):
+        fence = {key: revision for key, revision in guards.items() if not key.endswith("/record")}
+        return commit(self, fence, *changes)
+
+    monkeypatch.setattr(etcd.Client, "commit", with_the_fence_alone)
+
+
+def publish_before_saving(monkeypatch):
+    async def hastily(self, job, batch):
+        Task(self.process, self.save(job))
+        self.publish(job, batch)
+
+    monkeypatch.setattr(Office, "save_and_publish", hastily)
 
 
 @pytest.mark.parametrize(
-    ("bug", "symptom"),
+    ("mode", "bug", "symptom"),
     [
-        (forget_promises, "a number was used twice"),
-        (start_while_silent_nodes_may_train, "two generations are training at once"),
-        (blame_before_everyone_has_answered, "spent a restart"),
-        (never_evict, "is not training on them"),
+        ("embedded", forget_promises, "a number was used twice"),
+        ("embedded", start_while_silent_nodes_may_train, "two generations are training at once"),
+        ("embedded", blame_before_everyone_has_answered, "spent a restart"),
+        ("embedded", never_evict, "is not training on them"),
+        ("embedded", never_set_aside, "is not training on them"),
+        ("embedded", never_end_a_cool_down, "is not training on them"),
+        ("etcd", start_while_silent_nodes_may_train, "two generations are training at once"),
+        ("etcd", remove_the_fence, "a deposed host wrote to etcd"),
+        ("daemon", remove_the_fence, "a deposed host wrote to etcd"),
+        ("daemon", remove_the_fence_and_look_only_for_harm, "the record in etcd went back"),
+        ("etcd", let_a_late_write_undo_a_newer_one, "the record in etcd went back"),
+        ("etcd", publish_before_saving, "an acknowledged order was lost"),
     ],
 )
-def test_the_simulation_finds_a_planted_bug(monkeypatch, bug, symptom):
+def test_the_simulation_finds_a_planted_bug(monkeypatch, mode, bug, symptom):
     bug(monkeypatch)
 
     def shows_it(seed):
         try:
-            simulate(seed)
-        except AssertionError as error:
-            return symptom in str(error)
+            simulate(mode, seed)
+        except AssertionError as story:
+            return symptom in str(story.__cause__)
         return False
 
     assert any(map(shows_it, range(3_000)))

@@ -124,10 +124,13 @@ class Client:
 
     def watch(self, key, after_revision, action):
         """As `wait_for_change`, which waits out any outage."""
-        process = self._process
+        process, world = self._process, self._world
 
         def notify():
-            self._world.carry(MACHINE, process.machine, process.run, action)
+            # A watch that has broken takes a while to resume.
+            broken_until = max(process.frozen_until, min(self._store.flaky_until, world.now + 1))
+            delay = broken_until - world.now + world.some_time(3) if broken_until > world.now else 0
+            world.after(delay, world.carry, MACHINE, process.machine, process.run, action)
 
         self._store.watch(key, after_revision, notify)
 
@@ -162,3 +165,7 @@ class Client:
             reply = operation(*arguments)
         if fate != "unanswered":
             self._world.carry(MACHINE, self._process.machine, resume, reply)
+        elif operation == self._store.commit and isinstance(reply, int):
+            key = arguments[1][0].key
+            self._world.tell(f"{self._process.name} writes {key}, and the reply is lost")
+            self._world.seen["reply to a write lost"] += 1

@@ -115,7 +115,6 @@ class Candidate:
     def _serve_term(self, office, tenure, ttl):
         process = self.process
         process.world.tell(f"{process.name} takes office")
-        process.world.seen["term"] += 1
         self.server.office, self.tenure = office, tenure
 
         async def keep_renewing():
@@ -187,7 +186,7 @@ class EtcdLocator(Candidate, Locator):
         self._step_down(self.tenure)
         simulation, node = self._simulation, self.process
         spec = simulation.spec
-        tenure = Tenure(self.etcd, self._keys, spec.heartbeat_timeout, lambda: node.world.now)
+        tenure = Tenure(self.etcd, self._keys, spec.heartbeat_timeout, node.monotonic)
         records_live_for = spec.unattended_limit + 3 * spec.heartbeat_timeout
         if not await tenure.campaign(self.contact, self._seen[1], records_live_for):
             await tenure.resign()
@@ -206,9 +205,7 @@ class Replica(Candidate):
     def __init__(self, simulation, machine):
         world = simulation.world
         super().__init__(simulation, Process(world, f"{machine}.{next(world.serial)}", machine))
-        # On a machine that is suspended the clock stops too, and only the fence deposes it.
-        suspends = world.random.random() < 0.5
-        self._clock = self.process.awake_time if suspends else lambda: world.now
+        self.process.suspends = world.random.random() < 0.5
         Task(self.process, self._run())
 
     async def _run(self):
@@ -226,7 +223,7 @@ class Replica(Candidate):
                 break
             if await self._wait_for_news(1):
                 return
-        tenure = Tenure(self.etcd, self._keys, self.TTL, self._clock)
+        tenure = Tenure(self.etcd, self._keys, self.TTL, self.process.monotonic)
         if await tenure.campaign(self.contact, self._seen[1]):
             office = Office(self._simulation.promises, self.process, "", tenure)
             office.restore(await tenure.load())

@@ -13,8 +13,16 @@ class Embedded(Simulation):
     HEAD = "head"
     lock = server = None
 
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.share_on_head = self.random.choice([0, 0.7, 0.7])
+
     def place(self, name):
-        return self.HEAD if not self.nodes or self.random.random() < 0.7 else name
+        return self.HEAD if not self.nodes or self.random.random() < self.share_on_head else name
+
+    def warm_up(self, node):
+        # Only if the host is a spare can a whole generation be cut off from it.
+        return 6 if node.machine == self.HEAD and not self.share_on_head else super().warm_up(node)
 
     def locator(self, node):
         return EmbeddedLocator(self, node)
@@ -23,12 +31,16 @@ class Embedded(Simulation):
         return [self.server.office] if self.server and self.server.process.alive else []
 
     def partition(self):
-        duration = self.world.some_time(1, 7, 25)
-        remote = [node for node in self.living() if node.machine != self.HEAD]
-        for _ in range(self.random.randint(1, 2)):
-            if node := self.pick(f"is cut off for {duration:.1f} s", remote):
-                self.world.cut(node.machine, self.HEAD, duration)
-                self.world.cut(self.HEAD, node.machine, duration)
+        remote = [node.machine for node in self.living() if node.machine != self.HEAD]
+        self.isolate(self.random.sample(remote, min(len(remote), self.random.randint(1, 2))))
+
+    def isolate(self, machines):
+        duration = self.world.some_time(1, 7, 25, 35)
+        for machine in machines:
+            if machine != self.HEAD:
+                self.world.tell(f"{machine} is cut off for {duration:.1f} s")
+                self.world.cut(machine, self.HEAD, duration)
+                self.world.cut(self.HEAD, machine, duration)
 
     def crash_host(self):
         if self.offices():
@@ -95,11 +107,16 @@ class Durable(Simulation):
                 if "<" in ways:
                     self.world.cut(there, here, duration)
 
+    def machines(self):
+        processes = [*self.living(), *(c.process for c in self.candidates.values())]
+        return sorted({etcd.MACHINE, *(p.machine for p in processes if p.alive)})
+
+    def isolate(self, machines):
+        self.cut(machines, [other for other in self.machines() if other not in machines])
+
     def partition(self):
         """In two sides; and some machines may be on neither, and reach both."""
-        processes = [*self.living(), *(c.process for c in self.candidates.values())]
-        machines = sorted({etcd.MACHINE, *(p.machine for p in processes if p.alive)})
-        if len(machines) > 1:
+        if len(machines := self.machines()) > 1:
             self.random.shuffle(machines)
             split = self.random.randint(1, len(machines) - 1)
             end = self.random.choice([len(machines), split + 1])

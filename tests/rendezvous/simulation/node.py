@@ -38,11 +38,11 @@ class Node(Process):
         self._busy = False
         self._failures = ()
 
-    def start(self, locator):
+    def start(self, locator, warm_up):
         self.locator = locator
-        self.after(self.world.some_time(2), self._finish, self.participant.warmed)
+        self.after(warm_up, self._finish, self.participant.warmed)
         self.after(self.spec.heartbeat_interval, self._tick)
-        Task(self, self._connect(0))
+        Task(self, self._connect(1e-6))
 
     def exit(self):
         self.alive = False
@@ -181,6 +181,8 @@ class Node(Process):
         self.world.tell(f"{self.name} starts workers in {ticket}, seat {action.seat.group_rank}")
         self.training, self._failures = ticket, ()
         self._promises.launched(self, action)
+        if self.participant.status.cleared:
+            self.world.seen["node trained again after its cool-down"] += 1
         if self.faulty:
             self.world.after(0.2 + self.world.some_time(1), self.crash_workers, ticket)
 

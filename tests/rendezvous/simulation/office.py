@@ -155,6 +155,8 @@ class Office:
         self._stir()
 
     def _stir(self):
+        if self.job:
+            self.job.due = -math.inf
         # Events that come close together share a turn.
         self._turn_at(self.process.awake_time() + self.world.some_time(0, 0, 0.01))
 
@@ -195,7 +197,7 @@ class Office:
             except LedgerError:
                 await self.process.sleep(0.2)
         job.saving, job.saved_ticket = None, ticket
-        self._stir()
+        self._turn_at(max(job.due, self.process.awake_time()))
 
     def publish(self, job, batch):
         record = job.stored.record

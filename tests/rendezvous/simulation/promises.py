@@ -32,7 +32,7 @@ class Promises:
         self.era = 0
         self._last_numbers = {}
         self._sizes = {(spec.min_nodes, spec.max_nodes)}
-        self._told = None
+        self._told = self._last_office = None
 
     def published(self, record, office):
         generation, halt = record.generation, record.halt
@@ -45,6 +45,9 @@ class Promises:
             for old in self.started.values():
                 if old.run == new.run and self.must_know_of(new, old):
                     assert old.generation.number < generation.number, "a number was used twice"
+            if self._last_office not in (None, office):
+                self.world.seen["generation started after a failover"] += 1
+            self._last_office = office
             assert any(least <= generation.nodes <= most for least, most in self._sizes)
             self.started[generation.ticket] = new
         if halt and self._told != (told := (generation.ticket, halt.reason, record.settled)):
@@ -99,14 +102,17 @@ class DurablePromises(Promises):
     def __init__(self, world, spec):
         super().__init__(world, spec)
         self._leader = None
+        self._expired_runs = set()
         self._forget()
 
     def expired(self, key):
         name = key.rpartition("/")[2]
         self.world.tell(f"etcd's key {name} expires")
-        self.world.seen[f"{name} expired"] += 1
+        self.world.seen["lease of the host expired"] += name in ("host", "leader")
         if name == "record":
+            self.world.seen["record expired"] += 1
             self.era += 1
+            self._expired_runs.add(self._stored["run"])
             self._forget()
 
     def _forget(self):
@@ -117,16 +123,20 @@ class DurablePromises(Promises):
     def put(self, put, writer, election):
         """`election` is that key's entry now."""
         if put.key.endswith("/record"):
-            in_office = election and self._leader is writer
-            assert in_office, "a deposed host wrote to etcd"
+            self.check_writer(writer, election)
             self._check_write(json.loads(put.value)["record"])
         elif election and put.key == election.key:
             self._leader = writer
+
+    def check_writer(self, writer, election):
+        assert election and self._leader is writer, "a deposed host wrote to etcd"
 
     def _check_write(self, new):
         old = self._stored
         if old.get("outcome") and new["run"] != old["run"]:
             self._forget()
+        elif old and self._restores_what_expired(old, new):
+            self.world.seen["expired record brought back by a node"] += 1
         elif old:
             assert new["run"] == old["run"], "a run was overwritten"
             assert new["version"] >= old["version"], "the record in etcd went back"
@@ -138,6 +148,11 @@ class DurablePromises(Promises):
         if new.get("outcome"):
             self.ended_runs.add(new["run"])
         self._check_orders()
+
+    def _restores_what_expired(self, old, new):
+        """A host that finds no record opens a run, and gives it up unstarted for a survivor's."""
+        lost = new["run"] != old["run"] and new["run"] in self._expired_runs
+        return lost and "generation" not in old
 
     def order_given(self, order):
         super().order_given(order)

@@ -12,7 +12,7 @@ from tests.rendezvous.simulation.world import World
 
 
 class Simulation:
-    """A mode gives `place`, `locator`, `offices`, `partition` and `crash_host`."""
+    """A mode gives `place`, `locator`, `offices`, `partition`, `isolate` and `crash_host`."""
 
     promises_class = Promises
 
@@ -38,9 +38,10 @@ class Simulation:
             self.join: 6,
             self.crash: 4,
             self.partition: 4,
+            self.cut_off_the_generation: 1.5,
             self.leave: 2,
             self.fail_worker: 3,
-            self.go_faulty: 1,
+            self.go_faulty: 1.5,
             self.reset_connection: 2,
             self.crash_host: 2,
             self.drain: 1,
@@ -61,10 +62,16 @@ class Simulation:
         self.calm_down()
         world.tell("the faults are over")
         self.check_liveness()
+        if faulty := [node for node in self.living() if node.faulty]:
+            self.repair(*faulty)
+            self.check_liveness()
         self.check_finishing()
 
     def calm_down(self):
         self.world.run_until(max(self.world.now, self.world.calm_at) + 1)
+
+    def warm_up(self, node):
+        return self.world.some_time(2)
 
     def living(self):
         return [node for node in self.nodes if node.alive]
@@ -82,7 +89,7 @@ class Simulation:
         node = Node(self, name, machine or self.place(name), self.random.choice(self.sizes))
         self.nodes.append(node)
         self.world.tell(f"{name} joins from {node.machine} with {node.info.workers} workers")
-        node.start(self.locator(node))
+        node.start(self.locator(node), self.warm_up(node))
 
     def crash(self):
         if node := self.pick("is killed", self.living()):
@@ -104,6 +111,17 @@ class Simulation:
                 node.faulty = True
                 if node.training:
                     node.crash_workers(node.training)
+
+    def repair(self, node):
+        self.world.tell(f"{node.name} is repaired")
+        node.faulty = False
+
+    def cut_off_the_generation(self):
+        """Its workers train on, and enough spares to replace them can reach the coordinator."""
+        if members := [node.machine for node in self.living() if node.training]:
+            for _ in range(self.spec.min_nodes - (len(self.living()) - len(members))):
+                self.join()
+            self.isolate(sorted(set(members)))
 
     def reset_connection(self):
         # Alone in its generation, a node whose connection closes is taken for dead.
@@ -160,8 +178,7 @@ class Simulation:
         for _ in range(20):
             for node in self.living():
                 if node.faulty and self.best_fit() is None:
-                    self.world.tell(f"{node.name} is repaired, since the job needs it")
-                    node.faulty = False
+                    self.repair(node)
             self.world.run_until(self.world.now + 3)
             steady_for = steady_for + 1 if self.steady() else 0
             if steady_for == 4:

@@ -1,5 +1,6 @@
 """A clock, a network that can be cut, and processes that can be frozen or killed."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -75,6 +76,8 @@ class Process:
         self.alive = True
         self.frozen_until = 0.0
         self.time_frozen = 0.0
+        # If its whole machine is suspended its clock stops too, and only the fence deposes it.
+        self.suspends = False
 
     def freeze(self, duration):
         world = self.world
@@ -86,6 +89,9 @@ class Process:
     def awake_time(self):
         """As `AwakeClock`."""
         return max(self.world.now, self.frozen_until) - self.time_frozen
+
+    def monotonic(self):
+        return self.awake_time() if self.suspends else self.world.now
 
     def after(self, delay, action, *arguments):
         self.world.after(delay, self.run, action, *arguments)
@@ -101,7 +107,9 @@ class Process:
             action(*arguments)
 
     async def sleep(self, duration):
-        await suspend(lambda resume: self.world.after(duration, resume))
+        end = self.monotonic() + duration
+        while (left := end - self.monotonic()) > 1e-9:
+            await suspend(functools.partial(self.world.after, left))
 
 
 @types.coroutine
