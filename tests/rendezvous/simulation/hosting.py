@@ -9,7 +9,7 @@ from elastic.rendezvous.etcd.tenure import Tenure
 from elastic.rendezvous.probe import CONNECT_TIMEOUT
 from elastic.rendezvous.stored import Contact
 from tests.rendezvous.simulation.etcd import Client
-from tests.rendezvous.simulation.office import Office, Server
+from tests.rendezvous.simulation.office import JOB, Office, Server
 from tests.rendezvous.simulation.world import Process, Task, suspend
 
 OPEN, REFUSED, SILENT = "open", "refused", "silent"
@@ -145,25 +145,39 @@ class EtcdLocator(Candidate, Locator):
     def __init__(self, simulation, node):
         super().__init__(simulation, node)
         self._pause = 0.0
+        self._successor = None
+        # The term whose host does not answer, and since when.
+        self._stranded = (0, 0.0)
 
     async def find(self):
+        successor, self._successor = self._successor, None
+        if successor and await reach(self.process, successor) == OPEN:
+            self.process.world.seen["successor followed"] += 1
+            return successor
         with contextlib.suppress(EtcdUnavailableError):
             if self._pause:
                 await self._wait_for_news(self._pause)
             while True:
                 host = await self._read_election()
+                self._successor = None
                 if host and not (host is self and self.tenure is None):
                     answer = await self._reach_unless_replaced(host.server)
-                    if answer in (OPEN, SILENT):
-                        return host.server if answer == OPEN else None
-                    if answer != REFUSED:
+                    if answer == OPEN:
+                        return host.server
+                    if answer is None:
                         continue
+                    if answer == SILENT and not await self._may_take_over():
+                        return None
                 if host is self or not await self._wait_for_news(self._turn()):
                     await self._campaign()
         return None
 
     def welcomed(self):
-        self._pause = 0.0
+        self._pause, self._stranded = 0.0, (0, 0.0)
+
+    def hear_of(self, successor):
+        """As `Handover`."""
+        self._successor = successor
 
     def disappointed(self, silent):
         self._pause = min(2 * self._pause + 0.001, 1.0)
@@ -174,6 +188,20 @@ class EtcdLocator(Candidate, Locator):
     def _turn(self):
         """Any order of candidates, and often a tie."""
         return self.process.world.some_time(0, 0.3)
+
+    async def _may_take_over(self):
+        """As `Stranded`, but sooner and without a count of the others: safety needs neither."""
+        world, term = self.process.world, self._seen[1]
+        if term != self._stranded[0]:
+            self._stranded = (term, world.now)
+        if world.now < self._stranded[1] + self._simulation.spec.heartbeat_timeout:
+            return False
+        entry, _ = await self.etcd.get(self._keys.record(JOB))
+        record = entry and stored.load_job("", entry.value, None).record
+        if record is None or (record.generation and not record.settled):
+            return False
+        world.seen["live host challenged"] += 1
+        return True
 
     async def _reach_unless_replaced(self, server):
         def arrange(resume):
@@ -192,8 +220,11 @@ class EtcdLocator(Candidate, Locator):
             await tenure.resign()
             return
         jobs = await tenure.load()
-        last = simulation.candidates[jobs[0].host.id].server if jobs else None
-        last_is_dead = last is not None and await reach(node, last, timeout=0.5) == REFUSED
+        last = simulation.candidates[jobs[0].host.id] if jobs else None
+        last_is_dead = last is not None and await reach(node, last.server, timeout=0.5) == REFUSED
+        if last not in (None, self):
+            there = last.process
+            node.world.carry(node.machine, there.machine, there.run, last.hear_of, self.server)
         office = Office(simulation.promises, node, node.name, tenure, self.contact)
         office.restore(jobs, last_is_dead)
         self._serve_term(office, tenure, spec.heartbeat_timeout)

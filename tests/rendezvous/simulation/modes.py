@@ -72,6 +72,7 @@ class Durable(Simulation):
             self.freeze_host_at_a_write: 2,
             self.freeze_node: 1,
             self.cut_host_from_etcd: 2,
+            self.cut_host_from_nodes: 2,
             self.unplug_node: 1,
             self.stop_etcd: 1.5,
             self.upset_etcd: 3,
@@ -125,6 +126,12 @@ class Durable(Simulation):
     def cut_host_from_etcd(self):
         for host in self.hosts():
             self.cut([host.process.machine], [etcd.MACHINE])
+
+    def cut_host_from_nodes(self):
+        """It keeps its lease."""
+        for host in self.hosts():
+            here = host.process.machine
+            self.cut([here], [node.machine for node in self.living() if node.machine != here])
 
     def freeze_host(self):
         for host in self.hosts():

@@ -108,7 +108,8 @@ class DurablePromises(Promises):
     def expired(self, key):
         name = key.rpartition("/")[2]
         self.world.tell(f"etcd's key {name} expires")
-        self.world.seen["lease of the host expired"] += name in ("host", "leader")
+        if name in ("host", "leader"):
+            self.world.seen["lease of the host expired"] += 1
         if name == "record":
             self.world.seen["record expired"] += 1
             self.era += 1
