@@ -114,13 +114,13 @@ class Member:
         words = [_program(name), *map(str, arguments)]
         return self.machine.command(*words) if self.machine else words
 
-    def etcdctl(self, *arguments, check=True):
+    def etcdctl(self, *arguments, check=True, stdin=""):
         """Asks this member alone, from its own machine. Unchecked, a failure gives None."""
         flags = [f"--endpoints={self.url}", *self.cluster.etcdctl_flags]
         done = subprocess.run(
             self.command("etcdctl", *flags, *arguments),
             env=_environment(),
-            stdin=subprocess.DEVNULL,
+            input=stdin,
             capture_output=True,
             text=True,
             timeout=DEADLINE,
@@ -195,9 +195,9 @@ class EtcdCluster:
     def running(self):
         return [member for member in self.members if member.running]
 
-    def etcdctl(self, *arguments):
+    def etcdctl(self, *arguments, **how):
         """Through the first member that runs, as root once `enable_auth` has been called."""
-        return self.running()[0].etcdctl(*arguments)
+        return self.running()[0].etcdctl(*arguments, **how)
 
     def wait_healthy(self, members=None):
         """Until each serves a linearizable read. Name them if some are cut off."""

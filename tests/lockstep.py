@@ -24,18 +24,26 @@ def meet(address):
             time.sleep(0.02)
 
 
+def send(peer):
+    peer.sendall(b"s")
+
+
+def receive(peer):
+    if not peer.recv(1):
+        raise ConnectionError("connection closed by peer")
+
+
 def train():
     try:
         peers = meet((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
         while True:
             began = time.monotonic()
-            for peer in peers:
-                peer.sendall(b"s")
-            for peer in peers:
-                if not peer.recv(1):
-                    raise ConnectionError("connection closed by peer")
-            time.sleep(0.02)
+            # The others only answer, so a step proves that every rank was alive after it began.
+            for turn in (send, receive) if os.environ["RANK"] == "0" else (receive, send):
+                for peer in peers:
+                    turn(peer)
             if os.environ["RANK"] == "0":
+                time.sleep(0.02)
                 with open(STEPS, "a") as log:
                     log.write(f"{os.environ['ELASTIC_GENERATION']} {began} {time.monotonic()}\n")
     except OSError:

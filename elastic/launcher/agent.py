@@ -203,6 +203,7 @@ class Agent:
             node_rank=config.node_rank,
             node_rank_is_exclusive=config.node_rank_is_exclusive,
             wants_events=config.events is not None,
+            arguments=config.meeting.arguments,
         )
         job, status = config.meeting.job, participant.status
         return Hello(PROTOCOL_VERSION, job, config.spec, node, session, status, participant.record)

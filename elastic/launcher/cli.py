@@ -50,6 +50,8 @@ def launch(config: "Config", relay: int | None = None) -> int:
 
 
 async def _launch(config: "Config", relay: int | None) -> int:
+    import asyncio
+
     from elastic.launcher.console import Console
 
     console = Console(relay)
@@ -65,7 +67,11 @@ async def _launch(config: "Config", relay: int | None) -> int:
     except Exception as error:
         message, code = _explain(error)
         console.say(message, _PREFIX)
-    await console.flush(patience=2.0 if code > 128 else 30.0)
+    # Someone may be reading in a pager. Ctrl-C must end that wait.
+    if code <= 128:
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
+    await console.flush(patience=2.0 if code > 128 else 600.0)
     return int(code)
 
 

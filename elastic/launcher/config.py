@@ -65,7 +65,8 @@ class Config:
 
 def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config:
     _refuse_unsupported(flags)
-    workers = devices.count_workers(flags.nproc_per_node or "1", environ)
+    per_node = "1" if flags.nproc_per_node is None else flags.nproc_per_node
+    workers = devices.count_workers(per_node, environ)
     if workers > MAX_WORKERS_PER_NODE:
         raise UsageError(f"--nproc-per-node can be at most {MAX_WORKERS_PER_NODE}, not {workers}.")
     if flags.virtual_local_rank:
@@ -82,11 +83,16 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         node_rank = values.whole_number("--node-rank", flags.node_rank, most=MAX_NODES)
     conf = read_conf(flags.rdzv_conf or "")
     spec = _read_spec(flags, conf, workers, local_nodes)
+    is_ranked = is_static(flags) and spec.min_nodes == spec.max_nodes > 1
+    if is_ranked and node_rank is not None and node_rank >= spec.max_nodes:
+        raise UsageError(
+            f"--node-rank {node_rank} is too high for --nnodes {spec.max_nodes}. It counts from 0."
+        )
     command = read_command(flags, environ)
     timeout = _read_shutdown_timeout(flags, environ)
     return Config(
         command=command,
-        meeting=read_meeting(flags, conf, command, spec.max_nodes, environ),
+        meeting=read_meeting(flags, conf, command, spec, environ),
         spec=spec,
         workers=workers,
         role=flags.role or "default",
@@ -190,6 +196,10 @@ def _read_logs(flags: argparse.Namespace, environ: Mapping[str, str], workers: i
     tee = values.streams_by_rank("--tee", flags.tee or "0", workers)
     wanted = values.comma_list(flags.local_ranks_filter or "")
     shown = {values.whole_number("--local-ranks-filter", rank) for rank in wanted}
+    if shown and min(shown) >= workers:
+        raise UsageError(
+            f"--local-ranks-filter would show no worker: local ranks here are 0 to {workers - 1}."
+        )
     shown = shown or set(range(workers))
     discard = flags.log_dir == "/dev/null"
     directory = None if discard else flags.log_dir or None

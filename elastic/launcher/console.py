@@ -1,4 +1,4 @@
-"""All that a launcher writes, on a thread of its own.
+"""All that a launcher writes, on one thread for the screen and one for files.
 
 A paused terminal, a full pipe or a slow disk holds up the workers that write to it, but never
 the heartbeats.
@@ -6,6 +6,7 @@ the heartbeats.
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import queue
@@ -14,8 +15,31 @@ import threading
 from collections.abc import Callable
 
 from elastic.launcher.lines import Screen
+from elastic.phrases import seconds
 
 _BACKLOG_LIMIT = 1 << 20
+
+
+class _Lane:
+    """Jobs that may block, run in order."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], int]] = queue.SimpleQueue()
+        # Each is written by one thread only.
+        self.queued = self.done = 0
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def submit(self, job: Callable[[], object], size: int = 0) -> None:
+        self.queued += size
+        self._jobs.put((job, size))
+
+    def _work(self) -> None:
+        while True:
+            job, size = self._jobs.get()
+            # A reader that has gone, as after `| head`, is no reason to stop training.
+            with contextlib.suppress(OSError, RuntimeError):
+                job()
+            self.done += size
 
 
 class Console:
@@ -23,28 +47,31 @@ class Console:
         """With `relay`, our own messages go to the launcher that started this node."""
         self._relay = relay
         self._loop = asyncio.get_running_loop()
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], int]] = queue.SimpleQueue()
-        # Each is written by one thread only.
-        self._queued = self._done = 0
+        self._screen, self._files = _Lane("screen"), _Lane("files")
         self._when_drained: list[Callable[[], None]] = []
         out = Screen(os.isatty(1))
         shared = os.path.samestat(os.fstat(1), os.fstat(2))
         self._screens = {1: out, 2: out if shared else Screen(os.isatty(2))}
-        threading.Thread(target=self._work, name="console", daemon=True).start()
 
     @property
     def congested(self) -> bool:
-        return self._queued - self._done > _BACKLOG_LIMIT
+        return self._backlog > _BACKLOG_LIMIT
+
+    @property
+    def _backlog(self) -> int:
+        return sum(lane.queued - lane.done for lane in (self._screen, self._files))
 
     def when_drained(self, callback: Callable[[], None]) -> None:
         if not self._when_drained:
-            self.submit(lambda: self._loop.call_soon_threadsafe(self._drained))
+            tell = functools.partial(self._loop.call_soon_threadsafe, self._drained)
+            after_files = functools.partial(self._screen.submit, tell)
+            self._files.submit(lambda: self._loop.call_soon_threadsafe(after_files))
         self._when_drained.append(callback)
 
     def say(self, text: str, prefix: str = "[elastic] ") -> None:
         if (relay := self._relay) is not None:
             line = json.dumps([text, prefix]).encode() + b"\n"
-            self.submit(lambda: write_lines(relay, line))
+            self._screen.submit(lambda: write_lines(relay, line), len(line))
         else:
             self.show(2, self, prefix.encode(), f"{text}\n".encode(errors="backslashreplace"))
 
@@ -56,9 +83,8 @@ class Console:
         self._write(fd, self._screens[fd].end_line(source))
 
     def submit(self, job: Callable[[], object], size: int = 0) -> None:
-        """Run a job that may block, in order with all other output."""
-        self._queued += size + 1
-        self._jobs.put((job, size + 1))
+        """Run a job on files, in order with the others."""
+        self._files.submit(job, size + 1)
 
     def say_from_job(self, text: str) -> None:
         self._loop.call_soon_threadsafe(self.say, text)
@@ -68,29 +94,27 @@ class Console:
         drained = asyncio.Event()
         self.when_drained(drained.set)
         progress = -1
-        while not drained.is_set() and progress != self._done:
-            progress = self._done
+        while not drained.is_set() and progress != (progress := self._backlog):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(drained.wait(), patience)
-        if drained.is_set() and self._queued - self._done > 1:
-            await self.flush(patience)
+        if drained.is_set():
+            if self._backlog:
+                await self.flush(patience)
+        elif select.select([], [2], [], 0)[1]:
+            lost = f"up to {self._backlog:,} bytes of output are lost"
+            with contextlib.suppress(OSError):
+                os.write(
+                    2, f"elastic-run: {lost}: none was taken for {seconds(patience)}.\n".encode()
+                )
 
     def _write(self, fd: int, data: bytes) -> None:
         if data:
-            self.submit(lambda: write_lines(fd, data), len(data))
+            self._screen.submit(lambda: write_lines(fd, data), len(data))
 
     def _drained(self) -> None:
         callbacks, self._when_drained = self._when_drained, []
         for callback in callbacks:
             callback()
-
-    def _work(self) -> None:
-        while True:
-            job, size = self._jobs.get()
-            # A reader that has gone, as after `| head`, is no reason to stop training.
-            with contextlib.suppress(OSError, RuntimeError):
-                job()
-            self._done += size
 
 
 def write_lines(fd: int, data: bytes) -> None:

@@ -40,7 +40,10 @@ def living_descendants(root: int, spare: Collection[int] = ()) -> list["psutil.P
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(root).children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if process.pid not in spare and process.status() != psutil.STATUS_ZOMBIE:
+                if process.pid in spare:
+                    continue
+                # A process shows as a zombie once its first thread has ended, whatever the rest do.
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                     living.append(process)
     return living
 

@@ -22,7 +22,7 @@ _STREAM_NAMES = {1: "stdout", 2: "stderr"}
 
 
 class LogFile:
-    """Opened and written on the console's thread. A full disk costs the log, not the job."""
+    """Opened and written on a thread of the console's. A full disk costs the log, not the job."""
 
     def __init__(self, path: Path, console: Console) -> None:
         self.path = path

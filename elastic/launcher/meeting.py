@@ -23,6 +23,7 @@ from elastic.rendezvous.endpoint import (
     split_host_and_port,
 )
 from elastic.rendezvous.etcd.settings import EtcdSettings
+from elastic.rendezvous.messages import JobSpec
 from elastic.rendezvous.security import Security, SettingsError, Tls
 
 DEFAULT_MASTER_PORT = 29500
@@ -39,6 +40,8 @@ class Meeting:
     advice: str = ""
     # A job on one node may have its store on --master-port, as with torchrun.
     store_port: int = 0
+    # A digest, if the job's name does not tell it from another with the same script.
+    arguments: str = ""
     security: Security = Security()  # noqa: RUF009
 
 
@@ -46,7 +49,7 @@ def read_meeting(
     flags: argparse.Namespace,
     conf: RendezvousConf,
     command: Command,
-    max_nodes: int,
+    spec: JobSpec,
     environ: Mapping[str, str],
 ) -> Meeting:
     try:
@@ -54,7 +57,7 @@ def read_meeting(
         endpoint = None if flags.standalone else _read_endpoint(flags, conf, environ)
     except SettingsError as error:
         raise UsageError(str(error)) from None
-    meeting = _name_job(flags, command, max_nodes, endpoint)
+    meeting = _name_job(flags, command, spec, endpoint)
     must_host = isinstance(meeting.endpoint, EtcdSettings) or (
         isinstance(meeting.endpoint, NetworkEndpoint) and conf.is_host
     )
@@ -70,7 +73,7 @@ def is_static(flags: argparse.Namespace) -> bool:
 
 
 def _name_job(
-    flags: argparse.Namespace, command: Command, max_nodes: int, endpoint: Endpoint | None
+    flags: argparse.Namespace, command: Command, spec: JobSpec, endpoint: Endpoint | None
 ) -> Meeting:
     job_id = flags.rdzv_id if flags.rdzv_id not in ("", "none") else None
     if job_id and len(job_id) > MAX_NAME_LENGTH:
@@ -79,12 +82,17 @@ def _name_job(
     port = endpoint.port if isinstance(endpoint, NetworkEndpoint) else None
     sockets = machine_socket_prefix(os.getuid())
 
-    if flags.standalone or max_nodes == 1 or port == 0:
-        if max_nodes > 1 and flags.local_nodes is None:
+    if flags.standalone or spec.max_nodes == 1 or port == 0:
+        if spec.max_nodes > 1 and flags.local_nodes is None:
             culprit = "--standalone" if flags.standalone else "an endpoint with port 0"
             raise UsageError(
                 f"{culprit} makes a job that no other node can find, but --nnodes is "
                 f"{flags.nnodes}. Leave it out, or add --local-nodes."
+            )
+        if flags.local_nodes is not None and int(flags.local_nodes) < spec.min_nodes:
+            raise UsageError(
+                f"--nnodes {flags.nnodes} needs more than --local-nodes {flags.local_nodes}, and "
+                "no other node can find this job. Raise --local-nodes."
             )
         unique = secrets.token_hex(8)
         static = is_static(flags) and flags.master_port and not flags.rdzv_endpoint
@@ -96,8 +104,9 @@ def _name_job(
 
     if endpoint is None:
         target = command.target if command.kind == "module" else os.path.realpath(command.target)
-        job = job_id or f"{script}-{_digest(target, *command.arguments)[:8]}"
-        same = "--rdzv-id" if job_id else "script and arguments"
+        # A module's name, or a relative path among the arguments, means nothing without the folder.
+        job = job_id or f"{script}-{_digest(os.getcwd(), target, *command.arguments)[:8]}"
+        same = "--rdzv-id" if job_id else "folder, script and arguments"
         advice = f"Nodes need the same {same}, and on other machines --rdzv-endpoint."
         return Meeting(MachineEndpoint(sockets + _digest(job)[:32]), job, advice)
 
@@ -108,7 +117,10 @@ def _name_job(
         raise UsageError(f"{endpoint} may serve many jobs, so name this one with --rdzv-id.")
     # Static jobs often pass each node its own arguments, and their node ranks keep them apart.
     if is_static(flags) and (flags.node_rank is not None or not flags.rdzv_endpoint):
-        return Meeting(endpoint, script, "Nodes that run different scripts need one --rdzv-id.")
+        advice = "Nodes that run different scripts need one --rdzv-id."
+        # Node rank 0 may be left out, so the arguments cannot be a part of the name.
+        arguments = _digest(*command.arguments)[:16] if flags.node_rank is None else ""
+        return Meeting(endpoint, script, advice, arguments=arguments)
     advice = "Nodes whose script or arguments differ need one --rdzv-id."
     return Meeting(endpoint, f"{script}-{_digest(script, *command.arguments)[:8]}", advice)
 

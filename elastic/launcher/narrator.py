@@ -144,4 +144,10 @@ def _describe(failure: Failure) -> str:
         f"first failure: rank {failure.rank} (local rank {failure.local_rank}, pid {failure.pid}) "
         f"on {failure.node} {describe_exit(failure)}"
     )
-    return "\n".join([head, *(f"  {line}" for line in failure.traceback.splitlines())])
+    lines = [head, *(f"  {line}" for line in failure.traceback.splitlines())]
+    if failure.secondary:
+        lines.append(
+            "this reads like a lost peer, so the cause may be on another rank: one that exited "
+            "early, or was still cleaning up after an error of its own"
+        )
+    return "\n".join(lines)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
 from elastic.mesh import MeshError, MeshSpec
-from elastic.rendezvous.messages import PROTOCOL_VERSION, Hello, JobSpec, NodeInfo
+from elastic.rendezvous.messages import PROTOCOL_VERSION, Hello, JobSpec, NodeInfo, Record
 
 # With names of this length, the members of the largest job fit one etcd request.
 MAX_NODES = 8_192
@@ -17,14 +17,20 @@ MAX_NAME_LENGTH = 256
 MIN_HEARTBEAT_TIMEOUT = 1.0
 
 
+def other_protocol(version: int) -> str | None:
+    if version == PROTOCOL_VERSION:
+        return None
+    return (
+        f"this launcher speaks protocol {version} and the coordinator speaks "
+        f"{PROTOCOL_VERSION}. Install the same version of elastic-run on every node."
+    )
+
+
 def malformed(hello: Hello) -> str | None:
     """What is wrong with a hello whatever job it is for."""
     spec, node = hello.spec, hello.node
-    if hello.protocol_version != PROTOCOL_VERSION:
-        return (
-            f"this launcher speaks protocol {hello.protocol_version} and the coordinator speaks "
-            f"{PROTOCOL_VERSION}. Install the same version of elastic-run on every node."
-        )
+    if refusal := other_protocol(hello.protocol_version):
+        return refusal
     names = {"job id": hello.job, "node id": node.id, "role": node.role, "mesh": spec.mesh}
     addresses = {"node's address": node.address, "coordinator's address": node.endpoint_address}
     for what, name in (names | addresses).items():
@@ -39,14 +45,23 @@ def malformed(hello: Hello) -> str | None:
     times = [spec.grow_interval, spec.last_call_timeout, spec.grace_period, spec.healthy_period]
     if not (spec.heartbeat_timeout >= MIN_HEARTBEAT_TIMEOUT and all(t >= 0 for t in times)):
         return "the job's timeouts are out of range."
-    generation = hello.record.generation if hello.record else None
-    if generation and generation.nodes > MAX_NODES:
+    if hello.record and not _is_sound(hello.record):
         return "the job's record is damaged."
     try:
         MeshSpec.parse(spec.mesh)
     except MeshError as error:
         return str(error)
     return None
+
+
+def _is_sound(record: Record) -> bool:
+    """A node's record may be saved, and a daemon that cannot read one of them does not start."""
+    generation, size = record.generation, record.resized
+    return (
+        0 < len(record.run) <= MAX_NAME_LENGTH
+        and (generation is None or 1 <= generation.nodes <= MAX_NODES)
+        and (size is None or 1 <= size.min_nodes <= size.max_nodes <= MAX_NODES)
+    )
 
 
 def conflict(hello: Hello, specs: Sequence[JobSpec], present: Iterable[NodeInfo]) -> str | None:
@@ -61,6 +76,13 @@ def conflict(hello: Hello, specs: Sequence[JobSpec], present: Iterable[NodeInfo]
                     f"--node-rank {node.node_rank} is taken by {other.name} in job {hello.job}. "
                     "Give each node its own, or another --rdzv-id for another job."
                 )
+    elif node.arguments:
+        other = next((peer for peer in present if peer.arguments), node)
+        if other.arguments != node.arguments:
+            return (
+                f"{other.name} runs {hello.job} with other arguments at this endpoint. If that is "
+                "the same job, give each node a --node-rank; if not, give this one an --rdzv-id."
+            )
     return None
 
 

@@ -42,6 +42,7 @@ class Attendance:
         self.halted_at = math.inf
         self.silent_since: float | None = None
         self._excuse: Halt | None = None
+        self._store_is_gone = False
         self._seen_stopping = False
         self._closed_at = math.inf
         self._failures: dict[int, tuple[Failure, ...]] = {}
@@ -87,7 +88,7 @@ class Attendance:
         """Returns whether this is now the reason why the workers stop."""
         if self.halt is None:
             self.halted_at = now
-            self.halt = self._excuse or halt
+            self.halt = halt
             return True
         if halt.blameless and not self.halt.blameless:
             # The failures that we saw first were its effect.
@@ -117,9 +118,17 @@ class Attendance:
         """A member is going or gone. Returns as `order_halt` does."""
         if seat not in self.finished:
             return self.order_halt(Halt(reason, urgency, blameless=True), now)
-        if seat == 0:
-            # The store went with it, which may yet break a slower node.
-            self._excuse = Halt(reason, Urgency.BROKEN, blameless=True)
+        # Its workers may have exited 0 only because they were preempted, which breaks their peers.
+        self._excuse = self._excuse or Halt(reason, Urgency.BROKEN, blameless=True)
+        # The store went with it, which may break a slower node in any way.
+        self._store_is_gone |= seat == 0
+        return self._reconsider_blame(now)
+
+    def _reconsider_blame(self, now: float) -> bool:
+        if self._excuse is None or self.halt is None:
+            return False
+        if self._store_is_gone or all(failure.secondary for failure in self.failures()):
+            return self.order_halt(self._excuse, now)
         return False
 
     def vacate(self, seat: int, silently: bool, now: float) -> None:
@@ -147,6 +156,7 @@ class Attendance:
         # It names no rank: a slower node may yet report an earlier failure.
         reason = "a worker failed"
         self.order_halt(Halt(reason, Urgency.BROKEN, blameless=False), now)
+        self._reconsider_blame(now)
         return math.inf
 
     def over_at(self) -> float:

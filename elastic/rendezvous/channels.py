@@ -76,7 +76,9 @@ def rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:
     return None
 
 
-def no_answer(security: Security) -> str:
+def no_answer(route: Route, security: Security) -> str:
     """A server that refuses a handshake often just closes the connection."""
     guess = "it may want another --tls-cert" if security.tls else "if it uses TLS, give --tls-ca"
+    if route.target.startswith("unix"):
+        guess = "the launcher that hosts it may be frozen"
     return f"it accepts connections, but no coordinator answers ({guess})"

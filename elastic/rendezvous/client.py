@@ -187,9 +187,8 @@ class RendezvousClient:
             except EndpointTakenError:
                 if not explained:
                     raise
-            raise (
-                error if explained else UnreachableError(channels.no_answer(self._security))
-            ) from None
+            unexplained = UnreachableError(channels.no_answer(route, self._security))
+            raise (error if explained else unexplained) from None
         finally:
             if replaced.done() and not replaced.cancelled():
                 replaced.exception()  # Whatever it was, `find` meets it again.

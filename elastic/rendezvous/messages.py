@@ -49,6 +49,8 @@ class NodeInfo:
     node_rank: int | None = None
     node_rank_is_exclusive: bool = False
     wants_events: bool = False
+    # A digest, if nothing else tells this node from one of another job with the same script.
+    arguments: str = ""
 
 
 @dataclass(frozen=True)

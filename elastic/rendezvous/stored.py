@@ -69,6 +69,11 @@ def dump_members(job: StoredJob) -> bytes:
     return _dump({"names_and_workers": [[member.name, member.workers] for member in job.members]})
 
 
+def dump_mark() -> bytes:
+    """The value of a key that says everything by being there."""
+    return _dump({})
+
+
 def load_contact(where: str, data: bytes) -> Contact:
     try:
         return wire.from_json(Contact, _load(where, data))

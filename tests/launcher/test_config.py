@@ -7,7 +7,8 @@ from torch.distributed.run import get_args_parser
 from elastic.launcher.config import read_config
 from elastic.launcher.errors import UsageError
 from elastic.launcher.flags import parse_flags
-from elastic.rendezvous.endpoint import MachineEndpoint, NetworkEndpoint
+from elastic.rendezvous.endpoint import DaemonEndpoint, MachineEndpoint, NetworkEndpoint
+from elastic.rendezvous.security import Tls
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,39 @@ def test_a_job_with_no_id_is_named_by_its_script_and_arguments(tmp_path):
     assert config("--nnodes 2 train.py 'a b'").meeting.endpoint != meeting.endpoint
 
 
+@pytest.mark.parametrize("command", ["-m json.tool", "{}/train.py --config=run.yaml"])
+def test_one_command_in_two_folders_is_two_jobs(tmp_path, monkeypatch, command):
+    here = config(f"--nnodes 2 {command.format(tmp_path)}").meeting
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path / "other")
+
+    assert config(f"--nnodes 2 {command.format(tmp_path)}").meeting.endpoint != here.endpoint
+
+
+@pytest.mark.parametrize("backend", ["etcd", "etcd-v2"])
+def test_torchruns_etcd_settings_carry_over(backend):
+    flags = f"--rdzv-backend {backend} --rdzv-endpoint a,b:1,[::1]:2 --rdzv-id job"
+
+    etcd = config(f"--nnodes 2 {flags} --rdzv-conf etcd_prefix=/x,protocol=https train.py")
+
+    settings = etcd.meeting.endpoint
+    assert settings.endpoints == (("a", 2379), ("b", 1), ("::1", 2))
+    assert (settings.prefix, settings.tls) == ("/x", Tls())
+
+
+@pytest.mark.parametrize(
+    ("flags", "addresses"),
+    [
+        ("--rdzv-backend daemon", [("127.0.0.1", 29400)]),
+        ("--rdzv-endpoint a,b:1", [("a", 29400), ("b", 1)]),
+    ],
+)
+def test_a_list_of_endpoints_means_replicas_of_the_daemon(flags, addresses):
+    meeting = config(f"--nnodes 2 --rdzv-id job {flags} train.py").meeting
+
+    assert meeting.endpoint == DaemonEndpoint(tuple(addresses))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -126,6 +160,17 @@ def test_a_job_with_no_id_is_named_by_its_script_and_arguments(tmp_path):
         ("--rdzv-conf store_type=file train.py", "Give --rdzv-endpoint"),
         ("--rdzv-backend zookeeper train.py", "--rdzv-backend zookeeper is not supported. Use"),
         ("--standalone --nnodes 2 train.py", "no other node can find"),
+        ("--standalone --nnodes 3 --local-nodes 2 train.py", "Raise --local-nodes"),
+        ("--nproc-per-node= train.py", "'' is not a number of workers"),
+        ("--nnodes 2 --node-rank 2 train.py", "It counts from 0"),
+        ("--nproc-per-node 2 --local-ranks-filter 5 train.py", "local ranks here are 0 to 1"),
+        ("--nnodes 2 --rdzv-backend etcd train.py", "name this one with --rdzv-id"),
+        ("--nnodes 2 --rdzv-endpoint a,b train.py", "name this one with --rdzv-id"),
+        ("--etcd-prefix /x train.py", "no effect without --rdzv-backend etcd"),
+        ("--rdzv-backend etcd --etcd-user me train.py", "ELASTIC_ETCD_PASSWORD"),
+        ("--rdzv-backend etcd --etcd-ca missing.pem train.py", "missing.pem"),
+        ("--rdzv-conf protocol=ftp train.py", "http or https"),
+        ("--health-command 'no-such-program -x' train.py", "not a program here"),
         ("--numa-binding node train.py", "--numa-binding is not supported. Bind"),
         ("--logs-specs mine train.py", "--logs-specs is not supported. Use --log-dir"),
         ("--event-log-handler console train.py", "Use --events"),

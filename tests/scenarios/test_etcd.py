@@ -28,7 +28,8 @@ def test_etcdctl_shows_a_readable_record(cluster, start_etcd):
 
     first.finish()
     assert [a.wait(), b.wait()] == [0, 0]
-    assert a.stderr == b.stderr == "[elastic] generation 1: 2 nodes, dp=2\n"
+    assert b.stderr == "[elastic] generation 1: 2 nodes, dp=2\n"
+    assert a.stderr.endswith(f"1 of the 2 needed are here (job job, for up to 600 s)\n{b.stderr}")
 
 
 def test_the_job_outlives_one_host_after_another(cluster, start_etcd):

@@ -80,6 +80,36 @@ def test_a_lost_node_spends_no_restart_though_the_survivors_crash_first(cluster)
     assert "first failure" not in a.stderr
 
 
+@pytest.mark.parametrize(
+    ("error", "excused"), [("Connection closed by peer", True), ("the loss is NaN", False)]
+)
+def test_a_preempted_node_whose_worker_exited_0_excuses_a_broken_connection(
+    cluster, error, excused
+):
+    a, b = cluster.start(2, "1:2", "--max-restarts=0", conf="last_call_timeout=600")
+    first = cluster.wait_for_generation(1)
+    first.on(b)[0].do("sys.exit(0)")
+    cluster.add_node("1:2", "--max-restarts=0", conf="last_call_timeout=600").wait_for("finishing")
+
+    b.signal(signal.SIGTERM)
+    a.wait_for(f"{b.name} is leaving")
+    first.on(a)[0].do(f"raise RuntimeError({error!r})")
+
+    if excused:
+        assert cluster.wait_for_generation(2).ranks_of(a) == [0]
+    else:
+        assert a.wait() == 1
+
+
+def test_a_broken_connection_with_no_known_cause_points_to_the_other_ranks(cluster):
+    node = cluster.launch("--nproc-per-node=2", PUPPET)
+
+    cluster.wait_for_generation(1).workers[0].do("raise OSError('Connection reset by peer')")
+
+    assert node.wait() == 1
+    assert "the cause may be on another rank" in node.stderr
+
+
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 def test_ranks_that_lost_their_peer_take_one_line_even_if_they_fail_first(cluster, method):
     node = cluster.launch("--nproc-per-node=3", f"--start-method={method}", PUPPET)

@@ -2,10 +2,11 @@
 
 import os
 import re
+import signal
 import subprocess
 import termios
 
-from tests.cluster import PUPPET
+from tests.cluster import PUPPET, read_events
 
 CHATTY = """
     import os, sys
@@ -121,6 +122,25 @@ def test_a_reader_that_stalls_costs_no_heartbeat_and_no_line(cluster):
         assert reader.read().count(b"x" * 999 + b"\n") == 5000
     assert [stalled.wait(), other.wait()] == [0, 0]
     assert len(cluster.workers) == 2
+
+
+def test_a_reader_that_stalls_holds_up_no_file_and_lost_output_is_named(cluster):
+    source, sink = os.pipe()
+    with open(source, "rb"), open(sink, "wb") as writer:
+        node = cluster.launch("--max-restarts=1", "--events=events", PUPPET, stdout=writer)
+        worker = cluster.wait_for_generation(1).workers[0]
+        worker.do("[print('x' * 999) for _ in range(200)]; sys.exit(1)")
+        cluster.wait_until(
+            lambda: any(e.get("generation") == 2 for e in read_events(cluster.folder / "events")),
+            "the event of generation 2",
+            recheck=0.02,
+        )
+        cluster.wait_for_generation(2)
+
+        node.signal(signal.SIGTERM)
+
+        assert node.wait() == 143
+    assert "bytes of output are lost" in node.stderr
 
 
 def test_a_reader_that_goes_away_does_not_stop_the_job(cluster):

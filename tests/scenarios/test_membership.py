@@ -305,6 +305,18 @@ def test_ranks_follow_node_rank_in_a_static_job(cluster):
     assert all(first.ranks_of(node) == [rank] for rank, node in nodes.items())
 
 
+def test_static_nodes_with_no_rank_and_other_arguments_do_not_mix(cluster):
+    static = ["--nnodes=2", f"--master-port={free_port()}"]
+    red = cluster.launch(*static, PUPPET, "red")
+    red.wait_for("waiting for nodes")
+
+    blue = cluster.run(*static, PUPPET, "blue", code=2)
+    cluster.launch(*static, "--node-rank=1", PUPPET, "red, second half")
+
+    assert f"{red.name} runs puppet.py with other arguments" in blue.stderr
+    assert cluster.wait_for_generation(1).ranks_of(red) == [0]
+
+
 def test_local_nodes_can_be_killed_one_by_one(cluster):
     flags = ["--nnodes=2:3", f"--rdzv-conf={LONG_LAST_CALL}", f"--rdzv-id={cluster.folder}"]
     launcher = cluster.launch("--local-nodes=3", *flags, PUPPET)

@@ -51,21 +51,37 @@ def test_a_host_that_loses_only_etcd_is_replaced_and_no_worker_stops(
     job, machines, nodes, first = set_up(network, cluster, start_etcd, 3, "2:3", conf="")
 
     machines[0].block(job.etcd.members[0].machine, **WAYS[way])
-    job.wait_for_host(other_than=nodes[0])
-    nodes[2].kill()
+    successor = job.wait_for_host(other_than=nodes[0])
+    job.trains(1)
+    assert all(is_running(worker.process) for worker in first.workers)
 
-    assert [job.trains(2).ranks_of(node) for node in nodes] == [[0], [1], []]
+    (victim,) = [node for node in nodes[1:] if node.name != successor]
+    victim.kill()
+    assert job.trains(2).ranks_of(nodes[0]) == [0]
 
 
 def test_a_host_that_only_etcd_can_reach_does_not_hold_the_job_hostage(
     network, cluster, start_etcd
 ):
-    job, machines, nodes, _ = set_up(network, cluster, start_etcd, 3, "2:3")
+    job, machines, nodes, _ = set_up(network, cluster, start_etcd, 3, "2", "heartbeat_timeout=2")
 
     for other in machines[1:]:
         machines[0].block(other)
 
-    assert [job.trains(2).ranks_of(node) for node in nodes] == [[], [0], [1]]
+    assert sorted(job.trains(2).ranks_of(node) for node in nodes[1:]) == [[0], [1]]
+
+
+def test_nodes_that_cannot_reach_a_working_host_do_not_depose_it(network, cluster, start_etcd):
+    job, machines, nodes, _ = set_up(network, cluster, start_etcd, 2, "1:2", "heartbeat_timeout=2")
+
+    machines[0].block(machines[1])
+    job.trains(2)
+    nodes[1].wait_for("its host is .* timed out")
+    # The partition is the fault here, and has to outlast the stranded node's patience.
+    cluster.wait_for_generation(2).workers[0].run("import time; time.sleep(8)")
+
+    assert job.host() == nodes[0].name
+    job.trains(2)
 
 
 def test_spares_wait_until_a_generation_that_is_cut_off_has_stopped(network, cluster, start_etcd):
@@ -100,7 +116,7 @@ def test_a_generation_that_was_cut_off_goes_on_or_yields_when_the_network_heals(
 
 
 def test_a_host_whose_machine_is_frozen_cannot_train_on_when_it_wakes(network, cluster, start_etcd):
-    job, _, nodes, first = set_up(network, cluster, start_etcd, 3, "1:3")
+    job, _, nodes, _ = set_up(network, cluster, start_etcd, 3, "1:3")
     frozen = [nodes[0].process, *nodes[0].descendants()]
 
     for process in frozen:

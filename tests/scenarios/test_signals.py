@@ -59,6 +59,29 @@ def test_nothing_outlives_a_generation_or_a_job(cluster):
     assert not is_running(new)
 
 
+def test_a_process_whose_first_thread_has_ended_is_killed_too(cluster):
+    node = cluster.launch(PUPPET)
+    worker = cluster.wait_for_generation(1).workers[0]
+    worker.do("""
+        import ctypes, threading, time
+        def linger():
+            while open("/proc/self/stat").read().split()[2] != "Z":
+                os.sched_yield()
+            report(os.getpid())
+            time.sleep(600)
+        if os.fork() == 0:
+            os.setsid()
+            threading.Thread(target=linger).start()
+            ctypes.CDLL(None).pthread_exit(None)
+    """)
+    headless = psutil.Process(worker.next_report())
+
+    worker.do("sys.exit(0)")
+
+    assert node.wait() == 0
+    assert not headless.is_running()
+
+
 def test_a_node_whose_keeper_is_killed_cleans_up_and_leaves(cluster):
     conf = "last_call_timeout=600"
     _, b = cluster.start(2, "1:2", "--max-restarts=0", conf=conf)

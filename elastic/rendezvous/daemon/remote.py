@@ -200,5 +200,5 @@ async def _call(
             why = (
                 error.details() if code == channels.STANDBY else channels.rejection(error, security)
             )
-            raise UnreachableError(why or channels.no_answer(security)) from None
+            raise UnreachableError(why or channels.no_answer(route, security)) from None
     return wire.decode(reply, data)

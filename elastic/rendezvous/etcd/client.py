@@ -75,10 +75,12 @@ class Etcd:
             with contextlib.suppress(GoneError):
                 return await self._read_pages(prefix.encode())
 
+    async def count(self, prefix: str) -> int:
+        start = prefix.encode()
+        return int((await self._range(key=start, range_end=_end(start), count_only=True)).count)
+
     async def _read_pages(self, prefix: bytes) -> list[Entry]:
-        # UTF-8 has no byte 0xff, so nothing carries. To etcd, a zero byte is "no bound".
-        end = prefix[:-1] + bytes([prefix[-1] + 1]) if prefix else b"\0"
-        start, revision = prefix or b"\0", 0
+        start, end, revision = prefix or b"\0", _end(prefix), 0
         entries: list[Entry] = []
         while True:
             page = await self._range(key=start, range_end=end, limit=_PAGE, revision=revision)
@@ -267,6 +269,11 @@ class Etcd:
         if index not in self._connections or self._connections[index].retired.is_set():
             self._connections[index] = Connection(self._settings, self._settings.endpoints[index])
         return self._connections[index]
+
+
+def _end(prefix: bytes) -> bytes:
+    # UTF-8 has no byte 0xff, so nothing carries. To etcd, a zero byte is "no bound".
+    return prefix[:-1] + bytes([prefix[-1] + 1]) if prefix else b"\0"
 
 
 def _entry(pair: Any) -> Entry:

@@ -12,7 +12,9 @@ from elastic.rendezvous import probe, stored
 from elastic.rendezvous.endpoint import host_and_port, is_loopback
 from elastic.rendezvous.etcd import election
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
+from elastic.rendezvous.etcd.handover import Handover
 from elastic.rendezvous.etcd.settings import EtcdSettings
+from elastic.rendezvous.etcd.stranded import Stranded
 from elastic.rendezvous.etcd.tenure import Keys, Tenure
 from elastic.rendezvous.locator import UNPROTECTED, Locator, RefusedError
 from elastic.rendezvous.messages import JobSpec
@@ -50,13 +52,12 @@ class EtcdLocator(Locator):
         self._server: RendezvousServer | None = None
         self._contact: Contact | None = None
         self._term: asyncio.Task[None] | None = None
+        self._handover = Handover(security)
+        self._stranded = Stranded(self._etcd, self._keys, job, spec, node[0])
 
     async def find(self) -> Route:
         try:
-            if self._pause:
-                await self._wait_for_news(self._pause)
-            while (route := await self._look()) is None:
-                pass
+            return await election.first_of(self._ask_etcd(), self._follow_successor())
         except EtcdUnavailableError as error:
             raise UnreachableError(str(error)) from None
         except (EtcdRefusedError, FormatError) as error:
@@ -64,13 +65,13 @@ class EtcdLocator(Locator):
             raise (UnreachableError if self._participant.record else RefusedError)(
                 str(error)
             ) from None
-        return route
 
     async def replaced(self) -> None:
         await self._etcd.wait_for_change(self._keys.election, *self._seen)
 
     def welcomed(self, by_daemon: bool) -> None:
         self._pause = 0.0
+        self._stranded.reached()
 
     def disappointed(self, silent: bool) -> None:
         # The first retry is at once. Later ones leave etcd in peace, unless it has news.
@@ -84,20 +85,38 @@ class EtcdLocator(Locator):
             await self._server.stop()
         await self._etcd.close()
 
+    async def _ask_etcd(self) -> Route:
+        if self._pause:
+            await self._wait_for_news(self._pause)
+        while (route := await self._look()) is None:
+            pass
+        return route
+
+    async def _follow_successor(self) -> Route:
+        while True:
+            with contextlib.suppress(UnreachableError, RefusedError):
+                return await self._reach(await self._handover.successor())
+
     async def _look(self) -> Route | None:
         """None if the election key has changed, and must be read again."""
         entry, revision = await self._etcd.get(self._keys.election)
         self._seen = (revision, entry.revision if entry else 0)
         host = stored.load_contact(f"etcd key {entry.key}", entry.value) if entry else None
+        self._handover.read_in_etcd(host)
         ours = host is not None and host == self._contact
         if host is not None and not (ours and (self._term is None or self._term.done())):
-            with contextlib.suppress(probe.PortClosedError):
+            try:
                 return await election.first_of(self._reach(host), self.replaced())
+            except probe.PortClosedError:
+                pass
+            except UnreachableError:
+                if not await self._stranded.may_take_over(self._seen[1]):
+                    raise
         if ours or not await self._wait_for_news(self._turn()):
             await self._campaign()
         return None
 
-    async def _reach(self, host: Contact) -> Route | None:
+    async def _reach(self, host: Contact) -> Route:
         if not election.can_dial(host):
             raise RefusedError(
                 f"{host.name} hosts job {self._job} at {host.address}, which is its own loopback. "
@@ -153,9 +172,17 @@ class EtcdLocator(Locator):
             raise
         last = jobs[0].host if jobs else None
         office = Office(contact.id, tenure, contact=contact, only_job=self._job)
-        office.restore(jobs, last is not None and await election.is_dead(last))
+        is_dead = last is not None and await election.is_dead(last)
+        office.restore(jobs, is_dead)
+
+        async def hold() -> None:
+            async with asyncio.TaskGroup() as tasks:
+                if last and last != contact and not is_dead and election.can_dial(last):
+                    tasks.create_task(self._handover.announce(contact, last))
+                await server.hold(office)
+
         self._term = asyncio.create_task(
-            election.serve_term(server.hold(office), self._etcd, self._keys, tenure, ttl)
+            election.serve_term(hold(), self._etcd, self._keys, tenure, ttl)
         )
 
     async def _listen(self) -> tuple[RendezvousServer, Contact]:
@@ -163,6 +190,7 @@ class EtcdLocator(Locator):
             address = self._local_addr or await self._etcd.own_address()
             private = is_loopback(address)
             self._server = RendezvousServer(self._security)
+            self._handover.serve_on(self._server.grpc)
             port = await self._server.start(host_and_port(address if private else "::", 0))
             self._contact = Contact(*self._node, address, port, election.this_machine())
             if not (private or self._security.authenticates):

@@ -24,11 +24,12 @@ class Keys:
     _jobs: str
     # Every record that this election governs is below it.
     scope: str
+    stranded: str = ""
 
     @classmethod
     def of_job(cls, prefix: str, job: str) -> Self:
         folder = f"{prefix}/jobs/{_quote(job)}/"
-        return cls(f"{folder}host", f"{prefix}/jobs/", folder)
+        return cls(f"{folder}host", f"{prefix}/jobs/", folder, f"{prefix}/stranded/{_quote(job)}/")
 
     @classmethod
     def of_daemon(cls, prefix: str) -> Self:
