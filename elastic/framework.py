@@ -6,21 +6,24 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_FRAMEWORKS = ("torch",)
+FRAMEWORKS = ("torch",)
 
 
 @dataclass(frozen=True)
 class Adapter:
     # Give the framework's global generators the fresh seeds that a new process would have.
     reseed: Callable[[], None]
+    # The state of those generators, to tell whether something has seeded or used them.
+    generator_state: Callable[[], bytes]
     # Serve the store at which workers meet, on a listening socket, until killed.
     serve_store: Callable[[socket.socket, str], None] | None
 
 
 def loaded_adapters() -> list[Adapter]:
     """The adapter of each framework that this process has already imported."""
-    return [
-        importlib.import_module(f"elastic.frameworks.{name}.adapter").ADAPTER
-        for name in _FRAMEWORKS
-        if name in sys.modules
-    ]
+    return [adapter_of(name) for name in FRAMEWORKS if name in sys.modules]
+
+
+def adapter_of(framework: str) -> Adapter:
+    adapter: Adapter = importlib.import_module(f"elastic.frameworks.{framework}.adapter").ADAPTER
+    return adapter

@@ -18,7 +18,8 @@ EXTRA_FD = 3
 
 def main() -> None:
     spawner.shield_from_signals()
-    request = spawner.serve(socket.socket(fileno=int(sys.argv[1])))
+    with socket.socket(fileno=int(sys.argv[1])) as channel:
+        request = spawner.serve(channel)
     if request is not None:
         _execute(*request)
     shutil.rmtree(sys.argv[2], ignore_errors=True)

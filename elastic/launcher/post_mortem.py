@@ -6,7 +6,15 @@ import signal
 
 LONGEST_TRACEBACK = 16_000
 _LAST_LINES = 10
-_TRACEBACK_START = re.compile(r"^(Traceback \(most recent call last\)|Fatal Python error)", re.M)
+_TRACEBACK_START = re.compile(
+    r"^((  \+ Exception Group )?Traceback \(most recent call last\)|Fatal Python error)", re.M
+)
+_CHAIN_LINK = re.compile(
+    r"\n\n(The above exception was the direct cause of the following exception"
+    r"|During handling of the above exception, another exception occurred):\n\n\Z"
+)
+# What is on a warm worker's stack below the script.
+_OUR_FRAME = re.compile(r'^  File ".*/elastic/launcher/(warm_start|forkserver)\.py", .*\n?', re.M)
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.M)
 _BROKEN_CONNECTION = re.compile(
     r"connection (closed|reset) by (remote )?peer|broken pipe|socket closed|DistNetworkError"
@@ -26,7 +34,7 @@ def recorded_traceback(error_file: str) -> str:
 
 
 def traceback_in(stderr_tail: bytes, exit_code: int) -> str:
-    """The last traceback that the worker printed, or else its last words."""
+    """The last traceback that the worker printed, with its causes, or else its last words."""
     if exit_code in (-signal.SIGKILL, -signal.SIGTERM):
         return ""
     text = _TORCH_PREFIX.sub("", stderr_tail.decode(errors="replace"))
@@ -34,12 +42,21 @@ def traceback_in(stderr_tail: bytes, exit_code: int) -> str:
     text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
     starts = list(_TRACEBACK_START.finditer(text))
     if starts and (exit_code == 1 or starts[-1][0].startswith("Fatal")):
-        start = starts[-1].start()
+        start = _start_of_chain(text, [match.start() for match in starts])
         if exit_code == -signal.SIGABRT:
             # The reason for an abort is printed before the stack.
             start = max(text.rfind("terminate called", 0, start), 0) or start
-        return text[start:].partition("\nExtension modules:")[0].strip()
+        stack = text[start:].partition("\nExtension modules:")[0]
+        return _OUR_FRAME.sub("", stack).rstrip()
     return "\n".join(text.strip().split("\n")[-_LAST_LINES:])
+
+
+def _start_of_chain(text: str, starts: list[int]) -> int:
+    start = starts.pop()
+    while link := _CHAIN_LINK.search(text, 0, start):
+        # A cause that was never raised has no frames, only its one line.
+        start = starts.pop() if starts else text.rfind("\n", 0, link.start()) + 1
+    return start
 
 
 def looks_secondary(traceback: str) -> bool:

@@ -10,11 +10,12 @@ import gc
 import importlib.machinery
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from elastic.launcher import descendants
+from elastic.launcher import descendants, generators
 from elastic.launcher.sources import is_library
 
 # Native code can read any variable unseen. These are known to be read later, or only by Python.
@@ -27,6 +28,8 @@ _READ_AFTER_IMPORT = (
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 _HARMLESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
 _ADOPTED = "\0"
+# No variable has this name.
+_MORE_THAN_VARIABLES = "="
 
 
 class Preloader:
@@ -35,6 +38,8 @@ class Preloader:
         # An import that is left to the worker may set variables for the ones after it.
         self._set_by_skipped: set[str] = set()
         self._skipped: set[str] = set()
+        # Or change more than that, and so end the plan.
+        self._ended = False
         # What imports print is kept, for each worker to print as its own.
         self._output = {fd: os.memfd_create("elastic-import-output") for fd in (1, 2)}
 
@@ -44,19 +49,20 @@ class Preloader:
         if module and all(name in vars(module) for name in planned["names"]):
             return None
         top = planned["module"].partition(".")[0]
-        if top in self._skipped:
+        if self._ended or top in self._skipped:
             return ""
         sizes = {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in self._output.values()}
         verdict_read, verdict_write = os.pipe()
         if (trial := os.fork()) == 0:
             os.close(verdict_read)
-            before = dict(os.environ)
+            before, surroundings = dict(os.environ), _surroundings()
             objection = self._try(planned)
             if objection is None:
                 os.write(verdict_write, _ADOPTED.encode())
                 os.close(verdict_write)
                 return None
-            changed = [name for name, value in os.environ.items() if before.get(name) != value]
+            changed = [_MORE_THAN_VARIABLES] * (_surroundings() != surroundings)
+            changed += _changed_variables(before)
             os.write(verdict_write, os.fsencode("\n".join([objection, *changed]))[:4096])
             descendants.kill_descendants(os.getpid())
             os._exit(0)
@@ -70,6 +76,9 @@ class Preloader:
         for fd, size in sizes.items():
             os.ftruncate(fd, os.lseek(fd, size, os.SEEK_SET))
         objection, *changed = verdict.split("\n")
+        if _MORE_THAN_VARIABLES in changed:
+            self._ended = True
+            return f"{objection or 'fails'}, and changes the folder or streams of later imports"
         self._set_by_skipped.update(changed)
         if top not in sys.modules:
             self._skipped.add(top)
@@ -90,8 +99,10 @@ class Preloader:
         try:
             with (
                 self._capturing_output(),
-                _as_the_script_left_it(planned),
+                _as_the_script_left_it(planned) as overwritten,
                 _watching(self._per_worker | unknown) as seen,
+                generators.watching() as used,
+                _filtering_warnings(planned["warning_filters"]),
             ):
                 imported = __import__(planned["module"], fromlist=planned["names"])
                 for name in set(planned["names"]) - {"*"}:
@@ -101,9 +112,15 @@ class Preloader:
 
         if seen:
             return f"reads {min(seen)}"
+        if overwritten:
+            return f"sets {min(overwritten)}, as the script does"
+        if used:
+            return f"seeds or draws from {min(used)}"
         # A library may write modules to a folder that it then puts on the path.
         generated = tuple(folder for folder in sys.path if folder not in path)
-        origins = [_origin(name) for name in sys.modules.keys() - modules]
+        # Watching a framework's generator imports our adapter for it.
+        new = sys.modules.keys() - modules
+        origins = [_origin(name) for name in new if not name.startswith("elastic.frameworks")]
         for origin in filter(os.path.isabs, origins):
             if not is_library(origin) and not origin.startswith(generated):
                 return f"imports {origin}"
@@ -128,19 +145,51 @@ class Preloader:
 
 
 @contextlib.contextmanager
-def _as_the_script_left_it(planned: dict[str, Any]) -> Iterator[None]:
-    """Undone afterwards, because the worker runs those lines of the script itself."""
-    earlier = {name: os.environ.get(name) for name in planned["variables"]}
-    os.environ.update(planned["variables"])
+def _as_the_script_left_it(planned: dict[str, Any]) -> Iterator[set[str]]:
+    """Undone afterwards, because the worker runs those lines of the script itself.
+
+    It would then override the import, so the set gets the script's variables that were changed.
+    """
+    variables = {
+        name: value
+        for name, value in planned["variables"].items()
+        if not (name in planned["defaults"] and name in os.environ)
+    }
+    earlier = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     sys.path[:] = [*planned["path_front"], *sys.path, *planned["path_back"]]
-    yield
+    before = dict(os.environ)
+    overwritten: set[str] = set()
+    yield overwritten
+    overwritten |= _changed_variables(before) & {*variables, *planned["unknown_variables"]}
     for folder in [*planned["path_front"], *planned["path_back"]]:
         sys.path.remove(folder)
-    for name, value in earlier.items():
-        if value is None:
+    for name in earlier.keys() - overwritten:
+        if (value := earlier[name]) is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _filtering_warnings(filters: list[dict[str, Any]]) -> Iterator[None]:
+    """Not `catch_warnings`, which would also drop the filters that the library adds."""
+    earlier = list(warnings.filters)
+    for fields in filters:
+        module, _, name = fields["category"].rpartition(".")
+        category = getattr(importlib.import_module(module), name)
+        warnings.filterwarnings(**fields | {"category": category})
+    added = [entry for entry in warnings.filters if entry not in earlier]
+    yield
+    warnings.filters[:] = [e for e in warnings.filters if e not in added]  # type: ignore[index]
+
+
+def _changed_variables(before: dict[str, str]) -> set[str]:
+    return {name for name, _ in before.items() ^ dict(os.environ).items()}
+
+
+def _surroundings() -> tuple[object, ...]:
+    return os.stat(".").st_ino, sys.stdout, sys.stderr
 
 
 class _Listed(str):

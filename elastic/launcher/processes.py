@@ -17,7 +17,8 @@ from elastic.launcher import descendants, forkserver, spawner
 from elastic.launcher.config import Config
 from elastic.launcher.environment import node_environment, per_worker_names
 from elastic.launcher.errors import BrokenNodeError
-from elastic.launcher.import_plan import ImportPlan, plan_imports
+from elastic.launcher.import_plan import ImportPlan
+from elastic.launcher.script_reader import plan_imports
 from elastic.phrases import listed, seconds
 
 ANSWER_TIMEOUT = 60.0

@@ -1,12 +1,14 @@
-"""What one statement of a script may do to the imports that follow it."""
+"""What one statement of a script may do to the imports that follow it.
+
+Whatever is neither understood here nor listed in `harmless` is `Unknown`.
+"""
 
 import ast
-import builtins
-import os
-import pathlib
-import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+from elastic.launcher.harmless import is_harmless_call, is_harmless_method, is_harmless_setting
+from elastic.launcher.scopes import Data, Definition, Instance, Named, Scope, own_nodes
 
 
 @dataclass(frozen=True)
@@ -24,20 +26,42 @@ class PathChange:
 
 
 @dataclass(frozen=True)
-class OpaqueCall:
-    """A call into code that may do either."""
+class WarningFilter:
+    action: str
+    message: str = ""
+    category: str = "builtins.Warning"
+    module: str = ""
 
 
 @dataclass(frozen=True)
-class Blind:
-    """After this, nothing is known about what an import sees."""
+class Import:
+    module: str
+    certain: bool
+
+
+@dataclass(frozen=True)
+class OwnCall:
+    callee: Definition
+    certain: bool
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """It may do anything, so later imports are left to the workers."""
 
     what: str
 
 
-Effect = VariableChange | PathChange | OpaqueCall | Blind
+@dataclass(frozen=True)
+class Blind(Unknown):
+    """And it is meant to change what imports see, so not even a library's own may come early."""
+
+
+Effect = VariableChange | PathChange | WarningFilter | Import | OwnCall | Unknown
 
 _SETS_ANY_VARIABLE = Blind("may set any variable")
+_ENVIRONMENTS = ("os.environ", "os.environb")
+_IMPORT_STATE = (*_ENVIRONMENTS, "sys.path", "sys.modules", "sys.meta_path")
 _BLINDING_CALLS = frozenset(
     {
         "builtins.exec",
@@ -47,152 +71,152 @@ _BLINDING_CALLS = frozenset(
         "sys.setdlopenflags",
     }
 )
-_OPAQUE_STANDARD = ("builtins.__import__", "ctypes.", "importlib.import_module", "runpy.")
-# Enough to work out a folder or a setting, and nothing that has an effect.
-_PURE_NAMES: dict[str, object] = {
-    "os": os,
-    "os.path": os.path,
-    "pathlib": pathlib,
-    "pathlib.Path": pathlib.Path,
-    "builtins.str": str,
+_FILTER_PARAMETERS = {
+    "warnings.filterwarnings": ("action", "message", "category", "module"),
+    "warnings.simplefilter": ("action", "category"),
 }
-_PURE_ATTRIBUTES = frozenset(
-    "Path absolute abspath as_posix dirname expanduser fspath getcwd join normpath pardir parent "  # noqa: SIM905
-    "parents path realpath resolve".split()
-)
-_PURE_NODES = (
-    *(ast.Constant, ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Load),
-    *(ast.BinOp, ast.Add, ast.Div, ast.JoinedStr, ast.FormattedValue),
-)
 
 
-class Names:
-    """What the names of one file stand for, as far as that can be told without running it."""
-
-    def __init__(self, tree: ast.Module, path: str, trusted: Collection[str]) -> None:
-        self._trusted = trusted
-        self._constants: dict[str, object] = {"__file__": path}
-        self._dotted: dict[str, str] = {}
-        for node in ast.walk(tree):
-            match node:
-                case ast.Import(names=aliases):
-                    for alias in aliases:
-                        top = alias.name.partition(".")[0]
-                        self._dotted[alias.asname or top] = alias.name if alias.asname else top
-                case ast.ImportFrom(module=module, names=aliases):
-                    for alias in aliases:
-                        self._dotted[alias.asname or alias.name] = f"{module}.{alias.name}"
-        for node in ast.walk(tree):
-            match node:
-                case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                    if self._resolve(value) in ("os.environ", "sys.path"):
-                        self._dotted[name] = self._resolve(value)
-
-    def effects(self, statement: ast.stmt, certain: bool) -> list[Effect]:
-        """Of the statement itself, not of the statements inside it."""
-        effects = [
-            effect for node in _own_nodes(statement) for effect in self._effects_of(node, statement)
-        ]
-        value = None
-        if certain and isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-            value = self._evaluate(statement.value)
-        for node in _own_nodes(statement):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                self._constants[node.id] = value
-        return effects
-
-    def _effects_of(self, node: ast.AST, statement: ast.stmt) -> Iterator[Effect]:
-        match node:
-            case ast.Call():
-                yield from self._effects_of_call(node, alone=getattr(statement, "value", 0) is node)
-            case ast.Subscript(ctx=ast.Store() | ast.Del()):
-                container = self._resolve(node.value)
-                if container == "os.environ":
-                    plain = isinstance(statement, ast.Assign) and node in statement.targets
-                    yield self._change(node.slice, getattr(statement, "value") if plain else None)  # noqa: B009
-                elif container in ("sys.path", "sys.modules", "os.environb"):
-                    yield Blind(f"changes {container}")
-            case ast.Attribute(ctx=ast.Store()) if self._resolve(node) == "os.environ":
-                yield _SETS_ANY_VARIABLE
-            case ast.Attribute(ctx=ast.Store()) if self._resolve(node) == "sys.path":
-                yield PathChange(None, in_front=not isinstance(statement, ast.AugAssign))
-
-    def _effects_of_call(self, call: ast.Call, alone: bool) -> Iterator[Effect]:
-        """`alone` is false for a call inside a larger expression, which may skip it."""
-        callee, arguments = self._resolve(call.func), call.args
-        match callee, arguments:
-            case "os.environ.setdefault", [name, value]:
-                yield self._change(name, value if alone else None, only_if_unset=True)
-            case "os.environ.pop" | "os.putenv" | "os.unsetenv", [name, *_]:
-                yield self._change(name, None)
-            case "os.environ.update", [ast.Dict(keys=names, values=values)] if not call.keywords:
-                for key, value in zip(names, values, strict=True):
-                    yield self._change(key, value if alone else None)
-            case "os.environ.update", []:
-                for keyword in call.keywords:
-                    yield self._change(ast.Constant(keyword.arg), keyword.value if alone else None)
-            case "os.environ.update" | "os.environ.clear" | "os.environ.__setitem__", _:
-                yield _SETS_ANY_VARIABLE
-            case "sys.path.append" | "sys.path.extend", [folder]:
-                yield PathChange(self._text(folder), in_front=False)
-            case "sys.path.insert", [_, folder]:
-                yield PathChange(self._text(folder), in_front=True)
-            case _ if callee in _BLINDING_CALLS:
-                yield Blind(f"calls {callee.removeprefix('builtins.')}")
-            case _ if "dotenv" in callee:
-                yield _SETS_ANY_VARIABLE
-            case _ if self._is_opaque(call, callee):
-                yield OpaqueCall()
-
-    def _is_opaque(self, call: ast.Call, callee: str) -> bool:
-        if not callee:
-            # A method's object came from a call that was judged already.
-            return not isinstance(call.func, ast.Attribute)
-        top = callee.partition(".")[0]
-        known = top in sys.stdlib_module_names or top in self._trusted
-        return not known or callee.startswith(_OPAQUE_STANDARD)
-
-    def _change(
-        self, name: ast.expr | None, value: ast.expr | None, only_if_unset: bool = False
-    ) -> Effect:
-        variable = self._text(name)
-        if not variable:
-            return _SETS_ANY_VARIABLE
-        return VariableChange(variable, self._text(value), only_if_unset)
-
-    def _resolve(self, node: ast.expr) -> str:
-        """The dotted name of an imported or built-in thing, or else nothing."""
-        if isinstance(node, ast.Attribute):
-            base = self._resolve(node.value)
-            return base and f"{base}.{node.attr}"
-        if isinstance(node, ast.Name):
-            built_in = f"builtins.{node.id}" if hasattr(builtins, node.id) else ""
-            return self._dotted.get(node.id, built_in)
-        return ""
-
-    def _text(self, node: ast.expr | None) -> str | None:
-        value = self._evaluate(node) if node else None
-        return value if isinstance(value, str) else None
-
-    def _evaluate(self, expression: ast.expr) -> object:
-        scope: dict[str, object] = {"__builtins__": {}}
-        for node in ast.walk(expression):
-            if not isinstance(node, _PURE_NODES):
-                return None
-            if isinstance(node, ast.Attribute) and node.attr not in _PURE_ATTRIBUTES:
-                return None
-            if isinstance(node, ast.Name):
-                scope[node.id] = self._constants.get(node.id, _PURE_NAMES.get(self._resolve(node)))
-                if scope[node.id] is None:
-                    return None
-        try:
-            return eval(compile(ast.Expression(expression), "<script>", "eval"), scope)
-        except Exception:
-            return None
+def effects_of(statement: ast.stmt, scope: Scope) -> Iterator[Effect]:
+    """Of the statement itself, not of the statements inside it."""
+    for node, parent in own_nodes(statement):
+        if isinstance(node, ast.Call):
+            alone = parent is statement and getattr(statement, "value", None) is node
+            yield from _call(node, scope, alone)
+        elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            if not isinstance(node.ctx, ast.Load):
+                yield from _store(node, statement, scope)
+            elif scope.dotted(node) in _IMPORT_STATE and not _stays_in_sight(node, parent, scope):
+                yield Blind(f"hands on {scope.dotted(node)}")
+    for decorator in getattr(statement, "decorator_list", ()):
+        if not (isinstance(decorator, ast.Call) and is_harmless_call(scope.dotted(decorator.func))):
+            yield from _other_call(decorator, scope, alone=False)
+    match statement:
+        case ast.Global() | ast.Nonlocal():
+            yield Unknown(f"rebinds {statement.names[0]}")
+        case ast.With(items=items) if not all(isinstance(i.context_expr, ast.Call) for i in items):
+            yield Unknown("enters a context")
 
 
-def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.stmt):
-            yield child
-            yield from _own_nodes(child)
+def _call(call: ast.Call, scope: Scope, alone: bool) -> Iterator[Effect]:
+    """`alone` is false for a call inside a larger expression, which may skip it."""
+    callee = scope.dotted(call.func)
+    match callee, call.args:
+        case "os.environ.setdefault", [name, value]:
+            yield _change(name, value if alone else None, scope, only_if_unset=True)
+        case "os.environ.pop" | "os.putenv" | "os.unsetenv", [name, *_]:
+            yield _change(name, None, scope)
+        case "os.environ.update", [ast.Dict() as changes] if not call.keywords:
+            yield from _changes(changes, scope, alone)
+        case "os.environ.update", []:
+            for keyword in call.keywords:
+                yield _change(ast.Constant(keyword.arg), keyword.value if alone else None, scope)
+        case ("sys.path.append" | "sys.path.extend", [folder]):
+            yield PathChange(scope.text(folder), in_front=False)
+        case "sys.path.insert", [_, folder]:
+            yield PathChange(scope.text(folder), in_front=True)
+        case "importlib.import_module" | "builtins.__import__", [name] if scope.text(name):
+            yield Import(scope.text(name) or "", alone)
+        case "builtins.open", [_, *modes]:
+            modes += [keyword.value for keyword in call.keywords if keyword.arg == "mode"]
+            if modes and scope.text(modes[0]) not in ("r", "rb", "rt"):
+                yield Unknown("writes a file")
+        case _ if callee in _FILTER_PARAMETERS and alone:
+            yield _warning_filter(call, _FILTER_PARAMETERS[callee], scope)
+        case "warnings.catch_warnings", _ if call.keywords:
+            yield _warning_filter(call, (), scope)
+        case _:
+            yield from _other_call(call.func, scope, alone)
+
+
+def _other_call(function: ast.expr, scope: Scope, alone: bool) -> Iterator[Effect]:
+    meaning, callee = scope.meaning(function), scope.dotted(function)
+    if isinstance(meaning, Definition):
+        yield OwnCall(meaning, alone)
+    elif callee.rpartition(".")[0] in _ENVIRONMENTS or "dotenv" in callee:
+        if not is_harmless_call(callee) and callee != "os.environb.get":
+            yield _SETS_ANY_VARIABLE
+    elif callee in _BLINDING_CALLS:
+        yield Blind(f"calls {ast.unparse(function)}")
+    elif not is_harmless_call(callee) and not (
+        isinstance(function, ast.Attribute)
+        and is_harmless_method(function.attr, of_data=isinstance(meaning, Data))
+    ):
+        yield Unknown(f"calls {ast.unparse(function)}")
+
+
+def _store(
+    target: ast.Name | ast.Attribute | ast.Subscript, statement: ast.stmt, scope: Scope
+) -> Iterator[Effect]:
+    in_place = isinstance(statement, ast.AugAssign)
+    if isinstance(target, ast.Name) and not (in_place and scope.dotted(target)):
+        return
+    changed = scope.dotted(target.value if isinstance(target, ast.Subscript) else target)
+    match target, changed, statement:
+        case ast.Subscript(slice=name), "os.environ", _:
+            plain = isinstance(statement, ast.Assign) and target in statement.targets
+            yield _change(name, getattr(statement, "value", None) if plain else None, scope)
+        case _, "os.environ", ast.AugAssign(op=ast.BitOr(), value=ast.Dict() as changes):
+            yield from _changes(changes, scope, alone=True)
+        case ast.Attribute(), "sys.path", ast.AugAssign():
+            yield PathChange(None, in_front=False)
+        case _ if changed in _IMPORT_STATE:
+            yield Blind(f"changes {changed}")
+        case ast.Attribute(value=ast.Name() as owner) | ast.Subscript(
+            value=ast.Name() as owner
+        ), _, _ if isinstance(scope.meaning(owner), Data | Instance):
+            pass
+        case _ if not is_harmless_setting(changed):
+            yield Unknown(f"changes {ast.unparse(target)}")
+
+
+def _stays_in_sight(node: ast.expr, parent: ast.AST, scope: Scope) -> bool:
+    """Whether whatever this use of `os.environ` or the like does to it will be noticed."""
+    match parent:
+        case ast.Attribute() | ast.Subscript() | ast.Compare() | ast.BinOp() | ast.FormattedValue():
+            return True
+        case ast.For() | ast.comprehension() | ast.Starred():
+            return True
+        case ast.Assign(targets=[ast.Name()]):
+            return True
+        case ast.Dict(keys=keys, values=values):
+            return keys[values.index(node)] is None if node in values else False
+        case ast.Call(func=function, keywords=keywords):
+            callee = scope.dotted(function)
+            unpacked = any(k.arg is None and k.value is node for k in keywords)
+            if unpacked or callee.startswith("subprocess."):
+                return True
+            return callee.startswith(("builtins.", "json.", "copy.")) and is_harmless_call(callee)
+    return False
+
+
+def _changes(changes: ast.Dict, scope: Scope, alone: bool) -> Iterator[Effect]:
+    for name, value in zip(changes.keys, changes.values, strict=True):
+        yield _change(name, value if alone else None, scope)
+
+
+def _change(
+    name: ast.expr | None, value: ast.expr | None, scope: Scope, only_if_unset: bool = False
+) -> Effect:
+    variable = scope.text(name)
+    if not variable:
+        return _SETS_ANY_VARIABLE
+    return VariableChange(variable, scope.text(value), only_if_unset)
+
+
+def _warning_filter(call: ast.Call, positional: tuple[str, ...], scope: Scope) -> Effect:
+    given = dict(zip(positional, call.args, strict=False))
+    given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
+    fields = {}
+    for name, node in given.items():
+        meaning = scope.meaning(node)
+        is_class = name == "category" and isinstance(meaning, Named)
+        text = scope.dotted(node) if is_class else scope.text(node)
+        if text is not None and name in _FILTER_PARAMETERS["warnings.filterwarnings"]:
+            fields[name] = text
+    understood = len(fields) == len(call.args) + len(call.keywords)
+    # In a worker the script's filters outrank those that libraries add, so an error would be fatal
+    # where a library had meant to hide the warning.
+    if not understood or fields.get("action", "error") == "error":
+        return Unknown("changes what warnings do")
+    return WarningFilter(**fields)

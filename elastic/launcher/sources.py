@@ -33,3 +33,26 @@ def find_module(name: str, path: Sequence[str]) -> importlib.machinery.ModuleSpe
         if spec is not None:
             return spec
     return None
+
+
+def find_levels(
+    module: str, path: Sequence[str]
+) -> list[tuple[str, importlib.machinery.ModuleSpec | None]]:
+    """Each level of a dotted name, with None from the first that is not found."""
+    name, *parts = module.split(".")
+    spec = find_module(name, path)
+    levels = [(name, spec)]
+    for part in parts:
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+        spec = importlib.machinery.PathFinder.find_spec(part, folders) if folders else None
+        name = f"{name}.{part}"
+        levels.append((name, spec))
+    return levels
+
+
+def stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

@@ -12,8 +12,8 @@ import traceback
 from types import TracebackType
 from typing import Any
 
-from elastic.framework import Adapter, loaded_adapters
-from elastic.launcher import spawner
+from elastic.framework import loaded_adapters
+from elastic.launcher import generators, spawner
 from elastic.launcher.keeper import EXTRA_FD
 from elastic.launcher.preload import Preloader
 
@@ -36,8 +36,7 @@ def main() -> None:
     for planned in setup["imports"]:
         if objection := preloader.attempt(planned):
             objections[planned["module"]] = objection
-    adapters = loaded_adapters()
-    serve_store = next((a.serve_store for a in adapters if a.serve_store), None)
+    serve_store = next((a.serve_store for a in loaded_adapters() if a.serve_store), None)
     # Or each worker's first collection would copy every page that it shares with us.
     gc.freeze()
     spawner.send(
@@ -51,7 +50,7 @@ def main() -> None:
         assert serve_store is not None
         serve_store(socket.socket(fileno=extra_fd), request["address"])
     preloader.hand_over_output()
-    _become_worker(request, adapters)
+    _become_worker(request)
     _run(setup, channel_to_agent=extra_fd)
 
 
@@ -80,15 +79,11 @@ def _shadowed_module(setup: spawner.Message) -> str | None:
     return None
 
 
-def _become_worker(request: spawner.Message, adapters: list[Adapter]) -> None:
+def _become_worker(request: spawner.Message) -> None:
     os.environ.update(request["variables"])
     sys.argv[1:] = request["arguments"]
     sys.orig_argv[:] = request["argv"]
-    # Python reseeds `random` by itself after a fork.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    for adapter in adapters:
-        adapter.reseed()
+    generators.reseed()
     spawner.accept_signals()
 
 

@@ -1,6 +1,7 @@
 """A forked worker against its oracle, a new interpreter."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -117,6 +118,13 @@ def test_multiprocessing_finds_the_scripts_own_classes(cluster, method):
         "import my_settings",
         "import setter; setter.configure()",
         "import eager_setter",
+        "import importlib; importlib.import_module('my_settings')",
+        "import setter; setter.fill(os.environ)",
+        "e = os.environ; e |= {'MODE': 'fast'}",
+        "if len(sys.argv) < 5: import eager_setter",
+        "import eager_setter; os.environ.setdefault('MODE', 'fast')",
+        "os.environ['MODE'] = 'fast'; import eager_setter",
+        "try: import missing; os.environ['MODE'] = 'fast'\nexcept ImportError: pass",
         "sys.path.insert(0, os.path.join(os.path.dirname(__file__), 'vendor'))",
         "sys.path.insert(0, ''.join(['ven', 'dor']))",
         "sys.path[:0] = ['vendor']",
@@ -124,7 +132,8 @@ def test_multiprocessing_finds_the_scripts_own_classes(cluster, method):
 )
 def test_an_import_sees_what_the_script_did_before_it(cluster, setting):
     cluster.write("site-packages/reader.py", "import os; mode = os.getenv('MODE'); print('hello')")
-    cluster.write("site-packages/setter.py", "import os\ndef configure(): os.environ['MODE'] = 'x'")
+    setter = "import os\ndef fill(e): e['MODE'] = 'x'\ndef configure(): fill(os.environ)"
+    cluster.write("site-packages/setter.py", setter)
     cluster.write("site-packages/eager_setter.py", "import setter; setter.configure()")
     cluster.write("vendor/reader.py", "mode = 'vendored'")
     cluster.write("my_settings.py", "import os; os.environ['MODE'] = 'mine'")
@@ -135,6 +144,113 @@ def test_an_import_sees_what_the_script_did_before_it(cluster, setting):
     both_ways(cluster, cluster.write("train.py", script))
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "import setter; setter.configure()",
+        "import setter; setter.fill(os.environ)",
+        "os.environ |= {'OPENBLAS_NUM_THREADS': '1'}",
+        "import importlib; importlib.import_module('my_' + 'settings'.lower())",
+    ],
+)
+def test_a_well_known_library_is_no_exception(cluster, setting):
+    setter = "import os\ndef fill(e): e['OPENBLAS_NUM_THREADS'] = '1'\n"
+    cluster.write("site-packages/setter.py", setter + "def configure(): fill(os.environ)")
+    cluster.write("my_settings.py", "import setter; setter.configure()")
+    cluster.write(
+        "site-packages/scipy.py", "import os; threads = os.getenv('OPENBLAS_NUM_THREADS')"
+    )
+    script = f"import os\n{setting}\nimport scipy\nprint(scipy.threads)"
+
+    assert both_ways(cluster, cluster.write("train.py", script)).stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "sys.stderr = sys.stdout",
+        "os.chdir('site-packages')",
+        "import wanderer",
+        "json.marker = 'patched'",
+        "warnings.simplefilter('error')",
+    ],
+)
+def test_an_import_sees_other_changes_too(cluster, before):
+    library = """
+        import json, os, sys, warnings
+        seen = [sys.stderr.fileno(), os.getcwd(), getattr(json, "marker", None)]
+        try: warnings.warn("old", PendingDeprecationWarning)
+        except Warning: seen.append("raised")
+    """
+    cluster.write("site-packages/reader.py", library)
+    cluster.write("site-packages/wanderer.py", "import os; os.getenv('RANK'); os.chdir('/')")
+    script = f"import json, os, sys, warnings\n{before}\nimport reader\nprint(reader.seen)"
+
+    both_ways(cluster, cluster.write("train.py", script))
+
+
+def test_a_warning_filter_applies_to_an_import_that_stays_warm(cluster):
+    library = """
+        import os, warnings
+        pid = os.getpid()
+        warnings.warn("hidden", FutureWarning)
+        warnings.warn("shown")
+        warnings.filterwarnings("ignore", "its own")
+    """
+    cluster.write("site-packages/noisy.py", library)
+    script = """
+        import os, warnings
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+        warnings.filterwarnings("ignore", category=FutureWarning)
+        import noisy
+        warnings.warn("its own")
+        if noisy.pid != os.getpid(): open("warm", "w").close()
+    """
+
+    warm = both_ways(cluster, cluster.write("train.py", script))
+
+    assert "shown" in warm.stderr
+    assert "hidden" not in warm.stderr
+    assert (cluster.folder / "warm").exists()
+
+
+@pytest.mark.parametrize(
+    ("module", "seed", "draw"),
+    [
+        ("random", "random.seed(7)", "random.random()"),
+        ("numpy", "numpy.random.seed(7)", "numpy.random.rand()"),
+        ("torch", "torch.manual_seed(7)", "torch.rand(1).item()"),
+    ],
+)
+def test_a_seed_that_a_library_sets_is_kept(cluster, module, seed, draw):
+    cluster.write("site-packages/seeder.py", f"import {module}; {seed}")
+
+    both_ways(cluster, cluster.write("train.py", f"import seeder, {module}; print({draw})"))
+
+
+def test_a_library_draws_from_the_seed_that_the_script_set(cluster):
+    cluster.write("site-packages/drawer.py", "import random; drawn = random.random()")
+    script = "import random; random.seed(7); import drawer; print(drawer.drawn, random.random())"
+
+    both_ways(cluster, cluster.write("train.py", script))
+
+
+def test_the_launcher_itself_has_nothing_to_warn_of(cluster):
+    node = cluster.run(cluster.write("train.py", "pass"), env={"PYTHONWARNINGS": "error"})
+
+    assert node.output == ""
+
+
+def test_the_report_of_a_crash_has_only_the_scripts_frames(cluster):
+    crash = "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)"
+    script = cluster.write("train.py", crash)
+
+    report = cluster.run(script, code=1).stderr.partition("first failure")[2]
+
+    assert re.findall(r'(\w+\.py)", line', report) == ["__init__.py", "train.py"]
+
+
 def test_libraries_are_warm_and_the_users_modules_are_not(cluster):
     for name in ("direct", "through_mine", "in_a_branch"):
         cluster.write(f"site-packages/{name}.py", "import os; os.getenv('MODE')")
@@ -143,7 +259,7 @@ def test_libraries_are_warm_and_the_users_modules_are_not(cluster):
     names = ["direct", "through_mine", "in_a_branch", "mine", "numpy"]
     script = WHAT_IS_WARM.format(names) + (
         "import os\nos.environ['MODE'] = 'fast'\nimport direct, mine\n"
-        "if len(sys.argv) > 5: import in_a_branch\ndef later(): import numpy\n"
+        "def later(): import numpy\nlater()\nif len(sys.argv) > 5: import in_a_branch\n"
     )
 
     node = cluster.run(cluster.write("train.py", script), env=LIBRARIES)

@@ -14,6 +14,10 @@ def _reseed() -> None:
     torch.default_generator.seed()
 
 
+def _generator_state() -> bytes:
+    return bytes(torch.default_generator.get_state().tolist())
+
+
 def _serve_store(listener: socket.socket, address: str) -> None:
     port = listener.getsockname()[1]
     _store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
@@ -23,4 +27,6 @@ def _serve_store(listener: socket.socket, address: str) -> None:
         signal.pause()
 
 
-ADAPTER = Adapter(_reseed, _serve_store if torch.distributed.is_available() else None)
+ADAPTER = Adapter(
+    _reseed, _generator_state, _serve_store if torch.distributed.is_available() else None
+)

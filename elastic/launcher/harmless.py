@@ -1,0 +1,84 @@
+"""What a script may do before an import without the import coming out differently."""
+
+import argparse
+import builtins
+import logging
+import pathlib
+import re
+
+
+def _in(module: str, names: str) -> set[str]:
+    return {f"{module}.{name}" for name in names.split()}
+
+
+def _public(*kinds: type) -> frozenset[str]:
+    return frozenset(name for kind in kinds for name in dir(kind) if not name.startswith("_"))
+
+
+# These may hand back a module, or something else that is not the script's to change.
+LOOKUPS = frozenset({"builtins.getattr", "builtins.next", "builtins.type", "typing.cast"})
+_CALLS = frozenset().union(
+    LOOKUPS,
+    {f"builtins.{name}" for name in dir(builtins) if name.endswith(("Error", "Exception"))},
+    _in("builtins", "abs all any bool bytes callable chr classmethod dict enumerate exit float"),
+    _in("builtins", "format frozenset hasattr int isinstance issubclass len list max min object"),
+    _in("builtins", "ord print property range repr reversed round set slice sorted staticmethod"),
+    _in("builtins", "str sum tuple zip SystemExit"),
+    _in("os", "cpu_count fspath getcwd getenv getpid listdir makedirs"),
+    _in("os.environ", "copy get items keys values"),
+    _in("sys", "exit path.copy path.count path.index stderr.write stdout.write"),
+    _in("sys", "stderr.flush stderr.isatty stdout.flush stdout.isatty"),
+    _in("contextlib", "contextmanager nullcontext suppress"),
+    _in("importlib", "metadata.version util.find_spec"),
+    _in("json", "dumps load loads"),
+    _in("logging", "FileHandler Formatter NullHandler StreamHandler basicConfig getLogger"),
+    _in("pathlib", "Path Path.cwd Path.home PurePath"),
+    _in("time", "monotonic perf_counter strftime time"),
+    _in("warnings", "catch_warnings warn"),
+    _in("yaml", "safe_load"),
+    # An import that uses one of these generators is left to the workers.
+    {"random.seed", "numpy.random.seed", "torch.manual_seed", "torch.cuda.manual_seed_all"},
+    _in("numpy", "arange array dtype ones zeros"),
+    _in("torch", "amp.autocast autocast cuda.device_count cuda.is_available device enable_grad"),
+    _in("torch", "distributed.is_available inference_mode no_grad set_float32_matmul_precision"),
+    _in("torch", "tensor distributed.elastic.multiprocessing.errors.record"),
+    _in("transformers.utils", "check_min_version versions.require_version"),
+    _in("transformers", "logging.get_logger utils.logging.get_logger"),
+    {"accelerate.logging.get_logger", "packaging.version.Version", "packaging.version.parse"},
+    {"copy.copy", "copy.deepcopy", "socket.gethostname", "types.SimpleNamespace"},
+)
+_WHOLE_MODULES = (
+    *("abc.", "argparse.", "collections.", "dataclasses.", "datetime.", "enum.", "functools."),
+    *("itertools.", "math.", "os.path.", "platform.", "re.", "textwrap.", "typing."),
+    "typing_extensions.",
+)
+_AVAILABILITY_CHECK = re.compile(r"transformers\.(.+\.)?is_\w+_available")
+_TEXT_METHODS = frozenset(
+    {"endswith", "format", "lower", "rsplit", "split", "startswith", "strip", "upper"}
+)
+_DATA_METHODS = _public(
+    *(str, list, dict, set, pathlib.PurePath, re.Pattern),
+    *(argparse.ArgumentParser, logging.Logger, logging.Handler),
+) | {
+    *("absolute", "exists", "expanduser", "is_dir", "is_file", "mkdir", "resolve"),
+    *("read", "read_text", "readlines", "strftime"),
+}
+# Read when an operator runs, and not at import.
+_SETTINGS = ("torch.backends.",)
+
+
+def is_harmless_call(dotted: str) -> bool:
+    return (
+        dotted in _CALLS
+        or dotted.startswith(_WHOLE_MODULES)
+        or bool(_AVAILABILITY_CHECK.fullmatch(dotted))
+    )
+
+
+def is_harmless_method(name: str, of_data: bool) -> bool:
+    """Data is a literal, or what a harmless call returned."""
+    return name in (_DATA_METHODS if of_data else _TEXT_METHODS)
+
+
+def is_harmless_setting(dotted: str) -> bool:
+    return dotted.startswith(_SETTINGS)
