@@ -20,8 +20,9 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/examples-installed
+bench: system-packages
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/rendezvous.py
 
 protos: .venv/dev-installed
 	test -d .venv/protoc || $(BIN)/pip install --quiet --no-deps --target .venv/protoc $(PROTOC)

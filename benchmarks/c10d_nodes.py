@@ -9,7 +9,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 
 from crowds import LEAVE, READY, MissError, Seated
-from torch.distributed import TCPStore
+from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 

@@ -2,18 +2,19 @@
 
 import os
 import selectors
-import socket
 import subprocess
 import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
 
 import processes
 import psutil
+import services
 import stamps
 from launchers import Launcher
 
@@ -85,16 +86,22 @@ class Job:
         self.nodes: list[Node] = []  # the live ones, oldest first
         self._deadline = deadline
         self._started = 0
-        self._port = _free_port()
         self._selector = selectors.DefaultSelector()
         self._scratch = tempfile.TemporaryDirectory(prefix="recovery-")
+        self._services = ExitStack()
+        self._on_etcd = launcher.backend == "etcd"
+        if self._on_etcd:
+            etcd = services.etcd(Path(self._scratch.name), time.monotonic() + deadline)
+            self._port = self._services.enter_context(etcd)
+        else:
+            (self._port,) = services.free_ports(1)
         Path(self._scratch.name, "train.py").write_text(script)
         self._command = [
             str(launcher.path),
             f"--nnodes={nnodes}",
             "--nproc-per-node=1",
             "--max-restarts=1000",
-            "--rdzv-backend=c10d",
+            f"--rdzv-backend={launcher.backend}",
             f"--rdzv-endpoint=127.0.0.1:{self._port}",
             f"--rdzv-id=recovery-{self._port}",
             "--local-addr=127.0.0.1",
@@ -118,6 +125,7 @@ class Job:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._services.close()
         processes.kill_descendants()
         for node in self.nodes:
             os.close(node.output)
@@ -153,6 +161,9 @@ class Job:
 
     def host(self) -> Node:
         """The node that holds the endpoint: the first to bind it, or whoever took it over."""
+        if self._on_etcd:
+            pid = services.elected_pid(self._port, f"recovery-{self._port}")
+            return next(node for node in self.nodes if node.launcher.pid == pid)
         for node in self.nodes:
             if any(processes.listens_on(p, self._port) for p in processes.tree(node.launcher)):
                 return node
@@ -197,9 +208,3 @@ class Job:
 
     def last_output(self) -> str:
         return "\n".join(f"    {node.name}| {line}" for node in self.nodes for line in node.log)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

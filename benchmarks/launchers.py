@@ -12,6 +12,7 @@ class Launcher:
     flags: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
     survives_host: bool = False
+    backend: str = "c10d"
 
     @property
     def path(self) -> Path:
@@ -19,6 +20,7 @@ class Launcher:
 
 
 ELASTIC = Launcher("elastic-run", "elastic-run", survives_host=True)
+ELASTIC_ETCD = replace(ELASTIC, name="elastic-run-etcd", backend="etcd")
 DEFAULT = Launcher("torchrun-default", "torchrun")
 NO_FORK = Launcher(
     "torchrun-no-fork",
@@ -34,4 +36,6 @@ TUNED = replace(
     NO_FORK, name="torchrun-tuned", flags=(*NO_FORK.flags, "--run-path", "--start-method=fork")
 )
 
-LAUNCHERS = {launcher.name: launcher for launcher in (ELASTIC, TUNED, NO_FORK, DEFAULT)}
+LAUNCHERS = {
+    launcher.name: launcher for launcher in (ELASTIC, ELASTIC_ETCD, TUNED, NO_FORK, DEFAULT)
+}

@@ -12,8 +12,9 @@ import faults
 import overhead
 import processes
 import report
+import services
 from faults import FAULTS
-from launchers import DEFAULT, ELASTIC, LAUNCHERS, TUNED, Launcher
+from launchers import DEFAULT, ELASTIC, ELASTIC_ETCD, LAUNCHERS, TUNED, Launcher
 
 CASES = [*FAULTS, "start", "help", "idle"]
 
@@ -29,7 +30,7 @@ def parse_args() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    usual = [ELASTIC.name, TUNED.name, DEFAULT.name]
+    usual = [ELASTIC.name, ELASTIC_ETCD.name, TUNED.name, DEFAULT.name]
     add("--launchers", nargs="+", choices=LAUNCHERS, default=usual, help="what to compare")
     add("--cases", nargs="+", choices=CASES, default=CASES, help="what to measure")
     add("--repeats", type=positive, default=10, help="of each fault, and of --help")
@@ -82,6 +83,8 @@ def main() -> None:
     for launcher in launchers:
         if not launcher.path.exists():
             sys.exit(f"{launcher.path} is missing. Use the Python that has it installed.")
+    if ELASTIC_ETCD in launchers and not services.ETCD:
+        sys.exit(services.NO_ETCD)
 
     processes.adopt_orphans()
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -90,6 +93,7 @@ def main() -> None:
     report.setting(launchers)
     if FAULTS.keys() & args.cases:
         compare_recovery(launchers, args)
+    launchers = [launcher for launcher in launchers if launcher is not ELASTIC_ETCD]
     if "start" in args.cases:
         compare_starts(launchers, args)
     if "help" in args.cases:

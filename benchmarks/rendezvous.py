@@ -12,17 +12,16 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
-from importlib.metadata import version
-from statistics import median
 
 import forming
+import forming_report
 import meetings
 import report
 import services
 from crowds import MissError
-from forming import Cost, Run
+from forming import Run
+from forming_report import Results
 from meetings import MODES
 from recovery import positive, stop
 
@@ -32,9 +31,6 @@ from elastic.rendezvous.messages import JobSpec
 # All the nodes share this machine's cores with their coordinator.
 MOST_HEARTBEATS_PER_SECOND = 1024
 START_UP_DEADLINE = 120
-
-# By mode and size.
-Results = dict[tuple[str, int], list[Run]]
 
 
 def parse_args() -> argparse.Namespace:
@@ -71,7 +67,7 @@ def prepare(args: argparse.Namespace) -> None:
     if not services.DAEMON.exists():
         sys.exit(f"{services.DAEMON} is missing. Use the Python that has it installed.")
     if not services.ETCD and {"etcd", "elected"} & {*args.modes}:
-        sys.exit("etcd is neither on PATH nor in .venv/etcd/bin. Run `make system-packages`.")
+        sys.exit(services.NO_ETCD)
     if not shutil.which("ss"):
         sys.exit("ss, which counts the bytes sent, is missing. Install iproute2.")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -129,10 +125,14 @@ def compare(args: argparse.Namespace) -> Results:
 def main() -> None:
     args = parse_args()
     prepare(args)
+    report.machine("grpcio", "torch")
+    if services.ETCD:
+        print(f"- etcd {services.etcd_version()}")
+    for mode in args.modes:
+        print(f"- {mode}: {MODES[mode]}", flush=True)
     results = compare(args)
-    for k, runs in results.items():
-        for r in runs:
-            print(k, r)
+    forming_report.times(results)
+    forming_report.costs(results)
 
 
 if __name__ == "__main__":

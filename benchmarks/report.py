@@ -27,14 +27,18 @@ PHASE_TITLES = (
 )
 
 
-def setting(launchers: list[Launcher]) -> None:
+def machine(*packages: str) -> None:
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    packages = ", ".join(f"{p} {version(p)}" for p in ("elastic-run", "torch", "transformers"))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("elastic-run", *packages))
     print(
         f"- {model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Linux {platform.release()}"
     )
-    print(f"- Python {platform.python_version()}, {packages}")
+    print(f"- Python {platform.python_version()}, {versions}")
+
+
+def setting(launchers: list[Launcher]) -> None:
+    machine("torch", "transformers")
     for launcher in launchers:
         words = [*(f"{k}={v}" for k, v in launcher.env.items()), launcher.program, *launcher.flags]
         print(f"- {launcher.name}: `{' '.join(words)}`", flush=True)
@@ -46,7 +50,7 @@ def times(title: str, results: Results) -> None:
         rows += _time_rows(case, by_launcher, "total")
         if case == FAULTS["join"].title:
             rows += _time_rows("Join, pause in training", by_launcher, "pause")
-    _table(title, ("Case", "Launcher", "Median", "Worst", "Tuned torchrun / this", "Runs"), rows)
+    table(title, ("Case", "Launcher", "Median", "Worst", "Tuned torchrun / this", "Runs"), rows)
 
 
 def breakdown(title: str, results: Results) -> None:
@@ -56,17 +60,17 @@ def breakdown(title: str, results: Results) -> None:
         for name, series in by_launcher.items()
         if (finished := [run.phases for run in series.runs if run])
     ]
-    _table(title, ("Case", "Launcher", *PHASE_TITLES), rows)
+    table(title, ("Case", "Launcher", *PHASE_TITLES), rows)
 
 
 def help_times(results: dict[str, list[float]]) -> None:
     rows = [(name, _seconds(median(runs)), _seconds(max(runs))) for name, runs in results.items()]
-    _table("`--help`", ("Program", "Median", "Worst"), rows)
+    table("`--help`", ("Program", "Median", "Worst"), rows)
 
 
 def idle(usages: list[Usage], seconds: float) -> None:
     rows = [(u.launcher, u.role, f"{u.rss / 1e6:.0f} MB", f"{u.cpu:.2%}") for u in usages]
-    _table(f"Idle for {seconds:g} s", ("Launcher", "Process", "RSS", "Share of a core"), rows)
+    table(f"Idle for {seconds:g} s", ("Launcher", "Process", "RSS", "Share of a core"), rows)
 
 
 def _time_rows(case: str, by_launcher: dict[str, Series], measure: str) -> list[tuple[str, ...]]:
@@ -98,7 +102,7 @@ def _seconds(value: float) -> str:
     return f"{value:.2f} s" if math.isfinite(value) else "did not recover"
 
 
-def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     if not rows:
         return
     print(f"\n### {title}\n")

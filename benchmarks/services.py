@@ -1,5 +1,6 @@
 """The servers that nodes meet at: etcd, and the daemon."""
 
+import base64
 import contextlib
 import http.client
 import json
@@ -11,12 +12,14 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from crowds import MissError
 
 DAEMON = Path(sys.executable).with_name("elastic-rendezvous")
 _UNPACKED = Path(__file__).parent.parent / ".venv" / "etcd" / "bin"
 ETCD = shutil.which("etcd") or shutil.which("etcd", path=_UNPACKED)
+NO_ETCD = "etcd is neither on PATH nor in .venv/etcd/bin. Run `make system-packages`."
 
 
 def free_ports(count: int) -> list[int]:
@@ -38,17 +41,27 @@ def etcd(folder: Path, deadline: float) -> Iterator[int]:
         "initial-advertise-peer-urls": peer_url,
         "initial-cluster": f"default={peer_url}",
     }
-    command = [str(ETCD), *(f"--{name}={value}" for name, value in flags.items())]
-    with _running(command, folder / "etcd.log", "ready to serve client requests", deadline):
+    command = [str(ETCD), "--logger=zap", *(f"--{name}={value}" for name, value in flags.items())]
+    with _running(command, folder / "etcd.log", "serving client traffic", deadline):
         yield port
 
 
 def etcd_revision(port: int) -> int:
     """Counts every transaction that has written, whoever made it."""
+    return int(_read(port, "any")["header"]["revision"])
+
+
+def elected_pid(port: int, job: str) -> int:
+    (entry,) = _read(port, f"/elastic/jobs/{job}/host")["kvs"]
+    return int(json.loads(base64.b64decode(entry["value"]))["name"].rpartition("-")[2])
+
+
+def _read(port: int, key: str) -> Any:
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
     with contextlib.closing(connection):
-        connection.request("POST", "/v3/kv/range", json.dumps({"key": "AA=="}))
-        return int(json.load(connection.getresponse())["header"]["revision"])
+        request = {"key": base64.b64encode(key.encode()).decode()}
+        connection.request("POST", "/v3/kv/range", json.dumps(request))
+        return json.load(connection.getresponse())
 
 
 def etcd_version() -> str:
