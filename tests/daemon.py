@@ -1,10 +1,11 @@
 """A real `elastic-rendezvous` for scenario tests, and clients that break the rules."""
 
-import http.client
 import json
 import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
 import grpc
@@ -68,12 +69,13 @@ class Daemon:
     def operate(self, command, *words, **options):
         return operate(self.cluster, command, "--endpoint", self.endpoint, *words, **options)
 
-    def get(self, path, **headers):
-        client = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=DEADLINE)
+    def get(self, path, expected=200, tls=None, **headers):
+        kind = partial(HTTPSConnection, context=tls) if tls else HTTPConnection
+        client = kind("127.0.0.1", self.http_port, timeout=DEADLINE)
         with closing(client):
             client.request("GET", path, headers=headers)
             response = client.getresponse()
-            assert response.status == 200
+            assert response.status == expected
             return response.read().decode()
 
     def jobs(self):
@@ -121,4 +123,6 @@ async def say(channel, message):
 
 
 async def hear(call):
-    return wire.decode_to_node(await call.read())
+    """None if the stream has ended."""
+    data = await call.read()
+    return None if data is grpc.aio.EOF else wire.decode_to_node(data)

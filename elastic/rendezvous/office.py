@@ -57,8 +57,8 @@ class Office:
         self._only_job, self._keep_past_for = only_job, keep_past_for
         # Jobs that ended or were abandoned, oldest first.
         self._past: OrderedDict[str, StoredJob] = OrderedDict()
-        # By run. A node that missed the end of its run must not start the job over.
-        self._ended: OrderedDict[str, Record] = OrderedDict()
+        # By job and run. A node that missed the end of its run must not start the job over.
+        self._ended: OrderedDict[tuple[str, str], Record] = OrderedDict()
         self._clock = AwakeClock(longest_step=2 * _TICK)
         self._stirred = asyncio.Event()
         self._deposed = False
@@ -116,7 +116,7 @@ class Office:
             return Refusal(refusal)
         if self._only_job not in (None, hello.job):
             return Dismissal()
-        if hello.record and (ended := self._ended.get(hello.record.run)):
+        if hello.record and (ended := self._ended.get((hello.job, hello.record.run))):
             return Directive(ended)
         if hello.job not in self.jobs and len(self.jobs) >= admission.MAX_JOBS:
             return Refusal(f"this coordinator has {admission.MAX_JOBS} jobs, which is the limit.")
@@ -266,7 +266,7 @@ class Office:
     def _remember(self, stored: StoredJob) -> None:
         self._past[stored.name] = stored
         if stored.record.outcome is not None:
-            self._ended[stored.record.run] = stored.record
+            self._ended[stored.name, stored.record.run] = stored.record
             if len(self._ended) > REMEMBERED_JOBS:
                 self._ended.popitem(last=False)
 

@@ -1,6 +1,7 @@
 """The gRPC server in front of an office: nodes' streams, operators' orders, and health."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import resource
@@ -11,7 +12,7 @@ import grpc
 from elastic.phrases import listed
 from elastic.rendezvous import admission, channels, orders, wire
 from elastic.rendezvous.hosted_job import HostedJob, Stream
-from elastic.rendezvous.messages import Hello
+from elastic.rendezvous.messages import Hello, Refusal
 from elastic.rendezvous.office import Office
 from elastic.rendezvous.security import Security
 from elastic.rendezvous.views import Describe, Done, Overview
@@ -42,6 +43,8 @@ class RendezvousServer:
                 # By default it sheds calls once a thousand wait, and a whole job comes at once.
                 ("grpc.server.max_pending_requests", 4 * admission.MAX_NODES),
                 ("grpc.server.max_pending_requests_hard_limit", 4 * admission.MAX_NODES),
+                # A node always has a stream open. A connection with none only holds a descriptor.
+                ("grpc.max_connection_idle_ms", int(HELLO_TIMEOUT * 1000)),
                 channels.NO_BANDWIDTH_PROBES,
             ]
         )
@@ -120,15 +123,10 @@ class RendezvousServer:
 
     async def _attend(self, _: object, context: _Context) -> None:
         await self._enter(context)
-        try:
-            async with asyncio.timeout(HELLO_TIMEOUT):
-                data = await context.read()
-            hello = wire.decode_from_node(data) if isinstance(data, bytes) else None
-        except (TimeoutError, wire.WireError):
-            hello = None
-        if not isinstance(hello, Hello):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream starts with a Hello")
-        assert isinstance(hello, Hello)
+        hello = await _read_hello(context)
+        if isinstance(hello, Refusal):
+            await context.write(wire.encode_to_node(hello))
+            return
 
         office, stream = await self._enter(context), Stream(hello.session)
         job = office.admit(hello, stream)
@@ -147,6 +145,19 @@ class RendezvousServer:
             listening.cancel()
             speaking.cancel()
             office.hang_up(job, hello.node.id, stream)
+
+
+async def _read_hello(context: _Context) -> Hello | Refusal:
+    with contextlib.suppress(TimeoutError, wire.WireError):
+        async with asyncio.timeout(HELLO_TIMEOUT):
+            data = await context.read()
+        if isinstance(data, bytes) and (version := wire.protocol_version_in(data)) is not None:
+            if why := admission.other_protocol(version):
+                return Refusal(why)
+            if isinstance(hello := wire.decode_from_node(data), Hello):
+                return hello
+    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream starts with a Hello")
+    raise AssertionError("abort raises")
 
 
 async def _speak(stream: Stream, context: _Context) -> None:

@@ -52,6 +52,15 @@ def decode_from_node(data: bytes) -> FromNode:
     return typing.cast(FromNode, _decode(rendezvous_pb2.FromNode(), FromNode, data))
 
 
+def protocol_version_in(data: bytes) -> int | None:
+    """Of a hello, which need not be one that this version can read."""
+    try:
+        message = rendezvous_pb2.FromNode.FromString(data)
+    except DecodeError:
+        return None
+    return message.hello.protocol_version if message.HasField("hello") else None
+
+
 def decode_to_node(data: bytes) -> ToNode:
     return typing.cast(ToNode, _decode(rendezvous_pb2.ToNode(), ToNode, data))
 

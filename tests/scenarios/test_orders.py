@@ -6,27 +6,17 @@ import pytest
 
 from tests.cluster import PUPPET, free_port
 from tests.daemon import Daemon, add_node, is_undisturbed, jobs_in, operate, states
-from tests.etcd import EtcdCluster
 
 STOPPED = 128 + signal.SIGTERM
 
 
-@pytest.fixture
-def etcd(tmp_path):
-    with EtcdCluster(tmp_path) as etcd:
-        yield etcd
-
-
 @pytest.mark.parametrize("backend", ["daemon", "c10d", "etcd"])
-def test_an_operator_sees_resizes_drains_and_stops_a_job(request, backend):
-    # Before the cluster, which would take etcd for a process that was left behind.
-    etcd = request.getfixturevalue("etcd") if backend == "etcd" else None
-    cluster = request.getfixturevalue("cluster")
+def test_an_operator_sees_resizes_drains_and_stops_a_job(cluster, start_etcd, backend):
     if backend == "daemon":
         Daemon(cluster)
-    if etcd:
-        cluster.endpoint = etcd.endpoints
-    where = ["--etcd" if etcd else "--endpoint", cluster.endpoint]
+    if backend == "etcd":
+        cluster.endpoint = start_etcd().endpoints
+    where = ["--etcd" if backend == "etcd" else "--endpoint", cluster.endpoint]
     host, other = cluster.start(2, "2", f"--rdzv-backend={backend}")
     first = cluster.wait_for_generation(1)
     spare = cluster.add_node("2", f"--rdzv-backend={backend}")
@@ -85,8 +75,9 @@ def test_an_order_that_cannot_be_carried_out_says_why_and_changes_nothing(cluste
     assert "it is abandoned" in daemon.operate("stop", "job", code=1).stderr
 
 
-def test_jobs_in_etcd_are_asked_apart_and_listed_after_their_end(etcd, cluster):
-    cluster.endpoint, where = etcd.endpoints, ["--etcd", etcd.endpoints]
+def test_jobs_in_etcd_are_asked_apart_and_listed_after_their_end(cluster, start_etcd):
+    cluster.endpoint = start_etcd().endpoints
+    where = ["--etcd", cluster.endpoint]
     node = add_node(cluster, "a", "1:2", "--rdzv-backend=etcd")
     add_node(cluster, "a/b", "1:2", "--rdzv-backend=etcd", env={"ELASTIC_TOKEN": "not yours"})
     _, guarded = (cluster.wait_for_generation(1, job) for job in ("a", "a/b"))

@@ -9,13 +9,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from elastic.rendezvous import wire
 from tests.cluster import DEADLINE, free_port
 from tests.daemon import Daemon, add_node, is_undisturbed, jobs_in, operate
-from tests.etcd import EtcdCluster
 
 
 @pytest.fixture
-def etcd(tmp_path):
-    with EtcdCluster(tmp_path) as etcd:
-        yield etcd
+def etcd(start_etcd):
+    return start_etcd()
 
 
 def start_replicas(cluster, etcd):
@@ -35,7 +33,9 @@ def is_serving(daemon, service):
     return answer.status == health_pb2.HealthCheckResponse.SERVING
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=str)
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=lambda s: s.name
+)
 def test_the_standby_carries_on_when_the_leader_is_lost(etcd, cluster, fault):
     leader, standby = start_replicas(cluster, etcd)
     lost, _ = (add_node(cluster, "a", "2") for _ in range(2))

@@ -133,12 +133,12 @@ def _build_parser() -> argparse.ArgumentParser:
 def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | None) -> int:
     listen = _read_listen("--listen", flags.listen, DEFAULT_PORT)
     http = _read_listen("--http", flags.http, DEFAULT_HTTP_PORT) if flags.http else None
-    for host, _ in filter(None, [listen, http]):
-        if not (is_loopback(host) or security.authenticates or flags.insecure):
-            raise SettingsError(
-                f"on {host}, anyone who can reach this machine could see, join and stop jobs. "
-                f"Give a token in --token-file or {TOKEN_VARIABLE}, or --tls-mutual, or --insecure."
-            )
+    danger = None if security.authenticates else _danger(listen, http)
+    if danger and not flags.insecure:
+        raise SettingsError(
+            f"{danger}. "
+            f"Give a token in --token-file or {TOKEN_VARIABLE}, or --tls-mutual, or --insecure."
+        )
     if security.tls and not security.tls.cert:
         raise SettingsError("to serve TLS, give --tls-cert and --tls-key.")
     if etcd and flags.data_dir:
@@ -160,11 +160,20 @@ def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | N
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    if danger:
+        log.warning("--insecure: %s", danger)
     try:
         asyncio.run(serve(DaemonConfig(listen, http, storage, security, flags.keep_finished)))
     except (EtcdRefusedError, FormatError) as error:
         return _fail(error, BAD_USAGE)
     return 0
+
+
+def _danger(listen: tuple[str, int], http: tuple[str, int] | None) -> str | None:
+    for address, what in [(listen, "see, join and stop jobs"), (http, "see the jobs")]:
+        if address and not is_loopback(address[0]):
+            return f"on {address[0]}, anyone who can reach this machine could {what}"
+    return None
 
 
 def _read_listen(flag: str, text: str, default_port: int) -> tuple[str, int]:
