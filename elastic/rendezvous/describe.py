@@ -64,8 +64,10 @@ def _node(node: Node, coordinator: Coordinator) -> NodeView:
         state, reason = "set-aside", "; ".join(filter(None, [entry.reason, status.unhealthy]))
     elif not status.warm:
         state, reason = "warming", ""
+    elif not running:
+        state, reason = "waiting", ""
     else:
-        wait = coordinator.wait if running else None
+        wait = coordinator.wait
         state, reason = "spare", wait.reason.removeprefix("waiting as a spare: ") if wait else ""
     first_rank = seat.first_rank if seat else None
     return NodeView(info.name, info.address, info.workers, state, reason, first_rank)

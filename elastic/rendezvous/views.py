@@ -3,8 +3,18 @@
 from dataclasses import dataclass
 
 JOB_STATES = ("waiting", "running", "restarting", "finished", "failed", "stopped", "abandoned")
+# A warm node with no seat is a "spare" while a generation runs, and "waiting" while none does.
 # A node is "missing" while a new coordinator waits to hear from it.
-NODE_STATES = ("member", "finished", "spare", "warming", "leaving", "set-aside", "missing")
+NODE_STATES = (
+    "member",
+    "finished",
+    "spare",
+    "waiting",
+    "warming",
+    "leaving",
+    "set-aside",
+    "missing",
+)
 
 
 @dataclass(frozen=True)

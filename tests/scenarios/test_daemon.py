@@ -226,3 +226,4 @@ def test_the_page_and_the_metrics_follow_real_jobs(cluster):
     assert samples["elastic_job_world_size", None] == 4
     assert samples["elastic_job_nodes", "set-aside"] == 1
     assert states(daemon.jobs()[HOSTILE])[bad.name] == "set-aside"
+    daemon.wait_for_job("other", lambda job: states(job) == {waiting.name: "waiting"})

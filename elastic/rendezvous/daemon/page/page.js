@@ -321,7 +321,7 @@ class Panel {
       ["nodes", job.nodes.filter(isSeated).length, `of ${job.min_nodes}:${job.max_nodes}`],
       ["spares", job.nodes.filter((node) => node.state === "spare").length, ""],
       ["mesh", current ? String(new Mesh(current.mesh)) : job.mesh_spec, ""],
-      ["restarts", job.restart_count, `${job.restarts_spent}/${job.max_restarts} spent`],
+      ["restarts", job.restart_count, `(${job.restarts_spent}/${job.max_restarts} spent)`],
     ];
     draw(this.summary, [job.state, job.reason, fields], () => [
       titled(element("h2", "name", job.name), job.name),
