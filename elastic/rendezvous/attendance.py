@@ -44,7 +44,6 @@ class Attendance:
         self._excuse: Halt | None = None
         self._store_is_gone = False
         self._seen_stopping = False
-        self._closed_at = math.inf
         self._failures: dict[int, tuple[Failure, ...]] = {}
         self._first_failure_at = math.inf
 
@@ -78,7 +77,7 @@ class Attendance:
 
     @property
     def some_stopped(self) -> bool:
-        return self._seen_stopping or self._closed_at < math.inf
+        return self._seen_stopping
 
     @property
     def succeeded(self) -> bool:
@@ -136,8 +135,6 @@ class Attendance:
         self.gone.add(seat)
         if silently:
             self.silent_since = now
-        else:
-            self._closed_at = min(self._closed_at, now)
 
     def bury(self, seat: int, now: float) -> None:
         """Its launcher is known to be dead, and its workers with it."""
@@ -169,9 +166,8 @@ class Attendance:
             return math.inf
         if self.silent_since is None or self._seen_stopping:
             return -math.inf
-        # A member whose connection closed, and which has not come back, is dead.
-        halted = min(self._closed_at, self.silent_since + self.spec.unattended_limit)
-        return halted + self.spec.heartbeat_timeout
+        # Even if a member's connection closed: what cut the others off may have reset it.
+        return self.silent_since + self.spec.unattended_limit + self.spec.heartbeat_timeout
 
     def failures(self) -> list[Failure]:
         """The first cause first."""

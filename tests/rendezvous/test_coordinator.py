@@ -193,6 +193,19 @@ def test_a_spare_waits_out_the_grace_period_when_a_whole_generation_goes_silent(
     assert job.number == 2
 
 
+def test_one_closed_connection_does_not_prove_that_a_silent_generation_has_stopped():
+    job = Job(2, 2, grace_period=60)
+    job.join("reset", "silent", "spare", "second spare")
+    job.silent |= {"reset", "silent"}
+    job.kill("reset")
+    del job.nodes["silent"]
+
+    job.wait(69.9)
+    assert job.number == 1
+    job.wait(0.1)
+    assert job.number == 2
+
+
 def test_a_broken_connection_waits_a_second_for_its_cause():
     job = Job(2, 2)
     job.join("a", "b")
