@@ -1,0 +1,1 @@
+"""Other programs' checkpoints. Each module has `matches`, `read` and `write`."""

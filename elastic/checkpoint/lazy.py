@@ -1,0 +1,112 @@
+"""A tensor that is read box by box, so that none has to fit in memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from elastic.checkpoint.dtypes import BY_NUMPY, Array, DType, as_bytes
+from elastic.sharding.box import Box, Piece, Shape
+from elastic.sharding.layout import Layout, Shard
+from elastic.sharding.planner import Copy
+
+# Small enough to stay in the cache between being read, hashed and written.
+SLAB_BYTES = 4 << 20
+
+
+@dataclass(eq=False, slots=True)
+class LazyTensor:
+    """One object under two keys is a tied tensor."""
+
+    dtype: DType
+    shape: Shape
+    # Fills an array of the box's shape and our dtype, with any strides. Threads may share it.
+    read: Callable[[Box, Array], None]
+    layout: Layout | None = None
+    # The kind of tensor that it was saved from.
+    framework: str = "numpy"
+    is_buffer: bool = False
+
+    @classmethod
+    def of_array(cls, array: Array) -> "LazyTensor":
+        whole = Box.whole(array.shape)
+
+        def read(box: Box, out: Array) -> None:
+            out[...] = array[box.slices_in(whole)]
+
+        return cls(BY_NUMPY[array.dtype.newbyteorder("=")], array.shape, read)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
+    def array(self, box: Box | None = None) -> Array:
+        box = Box.whole(self.shape) if box is None else box
+        out = np.empty(box.shape, self.dtype.numpy)
+        if out.size:
+            self.read(box, out)
+        return out
+
+    def read_shard(self, shard: Shard, out: Array) -> None:
+        """`out` is contiguous, and has the shard's shape."""
+        if len(shard.pieces) == 1 and shard.pieces[0].box.shape == out.shape:
+            self.read(shard.pieces[0].box, out)
+            return
+        for piece in shard.pieces:
+            self.read(piece.box, view_of(out, piece))
+
+    def chunks(self, shard: Shard | None = None) -> Iterator[memoryview]:
+        """The bytes of a shard, or of the whole, in order. Each is valid until the next."""
+        shard = shard or Shard(self.shape, (Piece.packed(Box.whole(self.shape)),))
+        local, most = Box.whole(shard.shape), SLAB_BYTES // self.dtype.size
+        buffer = np.empty(min(local.size, most), self.dtype.numpy)
+        start = 0
+        for slab in local.slabs(most):
+            stop = start + slab.size
+            for piece in shard.pieces:
+                for part in _within(piece, start, stop):
+                    self.read(part.box, view_of(buffer, part._replace(offset=part.offset - start)))
+            yield as_bytes(buffer[: slab.size])
+            start = stop
+
+
+def view_of(buffer: Array, piece: Piece) -> Array:
+    size = buffer.itemsize
+    strides = tuple(step * size for step in piece.strides)
+    return np.ndarray(piece.box.shape, buffer.dtype, as_bytes(buffer), piece.offset * size, strides)
+
+
+def carry_out(
+    copies: Iterable[Copy], box: Box, out: Array, read: Callable[[int, Piece, Array], None]
+) -> None:
+    """Fill `out`, which holds the one wanted box. `read` gets a holder's piece."""
+    for _, holder, piece, add in copies:
+        target = out if piece.box == box else out[piece.box.slices_in(box)]
+        if not add:
+            read(holder, piece, target)
+            continue
+        term = np.empty_like(target, order="C")
+        read(holder, piece, term)
+        with np.errstate(all="ignore"):
+            target += term
+
+
+def _within(piece: Piece, start: int, stop: int) -> Iterator[Piece]:
+    """The parts of a piece that lie in a range of its buffer."""
+    end = piece.offset + piece.span
+    if end <= start or stop <= piece.offset:
+        return
+    if start <= piece.offset and end <= stop:
+        yield piece
+        return
+    box = piece.box
+    dim = next(dim for dim, length in enumerate(box.shape) if length > 1)
+    step, length = piece.strides[dim], box.shape[dim]
+    # The rows that hold its two ends may be cut. Those between them are whole.
+    first, last = (min(max((at - piece.offset) // step, 0), length - 1) for at in (start, stop - 1))
+    rows = [(first, 1), (first + 1, last - first - 1), (last, int(last > first))]
+    for row, count in rows:
+        if count > 0:
+            part = piece.narrow(box.along(dim, box.offsets[dim] + row, count))
+            yield from _within(part, start, stop)

@@ -1,0 +1,143 @@
+"""What a checkpoint asks of the tensors and objects in a running program, whatever made them."""
+
+import importlib
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from elastic.checkpoint import dtypes
+from elastic.checkpoint.dtypes import Array, DType
+from elastic.checkpoint.ranks import Alone, Ranks
+from elastic.checkpoint.values import UnsupportedError
+from elastic.framework import FRAMEWORKS
+from elastic.sharding.box import Shape
+from elastic.sharding.layout import Layout
+
+Fill = Callable[[Array], None]
+
+
+class Memory(Protocol):
+    """This rank's part of a tensor."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def identity(self) -> Hashable:
+        """Equal for tensors that are the same elements in memory."""
+
+    def read(self) -> Array:
+        """On the host, in any order, and a view if it can be."""
+
+    def write(self, fill: Fill) -> None:
+        """`fill` gets a contiguous array."""
+
+
+@dataclass(slots=True)
+class Held:
+    dtype: DType
+    shape: Shape
+    # None for a plain tensor, which counts as replicated.
+    layout: Layout | None
+    memory: Memory
+    framework: str
+    is_buffer: bool = False
+
+
+class Unfolded(NamedTuple):
+    """An object's state, and how to hand a loaded one back."""
+
+    state: Any
+    restore: Callable[[Any], object]
+    # Whether it takes saved keys that it does not have yet.
+    open_ended: bool = False
+
+
+class Framework(Protocol):
+    """Made for one call, from the whole state and whether dtypes may change."""
+
+    def hold(self, value: object) -> Held | None:
+        """None if it is not a tensor of this framework. Raises `UnsupportedError`."""
+
+    def unfold(self, value: object, saved: object) -> Unfolded | None:
+        """For modules and optimizers. On load, `saved` is their state with lazy tensors."""
+
+    def from_numpy(self, array: Array) -> object: ...
+
+    def ranks(self) -> Ranks | None: ...
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """One rank's shard of a tensor, for what a framework's own types cannot say."""
+
+    local: Any
+    shape: Shape
+    layout: Layout
+
+
+class Frameworks:
+    """NumPy, and each framework that the program has imported."""
+
+    def __init__(self, state: object = None, cast: bool = False) -> None:
+        self._loaded: dict[str, Framework] = {
+            name: importlib.import_module(f"elastic.frameworks.{name}.state").State(state, cast)
+            for name in FRAMEWORKS
+            if name in sys.modules
+        }
+
+    def hold(self, value: object) -> Held | None:
+        for framework in self._loaded.values():
+            if held := framework.hold(value):
+                return held
+        if isinstance(value, np.ndarray):
+            dtype = dtypes.BY_NUMPY.get(value.dtype.newbyteorder("="))
+            if dtype is None or isinstance(value, np.ma.MaskedArray):
+                raise UnsupportedError(f"NumPy {type(value).__name__} of dtype {value.dtype}")
+            return Held(dtype, value.shape, None, _NumPyMemory(value, dtype), "numpy")
+        if isinstance(value, Sharded) and (held := self.hold(value.local)):
+            value.layout.check(value.shape)
+            held.shape, held.layout = value.shape, value.layout
+            return held
+        return None
+
+    def unfold(self, value: Any, saved: object = None) -> Unfolded:
+        for framework in self._loaded.values():
+            if unfolded := framework.unfold(value, saved):
+                return unfolded
+        if not callable(getattr(value, "state_dict", None)):
+            raise UnsupportedError(f"{type(value).__module__}.{type(value).__qualname__}")
+        return Unfolded(value.state_dict(), lambda state: value.load_state_dict(state), True)
+
+    def from_numpy(self, framework: str, array: Array) -> object:
+        return self._loaded[framework].from_numpy(array) if framework in self._loaded else array
+
+    def ranks(self) -> Ranks:
+        return next(filter(None, (it.ranks() for it in self._loaded.values())), Alone())
+
+
+class _NumPyMemory(NamedTuple):
+    array: Array
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    def identity(self) -> Hashable:
+        array = self.array
+        where = array.__array_interface__["data"][0] if array.size else id(array)
+        return where, array.shape, array.strides, array.dtype
+
+    def read(self) -> Array:
+        return np.asarray(self.array, self.dtype.numpy)
+
+    def write(self, fill: Fill) -> None:
+        array = np.asarray(self.array)
+        if array.flags.c_contiguous and array.flags.writeable and array.dtype.isnative:
+            fill(array)
+        else:
+            fill(staged := np.empty(array.shape, self.dtype.numpy))
+            array[...] = staged

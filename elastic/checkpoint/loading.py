@@ -1,0 +1,208 @@
+"""`load`: whole, or onto whatever layout a state has."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+
+from elastic.checkpoint.dtypes import Array
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.lazy import LazyTensor
+from elastic.checkpoint.live import Frameworks, Held
+from elastic.checkpoint.matching import Matching, materialize
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
+from elastic.checkpoint.reader import Reader
+from elastic.checkpoint.series import log
+from elastic.checkpoint.storage import Place, place
+from elastic.checkpoint.values import SCALARS
+from elastic.sharding.box import Box
+
+_Path = str | os.PathLike[str]
+_WHOLE: Any = object()
+_KEYS_IN_A_MESSAGE = 20
+_MOST_THREADS = 8
+_WORTH_A_THREAD = 1 << 20
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The same on every rank, and false if there is none."""
+
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()
+    # Each is a key, a colon, and how the two differ.
+    misshapen: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected or self.misshapen)
+
+    def __str__(self) -> str:
+        lines = []
+        for title, keys in [
+            ("missing from the checkpoint", self.missing),
+            ("unexpected, since no rank has a place for them", self.unexpected),
+            ("misshapen", self.misshapen),
+        ]:
+            more = len(keys) - _KEYS_IN_A_MESSAGE
+            lines += [f"  {title}:"] * bool(keys) + [f"    {k}" for k in keys[:_KEYS_IN_A_MESSAGE]]
+            lines += [f"    and {more} more"] * (more > 0)
+        return "\n".join(lines)
+
+
+class MismatchError(CheckpointError):
+    """The state has not been changed."""
+
+    mismatch = Mismatch()
+
+
+@overload
+def load(path: _Path) -> Any: ...
+
+
+@overload
+def load(
+    path: _Path,
+    into: object,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    alone: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Mismatch: ...
+
+
+def load(
+    path: _Path,
+    into: object = _WHOLE,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    alone: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Any:
+    """Fill `into` in place, on every rank unless `alone`. Without it, return the whole state.
+
+    With `cast`, floating-point tensors take the dtype that they have in `into`.
+    """
+    if into is _WHOLE:
+        with Reader(place(path)) as reader:
+            return materialize(reader.state, lambda _, array: array, {})
+    if isinstance(into, SCALARS):
+        raise CheckpointError(f"into={into!r} cannot be filled. Leave it out, or put it in a dict.")
+    ranks = Alone() if alone else Frameworks().ranks()
+    return load_on(ranks, place(path), into, strict, cast, timeout)
+
+
+def load_on(
+    ranks: Ranks,
+    folder: Place,
+    into: object,
+    strict: bool = True,
+    cast: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Mismatch:
+    agreement = Agreement(ranks, f"load {folder}", timeout)
+    readers: list[Reader] = []
+    matchings: list[Matching] = []
+
+    def match() -> dict[str, Any]:
+        readers.append(reader := Reader(folder))
+        frameworks = Frameworks(into, cast)
+        matchings.append(Matching(into, reader.state, frameworks, ranks.rank, ranks.size, cast))
+        return findings()
+
+    def findings() -> dict[str, Any]:
+        lists = ("missing", "misshapen", "skipped", "adoptable")
+        return {name: getattr(matchings[0], name) for name in lists} | {
+            "saved": readers[0].index.saved
+        }
+
+    def fill() -> None:
+        _fill_all(list(matchings[0].fills.values()), ranks, remote=not folder.renames)
+        matchings[0].finish()
+
+    try:
+        found = [theirs or findings() for _, theirs in agreement.gather_distinct(match)]
+        if len({finding["saved"] for finding in found}) > 1:
+            raise CheckpointError(
+                f"the ranks see different checkpoints at {folder}. It is being replaced, or the "
+                "nodes do not share that folder."
+            )
+        unclaimed = _skipped_by_all([finding["skipped"] for finding in found])
+        matchings[0].unclaimed.update(unclaimed)
+        adopted = set(_union(found, "adoptable"))
+        unexpected = tuple(name for name in unclaimed if name not in adopted)
+        mismatch = Mismatch(_union(found, "missing"), unexpected, _union(found, "misshapen"))
+        if mismatch and strict:
+            advice = "Nothing was loaded. With strict=False, what fits is."
+            error = MismatchError(f"{folder} does not fit the state.\n{mismatch}\n{advice}")
+            error.mismatch = mismatch
+            raise error
+        if mismatch and ranks.rank == 0:
+            log.warning("%s is loaded only in part.\n%s", folder, mismatch)
+        agreement.gather(fill)
+        return mismatch
+    finally:
+        for reader in readers:
+            reader.close()
+
+
+def _union(findings: list[dict[str, Any]], kind: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for finding in findings for name in finding[kind]))
+
+
+def _skipped_by_all(lists: list[list[str]]) -> list[str]:
+    """A rank that skips a key skips all that is below it."""
+    sets = [set(names) for names in lists]
+    found = []
+    for name in dict.fromkeys(name for names in lists for name in names):
+        steps = name.split("/")
+        above = {"/".join(steps[:depth]) for depth in range(1, len(steps) + 1)}
+        if not any(above.isdisjoint(names) for names in sets):
+            found.append(name)
+    return found
+
+
+def _fill_all(fills: list[tuple[Held, LazyTensor]], ranks: Ranks, remote: bool) -> None:
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks.size) if ranks.size > 1 else 1
+    threads = min(len(os.sched_getaffinity(0)) // neighbours, _MOST_THREADS)
+    threads = _MOST_THREADS if remote else threads
+    # Tied here and not in the checkpoint: the last must win, as with torch.
+    if threads < 2 or len({held.memory.identity() for held, _ in fills}) < len(fills):
+        for held, saved in fills:
+            _fill(held, saved, ranks.rank)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        large = [(held, saved) for held, saved in fills if saved.nbytes >= _WORTH_A_THREAD]
+        results = pool.map(lambda pair: _fill(*pair, ranks.rank), large)
+        for held, saved in fills:
+            if saved.nbytes < _WORTH_A_THREAD:
+                _fill(held, saved, ranks.rank)
+        list(results)
+
+
+def _fill(held: Held, saved: LazyTensor, rank: int) -> None:
+    layout = held.layout
+    shard = layout.shard(held.shape, rank) if layout else None
+    if not saved.nbytes or (layout and not (shard and shard.pieces)):
+        return
+
+    def read(out: Array) -> None:
+        if shard is None:
+            saved.read(Box.whole(held.shape), out)
+        else:
+            saved.read_shard(shard, out)
+
+    def fill(out: Array) -> None:
+        if layout and layout.partial and not layout.holds_first_term(rank):
+            # Adding negative zero changes no bit, not even of a zero.
+            out[...] = {"c": complex(-0.0, -0.0)}.get(out.dtype.kind, -0.0)
+        elif saved.dtype is held.dtype:
+            read(out)
+        else:
+            read(staged := np.empty(out.shape, saved.dtype.numpy))
+            out[...] = saved.dtype.cast(staged, held.dtype)
+
+    held.memory.write(fill)

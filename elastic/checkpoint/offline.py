@@ -1,0 +1,78 @@
+"""One process writes the files that a whole mesh would have, from lazy tensors."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from threading import Event
+
+from elastic.checkpoint import merge, values
+from elastic.checkpoint.draft import Draft
+from elastic.checkpoint.entries import Record, Value
+from elastic.checkpoint.index import Index
+from elastic.checkpoint.lazy import LazyTensor
+from elastic.checkpoint.live import Frameworks
+from elastic.checkpoint.storage import Place
+from elastic.checkpoint.survey import Survey
+from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
+from elastic.sharding.grid import Grid
+from elastic.sharding.layout import Layout, Shard
+
+# Each holds a few slabs, or for an object store a part of its upload.
+_MOST_THREADS = 4
+
+
+def write_checkpoint(
+    state: object,
+    target: Place,
+    world_size: int = 1,
+    saved: float | None = None,
+    progress: Callable[[int], object] = lambda _: None,
+) -> None:
+    """`state` has `LazyTensor`s. One with no layout is replicated over the whole world."""
+    survey = Survey(state, Frameworks())
+    everywhere, entries = Layout(Grid.of_ranks(range(world_size))), survey.shared
+    for key, entry in entries.items():
+        if isinstance(entry, Record):
+            # Reading has added the terms up.
+            layout = entry.layout or everywhere
+            entry.layout = replace(layout, partial=()) if layout.partial else layout
+            entry.layout.check(entry.shape)
+        elif isinstance(entry, Value):
+            entries[key] = Value(entry.encoded)
+    tensors = survey.lazy | {k: LazyTensor.of_array(h.memory.read()) for k, h in survey.held.items()}
+    shares, draft, failed = merge.assign_writers(entries), Draft.begin(target), Event()
+
+    def chunks(tensor: LazyTensor, shard: Shard) -> Iterator[memoryview]:
+        for chunk in tensor.chunks(shard):
+            if failed.is_set():
+                raise InterruptedError
+            yield chunk
+            progress(len(chunk))
+
+    def write(rank: int) -> Seal | None:
+        outgoing = []
+        for key in shares[rank]:
+            record = entries[key]
+            assert isinstance(record, Record)
+            if (shard := record.written.shard(record.shape, rank)) and shard.pieces:
+                data = partial(chunks, tensors[key], shard)
+                outgoing.append(Outgoing(values.name_of(key), record.dtype, shard.shape, data))
+        return write_file(draft.file_of(rank), outgoing) if outgoing else None
+
+    ranks = sorted(shares)
+    # One more than there are cores, since one is often waiting for the disk.
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) + 1, _MOST_THREADS))
+    try:
+        draft.prepare()
+        seals = dict(zip(ranks, pool.map(write, ranks), strict=True))
+    except BaseException:
+        failed.set()
+        pool.shutdown(cancel_futures=True)
+        draft.discard()
+        raise
+    pool.shutdown()
+    files = {rank: (draft.file_of(rank).name, seal) for rank, seal in seals.items() if seal}
+    draft.commit(Index(time.time() if saved is None else saved, world_size, files, entries))

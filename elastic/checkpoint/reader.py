@@ -1,0 +1,97 @@
+"""A stored checkpoint, as a state whose tensors are read on demand."""
+
+import contextlib
+import functools
+import resource
+import threading
+from collections.abc import Callable
+from math import prod
+from typing import Any, Self
+
+from elastic.checkpoint import entries, index, values
+from elastic.checkpoint.dtypes import Array
+from elastic.checkpoint.entries import Record
+from elastic.checkpoint.errors import DamagedError
+from elastic.checkpoint.lazy import LazyTensor, carry_out
+from elastic.checkpoint.storage import Place
+from elastic.checkpoint.tensor_file import TensorFile
+from elastic.checkpoint.values import Key
+from elastic.sharding.box import Box, Piece, Shape
+from elastic.sharding.layout import Layout
+from elastic.sharding.planner import Copy, GapError, plan
+
+
+class Reader:
+    def __init__(self, folder: Place) -> None:
+        self.folder, self.index = folder, index.read_index(folder)
+        self._files: dict[int, TensorFile] = {}
+        self._opening = threading.Lock()
+        self._tensors: dict[Key, LazyTensor] = {}
+        # Layers repeat their shapes. Bounded, since a tool that streams asks for each box once.
+        self._plan = functools.lru_cache(maxsize=64)(self._make_plan)
+        _allow_open_files(len(self.index.files))
+        try:
+            self.state: Any = entries.nest(self.index.entries, self._tensor)
+        except index.MALFORMED as error:
+            raise index.invalid(folder, error) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def verify(self, rank: int, progress: Callable[[int], object] = lambda _: None) -> None:
+        """Every byte of one of `index.files`."""
+        name, seal = self.index.files[rank]
+        with TensorFile(self.folder / name, seal) as file:
+            file.verify(progress)
+
+    def _tensor(self, key: Key, record: Record) -> LazyTensor:
+        if record.tied is not None:
+            first = self.index.entries[key := record.tied]
+            assert isinstance(first, Record)
+            record = first
+        if (tensor := self._tensors.get(key)) is None:
+            read = functools.partial(self._read, key, record)
+            tensor = self._tensors[key] = LazyTensor(
+                record.dtype, record.shape, read, record.layout, record.framework, record.is_buffer
+            )
+        return tensor
+
+    def _read(self, key: Key, record: Record, box: Box, out: Array) -> None:
+        name, layout = values.name_of(key), record.written
+
+        def read(rank: int, piece: Piece, target: Array) -> None:
+            file = self._files.get(rank) or self._open(rank)
+            slot, shard = file.slots.get(name), layout.shard(record.shape, rank)
+            if not (slot and shard) or slot.size != prod(shard.shape) * record.dtype.size:
+                raise DamagedError.of(file.file, f"it lacks the shard of {name} that it should have")
+            file.read(slot, piece, target)
+
+        try:
+            carry_out(self._plan(layout, record.shape, box), box, out, read)
+        except GapError as gap:
+            raise DamagedError.of(self.folder / index.NAME, GapError(name, gap.box)) from None
+
+    def _make_plan(self, layout: Layout, shape: Shape, box: Box) -> list[Copy]:
+        return plan("", shape, layout, [box], present=self.index.files)
+
+    def _open(self, rank: int) -> TensorFile:
+        with self._opening:
+            if rank not in self._files:
+                name, seal = self.index.files[rank]
+                self._files[rank] = TensorFile(self.folder / name, seal)
+            return self._files[rank]
+
+
+def _allow_open_files(count: int) -> None:
+    """Files stay open, so that one that is replaced or pruned meanwhile can still be read."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if count > allowed // 2:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(allowed + count, most), most))

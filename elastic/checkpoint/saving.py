@@ -1,0 +1,217 @@
+"""`save`: the ranks agree on what there is, each writes its share, and rank 0 commits."""
+
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any, Literal, overload
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from elastic.checkpoint import entries, merge, series, values
+from elastic.checkpoint.draft import Draft
+from elastic.checkpoint.dtypes import Array, as_bytes
+from elastic.checkpoint.entries import SPREAD, Record
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.index import Index
+from elastic.checkpoint.live import Frameworks
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
+from elastic.checkpoint.storage import Place, place
+from elastic.checkpoint.survey import Survey
+from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
+from elastic.checkpoint.values import Key
+from elastic.sharding.box import Box
+from elastic.sharding.layout import Layout
+
+_Path = str | os.PathLike[str]
+
+# One thread, so that saves end in order. Python joins it before it exits.
+_background = ThreadPoolExecutor(1, "elastic-checkpoint")
+_unfinished: set[Future[None]] = set()
+
+
+@overload
+def save(
+    state: object,
+    path: _Path,
+    *,
+    background: Literal[False] = False,
+    keep: int | None = None,
+    alone: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> None: ...
+
+
+@overload
+def save(
+    state: object,
+    path: _Path,
+    *,
+    background: Literal[True],
+    keep: int | None = None,
+    alone: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Future[None]: ...
+
+
+def save(
+    state: object,
+    path: _Path,
+    *,
+    background: bool = False,
+    keep: int | None = None,
+    alone: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Future[None] | None:
+    """Write `state` to the folder or URL `path`. Every rank calls it, unless `alone`.
+
+    With `background` it returns once this rank's share is copied, and the future tells the rest.
+    With `keep`, only that many checkpoints of like name stay beside it.
+    """
+    if keep is not None and keep < 1:
+        raise CheckpointError(f"keep={keep} would keep nothing. Use 1 or more, or None for all.")
+    # So that memory holds one copy at most, and no prune meets a save under way.
+    wait(_unfinished.copy())
+    ranks = Alone() if alone else Frameworks().ranks()
+    saving = Saving(state, place(path), ranks, timeout, keep)
+    if not background:
+        saving.finish()
+        return None
+    saving.copy_share()
+    future = _background.submit(saving.finish)
+    _unfinished.add(future)
+    future.add_done_callback(_on_finished)
+    return future
+
+
+def _on_finished(future: Future[None]) -> None:
+    _unfinished.discard(future)
+    # Nobody may ever ask for the result.
+    if not future.cancelled() and (error := future.exception()):
+        series.log.error("a save in the background has failed: %s", error)
+
+
+class Saving:
+    _survey: Survey
+
+    def __init__(
+        self,
+        state: object,
+        target: Place,
+        ranks: Ranks,
+        timeout: float = DEFAULT_TIMEOUT,
+        keep: int | None = None,
+    ) -> None:
+        """Does all but the writing. Nothing is in storage if this raises."""
+        self._agreement = agreement = Agreement(ranks, f"save {target}", timeout)
+        self._rank, self._keep = ranks.rank, keep
+        self._copies: dict[Key, Array] = {}
+        self._copy_error: Exception | None = None
+
+        def describe() -> object:
+            self._survey = Survey(state, Frameworks(state), ranks.rank, ranks.size)
+            return entries.to_json(self._survey.shared) if ranks.size > 1 else None
+
+        def own_and_draft() -> object:
+            draft = Draft.begin(target) if ranks.rank == 0 else None
+            return entries.to_json(self._survey.own), draft and (draft.token, draft.staged)
+
+        tables = [
+            (tuple(team), self._survey.shared if table is None else entries.from_json(table))
+            for team, table in agreement.gather_distinct(describe)
+        ]
+        replies = agreement.gather(own_and_draft)
+        tables += [((rank,), entries.from_json(own)) for rank, (own, _) in enumerate(replies)]
+        self._draft = Draft(target, *replies[0][1])
+        self._entries, assumed = merge.merge(tables)
+        if assumed:
+            self._compare_replicas(assumed)
+        self._share = merge.assign_writers(self._entries).get(ranks.rank, [])
+
+    def copy_share(self) -> None:
+        """After this the state may change. A failure waits for `finish`, which tells the others."""
+        try:
+            self._copies = {key: np.array(self._to_write(key), order="C") for key in self._share}
+        except Exception as error:
+            self._copy_error = error
+        self._survey.held.clear()
+
+    def finish(self) -> None:
+        try:
+            seals = self._agreement.gather(self._write)
+        except BaseException:
+            self._draft.discard()
+            raise
+        finally:
+            self._copies.clear()
+        self._agreement.gather(lambda: self._commit(seals) if self._rank == 0 else None)
+
+    def _compare_replicas(self, keys: list[Key]) -> None:
+        mine: dict[str, dict[int, str]] = {}
+
+        def digest() -> dict[str, str]:
+            groups: dict[Layout, int] = {}
+            for number, key in enumerate(keys):
+                layout = self._record(key).layout
+                assert layout is not None
+                group = groups.setdefault(layout, len(groups))
+                if self._rank in layout.grid:
+                    data = as_bytes(self._survey.held[key].memory.read())
+                    shard = f"{group}/{layout.first_replica(self._rank)}"
+                    mine.setdefault(shard, {})[number] = xxh3_64(data).hexdigest()
+            return {k: xxh3_64_hexdigest("".join(v.values()).encode()) for k, v in mine.items()}
+
+        firsts: dict[str, tuple[int, str]] = {}
+        for rank, digests in enumerate(self._agreement.gather(digest)):
+            for shard, found in digests.items():
+                first, expected = firsts.setdefault(shard, (rank, found))
+                if found != expected:
+                    both = self._rank in (first, rank)
+                    each = self._agreement.gather(partial(dict, mine[shard] if both else {}))
+                    number = next(n for n in each[first] if each[first][n] != each[rank][n])
+                    merge.refuse(keys[int(number)], first, rank)
+
+    def _record(self, key: Key) -> Record:
+        record = self._entries[key]
+        assert isinstance(record, Record)
+        return record
+
+    def _to_write(self, key: Key) -> Array:
+        if key in self._copies:
+            return self._copies[key]
+        record, array = self._record(key), self._survey.held[key].memory.read()
+        if record.replica != SPREAD:
+            return array
+        assert record.layout is not None
+        rows = Layout(record.layout.grid, entries.spreading(record.layout))
+        shard, whole = rows.shard(array.shape, self._rank), Box.whole(array.shape)
+        return array[shard.pieces[0].box.slices_in(whole)] if shard and shard.pieces else array[:0]
+
+    def _chunks(self, key: Key) -> Iterator[memoryview]:
+        yield as_bytes(self._to_write(key))
+
+    def _write(self) -> Seal | None:
+        if self._copy_error:
+            raise self._copy_error
+        tensors = []
+        for key in self._share:
+            record = self._record(key)
+            shard = record.written.shard(record.shape, self._rank)
+            if shard and shard.pieces:
+                chunks = partial(self._chunks, key)
+                tensors.append(Outgoing(values.name_of(key), record.dtype, shard.shape, chunks))
+        if tensors or self._rank == 0:
+            self._draft.prepare()
+        return write_file(self._draft.file_of(self._rank), tensors) if tensors else None
+
+    def _commit(self, seals: list[Any]) -> None:
+        draft = self._draft
+        files = {r: (draft.file_of(r).name, Seal(*seal)) for r, seal in enumerate(seals) if seal}
+        draft.commit(Index(time.time(), len(seals), files, self._entries))
+        try:
+            if self._keep is not None:
+                series.prune(draft.target, self._keep)
+        except (OSError, CheckpointError) as error:
+            series.log.warning("%s is saved, but older ones remain: %s", draft.target, error)

@@ -1,0 +1,119 @@
+"""Checkpoints side by side in one folder: the latest good one, and keeping the last few."""
+
+import contextlib
+import logging
+import math
+import os
+import re
+
+from elastic.checkpoint import index
+from elastic.checkpoint.draft import STAGED
+from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.live import Frameworks
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
+from elastic.checkpoint.reader import Reader
+from elastic.checkpoint.storage import Place, explained, place
+from elastic.checkpoint.tensor_file import checked_size
+
+log = logging.getLogger("elastic.checkpoint")
+
+
+def latest(
+    folder: "str | os.PathLike[str]", *, alone: bool = False, timeout: float = DEFAULT_TIMEOUT
+) -> str | None:
+    """The last checkpoint saved in `folder` whose every byte is good, or None if it has none.
+
+    Every rank calls it, and they share the reading. If all are damaged it raises, since a job
+    must not start over without a word.
+    """
+    return latest_on(Alone() if alone else Frameworks().ranks(), place(folder), timeout)
+
+
+def latest_on(ranks: Ranks, folder: Place, timeout: float = DEFAULT_TIMEOUT) -> str | None:
+    agreement = Agreement(ranks, f"find the latest checkpoint in {folder}", timeout)
+    names = agreement.gather(lambda: _newest_first(folder) if ranks.rank == 0 else None)[0]
+
+    def verify_my_share(name: str) -> None:
+        with Reader(folder / name) as reader:
+            for rank in list(reader.index.files)[ranks.rank :: ranks.size]:
+                reader.verify(rank)
+
+    first_error = None
+    for name in names:
+        try:
+            agreement.gather(lambda: verify_my_share(name))  # noqa: B023
+            return str(folder / name)
+        except DamagedError as error:
+            first_error = first_error or error
+            if ranks.rank == 0:
+                log.warning("passing over the checkpoint %s: %s", folder / name, error)
+    if first_error:
+        raise DamagedError(f"no checkpoint in {folder} is good. Of the latest, {first_error}")
+    return None
+
+
+def prune(saved: Place, keep: int) -> None:
+    """Of those whose names differ from `saved` only in their numbers, so that `best` stays."""
+    folder, family = saved.parent, _family(saved.name)
+    kept = 1
+    for name in _newest_first(folder):
+        if name == saved.name or _family(name) != family:
+            continue
+        # A damaged one must not take a good one's place.
+        if kept < keep:
+            kept += _looks_whole(folder / name)
+        else:
+            _remove(folder / name)
+    for name in folder.names():
+        staged = STAGED.fullmatch(name)
+        if staged and _family(staged[1]) == family:
+            (folder / name).remove()
+        elif _family(name) == family and _is_unfinished(folder / name):
+            _remove(folder / name)
+
+
+def _newest_first(folder: Place) -> list[str]:
+    times = {}
+    with explained("read", folder):
+        for name in folder.names():
+            if STAGED.fullmatch(name):
+                continue
+            child = folder / name
+            # Such as lost+found, which only root may enter.
+            with contextlib.suppress(*[PermissionError] * (name == "lost+found")):
+                if (saved := index.saved_time(child)) is not None:
+                    times[name] = saved
+                elif index.has_data_files(child) and (child / index.NAME).exists():
+                    # Its time is lost. First, so that it is reported.
+                    times[name] = math.inf
+    return sorted(times, key=lambda name: (times[name], len(name), name), reverse=True)
+
+
+def _family(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
+def _is_unfinished(folder: Place) -> bool:
+    return index.has_data_files(folder) and not (folder / index.NAME).exists()
+
+
+def _looks_whole(folder: Place) -> bool:
+    try:
+        for name, seal in index.read_index(folder).files.values():
+            checked_size(folder / name, seal)
+    except CheckpointError:
+        return False
+    return True
+
+
+def _remove(folder: Place) -> None:
+    """The index first, so that no half is taken for a checkpoint. The user's own files stay."""
+    if folder.renames and os.path.islink(folder.path):
+        return
+    (folder / index.NAME).remove()
+    folder.sync()
+    for name in folder.names():
+        if index.DATA_FILE.fullmatch(name):
+            (folder / name).remove()
+    if not folder.names():
+        folder.remove()

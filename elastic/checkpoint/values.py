@@ -1,0 +1,138 @@
+"""Keys and plain values, to JSON and back without loss."""
+
+import base64
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from elastic.checkpoint import dtypes
+
+Key = tuple[Hashable, ...]
+
+DICTS: dict[str, type[dict[Any, Any]]] = {
+    "counter": Counter,
+    "ordered_dict": OrderedDict,
+    "dict": dict,
+}
+SCALARS = (type(None), bool, int, float, complex, str, bytes, np.bool_, np.number)
+
+
+@dataclass
+class PerRank:
+    """A value that is meant to differ between ranks.
+
+    On another world size, `merge(saved_values, rank, world_size)` gives this rank's value.
+    """
+
+    value: Any
+    merge: Callable[[list[Any], int, int], Any] | None = None
+
+
+class ByRank(dict[int, Any]):
+    """Every rank's `PerRank` value, as one process sees them."""
+
+    world_size = 0
+
+
+class Names(list[str]):
+    """A list to which each rank adds its own, such as the parameters of an optimizer's group."""
+
+
+class UnsupportedError(TypeError):
+    pass
+
+
+def is_plain(value: object) -> bool:
+    """Whether it has only scalars in it, however deep."""
+    if isinstance(value, list | tuple | set):
+        return not isinstance(value, Names) and all(map(is_plain, value))
+    if isinstance(value, dict):
+        return not isinstance(value, ByRank) and all(map(is_plain, value.values()))
+    return isinstance(value, SCALARS) or _is_numpy_scalar(value)
+
+
+def dict_kind(value: dict[Any, Any]) -> str:
+    return next(name for name, kind in DICTS.items() if isinstance(value, kind))
+
+
+def encode(value: object) -> Any:
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if _is_numpy_scalar(value):
+        array = np.asarray(value)
+        return {"numpy": [dtypes.BY_NUMPY[array.dtype].name, array.tobytes().hex()]}
+    match value:
+        case float():
+            return float(value) if math.isfinite(value) else {"float": repr(float(value))}
+        case int():
+            return int(value)
+        case str():
+            return str.__str__(value)
+        case complex():
+            return {"complex": [encode(value.real), encode(value.imag)]}
+        case bytes():
+            return {"bytes": base64.b64encode(value).decode()}
+        case list():
+            return [encode(item) for item in value]
+        case tuple():
+            return {"tuple": [encode(item) for item in value]}
+        case set():
+            # Sorted, since two processes order one set differently.
+            return {"set": sorted(map(encode, value), key=repr)}
+        case dict():
+            return {dict_kind(value): [[encode(k), encode(v)] for k, v in value.items()]}
+    raise UnsupportedError(f"{type(value).__module__}.{type(value).__qualname__}")
+
+
+def decode(data: Any) -> Any:
+    """Raises `ValueError`, `TypeError` or `KeyError`."""
+    if type(data) is list:
+        return [decode(item) for item in data]
+    if type(data) is not dict:
+        return data
+    ((kind, body),) = data.items()
+    match kind:
+        case "float":
+            return float(body)
+        case "complex":
+            return complex(*decode(body))
+        case "bytes":
+            return base64.b64decode(body, validate=True)
+        case "tuple" | "set":
+            return (tuple if kind == "tuple" else set)(decode(body))
+        case "numpy":
+            (scalar,) = np.frombuffer(bytes.fromhex(body[1]), dtypes.BY_NAME[body[0]].numpy)
+            return scalar
+    return DICTS[kind](dict(decode(body)))
+
+
+def name_of(key: Key) -> str:
+    """As in `optimizer/param_groups/#0/lr`. Two keys never share a name."""
+    return "/".join(map(_name_of_step, key))
+
+
+def shown(key: Key) -> str:
+    return name_of(key) or "the state"
+
+
+def _name_of_step(step: Hashable) -> str:
+    if not isinstance(step, str):
+        return "#" + _escape(repr(step.item() if isinstance(step, np.generic) else step))
+    text = _escape(step)
+    # Safetensors keeps `__metadata__` for itself, and we keep `__checksums__`.
+    return f"%{ord(text[0]):02X}{text[1:]}" if text.startswith(("#", "__")) else text or "%"
+
+
+def _escape(text: str) -> str:
+    text = text.replace("%", "%25").replace("/", "%2F")
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else f"%u{ord(c):06X}" for c in text)
+
+
+def _is_numpy_scalar(value: object) -> bool:
+    return isinstance(value, np.generic) and value.dtype in dtypes.BY_NUMPY

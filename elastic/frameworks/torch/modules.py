@@ -1,0 +1,76 @@
+"""A module's state, under the keys that it has with no wrapper around any part of it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from elastic.checkpoint.live import Unfolded
+
+# By the name of a wrapper's class, to spare the imports: the attribute that holds the module.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+
+
+class Keys:
+    """Follows a key through the modules, so that a user's own `module` attribute stays in it."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        self._paths: dict[str, tuple[str, torch.nn.Module | None]] = {"": ("", root)}
+
+    def clean(self, key: str) -> str:
+        path, _, last = key.rpartition(".")
+        return self._follow(path)[0] + last
+
+    def _follow(self, path: str) -> tuple[str, torch.nn.Module | None]:
+        if path not in self._paths:
+            above, _, step = path.rpartition(".")
+            clean, module = self._follow(above)
+            # Some wrappers leave themselves out of their keys.
+            while module is not None and (inner := _wrapped(module)) and inner != step:
+                module = module._modules[inner]
+            hidden = module is not None and _wrapped(module) == step
+            child = None if module is None else module._modules.get(step)
+            self._paths[path] = clean + f"{step}." * (not hidden), child
+        return self._paths[path]
+
+
+def named_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    keys = Keys(module)
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        yield keys.clean(name), parameter
+
+
+def unfold(module: torch.nn.Module, buffers: set[int]) -> Unfolded:
+    """Adds the ids of its buffers to `buffers`."""
+    own, keys = module.state_dict(keep_vars=True), Keys(module)
+    names = {key: keys.clean(key) for key in own}
+    buffers.update(map(id, module.buffers()))
+
+    def restore(state: dict[str, Any]) -> None:
+        # What is the module's own tensor has been filled in place.
+        live = {*map(id, module.parameters()), *buffers}
+        hooked = any(map(_has_own_load_hook, module.modules()))
+        if hooked or not all(id(value) in live for value in own.values()):
+            own.update((key, state[name]) for key, name in names.items())
+            module.load_state_dict(own)
+
+    return Unfolded(OrderedDict((names[key], value) for key, value in own.items()), restore)
+
+
+def _has_own_load_hook(module: torch.nn.Module) -> bool:
+    hooks = module._load_state_dict_post_hooks.values()
+    return any(not getattr(hook, "__module__", "").startswith("torch.") for hook in hooks)
+
+
+def _wrapped(module: torch.nn.Module) -> str | None:
+    for kind in type(module).__mro__:
+        if kind.__name__ in _WRAPPERS and _WRAPPERS[kind.__name__] in module._modules:
+            return _WRAPPERS[kind.__name__]
+    return None

@@ -1,0 +1,45 @@
+"""torch, as a checkpoint sees it."""
+
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+
+from elastic.checkpoint.dtypes import Array
+from elastic.checkpoint.live import Held, Unfolded
+from elastic.checkpoint.ranks import Ranks
+from elastic.frameworks.torch import modules, optimizers, tensors
+from elastic.frameworks.torch.store_ranks import StoreRanks
+
+
+class State:
+    def __init__(self, state: object, cast: bool) -> None:
+        self._state, self._cast = state, cast
+        self._buffers: set[int] = set()
+
+    def hold(self, value: object) -> Held | None:
+        if isinstance(value, torch.Tensor):
+            return tensors.hold(value, id(value) in self._buffers)
+        return None
+
+    def unfold(self, value: object, saved: object) -> Unfolded | None:
+        if isinstance(value, torch.nn.Module):
+            return modules.unfold(value, self._buffers)
+        if not (isinstance(value, torch.optim.Optimizer) and optimizers.is_ordinary(value)):
+            return None
+        if saved is None:
+            return optimizers.unfold_to_save(value, self._names)
+        return optimizers.unfold_to_load(value, self._names, saved, self._cast)
+
+    def from_numpy(self, array: Array) -> object:
+        return tensors.from_numpy(array)
+
+    def ranks(self) -> Ranks | None:
+        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+            return None
+        store = dist.distributed_c10d._get_default_store()
+        return StoreRanks(store, dist.get_rank(), dist.get_world_size())
+
+    @cached_property
+    def _names(self) -> optimizers.ParameterNames:
+        return optimizers.ParameterNames(self._state)

@@ -1,0 +1,131 @@
+"""torch's tensors and DTensors, as a checkpoint sees them."""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from elastic.checkpoint import dtypes
+from elastic.checkpoint.dtypes import Array, DType
+from elastic.checkpoint.live import Fill, Held
+from elastic.checkpoint.values import UnsupportedError
+from elastic.sharding.box import Shape
+from elastic.sharding.grid import Grid
+from elastic.sharding.layout import Layout, Split
+
+TO_TORCH: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)
+}
+_FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+# For the types that torch will not hand to NumPy.
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
+
+
+class _Memory(NamedTuple):
+    tensor: torch.Tensor
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.tensor.shape)
+
+    def identity(self) -> Hashable:
+        return identity_of(self.tensor)
+
+    def read(self) -> Array:
+        tensor = self.tensor.detach().cpu()
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        return _to_numpy(tensor, self.dtype)
+
+    def write(self, fill: Fill) -> None:
+        tensor = self.tensor.detach()
+        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            fill(_to_numpy(tensor, self.dtype))
+            # So that autograd notices, as it would after `copy_`.
+            torch.autograd.graph.increment_version(tensor)
+        else:
+            staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            fill(_to_numpy(staged, self.dtype))
+            tensor.copy_(staged)
+
+
+def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
+    local, shape, layout = local_of(tensor), tuple(tensor.shape), None
+    if local is not tensor:
+        spec: Any = tensor._spec  # type: ignore[attr-defined]
+        layout = _layout_of(spec.mesh, spec.placements, shape)
+    dtype = _FROM_TORCH.get(local.dtype)
+    if local.is_meta:
+        raise UnsupportedError("tensor on the meta device (call to_empty first)")
+    if dtype is None or local.layout is not torch.strided or local.is_nested:
+        raise UnsupportedError(f"tensor of {local.dtype} and {local.layout}")
+    if hasattr(local, "__tensor_flatten__") or hasattr(local, "local_shards"):
+        raise UnsupportedError(type(local).__name__)
+    return Held(dtype, shape, layout, _Memory(local, dtype), "torch", is_buffer)
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    # Not `to_local`, whose autograd costs more than a small tensor's whole save.
+    local: Any = getattr(tensor, "_local_tensor", tensor)
+    # A collective's result may still be on its way.
+    return local.wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    # An empty tensor has no address of its own.
+    where = tensor.data_ptr() if tensor.numel() else -id(tensor)
+    flags = tensor.is_conj(), tensor.is_neg()
+    return where, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags
+
+
+def from_numpy(array: Array) -> torch.Tensor:
+    dtype = dtypes.BY_NUMPY[array.dtype]
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(np.dtype(f"i{dtype.size}"))).view(TO_TORCH[dtype])
+
+
+def _to_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
+    if dtype.numpy.isbuiltin == 1:
+        return tensor.numpy()
+    return tensor.view(_SAME_WIDTH[dtype.size]).numpy().view(dtype.numpy)
+
+
+@lru_cache(maxsize=64)
+def _grid_of(mesh: Any) -> Grid:
+    names = mesh.mesh_dim_names or [f"axis{axis}" for axis in range(mesh.ndim)]
+    return Grid(tuple(names), tuple(mesh.shape), tuple(mesh.mesh.flatten().tolist()))
+
+
+@lru_cache(maxsize=4096)
+def _layout_of(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Layout:
+    grid = _grid_of(mesh)
+    # Axis, dimension and split factor, in the order in which they cut.
+    cuts: list[tuple[int, int, int]] = []
+    partial = []
+    for axis, placement in reversed(list(enumerate(placements))):
+        if placement.is_partial():
+            if placement.reduce_op != "sum" or type(placement).__name__ != "Partial":
+                raise UnsupportedError(f"DTensor that is {placement!r} (redistribute it first)")
+            partial.insert(0, axis)
+        elif not placement.is_replicate():
+            dim, factor = placement.dim % len(shape), int(getattr(placement, "split_factor", 1))
+            later = prod(grid.shape[a] for a, d, _ in cuts if d == dim)
+            # This is how FSDP2 says that it cuts what tensor parallelism has left.
+            if factor == later > 1:
+                cuts.append((axis, dim, 1))
+            else:
+                cuts.insert(0, (axis, dim, factor))
+
+    splits = []
+    for axis, dim, factor in cuts:
+        step = -(-shape[dim] // factor)
+        parts = tuple(max(min(step, shape[dim] - n * step), 0) for n in range(factor))
+        splits.append(Split(axis, dim, parts if factor > 1 else ()))
+    layout = Layout(grid, tuple(splits), partial=tuple(partial))
+    layout.check(shape)
+    return layout
