@@ -1,0 +1,153 @@
+"""Named tensors in several files, with a JSON index whose `weight_map` says which is where."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.lazy import LazyTensor
+from elastic.checkpoint.storage import Place, explained
+from elastic.checkpoint.tensor_file import Outgoing, TensorFile, checked_size, write_file
+
+SHARD_BYTES = 5 * 10**9
+_LONGEST_JSON = 256 << 20
+
+T = TypeVar("T")
+
+
+def read_json(file: Place) -> dict[str, Any]:
+    """An index, with its other fields, or a config."""
+    with explained("read", file):
+        if (size := checked_size(file, None)) > _LONGEST_JSON:
+            raise DamagedError.of(file, f"it has {size:,} bytes, too many for its kind")
+        text = file.read(size)
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DamagedError.of(file, f"it is not valid JSON ({error})") from None
+    if not isinstance(fields, dict):
+        raise DamagedError.of(file, "it is not a JSON object")
+    return fields
+
+
+def read_indexed(
+    index_or_file: Place, opened: ExitStack, metadata: dict[str, str] | None = None
+) -> dict[str, LazyTensor]:
+    """A name that ends in .json is an index. `metadata` is given that of each safetensors file."""
+
+    def read_file(place: Place) -> dict[str, LazyTensor]:
+        file = opened.enter_context(TensorFile(place))
+        if metadata is not None:
+            metadata.update(file.metadata)
+        return {name: file.tensor(name) for name in file.slots}
+
+    is_index = index_or_file.name.endswith(".json")
+    return follow_index(index_or_file, read_file) if is_index else read_file(index_or_file)
+
+
+def follow_index(index: Place, read_file: Callable[[Place], Mapping[str, T]]) -> dict[str, T]:
+    """What the index lists, in its order, and then whatever else its files hold."""
+    listed = read_json(index).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
+        raise DamagedError.of(index, "it has no weight_map from names to files")
+    places = {file: file_named_by(index, file) for file in listed.values()}
+    files = {file: read_file(place) for file, place in places.items()}
+    found = {}
+    for name, file in listed.items():
+        if name not in files[file]:
+            raise DamagedError.of(places[file], f"it lacks {name!r}, which {index} puts there")
+        found[name] = files[file][name]
+    for held in files.values():
+        found |= {name: value for name, value in held.items() if name not in found}
+    return found
+
+
+def file_named_by(index: Place, name: str) -> Place:
+    try:
+        name.encode()
+        return index.parent / name
+    except (CheckpointError, UnicodeError):
+        raise DamagedError.of(index, f"it names {name!r}, which is outside its folder") from None
+
+
+def can_hold(name: object, value: object) -> bool:
+    """Whether safetensors can, as it is."""
+    return (
+        isinstance(name, str)
+        and name != "__metadata__"
+        and isinstance(value, LazyTensor)
+        and value.dtype.safetensors is not None
+    )
+
+
+def write_tensors(
+    tensors: Mapping[str, LazyTensor],
+    file: Place,
+    progress: Callable[[int], object],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """One plain safetensors file. A tensor under two names is written twice."""
+    outgoing = []
+    for name, tensor in tensors.items():
+        if not can_hold(name, tensor):
+            raise CheckpointError(f"safetensors cannot hold {name}, of {tensor.dtype}. Cast it.")
+        chunks = partial(counted_chunks, tensor, progress)
+        outgoing.append(Outgoing(name, tensor.dtype, tensor.shape, chunks))
+    write_file(file, outgoing, metadata, checksums=False)
+
+
+def write_indexed(
+    tensors: Mapping[str, LazyTensor],
+    folder: Place,
+    stem: str,
+    progress: Callable[[int], object],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    index_fields: Mapping[str, object] | None = None,
+    always_index: bool = True,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """`STEM-00001-of-0000N.safetensors` and `STEM.safetensors.index.json`, in a folder it makes.
+
+    `metadata` goes in each file, and `index_fields` beside the `weight_map`. Without
+    `always_index`, what fits in one shard is just `STEM.safetensors`.
+    """
+    with explained("write", folder):
+        folder.make_folder()
+    shards = in_shards({name: tensor.nbytes for name, tensor in tensors.items()}, shard_bytes)
+    if len(shards) == 1 and not always_index:
+        write_tensors(tensors, folder / f"{stem}.safetensors", progress, metadata)
+    else:
+        weight_map: dict[str, str] = {}
+        for number, names in enumerate(shards, 1):
+            file = folder / f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+            write_tensors({name: tensors[name] for name in names}, file, progress, metadata)
+            weight_map |= dict.fromkeys(names, file.name)
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        fields = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        index = folder / f"{stem}.safetensors.index.json"
+        with explained("write", index), index.writing() as write:
+            write(json.dumps(fields | dict(index_fields or {}), indent=2).encode() + b"\n")
+    with explained("write", folder):
+        folder.sync()
+
+
+def in_shards(sizes: Mapping[str, int], most: int) -> list[list[str]]:
+    """At least one. A tensor is never cut, so a larger one has a shard of its own."""
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if shards[-1] and filled + size > most:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += size
+    return shards
+
+
+def counted_chunks(tensor: LazyTensor, progress: Callable[[int], object]) -> Iterator[memoryview]:
+    for chunk in tensor.chunks():
+        yield chunk
+        progress(len(chunk))
