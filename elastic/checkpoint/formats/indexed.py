@@ -1,7 +1,7 @@
 """Named tensors in several files, with a JSON index whose `weight_map` says which is where."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
@@ -62,6 +62,15 @@ def follow_index(index: Place, read_file: Callable[[Place], Mapping[str, T]]) ->
     for held in files.values():
         found |= {name: value for name, value in held.items() if name not in found}
     return found
+
+
+def first_in(source: Place, names: Sequence[str], otherwise: str) -> Place:
+    """The file to start from, which is the source itself unless that is a folder."""
+    with explained("read", source):
+        if not source.is_folder():
+            return source
+        present = source.names()
+    return source / next((name for name in names if name in present), otherwise)
 
 
 def file_named_by(index: Place, name: str) -> Place:

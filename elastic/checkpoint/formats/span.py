@@ -67,6 +67,14 @@ class Span:
             )
 
 
+def head_of(file: Place) -> bytes:
+    """Enough to tell a format by. Nothing, if it cannot be read."""
+    try:
+        return file.read(32)
+    except OSError:
+        return b""
+
+
 class _Stream(io.RawIOBase):
     def __init__(self, span: Span) -> None:
         self._span, self._at = span, 0

@@ -1,0 +1,184 @@
+"""The `.metadata` file of a torch distributed checkpoint: what there is, and where it lies."""
+
+import io
+import secrets
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from elastic.checkpoint.dtypes import DType
+from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.formats import pickles
+from elastic.checkpoint.formats.pickle_writer import Global, dumps
+from elastic.checkpoint.formats.span import Span
+from elastic.checkpoint.formats.torch_pickle import SHAPES_AND_DTYPES
+from elastic.checkpoint.storage import Place, explained
+from elastic.checkpoint.tensor_file import read_shape
+from elastic.sharding.box import Box, Shape
+
+NAME = ".metadata"
+# Strings are keys of dicts, and integers are places in lists.
+Path = tuple[str | int, ...]
+
+_NEWEST_VERSION = 1
+_OUR_SAVE = "elastic-ckpt-"
+_METADATA = "torch.distributed.checkpoint.metadata"
+_FILESYSTEM = "torch.distributed.checkpoint.filesystem"
+_CLASSES = [
+    (_METADATA, "Metadata"),
+    (_METADATA, "MetadataIndex"),
+    (_METADATA, "StorageMeta"),
+    (_METADATA, "TensorStorageMetadata"),
+    (_METADATA, "BytesStorageMetadata"),
+    (_METADATA, "ChunkStorageMetadata"),
+    (_METADATA, "TensorProperties"),
+    (_METADATA, "_MEM_FORMAT_ENCODING"),
+    (_FILESYSTEM, "_StorageInfo"),
+    *((m, f"{os}Path") for m in ("pathlib", "pathlib._local") for os in ("Posix", "Windows")),
+]
+_ALLOWED = {**SHAPES_AND_DTYPES, **{name: pickles.Class(name[1]) for name in _CLASSES}}
+
+
+class Extent(NamedTuple):
+    """Where `torch.save` put one chunk or one value."""
+
+    file: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Chunked:
+    dtype: DType
+    shape: Shape
+    chunks: tuple[tuple[Box, Extent], ...]
+
+
+Items = dict[Path, Chunked | Extent]
+
+
+def flat_name(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def extents(item: Chunked | Extent) -> list[Extent]:
+    return [extent for _, extent in item.chunks] if isinstance(item, Chunked) else [item]
+
+
+def read(file: Place) -> Items:
+    with ExitStack() as opened:
+        span = Span.open(file, opened)
+        metadata = pickles.load(io.BytesIO(span.read(0, span.size)), file, _ALLOWED)
+    try:
+        fields = metadata.state
+        if int((version := fields.get("version") or "1").split(".")[0]) > _NEWEST_VERSION:
+            raise CheckpointError(
+                f"{file} has version {version} of torch's format, and {_NEWEST_VERSION}.x is the "
+                "newest known. Upgrade elastic-run."
+            )
+        items = _items(file, fields)
+        save_id = fields.get("storage_meta") and fields["storage_meta"].state.get("save_id")
+        is_ours = isinstance(save_id, str) and save_id.startswith(_OUR_SAVE)
+        # Only we let tied tensors share their bytes.
+        _check_apart(list(set(items.values()) if is_ours else items.values()))
+    except pickles.MALFORMED as error:
+        why = error if type(error) is ValueError else "a field is missing, or of the wrong kind"
+        raise DamagedError.of(file, why) from None
+    return items
+
+
+def write(file: Place, items: Items) -> None:
+    def new(kind: str, **fields: object) -> object:
+        return Global(_METADATA, kind).new(fields)
+
+    size, kinds, places = Global("torch", "Size"), {}, {}
+    strided = Global("torch.serialization", "_get_layout")("torch.strided")
+    contiguous = Global(_METADATA, "_MEM_FORMAT_ENCODING")(0)
+    for path, item in items.items():
+        name = flat_name(path)
+        if isinstance(item, Extent):
+            kinds[name] = new("BytesStorageMetadata")
+            places[new("MetadataIndex", fqn=name, index=None)] = item
+            continue
+        chunks = []
+        for index, ((offsets, shape), extent) in enumerate(item.chunks):
+            chunks.append(new("ChunkStorageMetadata", offsets=size(offsets), sizes=size(shape)))
+            places[new("MetadataIndex", fqn=name, index=index, offset=size(offsets))] = extent
+        traits = (Global("torch", item.dtype.name), strided, False, contiguous, False)
+        properties = Global(_METADATA, "TensorProperties").new(traits)
+        kinds[name] = new(
+            "TensorStorageMetadata", properties=properties, size=size(item.shape), chunks=chunks
+        )
+    info, fields = Global(_FILESYSTEM, "_StorageInfo"), ("relative_path", "offset", "length")
+    save_id = _OUR_SAVE + secrets.token_hex(8)
+    metadata = new(
+        "Metadata",
+        state_dict_metadata=kinds,
+        planner_data={flat_name(path): path for path in items},
+        storage_data={k: info.new(dict(zip(fields, v, strict=True))) for k, v in places.items()},
+        storage_meta=new("StorageMeta", save_id=save_id, modules=[]),
+        version="1.0.0",
+    )
+    with explained("write", file), file.writing() as write_bytes:
+        write_bytes(dumps(metadata))
+
+
+def _items(file: Place, fields: dict[str, Any]) -> Items:
+    places = {}
+    for index, info in fields["storage_data"].items():
+        if info.state.get("transform_descriptors"):
+            raise CheckpointError(
+                f"{file} says that its data went through an extension, such as compression. "
+                "Load it with torch, and save it again without `_extensions`."
+            )
+        extent = Extent(info.state["relative_path"], info.state["offset"], info.state["length"])
+        if list(map(type, extent)) != [str, int, int] or min(extent[1:]) < 0:
+            raise ValueError("it has a place that is not a file, an offset and a length")
+        offset = index.state.get("offset")
+        places[_text(index.state["fqn"]), offset and read_shape(list(offset))] = extent
+
+    kinds, paths = fields["state_dict_metadata"], fields["planner_data"]
+    # Without the default planner's paths, the state was flat.
+    paths = paths if isinstance(paths, dict) else {}
+    items: Items = {}
+    # The paths are in the order of the state, and the rest in that of the ranks.
+    for name in map(_text, {**paths, **kinds}):
+        path = tuple(paths.get(name, (name,)))
+        if not set(map(type, path)) <= {str, int} or flat_name(path) != name or name not in kinds:
+            raise ValueError(f"its tables disagree about {name!r}")
+        if kinds[name].kind == "BytesStorageMetadata":
+            items[path] = places[name, None]
+        else:
+            items[path] = _chunked(name, kinds[name].state, places)
+    return items
+
+
+def _chunked(name: str, fields: dict[str, Any], places: dict[Any, Extent]) -> Chunked:
+    traits, shape = fields["properties"].state, read_shape(list(fields["size"]))
+    if not isinstance(dtype := traits["dtype" if isinstance(traits, dict) else 0], DType):
+        raise ValueError(f"{name!r} has no dtype")
+    chunks = []
+    for chunk in fields["chunks"]:
+        box = Box(*(read_shape(list(chunk.state[field])) for field in ("offsets", "sizes")))
+        if not box.size:
+            continue
+        is_like = len(box.offsets) == len(box.shape) == len(shape)
+        if not is_like or box.intersect(Box.whole(shape)) != box:
+            raise ValueError(f"a chunk of {name!r} lies outside its shape {list(shape)}")
+        chunks.append((box, places[name, box.offsets]))
+    return Chunked(dtype, shape, tuple(dict.fromkeys(chunks)))
+
+
+def _check_apart(items: Sequence[Chunked | Extent]) -> None:
+    """This file has no checksum, and a wrong place could hold a sound chunk of the same shape."""
+    for one, other in pairwise(sorted(extent for item in items for extent in extents(item))):
+        if one.file == other.file and one.offset + one.length > other.offset:
+            raise ValueError(f"it puts two things at byte {other.offset:,} of {one.file!r}")
+
+
+def _text(name: object) -> str:
+    if not isinstance(name, str):
+        raise ValueError("it has a name that is not text")
+    return name

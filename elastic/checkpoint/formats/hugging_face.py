@@ -1,0 +1,114 @@
+"""Safetensors as Hugging Face lays them out: one file, or a folder that `transformers` opens."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from fnmatch import fnmatch
+from typing import Any
+
+from elastic.checkpoint import parts
+from elastic.checkpoint.errors import DamagedError
+from elastic.checkpoint.formats import indexed
+from elastic.checkpoint.formats.span import head_of
+from elastic.checkpoint.lazy import LazyTensor
+from elastic.checkpoint.storage import Place
+from elastic.checkpoint.values import Key
+
+_INDEX = "model.safetensors.index.json"
+_IN_FOLDER = ("model.safetensors", _INDEX, "adapter_model.safetensors")
+# In a file's metadata: JSON from each name to the one that it is tied to.
+_TIES = "tied_weights"
+# The one tie that `transformers` makes again from config.json in every family that has these names.
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
+
+
+def matches(source: Place) -> bool:
+    if source.is_folder():
+        return any(n in _IN_FOLDER or fnmatch(n, "model-*.safetensors") for n in source.names())
+    if source.name.endswith((".safetensors", ".safetensors.index.json")):
+        return True
+    return head_of(source)[4:10] == b'\0\0\0\0{"'
+
+
+def read(source: Place, opened: ExitStack) -> Any:
+    file = indexed.first_in(source, _IN_FOLDER, _INDEX)
+    metadata: dict[str, str] = {}
+    model = indexed.read_indexed(file, opened, metadata)
+    for name, first in _recorded_ties(file, metadata).items():
+        # Another tool may have changed one of the two, and kept the metadata.
+        if first in model and (name not in model or _are_equal(model[name], model[first])):
+            model[name] = model[first]
+    embedding = next((name for name in _EMBEDDINGS if name in model), None)
+    if embedding and _HEAD not in model and file.name in _IN_FOLDER and _ties_its_head(file.parent):
+        model[_HEAD] = model[embedding]
+    for tensor in model.values():
+        tensor.framework = "torch" if metadata.get("format") == "pt" else tensor.framework
+    return {"model": model}
+
+
+def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
+    key, model = parts.the_model(state)
+    tensors = {name: value for name, value in model.items() if indexed.can_hold(name, value)}
+    left_out = [(*key, name) for name in model if name not in tensors]
+
+    # Of tied names, the first is the one that stays.
+    firsts: dict[LazyTensor, str] = {}
+    for name in sorted(tensors, key=lambda name: name not in _EMBEDDINGS):
+        firsts.setdefault(tensors[name], name)
+    ties = {name: firsts[tensor] for name, tensor in tensors.items() if firsts[tensor] != name}
+    metadata = {"format": "pt"} | ({_TIES: json.dumps(ties)} if ties else {})
+
+    if destination.name.endswith(".safetensors"):
+        once = {name: tensor for name, tensor in tensors.items() if name not in ties}
+        indexed.write_tensors(once, destination, progress, metadata)
+    else:
+        # `transformers` gives random values to a missing name that it does not know to be tied.
+        if ties.get(_HEAD) in _EMBEDDINGS:
+            del tensors[_HEAD]
+        indexed.write_indexed(
+            tensors,
+            destination,
+            "model",
+            progress,
+            metadata=metadata,
+            always_index=False,
+            shard_bytes=indexed.SHARD_BYTES,
+        )
+    return _beside(state, key) + left_out
+
+
+def _recorded_ties(file: Place, metadata: dict[str, str]) -> dict[str, str]:
+    """Ours, and those of `safetensors.torch.save_model`, whose keys are the names themselves."""
+    theirs = {name: first for name, first in metadata.items() if "." in name}
+    try:
+        ties = theirs | json.loads(metadata.get(_TIES, "{}"))
+    except (ValueError, TypeError, RecursionError):
+        raise DamagedError.of(file, f"{_TIES} in its metadata is not a JSON object") from None
+    return {name: first for name, first in ties.items() if isinstance(first, str)}
+
+
+def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    return all(bytes(a) == bytes(b) for a, b in zip(one.chunks(), other.chunks(), strict=True))
+
+
+def _ties_its_head(folder: Place) -> bool:
+    if not (file := folder / "config.json").exists():
+        return False
+    match config := indexed.read_json(file):
+        case {"architectures": [str(name), *_]} if name.endswith(("ForCausalLM", "LMHeadModel")):
+            # Older configs leave out what has its default value.
+            return config.get("tie_word_embeddings", True) is True
+    return False
+
+
+def _beside(state: Any, key: Key) -> list[Key]:
+    """The topmost keys that do not lead to `key`."""
+    found: list[Key] = []
+    for depth, taken in enumerate(key):
+        steps = state if isinstance(state, dict) else range(len(state))
+        found += [(*key[:depth], step) for step in steps if step != taken]
+        state = state[taken]
+    return found
