@@ -41,7 +41,8 @@ class DType:
 _TABLE = [
     ("bool", "BOOL", "bool"),
     ("uint8", "U8", "uint8"),
-    ("uint16", "U16", "uint16"),
+    # `paddle.uint16` is another name for its bfloat16.
+    ("uint16", "U16", None),
     ("uint32", "U32", "uint32"),
     ("uint64", "U64", "uint64"),
     ("int8", "I8", "int8"),
