@@ -9,7 +9,7 @@ from functools import cache
 from math import gcd
 from typing import Any, NamedTuple
 
-from elastic.checkpoint import families, parts, values
+from elastic.checkpoint import families, parts
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.families import Cut
 from elastic.checkpoint.lazy import LazyTensor
@@ -218,9 +218,10 @@ def _experts(tables: Sequence[Table], ep: int) -> dict[LazyTensor, _Expert]:
                 continue
             total = totals[layer] if number else tensor.shape[0]
             if total % ep:
-                where = values.shown((*(table.key or ()), layer[:-1]))
+                where = layer.removesuffix("experts.").rstrip(".") or "the model"
                 raise CheckpointError(
-                    f"ep={ep} does not divide the {total} of {where}. Use ep={_divisors(total)}."
+                    f"ep={ep} does not divide the {count(total, 'expert')} of {where}. "
+                    f"Use ep={_divisors(total)}."
                 )
             experts[tensor] = _Expert(int(number) // (total // ep) if number else None)
     if ep > 1 and not experts:
@@ -241,7 +242,7 @@ def _grid(mesh: Mesh, stages: tuple[int, ...], expert: _Expert | None) -> Grid:
         sharding = mesh.sharding // gcd(mesh.sharding, mesh.ep)
         sizes |= {"dp": len(data) // mesh.ep // sharding, "sharding": sharding, "ep": mesh.ep}
     per_dp = len(data) // sizes["dp"]
-    ranks = []
+    ranks: list[int] = []
     for dp, stage, inner in itertools.product(range(sizes["dp"]), stages, range(per_dp)):
         outer, shard = divmod(dp * per_dp + inner, mesh.sharding)
         first = whole.place((outer, stage, shard, 0, 0))

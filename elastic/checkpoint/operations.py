@@ -110,8 +110,9 @@ def reshape(tensor: LazyTensor, shape: Shape) -> LazyTensor:
         ]
         for found in itertools.product(*each):
             source = Box(*(sum((part[side] for _, part in found), ()) for side in (0, 1)))
+            part = grouped[tuple(at for at, _ in found)] if found else grouped
             # Dividing dimensions never copies.
-            tensor.read(source, grouped[(*(at for at, _ in found), ...)].reshape(source.shape))
+            tensor.read(source, part.reshape(source.shape))
 
     def read(box: Box, out: Array) -> None:
         if out.flags.c_contiguous and out.size:
