@@ -63,9 +63,9 @@ class Node:
             raise Missed(f"{self.name} exited")
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         for line in (line.decode(errors="replace") for line in lines):
-            if stamp := stamps.parse(line):
+            for stamp in (found := stamps.parse(line)):
                 self._record(stamp)
-            else:
+            if not found:
                 self.log.append(line)
 
     def _record(self, stamp: stamps.Stamp) -> None:

@@ -28,9 +28,9 @@ class Stamp:
     at: float  # time.monotonic(), which all processes of a Linux machine share
 
 
-def parse(line: str) -> Stamp | None:
-    match = _STAMP.search(line)
-    return Stamp(match[1], int(match[2]), int(match[3]), float(match[4])) if match else None
+def parse(line: str) -> list[Stamp]:
+    """There are two if a worker was killed before it could end its line."""
+    return [Stamp(m[1], int(m[2]), int(m[3]), float(m[4])) for m in _STAMP.finditer(line)]
 
 
 def training_script() -> str:

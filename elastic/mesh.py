@@ -119,6 +119,11 @@ class MeshSpec:
         sizes = {axis: getattr(self, axis) or world_size // self._fixed for axis in _RANK_AXES}
         return Mesh(**sizes, ep=self.ep or sizes["dp"] * sizes["sharding"])
 
+    def smallest(self) -> Mesh:
+        mesh = self.resolve(self._step)
+        assert mesh is not None
+        return mesh
+
     def requirement(self) -> str:
         """What the spec asks of the world size, worded to follow "needs"."""
         if not self._grows:

@@ -1,4 +1,4 @@
-"""Counts, lists and durations as they read in a sentence."""
+"""Counts, lists, durations and sizes as they read in a sentence."""
 
 from collections.abc import Sequence
 
@@ -19,3 +19,11 @@ def listed(items: Sequence[object]) -> str:
 
 def seconds(duration: float) -> str:
     return f"{round(duration, 1):g} s"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"

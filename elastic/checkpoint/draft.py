@@ -47,7 +47,9 @@ class Draft:
     def commit(self, finished: Index) -> None:
         with explained("write", self.target):
             present = set(self.folder.names())
-            if unseen := [rank for rank, (name, _) in finished.files.items() if name not in present]:
+            if unseen := [
+                rank for rank, (name, _) in finished.files.items() if name not in present
+            ]:
                 self.discard()
                 raise CheckpointError(
                     f"rank 0 cannot see the file that rank {unseen[0]} wrote in {self.target}. "

@@ -176,7 +176,7 @@ def _fill_all(fills: list[tuple[Held, LazyTensor]], ranks: Ranks, remote: bool) 
         return
     with ThreadPoolExecutor(threads) as pool:
         large = [(held, saved) for held, saved in fills if saved.nbytes >= _WORTH_A_THREAD]
-        results = pool.map(lambda pair: _fill(*pair, ranks.rank), large)
+        results = pool.map(lambda pair: _fill(pair[0], pair[1], ranks.rank), large)
         for held, saved in fills:
             if saved.nbytes < _WORTH_A_THREAD:
                 _fill(held, saved, ranks.rank)

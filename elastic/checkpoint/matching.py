@@ -113,7 +113,9 @@ class Matching:
         rank, size, merge = self._rank, self._size, live.merge
         finish: Finish | None = None
         if saved.world_size != size and merge is None:
-            return self._misfit(key, f"one for each of {size}; give PerRank a merge function", saved)
+            return self._misfit(
+                key, f"one for each of {size}; give PerRank a merge function", saved
+            )
         if saved.world_size == size and rank not in saved:
             self.missing.append(values.name_of((*key, rank)))
         elif saved.world_size == size:

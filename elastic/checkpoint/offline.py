@@ -42,7 +42,9 @@ def write_checkpoint(
             entry.layout.check(entry.shape)
         elif isinstance(entry, Value):
             entries[key] = Value(entry.encoded)
-    tensors = survey.lazy | {k: LazyTensor.of_array(h.memory.read()) for k, h in survey.held.items()}
+    tensors = survey.lazy | {
+        k: LazyTensor.of_array(h.memory.read()) for k, h in survey.held.items()
+    }
     shares, draft, failed = merge.assign_writers(entries), Draft.begin(target), Event()
 
     def chunks(tensor: LazyTensor, shard: Shard) -> Iterator[memoryview]:

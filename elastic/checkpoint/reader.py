@@ -70,7 +70,9 @@ class Reader:
             file = self._files.get(rank) or self._open(rank)
             slot, shard = file.slots.get(name), layout.shard(record.shape, rank)
             if not (slot and shard) or slot.size != prod(shard.shape) * record.dtype.size:
-                raise DamagedError.of(file.file, f"it lacks the shard of {name} that it should have")
+                raise DamagedError.of(
+                    file.file, f"it lacks the shard of {name} that it should have"
+                )
             file.read(slot, piece, target)
 
         try:

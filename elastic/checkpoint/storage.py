@@ -89,7 +89,7 @@ class Place:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Write]:
-        """A new file, which is durable at the end. Its name is so only after the folder's `sync`."""
+        """A new file, which is durable at the end, as its name is after the folder's `sync`."""
         with open(self.path, "xb", buffering=1 << 18) as file:
             behind = 0
 

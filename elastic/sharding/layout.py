@@ -167,7 +167,8 @@ class Layout:
                 steps = list(zip(parts, strides_of(tuple(map(_length, held))), strict=True))
                 first = self.flat.start + sum(part[0][0] * step for part, step in steps)
                 last = self.flat.start + sum((part[-1][1] - 1) * step for part, step in steps)
-                for at[self.flat.axis] in range(first // self.flat.step, last // self.flat.step + 1):
+                for index in range(first // self.flat.step, last // self.flat.step + 1):
+                    at[self.flat.axis] = index
                     yield tuple(at)
 
         return descend(0, [[(0, length)] for length in shape]) if box.size else iter(())
@@ -198,7 +199,9 @@ class Layout:
     def first_replica(self, rank: int) -> int:
         """The first rank that holds the same shard."""
         grid = self.grid
-        return grid.ranks[grid.place(grid.coordinates(rank)) - self.replica_steps[self.replica_of(rank)]]
+        return grid.ranks[
+            grid.place(grid.coordinates(rank)) - self.replica_steps[self.replica_of(rank)]
+        ]
 
     def holds_first_term(self, rank: int) -> bool:
         at = self.grid.coordinates(rank)
@@ -222,8 +225,8 @@ class Layout:
 
     @cached_property
     def _used_axes(self) -> tuple[int, ...]:
-        cuts = (*self.splits, self.flat) if self.flat else self.splits
-        return (*(cut.axis for cut in cuts), *self.partial)
+        flat = [self.flat.axis] if self.flat else []
+        return (*(split.axis for split in self.splits), *flat, *self.partial)
 
     @cached_property
     def _hash(self) -> int:

@@ -40,8 +40,8 @@ class ParameterNames:
                 found[parameter] = self._found.get(_identity(parameter)) or [((), name)]
                 if found[parameter][0][1] is None:
                     raise CheckpointError(
-                        f"a parameter of shape {list(parameter.shape)} in {type(optimizer).__name__}"
-                        " has no name. Put it or its module in the state beside the optimizer."
+                        f"an optimizer's parameter of shape {list(parameter.shape)} has no name. "
+                        "Put it or its module in the state beside the optimizer."
                     )
         firsts = [places[0][1] for places in found.values()]
         # Two modules may each have a `weight`.
@@ -59,7 +59,9 @@ def is_ordinary(optimizer: torch.optim.Optimizer) -> bool:
 
 def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> Unfolded:
     named = names.of(optimizer)
-    state = {named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named}
+    state = {
+        named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named
+    }
     groups = [
         {key: value for key, value in group.items() if key != "param_names"}
         | {"params": Names(named[parameter][0] for parameter in group["params"])}

@@ -62,7 +62,9 @@ class StoreRanks:
         return gathered
 
     def _put(self, key: str, data: bytes) -> None:
-        first, *rest = (data[at : at + _LARGEST_VALUE] for at in range(0, len(data), _LARGEST_VALUE))
+        first, *rest = (
+            data[at : at + _LARGEST_VALUE] for at in range(0, len(data), _LARGEST_VALUE)
+        )
         for number, chunk in enumerate(rest):
             self._store.set(f"{key}+{number}", chunk)
         self._store.set(key, struct.pack("<I", len(rest)) + first)

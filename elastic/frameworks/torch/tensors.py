@@ -106,7 +106,7 @@ def _layout_of(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Layout:
     grid = _grid_of(mesh)
     # Axis, dimension and split factor, in the order in which they cut.
     cuts: list[tuple[int, int, int]] = []
-    partial = []
+    partial: list[int] = []
     for axis, placement in reversed(list(enumerate(placements))):
         if placement.is_partial():
             if placement.reduce_op != "sum" or type(placement).__name__ != "Partial":

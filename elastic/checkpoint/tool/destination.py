@@ -1,0 +1,99 @@
+"""Putting a tool's output in place whole, and never over something by accident."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.storage import Place, explained
+from elastic.checkpoint.tool import sources
+
+_COPY_BYTES = 4 << 20
+
+
+def check(source: Place, target: Place, force: bool) -> None:
+    with explained("read", target):
+        ours, theirs = (_resolved(it).rstrip("/") + "/" for it in (source, target))
+        if ours.startswith(theirs):
+            what = "the source" if ours == theirs else "a folder that holds the source"
+            raise CheckpointError(f"{target} is {what}. Name another destination.")
+        if theirs.startswith(ours) and target.exists():
+            raise CheckpointError(f"{target} is a part of the source. Name another destination.")
+        _check_free(target, force)
+
+
+@contextlib.contextmanager
+def staged(target: Place, force: bool) -> Iterator[Place]:
+    """Where to write instead. What is made there or beside it is moved at the end."""
+    if not target.renames:
+        with explained("write", target):
+            target.remove()
+            try:
+                yield target
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    target.remove()
+                raise
+        return
+    # Through a link, as `cp` writes.
+    target = Place(os.path.realpath(target.path)) if os.path.islink(target.path) else target
+    stage = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
+    with explained("write", target):
+        stage.make_folder()
+        try:
+            yield stage / target.name
+            _move_out(stage, target.parent, force)
+        finally:
+            stage.remove()
+
+
+def copy_into(folder: Place, files: list[Place]) -> None:
+    buffer = memoryview(bytearray(_COPY_BYTES))
+    for file in files:
+        if (copy := folder / file.name).exists():
+            continue
+        with explained("copy", file), file.reading() as read_at, copy.writing() as write:
+            size = file.size()
+            for offset in range(0, size, _COPY_BYTES):
+                write(buffer[: read_at(buffer[: size - offset], offset)])
+    folder.sync()
+
+
+def _move_out(stage: Place, folder: Place, force: bool) -> None:
+    names = stage.names()
+    for name in names:
+        _check_free(folder / name, force)
+    for name in names:
+        new, old = stage / name, folder / name
+        if not (old.exists() and (old.is_folder() or new.is_folder())):
+            new.move_to(old)
+            continue
+        # Beside it and not in the stage, where a failure of the next step would delete it.
+        aside = folder / f"{stage.name.removesuffix('.partial')}.replaced"
+        old.move_to(aside)
+        try:
+            new.move_to(old)
+        except BaseException:
+            if not old.exists():
+                aside.move_to(old)
+            raise
+        aside.remove()
+
+
+def _check_free(target: Place, force: bool) -> None:
+    if not target.exists() or (target.is_folder() and not target.names()):
+        return
+    if not force:
+        raise CheckpointError(f"{target} exists. Name another destination, or pass --force.")
+    if target.is_folder() and (
+        sources.format_of(target) is None or any((target / n).is_folder() for n in target.names())
+    ):
+        raise CheckpointError(
+            f"{target} holds more than a checkpoint, and --force would delete it all. Name "
+            "another destination."
+        )
+
+
+def _resolved(place: Place) -> str:
+    return os.path.realpath(place.path) if place.renames else str(place)
