@@ -39,17 +39,20 @@ def plan(shapes: Mapping[str, Shape], is_interleaved: Callable[[str], bool]) -> 
     if not (widths and len(widths[0]) == 1 and "row" in roles.values()):
         raise StrangerError(f"its names are not those of {NAMES}")
     (hidden,) = widths[0]
-    matrices = [shapes[n] for n, role in roles.items() if role == "row" and len(shapes[n]) == 2]
-    # Paddle's weights are [in, out].
-    is_paddle = any(rows != hidden == columns for rows, columns in matrices)
+    # Paddle's weights are [in, out], which shows in any that is not square.
+    is_paddle = any(
+        len(shapes[name]) == 2 and shapes[name][0 if role == "row" else 1] != hidden
+        for name, role in roles.items()
+        if role
+    )
 
     cuts = {}
     for name, role in roles.items():
         shape, layer, rest = shapes[name], *layered[name].groups()
         out = int(is_paddle and len(shape) == 2)
         if len(shape) == 3 and (stacked := _STACKED.fullmatch(rest)):
-            dim = 1 if shape[2] == hidden != shape[1] else 2 if shape[1] != shape[2] else None
-            dim = dim or 1 + (stacked[1] == "down")
+            usual = 2 if stacked[1] == "down" else 1
+            dim = usual if shape[3 - usual] == hidden else 3 - usual
             cuts[name] = _halves(name, shape, dim) if stacked[1] == "gate_up" else Cut(dim)
         elif len(shape) > (2 if role else 1):
             raise StrangerError(f"{NAMES} has no {name} of shape {list(shape)}")

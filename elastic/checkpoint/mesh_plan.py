@@ -26,7 +26,7 @@ _FIRST_STAGE = re.compile(r"emb|\bwte\b|\bwpe\b")
 _LAST_STAGE = re.compile(r"norm|head|\b(?:ln_f|output|score|classifier|pooler|embed_out)\b")
 _EXPERT = re.compile(r"((?:.*\.)?experts\.)(?:([0-9]+)\.)?.")
 # Most formats do not say which tensors are buffers.
-_BUFFER = re.compile(r"\b(?:inv_freq|running_mean|running_var)$")
+_BUFFER = re.compile(r"\b(?:inv_freq|running_mean|running_var|_mean|_variance)$")
 _HEADS = {
     "num_attention_heads": re.compile(r"\b(?:q_proj|o_proj|qkv_proj|wq|wo|wqkv)\."),
     "num_key_value_heads": re.compile(r"\b(?:k_proj|v_proj|qkv_proj|wk|wv|wqkv)\."),

@@ -14,7 +14,7 @@ class Pattern:
         self.text = text
         pieces, stars = _BLANK.split(text), itertools.count(1)
         self._literals = pieces[::2]
-        if not text or set("{}") & set("".join(self._literals)):
+        if not text or text != text.strip() or set("{}") & set("".join(self._literals)):
             raise ValueError(
                 f"{text!r} is not a pattern. Write a name, with blanks like {{n}} or *"
             )

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -126,11 +127,14 @@ def read_rules(path: str) -> Rules:
         raise CheckpointError(f"{path} is too large to be a rules file.")
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        document = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+        document = tomllib.loads(text := data.decode("utf-16" if is_wide else "utf-8-sig"))
     except UnicodeError:
         raise CheckpointError(f"{path} is not text in UTF-8. Save it as that.") from None
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid TOML: {error}.") from None
+        # Escaped, since the culprit is often a quote or a space that only looks like one.
+        at = re.search(r"at line (\d+)", str(error))
+        line = ", in " + ascii(text.split("\n")[int(at[1]) - 1].rstrip("\r")[:100]) if at else ""
+        raise CheckpointError(f"{path} is not valid TOML: {error}{line}.") from None
 
     for section, tables in document.items():
         is_array = isinstance(tables, list) and all(isinstance(it, dict) for it in tables)

@@ -140,8 +140,6 @@ def test_cutting_and_converting_commute(intermediate_size):
         ("Mixtral", "mixtral-unstack"),
         ("Llama", "llama-to-paddlenlp"),
     ]:
-        if family == "Llama" and intermediate_size == 24:
-            continue
         source, mesh = state_of(build(family, intermediate_size=intermediate_size)), Mesh(tp=2)
         cut_first = apply_rules(lay_out(source, mesh), example(name))["model"]
         cut_last = lay_out(apply_rules(source, example(name)), mesh)["model"]

@@ -343,6 +343,8 @@ def test_optimizer_state_that_cannot_follow_is_an_error(rules, change, message):
     [
         ("", "has no rules"),
         ("[[rule]]\ndrop = a", "not valid TOML.*line 2"),
+        ('[[rule]]\ndrop\xa0= "a"', r"line 2.*in 'drop\\xa0= "),
+        ('[[rule]]\nrename = "a"\nto = "b "', "'b ' is not a pattern"),
         ('[rule]\ndrop = "a"', r"out of place.*\[\[rule\]\]"),
         ('[[rules]]\ndrop = "a"', "'rules' is out of place"),
         ('[[rule]]\nremove = "a"', "has remove, but needs exactly one of rename, drop"),
