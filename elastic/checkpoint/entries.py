@@ -55,7 +55,7 @@ class Record:
     def written(self) -> Layout:
         """With no replicas, so that each shard is in the file of its rank."""
         assert self.layout is not None
-        return _written(self.layout, self.replica)
+        return as_written(self.layout, self.replica)
 
 
 Entry = Branch | Value | Record
@@ -63,7 +63,7 @@ Entries = dict[Key, Entry]
 
 
 @lru_cache(maxsize=4096)
-def _written(layout: Layout, replica: int) -> Layout:
+def as_written(layout: Layout, replica: int) -> Layout:
     if replica != SPREAD:
         return layout.only_replica(replica)
     return replace(layout, splits=(*layout.splits, *spreading(layout)))

@@ -3,14 +3,16 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
 
-from elastic.checkpoint.dtypes import Array
+from elastic.checkpoint import collector
+from elastic.checkpoint.dtypes import Array, DType
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.live import Frameworks, Held
+from elastic.checkpoint.live import Fill, Frameworks, Held
 from elastic.checkpoint.matching import Matching, materialize
 from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
 from elastic.checkpoint.reader import Reader
@@ -87,7 +89,7 @@ def load(
     With `cast`, floating-point tensors take the dtype that they have in `into`.
     """
     if into is _WHOLE:
-        with Reader(place(path)) as reader:
+        with collector.paused(), Reader(place(path)) as reader:
             return materialize(reader.state, lambda _, array: array, {})
     if isinstance(into, SCALARS):
         raise CheckpointError(f"into={into!r} cannot be filled. Leave it out, or put it in a dict.")
@@ -95,6 +97,7 @@ def load(
     return load_on(ranks, place(path), into, strict, cast, timeout)
 
 
+@collector.paused()
 def load_on(
     ranks: Ranks,
     folder: Place,
@@ -147,6 +150,8 @@ def load_on(
     finally:
         for reader in readers:
             reader.close()
+        for matching in matchings:
+            vars(matching).clear()  # Its closures refer back to it, and hold every tensor.
 
 
 def _union(findings: list[dict[str, Any]], kind: str) -> tuple[str, ...]:
@@ -189,20 +194,20 @@ def _fill(held: Held, saved: LazyTensor, rank: int) -> None:
     if not saved.nbytes or (layout and not (shard and shard.pieces)):
         return
 
-    def read(out: Array) -> None:
-        if shard is None:
-            saved.read(Box.whole(held.shape), out)
-        else:
-            saved.read_shard(shard, out)
+    read = partial(saved.read_shard, shard) if shard else partial(saved.read, Box.whole(held.shape))
+    if layout and layout.partial and not layout.holds_first_term(rank):
+        held.memory.write(_fill_with_nothing)
+    elif saved.dtype is held.dtype:
+        held.memory.write(read)
+    else:
+        held.memory.write(partial(_fill_with_cast, read, saved.dtype, held.dtype))
 
-    def fill(out: Array) -> None:
-        if layout and layout.partial and not layout.holds_first_term(rank):
-            # Adding negative zero changes no bit, not even of a zero.
-            out[...] = {"c": complex(-0.0, -0.0)}.get(out.dtype.kind, -0.0)
-        elif saved.dtype is held.dtype:
-            read(out)
-        else:
-            read(staged := np.empty(out.shape, saved.dtype.numpy))
-            out[...] = saved.dtype.cast(staged, held.dtype)
 
-    held.memory.write(fill)
+def _fill_with_nothing(out: Array) -> None:
+    # Adding negative zero changes no bit, not even of a zero.
+    out[...] = complex(-0.0, -0.0) if out.dtype.kind == "c" else -0.0
+
+
+def _fill_with_cast(read: Fill, saved: DType, wanted: DType, out: Array) -> None:
+    read(staged := np.empty(out.shape, saved.numpy))
+    out[...] = saved.cast(staged, wanted)

@@ -58,14 +58,13 @@ class Matching:
         return restore
 
     def _match_tensor(self, key: Key, held: Held, saved: object) -> Finish | None:
-        mine = f"{held.dtype}{list(held.shape)}"
         if not isinstance(saved, LazyTensor) or saved.shape != held.shape:
-            return self._misfit(key, mine, saved)
+            return self._misfit(key, _describe(held), saved)
         if saved.dtype is not held.dtype:
             if not (saved.dtype.is_floating and held.dtype.is_floating):
-                return self._misfit(key, mine, saved)
+                return self._misfit(key, _describe(held), saved)
             if not self._cast:
-                return self._misfit(key, f"{mine}; cast=True converts it", saved)
+                return self._misfit(key, f"{_describe(held)}; cast=True converts it", saved)
         check_shard(key, held, self._rank)
         self.fills[held.memory.identity(), saved] = held, saved
         return None
@@ -185,7 +184,7 @@ def _replace(live: Any, new: Any) -> Any:
 
 
 def _describe(saved: object) -> str:
-    if isinstance(saved, LazyTensor):
+    if isinstance(saved, LazyTensor | Held):
         return f"{saved.dtype}{list(saved.shape)}"
     if isinstance(saved, ByRank):
         return f"a value for each of {count(saved.world_size, 'rank')}"

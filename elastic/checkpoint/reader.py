@@ -42,6 +42,10 @@ class Reader:
         self.close()
 
     def close(self) -> None:
+        # Its tensors refer back to it, and would otherwise wait for the garbage collector.
+        self.state = None
+        self._tensors.clear()
+        self.index.entries.clear()
         while self._files:
             self._files.popitem()[1].close()
 
@@ -64,24 +68,31 @@ class Reader:
         return tensor
 
     def _read(self, key: Key, record: Record, box: Box, out: Array) -> None:
-        name, layout = values.name_of(key), record.written
+        name = values.name_of(key)
 
         def read(rank: int, piece: Piece, target: Array) -> None:
             file = self._files.get(rank) or self._open(rank)
-            slot, shard = file.slots.get(name), layout.shard(record.shape, rank)
-            if not (slot and shard) or slot.size != prod(shard.shape) * record.dtype.size:
+            slot = file.slots.get(name)
+            if slot is None or slot.size != lengths[rank] * record.dtype.size:
                 raise DamagedError.of(
                     file.file, f"it lacks the shard of {name} that it should have"
                 )
             file.read(slot, piece, target)
 
         try:
-            carry_out(self._plan(layout, record.shape, box), box, out, read)
+            copies, lengths = self._plan(record.layout, record.replica, record.shape, box)
         except GapError as gap:
             raise DamagedError.of(self.folder / index.NAME, GapError(name, gap.box)) from None
+        carry_out(copies, box, out, read)
 
-    def _make_plan(self, layout: Layout, shape: Shape, box: Box) -> list[Copy]:
-        return plan("", shape, layout, [box], present=self.index.files)
+    def _make_plan(
+        self, layout: Layout, replica: int, shape: Shape, box: Box
+    ) -> tuple[list[Copy], dict[int, int]]:
+        """And how many elements each of its holders should have."""
+        written = entries.as_written(layout, replica)
+        copies = plan("", shape, written, [box], present=self.index.files)
+        shards = {copy.holder: written.shard(shape, copy.holder) for copy in copies}
+        return copies, {rank: prod(shard.shape) for rank, shard in shards.items() if shard}
 
     def _open(self, rank: int) -> TensorFile:
         with self._opening:

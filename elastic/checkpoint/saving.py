@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from elastic.checkpoint import entries, merge, series, values
+from elastic.checkpoint import collector, entries, merge, series, values
 from elastic.checkpoint.draft import Draft
 from elastic.checkpoint.dtypes import Array, as_bytes
 from elastic.checkpoint.entries import SPREAD, Record
@@ -75,11 +75,12 @@ def save(
     # So that memory holds one copy at most, and no prune meets a save under way.
     wait(_unfinished.copy())
     ranks = Alone() if alone else Frameworks().ranks()
-    saving = Saving(state, place(path), ranks, timeout, keep)
-    if not background:
-        saving.finish()
-        return None
-    saving.copy_share()
+    with collector.paused():
+        if not background:
+            Saving(state, place(path), ranks, timeout, keep).finish()
+            return None
+        saving = Saving(state, place(path), ranks, timeout, keep)
+        saving.copy_share()
     future = _background.submit(saving.finish)
     _unfinished.add(future)
     future.add_done_callback(_on_finished)

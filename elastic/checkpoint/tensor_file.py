@@ -135,8 +135,11 @@ class TensorFile:
 
     def read(self, slot: Slot, piece: Piece, out: Array) -> None:
         """The piece is counted in elements of `out`."""
-        size = out.itemsize
-        if out.flags.c_contiguous and (out.nbytes == slot.size or piece.span == out.size):
+        size, is_packed = out.itemsize, out.flags.c_contiguous
+        if is_packed and self._table and out.nbytes == slot.size <= SLAB_BYTES:
+            self._read_blocks(slot, 0, as_bytes(out))
+            return
+        if is_packed and piece.span == out.size:
             self._read_range(slot, piece.offset * size, as_bytes(out))
             return
         for slab in piece.box.slabs(SLAB_BYTES // size, piece.strides):

@@ -90,10 +90,8 @@ def encode(value: object) -> Any:
 
 def decode(data: Any) -> Any:
     """Raises `ValueError`, `TypeError` or `KeyError`."""
-    if type(data) is list:
-        return [decode(item) for item in data]
     if type(data) is not dict:
-        return data
+        return [decode(item) for item in data] if type(data) is list else data
     ((kind, body),) = data.items()
     match kind:
         case "float":
