@@ -62,6 +62,9 @@ def read(source: Place, opened: ExitStack) -> Any:
     for key, file in found.items():
         _take_apart(state[key], file, training)
         state[key] = paddle_state.optimizer_of(training, file)
+        if len(found) > 1:
+            # The notes have room for one optimizer's.
+            state[key], training.settings = training.settings | state[key], {}
     return state | paddle_state.notes_of(training)
 
 

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from elastic.checkpoint.lazy import LazyTensor
 
 _EMBEDDING = re.compile(r"emb|wte|wpe", re.IGNORECASE)
+# PaddleNLP's `llama.embed_tokens` goes with a head of the class `LlamaLMHead`.
+_FAMILY = re.compile(r"(?!model\.)(\w+)\.embed_tokens\.")
 _SLOTS = {"weight": "w_0", "bias": "b_0", "_mean": "w_1", "_variance": "w_2"}
 
 
@@ -35,6 +37,8 @@ def internal_names(model: Mapping[str, LazyTensor], known: Mapping[str, str]) ->
         if "weight" in tensors and len(tensors["weight"].shape) > 2:
             convolved = len(tensors["weight"].shape) - 2
         kind, layer = _class_of(path, tensors, convolved), ""
+        if path == "lm_head" and (family := _FAMILY.match(next(iter(model)))):
+            kind = f"{family[1]}_lm_head"
         for slot, tensor in tensors.items():
             if tensor in names:
                 continue

@@ -127,7 +127,9 @@ def _add_steps(
     held: dict[str, dict[str, Any]], source: object, counted: int | None
 ) -> tuple[float, float] | None:
     """Returns the betas, if every parameter's powers tell the same."""
-    betas, faded, unknown = set(), [], []
+    betas = set()
+    faded: list[str] = []
+    unknown: list[str] = []
     for name, state in held.items():
         if (powers := _powers_in(state)) is None:
             continue
@@ -183,8 +185,7 @@ def training_of(
     state: Any, can_hold: Callable[[str, object], bool] = lambda name, tensor: True
 ) -> tuple[Training, set[Key]]:
     """With the keys of all that it took. Of the model, it takes only the tensors."""
-    notes = state.get(NOTES) if isinstance(state, dict) else None
-    notes = notes if _are_notes(notes) else {}
+    notes = state[NOTES] if isinstance(state, dict) and _are_notes(state.get(NOTES)) else {}
     at, model = parts.the_model({k: v for k, v in state.items() if k != NOTES} if notes else state)
     training = Training(
         {k: t for k, t in model.items() if isinstance(k, str) and _fits(t) and can_hold(k, t)},
@@ -219,19 +220,19 @@ def _fits(value: object) -> bool:
 
 
 def _take_optimizer(training: Training, at: Key, optimizer: dict[str, Any]) -> Iterator[Key]:
-    betas = {}
+    betas: dict[str, Any] = {}
     for number, group in enumerate(optimizer["param_groups"]):
-        if isinstance(group, dict):
-            betas |= dict.fromkeys(group.get("params", ()), group.get("betas"))
+        if isinstance(group, dict) and isinstance(names := group.get("params"), list):
+            betas |= {name: group.get("betas") for name in names if isinstance(name, str)}
             yield from ((*at, "param_groups", number, key) for key in ("params", "betas"))
     yield from ((*at, key) for key in ("state", "param_groups") if not optimizer[key])
     training.accumulators, assumed = {}, []
     for name, state in optimizer["state"].items():
         if not (name in training.model or name in training.names) or not isinstance(state, dict):
             continue
-        accumulators = {}
+        accumulators: dict[str, LazyTensor] = {}
         for key, value in state.items():
-            is_paddles = isinstance(key, str) and re.fullmatch(r"\w+_\d+", key)
+            is_paddles = re.fullmatch(r"\w+_\d+", str(key))
             if key == MASTER_WEIGHT and _fits(value):
                 training.masters[name] = value
             elif (key in _ACCUMULATORS or is_paddles) and _fits(value):
@@ -245,6 +246,13 @@ def _take_optimizer(training: Training, at: Key, optimizer: dict[str, Any]) -> I
             accumulators |= {_ACCUMULATORS[key]: tensor for key, tensor in powers.items()}
             yield from ((*at, "state", name, key) for key in ("step", *POWERS))
         training.accumulators[name] = accumulators
+    moments = (held.get("moment1_0") for held in training.accumulators.values())
+    if narrow := {str(moment.dtype) for moment in moments if moment and moment.dtype.size < 4}:
+        log.warning(
+            "the moments are %s, and Paddle's Adam as a rule takes only float32. If yours refuses "
+            "them, cast them with a rules file.",
+            listed(sorted(narrow)),
+        )
     if assumed:
         log.warning(
             "the optimizer has no betas for %s, so 0.9 and 0.999 are used.", listed(assumed)

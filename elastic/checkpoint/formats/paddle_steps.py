@@ -49,7 +49,7 @@ def power_after(steps: int, beta: float, dtype: DType) -> float:
 
 def has_underflowed(power: float, dtype: DType) -> bool:
     """Below the normal range a product soon stops changing, or is flushed to zero."""
-    return 0 <= power < float(ml_dtypes.finfo(dtype.numpy).tiny)
+    return 0 <= power < float(ml_dtypes.finfo(dtype.numpy).tiny)  # type: ignore[no-untyped-call]
 
 
 @functools.lru_cache(maxsize=1024)

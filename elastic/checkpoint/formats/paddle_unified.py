@@ -25,6 +25,7 @@ _MODELS = (f"model{_INDEX}", f"{_ADAPTER}{_INDEX}", "model.safetensors", f"{_ADA
 _TELLING = re.compile(
     rf"({_OPTIMIZER}|{_MASTERS}|{_ADAPTER})([-.].+\.safetensors|{re.escape(_INDEX)})"
 )
+_MODEL = re.compile(r"(peft_)?model.*\.safetensors")
 _UNMERGED = re.compile(rf"{_OPTIMIZER}\.\w+\.safetensors")
 _METADATA = {"format": "np"}
 
@@ -34,9 +35,7 @@ def matches(source: Place) -> bool:
         names = source.names()
         if any(map(_TELLING.fullmatch, names)):
             return True
-        files = [
-            source / name for name in names if re.fullmatch(r"(peft_)?model.*\.safetensors", name)
-        ]
+        files = [source / name for name in names if _MODEL.fullmatch(name)]
         if files and (SCHEDULER_FILE in names or f"{_ADAPTER}.safetensors" in names):
             return True
     elif source.name.endswith(_INDEX):
@@ -62,7 +61,8 @@ def read(source: Place, opened: ExitStack) -> Any:
         names = source.names()
     index = _optimizer_index(source, names)
     model = next((name for name in _MODELS if name in names), None)
-    if model is None and f"{_MASTERS}{_INDEX}" in names:
+    # PaddleNLP too falls back on the master weights.
+    if model is None and f"{_MASTERS}{_INDEX}" in names and not any(map(_MODEL.fullmatch, names)):
         model = f"{_MASTERS}{_INDEX}"
     training = Training(_read_set(source / (model or _MODELS[0]), opened))
     if "optimizer.pdopt" in names and index is None:
@@ -161,4 +161,5 @@ def write(state: Any, destination: Place, progress: Callable[[int], object]) -> 
             write_set(_MASTERS, wide | training.masters)
         if isinstance(scheduler := training.settings.get(SCHEDULER), dict):
             paddle_pickles.save(scheduler, destination / SCHEDULER_FILE, progress)
-    return paddle_state.left_out(state, taken)
+    others = [(paddle_state.NOTES, "optimizer", k) for k in training.settings if k != SCHEDULER]
+    return [*paddle_state.left_out(state, taken), *others]
