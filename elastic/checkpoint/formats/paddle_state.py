@@ -236,7 +236,7 @@ def _take_optimizer(training: Training, at: Key, optimizer: dict[str, Any]) -> I
             if key == MASTER_WEIGHT and _fits(value):
                 training.masters[name] = value
             elif (key in _ACCUMULATORS or is_paddles) and _fits(value):
-                accumulators[_ACCUMULATORS.get(key, key)] = value
+                accumulators[_ACCUMULATORS.get(key, str(key))] = value
             else:
                 continue
             yield (*at, "state", name, key)
