@@ -23,6 +23,7 @@ lint: .venv/dev-installed
 bench: system-packages
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/rendezvous.py
+	$(BIN)/python benchmarks/checkpoint.py
 
 protos: .venv/dev-installed
 	test -d .venv/protoc || $(BIN)/pip install --quiet --no-deps --target .venv/protoc $(PROTOC)

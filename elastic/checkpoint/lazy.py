@@ -48,6 +48,11 @@ class LazyTensor:
             self.read(box, out)
         return out
 
+    def equals(self, other: "LazyTensor") -> bool:
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        return all(bytes(a) == bytes(b) for a, b in zip(self.chunks(), other.chunks(), strict=True))
+
     def read_shard(self, shard: Shard, out: Array) -> None:
         """`out` is contiguous, and has the shard's shape."""
         if len(shard.pieces) == 1 and shard.pieces[0].box.shape == out.shape:

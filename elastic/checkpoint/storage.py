@@ -91,16 +91,17 @@ class Place:
     def writing(self) -> Iterator[Write]:
         """A new file, which is durable at the end, as its name is after the folder's `sync`."""
         with open(self.path, "xb", buffering=1 << 18) as file:
-            behind = 0
+            started = written = 0
 
             def write(data: bytes | memoryview) -> None:
-                nonlocal behind
-                behind += file.write(data)
+                nonlocal started, written
+                written += file.write(data)
+                ready = written - written % _WRITE_BEHIND
                 # The disk would otherwise be idle until the fsync.
-                if behind >= _WRITE_BEHIND and _sync_file_range:
-                    whole = ctypes.c_int64(0)
-                    _sync_file_range(file.fileno(), whole, whole, _START_WRITING)
-                    behind = 0
+                if ready > started and _sync_file_range:
+                    span = map(ctypes.c_int64, (started, ready - started))
+                    _sync_file_range(file.fileno(), *span, _START_WRITING)
+                    started = ready
 
             yield write
             file.flush()

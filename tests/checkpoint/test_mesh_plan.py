@@ -14,11 +14,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from elastic.checkpoint import parts
+from elastic.checkpoint.conversion.mesh_plan import lay_out
+from elastic.checkpoint.conversion.rules import apply_rules
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.mesh_plan import lay_out
 from elastic.checkpoint.offline import write_checkpoint
 from elastic.checkpoint.reader import Reader
-from elastic.checkpoint.rules import apply_rules
 from elastic.checkpoint.storage import place
 from elastic.checkpoint.values import ByRank
 from elastic.mesh import Mesh

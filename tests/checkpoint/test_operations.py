@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from elastic.checkpoint import operations
+from elastic.checkpoint.conversion import operations
 from elastic.checkpoint.dtypes import BY_NAME, as_bytes
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.sharding import spmd

@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
+from elastic.checkpoint.conversion.rules import apply_rules, cast_model, read_rules
 from elastic.checkpoint.dtypes import BY_NAME
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.rules import apply_rules, cast_model, read_rules
 from elastic.checkpoint.values import ByRank
 
 ROOT = Path(__file__).parents[2]

@@ -125,6 +125,28 @@ def test_paddle_formats_are_detected(ckpt, tmp_path, name):
     assert fingerprint(back["optimizer"]["state"]["w"]["exp_avg"]) == fingerprint(WEIGHT / 2)
 
 
+def test_an_old_optimizer_does_not_pass_for_a_new_paddle_models(ckpt, tmp_path):
+    ckpt("convert", "c", "d.pdparams", "--to=paddle")
+    (tmp_path / "d.pdparams").unlink()
+    model_only = ["convert", "c", "d.pdparams", "--to=paddle", "--select=model"]
+
+    assert "d.pdopt exists" in ckpt(*model_only, code=2)
+    ckpt(*model_only, "--force")
+
+    assert [path.name for path in tmp_path.glob("d.*")] == ["d.pdparams"]
+
+
+def test_the_configuration_travels_and_follows_a_cast(ckpt, tmp_path):
+    (tmp_path / "c" / "config.json").write_text('{"dtype": "float32", "layers": 2}')
+
+    ckpt("convert", "c", "d", "--to=safetensors", "--dtype=bfloat16")
+
+    assert json.loads((tmp_path / "d/config.json").read_text()) == {
+        "dtype": "bfloat16",
+        "layers": 2,
+    }
+
+
 def test_select_dtype_and_what_is_left_out(ckpt, tmp_path):
     said = ckpt("convert", "c", "m.safetensors", "--to=safetensors", "--dtype=float16")
     ckpt("convert", "c", "o.safetensors", "--to=safetensors", "--select=optimizer/state/w")

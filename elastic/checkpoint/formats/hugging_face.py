@@ -37,7 +37,7 @@ def read(source: Place, opened: ExitStack) -> Any:
     model = indexed.read_indexed(file, opened, metadata)
     for name, first in _recorded_ties(file, metadata).items():
         # Another tool may have changed one of the two, and kept the metadata.
-        if first in model and (name not in model or _are_equal(model[name], model[first])):
+        if first in model and (name not in model or model[name].equals(model[first])):
             model[name] = model[first]
     embedding = next((name for name in _EMBEDDINGS if name in model), None)
     if embedding and _HEAD not in model and file.name in _IN_FOLDER and _ties_its_head(file.parent):
@@ -86,12 +86,6 @@ def _recorded_ties(file: Place, metadata: dict[str, str]) -> dict[str, str]:
     except (ValueError, TypeError, RecursionError):
         raise DamagedError.of(file, f"{_TIES} in its metadata is not a JSON object") from None
     return {name: first for name, first in ties.items() if isinstance(first, str)}
-
-
-def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
-    if (one.dtype, one.shape) != (other.dtype, other.shape):
-        return False
-    return all(bytes(a) == bytes(b) for a, b in zip(one.chunks(), other.chunks(), strict=True))
 
 
 def _ties_its_head(folder: Place) -> bool:

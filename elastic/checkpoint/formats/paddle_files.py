@@ -181,13 +181,18 @@ def _usual_key(owner: str, kind: str, has_master: bool) -> str:
     return f"{owner}{_OF_MASTER}_0_{kind}" if has_master else f"{owner}_{kind}"
 
 
+def partner_of(params: Place) -> Place:
+    """Where its optimizer goes."""
+    stem = params.name.removesuffix(".pdparams")
+    return params.parent / (_OPTIMIZER if params.name == _MODEL else f"{stem}.pdopt")
+
+
 def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
     training, taken = paddle_state.training_of(state)
     is_paddlenlps = destination.name == _MODEL
-    stem = destination.name.removesuffix(".pdparams")
-    optimizer = destination.parent / (_OPTIMIZER if is_paddlenlps else f"{stem}.pdopt")
+    optimizer = partner_of(destination)
     with explained("write", optimizer):
-        # At a URL there is no staging folder, and an old one would pass for this model's.
+        # An old one would pass for this model's.
         if optimizer.exists():
             raise CheckpointError(f"{optimizer} exists. Remove it, or choose another destination.")
     names = training.names | internal_names(training.model, training.names)

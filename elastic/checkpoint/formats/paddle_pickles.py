@@ -79,7 +79,7 @@ class Loader:
             case tuple((str(name), LazyTensor() as stored)):
                 tensor = self._unwrap(stored, seen)
                 first = self._by_name.setdefault(name, tensor)
-                tensor = first if first is tensor or _are_equal(first, tensor) else tensor
+                tensor = first if first is tensor or first.equals(tensor) else tensor
                 self.names[tensor] = name
                 return tensor
             case dict():
@@ -87,12 +87,6 @@ class Loader:
             case list() | tuple():
                 return type(value)(self._unwrap(child, seen) for child in value)
         return value
-
-
-def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
-    if (one.dtype, one.shape) != (other.dtype, other.shape):
-        return False
-    return all(bytes(a) == bytes(b) for a, b in zip(one.chunks(), other.chunks(), strict=True))
 
 
 def _join_slices(saved: dict[Any, Any]) -> None:

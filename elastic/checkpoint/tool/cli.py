@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import json
+import logging
 import os
 import signal
 import sys
@@ -12,7 +14,8 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from elastic.checkpoint import dtypes, mesh_plan, offline, parts, rules, values
+from elastic.checkpoint import dtypes, offline, parts, values
+from elastic.checkpoint.conversion import mesh_plan, rules
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.tool import comparing, destination, listing
@@ -44,6 +47,7 @@ class _Parser(argparse.ArgumentParser):
 def main() -> int:
     # As an exception, so that what is half written is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    logging.basicConfig(format="elastic-ckpt: %(message)s")
     try:
         flags = _build_parser().parse_args()
         with ExitStack() as opened:
@@ -171,11 +175,19 @@ def _write(flags: argparse.Namespace, source: Source, state: Any, kind: str, wor
             else:
                 left_out = foreign(_writer_of(kind, target)).write(state, stage, progress)
         if stage.is_folder():
+            _restate_dtype(source, stage, getattr(flags, "dtype", None))
             destination.copy_into(stage, source.companions())
     if left_out:
         names = listed([values.shown(key) for key in left_out])
         print(f"elastic-ckpt: left out, since {kind} has no place for it: {names}", file=sys.stderr)
     return ExitCode.DONE
+
+
+def _restate_dtype(source: Source, folder: Place, dtype: str | None) -> None:
+    """`transformers` would cast the weights back to what the configuration says."""
+    if dtype and source.place.is_folder() and (config := source.config()):
+        config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+        (folder / "config.json").replace_with(json.dumps(config, indent=2).encode())
 
 
 def _writer_of(kind: str, target: Place) -> str:

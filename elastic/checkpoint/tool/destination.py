@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator
 
 from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.formats import paddle_files
 from elastic.checkpoint.storage import Place, explained
 from elastic.checkpoint.tool import sources
 
@@ -13,6 +14,11 @@ _COPY_BYTES = 4 << 20
 
 
 def check(source: Place, target: Place, force: bool) -> None:
+    for output in (target, *_partners(target)):
+        _check_one(source, output, force)
+
+
+def _check_one(source: Place, target: Place, force: bool) -> None:
     with explained("read", target):
         ours, theirs = (_resolved(it).rstrip("/") + "/" for it in (source, target))
         if ours.startswith(theirs):
@@ -28,7 +34,8 @@ def staged(target: Place, force: bool) -> Iterator[Place]:
     """Where to write instead. What is made there or beside it is moved at the end."""
     if not target.renames:
         with explained("write", target):
-            target.remove()
+            for old in (target, *_partners(target)):
+                old.remove()
             try:
                 yield target
             except BaseException:
@@ -43,7 +50,10 @@ def staged(target: Place, force: bool) -> Iterator[Place]:
         stage.make_folder()
         try:
             yield stage / target.name
+            stale = [old for old in _partners(target) if old.name not in stage.names()]
             _move_out(stage, target.parent, force)
+            for old in stale:
+                old.remove()
         finally:
             stage.remove()
 
@@ -58,6 +68,11 @@ def copy_into(folder: Place, files: list[Place]) -> None:
             for offset in range(0, size, _COPY_BYTES):
                 write(buffer[: read_at(buffer[: size - offset], offset)])
     folder.sync()
+
+
+def _partners(target: Place) -> list[Place]:
+    """Files beside it that are read as a part of it."""
+    return [paddle_files.partner_of(target)] if target.name.endswith(".pdparams") else []
 
 
 def _move_out(stage: Place, folder: Place, force: bool) -> None:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from elastic.checkpoint import operations, values
+from elastic.checkpoint import values
+from elastic.checkpoint.conversion import operations
+from elastic.checkpoint.conversion.parameters import Parameter
+from elastic.checkpoint.conversion.rules_file import Rule
 from elastic.checkpoint.dtypes import Array
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.parameters import Parameter
 from elastic.checkpoint.parts import MASTER_WEIGHT
-from elastic.checkpoint.rules_file import Rule
 from elastic.checkpoint.values import Key
 from elastic.sharding.box import Box
 

@@ -5,14 +5,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from elastic.checkpoint import operations, values
+from elastic.checkpoint import values
+from elastic.checkpoint.conversion import operations
+from elastic.checkpoint.conversion.moments import Operation, carry
+from elastic.checkpoint.conversion.parameters import Parameter, Parameters, Table
+from elastic.checkpoint.conversion.rules_file import Config, Rule, Rules, read_rules
 from elastic.checkpoint.dtypes import DType
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.moments import Operation, carry
-from elastic.checkpoint.parameters import Parameter, Parameters, Table
 from elastic.checkpoint.parts import MASTER_WEIGHT
-from elastic.checkpoint.rules_file import Config, Rule, Rules, read_rules
 from elastic.phrases import listed
 from elastic.sharding import spmd
 from elastic.sharding.grid import LayoutError

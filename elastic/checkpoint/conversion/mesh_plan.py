@@ -9,12 +9,13 @@ from functools import cache
 from math import gcd
 from typing import Any, NamedTuple
 
-from elastic.checkpoint import families, parts
+from elastic.checkpoint import parts
+from elastic.checkpoint.conversion import families
+from elastic.checkpoint.conversion.families import Cut
+from elastic.checkpoint.conversion.parameters import Parameter, Parameters, Table, mapped
+from elastic.checkpoint.conversion.rules_file import Config, Rules, setting
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.families import Cut
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.parameters import Parameter, Parameters, Table, mapped
-from elastic.checkpoint.rules_file import Config, Rules, setting
 from elastic.mesh import Mesh
 from elastic.phrases import count, listed
 from elastic.sharding.grid import Grid, LayoutError
