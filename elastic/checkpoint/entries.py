@@ -7,10 +7,11 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from elastic.checkpoint import dtypes, values
-from elastic.checkpoint.dtypes import DType
+from elastic import dtypes
+from elastic.checkpoint import values
 from elastic.checkpoint.tensor_file import read_shape
 from elastic.checkpoint.values import ByRank, Key
+from elastic.dtypes import DType
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from elastic.checkpoint.dtypes import BY_NUMPY, Array, DType, as_bytes
+from elastic.dtypes import BY_NUMPY, Array, DType, as_bytes
 from elastic.sharding.box import Box, Piece, Shape
 from elastic.sharding.layout import Layout, Shard
 from elastic.sharding.planner import Copy

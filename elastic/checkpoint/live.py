@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from elastic.checkpoint import dtypes
-from elastic.checkpoint.dtypes import Array, DType
+from elastic import dtypes
 from elastic.checkpoint.ranks import Alone, Ranks
 from elastic.checkpoint.values import UnsupportedError
+from elastic.dtypes import Array, DType
 from elastic.framework import FRAMEWORKS
 from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout

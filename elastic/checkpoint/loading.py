@@ -9,7 +9,6 @@ from typing import Any, overload
 import numpy as np
 
 from elastic.checkpoint import collector
-from elastic.checkpoint.dtypes import Array, DType
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Fill, Frameworks, Held
@@ -19,6 +18,7 @@ from elastic.checkpoint.reader import Reader
 from elastic.checkpoint.series import log
 from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.values import SCALARS
+from elastic.dtypes import Array, DType
 from elastic.sharding.box import Box
 
 _Path = str | os.PathLike[str]

@@ -9,13 +9,13 @@ from math import prod
 from typing import Any, Self
 
 from elastic.checkpoint import entries, index, values
-from elastic.checkpoint.dtypes import Array
 from elastic.checkpoint.entries import Record
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.lazy import LazyTensor, carry_out
 from elastic.checkpoint.storage import Place
 from elastic.checkpoint.tensor_file import TensorFile
 from elastic.checkpoint.values import Key
+from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece, Shape
 from elastic.sharding.layout import Layout
 from elastic.sharding.planner import Copy, GapError, plan

@@ -12,7 +12,6 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from elastic.checkpoint import collector, entries, merge, series, values
 from elastic.checkpoint.draft import Draft
-from elastic.checkpoint.dtypes import Array, as_bytes
 from elastic.checkpoint.entries import SPREAD, Record
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.index import Index
@@ -22,6 +21,7 @@ from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.survey import Survey
 from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
 from elastic.checkpoint.values import Key
+from elastic.dtypes import Array, as_bytes
 from elastic.sharding.box import Box
 from elastic.sharding.layout import Layout
 

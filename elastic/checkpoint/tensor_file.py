@@ -14,11 +14,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 
-from elastic.checkpoint import dtypes
-from elastic.checkpoint.dtypes import Array, DType, as_bytes
+from elastic import dtypes
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.lazy import SLAB_BYTES, LazyTensor, view_of
 from elastic.checkpoint.storage import Place, explained
+from elastic.dtypes import Array, DType, as_bytes
 from elastic.sharding.box import Box, Piece, Shape
 
 CHECKSUMS = "__checksums__"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic.checkpoint import dtypes
+from elastic import dtypes
 
 Key = tuple[Hashable, ...]
 

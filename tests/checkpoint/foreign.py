@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
-from elastic.checkpoint.dtypes import BY_NAME
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.storage import place
+from elastic.dtypes import BY_NAME
 
 
 def random_tensor(*shape, dtype="float32", seed=0):

@@ -14,11 +14,11 @@ import torch.distributed.checkpoint as torch_dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from elastic.checkpoint import offline
-from elastic.checkpoint.dtypes import BY_NAME
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import dcp, indexed
 from elastic.checkpoint.reader import Reader
 from elastic.checkpoint.storage import place
+from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
 from tests.checkpoint.dcp_ranks import COLUMNS, job, resume, state_of
 from tests.checkpoint.foreign import (

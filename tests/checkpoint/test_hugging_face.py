@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from elastic.checkpoint.dtypes import BY_SAFETENSORS
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.formats import hugging_face, indexed
 from elastic.checkpoint.storage import place
+from elastic.dtypes import BY_SAFETENSORS
 from tests.checkpoint.foreign import (
     bits,
     flips,

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from elastic.checkpoint.conversion import operations
-from elastic.checkpoint.dtypes import BY_NAME, as_bytes
 from elastic.checkpoint.lazy import LazyTensor
+from elastic.dtypes import BY_NAME, as_bytes
 from elastic.sharding import spmd
 from elastic.sharding.box import Box
 from elastic.sharding.grid import Grid, LayoutError

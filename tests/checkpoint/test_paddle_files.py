@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from elastic.checkpoint import dtypes, offline
+from elastic import dtypes
+from elastic.checkpoint import offline
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import paddle_files, paddle_state, paddle_unified
 from elastic.checkpoint.formats.paddle_steps import power_after, read_powers

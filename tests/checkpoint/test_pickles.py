@@ -10,11 +10,11 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from elastic.checkpoint.dtypes import BY_NAME
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import pickles
 from elastic.checkpoint.formats.span import Span
 from elastic.checkpoint.storage import place
+from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
 from tests.checkpoint.foreign import Trap, flips, truncations
 from tests.checkpoint.world import fingerprint

@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 
 import elastic
-from elastic.checkpoint import CheckpointError, MismatchError, dtypes, load, save
+from elastic import dtypes
+from elastic.checkpoint import CheckpointError, MismatchError, load, save
 from elastic.checkpoint.live import Sharded
 from elastic.checkpoint.offline import write_checkpoint
 from elastic.checkpoint.reader import Reader

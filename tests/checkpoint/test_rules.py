@@ -9,10 +9,10 @@ import transformers
 from safetensors.numpy import load_file
 
 from elastic.checkpoint.conversion.rules import apply_rules, cast_model, read_rules
-from elastic.checkpoint.dtypes import BY_NAME
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.values import ByRank
+from elastic.dtypes import BY_NAME
 
 ROOT = Path(__file__).parents[2]
 SIZES = {

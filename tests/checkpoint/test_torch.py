@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from elastic.checkpoint import CheckpointError, MismatchError, dtypes, load, save
+from elastic import dtypes
+from elastic.checkpoint import CheckpointError, MismatchError, load, save
 
 OPTIMIZERS = {
     "AdamW": lambda p: torch.optim.AdamW(p, lr=0.1, amsgrad=True),

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from elastic.checkpoint import load, offline
-from elastic.checkpoint.dtypes import BY_NAME
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import archive, span, torch_file
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.storage import place
+from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
 from tests.checkpoint.foreign import (
     Trap,

@@ -9,10 +9,10 @@ from elastic.checkpoint import values
 from elastic.checkpoint.conversion import operations
 from elastic.checkpoint.conversion.parameters import Parameter
 from elastic.checkpoint.conversion.rules_file import Rule
-from elastic.checkpoint.dtypes import Array
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.checkpoint.values import Key
+from elastic.dtypes import Array
 from elastic.sharding.box import Box
 
 Operation = Callable[[Sequence[LazyTensor]], list[LazyTensor]]

@@ -9,8 +9,8 @@ from math import prod
 
 import numpy as np
 
-from elastic.checkpoint.dtypes import Array, DType
 from elastic.checkpoint.lazy import SLAB_BYTES, LazyTensor
+from elastic.dtypes import Array, DType
 from elastic.sharding import spmd
 from elastic.sharding.box import Box, Piece, Shape, boxes_of_range
 from elastic.sharding.grid import LayoutError

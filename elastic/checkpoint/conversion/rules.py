@@ -10,10 +10,10 @@ from elastic.checkpoint.conversion import operations
 from elastic.checkpoint.conversion.moments import Operation, carry
 from elastic.checkpoint.conversion.parameters import Parameter, Parameters, Table
 from elastic.checkpoint.conversion.rules_file import Config, Rule, Rules, read_rules
-from elastic.checkpoint.dtypes import DType
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.parts import MASTER_WEIGHT
+from elastic.dtypes import DType
 from elastic.phrases import listed
 from elastic.sharding import spmd
 from elastic.sharding.grid import LayoutError

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elastic.checkpoint import dtypes
+from elastic import dtypes
 from elastic.checkpoint.conversion.patterns import Pattern
-from elastic.checkpoint.dtypes import DType
 from elastic.checkpoint.errors import CheckpointError
+from elastic.dtypes import DType
 from elastic.phrases import listed
 from elastic.sharding.box import Shape
 

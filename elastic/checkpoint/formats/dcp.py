@@ -9,7 +9,6 @@ from math import prod
 from typing import Any
 
 from elastic.checkpoint import parts
-from elastic.checkpoint.dtypes import Array
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import dcp_metadata, dcp_paths, indexed, torch_pickle
 from elastic.checkpoint.formats.dcp_metadata import NAME, Chunked, Extent, Items, flat_name
@@ -18,6 +17,7 @@ from elastic.checkpoint.lazy import LazyTensor, carry_out
 from elastic.checkpoint.storage import Place, Write, explained
 from elastic.checkpoint.tensor_file import checked_size
 from elastic.checkpoint.values import Key
+from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece
 from elastic.sharding.planner import GapError, plan
 

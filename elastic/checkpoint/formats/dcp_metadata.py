@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from elastic.checkpoint.dtypes import DType
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import pickles
 from elastic.checkpoint.formats.pickle_writer import Global, dumps
@@ -16,6 +15,7 @@ from elastic.checkpoint.formats.span import Span
 from elastic.checkpoint.formats.torch_pickle import SHAPES_AND_DTYPES
 from elastic.checkpoint.storage import Place, explained
 from elastic.checkpoint.tensor_file import read_shape
+from elastic.dtypes import DType
 from elastic.sharding.box import Box, Shape
 
 NAME = ".metadata"

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elastic.checkpoint.dtypes import Array
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.formats import pickles
 from elastic.checkpoint.formats.indexed import counted_chunks, read_indexed
@@ -23,6 +22,7 @@ from elastic.checkpoint.formats.span import Span, read_strided
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.storage import Place, explained
 from elastic.checkpoint.tensor_file import read_shape
+from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece, strides_of
 
 NAME_TABLE = "StructuredToParameterName@@"

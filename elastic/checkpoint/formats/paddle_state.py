@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from elastic.checkpoint import parts, values
-from elastic.checkpoint.dtypes import BY_NAME, Array, DType
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle_steps import has_underflowed, power_after, read_powers
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.checkpoint.values import Key
+from elastic.dtypes import BY_NAME, Array, DType
 from elastic.phrases import listed
 from elastic.sharding.box import Box
 

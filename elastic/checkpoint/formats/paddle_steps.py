@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from elastic.checkpoint.dtypes import DType
+from elastic.dtypes import DType
 
 _USUAL_BETAS = (0.999, 0.95, 0.99, 0.98, 0.9, 0.9999)
 # The roundest first, since 0.81 after one step is also 0.9 after two.

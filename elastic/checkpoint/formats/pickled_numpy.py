@@ -9,10 +9,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from elastic.checkpoint.dtypes import BY_NAME, BY_NUMPY, Array
 from elastic.checkpoint.formats.span import Span, read_strided
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.tensor_file import read_shape
+from elastic.dtypes import BY_NAME, BY_NUMPY, Array
 from elastic.sharding.box import Box, Piece, Shape, strides_of
 
 

@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from elastic.checkpoint.dtypes import Array, as_bytes
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.lazy import SLAB_BYTES
 from elastic.checkpoint.storage import Place, ReadAt, explained
 from elastic.checkpoint.tensor_file import checked_size
+from elastic.dtypes import Array, as_bytes
 from elastic.sharding.box import Shape
 
 # Fills the whole buffer from an offset, or raises `CheckpointError`.

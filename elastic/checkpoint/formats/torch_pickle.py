@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from elastic.checkpoint import values
-from elastic.checkpoint.dtypes import BY_NAME, Array, DType
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import archive, pickles
 from elastic.checkpoint.formats.archive import NewRecord
@@ -22,6 +21,7 @@ from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.storage import Place, Write
 from elastic.checkpoint.tensor_file import read_shape
 from elastic.checkpoint.values import Key
+from elastic.dtypes import BY_NAME, Array, DType
 from elastic.sharding.box import Box, Piece, strides_of
 
 # The format before torch 1.6 starts with this number, pickled.

@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from elastic.checkpoint import dtypes, offline, parts, values
+from elastic import dtypes
+from elastic.checkpoint import offline, parts, values
 from elastic.checkpoint.conversion import mesh_plan, rules
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.storage import Place, place

@@ -5,9 +5,9 @@ from functools import cached_property
 import torch
 import torch.distributed as dist
 
-from elastic.checkpoint.dtypes import Array
 from elastic.checkpoint.live import Held, Unfolded
 from elastic.checkpoint.ranks import Ranks
+from elastic.dtypes import Array
 from elastic.frameworks.torch import modules, optimizers, tensors
 from elastic.frameworks.torch.store_ranks import StoreRanks
 

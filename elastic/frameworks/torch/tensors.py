@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from elastic.checkpoint import dtypes
-from elastic.checkpoint.dtypes import Array, DType
+from elastic import dtypes
 from elastic.checkpoint.live import Fill, Held
 from elastic.checkpoint.values import UnsupportedError
+from elastic.dtypes import Array, DType
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
