@@ -17,6 +17,10 @@ def listed(items: Sequence[object]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+
+
 def seconds(duration: float) -> str:
     return f"{round(duration, 1):g} s"
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from xxhash import xxh3_128_hexdigest
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
-from elastic.phrases import listed, seconds
+from elastic.phrases import name_ranks, seconds
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -114,7 +114,3 @@ class Agreement:
         wrapped = CheckpointError(f"cannot {self._action}: {type(error).__name__}: {error}")
         wrapped.__cause__ = error
         return wrapped
-
-
-def name_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"

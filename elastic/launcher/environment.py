@@ -1,7 +1,12 @@
 """The variables that workers get: torchrun's, and ours."""
 
+import dataclasses
+import functools
+import json
+import os
 import socket
 from collections.abc import Mapping
+from typing import Any
 
 import psutil
 
@@ -9,6 +14,7 @@ from elastic.launcher import devices
 from elastic.launcher.config import Config
 from elastic.rendezvous.endpoint import is_loopback
 from elastic.rendezvous.messages import Generation, Seat, Store
+from elastic.rendezvous.security import SECURITY_VARIABLE, Security
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
@@ -25,12 +31,28 @@ def node_environment(config: Config) -> dict[str, str]:
     return {
         **defaults,
         **config.environment,
+        "ELASTIC_LAUNCHER": "1",
+        **_security_variables(config.meeting.security),
         "LOCAL_WORLD_SIZE": str(config.workers),
         "ROLE_NAME": config.role,
         "TORCHELASTIC_MAX_RESTARTS": str(config.spec.max_restarts),
         "TORCHELASTIC_RUN_ID": config.meeting.job,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in config.signals),
     }
+
+
+@functools.cache
+def _security_variables(security: Security) -> dict[str, str]:
+    """Not the token itself, since scripts log their environment."""
+    if security == Security():
+        return {}
+    if tls := security.tls:
+        paths = {name: getattr(tls, name) for name in ("ca", "cert", "key")}
+        absolute: dict[str, Any] = {k: path and os.path.abspath(path) for k, path in paths.items()}
+        security = dataclasses.replace(security, tls=dataclasses.replace(tls, **absolute))
+    fd = os.memfd_create("elastic-security")
+    os.write(fd, json.dumps(dataclasses.asdict(security)).encode())
+    return {SECURITY_VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}
 
 
 def worker_variables(
@@ -56,6 +78,7 @@ def worker_variables(
         "TORCHELASTIC_ERROR_FILE": error_file,
         "ELASTIC_GENERATION": generation.number,
         "ELASTIC_MESH": generation.mesh,
+        "ELASTIC_NODE_ADDRESS": seat.address,
     }
     if interface and _GLOO_INTERFACE not in config.environment:
         variables[_GLOO_INTERFACE] = interface

@@ -5,7 +5,7 @@ import signal
 from dataclasses import replace
 from typing import Self
 
-from elastic.phrases import listed
+from elastic.phrases import name_ranks
 from elastic.rendezvous.messages import (
     Failure,
     Generation,
@@ -193,7 +193,7 @@ class Attendance:
             node=first.node,
             generation=self.generation,
             failure=first,
-            followers=f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}" if ranks else "",
+            followers=name_ranks(ranks) if ranks else "",
         )
 
 

@@ -23,7 +23,7 @@ _OPTIONS: list[tuple[str, object]] = [
 ]
 
 
-def listen(server: grpc.aio.Server, address: str, security: Security) -> int:
+def listen(server: grpc.aio.Server | grpc.Server, address: str, security: Security) -> int:
     # A Unix socket has no wire to listen in on.
     if security.tls is None or address.startswith("unix"):
         return server.add_insecure_port(address)

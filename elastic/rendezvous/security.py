@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 TOKEN_VARIABLE = "ELASTIC_TOKEN"
+# Names a file of the launcher's, in memory, from which a worker reads its `Security`.
+SECURITY_VARIABLE = "ELASTIC_SECURITY"
 ETCD_PASSWORD_VARIABLE = "ELASTIC_ETCD_PASSWORD"
 _LONGEST_SECRET = 1024
 

@@ -10,7 +10,7 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Unfolded
 from elastic.checkpoint.values import Key, Names
-from elastic.frameworks.torch import modules, tensors
+from elastic.frameworks.torch import arrays, modules, tensors
 
 # States that always have their parameter's shape, and in torch its dtype.
 _MOMENTS = {
@@ -155,7 +155,7 @@ def _blank(
     """What to load one state of a parameter into. None takes whatever was saved."""
     if not isinstance(saved, LazyTensor):
         return None
-    dtype = tensors.TO_TORCH[saved.dtype]
+    dtype = arrays.TO_TORCH[saved.dtype]
     if cast and key in _MOMENTS:
         dtype = live.dtype if isinstance(live, torch.Tensor) else parameter.dtype
     like_parameter = key in _MOMENTS or (key != "step" and saved.shape == parameter.shape)

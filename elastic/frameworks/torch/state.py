@@ -8,7 +8,7 @@ import torch.distributed as dist
 from elastic.checkpoint.live import Held, Unfolded
 from elastic.checkpoint.ranks import Ranks
 from elastic.dtypes import Array
-from elastic.frameworks.torch import modules, optimizers, tensors
+from elastic.frameworks.torch import arrays, modules, optimizers, tensors
 from elastic.frameworks.torch.store_ranks import StoreRanks
 
 
@@ -32,7 +32,7 @@ class State:
         return optimizers.unfold_to_load(value, self._names, saved, self._cast)
 
     def from_numpy(self, array: Array) -> object:
-        return tensors.from_numpy(array)
+        return arrays.from_numpy(array)
 
     def ranks(self) -> Ranks | None:
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):

@@ -5,23 +5,15 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from elastic import dtypes
 from elastic.checkpoint.live import Fill, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
+from elastic.frameworks.torch.arrays import FROM_TORCH, to_numpy
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
-
-TO_TORCH: dict[DType, torch.dtype] = {
-    dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)
-}
-_FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
-# For the types that torch will not hand to NumPy.
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
 
 
 class _Memory(NamedTuple):
@@ -39,17 +31,17 @@ class _Memory(NamedTuple):
         tensor = self.tensor.detach().cpu()
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
-        return _to_numpy(tensor, self.dtype)
+        return to_numpy(tensor, self.dtype)
 
     def write(self, fill: Fill) -> None:
         tensor = self.tensor.detach()
         if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-            fill(_to_numpy(tensor, self.dtype))
+            fill(to_numpy(tensor, self.dtype))
             # So that autograd notices, as it would after `copy_`.
             torch.autograd.graph.increment_version(tensor)
         else:
             staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            fill(_to_numpy(staged, self.dtype))
+            fill(to_numpy(staged, self.dtype))
             tensor.copy_(staged)
 
 
@@ -58,7 +50,7 @@ def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
     if local is not tensor:
         spec: Any = tensor._spec  # type: ignore[attr-defined]
         layout = _layout_of(spec.mesh, spec.placements, shape)
-    dtype = _FROM_TORCH.get(local.dtype)
+    dtype = FROM_TORCH.get(local.dtype)
     if local.is_meta:
         raise UnsupportedError("tensor on the meta device (call to_empty first)")
     if dtype is None or local.layout is not torch.strided or local.is_nested:
@@ -80,19 +72,6 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
     where = tensor.data_ptr() if tensor.numel() else -id(tensor)
     flags = tensor.is_conj(), tensor.is_neg()
     return where, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags
-
-
-def from_numpy(array: Array) -> torch.Tensor:
-    dtype = dtypes.BY_NUMPY[array.dtype]
-    if array.dtype.isbuiltin == 1:
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(np.dtype(f"i{dtype.size}"))).view(TO_TORCH[dtype])
-
-
-def _to_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
-    if dtype.numpy.isbuiltin == 1:
-        return tensor.numpy()
-    return tensor.view(_SAME_WIDTH[dtype.size]).numpy().view(dtype.numpy)
 
 
 @lru_cache(maxsize=64)

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from elastic.phrases import count
 from elastic.rendezvous import stored
-from elastic.rendezvous.endpoint import host_and_port
+from elastic.rendezvous.endpoint import host_and_port, this_machine
 from elastic.rendezvous.etcd import election
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
 from elastic.rendezvous.etcd.settings import EtcdSettings
@@ -82,7 +82,7 @@ class Replica:
         address, port = self._listening
         if address in ("0.0.0.0", "::"):
             address = await self._etcd.own_address()
-        return Contact(self._id, socket.gethostname(), address, port, election.this_machine())
+        return Contact(self._id, socket.gethostname(), address, port, this_machine())
 
     async def _lead(self, tenure: Tenure) -> None:
         office = Office("", tenure, keep_past_for=self._keep_past_for)

@@ -2,14 +2,11 @@
 
 import asyncio
 import contextlib
-import os
-import socket
 from collections.abc import Coroutine
-from pathlib import Path
 from typing import Any, TypeVar
 
 from elastic.rendezvous import probe
-from elastic.rendezvous.endpoint import is_loopback
+from elastic.rendezvous.endpoint import is_loopback, this_machine
 from elastic.rendezvous.etcd.client import Etcd, EtcdUnavailableError
 from elastic.rendezvous.etcd.tenure import Keys, Tenure
 from elastic.rendezvous.stored import Contact
@@ -18,15 +15,6 @@ from elastic.rendezvous.stored import Contact
 SHORTEST_LEASE = 2.0
 
 _T = TypeVar("_T")
-
-
-def this_machine() -> str:
-    """The same for two processes exactly when they share a loopback."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
-        return socket.gethostname()
 
 
 def can_dial(contact: Contact) -> bool:

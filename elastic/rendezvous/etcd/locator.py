@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from elastic.rendezvous import probe, stored
-from elastic.rendezvous.endpoint import host_and_port, is_loopback
+from elastic.rendezvous.endpoint import host_and_port, is_loopback, this_machine
 from elastic.rendezvous.etcd import election
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
 from elastic.rendezvous.etcd.handover import Handover
@@ -192,7 +192,7 @@ class EtcdLocator(Locator):
             self._server = RendezvousServer(self._security)
             self._handover.serve_on(self._server.grpc)
             port = await self._server.start(host_and_port(address if private else "::", 0))
-            self._contact = Contact(*self._node, address, port, election.this_machine())
+            self._contact = Contact(*self._node, address, port, this_machine())
             if not (private or self._security.authenticates):
                 self._warn(UNPROTECTED.format(host_and_port(address, port)))
         return self._server, self._contact

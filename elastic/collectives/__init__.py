@@ -1,0 +1,1 @@
+"""Collectives that fail at once, and name the rank that is to blame."""

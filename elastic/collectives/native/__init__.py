@@ -1,0 +1,1 @@
+"""The `grpc` back end: shared memory inside a node, and gRPC between nodes."""

@@ -1,0 +1,162 @@
+"""The back end's group, and the station that all of a process's groups share."""
+
+import atexit
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from elastic.collectives.errors import AbortedError, CollectiveError
+from elastic.collectives.group import Call, Group, Message, Tensor, Work
+from elastic.collectives.native import algorithms
+from elastic.collectives.native.circle import Circle, Store
+from elastic.collectives.native.host import Host, NumPyHost
+from elastic.collectives.native.inquest import Inquest
+from elastic.collectives.native.lane import Lane
+from elastic.collectives.native.mail import Letter, Mail
+from elastic.collectives.native.settings import Settings, read_settings
+from elastic.collectives.native.station import Station
+from elastic.collectives.native.turns import Turns
+from elastic.dtypes import Array, DType
+
+DEFAULT_TIMEOUT = 600.0
+# For what has been sent to reach a peer that is slow to take it.
+_FLUSH_TIMEOUT = 60.0
+
+DONE: Future[None] = Future()
+DONE.set_result(None)
+
+
+class Process:
+    """A station, and the groups that use it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.station, self.pid = Station(settings), os.getpid()
+        self.groups: set[GrpcGroup] = set()
+        # Members make their groups of one name and membership in the same order.
+        self.made: Counter[str] = Counter()
+
+    def close(self) -> None:
+        if os.getpid() != self.pid:
+            return
+        for group in list(self.groups):
+            group.leave()
+        self.station.close()
+
+
+class GrpcGroup(Group):
+    def __init__(
+        self,
+        name: str,
+        ranks: Sequence[int],
+        rank: int,
+        store: Store,
+        timeout: float = DEFAULT_TIMEOUT,
+        host: Host | None = None,
+        process: Process | None = None,
+    ) -> None:
+        """It waits for nobody, and connects to nobody, until it is used."""
+        super().__init__(name, ranks, rank)
+        self.timeout, self._host = timeout, host or NumPyHost()
+        self._process = process = process or this_process()
+        key = xxh3_64_hexdigest(repr((name, self.ranks)).encode())
+        process.made[key] += 1
+        self._circle = Circle(self, f"{key}/{process.made[key]}", process.station, store)
+        inquest = Inquest(self._circle)
+        self._lane, self._mail = Lane(self._circle, inquest), Mail(self._circle, inquest)
+        self._turns, self._running = Turns("elastic-collective"), threading.Lock()
+        self._closed = False
+        process.groups.add(self)
+
+    def dtype_of(self, tensor: Tensor) -> DType:
+        return self._host.dtype_of(tensor)
+
+    def abort(self, reason: str = "") -> None:
+        text = (
+            f"{self._circle.name(self.rank)} has aborted the group{f': {reason}' * bool(reason)}."
+        )
+        self._circle.declare(AbortedError, text, [self.rank])
+
+    def close(self) -> None:
+        wait(filter(None, [self._turns.last, *self._mail.sends_under_way()]), self.timeout)
+        self.leave()
+
+    def leave(self) -> None:
+        """Without waiting for calls under way, which then fail."""
+        if not self._closed:
+            self._closed = True
+            self._process.groups.discard(self)
+            self._circle.close(min(self.timeout, _FLUSH_TIMEOUT))
+
+    def _start(self, call: Call, blocking: bool) -> Work:
+        self._check_open()
+        stage, read = self._host.stage, {id(tensor) for tensor in call.inputs}
+        written = {id(t): stage(t, id(t) in read, True) for t in call.outputs}
+        outputs = [written[id(tensor)][0] for tensor in call.outputs]
+        inputs = [(written.get(id(t)) or stage(t, True, False))[0] for t in call.inputs]
+        finishes = [finish for _, finish in written.values() if finish]
+        if blocking and self._turns.idle:
+            self._carry_out(call, inputs, outputs, finishes)
+            return DONE
+        future = self._turns.submit(partial(self._carry_out, call, inputs, outputs, finishes))
+        if blocking:
+            future.result()
+        return future
+
+    def _carry_out(
+        self,
+        call: Call,
+        inputs: list[Array],
+        outputs: list[Array],
+        finishes: list[Callable[[], object]],
+    ) -> None:
+        try:
+            with self._running, np.errstate(all="ignore"):
+                self._lane.begin(call, self.timeout)
+                algorithms.carry_out(self._lane, call.signature, inputs, outputs)
+        except CollectiveError:
+            raise
+        except BaseException as error:
+            # Half a call has put the links out of step, and the others would wait for the rest.
+            self.abort(f"{type(error).__name__} in {call.signature} {error}".strip())
+            raise
+        for finish in finishes:
+            finish()
+
+    def _exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
+        self._check_open()
+        self._circle.check()
+
+        def letter(message: Message, is_read: bool) -> Letter:
+            data, finish = self._host.stage(message.tensor, is_read, not is_read)
+            dtype = self.dtype_of(message.tensor)
+            return Letter(message.peer, message.tag, dtype, data, self.timeout, finish)
+
+        outgoing = [letter(message, is_read=True) for message in sends]
+        incoming = [letter(message, is_read=False) for message in receives]
+        return [*map(self._mail.send, outgoing), *map(self._mail.receive, incoming)]
+
+    def _check_open(self) -> None:
+        if self._closed or os.getpid() != self._process.pid:
+            why = (
+                "has been closed" if self._closed else "belongs to the process that forked this one"
+            )
+            raise CollectiveError(f"group {self.name} {why}.")
+
+
+_process: Process | None = None
+_starting = threading.Lock()
+
+
+def this_process() -> Process:
+    global _process
+    with _starting:
+        if _process is None or _process.pid != os.getpid():
+            _process = Process(read_settings(os.environ))
+            atexit.register(_process.close)
+        return _process

@@ -1,0 +1,36 @@
+"""Tensors as flat arrays in host memory, which is all that links carry."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from elastic import dtypes
+from elastic.collectives.group import Tensor
+from elastic.dtypes import Array, DType
+
+# The array, and if that is a copy, what puts it back into the tensor.
+Staged = tuple[Array, Callable[[], object] | None]
+
+
+class Host(Protocol):
+    def dtype_of(self, tensor: Tensor) -> DType: ...
+
+    def stage(self, tensor: Tensor, is_read: bool, is_written: bool) -> Staged:
+        """On the caller's thread. What it returns is called on any."""
+
+
+class NumPyHost:
+    def dtype_of(self, tensor: Tensor) -> DType:
+        if not isinstance(tensor, np.ndarray) or tensor.dtype not in dtypes.BY_NUMPY:
+            what = getattr(tensor, "dtype", "")
+            raise TypeError(f"a group cannot carry a {type(tensor).__name__} {what}".strip() + ".")
+        return dtypes.BY_NUMPY[tensor.dtype]
+
+    def stage(self, tensor: Array, is_read: bool, is_written: bool) -> Staged:
+        if is_written and not tensor.flags.writeable:
+            raise ValueError("an array that a call writes to is read-only.")
+        if tensor.flags.c_contiguous:
+            return tensor.reshape(-1), None
+        flat = tensor.flatten() if is_read else np.empty(tensor.size, tensor.dtype)
+        return flat, (lambda: np.copyto(tensor, flat.reshape(tensor.shape))) if is_written else None

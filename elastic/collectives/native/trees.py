@@ -1,0 +1,67 @@
+"""Algorithms for small buffers, in a logarithmic number of steps. Each message is one frame."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from elastic.collectives.native.lane import Lane
+from elastic.collectives.native.reduction import Reduction
+from elastic.dtypes import Array
+
+_NOTHING = np.empty(0, np.uint8)
+
+
+def barrier(lane: Lane) -> None:
+    """Each rank hears of all, so none gets past it unless all have made the same call."""
+    step = 1
+    while step < lane.size:
+        lane.send(step, _NOTHING)
+        lane.receive(-step, _NOTHING.dtype)
+        step *= 2
+
+
+def gather_all(lane: Lane, own: Array, lengths: Sequence[int]) -> list[Array]:
+    """Bruck's, along the barrier's paths. `lengths` and the result are by distance."""
+    size, ends = lane.size, [0]
+    # Ours first, and then those ever further behind.
+    for behind in range(size):
+        ends.append(ends[-1] + lengths[-behind])
+    known = np.empty(ends[-1], own.dtype)
+    known[: len(own)] = own
+    step = 1
+    while step < size:
+        count = min(step, size - step)
+        lane.send(step, known[: ends[count]])
+        known[ends[step] : ends[step + count]] = lane.receive(-step, own.dtype)
+        step *= 2
+    return [known[ends[-ahead % size] : ends[-ahead % size + 1]] for ahead in range(size)]
+
+
+def broadcast(lane: Lane, data: Array, root: int) -> None:
+    """Down a binomial tree, from the rank that is `root` ahead."""
+    parent, children = _family(lane, root)
+    if parent:
+        data[:] = lane.receive(parent, data.dtype)
+    for child in reversed(children):
+        lane.send(child, data)
+
+
+def reduce(lane: Lane, data: Array, root: int, reduction: Reduction, out: Array) -> None:
+    """Up that tree. Only the root's `out` is written."""
+    parent, children = _family(lane, root)
+    total = data.astype(reduction.wide)
+    for child in children:
+        reduction.combine(total, lane.receive(child, reduction.wide), total)
+    if parent:
+        lane.send(parent, total)
+    else:
+        reduction.finish(total, out)
+
+
+def _family(lane: Lane, root: int) -> tuple[int, list[int]]:
+    """Distances to the parent, which is 0 for the root, and to the children."""
+    place, children, step = -root % lane.size, [], 1
+    while not place & step and place + step < lane.size:
+        children.append(step)
+        step *= 2
+    return -(place & -place), children

@@ -1,0 +1,79 @@
+"""A rank's groups, on the back end that suits its device."""
+
+import importlib
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from elastic.collectives.group import Group
+from elastic.collectives.native.group import DEFAULT_TIMEOUT, GrpcGroup
+from elastic.mesh import Mesh
+
+BACKENDS = ("auto", "grpc", "gloo", "nccl", "xccl")
+_FOR_DEVICE = {"cpu": "grpc", "cuda": "nccl", "xpu": "xccl"}
+
+
+class World:
+    def __init__(
+        self,
+        store: Any,
+        rank: int,
+        mesh: Mesh,
+        backend: str = "auto",
+        device: str = "cpu",
+        framework: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        """With no framework, groups carry NumPy arrays. Nothing here waits for another rank."""
+        self.rank, self.mesh, self.backend = rank, mesh, choose_backend(backend, device)
+        self._store, self._device, self._timeout = store, device, timeout
+        self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
+        self._lock = threading.Lock()
+        self._adapter = framework and importlib.import_module(
+            f"elastic.frameworks.{framework}.groups"
+        )
+        if self._adapter:
+            self._adapter.check_backend(self.backend, device)
+        elif self.backend != "grpc":
+            raise ValueError(f"the back end {self.backend} needs a framework. NumPy has only grpc.")
+
+    def along(self, *axes: str) -> Group:
+        """The ranks that differ from this one only on those axes; with none, all ranks."""
+        ranks = {self.rank} if axes else set(range(self.mesh.world_size))
+        # Twice, since ep runs across dp and sharding.
+        for axis in itertools.chain(axes, axes):
+            ranks = {peer for rank in ranks for peer in self.mesh.group(axis, rank)}
+        return self.group(sorted(ranks), "+".join(axes) or "world")
+
+    def group(self, ranks: Sequence[int], name: str) -> Group:
+        """Only its members call this. The same name and ranks give the same group."""
+        members = tuple(ranks)
+        if self.rank not in members or len(set(members)) < len(members):
+            raise ValueError(f"a group needs this rank, {self.rank}, and no rank twice: {members}.")
+        with self._lock:
+            if (name, members) not in self._groups:
+                given = (name, members, members.index(self.rank), self._store, self._timeout)
+                self._groups[name, members] = (
+                    self._adapter.make_group(self.backend, self._device, *given)
+                    if self._adapter
+                    else GrpcGroup(*given)
+                )
+            return self._groups[name, members]
+
+    def abort(self, reason: str = "") -> None:
+        for group in list(self._groups.values()):
+            group.abort(reason)
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].close()
+
+
+def choose_backend(backend: str, device: str) -> str:
+    if backend not in BACKENDS:
+        raise ValueError(f"there is no back end {backend!r}. Use {', '.join(BACKENDS)}.")
+    kind = device.partition(":")[0]
+    if backend == "auto" and kind not in _FOR_DEVICE:
+        raise ValueError(f"no back end is known for the device {device}. Name one, such as grpc.")
+    return _FOR_DEVICE[kind] if backend == "auto" else backend

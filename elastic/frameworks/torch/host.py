@@ -1,0 +1,42 @@
+"""torch's tensors in host memory, for the `grpc` back end."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from elastic.collectives.native.host import Staged
+from elastic.dtypes import DType
+from elastic.frameworks.torch.arrays import FROM_TORCH, to_numpy
+
+
+class TorchHost:
+    def dtype_of(self, tensor: Any) -> DType:
+        return dtype_of(tensor)
+
+    def stage(self, tensor: torch.Tensor, is_read: bool, is_written: bool) -> Staged:
+        dtype, tensor = FROM_TORCH[tensor.dtype], tensor.detach()
+        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            return to_numpy(tensor, dtype).reshape(-1), None
+        # torch keeps pinned blocks for reuse.
+        copy = torch.empty(
+            tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu
+        )
+        stream = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
+        if is_read:
+            copy.copy_(tensor)
+
+        def put_back() -> None:
+            # Behind what the caller had queued, and done before anyone is told so.
+            with stream or contextlib.nullcontext(), torch.inference_mode(tensor.is_inference()):
+                tensor.copy_(copy)
+
+        return to_numpy(copy, dtype).reshape(-1), put_back if is_written else None
+
+
+def dtype_of(tensor: Any) -> DType:
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
+    if is_dense and (dtype := FROM_TORCH.get(tensor.dtype)):
+        return dtype
+    what = f"{tensor.layout} tensor of {tensor.dtype}" if torch.is_tensor(tensor) else type(tensor)
+    raise TypeError(f"a group cannot carry a {what}. Use a dense tensor.")
