@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Old on purpose: generated code needs a protobuf at least as new as its generator.
 PROTOC := grpcio-tools==1.68.1
+# For test-gpu: a Python whose torch is built for this machine's accelerators.
+GPU_PYTHON ?= $(PYTHON)
 
-.PHONY: demo test test-long lint bench protos system-packages
+.PHONY: demo test test-long test-gpu lint bench protos system-packages
 
 demo: .venv/examples-installed
 	$(BIN)/python examples/demo.py
@@ -13,6 +15,15 @@ test: lint system-packages
 
 test-long: lint system-packages
 	$(BIN)/pytest -n 3 --long
+
+# Apart from .venv's packages, where torch may be a CPU build. It sees GPU_PYTHON's instead.
+test-gpu:
+	$(GPU_PYTHON) tests/collectives/accelerators.py
+	$(GPU_PYTHON) -m venv --clear .venv/gpu
+	$(GPU_PYTHON) -c 'import os, torch; print(os.path.dirname(torch.__path__[0]))' \
+		> "$$(echo .venv/gpu/lib/python*/site-packages)/torch.pth"
+	.venv/gpu/bin/pip install --quiet --editable . 'pytest>=9' pytest-timeout trustme
+	.venv/gpu/bin/pytest tests/collectives/test_conformance.py -k gpu-
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Groups over the libraries that come with torch: NCCL, XCCL and gloo."""

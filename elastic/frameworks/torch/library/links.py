@@ -1,0 +1,137 @@
+"""The library's own groups behind one of ours. Each is made on first use, by its members alone."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from elastic.collectives.group import Group
+from elastic.collectives.native.turns import Turns
+from elastic.frameworks.torch.library.faults import Faults
+from elastic.frameworks.torch.library.plans import Step
+from elastic.frameworks.torch.library.streams import Event, Stream, Streams
+from elastic.frameworks.torch.library.table import Backend, Library
+
+# For a library to let go. It may be waiting for a rank that is gone.
+_STOP_TIMEOUT = 5.0
+
+
+class Links:
+    def __init__(
+        self, group: Group, library: Library, streams: Streams, store: Any, timeout: float
+    ) -> None:
+        self.group, self.library, self.streams = group, library, streams
+        self.store, self.timeout = store, timeout
+        self.faults = Faults(group, library.name, store, partial(self._stop, gently=False))
+        self.everyone = Link(self, "all", range(group.size))
+        self._pairs: dict[tuple[int, int], Link] = {}
+        self._stopping: list[Future[None]] = []
+
+    def between(self, sender: int, receiver: int) -> "Link":
+        """One for each direction, since a library does a group's calls one after another."""
+        if (pair := (sender, receiver)) not in self._pairs:
+            self._pairs.setdefault(pair, Link(self, f"{sender}-{receiver}", pair))
+        return self._pairs[pair]
+
+    def close(self, gently: bool) -> None:
+        if self.faults.close():
+            self._stop(gently)
+        # A thread that came back from a library while Python exits would crash the process.
+        jobs = [link.turns.last for link in self._all() if link.turns.last]
+        wait([*self._stopping, *jobs], _STOP_TIMEOUT)
+
+    def _stop(self, gently: bool) -> None:
+        # All at once, since NCCL's aborts can wait for each other.
+        for link in self._all():
+            if link.is_connected:
+                self._stopping.append(link.stop(gently))
+
+    def _all(self) -> list["Link"]:
+        return [self.everyone, *list(self._pairs.values())]
+
+
+class Link:
+    def __init__(self, links: Links, name: str, members: Sequence[int]) -> None:
+        self._links, self._name, self._members = links, name, members
+        self._store: Any = dist.PrefixStore(name, links.store)
+        self._only_peer = [r for r in members if r != links.group.rank] if len(members) == 2 else []
+        self._backend: Backend = None
+        self._stream: Stream | None = None
+        self.turns = Turns(f"elastic-{links.library.name}")
+
+    @property
+    def is_connected(self) -> bool:
+        return self._backend is not None
+
+    def absent(self) -> list[int]:
+        """Members that have yet to make their first call."""
+        return [rank for rank in self._members if not self._store.check([f"came/{rank}"])]
+
+    def translated(self) -> contextlib.AbstractContextManager[None]:
+        return self._links.faults.translated(self._only_peer)
+
+    def start(self, step: Step) -> Future[Any]:
+        """From the caller's thread if that cannot block: NCCL wants one order across groups."""
+        if not (self.is_connected and self.turns.idle):
+            return self.submit(partial(self.launch, step, self._links.streams.mark()))
+        launched: Future[Any] = Future()
+        launched.set_result(self.launch(step))
+        return launched
+
+    def submit(self, job: Callable[[], Any]) -> Future[Any]:
+        def run() -> Any:
+            with self.translated(), self._links.streams.aside(self._stream) as self._stream:
+                return job()
+
+        return self.turns.submit(run)
+
+    def launch(self, step: Step, after: Event | None = None) -> Any:
+        if not self.is_connected:
+            self._connect()
+        self._links.faults.check()
+        if after is not None:
+            self._links.streams.follow(after)
+        return step(self._backend)
+
+    def poll(self, condition: Callable[[], bool]) -> None:
+        """Until then, or the group's end. Whoever waits for the call keeps its deadline."""
+        began = time.monotonic()
+        while not condition():
+            self._links.faults.ask()
+            time.sleep(min(max((time.monotonic() - began) / 10, 0.001), 0.05))
+
+    def stop(self, gently: bool) -> Future[None]:
+        backend, self._backend = self._backend, None
+        stopped: Future[None] = Future()
+
+        def run() -> None:
+            with contextlib.suppress(RuntimeError):
+                if backend is not None:
+                    self._links.library.stop(backend, gently)
+            stopped.set_result(None)
+
+        threading.Thread(target=run, name="elastic-stop", daemon=True).start()
+        return stopped
+
+    def _connect(self) -> None:
+        """Not before all are here, since nothing can end a library's wait for them."""
+        links, store = self._links, self._store
+        links.faults.check()
+        store.set(f"came/{links.group.rank}", "")
+        store.add("count", 1)
+        self.poll(lambda: store.add("count", 0) == len(self._members))
+        self._backend = links.library.construct(
+            # A connection of its own: a wait on a shared one would hold up every other group.
+            dist.PrefixStore("library", store.clone()),
+            f"{links.group.name}/{self._name}",
+            [links.group.ranks[rank] for rank in self._members],
+            self._members.index(links.group.rank),
+            links.timeout,
+        )
+        if links.faults.ended.done():
+            self.stop(gently=False).result(_STOP_TIMEOUT)

@@ -1,0 +1,525 @@
+"""The cases of the conformance suite, which every rank runs.
+
+All ranks draw everybody's data from one seed, so each can work out with NumPy what it must get.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import os
+import random
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from elastic import dtypes
+from elastic.collectives.errors import (
+    AbortedError,
+    CallMismatchError,
+    CollectiveError,
+    CollectiveTimeoutError,
+)
+from elastic.collectives.group import Message
+from elastic.collectives.world import World
+from elastic.frameworks.torch.library.table import LIBRARIES
+from elastic.mesh import Mesh
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+TIMEOUT = int(os.environ.get("TEST_DEADLINE", 120)) / 2
+GLOO = LIBRARIES["gloo"]
+DTYPES = list(dtypes.BY_NAME.values())
+FLOAT32, INT64 = dtypes.BY_NAME["float32"], dtypes.BY_NAME["int64"]
+UFUNCS = {
+    "sum": np.add,
+    "avg": np.add,
+    "product": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+MOVING = ("broadcast", "all_gather", "gather", "scatter", "all_to_all")
+SHAPES = [(), (1,), (7,), (3, 5), (2, 3, 4), (1031,)]
+EMPTY = [(0,), (3, 0)]
+LAYOUTS = ["plain", "offset", "strided", "transposed"]
+
+_worlds = itertools.count()
+
+
+@functools.cache
+def job_store():
+    return next(dist.rendezvous("env://"))[0]
+
+
+def make_world(backend, device, mesh=None, timeout=TIMEOUT):
+    """`gloo-as-nccl` is gloo, composing and refusing whatever NCCL would."""
+    backend, _, model = backend.partition("-as-")
+    LIBRARIES["gloo"] = dataclasses.replace(GLOO, lacks=LIBRARIES[model].lacks) if model else GLOO
+    store = dist.PrefixStore(f"world-{next(_worlds)}", job_store())
+    return World(store, RANK, mesh or Mesh(dp=SIZE), backend, device, "torch", timeout)
+
+
+def run(case, backend, device):
+    """For the test: what went wrong, or what the case returns."""
+    if device != "cpu":
+        device = f"{device}:{os.environ['LOCAL_RANK']}"
+    world = None
+    try:
+        world = make_world(backend, device, Mesh(dp=2, tp=2) if SIZE == 4 else None)
+        result = globals()[case](world, device)
+        world.close()
+        return {"result": result}
+    except Exception:
+        if world:
+            world.abort("a case has failed")
+        return {"failure": traceback.format_exc()}
+
+
+def ops_for(dtype):
+    if dtype.numpy.kind == "c":
+        return ["sum", "avg", "product"]
+    shared = ["sum", "product", "min", "max"]
+    return [*shared, "avg"] if dtype.is_floating else [*shared, "and", "or", "xor"]
+
+
+def reduced(terms, op):
+    dtype = terms[0].dtype
+    is_narrow = dtypes.BY_NUMPY[dtype].is_floating and dtype.itemsize < 4
+    with np.errstate(all="ignore"):
+        total = functools.reduce(
+            UFUNCS[op], [term.astype(np.float32) if is_narrow else term for term in terms]
+        )
+        return np.asarray(total / len(terms) if op == "avg" else total).astype(dtype)
+
+
+def numbers(tensor):
+    dtype = dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")]
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8).numpy().view(dtype.numpy).reshape(tensor.shape)
+
+
+def raised(call, *arguments, **options):
+    try:
+        call(*arguments, **options)
+    except (CollectiveError, TypeError, ValueError) as error:
+        return error
+    raise AssertionError("the call did not raise")
+
+
+class Cases:
+    """Each operation makes its call, and returns what waits for it and checks the outcome."""
+
+    def __init__(self, group, device, seed, shapes=SHAPES + EMPTY, layouts=LAYOUTS):
+        self.group, self.device, self.shapes, self.layouts = group, device, shapes, layouts
+        self.rank, self.ranks = group.rank, range(group.size)
+        self.values, self.shared = np.random.default_rng([seed, *group.ranks]), random.Random(seed)
+        # Ranks need not agree on how their tensors lie in memory.
+        self.own = random.Random(f"{seed} {self.rank}")
+
+    def draw(self, dtype, shape, op=None):
+        """For a reduction, numbers whose sums and products are exact in float32 in any order."""
+        integers = functools.partial(self.values.integers, size=shape)
+        if dtype.name == "bool":
+            return np.asarray(integers(0, 2), bool)
+        if op is None or dtype.numpy.kind in "iu":
+            data = bytearray(self.values.bytes(int(np.prod(shape)) * dtype.size))
+            return np.frombuffer(data, dtype.numpy).reshape(shape)
+        if dtype.numpy.kind == "c":
+            return np.asarray(integers(-9, 10) + 1j * integers(-9, 10), dtype.numpy)
+        if dtype.name == "float8_e8m0fnu":
+            return np.asarray(2.0 ** integers(-4, 5)).astype(dtype.numpy)
+        # Their partial sums do not fit a narrow type, and their totals stay finite in float8.
+        drawn = integers(-7, 8) / 2 if op == "product" else integers(-3000, 3000) / 64
+        return np.asarray(drawn, np.float32).astype(dtype.numpy)
+
+    def tensor(self, array, layout=None):
+        layout, shape = layout or self.own.choice(self.layouts), array.shape
+        dtype = getattr(torch, dtypes.BY_NUMPY[array.dtype].name)
+        room = torch.empty(2 * array.size + 3, dtype=dtype, device=self.device)
+        if layout == "transposed" and len(shape) > 1:
+            tensor = room[: array.size].view(shape[::-1]).permute(*reversed(range(len(shape))))
+        elif layout == "strided":
+            tensor = room[::2][: array.size].view(shape)
+        else:
+            tensor = room[3 * (layout == "offset") :][: array.size].view(shape)
+        if array.size:
+            source = torch.from_numpy(array.flatten().view(np.uint8))
+            tensor.copy_(source.view(dtype).view(shape))
+        return tensor
+
+    def tensors(self, arrays):
+        """Half the time, they are parts of one buffer."""
+        if self.own.random() < 0.5:
+            return [self.tensor(array) for array in arrays]
+        whole = self.tensor(np.concatenate([array.reshape(-1) for array in arrays]), "offset")
+        parts = whole.split_with_sizes([array.size for array in arrays])
+        return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+    def parts(self, dtype, op=None, shapes=None):
+        return [self.draw(dtype, shape, op) for shape in shapes or self.part_shapes()]
+
+    def part_shapes(self):
+        """Half the time, they are uneven."""
+        if self.shared.random() < 0.5:
+            return [self.shared.choice(self.shapes)] * len(self.ranks)
+        return [self.shared.choice(self.shapes) for _ in self.ranks]
+
+    def checker(self, work, tensors, arrays, op=None):
+        call = self.group.recent_calls()[-1]
+
+        def check():
+            work.result()
+            assert work.done(), call
+            for tensor, expected in zip(tensors, arrays, strict=True):
+                found = numbers(tensor)
+                if op is None:
+                    is_right = found.tobytes() == expected.tobytes()
+                elif op == "avg" and expected.itemsize >= 4:
+                    # Dividing by three is not the same as multiplying by a third.
+                    is_right = np.allclose(found, expected, 2 * np.finfo(found.dtype).eps, 0)
+                else:
+                    is_right = np.array_equal(found, expected, equal_nan=True)
+                assert is_right, f"{call} gave\n{found}\nand not\n{expected}"
+
+        return check
+
+    def start(self, name, dtype, op=None, blocking=True):
+        return getattr(self, name)(dtype, *[op] * bool(op), blocking=blocking)
+
+    def start_any(self, blocking=True):
+        name, dtype = self.shared.choice(REDUCING + MOVING), self.shared.choice(DTYPES)
+        op = self.shared.choice(ops_for(dtype)) if name in REDUCING else None
+        return self.start(name, dtype, op, blocking)
+
+    def terms(self, dtype, op):
+        return self.parts(dtype, op, [self.shared.choice(self.shapes)] * len(self.ranks))
+
+    def all_reduce(self, dtype, op, **how):
+        terms = self.terms(dtype, op)
+        work = self.group.all_reduce(tensor := self.tensor(terms[self.rank]), op, **how)
+        return self.checker(work, [tensor], [reduced(terms, op)], op)
+
+    def reduce(self, dtype, op, **how):
+        terms, root = self.terms(dtype, op), self.shared.choice(self.ranks)
+        work = self.group.reduce(tensor := self.tensor(terms[self.rank]), root, op, **how)
+        if self.rank == root:
+            return self.checker(work, [tensor], [reduced(terms, op)], op)
+        return self.checker(work, [tensor], [terms[self.rank]])
+
+    def reduce_scatter(self, dtype, op, **how):
+        shapes = self.part_shapes()
+        parts, junk = (
+            [self.parts(dtype, op, shapes) for _ in self.ranks],
+            self.parts(dtype, op, shapes),
+        )
+        inputs, output = self.tensors(parts[self.rank]), self.tensor(junk[self.rank])
+        work = self.group.reduce_scatter(output, inputs, op, **how)
+        total = reduced([theirs[self.rank] for theirs in parts], op)
+        return self.checker(work, [output, *inputs], [total, *parts[self.rank]], op)
+
+    def broadcast(self, dtype, **how):
+        terms, root = self.terms(dtype, None), self.shared.choice(self.ranks)
+        work = self.group.broadcast(tensor := self.tensor(terms[self.rank]), root, **how)
+        return self.checker(work, [tensor], [terms[root]])
+
+    def all_gather(self, dtype, **how):
+        shapes = self.part_shapes()
+        parts, outputs = (
+            self.parts(dtype, None, shapes),
+            self.tensors(self.parts(dtype, None, shapes)),
+        )
+        work = self.group.all_gather(outputs, own := self.tensor(parts[self.rank]), **how)
+        return self.checker(work, [own, *outputs], [parts[self.rank], *parts])
+
+    def gather(self, dtype, **how):
+        shapes, root = self.part_shapes(), self.shared.choice(self.ranks)
+        parts, junk = self.parts(dtype, None, shapes), self.parts(dtype, None, shapes)
+        outputs, own = self.tensors(junk) * (self.rank == root), self.tensor(parts[self.rank])
+        work = self.group.gather(outputs, own, root, **how)
+        return self.checker(work, [own, *outputs], [parts[self.rank], *parts[: len(outputs)]])
+
+    def scatter(self, dtype, **how):
+        shapes, root = self.part_shapes(), self.shared.choice(self.ranks)
+        parts, junk = self.parts(dtype, None, shapes), self.parts(dtype, None, shapes)
+        inputs, own = self.tensors(parts) * (self.rank == root), self.tensor(junk[self.rank])
+        work = self.group.scatter(own, inputs, root, **how)
+        return self.checker(work, [own, *inputs], [parts[self.rank], *parts[: len(inputs)]])
+
+    def all_to_all(self, dtype, **how):
+        parts = [self.parts(dtype) for _ in self.ranks]
+        given, taken = parts[self.rank], [theirs[self.rank] for theirs in parts]
+        inputs, outputs = self.tensors(given), self.tensors([np.zeros_like(it) for it in taken])
+        work = self.group.all_to_all(outputs, inputs, **how)
+        return self.checker(work, outputs + inputs, taken + given)
+
+    def exchange(self, dtype, tags, **how):
+        """Everyone to everyone and to itself. Only the order within a tag is kept."""
+        letters = [
+            (sender, receiver, tag, self.draw(dtype, self.shared.choice(self.shapes)))
+            for sender, receiver, tag in itertools.product(self.ranks, self.ranks, tags)
+        ]
+        sends = [
+            Message(self.tensor(array), receiver, tag)
+            for sender, receiver, tag, array in letters
+            if sender == self.rank
+        ]
+        order = {tag: self.own.random() for tag in tags}
+        wanted = sorted((it for it in letters if it[1] == self.rank), key=lambda it: order[it[2]])
+        receives = [
+            Message(self.tensor(np.zeros_like(array)), sender, tag)
+            for sender, _, tag, array in wanted
+        ]
+        works = self.group.exchange(sends, receives, **how)
+
+        def check():
+            senders = [work.result() for work in works][len(sends) :]
+            assert senders == [message.peer for message in receives]
+            self.checker(works[-1], [it.tensor for it in receives], [it[3] for it in wanted])()
+
+        return check
+
+
+def every_reduction_of_every_dtype(world, device):
+    cases = Cases(world.along(), device, 1, SHAPES[2:])
+    for dtype, name in itertools.product(DTYPES, REDUCING):
+        for op in ops_for(dtype):
+            cases.start(name, dtype, op)()
+
+
+def every_dtype_moves_bit_for_bit(world, device):
+    cases = Cases(world.along(), device, 2)
+    for dtype, name in itertools.product(DTYPES, MOVING):
+        cases.start(name, dtype)()
+
+
+def empty_and_single_elements(world, device):
+    for shapes in (EMPTY, [*EMPTY, (), (1,)]):
+        cases = Cases(world.along(), device, 3, shapes)
+        for dtype in map(dtypes.BY_NAME.get, ("bfloat16", "uint16", "complex64")):
+            for name in MOVING:
+                cases.start(name, dtype)()
+            for name, op in itertools.product(REDUCING, ops_for(dtype)[-2:]):
+                cases.start(name, dtype, op)()
+
+
+def megabytes(world, device):
+    whole = Cases(world.along(), device, 4, [(1201, 1013)])
+    parts = Cases(world.along(), device, 4, [(601, 499), (270_001,), (5,)])
+    bfloat16 = dtypes.BY_NAME["bfloat16"]
+    whole.all_reduce(FLOAT32, "sum")()
+    whole.all_reduce(bfloat16, "sum")()
+    whole.reduce(dtypes.BY_NAME["int32"], "xor")()
+    whole.broadcast(FLOAT32)()
+    parts.reduce_scatter(FLOAT32, "max")()
+    parts.reduce_scatter(bfloat16, "avg")()
+    for name in MOVING[1:]:
+        parts.start(name, INT64)()
+    parts.exchange(FLOAT32, [1, 2])()
+
+
+def a_nan_wins_and_infinities_compare(world, device):
+    cases, special = Cases(world.along(), device, 5), [np.nan, -np.nan, np.inf, -np.inf, -2, 3]
+    for name, op in itertools.product(("bfloat16", "float32", "float64"), ("min", "max", "sum")):
+        terms = cases.values.choice(special, (SIZE, 200), p=[0.05, 0.05, 0.1, 0.1, 0.35, 0.35])
+        terms = terms.astype(dtypes.BY_NAME[name].numpy)
+        work = cases.group.all_reduce(tensor := cases.tensor(terms[RANK]), op)
+        cases.checker(work, [tensor], [reduced(terms, op)], op)()
+
+
+def in_place_and_unusual_tensors(world, device):
+    group, total = world.along(), SIZE * (SIZE + 1) // 2
+    whole = torch.full([SIZE, 3], RANK + 1.0, device=device)
+    group.all_gather(parts := whole.unbind(), parts[RANK])
+    assert whole.tolist() == [[rank + 1] * 3 for rank in range(SIZE)]
+    group.reduce_scatter(parts[RANK], parts)
+    assert parts[RANK].tolist() == [SIZE * (RANK + 1)] * 3
+
+    group.all_reduce(weight := torch.nn.Parameter(torch.full([2], RANK + 1.0, device=device)))
+    assert weight.tolist() == [total] * 2
+    group.all_reduce(lazy := torch.full([2], (RANK + 1) * 1j, device=device).conj())
+    assert lazy.resolve_conj().tolist() == [total * -1j] * 2
+    group.all_gather(parts, torch.tensor(7.0 + RANK, device=device).expand(3))
+    assert whole[:, 2].tolist() == [7 + rank for rank in range(SIZE)]
+    with torch.inference_mode():
+        frozen = torch.full([2, 2], RANK + 1.0, dtype=torch.float16, device=device).t()
+        work = group.all_reduce(frozen, blocking=False)
+    work.result()
+    assert frozen.tolist() == [[total] * 2] * 2
+
+
+def calls_under_way_together(world, device):
+    cases = Cases(world.along(), device, 6)
+    checks = [cases.start_any(blocking=turn % 7 == 6) for turn in range(30)]
+    checks += [
+        cases.exchange(INT64, [0], blocking=False),
+        cases.group.barrier(blocking=False).result,
+    ]
+    cases.own.shuffle(checks)
+    for check in checks:
+        check()
+
+
+def a_call_does_not_wait_for_a_late_rank(world, device):
+    """The last rank comes only when the others are back from starting their calls."""
+    group, tensor = world.along(), torch.ones(3, device=device)
+    side = world.group(range(SIZE), "side")
+    if is_late := RANK == SIZE - 1:
+        side.barrier()
+    works = [group.barrier(blocking=False), group.all_reduce(tensor, blocking=False)]
+    if not is_late:
+        assert not any(work.done() for work in works)
+        side.barrier()
+    deadline = time.monotonic() + TIMEOUT
+    while not all(work.done() for work in works):
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    works[1].result()
+    assert tensor.tolist() == [SIZE] * 3
+
+
+def messages_find_their_tags(world, device):
+    cases = Cases(world.along(), device, 7)
+    cases.exchange(FLOAT32, [0, 5, 0, -1, 2**63 - 1, 5, -(2**63)])()
+    for name in ("bool", "uint16", "float8_e5m2", "complex128"):
+        cases.exchange(dtypes.BY_NAME[name], [1, 2])()
+
+
+def a_message_needs_only_its_two_ranks(world, device):
+    if RANK < 2 <= SIZE:
+        group, peer = world.group(range(SIZE), "that the others never make"), 1 - RANK
+        given, taken = torch.full([3], RANK, device=device), torch.full([3], -1, device=device)
+        sent = group.send(given, peer, blocking=False)
+        assert group.receive(taken, peer).result() == peer
+        sent.result()
+        assert taken.tolist() == [peer] * 3
+
+
+def receive_from_anyone(world, device):
+    group, tensor, senders = world.along(), torch.tensor([RANK], device=device), []
+    refusal = None
+    if RANK == 0:
+        for peer in range(1, SIZE):
+            try:
+                senders.append(group.receive(tensor, None, 3).result())
+            except ValueError as error:
+                refusal = str(error)
+                senders.append(group.receive(tensor, peer, 3).result())
+            assert tensor.item() == senders[-1]
+        assert sorted(senders) == list(range(1, SIZE))
+    else:
+        group.send(tensor, 0, 3)
+    # Whatever is still listening must not take, or hold up, what comes next.
+    Cases(group, device, 8).exchange(INT64, [3])()
+    return refusal
+
+
+def hash_of_rounded_sums(world, device):
+    group, values, digest = world.along(), np.random.default_rng(9), hashlib.sha256()
+    for dtype, count in itertools.product((torch.float32, torch.bfloat16), (99, 9999, 300_001)):
+        terms = torch.from_numpy(values.standard_normal((SIZE, count), np.float32)).to(dtype)
+        group.all_reduce(tensor := terms[RANK].to(device, copy=True))
+        torch.testing.assert_close(tensor.cpu(), terms.double().sum(0).to(dtype))
+        digest.update(numbers(tensor).tobytes())
+    return digest.hexdigest()
+
+
+def groups_along_axes(world, device):
+    members = []
+    for axes in (["tp"], ["dp"], ["pp"], ["dp", "tp"]):
+        group = world.along(*axes)
+        ranks = torch.empty(group.size, dtype=torch.int64, device=device)
+        group.all_gather(ranks.unbind(), torch.tensor(RANK, device=device))
+        members.append(ranks.tolist())
+        cases = Cases(group, device, 10)
+        for _ in range(8):
+            cases.start_any()()
+    return members
+
+
+def overlapping_groups_on_threads(world, device):
+    def work_in(ranks):
+        cases = Cases(world.group(ranks, "overlap"), device, 11)
+        for turn in range(12):
+            cases.start_any(blocking=turn % 2 == 0)()
+        cases.exchange(INT64, [0])()
+
+    everyone = tuple(range(SIZE))
+    memberships = {everyone, everyone[::-1], everyone[1:], everyone[:-1], everyone[::2]}
+    mine = sorted(ranks for ranks in memberships if RANK in ranks)
+    random.Random(RANK).shuffle(mine)
+    with ThreadPoolExecutor(len(mine)) as threads:
+        list(threads.map(work_in, mine))
+
+
+def abort_ends_calls_now_and_later(world, device):
+    """Rank 0 waits for ranks that never come: in a group that has worked, and in a new one."""
+    used, new = (world.group(range(SIZE), name) for name in ("used", "new"))
+    Cases(used, device, 12).exchange(INT64, [0])()
+    used.barrier()
+    world.along().barrier()
+    if RANK == 0 and SIZE > 1:
+        for group in (used, new):
+            works = [group.barrier(blocking=False)]
+            works += [group.receive(torch.empty(1, device=device), 1, blocking=False)]
+            (aborting := threading.Thread(target=group.abort, args=["enough"])).start()
+            for error in [*(raised(work.result) for work in works), raised(group.barrier)]:
+                assert (type(error), error.ranks) == (AbortedError, (0,)), error
+                assert "rank 0 has aborted the group: enough" in str(error)
+            aborting.join()
+    world.along().barrier()
+
+
+def close_lets_calls_finish(world, device):
+    group = world.group(range(SIZE), "closing")
+    check = Cases(group, device, 13, [(50_000,)]).all_reduce(FLOAT32, "sum", blocking=False)
+    group.close()
+    check()
+    assert "group closing has been closed" in str(raised(group.barrier))
+
+
+def a_bad_call_leaves_the_group_usable(world, device):
+    group, tensor = world.along(), torch.ones(2, device=device)
+    assert "xor is not defined for float32" in str(raised(group.all_reduce, tensor, "xor"))
+    assert "the root must be from 0" in str(raised(group.broadcast, tensor, SIZE))
+    assert "Use a dense tensor" in str(raised(group.all_reduce, tensor.to_sparse()))
+    group.all_reduce(tensor)
+    assert tensor.tolist() == [SIZE] * 2
+
+
+def a_message_that_does_not_fit_is_an_error(world, device):
+    if RANK < 2 <= SIZE:
+        for name, wrong in [("shorter", torch.zeros(2)), ("integers", torch.zeros(3).int())]:
+            group = world.group([0, 1], name)
+            if RANK == 0:
+                group.send(torch.ones(3, device=device), 1, blocking=False)
+            else:
+                error = raised(group.receive, wrong.to(device), 0)
+                assert type(error) is CallMismatchError, error
+                assert "rank 0 sends 3 of float32, and rank 1 receives" in str(error)
+    world.along().barrier()
+
+
+def a_timeout_names_who_never_came(world, device):
+    hasty = make_world(world.backend, device, timeout=0.3)
+    if RANK == 0 and SIZE > 1:
+        tensor, pair = torch.ones(1, device=device), functools.partial(hasty.group, [0, 1])
+        works = [pair("a").all_reduce(tensor, blocking=False)]
+        works += [pair("b").receive(tensor.clone(), 1, blocking=False)]
+        for error in [raised(work.result) for work in works]:
+            assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,)), error
+    world.along().barrier()
+    hasty.close()
+
+
+def error_of(call, *arguments):
+    error = raised(call, *arguments)
+    return [type(error).__name__, list(error.ranks), str(error)]
