@@ -24,13 +24,7 @@ def global_batch(text: torch.Tensor, step: int) -> torch.Tensor:
     return windows[torch.randint(len(windows), (GLOBAL_BATCH,), generator=generator)].long()
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
-    rank, world = dist.get_rank(), dist.get_world_size()
-    if world > GLOBAL_BATCH:
-        raise SystemExit(f"a batch of {GLOBAL_BATCH} cannot be split over {world} ranks")
-    data = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
-    text = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
+def build_model() -> torch.nn.Module:
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=256,
@@ -39,7 +33,17 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         num_hidden_layers=2,
         num_attention_heads=4,
     )
-    model: torch.nn.Module = LlamaForCausalLM(config)
+    return LlamaForCausalLM(config)
+
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    rank, world = dist.get_rank(), dist.get_world_size()
+    if world > GLOBAL_BATCH:
+        raise SystemExit(f"a batch of {GLOBAL_BATCH} cannot be split over {world} ranks")
+    data = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
+    text = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+    model = build_model()
     ddp = DistributedDataParallel(model.to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 

@@ -8,14 +8,14 @@ from typing import Any, overload
 
 import numpy as np
 
-from elastic.checkpoint import collector
+from elastic.checkpoint import background, collector
+from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Fill, Frameworks, Held
 from elastic.checkpoint.matching import Matching, materialize
 from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
 from elastic.checkpoint.reader import Reader
-from elastic.checkpoint.series import log
 from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.values import SCALARS
 from elastic.dtypes import Array, DType
@@ -88,11 +88,16 @@ def load(
 
     With `cast`, floating-point tensors take the dtype that they have in `into`.
     """
+    background.wait()
     if into is _WHOLE:
         with collector.paused(), Reader(place(path)) as reader:
             return materialize(reader.state, lambda _, array: array, {})
     if isinstance(into, SCALARS):
         raise CheckpointError(f"into={into!r} cannot be filled. Leave it out, or put it in a dict.")
+    if isinstance(into, tuple) and any(isinstance(item, SCALARS) for item in into):
+        raise CheckpointError(
+            "a value in a tuple cannot be replaced. Make `into` a list or a dict."
+        )
     ranks = Alone() if alone else Frameworks().ranks()
     return load_on(ranks, place(path), into, strict, cast, timeout)
 
@@ -123,7 +128,9 @@ def load_on(
         }
 
     def fill() -> None:
-        _fill_all(list(matchings[0].fills.values()), ranks, remote=not folder.renames)
+        _fill_all(
+            [fill[:2] for fill in matchings[0].fills.values()], ranks, remote=not folder.renames
+        )
         matchings[0].finish()
 
     try:
@@ -174,8 +181,7 @@ def _fill_all(fills: list[tuple[Held, LazyTensor]], ranks: Ranks, remote: bool) 
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks.size) if ranks.size > 1 else 1
     threads = min(len(os.sched_getaffinity(0)) // neighbours, _MOST_THREADS)
     threads = _MOST_THREADS if remote else threads
-    # Tied here and not in the checkpoint: the last must win, as with torch.
-    if threads < 2 or len({held.memory.identity() for held, _ in fills}) < len(fills):
+    if threads < 2:
         for held, saved in fills:
             _fill(held, saved, ranks.rank)
         return

@@ -1,7 +1,10 @@
 """A live state beside a saved one: what goes where, and what does not fit. It changes nothing."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from elastic.checkpoint import values
 from elastic.checkpoint.errors import CheckpointError
@@ -19,7 +22,7 @@ class Matching:
     def __init__(
         self, live: object, saved: object, frameworks: Frameworks, rank: int, size: int, cast: bool
     ) -> None:
-        self.fills: dict[Hashable, tuple[Held, LazyTensor]] = {}
+        self.fills: dict[Hashable, tuple[Held, LazyTensor, Key]] = {}
         self.missing: list[str] = []
         self.misshapen: list[str] = []
         # Saved keys that this rank has no place for, and those of them that an object would take.
@@ -35,7 +38,7 @@ class Matching:
         """None if what stands there stays."""
         try:
             if held := self._frameworks.hold(live):
-                return self._match_tensor(key, held, saved)
+                return self._match_tensor(key, held, saved, adopting)
             if isinstance(live, PerRank):
                 return self._match_per_rank(key, live, saved)
             if isinstance(live, dict):
@@ -57,7 +60,7 @@ class Matching:
 
         return restore
 
-    def _match_tensor(self, key: Key, held: Held, saved: object) -> Finish | None:
+    def _match_tensor(self, key: Key, held: Held, saved: object, adopting: bool) -> Finish | None:
         if not isinstance(saved, LazyTensor) or saved.shape != held.shape:
             return self._misfit(key, _describe(held), saved)
         if saved.dtype is not held.dtype:
@@ -66,8 +69,11 @@ class Matching:
             if not self._cast:
                 return self._misfit(key, f"{_describe(held)}; cast=True converts it", saved)
         check_shard(key, held, self._rank)
-        self.fills[held.memory.identity(), saved] = held, saved
-        return None
+        _, first, first_key = self.fills.setdefault(held.memory.identity(), (held, saved, key))
+        if first is saved or first.equals(saved):
+            return None
+        mine = f"the same memory as {values.shown(first_key)}, whose saved values differ"
+        return self._replace_or_misfit(key, mine, saved, adopting and held.layout is None)
 
     def _match_dict(
         self, key: Key, live: dict[Any, Any], saved: object, adopting: bool
@@ -128,13 +134,20 @@ class Matching:
                 merged = merge([self._make(value) for value in saved.values()], rank, size)
                 if callable(restore := getattr(live.value, "load_state_dict", None)):
                     restore(merged)
-                else:
+                elif not self._copy_in_place(merged, live.value):
                     live.value = merged
             elif finish:
                 live.value = finish()
             return live
 
         return finish_per_rank
+
+    def _copy_in_place(self, source: object, target: object) -> bool:
+        new, old = self._frameworks.hold(source), self._frameworks.hold(target)
+        if not (new and old and (new.dtype, new.shape) == (old.dtype, old.shape)):
+            return False
+        old.memory.write(partial(np.copyto, src=new.memory.read()))
+        return True
 
     def _replace_or_misfit(
         self, key: Key, mine: str, saved: object, adopting: bool

@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, overload
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from elastic.checkpoint import background as behind
 from elastic.checkpoint import collector, entries, merge, series, values
 from elastic.checkpoint.draft import Draft
 from elastic.checkpoint.entries import SPREAD, Record
@@ -26,10 +27,6 @@ from elastic.sharding.box import Box
 from elastic.sharding.layout import Layout
 
 _Path = str | os.PathLike[str]
-
-# One thread, so that saves end in order. Python joins it before it exits.
-_background = ThreadPoolExecutor(1, "elastic-checkpoint")
-_unfinished: set[Future[None]] = set()
 
 
 @overload
@@ -73,7 +70,7 @@ def save(
     if keep is not None and keep < 1:
         raise CheckpointError(f"keep={keep} would keep nothing. Use 1 or more, or None for all.")
     # So that memory holds one copy at most, and no prune meets a save under way.
-    wait(_unfinished.copy())
+    behind.wait()
     ranks = Alone() if alone else Frameworks().ranks()
     with collector.paused():
         if not background:
@@ -81,17 +78,7 @@ def save(
             return None
         saving = Saving(state, place(path), ranks, timeout, keep)
         saving.copy_share()
-    future = _background.submit(saving.finish)
-    _unfinished.add(future)
-    future.add_done_callback(_on_finished)
-    return future
-
-
-def _on_finished(future: Future[None]) -> None:
-    _unfinished.discard(future)
-    # Nobody may ever ask for the result.
-    if not future.cancelled() and (error := future.exception()):
-        series.log.error("a save in the background has failed: %s", error)
+    return behind.start(saving.finish)
 
 
 class Saving:
@@ -111,7 +98,11 @@ class Saving:
         self._copies: dict[Key, Array] = {}
         self._copy_error: Exception | None = None
 
+        # The program may change its folder before a background save ends.
+        target = target.absolute()
+
         def describe() -> object:
+            behind.raise_unnoticed_failure()
             self._survey = Survey(state, Frameworks(state), ranks.rank, ranks.size)
             return entries.to_json(self._survey.shared) if ranks.size > 1 else None
 
@@ -215,4 +206,4 @@ class Saving:
             if self._keep is not None:
                 series.prune(draft.target, self._keep)
         except (OSError, CheckpointError) as error:
-            series.log.warning("%s is saved, but older ones remain: %s", draft.target, error)
+            behind.log.warning("%s is saved, but older ones remain: %s", draft.target, error)

@@ -1,12 +1,12 @@
 """Checkpoints side by side in one folder: the latest good one, and keeping the last few."""
 
 import contextlib
-import logging
 import math
 import os
 import re
 
-from elastic.checkpoint import index
+from elastic.checkpoint import background, index
+from elastic.checkpoint.background import log
 from elastic.checkpoint.draft import STAGED
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.live import Frameworks
@@ -14,8 +14,6 @@ from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
 from elastic.checkpoint.reader import Reader
 from elastic.checkpoint.storage import Place, explained, place
 from elastic.checkpoint.tensor_file import checked_size
-
-log = logging.getLogger("elastic.checkpoint")
 
 
 def latest(
@@ -26,12 +24,13 @@ def latest(
     Every rank calls it, and they share the reading. If all are damaged it raises, since a job
     must not start over without a word.
     """
+    background.wait()
     return latest_on(Alone() if alone else Frameworks().ranks(), place(folder), timeout)
 
 
 def latest_on(ranks: Ranks, folder: Place, timeout: float = DEFAULT_TIMEOUT) -> str | None:
     agreement = Agreement(ranks, f"find the latest checkpoint in {folder}", timeout)
-    names = agreement.gather(lambda: _newest_first(folder) if ranks.rank == 0 else None)[0]
+    names = agreement.gather(lambda: _candidates(folder) if ranks.rank == 0 else None)[0]
 
     def verify_my_share(name: str) -> None:
         with Reader(folder / name) as reader:
@@ -53,7 +52,7 @@ def latest_on(ranks: Ranks, folder: Place, timeout: float = DEFAULT_TIMEOUT) -> 
 
 
 def prune(saved: Place, keep: int) -> None:
-    """Of those whose names differ from `saved` only in their numbers, so that `best` stays."""
+    """Of those whose names differ from `saved` only in the last number, so that `best` stays."""
     folder, family = saved.parent, _family(saved.name)
     kept = 1
     for name in _newest_first(folder):
@@ -70,6 +69,18 @@ def prune(saved: Place, keep: int) -> None:
             (folder / name).remove()
         elif _family(name) == family and _is_unfinished(folder / name):
             _remove(folder / name)
+
+
+def _candidates(folder: Place) -> list[str]:
+    names = _newest_first(folder)
+    with explained("read", folder):
+        if not names and index.saved_time(folder) is not None:
+            raise CheckpointError(f"{folder} is itself a checkpoint. Load it, or name its parent.")
+        for name in sorted(set(folder.names()) - set(names)):
+            with contextlib.suppress(PermissionError):
+                if not STAGED.fullmatch(name) and _is_unfinished(folder / name):
+                    log.warning("passing over %s, which has no %s", folder / name, index.NAME)
+    return names
 
 
 def _newest_first(folder: Place) -> list[str]:
@@ -90,7 +101,7 @@ def _newest_first(folder: Place) -> list[str]:
 
 
 def _family(name: str) -> str:
-    return re.sub(r"\d+", "0", name)
+    return re.sub(r"\d+(?=\D*$)", "0", name)
 
 
 def _is_unfinished(folder: Place) -> bool:

@@ -48,6 +48,9 @@ class Place:
         head, tail = os.path.split(self.path)
         return self._at(head or "." if tail == self.name else os.path.dirname(self._absolute()))
 
+    def absolute(self) -> "Place":
+        return self._at(os.path.join(os.getcwd(), self.path)) if self.renames else self
+
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
 

@@ -19,7 +19,7 @@ _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.M)
 _BROKEN_CONNECTION = re.compile(
     r"connection (closed|reset) by (remote )?peer|broken pipe|socket closed|DistNetworkError"
     r"|ncclRemoteError|remote process exited|connection was likely closed|connectFullMesh"
-    r"|gloo.*(connection refused|timed out waiting)|collective operation timeout",
+    r"|gloo.*(connection refused|timed out waiting)|collective operation timeout|PeerLostError",
     re.IGNORECASE,
 )
 

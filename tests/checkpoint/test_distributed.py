@@ -76,6 +76,14 @@ def test_every_parallelism_opens_what_every_other_has_saved(cluster):
         world.run(f"save(state := train(build({kind!r}, 0), 2), {kind!r})")
         saved[kind] = world.gather()
 
+    # A forward pass alone leaves FSDP2's parameters whole.
+    three.run("""
+        with torch.no_grad():
+            (state := train(build("fsdp", 0), 2))["model"](torch.ones(5))
+        save(dict(reversed(state.items())), "after evaluation")
+    """)
+    saved["after evaluation"] = three.gather()
+
     for source, expected in saved.items():
         load(cluster.folder / source, into=(alone := parallel.build("plain", 1)))
         assert parallel.gathered(alone) == expected, source

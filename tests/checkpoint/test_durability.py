@@ -181,8 +181,26 @@ def test_latest_is_none_only_if_nothing_was_ever_saved(tmp_path):
         latest(tmp_path)
 
 
+def test_latest_names_a_folder_with_no_index_and_refuses_a_checkpoint(tmp_path, caplog):
+    save(state_of(1), tmp_path / "step-1")
+    with pytest.raises(CheckpointError, match="is itself a checkpoint"):
+        latest(tmp_path / "step-1")
+
+    (tmp_path / "step-1/index.json").unlink()
+
+    assert latest(tmp_path) is None and "step-1, which has no index.json" in caplog.text
+
+
+def test_keep_spares_another_run_whose_name_has_other_numbers(tmp_path):
+    for name in ("llama2-7b-step-9", "llama3-8b-step-1", "llama3-8b-step-2"):
+        save({}, tmp_path / name, keep=1)
+
+    assert names(tmp_path) == ["llama2-7b-step-9", "llama3-8b-step-2"]
+
+
 def test_keep_counts_good_checkpoints_of_like_name_and_spares_all_else(tmp_path):
-    save(state_of(0), tmp_path / "best")
+    for name in ("best", "run2-step-1"):
+        save(state_of(0), tmp_path / name)
     (tmp_path / "step-0").mkdir()
     for step in (1, 2, 3, 4):
         save(state_of(step), tmp_path / f"step-{step}")
@@ -191,7 +209,7 @@ def test_keep_counts_good_checkpoints_of_like_name_and_spares_all_else(tmp_path)
 
     save(state_of(5), tmp_path / "step-5", keep=2)
 
-    assert names(tmp_path) == ["best", "step-0", "step-1", "step-3", "step-4", "step-5"]
+    assert names(tmp_path) == ["best", "run2-step-1", *(f"step-{n}" for n in (0, 1, 3, 4, 5))]
     assert names(tmp_path / "step-1") == ["notes.txt"]
 
 
@@ -208,16 +226,29 @@ def test_a_background_save_holds_the_state_as_it_was(tmp_path, monkeypatch):
     assert (load(tmp_path / "c")["step"], load(tmp_path / "c")["a"].max()) == (1, 1)
 
 
-def test_a_background_save_ends_before_python_does_and_its_failure_shows(tmp_path):
+@pytest.mark.parametrize("paths", [["c"], ["c", "file/c"], ["file/c", "c"]])
+def test_a_background_save_ends_before_python_does_and_its_failure_fails_it(tmp_path, paths):
     (tmp_path / "file").touch()
-    script = (
-        "import elastic\nfor p in ('file/c', 'c'): elastic.checkpoint.save([1], p, background=True)"
-    )
+    script = f"import elastic\nfor p in {paths}: elastic.checkpoint.save([1], p, background=True)"
 
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
 
-    assert b"a save in the background has failed: cannot create file" in done.stderr
-    assert load(tmp_path / "c") == [1]
+    assert done.returncode == (0 if paths == ["c"] else 1)
+    assert (b"in the background has failed: cannot create" in done.stderr) == ("file/c" in paths)
+    assert (tmp_path / "c" / "index.json").exists() == (paths[0] == "c")
+
+
+def test_later_calls_see_a_background_save_wherever_the_program_goes(tmp_path, monkeypatch):
+    save(state_of(1), tmp_path / "run/step-1")
+    join, go, writing = threading.Thread.join, threading.Event(), Place.writing
+    monkeypatch.setattr(Place, "writing", lambda self: go.wait(DEADLINE) and writing(self))
+    monkeypatch.setattr(threading.Thread, "join", lambda self: go.set() or join(self))
+    monkeypatch.chdir(tmp_path)
+
+    save(state_of(2), "run/step-2", background=True)
+    monkeypatch.chdir(tmp_path / "run")
+
+    assert latest(tmp_path / "run") == str(tmp_path / "run/step-2")
 
 
 def test_nodes_that_do_not_share_the_folder_are_told(tmp_path, monkeypatch):

@@ -352,6 +352,27 @@ def test_an_object_gets_the_keys_that_it_has_not_grown_yet(tmp_path):
     assert torch.equal(fresh.sums["w"], torch.ones(2)) and fresh.sums["n"] == 3
 
 
+def test_memory_that_is_shared_here_cannot_take_two_saved_values(tmp_path):
+    save({"a": np.ones(2), "equal": np.ones(2), "other": np.full(2, 5.0)}, tmp_path / "c")
+
+    report = load(tmp_path / "c", dict.fromkeys(["a", "equal", "other"], np.zeros(2)), strict=False)
+
+    assert report.misshapen == (
+        "other: saved as float64[2], here the same memory as a, whose saved values differ",
+    )
+    with pytest.raises(CheckpointError, match="a value in a tuple cannot be replaced"):
+        load(tmp_path / "c", (np.zeros(2), 0))
+
+
+def test_a_merged_per_rank_tensor_is_filled_in_place(tmp_path):
+    save_all([[elastic.PerRank(np.full(2, rank + 1))] for rank in range(2)], tmp_path / "c")
+    buffer = np.zeros(2, int)
+
+    load(tmp_path / "c", [elastic.PerRank(buffer, lambda saved, *_: sum(saved))])
+
+    assert buffer.tolist() == [3, 3]
+
+
 def test_a_state_that_contains_itself_is_refused(tmp_path):
     state = {}
     state["self"] = state

@@ -1,6 +1,8 @@
 """An S3 server on loopback."""
 
+import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -66,6 +68,26 @@ def test_overwriting_keeping_and_passing_over(s3, caplog):
     assert f"s3://{shard} is damaged" in caplog.text
     with pytest.raises(CheckpointError, match="s3://absent/c"):
         save({"w": np.ones(1)}, "s3://absent/c")
+
+
+def test_a_background_save_reaches_s3_though_python_is_exiting(s3):
+    script = """
+import threading, time, numpy, elastic.checkpoint.saving as saving
+write = saving.write_file
+def write_late(*arguments):
+    while not threading._SHUTTING_DOWN:
+        time.sleep(0.01)
+    return write(*arguments)
+saving.write_file = write_late
+saving.save({"w": numpy.ones(1)}, "s3://bucket/c", background=True)
+"""
+    # A name, since resolving it is what needs a thread pool.
+    url = os.environ["AWS_ENDPOINT_URL"].replace("127.0.0.1", "localhost")
+    environment = os.environ | {"AWS_ENDPOINT_URL": url, "no_proxy": "localhost"}
+
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=DEADLINE)
+
+    assert load("s3://bucket/c")["w"] == 1
 
 
 def test_the_tool_reads_and_writes_urls(s3, tmp_path):

@@ -15,7 +15,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from elastic.checkpoint import load, save
+from elastic.checkpoint import latest, load, save
 from tests.checkpoint.world import fingerprint, flip_a_bit, save_all
 from tests.cluster import DEADLINE
 
@@ -136,6 +136,33 @@ def test_an_old_optimizer_does_not_pass_for_a_new_paddle_models(ckpt, tmp_path):
     assert [path.name for path in tmp_path.glob("d.*")] == ["d.pdparams"]
 
 
+def test_force_keeps_what_was_put_beside_an_export(ckpt, tmp_path):
+    ckpt("convert", "c", "d", "--to=dcp")
+    for name in ("tokenizer.json", "best.pt"):
+        (tmp_path / "d" / name).write_text(name)
+
+    ckpt("convert", "c", "d", "--to=safetensors", "--force")
+
+    assert sorted(os.listdir(tmp_path / "d")) == ["best.pt", "model.safetensors", "tokenizer.json"]
+    assert (tmp_path / "d/best.pt").read_text() == "best.pt"
+
+
+def test_force_spares_a_file_that_the_source_needs(ckpt, tmp_path):
+    ckpt("convert", "c", "real", "--to=safetensors")
+    ckpt("convert", "c", "m.pdparams", "--to=paddle")
+    (tmp_path / "view").mkdir()
+    (tmp_path / "view/model.safetensors").symlink_to("../real/model.safetensors")
+
+    for line in ("view real --to=elastic", "m.pdparams m.pdopt --to=paddle"):
+        assert "a part of the source" in ckpt("convert", *line.split(), "--force", code=2)
+
+
+def test_a_copy_beside_its_source_is_not_the_latest(ckpt, tmp_path):
+    ckpt("convert", "c", "c-bf16", "--to=elastic", "--dtype=bfloat16")
+
+    assert latest(tmp_path) == str(tmp_path / "c")
+
+
 def test_the_configuration_travels_and_follows_a_cast(ckpt, tmp_path):
     (tmp_path / "c" / "config.json").write_text('{"dtype": "float32", "layers": 2}')
 
@@ -180,6 +207,8 @@ def test_a_destination_is_replaced_only_with_force_and_only_by_something_whole(c
         ("convert c . --to elastic --force", "a folder that holds the source"),
         ("convert c c/index.json --to torch --force", "a part of the source"),
         ("convert c mine --to elastic --force", "holds more than a checkpoint"),
+        ("convert c site --to elastic --force", "holds more than a checkpoint"),
+        ("convert c d.safetensors --to torch", "is named like safetensors"),
         ("convert c d --to torch --select ema", "only model, optimizer and step"),
         ("convert c d --to torch --rules absent.toml", "absent.toml"),
         ("reshard c d --mesh sharding=auto", "Give a size"),
@@ -190,6 +219,8 @@ def test_a_destination_is_replaced_only_with_force_and_only_by_something_whole(c
 )
 def test_a_mistake_is_named_and_changes_nothing(ckpt, tmp_path, line, message):
     (tmp_path / "mine").mkdir()
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "index.json").write_text("{}")
     (tmp_path / "mine" / "thesis.tex").write_text("years of work")
     before = contents(tmp_path)
 

@@ -187,6 +187,41 @@ def test_extra_state_reaches_the_module(tmp_path):
     assert second.seen == first.seen
 
 
+def test_a_module_that_loads_in_its_own_way_gets_to(tmp_path):
+    class Caching(nn.Linear):
+        def _load_from_state_dict(self, *arguments):
+            super()._load_from_state_dict(*arguments)
+            self.cache = self.weight.sum().item()
+
+    save(first := Caching(2, 2), tmp_path / "c")
+
+    load(tmp_path / "c", into=(second := Caching(2, 2)))
+
+    assert second.cache == first.weight.sum().item()
+
+
+def test_an_optimizers_odd_corners_load_as_with_torch(tmp_path):
+    def grouped(kind, rates):
+        model = nn.Linear(2, 2)
+        groups = [
+            {"params": [p], "lr": lr} for p, lr in zip(model.parameters(), rates, strict=True)
+        ]
+        return {"model": model, "optimizer": kind(groups)}
+
+    first = grouped(torch.optim.Adam, [0.25, 0.5])
+    first["optimizer"].state["k"] = torch.tensor([5])
+    save(first, tmp_path / "c")
+
+    load(tmp_path / "c", into=(second := grouped(torch.optim.AdamW, [torch.tensor(1.0)] * 2)))
+
+    groups = second["optimizer"].param_groups
+    assert [(g["lr"].item(), g["decoupled_weight_decay"]) for g in groups] == [(0.25, 1), (0.5, 1)]
+    assert second["optimizer"].state["k"].tolist() == [5]
+    first["optimizer"].register_state_dict_post_hook(lambda _, state: state | {"added": 1})
+    save(first, tmp_path / "c")
+    assert load(tmp_path / "c")["optimizer"]["added"] == 1
+
+
 def test_views_and_every_dtype_come_back(tmp_path):
     base = torch.randn(3, 4, dtype=torch.complex64)
     state = {"t": base.T, "slice": base[1:, ::2], "conj": base.conj(), "wide": base[0].expand(2, 4)}

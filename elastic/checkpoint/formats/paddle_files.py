@@ -39,7 +39,7 @@ def matches(source: Place) -> bool:
 
 def read(source: Place, opened: ExitStack) -> Any:
     with explained("read", source):
-        params, optimizer = _files_of(source)
+        params, optimizer = files_of(source)
     loader = Loader(opened)
     saved = {} if params is None else _load_model(params, loader)
     if isinstance(saved, dict) and not any(map(_is_branch, saved.values())):
@@ -68,7 +68,7 @@ def read(source: Place, opened: ExitStack) -> Any:
     return state | paddle_state.notes_of(training)
 
 
-def _files_of(source: Place) -> tuple[Place | None, Place | None]:
+def files_of(source: Place) -> tuple[Place | None, Place | None]:
     if source.is_folder():
         names = source.names()
         if of_ranks := [name for name in names if _OF_ONE_RANK.fullmatch(name)]:

@@ -25,6 +25,8 @@ from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count, listed, size
 
 _WRITERS = {"safetensors": "hugging_face", "torch": "torch_file", "dcp": "dcp"}
+_ENDINGS = {".safetensors": "safetensors", ".pdparams": "paddle", ".pdopt": "paddle"}
+_ENDINGS |= dict.fromkeys((".pt", ".pth", ".bin"), "torch")
 _LARGEST_WORLD = 1 << 17
 _EPILOG = """\
 exit codes:
@@ -149,6 +151,8 @@ def _reshard(flags: argparse.Namespace, opened: ExitStack) -> int:
 
 
 def _convert(flags: argparse.Namespace, opened: ExitStack) -> int:
+    if (implied := _ENDINGS.get(os.path.splitext(flags.dst)[1], flags.to)) != flags.to:
+        raise CheckpointError(f"{flags.dst} is named like {implied}, but --to is {flags.to}.")
     source, state, _ = _prepare(flags, opened)
     if flags.dtype:
         state = rules.cast_model(state, dtypes.BY_NAME[flags.dtype])
@@ -168,16 +172,18 @@ def _prepare(flags: argparse.Namespace, opened: ExitStack) -> tuple[Source, Any,
 def _write(flags: argparse.Namespace, source: Source, state: Any, kind: str, world: int) -> int:
     target, left_out = place(flags.dst), []
     with destination.staged(target, flags.force) as stage:
-        whole = kind != "safetensors"
+        whole, before = kind != "safetensors", set(stage.names())
         with _progress(state if whole else parts.the_model(state)[1]) as progress:
             if kind == "elastic":
-                saved = source.reader.index.saved if source.reader else None
+                # Just before its source, so that `latest` prefers that.
+                saved = source.reader.index.saved - 0.001 if source.reader else None
                 offline.write_checkpoint(state, stage, world, saved, progress)
             else:
                 left_out = foreign(_writer_of(kind, target)).write(state, stage, progress)
         if stage.is_folder():
+            written = set(stage.names()) - before
+            destination.copy_into(stage, [f for f in source.companions() if f.name not in written])
             _restate_dtype(source, stage, getattr(flags, "dtype", None))
-            destination.copy_into(stage, source.companions())
     if left_out:
         names = listed([values.shown(key) for key in left_out])
         print(f"elastic-ckpt: left out, since {kind} has no place for it: {names}", file=sys.stderr)

@@ -2,15 +2,24 @@
 
 import contextlib
 import os
+import re
 import secrets
+import shutil
 from collections.abc import Iterator
 
+from elastic.checkpoint import index
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats import paddle_files
 from elastic.checkpoint.storage import Place, explained
 from elastic.checkpoint.tool import sources
 
 _COPY_BYTES = 4 << 20
+# The files of a folder that make up a checkpoint, in any of the formats.
+_WEIGHTS = re.compile(
+    r"index\.json|rank-.*\.safetensors|\.metadata|.*\.distcp|optimizer\.pdopt|scheduler\.pdparams"
+    r"|(model|model_state|optimizer|master_weights|(adapter|peft|pytorch)_model)(-\d+-of-\d+)?"
+    r"\.(safetensors|bin|pdparams)(\.index\.json)?"
+)
 
 
 def check(source: Place, target: Place, force: bool) -> None:
@@ -24,7 +33,7 @@ def _check_one(source: Place, target: Place, force: bool) -> None:
         if ours.startswith(theirs):
             what = "the source" if ours == theirs else "a folder that holds the source"
             raise CheckpointError(f"{target} is {what}. Name another destination.")
-        if theirs.startswith(ours) and target.exists():
+        if target.exists() and any(f"{_resolved(it)}/".startswith(theirs) for it in _files(source)):
             raise CheckpointError(f"{target} is a part of the source. Name another destination.")
         _check_free(target, force)
 
@@ -34,13 +43,12 @@ def staged(target: Place, force: bool) -> Iterator[Place]:
     """Where to write instead. What is made there or beside it is moved at the end."""
     if not target.renames:
         with explained("write", target):
-            for old in (target, *_partners(target)):
-                old.remove()
+            _remove_weights(target)
             try:
                 yield target
             except BaseException:
                 with contextlib.suppress(OSError):
-                    target.remove()
+                    _remove_weights(target)
                 raise
         return
     # Through a link, as `cp` writes.
@@ -61,13 +69,39 @@ def staged(target: Place, force: bool) -> Iterator[Place]:
 def copy_into(folder: Place, files: list[Place]) -> None:
     buffer = memoryview(bytearray(_COPY_BYTES))
     for file in files:
-        if (copy := folder / file.name).exists():
-            continue
+        (copy := folder / file.name).remove()
         with explained("copy", file), file.reading() as read_at, copy.writing() as write:
             size = file.size()
             for offset in range(0, size, _COPY_BYTES):
                 write(buffer[: read_at(buffer[: size - offset], offset)])
     folder.sync()
+
+
+def _files(source: Place) -> list[Place]:
+    """All that may be read with it."""
+    if source.is_folder() or source.name.endswith(".index.json"):
+        folder = source if source.is_folder() else source.parent
+        return [folder / name for name in folder.names()]
+    return [
+        source,
+        *filter(None, paddle_files.files_of(source) if paddle_files.matches(source) else ()),
+    ]
+
+
+def _remove_weights(target: Place) -> None:
+    if not target.is_folder():
+        for file in (target, *_partners(target)):
+            file.remove()
+        return
+    for name in filter(_WEIGHTS.fullmatch, target.names()):
+        (target / name).remove()
+
+
+def _keep_others(old: Place, new: Place) -> None:
+    """Such as a tokenizer that was put beside an earlier export."""
+    for name in set(old.names()) - set(new.names()):
+        if not _WEIGHTS.fullmatch(name):
+            shutil.copy2((old / name).path, (new / name).path, follow_symlinks=False)
 
 
 def _partners(target: Place) -> list[Place]:
@@ -84,6 +118,10 @@ def _move_out(stage: Place, folder: Place, force: bool) -> None:
         if not (old.exists() and (old.is_folder() or new.is_folder())):
             new.move_to(old)
             continue
+        if old.is_folder() and new.is_folder():
+            _keep_others(old, new)
+        elif old.is_folder() and not all(map(_WEIGHTS.fullmatch, old.names())):
+            raise _holds_more(old)
         # Beside it and not in the stage, where a failure of the next step would delete it.
         aside = folder / f"{stage.name.removesuffix('.partial')}.replaced"
         old.move_to(aside)
@@ -101,13 +139,16 @@ def _check_free(target: Place, force: bool) -> None:
         return
     if not force:
         raise CheckpointError(f"{target} exists. Name another destination, or pass --force.")
-    if target.is_folder() and (
-        sources.format_of(target) is None or any((target / n).is_folder() for n in target.names())
-    ):
-        raise CheckpointError(
-            f"{target} holds more than a checkpoint, and --force would delete it all. Name "
-            "another destination."
-        )
+    if not target.is_folder():
+        return
+    is_ours = index.saved_time(target) is not None or index.has_data_files(target)
+    is_checkpoint = is_ours or sources.format_of(target) not in (None, "elastic")
+    if not is_checkpoint or any((target / name).is_folder() for name in target.names()):
+        raise _holds_more(target)
+
+
+def _holds_more(folder: Place) -> CheckpointError:
+    return CheckpointError(f"{folder} holds more than a checkpoint. Name another destination.")
 
 
 def _resolved(place: Place) -> str:

@@ -119,6 +119,7 @@ class GrpcGroup(Group):
             with self._running, np.errstate(all="ignore"):
                 self._lane.begin(call, self.timeout)
                 algorithms.carry_out(self._lane, call.signature, inputs, outputs)
+                self._lane.end()
         except CollectiveError:
             raise
         except BaseException as error:

@@ -22,8 +22,8 @@ _KINDS_SHOWN = 12
 class Inquest:
     def __init__(self, circle: Circle) -> None:
         self._circle = circle
-        # The number of the last collective call that this rank has begun to carry out.
-        self.reached = 0
+        # The numbers of the last collective call that this rank has begun, and has finished.
+        self.reached = self.finished = 0
         self._answers: dict[int, News] = {}
         self._others_ask_until = 0.0
         self._asking = threading.Lock()
@@ -50,7 +50,10 @@ class Inquest:
             if not arrived and rank != circle.group.rank:
                 late[self._doing(rank, answers, number)].append(rank)
         text = f"{f'call {number}, ' * bool(number)}{what}, has timed out after {seconds(waited)}"
-        blamed = sorted(rank for ranks in late.values() for rank in ranks)
+        # One that is stuck in an earlier call is waiting for the same culprit.
+        absent = sorted(rank for ranks in late.values() for rank in ranks)
+        silent = [rank for rank in absent if rank not in answers]
+        blamed = silent or [rank for rank in absent if not answers[rank].get("busy")] or absent
         if not late and peer is not None:
             text += f". Every rank has begun it, and {circle.name(circle.group.rank)} is waiting "
             text += f"for {circle.name(peer)}. If the call is just slow, raise the timeout."
@@ -67,6 +70,8 @@ class Inquest:
         if number and answer["reached"] >= number:
             return str(answer.get("call") or "is past that call")
         last = answer.get("last")
+        if answer.get("busy"):
+            return f"never arrived, and is still in call {answer['reached']}; its last was {last}"
         return "never arrived; " + (f"its last was {last}" if last else "it has made no call")
 
     def _lines(self, ranks_by_text: dict[str, list[int]]) -> str:
@@ -127,4 +132,5 @@ class Inquest:
         group = self._circle.group
         call = group.call_numbered(number) if number else None
         last = next(reversed(group.recent_calls()), None)
-        return {"kind": "answer", "reached": self.reached, "call": call, "last": last}
+        busy = self.reached > self.finished
+        return {"kind": "answer", "reached": self.reached, "busy": busy, "call": call, "last": last}

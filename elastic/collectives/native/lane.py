@@ -33,18 +33,22 @@ class Lane:
         self.frame_bytes = FRAME_BYTES
         self._outlets: dict[int, Outlet] = {}
         self._inlets: dict[int, Inlet] = {}
-        self._call = Call(0, Signature(""), (), ())
+        self._number, self._signature = 0, Signature("")
         self._header = b""
         self._timeout = self._deadline = math.inf
         self._waiting_for: int | None = None
 
     def begin(self, call: Call, timeout: float) -> None:
         self._circle.check()
-        self._call, self._inquest.reached = call, call.number
+        self._number = self._inquest.reached = call.number
+        self._signature = call.signature
         self._header = _NUMBER.pack(call.number) + _digest(call.signature)
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         if not self.ahead:
             self._form_ring()
+
+    def end(self) -> None:
+        self._inquest.finished = self._number
 
     def distance_to(self, rank: int) -> int:
         return self.ahead.index(rank)
@@ -87,7 +91,7 @@ class Lane:
         return data.view(dtype)
 
     def disagree(self) -> None:
-        self._inquest.on_mismatch(self._call.number)
+        self._inquest.on_mismatch(self._number)
 
     def _connect(self, rank: int) -> Outlet:
         outlet = self._outlets[rank] = self._circle.outlet(rank, _NAME, self._check)
@@ -110,8 +114,8 @@ class Lane:
     def _check(self) -> None:
         self._circle.check()
         if time.monotonic() > self._deadline:
-            number, what = self._call.number, str(self._call.signature)
-            self._inquest.on_timeout(number, what, self._timeout, self._waiting_for)
+            what = str(self._signature)
+            self._inquest.on_timeout(self._number, what, self._timeout, self._waiting_for)
 
 
 @lru_cache(maxsize=4096)

@@ -31,10 +31,9 @@ class Reduction:
 
     def combine(self, one: Array, other: Array, out: Array) -> None:
         """`out` is wide."""
-        if self.wide is self.dtype:
-            self._ufunc(one, other, out)
-        else:
-            self._ufunc(one.astype(self.wide, copy=False), other.astype(self.wide, copy=False), out)
+        if self.wide is not self.dtype:
+            one, other = one.astype(self.wide, copy=False), other.astype(self.wide, copy=False)
+        self._ufunc(one, other, out=out)
 
     def combine_last(self, one: Array, other: Array, out: Array) -> None:
         total = out if self.wide is self.dtype else np.empty(len(out), self.wide)

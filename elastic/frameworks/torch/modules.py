@@ -43,6 +43,10 @@ class Keys:
 
 def named_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     keys = Keys(module)
+    # After a forward pass with no backward, FSDP2 still has its whole parameters in place.
+    for part in module.modules():
+        if hasattr(type(part), "_get_fsdp_state"):
+            type(part).reshard(part)  # type: ignore[attr-defined]
     for name, parameter in module.named_parameters(remove_duplicate=False):
         yield keys.clean(name), parameter
 
@@ -65,8 +69,11 @@ def unfold(module: torch.nn.Module, buffers: set[int]) -> Unfolded:
 
 
 def _has_own_load_hook(module: torch.nn.Module) -> bool:
-    hooks = module._load_state_dict_post_hooks.values()
-    return any(not getattr(hook, "__module__", "").startswith("torch.") for hook in hooks)
+    """Or a method that does what a hook would. torch's own only adapt old keys, or check."""
+    before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    methods = [type(module)._load_from_state_dict, type(module).load_state_dict]
+    hooks = [*before, *methods, *module._load_state_dict_post_hooks.values()]
+    return any(not (getattr(hook, "__module__", "") or "").startswith("torch.") for hook in hooks)
 
 
 def _wrapped(module: torch.nn.Module) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from elastic.checkpoint import values
+from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Unfolded
@@ -21,6 +22,8 @@ _MOMENTS = {
 _TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "beta2_decay", "ns_steps"}
 # How a step is computed, which suits the device and not the training.
 _OF_THIS_PROCESS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# What an optimizer keeps in its `state` under keys that are not parameters.
+_OTHER = "other_state"
 
 
 class ParameterNames:
@@ -53,8 +56,23 @@ class ParameterNames:
 
 
 def is_ordinary(optimizer: torch.optim.Optimizer) -> bool:
-    """One that has a `state_dict` of its own making knows best what is in it."""
-    return type(_local(optimizer)).state_dict is torch.optim.Optimizer.state_dict
+    """One that saves or loads in a way of its own knows best what is in its state."""
+    local = _local(optimizer)
+    methods = ("state_dict", "load_state_dict")
+    overrides = (getattr(type(local), m) is not getattr(torch.optim.Optimizer, m) for m in methods)
+    hooks = (f"_optimizer_{m}_{when}_hooks" for m in methods for when in ("pre", "post"))
+    return not (any(overrides) or any(getattr(local, name, None) for name in hooks))
+
+
+def check_has_places(optimizer: torch.optim.Optimizer, saved: object) -> None:
+    """For one that is not ordinary, which would be handed whole tensors for its shards."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    is_sharded = any(tensors.local_of(parameter) is not parameter for parameter in parameters)
+    if is_sharded and not optimizer.state and isinstance(saved, dict) and saved.get("state"):
+        raise CheckpointError(
+            f"{type(optimizer).__name__} has its own state_dict, so its sharded state must exist "
+            "before it is loaded. Take one step with zero gradients first."
+        )
 
 
 def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> Unfolded:
@@ -67,7 +85,10 @@ def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> U
         | {"params": Names(named[parameter][0] for parameter in group["params"])}
         for group in optimizer.param_groups
     ]
-    return Unfolded({"state": state, "param_groups": groups}, lambda _: None)
+    whole = {"state": state, "param_groups": groups}
+    if other := {k: v for k, v in _local(optimizer).state.items() if not torch.is_tensor(k)}:
+        whole[_OTHER] = other
+    return Unfolded(whole, lambda _: None)
 
 
 def unfold_to_load(
@@ -113,12 +134,19 @@ def unfold_to_load(
                 local.state[parameter] = state
         for group, source in zip(optimizer.param_groups, sources, strict=True):
             for key, value in ({} if source is None else loaded["param_groups"][source]).items():
-                if isinstance(group.get(key), torch.Tensor):
-                    group[key].fill_(float(value))
+                if isinstance(held := group.get(key), torch.Tensor):
+                    is_shared = sum(other.get(key) is held for other in optimizer.param_groups) > 1
+                    group[key] = (held.clone() if is_shared else held).fill_(float(value))
                 elif key not in _OF_THIS_PROCESS:
                     group[key] = value
+        local.state.update(loaded.get(_OTHER, {}))
+        # Where each kind fills in its defaults, as after torch's own load.
+        local.__setstate__({"state": local.state, "param_groups": local.param_groups})
 
-    return Unfolded({"state": wanted, "param_groups": None}, restore)
+    if (order := [source for source in sources if source is not None]) != sorted(order):
+        log.warning("the optimizer's groups were saved in another order, which a scheduler keeps")
+    others = {_OTHER: None} if _OTHER in saved else {}
+    return Unfolded({"state": wanted, "param_groups": None} | others, restore)
 
 
 def _saved_group(

@@ -25,7 +25,10 @@ class State:
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         if isinstance(value, torch.nn.Module):
             return modules.unfold(value, self._buffers)
-        if not (isinstance(value, torch.optim.Optimizer) and optimizers.is_ordinary(value)):
+        if not isinstance(value, torch.optim.Optimizer):
+            return None
+        if not optimizers.is_ordinary(value):
+            optimizers.check_has_places(value, saved)
             return None
         if saved is None:
             return optimizers.unfold_to_save(value, self._names)
