@@ -71,7 +71,9 @@ class Agent:
             self._on_message,
             self._changed.set,
         )
-        self._patience = Patience(config, self._client, self._participant, self._narrator)
+        self._patience = Patience(
+            config, self._client, self._participant, self._narrator, self._processes
+        )
         self._probation = Probation(
             config, self._processes, self._narrator.of_self, self._on_health
         )
@@ -118,6 +120,7 @@ class Agent:
             deadline = self._patience.check(self._group if participant.working else None)
             if self._task.done() and (action := participant.next_action()):
                 self._task = self._begin(self._perform(action))
+            deadline = min(deadline, self._patience.renew_keepers_deadline())
             self._client.publish(participant.status)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(deadline - time.monotonic(), 3600)):
@@ -180,8 +183,12 @@ class Agent:
                 grace = min(grace, config.spec.heartbeat_timeout)
         await group.stop(self._stop_signal or signal.SIGTERM, grace)
         self._store.close()
-        self._participant.report(group.progress, group.failures, stopped=True)
+        self._report(group, stopped=True)
         self._client.publish(self._participant.status)
+
+    def _report(self, group: WorkerGroup, stopped: bool) -> None:
+        by_keeper = self._processes.killed_workers_of(group.generation.ticket)
+        self._participant.report(group.progress, () if by_keeper else group.failures, stopped)
 
     async def _interface(self, address: str) -> str | None:
         if address not in self._interfaces:
@@ -226,7 +233,7 @@ class Agent:
 
     def _on_workers(self) -> None:
         assert self._group is not None
-        self._participant.report(self._group.progress, self._group.failures, stopped=False)
+        self._report(self._group, stopped=False)
         self._changed.set()
 
     def _on_signal(self, number: signal.Signals) -> None:

@@ -1,25 +1,54 @@
 """The parent of everything that a node runs: `python -m elastic.launcher.keeper FD SCRATCH`.
 
-A launcher that gets SIGKILL cannot clean up. The keeper sees its channel close, and does.
+A launcher that gets SIGKILL cannot clean up. The keeper sees its channel close, and does. One
+that is frozen cannot stop its workers in time, so it keeps moving a deadline that the keeper holds.
 """
 
+import math
 import os
 import shutil
 import signal
 import socket
 import sys
+import time
 from typing import NoReturn
 
-from elastic.launcher import spawner
+from elastic.launcher import descendants, spawner
 
 # Where a child finds the descriptor that it was sent beyond stdout and stderr.
 EXTRA_FD = 3
+# If we wake this late, we were frozen too.
+_OVERSLEPT = 1.0
+_LONGEST_WAIT = 3600.0
+
+
+class _Deadline:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._note: spawner.Message = {"deadline": math.inf}
+
+    def move(self, note: spawner.Message) -> None:
+        self._note = note
+
+    def enforce(self) -> float:
+        """Returns the milliseconds until it is due."""
+        note, now = self._note, time.monotonic()
+        if now > note["deadline"] + _OVERSLEPT and "leeway" in note:
+            # A whole job may have been suspended, its coordinator too. The agent gets one chance.
+            note["deadline"] = now + note.pop("leeway")
+        if now >= note["deadline"]:
+            note["deadline"] = math.inf
+            # First, so that the agent never takes these deaths for the script's failure.
+            spawner.send(self._channel, {"overdue": note["ticket"]})
+            descendants.kill_descendants(os.getpid(), note["spare"])
+        return 1000 * min(float(note["deadline"]) - now, _LONGEST_WAIT)
 
 
 def main() -> None:
     spawner.shield_from_signals()
     with socket.socket(fileno=int(sys.argv[1])) as channel:
-        request = spawner.serve(channel)
+        deadline = _Deadline(channel)
+        request = spawner.serve(channel, deadline.move, deadline.enforce)
     if request is not None:
         _execute(*request)
     shutil.rmtree(sys.argv[2], ignore_errors=True)

@@ -72,16 +72,16 @@ class Narrator:
             self._say_once(notice.id, notice.reason)
 
     def trouble(self, why: str, workers_run_on: bool) -> None:
-        if why == self._trouble:
-            return
-        self._trouble = why
-        config = self._config
-        then = f"waiting for up to {seconds(config.conf.join_timeout)}"
-        if workers_run_on:
-            then = f"the workers run on for up to {seconds(config.spec.unattended_limit)}"
-        self._console.say(
-            f"cannot reach the coordinator at {config.meeting.endpoint}: {why}; {then}"
-        )
+        then = f"the workers run on for up to {seconds(self._config.spec.unattended_limit)}"
+        why = f"cannot reach the coordinator at {self._config.meeting.endpoint}: {why}"
+        self._say_trouble(why, then if workers_run_on else None)
+
+    def stall(self, why: str, workers_run_on: bool) -> None:
+        self._say_trouble(why, "the workers run on" if workers_run_on else None)
+
+    def overdue(self, ticket: str) -> None:
+        text = "this launcher was frozen past the grace period, so its workers were killed"
+        self._say_once(f"{ticket}/overdue", text)
 
     def of_self(self, predicate: str) -> None:
         self._console.say(f"{self._node_name} {predicate}")
@@ -131,6 +131,12 @@ class Narrator:
                 f"the coordinator is at {endpoint}; if that machine is lost, the job waits for it "
                 "to come back. With etcd or elastic-rendezvous, any node may be lost"
             )
+
+    def _say_trouble(self, why: str, then: str | None) -> None:
+        if why != self._trouble:
+            self._trouble = why
+            then = then or f"waiting for up to {seconds(self._config.conf.join_timeout)}"
+            self._console.say(f"{why}; {then}")
 
     def _say_once(self, key: str, text: str) -> None:
         """A new coordinator may repeat what the last one said."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -46,12 +47,14 @@ class _Spawner:
         on_change: Callable[[], None],
     ) -> None:
         self.alive = True
+        # The ticket of the last generation whose workers it killed at their deadline.
+        self.overdue = ""
         self._channel = channel
         self._children = children
         self._on_change = on_change
         self._answers: deque[asyncio.Future[spawner.Message]] = deque()
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(channel, self._read)
+        self._loop.add_reader(channel, self.catch_up)
 
     async def ask(
         self, request: spawner.Message, fds: Sequence[int] = (), timeout: float = ANSWER_TIMEOUT
@@ -70,6 +73,18 @@ class _Spawner:
             raise _SpawnerError(message["error"])
         return message
 
+    def tell(self, note: spawner.Message) -> None:
+        # If it has died, the reader finds out.
+        with contextlib.suppress(OSError):
+            spawner.send(self._channel, note)
+
+    def catch_up(self) -> None:
+        readable = select.poll()
+        if self.alive:
+            readable.register(self._channel, select.POLLIN)
+        while self.alive and readable.poll(0):
+            self._read()
+
     def close(self) -> None:
         if self.alive:
             self.alive = False
@@ -85,6 +100,8 @@ class _Spawner:
         elif "exited" in (message := received[0]):
             if child := self._children.pop(message["exited"], None):
                 child.exit_code.set_result(message["code"])
+        elif "overdue" in message:
+            self.overdue = message["overdue"]
         else:
             if pid := message.get("started"):
                 # Here, and not in the caller: the exit may be the very next message.
@@ -171,6 +188,18 @@ class Processes:
         with open(os.devnull, "wb") as nowhere:
             fds = [nowhere.fileno(), nowhere.fileno(), listener.fileno()]
             return await self._start(self._server, {"kind": "store", "address": address}, fds)
+
+    def kill_workers_at(self, deadline: float, ticket: str) -> None:
+        """Have the keeper do so, unless a later call has moved the deadline."""
+        leeway, spare = self._config.spec.heartbeat_timeout, [self._server_pid]
+        self._keeper.tell(
+            {"deadline": deadline, "ticket": ticket, "leeway": leeway, "spare": spare}
+        )
+
+    def killed_workers_of(self, ticket: str) -> bool:
+        # Their exits may come from the fork server, and overtake the keeper's word.
+        self._keeper.catch_up()
+        return self._keeper.overdue == ticket
 
     def signal_all(self, number: int, spare: Sequence[int]) -> set[int]:
         """Signal all that the workers have started too. Returns their process groups."""

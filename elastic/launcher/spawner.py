@@ -10,7 +10,7 @@ import os
 import select
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from elastic.launcher import descendants
@@ -55,10 +55,15 @@ def shield_from_signals() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
-def serve(channel: socket.socket) -> tuple[Message, list[int]] | None:
+def serve(
+    channel: socket.socket,
+    on_note: Callable[[Message], None] = lambda _: None,
+    before_waiting: Callable[[], float | None] = lambda: None,
+) -> tuple[Message, list[int]] | None:
     """Returns in each child with its request, and in the parent when the agent has gone.
 
-    By then the parent has killed everything below it.
+    By then the parent has killed everything below it. A note is a message with no descriptors,
+    and gets no answer. `before_waiting` returns the longest wait, in milliseconds.
     """
     descendants.adopt_orphans()
     wake_read, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -73,12 +78,17 @@ def serve(channel: socket.socket) -> tuple[Message, list[int]] | None:
         while True:
             for pid, code in descendants.reap_children():
                 send(channel, {"exited": pid, "code": code})
-            if wake_read in dict(watched.poll()):
+            if not (ready := dict(watched.poll(before_waiting()))):
+                continue
+            if wake_read in ready:
                 os.read(wake_read, 4096)
                 continue
             if (request := receive(channel)) is None:
                 break
             message, fds = request
+            if not fds:
+                on_note(message)
+                continue
             try:
                 pid = os.fork()
             except OSError as error:

@@ -62,12 +62,16 @@ class Attendance:
         return attendance
 
     def summary(self) -> dict[str, object]:
-        """The fields of the record that `resume` reads."""
+        """This generation's fields of the record."""
+        seats, last = range(self.generation.nodes), None
+        if len(self.finished) == len(seats) - 1:
+            last = next(seat for seat in seats if seat not in self.finished)
         return {
             "halt": self.halt,
             "gone_seats": tuple(sorted(self.gone)),
             "finished_seats": tuple(sorted(self.finished & {*self.gone, self.host_seat})),
             "some_stopped": self.some_stopped,
+            "last_unfinished_seat": last,
         }
 
     def claim(self, node_id: str, seat: Seat) -> None:
@@ -82,6 +86,10 @@ class Attendance:
     @property
     def succeeded(self) -> bool:
         return len(self.finished) == self.generation.nodes
+
+    @property
+    def deserted(self) -> bool:
+        return len(self.gone) == self.generation.nodes
 
     def order_halt(self, halt: Halt, now: float) -> bool:
         """Returns whether this is now the reason why the workers stop."""

@@ -107,6 +107,8 @@ class RendezvousClient:
         # Why there is no coordinator, or None while there is one.
         self.trouble: str | None = self.CONNECTING
         self.trouble_since = self.last_heard = time.monotonic()
+        # Why the coordinator, though it answers, decides nothing.
+        self.stall = ""
         self.ever_connected = False
         self._locator, self._security = locator, security
         self._make_hello = make_hello
@@ -150,7 +152,7 @@ class RendezvousClient:
         now = time.monotonic()
         if self.trouble is None:
             self.trouble_since = now
-        self.trouble = str(error)
+        self.trouble, self.stall = str(error), ""
         if isinstance(error, _RejectedError) and not self.ever_connected:
             raise self._unusable(str(error))
         if self.ever_connected or not isinstance(error, EndpointTakenError):
@@ -216,7 +218,7 @@ class RendezvousClient:
             if message is None:
                 continue
             if isinstance(message, Dismissal):
-                raise _StandbyError("it took this node for lost")
+                raise _StandbyError(message.reason)
             if isinstance(message, Exception):
                 raise message
 
@@ -224,10 +226,13 @@ class RendezvousClient:
             self.last_heard = min(now, heard + spec.heartbeat_timeout)
             heard, timeout = now, spec.heartbeat_timeout
             if isinstance(message, Directive):
-                self.trouble, self.ever_connected = None, True
+                self.trouble, self.stall, self.ever_connected = None, "", True
                 self._locator.welcomed(by_daemon=not message.record.host_id)
             if not isinstance(message, Heartbeat):
                 self._on_message(message)
+            elif message.stall != self.stall:
+                self.stall = message.stall
+                self._on_trouble()
             if _is_final(message):
                 return
             await self._close_quiet()

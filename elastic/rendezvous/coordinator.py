@@ -71,8 +71,10 @@ class Coordinator:
         self._identity, self._host_id, self._sole_host = identity, host_id, sole_host
         self._proposed: _Proposed | None = None
         self._highest_number = 0
-        # The newest record that a node brought along; None once no node can know better.
-        self._inherited: tuple[int, int] | None = (0, 0)
+        # The generation and version of the newest record that we have carried on from.
+        self._inherited = (0, 0)
+        # The generation that storage had, if it had the job.
+        self._restored: int | None = None
         # Fields of the record that an operator has set here, which no inherited record knows of.
         self._orders: dict[str, object] = {}
         self._started = False
@@ -114,7 +116,7 @@ class Coordinator:
     def restore(self, record: Record, last_host_is_dead: bool, now: float) -> None:
         """Carry on from storage, before any node's hello."""
         self._inherit(record, last_host_is_dead, now)
-        self._inherited = None
+        self._restored = self._highest_number
 
     def hello(self, hello: Hello, now: float) -> str | None:
         """Admit a node, or return why not."""
@@ -246,8 +248,14 @@ class Coordinator:
         generation = record.generation
         age = (generation.number if generation else 0, record.version)
         self._highest_number = max(self._highest_number, age[0])
-        if self._inherited is None or age <= self._inherited or record.outcome:
+        if self._started or age <= self._inherited or record.outcome:
             return
+        if self._restored is not None:
+            # Nodes hear only what was saved, so they know better only if storage has gone back.
+            if record.run != self.record.run or age[0] <= self._restored:
+                return
+            record = replace(record, version=max(record.version, self.record.version + 1))
+            self.members = ()
         self._inherited, self.record, self._proposed = age, record, None
         if self._orders:
             self._amend(**self._orders)
@@ -415,7 +423,7 @@ class Coordinator:
         self.attendance.seats = dict(seats)
         self.members = tuple(Member(n.name, seats[n.id].first_rank, n.workers) for n in nodes)
         self._highest_number = proposed.number
-        self._proposed = self._inherited = None
+        self._proposed = None
         self._started = self.established = True
         self._amend(generation=generation, halt=None, settled=False)
         self._release_set_aside()
@@ -447,11 +455,13 @@ class Coordinator:
             host_id=self._host_id,
             host_name=host.info.name if host and not host.status.leaving else "",
             host_seat=attendance.host_seat if attendance else None,
+            short_of_nodes=self.wait is not None and self.wait.short_of_nodes,
         )
         if attendance := self.running:
             # Not for each loss after the halt: a mass exit would send each node a record per node.
             told = (self.record.halt, self.record.some_stopped)
-            if attendance.halt is None or told != (attendance.halt, attendance.some_stopped):
+            is_news = told != (attendance.halt, attendance.some_stopped)
+            if attendance.halt is None or is_news or attendance.deserted:
                 self._amend(**attendance.summary())
 
     def _send_directives(self) -> None:

@@ -14,6 +14,8 @@ from elastic.rendezvous.views import GenerationView
 REMEMBERED_GENERATIONS = 100
 # Well above the joins of the largest job, which a new node's event log is sent at once.
 MOST_QUEUED = 20_000
+# An election in etcd is over before it is worth a line.
+_QUIET_STALL = 2.0
 
 
 @dataclass(eq=False)
@@ -44,9 +46,18 @@ class HostedJob:
         self.due = -math.inf
         # While its record is being saved the job takes events, and decides nothing.
         self.saving: asyncio.Task[None] | None = None
+        self.saving_since = math.inf
+        self.save_error = ""
         self.saved_ticket: str | None = None
         self.published_version = -1
         self.published = asyncio.Event()
+
+    def stall(self, now: float) -> str:
+        """Why the job has decided nothing for a while, if it has not."""
+        if self.saving is None or now < self.saving_since + _QUIET_STALL:
+            return ""
+        why = self.save_error.rstrip(".") or "the write has not returned"
+        return f"the job's record cannot be saved ({why})"
 
     def turn(self, now: float) -> tuple[Batch, bool]:
         """What to send, and whether `stored` has changed and must be saved before that."""

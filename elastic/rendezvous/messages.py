@@ -178,6 +178,10 @@ class Record:
     # An operator's orders.
     resized: Size | None = None
     stop_ordered: bool = False
+    # The host cannot form a generation from the nodes that reach it.
+    short_of_nodes: bool = False
+    # The workers of every seat but this one have exited 0.
+    last_unfinished_seat: int | None = None
 
 
 @dataclass(frozen=True)
@@ -299,12 +303,15 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    pass
+    # From a coordinator that is there and can decide nothing: why not.
+    stall: str = ""
 
 
 @dataclass(frozen=True)
 class Dismissal:
     """Ends a node's stream. If the node is alive, it comes back as a new one."""
+
+    reason: str = "it took this node for lost"
 
 
 FromNode = Hello | Status | Heartbeat

@@ -28,7 +28,7 @@ from elastic.rendezvous.messages import (
     ToNode,
 )
 from elastic.rendezvous.stored import Contact, DeposedError, Ledger, LedgerError, StoredJob
-from elastic.rendezvous.views import Overview
+from elastic.rendezvous.views import JobView, Overview
 
 log = logging.getLogger("elastic.rendezvous")
 # Only the daemon has a log of its own.
@@ -104,9 +104,17 @@ class Office:
             self._drop(job)
 
     def overview(self) -> Overview:
-        live = [describe_job(job.stored, job.coordinator) for job in self.jobs.values()]
+        live = [self._describe(job) for job in self.jobs.values()]
         past = [describe_job(job, None) for job in reversed(self._past.values())]
         return Overview((*sorted(live, key=lambda view: view.name), *past))
+
+    def _describe(self, job: HostedJob) -> JobView:
+        view = describe_job(job.stored, job.coordinator)
+        if not (stall := job.stall(self._clock.now())):
+            return view
+        return replace(
+            view, state="running" if view.state == "running" else "waiting", reason=stall
+        )
 
     # Nodes
 
@@ -115,12 +123,13 @@ class Office:
         if refusal := admission.malformed(hello):
             return Refusal(refusal)
         if self._only_job not in (None, hello.job):
-            return Dismissal()
+            return Dismissal("it hosts another job")
         if hello.record and (ended := self._ended.get((hello.job, hello.record.run))):
             return Directive(ended)
         if hello.job not in self.jobs and len(self.jobs) >= admission.MAX_JOBS:
             return Refusal(f"this coordinator has {admission.MAX_JOBS} jobs, which is the limit.")
-        job = self._job_for(hello)
+        if isinstance(job := self._job_for(hello), Dismissal):
+            return job
         earlier = job.streams.get(hello.node.id)
         if earlier and earlier.session > hello.session:
             return Dismissal()
@@ -140,7 +149,7 @@ class Office:
         if isinstance(message, Heartbeat):
             job.coordinator.heartbeat(node_id, self._clock.now())
             if stream.outgoing.empty():
-                stream.send(message)
+                stream.send(Heartbeat(job.stall(self._clock.now())))
         elif isinstance(message, Status):
             with self._contained(job):
                 job.coordinator.update(node_id, message, self._clock.now())
@@ -169,23 +178,39 @@ class Office:
                     await job.published.wait()
         return job.published_version >= version
 
-    def _job_for(self, hello: Hello) -> HostedJob:
+    def _job_for(self, hello: Hello) -> HostedJob | Dismissal:
         job = self.jobs.get(hello.job)
         if job is None:
             past = self._past.pop(hello.job, None)
-            resumable = past if past and self._ledger and past.record.outcome is None else None
-            return self._host(hello.job, hello.spec, resumable)
+            return self._host_for(hello, past if past and past.record.outcome is None else None)
         coordinator = job.coordinator
-        if hello.spec in (coordinator.launched_spec, coordinator.spec) or job.saving:
+        if hello.spec in (coordinator.launched_spec, coordinator.spec):
             return job
         # A job with no node may be launched anew with other settings. But a newcomer with a typo
         # that reaches a new host first must not lock the survivors out.
         is_survivor = hello.record is not None and hello.record.generation is not None
         if job.streams and (coordinator.established or not is_survivor):
             return job
+        if coordinator.running and coordinator.running.unheard:
+            return Dismissal("the job has other settings, and its nodes may yet come back")
+        if job.saving:
+            return Dismissal(job.stall(self._clock.now()) or "the job's record is being saved")
         why = admission.disagreement(hello.job, coordinator.launched_spec, hello.spec)
         self._drop(job, Refusal(why))
-        return self._host(hello.job, hello.spec, job.stored if self._ledger else None)
+        return self._host_for(hello, job.stored)
+
+    def _host_for(self, hello: Hello, earlier: StoredJob | None) -> HostedJob:
+        """Under this node's settings."""
+        if earlier is None or self._ledger is None:
+            return self._host(hello.job, hello.spec, None)
+        record, brought = earlier.record, hello.record
+        resized = replace(earlier.spec, **vars(record.resized)) if record.resized else None
+        if hello.spec in (earlier.spec, resized):
+            return self._host(hello.job, earlier.spec, earlier)
+        # A resize belongs to the settings that it changed, so a survivor brings its own back.
+        size = brought.resized if brought and brought.run == record.run else None
+        earlier = replace(earlier, record=replace(record, resized=size))
+        return self._host(hello.job, hello.spec, earlier)
 
     # Jobs
 
@@ -196,11 +221,8 @@ class Office:
         coordinator = Coordinator(spec, identity, self._host_id, sole_host=self._ledger is None)
         stored = earlier or StoredJob(name, spec, coordinator.record, time.time())
         if earlier:
-            record = (
-                earlier.record if spec == earlier.spec else replace(earlier.record, resized=None)
-            )
             coordinator.members = earlier.members
-            coordinator.restore(record, last_host_is_dead, self._clock.now())
+            coordinator.restore(earlier.record, last_host_is_dead, self._clock.now())
         job = self.jobs[name] = HostedJob(
             coordinator, replace(stored, spec=spec, host=self._contact)
         )
@@ -212,12 +234,13 @@ class Office:
         if changed:
             _log_change(job.stored, before)
         if changed and self._ledger is not None:
+            job.saving_since, job.save_error = now, ""
             job.saving = asyncio.create_task(self._save(self._ledger, job, batch))
         else:
             self._publish(job, batch)
 
     async def _save(self, ledger: Ledger, job: HostedJob, batch: Batch) -> None:
-        generation, complaint = job.stored.record.generation, None
+        generation = job.stored.record.generation
         ticket = generation.ticket if generation else ""
         with self._contained(job):
             while self.open:
@@ -227,7 +250,8 @@ class Office:
                 except DeposedError:
                     self._deposed = True
                 except LedgerError as error:
-                    if complaint != (complaint := str(error)):
+                    if job.save_error != str(error):
+                        job.save_error = str(error)
                         log.warning(
                             "job %r waits, since it cannot be saved: %s", job.stored.name, error
                         )

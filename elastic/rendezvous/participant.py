@@ -49,6 +49,21 @@ class Participant:
     def leaving(self) -> bool:
         return bool(self.status.leaving)
 
+    @property
+    def finished(self) -> bool:
+        """This node's workers have all exited 0, and as far as it knows will not run again."""
+        record, work = self.record, self.status.work
+        if not (record and record.generation and work) or record.halt:
+            return False
+        return work.ticket == record.generation.ticket and work.progress is Progress.ALL_SUCCEEDED
+
+    @property
+    def finished_last(self) -> bool:
+        """So the job has finished, whether or not a coordinator is there to say so."""
+        record, work = self.record, self.status.work
+        is_last = record and work and record.last_unfinished_seat == work.seat.group_rank
+        return self.finished and bool(is_last)
+
     def receive(self, directive: Directive) -> None:
         self.directive = directive
 

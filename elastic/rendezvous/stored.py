@@ -76,9 +76,12 @@ def dump_mark() -> bytes:
 
 def load_contact(where: str, data: bytes) -> Contact:
     try:
-        return wire.from_json(Contact, _load(where, data))
+        contact = wire.from_json(Contact, _load(where, data))
     except wire.WireError as error:
         raise _damaged(where, error) from None
+    if not (contact.address and 0 < contact.port < 1 << 16):
+        raise _damaged(where, "it names no address and port")
+    return contact
 
 
 def load_job(where: str, record: bytes, members: bytes | None) -> StoredJob:

@@ -7,6 +7,7 @@ import pytest
 
 from elastic.rendezvous.admission import malformed
 from elastic.rendezvous.coordinator import Coordinator
+from elastic.rendezvous.etcd.stranded import would_do_better
 from elastic.rendezvous.messages import (
     PROTOCOL_VERSION,
     Directive,
@@ -427,6 +428,65 @@ def test_an_order_outlives_the_record_that_a_survivor_brings_later(order, field,
 
     assert successor.record.generation == job.record.generation
     assert getattr(successor.record, field) == value
+
+
+def test_a_host_may_be_deposed_only_while_it_is_short_of_nodes():
+    job = Job(2, 4, last_call_timeout=30)
+
+    job.join("a")
+    assert would_do_better(job.record, None)
+    job.join("b", warm=False)
+    assert not would_do_better(job.record, None)
+    job.nodes["b"].warmed()
+    job.tell("b")
+    job.wait(29)
+    assert (job.number, would_do_better(job.record, None)) == (0, False)
+    job.wait(1)
+    assert (job.number, would_do_better(job.record, None)) == (1, False)
+    job.kill("b")
+    assert would_do_better(job.record, None)
+
+
+def test_a_member_may_depose_a_host_that_has_lost_every_member_and_a_spare_may_not():
+    job = running_job(2, 2, ["a", "b", "spare"])
+    work = job.nodes["a"].status.work
+    job.silent.add("a")
+    job.wait(1)
+    job.silent.add("b")
+
+    job.wait(4.5)
+    assert job.record.halt and not would_do_better(job.record, work)
+    job.wait(1)
+    assert would_do_better(job.record, work)
+    assert not would_do_better(job.record, None)
+
+
+@pytest.mark.parametrize(("run", "number"), [("c", 2), ("another run", 1)])
+def test_nodes_know_better_than_storage_that_has_gone_back(run, number):
+    job = running_job(2, 3, "abc")
+    snapshot = replace(job.record, run=run, version=99)
+    job.kill("c")
+    job.coordinator = Coordinator(job.spec, "successor", host_id="", sole_host=False)
+
+    job.coordinator.restore(snapshot, False, job.now)
+    for name, node in job.nodes.items():
+        job.coordinator.hello(hello(name, job.spec, node), job.now)
+    job.wait(10)
+
+    assert job.number == number
+    assert job.record.version > snapshot.version
+    assert [node.working for node in job.nodes.values()] == [number == 2] * 2
+
+
+def test_only_the_last_node_to_finish_knows_by_itself_that_the_job_has():
+    job = running_job(3, 3, "abc")
+
+    for name, node in job.nodes.items():
+        assert not node.finished
+        node.report(Progress.ALL_SUCCEEDED, (), stopped=False)
+        assert (node.finished, node.finished_last) == (True, name == "c")
+        job.tell(name)
+        job.settle()
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """Our client and a host's tenure, against a real etcd."""
 
 import asyncio
+import contextlib
 import json
 import time
 
 import pytest
 
 from elastic.rendezvous import admission
+from elastic.rendezvous.etcd import client as etcd_client
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError, Put
+from elastic.rendezvous.etcd.connection import Connection
 from elastic.rendezvous.etcd.tenure import Keys, Tenure
 from elastic.rendezvous.messages import JobSpec, Member, Record
 from elastic.rendezvous.stored import Contact, DeposedError, StoredJob
@@ -131,6 +134,49 @@ def test_a_token_that_etcd_no_longer_takes_is_renewed(start_etcd):
         await changed
         with pytest.raises(EtcdRefusedError, match="trainer"):
             await client.get("/not-ours")
+
+
+@pytest.fixture
+def logins(monkeypatch):
+    begun, log_in = [], Connection._log_in
+    monkeypatch.setattr(Connection, "_log_in", lambda self: (begun.append(self), log_in(self))[1])
+    return begun
+
+
+def test_one_login_outlasts_impatient_calls_and_their_connections(start_etcd, monkeypatch, logins):
+    etcd = start_etcd()
+    etcd.enable_auth("trainer", "sesame")
+    # Far less than a hash takes, as when a whole job is in the queue.
+    monkeypatch.setattr(etcd_client, "DEADLINE", 0.001)
+
+    @with_client(etcd.settings())
+    async def _(client):
+        monkeypatch.setattr(etcd_client, "DEADLINE", DEADLINE)
+        with pytest.raises(EtcdUnavailableError, match="timed out"):
+            await client.get(KEY)
+        written = None
+        while not written:
+            with contextlib.suppress(EtcdUnavailableError):
+                written = await client.commit({}, [Put(KEY, b"1")])
+        await client._connection(0).retire()
+        assert (await client.get(KEY))[0].value == b"1"
+
+    assert len(logins) == 1
+
+
+def test_a_wrong_password_is_not_sent_again_at_once(start_etcd, monkeypatch, logins):
+    etcd = start_etcd()
+    etcd.enable_auth("trainer", "sesame")
+    monkeypatch.setattr("elastic.rendezvous.etcd.login._FIRST_PAUSE", 2 * DEADLINE)
+    monkeypatch.setattr(etcd_client, "DEADLINE", DEADLINE)
+
+    @with_client(etcd.settings(password="barley"))
+    async def _(client):
+        for _ in range(3):
+            with pytest.raises(EtcdRefusedError, match="with this password"):
+                await client.get(KEY)
+
+    assert len(logins) == 1
 
 
 def test_one_candidate_wins_and_a_deposed_host_cannot_write(start_etcd):

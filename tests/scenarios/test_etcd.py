@@ -7,6 +7,7 @@ import pytest
 
 from tests.certificates import Certificates
 from tests.cluster import PUPPET, free_port, is_running
+from tests.daemon import jobs_in, operate
 from tests.etcd_job import EtcdJob
 from tests.scenarios.test_machines import ALL_REDUCE
 
@@ -157,6 +158,44 @@ def test_workers_stop_when_etcd_is_away_for_the_whole_grace_period(cluster, star
     assert all("that etcd runs on that machine" in node.stderr for node in nodes)
 
 
+def test_nodes_say_why_and_give_up_when_etcd_is_full(cluster, start_etcd):
+    etcd = start_etcd(flags=["--quota-backend-bytes=500000"])
+    job = EtcdJob(cluster, etcd, "2", conf=QUICK)
+    _, member = job.start(2, script=[PUPPET])
+    first = cluster.wait_for_generation(1)
+    assert etcd.etcdctl("put", "/other", stdin="x" * 600_000, check=False) is None
+
+    first.on(member)[0].do("sys.exit(1)")
+    newcomer = EtcdJob(cluster, etcd, "2", conf=f"{QUICK},join_timeout=4").add_node()
+
+    why = "the job's record cannot be saved (etcd: out of space)"
+    assert newcomer.wait() == 3
+    assert f"gave up after 4 s: {why}" in newcomer.stderr
+    member.wait_for("cannot be saved .*; waiting for up to 600 s")
+    status = operate(cluster, "status", "--json", "--etcd", etcd.endpoints)
+    assert jobs_in(status)["job"]["reason"] == why
+
+
+def test_nodes_that_finish_while_etcd_is_away_say_what_they_know(cluster, start_etcd):
+    etcd, conf = start_etcd(), "heartbeat_timeout=2,join_timeout=3"
+    job = EtcdJob(cluster, etcd, "2", conf=conf)
+    (fast,) = EtcdJob(cluster, etcd, "2", conf=f"{conf},join_timeout=8").start(1, script=[PUPPET])
+    slow = job.add_node(script=[PUPPET])
+    first = cluster.wait_for_generation(1)
+    first.on(fast)[0].do("sys.exit(0)")
+    cluster.wait_until(lambda: "last_unfinished_seat" in job.record(), "the record", recheck=0.1)
+    # It has been told, once the host has gone on to its next decision.
+    operate(cluster, "resize", "job", "2:3", "--etcd", etcd.endpoints)
+
+    etcd.members[0].kill()
+    slow.wait_for("the workers run on")
+    first.on(slow)[0].do("sys.exit(0)")
+
+    assert [fast.wait(), slow.wait()] == [3, 0]
+    assert "this node's workers all exited 0, but whether the other nodes' did" in fast.stderr
+    assert "every worker of job job has exited 0, but that is not recorded" in slow.stderr
+
+
 def test_a_finished_jobs_name_is_free_at_once_and_its_keys_expire(cluster, start_etcd):
     job = EtcdJob(cluster, start_etcd(), "2", conf="heartbeat_timeout=2,grace_period=0")
     for _ in range(2):
@@ -263,6 +302,19 @@ def test_a_key_that_we_cannot_read_is_named_and_left_alone(
     assert node.wait() == 2
     assert f"elastic-run: etcd key {key} {message}" in node.stderr
     assert job.keys() == {key: json.loads(value)}
+
+
+def test_keys_that_we_cannot_read_hide_no_other_job_from_the_status(cluster, start_etcd):
+    job = EtcdJob(cluster, etcd := start_etcd(), "2")
+    job.start(1)
+    etcd.etcdctl("put", "/elastic/jobs/newer/record", '{"format": 2}')
+    etcd.etcdctl("put", "/elastic/jobs/odd/host", '{"format": 1, "port": 70000}')
+
+    status = operate(cluster, "status", "--json", "--etcd", etcd.endpoints, code=3)
+
+    assert list(jobs_in(status)) == ["job"]
+    assert "/elastic/jobs/newer/record has format 2" in status.stderr
+    assert "/elastic/jobs/odd/host is not a record of ours" in status.stderr
 
 
 def test_etcd_that_is_not_there_is_named(cluster):

@@ -139,6 +139,45 @@ def test_a_frozen_node_is_lost_and_comes_back_as_a_new_one(cluster, victim):
     assert not is_running(first.on(frozen)[0].process)
 
 
+def test_a_frozen_launchers_workers_end_before_a_spares_begin(cluster):
+    conf = "heartbeat_timeout=1.5,grace_period=0"
+    # The coordinator is a process of its own, and is not frozen with its launcher.
+    member, private = (
+        cluster.add_node(n, "--grow-interval=never", conf=conf) for n in ("1:2", "1")
+    )
+    cluster.wait_until(lambda: len(cluster.workers) == 2, "both jobs")
+    workers = {worker.launcher_pid: worker for worker in cluster.workers}
+    spare = cluster.add_node("1:2", "--grow-interval=never", conf=conf)
+    spare.wait_for("waiting as a spare")
+
+    for node in (private, member):
+        node.signal(signal.SIGSTOP)
+
+    assert cluster.wait_for_generation(2).ranks_of(spare) == [0]
+    assert not is_running(workers[member.pid].process)
+    assert workers[private.pid].ask("'here'") == "here"
+    member.signal(signal.SIGCONT)
+    member.wait_for("frozen past the grace period")
+
+
+def test_workers_killed_at_their_deadline_spend_no_restart(cluster):
+    conf = "heartbeat_timeout=1,grace_period=0"
+    node = cluster.add_node("1:2", "--max-restarts=0", conf=conf)
+    (worker,) = cluster.wait_for_generation(1).workers
+    # A deadline that was not moved would pass meanwhile.
+    worker.run("import time; time.sleep(3.5)")
+    coordinator = node.helper("elastic.rendezvous.host")
+
+    coordinator.suspend()
+    node.signal(signal.SIGSTOP)
+    worker.wait_for_exit()
+    node.signal(signal.SIGCONT)
+    coordinator.resume()
+
+    cluster.wait_for_generation(2).finish()
+    assert node.wait() == 0
+
+
 def test_a_busy_machine_does_not_trip_the_heartbeat(cluster):
     nodes = cluster.start(2, "2", f"--nproc-per-node={min(os.cpu_count(), 4) * 3}")
     first = cluster.wait_for_generation(1)

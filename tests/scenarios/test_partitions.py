@@ -71,6 +71,32 @@ def test_a_host_that_only_etcd_can_reach_does_not_hold_the_job_hostage(
     assert sorted(job.trains(2).ranks_of(node) for node in nodes[1:]) == [[0], [1]]
 
 
+def test_a_host_with_no_seat_that_only_etcd_can_reach_does_not_either(network, cluster, start_etcd):
+    etcd = start_etcd(machines=[network.machine()])
+    job = EtcdJob(cluster, etcd, "2", "--mesh=tp=4", "--uneven-nodes", conf="heartbeat_timeout=2")
+    aside, *machines = [network.machine() for _ in range(3)]
+    (host,) = job.start([aside])
+    members = [job.add_node("--nproc-per-node=2", machine=machine) for machine in machines]
+    assert job.trains(1).ranks_of(host) == []
+
+    for other in machines:
+        aside.block(other)
+
+    assert len(job.trains(2).workers) == 4
+    assert job.host() in [node.name for node in members]
+
+
+def test_a_local_addr_that_refuses_connections_is_named(network, cluster, start_etcd):
+    other = network.machine()
+    job = EtcdJob(cluster, start_etcd(machines=[other]), "1:2")
+
+    node = job.add_node("--local-addr", other.address, machine=network.machine())
+
+    assert node.wait() == 2
+    assert f"{other.address} refuses connections to it. Give --local-addr" in node.stderr
+    assert job.keys() == {}
+
+
 def test_nodes_that_cannot_reach_a_working_host_do_not_depose_it(network, cluster, start_etcd):
     job, machines, nodes, _ = set_up(network, cluster, start_etcd, 2, "1:2", "heartbeat_timeout=2")
 

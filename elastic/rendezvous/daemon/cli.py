@@ -198,7 +198,6 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
     from elastic.rendezvous.daemon import remote, table
     from elastic.rendezvous.orders import Order, OrderError
     from elastic.rendezvous.probe import UnreachableError
-    from elastic.rendezvous.stored import FormatError
 
     try:
         if flags.command == "status":
@@ -216,7 +215,7 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
                 )
             order = views.Resize(flags.job, int(size[1]), int(size[2] or size[1]))
         print(_printable(asyncio.run(remote.give(order, place, security))), flush=True)
-    except (OrderError, FormatError) as error:
+    except OrderError as error:
         return _fail(error, REFUSED)
     except UnreachableError as error:
         return _fail(error, UNREACHABLE)

@@ -40,7 +40,7 @@ class _Survey:
     answers: list[tuple[Route, Overview]] = field(default_factory=list)
     # Known only from their records in etcd.
     unhosted: list[JobView] = field(default_factory=list)
-    # What kept a coordinator from answering.
+    # What kept a coordinator from answering, or a key from being read.
     problems: list[str] = field(default_factory=list)
 
     def jobs(self, name: str | None = None) -> tuple[JobView, ...]:
@@ -167,7 +167,11 @@ async def _read_etcd(
         survey.problems.append(f"{settings} holds a daemon's jobs, but no replica leads")
     for key, value in values.items():
         if key.endswith("/record") and f"{key.removesuffix('record')}host" not in values:
-            record = stored.load_job(f"etcd key {key}", value, None)
+            try:
+                record = stored.load_job(f"etcd key {key}", value, None)
+            except stored.FormatError as error:
+                survey.problems.append(str(error))
+                continue
             view = describe_job(record, None)
             if record.record.outcome is None:
                 view = replace(view, reason="no launcher hosts its coordinator")
@@ -175,7 +179,11 @@ async def _read_etcd(
 
     addresses = []
     for key, value in elected.items():
-        host = stored.load_contact(f"etcd key {key}", value)
+        try:
+            host = stored.load_contact(f"etcd key {key}", value)
+        except stored.FormatError as error:
+            survey.problems.append(str(error))
+            continue
         if election.can_dial(host):
             addresses.append((host.address, host.port))
         else:

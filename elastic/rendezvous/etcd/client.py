@@ -23,10 +23,10 @@ from elastic.rendezvous.etcd.connection import (
     EtcdRefusedError,
     EtcdUnavailableError,
     GoneError,
-    Metadata,
     Result,
     WrongServerError,
 )
+from elastic.rendezvous.etcd.login import Login, Metadata
 from elastic.rendezvous.etcd.settings import EtcdSettings
 
 __all__ = ["Entry", "Etcd", "EtcdRefusedError", "EtcdUnavailableError", "Put"]
@@ -58,6 +58,7 @@ class Etcd:
     def __init__(self, settings: EtcdSettings) -> None:
         self._settings = settings
         self._connections: dict[int, Connection] = {}
+        self._login = Login(DEADLINE)
         self._current = 0
         self._closed = False
 
@@ -226,6 +227,7 @@ class Etcd:
     async def close(self) -> None:
         """Calls under way end by their deadline. Later ones, and watches, are refused."""
         self._closed = True
+        await self._login.close()
         while self._connections:
             await self._connections.popitem()[1].retire()
 
@@ -267,7 +269,8 @@ class Etcd:
         if self._closed:
             raise EtcdRefusedError(f"the client of {self._settings} has been closed.")
         if index not in self._connections or self._connections[index].retired.is_set():
-            self._connections[index] = Connection(self._settings, self._settings.endpoints[index])
+            endpoint = self._settings.endpoints[index]
+            self._connections[index] = Connection(self._settings, endpoint, self._login)
         return self._connections[index]
 
 

@@ -10,11 +10,14 @@ import grpc
 from pyetcd import etcdrpc
 
 from elastic.rendezvous.endpoint import host_and_port
+from elastic.rendezvous.etcd.login import Login, Metadata
 from elastic.rendezvous.etcd.settings import EtcdSettings
 from elastic.rendezvous.security import SettingsError, Tls
 
 # For each endpoint. A lease of 5 s that is renewed every second outlives two silent ones.
 DEADLINE = 1.5
+# etcd checks about ten passwords a second on each core.
+LOGIN_DEADLINE = 120.0
 
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     # gRPC would send even loopback traffic to http_proxy.
@@ -58,7 +61,6 @@ _REASONS = [
     ("alert", "the TLS handshake failed; check --etcd-cert and --etcd-key"),
 ]
 
-Metadata = tuple[tuple[str, str], ...]
 Result = TypeVar("Result")
 
 
@@ -85,8 +87,8 @@ class GoneError(Exception):
 class Connection:
     """Never reused after a failure: a new channel has no back-off to wait out."""
 
-    def __init__(self, settings: EtcdSettings, endpoint: tuple[str, int]) -> None:
-        self._settings = settings
+    def __init__(self, settings: EtcdSettings, endpoint: tuple[str, int], login: Login) -> None:
+        self._settings, self._login = settings, login
         self._address = host_and_port(*endpoint)
         self._channel = _open_channel(self._address, settings.tls)
         self.kv = etcdrpc.KVStub(self._channel)
@@ -99,8 +101,6 @@ class Connection:
         self.has_answered = False
         self.retired = asyncio.Event()
         self._users = 0
-        self._logging_in = asyncio.Lock()
-        self._metadata: Metadata | None = None if settings.user else (_REQUIRE_LEADER,)
 
     def _stream(self, method: str, response: Any) -> "grpc.aio.UnaryStreamMultiCallable[Any, Any]":
         return self._channel.unary_stream(
@@ -143,9 +143,11 @@ class Connection:
     async def _call_logged_in(
         self, request: Callable[["Connection", Metadata], Awaitable[Result]]
     ) -> Result:
-        renewals = 2 if self._settings.user else 0
+        if not self._settings.user:
+            return await request(self, (_REQUIRE_LEADER,))
+        renewals = 2
         while True:
-            metadata = self._metadata or await self._log_in()
+            metadata = await self._login.metadata(self._address, self._log_in)
             try:
                 return await request(self, metadata)
             except grpc.aio.AioRpcError as failure:
@@ -154,25 +156,29 @@ class Connection:
                 if not renewals or not _says(failure, *curable):
                     raise
             renewals -= 1
-            # Another call may have renewed it already.
-            if self._metadata is metadata:
-                self._metadata = None
+            self._login.expired(metadata)
 
     async def _log_in(self) -> Metadata:
-        # One at a time, since each login costs etcd a bcrypt hash.
-        async with asyncio.timeout(DEADLINE), self._logging_in:
-            if self._metadata is None:
-                request = etcdrpc.AuthenticateRequest(
-                    name=self._settings.user, password=self._settings.password
+        settings = self._settings
+        request = etcdrpc.AuthenticateRequest(name=settings.user, password=settings.password)
+        async with self._in_use():
+            reply = asyncio.ensure_future(
+                self._auth.Authenticate(
+                    request, metadata=(_REQUIRE_LEADER,), timeout=LOGIN_DEADLINE
                 )
-                try:
-                    reply = await self._auth.Authenticate(request, metadata=(_REQUIRE_LEADER,))
-                    self._metadata = (_REQUIRE_LEADER, ("token", reply.token))
-                except grpc.aio.AioRpcError as failure:
-                    if not _says(failure, "authentication is not enabled"):
-                        raise
-                    self._metadata = (_REQUIRE_LEADER,)
-            return self._metadata
+            )
+            try:
+                await asyncio.wait([reply], timeout=DEADLINE)
+                # Only a member that has the request is worth the long wait.
+                if not reply.done() and self._channel.get_state() != grpc.ChannelConnectivity.READY:
+                    raise TimeoutError
+                return (_REQUIRE_LEADER, ("token", (await reply).token))
+            except grpc.aio.AioRpcError as failure:
+                if not _says(failure, "authentication is not enabled"):
+                    raise
+                return (_REQUIRE_LEADER,)
+            finally:
+                reply.cancel()
 
     def _explain(self, failure: grpc.aio.AioRpcError) -> Exception:
         code, etcd, user = failure.code(), f"etcd at {self._address}", self._settings.user

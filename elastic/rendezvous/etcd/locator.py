@@ -52,12 +52,12 @@ class EtcdLocator(Locator):
         self._server: RendezvousServer | None = None
         self._contact: Contact | None = None
         self._term: asyncio.Task[None] | None = None
-        self._handover = Handover(security)
+        self._handover = Handover(security, self._reach)
         self._stranded = Stranded(self._etcd, self._keys, job, spec, node[0])
 
     async def find(self) -> Route:
         try:
-            return await election.first_of(self._ask_etcd(), self._follow_successor())
+            return await self._ask_etcd_or_successor()
         except EtcdUnavailableError as error:
             raise UnreachableError(str(error)) from None
         except (EtcdRefusedError, FormatError) as error:
@@ -74,6 +74,7 @@ class EtcdLocator(Locator):
         self._stranded.reached()
 
     def disappointed(self, silent: bool) -> None:
+        self._handover.disappointed()
         # The first retry is at once. Later ones leave etcd in peace, unless it has news.
         self._pause = min(2 * self._pause + 0.001, 1.0)
 
@@ -85,6 +86,15 @@ class EtcdLocator(Locator):
             await self._server.stop()
         await self._etcd.close()
 
+    async def _ask_etcd_or_successor(self) -> Route:
+        try:
+            return await election.first_of(self._ask_etcd(), self._handover.wait_for_successor())
+        except (EtcdUnavailableError, EtcdRefusedError):
+            # With no route to etcd, that fails sooner than any successor can answer.
+            if route := await self._handover.try_successor():
+                return route
+            raise
+
     async def _ask_etcd(self) -> Route:
         if self._pause:
             await self._wait_for_news(self._pause)
@@ -92,17 +102,13 @@ class EtcdLocator(Locator):
             pass
         return route
 
-    async def _follow_successor(self) -> Route:
-        while True:
-            with contextlib.suppress(UnreachableError, RefusedError):
-                return await self._reach(await self._handover.successor())
-
     async def _look(self) -> Route | None:
         """None if the election key has changed, and must be read again."""
+        announced = self._handover.successor
         entry, revision = await self._etcd.get(self._keys.election)
         self._seen = (revision, entry.revision if entry else 0)
         host = stored.load_contact(f"etcd key {entry.key}", entry.value) if entry else None
-        self._handover.read_in_etcd(host)
+        self._handover.read_in_etcd(host, outdated=announced)
         ours = host is not None and host == self._contact
         if host is not None and not (ours and (self._term is None or self._term.done())):
             try:
@@ -110,7 +116,8 @@ class EtcdLocator(Locator):
             except probe.PortClosedError:
                 pass
             except UnreachableError:
-                if not await self._stranded.may_take_over(self._seen[1]):
+                work = self._participant.status.work
+                if not await self._stranded.may_take_over(self._seen[1], work):
                     raise
         if ours or not await self._wait_for_news(self._turn()):
             await self._campaign()
@@ -156,6 +163,13 @@ class EtcdLocator(Locator):
             self._term.cancel()
             await asyncio.gather(self._term, return_exceptions=True)
         server, contact = await self._listen()
+        if await election.is_dead(contact):
+            # Every node, this one too, would take us for dead and call the next election.
+            raise RefusedError(
+                f"this node listens on port {contact.port}, but {contact.address} refuses "
+                "connections to it. Give --local-addr an address of this machine that the other "
+                "nodes can reach, and check its firewall."
+            )
         spec = self._spec
         ttl = min(max(spec.heartbeat_timeout, election.SHORTEST_LEASE), spec.unattended_limit)
         tenure = Tenure(self._etcd, self._keys, ttl, time.monotonic)
@@ -175,11 +189,15 @@ class EtcdLocator(Locator):
         is_dead = last is not None and await election.is_dead(last)
         office.restore(jobs, is_dead)
 
+        async def announce() -> None:
+            if last and last != contact and not is_dead and election.can_dial(last):
+                await self._handover.announce(contact, last, spec.heartbeat_timeout)
+
         async def hold() -> None:
             async with asyncio.TaskGroup() as tasks:
-                if last and last != contact and not is_dead and election.can_dial(last):
-                    tasks.create_task(self._handover.announce(contact, last))
+                announcing = tasks.create_task(announce())
                 await server.hold(office)
+                announcing.cancel()
 
         self._term = asyncio.create_task(
             election.serve_term(hold(), self._etcd, self._keys, tenure, ttl)

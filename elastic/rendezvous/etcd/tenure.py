@@ -134,7 +134,9 @@ class Tenure:
                     self._valid_until = 0.0
                     raise DeposedError
             entry, _ = await self._etcd.get(record_key)
-        except (EtcdUnavailableError, EtcdRefusedError) as error:
+        except EtcdUnavailableError as error:
+            raise LedgerError(f"etcd: {error}") from None
+        except EtcdRefusedError as error:
             raise LedgerError(str(error)) from None
         self._record_revisions[record_key] = entry.revision if entry else 0
         raise LedgerError("etcd's answer to an earlier write was lost")

@@ -5,6 +5,7 @@ import math
 
 from elastic.rendezvous import stored
 from elastic.rendezvous.etcd.client import EtcdUnavailableError
+from elastic.rendezvous.etcd.stranded import would_do_better
 from elastic.rendezvous.etcd.tenure import Tenure
 from elastic.rendezvous.probe import CONNECT_TIMEOUT
 from elastic.rendezvous.stored import Contact
@@ -198,7 +199,7 @@ class EtcdLocator(Candidate, Locator):
             return False
         entry, _ = await self.etcd.get(self._keys.record(JOB))
         record = entry and stored.load_job("", entry.value, None).record
-        if record is None or (record.generation and not record.settled):
+        if record is None or not would_do_better(record, self.process.participant.status.work):
             return False
         world.seen["live host challenged"] += 1
         return True

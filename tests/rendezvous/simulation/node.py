@@ -1,4 +1,4 @@
-"""A launcher and its workers, as in client.py, agent.py, patience.py and probation.py."""
+"""A launcher and its workers, as in client.py, and the agent, patience, keeper and probation."""
 
 from elastic.rendezvous.messages import (
     PROTOCOL_VERSION,
@@ -55,6 +55,22 @@ class Node(Process):
         if not self.participant.leaving:
             self.participant.leave(why)
             self.step()
+
+    def freeze(self, duration):
+        super().freeze(duration)
+        world, spec = self.world, self.spec
+        deadline = max(self.last_heard + spec.unattended_limit, world.now) + spec.heartbeat_timeout
+        if self.training and deadline < self.frozen_until:
+            world.after(deadline - world.now, self.keeper_kills, self.training)
+
+    def keeper_kills(self, ticket):
+        if self.training == ticket:
+            self.world.tell(f"{self.name}'s keeper kills its workers")
+            self.world.seen["workers of a frozen launcher killed"] += 1
+            self._promises.script_failed_in.add(ticket)
+            self.end_training()
+            self.participant.outlast_grace()
+            self.run(self.step)
 
     # The client
 

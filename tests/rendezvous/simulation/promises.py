@@ -182,7 +182,4 @@ class DurablePromises(Promises):
         return later.era == earlier.era
 
     def must_outlast(self, later, earlier):
-        """Only a launcher can stop its workers, and it cannot if it sleeps through its grace."""
-        limit = self.spec.unattended_limit
-        overslept = all(node.frozen_until > node.last_heard + limit for node in earlier.seats)
-        return not overslept and earlier.run not in self.ended_runs
+        return earlier.run not in self.ended_runs
