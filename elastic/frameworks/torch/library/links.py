@@ -14,6 +14,7 @@ from elastic.collectives.group import Group
 from elastic.collectives.native.turns import Turns
 from elastic.frameworks.torch.library.faults import Faults
 from elastic.frameworks.torch.library.plans import Step
+from elastic.frameworks.torch.library.polling_store import PollingStore
 from elastic.frameworks.torch.library.streams import Event, Stream, Streams
 from elastic.frameworks.torch.library.table import Backend, Library
 
@@ -59,6 +60,8 @@ class Link:
     def __init__(self, links: Links, name: str, members: Sequence[int]) -> None:
         self._links, self._name, self._members = links, name, members
         self._store: Any = dist.PrefixStore(name, links.store)
+        # Kept here, since the library's reference does not keep its Python half alive.
+        self._polling_store: Any = PollingStore(self._store, self.poll)
         self._only_peer = [r for r in members if r != links.group.rank] if len(members) == 2 else []
         self._backend: Backend = None
         self._stream: Stream | None = None
@@ -126,8 +129,7 @@ class Link:
         store.add("count", 1)
         self.poll(lambda: store.add("count", 0) == len(self._members))
         self._backend = links.library.construct(
-            # A connection of its own: a wait on a shared one would hold up every other group.
-            dist.PrefixStore("library", store.clone()),
+            dist.PrefixStore("library", self._polling_store),
             f"{links.group.name}/{self._name}",
             [links.group.ranks[rank] for rank in self._members],
             self._members.index(links.group.rank),
