@@ -417,6 +417,7 @@ def receive_from_anyone(world, device):
         assert sorted(senders) == list(range(1, SIZE))
     else:
         group.send(tensor, 0, 3)
+    group.barrier()
     # Whatever is still listening must not take, or hold up, what comes next.
     Cases(group, device, 8).exchange(INT64, [3])()
     return refusal

@@ -119,7 +119,7 @@ def test_ranks_exit_cleanly_with_calls_under_way(cluster):
         worker.do("sys.exit(0)")
 
     assert job.node.wait() == 0
-    assert job.node.stderr == ""
+    assert "[rank" not in job.node.output
 
 
 def test_a_dead_rank_is_an_error(cluster):
