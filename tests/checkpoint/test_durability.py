@@ -85,7 +85,9 @@ def test_sigkill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path):
 
     done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True, timeout=DEADLINE)
 
-    assert (done.stderr, done.stdout) == ("", "step-3 [2, 3] True\nstep-2 [2, 3] True\n")
+    assert done.stdout == "step-3 [2, 3] True\nstep-2 [2, 3] True\n", done.stderr
+    # That one was killed while it was being pruned.
+    assert set(done.stderr.splitlines()) == {"passing over run/step-1, which has no index.json"}
 
 
 @pytest.fixture
