@@ -428,7 +428,7 @@ def hash_of_rounded_sums(world, device):
     for dtype, count in itertools.product((torch.float32, torch.bfloat16), (99, 9999, 300_001)):
         terms = torch.from_numpy(values.standard_normal((SIZE, count), np.float32)).to(dtype)
         group.all_reduce(tensor := terms[RANK].to(device, copy=True))
-        torch.testing.assert_close(tensor.cpu(), terms.double().sum(0).to(dtype))
+        assert tensor.cpu().double().allclose(terms.double().sum(0), torch.finfo(dtype).eps, 1e-5)
         digest.update(numbers(tensor).tobytes())
     return digest.hexdigest()
 

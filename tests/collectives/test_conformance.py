@@ -76,16 +76,18 @@ class Setup:
     def __init__(self, name, job_of):
         self.backend, self.device, self._transport = SETUPS[name]
         self._job_of = job_of
-        try:
-            check_backend(self.backend.partition("-")[0], self.device)
-        except ValueError as error:
-            pytest.skip(str(error))
         # Three is no power of two, and four makes a mesh.
         self.size = 3 if self._transport == "streams" else 4
         if self.device != "cpu":
             self.size = min(4, getattr(torch, self.device).device_count())
 
     def run(self, case):
+        try:
+            check_backend(self.backend.partition("-")[0], self.device)
+        except ValueError as error:
+            if self.device == "cpu":
+                raise
+            pytest.skip(str(error))
         try:
             job = self._job_of(self.size, self._transport)
             answers = job.ask(f"run({case!r}, {self.backend!r}, {self.device!r})")
