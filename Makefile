@@ -23,7 +23,7 @@ test-gpu:
 	$(GPU_PYTHON) -c 'import os, torch; print(os.path.dirname(torch.__path__[0]))' \
 		> "$$(echo .venv/gpu/lib/python*/site-packages)/torch.pth"
 	.venv/gpu/bin/pip install --quiet --editable . 'pytest>=9' pytest-timeout trustme
-	.venv/gpu/bin/pytest tests/collectives/test_conformance.py -k gpu-
+	.venv/gpu/bin/python -m pytest tests/collectives/test_conformance.py -k gpu-
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
