@@ -32,9 +32,11 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports --no-logo
 
 bench: system-packages
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/rendezvous.py
 	$(BIN)/python benchmarks/checkpoint.py
+	$(BIN)/python benchmarks/collectives.py
 
 protos: .venv/dev-installed
 	test -d .venv/protoc || $(BIN)/pip install --quiet --no-deps --target .venv/protoc $(PROTOC)

@@ -1,11 +1,8 @@
 """Where a job's nodes meet."""
 
 import ipaddress
-import os
 import re
-import socket
 from dataclasses import dataclass
-from pathlib import Path
 
 # torchrun's, so that firewall rules carry over.
 DEFAULT_PORT = 29400
@@ -79,12 +76,3 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def this_machine() -> str:
-    """The same for two processes exactly when they share a loopback."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
-        return socket.gethostname()

@@ -158,6 +158,6 @@ def this_process() -> Process:
     global _process
     with _starting:
         if _process is None or _process.pid != os.getpid():
-            _process = Process(read_settings(os.environ))
+            _process = Process(read_settings(os.environ.copy()))
             atexit.register(_process.close)
         return _process

@@ -41,12 +41,16 @@ _SERVICE, _METHOD = "elastic.v1.Transport", "Open"
 _PADDING = bytes(-HEADER_BYTES % 16)
 _MOST_STREAMS = 16_384
 _MOST_NEWS = 1_000
+_LARGE_BLOCK = 30 << 20
 _OPTIONS: list[tuple[str, object]] = [
     ("grpc.max_receive_message_length", 2 * FRAME_BYTES),
     # A fixed window is what bounds the memory behind a slow receiver.
     channels.NO_BANDWIDTH_PROBES,
     ("grpc.http2.lookahead_bytes", WINDOW * FRAME_BYTES),
     ("grpc.http2.max_frame_size", 2 * FRAME_BYTES),
+    # By default a frame is read in a hundred small pieces, each of which Python then joins.
+    ("grpc.experimental.tcp_read_chunk_size", FRAME_BYTES),
+    ("grpc.experimental.tcp_min_read_chunk_size", FRAME_BYTES),
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -152,6 +156,8 @@ class _Threads(ThreadPoolExecutor):
 class Server:
     def __init__(self, address: str, security: Security, door: Door) -> None:
         self._door, self._security = door, security
+        # Having freed one large block, glibc keeps frames' memory, and spares their page faults.
+        np.empty(_LARGE_BLOCK, np.uint8)
         self._channels: dict[str, grpc.Channel] = {}
         self._server = grpc.server(
             _Threads(), options=_OPTIONS, maximum_concurrent_rpcs=_MOST_STREAMS

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from elastic.collectives.errors import CollectiveError
-from elastic.rendezvous.endpoint import this_machine
+from elastic.rendezvous.machine import this_machine
 from elastic.rendezvous.security import (
     SECURITY_VARIABLE,
     TOKEN_VARIABLE,

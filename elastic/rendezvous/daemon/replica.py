@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable
 
 from elastic.phrases import count
 from elastic.rendezvous import stored
-from elastic.rendezvous.endpoint import host_and_port, this_machine
+from elastic.rendezvous.endpoint import host_and_port
 from elastic.rendezvous.etcd import election
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
 from elastic.rendezvous.etcd.settings import EtcdSettings
 from elastic.rendezvous.etcd.tenure import Keys, Tenure
+from elastic.rendezvous.machine import this_machine
 from elastic.rendezvous.office import Office, log
 from elastic.rendezvous.server import RendezvousServer
 from elastic.rendezvous.stored import Contact

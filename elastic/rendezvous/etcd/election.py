@@ -6,9 +6,10 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from elastic.rendezvous import probe
-from elastic.rendezvous.endpoint import is_loopback, this_machine
+from elastic.rendezvous.endpoint import is_loopback
 from elastic.rendezvous.etcd.client import Etcd, EtcdUnavailableError
 from elastic.rendezvous.etcd.tenure import Keys, Tenure
+from elastic.rendezvous.machine import this_machine
 from elastic.rendezvous.stored import Contact
 
 # etcd grants no less.

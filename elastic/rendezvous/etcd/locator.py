@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from elastic.rendezvous import probe, stored
-from elastic.rendezvous.endpoint import host_and_port, is_loopback, this_machine
+from elastic.rendezvous.endpoint import host_and_port, is_loopback
 from elastic.rendezvous.etcd import election
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
 from elastic.rendezvous.etcd.handover import Handover
@@ -17,6 +17,7 @@ from elastic.rendezvous.etcd.settings import EtcdSettings
 from elastic.rendezvous.etcd.stranded import Stranded
 from elastic.rendezvous.etcd.tenure import Keys, Tenure
 from elastic.rendezvous.locator import UNPROTECTED, Locator, RefusedError
+from elastic.rendezvous.machine import this_machine
 from elastic.rendezvous.messages import JobSpec
 from elastic.rendezvous.office import Office
 from elastic.rendezvous.participant import Participant
