@@ -147,7 +147,8 @@ def test_a_job_outlives_the_loss_of_etcds_data(cluster, start_etcd):
 
 def test_workers_stop_when_etcd_is_away_for_the_whole_grace_period(cluster, start_etcd):
     conf = "heartbeat_timeout=2,grace_period=4,join_timeout=1"
-    job = EtcdJob(cluster, etcd := start_etcd(), "2", conf=conf)
+    # With a MIN of 1, the first node's join timeout does not run while the second starts.
+    job = EtcdJob(cluster, etcd := start_etcd(), "1:2", conf=conf)
     nodes = job.start(2)
     job.trains(1)
 
@@ -177,15 +178,13 @@ def test_nodes_say_why_and_give_up_when_etcd_is_full(cluster, start_etcd):
 
 
 def test_nodes_that_finish_while_etcd_is_away_say_what_they_know(cluster, start_etcd):
-    etcd, conf = start_etcd(), "heartbeat_timeout=2,join_timeout=3"
-    job = EtcdJob(cluster, etcd, "2", conf=conf)
-    (fast,) = EtcdJob(cluster, etcd, "2", conf=f"{conf},join_timeout=8").start(1, script=[PUPPET])
-    slow = job.add_node(script=[PUPPET])
+    job = EtcdJob(cluster, etcd := start_etcd(), "1:2", conf=f"{QUICK},join_timeout=3")
+    fast, slow = job.start(2, script=[PUPPET])
     first = cluster.wait_for_generation(1)
     first.on(fast)[0].do("sys.exit(0)")
     cluster.wait_until(lambda: "last_unfinished_seat" in job.record(), "the record", recheck=0.1)
     # It has been told, once the host has gone on to its next decision.
-    operate(cluster, "resize", "job", "2:3", "--etcd", etcd.endpoints)
+    operate(cluster, "resize", "job", "1:3", "--etcd", etcd.endpoints)
 
     etcd.members[0].kill()
     slow.wait_for("the workers run on")

@@ -264,10 +264,12 @@ def test_losing_a_host_that_has_finished_does_not_disturb_a_slow_node(cluster):
     first = cluster.wait_for_generation(1)
     first.on(fast)[0].do("sys.exit(0)")
     first.on(fast)[0].wait_for_exit()
-    cluster.add_node("2:3").wait_for("the job is finishing")
+    spare = cluster.add_node("2:3")
+    spare.wait_for("the job is finishing")
 
     fast.kill()
-    slow.wait_for(f"{fast.name} was lost")
+    # Only the first to reach the next coordinator is told.
+    cluster.wait_until(lambda: f"{fast.name} was lost" in slow.output + spare.output, "the loss")
     first.on(slow)[0].do("sys.exit(0)")
 
     assert slow.wait() == 0
