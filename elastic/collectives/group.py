@@ -175,7 +175,7 @@ class Group(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Lets calls under way finish. It needs no other rank."""
+        """Waits for calls under way, and for what it has sent to be delivered."""
 
     @abstractmethod
     def _start(self, call: Call, blocking: bool) -> Work: ...

@@ -123,6 +123,19 @@ def test_news_of_a_death_passes_through_ranks_that_are_busy_elsewhere(cluster):
     assert "rank 2 at 127.0.0.1 has died" in workers[0].ask("str(work.exception())")
 
 
+def test_a_rank_that_has_closed_its_group_may_vanish(cluster):
+    node, workers = start(cluster, "auto")
+    node.signal(signal.SIGSTOP)
+
+    workers[1].do("groups['send'].send(np.ones(1), 0); groups['send'].close(); os._exit(0)")
+
+    # By the time that another group has given it up, this one would have too.
+    assert "has died" in workers[0].ask(
+        "str(groups['gather'].receive(big(), 3, blocking=False).exception())"
+    )
+    assert workers[0].ask("groups['send'].receive(np.zeros(1), 1).result()") == 1
+
+
 def test_the_launchers_report_blames_the_dead_rank_and_not_those_that_noticed(cluster):
     node, workers = start(cluster, "auto")
     for worker in workers[:3]:

@@ -13,6 +13,7 @@ from elastic.collectives.errors import (
     CollectiveTimeoutError,
     PeerLostError,
 )
+from elastic.collectives.native.group import GrpcGroup
 from elastic.collectives.native.links import FRAME_BYTES
 from elastic.rendezvous.security import Security, Tls
 from tests.certificates import Certificates
@@ -150,6 +151,41 @@ def test_a_rank_that_leaves_early_is_named(transport):
         assert "rank 2 has closed the group" in all_are(PeerLostError, errors)
         with pytest.raises(CollectiveError, match="group g has been closed"):
             leaving.barrier()
+
+
+@BOTH
+def test_a_rank_that_closed_a_group_before_any_traffic_is_named(transport):
+    with Ranks(2, transport) as ranks:
+        staying, leaving = ranks.groups()
+        leaving.close()
+
+        with pytest.raises(PeerLostError, match="rank 1 has closed the group"):
+            staying.barrier()
+
+
+@BOTH
+def test_messages_outlive_their_sender_and_a_later_group_does_not_wait_for_it(transport):
+    with Ranks(2, transport) as ranks:
+        ours, theirs = ranks.groups()
+        for number in range(20):
+            theirs.send(np.array([number]), 0)
+        ranks.processes.pop().close()
+
+        for number in range(20):
+            ours.receive(got := np.zeros(1, int), 1)
+            assert got == number
+        with pytest.raises(PeerLostError, match="rank 1 has exited before making it"):
+            GrpcGroup("later", [0, 1], 0, ranks.store, process=ranks.processes[0]).barrier()
+
+
+def test_calls_that_are_queued_on_one_strided_array_see_each_others_results():
+    with Ranks(2, "shared memory") as ranks:
+        arrays = [np.ones((4, 8))[:, ::2] for _ in range(2)]
+        pairs = zip(ranks.groups(), arrays, strict=True)
+        works = [g.all_reduce(array, blocking=False) for g, array in pairs for _ in range(2)]
+
+        assert not any(work.exception(60) for work in works)
+        assert np.unique(arrays).tolist() == [4]
 
 
 @BOTH

@@ -23,7 +23,12 @@ SCRIPT = f"""
     runpy.run_path({PUPPET!r})
 """
 EXACT = ["collectives", "messages_and_objects", "groups_and_dtensors"]
-CLOSE = ["training", "ddp_beside_forking_loaders", "pipeline"]
+CLOSE = [
+    "training",
+    "ddp_beside_forking_loaders",
+    "ddp_with_a_hook_that_waits_in_a_callback",
+    "pipeline",
+]
 
 
 def start(cluster, backend, *flags, size=4):

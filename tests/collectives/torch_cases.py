@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -34,6 +35,8 @@ def collectives():
     uneven = torch.empty(rank * size, 2)
     dist.all_to_all_single(uneven, numbers(6, 2), [rank] * size, list(range(size)))
     dist.barrier()
+    dist.broadcast(resized := torch.ones(2), 0)
+    found.append(resized.resize_(100)[:2])
     found += [data.sum(), torch.view_as_real(complexes), reduced * (rank == 1), sent, *gathered]
     return [tensor.tolist() for tensor in [*found, joined, part, *(at_root or []), mine, uneven]]
 
@@ -94,6 +97,16 @@ def ddp_beside_forking_loaders():
         model(batch).sin().mean().backward()
         optimizer.step()
     return model.module[0].weight.tolist()
+
+
+def ddp_with_a_hook_that_waits_in_a_callback():
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(30, 30))
+    model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+    for _ in range(3):
+        model.zero_grad()
+        model(numbers(2, 30)).sin().mean().backward()
+    return model.module.bias.grad.tolist()
 
 
 def pipeline():

@@ -52,14 +52,25 @@ class Circle:
     def find(self, rank: int) -> Contact | None:
         if rank not in self.contacts and self._store.check([key := self._key_of(rank)]):
             self.contacts[rank] = Contact(*json.loads(self._store.get(key)))
+            self.station.by_rank[self.group.ranks[rank]] = self.contacts[rank]
         return self.contacts.get(rank)
 
     def contact(self, rank: int, check: Check) -> Contact:
         began = time.monotonic()
-        while (contact := self.find(rank)) is None:
+        while True:
+            # Known from another group. First, since it may make this one and then go.
+            known = self.station.by_rank.get(self.group.ranks[rank])
+            gone = self.station.peer(known.id).gone if known else ""
+            try:
+                if contact := self.find(rank):
+                    return contact
+            except RuntimeError as error:
+                why = str(error).partition("\n")[0]
+                self.fail(PeerLostError, f"the store on rank 0's node has gone ({why}).", [])
+            if gone:
+                self.fail(PeerLostError, f"{self.name(rank)} has {gone} before making it.", [rank])
             time.sleep(min(max((time.monotonic() - began) / 10, 0.001), 0.05))
             check()
-        return contact
 
     def watch(self, rank: int, check: Check) -> Contact:
         """From now on we hear if it dies, and of the faults that it knows."""
@@ -118,9 +129,9 @@ class Circle:
                 lambda: station.fault_of(self.key) or peer.gone or self.key in peer.left,
                 _VERDICT_TIMEOUT,
             )
-        if peer.gone == "died" or not (peer.gone or self.key in peer.left):
+        if peer.gone != "exited" and self.key not in peer.left:
             self.fail(PeerLostError, self._death_of(rank), [rank])
-        how = "has exited" if peer.gone else "has closed the group"
+        how = "has exited" if peer.gone == "exited" else "has closed the group"
         self.fail(PeerLostError, f"{self.name(rank)} {how}, and others still need it.", [rank])
 
     def name(self, rank: int) -> str:
@@ -137,6 +148,8 @@ class Circle:
         self.station.drop_inlets(self.key)
 
     def lose(self, peer: str) -> None:
+        if self.key in self.station.peer(peer).left:
+            return
         for rank in [rank for rank, contact in list(self.contacts.items()) if contact.id == peer]:
             fault = (PeerLostError, self._death_of(rank), [rank])
             timer = threading.Timer(_DEATH_GRACE, self.declare, fault)

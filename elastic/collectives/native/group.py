@@ -2,9 +2,10 @@
 
 import atexit
 import os
+import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 
@@ -15,18 +16,16 @@ from elastic.collectives.errors import AbortedError, CollectiveError
 from elastic.collectives.group import Call, Group, Message, Tensor, Work
 from elastic.collectives.native import algorithms
 from elastic.collectives.native.circle import Circle, Store
-from elastic.collectives.native.host import Host, NumPyHost
+from elastic.collectives.native.host import Host, NumPyHost, Staged
 from elastic.collectives.native.inquest import Inquest
 from elastic.collectives.native.lane import Lane
 from elastic.collectives.native.mail import Letter, Mail
 from elastic.collectives.native.settings import Settings, read_settings
-from elastic.collectives.native.station import Station
+from elastic.collectives.native.station import FAREWELL_TIMEOUT, Station
 from elastic.collectives.native.turns import Turns
-from elastic.dtypes import Array, DType
+from elastic.dtypes import DType
 
 DEFAULT_TIMEOUT = 600.0
-# For what has been sent to reach a peer that is slow to take it.
-_FLUSH_TIMEOUT = 60.0
 
 DONE: Future[None] = Future()
 DONE.set_result(None)
@@ -83,39 +82,41 @@ class GrpcGroup(Group):
         self._circle.declare(AbortedError, text, [self.rank])
 
     def close(self) -> None:
-        wait(filter(None, [self._turns.last, *self._mail.sends_under_way()]), self.timeout)
-        self.leave()
+        if os.getpid() == self._process.pid:
+            wait(filter(None, [self._turns.last, *self._mail.sends_under_way()]), self.timeout)
+            self.leave()
 
     def leave(self) -> None:
         """Without waiting for calls under way, which then fail."""
         if not self._closed:
             self._closed = True
             self._process.groups.discard(self)
-            self._circle.close(min(self.timeout, _FLUSH_TIMEOUT))
+            # What it has sent must reach a slow peer, unless this program has crashed.
+            self._circle.close(FAREWELL_TIMEOUT if hasattr(sys, "last_value") else self.timeout)
+            self._lane.drop_links()
+            self._mail.drop_links()
 
     def _start(self, call: Call, blocking: bool) -> Work:
         self._check_open()
         stage, read = self._host.stage, {id(tensor) for tensor in call.inputs}
-        written = {id(t): stage(t, id(t) in read, True) for t in call.outputs}
-        outputs = [written[id(tensor)][0] for tensor in call.outputs]
-        inputs = [(written.get(id(t)) or stage(t, True, False))[0] for t in call.inputs]
-        finishes = [finish for _, finish in written.values() if finish]
+        staged = {id(t): stage(t, id(t) in read, True) for t in call.outputs}
+        staged |= {id(t): stage(t, True, False) for t in call.inputs if id(t) not in staged}
         if blocking and self._turns.idle:
-            self._carry_out(call, inputs, outputs, finishes)
+            self._carry_out(call, staged)
             return DONE
-        future = self._turns.submit(partial(self._carry_out, call, inputs, outputs, finishes))
+        future = self._turns.submit(partial(self._carry_out, call, staged))
         if blocking:
             future.result()
         return future
 
-    def _carry_out(
-        self,
-        call: Call,
-        inputs: list[Array],
-        outputs: list[Array],
-        finishes: list[Callable[[], object]],
-    ) -> None:
+    def _carry_out(self, call: Call, staged: dict[int, Staged]) -> None:
+        inputs = [staged[id(tensor)][0] for tensor in call.inputs]
+        outputs = [staged[id(tensor)][0] for tensor in call.outputs]
         try:
+            # Only now, since the call before may have written to the same tensor.
+            for _, fetch, _ in staged.values():
+                if fetch:
+                    fetch()
             with self._running, np.errstate(all="ignore"):
                 self._lane.begin(call, self.timeout)
                 algorithms.carry_out(self._lane, call.signature, inputs, outputs)
@@ -126,15 +127,18 @@ class GrpcGroup(Group):
             # Half a call has put the links out of step, and the others would wait for the rest.
             self.abort(f"{type(error).__name__} in {call.signature} {error}".strip())
             raise
-        for finish in finishes:
-            finish()
+        for _, _, put_back in staged.values():
+            if put_back:
+                put_back()
 
     def _exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         self._check_open()
         self._circle.check()
 
         def letter(message: Message, is_read: bool) -> Letter:
-            data, finish = self._host.stage(message.tensor, is_read, not is_read)
+            data, fetch, finish = self._host.stage(message.tensor, is_read, not is_read)
+            if fetch:
+                fetch()
             dtype = self.dtype_of(message.tensor)
             return Letter(message.peer, message.tag, dtype, data, self.timeout, finish)
 

@@ -40,7 +40,7 @@ _SERVICE, _METHOD = "elastic.v1.Transport", "Open"
 # So that the data behind a header is aligned for any dtype.
 _PADDING = bytes(-HEADER_BYTES % 16)
 _MOST_STREAMS = 16_384
-_MOST_NEWS = 1_000
+_COST_OF_AN_ITEM = 100
 _LARGE_BLOCK = 30 << 20
 _OPTIONS: list[tuple[str, object]] = [
     ("grpc.max_receive_message_length", 2 * FRAME_BYTES),
@@ -88,21 +88,23 @@ def _is_ours(fd: int) -> bool:
 
 
 class _Queue:
-    """Bounded, and either end may close it."""
+    """Holds about a window's bytes, and either end may close it."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self) -> None:
         self._items: deque[bytes] = deque()
-        self._most, self._changed, self._closed = most, threading.Condition(threading.Lock()), False
+        self._room = WINDOW * FRAME_BYTES
+        self._changed, self._closed = threading.Condition(threading.Lock()), False
 
     def put(self, item: bytes, check: Check | None = None) -> None:
         while True:
             with self._changed:
-                if len(self._items) >= self._most and not self._closed:
+                if self._room <= 0 and not self._closed:
                     self._changed.wait(check and TICK)
                 if self._closed:
                     raise ClosedError
-                if len(self._items) < self._most:
+                if self._room > 0:
                     self._items.append(item)
+                    self._room -= len(item) + _COST_OF_AN_ITEM
                     self._changed.notify_all()
                     return
             if check:
@@ -115,6 +117,7 @@ class _Queue:
                     self._changed.wait(check and TICK)
                 if self._items:
                     self._changed.notify_all()
+                    self._room += len(self._items[0]) + _COST_OF_AN_ITEM
                     return self._items.popleft()
                 if self._closed:
                     raise ClosedError
@@ -122,7 +125,7 @@ class _Queue:
                 check()
 
     def offer(self, item: bytes) -> None:
-        if len(self._items) < self._most:
+        if self._room > 0:
             with contextlib.suppress(ClosedError):
                 self.put(item)
 
@@ -172,11 +175,11 @@ class Server:
         self._server.start()
 
     def dial_line(self, peer: Contact, hello: Hello, check: Check) -> "_Line":
-        outgoing = _Queue(_MOST_NEWS)
+        outgoing = _Queue()
         return _Line(outgoing, self._dial(peer, hello, outgoing, check))
 
     def dial_outlet(self, peer: Contact, hello: Hello, check: Check) -> "_Outlet":
-        outgoing = _Queue(WINDOW)
+        outgoing = _Queue()
         return _Outlet(outgoing, self._dial(peer, hello, outgoing, check))
 
     def close(self) -> None:
@@ -190,7 +193,7 @@ class Server:
             channel = self._channels.setdefault(peer.id, self._connect(peer))
         outgoing.put(json.dumps(hello).encode())
         open_stream: Any = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
-        call, answered = open_stream(iter(outgoing)), _Queue(1)
+        call, answered = open_stream(iter(outgoing)), _Queue()
         call.add_done_callback(lambda _: outgoing.close())
 
         def await_answer() -> None:
@@ -240,13 +243,13 @@ class Server:
         if refusal := self._door.refusal(hello):
             yield refusal.encode()
         elif hello.get("lane") is None:
-            outgoing = _Queue(_MOST_NEWS)
+            outgoing = _Queue()
             outgoing.put(b"")
             context.add_callback(outgoing.close)
             self._door.take_line(hello, _Line(outgoing, incoming))
             yield from outgoing
         else:
-            frames = _Queue(WINDOW)
+            frames = _Queue()
             self._door.take_inlet(hello, _Inlet(frames, context))
             try:
                 yield b""

@@ -1,6 +1,7 @@
 """Tensors as flat arrays in host memory, which is all that links carry."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -9,8 +10,9 @@ from elastic import dtypes
 from elastic.collectives.group import Tensor
 from elastic.dtypes import Array, DType
 
-# The array, and if that is a copy, what puts it back into the tensor.
-Staged = tuple[Array, Callable[[], object] | None]
+Move = Callable[[], object] | None
+# The array and, if that is a copy, what fills it from the tensor and what puts it back.
+Staged = tuple[Array, Move, Move]
 
 
 class Host(Protocol):
@@ -31,6 +33,7 @@ class NumPyHost:
         if is_written and not tensor.flags.writeable:
             raise ValueError("an array that a call writes to is read-only.")
         if tensor.flags.c_contiguous:
-            return tensor.reshape(-1), None
-        flat = tensor.flatten() if is_read else np.empty(tensor.size, tensor.dtype)
-        return flat, (lambda: np.copyto(tensor, flat.reshape(tensor.shape))) if is_written else None
+            return tensor.reshape(-1), None, None
+        copy = np.empty(tensor.shape, tensor.dtype)
+        fetch = partial(np.copyto, copy, tensor) if is_read else None
+        return copy.reshape(-1), fetch, partial(np.copyto, tensor, copy) if is_written else None

@@ -50,6 +50,9 @@ class Lane:
     def end(self) -> None:
         self._inquest.finished = self._number
 
+    def drop_links(self) -> None:
+        self._outlets, self._inlets = {}, {}
+
     def distance_to(self, rank: int) -> int:
         return self.ahead.index(rank)
 

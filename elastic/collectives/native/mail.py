@@ -65,6 +65,9 @@ class Mail:
     def sends_under_way(self) -> list[Future[int]]:
         return [turns.last for turns in list(self._senders.values()) if turns.last]
 
+    def drop_links(self) -> None:
+        self._outlets, self._inlets = {}, {}
+
     def send(self, letter: Letter) -> Future[int]:
         assert letter.peer is not None
         with self._lock:

@@ -5,12 +5,14 @@ process dies. Neither has a name in any filesystem, so SIGKILL leaves nothing be
 """
 
 import contextlib
+import errno
 import json
 import mmap
 import os
 import socket
 import struct
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -60,10 +62,17 @@ class Listener:
         _hang_up(self._socket)
 
     def _accept(self) -> None:
-        with self._socket, contextlib.suppress(OSError):
+        with self._socket:
             while True:
-                _sockets.add(sock := self._socket.accept()[0])
-                threading.Thread(target=self._greet, args=[sock], daemon=True).start()
+                try:
+                    _sockets.add(sock := self._socket.accept()[0])
+                except OSError as error:
+                    if error.errno in (errno.EINVAL, errno.EBADF):
+                        return
+                    # Out of descriptors, perhaps. Hanging up would pass for our death.
+                    time.sleep(TICK)
+                else:
+                    threading.Thread(target=self._greet, args=[sock], daemon=True).start()
 
     def _greet(self, sock: socket.socket) -> None:
         fds: list[int] = []
@@ -110,7 +119,8 @@ def dial_outlet(name: str, hello: Hello, check: Check) -> "_Outlet":
 
 class _Outlet:
     def __init__(self, sock: socket.socket, fd: int) -> None:
-        self._socket, self._slots = sock, _map(fd, mmap.PROT_READ | mmap.PROT_WRITE)
+        self._socket = sock
+        self._slots = _map(fd, mmap.PROT_READ | mmap.PROT_WRITE)
         self._inline = np.empty(_INLINE, np.uint8)
         self._free, self._next = WINDOW, 0
 
@@ -151,7 +161,8 @@ class _Outlet:
 
 class _Inlet:
     def __init__(self, sock: socket.socket, fd: int) -> None:
-        self._socket, self._slots = sock, _map(fd, mmap.PROT_READ)
+        self._socket = sock
+        self._slots = _map(fd, mmap.PROT_READ)
         self._frame = bytearray(_PREFIX + _INLINE)
         self._inline = np.frombuffer(self._frame, np.uint8)[_PREFIX:]
         self._holds_slot = False

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 PROTOCOL_VERSION = 1
 FAREWELL_TIMEOUT = 2.0
-_REMEMBERED_FAULTS = 32
+# Of each kind of news, for a peer that connects later.
+_REPEATED = 32
 
 News = dict[str, Any]
 
@@ -56,6 +57,8 @@ class Station:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.changed = threading.Condition()
+        self.by_rank: dict[int, Contact] = {}
+        self._left: dict[str, News] = {}
         self._peers: dict[str, Peer] = {}
         self._members: dict[str, Member] = {}
         self._inlets: dict[tuple[str, str, str], Inlet] = {}
@@ -79,6 +82,8 @@ class Station:
 
     def join(self, group: str, member: Member) -> None:
         with self.changed:
+            if not self._members:
+                self.by_rank.clear()  # A new world may have other ranks.
             self._members[group], fault = member, self._faults.get(group)
         if fault:
             member.hear(fault, lambda _: None)
@@ -86,7 +91,7 @@ class Station:
     def leave(self, group: str) -> None:
         with self.changed:
             self._members.pop(group, None)
-        self.tell_all({"kind": "left", "group": group})
+            self.tell_all(self._left.setdefault(group, {"kind": "left", "group": group}))
         self.drop_inlets(group)
 
     def fault_of(self, group: str) -> News | None:
@@ -189,7 +194,7 @@ class Station:
     def take_inlet(self, hello: Hello, inlet: Inlet) -> None:
         key = str(hello.get("group")), str(hello.get("lane")), hello["from"]
         with self.changed:
-            if is_welcome := key[0] not in self._faults:
+            if is_welcome := key[0] not in self._faults and key[0] not in self._left:
                 self._inlets[key] = inlet
                 self.changed.notify_all()
         if not is_welcome:
@@ -198,7 +203,7 @@ class Station:
     def take_line(self, hello: Hello, line: Line) -> None:
         with self.changed:
             self.peer(hello["from"]).lines.append(line)
-            earlier = list(self._faults.values())[-_REMEMBERED_FAULTS:]
+            earlier = [*self._faults.values()][-_REPEATED:] + [*self._left.values()][-_REPEATED:]
             for news in earlier + [{"kind": "exited"}] * self._closing:
                 line.send(json.dumps(news).encode())
         listening = threading.Thread(target=self._listen, args=[hello["from"], line], daemon=True)

@@ -10,8 +10,7 @@ TO_TORCH: dict[DType, torch.dtype] = {
     dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)
 }
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
-# For the types that torch will not hand to NumPy.
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
+_SAME_WIDTH = {1: "|u1", 2: "=u2", 4: "=u4", 8: "=u8", 16: "=c16"}
 
 
 def from_numpy(array: Array) -> torch.Tensor:
@@ -22,6 +21,24 @@ def from_numpy(array: Array) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
-    if dtype.numpy.isbuiltin == 1:
-        return tensor.numpy()
-    return tensor.view(_SAME_WIDTH[dtype.size]).numpy().view(dtype.numpy)
+    """Not `Tensor.numpy`, after which the storage could never be resized, as FSDP's must be."""
+    if not (address := tensor.data_ptr()):
+        if tensor.numel():
+            raise TypeError(f"this {type(tensor).__name__} has no memory of its own.")
+        return np.empty(tensor.shape, dtype.numpy)
+    return np.asarray(_Memory(tensor, address, dtype.size)).view(dtype.numpy)
+
+
+class _Memory:
+    """An array keeps this alive, and so the tensor."""
+
+    def __init__(self, tensor: torch.Tensor, address: int, size: int) -> None:
+        self._tensor = tensor
+        strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": _SAME_WIDTH[size],
+            "shape": tuple(tensor.shape),
+            "strides": strides,
+        }

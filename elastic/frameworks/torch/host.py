@@ -1,6 +1,7 @@
 """torch's tensors in host memory, for the `grpc` back end."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,23 +16,26 @@ class TorchHost:
         return dtype_of(tensor)
 
     def stage(self, tensor: torch.Tensor, is_read: bool, is_written: bool) -> Staged:
-        dtype, tensor = FROM_TORCH[tensor.dtype], tensor.detach()
+        dtype = FROM_TORCH[tensor.dtype]
+        # A functional collective's result is a wrapper around what is still on its way.
+        tensor = tensor.wait() if hasattr(tensor, "trigger_wait") else tensor  # type: ignore[attr-defined]
         if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-            return to_numpy(tensor, dtype).reshape(-1), None
+            return to_numpy(tensor, dtype).reshape(-1), None, None
+        tensor = tensor.detach()
         # torch keeps pinned blocks for reuse.
         copy = torch.empty(
             tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu
         )
         stream = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
-        if is_read:
-            copy.copy_(tensor)
 
-        def put_back() -> None:
+        def move(source: torch.Tensor, target: torch.Tensor) -> None:
             # Behind what the caller had queued, and done before anyone is told so.
-            with stream or contextlib.nullcontext(), torch.inference_mode(tensor.is_inference()):
-                tensor.copy_(copy)
+            with stream or contextlib.nullcontext(), torch.inference_mode(target.is_inference()):
+                target.copy_(source)
 
-        return to_numpy(copy, dtype).reshape(-1), put_back if is_written else None
+        fetch = partial(move, tensor, copy) if is_read else None
+        put_back = partial(move, copy, tensor) if is_written else None
+        return to_numpy(copy, dtype).reshape(-1), fetch, put_back
 
 
 def dtype_of(tensor: Any) -> DType:

@@ -1,6 +1,7 @@
 """The `torch.distributed` back end `grpc`."""
 
 import concurrent.futures
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -66,10 +67,12 @@ class _Work(_BaseWork):  # type: ignore[misc]
             ended: Any = torch.futures.Future()
             # Only an error raised in a callback is an error to C++ too, and so to DDP.
             self._future = ended.then(lambda _: self.wait() and self._tensors)
-            if self._futures:
-                self._futures[-1].add_done_callback(lambda _: ended.set_result(None))
-            else:
+            if self.is_completed():
                 ended.set_result(None)
+            else:
+                # Not on the group's thread: a callback, such as PowerSGD's, may wait for a call.
+                tell = threading.Thread(target=ended.set_result, args=[None], daemon=True)
+                self._futures[-1].add_done_callback(lambda _: tell.start())
         return self._future
 
 
