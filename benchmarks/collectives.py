@@ -151,11 +151,15 @@ def main() -> None:
                 )
             title = f"{case}, {ranks} ranks: median time, and bus bandwidth"
             report.table(title, ("Size", *times, "gloo / elastic"), rows)
-        others = {"ddp": "A DDP step of the example", "death": "From SIGKILL to the last error"}
+        others = {
+            "ddp": "A DDP step of the example",
+            "ddp on gloo": "The same on gloo, by turns with it",
+            "death": "From SIGKILL to the last error",
+        }
         rows = [
             (title, *(_cell(it.get(case), 0) for it in times.values()))
             for case, title in others.items()
-            if case in args.cases
+            if case.split()[0] in args.cases
         ]
         report.table(f"{ranks} ranks", ("", *times), rows)
     rows = [(show_size(n), _cell(memory_copy(n), n), _cell(tcp_stream(n), n)) for n in args.sizes]

@@ -67,9 +67,9 @@ def timed(world: Torch | Mpi, work: Callable[[], object], seconds: float) -> flo
     return median(batch(count) for _ in range(5))
 
 
-def ddp_step() -> Callable[[], object]:
+def ddp_step(group: Any) -> Callable[[], object]:
     example: dict[str, Any] = runpy.run_path(str(EXAMPLE))
-    model = torch.nn.parallel.DistributedDataParallel(example["build_model"]())
+    model = torch.nn.parallel.DistributedDataParallel(example["build_model"](), process_group=group)
     optimizer = torch.optim.AdamW(model.parameters())
     tokens = torch.randint(
         256, (example["GLOBAL_BATCH"] // dist.get_world_size(), example["SEQUENCE_LENGTH"])
@@ -93,8 +93,11 @@ def main() -> None:
                 size // 4 if case == "all_reduce" else len(part) * world.size
             ).fill_(0)
             times[f"{case} {size}"] = timed(world, world.call(case, whole, part), SECONDS_FOR_EACH)
-    if "ddp" in cases and isinstance(world, Torch):
-        times["ddp"] = timed(world, ddp_step(), 8 * SECONDS_FOR_EACH)
+    if "ddp" in cases and sys.argv[1] == "grpc":
+        # By turns, since the machine's speed drifts by more than the two differ.
+        steps = {"ddp": ddp_step(None), "ddp on gloo": ddp_step(dist.new_group(backend="gloo"))}
+        turns = [{name: timed(world, step, 0.3) for name, step in steps.items()} for _ in range(15)]
+        times |= {name: median(turn[name] for turn in turns) for name in steps}
     if world.rank == 0:
         Path("times.json").write_text(json.dumps(times))
     if isinstance(world, Torch):

@@ -56,7 +56,7 @@ class Arithmetic:
 
     def fold(self, terms: Tensor) -> Tensor:
         """Every rank's term, end to end. In the order of ranks, for the same bits everywhere."""
-        total, *others = terms.view(self._ranks, len(terms) // self._ranks)
+        total, *others = terms.view(self._ranks, len(terms) // self._ranks).unbind()
         for term in others:
             _COMBINE[self.op](total, term, out=total)
         return total

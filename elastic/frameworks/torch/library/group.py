@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from xxhash import xxh3_64_hexdigest
 
 from elastic.collectives.errors import AbortedError, CollectiveError
@@ -47,7 +47,7 @@ class LibraryGroup(Group):
         super().__init__(name, ranks, rank)
         key = xxh3_64_hexdigest(repr((name, self.ranks)).encode())
         _made[key] += 1
-        store = dist.PrefixStore(f"elastic/{library.name}/{key}/{_made[key]}", store)
+        store = PrefixStore(f"elastic/{library.name}/{key}/{_made[key]}", store)
         self._library, self._streams, self._pid = library, Streams(device), os.getpid()
         self._links = Links(self, library, self._streams, store, timeout)
         self._faults, self._mail = self._links.faults, Mail(self._links)

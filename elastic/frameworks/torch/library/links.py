@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from elastic.collectives.group import Group
 from elastic.collectives.native.turns import Turns
@@ -59,7 +59,7 @@ class Links:
 class Link:
     def __init__(self, links: Links, name: str, members: Sequence[int]) -> None:
         self._links, self._name, self._members = links, name, members
-        self._store: Any = dist.PrefixStore(name, links.store)
+        self._store: Any = PrefixStore(name, links.store)
         # Kept here, since the library's reference does not keep its Python half alive.
         self._polling_store: Any = PollingStore(self._store, self.poll)
         self._only_peer = [r for r in members if r != links.group.rank] if len(members) == 2 else []
@@ -129,7 +129,7 @@ class Link:
         store.add("count", 1)
         self.poll(lambda: store.add("count", 0) == len(self._members))
         self._backend = links.library.construct(
-            dist.PrefixStore("library", self._polling_store),
+            PrefixStore("library", self._polling_store),
             f"{links.group.name}/{self._name}",
             [links.group.ranks[rank] for rank in self._members],
             self._members.index(links.group.rank),

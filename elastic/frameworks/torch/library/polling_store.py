@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
-_Base: Any = dist.Store
+_Base: Any = Store
 
 
 class PollingStore(_Base):  # type: ignore[misc]

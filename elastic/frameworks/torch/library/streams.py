@@ -3,11 +3,12 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-Stream = Event = Any
+Stream: TypeAlias = Any
+Event: TypeAlias = Any
 
 
 class Streams:
