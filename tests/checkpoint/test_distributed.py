@@ -78,11 +78,12 @@ def test_every_parallelism_opens_what_every_other_has_saved(cluster):
 
     # A forward pass alone leaves FSDP2's parameters whole.
     three.run("""
+        state = train(build("fsdp", 0), 2)
         with torch.no_grad():
-            (state := train(build("fsdp", 0), 2))["model"](torch.ones(5))
+            state["model"](torch.ones(5))
         save(dict(reversed(state.items())), "after evaluation")
     """)
-    saved["after evaluation"] = three.gather()
+    saved["after evaluation"] = saved["fsdp"]
 
     for source, expected in saved.items():
         load(cluster.folder / source, into=(alone := parallel.build("plain", 1)))

@@ -47,7 +47,9 @@ def test_workers_get_the_variables_that_torchrun_gives(cluster):
         assert {name for name, value in theirs.items() if ours.get(name) != value} == differ
         assert ours.keys() - theirs.keys() == {
             "ELASTIC_GENERATION",
-            "ELASTIC_MESH",
+            "ELASTIC_LAUNCHER",
+        "ELASTIC_MESH",
+        "ELASTIC_NODE_ADDRESS",
             "PYTHONFAULTHANDLER",
         }
         assert differ <= ours.keys()
