@@ -1,4 +1,4 @@
-"""Counts, lists, durations and sizes as they read in a sentence."""
+"""Names, counts, lists, durations and sizes as they read in a sentence."""
 
 from collections.abc import Sequence
 
@@ -19,6 +19,13 @@ def listed(items: Sequence[object]) -> str:
 
 def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+
+
+def printable(text: str) -> str:
+    """A name from elsewhere must not steer the terminal, or start a line of its own."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def seconds(duration: float) -> str:

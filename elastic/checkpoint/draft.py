@@ -30,8 +30,7 @@ class Draft:
             exists = target.exists()
             if exists and not target.is_folder():
                 raise CheckpointError(f"{target} is a file, and a checkpoint is a folder.")
-            is_ours = index.saved_time(target) is not None or index.has_data_files(target)
-            if exists and not is_ours and (target / index.NAME).exists():
+            if exists and not index.is_ours(target) and (target / index.NAME).exists():
                 raise CheckpointError(
                     f"{target / index.NAME} is another program's. Save to another folder."
                 )

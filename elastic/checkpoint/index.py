@@ -87,6 +87,11 @@ def has_data_files(folder: Place) -> bool:
     return folder.is_folder() and any(map(DATA_FILE.fullmatch, folder.names()))
 
 
+def is_ours(folder: Place) -> bool:
+    """Whether it is whole, damaged or unfinished."""
+    return saved_time(folder) is not None or has_data_files(folder)
+
+
 def _absent(folder: Place) -> CheckpointError:
     if not folder.exists():
         return CheckpointError(f"there is no checkpoint at {folder}: it does not exist.")

@@ -118,6 +118,10 @@ class Frameworks:
         return next(filter(None, (it.ranks() for it in self._loaded.values())), Alone())
 
 
+def ranks_of_call(alone: bool) -> Ranks:
+    return Alone() if alone else Frameworks().ranks()
+
+
 class _NumPyMemory(NamedTuple):
     array: Array
     dtype: DType

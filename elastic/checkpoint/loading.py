@@ -12,9 +12,9 @@ from elastic.checkpoint import background, collector
 from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.live import Fill, Frameworks, Held
+from elastic.checkpoint.live import Fill, Frameworks, Held, ranks_of_call
 from elastic.checkpoint.matching import Matching, materialize
-from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Ranks
 from elastic.checkpoint.reader import Reader
 from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.values import SCALARS
@@ -98,7 +98,7 @@ def load(
         raise CheckpointError(
             "a value in a tuple cannot be replaced. Make `into` a list or a dict."
         )
-    ranks = Alone() if alone else Frameworks().ranks()
+    ranks = ranks_of_call(alone)
     return load_on(ranks, place(path), into, strict, cast, timeout)
 
 

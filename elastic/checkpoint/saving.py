@@ -16,8 +16,8 @@ from elastic.checkpoint.draft import Draft
 from elastic.checkpoint.entries import SPREAD, Record
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.index import Index
-from elastic.checkpoint.live import Frameworks
-from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
+from elastic.checkpoint.live import Frameworks, ranks_of_call
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Ranks
 from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.survey import Survey
 from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
@@ -71,7 +71,7 @@ def save(
         raise CheckpointError(f"keep={keep} would keep nothing. Use 1 or more, or None for all.")
     # So that memory holds one copy at most, and no prune meets a save under way.
     behind.wait()
-    ranks = Alone() if alone else Frameworks().ranks()
+    ranks = ranks_of_call(alone)
     with collector.paused():
         if not background:
             Saving(state, place(path), ranks, timeout, keep).finish()

@@ -9,8 +9,8 @@ from elastic.checkpoint import background, index
 from elastic.checkpoint.background import log
 from elastic.checkpoint.draft import STAGED
 from elastic.checkpoint.errors import CheckpointError, DamagedError
-from elastic.checkpoint.live import Frameworks
-from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone, Ranks
+from elastic.checkpoint.live import ranks_of_call
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Ranks
 from elastic.checkpoint.reader import Reader
 from elastic.checkpoint.storage import Place, explained, place
 from elastic.checkpoint.tensor_file import checked_size
@@ -25,7 +25,7 @@ def latest(
     must not start over without a word.
     """
     background.wait()
-    return latest_on(Alone() if alone else Frameworks().ranks(), place(folder), timeout)
+    return latest_on(ranks_of_call(alone), place(folder), timeout)
 
 
 def latest_on(ranks: Ranks, folder: Place, timeout: float = DEFAULT_TIMEOUT) -> str | None:

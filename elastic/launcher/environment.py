@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import os
 import socket
 from collections.abc import Mapping
@@ -51,7 +50,7 @@ def _security_variables(security: Security) -> dict[str, str]:
         absolute: dict[str, Any] = {k: path and os.path.abspath(path) for k, path in paths.items()}
         security = dataclasses.replace(security, tls=dataclasses.replace(tls, **absolute))
     fd = os.memfd_create("elastic-security")
-    os.write(fd, json.dumps(dataclasses.asdict(security)).encode())
+    os.write(fd, security.dump())
     return {SECURITY_VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}
 
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
-import json
 import os
 import socket
 import subprocess
@@ -123,7 +121,7 @@ class EmbeddedLocator(Locator):
         )
         assert self._host.stdin is not None
         with contextlib.suppress(OSError, TimeoutError):
-            self._host.stdin.write(json.dumps(dataclasses.asdict(self._security)).encode() + b"\n")
+            self._host.stdin.write(self._security.dump() + b"\n")
             if await self._read_host(HOST_START_TIMEOUT):
                 if self._warn:
                     self._warn(UNPROTECTED.format(self._endpoint))

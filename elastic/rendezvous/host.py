@@ -5,13 +5,12 @@ coordinator. It reads its secrets from standard input, and lives for as long as 
 """
 
 import asyncio
-import json
 import os
 import signal
 import sys
 
 from elastic.rendezvous.office import Office
-from elastic.rendezvous.security import Security, Tls
+from elastic.rendezvous.security import Security
 from elastic.rendezvous.server import PortTakenError, RendezvousServer
 
 
@@ -41,7 +40,6 @@ if __name__ == "__main__":
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         signal.signal(signal.Signals[name], signal.SIG_IGN)
     with open(0, "rb", buffering=0, closefd=False) as launcher:
-        secrets = json.loads(launcher.readline() or "null")
+        secrets = launcher.readline()
     if secrets:
-        tls = secrets["tls"] and Tls(**secrets["tls"])
-        asyncio.run(serve(sys.argv[1], sys.argv[2], Security(secrets["token"], tls)))
+        asyncio.run(serve(sys.argv[1], sys.argv[2], Security.load(secrets)))

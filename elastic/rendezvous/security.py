@@ -2,8 +2,9 @@
 
 import hashlib
 import hmac
+import json
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 TOKEN_VARIABLE = "ELASTIC_TOKEN"
@@ -64,6 +65,15 @@ class Security:
     @property
     def authenticates(self) -> bool:
         return self.token is not None or (self.tls is not None and self.tls.mutual)
+
+    def dump(self) -> bytes:
+        """One line, with the token in it, for a process of our own."""
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def load(cls, data: bytes) -> "Security":
+        fields = json.loads(data)
+        return cls(fields["token"], fields["tls"] and Tls(**fields["tls"]))
 
     def accepts(self, offered: bytes | None) -> bool:
         if self.token is None:

@@ -48,8 +48,8 @@ def test_workers_get_the_variables_that_torchrun_gives(cluster):
         assert ours.keys() - theirs.keys() == {
             "ELASTIC_GENERATION",
             "ELASTIC_LAUNCHER",
-        "ELASTIC_MESH",
-        "ELASTIC_NODE_ADDRESS",
+            "ELASTIC_MESH",
+            "ELASTIC_NODE_ADDRESS",
             "PYTHONFAULTHANDLER",
         }
         assert differ <= ours.keys()

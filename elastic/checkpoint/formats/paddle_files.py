@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from elastic.checkpoint import parts, values
+from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import paddle_pickles, paddle_state
 from elastic.checkpoint.formats.indexed import follow_index
 from elastic.checkpoint.formats.paddle_names import internal_names
 from elastic.checkpoint.formats.paddle_pickles import Loader, Named
-from elastic.checkpoint.formats.paddle_state import OUR_KEYS, SCHEDULER, Training, log
+from elastic.checkpoint.formats.paddle_state import OUR_KEYS, SCHEDULER, Training
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.storage import Place, explained
 from elastic.checkpoint.values import Key

@@ -3,7 +3,6 @@
 That is one model, its optimizer's accumulators, master weights, and a scheduler's state.
 """
 
-import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from elastic.checkpoint import parts, values
+from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle_steps import has_underflowed, power_after, read_powers
 from elastic.checkpoint.lazy import LazyTensor
@@ -20,8 +20,6 @@ from elastic.checkpoint.values import Key
 from elastic.dtypes import BY_NAME, Array, DType
 from elastic.phrases import listed
 from elastic.sharding.box import Box
-
-log = logging.getLogger("elastic.checkpoint")
 
 # The key of our state for what only Paddle needs.
 NOTES = "paddle"

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from elastic.checkpoint import values
+from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import paddle_pickles, paddle_state
 from elastic.checkpoint.formats.indexed import can_hold, read_indexed, read_json, write_indexed
 from elastic.checkpoint.formats.paddle_files import SCHEDULER_FILE
-from elastic.checkpoint.formats.paddle_state import SCHEDULER, Training, from_stored, log, to_stored
+from elastic.checkpoint.formats.paddle_state import SCHEDULER, Training, from_stored, to_stored
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.storage import Place, explained
 from elastic.checkpoint.tensor_file import TensorFile

@@ -22,7 +22,7 @@ from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.tool import comparing, destination, listing
 from elastic.checkpoint.tool.sources import Source, foreign, open_source
 from elastic.mesh import Mesh, MeshError, MeshSpec
-from elastic.phrases import count, listed, size
+from elastic.phrases import count, listed, printable, size
 
 _WRITERS = {"safetensors": "hugging_face", "torch": "torch_file", "dcp": "dcp"}
 _ENDINGS = {".safetensors": "safetensors", ".pdparams": "paddle", ".pdopt": "paddle"}
@@ -246,7 +246,5 @@ def _fail(error: object, code: ExitCode) -> int:
 
 
 def _printable(text: str, encoding: str) -> str:
-    """A name in a file from elsewhere must not steer the terminal."""
-    if not text.replace("\n", "").isprintable():
-        text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    text = "\n".join(map(printable, text.split("\n")))
     return text.encode(encoding, "backslashreplace").decode(encoding)

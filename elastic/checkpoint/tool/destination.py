@@ -141,8 +141,7 @@ def _check_free(target: Place, force: bool) -> None:
         raise CheckpointError(f"{target} exists. Name another destination, or pass --force.")
     if not target.is_folder():
         return
-    is_ours = index.saved_time(target) is not None or index.has_data_files(target)
-    is_checkpoint = is_ours or sources.format_of(target) not in (None, "elastic")
+    is_checkpoint = index.is_ours(target) or sources.format_of(target) not in (None, "elastic")
     if not is_checkpoint or any((target / name).is_folder() for name in target.names()):
         raise _holds_more(target)
 

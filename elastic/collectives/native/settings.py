@@ -1,7 +1,6 @@
 """What a worker knows of its job, from its launcher's variables."""
 
 import contextlib
-import json
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from elastic.rendezvous.security import (
     SECURITY_VARIABLE,
     TOKEN_VARIABLE,
     Security,
-    Tls,
     read_secret,
 )
 
@@ -55,13 +53,12 @@ def _read_security(environ: Mapping[str, str]) -> Security:
     if not (path := environ.get(SECURITY_VARIABLE)):
         return Security(read_secret(None, environ.get(TOKEN_VARIABLE), TOKEN_VARIABLE))
     try:
-        fields = json.loads(Path(path).read_bytes())
+        return Security.load(Path(path).read_bytes())
     except OSError as error:
         raise CollectiveError(
             f"cannot read the job's token from its launcher, at {path}: {error.strerror}. Workers "
             "must run as the launcher's user, and see its /proc."
         ) from None
-    return Security(fields["token"], fields["tls"] and Tls(**fields["tls"]))
 
 
 def _address_toward(master: str | None) -> str:

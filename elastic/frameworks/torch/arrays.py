@@ -1,5 +1,7 @@
 """Between torch's tensors and NumPy's arrays, with no copy."""
 
+from typing import Any, cast
+
 import numpy as np
 import torch
 
@@ -11,6 +13,16 @@ TO_TORCH: dict[DType, torch.dtype] = {
 }
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 _SAME_WIDTH = {1: "|u1", 2: "=u2", 4: "=u4", 8: "=u8", 16: "=c16"}
+
+
+def awaited(tensor: Any) -> torch.Tensor:
+    """A functional collective's result is a wrapper around what may still be on its way."""
+    return cast(torch.Tensor, tensor.wait() if hasattr(tensor, "trigger_wait") else tensor)
+
+
+def is_packed_on_host(tensor: torch.Tensor) -> bool:
+    """Whether its memory is its values, in order, so that it needs no staging."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def from_numpy(array: Array) -> torch.Tensor:

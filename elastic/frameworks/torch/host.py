@@ -8,7 +8,7 @@ import torch
 
 from elastic.collectives.native.host import Staged
 from elastic.dtypes import DType
-from elastic.frameworks.torch.arrays import FROM_TORCH, to_numpy
+from elastic.frameworks.torch.arrays import FROM_TORCH, awaited, is_packed_on_host, to_numpy
 
 
 class TorchHost:
@@ -16,10 +16,8 @@ class TorchHost:
         return dtype_of(tensor)
 
     def stage(self, tensor: torch.Tensor, is_read: bool, is_written: bool) -> Staged:
-        dtype = FROM_TORCH[tensor.dtype]
-        # A functional collective's result is a wrapper around what is still on its way.
-        tensor = tensor.wait() if hasattr(tensor, "trigger_wait") else tensor  # type: ignore[attr-defined]
-        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        dtype, tensor = FROM_TORCH[tensor.dtype], awaited(tensor)
+        if is_packed_on_host(tensor):
             return to_numpy(tensor, dtype).reshape(-1), None, None
         tensor = tensor.detach()
         # torch keeps pinned blocks for reuse.

@@ -10,7 +10,7 @@ import torch
 from elastic.checkpoint.live import Fill, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
-from elastic.frameworks.torch.arrays import FROM_TORCH, to_numpy
+from elastic.frameworks.torch.arrays import FROM_TORCH, awaited, is_packed_on_host, to_numpy
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
@@ -35,7 +35,7 @@ class _Memory(NamedTuple):
 
     def write(self, fill: Fill) -> None:
         tensor = self.tensor.detach()
-        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        if is_packed_on_host(tensor):
             fill(to_numpy(tensor, self.dtype))
             # So that autograd notices, as it would after `copy_`.
             torch.autograd.graph.increment_version(tensor)
@@ -62,9 +62,7 @@ def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     # Not `to_local`, whose autograd costs more than a small tensor's whole save.
-    local: Any = getattr(tensor, "_local_tensor", tensor)
-    # A collective's result may still be on its way.
-    return local.wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]
+    return awaited(getattr(tensor, "_local_tensor", tensor))
 
 
 def identity_of(tensor: torch.Tensor) -> Hashable:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from elastic.phrases import printable
 from elastic.rendezvous import options
 from elastic.rendezvous.endpoint import DEFAULT_PORT, DaemonEndpoint, is_loopback
 from elastic.rendezvous.etcd.settings import EtcdSettings
@@ -57,12 +58,8 @@ def _as_sent(name: str) -> str:
 
 
 def _fail(message: object, code: int) -> int:
-    print(f"elastic-rendezvous: {_printable(message)}", file=sys.stderr)
+    print(f"elastic-rendezvous: {printable(str(message))}", file=sys.stderr)
     return code
-
-
-def _printable(message: object) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(message))
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -214,7 +211,7 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
                     f"a size is a number or MIN:MAX, as in 2:4, not {flags.size!r}."
                 )
             order = views.Resize(flags.job, int(size[1]), int(size[2] or size[1]))
-        print(_printable(asyncio.run(remote.give(order, place, security))), flush=True)
+        print(printable(asyncio.run(remote.give(order, place, security))), flush=True)
     except OrderError as error:
         return _fail(error, REFUSED)
     except UnreachableError as error:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from elastic.phrases import count, listed
+from elastic.phrases import count, listed, printable
 from elastic.rendezvous.views import JobView, NodeView, Overview
 
 LIVE_STATES = ("waiting", "running", "restarting")
@@ -26,13 +26,13 @@ def as_json(overview: Overview) -> str:
 def as_table(overview: Overview, job: str | None = None) -> str:
     """Every job and the nodes of the live ones, or else all that is known of `job`."""
     if overview.standby:
-        return f"This replica is a standby, and has no jobs: {_escaped(overview.standby)}"
+        return f"This replica is a standby, and has no jobs: {printable(overview.standby)}"
     if not overview.jobs:
         return "There are no jobs. One appears when its first launcher joins."
     jobs = [view for view in overview.jobs if job in (None, view.name)]
     if not jobs:
         names = listed([view.name for view in overview.jobs])
-        return _escaped(f"There is no job {job!r}, only {names}.")
+        return printable(f"There is no job {job!r}, only {names}.")
 
     header = ("JOB", "STATE", "GENERATION", "NODES", "SPARES", "MESH", "RESTARTS", "REASON")
     sections = [_aligned([header, *map(_job_row, jobs)])]
@@ -97,11 +97,11 @@ def _short_mesh(mesh: str) -> str:
 
 
 def _section(title: str, rows: Iterator[_Row]) -> str:
-    return f"{_escaped(title)}:\n{_aligned(list(rows), indent='  ')}"
+    return f"{printable(title)}:\n{_aligned(list(rows), indent='  ')}"
 
 
 def _aligned(rows: Sequence[_Row], indent: str = "") -> str:
-    cells = [[_escaped(str(cell)) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [0] * len(cells[0])
     for row in cells:
         for column, width in enumerate(map(_width, row)):
@@ -112,11 +112,6 @@ def _aligned(rows: Sequence[_Row], indent: str = "") -> str:
         for row in cells
     )
     return "\n".join(indent + "  ".join(row).rstrip() for row in padded)
-
-
-def _escaped(text: str) -> str:
-    """With nothing left that moves the cursor, or changes the colour or direction of text."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _width(text: str) -> int:
