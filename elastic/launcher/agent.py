@@ -50,8 +50,9 @@ _EXIT_CODES = {
 
 
 class Agent:
-    def __init__(self, config: Config, console: Console) -> None:
-        self._config, self._console = config, console
+    def __init__(self, config: Config, console: Console, signal_file: int | None = None) -> None:
+        """`--local-nodes` writes a stop signal to `signal_file` before it sends it to any node."""
+        self._config, self._console, self._signal_file = config, console, signal_file
         self._id = secrets.token_hex(8)
         self._name = f"{socket.gethostname()[:64]}-{os.getpid()}"
         self._narrator = Narrator(config, self._name, console)
@@ -181,7 +182,8 @@ class Agent:
             if self._client.trouble is not None:
                 # The coordinator counts on them being gone by then.
                 grace = min(grace, config.spec.heartbeat_timeout)
-        await group.stop(self._stop_signal or signal.SIGTERM, grace)
+        on_its_way = b"" if self._signal_file is None else os.pread(self._signal_file, 1, 0)
+        await group.stop(self._stop_signal or int.from_bytes(on_its_way) or signal.SIGTERM, grace)
         self._store.close()
         self._report(group, stopped=True)
         self._client.publish(self._participant.status)

@@ -37,7 +37,7 @@ def guarded(run: Callable[[], int]) -> int:
         return code
 
 
-def launch(config: "Config", relay: int | None = None) -> int:
+def launch(config: "Config", relay: int | None = None, signal_file: int | None = None) -> int:
     import asyncio
 
     # If one of the three is closed, the next file that we open must not take its place.
@@ -46,10 +46,10 @@ def launch(config: "Config", relay: int | None = None) -> int:
     os.close(placeholder)
     # Workers get the environment as it was, from the config.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    return asyncio.run(_launch(config, relay))
+    return asyncio.run(_launch(config, relay, signal_file))
 
 
-async def _launch(config: "Config", relay: int | None) -> int:
+async def _launch(config: "Config", relay: int | None, signal_file: int | None) -> int:
     import asyncio
 
     from elastic.launcher.console import Console
@@ -63,7 +63,7 @@ async def _launch(config: "Config", relay: int | None) -> int:
         else:
             from elastic.launcher.agent import Agent
 
-            code = await Agent(config, console).run()
+            code = await Agent(config, console, signal_file).run()
     except Exception as error:
         message, code = _explain(error)
         console.say(message, _PREFIX)

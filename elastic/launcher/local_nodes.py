@@ -1,6 +1,6 @@
 """`--local-nodes N`: N launchers on this machine, each a process that can be killed alone.
 
-Each is started as `python -m elastic.launcher.local_nodes FD`. On that socket it gets its
+Each is started as `python -m elastic.launcher.local_nodes FD ...`. On that socket it gets its
 configuration, and sends back its messages, so that what all of them say is shown once.
 """
 
@@ -29,6 +29,7 @@ class LocalNodes:
         self._nodes: list[subprocess.Popen[bytes]] = []
         self._said: Counter[bytes] = Counter()
         self._stop_signal: int | None = None
+        self._signal_file = os.memfd_create("elastic-stop-signal")
 
     async def run(self) -> int:
         handle_signals(self._config, self._on_signal)
@@ -45,10 +46,11 @@ class LocalNodes:
     def _start(self, index: int) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
+            fds = [theirs.fileno(), self._signal_file]
             module = ["-P", "-m", "elastic.launcher.local_nodes"]
             node = subprocess.Popen(
-                [sys.executable, *module, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, *module, *map(str, fds), str(os.getpid())],
+                pass_fds=fds,
                 # Or Ctrl-C would reach it twice, which means kill.
                 start_new_session=True,
             )
@@ -78,9 +80,10 @@ class LocalNodes:
         steps = [number]
         if number not in PASSED_ON:
             self._stop_signal = self._stop_signal or number
-            # All get it before any acts, or the first to leave would have the others' workers
-            # stopped with another signal. And a frozen node wakes up to leave.
-            steps = [signal.SIGSTOP, number, signal.SIGCONT]
+            # A node may hear that another is leaving before its own signal arrives.
+            os.pwrite(self._signal_file, bytes([self._stop_signal]), 0)
+            # A frozen node wakes up to leave.
+            steps = [number, signal.SIGCONT]
         for step in steps:
             for node in self._nodes:
                 node.send_signal(step)
@@ -89,8 +92,9 @@ class LocalNodes:
 if __name__ == "__main__":
     from elastic.launcher.cli import guarded, launch
 
-    relay, parent = map(int, sys.argv[1:])
+    relay, signal_file, parent = map(int, sys.argv[1:])
     descendants.die_with_parent(parent)
     os.set_inheritable(relay, False)
+    os.set_inheritable(signal_file, False)
     with open(relay, "rb", closefd=False) as stream:
-        sys.exit(guarded(lambda: launch(pickle.load(stream), relay)))
+        sys.exit(guarded(lambda: launch(pickle.load(stream), relay, signal_file)))
