@@ -5,7 +5,9 @@ import shutil
 from contextlib import closing, contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+
+from tests.cluster import DEADLINE
 
 FLAGS = [
     "--disable-gpu",
@@ -27,6 +29,7 @@ def chromium():
     if path is None:
         refuse = pytest.fail if os.getenv("CI") else pytest.skip
         refuse("needs chromium on PATH: apt-get install chromium")
+    expect.set_options(timeout=DEADLINE * 1000)
     with (
         sync_playwright() as playwright,
         closing(playwright.chromium.launch(executable_path=path, args=FLAGS)) as browser,

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from tests.cluster import Cluster
 from tests.etcd import EtcdCluster
 from tests.network import Network
+from tests.puppet_job import KeptJobs
 
 
 def pytest_addoption(parser):
@@ -14,13 +16,37 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: runs only with --long")
+    config.addinivalue_line("markers", "long_except(*ids): the other cases run only with --long")
     config.addinivalue_line("markers", "root(why): needs root, and never skips in CI")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(name):
+    made = yield
+    if isinstance(made, list) and made and (mark := made[0].get_closest_marker("long_except")):
+        cases = {item.callspec.id: item for item in made}
+        # Or renaming a case would take it out of CI unseen.
+        assert cases.keys() >= set(mark.args), f"the cases of {name} are {list(cases)}"
+        for case in cases.keys() - set(mark.args):
+            cases[case].add_marker("long")
+    return made
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Walking torch's and Paddle's objects would pause a test for longer than its timeouts."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -33,6 +59,21 @@ def cluster(tmp_path):
     cluster = Cluster(tmp_path)
     yield cluster
     cluster.close()
+
+
+@pytest.fixture(scope="module")
+def _jobs_of_module(tmp_path_factory):
+    with KeptJobs(lambda: tmp_path_factory.mktemp("jobs")) as jobs:
+        yield jobs
+
+
+@pytest.fixture
+def kept_jobs(request, _jobs_of_module):
+    failures = request.session.testsfailed
+    yield _jobs_of_module
+    # Their ranks may be out of step, and ending them prints their logs.
+    if request.session.testsfailed > failures:
+        _jobs_of_module.end()
 
 
 @pytest.fixture

@@ -69,6 +69,8 @@ class Member:
             # The default from 3.5 on. Without it, a member that returns deposes the leader.
             "pre-vote": "true",
             "logger": "zap",
+            # Other tests' writes can hold up an fsync for longer than a lease lasts.
+            "unsafe-no-fsync": "true",
         }
         if files := cluster.certificates:
             flags |= {"cert-file": files.cert, "key-file": files.key}

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from google.protobuf import descriptor_pb2
 
 from elastic.v1 import rendezvous_pb2
@@ -17,41 +16,34 @@ def run(*command, **options):
     subprocess.run([str(word) for word in command], check=True, timeout=280, **options)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_a_job(cluster, tmp_path, source):
+def test_a_copy_installed_from_a_wheel_or_from_git_runs_a_job(cluster, tmp_path):
     # A copy, so that this tests the files as they are and not as they were last committed.
     copy = tmp_path / "project"
     shutil.copytree(
         ROOT, copy, ignore=shutil.ignore_patterns(".venv", ".git", "*_cache", "__pycache__")
     )
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", copy)
-        (package,) = (tmp_path / "dist").glob("*.whl")
-    else:
-        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
-            run(*git, *step)
-        package = f"git+{copy.as_uri()}"
+    git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        run(*git, *step)
+    run(*git, "clone", "-q", "--bare", ".", repository := tmp_path / "project.git")
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", copy)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    shutil.rmtree(copy)
     environment = tmp_path / "environment"
     run(sys.executable, "-m", "venv", "--without-pip", environment)
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        environment / "bin/python",
-        "install",
-        "-q",
-        "--no-compile",
-        package,
-    )
-    shutil.rmtree(copy)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python", "-q"]
     script = "import elastic, os; print(os.environ['WORLD_SIZE'], elastic.__file__)"
+    program = environment / "bin/elastic-run"
 
-    program = [environment / "bin/elastic-run"]
-    node = cluster.run("--local-nodes=2", cluster.write("train.py", script), program=program)
+    # One environment, since the dependencies take longest to install.
+    for package in (wheel, f"git+{repository.as_uri()}"):
+        assert not program.exists()
+        run(*pip, "install", "--no-compile", package)
 
-    assert node.stdout.count(f"]: 2 {environment}/lib") == 2
+        node = cluster.run("--local-nodes=2", cluster.write("train.py", script), program=[program])
+
+        assert node.stdout.count(f"]: 2 {environment}/lib") == 2
+        run(*pip, "uninstall", "--yes", "elastic-run")
 
 
 def test_the_generated_code_matches_the_protos(tmp_path):

@@ -1,27 +1,27 @@
 """Real ranks on gloo, with torch's own parallelism."""
 
 import signal
-from pathlib import Path
 
 import pytest
 
 from elastic.checkpoint import load
 from tests.checkpoint import parallel
 from tests.cluster import PUPPET
+from tests.puppet_job import PuppetJob
 
 SCRIPT = f"""
     import runpy
     import torch
     import torch.distributed as dist
     import torch.distributed.fsdp
+    import torch.distributed.optim
     import torch.distributed.tensor.parallel
     import elastic.checkpoint
 
     dist.init_process_group("gloo")
     runpy.run_path({PUPPET!r})
 """
-PRELUDE = f"""
-    sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+PRELUDE = """
     import elastic, torch
     from elastic.checkpoint import *
     from tests.checkpoint.parallel import *
@@ -34,34 +34,26 @@ PRELUDE = f"""
 """
 
 
-class World:
-    def __init__(self, cluster, size):
-        name = f"world-{len(cluster.nodes)}"
-        cluster.launch(
-            f"--nproc-per-node={size}", f"--rdzv-id={name}", cluster.write("t.py", SCRIPT)
-        )
-        self.workers = cluster.wait_for_generation(1, name).workers
-        self.run(PRELUDE)
-
-    def run(self, code):
-        for worker in self.workers:
-            worker.do(code)
-
-    def ask(self, expression, ranks=None):
-        asked = [worker for worker in self.workers if ranks is None or worker.rank in ranks]
-        for worker in asked:
-            worker.do(f"report({expression})")
-        return [worker.next_report() for worker in asked]
-
-    def gather(self):
-        """Each rank's findings together, since under ZeRO each has only some of the moments."""
-        return {
-            name: value for found in self.ask("gathered(state)") for name, value in found.items()
-        }
+def start(cluster, size):
+    return PuppetJob(cluster, SCRIPT, PRELUDE, f"--nproc-per-node={size}")
 
 
-def test_every_parallelism_opens_what_every_other_has_saved(cluster):
-    four, three = World(cluster, 4), World(cluster, 3)
+@pytest.fixture
+def world_of(kept_jobs, tmp_path):
+    def find(size):
+        (world := kept_jobs.get(start, size)).run(f"os.chdir({str(tmp_path)!r})")
+        return world
+
+    return find
+
+
+def gather(world):
+    """Each rank's findings together, since under ZeRO each has only some of the moments."""
+    return {name: value for found in world.ask("gathered(state)") for name, value in found.items()}
+
+
+def test_every_parallelism_opens_what_every_other_has_saved(world_of, tmp_path):
+    four, three = world_of(4), world_of(3)
     kinds = [
         (four, "fsdp+tp"),
         (three, "fsdp"),
@@ -74,7 +66,7 @@ def test_every_parallelism_opens_what_every_other_has_saved(cluster):
     saved = {}
     for world, kind in kinds:
         world.run(f"save(state := train(build({kind!r}, 0), 2), {kind!r})")
-        saved[kind] = world.gather()
+        saved[kind] = gather(world)
 
     # A forward pass alone leaves FSDP2's parameters whole.
     three.run("""
@@ -86,18 +78,18 @@ def test_every_parallelism_opens_what_every_other_has_saved(cluster):
     saved["after evaluation"] = saved["fsdp"]
 
     for source, expected in saved.items():
-        load(cluster.folder / source, into=(alone := parallel.build("plain", 1)))
+        load(tmp_path / source, into=(alone := parallel.build("plain", 1)))
         assert parallel.gathered(alone) == expected, source
         for world, kind in kinds:
             world.run(f"load({source!r}, into=(state := build({kind!r}, 1)))")
-            assert world.gather() == expected, (source, kind)
+            assert gather(world) == expected, (source, kind)
     for world, kind in kinds:
         world.run(f"load('fsdp+tp', into=(state := build({kind!r}, 1))); train(state, 1)")
-        assert world.gather()["out.bias "] == pytest.approx(oracle["out.bias "], abs=1e-5), kind
+        assert gather(world)["out.bias "] == pytest.approx(oracle["out.bias "], abs=1e-5), kind
 
 
-def test_dtensors_of_every_placement_match_torchs_own_shards(cluster):
-    world = World(cluster, 4)
+def test_dtensors_of_every_placement_match_torchs_own_shards(world_of, tmp_path):
+    world = world_of(4)
     world.run("""
         import itertools
         from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -116,13 +108,13 @@ def test_dtensors_of_every_placement_match_torchs_own_shards(cluster):
     """)
 
     assert world.ask("all(torch.equal(t.full_tensor(), whole) for t in into)") == [True] * 4
-    assert {tensor.tobytes() for tensor in load(cluster.folder / "c")} == {
+    assert {tensor.tobytes() for tensor in load(tmp_path / "c")} == {
         parallel.torch.arange(36.0).numpy().tobytes()
     }
 
 
-def test_stages_buffers_and_ranks_with_nothing(cluster):
-    world = World(cluster, 3)
+def test_stages_buffers_and_ranks_with_nothing(world_of, tmp_path):
+    world = world_of(3)
     world.run("""
         rank = dist.get_rank()
         def stage(seed):
@@ -145,13 +137,15 @@ def test_stages_buffers_and_ranks_with_nothing(cluster):
 
     assert world.ask("gathered(first) == gathered(second)") == [True] * 3
     assert world.ask("second['norm'].running_mean.item()") == [10] * 3
-    assert load(cluster.folder / "nothing") == {}
-    (group,) = load(cluster.folder / "run/1")["optimizer"]["param_groups"]
+    assert load(tmp_path / "nothing") == {}
+    (group,) = load(tmp_path / "run/1")["optimizer"]["param_groups"]
     assert group["params"] == ["layer1.weight", "layer1.bias", "layer2.weight", "layer2.bias"]
 
 
-def test_a_rank_that_fails_or_never_comes_is_named_and_the_next_save_works(cluster):
-    world = World(cluster, 3)
+def test_a_rank_that_fails_or_never_comes_is_named_and_the_next_save_works(
+    world_of, kept_jobs, tmp_path
+):
+    world = world_of(3)
 
     errors = world.ask("refusal(save, {'x': object() if dist.get_rank() == 1 else 0}, 'c')")
     assert errors[0] == errors[2] == f"rank 1 failed to save c: {errors[1]}"
@@ -164,12 +158,15 @@ def test_a_rank_that_fails_or_never_comes_is_named_and_the_next_save_works(clust
         world.ask("refusal(save, {'long': 'x' * 9_000_000, dist.get_rank(): 1}, 'c')") == [None] * 3
     )
     assert world.ask("refusal(save, {'mine': 1}, 'alone', alone=True)", ranks=[1]) == [None]
-    assert len(load(cluster.folder / "c")) == 4
+    assert len(load(tmp_path / "c")) == 4
 
     world.workers[2].do("""
         elastic.checkpoint.saving.write_file = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
     """)
+    # A busy disk could keep rank 1 as silent as rank 2.
+    world.run("os.fsync = os.fstat")
     world.run("error = refusal(save, {dist.get_rank(): torch.ones(1)}, 'c', timeout=2)")
     assert "rank 2 began to save c, and then said nothing" in world.ask("error", ranks=[0])[0]
-    assert len(load(cluster.folder / "c")) == 4
+    assert len(load(tmp_path / "c")) == 4
     world.workers[2].process.send_signal(signal.SIGCONT)
+    kept_jobs.end()

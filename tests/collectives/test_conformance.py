@@ -1,12 +1,11 @@
 """One suite for every back end, on real ranks. The cases are in `conformance.py`."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 from elastic.frameworks.torch.groups import check_backend
-from tests.cluster import PUPPET, Cluster
+from tests.cluster import PUPPET
+from tests.puppet_job import PuppetJob
 
 SCRIPT = f"""
     import runpy
@@ -15,11 +14,8 @@ SCRIPT = f"""
 
     runpy.run_path({PUPPET!r})
 """
-PRELUDE = f"""
-    sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-    from tests.collectives.conformance import *
-"""
-# The back end, the device, and the transport of grpc. Neighbours share a job.
+PRELUDE = "from tests.collectives.conformance import *"
+# The back end, the device, and the transport of grpc.
 SETUPS = {
     "grpc-shared-memory": ("grpc", "cpu", "shared"),
     "gloo": ("gloo", "cpu", "shared"),
@@ -34,48 +30,17 @@ SETUPS = {
 }
 
 
-class Job:
-    def __init__(self, cluster, size, transport="shared"):
-        nodes = 2 if transport == "mixed" else 1
-        flags = [f"--nproc-per-node={size // nodes}", *[f"--local-nodes={nodes}"] * (nodes > 1)]
-        env = {"ELASTIC_TRANSPORT": "grpc" if transport == "streams" else None}
-        self.node = cluster.launch(*flags, cluster.write("t.py", SCRIPT), env=env)
-        self.cluster = cluster
-        self.workers = cluster.wait_for_generation(1).workers
-        for worker in self.workers:
-            worker.do(PRELUDE)
-
-    def ask(self, expression, ranks=None):
-        asked = [worker for worker in self.workers if ranks is None or worker.rank in ranks]
-        for worker in asked:
-            worker.do(f"report({expression})")
-        return [worker.next_report() for worker in asked]
-
-
-@pytest.fixture(scope="module")
-def job_of(tmp_path_factory):
-    """Keeps the last job warm."""
-    kept = {}
-
-    def end():
-        while kept:
-            kept.popitem()[1].cluster.close()
-
-    def find(*kind):
-        if kind not in kept:
-            end()
-            kept[kind] = Job(Cluster(tmp_path_factory.mktemp("job")), *kind)
-        return kept[kind]
-
-    find.end = end
-    yield find
-    end()
+def start(cluster, size, transport="shared"):
+    nodes = 2 if transport == "mixed" else 1
+    flags = [f"--nproc-per-node={size // nodes}", *[f"--local-nodes={nodes}"] * (nodes > 1)]
+    env = {"ELASTIC_TRANSPORT": "grpc" if transport == "streams" else None}
+    return PuppetJob(cluster, SCRIPT, PRELUDE, *flags, env=env)
 
 
 class Setup:
-    def __init__(self, name, job_of):
+    def __init__(self, name, jobs):
         self.backend, self.device, self._transport = SETUPS[name]
-        self._job_of = job_of
+        self._jobs = jobs
         # Three is no power of two, and four makes a mesh.
         self.size = 3 if self._transport == "streams" else 4
         if self.device != "cpu":
@@ -88,25 +53,22 @@ class Setup:
             if self.device == "cpu":
                 raise
             pytest.skip(str(error))
-        try:
-            job = self._job_of(self.size, self._transport)
-            answers = job.ask(f"run({case!r}, {self.backend!r}, {self.device!r})")
-            failures = [
-                f"rank {rank}: {answer['failure']}"
-                for rank, answer in enumerate(answers)
-                if "failure" in answer
-            ]
-            assert not failures, "\n".join(failures)
-        except BaseException:
-            # Its ranks may be out of step, and ending it prints their logs.
-            self._job_of.end()
-            raise
+        job = self._jobs.get(start, self.size, self._transport)
+        answers = job.ask(f"run({case!r}, {self.backend!r}, {self.device!r})")
+        failures = [
+            f"rank {rank}: {answer['failure']}"
+            for rank, answer in enumerate(answers)
+            if "failure" in answer
+        ]
+        assert not failures, "\n".join(failures)
         return [answer["result"] for answer in answers]
 
 
-@pytest.fixture(scope="module", params=SETUPS)
-def ranks(request, job_of):
-    return Setup(request.param, job_of)
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.long] * ("mixed" in name)) for name in SETUPS]
+)
+def ranks(request, kept_jobs):
+    return Setup(request.param, kept_jobs)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from elastic.collectives.world import World
 from elastic.frameworks.torch.library import mail
 from elastic.mesh import Mesh
 from tests.cluster import DEADLINE
-from tests.collectives.test_conformance import Job
+from tests.collectives.test_conformance import start
 
 has_no_device = pytest.mark.skipif(
     dist.is_nccl_available() or hasattr(dist, "ProcessGroupXCCL"), reason="needs a CPU build"
@@ -109,7 +109,7 @@ def test_messages_that_nobody_asks_for_do_not_pile_up(pair, monkeypatch):
 
 
 def test_ranks_exit_cleanly_with_calls_under_way(cluster):
-    job = Job(cluster, 3)
+    job = start(cluster, 3)
     job.ask("(group := make_world('gloo', 'cpu').along()).barrier().result()")
     job.ask("Cases(group, 'cpu', 0).exchange(INT64, [0])()")
     job.ask("group.receive(torch.ones(1), None, blocking=False).done()")
@@ -123,7 +123,7 @@ def test_ranks_exit_cleanly_with_calls_under_way(cluster):
 
 
 def test_a_dead_rank_is_an_error(cluster):
-    job = Job(cluster, 3)
+    job = start(cluster, 3)
     job.ask("(group := make_world('gloo', 'cpu').along()).barrier().result()")
     job.ask("(other := make_world('gloo', 'cpu').along()).barrier().result()")
     job.ask("Cases(other, 'cpu', 0).exchange(INT64, [0])()")

@@ -184,7 +184,6 @@ def test_the_page_and_the_metrics_follow_real_jobs(cluster):
     (bad, good), first = daemon.start_job(HOSTILE, "2", 2, *flags, "--max-restarts=1", conf=conf)
     waiting = daemon.add_node("other", "2")
     waiting.wait_for("waiting for nodes")
-    expect.set_options(timeout=DEADLINE * 1000)
 
     with browser_page() as page:
         errors, requests = [], []

@@ -49,6 +49,7 @@ def test_the_job_outlives_one_host_after_another(cluster, start_etcd):
         assert job.record()["generation"]["reason"] == f"{host.name} was lost (connection closed)"
 
 
+@pytest.mark.long
 def test_a_torch_job_goes_on_when_its_host_is_killed(cluster, start_etcd):
     job = EtcdJob(cluster, start_etcd(), "2:3")
     host, _, _ = job.start(3, script=[cluster.write("train.py", ALL_REDUCE)])

@@ -20,6 +20,7 @@ def on(cluster, machine):
 
 
 @pytest.mark.parametrize("family", ["address", "address6"])
+@pytest.mark.long_except("address6")
 def test_nodes_advertise_the_address_by_which_they_reach_the_endpoint(network, cluster, family):
     home, away = network.machine(), network.machine()
     cluster.endpoint = f"[{home.address6}]:29400" if family == "address6" else home.address

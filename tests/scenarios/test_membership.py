@@ -58,7 +58,7 @@ def test_a_spare_takes_a_dead_nodes_ranks(cluster, victim):
     assert [second.ranks_of(node) for node in nodes] == [first.ranks_of(node) for node in nodes]
     assert second.variable("TORCHELASTIC_RESTART_COUNT") == "1"
     assert second.variable("MASTER_PORT") != first.variable("MASTER_PORT")
-    assert f"{dead.name} was lost (connection closed)" in nodes[-1].output
+    nodes[-1].wait_for(rf"{dead.name} was lost \(connection closed\)")
 
 
 def test_survivors_keep_their_order_as_one_host_after_another_dies(cluster):
@@ -179,7 +179,9 @@ def test_workers_killed_at_their_deadline_spend_no_restart(cluster):
 
 
 def test_a_busy_machine_does_not_trip_the_heartbeat(cluster):
-    nodes = cluster.start(2, "2", f"--nproc-per-node={min(os.cpu_count(), 4) * 3}")
+    # All on one core, which leaves the rest to the tests that run beside this one.
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *cluster.program]
+    nodes = cluster.start(2, "2", "--nproc-per-node=3", program=one_core)
     first = cluster.wait_for_generation(1)
 
     for worker in first.workers:

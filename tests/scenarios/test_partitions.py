@@ -29,6 +29,7 @@ def set_up(network, cluster, start_etcd, count, nnodes, conf=QUICK, members=1):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("victim", [0, 2], ids=["host", "guest"])
+@pytest.mark.long_except("host-both ways", "guest-only to it")
 def test_a_node_that_is_cut_off_is_left_behind_and_rejoins(
     network, cluster, start_etcd, victim, way
 ):
@@ -45,6 +46,7 @@ def test_a_node_that_is_cut_off_is_left_behind_and_rejoins(
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.long_except("only from it")
 def test_a_host_that_loses_only_etcd_is_replaced_and_no_worker_stops(
     network, cluster, start_etcd, way
 ):
@@ -71,6 +73,7 @@ def test_a_host_that_only_etcd_can_reach_does_not_hold_the_job_hostage(
     assert sorted(job.trains(2).ranks_of(node) for node in nodes[1:]) == [[0], [1]]
 
 
+@pytest.mark.long
 def test_a_host_with_no_seat_that_only_etcd_can_reach_does_not_either(network, cluster, start_etcd):
     etcd = start_etcd(machines=[network.machine()])
     job = EtcdJob(cluster, etcd, "2", "--mesh=tp=4", "--uneven-nodes", conf="heartbeat_timeout=2")

@@ -36,6 +36,7 @@ def is_serving(daemon, service):
 @pytest.mark.parametrize(
     "fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=lambda s: s.name
 )
+@pytest.mark.long_except("SIGKILL", "SIGSTOP")
 def test_the_standby_carries_on_when_the_leader_is_lost(etcd, cluster, fault):
     leader, standby = start_replicas(cluster, etcd)
     lost, _ = (add_node(cluster, "a", "2") for _ in range(2))

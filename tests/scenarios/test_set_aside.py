@@ -56,7 +56,8 @@ def test_it_keeps_its_seat_while_min_needs_it(cluster):
 
 
 def test_it_returns_after_its_cool_down(cluster):
-    daemon, _, bad = start_pair(cluster, conf="set_aside_after=1,cool_down=1")
+    # Generation 2 has to start within it.
+    daemon, _, bad = start_pair(cluster, conf="set_aside_after=1,cool_down=4")
 
     assert not fail(cluster, 1, bad).on(bad)
 

@@ -23,23 +23,34 @@ def losses(text):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) +loss (\S+)", text)}
 
 
-def test_the_example_follows_one_process_training_through_a_kill_and_a_join(cluster):
+def forks_of(node):
+    """Its workers, and the store if it has it."""
+    warm = [p for p in node.descendants() if "forkserver.py" in " ".join(p.cmdline())]
+    return [process for process in warm if process.parent() in warm]
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.long)])
+def test_the_example_follows_one_process_training_through_a_kill_and_a_join(cluster, size):
     def command(name, steps):
         return [EXAMPLES / "ddp.py", f"--checkpoint={name}", f"--steps={steps}", "--save-every=5"]
 
     def add_node():
-        flags = ["--nnodes=2:3", "--max-restarts=0", "--rdzv-conf=last_call_timeout=600"]
+        flags = [f"--nnodes={size - 1}:{size}", "--max-restarts=0", "--shutdown-timeout=0"]
+        flags += ["--rdzv-conf=last_call_timeout=600"]
         return cluster.launch(*flags, *command(cluster.folder / "job.pt", 10**6), env=ONE_THREAD)
 
     def wait_for_steps(pattern):
         cluster.wait_until(lambda: any(re.search(pattern, n.stdout) for n in nodes), pattern)
 
-    nodes = [add_node() for _ in range(3)]
-    wait_for_steps("step 20 .* world 3")
-    next(node for node in nodes if node.stdout).kill()
-    wait_for_steps("world 2")
+    nodes = [add_node() for _ in range(size)]
+    wait_for_steps(f"step 20 .* world {size}")
+    (lost := next(node for node in nodes if node.stdout)).kill()
+    wait_for_steps(f"world {size - 1}")
+    # The oracle would have to repeat every step that they make while the newcomer warms up.
+    for process in forks_of(next(node for node in nodes if node is not lost)):
+        process.suspend()
     nodes.append(add_node())
-    wait_for_steps("world 2\n.*world 3")
+    wait_for_steps(f"world {size - 1}\n.*world {size}")
     for node in nodes:
         node.kill()
         node.wait()
