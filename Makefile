@@ -1,20 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each worker takes a stretch of neighbouring tests, which share their costly fixtures.
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal
+TORCH := torch==2.13.0
 # Old on purpose: generated code needs a protobuf at least as new as its generator.
 PROTOC := grpcio-tools==1.68.1
 # For test-gpu: a Python whose torch is built for this machine's accelerators.
 GPU_PYTHON ?= $(PYTHON)
 
-.PHONY: demo test test-long test-gpu lint bench protos system-packages
+.PHONY: demo test test-long test-gpu lint bench protos ready bytecode system-packages
 
 demo: .venv/examples-installed
 	$(BIN)/python examples/demo.py
 
-test: lint system-packages
-	$(BIN)/pytest -n 3
+test: ready
+	$(PYTEST)
 
-test-long: lint system-packages
-	$(BIN)/pytest -n 3 --long
+test-long: ready
+	$(PYTEST) --long
+
+ready:
+	$(MAKE) --no-print-directory --jobs=3 --output-sync system-packages lint bytecode
+
+# The tests start thousands of interpreters. Some packages hold files that are not meant to compile.
+bytecode: .venv/dev-installed
+	$(BIN)/python -m compileall -qq -x '/tests?/' elastic .venv/lib || true
 
 # Apart from .venv's packages, where torch may be a CPU build. It sees GPU_PYTHON's instead.
 test-gpu:
@@ -31,7 +41,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: system-packages
+bench: .venv/examples-installed system-packages
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/rendezvous.py
@@ -43,14 +53,18 @@ protos: .venv/dev-installed
 	PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc \
 		-Iprotos --python_out=. --pyi_out=. protos/elastic/v1/*.proto
 
-system-packages: .venv/examples-installed
+system-packages:
 	.ci/system-packages
 
 .venv/examples-installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[examples]'
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples]'
 	touch $@
 
-.venv/dev-installed: .venv/examples-installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+# uv is several times faster, but only pip knows this machine's mirror and its build of torch.
+.venv/dev-installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --no-deps $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(TORCH) --editable '.[examples,dev]' \
+		|| $(BIN)/pip install --quiet --no-compile $(TORCH) --editable '.[examples,dev]'
+	touch .venv/examples-installed $@
