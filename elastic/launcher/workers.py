@@ -96,6 +96,9 @@ class WorkerGroup:
         exiting = []
         for worker in self._running():
             self._read_note(worker)
+            # A new interpreter sends no note, and may exit well after a peer that it broke.
+            if self.failures and post_mortem.recorded_traceback(worker.error_file):
+                worker.last_note = worker.last_note or {"code": 1}
             if worker.last_note:
                 self._fail(worker, worker.last_note["code"])
                 # Its exit handlers may be saving something. One that only lost a peer need not.

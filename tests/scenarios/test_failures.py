@@ -151,6 +151,20 @@ def test_the_first_to_raise_is_the_cause_though_it_exits_last(cluster):
     assert "the exit handler ran to its end" in node.stdout
 
 
+def test_a_spawned_worker_that_has_recorded_its_error_is_the_cause_however_late_it_exits(cluster):
+    flags = ["--nproc-per-node=2", "--start-method=spawn", "--shutdown-timeout=0"]
+    node = cluster.launch(*flags, PUPPET)
+    quick, slow = cluster.wait_for_generation(1).workers
+    recorded = {"message": {"extraInfo": {"py_callstack": "MemoryError: the cause"}}}
+    Path(slow.environment["TORCHELASTIC_ERROR_FILE"]).write_text(json.dumps(recorded))
+
+    quick.do("raise RuntimeError('Connection closed by peer')")
+
+    assert node.wait() == 1
+    report = node.stderr.partition("first failure: ")[2]
+    assert report.startswith("rank 1 ") and "MemoryError: the cause" in report
+
+
 def test_a_worker_that_raises_and_then_hangs_on_its_way_out_is_a_failure(cluster):
     node = cluster.launch("--shutdown-timeout=0", PUPPET)
 
