@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from google.protobuf import descriptor_pb2
 
 from elastic.v1 import rendezvous_pb2
@@ -16,7 +17,8 @@ def run(*command, **options):
     subprocess.run([str(word) for word in command], check=True, timeout=280, **options)
 
 
-def test_a_copy_installed_from_a_wheel_or_from_git_runs_a_job(cluster, tmp_path):
+@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.long)])
+def test_a_copy_installed_from_a_wheel_or_from_git_runs_a_job(cluster, tmp_path, installer):
     # A copy, so that this tests the files as they are and not as they were last committed.
     copy = tmp_path / "project"
     shutil.copytree(
@@ -26,24 +28,28 @@ def test_a_copy_installed_from_a_wheel_or_from_git_runs_a_job(cluster, tmp_path)
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         run(*git, *step)
     run(*git, "clone", "-q", "--bare", ".", repository := tmp_path / "project.git")
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", copy)
+    run(sys.executable, "-m", "build", f"--installer={installer}", "-o", tmp_path / "dist", copy)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     shutil.rmtree(copy)
     environment = tmp_path / "environment"
     run(sys.executable, "-m", "venv", "--without-pip", environment)
-    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python", "-q"]
+    there = ["--quiet", "--python", environment / "bin/python"]
+    install, uninstall = {
+        "uv": (["uv", "pip", "install", *there], ["uv", "pip", "uninstall", *there]),
+        "pip": (["pip", *there, "install", "--no-compile"], ["pip", *there, "uninstall", "--yes"]),
+    }[installer]
     script = "import elastic, os; print(os.environ['WORLD_SIZE'], elastic.__file__)"
     program = environment / "bin/elastic-run"
 
     # One environment, since the dependencies take longest to install.
     for package in (wheel, f"git+{repository.as_uri()}"):
         assert not program.exists()
-        run(*pip, "install", "--no-compile", package)
+        run(sys.executable, "-m", *install, package)
 
         node = cluster.run("--local-nodes=2", cluster.write("train.py", script), program=[program])
 
         assert node.stdout.count(f"]: 2 {environment}/lib") == 2
-        run(*pip, "uninstall", "--yes", "elastic-run")
+        run(sys.executable, "-m", *uninstall, "elastic-run")
 
 
 def test_the_generated_code_matches_the_protos(tmp_path):

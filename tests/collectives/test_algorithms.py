@@ -113,6 +113,16 @@ def random_call(seed, group):
 
 @pytest.mark.parametrize("transport", NODES)
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
+@pytest.mark.long_except(
+    "1-mixed",
+    "2-shared memory",
+    "2-grpc",
+    "3-grpc",
+    "4-mixed",
+    "4-shared memory",
+    "5-shared memory",
+    "5-mixed",
+)
 def test_any_call_gives_what_numpy_does(small_frames, transport, size):
     def rank_life(group):
         calls = [random_call(1000 * size + number, group) for number in range(150)]

@@ -28,6 +28,8 @@ SETUPS = {
     "gpu-xccl": ("xccl", "xpu", "shared"),
     "gpu-grpc-xpu": ("grpc", "xpu", "shared"),
 }
+# `test_algorithms` and `test_torch` cover these transports too.
+LONG = ("grpc-streams", "grpc-mixed")
 
 
 def start(cluster, size, transport="shared"):
@@ -65,7 +67,7 @@ class Setup:
 
 
 @pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.long] * ("mixed" in name)) for name in SETUPS]
+    params=[pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in SETUPS]
 )
 def ranks(request, kept_jobs):
     return Setup(request.param, kept_jobs)

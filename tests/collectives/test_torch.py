@@ -15,12 +15,19 @@ SCRIPT = f"""
     import runpy, sys
     import torch
     import torch.distributed.fsdp
+    import torch.distributed.optim
     import torch.distributed.pipelining
     import torch.distributed.tensor.parallel
 
     torch.distributed.init_process_group(sys.argv[1])
     sys.path.insert(0, {str(Path(__file__).parents[2])!r})
     runpy.run_path({PUPPET!r})
+"""
+TOTAL = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("grpc")
+    dist.all_reduce(total := torch.ones(1))
+    print("total", int(total), flush=True)
 """
 EXACT = ["collectives", "messages_and_objects", "groups_and_dtensors"]
 CLOSE = [
@@ -99,19 +106,20 @@ def test_ddp_names_a_dead_peer_and_a_mismatch_names_the_calls(cluster):
     assert "in group world, rank 1 at 127.0.0.1 has died" in text
 
 
-def test_it_needs_no_import_under_elastic_run_and_one_under_torchrun(cluster):
-    body = """
-        import torch, torch.distributed as dist
-        dist.init_process_group("grpc")
-        dist.all_reduce(total := torch.ones(1))
-        print("total", int(total), flush=True)
-    """
-    ours = cluster.run("--nproc-per-node=2", "--start-method=spawn", cluster.write("a.py", body))
-    script = cluster.write("b.py", "\n        import elastic.frameworks.torch" + body)
-    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    theirs = cluster.run(*flags, script, program=[sys.executable, "-m", "torch.distributed.run"])
+@pytest.mark.long
+def test_it_needs_no_import_under_elastic_run_even_in_a_new_interpreter(cluster):
+    node = cluster.run("--nproc-per-node=2", "--start-method=spawn", cluster.write("a.py", TOTAL))
 
-    assert ours.stdout.count("total 2") == 2 and theirs.stdout.count("2") == 2
+    assert node.stdout.count("total 2") == 2
+
+
+def test_it_needs_one_import_under_torchrun(cluster):
+    script = cluster.write("b.py", "\n    import elastic.frameworks.torch" + TOTAL)
+    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+
+    node = cluster.run(*flags, script, program=[sys.executable, "-m", "torch.distributed.run"])
+
+    assert node.stdout.count("2") == 2
 
 
 def test_importing_torch_loads_almost_nothing_of_ours():

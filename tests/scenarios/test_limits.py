@@ -85,6 +85,7 @@ def with_node(message, **changes):
 # Limits
 
 
+@pytest.mark.long_except("c10d")
 def test_each_limit_admits_its_value_and_names_itself_one_above(cluster, bystander):
     cases = {
         MAX_NAME_LENGTH: lambda n: hello("模" * n),
@@ -113,6 +114,7 @@ def test_a_launcher_names_the_limit_before_it_connects(cluster, flags, limit):
     assert flags[0].partition("=")[0] in line and str(limit) in line
 
 
+@pytest.mark.long_except("daemon")
 def test_the_largest_message_of_a_real_node_fits_and_a_larger_is_refused(cluster, bystander):
     name, last = "n" * MAX_NODE_NAME_BYTES, MAX_NODES * MAX_WORKERS_PER_NODE
     crash = Failure(name, last, MAX_WORKERS_PER_NODE, 2**22, -9, True, "", 1.0, True)
@@ -167,6 +169,7 @@ def test_a_full_job_refuses_a_new_node_and_lets_its_own_reconnect():
 # Clients that break the rules
 
 
+@pytest.mark.long_except("c10d")
 def test_another_protocol_version_is_told_so(cluster, bystander):
     newer = hello("job", protocol_version=PROTOCOL_VERSION + 1)
     # The same, with an outcome in its record that this version has never heard of.
@@ -177,6 +180,7 @@ def test_another_protocol_version_is_told_so(cluster, bystander):
         assert f"speaks protocol {PROTOCOL_VERSION + 1} and the coordinator" in refusal.reason
 
 
+@pytest.mark.long_except("c10d")
 def test_garbage_harms_no_job(cluster, bystander):
     noise = random.Random(0).randbytes
     host, port = cluster.endpoint.split(":")
@@ -250,6 +254,7 @@ def test_a_run_cannot_be_ended_from_another_job(cluster):
     assert node.wait() == 0
 
 
+@pytest.mark.long_except("daemon")
 def test_slow_clients_hold_up_no_job(cluster, bystander):
     host, port = cluster.endpoint.split(":")
 

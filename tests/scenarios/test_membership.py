@@ -44,6 +44,7 @@ def test_nodes_that_arrive_together_cost_one_restart(cluster):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["the host, with rank 0", "another node"])
+@pytest.mark.long_except("the host, with rank 0")
 def test_a_spare_takes_a_dead_nodes_ranks(cluster, victim):
     nodes = cluster.start(3, "3", "--nproc-per-node=2")
     first = cluster.wait_for_generation(1)
@@ -122,6 +123,7 @@ def test_workers_stop_when_the_coordinator_stays_away_for_the_grace_period(clust
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["the host", "another node"])
+@pytest.mark.long_except("the host")
 def test_a_frozen_node_is_lost_and_comes_back_as_a_new_one(cluster, victim):
     conf = f"{LONG_LAST_CALL},heartbeat_timeout=3"
     nodes = cluster.start(3, "2:3", "--max-restarts=0", conf=conf)
@@ -140,7 +142,7 @@ def test_a_frozen_node_is_lost_and_comes_back_as_a_new_one(cluster, victim):
 
 
 def test_a_frozen_launchers_workers_end_before_a_spares_begin(cluster):
-    conf = "heartbeat_timeout=1.5,grace_period=0"
+    conf = "heartbeat_timeout=2,grace_period=0"
     # The coordinator is a process of its own, and is not frozen with its launcher.
     member, private = (
         cluster.add_node(n, "--grow-interval=never", conf=conf) for n in ("1:2", "1")
@@ -161,11 +163,11 @@ def test_a_frozen_launchers_workers_end_before_a_spares_begin(cluster):
 
 
 def test_workers_killed_at_their_deadline_spend_no_restart(cluster):
-    conf = "heartbeat_timeout=1,grace_period=0"
+    conf = "heartbeat_timeout=2,grace_period=0"
     node = cluster.add_node("1:2", "--max-restarts=0", conf=conf)
     (worker,) = cluster.wait_for_generation(1).workers
     # A deadline that was not moved would pass meanwhile.
-    worker.run("import time; time.sleep(3.5)")
+    worker.run("import time; time.sleep(7)")
     coordinator = node.helper("elastic.rendezvous.host")
 
     coordinator.suspend()
@@ -233,6 +235,7 @@ def test_a_job_that_may_never_grow_keeps_newcomers_as_spares(cluster):
 
 
 @pytest.mark.parametrize("leaver", [0, 1], ids=["the host", "another node"])
+@pytest.mark.long_except("the host")
 def test_a_node_that_is_told_to_stop_leaves_without_spending_a_restart(cluster, leaver):
     conf = f"{LONG_LAST_CALL},heartbeat_timeout=600"
     nodes = cluster.start(3, "2:3", "--max-restarts=0", conf=conf)

@@ -84,6 +84,7 @@ def bearer(token):
 # The token
 
 
+@pytest.mark.long_except("daemon")
 def test_only_those_with_the_token_join_see_or_steer(cluster, backend):
     job = Guarded(cluster, backend, "--token-file", cluster.write("token", f"{TOKEN}\n"))
 
@@ -190,6 +191,7 @@ def test_settings_that_would_not_protect_are_refused(cluster, ours, theirs):
 # TLS
 
 
+@pytest.mark.long_except("c10d")
 def test_tls_is_spoken_only_with_a_coordinator_that_the_authority_vouches_for(
     cluster, backend, ours, theirs
 ):
@@ -210,6 +212,7 @@ def test_tls_is_spoken_only_with_a_coordinator_that_the_authority_vouches_for(
     assert job.admits(*tls_flags(ours), "--tls-server-name=localhost")
 
 
+@pytest.mark.long_except("c10d")
 def test_a_client_that_wants_tls_never_falls_back_to_plain_text(cluster, backend, ours):
     job = Guarded(cluster, backend)
 
@@ -218,6 +221,7 @@ def test_a_client_that_wants_tls_never_falls_back_to_plain_text(cluster, backend
     assert is_undisturbed(cluster, job.first)
 
 
+@pytest.mark.long_except("daemon")
 def test_mutual_tls_admits_only_certificates_of_the_authority(cluster, backend, ours, theirs):
     job = Guarded(cluster, backend, *tls_flags(ours, ours), "--tls-mutual")
 

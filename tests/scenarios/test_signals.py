@@ -108,6 +108,7 @@ def test_a_killed_fork_server_is_replaced(cluster):
 
 @pytest.mark.parametrize("flag", ["--nproc-per-node=2", "--local-nodes=2"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.long_except("15---local-nodes=2", "2---nproc-per-node=2", "1---nproc-per-node=2")
 def test_a_stop_signal_reaches_the_workers_which_get_time_to_finish(cluster, flag, number):
     default_hup = ["env", "--default-signal=HUP", *cluster.program]
     node = cluster.launch(flag, f"--rdzv-id={cluster.folder}", PUPPET, program=default_hup)

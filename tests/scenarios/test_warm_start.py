@@ -36,6 +36,10 @@ INTROSPECTION = """
 """  # noqa: E501
 
 
+def long(*cases):
+    return [pytest.param(case, marks=pytest.mark.long) for case in cases]
+
+
 def both_ways(cluster, *command, stdin=b"", env=None):
     """The output and exit code of a forked worker, which must be those of `python -u`."""
     env = LIBRARIES | NO_PREFIX | (env or {})
@@ -108,26 +112,28 @@ def test_multiprocessing_finds_the_scripts_own_classes(cluster, method):
     [
         "os.environ['MODE'] = 'fast'",
         "os.environ.setdefault('MODE', 'fast')",
-        "os.environ.update(MODE=str(1))",
         "os.environ['MODE'] = os.environ['HOME']",
         "if len(sys.argv) > 5: os.environ['MODE'] = 'fast'",
-        "len(sys.argv) > 5 and os.environ.setdefault('MODE', 'fast')",
-        "for name in ['MODE']: os.environ[name] = 'fast'",
-        "from os import environ as e; e['MODE'] = 'fast'",
         "def set_up(): os.environ['MODE'] = 'fast'\nset_up()",
         "import my_settings",
         "import setter; setter.configure()",
         "import eager_setter",
-        "import importlib; importlib.import_module('my_settings')",
-        "import setter; setter.fill(os.environ)",
-        "e = os.environ; e |= {'MODE': 'fast'}",
-        "if len(sys.argv) < 5: import eager_setter",
         "import eager_setter; os.environ.setdefault('MODE', 'fast')",
         "os.environ['MODE'] = 'fast'; import eager_setter",
         "try: import missing; os.environ['MODE'] = 'fast'\nexcept ImportError: pass",
         "sys.path.insert(0, os.path.join(os.path.dirname(__file__), 'vendor'))",
-        "sys.path.insert(0, ''.join(['ven', 'dor']))",
-        "sys.path[:0] = ['vendor']",
+        *long(
+            "os.environ.update(MODE=str(1))",
+            "len(sys.argv) > 5 and os.environ.setdefault('MODE', 'fast')",
+            "for name in ['MODE']: os.environ[name] = 'fast'",
+            "from os import environ as e; e['MODE'] = 'fast'",
+            "import importlib; importlib.import_module('my_settings')",
+            "import setter; setter.fill(os.environ)",
+            "e = os.environ; e |= {'MODE': 'fast'}",
+            "if len(sys.argv) < 5: import eager_setter",
+            "sys.path.insert(0, ''.join(['ven', 'dor']))",
+            "sys.path[:0] = ['vendor']",
+        ),
     ],
 )
 def test_an_import_sees_what_the_script_did_before_it(cluster, setting):
