@@ -7,14 +7,26 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from elastic import checkpoint
     from elastic.checkpoint.values import PerRank
+    from elastic.frameworks.torch.parallel.apply import parallelize
+    from elastic.frameworks.torch.training.optimizer import ShardedOptimizer
+    from elastic.runtime.errors import TrainingError
+    from elastic.runtime.job import init
 
-__all__ = ["PerRank", "checkpoint"]
+__all__ = ["PerRank", "ShardedOptimizer", "TrainingError", "checkpoint", "init", "parallelize"]
+
+_HOMES = {
+    "PerRank": "elastic.checkpoint.values",
+    "ShardedOptimizer": "elastic.frameworks.torch.training.optimizer",
+    "TrainingError": "elastic.runtime.errors",
+    "init": "elastic.runtime.job",
+    "parallelize": "elastic.frameworks.torch.parallel.apply",
+}
 
 
 def __getattr__(name: str) -> object:
     """Late, since the launcher needs none of it."""
     if name == "checkpoint":
         return importlib.import_module("elastic.checkpoint")
-    if name == "PerRank":
-        return importlib.import_module("elastic.checkpoint.values").PerRank
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'elastic' has no attribute {name!r}")

@@ -17,6 +17,12 @@ def listed(items: Sequence[object]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def divisors(number: int) -> str:
+    """`1, 2 or 4`."""
+    *others, last = (str(size) for size in range(1, min(number, 4096) + 1) if not number % size)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
 

@@ -183,18 +183,18 @@ def _fill_all(fills: list[tuple[Held, LazyTensor]], ranks: Ranks, remote: bool) 
     threads = _MOST_THREADS if remote else threads
     if threads < 2:
         for held, saved in fills:
-            _fill(held, saved, ranks.rank)
+            fill_tensor(held, saved, ranks.rank)
         return
     with ThreadPoolExecutor(threads) as pool:
         large = [(held, saved) for held, saved in fills if saved.nbytes >= _WORTH_A_THREAD]
-        results = pool.map(lambda pair: _fill(pair[0], pair[1], ranks.rank), large)
+        results = pool.map(lambda pair: fill_tensor(pair[0], pair[1], ranks.rank), large)
         for held, saved in fills:
             if saved.nbytes < _WORTH_A_THREAD:
-                _fill(held, saved, ranks.rank)
+                fill_tensor(held, saved, ranks.rank)
         list(results)
 
 
-def _fill(held: Held, saved: LazyTensor, rank: int) -> None:
+def fill_tensor(held: Held, saved: LazyTensor, rank: int) -> None:
     layout = held.layout
     shard = layout.shard(held.shape, rank) if layout else None
     if not saved.nbytes or (layout and not (shard and shard.pieces)):

@@ -29,6 +29,7 @@ class World:
         self.rank, self.mesh, self.backend = rank, mesh, choose_backend(backend, device)
         self._store, self._device, self._timeout = store, device, timeout
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
+        self._ranks_along: dict[tuple[str, ...], tuple[int, ...]] = {}
         self._lock = threading.Lock()
         self._adapter = framework and importlib.import_module(
             f"elastic.frameworks.{framework}.groups"
@@ -40,11 +41,16 @@ class World:
 
     def along(self, *axes: str) -> Group:
         """The ranks that differ from this one only on those axes; with none, all ranks."""
+        return self.group(self.ranks_along(*axes), "+".join(axes) or "world")
+
+    def ranks_along(self, *axes: str) -> tuple[int, ...]:
+        if axes in self._ranks_along:
+            return self._ranks_along[axes]
         ranks = {self.rank} if axes else set(range(self.mesh.world_size))
         # Twice, since ep runs across dp and sharding.
         for axis in itertools.chain(axes, axes):
             ranks = {peer for rank in ranks for peer in self.mesh.group(axis, rank)}
-        return self.group(sorted(ranks), "+".join(axes) or "world")
+        return self._ranks_along.setdefault(axes, tuple(sorted(ranks)))
 
     def group(self, ranks: Sequence[int], name: str) -> Group:
         """Only its members call this. The same name and ranks give the same group."""

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from math import prod
+from functools import cache, cached_property
+from math import gcd, prod
 
 from elastic.mesh import Mesh
 from elastic.sharding.box import Shape, strides_of
@@ -41,6 +41,34 @@ class Grid:
         sizes = tuple(getattr(mesh, name) for name in names)
         return cls(names, sizes, tuple(range(mesh.world_size)))
 
+    @staticmethod
+    @cache
+    def of_stages(mesh: Mesh, stages: tuple[int, ...], of_experts: bool = False) -> "Grid":
+        """The ranks of some pipeline stages. For experts, ep is an axis of its own."""
+        whole, data = Grid.of_mesh(mesh), mesh.dp * mesh.sharding
+        sizes = {"dp": mesh.dp, "pp": len(stages), "sharding": mesh.sharding}
+        if of_experts:
+            # ep takes what it can out of sharding, and the rest out of dp.
+            sharding = mesh.sharding // gcd(mesh.sharding, mesh.ep)
+            sizes |= {"dp": data // mesh.ep // sharding, "sharding": sharding, "ep": mesh.ep}
+        per_dp = data // sizes["dp"]
+        ranks: list[int] = []
+        for dp, stage, inner in itertools.product(range(sizes["dp"]), stages, range(per_dp)):
+            outer, shard = divmod(dp * per_dp + inner, mesh.sharding)
+            first = whole.place((outer, stage, shard, 0, 0))
+            ranks += range(first, first + mesh.sp * mesh.tp)
+        sizes |= {"sp": mesh.sp, "tp": mesh.tp}
+        return Grid(tuple(sizes), tuple(sizes.values()), tuple(ranks))
+
+    def size_of(self, name: str) -> int:
+        """1 for an axis that it lacks."""
+        return self.shape[self.names.index(name)] if name in self.names else 1
+
+    def through(self, rank: int, names: Sequence[str]) -> "Grid":
+        """The ranks that differ from `rank` only on those axes. The others stay, with size 1."""
+        places = zip(self.names, self.shape, self.coordinates(rank), strict=True)
+        return self._part([range(size) if name in names else [at] for name, size, at in places])
+
     def __contains__(self, rank: int) -> bool:
         return rank in self._places
 
@@ -54,7 +82,11 @@ class Grid:
 
     def only(self, axis: int, coordinate: int) -> "Grid":
         """The ranks at one coordinate, such as a pipeline stage. The axis stays, with size 1."""
-        ranges = [[coordinate] if a == axis else range(n) for a, n in enumerate(self.shape)]
+        return self._part(
+            [[coordinate] if a == axis else range(n) for a, n in enumerate(self.shape)]
+        )
+
+    def _part(self, ranges: Sequence[Sequence[int]]) -> "Grid":
         ranks = tuple(self.ranks[self.place(at)] for at in itertools.product(*ranges))
         return Grid(self.names, tuple(map(len, ranges)), ranks)
 

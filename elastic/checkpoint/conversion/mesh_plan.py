@@ -1,6 +1,5 @@
 """The layout that each tensor of a state would have on a mesh."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +16,7 @@ from elastic.checkpoint.conversion.rules_file import Config, Rules, setting
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.mesh import Mesh
-from elastic.phrases import count, listed
+from elastic.phrases import count, divisors, listed
 from elastic.sharding.grid import Grid, LayoutError
 from elastic.sharding.layout import Layout, Split
 
@@ -162,7 +161,7 @@ def _check_heads(tables: Sequence[Table], plan: _Plan, tp: int, config: Config |
         has = listed([f"{key} = {number}" for key, number in heads.items()])
         raise CheckpointError(
             f"tp={tp} would cut through attention heads, since config.json has {has}. "
-            f"Use tp={_divisors(common)}."
+            f"Use tp={divisors(common)}."
         )
 
 
@@ -222,7 +221,7 @@ def _experts(tables: Sequence[Table], ep: int) -> dict[LazyTensor, _Expert]:
                 where = layer.removesuffix("experts.").rstrip(".") or "the model"
                 raise CheckpointError(
                     f"ep={ep} does not divide the {count(total, 'expert')} of {where}. "
-                    f"Use ep={_divisors(total)}."
+                    f"Use ep={divisors(total)}."
                 )
             experts[tensor] = _Expert(int(number) // (total // ep) if number else None)
     if ep > 1 and not experts:
@@ -235,26 +234,7 @@ def _experts(tables: Sequence[Table], ep: int) -> dict[LazyTensor, _Expert]:
 
 @cache
 def _grid(mesh: Mesh, stages: tuple[int, ...], expert: _Expert | None) -> Grid:
-    whole = Grid.of_mesh(mesh)
-    data = range(mesh.dp * mesh.sharding)
-    sizes = {"dp": mesh.dp, "pp": len(stages), "sharding": mesh.sharding}
-    if expert:
-        # ep takes what it can out of sharding, and the rest out of dp.
-        sharding = mesh.sharding // gcd(mesh.sharding, mesh.ep)
-        sizes |= {"dp": len(data) // mesh.ep // sharding, "sharding": sharding, "ep": mesh.ep}
-    per_dp = len(data) // sizes["dp"]
-    ranks: list[int] = []
-    for dp, stage, inner in itertools.product(range(sizes["dp"]), stages, range(per_dp)):
-        outer, shard = divmod(dp * per_dp + inner, mesh.sharding)
-        first = whole.place((outer, stage, shard, 0, 0))
-        ranks += range(first, first + mesh.sp * mesh.tp)
-    sizes |= {"sp": mesh.sp, "tp": mesh.tp}
-    grid = Grid(tuple(sizes), tuple(sizes.values()), tuple(ranks))
+    grid = Grid.of_stages(mesh, stages, of_experts=expert is not None)
     if expert and expert.holder is not None:
         return grid.only(grid.names.index("ep"), expert.holder)
     return grid
-
-
-def _divisors(number: int) -> str:
-    *others, last = (str(size) for size in range(1, min(number, 4096) + 1) if not number % size)
-    return f"{', '.join(others)} or {last}" if others else last

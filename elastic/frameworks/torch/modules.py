@@ -33,9 +33,9 @@ class Keys:
             above, _, step = path.rpartition(".")
             clean, module = self._follow(above)
             # Some wrappers leave themselves out of their keys.
-            while module is not None and (inner := _wrapped(module)) and inner != step:
+            while module is not None and (inner := wrapped(module)) and inner != step:
                 module = module._modules[inner]
-            hidden = module is not None and _wrapped(module) == step
+            hidden = module is not None and wrapped(module) == step
             child = None if module is None else module._modules.get(step)
             self._paths[path] = clean + f"{step}." * (not hidden), child
         return self._paths[path]
@@ -76,7 +76,8 @@ def _has_own_load_hook(module: torch.nn.Module) -> bool:
     return any(not (getattr(hook, "__module__", "") or "").startswith("torch.") for hook in hooks)
 
 
-def _wrapped(module: torch.nn.Module) -> str | None:
+def wrapped(module: torch.nn.Module) -> str | None:
+    """The attribute under which a wrapper holds its module."""
     for kind in type(module).__mro__:
         if kind.__name__ in _WRAPPERS and _WRAPPERS[kind.__name__] in module._modules:
             return _WRAPPERS[kind.__name__]

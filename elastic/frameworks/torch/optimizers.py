@@ -1,7 +1,7 @@
 """An optimizer's state, keyed by the names of its parameters."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from elastic.checkpoint.values import Key, Names
 from elastic.frameworks.torch import arrays, modules, tensors
 
 # States that always have their parameter's shape, and in torch its dtype.
-_MOMENTS = {
+MOMENTS = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"),
     *("grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"),
 }
@@ -24,6 +24,8 @@ _TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "beta2_deca
 _OF_THIS_PROCESS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # What an optimizer keeps in its `state` under keys that are not parameters.
 _OTHER = "other_state"
+
+_Group = dict[str, Any]
 
 
 class ParameterNames:
@@ -80,49 +82,47 @@ def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> U
     state = {
         named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named
     }
-    groups = [
-        {key: value for key, value in group.items() if key != "param_names"}
-        | {"params": Names(named[parameter][0] for parameter in group["params"])}
-        for group in optimizer.param_groups
-    ]
-    whole = {"state": state, "param_groups": groups}
+    groups = optimizer.param_groups
+    members = [[named[parameter][0] for parameter in group["params"]] for group in groups]
+    whole = {"state": state, "param_groups": named_groups(groups, members)}
     if other := {k: v for k, v in _local(optimizer).state.items() if not torch.is_tensor(k)}:
         whole[_OTHER] = other
     return Unfolded(whole, lambda _: None)
+
+
+def named_groups(groups: list[_Group], members: list[list[str]]) -> list[_Group]:
+    return [
+        {key: value for key, value in group.items() if key != "param_names"}
+        | {"params": Names(names)}
+        for group, names in zip(groups, members, strict=True)
+    ]
 
 
 def unfold_to_load(
     optimizer: torch.optim.Optimizer, names: ParameterNames, saved: Any, cast: bool
 ) -> Unfolded:
     """A fresh optimizer has no moments to load into, so they are made to the saved pattern."""
-    named, local = names.of(optimizer), _local(optimizer)
-    try:
-        saved_state = dict(saved["state"])
-        group_of = {n: i for i, group in enumerate(saved["param_groups"]) for n in group["params"]}
-    except (TypeError, LookupError, ValueError):
-        return Unfolded({"state": {}, "param_groups": None}, lambda _: None)
-    name_of = {p: next((n for n in all_ if n in group_of), all_[0]) for p, all_ in named.items()}
-    sources = [
-        _saved_group(optimizer, number, saved["param_groups"], group_of, name_of)
-        for number in range(len(optimizer.param_groups))
-    ]
+    named, local, groups = names.of(optimizer), _local(optimizer), optimizer.param_groups
+    if (found := Saved.read(saved)) is None:
+        return mismatched()
+    name_of = {parameter: found.name_among(names) for parameter, names in named.items()}
+    members = [[name_of[parameter] for parameter in group["params"]] for group in groups]
+    restore_groups = found.match_groups(groups, [type(optimizer).__name__] * len(groups), members)
 
     wanted: dict[str, Any] = {}
     fitting = []
     for group in local.param_groups:
         for parameter in group["params"]:
-            name = name_of[parameter]
-            kept = saved_state.get(name)
-            if name not in group_of or not isinstance(kept, dict | None):
+            if not found.has(name := name_of[parameter]):
                 wanted[name] = {}  # To be reported.
                 continue
-            if kept is not None:
+            if (kept := found.state.get(name)) is not None:
                 live = local.state.get(parameter, {})
                 wanted[name] = {
                     key: _blank(parameter, group, key, value, live.get(key), cast)
                     for key, value in kept.items()
                 }
-            if kept is None or all(_fits(wanted[name][key], kept[key]) for key in kept):
+            if kept is None or all(fits(wanted[name][key], kept[key]) for key in kept):
                 fitting.append(parameter)
 
     def restore(loaded: dict[str, Any]) -> None:
@@ -132,49 +132,91 @@ def unfold_to_load(
                 local.state.pop(parameter, None)
             else:
                 local.state[parameter] = state
-        for group, source in zip(optimizer.param_groups, sources, strict=True):
-            for key, value in ({} if source is None else loaded["param_groups"][source]).items():
-                if isinstance(held := group.get(key), torch.Tensor):
-                    is_shared = sum(other.get(key) is held for other in optimizer.param_groups) > 1
-                    group[key] = (held.clone() if is_shared else held).fill_(float(value))
-                elif key not in _OF_THIS_PROCESS:
-                    group[key] = value
+        restore_groups(loaded["param_groups"])
         local.state.update(loaded.get(_OTHER, {}))
-        # Where each kind fills in its defaults, as after torch's own load.
-        local.__setstate__({"state": local.state, "param_groups": local.param_groups})
+        fill_in_defaults(local)
 
-    if (order := [source for source in sources if source is not None]) != sorted(order):
-        log.warning("the optimizer's groups were saved in another order, which a scheduler keeps")
     others = {_OTHER: None} if _OTHER in saved else {}
     return Unfolded({"state": wanted, "param_groups": None} | others, restore)
 
 
-def _saved_group(
-    optimizer: torch.optim.Optimizer,
-    number: int,
-    saved: list[dict[str, Any]],
-    group_of: dict[str, int],
-    name_of: dict[torch.Tensor, str],
-) -> int | None:
-    """The saved group that had this one's parameters."""
-    group, kind = optimizer.param_groups[number], type(optimizer).__name__
-    found = {group_of[name_of[p]]: name_of[p] for p in group["params"] if name_of[p] in group_of}
-    if not found:
-        return number if number < len(saved) and not group["params"] else None
-    first, *others = found
-    theirs, ours = _TELLING & saved[first].keys(), _TELLING & group.keys()
-    if theirs and theirs != ours:
-        raise CheckpointError(
-            f"the saved optimizer has {' and '.join(sorted(theirs))}, so it was no {kind}. "
-            "Use the same kind, or leave the optimizer out and pass strict=False."
-        )
-    for other in others:
-        if any(v != saved[other].get(k) for k, v in saved[first].items() if k != "params"):
-            raise CheckpointError(
-                f"{found[first]} and {found[other]} share a group of {kind}, but were saved in "
-                "groups with different settings. Group the parameters as they were."
+class Saved(NamedTuple):
+    state: dict[str, Any]
+    groups: list[_Group]
+    group_of: dict[str, int]
+
+    @classmethod
+    def read(cls, saved: Any) -> "Saved | None":
+        try:
+            groups = saved["param_groups"]
+            group_of = {name: i for i, group in enumerate(groups) for name in group["params"]}
+            return cls(dict(saved["state"]), groups, group_of)
+        except (TypeError, LookupError, ValueError):
+            return None
+
+    def name_among(self, names: list[str]) -> str:
+        return next((name for name in names if name in self.group_of), names[0])
+
+    def has(self, name: str) -> bool:
+        return name in self.group_of and isinstance(self.state.get(name), dict | None)
+
+    def match_groups(
+        self, groups: list[_Group], kinds: list[str], members: list[list[str]]
+    ) -> Callable[[list[_Group]], None]:
+        """What it returns gives the groups their loaded settings."""
+        triples = enumerate(zip(groups, kinds, members, strict=True))
+        sources = [self._source(number, *triple) for number, triple in triples]
+        if (order := [source for source in sources if source is not None]) != sorted(order):
+            log.warning(
+                "the optimizer's groups were saved in another order, which a scheduler keeps"
             )
-    return first
+
+        def restore(loaded: list[_Group]) -> None:
+            for group, source in zip(groups, sources, strict=True):
+                for key, value in ({} if source is None else loaded[source]).items():
+                    if isinstance(held := group.get(key), torch.Tensor):
+                        is_shared = sum(other.get(key) is held for other in groups) > 1
+                        group[key] = (held.clone() if is_shared else held).fill_(float(value))
+                    elif key not in _OF_THIS_PROCESS:
+                        group[key] = value
+
+        return restore
+
+    def _source(self, number: int, group: _Group, kind: str, names: list[str]) -> int | None:
+        """The saved group that had this one's parameters."""
+        saved = self.groups
+        found = {self.group_of[name]: name for name in names if name in self.group_of}
+        if not found:
+            return number if number < len(saved) and not names else None
+        first, *others = found
+        theirs, ours = _TELLING & saved[first].keys(), _TELLING & group.keys()
+        if theirs and theirs != ours:
+            raise CheckpointError(
+                f"the saved optimizer has {' and '.join(sorted(theirs))}, so it was no {kind}. "
+                "Use the same kind, or leave the optimizer out and pass strict=False."
+            )
+        for other in others:
+            if any(v != saved[other].get(k) for k, v in saved[first].items() if k != "params"):
+                raise CheckpointError(
+                    f"{found[first]} and {found[other]} share a group of {kind}, but were saved "
+                    "in groups with different settings. Group the parameters as they were."
+                )
+        return first
+
+
+def mismatched() -> Unfolded:
+    """Beside what is no optimizer's state, so that the load reports it."""
+    return Unfolded({"state": {}, "param_groups": None}, lambda _: None)
+
+
+def fill_in_defaults(optimizer: torch.optim.Optimizer) -> None:
+    """Each kind does so here, as after torch's own load."""
+    optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+
+
+def device_of(key: str, group: _Group, parameter: torch.Tensor) -> torch.device:
+    on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+    return torch.device("cpu") if on_host else parameter.device
 
 
 def _blank(
@@ -184,19 +226,18 @@ def _blank(
     if not isinstance(saved, LazyTensor):
         return None
     dtype = arrays.TO_TORCH[saved.dtype]
-    if cast and key in _MOMENTS:
+    if cast and key in MOMENTS:
         dtype = live.dtype if isinstance(live, torch.Tensor) else parameter.dtype
-    like_parameter = key in _MOMENTS or (key != "step" and saved.shape == parameter.shape)
+    like_parameter = key in MOMENTS or (key != "step" and saved.shape == parameter.shape)
     shape = parameter.shape if like_parameter else saved.shape
     if isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (shape, dtype):
         return live
     if like_parameter:
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-    return torch.empty(shape, dtype=dtype, device="cpu" if on_host else parameter.device)
+    return torch.empty(shape, dtype=dtype, device=device_of(key, group, parameter))
 
 
-def _fits(blank: Any, saved: Any) -> bool:
+def fits(blank: Any, saved: Any) -> bool:
     return blank is None or tuple(blank.shape) == saved.shape
 
 

@@ -27,6 +27,12 @@ class State:
             return modules.unfold(value, self._buffers)
         if not isinstance(value, torch.optim.Optimizer):
             return None
+        if any(kind.__name__ == "ShardedOptimizer" for kind in type(value).__mro__):
+            # Late, since it brings the whole runtime along.
+            from elastic.frameworks.torch.training import optimizer_state
+
+            if unfolded := optimizer_state.unfold(value, saved):
+                return unfolded
         if not optimizers.is_ordinary(value):
             optimizers.check_has_places(value, saved)
             return None

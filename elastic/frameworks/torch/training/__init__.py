@@ -1,0 +1,1 @@
+"""The runtime's part in torch: joining a job, passes over micro-batches, and the optimizer."""

@@ -1,0 +1,71 @@
+"""Putting a model on the mesh whole, for data parallelism: a plain one, or under DDP or FSDP2."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from elastic.frameworks.torch import modules, tensors
+from elastic.frameworks.torch.training.on_mesh import OnMesh
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.spread import Spread
+from elastic.sharding.grid import Grid
+from elastic.sharding.layout import Layout
+
+
+def on_mesh_of(model: object, mesh: JobMesh) -> OnMesh:
+    if not isinstance(model, nn.Module):
+        raise TrainingError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
+    named = {parameter: name for name, parameter in modules.named_parameters(model)}
+    found = OnMesh.find(model)
+    if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):
+        found = _adopt(model, named, mesh)
+    if strangers := [name for parameter, name in named.items() if parameter not in found.spreads]:
+        raise TrainingError(
+            f"{strangers[0]} was added to the model after elastic.parallelize. Call that last."
+        )
+    if found.wrapper is None:
+        wrappers = (it for it in model.modules() if isinstance(it, DistributedDataParallel))
+        found.wrapper = next(wrappers, None)
+    if found.wrapper and found.cuts:
+        raise TrainingError("elastic.parallelize does DDP's work too. Leave DDP out.")
+    return found
+
+
+def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
+    if mesh.sizes.world_size > 1:
+        with torch.no_grad():
+            mesh.group().broadcast(tensor.data, 0)
+
+
+def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
+    if mesh.data_size < mesh.sizes.world_size or mesh.ep > 1:
+        raise TrainingError(
+            f"the mesh {mesh} needs the model cut. Pass it through elastic.parallelize(model, "
+            "job.mesh), after any other change to it."
+        )
+    whole, device = Layout(Grid.of_mesh(mesh.sizes)), mesh.trainer.device
+    spreads = {}
+    for number, (parameter, name) in enumerate(named.items()):
+        if parameter.device.type != device.type:
+            raise TrainingError(
+                f"{name} is on {parameter.device}, and the job runs on {device}. Use "
+                "elastic.parallelize(model, job.mesh), or model.to(job.device)."
+            )
+        shape = tuple(parameter.shape)
+        if layout := tensors.hold(parameter, is_buffer=False).layout:
+            if len(layout.grid.ranks) < mesh.data_size:
+                raise TrainingError(
+                    f"{name} is a DTensor on only some of the ranks, so its gradient cannot be "
+                    "reduced here. Use FSDP2 over all of them, or elastic.parallelize."
+                )
+            spreads[parameter] = Spread(number, shape, layout, None, is_fully_sharded=True)
+        else:
+            share_from_first_rank(parameter, mesh)
+            spreads[parameter] = Spread(number, shape, whole, 1 / mesh.data_size)
+    for buffer in model.buffers():
+        if tensors.local_of(buffer) is buffer and buffer.device.type == device.type:
+            share_from_first_rank(buffer, mesh)
+    while inner := modules.wrapped(model):
+        model = model.get_submodule(inner)
+    return OnMesh(model, mesh, spreads, len(spreads))

@@ -1,0 +1,142 @@
+"""`forward_backward`: this rank's micro-batches, weighted by their share of the global batch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from elastic.frameworks.torch.training import batches, seeds
+from elastic.frameworks.torch.training.adoption import on_mesh_of
+from elastic.frameworks.torch.training.objectives import Objective, objective_of
+from elastic.frameworks.torch.training.on_mesh import OnMesh
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.order import derived
+from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
+
+
+def forward_backward(
+    mesh: JobMesh,
+    model: nn.Module,
+    loaded: list[Loaded],
+    loss_fn: LossFunction | None,
+    weight: WeightFunction | None,
+) -> Tensor:
+    on_mesh = on_mesh_of(model, mesh)
+    if not torch.is_grad_enabled():
+        raise TrainingError("forward_backward needs gradients. Call it outside torch.no_grad().")
+    objective = objective_of(model, on_mesh, loss_fn)
+    passes = Passes(
+        model, on_mesh, objective, loaded, _shares(mesh, loaded, weight or objective.weight)
+    )
+    with on_mesh.driven(), objective.in_force():
+        if on_mesh.cuts and on_mesh.cuts.pipeline:
+            on_mesh.cuts.pipeline.run(passes)
+        else:
+            for number in range(len(loaded)):
+                with passes.synchronizing(number):
+                    loss = passes.forward(number, passes.loss)
+                    with passes.backward(number):
+                        if loss.requires_grad:
+                            loss.backward()  # type: ignore[no-untyped-call]
+    return passes.mean_loss()
+
+
+class Passes:
+    """The halves of each micro-batch, in whatever order a schedule wants them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        on_mesh: OnMesh,
+        objective: Objective,
+        loaded: list[Loaded],
+        shares: list[float],
+    ) -> None:
+        self.loaded, self.shares = loaded, shares
+        self._model, self._on_mesh, self._objective = model, on_mesh, objective
+        self._mesh, self._device = on_mesh.mesh, on_mesh.mesh.trainer.device
+        self._sum = torch.zeros((), dtype=torch.float64, device=self._device)
+
+    def forward(self, number: int, finish: Callable[[int, Any, Any], Any]) -> Any:
+        """`finish` gets the number, the model's output and the batch."""
+        batch, micro_batch = self.loaded[number]
+        batch, at = batches.on_device(batch, self._device), self._mesh.coordinates
+        with (
+            seeds.seeded(derived(micro_batch.seed, at["pp"], at["sp"]), self._device),
+            self._buffers_kept(micro_batch.is_filler),
+        ):
+            return finish(number, self._objective.run(self._model, batch), batch)
+
+    def loss(self, number: int, output: Any, batch: Any) -> Tensor:
+        """Scaled so that the mean over the data ranks has the global batch's gradient."""
+        loss, share = self._objective.loss(output, batch), self.shares[number]
+        if share:
+            self._sum += loss.detach().double() * share
+        else:
+            # A mean over nothing is NaN, and so would its gradient be, even times zero.
+            for leaf in tree_leaves(output):
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                    leaf.register_hook(lambda it: None if it is None else torch.zeros_like(it))
+        return loss * (share * self._mesh.data_size)
+
+    @contextlib.contextmanager
+    def backward(self, number: int) -> Iterator[None]:
+        # Activation checkpointing runs the forward pass again.
+        with (
+            self._buffers_kept(self.loaded[number].of.is_filler),
+            self._on_mesh.round(is_last=number == len(self.loaded) - 1),
+        ):
+            yield
+
+    def synchronizing(self, number: int) -> contextlib.AbstractContextManager[object]:
+        wrapper = self._on_mesh.wrapper
+        if wrapper is None or (self._on_mesh.wrapper_reduces and number == len(self.loaded) - 1):
+            return contextlib.nullcontext()
+        return wrapper.no_sync()  # type: ignore[no-untyped-call, no-any-return]
+
+    def mean_loss(self) -> Tensor:
+        mesh = self._mesh
+        if mesh.sizes.world_size > 1:
+            mesh.group().all_reduce(self._sum)
+        return self._sum / (mesh.sp * mesh.tp)
+
+    @contextlib.contextmanager
+    def _buffers_kept(self, is_filler: bool) -> Iterator[None]:
+        owners = self._model.modules() if is_filler else ()
+        kept = [
+            (owner, name, buffer, buffer.clone())
+            for owner in owners
+            for name, buffer in owner.named_buffers(recurse=False)
+        ]
+        yield
+        for owner, name, buffer, values in kept:
+            # Through `data`, since backward would refuse a buffer that it saw change.
+            buffer.data.copy_(values)
+            owner._buffers[name] = buffer
+
+
+def _shares(mesh: JobMesh, loaded: list[Loaded], weight: WeightFunction | None) -> list[float]:
+    weights = [
+        0.0 if of.is_filler else _checked(weight(batch)) if weight else float(len(of.samples))
+        for batch, of in loaded
+    ]
+    total = torch.tensor(sum(weights), dtype=torch.float64, device=mesh.trainer.device)
+    if mesh.data_size > 1:
+        mesh.group("dp", "sharding").all_reduce(total)
+    return [own and own / total.item() for own in weights]
+
+
+def _checked(weight: Any) -> float:
+    try:
+        if 0 <= float(weight) < float("inf"):
+            return float(weight)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise TrainingError(
+        f"weight(batch) gave {weight!r}. It must be one number: how many things the loss is "
+        "the mean of."
+    )

@@ -1,0 +1,67 @@
+"""Random state that follows the data and the mesh, and not the process."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from elastic.runtime.order import derived
+
+# A seed that starts with these bits belongs to one rank of a tensor-parallel group. All is kept
+# in the generator, so that activation checkpointing, which restores that, replays it.
+_OWN = 0x7E1A57
+_REST_BITS = 40
+_RANK_BITS = 10
+
+
+def generators(device: torch.device) -> list[torch.Generator]:
+    if device.type == "cpu":
+        return [torch.default_generator]
+    own = torch.get_device_module(device).default_generators[device.index]
+    return [torch.default_generator, own]
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The script's own stream goes on afterwards as if nothing had been drawn."""
+    before = [(generator, generator.get_state()) for generator in generators(device)]
+    reseed(seed, device)
+    try:
+        yield
+    finally:
+        for generator, state in before:
+            generator.set_state(state)
+
+
+@contextlib.contextmanager
+def all_seeded(seed: int) -> Iterator[None]:
+    """Python's and NumPy's generators too, which datasets use."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded(seed, torch.device("cpu")):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    for generator in generators(device):
+        generator.manual_seed(seed)
+
+
+def diverge(rank: int, device: torch.device) -> None:
+    """Where activations become sharded, each rank of a group draws its own numbers."""
+    if (seed := torch.default_generator.initial_seed()) >> _REST_BITS != _OWN:
+        shared = derived(seed, "sharded") % 2 ** (_REST_BITS - _RANK_BITS)
+        reseed(_OWN << _REST_BITS | shared << _RANK_BITS | rank, device)
+
+
+def converge(device: torch.device) -> None:
+    """Where they are replicated again, all draw the same."""
+    if (seed := torch.default_generator.initial_seed()) >> _REST_BITS == _OWN:
+        reseed(derived(seed >> _RANK_BITS, "replicated"), device)

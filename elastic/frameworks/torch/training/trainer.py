@@ -1,0 +1,85 @@
+"""torch, as a job sees it."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from elastic.collectives.world import BACKENDS, choose_backend
+from elastic.frameworks.torch.groups import check_backend
+from elastic.frameworks.torch.training import batches, passes
+from elastic.runtime.errors import TrainingError
+from elastic.sharding.grid import Grid
+
+_dist: Any = dist
+
+
+class TorchTrainer:
+    framework = "torch"
+    load = staticmethod(batches.load)
+    forward_backward = staticmethod(passes.forward_backward)
+
+    def __init__(self, backend: str, device: torch.device, timeout: float) -> None:
+        self.backend, self.device, self._timeout = backend, device, timedelta(seconds=timeout)
+        self._groups: dict[str, Any] = {}
+        self._owns_default_group = not dist.is_initialized()
+        if self._owns_default_group and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            alone = {"store": _dist.HashStore(), "rank": 0, "world_size": 1}
+            dist.init_process_group(backend, timeout=self._timeout, **alone)
+        elif self._owns_default_group:
+            dist.init_process_group(backend, timeout=self._timeout)
+        self.store = _dist.PrefixStore("elastic", dist.distributed_c10d._get_default_store())
+
+    def process_group(self, ranks: Sequence[int], name: str) -> Any:
+        if name not in self._groups:
+            # torch names such a group by how many there are, so all ranks must make equally many.
+            self._groups[name] = dist.new_group(
+                list(ranks), self._timeout, use_local_synchronization=True, group_desc=name
+            )
+        return self._groups[name]
+
+    def device_mesh(self, grid: Grid, axes: Sequence[str]) -> DeviceMesh:
+        rank = dist.get_rank()
+        groups = []
+        for axis in axes:
+            # What experts leave of an axis is another group than the axis.
+            name = f"{axis} of experts" if "ep" in grid.names and axis == "sharding" else axis
+            groups.append(self.process_group(grid.through(rank, [axis]).ranks, name))
+        ranks = torch.tensor(grid.through(rank, axes).ranks, device="cpu")
+        ranks = ranks.view([grid.size_of(axis) for axis in axes])
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(axes))
+
+    def close(self) -> None:
+        if self._owns_default_group and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def start(backend: str, device: Any, timeout: float) -> TorchTrainer:
+    if dist.is_initialized() and backend == "auto" and dist.get_backend() in BACKENDS:
+        backend = dist.get_backend()
+    try:
+        chosen = _choose_device(device, backend)
+        backend = choose_backend(backend, str(chosen))
+        check_backend(backend, str(chosen))
+    except ValueError as error:
+        raise TrainingError(str(error)) from None
+    if chosen.type != "cpu":
+        torch.accelerator.set_device_index(chosen.index)
+    return TorchTrainer(backend, chosen, timeout)
+
+
+def _choose_device(given: Any, backend: str) -> torch.device:
+    if given is None:
+        found = torch.accelerator.is_available() and backend != "gloo"
+        given = torch.accelerator.current_accelerator() if found else "cpu"
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"torch knows no device {given!r}. Use cpu, cuda or xpu.") from None
+    if device.type == "cpu" or device.index is not None:
+        return device
+    return torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))

@@ -1,0 +1,261 @@
+"""Gradients, reduced in buckets while backward runs. It knows no framework.
+
+A gradient is added to its bucket's `staged` buffer. A reduce-scatter over `sharding` leaves each
+rank its share in `fresh`, and an all-reduce over the other replicas moves that to `total`.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+from elastic.collectives.group import Tensor, Work
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.spread import Spread
+from elastic.sharding import partition
+
+BUCKET_ELEMENTS = 4 << 20
+_MOST_UNDER_WAY = 2
+
+
+class Arithmetic(Protocol):
+    """On flat tensors, whose slices are views."""
+
+    def empty(self, size: int, dtype: Any) -> Tensor: ...
+
+    def clear(self, target: Tensor) -> None: ...
+
+    def put(self, target: Tensor, source: Tensor, scale: float, add: bool) -> None: ...
+
+
+class Member(NamedTuple):
+    spread: Spread
+    # How many elements this rank holds.
+    size: int
+    dtype: Hashable
+    # That of its gradient's sum, which is float32 at least.
+    wide_dtype: Any
+    # Whether its owner must have all of it.
+    is_whole: bool = False
+
+
+class Bucket:
+    def __init__(
+        self,
+        plan: partition.Bucket,
+        members: Sequence[Member],
+        mesh: JobMesh,
+        arithmetic: Arithmetic,
+        purpose: str,
+        shards: bool,
+    ) -> None:
+        """The plan's indices are into `members`, and those in one plan are all of a kind."""
+        self.plan, self._members, self._arithmetic = plan, members, arithmetic
+        self.kind = kind = members[next(iter(plan.starts))]
+        layout, axes = kind.spread.layout, kind.spread.summed_axes
+        scattered = _scattered_axes(kind.spread, shards)
+        self.sharers = mesh.group_in(layout.grid, scattered, f"{purpose}, scattered")
+        others = [axis for axis in axes if axis not in scattered]
+        self._replicas = mesh.group_in(layout.grid, others, f"{purpose}, summed")
+        self.rank = self.sharers.rank if self.sharers else 0
+        at = layout.grid.coordinates(mesh.rank)
+        # Whether this rank's share counts toward the norm, which needs each element once.
+        self.is_first_replica = not any(
+            at[axis] for axis in layout.replica_axes if layout.grid.names[axis] not in scattered
+        )
+        self.staged: Tensor | None = None
+        self.fresh: Tensor | None = None
+        self.total: Tensor | None = None
+        self._written: set[int] = set()
+
+    def parts(self, buffer: Tensor) -> list[Tensor]:
+        return [buffer[start:stop] for start, stop in pairwise(self.plan.bounds)]
+
+    def owned(self, index: int) -> tuple[int, int]:
+        return self.plan.owned(index, self._members[index].size, self.rank)
+
+    def gradient_of(self, index: int) -> Tensor:
+        """What this rank owns of it, once it is reduced."""
+        assert self.total is not None
+        start, stop = (end - self.plan.bounds[self.rank] for end in self.owned(index))
+        return self.total[start:stop]
+
+    def add(self, index: int, gradient: Tensor) -> None:
+        member, start = self._members[index], self.plan.starts[index]
+        target, scale = self._staging()[start : start + member.size], member.spread.scale
+        self._arithmetic.put(target, gradient, scale or 1.0, index in self._written)
+        self._written.add(index)
+
+    def scatter(self) -> tuple[Work | None, Callable[[], None]]:
+        """The call that it has started, and what to do when that has ended."""
+        staged, end = self._staging(), 0
+        for start, size in sorted(
+            (self.plan.starts[i], self._members[i].size) for i in self._written
+        ):
+            if start > end:
+                self._arithmetic.clear(staged[end:start])
+            end = start + size
+        self._arithmetic.clear(staged[end:])
+        self.staged, self._written = None, set()
+
+        work, share = None, staged
+        if self.sharers:
+            parts = self.parts(staged)
+            share = self._arithmetic.empty(parts[self.rank].shape[0], self.kind.wide_dtype)
+            work = self.sharers.reduce_scatter(share, parts, blocking=False)
+
+        def keep() -> None:
+            self.fresh = self._sum(self.fresh, share)
+
+        return work, keep
+
+    def sum(self) -> tuple[Work | None, Callable[[], None]]:
+        if (share := self.fresh) is None:
+            size = self.plan.bounds[self.rank + 1] - self.plan.bounds[self.rank]
+            self._arithmetic.clear(share := self._arithmetic.empty(size, self.kind.wide_dtype))
+        self.fresh = None
+
+        def keep() -> None:
+            self.total = self._sum(self.total, share)
+
+        return self._replicas and self._replicas.all_reduce(share, blocking=False), keep
+
+    def forget(self) -> None:
+        self.staged = self.fresh = self.total = None
+        self._written = set()
+
+    def _staging(self) -> Tensor:
+        if self.staged is None:
+            self.staged = self._arithmetic.empty(self.plan.bounds[-1], self.kind.wide_dtype)
+        return self.staged
+
+    def _sum(self, earlier: Tensor | None, share: Tensor) -> Tensor:
+        if earlier is None:
+            return share
+        self._arithmetic.put(earlier, share, 1.0, add=True)
+        return earlier
+
+
+class Reducer:
+    """Every rank starts the same calls in the same order, whichever gradients it has seen."""
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        mesh: JobMesh,
+        arithmetic: Arithmetic,
+        purpose: str,
+        stage: int,
+    ) -> None:
+        """Stage 0 shards nothing. Stage 1 scatters in the last round, and stage 2 in every one."""
+        self.buckets = [
+            Bucket(plan, members, mesh, arithmetic, purpose, stage > 0)
+            for plan in _plans(members, stage > 0)
+        ]
+        self.bucket_of = {i: bucket for bucket in self.buckets for i in bucket.plan.starts}
+        # Of which this rank has seen a gradient.
+        self.used: set[int] = set()
+        self._eager = [bucket for bucket in self.buckets if stage == 2 and bucket.sharers]
+        # With experts, the rank that we would wait for may be waiting for our tokens.
+        self._may_wait = mesh.ep == 1
+        self._is_last = False
+        self._due: deque[tuple[Bucket, set[int]]] = deque()
+        self._scattering: deque[tuple[Bucket, Work | None, Callable[[], None]]] = deque()
+        self._summing: list[tuple[Work | None, Callable[[], None]]] = []
+        self._awaited: dict[Bucket, set[int]] = {}
+
+    def begin_round(self, is_last: bool, expected: Iterable[int]) -> None:
+        """A round is one backward pass. A bucket leaves once its `expected` gradients have come."""
+        self._is_last = is_last
+        self._awaited = {bucket: set() for bucket in (self.buckets if is_last else self._eager)}
+        for index in expected:
+            self._awaited.get(self.bucket_of[index], set()).add(index)
+        self._due = deque(self._awaited.items())
+
+    def add(self, index: int, gradient: Tensor) -> None:
+        bucket = self.bucket_of[index]
+        bucket.add(index, gradient)
+        self.used.add(index)
+        self._awaited.get(bucket, set()).discard(index)
+        while self._due and not self._due[0][1]:
+            self._scatter_next()
+
+    def end_round(self) -> None:
+        while self._due:
+            self._scatter_next()
+        while self._scattering:
+            self._finish_scatter()
+        while self._summing:
+            _finish(*self._summing.pop(0))
+
+    def left_over(self) -> tuple[bool, bool]:
+        """Whether anything is not yet reduced, and whether any of that missed its own round."""
+        return (
+            any(b.staged is not None or b.fresh is not None for b in self.buckets),
+            any(bucket.staged is not None for bucket in self._eager),
+        )
+
+    def settle(self, anyone_missed: bool) -> None:
+        """For when some rank has something left over."""
+        self.begin_round(True, ())
+        if not anyone_missed:
+            self._scattering += [(bucket, None, lambda: None) for bucket in self._eager]
+            self._due = deque(due for due in self._due if due[0] not in self._eager)
+        self.end_round()
+
+    def forget(self) -> None:
+        self.used.clear()
+        for bucket in self.buckets:
+            bucket.forget()
+
+    def _scatter_next(self) -> None:
+        bucket, _ = self._due.popleft()
+        self._scattering.append((bucket, *bucket.scatter()))
+        # Never by what happens to be done, which would differ between ranks.
+        while self._scattering and (
+            self._scattering[0][1] is None
+            or (self._may_wait and len(self._scattering) > _MOST_UNDER_WAY)
+        ):
+            self._finish_scatter()
+
+    def _finish_scatter(self) -> None:
+        bucket, work, keep = self._scattering.popleft()
+        _finish(work, keep)
+        if self._is_last:
+            self._summing.append(bucket.sum())
+
+
+def _finish(work: Work | None, keep: Callable[[], None]) -> None:
+    if work:
+        work.result()
+    keep()
+
+
+def _scattered_axes(spread: Spread, shards: bool) -> list[str]:
+    return ["sharding"] if shards and "sharding" in spread.summed_axes else []
+
+
+def _plans(members: Sequence[Member], shards: bool) -> list[partition.Bucket]:
+    """In the order in which backward fills them."""
+    kinds: dict[Hashable, list[int]] = defaultdict(list)
+    for index in sorted(range(len(members)), key=lambda index: -members[index].spread.number):
+        spread, _, dtype, _, is_whole = members[index]
+        kinds[spread.layout.grid, spread.cut_axes, spread.summed_axes, dtype, is_whole].append(
+            index
+        )
+
+    plans = []
+    for indices in kinds.values():
+        first = members[indices[0]]
+        grid = first.spread.layout.grid
+        ranks = grid.size_of("sharding") if _scattered_axes(first.spread, shards) else 1
+        share_out = partition.by_whole_parameters if first.is_whole else partition.in_even_slices
+        for plan in share_out([members[i].spread.room for i in indices], ranks, BUCKET_ELEMENTS):
+            plans.append(plan._replace(starts={indices[i]: at for i, at in plan.starts.items()}))
+
+    def turn(plan: partition.Bucket) -> tuple[bool, int]:
+        spreads = [members[index].spread for index in plan.starts]
+        # One that waits for another pipeline stage must not hold up the rest.
+        return spreads[0].layout.grid.size_of("pp") > 1, -min(it.number for it in spreads)
+
+    return sorted(plans, key=turn)

@@ -1,0 +1,91 @@
+"""`elastic.init`, and the job that it returns."""
+
+import atexit
+import os
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from elastic.collectives.native.group import DEFAULT_TIMEOUT
+from elastic.collectives.world import World
+from elastic.mesh import Mesh, MeshError, MeshSpec
+from elastic.phrases import count
+from elastic.runtime.errors import TrainingError, check_count
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.steps import Step, order_of, steps_of
+from elastic.runtime.trainer import Collate, start_trainer
+
+
+class Job:
+    def __init__(self, mesh: JobMesh) -> None:
+        self.mesh, self.rank, self.world_size = mesh, mesh.rank, mesh.sizes.world_size
+        self.device, self.backend = mesh.trainer.device, mesh.trainer.backend
+        self.generation = int(os.environ.get("ELASTIC_GENERATION", 1))
+        self.run_id = os.environ.get("TORCHELASTIC_RUN_ID") or secrets.token_hex(8)
+
+    def steps(
+        self,
+        total: int,
+        state: Any = None,
+        *,
+        dataset: Any = None,
+        global_batch: int | None = None,
+        micro_batch: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        collate: Collate | None = None,
+        loaders: int = 0,
+    ) -> Iterator[Step]:
+        """The steps up to `total`."""
+        check_count("the number of steps", total, least=0)
+        check_count("loaders", loaders, least=0)
+        order = order_of(dataset, global_batch, micro_batch, seed, shuffle)
+        return steps_of(range(total), self.mesh, order, dataset, collate, loaders)
+
+
+_job: Job | None = None
+
+
+def init(
+    *,
+    mesh: str | None = None,
+    backend: str = "auto",
+    device: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Job:
+    """Joins the job. Every rank calls it, and a second call returns the same job."""
+    global _job
+    sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto")
+    if _job is None:
+        trainer = start_trainer(backend, device, timeout)
+        rank, given = int(os.environ.get("RANK", 0)), (trainer.backend, str(trainer.device))
+        world = World(trainer.store, rank, sizes, *given, trainer.framework, timeout)
+        _job = Job(JobMesh(world, trainer))
+        atexit.register(_close, os.getpid(), _job.mesh)
+    elif (mesh and sizes != _job.mesh.sizes) or backend not in ("auto", _job.backend):
+        raise TrainingError(
+            f"elastic.init() has already chosen the mesh {_job.mesh} and the back end "
+            f"{_job.backend}. Call it once, or with no arguments."
+        )
+    return _job
+
+
+def _resolve(text: str) -> Mesh:
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    try:
+        spec = MeshSpec.parse(text)
+    except MeshError as error:
+        raise TrainingError(str(error).removeprefix("--")) from None
+    if (sizes := spec.resolve(world_size)) is None:
+        raise TrainingError(
+            f"the mesh {spec} needs {spec.requirement()}, and this job has "
+            f"{count(world_size, 'worker')}. Start it with `elastic-run --mesh {spec}`, which "
+            "waits for a size that fits."
+        )
+    return sizes
+
+
+def _close(pid: int, mesh: JobMesh) -> None:
+    if os.getpid() == pid:
+        mesh.world.close()
+        mesh.trainer.close()

@@ -1,0 +1,53 @@
+"""The mesh, as one rank of a running job sees it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from elastic.collectives.group import Group
+from elastic.collectives.world import World
+from elastic.runtime.trainer import Trainer
+from elastic.sharding.grid import Grid
+
+
+class JobMesh:
+    def __init__(self, world: World, trainer: Trainer) -> None:
+        self.world, self.trainer, self.sizes, self.rank = world, trainer, world.mesh, world.rank
+        sizes = world.mesh
+        self.dp, self.pp, self.sharding = sizes.dp, sizes.pp, sizes.sharding
+        self.sp, self.tp, self.ep = sizes.sp, sizes.tp, sizes.ep
+        self.coordinates = at = sizes.coordinates(world.rank)
+        # Ranks with one data rank run the same micro-batches.
+        self.data_rank = at["dp"] * sizes.sharding + at["sharding"]
+        self.data_size = sizes.dp * sizes.sharding
+        stages = (None, *sizes.group("pp", world.rank), None)
+        self.previous_stage, self.next_stage = stages[at["pp"]], stages[at["pp"] + 2]
+
+    def __str__(self) -> str:
+        return self.sizes.describe()
+
+    def __repr__(self) -> str:
+        return f"<mesh {self}, at rank {self.rank}>"
+
+    def __deepcopy__(self, _: object) -> "JobMesh":
+        return self
+
+    def group(self, *axes: str) -> Group:
+        """The ranks that differ from this one only on those axes; with none, all ranks."""
+        return self.world.along(*axes)
+
+    def process_group(self, *axes: str) -> Any:
+        """The same ranks, for `torch.distributed`. Every rank must ask, in the same order."""
+        return self.trainer.process_group(self.world.ranks_along(*axes), "+".join(axes) or "world")
+
+    @cached_property
+    def device_mesh(self) -> Any:
+        """Of dp, pp, sharding, sp and tp. Every rank must ask."""
+        grid = Grid.of_mesh(self.sizes)
+        return self.trainer.device_mesh(grid, grid.names)
+
+    def group_in(self, grid: Grid, axes: Sequence[str], purpose: str) -> Group | None:
+        """None if this rank would be alone in it."""
+        ranks = grid.through(self.rank, axes).ranks
+        over = "+".join(axis for axis in axes if grid.size_of(axis) > 1)
+        return self.world.group(ranks, f"{purpose} over {over}") if len(ranks) > 1 else None

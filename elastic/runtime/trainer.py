@@ -1,0 +1,63 @@
+"""What a job asks of the framework that trains."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from elastic.framework import FRAMEWORKS
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.order import MicroBatch
+from elastic.sharding.grid import Grid
+
+if TYPE_CHECKING:
+    from elastic.runtime.job_mesh import JobMesh
+
+LossFunction = Callable[[Any, Any], Any]
+WeightFunction = Callable[[Any], Any]
+Collate = Callable[[list[Any]], Any]
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    of: MicroBatch
+
+
+class Trainer(Protocol):
+    """One for the process. Making it joins the job."""
+
+    framework: str
+    device: Any
+    backend: str
+    store: Any
+
+    def process_group(self, ranks: Sequence[int], name: str) -> Any: ...
+
+    def device_mesh(self, grid: Grid, axes: Sequence[str]) -> Any: ...
+
+    def load(
+        self, dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
+    ) -> Generator[list[Loaded], None, None]:
+        """Each step's micro-batches, which that many processes load ahead."""
+
+    def forward_backward(
+        self,
+        mesh: "JobMesh",
+        model: Any,
+        batches: list[Loaded],
+        loss_fn: LossFunction | None,
+        weight: WeightFunction | None,
+    ) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+def start_trainer(backend: str, device: Any, timeout: float) -> Trainer:
+    imported = [name for name in FRAMEWORKS if name in sys.modules]
+    found = imported or [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+    if not found:
+        raise TrainingError("elastic.init() needs PyTorch. Install elastic-run[torch].")
+    module = importlib.import_module(f"elastic.frameworks.{found[0]}.training.trainer")
+    trainer: Trainer = module.start(backend, device, timeout)
+    return trainer
