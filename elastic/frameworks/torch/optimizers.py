@@ -165,7 +165,7 @@ class Saved(NamedTuple):
     ) -> Callable[[list[_Group]], None]:
         """What it returns gives the groups their loaded settings."""
         triples = enumerate(zip(groups, kinds, members, strict=True))
-        sources = [self._source(number, *triple) for number, triple in triples]
+        sources = [self._saved_group(number, *triple) for number, triple in triples]
         if (order := [source for source in sources if source is not None]) != sorted(order):
             log.warning(
                 "the optimizer's groups were saved in another order, which a scheduler keeps"
@@ -182,7 +182,7 @@ class Saved(NamedTuple):
 
         return restore
 
-    def _source(self, number: int, group: _Group, kind: str, names: list[str]) -> int | None:
+    def _saved_group(self, number: int, group: _Group, kind: str, names: list[str]) -> int | None:
         """The saved group that had this one's parameters."""
         saved = self.groups
         found = {self.group_of[name]: name for name in names if name in self.group_of}
