@@ -162,6 +162,8 @@ class Reducer:
         self._due: deque[tuple[Bucket, set[int]]] = deque()
         self._scattering: deque[tuple[Bucket, Work | None, Callable[[], None]]] = deque()
         self._summing: list[tuple[Work | None, Callable[[], None]]] = []
+        # Those that several pipeline stages hold.
+        self._tied: list[Bucket] = []
         self._awaited: dict[Bucket, set[int]] = {}
 
     def begin_round(self, is_last: bool, expected: Iterable[int]) -> None:
@@ -185,6 +187,11 @@ class Reducer:
             self._scatter_next()
         while self._scattering:
             self._finish_scatter()
+
+    def finish(self) -> None:
+        """After the last round, and after its gradients have gone to the earlier stages."""
+        while self._tied:
+            self._summing.append(self._tied.pop(0).sum())
         while self._summing:
             _finish(*self._summing.pop(0))
 
@@ -202,6 +209,7 @@ class Reducer:
             self._scattering += [(bucket, None, lambda: None) for bucket in self._eager]
             self._due = deque(due for due in self._due if due[0] not in self._eager)
         self.end_round()
+        self.finish()
 
     def forget(self) -> None:
         self.used.clear()
@@ -221,7 +229,9 @@ class Reducer:
     def _finish_scatter(self) -> None:
         bucket, work, keep = self._scattering.popleft()
         _finish(work, keep)
-        if self._is_last:
+        if self._is_last and bucket.kind.spread.layout.grid.size_of("pp") > 1:
+            self._tied.append(bucket)
+        elif self._is_last:
             self._summing.append(bucket.sum())
 
 
@@ -252,10 +262,4 @@ def _plans(members: Sequence[Member], shards: bool) -> list[partition.Bucket]:
         share_out = partition.by_whole_parameters if first.is_whole else partition.in_even_slices
         for plan in share_out([members[i].spread.room for i in indices], ranks, BUCKET_ELEMENTS):
             plans.append(plan._replace(starts={indices[i]: at for i, at in plan.starts.items()}))
-
-    def turn(plan: partition.Bucket) -> tuple[bool, int]:
-        spreads = [members[index].spread for index in plan.starts]
-        # One that waits for another pipeline stage must not hold up the rest.
-        return spreads[0].layout.grid.size_of("pp") > 1, -min(it.number for it in spreads)
-
-    return sorted(plans, key=turn)
+    return sorted(plans, key=lambda plan: -min(members[i].spread.number for i in plan.starts))

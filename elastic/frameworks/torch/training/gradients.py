@@ -43,7 +43,7 @@ class Gradients:
 
     def __init__(
         self,
-        parameters: Sequence[Tensor],
+        parameters: Sequence[Any],
         members: Sequence[Member],
         mesh: JobMesh,
         purpose: str,

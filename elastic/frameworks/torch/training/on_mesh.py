@@ -152,6 +152,8 @@ class OnMesh:
             self._returned = None
 
     def _hand_back(self) -> None:
+        for gradients in self._all:
+            gradients.reducer.finish()
         if self._returned:
             self._returned.hand_back(self.tally(self._returned).used)
 
@@ -161,4 +163,4 @@ def _watch_backward(model: nn.Module, _: object, output: object) -> None:
     if on_mesh and not on_mesh._is_driven:
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(on_mesh.on_backward)
+                leaf.register_hook(on_mesh.on_backward)  # type: ignore[no-untyped-call]

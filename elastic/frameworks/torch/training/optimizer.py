@@ -90,7 +90,7 @@ class ShardedOptimizer(optim.Optimizer):
         """Every rank calls it. It uses the gradients up, and skips if any of them is not finite."""
         loss = None
         if closure:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 loss = closure()
         self._check_unchanged()
         with torch.no_grad():

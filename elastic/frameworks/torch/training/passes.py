@@ -41,7 +41,7 @@ def forward_backward(
                     loss = passes.forward(number, passes.loss)
                     with passes.backward(number):
                         if loss.requires_grad:
-                            loss.backward()  # type: ignore[no-untyped-call]
+                            loss.backward()
     return passes.mean_loss()
 
 
@@ -80,7 +80,7 @@ class Passes:
             # A mean over nothing is NaN, and so would its gradient be, even times zero.
             for leaf in tree_leaves(output):
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    leaf.register_hook(lambda it: None if it is None else torch.zeros_like(it))
+                    leaf.register_hook(_zeroed)  # type: ignore[no-untyped-call]
         return loss * (share * self._mesh.data_size)
 
     @contextlib.contextmanager
@@ -96,7 +96,7 @@ class Passes:
         wrapper = self._on_mesh.wrapper
         if wrapper is None or (self._on_mesh.wrapper_reduces and number == len(self.loaded) - 1):
             return contextlib.nullcontext()
-        return wrapper.no_sync()  # type: ignore[no-untyped-call, no-any-return]
+        return wrapper.no_sync()
 
     def mean_loss(self) -> Tensor:
         mesh = self._mesh
@@ -117,6 +117,10 @@ class Passes:
             # Through `data`, since backward would refuse a buffer that it saw change.
             buffer.data.copy_(values)
             owner._buffers[name] = buffer
+
+
+def _zeroed(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
 
 
 def _shares(mesh: JobMesh, loaded: list[Loaded], weight: WeightFunction | None) -> list[float]:

@@ -85,7 +85,8 @@ class Piece:
         return torch.empty((), dtype=dtype, device=device).expand(shape)
 
     def _gradient(self) -> Tensor:
-        return self._bucket.gradient_of(self._index).view(self.share_of(self.parameter).shape)
+        flat: Tensor = self._bucket.gradient_of(self._index)
+        return flat.view(self.share_of(self.parameter).shape)
 
     def _hold(self, weights: Tensor, gradient: Tensor, may_differ: bool) -> None:
         if self.has_master and self.master is None:

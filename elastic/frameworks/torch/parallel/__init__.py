@@ -1,0 +1,1 @@
+"""`elastic.parallelize`: each kind of parallelism is applied to a model from its own file."""

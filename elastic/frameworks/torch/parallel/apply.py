@@ -1,0 +1,148 @@
+"""`elastic.parallelize`: from a model for one device to this rank's part of it."""
+
+import os
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from xxhash import xxh3_64_intdigest
+
+from elastic.checkpoint.lazy import LazyTensor
+from elastic.checkpoint.loading import fill_tensor
+from elastic.frameworks.torch import modules, tensors
+from elastic.frameworks.torch.parallel import families, stages
+from elastic.frameworks.torch.parallel.cutting import Cutting
+from elastic.frameworks.torch.parallel.fit import check_fit
+from elastic.frameworks.torch.parallel.placing import Placing, placings_of
+from elastic.frameworks.torch.parallel.plan import Plan, Roles
+from elastic.frameworks.torch.parallel.weights import Seeded, Stored, in_memory
+from elastic.frameworks.torch.training import seeds
+from elastic.frameworks.torch.training.adoption import share_from_first_rank
+from elastic.frameworks.torch.training.on_mesh import OnMesh
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(
+    model: Model,
+    mesh: JobMesh,
+    *,
+    plan: Plan | None = None,
+    shard_parameters: bool = False,
+    weights: str | os.PathLike[str] | None = None,
+    expert_capacity: float | None = None,
+) -> Model:
+    """Changes the model in place, and returns it. Every rank calls it, with the same model."""
+    _check_arguments(model, mesh, expert_capacity)
+    known = plan if plan is not None else families.known_plan(model)
+    is_guessed = known is None and mesh.pp == mesh.sp == 1
+    guessed = families.likely_layers(model) if is_guessed else {}
+    roles = Roles(model, guessed if known is None else known, is_users=plan is not None)
+    check_fit(roles, mesh.sizes, has_plan=known is not None)
+    if expert_capacity and not roles["experts"]:
+        raise TrainingError("expert_capacity needs a model with experts. Leave it out.")
+    stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
+    placings = placings_of(model, roles, mesh.sizes, stage_of)
+
+    with ExitStack() as opened:
+        first = _FirstValues(model, mesh, placings, Stored(weights, opened) if weights else None)
+        cutting = Cutting(model, mesh, roles, placings, shard_parameters)
+        cutting.apply(stage_of, expert_capacity)
+        first.fill(model)
+
+    named = dict(modules.named_parameters(model))
+    spreads = {
+        named[next(name for name in placing.names if name in named)]: spread
+        for placing, spread in cutting.spreads.items()
+    }
+    OnMesh(model, mesh, spreads, len(placings)).cuts = cutting.cuts
+    return model
+
+
+class _FirstValues:
+    """Made while the model is whole, to fill it once it is cut."""
+
+    def __init__(
+        self, model: nn.Module, mesh: JobMesh, placings: list[Placing], stored: Stored | None
+    ) -> None:
+        self._mesh = mesh
+        buffers: dict[Tensor, list[str]] = {}
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            buffers.setdefault(buffer, []).append(name)
+        named = [(it.names, it.original) for it in placings] + [(n, b) for b, n in buffers.items()]
+        # Each has its names, its values so far, and what a file has for it.
+        self._all = [
+            (names, it.data, stored and stored.find(names, tuple(it.shape))) for names, it in named
+        ]
+        saved = model.state_dict().keys() if stored else ()
+        missing = [names[0] for names, _, found in self._all if names[0] in saved and not found]
+        if stored and missing:
+            raise stored.refuse(missing)
+        self._seeded = Seeded(model, self._agree())
+
+    def fill(self, model: nn.Module) -> None:
+        mesh = self._mesh
+        own = dict(modules.named_parameters(model)) | dict(
+            model.named_buffers(remove_duplicate=False)
+        )
+        self._all.reverse()
+        while self._all:
+            names, values, found = self._all.pop()
+            target = next((own[name] for name in names if name in own), None)
+            if found is None and not values.is_meta:
+                share_from_first_rank(values := self._staged(values, target), mesh)
+            if target is not None and found is None and values.is_meta:
+                values = self._seeded.whole(names[0])
+            if target is not None and (found or not _is_same_memory(values, target)):
+                self._put(found or in_memory(values), target)
+
+    def _staged(self, values: Tensor, target: Tensor | None) -> Tensor:
+        if target is not None and tensors.local_of(target) is target:
+            return target.data if _is_same_memory(values, target) else target.data.copy_(values)
+        return values.to(self._mesh.trainer.device)
+
+    def _put(self, source: LazyTensor, target: Tensor) -> None:
+        fill_tensor(tensors.hold(target, is_buffer=False), source, self._mesh.rank)
+
+    def _agree(self) -> int:
+        """On the model, and on rank 0's seed."""
+        mesh, device = self._mesh, self._mesh.trainer.device
+        described = repr([(names, it.shape, it.dtype, it.is_meta) for names, it, _ in self._all])
+        # Drawn on every mesh, so that what the script draws next does not depend on it.
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        own = torch.tensor([xxh3_64_intdigest(described.encode()) >> 1, seed], device=device)
+        everyone = own.repeat(mesh.sizes.world_size, 1)
+        if len(everyone) > 1:
+            mesh.group().all_gather(everyone.unbind(), own)
+        kinds, drawn = everyone.t().tolist()
+        if others := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
+            raise TrainingError(
+                f"ranks 0 and {others[0]} have built different models. All must build the same "
+                "one, on the meta device or off it."
+            )
+        if mesh.tp > 1:
+            seeds.reseed(drawn[mesh.sizes.group("tp", mesh.rank)[0]], device)
+        return int(drawn[0])
+
+
+def _is_same_memory(one: Tensor, other: Tensor) -> bool:
+    return tensors.identity_of(one) == tensors.identity_of(tensors.local_of(other))
+
+
+def _check_arguments(model: object, mesh: object, capacity: float | None) -> None:
+    if not (isinstance(model, nn.Module) and isinstance(mesh, JobMesh)):
+        raise TrainingError("elastic.parallelize takes a torch.nn.Module, and then job.mesh.")
+    if modules.wrapped(model):
+        raise TrainingError(
+            f"the model is inside {type(model).__name__}. Give elastic.parallelize the model "
+            "itself; it does DDP's and FSDP's work, and torch.compile comes after it."
+        )
+    if OnMesh.find(model):
+        raise TrainingError(
+            "the model is on the mesh already. Call elastic.parallelize first, and once."
+        )
+    if capacity is not None and not 0 < capacity < float("inf"):
+        raise TrainingError(f"expert_capacity cannot be {capacity!r}. Use above 0, or None.")

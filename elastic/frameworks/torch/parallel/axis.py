@@ -1,0 +1,66 @@
+"""Moving activations along one axis of the mesh. torch supplies each move's backward pass."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed._functional_collectives as collectives
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from elastic.frameworks.torch.arrays import awaited
+from elastic.sharding.box import strides_of
+
+
+class Axis:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh, self.group = mesh, mesh.get_group()
+        self.size, self.rank = mesh.size(), mesh.get_local_rank()
+
+    def __deepcopy__(self, _: object) -> "Axis":
+        return self
+
+    def fan_out(self, replicated: Tensor) -> Tensor:
+        """The same values, for each rank to use in its own way. Their gradients are summed."""
+        if not replicated.requires_grad:
+            return replicated
+        whole = DTensor.from_local(replicated, self._mesh, [Replicate()], run_check=False)
+        return whole.to_local(grad_placements=[Partial()])
+
+    def sum(self, term: Tensor) -> Tensor:
+        """For all ranks to use alike."""
+        terms = DTensor.from_local(term, self._mesh, [Partial()], run_check=False)
+        return awaited(terms.redistribute(placements=[Replicate()]).to_local())
+
+    def max(self, values: Tensor) -> Tensor:
+        return awaited(collectives.all_reduce(values.detach(), "max", self.group))
+
+    def gather(self, part: Tensor, dim: int, length: int, fan_out: bool = False) -> Tensor:
+        """The parts are as `torch.chunk` cuts that length."""
+        dim %= part.ndim
+        shape = (*part.shape[:dim], length, *part.shape[dim + 1 :])
+        whole = {"shape": torch.Size(shape), "stride": strides_of(shape)}
+        parts = DTensor.from_local(part.contiguous(), self._mesh, [Shard(dim)], **whole)  # type: ignore[arg-type]
+        gathered = parts.redistribute(placements=[Replicate()])
+        return awaited(gathered.to_local(grad_placements=[Partial()] if fan_out else None))
+
+    def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
+        """An all-to-all, with so many rows from and to each rank."""
+        sent = rows.contiguous()
+        return awaited(collectives.all_to_all_single(sent, list(taken), list(given), self.group))
+
+    def total(self, own: int, device: torch.device) -> int:
+        return int(self.sum(torch.tensor([own], device=device)))
+
+    def lengths(self, length: int) -> list[int]:
+        """Of each rank's part."""
+        step = -(-length // self.size)
+        return [max(min(step, length - rank * step), 0) for rank in range(self.size)]
+
+    def own_range(self, length: int) -> tuple[int, int]:
+        """The start and the length of this rank's part."""
+        lengths = self.lengths(length)
+        return sum(lengths[: self.rank]), lengths[self.rank]
+
+    def own_part(self, whole: Tensor, dim: int) -> Tensor:
+        return whole.narrow(dim, *self.own_range(whole.shape[dim]))

@@ -1,0 +1,149 @@
+"""Giving a model the form that it has on this rank. The values come afterwards."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from elastic.frameworks.torch.parallel import experts, sequence, tensor
+from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.cuts import Cuts
+from elastic.frameworks.torch.parallel.placing import Placing
+from elastic.frameworks.torch.parallel.plan import Roles
+from elastic.frameworks.torch.parallel.root import Root
+from elastic.frameworks.torch.parallel.routers import Routers
+from elastic.frameworks.torch.parallel.stages import Stage
+from elastic.runtime.job_mesh import JobMesh
+from elastic.sharding.box import strides_of
+from elastic.sharding.grid import Grid
+from elastic.sharding.layout import Layout
+
+
+class Cutting:
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: JobMesh,
+        roles: Roles,
+        placings: list[Placing],
+        fully_shards: bool,
+    ) -> None:
+        self._model, self._mesh, self._roles = model, mesh, roles
+        self._device, self._stage = mesh.trainer.device, mesh.coordinates["pp"]
+        self.spreads = {
+            it: it.spread(mesh.sizes, fully_shards) for it in placings if self._stage in it.stages
+        }
+        self._unplaced = {it.original: it for it in self.spreads}
+        self._kept_whole: set[Any] = set()
+        # Every rank makes the same device meshes, whatever its stage holds.
+        axes = ["sharding"] * fully_shards + ["ep", "tp"]
+        self._dense = self._device_mesh(False, axes)
+        self._of_experts = self._device_mesh(True, axes) if mesh.ep > 1 else None
+        sp = self._device_mesh(False, ["sp"])
+        self.cuts = Cuts(Axis(self._dense["tp"]) if mesh.tp > 1 else None, sp and Axis(sp))
+
+    def apply(self, stage_of: dict[str, int], capacity: float | None) -> None:
+        model, mesh, roles, cuts = self._model, self._mesh, self._roles, self.cuts
+        if cuts.tp:
+            tensor.apply(roles, cuts)
+        if cuts.sp:
+            sequence.apply(roles, cuts)
+        ep = self._of_experts and Axis(self._of_experts["ep"])
+        for role in roles["experts"] if ep or cuts.tp or capacity else ():
+            experts.apply(role, ep, cuts.tp, capacity)
+        if (
+            roles["router"]
+            and hasattr(model, "router_aux_loss_coef")
+            and mesh.pp * mesh.sp * mesh.tp > 1
+        ):
+            cuts.routers = Routers(model, roles, cuts.sp)
+        stage = None
+        if mesh.pp > 1:
+            # Late, since it takes long to import.
+            from elastic.frameworks.torch.parallel.pipeline import Pipeline
+
+            stage = Stage(model, roles, stage_of, self._stage, set(self._unplaced))
+            cuts.pipeline = Pipeline(stage, mesh)
+        if cuts.pipeline or cuts.routers:
+            model.forward = Root(model.forward, cuts, self._device)
+        self._place_buffers()
+        self._place_parameters()
+        if stage:
+            stage.watch_last_layer()
+
+    def _place_parameters(self) -> None:
+        """Unit by unit, so that no more than one is ever whole on the device."""
+        present = set(self._model.modules())
+        layers = [it.module for it in self._roles["layer"] if it.module in present]
+        layers = [it for it in dict.fromkeys(layers) if type(it).forward is not nn.Module.forward]
+        own_experts = [it.module for it in self._roles["experts"] if it.module in present]
+        owners = Counter(it for _, it in self._model.named_parameters(remove_duplicate=False))
+        for unit in own_experts if self._of_experts else ():
+            self._place(unit, set(), self._of_experts)
+        for unit in layers:
+            inside = Counter(it for _, it in unit.named_parameters(remove_duplicate=False))
+            # One that is tied to another layer's is left to the root.
+            self._place(unit, {it for it, n in inside.items() if n < owners[it]}, self._dense)
+        self._place(self._model, set(), self._dense)
+
+    def _place(self, unit: nn.Module, left: set[Any], device_mesh: Any) -> None:
+        made: dict[Tensor, nn.Parameter] = {}
+        is_sharded = False
+        for owner in unit.modules():
+            for name, original in owner._parameters.items():
+                if original in self._unplaced and original not in left:
+                    placing = self._unplaced.pop(original)
+                    made[original] = self._allocate(placing, device_mesh)
+                    is_sharded |= self.spreads[placing].is_fully_sharded
+                    if not self.spreads[placing].is_fully_sharded:
+                        self._kept_whole.add(made[original])
+                if original is not None and original in made:
+                    owner._parameters[name] = made[original]
+        has_sharded = any(it.is_fully_sharded for it in self.spreads.values())
+        if is_sharded or (has_sharded and unit is self._model):
+            from torch.distributed.fsdp import fully_shard
+
+            ignored = self._kept_whole | left
+            fully_shard(unit, mesh=device_mesh["sharding"], ignored_params=ignored)
+
+    def _allocate(self, placing: Placing, device_mesh: Any) -> nn.Parameter:
+        original, spread = placing.original, self.spreads[placing]
+        grid, axes, placements = spread.layout.grid, [], []
+        splits = [it for it in spread.layout.splits if grid.names[it.axis] != "sharding"]
+        for split in splits:
+            axes.append(grid.names[split.axis])
+            parts = len(split.parts)
+            placements.append(
+                _StridedShard(split.dim, split_factor=parts) if parts else Shard(split.dim)
+            )
+        if not (splits or original.is_meta):
+            assert isinstance(original, nn.Parameter)
+            original.data = original.data.to(self._device)
+            return original
+        shard = Layout(grid, tuple(splits)).shard(spread.shape, self._mesh.rank)
+        assert shard is not None
+        values = torch.empty(shard.shape, dtype=original.dtype, device=self._device)
+        if splits:
+            whole: Any = {"shape": original.shape, "stride": strides_of(spread.shape)}
+            values = DTensor.from_local(values, device_mesh[tuple(axes)], placements, **whole)
+        return nn.Parameter(values, original.requires_grad)
+
+    def _place_buffers(self) -> None:
+        made: dict[Tensor, Tensor] = {}
+        for owner in self._model.modules():
+            for name, buffer in owner._buffers.items():
+                if buffer is not None and buffer not in made and buffer.device != self._device:
+                    made[buffer] = torch.empty_like(buffer, device=self._device)
+                if buffer is not None and buffer in made:
+                    owner._buffers[name] = made[buffer]
+
+    def _device_mesh(self, of_experts: bool, axes: list[str]) -> Any:
+        """Of those axes that are longer than 1, or None."""
+        grid = Grid.of_stages(self._mesh.sizes, (self._stage,), of_experts)
+        axes = [axis for axis in axes if grid.size_of(axis) > 1]
+        made: DeviceMesh | None = self._mesh.trainer.device_mesh(grid, axes) if axes else None
+        return made

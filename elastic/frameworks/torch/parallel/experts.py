@@ -1,0 +1,101 @@
+"""Expert parallelism: tokens travel to the ranks that hold their experts, and back."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.plan import Role
+from elastic.frameworks.torch.parallel.tensor import local
+from elastic.runtime.errors import TrainingError
+
+
+def count_of(role: Role) -> int:
+    counts = {it.shape[0] if it.ndim else 0 for it in role.module.parameters()}
+    if len(counts) != 1 or any(
+        next(it.parameters(), None) is not None for it in role.module.children()
+    ):
+        raise TrainingError(
+            f"{role.name} has the role experts, so it must hold their weights itself, each "
+            "stacked along its first dimension."
+        )
+    return counts.pop()
+
+
+def is_gated(role: Role) -> bool:
+    """As `transformers` lays experts out, which is the form that tp can cut."""
+    names = {name for name, it in role.module.named_parameters() if it.ndim == 3}
+    is_usual = not getattr(role.module, "is_transposed", False)
+    return is_usual and names == {"gate_up_proj", "down_proj"} == set(role.module._parameters)
+
+
+def apply(role: Role, ep: Axis | None, tp: Axis | None, capacity: float | None) -> None:
+    module, total = role.module, count_of(role)
+    tp = tp if is_gated(role) else None
+    module.forward = _Experts(module, module.forward, total, ep, tp, capacity)
+    if ep and hasattr(module, "num_experts"):
+        module.num_experts = total // ep.size  # type: ignore[assignment]
+
+
+@dataclass(eq=False)
+class _Experts:
+    module: nn.Module
+    forward: Callable[[Tensor, Tensor, Tensor], Tensor]
+    total: int
+    ep: Axis | None
+    tp: Axis | None
+    capacity: float | None
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Of shapes [tokens, width], [tokens, choices] and [tokens, choices]."""
+        tokens, weights = hidden_states, top_k_weights
+        if self.tp:
+            tokens, weights = self.tp.fan_out(tokens), self.tp.fan_out(weights)
+        if self.ep or self.capacity:
+            output = self._routed(tokens, top_k_index, weights)
+        else:
+            output = self._run(tokens, top_k_index, weights)
+        return self.tp.sum(output) if self.tp else output
+
+    def _routed(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        # First choices come first, so that a full expert turns second choices away.
+        experts, order = chosen.t().flatten().sort(stable=True)
+        counts = torch.bincount(experts, minlength=self.total)
+        if self.capacity:
+            most = math.ceil(self.capacity * len(order) / self.total)
+            places = torch.arange(len(order), device=order.device)
+            order = order[places - (counts.cumsum(0) - counts)[experts] < most]
+            counts = counts.clamp(max=most)
+        sources = order % max(len(tokens), 1)
+        rows, ranks = tokens[sources], self.ep.size if self.ep else 1
+        if self.ep:
+            own, given = [self.total // ranks] * ranks, counts.view(ranks, -1).sum(1).tolist()
+            counts = self.ep.exchange(counts, own, own)
+            taken = counts.view(ranks, -1).sum(1).tolist()
+            rows = self.ep.exchange(rows, taken, given)
+
+        own_experts = torch.arange(self.total // ranks, device=rows.device).repeat(ranks)
+        # One more row, so that a rank with no tokens still has gradients, and runs backward.
+        rows = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
+        index = torch.cat([own_experts.repeat_interleave(counts), own_experts[:1]])[:, None]
+        rows = self._run(rows, index, weights.new_ones(len(rows), 1))[:-1]
+
+        if self.ep:
+            rows = self.ep.exchange(rows, given, taken)
+        weighted = rows * weights.t().flatten()[order, None]
+        output = weighted.new_zeros(len(tokens), *rows.shape[1:])
+        return output.index_add(0, sources, weighted).to(rows.dtype)
+
+    def _run(self, *arguments: Any) -> Tensor:
+        # What is in `vars` hides the parameter of that name.
+        own = {name: local(it) for name, it in self.module._parameters.items()}
+        vars(self.module).update(own)
+        try:
+            return self.forward(*arguments)
+        finally:
+            for name in own:
+                del vars(self.module)[name]

@@ -1,0 +1,150 @@
+"""Running a stage on torch's 1F1B schedule, with micro-batches of any shapes."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from elastic.frameworks.torch.parallel.stages import Stage
+from elastic.frameworks.torch.training.passes import Passes
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+
+_HEADER_BYTES = 256
+# Each stage hands on its last layer's result, and the routers' sums so far.
+_HANDED_ON = 2
+
+
+class Pipeline:
+    def __init__(self, stage: Stage, mesh: JobMesh) -> None:
+        self.stage, self.mesh = stage, mesh
+        self.router_sums: Tensor | None = None
+        self.passes: Passes
+        self.announcements: list[Any] = []
+        self._group = mesh.process_group("pp")
+        self._schedules: dict[int, Any] = {}
+        self._is_checked = False
+
+    def run(self, passes: Passes) -> None:
+        self.passes, rounds = passes, len(passes.loaded)
+        if rounds not in self._schedules:
+            # With fewer micro-batches than stages, 1F1B would not be past its warm-up either.
+            kind = Schedule1F1B if rounds >= self.mesh.pp else ScheduleGPipe
+            stage = _TorchStage(self, self._group)
+            self._schedules[rounds] = kind(stage, rounds, lambda loss, _: loss, scale_grads=False)
+        numbers = torch.arange(rounds, device="cpu")
+        try:
+            self._schedules[rounds].step(number=numbers, target=numbers, return_outputs=False)
+        except RuntimeError as error:
+            # torch wraps what the model raises in a list of the arguments that we gave it.
+            raise error.__cause__ or error from None
+        finally:
+            del self.passes
+        while self.announcements:
+            self.announcements.pop().result()
+
+    def forward(self, number: int, received: tuple[Tensor, ...]) -> Any:
+        stage = self.stage
+        if received:
+            stage.received, self.router_sums = (
+                received[0],
+                received[1] if len(received[1]) else None,
+            )
+        stage.is_running = True
+        try:
+            return self.passes.forward(number, self._finish)
+        finally:
+            stage.is_running = False
+            stage.received = stage.result = self.router_sums = None
+
+    def _finish(self, number: int, output: Any, batch: Any) -> Any:
+        if self.mesh.next_stage is None:
+            self._check_needs_no_more(number, loss := self.passes.loss(number, output, batch))
+            return loss
+        result, sums = output
+        self._check_needs_no_more(number, result)
+        return result.contiguous(), result.new_empty(0) if sums is None else sums
+
+    def _check_needs_no_more(self, number: int, result: Tensor) -> None:
+        received = self.stage.received
+        if received is None or self._is_checked or not self.passes.shares[number]:
+            return
+        self._is_checked = True
+        if result.isnan().any() and received.isfinite().all():
+            raise TrainingError(
+                "this pipeline stage gives NaN from a finite input. Either its weights hold NaN, "
+                "or it uses something from an earlier stage besides the last layer's result. Move "
+                "what is computed between layers into them, and give no role to an embedding "
+                "that later layers need."
+            )
+
+
+class _Module(nn.Module):
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__()
+        self._pipeline = pipeline
+
+    def forward(self, *received: Tensor, number: Tensor) -> Any:
+        return self._pipeline.forward(int(number), received)
+
+
+class _TorchStage(PipelineStage):
+    """torch fixes each shape for good, so a header says what to make room for this time."""
+
+    def __init__(self, pipeline: Pipeline, group: Any) -> None:
+        self._pipeline, mesh = pipeline, pipeline.mesh
+        self._headers, device = mesh.group("pp"), mesh.trainer.device
+        # Given these, it makes no trial run of the model.
+        any_shape = (torch.empty(0, device=device, requires_grad=True),) * _HANDED_ON
+        inputs = any_shape if mesh.previous_stage is not None else ()
+        super().__init__(
+            _Module(pipeline),
+            mesh.coordinates["pp"],
+            mesh.pp,
+            device,
+            inputs,
+            any_shape,
+            group=group,
+        )
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> Any:
+        if not self.is_last:
+            outputs = self.fwd_cache[fwd_chunk_id][0]
+            text = json.dumps([(str(it.dtype).removeprefix("torch."), it.shape) for it in outputs])
+            header = torch.tensor([*text.ljust(_HEADER_BYTES).encode()], dtype=torch.uint8)
+            work = self._headers.send(header.to(self.device), self.stage_index + 1, blocking=False)
+            self._pipeline.announcements.append(work)
+        return super().get_fwd_send_ops(fwd_chunk_id)
+
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> Any:
+        if not self.is_first:
+            header = torch.empty(_HEADER_BYTES, dtype=torch.uint8, device=self.device)
+            self._headers.receive(header, self.stage_index - 1)
+            pairs = zip(
+                self.args_recv_info[fwd_chunk_id], json.loads(bytes(header.tolist())), strict=True
+            )
+            for info, (dtype, shape) in pairs:
+                info.buffer = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        return super().get_fwd_recv_ops(fwd_chunk_id)
+
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> Any:
+        if not self.is_last:
+            outputs = self.fwd_cache[bwd_chunk_id][0]
+            for info, output in zip(self.grad_recv_info[bwd_chunk_id], outputs, strict=True):
+                info.buffer = torch.empty_like(output)
+        return super().get_bwd_recv_ops(bwd_chunk_id)
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *arguments: Any, **keywords: Any) -> None:
+        with self._pipeline.passes.backward(bwd_chunk_id):
+            super().backward_one_chunk(bwd_chunk_id, *arguments, **keywords)
+        inputs = () if self.is_first else self.args_recv_info[bwd_chunk_id]
+        if not self.is_first:
+            self.bwd_cache[bwd_chunk_id] = tuple(
+                torch.zeros_like(info.buffer) if gradient is None else gradient.contiguous()  # type: ignore[arg-type]
+                for info, gradient in zip(inputs, self.bwd_cache[bwd_chunk_id], strict=True)
+            )
+        # Or every micro-batch's activations would stay, which is what 1F1B is there to avoid.
+        for info in (*inputs, *self.grad_recv_info[bwd_chunk_id]):
+            info.buffer = None

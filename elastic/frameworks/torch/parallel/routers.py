@@ -1,0 +1,57 @@
+"""The routers' load-balancing loss, when no rank sees all the layers or all the tokens."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.plan import Roles
+
+
+class Routers:
+    def __init__(self, model: Any, roles: Roles, sp: Axis | None) -> None:
+        self._config, self._sp = model.config, sp
+        self.coefficient: float = model.config.router_aux_loss_coef
+        self._experts = roles["router"][0].module.get_parameter("weight").shape[0]
+        # Only while the model runs, and not when activation checkpointing runs a layer again.
+        self._logits: list[Tensor] | None = None
+        self._mask: Tensor | None = None
+        for _, router, _ in roles["router"]:
+            router.register_forward_hook(partial(Routers._record, self))
+
+    def __deepcopy__(self, _: object) -> "Routers":
+        return self
+
+    def begin(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """The keywords for the model, which must not compute the loss from its own part."""
+        is_wanted = keywords.get("output_router_logits", self._config.output_router_logits)
+        self._logits, self._mask = [] if is_wanted else None, keywords.get("attention_mask")
+        return keywords | {"output_router_logits": False}
+
+    def end(self, earlier: Tensor | None, device: torch.device) -> Tensor | None:
+        """For each expert, how often it was chosen and its summed probability; and the tokens."""
+        if (seen := self._logits) is None:
+            return None
+        self._logits, mask = None, self._mask
+        if mask is not None and self._sp:
+            mask = self._sp.own_part(mask, 1)
+        sums = torch.zeros(2 * self._experts + 1, device=device) if earlier is None else earlier
+        for logits in seen:
+            odds = logits.softmax(-1)
+            top = odds.topk(self._config.num_experts_per_tok).indices
+            chosen = torch.zeros_like(odds).scatter_(-1, top, 1)
+            rows = torch.cat([chosen, odds, odds.new_ones(len(odds), 1)], -1).float()
+            sums = sums + (rows if mask is None else rows * mask.reshape(-1, 1)).sum(0)
+        return sums
+
+    def loss(self, sums: Tensor) -> Tensor:
+        if self._sp:
+            sums = self._sp.fan_out(self._sp.sum(sums))
+        chosen, odds = (sums[:-1] / sums[-1].detach().clamp(min=1)).view(2, -1)
+        return torch.dot(chosen.detach(), odds) * self._experts
+
+    def _record(self, _: nn.Module, arguments: Any, output: Any) -> None:
+        if self._logits is not None:
+            self._logits.append(output[0])

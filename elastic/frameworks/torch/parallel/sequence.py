@@ -1,0 +1,124 @@
+"""Sequence parallelism. In the layers a rank has some of the tokens; in attention, some heads."""
+
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elastic.frameworks.torch.parallel import layers
+from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.cuts import Cuts
+from elastic.frameworks.torch.parallel.plan import Roles
+from elastic.phrases import count, divisors
+from elastic.runtime.errors import TrainingError
+
+_IMPLEMENTATION = "elastic_sequence_parallel"
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def apply(roles: Roles, cuts: Cuts) -> None:
+    assert cuts.sp is not None
+    first, last = roles["layer"][0], roles["layer"][-1]
+    first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
+    last.module.register_forward_hook(partial(_join, cuts, last.name))
+    for _, module, _ in roles["attention"]:
+        if hasattr(module, "config") and hasattr(module, "num_key_value_groups"):
+            _intercept(module, cuts.sp, cuts.tp.size if cuts.tp else 1)
+        else:
+            module.forward = partial(_attend, module.forward, cuts.sp)
+
+
+def _cut(sp: Axis, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _Call:
+    whole = layers.input_of(arguments, keywords, name)
+    if not all(sp.lengths(length := whole.shape[1])):
+        raise TrainingError(
+            f"sp={sp.size} would leave a rank none of a sequence of {count(length, 'token')}. Pad "
+            f"the sequences to a multiple of {sp.size}."
+        )
+    return layers.with_input(sp.own_part(whole, 1).contiguous(), arguments, keywords)
+
+
+def _join(cuts: Cuts, name: str, _: nn.Module, arguments: Any, output: Any) -> Tensor:
+    part, sp = layers.checked(output, name), cuts.sp
+    if not (sp and cuts.gathers_outputs):
+        return part
+    return sp.gather(part, 1, sp.total(part.shape[1], part.device), fan_out=True)
+
+
+def _to_heads(sp: Axis, states: Tensor, lengths: list[int]) -> Tensor:
+    """From [batch, heads, own tokens, width] to [batch, own heads, tokens, width]."""
+    if (heads := states.shape[1]) % sp.size:
+        raise TrainingError(
+            f"sp={sp.size} does not divide the {count(heads, 'head')} that attention gets. Use "
+            f"sp={divisors(heads)}."
+        )
+    rows = torch.unflatten(states, 1, (sp.size, -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)
+    return sp.exchange(rows, lengths, [lengths[sp.rank]] * sp.size).permute(1, 2, 0, 3)
+
+
+def _to_tokens(sp: Axis, states: Tensor, lengths: list[int]) -> Tensor:
+    """The other way."""
+    rows = sp.exchange(states.permute(2, 0, 1, 3), [lengths[sp.rank]] * sp.size, lengths)
+    return torch.unflatten(rows, 0, (sp.size, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2)
+
+
+def _attend(forward: Callable[..., Tensor], sp: Axis, *arguments: Any, **keywords: Any) -> Tensor:
+    """A user's own attention."""
+    states, others = arguments[:3], arguments[3:]
+    if len(states) < 3 or not all(isinstance(it, Tensor) and it.ndim == 4 for it in states):
+        raise TrainingError(
+            "a module with the role attention takes query, key and value as its first arguments, "
+            "each of shape [batch, heads, tokens, width]."
+        )
+    lengths = sp.lengths(sp.total(states[0].shape[2], states[0].device))
+    output = forward(*(_to_heads(sp, it, lengths) for it in states), *others, **keywords)
+    return _to_tokens(sp, output, lengths)
+
+
+def _intercept(module: Any, sp: Axis, tp: int) -> None:
+    """The model's own config stays, so that its masks suit the real implementation."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_IMPLEMENTATION, _attend_for_transformers)
+    models_config, module.config = module.config, copy.copy(module.config)
+    module.config._attn_implementation_internal = _IMPLEMENTATION
+    # With fewer key-value heads than ranks, each is given to several.
+    own = models_config.num_attention_heads // module.num_key_value_groups // tp
+    repeats = sp.size // gcd(own, sp.size)
+    module.num_key_value_groups //= repeats
+    hook = partial(_before_attention, sp, repeats, models_config)
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _before_attention(
+    sp: Axis, repeats: int, config: Any, _: nn.Module, arguments: Any, keywords: Any
+) -> _Call:
+    angles = keywords["position_embeddings"]
+    lengths = sp.lengths(angles[0].shape[1])
+    own = tuple(sp.own_part(it, 1) for it in angles)
+    return arguments, keywords | {
+        "position_embeddings": own,
+        _IMPLEMENTATION: (sp, lengths, repeats, config._attn_implementation),
+    }
+
+
+def _attend_for_transformers(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *others: Any, **keywords: Any
+) -> tuple[Tensor, None]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    sp, lengths, repeats, name = keywords.pop(_IMPLEMENTATION)
+    if key.shape[2] != query.shape[2]:
+        raise TrainingError("sp cannot generate from a cache. Pass use_cache=False.")
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    if repeats > 1:
+        key, value = (torch.repeat_interleave(it, repeats, dim=1) for it in (key, value))
+    states = (_to_heads(sp, it, lengths) for it in (query, key, value))
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
+    output, _ = attend(module, *states, *others, **keywords)
+    return _to_tokens(sp, output.transpose(1, 2), lengths).transpose(1, 2), None

@@ -1,0 +1,1 @@
+"""What each rank runs in the tests that are not a plain training."""
