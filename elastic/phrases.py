@@ -38,6 +38,11 @@ def seconds(duration: float) -> str:
     return f"{round(duration, 1):g} s"
 
 
+def brief_seconds(duration: float) -> str:
+    """To three figures, for what may take well under a second."""
+    return f"{duration * 1000:.3g} ms" if duration < 0.9995 else f"{float(f'{duration:.3g}'):g} s"
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:

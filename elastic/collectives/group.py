@@ -3,9 +3,9 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import Any, Literal, NamedTuple, Protocol, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, get_args
 
 from elastic.collectives.errors import CollectiveError
 from elastic.dtypes import DType
@@ -58,12 +58,24 @@ class Message(NamedTuple):
     tag: int = 0
 
 
+class Trail(Protocol):
+    """Hears of every call that this process makes, and of every wait for one."""
+
+    def note(self, group: str, number: int, signature: Signature, peer: str = "") -> None: ...
+
+    def wait(self, function: Callable[..., Any], *arguments: object) -> Any: ...
+
+    def follow(self, work: Work) -> Work: ...
+
+
 class Group(ABC):
     """Roots and peers are ranks of the group. Parts may differ in size, and be empty.
 
     A call returns when it is done, or at once with `blocking=False`. Every rank makes the
     collective calls in the same order; sends and receives are apart from that order.
     """
+
+    trail: ClassVar[Trail | None] = None
 
     def __init__(self, name: str, ranks: Sequence[int], rank: int) -> None:
         """`ranks` are the members' ranks in the job, and `rank` is ours among them."""
@@ -142,7 +154,11 @@ class Group(ABC):
                 what = Signature(verb, self.dtype_of(tensor), (tuple(tensor.shape),))
                 who = "anyone" if peer is None else f"rank {self.ranks[peer]}"
                 self._recent.append((0, what, f"with {who}, tag {tag}"))
+                if self.trail:
+                    self.trail.note(self.name, 0, what, f"with {who}")
         works = self._exchange(sends, receives)
+        if self.trail:
+            works = list(map(self.trail.follow, works))
         for work in works if blocking else ():
             work.result()
         return works
@@ -209,7 +225,11 @@ class Group(ABC):
             own = f"sending {sent} and receiving {taken} elements"
         call = Call(next(self._numbers), signature, inputs, outputs)
         self._recent.append((call.number, signature, own))
-        return self._start(call, blocking)
+        if (trail := self.trail) is None:
+            return self._start(call, blocking)
+        trail.note(self.name, call.number, signature)
+        work: Work = trail.wait(self._start, call, blocking)
+        return work if blocking else trail.follow(work)
 
     def _check_rank(self, role: str, rank: int | None) -> None:
         if rank not in range(self.size):

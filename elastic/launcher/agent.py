@@ -21,6 +21,7 @@ from elastic.launcher.probation import Probation
 from elastic.launcher.processes import Processes
 from elastic.launcher.signals import PASSED_ON, handle_signals
 from elastic.launcher.store import StoreHost
+from elastic.launcher.watchdog import Watchdog
 from elastic.launcher.workers import WorkerGroup
 from elastic.rendezvous.client import RendezvousClient
 from elastic.rendezvous.embedded import EmbeddedLocator
@@ -65,12 +66,14 @@ class Agent:
         handle_signals(config, self._on_signal)
         self._processes = Processes(config, console.say, self._changed.set)
         self._store = StoreHost(config, self._processes)
-        self._client = RendezvousClient(
+        self._watchdog = Watchdog(config, console, lambda: self._client.report_vitals())
+        self._client: RendezvousClient = RendezvousClient(
             self._make_locator(),
             config.meeting.security,
             self._hello,
             self._on_message,
             self._changed.set,
+            self._watchdog.vitals,
         )
         self._patience = Patience(
             config, self._client, self._participant, self._narrator, self._processes
@@ -99,6 +102,7 @@ class Agent:
             await asyncio.gather(self._processes.close(), self._client.close())
             if self._group:
                 self._group.close()
+            self._watchdog.close()
             descendants.kill_descendants(os.getpid())
             descendants.reap_children()
 
@@ -166,6 +170,7 @@ class Agent:
                 self._group = group = WorkerGroup(
                     self._config, self._name, self._processes, generation, seat, self._on_workers
                 )
+                group.pages = self._watchdog.follow(group)
                 interface = await self._interface(seat.address)
                 await group.start(self._logs, run, interface, self._store.server)
             case Halt():
@@ -186,9 +191,11 @@ class Agent:
         await group.stop(self._stop_signal or int.from_bytes(on_its_way) or signal.SIGTERM, grace)
         self._store.close()
         self._report(group, stopped=True)
+        self._watchdog.close()
         self._client.publish(self._participant.status)
 
     def _report(self, group: WorkerGroup, stopped: bool) -> None:
+        self._watchdog.catch_up()
         by_keeper = self._processes.killed_workers_of(group.generation.ticket)
         self._participant.report(group.progress, () if by_keeper else group.failures, stopped)
 
@@ -223,6 +230,7 @@ class Agent:
         else:
             self._participant.receive(message)
             self._narrator.directive(message)
+            self._watchdog.hear(message.accusation)
             set_aside = message.record.suspects.set_aside
             self._probation.follow(next((e for e in set_aside if e.node_id == self._id), None))
             if message.drain and self._stop_signal is None:

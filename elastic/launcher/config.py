@@ -12,6 +12,7 @@ from elastic.launcher import devices, values
 from elastic.launcher.command import Command, read_command
 from elastic.launcher.conf import RendezvousConf, read_conf
 from elastic.launcher.errors import UsageError
+from elastic.launcher.hang_limits import read_hang_timeout
 from elastic.launcher.meeting import Meeting, is_static, read_meeting
 from elastic.mesh import MeshError, MeshSpec
 from elastic.rendezvous.admission import MAX_NODES, MAX_WORKERS_PER_NODE
@@ -57,6 +58,8 @@ class Config:
     signals: tuple[signal.Signals, ...]
     shutdown_timeout: float
     abort_timeout: float
+    # None if it is to be learned, and infinite if it is off.
+    hang_timeout: float | None
     logs: LogConfig
     events: str | None
     # The launcher's, as it was started, less our secrets.
@@ -107,6 +110,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         signals=values.signals("--signals-to-handle", flags.signals_to_handle or DEFAULT_SIGNALS),
         shutdown_timeout=DEFAULT_SHUTDOWN_TIMEOUT if timeout is None else timeout,
         abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
+        hang_timeout=read_hang_timeout(flags.hang_timeout),
         logs=_read_logs(flags, environ, workers),
         events=flags.events or None,
         environment={name: value for name, value in environ.items() if name not in _SECRETS},

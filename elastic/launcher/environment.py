@@ -14,6 +14,7 @@ from elastic.launcher.config import Config
 from elastic.rendezvous.endpoint import is_loopback
 from elastic.rendezvous.messages import Generation, Seat, Store
 from elastic.rendezvous.security import SECURITY_VARIABLE, Security
+from elastic.runtime import page
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
@@ -61,6 +62,7 @@ def worker_variables(
     local_rank: int,
     error_file: str,
     interface: str | None,
+    progress: str = "",
 ) -> dict[str, str]:
     variables = {
         "RANK": seat.first_rank + local_rank,
@@ -78,6 +80,7 @@ def worker_variables(
         "ELASTIC_GENERATION": generation.number,
         "ELASTIC_MESH": generation.mesh,
         "ELASTIC_NODE_ADDRESS": seat.address,
+        page.VARIABLE: progress,
     }
     if interface and _GLOO_INTERFACE not in config.environment:
         variables[_GLOO_INTERFACE] = interface

@@ -52,6 +52,7 @@ class EventLog:
                 "exit_code": failure.exit_code if failure.exit_code >= 0 else None,
                 "signal": -failure.exit_code if failure.exit_code < 0 else None,
                 "out_of_memory": failure.out_of_memory,
+                "hung": bool(failure.hang),
                 "traceback": failure.traceback,
             }
         self.write(notice.kind.name.lower(), notice.id, **fields)

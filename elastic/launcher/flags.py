@@ -42,6 +42,7 @@ _GROUPS: dict[str, list[_Flag]] = {
         ("--start-method", "METHOD", "forkserver (default), or spawn for a new interpreter"),
         ("--signals-to-handle", "SIG,...", "signals to pass on (default TERM, INT, HUP and QUIT)"),
         ("--shutdown-timeout", "SECONDS", "how long workers get to stop (default 30)"),
+        ("--hang-timeout", "SECONDS", "the longest step of job.steps: auto (default), or off"),
         ("--health-command", "COMMAND", "must exit 0 before a node that was set aside returns"),
         ("--monitor-interval", "SECONDS", "accepted and unused: exits are seen at once"),
     ],
@@ -69,7 +70,7 @@ _GROUPS: dict[str, list[_Flag]] = {
 }
 _NOT_TORCHRUNS = (
     *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
-    "--health-command",
+    *("--hang-timeout", "--health-command"),
     *(flag for flag, _, _ in SECURITY_FLAGS + ETCD_FLAGS),
 )
 

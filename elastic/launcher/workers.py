@@ -24,6 +24,8 @@ SLOW_EXIT = 5.0
 _NODE_KILL_SPREAD = 0.1
 _KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 _RECHECK_INTERVAL = 0.02
+# A hung worker dies as soon as it has written its stacks, unless it is stuck in the kernel.
+_STACK_TIMEOUT = 2.0
 
 
 @dataclass
@@ -35,6 +37,8 @@ class _Worker:
     error_file: str
     # What it said when its script raised or called sys.exit; only a warm worker does.
     last_note: dict[str, Any] | None = None
+    # How it hung, and what gives the rest of the report.
+    hang: tuple[str, Callable[[], str]] | None = None
     failure: Failure | None = None
     succeeded: bool = False
 
@@ -53,6 +57,8 @@ class WorkerGroup:
         self._config, self._node_name, self._processes = config, node_name, processes
         self._on_change = on_change
         self._workers: list[_Worker] = []
+        # For each worker, where it finds the page for its progress.
+        self.pages: list[str] = []
         self._store: Child | None = None
         self._oom_kills = cgroups.oom_kills()
         self._stopping = False
@@ -88,6 +94,17 @@ class WorkerGroup:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(worker.child.pid, number)
 
+    def pid_of(self, local_rank: int) -> int | None:
+        """While it runs."""
+        return next((w.child.pid for w in self._running() if w.local_rank == local_rank), None)
+
+    def fail_as_hung(self, local_rank: int, how: str, report: Callable[[], str]) -> None:
+        """The caller then kills it. `report` is called once it has ended, or should have."""
+        worker = self._workers[local_rank]
+        if worker.hang is None:
+            worker.hang = how, report
+            self._loop.call_later(_STACK_TIMEOUT, self._fail, worker, -signal.SIGKILL)
+
     def kill_now(self) -> None:
         self._kill_at = -1.0
 
@@ -96,6 +113,8 @@ class WorkerGroup:
         exiting = []
         for worker in self._running():
             self._read_note(worker)
+            if worker.hang:
+                self._fail(worker, -signal.SIGKILL)
             # A new interpreter sends no note, and may exit well after a peer that it broke.
             if self.failures and post_mortem.recorded_traceback(worker.error_file):
                 worker.last_note = worker.last_note or {"code": 1}
@@ -135,8 +154,9 @@ class WorkerGroup:
     ) -> None:
         generation, rank = self.generation, self.seat.first_rank + local_rank
         error_file = os.path.join(self._processes.scratch, f"error-{generation.number}-{rank}.json")
+        page = self.pages[local_rank]
         variables = worker_variables(
-            self._config, generation, self.seat, local_rank, error_file, interface
+            self._config, generation, self.seat, local_rank, error_file, interface, page
         )
         out, err = (logs.open(run, generation.number, rank, local_rank, fd) for fd in (1, 2))
         notes, their_notes = spawner.channel_pair()
@@ -189,7 +209,7 @@ class WorkerGroup:
 
     def _on_exit(self, worker: _Worker, code: int) -> None:
         self._read_note(worker)
-        if code != 0:
+        if code != 0 or worker.hang:
             self._fail(worker, code)
         elif not self._stopping and worker.failure is None:
             # Exit code 0 in answer to our signal does not mean that the work is done.
@@ -207,6 +227,8 @@ class WorkerGroup:
             return
         note, stderr = worker.last_note or {}, worker.streams[1]
         stderr.drain()
+        if worker.hang:
+            code, text = -signal.SIGKILL, worker.hang[1]()
         text = (
             text
             or note.get("traceback")
@@ -214,7 +236,7 @@ class WorkerGroup:
             or post_mortem.traceback_in(stderr.tail, code)
         )
         # A shell reports its child's signal as 128 plus the number.
-        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not worker.hang
         worker.failure = Failure(
             node=self._node_name,
             rank=self.seat.first_rank + worker.local_rank,
@@ -224,7 +246,8 @@ class WorkerGroup:
             out_of_memory=killed and cgroups.oom_kills() > self._oom_kills,
             traceback=text.rstrip()[-post_mortem.LONGEST_TRACEBACK :],
             time=note.get("time", time.time()),
-            secondary=post_mortem.looks_secondary(text),
+            secondary=post_mortem.looks_secondary(text) and not worker.hang,
+            hang=worker.hang[0] if worker.hang else "",
         )
         self._on_change()
 

@@ -19,6 +19,7 @@ from elastic.rendezvous.messages import (
     Urgency,
     Work,
 )
+from elastic.rendezvous.training import Training
 
 # A broken connection has a cause elsewhere. Stopping that rank at once could destroy the evidence.
 WAIT_FOR_FIRST_CAUSE = 1.0
@@ -29,6 +30,7 @@ class Attendance:
         self.spec = spec
         self.generation = generation
         self.started = now
+        self.training = Training(generation)
         # The members that are connected, by node id. The sets below hold group ranks.
         self.seats: dict[str, Seat] = {}
         self.unheard: set[int] = set()
@@ -206,6 +208,8 @@ class Attendance:
 
 
 def describe_exit(failure: Failure) -> str:
+    if failure.hang:
+        return failure.hang
     if failure.out_of_memory:
         return "was killed by the kernel: out of memory (SIGKILL)"
     if failure.exit_code >= 0:

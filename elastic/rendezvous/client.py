@@ -21,6 +21,7 @@ from elastic.rendezvous.messages import (
     Refusal,
     Status,
     ToNode,
+    Vitals,
 )
 from elastic.rendezvous.probe import Route, UnreachableError
 from elastic.rendezvous.security import Security
@@ -103,6 +104,7 @@ class RendezvousClient:
         make_hello: Callable[[Route, int], Hello],
         on_message: Callable[[Directive | Notice], None],
         on_trouble: Callable[[], None],
+        vitals: Callable[[], Vitals | None] = lambda: None,
     ) -> None:
         # Why there is no coordinator, or None while there is one.
         self.trouble: str | None = self.CONNECTING
@@ -113,7 +115,7 @@ class RendezvousClient:
         self._locator, self._security = locator, security
         self._make_hello = make_hello
         self._on_message = on_message
-        self._on_trouble = on_trouble
+        self._on_trouble, self._vitals = on_trouble, vitals
         self._session: _Session | None = None
         self._sessions = 0
         self._sent: Status | None = None
@@ -126,6 +128,11 @@ class RendezvousClient:
         if self._session is not None and status != self._sent:
             self._sent = status
             self._session.outgoing.put_nowait(status)
+
+    def report_vitals(self) -> None:
+        """Ahead of the next heartbeat, which would carry them."""
+        if self._session is not None and (vitals := self._vitals()):
+            self._session.outgoing.put_nowait(Heartbeat(vitals=vitals))
 
     async def run(self) -> None:
         """Returns when the job has ended. Raises `RefusedError`."""
@@ -172,6 +179,7 @@ class RendezvousClient:
         hello = self._make_hello(route, self._sessions)
         session = self._session = _Session(route, self._security, hello)
         self._sent = hello.status
+        self.report_vitals()
         replaced = asyncio.create_task(self._locator.replaced())
         news = _StandbyError("another host has been elected")
         replaced.add_done_callback(lambda _: session.incoming.put_nowait(news))
@@ -214,7 +222,7 @@ class RendezvousClient:
                 raise _SilenceError(f"no heartbeat for {seconds(timeout)}")
             if now >= beat + spec.heartbeat_interval:
                 beat = now
-                session.outgoing.put_nowait(Heartbeat())
+                session.outgoing.put_nowait(Heartbeat(vitals=self._vitals()))
             if message is None:
                 continue
             if isinstance(message, Dismissal):

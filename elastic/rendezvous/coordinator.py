@@ -31,8 +31,10 @@ from elastic.rendezvous.messages import (
     Size,
     Status,
     Suspects,
+    Tally,
     ToNode,
     Urgency,
+    Vitals,
     Wait,
     Work,
 )
@@ -104,6 +106,12 @@ class Coordinator:
         """No node is left, and none that went silent can still be running."""
         return not self.roster.nodes and self.running is None
 
+    @property
+    def tally(self) -> Tally | None:
+        if self.attendance is None or self.record.outcome is not None:
+            return self.record.tally
+        return self.attendance.training.tally(self.record.tally)
+
     def take_outbox(self) -> list[tuple[str, ToNode]]:
         outbox, self.roster.outbox = self.roster.outbox, []
         return outbox
@@ -159,6 +167,20 @@ class Coordinator:
 
     def heartbeat(self, node_id: str, now: float) -> None:
         self.roster.nodes[node_id].last_seen = now
+
+    def observe(self, node_id: str, vitals: Vitals, now: float) -> bool:
+        """Returns whether to `advance`, which it does only for a hang or a newly slow node."""
+        attendance = self.attendance
+        if attendance is None or not attendance.training.take(node_id, vitals):
+            return False
+        if attendance.halt or node_id not in attendance.seats:
+            return False
+        notices = attendance.training.compare(attendance.seats, self.roster.nodes, now)
+        for notice in notices:
+            self.roster.notify(notice)
+        if accused := attendance.training.search(attendance.seats, now):
+            self._owed_a_directive.append(accused)
+        return bool(notices or accused)
 
     def disconnect(self, node_id: str, now: float) -> None:
         self._remove(self.roster.nodes[node_id], "connection closed", silently=False, now=now)
@@ -295,7 +317,7 @@ class Coordinator:
     def _supervise(self, attendance: Attendance, now: float) -> Hold:
         wake = min(attendance.halt_on_failure(now), self._give_up_on_unheard(attendance, now))
         if attendance.succeeded:
-            self._amend(outcome=Outcome.FINISHED)
+            self._amend(outcome=Outcome.FINISHED, tally=self.tally)
             return Hold()
         spec = self.spec
         if self.record.stop_ordered:
@@ -319,7 +341,7 @@ class Coordinator:
             )
             return Hold(Wait(why), min(over_at, wake))
         settled, notices = verdict.settle(self.record, attendance, self._can_do_without)
-        self._amend(**vars(settled))
+        self._amend(**vars(replace(settled, tally=self.tally) if settled.outcome else settled))
         for notice in notices:
             self.roster.notify(notice)
         self._last_call = False
@@ -372,7 +394,7 @@ class Coordinator:
 
     def _form(self, now: float) -> Hold:
         if self.record.stop_ordered:
-            self._amend(outcome=Outcome.STOPPED)
+            self._amend(outcome=Outcome.STOPPED, tally=self.tally)
             return Hold()
         if self._host_is_leaving:
             return Hold()
@@ -405,6 +427,7 @@ class Coordinator:
         nodes, seats, last = proposed.seating.nodes, proposed.seats, self.record
         promise = self.roster.nodes[nodes[0].id].status.promise
         assert promise is not None and promise.store is not None
+        tally = self.tally if self.established else None
         if not self.established:
             # Launched anew after all its nodes had gone. Only the numbers go on.
             last = Record(last.run)
@@ -425,7 +448,7 @@ class Coordinator:
         self._highest_number = proposed.number
         self._proposed = None
         self._started = self.established = True
-        self._amend(generation=generation, halt=None, settled=False)
+        self._amend(generation=generation, halt=None, settled=False, tally=tally)
         self._release_set_aside()
         notice = Notice(generation.ticket, NoticeKind.GENERATION, generation.reason)
         self.roster.notify(replace(notice, generation=generation, members=self.members))
@@ -481,7 +504,8 @@ class Coordinator:
             wait = None if self.running and seat else self.wait
             if node_id in set_aside and not (wait and wait.short_of_nodes):
                 wait = None
-            directive = Directive(self.record, seat, proposal, wait, node.drain)
+            accusation = self.running.training.against(node_id) if self.running else None
+            directive = Directive(self.record, seat, proposal, wait, node.drain, accusation)
             if directive != node.directive:
                 node.directive = directive
                 self.roster.outbox.append((node_id, directive))

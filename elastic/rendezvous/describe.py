@@ -1,10 +1,13 @@
 """From a coordinator's state to what an operator sees."""
 
+import math
+import time
+
 from elastic.rendezvous.coordinator import Coordinator
 from elastic.rendezvous.messages import Outcome
 from elastic.rendezvous.roster import Node
 from elastic.rendezvous.stored import StoredJob
-from elastic.rendezvous.views import JobView, NodeView
+from elastic.rendezvous.views import JobView, NodeView, TrainingView
 
 
 def describe_job(job: StoredJob, coordinator: Coordinator | None) -> JobView:
@@ -25,7 +28,22 @@ def describe_job(job: StoredJob, coordinator: Coordinator | None) -> JobView:
         max_restarts=job.spec.max_restarts,
         nodes=_nodes(coordinator) if coordinator else (),
         generations=job.generations,
+        training=_training(job, coordinator),
     )
+
+
+def _training(job: StoredJob, coordinator: Coordinator | None) -> TrainingView | None:
+    tally = coordinator.tally if coordinator else job.record.tally
+    if tally is None or not math.isfinite(tally.began + tally.kept + tally.step_time):
+        return None
+    now = time.time() if coordinator else job.updated
+    # The clocks are those of two machines.
+    goodput = tally.kept / max(now - tally.began, tally.kept) if tally.kept > 0 else 0.0
+    attendance = coordinator.attendance if coordinator else None
+    if not (snapshot := attendance.training.snapshot if attendance else None):
+        return TrainingView(tally.step, tally.step_time, goodput)
+    age = max(now - snapshot.time, 0.0)
+    return TrainingView(tally.step, tally.step_time, goodput, snapshot.step, age)
 
 
 def _state(job: StoredJob, coordinator: Coordinator | None) -> tuple[str, str]:
@@ -70,4 +88,6 @@ def _node(node: Node, coordinator: Coordinator) -> NodeView:
         wait = coordinator.wait
         state, reason = "spare", wait.reason.removeprefix("waiting as a spare: ") if wait else ""
     first_rank = seat.first_rank if seat else None
-    return NodeView(info.name, info.address, info.workers, state, reason, first_rank)
+    slow = running.training.stragglers.slow.get(info.id) if running and state == "member" else None
+    reason = f"slow: it {slow}" if slow else reason
+    return NodeView(info.name, info.address, info.workers, state, reason, first_rank, bool(slow))

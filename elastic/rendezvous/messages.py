@@ -99,10 +99,12 @@ class Failure:
     time: float
     # It reads like a broken connection, so its cause is probably on another rank.
     secondary: bool
+    # Where and how it hung, if it was killed for that.
+    hang: str = ""
 
-    def order(self) -> tuple[bool, float, int]:
+    def order(self) -> tuple[bool, bool, float, int]:
         """The likeliest first cause sorts first."""
-        return self.secondary, self.time, self.rank
+        return not self.hang, self.secondary, self.time, self.rank
 
 
 class Urgency(enum.Enum):
@@ -152,6 +154,19 @@ class Suspects:
 
 
 @dataclass(frozen=True)
+class Tally:
+    """A job's training so far."""
+
+    # Unix time at which the workers of its first step started.
+    began: float
+    # Steps finished, which is the index of the next.
+    step: int
+    # Seconds in those steps, without any that were lost and repeated.
+    kept: float
+    step_time: float
+
+
+@dataclass(frozen=True)
 class Record:
     """The job so far. Every node keeps a copy, from which a new coordinator carries on."""
 
@@ -182,6 +197,8 @@ class Record:
     short_of_nodes: bool = False
     # The workers of every seat but this one have exited 0.
     last_unfinished_seat: int | None = None
+    # Of the generations before this one, or of all once there is an outcome.
+    tally: Tally | None = None
 
 
 @dataclass(frozen=True)
@@ -256,12 +273,22 @@ class Wait:
 
 
 @dataclass(frozen=True)
+class Accusation:
+    """The job is waiting for this rank of the node's, unless it has moved since."""
+
+    rank: int
+    moves: int
+    witness: str
+
+
+@dataclass(frozen=True)
 class Directive:
     record: Record
     seat: Seat | None = None
     proposal: Proposal | None = None
     wait: Wait | None = None
     drain: bool = False
+    accusation: Accusation | None = None
 
 
 class NoticeKind(enum.Enum):
@@ -270,6 +297,7 @@ class NoticeKind(enum.Enum):
     FAILURE = 3
     GENERATION = 4
     SET_ASIDE = 5
+    STRAGGLER = 6
 
 
 @dataclass(frozen=True)
@@ -302,9 +330,66 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Overdue:
+    """A rank that has made no progress within its limit. It may only be waiting for another."""
+
+    rank: int
+    moves: int
+    # How many loops and steps it has begun, and how many collectives.
+    place: int
+    calls: int
+    stopped: bool = False
+    holds_gil: bool = False
+    waiting: bool = False
+    # Of the loop and of any phase, where only a stopped rank is overdue.
+    outside: bool = False
+
+    def order(self) -> tuple[int, ...]:
+        """The rank that the others are likeliest to be waiting for sorts first."""
+        signs = (not self.stopped, self.outside, not self.holds_gil, self.waiting)
+        return *signs, self.place, self.calls, self.rank
+
+
+@dataclass(frozen=True)
+class SnapshotMark:
+    step: int
+    # Unix time.
+    time: float
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """How a node's workers are doing, in totals for their generation."""
+
+    ticket: str
+    # Unix time.
+    launched: float
+    # The index of the step that they began with, and of the one after the last that they finished.
+    first_step: int | None = None
+    step: int = 0
+    # Finished steps, their seconds, and the part of those not spent waiting for other ranks.
+    steps: int = 0
+    seconds: float = 0.0
+    worked: float = 0.0
+    step_time: float = 0.0
+    # The job's newest, as far as this node knows.
+    snapshot: SnapshotMark | None = None
+    # Its likeliest to have hung.
+    overdue: Overdue | None = None
+    # The earliest place at which a rank could be waiting for one of this node's that is not
+    # overdue; and for one that is not waiting either.
+    holds_from: int | None = None
+    works_from: int | None = None
+    # What one of its ranks that stands still is doing.
+    witness: str = ""
+
+
+@dataclass(frozen=True)
 class Heartbeat:
     # From a coordinator that is there and can decide nothing: why not.
     stall: str = ""
+    # From a node whose script has a job. Not in its `Status`, where each change costs a turn.
+    vitals: Vitals | None = None
 
 
 @dataclass(frozen=True)

@@ -148,6 +148,10 @@ class Office:
             return
         if isinstance(message, Heartbeat):
             job.coordinator.heartbeat(node_id, self._clock.now())
+            if message.vitals:
+                with self._contained(job):
+                    if job.coordinator.observe(node_id, message.vitals, self._clock.now()):
+                        self.stir(job)
             if stream.outgoing.empty():
                 stream.send(Heartbeat(job.stall(self._clock.now())))
         elif isinstance(message, Status):

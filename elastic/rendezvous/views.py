@@ -27,6 +27,8 @@ class NodeView:
     reason: str = ""
     # None unless it has a seat in the job's current generation.
     first_rank: int | None = None
+    # It is steadily slower than the other members, and `reason` says by how much.
+    slow: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,17 @@ class GenerationView:
     mesh: str
     # What ended the generation before it.
     reason: str
+
+
+@dataclass(frozen=True)
+class TrainingView:
+    # Steps finished. Times are in seconds.
+    step: int
+    step_time: float
+    # Time in steps that were kept, over wall time.
+    goodput: float
+    snapshot_step: int | None = None
+    snapshot_age: float | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,8 @@ class JobView:
     nodes: tuple[NodeView, ...]
     # The latest hundred, oldest first. The last is the current one.
     generations: tuple[GenerationView, ...]
+    # None until the script has begun a step of `job.steps`.
+    training: TrainingView | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import atexit
 import os
 import secrets
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from elastic.collectives.native.group import DEFAULT_TIMEOUT
@@ -12,6 +13,7 @@ from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.pulse import this_pulse
 from elastic.runtime.steps import Step, order_of, steps_of
 from elastic.runtime.trainer import Collate, start_trainer
 
@@ -40,7 +42,15 @@ class Job:
         check_count("the number of steps", total, least=0)
         check_count("loaders", loaders, least=0)
         order = order_of(dataset, global_batch, micro_batch, seed, shuffle)
-        return steps_of(range(total), self.mesh, order, dataset, collate, loaders)
+        pulse, steps = (
+            this_pulse(),
+            steps_of(range(total), self.mesh, order, dataset, collate, loaders),
+        )
+        return pulse.loop(pulse.loading(steps))
+
+    def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+        """Long work, such as evaluation, which has `timeout` seconds in place of a step's limit."""
+        return this_pulse().phase(name, timeout)
 
 
 _job: Job | None = None
@@ -57,7 +67,9 @@ def init(
     global _job
     sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto")
     if _job is None:
-        trainer = start_trainer(backend, device, timeout)
+        with this_pulse().phase("elastic.init", None):
+            trainer = start_trainer(backend, device, timeout)
+        this_pulse().watch_framework(trainer.framework)
         rank, given = int(os.environ.get("RANK", 0)), (trainer.backend, str(trainer.device))
         world = World(trainer.store, rank, sizes, *given, trainer.framework, timeout)
         _job = Job(JobMesh(world, trainer))

@@ -34,6 +34,7 @@ class NoticeKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NOTICE_KIND_FAILURE: _ClassVar[NoticeKind]
     NOTICE_KIND_GENERATION: _ClassVar[NoticeKind]
     NOTICE_KIND_SET_ASIDE: _ClassVar[NoticeKind]
+    NOTICE_KIND_STRAGGLER: _ClassVar[NoticeKind]
 URGENCY_UNSPECIFIED: Urgency
 URGENCY_PLANNED: Urgency
 URGENCY_BROKEN: Urgency
@@ -51,6 +52,7 @@ NOTICE_KIND_LEAVE: NoticeKind
 NOTICE_KIND_FAILURE: NoticeKind
 NOTICE_KIND_GENERATION: NoticeKind
 NOTICE_KIND_SET_ASIDE: NoticeKind
+NOTICE_KIND_STRAGGLER: NoticeKind
 
 class FromNode(_message.Message):
     __slots__ = ("hello", "status", "heartbeat")
@@ -169,7 +171,7 @@ class Seat(_message.Message):
     def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary")
+    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang")
     NODE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +181,7 @@ class Failure(_message.Message):
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     SECONDARY_FIELD_NUMBER: _ClassVar[int]
+    HANG_FIELD_NUMBER: _ClassVar[int]
     node: str
     rank: int
     local_rank: int
@@ -188,7 +191,8 @@ class Failure(_message.Message):
     traceback: str
     time: float
     secondary: bool
-    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ...) -> None: ...
+    hang: str
+    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ...) -> None: ...
 
 class Halt(_message.Message):
     __slots__ = ("reason", "urgency", "blameless")
@@ -228,8 +232,20 @@ class Suspects(_message.Message):
     set_aside: _containers.RepeatedCompositeFieldContainer[SetAside]
     def __init__(self, node_id: _Optional[str] = ..., strikes: _Optional[int] = ..., set_aside: _Optional[_Iterable[_Union[SetAside, _Mapping]]] = ...) -> None: ...
 
+class Tally(_message.Message):
+    __slots__ = ("began", "step", "kept", "step_time")
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    STEP_TIME_FIELD_NUMBER: _ClassVar[int]
+    began: float
+    step: int
+    kept: float
+    step_time: float
+    def __init__(self, began: _Optional[float] = ..., step: _Optional[int] = ..., kept: _Optional[float] = ..., step_time: _Optional[float] = ...) -> None: ...
+
 class Record(_message.Message):
-    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat")
+    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat", "tally")
     RUN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +266,7 @@ class Record(_message.Message):
     STOP_ORDERED_FIELD_NUMBER: _ClassVar[int]
     SHORT_OF_NODES_FIELD_NUMBER: _ClassVar[int]
     LAST_UNFINISHED_SEAT_FIELD_NUMBER: _ClassVar[int]
+    TALLY_FIELD_NUMBER: _ClassVar[int]
     run: str
     version: int
     generation: Generation
@@ -270,7 +287,8 @@ class Record(_message.Message):
     stop_ordered: bool
     short_of_nodes: bool
     last_unfinished_seat: int
-    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ...) -> None: ...
+    tally: Tally
+    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
 
 class Proposal(_message.Message):
     __slots__ = ("number", "ticket", "seat")
@@ -350,19 +368,31 @@ class Wait(_message.Message):
     short_of_nodes: bool
     def __init__(self, reason: _Optional[str] = ..., short_of_nodes: bool = ...) -> None: ...
 
+class Accusation(_message.Message):
+    __slots__ = ("rank", "moves", "witness")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
+    WITNESS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    moves: int
+    witness: str
+    def __init__(self, rank: _Optional[int] = ..., moves: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
+
 class Directive(_message.Message):
-    __slots__ = ("record", "seat", "proposal", "wait", "drain")
+    __slots__ = ("record", "seat", "proposal", "wait", "drain", "accusation")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
     PROPOSAL_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     DRAIN_FIELD_NUMBER: _ClassVar[int]
+    ACCUSATION_FIELD_NUMBER: _ClassVar[int]
     record: Record
     seat: Seat
     proposal: Proposal
     wait: Wait
     drain: bool
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ...) -> None: ...
+    accusation: Accusation
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[Accusation, _Mapping]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "first_rank", "workers")
@@ -402,11 +432,71 @@ class Refusal(_message.Message):
     reason: str
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
+class Overdue(_message.Message):
+    __slots__ = ("rank", "moves", "place", "calls", "stopped", "holds_gil", "waiting", "outside")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_GIL_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    OUTSIDE_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    moves: int
+    place: int
+    calls: int
+    stopped: bool
+    holds_gil: bool
+    waiting: bool
+    outside: bool
+    def __init__(self, rank: _Optional[int] = ..., moves: _Optional[int] = ..., place: _Optional[int] = ..., calls: _Optional[int] = ..., stopped: bool = ..., holds_gil: bool = ..., waiting: bool = ..., outside: bool = ...) -> None: ...
+
+class SnapshotMark(_message.Message):
+    __slots__ = ("step", "time")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    time: float
+    def __init__(self, step: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
+
+class Vitals(_message.Message):
+    __slots__ = ("ticket", "launched", "first_step", "step", "steps", "seconds", "worked", "step_time", "snapshot", "overdue", "holds_from", "works_from", "witness")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORKED_FIELD_NUMBER: _ClassVar[int]
+    STEP_TIME_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    OVERDUE_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FROM_FIELD_NUMBER: _ClassVar[int]
+    WORKS_FROM_FIELD_NUMBER: _ClassVar[int]
+    WITNESS_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    launched: float
+    first_step: int
+    step: int
+    steps: int
+    seconds: float
+    worked: float
+    step_time: float
+    snapshot: SnapshotMark
+    overdue: Overdue
+    holds_from: int
+    works_from: int
+    witness: str
+    def __init__(self, ticket: _Optional[str] = ..., launched: _Optional[float] = ..., first_step: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., seconds: _Optional[float] = ..., worked: _Optional[float] = ..., step_time: _Optional[float] = ..., snapshot: _Optional[_Union[SnapshotMark, _Mapping]] = ..., overdue: _Optional[_Union[Overdue, _Mapping]] = ..., holds_from: _Optional[int] = ..., works_from: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
+
 class Heartbeat(_message.Message):
-    __slots__ = ("stall",)
+    __slots__ = ("stall", "vitals")
     STALL_FIELD_NUMBER: _ClassVar[int]
+    VITALS_FIELD_NUMBER: _ClassVar[int]
     stall: str
-    def __init__(self, stall: _Optional[str] = ...) -> None: ...
+    vitals: Vitals
+    def __init__(self, stall: _Optional[str] = ..., vitals: _Optional[_Union[Vitals, _Mapping]] = ...) -> None: ...
 
 class Dismissal(_message.Message):
     __slots__ = ("reason",)
@@ -415,20 +505,22 @@ class Dismissal(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class NodeView(_message.Message):
-    __slots__ = ("name", "address", "workers", "state", "reason", "first_rank")
+    __slots__ = ("name", "address", "workers", "state", "reason", "first_rank", "slow")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    SLOW_FIELD_NUMBER: _ClassVar[int]
     name: str
     address: str
     workers: int
     state: str
     reason: str
     first_rank: int
-    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., workers: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., first_rank: _Optional[int] = ...) -> None: ...
+    slow: bool
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., workers: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., first_rank: _Optional[int] = ..., slow: bool = ...) -> None: ...
 
 class GenerationView(_message.Message):
     __slots__ = ("number", "started", "nodes", "world_size", "mesh", "reason")
@@ -446,8 +538,22 @@ class GenerationView(_message.Message):
     reason: str
     def __init__(self, number: _Optional[int] = ..., started: _Optional[float] = ..., nodes: _Optional[int] = ..., world_size: _Optional[int] = ..., mesh: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
+class TrainingView(_message.Message):
+    __slots__ = ("step", "step_time", "goodput", "snapshot_step", "snapshot_age")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_TIME_FIELD_NUMBER: _ClassVar[int]
+    GOODPUT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_AGE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    step_time: float
+    goodput: float
+    snapshot_step: int
+    snapshot_age: float
+    def __init__(self, step: _Optional[int] = ..., step_time: _Optional[float] = ..., goodput: _Optional[float] = ..., snapshot_step: _Optional[int] = ..., snapshot_age: _Optional[float] = ...) -> None: ...
+
 class JobView(_message.Message):
-    __slots__ = ("name", "run", "state", "reason", "min_nodes", "max_nodes", "mesh_spec", "restart_count", "restarts_spent", "max_restarts", "nodes", "generations")
+    __slots__ = ("name", "run", "state", "reason", "min_nodes", "max_nodes", "mesh_spec", "restart_count", "restarts_spent", "max_restarts", "nodes", "generations", "training")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -460,6 +566,7 @@ class JobView(_message.Message):
     MAX_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
     name: str
     run: str
     state: str
@@ -472,7 +579,8 @@ class JobView(_message.Message):
     max_restarts: int
     nodes: _containers.RepeatedCompositeFieldContainer[NodeView]
     generations: _containers.RepeatedCompositeFieldContainer[GenerationView]
-    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh_spec: _Optional[str] = ..., restart_count: _Optional[int] = ..., restarts_spent: _Optional[int] = ..., max_restarts: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeView, _Mapping]]] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ...) -> None: ...
+    training: TrainingView
+    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh_spec: _Optional[str] = ..., restart_count: _Optional[int] = ..., restarts_spent: _Optional[int] = ..., max_restarts: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeView, _Mapping]]] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., training: _Optional[_Union[TrainingView, _Mapping]] = ...) -> None: ...
 
 class Overview(_message.Message):
     __slots__ = ("jobs", "standby")

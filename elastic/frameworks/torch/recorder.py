@@ -1,0 +1,40 @@
+"""torch's flight recorder, which knows of the collectives of gloo and NCCL."""
+
+import json
+from typing import Any
+
+import torch
+
+# One for NCCL, and one for the other libraries. A build has only those that it needs.
+_DUMPS = [
+    dump
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+    if (dump := getattr(torch._C._distributed_c10d, name, None))
+]
+
+
+def counts() -> tuple[int, int]:
+    groups = [group for found in _read("pg_status", False) for group in found.values()]
+    made, ended = (
+        sum(max(int(group.get(f"last_{what}_collective", 0)), 0) for group in groups)
+        for what in ("enqueued", "completed")
+    )
+    return made, ended
+
+
+def last_calls(most: int) -> tuple[list[str], bool]:
+    entries = [entry for found in _read("entries", True) for entry in found]
+    entries.sort(key=lambda entry: entry["time_created_ns"])
+    return list(map(_describe, entries[-most:])), not all(entry["retired"] for entry in entries)
+
+
+def _read(key: str, with_entries: bool) -> list[Any]:
+    return [found for dump in _DUMPS if (found := json.loads(dump(with_entries, False)).get(key))]
+
+
+def _describe(entry: dict[str, Any]) -> str:
+    tensors = zip(entry["input_dtypes"], entry["input_sizes"], strict=False)
+    given = " ".join(f"{dtype.lower()}{shape}" for dtype, shape in tensors)[:120]
+    name, description = entry["process_group"]
+    group = {"default_pg": "world", "undefined": name, "": name}.get(description, description)
+    return f"{entry['profiling_name']}({given}) in group {group}, call {entry['collective_seq_id']}"

@@ -1,0 +1,94 @@
+"""A page of memory in which a worker keeps its progress, and which its agent owns.
+
+The agent reads it without the worker's help, so it serves when that holds the GIL or is stopped.
+Every number is an aligned double with one writing thread, and so needs no lock.
+"""
+
+import enum
+import mmap
+import signal
+
+# Two paths: of the page, and of the file for the worker's stacks.
+VARIABLE = "ELASTIC_PROGRESS"
+# The worker's handler writes its stacks, and then lets the signal kill it.
+STACK_SIGNAL = signal.SIGRTMIN + 9
+SIZE = mmap.PAGESIZE
+REMEMBERED_CALLS = 6
+
+# Written by the loop's thread.
+PID = 0
+THREAD = 1
+# Rises with each change of stage or phase.
+MOVES = 2
+STAGE = 3
+INDEX = 4
+IS_FIRST = 5
+# Rises on entering a loop, and with each step, so it orders the ranks of a job.
+PLACE = 6
+FIRST_INDEX = 7
+# Of the steps that have finished: the index after the last, their number, their seconds, and the
+# seconds of those that went on waiting for other ranks.
+NEXT_INDEX = 8
+FINISHED = 9
+SECONDS = 10
+WAITED = 11
+# 0 outside a phase.
+PHASE_TIMEOUT = 12
+BLOCKED = 13
+HAS_STEPPED = 14
+# Written by whichever thread makes a call, or sees one end.
+CALLS = 15
+AWAITED = 16
+# The agent raises the first, and a thread of the worker copies it, if it can get the GIL.
+ASKED = 17
+ANSWERED = 18
+# That thread's findings on the framework's own collectives.
+LIBRARY_CALLS = 19
+LIBRARY_WAITS = 20
+_CELLS = 32
+
+# Lines of text.
+PHASE_NAME = 0
+OWN_LINES = range(1, 1 + REMEMBERED_CALLS)
+LIBRARY_LINES = range(OWN_LINES.stop, OWN_LINES.stop + REMEMBERED_CALLS)
+_LINE_BYTES = 256
+
+
+class Stage(enum.IntEnum):
+    OUTSIDE = 0
+    # In the loop and in no step: the runtime restores, snapshots or hands over state.
+    KEEPING = 1
+    LOADING = 2
+    STEPPING = 3
+
+
+class Page:
+    def __init__(self, fd: int = -1) -> None:
+        """With no file, nobody else sees it."""
+        self._memory = mmap.mmap(fd, SIZE)
+        self.cells = memoryview(self._memory)[: 8 * _CELLS].cast("d")
+
+    def read(self) -> list[float]:
+        return list(self.cells)
+
+    def write_line(self, line: int, text: bytes) -> None:
+        start, text = 8 * _CELLS + line * _LINE_BYTES, text[: _LINE_BYTES - 1] + b"\0"
+        self._memory[start : start + len(text)] = text
+
+    def line(self, line: int) -> str:
+        start = 8 * _CELLS + line * _LINE_BYTES
+        text = self._memory[start : start + _LINE_BYTES].partition(b"\0")[0]
+        return text.decode(errors="replace")
+
+    def own_calls(self) -> list[str]:
+        """Oldest first."""
+        calls = int(self.cells[CALLS])
+        numbers = range(max(calls - REMEMBERED_CALLS, 0), calls)
+        return [self.line(OWN_LINES[number % REMEMBERED_CALLS]) for number in numbers]
+
+    def library_calls(self) -> list[str]:
+        return list(filter(None, map(self.line, LIBRARY_LINES)))
+
+    def close(self) -> None:
+        self.cells.release()
+        self._memory.close()

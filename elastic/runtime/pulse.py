@@ -1,0 +1,159 @@
+"""A worker's side of finding hangs: it keeps its page up to date, and decides nothing."""
+
+import contextlib
+import faulthandler
+import functools
+import importlib
+import math
+import os
+import threading
+import time
+from collections.abc import Generator, Iterator
+from typing import Protocol, TypeVar
+
+from elastic.collectives.group import Group
+from elastic.runtime import page as at
+from elastic.runtime.call_trail import CallTrail
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.lookout import Lookout
+from elastic.runtime.page import Page, Stage
+
+
+class _Indexed(Protocol):
+    index: int
+
+
+_Step = TypeVar("_Step", bound=_Indexed)
+
+
+class Pulse:
+    def __init__(self) -> None:
+        """With no agent, it writes to a page that nobody reads."""
+        shared = _attach()
+        self._page = page = shared or Page()
+        self._cells, self._trail, self._lookout = page.cells, CallTrail(page), None
+        self._phases: list[tuple[str, float]] = []
+        self._loaded_in = self._sampled = 0.0
+        self._follow_this_thread()
+        if shared:
+            Group.trail = self._trail
+            self._lookout = Lookout(page)
+            self._cells[at.PID] = os.getpid()
+
+    def watch_framework(self, name: str) -> None:
+        """For the collectives that it makes without us."""
+        if self._lookout:
+            self._lookout.recorder = importlib.import_module(f"elastic.frameworks.{name}.recorder")
+
+    def loop(self, steps: Generator[_Step, None, None]) -> Generator[_Step, None, None]:
+        """The steps as the script gets them. What `steps` does between them is no part of them."""
+        cells = self._cells
+        self._follow_this_thread()
+        cells[at.IS_FIRST] = 1
+        self._move(Stage.KEEPING)
+        cells[at.PLACE] += 1
+        try:
+            with contextlib.closing(steps):
+                for step in steps:
+                    began = self._begin(step.index)
+                    try:
+                        yield step
+                    finally:
+                        self._move(Stage.KEEPING)
+                    self._finish(step.index, began)
+        finally:
+            self._move(Stage.OUTSIDE)
+
+    def loading(self, steps: Generator[_Step, None, None]) -> Generator[_Step, None, None]:
+        """Inside `loop`: the wait for a step's data, which does count as part of it."""
+        with contextlib.closing(steps):
+            while True:
+                began = time.monotonic()
+                self._move(Stage.LOADING)
+                step = next(steps, None)
+                self._move(Stage.KEEPING)
+                if step is None:
+                    return
+                self._loaded_in = time.monotonic() - began
+                yield step
+
+    def phase(self, name: str, timeout: float | None) -> contextlib.AbstractContextManager[None]:
+        if not isinstance(name, str) or not name:
+            raise TrainingError(f'a phase needs a name, such as "evaluation", not {name!r}.')
+        is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+        if timeout is not None and not (is_number and timeout > 0):
+            raise TrainingError(
+                f"the timeout of phase {name!r} cannot be {timeout!r}. Give seconds above 0, or "
+                "None for no limit."
+            )
+        return self._phase(name, timeout or math.inf)
+
+    @contextlib.contextmanager
+    def _phase(self, name: str, timeout: float) -> Iterator[None]:
+        self._phases.append((name, timeout))
+        self._show_phase()
+        try:
+            yield
+        finally:
+            self._phases.pop()
+            self._show_phase()
+
+    def _show_phase(self) -> None:
+        name, timeout = self._phases[-1] if self._phases else ("", 0.0)
+        # First, or the agent could hold the time spent so far against the new limit.
+        self._cells[at.MOVES] += 1
+        self._page.write_line(at.PHASE_NAME, name.encode(errors="replace"))
+        self._cells[at.PHASE_TIMEOUT] = timeout
+
+    def _begin(self, index: int) -> float:
+        cells = self._cells
+        if not cells[at.HAS_STEPPED]:
+            cells[at.FIRST_INDEX] = cells[at.NEXT_INDEX] = index
+            cells[at.HAS_STEPPED] = 1
+        self._move(Stage.STEPPING)
+        cells[at.INDEX] = index
+        cells[at.PLACE] += 1
+        self._take_waited()
+        began, self._loaded_in = time.monotonic() - self._loaded_in, 0.0
+        return began
+
+    def _finish(self, index: int, began: float) -> None:
+        cells = self._cells
+        cells[at.SECONDS] += time.monotonic() - began
+        cells[at.WAITED] += self._take_waited()
+        cells[at.NEXT_INDEX], cells[at.IS_FIRST] = index + 1, 0
+        cells[at.FINISHED] += 1
+
+    def _take_waited(self) -> float:
+        before, self._sampled = self._sampled, self._lookout.waited if self._lookout else 0.0
+        return self._trail.take_waited() + self._sampled - before
+
+    def _move(self, stage: Stage) -> None:
+        self._cells[at.MOVES] += 1
+        self._cells[at.STAGE] = stage
+
+    def _follow_this_thread(self) -> None:
+        self._cells[at.THREAD] = self._trail.thread = threading.get_ident()
+        if self._lookout:
+            self._lookout.thread = threading.get_native_id()
+
+
+@functools.cache
+def this_pulse() -> Pulse:
+    return Pulse()
+
+
+def _attach() -> Page | None:
+    try:
+        page_path, stack_path = os.environ[at.VARIABLE].split()
+        with open(page_path, "r+b", buffering=0) as file:
+            page = Page(file.fileno())
+        # A program that the worker has started inherits the variable.
+        if page.cells[at.PID]:
+            return None
+        stacks = os.open(stack_path, os.O_WRONLY | os.O_APPEND)
+    except (KeyError, ValueError, OSError):
+        return None
+    # Its handler needs no GIL.
+    faulthandler.register(at.STACK_SIGNAL, stacks, all_threads=True, chain=True)
+    return page
