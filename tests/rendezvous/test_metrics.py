@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from elastic.mesh import Mesh
 from elastic.rendezvous.daemon.metrics import render
 from elastic.rendezvous.views import Overview
-from tests.rendezvous.test_table import SPARE, STARTED, made_up_job
+from tests.rendezvous.test_table import SLOW, SPARE, STARTED, TRAINING, made_up_job
 
 
 def scrape(*jobs, standby=""):
@@ -38,6 +38,19 @@ def test_a_running_job_is_described_in_full():
     }
     assert samples["elastic_job_state", "llama", "failed"] == 0
     assert samples["elastic_job_nodes", "llama", "set-aside"] == 0
+
+
+def test_only_a_job_that_takes_steps_has_their_series():
+    plain = scrape(made_up_job())
+    samples = scrape(made_up_job(training=TRAINING, others=[SLOW]))
+
+    assert {series[0]: samples[series] for series in samples.keys() - plain.keys()} == {
+        "elastic_job_step": 1200,
+        "elastic_job_step_time_seconds": 0.4126,
+        "elastic_job_snapshot_age_seconds": 4.2,
+        "elastic_job_goodput_ratio": 0.9731,
+    }
+    assert samples["elastic_job_slow_nodes", "llama", None] == 1
 
 
 def test_a_job_has_no_start_time_before_its_first_generation():

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from elastic.mesh import AXES, Mesh
 from elastic.rendezvous.views import GenerationView, NodeView, Overview
 from tests.browser import chromium
-from tests.rendezvous.test_table import SPARE, STARTED, made_up_job
+from tests.rendezvous.test_table import SLOW, SPARE, STARTED, TRAINING, made_up_job
 from tests.rendezvous.test_web import serving
 
 
@@ -99,6 +99,21 @@ def test_a_lost_node_and_its_replacement_show_without_a_reload(page, site):
     causes = ["node-0 was lost", "node-9 was lost", "the job started"]
     expect(page.locator(".cause")).to_have_text(causes)
     expect(page.locator(".lasted")).to_contain_text(["so far", "2 h 0 min", "1 min"])
+
+
+def test_steps_and_a_slow_node_show(page, site):
+    job = made_up_job(mesh=Mesh(dp=6))
+    page.set_viewport_size({"width": 360, "height": 700})
+    show(page, site, job)
+    expect(page.locator(".figures")).to_be_hidden()
+
+    site.overview = Overview((replace(job, training=TRAINING, nodes=(*job.nodes[:2], SLOW)),))
+
+    figures = ["step 1,200", "step time 413 ms", "snapshot 4 s ago, at step 1,190", "goodput 97.3%"]
+    expect(page.locator(".figures > span")).to_have_text(figures)
+    expect(page.locator(".node[data-state=slow] .name")).to_have_text(["gpu7"])
+    expect(page.locator(".other")).to_contain_text(["works 400 ms a step"])
+    assert not overflows(page)
 
 
 def test_news_of_another_job_leaves_the_reader_in_place(page, site):

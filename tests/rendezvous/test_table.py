@@ -5,10 +5,12 @@ from dataclasses import asdict, replace
 
 from elastic.mesh import Mesh
 from elastic.rendezvous.daemon.table import as_json, as_table
-from elastic.rendezvous.views import GenerationView, JobView, NodeView, Overview
+from elastic.rendezvous.views import GenerationView, JobView, NodeView, Overview, TrainingView
 
 STARTED = 1_700_000_000.0
 SPARE = NodeView("extra", "10.0.1.1", 2, "spare", "the job has its 2 nodes")
+TRAINING = TrainingView(1200, 0.4126, 0.9731, snapshot_step=1190, snapshot_age=4.2)
+SLOW = NodeView("gpu7", "10.0.1.2", 2, "member", "slow: it works 400 ms a step", 4, slow=True)
 
 
 def made_up_job(name="llama", mesh=None, workers=2, others=(), **changes):
@@ -56,6 +58,21 @@ def test_the_table_has_every_job_and_the_nodes_of_the_live_ones():
         "  node-1  member  2-3    10.0.0.1",
         "  extra   spare   -      10.0.1.1  the job has its 2 nodes",
     ]
+
+
+def test_a_job_that_takes_steps_adds_their_columns():
+    new = made_up_job("new", training=TrainingView(0, 0.0, 0.0), reason="why")
+    jobs = made_up_job(training=TRAINING, others=[SLOW]), new, made_up_job("plain")
+
+    table = as_table(Overview(jobs))
+
+    assert [line[line.rfind("spent)") + 8 :] for line in table.splitlines()[1:4]] == [
+        "1200  413 ms     4 s ago   97.3%",
+        "0     -          -         0.0%     why",
+        "-     -          -         -",
+    ]
+    assert table.splitlines()[0].endswith("STEP  STEP TIME  SNAPSHOT  GOODPUT  REASON")
+    assert "gpu7    member  4-5    10.0.1.2  slow: it works 400 ms a step" in table
 
 
 def test_runs_of_plain_members_are_summarised_around_the_others():

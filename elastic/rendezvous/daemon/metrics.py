@@ -36,6 +36,26 @@ _GAUGES: dict[str, tuple[str, Callable[[JobView], float | None]]] = {
         lambda job: job.restarts_spent,
     ),
     "elastic_job_max_restarts": ("The job's --max-restarts.", lambda job: job.max_restarts),
+    "elastic_job_step": (
+        "Steps finished. It goes back when steps are repeated.",
+        lambda job: job.training.step if job.training else None,
+    ),
+    "elastic_job_step_time_seconds": (
+        "The mean time of the latest steps.",
+        lambda job: (job.training.step_time or None) if job.training else None,
+    ),
+    "elastic_job_snapshot_age_seconds": (
+        "Time since the newest committed snapshot was taken.",
+        lambda job: job.training.snapshot_age if job.training else None,
+    ),
+    "elastic_job_goodput_ratio": (
+        "Time in steps that were kept, over wall time.",
+        lambda job: job.training.goodput if job.training else None,
+    ),
+    "elastic_job_slow_nodes": (
+        "Nodes that are steadily slower than the rest.",
+        lambda job: sum(node.slow for node in job.nodes),
+    ),
 }
 
 

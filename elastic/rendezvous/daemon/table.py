@@ -6,13 +6,15 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from elastic.phrases import count, listed, printable
-from elastic.rendezvous.views import JobView, NodeView, Overview
+from elastic.phrases import brief_seconds, count, listed, printable
+from elastic.rendezvous.views import JobView, NodeView, Overview, TrainingView
 
 LIVE_STATES = ("waiting", "running", "restarting")
 _LONGEST_RUN = 4
 # A longer cell pushes its own row out of line, and not every other row off the screen.
 _WIDEST_COLUMN = 48
+
+_TRAINING_HEADER = ("STEP", "STEP TIME", "SNAPSHOT", "GOODPUT")
 
 _Row = Sequence[object]
 
@@ -34,8 +36,12 @@ def as_table(overview: Overview, job: str | None = None) -> str:
         names = listed([view.name for view in overview.jobs])
         return printable(f"There is no job {job!r}, only {names}.")
 
-    header = ("JOB", "STATE", "GENERATION", "NODES", "SPARES", "MESH", "RESTARTS", "REASON")
-    sections = [_aligned([header, *map(_job_row, jobs)])]
+    header = ("JOB", "STATE", "GENERATION", "NODES", "SPARES", "MESH", "RESTARTS")
+    rows = [[*header, "REASON"], *([*_job_row(view), view.reason] for view in jobs)]
+    if any(view.training for view in jobs):
+        added = [_TRAINING_HEADER, *(_training_cells(view.training) for view in jobs)]
+        rows = [[*row[:-1], *cells, row[-1]] for row, cells in zip(rows, added, strict=True)]
+    sections = [_aligned(rows)]
     for view in jobs:
         in_full = job is not None
         if view.nodes and (in_full or view.state in LIVE_STATES):
@@ -56,7 +62,18 @@ def _job_row(job: JobView) -> _Row:
         sum(node.state == "spare" for node in job.nodes),
         _short_mesh(current.mesh) if current else job.mesh_spec,
         f"{job.restart_count} ({job.restarts_spent}/{job.max_restarts} spent)",
-        job.reason,
+    )
+
+
+def _training_cells(training: TrainingView | None) -> _Row:
+    if training is None:
+        return ("-",) * len(_TRAINING_HEADER)
+    age = training.snapshot_age
+    return (
+        training.step,
+        brief_seconds(training.step_time) if training.step_time else "-",
+        "-" if age is None else f"{age:.0f} s ago",
+        f"{training.goodput:.1%}",
     )
 
 

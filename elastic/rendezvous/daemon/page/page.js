@@ -22,6 +22,7 @@ const byId = (id) => document.getElementById(id);
 const number = (value) => value.toLocaleString("en");
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 const isSeated = (node) => node.first_rank !== null;
+const stateOf = (node) => (node.slow ? "slow" : node.state);
 const span = (first, size) => (size > 1 ? `${first}–${first + size - 1}` : `${first}`);
 
 function element(tag, className = "", content = []) {
@@ -81,6 +82,17 @@ function duration(seconds) {
   return `${Math.floor(whole / 86400)} d ${Math.floor(whole / 3600) % 24} h`;
 }
 
+// What `job.steps` reports: each a label and a value, or nothing where there is none yet.
+function figuresOf({ step, step_time: time, snapshot_step: kept, snapshot_age: age, goodput }) {
+  const brief = time < 0.9995 ? `${+(time * 1000).toPrecision(3)} ms` : `${+time.toPrecision(3)} s`;
+  return [
+    ["step", number(step)],
+    time > 0 && ["step time", brief],
+    age !== null && ["snapshot", `${duration(age)} ago, at step ${number(kept)}`],
+    ["goodput", `${(100 * goodput).toFixed(1)}%`],
+  ].filter(Boolean);
+}
+
 function moment(milliseconds) {
   return new Date(milliseconds).toLocaleString(undefined, {
     month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit",
@@ -109,7 +121,7 @@ function matches(node, query) {
   const offset = /^\d+$/.test(query) && isSeated(node) ? Number(query) - node.first_rank : -1;
   if (offset >= 0 && offset < node.workers) return true;
   if (/^\d+$/.test(query)) return false;
-  return `${node.name} ${node.address ?? ""} ${node.state}`.toLowerCase().includes(query);
+  return `${node.name} ${node.address ?? ""} ${node.state} ${stateOf(node)}`.toLowerCase().includes(query);
 }
 
 // A job's nodes: the mesh a page at a time, and then those that have something to explain.
@@ -176,7 +188,7 @@ class Nodes {
       return shown.map((node) => card(node, mesh, axis));
     });
 
-    const others = job.nodes.filter((node) => node.state !== "member" && matches(node, query));
+    const others = job.nodes.filter((node) => stateOf(node) !== "member" && matches(node, query));
     draw(this.others, others, () => explanations(others));
   }
 
@@ -186,7 +198,7 @@ class Nodes {
     this.page = Math.max(0, Math.min(this.page, pages.length - 1));
     const labels = pages.map((page) => ({
       ranks: `${page[0].first_rank}–${page.at(-1).first_rank + page.at(-1).workers - 1}`,
-      troubled: page.some((node) => !["member", "finished"].includes(node.state)),
+      troubled: page.some((node) => !["member", "finished"].includes(stateOf(node))),
     }));
     this.pages.hidden = pages.length < 2;
     draw(this.pages, [labels, this.page, seats.length], () => {
@@ -219,9 +231,9 @@ function card(node, mesh, axis) {
   else for (let at = 0; at < node.workers; at++) ranks.append(cell(node.first_rank + at, mesh, axis));
   const about = [node.name, node.address, node.reason].filter(Boolean).join("\n");
   const name = titled(element("span", "name", node.name), about);
-  const state = !["member", "vacant"].includes(node.state) && badge(node.state);
+  const state = !["member", "vacant"].includes(stateOf(node)) && badge(stateOf(node));
   const made = element("div", "node", [element("div", "label", [name, state]), ranks]);
-  made.dataset.state = node.state;
+  made.dataset.state = stateOf(node);
   return made;
 }
 
@@ -250,7 +262,7 @@ function explanations(nodes) {
     );
     const reason = group[0].reason && element("span", "dim reason", group[0].reason);
     const text = element("div", "", [...names, more(group.length - LISTED), reason]);
-    return element("div", "other", [badge(group[0].state), text]);
+    return element("div", "other", [badge(stateOf(group[0])), text]);
   });
   return [...rows, more(all.slice(LISTED).flat().length)];
 }
@@ -307,6 +319,7 @@ function entry(generation, lasted) {
 class Panel {
   constructor(open) {
     this.summary = element("summary", "row");
+    this.figures = element("span", "figures");
     this.facts = element("p", "dim facts");
     this.root = element("details", "job", [this.summary]);
     this.root.open = open;
@@ -334,8 +347,15 @@ class Panel {
         field.dataset.label = label;
         return field;
       }),
+      this.figures,
       job.reason && element("span", "dim reason", job.reason),
     ]);
+    // Apart from the rest, since they change with every poll.
+    const figures = job.training ? figuresOf(job.training) : [];
+    this.figures.hidden = !figures.length;
+    draw(this.figures, figures, () =>
+      figures.map(([label, value]) => element("span", "", [element("span", "dim", `${label} `), value])),
+    );
     if (!this.root.open) return;
 
     if (!this.nodes) {
