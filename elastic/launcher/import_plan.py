@@ -2,7 +2,7 @@
 
 Changes to `os.environ`, `sys.path` and warning filters are noted, to be replayed. The plan ends at
 the first statement that is not known to be harmless. What follows matters only to the modules that
-torch and transformers import on first use.
+torch, transformers and elastic import on first use.
 """
 
 from collections.abc import Mapping
@@ -23,6 +23,10 @@ _WELL_KNOWN = frozenset({"numpy", "scipy", "torch", "torchvision", "transformers
 _IMPORTED_LATER = {
     "torch._dynamo": {"torch"},
     "transformers.modeling_utils": {"torch", "transformers"},
+    "elastic.runtime.preloaded": {"elastic"},
+    "elastic.frameworks.torch.preloaded": {"elastic", "torch"},
+    "elastic.frameworks.torch.parallel.apply": {"elastic", "torch"},
+    "elastic.frameworks.torch.parallel.pipeline": {"elastic", "torch"},
 }
 # They patch other libraries, and must come before them.
 _MUST_BE_FIRST = frozenset({"eventlet", "gevent", "unsloth"})

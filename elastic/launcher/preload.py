@@ -118,9 +118,7 @@ class Preloader:
             return f"seeds or draws from {min(used)}"
         # A library may write modules to a folder that it then puts on the path.
         generated = tuple(folder for folder in sys.path if folder not in path)
-        # Watching a framework's generator imports our adapter for it.
-        new = sys.modules.keys() - modules
-        origins = [_origin(name) for name in new if not name.startswith("elastic.frameworks")]
+        origins = [_origin(name) for name in sys.modules.keys() - modules]
         for origin in filter(os.path.isabs, origins):
             if not is_library(origin) and not origin.startswith(generated):
                 return f"imports {origin}"

@@ -7,12 +7,14 @@ import sysconfig
 from collections.abc import Sequence
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+# The launcher is running this code, so an edit to it needs a new launcher anyway.
+_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 
 def is_library(path: str) -> bool:
     """Installed code. Anything else, an editable install too, may be edited between restarts."""
     installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
-    return bool(installed) or path.startswith(_STANDARD_LIBRARY)
+    return bool(installed) or path.startswith((_STANDARD_LIBRARY, _OURS))
 
 
 def import_path(first_folder: str) -> list[str]:

@@ -1,0 +1,9 @@
+"""What a torch job imports on first use, for the fork server to import ahead of its workers."""
+
+import torch.distributed.fsdp  # noqa: F401
+
+import elastic.frameworks.torch.groups
+import elastic.frameworks.torch.process_group
+import elastic.frameworks.torch.state
+import elastic.frameworks.torch.training.optimizer_state
+import elastic.frameworks.torch.training.trainer  # noqa: F401
