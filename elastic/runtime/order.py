@@ -30,33 +30,36 @@ class Order:
     seed: int = 0
     shuffle: bool = True
 
-    def samples(self, step: int, start: int = 0, stop: int | None = None) -> list[int]:
-        """Of the step's global batch, or of a range of it."""
-        first = step * self.global_batch
-        at, end = first + start, first + (self.global_batch if stop is None else stop)
-        found: list[int] = []
-        while at < end:
-            epoch, place = divmod(at, self.length)
-            places = np.arange(place, min(place + end - at, self.length), dtype=np.uint64)
-            if self.shuffle:
-                places = _permuted(places, self.length, derived(self.seed, "epoch", epoch))
-            found += places.tolist()
-            at += len(places)
-        return found
+    def samples(self, step: int) -> list[int]:
+        return self._at(step, np.arange(self.global_batch))
 
     def dealt(self, step: int, rank: int, ranks: int) -> list[MicroBatch]:
         """What one data rank runs. All of them run equally many."""
-        total = -(-self.global_batch // self.micro_batch)
-        own = [self._micro_batch(step, number) for number in range(rank, total, ranks)]
-        if len(own) < -(-total // ranks):
-            repeated = own[-1] if own else self._micro_batch(step, rank % total)
-            own.append(repeated._replace(is_filler=True))
-        return own
+        size = self.micro_batch
+        total = -(-self.global_batch // size)
+        numbers = range(rank, total, ranks) or [rank % total]
+        offsets = (
+            np.array(numbers)[:, None] * size + np.arange(min(size, self.global_batch))
+        ).ravel()
+        samples = self._at(step, offsets[offsets < self.global_batch])
+        own = [
+            MicroBatch(
+                samples[turn * size : (turn + 1) * size],
+                derived(self.seed, "micro-batch", step, number),
+                is_filler=rank >= total,
+            )
+            for turn, number in enumerate(numbers)
+        ]
+        return own + [own[-1]._replace(is_filler=True)] * (-(-total // ranks) - len(own))
 
-    def _micro_batch(self, step: int, number: int) -> MicroBatch:
-        start = number * self.micro_batch
-        samples = self.samples(step, start, min(start + self.micro_batch, self.global_batch))
-        return MicroBatch(samples, derived(self.seed, "micro-batch", step, number))
+    def _at(self, step: int, offsets: NDArray[np.int64]) -> list[int]:
+        first_epoch, start = divmod(step * self.global_batch, self.length)
+        epochs, places = np.divmod(offsets + start, self.length)
+        for epoch in set(epochs.tolist()) if self.shuffle else ():
+            seed, within = derived(self.seed, "epoch", first_epoch + epoch), epochs == epoch
+            places[within] = _permuted(places[within].astype(np.uint64), self.length, seed)
+        found: list[int] = places.tolist()
+        return found
 
 
 def derived(seed: int, *labels: int | str) -> int:

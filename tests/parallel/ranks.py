@@ -42,11 +42,11 @@ def _oracle(described):
     return in_one_process(eval(described, {"Recipe": Recipe}))
 
 
-def assert_agrees(results, saved, recipe, tolerance=1e-4, first=0):
+def assert_agrees(results, saved, recipe, tolerance=1e-4):
     expected = _oracle(repr(recipe))
     assert all(result == results[0] for result in results)
-    assert results[0]["losses"] == pytest.approx(expected["losses"][first:], abs=tolerance)
-    assert results[0]["norms"] == pytest.approx(expected["norms"][first:], rel=10 * tolerance)
+    assert results[0]["losses"] == pytest.approx(expected["losses"], abs=tolerance)
+    assert results[0]["norms"] == pytest.approx(expected["norms"], rel=10 * tolerance)
     assert max(expected["norms"]) > 1, "nothing was clipped"
     weights = load(saved)["model"]
     assert weights.keys() == expected["weights"].keys()
