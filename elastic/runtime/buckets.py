@@ -23,6 +23,9 @@ class Arithmetic(Protocol):
 
     def empty(self, size: int, dtype: Any) -> Tensor: ...
 
+    def release(self, buffer: Tensor) -> None:
+        """Nothing will use what `empty` gave any more."""
+
     def clear(self, target: Tensor) -> None: ...
 
     def put(self, target: Tensor, source: Tensor, scale: float, add: bool) -> None: ...
@@ -106,6 +109,8 @@ class Bucket:
 
         def keep() -> None:
             self.fresh = self._sum(self.fresh, share)
+            if share is not staged:
+                self._arithmetic.release(staged)
 
         return work, keep
 
@@ -121,6 +126,8 @@ class Bucket:
         return self._replicas and self._replicas.all_reduce(share, blocking=False), keep
 
     def forget(self) -> None:
+        if self.total is not None:
+            self._arithmetic.release(self.total)
         self.staged = self.fresh = self.total = None
         self._written = set()
 
@@ -133,6 +140,7 @@ class Bucket:
         if earlier is None:
             return share
         self._arithmetic.put(earlier, share, 1.0, add=True)
+        self._arithmetic.release(share)
         return earlier
 
 

@@ -1,5 +1,6 @@
 """Handing torch's gradients to a reducer."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,11 +15,21 @@ from elastic.runtime.spread import Spread
 
 
 class _Arithmetic:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_lent_out: bool) -> None:
         self._device = device
+        # New host memory costs a fault for each page. A device's allocator keeps its blocks.
+        self._reuses = device.type == "cpu" and not is_lent_out
+        self._spare: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=self._device)
+        if not self._reuses:
+            return torch.empty(size, dtype=dtype, device=self._device)
+        spare = self._spare[room := 1 << size.bit_length(), dtype]
+        return (spare.pop() if spare else torch.empty(room, dtype=dtype, device="cpu"))[:size]
+
+    def release(self, buffer: Tensor) -> None:
+        if self._reuses and (whole := buffer._base) is not None:
+            self._spare[len(whole), whole.dtype].append(whole)
 
     def clear(self, target: Tensor) -> None:
         target.zero_()
@@ -50,7 +61,8 @@ class Gradients:
         stage: int,
     ) -> None:
         self.parameters, self.is_closed = parameters, False
-        self.reducer = Reducer(members, mesh, _Arithmetic(mesh.trainer.device), purpose, stage)
+        arithmetic = _Arithmetic(mesh.trainer.device, is_lent_out=stage == 0)
+        self.reducer = Reducer(members, mesh, arithmetic, purpose, stage)
         self._hooks: list[Any] = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index, parameter in enumerate(parameters)
