@@ -32,16 +32,13 @@ def what_it_does(watch: RankWatch) -> str:
 
 
 def collectives(watch: RankWatch) -> list[str]:
-    own, library = watch.page.own_calls(), watch.page.library_calls()
-    lines = _section("Its last collectives:", own)
-    made = int(watch.cells[at.LIBRARY_CALLS])
-    if made and (watch.stopped_for or watch.holds_gil or not library):
-        lines.append(
-            f"It could not list the collectives of its framework, of which it made {made}."
-        )
-    elif made:
-        lines += _section(f"Its last collectives{' in its framework' * bool(own)}:", library)
-    return lines or ["It has made no collective call that was recorded."]
+    own = _section("Its last collectives:", watch.page.own_calls())
+    if watch.has_answered:
+        title = f"Its last collectives{' in its framework' * bool(own)}:"
+        return own + _section(title, watch.page.library_calls()) or ["It has made no collective."]
+    if own and not watch.cells[at.LIBRARY_CALLS]:
+        return own
+    return [*own, "It could not list the collectives that its framework made, if any."]
 
 
 def stacks(dump: str, loop_thread: int) -> list[str]:

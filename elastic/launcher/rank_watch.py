@@ -1,6 +1,7 @@
 """One rank as its agent sees it: where it is, for how long, and whether it waits or works."""
 
 import contextlib
+import ctypes
 import math
 import os
 
@@ -18,6 +19,7 @@ _ANSWER_TIMEOUT = 1.5
 _WITHOUT_ANSWER = 3.0
 _CPU_INTERVAL = 10.0
 _BUSY_SHARE_OF_A_CORE = 0.02
+_tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
 
 
 class RankWatch:
@@ -51,7 +53,12 @@ class RankWatch:
 
     @property
     def is_stuck(self) -> bool:
-        return not self.is_outside and self.still_for >= self._quiet()
+        return self.is_waiting or (not self.is_outside and self.still_for >= self._quiet())
+
+    @property
+    def has_answered(self) -> bool:
+        """So what its page says of its framework's collectives is up to date."""
+        return self.cells[at.ANSWERED] >= self._first_question
 
     @property
     def limit(self) -> float:
@@ -79,6 +86,17 @@ class RankWatch:
         # One that it has just let go may not have moved yet.
         return max(place - 1, 0)
 
+    def kill_for_stacks(self) -> None:
+        if (process := self.process) is None or not process.is_running():
+            return
+        with contextlib.suppress(psutil.Error):
+            if process.pid != self.cells[at.PID]:
+                process.kill()
+            # To the loop's thread, which would otherwise run on while another took the signal.
+            elif not _tgkill or _tgkill(process.pid, int(self.cells[at.TASK]), at.STACK_SIGNAL):
+                process.send_signal(at.STACK_SIGNAL)
+            process.resume()
+
     def stacks(self) -> str:
         return os.pread(self._files[1], 1 << 20, 0).decode(errors="replace")
 
@@ -90,7 +108,7 @@ class RankWatch:
     def look(self, now: float, step_time: float, excused: bool = False) -> None:
         before, self.cells = self.cells, self.page.read()
         moved = self.cells[at.MOVES] != before[at.MOVES]
-        if moved and _is_plain_step(before):
+        if moved and _is_plain_step(before) and not (self.is_waiting or self.stopped_for):
             self._limits.longest_step = max(self._limits.longest_step, now - self._moved)
         if moved or _calls(self.cells) != _calls(before):
             self._changed = self._busy = now
@@ -116,7 +134,7 @@ class RankWatch:
         late = self.still_for - limit
         if not self.cells[at.PHASE_TIMEOUT]:
             late = max(now - self._busy - limit, self.still_for - self._limits.while_busy(limit))
-        is_known = self.holds_gil or self._has_answered()
+        is_known = self.holds_gil or self.has_answered
         return late >= (0 if is_known else _WITHOUT_ANSWER)
 
     def _report(self) -> Overdue:
@@ -134,9 +152,6 @@ class RankWatch:
     def _quiet(self) -> float:
         return min(_QUIET, self.limit / 4)
 
-    def _has_answered(self) -> bool:
-        return self.cells[at.ANSWERED] >= self._first_question
-
     def _ask(self, now: float) -> None:
         """Only in an unusually long step, since an answer can cost the rank 0.1 s."""
         unusual = self.still_for >= min(2 * self._limits.longest_step, self.limit / 4)
@@ -152,7 +167,7 @@ class RankWatch:
         self.holds_gil = (
             cells[at.ANSWERED] < cells[at.ASKED] and now - self._asked >= _ANSWER_TIMEOUT
         )
-        in_library = cells[at.LIBRARY_WAITS] and self._has_answered()
+        in_library = cells[at.LIBRARY_WAITS] and self.has_answered
         if (
             self.holds_gil
             or is_stopped

@@ -6,7 +6,6 @@ Which rank is to blame is the coordinator's to say, since it may be on any node.
 import asyncio
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -98,10 +97,8 @@ class Watchdog:
             if pid is not None or watch.process is None:
                 running.append(watch)
         self._pace.take([watch.cells for watch in self._watches])
-        if any(watch.cells[at.PID] or watch.overdue for watch in self._watches):
+        if self._vitals or any(watch.cells[at.PID] or watch.overdue for watch in self._watches):
             self._vitals = self._sum_up(group, running if group.training else [])
-        elif self._vitals:
-            self._vitals = self._sum_up(group, running)
 
     def _sum_up(self, group: WorkerGroup, running: list[RankWatch]) -> Vitals:
         pace, cells = self._pace, self._watches[0].cells
@@ -135,11 +132,7 @@ class Watchdog:
             hang_report.how_it_hung(watch),
             lambda: "\n".join(hang_report.stacks(watch.stacks(), thread) + rest),
         )
-        if process := watch.process:
-            with contextlib.suppress(psutil.Error):
-                has_handler = process.pid == watch.cells[at.PID]
-                process.send_signal(at.STACK_SIGNAL if has_handler else signal.SIGKILL)
-                process.resume()
+        watch.kill_for_stacks()
 
 
 def _find_process(watch: RankWatch, started: int | None) -> None:

@@ -22,7 +22,7 @@ def accuse(nodes: Mapping[str, Vitals], is_whole: bool) -> tuple[str, Accusation
     witness = next(filter(None, (nodes[other].witness for other in in_order)), "")
     accusation = node, Accusation(suspect.rank, suspect.moves, witness)
     if suspect.stopped:
-        # Outside the loop it holds up nobody, until another rank is inside.
+        # Outside the loop it holds up nobody, until another rank is inside, or waits.
         return accusation if witness or not suspect.outside else None
     if not is_whole:
         return None

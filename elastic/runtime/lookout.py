@@ -1,6 +1,5 @@
 """A worker's thread that answers its agent, and watches the collectives that are not ours."""
 
-import os
 import threading
 import time
 from typing import Protocol
@@ -27,9 +26,7 @@ class Lookout:
     def __init__(self, page: Page) -> None:
         self._page, self._cells = page, page.cells
         self.recorder: Recorder | None = None
-        # The loop's, as the kernel numbers it.
-        self.thread = threading.get_native_id()
-        # Seconds for which that has waited for the library.
+        # Seconds for which the loop's thread has waited for the library.
         self.waited = 0.0
         self._shown = (0, 0)
         threading.Thread(target=self._run, name="elastic-lookout", daemon=True).start()
@@ -56,7 +53,9 @@ class Lookout:
 
     def _loop_sleeps(self) -> bool:
         try:
-            with open(f"/proc/{os.getpid()}/task/{self.thread}/stat", "rb", buffering=0) as file:
+            with open(
+                f"/proc/self/task/{int(self._cells[at.TASK])}/stat", "rb", buffering=0
+            ) as file:
                 return file.read(256).rpartition(b") ")[2].startswith(b"S")
         except OSError:
             return False

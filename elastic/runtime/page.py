@@ -17,34 +17,36 @@ REMEMBERED_CALLS = 6
 
 # Written by the loop's thread.
 PID = 0
+# That thread as Python numbers it, and as the kernel does.
 THREAD = 1
+TASK = 2
 # Rises with each change of stage or phase.
-MOVES = 2
-STAGE = 3
-INDEX = 4
-IS_FIRST = 5
+MOVES = 3
+STAGE = 4
+INDEX = 5
+IS_FIRST = 6
 # Rises on entering a loop, and with each step, so it orders the ranks of a job.
-PLACE = 6
-FIRST_INDEX = 7
+PLACE = 7
+FIRST_INDEX = 8
 # Of the steps that have finished: the index after the last, their number, their seconds, and the
 # seconds of those that went on waiting for other ranks.
-NEXT_INDEX = 8
-FINISHED = 9
-SECONDS = 10
-WAITED = 11
+NEXT_INDEX = 9
+FINISHED = 10
+SECONDS = 11
+WAITED = 12
 # 0 outside a phase.
-PHASE_TIMEOUT = 12
-BLOCKED = 13
-HAS_STEPPED = 14
+PHASE_TIMEOUT = 13
+BLOCKED = 14
+HAS_STEPPED = 15
 # Written by whichever thread makes a call, or sees one end.
-CALLS = 15
-AWAITED = 16
+CALLS = 16
+AWAITED = 17
 # The agent raises the first, and a thread of the worker copies it, if it can get the GIL.
-ASKED = 17
-ANSWERED = 18
+ASKED = 18
+ANSWERED = 19
 # That thread's findings on the framework's own collectives.
-LIBRARY_CALLS = 19
-LIBRARY_WAITS = 20
+LIBRARY_CALLS = 20
+LIBRARY_WAITS = 21
 _CELLS = 32
 
 # Lines of text.

@@ -31,7 +31,8 @@ class Pulse:
         """With no agent, it writes to a page that nobody reads."""
         shared = _attach()
         self._page = page = shared or Page()
-        self._cells, self._trail, self._lookout = page.cells, CallTrail(page), None
+        self._cells, self._trail = page.cells, CallTrail(page)
+        self._lookout: Lookout | None = None
         self._phases: list[tuple[str, float]] = []
         self._loaded_in = self._sampled = 0.0
         self._follow_this_thread()
@@ -134,8 +135,7 @@ class Pulse:
 
     def _follow_this_thread(self) -> None:
         self._cells[at.THREAD] = self._trail.thread = threading.get_ident()
-        if self._lookout:
-            self._lookout.thread = threading.get_native_id()
+        self._cells[at.TASK] = threading.get_native_id()
 
 
 @functools.cache
