@@ -238,6 +238,12 @@ class Cluster:
                     return result
         raise AssertionError(f"timed out waiting for {what}")
 
+    def take_reports(self, timeout):
+        """The next of each worker that has one, with that worker."""
+        with self._condition:
+            self._condition.wait_for(lambda: any(it.reports for it in self.workers), timeout)
+            return [(it, it.reports.pop(0)) for it in self.workers if it.reports]
+
     @contextlib.contextmanager
     def changing(self):
         with self._condition:

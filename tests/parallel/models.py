@@ -1,7 +1,6 @@
 """Small models and their data, the same in every process."""
 
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -28,6 +27,9 @@ OWN_PLAN = {
 
 
 def language_model(family, **settings):
+    # Late, since jobs that train only `Own` start much faster without it.
+    import transformers
+
     name, own = FAMILIES[family]
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
