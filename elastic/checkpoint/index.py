@@ -35,11 +35,14 @@ class Index:
     # By rank. One with nothing to write has none.
     files: dict[int, tuple[str, Seal]]
     entries: Entries
+    # How far the training had got, if `job.steps` has written it.
+    job: dict[str, Any] | None = None
 
     def to_bytes(self) -> bytes:
         head = {"format": FORMAT, "version": VERSION, "saved": round(self.saved, 6)}
         files = [{"rank": r, "name": n, **seal._asdict()} for r, (n, seal) in self.files.items()]
         fields = {**head, "world_size": self.world_size, "files": files}
+        fields |= {"job": self.job} if self.job else {}
         text = json.dumps(fields | entries.to_json(self.entries), separators=(",", ":"))
         rest = text[1:].encode() + b"\n"
         return b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(rest).encode(), rest)
@@ -123,7 +126,7 @@ def _from_json(folder: Place, fields: dict[str, Any]) -> Index:
                 raise ValueError(f"{values.shown(key)} is tied to no tensor")
         elif (room := room - record.nbytes) < 0:
             raise ValueError(f"{values.shown(key)} is declared larger than the files are")
-    return Index(float(fields["saved"]), int(fields["world_size"]), files, table)
+    return Index(float(fields["saved"]), int(fields["world_size"]), files, table, fields.get("job"))
 
 
 @lru_cache(maxsize=4096)

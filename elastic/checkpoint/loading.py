@@ -1,6 +1,8 @@
 """`load`: whole, or onto whatever layout a state has."""
 
+import contextlib
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -102,7 +104,6 @@ def load(
     return load_on(ranks, place(path), into, strict, cast, timeout)
 
 
-@collector.paused()
 def load_on(
     ranks: Ranks,
     folder: Place,
@@ -111,33 +112,52 @@ def load_on(
     cast: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Mismatch:
-    agreement = Agreement(ranks, f"load {folder}", timeout)
-    readers: list[Reader] = []
+    with contextlib.ExitStack() as opened:
+
+        def read() -> tuple[object, float]:
+            reader = opened.enter_context(Reader(folder))
+            return reader.state, reader.index.saved
+
+        agreement = Agreement(ranks, f"load {folder}", timeout)
+        return load_state(agreement, str(folder), read, into, strict, cast, not folder.renames)
+
+
+@collector.paused()
+def load_state(
+    agreement: Agreement,
+    source: str,
+    read: Callable[[], tuple[object, float | None]],
+    into: object,
+    strict: bool = True,
+    cast: bool = False,
+    remote: bool = False,
+    then: Callable[[], None] = lambda: None,
+) -> Mismatch:
+    """`read` gives a state of lazy tensors, and when it was saved. `then` follows the filling."""
+    rank, size = agreement.rank, agreement.size
+    times: list[float | None] = []
     matchings: list[Matching] = []
 
     def match() -> dict[str, Any]:
-        readers.append(reader := Reader(folder))
-        frameworks = Frameworks(into, cast)
-        matchings.append(Matching(into, reader.state, frameworks, ranks.rank, ranks.size, cast))
+        saved, time = read()
+        times.append(time)
+        matchings.append(Matching(into, saved, Frameworks(into, cast), rank, size, cast))
         return findings()
 
     def findings() -> dict[str, Any]:
         lists = ("missing", "misshapen", "skipped", "adoptable")
-        return {name: getattr(matchings[0], name) for name in lists} | {
-            "saved": readers[0].index.saved
-        }
+        return {name: getattr(matchings[0], name) for name in lists} | {"saved": times[0]}
 
     def fill() -> None:
-        _fill_all(
-            [fill[:2] for fill in matchings[0].fills.values()], ranks, remote=not folder.renames
-        )
+        _fill_all([fill[:2] for fill in matchings[0].fills.values()], agreement, remote)
         matchings[0].finish()
+        then()
 
     try:
         found = [theirs or findings() for _, theirs in agreement.gather_distinct(match)]
         if len({finding["saved"] for finding in found}) > 1:
             raise CheckpointError(
-                f"the ranks see different checkpoints at {folder}. It is being replaced, or the "
+                f"the ranks see different checkpoints at {source}. It is being replaced, or the "
                 "nodes do not share that folder."
             )
         unclaimed = _skipped_by_all([finding["skipped"] for finding in found])
@@ -147,16 +167,14 @@ def load_on(
         mismatch = Mismatch(_union(found, "missing"), unexpected, _union(found, "misshapen"))
         if mismatch and strict:
             advice = "Nothing was loaded. With strict=False, what fits is."
-            error = MismatchError(f"{folder} does not fit the state.\n{mismatch}\n{advice}")
+            error = MismatchError(f"{source} does not fit the state.\n{mismatch}\n{advice}")
             error.mismatch = mismatch
             raise error
-        if mismatch and ranks.rank == 0:
-            log.warning("%s is loaded only in part.\n%s", folder, mismatch)
+        if mismatch and rank == 0:
+            log.warning("%s is loaded only in part.\n%s", source, mismatch)
         agreement.gather(fill)
         return mismatch
     finally:
-        for reader in readers:
-            reader.close()
         for matching in matchings:
             vars(matching).clear()  # Its closures refer back to it, and hold every tensor.
 
@@ -177,7 +195,7 @@ def _skipped_by_all(lists: list[list[str]]) -> list[str]:
     return found
 
 
-def _fill_all(fills: list[tuple[Held, LazyTensor]], ranks: Ranks, remote: bool) -> None:
+def _fill_all(fills: list[tuple[Held, LazyTensor]], ranks: Agreement, remote: bool) -> None:
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks.size) if ranks.size > 1 else 1
     threads = min(len(os.sched_getaffinity(0)) // neighbours, _MOST_THREADS)
     threads = _MOST_THREADS if remote else threads

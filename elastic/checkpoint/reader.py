@@ -71,7 +71,7 @@ class Reader:
         name = values.name_of(key)
 
         def read(rank: int, piece: Piece, target: Array) -> None:
-            file = self._files.get(rank) or self._open(rank)
+            file = self._files.get(rank) or self.file_of(rank)
             slot = file.slots.get(name)
             if slot is None or slot.size != lengths[rank] * record.dtype.size:
                 raise DamagedError.of(
@@ -94,7 +94,7 @@ class Reader:
         shards = {copy.holder: written.shard(shape, copy.holder) for copy in copies}
         return copies, {rank: prod(shard.shape) for rank, shard in shards.items() if shard}
 
-    def _open(self, rank: int) -> TensorFile:
+    def file_of(self, rank: int) -> TensorFile:
         with self._opening:
             if rank not in self._files:
                 name, seal = self.index.files[rank]

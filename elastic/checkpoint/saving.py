@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, overload
@@ -13,7 +13,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from elastic.checkpoint import background as behind
 from elastic.checkpoint import collector, entries, merge, series, values
 from elastic.checkpoint.draft import Draft
-from elastic.checkpoint.entries import SPREAD, Record
+from elastic.checkpoint.entries import SPREAD, Entries, Record
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.index import Index
 from elastic.checkpoint.live import Frameworks, ranks_of_call
@@ -91,8 +91,13 @@ class Saving:
         ranks: Ranks,
         timeout: float = DEFAULT_TIMEOUT,
         keep: int | None = None,
+        extras: tuple[dict[str, Any] | None, Sequence[Outgoing]] = (None, ()),
     ) -> None:
-        """Does all but the writing. Nothing is in storage if this raises."""
+        """Does all but the writing. Nothing is in storage if this raises.
+
+        `extras` are the index's `job`, and what goes in this rank's file beside the state.
+        """
+        self._job, self._extra_slots = extras
         self._agreement = agreement = Agreement(ranks, f"save {target}", timeout)
         self._rank, self._keep = ranks.rank, keep
         self._copies: dict[Key, Array] = {}
@@ -119,7 +124,7 @@ class Saving:
         self._draft = Draft(target, *replies[0][1])
         self._entries, assumed = merge.merge(tables)
         if assumed:
-            self._compare_replicas(assumed)
+            compare_replicas(agreement, self._survey, self._entries, assumed)
         self._share = merge.assign_writers(self._entries).get(ranks.rank, [])
 
     def copy_share(self) -> None:
@@ -139,31 +144,6 @@ class Saving:
         finally:
             self._copies.clear()
         self._agreement.gather(lambda: self._commit(seals) if self._rank == 0 else None)
-
-    def _compare_replicas(self, keys: list[Key]) -> None:
-        mine: dict[str, dict[int, str]] = {}
-
-        def digest() -> dict[str, str]:
-            groups: dict[Layout, int] = {}
-            for number, key in enumerate(keys):
-                layout = self._record(key).layout
-                assert layout is not None
-                group = groups.setdefault(layout, len(groups))
-                if self._rank in layout.grid:
-                    data = as_bytes(self._survey.held[key].memory.read())
-                    shard = f"{group}/{layout.first_replica(self._rank)}"
-                    mine.setdefault(shard, {})[number] = xxh3_64(data).hexdigest()
-            return {k: xxh3_64_hexdigest("".join(v.values()).encode()) for k, v in mine.items()}
-
-        firsts: dict[str, tuple[int, str]] = {}
-        for rank, digests in enumerate(self._agreement.gather(digest)):
-            for shard, found in digests.items():
-                first, expected = firsts.setdefault(shard, (rank, found))
-                if found != expected:
-                    both = self._rank in (first, rank)
-                    each = self._agreement.gather(partial(dict, mine[shard] if both else {}))
-                    number = next(n for n in each[first] if each[first][n] != each[rank][n])
-                    merge.refuse(keys[int(number)], first, rank)
 
     def _record(self, key: Key) -> Record:
         record = self._entries[key]
@@ -187,7 +167,7 @@ class Saving:
     def _write(self) -> Seal | None:
         if self._copy_error:
             raise self._copy_error
-        tensors = []
+        tensors = list(self._extra_slots)
         for key in self._share:
             record = self._record(key)
             shard = record.written.shard(record.shape, self._rank)
@@ -201,9 +181,37 @@ class Saving:
     def _commit(self, seals: list[Any]) -> None:
         draft = self._draft
         files = {r: (draft.file_of(r).name, Seal(*seal)) for r, seal in enumerate(seals) if seal}
-        draft.commit(Index(time.time(), len(seals), files, self._entries))
+        draft.commit(Index(time.time(), len(seals), files, self._entries, self._job))
         try:
             if self._keep is not None:
                 series.prune(draft.target, self._keep)
         except (OSError, CheckpointError) as error:
             behind.log.warning("%s is saved, but older ones remain: %s", draft.target, error)
+
+
+def compare_replicas(agreement: Agreement, survey: Survey, table: Entries, keys: list[Key]) -> None:
+    """Refuses a tensor that counts as replicated, and is not."""
+    mine: dict[str, dict[int, str]] = {}
+
+    def digest() -> dict[str, str]:
+        groups: dict[Layout, int] = {}
+        for number, key in enumerate(keys):
+            record = table[key]
+            assert isinstance(record, Record) and record.layout is not None
+            layout = record.layout
+            group = groups.setdefault(layout, len(groups))
+            if agreement.rank in layout.grid:
+                data = as_bytes(survey.held[key].memory.read())
+                shard = f"{group}/{layout.first_replica(agreement.rank)}"
+                mine.setdefault(shard, {})[number] = xxh3_64(data).hexdigest()
+        return {k: xxh3_64_hexdigest("".join(v.values()).encode()) for k, v in mine.items()}
+
+    firsts: dict[str, tuple[int, str]] = {}
+    for rank, digests in enumerate(agreement.gather(digest)):
+        for shard, found in digests.items():
+            first, expected = firsts.setdefault(shard, (rank, found))
+            if found != expected:
+                both = agreement.rank in (first, rank)
+                each = agreement.gather(partial(dict, mine[shard] if both else {}))
+                number = next(n for n in each[first] if each[first][n] != each[rank][n])
+                merge.refuse(keys[int(number)], first, rank)

@@ -60,15 +60,15 @@ def prune(saved: Place, keep: int) -> None:
             continue
         # A damaged one must not take a good one's place.
         if kept < keep:
-            kept += _looks_whole(folder / name)
+            kept += looks_whole(folder / name)
         else:
-            _remove(folder / name)
+            remove(folder / name)
     for name in folder.names():
         staged = STAGED.fullmatch(name)
         if staged and _family(staged[1]) == family:
             (folder / name).remove()
         elif _family(name) == family and _is_unfinished(folder / name):
-            _remove(folder / name)
+            remove(folder / name)
 
 
 def _candidates(folder: Place) -> list[str]:
@@ -108,7 +108,7 @@ def _is_unfinished(folder: Place) -> bool:
     return index.has_data_files(folder) and not (folder / index.NAME).exists()
 
 
-def _looks_whole(folder: Place) -> bool:
+def looks_whole(folder: Place) -> bool:
     try:
         for name, seal in index.read_index(folder).files.values():
             checked_size(folder / name, seal)
@@ -117,7 +117,7 @@ def _looks_whole(folder: Place) -> bool:
     return True
 
 
-def _remove(folder: Place) -> None:
+def remove(folder: Place) -> None:
     """The index first, so that no half is taken for a checkpoint. The user's own files stay."""
     if folder.renames and os.path.islink(folder.path):
         return

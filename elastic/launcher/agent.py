@@ -13,13 +13,14 @@ from elastic.launcher import descendants
 from elastic.launcher.config import Config
 from elastic.launcher.console import Console
 from elastic.launcher.environment import gloo_interface
-from elastic.launcher.errors import ExitCode, UsageError
+from elastic.launcher.errors import BrokenNodeError, ExitCode, UsageError
 from elastic.launcher.logs import Logs
 from elastic.launcher.narrator import Narrator
 from elastic.launcher.patience import Patience
 from elastic.launcher.probation import Probation
 from elastic.launcher.processes import Processes
 from elastic.launcher.signals import PASSED_ON, handle_signals
+from elastic.launcher.snapshots.depot import Depot
 from elastic.launcher.store import StoreHost
 from elastic.launcher.watchdog import Watchdog
 from elastic.launcher.workers import WorkerGroup
@@ -42,6 +43,7 @@ from elastic.rendezvous.messages import (
 from elastic.rendezvous.participant import Action, Launch, Participant
 from elastic.rendezvous.probe import Route
 from elastic.rendezvous.security import SettingsError
+from elastic.runtime.recovery.line import AGENT_VARIABLE
 
 _EXIT_CODES = {
     Outcome.FINISHED: ExitCode.FINISHED,
@@ -64,9 +66,11 @@ class Agent:
         self._group: WorkerGroup | None = None
         self._stop_signal: int | None = None
         handle_signals(config, self._on_signal)
-        self._processes = Processes(config, console.say, self._changed.set)
-        self._store = StoreHost(config, self._processes)
         self._watchdog = Watchdog(config, console, lambda: self._client.report_vitals())
+        self._depot = Depot(config, self._narrator, self._watchdog.snapshot_committed)
+        variables = {AGENT_VARIABLE: self._depot.doors.name}
+        self._processes = Processes(config, console.say, self._changed.set, variables)
+        self._store = StoreHost(config, self._processes)
         self._client: RendezvousClient = RendezvousClient(
             self._make_locator(),
             config.meeting.security,
@@ -87,7 +91,7 @@ class Agent:
         self._task = self._begin(self._warm_up())
         self._attending = self._begin(self._client.run())
         try:
-            return await self._follow()
+            code = await self._follow()
         except (RefusedError, SettingsError) as error:
             raise UsageError(str(error)) from None
         finally:
@@ -103,8 +107,13 @@ class Agent:
             if self._group:
                 self._group.close()
             self._watchdog.close()
+            if trouble := await self._depot.close():
+                self._console.say(f"the last checkpoint is missing: {trouble}")
             descendants.kill_descendants(os.getpid())
             descendants.reap_children()
+        if trouble and code == ExitCode.FINISHED:
+            raise BrokenNodeError("the job has finished, but --checkpoint-dir lacks its last step.")
+        return code
 
     async def _follow(self) -> int:
         participant = self._participant
@@ -170,6 +179,7 @@ class Agent:
                 self._group = group = WorkerGroup(
                     self._config, self._name, self._processes, generation, seat, self._on_workers
                 )
+                self._depot.follow(generation, seat, self._participant.record)
                 group.pages = self._watchdog.follow(group)
                 interface = await self._interface(seat.address)
                 await group.start(self._logs, run, interface, self._store.server)
@@ -188,7 +198,21 @@ class Agent:
                 # The coordinator counts on them being gone by then.
                 grace = min(grace, config.spec.heartbeat_timeout)
         on_its_way = b"" if self._signal_file is None else os.pread(self._signal_file, 1, 0)
-        await group.stop(self._stop_signal or int.from_bytes(on_its_way) or signal.SIGTERM, grace)
+        number, depot = (
+            self._stop_signal or int.from_bytes(on_its_way) or signal.SIGTERM,
+            self._depot,
+        )
+        if on_its_way and not depot.is_leaving:
+            depot.leave()
+        if halt.urgency is Urgency.PLANNED and await depot.hand_over():
+            # They exit by themselves, as soon as their exits no longer count as failures.
+            number, grace = 0, config.abort_timeout
+            asyncio.get_running_loop().call_soon(depot.shift.released.set)
+        elif depot.shift.looping:
+            # They would take a signal as leave to finish the step.
+            number = signal.SIGKILL
+        await group.stop(number, grace)
+        depot.shift.released.set()
         self._store.close()
         self._report(group, stopped=True)
         self._watchdog.close()
@@ -253,12 +277,15 @@ class Agent:
                 group.pass_on(number)
         elif self._stop_signal is None:
             self._leave(number, number.name)
-        elif number == signal.SIGINT and group:
-            group.kill_now()
+        elif number == signal.SIGINT:
+            self._depot.hurry()
+            if group:
+                group.kill_now()
         self._changed.set()
 
     def _leave(self, stop_signal: int, why: str) -> None:
         self._stop_signal = stop_signal
+        self._depot.leave()
         self._participant.leave(why)
         self._client.publish(self._participant.status)
         self._narrator.leaving(why)

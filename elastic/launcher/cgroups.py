@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+# Of all memory, since a step's own need rises and falls.
+_LEFT_FREE = 0.05
+
 
 def cpu_quota(*, root: Path = Path("/")) -> float | None:
     """How many CPUs' worth of time the tightest enclosing cgroup allows; None if unlimited."""
@@ -30,6 +33,27 @@ def oom_kills(*, root: Path = Path("/")) -> int:
         if match := re.search(r"^oom_kill ([0-9]+)$", _read(counter), re.MULTILINE):
             return int(match[1])
     return 0
+
+
+def spare_memory(*, root: Path = Path("/")) -> float:
+    """The bytes that can be taken without waking the kernel's killer."""
+
+    def field(path: Path, name: str) -> float | None:
+        match = re.search(rf"^{name}:?\s*([0-9]+)", _read(path), re.MULTILINE)
+        return int(match[1]) if match else None
+
+    total, free = (field(root / "proc/meminfo", name) for name in ("MemTotal", "MemAvailable"))
+    spares = [1024 * (free - _LEFT_FREE * total)] if total and free is not None else []
+    for group in _groups("memory", root):
+        for *names, cache in [
+            ("memory.max", "memory.current", "(?:in)?active_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
+        ]:
+            limit, used = (field(group / name, "") for name in names)
+            if limit is not None and used is not None:
+                cached = re.findall(rf"^{cache} ([0-9]+)", _read(group / "memory.stat"), re.M)
+                spares.append(limit * (1 - _LEFT_FREE) - used + sum(map(int, cached)))
+    return max(min(spares, default=float("inf")), 0)
 
 
 def _groups(controller: str, root: Path) -> list[Path]:

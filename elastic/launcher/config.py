@@ -19,6 +19,8 @@ from elastic.rendezvous.admission import MAX_NODES, MAX_WORKERS_PER_NODE
 from elastic.rendezvous.endpoint import split_host_and_port
 from elastic.rendezvous.messages import JobSpec
 from elastic.rendezvous.security import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.recovery.policy import Policy, read_policy
 
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 DEFAULT_SHUTDOWN_TIMEOUT = 30.0
@@ -60,6 +62,7 @@ class Config:
     abort_timeout: float
     # None if it is to be learned, and infinite if it is off.
     hang_timeout: float | None
+    recovery: Policy
     logs: LogConfig
     events: str | None
     # The launcher's, as it was started, less our secrets.
@@ -111,6 +114,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         shutdown_timeout=DEFAULT_SHUTDOWN_TIMEOUT if timeout is None else timeout,
         abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
         hang_timeout=read_hang_timeout(flags.hang_timeout),
+        recovery=_read_recovery(flags, environ),
         logs=_read_logs(flags, environ, workers),
         events=flags.events or None,
         environment={name: value for name, value in environ.items() if name not in _SECRETS},
@@ -161,6 +165,13 @@ def _read_spec(
         settings["heartbeat_timeout"] = _A_YEAR
     grow_interval = math.inf if grow == "never" else values.duration("--grow-interval", grow)
     return JobSpec(least, most, str(mesh), max_restarts, grow_interval, **settings)
+
+
+def _read_recovery(flags: argparse.Namespace, environ: Mapping[str, str]) -> Policy:
+    try:
+        return read_policy(environ, vars(flags))
+    except TrainingError as error:
+        raise UsageError(str(error)) from None
 
 
 def _read_health_command(text: str, environ: Mapping[str, str]) -> tuple[str, ...]:

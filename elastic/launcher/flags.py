@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from elastic.launcher.errors import UsageError
 from elastic.rendezvous.options import ETCD_FLAGS, SECURITY_FLAGS
+from elastic.runtime.recovery.policy import FLAGS as RECOVERY_FLAGS
 
 _EXIT_CODES = """\
 Every flag also has an underscore spelling and a variable: --nproc-per-node is PET_NPROC_PER_NODE.
@@ -46,6 +47,7 @@ _GROUPS: dict[str, list[_Flag]] = {
         ("--health-command", "COMMAND", "must exit 0 before a node that was set aside returns"),
         ("--monitor-interval", "SECONDS", "accepted and unused: exits are seen at once"),
     ],
+    "the state of job.steps": RECOVERY_FLAGS,
     "what to run": [
         ("-m --module", "", "SCRIPT is a module, as for python -m"),
         ("--no-python", "", "SCRIPT is any program"),
@@ -71,7 +73,7 @@ _GROUPS: dict[str, list[_Flag]] = {
 _NOT_TORCHRUNS = (
     *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
     *("--hang-timeout", "--health-command"),
-    *(flag for flag, _, _ in SECURITY_FLAGS + ETCD_FLAGS),
+    *(flag for flag, _, _ in RECOVERY_FLAGS + SECURITY_FLAGS + ETCD_FLAGS),
 )
 
 

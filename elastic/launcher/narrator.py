@@ -83,6 +83,13 @@ class Narrator:
         text = "this launcher was frozen past the grace period, so its workers were killed"
         self._say_once(f"{ticket}/overdue", text)
 
+    def say(self, text: str) -> None:
+        self._console.say(text)
+
+    def event(self, kind: str, event_id: str, fields: dict[str, object]) -> None:
+        if self._events:
+            self._events.write(kind, event_id, **fields)
+
     def of_self(self, predicate: str) -> None:
         self._console.say(f"{self._node_name} {predicate}")
 

@@ -116,13 +116,17 @@ class _Spawner:
 
 class Processes:
     def __init__(
-        self, config: Config, say: Callable[[str], None], on_change: Callable[[], None]
+        self,
+        config: Config,
+        say: Callable[[str], None],
+        on_change: Callable[[], None],
+        variables: dict[str, str],
     ) -> None:
         self.scratch = tempfile.mkdtemp(prefix="elastic-")
         self.serves_store = False
         self._config = config
         self._say = say
-        self._environment = node_environment(config)
+        self._environment = node_environment(config) | variables
         self._children: dict[int, Child] = {}
         self._on_change = on_change
         self._server: _Spawner | None = None

@@ -3,7 +3,7 @@
 import atexit
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,16 +14,18 @@ from elastic.phrases import count
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.pulse import this_pulse
+from elastic.runtime.recovery.loops import Loops
 from elastic.runtime.steps import Step, order_of, steps_of
 from elastic.runtime.trainer import Collate, start_trainer
 
 
 class Job:
-    def __init__(self, mesh: JobMesh) -> None:
+    def __init__(self, mesh: JobMesh, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.mesh, self.rank, self.world_size = mesh, mesh.rank, mesh.sizes.world_size
         self.device, self.backend = mesh.trainer.device, mesh.trainer.backend
         self.generation = int(os.environ.get("ELASTIC_GENERATION", 1))
         self.run_id = os.environ.get("TORCHELASTIC_RUN_ID") or secrets.token_hex(8)
+        self._loops = Loops(mesh, self.generation, timeout)
 
     def steps(
         self,
@@ -38,15 +40,16 @@ class Job:
         collate: Collate | None = None,
         loaders: int = 0,
     ) -> Iterator[Step]:
-        """The steps up to `total`."""
+        """The steps up to `total` that the job has yet to do. `state` is restored, and kept."""
         check_count("the number of steps", total, least=0)
         check_count("loaders", loaders, least=0)
         order = order_of(dataset, global_batch, micro_batch, seed, shuffle)
-        pulse, steps = (
-            this_pulse(),
-            steps_of(range(total), self.mesh, order, dataset, collate, loaders),
-        )
-        return pulse.loop(pulse.loading(steps))
+        pulse = this_pulse()
+
+        def steps(indices: range) -> Generator[Step, None, None]:
+            return pulse.loading(steps_of(indices, self.mesh, order, dataset, collate, loaders))
+
+        return pulse.loop(self._loops.run(total, state, order, steps))
 
     def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         """Long work, such as evaluation, which has `timeout` seconds in place of a step's limit."""
@@ -72,7 +75,7 @@ def init(
         this_pulse().watch_framework(trainer.framework)
         rank, given = int(os.environ.get("RANK", 0)), (trainer.backend, str(trainer.device))
         world = World(trainer.store, rank, sizes, *given, trainer.framework, timeout)
-        _job = Job(JobMesh(world, trainer))
+        _job = Job(JobMesh(world, trainer), timeout)
         atexit.register(_close, os.getpid(), _job.mesh)
     elif (mesh and sizes != _job.mesh.sizes) or backend not in ("auto", _job.backend):
         raise TrainingError(

@@ -1,0 +1,19 @@
+"""torch's global random generators, as a snapshot sees them."""
+
+import torch
+
+from elastic.frameworks.torch.training import seeds
+from elastic.runtime.recovery.generators import Generator
+
+
+def generators(device: str | torch.device) -> dict[str, Generator]:
+    found = seeds.generators(torch.device(device))
+    return {f"torch/{generator.device.type}": _wrapped(generator) for generator in found}
+
+
+def _wrapped(generator: torch.Generator) -> Generator:
+    return Generator(
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda data: generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8)),
+        generator.manual_seed,
+    )

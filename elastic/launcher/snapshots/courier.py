@@ -1,0 +1,57 @@
+"""Sends one worker's scarce pieces to other nodes, while it trains on."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from elastic.launcher.snapshots.shelf import Buffer, Shelf
+from elastic.rendezvous.security import Security
+from elastic.runtime.recovery.line import Line, dial_peer, trouble_with
+from elastic.runtime.recovery.parts import Contact, Label
+
+
+class Delivery(NamedTuple):
+    seconds: float = 0.0
+    # Of this node's cores. Taking in its neighbour's copy costs about the same again.
+    work: float = 0.0
+    trouble: str = ""
+    is_short_of_memory: bool = False
+
+
+class Courier:
+    def __init__(self, shelf: Shelf, security: Security) -> None:
+        self._shelf, self._security = shelf, security
+        self._lines: dict[Contact, Line] = {}
+        self._thread = ThreadPoolExecutor(1, "courier")
+
+    def send(self, label: Label, receivers: list[Contact]) -> Future[Delivery]:
+        buffer = self._shelf.open(label.name, label.rank)
+        return self._thread.submit(self._deliver, label, buffer, receivers)
+
+    def close(self) -> None:
+        """A copy that is on its way goes on, since it may complete a snapshot."""
+        self._thread.submit(self._hang_up)
+        self._thread.shutdown(wait=False)
+
+    def _deliver(self, label: Label, buffer: Buffer, receivers: list[Contact]) -> Delivery:
+        shelf, began, worked = self._shelf, time.monotonic(), time.thread_time()
+        committed = shelf.committed, shelf.committed_step
+        try:
+            for contact in receivers:
+                if contact not in self._lines:
+                    self._lines[contact] = dial_peer(contact, self._security)
+                line = self._lines[contact]
+                if line.ask("copy", label=label, committed=committed)["is_short"]:
+                    return Delivery(is_short_of_memory=True)
+                line.write(buffer.view[label.scarce_at : label.size])
+                line.answer()
+        except OSError as error:
+            self._hang_up()
+            return Delivery(trouble=trouble_with(contact, error))
+        finally:
+            shelf.release(buffer)
+        return Delivery(time.monotonic() - began, time.thread_time() - worked)
+
+    def _hang_up(self) -> None:
+        while self._lines:
+            self._lines.popitem()[1].close()

@@ -1,0 +1,191 @@
+"""A node's snapshots, as its agent sees them."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from elastic.launcher.config import Config
+from elastic.launcher.narrator import Narrator
+from elastic.launcher.snapshots.doors import Doors
+from elastic.launcher.snapshots.saver import Saver
+from elastic.launcher.snapshots.shelf import Shelf
+from elastic.launcher.snapshots.visit import Shift, Visit
+from elastic.phrases import seconds
+from elastic.rendezvous.messages import Generation, Record, Seat
+from elastic.runtime.recovery.line import Line
+from elastic.runtime.recovery.parts import NONE, Contact, Inventory, Name
+
+# For the last checkpoint of a job that nobody is waiting to kill.
+_LAST_SAVE_TIMEOUT = 3600.0
+
+_T = TypeVar("_T")
+
+
+class Depot:
+    def __init__(
+        self, config: Config, narrator: Narrator, on_commit: Callable[[int, float], None]
+    ) -> None:
+        self.config, self._narrator, self._on_commit = config, narrator, on_commit
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self.shelf, self.doors = Shelf(), Doors(config.meeting.security, self._serve)
+        self.saver = Saver(config, self.shelf, self.doors.name, self.stored)
+        self.shift = Shift(0, 0, "", "", had_stepped=False)
+        self.contact = Contact("", "", 0)
+        # By generation, for those whose snapshots may still be here.
+        self.peers: dict[int, list[Contact]] = {}
+        self.is_leaving = False
+        self._saves: list[Future[None]] = []
+        self._deadline: float | None = None
+        self._said: set[str] = set()
+
+    # For the agent
+
+    def follow(self, generation: Generation, seat: Seat, record: Record) -> None:
+        had_stepped = bool(record.tally and record.tally.step)
+        self.shift = Shift(
+            generation.number, seat.first_rank, seat.address, record.run, had_stepped
+        )
+
+    def leave(self) -> None:
+        """The grace period begins."""
+        self.is_leaving, self._deadline = True, time.monotonic() + self.config.shutdown_timeout
+        self._changed.set()
+
+    def hurry(self) -> None:
+        self._deadline = 0.0
+        self._changed.set()
+
+    async def hand_over(self) -> bool:
+        """Has the workers finish their step and snapshot it. Returns whether they have."""
+        shift, grace, began = self.shift, self.config.shutdown_timeout, time.monotonic()
+        if len(shift.looping) < self.config.workers:
+            return False
+        shift.stop_wanted = True
+
+        def deadline() -> float:
+            if self._deadline is None:
+                return began + grace + 2 * shift.step_time
+            # The rest is for a checkpoint of the last snapshot.
+            reserve = min(max(2 * self.saver.seconds, grace / 4), grace / 2)
+            return self._deadline - (reserve if self.config.recovery.directory else 0)
+
+        if not await self._until(lambda: shift.looping <= shift.parked, deadline):
+            self._narrator.say("the step did not finish in time, so the last snapshot serves")
+        return len(shift.parked) == self.config.workers
+
+    async def close(self) -> str:
+        """Sees to it that the newest snapshot is in storage. Returns what has gone wrong."""
+        self.shift.released.set()
+        name = max((it.name for it in self.shelf.labels() if not it.is_copy), default=NONE)
+        trouble, limit = "", time.monotonic() + _LAST_SAVE_TIMEOUT
+        if self.config.recovery.directory and name != NONE:
+            peers = self.peers.get(name.generation, [])
+            last = self.in_background(lambda: self.saver.save_last(name, peers, self.contact.id))
+            in_time = await self._until(last.done, lambda: self._last_moment(limit))
+            trouble = last.result() if in_time else "it was not written within --shutdown-timeout"
+        # Another node may have asked for one, or for a share of one.
+        await self._until(lambda: not self.is_saving, lambda: self._last_moment(limit))
+        self.doors.close()
+        self.shelf.close()
+        return trouble
+
+    # For visits, on their threads
+
+    @property
+    def is_saving(self) -> bool:
+        return not all(save.done() for save in self._saves)
+
+    def inventory(self) -> Inventory:
+        shelf = self.shelf
+        return Inventory(self.contact, shelf.labels(), shelf.committed, shelf.committed_step)
+
+    def others(self, generation: int) -> list[Contact]:
+        return [it for it in self.peers.get(generation, ()) if it.id != self.contact.id]
+
+    def commit(self, name: Name, step: int, taken: float | None, leads: bool) -> None:
+        self.shelf.commit(name, step)
+        if taken is not None:
+            self._call(self._on_commit, step, taken)
+        if leads and (earlier := [it for it in list(self.peers) if it < name.generation]):
+            # Those that are spares now have been keeping their parts for us.
+            here = {it.id for it in self.peers[name.generation]}
+            away = {it.id: it for old in earlier for it in self.others(old) if it.id not in here}
+            news = {"name": name, "step": step}
+            self.in_background(lambda: self.saver.tell_all([*away.values()], "superseded", news))
+        if leads or self.shift.first_rank:
+            self.peers = {it: peers for it, peers in self.peers.items() if it >= name.generation}
+
+    def begin_saving(self, name: Name, step: int) -> None:
+        def save() -> None:
+            if trouble := self.saver.lead(name, self.others(name.generation)):
+                self.say(f"no checkpoint of step {step}: {trouble}")
+
+        self.while_saving(save)
+
+    def while_saving(self, work: Callable[[], _T]) -> Future[_T]:
+        """The agent waits for it before it exits."""
+        future, done = self.in_background(work), Future[None]()
+        self._saves = [*(save for save in self._saves if not save.done()), done]
+        done.add_done_callback(lambda _: self.notify())
+        future.add_done_callback(lambda _: done.set_result(None))
+        return future
+
+    def in_background(self, work: Callable[[], _T]) -> Future[_T]:
+        future = Future[_T]()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+            self.notify()
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def check_grace(self, step_time: float, hand_over: float) -> None:
+        grace, save = self.config.shutdown_timeout, self.saver.seconds
+        if step_time + hand_over + save > grace:
+            costs = f"a step takes {seconds(step_time)}, a hand-over {seconds(hand_over)}"
+            costs += f" and a checkpoint {seconds(save)}" * bool(save)
+            self.say(
+                f"{costs}, which is more than the {seconds(grace)} of --shutdown-timeout, so "
+                "SIGTERM may lose steps. Raise it, and the scheduler's grace period with it",
+                once_for="grace",
+            )
+
+    def stored(self, step: int, path: str) -> None:
+        self.event("checkpoint", f"checkpoint/{path}", step=step, path=path)
+
+    def event(self, kind: str, key: str, **fields: object) -> None:
+        self._call(self._narrator.event, kind, f"{self.shift.run}/{key}", fields)
+
+    def say(self, text: str, once_for: str = "") -> None:
+        if once_for not in self._said:
+            self._said.update(filter(None, [once_for]))
+            self._call(self._narrator.say, text)
+
+    def notify(self) -> None:
+        self._call(self._changed.set)
+
+    def _call(self, callback: Callable[..., object], *arguments: object) -> None:
+        # A thread may outlive the loop by a moment.
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
+    def _serve(self, line: Line) -> None:
+        Visit(self, line).serve()
+
+    def _last_moment(self, otherwise: float) -> float:
+        return otherwise if self._deadline is None else self._deadline
+
+    async def _until(self, is_done: Callable[[], bool], deadline: Callable[[], float]) -> bool:
+        while not is_done() and (left := deadline() - time.monotonic()) > 0:
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), left)
+        return is_done()

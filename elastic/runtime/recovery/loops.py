@@ -1,0 +1,125 @@
+"""A process's `job.steps` loops: each begins where the job had got to, and keeps its state."""
+
+import contextlib
+import dataclasses
+import signal
+from collections.abc import Callable, Generator
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.phrases import count, listed
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.order import Order
+from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.keeping import Keeping
+from elastic.runtime.recovery.notice import Notice
+from elastic.runtime.recovery.parts import Progress
+from elastic.runtime.recovery.restoring import Restored, Restoring
+from elastic.runtime.recovery.team import Team, is_kept
+from elastic.runtime.steps import Step
+
+Steps = Generator[Step, None, None]
+
+
+class Loops:
+    def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
+        self._mesh, self._generation, self._timeout = mesh, generation, timeout
+        self._team: Team | None = None
+        self._begun = 0
+        # Known once the loop in which the job had been is reached.
+        self._era: int | None = None
+
+    def run(
+        self, total: int, state: object, order: Order | None, steps_of: Callable[[range], Steps]
+    ) -> Steps:
+        if state is None or not is_kept():
+            yield from steps_of(range(total))
+            return
+        loop, self._begun = self._begun, self._begun + 1
+        try:
+            team = self._team = self._team or Team(self._mesh, self._generation, self._timeout)
+        except CheckpointError as error:
+            raise TrainingError(str(error)) from None
+        fields, first = dataclasses.asdict(order) if order else None, 0
+        if self._era is None:
+            if (found := self._restore(team, state, loop, total)) and found.loop > loop:
+                return
+            if found and found.step < total:
+                _tell_of_other_order(team, found.order, fields)
+            first = found.step if found else 0
+        if first >= total:
+            return
+
+        assert self._era is not None
+        start = Progress(team.run, self._generation, self._era, loop, first, fields)
+        with Notice() as notice, contextlib.closing(steps_of(range(first, total))) as steps:
+            keeping = Keeping(team, state, start, notice)
+            team.tell("begin")
+            try:
+                for step in steps:
+                    yield step
+                    if keeping.after(step.index + 1, is_last=step.index + 1 == total):
+                        _stop(team, notice)
+            finally:
+                team.leave_loop()
+
+    def _restore(self, team: Team, state: object, loop: int, total: int) -> Progress | None:
+        agreement, generation = team.agreement("restore the state"), self._generation
+        restoring = Restoring(agreement, team.memory(), team.folder, generation, team.say_once)
+        restored = restoring.restore(state, loop, Generators(team.device), team.first_digests)
+        if restored and restored.progress.loop > loop:
+            return restored.progress
+
+        loss = restoring.describe_loss(team.had_stepped and team.is_all_new)
+        if restored is None and loss:
+            where = f" in {team.folder.place}" if team.folder else ""
+            raise TrainingError(
+                f"{loss}, and there is no checkpoint{where} to fall back on. To ride out such a "
+                "loss, raise --snapshot-replicas, or give a --checkpoint-dir that all nodes share."
+            )
+        if restored is None and team.had_stepped:
+            team.say("no snapshot had been taken yet, so training starts again at step 0")
+        elif restored:
+            team.say(_announcement(restored, loss, restoring.committed[1], total))
+        self._era = restoring.era_for(team.run, restored)
+        team.tell(
+            "restored",
+            peers=team.peers,
+            committed=restoring.committed,
+            name=restored and restored.snapshot,
+            step=restored and restored.progress.step,
+            checkpoint=restored and restored.checkpoint,
+        )
+        return restored.progress if restored else None
+
+
+def _announcement(restored: Restored, loss: str | None, committed: int, total: int) -> str:
+    step, source = restored.progress.step, restored.checkpoint or "memory"
+    if step >= total:
+        return f"nothing is left to train: {source} has {count(step, 'step')} done"
+    if loss and step < committed:
+        return f"{loss}, so all ranks fall back to step {step}, from {source}"
+    return f"resuming at step {step}, from {source}"
+
+
+def _tell_of_other_order(
+    team: Team, saved: dict[str, object] | None, now: dict[str, object] | None
+) -> None:
+    if saved and now and (names := [name for name in now if saved.get(name) != now[name]]):
+        shown = {"length": "the dataset's length"}
+        changes = [f"{shown.get(it, it)} was {saved.get(it)} and is {now[it]}" for it in names]
+        effect = "some samples of this epoch will be repeated, and others skipped"
+        if names == ["micro_batch"]:
+            effect = "the steps have the same samples, but dropout differs"
+        team.say(f"{listed(changes)}, so {effect}")
+
+
+def _stop(team: Team, notice: Notice) -> None:
+    """The code after the loop must not run, since the training is not over."""
+    if team.line:
+        # An exit that the agent has not asked for is a failure. It has the deadlines.
+        team.line.socket.settimeout(None)
+        if not team.line.ask("park", is_signalled=notice.has_come)["is_released"]:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+    raise SystemExit(128 + signal.SIGTERM)

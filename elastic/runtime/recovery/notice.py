@@ -1,0 +1,32 @@
+"""SIGTERM to a worker in its loop, as a scheduler sends to every process, lets the step finish."""
+
+import os
+import signal
+import threading
+from typing import Self
+
+
+class Notice:
+    def __init__(self) -> None:
+        self.has_come = False
+        self._pid = os.getpid()
+
+    def __enter__(self) -> Self:
+        is_main = threading.current_thread() is threading.main_thread()
+        # A script's own handler stays.
+        if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._handle)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if self.has_come and kind is not SystemExit:
+                signal.raise_signal(signal.SIGTERM)
+
+    def _handle(self, number: int, _: object) -> None:
+        self.has_come = True
+        if os.getpid() != self._pid:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)

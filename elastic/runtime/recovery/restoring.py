@@ -1,0 +1,172 @@
+"""Finding the newest state that can be had, and loading it. All ranks do so together."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.loading import MismatchError, load_state
+from elastic.checkpoint.ranks import Agreement
+from elastic.phrases import listed
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.recovery.folder import Folder, Stamp, Stored
+from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.memory import Memory, Snapshot
+from elastic.runtime.recovery.parts import NONE, Inventory, Name, Progress
+
+
+@dataclass(frozen=True)
+class Restored:
+    progress: Progress
+    # One of the two.
+    snapshot: Name | None = None
+    checkpoint: str | None = None
+
+
+class Restoring:
+    def __init__(
+        self,
+        agreement: Agreement,
+        memory: Memory,
+        folder: Folder | None,
+        generation: int,
+        say: Callable[[str], None],
+    ) -> None:
+        self._agreement, self._memory, self._folder = agreement, memory, folder
+        self._generation, self._say = generation, say
+        # Newest first, if storage has been looked at.
+        self._stamps: list[Stamp] = []
+        self._troubles: list[str] = []
+        self.committed = memory.committed
+
+    def restore(
+        self, state: object, loop: int, generators: Generators, first_digests: dict[str, int]
+    ) -> Restored | None:
+        """If what is found belongs to a later loop, nothing is loaded."""
+        load = partial(self._load, state, loop, generators, first_digests)
+        memory = self._memory
+        with contextlib.closing(memory):
+            while True:
+                try:
+                    return self._attempt(load)
+                except CheckpointError as error:
+                    each = self._agreement.gather(lambda: memory.trouble)
+                    lost = {id: why for found in each for id, why in found.items()}
+                    if not memory.forget(lost):
+                        raise TrainingError(str(error)) from None
+                    self._troubles = sorted(lost.values())
+
+    def describe_loss(self, has_trained: bool) -> str | None:
+        """For when memory has not served. None if it was never meant to."""
+        name, step = self.committed
+        if name == NONE and not has_trained:
+            return None
+        what = f"the state of step {step}" if name != NONE else "the state"
+        why = f" (cannot read from {listed(self._troubles)})" * bool(self._troubles)
+        return f"the nodes that are left do not hold all of {what}{why}"
+
+    def era_for(self, run: str, restored: Restored | None) -> int:
+        """Above that of any generation that may still be writing to the folder."""
+        stored, found = self._stamps[0].era if self._stamps else 0, restored and restored.progress
+        if found and found.run == run and found.generation < self._generation:
+            return max(found.era + self._generation - found.generation, stored + 1)
+        return max(stored, found.era if found else 0) + self._generation
+
+    def _attempt(self, load: Callable[[Snapshot | Stored, str], None]) -> Restored | None:
+        memory, snapshot = self._memory, self._newest_snapshot()
+        if not (snapshot and snapshot.name >= memory.committed[0]) and memory.names:
+            found = self._from_rank_0(lambda: memory.call(memory.absent()))
+            memory.add(map(Inventory.read, found))
+            snapshot = self._newest_snapshot() if found else snapshot
+        self.committed = max(self.committed, memory.committed)
+
+        # Storage may be slow, and is asked only if it could have something newer.
+        newest = max(self.committed[0], Name(self._generation - 1, 0))
+        if (folder := self._folder) and not (snapshot and snapshot.name >= newest):
+
+            def look() -> list[Stamp]:
+                folder.check_writable()
+                return folder.stamps()
+
+            self._stamps = [Stamp(*stamp) for stamp in self._from_rank_0(look)]
+            newer = [it for it in self._stamps if not snapshot or it > Stamp.of(snapshot.progress)]
+            damage = None
+            for stamp in newer:
+                try:
+                    return self._from_checkpoint(folder, stamp, load)
+                except DamagedError as error:
+                    damage = damage or error
+                    self._say(f"passing over the checkpoint {folder.at(stamp)}: {error}")
+            if damage and not snapshot:
+                raise DamagedError(
+                    f"no checkpoint in {folder.place} is good. Of the last, {damage}"
+                )
+        if snapshot is None:
+            return None
+        load(snapshot, f"the snapshot of step {snapshot.progress.step}")
+        return Restored(snapshot.progress, snapshot.name)
+
+    def _newest_snapshot(self) -> Snapshot | None:
+        """Every rank finds the same, and the round is for one that fails."""
+        found: list[Snapshot | None] = []
+        if self._memory.names:
+            self._agreement.gather(lambda: found.append(self._memory.newest_whole()))
+        return found[0] if found else None
+
+    def _from_checkpoint(
+        self, folder: Folder, stamp: Stamp, load: Callable[[Stored, str], None]
+    ) -> Restored:
+        opened: list[Stored] = []
+        try:
+            self._agreement.gather(lambda: opened.append(Stored(folder.at(stamp))))
+            load(opened[0], str(folder.at(stamp)))
+            return Restored(opened[0].progress, checkpoint=str(folder.at(stamp)))
+        finally:
+            for stored in opened:
+                stored.reader.close()
+
+    def _load(
+        self,
+        state: object,
+        loop: int,
+        generators: Generators,
+        first_digests: dict[str, int],
+        source: Snapshot | Stored,
+        name: str,
+    ) -> None:
+        agreement = self._agreement
+        if source.progress.loop > loop:
+            agreement.gather(lambda: _check_carried_on(state, source.state, loop))
+            return
+
+        def restore_generators() -> None:
+            if own := source.generators(agreement.rank):
+                generators.load(own)
+            elif other := next(filter(None, map(source.generators, range(source.world_size))), b""):
+                generators.adopt(other, first_digests, source.progress.step)
+
+        try:
+            load_state(
+                agreement, name, lambda: (source.state, None), state, then=restore_generators
+            )
+        except MismatchError as error:
+            advice = "Give this job another --checkpoint-dir; nothing there has been changed."
+            if isinstance(source, Snapshot):
+                advice = "The script must build the same state each time that it starts."
+            raise TrainingError(
+                f"{name} is of another model, or another state.\n{error.mismatch}\n{advice}"
+            ) from None
+
+    def _from_rank_0(self, work: Callable[[], object]) -> Any:
+        return self._agreement.gather(lambda: work() if self._agreement.rank == 0 else None)[0]
+
+
+def _check_carried_on(state: object, saved: object, loop: int) -> None:
+    if isinstance(state, dict) and isinstance(saved, dict) and (lost := state.keys() - saved):
+        raise CheckpointError(
+            f"the job had finished loop {loop + 1} of job.steps, but the state of the later loop "
+            f"lacks {listed(sorted(map(repr, lost)))}, so that is lost. Give each loop all that "
+            "the earlier ones have trained."
+        )

@@ -1,0 +1,158 @@
+"""The process in which an agent writes a checkpoint from a snapshot.
+
+One agent's leads: it has every other write its own ranks' files, writes whichever they have not,
+and commits. Its order comes as a line of JSON, and its result leaves as one.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from elastic.checkpoint import merge, values
+from elastic.checkpoint.draft import Draft
+from elastic.checkpoint.entries import Record
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.index import Index
+from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
+from elastic.rendezvous.security import Security
+from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot
+from elastic.runtime.recovery.line import Message, dial_agent, dial_peer
+from elastic.runtime.recovery.memory import Memory, Snapshot
+from elastic.runtime.recovery.parts import Inventory, Name
+from elastic.runtime.recovery.plan import layout_of
+
+_MOST_FILES_AT_ONCE = 4
+_MOST_HELPERS_AT_ONCE = 256
+
+
+class _Writing:
+    def __init__(self, snapshot: Snapshot, draft: Draft) -> None:
+        self._snapshot, self._draft = snapshot, draft
+        self.entries = dict(snapshot.entries)
+        for key, record in self.entries.items():
+            if isinstance(record, Record):
+                # Reading adds the terms up.
+                layout = layout_of(record)
+                layout = dataclasses.replace(layout, partial=()) if layout.partial else layout
+                self.entries[key] = dataclasses.replace(record, layout=layout)
+        self._shares = merge.assign_writers(self.entries)
+        self._tensors = snapshot.tensors
+
+    def write(self, ranks: list[int]) -> dict[int, Seal]:
+        with ThreadPoolExecutor(_MOST_FILES_AT_ONCE) as pool:
+            return {
+                r: seal for r, seal in zip(ranks, pool.map(self._one, ranks), strict=True) if seal
+            }
+
+    def _one(self, rank: int) -> Seal | None:
+        outgoing = generators_slot(self._snapshot.generators(rank))
+        for key in self._shares.get(rank, ()):
+            record = self.entries[key]
+            assert isinstance(record, Record)
+            if (shard := record.written.shard(record.shape, rank)) and shard.pieces:
+                chunks = partial(self._tensors[key].chunks, shard)
+                outgoing.append(Outgoing(values.name_of(key), record.dtype, shard.shape, chunks))
+        file = self._draft.file_of(rank)
+        # An agent that was lost while it wrote may have left half of it.
+        file.remove()
+        return write_file(file, outgoing) if outgoing else None
+
+
+def _lead(order: Message, memory: Memory, folder: Folder, security: Security) -> Message:
+    name = Name(*order["name"])
+    memory.add(memory.call(memory.absent(at_most=name)))
+    snapshot = memory.newest_whole(at_most=name)
+    if snapshot is None or not folder.lacks(snapshot.progress):
+        return {}
+    stamp = Stamp.of(snapshot.progress)
+    draft = Draft.begin(folder.at(stamp))
+    writing, shares = _Writing(snapshot, draft), dict[str, list[int]]()
+    for rank in range(snapshot.world_size):
+        shares.setdefault(snapshot.agent_of(rank) or memory.own, []).append(rank)
+    known = [
+        it._replace(labels=[label for label in it.labels if label.name == snapshot.name])
+        for it in memory.inventories.values()
+    ]
+    task = {"name": snapshot.name, "draft": (draft.token, draft.staged), "inventories": known}
+
+    def ask(agent: str) -> dict[int, Seal] | None:
+        contact = memory.inventories[agent].contact
+        with contextlib.suppress(OSError), contextlib.closing(dial_peer(contact, security)) as line:
+            line.tell("write", ranks=shares[agent], **task)
+            return {rank: Seal(*seal) for rank, seal in line.outlast()["seals"]}
+        return None
+
+    try:
+        draft.prepare()
+        left = shares.pop(memory.own, [])
+        with ThreadPoolExecutor(_MOST_HELPERS_AT_ONCE) as pool:
+            answers = pool.map(ask, shares)
+            seals, left = writing.write(left), []
+            for ranks, answer in zip(shares.values(), answers, strict=True):
+                seals |= answer or {}
+                left += ranks if answer is None else []
+        seals |= writing.write(left)
+        if not folder.lacks(snapshot.progress):
+            draft.discard()
+            return {}
+    except BaseException:
+        draft.discard()
+        raise
+    files = {rank: (draft.file_of(rank).name, seals[rank]) for rank in sorted(seals)}
+    job = snapshot.progress._asdict()
+    draft.commit(Index(time.time(), snapshot.world_size, files, writing.entries, job))
+    with contextlib.suppress(CheckpointError, OSError):
+        folder.prune(stamp, order["keep"])
+    return {"step": stamp.step, "path": str(draft.target)}
+
+
+def _help(order: Message, memory: Memory, folder: Folder) -> Message:
+    memory.add(map(Inventory.read, order["inventories"]))
+    snapshot = Snapshot(memory, Name(*order["name"]))
+    draft = Draft(folder.at(Stamp.of(snapshot.progress)), *order["draft"])
+    # Without a folder in common the leader writes it all, so that one node has it whole.
+    if draft.folder.renames and not draft.folder.is_folder():
+        return {"error": f"{folder.place} is not shared"}
+    return {"seals": list(_Writing(snapshot, draft).write(order["ranks"]).items())}
+
+
+def _carry_out(order: Message) -> Message:
+    security, folder = Security.load(order["security"].encode()), Folder(order["directory"])
+    with contextlib.closing(dial_agent(order["agent"])) as line:
+        own = Inventory.read(line.ask("list")["inventory"])
+    memory = Memory(order["agent"], own.contact.id, security, [own])
+    if "ranks" in order:
+        return _help(order, memory, folder)
+    while True:
+        try:
+            return _lead(order, memory, folder, security)
+        except CheckpointError:
+            # Another node may have a copy of what the lost one had.
+            if not memory.forget(memory.trouble):
+                raise
+
+
+def _end_with_agent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    order: Any = json.loads(sys.stdin.buffer.readline())
+    threading.Thread(target=_end_with_agent, daemon=True).start()
+    try:
+        result = _carry_out(order)
+    except (CheckpointError, OSError) as error:
+        result = {"error": str(error)}
+    print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

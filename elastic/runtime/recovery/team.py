@@ -1,0 +1,116 @@
+"""The ranks that keep a state together, and this rank's agent if it has one."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import secrets
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement
+from elastic.collectives.native.group import GrpcGroup, this_process
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.recovery.folder import Folder
+from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.group_ranks import GroupRanks
+from elastic.runtime.recovery.line import AGENT_VARIABLE, Line, dial_agent
+from elastic.runtime.recovery.memory import Memory
+from elastic.runtime.recovery.parts import Inventory, Name
+from elastic.runtime.recovery.policy import Policy, read_policy
+
+
+def is_kept() -> bool:
+    """Whether a state has anywhere to go."""
+    return bool(os.environ.get(AGENT_VARIABLE) or read_policy(os.environ, {}).directory)
+
+
+class Team:
+    def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
+        """Every rank makes one, once."""
+        self.rank, self.size, self.generation = mesh.rank, mesh.sizes.world_size, generation
+        self.device = mesh.trainer.device
+        # Its own, and on the host whatever the back end, so that a meeting waits for no device.
+        self.group = GrpcGroup("recovery", range(self.size), self.rank, mesh.trainer.store, timeout)
+        self.ranks = GroupRanks(self.group)
+        self._agent = os.environ.get(AGENT_VARIABLE, "")
+        self.line = _dial(self._agent) if self._agent else None
+        self._numbers, self._said = itertools.count(1), set[str]()
+
+        mine: dict[str, Any] = self.line.ask("join") if self.line else _without_agent()
+        own: str | None = mine["policy"]["directory"]
+        self._own_id: str = mine.get("id", "")
+        # One rank speaks for each node.
+        self._speaks = mine.get("first_rank", 0) == self.rank
+        mine = mine if self._speaks else {"id": self._own_id}
+        if self.rank == 0:
+            mine["digests"] = Generators(self.device).digests()
+        everyone = self.agreement("begin the loop").gather(lambda: mine)
+        speakers = [it for it in everyone if "policy" in it]
+
+        self.run: str = speakers[0]["run"]
+        self.first_digests: dict[str, int] = speakers[0]["digests"]
+        # Nodes may have been started with different flags, and must act alike.
+        policies = [Policy(**it["policy"]) for it in speakers]
+        self.policy = next((it for it in policies if it.directory), policies[0])
+        self.folder = Folder(own or self.policy.directory) if self.policy.directory else None
+        self.inventories = [Inventory.read(it["inventory"]) for it in speakers if self.line]
+        self.peers = [inventory.contact for inventory in self.inventories]
+        numbers = {contact.id: node for node, contact in enumerate(self.peers)}
+        self.nodes = [numbers.get(it.get("id"), 0) for it in everyone]
+        # Steps were done in an earlier generation; and by nodes of which none is here.
+        self.had_stepped = any(it.get("had_stepped") for it in speakers)
+        self.is_all_new = not any(it.get("had_begun") for it in speakers)
+
+    def memory(self) -> Memory:
+        security = this_process().station.settings.security
+        return Memory(self._agent, self._own_id, security, self.inventories)
+
+    def agreement(self, action: str) -> Agreement:
+        return Agreement(self.ranks, action, DEFAULT_TIMEOUT)
+
+    def from_rank_0(self, action: str, work: Callable[[], object]) -> Any:
+        return self.agreement(action).gather(lambda: work() if self.rank == 0 else None)[0]
+
+    def next_name(self) -> Name:
+        return Name(self.generation, next(self._numbers))
+
+    def commit(self, name: Name, step: int, taken: float | None, to_save: bool) -> None:
+        leads = self.rank == 0
+        self.tell("commit", name=name, step=step, taken=taken, leads=leads, to_save=to_save)
+
+    def tell(self, request: str, **fields: object) -> None:
+        if self.line:
+            self.line.tell(request, **fields)
+
+    def say(self, text: str) -> None:
+        if self._speaks and self.line:
+            self.line.tell("say", text=text)
+        elif self._speaks:
+            print(f"[elastic] {text}", file=sys.stderr)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
+    def leave_loop(self) -> None:
+        with contextlib.suppress(OSError):
+            self.tell("end")
+
+
+def _without_agent() -> dict[str, Any]:
+    return {"policy": dataclasses.asdict(read_policy(os.environ, {})), "run": secrets.token_hex(8)}
+
+
+def _dial(agent: str) -> Line:
+    try:
+        return dial_agent(agent)
+    except OSError as error:
+        raise TrainingError(
+            f"cannot reach this node's launcher, which keeps the snapshots: {error.strerror}. "
+            f"Workers must share its network namespace; or unset {AGENT_VARIABLE}, to use only "
+            "the checkpoints in ELASTIC_CHECKPOINT_DIR."
+        ) from None

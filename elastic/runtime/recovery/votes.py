@@ -1,0 +1,32 @@
+"""What each rank brings to a meeting between two steps. All learn the greatest of each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from elastic.collectives.group import Group
+
+
+class Votes(NamedTuple):
+    # The workers are to stop, and a node is to leave the job.
+    stop: float = 0
+    leaving: float = 0
+    # Of the last snapshot: a copy is on its way, one has failed, or memory was short.
+    pending: float = 0
+    failed: float = 0
+    short: float = 0
+    # The state has another structure than the plan.
+    changed: float = 0
+    # A checkpoint is being written, and the time for the next has come.
+    saving: float = 0
+    overdue: float = 0
+    # In seconds. A meeting's is negative, since the rank that came last has not waited.
+    step_time: float = 0
+    snapshot_cost: float = 0
+    meeting_cost: float = 0
+
+    def greatest(self, group: Group) -> "Votes":
+        if group.size == 1:
+            return self
+        group.all_reduce(votes := np.array(self, np.float64), "max")
+        return Votes(*votes.tolist())
