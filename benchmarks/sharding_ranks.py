@@ -29,7 +29,7 @@ def build(layers: int) -> Any:
     torch.manual_seed(0)
     sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
     config = LlamaConfig(vocab_size=1000 * layers, num_hidden_layers=layers, **sizes)  # type: ignore[arg-type]
-    return LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+    return LlamaForCausalLM(config)
 
 
 def ours(model: Any, data: torch.Tensor, rows: int, stage: int, backend: str) -> Training:
@@ -60,7 +60,7 @@ def torchs(model: Any, data: torch.Tensor, rows: int, name: str) -> Training:
         optimizer = ZeroRedundancyOptimizer(
             model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, lr=1e-4
         )
-    batches = iter(data.split(rows)[dist.get_rank() :: dist.get_world_size()])
+    batches = iter(torch.split(data, rows)[dist.get_rank() :: dist.get_world_size()])
 
     def step() -> float:
         batch = next(batches)

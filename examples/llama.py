@@ -29,7 +29,7 @@ config = LlamaConfig(
     num_key_value_heads=2,
     tie_word_embeddings=True,
 )
-model = LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+model = LlamaForCausalLM(config)
 model = elastic.parallelize(model, job.mesh, shard_parameters=args.shard_parameters)
 adamw = torch.optim.AdamW(model.parameters(), lr=1e-3)
 optimizer = elastic.ShardedOptimizer(model, adamw, max_grad_norm=1.0)

@@ -28,7 +28,7 @@ config = MixtralConfig(
     output_router_logits=True,
 )
 with torch.device("meta"):
-    model = MixtralForCausalLM(config)  # type: ignore[no-untyped-call]
+    model = MixtralForCausalLM(config)
 model = elastic.parallelize(model, job.mesh, shard_parameters=True)
 
 attention = [weight for name, weight in model.named_parameters() if "self_attn" in name]
