@@ -8,8 +8,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Generator, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Generator, Iterator
+from typing import Generic, Protocol, TypeVar
 
 from elastic.collectives.group import Group
 from elastic.runtime import page as at
@@ -26,6 +26,27 @@ class _Indexed(Protocol):
 _Step = TypeVar("_Step", bound=_Indexed)
 
 
+class Loop(Generic[_Step]):
+    """Steps that notice a `break`, even if something such as a progress bar still holds them."""
+
+    def __init__(self, steps: Generator[_Step, None, None], leave: Callable[[], None]) -> None:
+        self._steps, self._leave = steps, leave
+
+    def __next__(self) -> _Step:
+        return next(self._steps)
+
+    def __iter__(self) -> Generator[_Step, None, None]:
+        try:
+            # Not `yield from`, which would end the steps too. A later `for` may go on with them.
+            while (step := next(self._steps, None)) is not None:
+                yield step
+        finally:
+            self._leave()
+
+    def close(self) -> None:
+        self._steps.close()
+
+
 class Pulse:
     def __init__(self) -> None:
         """With no agent, it writes to a page that nobody reads."""
@@ -35,6 +56,7 @@ class Pulse:
         self._lookout: Lookout | None = None
         self._phases: list[tuple[str, float]] = []
         self._loaded_in = self._sampled = 0.0
+        self._left_at = math.inf
         self._follow_this_thread()
         if shared:
             Group.trail = self._trail
@@ -46,24 +68,32 @@ class Pulse:
         if self._lookout:
             self._lookout.recorder = importlib.import_module(f"elastic.frameworks.{name}.recorder")
 
-    def loop(self, steps: Generator[_Step, None, None]) -> Generator[_Step, None, None]:
+    def loop(self, steps: Generator[_Step, None, None]) -> Loop[_Step]:
         """The steps as the script gets them. What `steps` does between them is no part of them."""
+        return Loop(self._watch(steps), self._leave)
+
+    def _leave(self) -> None:
+        self._left_at = min(self._left_at, time.monotonic())
+        self._move(Stage.OUTSIDE)
+
+    def _watch(self, steps: Generator[_Step, None, None]) -> Generator[_Step, None, None]:
         cells = self._cells
         self._follow_this_thread()
         cells[at.IS_FIRST] = 1
         self._move(Stage.KEEPING)
-        cells[at.PLACE] += 1
+        place = cells[at.PLACE] = cells[at.PLACE] + 1
         try:
             with contextlib.closing(steps):
                 for step in steps:
                     began = self._begin(step.index)
-                    try:
-                        yield step
-                    finally:
-                        self._move(Stage.KEEPING)
+                    place = cells[at.PLACE]
+                    yield step
+                    self._move(Stage.KEEPING)
                     self._finish(step.index, began)
         finally:
-            self._move(Stage.OUTSIDE)
+            # A loop that was left long ago may be collected in the middle of another.
+            if cells[at.PLACE] == place:
+                self._move(Stage.OUTSIDE)
 
     def loading(self, steps: Generator[_Step, None, None]) -> Generator[_Step, None, None]:
         """Inside `loop`: the wait for a step's data, which does count as part of it."""
@@ -115,13 +145,15 @@ class Pulse:
         cells[at.INDEX] = index
         cells[at.PLACE] += 1
         self._take_waited()
+        self._left_at = math.inf
         began, self._loaded_in = time.monotonic() - self._loaded_in, 0.0
         return began
 
     def _finish(self, index: int, began: float) -> None:
         cells = self._cells
-        cells[at.SECONDS] += time.monotonic() - began
-        cells[at.WAITED] += self._take_waited()
+        seconds = min(time.monotonic(), self._left_at) - began
+        cells[at.SECONDS] += seconds
+        cells[at.WAITED] += min(self._take_waited(), seconds)
         cells[at.NEXT_INDEX], cells[at.IS_FIRST] = index + 1, 0
         cells[at.FINISHED] += 1
 

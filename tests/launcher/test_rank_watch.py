@@ -88,6 +88,18 @@ def test_time_outside_the_loop_does_not_count(make_rank):
     assert rank.overdue_after(5000) is None
 
 
+def test_a_break_leaves_the_loop_though_its_steps_are_still_held(make_rank):
+    rank = make_rank(5)
+    for step in rank.steps:
+        if step.index == 3:
+            break
+    assert rank.overdue_after(5000) is None
+
+    for step in rank.steps:
+        assert (step.index, rank.overdue_after()) == (4, 5)
+        break
+
+
 def test_a_phase_has_its_own_limit_and_teaches_nothing(make_rank):
     rank = make_rank()
     rank.step(1, 1)

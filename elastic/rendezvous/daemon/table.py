@@ -37,7 +37,7 @@ def as_table(overview: Overview, job: str | None = None) -> str:
         return printable(f"There is no job {job!r}, only {names}.")
 
     header = ("JOB", "STATE", "GENERATION", "NODES", "SPARES", "MESH", "RESTARTS")
-    rows = [[*header, "REASON"], *([*_job_row(view), view.reason] for view in jobs)]
+    rows: list[_Row] = [[*header, "REASON"], *([*_job_row(view), view.reason] for view in jobs)]
     if any(view.training for view in jobs):
         added = [_TRAINING_HEADER, *(_training_cells(view.training) for view in jobs)]
         rows = [[*row[:-1], *cells, row[-1]] for row, cells in zip(rows, added, strict=True)]
