@@ -18,6 +18,7 @@ import elastic  # noqa: F401
 from elastic.checkpoint.live import Sharded
 from elastic.collectives.world import World
 from elastic.mesh import MeshSpec
+from elastic.runtime.errors import show_without_traceback
 from elastic.runtime.job import Job
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.grid import Grid
@@ -78,6 +79,7 @@ def draw():
     return [random.random(), np.random.random()]
 
 
+show_without_traceback()
 hook("settings")
 trainer = SimpleNamespace(device="cpu", backend="grpc", store=Store())
 trainer.load = lambda dataset, collate, steps, loaders: ([] for _ in steps)

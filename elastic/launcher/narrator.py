@@ -67,7 +67,8 @@ class Narrator:
             lines = [_describe(notice.failure)]
             if notice.followers:
                 lines.append(f"{notice.followers} failed after it")
-            self._say_once(notice.id, "\n".join(lines))
+            if not notice.failure.lasting:
+                self._say_once(notice.id, "\n".join(lines))
         elif notice.loud:
             self._say_once(notice.id, notice.reason)
 
@@ -110,7 +111,10 @@ class Narrator:
         limit = self._config.spec.max_restarts
         cause = record.halt.reason if record.halt else "a worker failed"
         spent = f"--max-restarts {limit} is spent" if limit else "--max-restarts is 0"
-        self._console.say(f"the job failed: {cause}, and {spent}.", prefix="elastic-run: ")
+        why = f"{cause}, and {spent}."
+        if self._failure and self._failure.lasting:
+            why = self._failure.traceback
+        self._console.say(f"the job failed: {why}", prefix="elastic-run: ")
         path = self._config.environment.get("TORCHELASTIC_ERROR_FILE")
         if path and self._failure:
             # For a scheduler that wraps the launcher, in the format of torch's `@record`.

@@ -16,6 +16,7 @@ _CHAIN_LINK = re.compile(
 # What is on a warm worker's stack below the script.
 _OUR_FRAME = re.compile(r'^  File ".*/elastic/launcher/(warm_start|forkserver)\.py", .*\n?', re.M)
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.M)
+_TRAINING_ERROR = "\nelastic.TrainingError: "
 _BROKEN_CONNECTION = re.compile(
     r"connection (closed|reset) by (remote )?peer|broken pipe|socket closed|DistNetworkError"
     r"|ncclRemoteError|remote process exited|connection was likely closed|connectFullMesh"
@@ -40,6 +41,8 @@ def traceback_in(stderr_tail: bytes, exit_code: int) -> str:
     text = _TORCH_PREFIX.sub("", stderr_tail.decode(errors="replace"))
     # Of a progress bar, only its last state.
     text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    if exit_code == 1 and (message := training_error_in(text)):
+        return _TRAINING_ERROR.lstrip() + message
     starts = list(_TRACEBACK_START.finditer(text))
     if starts and (exit_code == 1 or starts[-1][0].startswith("Fatal")):
         start = _start_of_chain(text, [match.start() for match in starts])
@@ -49,6 +52,12 @@ def traceback_in(stderr_tail: bytes, exit_code: int) -> str:
         stack = text[start:].partition("\nExtension modules:")[0]
         return _OUR_FRAME.sub("", stack).rstrip()
     return "\n".join(text.strip().split("\n")[-_LAST_LINES:])
+
+
+def training_error_in(text: str) -> str:
+    """Its message, if that is the last exception."""
+    _, found, message = f"\n{text}".rpartition(_TRAINING_ERROR)
+    return message.strip() if found and not _TRACEBACK_START.search(message) else ""
 
 
 def _start_of_chain(text: str, starts: list[int]) -> int:

@@ -237,6 +237,7 @@ class WorkerGroup:
         )
         # A shell reports its child's signal as 128 plus the number.
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not worker.hang
+        message = post_mortem.training_error_in(text) if code == 1 else ""
         worker.failure = Failure(
             node=self._node_name,
             rank=self.seat.first_rank + worker.local_rank,
@@ -244,9 +245,10 @@ class WorkerGroup:
             pid=worker.child.pid,
             exit_code=code,
             out_of_memory=killed and cgroups.oom_kills() > self._oom_kills,
-            traceback=text.rstrip()[-post_mortem.LONGEST_TRACEBACK :],
+            traceback=(message or text).rstrip()[-post_mortem.LONGEST_TRACEBACK :],
             time=note.get("time", time.time()),
-            secondary=post_mortem.looks_secondary(text) and not worker.hang,
+            secondary=post_mortem.looks_secondary(text) and not (worker.hang or message),
+            lasting=bool(message),
             hang=worker.hang[0] if worker.hang else "",
         )
         self._on_change()

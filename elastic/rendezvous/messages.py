@@ -101,6 +101,8 @@ class Failure:
     secondary: bool
     # Where and how it hung, if it was killed for that.
     hang: str = ""
+    # A restart would fail alike. In place of a traceback it has a message for the user.
+    lasting: bool = False
 
     def order(self) -> tuple[bool, bool, float, int]:
         """The likeliest first cause sorts first."""

@@ -24,7 +24,7 @@ def settle(
         return record, []
 
     record = replace(record, halt=replace(halt, reason=failure.reason), healthy_seconds=0.0)
-    if record.restarts_spent >= spec.max_restarts:
+    if record.restarts_spent >= spec.max_restarts or (failure.failure and failure.failure.lasting):
         return replace(record, outcome=Outcome.FAILED), [failure]
     # A bad node, unlike a bad script, fails again and again while no other does.
     culprit = attendance.sole_culprit()

@@ -11,7 +11,7 @@ from elastic.collectives.native.group import DEFAULT_TIMEOUT
 from elastic.collectives.world import World
 from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count
-from elastic.runtime.errors import TrainingError, check_count
+from elastic.runtime.errors import TrainingError, check_count, show_without_traceback
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
@@ -68,6 +68,7 @@ def init(
 ) -> Job:
     """Joins the job. Every rank calls it, and a second call returns the same job."""
     global _job
+    show_without_traceback()
     sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto")
     if _job is None:
         with this_pulse().phase("elastic.init", None):

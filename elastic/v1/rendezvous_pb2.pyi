@@ -171,7 +171,7 @@ class Seat(_message.Message):
     def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang")
+    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang", "lasting")
     NODE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +182,7 @@ class Failure(_message.Message):
     TIME_FIELD_NUMBER: _ClassVar[int]
     SECONDARY_FIELD_NUMBER: _ClassVar[int]
     HANG_FIELD_NUMBER: _ClassVar[int]
+    LASTING_FIELD_NUMBER: _ClassVar[int]
     node: str
     rank: int
     local_rank: int
@@ -192,7 +193,8 @@ class Failure(_message.Message):
     time: float
     secondary: bool
     hang: str
-    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ...) -> None: ...
+    lasting: bool
+    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ..., lasting: bool = ...) -> None: ...
 
 class Halt(_message.Message):
     __slots__ = ("reason", "urgency", "blameless")

@@ -46,10 +46,12 @@ def test_workers_get_the_variables_that_torchrun_gives(cluster):
         assert our_arguments == their_arguments == [f"--gpu={rank}"]
         assert {name for name, value in theirs.items() if ours.get(name) != value} == differ
         assert ours.keys() - theirs.keys() == {
+            "ELASTIC_AGENT",
             "ELASTIC_GENERATION",
             "ELASTIC_LAUNCHER",
             "ELASTIC_MESH",
             "ELASTIC_NODE_ADDRESS",
+            "ELASTIC_PROGRESS",
             "PYTHONFAULTHANDLER",
         }
         assert differ <= ours.keys()
