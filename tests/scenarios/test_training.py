@@ -112,9 +112,12 @@ def test_each_generation_has_a_new_store_which_outlives_rank_0(cluster):
 
 
 @pytest.mark.long
-def test_the_demo_shows_a_falling_loss_on_three_two_and_three_nodes(cluster):
-    demo = cluster.run(EXAMPLES / "demo.py", program=[sys.executable])
+def test_the_demo_goes_from_three_nodes_to_two_and_four_on_one_loss_curve(cluster):
+    demo = cluster.launch(EXAMPLES / "demo.py", program=[sys.executable])
+    assert demo.process.wait(280) == demo.wait() == 0
 
-    table = re.findall(r"^ +(\d) +([\d.]+)$", demo.stdout, re.MULTILINE)[-3:]
-    assert [nodes for nodes, _ in table] == ["3", "2", "3"]
-    assert float(table[0][1]) > float(table[1][1]) > float(table[2][1])
+    table = re.findall(r"^ +\d +(\d) +(\d+)-(\d+) +(\d+)", demo.stdout, re.MULTILINE)
+    assert [nodes for nodes, *_ in table][-3:] == ["3", "2", "4"]
+    assert table[-1][2:] == ("499", "0")
+    assert float(re.search(r"run's loss: (\S+)", demo.stdout)[1]) < 1e-4
+    assert (cluster.folder / "demo.png").read_bytes().startswith(b"\x89PNG")
