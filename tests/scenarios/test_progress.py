@@ -25,6 +25,18 @@ SLOW_DDP = """
         model(torch.ones(2, 4)).sum().backward()
 """
 
+KEPT = """
+    import time
+    import torch
+    import elastic
+
+    job = elastic.init()
+    for step in job.steps(20, {"weight": torch.zeros(4)}):
+        if step.index == 10 + job.generation:
+            with job.phase("evaluation", timeout=1 if job.generation == 1 else None):
+                time.sleep(3600)
+"""
+
 
 def past(step):
     return lambda job: job["training"] and job["training"]["step"] > step
@@ -68,6 +80,18 @@ def test_a_slow_node_is_named_under_ddp(cluster, backend):
     fast, slow = cluster.start(2, 2, script=script)
 
     assert fast.wait_for(r"(\S+) is slower than the other nodes")[1] == slow.name
+
+
+def test_a_hung_job_resumes_from_its_snapshot_whose_age_shows(cluster):
+    daemon, script = Daemon(cluster), [cluster.write("train.py", KEPT)]
+    node = daemon.add_node("job", "1:2", "--snapshot-every=5", script=script)
+
+    node.wait_for(r"(?s)hung in phase 'evaluation' of step 11.*resuming at step \d+, from memory")
+    daemon.wait_for_job("job", past(11))
+    job = daemon.wait_for_job("job", lambda job: (job["training"]["snapshot_age"] or 0) > 1)
+
+    assert 0 < job["training"]["snapshot_step"] <= job["training"]["step"] == 12
+    assert job["restarts_spent"] == 1
 
 
 def test_repeated_steps_are_no_goodput_even_for_a_new_coordinator(cluster):
