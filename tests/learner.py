@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-import elastic  # noqa: F401
+import elastic.runtime.preloaded  # noqa: F401
 from elastic.checkpoint.live import Sharded
 from elastic.collectives.world import World
 from elastic.mesh import MeshSpec

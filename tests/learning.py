@@ -3,7 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
+import psutil
+
+import elastic
+
 LEARNER = str(Path(__file__).with_name("learner.py"))
+EVERY_STEP = ("--snapshot-every", 1)
 # A job that has too few nodes waits until it has the most.
 TOGETHER = "last_call_timeout=600"
 
@@ -12,8 +18,8 @@ def learner(**hooks):
     return (LEARNER, *(f"{when}={code}" for when, code in hooks.items()))
 
 
-def start(cluster, count, nnodes, *flags, **hooks):
-    return cluster.start(count, nnodes, *flags, conf=TOGETHER, script=learner(**hooks))
+def start(cluster, count, nnodes, *flags, conf=TOGETHER, **hooks):
+    return cluster.start(count, nnodes, *flags, conf=conf, script=learner(**hooks))
 
 
 def steps_done(cluster, generation=None):
@@ -26,8 +32,13 @@ def steps_done(cluster, generation=None):
     return [step for number, step in done if generation in (None, number)]
 
 
+def no_step_was_repeated(cluster):
+    done = steps_done(cluster)
+    return done == list(range(len(done)))
+
+
 def train(cluster, generation, steps=4):
-    """With `--snapshot-every 1`, a snapshot of that generation is committed by then."""
+    """With `EVERY_STEP`, a snapshot of that generation is committed by then."""
     cluster.wait_until(
         lambda: len(steps_done(cluster, generation)) >= steps, f"steps of generation {generation}"
     )
@@ -40,3 +51,27 @@ def finish(cluster, *nodes):
 
 def checkpoints(folder):
     return sorted(path.name for path in folder.iterdir())
+
+
+def step_in(checkpoint):
+    """Having checked that it is an ordinary checkpoint, of that step and no other."""
+    state = elastic.checkpoint.load(checkpoint)
+    assert state.keys() == {"weights", "moments", "lr"}
+    step, pattern = state["lr"]["done"], np.arange(state["weights"].size).reshape(-1, 4)
+    assert (state["moments"] == step * pattern).all() and (
+        state["weights"] == -step * pattern
+    ).all()
+    return step
+
+
+def snapshot_buffers(node):
+    """The size of each."""
+    files = Path(f"/proc/{node.pid}/fd").iterdir()
+    found = [it.stat() for it in files if "elastic-snapshot" in str(it.resolve())]
+    return sorted({status.st_ino: status.st_size for status in found}.values())
+
+
+def snapshot_port(node):
+    listening = (c for c in psutil.Process(node.pid).net_connections() if c.status == "LISTEN")
+    (port,) = (connection.laddr.port for connection in listening)
+    return port

@@ -67,7 +67,7 @@ class Agent:
         self._stop_signal: int | None = None
         handle_signals(config, self._on_signal)
         self._watchdog = Watchdog(config, console, lambda: self._client.report_vitals())
-        self._depot = Depot(config, self._narrator, self._watchdog.snapshot_committed)
+        self._depot = Depot(config, self._narrator, self._on_commit)
         variables = {AGENT_VARIABLE: self._depot.doors.name}
         self._processes = Processes(config, console.say, self._changed.set, variables)
         self._store = StoreHost(config, self._processes)
@@ -213,6 +213,9 @@ class Agent:
             number = signal.SIGKILL
         await group.stop(number, grace)
         depot.shift.released.set()
+        if depot.shift.all_leave:
+            # Spares would otherwise begin before there is a checkpoint to begin from.
+            await depot.save_last()
         self._store.close()
         self._report(group, stopped=True)
         self._watchdog.close()
@@ -254,6 +257,7 @@ class Agent:
         else:
             self._participant.receive(message)
             self._narrator.directive(message)
+            self._depot.hear(message)
             self._watchdog.hear(message.accusation)
             set_aside = message.record.suspects.set_aside
             self._probation.follow(next((e for e in set_aside if e.node_id == self._id), None))
@@ -265,9 +269,17 @@ class Agent:
         self._participant.checked_health(ticket, problem)
         self._changed.set()
 
+    def _on_commit(self, step: int, taken: float | None) -> None:
+        if taken is not None:
+            self._watchdog.snapshot_committed(step, taken)
+        if not self._participant.status.has_snapshot:
+            self._participant.kept_state()
+            self._changed.set()
+
     def _on_workers(self) -> None:
         assert self._group is not None
         self._report(self._group, stopped=False)
+        self._depot.give_up_in(0)
         self._changed.set()
 
     def _on_signal(self, number: signal.Signals) -> None:

@@ -126,7 +126,7 @@ class Planner:
         for module, needs in _IMPORTED_LATER.items():
             if needs <= packages and self._blind is None:
                 self._plan(module, ())
-            elif needs <= packages:
+            elif needs <= packages and (module, ()) not in self._imports:
                 caveat = caveat or f"{module} is imported after {self._blind}"
         return ImportPlan(tuple(self._imports.values()), caveat, sources)
 

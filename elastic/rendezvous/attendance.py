@@ -103,6 +103,9 @@ class Attendance:
             # The failures that we saw first were its effect.
             self.halt = replace(halt, urgency=self.halt.urgency)
             return True
+        if halt.urgency is Urgency.BROKEN:
+            # Nobody should go on waiting for a step to finish.
+            self.halt = replace(self.halt, urgency=halt.urgency)
         return False
 
     def report(self, name: str, work: Work, now: float) -> None:

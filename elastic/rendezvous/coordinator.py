@@ -156,6 +156,8 @@ class Coordinator:
             elif not promise.ticket.startswith(f"{self._identity}/"):
                 # An earlier coordinator may have started that generation somewhere.
                 self._highest_number = max(self._highest_number, promise.number)
+        if status.has_snapshot and not self.record.has_snapshot:
+            self._amend(has_snapshot=True)
         if node_id == self._host_id:
             self._host_is_leaving = bool(status.leaving)
         work = self._claim_seat(node)
@@ -431,7 +433,9 @@ class Coordinator:
         if not self.established:
             # Launched anew after all its nodes had gone. Only the numbers go on.
             last = Record(last.run)
-            self._amend(restarts_spent=0, healthy_seconds=0.0, suspects=Suspects())
+            self._amend(
+                restarts_spent=0, healthy_seconds=0.0, suspects=Suspects(), has_snapshot=False
+            )
         generation = Generation(
             number=proposed.number,
             ticket=proposed.ticket,

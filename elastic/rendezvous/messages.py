@@ -201,6 +201,8 @@ class Record:
     last_unfinished_seat: int | None = None
     # Of the generations before this one, or of all once there is an outcome.
     tally: Tally | None = None
+    # So the job must never begin at step 0 again, even when all its members are new.
+    has_snapshot: bool = False
 
 
 @dataclass(frozen=True)
@@ -253,6 +255,7 @@ class Status:
     cleared: str = ""
     # How its health command failed.
     unhealthy: str = ""
+    has_snapshot: bool = False
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,9 @@ class Participant:
     def warmed(self) -> None:
         self._update(warm=True)
 
+    def kept_state(self) -> None:
+        self._update(has_snapshot=True)
+
     def promise(self, proposal: Proposal, store: Store | None) -> None:
         self._update(promise=Promise(proposal.number, proposal.ticket, proposal.seat, store))
 

@@ -247,7 +247,7 @@ class Tally(_message.Message):
     def __init__(self, began: _Optional[float] = ..., step: _Optional[int] = ..., kept: _Optional[float] = ..., step_time: _Optional[float] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat", "tally")
+    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat", "tally", "has_snapshot")
     RUN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -269,6 +269,7 @@ class Record(_message.Message):
     SHORT_OF_NODES_FIELD_NUMBER: _ClassVar[int]
     LAST_UNFINISHED_SEAT_FIELD_NUMBER: _ClassVar[int]
     TALLY_FIELD_NUMBER: _ClassVar[int]
+    HAS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     run: str
     version: int
     generation: Generation
@@ -290,7 +291,8 @@ class Record(_message.Message):
     short_of_nodes: bool
     last_unfinished_seat: int
     tally: Tally
-    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
+    has_snapshot: bool
+    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., has_snapshot: bool = ...) -> None: ...
 
 class Proposal(_message.Message):
     __slots__ = ("number", "ticket", "seat")
@@ -329,20 +331,22 @@ class Work(_message.Message):
     def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., progress: _Optional[_Union[Progress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("warm", "leaving", "promise", "work", "cleared", "unhealthy")
+    __slots__ = ("warm", "leaving", "promise", "work", "cleared", "unhealthy", "has_snapshot")
     WARM_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     PROMISE_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     CLEARED_FIELD_NUMBER: _ClassVar[int]
     UNHEALTHY_FIELD_NUMBER: _ClassVar[int]
+    HAS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     warm: bool
     leaving: str
     promise: Promise
     work: Work
     cleared: str
     unhealthy: str
-    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ...) -> None: ...
+    has_snapshot: bool
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")

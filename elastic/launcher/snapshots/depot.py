@@ -15,25 +15,27 @@ from elastic.launcher.snapshots.saver import Saver
 from elastic.launcher.snapshots.shelf import Shelf
 from elastic.launcher.snapshots.visit import Shift, Visit
 from elastic.phrases import seconds
-from elastic.rendezvous.messages import Generation, Record, Seat
+from elastic.rendezvous.messages import Directive, Generation, Record, Seat, Urgency
 from elastic.runtime.recovery.line import Line
 from elastic.runtime.recovery.parts import NONE, Contact, Inventory, Name
 
 # For the last checkpoint of a job that nobody is waiting to kill.
 _LAST_SAVE_TIMEOUT = 3600.0
+# All ranks finish a hand-over together, so the others are not far behind a node that has stopped.
+_PARKING_SPREAD = 2.0
 
 _T = TypeVar("_T")
 
 
 class Depot:
     def __init__(
-        self, config: Config, narrator: Narrator, on_commit: Callable[[int, float], None]
+        self, config: Config, narrator: Narrator, on_commit: Callable[[int, float | None], None]
     ) -> None:
         self.config, self._narrator, self._on_commit = config, narrator, on_commit
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self.shelf, self.doors = Shelf(), Doors(config.meeting.security, self._serve)
         self.saver = Saver(config, self.shelf, self.doors.name, self.stored)
-        self.shift = Shift(0, 0, "", "", had_stepped=False)
+        self.shift = Shift(0, 0, "", "")
         self.contact = Contact("", "", 0)
         # By generation, for those whose snapshots may still be here.
         self.peers: dict[int, list[Contact]] = {}
@@ -45,10 +47,20 @@ class Depot:
     # For the agent
 
     def follow(self, generation: Generation, seat: Seat, record: Record) -> None:
-        had_stepped = bool(record.tally and record.tally.step)
-        self.shift = Shift(
-            generation.number, seat.first_rank, seat.address, record.run, had_stepped
-        )
+        past = bool(record.tally and record.tally.step), record.has_snapshot
+        self.shift = Shift(generation.number, seat.first_rank, seat.address, record.run, *past)
+
+    def hear(self, directive: Directive) -> None:
+        record = directive.record
+        if directive.seat is None or (record.halt and record.halt.urgency is Urgency.BROKEN):
+            self.give_up_in(0)
+        elif record.halt and record.some_stopped:
+            self.give_up_in(_PARKING_SPREAD)
+
+    def give_up_in(self, delay: float) -> None:
+        """On the hand-over of the workers that are running."""
+        self.shift.hopeless_at = min(self.shift.hopeless_at, time.monotonic() + delay)
+        self._changed.set()
 
     def leave(self) -> None:
         """The grace period begins."""
@@ -62,7 +74,9 @@ class Depot:
     async def hand_over(self) -> bool:
         """Has the workers finish their step and snapshot it. Returns whether they have."""
         shift, grace, began = self.shift, self.config.shutdown_timeout, time.monotonic()
-        if len(shift.looping) < self.config.workers:
+        workers, ends = self.config.workers, shift.ends
+        # Those that are still starting may need what only this node has.
+        if len(shift.looping) < workers and (ends or not shift.had_snapshot):
             return False
         shift.stop_wanted = True
 
@@ -73,22 +87,30 @@ class Depot:
             reserve = min(max(2 * self.saver.seconds, grace / 4), grace / 2)
             return self._deadline - (reserve if self.config.recovery.directory else 0)
 
-        if not await self._until(lambda: shift.looping <= shift.parked, deadline):
+        await self._until(
+            lambda: len(shift.parked) == workers or shift.ends > ends,
+            lambda: min(deadline(), shift.hopeless_at),
+        )
+        if len(shift.parked) < workers and 0 < deadline() <= time.monotonic():
             self._narrator.say("the step did not finish in time, so the last snapshot serves")
-        return len(shift.parked) == self.config.workers
+        return len(shift.parked) == workers
+
+    async def save_last(self) -> str:
+        """Sees to it that the newest snapshot is in storage. Returns what has gone wrong."""
+        name = max((it.name for it in self.shelf.labels() if not it.is_copy), default=NONE)
+        if not self.config.recovery.directory or name == NONE:
+            return ""
+        peers = self.peers.get(name.generation, [])
+        last = self.in_background(lambda: self.saver.save_last(name, peers, self.contact.id))
+        in_time = await self._before_exit(last.done)
+        return last.result() if in_time else "there was no time left to write it"
 
     async def close(self) -> str:
-        """Sees to it that the newest snapshot is in storage. Returns what has gone wrong."""
+        """Returns what `save_last` does."""
         self.shift.released.set()
-        name = max((it.name for it in self.shelf.labels() if not it.is_copy), default=NONE)
-        trouble, limit = "", time.monotonic() + _LAST_SAVE_TIMEOUT
-        if self.config.recovery.directory and name != NONE:
-            peers = self.peers.get(name.generation, [])
-            last = self.in_background(lambda: self.saver.save_last(name, peers, self.contact.id))
-            in_time = await self._until(last.done, lambda: self._last_moment(limit))
-            trouble = last.result() if in_time else "it was not written within --shutdown-timeout"
+        trouble = await self.save_last()
         # Another node may have asked for one, or for a share of one.
-        await self._until(lambda: not self.is_saving, lambda: self._last_moment(limit))
+        await self._before_exit(lambda: not self.is_saving)
         self.doors.close()
         self.shelf.close()
         return trouble
@@ -108,8 +130,7 @@ class Depot:
 
     def commit(self, name: Name, step: int, taken: float | None, leads: bool) -> None:
         self.shelf.commit(name, step)
-        if taken is not None:
-            self._call(self._on_commit, step, taken)
+        self._call(self._on_commit, step, taken)
         if leads and (earlier := [it for it in list(self.peers) if it < name.generation]):
             # Those that are spares now have been keeping their parts for us.
             here = {it.id for it in self.peers[name.generation]}
@@ -180,8 +201,11 @@ class Depot:
     def _serve(self, line: Line) -> None:
         Visit(self, line).serve()
 
-    def _last_moment(self, otherwise: float) -> float:
-        return otherwise if self._deadline is None else self._deadline
+    async def _before_exit(self, is_done: Callable[[], bool]) -> bool:
+        limit = time.monotonic() + _LAST_SAVE_TIMEOUT
+        return await self._until(
+            is_done, lambda: limit if self._deadline is None else self._deadline
+        )
 
     async def _until(self, is_done: Callable[[], bool], deadline: Callable[[], float]) -> bool:
         while not is_done() and (left := deadline() - time.monotonic()) > 0:

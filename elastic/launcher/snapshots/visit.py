@@ -1,6 +1,7 @@
 """One connection to the agent's snapshots, from a worker, a scribe or another agent."""
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -32,11 +33,17 @@ class Shift:
     first_rank: int
     address: str
     run: str
-    had_stepped: bool
+    had_stepped: bool = False
+    had_snapshot: bool = False
     # Those in a loop of `job.steps`, and those of them that wait to be told to exit.
     looping: set["Visit"] = field(default_factory=set)
     parked: set["Visit"] = field(default_factory=set)
+    # How often one has left a loop.
+    ends: int = 0
     stop_wanted: bool = False
+    all_leave: bool = False
+    # When a hand-over can no longer succeed, since another worker has gone.
+    hopeless_at: float = math.inf
     released: threading.Event = field(default_factory=threading.Event)
     step_time: float = 0.0
 
@@ -61,7 +68,8 @@ class Visit:
                 self._shelf.release(buffer)
             if self._courier:
                 self._courier.close()
-            self._on_end()
+            if self in self._shift.looping:
+                self._on_end()
 
     # A worker's loop
 
@@ -75,7 +83,7 @@ class Visit:
             "policy": dataclasses.asdict(depot.config.recovery),
             "inventory": depot.inventory(),
             "had_stepped": shift.had_stepped,
-            "had_begun": bool(depot.peers),
+            "had_snapshot": shift.had_snapshot,
         }
 
     def _on_restored(
@@ -142,8 +150,9 @@ class Visit:
     def _on_say(self, text: str) -> None:
         self._depot.say(text)
 
-    def _on_park(self, is_signalled: bool) -> Message:
+    def _on_park(self, is_signalled: bool, all_leave: bool) -> Message:
         shift = self._shift
+        shift.all_leave = all_leave
         shift.parked.add(self)
         self._depot.notify()
         shift.released.wait(_SIGNAL_SPREAD if is_signalled else None)
@@ -151,6 +160,7 @@ class Visit:
 
     def _on_end(self) -> None:
         self._shift.looping.discard(self)
+        self._shift.ends += 1
         self._depot.notify()
 
     # Reading
@@ -163,9 +173,9 @@ class Visit:
         try:
             buffer = self._opened[part] = self._opened.get(part) or self._shelf.open(*part)
         except KeyError:
-            self._line.send({"error": "a newer snapshot has taken its place"})
+            self._line.send({"is_here": False})
             return
-        self._line.send({})
+        self._line.send({"is_here": True})
         if self._line.is_local:
             self._line.send_file(buffer.fd)
 

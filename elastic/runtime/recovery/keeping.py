@@ -11,9 +11,9 @@ from elastic.checkpoint.saving import Saving
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.folder import Stamp, generators_slot
 from elastic.runtime.recovery.generators import Generators
-from elastic.runtime.recovery.notice import Notice
 from elastic.runtime.recovery.pace import Pace
 from elastic.runtime.recovery.parts import Name, Progress
+from elastic.runtime.recovery.sigterm import Sigterm
 from elastic.runtime.recovery.taking import Look, Taker
 from elastic.runtime.recovery.team import Team
 from elastic.runtime.recovery.votes import Votes
@@ -30,8 +30,8 @@ class _Taken(NamedTuple):
 
 
 class Keeping:
-    def __init__(self, team: Team, state: object, start: Progress, notice: Notice) -> None:
-        self._team, self._state, self._progress, self._notice = team, state, start, notice
+    def __init__(self, team: Team, state: object, start: Progress, sigterm: Sigterm) -> None:
+        self._team, self._state, self._progress, self._sigterm = team, state, start, sigterm
         self._generators, self._pace = Generators(team.device), Pace(team.policy, start.step)
         # None where there are only checkpoints.
         self._taker = team.line and Taker(team.line, team.rank, team.nodes, team.peers)
@@ -41,6 +41,11 @@ class Keeping:
         self._met = start.step
         self._step_time = self._pause = self._meeting_cost = 0.0
         self._resumed = self._saved = time.monotonic()
+
+    @property
+    def all_leave(self) -> bool:
+        """Once the workers are to stop: no node stays to hold the last snapshot."""
+        return self._taker is not None and self._taker.all_leave
 
     def after(self, step: int, is_last: bool) -> bool:
         """`step` steps are done. Returns whether the workers are to stop here."""
@@ -73,7 +78,7 @@ class Keeping:
         if self._taker and (ends or to_save) and (votes.pending or not is_due):
             latest, look = self._meet(looks=True, waits=True)
         if self._taker and look and not latest.pending:
-            self._take(self._taker, look, bool(latest.changed or votes.leaving), to_save)
+            self._take(self._taker, look, bool(latest.changed or latest.leaving), to_save)
             if ends:
                 self._meet(looks=False, waits=True)
         if self._taker and ends and self._failures:
@@ -98,9 +103,9 @@ class Keeping:
         if taker and looks and not mine.pending:
             look = Look(self._state, team.rank, team.size)
         looked = time.monotonic()
-        self._is_leaving = bool(mine.leaving or self._notice.has_come)
+        self._is_leaving = bool(mine.leaving or self._sigterm.has_come)
         votes = mine._replace(
-            stop=mine.stop or self._notice.has_come,
+            stop=mine.stop or self._sigterm.has_come,
             leaving=self._is_leaving,
             changed=bool(taker and look and not taker.has_plan_for(look)),
             saving=mine.saving or bool(taken and taken.to_save),

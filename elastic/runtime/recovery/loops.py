@@ -12,9 +12,9 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import Order
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.keeping import Keeping
-from elastic.runtime.recovery.notice import Notice
 from elastic.runtime.recovery.parts import Progress
 from elastic.runtime.recovery.restoring import Restored, Restoring
+from elastic.runtime.recovery.sigterm import Sigterm
 from elastic.runtime.recovery.team import Team, is_kept
 from elastic.runtime.steps import Step
 
@@ -48,18 +48,19 @@ class Loops:
                 _tell_of_other_order(team, found.order, fields)
             first = found.step if found else 0
         if first >= total:
+            team.leave_loop()
             return
 
         assert self._era is not None
         start = Progress(team.run, self._generation, self._era, loop, first, fields)
-        with Notice() as notice, contextlib.closing(steps_of(range(first, total))) as steps:
-            keeping = Keeping(team, state, start, notice)
+        with Sigterm() as sigterm, contextlib.closing(steps_of(range(first, total))) as steps:
+            keeping = Keeping(team, state, start, sigterm)
             team.tell("begin")
             try:
                 for step in steps:
                     yield step
                     if keeping.after(step.index + 1, is_last=step.index + 1 == total):
-                        _stop(team, notice)
+                        _stop(team, sigterm, keeping.all_leave)
             finally:
                 team.leave_loop()
 
@@ -70,7 +71,7 @@ class Loops:
         if restored and restored.progress.loop > loop:
             return restored.progress
 
-        loss = restoring.describe_loss(team.had_stepped and team.is_all_new)
+        loss = restoring.describe_loss(team.had_snapshot)
         if restored is None and loss:
             where = f" in {team.folder.place}" if team.folder else ""
             raise TrainingError(
@@ -114,12 +115,13 @@ def _tell_of_other_order(
         team.say(f"{listed(changes)}, so {effect}")
 
 
-def _stop(team: Team, notice: Notice) -> None:
+def _stop(team: Team, sigterm: Sigterm, all_leave: bool) -> None:
     """The code after the loop must not run, since the training is not over."""
     if team.line:
         # An exit that the agent has not asked for is a failure. It has the deadlines.
         team.line.socket.settimeout(None)
-        if not team.line.ask("park", is_signalled=notice.has_come)["is_released"]:
+        answer = team.line.ask("park", is_signalled=sigterm.has_come, all_leave=all_leave)
+        if not answer["is_released"]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
     raise SystemExit(128 + signal.SIGTERM)

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -29,6 +29,10 @@ _READ_AHEAD = 256 << 10
 _MOST_CALLS_AT_ONCE = 64
 
 
+class _GoneError(Exception):
+    pass
+
+
 class _Shelf:
     """One agent's. A part that has been opened stays there until this is closed."""
 
@@ -41,7 +45,8 @@ class _Shelf:
     def open(self, label: Label) -> int | None:
         with self._lock:
             if (part := (label.name, label.rank)) not in self._files:
-                self._line.ask("open", name=label.name, rank=label.rank)
+                if not self._line.ask("open", name=label.name, rank=label.rank)["is_here"]:
+                    raise _GoneError
                 self._files[part] = self._line.receive_file() if self._line.is_local else None
             return self._files[part]
 
@@ -78,7 +83,7 @@ class Memory:
         """`agent` names the socket of this node's agent, whose id is `own`."""
         self.inventories = {inventory.contact.id: inventory for inventory in known}
         self.own = own
-        # By id, why a read has failed.
+        # What has failed to be read, as `_key_of` begins, and why.
         self.trouble: dict[str, str] = {}
         self._agent, self._security = agent, security
         self._shelves: dict[str, _Shelf] = {}
@@ -124,11 +129,13 @@ class Memory:
     def add(self, inventories: Iterable[Inventory]) -> None:
         self.inventories.update((inventory.contact.id, inventory) for inventory in inventories)
 
-    def forget(self, agents: Iterable[str]) -> bool:
-        """Returns whether any of them had counted."""
-        lost = [self.inventories[agent] for agent in agents if self.inventories[agent].labels]
-        self.add(inventory._replace(labels=[]) for inventory in lost)
-        return bool(lost)
+    def forget(self, trouble: Iterable[str]) -> bool:
+        """Returns whether any of it had counted."""
+        lost, before = tuple(trouble), dict(self.inventories)
+        for agent, inventory in before.items():
+            left = [it for it in inventory.labels if not _key_of(agent, it).startswith(lost)]
+            self.inventories[agent] = inventory._replace(labels=left)
+        return self.inventories != before
 
     def plan_in(self, agent: str, label: Label) -> Plan:
         if label.name not in self._plans:
@@ -137,18 +144,20 @@ class Memory:
         return self._plans[label.name]
 
     def bytes_of(self, agent: str, label: Label, start: int, stop: int) -> bytearray:
-        with self.shelf(agent) as shelf:
-            shelf.read(label, start, memoryview(data := bytearray(stop - start)))
+        self.read(agent, label, start, memoryview(data := bytearray(stop - start)))
         return data
 
-    @contextlib.contextmanager
-    def shelf(self, agent: str) -> Iterator[_Shelf]:
+    def read(self, agent: str, label: Label, offset: int, out: memoryview) -> None:
         contact = self.inventories[agent].contact
         try:
             with self._dialling:
                 if agent not in self._shelves:
                     self._shelves[agent] = _Shelf(self._dial(contact))
-            yield self._shelves[agent]
+            self._shelves[agent].read(label, offset, out)
+        except _GoneError:
+            # One that was kept only for a checkpoint goes when that is written.
+            self.trouble[_key_of(agent, label)] = ""
+            raise CheckpointError("a newer snapshot has taken this one's place.") from None
         except OSError as error:
             self.trouble[agent] = trouble_with(contact, error)
             raise CheckpointError(f"cannot read a snapshot from {self.trouble[agent]}.") from None
@@ -222,16 +231,15 @@ class Snapshot:
     def _read(self, key: Key, record: Record, box: Box, out: Array) -> None:
         def read(holder: int, piece: Piece, target: Array) -> None:
             agent, label, start = self._locate(key, record, holder)
-            with self._memory.shelf(agent) as shelf:
-                size = target.itemsize
-                if target.flags.c_contiguous and piece.span == target.size:
-                    shelf.read(label, start + piece.offset * size, as_bytes(target))
-                    return
-                for slab in piece.box.slabs(SLAB_BYTES // size, piece.strides):
-                    part = piece.narrow(slab)
-                    span = np.empty(part.span, target.dtype)
-                    shelf.read(label, start + part.offset * size, as_bytes(span))
-                    target[slab.slices_in(piece.box)] = view_of(span, part._replace(offset=0))
+            size = target.itemsize
+            if target.flags.c_contiguous and piece.span == target.size:
+                self._memory.read(agent, label, start + piece.offset * size, as_bytes(target))
+                return
+            for slab in piece.box.slabs(SLAB_BYTES // size, piece.strides):
+                part = piece.narrow(slab)
+                span = np.empty(part.span, target.dtype)
+                self._memory.read(agent, label, start + part.offset * size, as_bytes(span))
+                target[slab.slices_in(piece.box)] = view_of(span, part._replace(offset=0))
 
         firsts = entries.as_written(layout_of(record), 0)
         carry_out(plan_copies("", record.shape, firsts, [box]), box, out, read)
@@ -250,3 +258,7 @@ class Snapshot:
         # So that readers on different nodes spread over the copies.
         agent, label = next(near, found[hash(self._memory.own) % len(found)])
         return agent, label, label.plan_size + plan.slots(label.rank).offsets[key]
+
+
+def _key_of(agent: str, label: Label) -> str:
+    return f"{agent}/{label.name}"

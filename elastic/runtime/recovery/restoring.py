@@ -56,12 +56,12 @@ class Restoring:
                     lost = {id: why for found in each for id, why in found.items()}
                     if not memory.forget(lost):
                         raise TrainingError(str(error)) from None
-                    self._troubles = sorted(lost.values())
+                    self._troubles = sorted(filter(None, lost.values()))
 
-    def describe_loss(self, has_trained: bool) -> str | None:
+    def describe_loss(self, had_snapshot: bool) -> str | None:
         """For when memory has not served. None if it was never meant to."""
         name, step = self.committed
-        if name == NONE and not has_trained:
+        if name == NONE and not had_snapshot:
             return None
         what = f"the state of step {step}" if name != NONE else "the state"
         why = f" (cannot read from {listed(self._troubles)})" * bool(self._troubles)

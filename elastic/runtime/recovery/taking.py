@@ -59,6 +59,10 @@ class Taker:
         self._numbers: dict[Key, int] = {}
         self._buffers: dict[int, _Buffer] = {}
 
+    @property
+    def all_leave(self) -> bool:
+        return len(self._plan.leaving) == len(self._peers)
+
     def has_plan_for(self, look: Look) -> bool:
         return look.structure == self._structure
 

@@ -60,9 +60,9 @@ class Team:
         self.peers = [inventory.contact for inventory in self.inventories]
         numbers = {contact.id: node for node, contact in enumerate(self.peers)}
         self.nodes = [numbers.get(it.get("id"), 0) for it in everyone]
-        # Steps were done in an earlier generation; and by nodes of which none is here.
+        # In an earlier generation, of which no node need be left.
         self.had_stepped = any(it.get("had_stepped") for it in speakers)
-        self.is_all_new = not any(it.get("had_begun") for it in speakers)
+        self.had_snapshot = any(it.get("had_snapshot") for it in speakers)
 
     def memory(self) -> Memory:
         security = this_process().station.settings.security

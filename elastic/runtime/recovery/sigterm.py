@@ -6,7 +6,7 @@ import threading
 from typing import Self
 
 
-class Notice:
+class Sigterm:
     def __init__(self) -> None:
         self.has_come = False
         self._pid = os.getpid()
