@@ -47,6 +47,8 @@ bench: .venv/examples-installed system-packages
 	$(BIN)/python benchmarks/rendezvous.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/collectives.py
+	$(BIN)/python benchmarks/sharding.py
+	$(BIN)/python benchmarks/goodput.py
 
 protos: .venv/dev-installed
 	test -d .venv/protoc || $(BIN)/pip install --quiet --no-deps --target .venv/protoc $(PROTOC)

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +36,7 @@ class Worker:
     reached: dict[str, float] = field(default_factory=dict)  # when it first ended each phase
     steps: int = 0
     last_step: float = 0.0
+    history: list[stamps.Stamp] = field(default_factory=list)
 
 
 class Node:
@@ -73,6 +74,7 @@ class Node:
         if worker is None or stamp.phase == "entered":
             worker = Worker(stamp.pid, stamp.world)
             self.workers.append(worker)
+        worker.history.append(stamp)
         worker.reached.setdefault(stamp.phase, stamp.at)
         if stamp.phase == "stepped":
             worker.steps += 1
@@ -82,7 +84,10 @@ class Node:
 class Job:
     """Closing a job kills every process that the benchmark has started, in any job."""
 
-    def __init__(self, launcher: Launcher, script: str, nnodes: str, deadline: float) -> None:
+    def __init__(
+        self, launcher: Launcher, script: str | Sequence[str], nnodes: str, deadline: float
+    ) -> None:
+        """`script` is the text of one that is like the example, or a path and its arguments."""
         self.nodes: list[Node] = []  # the live ones, oldest first
         self._deadline = deadline
         self._started = 0
@@ -95,7 +100,9 @@ class Job:
             self._port = self._services.enter_context(etcd)
         else:
             (self._port,) = services.free_ports(1)
-        Path(self._scratch.name, "train.py").write_text(script)
+        if isinstance(script, str):
+            Path(self._scratch.name, "train.py").write_text(script)
+            script = ["train.py", "--steps=1000000000", f"--save-every={SAVE_EVERY}"]
         self._command = [
             str(launcher.path),
             f"--nnodes={nnodes}",
@@ -106,9 +113,7 @@ class Job:
             f"--rdzv-id=recovery-{self._port}",
             "--local-addr=127.0.0.1",
             *launcher.flags,
-            "train.py",
-            "--steps=1000000000",
-            f"--save-every={SAVE_EVERY}",
+            *script,
         ]
         self._env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("PET_")},
@@ -134,9 +139,12 @@ class Job:
 
     def add_node(self) -> float:
         """Start a launcher, and return when that was."""
+        return self._start(self._command, {})
+
+    def _start(self, command: list[str], env: dict[str, str]) -> float:
         self._started += 1
         at = time.monotonic()
-        node = Node(f"node-{self._started}", self._command, self._env, self._scratch.name)
+        node = Node(f"node-{self._started}", command, self._env | env, self._scratch.name)
         self.nodes.append(node)
         self._selector.register(node.output, selectors.EVENT_READ, node)
         return at
@@ -183,6 +191,11 @@ class Job:
             for key, _ in self._selector.select(left):
                 key.data.read()
         return result
+
+    def follow_until(self, end: float) -> None:
+        while (left := end - time.monotonic()) > 0:
+            for key, _ in self._selector.select(left):
+                key.data.read()
 
     def wait_for_step(self, since: float, min_world: int = 1) -> list[Worker]:
         """The first whole group of workers, started after `since`, to finish a step."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import processes
 import psutil
 import stamps
 from faults import Run, Series, phases
@@ -47,14 +48,14 @@ def idle(launchers: list[Launcher], seconds: float, deadline: float) -> list[Usa
         for launcher in launchers:
             job = running.enter_context(Job(launcher, stamps.idle_script(), "2", deadline))
             try:
-                watched += [(launcher.name, *entry) for entry in _roles(_idle_host(job))]
+                watched += [(launcher.name, *entry) for entry in roles(_idle_host(job))]
             except Missed as why:
                 print(f"{launcher.name} idle: {why}\n{job.last_output()}", file=sys.stderr)
-        before = [_cpu_seconds(process) for _, _, process in watched]
+        before = [processes.cpu_seconds([process]) for _, _, process in watched]
         time.sleep(seconds)
         return [
-            Usage(name, role, process.memory_info().rss, (_cpu_seconds(process) - used) / seconds)
-            for (name, role, process), used in zip(watched, before, strict=True)
+            Usage(name, role, it.memory_info().rss, (processes.cpu_seconds([it]) - used) / seconds)
+            for (name, role, it), used in zip(watched, before, strict=True)
         ]
 
 
@@ -65,7 +66,7 @@ def _idle_host(job: Job) -> psutil.Process:
     return job.host().launcher
 
 
-def _roles(agent: psutil.Process) -> Iterator[tuple[str, psutil.Process]]:
+def roles(agent: psutil.Process) -> Iterator[tuple[str, psutil.Process]]:
     yield "agent", agent
     for child in agent.children():
         # Without the interpreter, whose path could contain anything.
@@ -75,8 +76,3 @@ def _roles(agent: psutil.Process) -> Iterator[tuple[str, psutil.Process]]:
         elif "keeper" in arguments:
             yield "keeper", child
             yield from (("fork server", server) for server in child.children())
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system

@@ -35,6 +35,15 @@ def kill_descendants() -> None:
         psutil.wait_procs(descendants, timeout=1)
 
 
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            times = process.cpu_times()
+            total += times.user + times.system
+    return total
+
+
 def listens_on(process: psutil.Process, port: int) -> bool:
     try:
         sockets = process.net_connections("tcp")

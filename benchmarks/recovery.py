@@ -86,10 +86,7 @@ def main() -> None:
     if ELASTIC_ETCD in launchers and not services.ETCD:
         sys.exit(services.NO_ETCD)
 
-    processes.adopt_orphans()
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(signum, stop)
-
+    leave_no_process()
     report.setting(launchers)
     if FAULTS.keys() & args.cases:
         compare_recovery(launchers, args)
@@ -100,6 +97,12 @@ def main() -> None:
         compare_help(launchers, args.repeats)
     if "idle" in args.cases:
         report.idle(overhead.idle(launchers, args.idle_seconds, args.deadline), args.idle_seconds)
+
+
+def leave_no_process() -> None:
+    processes.adopt_orphans()
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, stop)
 
 
 def stop(signum: int, _: object) -> None:

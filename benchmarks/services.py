@@ -1,4 +1,4 @@
-"""The servers that nodes meet at: etcd, and the daemon."""
+"""The servers that nodes meet at: etcd, the daemon, and torchft's lighthouse."""
 
 import base64
 import contextlib
@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ from crowds import MissError
 DAEMON = Path(sys.executable).with_name("elastic-rendezvous")
 _UNPACKED = Path(__file__).parent.parent / ".venv" / "etcd" / "bin"
 ETCD = shutil.which("etcd") or shutil.which("etcd", path=_UNPACKED)
+LIGHTHOUSE = shutil.which("torchft_lighthouse", path=DAEMON.parent) or shutil.which(
+    "torchft_lighthouse"
+)
 NO_ETCD = "etcd is neither on PATH nor in .venv/etcd/bin. Run `make system-packages`."
 
 
@@ -80,8 +83,17 @@ def daemon(folder: Path, etcd_port: int | None, deadline: float) -> Iterator[tup
 
 
 @contextlib.contextmanager
+def lighthouse(folder: Path, flags: Iterable[str], deadline: float) -> Iterator[int]:
+    """torchft's. Yields its port."""
+    (port,) = free_ports(1)
+    command = [str(LIGHTHOUSE), f"--bind=127.0.0.1:{port}", *flags]
+    with _running(command, folder / "lighthouse.log", "Lighthouse listening", deadline):
+        yield port
+
+
+@contextlib.contextmanager
 def _running(command: list[str], log: Path, ready: str, deadline: float) -> Iterator[int]:
-    # Both programs take settings from the environment.
+    # etcd and the daemon take settings from the environment.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("ETCD_", "ELASTIC_"))}
     env["ETCD_UNSUPPORTED_ARCH"] = "arm64"
     with (

@@ -1,6 +1,8 @@
 """Timestamps from inside a worker: the script that prints them, and how to read them."""
 
+import os
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +19,7 @@ ANCHORS = {
 PHASES = tuple(ANCHORS)
 
 _IMPORTS = "import os, time\n"
-_STAMP = re.compile(r"@stamp (\w+) pid=(\d+) world=(\d+) at=([\d.]+);")
+_STAMP = re.compile(r"@stamp (\w+) pid=(\d+) world=(\d+) at=([\d.]+)((?: \w+=[-+.\w]+)*);")
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,27 @@ class Stamp:
     pid: int
     world: int
     at: float  # time.monotonic(), which all processes of a Linux machine share
+    values: dict[str, float]
+
+
+def stamp(phase: str, **values: float) -> None:
+    """For a script that is written for a benchmark."""
+    fields = f"pid={os.getpid()} world={os.environ['WORLD_SIZE']} at={time.monotonic():.6f}"
+    # With a call that the launcher cannot tell is harmless, later imports would not be warm.
+    for name in values:
+        fields += f" {name}={values[name]}"
+    print(f"@stamp {phase} {fields};", flush=True)
 
 
 def parse(line: str) -> list[Stamp]:
     """There are two if a worker was killed before it could end its line."""
-    return [Stamp(m[1], int(m[2]), int(m[3]), float(m[4])) for m in _STAMP.finditer(line)]
+    return [
+        Stamp(m[1], int(m[2]), int(m[3]), float(m[4]), _values(m[5])) for m in _STAMP.finditer(line)
+    ]
+
+
+def _values(text: str) -> dict[str, float]:
+    return {name: float(value) for name, value in re.findall(r"(\w+)=(\S+)", text)}
 
 
 def training_script() -> str:

@@ -1,0 +1,145 @@
+"""What keeping the state costs: a snapshot's pause, a run with no faults, and many generations."""
+
+import os
+import sys
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from statistics import mean, median
+
+import overhead
+import processes
+import psutil
+import report
+from goodput_jobs import Bare, Ours, Setting, Training, steps_of
+from job import Node
+from stamps import Stamp
+
+# As often as the worker makes its plain copy, and never after the same step.
+_SNAPSHOT_EVERY = 4
+# The first ones set their buffers up.
+_UNTIMED_SNAPSHOTS = 3
+# In the other generations it is a worker, since a spare takes seconds to get warm.
+_NODE_KILL_EVERY = 20
+# The first is followed by a snapshot, and a later one by its commit.
+_STEPS_A_GENERATION = 3
+
+
+def pauses(setting: Setting, snapshots: int) -> None:
+    setting = replace(setting, flags=(*setting.flags, f"--snapshot-every={_SNAPSHOT_EVERY}"))
+    with Ours(setting, "--time-pauses") as job:
+        job.warm_up = _UNTIMED_SNAPSHOTS * _SNAPSHOT_EVERY
+        job.begin()
+        start = time.monotonic()
+        for number in range(1, snapshots + 1):
+            job.wait_for_steps(start, number * _SNAPSHOT_EVERY)
+        waits, copies = (
+            [it for it in job.stamps(phase) if it.at > start] for phase in ("stepped", "copied")
+        )
+    cases = {
+        "A memory copy": copies,
+        "A snapshot": [it for it in waits if it.values["done"] % _SNAPSHOT_EVERY == 0],
+        "No snapshot": [it for it in waits if it.values["done"] % _SNAPSHOT_EVERY],
+    }
+    rows = []
+    for name, stamps in cases.items():
+        cells = []
+        for clock in ("wall", "cpu"):
+            spent = _of_the_last_to_come(stamps, clock)
+            cells += [
+                f"{spent * 1e3:.1f} ms",
+                f"{spent / _of_the_last_to_come(copies, clock):.2f}x",
+            ]
+        rows.append((name, *cells))
+    size = mean(it.values["size"] for it in copies)
+    title = f"Between two steps, with {size / 1e6:.0f} MB a rank (medians of {snapshots})"
+    report.table(title, ("With", "Pause", "This / copy", "CPU time", "This / copy"), rows)
+
+
+def _of_the_last_to_come(stamps: list[Stamp], clock: str) -> float:
+    """The other rank's time includes its wait for that one, as its next collective's would."""
+    by_step = defaultdict(list)
+    for stamp in stamps:
+        by_step[stamp.values["done"]].append(stamp.values[clock])
+    return median(min(times) for times in by_step.values())
+
+
+def no_faults(setting: Setting, turns: int, seconds: float) -> None:
+    runs: dict[str, list[tuple[float, float, float]]] = {Bare.title: [], Ours.title: []}
+    for turn in range(turns):
+        # Each goes first as often as the other, so that a drift falls on both.
+        for kind in (Bare, Ours) if turn % 2 else (Ours, Bare):
+            with kind(setting) as job:
+                runs[job.title].append(_step_costs(job, seconds))
+            print(f"{job.title}: {runs[job.title][-1][0]:.4f} s a step", file=sys.stderr)
+    rows = []
+    for title, costs in runs.items():
+        wall, workers, others = (mean(it) for it in zip(*costs, strict=True))
+        slower = [it[0] / bare[0] - 1 for it, bare in zip(costs, runs[Bare.title], strict=True)]
+        spread = f"{mean(slower):+.1%} ({min(slower):+.1%} to {max(slower):+.1%})"
+        cells = (f"{it * 1e3:.1f} ms" for it in (wall, workers, others))
+        rows.append((title, *cells, "-" if title == Bare.title else spread))
+    header = ("Under", "Step", "CPU time of workers", "Of other processes", "Slower, by turn")
+    report.table(f"No faults ({turns} turns of {seconds:g} s each)", header, rows)
+
+
+def _step_costs(job: Training, seconds: float) -> tuple[float, float, float]:
+    """A step's mean wall time, its CPU time in the workers, and that in all other processes."""
+    job.begin()
+    pids = {node.workers[-1].pid for node in job.nodes}
+    everyone = [it for node in job.nodes for it in processes.tree(node.launcher)]
+    groups = (
+        [it for it in everyone if it.pid in pids],
+        [it for it in everyone if it.pid not in pids],
+    )
+    start, before = time.monotonic(), [processes.cpu_seconds(it) for it in groups]
+    job.follow_until(start + seconds)
+    worker = job.wait_for_steps(start, 2)[0]
+    spent, after = time.monotonic() - start, [processes.cpu_seconds(it) for it in groups]
+    first, *_, last = steps = steps_of(worker, start)
+    wall = (last.at - first.at) / (len(steps) - 1)
+    workers, others = ((b - a) / spent * wall for a, b in zip(before, after, strict=True))
+    return wall, workers, others
+
+
+def generations(setting: Setting, count: int) -> None:
+    """Watches the node that lives through all of them. Its steps are short; its state is not."""
+    shown = sorted({1, max(count // 10, 1), max(count // 2, 1), count})
+    rows = []
+    with Ours(replace(setting, length=8)) as job:
+        job.begin()
+        host = job.host()
+        for generation in range(1, count + 1):
+            if generation % _NODE_KILL_EVERY == 2:
+                job.warm_spares(1)
+                job.wait_for_steps(job.kill_node(job.victim()), _STEPS_A_GENERATION)
+            elif generation > 1:
+                job.wait_for_steps(job.kill_worker(job.victim()), _STEPS_A_GENERATION)
+            if generation in shown:
+                # Once it has settled, so that what a recovery holds for a moment is not counted.
+                job.wait_for_steps(time.monotonic(), 20)
+                rows += [(role, str(len(host.workers)), *held) for role, *held in _holdings(host)]
+    header = ("Process", "Generation", "Own memory", "Snapshots", "Threads", "Descriptors")
+    report.table(f"Over {count} generations", header, sorted(rows, key=lambda row: row[0]))
+
+
+def _holdings(node: Node) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for role, process in overhead.roles(node.launcher):
+        memory = process.memory_info()
+        sizes = (
+            f"{(memory.rss - memory.shared) / 1e6:.1f} MB",
+            f"{_in_memfds(process) / 1e6:.0f} MB",
+        )
+        rows.append((role, *sizes, str(process.num_threads()), str(process.num_fds())))
+    return rows
+
+
+def _in_memfds(process: psutil.Process) -> int:
+    sizes = {}
+    for entry in os.scandir(f"/proc/{process.pid}/fd"):
+        with suppress(FileNotFoundError):
+            if os.readlink(entry).startswith("/memfd:"):
+                sizes[entry.stat().st_ino] = entry.stat().st_size
+    return sum(sizes.values())

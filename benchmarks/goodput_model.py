@@ -1,0 +1,29 @@
+"""The model and the data that every contestant of `goodput.py` trains."""
+
+from typing import Any
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+STEPS = 1_000_000_000
+VOCABULARY, SAMPLES = 2000, 4096
+MICRO_BATCH, GLOBAL_BATCH = 2, 4
+LEARNING_RATE, MAX_GRAD_NORM = 1e-4, 1.0
+
+
+def build(layers: int) -> Any:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes)
+    return LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+
+
+def tokens(length: int) -> torch.Tensor:
+    return torch.randint(VOCABULARY, (SAMPLES, length), generator=torch.Generator().manual_seed(0))
+
+
+def loss_of(model: Any, data: torch.Tensor, step: int, rank: int) -> Any:
+    """Of the micro-batch that `job.steps` would deal to this rank."""
+    first = (step * GLOBAL_BATCH + rank * MICRO_BATCH) % SAMPLES
+    batch = data[first : first + MICRO_BATCH]
+    return model(input_ids=batch, labels=batch, use_cache=False).loss

@@ -1,0 +1,90 @@
+"""torchft's worker in `goodput.py`: a replica group of one, which holds all of the state.
+
+It builds everything, and then waits for SIGUSR1 to join. That makes it a spare that costs no
+time on the cores, which one of torchft's own, running every step with no weight, would.
+"""
+
+# ruff: noqa: E402
+import signal
+
+from stamps import stamp
+
+# Before any thread is started, so that none of them takes it.
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+stamp("entered")
+
+import argparse
+import socket
+from datetime import timedelta
+from typing import Any
+
+import goodput_model as recipe
+import torch
+import torch.distributed as dist
+import torchft
+from torchft.checkpointing.pg_transport import PGTransport
+
+stamp("imported")
+
+REPLICAS, TIMEOUT = 2, timedelta(seconds=10)
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--layers", type=int, required=True)
+parser.add_argument("--length", type=int, required=True)
+args = parser.parse_args()
+
+model, data = recipe.build(args.layers), recipe.tokens(args.length)
+adamw = torch.optim.AdamW(model.parameters(), lr=recipe.LEARNING_RATE)
+# One all-reduce for the gradients and the loss. torchft 0.2.0's DistributedDataParallel would do
+# the same, but fails an assertion when a peer's death breaks a gloo collective.
+sizes = [parameter.numel() for parameter in model.parameters()]
+reduced = torch.zeros(sum(sizes) + 1)
+for parameter, gradient in zip(model.parameters(), torch.split(reduced[:-1], sizes), strict=True):
+    parameter.grad = gradient.view_as(parameter)
+
+
+def load(state: dict[str, Any]) -> None:
+    model.load_state_dict(state["model"])
+    adamw.load_state_dict(state["optimizer"])
+
+
+# Left alone, the store and the manager would listen on every interface.
+listener = socket.create_server(("127.0.0.1", 0))
+port = listener.getsockname()[1]
+store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())  # type: ignore[attr-defined]
+server = torchft.manager.ManagerServer
+torchft.manager.ManagerServer = lambda **given: server(**given | {"bind": "127.0.0.1:0"})
+
+stamp("loaded")
+signal.sigwait([signal.SIGUSR1])
+
+group = torchft.ProcessGroupGloo(timeout=TIMEOUT)
+manager = torchft.Manager(
+    pg=group,
+    load_state_dict=load,
+    state_dict=lambda: {"model": model.state_dict(), "optimizer": adamw.state_dict()},
+    min_replica_size=REPLICAS,
+    # So a newcomer heals before its first step and takes part in it, and every batch is whole.
+    use_async_quorum=False,
+    timeout=TIMEOUT,
+    rank=0,
+    world_size=1,
+    store_addr="127.0.0.1",
+    store_port=port,
+    hostname="127.0.0.1",
+    checkpoint_transport=PGTransport(group, TIMEOUT, torch.device("cpu")),
+    init_sync=False,
+)
+optimizer = torchft.Optimizer(manager, adamw)
+
+while True:
+    optimizer.zero_grad(set_to_none=False)
+    step, rank = manager.current_step(), manager.participating_rank() or 0
+    loss = recipe.loss_of(model, data, step, rank)
+    loss.backward()
+    reduced[-1] = loss.detach()
+    manager.allreduce(reduced).wait()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.MAX_GRAD_NORM)
+    optimizer.step()
+    if manager.current_step() > step:
+        stamp("stepped", loss=float(reduced[-1]), done=step + 1, rank=rank)
