@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from elastic.collectives.group import Tensor, Work
 from elastic.runtime.job_mesh import JobMesh
@@ -16,6 +17,8 @@ from elastic.sharding import partition
 
 BUCKET_ELEMENTS = 4 << 20
 _MOST_UNDER_WAY = 2
+# The reducers that one backward pass feeds, such as those of two models. They take turns.
+_in_round: WeakKeyDictionary[JobMesh, list["Reducer"]] = WeakKeyDictionary()
 
 
 class Arithmetic(Protocol):
@@ -123,7 +126,8 @@ class Bucket:
         def keep() -> None:
             self.total = self._sum(self.total, share)
 
-        return self._replicas and self._replicas.all_reduce(share, blocking=False), keep
+        replicas = self._replicas
+        return replicas.all_reduce(share, blocking=False) if replicas else None, keep
 
     def forget(self) -> None:
         if self.total is not None:
@@ -167,6 +171,7 @@ class Reducer:
         # With experts, the rank that we would wait for may be waiting for our tokens.
         self._may_wait = mesh.ep == 1
         self._is_last = False
+        self._in_round = _in_round.setdefault(mesh, [])
         self._due: deque[tuple[Bucket, set[int]]] = deque()
         self._scattering: deque[tuple[Bucket, Work | None, Callable[[], None]]] = deque()
         self._summing: list[tuple[Work | None, Callable[[], None]]] = []
@@ -181,20 +186,29 @@ class Reducer:
         for index in expected:
             self._awaited.get(self.bucket_of[index], set()).add(index)
         self._due = deque(self._awaited.items())
+        if self not in self._in_round:
+            self._in_round.append(self)
 
     def add(self, index: int, gradient: Tensor) -> None:
         bucket = self.bucket_of[index]
         bucket.add(index, gradient)
         self.used.add(index)
         self._awaited.get(bucket, set()).discard(index)
-        while self._due and not self._due[0][1]:
-            self._scatter_next()
+        for reducer in self._in_round:
+            while reducer._due and not reducer._due[0][1]:
+                reducer._scatter_next()
+            if reducer._due:
+                break
 
     def end_round(self) -> None:
-        while self._due:
-            self._scatter_next()
-        while self._scattering:
-            self._finish_scatter()
+        """It ends the others' too, since some rank may have started their calls already."""
+        for reducer in self._in_round:
+            while reducer._due:
+                reducer._scatter_next()
+        while self._in_round:
+            reducer = self._in_round.pop(0)
+            while reducer._scattering:
+                reducer._finish_scatter()
 
     def finish(self) -> None:
         """After the last round, and after its gradients have gone to the earlier stages."""

@@ -69,7 +69,9 @@ def test_weights_made_from_the_meta_device_do_not_depend_on_the_mesh(ranks_for, 
     for name in ("cut", "staged"):
         np.testing.assert_equal(dict(load(tmp_path / name)["model"]), dict(expected))
     for name, values in expected.items():
-        assert values.size < 500 or values.std() == pytest.approx(float(built[name].std()), rel=0.15)
+        assert values.size < 500 or values.std() == pytest.approx(
+            float(built[name].std()), rel=0.15
+        )
     assert len({it.tobytes() for it in expected.values() if it.ndim > 1}) >= 12
     assert all(
         share < 0.6 and loss == pytest.approx(whole[0][1], abs=1e-5) for share, loss in cut + staged

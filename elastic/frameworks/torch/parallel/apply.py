@@ -2,7 +2,8 @@
 
 import os
 from contextlib import ExitStack
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,12 @@ from elastic.frameworks.torch.parallel.cutting import Cutting
 from elastic.frameworks.torch.parallel.fit import check_fit
 from elastic.frameworks.torch.parallel.placing import Placing, placings_of
 from elastic.frameworks.torch.parallel.plan import Plan, Roles
-from elastic.frameworks.torch.parallel.weights import Seeded, Stored, in_memory
+from elastic.frameworks.torch.parallel.seeded import Seeded
+from elastic.frameworks.torch.parallel.stored import Stored
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.adoption import share_from_first_rank
 from elastic.frameworks.torch.training.on_mesh import OnMesh
+from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 
@@ -38,28 +41,44 @@ def parallelize(
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
     _check_arguments(model, mesh, expert_capacity)
     known = plan if plan is not None else families.known_plan(model)
-    is_guessed = known is None and mesh.pp == mesh.sp == 1
+    is_guessed = plan is None and mesh.pp == mesh.sp == 1
     guessed = families.likely_layers(model) if is_guessed else {}
-    roles = Roles(model, guessed if known is None else known, is_users=plan is not None)
-    check_fit(roles, mesh.sizes, has_plan=known is not None)
+    roles = Roles(model, {**guessed, **(known or {})} if plan is None else plan, plan is not None)
+    check_fit(model, roles, mesh.sizes, has_plan=known is not None)
     if expert_capacity and not roles["experts"]:
         raise TrainingError("expert_capacity needs a model with experts. Leave it out.")
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
     placings = placings_of(model, roles, mesh.sizes, stage_of)
 
     with ExitStack() as opened:
-        first = _FirstValues(model, mesh, placings, Stored(weights, opened) if weights else None)
+        stored = Stored(weights, model, opened) if weights else None
+        first = _FirstValues(model, mesh, placings, stored)
         cutting = Cutting(model, mesh, roles, placings, shard_parameters)
         cutting.apply(stage_of, expert_capacity)
         first.fill(model)
 
     named = dict(modules.named_parameters(model))
-    spreads = {
-        named[next(name for name in placing.names if name in named)]: spread
-        for placing, spread in cutting.spreads.items()
-    }
+    spreads = {}
+    for placing, spread in cutting.spreads.items():
+        parameter = named[next(name for name in placing.names if name in named)]
+        # Marks that the model has put on it, such as one for no weight decay.
+        vars(parameter).update(vars(placing.original))
+        spreads[parameter] = spread
     OnMesh(model, mesh, spreads, len(placings)).cuts = cutting.cuts
+    if (inner := pretrained_in(model)) and (
+        mesh.pp > 1 or any(it.is_cut for it in spreads.values())
+    ):
+        inner.save_pretrained = partial(_save_if_given_all, inner.save_pretrained)
     return model
+
+
+def _save_if_given_all(save_pretrained: Any, *arguments: Any, **keywords: Any) -> Any:
+    if keywords.get("state_dict") is None:
+        raise TrainingError(
+            "save_pretrained would write only this rank's part of the model. Use "
+            "elastic.checkpoint.save, and then `elastic-ckpt convert SRC DST --to safetensors`."
+        )
+    return save_pretrained(*arguments, **keywords)
 
 
 class _FirstValues:
@@ -77,11 +96,10 @@ class _FirstValues:
         self._all = [
             (names, it.data, stored and stored.find(names, tuple(it.shape))) for names, it in named
         ]
-        saved = model.state_dict().keys() if stored else ()
-        missing = [names[0] for names, _, found in self._all if names[0] in saved and not found]
-        if stored and missing:
-            raise stored.refuse(missing)
-        self._seeded = Seeded(model, self._agree())
+        if stored:
+            stored.check_absent([names[0] for names, _, found in self._all if not found], mesh.rank)
+        seed, has_meta = self._agree(), any(it.is_meta for _, it in named)
+        self._seeded = Seeded(model, seed) if has_meta else None
 
     def fill(self, model: nn.Module) -> None:
         mesh = self._mesh
@@ -94,10 +112,10 @@ class _FirstValues:
             target = next((own[name] for name in names if name in own), None)
             if found is None and not values.is_meta:
                 share_from_first_rank(values := self._staged(values, target), mesh)
-            if target is not None and found is None and values.is_meta:
+            if self._seeded and target is not None and found is None and values.is_meta:
                 values = self._seeded.whole(names[0])
             if target is not None and (found or not _is_same_memory(values, target)):
-                self._put(found or in_memory(values), target)
+                self._put(found or _in_memory(values), target)
 
     def _staged(self, values: Tensor, target: Tensor | None) -> Tensor:
         if target is not None and tensors.local_of(target) is target:
@@ -128,6 +146,10 @@ class _FirstValues:
         return int(drawn[0])
 
 
+def _in_memory(whole: Tensor) -> LazyTensor:
+    return LazyTensor.of_array(tensors.hold(whole, is_buffer=False).memory.read())
+
+
 def _is_same_memory(one: Tensor, other: Tensor) -> bool:
     return tensors.identity_of(one) == tensors.identity_of(tensors.local_of(other))
 
@@ -135,11 +157,13 @@ def _is_same_memory(one: Tensor, other: Tensor) -> bool:
 def _check_arguments(model: object, mesh: object, capacity: float | None) -> None:
     if not (isinstance(model, nn.Module) and isinstance(mesh, JobMesh)):
         raise TrainingError("elastic.parallelize takes a torch.nn.Module, and then job.mesh.")
-    if modules.wrapped(model):
-        raise TrainingError(
-            f"the model is inside {type(model).__name__}. Give elastic.parallelize the model "
-            "itself; it does DDP's and FSDP's work, and torch.compile comes after it."
-        )
+    for name, module in model.named_modules():
+        if modules.wrapped(module):
+            raise TrainingError(
+                f"{name or 'the model'} is inside {type(module).__name__}. Give "
+                "elastic.parallelize the plain model. It does DDP's and FSDP's work, and "
+                "torch.compile and checkpoint_wrapper come after it."
+            )
     if OnMesh.find(model):
         raise TrainingError(
             "the model is on the mesh already. Call elastic.parallelize first, and once."

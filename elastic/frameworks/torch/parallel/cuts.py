@@ -64,7 +64,8 @@ def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: Axis, vocabulary:
     logits = logits - tp.max(logits.amax(-1, keepdim=True))
     own = logits.gather(-1, places[:, None])[:, 0].masked_fill(is_foreign, 0)
     exponentials, chosen = tp.sum(torch.stack([logits.exp().sum(-1), own]))
-    return (exponentials.log() - chosen).where(counts, 0).sum()
+    losses: Tensor = exponentials.log() - chosen
+    return losses.where(counts, 0).sum()
 
 
 def in_own_vocabulary(words: Tensor, tp: Axis, vocabulary: int) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from elastic.frameworks.torch.parallel.plan import Roles
 from elastic.frameworks.torch.parallel.root import Root
 from elastic.frameworks.torch.parallel.routers import Routers
 from elastic.frameworks.torch.parallel.stages import Stage
+from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.box import strides_of
 from elastic.sharding.grid import Grid
@@ -68,8 +69,8 @@ class Cutting:
 
             stage = Stage(model, roles, stage_of, self._stage, set(self._unplaced))
             cuts.pipeline = Pipeline(stage, mesh)
-        if cuts.pipeline or cuts.routers:
-            model.forward = Root(model.forward, cuts, self._device)
+        if cuts.pipeline or cuts.routers or cuts.sp:
+            model.forward = Root(model.forward, cuts, self._device, is_pretrained(model))
         self._place_buffers()
         self._place_parameters()
         if stage:
@@ -107,6 +108,8 @@ class Cutting:
         if is_sharded or (has_sharded and unit is self._model):
             from torch.distributed.fsdp import fully_shard
 
+            if unit is not self._model:
+                unit.register_forward_hook(_without_view)
             ignored = self._kept_whole | left
             fully_shard(unit, mesh=device_mesh["sharding"], ignored_params=ignored)
 
@@ -147,3 +150,8 @@ class Cutting:
         axes = [axis for axis in axes if grid.size_of(axis) > 1]
         made: DeviceMesh | None = self._mesh.trainer.device_mesh(grid, axes) if axes else None
         return made
+
+
+def _without_view(_: nn.Module, arguments: Any, output: Any) -> Any:
+    """FSDP2 loses its hook on a view that is changed in place, as by `ReLU(inplace=True)`."""
+    return output.clone() if isinstance(output, Tensor) and output._is_view() else output

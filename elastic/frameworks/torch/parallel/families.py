@@ -3,7 +3,7 @@
 from torch import nn
 
 from elastic.frameworks.torch.parallel.plan import Plan
-from elastic.frameworks.torch.training.objectives import pretrained_in
+from elastic.frameworks.torch.training.pretrained import prefix_of, pretrained_in
 
 NAMES = "transformers' LLaMA, Mistral, Mixtral and Qwen"
 _KNOWN = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
@@ -24,12 +24,13 @@ _IN_A_LAYER = {
 
 
 def known_plan(model: nn.Module) -> Plan | None:
-    if pretrained_in(model) is not model or model.config.model_type not in _KNOWN:
+    """Also for the user's own module around such a model."""
+    if (inner := pretrained_in(model)) is None or inner.config.model_type not in _KNOWN:
         return None
-    base = "" if model.base_model is model else f"{model.base_model_prefix}."
+    top, base = prefix_of(inner, model), prefix_of(inner.base_model, model)
     plan = {f"{base}layers.*.{name}": role for name, role in _IN_A_LAYER.items()}
     plan |= {f"{base}embed_tokens": "embedding", f"{base}layers.*": "layer", f"{base}norm": "last"}
-    return plan | {"lm_head": "head", "score": "last"}
+    return plan | {f"{top}lm_head": "head", f"{top}score": "last"}
 
 
 def likely_layers(model: nn.Module) -> Plan:

@@ -3,16 +3,25 @@
 from math import gcd
 from typing import Any
 
+from torch import nn
+
 from elastic.frameworks.torch.parallel import experts, families
 from elastic.frameworks.torch.parallel.plan import Roles
+from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.mesh import Mesh
 from elastic.phrases import count, divisors, listed
 from elastic.runtime.errors import TrainingError
 
 _NEEDED = {"tp": ("column", "row", "embedding", "head"), "sp": ("attention",), "pp": ("layer",)}
+_PLAIN: dict[str, type[nn.Module]] = {
+    "column": nn.Linear,
+    "row": nn.Linear,
+    "embedding": nn.Embedding,
+    "head": nn.Linear,
+}
 
 
-def check_fit(roles: Roles, mesh: Mesh, has_plan: bool) -> None:
+def check_fit(model: nn.Module, roles: Roles, mesh: Mesh, has_plan: bool) -> None:
     for axis, needed in (_NEEDED | {"ep": ("experts",)}).items():
         if (size := getattr(mesh, axis)) > 1 and not any(roles[role] for role in needed):
             fix = f"Leave {axis} out of the mesh, or give elastic.parallelize a plan with that role"
@@ -25,6 +34,14 @@ def check_fit(roles: Roles, mesh: Mesh, has_plan: bool) -> None:
         _check_tensor(roles, mesh.tp)
     if mesh.sp > 1:
         _check_sequence(roles, mesh)
+    if mesh.pp * mesh.sp > 1:
+        _check_routers(model, roles)
+    for name, module, _ in roles["embedding"] if mesh.pp > 1 else ():
+        if not isinstance(module, nn.Embedding):
+            raise TrainingError(
+                f"{name} is no torch.nn.Embedding, so pp cannot stand in for it. Give "
+                "elastic.parallelize a plan in which it has no role."
+            )
     if mesh.pp > len(layers := roles["layer"]) > 0:
         raise TrainingError(
             f"pp={mesh.pp} needs a layer for each stage, and the model has "
@@ -42,6 +59,15 @@ def check_fit(roles: Roles, mesh: Mesh, has_plan: bool) -> None:
 
 
 def _check_tensor(roles: Roles, tp: int) -> None:
+    for role, plain in _PLAIN.items():
+        for name, module, _ in roles[role]:
+            # A subclass may compute anything, and we replace that.
+            if type(module).forward is not plain.forward or "weight" not in module._parameters:
+                raise TrainingError(
+                    f"{name} is a {type(module).__module__}.{type(module).__name__}, and the role "
+                    f"{role} needs a plain torch.nn.{plain.__name__}. Give elastic.parallelize a "
+                    "plan that names only plain ones, or leave tp out of the mesh."
+                )
     if bool(roles["column"]) != bool(roles["row"]):
         raise TrainingError(
             "a column's output is cut until a row joins it, so the plan needs both roles."
@@ -84,6 +110,16 @@ def _check_sequence(roles: Roles, mesh: Mesh) -> None:
                 f"sp={mesh.sp} does not divide the {count(heads, 'attention head')}{left}. "
                 f"Use sp={divisors(heads)}."
             )
+
+
+def _check_routers(model: nn.Module, roles: Roles) -> None:
+    inner = pretrained_in(model)
+    is_wanted = hasattr(inner, "router_aux_loss_coef") and inner.config.output_router_logits
+    if is_wanted and not (inner is model and roles["router"]):
+        raise TrainingError(
+            "with pp or sp, the routers' loss needs the transformers model itself, with nothing "
+            "around it, and the role router. Or turn output_router_logits off."
+        )
 
 
 def _heads(roles: Roles) -> dict[str, int]:

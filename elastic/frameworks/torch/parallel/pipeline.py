@@ -1,16 +1,20 @@
 """Running a stage on torch's 1F1B schedule, with micro-batches of any shapes."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from elastic.frameworks.torch.parallel.stages import Stage
+from elastic.frameworks.torch.training import nested, seeds
 from elastic.frameworks.torch.training.passes import Passes
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.order import derived
 
 _HEADER_BYTES = 256
 # Each stage hands on its last layer's result, and the routers' sums so far.
@@ -46,18 +50,48 @@ class Pipeline:
             self.announcements.pop().result()
 
     def forward(self, number: int, received: tuple[Tensor, ...]) -> Any:
-        stage = self.stage
-        if received:
-            stage.received, self.router_sums = (
-                received[0],
-                received[1] if len(received[1]) else None,
+        result, sums = received or (None, None)
+        return self._run_stage(lambda: self.passes.forward(number, self._finish), result, sums)
+
+    def call(self, model: Callable[[], Any]) -> Any:
+        """For evaluation: one stage after another, and each gets the last one's output."""
+        if torch.is_grad_enabled():
+            raise TrainingError(
+                "this rank has only one pipeline stage of the model. Use step.forward_backward to "
+                "train it, and call it under torch.no_grad() to evaluate it."
             )
-        stage.is_running = True
+        # All stages draw once, so that they go on to sample the same tokens from the output.
+        seed, own = int(torch.randint(2**62, (), device="cpu")), self.mesh.coordinates["pp"]
+        output: Any = None, None
+        for stage in range(self.mesh.pp):
+            if stage == own:
+                with seeds.seeded(derived(seed, stage), self.mesh.trainer.device):
+                    output = self._run_stage(model, *output)
+            output = self._shared(output, stage)
+        return output
+
+    def _run_stage(self, model: Callable[[], Any], result: Any, sums: Any) -> Any:
+        self.router_sums = sums if sums is not None and len(sums) else None
         try:
-            return self.passes.forward(number, self._finish)
+            with self.stage.running(result):
+                return model()
         finally:
-            stage.is_running = False
-            stage.received = stage.result = self.router_sums = None
+            self.router_sums = None
+
+    def _shared(self, output: Any, stage: int) -> Any:
+        """Its form goes first, with tensors that hold nothing."""
+        group, device = self.mesh.group("pp"), self.mesh.trainer.device
+        forms = [None]
+        if is_own := stage == group.rank:
+            # Made anew here too, which may put a `transformers` output in another order.
+            output = nested.map_tensors(lambda it: it.detach().to(device).contiguous(), output)
+            forms = [nested.map_tensors(lambda it: it.to("meta"), output)]
+        dist.broadcast_object_list(forms, group=self._group, device=device, group_src=stage)
+        if not is_own:
+            output = nested.map_tensors(lambda it: it.new_empty(it.shape, device=device), forms[0])
+        for tensor in nested.tensors_in(output):
+            group.broadcast(tensor, stage)
+        return output
 
     def _finish(self, number: int, output: Any, batch: Any) -> Any:
         if self.mesh.next_stage is None:

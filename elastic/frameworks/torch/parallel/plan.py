@@ -13,18 +13,10 @@ from elastic.runtime.errors import TrainingError
 
 Plan = Mapping[str, str]
 
-_NEEDS: dict[str, type[nn.Module]] = {
-    "embedding": nn.Embedding,
-    "layer": nn.Module,
-    "column": nn.Linear,
-    "row": nn.Linear,
-    "headwise": nn.Module,
-    "attention": nn.Module,
-    "experts": nn.Module,
-    "router": nn.Module,
-    "last": nn.Module,
-    "head": nn.Linear,
-}
+_ROLES = (
+    *("embedding", "layer", "column", "row", "headwise"),
+    *("attention", "experts", "router", "last", "head"),
+)
 _FUSED = re.compile(r"column:([1-9][0-9]{0,2})")
 
 
@@ -59,13 +51,6 @@ class Roles(defaultdict[str, list[Role]]):
             )
 
     def _add(self, role: str, found: Role) -> None:
-        needed = _NEEDS[role]
-        # A subclass may compute anything, and we replace that.
-        if needed is not nn.Module and type(found.module).forward is not needed.forward:
-            raise TrainingError(
-                f"{found.name} is a {type(found.module).__module__}.{type(found.module).__name__},"
-                f" and the role {role} needs a plain torch.nn.{needed.__name__}. Change the plan."
-            )
         if not any(it.name == found.name for it in self[role][-1:]):
             self[role].append(found)
 
@@ -74,9 +59,9 @@ def _read_role(pattern: object, role: object) -> tuple[str, int]:
     if isinstance(pattern, str) and isinstance(role, str):
         if fused := _FUSED.fullmatch(role):
             return "column", int(fused[1])
-        if role in _NEEDS:
+        if role in _ROLES:
             return role, 1
-    raise TrainingError(f"the plan gives {pattern!r} the role {role!r}. Use {', '.join(_NEEDS)}.")
+    raise TrainingError(f"the plan gives {pattern!r} the role {role!r}. Use {', '.join(_ROLES)}.")
 
 
 def _matches(pattern: str, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,15 +21,20 @@ class Root:
     __wrapped__: Callable[..., Any]
     cuts: Cuts
     device: torch.device
+    is_pretrained: bool
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         routers, pipeline = self.cuts.routers, self.cuts.pipeline
-        if pipeline:
-            pipeline.stage.check_is_running()
+        if self.is_pretrained and (pipeline or self.cuts.sp):
+            _check_has_no_cache(keywords)
+        if pipeline and not pipeline.stage.is_running:
+            # The output would bring every stage the last one's cache.
+            keywords |= {"use_cache": False} if self.is_pretrained else {}
+            return pipeline.call(partial(self, *arguments, **keywords))
         sums = pipeline.router_sums if pipeline else None
         try:
             output = self.__wrapped__(
-                *arguments, **routers.begin(keywords) if routers else keywords
+                *arguments, **routers.begin(arguments, keywords) if routers else keywords
             )
         except StageEnded:
             assert pipeline is not None
@@ -44,3 +50,8 @@ class Root:
             if output.get("loss") is not None:
                 output["loss"] = output.loss + routers.coefficient * output.aux_loss
         return output
+
+
+def _check_has_no_cache(keywords: dict[str, Any]) -> None:
+    if any(keywords.get(name) is not None for name in ("cache", "past_key_values")):
+        raise TrainingError("pp and sp cannot generate from a cache. Pass use_cache=False.")

@@ -24,10 +24,12 @@ class Routers:
     def __deepcopy__(self, _: object) -> "Routers":
         return self
 
-    def begin(self, keywords: dict[str, Any]) -> dict[str, Any]:
+    def begin(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the model, which must not compute the loss from its own part."""
-        is_wanted = keywords.get("output_router_logits", self._config.output_router_logits)
-        self._logits, self._mask = [] if is_wanted else None, keywords.get("attention_mask")
+        if (is_wanted := keywords.get("output_router_logits")) is None:
+            is_wanted = self._config.output_router_logits
+        self._logits = [] if is_wanted else None
+        self._mask = arguments[1] if len(arguments) > 1 else keywords.get("attention_mask")
         return keywords | {"output_router_logits": False}
 
     def end(self, earlier: Tensor | None, device: torch.device) -> Tensor | None:

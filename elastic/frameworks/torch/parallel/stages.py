@@ -3,7 +3,8 @@
 A stand-in gives NaN, so that a model which uses more than the previous layer's result shows it.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from elastic.frameworks.torch.parallel import layers
 from elastic.frameworks.torch.parallel.plan import Roles
 from elastic.runtime.errors import TrainingError
 from elastic.sharding import partition
+
+_ONLY_WHOLE = "with pp, only the whole model can be called, and no part of it."
 
 
 def stages_of_modules(roles: Roles, pp: int) -> dict[str, int]:
@@ -35,7 +38,10 @@ def stage_of(name: str, stages: dict[str, int]) -> int | None:
 
 
 class StageEnded(Exception):
-    """The model has come to a layer of a later stage."""
+    """The model has come to a layer of a later stage. `Root` catches it, if that is running."""
+
+    def __str__(self) -> str:
+        return _ONLY_WHOLE
 
 
 class Stage:
@@ -45,7 +51,7 @@ class Stage:
         """`held` are this stage's parameters. A tied one keeps all its names."""
         self.received: Tensor | None = None
         self.result: Any = None
-        self.is_running = False
+        self.is_running = self._is_taken = False
         earlier = [it.name for it in roles["layer"] if stages[it.name] < own]
         self.last_layer, self._last = [it for it in roles["layer"] if stages[it.name] == own][-1][
             :2
@@ -61,7 +67,7 @@ class Stage:
                 forward = partial(_skip_layer, name)
             elif isinstance(module, nn.Embedding):
                 forward = partial(_skip_embedding, module.weight.dtype, module.embedding_dim)
-            model.set_submodule(name, _StandIn(module, forward, held))
+            model.set_submodule(name, _StandIn(name, module, forward, held))
 
     def __deepcopy__(self, _: object) -> "Stage":
         return self
@@ -70,34 +76,51 @@ class Stage:
         """After FSDP2, whose own hook prepares the result for backward."""
         self._last.register_forward_hook(partial(Stage._keep_result, self))
 
-    def check_is_running(self) -> None:
-        if not self.is_running:
-            raise TrainingError(
-                "this rank has only one pipeline stage of the model, so it cannot call it. Use "
-                "step.forward_backward."
-            )
+    @contextlib.contextmanager
+    def running(self, received: Tensor | None) -> Iterator[None]:
+        self.received, self.is_running, self._is_taken = received, True, False
+        try:
+            yield
+        finally:
+            self.received, self.result, self.is_running = None, None, False
 
     def _keep_result(self, _: nn.Module, arguments: Any, output: Any) -> None:
         if self.is_running:
             self.result = output
 
     def _take_received(self, *arguments: Any, **keywords: Any) -> Tensor:
-        assert self.received is not None
+        if self.received is None:
+            raise TrainingError(_ONLY_WHOLE)
+        if self._is_taken:
+            raise TrainingError(
+                "the model runs its layers twice, and pp hands on only one result. Put both "
+                "inputs in one batch."
+            )
+        self._is_taken = True
         # A copy, since the next layer may work in place.
         return self.received.clone()
 
 
 class _StandIn(nn.Module):
     def __init__(
-        self, absent: nn.Module, forward: Callable[..., Tensor], held: set[Tensor]
+        self, name: str, absent: nn.Module, forward: Callable[..., Tensor], held: set[Tensor]
     ) -> None:
         super().__init__()
         # The model's forward pass may read its layers' settings.
         vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
-        self.forward = forward
-        for name, parameter in absent.named_parameters(recurse=False):
+        self.forward, self._stands_for = forward, name
+        self._elsewhere = {*absent._modules, *absent._parameters, *absent._buffers}
+        for key, parameter in absent.named_parameters(recurse=False):
             if parameter in held:
-                self.register_parameter(name, parameter)
+                self.register_parameter(key, parameter)
+
+    def __getattr__(self, key: str) -> Any:
+        if key in vars(self).get("_elsewhere", ()) and key not in self._parameters:
+            raise AttributeError(
+                f"{self._stands_for}.{key} is on another pipeline stage. Use it before "
+                "elastic.parallelize, or go through model.named_parameters()."
+            )
+        return super().__getattr__(key)
 
 
 def _end_stage(*arguments: Any, **keywords: Any) -> Tensor:

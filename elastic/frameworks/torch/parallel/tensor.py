@@ -13,7 +13,12 @@ from elastic.frameworks.torch.training import seeds
 
 
 def apply(roles: Roles, cuts: Cuts) -> None:
-    forwards: dict[str, Any] = {"column": _column, "row": _row, "embedding": _embedding, "head": _head}
+    forwards: dict[str, Any] = {
+        "column": _column,
+        "row": _row,
+        "embedding": _embedding,
+        "head": _head,
+    }
     for role, forward in forwards.items():
         for _, module, _ in roles[role]:
             module.forward = partial(forward, module, cuts)

@@ -4,10 +4,9 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from elastic.frameworks.torch.training import seeds
+from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.order import MicroBatch, derived
 from elastic.runtime.trainer import Collate, Loaded
 
@@ -46,10 +45,9 @@ def load(
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
-    def move(leaf: Any) -> Any:
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
-
-    return batch if device.type == "cpu" else tree_map(move, batch)
+    if device.type == "cpu":
+        return batch
+    return nested.mapped(lambda it: it.to(device), batch, lambda it: callable(getattr(it, "to", 0)))
 
 
 def arguments_of(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -74,7 +74,6 @@ class Gradients:
         self.reducer.begin_round(is_last, expected)
 
     def end_round(self) -> None:
-        self.sweep()
         self.reducer.end_round()
 
     def sweep(self) -> None:

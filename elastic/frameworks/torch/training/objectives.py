@@ -1,19 +1,22 @@
 """What is minimised: the user's `loss_fn`, or a `transformers` model's own loss."""
 
 import contextlib
-import sys
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.torch import modules
 from elastic.frameworks.torch.training import batches
 from elastic.frameworks.torch.training.on_mesh import OnMesh
+from elastic.frameworks.torch.training.pretrained import CAUSAL, is_kind, pretrained_in
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.trainer import LossFunction, WeightFunction
 
 IGNORED = -100
+_BY_TOKEN = ("ForMaskedLM", "ForConditionalGeneration", "ForTokenClassification")
 
 
 class Objective:
@@ -43,18 +46,18 @@ class Objective:
 
 
 class _OwnLoss(Objective):
-    """The model is whole, and computes it."""
+    """The model computes it, from its whole output."""
 
-    def __init__(self, options: dict[str, Any], kind: str) -> None:
-        super().__init__(lambda output, _: output.loss, options)
-        self._is_causal = is_causal(kind)
+    def __init__(self, options: dict[str, Any], inner: nn.Module) -> None:
+        super().__init__(_given_loss, options)
+        self._is_causal = is_kind(inner, CAUSAL)
         if self._is_causal:
             self.weight = _predicted_tokens
-        elif kind.endswith(("ForMaskedLM", "ForConditionalGeneration", "ForTokenClassification")):
-            self.weight = lambda batch: (batch["labels"] != IGNORED).sum()
+        elif is_kind(inner, _BY_TOKEN):
+            self.weight = _labelled_tokens
 
     def run(self, model: nn.Module, batch: Any) -> Any:
-        return model(**self._options | (_with_labels(batch) if self._is_causal else dict(batch)))
+        return model(**self._options | (_with_labels if self._is_causal else _as_dict)(batch))
 
 
 class _CutLoss(Objective):
@@ -72,9 +75,12 @@ class _CutLoss(Objective):
 
 
 def objective_of(model: nn.Module, on_mesh: OnMesh, loss_fn: LossFunction | None) -> Objective:
-    inner, mesh = pretrained_in(model), on_mesh.mesh
+    inner, cuts = pretrained_in(model), on_mesh.cuts
+    while name := modules.wrapped(model):
+        model = model.get_submodule(name)
+    is_causal = inner is model and is_kind(inner, CAUSAL)
     # A cache of keys and values would only take memory, and hide packed sequences from the mask.
-    options = {"use_cache": False} if inner is model and is_causal(type(inner).__name__) else {}
+    options = {"use_cache": False} if is_causal and _takes_use_cache(inner) else {}
     if loss_fn is not None:
         return Objective(loss_fn, options)
     if inner is None:
@@ -82,24 +88,46 @@ def objective_of(model: nn.Module, on_mesh: OnMesh, loss_fn: LossFunction | None
             "forward_backward needs loss_fn(output, batch), since the model is not one of "
             "transformers' and so has no loss of its own."
         )
-    if mesh.tp == mesh.sp == mesh.pp == 1:
-        return _OwnLoss(options, type(inner).__name__)
-    if not is_causal(type(inner).__name__):
+    if is_causal and cuts and (cuts.tp or cuts.sp) and _has_the_usual_loss(inner, cuts):
+        return _CutLoss(options, cuts)
+    return _OwnLoss(options, inner)
+
+
+def _has_the_usual_loss(model: Any, cuts: Any) -> bool:
+    return (
+        type(model).forward.__module__.startswith("transformers.")
+        and "_loss_function" not in vars(model)
+        and (cuts.routers is not None or not hasattr(model, "router_aux_loss_coef"))
+    )
+
+
+def _takes_use_cache(model: nn.Module) -> bool:
+    taken = inspect.signature(type(model).forward).parameters
+    return "use_cache" in taken or any(it.kind is it.VAR_KEYWORD for it in taken.values())
+
+
+def _as_dict(batch: Any) -> dict[str, Any]:
+    if not isinstance(batch, Mapping):
         raise TrainingError(
-            f"on the mesh {mesh}, only a causal language model has a loss of its own. Give "
-            "forward_backward a loss_fn(output, batch)."
+            f"for the model's own loss a batch must be a dict, not a {type(batch).__name__}. "
+            "Or give forward_backward a loss_fn(output, batch)."
         )
-    return _CutLoss(options, on_mesh.cuts)
+    return dict(batch)
 
 
-def pretrained_in(model: nn.Module) -> Any:
-    """The outermost `transformers` model, if there is one."""
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return next((module for module in model.modules() if isinstance(module, kind)), None)
+def _given_loss(output: Any, batch: Any) -> Any:
+    if (loss := getattr(output, "loss", None)) is None:
+        raise TrainingError(
+            "the model has returned no loss. Put labels in the batch, or give forward_backward a "
+            "loss_fn(output, batch)."
+        )
+    return loss
 
 
-def is_causal(kind: str) -> bool:
-    return kind.endswith(("ForCausalLM", "LMHeadModel"))
+def _labelled_tokens(batch: Any) -> Any:
+    # With no labels there is no loss either, which says so.
+    labels = _as_dict(batch).get("labels")
+    return 1 if labels is None else (labels != IGNORED).sum()
 
 
 def _with_labels(batch: Any) -> dict[str, Any]:

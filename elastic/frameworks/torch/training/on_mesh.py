@@ -2,15 +2,17 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
 from elastic.frameworks.torch import modules
+from elastic.frameworks.torch.training import nested
 from elastic.frameworks.torch.training.gradients import Gradients, ReturnedGradients
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.spread import Spread
@@ -42,6 +44,9 @@ class OnMesh:
         vars(model)[_ATTRIBUTE] = self
         if _watch_backward not in model._forward_hooks.values():
             model.register_forward_hook(_watch_backward)
+        for parameter, spread in spreads.items():
+            if mesh.sizes.world_size > 1 and not spread.is_fully_sharded:
+                _watch_parameter(parameter, model)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copy of the model, such as an average of its weights, is on no mesh."""
@@ -86,8 +91,7 @@ class OnMesh:
         for gradients in self._all:
             gradients.begin_round(is_last)
         yield
-        for gradients in self._all:
-            gradients.end_round()
+        self._end_round()
 
     def tally(self, gradients: Gradients) -> Tally:
         """Reduces what is left. Every rank calls it."""
@@ -122,9 +126,14 @@ class OnMesh:
 
     def _after_backward(self) -> None:
         self._is_driven = False
+        self._end_round()
+        self._hand_back()
+
+    def _end_round(self) -> None:
+        for gradients in self._all:
+            gradients.sweep()
         for gradients in self._all:
             gradients.end_round()
-        self._hand_back()
 
     @property
     def _all(self) -> Sequence[Gradients]:
@@ -161,6 +170,20 @@ class OnMesh:
 def _watch_backward(model: nn.Module, _: object, output: object) -> None:
     on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
     if on_mesh and not on_mesh._is_driven:
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+        for leaf in nested.tensors_in(output):
+            if leaf.grad_fn is not None:
                 leaf.register_hook(on_mesh.on_backward)  # type: ignore[no-untyped-call]
+
+
+def _watch_parameter(parameter: Any, model: nn.Module) -> None:
+    """A script may call another method than `forward`, or a part of the model."""
+    if parameter.is_floating_point() or parameter.is_complex():
+        # A frozen one takes no hook, and may be thawed later.
+        trains = parameter.requires_grad
+        parameter.requires_grad_().register_hook(partial(_on_gradient, weakref.ref(model)))
+        parameter.requires_grad_(trains)
+
+
+def _on_gradient(model: "weakref.ref[nn.Module]", gradient: Tensor) -> None:
+    if (alive := model()) is not None:
+        vars(alive)[_ATTRIBUTE].on_backward(gradient)

@@ -85,6 +85,9 @@ class ShardedOptimizer(optim.Optimizer):
         super().__init__([{"params": []}], shared)
         self._is_made, self.param_groups = True, groups
         self._hand_over()
+        self._is_stepping = False
+        for optimizer in self.optimizers:
+            optimizer.register_step_pre_hook(self._check_is_stepping)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Every rank calls it. It uses the gradients up, and skips if any of them is not finite."""
@@ -144,8 +147,10 @@ class ShardedOptimizer(optim.Optimizer):
         pieces = [piece for index, piece in enumerate(self.pieces.values()) if index in used]
         for piece in pieces:
             piece.prepare()
+        self._is_stepping = True
         for optimizer in self.optimizers:
             optimizer.step()
+        self._is_stepping = False
         for piece in pieces:
             piece.finish()
         works = [
@@ -194,6 +199,13 @@ class ShardedOptimizer(optim.Optimizer):
                     f"{self.names[parameter][0]} is given to an optimizer twice. Keep one."
                 )
             seen.add(parameter)
+
+    def _check_is_stepping(self, optimizer: optim.Optimizer, *_: object) -> None:
+        if not self._is_stepping:
+            raise TrainingError(
+                f"{type(optimizer).__name__} has no gradients of its own any more. Call step() of "
+                "the ShardedOptimizer around it."
+            )
 
     def _check_unchanged(self) -> None:
         if self._gradients.is_closed:

@@ -1,5 +1,6 @@
 """A `ShardedOptimizer`'s state, in the form that a plain optimizer's has in a checkpoint."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.frameworks.torch import arrays, optimizers
 from elastic.frameworks.torch.training.optimizer import ShardedOptimizer
 from elastic.frameworks.torch.training.pieces import Piece
+from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
 
@@ -95,7 +97,12 @@ def _placed(piece: Piece, key: str, value: Any) -> Any:
         return value
     if key != "step" and value.shape == piece.holder.shape:
         return Sharded(value, piece.shape, piece.layout)
-    return Sharded(value, tuple(value.shape), Layout(piece.layout.grid))
+    return Sharded(value, tuple(value.shape), _replicated(piece.layout.grid))
+
+
+@lru_cache(maxsize=64)
+def _replicated(grid: Grid) -> Layout:
+    return Layout(grid)
 
 
 def _blank(piece: Piece, group: dict[str, Any], key: str, saved: Any, live: Any) -> Any:

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from elastic.frameworks.torch.training import batches, seeds
+from elastic.frameworks.torch.training import batches, nested, seeds
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.objectives import Objective, objective_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
@@ -65,6 +64,8 @@ class Passes:
         """`finish` gets the number, the model's output and the batch."""
         batch, micro_batch = self.loaded[number]
         batch, at = batches.on_device(batch, self._device), self._mesh.coordinates
+        # A cast that autocast kept from an earlier micro-batch is of weights that may have gone.
+        torch.clear_autocast_cache()
         with (
             seeds.seeded(derived(micro_batch.seed, at["pp"], at["sp"]), self._device),
             self._buffers_kept(micro_batch.is_filler),
@@ -78,16 +79,17 @@ class Passes:
             self._sum += loss.detach().double() * share
         else:
             # A mean over nothing is NaN, and so would its gradient be, even times zero.
-            for leaf in tree_leaves(output):
-                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+            for leaf in nested.tensors_in(output):
+                if leaf.grad_fn is not None:
                     leaf.register_hook(_zeroed)  # type: ignore[no-untyped-call]
         return loss * (share * self._mesh.data_size)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:
-        # Activation checkpointing runs the forward pass again.
         with (
+            # Activation checkpointing runs the forward pass again.
             self._buffers_kept(self.loaded[number].of.is_filler),
+            torch.autocast(self._device.type, enabled=False),
             self._on_mesh.round(is_last=number == len(self.loaded) - 1),
         ):
             yield

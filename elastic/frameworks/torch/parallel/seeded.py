@@ -1,0 +1,99 @@
+"""First weights for a model on the meta device, from a seed for each module's name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elastic.frameworks.torch.training import seeds
+from elastic.frameworks.torch.training.pretrained import is_pretrained
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.order import derived
+
+_CPU = torch.device("cpu")
+
+
+class Seeded:
+    """It keeps a twin of the uncut model, in which one module at a time has real tensors."""
+
+    def __init__(self, model: nn.Module, seed: int) -> None:
+        self._seed = seed
+        self._twins: dict[str, nn.Module] = {}
+        self._initialisers: dict[str, list[Callable[[], object]]] = {}
+        self._made: tuple[str, dict[str, Tensor]] | None = None
+        self._add_twin("", model, None)
+
+    def whole(self, name: str) -> Tensor:
+        owner, _, leaf = name.rpartition(".")
+        if self._made is None or self._made[0] != owner:
+            self._made = None
+            self._made = owner, self._initialised(owner, 0)
+        found = self._made[1][leaf]
+        # Integers have no NaN, so what is left unset shows by differing between two tries.
+        if found.isnan().any() or not (
+            found.is_floating_point() or torch.equal(found, self._initialised(owner, 1)[leaf])
+        ):
+            raise TrainingError(
+                f"{name} is on the meta device, and nothing gives it values. Set it in "
+                f"{type(self._twins[owner]).__name__}.reset_parameters(), pass weights=, or build "
+                "the model on the CPU."
+            )
+        return found
+
+    def _add_twin(self, name: str, module: Any, pretrained: Any) -> nn.Module:
+        prefix = f"{name}." * bool(name)
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                raise TrainingError(
+                    f"{prefix}{key} is on the meta device, and is neither a parameter nor a buffer."
+                    " Make it a buffer, and set it in reset_parameters()."
+                )
+        pretrained = module if is_pretrained(module) else pretrained
+        twin: Any = object.__new__(type(module))
+        vars(twin).update(vars(module))
+        twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
+        twin._modules = {
+            key: None if child is None else self._add_twin(prefix + key, child, pretrained)
+            for key, child in module._modules.items()
+        }
+        _replace_tensors(twin, partial(torch.empty_like, device="meta"))
+        self._twins[name], self._initialisers[name] = twin, _initialisers(twin, pretrained)
+        return self._twins[name]
+
+    def _initialised(self, owner: str, unset: int) -> dict[str, Tensor]:
+        def blank(like: Tensor) -> Tensor:
+            value = torch.nan if like.is_floating_point() or like.is_complex() else unset
+            return torch.full(like.shape, value, dtype=like.dtype, device=_CPU)
+
+        twin, steps = self._twins[owner], owner.split(".") if owner else []
+        _replace_tensors(twin, blank)
+        with torch.no_grad(), _CPU, seeds.seeded(derived(self._seed, owner), _CPU):
+            # Its own first and then its ancestors', as when the model is built.
+            for depth in reversed(range(len(steps) + 1)):
+                for initialise in self._initialisers[".".join(steps[:depth])]:
+                    initialise()
+        made = {key: it for key, it in (twin._parameters | twin._buffers).items() if it is not None}
+        _replace_tensors(twin, partial(torch.empty_like, device="meta"))
+        return made
+
+
+def _initialisers(twin: nn.Module, pretrained: Any) -> list[Callable[[], object]]:
+    """transformers knows its own modules and torch's, but not one that the user has put in."""
+    found: list[Callable[[], object]] = []
+    if pretrained:
+        found.append(partial(pretrained._init_weights, twin))
+    if not (pretrained and type(twin).__module__.startswith(("torch.", "transformers."))):
+        # The second is the name in torch's own attention.
+        own = getattr(twin, "reset_parameters", None) or getattr(twin, "_reset_parameters", None)
+        found += [own] if own else []
+    return found
+
+
+def _replace_tensors(module: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    for key, parameter in module._parameters.items():
+        if parameter is not None:
+            module._parameters[key] = nn.Parameter(make(parameter), parameter.requires_grad)
+    for key, buffer in module._buffers.items():
+        module._buffers[key] = None if buffer is None else make(buffer)

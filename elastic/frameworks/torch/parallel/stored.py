@@ -1,0 +1,92 @@
+"""First weights from a file, which are read piece by piece."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from torch import Tensor, nn
+
+from elastic.checkpoint import parts
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.lazy import LazyTensor
+from elastic.checkpoint.storage import place
+from elastic.frameworks.torch.training.pretrained import prefix_of, pretrained_in
+from elastic.phrases import listed
+from elastic.runtime.errors import TrainingError
+
+log = logging.getLogger("elastic")
+
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+# As Qwen and Mixtral call one expert's weights in their files.
+_OF_ONE_EXPERT = {
+    "gate_up": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down": (("down_proj",), ("w2",)),
+}
+
+
+class Stored:
+    def __init__(self, path: str | os.PathLike[str], model: nn.Module, opened: ExitStack) -> None:
+        from elastic.checkpoint.tool.sources import open_source
+
+        self._path, self._model, self._pretrained = path, model, pretrained_in(model)
+        self._prefix = prefix_of(self._pretrained, model) if self._pretrained else ""
+        try:
+            _, saved = parts.the_model(open_source(place(path), opened).state)
+        except CheckpointError as error:
+            raise TrainingError(f"cannot take the weights from {path}: {error}") from None
+        self._saved = {
+            name.replace(".block_sparse_moe.", ".mlp."): tensor
+            for name, tensor in saved.items()
+            if isinstance(name, str) and isinstance(tensor, LazyTensor)
+        }
+
+    def find(self, names: list[str], shape: tuple[int, ...]) -> LazyTensor | None:
+        spellings = (it for name in names for it in self._spellings(name))
+        candidates = (self._saved.get(it) or self._stacked(it, shape) for it in spellings)
+        found = next(filter(None, candidates), None)
+        if found and found.shape != shape:
+            raise TrainingError(
+                f"{names[0]} has shape {list(shape)} in the model and {list(found.shape)} in "
+                f"{self._path}. Build the model from the config of those weights."
+            )
+        return found
+
+    def check_absent(self, absent: list[str], rank: int) -> None:
+        """Only a new head may be, such as a classifier on a language model."""
+        saved = self._model.state_dict(keep_vars=True)
+        absent = [name for name in absent if name in saved]
+        needed = self._needed() if self._pretrained else set(saved.values())
+        if missing := [name for name in absent if saved[name] in needed]:
+            raise TrainingError(
+                f"{self._path} lacks {listed(missing)}. Build the model from the weights' own "
+                "config."
+            )
+        if absent and rank == 0:
+            log.warning("%s lacks %s, which will start afresh", self._path, listed(absent))
+
+    def _needed(self) -> set[Tensor]:
+        owners = filter(
+            None, [self._pretrained.base_model, self._pretrained.get_output_embeddings()]
+        )
+        return {it for owner in owners for it in (*owner.parameters(), *owner.buffers())}
+
+    def _spellings(self, name: str) -> Iterator[str]:
+        """The file may be of the `transformers` model alone, with a head or without."""
+        yield name
+        if self._pretrained and name.startswith(self._prefix):
+            own, base = name.removeprefix(self._prefix), f"{self._pretrained.base_model_prefix}."
+            yield from (own, base + own, own.removeprefix(base))
+
+    def _stacked(self, name: str, shape: tuple[int, ...]) -> LazyTensor | None:
+        from elastic.checkpoint.conversion import operations
+
+        stacked = _STACKED.fullmatch(name)
+        for kinds in _OF_ONE_EXPERT[stacked[2]] if stacked else ():
+            assert stacked is not None
+            each = [[f"{stacked[1]}.{n}.{kind}.weight" for kind in kinds] for n in range(shape[0])]
+            if all(key in self._saved for keys in each for key in keys):
+                fused = [operations.concat([self._saved[key] for key in keys]) for keys in each]
+                return operations.stack(fused)
+        return None
