@@ -31,6 +31,9 @@ class Memory(Protocol):
     def read(self) -> Array:
         """On the host, in any order, and a view if it can be."""
 
+    def copy_to(self, out: Array, address: int) -> None:
+        """`out` is contiguous, has its shape and dtype, and lies at that address."""
+
     def write(self, fill: Fill) -> None:
         """`fill` gets a contiguous array."""
 
@@ -60,6 +63,9 @@ class Framework(Protocol):
 
     def hold(self, value: object) -> Held | None:
         """None if it is not a tensor of this framework. Raises `UnsupportedError`."""
+
+    def glance(self, value: object) -> tuple[object, Memory] | None:
+        """Quicker than `hold`. The first is equal only for tensors that it describes alike."""
 
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         """For modules and optimizers. On load, `saved` is their state with lazy tensors."""
@@ -103,6 +109,16 @@ class Frameworks:
             return held
         return None
 
+    def glance(self, value: object) -> tuple[object, Memory] | None:
+        if isinstance(value, Sharded):
+            local = self.glance(value.local)
+            return local and ((local[0], value.shape, value.layout), local[1])
+        for framework in self._loaded.values():
+            if found := framework.glance(value):
+                return found
+        held = self.hold(value) if isinstance(value, np.ndarray) else None
+        return ((held.dtype, held.shape), held.memory) if held else None
+
     def unfold(self, value: Any, saved: object = None) -> Unfolded:
         for framework in self._loaded.values():
             if unfolded := framework.unfold(value, saved):
@@ -137,6 +153,9 @@ class _NumPyMemory(NamedTuple):
 
     def read(self) -> Array:
         return np.asarray(self.array, self.dtype.numpy)
+
+    def copy_to(self, out: Array, address: int) -> None:
+        np.copyto(out, self.array)
 
     def write(self, fill: Fill) -> None:
         array = np.asarray(self.array)

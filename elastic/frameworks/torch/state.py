@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 import torch.distributed as dist
 
-from elastic.checkpoint.live import Held, Unfolded
+from elastic.checkpoint.live import Held, Memory, Unfolded
 from elastic.checkpoint.ranks import Ranks
 from elastic.dtypes import Array
 from elastic.frameworks.torch import arrays, modules, optimizers, tensors
@@ -21,6 +21,9 @@ class State:
         if isinstance(value, torch.Tensor):
             return tensors.hold(value, id(value) in self._buffers)
         return None
+
+    def glance(self, value: object) -> tuple[object, Memory] | None:
+        return tensors.glance(value) if isinstance(value, torch.Tensor) else None
 
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         if isinstance(value, torch.nn.Module):

@@ -1,5 +1,6 @@
 """torch's tensors and DTensors, as a checkpoint sees them."""
 
+import ctypes
 from collections.abc import Hashable
 from functools import lru_cache
 from math import prod
@@ -10,7 +11,13 @@ import torch
 from elastic.checkpoint.live import Fill, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
-from elastic.frameworks.torch.arrays import FROM_TORCH, awaited, is_packed_on_host, to_numpy
+from elastic.frameworks.torch.arrays import (
+    FROM_TORCH,
+    awaited,
+    from_numpy,
+    is_packed_on_host,
+    to_numpy,
+)
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
@@ -32,6 +39,12 @@ class _Memory(NamedTuple):
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         return to_numpy(tensor, self.dtype)
+
+    def copy_to(self, out: Array, address: int) -> None:
+        if is_packed_on_host(self.tensor) and (source := self.tensor.data_ptr()):
+            ctypes.memmove(address, source, out.nbytes)
+        else:
+            from_numpy(out).copy_(self.tensor.detach())
 
     def write(self, fill: Fill) -> None:
         tensor = self.tensor.detach()
@@ -58,6 +71,14 @@ def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
     if hasattr(local, "__tensor_flatten__") or hasattr(local, "local_shards"):
         raise UnsupportedError(type(local).__name__)
     return Held(dtype, shape, layout, _Memory(local, dtype), "torch", is_buffer)
+
+
+def glance(tensor: torch.Tensor) -> tuple[object, _Memory]:
+    local = local_of(tensor)
+    if (dtype := FROM_TORCH.get(local.dtype)) is None or local.is_nested:
+        raise UnsupportedError(f"tensor of {local.dtype}")
+    spec = None if local is tensor else tensor._spec  # type: ignore[attr-defined]
+    return (dtype, local.shape, local.layout, spec), _Memory(local, dtype)
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,10 +11,11 @@ from elastic.checkpoint.saving import Saving
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.folder import Stamp, generators_slot
 from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.pace import Pace
 from elastic.runtime.recovery.parts import Name, Progress
 from elastic.runtime.recovery.sigterm import Sigterm
-from elastic.runtime.recovery.taking import Look, Taker
+from elastic.runtime.recovery.taking import Taker
 from elastic.runtime.recovery.team import Team
 from elastic.runtime.recovery.votes import Votes
 
@@ -66,7 +67,7 @@ class Keeping:
         team, pace, had_memory = self._team, self._pace, self._taker is not None
         is_due = is_last or step >= pace.snapshot
         must = is_last or (is_due and team.policy.snapshot_steps > 0)
-        votes, look = self._meet(looks=is_due, waits=must)
+        votes, glance = self._meet(looks=is_due, waits=must)
         ends = is_last or bool(votes.stop)
         to_save = bool(team.folder) and (step >= pace.checkpoint or bool(votes.overdue))
         if to_save and votes.saving:
@@ -76,9 +77,9 @@ class Keeping:
 
         latest = votes
         if self._taker and (ends or to_save) and (votes.pending or not is_due):
-            latest, look = self._meet(looks=True, waits=True)
-        if self._taker and look and not latest.pending:
-            self._take(self._taker, look, bool(latest.changed or latest.leaving), to_save)
+            latest, glance = self._meet(looks=True, waits=True)
+        if self._taker and glance and not latest.pending:
+            self._take(self._taker, glance, bool(latest.changed or latest.leaving), to_save)
             if ends:
                 self._meet(looks=False, waits=True)
         if self._taker and ends and self._failures:
@@ -90,7 +91,7 @@ class Keeping:
             self._saved = time.monotonic()
         return votes
 
-    def _meet(self, looks: bool, waits: bool) -> tuple[Votes, Look | None]:
+    def _meet(self, looks: bool, waits: bool) -> tuple[Votes, Glance | None]:
         """Commits the last snapshot, if all of it is in place."""
         team, taker, taken = self._team, self._taker, self._uncommitted
         began = time.monotonic()
@@ -99,15 +100,15 @@ class Keeping:
             times = {"step_time": self._step_time, "pause": self._pause}
             mine = Votes(**team.line.ask("status", waits=waits, **times))
         asked = time.monotonic()
-        look = None
+        glance = None
         if taker and looks and not mine.pending:
-            look = Look(self._state, team.rank, team.size)
+            glance = Glance(self._state, team.rank, team.size)
         looked = time.monotonic()
         self._is_leaving = bool(mine.leaving or self._sigterm.has_come)
         votes = mine._replace(
             stop=mine.stop or self._sigterm.has_come,
             leaving=self._is_leaving,
-            changed=bool(taker and look and not taker.has_plan_for(look)),
+            changed=bool(taker and glance and not taker.has_plan_for(glance)),
             saving=mine.saving or bool(taken and taken.to_save),
             overdue=began - self._saved >= (team.policy.checkpoint_seconds or math.inf),
             step_time=self._step_time,
@@ -115,8 +116,6 @@ class Keeping:
             meeting_cost=-self._meeting_cost,
         ).greatest(team.group)
         self._meeting_cost = time.monotonic() - looked + (0 if waits else asked - began)
-        if look:
-            look.cost = looked - asked
 
         if taken and not votes.pending:
             self._uncommitted = None
@@ -127,20 +126,20 @@ class Keeping:
                 self._give_up_on_memory("snapshots cannot be copied between the nodes")
             elif not votes.failed:
                 team.commit(*taken)
-        return votes, look
+        return votes, glance
 
-    def _take(self, taker: Taker, look: Look, needs_plan: bool, to_save: bool) -> None:
+    def _take(self, taker: Taker, glance: Glance, needs_plan: bool, to_save: bool) -> None:
         team, began = self._team, time.monotonic()
         if needs_plan:
             taker.agree(
-                look, team.agreement("take a snapshot"), self._is_leaving, team.policy.replicas
+                glance, team.agreement("take a snapshot"), self._is_leaving, team.policy.replicas
             )
             # A cost only of a state whose structure keeps changing.
             if (plans := self._plans + 1) <= 2:
                 self._plans, began = plans, time.monotonic()
         name, progress = team.next_name(), self._progress
-        set_up = taker.take(look, self._generators.dump(), name, progress, to_save)
-        self._pause = look.cost + time.monotonic() - began - set_up
+        set_up = taker.take(glance, self._generators.dump(), name, progress, to_save)
+        self._pause = glance.seconds + time.monotonic() - began - set_up
         self._uncommitted = _Taken(name, progress.step, time.time(), to_save)
         self._pace.snapshot_taken(progress.step)
 

@@ -4,38 +4,19 @@ import json
 import mmap
 import os
 import time
-from typing import Any
 
 import numpy as np
 
 from elastic.checkpoint import entries, merge
-from elastic.checkpoint.entries import Entries, Value
-from elastic.checkpoint.live import Frameworks
+from elastic.checkpoint.entries import Entries, Record
 from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.saving import compare_replicas
-from elastic.checkpoint.survey import Survey
 from elastic.checkpoint.values import Key
 from elastic.dtypes import Array
+from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.line import Line
 from elastic.runtime.recovery.parts import Contact, Label, Name, Progress
 from elastic.runtime.recovery.plan import Plan
-
-
-class Look:
-    """A state, parted into its structure and the values that change from step to step."""
-
-    def __init__(self, state: object, rank: int, size: int) -> None:
-        self.survey = survey = Survey(state, Frameworks(state), rank, size)
-        # In seconds.
-        self.cost = 0.0
-        self.structure: list[object] = []
-        self.values: list[tuple[Key, Any]] = []
-        for key, entry in (*survey.shared.items(), *survey.own.items()):
-            if isinstance(entry, Value) and entry.kind == "value":
-                self.structure.append(key)
-                self.values.append((key, entry.encoded))
-            else:
-                self.structure.append((key, entry))
 
 
 class _Buffer:
@@ -47,7 +28,7 @@ class _Buffer:
         # Or every data loader would start by copying its page tables.
         self.memory.madvise(mmap.MADV_DONTFORK)
         self.plan: Plan | None = None
-        self.views: list[tuple[Key, Array]] = []
+        self.views: list[tuple[Key, Array, int]] = []
 
 
 class Taker:
@@ -56,6 +37,7 @@ class Taker:
     def __init__(self, line: Line, rank: int, nodes: list[int], peers: list[Contact]) -> None:
         self._line, self._rank, self._nodes, self._peers = line, rank, nodes, peers
         self._structure: list[object] | None = None
+        self._ties: list[tuple[Key, Key]] = []
         self._numbers: dict[Key, int] = {}
         self._buffers: dict[int, _Buffer] = {}
 
@@ -63,12 +45,15 @@ class Taker:
     def all_leave(self) -> bool:
         return len(self._plan.leaving) == len(self._peers)
 
-    def has_plan_for(self, look: Look) -> bool:
-        return look.structure == self._structure
+    def has_plan_for(self, glance: Glance) -> bool:
+        tensors = glance.tensors
+        return glance.structure == self._structure and all(
+            tensors[key].identity() == tensors[first].identity() for key, first in self._ties
+        )
 
-    def agree(self, look: Look, agreement: Agreement, is_leaving: bool, replicas: int) -> None:
+    def agree(self, glance: Glance, agreement: Agreement, is_leaving: bool, replicas: int) -> None:
         """Every rank calls it."""
-        survey = look.survey
+        survey = glance.survey()
         found = agreement.gather_distinct(lambda: entries.to_json(survey.shared))
         tables: list[tuple[tuple[int, ...], Entries]] = [
             (tuple(team), survey.shared if table is None else entries.from_json(table))
@@ -83,18 +68,20 @@ class Taker:
         teams = [list(team) for team, _ in tables]
         self._plan = Plan(merged, teams, self._nodes, self._peers, sorted(leaving), replicas)
         self._plan.slots(self._rank)
-        self._structure = look.structure
+        self._structure = glance.structure
+        own = (survey.shared | survey.own).items()
+        self._ties = [(key, it.tied) for key, it in own if isinstance(it, Record) and it.tied]
         self._numbers = {key: number for number, key in enumerate(merged)}
 
     def take(
-        self, look: Look, generators: bytes, name: Name, progress: Progress, to_save: bool
+        self, glance: Glance, generators: bytes, name: Name, progress: Progress, to_save: bool
     ) -> float:
         """Returns the seconds that it took to set a new buffer up, which later snapshots save.
 
         If the agent has no memory for it, it does nothing, and the agent says so when it is asked.
         """
         plan, slots = self._plan, self._plan.slots(self._rank)
-        values = json.dumps([(self._numbers[key], value) for key, value in look.values]).encode()
+        values = json.dumps([(self._numbers[key], value) for key, value in glance.values]).encode()
         scarce_at, values_at = len(plan.text) + slots.scarce_at, len(plan.text) + slots.end
         generators_at = values_at + len(values)
         size = generators_at + len(generators)
@@ -108,12 +95,11 @@ class Taker:
             self._buffers[lent["buffer"]] = _Buffer(self._line.receive_file())
         buffer = self._buffers[lent["buffer"]]
         if buffer.plan is not plan:
-            buffer.plan, buffer.views = plan, self._views(buffer.memory, look)
+            buffer.plan, buffer.views = plan, self._views(buffer.memory, glance)
             set_up = time.monotonic() - began
         buffer.memory[: len(plan.text)] = plan.text
-        held = look.survey.held
-        for key, view in buffer.views:
-            np.copyto(view, held[key].memory.read())
+        for key, view, address in buffer.views:
+            glance.tensors[key].copy_to(view, address)
         buffer.memory[values_at:size] = values + generators
 
         places = len(plan.text), scarce_at, values_at, generators_at, size
@@ -121,9 +107,10 @@ class Taker:
         self._line.tell("seal", label=label, receivers=plan.receivers(self._nodes[self._rank]))
         return set_up
 
-    def _views(self, memory: mmap.mmap, look: Look) -> list[tuple[Key, Array]]:
-        start, held = len(self._plan.text), look.survey.held
-        return [
-            (key, np.ndarray(held[key].memory.shape, held[key].dtype.numpy, memory, start + offset))
-            for key, offset in self._plan.slots(self._rank).offsets.items()
-        ]
+    def _views(self, memory: mmap.mmap, glance: Glance) -> list[tuple[Key, Array, int]]:
+        plan, views = self._plan, []
+        for key, offset in plan.slots(self._rank).offsets.items():
+            shape, dtype = glance.tensors[key].shape, plan.tensors[key].dtype.numpy
+            view: Array = np.ndarray(shape, dtype, memory, len(plan.text) + offset)
+            views.append((key, view, view.ctypes.data))
+        return views
