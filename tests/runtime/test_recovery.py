@@ -12,7 +12,7 @@ from elastic.checkpoint.saving import Saving
 from elastic.dtypes import BY_NAME
 from elastic.launcher import cgroups
 from elastic.launcher.snapshots.shelf import Shelf
-from elastic.runtime.recovery.folder import Folder, Stamp
+from elastic.runtime.recovery.folder import Folder, Stamp, job_field
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.pace import Pace
 from elastic.runtime.recovery.parts import Contact, Label, Name, Progress
@@ -105,7 +105,7 @@ def test_a_generation_that_was_cut_off_neither_outranks_nor_prunes_a_later_one(t
 
     def save(era, step):
         progress = Progress("run", era, era, 0, step, None)
-        stamp, extras = Stamp.of(progress), (progress._asdict(), ())
+        stamp, extras = Stamp.of(progress), (job_field(progress), ())
         is_lacking = folder.lacks(progress)
         Saving({"step": step}, folder.at(stamp), ranks_of_call(True), extras=extras).finish()
         folder.prune(stamp, keep=1)

@@ -15,7 +15,6 @@ from tests.learning import (
     start,
     step_in,
     steps_done,
-    train,
 )
 
 FOLDER = ("--checkpoint-dir", "saved")
@@ -116,6 +115,19 @@ def test_a_node_that_is_short_of_memory_says_so_and_storage_serves(cluster):
     assert elastic.checkpoint.load(cluster.folder / "saved/step-000009-gen-2")["lr"] == {"done": 9}
 
 
+@pytest.mark.long
+def test_with_neither_memory_nor_storage_a_failure_ends_the_job(cluster):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    script = learner(settings="rows = 1 << 16", late="at(0, 30) and die()")
+
+    node = cluster.run("--max-restarts", 1, *EVERY_STEP, *script, preexec_fn=limit, code=1)
+
+    assert "there is no --checkpoint-dir, so later steps are kept nowhere" in node.stderr
+    assert "and there is no checkpoint to fall back on" in node.stderr
+
+
 def test_with_no_launcher_a_variable_names_the_folder(cluster):
     batches = "data = dict(dataset=range(64), global_batch={}, micro_batch=2)"
     folder, every = cluster.folder / "saved", {"ELASTIC_CHECKPOINT_EVERY": "2"}
@@ -163,11 +175,14 @@ def test_a_bad_flag_is_named(cluster, flags, message):
 
 
 @pytest.mark.long
-def test_checkpoints_come_by_the_clock_too(cluster):
-    node = cluster.launch(*FOLDER, "--checkpoint-every", "0.2s", *learner())
-    train(cluster, 1)
+def test_checkpoints_come_by_the_clock_too_and_restarts_do_not_put_them_off(cluster):
+    # No generation lives for a second.
+    settings = "import functools; began = functools.cache(time.monotonic)"
+    late = "time.monotonic() - began() > 0.4 and not os.path.exists('finish') and die()"
+    flags = (*FOLDER, *EVERY_STEP, "--checkpoint-every", "1s", "--max-restarts", 1000)
+
+    node = cluster.launch(*flags, *learner(settings=settings, late=late))
 
     folder = cluster.folder / "saved"
     cluster.wait_until(lambda: list(folder.glob("step-*")), "a checkpoint", recheck=0.02)
-
     finish(cluster, node)

@@ -1,7 +1,12 @@
 """torch models of the user's own end with an undisturbed run's weights."""
 
+import re
+import sys
+from pathlib import Path
+
 import pytest
 
+TORCHRUN = str(Path(sys.executable).with_name("torchrun"))
 SCRIPT = """
 import os, signal, sys
 import torch
@@ -73,3 +78,32 @@ def test_a_killed_worker_changes_no_bit_and_its_successor_starts_warm(cluster, k
     assert "resuming at step 4, from memory" in node.stderr
     assert "slows restarts" not in node.stderr
     assert node.stdout.count(": same\n") == node.stdout.count(": []\n") == 2
+
+
+@pytest.mark.long
+def test_under_torchrun_sigterm_to_workers_and_loaders_leaves_a_checkpoint(cluster):
+    script = """
+        import os, psutil, torch, elastic
+        job, state = elastic.init(), {"done": 0}
+        data = {"dataset": torch.ones(8), "global_batch": 2, "micro_batch": 1, "loaders": 1}
+        for step in job.steps(20, state, **data):
+            state["done"] += 1
+            if step.index == 3:
+                (loader,) = psutil.Process().children()
+                os.system(f"kill {os.getpid()} {loader.pid}")
+        print(f"done {state['done']}")
+    """
+    command = (
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        cluster.write("train.py", script),
+    )
+    how = {"program": [TORCHRUN], "env": {"ELASTIC_CHECKPOINT_DIR": "saved"}}
+
+    stopped = cluster.run(*command, **how, code=1)
+    again = cluster.run(*command, **how)
+
+    assert "done" not in stopped.stdout and "DataLoader" not in stopped.stderr
+    assert re.search("resuming at step [4-9], from", again.stderr)
+    assert again.stdout.count("done 20") == 2

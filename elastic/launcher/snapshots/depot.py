@@ -140,6 +140,10 @@ class Depot:
         if leads or self.shift.first_rank:
             self.peers = {it: peers for it, peers in self.peers.items() if it >= name.generation}
 
+    def note_training(self) -> None:
+        """With nothing to show for it, so that a restart is known to have lost it."""
+        self._call(self._on_commit, 0, None)
+
     def begin_saving(self, name: Name, step: int) -> None:
         def save() -> None:
             if trouble := self.saver.lead(name, self.others(name.generation)):

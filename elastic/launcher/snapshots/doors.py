@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from elastic.rendezvous.endpoint import is_loopback
 from elastic.rendezvous.security import Security
-from elastic.runtime.recovery.line import GREETING_TIMEOUT, Line
+from elastic.runtime.recovery.line import LONG_GREETING, Line
 from elastic.runtime.recovery.parts import Contact
 
 _LONGEST_GREETING = 16 << 10
@@ -90,7 +90,7 @@ class Doors:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
-        connection.settimeout(GREETING_TIMEOUT)
+        connection.settimeout(LONG_GREETING)
         line = Line(
             self._tls.wrap_socket(connection, server_side=True) if self._tls else connection
         )

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from elastic.launcher.config import Config
 from elastic.launcher.snapshots.shelf import Shelf
 from elastic.launcher.spawner import STOP_SIGNALS
-from elastic.runtime.recovery.line import Message, RefusedError, dial_peer
+from elastic.runtime.recovery.line import SHORT_GREETING, Message, RefusedError, dial_peer
 from elastic.runtime.recovery.parts import NONE, Contact, Name
 
 
@@ -67,7 +67,7 @@ class Saver:
                 break
             with (
                 contextlib.suppress(OSError),
-                contextlib.closing(dial_peer(contact, self._security)) as line,
+                contextlib.closing(dial_peer(contact, self._security, SHORT_GREETING)) as line,
             ):
                 line.tell("save", name=name)
                 return str(line.outlast()["trouble"])
@@ -77,7 +77,7 @@ class Saver:
         for contact in peers:
             with (
                 contextlib.suppress(OSError),
-                contextlib.closing(dial_peer(contact, self._security)) as line,
+                contextlib.closing(dial_peer(contact, self._security, SHORT_GREETING)) as line,
             ):
                 line.tell(request, **fields)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _FROM_ANYONE = ("list", "open", "read", "copy", "superseded", "save", "write", "saved")
 _FROM_WORKERS = (
     *("join", "restored", "begin", "status", "borrow", "seal", "commit", "stored"),
-    *("say", "park", "end"),
+    *("unkept", "say", "park", "end"),
 )
 # A scheduler that signals every process gets to the agent well within this.
 _SIGNAL_SPREAD = 2.0
@@ -146,6 +146,9 @@ class Visit:
 
     def _on_stored(self, step: int, path: str) -> None:
         self._depot.stored(step, path)
+
+    def _on_unkept(self) -> None:
+        self._depot.note_training()
 
     def _on_say(self, text: str) -> None:
         self._depot.say(text)

@@ -20,6 +20,7 @@ from elastic.runtime.recovery.parts import Progress
 
 # In each rank's file, and not in the index, so that it is no part of the user's state.
 _GENERATORS = "__generators__"
+_FIELDS = ("run", "generation", "era", "loop", "step", "order")
 _NAME = re.compile(r"(?:loop-([0-9]+)-)?step-([0-9]+)-gen-([0-9]+)")
 
 
@@ -94,7 +95,7 @@ class Stored:
                 "elsewhere, and load it with elastic.checkpoint.load before the loop."
             )
         try:
-            self.progress = Progress(*(reader.index.job[name] for name in Progress._fields))
+            self.progress = Progress(*(reader.index.job[name] for name in _FIELDS))
         except (KeyError, TypeError) as error:
             raise DamagedError.of(folder / index.NAME, f"its job lacks {error}") from None
 
@@ -107,6 +108,10 @@ class Stored:
         if file is None or _GENERATORS not in file.slots:
             return None
         return file.tensor(_GENERATORS).array().tobytes()
+
+
+def job_field(progress: Progress) -> dict[str, Any]:
+    return {name: getattr(progress, name) for name in _FIELDS}
 
 
 def generators_slot(data: bytes | None) -> list[Outgoing]:

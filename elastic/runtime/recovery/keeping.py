@@ -9,7 +9,7 @@ from elastic.checkpoint import collector
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.saving import Saving
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.recovery.folder import Stamp, generators_slot
+from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot, job_field
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.pace import Pace
@@ -35,13 +35,14 @@ class Keeping:
         self._team, self._state, self._progress, self._sigterm = team, state, start, sigterm
         self._generators, self._pace = Generators(team.device), Pace(team.policy, start.step)
         # None where there are only checkpoints.
-        self._taker = team.line and Taker(team.line, team.rank, team.nodes, team.peers)
+        self._taker = Taker(team.line, team.rank, team.nodes, team.peers) if team.line else None
         self._uncommitted: _Taken | None = None
         self._failures = self._plans = 0
         self._is_leaving = False
         self._met = start.step
         self._step_time = self._pause = self._meeting_cost = 0.0
-        self._resumed = self._saved = time.monotonic()
+        self._resumed = time.monotonic()
+        self._saved = self._resumed - start.unsaved
 
     @property
     def all_leave(self) -> bool:
@@ -84,8 +85,8 @@ class Keeping:
                 self._meet(looks=False, waits=True)
         if self._taker and ends and self._failures:
             self._give_up_on_memory("a copy could not be sent to another node")
-        if not self._taker and (ends or to_save or had_memory):
-            self._save(must_succeed=is_last)
+        if team.folder and not self._taker and (ends or to_save or had_memory):
+            self._save(team.folder, must_succeed=is_last)
         if to_save:
             pace.checkpoint_begun(step)
             self._saved = time.monotonic()
@@ -137,7 +138,8 @@ class Keeping:
             # A cost only of a state whose structure keeps changing.
             if (plans := self._plans + 1) <= 2:
                 self._plans, began = plans, time.monotonic()
-        name, progress = team.next_name(), self._progress
+        unsaved = 0.0 if to_save else began - self._saved
+        name, progress = team.next_name(), self._progress._replace(unsaved=unsaved)
         set_up = taker.take(glance, self._generators.dump(), name, progress, to_save)
         self._pause = glance.seconds + time.monotonic() - began - set_up
         self._uncommitted = _Taken(name, progress.step, time.time(), to_save)
@@ -148,25 +150,26 @@ class Keeping:
         if team.folder:
             team.say(f"{why}, so the workers write checkpoints to {team.folder.place} themselves")
         else:
-            team.say(f"{why}, and there is no --checkpoint-dir, so a failure will end the job")
+            team.say(f"{why}, and there is no --checkpoint-dir, so later steps are kept nowhere")
+            team.tell("unkept")
 
-    def _save(self, must_succeed: bool) -> None:
+    def _save(self, folder: Folder, must_succeed: bool) -> None:
         team, progress, began = self._team, self._progress, time.monotonic()
-        if folder := team.folder:
-            try:
-                if team.from_rank_0("save a checkpoint", lambda: folder.lacks(progress)):
-                    target, own = folder.at(Stamp.of(progress)), self._generators.dump()
-                    extras = progress._asdict(), generators_slot(own)
-                    Saving(self._state, target, team.ranks, extras=extras).finish()
-                    if team.rank == 0:
-                        team.tell("stored", step=progress.step, path=str(target))
-                        with contextlib.suppress(CheckpointError, OSError):
-                            folder.prune(Stamp.of(progress), team.policy.keep)
-            except CheckpointError as error:
-                if must_succeed:
-                    raise
-                team.say(f"no checkpoint of step {progress.step}: {error}")
+        stamp, extras = Stamp.of(progress), generators_slot(self._generators.dump())
+        try:
+            if not team.from_rank_0("save a checkpoint", lambda: folder.lacks(progress)):
                 return
+            target = folder.at(stamp)
+            Saving(self._state, target, team.ranks, extras=(job_field(progress), extras)).finish()
+        except CheckpointError as error:
+            if must_succeed:
+                raise
+            team.say(f"no checkpoint of step {progress.step}: {error}")
+            return
+        if team.rank == 0:
+            team.tell("stored", step=progress.step, path=str(target))
+            with contextlib.suppress(CheckpointError, OSError):
+                folder.prune(stamp, team.policy.keep)
         self._pause = time.monotonic() - began
         # With no parts, so that older snapshots are dropped, and never taken for the newest state.
         team.commit(team.next_name(), progress.step, None, False)

@@ -15,8 +15,8 @@ from elastic.runtime.recovery.parts import Contact
 
 # Names the abstract socket on which a node's agent serves its workers.
 AGENT_VARIABLE = "ELASTIC_AGENT"
-# A live peer answers a greeting at once.
-GREETING_TIMEOUT = 3.0
+# For an agent that may have gone, where giving up on it costs little; and where that loses steps.
+SHORT_GREETING, LONG_GREETING = 3.0, 10.0
 SILENCE_TIMEOUT = 20.0
 SIGN_OF_LIFE_INTERVAL = 1.0
 LOCAL_TIMEOUT = 600.0
@@ -106,8 +106,8 @@ def dial_agent(name: str) -> Line:
     return Line(connection)
 
 
-def dial_peer(contact: Contact, security: Security) -> Line:
-    connection = socket.create_connection((contact.address, contact.port), GREETING_TIMEOUT)
+def dial_peer(contact: Contact, security: Security, patience: float = SILENCE_TIMEOUT) -> Line:
+    connection = socket.create_connection((contact.address, contact.port), patience)
     try:
         if tls := security.tls:
             context = ssl.create_default_context(cafile=tls.ca)

@@ -12,7 +12,7 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import Order
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.keeping import Keeping
-from elastic.runtime.recovery.parts import Progress
+from elastic.runtime.recovery.parts import Name, Progress
 from elastic.runtime.recovery.restoring import Restored, Restoring
 from elastic.runtime.recovery.sigterm import Sigterm
 from elastic.runtime.recovery.team import Team, is_kept
@@ -40,19 +40,19 @@ class Loops:
             team = self._team = self._team or Team(self._mesh, self._generation, self._timeout)
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
-        fields, first = dataclasses.asdict(order) if order else None, 0
+        fields, first, unsaved = dataclasses.asdict(order) if order else None, 0, 0.0
         if self._era is None:
             if (found := self._restore(team, state, loop, total)) and found.loop > loop:
                 return
             if found and found.step < total:
                 _tell_of_other_order(team, found.order, fields)
-            first = found.step if found else 0
+            first, unsaved = (found.step, found.unsaved) if found else (0, 0.0)
         if first >= total:
             team.leave_loop()
             return
 
         assert self._era is not None
-        start = Progress(team.run, self._generation, self._era, loop, first, fields)
+        start = Progress(team.run, self._generation, self._era, loop, first, fields, unsaved)
         with Sigterm() as sigterm, contextlib.closing(steps_of(range(first, total))) as steps:
             keeping = Keeping(team, state, start, sigterm)
             team.tell("begin")
@@ -83,10 +83,14 @@ class Loops:
         elif restored:
             team.say(_announcement(restored, loss, restoring.committed[1], total))
         self._era = restoring.era_for(team.run, restored)
+        committed = restoring.committed
+        if restored and restored.checkpoint:
+            # What is left in memory is of no more use, and is let go of.
+            committed = Name(generation, 0), restored.progress.step
         team.tell(
             "restored",
             peers=team.peers,
-            committed=restoring.committed,
+            committed=committed,
             name=restored and restored.snapshot,
             step=restored and restored.progress.step,
             checkpoint=restored and restored.checkpoint,

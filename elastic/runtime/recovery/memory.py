@@ -112,13 +112,13 @@ class Memory:
         peers = {it.id: it for name in names for it in Snapshot(self, name).plan.peers}
         return [contact for id, contact in peers.items() if id not in self.inventories]
 
-    def call(self, contacts: list[Contact]) -> list[Inventory]:
+    def call(self, contacts: list[Contact], patience: float) -> list[Inventory]:
         """Of those that answer."""
 
         def ask(contact: Contact) -> Inventory | None:
             with (
                 contextlib.suppress(OSError),
-                contextlib.closing(self._dial(contact)) as line,
+                contextlib.closing(dial_peer(contact, self._security, patience)) as line,
             ):
                 return Inventory.read(line.ask("list")["inventory"])._replace(contact=contact)
             return None

@@ -26,6 +26,8 @@ class Progress(NamedTuple):
     step: int
     # The fields of its `Order`, if it has data.
     order: dict[str, Any] | None
+    # Seconds of training since the last checkpoint, so that restarts do not put the next off.
+    unsaved: float = 0.0
 
     @property
     def place(self) -> tuple[int, int]:

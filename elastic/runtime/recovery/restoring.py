@@ -13,6 +13,7 @@ from elastic.phrases import listed
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.folder import Folder, Stamp, Stored
 from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.line import LONG_GREETING
 from elastic.runtime.recovery.memory import Memory, Snapshot
 from elastic.runtime.recovery.parts import NONE, Inventory, Name, Progress
 
@@ -77,7 +78,7 @@ class Restoring:
     def _attempt(self, load: Callable[[Snapshot | Stored, str], None]) -> Restored | None:
         memory, snapshot = self._memory, self._newest_snapshot()
         if not (snapshot and snapshot.name >= memory.committed[0]) and memory.names:
-            found = self._from_rank_0(lambda: memory.call(memory.absent()))
+            found = self._from_rank_0(lambda: memory.call(memory.absent(), LONG_GREETING))
             memory.add(map(Inventory.read, found))
             snapshot = self._newest_snapshot() if found else snapshot
         self.committed = max(self.committed, memory.committed)
@@ -147,9 +148,15 @@ class Restoring:
             elif other := next(filter(None, map(source.generators, range(source.world_size))), b""):
                 generators.adopt(other, first_digests, source.progress.step)
 
+        is_far = isinstance(source, Stored) and not source.reader.folder.renames
         try:
             load_state(
-                agreement, name, lambda: (source.state, None), state, then=restore_generators
+                agreement,
+                name,
+                lambda: (source.state, None),
+                state,
+                remote=is_far,
+                then=restore_generators,
             )
         except MismatchError as error:
             advice = "Give this job another --checkpoint-dir; nothing there has been changed."

@@ -22,8 +22,14 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.index import Index
 from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
 from elastic.rendezvous.security import Security
-from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot
-from elastic.runtime.recovery.line import Message, dial_agent, dial_peer
+from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot, job_field
+from elastic.runtime.recovery.line import (
+    LONG_GREETING,
+    SHORT_GREETING,
+    Message,
+    dial_agent,
+    dial_peer,
+)
 from elastic.runtime.recovery.memory import Memory, Snapshot
 from elastic.runtime.recovery.parts import Inventory, Name
 from elastic.runtime.recovery.plan import layout_of
@@ -65,10 +71,21 @@ class _Writing:
         return write_file(file, outgoing) if outgoing else None
 
 
+def _find(name: Name, memory: Memory, folder: Folder) -> Snapshot | None:
+    """The newest whole one up to that. None if the job has gone on, or storage has it."""
+    own = [label for label in memory.inventories[memory.own].labels if label.name <= name]
+    own.sort(key=lambda label: label.name)
+    for patience in (SHORT_GREETING, LONG_GREETING):
+        memory.add(memory.call(memory.absent(at_most=name), patience))
+        if snapshot := memory.newest_whole(at_most=name):
+            return snapshot
+        if memory.committed[0] > name or not (own and folder.lacks(own[-1].progress)):
+            return None
+    raise CheckpointError("the nodes that are left do not hold all of the state.")
+
+
 def _lead(order: Message, memory: Memory, folder: Folder, security: Security) -> Message:
-    name = Name(*order["name"])
-    memory.add(memory.call(memory.absent(at_most=name)))
-    snapshot = memory.newest_whole(at_most=name)
+    snapshot = _find(Name(*order["name"]), memory, folder)
     if snapshot is None or not folder.lacks(snapshot.progress):
         return {}
     stamp = Stamp.of(snapshot.progress)
@@ -106,7 +123,7 @@ def _lead(order: Message, memory: Memory, folder: Folder, security: Security) ->
         draft.discard()
         raise
     files = {rank: (draft.file_of(rank).name, seals[rank]) for rank in sorted(seals)}
-    job = snapshot.progress._asdict()
+    job = job_field(snapshot.progress)
     draft.commit(Index(time.time(), snapshot.world_size, files, writing.entries, job))
     with contextlib.suppress(CheckpointError, OSError):
         folder.prune(stamp, order["keep"])

@@ -30,3 +30,15 @@ class Sigterm:
         if os.getpid() != self._pid:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+def leave_to_parent(_: object = None) -> None:
+    """In a loader's process, which the step needs: only its worker's SIGTERM ends it."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait, daemon=True).start()

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.order import MicroBatch, derived
+from elastic.runtime.recovery import sigterm
 from elastic.runtime.trainer import Collate, Loaded
 
 
@@ -41,6 +42,7 @@ def load(
         num_workers=loaders,
         collate_fn=list,
         generator=torch.Generator(),
+        worker_init_fn=sigterm.leave_to_parent,
     )
 
 
