@@ -21,6 +21,8 @@ from tests.parallel.training import Recipe
         ("low rank", "dp=2", {}),
         ("low rank", "pp=2,sharding=2", {"shard_parameters": True}),
         ("around", "pp=2,tp=2", {}),
+        ("in place", "sp=2,tp=2", {}),
+        pytest.param("compiled", "tp=2", {}, marks=pytest.mark.long),
         ("packed", "sp=2", {}),
         ("packed", "dp=2", {"ddp": True}),
     ],

@@ -59,6 +59,11 @@ def variant(kind):
             layer.self_attn.q_proj = LowRank(layer.self_attn.q_proj)
     elif kind == "around":
         model = Around(model)
+    elif kind == "in place":
+        layer = model.model.layers[-1]
+        for module in (model.model.embed_tokens, layer.mlp.down_proj, layer, model.lm_head):
+            module.register_forward_hook(lambda _, __, output: output.mul_(2))
+        model = Around(model)
     elif kind == "packed":
         columns["position_ids"] = (torch.arange(6) % 3).expand(8, 6)
     return model, columns
@@ -76,6 +81,9 @@ def loss_and_norm(mesh, kind, **options):
         model = DistributedDataParallel(model)
     else:
         elastic.parallelize(model, job.mesh, **options)
+    if kind == "compiled":
+        torch.compiler.reset()
+        model = torch.compile(model, backend="aot_eager")
     optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters()))
     rows = [{key: column[n] for key, column in columns.items()} for n in range(8)]
     for step in job.steps(1, dataset=rows, global_batch=8, micro_batch=2):

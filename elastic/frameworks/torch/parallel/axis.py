@@ -30,7 +30,7 @@ class Axis:
     def sum(self, term: Tensor) -> Tensor:
         """For all ranks to use alike."""
         terms = DTensor.from_local(term, self._mesh, [Partial()], run_check=False)
-        return awaited(terms.redistribute(placements=[Replicate()]).to_local())
+        return _writable(terms.redistribute(placements=[Replicate()]).to_local())
 
     def max(self, values: Tensor) -> Tensor:
         return awaited(collectives.all_reduce(values.detach(), "max", self.group))
@@ -42,7 +42,7 @@ class Axis:
         whole = {"shape": torch.Size(shape), "stride": strides_of(shape)}
         parts = DTensor.from_local(part.contiguous(), self._mesh, [Shard(dim)], **whole)  # type: ignore[arg-type]
         gathered = parts.redistribute(placements=[Replicate()])
-        return awaited(gathered.to_local(grad_placements=[Partial()] if fan_out else None))
+        return _writable(gathered.to_local(grad_placements=[Partial()] if fan_out else None))
 
     def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
         """An all-to-all, with so many rows from and to each rank."""
@@ -64,3 +64,9 @@ class Axis:
 
     def own_part(self, whole: Tensor, dim: int) -> Tensor:
         return whole.narrow(dim, *self.own_range(whole.shape[dim]))
+
+
+def _writable(result: Tensor) -> Tensor:
+    """autograd forbids `+=` on what `to_local` gives. Nothing else reads it, so needs no copy."""
+    alias: Tensor = torch.ops.aten._unsafe_view(awaited(result), result.shape)
+    return alias

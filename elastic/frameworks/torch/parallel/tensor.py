@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from elastic.frameworks.torch.parallel.cuts import Cuts, in_own_vocabulary
@@ -27,7 +28,7 @@ def apply(roles: Roles, cuts: Cuts) -> None:
 
 
 def local(weight: Any) -> Any:
-    return weight.to_local() if hasattr(weight, "to_local") else weight
+    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 def _column(module: nn.Linear, cuts: Cuts, input: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch._compile import _disable_dynamo
 
 from elastic.runtime.order import derived
 
@@ -54,6 +55,8 @@ def reseed(seed: int, device: torch.device) -> None:
         generator.manual_seed(seed)
 
 
+# Or torch.compile would take each seed for a constant, and compile again for the next.
+@_disable_dynamo
 def diverge(rank: int, device: torch.device) -> None:
     """Where activations become sharded, each rank of a group draws its own numbers."""
     if (seed := torch.default_generator.initial_seed()) >> _REST_BITS != _OWN:
@@ -61,6 +64,7 @@ def diverge(rank: int, device: torch.device) -> None:
         reseed(_OWN << _REST_BITS | shared << _RANK_BITS | rank, device)
 
 
+@_disable_dynamo
 def converge(device: torch.device) -> None:
     """Where they are replicated again, all draw the same."""
     if (seed := torch.default_generator.initial_seed()) >> _REST_BITS == _OWN:
