@@ -22,7 +22,6 @@ from tests.parallel.training import Recipe
         ("low rank", "pp=2,sharding=2", {"shard_parameters": True}),
         ("around", "pp=2,tp=2", {}),
         ("in place", "sp=2,tp=2", {}),
-        pytest.param("compiled", "tp=2", {}, marks=pytest.mark.long),
         ("packed", "sp=2", {}),
         ("packed", "dp=2", {"ddp": True}),
     ],
@@ -31,6 +30,12 @@ def test_a_model_keeps_its_own_loss(ranks_for, kind, mesh, options):
     expected = uses.loss_and_norm(None, kind)
     for found in ranks_for(mesh).ask(f"uses.loss_and_norm({mesh!r}, {kind!r}, **{options})"):
         assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.long
+def test_columns_and_rows_compile(ranks_for):
+    for found in ranks_for("tp=2").ask("uses.compiled_gradients('tp=2')"):
+        assert found == pytest.approx(uses.compiled_gradients(None), abs=1e-12)
 
 
 def test_sharded_parameters_lose_no_gradient_under_autocast(ranks_for):

@@ -81,9 +81,6 @@ def loss_and_norm(mesh, kind, **options):
         model = DistributedDataParallel(model)
     else:
         elastic.parallelize(model, job.mesh, **options)
-    if kind == "compiled":
-        torch.compiler.reset()
-        model = torch.compile(model, backend="aot_eager")
     optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters()))
     rows = [{key: column[n] for key, column in columns.items()} for n in range(8)]
     for step in job.steps(1, dataset=rows, global_batch=8, micro_batch=2):
@@ -105,6 +102,16 @@ def norms_of_a_sequential(mesh, autocasts, **options):
             optimizer.step()
             norms.append(optimizer.grad_norm)
     return norms
+
+
+def compiled_gradients(mesh):
+    torch.manual_seed(0)
+    model = run = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)).double()
+    if mesh:
+        elastic.parallelize(model, job_on(mesh).mesh, plan={"0": "column", "2": "row"})
+        run = torch.compile(model, backend="aot_eager")
+    run(POINTS).square().mean().backward()
+    return flat(it.grad for it in model.parameters())
 
 
 def norm_under_autocast(mesh, **options):
