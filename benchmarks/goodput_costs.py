@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from statistics import mean, median
+from typing import NamedTuple
 
 import overhead
 import processes
@@ -65,42 +66,51 @@ def _of_the_last_to_come(stamps: list[Stamp], clock: str) -> float:
     return median(min(times) for times in by_step.values())
 
 
+class _StepCost(NamedTuple):
+    wall: float
+    # CPU time of both nodes: in the workers; the part of that between steps; in other processes.
+    workers: float
+    between: float
+    others: float
+
+
 def no_faults(setting: Setting, turns: int, seconds: float) -> None:
-    runs: dict[str, list[tuple[float, float, float]]] = {Bare.title: [], Ours.title: []}
+    runs: dict[str, list[_StepCost]] = {Bare.title: [], Ours.title: []}
     for turn in range(turns):
         # Each goes first as often as the other, so that a drift falls on both.
         for kind in (Bare, Ours) if turn % 2 else (Ours, Bare):
             with kind(setting) as job:
-                runs[job.title].append(_step_costs(job, seconds))
-            print(f"{job.title}: {runs[job.title][-1][0]:.4f} s a step", file=sys.stderr)
-    rows = []
-    for title, costs in runs.items():
-        wall, workers, others = (mean(it) for it in zip(*costs, strict=True))
-        slower = [it[0] / bare[0] - 1 for it, bare in zip(costs, runs[Bare.title], strict=True)]
-        spread = f"{mean(slower):+.1%} ({min(slower):+.1%} to {max(slower):+.1%})"
-        cells = (f"{it * 1e3:.1f} ms" for it in (wall, workers, others))
-        rows.append((title, *cells, "-" if title == Bare.title else spread))
-    header = ("Under", "Step", "CPU time of workers", "Of other processes", "Slower, by turn")
-    report.table(f"No faults ({turns} turns of {seconds:g} s each)", header, rows)
+                runs[job.title].append(_step_cost(job, seconds))
+            print(f"{job.title}: {runs[job.title][-1].wall:.4f} s a step", file=sys.stderr)
+    means = {title: _StepCost(*map(mean, zip(*it, strict=True))) for title, it in runs.items()}
+    report.table(
+        f"A step with no faults ({turns} turns of {seconds:g} s each)",
+        ("Under", "Wall time", "CPU time of workers", "Of it, between steps", "Of other processes"),
+        [(title, *(f"{it * 1e3:.1f} ms" for it in cost)) for title, cost in means.items()],
+    )
+    slower = [ours.wall / bare.wall - 1 for bare, ours in zip(*runs.values(), strict=True)]
+    bare, ours = means.values()
+    added = (ours.between - bare.between + ours.others) / bare.workers
+    print(
+        f"\nUnder {Ours.title}, a step took {mean(slower):+.1%} in wall time; by turn, from "
+        f"{min(slower):+.1%} to {max(slower):+.1%}. Work between steps and in other processes "
+        f"added {added:.1%} to its CPU time."
+    )
 
 
-def _step_costs(job: Training, seconds: float) -> tuple[float, float, float]:
-    """A step's mean wall time, its CPU time in the workers, and that in all other processes."""
+def _step_cost(job: Training, seconds: float) -> _StepCost:
     job.begin()
     pids = {node.workers[-1].pid for node in job.nodes}
     everyone = [it for node in job.nodes for it in processes.tree(node.launcher)]
-    groups = (
-        [it for it in everyone if it.pid in pids],
-        [it for it in everyone if it.pid not in pids],
-    )
+    groups = [[it for it in everyone if (it.pid in pids) == wanted] for wanted in (True, False)]
     start, before = time.monotonic(), [processes.cpu_seconds(it) for it in groups]
     job.follow_until(start + seconds)
-    worker = job.wait_for_steps(start, 2)[0]
+    ranks = [steps_of(worker, start) for worker in job.wait_for_steps(start, 2)]
     spent, after = time.monotonic() - start, [processes.cpu_seconds(it) for it in groups]
-    first, *_, last = steps = steps_of(worker, start)
-    wall = (last.at - first.at) / (len(steps) - 1)
+    wall = (ranks[0][-1].at - ranks[0][0].at) / (len(ranks[0]) - 1)
     workers, others = ((b - a) / spent * wall for a, b in zip(before, after, strict=True))
-    return wall, workers, others
+    between = sum(mean(it.values["between"] for it in steps) for steps in ranks)
+    return _StepCost(wall, workers, between, others)
 
 
 def generations(setting: Setting, count: int) -> None:
@@ -117,6 +127,7 @@ def generations(setting: Setting, count: int) -> None:
             elif generation > 1:
                 job.wait_for_steps(job.kill_worker(job.victim()), _STEPS_A_GENERATION)
             if generation in shown:
+                print(f"generation {generation}", file=sys.stderr)
                 # Once it has settled, so that what a recovery holds for a moment is not counted.
                 job.wait_for_steps(time.monotonic(), 20)
                 rows += [(role, str(len(host.workers)), *held) for role, *held in _holdings(host)]

@@ -67,7 +67,10 @@ def time_pauses(steps: Iterator[Step]) -> None:
 
 if args.time_pauses:
     time_pauses(steps)
+left = time.thread_time()
 for count, step in enumerate(steps):
+    between = time.thread_time() - left
     if not count:
         stamp("loaded")
-    stamp("stepped", loss=train(step), done=step.index + 1, rank=job.rank)
+    stamp("stepped", loss=train(step), done=step.index + 1, rank=job.rank, between=between)
+    left = time.thread_time()

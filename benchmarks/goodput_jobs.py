@@ -75,7 +75,7 @@ class Training(Job):
         while True:
             before = used()
             self.follow_until(time.monotonic() + 1)
-            if all(b - a < _IDLE_SHARE for a, b in zip(before, used(), strict=True)):
+            if all(abs(b - a) < _IDLE_SHARE for a, b in zip(before, used(), strict=True)):
                 return
             if time.monotonic() > end:
                 raise Missed("the spares did not get warm")

@@ -1,5 +1,6 @@
 """The benchmarks still run. How fast is for them to say."""
 
+import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -21,3 +22,41 @@ def test_the_rendezvous_benchmark_finishes_in_every_mode(cluster, modes):
 
     finished = re.findall(r"^\| 4 \| (\w+) \|.*\| 1 of 1 \|$", run.stdout, re.MULTILINE)
     assert finished == modes
+
+
+def run_benchmark(cluster, name, flags):
+    """The rows of its tables, as lists of cells."""
+    run = cluster.run(BENCHMARKS / name, *flags.split(), program=[sys.executable])
+    return [line[2:-2].split(" | ") for line in run.stdout.splitlines() if line.startswith("| ")]
+
+
+@pytest.mark.long
+def test_every_kind_in_the_sharding_benchmark_reaches_one_loss(cluster):
+    rows = run_benchmark(cluster, "sharding.py", "--tokens=128 --layers=1 --steps=1 --repeats=1")
+
+    losses = [float(row[-1]) for row in rows if row[0] == "128"]
+    assert losses == pytest.approx([losses[0]] * 7, abs=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("peer", ["torchrun-tuned", "torchft"])
+def test_a_peer_in_the_goodput_benchmark_rides_out_a_kill_with_our_losses(cluster, peer):
+    if peer == "torchft" and not importlib.util.find_spec("torchft"):
+        pytest.skip("torchft is in the bench extra")
+    flags = f"--cases kills --under elastic-run {peer} --kills=1 --kill-every=1 --undisturbed=2"
+
+    rows = run_benchmark(cluster, "goodput.py", f"{flags} --layers=1 --length=8")
+
+    goodput, recovery, *_ = (row for row in rows if row[0] == peer)
+    assert float(goodput[-1]) < 1e-3
+    assert recovery[-1] == "1"
+
+
+@pytest.mark.long
+def test_the_goodput_benchmark_measures_every_cost(cluster):
+    flags = "--snapshots=2 --turns=1 --turn-seconds=1 --generations=3 --layers=1 --length=8"
+
+    rows = run_benchmark(cluster, "goodput.py", f"--cases pause no-faults generations {flags}")
+
+    assert {"A memory copy", "A snapshot", "no launcher"} <= {row[0] for row in rows}
+    assert [row[1] for row in rows if row[0] == "agent"] == ["1", "3"]
