@@ -75,11 +75,15 @@ def test_when_every_node_gets_sigterm_the_job_resumes_from_its_last_step(cluster
 
 
 def test_notices_that_come_one_after_another_lose_nothing(cluster):
-    wait = "while job.generation == 2 and not os.path.exists('go'): time.sleep(0.01)"
+    wait = """
+print("starting", job.generation)
+while job.generation == 2 and not os.path.exists("go"): time.sleep(0.01)
+"""
     a, b, c = start(cluster, 3, "1:3", *SELDOM, before=wait)
     train(cluster, 1)
     b.signal(signal.SIGTERM)
-    c.wait_for("generation 2")
+    a.wait_for("starting 2")
+    c.wait_for("starting 2")
 
     # It holds the only copy of its own pieces and of b's, and its worker has yet to read them.
     c.signal(signal.SIGTERM)

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -111,6 +112,7 @@ def test_if_the_survivors_lack_pieces_all_fall_back_to_a_checkpoint_or_stop(clus
     flags = [*EVERY_STEP, "--snapshot-replicas", 0]
     flags += ["--checkpoint-dir", "saved", "--checkpoint-every", 4] * has_folder
     a, b = start(cluster, 2, "1:2", *flags, early=STAND_STILL)
+    a.wait_for("hanging")
     b.wait_for("hanging")
     if has_folder:
         saved = cluster.folder / "saved" / "step-000004-gen-1"
@@ -221,6 +223,7 @@ if rank == 1 and index == 4 * job.generation:
             f"generation {generation}",
         )
         measured.append(usage(nodes[0]))
+        assert "numpy" not in Path(f"/proc/{nodes[0].pid}/maps").read_text()
         (cluster.folder / f"measured-{generation}").touch()
 
     finish(cluster, *nodes)
