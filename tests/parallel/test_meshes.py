@@ -62,8 +62,8 @@ def test_a_users_own_module_agrees_to_the_last_digits(ranks_for, tmp_path, mesh)
     train(ranks_for, tmp_path, mesh, recipe, tolerance=1e-10, shard_parameters=True)
 
 
-@pytest.mark.long_except("pp=2,sp=2")
-@pytest.mark.parametrize("mesh", ["pp=2,sp=2", "sp=2,tp=2", "dp=2,tp=2,ep=2"])
+@pytest.mark.long_except("pp=2,sp=2", "sp=4")
+@pytest.mark.parametrize("mesh", ["pp=2,sp=2", "sp=4", "sp=2,tp=2", "dp=2,tp=2,ep=2"])
 def test_an_ordinary_loss_eager_attention_and_recomputed_activations(ranks_for, tmp_path, mesh):
     settings = {"attn_implementation": "eager"}
     recipe = Recipe("mixtral", settings, steps=3, ordinary_loss=True, recomputes=True)

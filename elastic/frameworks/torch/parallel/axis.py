@@ -35,14 +35,14 @@ class Axis:
     def max(self, values: Tensor) -> Tensor:
         return awaited(collectives.all_reduce(values.detach(), "max", self.group))
 
-    def gather(self, part: Tensor, dim: int, length: int, fan_out: bool = False) -> Tensor:
-        """The parts are as `torch.chunk` cuts that length."""
+    def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
+        """For all ranks to use alike."""
         dim %= part.ndim
         shape = (*part.shape[:dim], length, *part.shape[dim + 1 :])
         whole = {"shape": torch.Size(shape), "stride": strides_of(shape)}
         parts = DTensor.from_local(part.contiguous(), self._mesh, [Shard(dim)], **whole)  # type: ignore[arg-type]
         gathered = parts.redistribute(placements=[Replicate()])
-        return _writable(gathered.to_local(grad_placements=[Partial()] if fan_out else None))
+        return _writable(gathered.to_local())
 
     def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
         """An all-to-all, with so many rows from and to each rank."""
@@ -53,7 +53,7 @@ class Axis:
         return int(self.sum(torch.tensor([own], device=device)))
 
     def lengths(self, length: int) -> list[int]:
-        """Of each rank's part."""
+        """Of each rank's part, as DTensor cuts weights."""
         step = -(-length // self.size)
         return [max(min(step, length - rank * step), 0) for rank in range(self.size)]
 
@@ -64,6 +64,18 @@ class Axis:
 
     def own_part(self, whole: Tensor, dim: int) -> Tensor:
         return whole.narrow(dim, *self.own_range(whole.shape[dim]))
+
+
+class SequenceAxis(Axis):
+    def lengths(self, length: int) -> list[int]:
+        """Evenly, since DTensor's way would cut 9 tokens into 3, 3, 3 and none."""
+        return [(length + self.size - 1 - rank) // self.size for rank in range(self.size)]
+
+    def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
+        """For each rank to use in its own way. Their gradients are summed."""
+        copies = torch.cat([part.transpose(0, dim)] * self.size)
+        rows = self.exchange(copies, self.lengths(length), [part.shape[dim]] * self.size)
+        return rows.transpose(0, dim).clone(memory_format=torch.contiguous_format)
 
 
 def _writable(result: Tensor) -> Tensor:

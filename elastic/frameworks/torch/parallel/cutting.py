@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from elastic.frameworks.torch.parallel import experts, sequence, tensor
-from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.parallel.cuts import Cuts
 from elastic.frameworks.torch.parallel.placing import Placing
 from elastic.frameworks.torch.parallel.plan import Roles
@@ -45,7 +45,7 @@ class Cutting:
         self._dense = self._device_mesh(False, axes)
         self._of_experts = self._device_mesh(True, axes) if mesh.ep > 1 else None
         sp = self._device_mesh(False, ["sp"])
-        self.cuts = Cuts(Axis(self._dense["tp"]) if mesh.tp > 1 else None, sp and Axis(sp))
+        self.cuts = Cuts(Axis(self._dense["tp"]) if mesh.tp > 1 else None, sp and SequenceAxis(sp))
 
     def apply(self, stage_of: dict[str, int], capacity: float | None) -> None:
         model, mesh, roles, cuts = self._model, self._mesh, self._roles, self.cuts

@@ -38,7 +38,7 @@ def _cut(sp: Axis, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _C
     if not all(sp.lengths(length := whole.shape[1])):
         raise TrainingError(
             f"sp={sp.size} would leave a rank none of a sequence of {count(length, 'token')}. Pad "
-            f"the sequences to a multiple of {sp.size}."
+            f"the sequences to {sp.size} or more."
         )
     return layers.with_input(sp.own_part(whole, 1).contiguous(), arguments, keywords)
 
@@ -47,7 +47,7 @@ def _join(cuts: Cuts, name: str, _: nn.Module, arguments: Any, output: Any) -> T
     part, sp = layers.checked(output, name), cuts.sp
     if not (sp and cuts.gathers_outputs):
         return part
-    return sp.gather(part, 1, sp.total(part.shape[1], part.device), fan_out=True)
+    return sp.gather(part, 1, sp.total(part.shape[1], part.device))
 
 
 def _to_heads(sp: Axis, states: Tensor, lengths: list[int]) -> Tensor:
