@@ -22,6 +22,13 @@ LIGHTHOUSE_FLAGS = (
     "--join_timeout_ms=10",
     "--heartbeat_timeout_ms=1000",
 )
+_WAITING_TORCHRUN = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+from torch.distributed.run import main
+signal.sigwait([signal.SIGUSR1])
+main()
+"""
 _NO_LAUNCHER = Launcher("python", "python")
 # A spare is warm once it uses less of a core than this.
 _IDLE_SHARE = 0.05
@@ -135,7 +142,18 @@ class Bare(Training):
         return self._start([sys.executable, *self._script], env)
 
 
-class Torchrun(Training):
+class Peer(Training):
+    """Its spares wait outside the job, and SIGUSR1 calls one in at the moment of a kill."""
+
+    def kill_node(self, node: Node) -> float:
+        at = super().kill_node(node)
+        self.nodes[NODES - 1].launcher.send_signal(signal.SIGUSR1)
+        return at
+
+
+class Torchrun(Peer):
+    """With spares in its rendezvous, it may swap them for members and restart without end."""
+
     title = TUNED.name
 
     def __init__(self, setting: Setting) -> None:
@@ -144,10 +162,13 @@ class Torchrun(Training):
         # --run-path leaves the script's folder out.
         self._env["PYTHONPATH"] = ":".join(filter(None, (str(HERE), self._env.get("PYTHONPATH"))))
 
+    def add_node(self) -> float:
+        if len(self.nodes) < NODES:
+            return super().add_node()
+        return self._start([sys.executable, "-c", _WAITING_TORCHRUN, *self._command[1:]], {})
 
-class Torchft(Training):
-    """It has no launcher. The benchmark calls a spare in at the moment of the kill."""
 
+class Torchft(Peer):
     title = "torchft"
 
     def __init__(self, setting: Setting) -> None:
@@ -169,11 +190,6 @@ class Torchft(Training):
 
     def victim(self) -> Node:
         return self.nodes[NODES - 1]
-
-    def kill_node(self, node: Node) -> float:
-        at = super().kill_node(node)
-        self.nodes[NODES - 1].launcher.send_signal(signal.SIGUSR1)
-        return at
 
 
 def steps_of(worker: Worker, since: float) -> list[Stamp]:

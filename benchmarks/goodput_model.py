@@ -13,9 +13,14 @@ LEARNING_RATE, MAX_GRAD_NORM = 1e-4, 1.0
 
 def build(layers: int) -> Any:
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes)
-    return LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=256,
+        intermediate_size=688,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+    )
+    return LlamaForCausalLM(config)
 
 
 def tokens(length: int) -> torch.Tensor:
