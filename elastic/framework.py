@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-FRAMEWORKS = ("torch",)
+FRAMEWORKS = ("torch", "paddle")
 
 
 @dataclass(frozen=True)
