@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 from elastic.checkpoint.live import Held, Memory, Unfolded
 from elastic.checkpoint.ranks import Ranks
+from elastic.checkpoint.store_ranks import StoreRanks
 from elastic.dtypes import Array
 from elastic.frameworks.torch import arrays, modules, optimizers, tensors
-from elastic.frameworks.torch.store_ranks import StoreRanks
 
 
 class State:

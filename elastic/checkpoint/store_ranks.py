@@ -1,4 +1,4 @@
-"""An all-gather through the process group's store.
+"""An all-gather through the job's store.
 
 A collective could not say who is missing, nor run on a thread beside the training's own.
 """
