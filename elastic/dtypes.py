@@ -1,6 +1,8 @@
 """One table of element types, with each one's name in safetensors, NumPy, torch and Paddle."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -68,8 +70,23 @@ BY_NAME = {
 }
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in BY_NAME.values() if dtype.safetensors}
 BY_NUMPY = {dtype.numpy: dtype for dtype in BY_NAME.values()}
+_SAME_WIDTH = {1: "|u1", 2: "=u2", 4: "=u4", 8: "=u8", 16: "=c16"}
 
 
 def as_bytes(array: Array) -> memoryview:
     """A view if the array is contiguous. The buffer protocol itself knows no bfloat16."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def array_at(
+    address: int, shape: Sequence[int], strides: Sequence[int] | None, dtype: DType, owner: object
+) -> Array:
+    """A view of memory that `owner` keeps, and that keeps `owner`. Strides count elements."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": _SAME_WIDTH[dtype.size],
+        "shape": tuple(shape),
+        "strides": None if strides is None else tuple(n * dtype.size for n in strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype.numpy)

@@ -10,8 +10,10 @@ from elastic.collectives.group import Group
 from elastic.collectives.native.group import DEFAULT_TIMEOUT, GrpcGroup
 from elastic.mesh import Mesh
 
-BACKENDS = ("auto", "grpc", "gloo", "nccl", "xccl")
+BACKENDS = ("auto", "grpc", "gloo", "nccl", "xccl", "bkcl")
 _FOR_DEVICE = {"cpu": "grpc", "cuda": "nccl", "xpu": "xccl"}
+# Paddle's XPU is Kunlunxin's, not Intel's, and its xccl serves every device that a plug-in adds.
+_FOR_PADDLE_DEVICE = {"cpu": "grpc", "gpu": "nccl", "xpu": "bkcl"}
 
 
 class World:
@@ -26,7 +28,7 @@ class World:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         """With no framework, groups carry NumPy arrays. Nothing here waits for another rank."""
-        self.rank, self.mesh, self.backend = rank, mesh, choose_backend(backend, device)
+        self.rank, self.mesh, self.backend = rank, mesh, choose_backend(backend, device, framework)
         self._store, self._device, self._timeout = store, device, timeout
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._ranks_along: dict[tuple[str, ...], tuple[int, ...]] = {}
@@ -76,10 +78,12 @@ class World:
             self._groups.popitem()[1].close()
 
 
-def choose_backend(backend: str, device: str) -> str:
+def choose_backend(backend: str, device: str, framework: str | None = None) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"there is no back end {backend!r}. Use {', '.join(BACKENDS)}.")
     kind = device.partition(":")[0]
+    if backend == "auto" and framework == "paddle":
+        return _FOR_PADDLE_DEVICE.get(kind, "xccl")
     if backend == "auto" and kind not in _FOR_DEVICE:
         raise ValueError(f"no back end is known for the device {device}. Name one, such as grpc.")
     return _FOR_DEVICE[kind] if backend == "auto" else backend

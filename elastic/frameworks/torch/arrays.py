@@ -12,7 +12,6 @@ TO_TORCH: dict[DType, torch.dtype] = {
     dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)
 }
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
-_SAME_WIDTH = {1: "|u1", 2: "=u2", 4: "=u4", 8: "=u8", 16: "=c16"}
 
 
 def awaited(tensor: Any) -> torch.Tensor:
@@ -38,19 +37,5 @@ def to_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
         if tensor.numel():
             raise TypeError(f"this {type(tensor).__name__} has no memory of its own.")
         return np.empty(tensor.shape, dtype.numpy)
-    return np.asarray(_Memory(tensor, address, dtype.size)).view(dtype.numpy)
-
-
-class _Memory:
-    """An array keeps this alive, and so the tensor."""
-
-    def __init__(self, tensor: torch.Tensor, address: int, size: int) -> None:
-        self._tensor = tensor
-        strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "typestr": _SAME_WIDTH[size],
-            "shape": tuple(tensor.shape),
-            "strides": strides,
-        }
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    return dtypes.array_at(address, tensor.shape, strides, dtype, tensor)

@@ -19,6 +19,8 @@ def check_backend(backend: str, device: str) -> None:
         found = torch.device(device)
     except RuntimeError:
         raise ValueError(f"torch knows no device {device!r}. Use cpu, cuda:N or xpu:N.") from None
+    if backend == "bkcl":
+        raise ValueError("the back end bkcl is Paddle's. With torch, use nccl, xccl, gloo or grpc.")
     if library := LIBRARIES.get(backend):
         if not library.is_installed:
             raise ValueError(
