@@ -53,21 +53,37 @@ def to_numpy(tensor: Tensor, dtype: DType) -> Array:
     return dtypes.array_at(address, shape, strides, dtype, owner)
 
 
+def on_host(tensor: Tensor) -> Tensor:
+    """Itself if it is there, and else a copy, taken behind what its device has been given."""
+    if tensor.place.is_cpu_place():
+        return tensor
+    copy: Tensor = tensor.detach().contiguous()._copy_to(paddle.CPUPlace(), True)
+    return copy
+
+
 def download(tensor: Tensor, out: Array) -> None:
-    """From any device, behind what it has been given."""
     if out.size:
-        np.copyto(out, to_numpy(tensor.detach().cpu(), FROM_PADDLE[tensor.dtype]))
+        np.copyto(out, to_numpy(on_host(tensor), FROM_PADDLE[tensor.dtype]))
 
 
 def upload(array: Array, tensor: Tensor) -> None:
     """Into the tensor's own memory, on any device."""
-    if array.size:
+    if not array.size:
+        return
+    if tensor.place.is_cpu_place():
+        np.copyto(to_numpy(tensor, FROM_PADDLE[tensor.dtype]), array)
+    elif tensor.is_contiguous():
+        tensor.detach().copy_(from_numpy(array), True)
+    else:
         assign(tensor, from_numpy(array)._copy_to(tensor.place, True))
 
 
 def assign(target: Tensor, source: Tensor) -> None:
     """Of one shape, dtype and device. Autograd sees nothing of it."""
-    if target.is_contiguous():
+    if target.place.is_cpu_place():
+        # Paddle's kernels lack some dtypes.
+        download(source, to_numpy(target, FROM_PADDLE[target.dtype]))
+    elif target.is_contiguous():
         target.detach().copy_(source.detach().contiguous(), False)
     else:
         paddle.assign(source.detach(), target.detach())

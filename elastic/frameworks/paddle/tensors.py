@@ -1,0 +1,95 @@
+"""Paddle's tensors, as a checkpoint sees them."""
+
+import ctypes
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+from paddle import Tensor
+
+from elastic.checkpoint.live import Fill, Held
+from elastic.checkpoint.values import UnsupportedError
+from elastic.dtypes import Array, DType
+from elastic.frameworks.paddle.arrays import (
+    FROM_PADDLE,
+    download,
+    from_numpy,
+    is_packed_on_host,
+    on_host,
+    to_numpy,
+    upload,
+)
+from elastic.frameworks.paddle.layouts import is_in_mesh, layout_of
+from elastic.sharding.box import Shape
+
+
+class _Memory(NamedTuple):
+    tensor: Tensor
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.tensor.shape)
+
+    def identity(self) -> Hashable:
+        return identity_of(self.tensor)
+
+    def read(self) -> Array:
+        return to_numpy(on_host(self.tensor), self.dtype)
+
+    def copy_to(self, out: Array, address: int) -> None:
+        if out.size and is_packed_on_host(self.tensor):
+            ctypes.memmove(address, self.tensor.data_ptr(), out.nbytes)
+        else:
+            download(self.tensor, out)
+
+    def write(self, fill: Fill) -> None:
+        if 0 in self.shape:
+            fill(np.empty(self.shape, self.dtype.numpy))
+            return
+        if is_packed_on_host(self.tensor):
+            fill(to_numpy(self.tensor, self.dtype))
+        else:
+            fill(staged := np.empty(self.shape, self.dtype.numpy))
+            upload(staged, self.tensor)
+        # So that autograd notices, as it would after an operation in place.
+        self.tensor._bump_inplace_version()
+
+
+def hold(tensor: Tensor, is_buffer: bool = False) -> Held:
+    memory = _memory_of(tensor)
+    shape, layout = layout_of(tensor) or (memory.shape, None)
+    return Held(memory.dtype, shape, layout, memory, "paddle", is_buffer)
+
+
+def glance(tensor: Tensor) -> tuple[object, _Memory]:
+    memory = _memory_of(tensor)
+    return (memory.dtype, memory.shape, layout_of(tensor)), memory
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """What this rank holds. Outside a distributed tensor's mesh, that is an empty tensor."""
+    if not tensor.is_dist():
+        return tensor
+    local: Tensor = tensor._local_value()
+    if local._is_initialized() or 0 in local.shape:
+        return local
+    return local if is_in_mesh(tensor) else from_numpy(np.empty(0, FROM_PADDLE[tensor.dtype].numpy))
+
+
+def identity_of(tensor: Tensor) -> Hashable:
+    shape = tuple(tensor.shape)
+    # An empty tensor has no address of its own.
+    where = -id(tensor) if 0 in shape else tensor.data_ptr()
+    return where, shape, tuple(tensor.strides), tensor.dtype, str(tensor.place)
+
+
+def _memory_of(tensor: Tensor) -> _Memory:
+    if (dtype := FROM_PADDLE.get(tensor.dtype)) is None:
+        raise UnsupportedError(f"tensor of {tensor.dtype}")
+    local = local_of(tensor)
+    if not local.is_dense():
+        raise UnsupportedError("sparse tensor")
+    if not (local._is_initialized() or 0 in local.shape):
+        raise UnsupportedError("tensor with no memory (after LazyGuard, call its initialize())")
+    return _Memory(local, dtype)
