@@ -1,14 +1,17 @@
 """Between Paddle's tensors and NumPy's arrays, with no copy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core
+from paddle.pir.core import datatype_to_vartype
 
 from elastic import dtypes
 from elastic.dtypes import Array, DType
+from elastic.frameworks.paddle import devices
 
 _core: Any = core
 
@@ -18,6 +21,10 @@ TO_PADDLE: dict[DType, Any] = {
     if dtype.paddle
 }
 FROM_PADDLE = {theirs: ours for ours, theirs in TO_PADDLE.items()}
+_VAR_TYPES = {
+    ours: datatype_to_vartype.get(theirs) or getattr(_core.VarDesc.VarType, theirs.name)
+    for ours, theirs in TO_PADDLE.items()
+}
 
 
 def is_packed_on_host(tensor: Tensor) -> bool:
@@ -31,13 +38,32 @@ def from_numpy(array: Array) -> Tensor:
     if dtype not in TO_PADDLE:
         raise TypeError(f"Paddle has no {dtype}. Convert it to another dtype.")
     array = np.require(array, requirements="CW")
-    make: Any = paddle.Tensor
-    tensor: Tensor = make(
-        array.view(f"i{dtype.size}") if array.dtype.isbuiltin != 1 else array,
-        place=paddle.CPUPlace(),
-        zero_copy=True,
-    )
-    return tensor if tensor.dtype == TO_PADDLE[dtype] else tensor.view(TO_PADDLE[dtype])
+    is_known = array.dtype.isbuiltin == 1
+    tensor = paddle.from_dlpack(array if is_known else array.view(f"i{dtype.size}"))
+    return view_of(tensor, array.shape, dtype)
+
+
+def view_of(tensor: Tensor, shape: Sequence[int], dtype: DType, start: int = 0) -> Tensor:
+    """Its memory from element `start` on, which may reach past its end, as a contiguous tensor.
+
+    It needs no kernel. `Tensor.view` does, and `Tensor._slice` copies to the default device.
+    """
+    dense = _alias(tensor)
+    if start:
+        dense._set_dims([start + 1])
+        dense = dense._slice(start, start + 1)
+    dense._set_dims(list(shape))
+    if tensor.dtype != TO_PADDLE[dtype]:
+        # It keeps memory that is large enough.
+        dense._mutable_data(devices.place_of(devices.device_of(tensor)), _VAR_TYPES[dtype])
+    return _wrap(dense)
+
+
+def empty(count: int, dtype: DType, place: Any) -> Tensor:
+    dense = _core.DenseTensor()
+    dense._set_dims([count])
+    dense._mutable_data(place, _VAR_TYPES[dtype])
+    return _wrap(dense)
 
 
 def to_numpy(tensor: Tensor, dtype: DType) -> Array:
@@ -46,18 +72,16 @@ def to_numpy(tensor: Tensor, dtype: DType) -> Array:
         return np.empty(shape, dtype.numpy)
     if not (tensor.place.is_cpu_place() and (address := tensor.data_ptr())):
         raise TypeError("this tensor has no memory on the CPU.")
-    # Paddle may give the tensor other memory at any time, so the array holds this memory itself.
-    owner = _core.DenseTensor()
-    owner._share_data_with(tensor.get_tensor())
     strides = None if tensor.is_contiguous() else tensor.strides
-    return dtypes.array_at(address, shape, strides, dtype, owner)
+    # Paddle may give the tensor other memory at any time, so the array holds this memory itself.
+    return dtypes.array_at(address, shape, strides, dtype, _alias(tensor))
 
 
 def on_host(tensor: Tensor) -> Tensor:
     """Itself if it is there, and else a copy, taken behind what its device has been given."""
     if tensor.place.is_cpu_place():
         return tensor
-    copy: Tensor = tensor.detach().contiguous()._copy_to(paddle.CPUPlace(), True)
+    copy: Tensor = _contiguous(tensor)._copy_to(paddle.CPUPlace(), True)
     return copy
 
 
@@ -73,7 +97,7 @@ def upload(array: Array, tensor: Tensor) -> None:
     if tensor.place.is_cpu_place():
         np.copyto(to_numpy(tensor, FROM_PADDLE[tensor.dtype]), array)
     elif tensor.is_contiguous():
-        tensor.detach().copy_(from_numpy(array), True)
+        _wrap(_alias(tensor)).copy_(from_numpy(array), True)
     else:
         assign(tensor, from_numpy(array)._copy_to(tensor.place, True))
 
@@ -83,7 +107,21 @@ def assign(target: Tensor, source: Tensor) -> None:
     if target.place.is_cpu_place():
         # Paddle's kernels lack some dtypes.
         download(source, to_numpy(target, FROM_PADDLE[target.dtype]))
-    elif target.is_contiguous():
-        target.detach().copy_(source.detach().contiguous(), False)
     else:
-        paddle.assign(source.detach(), target.detach())
+        _wrap(_alias(target)).copy_(_contiguous(source), False)
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    """`Tensor.contiguous` changes the tensor itself, which then is a view no more."""
+    return _wrap(_alias(tensor)).contiguous()
+
+
+def _alias(tensor: Tensor) -> Any:
+    dense = _core.DenseTensor()
+    dense._share_data_with(tensor.get_tensor())
+    return dense
+
+
+def _wrap(dense: Any) -> Tensor:
+    tensor: Tensor = _core.eager.Tensor(dense, place=dense._place())
+    return tensor

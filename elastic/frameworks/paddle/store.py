@@ -91,7 +91,7 @@ def _address() -> tuple[str, int]:
 def _serve(port: int) -> None:
     """Told of the other ranks, Paddle would wait for them, holding the interpreter's lock."""
     alone = {"PADDLE_MASTER": f"127.0.0.1:{port}", "PADDLE_TRAINER_ID": "0"}
-    with _variables(**alone, PADDLE_TRAINERS_NUM="1"):
+    with _variables(**alone, PADDLE_TRAINERS_NUM="0"):
         try:
             _core.create_or_get_global_tcp_store()
         except Exception as error:
