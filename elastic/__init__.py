@@ -7,8 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from elastic import checkpoint
     from elastic.checkpoint.values import PerRank
-    from elastic.frameworks.torch.parallel.apply import parallelize
-    from elastic.frameworks.torch.training.optimizer import ShardedOptimizer
+    from elastic.frameworks.by_model import ShardedOptimizer, parallelize
     from elastic.runtime.errors import TrainingError
     from elastic.runtime.job import init
 
@@ -16,10 +15,10 @@ __all__ = ["PerRank", "ShardedOptimizer", "TrainingError", "checkpoint", "init",
 
 _HOMES = {
     "PerRank": "elastic.checkpoint.values",
-    "ShardedOptimizer": "elastic.frameworks.torch.training.optimizer",
+    "ShardedOptimizer": "elastic.frameworks.by_model",
     "TrainingError": "elastic.runtime.errors",
     "init": "elastic.runtime.job",
-    "parallelize": "elastic.frameworks.torch.parallel.apply",
+    "parallelize": "elastic.frameworks.by_model",
 }
 
 

@@ -22,7 +22,10 @@ _in_round: WeakKeyDictionary[JobMesh, list["Reducer"]] = WeakKeyDictionary()
 
 
 class Arithmetic(Protocol):
-    """On flat tensors, whose slices are views."""
+    """On flat tensors."""
+
+    def part(self, buffer: Tensor, start: int, stop: int) -> Tensor:
+        """A view, which may be empty."""
 
     def empty(self, size: int, dtype: Any) -> Tensor: ...
 
@@ -75,7 +78,7 @@ class Bucket:
         self._written: set[int] = set()
 
     def parts(self, buffer: Tensor) -> list[Tensor]:
-        return [buffer[start:stop] for start, stop in pairwise(self.plan.bounds)]
+        return [self._arithmetic.part(buffer, *ends) for ends in pairwise(self.plan.bounds)]
 
     def owned(self, index: int) -> tuple[int, int]:
         return self.plan.owned(index, self._members[index].size, self.rank)
@@ -84,12 +87,12 @@ class Bucket:
         """What this rank owns of it, once it is reduced."""
         assert self.total is not None
         start, stop = (end - self.plan.bounds[self.rank] for end in self.owned(index))
-        return self.total[start:stop]
+        return self._arithmetic.part(self.total, start, stop)
 
     def add(self, index: int, gradient: Tensor) -> None:
         member, start = self._members[index], self.plan.starts[index]
-        target, scale = self._staging()[start : start + member.size], member.spread.scale
-        self._arithmetic.put(target, gradient, scale or 1.0, index in self._written)
+        target = self._arithmetic.part(self._staging(), start, start + member.size)
+        self._arithmetic.put(target, gradient, member.spread.scale or 1.0, index in self._written)
         self._written.add(index)
 
     def scatter(self) -> tuple[Work | None, Callable[[], None]]:
@@ -99,9 +102,9 @@ class Bucket:
             (self.plan.starts[i], self._members[i].size) for i in self._written
         ):
             if start > end:
-                self._arithmetic.clear(staged[end:start])
+                self._arithmetic.clear(self._arithmetic.part(staged, end, start))
             end = start + size
-        self._arithmetic.clear(staged[end:])
+        self._arithmetic.clear(self._arithmetic.part(staged, end, self.plan.bounds[-1]))
         self.staged, self._written = None, set()
 
         work, share = None, staged

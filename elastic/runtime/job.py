@@ -64,6 +64,7 @@ def init(
     mesh: str | None = None,
     backend: str = "auto",
     device: Any = None,
+    framework: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Job:
     """Joins the job. Every rank calls it, and a second call returns the same job."""
@@ -72,9 +73,12 @@ def init(
     sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto")
     if _job is None:
         with this_pulse().phase("elastic.init", None):
-            trainer = start_trainer(backend, device, timeout)
+            trainer = start_trainer(framework, backend, device, timeout)
         this_pulse().watch_framework(trainer.framework)
-        rank, given = int(os.environ.get("RANK", 0)), (trainer.backend, str(trainer.device))
+        rank, given = (
+            _number("RANK", "PADDLE_TRAINER_ID", 0),
+            (trainer.backend, str(trainer.device)),
+        )
         world = World(trainer.store, rank, sizes, *given, trainer.framework, timeout)
         _job = Job(JobMesh(world, trainer), timeout)
         atexit.register(_close, os.getpid(), _job.mesh)
@@ -83,11 +87,21 @@ def init(
             f"elastic.init() has already chosen the mesh {_job.mesh} and the back end "
             f"{_job.backend}. Call it once, or with no arguments."
         )
+    elif framework not in (None, _job.mesh.trainer.framework):
+        raise TrainingError(
+            f"elastic.init() has already chosen {_job.mesh.trainer.framework}. Name the framework "
+            "in the first call."
+        )
     return _job
 
 
+def _number(torchs: str, paddles: str, alone: int) -> int:
+    """From the variable that either framework's launcher sets."""
+    return int(os.environ.get(paddles) or os.environ.get(torchs) or alone)
+
+
 def _resolve(text: str) -> Mesh:
-    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    world_size = _number("WORLD_SIZE", "PADDLE_TRAINERS_NUM", 1)
     try:
         spec = MeshSpec.parse(text)
     except MeshError as error:

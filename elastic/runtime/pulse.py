@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import functools
 import importlib
+import importlib.util
 import math
 import os
 import threading
@@ -65,8 +66,10 @@ class Pulse:
 
     def watch_framework(self, name: str) -> None:
         """For the collectives that it makes without us."""
-        if self._lookout:
-            self._lookout.recorder = importlib.import_module(f"elastic.frameworks.{name}.recorder")
+        module = f"elastic.frameworks.{name}.recorder"
+        # Paddle keeps no record of them.
+        if self._lookout and importlib.util.find_spec(module):
+            self._lookout.recorder = importlib.import_module(module)
 
     def loop(self, steps: Generator[_Step, None, None]) -> Loop[_Step]:
         """The steps as the script gets them. What `steps` does between them is no part of them."""

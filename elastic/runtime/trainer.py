@@ -53,11 +53,23 @@ class Trainer(Protocol):
     def close(self) -> None: ...
 
 
-def start_trainer(backend: str, device: Any, timeout: float) -> Trainer:
-    imported = [name for name in FRAMEWORKS if name in sys.modules]
-    found = imported or [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+def start_trainer(framework: str | None, backend: str, device: Any, timeout: float) -> Trainer:
+    if framework not in (None, *FRAMEWORKS):
+        raise TrainingError(f"there is no framework {framework!r}. Use {' or '.join(FRAMEWORKS)}.")
+    names = [framework] if framework else FRAMEWORKS
+    imported = [name for name in names if name in sys.modules]
+    found = imported or [name for name in names if importlib.util.find_spec(name)]
     if not found:
-        raise TrainingError("elastic.init() needs PyTorch. Install elastic-run[torch].")
+        extras = " or ".join(f"elastic-run[{name}]" for name in names)
+        raise TrainingError(f"elastic.init() needs {' or '.join(names)}. Install {extras}.")
     module = importlib.import_module(f"elastic.frameworks.{found[0]}.training.trainer")
     trainer: Trainer = module.start(backend, device, timeout)
     return trainer
+
+
+def check_framework(of_model: str, trainer: Trainer) -> None:
+    if of_model != trainer.framework:
+        raise TrainingError(
+            f"the model is {of_model}'s, and elastic.init() has chosen {trainer.framework}. Call "
+            f'elastic.init(framework="{of_model}").'
+        )

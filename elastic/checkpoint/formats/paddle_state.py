@@ -24,6 +24,8 @@ from elastic.sharding.box import Box
 # The key of our state for what only Paddle needs.
 NOTES = "paddle"
 SCHEDULER = "LR_Scheduler"
+# In a group of a Paddle optimizer that we have saved: a number, or its scheduler's state.
+RATE = "learning_rate"
 POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 # Paddle's accumulators, and their keys in our state. Any other keeps its name, like `inf_norm_0`.
 OUR_KEYS = {
@@ -223,6 +225,9 @@ def _take_optimizer(training: Training, at: Key, optimizer: dict[str, Any]) -> I
         if isinstance(group, dict) and isinstance(names := group.get("params"), list):
             betas |= {name: group.get("betas") for name in names if isinstance(name, str)}
             yield from ((*at, "param_groups", number, key) for key in ("params", "betas"))
+            if isinstance(group.get(RATE), dict):
+                training.settings[SCHEDULER] = group[RATE]
+                yield (*at, "param_groups", number, RATE)
     yield from ((*at, key) for key in ("state", "param_groups") if not optimizer[key])
     training.accumulators, assumed = {}, []
     for name, state in optimizer["state"].items():
@@ -238,7 +243,7 @@ def _take_optimizer(training: Training, at: Key, optimizer: dict[str, Any]) -> I
             else:
                 continue
             yield (*at, "state", name, key)
-        if new := _new_powers(state, betas.get(name)):
+        if new := new_powers(state, betas.get(name)):
             powers, is_assumed = new
             assumed += [name] * is_assumed
             accumulators |= {_ACCUMULATORS[key]: tensor for key, tensor in powers.items()}
@@ -257,7 +262,7 @@ def _take_optimizer(training: Training, at: Key, optimizer: dict[str, Any]) -> I
         )
 
 
-def _new_powers(state: dict[str, Any], betas: Any) -> tuple[dict[str, LazyTensor], bool] | None:
+def new_powers(state: dict[str, Any], betas: Any) -> tuple[dict[str, LazyTensor], bool] | None:
     """Those that are not there as tensors, and whether their betas were assumed."""
     steps, kept, dtype = _number(state.get("step")), _powers_in(state), _precision_of(state)
     if steps is not None and not 0 <= steps < 2**63:

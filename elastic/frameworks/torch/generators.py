@@ -7,7 +7,8 @@ from elastic.runtime.recovery.generators import Generator
 
 
 def generators(device: str | torch.device) -> dict[str, Generator]:
-    found = seeds.generators(torch.device(device))
+    # A string names the device of another framework's job.
+    found = seeds.generators(device if isinstance(device, torch.device) else torch.device("cpu"))
     return {f"torch/{generator.device.type}": _wrapped(generator) for generator in found}
 
 

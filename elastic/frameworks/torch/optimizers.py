@@ -1,16 +1,17 @@
 """An optimizer's state, keyed by the names of its parameters."""
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from elastic.checkpoint import values
 from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.formats.paddle_state import RATE
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Unfolded
-from elastic.checkpoint.values import Key, Names
+from elastic.checkpoint.optimizers import Group, ParameterNames, SavedOptimizer, mismatched
+from elastic.checkpoint.values import Names
 from elastic.frameworks.torch import arrays, modules, tensors
 
 # States that always have their parameter's shape, and in torch its dtype.
@@ -25,36 +26,9 @@ _OF_THIS_PROCESS = ("params", "param_names", "foreach", "fused", "capturable", "
 # What an optimizer keeps in its `state` under keys that are not parameters.
 _OTHER = "other_state"
 
-_Group = dict[str, Any]
 
-
-class ParameterNames:
-    """From the modules in a state, or their state dicts."""
-
-    def __init__(self, state: object) -> None:
-        self._found: dict[Hashable, list[tuple[Key, str]]] = {}
-        for owner, name, tensor in _named_tensors((), state):
-            self._found.setdefault(_identity(tensor), []).append((owner, name))
-
-    def of(self, optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, list[str]]:
-        """A tied parameter has several."""
-        found: dict[torch.Tensor, list[tuple[Key, str]]] = {}
-        for group in optimizer.param_groups:
-            given = group.get("param_names") or [None] * len(group["params"])
-            for parameter, name in zip(group["params"], given, strict=True):
-                found[parameter] = self._found.get(_identity(parameter)) or [((), name)]
-                if found[parameter][0][1] is None:
-                    raise CheckpointError(
-                        f"an optimizer's parameter of shape {list(parameter.shape)} has no name. "
-                        "Put it or its module in the state beside the optimizer."
-                    )
-        firsts = [places[0][1] for places in found.values()]
-        # Two modules may each have a `weight`.
-        qualify = len(set(firsts)) < len(firsts)
-        return {
-            parameter: [f"{values.name_of(o)}/{name}" if qualify else name for o, name in places]
-            for parameter, places in found.items()
-        }
+def names_in(state: object) -> ParameterNames:
+    return ParameterNames(state, _tensors_in, _identity)
 
 
 def is_ordinary(optimizer: torch.optim.Optimizer) -> bool:
@@ -78,7 +52,7 @@ def check_has_places(optimizer: torch.optim.Optimizer, saved: object) -> None:
 
 
 def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> Unfolded:
-    named = names.of(optimizer)
+    named = names.of(_parameters(optimizer))
     state = {
         named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named
     }
@@ -90,7 +64,7 @@ def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> U
     return Unfolded(whole, lambda _: None)
 
 
-def named_groups(groups: list[_Group], members: list[list[str]]) -> list[_Group]:
+def named_groups(groups: list[Group], members: list[list[str]]) -> list[Group]:
     return [
         {key: value for key, value in group.items() if key != "param_names"}
         | {"params": Names(names)}
@@ -102,7 +76,11 @@ def unfold_to_load(
     optimizer: torch.optim.Optimizer, names: ParameterNames, saved: Any, cast: bool
 ) -> Unfolded:
     """A fresh optimizer has no moments to load into, so they are made to the saved pattern."""
-    named, local, groups = names.of(optimizer), _local(optimizer), optimizer.param_groups
+    named, local, groups = (
+        names.of(_parameters(optimizer)),
+        _local(optimizer),
+        optimizer.param_groups,
+    )
     if (found := Saved.read(saved)) is None:
         return mismatched()
     name_of = {parameter: found.name_among(names) for parameter, names in named.items()}
@@ -140,29 +118,10 @@ def unfold_to_load(
     return Unfolded({"state": wanted, "param_groups": None} | others, restore)
 
 
-class Saved(NamedTuple):
-    state: dict[str, Any]
-    groups: list[_Group]
-    group_of: dict[str, int]
-
-    @classmethod
-    def read(cls, saved: Any) -> "Saved | None":
-        try:
-            groups = saved["param_groups"]
-            group_of = {name: i for i, group in enumerate(groups) for name in group["params"]}
-            return cls(dict(saved["state"]), groups, group_of)
-        except (TypeError, LookupError, ValueError):
-            return None
-
-    def name_among(self, names: list[str]) -> str:
-        return next((name for name in names if name in self.group_of), names[0])
-
-    def has(self, name: str) -> bool:
-        return name in self.group_of and isinstance(self.state.get(name), dict | None)
-
+class Saved(SavedOptimizer):
     def match_groups(
-        self, groups: list[_Group], kinds: list[str], members: list[list[str]]
-    ) -> Callable[[list[_Group]], None]:
+        self, groups: list[Group], kinds: list[str], members: list[list[str]]
+    ) -> Callable[[list[Group]], None]:
         """What it returns gives the groups their loaded settings."""
         triples = enumerate(zip(groups, kinds, members, strict=True))
         sources = [self._saved_group(number, *triple) for number, triple in triples]
@@ -171,18 +130,18 @@ class Saved(NamedTuple):
                 "the optimizer's groups were saved in another order, which a scheduler keeps"
             )
 
-        def restore(loaded: list[_Group]) -> None:
+        def restore(loaded: list[Group]) -> None:
             for group, source in zip(groups, sources, strict=True):
                 for key, value in ({} if source is None else loaded[source]).items():
                     if isinstance(held := group.get(key), torch.Tensor):
                         is_shared = sum(other.get(key) is held for other in groups) > 1
                         group[key] = (held.clone() if is_shared else held).fill_(float(value))
-                    elif key not in _OF_THIS_PROCESS:
+                    elif key not in (*_OF_THIS_PROCESS, RATE):
                         group[key] = value
 
         return restore
 
-    def _saved_group(self, number: int, group: _Group, kind: str, names: list[str]) -> int | None:
+    def _saved_group(self, number: int, group: Group, kind: str, names: list[str]) -> int | None:
         """The saved group that had this one's parameters."""
         saved = self.groups
         found = {self.group_of[name]: name for name in names if name in self.group_of}
@@ -204,17 +163,12 @@ class Saved(NamedTuple):
         return first
 
 
-def mismatched() -> Unfolded:
-    """Beside what is no optimizer's state, so that the load reports it."""
-    return Unfolded({"state": {}, "param_groups": None}, lambda _: None)
-
-
 def fill_in_defaults(optimizer: torch.optim.Optimizer) -> None:
     """Each kind does so here, as after torch's own load."""
     optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
 
 
-def device_of(key: str, group: _Group, parameter: torch.Tensor) -> torch.device:
+def device_of(key: str, group: Group, parameter: torch.Tensor) -> torch.device:
     on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
     return torch.device("cpu") if on_host else parameter.device
 
@@ -251,11 +205,14 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     return tensors.identity_of(tensors.local_of(tensor))
 
 
-def _named_tensors(key: Key, value: object) -> Iterator[tuple[Key, str, torch.Tensor]]:
+def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, str | None]]:
+    for group in optimizer.param_groups:
+        given = group.get("param_names") or [None] * len(group["params"])
+        yield from zip(group["params"], given, strict=True)
+
+
+def _tensors_in(value: object) -> Iterator[tuple[str | None, torch.Tensor]]:
     if isinstance(value, torch.nn.Module):
-        yield from ((key, name, tensor) for name, tensor in modules.named_parameters(value))
-    elif isinstance(value, torch.Tensor) and key:
-        yield key[:-1], str(key[-1]), value
-    elif isinstance(value, dict | list | tuple) and len(key) < 100:
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _named_tensors((*key, step), child)
+        yield from modules.named_parameters(value)
+    elif isinstance(value, torch.Tensor):
+        yield None, value

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from elastic.checkpoint.live import Held, Memory, Unfolded
+from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.ranks import Ranks
 from elastic.checkpoint.store_ranks import StoreRanks
 from elastic.dtypes import Array
@@ -53,5 +54,5 @@ class State:
         return StoreRanks(store, dist.get_rank(), dist.get_world_size())
 
     @cached_property
-    def _names(self) -> optimizers.ParameterNames:
-        return optimizers.ParameterNames(self._state)
+    def _names(self) -> ParameterNames:
+        return optimizers.names_in(self._state)

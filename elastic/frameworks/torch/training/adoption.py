@@ -9,6 +9,7 @@ from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.spread import Spread
+from elastic.runtime.trainer import check_framework
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
@@ -16,6 +17,7 @@ from elastic.sharding.layout import Layout
 def on_mesh_of(model: object, mesh: JobMesh) -> OnMesh:
     if not isinstance(model, nn.Module):
         raise TrainingError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
+    check_framework("torch", mesh.trainer)
     named = {parameter: name for name, parameter in modules.named_parameters(model)}
     found = OnMesh.find(model)
     if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):

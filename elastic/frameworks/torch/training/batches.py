@@ -1,12 +1,13 @@
 """Loading micro-batches, and handing one to a model."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from elastic.frameworks.torch.training import nested, seeds
+from elastic.runtime.batches import host_seeded, samples_of
 from elastic.runtime.order import MicroBatch, derived
 from elastic.runtime.recovery import sigterm
 from elastic.runtime.trainer import Collate, Loaded
@@ -20,11 +21,10 @@ class _Steps(Dataset[list[Loaded]]):
         return [Loaded(self._load(micro_batch), micro_batch) for micro_batch in dealt]
 
     def _load(self, micro_batch: MicroBatch) -> Any:
-        dataset, indices = self._dataset, micro_batch.samples
+        seed = derived(micro_batch.seed, "data")
         # So that a random augmentation is the same whoever loads it, and however often.
-        with seeds.all_seeded(derived(micro_batch.seed, "data")):
-            at_once = getattr(dataset, "__getitems__", None)
-            return self._collate(at_once(indices) if at_once else [dataset[i] for i in indices])
+        with host_seeded(seed), seeds.seeded(seed, torch.device("cpu")):
+            return self._collate(samples_of(self._dataset, micro_batch))
 
 
 def load(
@@ -50,9 +50,3 @@ def on_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     return nested.mapped(lambda it: it.to(device), batch, lambda it: callable(getattr(it, "to", 0)))
-
-
-def arguments_of(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(batch, Mapping):
-        return (), {key: value for key, value in batch.items() if key != "labels"}
-    return (batch[0] if isinstance(batch, tuple | list) else batch,), {}

@@ -1,16 +1,14 @@
-"""Handing torch's gradients to a reducer."""
+"""torch's parameters and gradients, as the runtime's `Autograd`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from elastic.frameworks.torch.tensors import local_of
-from elastic.runtime.buckets import Member, Reducer
-from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.buckets import Arithmetic, Member
 from elastic.runtime.spread import Spread
 
 
@@ -20,6 +18,9 @@ class _Arithmetic:
         # New host memory costs a fault for each page. A device's allocator keeps its blocks.
         self._reuses = device.type == "cpu" and not is_lent_out
         self._spare: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+
+    def part(self, buffer: Tensor, start: int, stop: int) -> Tensor:
+        return buffer[start:stop]
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         if not self._reuses:
@@ -44,92 +45,50 @@ class _Arithmetic:
             target.copy_(source).mul_(scale)
 
 
-def member_of(parameter: Tensor, spread: Spread, is_whole: bool = False) -> Member:
+def arithmetic(device: torch.device, is_lent_out: bool) -> Arithmetic:
+    return _Arithmetic(device, is_lent_out)
+
+
+def member_of(parameter: Tensor, spread: Spread, is_whole: bool) -> Member:
     wide = torch.promote_types(parameter.dtype, torch.float32)
     return Member(spread, local_of(parameter).numel(), parameter.dtype, wide, is_whole)
 
 
-class Gradients:
-    """Takes each parameter's `grad` as soon as backward has made it."""
-
-    def __init__(
-        self,
-        parameters: Sequence[Any],
-        members: Sequence[Member],
-        mesh: JobMesh,
-        purpose: str,
-        stage: int,
-    ) -> None:
-        self.parameters, self.is_closed = parameters, False
-        arithmetic = _Arithmetic(mesh.trainer.device, is_lent_out=stage == 0)
-        self.reducer = Reducer(members, mesh, arithmetic, purpose, stage)
-        self._hooks: list[Any] = [
-            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-            for index, parameter in enumerate(parameters)
-            if not members[index].spread.is_fully_sharded
-        ]
-
-    def begin_round(self, is_last: bool) -> None:
-        expected = (index for index, it in enumerate(self.parameters) if it.requires_grad)
-        self.reducer.begin_round(is_last, expected)
-
-    def end_round(self) -> None:
-        self.reducer.end_round()
-
-    def sweep(self) -> None:
-        """For the gradients that came by no hook."""
-        for index, parameter in enumerate(self.parameters):
-            self._take(index, parameter)
-
-    def close(self) -> None:
-        self.is_closed = True
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def _on_gradient(self, index: int, parameter: Tensor) -> None:
-        self._take(index, parameter)
-
-    def _take(self, index: int, parameter: Tensor) -> None:
-        if (gradient := parameter.grad) is not None:
-            parameter.grad = None
-            gradient = local_of(gradient).detach()
-            self.reducer.add(index, gradient.to_dense() if gradient.is_sparse else gradient)
+def trains(parameter: Tensor) -> bool:
+    return parameter.requires_grad
 
 
-class ReturnedGradients(Gradients):
-    """For a plain optimizer, which finds them in `grad` again after the last round."""
+def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
+    remove: Callable[[], None] = parameter.register_post_accumulate_grad_hook(
+        lambda _: call()
+    ).remove
+    return remove
 
-    def __init__(self, spreads: dict[Tensor, Spread], mesh: JobMesh) -> None:
-        members = [member_of(parameter, spread) for parameter, spread in spreads.items()]
-        super().__init__(list(spreads), members, mesh, "the model's gradients", stage=0)
-        self._earlier: dict[int, Tensor] = {}
-        self._in_round = False
 
-    def begin_round(self, is_last: bool) -> None:
-        # Those are reduced already.
-        for index, parameter in enumerate(self.parameters):
-            if parameter.grad is not None:
-                self._earlier[index], parameter.grad = parameter.grad, None
-        self._in_round = True
-        super().begin_round(is_last)
+def pop(parameter: Tensor) -> Tensor | None:
+    if (gradient := parameter.grad) is not None:
+        parameter.grad = None
+    return gradient
 
-    def end_round(self) -> None:
-        self._in_round = False
-        super().end_round()
 
-    def hand_back(self, used: set[int]) -> None:
-        for index, parameter in enumerate(self.parameters):
-            gradient = self._earlier.pop(index, None)
-            if index in used:
-                flat = self.reducer.bucket_of[index].gradient_of(index)
-                fresh = _shaped_like(parameter, flat.to(parameter.dtype))
-                gradient = fresh if gradient is None else gradient.add_(fresh)
-            parameter.grad = gradient
-        self.reducer.forget()
+def dense(gradient: Tensor) -> Tensor:
+    gradient = local_of(gradient).detach()
+    return gradient.to_dense() if gradient.is_sparse else gradient
 
-    def _on_gradient(self, index: int, parameter: Tensor) -> None:
-        if self._in_round:
-            self._take(index, parameter)
+
+def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
+    if flat is not None:
+        fresh = _shaped_like(parameter, flat.to(parameter.dtype))
+        earlier = fresh if earlier is None else earlier.add_(fresh)
+    parameter.grad = earlier
+
+
+def doubles(values: Sequence[float], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=device)
+
+
+def squared_norm(flat: Tensor) -> Tensor:
+    return torch.vdot(flat, flat).real
 
 
 def _shaped_like(parameter: Any, flat: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch import modules
-from elastic.frameworks.torch.training import batches
 from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.frameworks.torch.training.pretrained import CAUSAL, is_kind, pretrained_in
+from elastic.runtime.batches import arguments_of
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.trainer import LossFunction, WeightFunction
 
@@ -32,7 +32,7 @@ class Objective:
         return contextlib.nullcontext()
 
     def run(self, model: nn.Module, batch: Any) -> Any:
-        arguments, keywords = batches.arguments_of(batch)
+        arguments, keywords = arguments_of(batch)
         return model(*arguments, **self._options | keywords)
 
     def loss(self, output: Any, batch: Any) -> Tensor:

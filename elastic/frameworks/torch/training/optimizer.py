@@ -1,7 +1,5 @@
-"""`elastic.ShardedOptimizer`."""
+"""`elastic.ShardedOptimizer`, for torch."""
 
-import logging
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,29 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from elastic.frameworks import by_model
 from elastic.frameworks.torch import modules
 from elastic.frameworks.torch.tensors import local_of
 from elastic.frameworks.torch.training.adoption import on_mesh_of
-from elastic.frameworks.torch.training.gradients import Gradients, member_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.frameworks.torch.training.pieces import GatheredPiece, Piece
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import init
+from elastic.runtime.sharded_step import check_settings
 
-log = logging.getLogger("elastic")
-
+_THIRD_STAGE = "for 3, give elastic.parallelize shard_parameters=True"
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
 
 
-class ShardedOptimizer(optim.Optimizer):
-    """Runs the user's optimizers on this rank's share of the parameters.
+class ShardedOptimizer(by_model.ShardedOptimizer, optim.Optimizer):
+    """The optimizers' groups are also its own."""
 
-    It changes them: their groups, which are also its own, hold the shares from then on.
-    """
+    framework = "torch"
 
     def __init__(
         self,
@@ -43,35 +40,17 @@ class ShardedOptimizer(optim.Optimizer):
         elementwise: bool | None = None,
     ) -> None:
         self.optimizers = _listed(optimizers)
-        _check_settings(stage, max_grad_norm)
-        self.max_grad_norm = max_grad_norm
-        # Of the last step, over the whole mesh and before clipping.
-        self.grad_norm: float | None = None
+        check_settings(stage, max_grad_norm, _THIRD_STAGE)
         found = OnMesh.find(model) if isinstance(model, nn.Module) else None
-        self._on_mesh = on_mesh = on_mesh_of(model, found.mesh if found else init().mesh)
-        self.names: dict[Tensor, list[str]] = defaultdict(list)
-        for name, parameter in modules.named_parameters(model):
-            self.names[parameter].append(name)
-
+        on_mesh = on_mesh_of(model, found.mesh if found else init().mesh)
         groups = [group for it in self.optimizers for group in it.param_groups]
-        # Each group's parameters, as the user gave them.
-        self.given = [list(group["params"]) for group in groups]
-        self._check_parameters()
-        members = {
-            parameter: member_of(
-                parameter, on_mesh.spreads[parameter], _needs_whole(it, elementwise)
-            )
+        given = [
+            (group["params"], _needs_whole(it, elementwise))
             for it in self.optimizers
             for group in it.param_groups
-            for parameter in group["params"]
-            if parameter.requires_grad
-        }
-        self._frozen = [it for given in self.given for it in given if it not in members]
-        self._gradients = on_mesh.claim(
-            lambda name: Gradients(list(members), list(members.values()), on_mesh.mesh, name, stage)
-        )
-        reducer = self._gradients.reducer
-        self._buffers = {it: self._flatten(it) for it in reducer.buckets if it.sharers}
+        ]
+        self._share_out(on_mesh, modules.named_parameters(model), given, stage, max_grad_norm)
+        members, reducer = self._members, self._gradients.reducer
         self._addresses = [local_of(parameter).data_ptr() for parameter in members]
         self.pieces: dict[Tensor, Piece] = {}
         for index, (parameter, member) in enumerate(members.items()):
@@ -82,10 +61,9 @@ class ShardedOptimizer(optim.Optimizer):
         first, *others = (it.defaults for it in self.optimizers)
         shared = {key: value for key, value in first.items() if all(key in it for it in others)}
         self._is_made = False
-        super().__init__([{"params": []}], shared)
+        optim.Optimizer.__init__(self, [{"params": []}], shared)
         self._is_made, self.param_groups = True, groups
         self._hand_over()
-        self._is_stepping = False
         for optimizer in self.optimizers:
             optimizer.register_step_pre_hook(self._check_is_stepping)
 
@@ -97,12 +75,7 @@ class ShardedOptimizer(optim.Optimizer):
                 loss = closure()
         self._check_unchanged()
         with torch.no_grad():
-            self._gradients.sweep()
-            self.grad_norm, used = self._on_mesh.tally(self._gradients)
-            if math.isfinite(self.grad_norm):
-                self._update(self.grad_norm, used)
-            elif self._on_mesh.mesh.rank == 0:
-                log.warning("a step is skipped, since its gradient's norm is %s", self.grad_norm)
+            self._step()
         self.zero_grad()
         return loss
 
@@ -124,45 +97,24 @@ class ShardedOptimizer(optim.Optimizer):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("place") != self._place:
-            raise TrainingError(
-                f"this is {self._place}, and the state is of {state_dict.get('place') or 'no mesh'}"
-                ". To go from one mesh to another, give the optimizer itself to elastic.checkpoint."
-            )
+        self._check_place(state_dict)
         for optimizer, state in zip(self.optimizers, state_dict["optimizers"], strict=True):
             optimizer.load_state_dict(state)
         self.param_groups = [group for it in self.optimizers for group in it.param_groups]
         for piece, master in zip(self.pieces.values(), state_dict["master_weights"], strict=True):
             piece.take_master(master if master is None else master.to(piece.holder, copy=True))
 
-    @property
-    def _place(self) -> str:
-        return f"rank {self._on_mesh.mesh.rank} of {self._on_mesh.mesh}"
-
-    def _update(self, norm: float, used: set[int]) -> None:
+    def _clip(self, norm: float, used: set[int]) -> None:
         if self.max_grad_norm is not None and (factor := self.max_grad_norm / (norm + 1e-6)) < 1:
             for bucket in self._gradients.reducer.buckets:
                 if bucket.total is not None:
                     bucket.total.mul_(factor)
-        pieces = [piece for index, piece in enumerate(self.pieces.values()) if index in used]
-        for piece in pieces:
-            piece.prepare()
-        self._is_stepping = True
+
+    def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:
             optimizer.step()
-        self._is_stepping = False
-        for piece in pieces:
-            piece.finish()
-        works = [
-            bucket.sharers.all_gather(parts, parts[bucket.rank], blocking=False)
-            for bucket, parts in self._buffers.items()
-            if bucket.sharers and not used.isdisjoint(bucket.plan.starts)
-        ]
-        for work in works:
-            work.result()
 
     def _flatten(self, bucket: Bucket) -> list[Tensor]:
-        """Moves the weights into one buffer, so that an all-gather fills them with no copy."""
         parameters = self._gradients.parameters
         buffer = local_of(parameters[next(iter(bucket.plan.starts))]).new_zeros(
             bucket.plan.bounds[-1]
@@ -185,43 +137,12 @@ class ShardedOptimizer(optim.Optimizer):
                     if state := earlier.get(piece.parameter):
                         optimizer.state[piece.holder] = piece.share_of_state(state)
 
-    def _check_parameters(self) -> None:
-        seen: set[Tensor] = set()
-        for parameter in (it for given in self.given for it in given):
-            if parameter not in self.names:
-                raise TrainingError(
-                    f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
-                    "the model's. Make the optimizer after elastic.parallelize, from "
-                    "model.parameters(), and wrap it once."
-                )
-            if parameter in seen:
-                raise TrainingError(
-                    f"{self.names[parameter][0]} is given to an optimizer twice. Keep one."
-                )
-            seen.add(parameter)
-
-    def _check_is_stepping(self, optimizer: optim.Optimizer, *_: object) -> None:
-        if not self._is_stepping:
-            raise TrainingError(
-                f"{type(optimizer).__name__} has no gradients of its own any more. Call step() of "
-                "the ShardedOptimizer around it."
-            )
-
     def _check_unchanged(self) -> None:
-        if self._gradients.is_closed:
-            raise TrainingError("a later ShardedOptimizer has taken over these parameters.")
-        if thawed := [parameter for parameter in self._frozen if parameter.requires_grad]:
-            raise TrainingError(
-                f"{self.names[thawed[0]][0]} was frozen when the ShardedOptimizer was made. Make "
-                "it while all that will ever train requires gradients, and freeze afterwards."
-            )
+        super()._check_unchanged()
         for index, parameter in enumerate(self.pieces):
             is_flat = self._gradients.reducer.bucket_of[index] in self._buffers
             if is_flat and local_of(parameter).data_ptr() != self._addresses[index]:
-                raise TrainingError(
-                    f"{self.names[parameter][0]} has moved to other memory since the "
-                    "ShardedOptimizer was made. Cast or move the model before that."
-                )
+                raise self._has_moved(parameter)
 
 
 def _listed(given: Any) -> list[optim.Optimizer]:
@@ -236,16 +157,6 @@ def _listed(given: Any) -> list[optim.Optimizer]:
             kind = type(optimizer).__name__
             raise TrainingError(f"{kind} cannot work on shares. Use another optimizer.")
     return optimizers
-
-
-def _check_settings(stage: int, max_grad_norm: float | None) -> None:
-    if stage not in (1, 2):
-        raise TrainingError(
-            f"stage cannot be {stage!r}. Use 1 or 2; for 3, give elastic.parallelize "
-            "shard_parameters=True."
-        )
-    if max_grad_norm is not None and not max_grad_norm > 0:
-        raise TrainingError(f"max_grad_norm cannot be {max_grad_norm!r}. Use above 0, or None.")
 
 
 def _needs_whole(optimizer: optim.Optimizer, elementwise: bool | None) -> bool:

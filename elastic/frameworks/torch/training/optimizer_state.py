@@ -1,18 +1,17 @@
 """A `ShardedOptimizer`'s state, in the form that a plain optimizer's has in a checkpoint."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Sharded, Unfolded
+from elastic.checkpoint.optimizers import mismatched
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.frameworks.torch import arrays, optimizers
 from elastic.frameworks.torch.training.optimizer import ShardedOptimizer
 from elastic.frameworks.torch.training.pieces import Piece
-from elastic.sharding.grid import Grid
-from elastic.sharding.layout import Layout
+from elastic.runtime.portions import replicated
 
 
 def unfold(optimizer: torch.optim.Optimizer, saved: object) -> Unfolded | None:
@@ -37,7 +36,7 @@ def _unfold_to_save(sharded: ShardedOptimizer) -> Unfolded:
 
 def _unfold_to_load(sharded: ShardedOptimizer, saved: Any) -> Unfolded:
     if (found := optimizers.Saved.read(saved)) is None:
-        return optimizers.mismatched()
+        return mismatched()
     name_of = {it: found.name_among(sharded.names[it]) for given in sharded.given for it in given}
     kinds = [type(it).__name__ for it in sharded.optimizers for _ in it.param_groups]
     names = [[name_of[parameter] for parameter in given] for given in sharded.given]
@@ -97,12 +96,7 @@ def _placed(piece: Piece, key: str, value: Any) -> Any:
         return value
     if key != "step" and value.shape == piece.holder.shape:
         return Sharded(value, piece.shape, piece.layout)
-    return Sharded(value, tuple(value.shape), _replicated(piece.layout.grid))
-
-
-@lru_cache(maxsize=64)
-def _replicated(grid: Grid) -> Layout:
-    return Layout(grid)
+    return Sharded(value, tuple(value.shape), replicated(piece.layout.grid))
 
 
 def _blank(piece: Piece, group: dict[str, Any], key: str, saved: Any, live: Any) -> Any:

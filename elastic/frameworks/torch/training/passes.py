@@ -15,6 +15,7 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import derived
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
+from elastic.runtime.weights import shares_of
 
 
 def forward_backward(
@@ -29,7 +30,7 @@ def forward_backward(
         raise TrainingError("forward_backward needs gradients. Call it outside torch.no_grad().")
     objective = objective_of(model, on_mesh, loss_fn)
     passes = Passes(
-        model, on_mesh, objective, loaded, _shares(mesh, loaded, weight or objective.weight)
+        model, on_mesh, objective, loaded, shares_of(on_mesh, loaded, weight or objective.weight)
     )
     with on_mesh.driven(), objective.in_force():
         if on_mesh.cuts and on_mesh.cuts.pipeline:
@@ -123,26 +124,3 @@ class Passes:
 
 def _zeroed(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else torch.zeros_like(gradient)
-
-
-def _shares(mesh: JobMesh, loaded: list[Loaded], weight: WeightFunction | None) -> list[float]:
-    weights = [
-        0.0 if of.is_filler else _checked(weight(batch)) if weight else float(len(of.samples))
-        for batch, of in loaded
-    ]
-    total = torch.tensor(sum(weights), dtype=torch.float64, device=mesh.trainer.device)
-    if mesh.data_size > 1:
-        mesh.group("dp", "sharding").all_reduce(total)
-    return [own and own / total.item() for own in weights]
-
-
-def _checked(weight: Any) -> float:
-    try:
-        if 0 <= float(weight) < float("inf"):
-            return float(weight)
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise TrainingError(
-        f"weight(batch) gave {weight!r}. It must be one number: how many things the loss is "
-        "the mean of."
-    )

@@ -1,7 +1,6 @@
 """The part of a parameter that this rank's optimizer updates."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,35 +8,18 @@ from torch import Tensor
 
 from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.buckets import Bucket
-from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.order import derived
+from elastic.runtime.portions import Gathering, Portion
 from elastic.runtime.spread import Spread
 from elastic.sharding.box import Box
-from elastic.sharding.grid import Grid
-from elastic.sharding.layout import Flat, Layout
 
 
-class Piece:
-    """All that this rank holds of it, a slice of that, or nothing."""
-
+class Piece(Portion):
     def __init__(
         self, parameter: Tensor, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
-        self.parameter, self.shape = parameter, spread.shape
-        self._bucket, self._index = bucket, index
-        start, stop = (end - bucket.plan.starts[index] for end in bucket.owned(index))
-        self._slice: slice | None = None
-        # Of the holder, and of any state that has its shape.
-        self.layout, self.is_owned = spread.layout, True
-        if bucket.sharers and bucket.kind.is_whole:
-            self.is_owned = start < stop
-            self.layout = replace(self.layout, grid=_own_part(self.layout.grid, ["sharding"], mesh))
-        elif bucket.sharers:
-            self._slice = slice(start, stop) if start < stop else slice(0, 0)
-            axis = self.layout.grid.names.index("sharding")
-            flat = Flat(axis, bucket.plan.starts[index], bucket.plan.bounds[1])
-            self.layout = replace(self.layout, flat=flat)
+        super().__init__(spread, bucket, index, mesh)
+        self.parameter = parameter
         self.has_master = bucket.kind.wide_dtype != parameter.dtype
         # Made at the first step, so that weights which are loaded before it are not missed.
         self.master: Tensor | None = None
@@ -60,7 +42,6 @@ class Piece:
         }
 
     def prepare(self) -> None:
-        """Before the step."""
         if self.is_owned:
             weights = self.share_of(self.parameter)
             version = self.parameter._version + local_of(self.parameter)._version
@@ -68,7 +49,6 @@ class Piece:
             self._version_seen = version
 
     def finish(self) -> None:
-        """After the step."""
         self.holder.grad = None
         if self.is_owned and self.has_master:
             self.share_of(self.parameter).copy_(self.holder)
@@ -100,32 +80,15 @@ class Piece:
 
 
 class GatheredPiece(Piece):
-    """Of a parameter that the mesh cuts, for an optimizer that must see it whole.
-
-    One of the ranks that hold its parts gathers them, takes the step, and hands them back.
-    """
-
     def __init__(
         self, parameter: Tensor, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
         super().__init__(parameter, spread, bucket, index, mesh)
-        grid, axes = self.layout.grid, spread.cut_axes
-        self._group = mesh.group_in(grid, axes, "whole parameters") if self.is_owned else None
-        holders = grid.through(mesh.rank, axes).ranks
-        # By a hash, since like parameters come at regular distances.
-        self._root = derived(spread.number) % len(holders)
-        self.is_owned = self._group is not None and self._group.rank == self._root
-        owned = holders if self.is_owned else ()
-        self._shards = [
-            spread.layout.shard_at(self.shape, spread.layout.grid.coordinates(r)) for r in owned
-        ]
-        self.layout = Layout(_own_part(grid, axes, mesh))
+        gathering = Gathering(self, spread, mesh)
+        self._group, self._root, self._shards = gathering.group, gathering.root, gathering.shards
 
     def share_of_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        raise TrainingError(
-            "the optimizer already has state for a parameter that the mesh cuts. Wrap it before "
-            "its first step, and load its state afterwards."
-        )
+        raise Gathering.state_is_cut()
 
     def prepare(self) -> None:
         if self._group:
@@ -165,8 +128,3 @@ class GatheredPiece(Piece):
             for box, offset, strides in shard.pieces:
                 in_whole = whole[box.slices_in(Box.whole(self.shape))]
                 yield part.as_strided(box.shape, strides, offset), in_whole
-
-
-def _own_part(grid: Grid, axes: Sequence[str], mesh: JobMesh) -> Grid:
-    """The ranks that are where this one is on those axes."""
-    return grid.through(mesh.rank, [name for name in grid.names if name not in axes])

@@ -1,10 +1,8 @@
 """Random state that follows the data and the mesh, and not the process."""
 
 import contextlib
-import random
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch._compile import _disable_dynamo
 
@@ -34,20 +32,6 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         for generator, state in before:
             generator.set_state(state)
-
-
-@contextlib.contextmanager
-def all_seeded(seed: int) -> Iterator[None]:
-    """Python's and NumPy's generators too, which datasets use."""
-    python, numpy = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        with seeded(seed, torch.device("cpu")):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def reseed(seed: int, device: torch.device) -> None:

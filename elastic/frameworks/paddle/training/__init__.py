@@ -1,0 +1,1 @@
+"""A training step in Paddle: its data, its gradients and its optimizer."""

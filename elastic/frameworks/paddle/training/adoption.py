@@ -1,0 +1,81 @@
+"""Putting a model on the mesh whole, for data parallelism: a plain one, or under `DataParallel`."""
+
+import paddle
+from paddle import Tensor, nn
+
+from elastic.frameworks.paddle import devices, layers
+from elastic.frameworks.paddle.training.on_mesh import OnMesh
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.spread import Spread
+from elastic.runtime.trainer import check_framework
+from elastic.sharding.grid import Grid
+from elastic.sharding.layout import Layout
+
+
+def on_mesh_of(model: object, mesh: JobMesh) -> OnMesh:
+    if not isinstance(model, nn.Layer):
+        raise TrainingError(
+            f"the model must be a paddle.nn.Layer, not a {type(model).__name__}. For another "
+            "framework's, give elastic.init its framework=."
+        )
+    check_framework("paddle", mesh.trainer)
+    named = {parameter: name for name, parameter in model.named_parameters()}
+    found = OnMesh.find(model)
+    if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):
+        found = _adopt(model, named, mesh)
+    if strangers := [name for parameter, name in named.items() if parameter not in found.spreads]:
+        raise TrainingError(
+            f"{strangers[0]} was added to the model after elastic.parallelize. Call that last."
+        )
+    for wrapper in filter(layers.wrapped, model.sublayers(include_self=True)):
+        if found.cuts or not isinstance(wrapper, paddle.DataParallel):
+            raise TrainingError(
+                f"elastic.parallelize does the work of {type(wrapper).__name__} too. Use it, and "
+                "leave that out."
+            )
+        # Gradients are reduced once, and here that works with unused parameters and recomputation.
+        wrapper.grad_need_sync = False
+    return found
+
+
+def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
+    if mesh.sizes.world_size > 1:
+        mesh.group().broadcast(tensor.detach(), 0)
+
+
+def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
+    if mesh.data_size < mesh.sizes.world_size or mesh.ep > 1:
+        raise TrainingError(
+            f"the mesh {mesh} needs the model cut. Pass it through elastic.parallelize(model, "
+            "job.mesh), after any other change to it."
+        )
+    whole, device = Layout(Grid.of_mesh(mesh.sizes)), mesh.trainer.device
+    for parameter, name in named.items():
+        _check_is_plain(parameter, name, device)
+    spreads = {}
+    for number, parameter in enumerate(named):
+        share_from_first_rank(parameter, mesh)
+        spreads[parameter] = Spread(number, tuple(parameter.shape), whole, 1 / mesh.data_size)
+    for buffer in model.buffers():
+        if devices.device_of(buffer) == device:
+            share_from_first_rank(buffer, mesh)
+    return OnMesh(layers.unwrapped(model), mesh, spreads, len(spreads))
+
+
+def _check_is_plain(parameter: Tensor, name: str, device: str) -> None:
+    if parameter.is_dist() or getattr(parameter, "is_distributed", False):
+        raise TrainingError(
+            f"Paddle has cut {name} itself, so its gradient cannot be reduced here. Call backward "
+            "and step yourself, or give elastic.parallelize a model for one device."
+        )
+    if not parameter._is_initialized():
+        raise TrainingError(
+            f"{name} has no values yet. Pass the model through elastic.parallelize(model, "
+            "job.mesh), or make it outside LazyGuard."
+        )
+    if (found := devices.device_of(parameter)) != device:
+        raise TrainingError(
+            f"{name} is on {found}, and the job runs on {device}. Make the model after "
+            "elastic.init(), or use model.to(job.device)."
+        )

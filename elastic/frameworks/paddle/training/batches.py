@@ -1,0 +1,116 @@
+"""Loading micro-batches, and handing one to a model."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.io.dataloader.collate import default_collate_fn
+
+from elastic.dtypes import BY_NUMPY, Array
+from elastic.frameworks.paddle import arrays, devices
+from elastic.frameworks.paddle.training import nested, seeds
+from elastic.runtime.batches import host_seeded, samples_of
+from elastic.runtime.order import MicroBatch, derived
+from elastic.runtime.recovery import sigterm
+from elastic.runtime.trainer import Collate, Loaded
+
+_STEPS_AHEAD = 2
+
+
+class _Source(NamedTuple):
+    dataset: Any
+    collate: Collate
+
+    def load(self, dealt: list[MicroBatch]) -> list[Loaded]:
+        return [Loaded(self._load(micro_batch), micro_batch) for micro_batch in dealt]
+
+    def _load(self, micro_batch: MicroBatch) -> Any:
+        seed = derived(micro_batch.seed, "data")
+        # So that a random augmentation is the same whoever loads it, and however often.
+        with host_seeded(seed), seeds.seeded(seed, "cpu"):
+            return self.collate(samples_of(self.dataset, micro_batch))
+
+
+# In a loader's process.
+_source: _Source
+
+
+def load(
+    dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
+) -> Generator[list[Loaded], None, None]:
+    """Arrays become tensors, as in Paddle's `DataLoader`."""
+    source = _Source(dataset, collate or default_collate_fn)
+    loaded = _ahead(source, steps, loaders) if loaders else (source.load(it) for it in steps)
+    try:
+        for step in loaded:
+            yield [Loaded(nested.mapped(_as_tensor, batch, np.ndarray), of) for batch, of in step]
+    finally:
+        loaded.close()
+
+
+def on_device(batch: Any, device: str) -> Any:
+    if device == "cpu":
+        return batch
+    return nested.map_tensors(lambda it: it._copy_to(devices.place_of(device), True), batch)
+
+
+def _as_tensor(array: Array) -> Any:
+    # A copy, since the dataset may have given its own memory.
+    is_known = BY_NUMPY.get(array.dtype) in arrays.TO_PADDLE
+    return arrays.from_numpy(array.copy()) if is_known else array
+
+
+def _ahead(
+    source: _Source, steps: Iterable[list[MicroBatch]], loaders: int
+) -> Generator[list[Loaded], None, None]:
+    """Not Paddle's `DataLoader`, which wants one array for each field, and /dev/shm."""
+    pool = ProcessPoolExecutor(loaders, multiprocessing.get_context("fork"), _begin, (source,))
+    asked = (pool.submit(_load_in_loader, dealt) for dealt in steps)
+    try:
+        waiting = deque(itertools.islice(asked, _STEPS_AHEAD * loaders))
+        while waiting:
+            step = waiting.popleft().result()
+            waiting.extend(itertools.islice(asked, 1))
+            yield step
+    except BrokenProcessPool:
+        raise RuntimeError(
+            "a loader's process has died. If it ran out of memory, use fewer loaders."
+        ) from None
+    finally:
+        # One that is stuck in the dataset would hold up the exit for good.
+        for process in list(pool._processes.values()):
+            process.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+def _begin(source: _Source) -> None:
+    global _source
+    _source = source
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sigterm.leave_to_parent()
+    paddle.set_device("cpu")
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
+
+
+def _load_in_loader(dealt: list[MicroBatch]) -> list[Loaded]:
+    return [Loaded(nested.map_tensors(_as_array, batch), of) for batch, of in _source.load(dealt)]
+
+
+def _as_array(tensor: Tensor) -> Array:
+    return arrays.to_numpy(tensor, arrays.FROM_PADDLE[tensor.dtype])

@@ -1,0 +1,141 @@
+"""Paddle's parameters and gradients, as the runtime's `Autograd`."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from elastic.frameworks.paddle.training import views
+from elastic.runtime.buckets import Arithmetic, Member
+from elastic.runtime.spread import Spread
+
+_NARROW = (paddle.float16, paddle.bfloat16)
+_ATTRIBUTE = "_elastic_watchers"
+# Paddle would go on with an exception set, so a hook's is raised by the sweep that ends the round.
+_failures: list[BaseException] = []
+
+
+class _Arithmetic:
+    """Paddle's allocator keeps its blocks, so buffers need no reuse here."""
+
+    part = staticmethod(views.part)
+
+    def empty(self, size: int, dtype: Any) -> Tensor:
+        return paddle.empty([size], dtype)
+
+    def release(self, buffer: Tensor) -> None:
+        pass
+
+    def clear(self, target: Tensor) -> None:
+        if target.size:
+            target.zero_()
+
+    def put(self, target: Tensor, source: Tensor, scale: float, add: bool) -> None:
+        if not target.size:
+            return
+        source = views.shaped(source, target.shape)
+        source = source if source.dtype == target.dtype else source.astype(target.dtype)
+        if add:
+            target.add_(source if scale == 1 else scaled(source.clone(), scale))
+        else:
+            target.copy_(source, False)
+            scaled(target, scale)
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    """In place."""
+    if factor == 1 or not tensor.size:
+        return tensor
+    return tensor.scale_(factor)
+
+
+def arithmetic(device: str, is_lent_out: bool) -> Arithmetic:
+    return _Arithmetic()
+
+
+def member_of(parameter: Tensor, spread: Spread, is_whole: bool) -> Member:
+    wide = paddle.float32 if parameter.dtype in _NARROW else parameter.dtype
+    return Member(spread, parameter.size, parameter.dtype, wide, is_whole)
+
+
+def trains(parameter: Tensor) -> bool:
+    return not parameter.stop_gradient
+
+
+class _Watchers:
+    """Paddle's hook cannot be removed, and the collector cannot see what it holds."""
+
+    def __init__(self, parameter: Any) -> None:
+        self.calls: list[Callable[[], None]] = []
+        parameter._register_backward_hook(partial(_tell, weakref.ref(self)))
+
+
+def _tell(watchers: "weakref.ref[_Watchers]") -> None:
+    try:
+        for call in () if _failures else tuple(getattr(watchers(), "calls", ())):
+            call()
+    except BaseException as error:
+        _failures.append(error)
+
+
+def watch(parameter: Tensor, call: Callable[[], None]) -> Callable[[], None]:
+    if _ATTRIBUTE not in vars(parameter):
+        setattr(parameter, _ATTRIBUTE, _Watchers(parameter))
+    calls = getattr(parameter, _ATTRIBUTE).calls
+    calls.append(call)
+    return partial(calls.remove, call)
+
+
+def pop(parameter: Any) -> Tensor | None:
+    if _failures:
+        raise _failures.pop()
+    if (gradient := parameter._grad_ivar()) is None:
+        return None
+    if gradient.is_selected_rows():
+        taken = _densified(gradient, parameter)
+    else:
+        # Not `detach`, which would be cleared with it.
+        taken = views.shaped(gradient.contiguous(), gradient.shape)
+    parameter.clear_gradient(False)
+    return taken
+
+
+def dense(gradient: Tensor) -> Tensor:
+    return gradient
+
+
+def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
+    if flat is not None:
+        fresh = views.shaped(flat, parameter.shape).astype(parameter.dtype)
+        if earlier is not None:
+            # In the wider type, since a CPU cannot add the narrow ones.
+            total = flat + views.shaped(earlier, flat.shape).astype(flat.dtype)
+            fresh = views.shaped(total, parameter.shape).astype(parameter.dtype)
+        earlier = fresh
+    if earlier is not None:
+        lend(parameter, earlier)
+
+
+def lend(parameter: Any, gradient: Tensor) -> None:
+    """With no copy."""
+    parameter._copy_gradient_from(gradient)
+
+
+def doubles(values: Sequence[float], device: str) -> Tensor:
+    return paddle.to_tensor(values, "float64")
+
+
+def squared_norm(flat: Tensor) -> Tensor:
+    if not flat.size:
+        return paddle.zeros([], "float64")
+    flat = paddle.as_real(flat).flatten() if flat.is_complex() else flat
+    return paddle.dot(flat, flat).astype("float64")
+
+
+def _densified(rows: Any, parameter: Tensor) -> Tensor:
+    """That of a sparse embedding."""
+    whole, values = paddle.zeros_like(parameter), rows._get_tensor_from_selected_rows()
+    return whole.index_add(paddle.to_tensor(rows.rows(), "int64"), 0, values)

@@ -1,0 +1,61 @@
+"""A model's place on the mesh, and the hooks that tell of its backward passes."""
+
+import weakref
+from functools import partial
+from typing import Any
+
+from paddle import Tensor, nn
+from paddle.base import core
+
+from elastic.frameworks.paddle import layers
+from elastic.frameworks.paddle.training import gradients, nested
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.reduction import Reduction
+from elastic.runtime.spread import Spread
+
+_core: Any = core
+_ATTRIBUTE = "_elastic_on_mesh"
+
+
+class OnMesh(Reduction):
+    def __init__(
+        self, model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
+    ) -> None:
+        super().__init__(gradients, mesh, spreads, parameters)
+        vars(model)[_ATTRIBUTE] = self
+        if _watch_backward not in model._forward_post_hooks.values():
+            model.register_forward_post_hook(_watch_backward)
+        for parameter in spreads if mesh.sizes.world_size > 1 else ():
+            _watch_parameter(parameter, model)
+
+    @staticmethod
+    def find(model: nn.Layer) -> "OnMesh | None":
+        """Through whatever has been wrapped around it."""
+        found: OnMesh | None = vars(layers.unwrapped(model)).get(_ATTRIBUTE)
+        return found
+
+    def on_backward(self, _: Tensor) -> None:
+        if self.begin_backward():
+            _core.eager._add_backward_final_hook(self.end_backward)
+
+
+def _watch_backward(model: nn.Layer, _: object, output: object) -> None:
+    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    if on_mesh and not on_mesh.is_driven:
+        for leaf in nested.tensors_in(output):
+            if not leaf.is_leaf:
+                leaf.register_hook(on_mesh.on_backward)
+
+
+def _watch_parameter(parameter: Tensor, model: nn.Layer) -> None:
+    """A script may call another method than `forward`, or a part of the model."""
+    if parameter.is_floating_point() or parameter.is_complex():
+        # A frozen one takes no hook, and may be thawed later.
+        is_frozen, parameter.stop_gradient = parameter.stop_gradient, False
+        parameter.register_hook(partial(_on_gradient, weakref.ref(model)))
+        parameter.stop_gradient = is_frozen
+
+
+def _on_gradient(model: "weakref.ref[nn.Layer]", gradient: Tensor) -> None:
+    if (alive := model()) is not None:
+        vars(alive)[_ATTRIBUTE].on_backward(gradient)

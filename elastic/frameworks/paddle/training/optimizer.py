@@ -1,0 +1,246 @@
+"""`elastic.ShardedOptimizer`, for Paddle."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import paddle
+from paddle import Tensor, nn
+from paddle import optimizer as optim
+
+from elastic.checkpoint.parts import MASTER_WEIGHT
+from elastic.frameworks import by_model
+from elastic.frameworks.paddle import accumulators, arrays, layers, schedulers
+from elastic.frameworks.paddle.optimizers import Described, Member
+from elastic.frameworks.paddle.training import clipping, gradients, views
+from elastic.frameworks.paddle.training.adoption import on_mesh_of
+from elastic.frameworks.paddle.training.on_mesh import OnMesh
+from elastic.frameworks.paddle.training.pieces import GatheredPiece, Piece
+from elastic.runtime.buckets import Bucket
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job import init
+from elastic.runtime.sharded_step import check_settings
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Momentum, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSProp, optim.Rprop),
+)
+
+
+class ShardedOptimizer(by_model.ShardedOptimizer):
+    framework = "paddle"
+
+    def __init__(
+        self,
+        model: nn.Layer,
+        optimizers: optim.Optimizer | Sequence[optim.Optimizer],
+        *,
+        stage: int = 2,
+        max_grad_norm: float | None = None,
+        elementwise: bool | None = None,
+    ) -> None:
+        self.optimizers = _listed(optimizers)
+        check_settings(stage, max_grad_norm, "there is no stage 3 for Paddle")
+        found = OnMesh.find(model)
+        on_mesh = on_mesh_of(model, found.mesh if found else init(framework="paddle").mesh)
+        groups = [(it, group) for it in self.optimizers for group in accumulators.groups_of(it)]
+        clips = [group.get("grad_clip", it._grad_clip) for it, group in groups]
+        # Those that a share is not enough for, by group.
+        self._clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in clips]
+        given = [(group["params"], _needs_whole(it, elementwise)) for it, group in groups]
+        # Where each parameter lies in its bucket's buffer.
+        self._homes: dict[Tensor, Tensor] = {}
+        self._share_out(on_mesh, layers.named_parameters(model), given, stage, max_grad_norm)
+        self.pieces: dict[Tensor, Piece] = {}
+        for index, (parameter, member) in enumerate(self._members.items()):
+            kind = GatheredPiece if member.is_whole and member.spread.is_cut else Piece
+            bucket = self._gradients.reducer.bucket_of[index]
+            self.pieces[parameter] = kind(parameter, member.spread, bucket, index, on_mesh.mesh)
+        for optimizer in self.optimizers:
+            self._hand_over(optimizer)
+
+    def step(self) -> None:
+        """Every rank calls it. It uses the gradients up, and skips if any of them is not finite."""
+        self._check_unchanged()
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            self._step()
+        self.clear_grad()
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """They are let go of either way."""
+        self._gradients.reducer.forget()
+        for parameter in self.pieces:
+            gradients.pop(parameter)
+
+    clear_gradients = clear_grad
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.clear_grad()
+
+    def get_lr(self) -> float:
+        """That of the first optimizer."""
+        return float(self.optimizers[0].get_lr())
+
+    def set_lr(self, value: float) -> None:
+        for optimizer in self.optimizers:
+            optimizer.set_lr(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's share, which only the same rank of the same mesh can load."""
+        state = {
+            self.names[piece.parameter][0]: held
+            for optimizer, piece in self._owned()
+            if (held := accumulators.state_of(optimizer, piece.holder) | piece.kept_apart(False))
+        }
+        rates = [schedulers.rate_of(optimizer) for optimizer in self.optimizers]
+        return {"place": self._place, "state": state, "rates": rates}
+
+    def set_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_place(state_dict)
+        saved = {
+            piece: state_dict["state"].get(self.names[piece.parameter][0], {})
+            for _, piece in self._owned()
+        }
+        for optimizer, rate in zip(self.optimizers, state_dict["rates"], strict=True):
+            accumulators.create(optimizer, (piece.holder for piece in saved if saved[piece]))
+            schedulers.set_rate(optimizer, rate)
+        for optimizer, piece in self._owned():
+            if not (state := saved[piece]):
+                accumulators.forget(optimizer, piece.holder)
+            held = accumulators.state_of(optimizer, piece.holder) | piece.kept_apart(True)
+            for key in held.keys() & state.keys():
+                if held[key].size:
+                    held[key].set_value(state[key])
+            piece.loaded(MASTER_WEIGHT in state)
+
+    load_state_dict = set_state_dict
+
+    def _owned(self) -> list[tuple[Any, Piece]]:
+        pieces = {piece.holder: piece for piece in self.pieces.values()}
+        return [
+            (optimizer, pieces[holder])
+            for optimizer in self.optimizers
+            for group in accumulators.groups_of(optimizer)
+            for holder in group["params"]
+        ]
+
+    def _described_for_checkpoint(self) -> list[Described]:
+        def member(parameter: Tensor) -> Member:
+            piece = self.pieces.get(parameter)
+            seat = piece if piece and piece.is_owned else None
+            return Member(self.names[parameter], seat, is_frozen=piece is None)
+
+        groups = ([member(parameter) for parameter in given] for given in self.given)
+        return [
+            Described(it, [next(groups) for _ in accumulators.groups_of(it)])
+            for it in self.optimizers
+        ]
+
+    def _clip(self, norm: float, used: set[int]) -> None:
+        if self.max_grad_norm is not None and norm > self.max_grad_norm:
+            for bucket in self._gradients.reducer.buckets:
+                if bucket.total is not None:
+                    gradients.scaled(bucket.total, self.max_grad_norm / norm)
+        if any(self._clips):
+            pieces = {it: piece for i, (it, piece) in enumerate(self.pieces.items()) if i in used}
+            groups = [[pieces[it] for it in given if it in pieces] for given in self.given]
+            clipping.clip(self._on_mesh, list(zip(self._clips, groups, strict=True)))
+
+    def _step_optimizers(self) -> None:
+        for optimizer in self.optimizers:
+            # Paddle takes the first of its parameters for granted.
+            if optimizer._param_groups:
+                optimizer.step()
+
+    def _flatten(self, bucket: Bucket) -> list[Tensor]:
+        buffer = paddle.zeros([bucket.plan.bounds[-1]], bucket.kind.dtype)
+        for index, start in bucket.plan.starts.items():
+            if size := (parameter := self._gradients.parameters[index]).size:
+                home = views.shaped(views.part(buffer, start, start + size), parameter.shape)
+                self._homes[parameter] = home
+                _move(parameter, home)
+        return bucket.parts(buffer)
+
+    def _hand_over(self, optimizer: Any) -> None:
+        """Its groups get the holders. Of any state that it has, each rank keeps its share."""
+        accumulators.settle(optimizer)
+        earlier, groups = {}, accumulators.groups_of(optimizer)
+        for group in groups:
+            pieces = [self.pieces[it] for it in group["params"] if it in self.pieces]
+            for piece in pieces:
+                if state := accumulators.state_of(optimizer, piece.parameter):
+                    earlier[piece] = state
+            for parameter in group["params"]:
+                accumulators.forget(optimizer, parameter)
+            group["params"] = [piece.holder for piece in pieces if piece.is_owned]
+            if clipping.needs_whole_mesh(group.get("grad_clip")):
+                group["grad_clip"] = None
+        if clipping.needs_whole_mesh(optimizer._grad_clip):
+            optimizer._grad_clip = None
+        listed = groups if accumulators.has_groups(optimizer) else groups[0]["params"]
+        optimizer._parameter_list = optimizer._param_groups = listed
+        # Its lists would have to be of the same parameters at every step.
+        optimizer._use_multi_tensor = False
+        if optimizer._dtype in (paddle.float16, paddle.bfloat16):
+            optimizer._dtype, optimizer._learning_rate_map = paddle.float32, {}
+        accumulators.create(optimizer, (piece.holder for piece in earlier if piece.is_owned))
+        for piece, state in earlier.items():
+            piece.take_state(state, accumulators.state_of(optimizer, piece.holder))
+        self._guard(optimizer)
+
+    def _guard(self, optimizer: Any) -> None:
+        step = optimizer.step
+
+        def guarded() -> Any:
+            self._check_is_stepping(optimizer)
+            return step()
+
+        optimizer.step = guarded
+
+    def _check_unchanged(self) -> None:
+        super()._check_unchanged()
+        for parameter, member in self._members.items():
+            if parameter.dtype != member.dtype:
+                raise self._has_moved(parameter)
+        for parameter, home in self._homes.items():
+            # Some of Paddle's ways to set a value give the parameter other memory.
+            if parameter.data_ptr() != home.data_ptr():
+                if parameter.shape != home.shape or not parameter.place._equals(home.place):
+                    raise self._has_moved(parameter)
+                _move(parameter, home)
+
+    def _refuse_scaler(self, *_: object) -> NoReturn:
+        raise TrainingError(
+            "GradScaler cannot see a ShardedOptimizer's gradients. Leave it out: they are summed "
+            "in float32, and bfloat16 needs no scaling."
+        )
+
+    # What `GradScaler` looks at first.
+    _param_groups = property(_refuse_scaler)
+
+
+def _move(parameter: Tensor, home: Tensor) -> None:
+    arrays.assign(home, parameter)
+    home._share_buffer_to(parameter)
+
+
+def _listed(given: Any) -> list[Any]:
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    for optimizer in optimizers:
+        if accumulators.innermost(optimizer) not in (None, optimizer):
+            raise TrainingError(
+                f"ShardedOptimizer does the work of {type(optimizer).__name__}. Give it the plain "
+                "optimizer."
+            )
+        if isinstance(optimizer, optim.LBFGS):
+            raise TrainingError("LBFGS cannot work on shares. Use another optimizer.")
+    if not optimizers or not all(isinstance(it, optim.Optimizer) for it in optimizers):
+        raise TrainingError(
+            "ShardedOptimizer takes the model, and then an optimizer or a list of them, such as "
+            "paddle.optimizer.AdamW(parameters=model.parameters())."
+        )
+    return optimizers
+
+
+def _needs_whole(optimizer: optim.Optimizer, elementwise: bool | None) -> bool:
+    # Not a subclass, which may look at a whole tensor.
+    return not (type(optimizer) in _ELEMENTWISE if elementwise is None else elementwise)

@@ -1,0 +1,117 @@
+"""`forward_backward`: this rank's micro-batches, weighted by their share of the global batch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from elastic.frameworks.paddle import arrays, layers
+from elastic.frameworks.paddle.training import batches, nested, seeds, views
+from elastic.frameworks.paddle.training.adoption import on_mesh_of
+from elastic.frameworks.paddle.training.objectives import Objective, objective_of
+from elastic.frameworks.paddle.training.on_mesh import OnMesh
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.order import derived
+from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
+from elastic.runtime.weights import shares_of
+
+
+def forward_backward(
+    mesh: JobMesh,
+    model: nn.Layer,
+    loaded: list[Loaded],
+    loss_fn: LossFunction | None,
+    weight: WeightFunction | None,
+) -> Tensor:
+    on_mesh = on_mesh_of(model, mesh)
+    if not paddle.is_grad_enabled():
+        raise TrainingError("forward_backward needs gradients. Call it outside paddle.no_grad().")
+    objective = objective_of(model, on_mesh.cuts, loss_fn)
+    shares = shares_of(on_mesh, loaded, weight or objective.weight)
+    passes = Passes(model, on_mesh, objective, loaded, shares)
+    with on_mesh.driven(), objective.in_force():
+        if on_mesh.cuts and on_mesh.cuts.pipeline:
+            on_mesh.cuts.pipeline.run(passes)
+        else:
+            for number in range(len(loaded)):
+                loss = passes.forward(number, passes.loss)
+                with passes.backward(number):
+                    if not loss.stop_gradient:
+                        loss.backward()
+    return passes.mean_loss()
+
+
+class Passes:
+    """The halves of each micro-batch, in whatever order a schedule wants them."""
+
+    def __init__(
+        self,
+        model: nn.Layer,
+        on_mesh: OnMesh,
+        objective: Objective,
+        loaded: list[Loaded],
+        shares: list[float],
+    ) -> None:
+        self.loaded, self.shares = loaded, shares
+        self._model, self._on_mesh, self._objective = model, on_mesh, objective
+        self._mesh, self._device = on_mesh.mesh, on_mesh.mesh.trainer.device
+        self._sum = paddle.zeros([], "float64")
+
+    def forward(self, number: int, finish: Callable[[int, Any, Any], Any]) -> Any:
+        """`finish` gets the number, the model's output and the batch."""
+        batch, micro_batch = self.loaded[number]
+        batch, at = batches.on_device(batch, self._device), self._mesh.coordinates
+        with (
+            seeds.seeded(derived(micro_batch.seed, at["pp"], at["sp"]), self._device),
+            self._buffers_kept(micro_batch.is_filler),
+        ):
+            return finish(number, self._objective.run(self._model, batch), batch)
+
+    def loss(self, number: int, output: Any, batch: Any) -> Tensor:
+        """Scaled so that the mean over the data ranks has the global batch's gradient."""
+        loss, share = self._objective.loss(output, batch), self.shares[number]
+        wide = loss.astype("float64")
+        if share:
+            self._sum += wide.detach() * _double(share)
+        else:
+            # A mean over nothing is NaN, and so would its gradient be, even times zero.
+            for leaf in nested.tensors_in(output):
+                if not leaf.is_leaf:
+                    leaf.register_hook(paddle.zeros_like)
+        return wide * _double(share * self._mesh.data_size)
+
+    @contextlib.contextmanager
+    def backward(self, number: int) -> Iterator[None]:
+        with (
+            # Recomputation runs the forward pass again.
+            self._buffers_kept(self.loaded[number].of.is_filler),
+            paddle.amp.auto_cast(enable=False),
+            self._on_mesh.round(is_last=number == len(self.loaded) - 1),
+        ):
+            yield
+
+    def mean_loss(self) -> Tensor:
+        mesh = self._mesh
+        if mesh.sizes.world_size > 1:
+            mesh.group().all_reduce(self._sum)
+        return self._sum / _double(mesh.sp * mesh.tp)
+
+    @contextlib.contextmanager
+    def _buffers_kept(self, is_filler: bool) -> Iterator[None]:
+        buffers = layers.buffers(self._model) if is_filler else ()
+        kept = [(*found, found[2].detach().clone()) for found in buffers]
+        yield
+        for owner, name, buffer, values in kept:
+            # Through a view, since backward would refuse a buffer that it saw change.
+            if buffer.size and buffer.is_contiguous():
+                arrays.assign(views.shaped(buffer, values.shape), values)
+            if name in owner._buffers:
+                owner._buffers[name] = buffer
+
+
+def _double(value: float) -> Tensor:
+    """Paddle would round a Python number to float32 before it multiplies by it."""
+    return paddle.to_tensor(value, "float64")

@@ -1,0 +1,50 @@
+"""Paddle, as a job sees it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from elastic.collectives.world import choose_backend
+from elastic.frameworks.paddle import devices, store
+from elastic.frameworks.paddle.groups import check_backend
+from elastic.frameworks.paddle.training import batches, passes
+from elastic.runtime.errors import TrainingError
+from elastic.sharding.grid import Grid
+
+
+class PaddleTrainer:
+    framework = "paddle"
+    load = staticmethod(batches.load)
+    forward_backward = staticmethod(passes.forward_backward)
+
+    def __init__(self, backend: str, device: str, timeout: float) -> None:
+        self.backend, self.device, self.store = backend, device, store.connect(timeout)
+
+    def process_group(self, ranks: Sequence[int], name: str) -> Any:
+        raise TrainingError(
+            "job.mesh.process_group is for torch. Use job.mesh.group(...), which carries Paddle's "
+            "tensors, or fleet's own groups."
+        )
+
+    def device_mesh(self, grid: Grid, axes: Sequence[str]) -> Any:
+        shape = [grid.size_of(axis) for axis in axes]
+        ranks = np.reshape(grid.through(store.rank_and_size()[0], axes).ranks, shape)
+        return paddle.distributed.ProcessMesh(ranks, list(axes))
+
+    def close(self) -> None:
+        """The store is Paddle's, and ends with the process."""
+
+
+def start(backend: str, device: Any, timeout: float) -> PaddleTrainer:
+    if not paddle.in_dynamic_mode():
+        raise TrainingError("elastic.init() is for dygraph. Leave out paddle.enable_static().")
+    try:
+        chosen = devices.choose(device, backend)
+        backend = choose_backend(backend, chosen, "paddle")
+        check_backend(backend, chosen)
+    except ValueError as error:
+        raise TrainingError(str(error)) from None
+    paddle.set_device(chosen)
+    return PaddleTrainer(backend, chosen, timeout)

@@ -1,0 +1,143 @@
+"""The part of `ShardedOptimizer` that is the same in every framework."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.buckets import Bucket
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.portions import Portion
+from elastic.runtime.reduction import Reduction
+
+log = logging.getLogger("elastic")
+
+
+class ShardedStep:
+    """Reduces the gradients, has this rank's portions updated, and gathers the new weights."""
+
+    pieces: Mapping[Tensor, Portion]
+
+    def _share_out(
+        self,
+        on_mesh: Reduction,
+        named: Iterable[tuple[str, Tensor]],
+        groups: Sequence[tuple[Sequence[Tensor], bool]],
+        stage: int,
+        max_grad_norm: float | None,
+    ) -> None:
+        """With each group's parameters, whether its optimizer must see them whole."""
+        self._on_mesh, self.max_grad_norm = on_mesh, max_grad_norm
+        # Of the last step, over the whole mesh and before clipping.
+        self.grad_norm: float | None = None
+        self.names: dict[Tensor, list[str]] = defaultdict(list)
+        for name, parameter in named:
+            self.names[parameter].append(name)
+        # Each group's parameters, as the user gave them.
+        self.given = [list(parameters) for parameters, _ in groups]
+        self._check_parameters()
+        autograd = on_mesh.autograd
+        self._members = {
+            parameter: autograd.member_of(parameter, on_mesh.spreads[parameter], is_whole)
+            for parameters, is_whole in groups
+            for parameter in parameters
+            if autograd.trains(parameter)
+        }
+        self._frozen = [it for given in self.given for it in given if it not in self._members]
+        self._gradients = on_mesh.claim(self._members, stage)
+        buckets = self._gradients.reducer.buckets
+        self._buffers = {bucket: self._flatten(bucket) for bucket in buckets if bucket.sharers}
+        self._is_stepping = False
+
+    def _flatten(self, bucket: Bucket) -> list[Tensor]:
+        """Moves the weights into one buffer, so that an all-gather fills them with no copy."""
+        raise NotImplementedError
+
+    def _clip(self, norm: float, used: set[int]) -> None:
+        raise NotImplementedError
+
+    def _step_optimizers(self) -> None:
+        raise NotImplementedError
+
+    def _step(self) -> None:
+        self._gradients.sweep()
+        self.grad_norm, used = self._on_mesh.tally(self._gradients)
+        if math.isfinite(self.grad_norm):
+            self._clip(self.grad_norm, used)
+            self._update(used)
+        elif self._on_mesh.mesh.rank == 0:
+            log.warning("a step is skipped, since its gradient's norm is %s", self.grad_norm)
+
+    def _update(self, used: set[int]) -> None:
+        pieces = [piece for index, piece in enumerate(self.pieces.values()) if index in used]
+        for piece in pieces:
+            piece.prepare()
+        self._is_stepping = True
+        self._step_optimizers()
+        self._is_stepping = False
+        for piece in pieces:
+            piece.finish()
+        works = [
+            bucket.sharers.all_gather(parts, parts[bucket.rank], blocking=False)
+            for bucket, parts in self._buffers.items()
+            if bucket.sharers and not used.isdisjoint(bucket.plan.starts)
+        ]
+        for work in works:
+            work.result()
+
+    @property
+    def _place(self) -> str:
+        return f"rank {self._on_mesh.mesh.rank} of {self._on_mesh.mesh}"
+
+    def _check_place(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("place") != self._place:
+            raise TrainingError(
+                f"this is {self._place}, and the state is of {state_dict.get('place') or 'no mesh'}"
+                ". To go from one mesh to another, give the optimizer itself to elastic.checkpoint."
+            )
+
+    def _check_parameters(self) -> None:
+        seen: set[Tensor] = set()
+        for parameter in (it for given in self.given for it in given):
+            if parameter not in self.names:
+                raise TrainingError(
+                    f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
+                    "the model's. Make the optimizer after elastic.parallelize, from "
+                    "model.parameters(), and wrap it once."
+                )
+            if parameter in seen:
+                raise TrainingError(
+                    f"{self.names[parameter][0]} is given to an optimizer twice. Keep one."
+                )
+            seen.add(parameter)
+
+    def _check_is_stepping(self, optimizer: object, *_: object) -> None:
+        if not self._is_stepping:
+            raise TrainingError(
+                f"{type(optimizer).__name__} has no gradients of its own any more. Call step() of "
+                "the ShardedOptimizer around it."
+            )
+
+    def _check_unchanged(self) -> None:
+        if self._gradients.is_closed:
+            raise TrainingError("a later ShardedOptimizer has taken over these parameters.")
+        if thawed := list(filter(self._on_mesh.autograd.trains, self._frozen)):
+            raise TrainingError(
+                f"{self.names[thawed[0]][0]} was frozen when the ShardedOptimizer was made. Make "
+                "it while all that will ever train requires gradients, and freeze afterwards."
+            )
+
+    def _has_moved(self, parameter: Tensor) -> TrainingError:
+        return TrainingError(
+            f"{self.names[parameter][0]} has moved to other memory since the ShardedOptimizer was "
+            "made. Cast or move the model before that."
+        )
+
+
+def check_settings(stage: int, max_grad_norm: float | None, third_stage: str) -> None:
+    if stage not in (1, 2):
+        raise TrainingError(f"stage cannot be {stage!r}. Use 1 or 2; {third_stage}.")
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise TrainingError(f"max_grad_norm cannot be {max_grad_norm!r}. Use above 0, or None.")
