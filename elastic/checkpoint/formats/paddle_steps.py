@@ -6,6 +6,7 @@ for round ones whose products give the saved bits.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -45,6 +46,14 @@ def power_after(steps: int, beta: float, dtype: DType) -> float:
             factors[0] = power
             power, left = np.multiply.accumulate(factors)[-1], left - _AT_ONCE
     return float(power)
+
+
+def steps_with(betas: Sequence[float], powers: Sequence[float], dtype: DType) -> int | None:
+    """For when the betas are known. None if both powers have died away."""
+    beta, power = max(zip(betas, powers, strict=True))
+    if has_underflowed(power, dtype) or not 0 < beta < 1:
+        return None
+    return round(math.log(power) / math.log(float(dtype.numpy.type(beta)))) - 1
 
 
 def has_underflowed(power: float, dtype: DType) -> bool:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
+from elastic import dtypes
 from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.formats.paddle_state import RATE
+from elastic.checkpoint.formats.paddle_state import MANY_STEPS, POWERS, RATE
+from elastic.checkpoint.formats.paddle_steps import steps_with
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Unfolded
 from elastic.checkpoint.optimizers import Group, ParameterNames, SavedOptimizer, mismatched
@@ -165,7 +168,19 @@ class Saved(SavedOptimizer):
 
 def fill_in_defaults(optimizer: torch.optim.Optimizer) -> None:
     """Each kind does so here, as after torch's own load."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            _count_steps(optimizer.state.get(parameter, {}), group)
     optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+
+
+def _count_steps(state: dict[str, Any], group: Group) -> None:
+    """Paddle's Adam keeps the powers of its betas instead."""
+    if "step" not in state and "betas" in group and all(key in state for key in POWERS):
+        powers = [np.asarray(state.pop(key)) for key in POWERS]
+        dtype = dtypes.BY_NUMPY[powers[0].dtype]
+        steps = steps_with([*map(float, group["betas"])], [it.item() for it in powers], dtype)
+        state["step"] = MANY_STEPS if steps is None else steps
 
 
 def device_of(key: str, group: Group, parameter: torch.Tensor) -> torch.device:
@@ -177,7 +192,7 @@ def _blank(
     parameter: torch.Tensor, group: dict[str, Any], key: str, saved: Any, live: Any, cast: bool
 ) -> Any:
     """What to load one state of a parameter into. None takes whatever was saved."""
-    if not isinstance(saved, LazyTensor):
+    if not isinstance(saved, LazyTensor) or key in POWERS:
         return None
     dtype = arrays.TO_TORCH[saved.dtype]
     if cast and key in MOMENTS:

@@ -1,7 +1,7 @@
 """Paddle's parameters and gradients, as the runtime's `Autograd`."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -65,28 +65,23 @@ def trains(parameter: Tensor) -> bool:
     return not parameter.stop_gradient
 
 
-class _Watchers:
-    """Paddle's hook cannot be removed, and the collector cannot see what it holds."""
+def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
+    """Weakly, since the collector cannot see what a parameter or its hooks hold."""
+    if _ATTRIBUTE not in vars(parameter):
+        # Only one, since Paddle has no way to remove it.
+        setattr(parameter, _ATTRIBUTE, weakref.WeakSet())
+        parameter._register_backward_hook(partial(_tell, getattr(parameter, _ATTRIBUTE)))
+    calls = getattr(parameter, _ATTRIBUTE)
+    calls.add(call)
+    return partial(calls.discard, call)
 
-    def __init__(self, parameter: Any) -> None:
-        self.calls: list[Callable[[], None]] = []
-        parameter._register_backward_hook(partial(_tell, weakref.ref(self)))
 
-
-def _tell(watchers: "weakref.ref[_Watchers]") -> None:
+def _tell(calls: Iterable[Callable[[], None]]) -> None:
     try:
-        for call in () if _failures else tuple(getattr(watchers(), "calls", ())):
+        for call in () if _failures else tuple(calls):
             call()
     except BaseException as error:
         _failures.append(error)
-
-
-def watch(parameter: Tensor, call: Callable[[], None]) -> Callable[[], None]:
-    if _ATTRIBUTE not in vars(parameter):
-        setattr(parameter, _ATTRIBUTE, _Watchers(parameter))
-    calls = getattr(parameter, _ATTRIBUTE).calls
-    calls.append(call)
-    return partial(calls.remove, call)
 
 
 def pop(parameter: Any) -> Tensor | None:

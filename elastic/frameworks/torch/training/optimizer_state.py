@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from elastic.checkpoint.formats.paddle_state import POWERS
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Sharded, Unfolded
 from elastic.checkpoint.optimizers import mismatched
@@ -101,7 +102,7 @@ def _placed(piece: Piece, key: str, value: Any) -> Any:
 
 def _blank(piece: Piece, group: dict[str, Any], key: str, saved: Any, live: Any) -> Any:
     """What to load one state into. None takes whatever was saved."""
-    if not isinstance(saved, LazyTensor):
+    if not isinstance(saved, LazyTensor) or key in POWERS:
         return None
     follows = key in optimizers.MOMENTS or key == MASTER_WEIGHT
     follows = follows or (key != "step" and saved.shape == piece.shape != ())
