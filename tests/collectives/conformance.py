@@ -1,11 +1,12 @@
 """The cases of the conformance suite, which every rank runs.
 
 All ranks draw everybody's data from one seed, so each can work out with NumPy what it must get.
+What differs between frameworks is in the module that `TEST_TENSORS` names.
 """
 
-import dataclasses
 import functools
 import hashlib
+import importlib
 import itertools
 import os
 import random
@@ -14,9 +15,8 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
-import torch
-import torch.distributed as dist
 
 from elastic import dtypes
 from elastic.collectives.errors import (
@@ -27,13 +27,12 @@ from elastic.collectives.errors import (
 )
 from elastic.collectives.group import Message
 from elastic.collectives.world import World
-from elastic.frameworks.torch.library.table import LIBRARIES
 from elastic.mesh import Mesh
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 TIMEOUT = int(os.environ.get("TEST_DEADLINE", 120)) / 2
-GLOO = LIBRARIES["gloo"]
-DTYPES = list(dtypes.BY_NAME.values())
+framework = importlib.import_module(os.environ["TEST_TENSORS"])
+DTYPES = framework.DTYPES
 FLOAT32, INT64 = dtypes.BY_NAME["float32"], dtypes.BY_NAME["int64"]
 UFUNCS = {
     "sum": np.add,
@@ -51,20 +50,13 @@ SHAPES = [(), (1,), (7,), (3, 5), (2, 3, 4), (1031,)]
 EMPTY = [(0,), (3, 0)]
 LAYOUTS = ["plain", "offset", "strided", "transposed"]
 
-_worlds = itertools.count()
-
-
-@functools.cache
-def job_store():
-    return next(dist.rendezvous("env://"))[0]
-
 
 def make_world(backend, device, mesh=None, timeout=TIMEOUT):
     """`gloo-as-nccl` is gloo, composing and refusing whatever NCCL would."""
     backend, _, model = backend.partition("-as-")
-    LIBRARIES["gloo"] = dataclasses.replace(GLOO, lacks=LIBRARIES[model].lacks) if model else GLOO
-    store = dist.PrefixStore(f"world-{next(_worlds)}", job_store())
-    return World(store, RANK, mesh or Mesh(dp=SIZE), backend, device, "torch", timeout)
+    framework.imitate(backend, model or backend)
+    store = framework.job_store()
+    return World(store, RANK, mesh or Mesh(dp=SIZE), backend, device, framework.NAME, timeout)
 
 
 def run(case, backend, device):
@@ -74,7 +66,7 @@ def run(case, backend, device):
     world = None
     try:
         world = make_world(backend, device, Mesh(dp=2, tp=2) if SIZE == 4 else None)
-        result = globals()[case](world, device)
+        result = (globals().get(case) or getattr(framework, case))(world, device)
         world.close()
         return {"result": result}
     except Exception:
@@ -100,11 +92,8 @@ def reduced(terms, op):
         return np.asarray(total / len(terms) if op == "avg" else total).astype(dtype)
 
 
-def numbers(tensor):
-    dtype = dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")]
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return flat.view(torch.uint8).numpy().view(dtype.numpy).reshape(tensor.shape)
+def tensor_of(values, device, dtype=np.float32):
+    return framework.tensor(np.array(values, dtype), device, "plain")
 
 
 def raised(call, *arguments, **options):
@@ -142,27 +131,14 @@ class Cases:
         return np.asarray(drawn, np.float32).astype(dtype.numpy)
 
     def tensor(self, array, layout=None):
-        layout, shape = layout or self.own.choice(self.layouts), array.shape
-        dtype = getattr(torch, dtypes.BY_NUMPY[array.dtype].name)
-        room = torch.empty(2 * array.size + 3, dtype=dtype, device=self.device)
-        if layout == "transposed" and len(shape) > 1:
-            tensor = room[: array.size].view(shape[::-1]).permute(*reversed(range(len(shape))))
-        elif layout == "strided":
-            tensor = room[::2][: array.size].view(shape)
-        else:
-            tensor = room[3 * (layout == "offset") :][: array.size].view(shape)
-        if array.size:
-            source = torch.from_numpy(array.flatten().view(np.uint8))
-            tensor.copy_(source.view(dtype).view(shape))
-        return tensor
+        return framework.tensor(array, self.device, layout or self.own.choice(self.layouts))
 
     def tensors(self, arrays):
         """Half the time, they are parts of one buffer."""
         if self.own.random() < 0.5:
             return [self.tensor(array) for array in arrays]
         whole = self.tensor(np.concatenate([array.reshape(-1) for array in arrays]), "offset")
-        parts = whole.split_with_sizes([array.size for array in arrays])
-        return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+        return framework.split(whole, [array.shape for array in arrays])
 
     def parts(self, dtype, op=None, shapes=None):
         return [self.draw(dtype, shape, op) for shape in shapes or self.part_shapes()]
@@ -180,7 +156,7 @@ class Cases:
             work.result()
             assert work.done(), call
             for tensor, expected in zip(tensors, arrays, strict=True):
-                found = numbers(tensor)
+                found = framework.numbers(tensor)
                 if op is None:
                     is_right = found.tobytes() == expected.tobytes()
                 elif op == "avg" and expected.itemsize >= 4:
@@ -304,7 +280,7 @@ def every_dtype_moves_bit_for_bit(world, device):
 def empty_and_single_elements(world, device):
     for shapes in (EMPTY, [*EMPTY, (), (1,)]):
         cases = Cases(world.along(), device, 3, shapes)
-        for dtype in map(dtypes.BY_NAME.get, ("bfloat16", "uint16", "complex64")):
+        for dtype in map(dtypes.BY_NAME.get, ("bfloat16", framework.UNSIGNED, "complex64")):
             for name in MOVING:
                 cases.start(name, dtype)()
             for name, op in itertools.product(REDUCING, ops_for(dtype)[-2:]):
@@ -335,25 +311,12 @@ def a_nan_wins_and_infinities_compare(world, device):
         cases.checker(work, [tensor], [reduced(terms, op)], op)()
 
 
-def in_place_and_unusual_tensors(world, device):
-    group, total = world.along(), SIZE * (SIZE + 1) // 2
-    whole = torch.full([SIZE, 3], RANK + 1.0, device=device)
-    group.all_gather(parts := whole.unbind(), parts[RANK])
-    assert whole.tolist() == [[rank + 1] * 3 for rank in range(SIZE)]
+def in_place(world, device):
+    group, whole = world.along(), tensor_of([RANK + 1] * 3 * SIZE, device)
+    group.all_gather(parts := framework.split(whole, [(3,)] * SIZE), parts[RANK])
+    assert whole.tolist() == [rank + 1 for rank in range(SIZE) for _ in range(3)]
     group.reduce_scatter(parts[RANK], parts)
     assert parts[RANK].tolist() == [SIZE * (RANK + 1)] * 3
-
-    group.all_reduce(weight := torch.nn.Parameter(torch.full([2], RANK + 1.0, device=device)))
-    assert weight.tolist() == [total] * 2
-    group.all_reduce(lazy := torch.full([2], (RANK + 1) * 1j, device=device).conj())
-    assert lazy.resolve_conj().tolist() == [total * -1j] * 2
-    group.all_gather(parts, torch.tensor(7.0 + RANK, device=device).expand(3))
-    assert whole[:, 2].tolist() == [7 + rank for rank in range(SIZE)]
-    with torch.inference_mode():
-        frozen = torch.full([2, 2], RANK + 1.0, dtype=torch.float16, device=device).t()
-        work = group.all_reduce(frozen, blocking=False)
-    work.result()
-    assert frozen.tolist() == [[total] * 2] * 2
 
 
 def calls_under_way_together(world, device):
@@ -370,7 +333,7 @@ def calls_under_way_together(world, device):
 
 def a_call_does_not_wait_for_a_late_rank(world, device):
     """The last rank comes only when the others are back from starting their calls."""
-    group, tensor = world.along(), torch.ones(3, device=device)
+    group, tensor = world.along(), tensor_of([1] * 3, device)
     side = world.group(range(SIZE), "side")
     if is_late := RANK == SIZE - 1:
         side.barrier()
@@ -389,14 +352,14 @@ def a_call_does_not_wait_for_a_late_rank(world, device):
 def messages_find_their_tags(world, device):
     cases = Cases(world.along(), device, 7)
     cases.exchange(FLOAT32, [0, 5, 0, -1, 2**63 - 1, 5, -(2**63)])()
-    for name in ("bool", "uint16", "float8_e5m2", "complex128"):
+    for name in ("bool", framework.UNSIGNED, "float8_e5m2", "complex128"):
         cases.exchange(dtypes.BY_NAME[name], [1, 2])()
 
 
 def a_message_needs_only_its_two_ranks(world, device):
     if RANK < 2 <= SIZE:
         group, peer = world.group(range(SIZE), "that the others never make"), 1 - RANK
-        given, taken = torch.full([3], RANK, device=device), torch.full([3], -1, device=device)
+        given, taken = tensor_of([RANK] * 3, device), tensor_of([-1] * 3, device)
         sent = group.send(given, peer, blocking=False)
         assert group.receive(taken, peer).result() == peer
         sent.result()
@@ -404,7 +367,7 @@ def a_message_needs_only_its_two_ranks(world, device):
 
 
 def receive_from_anyone(world, device):
-    group, tensor, senders = world.along(), torch.tensor([RANK], device=device), []
+    group, tensor, senders = world.along(), tensor_of([RANK], device), []
     refusal = None
     if RANK == 0:
         for peer in range(1, SIZE):
@@ -425,11 +388,13 @@ def receive_from_anyone(world, device):
 
 def hash_of_rounded_sums(world, device):
     group, values, digest = world.along(), np.random.default_rng(9), hashlib.sha256()
-    for dtype, count in itertools.product((torch.float32, torch.bfloat16), (99, 9999, 300_001)):
-        terms = torch.from_numpy(values.standard_normal((SIZE, count), np.float32)).to(dtype)
-        group.all_reduce(tensor := terms[RANK].to(device, copy=True))
-        assert tensor.cpu().double().allclose(terms.double().sum(0), torch.finfo(dtype).eps, 1e-5)
-        digest.update(numbers(tensor).tobytes())
+    for name, count in itertools.product(("float32", "bfloat16"), (99, 9999, 300_001)):
+        dtype = dtypes.BY_NAME[name].numpy
+        terms = values.standard_normal((SIZE, count), np.float32).astype(dtype)
+        group.all_reduce(tensor := tensor_of(terms[RANK], device, dtype))
+        found, exact = framework.numbers(tensor), terms.astype(float).sum(0)
+        assert np.allclose(found.astype(float), exact, float(ml_dtypes.finfo(dtype).eps), 1e-5)
+        digest.update(found.tobytes())
     return digest.hexdigest()
 
 
@@ -437,8 +402,9 @@ def groups_along_axes(world, device):
     members = []
     for axes in (["tp"], ["dp"], ["pp"], ["dp", "tp"]):
         group = world.along(*axes)
-        ranks = torch.empty(group.size, dtype=torch.int64, device=device)
-        group.all_gather(ranks.unbind(), torch.tensor(RANK, device=device))
+        ranks = tensor_of([-1] * group.size, device, np.int64)
+        parts = framework.split(ranks, [()] * group.size)
+        group.all_gather(parts, tensor_of(RANK, device, np.int64))
         members.append(ranks.tolist())
         cases = Cases(group, device, 10)
         for _ in range(8):
@@ -470,7 +436,7 @@ def abort_ends_calls_now_and_later(world, device):
     if RANK == 0 and SIZE > 1:
         for group in (used, new):
             works = [group.barrier(blocking=False)]
-            works += [group.receive(torch.empty(1, device=device), 1, blocking=False)]
+            works += [group.receive(tensor_of([0], device), 1, blocking=False)]
             (aborting := threading.Thread(target=group.abort, args=["enough"])).start()
             for error in [*(raised(work.result) for work in works), raised(group.barrier)]:
                 assert (type(error), error.ranks) == (AbortedError, (0,)), error
@@ -488,22 +454,25 @@ def close_lets_calls_finish(world, device):
 
 
 def a_bad_call_leaves_the_group_usable(world, device):
-    group, tensor = world.along(), torch.ones(2, device=device)
+    group, tensor = world.along(), tensor_of([1, 1], device)
     assert "xor is not defined for float32" in str(raised(group.all_reduce, tensor, "xor"))
     assert "the root must be from 0" in str(raised(group.broadcast, tensor, SIZE))
-    assert "Use a dense tensor" in str(raised(group.all_reduce, tensor.to_sparse()))
+    assert "Use a dense tensor" in str(raised(group.all_reduce, framework.sparse()))
     group.all_reduce(tensor)
     assert tensor.tolist() == [SIZE] * 2
 
 
 def a_message_that_does_not_fit_is_an_error(world, device):
     if RANK < 2 <= SIZE:
-        for name, wrong in [("shorter", torch.zeros(2)), ("integers", torch.zeros(3).int())]:
+        for name, wrong in [
+            ("shorter", np.zeros(2, np.float32)),
+            ("integers", np.zeros(3, np.int32)),
+        ]:
             group = world.group([0, 1], name)
             if RANK == 0:
-                group.send(torch.ones(3, device=device), 1, blocking=False)
+                group.send(tensor_of([1] * 3, device), 1, blocking=False)
             else:
-                error = raised(group.receive, wrong.to(device), 0)
+                error = raised(group.receive, tensor_of(wrong, device, wrong.dtype), 0)
                 assert type(error) is CallMismatchError, error
                 assert "rank 0 sends 3 of float32, and rank 1 receives" in str(error)
     world.along().barrier()
@@ -512,9 +481,9 @@ def a_message_that_does_not_fit_is_an_error(world, device):
 def a_timeout_names_who_never_came(world, device):
     hasty = make_world(world.backend, device, timeout=0.3)
     if RANK == 0 and SIZE > 1:
-        tensor, pair = torch.ones(1, device=device), functools.partial(hasty.group, [0, 1])
+        tensor, pair = tensor_of([1], device), functools.partial(hasty.group, [0, 1])
         works = [pair("a").all_reduce(tensor, blocking=False)]
-        works += [pair("b").receive(tensor.clone(), 1, blocking=False)]
+        works += [pair("b").receive(tensor_of([1], device), 1, blocking=False)]
         for error in [raised(work.result) for work in works]:
             assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,)), error
     world.along().barrier()

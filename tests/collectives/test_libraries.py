@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from elastic.collectives.errors import CollectiveError, CollectiveTimeoutError
 from elastic.collectives.group import Message
+from elastic.collectives.library import mail
 from elastic.collectives.world import World
-from elastic.frameworks.torch.library import mail
 from elastic.mesh import Mesh
 from tests.cluster import DEADLINE
 from tests.collectives.test_conformance import start
@@ -33,7 +33,7 @@ def pair(monkeypatch):
     def make(timeout=DEADLINE):
         groups = []
         for rank in range(2):
-            monkeypatch.setattr("elastic.frameworks.torch.library.group._made", Counter())
+            monkeypatch.setattr("elastic.collectives.library.group._made", Counter())
             worlds.append(World(store, rank, Mesh(dp=2), "gloo", "cpu", "torch", timeout))
             groups.append(worlds[-1].along())
         for work in [group.barrier(blocking=False) for group in groups]:
@@ -53,6 +53,7 @@ def pair(monkeypatch):
         pytest.param("nccl", "cpu", "nccl is not in torch .* a CUDA build", marks=has_no_device),
         pytest.param("grpc", "cuda:0", "no cuda device. Install .* CUDA", marks=has_no_device),
         ("gloo", "cuda:0", "gloo is for cpu devices, not cuda:0. .* back end nccl or grpc"),
+        ("bkcl", "cpu", "bkcl is Paddle's. With torch, use nccl"),
         ("grpc", "gpu", "torch knows no device 'gpu'"),
     ],
 )

@@ -1,18 +1,41 @@
 """Groups that carry Paddle's tensors, on any back end."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import paddle
+
 from elastic.collectives.group import Group
+from elastic.collectives.library.group import LibraryGroup
+from elastic.collectives.library.kit import Kit
 from elastic.collectives.native.group import GrpcGroup
 from elastic.frameworks.paddle import devices
 from elastic.frameworks.paddle.host import PaddleHost
+from elastic.frameworks.paddle.library.arithmetic import Arithmetic
+from elastic.frameworks.paddle.library.connection import Alone, Connection
+from elastic.frameworks.paddle.library.memory import Memory
+from elastic.frameworks.paddle.library.one_stream import OneStreamGroup
+from elastic.frameworks.paddle.library.streams import Streams
+from elastic.frameworks.paddle.library.table import LIBRARIES
 
 
 def check_backend(backend: str, device: str) -> None:
+    kind, _ = devices.parse(device)
+    if library := LIBRARIES.get(backend):
+        if not library.is_installed:
+            raise ValueError(
+                f"the back end {backend} is not in Paddle {paddle.__version__}. "
+                + devices.INSTALL.format(library.comes_with)
+            )
+        wanted = None if kind in devices.custom_kinds() else kind
+        if library.device != wanted:
+            suited = [it.name for it in LIBRARIES.values() if it.device == wanted]
+            raise ValueError(
+                f"the back end {backend} is for {library.device or 'custom'} devices, not "
+                f"{device}. Use such a device, or the back end {' or '.join([*suited, 'grpc'])}."
+            )
     devices.check_present(device)
-    if backend != "grpc":
-        raise ValueError(f"the back end {backend} cannot carry Paddle's tensors yet. Use grpc.")
 
 
 def make_group(
@@ -24,4 +47,16 @@ def make_group(
     store: Any,
     timeout: float,
 ) -> Group:
-    return GrpcGroup(name, ranks, rank, store, timeout, PaddleHost())
+    if backend == "grpc":
+        return GrpcGroup(name, ranks, rank, store, timeout, PaddleHost())
+    library, memory = LIBRARIES[backend], Memory(devices.choose(device, backend))
+    kit = Kit(
+        library.name,
+        library.lacks,
+        memory,
+        Streams(memory.device, library.has_streams),
+        partial(Arithmetic, library, memory),
+        partial(Connection, library, memory, store) if len(ranks) > 1 else lambda _: Alone(memory),
+    )
+    kind = LibraryGroup if library.has_streams else OneStreamGroup
+    return kind(kit, name, ranks, rank, store, timeout)

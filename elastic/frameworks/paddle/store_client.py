@@ -8,9 +8,15 @@ import socket
 import struct
 import threading
 import time
+from enum import IntEnum
 
-_ADD, _GET, _CHECK, _SET = range(4)
-_READY = 2
+
+class Command(IntEnum):
+    ADD, GET, CHECK, SET, WAIT = range(5)
+
+
+class Reply(IntEnum):
+    WAITING, STOP_WAIT, READY, NOT_READY = range(4)
 
 
 class StoreError(RuntimeError):
@@ -20,38 +26,37 @@ class StoreError(RuntimeError):
 class StoreClient:
     def __init__(self, address: tuple[str, int], timeout: float) -> None:
         """It waits that long for the store to listen, and for each answer."""
-        self.address, self._lock = address, threading.Lock()
-        self._socket = _dial(address, timeout)
+        self._socket, self._lock = _dial(address, timeout), threading.Lock()
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def set(self, key: str, value: str | bytes) -> None:
         data = value.encode() if isinstance(value, str) else value
-        self._ask(_SET, key, struct.pack("=Q", len(data)) + data, "")
+        self._ask(Command.SET, key, sized(data), 0)
 
     def get(self, key: str) -> bytes:
         """Of a key that is there."""
-        return self._ask(_GET, key, b"", None)
+        return self._ask(Command.GET, key, b"", None)
 
     def add(self, key: str, amount: int) -> int:
-        return int(struct.unpack("=q", self._ask(_ADD, key, struct.pack("=q", amount), "=q"))[0])
+        (total,) = struct.unpack("=q", self._ask(Command.ADD, key, struct.pack("=q", amount), 8))
+        return int(total)
 
     def check(self, keys: list[str]) -> bool:
-        return all(self._ask(_CHECK, key, b"", "=i") == struct.pack("=i", _READY) for key in keys)
+        ready = struct.pack("=i", Reply.READY)
+        return all(self._ask(Command.CHECK, key, b"", 4) == ready for key in keys)
 
     def delete_key(self, key: str) -> bool:
         """The store cannot forget a key, so this only frees its value."""
         self.set(key, "0")
         return True
 
-    def _ask(self, command: int, key: str, argument: bytes, answer: str | None) -> bytes:
-        """`answer` is its format, or None if it starts with its length."""
-        name = f"/{key}".encode()
+    def _ask(self, command: Command, key: str, argument: bytes, length: int | None) -> bytes:
+        """`length` is the answer's, or None if the answer says it."""
+        request = struct.pack("=i", command) + sized(f"/{key}".encode()) + argument
         with self._lock:
             try:
-                self._socket.sendall(struct.pack("=iQ", command, len(name)) + name + argument)
-                if answer is None:
-                    return self._read(struct.unpack("=Q", self._read(8))[0])
-                return self._read(struct.calcsize(answer))
+                self._socket.sendall(request)
+                return read_sized(self._socket) if length is None else read(self._socket, length)
             except BaseException as error:
                 # The rest of this answer would be taken for the next.
                 self._socket.close()
@@ -59,14 +64,22 @@ class StoreClient:
                     raise StoreError(f"Paddle's store: {error.strerror or error}") from None
                 raise
 
-    def _read(self, count: int) -> bytes:
-        data = memoryview(bytearray(count))
-        rest = data
-        while rest:
-            if not (taken := self._socket.recv_into(rest)):
-                raise ConnectionError("connection closed")
-            rest = rest[taken:]
-        return bytes(data)
+
+def sized(data: bytes) -> bytes:
+    return struct.pack("=Q", len(data)) + data
+
+
+def read_sized(connection: socket.socket) -> bytes:
+    return read(connection, *struct.unpack("=Q", read(connection, 8)))
+
+
+def read(connection: socket.socket, length: int) -> bytes:
+    rest = data = memoryview(bytearray(length))
+    while rest:
+        if not (taken := connection.recv_into(rest)):
+            raise ConnectionError("connection closed")
+        rest = rest[taken:]
+    return bytes(data)
 
 
 def _dial(address: tuple[str, int], timeout: float) -> socket.socket:

@@ -1,14 +1,20 @@
 """Groups that carry torch's tensors, on any back end."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from elastic.collectives.group import Group
+from elastic.collectives.library.group import LibraryGroup
+from elastic.collectives.library.kit import Kit
 from elastic.collectives.native.group import GrpcGroup
 from elastic.frameworks.torch.host import TorchHost
-from elastic.frameworks.torch.library.group import LibraryGroup
+from elastic.frameworks.torch.library.arithmetic import Arithmetic
+from elastic.frameworks.torch.library.connection import Connection
+from elastic.frameworks.torch.library.memory import Memory
+from elastic.frameworks.torch.library.streams import Streams
 from elastic.frameworks.torch.library.table import LIBRARIES
 
 _INSTALL = "Install {}, as https://pytorch.org/get-started/locally/ shows."
@@ -48,7 +54,10 @@ def make_group(
 ) -> Group:
     if backend == "grpc":
         return GrpcGroup(name, ranks, rank, store, timeout, TorchHost())
-    return LibraryGroup(LIBRARIES[backend], torch.device(device), name, ranks, rank, store, timeout)
+    library, streams = LIBRARIES[backend], Streams(torch.device(device))
+    arithmetic, connect = partial(Arithmetic, library.lacks), partial(Connection, library)
+    kit = Kit(library.name, library.lacks, Memory(streams.device), streams, arithmetic, connect)
+    return LibraryGroup(kit, name, ranks, rank, store, timeout)
 
 
 def _check_present(device: torch.device) -> None:

@@ -1,1 +1,1 @@
-"""Groups over the libraries that come with torch: NCCL, XCCL and gloo."""
+"""What our groups need of the libraries that come with torch: NCCL, XCCL and gloo."""

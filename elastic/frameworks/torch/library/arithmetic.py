@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from elastic.collectives.group import Op
+from elastic.collectives.library.kit import Lacks
+from elastic.dtypes import DType
+from elastic.frameworks.torch.arrays import TO_TORCH
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
@@ -23,18 +26,17 @@ _COMBINE: dict[Op, Callable[..., Tensor]] = {
 
 
 class Arithmetic:
-    """`decode` of what `op` makes of every rank's `encode` is the reduction asked for."""
-
-    def __init__(self, asked: Op, dtype: torch.dtype, ranks: int) -> None:
+    def __init__(self, lacks: Lacks, asked: Op, of: DType, ranks: int) -> None:
+        dtype = TO_TORCH[of]
         self._dtype, self._ranks, self._averages = dtype, ranks, asked == "avg"
         self._compares = asked in ("min", "max")
         self.op: Op = "sum" if self._averages else asked
         if dtype is torch.bool:
             self.op = _FOR_BOOL.get(asked, asked)
         self._wide = torch.float64 if dtype is torch.float64 else torch.float32
+        self.is_native = self.op == "sum" if dtype.is_complex else self.op not in lacks.reductions
 
     def encode(self, values: Tensor) -> Tensor:
-        """It leaves `values` as they are, and may return their memory."""
         if self._dtype is torch.bool:
             return values.view(torch.uint8)
         if self._dtype.is_floating_point:
@@ -45,7 +47,6 @@ class Arithmetic:
         return values.int() if values.dtype is torch.int16 else values
 
     def decode(self, total: Tensor) -> Tensor:
-        """It may change `total`."""
         if self._dtype is torch.bool:
             return total.bitwise_and_(1).view(torch.bool)
         if signed := _SIGNED.get(self._dtype):
@@ -55,7 +56,6 @@ class Arithmetic:
         return (total.div_(self._ranks) if self._averages else total).to(self._dtype)
 
     def fold(self, terms: Tensor) -> Tensor:
-        """Every rank's term, end to end. In the order of ranks, for the same bits everywhere."""
         total, *others = terms.view(self._ranks, len(terms) // self._ranks).unbind()
         for term in others:
             _COMBINE[self.op](total, term, out=total)

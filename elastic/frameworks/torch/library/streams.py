@@ -2,13 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-Stream: TypeAlias = Any
-Event: TypeAlias = Any
+from elastic.collectives.library.kit import Check, Event, Stream
 
 
 class Streams:
@@ -25,7 +24,6 @@ class Streams:
         return self._module.current_stream(self.device)
 
     def mark(self) -> Event:
-        """Behind all that the current stream has been given."""
         event = self._module.Event()
         event.record(self.current())
         return event
@@ -33,7 +31,13 @@ class Streams:
     def follow(self, event: Event) -> None:
         event.wait(self.current())
 
-    def drain(self, check: Callable[[], None]) -> None:
+    def follow_task(self, task: Any, check: Check) -> None:
+        task.wait()
+
+    def unrecorded(self) -> contextlib.AbstractContextManager[object]:
+        return torch.inference_mode()
+
+    def drain(self, check: Check) -> None:
         """Polls, since nothing could end a `synchronize`."""
         event, began = self.mark(), time.monotonic()
         while not event.query():
@@ -42,7 +46,6 @@ class Streams:
 
     @contextlib.contextmanager
     def back_on(self, stream: Stream) -> Iterator[None]:
-        """A buffer is safe to use and free on the stream that made it. The caller's follows."""
         with self._module.stream(stream), torch.inference_mode():
             yield
         if stream != self.current():
@@ -50,7 +53,6 @@ class Streams:
 
     @contextlib.contextmanager
     def aside(self, stream: Stream | None) -> Iterator[Stream]:
-        """For a thread of our own, which must not hold up the caller's stream."""
         self._module.set_device(self.device)
         stream = self._module.Stream() if stream is None else stream
         with self._module.stream(stream), torch.inference_mode():

@@ -9,20 +9,12 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from elastic.collectives.group import Op
+from elastic.collectives.library.kit import Lacks
 
 # One of torch's `ProcessGroupNCCL`, `ProcessGroupXCCL` and `ProcessGroupGloo`.
 Backend = Any
 # NCCL's watchdog ends the process, so where we keep a deadline ourselves, ours must come first.
 _WATCHDOG_GRACE = 10.0
-
-
-@dataclass(frozen=True)
-class Lacks:
-    reductions: tuple[Op, ...] = ()
-    reduce_scatter: bool = False
-    # A receive that nobody answers would hold a device for good.
-    idle_receives: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,6 @@ class Library:
         return kind(store, rank, len(ranks), options)
 
     def stop(self, backend: Backend, gently: bool) -> None:
-        """Gently, a device finishes what it has been given."""
         if self.stopped_by == "timeout":
             _time_out(backend)
         elif gently:

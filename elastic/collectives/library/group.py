@@ -1,7 +1,6 @@
-"""A group over one of torch's libraries.
+"""A group over one of a framework's libraries.
 
-On a device, a collective is done once the caller's stream is behind it, as in `torch.distributed`.
-Only barriers, sends and receives make the host wait.
+On a device, a collective is done once the caller's stream is behind it.
 """
 
 import atexit
@@ -12,21 +11,18 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch._C._distributed_c10d import PrefixStore
 from xxhash import xxh3_64_hexdigest
 
 from elastic.collectives.errors import AbortedError, CollectiveError
 from elastic.collectives.group import Call, Group, Message, Tensor, Work
+from elastic.collectives.library.buffers import Buffers
+from elastic.collectives.library.folder import Folder
+from elastic.collectives.library.kit import Kit
+from elastic.collectives.library.links import Links
+from elastic.collectives.library.mail import Letter, Mail
+from elastic.collectives.library.plans import Planner
+from elastic.collectives.library.works import CollectiveWork, LibraryWork, MessageWork
 from elastic.dtypes import DType
-from elastic.frameworks.torch.host import dtype_of
-from elastic.frameworks.torch.library.buffers import pack, room_for
-from elastic.frameworks.torch.library.links import Links
-from elastic.frameworks.torch.library.mail import Letter, Mail
-from elastic.frameworks.torch.library.plans import Planner
-from elastic.frameworks.torch.library.streams import Streams
-from elastic.frameworks.torch.library.table import Library
-from elastic.frameworks.torch.library.works import CollectiveWork, LibraryWork, MessageWork
 
 # Members make their groups of one name and membership in the same order.
 _made: Counter[str] = Counter()
@@ -34,34 +30,28 @@ _made: Counter[str] = Counter()
 
 class LibraryGroup(Group):
     def __init__(
-        self,
-        library: Library,
-        device: torch.device,
-        name: str,
-        ranks: Sequence[int],
-        rank: int,
-        store: Any,
-        timeout: float,
+        self, kit: Kit, name: str, ranks: Sequence[int], rank: int, store: Any, timeout: float
     ) -> None:
         """It waits for nobody, and connects to nobody, until it is used."""
         super().__init__(name, ranks, rank)
         key = xxh3_64_hexdigest(repr((name, self.ranks)).encode())
         _made[key] += 1
-        store = PrefixStore(f"elastic/{library.name}/{key}/{_made[key]}", store)
-        self._library, self._streams, self._pid = library, Streams(device), os.getpid()
-        self._links = Links(self, library, self._streams, store, timeout)
+        folder = Folder(store, f"elastic/{kit.name}/{key}/{_made[key]}")
+        self._kit, self._streams, self._pid = kit, kit.streams, os.getpid()
+        self._links, self._buffers = Links(self, kit, folder, timeout), Buffers(kit.memory)
         self._faults, self._mail = self._links.faults, Mail(self._links)
-        self._planner = Planner(library.lacks, self._streams.device, rank, self.size)
+        self._planner = Planner(kit, rank, self.size)
         self._under_way: deque[LibraryWork] = deque()
         self._lock = threading.Lock()
         atexit.register(self._leave)
 
     def dtype_of(self, tensor: Tensor) -> DType:
-        dtype = dtype_of(tensor)
-        if tensor.device != self._streams.device:
+        memory = self._kit.memory
+        dtype = memory.dtype_of(tensor)
+        if (device := memory.device_of(tensor)) != memory.device:
             raise TypeError(
-                f"group {self.name} is on {self._streams.device}, and cannot carry a tensor on "
-                f"{tensor.device}. Move it, or use the back end grpc."
+                f"group {self.name} is on {memory.device}, and cannot carry a tensor on "
+                f"{device}. Move it, or use the back end grpc."
             )
         return dtype
 
@@ -84,7 +74,7 @@ class LibraryGroup(Group):
 
     def _start(self, call: Call, blocking: bool) -> Work:
         self._check_open()
-        with torch.inference_mode():
+        with self._streams.unrecorded():
             plan = self._planner.plan(call)
             with self._links.everyone.translated():
                 launched = self._links.everyone.start(plan.step)
@@ -98,20 +88,21 @@ class LibraryGroup(Group):
     def _exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         self._check_open()
         from_anyone = any(message.peer is None for message in receives)
-        if from_anyone and self._library.lacks.idle_receives and self.size > 2:
+        if from_anyone and self._kit.lacks.idle_receives and self.size > 2:
             raise ValueError(
-                f"the back end {self._library.name} cannot receive from anyone. "
+                f"the back end {self._kit.name} cannot receive from anyone. "
                 "Name the sender, or use the back end grpc."
             )
         works: list[Work] = []
-        with torch.inference_mode():
+        with self._streams.unrecorded():
             for tensor, peer, tag in sends:
-                letter = Letter(peer, tag, pack([tensor]), self._streams.mark())
+                data = self._buffers.pack([tensor])
+                letter = Letter(peer, tag, self.dtype_of(tensor), data, self._streams.mark())
                 works.append(sent := MessageWork(self._links, self._mail.send(letter), letter))
                 self._track(sent)
             for tensor, peer, tag in receives:
-                data, finish = room_for([tensor])
-                letter = Letter(peer, tag, data, self._streams.mark())
+                data, finish = self._buffers.room_for([tensor])
+                letter = Letter(peer, tag, self.dtype_of(tensor), data, self._streams.mark())
                 works.append(MessageWork(self._links, self._mail.receive(letter), letter, finish))
         return works
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import threading
 import time
@@ -12,6 +13,8 @@ from typing import Any, NoReturn
 from elastic.collectives import errors
 from elastic.collectives.errors import CollectiveError, CollectiveTimeoutError, PeerLostError
 from elastic.collectives.group import Group
+from elastic.collectives.library.folder import Folder
+from elastic.collectives.library.kit import Kit
 from elastic.phrases import name_ranks
 
 # The libraries raise one type for everything, so their words are all there is to go by.
@@ -20,11 +23,14 @@ _KINDS: list[tuple[str, type[CollectiveError]]] = [
     ("connection (closed|reset|refused)|broken pipe|remote process exited", PeerLostError),
 ]
 _LONGEST_TEXT = 1000
+_ASK_EVERY = 0.5
 
 
 class Faults:
-    def __init__(self, group: Group, library: str, store: Any, stop: Callable[[], None]) -> None:
-        self._group, self._library, self._store, self._stop = group, library, store, stop
+    def __init__(self, group: Group, kit: Kit, store: Folder, stop: Callable[[], None]) -> None:
+        self._group, self._library, self._store, self._stop = group, kit.name, store, stop
+        # A library that can be stopped tells its peers by hanging up.
+        self._ask_every = _ASK_EVERY if kit.lacks.stopping else math.inf
         self._lock = threading.Lock()
         # The error's name, its text, and the job's ranks that are to blame.
         self.first: tuple[str, str, list[int]] | None = None
@@ -47,13 +53,28 @@ class Faults:
             self._settle(self._store.get("fault"))
         self.check()
 
+    def watch(self) -> Callable[[], None]:
+        """A `check` for one wait, which in a long one asks now and then."""
+        asked = time.monotonic()
+
+        def check() -> None:
+            nonlocal asked
+            if time.monotonic() - asked >= self._ask_every:
+                asked = time.monotonic()
+                # The store may have gone with a rank that has finished.
+                with contextlib.suppress(RuntimeError):
+                    self.ask()
+            self.check()
+
+        return check
+
     def declare(self, kind: type[CollectiveError], text: str, ranks: Sequence[int] = ()) -> None:
         if self.ended.done():
             return
         fault = json.dumps([kind.__name__, text, [self._group.ranks[rank] for rank in ranks]])
         # Before we hang up, so that the others report this and not their lost connection.
         with contextlib.suppress(RuntimeError):
-            fault = self._store.compare_set("fault", "", fault)
+            fault = self._store.settle("fault", fault)
         self._settle(fault)
 
     def fail(self, kind: type[CollectiveError], text: str, ranks: Sequence[int] = ()) -> NoReturn:
@@ -70,8 +91,11 @@ class Faults:
 
     def wait(self, future: Future[Any], deadline: float) -> bool:
         """False if it is late."""
-        if not future.done():
-            wait([future, self.ended], max(deadline - time.monotonic(), 0), FIRST_COMPLETED)
+        watch = self.watch()
+        while not future.done() and (left := deadline - time.monotonic()) > 0:
+            wait([future, self.ended], min(left, self._ask_every), FIRST_COMPLETED)
+            if not future.done():
+                watch()
         if self.first or not future.done():
             self.check()
         return future.done()

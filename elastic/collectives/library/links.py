@@ -8,27 +8,24 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore
-
 from elastic.collectives.group import Group
+from elastic.collectives.library.faults import Faults
+from elastic.collectives.library.folder import Folder
+from elastic.collectives.library.kit import Connection, Event, Kit, Meeting, Stream, Task
+from elastic.collectives.library.plans import Step
 from elastic.collectives.native.turns import Turns
-from elastic.frameworks.torch.library.faults import Faults
-from elastic.frameworks.torch.library.plans import Step
-from elastic.frameworks.torch.library.polling_store import PollingStore
-from elastic.frameworks.torch.library.streams import Event, Stream, Streams
-from elastic.frameworks.torch.library.table import Backend, Library
 
 # For a library to let go. It may be waiting for a rank that is gone.
 _STOP_TIMEOUT = 5.0
+# For our own threads to notice, where the library never lets go.
+_LEAVE_TIMEOUT = 0.2
 
 
 class Links:
-    def __init__(
-        self, group: Group, library: Library, streams: Streams, store: Any, timeout: float
-    ) -> None:
-        self.group, self.library, self.streams = group, library, streams
+    def __init__(self, group: Group, kit: Kit, store: Folder, timeout: float) -> None:
+        self.group, self.kit, self.streams = group, kit, kit.streams
         self.store, self.timeout = store, timeout
-        self.faults = Faults(group, library.name, store, partial(self._stop, gently=False))
+        self.faults = Faults(group, kit, store, partial(self._stop, gently=False))
         self.everyone = Link(self, "all", range(group.size))
         self._pairs: dict[tuple[int, int], Link] = {}
         self._stopping: list[Future[None]] = []
@@ -44,7 +41,7 @@ class Links:
             self._stop(gently)
         # A thread that came back from a library while Python exits would crash the process.
         jobs = [link.turns.last for link in self._all() if link.turns.last]
-        wait([*self._stopping, *jobs], _STOP_TIMEOUT)
+        wait([*self._stopping, *jobs], _LEAVE_TIMEOUT if self.kit.lacks.stopping else _STOP_TIMEOUT)
 
     def _stop(self, gently: bool) -> None:
         # All at once, since NCCL's aborts can wait for each other.
@@ -59,17 +56,15 @@ class Links:
 class Link:
     def __init__(self, links: Links, name: str, members: Sequence[int]) -> None:
         self._links, self._name, self._members = links, name, members
-        self._store: Any = PrefixStore(name, links.store)
-        # Kept here, since the library's reference does not keep its Python half alive.
-        self._polling_store: Any = PollingStore(self._store, self.poll)
+        self._store = Folder(links.store, name)
         self._only_peer = [r for r in members if r != links.group.rank] if len(members) == 2 else []
-        self._backend: Backend = None
+        self._connection: Connection | None = None
         self._stream: Stream | None = None
-        self.turns = Turns(f"elastic-{links.library.name}")
+        self.turns = Turns(f"elastic-{links.kit.name}")
 
     @property
     def is_connected(self) -> bool:
-        return self._backend is not None
+        return self._connection is not None
 
     def absent(self) -> list[int]:
         """Members that have yet to make their first call."""
@@ -80,7 +75,7 @@ class Link:
 
     def start(self, step: Step) -> Future[Any]:
         """From the caller's thread if that cannot block: NCCL wants one order across groups."""
-        if not (self.is_connected and self.turns.idle):
+        if self._links.kit.lacks.launches or not (self.is_connected and self.turns.idle):
             return self.submit(partial(self.launch, step, self._links.streams.mark()))
         launched: Future[Any] = Future()
         launched.set_result(self.launch(step))
@@ -93,13 +88,12 @@ class Link:
 
         return self.turns.submit(run)
 
-    def launch(self, step: Step, after: Event | None = None) -> Any:
-        if not self.is_connected:
-            self._connect()
+    def launch(self, step: Step, after: Event | None = None) -> Task:
+        connection = self._connection or self._connect()
         self._links.faults.check()
         if after is not None:
             self._links.streams.follow(after)
-        return step(self._backend)
+        return step(connection)
 
     def poll(self, condition: Callable[[], bool]) -> None:
         """Until then, or the group's end. Whoever waits for the call keeps its deadline."""
@@ -109,31 +103,35 @@ class Link:
             time.sleep(min(max((time.monotonic() - began) / 10, 0.001), 0.05))
 
     def stop(self, gently: bool) -> Future[None]:
-        backend, self._backend = self._backend, None
+        connection, self._connection = self._connection, None
         stopped: Future[None] = Future()
 
         def run() -> None:
             with contextlib.suppress(RuntimeError):
-                if backend is not None:
-                    self._links.library.stop(backend, gently)
+                if connection is not None:
+                    connection.stop(gently)
             stopped.set_result(None)
 
         threading.Thread(target=run, name="elastic-stop", daemon=True).start()
         return stopped
 
-    def _connect(self) -> None:
+    def _connect(self) -> Connection:
         """Not before all are here, since nothing can end a library's wait for them."""
         links, store = self._links, self._store
         links.faults.check()
         store.set(f"came/{links.group.rank}", "")
         store.add("count", 1)
         self.poll(lambda: store.add("count", 0) == len(self._members))
-        self._backend = links.library.construct(
-            PrefixStore("library", self._polling_store),
+        meeting = Meeting(
             f"{links.group.name}/{self._name}",
             [links.group.ranks[rank] for rank in self._members],
             self._members.index(links.group.rank),
             links.timeout,
+            Folder(store, "library"),
+            self.poll,
+            links.faults.ended.done,
         )
+        self._connection = connection = links.kit.connect(meeting)
         if links.faults.ended.done():
             self.stop(gently=False).result(_STOP_TIMEOUT)
+        return connection

@@ -7,38 +7,35 @@ message, and the receiver sets aside what comes before the tag that it wants.
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import partial
 
-import torch
-from torch import Tensor
-
+from elastic import dtypes
 from elastic.collectives.errors import CallMismatchError, CollectiveError
-from elastic.frameworks.torch.arrays import FROM_TORCH
-from elastic.frameworks.torch.library.links import Link, Links
-from elastic.frameworks.torch.library.plans import broadcast
-from elastic.frameworks.torch.library.streams import Event
+from elastic.collectives.group import Tensor
+from elastic.collectives.library.buffers import Buffers
+from elastic.collectives.library.kit import Event
+from elastic.collectives.library.links import Link, Links
+from elastic.dtypes import DType
 from elastic.phrases import size
 
 # Of messages that stand ahead of the one whose tag is wanted.
 MOST_SET_ASIDE = 1 << 30
 
-_DTYPES = list(FROM_TORCH)
-# gloo may be left listening for a header. Whoever waits for a message keeps its deadline.
-_NO_TIMEOUT = timedelta(days=365)
+_DTYPES = list(dtypes.BY_NAME.values())
 
 
 @dataclass(eq=False)
 class Letter:
     peer: int | None
     tag: int
+    dtype: DType
     data: Tensor
     # From when the device may use the data.
     ready: Event | None = None
     future: Future[int] = field(default_factory=Future)
 
     def __str__(self) -> str:
-        return f"{len(self.data)} of {FROM_TORCH[self.data.dtype]} with tag {self.tag}"
+        return f"{len(self.data)} of {self.dtype} with tag {self.tag}"
 
     def wants(self, peer: int | None, tag: int) -> bool:
         return self.tag == tag and self.peer in (None, peer)
@@ -47,7 +44,7 @@ class Letter:
 class Mail:
     def __init__(self, links: Links) -> None:
         self._links, self._faults, self._streams = links, links.faults, links.streams
-        self._own = links.group.rank
+        self._own, self._memory = links.group.rank, links.kit.memory
         self._others = [rank for rank in range(links.group.size) if rank != self._own]
         self._lock = threading.Lock()
         self._waiting: list[Letter] = []
@@ -59,8 +56,8 @@ class Mail:
         if letter.peer != self._own:
             link = self._links.between(self._own, letter.peer)
             return link.submit(partial(self._send, link, letter))
-        copy = Letter(self._own, letter.tag, letter.data.clone(), self._streams.mark())
-        self._deliver(copy)
+        copy = Buffers(self._memory).clone(letter.data)
+        self._deliver(Letter(self._own, letter.tag, letter.dtype, copy, self._streams.mark()))
         letter.future.set_result(self._own)
         return letter.future
 
@@ -77,8 +74,8 @@ class Mail:
         return letter.future
 
     def _send(self, link: Link, letter: Letter) -> int | None:
-        fields = [letter.tag, len(letter.data), _DTYPES.index(letter.data.dtype)]
-        self._pass(link, torch.tensor(fields, dtype=torch.int64, device=self._streams.device))
+        fields = [letter.tag, len(letter.data), _DTYPES.index(letter.dtype)]
+        self._pass(link, self._memory.integers(fields))
         self._pass(link, letter.data, letter.ready)
         return letter.peer
 
@@ -87,7 +84,7 @@ class Mail:
             # The sender goes first, since with a receive from anyone there may be none.
             link.poll(lambda: not self._wants(None, peer) or peer not in link.absent())
         while self._wants(None, peer):
-            header = torch.empty(3, dtype=torch.int64, device=self._streams.device)
+            header = self._memory.empty(3, dtypes.BY_NAME["int64"])
             try:
                 self._pass(link, header)
             except RuntimeError:
@@ -108,13 +105,15 @@ class Mail:
             letter.future.set_result(peer)
             return
         self._check_room(peer, tag)
-        data = torch.empty(count, dtype=_DTYPES[kind], device=self._streams.device)
+        data = self._memory.empty(count, _DTYPES[kind])
         self._pass(link, data)
-        self._deliver(Letter(peer, tag, data))
+        self._deliver(Letter(peer, tag, _DTYPES[kind], data))
 
     def _pass(self, link: Link, data: Tensor, after: Event | None = None) -> None:
         if len(data):
-            link.launch(broadcast(data, 0, _NO_TIMEOUT), after).wait()
+            # We may be left listening for a header. Whoever waits for a message keeps its deadline.
+            task = link.launch(lambda it: it.broadcast(data, 0, patiently=True), after)
+            self._streams.follow_task(task, self._faults.check)
             self._streams.drain(self._faults.check)
 
     def _deliver(self, arrived: Letter) -> None:
@@ -126,11 +125,11 @@ class Mail:
 
     def _hand_over(self, arrived: Letter, letter: Letter) -> None:
         assert arrived.peer is not None
-        self._check_fit(arrived.peer, arrived.data.dtype, len(arrived.data), letter)
+        self._check_fit(arrived.peer, arrived.dtype, len(arrived.data), letter)
         for event in (arrived.ready, letter.ready):
             if event is not None:
                 self._streams.follow(event)
-        letter.data.copy_(arrived.data)
+        self._memory.copy(letter.data, arrived.data)
         self._streams.drain(self._faults.check)
         letter.future.set_result(arrived.peer)
 
@@ -143,15 +142,15 @@ class Mail:
         with self._lock:
             return any(letter.peer in peers for letter in self._waiting)
 
-    def _check_fit(self, peer: int, dtype: torch.dtype, count: int, letter: Letter) -> None:
-        if (dtype, count) != (letter.data.dtype, len(letter.data)):
-            sent = f"{self._faults.name(peer)} sends {count} of {FROM_TORCH[dtype]}"
+    def _check_fit(self, peer: int, dtype: DType, count: int, letter: Letter) -> None:
+        if (dtype, count) != (letter.dtype, len(letter.data)):
+            sent = f"{self._faults.name(peer)} sends {count} of {dtype}"
             text = f"{sent}, and {self._faults.name(self._own)} receives {letter}."
             self._faults.fail(CallMismatchError, text, [peer, self._own])
 
     def _check_room(self, peer: int, tag: int) -> None:
         # One message is always let through, or any large one could block another's tag.
-        held = sum(letter.data.nbytes + 1000 for letter in list(self._set_aside))
+        held = sum(len(it.data) * it.dtype.size + 1000 for it in list(self._set_aside))
         if held > MOST_SET_ASIDE:
             text = (
                 f"{self._faults.name(self._own)} holds {size(held)} of messages that it has not "

@@ -5,13 +5,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NoReturn
 
 from elastic.collectives.errors import CollectiveTimeoutError
 from elastic.collectives.group import Call
-from elastic.frameworks.torch.library.links import Links
-from elastic.frameworks.torch.library.mail import Letter
-from elastic.frameworks.torch.library.plans import Plan
+from elastic.collectives.library.links import Links
+from elastic.collectives.library.mail import Letter
+from elastic.collectives.library.plans import Plan
 from elastic.phrases import seconds
 
 
@@ -51,27 +52,30 @@ class LibraryWork(ABC):
 
 
 class CollectiveWork(LibraryWork):
-    """Its future has torch's own work, once that has been launched."""
+    """Its future has the library's own task, once that has been launched."""
 
     def __init__(self, links: Links, future: Future[Any], plan: Plan, call: Call) -> None:
         super().__init__(links, future)
         self._plan, self._call = plan, call
 
     def _has_run(self) -> bool:
-        return bool(self._future.exception() or self._future.result().is_completed())
+        return bool(
+            self._future.exception() or self._future.result().is_completed() or self._is_late()
+        )
 
     def _finish(self, outcome: Any) -> None:
+        check = partial(self._check, self._faults.watch())
         with self._links.everyone.translated():
-            outcome.wait()
+            self._links.streams.follow_task(outcome, check)
             if self._call.signature.name == "barrier":
-                self._links.streams.drain(self._check)
+                self._links.streams.drain(check)
         # An aborted library may end a call as if it had worked.
         if self._faults.first:
             self._faults.check()
         self._plan.finish()
 
-    def _check(self) -> None:
-        self._faults.check()
+    def _check(self, watch: Callable[[], None]) -> None:
+        watch()
         if self._is_late():
             self._time_out()
 
@@ -81,7 +85,7 @@ class CollectiveWork(LibraryWork):
         text = (
             f"{self._faults.name(*absent)} did not come to {what}"
             if absent
-            else f"{self._links.library.name} did not finish {what}"
+            else f"{self._links.kit.name} did not finish {what}"
         )
         text += f", within {seconds(self._links.timeout)}."
         self._faults.fail(CollectiveTimeoutError, text, absent)

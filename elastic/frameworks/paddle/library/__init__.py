@@ -1,0 +1,1 @@
+"""What our groups need of the libraries that come with Paddle: NCCL, BKCL, XCCL and gloo."""
