@@ -62,7 +62,9 @@ class Attend(nn.Layer):
             first, second = states.chunk(2, axis=-1)
             return states * cos + paddle.concat([-second, first], axis=-1) * sin
 
-        key, value = (it.repeat_interleave(heads // key.shape[2], 2) for it in (rotated(key), value))
+        key, value = (
+            it.repeat_interleave(heads // key.shape[2], 2) for it in (rotated(key), value)
+        )
         query, key, value = (it.transpose([0, 2, 1, 3]) for it in (rotated(query), key, value))
         future = paddle.full([tokens, tokens], float("-inf"), query.dtype).triu(1)
         scores = paddle.matmul(query, key, transpose_y=True) * width**-0.5 + future
@@ -163,6 +165,13 @@ class TiedHead(nn.Layer):
         return paddle.matmul(states, self.weight, transpose_y=True)
 
 
+class Criterion(nn.Layer):
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        # Paddle's own mean would count the labels of -100 too.
+        total = functional.cross_entropy(logits, labels, reduction="sum")
+        return total / (labels != -100).sum().clip(min=1).astype(total.dtype)
+
+
 class LlamaForCausalLM(nn.Layer):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
@@ -172,7 +181,7 @@ class LlamaForCausalLM(nn.Layer):
             if config.tie_word_embeddings
             else linear(config, config.hidden_size, config.vocab_size)
         )
-        self.criterion = nn.CrossEntropyLoss()
+        self.criterion = Criterion()
 
     def forward(
         self, input_ids: Tensor, labels: Tensor | None = None

@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,19 +12,21 @@ from xxhash import xxh3_64_intdigest
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.loading import fill_tensor
 from elastic.frameworks.torch import modules, tensors
-from elastic.frameworks.torch.parallel import families, stages
+from elastic.frameworks.torch.parallel import families
 from elastic.frameworks.torch.parallel.cutting import Cutting
 from elastic.frameworks.torch.parallel.fit import check_fit
-from elastic.frameworks.torch.parallel.placing import Placing, placings_of
-from elastic.frameworks.torch.parallel.plan import Plan, Roles
+from elastic.frameworks.torch.parallel.placing import placings_of
 from elastic.frameworks.torch.parallel.seeded import Seeded
-from elastic.frameworks.torch.parallel.stored import Stored
+from elastic.frameworks.torch.parallel.stored import TorchStored
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.adoption import share_from_first_rank
 from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel import fit, stages
+from elastic.runtime.parallel.placing import Placing
+from elastic.runtime.parallel.plan import Plan, Roles
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,19 +41,19 @@ def parallelize(
     expert_capacity: float | None = None,
 ) -> Model:
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
-    _check_arguments(model, mesh, expert_capacity)
+    _check_arguments(model, mesh)
     known = plan if plan is not None else families.known_plan(model)
     is_guessed = plan is None and mesh.pp == mesh.sp == 1
     guessed = families.likely_layers(model) if is_guessed else {}
-    roles = Roles(model, {**guessed, **(known or {})} if plan is None else plan, plan is not None)
+    followed = {**guessed, **(known or {})} if plan is None else plan
+    roles = Roles(model, followed, plan is not None, extra="router")
     check_fit(model, roles, mesh.sizes, has_plan=known is not None)
-    if expert_capacity and not roles["experts"]:
-        raise TrainingError("expert_capacity needs a model with experts. Leave it out.")
+    fit.check_capacity(expert_capacity, roles)
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
     placings = placings_of(model, roles, mesh.sizes, stage_of)
 
     with ExitStack() as opened:
-        stored = Stored(weights, model, opened) if weights else None
+        stored = TorchStored(weights, model, opened) if weights else None
         first = _FirstValues(model, mesh, placings, stored)
         cutting = Cutting(model, mesh, roles, placings, shard_parameters)
         cutting.apply(stage_of, expert_capacity)
@@ -68,24 +70,15 @@ def parallelize(
     if (inner := pretrained_in(model)) and (
         mesh.pp > 1 or any(it.is_cut for it in spreads.values())
     ):
-        inner.save_pretrained = partial(_save_if_given_all, inner.save_pretrained)
+        inner.save_pretrained = partial(fit.save_if_given_all, inner.save_pretrained)
     return model
-
-
-def _save_if_given_all(save_pretrained: Any, *arguments: Any, **keywords: Any) -> Any:
-    if keywords.get("state_dict") is None:
-        raise TrainingError(
-            "save_pretrained would write only this rank's part of the model. Use "
-            "elastic.checkpoint.save, and then `elastic-ckpt convert SRC DST --to safetensors`."
-        )
-    return save_pretrained(*arguments, **keywords)
 
 
 class _FirstValues:
     """Made while the model is whole, to fill it once it is cut."""
 
     def __init__(
-        self, model: nn.Module, mesh: JobMesh, placings: list[Placing], stored: Stored | None
+        self, model: nn.Module, mesh: JobMesh, placings: list[Placing], stored: TorchStored | None
     ) -> None:
         self._mesh = mesh
         buffers: dict[Tensor, list[str]] = {}
@@ -136,11 +129,7 @@ class _FirstValues:
         if len(everyone) > 1:
             mesh.group().all_gather(everyone.unbind(), own)
         kinds, drawn = everyone.t().tolist()
-        if others := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
-            raise TrainingError(
-                f"ranks 0 and {others[0]} have built different models. All must build the same "
-                "one, on the meta device or off it."
-            )
+        fit.check_alike(kinds, "on the meta device or off it")
         if mesh.tp > 1:
             seeds.reseed(drawn[mesh.sizes.group("tp", mesh.rank)[0]], device)
         return int(drawn[0])
@@ -154,7 +143,7 @@ def _is_same_memory(one: Tensor, other: Tensor) -> bool:
     return tensors.identity_of(one) == tensors.identity_of(tensors.local_of(other))
 
 
-def _check_arguments(model: object, mesh: object, capacity: float | None) -> None:
+def _check_arguments(model: object, mesh: object) -> None:
     if not (isinstance(model, nn.Module) and isinstance(mesh, JobMesh)):
         raise TrainingError("elastic.parallelize takes a torch.nn.Module, and then job.mesh.")
     for name, module in model.named_modules():
@@ -168,5 +157,3 @@ def _check_arguments(model: object, mesh: object, capacity: float | None) -> Non
         raise TrainingError(
             "the model is on the mesh already. Call elastic.parallelize first, and once."
         )
-    if capacity is not None and not 0 < capacity < float("inf"):
-        raise TrainingError(f"expert_capacity cannot be {capacity!r}. Use above 0, or None.")

@@ -9,16 +9,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from elastic.frameworks.torch.arrays import awaited
+from elastic.runtime.parallel.shares import EvenShares, Shares
 from elastic.sharding.box import strides_of
 
 
-class Axis:
+class Axis(Shares):
     def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh, self.group = mesh, mesh.get_group()
-        self.size, self.rank = mesh.size(), mesh.get_local_rank()
-
-    def __deepcopy__(self, _: object) -> "Axis":
-        return self
+        super().__init__(mesh.size(), mesh.get_local_rank())
 
     def fan_out(self, replicated: Tensor) -> Tensor:
         """The same values, for each rank to use in its own way. Their gradients are summed."""
@@ -52,25 +50,11 @@ class Axis:
     def total(self, own: int, device: torch.device) -> int:
         return int(self.sum(torch.tensor([own], device=device)))
 
-    def lengths(self, length: int) -> list[int]:
-        """Of each rank's part, as DTensor cuts weights."""
-        step = -(-length // self.size)
-        return [max(min(step, length - rank * step), 0) for rank in range(self.size)]
-
-    def own_range(self, length: int) -> tuple[int, int]:
-        """The start and the length of this rank's part."""
-        lengths = self.lengths(length)
-        return sum(lengths[: self.rank]), lengths[self.rank]
-
     def own_part(self, whole: Tensor, dim: int) -> Tensor:
         return whole.narrow(dim, *self.own_range(whole.shape[dim]))
 
 
-class SequenceAxis(Axis):
-    def lengths(self, length: int) -> list[int]:
-        """Evenly, since DTensor's way would cut 9 tokens into 3, 3, 3 and none."""
-        return [(length + self.size - 1 - rank) // self.size for rank in range(self.size)]
-
+class SequenceAxis(Axis, EvenShares):
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """For each rank to use in its own way. Their gradients are summed."""
         copies = torch.cat([part.transpose(0, dim)] * self.size)

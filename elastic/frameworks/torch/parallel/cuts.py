@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.training.objectives import IGNORED
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Cuts:
     # None where the mesh has size 1.
     tp: Axis | None
-    sp: Axis | None
+    sp: SequenceAxis | None
     # Of a head that tp has cut.
     vocabulary: int | None = None
     pipeline: "Pipeline | None" = None

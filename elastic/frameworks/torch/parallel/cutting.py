@@ -12,13 +12,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from elastic.frameworks.torch.parallel import experts, sequence, tensor
 from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.parallel.cuts import Cuts
-from elastic.frameworks.torch.parallel.placing import Placing
-from elastic.frameworks.torch.parallel.plan import Roles
 from elastic.frameworks.torch.parallel.root import Root
 from elastic.frameworks.torch.parallel.routers import Routers
-from elastic.frameworks.torch.parallel.stages import Stage
+from elastic.frameworks.torch.parallel.stages import TorchStage
 from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.placing import Placing
+from elastic.runtime.parallel.plan import Roles
 from elastic.sharding.box import strides_of
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
@@ -36,7 +36,9 @@ class Cutting:
         self._model, self._mesh, self._roles = model, mesh, roles
         self._device, self._stage = mesh.trainer.device, mesh.coordinates["pp"]
         self.spreads = {
-            it: it.spread(mesh.sizes, fully_shards) for it in placings if self._stage in it.stages
+            it: it.spread(mesh.sizes, fully_shards)
+            for it in placings
+            if it.is_held(mesh.coordinates)
         }
         self._unplaced = {it.original: it for it in self.spreads}
         self._kept_whole: set[Any] = set()
@@ -67,7 +69,7 @@ class Cutting:
             # Late, since it takes long to import.
             from elastic.frameworks.torch.parallel.pipeline import Pipeline
 
-            stage = Stage(model, roles, stage_of, self._stage, set(self._unplaced))
+            stage = TorchStage(model, roles, stage_of, self._stage, set(self._unplaced))
             cuts.pipeline = Pipeline(stage, mesh)
         if cuts.pipeline or cuts.routers or cuts.sp:
             model.forward = Root(model.forward, cuts, self._device, is_pretrained(model))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch.parallel.axis import Axis
-from elastic.frameworks.torch.parallel.plan import Role
 from elastic.frameworks.torch.parallel.tensor import local
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel.plan import Role
 
 
 def count_of(role: Role) -> int:

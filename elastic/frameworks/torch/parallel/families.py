@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from elastic.frameworks.torch.parallel.plan import Plan
 from elastic.frameworks.torch.training.pretrained import prefix_of, pretrained_in
+from elastic.runtime.parallel.plan import Plan
 
 NAMES = "transformers' LLaMA, Mistral, Mixtral and Qwen"
 _KNOWN = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")

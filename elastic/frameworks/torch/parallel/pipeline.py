@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from elastic.frameworks.torch.parallel.stages import Stage
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.frameworks.torch.training.passes import Passes
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import derived
+from elastic.runtime.parallel.stages import ONLY_A_STAGE, Stage
 
 _HEADER_BYTES = 256
 # Each stage hands on its last layer's result, and the routers' sums so far.
@@ -36,7 +36,7 @@ class Pipeline:
         if rounds not in self._schedules:
             # With fewer micro-batches than stages, 1F1B would not be past its warm-up either.
             kind = Schedule1F1B if rounds >= self.mesh.pp else ScheduleGPipe
-            stage = _TorchStage(self, self._group)
+            stage = _Scheduled(self, self._group)
             self._schedules[rounds] = kind(stage, rounds, lambda loss, _: loss, scale_grads=False)
         numbers = torch.arange(rounds, device="cpu")
         try:
@@ -56,10 +56,7 @@ class Pipeline:
     def call(self, model: Callable[[], Any]) -> Any:
         """For evaluation: one stage after another, and each gets the last one's output."""
         if torch.is_grad_enabled():
-            raise TrainingError(
-                "this rank has only one pipeline stage of the model. Use step.forward_backward to "
-                "train it, and call it under torch.no_grad() to evaluate it."
-            )
+            raise TrainingError(ONLY_A_STAGE.format("torch"))
         # All stages draw once, so that they go on to sample the same tokens from the output.
         seed, own = int(torch.randint(2**62, (), device="cpu")), self.mesh.coordinates["pp"]
         output: Any = None, None
@@ -102,17 +99,8 @@ class Pipeline:
         return result.contiguous(), result.new_empty(0) if sums is None else sums
 
     def _check_needs_no_more(self, number: int, result: Tensor) -> None:
-        received = self.stage.received
-        if received is None or self._is_checked or not self.passes.shares[number]:
-            return
-        self._is_checked = True
-        if result.isnan().any() and received.isfinite().all():
-            raise TrainingError(
-                "this pipeline stage gives NaN from a finite input. Either its weights hold NaN, "
-                "or it uses something from an earlier stage besides the last layer's result. Move "
-                "what is computed between layers into them, and give no role to an embedding "
-                "that later layers need."
-            )
+        if self.passes.shares[number]:
+            self.stage.check_needs_no_more(result)
 
 
 class _Module(nn.Module):
@@ -124,7 +112,7 @@ class _Module(nn.Module):
         return self._pipeline.forward(int(number), received)
 
 
-class _TorchStage(PipelineStage):
+class _Scheduled(PipelineStage):
     """torch fixes each shape for good, so a header says what to make room for this time."""
 
     def __init__(self, pipeline: Pipeline, group: Any) -> None:

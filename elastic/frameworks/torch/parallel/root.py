@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from elastic.frameworks.torch.parallel import layers
 from elastic.frameworks.torch.parallel.cuts import Cuts
-from elastic.frameworks.torch.parallel.stages import StageEnded
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel.stages import StageEnded
 
 
 @dataclass(eq=False)
@@ -38,13 +37,7 @@ class Root:
             )
         except StageEnded:
             assert pipeline is not None
-            if pipeline.stage.result is None:
-                raise TrainingError(
-                    f"the model reached a later stage before {pipeline.stage.last_layer}. For pp, "
-                    "layers must run in the order of their definition, and before the last modules."
-                ) from None
-            result = layers.checked(pipeline.stage.result, pipeline.stage.last_layer)
-            return result, routers and routers.end(sums, self.device)
+            return pipeline.stage.result(), routers and routers.end(sums, self.device)
         if routers and (sums := routers.end(sums, self.device)) is not None:
             output["aux_loss"] = routers.loss(sums)
             if output.get("loss") is not None:

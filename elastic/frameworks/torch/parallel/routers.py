@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch.parallel.axis import Axis
-from elastic.frameworks.torch.parallel.plan import Roles
+from elastic.runtime.parallel.plan import Roles
 
 
 class Routers:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic.frameworks.torch.parallel import layers
-from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.parallel.cuts import Cuts
-from elastic.frameworks.torch.parallel.plan import Roles
 from elastic.phrases import count, divisors
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel import layers
+from elastic.runtime.parallel.plan import Roles
 
 _IMPLEMENTATION = "elastic_sequence_parallel"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,13 +33,9 @@ def apply(roles: Roles, cuts: Cuts) -> None:
             module.forward = partial(_attend, module.forward, cuts.sp)
 
 
-def _cut(sp: Axis, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _Call:
+def _cut(sp: SequenceAxis, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _Call:
     whole = layers.input_of(arguments, keywords, name)
-    if not all(sp.lengths(length := whole.shape[1])):
-        raise TrainingError(
-            f"sp={sp.size} would leave a rank none of a sequence of {count(length, 'token')}. Pad "
-            f"the sequences to {sp.size} or more."
-        )
+    sp.check_length(whole.shape[1])
     return layers.with_input(sp.own_part(whole, 1).contiguous(), arguments, keywords)
 
 

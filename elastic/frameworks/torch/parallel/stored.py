@@ -1,6 +1,5 @@
-"""First weights from a file, which are read piece by piece."""
+"""First weights for a torch model, from a file that may spell their names otherwise."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -8,15 +7,9 @@ from contextlib import ExitStack
 
 from torch import Tensor, nn
 
-from elastic.checkpoint import parts
-from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.storage import place
 from elastic.frameworks.torch.training.pretrained import prefix_of, pretrained_in
-from elastic.phrases import listed
-from elastic.runtime.errors import TrainingError
-
-log = logging.getLogger("elastic")
+from elastic.runtime.parallel.stored import Stored
 
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 # As Qwen and Mixtral call one expert's weights in their files.
@@ -26,45 +19,27 @@ _OF_ONE_EXPERT = {
 }
 
 
-class Stored:
+class TorchStored(Stored):
     def __init__(self, path: str | os.PathLike[str], model: nn.Module, opened: ExitStack) -> None:
-        from elastic.checkpoint.tool.sources import open_source
-
-        self._path, self._model, self._pretrained = path, model, pretrained_in(model)
+        super().__init__(path, opened)
+        self._model, self._pretrained = model, pretrained_in(model)
         self._prefix = prefix_of(self._pretrained, model) if self._pretrained else ""
-        try:
-            _, saved = parts.the_model(open_source(place(path), opened).state)
-        except CheckpointError as error:
-            raise TrainingError(f"cannot take the weights from {path}: {error}") from None
         self._saved = {
-            name.replace(".block_sparse_moe.", ".mlp."): tensor
-            for name, tensor in saved.items()
-            if isinstance(name, str) and isinstance(tensor, LazyTensor)
+            name.replace(".block_sparse_moe.", ".mlp."): it for name, it in self._saved.items()
         }
-
-    def find(self, names: list[str], shape: tuple[int, ...]) -> LazyTensor | None:
-        spellings = (it for name in names for it in self._spellings(name))
-        candidates = (self._saved.get(it) or self._stacked(it, shape) for it in spellings)
-        found = next(filter(None, candidates), None)
-        if found and found.shape != shape:
-            raise TrainingError(
-                f"{names[0]} has shape {list(shape)} in the model and {list(found.shape)} in "
-                f"{self._path}. Build the model from the config of those weights."
-            )
-        return found
 
     def check_absent(self, absent: list[str], rank: int) -> None:
         """Only a new head may be, such as a classifier on a language model."""
         saved = self._model.state_dict(keep_vars=True)
         absent = [name for name in absent if name in saved]
         needed = self._needed() if self._pretrained else set(saved.values())
-        if missing := [name for name in absent if saved[name] in needed]:
-            raise TrainingError(
-                f"{self._path} lacks {listed(missing)}. Build the model from the weights' own "
-                "config."
-            )
-        if absent and rank == 0:
-            log.warning("%s lacks %s, which will start afresh", self._path, listed(absent))
+        self.report_absent(absent, [name for name in absent if saved[name] in needed], rank)
+
+    def _under(self, name: str, shape: tuple[int, ...]) -> LazyTensor | None:
+        candidates = (
+            self._saved.get(it) or self._stacked(it, shape) for it in self._spellings(name)
+        )
+        return next(filter(None, candidates), None)
 
     def _needed(self) -> set[Tensor]:
         owners = filter(

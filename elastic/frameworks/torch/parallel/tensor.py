@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from elastic.frameworks.torch.parallel.cuts import Cuts, in_own_vocabulary
-from elastic.frameworks.torch.parallel.plan import Roles
 from elastic.frameworks.torch.training import seeds
+from elastic.runtime.parallel.plan import Roles
 
 
 def apply(roles: Roles, cuts: Cuts) -> None:

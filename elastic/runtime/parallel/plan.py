@@ -4,25 +4,25 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
-
-from torch import nn
+from typing import Any, NamedTuple
 
 from elastic.phrases import listed
 from elastic.runtime.errors import TrainingError
 
 Plan = Mapping[str, str]
+# torch's modules and Paddle's layers name their parts and parameters with the same methods.
+Module = Any
 
 _ROLES = (
     *("embedding", "layer", "column", "row", "headwise"),
-    *("attention", "experts", "router", "last", "head"),
+    *("attention", "experts", "last", "head"),
 )
 _FUSED = re.compile(r"column:([1-9][0-9]{0,2})")
 
 
 class Role(NamedTuple):
     name: str
-    module: nn.Module
+    module: Module
     # How many equal weights are fused in it.
     parts: int = 1
 
@@ -30,13 +30,14 @@ class Role(NamedTuple):
 class Roles(defaultdict[str, list[Role]]):
     """Each in the order of the model."""
 
-    def __init__(self, model: nn.Module, plan: Plan, is_users: bool) -> None:
+    def __init__(self, model: Module, plan: Plan, is_users: bool, extra: str) -> None:
+        """`extra` is the role that only this framework has."""
         super().__init__(list)
         if not isinstance(plan, Mapping):
             raise TrainingError(
                 'a plan is a dict from names to roles, as in {"blocks.*": "layer"}.'
             )
-        read = {pattern: _read_role(pattern, role) for pattern, role in plan.items()}
+        read = {pattern: _read_role(pattern, role, extra) for pattern, role in plan.items()}
         unmatched = dict.fromkeys(plan)
         named = [*model.named_modules(remove_duplicate=False)][1:]
         for name, module in named:
@@ -55,13 +56,14 @@ class Roles(defaultdict[str, list[Role]]):
             self[role].append(found)
 
 
-def _read_role(pattern: object, role: object) -> tuple[str, int]:
+def _read_role(pattern: object, role: object, extra: str) -> tuple[str, int]:
+    known = (*_ROLES, extra)
     if isinstance(pattern, str) and isinstance(role, str):
         if fused := _FUSED.fullmatch(role):
             return "column", int(fused[1])
-        if role in _ROLES:
+        if role in known:
             return role, 1
-    raise TrainingError(f"the plan gives {pattern!r} the role {role!r}. Use {', '.join(_ROLES)}.")
+    raise TrainingError(f"the plan gives {pattern!r} the role {role!r}. Use {', '.join(known)}.")
 
 
 def _matches(pattern: str, name: str) -> bool:

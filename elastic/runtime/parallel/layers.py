@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor
-
+from elastic.collectives.group import Tensor
 from elastic.runtime.errors import TrainingError
 
 
 def checked(value: Any, name: str) -> Tensor:
-    if not isinstance(value, Tensor):
+    if not hasattr(value, "backward"):
         raise TrainingError(
             f"sp and pp need a layer to take one tensor as its first argument and to return one, "
             f"but {name} has a {type(value).__name__} there."

@@ -1,0 +1,125 @@
+"""`elastic.parallelize`: from a Paddle model for one device to this rank's part of it."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import paddle
+from paddle import nn
+
+from elastic.frameworks.paddle.parallel import experts, families, heads, loss, sequence, tensor
+from elastic.frameworks.paddle.parallel.axis import Axis, SequenceAxis
+from elastic.frameworks.paddle.parallel.cuts import Cuts, keep_marks_in_copies, layout_of
+from elastic.frameworks.paddle.parallel.fit import check_fit
+from elastic.frameworks.paddle.parallel.pipeline import Pipeline, Root
+from elastic.frameworks.paddle.parallel.stages import PaddleStage
+from elastic.frameworks.paddle.parallel.weights import FirstValues
+from elastic.frameworks.paddle.training.on_mesh import OnMesh
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel import fit, stages
+from elastic.runtime.parallel.placing import Placing, placings_of
+from elastic.runtime.parallel.plan import Plan, Roles
+from elastic.runtime.parallel.stored import Stored
+
+Model = TypeVar("Model", bound=nn.Layer)
+
+
+def parallelize(
+    model: Model,
+    mesh: JobMesh,
+    *,
+    plan: Plan | None = None,
+    shard_parameters: bool = False,
+    weights: str | os.PathLike[str] | None = None,
+    expert_capacity: float | None = None,
+) -> Model:
+    """Changes the model in place, and returns it. Every rank calls it, with the same model."""
+    _check_arguments(model, mesh, shard_parameters)
+    known = plan if plan is not None else families.known_plan(model)
+    roles = Roles(model, {} if known is None else known, plan is not None, extra="loss")
+    check_fit(roles, mesh.sizes, has_plan=known is not None)
+    fit.check_capacity(expert_capacity, roles)
+    stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
+    placings = _placings(model, roles, mesh, stage_of)
+    held = {it.original: it.spread(mesh.sizes) for it in placings if it.is_held(mesh.coordinates)}
+
+    with ExitStack() as opened:
+        first = FirstValues(model, mesh, placings, Stored(weights, opened) if weights else None)
+        cuts = _cut_layers(roles, mesh, expert_capacity)
+        if mesh.pp > 1:
+            stage = PaddleStage(model, roles, stage_of, mesh.coordinates["pp"], set(held))
+            stage.watch_last_layer()
+            cuts.pipeline = Pipeline(stage, mesh)
+            vars(model)["forward"] = Root(model.forward, cuts.pipeline)
+        first.fill()
+
+    keep_marks_in_copies(model)
+    OnMesh(model, mesh, held, len(placings)).cuts = cuts
+    if mesh.pp * mesh.tp * mesh.ep > 1:
+        _guard_saving(model)
+    return model
+
+
+def _placings(
+    model: nn.Layer, roles: Roles, mesh: JobMesh, stage_of: dict[str, int]
+) -> list[Placing]:
+    dimensions = tensor.dimensions(roles) if mesh.tp > 1 else {}
+    placings = placings_of(model, roles, mesh.sizes, stage_of, dimensions)
+    owners = experts.owners(roles, mesh.ep) if mesh.ep > 1 else {}
+    for placing in placings:
+        placing.owner = owners.get(placing.original)
+    return placings
+
+
+def _cut_layers(roles: Roles, mesh: JobMesh, capacity: float | None) -> Cuts:
+    """Gives them the form that they have on this rank. The values come afterwards."""
+    ep = Axis(mesh.group("ep")) if mesh.ep > 1 else None
+    for role in roles["experts"] if ep or capacity else ():
+        experts.apply(role, ep, capacity)
+    cuts = Cuts(
+        Axis(mesh.group("tp")) if mesh.tp > 1 else None,
+        SequenceAxis(mesh.group("sp")) if mesh.sp > 1 else None,
+    )
+    if cuts.tp:
+        tensor.apply(roles, cuts, mesh.trainer.device)
+    if cuts.sp:
+        sequence.apply(roles, cuts)
+    if cuts.tp or cuts.sp:
+        heads.share_out(roles, mesh.tp, mesh.sp)
+        loss.apply(roles, cuts)
+    return cuts
+
+
+def _guard_saving(model: nn.Layer) -> None:
+    layer: Any
+    for layer in model.sublayers(include_self=True):
+        if hasattr(type(layer), "save_pretrained"):
+            layer.save_pretrained = partial(fit.save_if_given_all, layer.save_pretrained)
+
+
+def _check_arguments(model: object, mesh: object, shard_parameters: bool) -> None:
+    if not (isinstance(model, nn.Layer) and isinstance(mesh, JobMesh)):
+        raise TrainingError("elastic.parallelize takes a paddle.nn.Layer, and then job.mesh.")
+    if shard_parameters:
+        raise TrainingError(
+            "shard_parameters is for PyTorch only. Leave it out: ShardedOptimizer shards the "
+            "gradients and the optimizer's state, and tp and pp cut the parameters."
+        )
+    for name, layer in model.named_sublayers(include_self=True):
+        if isinstance(layer, paddle.DataParallel):
+            raise TrainingError(
+                f"{name or 'the model'} is inside DataParallel. Give elastic.parallelize the "
+                "plain model. It does DataParallel's work."
+            )
+        if OnMesh.find(layer) or any(map(layout_of, layer.parameters(include_sublayers=False))):
+            raise TrainingError(
+                "the model is on the mesh already. Call elastic.parallelize first, and once."
+            )
+    for name, parameter in model.named_parameters():
+        if parameter.is_dist() or getattr(parameter, "is_distributed", False):
+            raise TrainingError(
+                f"{name} is distributed already. elastic.parallelize takes a model for one "
+                "device: build it with plain layers, or with tensor_parallel_degree=1."
+            )

@@ -1,0 +1,112 @@
+"""Moving activations along one axis of the mesh, forward and backward.
+
+Paddle's own parallel layers find a C++ group by its id, so they cannot run on ours.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from elastic.collectives.group import Group, Op
+from elastic.runtime.parallel.shares import EvenShares, Shares
+
+Move = Callable[[Tensor], Tensor]
+
+
+class _Moved(PyLayer):
+    @staticmethod
+    def forward(context: Any, values: Tensor, there: Move, back: Move) -> Tensor:  # type: ignore[override]
+        context.back = back
+        return there(values.detach())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        back: Move = context.back
+        return back(gradient.detach())
+
+
+def _moved(values: Tensor, there: Move, back: Move) -> Tensor:
+    layer: Any = _Moved
+    moved: Tensor = layer.apply(values, there, back)
+    return moved
+
+
+class Axis(Shares):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.size, group.rank)
+        self._group = group
+
+    def fan_out(self, replicated: Tensor) -> Tensor:
+        """The same values, for each rank to use in its own way. Their gradients are summed."""
+        if replicated.stop_gradient:
+            return replicated
+        return _moved(replicated, _unchanged, self._reduced)
+
+    def sum(self, term: Tensor) -> Tensor:
+        """For all ranks to use alike."""
+        return _moved(term, self._reduced, _unchanged)
+
+    def max(self, values: Tensor) -> Tensor:
+        return self._reduced(values.detach(), "max")
+
+    def total(self, own: int) -> int:
+        return int(self._reduced(paddle.full([1], own, "int64")).item())
+
+    def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
+        """For all ranks to use alike."""
+        return _moved(part, partial(self._gathered, dim, length), partial(self.own_part, dim=dim))
+
+    def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
+        """An all-to-all, with so many rows from and to each rank."""
+        there, back = partial(self._exchanged, taken, given), partial(self._exchanged, given, taken)
+        return _moved(rows, there, back)
+
+    def own_part(self, whole: Tensor, dim: int) -> Tensor:
+        start, length = self.own_range(whole.shape[dim])
+        return paddle.slice(whole, [dim % whole.ndim], [start], [start + length]).contiguous()
+
+    def _reduced(self, values: Tensor, op: Op = "sum") -> Tensor:
+        # A copy, since the branches of a sum share one gradient.
+        values = values.contiguous().clone()
+        self._group.all_reduce(values, op)
+        return values
+
+    def _gathered(self, dim: int, length: int, part: Tensor) -> Tensor:
+        before, after = part.shape[: dim % part.ndim], part.shape[dim % part.ndim + 1 :]
+        parts = [paddle.empty([*before, n, *after], part.dtype) for n in self.lengths(length)]
+        self._group.all_gather(parts, part.contiguous())
+        return paddle.concat(parts, dim)
+
+    def _exchanged(self, taken: Sequence[int], given: Sequence[int], rows: Tensor) -> Tensor:
+        received = paddle.empty([sum(taken), *rows.shape[1:]], rows.dtype)
+        self._group.all_to_all(_runs(received, taken), _runs(rows.contiguous(), given))
+        return received
+
+
+class SequenceAxis(Axis, EvenShares):
+    def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
+        """For each rank to use in its own way. Their gradients are summed."""
+        return _moved(part, partial(self._gathered, dim, length), partial(self._scattered, dim))
+
+    def _scattered(self, dim: int, whole: Tensor) -> Tensor:
+        parts = [it.contiguous() for it in whole.split(self.lengths(whole.shape[dim]), dim)]
+        self._group.reduce_scatter(own := paddle.empty_like(parts[self.rank]), parts)
+        return own
+
+
+def _unchanged(values: Tensor) -> Tensor:
+    """A view, since a PyLayer that returns its own input counts as working in place."""
+    return values.unsqueeze(0).squeeze(0)
+
+
+def _runs(rows: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+    """Views, also on a device where indexing would copy."""
+    nothing = paddle.empty([0, *rows.shape[1:]], rows.dtype)
+    view: Any = rows
+    bounds = pairwise(accumulate(lengths, initial=0))
+    return [view._slice(start, stop) if start < stop else nothing for start, stop in bounds]

@@ -1,0 +1,122 @@
+"""Expert parallelism: tokens travel to the ranks that hold their experts, and back."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from elastic.frameworks.paddle.parallel.axis import Axis
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel.plan import Role, Roles
+
+
+def is_listed(role: Role) -> bool:
+    """With a layer for each expert, as Paddle's models have them. Otherwise they are stacked."""
+    return isinstance(role.module, nn.LayerList)
+
+
+def count_of(role: Role) -> int:
+    layer = role.module
+    if type(layer).forward is nn.Layer.forward:
+        raise TrainingError(
+            f"{role.name} has the role experts, so it needs a forward(states, chosen, weights) "
+            "that runs them. Move the loop over the experts into it."
+        )
+    own = layer.parameters(include_sublayers=False)
+    if is_listed(role) and len(layer) and not own:
+        return len(layer)
+    counts = {it.shape[0] if it.ndim else 0 for it in own}
+    if is_listed(role) or len(counts) != 1 or len(own) < len(layer.parameters()):
+        raise TrainingError(
+            f"{role.name} has the role experts, so it must be a LayerList of them, or hold their "
+            "weights itself, each stacked along its first dimension."
+        )
+    return int(counts.pop())
+
+
+def owners(roles: Roles, ep: int) -> dict[Tensor, int]:
+    """For each parameter of a listed expert, the coordinate on ep of the ranks that have it."""
+    found: dict[Tensor, int] = {}
+    for role in filter(is_listed, roles["experts"]):
+        for number, expert in enumerate(role.module):
+            owner = number * ep // len(role.module)
+            if any(found.setdefault(it, owner) != owner for it in expert.parameters()):
+                raise TrainingError(
+                    f"{role.name}.{number} shares a parameter with an expert of another rank, so "
+                    "ep cannot part them. Move what they share out of the experts."
+                )
+    return found
+
+
+def apply(role: Role, ep: Axis | None, capacity: float | None) -> None:
+    """While the weights are whole."""
+    layer, total = role.module, count_of(role)
+    first, held = ep.own_range(total) if ep else (0, total)
+    if is_listed(role):
+        for number in {*range(total)} - {*range(first, first + held)}:
+            layer[number] = _Elsewhere()
+    elif hasattr(layer, "num_experts"):
+        layer.num_experts = held
+    layer.forward = _Experts(layer.forward, total, first * is_listed(role), ep, capacity)
+
+
+class _Elsewhere(nn.Layer):
+    """Another rank's expert, which no token here has chosen."""
+
+    def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return paddle.zeros_like(states)
+
+
+@dataclass(eq=False)
+class _Experts:
+    forward: Callable[[Tensor, Tensor, Tensor], Tensor]
+    total: int
+    # The number by which `forward` knows this rank's first expert.
+    first: int
+    ep: Axis | None
+    capacity: float | None
+
+    def __call__(self, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Of shapes [tokens, width], [tokens, choices] and [tokens, choices]."""
+        order, counts = self._admitted(chosen.t().flatten().astype("int64"))
+        sources = order % states.shape[0]
+        rows, ranks = states.gather(sources), self.ep.size if self.ep else 1
+        if self.ep:
+            own, given = [self.total // ranks] * ranks, _sums(counts, ranks)
+            counts = self.ep.exchange(counts, own, own)
+            taken = _sums(counts, ranks)
+            rows = self.ep.exchange(rows, taken, given)
+            # Or a rank with no tokens would miss the exchange of gradients, behind frozen layers.
+            rows.stop_gradient = not paddle.is_grad_enabled()
+
+        if rows.shape[0]:
+            experts = self.first + paddle.arange(self.total // ranks).tile([ranks])
+            index = experts.repeat_interleave(counts).unsqueeze(1)
+            rows = self.forward(rows, index, paddle.ones([rows.shape[0], 1], weights.dtype))
+        # Under auto_cast a rank that has run no expert would have another dtype.
+        rows = rows.astype(states.dtype)
+
+        if self.ep:
+            rows = self.ep.exchange(rows, given, taken)
+        weighted = rows * weights.t().flatten().gather(order).unsqueeze(1).astype(rows.dtype)
+        return paddle.zeros_like(states).index_add(sources, 0, weighted)
+
+    def _admitted(self, experts: Tensor) -> tuple[Tensor, Tensor]:
+        """The choices in the order of their experts, and how many each expert has."""
+        # First choices come first, so that a full expert turns second choices away.
+        order = experts.argsort(stable=True)
+        counts = paddle.bincount(experts, minlength=self.total)
+        if not self.capacity:
+            return order, counts
+        most = math.ceil(self.capacity * len(order) / self.total)
+        places = paddle.arange(len(order)) - (counts.cumsum() - counts).gather(
+            experts.gather(order)
+        )
+        return order.masked_select(places < most), counts.clip(max=most)
+
+
+def _sums(counts: Tensor, ranks: int) -> list[int]:
+    return [int(it) for it in counts.numpy().reshape(ranks, -1).sum(1)]

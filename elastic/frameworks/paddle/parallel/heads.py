@@ -1,0 +1,34 @@
+"""How many heads an attention layer has, and how many it is left with."""
+
+from math import gcd
+
+from elastic.runtime.parallel.plan import Role, Roles
+
+# The attributes by which attention layers reshape.
+QUERIES = ("num_heads", "num_attention_heads")
+KEYS = "num_key_value_heads"
+_GROUPS = "num_key_value_groups"
+
+
+def counted(attention: Role) -> dict[str, int]:
+    own = vars(attention.module)
+    return {key: own[key] for key in (*QUERIES, KEYS) if isinstance(own.get(key), int)}
+
+
+def inside(attention: Role, roles: Roles, role: str) -> list[Role]:
+    return [it for it in roles[role] if it.name.startswith(f"{attention.name}.")]
+
+
+def repeats(heads: int, sp: int) -> int:
+    """With fewer key-value heads than ranks, each is given to several."""
+    return sp // gcd(heads, sp)
+
+
+def share_out(roles: Roles, tp: int, sp: int) -> None:
+    for attention in roles["attention"]:
+        own = vars(attention.module)
+        for key, heads in counted(attention).items():
+            times = repeats(heads // tp, sp)
+            own[key] = heads * times // (tp * sp)
+            if key == KEYS and _GROUPS in own:
+                own[_GROUPS] //= times

@@ -1,0 +1,72 @@
+"""A language model's loss, with each rank's own tokens against its own part of the vocabulary."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from elastic.frameworks.paddle.parallel.axis import Axis
+from elastic.frameworks.paddle.parallel.cuts import Cuts
+from elastic.frameworks.paddle.parallel.tensor import in_own_vocabulary, zeroed_where
+from elastic.runtime.parallel.plan import Roles
+
+_PLAIN = {
+    "reduction": "mean",
+    "soft_label": False,
+    "axis": -1,
+    "use_softmax": True,
+    "label_smoothing": 0,
+}
+_OF_PADDLENLP = ("LlamaPretrainingCriterion", "Qwen2PretrainingCriterion")
+
+
+def is_plain(criterion: Any) -> bool:
+    """Whether it is a mean of the tokens' cross entropy, and no more."""
+    kind = type(criterion)
+    if kind is nn.CrossEntropyLoss:
+        return criterion.weight is None and vars(criterion).items() >= _PLAIN.items()
+    return kind.__module__.startswith("paddlenlp.") and kind.__name__ in _OF_PADDLENLP
+
+
+def apply(roles: Roles, cuts: Cuts) -> None:
+    for _, criterion, _ in roles["loss"]:
+        criterion.forward = partial(_loss, criterion, criterion.forward, cuts)
+        cuts.has_cut_loss = True
+
+
+def _loss(
+    criterion: Any, forward: Callable[..., Tensor], cuts: Cuts, *given: Any, **named: Any
+) -> Tensor:
+    """Its mean over sp is the mean over all the tokens."""
+    if cuts.gathers_outputs:
+        return forward(*given, **named)
+    logits, labels = (*given, *named.values())
+    ignored = criterion.ignore_index
+    # Paddle's own mean is over the ignored tokens too, if their label is negative.
+    counts_all = ignored < 0 and isinstance(criterion, nn.CrossEntropyLoss)
+    tokens = ((labels != ignored) | paddle.full([], counts_all, "bool")).sum().clip(min=1)
+    if cuts.sp:
+        labels = cuts.sp.own_part(labels, 1)
+    with paddle.amp.auto_cast(False):
+        logits, labels = logits.flatten(0, -2), labels.flatten()
+        logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
+        if cuts.tp and cuts.vocabulary:
+            loss = _summed_cross_entropy(logits, labels, ignored, cuts.tp, cuts.vocabulary)
+        else:
+            loss = functional.cross_entropy(logits, labels, ignore_index=ignored, reduction="sum")
+        return loss * (cuts.sp.size if cuts.sp else 1) / tokens.astype(loss.dtype)
+
+
+def _summed_cross_entropy(
+    logits: Tensor, labels: Tensor, ignored: int, tp: Axis, vocabulary: int
+) -> Tensor:
+    """Only three numbers for each token pass between the ranks."""
+    is_ignored = labels == ignored
+    places, is_foreign = in_own_vocabulary(zeroed_where(is_ignored, labels), tp, vocabulary)
+    logits = logits - tp.max(logits.detach().max(-1, keepdim=True))
+    own = zeroed_where(is_foreign, logits.index_sample(places.unsqueeze(1)).squeeze(1))
+    exponentials, chosen = tp.sum(paddle.stack([logits.exp().sum(-1), own])).unbind()
+    return zeroed_where(is_ignored, exponentials.log() - chosen).sum()

@@ -1,0 +1,83 @@
+"""Sequence parallelism. In the layers a rank has some of the tokens.
+
+Between an attention's columns and its row it has all of them, and some of the heads.
+"""
+
+from functools import partial
+from typing import Any
+
+from paddle import Tensor, nn
+
+from elastic.frameworks.paddle.parallel import heads
+from elastic.frameworks.paddle.parallel.axis import SequenceAxis
+from elastic.frameworks.paddle.parallel.cuts import Cuts
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel import layers
+from elastic.runtime.parallel.plan import Role, Roles
+
+
+def apply(roles: Roles, cuts: Cuts) -> None:
+    assert cuts.sp is not None
+    first, last = roles["layer"][0], roles["layer"][-1]
+    first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
+    last.module.register_forward_post_hook(partial(_join, cuts, last.name))
+    for attention in roles["attention"]:
+        _Attention(attention, roles, cuts.sp)
+
+
+def _cut(sp: SequenceAxis, name: str, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
+    whole = layers.input_of(arguments, keywords, name)
+    sp.check_length(whole.shape[1])
+    return layers.with_input(sp.own_part(whole, 1), arguments, keywords)
+
+
+def _join(cuts: Cuts, name: str, _: nn.Layer, arguments: Any, output: Any) -> Tensor:
+    part: Tensor = layers.checked(output, name)
+    if not (cuts.sp and cuts.gathers_outputs):
+        return part
+    return cuts.sp.gather(part, 1, cuts.sp.total(part.shape[1]))
+
+
+class _Attention:
+    def __init__(self, attention: Role, roles: Roles, sp: SequenceAxis) -> None:
+        self._name, self._sp = attention.name, sp
+        self._width: int | None = getattr(attention.module, "head_dim", None)
+        # Each rank's tokens, once a column has asked, and until the row.
+        self._lengths: list[int] | None = None
+        attention.module.register_forward_pre_hook(self._begin)
+        for _, column, parts in heads.inside(attention, roles, "column"):
+            column.register_forward_post_hook(partial(self._to_heads, parts))
+        for _, row, _ in heads.inside(attention, roles, "row"):
+            row.register_forward_pre_hook(self._to_tokens, with_kwargs=True)
+
+    def _begin(self, _: nn.Layer, arguments: Any) -> None:
+        self._lengths = None
+
+    def _to_heads(self, parts: int, _: nn.Layer, arguments: Any, states: Tensor) -> Tensor:
+        """From [batch, own tokens, features] to [batch, tokens, own features]."""
+        sp, (batch, tokens, features) = self._sp, self._shape_of(states)
+        self._lengths = self._lengths or sp.lengths(sp.total(tokens))
+        if self._width and (times := heads.repeats(features // parts // self._width, sp.size)) > 1:
+            states = states.reshape([batch, tokens, -1, self._width]).repeat_interleave(times, 2)
+        rows = states.reshape([batch, tokens, parts, sp.size, -1]).transpose([3, 1, 0, 2, 4])
+        rows = rows.reshape([sp.size * tokens, batch, -1])
+        return (
+            sp.exchange(rows, self._lengths, [tokens] * sp.size).transpose([1, 0, 2]).contiguous()
+        )
+
+    def _to_tokens(self, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
+        """The other way."""
+        states = layers.input_of(arguments, keywords, self._name)
+        sp, (batch, tokens, _features) = self._sp, self._shape_of(states)
+        lengths = sp.lengths(tokens)
+        rows = sp.exchange(states.transpose([1, 0, 2]), [lengths[sp.rank]] * sp.size, lengths)
+        rows = rows.reshape([sp.size, lengths[sp.rank], batch, -1]).transpose([2, 1, 0, 3])
+        return layers.with_input(rows.flatten(2), arguments, keywords)
+
+    def _shape_of(self, states: Tensor) -> list[int]:
+        if states.ndim != 3:
+            raise TrainingError(
+                f"sp needs the columns and the row of {self._name} to work on [batch, tokens, "
+                f"features], and one has shape {list(states.shape)}."
+            )
+        return list(states.shape)

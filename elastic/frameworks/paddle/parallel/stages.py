@@ -1,0 +1,65 @@
+"""Paddle's stand-ins for the layers of other pipeline stages."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from elastic.frameworks.paddle.parallel.tensor import zeroed_where
+from elastic.frameworks.paddle.training import nested
+from elastic.runtime.parallel.stages import Forward, Stage, check_is_here
+
+
+class PaddleStage(Stage):
+    _is_in_backward = False
+
+    @contextlib.contextmanager
+    def in_backward(self, received: Tensor | None) -> Iterator[None]:
+        """`recompute` may call the stand-ins again."""
+        self._is_in_backward = True
+        try:
+            with self.running(received):
+                yield
+        finally:
+            self._is_in_backward = False
+
+    def _stand_in(self, name: str, absent: Any, forward: Forward, held: set[Tensor]) -> nn.Layer:
+        return _StandIn(name, absent, partial(PaddleStage._call, self, forward), held)
+
+    def _call(self, forward: Forward, /, *arguments: Any, **keywords: Any) -> Tensor:
+        result: Tensor = forward(*arguments, **keywords)
+        # `recompute` crashes unless each of its inputs gets a gradient, so they get zeros.
+        for given in nested.tensors_in((arguments, keywords)) if self._is_in_backward else ():
+            if not given.stop_gradient:
+                nothing = zeroed_where(paddle.ones([], "bool"), given).sum()
+                result = result + nothing.astype(result.dtype)
+        return result
+
+    def _nan_like(self, given: Tensor) -> Tensor:
+        return paddle.full(given.shape, float("nan"), given.dtype)
+
+    def _skipped_embedding(self, embedding: nn.Embedding) -> Forward:
+        return partial(_skip_embedding, embedding.weight.dtype, embedding.weight.shape[1])
+
+
+class _StandIn(nn.Layer):
+    def __init__(self, name: str, absent: Any, forward: Forward, held: set[Tensor]) -> None:
+        super().__init__()
+        # The model's forward pass may read its layers' settings.
+        vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
+        vars(self)["forward"], self._stands_for = forward, name
+        for key, parameter in absent._parameters.items():
+            if parameter in held:
+                self.add_parameter(key, parameter)
+        self._elsewhere = {*absent._sub_layers, *absent._parameters, *absent._buffers}
+
+    def __getattr__(self, key: str) -> Any:
+        check_is_here(self, key)
+        return super().__getattr__(key)
+
+
+def _skip_embedding(dtype: Any, width: int, x: Tensor) -> Tensor:
+    return paddle.full([*x.shape, width], float("nan"), dtype)

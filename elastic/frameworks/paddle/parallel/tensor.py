@@ -1,0 +1,112 @@
+"""Tensor parallelism. Each rank computes on its own part of a weight, which is [in, out]."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from elastic.frameworks.paddle.parallel.axis import Axis
+from elastic.frameworks.paddle.parallel.cuts import Cuts
+from elastic.frameworks.paddle.training import seeds
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel import streams
+from elastic.runtime.parallel.plan import Role, Roles
+
+
+def dimensions(roles: Roles) -> dict[str, tuple[int, int]]:
+    """By a parameter's name: the dimension that tp cuts, and how many weights are fused in it."""
+    found = {f"{it.name}.weight": (0, 1) for it in (*roles["row"], *roles["embedding"])}
+    for name, _, parts in roles["column"]:
+        found |= {f"{name}.weight": (1, parts), f"{name}.bias": (0, parts)}
+    for head in roles["head"]:
+        found[f"{head.name}.weight"] = vocabulary_dim(head, roles), 1
+        found[f"{head.name}.bias"] = 0, 1
+    return found
+
+
+def vocabulary_dim(head: Role, roles: Roles) -> int:
+    """A head that is tied to the embedding multiplies by the transposed weight."""
+    if isinstance(head.module, nn.Linear):
+        return 1
+    is_tied = any(head.module.weight is it.module.weight for it in roles["embedding"])
+    return 0 if is_tied or getattr(head.module, "transpose_y", False) else 1
+
+
+def apply(roles: Roles, cuts: Cuts, device: str) -> None:
+    """While the weights are whole."""
+    assert cuts.tp is not None
+    for _, layer, _ in roles["column"]:
+        layer.forward = partial(_column, layer, cuts, device)
+    for _, layer, _ in roles["row"]:
+        layer.forward = partial(_row, layer, cuts, device)
+    for _, layer, _ in roles["embedding"]:
+        layer.forward = partial(_embedding, layer, cuts.tp, layer.weight.shape[0])
+    for head in roles["head"]:
+        cuts.vocabulary = words = head.module.weight.shape[vocabulary_dim(head, roles)]
+        head.module.forward = partial(_head, head.name, head.module.forward, cuts, words)
+
+
+def in_own_vocabulary(words: Tensor, tp: Axis, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """And which are another rank's. One that is nobody's stays out of range, and so raises."""
+    start, length = tp.own_range(vocabulary)
+    is_own = (words >= start) & (words < start + length)
+    is_foreign = (words >= 0) & (words < vocabulary) & ~is_own
+    return zeroed_where(is_foreign, words - start), is_foreign
+
+
+def zeroed_where(is_zero: Tensor, values: Tensor) -> Tensor:
+    return paddle.where(is_zero, paddle.zeros([], values.dtype), values)
+
+
+def _column(layer: nn.Linear, cuts: Cuts, device: str, input: Tensor) -> Tensor:
+    assert cuts.tp is not None
+    # Query, key and value read one tensor, whose gradient then needs only one all-reduce.
+    if not (cuts.fanned_out and cuts.fanned_out[0] is input):
+        cuts.fanned_out[:] = input, cuts.tp.fan_out(input)
+    _reseed(partial(streams.diverged, rank=cuts.tp.rank), device)
+    return functional.linear(cuts.fanned_out[1], layer.weight, layer.bias)
+
+
+def _row(layer: nn.Linear, cuts: Cuts, device: str, input: Tensor) -> Tensor:
+    assert cuts.tp is not None
+    cuts.fanned_out.clear()
+    _reseed(streams.converged, device)
+    output = cuts.tp.sum(functional.linear(input, layer.weight))
+    return output if layer.bias is None else output + layer.bias.astype(output.dtype)
+
+
+def _reseed(change: Callable[[int], int | None], device: str) -> None:
+    # The device's own generator, since `recompute` restores no other.
+    *_, generator = seeds.generators(device).values()
+    if (seed := change(generator.initial_seed())) is not None:
+        generator.manual_seed(seed)
+
+
+def _embedding(layer: Any, tp: Axis, vocabulary: int, x: Tensor) -> Tensor:
+    places, is_zero = in_own_vocabulary(x, tp, vocabulary)
+    if layer._padding_idx is not None:
+        # In Paddle, padding looks up zeros, whatever its row holds.
+        is_zero = is_zero | (x == layer._padding_idx % vocabulary)
+    return tp.sum(zeroed_where(is_zero.unsqueeze(-1), functional.embedding(places, layer.weight)))
+
+
+def _head(
+    name: str,
+    forward: Callable[..., Tensor],
+    cuts: Cuts,
+    vocabulary: int,
+    states: Tensor,
+    *arguments: Any,
+    **keywords: Any,
+) -> Tensor:
+    assert cuts.tp is not None
+    logits = forward(cuts.tp.fan_out(states), *arguments, **keywords)
+    if not isinstance(logits, Tensor) or logits.shape[-1] != cuts.tp.own_range(vocabulary)[1]:
+        raise TrainingError(
+            f"{name} has the role head, so it must return its input times its weight. Give "
+            "elastic.parallelize a plan in which it has the role last."
+        )
+    return cuts.tp.gather(logits, -1, vocabulary) if cuts.gathers_outputs else logits

@@ -1,0 +1,1 @@
+"""What `elastic.parallelize` decides in the same way for every framework."""
