@@ -80,6 +80,20 @@ def test_a_llama_from_a_torch_mesh_has_its_logits_in_paddle_and_trains_on(cluste
     assert go_on(keeps_moments=False)[1] != pytest.approx(expected["losses"], abs=1e-2)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("framework", [None, "paddle"])
+def test_with_both_imported_the_script_is_told_to_name_its_framework(cluster, framework):
+    script = f"""
+        import paddle, torch, elastic
+        job, model = elastic.init(framework={framework!r}), paddle.nn.Linear(2, 2)
+        for step in job.steps(2, {{"model": elastic.parallelize(model, job.mesh)}}):
+            print("stepped")
+    """
+    node = cluster.run(cluster.write("train.py", script), code=int(framework is None))
+
+    assert ("stepped" if framework else 'Call elastic.init(framework="paddle")') in node.output
+
+
 def test_adam_goes_back_and_forth_between_the_frameworks(tmp_path):
     """Paddle keeps powers of the betas where torch counts steps."""
 

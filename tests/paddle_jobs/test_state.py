@@ -184,6 +184,32 @@ def test_without_strict_a_new_head_starts_afresh_and_the_rest_is_loaded(path):
     assert np.isfinite(train(second)).all()
 
 
+def test_an_optimizer_with_its_own_state_dict_goes_through_that(path):
+    class Counting(optimizer.SGD):
+        count = 0
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def set_state_dict(self, state):
+            self.count = state["count"]
+
+    first, second = state_of(0, Counting), state_of(1, Counting)
+    first["optimizer"].count = 7
+    save(first, path)
+
+    load(path, into=second)
+
+    assert second["optimizer"].count == 7
+
+
+def test_an_optimizer_whose_moments_would_be_lost_is_refused(path):
+    state = state_of(0)
+    state["optimizer"] = paddle.incubate.LookAhead(state["optimizer"])
+    with pytest.raises(CheckpointError, match="Put its inner_optimizer in the state"):
+        save(state, path)
+
+
 def test_an_optimizer_needs_its_model_beside_it(path):
     with pytest.raises(CheckpointError, match=r"shape \[4, 4\] has no name"):
         save({"optimizer": state_of(0)["optimizer"]}, path)

@@ -93,6 +93,10 @@ def test_norms_are_those_of_the_whole_mesh(on, clip):
     assert_all(on("dp=2,sharding=2", cases.with_norms, clip), cases.with_norms(None, clip), 1e-5)
 
 
+def test_the_norm_of_millions_of_elements_is_exact(on):
+    assert_all(on("sharding=2", cases.with_a_large_gradient), 1, 1e-6)
+
+
 def test_ranks_that_own_nothing_train_save_and_load(on):
     first = on("sharding=4", cases.one_matrix, "saved")
     second = on("sharding=2", cases.one_matrix, "saved")
@@ -143,8 +147,17 @@ def test_odd_gradients(on, case):
     assert_all(on("sharding=2", case), case(None))
 
 
-def test_a_model_that_is_let_go_of_is_freed(on):
+def test_a_model_can_be_copied_and_is_freed_when_let_go_of(on):
     assert on("sharding=2", cases.is_freed) == [[True] * 3] * 2
+
+
+def test_a_users_subclass_works(on):
+    assert on("sharding=2", cases.as_a_subclass) == [[2, True]] * 2
+
+
+def test_a_collectives_error_comes_through_backward_as_itself(on):
+    for said in on("sharding=2", cases.with_a_failure_in_backward):
+        assert "on purpose" in said
 
 
 MISTAKES = {

@@ -1,5 +1,6 @@
 """What each rank runs in the tests of training. With no mesh, each is plain Paddle."""
 
+import copy
 import gc
 import os
 import random
@@ -14,6 +15,7 @@ from paddle.amp.grad_scaler import OptimizerState
 from paddle.distributed.fleet.utils import recompute
 
 import elastic
+from elastic.collectives.errors import CollectiveError
 from elastic.runtime import buckets, job
 from tests.cluster import DEADLINE
 
@@ -170,6 +172,19 @@ def with_norms(mesh, clip):
     return [*flat(model.parameters()), chosen.grad_norm if mesh else norm]
 
 
+def with_a_large_gradient(mesh):
+    job_on(mesh)
+    paddle.seed(0)
+    model = nn.Linear(2000, 2000, bias_attr=False)
+    chosen, gradient = (
+        elastic.ShardedOptimizer(model, optimizer.SGD(parameters=[model.weight])),
+        paddle.randn([2000, 2000]),
+    )
+    (model.weight * gradient).sum().backward()
+    chosen.step()
+    return chosen.grad_norm / np.linalg.norm(gradient.numpy().astype("float64"))
+
+
 def one_matrix(mesh, path):
     """With more ranks than parameters."""
     running = mesh and job_on(mesh)
@@ -193,7 +208,7 @@ def one_matrix(mesh, path):
 
 def cut_in_two(mesh, kind, path=None, steps=4):
     running = mesh and job_on(mesh)
-    model = in_doubles(lambda: nn.Sequential(nn.Linear(4, 10), nn.Tanh(), nn.Linear(10, 1)))
+    model = in_doubles(lambda: nn.Sequential(nn.Linear(4, 12), nn.Tanh(), nn.Linear(12, 1)))
     if running:
         elastic.parallelize(model, running.mesh, plan={"0": "column", "2": "row"})
     clip = nn.ClipGradByGlobalNorm(0.5) if kind == "Lamb" else None
@@ -363,10 +378,38 @@ def is_freed(mesh):
     chosen = elastic.ShardedOptimizer(model, filtered(model))
     loss_of(model(points := paddle.to_tensor(POINTS)), points).backward()
     chosen.step()
+    assert flat(copy.deepcopy(model).parameters()) == flat(model.parameters())
     watched = weakref.ref(model), weakref.ref(chosen), weakref.ref(chosen._gradients)
     del model, chosen
     gc.collect()
     return [it() is None for it in watched]
+
+
+def as_a_subclass(mesh):
+    class Counting(elastic.ShardedOptimizer):
+        def step(self):
+            super().step()
+            return self.grad_norm
+
+    job_on(mesh)
+    model = nn.Linear(4, 1, bias_attr=False)
+    chosen = Counting(model, optimizer.SGD(parameters=model.parameters()))
+    model(paddle.ones([4])).backward()
+    return chosen.step(), isinstance(chosen, Counting)
+
+
+def with_a_failure_in_backward(mesh):
+    """As when a rank dies while a bucket is on its way."""
+    job_on(mesh)
+    model = in_doubles(Branching)
+    chosen = elastic.ShardedOptimizer(model, filtered(model))
+    (step,) = elastic.init().steps(1, dataset=POINTS, global_batch=4, micro_batch=2)
+    for bucket in chosen._gradients.reducer.buckets:
+        bucket.sharers.abort("on purpose")
+    try:
+        step.forward_backward(model, loss_of)
+    except CollectiveError as error:
+        return str(error)
 
 
 class _OwnClip(nn.ClipGradByGlobalNorm):

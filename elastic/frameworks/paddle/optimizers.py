@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from paddle import Tensor, nn
+from paddle.optimizer import Optimizer
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle_state import POWERS, RATE, new_powers
@@ -50,9 +51,14 @@ def names_in(state: object) -> ParameterNames:
     return ParameterNames(state, _tensors_in, id)
 
 
+def is_ordinary(optimizer: Optimizer) -> bool:
+    """One that saves in a way of its own knows best what is in its state."""
+    return type(optimizer).state_dict is Optimizer.state_dict
+
+
 def describe(wrapper: Any, names: ParameterNames) -> Described:
     """An optimizer that steps the model's own parameters."""
-    _check_has_whole_parameters(wrapper)
+    _check_can_be_described(wrapper)
     groups = [group["params"] for group in accumulators.groups_of(accumulators.innermost(wrapper))]
     named = names.of((parameter, None) for group in groups for parameter in group)
     return Described(
@@ -195,7 +201,7 @@ def _betas(optimizer: Any, group: dict[str, Any]) -> tuple[float, float] | None:
     return None if any(beta is None for beta in betas) else (float(betas[0]), float(betas[1]))
 
 
-def _check_has_whole_parameters(wrapper: Any) -> None:
+def _check_can_be_described(wrapper: Any) -> None:
     while wrapper is not None:
         own = vars(wrapper)
         is_fused = own.get("tensor_fusion") or own.get("enable_tensor_fusion") or own.get("offload")
@@ -204,6 +210,11 @@ def _check_has_whole_parameters(wrapper: Any) -> None:
                 f"{type(wrapper).__name__} steps buffers of its own, and not the model's "
                 "parameters. Turn off its fusion, split_param and offload, or use "
                 "elastic.ShardedOptimizer."
+            )
+        if "inner_optimizer" in own:
+            raise CheckpointError(
+                f"{type(wrapper).__name__} keeps state that even its own state_dict lacks. Put its "
+                "inner_optimizer in the state instead."
             )
         wrapper = own.get("_inner_opt")
 

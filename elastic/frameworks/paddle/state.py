@@ -43,9 +43,12 @@ class State:
         # Not by its class, which would bring the whole runtime along.
         if hasattr(type(value), "_described_for_checkpoint"):
             return optimizers.unfold(value._described_for_checkpoint(), saved)
-        if accumulators.innermost(value) is not None:
+        optimizer = accumulators.innermost(value)
+        if optimizer is not None and optimizers.is_ordinary(optimizer):
             return optimizers.unfold([optimizers.describe(value, self._names)], saved)
-        if hasattr(value, "set_state_dict") and not hasattr(value, "load_state_dict"):
+        if optimizer is not None or (
+            hasattr(value, "set_state_dict") and not hasattr(value, "load_state_dict")
+        ):
             return Unfolded(value.state_dict(), value.set_state_dict, open_ended=True)
         return None
 

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, _C_ops
 
 from elastic.frameworks.paddle.training import views
 from elastic.runtime.buckets import Arithmetic, Member
 from elastic.runtime.spread import Spread
 
+_ops: Any = _C_ops
 _NARROW = (paddle.float16, paddle.bfloat16)
 _ATTRIBUTE = "_elastic_watchers"
 # Paddle would go on with an exception set, so a hook's is raised by the sweep that ends the round.
@@ -65,11 +66,16 @@ def trains(parameter: Tensor) -> bool:
     return not parameter.stop_gradient
 
 
+class _Watchers(weakref.WeakSet[Callable[[], None]]):
+    def __deepcopy__(self, _: object) -> None:
+        """A copy of the parameter is watched by nobody."""
+
+
 def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
     """Weakly, since the collector cannot see what a parameter or its hooks hold."""
-    if _ATTRIBUTE not in vars(parameter):
+    if getattr(parameter, _ATTRIBUTE, None) is None:
         # Only one, since Paddle has no way to remove it.
-        setattr(parameter, _ATTRIBUTE, weakref.WeakSet())
+        setattr(parameter, _ATTRIBUTE, _Watchers())
         parameter._register_backward_hook(partial(_tell, getattr(parameter, _ATTRIBUTE)))
     calls = getattr(parameter, _ATTRIBUTE)
     calls.add(call)
@@ -127,7 +133,9 @@ def squared_norm(flat: Tensor) -> Tensor:
     if not flat.size:
         return paddle.zeros([], "float64")
     flat = paddle.as_real(flat).flatten() if flat.is_complex() else flat
-    return paddle.dot(flat, flat).astype("float64")
+    # Not `dot`, which is 0.4% off on a CPU for a bucket of float32.
+    squares: Tensor = _ops.squared_l2_norm(flat)
+    return squares.astype("float64").reshape([])
 
 
 def _densified(rows: Any, parameter: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping
+from functools import partial
 from typing import Any
 
 from paddle import Tensor
@@ -10,24 +11,22 @@ from paddle import Tensor
 
 def mapped(change: Callable[[Any], Any], value: Any, kinds: type | tuple[type, ...]) -> Any:
     """Through lists, tuples, dataclasses and mappings of any class."""
-
-    def visit(item: Any) -> Any:
-        if isinstance(item, kinds):
-            return change(item)
-        if isinstance(item, list | tuple):
-            items = map(visit, item)
-            return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
-        if isinstance(item, MutableMapping):
-            item = copy.copy(item)
-            for key in list(item):
-                item[key] = visit(item[key])
-        elif dataclasses.is_dataclass(type(item)):
-            item = copy.copy(item)
-            for field in dataclasses.fields(item):
-                object.__setattr__(item, field.name, visit(getattr(item, field.name, None)))
-        return item
-
-    return visit(value)
+    if isinstance(value, kinds):
+        return change(value)
+    # Not a closure that calls itself, whose cycle would keep the activations for the collector.
+    visit = partial(mapped, change, kinds=kinds)
+    if isinstance(value, list | tuple):
+        items = map(visit, value)
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        for key in list(value):
+            value[key] = visit(value[key])
+    elif dataclasses.is_dataclass(type(value)):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, visit(getattr(value, field.name, None)))
+    return value
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:

@@ -75,13 +75,13 @@ class Passes:
         loss, share = self._objective.loss(output, batch), self.shares[number]
         wide = loss.astype("float64")
         if share:
-            self._sum += wide.detach() * _double(share)
+            self._sum += wide.detach() * share
         else:
             # A mean over nothing is NaN, and so would its gradient be, even times zero.
             for leaf in nested.tensors_in(output):
                 if not leaf.is_leaf:
                     leaf.register_hook(paddle.zeros_like)
-        return wide * _double(share * self._mesh.data_size)
+        return wide * (share * self._mesh.data_size)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:
@@ -97,7 +97,7 @@ class Passes:
         mesh = self._mesh
         if mesh.sizes.world_size > 1:
             mesh.group().all_reduce(self._sum)
-        return self._sum / _double(mesh.sp * mesh.tp)
+        return self._sum / (mesh.sp * mesh.tp)
 
     @contextlib.contextmanager
     def _buffers_kept(self, is_filler: bool) -> Iterator[None]:
@@ -107,11 +107,6 @@ class Passes:
         for owner, name, buffer, values in kept:
             # Through a view, since backward would refuse a buffer that it saw change.
             if buffer.size and buffer.is_contiguous():
-                arrays.assign(views.shaped(buffer, values.shape), values)
+                arrays.assign(views.alias(buffer), values)
             if name in owner._buffers:
                 owner._buffers[name] = buffer
-
-
-def _double(value: float) -> Tensor:
-    """Paddle would round a Python number to float32 before it multiplies by it."""
-    return paddle.to_tensor(value, "float64")
