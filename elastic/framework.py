@@ -17,6 +17,8 @@ class Adapter:
     generator_state: Callable[[], bytes]
     # Serve the store at which workers meet, on a listening socket, until killed.
     serve_store: Callable[[socket.socket, str], None] | None
+    # Called in a warm worker, before the script.
+    prepare_worker: Callable[[], None] = lambda: None
 
 
 def loaded_adapters() -> list[Adapter]:

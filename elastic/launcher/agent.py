@@ -19,11 +19,14 @@ from elastic.launcher.narrator import Narrator
 from elastic.launcher.patience import Patience
 from elastic.launcher.probation import Probation
 from elastic.launcher.processes import Processes
+from elastic.launcher.restart_requests import RestartRequests
 from elastic.launcher.signals import PASSED_ON, handle_signals
 from elastic.launcher.snapshots.depot import Depot
 from elastic.launcher.store import StoreHost
 from elastic.launcher.watchdog import Watchdog
+from elastic.launcher.worker_ports import WorkerPorts
 from elastic.launcher.workers import WorkerGroup
+from elastic.rendezvous import ports
 from elastic.rendezvous.client import RendezvousClient
 from elastic.rendezvous.embedded import EmbeddedLocator
 from elastic.rendezvous.endpoint import DaemonEndpoint
@@ -71,6 +74,9 @@ class Agent:
         variables = {AGENT_VARIABLE: self._depot.doors.name}
         self._processes = Processes(config, console.say, self._changed.set, variables)
         self._store = StoreHost(config, self._processes)
+        # One more than the workers', for Paddle's store.
+        self._ports = WorkerPorts(config.workers + 1)
+        self._requests = RestartRequests(config)
         self._client: RendezvousClient = RendezvousClient(
             self._make_locator(),
             config.meeting.security,
@@ -100,6 +106,7 @@ class Agent:
                 task.cancel()
             await asyncio.gather(self._task, self._attending, return_exceptions=True)
             self._store.close()
+            self._ports.close()
             # Workers first: the job may go on the moment that this node's stream closes.
             if self._participant.working:
                 await self._processes.close()
@@ -172,13 +179,17 @@ class Agent:
                 self._store.close()
                 await self._processes.warm_up()
                 store = await self._store.open(action.seat.address) if action.opens_store else None
-                self._participant.promise(action, store)
-            case Launch(generation, seat):
+                first_port = self._ports.renew() + 1 if self._config.paddle else 0
+                self._participant.promise(action, store, first_port)
+            case Launch(generation, seat, entries):
                 assert self._participant.record is not None
                 run = self._participant.record.run
+                node = self._config, self._name, self._processes
                 self._group = group = WorkerGroup(
-                    self._config, self._name, self._processes, generation, seat, self._on_workers
+                    *node, generation, seat, self._requests, self._on_workers
                 )
+                if self._config.paddle:
+                    group.endpoints = ports.endpoints(entries, generation.world_size)
                 self._depot.follow(generation, seat, self._participant.record)
                 group.pages = self._watchdog.follow(group)
                 interface = await self._interface(seat.address)

@@ -8,14 +8,15 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from elastic.launcher import devices, values
+from elastic.launcher import devices, paddle_flags, values
 from elastic.launcher.command import Command, read_command
 from elastic.launcher.conf import RendezvousConf, read_conf
 from elastic.launcher.errors import UsageError
 from elastic.launcher.hang_limits import read_hang_timeout
 from elastic.launcher.meeting import Meeting, is_static, read_meeting
+from elastic.launcher.paddle_config import PaddleConfig, read_workers
 from elastic.mesh import MeshError, MeshSpec
-from elastic.rendezvous.admission import MAX_NODES, MAX_WORKERS_PER_NODE
+from elastic.rendezvous.admission import MAX_NODES
 from elastic.rendezvous.endpoint import split_host_and_port
 from elastic.rendezvous.messages import JobSpec
 from elastic.rendezvous.security import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
@@ -65,16 +66,17 @@ class Config:
     recovery: Policy
     logs: LogConfig
     events: str | None
+    # None unless the workers may use Paddle.
+    paddle: PaddleConfig | None
     # The launcher's, as it was started, less our secrets.
     environment: Mapping[str, str]
 
 
 def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config:
     _refuse_unsupported(flags)
-    per_node = "1" if flags.nproc_per_node is None else flags.nproc_per_node
-    workers = devices.count_workers(per_node, environ)
-    if workers > MAX_WORKERS_PER_NODE:
-        raise UsageError(f"--nproc-per-node can be at most {MAX_WORKERS_PER_NODE}, not {workers}.")
+    has_paddles_flags = paddle_flags.translate(flags, environ)
+    command = read_command(flags, environ)
+    workers, paddle = read_workers(flags, command, has_paddles_flags, environ)
     if flags.virtual_local_rank:
         devices.virtual_rank_environment(workers - 1, environ)
     if flags.start_method not in (None, "spawn", "fork", "forkserver"):
@@ -94,7 +96,6 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         raise UsageError(
             f"--node-rank {node_rank} is too high for --nnodes {spec.max_nodes}. It counts from 0."
         )
-    command = read_command(flags, environ)
     timeout = _read_shutdown_timeout(flags, environ)
     return Config(
         command=command,
@@ -117,6 +118,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         recovery=_read_recovery(flags, environ),
         logs=_read_logs(flags, environ, workers),
         events=flags.events or None,
+        paddle=paddle,
         environment={name: value for name, value in environ.items() if name not in _SECRETS},
     )
 

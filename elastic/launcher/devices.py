@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -19,27 +19,42 @@ _LEVEL_ZERO = "ZE_AFFINITY_MASK"
 _INTEL_INTEGRATED_SLOT = "0000:00:02.0"
 
 
-def count_workers(value: str, environ: Mapping[str, str], *, root: Path = Path("/")) -> int:
-    """The number of workers that `--nproc-per-node VALUE` asks for on this machine."""
+def count_workers(
+    value: str,
+    environ: Mapping[str, str],
+    *,
+    root: Path = Path("/"),
+    of_paddle: Callable[[str], int] = lambda _: 0,
+) -> int:
+    """The number of workers that `--nproc-per-node VALUE` asks for on this machine.
+
+    `of_paddle` counts the kinds that only Paddle has: its `xpu`, and `custom`.
+    """
     kind = value.strip().lower()
     if re.fullmatch(r"[0-9]{1,9}", kind) and int(kind) > 0:
         return int(kind)
     if kind == "cpu":
         return _cpus(root)
     if kind == "auto":
+        count = of_paddle("custom") or count_gpus(environ, root) or of_paddle("xpu")
         # Most Intel desktops have integrated graphics, and few of their owners train on it.
-        return _gpus(environ, root) or _xpus(environ, root, integrated=False) or _cpus(root)
+        return count or _xpus(environ, root, integrated=False) or _cpus(root)
     if kind == "gpu":
-        if count := _gpus(environ, root):
+        if count := count_gpus(environ, root):
             return count
-        raise _no_device(kind, "NVIDIA or AMD", environ, (_CUDA, _HIP, _ROCR))
+        raise _no_device(kind, "NVIDIA or AMD GPU", environ, (_CUDA, _HIP, _ROCR))
     if kind == "xpu":
-        if count := _xpus(environ, root, integrated=True):
+        if count := of_paddle("xpu") or _xpus(environ, root, integrated=True):
             return count
-        raise _no_device(kind, "Intel", environ, (_LEVEL_ZERO,))
+        masks = (_LEVEL_ZERO, "XPU_VISIBLE_DEVICES")
+        raise _no_device(kind, "Intel GPU or Kunlunxin XPU", environ, masks)
+    if kind == "custom":
+        if count := of_paddle(kind):
+            return count
+        raise _no_device(kind, "device of a Paddle plug-in", environ, ("CUSTOM_DEVICE_ROOT",))
     raise UsageError(
         f"--nproc-per-node {value!r} is not a number of workers. "
-        "Use a whole number from 1 up, or auto, cpu, gpu or xpu."
+        "Use a whole number from 1 up, or auto, cpu, gpu, xpu or custom."
     )
 
 
@@ -65,11 +80,11 @@ def virtual_rank_environment(local_rank: int, environ: Mapping[str, str]) -> dic
 
 
 def _no_device(
-    kind: str, vendors: str, environ: Mapping[str, str], variables: Sequence[str]
+    kind: str, what: str, environ: Mapping[str, str], variables: Sequence[str]
 ) -> UsageError:
     masks = " and ".join(f"{name}={environ[name]!r}" for name in variables if name in environ)
     return UsageError(
-        f"--nproc-per-node {kind} found no {vendors} GPU that this process may use. "
+        f"--nproc-per-node {kind} found no {what} that this process may use. "
         f"Check {masks or 'the driver and its device files'}, or give a number of workers."
     )
 
@@ -80,7 +95,7 @@ def _cpus(root: Path) -> int:
     return max(1, int(min(allowed, cgroups.cpu_quota(root=root) or allowed)))
 
 
-def _gpus(environ: Mapping[str, str], root: Path) -> int:
+def count_gpus(environ: Mapping[str, str], root: Path) -> int:
     return _nvidia_gpus(environ, root) or _amd_gpus(environ, root)
 
 
@@ -149,23 +164,23 @@ def _ask_nvidia_smi(environ: Mapping[str, str]) -> dict[str, list[str]]:
 def _nvidia_device_files(root: Path) -> Iterator[str]:
     """The UUIDs of usable GPUs, for containers that have the driver but not nvidia-smi."""
     for gpu in sorted(root.glob("proc/driver/nvidia/gpus/*")):
-        facts = dict(re.findall(r"^(.+?):[ \t]*(\S+)", _read(gpu / "information"), re.MULTILINE))
-        if _may_open(root / f"dev/nvidia{facts.get('Device Minor')}"):
+        facts = dict(re.findall(r"^(.+?):[ \t]*(\S+)", read(gpu / "information"), re.MULTILINE))
+        if may_open(root / f"dev/nvidia{facts.get('Device Minor')}"):
             uuid = facts.get("GPU UUID", "?")
             # The driver shows question marks for a GPU that it has not woken yet.
             yield gpu.name if "?" in uuid else uuid
 
 
 def _amd_gpus(environ: Mapping[str, str], root: Path) -> int:
-    if not _may_open(root / "dev/kfd"):
+    if not may_open(root / "dev/kfd"):
         return 0
     gpus = []
     nodes = root.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*")
     for node in sorted(nodes, key=lambda node: int(node.name)):
-        facts = dict(re.findall(r"^(\w+) ([0-9]+)$", _read(node / "properties"), re.MULTILINE))
+        facts = dict(re.findall(r"^(\w+) ([0-9]+)$", read(node / "properties"), re.MULTILINE))
         # CPUs are nodes too, and a container sees the nodes of GPUs that it was not given.
         render_node = root / f"dev/dri/renderD{facts.get('drm_render_minor')}"
-        if int(facts.get("simd_count", 0)) and _may_open(render_node):
+        if int(facts.get("simd_count", 0)) and may_open(render_node):
             unique_id = int(facts.get("unique_id", 0))
             gpus.append(f"GPU-{unique_id:016X}" if unique_id else f"node {node.name}")
 
@@ -199,8 +214,8 @@ def _xpus(environ: Mapping[str, str], root: Path, *, integrated: bool) -> int:
     cards = {
         (node / "device").resolve()
         for node in root.glob("sys/class/drm/renderD*")
-        if _read(node / "device/vendor").strip() == "0x8086"
-        and _may_open(root / "dev/dri" / node.name)
+        if read(node / "device/vendor").strip() == "0x8086"
+        and may_open(root / "dev/dri" / node.name)
     }
     discrete = sorted(card for card in cards if card.name != _INTEL_INTEGRATED_SLOT)
     tiles = [_intel_tiles(card) for card in discrete]
@@ -225,7 +240,7 @@ def _intel_tiles(card: Path) -> int:
     return len(list(xe)) or len(list(i915)) or 1
 
 
-def _may_open(device: Path) -> bool:
+def may_open(device: Path) -> bool:
     # A device cgroup forbids a file without changing its mode, so try it for real.
     try:
         os.close(os.open(device, os.O_RDWR | os.O_NONBLOCK))
@@ -234,7 +249,7 @@ def _may_open(device: Path) -> bool:
     return True
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
     except OSError:

@@ -1,15 +1,15 @@
-"""The variables that workers get: torchrun's, and ours."""
+"""The variables that workers get: torchrun's, Paddle's and ours."""
 
 import dataclasses
 import functools
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
 
-from elastic.launcher import devices
+from elastic.launcher import devices, paddle_environment
 from elastic.launcher.config import Config
 from elastic.rendezvous.endpoint import is_loopback
 from elastic.rendezvous.messages import Generation, Seat, Store
@@ -28,9 +28,12 @@ def node_environment(config: Config) -> dict[str, str]:
     }
     if config.workers * (config.local_nodes or 1) > 1:
         defaults["OMP_NUM_THREADS"] = "1"
+    paddles_defaults, paddles = paddle_environment.node_variables(config)
     return {
         **defaults,
+        **paddles_defaults,
         **config.environment,
+        **paddles,
         "ELASTIC_LAUNCHER": "1",
         **_security_variables(config.meeting.security),
         "LOCAL_WORLD_SIZE": str(config.workers),
@@ -62,11 +65,11 @@ def worker_variables(
     local_rank: int,
     error_file: str,
     interface: str | None,
-    progress: str = "",
+    progress: str,
+    endpoints: Sequence[str],
 ) -> dict[str, str]:
     variables = {
         "RANK": seat.first_rank + local_rank,
-        "LOCAL_RANK": local_rank,
         "WORLD_SIZE": generation.world_size,
         "GROUP_RANK": seat.group_rank,
         "GROUP_WORLD_SIZE": generation.nodes,
@@ -84,15 +87,27 @@ def worker_variables(
     }
     if interface and _GLOO_INTERFACE not in config.environment:
         variables[_GLOO_INTERFACE] = interface
+    variables |= local_rank_variables(config, local_rank)
+    if config.paddle:
+        variables |= paddle_environment.worker_variables(
+            generation, seat, local_rank, endpoints, os.path.dirname(error_file)
+        )
+    return {name: str(value) for name, value in variables.items()}
+
+
+def local_rank_variables(config: Config, local_rank: int) -> dict[str, str]:
+    """Those of a worker's that are the same in every generation."""
+    variables = {"LOCAL_RANK": str(local_rank)}
     if config.virtual_local_rank:
         variables |= devices.virtual_rank_environment(local_rank, config.environment)
-    return {name: str(value) for name, value in variables.items()}
+    return variables | paddle_environment.local_rank_variables(config, local_rank)
 
 
 def per_worker_names(config: Config) -> list[str]:
     """The variables whose values are not known until a worker starts."""
     generation = Generation(0, "", 0, 0, "", Store("", 0, False), 0, "")
-    return list(worker_variables(config, generation, Seat(0, 0, 0, 0, ""), 0, "", "any"))
+    seat = Seat(0, 0, 0, 0, "")
+    return list(worker_variables(config, generation, seat, 0, "", "any", "", [""]))
 
 
 def gloo_interface(address: str, environ: Mapping[str, str]) -> str | None:

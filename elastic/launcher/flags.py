@@ -1,9 +1,10 @@
-"""The command line as typed: torchrun's flags and ours, each with its `PET_` variable."""
+"""The command line as typed: torchrun's flags, Paddle's and ours, each with its `PET_` variable."""
 
 import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from elastic.launcher import paddle_flags
 from elastic.launcher.errors import UsageError
 from elastic.rendezvous.options import ETCD_FLAGS, SECURITY_FLAGS
 from elastic.runtime.recovery.policy import FLAGS as RECOVERY_FLAGS
@@ -21,7 +22,7 @@ _Flag = tuple[str, str, str]
 _GROUPS: dict[str, list[_Flag]] = {
     "size": [
         ("--nnodes", "MIN:MAX", "how many nodes the job runs on (default 1)"),
-        ("--nproc-per-node", "N", "workers on this node: a number, auto, cpu, gpu or xpu"),
+        ("--nproc-per-node", "N", "workers on this node: a number, auto, cpu, gpu, xpu or custom"),
         ("--mesh", "SPEC", "sizes of dp, pp, sharding, sp, tp and ep (default dp=auto)"),
         ("--uneven-nodes", "", "do not assume that other nodes have as many workers as this one"),
         ("--local-nodes", "N", "start N nodes on this machine"),
@@ -69,11 +70,12 @@ _GROUPS: dict[str, list[_Flag]] = {
     ],
     "security": SECURITY_FLAGS,
     "etcd": ETCD_FLAGS,
+    "as for paddle.distributed.launch": paddle_flags.FLAGS,
 }
 _NOT_TORCHRUNS = (
     *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
     *("--hang-timeout", "--health-command"),
-    *(flag for flag, _, _ in RECOVERY_FLAGS + SECURITY_FLAGS + ETCD_FLAGS),
+    *(flag for flag, _, _ in RECOVERY_FLAGS + SECURITY_FLAGS + ETCD_FLAGS + paddle_flags.FLAGS),
 )
 
 
@@ -96,7 +98,8 @@ def _build_parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="elastic-run",
         usage="elastic-run [FLAGS] SCRIPT [ARGS...]",
-        description="Run a training script on nodes that come and go. Takes torchrun's flags.",
+        description="Run a training script on nodes that come and go. "
+        "Takes torchrun's flags, and Paddle's.",
         epilog=_EXIT_CODES,
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 38, 110),
         allow_abbrev=False,

@@ -10,6 +10,8 @@ from typing import Any
 from elastic.framework import FRAMEWORKS, adapter_of, loaded_adapters
 
 _OWNERS = ("random", "numpy.random", *FRAMEWORKS)
+# It draws an id for links, which workers may share. Paddle imports it, through httpx.
+_DRAWS_AN_ID = "rich.style"
 
 
 def reseed() -> None:
@@ -43,7 +45,7 @@ class _FirstStates:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _OWNERS:
+        if name not in (*_OWNERS, _DRAWS_AN_ID):
             return None
         others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -55,7 +57,14 @@ class _FirstStates:
                 loader.exec_module(module)
                 self._states[name] = _state(name)
 
-            loader.exec_module = load_and_note
+            def load_and_undo(module: ModuleType) -> None:
+                del loader.exec_module
+                random = importlib.import_module("random")
+                state = random.getstate()
+                loader.exec_module(module)
+                random.setstate(state)
+
+            loader.exec_module = load_and_undo if name == _DRAWS_AN_ID else load_and_note
         return spec
 
 

@@ -38,6 +38,8 @@ _CALLS = frozenset().union(
     _in("yaml", "safe_load"),
     # An import that uses one of these generators is left to the workers.
     {"random.seed", "numpy.random.seed", "torch.manual_seed", "torch.cuda.manual_seed_all"},
+    _in("paddle", "amp.auto_cast enable_grad is_compiled_with_cuda is_compiled_with_xpu no_grad"),
+    _in("paddle", "device.is_compiled_with_cuda device.is_compiled_with_xpu seed"),
     _in("numpy", "arange array dtype ones zeros"),
     _in("torch", "amp.autocast autocast cuda.device_count cuda.is_available device enable_grad"),
     _in("torch", "distributed.is_available inference_mode no_grad set_float32_matmul_precision"),

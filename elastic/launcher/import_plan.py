@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from elastic.launcher.script_effects import (
     Blind,
+    LoggingSetUp,
     PathChange,
     Unknown,
     VariableChange,
@@ -18,7 +19,7 @@ from elastic.launcher.script_effects import (
 from elastic.launcher.sources import stamp
 
 # Slow to import, and importing one changes nothing for code that does not use it.
-_WELL_KNOWN = frozenset({"numpy", "scipy", "torch", "torchvision", "transformers"})
+_WELL_KNOWN = frozenset({"numpy", "paddle", "scipy", "torch", "torchvision", "transformers"})
 # What these import on first use, at a second or two each.
 _IMPORTED_LATER = {
     "torch._dynamo": {"torch"},
@@ -27,6 +28,8 @@ _IMPORTED_LATER = {
     "elastic.frameworks.torch.preloaded": {"elastic", "torch"},
     "elastic.frameworks.torch.parallel.apply": {"elastic", "torch"},
     "elastic.frameworks.torch.parallel.pipeline": {"elastic", "torch"},
+    "elastic.frameworks.paddle.preloaded": {"elastic", "paddle"},
+    "elastic.frameworks.paddle.parallel.apply": {"elastic", "paddle"},
 }
 # They patch other libraries, and must come before them.
 _MUST_BE_FIRST = frozenset({"eventlet", "gevent", "unsloth"})
@@ -44,6 +47,7 @@ class PlannedImport:
     path_front: tuple[str, ...]
     path_back: tuple[str, ...]
     warning_filters: tuple[WarningFilter, ...]
+    has_set_up_logging: bool
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Planner:
         # The statement at which the plan ended.
         self.end: str | None = None
         self._blind: str | None = None
+        self._has_set_up_logging = False
         self._environ = environ
         self._variables: dict[str, str] = {}
         self._defaults: set[str] = set()
@@ -77,7 +82,7 @@ class Planner:
 
     def apply(
         self,
-        effect: VariableChange | PathChange | WarningFilter | Unknown,
+        effect: VariableChange | PathChange | WarningFilter | LoggingSetUp | Unknown,
         where: str,
         certain: bool,
     ) -> None:
@@ -98,6 +103,8 @@ class Planner:
                 self.warning_filters.append(effect)
             case WarningFilter():
                 self.apply(Unknown("may filter warnings"), where, certain)
+            case LoggingSetUp():
+                self._has_set_up_logging = True
             case Unknown(what):
                 self.end = self.end or f"{where} {what}"
                 if isinstance(effect, Blind):
@@ -120,8 +127,8 @@ class Planner:
     def finish(self, sources: Mapping[str, tuple[int, int] | None]) -> ImportPlan:
         packages = self._packages()
         slow = [top for top in self._missed if top in _WELL_KNOWN - packages]
-        # torch brings NumPy along.
-        slow = [top for top in slow if top != "numpy" or "torch" not in packages]
+        # Both bring NumPy along.
+        slow = [top for top in slow if top != "numpy" or not {"torch", "paddle"} & packages]
         caveat = f"{slow[0]} is imported after {self.end}" if slow else ""
         for module, needs in _IMPORTED_LATER.items():
             if needs <= packages and self._blind is None:
@@ -154,5 +161,6 @@ class Planner:
             tuple(self.path_front),
             tuple(self.path_back),
             tuple(self.warning_filters),
+            self._has_set_up_logging,
         )
         self._imports.setdefault((module, names), planned)

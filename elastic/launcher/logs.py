@@ -63,18 +63,18 @@ class WorkerStream:
         console: Console,
         fd: int,
         prefix: bytes | None,
-        file: LogFile | None,
+        files: list[LogFile],
         filtered: tuple[LogFile, tuple[str, ...]] | None,
     ) -> None:
         """No prefix keeps the stream off the console."""
         self.tail = b""
-        self.file = file
+        self._files = files
         self._console, self._fd, self._prefix, self._filtered = console, fd, prefix, filtered
         self._lines = LineBuffer()
         self._loop = asyncio.get_running_loop()
         self._prompt: asyncio.TimerHandle | None = None
         self._terminal = prefix is not None and os.isatty(fd)
-        if self._terminal and file is None:
+        if self._terminal and not files:
             self._source, self.worker_end = _terminal_like(fd, len(prefix or b""))
         else:
             self._source, self.worker_end = os.pipe()
@@ -112,8 +112,8 @@ class WorkerStream:
             self._finish()
             return False
         self.tail = (self.tail + data)[-_TAIL_BYTES:]
-        if self.file:
-            self.file.write(data)
+        for file in self._files:
+            file.write(data)
         self._show(self._lines.feed(data))
         if self._prompt:
             self._prompt.cancel()
@@ -141,7 +141,7 @@ class WorkerStream:
         os.close(self._source)
         self._release()
         self._console.end_line(self._fd, self)
-        for file in (self.file, self._filtered and self._filtered[0]):
+        for file in (*self._files, self._filtered and self._filtered[0]):
             if file:
                 file.close()
 
@@ -161,18 +161,23 @@ class Logs:
                 raise UsageError(
                     f"cannot write to --log-dir {directory}: {why}. Name a folder that you own."
                 ) from None
+            if config.paddle and config.paddle.overwrites_logs:
+                for old in self._root.glob("workerlog.[0-9]*"):
+                    with contextlib.suppress(OSError):
+                        os.truncate(old, 0)
         elif any(config.logs.to_file) or any(config.logs.filters):
             self._root = Path(tempfile.mkdtemp(prefix="elastic-logs-"))
             console.say(f"log files are in {self._root}; --log-dir chooses the folder")
 
     def open(self, run: str, generation: int, rank: int, local_rank: int, fd: int) -> WorkerStream:
         logs, name = self._config.logs, _STREAM_NAMES[fd]
-        file = filtered = None
+        files, filtered = [], None
         if self._root is not None:
             run_folder = f"{_file_name(self._config.meeting.job)}_{_file_name(run)}"
             folder = self._root / run_folder / f"generation_{generation}"
             if logs.to_file[local_rank] & fd:
-                file = LogFile(folder / f"rank_{rank}" / f"{name}.log", self._console)
+                files.append(LogFile(folder / f"rank_{rank}" / f"{name}.log", self._console))
+                files += self._paddles_file(self._root, rank, local_rank)
             if texts := logs.filters[fd - 1]:
                 filtered = LogFile(folder / f"filtered_{name}.log", self._console), texts
         prefix = string.Template(logs.prefix_template).safe_substitute(
@@ -180,8 +185,15 @@ class Logs:
         )
         shown = logs.to_console[local_rank] & fd
         return WorkerStream(
-            self._console, fd, os.fsencode(prefix) if shown else None, file, filtered
+            self._console, fd, os.fsencode(prefix) if shown else None, files, filtered
         )
+
+    def _paddles_file(self, root: Path, rank: int, local_rank: int) -> list[LogFile]:
+        """Where Paddle's launcher puts both streams of all of a worker's lives."""
+        if not ((paddle := self._config.paddle) and paddle.is_certain):
+            return []
+        path = root / f"workerlog.{rank if self._config.local_nodes else local_rank}"
+        return [LogFile(path, self._console)]
 
 
 def _file_name(text: str) -> str:

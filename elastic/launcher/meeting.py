@@ -114,7 +114,8 @@ def _name_job(
         return Meeting(endpoint, job_id)
     if not isinstance(endpoint, NetworkEndpoint):
         # Two people's `train.py` would become one job.
-        raise UsageError(f"{endpoint} may serve many jobs, so name this one with --rdzv-id.")
+        flag = "--job_id" if flags.master else "--rdzv-id"
+        raise UsageError(f"{endpoint} may serve many jobs, so name this one with {flag}.")
     # Static jobs often pass each node its own arguments, and their node ranks keep them apart.
     if is_static(flags) and (flags.node_rank is not None or not flags.rdzv_endpoint):
         advice = "Nodes that run different scripts need one --rdzv-id."
@@ -147,7 +148,9 @@ def _read_endpoint(
     host, port = address
     is_host = conf.is_host
     private = is_loopback(host) and not is_host and is_loopback(flags.local_addr or host)
-    if is_host is None and is_static(flags) and (flags.node_rank or "").strip() == "0":
+    # Paddle's --master may be any node.
+    is_first = (flags.node_rank or "").strip() == "0" and not flags.master
+    if is_host is None and is_static(flags) and is_first:
         # As with torchrun, even if the address leads here through NAT.
         is_host = True
     return NetworkEndpoint(host, port, is_host, private)
@@ -158,13 +161,15 @@ def _read_etcd(
 ) -> EtcdSettings:
     from_conf = {name: value for name, value in conf.etcd_flags.items() if not getattr(flags, name)}
     merged = argparse.Namespace(**vars(flags) | from_conf)
-    etcd = options.read_etcd("--rdzv-endpoint", flags.rdzv_endpoint or "127.0.0.1", merged, environ)
+    flag = "--master" if flags.master else "--rdzv-endpoint"
+    etcd = options.read_etcd(flag, flags.rdzv_endpoint or "127.0.0.1", merged, environ)
     return replace(etcd, tls=etcd.tls or Tls()) if conf.etcd_uses_tls else etcd
 
 
 def _read_address(flags: argparse.Namespace) -> tuple[str, int] | None:
     if flags.rdzv_endpoint:
-        flag, text, port = "--rdzv-endpoint", flags.rdzv_endpoint, DEFAULT_PORT
+        flag = "--master" if flags.master else "--ips" if flags.ips else "--rdzv-endpoint"
+        text, port = flags.rdzv_endpoint, DEFAULT_PORT
     elif flags.master_addr or flags.master_port:
         flag, text = "--master-addr", flags.master_addr or "127.0.0.1"
         given = flags.master_port or str(DEFAULT_MASTER_PORT)

@@ -10,6 +10,7 @@ import gc
 import importlib.machinery
 import os
 import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Collection, Iterator
@@ -24,8 +25,11 @@ _READ_AFTER_IMPORT = (
     *("CUBLAS_WORKSPACE_CONFIG", "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTHON", "HF_", "WANDB_"),
     *("TRANSFORMERS_", "TOKENIZERS_", "ACCELERATE_"),
 )
+_READ_BY_DRIVERS = ("CUDA_", "HIP_")
 # jemalloc, which pyarrow brings, copes with a fork.
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
+# By module and variable. The framework's adapter does that part of the import again in the worker.
+_REDONE = frozenset({("paddle.hapi.logger", "PADDLE_TRAINER_ID")})
 _HARMLESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
 _ADOPTED = "\0"
 # No variable has this name.
@@ -40,6 +44,7 @@ class Preloader:
         self._skipped: set[str] = set()
         # Or change more than that, and so end the plan.
         self._ended = False
+        self._is_standby = False
         # What imports print is kept, for each worker to print as its own.
         self._output = {fd: os.memfd_create("elastic-import-output") for fd in (1, 2)}
 
@@ -84,6 +89,20 @@ class Preloader:
             self._skipped.add(top)
         return objection
 
+    def become_standby(self, known: Collection[str]) -> None:
+        """From now on this process has those variables, and is never forked."""
+        self._per_worker -= set(known)
+        self._set_by_skipped.clear()
+        self._is_standby = True
+        for target, shared in self._output.items():
+            self._output[target] = own = os.memfd_create("elastic-import-output")
+            os.write(own, os.pread(shared, os.fstat(shared).st_size, 0))
+            os.close(shared)
+
+    def import_here(self, planned: dict[str, Any]) -> str | None:
+        """In a standby, which must exit if there is an objection."""
+        return self._try(planned)
+
     def hand_over_output(self) -> None:
         """In a worker: print what the imports printed."""
         for target, kept in self._output.items():
@@ -123,11 +142,18 @@ class Preloader:
             if not is_library(origin) and not origin.startswith(generated):
                 return f"imports {origin}"
         risky = [n for n in unknown - self._per_worker if not n.startswith(_READ_AFTER_IMPORT)]
+        if self._is_standby:
+            # It has woken the driver.
+            risky += [name for name in unknown if name.startswith(_READ_BY_DRIVERS)]
         if risky and any(map(_is_third_party_extension, origins)):
             return f"may read {min(risky)}, which the script sets"
-        if _root_log_handlers() > handlers:
+        # Paddle always does, unless the script has done so first.
+        is_paddles = "paddle" in sys.modules.keys() - modules and not planned["has_set_up_logging"]
+        if _root_log_handlers() > handlers + is_paddles:
             return "configures logging"
-        return _unshareable(files)
+        if _has_children():
+            return "starts a process"
+        return None if self._is_standby else _unshareable(files)
 
     @contextlib.contextmanager
     def _capturing_output(self) -> Iterator[None]:
@@ -211,8 +237,9 @@ def _watching(names: Collection[str]) -> Iterator[set[str]]:
         # Many libraries look through all variables for a prefix of their own, which is harmless.
         if isinstance(name, _Listed):
             return marked(str.__str__(name), "0")
-        if isinstance(name, str | bytes) and os.fsdecode(name) in names:
-            seen.add(os.fsdecode(name))
+        text = os.fsdecode(name) if isinstance(name, str | bytes) else ""
+        if text in names and (_reading_module(), text) not in _REDONE:
+            seen.add(text)
         return get_item(environ, name)
 
     def watched_iterate(environ: object) -> Iterator[object]:
@@ -230,13 +257,16 @@ def _watching(names: Collection[str]) -> Iterator[set[str]]:
         seen.update(name for name, reference in listed if reference())
 
 
+def _reading_module() -> str:
+    stack = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    return next((it for it in modules if it not in (__name__, "os", "collections.abc")), "")
+
+
 def _unshareable(files_before: set[tuple[str, str]]) -> str | None:
     for _, target in sorted(_open_files() - files_before):
         if target not in _HARMLESS_FILES:
             return f"keeps {target} open"
-    with contextlib.suppress(ChildProcessError):
-        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
-            return "starts a process"
     if _has_threads():
         # Some pools, such as OpenBLAS's, shut down for a fork and start again when needed.
         if (probe := os.fork()) == 0:
@@ -245,6 +275,12 @@ def _unshareable(files_before: set[tuple[str, str]]) -> str | None:
         if _has_threads():
             return "starts a thread"
     return None
+
+
+def _has_children() -> bool:
+    with contextlib.suppress(ChildProcessError):
+        return os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    return False
 
 
 def _has_threads() -> bool:

@@ -16,10 +16,11 @@ from dataclasses import dataclass
 
 from elastic.launcher import descendants, forkserver, spawner
 from elastic.launcher.config import Config
-from elastic.launcher.environment import node_environment, per_worker_names
+from elastic.launcher.environment import local_rank_variables, node_environment, per_worker_names
 from elastic.launcher.errors import BrokenNodeError
 from elastic.launcher.import_plan import ImportPlan
 from elastic.launcher.script_reader import plan_imports
+from elastic.launcher.standbys import Standbys
 from elastic.phrases import listed, seconds
 
 ANSWER_TIMEOUT = 60.0
@@ -132,6 +133,7 @@ class Processes:
         self._server: _Spawner | None = None
         self._server_pid = 0
         self._plan: ImportPlan | None = None
+        self._standbys = self._make_standbys([])
 
         # Should the keeper be the one that is killed, the agent cleans up after it.
         descendants.adopt_orphans()
@@ -160,8 +162,11 @@ class Processes:
     async def warm_up(self) -> None:
         """Have a fork server that fits the script as it is now. No worker may be running."""
         died = self._server is not None and not self._server.alive
-        if not self._config.warm or (self._plan and not died and not self._plan.sources_changed()):
-            return
+        if self._config.warm and (died or not self._plan or self._plan.sources_changed()):
+            await self._follow_plan(died)
+        await self._standbys.fill()
+
+    async def _follow_plan(self, died: bool) -> None:
         plan = await asyncio.to_thread(plan_imports, self._config.command, self._environment)
         if died or plan != self._plan:
             await self._drop_server()
@@ -180,7 +185,11 @@ class Processes:
         request: spawner.Message = {"kind": "worker", "argv": command.argv(local_rank)}
         if self.warm:
             request |= {"variables": variables, "arguments": command.arguments_for(local_rank)}
-            return await self._start(self._server, request, [*output, notes])
+            child = self._standbys.wake(local_rank, request, [*output, notes])
+            child = child or await self._start(self._server, request, [*output, notes])
+            if local_rank == self._config.workers - 1:
+                self._standbys.refill_soon()
+            return child
         request["environment"] = self._environment | variables
         return await self._start(self._keeper, request, output)
 
@@ -208,7 +217,7 @@ class Processes:
     def signal_all(self, number: int, spare: Sequence[int]) -> set[int]:
         """Signal all that the workers have started too. Returns their process groups."""
         living = descendants.living_descendants(
-            self._keeper_process.pid, {self._server_pid, *spare}
+            self._keeper_process.pid, {self._server_pid, *self._standbys.pids, *spare}
         )
         groups = set()
         for process in living:
@@ -218,9 +227,10 @@ class Processes:
         return groups
 
     async def sweep(self) -> None:
-        """Kill everything but the fork server."""
+        """Kill everything but the fork server and the standbys."""
+        spare = {self._server_pid, *self._standbys.pids}
         stuck = await asyncio.to_thread(
-            descendants.kill_descendants, self._keeper_process.pid, {self._server_pid}
+            descendants.kill_descendants, self._keeper_process.pid, spare
         )
         if stuck:
             raise BrokenNodeError(
@@ -229,6 +239,7 @@ class Processes:
             )
 
     async def close(self) -> None:
+        self._standbys.close()
         if self._server is not None:
             self._server.close()
         self._keeper.close()
@@ -275,13 +286,28 @@ class Processes:
         }
         ready = await self._server.ask(setup, timeout=WARM_UP_TIMEOUT)
         self._server_pid, self.serves_store = ready["pid"], ready["serves_store"]
-        reasons = [f"{module} {why}" for module, why in ready["objections"].items()]
+        self._standbys = self._make_standbys(ready["for_standbys"])
+        await self._standbys.fill()
+        objections = ready["objections"] | self._standbys.objections
+        reasons = [f"{module} {why}" for module, why in objections.items() if why]
         if reasons := reasons + [plan.caveat] * bool(plan.caveat):
             self._say(
                 f"some imports are left to each worker, which slows restarts: {listed(reasons)}"
             )
 
+    def _make_standbys(self, modules: list[str]) -> Standbys:
+        async def fork(request: spawner.Message, channel: int) -> Child:
+            with open(os.devnull, "wb") as nowhere:
+                fds = [nowhere.fileno(), nowhere.fileno(), channel]
+                return await self._start(self._server, request, fds)
+
+        ranks = range(self._config.workers if modules else 0)
+        variables = [local_rank_variables(self._config, rank) for rank in ranks]
+        return Standbys(modules, variables, fork, WARM_UP_TIMEOUT)
+
     async def _drop_server(self) -> None:
+        self._standbys.close()
+        self._standbys = self._make_standbys([])
         if self._server is not None:
             self._server.close()
             self._server, self._server_pid, self.serves_store = None, 0, False

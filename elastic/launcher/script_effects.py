@@ -34,6 +34,11 @@ class WarningFilter:
 
 
 @dataclass(frozen=True)
+class LoggingSetUp:
+    """It may give the root logger a handler."""
+
+
+@dataclass(frozen=True)
 class Import:
     module: str
     certain: bool
@@ -57,7 +62,7 @@ class Blind(Unknown):
     """And it is meant to change what imports see, so not even a library's own may come early."""
 
 
-Effect = VariableChange | PathChange | WarningFilter | Import | OwnCall | Unknown
+Effect = VariableChange | PathChange | WarningFilter | LoggingSetUp | Import | OwnCall | Unknown
 
 _SETS_ANY_VARIABLE = Blind("may set any variable")
 _ENVIRONMENTS = ("os.environ", "os.environb")
@@ -101,6 +106,8 @@ def effects_of(statement: ast.stmt, scope: Scope) -> Iterator[Effect]:
 def _call(call: ast.Call, scope: Scope, alone: bool) -> Iterator[Effect]:
     """`alone` is false for a call inside a larger expression, which may skip it."""
     callee = scope.dotted(call.func)
+    if callee == "logging.basicConfig" or getattr(call.func, "attr", "") == "addHandler":
+        yield LoggingSetUp()
     match callee, call.args:
         case "os.environ.setdefault", [name, value]:
             yield _change(name, value if alone else None, scope, only_if_unset=True)

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from elastic.framework import loaded_adapters
-from elastic.launcher import generators, spawner
+from elastic.launcher import generators, spawner, standby
 from elastic.launcher.keeper import EXTRA_FD
 from elastic.launcher.preload import Preloader
 
@@ -32,16 +32,12 @@ def main() -> None:
         return
 
     preloader = Preloader(setup["per_worker"])
-    objections = {}
-    for planned in setup["imports"]:
-        if objection := preloader.attempt(planned):
-            objections[planned["module"]] = objection
+    objections, for_standbys = _preload(setup["imports"], preloader)
     serve_store = next((a.serve_store for a in loaded_adapters() if a.serve_store), None)
     # Or each worker's first collection would copy every page that it shares with us.
     gc.freeze()
-    spawner.send(
-        channel, {"pid": os.getpid(), "serves_store": bool(serve_store), "objections": objections}
-    )
+    ready = {"pid": os.getpid(), "serves_store": bool(serve_store), "objections": objections}
+    spawner.send(channel, ready | {"for_standbys": [it["module"] for it in for_standbys]})
 
     if (received := spawner.serve(channel)) is None:
         os._exit(0)
@@ -49,9 +45,24 @@ def main() -> None:
     if request["kind"] == "store":
         assert serve_store is not None
         serve_store(socket.socket(fileno=extra_fd), request["address"])
+    if request["kind"] == "standby":
+        request, extra_fd = standby.stand_by(request, extra_fd, for_standbys, preloader)
     preloader.hand_over_output()
     _become_worker(request)
     _run(setup, channel_to_agent=extra_fd)
+
+
+def _preload(
+    imports: list[dict[str, Any]], preloader: Preloader
+) -> tuple[dict[str, str], list[dict[str, Any]]]:
+    """Why some are left to the workers, and those that are left to standbys."""
+    objections = {}
+    for index, planned in enumerate(imports):
+        if objection := preloader.attempt(planned):
+            if standby.needs_standby(planned["module"], objection):
+                return objections, imports[index:]
+            objections[planned["module"]] = objection
+    return objections, []
 
 
 def _become_main(setup: spawner.Message) -> None:
@@ -84,6 +95,8 @@ def _become_worker(request: spawner.Message) -> None:
     sys.argv[1:] = request["arguments"]
     sys.orig_argv[:] = request["argv"]
     generators.reseed()
+    for adapter in loaded_adapters():
+        adapter.prepare_worker()
     spawner.accept_signals()
 
 

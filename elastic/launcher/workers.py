@@ -16,6 +16,7 @@ from elastic.launcher.config import Config
 from elastic.launcher.environment import worker_variables
 from elastic.launcher.logs import Logs, WorkerStream
 from elastic.launcher.processes import Child, Processes
+from elastic.launcher.restart_requests import RestartRequests
 from elastic.rendezvous.messages import Failure, Generation, Progress, Seat
 
 # A worker that has raised, and is still there after this long, is stuck on its way out.
@@ -51,14 +52,17 @@ class WorkerGroup:
         processes: Processes,
         generation: Generation,
         seat: Seat,
+        requests: RestartRequests,
         on_change: Callable[[], None],
     ) -> None:
         self.generation, self.seat = generation, seat
         self._config, self._node_name, self._processes = config, node_name, processes
-        self._on_change = on_change
+        self._requests, self._on_change = requests, on_change
         self._workers: list[_Worker] = []
         # For each worker, where it finds the page for its progress.
         self.pages: list[str] = []
+        # For each rank of the generation, if the workers may use Paddle.
+        self.endpoints: list[str] = []
         self._store: Child | None = None
         self._oom_kills = cgroups.oom_kills()
         self._stopping = False
@@ -83,6 +87,7 @@ class WorkerGroup:
         return (*found[:1], *(replace(failure, traceback="") for failure in found[1:]))
 
     async def start(self, logs: Logs, run: str, interface: str | None, store: Child | None) -> None:
+        self._requests.workers_start()
         for local_rank in range(self._config.workers):
             await self._start_worker(local_rank, logs, run, interface)
         if store is not None:
@@ -154,9 +159,9 @@ class WorkerGroup:
     ) -> None:
         generation, rank = self.generation, self.seat.first_rank + local_rank
         error_file = os.path.join(self._processes.scratch, f"error-{generation.number}-{rank}.json")
-        page = self.pages[local_rank]
+        page, seat = self.pages[local_rank], self.seat
         variables = worker_variables(
-            self._config, generation, self.seat, local_rank, error_file, interface, page
+            self._config, generation, seat, local_rank, error_file, interface, page, self.endpoints
         )
         out, err = (logs.open(run, generation.number, rank, local_rank, fd) for fd in (1, 2))
         notes, their_notes = spawner.channel_pair()
@@ -238,6 +243,8 @@ class WorkerGroup:
         # A shell reports its child's signal as 128 plus the number.
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not worker.hang
         message = post_mortem.training_error_in(text) if code == 1 else ""
+        asks_restart = self._requests.grants(code)
+        is_own = worker.hang or message or asks_restart
         worker.failure = Failure(
             node=self._node_name,
             rank=self.seat.first_rank + worker.local_rank,
@@ -247,9 +254,10 @@ class WorkerGroup:
             out_of_memory=killed and cgroups.oom_kills() > self._oom_kills,
             traceback=(message or text).rstrip()[-post_mortem.LONGEST_TRACEBACK :],
             time=note.get("time", time.time()),
-            secondary=post_mortem.looks_secondary(text) and not (worker.hang or message),
+            secondary=post_mortem.looks_secondary(text) and not is_own,
             lasting=bool(message),
             hang=worker.hang[0] if worker.hang else "",
+            asks_restart=asks_restart,
         )
         self._on_change()
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Self
 
 from elastic.phrases import name_ranks
+from elastic.rendezvous import ports
 from elastic.rendezvous.messages import (
     Failure,
     Generation,
@@ -14,8 +15,10 @@ from elastic.rendezvous.messages import (
     Notice,
     NoticeKind,
     Progress,
+    Promise,
     Record,
     Seat,
+    Status,
     Urgency,
     Work,
 )
@@ -48,6 +51,8 @@ class Attendance:
         self._seen_stopping = False
         self._failures: dict[int, tuple[Failure, ...]] = {}
         self._first_failure_at = math.inf
+        self._ports: dict[int, str] = {}
+        self._all_ports = ""
 
     @classmethod
     def resume(cls, spec: JobSpec, record: Record, generation: Generation, now: float) -> Self:
@@ -80,6 +85,18 @@ class Attendance:
         if seat.group_rank in self.unheard:
             self.unheard.remove(seat.group_rank)
             self.seats[node_id] = seat
+
+    def note_ports(self, promise: Promise | None, workers: int) -> None:
+        if promise and promise.first_port and promise.ticket == self.generation.ticket:
+            self._ports[promise.seat.group_rank] = ports.entry(promise, workers)
+
+    def ports_for(self, status: Status) -> str:
+        promise, work, ticket = status.promise, status.work, self.generation.ticket
+        asks = promise and promise.first_port and promise.ticket == ticket
+        if not asks or (work and work.ticket == ticket) or self.unheard or self.halt:
+            return ""
+        self._all_ports = self._all_ports or " ".join(self._ports.values())
+        return self._all_ports
 
     @property
     def some_stopped(self) -> bool:
@@ -122,6 +139,8 @@ class Attendance:
         if work.failures:
             self._failures[seat] = work.failures
             self._first_failure_at = min(self._first_failure_at, now)
+            if any(failure.asks_restart for failure in work.failures):
+                self._grant_restart(now)
         elif work.stopped and self.halt is None and seat not in self.finished:
             reason = f"{name} stopped its workers while the coordinator was away"
             self.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
@@ -135,6 +154,12 @@ class Attendance:
         # The store went with it, which may break a slower node in any way.
         self._store_is_gone |= seat == 0
         return self._reconsider_blame(now)
+
+    def _grant_restart(self, now: float) -> None:
+        """Unless the request is only its answer to another rank's failure."""
+        if (first := self.failures()[0]).asks_restart:
+            reason = f"rank {first.rank} on {first.node} asked for a restart"
+            self.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
 
     def _reconsider_blame(self, now: float) -> bool:
         if self._excuse is None or self.halt is None:

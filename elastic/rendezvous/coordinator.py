@@ -312,6 +312,7 @@ class Coordinator:
                 promise.ticket, promise.seat, stopped=promise.seat.group_rank in attendance.gone
             )
         attendance.claim(node.info.id, work.seat)
+        attendance.note_ports(promise, node.info.workers)
         return work
 
     # The running generation
@@ -448,6 +449,8 @@ class Coordinator:
         )
         self.attendance = Attendance(self.spec, generation, now)
         self.attendance.seats = dict(seats)
+        for node in nodes:
+            self.attendance.note_ports(self.roster.nodes[node.id].status.promise, node.workers)
         self.members = tuple(Member(n.name, seats[n.id].first_rank, n.workers) for n in nodes)
         self._highest_number = proposed.number
         self._proposed = None
@@ -495,7 +498,9 @@ class Coordinator:
         self._update_record()
         nodes, seats, proposed = self.roster.nodes, self.seats, self._proposed
         # Most turns change nothing for most nodes, and must not cost time for each.
-        broadcast = (self.record, proposed and proposed.ticket, self.wait)
+        running = self.running
+        all_heard = running and not running.unheard
+        broadcast = (self.record, proposed and proposed.ticket, self.wait, all_heard)
         affected = self._owed_a_directive if broadcast == self._broadcast else nodes
         self._broadcast, self._owed_a_directive = broadcast, []
         set_aside = self.set_aside()
@@ -505,11 +510,12 @@ class Coordinator:
             seat, proposal = seats.get(node_id), None
             if proposed and (offered := proposed.seats.get(node_id)):
                 proposal = Proposal(proposed.number, proposed.ticket, offered)
-            wait = None if self.running and seat else self.wait
+            wait = None if running and seat else self.wait
             if node_id in set_aside and not (wait and wait.short_of_nodes):
                 wait = None
-            accusation = self.running.training.against(node_id) if self.running else None
-            directive = Directive(self.record, seat, proposal, wait, node.drain, accusation)
+            accusation = running.training.against(node_id) if running else None
+            ports = running.ports_for(node.status) if running and seat else ""
+            directive = Directive(self.record, seat, proposal, wait, node.drain, accusation, ports)
             if directive != node.directive:
                 node.directive = directive
                 self.roster.outbox.append((node_id, directive))

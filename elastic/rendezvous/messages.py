@@ -2,7 +2,7 @@
 
 Each side sends its whole state whenever it changes: a node its `Status`, the coordinator a
 `Directive`. So a lost connection loses nothing, and the first message on a new one catches up.
-No message but a `Notice` for an event log grows with the number of nodes.
+Only a `Notice` for an event log, and the ports that Paddle needs, grow with the number of nodes.
 """
 
 import enum
@@ -103,6 +103,8 @@ class Failure:
     hang: str = ""
     # A restart would fail alike. In place of a traceback it has a message for the user.
     lasting: bool = False
+    # Its exit code asks to be started again, so it is no failure of the script's.
+    asks_restart: bool = False
 
     def order(self) -> tuple[bool, bool, float, int]:
         """The likeliest first cause sorts first."""
@@ -225,6 +227,8 @@ class Promise:
     # A coordinator may commit the generation and die before it tells anyone.
     seat: Seat
     store: Store | None
+    # Of its workers, which have one each. With it, the node asks for those of all members.
+    first_port: int = 0
 
 
 class Progress(enum.Enum):
@@ -294,6 +298,8 @@ class Directive:
     wait: Wait | None = None
     drain: bool = False
     accusation: Accusation | None = None
+    # As `ports.entry` writes them, for a member that has asked and has yet to start its workers.
+    ports: str = ""
 
 
 class NoticeKind(enum.Enum):

@@ -23,6 +23,7 @@ from elastic.rendezvous.messages import (
 class Launch:
     generation: Generation
     seat: Seat
+    ports: str = ""
 
 
 # Start workers, stop them, or get ready for a proposed generation.
@@ -78,13 +79,16 @@ class Participant:
             if seat is None or seated_anew:
                 return Halt("the job went on without this node", Urgency.BROKEN, blameless=True)
             return record.halt or self._own_halt
+        promise, ports = self.status.promise, self.directive.ports
         if seat and generation and seated_anew:
             too_late = record.halt is not None or self.leaving
+            if promise and promise.first_port and not (ports or too_late):
+                # A new coordinator has them only once it has heard from every member.
+                return None
             self._own_halt = None
             self._update(work=Work(generation.ticket, seat, stopped=too_late))
             if not too_late:
-                return Launch(generation, seat)
-        promise = self.status.promise
+                return Launch(generation, seat, ports)
         if (
             proposal
             and not self.status.leaving
@@ -99,8 +103,9 @@ class Participant:
     def kept_state(self) -> None:
         self._update(has_snapshot=True)
 
-    def promise(self, proposal: Proposal, store: Store | None) -> None:
-        self._update(promise=Promise(proposal.number, proposal.ticket, proposal.seat, store))
+    def promise(self, proposal: Proposal, store: Store | None, first_port: int = 0) -> None:
+        number, ticket, seat = proposal.number, proposal.ticket, proposal.seat
+        self._update(promise=Promise(number, ticket, seat, store, first_port))
 
     def report(self, progress: Progress, failures: tuple[Failure, ...], stopped: bool) -> None:
         assert self.status.work is not None

@@ -171,7 +171,7 @@ class Seat(_message.Message):
     def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang", "lasting")
+    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang", "lasting", "asks_restart")
     NODE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +183,7 @@ class Failure(_message.Message):
     SECONDARY_FIELD_NUMBER: _ClassVar[int]
     HANG_FIELD_NUMBER: _ClassVar[int]
     LASTING_FIELD_NUMBER: _ClassVar[int]
+    ASKS_RESTART_FIELD_NUMBER: _ClassVar[int]
     node: str
     rank: int
     local_rank: int
@@ -194,7 +195,8 @@ class Failure(_message.Message):
     secondary: bool
     hang: str
     lasting: bool
-    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ..., lasting: bool = ...) -> None: ...
+    asks_restart: bool
+    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ..., lasting: bool = ..., asks_restart: bool = ...) -> None: ...
 
 class Halt(_message.Message):
     __slots__ = ("reason", "urgency", "blameless")
@@ -305,16 +307,18 @@ class Proposal(_message.Message):
     def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ...) -> None: ...
 
 class Promise(_message.Message):
-    __slots__ = ("number", "ticket", "seat", "store")
+    __slots__ = ("number", "ticket", "seat", "store", "first_port")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PORT_FIELD_NUMBER: _ClassVar[int]
     number: int
     ticket: str
     seat: Seat
     store: Store
-    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ...) -> None: ...
+    first_port: int
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., first_port: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
     __slots__ = ("ticket", "seat", "progress", "failures", "stopped")
@@ -385,20 +389,22 @@ class Accusation(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., moves: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("record", "seat", "proposal", "wait", "drain", "accusation")
+    __slots__ = ("record", "seat", "proposal", "wait", "drain", "accusation", "ports")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
     PROPOSAL_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     DRAIN_FIELD_NUMBER: _ClassVar[int]
     ACCUSATION_FIELD_NUMBER: _ClassVar[int]
+    PORTS_FIELD_NUMBER: _ClassVar[int]
     record: Record
     seat: Seat
     proposal: Proposal
     wait: Wait
     drain: bool
     accusation: Accusation
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[Accusation, _Mapping]] = ...) -> None: ...
+    ports: str
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[Accusation, _Mapping]] = ..., ports: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "first_rank", "workers")

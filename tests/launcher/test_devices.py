@@ -99,7 +99,7 @@ def test_a_number_is_taken_as_it_is(machine):
 
 @pytest.mark.parametrize("value", ["", "0", "-1", "1.5", "1_0", "npu", "\N{SUPERSCRIPT TWO}"])
 def test_a_bad_value_is_refused_with_the_choices(machine, value):
-    with pytest.raises(UsageError, match=r"--nproc-per-node .* auto, cpu, gpu or xpu"):
+    with pytest.raises(UsageError, match=r"--nproc-per-node .* auto, cpu, gpu, xpu or custom"):
         machine.count(value)
 
 

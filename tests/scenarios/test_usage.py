@@ -45,7 +45,8 @@ def test_workers_get_the_variables_that_torchrun_gives(cluster):
         )
         assert our_arguments == their_arguments == [f"--gpu={rank}"]
         assert {name for name, value in theirs.items() if ours.get(name) != value} == differ
-        assert ours.keys() - theirs.keys() == {
+        # Paddle's have its own launcher for their oracle.
+        assert {name for name in ours.keys() - theirs.keys() if name[:7] != "PADDLE_"} == {
             "ELASTIC_AGENT",
             "ELASTIC_GENERATION",
             "ELASTIC_LAUNCHER",

@@ -1,20 +1,63 @@
 """Paddle, as the core sees it."""
 
+import contextlib
+import functools
+import logging
+import os
 import pickle
+import socket
+import time
+from typing import Any
 
 from paddle.base import core
 
 from elastic.framework import Adapter
 
+_core: Any = core
+# After that, Paddle's own slow retries take over.
+_STORE_PATIENCE = 60.0
+
 
 def _reseed() -> None:
     # Not paddle.seed(), which would also wake every device.
-    core.default_cpu_generator().seed()
+    _core.default_cpu_generator().manual_seed(int.from_bytes(os.urandom(7)))
 
 
 def _generator_state() -> bytes:
-    return pickle.dumps(core.default_cpu_generator().get_state())
+    return pickle.dumps(_core.default_cpu_generator().get_state())
+
+
+def _prepare_worker() -> None:
+    # Its import gave this logger a handler, which only rank 0 is to have.
+    if os.environ.get("PADDLE_TRAINER_ID", "0") != "0":
+        del logging.getLogger("hapi").handlers[:1]
+    _hasten_store()
+
+
+def _hasten_store() -> None:
+    """Paddle sleeps for 3 s if rank 0 is not listening yet, which would be most of a restart."""
+    connect = _core.create_or_get_global_tcp_store
+
+    @functools.wraps(connect)
+    def wait_and_connect() -> Any:
+        _core.create_or_get_global_tcp_store = connect
+        host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
+        if port.isdecimal() and os.environ.get("PADDLE_TRAINER_ID", "0") != "0":
+            _wait_for_listener(host, int(port))
+        return connect()
+
+    _core.create_or_get_global_tcp_store = wait_and_connect
+
+
+def _wait_for_listener(host: str, port: int) -> None:
+    began = time.monotonic()
+    with contextlib.suppress(OSError, OverflowError):
+        while (waited := time.monotonic() - began) < _STORE_PATIENCE:
+            with contextlib.suppress(ConnectionRefusedError):
+                socket.create_connection((host, port), _STORE_PATIENCE).close()
+                return
+            time.sleep(min(max(waited / 10, 0.002), 0.25))
 
 
 # Paddle's rank 0 always serves the store itself.
-ADAPTER = Adapter(_reseed, _generator_state, serve_store=None)
+ADAPTER = Adapter(_reseed, _generator_state, serve_store=None, prepare_worker=_prepare_worker)

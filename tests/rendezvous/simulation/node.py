@@ -171,7 +171,7 @@ class Node(Process):
             self._launch(action)
         elif isinstance(action, Proposal):
             store = Store(self.name, 1, True) if action.opens_store else None
-            self._perform(lambda: participant.promise(action, store))
+            self._perform(lambda: participant.promise(action, store, first_port=1000))
         elif isinstance(action, Halt):
             self.world.tell(f"{self.name} stops its workers: {action.reason}")
             self.end_training()

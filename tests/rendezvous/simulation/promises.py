@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
+from elastic.rendezvous import ports
 from elastic.rendezvous.messages import Generation
 from elastic.rendezvous.views import Resize, Stop
 
@@ -68,6 +69,11 @@ class Promises:
         assert generation.number > last_number, "a node's generation did not go up"
         self._last_numbers[node] = generation.number
         started.seats[node] = launch.seat
+        endpoints = ports.endpoints(launch.ports, generation.world_size)
+        for member, seat in started.seats.items():
+            own = [f"{seat.address}:{1000 + local}" for local in range(member.info.workers)]
+            listed = endpoints[seat.first_rank :][: len(own)]
+            assert listed == own or (member is not node and set(listed) == {ports.NOWHERE})
         ranks = [
             seat.first_rank + local
             for member, seat in started.seats.items()

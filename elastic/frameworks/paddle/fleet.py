@@ -1,0 +1,32 @@
+"""The job's mesh, for scripts that use Paddle's `fleet`."""
+
+import os
+from typing import Any
+
+import paddle.distributed
+
+from elastic.mesh import Mesh, MeshSpec
+from elastic.phrases import count
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+
+
+def hybrid_configs(mesh: JobMesh | Mesh | None = None) -> dict[str, Any]:
+    """For `strategy.hybrid_configs`. Without a mesh, of the one that the launcher has formed.
+
+    `ep` is left out: it adds no ranks, and fleet would lay them all out differently for it.
+    """
+    mesh = mesh or _launchers_mesh()
+    degrees = {"dp": mesh.dp, "pp": mesh.pp, "sharding": mesh.sharding, "sep": mesh.sp}
+    degrees |= {"cp": 1, "mp": mesh.tp}
+    return {f"{axis}_degree": size for axis, size in degrees.items()} | {"order": list(degrees)}
+
+
+def _launchers_mesh() -> Mesh:
+    spec = MeshSpec.parse(os.environ.get("ELASTIC_MESH") or "dp=auto")
+    if (mesh := spec.resolve(size := paddle.distributed.get_world_size())) is None:
+        raise TrainingError(
+            f"ELASTIC_MESH needs {spec.requirement()}, and this job has {count(size, 'worker')}. "
+            f"Start it with `elastic-run --mesh {spec}`."
+        )
+    return mesh
