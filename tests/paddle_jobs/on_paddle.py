@@ -67,11 +67,12 @@ def numbers(tensor):
     dtype = _OURS[tensor.dtype].numpy
     if 0 in tensor.shape:
         return np.empty(tensor.shape, dtype)
-    # The plug-in's memory is the host's too. `Tensor.view` gets offsets wrong.
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True))
-    flat = np.frombuffer(ctypes.string_at(tensor.data_ptr(), span * dtype.itemsize), dtype)
+    # Not by `Tensor.view`, which gets an offset wrong.
+    flat = _view(tensor.detach(), [span], [1], 0).cpu()
+    data = ctypes.string_at(flat.data_ptr(), span * dtype.itemsize)
     strides = [step * dtype.itemsize for step in tensor.strides]
-    return np.ndarray(tensor.shape, dtype, flat.view(np.uint8), 0, strides).copy()
+    return np.ndarray(tensor.shape, dtype, data, 0, strides).copy()
 
 
 def sparse():

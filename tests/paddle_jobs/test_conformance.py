@@ -2,6 +2,7 @@
 
 import pytest
 
+from elastic.frameworks.paddle import devices
 from tests.cluster import PUPPET
 from tests.collectives.suite import PRELUDE, Ranks, Suite
 from tests.paddle_jobs import plugin
@@ -15,27 +16,60 @@ SCRIPT = f"""
     runpy.run_path({PUPPET!r})
 """
 SETUPS = {
-    "xccl": ("xccl", plugin.KIND),
-    "gloo": ("gloo", "cpu"),
     "grpc": ("grpc", "cpu"),
     "grpc-on-a-device": ("grpc", plugin.KIND),
+    "xccl": ("xccl", plugin.KIND),
     "xccl-as-bkcl": ("xccl-as-bkcl", plugin.KIND),
+    "gpu-nccl": ("nccl", "gpu"),
+    "gpu-grpc-cuda": ("grpc", "gpu"),
+    "gpu-bkcl": ("bkcl", "xpu"),
+    "gpu-grpc-xpu": ("grpc", "xpu"),
+    # Last, since each of its groups leaves two threads behind that poll.
+    "gloo": ("gloo", "cpu"),
 }
-LONG = ()
 
 
-def start(cluster, size):
-    env = {"TEST_TENSORS": "tests.paddle_jobs.on_paddle", **plugin.build(cluster.folder)}
+def start(cluster, size, has_plugin=True):
+    env = {"TEST_TENSORS": "tests.paddle_jobs.on_paddle"}
+    env |= plugin.build(cluster.folder) if has_plugin else {}
     return PuppetJob(cluster, SCRIPT, PRELUDE, f"--nproc-per-node={size}", env=env)
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in SETUPS]
-)
+@pytest.fixture(params=SETUPS)
 def ranks(request, kept_jobs):
     backend, device = SETUPS[request.param]
-    return Ranks(kept_jobs.get(start, 4), backend, device, backend.endswith(("grpc", "bkcl")))
+    is_real = request.param.startswith("gpu-")
+    if not (size := min(devices.count(device), 4) if is_real else 4):
+        pytest.skip(f"Paddle finds no {device} device")
+    job = kept_jobs.get(start, size, not is_real)
+    return Ranks(job, backend, device, backend.endswith(("grpc", "bkcl")))
 
 
+@pytest.mark.parametrize(
+    ("ranks", "case"),
+    [
+        ("grpc", "calls_under_way_together"),
+        ("grpc-on-a-device", "calls_under_way_together"),
+        ("xccl-as-bkcl", "calls_under_way_together"),
+        ("xccl", "calls_under_way_together"),
+        ("xccl", "empty_and_single_elements"),
+        ("xccl", "a_nan_wins_and_infinities_compare"),
+        ("xccl", "in_place"),
+        ("xccl", "unusual_tensors"),
+        ("xccl", "a_call_does_not_wait_for_a_late_rank"),
+        ("xccl", "abort_ends_calls_now_and_later"),
+        ("xccl", "a_message_that_does_not_fit_is_an_error"),
+        ("xccl", "a_timeout_names_who_never_came"),
+        ("xccl", "a_bad_call_leaves_the_group_usable"),
+        ("gloo", "groups_along_axes"),
+        ("gloo", "a_message_needs_only_its_two_ranks"),
+    ],
+    indirect=["ranks"],
+)
+def test_a_sample_of_the_suite(ranks, case):
+    ranks.run(case)
+
+
+@pytest.mark.long
 class TestPaddle(Suite):
     pass

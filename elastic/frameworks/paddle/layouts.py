@@ -1,5 +1,6 @@
 """How a tensor is cut: by `parallelize`, by fleet's parallel layers, or as a distributed tensor."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -58,23 +59,34 @@ def _split_evenly(ranks: tuple[int, ...], local: Shape, dim: int) -> tuple[Shape
 
 
 def _of_distributed(tensor: Any) -> tuple[Shape, Layout]:
-    mesh, shape = tensor.process_mesh, tuple(tensor.shape)
-    cut_by: list[tuple[int, Split]] = []
-    partial: list[int] = []
-    for axis, placement in enumerate(tensor.placements):
-        if placement.is_partial():
-            if placement.reduce_type() != paddle.distributed.ReduceType.kRedSum:
-                raise UnsupportedError(f"distributed tensor that is {placement} (reshard it first)")
-            partial.append(axis)
-        elif placement.is_shard():
-            dim, factor = placement.get_dim() % len(shape), placement.get_split_factor()
-            parts = (shape[dim] // factor,) * factor if factor > 1 else ()
-            cut_by.append((placement.get_co_shard_order(), Split(axis, dim, parts)))
+    mesh, shape, placements = tensor.process_mesh, tuple(tensor.shape), tensor.placements
+    partial = tuple(axis for axis, placement in enumerate(placements) if placement.is_partial())
+    for axis in partial:
+        if placements[axis].reduce_type() != paddle.distributed.ReduceType.kRedSum:
+            raise UnsupportedError(
+                f"distributed tensor that is {placements[axis]} (reshard it first)"
+            )
+    cuts_in_order = sorted(
+        _cut_of(axis, placement, shape)
+        for axis, placement in enumerate(placements)
+        if placement.is_shard()
+    )
+    splits = [Split(axis, dim, parts) for _, axis, dim, parts in cuts_in_order]
     grid = _grid_of(tuple(mesh.dim_names), tuple(mesh.shape), tuple(mesh.process_ids))
-    splits = tuple(split for _, split in sorted(cut_by, key=lambda cut: cut[0]))
-    layout = Layout(grid, splits, partial=tuple(partial))
+    layout = Layout(grid, tuple(splits), partial=partial)
     layout.check(shape)
     return shape, layout
+
+
+def _cut_of(axis: int, placement: Any, shape: Shape) -> tuple[int, int, int, Shape]:
+    """Its turn among those that cut one dimension, and its split's axis, dimension and parts."""
+    if isinstance(placement, paddle.distributed.Shard):
+        dim, factor = placement.get_dim() % len(shape), placement.get_split_factor()
+        return 0, axis, dim, (shape[dim] // factor,) * factor if factor > 1 else ()
+    # One with a `shard_order` comes back from a tensor with no methods of its own.
+    if not (found := re.fullmatch(r"Shard\(dim=(\d+), shard_order=(\d+)\)", str(placement))):
+        raise UnsupportedError(f"distributed tensor that is {placement} (reshard it first)")
+    return int(found[2]), axis, int(found[1]), ()
 
 
 _grid_of = lru_cache(maxsize=64)(Grid)
