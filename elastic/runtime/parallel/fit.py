@@ -44,7 +44,7 @@ def check_stages(roles: Roles, pp: int, embedding: type, framework: str) -> None
             f"pp={pp} needs a layer for each stage, and the model has "
             f"{count(len(layers), 'layer')}. Use pp={len(layers)} or less."
         )
-    if len({layer.module for layer in layers}) < len(layers):
+    if len(roles.distinct("layer")) < len(layers):
         raise TrainingError("one module serves as several layers, so pp cannot part them.")
 
 
@@ -110,6 +110,11 @@ def check_vocabulary(name: str, words: int, tp: int) -> None:
 def check_sequence(roles: Roles, mesh: Mesh) -> None:
     if not roles["layer"]:
         raise TrainingError(f"sp={mesh.sp} cuts the sequence at the first layer. Plan the layers.")
+    if len(roles.distinct("layer")) < len(roles["layer"]):
+        raise TrainingError(
+            "one module serves as several layers, so sp cannot tell which comes first. Leave sp "
+            "out of the mesh."
+        )
     for config in _configs(roles):
         if (heads := config.num_attention_heads // mesh.tp) % mesh.sp:
             left = f" that tp={mesh.tp} leaves" * (mesh.tp > 1)

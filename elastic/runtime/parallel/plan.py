@@ -51,6 +51,10 @@ class Roles(defaultdict[str, list[Role]]):
                 f"one step of a name, and the model has {listed([name for name, _ in named])}."
             )
 
+    def distinct(self, role: str) -> list[Role]:
+        """A module that has several names comes once."""
+        return list({it.module: it for it in self[role]}.values())
+
     def _add(self, role: str, found: Role) -> None:
         if not any(it.name == found.name for it in self[role][-1:]):
             self[role].append(found)

@@ -90,13 +90,32 @@ def order_of_passes(mesh):
     return "".join(seen)
 
 
-def widths_of_logits(mesh):
-    recipe, seen = Recipe("own", global_batch=1, micro_batch=1), []
+def widths_of_logits(mesh, family):
+    """The length of a sequence, and then the tokens and the words that this rank scores."""
+    recipe, seen = Recipe(family, global_batch=1, micro_batch=1), []
     model = state_on(mesh, recipe)["model"]
-    model.words.register_forward_post_hook(lambda _, __, output: seen.append(output.shape[1]))
-    model.head.register_forward_post_hook(lambda _, __, output: seen.extend(output.shape[1:]))
+    words, head = (
+        (model.words, model.head) if family == "own" else (model.llama.embed_tokens, model.lm_head)
+    )
+    words.register_forward_post_hook(lambda _, __, output: seen.append(output.shape[1]))
+    head.register_forward_post_hook(lambda _, __, output: seen.extend(output.shape[1:]))
     next(steps_of(recipe)).forward_backward(model)
     return seen
+
+
+def pretrained_and_generated(mesh, folder):
+    """With no mesh, PaddleNLP saves the model. With a cache, unless there are stages."""
+    if job := mesh and job_on(mesh):
+        with paddle.LazyGuard():
+            model = models.of_paddlenlp()
+        elastic.parallelize(model, job.mesh, weights=folder)
+    else:
+        model = Recipe("paddlenlp").model()
+        model.save_pretrained(folder, safe_serialization=True)
+    model.eval()
+    how = {"decode_strategy": "greedy_search", "use_cache": not job or job.mesh.pp == 1}
+    words, mask = paddle.to_tensor(WORDS), paddle.ones([1, 7], "int64")
+    return model.generate(words, attention_mask=mask, max_new_tokens=5, **how)[0][0].tolist()
 
 
 def built_lazily(mesh, recipe, save, **options):

@@ -16,6 +16,22 @@ def llama(**settings):
     return LlamaForCausalLM(LlamaConfig(**SIZES | {"initializer_range": 0.1} | settings))
 
 
+def of_paddlenlp(name="Llama", **settings):
+    from paddlenlp import transformers
+
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{name}Config")(
+        **SIZES, **sizes, initializer_range=0.1, max_position_embeddings=32
+    )
+    # Its constructor forgets some settings.
+    config.update(settings)
+    model = getattr(transformers, f"{name}ForCausalLM")(config)
+    if config.recompute:
+        model.recompute_enable()
+    assert hasattr(model.base_model.layers[0].mlp, "up_proj") != config.fuse_attention_ffn
+    return model
+
+
 class Sentences:
     """Of 5 to 11 words. Every seventh has nothing to predict."""
 
@@ -87,10 +103,10 @@ class Block(nn.Layer):
 class Own(nn.Layer):
     """With biases, a fused weight, a padding word, and a parameter that every stage uses."""
 
-    def __init__(self, layers=3, dropout=0.0, reentrant=None):
+    def __init__(self, layers=3, dropout=0.0, reentrant=None, repeats=1):
         super().__init__()
         self.words, self.reentrant = nn.Embedding(VOCABULARY, WIDTH, padding_idx=40), reentrant
-        self.blocks = nn.LayerList([Block(dropout) for _ in range(layers)])
+        self.blocks = nn.LayerList([Block(dropout) for _ in range(layers)] * repeats)
         self.gain = self.create_parameter([1], default_initializer=nn.initializer.Constant(0.8))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
         self.criterion = nn.CrossEntropyLoss()

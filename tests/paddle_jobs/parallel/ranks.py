@@ -24,8 +24,8 @@ PRELUDE = """
 """
 
 
-def start(cluster, size, backend):
-    env = {"TEST_BACKEND": backend, "OMP_NUM_THREADS": "1"}
+def start(cluster, size, backend, **env):
+    env |= {"TEST_BACKEND": backend, "OMP_NUM_THREADS": "1"}
     return PuppetJob(cluster, SCRIPT, PRELUDE, f"--nproc-per-node={size}", env=env)
 
 

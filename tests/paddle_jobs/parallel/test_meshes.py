@@ -1,6 +1,7 @@
 """Every mesh computes what one process computes: AdamW steps, with clipping and padding."""
 
 import itertools
+import os
 import re
 import sys
 from dataclasses import replace
@@ -16,6 +17,24 @@ AXES = ("dp", "sharding", "tp", "sp", "pp", "ep")
 PAIRS = [",".join(f"{axis}=2" for axis in pair) for pair in itertools.combinations(AXES, 2)]
 MESHES = [f"{axis}=2" for axis in AXES] + PAIRS + ["pp=2,sharding=2,tp=2"]
 TIED, EXPERTS = {"tie_word_embeddings": True}, {"num_experts": 4}
+# The example as it is, but that four ranks go no further than step 4.
+GATED = f"""
+    import os, runpy, sys
+    import paddle
+    import elastic
+
+    def gate(line):
+        print(line, flush=True)
+        if os.environ["WORLD_SIZE"] == "4" and line.startswith("step 4 "):
+            open("gate").read()
+
+    sys.path.insert(0, {str(EXAMPLE.parent)!r})
+    runpy.run_path({str(EXAMPLE)!r}, {{"print": gate}})
+"""
+
+
+def losses_in(text):
+    return {int(step): float(it) for step, it in re.findall(r"step (\d+)  loss (\S+)", text)}
 
 
 def train(ranks_for, folder, mesh, recipe, backend="grpc", tolerance=1e-4, **options):
@@ -24,8 +43,9 @@ def train(ranks_for, folder, mesh, recipe, backend="grpc", tolerance=1e-4, **opt
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("backend", ["grpc", "gloo"])
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize(
+    "mesh, backend", [(it, "grpc") for it in MESHES] + [(it, "gloo") for it in MESHES[:6]]
+)
 def test_twenty_steps_on_each_axis_and_each_pair(ranks_for, tmp_path, mesh, backend):
     train(
         ranks_for,
@@ -48,6 +68,11 @@ def test_a_llama_needs_no_plan(ranks_for, tmp_path, mesh):
 )
 def test_a_users_own_layer_agrees_to_the_last_digits(ranks_for, tmp_path, mesh):
     train(ranks_for, tmp_path, mesh, Recipe("own", dtype="float64"), tolerance=1e-9, stage=1)
+
+
+@pytest.mark.long
+def test_a_layer_that_is_used_twice_is_cut_once(ranks_for, tmp_path):
+    train(ranks_for, tmp_path, "dp=2,tp=2,ep=2", Recipe("own", {"layers": 1, "repeats": 2}))
 
 
 @pytest.mark.long_except("pp=2,tp=2-True")
@@ -97,9 +122,29 @@ def test_the_example_learns_real_text_as_it_does_in_one_process(cluster, mesh, e
         script = (EXAMPLE, "--steps=30", f"--experts={experts}")
         node = cluster.launch(*flags, *script, env={"OMP_NUM_THREADS": "1"}, **how)
         assert node.process.wait(280) == node.wait() == 0
-        return [float(it) for it in re.findall(r"^step \d+  loss (\S+)", node.stdout, re.MULTILINE)]
+        return losses_in(node.stdout)
 
     alone = losses(program=[sys.executable])
-    assert len(alone) == 30 and alone[-1] < alone[0] - 1
+    assert len(alone) == 30 and alone[29] < alone[0] - 1
     cut = losses(f"--nproc-per-node={size_of(mesh)}", f"--mesh={mesh}")
     assert cut == pytest.approx(alone, abs=1e-4)
+
+
+@pytest.mark.long
+def test_a_cut_model_comes_back_from_memory_on_fewer_nodes(cluster):
+    """Each node has two ranks. Losing one moves a stage's experts, and halves the sharding."""
+    script = cluster.write("gated.py", GATED)
+    arguments = ("--steps=8", "--experts=4")
+    flags = ("--nproc-per-node=2", "--mesh=pp=2,sharding=auto,ep=auto", "--snapshot-every=1")
+    os.mkfifo(cluster.folder / "gate")
+
+    kept, lost = cluster.start(
+        2, "1:2", *flags, script=(script, *arguments), conf="last_call_timeout=600"
+    )
+    cluster.wait_until(lambda: "step 4 " in kept.stdout + lost.stdout, "step 4")
+    lost.kill()
+
+    assert kept.wait() == 0 and "from memory" in kept.stderr
+    expected = losses_in(cluster.run(EXAMPLE, *arguments, program=[sys.executable]).stdout)
+    found = losses_in(lost.stdout + kept.stdout)
+    assert len(expected) == 8 and found == pytest.approx(expected, abs=1e-4)

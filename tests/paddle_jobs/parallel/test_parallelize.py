@@ -30,7 +30,7 @@ def test_the_scripts_own_loop_and_a_checkpoint_of_a_copy(ranks_for, tmp_path, me
 
 
 def test_the_role_loss_keeps_the_logits_cut(ranks_for):
-    found = ranks_for("tp=2,sp=2").ask("cases.widths_of_logits('tp=2,sp=2')")
+    found = ranks_for("tp=2,sp=2").ask("cases.widths_of_logits('tp=2,sp=2', 'own')")
 
     length = found[0][0]
     first, second = length - length // 2, length // 2
@@ -149,6 +149,7 @@ REFUSED = [
     ("sp=4", OWN, {"plan": ATTENDS}, "its projections need the roles column and row"),
     ("ep=4", OWN, {"plan": {"blocks": "experts"}}, "needs a forward(states, chosen, weights)"),
     ("ep=4", OWN, {"plan": {"blocks.0": "experts"}}, "must be a LayerList of them, or hold"),
+    ("sp=4", "models.Own(repeats=2)", {"plan": models.OWN_PLAN}, "serves as several layers"),
     ("dp=4", LLAMA, {"weights": "absent"}, "absent does not exist"),
     ("dp=4", LLAMA, {"shard_parameters": True}, "shard_parameters is for PyTorch only"),
     ("dp=4", LLAMA, {"expert_capacity": 1}, "expert_capacity needs a model with experts"),

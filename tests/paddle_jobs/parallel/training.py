@@ -12,6 +12,8 @@ from elastic.runtime.order import Order
 from tests.cluster import DEADLINE
 from tests.paddle_jobs.parallel import models
 
+FAMILIES = {"llama": models.llama, "own": models.Own, "paddlenlp": models.of_paddlenlp}
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -30,7 +32,7 @@ class Recipe:
         paddle.seed(seed)
         paddle.set_default_dtype(self.dtype)
         try:
-            model = {"llama": models.llama, "own": models.Own}[self.family](**self.settings)
+            model = FAMILIES[self.family](**self.settings)
         finally:
             paddle.set_default_dtype("float32")
         for name, parameter in model.named_parameters():

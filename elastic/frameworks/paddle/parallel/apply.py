@@ -76,7 +76,7 @@ def _placings(
 def _cut_layers(roles: Roles, mesh: JobMesh, capacity: float | None) -> Cuts:
     """Gives them the form that they have on this rank. The values come afterwards."""
     ep = Axis(mesh.group("ep")) if mesh.ep > 1 else None
-    for role in roles["experts"] if ep or capacity else ():
+    for role in roles.distinct("experts") if ep or capacity else ():
         experts.apply(role, ep, capacity)
     cuts = Cuts(
         Axis(mesh.group("tp")) if mesh.tp > 1 else None,

@@ -20,12 +20,12 @@ Move = Callable[[Tensor], Tensor]
 
 class _Moved(PyLayer):
     @staticmethod
-    def forward(context: Any, values: Tensor, there: Move, back: Move) -> Tensor:  # type: ignore[override]
+    def forward(context: Any, values: Tensor, there: Move, back: Move) -> Tensor:
         context.back = back
         return there(values.detach())
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         back: Move = context.back
         return back(gradient.detach())
 
@@ -55,7 +55,7 @@ class Axis(Shares):
         return self._reduced(values.detach(), "max")
 
     def total(self, own: int) -> int:
-        return int(self._reduced(paddle.full([1], own, "int64")).item())
+        return int(self._reduced(paddle.full([1], own, "int64"))[0])
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """For all ranks to use alike."""

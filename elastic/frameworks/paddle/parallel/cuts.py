@@ -12,7 +12,7 @@ from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
 
 if TYPE_CHECKING:
-    from elastic.frameworks.paddle.parallel.axis import Axis
+    from elastic.frameworks.paddle.parallel.axis import Axis, SequenceAxis
     from elastic.frameworks.paddle.parallel.pipeline import Pipeline
 
 _MARK = "_elastic_cut"
@@ -22,7 +22,7 @@ _MARK = "_elastic_cut"
 class Cuts:
     # None where the mesh has size 1.
     tp: "Axis | None"
-    sp: "Axis | None"
+    sp: "SequenceAxis | None"
     # Of a head that tp has cut.
     vocabulary: int | None = None
     pipeline: "Pipeline | None" = None

@@ -5,14 +5,13 @@ from math import gcd
 from elastic.runtime.parallel.plan import Role, Roles
 
 # The attributes by which attention layers reshape.
-QUERIES = ("num_heads", "num_attention_heads")
+_QUERIES = ("num_heads", "num_attention_heads")
 KEYS = "num_key_value_heads"
-_GROUPS = "num_key_value_groups"
 
 
 def counted(attention: Role) -> dict[str, int]:
     own = vars(attention.module)
-    return {key: own[key] for key in (*QUERIES, KEYS) if isinstance(own.get(key), int)}
+    return {key: own[key] for key in (*_QUERIES, KEYS) if isinstance(own.get(key), int)}
 
 
 def inside(attention: Role, roles: Roles, role: str) -> list[Role]:
@@ -25,10 +24,10 @@ def repeats(heads: int, sp: int) -> int:
 
 
 def share_out(roles: Roles, tp: int, sp: int) -> None:
-    for attention in roles["attention"]:
-        own = vars(attention.module)
+    for attention in roles.distinct("attention"):
+        layer = attention.module
         for key, heads in counted(attention).items():
             times = repeats(heads // tp, sp)
-            own[key] = heads * times // (tp * sp)
-            if key == KEYS and _GROUPS in own:
-                own[_GROUPS] //= times
+            setattr(layer, key, heads * times // (tp * sp))
+            if key == KEYS and hasattr(layer, "num_key_value_groups"):
+                layer.num_key_value_groups //= times

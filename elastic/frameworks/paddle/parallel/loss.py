@@ -57,7 +57,8 @@ def _loss(
             loss = _summed_cross_entropy(logits, labels, ignored, cuts.tp, cuts.vocabulary)
         else:
             loss = functional.cross_entropy(logits, labels, ignore_index=ignored, reduction="sum")
-        return loss * (cuts.sp.size if cuts.sp else 1) / tokens.astype(loss.dtype)
+        mean: Tensor = loss * (cuts.sp.size if cuts.sp else 1) / tokens.astype(loss.dtype)
+    return mean
 
 
 def _summed_cross_entropy(

@@ -59,7 +59,7 @@ class Pipeline:
         if paddle.is_grad_enabled():
             raise TrainingError(ONLY_A_STAGE.format("paddle"))
         # All stages draw once, so that they go on to sample the same tokens from the output.
-        seed = derived(int(paddle.randint(0, 2**31 - 1).item()), self._at)
+        seed = derived(int(paddle.randint(0, 2**31 - 1)[0]), self._at)
         with seeds.seeded(seed, self._mesh.trainer.device), self.stage.running(self._receive()):
             output = model()
         if not self._is_last:
@@ -165,7 +165,7 @@ def _shared(output: Any, group: Group) -> Any:
     if group.rank == last:
         Packer(form).dump(output)
     group.broadcast(size := paddle.to_tensor([form.tell()], "int64"), last)
-    text = paddle.to_tensor(np.frombuffer(form.getvalue().ljust(int(size.item())), np.uint8))
+    text = paddle.to_tensor(np.frombuffer(form.getvalue().ljust(int(size[0])), np.uint8))
     group.broadcast(text, last)
     if group.rank != last:
         output = Unpacker(io.BytesIO(text.numpy().tobytes())).load()

@@ -21,7 +21,7 @@ def apply(roles: Roles, cuts: Cuts) -> None:
     first, last = roles["layer"][0], roles["layer"][-1]
     first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
     last.module.register_forward_post_hook(partial(_join, cuts, last.name))
-    for attention in roles["attention"]:
+    for attention in roles.distinct("attention"):
         _Attention(attention, roles, cuts.sp)
 
 

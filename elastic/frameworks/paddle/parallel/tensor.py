@@ -44,7 +44,7 @@ def apply(roles: Roles, cuts: Cuts, device: str) -> None:
         layer.forward = partial(_row, layer, cuts, device)
     for _, layer, _ in roles["embedding"]:
         layer.forward = partial(_embedding, layer, cuts.tp, layer.weight.shape[0])
-    for head in roles["head"]:
+    for head in roles.distinct("head"):
         cuts.vocabulary = words = head.module.weight.shape[vocabulary_dim(head, roles)]
         head.module.forward = partial(_head, head.name, head.module.forward, cuts, words)
 

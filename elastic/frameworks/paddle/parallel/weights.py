@@ -38,7 +38,7 @@ class FirstValues:
         self._stored = self._find(stored, model) if stored else {}
         for tensor, names in self._names.items():
             if _is_lazy(tensor) and not (
-                tensor in self._stored or getattr(tensor, "_init_func", 0)
+                tensor in self._stored or getattr(tensor, "_init_func", None)
             ):
                 raise TrainingError(
                     f"{names[0]} has no values, and no initializer. Pass weights=, or build the "
@@ -98,7 +98,7 @@ class FirstValues:
         mesh = self._mesh
         described = repr([(n, it.shape, it.dtype, _is_lazy(it)) for it, n in self._names.items()])
         # Drawn on every mesh, so that what the script draws next does not depend on it.
-        seed = int(paddle.randint(0, 2**31 - 1).item())
+        seed = int(paddle.randint(0, 2**31 - 1)[0])
         own = paddle.to_tensor([xxh3_64_intdigest(described.encode()) >> 1, seed], "int64")
         everyone = [own.clone() for _ in range(mesh.sizes.world_size)]
         if len(everyone) > 1:

@@ -98,7 +98,7 @@ class Cutting:
         is_sharded = False
         for owner in unit.modules():
             for name, original in owner._parameters.items():
-                if original in self._unplaced and original not in left:
+                if original is not None and original in self._unplaced and original not in left:
                     placing = self._unplaced.pop(original)
                     made[original] = self._allocate(placing, device_mesh)
                     is_sharded |= self.spreads[placing].is_fully_sharded

@@ -38,7 +38,7 @@ def apply(role: Role, ep: Axis | None, tp: Axis | None, capacity: float | None) 
     tp = tp if is_gated(role) else None
     module.forward = _Experts(module, module.forward, total, ep, tp, capacity)
     if ep and hasattr(module, "num_experts"):
-        module.num_experts = total // ep.size  # type: ignore[assignment]
+        module.num_experts = total // ep.size
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ class Routers:
     def __init__(self, model: Any, roles: Roles, sp: Axis | None) -> None:
         self._config, self._sp = model.config, sp
         self.coefficient: float = model.config.router_aux_loss_coef
-        self._experts = roles["router"][0].module.get_parameter("weight").shape[0]
+        self._experts: int = roles["router"][0].module.get_parameter("weight").shape[0]
         # Only while the model runs, and not when activation checkpointing runs a layer again.
         self._logits: list[Tensor] | None = None
         self._mask: Tensor | None = None

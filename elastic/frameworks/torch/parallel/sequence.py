@@ -40,7 +40,8 @@ def _cut(sp: SequenceAxis, name: str, _: nn.Module, arguments: Any, keywords: An
 
 
 def _join(cuts: Cuts, name: str, _: nn.Module, arguments: Any, output: Any) -> Tensor:
-    part, sp = layers.checked(output, name), cuts.sp
+    part: Tensor = layers.checked(output, name)
+    sp = cuts.sp
     if not (sp and cuts.gathers_outputs):
         return part
     return sp.gather(part, 1, sp.total(part.shape[1], part.device))
