@@ -61,7 +61,8 @@ class ShardedOptimizer(ShardedStep, _Either):  # type: ignore[misc]
         if cls.framework is None:
             model = arguments[0] if arguments else keywords.get("model")
             framework = _framework_of(model, "ShardedOptimizer", "an optimizer or a list of them")
-            return object.__new__(_subclass(cls, framework))
+            asked: Any = cls
+            return object.__new__(_subclass(asked, framework))
         return object.__new__(cls)
 
 

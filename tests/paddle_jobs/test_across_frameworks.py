@@ -43,6 +43,7 @@ IN_TORCH = f"""
 """
 
 
+@pytest.mark.long
 def test_a_llama_from_a_torch_mesh_has_its_logits_in_paddle_and_trains_on(cluster, monkeypatch):
     monkeypatch.chdir(cluster.folder)
     monkeypatch.syspath_prepend(EXAMPLES)

@@ -85,7 +85,7 @@ print(late + ["torch"] * ("torch" in sys.modules))
 
 
 @pytest.mark.parametrize("kind", ["DataParallel", "ours"])
-@pytest.mark.long_except("DataParallel")
+@pytest.mark.long_except("ours")
 def test_a_killed_worker_changes_no_bit_and_its_successor_starts_warm(cluster, kind):
     mesh = "sharding=2" if kind == "ours" else "dp=2"
     flags = ("--nproc-per-node", 2, "--mesh", mesh, "--max-restarts", 1, "--snapshot-every", 2)
@@ -136,6 +136,7 @@ def in_plain_paddle():
         yield loss.item()
 
 
+@pytest.mark.long
 def test_the_example_keeps_its_loss_curve_from_three_nodes_to_two_and_four(cluster, monkeypatch):
     os.mkfifo(gate := cluster.folder / "gate")
     script = (cluster.write("gated.py", GATED), f"--steps={STEPS}")

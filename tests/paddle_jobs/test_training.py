@@ -60,18 +60,21 @@ def assert_all(results, expected, tolerance=1e-12):
         if stage or loop == "ours" or wrapper == "parallelize"
     ],
 )
+@pytest.mark.long_except("None-0-ours", "None-2-own", "parallelize-0-own", "DataParallel-1-ours")
 def test_gradients_are_reduced_once_whoever_does_it(on, wrapper, stage, loop):
     results = on("dp=2,sharding=2", cases.regression, "Momentum", stage, wrapper, loop)
     assert_all(results, cases.regression(None, "Momentum"))
 
 
 @pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.long_except("2")
 def test_recomputation_changes_no_gradient(on, stage):
     results = on("sharding=2", cases.regression, "Momentum", stage, recomputes=True)
     assert_all(results, cases.regression(None, "Momentum"))
 
 
 @pytest.mark.parametrize("kind", cases.OPTIMIZERS)
+@pytest.mark.long_except("filtered", "grouped", "by global norm", "Lamb")
 def test_each_optimizer_goes_from_mesh_to_mesh_and_to_a_plain_one(on, kind):
     cases.regression(None, kind, steps=[0], path="saved")
     on("sharding=4", cases.regression, kind, steps=[1], path="saved")
@@ -82,6 +85,7 @@ def test_each_optimizer_goes_from_mesh_to_mesh_and_to_a_plain_one(on, kind):
 
 
 @pytest.mark.parametrize("kind", ["grouped", "Lamb"])
+@pytest.mark.long_except("grouped")
 def test_state_from_before_the_wrapping_is_shared_out(on, kind):
     cases.regression(None, kind, steps=[0, 1], path="saved")
     how = {"steps": [2, 3], "path": "saved", "loads": "before wrapping"}
@@ -140,6 +144,12 @@ def test_noise_and_dropout_are_the_same_on_any_mesh_and_fillers_change_no_buffer
     assert all(is_untouched for _, is_untouched, *_ in two + four)
     assert [calls for *_, calls, _ in two + four] == [10, 5, 5, 5, 5, 0]
     assert [has_mean for *_, has_mean in four] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(("dies", "why"), [(False, "no such sample"), (True, "process has died")])
+def test_a_loaders_failure_is_raised_and_leaves_no_process(on, dies, why):
+    for said, children in on("dp=2", cases.with_a_bad_loader, dies):
+        assert why in said and children == 0
 
 
 @pytest.mark.parametrize("case", [cases.with_sparse_rows, cases.with_a_batch_of_no_weight])

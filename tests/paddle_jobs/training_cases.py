@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import numpy as np
 import paddle
+import psutil
 from paddle import nn, optimizer
 from paddle.amp.grad_scaler import OptimizerState
 from paddle.distributed.fleet.utils import recompute
@@ -341,6 +342,19 @@ def with_noise(mesh, loaders):
     drawn = paddle.rand([1]).item()
     is_untouched = drawn == (paddle.seed(7) and paddle.rand([1]).item())
     return losses, is_untouched, model.calls.item(), bool(model.norm._mean.any())
+
+
+def with_a_bad_loader(mesh, dies):
+    def collate(samples):
+        if dies:
+            os._exit(1)
+        raise KeyError("no such sample")
+
+    sizes = {"global_batch": 4, "micro_batch": 2, "loaders": 2}
+    try:
+        list(job_on(mesh).steps(3, dataset=POINTS, collate=collate, **sizes))
+    except (KeyError, RuntimeError) as error:
+        return str(error), len(psutil.Process().children())
 
 
 def with_sparse_rows(mesh):

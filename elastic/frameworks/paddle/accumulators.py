@@ -56,8 +56,8 @@ def create(wrapper: Any, parameters: Iterable[Tensor]) -> None:
     optimizer, wanted = innermost(wrapper), set(parameters)
     # That of automatic parallelism shards what it creates.
     maker = wrapper if hasattr(type(wrapper), "_create_accumulators") else optimizer
-    optimizer.helper = LayerHelper(type(optimizer).__name__)  # type: ignore[no-untyped-call]
-    block = paddle.base.framework.default_main_program().global_block()
+    optimizer.helper = LayerHelper(type(optimizer).__name__)
+    block = paddle.base.framework.default_main_program().global_block()  # type: ignore[no-untyped-call]
     # So that they get the names that a .pdopt expects, however often they are made.
     with paddle.no_grad(), unique_name.guard():
         for group in groups_of(optimizer):

@@ -98,7 +98,7 @@ def _begin(source: _Source) -> None:
     _source = source
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sigterm.leave_to_parent()
-    paddle.set_device("cpu")
+    paddle.device.set_device("cpu")
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

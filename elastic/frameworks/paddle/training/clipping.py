@@ -39,11 +39,12 @@ def clip(on_mesh: Reduction, groups: Sequence[tuple[Any, list[Piece]]]) -> None:
     ]
     squares = [0.0] * (on_mesh.count + len(groups))
     if own := [(piece, slot) for piece, slot, _ in bounded if piece.counts_toward_norm]:
-        found = paddle.stack([gradients.squared_norm(piece.gradient()) for piece, _ in own])
+        found: Any = paddle.stack([gradients.squared_norm(piece.gradient()) for piece, _ in own])
         for (_, slot), square in zip(own, found.tolist(), strict=True):
             squares[slot] += square
     if (mesh := on_mesh.mesh).sizes.world_size > 1:
-        mesh.group().all_reduce(summed := gradients.doubles(squares, mesh.trainer.device))
+        summed: Any = gradients.doubles(squares, mesh.trainer.device)
+        mesh.group().all_reduce(summed)
         squares = summed.tolist()
     for piece, slot, most in bounded:
         if (norm := squares[slot] ** 0.5) > most:

@@ -34,7 +34,7 @@ class _Arithmetic:
         if target.size:
             target.zero_()
 
-    def put(self, target: Tensor, source: Tensor, scale: float, add: bool) -> None:
+    def put(self, target: Any, source: Tensor, scale: float, add: bool) -> None:
         if not target.size:
             return
         source = views.shaped(source, target.shape)

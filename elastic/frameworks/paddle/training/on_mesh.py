@@ -39,7 +39,7 @@ class OnMesh(Reduction):
             _core.eager._add_backward_final_hook(self.end_backward)
 
 
-def _watch_backward(model: nn.Layer, _: object, output: object) -> None:
+def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
     on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
     if on_mesh and not on_mesh.is_driven:
         for leaf in nested.tensors_in(output):

@@ -152,7 +152,8 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
                 optimizer.step()
 
     def _flatten(self, bucket: Bucket) -> list[Tensor]:
-        buffer = paddle.zeros([bucket.plan.bounds[-1]], bucket.kind.dtype)
+        dtype: Any = bucket.kind.dtype
+        buffer = paddle.zeros([bucket.plan.bounds[-1]], dtype)
         for index, start in bucket.plan.starts.items():
             if size := (parameter := self._gradients.parameters[index]).size:
                 home = views.shaped(views.part(buffer, start, start + size), parameter.shape)

@@ -46,5 +46,5 @@ def start(backend: str, device: Any, timeout: float) -> PaddleTrainer:
         check_backend(backend, chosen)
     except ValueError as error:
         raise TrainingError(str(error)) from None
-    paddle.set_device(chosen)
+    paddle.device.set_device(chosen)
     return PaddleTrainer(backend, chosen, timeout)

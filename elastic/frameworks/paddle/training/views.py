@@ -10,7 +10,7 @@ from paddle import Tensor
 
 def alias(tensor: Tensor) -> Tensor:
     """Autograd sees nothing of what is done to it."""
-    view: Any = Tensor()  # type: ignore[call-overload]
+    view: Any = Tensor()
     tensor._share_buffer_to(view)
     view.get_tensor()._set_dims(list(tensor.shape))
     return view  # type: ignore[no-any-return]
