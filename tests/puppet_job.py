@@ -9,10 +9,10 @@ from tests.cluster import Cluster
 class PuppetJob:
     """`script` ends by running the puppet. `prelude` may import from `tests`."""
 
-    def __init__(self, cluster, script, prelude, *flags, env=None):
+    def __init__(self, cluster, script, prelude, *flags, **options):
         name = f"job-{len(cluster.nodes)}"
         job, path = f"{cluster.folder}/{name}", cluster.write(f"{name}.py", script)
-        self.node = cluster.launch(*flags, f"--rdzv-id={job}", path, env=env)
+        self.node = cluster.launch(*flags, f"--rdzv-id={job}", path, **options)
         self.workers = cluster.wait_for_generation(1, job).workers
         self.run(f"sys.path.insert(0, {str(Path(__file__).parents[1])!r})")
         self.run(prelude)

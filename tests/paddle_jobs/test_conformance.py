@@ -5,7 +5,7 @@ import pytest
 from elastic.frameworks.paddle import devices
 from tests.cluster import PUPPET
 from tests.collectives.suite import PRELUDE, Ranks, Suite
-from tests.paddle_jobs import plugin
+from tests.paddle_jobs import forked_ranks, plugin
 from tests.puppet_job import PuppetJob
 
 SCRIPT = f"""
@@ -29,19 +29,26 @@ SETUPS = {
 }
 
 
-def start(cluster, size, has_plugin=True):
-    env = {"TEST_TENSORS": "tests.paddle_jobs.on_paddle"}
-    env |= plugin.build(cluster.folder) if has_plugin else {}
-    return PuppetJob(cluster, SCRIPT, PRELUDE, f"--nproc-per-node={size}", env=env)
+TENSORS = {"TEST_TENSORS": "tests.paddle_jobs.on_paddle"}
+
+
+def start(cluster, size, **env):
+    return PuppetJob(cluster, SCRIPT, PRELUDE, f"--nproc-per-node={size}", env=TENSORS | env)
+
+
+def start_on_the_plugin(cluster):
+    return forked_ranks.start(cluster, PRELUDE, **TENSORS)
 
 
 @pytest.fixture(params=SETUPS)
 def ranks(request, kept_jobs):
     backend, device = SETUPS[request.param]
-    is_real = request.param.startswith("gpu-")
-    if not (size := min(devices.count(device), 4) if is_real else 4):
+    if not request.param.startswith("gpu-"):
+        job = kept_jobs.get(start_on_the_plugin)
+    elif count := devices.count(device):
+        job = kept_jobs.get(start, min(count, 4))
+    else:
         pytest.skip(f"Paddle finds no {device} device")
-    job = kept_jobs.get(start, size, not is_real)
     return Ranks(job, backend, device, backend.endswith(("grpc", "bkcl")))
 
 
@@ -50,9 +57,8 @@ def ranks(request, kept_jobs):
     [
         ("grpc", "calls_under_way_together"),
         ("grpc-on-a-device", "calls_under_way_together"),
-        ("xccl-as-bkcl", "calls_under_way_together"),
+        ("xccl-as-bkcl", "receive_from_anyone"),
         ("xccl", "calls_under_way_together"),
-        ("xccl", "empty_and_single_elements"),
         ("xccl", "a_nan_wins_and_infinities_compare"),
         ("xccl", "in_place"),
         ("xccl", "unusual_tensors"),

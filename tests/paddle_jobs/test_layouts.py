@@ -4,28 +4,15 @@ import numpy as np
 import pytest
 
 from elastic.checkpoint import load, save
-from tests.cluster import PUPPET
-from tests.paddle_jobs import plugin
+from tests.paddle_jobs import forked_ranks
 from tests.paddle_jobs.layout_cases import whole
-from tests.puppet_job import PuppetJob
 
-SCRIPT = f"""
-    import runpy
-    import paddle
-
-    runpy.run_path({PUPPET!r})
-"""
 PRELUDE = "from tests.paddle_jobs.layout_cases import *; start_fleet()"
-
-
-def start(cluster):
-    env = plugin.build(cluster.folder)
-    return PuppetJob(cluster, SCRIPT, PRELUDE, "--nproc-per-node=4", env=env)
 
 
 @pytest.fixture
 def job(kept_jobs):
-    return kept_jobs.get(start)
+    return kept_jobs.get(forked_ranks.start, PRELUDE)
 
 
 @pytest.mark.parametrize(

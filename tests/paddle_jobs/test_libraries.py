@@ -82,7 +82,7 @@ def test_a_group_of_one_needs_no_library_and_no_port():
 
 
 def working_group(cluster, backend, timeout="TIMEOUT"):
-    job = start(cluster, 3)
+    job = start(cluster, 3, **plugin.build(cluster.folder))
     job.run(f"device = {ON[backend]}; make_world({backend!r}, device).along().barrier()")
     job.ask(f"(group := make_world({backend!r}, device, None, {timeout}).along()).barrier().done()")
     return job

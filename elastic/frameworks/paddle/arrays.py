@@ -1,7 +1,7 @@
 """Between Paddle's tensors and NumPy's arrays, with no copy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import paddle
@@ -37,7 +37,7 @@ def from_numpy(array: Array) -> Tensor:
     dtype = dtypes.BY_NUMPY[array.dtype]
     if dtype not in TO_PADDLE:
         raise TypeError(f"Paddle has no {dtype}. Convert it to another dtype.")
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     is_known = array.dtype.isbuiltin == 1
     tensor = paddle.from_dlpack(array if is_known else array.view(f"i{dtype.size}"))
     return view_of(tensor, array.shape, dtype)
@@ -56,14 +56,14 @@ def view_of(tensor: Tensor, shape: Sequence[int], dtype: DType, start: int = 0) 
     if tensor.dtype != TO_PADDLE[dtype]:
         # It keeps memory that is large enough.
         dense._mutable_data(devices.place_of(devices.device_of(tensor)), _VAR_TYPES[dtype])
-    return _wrap(dense)
+    return cast(Tensor, _wrap(dense))
 
 
 def empty(count: int, dtype: DType, place: Any) -> Tensor:
     dense = _core.DenseTensor()
     dense._set_dims([count])
     dense._mutable_data(place, _VAR_TYPES[dtype])
-    return _wrap(dense)
+    return cast(Tensor, _wrap(dense))
 
 
 def to_numpy(tensor: Tensor, dtype: DType) -> Array:
@@ -111,7 +111,7 @@ def assign(target: Tensor, source: Tensor) -> None:
         _wrap(_alias(target)).copy_(_contiguous(source), False)
 
 
-def _contiguous(tensor: Tensor) -> Tensor:
+def _contiguous(tensor: Tensor) -> Any:
     """`Tensor.contiguous` changes the tensor itself, which then is a view no more."""
     return _wrap(_alias(tensor)).contiguous()
 
@@ -122,6 +122,5 @@ def _alias(tensor: Tensor) -> Any:
     return dense
 
 
-def _wrap(dense: Any) -> Tensor:
-    tensor: Tensor = _core.eager.Tensor(dense, place=dense._place())
-    return tensor
+def _wrap(dense: Any) -> Any:
+    return _core.eager.Tensor(dense, place=dense._place())

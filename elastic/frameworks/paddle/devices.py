@@ -4,9 +4,9 @@ import os
 import re
 from typing import Any
 
-import paddle
 from paddle import Tensor
 from paddle.base import core
+from paddle.version import full_version
 
 _core: Any = core
 
@@ -43,9 +43,7 @@ def check_present(device: str) -> None:
         return
     if not (found := count(kind)):
         needed = "the device's driver" + (f" and {BUILDS[kind]}" if kind in BUILDS else "")
-        raise ValueError(
-            f"Paddle {paddle.__version__} finds no {kind} device. {INSTALL.format(needed)}"
-        )
+        raise ValueError(f"Paddle {full_version} finds no {kind} device. {INSTALL.format(needed)}")
     if (index or 0) >= found:
         raise ValueError(
             f"there is no device {device}, since Paddle finds only {found}. "

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import paddle
+from paddle.version import full_version
 
 from elastic.collectives.group import Group
 from elastic.collectives.library.group import LibraryGroup
@@ -25,7 +25,7 @@ def check_backend(backend: str, device: str) -> None:
     if library := LIBRARIES.get(backend):
         if not library.is_installed:
             raise ValueError(
-                f"the back end {backend} is not in Paddle {paddle.__version__}. "
+                f"the back end {backend} is not in Paddle {full_version}. "
                 + devices.INSTALL.format(library.comes_with)
             )
         wanted = None if kind in devices.custom_kinds() else kind

@@ -35,14 +35,15 @@ def note_group(layer: nn.Layer) -> None:
             setattr(parameter, _GROUP, tuple(group.ranks))
 
 
-def is_in_mesh(tensor: Tensor) -> bool:
+def is_in_mesh(tensor: Any) -> bool:
     return paddle.distributed.get_rank() in tensor.process_mesh.process_ids
 
 
 def _of_fleet(parameter: Any) -> tuple[Shape, Layout] | None:
     """Over its group alone. A checkpoint finds out for itself that other groups hold the same."""
     ranks = getattr(parameter, _GROUP, None)
-    if ranks is None and (groups := topology._HYBRID_PARALLEL_GROUP) is not None:
+    groups: Any = topology._HYBRID_PARALLEL_GROUP
+    if ranks is None and groups is not None:
         ranks = tuple(groups.get_model_parallel_group().ranks)
     if ranks is None or len(ranks) == 1:
         return None
