@@ -133,6 +133,11 @@ def check_alike(kinds: Sequence[int], where: str) -> None:
         )
 
 
+def check_has_no_cache(keywords: dict[str, Any]) -> None:
+    if any(keywords.get(name) is not None for name in ("cache", "past_key_values")):
+        raise TrainingError("pp and sp cannot generate from a cache. Pass use_cache=False.")
+
+
 def save_if_given_all(save_pretrained: Any, *arguments: Any, **keywords: Any) -> Any:
     if keywords.get("state_dict") is None:
         raise TrainingError(

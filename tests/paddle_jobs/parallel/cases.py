@@ -104,7 +104,7 @@ def widths_of_logits(mesh, family):
 
 
 def pretrained_and_generated(mesh, folder):
-    """With no mesh, PaddleNLP saves the model. With a cache, unless there are stages."""
+    """With no mesh, PaddleNLP saves the model."""
     if job := mesh and job_on(mesh):
         with paddle.LazyGuard():
             model = models.of_paddlenlp()
@@ -113,7 +113,7 @@ def pretrained_and_generated(mesh, folder):
         model = Recipe("paddlenlp").model()
         model.save_pretrained(folder, safe_serialization=True)
     model.eval()
-    how = {"decode_strategy": "greedy_search", "use_cache": not job or job.mesh.pp == 1}
+    how = {"decode_strategy": "greedy_search"}
     words, mask = paddle.to_tensor(WORDS), paddle.ones([1, 7], "int64")
     return model.generate(words, attention_mask=mask, max_new_tokens=5, **how)[0][0].tolist()
 

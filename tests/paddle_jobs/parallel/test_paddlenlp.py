@@ -54,7 +54,7 @@ def test_its_criterion_leaves_the_logits_cut(job):
 def test_a_lazy_model_takes_its_pretrained_weights_and_generates(job):
     expected = job.ask("cases.pretrained_and_generated(None, 'saved')", [0])[0]
     assert len(set(expected)) > 1
-    for mesh in ("pp=2,tp=2", "dp=2,tp=2"):
+    for mesh in ("pp=2,sp=2", "dp=2,tp=2"):
         assert job.ask(f"cases.pretrained_and_generated({mesh!r}, 'saved')") == [expected] * 4
 
 

@@ -56,6 +56,8 @@ def parallelize(
         first.fill()
 
     keep_marks_in_copies(model)
+    if mesh.pp * mesh.sp > 1:
+        model.register_forward_pre_hook(_without_cache, with_kwargs=True)
     OnMesh(model, mesh, held, len(placings)).cuts = cuts
     if mesh.pp * mesh.tp * mesh.ep > 1:
         _guard_saving(model)
@@ -90,6 +92,12 @@ def _cut_layers(roles: Roles, mesh: JobMesh, capacity: float | None) -> Cuts:
         heads.share_out(roles, mesh.tp, mesh.sp)
         loss.apply(roles, cuts)
     return cuts
+
+
+def _without_cache(_: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """PaddleNLP's `generate` asks for one whatever it is told, and goes on if it gets none."""
+    fit.check_has_no_cache(keywords)
+    return arguments, (keywords | {"use_cache": False} if "use_cache" in keywords else keywords)
 
 
 def _guard_saving(model: nn.Layer) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from elastic.frameworks.torch.parallel.cuts import Cuts
-from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel.fit import check_has_no_cache
 from elastic.runtime.parallel.stages import StageEnded
 
 
@@ -25,7 +25,7 @@ class Root:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         routers, pipeline = self.cuts.routers, self.cuts.pipeline
         if self.is_pretrained and (pipeline or self.cuts.sp):
-            _check_has_no_cache(keywords)
+            check_has_no_cache(keywords)
         if pipeline and not pipeline.stage.is_running:
             # The output would bring every stage the last one's cache.
             keywords |= {"use_cache": False} if self.is_pretrained else {}
@@ -43,8 +43,3 @@ class Root:
             if output.get("loss") is not None:
                 output["loss"] = output.loss + routers.coefficient * output.aux_loss
         return output
-
-
-def _check_has_no_cache(keywords: dict[str, Any]) -> None:
-    if any(keywords.get(name) is not None for name in ("cache", "past_key_values")):
-        raise TrainingError("pp and sp cannot generate from a cache. Pass use_cache=False.")
