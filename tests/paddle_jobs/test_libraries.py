@@ -124,11 +124,11 @@ def test_a_dead_rank_is_an_error_even_if_the_device_hangs(cluster, backend, kind
 def test_a_tensor_on_another_device_is_refused(cluster):
     job = working_group(cluster, "xccl")
 
-    (error,) = job.ask("error_of(group.all_reduce, tensor_of([1], 'cpu'))", [1])
+    (error,) = job.ask("str(raised(group.all_reduce, tensor_of([1], 'cpu')))", [1])
 
-    assert "is on host_dev:1, and cannot carry a tensor on cpu" in error[2]
-    (error,) = job.ask("error_of(make_world, 'auto', 'host_dev:4')", [1])
-    assert "there is no device host_dev:4, since Paddle finds only 4" in error[2]
+    assert "is on host_dev:1, and cannot carry a tensor on cpu" in error
+    (error,) = job.ask("str(raised(make_world, 'auto', 'host_dev:4'))", [1])
+    assert "there is no device host_dev:4, since Paddle finds only 4" in error
 
 
 TRAINING = """
@@ -146,7 +146,7 @@ TRAINING = """
     state = {"model": model, "optimizer": optimizer}
     points = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
     for step in job.steps(4, state, dataset=points, global_batch=8, micro_batch=2):
-        step.forward_backward(model, lambda out, given: (out[:, 0] - given.sum(1)).square().mean())
+        step.forward_backward(model, lambda out, it: (out - it.sum(1, keepdim=True)).square().mean())
         optimizer.step()
         optimizer.clear_grad()
     elastic.checkpoint.save(state, sys.argv[1])
