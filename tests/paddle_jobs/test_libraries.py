@@ -146,7 +146,7 @@ TRAINING = """
     state = {"model": model, "optimizer": optimizer}
     points = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
     for step in job.steps(4, state, dataset=points, global_batch=8, micro_batch=2):
-        step.forward_backward(model, lambda out, it: (out - it.sum(1, keepdim=True)).square().mean())
+        step.forward_backward(model, lambda y, x: (y - x.sum(1, keepdim=True)).square().mean())
         optimizer.step()
         optimizer.clear_grad()
     elastic.checkpoint.save(state, sys.argv[1])
