@@ -8,7 +8,7 @@ PROTOC := grpcio-tools==1.68.1
 # For test-gpu: a Python whose torch is built for this machine's accelerators.
 GPU_PYTHON ?= $(PYTHON)
 
-.PHONY: demo test test-long test-gpu lint bench protos ready bytecode system-packages
+.PHONY: demo test test-long test-gpu lint bench paddle-launch protos ready bytecode system-packages
 
 demo: .venv/examples-installed
 	$(BIN)/python examples/demo.py
@@ -16,7 +16,7 @@ demo: .venv/examples-installed
 test: ready
 	$(PYTEST)
 
-test-long: ready
+test-long: ready paddle-launch .venv/paddlenlp-installed
 	$(PYTEST) --long
 
 ready:
@@ -41,14 +41,19 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/examples-installed system-packages
-	$(BIN)/pip install --quiet --editable '.[bench]'
+bench: .venv/examples-installed system-packages paddle-launch
+	$(BIN)/pip install --quiet --editable '.[bench,paddle]'
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/rendezvous.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/goodput.py
+
+# What the elastic mode of Paddle's launcher needs, apart from our packages, which it would break.
+paddle-launch: .venv/examples-installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/paddle-launch \
+		etcd3==0.12.0 protobuf==3.20.3 six tenacity
 
 protos: .venv/dev-installed
 	test -d .venv/protoc || $(BIN)/pip install --quiet --no-deps --target .venv/protoc $(PROTOC)
@@ -61,6 +66,12 @@ system-packages:
 .venv/examples-installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples]'
+	touch $@
+
+# PaddleNLP needs old releases of NumPy and others, so its tests have an environment of their own.
+.venv/paddlenlp-installed: pyproject.toml tests/paddle_jobs/paddlenlp.txt | .venv/dev-installed
+	$(PYTHON) -m venv .venv/paddlenlp
+	.venv/paddlenlp/bin/pip install --quiet --requirement tests/paddle_jobs/paddlenlp.txt --editable .
 	touch $@
 
 # uv is several times faster, but only pip knows this machine's mirror and its build of torch.

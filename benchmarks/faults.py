@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import stamps
 from job import Job, Missed, Worker
-from launchers import Launcher
+from launchers import NNODES, Launcher
 
 MISSES_IN_A_ROW = 2
 
@@ -82,8 +82,9 @@ def measure(
             try:
                 if job is None or not _reuse(job, fault.nodes):
                     running.close()
-                    script = stamps.training_script()
-                    job = running.enter_context(Job(launcher, script, "2:4", deadline))
+                    script = stamps.training_script(launcher.framework)
+                    nnodes = NNODES[launcher.framework]
+                    job = running.enter_context(Job(launcher, script, nnodes, deadline))
                     _grow(job, fault.nodes)
                 series.add(label, _recover(job, fault))
             except Missed as why:

@@ -2,6 +2,7 @@
 
 import os
 import selectors
+import shutil
 import subprocess
 import tempfile
 import time
@@ -102,19 +103,10 @@ class Job:
             (self._port,) = services.free_ports(1)
         if isinstance(script, str):
             Path(self._scratch.name, "train.py").write_text(script)
+            shutil.copy(stamps.PADDLE_MODEL, self._scratch.name)
             script = ["train.py", "--steps=1000000000", f"--save-every={SAVE_EVERY}"]
-        self._command = [
-            str(launcher.path),
-            f"--nnodes={nnodes}",
-            "--nproc-per-node=1",
-            "--max-restarts=1000",
-            f"--rdzv-backend={launcher.backend}",
-            f"--rdzv-endpoint=127.0.0.1:{self._port}",
-            f"--rdzv-id=recovery-{self._port}",
-            "--local-addr=127.0.0.1",
-            *launcher.flags,
-            *script,
-        ]
+        self._launcher = launcher
+        self._arguments = [f"--nnodes={nnodes}", *launcher.flags, *script]
         self._env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("PET_")},
             "GLOO_SOCKET_IFNAME": "lo",
@@ -140,6 +132,12 @@ class Job:
     def add_node(self) -> float:
         """Start a launcher, and return when that was."""
         return self._start(self._command, {})
+
+    @property
+    def _command(self) -> list[str]:
+        """Of the next node."""
+        meeting = self._launcher.meeting(self._port, f"node-{self._started + 1}")
+        return [*self._launcher.words, *meeting, *self._arguments]
 
     def _start(self, command: list[str], env: dict[str, str]) -> float:
         self._started += 1
@@ -169,6 +167,8 @@ class Job:
 
     def host(self) -> Node:
         """The node that holds the endpoint: the first to bind it, or whoever took it over."""
+        if self._launcher.entry:
+            return self.nodes[0]  # None does, and any may be spared.
         if self._on_etcd:
             pid = services.elected_pid(self._port, f"recovery-{self._port}")
             return next(node for node in self.nodes if node.launcher.pid == pid)

@@ -1,7 +1,7 @@
-"""Time from a fault to the next finished step, under elastic-run and under torchrun.
+"""Time from a fault to the next finished step, under elastic-run, torchrun and Paddle's launcher.
 
-Each launcher runs examples/ddp.py, with a timestamp added after each phase, on one-worker nodes
-on loopback. Tables go to stdout, and progress to stderr.
+Each runs examples/ddp.py or paddle_ddp.py, with a timestamp added after each phase, on one-worker
+nodes on loopback. Tables go to stdout, and progress to stderr.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import signal
 import sys
 
 import faults
+import launchers as known
 import overhead
 import processes
 import report
@@ -31,6 +32,7 @@ def parse_args() -> argparse.Namespace:
     )
     add = parser.add_argument
     usual = [ELASTIC.name, ELASTIC_ETCD.name, TUNED.name, DEFAULT.name]
+    usual += [known.ELASTIC_PADDLE.name, known.PADDLE.name, known.PADDLE_DEFAULT.name]
     add("--launchers", nargs="+", choices=LAUNCHERS, default=usual, help="what to compare")
     add("--cases", nargs="+", choices=CASES, default=CASES, help="what to measure")
     add("--repeats", type=positive, default=10, help="of each fault, and of --help")
@@ -38,7 +40,7 @@ def parse_args() -> argparse.Namespace:
         "--default-repeats",
         type=positive,
         default=1,
-        help=f"of each fault under {DEFAULT.name}, which takes a minute or more each",
+        help="of each fault under a peer at its defaults, which takes a minute or more each",
     )
     add("--start-repeats", type=positive, default=3, help="of each first start")
     add("--deadline", type=positive, default=60, help="seconds for a start or a recovery")
@@ -51,11 +53,13 @@ def compare_recovery(launchers: list[Launcher], args: argparse.Namespace) -> Non
     results: report.Results = {FAULTS[name].title: {} for name in chosen}
     for launcher in launchers:
         names = [name for name in chosen if name != "kill-host" or launcher.survives_host]
-        repeats = args.default_repeats if launcher is DEFAULT else args.repeats
+        repeats = args.default_repeats if launcher.name.endswith("-default") else args.repeats
         for name, series in faults.measure(launcher, names, repeats, args.deadline).items():
             results[FAULTS[name].title][launcher.name] = series
-    report.times("From the fault to the first finished step", results)
-    report.breakdown("Where a recovery's time goes (medians)", results)
+    framework = launchers[0].framework
+    title = f"From the fault to the first finished step, with {framework}"
+    report.times(title, results, known.PEERS[framework])
+    report.breakdown(f"Where a recovery's time goes with {framework} (medians)", results)
 
 
 def compare_starts(launchers: list[Launcher], args: argparse.Namespace) -> None:
@@ -83,14 +87,17 @@ def main() -> None:
     for launcher in launchers:
         if not launcher.path.exists():
             sys.exit(f"{launcher.path} is missing. Use the Python that has it installed.")
-    if ELASTIC_ETCD in launchers and not services.ETCD:
+    if any(launcher.backend == "etcd" for launcher in launchers) and not services.ETCD:
         sys.exit(services.NO_ETCD)
+    if any(launcher.entry for launcher in launchers) and not known.PADDLE_PACKAGES.exists():
+        sys.exit(known.NO_PADDLE_PACKAGES)
 
     leave_no_process()
     report.setting(launchers)
-    if FAULTS.keys() & args.cases:
-        compare_recovery(launchers, args)
-    launchers = [launcher for launcher in launchers if launcher is not ELASTIC_ETCD]
+    for framework in known.PEERS if FAULTS.keys() & args.cases else ():
+        if alike := [launcher for launcher in launchers if launcher.framework == framework]:
+            compare_recovery(alike, args)
+    launchers = [it for it in launchers if it is not ELASTIC_ETCD and it.framework == "torch"]
     if "start" in args.cases:
         compare_starts(launchers, args)
     if "help" in args.cases:

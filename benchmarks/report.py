@@ -38,19 +38,21 @@ def machine(*packages: str) -> None:
 
 
 def setting(launchers: list[Launcher]) -> None:
-    machine("torch", "transformers")
+    packages = {"torch": ("torch", "transformers"), "paddle": ("paddlepaddle",)}
+    machine(*dict.fromkeys(name for it in launchers for name in packages[it.framework]))
     for launcher in launchers:
-        words = [*(f"{k}={v}" for k, v in launcher.env.items()), launcher.program, *launcher.flags]
+        words = [*(f"{k}={v}" for k, v in launcher.env.items()), launcher.program]
+        words += [*launcher.words[1:], *launcher.flags]
         print(f"- {launcher.name}: `{' '.join(words)}`", flush=True)
 
 
-def times(title: str, results: Results) -> None:
+def times(title: str, results: Results, peer: Launcher = TUNED) -> None:
     rows = []
     for case, by_launcher in results.items():
-        rows += _time_rows(case, by_launcher, "total")
+        rows += _time_rows(case, by_launcher, "total", peer)
         if case == FAULTS["join"].title:
-            rows += _time_rows("Join, pause in training", by_launcher, "pause")
-    table(title, ("Case", "Launcher", "Median", "Worst", "Tuned torchrun / this", "Runs"), rows)
+            rows += _time_rows("Join, pause in training", by_launcher, "pause", peer)
+    table(title, ("Case", "Launcher", "Median", "Worst", f"{peer.name} / this", "Runs"), rows)
 
 
 def breakdown(title: str, results: Results) -> None:
@@ -73,17 +75,19 @@ def idle(usages: list[Usage], seconds: float) -> None:
     table(f"Idle for {seconds:g} s", ("Launcher", "Process", "RSS", "Share of a core"), rows)
 
 
-def _time_rows(case: str, by_launcher: dict[str, Series], measure: str) -> list[tuple[str, ...]]:
+def _time_rows(
+    case: str, by_launcher: dict[str, Series], measure: str, peer: Launcher
+) -> list[tuple[str, ...]]:
     # A miss counts as endless, so that it weighs on the median and is the worst.
     spent: dict[str, list[float]] = {
         name: [getattr(run, measure) if run else math.inf for run in series.runs]
         for name, series in by_launcher.items()
     }
-    tuned = median(spent.get(TUNED.name, [math.inf]))
+    peers = median(spent.get(peer.name, [math.inf]))
     rows: list[tuple[str, ...]] = []
     for name, runs in spent.items():
         middle = median(runs)
-        ratio = f"{tuned / middle:.2f}x" if math.isfinite(tuned + middle) else "-"
+        ratio = f"{peers / middle:.2f}x" if math.isfinite(peers + middle) else "-"
         count = _count(by_launcher[name])
         rows.append((case, name, _seconds(middle), _seconds(max(runs)), ratio, count))
     return rows

@@ -6,13 +6,16 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "ddp.py"
+_FOLDER = Path(__file__).resolve().parent.parent / "examples"
+EXAMPLES = {"torch": _FOLDER / "ddp.py", "paddle": _FOLDER / "paddle_ddp.py"}
+PADDLE_MODEL = _FOLDER / "paddle_llama_model.py"
+_WORLD = {"torch": "WORLD_SIZE", "paddle": "PADDLE_TRAINERS_NUM"}
 
 # Each stamp goes in front of the line of the example that starts like this.
 ANCHORS = {
     "entered": "import argparse",
     "imported": "GLOBAL_BATCH =",
-    "connected": "train(args, device)",
+    "connected": "train(args",
     "loaded": "for step in range(",
     "stepped": "if step % args.log_every",
 }
@@ -51,15 +54,16 @@ def _values(text: str) -> dict[str, float]:
     return {name: float(value) for name, value in re.findall(r"(\w+)=(\S+)", text)}
 
 
-def training_script() -> str:
+def training_script(framework: str = "torch") -> str:
     """The example plus a print for each phase. It is derived so that the two cannot drift apart."""
-    lines = EXAMPLE.read_text().splitlines(keepends=True)
+    example = EXAMPLES[framework]
+    lines = example.read_text().splitlines(keepends=True)
     for phase, anchor in ANCHORS.items():
         found = [i for i, line in enumerate(lines) if line.lstrip().startswith(anchor)]
         if len(found) != 1:
-            raise SystemExit(f"{EXAMPLE} needs one line that starts with {anchor!r}, for {phase!r}")
+            raise SystemExit(f"{example} needs one line that starts with {anchor!r}, for {phase!r}")
         indent = lines[found[0]].partition(anchor)[0]
-        lines.insert(found[0], indent + _print(phase))
+        lines.insert(found[0], indent + _print(phase, framework))
     return _IMPORTS + "".join(lines)
 
 
@@ -67,6 +71,7 @@ def idle_script() -> str:
     return f"{_IMPORTS}import signal\nimport torch\n{_print('imported')}signal.pause()\n"
 
 
-def _print(phase: str) -> str:
-    fields = "pid={os.getpid()} world={os.environ['WORLD_SIZE']} at={time.monotonic():.6f};"
+def _print(phase: str, framework: str = "torch") -> str:
+    world = f"os.environ[{_WORLD[framework]!r}]"
+    fields = "pid={os.getpid()} world={" + world + "} at={time.monotonic():.6f};"
     return f'print(f"@stamp {phase} {fields}", flush=True)\n'

@@ -53,6 +53,18 @@ def test_a_peer_in_the_goodput_benchmark_rides_out_a_kill_with_our_losses(cluste
 
 
 @pytest.mark.long
+def test_paddle_recovers_from_a_crash_under_both_launchers(cluster):
+    if not Path(sys.prefix, "paddle-launch").exists():
+        pytest.skip("needs `make paddle-launch`")
+    names = ["elastic-run-paddle", "paddle-launch-tuned"]
+    flags = f"--cases crash --repeats=1 --launchers {' '.join(names)}"
+
+    rows = run_benchmark(cluster, "recovery.py", flags)
+
+    assert [(row[1], row[-1]) for row in rows if len(row) == 6][2:] == [(it, "1") for it in names]
+
+
+@pytest.mark.long
 def test_the_goodput_benchmark_measures_every_cost(cluster):
     flags = "--snapshots=2 --turns=1 --turn-seconds=1 --generations=3 --layers=1 --length=8"
 
