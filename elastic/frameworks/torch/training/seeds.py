@@ -6,13 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch._compile import _disable_dynamo
 
-from elastic.runtime.order import derived
-
-# A seed that starts with these bits belongs to one rank of a tensor-parallel group. All is kept
-# in the generator, so that activation checkpointing, which restores that, replays it.
-_OWN = 0x7E1A57
-_REST_BITS = 40
-_RANK_BITS = 10
+from elastic.runtime.parallel import streams
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
@@ -43,13 +37,12 @@ def reseed(seed: int, device: torch.device) -> None:
 @_disable_dynamo
 def diverge(rank: int, device: torch.device) -> None:
     """Where activations become sharded, each rank of a group draws its own numbers."""
-    if (seed := torch.default_generator.initial_seed()) >> _REST_BITS != _OWN:
-        shared = derived(seed, "sharded") % 2 ** (_REST_BITS - _RANK_BITS)
-        reseed(_OWN << _REST_BITS | shared << _RANK_BITS | rank, device)
+    if (seed := streams.diverged(torch.default_generator.initial_seed(), rank)) is not None:
+        reseed(seed, device)
 
 
 @_disable_dynamo
 def converge(device: torch.device) -> None:
     """Where they are replicated again, all draw the same."""
-    if (seed := torch.default_generator.initial_seed()) >> _REST_BITS == _OWN:
-        reseed(derived(seed >> _RANK_BITS, "replicated"), device)
+    if (seed := streams.converged(torch.default_generator.initial_seed())) is not None:
+        reseed(seed, device)
