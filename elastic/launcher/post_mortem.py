@@ -21,7 +21,7 @@ _BROKEN_CONNECTION = re.compile(
     r"connection (closed|reset) by (remote )?peer|broken pipe|socket closed|DistNetworkError"
     r"|ncclRemoteError|remote process exited|connection was likely closed|connectFullMesh"
     r"|gloo.*(connection refused|timed out waiting)|collective operation timeout|PeerLostError"
-    r"|TCP (send|receive) error",
+    r"|TCP (send|receive) error|TIMEOUT self_rank",
     re.IGNORECASE,
 )
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from elastic.launcher.post_mortem import traceback_in
+from elastic.launcher.post_mortem import looks_secondary, traceback_in
 
 HANDLED_EARLIER = "import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()\n"
 
@@ -36,3 +36,12 @@ def test_a_cause_that_was_never_raised_is_kept():
     printed = stderr_of("raise ValueError from KeyError(1)")
 
     assert traceback_in(b"step 1\n" + printed, 1) == printed.decode().rstrip()
+
+
+def test_paddles_abort_for_a_peer_that_has_gone_is_no_first_cause():
+    printed = (
+        b"terminate called after throwing an instance of 'gloo::TimeoutException'\n"
+        b"  what():  [pair.cc:584] TIMEOUT self_rank = 0 pair_rank = 1 peer_str = [127.0.0.1]:1\n"
+    )
+
+    assert looks_secondary(traceback_in(printed, -6))

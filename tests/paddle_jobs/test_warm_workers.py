@@ -50,7 +50,7 @@ def test_fleet_in_forked_workers_through_a_crash(cluster):
         total = paddle.to_tensor([fleet.worker_index() + 1])
         paddle.distributed.all_reduce(total, group=groups.get_model_parallel_group())
     """
-    flags = ["--nproc_per_node=2", "--mesh=mp=2", "--max_restart=1", puppet(cluster, source)]
+    flags = ["--nproc_per_node=4", "--mesh=mp=2", "--max_restart=1", puppet(cluster, source)]
     node = cluster.launch(*flags, env={"FLAGS_paddle_num_threads": "3"})
     # As in a new interpreter, one that is set after the import comes too late.
     expected = {"paddle_num_threads": 3, "call_stack_level": 2, "check_nan_inf_level": 0}
@@ -62,16 +62,17 @@ def test_fleet_in_forked_workers_through_a_crash(cluster):
             worker.do(join)
             assert worker.next_report() == "joining"
 
-        assert ask(generation, "was_warm, fleet.worker_num(), total.item()") == [[True, 2, 3]] * 2
-        assert ask(generation, "groups.get_data_parallel_group().ranks") == [[0], [1]]
-        assert ask(generation, f"paddle.get_flags({list(expected)})") == [expected] * 2
-        assert ask(generation, "len(logging.getLogger('hapi').handlers)") == [1, 0]
+        assert ask(generation, "was_warm, fleet.worker_num()") == [[True, 4]] * 4
+        assert ask(generation, "total.item()") == [3, 3, 7, 7]
+        assert ask(generation, "groups.get_data_parallel_group().ranks") == [[0, 2], [1, 3]] * 2
+        assert ask(generation, f"paddle.get_flags({list(expected)})") == [expected] * 4
+        assert ask(generation, "len(logging.getLogger('hapi').handlers)") == [1, 0, 0, 0]
         drawn += ask(generation, "drawn")
         generation.workers[0].do("paddle.distributed.barrier()")
         generation.workers[1].do("raise ValueError('the cause')")
 
     assert node.wait() == 1
-    assert len(set(drawn)) == 4
+    assert len(set(drawn)) == 8
     assert node.stderr.count("first failure: rank 1 ") == 2
     # Rank 0 came last, and Paddle would have slept on that.
     assert "Retry to connect" not in node.stderr

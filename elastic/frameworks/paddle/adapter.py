@@ -10,8 +10,10 @@ import time
 from typing import Any
 
 from paddle.base import core
+from paddle.distributed import collective
 
 from elastic.framework import Adapter
+from elastic.frameworks.paddle import gloo_groups
 
 _core: Any = core
 # After that, Paddle's own slow retries take over.
@@ -32,6 +34,20 @@ def _prepare_worker() -> None:
     if os.environ.get("PADDLE_TRAINER_ID", "0") != "0":
         del logging.getLogger("hapi").handlers[:1]
     _hasten_store()
+    _keep_gloo_groups_apart()
+
+
+def _keep_gloo_groups_apart() -> None:
+    module: Any = collective
+    make = module._new_process_group_impl
+
+    @functools.wraps(make)
+    def make_apart(backend: str, store: Any, *arguments: Any, **options: Any) -> Any:
+        if backend == "gloo" and options.get("group_id") and "PADDLE_MASTER" in os.environ:
+            store = gloo_groups.store_for_group(options["group_id"])
+        return make(backend, store, *arguments, **options)
+
+    module._new_process_group_impl = make_apart
 
 
 def _hasten_store() -> None:
