@@ -56,7 +56,7 @@ def test_twenty_steps_on_each_axis_and_each_pair(ranks_for, tmp_path, mesh, back
     )
 
 
-@pytest.mark.long_except("tp=2,pp=2", "tp=2,sp=2")
+@pytest.mark.long_except("tp=2,pp=2")
 @pytest.mark.parametrize("mesh", ["tp=2,pp=2", "tp=2,sp=2", "sharding=2,sp=2", "sp=4"])
 def test_a_llama_needs_no_plan(ranks_for, tmp_path, mesh):
     train(ranks_for, tmp_path, mesh, Recipe("llama", TIED))
@@ -75,7 +75,7 @@ def test_a_layer_that_is_used_twice_is_cut_once(ranks_for, tmp_path):
     train(ranks_for, tmp_path, "dp=2,tp=2,ep=2", Recipe("own", {"layers": 1, "repeats": 2}))
 
 
-@pytest.mark.long_except("pp=2,tp=2-True")
+@pytest.mark.long
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("mesh", ["pp=2,tp=2", "pp=2,sp=2", "dp=2,pp=2,ep=2"])
 def test_an_ordinary_loss_and_recomputed_activations(ranks_for, tmp_path, mesh, reentrant):
@@ -83,6 +83,7 @@ def test_an_ordinary_loss_and_recomputed_activations(ranks_for, tmp_path, mesh, 
     train(ranks_for, tmp_path, mesh, recipe)
 
 
+@pytest.mark.long_except("sharding=4,ep=4")
 @pytest.mark.parametrize("mesh", ["pp=4", "sharding=4,ep=4"])
 def test_fewer_micro_batches_than_stages_or_ranks(ranks_for, tmp_path, mesh):
     settings = EXPERTS | {"num_hidden_layers": 4}
@@ -99,13 +100,14 @@ def test_training_the_experts_alone(ranks_for, tmp_path, mesh):
     train(ranks_for, tmp_path, mesh, recipe)
 
 
-@pytest.mark.long_except("experts")
+@pytest.mark.long_except("experts-2")
+@pytest.mark.parametrize("steps", [2, 4])
 @pytest.mark.parametrize("settings", [TIED, EXPERTS], ids=["dense", "experts"])
-def test_training_goes_on_from_one_mesh_to_the_next(ranks_for, tmp_path, settings):
-    recipe, ep = Recipe("llama", settings), ",ep=2" * (settings == EXPERTS)
+def test_training_goes_on_from_one_mesh_to_the_next(ranks_for, tmp_path, settings, steps):
+    recipe, ep = Recipe("llama", settings, steps=steps), ",ep=2" * (settings == EXPERTS)
     meshes = [f"sharding=2,tp=2{ep}", f"pp=2,sharding=2{ep}", "tp=2,sp=2", f"sharding=4{ep}"]
     losses, norms, saved = [], [], None
-    for number, mesh in enumerate(meshes, 1):
+    for number, mesh in enumerate(meshes[:steps], 1):
         so_far = replace(recipe, steps=number)
         call = f"on_mesh({mesh!r}, {so_far!r}, '{number}', {saved!r})"
         result, saved = ranks_for(mesh).ask(call)[0], str(number)

@@ -19,7 +19,7 @@ def test_called_directly_a_cut_model_gives_every_rank_its_whole_output(ranks_for
         assert found == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.long_except("dp=2,tp=2,ep=2")
+@pytest.mark.long
 @pytest.mark.parametrize("mesh", ["dp=2,tp=2,ep=2", "tp=2,sp=2"])
 def test_the_scripts_own_loop_and_a_checkpoint_of_a_copy(ranks_for, tmp_path, mesh):
     ranks_for(mesh).ask(f"cases.with_its_own_loop({mesh!r}, 'copy')")
@@ -49,6 +49,7 @@ def test_no_two_parts_of_a_sequence_or_stages_share_a_mask(ranks_for):
     assert len({mask for it in found for mask in it["inner"] + it["outer"]}) == 2 * 2 * 3
 
 
+@pytest.mark.long
 def test_recomputed_activations_have_the_same_dropout(ranks_for):
     call = "[cases.norm_with_dropout('tp=4', it) for it in (None, True, False)]"
     plain, *recomputed = ranks_for("tp=4").ask(call)[0]
@@ -60,7 +61,7 @@ def test_a_stage_is_only_as_far_ahead_as_1f1b_needs(ranks_for):
     assert found == ["FFFFBFBBBB", "FFFBFBFBBB", "FFBFBFBFBB", "FBFBFBFBFB"]
 
 
-@pytest.mark.long_except("llama")
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["llama", "own"])
 def test_lazy_weights_do_not_depend_on_the_mesh(ranks_for, tmp_path, family):
     recipe = Recipe(family, {"num_experts": 4} if family == "llama" else {})
