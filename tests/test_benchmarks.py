@@ -12,9 +12,10 @@ BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 
 @pytest.mark.parametrize(
     "modes",
-    [["sqlite", "etcd", "elected"], pytest.param(["c10d"], marks=pytest.mark.long)],
+    [["sqlite", "etcd", "elected"], ["c10d"]],
     ids=["ours", "torch's"],
 )
+@pytest.mark.long
 def test_the_rendezvous_benchmark_finishes_in_every_mode(cluster, modes):
     flags = ["--sizes=4", "--repeats=1", "--hold=0.05", "--modes", *modes]
 

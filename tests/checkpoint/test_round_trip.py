@@ -97,6 +97,7 @@ def deal(state, seed, world, blank=False):
 
 
 @pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.long_except("0")
 def test_any_state_on_any_mesh_opens_on_any_other(tmp_path, tiny_blocks, first):
     for seed in range(first, first + 100):
         rng, path = random.Random(seed), tmp_path / str(seed)

@@ -70,6 +70,7 @@ def test_overwriting_keeping_and_passing_over(s3, caplog):
         save({"w": np.ones(1)}, "s3://absent/c")
 
 
+@pytest.mark.long
 def test_a_background_save_reaches_s3_though_python_is_exiting(s3):
     script = """
 import threading, time, numpy, elastic.checkpoint.saving as saving
@@ -90,6 +91,7 @@ saving.save({"w": numpy.ones(1)}, "s3://bucket/c", background=True)
     assert load("s3://bucket/c")["w"] == 1
 
 
+@pytest.mark.long
 def test_the_tool_reads_and_writes_urls(s3, tmp_path):
     save({"model": {"w": np.arange(12.0).reshape(4, 3)}}, tmp_path / "c")
 

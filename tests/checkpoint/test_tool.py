@@ -102,6 +102,7 @@ def test_diff_says_what_differs_and_by_how_much(ckpt, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "name"), [("torch", "d.pt"), ("dcp", "d"), ("elastic", "d")])
+@pytest.mark.long_except("dcp-d")
 def test_a_whole_state_goes_there_and_back(ckpt, tmp_path, kind, name):
     before = contents(tmp_path / "c")
 
@@ -250,6 +251,7 @@ def test_long_work_shows_a_bar_on_a_terminal_and_sigterm_leaves_nothing(ckpt, tm
     assert sorted(tmp_path.iterdir()) == before
 
 
+@pytest.mark.long
 def test_real_weights_give_the_same_logits_after_two_meshes(ckpt, tmp_path):
     try:
         source = snapshot_download(

@@ -28,8 +28,8 @@ SETUPS = {
     "gpu-xccl": ("xccl", "xpu", "shared"),
     "gpu-grpc-xpu": ("grpc", "xpu", "shared"),
 }
-# `test_algorithms` and `test_torch` cover these transports too.
-LONG = ("grpc-streams", "grpc-mixed")
+# `test_algorithms` and `test_torch` cover these transports too, and XCCL shares NCCL's code.
+LONG = ("grpc-streams", "grpc-mixed", "gloo-as-xccl")
 
 
 def start(cluster, size, transport="shared"):

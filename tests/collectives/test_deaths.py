@@ -89,7 +89,7 @@ def start(cluster, transport, *flags, **environment):
 
 @TRANSPORTS
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.long_except("killed-auto", "killed-grpc", "frozen-auto")
+@pytest.mark.long_except("killed-auto", "killed-grpc")
 def test_a_rank_that_fails_amid_any_operation_is_named_on_all(cluster, transport, how):
     node, workers = start(cluster, transport)
     # A launcher that is frozen leaves the survivors to find out for themselves.

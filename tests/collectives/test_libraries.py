@@ -108,6 +108,7 @@ def test_messages_that_nobody_asks_for_do_not_pile_up(pair, monkeypatch):
         second.receive(torch.empty(1), 0, tag=8)
 
 
+@pytest.mark.long
 def test_ranks_exit_cleanly_with_calls_under_way(cluster):
     job = start(cluster, 3)
     job.ask("(group := make_world('gloo', 'cpu').along()).barrier().result()")

@@ -113,6 +113,7 @@ def test_it_needs_no_import_under_elastic_run_even_in_a_new_interpreter(cluster)
     assert node.stdout.count("total 2") == 2
 
 
+@pytest.mark.long
 def test_it_needs_one_import_under_torchrun(cluster):
     script = cluster.write("b.py", "\n    import elastic.frameworks.torch" + TOTAL)
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -122,6 +123,7 @@ def test_it_needs_one_import_under_torchrun(cluster):
     assert node.stdout.count("2") == 2
 
 
+@pytest.mark.long
 def test_importing_torch_loads_almost_nothing_of_ours():
     ours = "sorted(m for m in sys.modules if m.split('.')[0] in ('elastic', 'grpc'))"
     script = f"import sys, torch; print(*{ours})"

@@ -129,7 +129,12 @@ def publish_before_saving(monkeypatch):
         ("etcd", start_while_silent_nodes_may_train, "two generations are training at once"),
         ("etcd", remove_the_fence, "a deposed host wrote to etcd"),
         ("daemon", remove_the_fence, "a deposed host wrote to etcd"),
-        ("daemon", remove_the_fence_and_look_only_for_harm, "the record in etcd went back"),
+        pytest.param(
+            "daemon",
+            remove_the_fence_and_look_only_for_harm,
+            "the record in etcd went back",
+            marks=pytest.mark.long,
+        ),
         ("etcd", let_a_late_write_undo_a_newer_one, "the record in etcd went back"),
         ("etcd", publish_before_saving, "an acknowledged order was lost"),
     ],

@@ -17,11 +17,11 @@ def losses(run):
     return [float(loss) for loss in re.findall(r"loss (\S+)", run.stdout)]
 
 
-@pytest.mark.long_except("llama.py-tp=2")
 @pytest.mark.parametrize(
     "script, mesh",
     [("llama.py", "tp=2"), ("llama.py", "pp=2,sharding=2,tp=2"), ("moe.py", "sharding=4,ep=2")],
 )
+@pytest.mark.long
 def test_an_example_has_one_loss_curve_under_python_and_on_a_mesh(cluster, script, mesh):
     ranks = 2 ** mesh.count("=2") if script == "llama.py" else 4
     command = EXAMPLES / script, "--steps=6"

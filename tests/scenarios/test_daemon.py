@@ -79,6 +79,7 @@ def test_every_job_outlives_a_killed_daemon(cluster):
     assert daemon.jobs()["pair"]["restarts_spent"] == 1
 
 
+@pytest.mark.long
 def test_a_node_that_dies_while_the_daemon_is_away_is_missed_by_name(cluster):
     daemon = Daemon(cluster)
     (lost, _), _ = daemon.start_job("job", "2", 2, conf="heartbeat_timeout=2")
@@ -113,6 +114,7 @@ def test_sigterm_ends_the_daemon_and_no_job(cluster):
     assert node.wait() == 0
 
 
+@pytest.mark.long
 def test_a_second_daemon_gets_neither_the_folder_nor_the_ports(cluster):
     daemon = Daemon(cluster)
 
@@ -164,6 +166,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.long_except("newer file", "newer job", "cut file")
 def test_records_that_cannot_be_read_are_refused_and_left_alone(cluster, damage):
     script, message = DAMAGE[damage]
     path = write_records(cluster, script)

@@ -60,6 +60,7 @@ def test_a_torch_job_goes_on_when_its_host_is_killed(cluster, start_etcd):
     assert [worker.ask("total") for worker in cluster.wait_for_generation(2).workers] == [3, 3]
 
 
+@pytest.mark.long
 def test_a_host_that_is_told_to_stop_hands_over(cluster, start_etcd):
     job = EtcdJob(cluster, start_etcd(), "2:3")
     host, b, c = job.start(3)
@@ -72,6 +73,7 @@ def test_a_host_that_is_told_to_stop_hands_over(cluster, start_etcd):
     assert job.record()["generation"]["reason"] == f"{host.name} is leaving (SIGTERM)"
 
 
+@pytest.mark.long
 def test_losing_a_host_that_has_no_seat_stops_no_worker(cluster, start_etcd):
     job = EtcdJob(cluster, start_etcd(), "2", "--mesh=tp=4", "--uneven-nodes")
     (host,) = job.start(1)
@@ -146,6 +148,7 @@ def test_a_job_outlives_the_loss_of_etcds_data(cluster, start_etcd):
     assert len(job.trains(2).workers) == 2
 
 
+@pytest.mark.long
 def test_workers_stop_when_etcd_is_away_for_the_whole_grace_period(cluster, start_etcd):
     conf = "heartbeat_timeout=2,grace_period=4,join_timeout=1"
     # With a MIN of 1, the first node's join timeout does not run while the second starts.
@@ -160,6 +163,7 @@ def test_workers_stop_when_etcd_is_away_for_the_whole_grace_period(cluster, star
     assert all("that etcd runs on that machine" in node.stderr for node in nodes)
 
 
+@pytest.mark.long
 def test_nodes_say_why_and_give_up_when_etcd_is_full(cluster, start_etcd):
     etcd = start_etcd(flags=["--quota-backend-bytes=500000"])
     job = EtcdJob(cluster, etcd, "2", conf=QUICK)
@@ -178,6 +182,7 @@ def test_nodes_say_why_and_give_up_when_etcd_is_full(cluster, start_etcd):
     assert jobs_in(status)["job"]["reason"] == why
 
 
+@pytest.mark.long
 def test_nodes_that_finish_while_etcd_is_away_say_what_they_know(cluster, start_etcd):
     job = EtcdJob(cluster, etcd := start_etcd(), "1:2", conf=f"{QUICK},join_timeout=3")
     fast, slow = job.start(2, script=[PUPPET])
@@ -196,6 +201,7 @@ def test_nodes_that_finish_while_etcd_is_away_say_what_they_know(cluster, start_
     assert "every worker of job job has exited 0, but that is not recorded" in slow.stderr
 
 
+@pytest.mark.long
 def test_a_finished_jobs_name_is_free_at_once_and_its_keys_expire(cluster, start_etcd):
     job = EtcdJob(cluster, start_etcd(), "2", conf="heartbeat_timeout=2,grace_period=0")
     for _ in range(2):
@@ -208,6 +214,7 @@ def test_a_finished_jobs_name_is_free_at_once_and_its_keys_expire(cluster, start
     cluster.wait_until(lambda: not job.keys(), "the keys to expire", recheck=0.5)
 
 
+@pytest.mark.long
 def test_a_job_whose_nodes_were_all_killed_starts_again_with_a_higher_number(cluster, start_etcd):
     job = EtcdJob(cluster, etcd := start_etcd(), "2", conf=QUICK)
     nodes = job.start(2)
@@ -221,6 +228,7 @@ def test_a_job_whose_nodes_were_all_killed_starts_again_with_a_higher_number(clu
     assert again.trains(2).variable("TORCHELASTIC_RESTART_COUNT") == "0"
 
 
+@pytest.mark.long
 def test_a_node_that_disagrees_is_refused_and_the_job_goes_on(cluster, start_etcd):
     job = EtcdJob(cluster, etcd := start_etcd(), "2")
     job.start(2)

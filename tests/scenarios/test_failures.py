@@ -45,6 +45,7 @@ def test_an_elastic_job_has_three_restarts_for_all_its_nodes_together(cluster):
         assert node.stderr.endswith("exited with code 7, and --max-restarts 3 is spent.\n")
 
 
+@pytest.mark.long
 def test_spent_restarts_outlive_the_coordinator(cluster):
     a, b, _ = cluster.start(3, "2:3", "--max-restarts=1", conf="last_call_timeout=600")
     cluster.wait_for_generation(1).workers[0].do("sys.exit(1)")
@@ -83,6 +84,7 @@ def test_a_lost_node_spends_no_restart_though_the_survivors_crash_first(cluster)
 @pytest.mark.parametrize(
     ("error", "excused"), [("Connection closed by peer", True), ("the loss is NaN", False)]
 )
+@pytest.mark.long_except("Connection closed by peer-True")
 def test_a_preempted_node_whose_worker_exited_0_excuses_a_broken_connection(
     cluster, error, excused
 ):

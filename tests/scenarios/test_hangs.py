@@ -126,9 +126,9 @@ def test_a_stopped_rank_is_found_with_no_flag(cluster):
     assert "hung in step 3: stopped by a signal for 30" in report_of(nodes)
 
 
-@pytest.mark.long_except("grpc-gil", "gloo-sleep")
 @pytest.mark.parametrize("how", ["sleep", "gil", "stop"])
 @pytest.mark.parametrize("backend", ["grpc", "gloo"])
+@pytest.mark.long_except("grpc-gil")
 def test_under_ddp_the_rank_is_named_with_its_stack(cluster, backend, how):
     code = {
         "sleep": "time.sleep(3600)",
@@ -188,6 +188,7 @@ def test_off_is_off_for_phases_too(cluster):
     assert ran_undisturbed(start(cluster, hook, nodes=1, flags=["--hang-timeout=off"]))
 
 
+@pytest.mark.long
 def test_a_pause_of_a_whole_machine_is_no_hang(cluster):
     hooks = "before=total = 10**9", "early=time.sleep(0.05); index == 3 and print('under way')"
     nodes = start(cluster, *hooks, conf="heartbeat_timeout=60")

@@ -133,6 +133,7 @@ def test_the_largest_message_of_a_real_node_fits_and_a_larger_is_refused(cluster
     assert refused == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
+@pytest.mark.long
 def test_a_full_daemon_refuses_a_new_job_and_still_serves_those_it_has(cluster):
     daemon = Daemon(cluster)
     daemon.start_job("job", "1:2", 1)

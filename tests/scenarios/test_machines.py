@@ -59,6 +59,7 @@ def start_on(cluster, machines, nnodes, conf):
     ]
 
 
+@pytest.mark.long
 def test_a_node_that_is_cut_off_is_lost_and_rejoins_when_the_network_heals(network, cluster):
     machines = [network.machine() for _ in range(3)]
     a, b, c = start_on(cluster, machines, "2:3", "last_call_timeout=600,heartbeat_timeout=3")

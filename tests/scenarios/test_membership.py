@@ -94,6 +94,7 @@ def test_losing_only_the_coordinator_disturbs_no_worker(cluster):
     assert len(cluster.workers) == 2
 
 
+@pytest.mark.long
 def test_a_frozen_coordinator_blames_nobody_when_it_wakes(cluster):
     a, b = cluster.start(2, "2", conf="heartbeat_timeout=2")
     first = cluster.wait_for_generation(1)
@@ -162,6 +163,7 @@ def test_a_frozen_launchers_workers_end_before_a_spares_begin(cluster):
     member.wait_for("frozen past the grace period")
 
 
+@pytest.mark.long
 def test_workers_killed_at_their_deadline_spend_no_restart(cluster):
     conf = "heartbeat_timeout=2,grace_period=0"
     node = cluster.add_node("1:2", "--max-restarts=0", conf=conf)
@@ -180,6 +182,7 @@ def test_workers_killed_at_their_deadline_spend_no_restart(cluster):
     assert node.wait() == 0
 
 
+@pytest.mark.long
 def test_a_busy_machine_does_not_trip_the_heartbeat(cluster):
     # All on one core, which leaves the rest to the tests that run beside this one.
     one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *cluster.program]
@@ -294,6 +297,7 @@ def test_a_job_id_can_be_used_again_on_an_endpoint_that_stays_up(cluster):
         cluster.workers.clear()
 
 
+@pytest.mark.long
 def test_a_spare_that_slept_through_the_end_does_not_run_the_job_again(cluster):
     cluster.add_node("2", "--rdzv-id=other").wait_for("waiting for nodes")
     nodes = cluster.start(2, "1:2", conf=f"{LONG_LAST_CALL},heartbeat_timeout=2")

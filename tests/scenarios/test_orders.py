@@ -11,7 +11,7 @@ STOPPED = 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize("backend", ["daemon", "c10d", "etcd"])
-@pytest.mark.long_except("c10d", "etcd")
+@pytest.mark.long_except("c10d")
 def test_an_operator_sees_resizes_drains_and_stops_a_job(cluster, start_etcd, backend):
     if backend == "daemon":
         Daemon(cluster)

@@ -62,6 +62,7 @@ def test_a_host_that_loses_only_etcd_is_replaced_and_no_worker_stops(
     assert job.trains(2).ranks_of(nodes[0]) == [0]
 
 
+@pytest.mark.long
 def test_a_host_that_only_etcd_can_reach_does_not_hold_the_job_hostage(
     network, cluster, start_etcd
 ):
@@ -100,6 +101,7 @@ def test_a_local_addr_that_refuses_connections_is_named(network, cluster, start_
     assert job.keys() == {}
 
 
+@pytest.mark.long
 def test_nodes_that_cannot_reach_a_working_host_do_not_depose_it(network, cluster, start_etcd):
     job, machines, nodes, _ = set_up(network, cluster, start_etcd, 2, "1:2", "heartbeat_timeout=2")
 
@@ -113,6 +115,7 @@ def test_nodes_that_cannot_reach_a_working_host_do_not_depose_it(network, cluste
     job.trains(2)
 
 
+@pytest.mark.long
 def test_spares_wait_until_a_generation_that_is_cut_off_has_stopped(network, cluster, start_etcd):
     job, machines, nodes, first = set_up(
         network, cluster, start_etcd, 4, "2", f"{QUICK},grace_period=12"
@@ -144,6 +147,7 @@ def test_a_generation_that_was_cut_off_goes_on_or_yields_when_the_network_heals(
     assert len(job.trains(2).workers) == 2
 
 
+@pytest.mark.long
 def test_a_host_whose_machine_is_frozen_cannot_train_on_when_it_wakes(network, cluster, start_etcd):
     job, _, nodes, _ = set_up(network, cluster, start_etcd, 3, "1:3")
     frozen = [nodes[0].process, *nodes[0].descendants()]
@@ -158,6 +162,7 @@ def test_a_host_whose_machine_is_frozen_cannot_train_on_when_it_wakes(network, c
     assert job.host() != nodes[0].name
 
 
+@pytest.mark.long
 def test_cutting_off_etcds_leader_and_then_restarting_etcd_stops_no_worker(
     network, cluster, start_etcd
 ):

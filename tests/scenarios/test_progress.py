@@ -83,6 +83,7 @@ def test_a_slow_node_is_named_under_ddp(cluster, backend):
     assert fast.wait_for(r"(\S+) is slower than the other nodes")[1] == slow.name
 
 
+@pytest.mark.long
 def test_a_hung_job_resumes_from_its_snapshot_whose_age_shows(cluster):
     daemon, script = Daemon(cluster), [cluster.write("train.py", KEPT)]
     node = daemon.add_node("job", "1:2", "--snapshot-every=5", script=script)

@@ -36,7 +36,7 @@ def is_serving(daemon, service):
 @pytest.mark.parametrize(
     "fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=lambda s: s.name
 )
-@pytest.mark.long_except("SIGKILL", "SIGSTOP")
+@pytest.mark.long_except("SIGKILL")
 def test_the_standby_carries_on_when_the_leader_is_lost(etcd, cluster, fault):
     leader, standby = start_replicas(cluster, etcd)
     lost, _ = (add_node(cluster, "a", "2") for _ in range(2))
@@ -89,6 +89,7 @@ def test_a_replica_that_restarts_does_not_wait_for_its_own_lease(etcd, cluster):
     assert "standing by" not in daemon.node.output
 
 
+@pytest.mark.long
 def test_workers_run_on_while_etcd_is_away_and_no_replica_leads(etcd, cluster):
     daemon = Daemon(cluster, etcd=etcd)
     _, first = daemon.start_job("job", "1:2", 1)

@@ -3,6 +3,8 @@
 import shlex
 import sys
 
+import pytest
+
 from tests.cluster import PUPPET, wait_until_gone
 from tests.daemon import Daemon, is_undisturbed, states
 
@@ -47,6 +49,7 @@ def test_it_is_set_aside_for_failures_in_a_row_and_taken_back_if_the_job_needs_i
     assert cluster.wait_for_generation(6).ranks_of(bad) == [0]
 
 
+@pytest.mark.long
 def test_it_keeps_its_seat_while_min_needs_it(cluster):
     daemon, _, bad = start_pair(cluster, conf="set_aside_after=1", min_nodes=2)
 
@@ -66,6 +69,7 @@ def test_it_returns_after_its_cool_down(cluster):
     assert daemon.jobs()["job"]["restarts_spent"] == 1
 
 
+@pytest.mark.long
 def test_it_returns_only_once_its_health_command_passes(cluster):
     # The command is a puppet too, of a generation of its own for each run.
     check = cluster.write(

@@ -64,6 +64,7 @@ def test_the_example_follows_one_process_training_through_a_kill_and_a_join(clus
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
+@pytest.mark.long_except("forkserver")
 def test_a_crash_that_breaks_the_other_ranks_is_reported_as_their_cause(cluster, method):
     script = cluster.write("train.py", GROUP)
     node = cluster.launch("--nproc-per-node=2", f"--start-method={method}", script)

@@ -176,6 +176,7 @@ def stranger(kind, port):
 
 
 @pytest.mark.parametrize("kind", ["silent", "http", "grpc", "bound"])
+@pytest.mark.long_except("http", "grpc", "bound")
 def test_a_port_that_another_program_holds_is_named(cluster, kind):
     with stranger(kind, int(cluster.endpoint.split(":")[1])):
         node = cluster.add_node("2", conf="heartbeat_timeout=2")

@@ -226,7 +226,9 @@ def test_a_warning_filter_applies_to_an_import_that_stays_warm(cluster):
     [
         ("random", "random.seed(7)", "random.random()"),
         ("numpy", "numpy.random.seed(7)", "numpy.random.rand()"),
-        ("torch", "torch.manual_seed(7)", "torch.rand(1).item()"),
+        pytest.param(
+            "torch", "torch.manual_seed(7)", "torch.rand(1).item()", marks=pytest.mark.long
+        ),
     ],
 )
 def test_a_seed_that_a_library_sets_is_kept(cluster, module, seed, draw):
