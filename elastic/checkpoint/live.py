@@ -1,6 +1,7 @@
 """What a checkpoint asks of the tensors and objects in a running program, whatever made them."""
 
 import importlib
+import random
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -123,9 +124,11 @@ class Frameworks:
         for framework in self._loaded.values():
             if unfolded := framework.unfold(value, saved):
                 return unfolded
-        if not callable(getattr(value, "state_dict", None)):
-            raise UnsupportedError(f"{type(value).__module__}.{type(value).__qualname__}")
-        return Unfolded(value.state_dict(), lambda state: value.load_state_dict(state), True)
+        if callable(getattr(value, "state_dict", None)):
+            return Unfolded(value.state_dict(), lambda state: value.load_state_dict(state), True)
+        if unfolded := _unfold_generator(value):
+            return unfolded
+        raise UnsupportedError(f"{type(value).__module__}.{type(value).__qualname__}")
 
     def from_numpy(self, framework: str, array: Array) -> object:
         return self._loaded[framework].from_numpy(array) if framework in self._loaded else array
@@ -136,6 +139,18 @@ class Frameworks:
 
 def ranks_of_call(alone: bool) -> Ranks:
     return Alone() if alone else Frameworks().ranks()
+
+
+def _unfold_generator(value: Any) -> Unfolded | None:
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return Unfolded(bits.state, lambda state: setattr(bits, "state", state))
+    if isinstance(value, random.Random):
+        return Unfolded(value.getstate(), value.setstate)
+    # As torch's and NumPy's older kind have.
+    if all(callable(getattr(value, name, None)) for name in ("get_state", "set_state", "seed")):
+        return Unfolded(value.get_state(), value.set_state)
+    return None
 
 
 class _NumPyMemory(NamedTuple):

@@ -1,7 +1,9 @@
 """Modules and optimizers in one process."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -276,3 +278,22 @@ def test_state_on_a_gpu(tmp_path):
 
     assert_same(first["m"], second["m"])
     torch.testing.assert_close(*(s["o"].state_dict()["state"] for s in (first, second)))
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (torch.Generator().manual_seed, lambda it: torch.randn(3, generator=it).tolist()),
+        (np.random.default_rng, lambda it: it.normal()),
+        (np.random.RandomState, lambda it: it.normal()),
+        (random.Random, lambda it: it.gauss()),
+    ],
+)
+def test_a_random_generator_goes_on_where_it_was_saved(tmp_path, make, draw):
+    draw(saved := make(1))
+    save({"generator": saved}, tmp_path / "saved")
+    expected = [draw(saved), draw(saved)]
+
+    load(tmp_path / "saved", {"generator": (fresh := make(2))})
+
+    assert [draw(fresh), draw(fresh)] == expected
