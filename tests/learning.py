@@ -1,6 +1,7 @@
 """Jobs of `learner.py`, and what their logs tell."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import elastic
 
 LEARNER = str(Path(__file__).with_name("learner.py"))
 EVERY_STEP = ("--snapshot-every", 1)
+FOLDER = ("--checkpoint-dir", "saved")
 # A job that has too few nodes waits until it has the most.
 TOGETHER = "last_call_timeout=600"
 
@@ -20,6 +22,11 @@ def learner(**hooks):
 
 def start(cluster, count, nnodes, *flags, conf=TOGETHER, **hooks):
     return cluster.start(count, nnodes, *flags, conf=conf, script=learner(**hooks))
+
+
+def run_plain(cluster, code=0, env=None, **hooks):
+    env = {"ELASTIC_CHECKPOINT_DIR": "saved", **(env or {})}
+    return cluster.run(*learner(**hooks), program=[sys.executable], env=env, code=code)
 
 
 def steps_done(cluster, generation=None):
@@ -51,6 +58,15 @@ def finish(cluster, *nodes):
 
 def checkpoints(folder):
     return sorted(path.name for path in folder.iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def damage(checkpoint):
+    for file in checkpoint.glob("*.safetensors"):
+        file.write_bytes(file.read_bytes()[:-1])
 
 
 def step_in(checkpoint):

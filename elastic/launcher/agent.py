@@ -113,6 +113,8 @@ class Agent:
             descendants.reap_children()
         if trouble and code == ExitCode.FINISHED:
             raise BrokenNodeError("the job has finished, but --checkpoint-dir lacks its last step.")
+        if code == ExitCode.FINISHED:
+            self._depot.check_ending()
         return code
 
     async def _follow(self) -> int:

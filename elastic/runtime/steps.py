@@ -60,7 +60,7 @@ def order_of(
     check_count("global_batch", global_batch)
     check_count("micro_batch", micro_batch)
     check_count("seed", seed, least=0)
-    return Order(len(dataset), global_batch, micro_batch, seed, shuffle)
+    return Order(len(dataset), global_batch, micro_batch, seed, bool(shuffle))
 
 
 def steps_of(

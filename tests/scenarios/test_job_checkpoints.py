@@ -2,31 +2,23 @@
 
 import resource
 import signal
-import sys
 
 import pytest
 
 import elastic
 from tests.learning import (
     EVERY_STEP,
+    FOLDER,
     checkpoints,
+    contents,
+    damage,
     finish,
     learner,
+    run_plain,
     start,
     step_in,
     steps_done,
 )
-
-FOLDER = ("--checkpoint-dir", "saved")
-
-
-def run_plain(cluster, code=0, env=None, **hooks):
-    env = {"ELASTIC_CHECKPOINT_DIR": "saved", **(env or {})}
-    return cluster.run(*learner(**hooks), program=[sys.executable], env=env, code=code)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_agents_write_every_n_steps_and_at_the_end_and_keep_a_few(cluster):
@@ -87,6 +79,18 @@ def test_nodes_that_share_no_folder_leave_a_whole_checkpoint_on_one_of_them(clus
     assert not (cluster.folder / "disk-1").exists()
 
 
+@pytest.mark.long
+def test_one_node_with_a_folder_is_enough_even_if_it_is_not_the_first(cluster):
+    flags = [(), (*FOLDER, "--checkpoint-every", 2)]
+    nodes = [
+        cluster.add_node("2", *own, f"--node-rank={n}", script=learner(settings="total = 3"))
+        for n, own in enumerate(flags)
+    ]
+
+    assert [node.wait() for node in nodes] == [0, 0]
+    assert checkpoints(cluster.folder / "saved") == ["step-000002-gen-1", "step-000003-gen-1"]
+
+
 def test_a_last_checkpoint_that_cannot_be_written_is_no_success(cluster):
     spoil = "index == 1 and (os.rmdir('saved'), Path('saved').touch())"
 
@@ -139,25 +143,12 @@ def test_with_no_launcher_a_variable_names_the_folder(cluster):
     newest = elastic.checkpoint.latest(folder)
     assert step_in(newest) == done
 
-    (file,) = (folder / newest).glob("*.safetensors")
-    file.write_bytes(file.read_bytes()[:-1])
+    damage(folder / newest)
     again = run_plain(cluster, settings=f"total = 8; {batches.format(16)}")
     assert f"passing over the checkpoint {newest}" in again.stderr
     assert "resuming at step 4" in again.stderr
     assert "global_batch was 8 and is 16, so some samples" in again.stderr
     assert checkpoints(folder) == ["step-000002-gen-1", "step-000004-gen-1", "step-000008-gen-2"]
-
-
-def test_a_second_loop_resumes_without_the_first_being_run_again(cluster):
-    first_loop = "for step in job.steps(2, {'weights': weights}): print('first loop')"
-    every = {"ELASTIC_CHECKPOINT_EVERY": "1"}
-    run_plain(cluster, -9, every, before=first_loop, late="index == 1 and die()")
-
-    again = run_plain(cluster, settings="total = 3", before=first_loop)
-
-    assert "first loop" not in again.stdout and "resuming at step 1" in again.stderr
-    refused = run_plain(cluster, 1, before=first_loop.replace("'weights'", "'teacher'"))
-    assert "the state of the later loop lacks 'teacher'" in refused.stderr
 
 
 @pytest.mark.parametrize(
@@ -168,10 +159,12 @@ def test_a_second_loop_resumes_without_the_first_being_run_again(cluster):
             "--checkpoint-every must be a whole number, 1 or more, or",
         ),
         (["--snapshot-replicas", "-1"], "--snapshot-replicas must be a whole number, 0 or more"),
+        (["--checkpoint-dir", ""], "--checkpoint-dir is empty"),
+        (["--checkpoint-every", "5"], "--checkpoint-every needs --checkpoint-dir"),
     ],
 )
 def test_a_bad_flag_is_named(cluster, flags, message):
-    assert message in cluster.run(*flags, *learner(), code=2).stderr
+    assert message in cluster.run(*flags, *learner(settings="total = 1"), code=2).stderr
 
 
 @pytest.mark.long

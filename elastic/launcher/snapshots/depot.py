@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from elastic.launcher.config import Config
+from elastic.launcher.errors import UsageError
 from elastic.launcher.narrator import Narrator
 from elastic.launcher.snapshots.doors import Doors
 from elastic.launcher.snapshots.saver import Saver
@@ -41,6 +42,9 @@ class Depot:
         self.peers: dict[int, list[Contact]] = {}
         self.is_leaving = False
         self._saves: list[Future[None]] = []
+        # The snapshot being saved and the next, with their steps. A newer one replaces the next.
+        self._due: list[tuple[Name, int]] = []
+        self._queueing = threading.RLock()
         self._deadline: float | None = None
         self._said: set[str] = set()
 
@@ -85,7 +89,7 @@ class Depot:
                 return began + grace + 2 * shift.step_time
             # The rest is for a checkpoint of the last snapshot.
             reserve = min(max(2 * self.saver.seconds, grace / 4), grace / 2)
-            return self._deadline - (reserve if self.config.recovery.directory else 0)
+            return self._deadline - (reserve if self.saver.policy.directory else 0)
 
         await self._until(
             lambda: len(shift.parked) == workers or shift.ends > ends,
@@ -98,7 +102,7 @@ class Depot:
     async def save_last(self) -> str:
         """Sees to it that the newest snapshot is in storage. Returns what has gone wrong."""
         name = max((it.name for it in self.shelf.labels() if not it.is_copy), default=NONE)
-        if not self.config.recovery.directory or name == NONE:
+        if not self.saver.policy.directory or name == NONE:
             return ""
         peers = self.peers.get(name.generation, [])
         last = self.in_background(lambda: self.saver.save_last(name, peers, self.contact.id))
@@ -114,6 +118,23 @@ class Depot:
         self.doors.close()
         self.shelf.close()
         return trouble
+
+    def check_ending(self) -> None:
+        """Of a script that has exited 0, which need not mean that its training is in storage."""
+        shift, directory = self.shift, self.saver.policy.directory
+        if shift.skips_to is not None:
+            raise UsageError(
+                f"the script ended before loop {shift.skips_to + 1} of job.steps, to which the "
+                "saved state belongs, so nothing was restored or trained. Run the script that "
+                "saved it, or give this one another --checkpoint-dir."
+            )
+        if directory and shift.left_in is not None:
+            self._narrator.say(
+                f"the loop was left in step {shift.left_in}, so the last checkpoint is of an "
+                "earlier snapshot, from which the job would train on if it were run again"
+            )
+        elif directory and shift.generation and not self.contact.id:
+            self._narrator.say(f"the script gave job.steps no state, so none is in {directory}")
 
     # For visits, on their threads
 
@@ -145,16 +166,16 @@ class Depot:
         self._call(self._on_commit, 0, None)
 
     def begin_saving(self, name: Name, step: int) -> None:
-        def save() -> None:
-            if trouble := self.saver.lead(name, self.others(name.generation)):
-                self.say(f"no checkpoint of step {step}: {trouble}")
-
-        self.while_saving(save)
+        with self._queueing:
+            self._due[1:] = [(name, step)]
+            if len(self._due) == 1:
+                self.while_saving(self._save_due)
 
     def while_saving(self, work: Callable[[], _T]) -> Future[_T]:
         """The agent waits for it before it exits."""
         future, done = self.in_background(work), Future[None]()
-        self._saves = [*(save for save in self._saves if not save.done()), done]
+        with self._queueing:
+            self._saves = [*(save for save in self._saves if not save.done()), done]
         done.add_done_callback(lambda _: self.notify())
         future.add_done_callback(lambda _: done.set_result(None))
         return future
@@ -196,6 +217,17 @@ class Depot:
 
     def notify(self) -> None:
         self._call(self._changed.set)
+
+    def _save_due(self) -> None:
+        name, step = self._due[0]
+        try:
+            if trouble := self.saver.lead(name, self.others(name.generation)):
+                self.say(f"no checkpoint of step {step}: {trouble}")
+        finally:
+            with self._queueing:
+                del self._due[0]
+                if self._due:
+                    self.while_saving(self._save_due)
 
     def _call(self, callback: Callable[..., object], *arguments: object) -> None:
         # A thread may outlive the loop by a moment.

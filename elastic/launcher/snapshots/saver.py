@@ -24,6 +24,8 @@ class Saver:
     ) -> None:
         self._config, self._shelf, self._agent, self._on_saved = config, shelf, agent, on_saved
         self._security = config.meeting.security
+        # That of another node, once the workers have told of it, if this one names no folder.
+        self.policy = config.recovery
         # How long the last one took.
         self.seconds = 0.0
         self._saved = NONE
@@ -82,7 +84,7 @@ class Saver:
                 line.tell(request, **fields)
 
     def run_scribe(self, task: Message) -> Message:
-        policy = self._config.recovery
+        policy = self.policy
         if policy.directory is None:
             raise RefusedError("this node has no --checkpoint-dir")
         order = task | {"directory": policy.directory, "keep": policy.keep, "agent": self._agent}

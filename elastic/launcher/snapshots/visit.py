@@ -12,6 +12,7 @@ from elastic.launcher.snapshots.courier import Courier, Delivery
 from elastic.launcher.snapshots.shelf import Buffer, ShortOfMemoryError
 from elastic.runtime.recovery.line import SIGN_OF_LIFE_INTERVAL, SILENCE_TIMEOUT, Line, Message
 from elastic.runtime.recovery.parts import Contact, Label, Name
+from elastic.runtime.recovery.policy import Policy
 
 if TYPE_CHECKING:
     from elastic.launcher.snapshots.depot import Depot
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _FROM_ANYONE = ("list", "open", "read", "copy", "superseded", "save", "write", "saved")
 _FROM_WORKERS = (
     *("join", "restored", "begin", "status", "borrow", "seal", "commit", "stored"),
-    *("unkept", "say", "park", "end"),
+    *("unkept", "say", "park", "skip", "end"),
 )
 # A scheduler that signals every process gets to the agent well within this.
 _SIGNAL_SPREAD = 2.0
@@ -40,6 +41,9 @@ class Shift:
     parked: set["Visit"] = field(default_factory=set)
     # How often one has left a loop.
     ends: int = 0
+    # The step in which the last loop was left, and the later loop that has yet to be restored.
+    left_in: int | None = None
+    skips_to: int | None = None
     stop_wanted: bool = False
     all_leave: bool = False
     # When a hand-over can no longer succeed, since another worker has gone.
@@ -80,16 +84,25 @@ class Visit:
             "id": depot.contact.id,
             "first_rank": shift.first_rank,
             "run": shift.run,
-            "policy": dataclasses.asdict(depot.config.recovery),
+            "policy": dataclasses.asdict(depot.saver.policy),
             "inventory": depot.inventory(),
             "had_stepped": shift.had_stepped,
             "had_snapshot": shift.had_snapshot,
         }
 
     def _on_restored(
-        self, peers: list[Any], committed: Any, name: Any, step: int | None, checkpoint: str | None
+        self,
+        peers: list[Any],
+        policy: Message,
+        committed: Any,
+        name: Any,
+        step: int | None,
+        checkpoint: str | None,
     ) -> None:
         depot, generation = self._depot, self._shift.generation
+        self._shift.skips_to = None
+        if policy["directory"] and not depot.saver.policy.directory:
+            depot.saver.policy = Policy(**policy)
         depot.peers = depot.peers | {generation: [Contact(*peer) for peer in peers]}
         self._shelf.commit(Name(*committed[0]), committed[1])
         self._shelf.settle(generation, name and Name(*name))
@@ -141,7 +154,7 @@ class Visit:
         self, name: Any, step: int, taken: float | None, leads: bool, to_save: bool
     ) -> None:
         self._depot.commit(Name(*name), step, taken, leads)
-        if leads and to_save and self._depot.config.recovery.directory:
+        if leads and to_save:
             self._depot.begin_saving(Name(*name), step)
 
     def _on_stored(self, step: int, path: str) -> None:
@@ -161,7 +174,11 @@ class Visit:
         shift.released.wait(_SIGNAL_SPREAD if is_signalled else None)
         return {"is_released": shift.stop_wanted and shift.released.wait()}
 
-    def _on_end(self) -> None:
+    def _on_skip(self, to: int) -> None:
+        self._shift.skips_to = to
+
+    def _on_end(self, left_in: int | None = None) -> None:
+        self._shift.left_in = left_in
         self._shift.looping.discard(self)
         self._shift.ends += 1
         self._depot.notify()

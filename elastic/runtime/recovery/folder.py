@@ -21,6 +21,8 @@ from elastic.runtime.recovery.parts import Progress
 # In each rank's file, and not in the index, so that it is no part of the user's state.
 _GENERATORS = "__generators__"
 _FIELDS = ("run", "generation", "era", "loop", "step", "order")
+# A job may be pointed at a folder that holds much else.
+_MOST_LOOKED_INTO = 100
 _NAME = re.compile(r"(?:loop-([0-9]+)-)?step-([0-9]+)-gen-([0-9]+)")
 
 
@@ -60,16 +62,48 @@ class Folder:
             found = filter(None, map(Stamp.parse, self.place.names()))
             return sorted((it for it in found if (self.at(it) / index.NAME).exists()), reverse=True)
 
+    def strays(self) -> list[str]:
+        """With no `stamps`: the checkpoints that are here even so. Raises for a job's own."""
+        if self.place.renames and index.is_ours(self.place):
+            raise CheckpointError(
+                f"{self.place} is itself a checkpoint. Make its parent the --checkpoint-dir."
+            )
+        found = []
+        with explained("read", self.place):
+            names = sorted(self.place.names(), key=lambda name: not Stamp.parse(name))
+            for name in names[:_MOST_LOOKED_INTO]:
+                child, is_own = self.place / name, bool(Stamp.parse(name))
+                with contextlib.suppress(*[OSError] * (not is_own)):
+                    found += [name] * (not STAGED.fullmatch(name) and index.is_ours(child))
+                # An object store is filled in place, so there a first save may have been cut short.
+                is_incomplete = is_own and name in found and not (child / index.NAME).exists()
+                if is_incomplete and self.place.renames:
+                    raise CheckpointError(
+                        f"{child} has no {index.NAME}, and there is no other checkpoint. Restore "
+                        "that file, or remove the folder to start at step 0."
+                    )
+        return found
+
     def at(self, stamp: Stamp) -> Place:
         return self.place / stamp.name
 
     def lacks(self, progress: Progress) -> bool:
-        """False too if a later generation has written here."""
-        stamp = Stamp.of(progress)
-        return all(other < stamp and other[1:] != stamp[1:] for other in self.stamps()[:1])
+        """False too if a later generation has written here. Raises if another job has."""
+        newest = next(iter(self.stamps()), None)
+        if newest is None or newest < Stamp.of(progress):
+            return True
+        if self._is_anothers(newest, job_field(progress)):
+            raise CheckpointError(
+                f"another job has written {newest.name} to {self.place} since this one began. "
+                "Give each job a --checkpoint-dir of its own."
+            )
+        return False
 
     def prune(self, saved: Stamp, keep: int) -> None:
+        job = self._job_of(saved)
         older = [stamp for stamp in self.stamps() if stamp < saved]
+        spared = [stamp for stamp in older if job and self._is_anothers(stamp, job)]
+        older = [stamp for stamp in older if stamp not in spared]
         # A damaged one must not take a good one's place.
         kept = [stamp for stamp in older if series.looks_whole(self.at(stamp))][: keep - 1]
         with explained("prune", self.place):
@@ -78,9 +112,19 @@ class Folder:
                 stamp = Stamp.parse(staged[1] if staged else name)
                 if stamp and stamp < saved and staged:
                     (self.place / name).remove()
-                elif stamp and stamp < saved and stamp not in kept:
+                elif stamp and stamp < saved and stamp not in kept + spared:
                     with contextlib.suppress(FileNotFoundError):
                         series.remove(self.place / name)
+
+    def _is_anothers(self, stamp: Stamp, job: dict[str, Any]) -> bool:
+        """Whether another run has written it, after the one that `job` tells of had begun."""
+        other = self._job_of(stamp) if stamp.era > job["era"] - job["generation"] else None
+        return other is not None and other.get("run") != job["run"]
+
+    def _job_of(self, stamp: Stamp) -> dict[str, Any] | None:
+        with contextlib.suppress(CheckpointError):
+            return index.read_index(self.at(stamp)).job
+        return None
 
 
 class Stored:

@@ -18,6 +18,8 @@ from elastic.runtime.recovery.sigterm import Sigterm
 from elastic.runtime.recovery.team import Team, is_kept
 from elastic.runtime.steps import Step
 
+_SHOWN = {"length": "the dataset's length", "total": "the number of steps"}
+
 Steps = Generator[Step, None, None]
 
 
@@ -35,14 +37,21 @@ class Loops:
         if state is None or not is_kept():
             yield from steps_of(range(total))
             return
+        _check_is_live(state)
         loop, self._begun = self._begun, self._begun + 1
+        fields, first, unsaved = dataclasses.asdict(order) if order else None, 0, 0.0
         try:
             team = self._team = self._team or Team(self._mesh, self._generation, self._timeout)
+            _check_alike(team, {"total": total, **(fields or {})})
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
-        fields, first, unsaved = dataclasses.asdict(order) if order else None, 0, 0.0
         if self._era is None:
             if (found := self._restore(team, state, loop, total)) and found.loop > loop:
+                team.say_once(
+                    f"the job had got to loop {found.loop + 1} of job.steps, so those before it "
+                    "are skipped, and the state is restored only there"
+                )
+                team.tell("skip", to=found.loop)
                 return
             if found and found.step < total:
                 _tell_of_other_order(team, found.order, fields)
@@ -56,13 +65,18 @@ class Loops:
         with Sigterm() as sigterm, contextlib.closing(steps_of(range(first, total))) as steps:
             keeping = Keeping(team, state, start, sigterm)
             team.tell("begin")
+            left_in = None
             try:
                 for step in steps:
+                    left_in = step.index
                     yield step
+                    left_in = None
                     if keeping.after(step.index + 1, is_last=step.index + 1 == total):
                         _stop(team, sigterm, keeping.all_leave)
             finally:
-                team.leave_loop()
+                # One that was left long ago may be collected in the middle of another.
+                if loop + 1 == self._begun:
+                    team.leave_loop(left_in)
 
     def _restore(self, team: Team, state: object, loop: int, total: int) -> Progress | None:
         agreement, generation = team.agreement("restore the state"), self._generation
@@ -78,7 +92,13 @@ class Loops:
                 f"{loss}, and there is no checkpoint{where} to fall back on. To ride out such a "
                 "loss, raise --snapshot-replicas, or give a --checkpoint-dir that all nodes share."
             )
-        if restored is None and team.had_stepped:
+        if restoring.strays and team.folder:
+            team.say(
+                f"training starts at step 0, since job.steps resumes only from checkpoints that "
+                f"it has written and named, and not from {listed(restoring.strays)} in "
+                f"{team.folder.place}"
+            )
+        elif restored is None and team.had_stepped:
             team.say("no snapshot had been taken yet, so training starts again at step 0")
         elif restored:
             team.say(_announcement(restored, loss, restoring.committed[1], total))
@@ -90,12 +110,32 @@ class Loops:
         team.tell(
             "restored",
             peers=team.peers,
+            policy=dataclasses.asdict(team.policy),
             committed=committed,
             name=restored and restored.snapshot,
             step=restored and restored.progress.step,
             checkpoint=restored and restored.checkpoint,
         )
         return restored.progress if restored else None
+
+
+def _check_is_live(state: object) -> None:
+    for key, value in state.items() if isinstance(state, dict) else ():
+        if isinstance(value, dict) and value.keys() == {"state", "param_groups"}:
+            raise TrainingError(
+                f"{key} is an optimizer's state_dict(), a copy that would not follow the "
+                "training. Put the optimizer itself in the state."
+            )
+
+
+def _check_alike(team: Team, mine: dict[str, object]) -> None:
+    first, *others = team.agreement("begin the loop").gather(lambda: mine)
+    for rank, theirs in enumerate(others, 1):
+        if name := next((it for it in first | theirs if first.get(it) != theirs.get(it)), None):
+            raise TrainingError(
+                f"{_SHOWN.get(name, name)} is {first.get(name)} on rank 0 and {theirs.get(name)} "
+                f"on rank {rank}. Give job.steps the same on every rank: it deals out the data."
+            )
 
 
 def _announcement(restored: Restored, loss: str | None, committed: int, total: int) -> str:
@@ -111,8 +151,7 @@ def _tell_of_other_order(
     team: Team, saved: dict[str, object] | None, now: dict[str, object] | None
 ) -> None:
     if saved and now and (names := [name for name in now if saved.get(name) != now[name]]):
-        shown = {"length": "the dataset's length"}
-        changes = [f"{shown.get(it, it)} was {saved.get(it)} and is {now[it]}" for it in names]
+        changes = [f"{_SHOWN.get(it, it)} was {saved.get(it)} and is {now[it]}" for it in names]
         effect = "some samples of this epoch will be repeated, and others skipped"
         if names == ["micro_batch"]:
             effect = "the steps have the same samples, but dropout differs"

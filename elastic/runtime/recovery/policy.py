@@ -52,11 +52,18 @@ def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> 
         return int(text)
 
     directory = given("checkpoint_dir", "")[1].removeprefix("file://")
+    if flags.get("checkpoint_dir") is not None and not directory:
+        raise TrainingError("--checkpoint-dir is empty. Name a folder, or leave the flag out.")
     if directory and "://" not in directory:
-        directory = os.path.abspath(directory)
+        directory = os.path.abspath(os.path.expanduser(directory))
     time = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smh])", given("checkpoint_every", "10m")[1])
     seconds = float(time[1]) * _UNITS[time[2]] if time else 0.0
     steps = 0 if seconds else number("checkpoint_every", "", 1, ", or a time such as 10m")
     every = number("snapshot_every", "", 1) if given("snapshot_every", "")[1] else 0
     keep, replicas = number("checkpoint_keep", "3", 1), number("snapshot_replicas", "1", 0)
+    for name in () if directory else ("checkpoint_every", "checkpoint_keep"):
+        if flags.get(name) is not None:
+            raise TrainingError(
+                f"{given(name, '')[0]} needs --checkpoint-dir, a folder to save to."
+            )
     return Policy(directory or None, steps, seconds, keep, every, replicas)

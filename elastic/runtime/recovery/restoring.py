@@ -1,14 +1,17 @@
 """Finding the newest state that can be had, and loading it. All ranks do so together."""
 
 import contextlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from elastic.checkpoint import values
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.loading import MismatchError, load_state
 from elastic.checkpoint.ranks import Agreement
+from elastic.checkpoint.values import Key
 from elastic.phrases import listed
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.folder import Folder, Stamp, Stored
@@ -41,6 +44,8 @@ class Restoring:
         self._stamps: list[Stamp] = []
         self._troubles: list[str] = []
         self.committed = memory.committed
+        # Checkpoints in the folder that have not the names of a job's, if there are no others.
+        self.strays: list[str] = []
 
     def restore(
         self, state: object, loop: int, generators: Generators, first_digests: dict[str, int]
@@ -86,12 +91,10 @@ class Restoring:
         # Storage may be slow, and is asked only if it could have something newer.
         newest = max(self.committed[0], Name(self._generation - 1, 0))
         if (folder := self._folder) and not (snapshot and snapshot.name >= newest):
-
-            def look() -> list[Stamp]:
-                folder.check_writable()
-                return folder.stamps()
-
-            self._stamps = [Stamp(*stamp) for stamp in self._from_rank_0(look)]
+            seen = self._look_into(folder)
+            self._stamps = sorted({it for some in seen.values() for it in some}, reverse=True)
+            if not (self._stamps or snapshot):
+                self.strays = self._from_rank_0(folder.strays)
             newer = [it for it in self._stamps if not snapshot or it > Stamp.of(snapshot.progress)]
             damage = None
             for stamp in newer:
@@ -100,6 +103,9 @@ class Restoring:
                 except DamagedError as error:
                     damage = damage or error
                     self._say(f"passing over the checkpoint {folder.at(stamp)}: {error}")
+                except CheckpointError:
+                    _check_seen_by_all(stamp, seen)
+                    raise
             if damage and not snapshot:
                 raise DamagedError(
                     f"no checkpoint in {folder.place} is good. Of the last, {damage}"
@@ -108,6 +114,18 @@ class Restoring:
             return None
         load(snapshot, f"the snapshot of step {snapshot.progress.step}")
         return Restored(snapshot.progress, snapshot.name)
+
+    def _look_into(self, folder: Folder) -> dict[int, list[Stamp]]:
+        """By each node's first rank, since a folder that is not shared may be empty on rank 0's."""
+        rank = self._agreement.rank
+
+        def look() -> list[Stamp] | None:
+            if rank == 0:
+                folder.check_writable()
+            return folder.stamps() if rank == 0 or os.environ.get("LOCAL_RANK") == "0" else None
+
+        found = enumerate(self._agreement.gather(look))
+        return {rank: [Stamp(*it) for it in some] for rank, some in found if some is not None}
 
     def _newest_snapshot(self) -> Snapshot | None:
         """Every rank finds the same, and the round is for one that fails."""
@@ -141,6 +159,12 @@ class Restoring:
         if source.progress.loop > loop:
             agreement.gather(lambda: _check_carried_on(state, source.state, loop))
             return
+        if source.progress.loop < loop:
+            raise TrainingError(
+                f"{name} is of loop {source.progress.loop + 1} of job.steps, which was skipped "
+                "for a later state that then could not be read. Move any damaged checkpoint "
+                "elsewhere, and run the job again."
+            )
 
         def restore_generators() -> None:
             if own := source.generators(agreement.rank):
@@ -149,15 +173,15 @@ class Restoring:
                 generators.adopt(other, first_digests, source.progress.step)
 
         is_far = isinstance(source, Stored) and not source.reader.folder.renames
+        load = partial(load_state, agreement, name, lambda: (source.state, None), state)
         try:
-            load_state(
-                agreement,
-                name,
-                lambda: (source.state, None),
-                state,
-                remote=is_far,
-                then=restore_generators,
-            )
+            try:
+                load(remote=is_far, then=restore_generators)
+            except MismatchError as error:
+                if error.mismatch.missing or error.mismatch.misshapen:
+                    raise
+                with _room_for(state, source.state, set(error.mismatch.unexpected)):
+                    load(remote=is_far, then=restore_generators)
         except MismatchError as error:
             advice = "Give this job another --checkpoint-dir; nothing there has been changed."
             if isinstance(source, Snapshot):
@@ -168,6 +192,43 @@ class Restoring:
 
     def _from_rank_0(self, work: Callable[[], object]) -> Any:
         return self._agreement.gather(lambda: work() if self._agreement.rank == 0 else None)[0]
+
+
+def _check_seen_by_all(stamp: Stamp, seen: dict[int, list[Stamp]]) -> None:
+    if lacking := [rank for rank, stamps in seen.items() if stamp not in stamps]:
+        holder = next(rank for rank in seen if rank not in lacking)
+        raise CheckpointError(
+            f"rank {holder} has {stamp.name} in its --checkpoint-dir, and rank {lacking[0]} has "
+            "not. Copy it to every node, or name a folder that all nodes share."
+        )
+
+
+@contextlib.contextmanager
+def _room_for(state: object, saved: object, unexpected: Container[str]) -> Iterator[None]:
+    """What the loop had added to the script's own dicts, which a new process builds without."""
+    added = list(_additions((), state, saved, unexpected))
+    for holder, step in added:
+        holder[step] = None
+    try:
+        yield
+    except CheckpointError:
+        # An older state, which is tried next, may not have them.
+        for holder, step in added:
+            del holder[step]
+        raise
+
+
+def _additions(
+    key: Key, live: object, saved: object, unexpected: Container[str]
+) -> Iterator[tuple[dict[Any, Any], object]]:
+    if isinstance(live, dict) and isinstance(saved, dict):
+        for step, child in saved.items():
+            # A tensor with no place is the mark of another model, except where nothing has one.
+            may_be_added = values.is_plain(child) or bool(key and not live)
+            if step in live:
+                yield from _additions((*key, step), live[step], child, unexpected)
+            elif may_be_added and values.name_of((*key, step)) in unexpected:
+                yield live, step
 
 
 def _check_carried_on(state: object, saved: object, loop: int) -> None:

@@ -13,9 +13,12 @@ class Sigterm:
 
     def __enter__(self) -> Self:
         is_main = threading.current_thread() is threading.main_thread()
-        # A script's own handler stays.
-        if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        handler = signal.getsignal(signal.SIGTERM)
+        # A script's own handler stays, unlike that of a loop which was left and is still held.
+        earlier = getattr(handler, "__self__", None)
+        if is_main and (handler is signal.SIG_DFL or isinstance(earlier, Sigterm)):
             signal.signal(signal.SIGTERM, self._handle)
+            self.has_come |= isinstance(earlier, Sigterm) and earlier.has_come
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -96,9 +96,10 @@ class Team:
             self._said.add(text)
             self.say(text)
 
-    def leave_loop(self) -> None:
+    def leave_loop(self, left_in: int | None = None) -> None:
+        """`left_in` is the step that a `break` or an exception has ended."""
         with contextlib.suppress(OSError):
-            self.tell("end")
+            self.tell("end", left_in=left_in)
 
 
 def _without_agent() -> dict[str, Any]:

@@ -1,0 +1,79 @@
+"""A `--checkpoint-dir` that is not as the job left it, or that is not the job's alone."""
+
+import pytest
+
+import elastic
+from tests.learning import (
+    FOLDER,
+    checkpoints,
+    contents,
+    damage,
+    learner,
+    run_plain,
+    step_in,
+)
+
+
+def test_a_damaged_last_checkpoint_is_written_again(cluster):
+    folder = cluster.folder / "saved"
+    run_plain(cluster, env={"ELASTIC_CHECKPOINT_EVERY": "2"}, settings="total = 3")
+    damage(folder / "step-000003-gen-1")
+
+    again = run_plain(cluster, settings="total = 3")
+
+    assert "resuming at step 2" in again.stderr
+    assert step_in(elastic.checkpoint.latest(folder)) == 3
+
+
+def test_checkpoints_that_cannot_be_resumed_from_are_not_overlooked_silently(cluster):
+    folder = cluster.folder / "saved"
+    checkpoint = folder / "step-000002-gen-1"
+    run_plain(cluster, settings="total = 2")
+
+    inside = run_plain(cluster, 1, {"ELASTIC_CHECKPOINT_DIR": str(checkpoint)}, settings="total=1")
+    assert f"{checkpoint} is itself a checkpoint" in inside.stderr
+
+    (checkpoint / "index.json").rename(cluster.folder / "index.json")
+    before = contents(folder)
+    assert "has no index.json" in run_plain(cluster, 1, settings="total = 3").stderr
+    assert contents(folder) == before
+
+    (cluster.folder / "index.json").rename(checkpoint / "index.json")
+    checkpoint.rename(folder / "best")
+    renamed = run_plain(cluster, settings="total = 1")
+    assert "training starts at step 0" in renamed.stderr and "best" in renamed.stderr
+
+
+@pytest.mark.long
+def test_a_checkpoint_that_only_another_node_than_rank_0s_has_is_not_overlooked(cluster):
+    run_plain(cluster, settings="total = 2")
+
+    script = learner(settings="total = 3")
+    nodes = [
+        cluster.add_node("2", "--checkpoint-dir", disk, f"--node-rank={n}", script=script)
+        for n, disk in enumerate(["empty", "saved"])
+    ]
+
+    assert [node.wait() for node in nodes] == [1, 1]
+    assert "rank 1 has step-000002-gen-1 in its --checkpoint-dir" in nodes[0].stderr
+    assert "did step" not in nodes[0].stdout
+
+
+def test_two_jobs_that_began_in_one_folder_leave_each_others_checkpoints_alone(cluster):
+    def launch(total):
+        wait = f"print('begun')\nwhile not os.path.exists('go-{total}'): time.sleep(0.01)"
+        script = learner(settings=f"total = {total}; rows = {total}", early=wait)
+        node = cluster.launch(*FOLDER, "--checkpoint-keep", 1, *script)
+        node.wait_for("begun")
+        return node
+
+    def finish(total):
+        (cluster.folder / f"go-{total}").touch()
+        return jobs[total].wait()
+
+    jobs = {total: launch(total) for total in (2, 3, 4)}
+
+    assert finish(2) == finish(4) == 0
+    assert finish(3) == 4
+    assert "another job has written step-000004-gen-1" in jobs[3].stderr
+    assert checkpoints(cluster.folder / "saved") == ["step-000002-gen-1", "step-000004-gen-1"]
