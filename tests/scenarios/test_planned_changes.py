@@ -53,6 +53,20 @@ def test_a_join_a_notice_a_resize_and_a_drain_repeat_no_step(cluster):
     assert output.count("has finished") == 1 and "Traceback" not in output
 
 
+def test_a_value_that_only_rank_0_has_changed_does_not_spoil_a_hand_over(cluster):
+    hooks = {"before": "state['best'] = 0", "late": "at(0, 2) and state.update(best=7)"}
+    nodes = start(cluster, 2, "1:2", *SELDOM, after="print('best is', state['best'])", **hooks)
+    train(cluster, 1)
+    leaves, stays = sorted(nodes, key=lambda node: "did step" not in node.stdout)
+
+    leaves.signal(signal.SIGTERM)
+
+    assert leaves.wait() == STOPPED
+    train(cluster, 2)
+    finish(cluster, stays)
+    assert no_step_was_repeated(cluster) and "best is 7" in stays.stdout
+
+
 @pytest.mark.parametrize("workers_too", [False, True])
 @pytest.mark.long_except("True")
 def test_when_every_node_gets_sigterm_the_job_resumes_from_its_last_step(cluster, workers_too):

@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from elastic.checkpoint import entries, merge
-from elastic.checkpoint.entries import Entries, Record
+from elastic.checkpoint.entries import Entries, Record, Value
 from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.saving import compare_replicas
 from elastic.checkpoint.values import Key
@@ -54,9 +54,11 @@ class Taker:
     def agree(self, glance: Glance, agreement: Agreement, is_leaving: bool, replicas: int) -> None:
         """Every rank calls it."""
         survey = glance.survey()
-        found = agreement.gather_distinct(lambda: entries.to_json(survey.shared))
+        # A value that has since come to differ must not cost a hand-over. The lowest rank's counts.
+        shared = survey.shared if self._structure is None else _without_values(survey.shared)
+        found = agreement.gather_distinct(lambda: entries.to_json(shared))
         tables: list[tuple[tuple[int, ...], Entries]] = [
-            (tuple(team), survey.shared if table is None else entries.from_json(table))
+            (tuple(team), shared if table is None else entries.from_json(table))
             for team, table in found
         ]
         replies = agreement.gather(lambda: (survey.own and entries.to_json(survey.own), is_leaving))
@@ -114,3 +116,11 @@ class Taker:
             view: Array = np.ndarray(shape, dtype, memory, len(plan.text) + offset)
             views.append((key, view, view.ctypes.data))
         return views
+
+
+def _without_values(table: Entries) -> Entries:
+    """Each rank's part holds them anyway."""
+    return {
+        key: Value(None) if isinstance(entry, Value) and entry.kind == "value" else entry
+        for key, entry in table.items()
+    }
