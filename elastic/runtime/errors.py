@@ -4,6 +4,8 @@ import functools
 import sys
 from types import TracebackType
 
+from elastic.collectives.errors import PeerLostError
+
 
 class TrainingError(RuntimeError):
     """The message is written for the user."""
@@ -14,12 +16,15 @@ class TrainingError(RuntimeError):
 
 @functools.cache
 def show_without_traceback() -> None:
-    """If one ends the program."""
+    """If one of these, or the loss of a peer, ends the program."""
     earlier = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         if isinstance(error, TrainingError):
             print(f"elastic.TrainingError: {error}", file=sys.stderr)
+        elif isinstance(error, PeerLostError):
+            # Every survivor of a lost node has one, and where it stood says nothing of the cause.
+            print(f"PeerLostError: {str(error).splitlines()[0]}", file=sys.stderr)
         else:
             earlier(kind, error, frames)
 

@@ -69,7 +69,7 @@ def test_a_lost_nodes_pieces_come_from_a_peer_onto_fewer_nodes_and_then_more(clu
     train(cluster, 3)
 
     finish(cluster, c, *others)
-    assert c.stderr.count("from memory") == 2
+    assert c.stderr.count("from memory") == 2 and "Traceback" not in c.stderr
     for before, after in [(1, 2), (2, 3)]:
         assert steps_done(cluster, after)[0] >= steps_done(cluster, before)[-1] - 1
 
