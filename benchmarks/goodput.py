@@ -37,7 +37,8 @@ def parse_args() -> argparse.Namespace:
     add("--turns", type=positive, default=4, help="of each run with no faults")
     add("--turn-seconds", type=positive, default=10, help="how long each is timed")
     add("--generations", type=positive, default=100, help="how many to watch the agent for")
-    add("--layers", type=positive, default=4, help="each has 0.8M parameters, and the rest 1M")
+    add("--layers", type=positive, default=4, help="each has 0.8M parameters at a width of 256")
+    add("--width", type=int, choices=[256, 512, 1024, 2048], default=256, help="of the model")
     add("--length", type=positive, default=128, help="tokens in each of a step's four samples")
     add("--flags", type=shlex.split, default="", help="more of them for elastic-run")
     add("--deadline", type=positive, default=90, help="seconds for a start or a recovery")
@@ -67,7 +68,8 @@ def main() -> None:
         sys.exit("torchft is missing. Run `pip install '.[bench]'`, or leave it out of --under.")
     leave_no_process()
     report.machine("torch", "transformers", *peers)
-    setting = Setting(args.layers, args.length, args.kill_every, args.deadline, tuple(args.flags))
+    sizes = args.layers, args.width, args.length
+    setting = Setting(*sizes, args.kill_every, args.deadline, tuple(args.flags))
     cases = {
         "kills": lambda: compare_kills(setting, args),
         "pause": lambda: goodput_costs.pauses(setting, args.snapshots),

@@ -28,6 +28,12 @@ _STEPS_A_GENERATION = 3
 
 
 def pauses(setting: Setting, snapshots: int) -> None:
+    """Also with far larger tensors, since a part of the pause is for each of them."""
+    _pauses(setting, snapshots)
+    _pauses(replace(setting, width=4 * setting.width, length=8), snapshots)
+
+
+def _pauses(setting: Setting, snapshots: int) -> None:
     setting = replace(setting, flags=(*setting.flags, f"--snapshot-every={_SNAPSHOT_EVERY}"))
     with Ours(setting, "--time-pauses") as job:
         job.warm_up = _UNTIMED_SNAPSHOTS * _SNAPSHOT_EVERY

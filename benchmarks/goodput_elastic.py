@@ -20,13 +20,14 @@ stamp("imported")
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--layers", type=int, required=True)
+parser.add_argument("--width", type=int, required=True)
 parser.add_argument("--length", type=int, required=True)
 parser.add_argument("--time-pauses", action="store_true")
 args = parser.parse_args()
 
 job = elastic.init()
 stamp("connected")
-model = elastic.parallelize(recipe.build(args.layers), job.mesh)
+model = elastic.parallelize(recipe.build(args.layers, args.width), job.mesh)
 adamw = torch.optim.AdamW(model.parameters(), lr=recipe.LEARNING_RATE)
 optimizer = elastic.ShardedOptimizer(model, adamw, max_grad_norm=recipe.MAX_GRAD_NORM)
 steps = job.steps(

@@ -37,6 +37,7 @@ _IDLE_SHARE = 0.05
 @dataclass(frozen=True)
 class Setting:
     layers: int
+    width: int
     length: int
     kill_every: float
     deadline: float
@@ -44,7 +45,7 @@ class Setting:
     flags: tuple[str, ...] = ()
 
     def script(self, name: str, *arguments: str) -> list[str]:
-        sizes = f"--layers={self.layers}", f"--length={self.length}"
+        sizes = f"--layers={self.layers}", f"--width={self.width}", f"--length={self.length}"
         return [str(HERE / f"goodput_{name}.py"), *sizes, *arguments]
 
 

@@ -11,12 +11,12 @@ MICRO_BATCH, GLOBAL_BATCH = 2, 4
 LEARNING_RATE, MAX_GRAD_NORM = 1e-4, 1.0
 
 
-def build(layers: int) -> Any:
+def build(layers: int, width: int) -> Any:
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=VOCABULARY,
-        hidden_size=256,
-        intermediate_size=688,
+        hidden_size=width,
+        intermediate_size=width * 43 // 16,
         num_hidden_layers=layers,
         num_attention_heads=4,
     )

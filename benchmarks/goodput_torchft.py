@@ -30,10 +30,11 @@ REPLICAS, TIMEOUT = 2, timedelta(seconds=10)
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--layers", type=int, required=True)
+parser.add_argument("--width", type=int, required=True)
 parser.add_argument("--length", type=int, required=True)
 args = parser.parse_args()
 
-model, data = recipe.build(args.layers), recipe.tokens(args.length)
+model, data = recipe.build(args.layers, args.width), recipe.tokens(args.length)
 adamw = torch.optim.AdamW(model.parameters(), lr=recipe.LEARNING_RATE)
 # One all-reduce for the gradients and the loss. torchft 0.2.0's DistributedDataParallel would do
 # the same, but fails an assertion when a peer's death breaks a gloo collective.

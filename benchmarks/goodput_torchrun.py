@@ -29,13 +29,14 @@ LATEST = Path("latest.json")
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--layers", type=int, required=True)
+parser.add_argument("--width", type=int, required=True)
 parser.add_argument("--length", type=int, required=True)
 parser.add_argument("--kill-every", type=float, required=True)
 args = parser.parse_args()
 
 dist.init_process_group("gloo")
 stamp("connected")
-model, data = recipe.build(args.layers), recipe.tokens(args.length)
+model, data = recipe.build(args.layers, args.width), recipe.tokens(args.length)
 for unit in (*model.model.layers, model):
     # Parameters stay whole during a step, as ours do, which saves gathering them again.
     fully_shard(unit, reshard_after_forward=False)
