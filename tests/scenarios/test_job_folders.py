@@ -77,3 +77,14 @@ def test_two_jobs_that_began_in_one_folder_leave_each_others_checkpoints_alone(c
     assert finish(3) == 4
     assert "another job has written step-000004-gen-1" in jobs[3].stderr
     assert checkpoints(cluster.folder / "saved") == ["step-000002-gen-1", "step-000004-gen-1"]
+
+
+@pytest.mark.long
+def test_a_per_rank_value_on_another_size_is_not_blamed_on_the_folder(cluster):
+    hooks = {"settings": "total = 1", "before": "state['own'] = elastic.PerRank(rank)"}
+    run_plain(cluster, **hooks)
+
+    node = cluster.run("--nproc-per-node", 2, *FOLDER, *learner(**hooks), code=1)
+
+    assert "is of 1 rank, and the job now has 2" in node.stderr and "merge function" in node.stderr
+    assert "another --checkpoint-dir" not in node.stderr

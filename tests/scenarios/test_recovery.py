@@ -139,6 +139,7 @@ def test_a_job_whose_every_member_was_replaced_does_not_start_again_from_step_0(
 
     first.signal(signal.SIGTERM)
 
+    first.wait_for("with no --checkpoint-dir the state goes with them")
     assert spare.wait() == 1
     assert "do not hold all of the state, and there is no checkpoint" in spare.stderr
 

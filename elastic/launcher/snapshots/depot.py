@@ -102,6 +102,9 @@ class Depot:
     async def save_last(self) -> str:
         """Sees to it that the newest snapshot is in storage. Returns what has gone wrong."""
         name = max((it.name for it in self.shelf.labels() if not it.is_copy), default=NONE)
+        if self.shift.all_leave and not self.saver.policy.directory:
+            text = "every node is leaving, and with no --checkpoint-dir the state goes with them"
+            self.say(text, once_for="all leave")
         if not self.saver.policy.directory or name == NONE:
             return ""
         peers = self.peers.get(name.generation, [])

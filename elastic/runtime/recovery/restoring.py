@@ -9,10 +9,10 @@ from typing import Any
 
 from elastic.checkpoint import values
 from elastic.checkpoint.errors import CheckpointError, DamagedError
-from elastic.checkpoint.loading import MismatchError, load_state
+from elastic.checkpoint.loading import Mismatch, MismatchError, load_state
 from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.values import Key
-from elastic.phrases import listed
+from elastic.phrases import count, listed
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.folder import Folder, Stamp, Stored
 from elastic.runtime.recovery.generators import Generators
@@ -183,6 +183,11 @@ class Restoring:
                 with _room_for(state, source.state, set(error.mismatch.unexpected)):
                     load(remote=is_far, then=restore_generators)
         except MismatchError as error:
+            if source.world_size != agreement.size and _is_only_for_want_of_merging(error.mismatch):
+                raise TrainingError(
+                    f"{name} is of {count(source.world_size, 'rank')}, and the job now has "
+                    f"{agreement.size}.\n{error.mismatch}\nOr fix the job's size with --nnodes."
+                ) from None
             advice = "Give this job another --checkpoint-dir; nothing there has been changed."
             if isinstance(source, Snapshot):
                 advice = "The script must build the same state each time that it starts."
@@ -192,6 +197,11 @@ class Restoring:
 
     def _from_rank_0(self, work: Callable[[], object]) -> Any:
         return self._agreement.gather(lambda: work() if self._agreement.rank == 0 else None)[0]
+
+
+def _is_only_for_want_of_merging(mismatch: Mismatch) -> bool:
+    lines = mismatch.misshapen
+    return bool(lines) and not mismatch.missing and all("merge function" in it for it in lines)
 
 
 def _check_seen_by_all(stamp: Stamp, seen: dict[int, list[Stamp]]) -> None:
