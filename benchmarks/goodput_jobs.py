@@ -140,6 +140,8 @@ class Bare(Training):
     def add_node(self) -> float:
         env = {"RANK": str(len(self.nodes)), "WORLD_SIZE": str(NODES), "ELASTIC_MESH": MESH}
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port)}
+        # Or the two would be one node, and share memory where ours use gRPC.
+        env["GROUP_RANK"] = env["RANK"]
         return self._start([sys.executable, *self._script], env)
 
 
