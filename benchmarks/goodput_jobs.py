@@ -37,6 +37,7 @@ _IDLE_SHARE = 0.05
 @dataclass(frozen=True)
 class Setting:
     layers: int
+    width: int
     length: int
     kill_every: float
     deadline: float
@@ -44,7 +45,7 @@ class Setting:
     flags: tuple[str, ...] = ()
 
     def script(self, name: str, *arguments: str) -> list[str]:
-        sizes = f"--layers={self.layers}", f"--length={self.length}"
+        sizes = f"--layers={self.layers}", f"--width={self.width}", f"--length={self.length}"
         return [str(HERE / f"goodput_{name}.py"), *sizes, *arguments]
 
 
@@ -139,6 +140,8 @@ class Bare(Training):
     def add_node(self) -> float:
         env = {"RANK": str(len(self.nodes)), "WORLD_SIZE": str(NODES), "ELASTIC_MESH": MESH}
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port)}
+        # Or the two would be one node, and share memory where ours use gRPC.
+        env["GROUP_RANK"] = env["RANK"]
         return self._start([sys.executable, *self._script], env)
 
 

@@ -69,7 +69,7 @@ def test_a_lost_nodes_pieces_come_from_a_peer_onto_fewer_nodes_and_then_more(clu
     train(cluster, 3)
 
     finish(cluster, c, *others)
-    assert c.stderr.count("from memory") == 2
+    assert c.stderr.count("from memory") == 2 and "Traceback" not in c.stderr
     for before, after in [(1, 2), (2, 3)]:
         assert steps_done(cluster, after)[0] >= steps_done(cluster, before)[-1] - 1
 
@@ -139,6 +139,7 @@ def test_a_job_whose_every_member_was_replaced_does_not_start_again_from_step_0(
 
     first.signal(signal.SIGTERM)
 
+    first.wait_for("with no --checkpoint-dir the state goes with them")
     assert spare.wait() == 1
     assert "do not hold all of the state, and there is no checkpoint" in spare.stderr
 
