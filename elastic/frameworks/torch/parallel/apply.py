@@ -7,11 +7,12 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.loading import fill_tensor
-from elastic.frameworks.torch import modules, tensors
+from elastic.dtypes import as_bytes
+from elastic.frameworks.torch import arrays, modules, tensors
 from elastic.frameworks.torch.parallel import families
 from elastic.frameworks.torch.parallel.cutting import Cutting
 from elastic.frameworks.torch.parallel.fit import check_fit
@@ -91,8 +92,8 @@ class _FirstValues:
         ]
         if stored:
             stored.check_absent([names[0] for names, _, found in self._all if not found], mesh.rank)
-        seed, has_meta = self._agree(), any(it.is_meta for _, it in named)
-        self._seeded = Seeded(model, seed) if has_meta else None
+        seed, self._are_equal = self._agree()
+        self._seeded = Seeded(model, seed) if any(it.is_meta for _, it in named) else None
 
     def fill(self, model: nn.Module) -> None:
         mesh = self._mesh
@@ -103,7 +104,7 @@ class _FirstValues:
         while self._all:
             names, values, found = self._all.pop()
             target = next((own[name] for name in names if name in own), None)
-            if found is None and not values.is_meta:
+            if found is None and not values.is_meta and not self._are_equal:
                 share_from_first_rank(values := self._staged(values, target), mesh)
             if self._seeded and target is not None and found is None and values.is_meta:
                 values = self._seeded.whole(names[0])
@@ -118,21 +119,37 @@ class _FirstValues:
     def _put(self, source: LazyTensor, target: Tensor) -> None:
         fill_tensor(tensors.hold(target, is_buffer=False), source, self._mesh.rank)
 
-    def _agree(self) -> int:
-        """On the model, and on rank 0's seed."""
+    def _agree(self) -> tuple[int, bool]:
+        """On the model, on rank 0's seed, and on whether all have its values already."""
         mesh, device = self._mesh, self._mesh.trainer.device
         described = repr([(names, it.shape, it.dtype, it.is_meta) for names, it, _ in self._all])
         # Drawn on every mesh, so that what the script draws next does not depend on it.
         seed = int(torch.randint(2**62, (), device="cpu"))
-        own = torch.tensor([xxh3_64_intdigest(described.encode()) >> 1, seed], device=device)
+        kind = xxh3_64_intdigest(described.encode()) >> 1
+        own = torch.tensor([kind, seed, self._digest()], device=device)
         everyone = own.repeat(mesh.sizes.world_size, 1)
         if len(everyone) > 1:
             mesh.group().all_gather(everyone.unbind(), own)
-        kinds, drawn = everyone.t().tolist()
+        kinds, drawn, digests = everyone.t().tolist()
         fit.check_alike(kinds, "on the meta device or off it")
         if mesh.tp > 1:
             seeds.reseed(drawn[mesh.sizes.group("tp", mesh.rank)[0]], device)
-        return int(drawn[0])
+        return int(drawn[0]), len(set(digests)) == 1
+
+    def _digest(self) -> int:
+        """Most scripts seed all ranks alike, and a hash costs far less than a broadcast."""
+        built = [values for _, values, found in self._all if found is None and not values.is_meta]
+        if self._mesh.sizes.world_size == 1 or not all(map(_is_plain_on_host, built)):
+            return self._mesh.rank
+        digest = xxh3_64()
+        for values in built:
+            digest.update(as_bytes(arrays.to_numpy(values, arrays.FROM_TORCH[values.dtype])))
+        return digest.intdigest() >> 1
+
+
+def _is_plain_on_host(values: Tensor) -> bool:
+    is_dense = type(values) is Tensor and values.layout is torch.strided
+    return is_dense and values.dtype in arrays.FROM_TORCH and arrays.is_packed_on_host(values)
 
 
 def _in_memory(whole: Tensor) -> LazyTensor:
