@@ -34,7 +34,8 @@ def read_workers(
     package = installed_paddle()
     is_certain = has_paddles_flags or _imports_paddle(command)
     is_ours = command.python == sys.executable
-    found = PaddleDevices(package if is_ours else None, command.python, environ)
+    needed = is_certain or (flags.nproc_per_node or "").strip().lower() == "custom"
+    found = PaddleDevices(package if is_ours else None, command.python, environ, is_needed=needed)
     flag, named = _named_devices(flags)
     if flags.nproc_per_node is not None:
         workers = devices.count_workers(flags.nproc_per_node, environ, of_paddle=found.count)

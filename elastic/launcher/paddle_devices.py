@@ -38,9 +38,16 @@ def installed_paddle() -> Path | None:
 
 class PaddleDevices:
     def __init__(
-        self, package: Path | None, python: str, environ: Mapping[str, str], root: Path = Path("/")
+        self,
+        package: Path | None,
+        python: str,
+        environ: Mapping[str, str],
+        root: Path = Path("/"),
+        *,
+        is_needed: bool = True,
     ) -> None:
         """`package` is the workers' Paddle, if we know where it is."""
+        self._is_needed = is_needed
         self._package, self._python, self._environ, self._root = package, python, environ, root
 
     def count(self, kind: str | None = None) -> int:
@@ -136,6 +143,9 @@ class PaddleDevices:
             if report.returncode == 0:
                 return None
             why = report.stderr.strip().rpartition("\n")[2] or f"exit code {report.returncode}"
+        # A job that may never import Paddle is not stopped for it.
+        if not self._is_needed:
+            return None
         raise UsageError(
             f"Paddle could not load the device plug-ins in {folder} ({why}). "
             "Check the device's driver, or set CUSTOM_DEVICE_ROOT= to do without them."

@@ -122,6 +122,19 @@ def test_a_script_that_imports_paddle_is_known_for_it(tmp_path, source, is_certa
     assert config("train.py").paddle.is_certain is is_certain
 
 
+def test_a_broken_plug_in_stops_only_the_jobs_that_need_it(tmp_path):
+    (tmp_path / "libnpu.so").touch()
+    (python := tmp_path / "python").write_text("#!/bin/sh\necho 'no driver' >&2; exit 1\n")
+    python.chmod(0o755)
+    broken = {"CUSTOM_DEVICE_ROOT": str(tmp_path), "PYTHON_EXEC": str(python)}
+
+    assert config("--nproc-per-node 2 train.py", **broken).workers == 2
+    assert config("--nproc-per-node auto train.py", **broken).paddle.devices.backend != "xccl"
+    for flags in ("--job_id a", "--nproc-per-node custom"):
+        with pytest.raises(UsageError, match=r"could not load the device plug-ins .*no driver"):
+            config(f"{flags} train.py", **broken)
+
+
 def test_without_paddle_only_its_flags_bring_its_variables(monkeypatch):
     monkeypatch.setattr(paddle_config, "installed_paddle", lambda: None)
 
