@@ -105,8 +105,9 @@ def _wait_for_all(store: "StoreClient | _OwnStore", timeout: float) -> None:
     (rank, size), began = rank_and_size(), time.monotonic()
     # Rank 0 may be in `init_parallel_env`, which counts those who have come.
     store.add("init/", 1)
-    store.set(f"elastic/came/{rank}", "")
+    # Counted first, so that a rank that dies in between is never awaited past the deadline.
     store.add("elastic/came", 1)
+    store.set(f"elastic/came/{rank}", "")
     while store.add("elastic/came", 0) < size:
         if (waited := time.monotonic() - began) > timeout:
             absent = [other for other in range(size) if not store.check([f"elastic/came/{other}"])]
