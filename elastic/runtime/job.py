@@ -16,7 +16,7 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
 from elastic.runtime.steps import Step, order_of, steps_of
-from elastic.runtime.trainer import Collate, start_trainer
+from elastic.runtime.trainer import Collate, choose_framework, start_trainer
 
 
 class Job:
@@ -70,15 +70,14 @@ def init(
     """Joins the job. Every rank calls it, and a second call returns the same job."""
     global _job
     show_without_traceback()
-    sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto")
+    chosen = _job.mesh.trainer.framework if _job else choose_framework(framework)
+    rank, world_size = _rank_and_size(chosen)
+    sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto", world_size)
     if _job is None:
         with this_pulse().phase("elastic.init", None):
-            trainer = start_trainer(framework, backend, device, timeout)
+            trainer = start_trainer(chosen, backend, device, timeout)
         this_pulse().watch_framework(trainer.framework)
-        rank, given = (
-            _number("RANK", "PADDLE_TRAINER_ID", 0),
-            (trainer.backend, str(trainer.device)),
-        )
+        given = trainer.backend, str(trainer.device)
         world = World(trainer.store, rank, sizes, *given, trainer.framework, timeout)
         _job = Job(JobMesh(world, trainer), timeout)
         atexit.register(_close, os.getpid(), _job.mesh)
@@ -87,21 +86,23 @@ def init(
             f"elastic.init() has already chosen the mesh {_job.mesh} and the back end "
             f"{_job.backend}. Call it once, or with no arguments."
         )
-    elif framework not in (None, _job.mesh.trainer.framework):
+    elif framework not in (None, chosen):
         raise TrainingError(
-            f"elastic.init() has already chosen {_job.mesh.trainer.framework}. Name the framework "
-            "in the first call."
+            f"elastic.init() has already chosen {chosen}. Name the framework in the first call."
         )
     return _job
 
 
-def _number(torchs: str, paddles: str, alone: int) -> int:
-    """From the variable that either framework's launcher sets."""
-    return int(os.environ.get(paddles) or os.environ.get(torchs) or alone)
+def _rank_and_size(framework: str) -> tuple[int, int]:
+    """A cluster may set Paddle's variables for each node, whatever runs there."""
+    is_paddles = framework == "paddle" and "PADDLE_TRAINERS_NUM" in os.environ
+    rank, size = (
+        ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM") if is_paddles else ("RANK", "WORLD_SIZE")
+    )
+    return int(os.environ.get(rank) or 0), int(os.environ.get(size) or 1)
 
 
-def _resolve(text: str) -> Mesh:
-    world_size = _number("WORLD_SIZE", "PADDLE_TRAINERS_NUM", 1)
+def _resolve(text: str, world_size: int) -> Mesh:
     try:
         spec = MeshSpec.parse(text)
     except MeshError as error:

@@ -45,7 +45,7 @@ def order_of(
         if global_batch is not None or micro_batch is not None:
             raise TrainingError("a batch size needs data. Give job.steps dataset= too.")
         return None
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    if not _is_indexed(dataset):
         raise TrainingError(
             f"the dataset must have a length and be indexed, and a {type(dataset).__name__} is "
             "not. Pass the dataset itself, or leave dataset= out and load the data in the loop."
@@ -61,6 +61,15 @@ def order_of(
     check_count("micro_batch", micro_batch)
     check_count("seed", seed, least=0)
     return Order(len(dataset), global_batch, micro_batch, seed, shuffle)
+
+
+def _is_indexed(dataset: Any) -> bool:
+    # Paddle's has both methods, which only raise.
+    is_stream = any(
+        (kind.__module__.partition(".")[0], kind.__name__) == ("paddle", "IterableDataset")
+        for kind in type(dataset).__mro__
+    )
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream
 
 
 def steps_of(

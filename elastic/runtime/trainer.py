@@ -53,7 +53,7 @@ class Trainer(Protocol):
     def close(self) -> None: ...
 
 
-def start_trainer(framework: str | None, backend: str, device: Any, timeout: float) -> Trainer:
+def choose_framework(framework: str | None) -> str:
     if framework not in (None, *FRAMEWORKS):
         raise TrainingError(f"there is no framework {framework!r}. Use {' or '.join(FRAMEWORKS)}.")
     names = [framework] if framework else FRAMEWORKS
@@ -62,7 +62,11 @@ def start_trainer(framework: str | None, backend: str, device: Any, timeout: flo
     if not found:
         extras = " or ".join(f"elastic-run[{name}]" for name in names)
         raise TrainingError(f"elastic.init() needs {' or '.join(names)}. Install {extras}.")
-    module = importlib.import_module(f"elastic.frameworks.{found[0]}.training.trainer")
+    return found[0]
+
+
+def start_trainer(framework: str, backend: str, device: Any, timeout: float) -> Trainer:
+    module = importlib.import_module(f"elastic.frameworks.{framework}.training.trainer")
     trainer: Trainer = module.start(backend, device, timeout)
     return trainer
 

@@ -155,7 +155,6 @@ TRAINING = """
 
 
 @pytest.mark.long
-@pytest.mark.xfail(strict=True, reason="on the plug-in, the gradients' norm comes out as NaN")
 def test_a_job_on_custom_devices_trains_as_one_process_does(cluster):
     script, env = cluster.write("train.py", TRAINING), plugin.build(cluster.folder)
 

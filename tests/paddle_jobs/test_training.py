@@ -5,6 +5,7 @@ import pytest
 from elastic.checkpoint import load
 from elastic.mesh import MeshSpec
 from tests.cluster import PUPPET
+from tests.paddle_jobs import forked_ranks
 from tests.paddle_jobs import training_cases as cases
 from tests.puppet_job import PuppetJob
 
@@ -16,12 +17,16 @@ SCRIPT = f"""
     paddle.distributed.init_parallel_env()
     runpy.run_path({PUPPET!r})
 """
+PRELUDE = "from tests.paddle_jobs.training_cases import *"
 
 
 def start(cluster, size):
-    prelude = "from tests.paddle_jobs.training_cases import *"
     env = {"PADDLE_DISTRI_BACKEND": "gloo"}
-    return PuppetJob(cluster, SCRIPT, prelude, f"--nproc-per-node={size}", env=env)
+    return PuppetJob(cluster, SCRIPT, PRELUDE, f"--nproc-per-node={size}", env=env)
+
+
+def start_on_the_plugin(cluster):
+    return forked_ranks.start(cluster, PRELUDE)
 
 
 @pytest.fixture
@@ -29,16 +34,17 @@ def on(kept_jobs, tmp_path, monkeypatch):
     """Each rank's result of a case, whose first argument is the mesh."""
     monkeypatch.chdir(tmp_path)
 
-    def run(mesh, case, *arguments, **options):
-        job = kept_jobs.get(start, MeshSpec.parse(mesh).smallest().world_size)
+    def run(mesh, case, *arguments, device=False, **options):
+        size = MeshSpec.parse(mesh).smallest().world_size
+        job = kept_jobs.get(start_on_the_plugin) if device else kept_jobs.get(start, size)
         job.run(f"os.chdir({str(tmp_path)!r})")
         given = (*[mesh] * (case is not cases.mistake), *arguments)
         job.run(f"report({case.__name__}(*{given!r}, **{options!r}))")
         job.node.cluster.wait_until(
-            lambda: all(it.reports for it in job.workers) or "the job failed" in job.node.stderr,
+            lambda: all(it.reports for it in job.workers) or job.node.process.poll() is not None,
             case.__name__,
         )
-        assert "the job failed" not in job.node.stderr
+        assert job.node.process.poll() is None
         return [worker.next_report() for worker in job.workers]
 
     return run
@@ -74,7 +80,7 @@ def test_recomputation_changes_no_gradient(on, stage):
 
 
 @pytest.mark.parametrize("kind", cases.OPTIMIZERS)
-@pytest.mark.long_except("filtered", "grouped", "by global norm", "Lamb")
+@pytest.mark.long_except("filtered", "grouped", "by global norm", "by identity")
 def test_each_optimizer_goes_from_mesh_to_mesh_and_to_a_plain_one(on, kind):
     cases.regression(None, kind, steps=[0], path="saved")
     on("sharding=4", cases.regression, kind, steps=[1], path="saved")
@@ -90,6 +96,12 @@ def test_state_from_before_the_wrapping_is_shared_out(on, kind):
     cases.regression(None, kind, steps=[0, 1], path="saved")
     how = {"steps": [2, 3], "path": "saved", "loads": "before wrapping"}
     assert_all(on("sharding=4", cases.regression, kind, **how), cases.regression(None, kind), 1e-10)
+
+
+@pytest.mark.parametrize("loop", ["ours", "own"])
+def test_a_script_keeps_paddles_habits(on, loop):
+    results = on("sharding=2", cases.with_paddles_habits, loop)
+    assert_all(results, cases.with_paddles_habits(None, loop))
 
 
 @pytest.mark.parametrize("clip", ["max", "by norm"])
@@ -152,7 +164,10 @@ def test_a_loaders_failure_is_raised_and_leaves_no_process(on, dies, why):
         assert why in said and children == 0
 
 
-@pytest.mark.parametrize("case", [cases.with_sparse_rows, cases.with_a_batch_of_no_weight])
+@pytest.mark.parametrize(
+    "case",
+    [cases.with_sparse_rows, cases.with_a_batch_of_no_weight, cases.transposed, cases.recurrent],
+)
 def test_odd_gradients(on, case):
     assert_all(on("sharding=2", case), case(None))
 
@@ -170,6 +185,25 @@ def test_a_collectives_error_comes_through_backward_as_itself(on):
         assert "on purpose" in said
 
 
+@pytest.mark.parametrize(
+    ("kind", "stage"), [("Momentum", 0), ("Momentum", 1), ("grouped", 2), ("Lamb", 2)]
+)
+@pytest.mark.long_except("grouped-2")
+def test_a_device_that_falls_back_on_the_cpus_kernels_trains_alike(on, kind, stage):
+    results = on("dp=2,sharding=2", cases.regression, kind, stage, device=True)
+    assert_all(results, cases.regression(None, kind), 1e-10)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize(("level", "master_grad"), [("O1", False), ("O2", False), ("O2", True)])
+def test_mixed_precision_on_a_device(on, level, master_grad, is_sharded):
+    results = on("sharding=4", cases.in_bfloat16, level, master_grad, is_sharded, device=True)
+    for computed, held, found, expected in results:
+        assert (computed, held) == ("bfloat16", "bfloat16" if level == "O2" else "float32")
+        assert found == pytest.approx(expected, abs=0.02) and min(map(abs, expected)) > 0.2
+
+
 MISTAKES = {
     "Sharded(adam, model)": "takes a torch.nn.Module or a paddle.nn.Layer",
     "Sharded(model, [])": "such as paddle.optimizer.AdamW",
@@ -177,6 +211,16 @@ MISTAKES = {
     "Sharded(model, [adam, adam])": "gain is given to an optimizer twice",
     "Sharded(model, adam); Sharded(model, adam)": "wrap it once",
     "Sharded(model, adam); adam.step()": "Call step() of the ShardedOptimizer",
+    "Sharded(model, adam); adam.minimize(model.gain)": "Adam has no gradients of its own",
+    "Sharded(model, adam); elastic.checkpoint.save([model, adam], 'saved')": "Put that in the",
+    "adam.set_state_dict(of_another_process()); Sharded(model, adam)": "numbered its layers",
+    "Sharded(model.last, optimizer.SGD(0.1, model.last.parameters())); "
+    "paddle.DataParallel(model)(paddle.to_tensor(POINTS))": "only a part of what DataParallel",
+    "elastic.parallelize(model, job.mesh); "
+    "paddle.DataParallel(model)(paddle.to_tensor(POINTS))": "does the work of DataParallel",
+    "saved_in_parts(optimizer.SGD, 'pp=2', grad_clip=nn.ClipGradByGlobalNorm(1))": "GlobalNorm",
+    "saved_in_parts(optimizer.SGD, grad_clip=nn.ClipGradByNorm(1))": "ClipGradByNorm sees only",
+    "saved_in_parts(optimizer.Lamb)": "Lamb sees only this rank's part",
     "Sharded(model, optimizer.LBFGS(parameters=model.parameters()))": "LBFGS cannot",
     "adam._grad_clip = _OwnClip(1); Sharded(model, adam)": "_OwnClip would see only",
     "it = Sharded(model, adam); model.to(dtype='float32'); it.step()": "Cast or move the model",
@@ -187,6 +231,7 @@ MISTAKES = {
     "step.forward_backward(model, lambda output, _: output)": "not shape [2, 1]",
     "with paddle.no_grad(): step.forward_backward(model, loss_of)": "outside paddle.no_grad",
     "with paddle.LazyGuard(): step.forward_backward(nn.Linear(4, 1), loss_of)": "no values yet",
+    "job.steps(1, dataset=paddle.io.IterableDataset())": "must have a length and be indexed",
     "job.mesh.process_group('dp')": "Use job.mesh.group",
     "elastic.init(framework='torch')": "already chosen paddle",
     "job_on('tp=2'); Sharded(model, adam)": "needs the model cut",

@@ -4,9 +4,11 @@ import copy
 import gc
 import os
 import random
+import sys
 import warnings
 import weakref
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -65,7 +67,7 @@ class Branching(nn.Layer):
 
 
 def loss_of(output, points):
-    return (output[:, 0] - points.sum(1)).square().mean()
+    return (output.sum(1) - points.sum(1)).square().mean()
 
 
 def filtered(model):
@@ -76,6 +78,13 @@ def filtered(model):
         weight_decay=0.5,
         apply_decay_param_fun=decays.__contains__,
     )
+
+
+def filtered_by_identity(model):
+    spared = {model.first.weight, model.last.bias}
+    rule = {"exclude_from_weight_decay_fn": spared.__contains__}
+    groups = [{"params": model.parameters()[:3]}, {"params": model.parameters()[3:]}]
+    return optimizer.Lamb(0.1, 0.5, parameters=groups, **rule)
 
 
 def grouped(model):
@@ -113,6 +122,7 @@ OPTIMIZERS = {name: of_kind(getattr(optimizer, name)) for name in KINDS} | {
     "Lamb": of_kind(optimizer.Lamb, exclude_from_weight_decay_fn=lambda it: it.ndim < 2),
     "amsgrad": of_kind(optimizer.Adam, amsgrad=True, name="named"),
     "filtered": filtered,
+    "by identity": filtered_by_identity,
     "grouped": grouped,
     "by global norm": clipped(nn.ClipGradByGlobalNorm(0.5)),
     "by value": clipped(nn.ClipGradByValue(0.01)),
@@ -153,6 +163,43 @@ def regression(mesh, kind, stage=2, wrapper=None, loop="ours", steps=range(4), *
             getattr(inner._learning_rate, "step", lambda: None)()
     if "path" in how:
         elastic.checkpoint.save(state, how["path"])
+    return flat(plain.parameters())
+
+
+class Adapted(Branching):
+    """As a LoRA model might, it saves only what trains. It also returns a detached result."""
+
+    def state_dict(self, *given, **named):
+        own = super().state_dict(*given, **named)
+        return {name: it for name, it in own.items() if not it.stop_gradient}
+
+    def forward(self, points):
+        (twice := (output := super().forward(points)) * 2).stop_gradient = True
+        return output, twice
+
+
+def with_paddles_habits(mesh, loop):
+    """`minimize`, `_learning_rate`, and a `DataParallel` that the optimizer was not shown."""
+    running, plain = mesh and job_on(mesh), in_doubles(Adapted)
+    plain.first.bias.stop_gradient = True
+    model, chosen = plain, optimizer.Momentum(parameters=plain.parameters())
+    if running:
+        outer = paddle.DataParallel(plain, find_unused_parameters=True)
+        model, chosen = outer, elastic.ShardedOptimizer(plain, chosen)
+    chosen.set_lr_scheduler(optimizer.lr.StepDecay(0.01, 1, 0.5))
+    for index in range(3):
+        # Three micro-batches, so that one rank has a filler.
+        points = POINTS[6 * index : 6 * index + 6]
+        if running and loop == "ours":
+            (step,) = running.steps(1, dataset=points, global_batch=6, micro_batch=2, shuffle=False)
+            loss = step.forward_backward(model, lambda output, it: loss_of(output[0], it))
+        else:
+            parts = paddle.to_tensor(points).split(3 if loop == "ours" else 2)
+            for part in (parts := parts[running.rank :: 2] if running else parts):
+                (loss := loss_of(model(part)[0], part) / len(parts)).backward()
+        chosen.minimize(loss)
+        chosen.clear_grad(set_to_zero=False)
+        chosen._learning_rate.step()
     return flat(plain.parameters())
 
 
@@ -255,6 +302,49 @@ def with_master_weights(mesh, steps, path):
     model().backward()
     chosen.step()
     return trained, sorted(set(flat([model.weight])))
+
+
+class Products(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        ones = nn.initializer.Constant(1.0)
+        self.busy, self.idle = (self.create_parameter([2, 4], None, None, 0, ones) for _ in "ab")
+
+    def forward(self, points):
+        output = points * self.busy * self.idle if self.is_first else points * self.busy
+        self.computed = output.dtype
+        return output.astype("float32")
+
+
+def in_bfloat16(mesh, level, master_grad, is_sharded):
+    """Two rounds, of which only the first uses `idle`. The gradients, and what they must be."""
+    running, amp = job_on(mesh), sys.modules["paddle.amp.auto_cast"]
+    model, points = Products(), np.abs(POINTS[:16]).astype("float32")
+    elastic.parallelize(model, running.mesh)
+    chosen, how = optimizer.SGD(1.0, model.parameters()), {"level": level, "dtype": "bfloat16"}
+    # Paddle goes by the device's name.
+    with mock.patch.object(amp, "_is_custom_device_bfloat16_supported", lambda: True):
+        paddle.amp.decorate(model, chosen, master_grad=master_grad, **how)
+        chosen = elastic.ShardedOptimizer(model, chosen) if is_sharded else chosen
+        for step in running.steps(2, dataset=points, global_batch=8, micro_batch=2, shuffle=False):
+            model.is_first = step.index == 0
+            with paddle.amp.auto_cast(custom_white_list=["elementwise_mul"], **how):
+                if master_grad:
+                    own = points[8 * step.index + 2 * running.rank :][:2]
+                    loss = model(paddle.to_tensor(own)).sum()
+                else:
+                    step.forward_backward(model, lambda output, _: output.sum())
+            if master_grad:
+                loss.backward()
+    amp.amp_global_state().__init__()
+    if is_sharded:
+        chosen.step()
+        found = [1 - it for it in flat(model.parameters())]
+    else:
+        found = flat(it.grad for it in model.parameters())
+    first, second = points.reshape(2, 4, 8).mean(1)
+    dtypes = (str(it).removeprefix("paddle.") for it in (model.computed, model.busy.dtype))
+    return *dtypes, found, [*(first + second).tolist(), *first.tolist()]
 
 
 def with_one_infinite_gradient(mesh):
@@ -367,6 +457,34 @@ def with_sparse_rows(mesh):
     return flat(model.parameters())
 
 
+def transposed(mesh):
+    """A weight is not contiguous from the start, and again after a step."""
+    running, model = mesh and job_on(mesh), in_doubles(lambda: nn.Linear(4, 4))
+    model.weight = nn.Parameter(paddle.to_tensor(POINTS[:4]).t())
+    chosen = optimizer.SGD(0.1, model.parameters())
+    chosen = elastic.ShardedOptimizer(model, chosen) if running else chosen
+    seen = []
+    for _ in range(2):
+        loss_of(model(points := paddle.to_tensor(POINTS)), points).backward()
+        chosen.step()
+        chosen.clear_grad()
+        seen += flat(model.parameters())
+        model.weight.data = paddle.to_tensor(POINTS[4:8]).t()
+    return seen
+
+
+def recurrent(mesh):
+    """Paddle's LSTM has a buffer with no memory. One rank has only a filler."""
+    running, model = mesh and job_on(mesh), in_doubles(lambda: nn.LSTM(4, 3))
+    points = POINTS[:6].reshape(2, 3, 4)
+    if running:
+        (step,) = running.steps(1, dataset=points, global_batch=2, micro_batch=2, shuffle=False)
+        step.forward_backward(model, lambda output, _: output[0].square().mean())
+    else:
+        model(paddle.to_tensor(points))[0].square().mean().backward()
+    return flat(it.grad for it in model.parameters())
+
+
 def with_a_batch_of_no_weight(mesh):
     """Its loss is the mean of nothing."""
     running, model = mesh and job_on(mesh), in_doubles(lambda: nn.Linear(4, 1))
@@ -437,6 +555,23 @@ def scaler():
     return made
 
 
+def saved_in_parts(kind, mesh="tp=2", **settings):
+    """With a plain optimizer."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    plan = {"0": "column", "1": "row"} if mesh == "tp=2" else {"*": "layer"}
+    elastic.parallelize(model, job_on(mesh).mesh, plan=plan)
+    plain = kind(parameters=model.parameters(), **settings)
+    elastic.checkpoint.save({"model": model, "optimizer": plain}, "saved")
+
+
+def of_another_process():
+    model = nn.Linear(4, 4)
+    adam = optimizer.Adam(parameters=model.parameters())
+    model(paddle.ones([4])).sum().backward()
+    adam.step()
+    return adam.state_dict()
+
+
 def mistake(code):
     """What the user is told."""
     running, model = job_on("dp=2"), in_doubles(Branching)
@@ -446,5 +581,5 @@ def mistake(code):
     try:
         with warnings.catch_warnings(action="ignore"):
             exec(code, globals() | names | {"Sharded": elastic.ShardedOptimizer})
-    except elastic.TrainingError as error:
+    except (elastic.TrainingError, elastic.checkpoint.CheckpointError) as error:
         return str(error)

@@ -66,7 +66,11 @@ PRELUDE = """
 
 
 def start(cluster):
-    return PuppetJob(cluster, SCRIPT, PRELUDE)
+    # As a cluster may set them for each node. They are nothing to a torch job.
+    script = (
+        f"import os; os.environ.update(PADDLE_TRAINER_ID='2', PADDLE_TRAINERS_NUM='3'); {SCRIPT}"
+    )
+    return PuppetJob(cluster, script, PRELUDE)
 
 
 def test_a_job_says_where_it_is(kept_jobs):

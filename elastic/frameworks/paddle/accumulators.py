@@ -9,6 +9,7 @@ from paddle import Tensor
 from paddle.base.layer_helper import LayerHelper
 from paddle.utils import unique_name
 
+from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle_state import OUR_KEYS
 from elastic.checkpoint.parts import MASTER_WEIGHT
 
@@ -74,6 +75,7 @@ def settle(wrapper: Any) -> None:
     if aside := optimizer._accumulators_holder:
         stems = {key[:at] for key in aside for at, letter in enumerate(key) if letter == "_"}
         parameters = [it for group in groups_of(optimizer) for it in group["params"]]
+        _check_names_fit(aside, parameters, stems)
         masters = getattr(optimizer, "_master_weights", {})
         # A master alone is no sign that its moments have been made.
         loaded = {name: masters.pop(name) for name in list(masters) if not optimizer._accumulators}
@@ -81,6 +83,18 @@ def settle(wrapper: Any) -> None:
         for name, master in loaded.items():
             masters.setdefault(name, master).set_value(master)
         optimizer._accumulators_holder = {}
+
+
+def _check_names_fit(aside: dict[str, Any], parameters: list[Tensor], stems: set[str]) -> None:
+    """Paddle would fail at its next step. Once settled, it would start the moments afresh."""
+    known = tuple(f"{it.name}_" for it in parameters)
+    lacking = [it.name for it in parameters if not (it.stop_gradient or it.name in stems)]
+    if lacking and (strange := [key for key in aside if not key.startswith(known)]):
+        raise CheckpointError(
+            f"the optimizer's set_state_dict was given {strange[0]}, and nothing for {lacking[0]}: "
+            "this process has numbered its layers otherwise. Convert those files with "
+            "elastic-ckpt, and use elastic.checkpoint.load, which goes by structured names."
+        )
 
 
 def draft_of(wrapper: Any) -> Any:

@@ -17,6 +17,7 @@ _WRAPPERS = {
 }
 # Paddle keeps these as parameters, although the forward pass is what changes them.
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
+_OF_A_PART = "_elastic_of_a_part"
 
 
 def wrapped(layer: nn.Layer) -> str | None:
@@ -34,20 +35,35 @@ def unwrapped(layer: nn.Layer) -> nn.Layer:
 
 
 def named_parameters(layer: nn.Layer) -> Iterator[tuple[str, Tensor]]:
-    """A tied one comes under each of its names."""
-    parameters = set(layer.parameters())
-    return ((name, value) for name, _, value in _entries(unwrapped(layer)) if value in parameters)
+    """A tied one comes under each of its names. What the state dict leaves out comes last."""
+    layer = unwrapped(layer)
+    own = {id(parameter): (name, parameter) for name, parameter in layer.named_parameters()}
+    saved = [(name, value) for name, _, value in _entries(layer) if id(value) in own]
+    yield from saved
+    listed = {id(value) for _, value in saved}
+    yield from (named for identity, named in own.items() if identity not in listed)
 
 
 def buffers(layer: nn.Layer) -> Iterator[tuple[nn.Layer, str, Tensor]]:
     """Each with its owner and its name there. Running statistics are among them."""
     for owner in layer.sublayers(include_self=True):
         for name, buffer in owner._buffers.items():
-            if buffer is not None:
+            # An RNN's state of dropout has no memory until cuDNN gives it some.
+            if buffer is not None and (buffer._is_initialized() or not buffer.size):
                 yield owner, name, buffer
         for name in _STATISTICS:
             if (kept := owner._parameters.get(name)) is not None and kept.stop_gradient:
                 yield owner, name, kept
+
+
+def mark_as_a_part(layer: nn.Layer) -> None:
+    for parameter in layer.parameters():
+        setattr(parameter, _OF_A_PART, True)
+
+
+def is_of_a_part(parameter: Tensor) -> bool:
+    """Whether other ranks have weights of its model that this one lacks."""
+    return hasattr(parameter, _OF_A_PART)
 
 
 def unfold(layer: nn.Layer, buffer_ids: set[int]) -> Unfolded:

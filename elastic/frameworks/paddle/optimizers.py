@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from paddle import Tensor, nn
-from paddle.optimizer import Optimizer
+from paddle.optimizer import ASGD, Lamb, Optimizer
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle_state import POWERS, RATE, new_powers
@@ -14,6 +14,7 @@ from elastic.checkpoint.optimizers import ParameterNames, SavedOptimizer, mismat
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.checkpoint.values import Names
 from elastic.frameworks.paddle import accumulators, arrays, layers, layouts, schedulers, tensors
+from elastic.frameworks.paddle.parallel import cuts
 
 # What another optimizer of the same kind has saved, and this one does without.
 _SPARE = ("step", MASTER_WEIGHT, *POWERS)
@@ -59,6 +60,7 @@ def is_ordinary(optimizer: Optimizer) -> bool:
 def describe(wrapper: Any, names: ParameterNames) -> Described:
     """An optimizer that steps the model's own parameters."""
     _check_can_be_described(wrapper)
+    _check_sees_enough(accumulators.innermost(wrapper))
     groups = [group["params"] for group in accumulators.groups_of(accumulators.innermost(wrapper))]
     named = names.of((parameter, None) for group in groups for parameter in group)
     return Described(
@@ -211,12 +213,34 @@ def _check_can_be_described(wrapper: Any) -> None:
                 "parameters. Turn off its fusion, split_param and offload, or use "
                 "elastic.ShardedOptimizer."
             )
+        if own.get("_has_only_shares"):
+            raise CheckpointError(
+                f"this {type(wrapper).__name__} is inside a ShardedOptimizer. Put that in the "
+                "state instead."
+            )
         if "inner_optimizer" in own:
             raise CheckpointError(
                 f"{type(wrapper).__name__} keeps state that even its own state_dict lacks. Put its "
                 "inner_optimizer in the state instead."
             )
         wrapper = own.get("_inner_opt")
+
+
+def _check_sees_enough(optimizer: Any) -> None:
+    """Only here do we meet a plain optimizer, which takes this rank's part for the whole model."""
+    for group in accumulators.groups_of(optimizer):
+        clip, needing_all = (
+            group.get("grad_clip", optimizer._grad_clip),
+            list[type]([nn.ClipGradByGlobalNorm]),
+        )
+        if any(map(cuts.layout_of, group["params"])):
+            needing_all += [nn.ClipGradByNorm, Lamb, ASGD]
+        for given in (clip, optimizer) if any(map(layers.is_of_a_part, group["params"])) else ():
+            if isinstance(given, tuple(needing_all)):
+                raise CheckpointError(
+                    f"{type(given).__name__} sees only this rank's part of the model. Wrap the "
+                    "optimizer in elastic.ShardedOptimizer."
+                )
 
 
 def _tensors_in(value: object) -> Iterator[tuple[str | None, Tensor]]:

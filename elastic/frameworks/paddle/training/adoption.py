@@ -1,9 +1,9 @@
 """Putting a model on the mesh whole, for data parallelism: a plain one, or under `DataParallel`."""
 
-import paddle
 from paddle import Tensor, nn
 
 from elastic.frameworks.paddle import devices, layers
+from elastic.frameworks.paddle.training import views
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
@@ -29,13 +29,7 @@ def on_mesh_of(model: object, mesh: JobMesh) -> OnMesh:
             f"{strangers[0]} was added to the model after elastic.parallelize. Call that last."
         )
     for wrapper in filter(layers.wrapped, model.sublayers(include_self=True)):
-        if found.cuts or not isinstance(wrapper, paddle.DataParallel):
-            raise TrainingError(
-                f"elastic.parallelize does the work of {type(wrapper).__name__} too. Use it, and "
-                "leave that out."
-            )
-        # Gradients are reduced once, and here that works with unused parameters and recomputation.
-        wrapper.grad_need_sync = False
+        found.take_over(wrapper)
     return found
 
 
@@ -55,10 +49,11 @@ def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
         _check_is_plain(parameter, name, device)
     spreads = {}
     for number, parameter in enumerate(named):
+        views.pack(parameter)
         share_from_first_rank(parameter, mesh)
         spreads[parameter] = Spread(number, tuple(parameter.shape), whole, 1 / mesh.data_size)
     for buffer in model.buffers():
-        if devices.device_of(buffer) == device:
+        if buffer._is_initialized() and devices.device_of(buffer) == device:
             share_from_first_rank(buffer, mesh)
     return OnMesh(layers.unwrapped(model), mesh, spreads, len(spreads))
 

@@ -31,8 +31,7 @@ class _Arithmetic:
         pass
 
     def clear(self, target: Tensor) -> None:
-        if target.size:
-            target.zero_()
+        views.change(target, lambda it: it.zero_())
 
     def put(self, target: Any, source: Tensor, scale: float, add: bool) -> None:
         if not target.size:
@@ -40,7 +39,8 @@ class _Arithmetic:
         source = views.shaped(source, target.shape)
         source = source if source.dtype == target.dtype else source.astype(target.dtype)
         if add:
-            target.add_(source if scale == 1 else scaled(source.clone(), scale))
+            term = source if scale == 1 else scaled(source.clone(), scale)
+            views.change(target, lambda it: it.add_(term))
         else:
             target.copy_(source, False)
             scaled(target, scale)
@@ -48,9 +48,9 @@ class _Arithmetic:
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
     """In place."""
-    if factor == 1 or not tensor.size:
-        return tensor
-    return tensor.scale_(factor)
+    if factor != 1:
+        views.change(tensor, lambda it: it.scale_(factor))
+    return tensor
 
 
 def arithmetic(device: str, is_lent_out: bool) -> Arithmetic:
@@ -117,7 +117,8 @@ def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None
             fresh = views.shaped(total, parameter.shape).astype(parameter.dtype)
         earlier = fresh
     if earlier is not None:
-        lend(parameter, earlier)
+        # With `master_grad`, Paddle has made an earlier one wider.
+        lend(parameter, earlier.astype(parameter.dtype))
 
 
 def lend(parameter: Any, gradient: Tensor) -> None:

@@ -42,3 +42,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
     map_tensors(note, value)
     return found
+
+
+def results_in(value: Any) -> list[Tensor]:
+    """Those that backward goes through. One whose `stop_gradient` was set later is no leaf."""
+    return [it for it in tensors_in(value) if not (it.is_leaf or it.stop_gradient)]

@@ -1,14 +1,17 @@
 """A model's place on the mesh, and the hooks that tell of its backward passes."""
 
+import inspect
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from paddle import Tensor, nn
+from paddle import DataParallel, Tensor, nn
 from paddle.base import core
 
 from elastic.frameworks.paddle import layers
 from elastic.frameworks.paddle.training import gradients, nested
+from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.spread import Spread
@@ -23,6 +26,8 @@ class OnMesh(Reduction):
     ) -> None:
         super().__init__(gradients, mesh, spreads, parameters)
         vars(model)[_ATTRIBUTE] = self
+        if mesh.pp * mesh.tp * mesh.ep > 1:
+            layers.mark_as_a_part(model)
         if _watch_backward not in model._forward_post_hooks.values():
             model.register_forward_post_hook(_watch_backward)
         for parameter in spreads if mesh.sizes.world_size > 1 else ():
@@ -34,6 +39,20 @@ class OnMesh(Reduction):
         found: OnMesh | None = vars(layers.unwrapped(model)).get(_ATTRIBUTE)
         return found
 
+    def take_over(self, wrapper: nn.Layer) -> None:
+        """Gradients are reduced once: here, where unused parameters and recomputation work."""
+        if self.cuts or not isinstance(wrapper, DataParallel):
+            raise TrainingError(
+                f"elastic.parallelize does the work of {type(wrapper).__name__} too. Use it, and "
+                "leave that out."
+            )
+        if wrapper.grad_need_sync and not self.spreads.keys() >= set(wrapper.parameters()):
+            raise TrainingError(
+                "this model is only a part of what DataParallel holds, and both would reduce its "
+                "gradients. Give ShardedOptimizer or forward_backward the whole."
+            )
+        wrapper.grad_need_sync = False
+
     def on_backward(self, _: Tensor) -> None:
         if self.begin_backward():
             _core.eager._add_backward_final_hook(self.end_backward)
@@ -42,9 +61,18 @@ class OnMesh(Reduction):
 def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
     on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
     if on_mesh and not on_mesh.is_driven:
-        for leaf in nested.tensors_in(output):
-            if not leaf.is_leaf:
-                leaf.register_hook(on_mesh.on_backward)
+        for wrapper in _wrappers_running():
+            on_mesh.take_over(wrapper)
+        for result in nested.results_in(output):
+            result.register_hook(on_mesh.on_backward)
+
+
+def _wrappers_running() -> Iterator[nn.Layer]:
+    """`DataParallel` leaves no trace on its layer, so one that we were not shown is found so."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is DataParallel.forward.__code__:
+            yield frame.f_locals["self"]
 
 
 def _watch_parameter(parameter: Tensor, model: nn.Layer) -> None:

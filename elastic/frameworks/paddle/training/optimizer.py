@@ -1,6 +1,7 @@
 """`elastic.ShardedOptimizer`, for Paddle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import paddle
@@ -24,6 +25,8 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Momentum, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSProp, optim.Rprop),
 )
+# Settings that are functions of a parameter.
+_RULES = ("lr_ratio", "exclude_from_weight_decay_fn")
 
 
 class ShardedOptimizer(by_model.ShardedOptimizer):
@@ -65,6 +68,11 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
             self._step()
         self.clear_grad()
 
+    def minimize(self, loss: Tensor) -> tuple[list[Any], list[Any]]:
+        """As in dygraph, it follows `backward`. There are no operators or gradients to return."""
+        self.step()
+        return [], []
+
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """They are let go of either way."""
         self._gradients.reducer.forget()
@@ -83,6 +91,15 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
     def set_lr(self, value: float) -> None:
         for optimizer in self.optimizers:
             optimizer.set_lr(value)
+
+    def set_lr_scheduler(self, scheduler: optim.lr.LRScheduler) -> None:
+        for optimizer in self.optimizers:
+            optimizer.set_lr_scheduler(scheduler)
+
+    @property
+    def _learning_rate(self) -> Any:
+        """Scripts step their scheduler through it."""
+        return self.optimizers[0]._learning_rate
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, which only the same rank of the same mesh can load."""
@@ -186,22 +203,33 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
         accumulators.create(optimizer, (piece.holder for piece in earlier if piece.is_owned))
         for piece, state in earlier.items():
             piece.take_state(state, accumulators.state_of(optimizer, piece.holder))
-        self._guard(optimizer)
+        self._show_parameters_to_rules(optimizer)
+        for name in ("step", "minimize"):
+            setattr(optimizer, name, partial(self._guarded, optimizer, getattr(optimizer, name)))
+        optimizer._has_only_shares = True
 
-    def _guard(self, optimizer: Any) -> None:
-        step = optimizer.step
+    def _show_parameters_to_rules(self, optimizer: Any) -> None:
+        """One may go by a parameter's shape or identity, which its holder lacks."""
+        parameter_of = {piece.holder: parameter for parameter, piece in self.pieces.items()}
+        for settings in (
+            vars(optimizer),
+            optimizer._default_dict,
+            *accumulators.groups_of(optimizer),
+        ):
+            for key, rule in list(settings.items()):
+                if key.removeprefix("_") in _RULES and rule:
+                    settings[key] = lambda holder, rule=rule: rule(parameter_of[holder])
 
-        def guarded() -> Any:
-            self._check_is_stepping(optimizer)
-            return step()
-
-        optimizer.step = guarded
+    def _guarded(self, optimizer: Any, call: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        self._check_is_stepping(optimizer)
+        return call(*given, **named)
 
     def _check_unchanged(self) -> None:
         super()._check_unchanged()
         for parameter, member in self._members.items():
             if parameter.dtype != member.dtype:
                 raise self._has_moved(parameter)
+            views.pack(parameter)
         for parameter, home in self._homes.items():
             # Some of Paddle's ways to set a value give the parameter other memory.
             if parameter.data_ptr() != home.data_ptr():
@@ -220,6 +248,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
 
 
 def _move(parameter: Tensor, home: Tensor) -> None:
+    views.pack(parameter)
     arrays.assign(home, parameter)
     home._share_buffer_to(parameter)
 

@@ -78,9 +78,8 @@ class Passes:
             self._sum += wide.detach() * share
         else:
             # A mean over nothing is NaN, and so would its gradient be, even times zero.
-            for leaf in nested.tensors_in(output):
-                if not leaf.is_leaf:
-                    leaf.register_hook(paddle.zeros_like)
+            for result in nested.results_in(output):
+                result.register_hook(paddle.zeros_like)
         return wide * (share * self._mesh.data_size)
 
     @contextlib.contextmanager

@@ -66,6 +66,9 @@ class Piece(Portion):
 
     def finish(self) -> None:
         if self.is_owned:
+            if not self._is_empty:
+                stepped = self.share_of(self.parameter) if self.master is None else self.master
+                views.catch_up(stepped, self.holder)
             if self.master is not None and not self._is_empty:
                 weights = self.share_of(self.parameter)
                 arrays.assign(weights, self.master.astype(weights.dtype))
@@ -146,6 +149,8 @@ class GatheredPiece(Piece):
         parts = [part.astype(self.parameter.dtype) for part in parts]
         self._group.scatter(self.share_of(self.parameter), parts, self._root)
         if self.is_owned:
+            if self.master is not None:
+                views.catch_up(self.master, self.holder)
             self._let_go()
             self.holder._clear_data()
 

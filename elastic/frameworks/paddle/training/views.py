@@ -1,11 +1,13 @@
 """Tensors that share memory. Paddle's slices and reshapes do so only on some devices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import paddle
 from paddle import Tensor
+
+from elastic.frameworks.paddle import arrays
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -14,6 +16,25 @@ def alias(tensor: Tensor) -> Tensor:
     tensor._share_buffer_to(view)
     view.get_tensor()._set_dims(list(tensor.shape))
     return view  # type: ignore[no-any-return]
+
+
+def pack(tensor: Tensor) -> None:
+    """Makes it contiguous, as a parameter that was given a transposed tensor is not."""
+    if not tensor.is_contiguous():
+        tensor.get_tensor()._share_data_with(tensor.detach().contiguous().get_tensor())
+
+
+def change(view: Tensor, in_place: Callable[[Tensor], object]) -> None:
+    """Where a device lacks a kernel, Paddle runs the CPU's, and leaves the result in new memory."""
+    if view.size:
+        changed = view if view.place.is_cpu_place() else shaped(view, view.shape)
+        in_place(changed)
+        catch_up(view, changed)
+
+
+def catch_up(view: Tensor, changed: Tensor) -> None:
+    if changed.data_ptr() != view.data_ptr():
+        arrays.assign(view, shaped(changed, view.shape))
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
