@@ -188,15 +188,15 @@ def test_a_collectives_error_comes_through_backward_as_itself(on):
 @pytest.mark.parametrize(
     ("kind", "stage"), [("Momentum", 0), ("Momentum", 1), ("grouped", 2), ("Lamb", 2)]
 )
-@pytest.mark.long_except("grouped-2")
+@pytest.mark.long
 def test_a_device_that_falls_back_on_the_cpus_kernels_trains_alike(on, kind, stage):
     results = on("dp=2,sharding=2", cases.regression, kind, stage, device=True)
     assert_all(results, cases.regression(None, kind), 1e-10)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("is_sharded", [False, True])
 @pytest.mark.parametrize(("level", "master_grad"), [("O1", False), ("O2", False), ("O2", True)])
+@pytest.mark.long_except("O2-False-True")
 def test_mixed_precision_on_a_device(on, level, master_grad, is_sharded):
     results = on("sharding=4", cases.in_bfloat16, level, master_grad, is_sharded, device=True)
     for computed, held, found, expected in results:
