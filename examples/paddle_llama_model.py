@@ -67,8 +67,8 @@ class Attend(nn.Layer):
         )
         query, key, value = (it.transpose([0, 2, 1, 3]) for it in (rotated(query), key, value))
         future = paddle.full([tokens, tokens], float("-inf"), query.dtype).triu(1)
-        scores = paddle.matmul(query, key, transpose_y=True) * width**-0.5 + future
-        return paddle.matmul(functional.softmax(scores), value).transpose([0, 2, 1, 3])
+        scores = query @ key.mT * width**-0.5 + future
+        return (functional.softmax(scores) @ value).transpose([0, 2, 1, 3])
 
 
 class Attention(nn.Layer):
@@ -162,7 +162,8 @@ class TiedHead(nn.Layer):
         self.weight = embedding.weight
 
     def forward(self, states: Tensor) -> Tensor:
-        return paddle.matmul(states, self.weight, transpose_y=True)
+        logits: Tensor = states @ self.weight.T
+        return logits
 
 
 class Criterion(nn.Layer):

@@ -56,7 +56,7 @@ def _preload(
     imports: list[dict[str, Any]], preloader: Preloader
 ) -> tuple[dict[str, str], list[dict[str, Any]]]:
     """Why some are left to the workers, and those that are left to standbys."""
-    objections = {}
+    objections: dict[str, str] = {}
     for index, planned in enumerate(imports):
         if objection := preloader.attempt(planned):
             if standby.needs_standby(planned["module"], objection):

@@ -15,7 +15,7 @@ def diverged(seed: int, rank: int) -> int | None:
     """The seed for where activations become sharded, or None if this is one."""
     if seed >> _REST_BITS == _OWN:
         return None
-    shared = derived(seed, "sharded") % 2 ** (_REST_BITS - _RANK_BITS)
+    shared = derived(seed, "sharded") % (1 << (_REST_BITS - _RANK_BITS))
     return _OWN << _REST_BITS | shared << _RANK_BITS | rank
 
 
