@@ -40,6 +40,14 @@ def test_fleet_in_forked_workers_through_a_crash(cluster):
         from elastic.frameworks.paddle.fleet import hybrid_configs
         os.environ["FLAGS_check_nan_inf_level"] = "3"
         drawn = paddle.rand([1]).item()
+
+        def store_sockets():
+            import psutil, socket
+            port = int(os.environ["PADDLE_MASTER"].rpartition(":")[2])
+            for it in psutil.Process().net_connections():
+                if it.raddr and it.raddr.port == port:
+                    with socket.socket(fileno=os.dup(it.fd)) as twin:
+                        yield twin.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
     """
     join = """
         strategy = fleet.DistributedStrategy()
@@ -67,6 +75,8 @@ def test_fleet_in_forked_workers_through_a_crash(cluster):
         assert ask(generation, "groups.get_data_parallel_group().ranks") == [[0, 2], [1, 3]] * 2
         assert ask(generation, f"paddle.get_flags({list(expected)})") == [expected] * 4
         assert ask(generation, "len(logging.getLogger('hapi').handlers)") == [1, 0, 0, 0]
+        # Without it, each request to the store takes 40 ms, and gloo makes some for every peer.
+        assert ask(generation, "set(store_sockets()) == {1}") == [True] * 4
         drawn += ask(generation, "drawn")
         generation.workers[0].do("paddle.distributed.barrier()")
         generation.workers[1].do("raise ValueError('the cause')")

@@ -7,6 +7,7 @@ import os
 import pickle
 import socket
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from paddle.base import core
@@ -58,9 +59,13 @@ def _hasten_store() -> None:
     def wait_and_connect() -> Any:
         _core.create_or_get_global_tcp_store = connect
         host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
-        if port.isdecimal() and os.environ.get("PADDLE_TRAINER_ID", "0") != "0":
+        if not port.isdecimal():
+            return connect()
+        if os.environ.get("PADDLE_TRAINER_ID", "0") != "0":
             _wait_for_listener(host, int(port))
-        return connect()
+        store = connect()
+        _send_at_once(int(port))
+        return store
 
     _core.create_or_get_global_tcp_store = wait_and_connect
 
@@ -73,6 +78,25 @@ def _wait_for_listener(host: str, port: int) -> None:
                 socket.create_connection((host, port), _STORE_PATIENCE).close()
                 return
             time.sleep(min(max(waited / 10, 0.002), 0.25))
+
+
+def _send_at_once(port: int) -> None:
+    """Paddle writes a request in parts, and TCP would hold the later ones back for 40 ms."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), _borrowed(fd) as it:
+            is_tcp = it.family in (socket.AF_INET, socket.AF_INET6)
+            if is_tcp and (it.getsockname()[1] == port or it.getpeername()[1] == port):
+                it.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+@contextlib.contextmanager
+def _borrowed(fd: int) -> Iterator[socket.socket]:
+    # The flag only keeps Python from applying the script's default timeout to the socket.
+    wrapped = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
+    try:
+        yield wrapped
+    finally:
+        wrapped.detach()
 
 
 # Paddle's rank 0 always serves the store itself.
