@@ -2,6 +2,7 @@
 
 import textwrap
 from pathlib import Path
+from signal import SIGSEGV, SIGTERM
 
 import pytest
 
@@ -48,6 +49,10 @@ def test_fleet_in_forked_workers_through_a_crash(cluster):
                 if it.raddr and it.raddr.port == port:
                     with socket.socket(fileno=os.dup(it.fd)) as twin:
                         yield twin.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+        def catches(number):
+            status = open("/proc/self/status").read()
+            return bool(int(status.split("SigCgt:")[1].split()[0], 16) >> (number - 1) & 1)
     """
     join = """
         strategy = fleet.DistributedStrategy()
@@ -77,6 +82,8 @@ def test_fleet_in_forked_workers_through_a_crash(cluster):
         assert ask(generation, "len(logging.getLogger('hapi').handlers)") == [1, 0, 0, 0]
         # Without it, each request to the store takes 40 ms, and gloo makes some for every peer.
         assert ask(generation, "set(store_sockets()) == {1}") == [True] * 4
+        # Paddle's trace of a crash is worth having. Its trace of a SIGTERM can deadlock.
+        assert ask(generation, f"catches({SIGSEGV}), catches({SIGTERM})") == [[True, False]] * 4
         drawn += ask(generation, "drawn")
         generation.workers[0].do("paddle.distributed.barrier()")
         generation.workers[1].do("raise ValueError('the cause')")

@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import pickle
+import signal
 import socket
 import time
 from collections.abc import Iterator
@@ -36,6 +37,9 @@ def _prepare_worker() -> None:
         del logging.getLogger("hapi").handlers[:1]
     _hasten_store()
     _keep_gloo_groups_apart()
+    # Python does not know of Paddle's handler, which prints a C++ trace and can hang doing so.
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _keep_gloo_groups_apart() -> None:
