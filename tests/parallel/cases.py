@@ -278,9 +278,9 @@ def experts_with_capacity(mesh, capacity):
 
 
 class Skipping(nn.Module):
-    def __init__(self):
+    def __init__(self, depth):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(depth))
 
     def forward(self, points):
         for layer in self.layers:
@@ -288,8 +288,15 @@ class Skipping(nn.Module):
         return points
 
 
-def with_a_path_around_the_layers(mesh):
-    job = job_on(mesh)
-    model = elastic.parallelize(Skipping().double(), job.mesh, plan={"layers.*": "layer"})
-    step = next(job.steps(1, dataset=POINTS, global_batch=2, micro_batch=2))
-    step.forward_backward(model, lambda output, _: output.mean())
+def with_a_path_around_the_layers(mesh, depth):
+    """This rank's gradients. With no mesh, it is plain torch."""
+    job = mesh and job_on(mesh)
+    torch.manual_seed(0)
+    model = Skipping(depth).double()
+    if job:
+        elastic.parallelize(model, job.mesh, plan={"layers.*": "layer"})
+        steps = job.steps(1, dataset=POINTS[:2], global_batch=2, micro_batch=2)
+        next(steps).forward_backward(model, lambda output, _: output.mean())
+    else:
+        model(POINTS[:2]).mean().backward()
+    return flat(it.grad for it in model.parameters())

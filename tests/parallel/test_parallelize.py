@@ -180,9 +180,14 @@ def test_a_model_that_is_not_cut_or_only_a_stage_says_so(ranks_for):
     assert "Pass it through elastic.parallelize" in two.ask(call)[0]
 
 
-@pytest.mark.long
+def test_a_path_from_the_batch_needs_nothing_of_an_earlier_stage(ranks_for):
+    first, second = ranks_for("pp=2").ask("cases.with_a_path_around_the_layers('pp=2', depth=2)")
+
+    assert first + second == pytest.approx(cases.with_a_path_around_the_layers(None, depth=2))
+
+
 def test_a_path_around_the_layers_is_found_at_the_first_step(cluster):
     job = ranks.start(cluster, 2, "grpc")
-    job.run("cases.with_a_path_around_the_layers('pp=2')")
+    job.run("cases.with_a_path_around_the_layers('pp=2', depth=4)")
     assert job.node.wait() != 0
     assert "uses something from an earlier stage" in job.node.stderr

@@ -154,7 +154,8 @@ def experts_that_nobody_chose(mesh):
 class Skipping(nn.Layer):
     def __init__(self):
         super().__init__()
-        self.layers = nn.LayerList([nn.Linear(4, 4) for _ in range(2)])
+        # With two, the second stage would find all that it needs in the batch.
+        self.layers = nn.LayerList([nn.Linear(4, 4) for _ in range(4)])
 
     def forward(self, points):
         for layer in self.layers:
