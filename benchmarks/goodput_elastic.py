@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import elastic
-from elastic.runtime.steps import Step
+from elastic.runtime.step import Step
 
 stamp("imported")
 

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import secrets
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,11 +10,13 @@ from elastic.collectives.native.group import DEFAULT_TIMEOUT
 from elastic.collectives.world import World
 from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count
+from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError, check_count, show_without_traceback
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
-from elastic.runtime.steps import Step, order_of, steps_of
+from elastic.runtime.step import Step
+from elastic.runtime.steps import data_of
 from elastic.runtime.trainer import Collate, choose_framework, start_trainer
 
 
@@ -24,8 +25,12 @@ class Job:
         self.mesh, self.rank, self.world_size = mesh, mesh.rank, mesh.sizes.world_size
         self.device, self.backend = mesh.trainer.device, mesh.trainer.backend
         self.generation = int(os.environ.get("ELASTIC_GENERATION", 1))
-        self.run_id = os.environ.get("TORCHELASTIC_RUN_ID") or secrets.token_hex(8)
         self._loops = Loops(mesh, self.generation, timeout)
+
+    @property
+    def run_id(self) -> str:
+        """One name for the training, through restarts and requeues."""
+        return self._loops.run_id
 
     def steps(
         self,
@@ -42,14 +47,15 @@ class Job:
     ) -> Iterator[Step]:
         """The steps up to `total` that the job has yet to do. `state` is restored, and kept."""
         check_count("the number of steps", total, least=0)
-        check_count("loaders", loaders, least=0)
-        order = order_of(dataset, global_batch, micro_batch, seed, shuffle)
+        data = data_of(
+            self.mesh, dataset, global_batch, micro_batch, seed, shuffle, collate, loaders
+        )
         pulse = this_pulse()
 
-        def steps(indices: range) -> Generator[Step, None, None]:
-            return pulse.loading(steps_of(indices, self.mesh, order, dataset, collate, loaders))
+        def steps(course: Course) -> Generator[Step, None, None]:
+            return pulse.loading(data.steps(course))
 
-        return pulse.loop(self._loops.run(total, state, order, steps))
+        return pulse.loop(self._loops.run(total, data.kept_with(state), data.fields, steps))
 
     def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         """Long work, such as evaluation, which has `timeout` seconds in place of a step's limit."""

@@ -1,44 +1,77 @@
-"""`job.steps`: the training loop's steps, each with this rank's part of the global batch."""
+"""The data of `job.steps`: each step with this rank's part of the global batch."""
 
 import contextlib
+import dataclasses
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
+from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import Order
-from elastic.runtime.trainer import Collate, Loaded, LossFunction, WeightFunction
+from elastic.runtime.step import Share, Step
+from elastic.runtime.trainer import Collate
 
 
-class Step:
-    def __init__(
-        self, index: int, mesh: JobMesh, order: Order | None, batches: list[Loaded]
-    ) -> None:
-        self.index = index
-        self._mesh, self._order, self._batches = mesh, order, batches
+class Data:
+    """As it is, none: the script loads its own."""
+
+    def __init__(self, mesh: JobMesh) -> None:
+        self._mesh = mesh
 
     @property
-    def samples(self) -> list[int]:
-        """The global batch, as indices into the dataset."""
-        return self._need_order("samples").samples(self.index)
+    def fields(self) -> dict[str, Any] | None:
+        """What decides the samples of a step. Ranks compare it, and checkpoints hold it."""
+        return None
 
-    def forward_backward(
-        self, model: Any, loss_fn: LossFunction | None = None, weight: WeightFunction | None = None
-    ) -> Any:
-        """Adds the gradients of the global batch's mean loss, which it returns on every rank."""
-        self._need_order("forward_backward")
-        mesh = self._mesh
-        return mesh.trainer.forward_backward(mesh, model, self._batches, loss_fn, weight)
+    def kept_with(self, state: object) -> object:
+        """The script's state, and whatever of the data's must be kept with it."""
+        return state
 
-    def _need_order(self, name: str) -> Order:
-        if self._order is None:
-            raise TrainingError(
-                f"step.{name} needs data. Give job.steps dataset= and global_batch=."
-            )
-        return self._order
+    def steps(self, course: Course) -> Generator[Step, None, None]:
+        """Called once the state has been restored."""
+        yield from (Step(index, self._mesh, course, None) for index in course.indices)
 
 
-def order_of(
+class _Indexed(Data):
+    def __init__(
+        self, mesh: JobMesh, order: Order, dataset: Any, collate: Collate | None, loaders: int
+    ) -> None:
+        super().__init__(mesh)
+        self._order, self._dataset, self._collate, self._loaders = order, dataset, collate, loaders
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return dataclasses.asdict(self._order)
+
+    def steps(self, course: Course) -> Generator[Step, None, None]:
+        mesh, order = self._mesh, self._order
+        numbers = map(course.batch_of, course.indices)
+        dealt = (order.dealt(number, mesh.data_rank, mesh.data_size) for number in numbers)
+        loaded = mesh.trainer.load(self._dataset, self._collate, dealt, self._loaders)
+        with contextlib.closing(loaded):
+            for index, batches in zip(course.indices, loaded, strict=True):
+                samples = partial(order.samples, course.batch_of(index))
+                yield Step(index, mesh, course, Share(batches, samples))
+
+
+def data_of(
+    mesh: JobMesh,
+    dataset: Any,
+    global_batch: int | None,
+    micro_batch: int | None,
+    seed: int,
+    shuffle: bool,
+    collate: Collate | None,
+    loaders: int,
+) -> Data:
+    check_count("loaders", loaders, least=0)
+    order = _order_of(dataset, global_batch, micro_batch, seed, shuffle)
+    return _Indexed(mesh, order, dataset, collate, loaders) if order else Data(mesh)
+
+
+def _order_of(
     dataset: Any, global_batch: int | None, micro_batch: int | None, seed: int, shuffle: bool
 ) -> Order | None:
     if dataset is None:
@@ -70,20 +103,3 @@ def _is_indexed(dataset: Any) -> bool:
         for kind in type(dataset).__mro__
     )
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream
-
-
-def steps_of(
-    indices: range,
-    mesh: JobMesh,
-    order: Order | None,
-    dataset: Any,
-    collate: Collate | None,
-    loaders: int,
-) -> Generator[Step, None, None]:
-    if order is None:
-        yield from (Step(index, mesh, None, []) for index in indices)
-        return
-    dealt = (order.dealt(index, mesh.data_rank, mesh.data_size) for index in indices)
-    with contextlib.closing(mesh.trainer.load(dataset, collate, dealt, loaders)) as loaded:
-        for index, batches in zip(indices, loaded, strict=True):
-            yield Step(index, mesh, order, batches)

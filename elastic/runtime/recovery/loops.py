@@ -2,21 +2,24 @@
 
 import contextlib
 import dataclasses
+import os
+import secrets
 import signal
 from collections.abc import Callable, Generator
+from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.phrases import count, listed
+from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.order import Order
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.keeping import Keeping
 from elastic.runtime.recovery.parts import Name, Progress
 from elastic.runtime.recovery.restoring import Restored, Restoring
 from elastic.runtime.recovery.sigterm import Sigterm
 from elastic.runtime.recovery.team import Team, is_kept
-from elastic.runtime.steps import Step
+from elastic.runtime.step import Step
 
 _SHOWN = {"length": "the dataset's length", "total": "the number of steps"}
 
@@ -28,18 +31,23 @@ class Loops:
         self._mesh, self._generation, self._timeout = mesh, generation, timeout
         self._team: Team | None = None
         self._begun = 0
+        self.run_id = os.environ.get("TORCHELASTIC_RUN_ID") or secrets.token_hex(8)
         # Known once the loop in which the job had been is reached.
         self._era: int | None = None
 
     def run(
-        self, total: int, state: object, order: Order | None, steps_of: Callable[[range], Steps]
+        self,
+        total: int,
+        state: object,
+        fields: dict[str, Any] | None,
+        steps_of: Callable[[Course], Steps],
     ) -> Steps:
         if state is None or not is_kept():
-            yield from steps_of(range(total))
+            yield from steps_of(Course(range(total)))
             return
         _check_is_live(state)
         loop, self._begun = self._begun, self._begun + 1
-        fields, first, unsaved = dataclasses.asdict(order) if order else None, 0, 0.0
+        first, unsaved = 0, 0.0
         try:
             team = self._team = self._team or Team(self._mesh, self._generation, self._timeout)
             _check_alike(team, {"total": total, **(fields or {})})
@@ -62,7 +70,10 @@ class Loops:
 
         assert self._era is not None
         start = Progress(team.run, self._generation, self._era, loop, first, fields, unsaved)
-        with Sigterm() as sigterm, contextlib.closing(steps_of(range(first, total))) as steps:
+        with (
+            Sigterm() as sigterm,
+            contextlib.closing(steps_of(Course(range(first, total)))) as steps,
+        ):
             keeping = Keeping(team, state, start, sigterm)
             team.tell("begin")
             left_in = None

@@ -1,0 +1,51 @@
+"""One step of `job.steps`, as the script gets it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from elastic.runtime.course import Course
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
+
+
+class Share(NamedTuple):
+    """A rank's part of one global batch."""
+
+    batches: list[Loaded]
+    # Names the samples of all of it, when it is asked.
+    samples: Callable[[], list[Any]]
+
+
+class Step:
+    def __init__(self, index: int, mesh: JobMesh, course: Course, share: Share | None) -> None:
+        self.index = index
+        self._mesh, self._course, self._share = mesh, course, share
+
+    @property
+    def samples(self) -> list[Any]:
+        """The global batch, as indices into the dataset."""
+        return self._need_share("samples").samples()
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether the job had finished this step before, and has gone back."""
+        return self._course.is_replay(self.index)
+
+    def save(self, keep: bool = False) -> None:
+        """Asks for a checkpoint at the end of this step. With `keep`, it is never pruned."""
+        self._course.save(keep)
+
+    def forward_backward(
+        self, model: Any, loss_fn: LossFunction | None = None, weight: WeightFunction | None = None
+    ) -> Any:
+        """Adds the gradients of the global batch's mean loss, which it returns on every rank."""
+        mesh, batches = self._mesh, self._need_share("forward_backward").batches
+        return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight)
+
+    def _need_share(self, name: str) -> Share:
+        if self._share is None:
+            raise TrainingError(
+                f"step.{name} needs data. Give job.steps dataset= and global_batch=."
+            )
+        return self._share
