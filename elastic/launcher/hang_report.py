@@ -76,6 +76,7 @@ def _place(watch: RankWatch) -> str:
         Stage.KEEPING: "before its first step" if cells[at.IS_FIRST] else done,
         Stage.LOADING: "loading its first data" if cells[at.IS_FIRST] else f"loading data {done}",
         Stage.STEPPING: f"in step {int(cells[at.INDEX])}",
+        Stage.EVALUATING: "in job.evaluate",
     }.get(cells[at.STAGE], "")  # type: ignore[call-overload]
     if cells[at.PHASE_TIMEOUT]:
         return f"in phase {watch.page.line(at.PHASE_NAME)!r} {place.replace('in step', 'of step')}"

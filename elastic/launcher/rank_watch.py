@@ -67,7 +67,7 @@ class RankWatch:
             return limits.for_phase(timeout)
         if cells[at.STAGE] == Stage.OUTSIDE:
             return math.inf
-        has_room = cells[at.IS_FIRST] or cells[at.STAGE] == Stage.KEEPING
+        has_room = cells[at.IS_FIRST] or cells[at.STAGE] in (Stage.KEEPING, Stage.EVALUATING)
         return limits.with_room() if has_room else limits.for_step()
 
     @property

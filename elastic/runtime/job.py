@@ -12,12 +12,19 @@ from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count
 from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError, check_count, show_without_traceback
+from elastic.runtime.evaluation import evaluate
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
 from elastic.runtime.step import Step
 from elastic.runtime.steps import data_of
-from elastic.runtime.trainer import Collate, choose_framework, start_trainer
+from elastic.runtime.trainer import (
+    Collate,
+    LossFunction,
+    WeightFunction,
+    choose_framework,
+    start_trainer,
+)
 
 
 class Job:
@@ -41,15 +48,16 @@ class Job:
         global_batch: int | None = None,
         micro_batch: int | None = None,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: bool | int = True,
         collate: Collate | None = None,
         loaders: int = 0,
+        shards: int | None = None,
+        pack: int | None = None,
     ) -> Iterator[Step]:
         """The steps up to `total` that the job has yet to do. `state` is restored, and kept."""
         check_count("the number of steps", total, least=0)
-        data = data_of(
-            self.mesh, dataset, global_batch, micro_batch, seed, shuffle, collate, loaders
-        )
+        batching = global_batch, micro_batch, seed, shuffle, collate, loaders
+        data = data_of(self.mesh, dataset, *batching, shards, pack)
         pulse = this_pulse()
 
         def steps(course: Course) -> Generator[Step, None, None]:
@@ -57,8 +65,22 @@ class Job:
 
         return pulse.loop(self._loops.run(total, data.kept_with(state), data.fields, steps))
 
+    def evaluate(
+        self,
+        model: Any,
+        dataset: Any,
+        loss_fn: LossFunction | None = None,
+        weight: WeightFunction | None = None,
+        *,
+        micro_batch: int,
+        collate: Collate | None = None,
+        loaders: int = 0,
+    ) -> Any:
+        """The dataset's mean loss as a float, or a dict if `loss_fn` gives one. All ranks call."""
+        return evaluate(self.mesh, model, dataset, loss_fn, weight, micro_batch, collate, loaders)
+
     def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
-        """Long work, such as evaluation, which has `timeout` seconds in place of a step's limit."""
+        """Long work, such as sampling, which has `timeout` seconds in place of a step's limit."""
         return this_pulse().phase(name, timeout)
 
 

@@ -47,6 +47,9 @@ ANSWERED = 19
 # That thread's findings on the framework's own collectives.
 LIBRARY_CALLS = 20
 LIBRARY_WAITS = 21
+# The furthest that the job is known to have got: its loop times `STEPS_IN_A_LOOP`, and its steps.
+REACHED = 22
+STEPS_IN_A_LOOP = 1 << 40
 _CELLS = 32
 
 # Lines of text.
@@ -62,6 +65,8 @@ class Stage(enum.IntEnum):
     KEEPING = 1
     LOADING = 2
     STEPPING = 3
+    # In `job.evaluate`, inside the loop or not. Each micro-batch is a move.
+    EVALUATING = 4
 
 
 class Page:

@@ -111,6 +111,22 @@ class Pulse:
                 self._loaded_in = time.monotonic() - began
                 yield step
 
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[Callable[[], None]]:
+        """Its limit starts afresh with each call of what this gives. A phase keeps its own."""
+        if self._phases:
+            yield lambda: None
+            return
+        before = Stage(int(self._cells[at.STAGE]))
+        self._move(Stage.EVALUATING)
+        try:
+            yield functools.partial(self._move, Stage.EVALUATING)
+        finally:
+            self._move(before)
+
+    def note_reached(self, mark: int) -> None:
+        self._cells[at.REACHED] = mark
+
     def phase(self, name: str, timeout: float | None) -> contextlib.AbstractContextManager[None]:
         if not isinstance(name, str) or not name:
             raise TrainingError(f'a phase needs a name, such as "evaluation", not {name!r}.')

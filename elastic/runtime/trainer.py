@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from elastic.framework import FRAMEWORKS
@@ -24,6 +25,22 @@ class Loaded(NamedTuple):
     of: MicroBatch
 
 
+class Evaluator(Protocol):
+    """A model's forward passes for one `job.evaluate`."""
+
+    # Of the model's own loss. None counts samples.
+    weight: WeightFunction | None
+
+    def doubles(self, values: Sequence[float]) -> Any:
+        """As a tensor that the mesh's groups carry."""
+
+    def in_force(self, seed: int) -> AbstractContextManager[None]:
+        """Eval mode and no gradients. Afterwards the model and the generators are as before."""
+
+    def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
+        """What the loss function returns, or None on a pipeline stage before the last."""
+
+
 class Trainer(Protocol):
     """One for the process. Making it joins the job."""
 
@@ -41,6 +58,9 @@ class Trainer(Protocol):
     ) -> Generator[list[Loaded], None, None]:
         """Each step's micro-batches, which that many processes load ahead."""
 
+    def prepare_loader(self) -> None:
+        """In a process that has been forked to load data."""
+
     def forward_backward(
         self,
         mesh: "JobMesh",
@@ -49,6 +69,8 @@ class Trainer(Protocol):
         loss_fn: LossFunction | None,
         weight: WeightFunction | None,
     ) -> Any: ...
+
+    def evaluator(self, mesh: "JobMesh", model: Any, loss_fn: LossFunction | None) -> Evaluator: ...
 
     def close(self) -> None: ...
 

@@ -9,14 +9,17 @@ from elastic.runtime.trainer import Loaded, WeightFunction
 
 def shares_of(model: Reduction, loaded: list[Loaded], weight: WeightFunction | None) -> list[float]:
     mesh = model.mesh
-    weights = [
-        0.0 if of.is_filler else _checked(weight(batch)) if weight else float(len(of.samples))
-        for batch, of in loaded
-    ]
+    weights = [weight_of(one, weight) for one in loaded]
     total = model.autograd.doubles([sum(weights)], mesh.trainer.device)
     if mesh.data_size > 1:
         mesh.group("dp", "sharding").all_reduce(total)
     return [own and own / total.item() for own in weights]
+
+
+def weight_of(loaded: Loaded, weight: WeightFunction | None) -> float:
+    if loaded.of.is_filler:
+        return 0.0
+    return _checked(weight(loaded.batch)) if weight else float(len(loaded.of.samples))
 
 
 def _checked(weight: Any) -> float:

@@ -116,6 +116,10 @@ class Stage(ABC):
                 "that later layers need."
             )
 
+    def check_first_needs_no_more(self, results: list[Tensor]) -> None:
+        if first := [it for it in results if it.is_floating_point()][:1]:
+            self.check_needs_no_more(*first)
+
     @abstractmethod
     def _stand_in(
         self, name: str, absent: Module, forward: Forward, held: set[Tensor]

@@ -19,7 +19,7 @@ from elastic import dtypes
 from elastic.collectives.group import Group, Work
 from elastic.frameworks.paddle.arrays import FROM_PADDLE, TO_PADDLE
 from elastic.frameworks.paddle.parallel.stages import PaddleStage
-from elastic.frameworks.paddle.training import seeds
+from elastic.frameworks.paddle.training import nested, seeds
 from elastic.frameworks.paddle.training.passes import Passes
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
@@ -65,6 +65,16 @@ class Pipeline:
         if not self._is_last:
             _wait(self._send(output))
         return _shared(output, self._mesh.group("pp"))
+
+    def pass_on(self, model: Callable[[], Any], counts: bool) -> Any:
+        """Forward only, while the other stages work on other micro-batches."""
+        with self.stage.running(self._receive()):
+            output = model()
+            if counts:
+                self.stage.check_first_needs_no_more(nested.tensors_in(output))
+        if not self._is_last:
+            _wait(self._send(output))
+        return output
 
     def _forward(self, passes: Passes, number: int) -> "_UnderWay":
         if (received := self._receive()) is not None:

@@ -13,13 +13,17 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
 
-def on_mesh_of(model: object, mesh: JobMesh) -> OnMesh:
+def check_is_layer(model: object, mesh: JobMesh) -> None:
     if not isinstance(model, nn.Layer):
         raise TrainingError(
             f"the model must be a paddle.nn.Layer, not a {type(model).__name__}. For another "
             "framework's, give elastic.init its framework=."
         )
     check_framework("paddle", mesh.trainer)
+
+
+def on_mesh_of(model: nn.Layer, mesh: JobMesh) -> OnMesh:
+    check_is_layer(model, mesh)
     named = {parameter: name for name, parameter in model.named_parameters()}
     found = OnMesh.find(model)
     if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):

@@ -35,8 +35,11 @@ class Objective:
         arguments, keywords = arguments_of(batch)
         return model(*arguments, **keywords)
 
+    def measure(self, output: Any, batch: Any) -> Any:
+        return self._loss_fn(output, batch)
+
     def loss(self, output: Any, batch: Any) -> Tensor:
-        loss = self._loss_fn(output, batch)
+        loss = self.measure(output, batch)
         if not isinstance(loss, Tensor) or loss.size != 1:
             what = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise TrainingError(
@@ -66,8 +69,8 @@ def objective_of(model: nn.Layer, cuts: Any, loss_fn: LossFunction | None) -> Ob
     model = layers.unwrapped(model)
     if "labels" not in inspect.signature(type(model).forward).parameters:
         raise TrainingError(
-            "forward_backward needs loss_fn(output, batch), since the model takes no labels and so "
-            "has no loss of its own."
+            "the model needs loss_fn(output, batch), since it takes no labels and so has no loss "
+            "of its own."
         )
     return _OwnLoss(model, cuts)
 
@@ -85,8 +88,8 @@ def _given_loss(output: Any, batch: Any) -> Any:
 def _as_dict(batch: Any) -> dict[str, Any]:
     if not (isinstance(batch, Mapping) and "labels" in batch):
         raise TrainingError(
-            "for the model's own loss a batch must be a dict with labels. Or give forward_backward "
-            "a loss_fn(output, batch)."
+            "for the model's own loss a batch must be a dict with labels. Or give a "
+            "loss_fn(output, batch)."
         )
     return dict(batch)
 

@@ -10,6 +10,7 @@ from elastic.collectives.world import choose_backend
 from elastic.frameworks.paddle import devices, store
 from elastic.frameworks.paddle.groups import check_backend
 from elastic.frameworks.paddle.training import batches, passes
+from elastic.frameworks.paddle.training.evaluator import PaddleEvaluator
 from elastic.runtime.errors import TrainingError
 from elastic.sharding.grid import Grid
 
@@ -17,7 +18,9 @@ from elastic.sharding.grid import Grid
 class PaddleTrainer:
     framework = "paddle"
     load = staticmethod(batches.load)
+    prepare_loader = staticmethod(batches.prepare_loader)
     forward_backward = staticmethod(passes.forward_backward)
+    evaluator = PaddleEvaluator
 
     def __init__(self, backend: str, device: str, timeout: float) -> None:
         self.backend, self.device, self.store = backend, device, store.connect(timeout)

@@ -1,7 +1,7 @@
 """Running a stage on torch's 1F1B schedule, with micro-batches of any shapes."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+from elastic.collectives.group import Work
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.frameworks.torch.training.passes import Passes
 from elastic.runtime.errors import TrainingError
@@ -67,6 +68,43 @@ class Pipeline:
             output = self._shared(output, stage)
         return output
 
+    def pass_on(self, model: Callable[[], Any], counts: bool) -> Any:
+        """Forward only, while the other stages work on other micro-batches."""
+        group, at = self.mesh.group("pp"), self.mesh.coordinates["pp"]
+        received = self.announced() if at else []
+        for tensor in received:
+            group.receive(tensor, at - 1)
+
+        def checked() -> Any:
+            output = model()
+            if counts:
+                self.stage.check_first_needs_no_more(nested.tensors_in(output))
+            return output
+
+        output = self._run_stage(checked, *received or (None, None))
+        if self.mesh.next_stage is not None:
+            self.announce(handed_on := _handed_on(output)).result()
+            for tensor in handed_on:
+                group.send(tensor, at + 1)
+        return output
+
+    def announce(self, tensors: Sequence[Tensor]) -> Work:
+        """Tells the next stage what to make room for."""
+        text = json.dumps([(str(it.dtype).removeprefix("torch."), it.shape) for it in tensors])
+        header = torch.tensor([*text.ljust(_HEADER_BYTES).encode()], dtype=torch.uint8)
+        group = self.mesh.group("pp")
+        return group.send(header.to(self.mesh.trainer.device), group.rank + 1, blocking=False)
+
+    def announced(self) -> list[Tensor]:
+        """Room for what the previous stage sends next."""
+        group, device = self.mesh.group("pp"), self.mesh.trainer.device
+        header = torch.empty(_HEADER_BYTES, dtype=torch.uint8, device=device)
+        group.receive(header, group.rank - 1)
+        return [
+            torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+            for dtype, shape in json.loads(bytes(header.tolist()))
+        ]
+
     def _run_stage(self, model: Callable[[], Any], result: Any, sums: Any) -> Any:
         self.router_sums = sums if sums is not None and len(sums) else None
         try:
@@ -94,13 +132,17 @@ class Pipeline:
         if self.mesh.next_stage is None:
             self._check_needs_no_more(number, loss := self.passes.loss(number, output, batch))
             return loss
-        result, sums = output
-        self._check_needs_no_more(number, result)
-        return result.contiguous(), result.new_empty(0) if sums is None else sums
+        self._check_needs_no_more(number, output[0])
+        return _handed_on(output)
 
     def _check_needs_no_more(self, number: int, result: Tensor) -> None:
         if self.passes.shares[number]:
             self.stage.check_needs_no_more(result)
+
+
+def _handed_on(output: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:
+    result, sums = output
+    return result.contiguous(), result.new_empty(0) if sums is None else sums
 
 
 class _Module(nn.Module):
@@ -117,7 +159,7 @@ class _Scheduled(PipelineStage):
 
     def __init__(self, pipeline: Pipeline, group: Any) -> None:
         self._pipeline, mesh = pipeline, pipeline.mesh
-        self._headers, device = mesh.group("pp"), mesh.trainer.device
+        device = mesh.trainer.device
         # Given these, it makes no trial run of the model.
         any_shape = (torch.empty(0, device=device, requires_grad=True),) * _HANDED_ON
         inputs = any_shape if mesh.previous_stage is not None else ()
@@ -133,22 +175,15 @@ class _Scheduled(PipelineStage):
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> Any:
         if not self.is_last:
-            outputs = self.fwd_cache[fwd_chunk_id][0]
-            text = json.dumps([(str(it.dtype).removeprefix("torch."), it.shape) for it in outputs])
-            header = torch.tensor([*text.ljust(_HEADER_BYTES).encode()], dtype=torch.uint8)
-            work = self._headers.send(header.to(self.device), self.stage_index + 1, blocking=False)
+            work = self._pipeline.announce(self.fwd_cache[fwd_chunk_id][0])
             self._pipeline.announcements.append(work)
         return super().get_fwd_send_ops(fwd_chunk_id)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> Any:
         if not self.is_first:
-            header = torch.empty(_HEADER_BYTES, dtype=torch.uint8, device=self.device)
-            self._headers.receive(header, self.stage_index - 1)
-            pairs = zip(
-                self.args_recv_info[fwd_chunk_id], json.loads(bytes(header.tolist())), strict=True
-            )
-            for info, (dtype, shape) in pairs:
-                info.buffer = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+            rooms = self._pipeline.announced()
+            for info, room in zip(self.args_recv_info[fwd_chunk_id], rooms, strict=True):
+                info.buffer = room
         return super().get_fwd_recv_ops(fwd_chunk_id)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> Any:

@@ -14,10 +14,14 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
 
-def on_mesh_of(model: object, mesh: JobMesh) -> OnMesh:
+def check_is_module(model: object, mesh: JobMesh) -> None:
     if not isinstance(model, nn.Module):
         raise TrainingError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
     check_framework("torch", mesh.trainer)
+
+
+def on_mesh_of(model: nn.Module, mesh: JobMesh) -> OnMesh:
+    check_is_module(model, mesh)
     named = {parameter: name for name, parameter in modules.named_parameters(model)}
     found = OnMesh.find(model)
     if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):

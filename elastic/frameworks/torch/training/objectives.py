@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch import modules
-from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.frameworks.torch.training.pretrained import CAUSAL, is_kind, pretrained_in
 from elastic.runtime.batches import arguments_of
 from elastic.runtime.errors import TrainingError
@@ -35,8 +34,11 @@ class Objective:
         arguments, keywords = arguments_of(batch)
         return model(*arguments, **self._options | keywords)
 
+    def measure(self, output: Any, batch: Any) -> Any:
+        return self._loss_fn(output, batch)
+
     def loss(self, output: Any, batch: Any) -> Tensor:
-        loss = self._loss_fn(output, batch)
+        loss = self.measure(output, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             what = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise TrainingError(
@@ -74,8 +76,8 @@ class _CutLoss(Objective):
         return super().run(model, _with_labels(batch))
 
 
-def objective_of(model: nn.Module, on_mesh: OnMesh, loss_fn: LossFunction | None) -> Objective:
-    inner, cuts = pretrained_in(model), on_mesh.cuts
+def objective_of(model: nn.Module, cuts: Any, loss_fn: LossFunction | None) -> Objective:
+    inner = pretrained_in(model)
     while name := modules.wrapped(model):
         model = model.get_submodule(name)
     is_causal = inner is model and is_kind(inner, CAUSAL)
@@ -85,8 +87,8 @@ def objective_of(model: nn.Module, on_mesh: OnMesh, loss_fn: LossFunction | None
         return Objective(loss_fn, options)
     if inner is None:
         raise TrainingError(
-            "forward_backward needs loss_fn(output, batch), since the model is not one of "
-            "transformers' and so has no loss of its own."
+            "the model needs loss_fn(output, batch), since it is not one of transformers' and so "
+            "has no loss of its own."
         )
     if is_causal and cuts and (cuts.tp or cuts.sp) and _has_the_usual_loss(inner, cuts):
         return _CutLoss(options, cuts)
@@ -110,7 +112,7 @@ def _as_dict(batch: Any) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         raise TrainingError(
             f"for the model's own loss a batch must be a dict, not a {type(batch).__name__}. "
-            "Or give forward_backward a loss_fn(output, batch)."
+            "Or give a loss_fn(output, batch)."
         )
     return dict(batch)
 
@@ -118,7 +120,7 @@ def _as_dict(batch: Any) -> dict[str, Any]:
 def _given_loss(output: Any, batch: Any) -> Any:
     if (loss := getattr(output, "loss", None)) is None:
         raise TrainingError(
-            "the model has returned no loss. Put labels in the batch, or give forward_backward a "
+            "the model has returned no loss. Put labels in the batch, or give a "
             "loss_fn(output, batch)."
         )
     return loss

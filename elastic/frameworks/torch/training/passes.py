@@ -28,7 +28,7 @@ def forward_backward(
     on_mesh = on_mesh_of(model, mesh)
     if not torch.is_grad_enabled():
         raise TrainingError("forward_backward needs gradients. Call it outside torch.no_grad().")
-    objective = objective_of(model, on_mesh, loss_fn)
+    objective = objective_of(model, on_mesh.cuts, loss_fn)
     passes = Passes(
         model, on_mesh, objective, loaded, shares_of(on_mesh, loaded, weight or objective.weight)
     )

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from elastic.collectives.world import BACKENDS, choose_backend
 from elastic.frameworks.torch.groups import check_backend
 from elastic.frameworks.torch.training import batches, passes
+from elastic.frameworks.torch.training.evaluator import TorchEvaluator
 from elastic.runtime.errors import TrainingError
 from elastic.sharding.grid import Grid
 
@@ -21,7 +22,9 @@ _dist: Any = dist
 class TorchTrainer:
     framework = "torch"
     load = staticmethod(batches.load)
+    prepare_loader = staticmethod(batches.prepare_loader)
     forward_backward = staticmethod(passes.forward_backward)
+    evaluator = TorchEvaluator
 
     def __init__(self, backend: str, device: torch.device, timeout: float) -> None:
         self.backend, self.device, self._timeout = backend, device, timedelta(seconds=timeout)

@@ -1,0 +1,93 @@
+"""Forward passes for `job.evaluate`, after which the model is as it was."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from elastic.frameworks.paddle import arrays, devices, layers
+from elastic.frameworks.paddle.training import batches, gradients, seeds, views
+from elastic.frameworks.paddle.training.adoption import check_is_layer
+from elastic.frameworks.paddle.training.objectives import objective_of
+from elastic.frameworks.paddle.training.on_mesh import OnMesh
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.order import derived
+from elastic.runtime.trainer import Loaded, LossFunction
+
+
+class PaddleEvaluator:
+    def __init__(self, mesh: JobMesh, model: nn.Layer, loss_fn: LossFunction | None) -> None:
+        check_is_layer(model, mesh)
+        # One that is on no mesh, such as an average of the weights, runs as it is.
+        cuts = found.cuts if (found := OnMesh.find(model)) else None
+        self._mesh, self._model, self._device = mesh, model, mesh.trainer.device
+        self._objective = objective_of(model, cuts, loss_fn)
+        self._pipeline, self.weight = cuts and cuts.pipeline, self._objective.weight
+
+    def doubles(self, values: Sequence[float]) -> Tensor:
+        return gradients.doubles(values, self._device)
+
+    @contextlib.contextmanager
+    def in_force(self, seed: int) -> Iterator[None]:
+        with (
+            paddle.no_grad(),
+            seeds.seeded(seed, self._device),
+            _in_eval_mode(self._model),
+            _first_ranks_buffers(self._model, self._mesh),
+            self._objective.in_force(),
+        ):
+            yield
+
+    def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
+        batch, at = batches.on_device(loaded.batch, self._device), self._mesh.coordinates
+
+        def run() -> Any:
+            return self._objective.run(self._model, batch)
+
+        with seeds.seeded(derived(loaded.of.seed, at["pp"], at["sp"]), self._device):
+            output = self._pipeline.pass_on(run, counts) if self._pipeline else run()
+            if self._pipeline and self._mesh.next_stage is not None:
+                return None
+            return (self._objective.measure(output, batch),)
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Layer) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
+    # `eval` and `train` also set a mode of the whole process.
+    tracer: Any = paddle.base.framework._dygraph_tracer()
+    was_training = tracer._train_mode
+    model.eval()
+    try:
+        yield
+    finally:
+        # A layer's own `train` may do more than set the flag, such as unmerge an adapter.
+        for layer, mode in modes:
+            if layer.training != mode:
+                layer.train() if mode else layer.eval()
+        tracer._train_mode = was_training
+
+
+@contextlib.contextmanager
+def _first_ranks_buffers(model: nn.Layer, mesh: JobMesh) -> Iterator[None]:
+    """Those that a checkpoint would hold. The others are caches, which the model may rebuild."""
+    kept = [
+        (owner, name, buffer, buffer.detach().clone())
+        for owner, name, buffer in layers.buffers(model)
+        if name not in owner._non_persistable_buffer_names_set
+        and buffer.size
+        and buffer.is_contiguous()
+    ]
+    try:
+        for _, _, buffer, _ in kept if mesh.data_size > 1 else ():
+            if devices.device_of(buffer) == mesh.trainer.device:
+                mesh.group("dp", "sharding").broadcast(views.alias(buffer), 0)
+        yield
+    finally:
+        for owner, name, buffer, values in kept:
+            # Through a view, since a backward pass that is still to come may have saved it.
+            arrays.assign(views.alias(buffer), values)
+            if name in owner._buffers:
+                owner._buffers[name] = buffer
