@@ -7,31 +7,19 @@ from functools import partial
 from typing import Any
 
 from elastic.runtime.course import Course
+from elastic.runtime.data import Data
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import Order
 from elastic.runtime.step import Share, Step
+from elastic.runtime.streams.cursor import Recipe
+from elastic.runtime.streams.dealing import Dealing
+from elastic.runtime.streams.sources import check_is_stream, has_state, source_of
+from elastic.runtime.streams.stream import Stream
 from elastic.runtime.trainer import Collate
 
-
-class Data:
-    """As it is, none: the script loads its own."""
-
-    def __init__(self, mesh: JobMesh) -> None:
-        self._mesh = mesh
-
-    @property
-    def fields(self) -> dict[str, Any] | None:
-        """What decides the samples of a step. Ranks compare it, and checkpoints hold it."""
-        return None
-
-    def kept_with(self, state: object) -> object:
-        """The script's state, and whatever of the data's must be kept with it."""
-        return state
-
-    def steps(self, course: Course) -> Generator[Step, None, None]:
-        """Called once the state has been restored."""
-        yield from (Step(index, self._mesh, course, None) for index in course.indices)
+# How many samples of a stream are shuffled together, unless the script says. It may never change.
+_WINDOW = 256
 
 
 class _Indexed(Data):
@@ -62,29 +50,27 @@ def data_of(
     global_batch: int | None,
     micro_batch: int | None,
     seed: int,
-    shuffle: bool,
+    shuffle: bool | int,
     collate: Collate | None,
     loaders: int,
+    shards: int | None,
+    pack: int | None,
 ) -> Data:
+    # From an integration, such as that with Hugging Face's Trainer.
+    if isinstance(dataset, Data):
+        return dataset
     check_count("loaders", loaders, least=0)
-    order = _order_of(dataset, global_batch, micro_batch, seed, shuffle)
-    return _Indexed(mesh, order, dataset, collate, loaders) if order else Data(mesh)
-
-
-def _order_of(
-    dataset: Any, global_batch: int | None, micro_batch: int | None, seed: int, shuffle: bool
-) -> Order | None:
+    is_for_stream = shards is not None or pack is not None
     if dataset is None:
-        if global_batch is not None or micro_batch is not None:
-            raise TrainingError("a batch size needs data. Give job.steps dataset= too.")
-        return None
-    if not _is_indexed(dataset):
-        raise TrainingError(
-            f"the dataset must have a length and be indexed, and a {type(dataset).__name__} is "
-            "not. Pass the dataset itself, or leave dataset= out and load the data in the loop."
-        )
-    if not len(dataset):
-        raise TrainingError("the dataset is empty.")
+        if global_batch is not None or micro_batch is not None or is_for_stream:
+            what = "a stream's shards= or pack=" if is_for_stream else "a batch size"
+            raise TrainingError(f"{what} needs data. Give job.steps dataset= too.")
+        return Data(mesh)
+    is_indexed = _is_indexed(dataset) and not (is_for_stream and has_state(dataset))
+    if is_indexed:
+        _check_indexed(dataset, is_for_stream)
+    else:
+        check_is_stream(dataset)
     if global_batch is None or micro_batch is None:
         raise TrainingError(
             "job.steps needs global_batch=, the samples in a step, and micro_batch=, how many of "
@@ -93,13 +79,44 @@ def _order_of(
     check_count("global_batch", global_batch)
     check_count("micro_batch", micro_batch)
     check_count("seed", seed, least=0)
-    return Order(len(dataset), global_batch, micro_batch, seed, bool(shuffle))
+    if is_indexed:
+        order = Order(len(dataset), global_batch, micro_batch, seed, bool(shuffle))
+        return _Indexed(mesh, order, dataset, collate, loaders)
+
+    if shards is None:
+        raise TrainingError(
+            "a stream needs shards=, the number of parts in which it is read for the whole of the "
+            f"job. With shards={-(-global_batch // micro_batch)}, one for each micro-batch of a "
+            "step, any number of ranks shares the work evenly."
+        )
+    check_count("shards", shards)
+    if pack is not None:
+        check_count("pack", pack)
+    window = _WINDOW if shuffle is True else shuffle or 1
+    check_count("shuffle", window)
+    recipe = Recipe(source_of(dataset, shards), window, seed, pack)
+    dealing = Dealing(shards, global_batch, micro_batch, seed, mesh.data_size)
+    return Stream(mesh, recipe, dealing, collate, loaders)
+
+
+def _check_indexed(dataset: Any, is_for_stream: bool) -> None:
+    if is_for_stream:
+        fix = "Leave them out: it resumes on any number of ranks as it is."
+        if isinstance(dataset, dict) and any(map(has_state, dataset.values())):
+            fix = f"Give one of its splits, such as dataset[{next(iter(dataset))!r}]."
+        raise TrainingError(
+            f"shards= and pack= are for a stream, and this {type(dataset).__name__} has a length "
+            f"and is indexed. {fix}"
+        )
+    if not len(dataset):
+        raise TrainingError("the dataset is empty.")
 
 
 def _is_indexed(dataset: Any) -> bool:
-    # Paddle's has both methods, which only raise.
-    is_stream = any(
-        (kind.__module__.partition(".")[0], kind.__name__) == ("paddle", "IterableDataset")
-        for kind in type(dataset).__mro__
+    kinds = [(it.__module__.partition(".")[0], it.__name__) for it in type(dataset).__mro__]
+    # Paddle's has both methods, which only raise, and so does the one that torch's inherits.
+    getter = getattr(getattr(dataset, "__getitem__", None), "__module__", None)
+    is_stream = ("paddle", "IterableDataset") in kinds or (
+        ("torch", "IterableDataset") in kinds and getter == "torch.utils.data.dataset"
     )
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream

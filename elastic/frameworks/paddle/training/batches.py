@@ -58,6 +58,10 @@ def load(
         loaded.close()
 
 
+def prepare_loader() -> None:
+    paddle.device.set_device("cpu")
+
+
 def on_device(batch: Any, device: str) -> Any:
     if device == "cpu":
         return batch
@@ -98,7 +102,7 @@ def _begin(source: _Source) -> None:
     _source = source
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sigterm.leave_to_parent()
-    paddle.device.set_device("cpu")
+    prepare_loader()
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -46,6 +46,11 @@ def load(
     )
 
 
+def prepare_loader() -> None:
+    # OpenMP's threads have not come along, and would be waited for.
+    torch.set_num_threads(1)
+
+
 def on_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch

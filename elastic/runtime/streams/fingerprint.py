@@ -1,0 +1,30 @@
+"""A number by which a sample is known again, in another process too."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+
+def fingerprint(sample: Any) -> str:
+    return xxh3_64_hexdigest(b"\0".join(_contents(sample)))
+
+
+def _contents(value: Any) -> Iterator[bytes]:
+    """Nothing of an object that it does not know, whose text might hold its address."""
+    if isinstance(value, str):
+        yield value.encode(errors="replace")
+    elif isinstance(value, bytes | bytearray):
+        yield bytes(value)
+    elif isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from _contents(value[key])
+    elif isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
+        for item in value:
+            yield from _contents(item)
+    else:
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            if not (array := np.asarray(value)).dtype.hasobject:
+                yield array.tobytes()

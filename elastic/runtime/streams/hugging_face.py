@@ -1,0 +1,62 @@
+"""What a `datasets.IterableDataset` can be made of that its `state_dict()` does not bring back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from elastic.phrases import count
+from elastic.runtime.errors import TrainingError
+
+
+def check(stream: Any, shards: int) -> None:
+    if not hasattr(stream, "_ex_iterable"):
+        return
+    if getattr(stream, "_distributed", None):
+        raise TrainingError(
+            "split_dataset_by_node() ties a stream to one number of ranks. Give job.steps the "
+            "whole stream: it deals out the data."
+        )
+    for stage in _stages(stream._ex_iterable):
+        if fault := _fault_of(stage):
+            raise TrainingError(f"this IterableDataset would not resume exactly: {fault}")
+    if stream.num_shards < shards:
+        raise TrainingError(
+            f"this IterableDataset has {count(stream.num_shards, 'file')} or other sources, too "
+            f"few for shards={shards}. Use fewer shards or more files; reshard() cuts Parquet "
+            "files, and to_iterable_dataset() takes num_shards=."
+        )
+
+
+def _stages(stage: Any) -> Iterator[Any]:
+    yield stage
+    inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+    for each in inner or getattr(stage, "ex_iterables", ()):
+        yield from _stages(each)
+
+
+def _fault_of(stage: Any) -> str | None:
+    kind = type(stage).__name__
+    if kind == "BufferShuffledExamplesIterable":
+        return (
+            "its state lacks the samples in the buffer of shuffle(). Leave that out, and give "
+            f"job.steps shuffle={stage.buffer_size}."
+        )
+    if kind == "RandomlyCyclingMultiSourcesExamplesIterable" and not _is_seeded(stage.generator):
+        return "interleave_datasets() draws another order in each process. Give it seed=."
+    # A shard with only the Arrow parts is then read a table at a time, and its state runs ahead.
+    if kind == "FormattedExamplesIterable" and any(map(_joins_rows_to_tables, _stages(stage))):
+        return (
+            "it loses samples after concatenate_datasets() of parts of which only some have been "
+            "through map() or filter(). Call map() on the other parts too, before they are joined."
+        )
+    return None
+
+
+def _is_seeded(generator: Any) -> bool:
+    # Given no seed, NumPy takes 128 bits from the system.
+    entropy = generator.bit_generator.seed_seq.entropy
+    return not isinstance(entropy, int) or entropy < 2**64
+
+
+def _joins_rows_to_tables(stage: Any) -> bool:
+    is_joint = type(stage).__name__ == "VerticallyConcatenatedMultiSourcesExamplesIterable"
+    return is_joint and len({bool(part.iter_arrow) for part in stage.ex_iterables}) > 1

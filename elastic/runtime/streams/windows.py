@@ -1,0 +1,122 @@
+"""One shard's samples without end, read and shuffled a window at a time.
+
+A position is the start of a window and a count, so it is small whatever the window holds, and
+resuming reads one window again. Checkpoints hold it, so neither it nor the order may ever change.
+"""
+
+import itertools
+import sys
+from typing import Any, NamedTuple
+
+from elastic.checkpoint import values
+from elastic.runtime.batches import host_seeded
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.order import derived
+from elastic.runtime.streams.fingerprint import fingerprint
+from elastic.runtime.streams.sources import Reading, Source
+
+_SAMPLES_TRIED = 4
+
+
+class Window(NamedTuple):
+    epoch: int
+    # How many samples of this epoch lie before it.
+    start: int
+    # The source's own position there, as `values.encode` makes it.
+    after: Any
+    # Kept, so that a window ends as it began if the job resumes with others.
+    size: int
+    seed: int
+    # The fingerprint of the first sample read.
+    first: str = ""
+
+
+class Windows:
+    def __init__(
+        self, source: Source, shard: int, size: int, seed: int, at: Window | None, taken: int
+    ) -> None:
+        self._source, self._shard, self._size, self._seed = source, shard, size, seed
+        self._samples: list[Any] = []
+        self._reading: Reading | None = None
+        self._end: Any = None
+        self.window, self.taken = at or self._window_at(0, 0, None), taken
+        self._read()
+        if at and at.first != self.window.first:
+            print(
+                f"[elastic] shard {shard} of {source.name} does not give what it gave before. "
+                "If its files have changed, some samples may be repeated, and others skipped",
+                file=sys.stderr,
+            )
+
+    def peek(self) -> Any:
+        """The next sample, which stays the next until `taken` is raised."""
+        while self.taken >= len(self._samples):
+            epoch, start, _, size, *_ = self.window
+            if len(self._samples) < size:
+                self.close()
+                self.window = self._window_at(epoch + 1, 0, None)
+            else:
+                self.window = self._window_at(epoch, start + size, self._end)
+            self.taken = 0
+            self._read()
+        return self._samples[self.taken]
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.close()
+        self._reading = None
+
+    def _window_at(self, epoch: int, start: int, after: Any) -> Window:
+        seed = derived(self._seed, "window", self._shard, epoch, start)
+        return Window(epoch, start, after, self._size, seed)
+
+    def _read(self) -> None:
+        source, window = self._source, self.window
+        # Each epoch moves on to the next part, so that a short one is not used more than the rest.
+        part = (self._shard + window.epoch) % source.shards
+        if self._reading is None:
+            self._reading = source.read(part, window.epoch, values.decode(window.after))
+        samples, self._end = _read_from(source, self._reading, window.size, window.seed)
+        if not samples and not window.start:
+            raise TrainingError(
+                f"shard {part} of {source.name} is empty. Give each of the {source.shards} "
+                "shards some data, or use fewer."
+            )
+        self.window = window._replace(first=fingerprint(samples[:1]))
+        order = sorted(range(len(samples)), key=lambda at: derived(window.seed, at))
+        self._samples = [samples[at] for at in order]
+
+
+def check_resumes(source: Source, part: int) -> None:
+    """Tries it at once, since a fault would otherwise show only in a model that is worse."""
+    straight = source.read(part, 0, None)
+    first, after = _read_from(source, straight, 1, seed=0)
+    expected, _ = _read_from(source, straight, _SAMPLES_TRIED, seed=1)
+    straight.close()
+    if not first:
+        return
+    resumed = source.read(part, 0, values.decode(after))
+    found, _ = _read_from(source, resumed, _SAMPLES_TRIED, seed=1)
+    resumed.close()
+    if fingerprint(found) != fingerprint(expected):
+        raise TrainingError(
+            f"{source.name} cannot resume: given the position that it had after its first sample, "
+            f"{values.decode(after)!r:.100}, it does not go on with the same samples. A position "
+            "must say where the next sample is, and hold all that decides it. Draw other random "
+            "numbers than Python's and NumPy's for a single sample in collate=."
+        )
+
+
+def _read_from(source: Source, reading: Reading, size: int, seed: int) -> tuple[list[Any], Any]:
+    """Also the position after them, unless the source has ended."""
+    # So that a random augmentation is the same whoever reads it, and however often.
+    with host_seeded(seed):
+        pairs = list(itertools.islice(reading, size))
+    try:
+        position = values.encode(pairs[-1][1]()) if len(pairs) == size else None
+    except values.UnsupportedError as error:
+        raise TrainingError(
+            f"a position of {source.name} holds a {error}, which cannot be kept. Use numbers, "
+            "strings, bytes, and lists, tuples and dicts of them."
+        ) from None
+    return [sample for sample, _ in pairs], position
