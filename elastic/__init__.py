@@ -8,15 +8,25 @@ if TYPE_CHECKING:
     from elastic import checkpoint
     from elastic.checkpoint.values import PerRank
     from elastic.frameworks.by_model import ShardedOptimizer, parallelize
+    from elastic.frameworks.hugging_face.attach import attach
     from elastic.runtime.errors import TrainingError
     from elastic.runtime.job import init
 
-__all__ = ["PerRank", "ShardedOptimizer", "TrainingError", "checkpoint", "init", "parallelize"]
+__all__ = [
+    "PerRank",
+    "ShardedOptimizer",
+    "TrainingError",
+    "attach",
+    "checkpoint",
+    "init",
+    "parallelize",
+]
 
 _HOMES = {
     "PerRank": "elastic.checkpoint.values",
     "ShardedOptimizer": "elastic.frameworks.by_model",
     "TrainingError": "elastic.runtime.errors",
+    "attach": "elastic.frameworks.hugging_face.attach",
     "init": "elastic.runtime.job",
     "parallelize": "elastic.frameworks.by_model",
 }

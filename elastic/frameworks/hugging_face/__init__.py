@@ -1,0 +1,1 @@
+"""`elastic.attach`: Hugging Face's `Trainer`, with its loop run by `job.steps`."""

@@ -1,0 +1,125 @@
+"""The batches of `Trainer` in one process, dealt to any number of ranks."""
+
+import contextlib
+from collections.abc import Generator
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.data_loader import SeedableRandomSampler
+from torch.utils.data import RandomSampler
+
+from elastic.frameworks.torch.training import seeds
+from elastic.runtime.batches import host_seeded
+from elastic.runtime.course import Course
+from elastic.runtime.data import Data
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.order import MicroBatch, derived
+from elastic.runtime.step import Share, Step
+from elastic.runtime.trainer import Loaded
+
+
+class Epochs(Data):
+    """Unlike in an `Order`, each begins with a step of its own, and may end with a short one."""
+
+    def __init__(self, mesh: JobMesh, trainer: Any, loader: Any, global_batch: int) -> None:
+        super().__init__(mesh)
+        args, self._trainer = trainer.args, trainer
+        self.dataset, self._collate = loader.dataset, loader.collate_fn
+        self.global_batch, self._micro_batch = global_batch, args.train_batch_size
+        self._seed = args.seed if args.data_seed is None else args.data_seed
+        self.accumulation = global_batch // self._micro_batch
+        self._sampler = self._sampler_of(trainer)
+        self._length = len(self._sampler)
+        if args.dataloader_drop_last:
+            self._length -= self._length % self._micro_batch
+        if not self._length:
+            raise TrainingError("the train_dataset has too few samples for one batch.")
+        self._micro_batches = -(-self._length // self._micro_batch)
+        self.steps_in_epoch = -(-self._length // global_batch)
+        self.rounds = -(-self.accumulation // mesh.data_size)
+        self._shuffled: dict[int, list[int]] = {}
+        # This rank's part of the last step, and how many micro-batches all ranks have in it.
+        self.current: tuple[list[Loaded], int] = [], 0
+
+    def __len__(self) -> int:
+        """As of a loader: the micro-batches that each rank runs in an epoch."""
+        last = -(-self.micro_batches_in(self.steps_in_epoch - 1) // self._mesh.data_size)
+        return (self.steps_in_epoch - 1) * self.rounds + last
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        sizes = {"global_batch": self.global_batch, "micro_batch": self._micro_batch}
+        return {"length": self._length, **sizes, "seed": self._seed}
+
+    def micro_batches_in(self, number: int) -> int:
+        before = number % self.steps_in_epoch * self.accumulation
+        return min(self.accumulation, self._micro_batches - before)
+
+    def epoch_after(self, steps: int) -> float:
+        """For `TrainerState.epoch`."""
+        whole, rest = divmod(steps, self.steps_in_epoch)
+        return whole + rest * self.accumulation / self._micro_batches
+
+    def steps(self, course: Course) -> Generator[Step, None, None]:
+        # Further on than the course, if only one of Trainer's own checkpoints has been restored.
+        indices = range(self._trainer.state.global_step, course.indices.stop)
+        mesh, loaders = self._mesh, self._trainer.args.dataloader_num_workers
+        dealt = map(self._dealt, map(course.batch_of, indices))
+        loaded = mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
+        with contextlib.closing(loaded):
+            for index, batches in zip(indices, loaded, strict=True):
+                number = course.batch_of(index)
+                self.current = batches, self.micro_batches_in(number)
+                yield Step(index, mesh, course, Share(batches, partial(self._samples, number)))
+
+    def _dealt(self, number: int) -> list[MicroBatch]:
+        samples, size = self._samples(number), self._micro_batch
+        rank, ranks = self._mesh.data_rank, self._mesh.data_size
+        total = self.micro_batches_in(number)
+        return [
+            MicroBatch(
+                samples[turn % total * size :][:size],
+                derived(self._trainer.args.seed, "micro-batch", number, turn % total),
+                is_filler=turn >= total,
+            )
+            for turn in range(rank, -(-total // ranks) * ranks, ranks)
+        ]
+
+    def _samples(self, number: int) -> list[int]:
+        epoch, step = divmod(number, self.steps_in_epoch)
+        if epoch not in self._shuffled:
+            if hasattr(self._sampler, "set_epoch"):
+                self._sampler.set_epoch(epoch)
+            seed = derived(self._seed, "epoch", epoch)
+            with host_seeded(seed), seeds.seeded(seed, torch.device("cpu")):
+                self._shuffled = {epoch: [*map(int, self._sampler)][: self._length]}
+        return self._shuffled[epoch][step * self.global_batch : (step + 1) * self.global_batch]
+
+    def _sampler_of(self, trainer: Any) -> Any:
+        with changed(trainer.args, gradient_accumulation_steps=self.accumulation):
+            sampler = trainer._get_train_sampler(self.dataset)
+        # Its order in one epoch would depend on how many had been drawn before.
+        if getattr(sampler, "generator", None) is not None:
+            raise TrainingError(
+                f"the train sampler, a {type(sampler).__name__}, has a generator of its own, so it "
+                "could not resume. Leave generator= out: each epoch is seeded from data_seed."
+            )
+        if type(sampler) is not RandomSampler:
+            return sampler
+        # As Accelerate does.
+        kept = {"replacement": sampler.replacement, "num_samples": sampler.num_samples}
+        return SeedableRandomSampler(self.dataset, data_seed=self._seed, **kept)
+
+
+@contextlib.contextmanager
+def changed(holder: object, **values: object) -> Generator[None, None, None]:
+    before = {name: getattr(holder, name) for name in values}
+    for name, value in values.items():
+        setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(holder, name, value)

@@ -1,0 +1,137 @@
+"""What a `Trainer` has that must outlive its process, as a state for `job.steps`."""
+
+import json
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers.trainer_callback import ExportableState
+
+from elastic.runtime.job import Job
+
+_OF_STATE = (
+    *("epoch", "num_input_tokens_seen", "total_flos"),
+    *("best_metric", "best_global_step", "best_model_checkpoint"),
+)
+# The sums behind the logged loss and `train_loss`.
+_OF_TRAINER = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+
+
+def state_of(trainer: Any, record: "Record") -> dict[str, Any]:
+    state = {
+        "model": trainer.model,
+        # Inside Accelerate's, so that it is stored by the names of its parameters.
+        "optimizer": trainer.optimizer.optimizer,
+        "scheduler": trainer.lr_scheduler,
+        "trainer": record,
+    }
+    if trainer.accelerator.scaler is not None:
+        state["scaler"] = trainer.accelerator.scaler
+    if hasattr(trainer.model, "peft_config"):
+        state["peft_config"] = _AdapterConfigs(trainer.model)
+    return state
+
+
+class Record:
+    """Trainer's counters and logs. As JSON text, which costs a snapshot little however long."""
+
+    def __init__(self, trainer: Any, job: Job) -> None:
+        self._trainer, self._job = trainer, job
+        self._noted: dict[str, Any] = {"global_step": 0, "progress": "", "log_history": ""}
+        self._history, self._entries = "", 0
+        self._is_first = True
+        self._restored: dict[str, Any] | None = None
+        self._began = time.monotonic()
+        # Of training in earlier processes.
+        self.earlier_seconds = 0.0
+
+    @property
+    def was_restored(self) -> bool:
+        return self._restored is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._noted)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state, progress = self._trainer.state, json.loads(saved["progress"])
+        state.global_step = saved["global_step"]
+        state.log_history = [*map(json.loads, saved["log_history"].splitlines())]
+        vars(state).update(progress["state"])
+        for name, callback in self._stateful_callbacks().items():
+            for attribute, value in progress["callbacks"].get(name, {}).items():
+                setattr(callback, attribute, value)
+        self.earlier_seconds, self._restored = progress["seconds"], progress
+
+    def begin(self) -> None:
+        """Once Trainer has set its sums to zero."""
+        self._began = time.monotonic()
+        if self._restored:
+            vars(self._trainer).update(self._restored["sums"])
+            self._trainer._tr_loss.fill_(self._restored["loss"])
+
+    def note(self) -> None:
+        """After each step, on every rank."""
+        trainer, state = self._trainer, self._trainer.state
+        # Trainer adds these up only when it logs, by when a rank may be gone.
+        own = [trainer._tr_loss.item(), trainer.current_flos]
+        sums = torch.tensor(own, dtype=torch.float64)
+        if self._job.world_size > 1:
+            dist.all_reduce(sums := sums.to(trainer.args.device))
+        loss, flos = sums.tolist()
+        trainer._tr_loss.fill_(loss := loss / self._job.world_size)
+        state.total_flos, trainer.current_flos = state.total_flos + flos, 0
+
+        callbacks = self._stateful_callbacks().items()
+        progress = {
+            "state": {name: getattr(state, name) for name in _OF_STATE},
+            "sums": {name: getattr(trainer, name) for name in _OF_TRAINER},
+            "loss": loss,
+            "seconds": self.earlier_seconds + time.monotonic() - self._began,
+            "callbacks": {name: it.state().get("attributes", {}) for name, it in callbacks},
+        }
+        noted = {"progress": _as_json(progress), "log_history": self._lines(state.log_history)}
+        shared = [{"global_step": state.global_step, **noted}]
+        # Times differ between ranks. Only a loop's first snapshot insists that values do not.
+        if self._is_first and self._job.world_size > 1:
+            dist.broadcast_object_list(shared, 0)
+        self._noted, self._is_first = shared[0], False
+
+    def _lines(self, history: list[dict[str, Any]]) -> str:
+        if len(history) < self._entries:
+            self._history, self._entries = "", 0
+        self._history += "".join(f"{_as_json(entry)}\n" for entry in history[self._entries :])
+        self._entries = len(history)
+        return self._history
+
+    def _stateful_callbacks(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):
+                name = type(callback).__name__
+                while name in found:
+                    name += "+"
+                found[name] = callback
+        return found
+
+
+class _AdapterConfigs:
+    """For `elastic-ckpt convert --to peft`. The script's own count, so nothing is loaded."""
+
+    def __init__(self, model: Any) -> None:
+        self._texts = {name: _as_json(it.to_dict()) for name, it in model.peft_config.items()}
+
+    def state_dict(self) -> dict[str, str]:
+        return dict(self._texts)
+
+    def load_state_dict(self, saved: object) -> None:
+        pass
+
+
+def _as_json(value: object) -> str:
+    def plain(odd: Any) -> object:
+        if isinstance(odd, set):
+            return sorted(odd)
+        return odd.tolist() if hasattr(odd, "tolist") else str(odd)
+
+    return json.dumps(value, default=plain)

@@ -1,0 +1,151 @@
+"""What an attached `Trainer` cannot do, each with what to do instead."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from elastic.phrases import count
+from elastic.runtime.errors import TrainingError, check_count
+from elastic.runtime.job import Job
+
+# The private methods that we extend, and the arguments of theirs that we rely on.
+_SEAMS = {
+    "_init_training_state": {"max_steps", "num_update_steps_per_epoch", "resume_from_checkpoint"},
+    "_prepare_for_training": {"max_steps", "train_dataloader", "resume_from_checkpoint"},
+    "_run_epoch": {"train_dataloader", "resume_from_checkpoint", "steps_trained_in_current_epoch"},
+    "_finalize_training": {"start_time"},
+    "_track_num_input_tokens": {"inputs"},
+    "_save_checkpoint": {"model", "trial"},
+    "_save_rng_state": {"output_dir"},
+    "_get_output_dir": {"trial"},
+    "get_resumed_dataloader": {"dataloader"},
+}
+# Those that would bypass us if a subclass replaced them.
+_NOT_TO_OVERRIDE = ("get_train_dataloader", "_inner_training_loop", "_run_epoch")
+_QUANTISED_OPTIMIZER = re.compile(r"[48]_?bit|paged|bnb|lion")
+_STEPS_IN_BACKWARD = re.compile(r"lomo|layerwise")
+_UNATTACHED = "or leave elastic.attach out, and resume from Trainer's own checkpoints"
+
+
+def refuse(what: str, fix: str) -> TrainingError:
+    return TrainingError(f"elastic.attach does not support {what}. {fix}.")
+
+
+def check_library() -> None:
+    for name, needed in _SEAMS.items():
+        method = getattr(transformers.Trainer, name, None)
+        if not (method and needed <= inspect.signature(method).parameters.keys()):
+            raise refuse(
+                f"transformers {transformers.__version__}, whose Trainer has another loop",
+                "Install transformers 5.27",
+            )
+
+
+def check_class(kind: type) -> None:
+    for name in _NOT_TO_OVERRIDE:
+        if getattr(kind, name) is not getattr(transformers.Trainer, name):
+            raise refuse(
+                f"{kind.__name__}, which has its own {name}",
+                f"Put the change in the dataset, the collator or _get_train_sampler, {_UNATTACHED}",
+            )
+
+
+def check_settings(trainer: Any) -> None:
+    if found := next(_unsupported(trainer), None):
+        raise refuse(*found)
+
+
+def check_global_batch(trainer: Any, global_batch: int | None) -> int:
+    args = trainer.args
+    micro_batch, rounds = args.train_batch_size, args.gradient_accumulation_steps
+    if global_batch is None:
+        raise TrainingError(
+            "elastic.attach needs global_batch=, the samples in a step on any number of workers. "
+            f"Trainer would take {micro_batch * rounds} for each worker, so for the batch of "
+            f"{count(args.world_size, 'worker')} write "
+            f"elastic.attach(trainer, global_batch={micro_batch * rounds * args.world_size})."
+        )
+    check_count("global_batch", global_batch)
+    if global_batch % micro_batch:
+        raise TrainingError(
+            f"global_batch={global_batch} is no multiple of per_device_train_batch_size="
+            f"{micro_batch}. Change one of them."
+        )
+    return global_batch
+
+
+def check_job(trainer: Any, job: Job) -> None:
+    if job.mesh.dp != job.world_size or job.mesh.ep > 1:
+        raise refuse(f"the mesh {job.mesh}", "Leave --mesh out, or use job.steps for that mesh")
+    if trainer.args.world_size != job.world_size:
+        raise TrainingError(
+            f"the job has {count(job.world_size, 'worker')}, but Trainer has found "
+            f"{trainer.args.world_size}, so each would train alone. On CPUs, give "
+            "TrainingArguments use_cpu=True."
+        )
+
+
+def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
+    args, model = trainer.args, trainer.model
+    sharding = "For sharded state use job.steps with elastic.ShardedOptimizer"
+    if trainer.is_deepspeed_enabled or args.deepspeed:
+        yield "DeepSpeed", f"{sharding}, {_UNATTACHED}"
+    if trainer.is_fsdp_enabled or args.fsdp:
+        yield "FSDP in Trainer", f"{sharding}, {_UNATTACHED}"
+    if (
+        args.parallelism_config
+        or trainer.is_distributed_loading_by_transformers
+        or trainer.is_model_parallel
+    ):
+        yield (
+            "a model that is spread over devices by parallelism_config, tp_plan or device_map",
+            "Load it whole, or use job.steps with elastic.parallelize",
+        )
+    if _is_quantised(model):
+        yield (
+            "quantised models, as in QLoRA",
+            f"Load the model with no quantization_config, such as in bfloat16, {_UNATTACHED}",
+        )
+    optim = getattr(args.optim, "value", args.optim)
+    if _QUANTISED_OPTIMIZER.search(optim):
+        yield f"optim={optim!r}, whose state is quantised or paged", 'Use optim="adamw_torch"'
+    if _STEPS_IN_BACKWARD.search(optim):
+        yield f"optim={optim!r}, which steps during backward", 'Use optim="adamw_torch"'
+    dataset = trainer.train_dataset
+    if dataset is not None and (
+        isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__")
+    ):
+        yield (
+            f"an iterable train_dataset, such as this {type(dataset).__name__}",
+            "Give one that has a length and is indexed, or train on the stream with job.steps",
+        )
+    if args.train_sampling_strategy == "batch_rebalance":
+        yield (
+            'train_sampling_strategy="batch_rebalance", whose batches depend on the job\'s size',
+            'Use "group_by_length"',
+        )
+    if args.accelerator_config.split_batches or args.accelerator_config.dispatch_batches:
+        yield "split_batches or dispatch_batches", "Take it out of accelerator_config"
+    if args.auto_find_batch_size:
+        yield "auto_find_batch_size", "Set per_device_train_batch_size"
+    if args.ignore_data_skip:
+        yield "ignore_data_skip", "Leave it out: resuming reads no data that it skips"
+    if args.enable_jit_checkpoint:
+        yield "enable_jit_checkpoint", "Leave it out: with --checkpoint-dir, SIGTERM writes one"
+
+
+def _is_quantised(model: torch.nn.Module) -> bool:
+    marks = ("hf_quantizer", "quantization_method", "is_loaded_in_8bit", "is_loaded_in_4bit")
+    libraries = ("bitsandbytes.", "torchao.", "torch.ao.nn.")
+    return any(
+        any(vars(module).get(mark) for mark in marks)
+        or any(
+            type(part).__module__.startswith(libraries)
+            for part in (module, *module.parameters(recurse=False))
+        )
+        for module in model.modules()
+    )

@@ -1,0 +1,55 @@
+"""An attached `Trainer` on three ranks, against a plain one in one process."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import Cluster
+from tests.hugging_face.outcomes import HERE, assert_same, outcome, run_plain
+
+CASES = str(Path(__file__).with_name("cases.py"))
+NAMES = [
+    *("lora", "whole_model", "mean_loss", "own_loss", "sequential", "tiny_epochs"),
+    *("callbacks", "early_stop", "loaders", "own_optimizer", "resumed"),
+]
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("cases"))
+    try:
+        run_plain(cluster, CASES, "oracle", *NAMES)
+        cluster.run("--nproc-per-node", 3, CASES, "three", *NAMES, "dropout", "grouped", env=HERE)
+    finally:
+        cluster.close()
+    return cluster
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_trains_and_logs_as_one_process_does(ran, name):
+    for rank in range(3):
+        assert_same(outcome(ran, f"three-{name}", rank), outcome(ran, f"oracle-{name}"))
+
+
+def test_it_does_under_plain_python_too(ran):
+    assert_same(outcome(ran, "alone-lora"), outcome(ran, "oracle-lora"))
+
+
+@pytest.mark.parametrize("name", ["dropout", "grouped"])
+def test_what_is_random_does_not_depend_on_the_size(ran, name):
+    alone = outcome(ran, f"alone-{name}")
+
+    assert_same(outcome(ran, f"three-{name}"), alone)
+    assert alone["weights"] != outcome(ran, "alone-lora")["weights"]
+
+
+def test_its_checkpoints_are_those_of_a_plain_trainer(ran):
+    def files(run):
+        folder = ran.folder / f"{run}-early_stop"
+        # Only the ranks that save have their generators saved.
+        return {str(it.relative_to(folder)).replace("_0.pth", ".pth") for it in folder.rglob("*")}
+
+    assert files("three") == files("oracle")
+    assert sum(name.endswith("trainer_state.json") for name in files("three")) == 2
+    for file in (ran.folder / "three-early_stop").rglob("trainer_state.json"):
+        assert '"best_model_checkpoint": "three-early_stop/checkpoint-' in file.read_text()
