@@ -4,6 +4,7 @@ Its state after any step is known, and each rank checks that before every step. 
 `WHEN=CODE`, which runs at that point. The loop ends after `total` steps, or once `finish` exists.
 """
 
+import fcntl
 import os
 import random
 import signal
@@ -36,6 +37,14 @@ class Store:
         self.folder.mkdir(exist_ok=True)
         (self.folder / f"draft-{rank}").write_text(value)
         os.rename(self.folder / f"draft-{rank}", self._path(key))
+
+    def add(self, key, amount):
+        self.folder.mkdir(exist_ok=True)
+        with open(self._path(key), "a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            print(amount, file=file)
+            file.seek(0)
+            return sum(map(int, file))
 
     def check(self, keys):
         return self._path(keys[0]).exists()

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import secrets
+from collections.abc import Iterable
 from typing import Self
 
 from elastic.checkpoint import index
@@ -43,7 +44,8 @@ class Draft:
         with explained("create", self.folder):
             self.folder.make_folder()
 
-    def commit(self, finished: Index) -> None:
+    def commit(self, finished: Index, marks: Iterable[str] = ()) -> None:
+        """`marks` name empty files, which appear with it."""
         with explained("write", self.target):
             present = set(self.folder.names())
             if unseen := [
@@ -54,6 +56,8 @@ class Draft:
                     f"rank 0 cannot see the file that rank {unseen[0]} wrote in {self.target}. "
                     "Save to a folder that all nodes share, or to a URL."
                 )
+            for mark in marks:
+                (self.folder / mark).replace_with(b"")
             self.folder.sync()
             try:
                 (self.folder / index.NAME).replace_with(finished.to_bytes())

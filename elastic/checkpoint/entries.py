@@ -1,7 +1,7 @@
 """A state as a flat table: one entry for each key, containers before what they contain."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
@@ -28,7 +28,8 @@ class Branch(NamedTuple):
 
 
 class Value(NamedTuple):
-    # `values.encode` has made it. "names" is a list that ranks add to.
+    # `values.encode` has made it. "names" is a list that ranks add to, and "frozen" stands for the
+    # tensor of that name among the frozen weights.
     encoded: Any
     kind: str = "value"
 
@@ -123,7 +124,7 @@ def from_json(table: dict[str, Any]) -> Entries:
                 tuple(map(values.decode, row["tied"])) if "tied" in row else None,
                 int(row.get("replica", 0)),
             )
-        elif kind in ("value", "names"):
+        elif kind in ("value", "names", "frozen"):
             entries[key] = Value(row["value"], kind)
         elif kind in values.DICTS:
             entries[key] = Branch(kind)
@@ -134,7 +135,9 @@ def from_json(table: dict[str, Any]) -> Entries:
     return entries
 
 
-def nest(entries: Entries, tensor_of: Callable[[Key, Record], object]) -> Any:
+def nest(
+    entries: Entries, tensor_of: Callable[[Key, Record], object], frozen: Mapping[str, object]
+) -> Any:
     """The state itself. Raises as `from_json` does."""
     children: dict[Key, list[tuple[Any, object]]] = {}
     built: Any = None
@@ -142,7 +145,9 @@ def nest(entries: Entries, tensor_of: Callable[[Key, Record], object]) -> Any:
         if isinstance(entry, Record):
             built = tensor_of(key, entry)
         elif isinstance(entry, Value):
-            built = values.decode(entry.encoded)
+            built = (
+                frozen[entry.encoded] if entry.kind == "frozen" else values.decode(entry.encoded)
+            )
         else:
             built = _container(entry, dict(reversed(children.pop(key, []))))
         if key:

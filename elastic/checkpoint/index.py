@@ -1,6 +1,7 @@
 """`index.json`, whose presence makes a folder a checkpoint."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,7 +19,9 @@ from elastic.sharding.layout import Layout
 
 NAME = "index.json"
 FORMAT = "elastic-checkpoint"
-VERSION = 1
+VERSION = 2
+# Beside the checkpoints, with a folder for each set of weights that they share.
+FROZEN = "frozen"
 DATA_FILE = re.compile(r"rank-\d+\.([0-9a-f]{8})\.safetensors")
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
 
@@ -37,12 +40,20 @@ class Index:
     entries: Entries
     # How far the training had got, if `job.steps` has written it.
     job: dict[str, Any] | None = None
+    # The name of its frozen weights.
+    frozen: str | None = None
+
+    @property
+    def version(self) -> int:
+        """The lowest that can say it, so that earlier releases read all that they can."""
+        return 2 if self.frozen else 1
 
     def to_bytes(self) -> bytes:
-        head = {"format": FORMAT, "version": VERSION, "saved": round(self.saved, 6)}
+        head = {"format": FORMAT, "version": self.version, "saved": round(self.saved, 6)}
         files = [{"rank": r, "name": n, **seal._asdict()} for r, (n, seal) in self.files.items()]
         fields = {**head, "world_size": self.world_size, "files": files}
         fields |= {"job": self.job} if self.job else {}
+        fields |= {"frozen": self.frozen} if self.frozen else {}
         text = json.dumps(fields | entries.to_json(self.entries), separators=(",", ":"))
         rest = text[1:].encode() + b"\n"
         return b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(rest).encode(), rest)
@@ -70,6 +81,14 @@ def read_index(folder: Place) -> Index:
         return _from_json(folder, fields)
     except MALFORMED as error:
         raise invalid(folder, error) from None
+
+
+def frozen_beside(folder: Place, name: str) -> Place:
+    """Where a checkpoint in that folder has its frozen weights."""
+    found = folder.parent / FROZEN / name
+    if folder.renames and not found.exists() and os.path.islink(folder.path.rstrip("/")):
+        return Place(os.path.realpath(folder.path)).parent / FROZEN / name
+    return found
 
 
 def invalid(folder: Place, error: Exception) -> DamagedError:
@@ -126,7 +145,10 @@ def _from_json(folder: Place, fields: dict[str, Any]) -> Index:
                 raise ValueError(f"{values.shown(key)} is tied to no tensor")
         elif (room := room - record.nbytes) < 0:
             raise ValueError(f"{values.shown(key)} is declared larger than the files are")
-    return Index(float(fields["saved"]), int(fields["world_size"]), files, table, fields.get("job"))
+    if (frozen := fields.get("frozen")) is not None and not re.fullmatch("[0-9a-f]{16}", frozen):
+        raise ValueError(f"{frozen!r} is no name of frozen weights")
+    head = float(fields["saved"]), int(fields["world_size"])
+    return Index(*head, files, table, fields.get("job"), frozen)
 
 
 @lru_cache(maxsize=4096)

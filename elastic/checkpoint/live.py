@@ -59,6 +59,12 @@ class Unfolded(NamedTuple):
     open_ended: bool = False
 
 
+class Role(NamedTuple):
+    is_trained: bool
+    # Of a frozen weight: it is another one once the weight has changed.
+    seal: Hashable = None
+
+
 class Framework(Protocol):
     """Made for one call, from the whole state and whether dtypes may change."""
 
@@ -67,6 +73,9 @@ class Framework(Protocol):
 
     def glance(self, value: object) -> tuple[object, Memory] | None:
         """Quicker than `hold`. The first is equal only for tensors that it describes alike."""
+
+    def role_of(self, tensor: object) -> Role | None:
+        """Of a tensor of this framework, once the module that it is in has been unfolded."""
 
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         """For modules and optimizers. On load, `saved` is their state with lazy tensors."""
@@ -119,6 +128,12 @@ class Frameworks:
                 return found
         held = self.hold(value) if isinstance(value, np.ndarray) else None
         return ((held.dtype, held.shape), held.memory) if held else None
+
+    def role_of(self, tensor: object) -> Role:
+        for framework in self._loaded.values():
+            if role := framework.role_of(tensor):
+                return role
+        return Role(False)
 
     def unfold(self, value: Any, saved: object = None) -> Unfolded:
         for framework in self._loaded.values():

@@ -12,8 +12,8 @@ from elastic.checkpoint import entries, index, values
 from elastic.checkpoint.entries import Record
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.lazy import LazyTensor, carry_out
-from elastic.checkpoint.storage import Place
-from elastic.checkpoint.tensor_file import TensorFile
+from elastic.checkpoint.storage import Place, explained
+from elastic.checkpoint.tensor_file import Seal, TensorFile
 from elastic.checkpoint.values import Key
 from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece, Shape
@@ -24,6 +24,7 @@ from elastic.sharding.planner import Copy, GapError, plan
 class Reader:
     def __init__(self, folder: Place) -> None:
         self.folder, self.index = folder, index.read_index(folder)
+        self._frozen: Reader | None = _open_frozen(folder, self.index.frozen)
         self._files: dict[int, TensorFile] = {}
         self._opening = threading.Lock()
         self._tensors: dict[Key, LazyTensor] = {}
@@ -31,7 +32,8 @@ class Reader:
         self._plan = functools.lru_cache(maxsize=64)(self._make_plan)
         _allow_open_files(len(self.index.files))
         try:
-            self.state: Any = entries.nest(self.index.entries, self._tensor)
+            frozen = self._frozen.state if self._frozen else {}
+            self.state: Any = entries.nest(self.index.entries, self._tensor, frozen)
         except index.MALFORMED as error:
             raise index.invalid(folder, error) from None
 
@@ -48,12 +50,13 @@ class Reader:
         self.index.entries.clear()
         while self._files:
             self._files.popitem()[1].close()
+        if self._frozen:
+            self._frozen.close()
 
-    def verify(self, rank: int, progress: Callable[[int], object] = lambda _: None) -> None:
-        """Every byte of one of `index.files`."""
-        name, seal = self.index.files[rank]
-        with TensorFile(self.folder / name, seal) as file:
-            file.verify(progress)
+    @property
+    def data_files(self) -> list[tuple[Place, Seal]]:
+        own = [(self.folder / name, seal) for name, seal in self.index.files.values()]
+        return own + (self._frozen.data_files if self._frozen else [])
 
     def _tensor(self, key: Key, record: Record) -> LazyTensor:
         if record.tied is not None:
@@ -100,6 +103,27 @@ class Reader:
                 name, seal = self.index.files[rank]
                 self._files[rank] = TensorFile(self.folder / name, seal)
             return self._files[rank]
+
+
+def verify(file: Place, seal: Seal, progress: Callable[[int], object] = lambda _: None) -> None:
+    """Every byte of one of a reader's `data_files`."""
+    with TensorFile(file, seal) as opened:
+        opened.verify(progress)
+
+
+def _open_frozen(folder: Place, name: str | None) -> Reader | None:
+    if name is None:
+        return None
+    frozen = index.frozen_beside(folder, name)
+    with explained("read", frozen):
+        if not frozen.exists():
+            raise DamagedError(
+                f"{folder} has its frozen weights in {frozen}, which does not exist. Copy "
+                f"{index.FROZEN}/{name} along with the checkpoint."
+            )
+    if index.read_index(frozen).frozen:
+        raise DamagedError.of(frozen / index.NAME, "it has frozen weights of its own")
+    return Reader(frozen)
 
 
 def _allow_open_files(count: int) -> None:

@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
@@ -81,6 +81,19 @@ def save(
     return behind.start(saving.finish)
 
 
+class Extras(NamedTuple):
+    """What a job's checkpoint has beside its state."""
+
+    job: dict[str, Any] | None = None
+    # For this rank's file.
+    slots: Sequence[Outgoing] = ()
+    # The name of the frozen weights, and the keys of this rank's.
+    frozen: str | None = None
+    frozen_keys: Container[Key] = ()
+    # Empty files in its folder.
+    marks: Sequence[str] = ()
+
+
 class Saving:
     _survey: Survey
 
@@ -91,13 +104,10 @@ class Saving:
         ranks: Ranks,
         timeout: float = DEFAULT_TIMEOUT,
         keep: int | None = None,
-        extras: tuple[dict[str, Any] | None, Sequence[Outgoing]] = (None, ()),
+        extras: Extras | None = None,
     ) -> None:
-        """Does all but the writing. Nothing is in storage if this raises.
-
-        `extras` are the index's `job`, and what goes in this rank's file beside the state.
-        """
-        self._job, self._extra_slots = extras
+        """Does all but the writing. Nothing is in storage if this raises."""
+        self._extras = extras or Extras()
         self._agreement = agreement = Agreement(ranks, f"save {target}", timeout)
         self._rank, self._keep = ranks.rank, keep
         self._copies: dict[Key, Array] = {}
@@ -108,7 +118,9 @@ class Saving:
 
         def describe() -> object:
             behind.raise_unnoticed_failure()
-            self._survey = Survey(state, Frameworks(state), ranks.rank, ranks.size)
+            self._survey = Survey(
+                state, Frameworks(state), ranks.rank, ranks.size, self._extras.frozen_keys
+            )
             return entries.to_json(self._survey.shared) if ranks.size > 1 else None
 
         def own_and_draft() -> object:
@@ -167,7 +179,7 @@ class Saving:
     def _write(self) -> Seal | None:
         if self._copy_error:
             raise self._copy_error
-        tensors = list(self._extra_slots)
+        tensors = list(self._extras.slots)
         for key in self._share:
             record = self._record(key)
             shard = record.written.shard(record.shape, self._rank)
@@ -179,9 +191,10 @@ class Saving:
         return write_file(self._draft.file_of(self._rank), tensors) if tensors else None
 
     def _commit(self, seals: list[Any]) -> None:
-        draft = self._draft
+        draft, extras = self._draft, self._extras
         files = {r: (draft.file_of(r).name, Seal(*seal)) for r, seal in enumerate(seals) if seal}
-        draft.commit(Index(time.time(), len(seals), files, self._entries, self._job))
+        finished = Index(time.time(), len(seals), files, self._entries, extras.job, extras.frozen)
+        draft.commit(finished, extras.marks)
         try:
             if self._keep is not None:
                 series.prune(draft.target, self._keep)

@@ -11,7 +11,7 @@ from elastic.checkpoint.draft import STAGED
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.live import ranks_of_call
 from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Ranks
-from elastic.checkpoint.reader import Reader
+from elastic.checkpoint.reader import Reader, verify
 from elastic.checkpoint.storage import Place, explained, place
 from elastic.checkpoint.tensor_file import checked_size
 
@@ -34,8 +34,8 @@ def latest_on(ranks: Ranks, folder: Place, timeout: float = DEFAULT_TIMEOUT) -> 
 
     def verify_my_share(name: str) -> None:
         with Reader(folder / name) as reader:
-            for rank in list(reader.index.files)[ranks.rank :: ranks.size]:
-                reader.verify(rank)
+            for file, seal in reader.data_files[ranks.rank :: ranks.size]:
+                verify(file, seal)
 
     first_error = None
     for name in names:
@@ -110,8 +110,14 @@ def _is_unfinished(folder: Place) -> bool:
 
 def looks_whole(folder: Place) -> bool:
     try:
-        for name, seal in index.read_index(folder).files.values():
-            checked_size(folder / name, seal)
+        found = index.read_index(folder)
+        parts = [(folder, found)]
+        if found.frozen:
+            frozen = index.frozen_beside(folder, found.frozen)
+            parts.append((frozen, index.read_index(frozen)))
+        for holder, listed in parts:
+            for name, seal in listed.files.values():
+                checked_size(holder / name, seal)
     except CheckpointError:
         return False
     return True

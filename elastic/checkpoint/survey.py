@@ -1,6 +1,6 @@
 """One process's state, taken apart into entries."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any
 
 from elastic.checkpoint import values
@@ -15,13 +15,22 @@ _DEEPEST = 100
 
 
 class Survey:
-    def __init__(self, state: object, frameworks: Frameworks, rank: int = 0, size: int = 1) -> None:
+    def __init__(
+        self,
+        state: object,
+        frameworks: Frameworks,
+        rank: int = 0,
+        size: int = 1,
+        frozen: Container[Key] = (),
+    ) -> None:
+        """The tensors under the keys in `frozen` are kept elsewhere."""
         # Apart, since what is under a `PerRank` would make every rank's table unique.
         self.shared: Entries = {}
         self.own: Entries = {}
         self.held: dict[Key, Held] = {}
         self.lazy: dict[Key, LazyTensor] = {}
         self._frameworks, self._rank, self._size = frameworks, rank, size
+        self._frozen = frozen
         self._first_keys: dict[Hashable, Key] = {}
         # What `state_dict` has made must outlive the survey, or its address could pass for a tie.
         self._kept: list[object] = []
@@ -41,7 +50,9 @@ class Survey:
             self._visit(child_key, child, below, depth + 1)
 
     def _enter(self, key: Key, value: Any, table: Entries) -> list[tuple[Key, object]]:
-        if held := self._frameworks.hold(value):
+        if key in self._frozen:
+            table[key] = Value(values.name_of(key), "frozen")
+        elif held := self._frameworks.hold(value):
             check_shard(key, held, self._rank)
             self.held[key] = held
             self._add_tensor(key, held, (held.memory.identity(), held.shape, held.layout), table)

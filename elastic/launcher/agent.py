@@ -192,8 +192,9 @@ class Agent:
                 )
                 if self._config.paddle:
                     group.endpoints = ports.endpoints(entries, generation.world_size)
-                self._depot.follow(generation, seat, self._participant.record)
                 group.pages = self._watchdog.follow(group)
+                record = self._participant.record
+                self._depot.follow(generation, seat, record, self._watchdog.reached)
                 interface = await self._interface(seat.address)
                 await group.start(self._logs, run, interface, self._store.server)
             case Halt():

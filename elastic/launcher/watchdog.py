@@ -36,6 +36,8 @@ class Watchdog:
         self._timer: asyncio.TimerHandle | None = None
         self._vitals: Vitals | None = None
         self._snapshot: SnapshotMark | None = None
+        # The greatest that the page of any earlier worker has had.
+        self.reached = 0
 
     def snapshot_committed(self, steps: int, taken: float | None = None) -> None:
         """For the status: the job's newest snapshot has that many steps, from that Unix time."""
@@ -74,7 +76,9 @@ class Watchdog:
         if self._timer:
             self._timer.cancel()
         while self._watches:
-            self._watches.pop().close()
+            watch = self._watches.pop()
+            self.reached = max(self.reached, int(watch.page.cells[at.REACHED]))
+            watch.close()
         self._group = None
 
     def _keep_looking(self) -> None:

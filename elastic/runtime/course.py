@@ -1,18 +1,18 @@
 """What one loop of `job.steps` has yet to do, and how its steps reach those who keep the state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from elastic.runtime.skips import Skips, batch_of
 
-@dataclass
+
+@dataclass(frozen=True)
 class Course:
     indices: range
+    save: Callable[[bool], None]
+    is_replay: Callable[[int], bool] = lambda _: False
+    skips: Skips = ()
 
     def batch_of(self, index: int) -> int:
         """The number of the global batch that a step trains on. It is greater after a skip."""
-        return index
-
-    def is_replay(self, index: int) -> bool:
-        return False
-
-    def save(self, keep: bool) -> None:
-        pass
+        return batch_of(index, self.skips)

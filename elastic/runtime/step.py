@@ -24,8 +24,13 @@ class Step:
 
     @property
     def samples(self) -> list[Any]:
-        """The global batch, as indices into the dataset."""
+        """The global batch, as indices into the dataset, or of a stream as (shard, number)."""
         return self._need_share("samples").samples()
+
+    @property
+    def batch_index(self) -> int:
+        """Which global batch it trains on: its own index, until batches have been skipped."""
+        return self._course.batch_of(self.index)
 
     @property
     def is_replay(self) -> bool:
@@ -37,11 +42,16 @@ class Step:
         self._course.save(keep)
 
     def forward_backward(
-        self, model: Any, loss_fn: LossFunction | None = None, weight: WeightFunction | None = None
+        self,
+        model: Any,
+        loss_fn: LossFunction | None = None,
+        weight: WeightFunction | None = None,
+        *,
+        scaler: Any = None,
     ) -> Any:
         """Adds the gradients of the global batch's mean loss, which it returns on every rank."""
         mesh, batches = self._mesh, self._need_share("forward_backward").batches
-        return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight)
+        return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
 
     def _need_share(self, name: str) -> Share:
         if self._share is None:

@@ -8,7 +8,7 @@ import pytest
 
 from elastic.checkpoint.entries import Record
 from elastic.checkpoint.live import ranks_of_call
-from elastic.checkpoint.saving import Saving
+from elastic.checkpoint.saving import Extras, Saving
 from elastic.dtypes import BY_NAME
 from elastic.launcher import cgroups
 from elastic.launcher.snapshots.shelf import Shelf
@@ -105,7 +105,7 @@ def test_a_generation_that_was_cut_off_neither_outranks_nor_prunes_a_later_one(t
 
     def save(era, step):
         progress = Progress("run", era, era, 0, step, None)
-        stamp, extras = Stamp.of(progress), (job_field(progress), ())
+        stamp, extras = Stamp.of(progress), Extras(job_field(progress))
         is_lacking = folder.lacks(progress)
         Saving({"step": step}, folder.at(stamp), ranks_of_call(True), extras=extras).finish()
         folder.prune(stamp, keep=1)

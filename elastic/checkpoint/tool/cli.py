@@ -18,6 +18,7 @@ from elastic import dtypes
 from elastic.checkpoint import offline, parts, values
 from elastic.checkpoint.conversion import mesh_plan, rules
 from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.reader import verify
 from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.tool import comparing, destination, listing
 from elastic.checkpoint.tool.sources import Source, foreign, open_source
@@ -121,9 +122,9 @@ def _verify(flags: argparse.Namespace, opened: ExitStack) -> int:
                 for chunk in tensor.chunks():
                     progress(len(chunk))
         else:
-            for rank in source.reader.index.files:
+            for file, seal in source.reader.data_files:
                 try:
-                    source.reader.verify(rank, progress)
+                    verify(file, seal, progress)
                 except DamagedError as error:
                     damaged += bool(_fail(error, ExitCode.DAMAGED))
     if damaged:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from elastic.checkpoint import parts, values
-from elastic.checkpoint.index import VERSION
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.tool.sources import Source
 from elastic.checkpoint.values import Key
@@ -49,7 +48,7 @@ def as_json(source: Source) -> str:
     head: dict[str, Any] = {"version": JSON_VERSION, "format": source.format}
     if reader := source.reader:
         index = reader.index
-        head |= {"format_version": VERSION, "saved": index.saved, "world_size": index.world_size}
+        head |= {"format_version": index.version, "saved": index.saved, "world_size": index.world_size}
     total = sum(tensor.nbytes for tensor in firsts)
     return json.dumps(head | {"bytes": total, "entries": entries})
 

@@ -7,7 +7,7 @@ from paddle import Tensor, nn
 from paddle.optimizer.lr import LRScheduler
 
 from elastic import dtypes
-from elastic.checkpoint.live import Held, Memory, Unfolded
+from elastic.checkpoint.live import Held, Memory, Role, Unfolded
 from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.ranks import Ranks
 from elastic.dtypes import Array
@@ -34,6 +34,9 @@ class State:
 
     def glance(self, value: object) -> tuple[object, Memory] | None:
         return tensors.glance(value) if isinstance(value, Tensor) else None
+
+    def role_of(self, tensor: Any) -> Role | None:
+        return Role(not tensor.stop_gradient) if isinstance(tensor, Tensor) else None
 
     def unfold(self, value: Any, saved: object) -> Unfolded | None:
         if isinstance(value, nn.Layer):

@@ -16,6 +16,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
+_PEFT = ("peft_config", "_peft_config")
 
 
 class Keys:
@@ -51,11 +52,11 @@ def named_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tenso
         yield keys.clean(name), parameter
 
 
-def unfold(module: torch.nn.Module, buffers: set[int]) -> Unfolded:
-    """Adds the ids of its buffers to `buffers`."""
+def unfold(module: torch.nn.Module, buffers: set[int], adapted: set[int]) -> Unfolded:
+    """Adds the ids of its buffers to `buffers`, and of its PEFT models' parameters to `adapted`."""
     own, keys = module.state_dict(keep_vars=True), Keys(module)
     names = {key: keys.clean(key) for key in own}
-    buffers.update(map(id, module.buffers()))
+    _note_tensors(module, buffers, adapted)
 
     def restore(state: dict[str, Any]) -> None:
         # What is the module's own tensor has been filled in place.
@@ -66,6 +67,22 @@ def unfold(module: torch.nn.Module, buffers: set[int]) -> Unfolded:
             module.load_state_dict(own)
 
     return Unfolded(OrderedDict((names[key], value) for key, value in own.items()), restore)
+
+
+def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -> None:
+    """In one pass with no names, which `buffers()` would spend most of its time on."""
+    left, seen = [(root, False)], {id(root)}
+    while left:
+        module, is_adapted = left.pop()
+        # Only there does "no gradient" mean "never changes". An average of weights has none either.
+        is_adapted = is_adapted or any(name in vars(module) for name in _PEFT)
+        buffers.update(id(it) for it in module._buffers.values() if it is not None)
+        if is_adapted:
+            adapted.update(map(id, module._parameters.values()))
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                left.append((child, is_adapted))
 
 
 def _has_own_load_hook(module: torch.nn.Module) -> bool:

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 import torch.distributed as dist
 
-from elastic.checkpoint.live import Held, Memory, Unfolded
+from elastic.checkpoint.live import Held, Memory, Role, Unfolded
 from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.ranks import Ranks
 from elastic.checkpoint.store_ranks import StoreRanks
@@ -17,6 +17,7 @@ class State:
     def __init__(self, state: object, cast: bool) -> None:
         self._state, self._cast = state, cast
         self._buffers: set[int] = set()
+        self._adapted: set[int] = set()
 
     def hold(self, value: object) -> Held | None:
         if isinstance(value, torch.Tensor):
@@ -26,9 +27,16 @@ class State:
     def glance(self, value: object) -> tuple[object, Memory] | None:
         return tensors.glance(value) if isinstance(value, torch.Tensor) else None
 
+    def role_of(self, tensor: object) -> Role | None:
+        if not isinstance(tensor, torch.Tensor):
+            return None
+        if tensor.requires_grad or id(tensor) not in self._adapted:
+            return Role(tensor.requires_grad)
+        return Role(False, tensors.seal_of(tensor))
+
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         if isinstance(value, torch.nn.Module):
-            return modules.unfold(value, self._buffers)
+            return modules.unfold(value, self._buffers, self._adapted)
         if not isinstance(value, torch.optim.Optimizer):
             return None
         if any(kind.__name__ == "ShardedOptimizer" for kind in type(value).__mro__):

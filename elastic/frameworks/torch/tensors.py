@@ -6,6 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from elastic.checkpoint.live import Fill, Held
@@ -21,6 +22,8 @@ from elastic.frameworks.torch.arrays import (
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
+
+_SAMPLES = 32
 
 
 class _Memory(NamedTuple):
@@ -79,6 +82,19 @@ def glance(tensor: torch.Tensor) -> tuple[object, _Memory]:
         raise UnsupportedError(f"tensor of {local.dtype}")
     spec = None if local is tensor else tensor._spec  # type: ignore[attr-defined]
     return (dtype, local.shape, local.layout, spec), _Memory(local, dtype)
+
+
+def seal_of(tensor: torch.Tensor) -> Hashable:
+    """Writing through `.data`, as merging an adapter does, shows only in the elements."""
+    local = local_of(tensor).detach()
+    stride = local.numel() // _SAMPLES | 1
+    if is_packed_on_host(local) and (address := local.data_ptr()):
+        memory = (ctypes.c_char * local.nbytes).from_address(address)
+        width = local.element_size()
+        whole = np.frombuffer(memoryview(memory), f"V{width}")
+        return tensor._version, local.shape, whole[::stride].tobytes()
+    some = local.reshape(-1)[::stride].cpu().contiguous().view(torch.uint8)
+    return tensor._version, local.shape, some.numpy().tobytes()
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:

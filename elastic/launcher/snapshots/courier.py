@@ -7,7 +7,7 @@ from typing import NamedTuple
 from elastic.launcher.snapshots.shelf import Buffer, Shelf
 from elastic.rendezvous.security import Security
 from elastic.runtime.recovery.line import Line, dial_peer, trouble_with
-from elastic.runtime.recovery.parts import Contact, Label
+from elastic.runtime.recovery.parts import Contact, Label, Name
 
 
 class Delivery(NamedTuple):
@@ -22,16 +22,27 @@ class Courier:
     def __init__(self, shelf: Shelf, security: Security) -> None:
         self._shelf, self._security = shelf, security
         self._lines: dict[Contact, Line] = {}
+        self._failed_base: tuple[Name, Delivery] | None = None
         self._thread = ThreadPoolExecutor(1, "courier")
 
     def send(self, label: Label, receivers: list[Contact]) -> Future[Delivery]:
+        """If frozen weights have gone just before and failed to arrive, so does this."""
         buffer = self._shelf.open(label.name, label.rank)
-        return self._thread.submit(self._deliver, label, buffer, receivers)
+        return self._thread.submit(self._in_turn, label, buffer, receivers)
 
     def close(self) -> None:
         """A copy that is on its way goes on, since it may complete a snapshot."""
         self._thread.submit(self._hang_up)
         self._thread.shutdown(wait=False)
+
+    def _in_turn(self, label: Label, buffer: Buffer, receivers: list[Contact]) -> Delivery:
+        if (failed := self._failed_base) and failed[0] == label.base:
+            self._shelf.release(buffer)
+            return failed[1]
+        delivery = self._deliver(label, buffer, receivers)
+        if label.is_base and (delivery.trouble or delivery.is_short_of_memory):
+            self._failed_base = label.name, delivery
+        return delivery
 
     def _deliver(self, label: Label, buffer: Buffer, receivers: list[Contact]) -> Delivery:
         shelf, began, worked = self._shelf, time.monotonic(), time.thread_time()

@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from elastic.launcher.config import Config
@@ -50,8 +50,8 @@ class Depot:
 
     # For the agent
 
-    def follow(self, generation: Generation, seat: Seat, record: Record) -> None:
-        past = bool(record.tally and record.tally.step), record.has_snapshot
+    def follow(self, generation: Generation, seat: Seat, record: Record, reached: int) -> None:
+        past = bool(record.tally and record.tally.step), record.has_snapshot, reached
         self.shift = Shift(generation.number, seat.first_rank, seat.address, record.run, *past)
 
     def hear(self, directive: Directive) -> None:
@@ -101,7 +101,8 @@ class Depot:
 
     async def save_last(self) -> str:
         """Sees to it that the newest snapshot is in storage. Returns what has gone wrong."""
-        name = max((it.name for it in self.shelf.labels() if not it.is_copy), default=NONE)
+        own = (it for it in self.shelf.labels() if not (it.is_copy or it.is_base))
+        name = max((it.name for it in own), default=NONE)
         if self.shift.all_leave and not self.saver.policy.directory:
             text = "every node is leaving, and with no --checkpoint-dir the state goes with them"
             self.say(text, once_for="all leave")
@@ -144,6 +145,9 @@ class Depot:
     @property
     def is_saving(self) -> bool:
         return not all(save.done() for save in self._saves)
+
+    def await_saves(self, timeout: float) -> None:
+        wait(self._saves, timeout)
 
     def inventory(self) -> Inventory:
         shelf = self.shelf

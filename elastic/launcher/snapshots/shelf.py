@@ -87,7 +87,8 @@ class Shelf:
 
     def put(self, label: Label, buffer: Buffer) -> None:
         with self._lock:
-            self._drop(lambda it: (it.name, it.rank) == (label.name, label.rank))
+            if replaced := self._parts.get((label.name, label.rank)):
+                replaced[1].users -= 1
             self._parts[label.name, label.rank] = label, buffer
 
     def open(self, name: Name, rank: int) -> Buffer:
@@ -119,11 +120,14 @@ class Shelf:
             self._saved = max(self._saved, name)
             self._drop_old()
 
-    def abandon(self, generation: int, rank: int) -> None:
-        """That rank has begun another snapshot, so one that is not committed never will be."""
+    def abandon(self, generation: int, rank: int, base: Name | None = None) -> None:
+        """That rank has begun another snapshot, so one that is not committed never will be.
+
+        `base` has the frozen weights of the new one.
+        """
         with self._lock:
             floor = max(self.committed, Name(generation, 0))
-            self._drop(lambda it: it.rank == rank and it.name > floor)
+            self._drop(lambda it: it.rank == rank and it.name > floor and it.name != base)
 
     def settle(self, generation: int, restored: Name | None) -> None:
         """A generation has made its choice among what the earlier ones left unfinished."""
@@ -144,8 +148,10 @@ class Shelf:
         self._drop(lambda it: it.name < self.committed and it.name not in kept)
 
     def _drop(self, is_unwanted: Callable[[Label], bool]) -> None:
+        """Frozen weights stay for as long as a part that stays needs them."""
+        needed = {it.base for it, _ in self._parts.values() if not (it.is_base or is_unwanted(it))}
         for key, (label, buffer) in list(self._parts.items()):
-            if is_unwanted(label):
+            if is_unwanted(label) and label.name not in needed:
                 del self._parts[key]
                 buffer.users -= 1
 

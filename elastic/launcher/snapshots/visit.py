@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from elastic.launcher.snapshots.courier import Courier, Delivery
 from elastic.launcher.snapshots.shelf import Buffer, ShortOfMemoryError
 from elastic.runtime.recovery.line import SIGN_OF_LIFE_INTERVAL, SILENCE_TIMEOUT, Line, Message
-from elastic.runtime.recovery.parts import Contact, Label, Name
+from elastic.runtime.recovery.parts import DIALECT, Contact, Label, Name
 from elastic.runtime.recovery.policy import Policy
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _FROM_ANYONE = ("list", "open", "read", "copy", "superseded", "save", "write", "saved")
 _FROM_WORKERS = (
     *("join", "restored", "begin", "status", "borrow", "seal", "commit", "stored"),
-    *("unkept", "say", "park", "skip", "end"),
+    *("unkept", "say", "park", "skip", "end", "introduce", "discard", "await_saves"),
 )
 # A scheduler that signals every process gets to the agent well within this.
 _SIGNAL_SPREAD = 2.0
@@ -36,6 +36,8 @@ class Shift:
     run: str
     had_stepped: bool = False
     had_snapshot: bool = False
+    # As a page has it.
+    reached: int = 0
     # Those in a loop of `job.steps`, and those of them that wait to be told to exit.
     looping: set["Visit"] = field(default_factory=set)
     parked: set["Visit"] = field(default_factory=set)
@@ -77,6 +79,13 @@ class Visit:
 
     # A worker's loop
 
+    def _on_introduce(self) -> Message:
+        """The id is for a folder that has none yet."""
+        config = self._depot.config
+        meeting, run = config.meeting, self._shift.run
+        run_id = meeting.job if meeting.is_named else f"{meeting.job}-{run[:8]}"
+        return {"directory": config.recovery.directory, "run_id": run_id}
+
     def _on_join(self) -> Message:
         depot, shift = self._depot, self._shift
         depot.contact = depot.doors.contact_at(shift.address)
@@ -88,6 +97,8 @@ class Visit:
             "inventory": depot.inventory(),
             "had_stepped": shift.had_stepped,
             "had_snapshot": shift.had_snapshot,
+            "reached": shift.reached,
+            "dialect": DIALECT,
         }
 
     def _on_restored(
@@ -98,6 +109,7 @@ class Visit:
         name: Any,
         step: int | None,
         checkpoint: str | None,
+        owed: Any,
     ) -> None:
         depot, generation = self._depot, self._shift.generation
         self._shift.skips_to = None
@@ -106,6 +118,8 @@ class Visit:
         depot.peers = depot.peers | {generation: [Contact(*peer) for peer in peers]}
         self._shelf.commit(Name(*committed[0]), committed[1])
         self._shelf.settle(generation, name and Name(*name))
+        if owed:
+            depot.begin_saving(Name(*owed[0]), owed[1])
         if step is not None:
             fields = {"generation": generation, "step": step, "source": checkpoint or "memory"}
             depot.event("resume", f"resume/{generation}", **fields)
@@ -131,14 +145,24 @@ class Visit:
             "snapshot_cost": 2 * delivery.work,
         }
 
-    def _on_borrow(self, rank: int, size: int, mapped: list[int]) -> None:
-        self._shelf.abandon(self._shift.generation, rank)
+    def _on_borrow(self, rank: int, size: int, mapped: list[int], base: Any) -> None:
+        self._on_discard(rank, base)
         self._borrowed = buffer = self._lend(size, mapped)
         if buffer is None:
             self._delivery = _done(Delivery(is_short_of_memory=True))
         self._line.send({"buffer": buffer and buffer.number, "kept": self._shelf.existing(mapped)})
         if buffer and buffer.number not in mapped:
             self._line.send_file(buffer.fd)
+
+    def _on_discard(self, rank: int, base: Any = None) -> None:
+        if self._borrowed:
+            self._shelf.release(self._borrowed)
+        self._borrowed = None
+        self._shelf.abandon(self._shift.generation, rank, base and Name(*base))
+
+    def _on_await_saves(self, timeout: float) -> Message:
+        self._depot.await_saves(timeout)
+        return {}
 
     def _on_seal(self, label: list[Any], receivers: list[Any]) -> None:
         sealed, buffer, self._borrowed = Label.read(label), self._borrowed, None
@@ -213,7 +237,7 @@ class Visit:
         if copy.name.generation != self._depot.shift.generation:
             return {"error": "it has gone on to another generation"}
         self._shelf.commit(Name(*committed[0]), committed[1])
-        self._shelf.abandon(copy.name.generation, copy.rank)
+        self._shelf.abandon(copy.name.generation, copy.rank, copy.base)
         self._borrowed = buffer = self._lend(size := copy.size - copy.scarce_at, [])
         if buffer is None:
             return {"is_short": True}

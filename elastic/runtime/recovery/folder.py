@@ -16,11 +16,16 @@ from elastic.checkpoint.reader import Reader
 from elastic.checkpoint.storage import Place, explained, place
 from elastic.checkpoint.tensor_file import Outgoing
 from elastic.dtypes import BY_NAME
-from elastic.runtime.recovery.parts import Progress
+from elastic.runtime.recovery import frozen
+from elastic.runtime.recovery.parts import Progress, Wish
 
 # In each rank's file, and not in the index, so that it is no part of the user's state.
 _GENERATORS = "__generators__"
 _FIELDS = ("run", "generation", "era", "loop", "step", "order")
+# Earlier releases have not written these.
+_LATER_FIELDS = ("skipped", "resumed_from", "exempt")
+# A checkpoint with a file of this name is never pruned.
+KEEP = "KEEP"
 # A job may be pointed at a folder that holds much else.
 _MOST_LOOKED_INTO = 100
 _NAME = re.compile(r"(?:loop-([0-9]+)-)?step-([0-9]+)-gen-([0-9]+)")
@@ -99,10 +104,27 @@ class Folder:
             )
         return False
 
+    def frozen_of(self, progress: Progress) -> Place:
+        assert progress.frozen
+        return self.place / index.FROZEN / progress.frozen
+
+    def lacks_frozen(self, progress: Progress) -> bool:
+        return bool(progress.frozen) and not series.looks_whole(self.frozen_of(progress))
+
+    def keep(self, checkpoint: Place) -> None:
+        """If it is one of these."""
+        if str(checkpoint.parent) == str(self.place):
+            with explained("write in", checkpoint):
+                (checkpoint / KEEP).replace_with(b"")
+
     def prune(self, saved: Stamp, keep: int) -> None:
         job = self._job_of(saved)
         older = [stamp for stamp in self.stamps() if stamp < saved]
-        spared = [stamp for stamp in older if job and self._is_anothers(stamp, job)]
+        spared = [
+            stamp
+            for stamp in older
+            if (self.at(stamp) / KEEP).exists() or (job and self._is_anothers(stamp, job))
+        ]
         older = [stamp for stamp in older if stamp not in spared]
         # A damaged one must not take a good one's place.
         kept = [stamp for stamp in older if series.looks_whole(self.at(stamp))][: keep - 1]
@@ -115,11 +137,35 @@ class Folder:
                 elif stamp and stamp < saved and stamp not in kept + spared:
                     with contextlib.suppress(FileNotFoundError):
                         series.remove(self.place / name)
+                        if not self.place.renames:
+                            # An unfinished milestone's.
+                            (self.place / name / KEEP).remove()
+            self._prune_frozen(saved)
+
+    def _prune_frozen(self, saved: Stamp) -> None:
+        """Newer ones stay, since the checkpoint that needs them may be on its way."""
+        home = self.place / index.FROZEN
+        names = home.names() if home.is_folder() else []
+        if len(names) < 2 or not (own := index.read_index(self.at(saved)).frozen):
+            return
+        # Under any name, since the user may have copied one.
+        there = [self.place / name for name in self.place.names()]
+        needed = {index.read_index(it).frozen for it in there if index.saved_time(it) is not None}
+        newest = index.saved_time(home / own) or 0.0
+        for name in names:
+            if STAGED.fullmatch(name):
+                (home / name).remove()
+            elif name not in needed and (index.saved_time(home / name) or newest) < newest:
+                series.remove(home / name)
 
     def _is_anothers(self, stamp: Stamp, job: dict[str, Any]) -> bool:
         """Whether another run has written it, after the one that `job` tells of had begun."""
         other = self._job_of(stamp) if stamp.era > job["era"] - job["generation"] else None
         return other is not None and other.get("run") != job["run"]
+
+    def resumed_from(self, stamps: list[Stamp]) -> str | None:
+        """As the first of them that can be read says."""
+        return next(filter(None, map(self._job_of, stamps)), {}).get("resumed_from")
 
     def _job_of(self, stamp: Stamp) -> dict[str, Any] | None:
         with contextlib.suppress(CheckpointError):
@@ -133,13 +179,17 @@ class Stored:
     def __init__(self, folder: Place) -> None:
         self.reader = reader = Reader(folder)
         self.world_size = reader.index.world_size
+        self.frozen_keys = frozen.keys_in(reader.index.entries)
         if reader.index.job is None:
             raise CheckpointError(
                 f"{folder} was not written by job.steps, so its step is unknown. Move it "
                 "elsewhere, and load it with elastic.checkpoint.load before the loop."
             )
         try:
-            self.progress = Progress(*(reader.index.job[name] for name in _FIELDS))
+            job = reader.index.job
+            fields = {name: job[name] for name in _FIELDS}
+            fields |= {name: job[name] for name in _LATER_FIELDS if name in job}
+            self.progress = Progress(**fields, frozen=reader.index.frozen)
         except (KeyError, TypeError) as error:
             raise DamagedError.of(folder / index.NAME, f"its job lacks {error}") from None
 
@@ -155,7 +205,11 @@ class Stored:
 
 
 def job_field(progress: Progress) -> dict[str, Any]:
-    return {name: getattr(progress, name) for name in _FIELDS}
+    return {name: getattr(progress, name) for name in _FIELDS + _LATER_FIELDS}
+
+
+def marks_of(progress: Progress) -> list[str]:
+    return [KEEP] * (progress.wish == Wish.KEEP)
 
 
 def generators_slot(data: bytes | None) -> list[Outgoing]:

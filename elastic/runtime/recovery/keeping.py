@@ -1,26 +1,33 @@
 """Between the steps of a loop: the ranks meet, take snapshots, and stop for a planned change."""
 
-import contextlib
 import math
 import time
 from typing import NamedTuple
 
-from elastic.checkpoint import collector
+from elastic.checkpoint import collector, values
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.saving import Saving
+from elastic.checkpoint.values import Key
+from elastic.phrases import count
+from elastic.runtime import skips
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot, job_field
+from elastic.runtime.recovery import direct, frozen
+from elastic.runtime.recovery.finite import Finding
+from elastic.runtime.recovery.folder import Folder
+from elastic.runtime.recovery.frozen import FrozenWeights
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.pace import Pace
-from elastic.runtime.recovery.parts import Name, Progress
+from elastic.runtime.recovery.parts import Name, Progress, Wish
 from elastic.runtime.recovery.sigterm import Sigterm
 from elastic.runtime.recovery.taking import Taker
 from elastic.runtime.recovery.team import Team
 from elastic.runtime.recovery.votes import Votes
+from elastic.runtime.recovery.wishes import Wishes
 
 # One may be a lost node, which a new generation deals with.
 _FAILURES_IN_A_ROW = 3
+# In seconds, for which a checkpoint that was wished for waits for the one before it.
+_LONGEST_QUEUE = 600
 
 
 class _Taken(NamedTuple):
@@ -31,15 +38,30 @@ class _Taken(NamedTuple):
 
 
 class Keeping:
-    def __init__(self, team: Team, state: object, start: Progress, sigterm: Sigterm) -> None:
+    def __init__(
+        self,
+        team: Team,
+        state: object,
+        start: Progress,
+        weights: FrozenWeights,
+        wishes: Wishes,
+        sigterm: Sigterm,
+    ) -> None:
+        """`start` has all of the loop's skips, and not only those that are passed."""
         self._team, self._state, self._progress, self._sigterm = team, state, start, sigterm
+        self._frozen, self._wishes, self._skips = weights, wishes, skips.joined(start.skipped)
         self._generators, self._pace = Generators(team.device), Pace(team.policy, start.step)
         # None where there are only checkpoints.
-        self._taker = Taker(team.line, team.rank, team.nodes, team.peers) if team.line else None
+        self._taker = self._base_taker = None
+        if team.line:
+            self._taker = Taker(team.line, team.rank, team.nodes, team.peers, team.guard)
+            self._base_taker = Taker(team.line, team.rank, team.nodes, team.peers, None)
         self._uncommitted: _Taken | None = None
-        self._failures = self._plans = 0
+        # The snapshot that has the frozen weights.
+        self._base: Name | None = None
+        self._failures = self._plans = self._bases = 0
         self._is_leaving = False
-        self._met = start.step
+        self._met = self._last_good = start.step
         self._step_time = self._pause = self._meeting_cost = 0.0
         self._resumed = time.monotonic()
         self._saved = self._resumed - start.unsaved
@@ -51,39 +73,54 @@ class Keeping:
 
     def after(self, step: int, is_last: bool) -> bool:
         """`step` steps are done. Returns whether the workers are to stop here."""
-        if step < self._pace.meeting and not is_last:
+        if step < self._pace.meeting and not (is_last or self._wishes.calls_meeting(step)):
             return False
         self._step_time = (time.monotonic() - self._resumed) / max(step - self._met, 1)
-        self._progress = self._progress._replace(step=step)
+        skipped = skips.passed(self._skips, step)
+        self._progress = self._progress._replace(step=step, skipped=skipped, wish=Wish.NONE)
         try:
             with collector.paused():
                 votes = self._keep(step, is_last)
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
+        self._pace.meets_always = bool(votes.lone_wish)
         self._pace.plan(step, votes.step_time, votes.snapshot_cost, -votes.meeting_cost)
         self._met, self._resumed = step, time.monotonic()
         return bool(votes.stop)
 
+    def close(self) -> None:
+        """So that a snapshot which is still being checked counts."""
+        if self._taker and self._taker.check:
+            self._taker.check.exception()
+
     def _keep(self, step: int, is_last: bool) -> Votes:
         team, pace, had_memory = self._team, self._pace, self._taker is not None
+        if (every := team.policy.milestones) and step % every == 0:
+            self._wishes.ask(keep=True)
         is_due = is_last or step >= pace.snapshot
         must = is_last or (is_due and team.policy.snapshot_steps > 0)
         votes, glance = self._meet(looks=is_due, waits=must)
+        if votes.wish and votes.saving:
+            self._outwait_checkpoint()
+            votes, glance = self._meet(looks=is_due, waits=True)
         ends = is_last or bool(votes.stop)
         to_save = bool(team.folder) and (step >= pace.checkpoint or bool(votes.overdue))
         if to_save and votes.saving:
             to_save = False
             team.say_once("a checkpoint takes longer than --checkpoint-every, so some come late")
-        to_save |= bool(team.folder) and (is_last or bool(votes.leaving))
+        to_save |= bool(team.folder) and (is_last or bool(votes.leaving or votes.wish))
+        if votes.wish:
+            self._progress = self._progress._replace(wish=int(votes.wish))
+            self._wishes.wish = Wish.NONE
 
         latest = votes
         if self._taker and (ends or to_save) and (votes.pending or not is_due):
             latest, glance = self._meet(looks=True, waits=True)
         if self._taker and glance and not latest.pending:
-            self._take(self._taker, glance, bool(latest.changed or latest.leaving), to_save)
-            if ends:
+            self._take(self._taker, glance, latest, to_save)
+            if ends or votes.wish:
                 self._meet(looks=False, waits=True)
-        if self._taker and ends and self._failures:
+        if self._taker and (ends or votes.wish) and self._failures:
             self._give_up_on_memory("a copy could not be sent to another node")
         if team.folder and not self._taker and (ends or to_save or had_memory):
             self._save(team.folder, must_succeed=is_last)
@@ -96,28 +133,43 @@ class Keeping:
         """Commits the last snapshot, if all of it is in place."""
         team, taker, taken = self._team, self._taker, self._uncommitted
         began = time.monotonic()
+        # Before the agent is asked, which knows of a part only once it has been checked.
+        check = taker.check if taker and taken else None
+        is_checking = check is not None and not (waits or check.done())
+        finding = check.result() if check and not is_checking else Finding([])
         mine = Votes()
         if team.line:
             times = {"step_time": self._step_time, "pause": self._pause}
             mine = Votes(**team.line.ask("status", waits=waits, **times))
+        mine = mine._replace(pending=mine.pending or is_checking)
         asked = time.monotonic()
         glance = None
         if taker and looks and not mine.pending:
             glance = Glance(self._state, team.rank, team.size)
         looked = time.monotonic()
         self._is_leaving = bool(mine.leaving or self._sigterm.has_come)
+        cost = self._pause + finding.work + mine.snapshot_cost
         votes = mine._replace(
             stop=mine.stop or self._sigterm.has_come,
             leaving=self._is_leaving,
             changed=bool(taker and glance and not taker.has_plan_for(glance)),
+            frozen=bool(glance and glance.frozen),
+            thawed=bool(glance and self._frozen.have_changed(glance)),
+            not_finite=bool(finding.not_finite),
+            wish=self._wishes.at_meeting(),
+            lone_wish=self._wishes.was_alone,
             saving=mine.saving or bool(taken and taken.to_save),
             overdue=began - self._saved >= (team.policy.checkpoint_seconds or math.inf),
             step_time=self._step_time,
-            snapshot_cost=0 if mine.pending or not taken else self._pause + mine.snapshot_cost,
+            snapshot_cost=0 if mine.pending or not taken else cost,
             meeting_cost=-self._meeting_cost,
         ).greatest(team.group)
         self._meeting_cost = time.monotonic() - looked + (0 if waits else asked - began)
 
+        if taken and votes.not_finite:
+            self.close()
+            team.tell("discard", rank=team.rank)
+            self._refuse(check.result().not_finite if check else [], taken.step)
         if taken and not votes.pending:
             self._uncommitted = None
             self._failures = self._failures + 1 if votes.failed else 0
@@ -125,25 +177,64 @@ class Keeping:
                 self._give_up_on_memory("a node is too short of memory for snapshots")
             elif self._failures >= _FAILURES_IN_A_ROW:
                 self._give_up_on_memory("snapshots cannot be copied between the nodes")
-            elif not votes.failed:
+            elif votes.failed:
+                self._base = None
+            else:
                 team.commit(*taken)
+                self._last_good = taken.step
         return votes, glance
 
-    def _take(self, taker: Taker, glance: Glance, needs_plan: bool, to_save: bool) -> None:
+    def _outwait_checkpoint(self) -> None:
+        """Or one that was wished for could be replaced by a later one, while it waits its turn."""
+        for _second in range(_LONGEST_QUEUE):
+            if self._team.line:
+                self._team.line.ask("await_saves", timeout=1)
+            votes, _ = self._meet(looks=False, waits=True)
+            if votes.stop or not votes.saving:
+                return
+
+    def _take(self, taker: Taker, glance: Glance, votes: Votes, to_save: bool) -> None:
         team, began = self._team, time.monotonic()
-        if needs_plan:
-            taker.agree(
-                glance, team.agreement("take a snapshot"), self._is_leaving, team.policy.replicas
-            )
+        if votes.changed or votes.leaving:
+            self._agree(taker, glance)
             # A cost only of a state whose structure keeps changing.
             if (plans := self._plans + 1) <= 2:
                 self._plans, began = plans, time.monotonic()
+        self._name_frozen(glance, bool(votes.frozen), bool(votes.thawed))
         unsaved = 0.0 if to_save else began - self._saved
-        name, progress = team.next_name(), self._progress._replace(unsaved=unsaved)
-        set_up = taker.take(glance, self._generators.dump(), name, progress, to_save)
-        self._pause = glance.seconds + time.monotonic() - began - set_up
+        progress, base = self._progress._replace(unsaved=unsaved), self._base
+        has_memory = not progress.frozen or self._take_base(glance, taker.plan.leaving)
+        # Likewise, only of frozen weights that keep changing.
+        if self._base != base and (bases := self._bases + 1) <= 2:
+            self._bases, began = bases, time.monotonic()
+        name, set_up = team.next_name(), None
+        taker.check = None
+        if has_memory:
+            generators = self._generators.dump()
+            set_up = taker.take(glance, generators, name, progress, to_save, self._base)
+        self._pause = glance.seconds + time.monotonic() - began - (set_up or 0.0)
         self._uncommitted = _Taken(name, progress.step, time.time(), to_save)
         self._pace.snapshot_taken(progress.step)
+
+    def _agree(self, taker: Taker, glance: Glance) -> None:
+        agreement = self._team.agreement("take a snapshot")
+        taker.agree(glance, agreement, self._is_leaving, self._team.policy.replicas)
+
+    def _name_frozen(self, glance: Glance, exist: bool, have_changed: bool) -> None:
+        if have_changed:
+            self._frozen.rename(glance, exist, self._progress)
+            self._base = None
+        self._progress = self._progress._replace(frozen=self._frozen.name)
+
+    def _take_base(self, glance: Glance, leaving: list[int]) -> bool:
+        """Unless the last one will do. Returns whether there was memory for it."""
+        team, taker = self._team, self._base_taker
+        assert taker is not None
+        if self._base and not (leaving and taker.plan.is_scarce_without(leaving)):
+            return True
+        self._agree(taker, weights := Glance(frozen.state_of(glance), team.rank, team.size))
+        self._base = name = team.next_name()
+        return taker.take(weights, b"", name, self._progress, False, name) is not None
 
     def _give_up_on_memory(self, why: str) -> None:
         team, self._taker = self._team, None
@@ -154,22 +245,43 @@ class Keeping:
             team.tell("unkept")
 
     def _save(self, folder: Folder, must_succeed: bool) -> None:
-        team, progress, began = self._team, self._progress, time.monotonic()
-        stamp, extras = Stamp.of(progress), generators_slot(self._generators.dump())
+        team, step, began = self._team, self._progress.step, time.monotonic()
+        seen: list[tuple[Glance, list[Key]]] = []
+
+        def look() -> tuple[bool, bool, bool]:
+            glance = Glance(self._state, team.rank, team.size)
+            seen.append((glance, team.guard.not_finite(glance)))
+            return bool(glance.frozen), self._frozen.have_changed(glance), bool(seen[0][1])
+
         try:
-            if not team.from_rank_0("save a checkpoint", lambda: folder.lacks(progress)):
+            each = team.agreement("save a checkpoint").gather(look)
+            exist, have_changed, is_not_finite = map(any, zip(*each, strict=True))
+            glance, not_finite = seen[0]
+            if is_not_finite:
+                self._refuse(not_finite, step)
+            self._name_frozen(glance, exist, have_changed)
+            generators = self._generators.dump()
+            if not direct.write_checkpoint(team, folder, glance, self._progress, generators):
                 return
-            target = folder.at(stamp)
-            Saving(self._state, target, team.ranks, extras=(job_field(progress), extras)).finish()
         except CheckpointError as error:
             if must_succeed:
                 raise
-            team.say(f"no checkpoint of step {progress.step}: {error}")
+            team.say(f"no checkpoint of step {step}: {error}")
             return
-        if team.rank == 0:
-            team.tell("stored", step=progress.step, path=str(target))
-            with contextlib.suppress(CheckpointError, OSError):
-                folder.prune(stamp, team.policy.keep)
-        self._pause = time.monotonic() - began
+        self._pause, self._last_good = time.monotonic() - began, step
         # With no parts, so that older snapshots are dropped, and never taken for the newest state.
-        team.commit(team.next_name(), progress.step, None, False)
+        team.commit(team.next_name(), step, None, False)
+
+    def _refuse(self, not_finite: list[Key], step: int) -> None:
+        agreement, good = self._team.agreement("check the state"), self._last_good
+        each = agreement.gather(lambda: [values.shown(key) for key in not_finite])
+        first, *others = dict.fromkeys(name for names in each for name in names)
+        what = (
+            f"{first} and {count(len(others), 'other tensor')} have" if others else f"{first} has"
+        )
+        span = skips.batch_of(good, self._skips), skips.batch_of(step - 1, self._skips) + 1
+        raise TrainingError(
+            f"{what} NaN or inf after {count(step, 'step')}, so that state is not kept. The last "
+            f"good one is of step {good}. Run the job again with a lower learning rate, or with "
+            f"--skip-batches {skips.shown((span,))}. If they are meant, use --non-finite keep."
+        )

@@ -8,6 +8,7 @@ import os
 import socket
 import ssl
 import struct
+import threading
 from typing import Any
 
 from elastic.rendezvous.security import Security
@@ -31,10 +32,11 @@ class RefusedError(ConnectionError):
 
 
 class Line:
-    """Methods raise `OSError`. One thread may use it at a time."""
+    """Methods raise `OSError`. One thread may use it at a time, and a second may `tell`."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket, self.is_local = connection, connection.family == socket.AF_UNIX
+        self._sending = threading.Lock()
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -58,7 +60,8 @@ class Line:
 
     def send(self, message: Message) -> None:
         text = json.dumps(message, separators=(",", ":")).encode()
-        self.socket.sendall(_LENGTH.pack(len(text)) + text)
+        with self._sending:
+            self.socket.sendall(_LENGTH.pack(len(text)) + text)
 
     def receive(self, longest: int = 64 << 20) -> Message:
         self.read_into(memoryview(head := bytearray(_LENGTH.size)))

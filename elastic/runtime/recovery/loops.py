@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import os
-import secrets
+import functools
 import signal
+import sys
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -13,12 +13,19 @@ from elastic.phrases import count, listed
 from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.recovery.frozen import FrozenWeights
 from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.keeping import Keeping
 from elastic.runtime.recovery.parts import Name, Progress
+from elastic.runtime.recovery.replays import Replays
 from elastic.runtime.recovery.restoring import Restored, Restoring
+from elastic.runtime.recovery.run_files import Porter, read_mark
+from elastic.runtime.recovery.run_id import find_run_id
 from elastic.runtime.recovery.sigterm import Sigterm
 from elastic.runtime.recovery.team import Team, is_kept
+from elastic.runtime.recovery.wishes import Wishes
+from elastic.runtime.skips import joined, resumed, shown
 from elastic.runtime.step import Step
 
 _SHOWN = {"length": "the dataset's length", "total": "the number of steps"}
@@ -31,9 +38,13 @@ class Loops:
         self._mesh, self._generation, self._timeout = mesh, generation, timeout
         self._team: Team | None = None
         self._begun = 0
-        self.run_id = os.environ.get("TORCHELASTIC_RUN_ID") or secrets.token_hex(8)
         # Known once the loop in which the job had been is reached.
         self._era: int | None = None
+        self._said: set[str] = set()
+
+    @functools.cached_property
+    def run_id(self) -> str:
+        return find_run_id()
 
     def run(
         self,
@@ -43,38 +54,56 @@ class Loops:
         steps_of: Callable[[Course], Steps],
     ) -> Steps:
         if state is None or not is_kept():
-            yield from steps_of(Course(range(total)))
+            lack = "a state in job.steps" if state is None else "--checkpoint-dir"
+            yield from steps_of(Course(range(total), lambda _: self._cannot_save(lack)))
             return
         _check_is_live(state)
         loop, self._begun = self._begun, self._begun + 1
-        first, unsaved = 0, 0.0
         try:
             team = self._team = self._team or Team(self._mesh, self._generation, self._timeout)
             _check_alike(team, {"total": total, **(fields or {})})
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
-        if self._era is None:
-            if (found := self._restore(team, state, loop, total)) and found.loop > loop:
-                team.say_once(
-                    f"the job had got to loop {found.loop + 1} of job.steps, so those before it "
-                    "are skipped, and the state is restored only there"
-                )
-                team.tell("skip", to=found.loop)
-                return
-            if found and found.step < total:
-                _tell_of_other_order(team, found.order, fields)
-            first, unsaved = (found.step, found.unsaved) if found else (0, 0.0)
-        if first >= total:
+        restored = self._restore(team, state, loop, total) if self._era is None else None
+        if restored and restored.progress.loop > loop:
+            team.say_once(
+                f"the job had got to loop {restored.progress.loop + 1} of job.steps, so those "
+                "before it are skipped, and the state is restored only there"
+            )
+            team.tell("skip", to=restored.progress.loop)
+            return
+        if (restored.progress.step if restored else 0) >= total:
             team.leave_loop()
             return
 
         assert self._era is not None
-        start = Progress(team.run, self._generation, self._era, loop, first, fields, unsaved)
-        with (
-            Sigterm() as sigterm,
-            contextlib.closing(steps_of(Course(range(first, total)))) as steps,
-        ):
-            keeping = Keeping(team, state, start, sigterm)
+        fresh = Progress(team.run, self._generation, self._era, loop, 0, fields)
+        start, weights = _begin(team, state, fresh, restored)
+        yield from self._train(team, state, start, weights, total, steps_of)
+
+    def _train(
+        self,
+        team: Team,
+        state: object,
+        start: Progress,
+        weights: FrozenWeights,
+        total: int,
+        steps_of: Callable[[Course], Steps],
+    ) -> Steps:
+        with contextlib.ExitStack() as stack:
+            porter = Porter(team.folder.place) if team.folder and team.rank == 0 else None
+            if porter:
+                stack.callback(porter.close)
+            prefix = f"save/{team.generation}/{start.loop}"
+            wishes = Wishes(self._mesh.trainer.store, prefix, team.size, self._timeout, porter)
+            replays = Replays(start.loop, team.reached, porter)
+            save = wishes.ask if team.folder else lambda _: self._cannot_save("--checkpoint-dir")
+            course = Course(
+                range(start.step, total), save, replays.is_replay, joined(start.skipped)
+            )
+            sigterm = stack.enter_context(Sigterm())
+            steps = stack.enter_context(contextlib.closing(steps_of(course)))
+            keeping = Keeping(team, state, start, weights, wishes, sigterm)
             team.tell("begin")
             left_in = None
             try:
@@ -82,19 +111,29 @@ class Loops:
                     left_in = step.index
                     yield step
                     left_in = None
+                    replays.note(step.index + 1)
                     if keeping.after(step.index + 1, is_last=step.index + 1 == total):
                         _stop(team, sigterm, keeping.all_leave)
             finally:
                 # One that was left long ago may be collected in the middle of another.
-                if loop + 1 == self._begun:
+                if start.loop + 1 == self._begun:
+                    keeping.close()
                     team.leave_loop(left_in)
 
-    def _restore(self, team: Team, state: object, loop: int, total: int) -> Progress | None:
+    def _cannot_save(self, lack: str) -> None:
+        if lack not in self._said:
+            self._said.add(lack)
+            print(f"[elastic] step.save() does nothing without {lack}", file=sys.stderr)
+
+    def _restore(self, team: Team, state: object, loop: int, total: int) -> Restored | None:
         agreement, generation = team.agreement("restore the state"), self._generation
-        restoring = Restoring(agreement, team.memory(), team.folder, generation, team.say_once)
+        wanted = team.policy.resume_from
+        restoring = Restoring(
+            agreement, team.memory(), team.folder, generation, team.say_once, wanted
+        )
         restored = restoring.restore(state, loop, Generators(team.device), team.first_digests)
         if restored and restored.progress.loop > loop:
-            return restored.progress
+            return restored
 
         loss = restoring.describe_loss(team.had_snapshot)
         if restored is None and loss:
@@ -113,6 +152,14 @@ class Loops:
             team.say("no snapshot had been taken yet, so training starts again at step 0")
         elif restored:
             team.say(_announcement(restored, loss, restoring.committed[1], total))
+            if wanted and not restored.is_chosen and restored.progress.run != team.run:
+                team.say(
+                    f"--resume-from {wanted} has been obeyed already. To go back once more, put "
+                    "@ and a new number at its end"
+                )
+        if (folder := team.folder) and not (restored and restored.snapshot):
+            stored = team.from_rank_0("restore the state", lambda: read_mark(folder.place))
+            team.reached = max(team.reached, restoring.newest_stored, (stored[0], stored[1]))
         self._era = restoring.era_for(team.run, restored)
         committed = restoring.committed
         if restored and restored.checkpoint:
@@ -126,8 +173,40 @@ class Loops:
             name=restored and restored.snapshot,
             step=restored and restored.progress.step,
             checkpoint=restored and restored.checkpoint,
+            owed=restored and restored.snapshot and team.owed(restored.snapshot),
         )
-        return restored.progress if restored else None
+        return restored
+
+
+def _begin(
+    team: Team, state: object, fresh: Progress, restored: Restored | None
+) -> tuple[Progress, FrozenWeights]:
+    """What a loop takes over from the state that it has restored."""
+    found, weights = restored.progress if restored else fresh, FrozenWeights()
+    _tell_of_other_order(team, found.order, fresh.order)
+    skips, late = resumed(joined(found.skipped), found.step, team.policy.skips)
+    if late:
+        team.say(
+            f"the batches {shown(late)} are in the state of step {found.step} already. To go "
+            "back before them, give --resume-from too"
+        )
+    try:
+        if found.exempt is None:
+            team.guard.begin(state, team.agreement("begin the loop"))
+        else:
+            team.guard.exempt = list(found.exempt)
+        if restored and found.frozen:
+            weights.inherit(found.frozen, restored.frozen_keys, Glance(state, team.rank, team.size))
+    except CheckpointError as error:
+        raise TrainingError(str(error)) from None
+    start = fresh._replace(
+        step=found.step,
+        unsaved=found.unsaved,
+        skipped=skips,
+        resumed_from=team.policy.resume_from,
+        exempt=team.guard.exempt,
+    )
+    return start, weights
 
 
 def _check_is_live(state: object) -> None:
@@ -153,6 +232,8 @@ def _announcement(restored: Restored, loss: str | None, committed: int, total: i
     step, source = restored.progress.step, restored.checkpoint or "memory"
     if step >= total:
         return f"nothing is left to train: {source} has {count(step, 'step')} done"
+    if restored.is_chosen:
+        return f"going back to step {step}, from {source}, as --resume-from says"
     if loss and step < committed:
         return f"{loss}, so all ranks fall back to step {step}, from {source}"
     return f"resuming at step {step}, from {source}"

@@ -18,6 +18,7 @@ from elastic.checkpoint.lazy import SLAB_BYTES, LazyTensor, carry_out, view_of
 from elastic.checkpoint.values import Key
 from elastic.dtypes import Array, as_bytes
 from elastic.rendezvous.security import Security
+from elastic.runtime.recovery import frozen
 from elastic.runtime.recovery.line import Line, dial_agent, dial_peer, trouble_with
 from elastic.runtime.recovery.parts import NONE, Contact, Inventory, Label, Name
 from elastic.runtime.recovery.plan import Plan, layout_of
@@ -100,7 +101,7 @@ class Memory:
     def names(self) -> list[Name]:
         """Newest first."""
         labels = (label for it in self.inventories.values() for label in it.labels)
-        return sorted({label.name for label in labels if not label.is_copy}, reverse=True)
+        return sorted({it.name for it in labels if not (it.is_copy or it.is_base)}, reverse=True)
 
     def newest_whole(self, at_most: Name | None = None) -> "Snapshot | None":
         found = (Snapshot(self, name) for name in self.names if not at_most or name <= at_most)
@@ -189,11 +190,26 @@ class Snapshot:
         first = next(part for part in found if not part[1].is_copy)
         self.progress, self.plan = first[1].progress, memory.plan_in(*first)
         self.world_size = len(self.plan.nodes)
+        self.is_base = first[1].is_base
+        self._base_name = None if self.is_base else first[1].base
         self._sources: dict[int, list[int]] = {}
 
     @property
     def is_covered(self) -> bool:
+        if self._base_name and not (self.base and self.base.is_covered):
+            return False
         return self.plan.is_covered(self._whole, self._parts)
+
+    @functools.cached_property
+    def base(self) -> "Snapshot | None":
+        """That of its frozen weights."""
+        labels = (label for it in self._memory.inventories.values() for label in it.labels)
+        is_here = any(label.name == self._base_name and not label.is_copy for label in labels)
+        return Snapshot(self._memory, self._base_name) if self._base_name and is_here else None
+
+    @property
+    def frozen_keys(self) -> frozenset[Key]:
+        return frozen.keys_in(self.plan.entries)
 
     def agent_of(self, rank: int) -> str | None:
         """The one that has most of that rank's part."""
@@ -221,7 +237,9 @@ class Snapshot:
 
     @property
     def state(self) -> Any:
-        return entries.nest(self.entries, lambda key, _: self.tensors[key])
+        return entries.nest(
+            self.entries, lambda key, _: self.tensors[key], self.base.state if self.base else {}
+        )
 
     def generators(self, rank: int) -> bytes | None:
         for agent, label in self._parts.get(rank, ()):

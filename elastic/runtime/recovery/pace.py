@@ -23,6 +23,7 @@ class Pace:
         # After one step, since a recovery may have left only one copy of some pieces.
         self.meeting = self.snapshot = start + 1
         self.checkpoint = _next_multiple(start, policy.checkpoint_steps)
+        self.meets_always = False
 
     def snapshot_taken(self, step: int) -> None:
         self._last_snapshot = step
@@ -48,7 +49,9 @@ class Pace:
             )
         apart = min(steps_for(self._meetings, _MEETING_SHARE), int(_LONGEST_APART / step_time))
         # The first steps say little about the later ones.
-        due = [step + max(min(apart, step - self._start), 1), self.snapshot, self.checkpoint]
+        apart = 1 if self.meets_always else max(min(apart, step - self._start), 1)
+        milestone = _next_multiple(step, self._policy.milestones)
+        due = [step + apart, self.snapshot, self.checkpoint, milestone]
         self.meeting = min(at for at in due if at > step)
 
 

@@ -1,6 +1,11 @@
 """What is known of a snapshot without opening it. All of it travels as JSON."""
 
+import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+# Rises when workers and agents of one release cannot work with those of the last.
+DIALECT = 2
 
 
 class Name(NamedTuple):
@@ -11,6 +16,14 @@ class Name(NamedTuple):
 
 
 NONE = Name(0, 0)
+
+
+class Wish(enum.IntEnum):
+    """For a checkpoint of one step, and of no other."""
+
+    NONE = 0
+    SAVE = 1
+    KEEP = 2
 
 
 class Progress(NamedTuple):
@@ -28,6 +41,15 @@ class Progress(NamedTuple):
     order: dict[str, Any] | None
     # Seconds of training since the last checkpoint, so that restarts do not put the next off.
     unsaved: float = 0.0
+    # The ranges of batches that the steps have left out.
+    skipped: Sequence[Sequence[int]] = ()
+    # The `--resume-from` that has been obeyed.
+    resumed_from: str | None = None
+    # `Guard.exempt`, and None in a checkpoint that does not say.
+    exempt: Sequence[int] | None = None
+    # The name of the frozen weights.
+    frozen: str | None = None
+    wish: int = Wish.NONE
 
     @property
     def place(self) -> tuple[int, int]:
@@ -49,10 +71,18 @@ class Label(NamedTuple):
     # A checkpoint is to be written from it.
     to_save: bool
     is_copy: bool = False
+    # The snapshot that has the frozen weights. That one names itself.
+    base: Name | None = None
 
     @classmethod
     def read(cls, fields: list[Any]) -> "Label":
-        return cls(Name(*fields[0]), fields[1], Progress(*fields[2]), *fields[3:])
+        name, rank, progress, *rest, base = fields
+        label = cls(Name(*name), rank, Progress(*progress), *rest)
+        return label._replace(base=base and Name(*base))
+
+    @property
+    def is_base(self) -> bool:
+        return self.base == self.name
 
     @property
     def origin(self) -> int:

@@ -127,6 +127,11 @@ class Plan:
             self.sources(custody, whole, some) for custody in self._every_custody()
         )
 
+    def is_scarce_without(self, leaving: list[int]) -> bool:
+        """Whether anything would have to be sent, if those nodes were to leave."""
+        plan = Plan(self.entries, self.teams, self.nodes, self.peers, leaving, self._replicas)
+        return any(custody.sender is not None for custody in plan._every_custody())
+
     def _every_custody(self) -> Iterator[Custody]:
         # Many flat tensors lie on one grid, each on only a few of its ranks.
         kinds = {

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from elastic.runtime import skips
 from elastic.runtime.errors import TrainingError
 
 # Each flag has a variable, such as ELASTIC_CHECKPOINT_DIR, which also works with no launcher.
@@ -12,6 +13,10 @@ FLAGS = [
     ("--checkpoint-dir", "DIR", "a folder or URL that all nodes share, to save to and resume from"),
     ("--checkpoint-every", "N|TIME", "steps, or a time such as 90s, 10m or 2h (default 10m)"),
     ("--checkpoint-keep", "N", "how many checkpoints to keep (default 3)"),
+    ("--checkpoint-milestones", "N", "also save every N steps, and never prune those"),
+    ("--resume-from", "STEP|PATH", "go back to that checkpoint, once"),
+    ("--skip-batches", "A:B[,...]", "leave out the global batches from A up to, but not, B"),
+    ("--non-finite", "stop|keep", "what to do with a state that has NaN or inf (default stop)"),
     (
         "--snapshot-every",
         "N",
@@ -32,6 +37,16 @@ class Policy:
     # 0 leaves it to the measured cost.
     snapshot_steps: int
     replicas: int
+    # 0 for none.
+    milestones: int = 0
+    # A step, a name in the folder or a whole path, and perhaps `@` and a number.
+    resume_from: str | None = None
+    skip_batches: str = ""
+    keeps_non_finite: bool = False
+
+    @property
+    def skips(self) -> skips.Skips:
+        return skips.parse(self.skip_batches) if self.skip_batches else ()
 
 
 def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> Policy:
@@ -61,9 +76,45 @@ def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> 
     steps = 0 if seconds else number("checkpoint_every", "", 1, ", or a time such as 10m")
     every = number("snapshot_every", "", 1) if given("snapshot_every", "")[1] else 0
     keep, replicas = number("checkpoint_keep", "3", 1), number("snapshot_replicas", "1", 0)
-    for name in () if directory else ("checkpoint_every", "checkpoint_keep"):
+    has_milestones = given("checkpoint_milestones", "")[1]
+    milestones = number("checkpoint_milestones", "", 1) if has_milestones else 0
+    for name in (
+        () if directory else ("checkpoint_every", "checkpoint_keep", "checkpoint_milestones")
+    ):
         if flags.get(name) is not None:
             raise TrainingError(
                 f"{given(name, '')[0]} needs --checkpoint-dir, a folder to save to."
             )
-    return Policy(directory or None, steps, seconds, keep, every, replicas)
+    return Policy(
+        *(directory or None, steps, seconds, keep, every, replicas, milestones),
+        _read_origin(*given("resume_from", ""), has_folder=bool(directory)),
+        _read_skips(*given("skip_batches", "")),
+        _read_non_finite(*given("non_finite", "stop")),
+    )
+
+
+def _read_origin(source: str, text: str, has_folder: bool) -> str | None:
+    if not text:
+        return None
+    if not re.fullmatch(r"([0-9]{1,15}|(loop-[0-9]+-)?step-[0-9]+-gen-[0-9]+)(@[0-9]+)?", text):
+        path = text.removeprefix("file://")
+        return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+    if not has_folder:
+        raise TrainingError(f"{source} {text} needs --checkpoint-dir. Or give a checkpoint's path.")
+    return text
+
+
+def _read_skips(source: str, text: str) -> str:
+    try:
+        return text and skips.shown(skips.parse(text))
+    except ValueError:
+        raise TrainingError(
+            f"{source} must be ranges such as 100:110 or 100:110,500:520, each from its first "
+            f"batch to the one after its last, not {text!r}."
+        ) from None
+
+
+def _read_non_finite(source: str, text: str) -> bool:
+    if text not in ("stop", "keep"):
+        raise TrainingError(f"{source} must be stop or keep, not {text!r}.")
+    return text == "keep"

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,11 @@ from elastic.checkpoint import values
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.loading import Mismatch, MismatchError, load_state
 from elastic.checkpoint.ranks import Agreement
+from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.values import Key
 from elastic.phrases import count, listed
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.recovery import rollback
 from elastic.runtime.recovery.folder import Folder, Stamp, Stored
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.line import LONG_GREETING
@@ -24,9 +26,12 @@ from elastic.runtime.recovery.parts import NONE, Inventory, Name, Progress
 @dataclass(frozen=True)
 class Restored:
     progress: Progress
+    frozen_keys: frozenset[Key]
     # One of the two.
     snapshot: Name | None = None
     checkpoint: str | None = None
+    # By `--resume-from`.
+    is_chosen: bool = False
 
 
 class Restoring:
@@ -37,7 +42,9 @@ class Restoring:
         folder: Folder | None,
         generation: int,
         say: Callable[[str], None],
+        resume_from: str | None,
     ) -> None:
+        self._resume_from = resume_from
         self._agreement, self._memory, self._folder = agreement, memory, folder
         self._generation, self._say = generation, say
         # Newest first, if storage has been looked at.
@@ -73,6 +80,11 @@ class Restoring:
         why = f" (cannot read from {listed(self._troubles)})" * bool(self._troubles)
         return f"the nodes that are left do not hold all of {what}{why}"
 
+    @property
+    def newest_stored(self) -> tuple[int, int]:
+        """The loop and step that it has, if storage has been looked at."""
+        return self._stamps[0][1:] if self._stamps else (0, 0)
+
     def era_for(self, run: str, restored: Restored | None) -> int:
         """Above that of any generation that may still be writing to the folder."""
         stored, found = self._stamps[0].era if self._stamps else 0, restored and restored.progress
@@ -90,16 +102,24 @@ class Restoring:
 
         # Storage may be slow, and is asked only if it could have something newer.
         newest = max(self.committed[0], Name(self._generation - 1, 0))
-        if (folder := self._folder) and not (snapshot and snapshot.name >= newest):
-            seen = self._look_into(folder)
-            self._stamps = sorted({it for some in seen.values() for it in some}, reverse=True)
+        is_current = snapshot is not None and snapshot.name >= newest
+        wanted, folder = self._resume_from, self._folder
+        is_obeyed = not wanted or bool(snapshot and snapshot.progress.resumed_from == wanted)
+        seen = self._look_into(folder) if folder and not (is_current and is_obeyed) else {}
+        self._stamps = sorted({it for some in seen.values() for it in some}, reverse=True)
+        if wanted and not is_obeyed:
+            if not folder or self._from_rank_0(lambda: folder.resumed_from(self._stamps)) != wanted:
+                return self._go_back(wanted, load)
+            # What is in memory may be of the training that was given up.
+            snapshot, is_current = None, False
+        if folder and not is_current:
             if not (self._stamps or snapshot):
                 self.strays = self._from_rank_0(folder.strays)
             newer = [it for it in self._stamps if not snapshot or it > Stamp.of(snapshot.progress)]
             damage = None
             for stamp in newer:
                 try:
-                    return self._from_checkpoint(folder, stamp, load)
+                    return self._from_checkpoint(folder.at(stamp), load)
                 except DamagedError as error:
                     damage = damage or error
                     self._say(f"passing over the checkpoint {folder.at(stamp)}: {error}")
@@ -113,7 +133,17 @@ class Restoring:
         if snapshot is None:
             return None
         load(snapshot, f"the snapshot of step {snapshot.progress.step}")
-        return Restored(snapshot.progress, snapshot.name)
+        return Restored(snapshot.progress, snapshot.frozen_keys, snapshot.name)
+
+    def _go_back(self, wanted: str, load: Callable[[Stored, str], None]) -> Restored:
+        folder = self._folder
+        origin = place(
+            self._from_rank_0(lambda: str(rollback.chosen(wanted, folder, self._stamps)))
+        )
+        restored = self._from_checkpoint(origin, load)
+        if folder:
+            self._from_rank_0(lambda: folder.keep(origin))
+        return replace(restored, is_chosen=True)
 
     def _look_into(self, folder: Folder) -> dict[int, list[Stamp]]:
         """By each node's first rank, since a folder that is not shared may be empty on rank 0's."""
@@ -134,14 +164,12 @@ class Restoring:
             self._agreement.gather(lambda: found.append(self._memory.newest_whole()))
         return found[0] if found else None
 
-    def _from_checkpoint(
-        self, folder: Folder, stamp: Stamp, load: Callable[[Stored, str], None]
-    ) -> Restored:
+    def _from_checkpoint(self, origin: Place, load: Callable[[Stored, str], None]) -> Restored:
         opened: list[Stored] = []
         try:
-            self._agreement.gather(lambda: opened.append(Stored(folder.at(stamp))))
-            load(opened[0], str(folder.at(stamp)))
-            return Restored(opened[0].progress, checkpoint=str(folder.at(stamp)))
+            self._agreement.gather(lambda: opened.append(Stored(origin)))
+            load(opened[0], str(origin))
+            return Restored(opened[0].progress, opened[0].frozen_keys, checkpoint=str(origin))
         finally:
             for stored in opened:
                 stored.reader.close()

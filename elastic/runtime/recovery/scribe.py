@@ -22,7 +22,7 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.index import Index
 from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
 from elastic.rendezvous.security import Security
-from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot, job_field
+from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot, job_field, marks_of
 from elastic.runtime.recovery.line import (
     LONG_GREETING,
     SHORT_GREETING,
@@ -58,7 +58,7 @@ class _Writing:
             }
 
     def _one(self, rank: int) -> Seal | None:
-        outgoing = generators_slot(self._snapshot.generators(rank))
+        outgoing = generators_slot(self._snapshot.generators(rank) or None)
         for key in self._shares.get(rank, ()):
             record = self.entries[key]
             assert isinstance(record, Record)
@@ -73,7 +73,11 @@ class _Writing:
 
 def _find(name: Name, memory: Memory, folder: Folder) -> Snapshot | None:
     """The newest whole one up to that. None if the job has gone on, or storage has it."""
-    own = [label for label in memory.inventories[memory.own].labels if label.name <= name]
+    own = [
+        label
+        for label in memory.inventories[memory.own].labels
+        if label.name <= name and not label.is_base
+    ]
     own.sort(key=lambda label: label.name)
     for patience in (SHORT_GREETING, LONG_GREETING):
         memory.add(memory.call(memory.absent(at_most=name), patience))
@@ -88,8 +92,29 @@ def _lead(order: Message, memory: Memory, folder: Folder, security: Security) ->
     snapshot = _find(Name(*order["name"]), memory, folder)
     if snapshot is None or not folder.lacks(snapshot.progress):
         return {}
-    stamp = Stamp.of(snapshot.progress)
+    progress = snapshot.progress
+    if snapshot.base and folder.lacks_frozen(progress):
+        draft = Draft.begin(folder.frozen_of(progress))
+        draft.commit(_fill(draft, snapshot.base, memory, security))
+    stamp = Stamp.of(progress)
     draft = Draft.begin(folder.at(stamp))
+    filled = _fill(draft, snapshot, memory, security)
+    try:
+        is_lacking = folder.lacks(progress)
+    except BaseException:
+        draft.discard()
+        raise
+    if not is_lacking:
+        draft.discard()
+        return {}
+    finished = dataclasses.replace(filled, job=job_field(progress), frozen=progress.frozen)
+    draft.commit(finished, marks_of(progress))
+    with contextlib.suppress(CheckpointError, OSError):
+        folder.prune(stamp, order["keep"])
+    return {"step": stamp.step, "path": str(draft.target)}
+
+
+def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) -> Index:
     writing, shares = _Writing(snapshot, draft), dict[str, list[int]]()
     for rank in range(snapshot.world_size):
         shares.setdefault(snapshot.agent_of(rank) or memory.own, []).append(rank)
@@ -116,24 +141,19 @@ def _lead(order: Message, memory: Memory, folder: Folder, security: Security) ->
                 seals |= answer or {}
                 left += ranks if answer is None else []
         seals |= writing.write(left)
-        if not folder.lacks(snapshot.progress):
-            draft.discard()
-            return {}
     except BaseException:
         draft.discard()
         raise
     files = {rank: (draft.file_of(rank).name, seals[rank]) for rank in sorted(seals)}
-    job = job_field(snapshot.progress)
-    draft.commit(Index(time.time(), snapshot.world_size, files, writing.entries, job))
-    with contextlib.suppress(CheckpointError, OSError):
-        folder.prune(stamp, order["keep"])
-    return {"step": stamp.step, "path": str(draft.target)}
+    return Index(time.time(), snapshot.world_size, files, writing.entries)
 
 
 def _help(order: Message, memory: Memory, folder: Folder) -> Message:
     memory.add(map(Inventory.read, order["inventories"]))
     snapshot = Snapshot(memory, Name(*order["name"]))
-    draft = Draft(folder.at(Stamp.of(snapshot.progress)), *order["draft"])
+    progress = snapshot.progress
+    target = folder.frozen_of(progress) if snapshot.is_base else folder.at(Stamp.of(progress))
+    draft = Draft(target, *order["draft"])
     # Without a folder in common the leader writes it all, so that one node has it whole.
     if draft.folder.renames and not draft.folder.is_folder():
         return {"error": f"{folder.place} is not shared"}

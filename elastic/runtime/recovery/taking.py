@@ -1,9 +1,12 @@
 """Copying one rank's state into a buffer of its agent's."""
 
+import itertools
 import json
 import mmap
 import os
 import time
+from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +16,7 @@ from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.saving import compare_replicas
 from elastic.checkpoint.values import Key
 from elastic.dtypes import Array
+from elastic.runtime.recovery.finite import Finding, Guard, Run
 from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.line import Line
 from elastic.runtime.recovery.parts import Contact, Label, Name, Progress
@@ -29,12 +33,19 @@ class _Buffer:
         self.memory.madvise(mmap.MADV_DONTFORK)
         self.plan: Plan | None = None
         self.views: list[tuple[Key, Array, int]] = []
+        self.runs: list[Run] = []
 
 
 class Taker:
-    _plan: Plan
+    plan: Plan
 
-    def __init__(self, line: Line, rank: int, nodes: list[int], peers: list[Contact]) -> None:
+    def __init__(
+        self, line: Line, rank: int, nodes: list[int], peers: list[Contact], guard: Guard | None
+    ) -> None:
+        """With no guard it takes frozen weights, which were finite or not before the training."""
+        self._guard = guard
+        # Of the last part, which is sealed only once it is known to be finite.
+        self.check: Future[Finding] | None = None
         self._line, self._rank, self._nodes, self._peers = line, rank, nodes, peers
         self._structure: list[object] | None = None
         self._ties: list[tuple[Key, Key]] = []
@@ -43,7 +54,7 @@ class Taker:
 
     @property
     def all_leave(self) -> bool:
-        return len(self._plan.leaving) == len(self._peers)
+        return len(self.plan.leaving) == len(self._peers)
 
     def has_plan_for(self, glance: Glance) -> bool:
         tensors = glance.tensors
@@ -67,37 +78,45 @@ class Taker:
         if assumed and self._structure is None:
             compare_replicas(agreement, survey, merged, assumed)
         leaving = {self._nodes[rank] for rank, (_, leaves) in enumerate(replies) if leaves}
-        teams = [list(team) for team, _ in tables]
-        self._plan = Plan(merged, teams, self._nodes, self._peers, sorted(leaving), replicas)
-        self._plan.slots(self._rank)
+        teams = [list(team) for team, _ in tables if self._guard]
+        self.plan = Plan(merged, teams, self._nodes, self._peers, sorted(leaving), replicas)
+        self.plan.slots(self._rank)
         self._structure = glance.structure
         own = (survey.shared | survey.own).items()
         self._ties = [(key, it.tied) for key, it in own if isinstance(it, Record) and it.tied]
         self._numbers = {key: number for number, key in enumerate(merged)}
 
     def take(
-        self, glance: Glance, generators: bytes, name: Name, progress: Progress, to_save: bool
-    ) -> float:
+        self,
+        glance: Glance,
+        generators: bytes,
+        name: Name,
+        progress: Progress,
+        to_save: bool,
+        base: Name | None,
+    ) -> float | None:
         """Returns the seconds that it took to set a new buffer up, which later snapshots save.
 
-        If the agent has no memory for it, it does nothing, and the agent says so when it is asked.
+        If the agent has no memory for it, it returns None, and the agent says so when it is asked.
         """
-        plan, slots = self._plan, self._plan.slots(self._rank)
+        plan, slots = self.plan, self.plan.slots(self._rank)
         values = json.dumps([(self._numbers[key], value) for key, value in glance.values]).encode()
         scarce_at, values_at = len(plan.text) + slots.scarce_at, len(plan.text) + slots.end
         generators_at = values_at + len(values)
         size = generators_at + len(generators)
 
         began, set_up = time.monotonic(), 0.0
-        lent = self._line.ask("borrow", rank=self._rank, size=size, mapped=list(self._buffers))
+        self.check, mapped = None, list(self._buffers)
+        lent = self._line.ask("borrow", rank=self._rank, size=size, mapped=mapped, base=base)
         self._buffers = {number: self._buffers[number] for number in lent["kept"]}
         if lent["buffer"] is None:
-            return 0.0
+            return None
         if lent["buffer"] not in self._buffers:
             self._buffers[lent["buffer"]] = _Buffer(self._line.receive_file())
         buffer = self._buffers[lent["buffer"]]
         if buffer.plan is not plan:
             buffer.plan, buffer.views = plan, self._views(buffer.memory, glance)
+            buffer.runs = self._runs(buffer, self._guard.watched(glance)) if self._guard else []
             set_up = time.monotonic() - began
         buffer.memory[: len(plan.text)] = plan.text
         for key, view, address in buffer.views:
@@ -105,17 +124,42 @@ class Taker:
         buffer.memory[values_at:size] = values + generators
 
         places = len(plan.text), scarce_at, values_at, generators_at, size
-        label = Label(name, self._rank, progress, *places, to_save)
-        self._line.tell("seal", label=label, receivers=plan.receivers(self._nodes[self._rank]))
+        label = Label(name, self._rank, progress, *places, to_save, base=base)
+        receivers = plan.receivers(self._nodes[self._rank])
+        seal = partial(self._line.tell, "seal", label=label, receivers=receivers)
+        if self._guard:
+            self.check = self._guard.check(buffer.runs, seal)
+        else:
+            seal()
+            self._buffers.clear()
         return set_up
 
     def _views(self, memory: mmap.mmap, glance: Glance) -> list[tuple[Key, Array, int]]:
-        plan, views = self._plan, []
+        plan, views = self.plan, []
         for key, offset in plan.slots(self._rank).offsets.items():
             shape, dtype = glance.tensors[key].shape, plan.tensors[key].dtype.numpy
             view: Array = np.ndarray(shape, dtype, memory, len(plan.text) + offset)
             views.append((key, view, view.ctypes.data))
         return views
+
+    def _runs(self, buffer: _Buffer, watched: set[Key]) -> list[Run]:
+        memory, plan, runs = buffer.memory, self.plan, []
+        offsets = plan.slots(self._rank).offsets
+        for (is_watched, dtype), found in itertools.groupby(
+            buffer.views, lambda it: (it[0] in watched, it[1].dtype)
+        ):
+            if not is_watched:
+                continue
+            tensors = [(key, view) for key, view, _ in found]
+            start = end = len(plan.text) + offsets[tensors[0][0]]
+            for key, view in tensors:
+                # What an earlier part has left between the tensors could pass for a NaN.
+                at = len(plan.text) + offsets[key]
+                memory[end:at] = bytes(at - end)
+                end = at + view.nbytes
+            whole: Array = np.ndarray((end - start) // dtype.itemsize, dtype, memory, start)
+            runs.append(Run(whole, tensors))
+        return runs
 
 
 def _without_values(table: Entries) -> Entries:

@@ -11,20 +11,25 @@ from typing import Any
 
 from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement
 from elastic.collectives.native.group import GrpcGroup, this_process
+from elastic.runtime import page
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.recovery.finite import Guard
 from elastic.runtime.recovery.folder import Folder
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.group_ranks import GroupRanks
 from elastic.runtime.recovery.line import AGENT_VARIABLE, Line, dial_agent
 from elastic.runtime.recovery.memory import Memory
-from elastic.runtime.recovery.parts import Inventory, Name
+from elastic.runtime.recovery.parts import DIALECT, Inventory, Name
 from elastic.runtime.recovery.policy import Policy, read_policy
 
 
 def is_kept() -> bool:
-    """Whether a state has anywhere to go."""
-    return bool(os.environ.get(AGENT_VARIABLE) or read_policy(os.environ, {}).directory)
+    """Whether a state has anywhere to go, or to come from."""
+    if os.environ.get(AGENT_VARIABLE):
+        return True
+    policy = read_policy(os.environ, {})
+    return bool(policy.directory or policy.resume_from or policy.skip_batches)
 
 
 class Team:
@@ -36,7 +41,7 @@ class Team:
         self.group = GrpcGroup("recovery", range(self.size), self.rank, mesh.trainer.store, timeout)
         self.ranks = GroupRanks(self.group)
         self._agent = os.environ.get(AGENT_VARIABLE, "")
-        self.line = _dial(self._agent) if self._agent else None
+        self.line = dial(self._agent) if self._agent else None
         self._numbers, self._said = itertools.count(1), set[str]()
 
         mine: dict[str, Any] = self.line.ask("join") if self.line else _without_agent()
@@ -50,12 +55,18 @@ class Team:
         everyone = self.agreement("begin the loop").gather(lambda: mine)
         speakers = [it for it in everyone if "policy" in it]
 
+        if any(it.get("dialect") != DIALECT for it in speakers):
+            raise TrainingError(
+                "the job's launchers and workers are of different releases of elastic-run. "
+                "Install one on all nodes, and start the job again."
+            )
         self.run: str = speakers[0]["run"]
         self.first_digests: dict[str, int] = speakers[0]["digests"]
         # Nodes may have been started with different flags, and must act alike.
         policies = [Policy(**it["policy"]) for it in speakers]
         self.policy = next((it for it in policies if it.directory), policies[0])
         self.folder = Folder(own or self.policy.directory) if self.policy.directory else None
+        self.guard = Guard(not self.policy.keeps_non_finite)
         self.inventories = [Inventory.read(it["inventory"]) for it in speakers if self.line]
         self.peers = [inventory.contact for inventory in self.inventories]
         numbers = {contact.id: node for node, contact in enumerate(self.peers)}
@@ -63,6 +74,8 @@ class Team:
         # In an earlier generation, of which no node need be left.
         self.had_stepped = any(it.get("had_stepped") for it in speakers)
         self.had_snapshot = any(it.get("had_snapshot") for it in speakers)
+        loop, step = divmod(max(it.get("reached", 0) for it in speakers), page.STEPS_IN_A_LOOP)
+        self.reached = loop, step
 
     def memory(self) -> Memory:
         security = this_process().station.settings.security
@@ -73,6 +86,20 @@ class Team:
 
     def from_rank_0(self, action: str, work: Callable[[], object]) -> Any:
         return self.agreement(action).gather(lambda: work() if self.rank == 0 else None)[0]
+
+    def owed(self, restored: Name) -> tuple[Name, int] | None:
+        """A snapshot that was wished for and may not be saved yet, if this rank is to see to it."""
+        found = [
+            (label.name, -node, label.progress.step)
+            for node, inventory in enumerate(self.inventories)
+            for label in inventory.labels
+            if label.to_save and label.progress.wish and not label.is_copy
+            if label.name <= restored
+        ]
+        if not (found and self._speaks):
+            return None
+        name, node, step = max(found)
+        return (name, step) if -node == self.nodes[self.rank] else None
 
     def next_name(self) -> Name:
         return Name(self.generation, next(self._numbers))
@@ -103,10 +130,11 @@ class Team:
 
 
 def _without_agent() -> dict[str, Any]:
-    return {"policy": dataclasses.asdict(read_policy(os.environ, {})), "run": secrets.token_hex(8)}
+    policy = dataclasses.asdict(read_policy(os.environ, {}))
+    return {"policy": policy, "run": secrets.token_hex(8), "dialect": DIALECT}
 
 
-def _dial(agent: str) -> Line:
+def dial(agent: str) -> Line:
     try:
         return dial_agent(agent)
     except OSError as error:

@@ -17,6 +17,13 @@ class Votes(NamedTuple):
     short: float = 0
     # The state has another structure than the plan.
     changed: float = 0
+    # It has frozen weights, they are not what they were, and the last snapshot is not finite.
+    frozen: float = 0
+    thawed: float = 0
+    not_finite: float = 0
+    # A `Wish`, and that a rank has had one that others had not.
+    wish: float = 0
+    lone_wish: float = 0
     # A checkpoint is being written, and the time for the next has come.
     saving: float = 0
     overdue: float = 0

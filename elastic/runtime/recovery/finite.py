@@ -1,0 +1,107 @@
+"""Finding weights and moments that have gone to NaN or infinity, before they are kept."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh32_intdigest
+
+from elastic.checkpoint import values
+from elastic.checkpoint.ranks import Agreement
+from elastic.checkpoint.values import Key
+from elastic.dtypes import Array
+from elastic.runtime.recovery.glance import Glance
+
+# The bits of infinity. Those of a NaN are greater, and so are the negative ones' without a sign.
+_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF << 52}
+# Stays in the cache for the second pass.
+_CHUNK_BYTES = 1 << 20
+_WORTH_A_THREAD = 4 << 20
+
+
+class Run(NamedTuple):
+    """Tensors of one dtype that lie side by side, so that one look serves for all."""
+
+    whole: Array
+    tensors: list[tuple[Key, Array]]
+
+
+class Finding(NamedTuple):
+    not_finite: list[Key]
+    # Seconds of a core, beside the training.
+    work: float = 0.0
+
+
+class Guard:
+    """One for the process. A tensor that is not finite to begin with, as a mask, is exempt."""
+
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
+        # Digests of names, since every part of a snapshot carries them.
+        self.exempt: list[int] = []
+        self._watched: set[Key] = set()
+        self._thread = ThreadPoolExecutor(1, "finite")
+
+    def begin(self, state: object, agreement: Agreement) -> None:
+        """On a state that no checkpoint has told about. Every rank calls it."""
+        found = []
+        # What cannot be looked at before the first step, such as a lazy module, has no values.
+        with contextlib.suppress(Exception):
+            self.exempt, earlier = [], set(self._watched)
+            glance = Glance(state, agreement.rank, agreement.size)
+            found = [key for key in self.not_finite(glance) if key not in earlier]
+            self._watched.difference_update(found)
+        each = agreement.gather(lambda: list(map(_digest, found)))
+        self.exempt = sorted({digest for some in each for digest in some})
+
+    def watched(self, glance: Glance) -> set[Key]:
+        exempt = set(self.exempt)
+        keys = {key for key in glance.trained if not (exempt and _digest(key) in exempt)}
+        self._watched |= keys
+        return keys if self._is_on else set()
+
+    def not_finite(self, glance: Glance) -> list[Key]:
+        watched = self.watched(glance)
+        tensors = glance.tensors.items()
+        return [key for key, memory in tensors if key in watched and not is_finite(memory.read())]
+
+    def check(self, runs: list[Run], if_finite: Callable[[], None]) -> Future[Finding]:
+        """Of a copy, so training need not wait for a large one."""
+
+        def look() -> Finding:
+            began = time.thread_time()
+            if not (found := _not_finite(runs)):
+                if_finite()
+            return Finding(found, time.thread_time() - began)
+
+        if sum(run.whole.nbytes for run in runs) >= _WORTH_A_THREAD:
+            return self._thread.submit(look)
+        done = Future[Finding]()
+        done.set_result(look()._replace(work=0.0))
+        return done
+
+
+def is_finite(array: Array) -> bool:
+    infinity, width = _INFINITY.get(array.dtype.name), array.itemsize
+    if infinity is None:
+        return array.dtype.kind in "biu" or bool(np.isfinite(array).all())
+    # Maxima of integers are several times quicker than `isfinite`, and need no memory.
+    flat, sign, step = array.ravel("K"), 1 << 8 * width - 1, _CHUNK_BYTES // width
+    signed, unsigned = flat.view(f"i{width}"), flat.view(f"u{width}")
+    return all(
+        int(signed[at : at + step].max()) < infinity
+        and int(unsigned[at : at + step].max()) < sign | infinity
+        for at in range(0, flat.size, step)
+    )
+
+
+def _not_finite(runs: Iterable[Run]) -> list[Key]:
+    suspects = (tensor for run in runs if not is_finite(run.whole) for tensor in run.tensors)
+    return [key for key, array in suspects if not is_finite(array)]
+
+
+def _digest(key: Key) -> int:
+    return xxh32_intdigest(values.name_of(key).encode())

@@ -1,0 +1,24 @@
+"""How far any rank of a job has ever got, so that a step can say that it is done again."""
+
+from elastic.runtime import page
+from elastic.runtime.pulse import this_pulse
+from elastic.runtime.recovery.run_files import Mark, Porter
+
+
+class Replays:
+    """Of one loop. The agent reads the mark from the page, and so has it when the worker dies."""
+
+    def __init__(self, loop: int, reached: Mark, porter: Porter | None) -> None:
+        self._loop, self._reached, self._porter = loop, reached, porter
+        self._is_of_interest = False
+        self.note(0)
+
+    def is_replay(self, index: int) -> bool:
+        self._is_of_interest = True
+        return (self._loop, index) < self._reached
+
+    def note(self, steps_done: int) -> None:
+        mark = max((self._loop, steps_done), self._reached)
+        this_pulse().note_reached(mark[0] * page.STEPS_IN_A_LOOP + mark[1])
+        if self._porter and self._is_of_interest:
+            self._porter.mark = mark
