@@ -58,8 +58,20 @@ class ShardedStep:
     def _clip(self, norm: float, used: set[int]) -> None:
         raise NotImplementedError
 
+    def _multiply_gradients(self, factor: float) -> None:
+        raise NotImplementedError
+
     def _step_optimizers(self) -> None:
         raise NotImplementedError
+
+    def _unscale(self, scale: float) -> bool:
+        """For a gradient scaler: whether they are finite, on the whole mesh."""
+        self._gradients.sweep()
+        norm = self._on_mesh.tally(self._gradients).norm / scale
+        self._multiply_gradients(1 / scale)
+        # The squares of scaled gradients overflow long before those do.
+        self.grad_norm = norm if math.isfinite(norm) else self._on_mesh.tally(self._gradients).norm
+        return math.isfinite(self.grad_norm)
 
     def _step(self) -> None:
         self._gradients.sweep()
@@ -134,6 +146,13 @@ class ShardedStep:
             f"{self.names[parameter][0]} has moved to other memory since the ShardedOptimizer was "
             "made. Cast or move the model before that."
         )
+
+
+def unknown_scaler() -> TrainingError:
+    return TrainingError(
+        "GradScaler cannot see a ShardedOptimizer's gradients by itself. Give it to "
+        "step.forward_backward as scaler=, which also scales the loss."
+    )
 
 
 def check_settings(stage: int, max_grad_norm: float | None, third_stage: str) -> None:

@@ -68,6 +68,7 @@ class Trainer(Protocol):
         batches: list[Loaded],
         loss_fn: LossFunction | None,
         weight: WeightFunction | None,
+        scaler: Any,
     ) -> Any: ...
 
     def evaluator(self, mesh: "JobMesh", model: Any, loss_fn: LossFunction | None) -> Evaluator: ...

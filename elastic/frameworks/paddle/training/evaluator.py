@@ -57,7 +57,7 @@ class PaddleEvaluator:
 def _in_eval_mode(model: nn.Layer) -> Iterator[None]:
     modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
     # `eval` and `train` also set a mode of the whole process.
-    tracer: Any = paddle.base.framework._dygraph_tracer()
+    tracer: Any = paddle.base.framework.global_var._dygraph_tracer_
     was_training = tracer._train_mode
     model.eval()
     try:

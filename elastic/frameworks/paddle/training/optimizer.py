@@ -19,7 +19,7 @@ from elastic.frameworks.paddle.training.pieces import GatheredPiece, Piece
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import init
-from elastic.runtime.sharded_step import check_settings
+from elastic.runtime.sharded_step import check_settings, unknown_scaler
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Momentum, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -154,13 +154,16 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
 
     def _clip(self, norm: float, used: set[int]) -> None:
         if self.max_grad_norm is not None and norm > self.max_grad_norm:
-            for bucket in self._gradients.reducer.buckets:
-                if bucket.total is not None:
-                    gradients.scaled(bucket.total, self.max_grad_norm / norm)
+            self._multiply_gradients(self.max_grad_norm / norm)
         if any(self._clips):
             pieces = {it: piece for i, (it, piece) in enumerate(self.pieces.items()) if i in used}
             groups = [[pieces[it] for it in given if it in pieces] for given in self.given]
             clipping.clip(self._on_mesh, list(zip(self._clips, groups, strict=True)))
+
+    def _multiply_gradients(self, factor: float) -> None:
+        for bucket in self._gradients.reducer.buckets:
+            if bucket.total is not None:
+                gradients.scaled(bucket.total, factor)
 
     def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:
@@ -238,12 +241,9 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
                 _move(parameter, home)
 
     def _refuse_scaler(self, *_: object) -> NoReturn:
-        raise TrainingError(
-            "GradScaler cannot see a ShardedOptimizer's gradients. Leave it out: they are summed "
-            "in float32, and bfloat16 needs no scaling."
-        )
+        raise unknown_scaler()
 
-    # What `GradScaler` looks at first.
+    # What a `GradScaler` looks at first, unless `forward_backward` has been given it.
     _param_groups = property(_refuse_scaler)
 
 

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from elastic.frameworks.paddle import arrays, layers
-from elastic.frameworks.paddle.training import batches, nested, seeds, views
+from elastic.frameworks.paddle.training import batches, nested, scaling, seeds, views
 from elastic.frameworks.paddle.training.adoption import on_mesh_of
 from elastic.frameworks.paddle.training.objectives import Objective, objective_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
@@ -25,13 +25,14 @@ def forward_backward(
     loaded: list[Loaded],
     loss_fn: LossFunction | None,
     weight: WeightFunction | None,
+    scaler: Any,
 ) -> Tensor:
     on_mesh = on_mesh_of(model, mesh)
     if not paddle.is_grad_enabled():
         raise TrainingError("forward_backward needs gradients. Call it outside paddle.no_grad().")
     objective = objective_of(model, on_mesh.cuts, loss_fn)
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
-    passes = Passes(model, on_mesh, objective, loaded, shares)
+    passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
     with on_mesh.driven(), objective.in_force():
         if on_mesh.cuts and on_mesh.cuts.pipeline:
             on_mesh.cuts.pipeline.run(passes)
@@ -54,8 +55,9 @@ class Passes:
         objective: Objective,
         loaded: list[Loaded],
         shares: list[float],
+        scale: float,
     ) -> None:
-        self.loaded, self.shares = loaded, shares
+        self.loaded, self.shares, self._scale = loaded, shares, scale
         self._model, self._on_mesh, self._objective = model, on_mesh, objective
         self._mesh, self._device = on_mesh.mesh, on_mesh.mesh.trainer.device
         self._sum = paddle.zeros([], "float64")
@@ -80,7 +82,7 @@ class Passes:
             # A mean over nothing is NaN, and so would its gradient be, even times zero.
             for result in nested.results_in(output):
                 result.register_hook(paddle.zeros_like)
-        return wide * (share * self._mesh.data_size)
+        return wide * (share * self._mesh.data_size * self._scale)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:

@@ -42,6 +42,11 @@ def parallelize(
     expert_capacity: float | None = None,
 ) -> Model:
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
+    if isinstance(model, nn.Module) and modules.wrapped(model) == "_orig_mod":
+        # torch.compile has seen nothing of it before its first call.
+        options = {"shard_parameters": shard_parameters, "expert_capacity": expert_capacity}
+        parallelize(model.get_submodule("_orig_mod"), mesh, plan=plan, weights=weights, **options)  # type: ignore[arg-type]
+        return model
     _check_arguments(model, mesh)
     known = plan if plan is not None else families.known_plan(model)
     is_guessed = plan is None and mesh.pp == mesh.sp == 1
@@ -168,7 +173,7 @@ def _check_arguments(model: object, mesh: object) -> None:
             raise TrainingError(
                 f"{name or 'the model'} is inside {type(module).__name__}. Give "
                 "elastic.parallelize the plain model. It does DDP's and FSDP's work, and "
-                "torch.compile and checkpoint_wrapper come after it."
+                "wrappers around its parts come after it."
             )
     if OnMesh.find(model):
         raise TrainingError(

@@ -28,6 +28,8 @@ class Pipeline:
         self.router_sums: Tensor | None = None
         self.passes: Passes
         self.announcements: list[Any] = []
+        # By micro-batch, until its backward pass.
+        self.received: dict[int, Tensor | None] = {}
         self._group = mesh.process_group("pp")
         self._schedules: dict[int, Any] = {}
         self._is_checked = False
@@ -52,6 +54,7 @@ class Pipeline:
 
     def forward(self, number: int, received: tuple[Tensor, ...]) -> Any:
         result, sums = received or (None, None)
+        self.received[number] = result
         return self._run_stage(lambda: self.passes.forward(number, self._finish), result, sums)
 
     def call(self, model: Callable[[], Any]) -> Any:
@@ -194,9 +197,13 @@ class _Scheduled(PipelineStage):
         return super().get_bwd_recv_ops(bwd_chunk_id)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *arguments: Any, **keywords: Any) -> None:
-        with self._pipeline.passes.backward(bwd_chunk_id):
-            super().backward_one_chunk(bwd_chunk_id, *arguments, **keywords)
         inputs = () if self.is_first else self.args_recv_info[bwd_chunk_id]
+        with (
+            self._pipeline.passes.backward(bwd_chunk_id),
+            # Activation checkpointing may call the stand-ins again.
+            self._pipeline.stage.running(self._pipeline.received.pop(bwd_chunk_id)),
+        ):
+            super().backward_one_chunk(bwd_chunk_id, *arguments, **keywords)
         if not self.is_first:
             self.bwd_cache[bwd_chunk_id] = tuple(
                 torch.zeros_like(info.buffer) if gradient is None else gradient.contiguous()  # type: ignore[arg-type]

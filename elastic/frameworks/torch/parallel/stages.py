@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from elastic.runtime.parallel.stages import Forward, Stage, check_is_here
@@ -15,10 +16,23 @@ class TorchStage(Stage):
         return _StandIn(name, absent, forward, held)
 
     def _nan_like(self, given: Tensor) -> Tensor:
-        return given.new_full((), float("nan")).expand(given.shape)
+        found: Tensor = _NanLike.apply(given)  # type: ignore[no-untyped-call]
+        return found
 
     def _skipped_embedding(self, embedding: nn.Embedding) -> Forward:
         return partial(_skip_embedding, embedding.weight.dtype, embedding.embedding_dim)
+
+
+class _NanLike(torch.autograd.Function):
+    """A reentrant `checkpoint` leads to no gradient unless its input and its output need one."""
+
+    @staticmethod
+    def forward(context: Any, given: Tensor) -> Tensor:
+        return given.new_full((), float("nan")).expand(given.shape)
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> None:
+        return None
 
 
 class _StandIn(nn.Module):
@@ -38,4 +52,5 @@ class _StandIn(nn.Module):
 
 
 def _skip_embedding(dtype: Any, width: int, input: Tensor) -> Tensor:
-    return input.new_full((), float("nan"), dtype=dtype).expand(*input.shape, width)
+    nan = input.new_full((), float("nan"), dtype=dtype, requires_grad=torch.is_grad_enabled())
+    return nan.expand(*input.shape, width)

@@ -16,7 +16,7 @@ from elastic.frameworks.torch.training.pieces import GatheredPiece, Piece
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import init
-from elastic.runtime.sharded_step import check_settings
+from elastic.runtime.sharded_step import check_settings, unknown_scaler
 
 _THIRD_STAGE = "for 3, give elastic.parallelize shard_parameters=True"
 _ELEMENTWISE = (
@@ -29,6 +29,8 @@ class ShardedOptimizer(by_model.ShardedOptimizer, optim.Optimizer):
     """The optimizers' groups are also its own."""
 
     framework = "torch"
+    # So `GradScaler` always calls `step`, which skips by itself and uses the gradients up.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -69,6 +71,10 @@ class ShardedOptimizer(by_model.ShardedOptimizer, optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Every rank calls it. It uses the gradients up, and skips if any of them is not finite."""
+        # A scaler that has checked no gradient leaves an empty sum here.
+        if isinstance(vars(self).get("found_inf"), int):
+            del self.found_inf, self.grad_scale
+            raise unknown_scaler()
         loss = None
         if closure:
             with torch.enable_grad():
@@ -106,9 +112,12 @@ class ShardedOptimizer(by_model.ShardedOptimizer, optim.Optimizer):
 
     def _clip(self, norm: float, used: set[int]) -> None:
         if self.max_grad_norm is not None and (factor := self.max_grad_norm / (norm + 1e-6)) < 1:
-            for bucket in self._gradients.reducer.buckets:
-                if bucket.total is not None:
-                    bucket.total.mul_(factor)
+            self._multiply_gradients(factor)
+
+    def _multiply_gradients(self, factor: float) -> None:
+        for bucket in self._gradients.reducer.buckets:
+            if bucket.total is not None:
+                bucket.total.mul_(factor)
 
     def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:

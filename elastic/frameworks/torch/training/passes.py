@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic.frameworks.torch.training import batches, nested, seeds
+from elastic.frameworks.torch.training import batches, nested, scaling, seeds
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.objectives import Objective, objective_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
@@ -24,14 +24,14 @@ def forward_backward(
     loaded: list[Loaded],
     loss_fn: LossFunction | None,
     weight: WeightFunction | None,
+    scaler: Any,
 ) -> Tensor:
     on_mesh = on_mesh_of(model, mesh)
     if not torch.is_grad_enabled():
         raise TrainingError("forward_backward needs gradients. Call it outside torch.no_grad().")
     objective = objective_of(model, on_mesh.cuts, loss_fn)
-    passes = Passes(
-        model, on_mesh, objective, loaded, shares_of(on_mesh, loaded, weight or objective.weight)
-    )
+    shares = shares_of(on_mesh, loaded, weight or objective.weight)
+    passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
     with on_mesh.driven(), objective.in_force():
         if on_mesh.cuts and on_mesh.cuts.pipeline:
             on_mesh.cuts.pipeline.run(passes)
@@ -55,8 +55,9 @@ class Passes:
         objective: Objective,
         loaded: list[Loaded],
         shares: list[float],
+        scale: float,
     ) -> None:
-        self.loaded, self.shares = loaded, shares
+        self.loaded, self.shares, self._scale = loaded, shares, scale
         self._model, self._on_mesh, self._objective = model, on_mesh, objective
         self._mesh, self._device = on_mesh.mesh, on_mesh.mesh.trainer.device
         self._sum = torch.zeros((), dtype=torch.float64, device=self._device)
@@ -83,7 +84,7 @@ class Passes:
             for leaf in nested.tensors_in(output):
                 if leaf.grad_fn is not None:
                     leaf.register_hook(_zeroed)  # type: ignore[no-untyped-call]
-        return loss * (share * self._mesh.data_size)
+        return loss * (share * self._mesh.data_size * self._scale)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:
