@@ -111,13 +111,9 @@ class Stream(Data):
 
 def _stretches(course: Course, batch: int) -> Iterator[range]:
     """For each step, the global batches that it reads. All but the last are skipped."""
-    ahead = 0
-    for index in course.indices:
-        wanted = course.batch_of(index)
-        # A stream cannot go back to what an earlier run has skipped.
-        ahead = max(ahead, batch - wanted)
-        yield range(batch, wanted + ahead + 1)
-        batch = wanted + ahead + 1
+    for wanted in map(course.batch_of, course.indices):
+        yield range(batch, wanted + 1)
+        batch = wanted + 1
 
 
 def _names_of(draws: list[Draw], starts: list[int]) -> list[tuple[int, int]]:
