@@ -83,7 +83,7 @@ class Visit:
         """The id is for a folder that has none yet."""
         config = self._depot.config
         meeting, run = config.meeting, self._shift.run
-        run_id = meeting.job if meeting.is_named else f"{meeting.job}-{run[:8]}"
+        run_id = meeting.job if meeting.is_named else f"{meeting.job}-{run[-8:]}"
         return {"directory": config.recovery.directory, "run_id": run_id}
 
     def _on_join(self) -> Message:
