@@ -75,6 +75,16 @@ def the_model(state: object) -> tuple[Key, dict[str, Any]]:
     return found[0] if found else ((), {})
 
 
+def beside(state: Any, key: Key) -> list[Key]:
+    """The topmost keys that do not lead to `key`."""
+    found: list[Key] = []
+    for depth, taken in enumerate(key):
+        steps = state if isinstance(state, dict) else range(len(state))
+        found += [(*key[:depth], step) for step in steps if step != taken]
+        state = state[taken]
+    return found
+
+
 def _has_tensor(value: object) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))

@@ -28,6 +28,7 @@ _IMPORTED_LATER = {
     "elastic.frameworks.torch.preloaded": {"elastic", "torch"},
     "elastic.frameworks.torch.parallel.apply": {"elastic", "torch"},
     "elastic.frameworks.torch.parallel.pipeline": {"elastic", "torch"},
+    "elastic.frameworks.hugging_face.peft_configs": {"elastic", "peft"},
     "elastic.frameworks.paddle.preloaded": {"elastic", "paddle"},
     "elastic.frameworks.paddle.parallel.apply": {"elastic", "paddle"},
 }

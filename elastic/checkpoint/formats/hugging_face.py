@@ -75,7 +75,7 @@ def write(state: Any, destination: Place, progress: Callable[[int], object]) -> 
             always_index=False,
             shard_bytes=indexed.SHARD_BYTES,
         )
-    return _beside(state, key) + left_out
+    return parts.beside(state, key) + left_out
 
 
 def _recorded_ties(file: Place, metadata: dict[str, str]) -> dict[str, str]:
@@ -96,13 +96,3 @@ def _ties_its_head(folder: Place) -> bool:
             # Older configs leave out what has its default value.
             return config.get("tie_word_embeddings", True) is True
     return False
-
-
-def _beside(state: Any, key: Key) -> list[Key]:
-    """The topmost keys that do not lead to `key`."""
-    found: list[Key] = []
-    for depth, taken in enumerate(key):
-        steps = state if isinstance(state, dict) else range(len(state))
-        found += [(*key[:depth], step) for step in steps if step != taken]
-        state = state[taken]
-    return found

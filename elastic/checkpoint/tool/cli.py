@@ -18,10 +18,12 @@ from elastic import dtypes
 from elastic.checkpoint import offline, parts, values
 from elastic.checkpoint.conversion import mesh_plan, rules
 from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.formats import peft
 from elastic.checkpoint.reader import verify
 from elastic.checkpoint.storage import Place, place
-from elastic.checkpoint.tool import comparing, destination, listing
+from elastic.checkpoint.tool import adapting, comparing, destination, listing
 from elastic.checkpoint.tool.sources import Source, foreign, open_source
+from elastic.checkpoint.values import Key
 from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count, listed, printable, size
 
@@ -102,9 +104,10 @@ def _build_parser() -> argparse.ArgumentParser:
     add = command(_reshard, "write the files that another mesh would have", "SRC", "DST")
     add("--mesh", metavar="SPEC", required=True, help="such as sharding=4,tp=2")
     add = command(_convert, "write it in another format", "SRC", "DST")
-    add("--to", required=True, choices=["elastic", *_WRITERS, "paddle"])
+    add("--to", required=True, choices=["elastic", *_WRITERS, "paddle", "peft"])
     floats = [name for name, dtype in dtypes.BY_NAME.items() if dtype.is_floating]
     add("--dtype", choices=floats, metavar="DTYPE", help="cast the model's weights, as to bfloat16")
+    add("--adapter-config", metavar="FILE", help="for --to peft, if the source has none")
     return parser
 
 
@@ -154,9 +157,13 @@ def _reshard(flags: argparse.Namespace, opened: ExitStack) -> int:
 def _convert(flags: argparse.Namespace, opened: ExitStack) -> int:
     if (implied := _ENDINGS.get(os.path.splitext(flags.dst)[1], flags.to)) != flags.to:
         raise CheckpointError(f"{flags.dst} is named like {implied}, but --to is {flags.to}.")
+    if flags.adapter_config is not None and flags.to != "peft":
+        raise CheckpointError(f"--adapter-config is for --to peft, but --to is {flags.to}.")
     source, state, _ = _prepare(flags, opened)
     if flags.dtype:
         state = rules.cast_model(state, dtypes.BY_NAME[flags.dtype])
+    if flags.to == "peft":
+        return _write_adapters(flags, source, state)
     return _write(
         flags, source, state, flags.to, source.reader.index.world_size if source.reader else 1
     )
@@ -185,10 +192,25 @@ def _write(flags: argparse.Namespace, source: Source, state: Any, kind: str, wor
             written = set(stage.names()) - before
             destination.copy_into(stage, [f for f in source.companions() if f.name not in written])
             _restate_dtype(source, stage, getattr(flags, "dtype", None))
+    _tell_of(left_out, kind)
+    return ExitCode.DONE
+
+
+def _write_adapters(flags: argparse.Namespace, source: Source, state: Any) -> int:
+    adapters, left_out = adapting.find(source, state, flags.select, flags.adapter_config)
+    with (
+        destination.staged(place(flags.dst), flags.force) as stage,
+        _progress([adapter.tensors for adapter in adapters]) as progress,
+    ):
+        peft.write(adapters, stage, progress)
+    _tell_of(left_out, "peft")
+    return ExitCode.DONE
+
+
+def _tell_of(left_out: list[Key], kind: str) -> None:
     if left_out:
         names = listed([values.shown(key) for key in left_out])
         print(f"elastic-ckpt: left out, since {kind} has no place for it: {names}", file=sys.stderr)
-    return ExitCode.DONE
 
 
 def _restate_dtype(source: Source, folder: Place, dtype: str | None) -> None:

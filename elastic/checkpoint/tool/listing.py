@@ -48,7 +48,11 @@ def as_json(source: Source) -> str:
     head: dict[str, Any] = {"version": JSON_VERSION, "format": source.format}
     if reader := source.reader:
         index = reader.index
-        head |= {"format_version": index.version, "saved": index.saved, "world_size": index.world_size}
+        head |= {
+            "format_version": index.version,
+            "saved": index.saved,
+            "world_size": index.world_size,
+        }
     total = sum(tensor.nbytes for tensor in firsts)
     return json.dumps(head | {"bytes": total, "entries": entries})
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from transformers.trainer_callback import ExportableState
 
+from elastic.frameworks.hugging_face.peft_configs import as_json
 from elastic.runtime.job import Job
 
 _OF_STATE = (
@@ -28,8 +29,6 @@ def state_of(trainer: Any, record: "Record") -> dict[str, Any]:
     }
     if trainer.accelerator.scaler is not None:
         state["scaler"] = trainer.accelerator.scaler
-    if hasattr(trainer.model, "peft_config"):
-        state["peft_config"] = _AdapterConfigs(trainer.model)
     return state
 
 
@@ -90,7 +89,7 @@ class Record:
             "seconds": self.earlier_seconds + time.monotonic() - self._began,
             "callbacks": {name: it.state().get("attributes", {}) for name, it in callbacks},
         }
-        noted = {"progress": _as_json(progress), "log_history": self._lines(state.log_history)}
+        noted = {"progress": as_json(progress), "log_history": self._lines(state.log_history)}
         shared = [{"global_step": state.global_step, **noted}]
         # Times differ between ranks. Only a loop's first snapshot insists that values do not.
         if self._is_first and self._job.world_size > 1:
@@ -100,7 +99,7 @@ class Record:
     def _lines(self, history: list[dict[str, Any]]) -> str:
         if len(history) < self._entries:
             self._history, self._entries = "", 0
-        self._history += "".join(f"{_as_json(entry)}\n" for entry in history[self._entries :])
+        self._history += "".join(f"{as_json(entry)}\n" for entry in history[self._entries :])
         self._entries = len(history)
         return self._history
 
@@ -113,25 +112,3 @@ class Record:
                     name += "+"
                 found[name] = callback
         return found
-
-
-class _AdapterConfigs:
-    """For `elastic-ckpt convert --to peft`. The script's own count, so nothing is loaded."""
-
-    def __init__(self, model: Any) -> None:
-        self._texts = {name: _as_json(it.to_dict()) for name, it in model.peft_config.items()}
-
-    def state_dict(self) -> dict[str, str]:
-        return dict(self._texts)
-
-    def load_state_dict(self, saved: object) -> None:
-        pass
-
-
-def _as_json(value: object) -> str:
-    def plain(odd: Any) -> object:
-        if isinstance(odd, set):
-            return sorted(odd)
-        return odd.tolist() if hasattr(odd, "tolist") else str(odd)
-
-    return json.dumps(value, default=plain)

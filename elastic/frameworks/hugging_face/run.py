@@ -94,8 +94,9 @@ class Run:
 
     def end(self, is_finished: bool) -> None:
         """A callback that stops the training early leaves the loop as a `break` does."""
-        if is_finished and self._has_stepped:
+        if self._has_stepped:
             self.record.note()
+        if is_finished and self._has_stepped:
             next(self._steps, None)
         self.close()
 

@@ -205,7 +205,8 @@ class Stored:
 
 
 def job_field(progress: Progress) -> dict[str, Any]:
-    return {name: getattr(progress, name) for name in _FIELDS + _LATER_FIELDS}
+    fields = {name: getattr(progress, name) for name in _FIELDS + _LATER_FIELDS}
+    return fields | ({"peft": progress.peft} if progress.peft else {})
 
 
 def marks_of(progress: Progress) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import signal
 import sys
 from collections.abc import Callable, Generator
@@ -205,8 +206,15 @@ def _begin(
         skipped=skips,
         resumed_from=team.policy.resume_from,
         exempt=team.guard.exempt,
+        peft=_peft_models(state),
     )
     return start, weights
+
+
+def _peft_models(state: object) -> Any:
+    if "peft" not in sys.modules:
+        return ()
+    return importlib.import_module("elastic.frameworks.hugging_face.peft_configs").described(state)
 
 
 def _check_is_live(state: object) -> None:

@@ -50,6 +50,8 @@ class Progress(NamedTuple):
     # The name of the frozen weights.
     frozen: str | None = None
     wish: int = Wish.NONE
+    # The configs of the state's PEFT models, which only `elastic-ckpt` reads.
+    peft: Sequence[dict[str, Any]] = ()
 
     @property
     def place(self) -> tuple[int, int]:

@@ -1,0 +1,117 @@
+"""The folder that PEFT loads an adapter from, made from the whole state of its model."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.formats import indexed
+from elastic.checkpoint.lazy import LazyTensor
+from elastic.checkpoint.storage import Place, explained
+from elastic.phrases import listed
+
+CONFIG = "adapter_config.json"
+# Where a `PeftModel` has its base model, and so how every name in an adapter's file begins.
+BASE = "base_model.model."
+# By `peft_type`, how the names of a layer's own weights begin.
+_PREFIXES = {"LORA": "lora_", "IA3": "ia3_", "LOHA": "hada_", "LOKR": "lokr_"}
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A model that has adapters."""
+
+    # Its name in the state, and how the keys of its base model begin.
+    key: str
+    prefix: str
+    # By the name of the adapter.
+    configs: Mapping[str, Mapping[str, Any]]
+    # How the keys of resized embeddings begin, after the prefix.
+    embeddings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    config: Mapping[str, Any]
+    # Its name in the file, by its key in the model.
+    names: dict[str, str]
+    tensors: dict[str, LazyTensor]
+
+
+def adapters_of(model: Mapping[Any, object], adapted: Adapted) -> list[Adapter]:
+    own = {
+        key.removeprefix(adapted.prefix): tensor
+        for key, tensor in model.items()
+        if isinstance(key, str) and key.startswith(adapted.prefix)
+        if isinstance(tensor, LazyTensor)
+    }
+    found = []
+    for name, config in adapted.configs.items():
+        names = _names(own, name, config, adapted)
+        tensors = {BASE + saved: own[key] for key, saved in names.items()}
+        whole = {adapted.prefix + key: BASE + saved for key, saved in names.items()}
+        found.append(Adapter(name, config, whole, tensors))
+    return found
+
+
+def write(adapters: list[Adapter], destination: Place, progress: Callable[[int], object]) -> None:
+    for adapter in adapters:
+        # As PEFT does.
+        folder = destination if adapter.name == "default" else destination / adapter.name
+        with explained("write", folder):
+            folder.make_folder()
+            text = json.dumps(adapter.config, indent=2, sort_keys=True)
+            (folder / CONFIG).replace_with(text.encode())
+        file = folder / "adapter_model.safetensors"
+        indexed.write_tensors(adapter.tensors, file, progress, {"format": "pt"})
+        with explained("write", folder):
+            folder.sync()
+
+
+def _names(
+    model: dict[str, LazyTensor], adapter: str, config: Mapping[str, Any], adapted: Adapted
+) -> dict[str, str]:
+    """Of the tensors that belong in its file."""
+    if (prefix := _PREFIXES.get(kind := str(config.get("peft_type")))) is None:
+        raise CheckpointError(
+            f"the adapter {adapter!r} is of type {kind}, and --to peft writes only "
+            f"{listed(list(_PREFIXES))}. Load the checkpoint into the model with "
+            "elastic.checkpoint.load, and call its save_pretrained."
+        )
+    quoted = re.escape(adapter)
+    weight = re.compile(rf"((?:.*\.)?(?:{prefix}\w+|trainable_tokens_delta))\.{quoted}(\.\w+)?")
+    copied = re.compile(rf"(.*)\.modules_to_save\.{quoted}(\..*)")
+    names: dict[str, str] = {}
+    for key in model:
+        if found := weight.fullmatch(key):
+            is_dora = found[1].endswith("lora_magnitude_vector")
+            names[key] = found[1] + ("" if is_dora else found[2] or "")
+    if not names:
+        raise CheckpointError(
+            f"the source has no weights of a {kind} adapter named {adapter!r}, such as "
+            f"{BASE}q_proj.{prefix}A.{adapter}.weight. Give the checkpoint of a PEFT model."
+        )
+    layers = {key.rpartition(prefix)[0] for key in names}
+    for key in model:
+        if found := copied.fullmatch(key):
+            names[key] = found[1] + found[2]
+        elif _is_of_base(key, prefix) and (
+            key.startswith(adapted.embeddings) or _is_trained_bias(key, config, layers)
+        ):
+            names[key] = key
+    return names
+
+
+def _is_of_base(key: str, prefix: str) -> bool:
+    parts = (prefix, "modules_to_save", "original_module", "trainable_tokens_")
+    return not any(step.startswith(parts) for step in key.split("."))
+
+
+def _is_trained_bias(key: str, config: Mapping[str, Any], layers: set[str]) -> bool:
+    if (which := str(config.get("bias"))) == "all":
+        return key.rpartition(".")[2] == "bias"
+    layer, found, rest = key.rpartition("base_layer.bias")
+    return which.endswith("_only") and bool(found) and not rest and layer in layers
