@@ -1,0 +1,49 @@
+"""One worker of `lora.py`: a Trainer on SmolLM2, which reports the pause after each step."""
+
+import argparse
+import json
+import time
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+import elastic
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model")
+parser.add_argument("steps", type=int)
+parser.add_argument("targets", help="LoRA's target_modules, or full")
+args = parser.parse_args()
+
+torch.manual_seed(0)
+model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+if args.targets != "full":
+    targets = args.targets if args.targets == "all-linear" else args.targets.split(",")
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=targets))
+settings = TrainingArguments(
+    "out",
+    max_steps=args.steps,
+    per_device_train_batch_size=1,
+    save_strategy="no",
+    disable_tqdm=True,
+    use_cpu=True,
+)
+rows = torch.randint(model.config.vocab_size, (args.steps, 8))
+trainer = Trainer(model, settings, train_dataset=[{"input_ids": it, "labels": it} for it in rows])
+elastic.attach(trainer, global_batch=1)
+fetch = trainer.get_batch_samples
+
+
+def timed_fetch(*arguments: Any) -> Any:
+    """All that an attached Trainer does between two steps happens in here."""
+    wall, cpu = time.perf_counter(), time.thread_time()
+    batches = fetch(*arguments)
+    times = {"wall": time.perf_counter() - wall, "cpu": time.thread_time() - cpu}
+    print("paused", json.dumps({"done": trainer.state.global_step, **times}))
+    return batches
+
+
+trainer.get_batch_samples = timed_fetch  # type: ignore[method-assign]
+trainer.train()
