@@ -253,7 +253,11 @@ def _tell_of_other_order(
     if saved and now and (names := [name for name in now if saved.get(name) != now[name]]):
         changes = [f"{_SHOWN.get(it, it)} was {saved.get(it)} and is {now[it]}" for it in names]
         effect = "some samples of this epoch will be repeated, and others skipped"
-        if names == ["micro_batch"]:
+        if "shards" in saved and "shards" in now:
+            if "shards" in names:
+                return  # The stream refuses that.
+            effect = "the stream goes on from where it was, in other batches"
+        elif names == ["micro_batch"]:
             effect = "the steps have the same samples, but dropout differs"
         team.say(f"{listed(changes)}, so {effect}")
 
