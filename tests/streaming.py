@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import re
+from collections import defaultdict
 from pathlib import Path
 
 from elastic.runtime.trainer import Loaded
@@ -67,3 +69,17 @@ class Plain:
 
 def as_bytes(sample):
     return sample if isinstance(sample, bytes) else bytes(sample.tolist())
+
+
+def told_batches(*nodes):
+    """For each step, every micro-batch that a rank has printed with `tell_batches`."""
+    found = defaultdict(set)
+    for step, text in re.findall(r"trains (\d+) on (\S+)\.", "".join(it.stdout for it in nodes)):
+        found[int(step)].add(tuple(map(bytes.fromhex, text.split(","))))
+    return [found[step] for step in range(len(found))]
+
+
+def tell_batches(step):
+    for batch, of in step._share.batches:
+        if not of.is_filler:
+            print(f"trains {step.index} on {','.join(as_bytes(it).hex() for it in batch)}.")
