@@ -94,6 +94,21 @@ def measure(
     return results
 
 
+def measure_compiled(launcher: Launcher, repeats: int, deadline: float) -> tuple[Series, Series]:
+    """One start of two nodes with an empty cache, and then crashes, which leave the shapes."""
+    start, crashes, label = Series(1), Series(repeats), f"{launcher.name} compiled"
+    with Job(launcher, stamps.compiled_script(), "2", deadline) as job:
+        try:
+            began = min(job.add_node() for _ in range(2))
+            start.add(f"{label} start", Run(phases(began, job.wait_for_step(began, 2))))
+            for _ in range(repeats):
+                job.wait_until_steady()
+                crashes.add(f"{label} crash", _recover(job, FAULTS["crash"]))
+        except Missed as why:
+            (crashes if start.runs else start).miss(label, why, job)
+    return start, crashes
+
+
 def _grow(job: Job, nodes: int) -> None:
     while len(job.nodes) < nodes:
         job.add_node()

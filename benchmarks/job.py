@@ -115,6 +115,8 @@ class Job:
             "CUDA_VISIBLE_DEVICES": "",
             # torchrun leaves its temporary folders behind.
             "TMPDIR": self._scratch.name,
+            # So each job begins with an empty one.
+            "TORCHINDUCTOR_CACHE_DIR": f"{self._scratch.name}/inductor",
             **launcher.env,
         }
 

@@ -17,7 +17,7 @@ import services
 from faults import FAULTS
 from launchers import DEFAULT, ELASTIC, ELASTIC_ETCD, LAUNCHERS, TUNED, Launcher
 
-CASES = [*FAULTS, "start", "help", "idle"]
+CASES = [*FAULTS, "compiled", "start", "help", "idle"]
 
 
 def positive(text: str) -> int:
@@ -44,6 +44,7 @@ def parse_args() -> argparse.Namespace:
     )
     add("--start-repeats", type=positive, default=3, help="of each first start")
     add("--deadline", type=positive, default=60, help="seconds for a start or a recovery")
+    add("--compile-deadline", type=positive, default=600, help="the same, with torch.compile")
     add("--idle-seconds", type=positive, default=20, help="how long to watch idle launchers")
     return parser.parse_args()
 
@@ -60,6 +61,19 @@ def compare_recovery(launchers: list[Launcher], args: argparse.Namespace) -> Non
     title = f"From the fault to the first finished step, with {framework}"
     report.times(title, results, known.PEERS[framework])
     report.breakdown(f"Where a recovery's time goes with {framework} (medians)", results)
+
+
+def compare_compiled(launchers: list[Launcher], args: argparse.Namespace) -> None:
+    titles = "Start, with an empty cache", FAULTS["crash"].title
+    results: report.Results = {title: {} for title in titles}
+    # At its defaults torchrun does not get over a crash, compiled or not.
+    for launcher in (it for it in launchers if it is not DEFAULT):
+        measured = faults.measure_compiled(launcher, args.repeats, args.compile_deadline)
+        for title, series in zip(titles, measured, strict=True):
+            if series.runs:
+                results[title][launcher.name] = series
+    report.times("Until the first finished step, with torch.compile", results)
+    report.breakdown("Where the time goes with torch.compile (medians)", results)
 
 
 def compare_starts(launchers: list[Launcher], args: argparse.Namespace) -> None:
@@ -98,6 +112,8 @@ def main() -> None:
         if alike := [launcher for launcher in launchers if launcher.framework == framework]:
             compare_recovery(alike, args)
     launchers = [it for it in launchers if it is not ELASTIC_ETCD and it.framework == "torch"]
+    if "compiled" in args.cases:
+        compare_compiled(launchers, args)
     if "start" in args.cases:
         compare_starts(launchers, args)
     if "help" in args.cases:

@@ -21,6 +21,7 @@ ANCHORS = {
 }
 PHASES = tuple(ANCHORS)
 
+_WRAPPED = "DistributedDataParallel(model.to(device))"
 _IMPORTS = "import os, time\n"
 _STAMP = re.compile(r"@stamp (\w+) pid=(\d+) world=(\d+) at=([\d.]+)((?: \w+=[-+.\w]+)*);")
 
@@ -65,6 +66,12 @@ def training_script(framework: str = "torch") -> str:
         indent = lines[found[0]].partition(anchor)[0]
         lines.insert(found[0], indent + _print(phase, framework))
     return _IMPORTS + "".join(lines)
+
+
+def compiled_script() -> str:
+    if (script := training_script()).count(_WRAPPED) != 1:
+        raise SystemExit(f"{EXAMPLES['torch']} needs one {_WRAPPED}, for torch.compile to wrap")
+    return script.replace(_WRAPPED, f"torch.compile({_WRAPPED})")
 
 
 def idle_script() -> str:

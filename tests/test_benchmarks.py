@@ -66,6 +66,16 @@ def test_paddle_recovers_from_a_crash_under_both_launchers(cluster):
 
 
 @pytest.mark.long
+def test_a_compiled_model_recovers_in_the_benchmark(cluster):
+    flags = "--cases compiled --repeats=1 --launchers elastic-run"
+
+    run = cluster.launch(BENCHMARKS / "recovery.py", *flags.split(), program=[sys.executable])
+
+    assert run.process.wait(900) == run.wait() == 0
+    assert re.search(r"^\| Worker crash \| elastic-run \|.* \| 1 \|$", run.stdout, re.MULTILINE)
+
+
+@pytest.mark.long
 def test_the_goodput_benchmark_measures_every_cost(cluster):
     flags = "--snapshots=2 --turns=1 --turn-seconds=1 --generations=3 --layers=1 --length=8"
 

@@ -20,6 +20,8 @@ from elastic.launcher.sources import stamp
 
 # Slow to import, and importing one changes nothing for code that does not use it.
 _WELL_KNOWN = frozenset({"numpy", "paddle", "scipy", "torch", "torchvision", "transformers"})
+# Among the packages of a script that may call `torch.compile`.
+_COMPILES = "torch.compile"
 # What these import on first use, at a second or two each.
 _IMPORTED_LATER = {
     "torch._dynamo": {"torch"},
@@ -29,6 +31,7 @@ _IMPORTED_LATER = {
     "elastic.frameworks.torch.parallel.apply": {"elastic", "torch"},
     "elastic.frameworks.torch.parallel.pipeline": {"elastic", "torch"},
     "elastic.frameworks.hugging_face.peft_configs": {"elastic", "peft"},
+    "elastic.frameworks.torch.compiling.preloaded": {"torch", _COMPILES},
     "elastic.frameworks.paddle.preloaded": {"elastic", "paddle"},
     "elastic.frameworks.paddle.parallel.apply": {"elastic", "paddle"},
 }
@@ -69,6 +72,7 @@ class Planner:
         self.path_front: list[str] = []
         self.path_back: list[str] = []
         self.path_is_known = True
+        self.may_compile = False
         self.warning_filters: list[WarningFilter] = []
         # The statement at which the plan ended.
         self.end: str | None = None
@@ -80,6 +84,7 @@ class Planner:
         self._unknown: set[str] = set()
         self._imports: dict[tuple[str, tuple[str, ...]], PlannedImport] = {}
         self._missed: list[str] = []
+        self._later: dict[tuple[str, tuple[str, ...]], set[str]] = {}
 
     def apply(
         self,
@@ -125,8 +130,12 @@ class Planner:
         elif not fallback and top not in self._packages():
             self.apply(Unknown(f"may import {top}"), where, certain)
 
+    def import_later(self, module: str, names: tuple[str, ...], needs: set[str]) -> None:
+        """It is imported on first use, by a package that `needs` has."""
+        self._later[module, names] = needs
+
     def finish(self, sources: Mapping[str, tuple[int, int] | None]) -> ImportPlan:
-        packages = self._packages()
+        packages = self._packages() | ({_COMPILES} if self.may_compile else set())
         slow = [top for top in self._missed if top in _WELL_KNOWN - packages]
         # Both bring NumPy along.
         slow = [top for top in slow if top != "numpy" or not {"torch", "paddle"} & packages]
@@ -136,6 +145,12 @@ class Planner:
                 self._plan(module, ())
             elif needs <= packages and (module, ()) not in self._imports:
                 caveat = caveat or f"{module} is imported after {self._blind}"
+        for lightning in {"lightning", "pytorch_lightning"} & packages:
+            # For its default logger.
+            self.import_later("torch.utils.tensorboard", (), {lightning})
+        for (module, names), needs in self._later.items():
+            if needs <= packages and self._blind is None:
+                self._plan(module, names)
         return ImportPlan(tuple(self._imports.values()), caveat, sources)
 
     def _change_variable(self, change: VariableChange, certain: bool) -> None:

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from elastic.launcher import descendants, generators
+from elastic.launcher import descendants, generators, rank_zero
 from elastic.launcher.sources import is_library
 
 # Native code can read any variable unseen. These are known to be read later, or only by Python.
@@ -28,8 +28,8 @@ _READ_AFTER_IMPORT = (
 _READ_BY_DRIVERS = ("CUDA_", "HIP_")
 # jemalloc, which pyarrow brings, copes with a fork.
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
-# By module and variable. The framework's adapter does that part of the import again in the worker.
-_REDONE = frozenset({("paddle.hapi.logger", "PADDLE_TRAINER_ID")})
+# By module and variable. That part of the import is done again in the worker.
+_REDONE = frozenset({("paddle.hapi.logger", "PADDLE_TRAINER_ID"), *rank_zero.READS})
 _HARMLESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
 _ADOPTED = "\0"
 # No variable has this name.

@@ -12,12 +12,13 @@ from importlib.machinery import ModuleSpec
 
 from elastic.launcher.command import Command
 from elastic.launcher.import_plan import ImportPlan, Planner
-from elastic.launcher.scopes import Data, Definition, Named, Scope
+from elastic.launcher.scopes import Data, Definition, Named, Scope, own_nodes
 from elastic.launcher.script_effects import Blind, Import, OwnCall, Unknown, effects_of
 from elastic.launcher.sources import find_levels, import_path, is_library, stamp
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _CATCH_MISSING_MODULES = ("ImportError", "ModuleNotFoundError", "Exception")
+_ATTACHED = "elastic.frameworks.hugging_face.preloaded"
 _MOST_FILES = 2_000
 _MOST_CALLS = 5_000
 
@@ -67,6 +68,9 @@ class _Reader:
         while self._functions:
             function, scope = self._functions.popitem()
             self._follow(function.body, scope.inside(function), _Flow(certain=False))
+        # Accelerate imports it to deal out any loader. Many projects have a module of that name.
+        if (spec := self._locate("datasets")[0][1]) and spec.origin and is_library(spec.origin):
+            self._planner.import_later("datasets", (), {"accelerate"})
         return self._planner.finish(self.sources)
 
     def read_main_module(self, name: str) -> None:
@@ -90,11 +94,13 @@ class _Reader:
         self._modules[name], self.sources[path] = scope, stamp(path)
         try:
             with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(file.read())
+                tree = ast.parse(source := file.read())
         except (OSError, SyntaxError, ValueError):
             # Compiled code, or an error that is the worker's to report.
             self._planner.apply(Unknown("runs unread"), os.path.basename(path), flow.certain)
             return
+        if b"compile" in source and any(map(_may_compile, ast.walk(tree))):
+            self._planner.may_compile = True
         self._follow(tree.body, scope, flow)
 
     def _follow(self, statements: Sequence[ast.stmt], scope: Scope, flow: _Flow) -> None:
@@ -113,6 +119,7 @@ class _Reader:
 
     def _follow_effects(self, statement: ast.stmt, scope: Scope, where: str, flow: _Flow) -> None:
         scope.forget_loop_variables(statement)
+        self._note_lazy_names(statement, scope)
         for effect in effects_of(statement, scope):
             if isinstance(effect, Import):
                 self._import(effect.module, (), where, flow if effect.certain else flow.maybe())
@@ -122,6 +129,16 @@ class _Reader:
                 # Whatever came before it in a `try` may have raised.
                 self._planner.apply(effect, where, flow.certain and not flow.guarded)
         scope.assign(statement, flow.certain and not flow.guarded)
+
+    def _note_lazy_names(self, statement: ast.stmt, scope: Scope) -> None:
+        """These packages import a name's module only once the name is used."""
+        for node, _parent in own_nodes(statement):
+            if isinstance(node, ast.Name | ast.Attribute):
+                package, _, name = scope.dotted(node).partition(".")
+                if package == "transformers" and name.isidentifier() and name[0].isupper():
+                    self._planner.import_later(package, (name,), {package})
+                elif (package, name) == ("elastic", "attach"):
+                    self._planner.import_later(_ATTACHED, (), {"elastic", "transformers"})
 
     def _follow_inside(self, statement: ast.stmt, scope: Scope, flow: _Flow) -> None:
         match statement:
@@ -238,6 +255,18 @@ def _contexts(statement: ast.stmt, scope: Scope) -> set[str]:
 
 def _constructors(node: ast.ClassDef) -> list[ast.FunctionDef]:
     return [f for f in node.body if isinstance(f, ast.FunctionDef) and f.name in _CONSTRUCTORS]
+
+
+def _may_compile(node: ast.AST) -> bool:
+    """`torch.compile`, a module's `compile`, or a `Trainer`'s. A wrong guess costs only time."""
+    match node:
+        case ast.Attribute(value=ast.Name(id="re" | "regex")):
+            return False
+        case ast.Attribute(attr="compile") | ast.keyword(arg="torch_compile"):
+            return True
+        case ast.ImportFrom(module="torch", names=names):
+            return any(alias.name == "compile" for alias in names)
+    return False
 
 
 def _may_return(statement: ast.stmt) -> bool:

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from elastic.framework import loaded_adapters
-from elastic.launcher import generators, spawner, standby
+from elastic.launcher import generators, rank_zero, spawner, standby
 from elastic.launcher.keeper import EXTRA_FD
 from elastic.launcher.preload import Preloader
 
@@ -95,6 +95,7 @@ def _become_worker(request: spawner.Message) -> None:
     sys.argv[1:] = request["arguments"]
     sys.orig_argv[:] = request["argv"]
     generators.reseed()
+    rank_zero.restate()
     for adapter in loaded_adapters():
         adapter.prepare_worker()
     spawner.accept_signals()

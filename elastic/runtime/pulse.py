@@ -124,6 +124,11 @@ class Pulse:
         finally:
             self._move(before)
 
+    def note_compiling(self) -> None:
+        """The step that is under way gets a first step's room."""
+        if self._cells[at.STAGE] == Stage.STEPPING:
+            self._cells[at.IS_FIRST] = 1
+
     def note_reached(self, mark: int) -> None:
         self._cells[at.REACHED] = mark
 

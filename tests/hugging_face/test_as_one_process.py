@@ -12,19 +12,22 @@ NAMES = [
     *("lora", "whole_model", "mean_loss", "own_loss", "sequential", "tiny_epochs"),
     *("callbacks", "early_stop", "loaders", "own_optimizer", "resumed"),
 ]
+QUICK = ("lora", "whole_model", "early_stop")
 
 
 @pytest.fixture(scope="module")
-def ran(tmp_path_factory):
+def ran(request, tmp_path_factory):
+    names = NAMES if request.config.getoption("--long") else QUICK
     cluster = Cluster(tmp_path_factory.mktemp("cases"))
     try:
-        run_plain(cluster, CASES, "oracle", *NAMES)
-        cluster.run("--nproc-per-node", 3, CASES, "three", *NAMES, "dropout", "grouped", env=HERE)
+        run_plain(cluster, CASES, "oracle", *names)
+        cluster.run("--nproc-per-node", 3, CASES, "three", *names, "dropout", "grouped", env=HERE)
     finally:
         cluster.close()
     return cluster
 
 
+@pytest.mark.long_except(*QUICK)
 @pytest.mark.parametrize("name", NAMES)
 def test_it_trains_and_logs_as_one_process_does(ran, name):
     for rank in range(3):

@@ -99,6 +99,7 @@ def test_a_kill_during_a_save_does_no_harm_to_a_job(cluster, undisturbed):
     assert len(folders) == 2 and all((it / "trainer_state.json").exists() for it in folders)
 
 
+@pytest.mark.long
 def test_nor_to_trainers_own_checkpoints_which_serve_if_nothing_else_is_left(cluster, undisturbed):
     cluster.run("--max-restarts", 0, JOB, "job", "--dies-saving", 12, env=HERE, code=1)
     left = sorted(path.name for path in (cluster.folder / "job").glob("checkpoint-*"))

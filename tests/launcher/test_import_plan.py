@@ -17,7 +17,7 @@ PREAMBLE = "import contextlib, importlib, json, logging, os, sys, warnings\n"
 def plan(tmp_path, monkeypatch):
     installed = tmp_path / "site-packages"
     installed.mkdir()
-    for name in ("library", "other", "datasets", "torch", "transformers"):
+    for name in ("library", "other", "datasets", "torch", "transformers", "accelerate"):
         (installed / f"{name}.py").touch()
     monkeypatch.setattr(sys, "path", [sys.path[0], str(installed), *sys.path[1:]])
 
@@ -178,6 +178,22 @@ def test_what_torch_imports_later_is_warm_unless_any_variable_may_be_set(plan, s
     assert found.caveat.startswith("torch._dynamo is imported after train.py:3") != warm
 
 
+@pytest.mark.parametrize(
+    ("statement", "warm"),
+    [
+        ("def build(model): return torch.compile(model)", True),
+        ("library.Model().compile()", True),
+        ("from torch import compile as fast", True),
+        ("library.Arguments(torch_compile=True)", True),
+        ("import re; re.compile('compile')", False),
+    ],
+)
+def test_inductor_is_warm_only_for_a_script_that_may_compile(plan, statement, warm):
+    found = plan(f"import library, torch\n{statement}")
+
+    assert ("elastic.frameworks.torch.compiling.preloaded" in modules(found)) == warm
+
+
 def test_the_example_is_wholly_warm():
     script = Path(__file__).parents[2] / "examples" / "ddp.py"
 
@@ -185,3 +201,15 @@ def test_the_example_is_wholly_warm():
 
     assert {"transformers", "torch._dynamo", "transformers.modeling_utils"} <= set(modules(found))
     assert found.caveat == ""
+
+
+def test_what_transformers_imports_on_first_use_of_a_name_comes_ahead(plan):
+    found = plan("import transformers as hf\ndef main(): hf.Trainer(hf.logging).train()\nmain()")
+
+    names = [it.names for it in found.imports if it.module == "transformers"]
+    assert names == [(), ("Trainer",)]
+
+
+def test_accelerate_brings_datasets_along_unless_that_is_the_users(plan):
+    assert modules(plan("import accelerate")) == ["accelerate", "datasets"]
+    assert modules(plan("import accelerate", datasets="")) == ["accelerate"]

@@ -42,9 +42,16 @@ STAGES = {
 }
 
 
-@pytest.fixture(scope="module")
-def load(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("corpus")
+@pytest.fixture(scope="module", autouse=True)
+def _offline(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
+        patch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
+        yield
+
+
+def corpus_in(folder):
     for file in write_corpus(folder, [7, 10, 13, 16]):
         lines = file.read_text().splitlines()
         file.with_suffix(".json").write_text("\n".join(json.dumps({"text": it}) for it in lines))
@@ -53,15 +60,14 @@ def load(tmp_path_factory):
 
     def load(kind="text"):
         files = f"{folder}/*.{kind.replace('text', 'txt')}"
-        cache = str(folder / "cache")
-        return datasets.load_dataset(
-            kind, data_files=files, split="train", streaming=True, cache_dir=cache
-        )
+        return datasets.load_dataset(kind, data_files=files, split="train", streaming=True)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-        patch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
-        yield load
+    return load
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    return corpus_in(tmp_path_factory.mktemp("corpus"))
 
 
 def assert_resumes_exactly(stream):
@@ -117,6 +123,17 @@ def test_resuming_opens_no_finished_file_and_maps_no_earlier_window(tmp_path):
     job.run(1, ranks=2)
 
     assert opened == ["part-01.txt", "part-03.txt"] and len(mapped) <= 2 * 2 * 8
+
+
+@pytest.mark.parametrize("kind", ["text", "json", "parquet"])
+def test_resuming_needs_none_of_the_files_that_are_finished(tmp_path, kind):
+    stream, options = corpus_in(tmp_path)(kind), {"shards": 1, "shuffle": 4}
+    straight = SimulatedJob(stream, **options).run(10)
+    job = SimulatedJob(stream, **options).run(8)
+    for file in tmp_path.glob("part-0[01].*"):
+        file.unlink()
+
+    assert job.run(2, ranks=3).batches == straight.batches
 
 
 def test_loaders_read_the_same(load):

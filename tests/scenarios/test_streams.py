@@ -69,6 +69,7 @@ def test_a_lost_nodes_shards_go_on_from_memory_and_a_newcomer_takes_some(cluster
     assert found == expected(files, len(found))
 
 
+@pytest.mark.long
 def test_more_ranks_than_shards_resume_from_a_checkpoint_and_read_only_what_they_need(
     cluster, files
 ):
@@ -81,6 +82,7 @@ def test_more_ranks_than_shards_resume_from_a_checkpoint_and_read_only_what_they
     assert [int(it) <= 5 for it in re.findall(r"read (\d+)", second.stdout)] == [True] * 5
 
 
+@pytest.mark.long
 def test_skipped_batches_stay_skipped_when_the_flag_is_gone(cluster, files):
     flags = ("--nproc-per-node=2", *FOLDER, "--skip-batches=2:5")
     first = cluster.run(*flags, *learner(settings="total = 4", **HOOKS))
@@ -103,6 +105,7 @@ def test_other_shards_are_refused_and_other_sizes_told_of(cluster, files):
     assert "global_batch was 7 and is 4, so the stream goes on from where it was" in notice
 
 
+@pytest.mark.long
 def test_a_later_loop_has_positions_of_its_own(cluster, files):
     before = ON_A_STREAM + "for _ in job.steps(3, state, **data): pass"
     hooks = HOOKS | {"settings": "total = 6", "before": before, "late": "at(1, 3) and die()"}

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 
 import torch
 import torch.distributed
@@ -27,6 +28,15 @@ def _serve_store(listener: socket.socket, address: str) -> None:
         signal.pause()
 
 
+def _prepare_worker() -> None:
+    # So only for a script that may compile.
+    if "elastic.frameworks.torch.compiling.preloaded" in sys.modules:
+        sys.modules["elastic.frameworks.torch.compiling.cache"].mend()
+
+
 ADAPTER = Adapter(
-    _reseed, _generator_state, _serve_store if torch.distributed.is_available() else None
+    _reseed,
+    _generator_state,
+    _serve_store if torch.distributed.is_available() else None,
+    _prepare_worker,
 )

@@ -1,7 +1,8 @@
 """A module's state, under the keys that it has with no wrapper around any part of it."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
 _PEFT = ("peft_config", "_peft_config")
+# A class that has its own of one of these must be asked.
+_LISTING = (
+    *("state_dict", "_save_to_state_dict", "get_extra_state"),
+    *("named_parameters", "named_modules", "_named_members", "_get_fsdp_state"),
+)
 
 
 class Keys:
@@ -42,7 +48,62 @@ class Keys:
         return self._paths[path]
 
 
-def named_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+class Listing:
+    """What torch's own methods would list, in a fraction of their time, for every snapshot."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        self.state: OrderedDict[str, torch.Tensor] = OrderedDict()
+        self.buffers: set[int] = set()
+        self.adapted: set[int] = set()
+        self.parameters: list[tuple[str, torch.Tensor]] = []
+        # False if a module has a say in its own state.
+        self.is_whole = self._visit(root, "", False)
+
+    def _visit(self, module: torch.nn.Module, prefix: str, is_adapted: bool) -> bool:
+        own = vars(module)
+        is_plain, inner = _traits_of(type(module))
+        if not is_plain or "state_dict" in own:
+            return False
+        if own["_state_dict_hooks"] or own["_state_dict_pre_hooks"]:
+            return False
+        is_adapted = is_adapted or _PEFT[0] in own or _PEFT[1] in own
+        for name, parameter in own["_parameters"].items():
+            if parameter is not None:
+                self.state[key := prefix + name] = parameter
+                self.parameters.append((key, parameter))
+                if is_adapted:
+                    self.adapted.add(id(parameter))
+        for name, buffer in own["_buffers"].items():
+            if buffer is not None:
+                self.buffers.add(id(buffer))
+                if name not in own["_non_persistent_buffers_set"]:
+                    self.state[prefix + name] = buffer
+        for name, child in own["_modules"].items():
+            below = prefix if name == inner else f"{prefix}{name}."
+            if child is not None and not self._visit(child, below, is_adapted):
+                return False
+        return True
+
+
+@lru_cache(maxsize=1024)
+def _traits_of(kind: type) -> tuple[bool, str | None]:
+    """Whether it lists its state as `Module` does, and where it would hold a wrapped module."""
+    is_plain = not issubclass(kind, torch.jit.ScriptModule) and all(
+        getattr(kind, name, None) is getattr(torch.nn.Module, name, None) for name in _LISTING
+    )
+    wrappers = (_WRAPPERS[it.__name__] for it in kind.__mro__ if it.__name__ in _WRAPPERS)
+    return is_plain, next(wrappers, None)
+
+
+Lister = Callable[[torch.nn.Module], Listing]
+
+
+def named_parameters(
+    module: torch.nn.Module, lister: Lister = Listing
+) -> Iterator[tuple[str, torch.Tensor]]:
+    if (listing := lister(module)).is_whole:
+        yield from listing.parameters
+        return
     keys = Keys(module)
     # After a forward pass with no backward, FSDP2 still has its whole parameters in place.
     for part in module.modules():
@@ -52,21 +113,32 @@ def named_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tenso
         yield keys.clean(name), parameter
 
 
-def unfold(module: torch.nn.Module, buffers: set[int], adapted: set[int]) -> Unfolded:
+def unfold(
+    module: torch.nn.Module, buffers: set[int], adapted: set[int], lister: Lister
+) -> Unfolded:
     """Adds the ids of its buffers to `buffers`, and of its PEFT models' parameters to `adapted`."""
-    own, keys = module.state_dict(keep_vars=True), Keys(module)
-    names = {key: keys.clean(key) for key in own}
-    _note_tensors(module, buffers, adapted)
+    own: OrderedDict[str, Any]
+    if (listing := lister(module)).is_whole:
+        own, theirs = listing.state, None
+        buffers.update(listing.buffers)
+        adapted.update(listing.adapted)
+    else:
+        theirs, keys = module.state_dict(keep_vars=True), Keys(module)
+        own = OrderedDict((keys.clean(key), value) for key, value in theirs.items())
+        _note_tensors(module, buffers, adapted)
 
     def restore(state: dict[str, Any]) -> None:
         # What is the module's own tensor has been filled in place.
         live = {*map(id, module.parameters()), *buffers}
         hooked = any(map(_has_own_load_hook, module.modules()))
         if hooked or not all(id(value) in live for value in own.values()):
-            own.update((key, state[name]) for key, name in names.items())
-            module.load_state_dict(own)
+            whole = module.state_dict(keep_vars=True) if theirs is None else theirs
+            keys = Keys(module)
+            whole.update({key: state[keys.clean(key)] for key in whole})
+            module.load_state_dict(whole)
 
-    return Unfolded(OrderedDict((names[key], value) for key, value in own.items()), restore)
+    # A copy, since a load puts its values in what it is given.
+    return Unfolded(own.copy(), restore)
 
 
 def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -> None:

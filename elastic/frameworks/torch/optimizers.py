@@ -1,6 +1,7 @@
 """An optimizer's state, keyed by the names of its parameters."""
 
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,8 @@ _OF_THIS_PROCESS = ("params", "param_names", "foreach", "fused", "capturable", "
 _OTHER = "other_state"
 
 
-def names_in(state: object) -> ParameterNames:
-    return ParameterNames(state, _tensors_in, _identity)
+def names_in(state: object, lister: modules.Lister = modules.Listing) -> ParameterNames:
+    return ParameterNames(state, partial(_tensors_in, lister), _identity)
 
 
 def is_ordinary(optimizer: torch.optim.Optimizer) -> bool:
@@ -226,8 +227,8 @@ def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor
         yield from zip(group["params"], given, strict=True)
 
 
-def _tensors_in(value: object) -> Iterator[tuple[str | None, torch.Tensor]]:
+def _tensors_in(lister: modules.Lister, value: object) -> Iterator[tuple[str | None, torch.Tensor]]:
     if isinstance(value, torch.nn.Module):
-        yield from modules.named_parameters(value)
+        yield from modules.named_parameters(value, lister)
     elif isinstance(value, torch.Tensor):
         yield None, value

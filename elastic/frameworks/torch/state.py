@@ -1,6 +1,6 @@
 """torch, as a checkpoint sees it."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ class State:
         self._state, self._cast = state, cast
         self._buffers: set[int] = set()
         self._adapted: set[int] = set()
+        self._lister = cache(modules.Listing)
 
     def hold(self, value: object) -> Held | None:
         if isinstance(value, torch.Tensor):
@@ -36,7 +37,7 @@ class State:
 
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         if isinstance(value, torch.nn.Module):
-            return modules.unfold(value, self._buffers, self._adapted)
+            return modules.unfold(value, self._buffers, self._adapted, self._lister)
         if not isinstance(value, torch.optim.Optimizer):
             return None
         if any(kind.__name__ == "ShardedOptimizer" for kind in type(value).__mro__):
@@ -63,4 +64,4 @@ class State:
 
     @cached_property
     def _names(self) -> ParameterNames:
-        return optimizers.names_in(self._state)
+        return optimizers.names_in(self._state, self._lister)

@@ -24,6 +24,7 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 
 _SAMPLES = 32
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class _Memory(NamedTuple):
@@ -98,6 +99,8 @@ def seal_of(tensor: torch.Tensor) -> Hashable:
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) in _PLAIN:
+        return tensor
     # Not `to_local`, whose autograd costs more than a small tensor's whole save.
     return awaited(getattr(tensor, "_local_tensor", tensor))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic.frameworks.torch import tensors
+from elastic.frameworks.torch.compiling import sharing
 from elastic.frameworks.torch.training import batches, gradients, seeds
 from elastic.frameworks.torch.training.adoption import check_is_module
 from elastic.frameworks.torch.training.objectives import objective_of
@@ -33,6 +34,7 @@ class TorchEvaluator:
     @contextlib.contextmanager
     def in_force(self, seed: int) -> Iterator[None]:
         with (
+            sharing.shared(self._mesh, self._model),
             torch.no_grad(),
             seeds.seeded(seed, self._device),
             _in_eval_mode(self._model),

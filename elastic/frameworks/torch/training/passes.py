@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.torch.compiling import patience, sharing
 from elastic.frameworks.torch.training import batches, nested, scaling, seeds
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.objectives import Objective, objective_of
@@ -32,7 +33,8 @@ def forward_backward(
     objective = objective_of(model, on_mesh.cuts, loss_fn)
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
     passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
-    with on_mesh.driven(), objective.in_force():
+    patience.watch()
+    with sharing.shared(mesh, model), on_mesh.driven(), objective.in_force():
         if on_mesh.cuts and on_mesh.cuts.pipeline:
             on_mesh.cuts.pipeline.run(passes)
         else:

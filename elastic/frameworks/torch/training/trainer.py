@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from elastic.collectives.world import BACKENDS, choose_backend
+from elastic.frameworks.torch.compiling import patience
 from elastic.frameworks.torch.groups import check_backend
 from elastic.frameworks.torch.training import batches, passes
 from elastic.frameworks.torch.training.evaluator import TorchEvaluator
@@ -72,6 +73,7 @@ def start(backend: str, device: Any, timeout: float) -> TorchTrainer:
         raise TrainingError(str(error)) from None
     if chosen.type != "cpu":
         torch.accelerator.set_device_index(chosen.index)
+    patience.watch()
     return TorchTrainer(backend, chosen, timeout)
 
 

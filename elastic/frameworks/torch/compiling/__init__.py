@@ -1,0 +1,1 @@
+"""What lets a job with `torch.compile` restart quickly, and grow."""

@@ -1,0 +1,84 @@
+"""What an attached `Trainer` cannot do is refused by name, before any training."""
+
+import pytest
+import torch
+from transformers import Trainer
+
+import elastic
+from tests.hugging_face.outcomes import HERE
+from tests.hugging_face.tuning import llama, trainer_of
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(())
+
+
+class OwnLoader(Trainer):
+    def get_train_dataloader(self):
+        raise NotImplementedError
+
+
+def refusal(trainer, **keywords):
+    with pytest.raises(elastic.TrainingError) as raised:
+        elastic.attach(trainer, **{"global_batch": 4, **keywords})
+    return str(raised.value)
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    # Which `attach` replaces.
+    monkeypatch.setattr("sys.excepthook", None)
+    return lambda model=None, **settings: trainer_of(model or llama(), tmp_path, False, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"optim": "adamw_8bit"}, "optim='adamw_8bit'"),
+        ({"optim": "galore_adamw_layerwise"}, "steps during backward"),
+        ({"auto_find_batch_size": True}, "auto_find_batch_size"),
+        ({"ignore_data_skip": True}, "ignore_data_skip"),
+        ({"accelerator_config": {"split_batches": True}}, "split_batches"),
+        ({"given": {"train_dataset": Stream()}, "max_steps": 1}, "an iterable train_dataset"),
+        ({"kind": OwnLoader}, "OwnLoader, which has its own get_train_dataloader"),
+    ],
+)
+def test_a_setting_is_named(make, settings, named):
+    assert named in refusal(make(**settings))
+
+
+@pytest.mark.parametrize(("name", "named"), [("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")])
+def test_so_is_trainers_own_sharding(make, name, named):
+    trainer = make()
+    # Afterwards, since `TrainingArguments` would want the library or a GPU.
+    setattr(trainer.args, name, "config.json")
+
+    assert f"does not support {named}" in refusal(trainer)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_and_a_quantised_model(make):
+    model = torch.ao.quantization.quantize_dynamic(llama(), {torch.nn.Linear})
+
+    assert "does not support quantised models" in refusal(make(model))
+
+
+def test_bad_arguments_say_what_to_give(make):
+    assert "global_batch=10)" in refusal(make(), global_batch=None)
+    assert "no multiple of per_device_train_batch_size=2" in refusal(make(), global_batch=5)
+    assert "global_batch" in refusal(make(), global_batch=0)
+    assert "was given the class" in refusal(Trainer)
+
+
+@pytest.mark.long
+def test_a_refusal_ends_the_job_with_no_restart_and_no_traceback(cluster):
+    script = cluster.write(
+        "job.py", "import tuning\ntuning.trainer_of(tuning.llama(), 'out', True)"
+    )
+
+    node = cluster.launch("--nproc-per-node", 2, "--mesh", "sharding=2", script, env=HERE)
+
+    assert node.wait() != 0
+    assert "does not support the mesh" in node.stderr
+    assert "Traceback" not in node.stderr and "generation 2" not in node.stderr
