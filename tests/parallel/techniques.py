@@ -122,7 +122,9 @@ def trained(
     data, losses, scales = models.Sentences(), [], []
     now = [0, overflows and (not job or job.rank == job.world_size - 1)]
     _overflow_in_some_steps(model, now)
-    for step in job.steps(steps, dataset=data, collate=models.pad, **SIZES) if job else range(steps):
+    for step in (
+        job.steps(steps, dataset=data, collate=models.pad, **SIZES) if job else range(steps)
+    ):
         if job:
             with autocast():
                 losses.append(step.forward_backward(model, *loss, scaler=scaler).item())
