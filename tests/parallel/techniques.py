@@ -1,4 +1,4 @@
-"""Mixed precision, recomputation and compilation. With no mesh, it is plain torch in one process."""
+"""Mixed precision, recomputation and compilation. With no mesh, plain torch in one process."""
 
 import copy
 import pickle
