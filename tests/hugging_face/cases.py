@@ -105,6 +105,33 @@ def resumed(make):
     return trainer
 
 
+def evaluated_first(make):
+    trainer = make(lora())
+    trainer.evaluate()
+    return trainer
+
+
+def bfloat16(make):
+    trainer = make(lora(), bf16=True)
+    trainer.evaluate()
+    return trainer
+
+
+def model_init(make):
+    return make(None, given={"model_init": lambda: lora()}, data_seed=5)
+
+
+def plateau(make):
+    schedule = {"patience": 0, "threshold": 0.5}
+    return make(
+        lora(),
+        lr_scheduler_type="reduce_lr_on_plateau",
+        lr_scheduler_kwargs=schedule,
+        eval_strategy="steps",
+        eval_steps=2,
+    )
+
+
 def dropout(make):
     return make(lora(dropout=0.3), neftune_noise_alpha=1.0)
 

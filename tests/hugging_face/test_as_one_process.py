@@ -11,8 +11,9 @@ CASES = str(Path(__file__).with_name("cases.py"))
 NAMES = [
     *("lora", "whole_model", "mean_loss", "own_loss", "sequential", "tiny_epochs"),
     *("callbacks", "early_stop", "loaders", "own_optimizer", "resumed"),
+    *("evaluated_first", "bfloat16", "model_init", "plateau"),
 ]
-QUICK = ("lora", "whole_model", "early_stop")
+QUICK = ("lora", "whole_model", "early_stop", "evaluated_first", "bfloat16")
 
 
 @pytest.fixture(scope="module")

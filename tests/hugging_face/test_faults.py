@@ -152,3 +152,13 @@ def test_the_best_model_reaches_the_ranks_that_do_not_have_its_folder(cluster):
     for rank in range(2):
         assert_same(outcome(cluster, "job", rank), outcome(cluster, "oracle"))
     assert not (cluster.folder / "job-disk-1").exists()
+
+
+@pytest.mark.long
+def test_skipped_batches_move_an_epochs_short_step_and_every_step_stays_whole(cluster, undisturbed):
+    flags = ("--nproc-per-node", 2, "--skip-batches", "1:3")
+
+    node = cluster.run(*flags, JOB, "job", "--steps", 12, env=HERE)
+
+    kept = [samples for step, samples in undisturbed[1].items() if step not in (2, 3)]
+    assert [*samples_seen(node).values()] == kept[:12]

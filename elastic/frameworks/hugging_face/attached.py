@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
 from transformers import TrainerCallback
 
 from elastic.frameworks.hugging_face import refusals
@@ -102,6 +103,7 @@ class Attached(_Trainer):  # type: ignore[misc]
         """Returns where to go on, so it restores the state, and so it must prepare that first."""
         super()._init_training_state(max_steps, per_epoch, epochs, checkpoint, trial)
         run = self._elastic_run
+        self._undo_evaluation()
         run.prepared = super()._prepare_for_training(max_steps, run.loader, checkpoint)
         record = Record(self, self._elastic_job)
         has_steps = run.begin(max_steps, state_of(self, record), record)
@@ -110,6 +112,13 @@ class Attached(_Trainer):  # type: ignore[misc]
         epoch, step = divmod(self.state.global_step, per_epoch)
         return (epoch, step * run.epochs.rounds) if has_steps else (epochs, 0)
 
+    def _undo_evaluation(self) -> None:
+        """Accelerate gives no DDP to a model that has been evaluated, so each rank trains alone."""
+        is_wrapped = any(isinstance(it, DDP) for it in self.model_wrapped.modules())
+        if getattr(self.model, "_is_accelerate_prepared", False) and not is_wrapped:
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+            self.model._is_accelerate_prepared, self.model_wrapped = False, self.model
+
     def _prepare_for_training(self, *_: Any) -> Any:
         return self._elastic_run.prepared
 
@@ -117,7 +126,10 @@ class Attached(_Trainer):  # type: ignore[misc]
 
     def _run_epoch(self, **keywords: Any) -> None:
         # It starts in the middle only if it is given a checkpoint, from which it reads nothing.
-        super()._run_epoch(**keywords | {"train_dataloader": (), "resume_from_checkpoint": ""})
+        keywords |= {"train_dataloader": (), "resume_from_checkpoint": ""}
+        # It would cut the last step short, which after a skip may be a whole one.
+        epochs = self._elastic_run.epochs
+        super()._run_epoch(**keywords | {"steps_in_epoch": epochs.steps_in_epoch * epochs.rounds})
         if self.control.should_epoch_stop and not self.control.should_training_stop:
             raise refusals.refuse(
                 "a callback that sets should_epoch_stop, since a step's number says its samples",
@@ -147,7 +159,7 @@ class Attached(_Trainer):  # type: ignore[misc]
         """The loss is what one process would have, so any `compute_loss` works on any size."""
         run = self._elastic_run
         with (
-            run.micro_batch(self.accelerator) as weight,
+            run.micro_batch(self.accelerator, model) as weight,
             self._as_one_process(),
             changed(self, current_gradient_accumulation_steps=run.micro_batches),
         ):

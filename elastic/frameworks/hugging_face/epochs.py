@@ -66,7 +66,7 @@ class Epochs(Data):
         # Further on than the course, if only one of Trainer's own checkpoints has been restored.
         indices = range(self._trainer.state.global_step, course.indices.stop)
         mesh, loaders = self._mesh, self._trainer.args.dataloader_num_workers
-        dealt = map(self._dealt, map(course.batch_of, indices))
+        dealt = (self._dealt(index, course.batch_of(index)) for index in indices)
         loaded = mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
         with contextlib.closing(loaded):
             for index, batches in zip(indices, loaded, strict=True):
@@ -74,17 +74,20 @@ class Epochs(Data):
                 self.current = batches, self.micro_batches_in(number)
                 yield Step(index, mesh, course, Share(batches, partial(self._samples, number)))
 
-    def _dealt(self, number: int) -> list[MicroBatch]:
+    def _dealt(self, index: int, number: int) -> list[MicroBatch]:
         samples, size = self._samples(number), self._micro_batch
         rank, ranks = self._mesh.data_rank, self._mesh.data_size
         total = self.micro_batches_in(number)
+        # Trainer finds a step's end by counting, and after a skip the short one may come early.
+        is_last = (index + 1) % self.steps_in_epoch == 0
+        rounds = -(-total // ranks) if is_last else self.rounds
         return [
             MicroBatch(
                 samples[turn % total * size :][:size],
                 derived(self._trainer.args.seed, "micro-batch", number, turn % total),
                 is_filler=turn >= total,
             )
-            for turn in range(rank, -(-total // ranks) * ranks, ranks)
+            for turn in range(rank, rounds * ranks, ranks)
         ]
 
     def _samples(self, number: int) -> list[int]:

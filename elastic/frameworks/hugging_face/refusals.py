@@ -16,7 +16,10 @@ from elastic.runtime.job import Job
 _SEAMS = {
     "_init_training_state": {"max_steps", "num_update_steps_per_epoch", "resume_from_checkpoint"},
     "_prepare_for_training": {"max_steps", "train_dataloader", "resume_from_checkpoint"},
-    "_run_epoch": {"train_dataloader", "resume_from_checkpoint", "steps_trained_in_current_epoch"},
+    "_run_epoch": {
+        *("train_dataloader", "resume_from_checkpoint"),
+        *("steps_in_epoch", "steps_trained_in_current_epoch"),
+    },
     "_finalize_training": {"start_time"},
     "_track_num_input_tokens": {"inputs"},
     "_save_checkpoint": {"model", "trial"},

@@ -70,27 +70,32 @@ class Run:
         return batches
 
     @contextlib.contextmanager
-    def micro_batch(self, accelerator: Any) -> Iterator[int]:
-        """Gives the weight of its loss, which turns DDP's mean over the ranks into a sum."""
+    def micro_batch(self, accelerator: Any, model: Any) -> Iterator[int]:
+        """Gives the weight of its loss, which turns the mean over the ranks into a sum."""
         of = next(self._waiting).of
         self.is_filler, backward, calls = of.is_filler, accelerator.backward, []
-        weight = 0 if of.is_filler else self._job.world_size
+        ranks = self._job.world_size
 
         def weighted_backward(loss: Any, **keywords: Any) -> None:
             calls.append(None)
-            backward(loss * weight, **keywords)
+            backward(loss * 0 if of.is_filler else loss, **keywords)
 
         with (
             host_seeded(of.seed),
             seeds.seeded(of.seed, self._job.device),
             changed(accelerator, backward=weighted_backward),
         ):
-            yield weight
+            yield 0 if of.is_filler else ranks
         if not calls:
             raise refuse(
                 "a training_step that runs backward by itself",
                 "Call self.accelerator.backward(loss), through which the loss is weighted",
             )
+        # DDP has taken the mean. A weight on the loss would round bfloat16 otherwise on each size.
+        if accelerator.sync_gradients and ranks > 1:
+            for parameter in model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(ranks)
 
     def end(self, is_finished: bool) -> None:
         """A callback that stops the training early leaves the loop as a `break` does."""
