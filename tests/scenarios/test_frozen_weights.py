@@ -115,14 +115,14 @@ def test_checkpoints_share_them_and_open_as_any_other(cluster):
     assert np.array_equal(loaded, torch.nn.Linear(512, 512).weight.detach())
 
     shutil.copytree(last, cluster.folder / "elsewhere" / "copy")
-    alone = cluster.run("verify", "elsewhere/copy", program=ELASTIC_CKPT, code=1)
+    alone = cluster.run("verify", "elsewhere/copy", program=ELASTIC_CKPT, code=3)
     assert f"Copy frozen/{frozen.name} along" in alone.output
 
     cluster.run("reshard", last, "whole", "--mesh", "dp=1", program=ELASTIC_CKPT)
     assert size_of(cluster.folder / "whole") > FROZEN_BYTES
     file = next(frozen.glob("*.safetensors"))
     file.write_bytes(file.read_bytes().replace(np.asarray(loaded).tobytes()[4096:4104], bytes(8)))
-    assert file.name in cluster.run("verify", last, program=ELASTIC_CKPT, code=1).output
+    assert file.name in cluster.run("verify", last, program=ELASTIC_CKPT, code=3).output
 
 
 @pytest.mark.long

@@ -43,7 +43,7 @@ def newest(cluster):
 
 # The wide one is checked while the training goes on.
 @pytest.mark.parametrize("width", [8, 300_000])
-@pytest.mark.long_except(300_000)
+@pytest.mark.long_except("300000")
 def test_the_job_ends_with_the_last_good_state_and_the_advice_works(cluster, width):
     command = ("--nproc-per-node", 2, "--mesh", "sharding=2", *FOLDER, *EVERY_STEP)
     script = cluster.write("train.py", SCRIPT), width
