@@ -49,6 +49,7 @@ bench: .venv/examples-installed system-packages paddle-launch
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/goodput.py
+	$(BIN)/python benchmarks/lora.py
 
 # What the elastic mode of Paddle's launcher needs, apart from our packages, which it would break.
 paddle-launch: .venv/examples-installed
