@@ -49,7 +49,7 @@ bench: .venv/examples-installed system-packages paddle-launch
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/goodput.py
-	$(BIN)/python benchmarks/lora.py
+	$(BIN)/python benchmarks/fine_tuning.py
 
 # What the elastic mode of Paddle's launcher needs, apart from our packages, which it would break.
 paddle-launch: .venv/examples-installed

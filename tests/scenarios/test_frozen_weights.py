@@ -120,8 +120,9 @@ def test_checkpoints_share_them_and_open_as_any_other(cluster):
 
     cluster.run("reshard", last, "whole", "--mesh", "dp=1", program=ELASTIC_CKPT)
     assert size_of(cluster.folder / "whole") > FROZEN_BYTES
-    file = next(frozen.glob("*.safetensors"))
-    file.write_bytes(file.read_bytes().replace(np.asarray(loaded).tobytes()[4096:4104], bytes(8)))
+    some = np.asarray(loaded).tobytes()[4096:4104]
+    (file,) = [it for it in frozen.glob("*.safetensors") if some in it.read_bytes()]
+    file.write_bytes(file.read_bytes().replace(some, bytes(8)))
     assert file.name in cluster.run("verify", last, program=ELASTIC_CKPT, code=3).output
 
 

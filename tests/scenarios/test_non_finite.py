@@ -18,7 +18,9 @@ job, width = elastic.init(), int(sys.argv[1])
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Linear(width, 1))
 model.register_buffer("mask", torch.full((3,), -torch.inf))
-optimizer = elastic.ShardedOptimizer(model, torch.optim.AdamW(model.parameters()))
+model = elastic.parallelize(model, job.mesh)
+# A ShardedOptimizer would skip the step.
+optimizer = torch.optim.AdamW(model.parameters())
 samples = torch.arange(64.0).view(16, 4).sin()
 samples[11, 0] = torch.nan
 data = {"dataset": samples, "global_batch": 2, "micro_batch": 1, "shuffle": False}
@@ -45,7 +47,7 @@ def newest(cluster):
 @pytest.mark.parametrize("width", [8, 300_000])
 @pytest.mark.long_except("300000")
 def test_the_job_ends_with_the_last_good_state_and_the_advice_works(cluster, width):
-    command = ("--nproc-per-node", 2, "--mesh", "sharding=2", *FOLDER, *EVERY_STEP)
+    command = ("--nproc-per-node", 2, *FOLDER, *EVERY_STEP)
     script = cluster.write("train.py", SCRIPT), width
 
     failed = cluster.run(*command, "--max-restarts", 3, *script, code=1)

@@ -36,7 +36,7 @@ def measure(model: str, targets: str, snapshots: int) -> Cost:
     steps = _UNTIMED + snapshots + 1
     command = [str(Path(sys.executable).with_name("elastic-run")), "--snapshot-every=1"]
     command += ["--checkpoint-dir=saved", "--checkpoint-every=1000h"]
-    command += [str(Path(__file__).with_name("lora_worker.py")), model, str(steps), targets]
+    command += [str(Path(__file__).with_name("fine_tuning_worker.py")), model, str(steps), targets]
     pauses, buffers = [], []
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
