@@ -45,5 +45,5 @@ def timed_fetch(*arguments: Any) -> Any:
     return batches
 
 
-trainer.get_batch_samples = timed_fetch  # type: ignore[method-assign]
+trainer.get_batch_samples = timed_fetch  # type: ignore[method-assign, assignment]
 trainer.train()

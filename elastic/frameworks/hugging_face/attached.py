@@ -39,7 +39,7 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
     global_batch = refusals.check_global_batch(trainer, global_batch)
     job = init(framework="torch", device=trainer.args.device)
     refusals.check_job(trainer, job)
-    trainer.__class__ = _subclass(type(trainer))
+    trainer.__class__ = _subclass(trainer.__class__)
     trainer._elastic_job, trainer._elastic_global_batch = job, global_batch
     # First, so that the others see what it puts right.
     trainer.callback_handler.callbacks.insert(0, ElasticCallback(trainer))
@@ -112,7 +112,7 @@ class Attached(_Trainer):  # type: ignore[misc]
         epoch, step = divmod(self.state.global_step, per_epoch)
         return (epoch, step * run.epochs.rounds) if has_steps else (epochs, 0)
 
-    def _undo_evaluation(self) -> None:
+    def _undo_evaluation(self: Any) -> None:
         """Accelerate gives no DDP to a model that has been evaluated, so each rank trains alone."""
         is_wrapped = any(isinstance(it, DDP) for it in self.model_wrapped.modules())
         if getattr(self.model, "_is_accelerate_prepared", False) and not is_wrapped:

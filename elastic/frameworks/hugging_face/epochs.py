@@ -27,7 +27,7 @@ class Epochs(Data):
         super().__init__(mesh)
         args, self._trainer = trainer.args, trainer
         self.dataset, self._collate = loader.dataset, loader.collate_fn
-        self.global_batch, self._micro_batch = global_batch, args.train_batch_size
+        self.global_batch, self._micro_batch = global_batch, int(args.train_batch_size)
         self._seed = args.seed if args.data_seed is None else args.data_seed
         self.accumulation = global_batch // self._micro_batch
         self._sampler = self._sampler_of(trainer)

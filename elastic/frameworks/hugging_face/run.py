@@ -73,7 +73,8 @@ class Run:
     def micro_batch(self, accelerator: Any, model: Any) -> Iterator[int]:
         """Gives the weight of its loss, which turns the mean over the ranks into a sum."""
         of = next(self._waiting).of
-        self.is_filler, backward, calls = of.is_filler, accelerator.backward, []
+        self.is_filler, backward = of.is_filler, accelerator.backward
+        calls: list[Any] = []
         ranks = self._job.world_size
 
         def weighted_backward(loss: Any, **keywords: Any) -> None:

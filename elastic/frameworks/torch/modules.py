@@ -61,7 +61,8 @@ class Listing:
 
     def _visit(self, module: torch.nn.Module, prefix: str, is_adapted: bool) -> bool:
         own = vars(module)
-        is_plain, inner = _traits_of(type(module))
+        kind: type = type(module)
+        is_plain, inner = _traits_of(kind)
         if not is_plain or "state_dict" in own:
             return False
         if own["_state_dict_hooks"] or own["_state_dict_pre_hooks"]:

@@ -29,7 +29,7 @@ def check(stream: Any, shards: int) -> None:
 def _stages(stage: Any) -> Iterator[Any]:
     yield stage
     inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    for each in inner or getattr(stage, "ex_iterables", ()):
+    for each in inner or getattr(stage, "ex_iterables", []):
         yield from _stages(each)
 
 
