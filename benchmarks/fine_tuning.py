@@ -48,7 +48,7 @@ def measure(model: str, targets: str, snapshots: int) -> Cost:
                     pauses.append(json.loads(line[line.index("{") :]))
                     buffers += _snapshot_buffers(launcher.pid)
         if launcher.returncode:
-            sys.exit(f"fine_tuning.py: the job with {targets} exited with code {launcher.returncode}")
+            sys.exit(f"The job with {targets} exited with code {launcher.returncode}")
         timed = [it for it in pauses if it["done"] > _UNTIMED]
         saved = Path(folder, "saved")
         return Cost(
