@@ -131,7 +131,7 @@ def test_no_flipped_bit_or_cut_goes_unnoticed(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda f: f.update(version=2), "has format version 2, and this release reads up to 1"),
+        (lambda f: f.update(version=3), "has format version 3, and this release reads up to 2"),
         (lambda f: f["files"][0].update(name="../other"), "'../other', which is not a file of"),
         (lambda f: f["files"][0].update(name="/etc/passwd"), "which is not a file of"),
         (lambda f: f["entries"][2].update(shape=[10**15]), "declared larger than the files"),
