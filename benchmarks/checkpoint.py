@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 import report
+import targets
 from recovery import positive
 
 from elastic.sharding.box import Box
@@ -37,7 +38,8 @@ def parse_args() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=CASES, help="what to measure")
-    add("--repeats", type=positive, default=5, help="of each")
+    add("--repeats", type=positive, default=3, help="of each")
+    add("--no-dcp", action="store_true", help="it takes hours on 200,000 tensors")
     add("--megabytes", type=positive, default=2000, help="of the large state")
     add("--tensors", type=positive, default=20_000, help="in the small state")
     add("--folder", help="on the disk to measure; by default the temporary folder")
@@ -82,6 +84,10 @@ def measure_reshard(folder: Path, repeats: int) -> None:
         for name, runs in times.items()
     ]
     report.table("Reshard: median (range)", ("Case", "Time", "Over the first", "Peak RSS"), rows)
+    ours = list(commands)[2:]
+    slowest = max(median(times[name]) for name in ours)
+    targets.within("The slowest reshard", slowest, "`cp -r` and `sync`", copy, 1.5)
+    targets.under("A reshard's memory", max(max(peaks[name]) for name in ours) / 1e6, 512, "MB")
 
 
 def measure_planner() -> None:
@@ -109,6 +115,15 @@ def measure_planner() -> None:
     report.table("Planning 1,000 tensors for one rank", header, rows)
 
 
+def note_targets(times: Times) -> None:
+    for case, by in times.items():
+        ours, is_small = median(by["elastic"]), "small" in case
+        if "plain" in by and not is_small:
+            targets.within(case, ours, "a plain write", median(by["plain"]), 1.15)
+        elif "DCP" in by:
+            targets.faster(case, ours, "DCP", median(by["DCP"]), 10 if is_small else 2)
+
+
 def _spread(runs: list[float]) -> str:
     return f"{median(runs):.2f} s ({min(runs):.2f} to {max(runs):.2f})"
 
@@ -118,9 +133,10 @@ def main() -> None:
     report.machine("torch")
     times: Times = {}
     with tempfile.TemporaryDirectory(prefix="elastic-benchmark-", dir=args.folder) as scratch:
-        large = ("large", args.megabytes, args.repeats)
+        common = args.repeats, *["--no-dcp"] * args.no_dcp
+        large = ("large", args.megabytes, *common)
         if "small" in args.cases:
-            times |= on_ranks(2, Path(scratch), "save", "small", args.tensors, args.repeats)
+            times |= on_ranks(2, Path(scratch), "save", "small", args.tensors, *common)
         if "large" in args.cases:
             times |= on_ranks(2, Path(scratch), "save", *large)
             times |= on_ranks(3, Path(scratch), "load", *large)
@@ -130,11 +146,13 @@ def main() -> None:
             for name, runs in by.items()
         ]
         report.table("Median (range)", ("Case", "With", "Time", "This / elastic"), rows)
+        note_targets(times)
         if "reshard" in args.cases:
             on_ranks(2, Path(scratch), "prepare", *large)
             measure_reshard(Path(scratch), args.repeats)
     if "plan" in args.cases:
         measure_planner()
+    targets.show()
 
 
 if __name__ == "__main__":

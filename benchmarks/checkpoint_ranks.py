@@ -1,4 +1,4 @@
-"""The ranks of the checkpoint benchmark: `save|load|prepare large|small SIZE REPEATS`."""
+"""The ranks of the checkpoint benchmark: `save|load|prepare large|small SIZE REPEATS [--no-dcp]`."""
 
 import json
 import os
@@ -108,6 +108,8 @@ def main(action: str, kind: str, size: int, repeats: int) -> None:
         "DCP": partial(dcp_save, state, checkpoint_id="DCP"),
         "plain": partial(write_plainly, tensors),
     }
+    if "--no-dcp" in sys.argv:
+        del savers["DCP"]
     for _ in range(repeats if action == "save" else 0):
         for name, work in savers.items():
             remove(name)
@@ -117,6 +119,7 @@ def main(action: str, kind: str, size: int, repeats: int) -> None:
         "elastic": partial(elastic.checkpoint.load, "elastic", state),
         "DCP": partial(dcp_load, state, checkpoint_id="DCP"),
     }
+    loaders = {name: work for name, work in loaders.items() if name in savers}
     sums = set()
     for _ in range(repeats):
         for name, work in loaders.items():

@@ -13,12 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import report
 import services
+import targets
 from recovery import positive
 
 from elastic.phrases import size as show_size
@@ -132,6 +134,28 @@ def _cell(seconds: float | None, nbytes: float) -> str:
     return duration + f", {nbytes / seconds / 1e9:.2f} GB/s" * (nbytes > 10_000)
 
 
+def note_targets(times: dict[str, dict[str, float]], ranks: int) -> None:
+    """Each target covers several collectives and sizes, and the worst of them stands for it."""
+
+    def worst(ours: str, peer: str, sizes: range, aim: float, cases: Iterable[str]) -> None:
+        own, theirs = times.get(ours, {}), times.get(peer, {})
+        keys = [f"{case} {size}" for case in cases for size in SIZES if size in sizes]
+        if keys := [key for key in keys if key in own and key in theirs]:
+            key = min(keys, key=lambda it: theirs[it] / own[it])
+            case, size = key.split()
+            title = f"{case} of {show_size(int(size))}, {ranks} ranks"
+            targets.faster(
+                title + ", gRPC only" * (ours != "elastic"), own[key], peer, theirs[key], aim
+            )
+
+    worst("elastic", "gloo", range(1 << 20, 1 << 40), 3, BUS_FACTORS)
+    worst("elastic", "MPICH", range(1 << 20, 1 << 40), 1, BUS_FACTORS)
+    worst("elastic", "gloo", range(1 << 11), 1, ["all_reduce"])
+    worst("grpc-only", "gloo", range(1 << 22, 1 << 40), 0.5, BUS_FACTORS)
+    if "ddp" in (own := times.get("elastic", {})):
+        targets.faster(f"A DDP step, {ranks} ranks", own["ddp"], "gloo", own["ddp on gloo"], 1)
+
+
 def main() -> None:
     args = parse_args()
     if "MPICH" in args.contenders and not importlib.util.find_spec("mpi4py"):
@@ -162,8 +186,10 @@ def main() -> None:
             if case.split()[0] in args.cases
         ]
         report.table(f"{ranks} ranks", ("", *times), rows)
+        note_targets(times, ranks)
     rows = [(show_size(n), _cell(memory_copy(n), n), _cell(tcp_stream(n), n)) for n in args.sizes]
     report.table("The limits", ("Size", "A memory copy", "A TCP stream"), rows)
+    targets.show()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from statistics import median
 from typing import NamedTuple
 
 import report
+import targets
 
 CASES = {
     "Full fine-tune": "full",
@@ -32,11 +33,11 @@ class Cost(NamedTuple):
     frozen: int
 
 
-def measure(model: str, targets: str, snapshots: int) -> Cost:
+def measure(model: str, layers: str, snapshots: int) -> Cost:
     steps = _UNTIMED + snapshots + 1
     command = [str(Path(sys.executable).with_name("elastic-run")), "--snapshot-every=1"]
     command += ["--checkpoint-dir=saved", "--checkpoint-every=1000h"]
-    command += [str(Path(__file__).with_name("fine_tuning_worker.py")), model, str(steps), targets]
+    command += [str(Path(__file__).with_name("fine_tuning_worker.py")), model, str(steps), layers]
     pauses, buffers = [], []
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +49,7 @@ def measure(model: str, targets: str, snapshots: int) -> Cost:
                     pauses.append(json.loads(line[line.index("{") :]))
                     buffers += _snapshot_buffers(launcher.pid)
         if launcher.returncode:
-            sys.exit(f"The job with {targets} exited with code {launcher.returncode}")
+            sys.exit(f"The job with {layers} exited with code {launcher.returncode}")
         timed = [it for it in pauses if it["done"] > _UNTIMED]
         saved = Path(folder, "saved")
         return Cost(
@@ -78,7 +79,7 @@ def main() -> None:
     model = os.path.abspath(args.model) if os.path.isdir(args.model) else args.model
 
     report.machine("torch", "transformers", "peft")
-    costs = {title: measure(model, targets, args.snapshots) for title, targets in CASES.items()}
+    costs = {title: measure(model, layers, args.snapshots) for title, layers in CASES.items()}
     full = costs["Full fine-tune"]
     rows = [
         (
@@ -92,7 +93,10 @@ def main() -> None:
     header = ["Job", "Pause", "This / full", "CPU time", "This / full"]
     header += ["A snapshot", "A checkpoint", "Stored once"]
     report.table(f"Between two steps, with a snapshot (medians of {args.snapshots})", header, rows)
-    print(f"\nLoad average at the end: {os.getloadavg()[0]:.1f}")
+    for title, cost in costs.items():
+        if cost is not full:
+            targets.within(f"A snapshot, {title}", cost.pause, "the full one's", full.pause, 0.1)
+    targets.show()
 
 
 if __name__ == "__main__":

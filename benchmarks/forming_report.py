@@ -1,9 +1,11 @@
 """The rendezvous benchmark's results, as Markdown."""
 
+import math
 from collections.abc import Callable
 from statistics import median
 
 import report
+import targets
 from forming import Cost, Run
 
 # By mode and size.
@@ -43,6 +45,21 @@ def costs(results: Results) -> None:
         )
     header = ("Nodes", "Mode", "CPU", "Bytes sent per node", "etcd writes", "Memory per node")
     report.table("The coordinator's cost of one loss", (*header, "Share of a core, idle"), rows)
+
+
+def note_targets(results: Results) -> None:
+    """For the slowest of our modes."""
+    for size in (128, 1024):
+        times = {
+            mode: median(_seconds(runs, lambda run: run.second) or [math.inf])
+            for (mode, nodes), runs in results.items()
+            if nodes == size
+        }
+        theirs, case = times.pop("c10d", None), f"{size:,} nodes re-formed after a loss"
+        if times and theirs and size == 128:
+            targets.faster(case, max(times.values()), "c10d", theirs, 10)
+        elif times and size == 1024:
+            targets.under(case, max(times.values()), 2, "s")
 
 
 def _seconds(runs: list[Run], phase: Callable[[Run], Cost | None]) -> list[float]:

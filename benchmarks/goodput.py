@@ -12,6 +12,7 @@ import goodput_costs
 import goodput_kills
 import report
 import services
+import targets
 from crowds import MissError
 from goodput_jobs import Ours, Setting, Torchft, Torchrun
 from job import Missed
@@ -57,6 +58,7 @@ def compare_kills(setting: Setting, args: argparse.Namespace) -> None:
             print(f"\n{title} did not get through the kills: {why}")
     if outcomes:
         goodput_kills.show(outcomes, args.kill_every)
+        goodput_kills.note_targets(outcomes, args.kill_every)
     if len(outcomes) < len(args.under):
         raise Missed("a contestant is missing from the tables")
 
@@ -82,6 +84,7 @@ def main() -> None:
             cases[name]()
         except Missed as why:
             misses.append(f"{name}: {why}")
+    targets.show()
     sys.exit("\n".join(misses) or None)
 
 

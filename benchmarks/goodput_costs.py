@@ -13,6 +13,7 @@ import overhead
 import processes
 import psutil
 import report
+import targets
 from goodput_jobs import Bare, Ours, Setting, Training, steps_of
 from job import Node
 from stamps import Stamp
@@ -62,6 +63,8 @@ def _pauses(setting: Setting, snapshots: int) -> None:
     size = mean(it.values["size"] for it in copies)
     title = f"Between two steps, with {size / 1e6:.0f} MB a rank (medians of {snapshots})"
     report.table(title, ("With", "Pause", "This / copy", "CPU time", "This / copy"), rows)
+    pause, copy = (_of_the_last_to_come(it, "wall") for it in (cases["A snapshot"], copies))
+    targets.within(f"A snapshot of {size / 1e6:.0f} MB", pause, "a memory copy", copy, 1.2)
 
 
 def _of_the_last_to_come(stamps: list[Stamp], clock: str) -> float:
@@ -102,6 +105,7 @@ def no_faults(setting: Setting, turns: int, seconds: float) -> None:
         f"{min(slower):+.1%} to {max(slower):+.1%}. Work between steps and in other processes "
         f"added {added:.1%} to its CPU time."
     )
+    targets.within("A step with no faults", ours.wall, Bare.title, bare.wall, 1.03)
 
 
 def _step_cost(job: Training, seconds: float) -> _StepCost:

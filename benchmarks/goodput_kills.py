@@ -8,7 +8,9 @@ from statistics import median
 
 import faults
 import report
-from goodput_jobs import Torchft, Torchrun, Training, steps_of
+import targets
+from goodput_jobs import Ours, Torchft, Torchrun, Training, steps_of
+from recovery_report import PHASE_TITLES
 from stamps import Stamp
 
 Stretch = tuple[float, float]
@@ -45,6 +47,10 @@ class Outcome:
         """Steps that were kept, in a second."""
         kept = sum(self.done_at(end) - self.done_at(start) for start, end in stretches)
         return kept / sum(end - start for start, end in stretches)
+
+    @property
+    def kept_pace(self) -> float:
+        return self.pace([(self.calm[0][1], self.end)])
 
     def between_kills(self) -> list[Stretch]:
         ends = [*(it.killed for it in self.recoveries[1:]), self.end]
@@ -122,7 +128,7 @@ def show(outcomes: list[Outcome], every: float) -> None:
         for outcome in outcomes
         if (runs := [it.phases for it in outcome.recoveries if it.phases])
     ]
-    report.table("Where a recovery's time goes (medians)", ("Under", *report.PHASE_TITLES), rows)
+    report.table("Where a recovery's time goes (medians)", ("Under", *PHASE_TITLES), rows)
     for tuning in filter(None, (outcome.tuning for outcome in outcomes)):
         print(
             f"\n{Torchrun.title} measured {tuning['step_time']:.3f} s for a step and "
@@ -131,9 +137,20 @@ def show(outcomes: list[Outcome], every: float) -> None:
         )
 
 
+def note_targets(outcomes: list[Outcome], every: float) -> None:
+    shares = {it.title: it.kept_pace / it.pace(it.calm) for it in outcomes}
+    if (ours := shares.pop(Ours.title, None)) is None:
+        return
+    beside = "; ".join(f"{title}: {share:.1%}" for title, share in shares.items()) or "-"
+    case = f"With a node killed every {every:g} s"
+    targets.note(case, f"{ours:.1%}", beside, "-", "95%", ours >= 0.95)
+    times = {it.title: median(map(_seconds, it.recoveries)) for it in outcomes}
+    if theirs := times.get(Torchrun.title):
+        targets.faster("Node kill, sharded state", times[Ours.title], Torchrun.title, theirs, 10)
+
+
 def _goodput_row(outcome: Outcome, first: Outcome) -> tuple[str, ...]:
-    undisturbed = outcome.pace(outcome.calm)
-    kept = outcome.pace([(outcome.calm[0][1], outcome.end)])
+    undisturbed, kept = outcome.pace(outcome.calm), outcome.kept_pace
     between = outcome.between_kills()
     own = f"{kept / outcome.pace(between):.1%}" if between else "-"
     losses, theirs = outcome.losses(), first.losses()

@@ -12,12 +12,15 @@ import faults
 import launchers as known
 import overhead
 import processes
-import report
+import recovery_report as report
 import services
+import targets
 from faults import FAULTS
 from launchers import DEFAULT, ELASTIC, ELASTIC_ETCD, LAUNCHERS, TUNED, Launcher
 
 CASES = [*FAULTS, "compiled", "start", "help", "idle"]
+# How many times as fast as the peer. A newcomer's start is its imports, under any launcher.
+AIMS = {("torch", "crash"): 10, ("torch", "kill"): 10, ("paddle", "crash"): 5}
 
 
 def positive(text: str) -> int:
@@ -61,6 +64,9 @@ def compare_recovery(launchers: list[Launcher], args: argparse.Namespace) -> Non
     title = f"From the fault to the first finished step, with {framework}"
     report.times(title, results, known.PEERS[framework])
     report.breakdown(f"Where a recovery's time goes with {framework} (medians)", results)
+    for name in chosen:
+        case, aim = FAULTS[name].title, AIMS.get((framework, name))
+        report.against(known.PEERS[framework], f"{case}, {framework}", results[case], aim)
 
 
 def compare_compiled(launchers: list[Launcher], args: argparse.Namespace) -> None:
@@ -74,6 +80,7 @@ def compare_compiled(launchers: list[Launcher], args: argparse.Namespace) -> Non
                 results[title][launcher.name] = series
     report.times("Until the first finished step, with torch.compile", results)
     report.breakdown("Where the time goes with torch.compile (medians)", results)
+    report.against(TUNED, f"{titles[1]}, compiled", results[titles[1]], None)
 
 
 def compare_starts(launchers: list[Launcher], args: argparse.Namespace) -> None:
@@ -86,6 +93,7 @@ def compare_starts(launchers: list[Launcher], args: argparse.Namespace) -> None:
     }
     report.times("From launch to the first finished step", results)
     report.breakdown("Where a first start's time goes (medians)", results)
+    report.against(TUNED, "First start, two nodes", results["Two nodes"], 1)
 
 
 def compare_help(launchers: list[Launcher], repeats: int) -> None:
@@ -120,6 +128,7 @@ def main() -> None:
         compare_help(launchers, args.repeats)
     if "idle" in args.cases:
         report.idle(overhead.idle(launchers, args.idle_seconds, args.deadline), args.idle_seconds)
+    targets.show()
 
 
 def leave_no_process() -> None:

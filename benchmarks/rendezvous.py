@@ -19,6 +19,7 @@ import forming_report
 import meetings
 import report
 import services
+import targets
 from crowds import MissError
 from forming import Run
 from forming_report import Results
@@ -38,7 +39,7 @@ def parse_args() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--sizes", nargs="+", type=positive, default=[16, 128, 1024, 4096], help="in nodes")
+    add("--sizes", nargs="+", type=positive, default=[16, 128, 1024], help="in nodes")
     add("--modes", nargs="+", choices=MODES, default=list(MODES), help="what to compare")
     add("--repeats", type=positive, default=3, help="of each mode and size")
     add("--deadline", type=positive, default=60, help="seconds for a generation to form")
@@ -133,6 +134,8 @@ def main() -> None:
     results = compare(args)
     forming_report.times(results)
     forming_report.costs(results)
+    forming_report.note_targets(results)
+    targets.show()
 
 
 if __name__ == "__main__":

@@ -1,30 +1,13 @@
-"""The results, as Markdown."""
+"""What every benchmark prints, as Markdown."""
 
-import math
 import os
 import platform
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
 
 import psutil
-from faults import FAULTS, Series
-from launchers import TUNED, Launcher
-from overhead import Usage
-
-# The title of each case, then the name of each launcher.
-Results = dict[str, dict[str, Series]]
-
-# One for each of stamps.PHASES.
-PHASE_TITLES = (
-    "Until the script starts",
-    "Imports",
-    "Process group",
-    "Model and checkpoint",
-    "First step",
-)
 
 
 def machine(*packages: str) -> None:
@@ -35,75 +18,6 @@ def machine(*packages: str) -> None:
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Linux {platform.release()}"
     )
     print(f"- Python {platform.python_version()}, {versions}")
-
-
-def setting(launchers: list[Launcher]) -> None:
-    packages = {"torch": ("torch", "transformers"), "paddle": ("paddlepaddle",)}
-    machine(*dict.fromkeys(name for it in launchers for name in packages[it.framework]))
-    for launcher in launchers:
-        words = [*(f"{k}={v}" for k, v in launcher.env.items()), launcher.program]
-        words += [*launcher.words[1:], *launcher.flags]
-        print(f"- {launcher.name}: `{' '.join(words)}`", flush=True)
-
-
-def times(title: str, results: Results, peer: Launcher = TUNED) -> None:
-    rows = []
-    for case, by_launcher in results.items():
-        rows += _time_rows(case, by_launcher, "total", peer)
-        if case == FAULTS["join"].title:
-            rows += _time_rows("Join, pause in training", by_launcher, "pause", peer)
-    table(title, ("Case", "Launcher", "Median", "Worst", f"{peer.name} / this", "Runs"), rows)
-
-
-def breakdown(title: str, results: Results) -> None:
-    rows = [
-        (case, name, *(_seconds(median(phase)) for phase in zip(*finished, strict=True)))
-        for case, by_launcher in results.items()
-        for name, series in by_launcher.items()
-        if (finished := [run.phases for run in series.runs if run])
-    ]
-    table(title, ("Case", "Launcher", *PHASE_TITLES), rows)
-
-
-def help_times(results: dict[str, list[float]]) -> None:
-    rows = [(name, _seconds(median(runs)), _seconds(max(runs))) for name, runs in results.items()]
-    table("`--help`", ("Program", "Median", "Worst"), rows)
-
-
-def idle(usages: list[Usage], seconds: float) -> None:
-    rows = [(u.launcher, u.role, f"{u.rss / 1e6:.0f} MB", f"{u.cpu:.2%}") for u in usages]
-    table(f"Idle for {seconds:g} s", ("Launcher", "Process", "RSS", "Share of a core"), rows)
-
-
-def _time_rows(
-    case: str, by_launcher: dict[str, Series], measure: str, peer: Launcher
-) -> list[tuple[str, ...]]:
-    # A miss counts as endless, so that it weighs on the median and is the worst.
-    spent: dict[str, list[float]] = {
-        name: [getattr(run, measure) if run else math.inf for run in series.runs]
-        for name, series in by_launcher.items()
-    }
-    peers = median(spent.get(peer.name, [math.inf]))
-    rows: list[tuple[str, ...]] = []
-    for name, runs in spent.items():
-        middle = median(runs)
-        ratio = f"{peers / middle:.2f}x" if math.isfinite(peers + middle) else "-"
-        count = _count(by_launcher[name])
-        rows.append((case, name, _seconds(middle), _seconds(max(runs)), ratio, count))
-    return rows
-
-
-def _count(series: Series) -> str:
-    text = str(len(series.runs))
-    if misses := series.runs.count(None):
-        text += f", of which {misses} did not recover"
-    if skipped := series.planned - len(series.runs):
-        text += f"; {skipped} skipped after two misses in a row"
-    return text
-
-
-def _seconds(value: float) -> str:
-    return f"{value:.2f} s" if math.isfinite(value) else "did not recover"
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

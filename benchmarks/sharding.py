@@ -13,10 +13,12 @@ from statistics import median
 from typing import Any
 
 import report
+import targets
 from recovery import positive
 
 PEERS = ("DDP", "ZeroRedundancyOptimizer", "FSDP2")
 OURS = ("stage 1, grpc", "stage 2, grpc", "stage 2, gloo", "stage 3, grpc")
+AIMS = {"ZeroRedundancyOptimizer": 1.3, "FSDP2": 1}
 RANKS_SCRIPT = Path(__file__).with_name("sharding_ranks.py")
 
 
@@ -60,6 +62,9 @@ def show(results: list[dict[str, Any]], ranks: int) -> None:
     header = ("Tokens a rank", "Kind", "Step", "ZeRO / this", "FSDP2 / this", "Peak", "State x N")
     title = f"{results[0]['size'] / 4e6:.0f}M parameters on {ranks} ranks"
     report.table(title, (*header, "Last loss"), rows)
+    for (tokens, name), time in times.items():
+        if name in AIMS and (ours := times.get((tokens, "stage 2, grpc"))):
+            targets.faster(f"A step at stage 2, {tokens} tokens", ours, name, time, AIMS[name])
 
 
 def main() -> None:
@@ -82,6 +87,7 @@ def main() -> None:
     report.machine("torch", "transformers")
     for ranks in args.ranks:
         show(run(args, ranks), ranks)
+    targets.show()
 
 
 if __name__ == "__main__":
