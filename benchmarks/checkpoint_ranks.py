@@ -1,4 +1,4 @@
-"""The ranks of the checkpoint benchmark: `save|load|prepare large|small SIZE REPEATS [--no-dcp]`."""
+"""The checkpoint benchmark's ranks: `save|load|prepare large|small SIZE REPEATS [--no-dcp]`."""
 
 import json
 import os
