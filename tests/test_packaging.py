@@ -1,8 +1,11 @@
 """What a user installs works away from the checkout, with no framework."""
 
+import os
+import platform
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from google.protobuf import descriptor_pb2
 from elastic.v1 import rendezvous_pb2
 
 ROOT = Path(__file__).parents[1]
+NOT_SOURCE = shutil.ignore_patterns(".venv", ".git", "*_cache", "__pycache__", "*.so")
 
 
 def run(*command, **options):
@@ -21,9 +25,7 @@ def run(*command, **options):
 def test_a_copy_installed_from_a_wheel_or_from_git_runs_a_job(cluster, tmp_path, installer):
     # A copy, so that this tests the files as they are and not as they were last committed.
     copy = tmp_path / "project"
-    shutil.copytree(
-        ROOT, copy, ignore=shutil.ignore_patterns(".venv", ".git", "*_cache", "__pycache__")
-    )
+    shutil.copytree(ROOT, copy, ignore=NOT_SOURCE)
     git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         run(*git, *step)
@@ -50,6 +52,19 @@ def test_a_copy_installed_from_a_wheel_or_from_git_runs_a_job(cluster, tmp_path,
 
         assert node.stdout.count(f"]: 2 {environment}/lib") == 2
         run(sys.executable, "-m", *uninstall, "elastic-run")
+
+
+@pytest.mark.parametrize(("compiler", "tag"), [("cc", "linux_x86_64"), ("no-such-cc", "any")])
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernel is for x86-64")
+def test_a_wheel_has_the_kernel_if_there_is_a_compiler(tmp_path, compiler, tag):
+    copy = shutil.copytree(ROOT, tmp_path / "project", ignore=NOT_SOURCE)
+
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel"]
+    run(*build, cwd=copy, env=os.environ | {"CC": compiler})
+
+    (wheel,) = (copy / "dist").glob(f"*-py3-none-{tag}.whl")
+    with zipfile.ZipFile(wheel) as files:
+        assert any(name.endswith(".so") for name in files.namelist()) == (compiler == "cc")
 
 
 def test_the_generated_code_matches_the_protos(tmp_path):

@@ -1,12 +1,12 @@
 """Paddle's tensors, as a checkpoint sees them."""
 
-import ctypes
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 from paddle import Tensor
 
+from elastic.checkpoint import streaming_copy
 from elastic.checkpoint.live import Fill, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
@@ -39,7 +39,7 @@ class _Memory(NamedTuple):
 
     def copy_to(self, out: Array, address: int) -> None:
         if out.size and is_packed_on_host(self.tensor):
-            ctypes.memmove(address, self.tensor.data_ptr(), out.nbytes)
+            streaming_copy.copy(address, self.tensor.data_ptr(), out.nbytes)
         else:
             download(self.tensor, out)
 

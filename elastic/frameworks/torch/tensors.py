@@ -1,6 +1,5 @@
 """torch's tensors and DTensors, as a checkpoint sees them."""
 
-import ctypes
 from collections.abc import Hashable
 from functools import lru_cache
 from math import prod
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from elastic.checkpoint import streaming_copy
 from elastic.checkpoint.live import Fill, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
@@ -46,7 +46,7 @@ class _Memory(NamedTuple):
 
     def copy_to(self, out: Array, address: int) -> None:
         if is_packed_on_host(self.tensor) and (source := self.tensor.data_ptr()):
-            ctypes.memmove(address, source, out.nbytes)
+            streaming_copy.copy(address, source, out.nbytes)
         else:
             from_numpy(out).copy_(self.tensor.detach())
 
