@@ -43,13 +43,7 @@ lint: .venv/dev-installed
 
 bench: .venv/examples-installed system-packages paddle-launch
 	$(BIN)/pip install --quiet --editable '.[bench,paddle]'
-	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python benchmarks/rendezvous.py
-	$(BIN)/python benchmarks/checkpoint.py
-	$(BIN)/python benchmarks/collectives.py
-	$(BIN)/python benchmarks/sharding.py
-	$(BIN)/python benchmarks/goodput.py
-	$(BIN)/python benchmarks/fine_tuning.py
+	$(BIN)/python benchmarks/everything.py $(ONLY)
 
 # What the elastic mode of Paddle's launcher needs, apart from our packages, which it would break.
 paddle-launch: .venv/examples-installed

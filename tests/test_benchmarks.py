@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -83,3 +84,25 @@ def test_the_goodput_benchmark_measures_every_cost(cluster):
 
     assert {"A memory copy", "A snapshot", "no launcher"} <= {row[0] for row in rows}
     assert [row[1] for row in rows if row[0] == "agent"] == ["1", "3"]
+
+
+def test_a_section_of_the_page_is_rewritten_and_the_rest_stays(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    everything = runpy.run_path(str(BENCHMARKS / "everything.py"))
+    page = everything["PAGE"].read_text()
+    output = "- A machine\n\n### Steps\n\n| A |\n| --- |\n| {0} |\n"
+    output += "\n### Targets\n\n| Case |\n| --- |\n| case {0} |\n"
+
+    def by_hand(text):
+        return re.sub(r"(?s)<!-- make bench: (targets|goodput) -->.*?<!-- end -->", "", text)
+
+    def other_targets(text):
+        return re.findall(r"(?m)^\| \[(?!Goodput).*", text)
+
+    first = everything["rewritten"](page, "goodput", {"goodput.py": output.format("old")})
+    second = everything["rewritten"](first, "goodput", {"goodput.py": output.format("new")})
+
+    assert second == first.replace("| old |", "| new |").replace("case old", "case new") != first
+    assert re.findall(r"(?m)^\| \[Goodput.*", second) == ["| [Goodput](#goodput) | case new |"]
+    assert by_hand(second) == by_hand(page) and other_targets(second) == other_targets(page)
+    assert all(f"make bench: {name} -->" in page for name in everything["SECTIONS"])

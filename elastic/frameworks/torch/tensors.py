@@ -1,5 +1,6 @@
 """torch's tensors and DTensors, as a checkpoint sees them."""
 
+import ctypes
 from collections.abc import Hashable
 from functools import lru_cache
 from math import prod
