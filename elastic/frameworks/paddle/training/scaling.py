@@ -21,7 +21,7 @@ def scale_of(scaler: Any, mesh: JobMesh) -> float:
         )
     # The methods that `fleet.distributed_scaler` replaces. The second does not call the first.
     vars(scaler).update(dict.fromkeys(("_unscale", "unscale_"), partial(_unscale, scaler, mesh)))
-    return float(scaler.scale(paddle.ones([1], "float32")))
+    return float(scaler.scale(paddle.ones([1], "float32")).sum())
 
 
 def _unscale(scaler: Any, mesh: JobMesh, optimizer: Any) -> None:
