@@ -51,8 +51,8 @@ def _offline(tmp_path_factory):
         yield
 
 
-def corpus_in(folder):
-    for file in write_corpus(folder, [7, 10, 13, 16]):
+def corpus_in(folder, lengths=(7, 10, 13, 16)):
+    for file in write_corpus(folder, lengths):
         lines = file.read_text().splitlines()
         file.with_suffix(".json").write_text("\n".join(json.dumps({"text": it}) for it in lines))
         table = pyarrow.table({"text": lines})
@@ -125,12 +125,13 @@ def test_resuming_opens_no_finished_file_and_maps_no_earlier_window(tmp_path):
     assert opened == ["part-01.txt", "part-03.txt"] and len(mapped) <= 2 * 2 * 8
 
 
-@pytest.mark.parametrize("kind", ["text", "json", "parquet"])
-def test_resuming_needs_none_of_the_files_that_are_finished(tmp_path, kind):
-    stream, options = corpus_in(tmp_path)(kind), {"shards": 1, "shuffle": 4}
-    straight = SimulatedJob(stream, **options).run(10)
-    job = SimulatedJob(stream, **options).run(8)
-    for file in tmp_path.glob("part-0[01].*"):
+# The last window begins in part-08. The state of `datasets` lags behind in files of one table.
+@pytest.mark.parametrize("kind, last_unused", [("text", 7), ("parquet", 7), ("json", 6)])
+def test_resuming_does_not_go_back_to_the_earlier_files(tmp_path, kind, last_unused):
+    stream, options = corpus_in(tmp_path, [10] * 10)(kind), {"shards": 1, "shuffle": 4}
+    straight = SimulatedJob(stream, **options).run(25)
+    job = SimulatedJob(stream, **options).run(23)
+    for file in tmp_path.glob(f"part-0[0-{last_unused}].*"):
         file.unlink()
 
     assert job.run(2, ranks=3).batches == straight.batches
