@@ -1,4 +1,4 @@
-"""One worker of `lora.py`: a Trainer on SmolLM2, which reports the pause after each step."""
+"""One worker of `fine_tuning.py`: a Trainer on SmolLM2, which reports the pause after each step."""
 
 import argparse
 import json

@@ -59,10 +59,10 @@ class Unfolded(NamedTuple):
     open_ended: bool = False
 
 
-class Role(NamedTuple):
-    is_trained: bool
-    # Of a frozen weight: it is another one once the weight has changed.
-    seal: Hashable = None
+# A tensor's kind, which is equal only for those that `hold` describes alike; its memory; whether it
+# is trained; and a frozen weight's seal, which is another one once the weight has changed.
+Glanced = tuple[object, Memory, bool, Hashable]
+Glancer = Callable[[Any], Glanced]
 
 
 class Framework(Protocol):
@@ -71,11 +71,8 @@ class Framework(Protocol):
     def hold(self, value: object) -> Held | None:
         """None if it is not a tensor of this framework. Raises `UnsupportedError`."""
 
-    def glance(self, value: object) -> tuple[object, Memory] | None:
-        """Quicker than `hold`. The first is equal only for tensors that it describes alike."""
-
-    def role_of(self, tensor: object) -> Role | None:
-        """Of a tensor of this framework, once the module that it is in has been unfolded."""
+    def glancer_for(self, kind: type) -> Glancer | None:
+        """Quicker than `hold`, for a tensor of that class whose module has been unfolded."""
 
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         """For modules and optimizers. On load, `saved` is their state with lazy tensors."""
@@ -119,21 +116,23 @@ class Frameworks:
             return held
         return None
 
-    def glance(self, value: object) -> tuple[object, Memory] | None:
-        if isinstance(value, Sharded):
-            local = self.glance(value.local)
-            return local and ((local[0], value.shape, value.layout), local[1])
-        for framework in self._loaded.values():
-            if found := framework.glance(value):
-                return found
-        held = self.hold(value) if isinstance(value, np.ndarray) else None
-        return ((held.dtype, held.shape), held.memory) if held else None
+    def glancer_for(self, kind: type) -> Glancer | None:
+        """None if it is no class of tensors."""
+        if issubclass(kind, Sharded):
+            return self._glance_at_shard
+        if issubclass(kind, np.ndarray):
+            return self._glance_by_holding
+        return next(filter(None, (it.glancer_for(kind) for it in self._loaded.values())), None)
 
-    def role_of(self, tensor: object) -> Role:
-        for framework in self._loaded.values():
-            if role := framework.role_of(tensor):
-                return role
-        return Role(False)
+    def _glance_at_shard(self, value: Sharded) -> Glanced:
+        glancer = self.glancer_for(type(value.local)) or self._glance_by_holding
+        kind, memory, *_ = glancer(value.local)
+        return (kind, value.shape, value.layout), memory, False, None
+
+    def _glance_by_holding(self, value: object) -> Glanced:
+        if not (held := self.hold(value)):
+            raise UnsupportedError(type(value).__name__)
+        return (held.dtype, held.shape), held.memory, False, None
 
     def unfold(self, value: Any, saved: object = None) -> Unfolded:
         for framework in self._loaded.values():

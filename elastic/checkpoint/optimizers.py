@@ -12,23 +12,29 @@ from elastic.checkpoint.values import Key
 Group = dict[str, Any]
 # A model's tensors with their names, a lone tensor with None, or nothing for any other value.
 TensorsIn = Callable[[Any], Iterable[tuple[str | None, Any]]]
+Mark = Callable[[Any], Hashable]
 
 
 class ParameterNames:
     """From the models in a state, or their state dicts."""
 
     def __init__(
-        self, state: object, tensors_in: TensorsIn, identity: Callable[[Any], Hashable]
+        self, state: object, tensors_in: TensorsIn, identity: Mark, address: Mark | None = None
     ) -> None:
-        self._tensors_in, self._identity = tensors_in, identity
-        self._found: dict[Hashable, list[tuple[Key, str]]] = {}
+        """An `address` is quicker to get than an identity, and may be shared by several."""
+        self._tensors_in, self._identity, self._address = tensors_in, identity, address or identity
+        self._found: dict[Hashable, list[tuple[Any, Key, str]]] = {}
         self._visit((), state)
 
     def of(self, parameters: Iterable[tuple[Any, str | None]]) -> dict[Any, list[str]]:
         """Each comes with the name that its optimizer knows, if any. A tied one gets several."""
         found: dict[Any, list[tuple[Key, str]]] = {}
         for parameter, name in parameters:
-            found[parameter] = self._found.get(self._identity(parameter), [])
+            found[parameter] = [
+                (key, known)
+                for other, key, known in self._found.get(self._address(parameter), ())
+                if other is parameter or self._identity(other) == self._identity(parameter)
+            ]
             if not found[parameter] and name is not None:
                 found[parameter] = [((), name)]
             elif not found[parameter]:
@@ -47,8 +53,8 @@ class ParameterNames:
     def _visit(self, key: Key, value: object) -> None:
         for name, tensor in self._tensors_in(value):
             if name is not None or key:
-                place = (key[:-1], str(key[-1])) if name is None else (key, name)
-                self._found.setdefault(self._identity(tensor), []).append(place)
+                place = (tensor, key[:-1], str(key[-1])) if name is None else (tensor, key, name)
+                self._found.setdefault(self._address(tensor), []).append(place)
         if isinstance(value, dict | list | tuple) and len(key) < 100:
             for step, child in value.items() if isinstance(value, dict) else enumerate(value):
                 self._visit((*key, step), child)

@@ -7,7 +7,7 @@ from paddle import Tensor, nn
 from paddle.optimizer.lr import LRScheduler
 
 from elastic import dtypes
-from elastic.checkpoint.live import Held, Memory, Role, Unfolded
+from elastic.checkpoint.live import Glancer, Held, Unfolded
 from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.ranks import Ranks
 from elastic.dtypes import Array
@@ -32,11 +32,8 @@ class State:
             return tensors.hold(value, id(value) in self._buffers)
         return None
 
-    def glance(self, value: object) -> tuple[object, Memory] | None:
-        return tensors.glance(value) if isinstance(value, Tensor) else None
-
-    def role_of(self, tensor: Any) -> Role | None:
-        return Role(not tensor.stop_gradient) if isinstance(tensor, Tensor) else None
+    def glancer_for(self, kind: type) -> Glancer | None:
+        return tensors.glance if issubclass(kind, Tensor) else None
 
     def unfold(self, value: Any, saved: object) -> Unfolded | None:
         if isinstance(value, nn.Layer):

@@ -7,7 +7,7 @@ import numpy as np
 from paddle import Tensor
 
 from elastic.checkpoint import streaming_copy
-from elastic.checkpoint.live import Fill, Held
+from elastic.checkpoint.live import Fill, Glanced, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
 from elastic.frameworks.paddle.arrays import (
@@ -62,9 +62,9 @@ def hold(tensor: Tensor, is_buffer: bool = False) -> Held:
     return Held(memory.dtype, shape, layout, memory, "paddle", is_buffer)
 
 
-def glance(tensor: Tensor) -> tuple[object, _Memory]:
+def glance(tensor: Tensor) -> Glanced:
     memory = _memory_of(tensor)
-    return (memory.dtype, memory.shape, layout_of(tensor)), memory
+    return (memory.dtype, memory.shape, layout_of(tensor)), memory, not tensor.stop_gradient, None
 
 
 def local_of(tensor: Tensor) -> Tensor:

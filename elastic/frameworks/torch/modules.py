@@ -52,7 +52,7 @@ class Listing:
     """What torch's own methods would list, in a fraction of their time, for every snapshot."""
 
     def __init__(self, root: torch.nn.Module) -> None:
-        self.state: OrderedDict[str, torch.Tensor] = OrderedDict()
+        self.state: dict[str, torch.Tensor] = {}
         self.buffers: set[int] = set()
         self.adapted: set[int] = set()
         self.parameters: list[tuple[str, torch.Tensor]] = []
@@ -63,23 +63,24 @@ class Listing:
         own = vars(module)
         kind: type = type(module)
         is_plain, inner = _traits_of(kind)
+        parameters, buffers, children = own["_parameters"], own["_buffers"], own["_modules"]
         if not is_plain or "state_dict" in own:
             return False
         if own["_state_dict_hooks"] or own["_state_dict_pre_hooks"]:
             return False
         is_adapted = is_adapted or _PEFT[0] in own or _PEFT[1] in own
-        for name, parameter in own["_parameters"].items():
+        for name, parameter in parameters.items() if parameters else ():
             if parameter is not None:
                 self.state[key := prefix + name] = parameter
                 self.parameters.append((key, parameter))
                 if is_adapted:
                     self.adapted.add(id(parameter))
-        for name, buffer in own["_buffers"].items():
+        for name, buffer in buffers.items() if buffers else ():
             if buffer is not None:
                 self.buffers.add(id(buffer))
                 if name not in own["_non_persistent_buffers_set"]:
                     self.state[prefix + name] = buffer
-        for name, child in own["_modules"].items():
+        for name, child in children.items() if children else ():
             below = prefix if name == inner else f"{prefix}{name}."
             if child is not None and not self._visit(child, below, is_adapted):
                 return False
@@ -118,7 +119,7 @@ def unfold(
     module: torch.nn.Module, buffers: set[int], adapted: set[int], lister: Lister
 ) -> Unfolded:
     """Adds the ids of its buffers to `buffers`, and of its PEFT models' parameters to `adapted`."""
-    own: OrderedDict[str, Any]
+    own: dict[str, Any]
     if (listing := lister(module)).is_whole:
         own, theirs = listing.state, None
         buffers.update(listing.buffers)
@@ -139,7 +140,7 @@ def unfold(
             module.load_state_dict(whole)
 
     # A copy, since a load puts its values in what it is given.
-    return Unfolded(own.copy(), restore)
+    return Unfolded(OrderedDict(own), restore)
 
 
 def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -> None:

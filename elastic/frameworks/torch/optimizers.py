@@ -32,7 +32,7 @@ _OTHER = "other_state"
 
 
 def names_in(state: object, lister: modules.Lister = modules.Listing) -> ParameterNames:
-    return ParameterNames(state, partial(_tensors_in, lister), _identity)
+    return ParameterNames(state, partial(_tensors_in, lister), _identity, tensors.address_of)
 
 
 def is_ordinary(optimizer: torch.optim.Optimizer) -> bool:

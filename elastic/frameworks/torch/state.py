@@ -1,11 +1,11 @@
 """torch, as a checkpoint sees it."""
 
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import torch
 import torch.distributed as dist
 
-from elastic.checkpoint.live import Held, Memory, Role, Unfolded
+from elastic.checkpoint.live import Glancer, Held, Unfolded
 from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.ranks import Ranks
 from elastic.checkpoint.store_ranks import StoreRanks
@@ -25,15 +25,8 @@ class State:
             return tensors.hold(value, id(value) in self._buffers)
         return None
 
-    def glance(self, value: object) -> tuple[object, Memory] | None:
-        return tensors.glance(value) if isinstance(value, torch.Tensor) else None
-
-    def role_of(self, tensor: object) -> Role | None:
-        if not isinstance(tensor, torch.Tensor):
-            return None
-        if tensor.requires_grad or id(tensor) not in self._adapted:
-            return Role(tensor.requires_grad)
-        return Role(False, tensors.seal_of(tensor))
+    def glancer_for(self, kind: type) -> Glancer | None:
+        return partial(tensors.glance, self._adapted) if issubclass(kind, torch.Tensor) else None
 
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         if isinstance(value, torch.nn.Module):

@@ -1,16 +1,17 @@
 """torch's tensors and DTensors, as a checkpoint sees them."""
 
 import ctypes
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from elastic.checkpoint import streaming_copy
-from elastic.checkpoint.live import Fill, Held
+from elastic.checkpoint.live import Fill, Glanced, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
 from elastic.frameworks.torch.arrays import (
@@ -28,7 +29,8 @@ _SAMPLES = 32
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class _Memory(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Memory:
     tensor: torch.Tensor
     dtype: DType
 
@@ -78,25 +80,31 @@ def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
     return Held(dtype, shape, layout, _Memory(local, dtype), "torch", is_buffer)
 
 
-def glance(tensor: torch.Tensor) -> tuple[object, _Memory]:
-    local = local_of(tensor)
+def glance(adapted: Container[int], tensor: torch.Tensor) -> Glanced:
+    """`adapted` has the ids of the parameters of PEFT models."""
+    local = tensor if type(tensor) in _PLAIN else local_of(tensor)
     if (dtype := FROM_TORCH.get(local.dtype)) is None or local.is_nested:
         raise UnsupportedError(f"tensor of {local.dtype}")
     spec = None if local is tensor else tensor._spec  # type: ignore[attr-defined]
-    return (dtype, local.shape, local.layout, spec), _Memory(local, dtype)
+    kind, memory = (dtype, local.shape, local.layout, spec), _Memory(local, dtype)
+    if (is_trained := tensor.requires_grad) or id(tensor) not in adapted:
+        return kind, memory, is_trained, None
+    # Writing through `.data`, as merging an adapter does, shows only in the elements.
+    return kind, memory, False, (tensor._version, _some_elements(local, dtype))
 
 
-def seal_of(tensor: torch.Tensor) -> Hashable:
-    """Writing through `.data`, as merging an adapter does, shows only in the elements."""
-    local = local_of(tensor).detach()
-    stride = local.numel() // _SAMPLES | 1
-    if is_packed_on_host(local) and (address := local.data_ptr()):
-        memory = (ctypes.c_char * local.nbytes).from_address(address)
-        width = local.element_size()
-        whole = np.frombuffer(memoryview(memory), f"V{width}")
-        return tensor._version, local.shape, whole[::stride].tobytes()
-    some = local.reshape(-1)[::stride].cpu().contiguous().view(torch.uint8)
-    return tensor._version, local.shape, some.numpy().tobytes()
+def _some_elements(tensor: torch.Tensor, dtype: DType) -> bytes:
+    if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
+        return _sampling_view(address, tensor.numel(), dtype.size).tobytes()
+    some = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1]
+    return some.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+
+
+@lru_cache(maxsize=1 << 14)
+def _sampling_view(address: int, length: int, width: int) -> Array:
+    """It owns no memory, so read it only while a tensor is there."""
+    memory = memoryview((ctypes.c_char * (length * width)).from_address(address))
+    return np.frombuffer(memory, f"V{width}")[:: length // _SAMPLES | 1]
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -104,6 +112,11 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     # Not `to_local`, whose autograd costs more than a small tensor's whole save.
     return awaited(getattr(tensor, "_local_tensor", tensor))
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that have one identity, and for few others."""
+    return (local := local_of(tensor)).data_ptr() or -id(local)
 
 
 def identity_of(tensor: torch.Tensor) -> Hashable:

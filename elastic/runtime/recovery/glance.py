@@ -4,11 +4,11 @@ It visits what a `Survey` does, in a fraction of the time.
 """
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from elastic.checkpoint import values
-from elastic.checkpoint.live import Frameworks, Memory
+from elastic.checkpoint.live import Frameworks, Glancer, Memory
 from elastic.checkpoint.survey import Survey
 from elastic.checkpoint.values import Key, Names, PerRank, UnsupportedError
 
@@ -27,8 +27,9 @@ class Glance:
         self.state, self._rank, self._size = state, rank, size
         self._is_in_model = self._is_own = False
         self._frameworks = Frameworks(state)
+        self._glancers: dict[type, Glancer | None] = {}
         try:
-            self._visit((), state)
+            self._visit([()], [state])
         except (UnsupportedError, RecursionError):
             self.survey()  # It says where.
             raise
@@ -37,13 +38,29 @@ class Glance:
     def survey(self) -> Survey:
         return Survey(self.state, Frameworks(self.state), self._rank, self._size, self.frozen)
 
-    def _visit(self, key: Key, value: Any) -> None:
+    def _visit(self, keys: Iterable[Key], found: Iterable[Any]) -> None:
+        """Many at once, since a call for each tensor would be much of a snapshot's pause."""
+        glancers, structure = self._glancers, self.structure
+        for key, value in zip(keys, found, strict=True):
+            if (kind := type(value)) not in glancers:
+                glancers[kind] = self._frameworks.glancer_for(kind)
+            if not (glancer := glancers[kind]):
+                self._visit_other(key, value)
+                continue
+            described, memory, is_trained, seal = glancer(value)
+            if seal and not self._is_own:
+                structure.append("frozen")
+                self.frozen[key], self.seals[key] = value, (described, seal)
+                continue
+            structure.append(described)
+            self.tensors[key] = memory
+            if is_trained or self._is_in_model:
+                self.trained.append(key)
+
+    def _visit_other(self, key: Key, value: Any) -> None:
         if isinstance(value, dict):
             self.structure.append((type(value), *value))
-            for step, child in value.items():
-                self._visit((*key, step), child)
-        elif tensor := self._frameworks.glance(value):
-            self._add_tensor(key, value, *tensor)
+            self._visit([(*key, step) for step in value], value.values())
         elif isinstance(value, Names):
             self.structure.append(list(value))
         elif values.is_plain(value):
@@ -51,26 +68,14 @@ class Glance:
             self.values.append((key, values.encode(value)))
         elif isinstance(value, list | tuple):
             self.structure.append((type(value), len(value)))
-            for step, child in enumerate(value):
-                self._visit((*key, step), child)
+            self._visit([(*key, step) for step in range(len(value))], value)
         elif isinstance(value, PerRank):
             self.structure.append(PerRank)
             before, self._is_own = self._is_own, True
-            self._visit((*key, self._rank), value.value)
+            self._visit([(*key, self._rank)], [value.value])
             self._is_own = before
         else:
             unfolded = self._frameworks.unfold(value)
             before, self._is_in_model = self._is_in_model, not unfolded.open_ended
-            self._visit(key, unfolded.state)
+            self._visit([key], [unfolded.state])
             self._is_in_model = before
-
-    def _add_tensor(self, key: Key, tensor: object, kind: object, memory: Memory) -> None:
-        role = self._frameworks.role_of(tensor)
-        if role.seal is not None and not self._is_own:
-            self.structure.append("frozen")
-            self.frozen[key], self.seals[key] = tensor, (kind, role.seal)
-            return
-        self.structure.append(kind)
-        self.tensors[key] = memory
-        if role.is_trained or self._is_in_model:
-            self.trained.append(key)
