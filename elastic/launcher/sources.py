@@ -19,7 +19,9 @@ def is_library(path: str) -> bool:
 
 def import_path(first_folder: str) -> list[str]:
     """The `sys.path` of a new interpreter whose script is in `first_folder`."""
-    return list(sys.path) if sys.flags.safe_path else [first_folder, *sys.path[1:]]
+    # Our own `-P`, as each of --local-nodes has, is not the workers'.
+    rest = sys.path[0 if sys.flags.safe_path else 1 :]
+    return rest if os.environ.get("PYTHONSAFEPATH") else [first_folder, *rest]
 
 
 def find_module(name: str, path: Sequence[str]) -> importlib.machinery.ModuleSpec | None:
