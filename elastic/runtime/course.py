@@ -12,6 +12,8 @@ class Course:
     save: Callable[[bool], None]
     is_replay: Callable[[int], bool] = lambda _: False
     skips: Skips = ()
+    # For a checkpoint that another library writes after that many steps. Every rank calls it.
+    check_finite: Callable[[int], None] = lambda _: None
 
     def batch_of(self, index: int) -> int:
         """The number of the global batch that a step trains on. It is greater after a skip."""

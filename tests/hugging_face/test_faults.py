@@ -162,3 +162,26 @@ def test_skipped_batches_move_an_epochs_short_step_and_every_step_stays_whole(cl
 
     kept = [samples for step, samples in undisturbed[1].items() if step not in (2, 3)]
     assert [*samples_seen(node).values()] == kept[:12]
+
+
+@pytest.mark.long
+def test_a_state_with_nan_does_not_push_out_trainers_last_good_checkpoint(cluster):
+    script = """
+        from tuning import TrainerCallback, lora, trainer_of
+
+        class Spoiling(TrainerCallback):
+            def on_step_end(self, args, state, control, model, **_):
+                if state.global_step == 4:
+                    next(it for it in model.parameters() if it.requires_grad).data.fill_(1e999)
+
+        saves = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}
+        trainer_of(lora(), "job", True, given={"callbacks": [Spoiling()]}, **saves).train()
+    """
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--checkpoint-dir", "saved")
+
+    node = cluster.run(*flags, cluster.write("spoilt.py", script), env=HERE, code=1)
+
+    assert "NaN or inf after 4 steps" in node.stderr and "good one is of step 3" in node.stderr
+    assert "Traceback" not in node.stderr
+    assert [it.name for it in (cluster.folder / "job").iterdir()] == ["checkpoint-2"]
+    assert (cluster.folder / "saved" / "step-000003-gen-1").exists()

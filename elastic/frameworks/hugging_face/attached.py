@@ -203,6 +203,9 @@ class Attached(_Trainer):  # type: ignore[misc]
         name = f"checkpoint-{state.global_step}"
         place, best = os.path.join(args.output_dir, name), state.best_model_checkpoint
         with self._elastic_job.phase("saving"):
+            # Or it would push the good ones out, and be resumed from.
+            if course := self._elastic_run.epochs.course:
+                course.check_finite(state.global_step)
             with changed(self, _elastic_stage=str(folders.stage)):
                 super()._save_checkpoint(model, trial)
             is_best = state.best_global_step == state.global_step

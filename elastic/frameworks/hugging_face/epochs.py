@@ -42,6 +42,8 @@ class Epochs(Data):
         self._shuffled: dict[int, list[int]] = {}
         # This rank's part of the last step, and how many micro-batches all ranks have in it.
         self.current: tuple[list[Loaded], int] = [], 0
+        # While the loop lasts.
+        self.course: Course | None = None
 
     def __len__(self) -> int:
         """As of a loader: the micro-batches that each rank runs in an epoch."""
@@ -68,7 +70,7 @@ class Epochs(Data):
         mesh, loaders = self._mesh, self._trainer.args.dataloader_num_workers
         dealt = (self._dealt(index, course.batch_of(index)) for index in indices)
         loaded = mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
-        with contextlib.closing(loaded):
+        with contextlib.closing(loaded), changed(self, course=course):
             for index, batches in zip(indices, loaded, strict=True):
                 number = course.batch_of(index)
                 self.current = batches, self.micro_batches_in(number)

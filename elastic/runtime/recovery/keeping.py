@@ -88,6 +88,18 @@ class Keeping:
         self._met, self._resumed = step, time.monotonic()
         return bool(votes.stop)
 
+    def check_finite(self, step: int) -> None:
+        """At once, where a snapshot would be checked too late."""
+        team = self._team
+        try:
+            # So that the last good snapshot is committed.
+            self._meet(looks=False, waits=True)
+            found = team.guard.not_finite(Glance(self._state, team.rank, team.size))
+            if any(team.agreement("check the state").gather(lambda: bool(found))):
+                self._refuse(found, step)
+        except CheckpointError as error:
+            raise TrainingError(str(error)) from None
+
     def close(self) -> None:
         """So that a snapshot which is still being checked counts."""
         if self._taker and self._taker.check:

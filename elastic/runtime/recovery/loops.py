@@ -99,12 +99,11 @@ class Loops:
             wishes = Wishes(self._mesh.trainer.store, prefix, team.size, self._timeout, porter)
             replays = Replays(start.loop, team.reached, porter)
             save = wishes.ask if team.folder else lambda _: self._cannot_save("--checkpoint-dir")
-            course = Course(
-                range(start.step, total), save, replays.is_replay, joined(start.skipped)
-            )
             sigterm = stack.enter_context(Sigterm())
-            steps = stack.enter_context(contextlib.closing(steps_of(course)))
             keeping = Keeping(team, state, start, weights, wishes, sigterm)
+            indices, skips = range(start.step, total), joined(start.skipped)
+            course = Course(indices, save, replays.is_replay, skips, keeping.check_finite)
+            steps = stack.enter_context(contextlib.closing(steps_of(course)))
             team.tell("begin")
             left_in = None
             try:
