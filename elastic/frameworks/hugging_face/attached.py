@@ -7,6 +7,8 @@ that has logged, evaluated and saved all that it had to for that step.
 import contextlib
 import functools
 import os
+import sys
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +30,9 @@ if TYPE_CHECKING:
     _Trainer = Any
 else:
     _Trainer = object
+
+# Models whose train() a restart has skipped, and which no later one has restored.
+_UNTRAINED = weakref.WeakSet[torch.nn.Module]()
 
 
 def mix_into(trainer: Any, global_batch: int | None) -> None:
@@ -109,6 +114,10 @@ class Attached(_Trainer):  # type: ignore[misc]
         has_steps = run.begin(max_steps, state_of(self, record), record)
         if record.was_restored:
             self.args.eval_on_start = False
+        if has_steps or record.was_restored or self.state.global_step >= max_steps:
+            _UNTRAINED.difference_update(self.model.modules())
+        else:
+            _UNTRAINED.add(self.model)
         epoch, step = divmod(self.state.global_step, per_epoch)
         return (epoch, step * run.epochs.rounds) if has_steps else (epochs, 0)
 
@@ -195,6 +204,29 @@ class Attached(_Trainer):  # type: ignore[misc]
             self._reach_best(best)
         began = start_time - run.record.earlier_seconds
         return super()._finalize_training(trial, num_train_samples, began)
+
+    # After a train() that was skipped, each would overwrite what it wrote the first time.
+
+    def save_model(self, *arguments: Any, **keywords: Any) -> None:
+        if self._may_write("save_model"):
+            super().save_model(*arguments, **keywords)
+
+    def save_state(self, *arguments: Any, **keywords: Any) -> None:
+        if self._may_write("save_state"):
+            super().save_state(*arguments, **keywords)
+
+    def save_metrics(self, *arguments: Any, **keywords: Any) -> None:
+        if self._may_write("save_metrics"):
+            super().save_metrics(*arguments, **keywords)
+
+    def _may_write(self, method: str) -> bool:
+        if (is_untrained := self.model in _UNTRAINED) and self._elastic_job.rank == 0:
+            print(
+                f"[elastic] {method}() writes nothing: the job had finished this train() before "
+                "it restarted, so the model here is not the trained one",
+                file=sys.stderr,
+            )
+        return not is_untrained
 
     # Trainer's own checkpoints
 
