@@ -208,3 +208,13 @@ def test_save_says_once_if_it_has_nowhere_to_write(cluster):
     node = cluster.run(*learner(settings="total = 3", late="step.save()"))
 
     assert node.stderr.count("step.save() does nothing without --checkpoint-dir") == 1
+
+
+def test_going_back_stays_done_through_a_run_without_the_flag(cluster):
+    back = {"ELASTIC_RESUME_FROM": "2"}
+    for total, env in [(2, {}), (3, back), (5, {})]:
+        run_plain(cluster, env=env, settings=f"total = {total}")
+
+    node = run_plain(cluster, env=back, settings="total = 6", early=TELLS)
+
+    assert saw(node) == [(5, 5, False)] and "obeyed already" in node.stderr

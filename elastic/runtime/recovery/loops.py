@@ -42,6 +42,8 @@ class Loops:
         # Known once the loop in which the job had been is reached.
         self._era: int | None = None
         self._said: set[str] = set()
+        # The last `--resume-from` that the state follows from, even if the flag has been dropped.
+        self._resumed_from: str | None = None
 
     @functools.cached_property
     def run_id(self) -> str:
@@ -79,6 +81,7 @@ class Loops:
 
         assert self._era is not None
         fresh = Progress(team.run, self._generation, self._era, loop, 0, fields)
+        fresh = fresh._replace(resumed_from=self._resumed_from)
         start, weights = _begin(team, state, fresh, restored)
         yield from self._train(team, state, start, weights, total, steps_of)
 
@@ -161,6 +164,7 @@ class Loops:
             stored = team.from_rank_0("restore the state", lambda: read_mark(folder.place))
             team.reached = max(team.reached, restoring.newest_stored, (stored[0], stored[1]))
         self._era = restoring.era_for(team.run, restored)
+        self._resumed_from = wanted or (restored.progress.resumed_from if restored else None)
         committed = restoring.committed
         if restored and restored.checkpoint:
             # What is left in memory is of no more use, and is let go of.
@@ -203,7 +207,6 @@ def _begin(
         step=found.step,
         unsaved=found.unsaved,
         skipped=skips,
-        resumed_from=team.policy.resume_from,
         exempt=team.guard.exempt,
         peft=_peft_models(state),
     )
