@@ -218,3 +218,10 @@ def test_going_back_stays_done_through_a_run_without_the_flag(cluster):
     node = run_plain(cluster, env=back, settings="total = 6", early=TELLS)
 
     assert saw(node) == [(5, 5, False)] and "obeyed already" in node.stderr
+
+
+def test_save_says_so_if_a_break_keeps_its_step_from_ending(cluster):
+    node = run_plain(cluster, late="if index == 2: step.save(); finish[0] = 1")
+
+    assert "step.save() has written nothing, since the loop was left before step 2" in node.stderr
+    assert steps_in(cluster.folder / "saved") == []

@@ -121,6 +121,8 @@ class Loops:
                 # One that was left long ago may be collected in the middle of another.
                 if start.loop + 1 == self._begun:
                     keeping.close()
+                    if wishes.wish and left_in is not None:
+                        _tell_of_lost_wish(team, left_in)
                     team.leave_loop(left_in)
 
     def _cannot_save(self, lack: str) -> None:
@@ -262,6 +264,15 @@ def _tell_of_other_order(
         elif names == ["micro_batch"]:
             effect = "the steps have the same samples, but dropout differs"
         team.say(f"{listed(changes)}, so {effect}")
+
+
+def _tell_of_lost_wish(team: Team, step: int) -> None:
+    """A `break` cannot be told from an exception, which may leave half a step on one rank."""
+    with contextlib.suppress(OSError):
+        team.say(
+            f"step.save() has written nothing, since the loop was left before step {step} had "
+            "ended. Leave it at the start of the next step"
+        )
 
 
 def _stop(team: Team, sigterm: Sigterm, all_leave: bool) -> None:
