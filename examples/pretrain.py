@@ -7,6 +7,7 @@ tensorboard --logdir runs
 
 import argparse
 import glob
+import math
 import os
 import sysconfig
 
@@ -59,7 +60,10 @@ config = LlamaConfig(
 model = elastic.parallelize(LlamaForCausalLM(config), job.mesh)
 adamw = torch.optim.AdamW(model.parameters(), lr=1e-3)
 optimizer = elastic.ShardedOptimizer(model, adamw, max_grad_norm=1.0)
-scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps, eta_min=1e-4)
+# A function is not part of the state, so this follows --steps when a run is extended.
+scheduler = torch.optim.lr_scheduler.LambdaLR(
+    optimizer, lambda done: 0.55 + 0.45 * math.cos(math.pi * done / args.steps)
+)
 writer = None
 
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}

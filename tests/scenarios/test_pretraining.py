@@ -152,3 +152,14 @@ def test_in_bfloat16_a_spare_takes_over_from_rank_0_and_no_bit_changes(cluster, 
     flags = (mesh, "--nproc-per-node=2", "--checkpoint-dir=saved-undisturbed")
     undisturbed = cluster.run(*flags, *command, "--logs=runs-undisturbed")
     assert 6 in replays(assert_ends_alike(cluster, nodes, undisturbed, tolerance=0))
+
+
+@pytest.mark.long
+def test_an_extended_run_ends_at_the_lowest_learning_rate(cluster, script):
+    env = {"ELASTIC_CHECKPOINT_DIR": "saved"}
+
+    for steps in (2, 4):
+        cluster.run(script, f"--steps={steps}", program=[sys.executable], env=env)
+
+    (group,) = load(latest(cluster.folder / "saved"))["optimizer"]["param_groups"]
+    assert group["lr"] == pytest.approx(1e-4)

@@ -294,6 +294,7 @@ class Keeping:
         span = skips.batch_of(good, self._skips), skips.batch_of(step - 1, self._skips) + 1
         raise TrainingError(
             f"{what} NaN or inf after {count(step, 'step')}, so that state is not kept. The last "
-            f"good one is of step {good}. Run the job again with a lower learning rate, or with "
-            f"--skip-batches {skips.shown((span,))}. If they are meant, use --non-finite keep."
+            f"good one is of step {good}. Run the job again with --skip-batches "
+            f"{skips.shown((span,))}, or lower the learning rate inside the loop, since the saved "
+            "one replaces any set before it. If they are meant, use --non-finite keep."
         )
