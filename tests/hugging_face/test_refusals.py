@@ -82,3 +82,21 @@ def test_a_refusal_ends_the_job_with_no_restart_and_no_traceback(cluster):
     assert node.wait() != 0
     assert "does not support the mesh" in node.stderr
     assert "Traceback" not in node.stderr and "generation 2" not in node.stderr
+
+
+@pytest.mark.long
+def test_a_sampler_that_deals_out_the_data_itself_is_refused(cluster):
+    script = """
+        from torch.utils.data import DistributedSampler
+        from tuning import Trainer, llama, trainer_of
+
+        class Dealing(Trainer):
+            def _get_train_sampler(self, dataset):
+                return DistributedSampler(dataset)
+
+        trainer_of(llama(), "out", True, kind=Dealing).train()
+    """
+
+    node = cluster.run("--nproc-per-node", 2, cluster.write("job.py", script), env=HERE, code=1)
+
+    assert "a DistributedSampler, gives each rank a part" in node.stderr

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import SeedableRandomSampler
-from torch.utils.data import RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.batches import host_seeded
@@ -105,6 +105,12 @@ class Epochs(Data):
     def _sampler_of(self, trainer: Any) -> Any:
         with changed(trainer.args, gradient_accumulation_steps=self.accumulation):
             sampler = trainer._get_train_sampler(self.dataset)
+        if isinstance(sampler, DistributedSampler):
+            raise TrainingError(
+                f"the train sampler, a {type(sampler).__name__}, gives each rank a part of the "
+                "dataset, so the rest would be left out. Give one over all of it, such as a "
+                "RandomSampler: elastic.attach deals out the data."
+            )
         # Its order in one epoch would depend on how many had been drawn before.
         if getattr(sampler, "generator", None) is not None:
             raise TrainingError(
