@@ -151,6 +151,7 @@ def test_loaders_read_the_same(load):
         (lambda it: interleave_datasets([it, it], [0.5, 0.5]), "Give it seed="),
         (lambda it: concatenate_datasets([it, it.map(marked)]).map(marked), "on the other parts"),
         (lambda it: split_dataset_by_node(it, 0, 2), r"split_dataset_by_node\(\) ties"),
+        (lambda it: it.add_column("n", [*range(46)]), r"add_column\(\) counts rows from 0"),
         (lambda it: it.shard(4, 0), "has 1 file or other sources, too few for shards=2"),
         (lambda it: datasets.IterableDatasetDict(train=it), r"dataset\['train'\]"),
         (lambda it: torch.utils.data.DataLoader(it), r"this DataLoader lacks shard\(\)"),
@@ -171,3 +172,11 @@ def test_torchs_iterable_dataset_is_refused_even_with_a_length():
 
     with pytest.raises(TrainingError, match=r"this Feed lacks shard\(\), state_dict\(\) and load"):
         stream_of(Feed(), shards=None)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_it_is_said_once_if_skip_does_not_leave_out_what_take_gives(load, capsys, shards):
+    job = SimulatedJob(load().skip(6).map(marked), shards=shards).run(9, ranks=3).run(9)
+
+    has_leaked = any(marked(row) in job.samples for row in load().take(6))
+    assert capsys.readouterr().err.count("hold out whole files") == has_leaked == (shards > 1)

@@ -16,6 +16,11 @@ def check(stream: Any, shards: int) -> None:
             "whole stream: it deals out the data."
         )
     for stage in _stages(stream._ex_iterable):
+        if shards > 1 and _adds_column(stage):
+            raise TrainingError(
+                "add_column() counts rows from 0 in each shard, so they would get the values of "
+                "other rows. Put the column in the files, or work it out from the row in map()."
+            )
         if fault := _fault_of(stage):
             raise TrainingError(f"this IterableDataset would not resume exactly: {fault}")
     if stream.num_shards < shards:
@@ -24,6 +29,16 @@ def check(stream: Any, shards: int) -> None:
             f"few for shards={shards}. Use fewer shards or more files; reshard() cuts Parquet "
             "files, and to_iterable_dataset() takes num_shards=."
         )
+
+
+def divides_a_count(stream: Any) -> bool:
+    stages = _stages(stream._ex_iterable) if hasattr(stream, "_ex_iterable") else ()
+    return any(getattr(stage, "split_when_sharding", False) for stage in stages)
+
+
+def _adds_column(stage: Any) -> bool:
+    function = getattr(getattr(stage, "function", None), "func", None)
+    return getattr(function, "__name__", None) == "add_column_fn"
 
 
 def _stages(stage: Any) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from elastic.runtime.streams.cursor import Cursor, Recipe
 from elastic.runtime.streams.dealing import Dealing
-from elastic.runtime.streams.windows import check_resumes
+from elastic.runtime.streams.windows import check_resumes, tell_of_overlap
 
 
 class Read(NamedTuple):
@@ -27,6 +27,8 @@ def read(
     """Of each stretch of global batches, only the last is trained on."""
     if not any(positions.values()):
         check_resumes(recipe.source, min(positions))
+        if rank == min(positions) == 0:
+            tell_of_overlap(recipe.source)
     cursors: dict[int, Cursor] = {}
     try:
         for stretch in stretches:

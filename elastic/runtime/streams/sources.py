@@ -22,6 +22,7 @@ Reading = Generator[tuple[Any, Callable[[], Any]], None, None]
 class Source(ABC):
     def __init__(self, stream: Any, shards: int) -> None:
         self._stream, self.shards, self.name = stream, shards, _name_of(stream)
+        self.divides_a_count = shards > 1 and hugging_face.divides_a_count(stream)
 
     @abstractmethod
     def read(self, part: int, epoch: int, position: Any) -> Reading:

@@ -107,6 +107,16 @@ def check_resumes(source: Source, part: int) -> None:
         )
 
 
+def tell_of_overlap(source: Source) -> None:
+    """Samples that are trained on by mistake, which no loss would show."""
+    if source.divides_a_count:
+        print(
+            f"[elastic] skip(n) and take(n) of {source.name} divide n among the shards, so they do "
+            "not mean its first n samples. To keep samples for evaluation, hold out whole files",
+            file=sys.stderr,
+        )
+
+
 def _read_from(source: Source, reading: Reading, size: int, seed: int) -> tuple[list[Any], Any]:
     """Also the position after them, unless the source has ended."""
     # So that a random augmentation is the same whoever reads it, and however often.
