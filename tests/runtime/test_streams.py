@@ -286,3 +286,14 @@ def test_what_cannot_work_is_named_with_its_fix(dataset, options, message):
 def test_the_state_must_have_room_for_the_positions(state, message):
     with pytest.raises(TrainingError, match=message):
         stream_of(counting).kept_with(state)
+
+
+@pytest.mark.parametrize("differs_at, times", [(0, 0), (30, 0), (None, 1)])
+def test_a_stream_that_ignores_its_shard_is_told_of(capsys, differs_at, times):
+    def lines(shard, shards, position):
+        for number in range(position or 0, 40):
+            yield (number, shard * (number == differs_at)), number + 1
+
+    SimulatedJob(lines).run(2, ranks=3).run(1)
+
+    assert capsys.readouterr().err.count("begin with the same samples") == times

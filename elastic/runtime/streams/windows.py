@@ -4,6 +4,7 @@ A position is the start of a window and a count, so it is small whatever the win
 resuming reads one window again. Checkpoints hold it, so neither it nor the order may ever change.
 """
 
+import contextlib
 import itertools
 import sys
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from elastic.runtime.streams.fingerprint import fingerprint
 from elastic.runtime.streams.sources import Reading, Source
 
 _SAMPLES_TRIED = 4
+# More than the lines of a licence, with which many files begin.
+_SAMPLES_COMPARED = 256
 
 
 class Window(NamedTuple):
@@ -115,6 +118,20 @@ def tell_of_overlap(source: Source) -> None:
             "not mean its first n samples. To keep samples for evaluation, hold out whole files",
             file=sys.stderr,
         )
+    if source.shards > 1 and _begin_alike(source.read(0, 0, None), source.read(1, 0, None)):
+        print(
+            f"[elastic] shards 0 and 1 of {source.name} begin with the same samples. If it ignores "
+            f"its shard, each is trained on {source.shards} times. Read only a part in each, such "
+            "as files[shard::shards]",
+            file=sys.stderr,
+        )
+
+
+def _begin_alike(one: Reading, other: Reading) -> bool:
+    with contextlib.closing(one), contextlib.closing(other), host_seeded(0):
+        pairs = itertools.islice(zip(one, other, strict=False), _SAMPLES_COMPARED)
+        alike = (fingerprint(a) == fingerprint(b) for (a, _), (b, _) in pairs)
+        return next(alike, False) and all(alike)
 
 
 def _read_from(source: Source, reading: Reading, size: int, seed: int) -> tuple[list[Any], Any]:
