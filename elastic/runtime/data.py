@@ -1,9 +1,10 @@
 """What a loop of `job.steps` asks of its data."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 from elastic.runtime.course import Course
+from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.step import Step
 
@@ -26,3 +27,15 @@ class Data:
     def steps(self, course: Course) -> Generator[Step, None, None]:
         """Called once the state has been restored."""
         yield from (Step(index, self._mesh, course, None) for index in course.indices)
+
+
+def check_is_numbered(dataset: Any) -> None:
+    """What `load_dataset` returns with no `split=` has a length and is indexed, but by name."""
+    if isinstance(dataset, Mapping) and dataset:
+        try:
+            dataset[0]
+        except KeyError:
+            raise TrainingError(
+                f"the dataset is a {type(dataset).__name__}, which has no sample 0. Give one of "
+                f"its splits, such as dataset[{next(iter(dataset))!r}], or a list of samples."
+            ) from None

@@ -8,6 +8,7 @@ from typing import Any
 
 from elastic.phrases import listed
 from elastic.runtime.batches import host_seeded
+from elastic.runtime.data import check_is_numbered
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import MicroBatch, derived
@@ -185,6 +186,7 @@ def _is_indexed(dataset: Any, loaders: int) -> bool:
     # torch's and Paddle's streams have a `__getitem__`, which only raises.
     is_stream = "IterableDataset" in kinds
     if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream:
+        check_is_numbered(dataset)
         return True
     if not isinstance(dataset, Iterable):
         raise TrainingError(

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from elastic.runtime.course import Course
-from elastic.runtime.data import Data
+from elastic.runtime.data import Data, check_is_numbered
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import Order
@@ -100,13 +100,11 @@ def data_of(
 
 
 def _check_indexed(dataset: Any, is_for_stream: bool) -> None:
+    check_is_numbered(dataset)
     if is_for_stream:
-        fix = "Leave them out: it resumes on any number of ranks as it is."
-        if isinstance(dataset, dict) and any(map(has_state, dataset.values())):
-            fix = f"Give one of its splits, such as dataset[{next(iter(dataset))!r}]."
         raise TrainingError(
             f"shards= and pack= are for a stream, and this {type(dataset).__name__} has a length "
-            f"and is indexed. {fix}"
+            "and is indexed. Leave them out: it resumes on any number of ranks as it is."
         )
     if not len(dataset):
         raise TrainingError("the dataset is empty.")

@@ -58,6 +58,7 @@ def test_a_copy_of_the_model_is_evaluated_too(ask, mesh):
     [
         ("dataset=[]", "the dataset is empty"),
         ("dataset=iter([])", "can be read only once"),
+        ("dataset={'test': POINTS}", "such as dataset['test']"),
         ("dataset=3", "indexed or iterable"),
         ("dataset=torch.utils.data.DataLoader(POINTS)", "Give it the loader's dataset"),
         ("dataset=POINTS[: 3 + rank]", "3 samples on one rank and 4 on another"),

@@ -272,6 +272,7 @@ def giving(*samples):
         (counting, {"shuffle": -1}, "shuffle cannot be -1"),
         ([1, 2], {}, "this list has a length and is indexed. Leave them out"),
         ({"train": Hundred()}, {}, r"such as dataset\['train'\]"),
+        ({"train": [1, 2]}, {"shards": None}, r"such as dataset\['train'\]"),
         (None, {}, "Give job.steps dataset= too"),
     ],
 )
