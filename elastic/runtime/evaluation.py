@@ -193,6 +193,12 @@ def _is_indexed(dataset: Any, loaders: int) -> bool:
             f"job.evaluate takes the model, and then a dataset that is indexed or iterable. A "
             f"{type(dataset).__name__} is neither."
         )
+    # Equally long parts would pass the count, and each rank would measure only a share of its own.
+    if is_stream and getattr(dataset, "_distributed", None):
+        raise TrainingError(
+            "split_dataset_by_node() gives each rank other samples. Give job.evaluate the whole "
+            "stream, which is shared out here."
+        )
     if loaders:
         raise TrainingError("loaders= needs a dataset that has a length and is indexed.")
     return False

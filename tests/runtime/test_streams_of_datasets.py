@@ -13,6 +13,7 @@ from datasets import concatenate_datasets, interleave_datasets
 from datasets.distributed import split_dataset_by_node
 
 from elastic import TrainingError
+from elastic.runtime.evaluation import evaluate
 from tests.runtime.simulated_ranks import SimulatedJob, stream_of
 from tests.streaming import write_corpus
 
@@ -180,3 +181,8 @@ def test_it_is_said_once_if_skip_does_not_leave_out_what_take_gives(load, capsys
 
     has_leaked = any(marked(row) in job.samples for row in load().take(6))
     assert capsys.readouterr().err.count("hold out whole files") == has_leaked == (shards > 1)
+
+
+def test_an_evaluation_refuses_one_nodes_part_of_a_stream(load):
+    with pytest.raises(TrainingError, match=r"Give job\.evaluate the whole stream"):
+        evaluate(None, None, split_dataset_by_node(load(), 0, 2), None, None, 1, None, 0)
