@@ -144,3 +144,11 @@ def test_ranks_of_tp_and_pp_read_alike_through_a_kill_and_onto_another_mesh(clus
     assert {int(step) for step, _ in found} == set(range(9))
     for step, loss in found:
         assert float(loss) == pytest.approx(losses[int(step)], abs=1e-5)
+
+
+def test_a_job_resumes_in_a_loop_that_follows_one_on_a_stream(cluster, files):
+    for total in (2, 3):
+        after = f"print('then', [it.index for it in job.steps({total}, state)])"
+        node = run_plain(cluster, settings="total = 2", before=ON_A_STREAM, after=after)
+
+    assert "then [2]" in node.stdout

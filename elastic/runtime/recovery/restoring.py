@@ -21,6 +21,7 @@ from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.line import LONG_GREETING
 from elastic.runtime.recovery.memory import Memory, Snapshot
 from elastic.runtime.recovery.parts import NONE, Inventory, Name, Progress
+from elastic.runtime.streams import positions
 
 
 @dataclass(frozen=True)
@@ -270,7 +271,10 @@ def _additions(
 
 
 def _check_carried_on(state: object, saved: object, loop: int) -> None:
-    if isinstance(state, dict) and isinstance(saved, dict) and (lost := state.keys() - saved):
+    if not (isinstance(state, dict) and isinstance(saved, dict)):
+        return
+    # A stream's positions are of no use once its loop has ended.
+    if lost := state.keys() - saved - {positions.KEY}:
         raise CheckpointError(
             f"the job had finished loop {loop + 1} of job.steps, but the state of the later loop "
             f"lacks {listed(sorted(map(repr, lost)))}, so that is lost. Give each loop all that "
