@@ -1,5 +1,6 @@
 """What a stream gives, on any number of ranks and through any restarts."""
 
+import dataclasses
 import os
 import random
 import signal
@@ -298,3 +299,14 @@ def test_a_stream_that_ignores_its_shard_is_told_of(capsys, differs_at, times):
     SimulatedJob(lines).run(2, ranks=3).run(1)
 
     assert capsys.readouterr().err.count("begin with the same samples") == times
+
+
+def test_the_trial_looks_into_a_dataclass_and_says_nothing_of_other_objects(capsys):
+    def wrapped(stream, kind):
+        return lambda *place: ((kind(sample), after) for sample, after in stream(*place))
+
+    with pytest.raises(TrainingError, match="cannot resume"):
+        SimulatedJob(wrapped(forgetful, dataclasses.make_dataclass("Row", ["ids"]))).run(1)
+    SimulatedJob(wrapped(counting, lambda _: object())).run(1)
+
+    assert capsys.readouterr().err == ""

@@ -1,6 +1,7 @@
 """A number by which a sample is known again, in another process too."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +22,9 @@ def _contents(value: Any) -> Iterator[bytes]:
     elif isinstance(value, Mapping):
         for key in sorted(value, key=str):
             yield from _contents(value[key])
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from _contents(getattr(value, field.name, None))
     elif isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
         for item in value:
             yield from _contents(item)

@@ -130,7 +130,8 @@ def tell_of_overlap(source: Source) -> None:
 def _begin_alike(one: Reading, other: Reading) -> bool:
     with contextlib.closing(one), contextlib.closing(other), host_seeded(0):
         pairs = itertools.islice(zip(one, other, strict=False), _SAMPLES_COMPARED)
-        alike = (fingerprint(a) == fingerprint(b) for (a, _), (b, _) in pairs)
+        # Objects that cannot be looked into all have that of nothing.
+        alike = (fingerprint(a) == fingerprint(b) != fingerprint(()) for (a, _), (b, _) in pairs)
         return next(alike, False) and all(alike)
 
 
