@@ -56,6 +56,8 @@ class Keeping:
         if team.line:
             self._taker = Taker(team.line, team.rank, team.nodes, team.peers, team.guard)
             self._base_taker = Taker(team.line, team.rank, team.nodes, team.peers, None)
+        # Until the first checkpoint is due for the loss of it, which any meeting may find.
+        self._had_memory = self._taker is not None
         self._uncommitted: _Taken | None = None
         # The snapshot that has the frozen weights.
         self._base: Name | None = None
@@ -106,7 +108,7 @@ class Keeping:
             self._taker.check.exception()
 
     def _keep(self, step: int, is_last: bool) -> Votes:
-        team, pace, had_memory = self._team, self._pace, self._taker is not None
+        team, pace = self._team, self._pace
         if (every := team.policy.milestones) and step % every == 0:
             self._wishes.ask(keep=True)
         is_due = is_last or step >= pace.snapshot
@@ -134,7 +136,8 @@ class Keeping:
                 self._meet(looks=False, waits=True)
         if self._taker and (ends or votes.wish) and self._failures:
             self._give_up_on_memory("a copy could not be sent to another node")
-        if team.folder and not self._taker and (ends or to_save or had_memory):
+        if team.folder and not self._taker and (ends or to_save or self._had_memory):
+            self._had_memory = False
             self._save(team.folder, must_succeed=is_last)
         if to_save:
             pace.checkpoint_begun(step)
