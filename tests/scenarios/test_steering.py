@@ -208,3 +208,20 @@ def test_save_says_once_if_it_has_nowhere_to_write(cluster):
     node = cluster.run(*learner(settings="total = 3", late="step.save()"))
 
     assert node.stderr.count("step.save() does nothing without --checkpoint-dir") == 1
+
+
+def test_going_back_stays_done_through_a_run_without_the_flag(cluster):
+    back = {"ELASTIC_RESUME_FROM": "2"}
+    for total, env in [(2, {}), (3, back), (5, {})]:
+        run_plain(cluster, env=env, settings=f"total = {total}")
+
+    node = run_plain(cluster, env=back, settings="total = 6", early=TELLS)
+
+    assert saw(node) == [(5, 5, False)] and "obeyed already" in node.stderr
+
+
+def test_save_says_so_if_a_break_keeps_its_step_from_ending(cluster):
+    node = run_plain(cluster, late="if index == 2: step.save(); finish[0] = 1")
+
+    assert "step.save() has written nothing, since the loop was left before step 2" in node.stderr
+    assert steps_in(cluster.folder / "saved") == []
