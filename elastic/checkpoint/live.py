@@ -32,8 +32,11 @@ class Memory(Protocol):
     def read(self) -> Array:
         """On the host, in any order, and a view if it can be."""
 
-    def copy_to(self, out: Array, address: int) -> None:
-        """`out` is contiguous, has its shape and dtype, and lies at that address."""
+    def copy_to(self, out: Array, address: int) -> bool:
+        """`out` is contiguous, has its shape and dtype, and lies at that address.
+
+        Returns whether it has seen on the way that all elements are finite.
+        """
 
     def write(self, fill: Fill) -> None:
         """`fill` gets a contiguous array."""
@@ -183,8 +186,9 @@ class _NumPyMemory(NamedTuple):
     def read(self) -> Array:
         return np.asarray(self.array, self.dtype.numpy)
 
-    def copy_to(self, out: Array, address: int) -> None:
+    def copy_to(self, out: Array, address: int) -> bool:
         np.copyto(out, self.array)
+        return False
 
     def write(self, fill: Fill) -> None:
         array = np.asarray(self.array)

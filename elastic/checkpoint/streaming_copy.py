@@ -4,19 +4,39 @@ import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
-LIBRARY = Path(__file__).with_name("libstreaming_copy.so")
+from elastic.dtypes import DType
 
-Copy = Callable[[int, int, int], object]
+LIBRARY = Path(__file__).with_name("libstreaming_copy.so")
+_EXPONENTS = {
+    "float16": 0x7C00_7C00_7C00_7C00,
+    "bfloat16": 0x7F80_7F80_7F80_7F80,
+    "float32": 0x7F80_0000_7F80_0000,
+    "float64": 0x7FF0_0000_0000_0000,
+}
+
+Copy = Callable[[int, int, int, DType], bool]
 
 
 def load(library: Path) -> Copy:
-    """It takes the target's address, the source's and a size. They must not overlap."""
+    """It takes the target's address, the source's, a size in bytes and a dtype.
+
+    They must not overlap. It returns whether it has seen on the way that all elements are finite.
+    """
     try:
         kernel = ctypes.CDLL(str(library)).streaming_copy
     except OSError:
-        return ctypes.memmove
-    kernel.argtypes, kernel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t), None
-    return kernel
+        return _move
+    kernel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64
+
+    def stream(target: int, source: int, size: int, dtype: DType) -> bool:
+        return bool(kernel(target, source, size, _EXPONENTS.get(dtype.name, 0)))
+
+    return stream
+
+
+def _move(target: int, source: int, size: int, _: DType) -> bool:
+    ctypes.memmove(target, source, size)
+    return False
 
 
 copy = load(LIBRARY)

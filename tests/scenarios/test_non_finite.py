@@ -17,6 +17,9 @@ import elastic
 job, width = elastic.init(), int(sys.argv[1])
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Linear(width, 1))
+if width > 8:
+    # Which no copy looks at on the way.
+    model[0].weight.data = model[0].weight.data.T.contiguous().T
 model.register_buffer("mask", torch.full((3,), -torch.inf))
 model = elastic.parallelize(model, job.mesh)
 # A ShardedOptimizer would skip the step.

@@ -259,7 +259,8 @@ def test_the_report_of_a_crash_has_only_the_scripts_frames(cluster):
     assert re.findall(r'(\w+\.py)", line', report) == ["__init__.py", "train.py"]
 
 
-def test_libraries_are_warm_and_the_users_modules_are_not(cluster):
+@pytest.mark.parametrize("flags", [[], ["--local-nodes=2"]])
+def test_libraries_are_warm_and_the_users_modules_are_not(cluster, flags):
     for name in ("direct", "through_mine", "in_a_branch"):
         cluster.write(f"site-packages/{name}.py", "import os; os.getenv('MODE')")
     cluster.write("mine/__init__.py", "from . import model")
@@ -270,9 +271,11 @@ def test_libraries_are_warm_and_the_users_modules_are_not(cluster):
         "def later(): import numpy\nlater()\nif len(sys.argv) > 5: import in_a_branch\n"
     )
 
-    node = cluster.run(cluster.write("train.py", script), env=LIBRARIES)
+    node = cluster.run(*flags, cluster.write("train.py", script), env=LIBRARIES)
 
-    assert node.output == "[rank0]: warm: ['direct', 'through_mine', 'numpy']\n"
+    lines = [f"[rank{rank}]: warm: ['direct', 'through_mine', 'numpy']" for rank in (0, 1)]
+    assert sorted(node.stdout.splitlines()) == lines[: 1 + len(flags)]
+    assert "left to" not in node.stderr if flags else not node.stderr
 
 
 @pytest.mark.parametrize(

@@ -37,11 +37,11 @@ class _Memory(NamedTuple):
     def read(self) -> Array:
         return to_numpy(on_host(self.tensor), self.dtype)
 
-    def copy_to(self, out: Array, address: int) -> None:
+    def copy_to(self, out: Array, address: int) -> bool:
         if out.size and is_packed_on_host(self.tensor):
-            streaming_copy.copy(address, self.tensor.data_ptr(), out.nbytes)
-        else:
-            download(self.tensor, out)
+            return streaming_copy.copy(address, self.tensor.data_ptr(), out.nbytes, self.dtype)
+        download(self.tensor, out)
+        return not out.size
 
     def write(self, fill: Fill) -> None:
         if 0 in self.shape:

@@ -47,11 +47,11 @@ class _Memory:
             tensor = tensor.resolve_conj().resolve_neg()
         return to_numpy(tensor, self.dtype)
 
-    def copy_to(self, out: Array, address: int) -> None:
+    def copy_to(self, out: Array, address: int) -> bool:
         if is_packed_on_host(self.tensor) and (source := self.tensor.data_ptr()):
-            streaming_copy.copy(address, source, out.nbytes)
-        else:
-            from_numpy(out).copy_(self.tensor.detach())
+            return streaming_copy.copy(address, source, out.nbytes, self.dtype)
+        from_numpy(out).copy_(self.tensor.detach())
+        return not out.size
 
     def write(self, fill: Fill) -> None:
         tensor = self.tensor.detach()

@@ -119,8 +119,9 @@ class Taker:
             buffer.runs = self._runs(buffer, self._guard.watched(glance)) if self._guard else []
             set_up = time.monotonic() - began
         buffer.memory[: len(plan.text)] = plan.text
-        for key, view, address in buffer.views:
-            glance.tensors[key].copy_to(view, address)
+        unchecked = {
+            key for key, view, at in buffer.views if not glance.tensors[key].copy_to(view, at)
+        }
         buffer.memory[values_at:size] = values + generators
 
         places = len(plan.text), scarce_at, values_at, generators_at, size
@@ -128,7 +129,8 @@ class Taker:
         receivers = plan.receivers(self._nodes[self._rank])
         seal = partial(self._line.tell, "seal", label=label, receivers=receivers)
         if self._guard:
-            self.check = self._guard.check(buffer.runs, seal)
+            runs = [run for run in buffer.runs if any(key in unchecked for key, _ in run.tensors)]
+            self.check = self._guard.check(runs, seal)
         else:
             seal()
             self._buffers.clear()
