@@ -7,28 +7,34 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Every float's exponent lies within 16 bits, and is all ones only if it is not finite. */
-static inline __m128i full_exponents(__m128i bits, __m128i mask) {
-    return _mm_and_si128(_mm_cmpeq_epi16(_mm_and_si128(bits, mask), mask), mask);
-}
+#define LINE 64
+#define AHEAD 1024
 
-/* `exponents` marks those of 8 bytes. Returns 1 if it has looked, and all are finite. */
+/* `exponents` marks those in 8 bytes. Each lies within 16 bits, and is all ones only in a float
+   that is not finite. Returns 1 if it has looked, and all are finite. */
 int streaming_copy(char *target, const char *source, size_t size, uint64_t exponents) {
     if ((uintptr_t)target % 16) {
         memcpy(target, source, size);
         return 0;
     }
-    __m128i mask = _mm_set1_epi64x(exponents), found = _mm_setzero_si128(), rest = found;
+    __m128i mask = _mm_set1_epi64x(exponents), most = _mm_setzero_si128(), rest[LINE / 16] = {0};
     size_t at = 0;
-    for (; at + 16 <= size; at += 16) {
-        __m128i bits = _mm_loadu_si128((const __m128i *)(source + at));
-        _mm_stream_si128((__m128i *)(target + at), bits);
-        found = _mm_or_si128(found, full_exponents(bits, mask));
+    for (; at + LINE <= size; at += LINE) {
+        _mm_prefetch((const char *)((uintptr_t)source + at + AHEAD), _MM_HINT_T0);
+#pragma GCC unroll 4
+        for (int part = 0; part < LINE / 16; part++) {
+            __m128i bits = _mm_loadu_si128((const __m128i *)(source + at) + part);
+            _mm_stream_si128((__m128i *)(target + at) + part, bits);
+            most = _mm_max_epi16(most, _mm_and_si128(bits, mask));
+        }
     }
-    memcpy(&rest, source + at, size - at);
-    memcpy(target + at, &rest, size - at);
-    found = _mm_or_si128(found, full_exponents(rest, mask));
+    memcpy(rest, source + at, size - at);
+    memcpy(target + at, rest, size - at);
+    for (int part = 0; part < LINE / 16; part++)
+        most = _mm_max_epi16(most, _mm_and_si128(rest[part], mask));
     /* Such stores are not ordered with the ones that announce them. */
     _mm_sfence();
-    return exponents && _mm_movemask_epi8(_mm_cmpeq_epi8(found, _mm_setzero_si128())) == 0xFFFF;
+    uint64_t full[2];
+    _mm_storeu_si128((__m128i *)full, _mm_cmpeq_epi16(most, mask));
+    return exponents && !((full[0] | full[1]) & exponents);
 }
