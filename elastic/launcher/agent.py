@@ -40,6 +40,7 @@ from elastic.rendezvous.messages import (
     NodeInfo,
     Notice,
     Outcome,
+    Progress,
     Proposal,
     Urgency,
 )
@@ -193,6 +194,7 @@ class Agent:
                 if self._config.paddle:
                     group.endpoints = ports.endpoints(entries, generation.world_size)
                 group.pages = self._watchdog.follow(group)
+                self._narrator.workers_start(generation, group.pages[0])
                 record = self._participant.record
                 self._depot.follow(generation, seat, record, self._watchdog.reached)
                 interface = await self._interface(seat.address)
@@ -237,6 +239,8 @@ class Agent:
 
     def _report(self, group: WorkerGroup, stopped: bool) -> None:
         self._watchdog.catch_up()
+        if stopped or group.progress is Progress.ALL_SUCCEEDED:
+            self._narrator.workers_ended()
         by_keeper = self._processes.killed_workers_of(group.generation.ticket)
         self._participant.report(group.progress, () if by_keeper else group.failures, stopped)
 

@@ -7,6 +7,7 @@ import json
 import os
 import stat
 import time
+from collections import deque
 from typing import Any
 
 from elastic.launcher.console import Console
@@ -15,6 +16,7 @@ from elastic.rendezvous.messages import Notice, NoticeKind
 
 FORMAT_VERSION = 1
 _LOCK_TIMEOUT = 1.0
+_CLOCK_READINGS = 8
 
 
 class EventLog:
@@ -32,8 +34,11 @@ class EventLog:
         self._read_to = 0
         self._written: set[str] = set()
         self._failed = False
+        self._leads: deque[float] = deque(maxlen=_CLOCK_READINGS)
 
     def notice(self, notice: Notice) -> None:
+        if notice.sent:
+            self._leads.append(time.time() - notice.sent)
         fields: dict[str, Any] = {"reason": notice.reason}
         if notice.node:
             fields["node"] = notice.node
@@ -46,6 +51,8 @@ class EventLog:
                 "mesh": generation.mesh,
                 "nodes": [dataclasses.asdict(member) for member in notice.members],
             }
+        if notice.pause:
+            fields |= {name: round(spent, 4) for name, spent in vars(notice.pause).items()}
         if failure := notice.failure:
             fields |= {
                 "rank": failure.rank,
@@ -59,7 +66,9 @@ class EventLog:
 
     def write(self, kind: str, event_id: str, **fields: object) -> None:
         head = {"version": FORMAT_VERSION, "time": time.time(), "event": kind, "job": self._job}
-        line = json.dumps({**head, **fields, "id": event_id}) + "\n"
+        # The least, since each reading includes the time that its notice was on the way.
+        skew = round(min(self._leads), 4) if self._leads else None
+        line = json.dumps({**head, **fields, "skew": skew, "id": event_id}) + "\n"
         self._console.submit(lambda: self._append(event_id, line.encode()))
 
     def _append(self, event_id: str, line: bytes) -> None:

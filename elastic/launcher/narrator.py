@@ -6,6 +6,7 @@ import json
 from elastic.launcher.config import Config
 from elastic.launcher.console import Console
 from elastic.launcher.events import EventLog
+from elastic.launcher.progress_events import ProgressEvents
 from elastic.mesh import MeshSpec
 from elastic.phrases import count, seconds
 from elastic.rendezvous.attendance import describe_exit
@@ -27,6 +28,7 @@ class Narrator:
         self._events = (
             EventLog(config.events, config.meeting.job, console) if config.events else None
         )
+        self._progress: ProgressEvents | None = None
         self._last = Directive(Record(run=""))
         self._trouble: str | None = None
         self._failure: Failure | None = None
@@ -71,6 +73,16 @@ class Narrator:
                 self._say_once(notice.id, "\n".join(lines))
         elif notice.loud:
             self._say_once(notice.id, notice.reason)
+
+    def workers_start(self, generation: Generation, page: str) -> None:
+        """`page` is the first worker's, as its variable names it."""
+        if self._events:
+            self._progress = ProgressEvents(self._events, generation, page)
+
+    def workers_ended(self) -> None:
+        if self._progress:
+            self._progress.close()
+            self._progress = None
 
     def trouble(self, why: str, workers_run_on: bool) -> None:
         then = f"the workers run on for up to {seconds(self._config.spec.unattended_limit)}"

@@ -14,6 +14,7 @@ from elastic.rendezvous.messages import (
     JobSpec,
     Notice,
     NoticeKind,
+    Pause,
     Progress,
     Promise,
     Record,
@@ -45,6 +46,7 @@ class Attendance:
         self.finishing = False
         self.halt: Halt | None = None
         self.halted_at = math.inf
+        self.settled_at: float | None = None
         self.silent_since: float | None = None
         self._excuse: Halt | None = None
         self._store_is_gone = False
@@ -206,6 +208,13 @@ class Attendance:
             return -math.inf
         # Even if a member's connection closed: what cut the others off may have reset it.
         return self.silent_since + self.spec.unattended_limit + self.spec.heartbeat_timeout
+
+    def pause_until(self, now: float) -> Pause | None:
+        if self.halt is None:
+            return None
+        # If an earlier coordinator has settled it, we know only the time since we took over.
+        settled = self.halted_at if self.settled_at is None else self.settled_at
+        return Pause(settled - self.halted_at, now - settled)
 
     def failures(self) -> list[Failure]:
         """The first cause first."""

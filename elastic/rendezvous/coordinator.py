@@ -343,6 +343,7 @@ class Coordinator:
                 f"generation {number} cannot be training; another --rdzv-id would start at once"
             )
             return Hold(Wait(why), min(over_at, wake))
+        attendance.settled_at = now
         settled, notices = verdict.settle(self.record, attendance, self._can_do_without)
         self._amend(**vars(replace(settled, tally=self.tally) if settled.outcome else settled))
         for notice in notices:
@@ -431,6 +432,7 @@ class Coordinator:
         promise = self.roster.nodes[nodes[0].id].status.promise
         assert promise is not None and promise.store is not None
         tally = self.tally if self.established else None
+        pause = self.attendance.pause_until(now) if self.established and self.attendance else None
         if not self.established:
             # Launched anew after all its nodes had gone. Only the numbers go on.
             last = Record(last.run)
@@ -457,8 +459,8 @@ class Coordinator:
         self._started = self.established = True
         self._amend(generation=generation, halt=None, settled=False, tally=tally)
         self._release_set_aside()
-        notice = Notice(generation.ticket, NoticeKind.GENERATION, generation.reason)
-        self.roster.notify(replace(notice, generation=generation, members=self.members))
+        notice = Notice(generation.ticket, NoticeKind.GENERATION, generation.reason, pause=pause)
+        self.roster.announce(replace(notice, generation=generation, members=self.members), nodes[0])
 
     # Telling the nodes
 

@@ -9,6 +9,8 @@ import enum
 from dataclasses import dataclass
 
 PROTOCOL_VERSION = 1
+# The nodes of `elastic-run --check`. Only the first needs to hear who the others are.
+CHECK_ROLE = "elastic-check"
 
 
 @dataclass(frozen=True)
@@ -319,6 +321,14 @@ class Member:
 
 
 @dataclass(frozen=True)
+class Pause:
+    """The seconds between two generations: until all workers had stopped, and from then on."""
+
+    stopping: float
+    forming: float
+
+
+@dataclass(frozen=True)
 class Notice:
     """Something that happened, for logs. No decision depends on its arrival."""
 
@@ -333,6 +343,10 @@ class Notice:
     failure: Failure | None = None
     # The ranks that failed after the first, as a phrase.
     followers: str = ""
+    # Before the generation that it announces.
+    pause: Pause | None = None
+    # Unix time on the coordinator's machine, from which a node learns how its own clock differs.
+    sent: float = 0.0
 
 
 @dataclass(frozen=True)

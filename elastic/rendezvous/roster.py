@@ -5,7 +5,15 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from elastic.rendezvous.formation import Candidate
-from elastic.rendezvous.messages import Directive, NodeInfo, Notice, NoticeKind, Status, ToNode
+from elastic.rendezvous.messages import (
+    CHECK_ROLE,
+    Directive,
+    NodeInfo,
+    Notice,
+    NoticeKind,
+    Status,
+    ToNode,
+)
 
 
 @dataclass
@@ -36,7 +44,7 @@ class Roster:
 
     def add(self, info: NodeInfo, announce: bool, now: float) -> Node:
         node = Node(info, Status(), now, now)
-        if info.wants_events:
+        if info.wants_events and info.role != CHECK_ROLE:
             self._subscribers.add(info.id)
             earlier = (other.join_notice for other in self.nodes.values() if announce)
             self.outbox += [(info.id, notice) for notice in earlier if notice]
@@ -55,6 +63,11 @@ class Roster:
         self.outbox += [
             (node, notice) for node in (self.nodes if notice.loud else self._subscribers)
         ]
+
+    def announce(self, generation: Notice, first: NodeInfo) -> None:
+        self.notify(generation)
+        if first.role == CHECK_ROLE:
+            self.outbox.append((first.id, generation))
 
     def silent(self, timeout: float, now: float) -> tuple[list[Node], float]:
         """The nodes that have been silent for `timeout`, and when another may be."""

@@ -5,6 +5,8 @@ import contextlib
 import functools
 import gc
 import resource
+import time
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -12,7 +14,7 @@ import grpc
 from elastic.phrases import listed
 from elastic.rendezvous import admission, channels, orders, wire
 from elastic.rendezvous.hosted_job import HostedJob, Stream
-from elastic.rendezvous.messages import Hello, Refusal
+from elastic.rendezvous.messages import Hello, Notice, Refusal
 from elastic.rendezvous.office import Office
 from elastic.rendezvous.security import Security
 from elastic.rendezvous.views import Describe, Done, Overview
@@ -163,6 +165,8 @@ async def _read_hello(context: _Context) -> Hello | Refusal:
 async def _speak(stream: Stream, context: _Context) -> None:
     try:
         while (message := await stream.outgoing.get()) is not None:
+            if isinstance(message, Notice):
+                message = replace(message, sent=time.time())
             await context.write(wire.encode_to_node(message))
     except grpc.aio.BaseError:
         pass  # The node went away in the middle of a write.

@@ -50,6 +50,12 @@ LIBRARY_WAITS = 21
 # The furthest that the job is known to have got: its loop times `STEPS_IN_A_LOOP`, and its steps.
 REACHED = 22
 STEPS_IN_A_LOOP = 1 << 40
+# Monotonic times, from the loop's thread: of entering the first loop, of the first step's start and
+# end, and of the latest step's end.
+ENTERED_AT = 28
+FIRST_BEGAN_AT = 29
+FIRST_FINISHED_AT = 30
+FINISHED_AT = 31
 _CELLS = 32
 
 # Lines of text.

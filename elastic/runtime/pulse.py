@@ -83,6 +83,7 @@ class Pulse:
         cells = self._cells
         self._follow_this_thread()
         cells[at.IS_FIRST] = 1
+        cells[at.ENTERED_AT] = cells[at.ENTERED_AT] or time.monotonic()
         self._move(Stage.KEEPING)
         place = cells[at.PLACE] = cells[at.PLACE] + 1
         try:
@@ -171,11 +172,14 @@ class Pulse:
         self._take_waited()
         self._left_at = math.inf
         began, self._loaded_in = time.monotonic() - self._loaded_in, 0.0
+        cells[at.FIRST_BEGAN_AT] = cells[at.FIRST_BEGAN_AT] or began
         return began
 
     def _finish(self, index: int, began: float) -> None:
         cells = self._cells
         seconds = min(time.monotonic(), self._left_at) - began
+        cells[at.FINISHED_AT] = began + seconds
+        cells[at.FIRST_FINISHED_AT] = cells[at.FIRST_FINISHED_AT] or began + seconds
         cells[at.SECONDS] += seconds
         cells[at.WAITED] += min(self._take_waited(), seconds)
         cells[at.NEXT_INDEX], cells[at.IS_FIRST] = index + 1, 0

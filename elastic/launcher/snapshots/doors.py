@@ -23,9 +23,9 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEP
 
 
 class Doors:
-    def __init__(self, security: Security, serve: Callable[[Line], None]) -> None:
+    def __init__(self, security: Security, serve: Callable[[Line], None], known_id: str = "") -> None:
         self.name = f"elastic-agent/{secrets.token_hex(8)}"
-        self._id = secrets.token_hex(16)
+        self._id = known_id or secrets.token_hex(16)
         self._security, self._serve = security, serve
         self._loop = asyncio.get_running_loop()
         self._strangers = threading.Semaphore(_MOST_STRANGERS)
@@ -36,7 +36,7 @@ class Doors:
         self._local = socket.create_server(f"\0{self.name}", family=socket.AF_UNIX, backlog=1024)
         self._watch(self._local)
 
-    def contact_at(self, address: str) -> Contact:
+    def contact_at(self, address: str, port: int = 0) -> Contact:
         """The port opens only now, so a script with no `job.steps` has none."""
         tls, bound = self._security.tls, address if is_loopback(address) else ""
         if tls and not tls.cert:
@@ -48,7 +48,7 @@ class Doors:
                 both = not bound and socket.has_dualstack_ipv6()
                 family = socket.AF_INET6 if both or ":" in bound else socket.AF_INET
                 self._ports[bound] = listener = socket.create_server(
-                    (bound, 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+                    (bound, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
                 )
                 self._loop.call_soon_threadsafe(self._watch, listener)
             return Contact(self._id, address, self._ports[bound].getsockname()[1])

@@ -30,6 +30,8 @@ def main() -> int:
     try:
         flags = _build_parser().parse_args()
         _check_flags(flags)
+        if flags.command == "report":
+            return _report(flags)
         security = options.read_security(flags, os.environ)
         etcd = options.read_etcd("--etcd", flags.etcd, flags, os.environ) if flags.etcd else None
         return (_serve if flags.command == "serve" else _operate)(flags, security, etcd)
@@ -124,7 +126,26 @@ def _build_parser() -> argparse.ArgumentParser:
     add = command("resize", "change a job's --nnodes").add_argument
     add("size", metavar="MIN:MAX", help="or one number for both")
     command("stop", "stop a job's workers, and end it")
+    summary = "write a page that tells what happened to a job"
+    add = commands.add_parser(
+        "report", help=summary, description=summary, allow_abbrev=False
+    ).add_argument
+    add("events", nargs="+", metavar="EVENTS", help="what elastic-run --events has written")
+    add("-o", "--output", required=True, metavar="FILE", help="the HTML page")
     return parser
+
+
+def _report(flags: argparse.Namespace) -> int:
+    from elastic.rendezvous.report import page
+    from elastic.rendezvous.report.events import ReportError
+
+    try:
+        lines = page.write(flags.events, flags.output)
+    except ReportError as error:
+        return _fail(error, BAD_USAGE)
+    # Not on stdout, which may be where the page goes.
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    return 0
 
 
 def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | None) -> int:

@@ -1,0 +1,263 @@
+"""From the results to what is wrong, and with which node. Pure."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from elastic.launcher.check import pairing
+from elastic.launcher.check.brief import Brief
+from elastic.launcher.check.results import Results
+from elastic.mesh import MeshSpec, fit
+from elastic.phrases import count, listed, seconds, size
+
+# A difference in any other is only worth a note.
+_MUST_MATCH = ("elastic-run", "torch", "paddle", "nvidia-nccl", "oneccl")
+_LOW_MEMORY = 0.5
+_LOW_SPACE = 1e9
+_CLOCK_LIMIT = 1.0
+
+
+class Finding(NamedTuple):
+    # The node's rank, or None if it is the cluster's.
+    rank: int | None
+    topic: str
+    text: str
+    is_fault: bool = True
+
+
+def find(results: Results, brief: Brief) -> list[Finding]:
+    return [
+        *_attendance(results, brief),
+        *_network(results),
+        *_software(results),
+        *_devices(results, brief),
+        *_memory_and_clocks(results, brief),
+        *_folder(results),
+        *_all_reduce(results),
+    ]
+
+
+def _attendance(results: Results, brief: Brief) -> Iterator[Finding]:
+    nodes, spec, surveyed = results.nodes, brief.spec, results.surveyed()
+    for name, how in results.lost.items():
+        yield Finding(None, "lost", f"{name} {how} during the check")
+    absent = [rank for rank, node in enumerate(nodes) if node.absence]
+    unheard = [rank for rank in absent if nodes[rank].absence.startswith("did not connect")]
+    if len(unheard) == len(nodes) - 1 > 1:
+        text = "no other node could connect to it. Check its firewall and its --local-addr"
+        yield Finding(0, "network", text)
+        absent = []
+    for rank in absent:
+        advice = ". Check the firewalls of both, and whether it hangs" * (rank in unheard)
+        yield Finding(rank, "network" if advice else "no answer", nodes[rank].absence + advice)
+
+    came = len(nodes) + len(results.lost.keys() - {node.name for node in nodes})
+    if came < spec.max_nodes:
+        wanted = f"the {spec.min_nodes} needed" if came < spec.min_nodes else f"{spec.max_nodes}"
+        text = f"only {count(came, 'node')} of {wanted} came within {seconds(brief.wait)}"
+        yield Finding(None, "missing", text + _missing(results, brief), came < spec.min_nodes)
+    workers = [facts.workers for facts in surveyed.values()]
+    is_whole = len(workers) == len(nodes) >= spec.min_nodes
+    mesh = MeshSpec.parse(spec.mesh)
+    if is_whole and fit(mesh, workers, spec.min_nodes, spec.max_nodes) is None:
+        text = f"--mesh {spec.mesh} needs {mesh.requirement()}, and these nodes cannot give that"
+        yield Finding(None, "mesh", text)
+
+
+def _missing(results: Results, brief: Brief) -> str:
+    names = [*results.lost, *(node.name for node in results.nodes)]
+    here = {name.rpartition("-")[0].partition(".")[0] for name in names}
+    absent = [host for host in brief.hosts if host.partition(".")[0] not in here]
+    # A scheduler may know its hosts by other names than they do themselves.
+    if 0 < len(absent) < len(brief.hosts):
+        return f". Missing: {listed(absent)}"
+    ranks = {facts.node_rank for facts in results.surveyed().values()}
+    if None not in ranks:
+        unheard = [rank for rank in range(brief.spec.max_nodes) if rank not in ranks]
+        return f". Not heard from: --node-rank {listed(unheard)}"
+    return ". Those that came are in the table; with --node-rank, the missing ones are named"
+
+
+def _network(results: Results) -> Iterator[Finding]:
+    nodes, broken = results.nodes, results.broken_links()
+    tried = [
+        (rank, peer)
+        for rank, node in enumerate(nodes)
+        for peer in node.dialled
+        if not (node.absence or nodes[peer].absence)
+    ]
+    verbs = ["can connect to none", "can be reached by none"]
+    for end in (1, 0):
+        failed, links = defaultdict(list), Counter(link[end] for link in tried)
+        for link in broken:
+            failed[link[end]].append(link)
+        for rank, own in failed.items():
+            if len(own) == links[rank] > 1:
+                facts = nodes[rank].facts
+                text = f"{verbs[end]} of the other nodes ({broken[own[0]]}). Check its firewall"
+                text += f", and that {facts.contact[1]} is its address" if end and facts else ""
+                yield Finding(rank, "network", text)
+                for link in own:
+                    del broken[link]
+                tried = [link for link in tried if link[end] != rank] if len(failed) < 9 else tried
+    unreached: dict[tuple[int, str], list[str]] = defaultdict(list)
+    for (rank, peer), error in broken.items():
+        unreached[rank, error].append(nodes[peer].name)
+    for (rank, error), names in unreached.items():
+        yield Finding(rank, "network", f"cannot connect to {listed(names)} ({error})")
+
+
+def _outliers(values: Mapping[int, str]) -> Iterator[tuple[int, str, str]]:
+    """Each rank that differs from most, with its value, and a phrase for theirs."""
+    if counts := Counter(values.values()):
+        usual, number = counts.most_common(1)[0]
+        others = f"{count(number, 'other node')} {'has' if number == 1 else 'have'} {usual}"
+        yield from ((rank, value, others) for rank, value in values.items() if value != usual)
+
+
+def _software(results: Results) -> Iterator[Finding]:
+    surveyed = results.surveyed()
+    for rank, facts in surveyed.items():
+        yield from (Finding(rank, "set-up", problem) for problem in facts.problems)
+    for name in dict.fromkeys(name for facts in surveyed.values() for name in facts.versions):
+        versions = {rank: facts.versions.get(name, "none") for rank, facts in surveyed.items()}
+        minors = {version.rpartition(".")[0] for version in versions.values()}
+        matters = name.startswith(_MUST_MATCH) or (name == "Python" and len(minors) > 1)
+        for rank, version, others in _outliers(versions):
+            own = f"no {name.removeprefix('the ')}" if version == "none" else f"{name} {version}"
+            yield Finding(rank, "versions", f"has {own}, where {others}", matters)
+    for flag in dict.fromkeys(flag for facts in surveyed.values() for flag in facts.settings):
+        values = {rank: facts.settings.get(flag, "none") for rank, facts in surveyed.items()}
+        for rank, value, others in _outliers(values):
+            text = f"has {flag} {value}, where {others}, so the job would refuse it"
+            yield Finding(rank, "flags", text)
+    # Nodes may run different scripts, but not different ones of the same name.
+    scripts: dict[str, dict[int, str]] = defaultdict(dict)
+    for rank, facts in surveyed.items():
+        if facts.script:
+            scripts[facts.script[0]][rank] = facts.script[1]
+    for name, digests in scripts.items():
+        for rank, digest, others in _outliers(digests):
+            yield Finding(rank, "script", f"has another {name}: SHA-256 {digest}, where {others}")
+
+
+def describe_devices(results: Results, rank: int) -> str:
+    facts = results.nodes[rank].facts
+    if facts is None or not facts.device_count:
+        return "no device"
+    kind = {"cuda": "GPU", "xpu": "XPU"}.get(facts.device_kind, "device")
+    if facts.device_names:
+        return f"{facts.device_count} x {facts.device_names}"
+    return count(facts.device_count, kind)
+
+
+def _devices(results: Results, brief: Brief) -> Iterator[Finding]:
+    surveyed, must_match = results.surveyed(), not brief.has_uneven_nodes
+    described = {rank: describe_devices(results, rank) for rank in surveyed}
+    # Of two kinds that are equally common, the larger is more likely to be the sound one.
+    by_size = sorted(surveyed, key=lambda rank: -surveyed[rank].device_count)
+    for rank, own, others in _outliers({rank: described[rank] for rank in by_size}):
+        advice = ". If that is meant, add --uneven-nodes" * must_match
+        yield Finding(rank, "devices", f"has {own}, where {others}{advice}", must_match)
+    for rank, facts in surveyed.items():
+        if 0 < facts.device_count < facts.workers:
+            text = f"has {described[rank]} for {count(facts.workers, 'worker')}"
+            yield Finding(rank, "devices", text)
+        if results.nodes[rank].has_busy_device:
+            index, share = facts.fullest_device
+            text = f"only {share:.0%} of GPU {index}'s memory is free. See what runs there"
+            yield Finding(rank, "devices", text)
+
+
+def _memory_and_clocks(results: Results, brief: Brief) -> Iterator[Finding]:
+    surveyed = results.surveyed()
+    memory = {rank: facts.memory for rank, facts in surveyed.items() if facts.memory is not None}
+    usual = statistics.median_high(memory.values() or [0])
+    for rank, free in memory.items():
+        if free < _LOW_MEMORY * usual:
+            text = f"has {size(free)} of memory free, and the median node {size(usual)}"
+            yield Finding(rank, "memory", text, not brief.has_uneven_nodes)
+    for rank, lead in clock_leads(results).items():
+        if abs(lead) > _CLOCK_LIMIT:
+            way = "ahead" if lead > 0 else "behind"
+            text = f"its clock is {seconds(abs(lead))} {way}, so blame may go to the wrong rank"
+            yield Finding(rank, "clock", text, False)
+
+
+def clock_leads(results: Results) -> dict[int, float]:
+    """Over the median node's."""
+    clocks = {rank: results.nodes[rank].clock for rank in results.surveyed()}
+    usual = statistics.median_low(clocks.values() or [0])
+    return {rank: clock - usual for rank, clock in clocks.items()}
+
+
+def _folder(results: Results) -> Iterator[Finding]:
+    nodes = {rank: it for rank, it in enumerate(results.nodes) if it.facts and not it.absence}
+    if not any(node.has_folder for node in nodes.values()):
+        return
+    for rank, node in nodes.items():
+        if not node.has_folder:
+            yield Finding(rank, "folder", "has no --checkpoint-dir, and others have", False)
+        elif node.folder_trouble:
+            yield Finding(rank, "folder", f"cannot use --checkpoint-dir: {node.folder_trouble}")
+        elif (free := node.free_space) is not None and free < results.newest_checkpoint:
+            newest = f"its newest checkpoint takes {size(results.newest_checkpoint)}"
+            yield Finding(rank, "space", f"--checkpoint-dir has {size(free)} free, and {newest}")
+        elif free is not None and free < _LOW_SPACE:
+            yield Finding(rank, "space", f"--checkpoint-dir has only {size(free)} free", False)
+
+    writers = [rank for rank, it in nodes.items() if it.has_folder and not it.folder_trouble]
+    groups = _sharing({rank: nodes[rank].seen for rank in writers})
+    if len(groups) > 1 and len(groups[0]) == 1:
+        text = "--checkpoint-dir is not shared: no node finds another's files in it"
+        yield from (Finding(rank, "folder", text) for rank in writers)
+    elif len(groups) > 1:
+        text = "--checkpoint-dir is not the folder that the other nodes share. Is it mounted?"
+        yield from (Finding(rank, "folder", text) for group in groups[1:] for rank in group)
+
+
+def _sharing(seen: Mapping[int, list[int]]) -> list[list[int]]:
+    """The groups of nodes that share a folder, the largest first."""
+    links: dict[int, set[int]] = {rank: set() for rank in seen}
+    for rank, peers in seen.items():
+        for peer in links.keys() & set(peers) if peers else ():
+            links[rank].add(peer)
+            links[peer].add(rank)
+    groups = []
+    for start in seen:
+        group = [start] if start in links else []
+        found = set(group)
+        for rank in group:
+            group += (new := links.pop(rank) - found)
+            found |= new
+        groups += [sorted(group)] * bool(group)
+    return sorted(groups, key=len, reverse=True)
+
+
+def _all_reduce(results: Results) -> Iterator[Finding]:
+    nodes, over = results.nodes, f"all-reduce over {results.backend}"
+    for rank, node in enumerate(nodes):
+        if node.own_trouble and not node.absence:
+            yield Finding(rank, "all-reduce", f"{over} fails on it alone: {node.own_trouble}")
+    speeds = {
+        rank: it.speed for rank, it in enumerate(nodes) if it.speed is not None and not it.absence
+    }
+    # Nodes on one machine have no link of their own, and only take turns at its cores.
+    judges_speed = len({facts.machine for facts in results.surveyed().values()}) > 1
+    for rank in pairing.suspects(speeds):
+        troubles = [why for peer, why in nodes[rank].pair_troubles.items() if peer in speeds]
+        if not speeds[rank] and troubles:
+            yield Finding(rank, "all-reduce", f"{over} fails with every partner: {troubles[0]}")
+        elif speeds[rank] and judges_speed:
+            own, usual = size(speeds[rank]), size(pairing.typical(speeds))
+            text = f"is slow: {own}/s in all-reduce with any partner, and the median node {usual}/s"
+            yield Finding(rank, "slow", text)
+    for rank, speed in speeds.items():
+        for peer, why in nodes[rank].pair_troubles.items():
+            if speed and speeds.get(peer) and rank < peer:
+                yield Finding(rank, "all-reduce", f"{over} with {nodes[peer].name} fails: {why}")
+    if results.whole_trouble and not any(nodes[rank].absence for rank in results.whole):
+        rank_or_none = results.whole[0] if len(results.whole) == 1 else None
+        text = f"{over} on {count(len(results.whole), 'node')} fails: {results.whole_trouble}"
+        yield Finding(rank_or_none, "all-reduce", text)

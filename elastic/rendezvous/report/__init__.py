@@ -1,0 +1,1 @@
+"""`elastic-rendezvous report`: from files of `--events` to one page."""

@@ -1,0 +1,161 @@
+"""Reading files of `--events`: each event once, on one clock, and with fields of the right type."""
+
+import contextlib
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from elastic.phrases import count, listed
+
+_VERSION = 1
+# Beyond any time, step or count, and within what `datetime` can show.
+_LARGEST = 1e11
+_TEXT, _WHOLE, _REAL, _NULL = (str,), (int,), (int, float), (type(None),)
+_COMMON = {"event": _TEXT, "job": _TEXT, "id": _TEXT, "time": _REAL, "skew": _REAL + _NULL}
+_OF_A_NODE = {"node": _TEXT, "reason": _TEXT}
+_MOMENTS = ("entered", "first_began", "first_finished", "last_finished")
+# What the report reads of each kind. A field that may be null may be absent.
+_FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+    "join": _OF_A_NODE,
+    "leave": _OF_A_NODE,
+    "set_aside": _OF_A_NODE,
+    "straggler": _OF_A_NODE,
+    "failure": _OF_A_NODE | {"generation": _WHOLE, "traceback": _TEXT + _NULL},
+    "generation": {
+        **dict.fromkeys(("generation", "restart_count", "world_size"), _WHOLE),
+        **dict.fromkeys(("stopping", "forming"), _REAL + _NULL),
+        **{"reason": _TEXT, "mesh": _TEXT, "nodes": (list,)},
+    },
+    "resume": {"generation": _WHOLE, "step": _WHOLE, "source": _TEXT},
+    "progress": {
+        **dict.fromkeys(("first_step", "step"), _WHOLE + _NULL),
+        **dict.fromkeys(_MOMENTS, _REAL + _NULL),
+        **{"generation": _WHOLE, "steps": _WHOLE, "step_seconds": _REAL, "final": (bool,)},
+    },
+    "checkpoint": {"step": _WHOLE, "path": _TEXT},
+    "end": {"outcome": _TEXT},
+}
+
+
+class ReportError(Exception):
+    """Its message is all that the user needs to see."""
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    kind: str
+    job: str
+    id: str
+    # On the coordinator's clock, if the writer knew how its own differed.
+    time: float
+    skew: float | None
+    # By a version that wrote no `progress`.
+    is_early: bool
+    fields: dict[str, Any]
+    # The id of the generation that it names, if that came before it in its file.
+    belongs_to: str = ""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+
+@dataclass
+class Events:
+    # In the order in which they were first read.
+    by_job: dict[str, dict[str, Event]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_events(paths: Sequence[str]) -> Events:
+    found = Events()
+    for path in paths:
+        try:
+            events, damaged = _read_file(path)
+        except OSError as error:
+            raise ReportError(
+                f"cannot read {path}: {error.strerror}. Name a file that elastic-run --events wrote."
+            ) from None
+        if damaged and not events:
+            raise ReportError(
+                f"{path} holds no events: line {damaged[0]} is not one. Name a file that "
+                "elastic-run --events wrote, which has one JSON object on each line, in UTF-8."
+            )
+        if damaged:
+            lines = f"line{'s' * (len(damaged) > 1)} {listed(damaged)}"
+            found.notes.append(f"Left out of {path}, as cut short or damaged: {lines}.")
+        _merge(found, events)
+    if not found.by_job:
+        which = paths[0] if len(paths) == 1 else f"each of the {count(len(paths), 'file')}"
+        raise ReportError(f"{which} has no event yet. Try again once a node has joined the job.")
+    return found
+
+
+def _read_file(path: str) -> tuple[list[Event], list[int]]:
+    events, damaged = [], []
+    latest: dict[tuple[str, int], str] = {}
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                event = _parse(line, f"line {number} of {path}") if line.strip() else None
+            except (ValueError, LookupError, TypeError, RecursionError):
+                damaged.append(number)
+                continue
+            if event is None:
+                continue
+            if "generation" in event.fields:
+                key = event.job, event["generation"]
+                if event.kind == "generation":
+                    latest[key] = event.id
+                event.belongs_to = latest.get(key, "")
+            events.append(event)
+    return events, damaged
+
+
+def _parse(line: bytes, where: str) -> Event | None:
+    """None for a kind that a later version has added."""
+    given = json.loads(line)
+    if type(version := given["version"]) is int and version > _VERSION:
+        raise ReportError(
+            f"{where} has format {version}, and this version reads {_VERSION}. Upgrade elastic-run."
+        )
+    head = _checked(given, _COMMON)
+    if (kind := head["event"]) not in _FIELDS:
+        return None
+    fields = _checked(given, _FIELDS[kind])
+    if kind == "generation":
+        # Thousands of generations name the same thousand nodes.
+        fields["nodes"] = tuple([sys.intern(node["name"]) for node in fields["nodes"]])
+    time = head["time"] - (head["skew"] or 0)
+    if not 0 < time < _LARGEST:
+        raise ValueError("time")
+    return Event(kind, head["job"], head["id"], time, head["skew"], "skew" not in given, fields)
+
+
+def _checked(given: dict[str, Any], types: dict[str, tuple[type, ...]]) -> dict[str, Any]:
+    fields = {name: given.get(name) for name in types}
+    for name, value in fields.items():
+        if type(value) not in types[name] or (type(value) in _REAL and not abs(value) < _LARGEST):
+            raise ValueError(name)
+    return fields
+
+
+def _merge(found: Events, events: list[Event]) -> None:
+    """Nodes hear an event at the same moment, so one that two files have relates their clocks."""
+    leads: dict[str, list[float]] = {}
+    for event in events:
+        # A newcomer hears of earlier joins late.
+        if event.skew is None and event.kind != "join":
+            with contextlib.suppress(KeyError):
+                lead = event.time - found.by_job[event.job][event.id].time
+                leads.setdefault(event.job, []).append(lead)
+    offsets = {job: statistics.median(of_job) for job, of_job in leads.items()}
+    for event in events:
+        if event.skew is None:
+            event.time -= offsets.get(event.job, 0.0)
+        first = found.by_job.setdefault(event.job, {}).setdefault(event.id, event)
+        first.time = min(first.time, event.time)
+        if first.kind == event.kind == "progress" and event["steps"] > first["steps"]:
+            first.fields = event.fields
