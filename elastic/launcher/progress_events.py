@@ -21,7 +21,7 @@ _MOMENTS = {
 class ProgressEvents:
     def __init__(self, events: EventLog, generation: Generation, paths: str) -> None:
         self._events, self._generation = events, generation
-        self._started, self._loop = time.monotonic(), asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         with open(paths.split()[0], "r+b", buffering=0) as file:
             self._page = Page(file.fileno())
         self._timer = self._loop.call_later(_FIRST_INTERVAL, self._tick, 1)
@@ -41,8 +41,9 @@ class ProgressEvents:
         cells = self._page.read()
         if not cells[at.ENTERED_AT]:
             return
+        to_unix = time.time() - time.monotonic()
         moments = {
-            name: round(cells[cell] - self._started, 4) if cells[cell] else None
+            name: round(cells[cell] + to_unix, 4) if cells[cell] else None
             for name, cell in _MOMENTS.items()
         }
         has_stepped = cells[at.HAS_STEPPED]

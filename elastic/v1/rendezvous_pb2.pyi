@@ -416,8 +416,16 @@ class Member(_message.Message):
     workers: int
     def __init__(self, name: _Optional[str] = ..., first_rank: _Optional[int] = ..., workers: _Optional[int] = ...) -> None: ...
 
+class Pause(_message.Message):
+    __slots__ = ("stopping", "forming")
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    FORMING_FIELD_NUMBER: _ClassVar[int]
+    stopping: float
+    forming: float
+    def __init__(self, stopping: _Optional[float] = ..., forming: _Optional[float] = ...) -> None: ...
+
 class Notice(_message.Message):
-    __slots__ = ("id", "kind", "reason", "loud", "node", "generation", "members", "failure", "followers")
+    __slots__ = ("id", "kind", "reason", "loud", "node", "generation", "members", "failure", "followers", "pause", "sent")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -427,6 +435,8 @@ class Notice(_message.Message):
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
     id: str
     kind: NoticeKind
     reason: str
@@ -436,7 +446,9 @@ class Notice(_message.Message):
     members: _containers.RepeatedCompositeFieldContainer[Member]
     failure: Failure
     followers: str
-    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[NoticeKind, str]] = ..., reason: _Optional[str] = ..., loud: bool = ..., node: _Optional[str] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., followers: _Optional[str] = ...) -> None: ...
+    pause: Pause
+    sent: float
+    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[NoticeKind, str]] = ..., reason: _Optional[str] = ..., loud: bool = ..., node: _Optional[str] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., followers: _Optional[str] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., sent: _Optional[float] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason",)

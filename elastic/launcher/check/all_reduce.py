@@ -1,4 +1,4 @@
-"""A node's part in one all-reduce: new processes each time, so that one which hangs can be killed."""
+"""A node's part in one all-reduce: new processes each time, so that a hung one can be killed."""
 
 import contextlib
 import json

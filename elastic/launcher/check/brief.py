@@ -23,8 +23,6 @@ class Brief:
     is_paddles: bool
     health_command: list[str]
     health_timeout: float
-    # The hosts that the scheduler has given the job, on its first node.
-    hosts: list[str]
     # Why the real job would not start on this node.
     problem: str
     # Seconds for the nodes to come, and for any one test.

@@ -45,7 +45,6 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
         is_paddles=bool(config.paddle and config.paddle.is_certain),
         health_command=list(config.health_command),
         health_timeout=config.conf.health_timeout,
-        hosts=[],
         problem=problem,
         wait=config.conf.join_timeout if is_given else _WAIT,
         patience=_PATIENCE if config.hang_timeout in (None, math.inf) else config.hang_timeout or 0,
@@ -141,7 +140,9 @@ def _watch(
     brief: Brief, outcomes: Outcomes, ended: threading.Event, overdue: threading.Event
 ) -> None:
     """A job ends only when every worker has, so one that hangs would hold all the launchers."""
-    deadline = time.monotonic() + 2 * brief.wait + _MOST_TASKS * (brief.longest_task + brief.silence)
+    deadline = (
+        time.monotonic() + 2 * brief.wait + _MOST_TASKS * (brief.longest_task + brief.silence)
+    )
     while not ended.wait(0.2):
         if (outcome := outcomes.best()) and outcome.is_verdict:
             deadline = min(deadline, time.monotonic() + brief.connect_timeout)

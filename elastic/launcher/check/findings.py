@@ -66,12 +66,6 @@ def _attendance(results: Results, brief: Brief) -> Iterator[Finding]:
 
 
 def _missing(results: Results, brief: Brief) -> str:
-    names = [*results.lost, *(node.name for node in results.nodes)]
-    here = {name.rpartition("-")[0].partition(".")[0] for name in names}
-    absent = [host for host in brief.hosts if host.partition(".")[0] not in here]
-    # A scheduler may know its hosts by other names than they do themselves.
-    if 0 < len(absent) < len(brief.hosts):
-        return f". Missing: {listed(absent)}"
     ranks = {facts.node_rank for facts in results.surveyed().values()}
     if None not in ranks:
         unheard = [rank for rank in range(brief.spec.max_nodes) if rank not in ranks]

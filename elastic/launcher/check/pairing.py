@@ -1,5 +1,6 @@
 """Who tests whom. No node has more than a few partners, however many nodes there are."""
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,7 +34,7 @@ def without_broken_links(nodes: Sequence[int], broken: Iterable[Pair]) -> list[i
 
 def ring_rounds(nodes: Sequence[int]) -> list[list[Pair]]:
     """Each node with either neighbour, and in one pair at a time."""
-    links = list(zip(nodes, nodes[1:], strict=False))
+    links = list(itertools.pairwise(nodes))
     rounds = [links[0::2], links[1::2], []]
     if len(nodes) > 2:
         rounds[2 if len(nodes) % 2 else 1].append((nodes[-1], nodes[0]))

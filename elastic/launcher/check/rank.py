@@ -92,7 +92,9 @@ def with_grpc(name: str, store: Any, timeout: float) -> Library:
     def all_reduce(tensor: Any, op: str) -> None:
         group.all_reduce(tensor, op=op)
 
-    return Library(lambda length, value: np.full(length, value, np.float32), all_reduce, _MOST_BYTES)
+    return Library(
+        lambda length, value: np.full(length, value, np.float32), all_reduce, _MOST_BYTES
+    )
 
 
 def _number(variable: str) -> int:

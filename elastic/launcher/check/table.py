@@ -7,7 +7,16 @@ from elastic.launcher.check.findings import Finding, clock_leads, describe_devic
 from elastic.launcher.check.results import Results
 from elastic.phrases import count, listed, printable, size
 
-_COLUMNS = ("NODE", "ADDRESS", "DEVICES", "FREE MEMORY", "REACHES", "FOLDER", "ALL-REDUCE", "RESULT")
+_COLUMNS = (
+    "NODE",
+    "ADDRESS",
+    "DEVICES",
+    "FREE MEMORY",
+    "REACHES",
+    "FOLDER",
+    "ALL-REDUCE",
+    "RESULT",
+)
 _LINES_FOR_A_NODE = 12
 
 

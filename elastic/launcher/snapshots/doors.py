@@ -23,7 +23,9 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEP
 
 
 class Doors:
-    def __init__(self, security: Security, serve: Callable[[Line], None], known_id: str = "") -> None:
+    def __init__(
+        self, security: Security, serve: Callable[[Line], None], known_id: str = ""
+    ) -> None:
         self.name = f"elastic-agent/{secrets.token_hex(8)}"
         self._id = known_id or secrets.token_hex(16)
         self._security, self._serve = security, serve

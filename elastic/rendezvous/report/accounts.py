@@ -1,6 +1,7 @@
 """Where a job's time went: in each interruption, and in all."""
 
 import enum
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -113,7 +114,7 @@ class Accounts:
         self._resumed_at = _next_first_steps(generations)
         last: tuple[Generation, _Course | None] | None = None
         for place, generation in enumerate(generations):
-            limit = generations[place + 1].start if place + 1 < len(generations) else None
+            limit = generations[place + 1].start if place + 1 < len(generations) else math.inf
             course = self._course_of(generation, self._resumed_at[place + 1], limit)
             interruption = self._interrupt(*last, generation) if last else None
             self._begin(generation, course, interruption)
@@ -134,7 +135,7 @@ class Accounts:
         return self.uses.get(use, 0.0) / self.total if self.total else None
 
     def _course_of(
-        self, generation: Generation, resumed_at: int | None, limit: float | None
+        self, generation: Generation, resumed_at: int | None, limit: float
     ) -> _Course | None:
         """None if what its workers did is not known."""
         start, halt = generation.start, generation.halt
@@ -144,14 +145,13 @@ class Accounts:
             ended_well = generation.resume or generation.outcome == "finished"
             is_known = self.has_steps and stood_still and not ended_well
             return _Course(halt, halt, halt, halt) if is_known else None
-        last, moments = generation.progress[-1], [start]
-        for name in ("entered", "first_began"):
-            moments.append(halt if last[name] is None else start + last[name])
-        for name in ("first_finished", "last_finished"):
-            moments.append(start + (last[name] or 0))
-        for place in range(1, len(moments)):
-            moments[place] = max(moments[place - 1], min(moments[place], limit or moments[place]))
-        course = _Course(*moments[1:5])  # type: ignore[arg-type]
+        last = generation.progress[-1]
+        # Clocks may be off, and the order must hold all the same.
+        entered = max(start, min(last["entered"] or halt, limit))
+        began = max(entered, min(last["first_began"] or halt, limit))
+        first_finished = max(began, min(last["first_finished"] or 0, limit))
+        finished = max(first_finished, min(last["last_finished"] or 0, limit))
+        course = _Course(entered, began, first_finished, finished)
         if not last["steps"] or last["step"] is None:
             return course
 
@@ -163,7 +163,7 @@ class Accounts:
         course.stretch = _Stretch(last["step"] - steps, last["step"], seconds, step_time)
         if not last["final"] and (unseen := (resumed_at or 0) - last["step"]) > 0:
             # Its writers were killed, and the job is known to have got further than they said.
-            more = min(unseen * step_time, (limit or course.finished) - course.finished)
+            more = min(unseen * step_time, limit - course.finished)
             course.finished += more
             course.stretch.stop += unseen
             course.stretch.seconds += more

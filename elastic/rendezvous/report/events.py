@@ -11,6 +11,7 @@ from typing import Any
 from elastic.phrases import count, listed
 
 _VERSION = 1
+_ADVICE = "Name a file that elastic-run --events wrote"
 # Beyond any time, step or count, and within what `datetime` can show.
 _LARGEST = 1e11
 _TEXT, _WHOLE, _REAL, _NULL = (str,), (int,), (int, float), (type(None),)
@@ -27,13 +28,17 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     "generation": {
         **dict.fromkeys(("generation", "restart_count", "world_size"), _WHOLE),
         **dict.fromkeys(("stopping", "forming"), _REAL + _NULL),
-        **{"reason": _TEXT, "mesh": _TEXT, "nodes": (list,)},
+        "reason": _TEXT,
+        "mesh": _TEXT,
+        "nodes": (list,),
     },
     "resume": {"generation": _WHOLE, "step": _WHOLE, "source": _TEXT},
     "progress": {
         **dict.fromkeys(("first_step", "step"), _WHOLE + _NULL),
         **dict.fromkeys(_MOMENTS, _REAL + _NULL),
-        **{"generation": _WHOLE, "steps": _WHOLE, "step_seconds": _REAL, "final": (bool,)},
+        **dict.fromkeys(("generation", "steps"), _WHOLE),
+        "step_seconds": _REAL,
+        "final": (bool,),
     },
     "checkpoint": {"step": _WHOLE, "path": _TEXT},
     "end": {"outcome": _TEXT},
@@ -61,6 +66,12 @@ class Event:
     def __getitem__(self, name: str) -> Any:
         return self.fields[name]
 
+    def turn_back(self, seconds: float) -> None:
+        self.time -= seconds
+        for name in _MOMENTS:
+            if self.fields.get(name) is not None:
+                self.fields[name] -= seconds
+
 
 @dataclass
 class Events:
@@ -76,12 +87,12 @@ def read_events(paths: Sequence[str]) -> Events:
             events, damaged = _read_file(path)
         except OSError as error:
             raise ReportError(
-                f"cannot read {path}: {error.strerror}. Name a file that elastic-run --events wrote."
+                f"cannot read {path}: {error.strerror}. {_ADVICE}."
             ) from None
         if damaged and not events:
             raise ReportError(
-                f"{path} holds no events: line {damaged[0]} is not one. Name a file that "
-                "elastic-run --events wrote, which has one JSON object on each line, in UTF-8."
+                f"{path} holds no events: line {damaged[0]} is not one. {_ADVICE}, "
+                "which has one JSON object on each line."
             )
         if damaged:
             lines = f"line{'s' * (len(damaged) > 1)} {listed(damaged)}"
@@ -128,10 +139,12 @@ def _parse(line: bytes, where: str) -> Event | None:
     if kind == "generation":
         # Thousands of generations name the same thousand nodes.
         fields["nodes"] = tuple([sys.intern(node["name"]) for node in fields["nodes"]])
-    time = head["time"] - (head["skew"] or 0)
-    if not 0 < time < _LARGEST:
+    skew = head["skew"]
+    event = Event(kind, head["job"], head["id"], head["time"], skew, "skew" not in given, fields)
+    event.turn_back(skew or 0)
+    if not 0 < event.time < _LARGEST:
         raise ValueError("time")
-    return Event(kind, head["job"], head["id"], time, head["skew"], "skew" not in given, fields)
+    return event
 
 
 def _checked(given: dict[str, Any], types: dict[str, tuple[type, ...]]) -> dict[str, Any]:
@@ -154,7 +167,7 @@ def _merge(found: Events, events: list[Event]) -> None:
     offsets = {job: statistics.median(of_job) for job, of_job in leads.items()}
     for event in events:
         if event.skew is None:
-            event.time -= offsets.get(event.job, 0.0)
+            event.turn_back(offsets.get(event.job, 0.0))
         first = found.by_job.setdefault(event.job, {}).setdefault(event.id, event)
         first.time = min(first.time, event.time)
         if first.kind == event.kind == "progress" and event["steps"] > first["steps"]:

@@ -1,6 +1,7 @@
 """One job's events, sorted into its generations and its nodes."""
 
 import bisect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -88,7 +89,7 @@ class History:
             if event.kind in ("join", "leave"):
                 comings[node.name].append(event)
         self._seat(nodes)
-        pairs = zip(self.generations, self.generations[1:], strict=False)
+        pairs = itertools.pairwise(self.generations)
         ends = [*(last.over for last, new in pairs if new.is_launch), self.last]
         for name, events in comings.items():
             for event, then in zip(events, [*(it.time for it in events[1:]), None], strict=True):
@@ -140,7 +141,7 @@ class History:
 def _keep_in_order(generations: list[Event]) -> bool:
     """As they were read. Returns whether one was dated before the one that it follows."""
     disagree = False
-    for last, new in zip(generations, generations[1:], strict=False):
+    for last, new in itertools.pairwise(generations):
         follows = all(new[name] == last[name] + 1 for name in ("generation", "restart_count"))
         if follows and new.time < last.time:
             new.time, disagree = last.time, True

@@ -64,15 +64,15 @@ def _cause(generation: Generation) -> str:
 
 
 def _curve(generation: Generation, stride: int) -> list[tuple[float, int]]:
-    last, start = generation.progress[-1], generation.start
+    last = generation.progress[-1]
     if last["first_step"] is None or last["first_began"] is None:
         return []
     points = [
-        (start + it["last_finished"], it["step"])
+        (it["last_finished"], it["step"])
         for it in [*generation.progress[:-1:stride], last]
         if it["last_finished"] is not None and it["step"] is not None
     ]
-    return [(start + last["first_began"], last["first_step"]), *points]
+    return [(last["first_began"], last["first_step"]), *points]
 
 
 def _kind_of(mark: Event) -> str:
