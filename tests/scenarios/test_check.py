@@ -7,8 +7,10 @@ import subprocess
 
 import pytest
 
+from tests.certificates import Certificates
 from tests.daemon import Daemon, is_undisturbed
 from tests.scenarios.test_machines import on
+from tests.scenarios.test_security import tls_flags
 
 FOLDER = "--checkpoint-dir=saved"
 NVIDIA_SMI = """
@@ -157,8 +159,7 @@ def test_a_script_that_imports_torch_is_checked_over_gloo(cluster):
 
 
 @pytest.mark.long
-def test_it_runs_beside_the_job_with_its_token_and_again(cluster):
-    cluster.environment["ELASTIC_TOKEN"] = "a token that is long enough"
+def test_it_runs_beside_the_job_and_again(cluster):
     daemon = Daemon(cluster)
     _, generation = daemon.start_job("job", 2, 2)
 
@@ -167,6 +168,16 @@ def test_it_runs_beside_the_job_with_its_token_and_again(cluster):
         assert codes(nodes) == [0, 0]
 
     assert is_undisturbed(cluster, generation)
+
+
+@pytest.mark.long
+def test_it_has_the_jobs_token_and_tls(cluster):
+    cluster.environment["ELASTIC_TOKEN"] = "a token that is long enough"
+    ours = Certificates(cluster.folder / "certificates")
+    nodes = [add(cluster, 2, rank, "--tls-mutual", *tls_flags(ours, ours)) for rank in range(2)]
+
+    assert codes(nodes) == [0, 0]
+    assert "with 2 ranks on 2 nodes" in nodes[0].stdout
 
 
 @pytest.mark.long
@@ -200,13 +211,14 @@ def test_a_node_that_goes_during_the_check_is_named(cluster, number):
 
 @pytest.mark.long
 def test_a_node_that_hangs_is_named_and_holds_nobody(cluster):
-    a = add(cluster, 2, 0, conf="heartbeat_timeout=3")
-    b = held_in_its_survey(cluster, 2, 1, conf="heartbeat_timeout=3")
+    conf = "heartbeat_timeout=3,join_timeout=15"
+    a, b = add(cluster, 2, 0, conf=conf), held_in_its_survey(cluster, 2, 1, conf=conf)
     (checker,) = (it for it in b.descendants() if "elastic.launcher.check.node" in it.cmdline())
 
     checker.suspend()
 
-    assert codes([a, b]) in ([1, 3], [1, 1])
+    assert codes([a, b]) == [1, 3]
+    assert "this node's check hung" in b.stderr
     assert faults(a) == [f"{b.name}: hangs: it gave no sign of life for 6 s."]
 
 

@@ -3,6 +3,7 @@
 import re
 import signal
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -103,6 +104,40 @@ def test_a_crash_a_killed_node_and_a_join(cluster):
         page.get_by_text("Show all").click()
         expect(page.locator("svg .generation")).to_have_count(4)
         assert (troubles, fetched) == ([], [url])
+
+
+@pytest.mark.long
+def test_a_hang_a_frozen_node_and_a_lost_coordinator_in_one_shared_file(cluster):
+    flags = "--events=events.jsonl", "--snapshot-every=5", "--hang-timeout=2"
+    script = learner(**STORY | {"early": "began = time.time(); at(1, 13) and hang()"})
+    conf, nodes = f"{TOGETHER},heartbeat_timeout=4", []
+    for rank in range(4):
+        ranked = "--rdzv-backend=c10d", f"--node-rank={rank}"
+        nodes.append(cluster.add_node("2:4", *flags, *ranked, conf=conf, script=script))
+        nodes[0].wait_for("waiting for nodes")
+    host, a, b, frozen = nodes
+    train(cluster, 2, 12)
+    for process in (*frozen.descendants(), psutil.Process(frozen.pid)):
+        process.suspend()
+    train(cluster, 3, 12)
+    for process in frozen.descendants():
+        process.kill()
+    frozen.kill()
+    host.kill()
+    train(cluster, 4, 12)
+    finish(cluster, a, b)
+
+    accounts = accounts_of(cluster.folder / "events.jsonl")
+
+    hang, freeze, loss = accounts.interruptions
+    assert hang.is_failure and freeze.is_failure and loss.is_failure
+    assert f"rank 1 on {a.name}" in hang.cause and hang.phases[Phase.NOTICING] > 1.5
+    assert frozen.name in freeze.cause and freeze.phases[Phase.NOTICING] > 2
+    assert host.name in loss.cause
+    # A kill may come between a step's end in the script, and in the loop.
+    done = steps_done(cluster)
+    assert accounts.steps_lost == pytest.approx(len(done) - len(set(done)), abs=2)
+    operate(cluster, "report", "events.jsonl", "-o", "report.html")
 
 
 @pytest.mark.long

@@ -140,13 +140,16 @@ def _watch(
     brief: Brief, outcomes: Outcomes, ended: threading.Event, overdue: threading.Event
 ) -> None:
     """A job ends only when every worker has, so one that hangs would hold all the launchers."""
-    deadline = (
-        time.monotonic() + 2 * brief.wait + _MOST_TASKS * (brief.longest_task + brief.silence)
-    )
+    longest = 2 * brief.wait + _MOST_TASKS * (brief.longest_task + brief.silence)
+    deadline, touched = time.monotonic() + longest, outcomes.touched()
     while not ended.wait(0.2):
-        if (outcome := outcomes.best()) and outcome.is_verdict:
-            deadline = min(deadline, time.monotonic() + brief.connect_timeout)
-        if time.monotonic() > deadline:
+        now, outcome = time.monotonic(), outcomes.best()
+        if outcome and outcome.is_verdict:
+            deadline = min(deadline, now + brief.connect_timeout)
+        elif touched != (touched := outcomes.touched()):
+            # Between generations there is no worker. One that has given up waits for the rest.
+            deadline = now + (longest if outcome else brief.wait + brief.silence)
+        if now > deadline:
             overdue.set()
             os.kill(os.getpid(), signal.SIGTERM)
             return

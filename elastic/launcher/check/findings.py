@@ -75,29 +75,20 @@ def _missing(results: Results, brief: Brief) -> str:
 
 def _network(results: Results) -> Iterator[Finding]:
     nodes, broken = results.nodes, results.broken_links()
-    tried = [
-        (rank, peer)
-        for rank, node in enumerate(nodes)
-        for peer in node.dialled
-        if not (node.absence or nodes[peer].absence)
-    ]
-    verbs = ["can connect to none", "can be reached by none"]
-    for end in (1, 0):
-        failed, links = defaultdict(list), Counter(link[end] for link in tried)
-        for link in broken:
-            failed[link[end]].append(link)
-        for rank, own in failed.items():
-            if len(own) == links[rank] > 1:
-                facts = nodes[rank].facts
-                text = f"{verbs[end]} of the other nodes ({broken[own[0]]}). Check its firewall"
-                text += f", and that {facts.contact[1]} is its address" if end and facts else ""
-                yield Finding(rank, "network", text)
-                for link in own:
-                    del broken[link]
-                tried = [link for link in tried if link[end] != rank] if len(failed) < 9 else tried
+    tried = results.links()
+    # A node that fails with all its peers is the cause, and they are not.
+    cut_off: list[set[int]] = []
+    for end, verb in enumerate(["can connect to none", "can be reached by none"]):
+        links, failed = (Counter(link[end] for link in it) for it in (tried, broken))
+        errors = {link[end]: error for link, error in broken.items()}
+        cut_off.append({rank for rank in failed if failed[rank] == links[rank] > 1})
+        for rank in sorted(cut_off[end]):
+            text = f"{verb} of the other nodes ({errors[rank]}). Check its firewall"
+            yield Finding(rank, "network", text + " and its --local-addr" * end)
     unreached: dict[tuple[int, str], list[str]] = defaultdict(list)
     for (rank, peer), error in broken.items():
-        unreached[rank, error].append(nodes[peer].name)
+        if rank not in cut_off[0] and peer not in cut_off[1]:
+            unreached[rank, error].append(nodes[peer].name)
     for (rank, error), names in unreached.items():
         yield Finding(rank, "network", f"cannot connect to {listed(names)} ({error})")
 
@@ -215,7 +206,7 @@ def _sharing(seen: Mapping[int, list[int]]) -> list[list[int]]:
     """The groups of nodes that share a folder, the largest first."""
     links: dict[int, set[int]] = {rank: set() for rank in seen}
     for rank, peers in seen.items():
-        for peer in links.keys() & set(peers) if peers else ():
+        for peer in filter(links.__contains__, peers):
             links[rank].add(peer)
             links[peer].add(rank)
     groups = []

@@ -142,8 +142,8 @@ class Tests:
         for group in groups:
             counts = [self._ranks_on(rank, len(group)) for rank in group]
             first = self._facts[group[0]]
-            task = {"backend": self._results.backend, "name": next(self._names)}
-            task |= {"store": first.contact, "port": first.port, "size": sum(counts)}  # type: ignore[dict-item]
+            task: Message = {"backend": self._results.backend, "name": next(self._names)}
+            task |= {"store": first.contact, "port": first.port, "size": sum(counts)}
             starts = itertools.accumulate(counts, initial=0)
             for rank, ranks, start in zip(group, counts, starts, strict=False):
                 tasks[rank] = {**task, "first": start, "ranks": ranks}

@@ -15,7 +15,7 @@ from elastic.collectives.native.settings import read_settings
 from elastic.launcher.check.brief import Brief
 from elastic.launcher.check.hub import HUB_ID, Hub, in_thread
 from elastic.launcher.check.leader import lead
-from elastic.launcher.check.outcomes import Outcome
+from elastic.launcher.check.outcomes import Outcome, keep_touching
 from elastic.launcher.check.tasks import Tasks
 from elastic.phrases import printable, seconds
 from elastic.rendezvous.endpoint import host_and_port
@@ -27,6 +27,7 @@ _CLOCK_READINGS = 3
 
 
 def main(brief: Brief) -> None:
+    in_thread(keep_touching, brief.outcomes)
     rank, size, generation = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "ELASTIC_GENERATION")
     )

@@ -1,8 +1,9 @@
-"""The file in which a node's check leaves its launcher what to print."""
+"""The file in which a node's check leaves its launcher what to print, and signs of life."""
 
 import contextlib
 import json
 import os
+import time
 from typing import NamedTuple
 
 
@@ -19,12 +20,21 @@ class Outcome(NamedTuple):
             file.write(json.dumps(self).encode() + b"\n")
 
 
+def keep_touching(path: str) -> None:
+    while True:
+        os.utime(path)
+        time.sleep(1)
+
+
 class Outcomes:
     """Each generation adds one, for each of `--local-nodes`."""
 
     def __init__(self) -> None:
         self._fd = os.memfd_create("elastic-check-outcomes")
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
+
+    def touched(self) -> int:
+        return os.fstat(self._fd).st_mtime_ns
 
     def best(self) -> Outcome | None:
         found = []

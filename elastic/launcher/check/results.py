@@ -52,10 +52,13 @@ class Results:
         return {rank: node.facts for rank, node in enumerate(self.nodes) if node.facts}
 
     def broken_links(self) -> dict[tuple[int, int], str]:
+        return {link: error for link, error in self.links().items() if error}
+
+    def links(self) -> dict[tuple[int, int], str]:
         """Among the nodes that stayed, since no other can reach one that has gone."""
         return {
             (rank, peer): error
             for rank, node in enumerate(self.nodes)
             for peer, error in node.dialled.items()
-            if error and not (node.absence or self.nodes[peer].absence)
+            if not (node.absence or self.nodes[peer].absence)
         }

@@ -86,9 +86,7 @@ def read_events(paths: Sequence[str]) -> Events:
         try:
             events, damaged = _read_file(path)
         except OSError as error:
-            raise ReportError(
-                f"cannot read {path}: {error.strerror}. {_ADVICE}."
-            ) from None
+            raise ReportError(f"cannot read {path}: {error.strerror}. {_ADVICE}.") from None
         if damaged and not events:
             raise ReportError(
                 f"{path} holds no events: line {damaged[0]} is not one. {_ADVICE}, "

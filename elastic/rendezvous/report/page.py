@@ -37,7 +37,7 @@ def write(paths: Sequence[str], output: str) -> list[str]:
     histories = [History(name, found.values()) for name, found in events.by_job.items()]
     jobs = [(it, Accounts(it)) for it in sorted(histories, key=lambda it: it.first)]
     try:
-        with open(output, "w", encoding="utf-8") as file:
+        with open(output, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(_page(jobs, paths, events.notes))
     except OSError as error:
         raise ReportError(
@@ -56,12 +56,13 @@ def _page(jobs: list[tuple[History, Accounts]], paths: Sequence[str], notes: lis
         tag("li", tag("a", printable(job[0].name), href=f"#job{place}"), " ", _summary(*job))
         for place, job in enumerate(jobs)
     ]
+    names = [os.path.basename(path) for path in paths]
     body = tag(
         "body",
         tag("nav.card", tag("h3", count(len(jobs), "job")), tag("ul", *index)) if jobs[1:] else "",
         _notes(notes),
         *(_job(*job, f"job{place}") for place, job in enumerate(jobs)),
-        tag("footer.dim", printable(f"By elastic-rendezvous report, from {listed(paths)}.")),
+        tag("footer.dim", printable(f"By elastic-rendezvous report, from {listed(names)}.")),
         tag("div", id="tip", hidden=""),
         tag("script", Markup(script)),
     )
@@ -76,7 +77,10 @@ def _page(jobs: list[tuple[History, Accounts]], paths: Sequence[str], notes: lis
 
 def _summary(history: History, accounts: Accounts) -> str:
     failures = sum(it.is_failure for it in accounts.interruptions)
-    parts = [history.outcome or "no end yet", count(len(history.generations), "generation")]
+    parts = [
+        printable(history.outcome) or "no end yet",
+        count(len(history.generations), "generation"),
+    ]
     parts.append(count(failures, "failure"))
     if accounts.has_steps:
         parts += [f"{count(accounts.steps_lost, 'step')} lost"]

@@ -119,6 +119,7 @@ class Timeline {
     const lane = AXIS + (hasCurve ? CURVE : 0), bottom = lane + LANE;
     const svg = this.canvas(this.top, bottom);
     this.backdrop(svg, AXIS - 4, bottom);
+    this.pauses(svg, AXIS - 4, bottom);
     for (const [x, label] of this.ticks()) {
       if (x < this.width - 34) add(svg, "text", { x, y: 12, "text-anchor": "middle" }, label);
     }
@@ -132,7 +133,6 @@ class Timeline {
       const label = [`${number} · ${size}`, `${number}`].find((it) => it.length * 7 <= room);
       if (label) add(svg, "text", { x, y: lane + 15, class: "number" }, label);
     });
-    this.pauses(svg, AXIS - 4, bottom);
     if (hasCurve) this.drawCurve(svg);
   }
 
@@ -155,7 +155,7 @@ class Timeline {
     const values = [...lines.flat(), ...saved].map((point) => point[1]);
     add(svg, "text", { x: 0, y: AXIS + CURVE / 2 }, "Step");
     if (!values.length) return;
-    const low = Math.floor(values.reduce((a, b) => Math.min(a, b)));
+    const low = values.length === 1 ? 0 : Math.floor(values.reduce((a, b) => Math.min(a, b)));
     const high = Math.max(Math.ceil(values.reduce((a, b) => Math.max(a, b))), low + 1);
     const y = (step) => AXIS + 6 + ((high - step) / (high - low)) * (CURVE - 16);
     for (const step of [low, high]) {

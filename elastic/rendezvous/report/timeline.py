@@ -3,7 +3,7 @@
 from typing import Any
 
 from elastic.phrases import count, listed, printable
-from elastic.rendezvous.report.accounts import Accounts, is_loss
+from elastic.rendezvous.report.accounts import Accounts, Interruption, Phase, is_loss
 from elastic.rendezvous.report.events import Event
 from elastic.rendezvous.report.history import Generation, History, Node
 from elastic.rendezvous.report.wording import local, size_of
@@ -31,10 +31,8 @@ def timeline(history: History, accounts: Accounts) -> dict[str, Any]:
             for it in history.generations
         ],
         "pauses": [
-            [at(it.began), at(it.successor.start if it.successor else history.last), place, kind]
+            [at(it.began), at(_end_of(it, history)), places[it.generation], _colour_of(it)]
             for it in accounts.interruptions
-            for place in [places[it.generation]]
-            for kind in ["away" if it.away is not None else "bad" if it.is_failure else "planned"]
         ],
         "steps": [
             [[at(time), step] for time, step in _curve(generation, stride)]
@@ -57,6 +55,17 @@ def timeline(history: History, accounts: Accounts) -> dict[str, Any]:
             for group in _rows(history.nodes())
         ],
     }
+
+
+def _end_of(it: Interruption, history: History) -> float:
+    """Where the curve of steps goes on."""
+    if it.successor is None:
+        return history.last
+    return it.began + (it.away or 0) + it.seconds - it.phases.get(Phase.FIRST_STEP, 0)
+
+
+def _colour_of(it: Interruption) -> str:
+    return "away" if it.away is not None else "bad" if it.is_failure else "planned"
 
 
 def _cause(generation: Generation) -> str:
