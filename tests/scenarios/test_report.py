@@ -1,5 +1,6 @@
 """`elastic-rendezvous report` on real jobs, held against what their workers did."""
 
+import contextlib
 import re
 import signal
 
@@ -120,9 +121,11 @@ def test_a_hang_a_frozen_node_and_a_lost_coordinator_in_one_shared_file(cluster)
     for process in (*frozen.descendants(), psutil.Process(frozen.pid)):
         process.suspend()
     train(cluster, 3, 12)
-    for process in frozen.descendants():
-        process.kill()
+    below = frozen.descendants()
     frozen.kill()
+    for process in below:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
     host.kill()
     train(cluster, 4, 12)
     finish(cluster, a, b)

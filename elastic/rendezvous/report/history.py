@@ -156,8 +156,8 @@ def _find_halt(generation: Generation, successor: Generation | None) -> None:
     if successor is None or successor.is_launch:
         halt = generation.over if generation.outcome == "finished" else min(causes, default=limit)
         halt = min(halt, generation.over)
-    elif successor.event["stopping"] is None:
-        halt = min([*causes, limit])
     else:
-        halt = limit - successor.event["stopping"] - (successor.event["forming"] or 0)
+        pause = (successor.event["stopping"] or 0) + (successor.event["forming"] or 0)
+        # A coordinator that has taken over meanwhile knows only the end of the pause.
+        halt = min([*causes, limit - pause])
     generation.halt = min(max(halt, generation.start), limit)
