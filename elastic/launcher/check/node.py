@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from concurrent.futures import wait
 
 from elastic.collectives.native.settings import read_settings
@@ -41,9 +42,7 @@ def main(brief: Brief) -> None:
         if rank == 0:
             hub = Hub(brief, size, first, security.security)
             line = hub.own_line()
-            in_thread(lambda: lead(brief, hub, generation)).add_done_callback(
-                lambda it: it.exception() and _crash(it.exception())
-            )
+            in_thread(_lead_or_crash, brief, hub, generation)
         else:
             line = _dial(brief, first, security.security)
         trouble, advice = f"has lost {where}", "Check that node."
@@ -93,10 +92,13 @@ def _serve(line: Line, tasks: Tasks, rank: int, brief: Brief) -> Message:
     return fields
 
 
-def _crash(error: BaseException | None) -> None:
-    if error:
-        sys.excepthook(type(error), error, error.__traceback__)
-    os._exit(1)
+def _lead_or_crash(brief: Brief, hub: Hub, generation: int) -> None:
+    """The hub's signs of life would outlast this thread, and keep every node waiting."""
+    try:
+        lead(brief, hub, generation)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
 
 
 if __name__ == "__main__":

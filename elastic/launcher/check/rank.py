@@ -89,7 +89,7 @@ def with_grpc(name: str, store: Any, timeout: float) -> Library:
 
     group = GrpcGroup(name, range(_number("WORLD_SIZE")), _number("RANK"), Store(), timeout)
 
-    def all_reduce(tensor: Any, op: str) -> None:
+    def all_reduce(tensor: Any, op: Any) -> None:
         group.all_reduce(tensor, op=op)
 
     return Library(

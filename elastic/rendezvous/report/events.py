@@ -16,7 +16,7 @@ _ADVICE = "Name a file that elastic-run --events wrote"
 _LARGEST = 1e11
 _TEXT, _WHOLE, _REAL, _NULL = (str,), (int,), (int, float), (type(None),)
 _COMMON = {"event": _TEXT, "job": _TEXT, "id": _TEXT, "time": _REAL, "skew": _REAL + _NULL}
-_OF_A_NODE = {"node": _TEXT, "reason": _TEXT}
+_OF_A_NODE: dict[str, tuple[type, ...]] = {"node": _TEXT, "reason": _TEXT}
 _MOMENTS = ("entered", "first_began", "first_finished", "last_finished")
 # What the report reads of each kind. A field that may be null may be absent.
 _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
@@ -146,7 +146,7 @@ def _parse(line: bytes, where: str) -> Event | None:
 
 
 def _checked(given: dict[str, Any], types: dict[str, tuple[type, ...]]) -> dict[str, Any]:
-    fields = {name: given.get(name) for name in types}
+    fields: dict[str, Any] = {name: given.get(name) for name in types}
     for name, value in fields.items():
         if type(value) not in types[name] or (type(value) in _REAL and not abs(value) < _LARGEST):
             raise ValueError(name)
