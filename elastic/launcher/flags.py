@@ -75,8 +75,9 @@ _GROUPS: dict[str, list[_Flag]] = {
 }
 _NOT_TORCHRUNS = (
     *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
-    *("--hang-timeout", "--health-command", "--check"),
+    *("--hang-timeout", "--health-command"),
     *(flag for flag, _, _ in RECOVERY_FLAGS + SECURITY_FLAGS + ETCD_FLAGS + paddle_flags.FLAGS),
+    "--check",
 )
 
 
