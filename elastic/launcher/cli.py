@@ -18,6 +18,10 @@ _PREFIX = "elastic-run: "
 def main() -> int:
     def run() -> int:
         flags = parse_flags(sys.argv[1:], os.environ)
+        if flags.check:
+            from elastic.launcher.check.cli import check
+
+            return check(flags, os.environ)
         from elastic.launcher.config import read_config
 
         return launch(read_config(flags, os.environ))
