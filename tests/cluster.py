@@ -157,7 +157,7 @@ class Cluster:
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("PET_", "OMP_", "TORCHELASTIC_", "PYTHON", "ELASTIC_"))
+            if not name.startswith(("PET_", "OMP_", "TORCHELASTIC_", "PYTHON", "ELASTIC_", "SLURM"))
         }
         self.environment = inherited | {
             "PUPPET_MASTER": str(self._own / "s"),

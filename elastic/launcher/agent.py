@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import secrets
 import signal
@@ -19,13 +20,15 @@ from elastic.launcher.narrator import Narrator
 from elastic.launcher.patience import Patience
 from elastic.launcher.probation import Probation
 from elastic.launcher.processes import Processes
+from elastic.launcher.reclaim import ReclaimWatch
 from elastic.launcher.restart_requests import RestartRequests
-from elastic.launcher.signals import PASSED_ON, handle_signals
+from elastic.launcher.signals import handle_signals, is_passed_on
 from elastic.launcher.snapshots.depot import Depot
 from elastic.launcher.store import StoreHost
 from elastic.launcher.watchdog import Watchdog
 from elastic.launcher.worker_ports import WorkerPorts
 from elastic.launcher.workers import WorkerGroup
+from elastic.phrases import seconds
 from elastic.rendezvous import ports
 from elastic.rendezvous.client import RendezvousClient
 from elastic.rendezvous.embedded import EmbeddedLocator
@@ -96,15 +99,17 @@ class Agent:
         """Returns the exit code, or raises a `LauncherError`."""
         self._task = self._begin(self._warm_up())
         self._attending = self._begin(self._client.run())
+        watch = ReclaimWatch(self._config, self._processes, self._console.say, self._on_reclaim)
+        self._watching = self._begin(watch.run())
         try:
             code = await self._follow()
         except (RefusedError, SettingsError) as error:
             raise UsageError(str(error)) from None
         finally:
             self._probation.follow(None)
-            for task in (self._task, self._attending):
+            for task in self._tasks:
                 task.cancel()
-            await asyncio.gather(self._task, self._attending, return_exceptions=True)
+            await asyncio.gather(*self._tasks, return_exceptions=True)
             self._store.close()
             self._ports.close()
             # Workers first: the job may go on the moment that this node's stream closes.
@@ -130,7 +135,7 @@ class Agent:
             self._changed.clear()
             self._processes.check()
             self._probation.check()
-            for task in (self._task, self._attending):
+            for task in self._tasks:
                 if task.done():
                     task.result()
             record = participant.record
@@ -148,6 +153,10 @@ class Agent:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(deadline - time.monotonic(), 3600)):
                     await self._changed.wait()
+
+    @property
+    def _tasks(self) -> tuple[asyncio.Task[None], ...]:
+        return self._task, self._attending, self._watching
 
     def _begin(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -216,6 +225,8 @@ class Agent:
             self._stop_signal or int.from_bytes(on_its_way) or signal.SIGTERM,
             self._depot,
         )
+        if number in config.time_limit_signals:
+            number = signal.SIGTERM
         if on_its_way and not depot.is_leaving:
             depot.leave()
         if halt.urgency is Urgency.PLANNED and await depot.hand_over():
@@ -298,7 +309,7 @@ class Agent:
 
     def _on_signal(self, number: signal.Signals) -> None:
         group = self._group if self._participant.working else None
-        if number in PASSED_ON:
+        if is_passed_on(self._config, number):
             if group:
                 group.pass_on(number)
         elif self._stop_signal is None:
@@ -308,6 +319,14 @@ class Agent:
             if group:
                 group.kill_now()
         self._changed.set()
+
+    def _on_reclaim(self, source: str, time_left: float) -> None:
+        if self._stop_signal is None:
+            grace = min(self._config.shutdown_timeout, time_left)
+            self._config = dataclasses.replace(self._config, shutdown_timeout=grace)
+            self._depot.config = self._config
+            self._leave(signal.SIGTERM, f"{source}; within {seconds(grace)}")
+            self._changed.set()
 
     def _leave(self, stop_signal: int, why: str) -> None:
         self._stop_signal = stop_signal

@@ -17,6 +17,10 @@ _PREFIX = "elastic-run: "
 
 def main() -> int:
     def run() -> int:
+        if os.getpid() == 1:
+            from elastic.launcher.init import stay_behind_as_init
+
+            stay_behind_as_init()
         flags = parse_flags(sys.argv[1:], os.environ)
         if flags.check:
             from elastic.launcher.check.cli import check
@@ -59,6 +63,8 @@ async def _launch(config: "Config", relay: int | None, signal_file: int | None) 
     from elastic.launcher.console import Console
 
     console = Console(relay)
+    if config.warning:
+        console.say(config.warning)
     try:
         if config.local_nodes and relay is None:
             from elastic.launcher.local_nodes import LocalNodes

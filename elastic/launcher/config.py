@@ -2,13 +2,14 @@
 
 import argparse
 import math
+import os
 import shlex
 import shutil
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from elastic.launcher import devices, paddle_flags, values
+from elastic.launcher import devices, paddle_flags, slurm, values
 from elastic.launcher.command import Command, read_command
 from elastic.launcher.conf import RendezvousConf, read_conf
 from elastic.launcher.errors import UsageError
@@ -24,6 +25,7 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.policy import Policy, read_policy
 
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 DEFAULT_SHUTDOWN_TIMEOUT = 30.0
 # After a crash or a loss there is no step to finish, and a worker may be stuck in a collective.
 DEFAULT_ABORT_TIMEOUT = 5.0
@@ -56,9 +58,13 @@ class Config:
     local_nodes: int | None
     conf: RendezvousConf
     health_command: tuple[str, ...]
+    notice_file: str | None
+    notice_command: tuple[str, ...]
     warm: bool
     virtual_local_rank: bool
     signals: tuple[signal.Signals, ...]
+    # What a scheduler may send to every process before a time limit. Workers get SIGTERM instead.
+    time_limit_signals: tuple[signal.Signals, ...]
     shutdown_timeout: float
     abort_timeout: float
     # None if it is to be learned, and infinite if it is off.
@@ -70,11 +76,15 @@ class Config:
     paddle: PaddleConfig | None
     # The launcher's, as it was started, less our secrets.
     environment: Mapping[str, str]
+    # About a command that works, but probably not as meant.
+    warning: str
 
 
 def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config:
     _refuse_unsupported(flags)
     has_paddles_flags = paddle_flags.translate(flags, environ)
+    warning = slurm.unused_machines(flags, environ)
+    flags, environ = slurm.fill_in(flags, environ)
     command = read_command(flags, environ)
     workers, paddle = read_workers(flags, command, has_paddles_flags, environ)
     if flags.virtual_local_rank:
@@ -97,6 +107,8 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
             f"--node-rank {node_rank} is too high for --nnodes {spec.max_nodes}. It counts from 0."
         )
     timeout = _read_shutdown_timeout(flags, environ)
+    signals = values.signals("--signals-to-handle", flags.signals_to_handle or DEFAULT_SIGNALS)
+    unlisted = tuple(number for number in USER_SIGNALS if number not in signals)
     return Config(
         command=command,
         meeting=read_meeting(flags, conf, command, spec, environ),
@@ -108,10 +120,13 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         local_addr=_read_local_addr(flags.local_addr),
         local_nodes=local_nodes,
         conf=conf,
-        health_command=_read_health_command(flags.health_command or "", environ),
+        health_command=_read_words("--health-command", flags.health_command, environ),
+        notice_file=_read_notice_file(flags.notice_file),
+        notice_command=_read_words("--notice-command", flags.notice_command, environ),
         warm=flags.start_method != "spawn" and command.can_start_warm,
         virtual_local_rank=flags.virtual_local_rank,
-        signals=values.signals("--signals-to-handle", flags.signals_to_handle or DEFAULT_SIGNALS),
+        signals=signals,
+        time_limit_signals=unlisted if slurm.is_in_job(environ) else (),
         shutdown_timeout=DEFAULT_SHUTDOWN_TIMEOUT if timeout is None else timeout,
         abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
         hang_timeout=read_hang_timeout(flags.hang_timeout),
@@ -120,6 +135,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         events=flags.events or None,
         paddle=paddle,
         environment={name: value for name, value in environ.items() if name not in _SECRETS},
+        warning=warning,
     )
 
 
@@ -176,14 +192,20 @@ def _read_recovery(flags: argparse.Namespace, environ: Mapping[str, str]) -> Pol
         raise UsageError(str(error)) from None
 
 
-def _read_health_command(text: str, environ: Mapping[str, str]) -> tuple[str, ...]:
+def _read_notice_file(path: str | None) -> str | None:
+    if path and os.path.isdir(path):
+        raise UsageError(f"--notice-file {path!r} is a folder. Name a file that is to appear in it.")
+    return os.path.abspath(path) if path else None
+
+
+def _read_words(flag: str, text: str | None, environ: Mapping[str, str]) -> tuple[str, ...]:
     try:
-        words = tuple(shlex.split(text))
+        words = tuple(shlex.split(text or ""))
     except ValueError as error:
-        raise UsageError(f"--health-command cannot be read: {error}. Check its quotes.") from None
+        raise UsageError(f"{flag} cannot be read: {error}. Check its quotes.") from None
     if words and not shutil.which(words[0], path=environ.get("PATH")):
         raise UsageError(
-            f"--health-command names {words[0]!r}, which is not a program here. "
+            f"{flag} names {words[0]!r}, which is not a program here. "
             "It runs without a shell; for one, write sh -c '...'."
         )
     return words

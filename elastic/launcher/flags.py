@@ -46,6 +46,8 @@ _GROUPS: dict[str, list[_Flag]] = {
         ("--shutdown-timeout", "SECONDS", "how long workers get to stop (default 30)"),
         ("--hang-timeout", "SECONDS", "the longest step of job.steps: auto (default), or off"),
         ("--health-command", "COMMAND", "must exit 0 before a node that was set aside returns"),
+        ("--notice-file", "FILE", "leave the job as on SIGTERM once this file exists"),
+        ("--notice-command", "COMMAND", "is run every second; leave the job once it exits 0"),
         ("--monitor-interval", "SECONDS", "accepted and unused: exits are seen at once"),
     ],
     "the state of job.steps": RECOVERY_FLAGS,
@@ -75,7 +77,7 @@ _GROUPS: dict[str, list[_Flag]] = {
 }
 _NOT_TORCHRUNS = (
     *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
-    *("--hang-timeout", "--health-command", "--check"),
+    *("--hang-timeout", "--health-command", "--notice-file", "--notice-command", "--check"),
     *(flag for flag, _, _ in RECOVERY_FLAGS + SECURITY_FLAGS + ETCD_FLAGS + paddle_flags.FLAGS),
 )
 

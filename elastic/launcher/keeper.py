@@ -1,7 +1,8 @@
-"""The parent of everything that a node runs: `python -m elastic.launcher.keeper FD SCRATCH`.
+"""The parent of everything that a node runs: `python -m elastic.launcher.keeper FD SCRATCH ...`.
 
 A launcher that gets SIGKILL cannot clean up. The keeper sees its channel close, and does. One
 that is frozen cannot stop its workers in time, so it keeps moving a deadline that the keeper holds.
+Further arguments are signals that everything below it is to ignore.
 """
 
 import math
@@ -46,6 +47,9 @@ class _Deadline:
 
 def main() -> None:
     spawner.shield_from_signals()
+    # Unlike a handler, this reaches wrappers, workers and their loaders, across any exec.
+    for number in sys.argv[3:]:
+        signal.signal(int(number), signal.SIG_IGN)
     with socket.socket(fileno=int(sys.argv[1])) as channel:
         deadline = _Deadline(channel)
         request = spawner.serve(channel, deadline.move, deadline.enforce)

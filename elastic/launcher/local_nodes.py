@@ -19,7 +19,7 @@ from elastic.launcher import descendants
 from elastic.launcher.config import Config
 from elastic.launcher.console import Console
 from elastic.launcher.errors import ExitCode
-from elastic.launcher.signals import PASSED_ON, handle_signals
+from elastic.launcher.signals import handle_signals, is_passed_on
 from elastic.phrases import count, listed
 
 
@@ -78,7 +78,7 @@ class LocalNodes:
 
     def _on_signal(self, number: signal.Signals) -> None:
         steps = [number]
-        if number not in PASSED_ON:
+        if not is_passed_on(self._config, number):
             self._stop_signal = self._stop_signal or number
             # A node may hear that another is leaving before its own signal arrives.
             os.pwrite(self._signal_file, bytes([self._stop_signal]), 0)

@@ -140,8 +140,9 @@ class Processes:
         ours, theirs = spawner.channel_pair()
         with theirs:
             module = ["-P", "-m", "elastic.launcher.keeper"]
+            ignored = [str(number.value) for number in config.time_limit_signals]
             self._keeper_process = subprocess.Popen(
-                [sys.executable, *module, str(theirs.fileno()), self.scratch],
+                [sys.executable, *module, str(theirs.fileno()), self.scratch, *ignored],
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

@@ -4,14 +4,16 @@ import asyncio
 import signal
 from collections.abc import Callable
 
-from elastic.launcher.config import Config
+from elastic.launcher.config import USER_SIGNALS, Config
 
-# These reach the workers and the job goes on. Any other that is handled means stop.
-PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+def is_passed_on(config: Config, number: int) -> bool:
+    """Then it reaches the workers and the job goes on. Any other that is handled means stop."""
+    return number in USER_SIGNALS and number in config.signals
 
 
 def handle_signals(config: Config, handler: Callable[[signal.Signals], None]) -> None:
-    for number in {signal.SIGTERM, signal.SIGINT, *config.signals}:
+    for number in {signal.SIGTERM, signal.SIGINT, *config.signals, *config.time_limit_signals}:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:
             asyncio.get_running_loop().add_signal_handler(number, handler, number)

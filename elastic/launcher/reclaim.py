@@ -1,0 +1,119 @@
+"""Watching for the notice that a cloud gives before it takes a machine back."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+
+from elastic.launcher.config import Config
+from elastic.launcher.errands import describe_failure, run_errand
+from elastic.launcher.errors import BrokenNodeError
+from elastic.launcher.processes import Processes
+from elastic.phrases import printable, seconds
+
+_FILE_INTERVAL = 0.25
+_COMMAND_INTERVAL = 1.0
+# The shortest notices are of 30 s, and a command that hangs must not use them up.
+_COMMAND_TIMEOUT = 10.0
+_NO_NOTICE = 1
+# The machine is still there, whatever its clock says.
+_LEAST_TIME = 2.0
+_LONGEST_NOTICE = 4096
+
+_SECONDS = re.compile(r"(\d{1,9}(?:\.\d+)?) ?s")
+_TIMES: dict[str, Callable[[str], datetime]] = {
+    r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:?\d\d)": datetime.fromisoformat,
+    r"\d\d? \w{3} \d{4} \d\d:\d\d:\d\d GMT": parsedate_to_datetime,
+}
+
+
+def time_left(notice: str, now: float) -> float:
+    """Infinite if the notice does not say."""
+    left = []
+    # With a unit, since `echo 1 > FILE` is no deadline.
+    if match := _SECONDS.fullmatch(notice.strip()):
+        left.append(float(match[1]))
+    for pattern, parse in _TIMES.items():
+        for match in re.finditer(pattern, notice):
+            with contextlib.suppress(ValueError):
+                left.append(parse(match[0]).timestamp() - now)
+    return max(min(left, default=math.inf), _LEAST_TIME)
+
+
+class ReclaimWatch:
+    def __init__(
+        self,
+        config: Config,
+        processes: Processes,
+        say: Callable[[str], None],
+        on_notice: Callable[[str, float], None],
+    ) -> None:
+        """`on_notice` takes where the notice came from, and the seconds that it leaves."""
+        self._config, self._processes = config, processes
+        self._say, self._on_notice = say, on_notice
+        self._loop = asyncio.get_running_loop()
+        self._has_warned = False
+
+    async def run(self) -> None:
+        ended = threading.Event()
+        if path := self._config.notice_file:
+            # On a thread that nobody waits for, since a network filesystem may hang.
+            threading.Thread(target=self._watch_file, args=(path, ended), daemon=True).start()
+        try:
+            if self._config.notice_command:
+                await self._watch_command()
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    def _watch_file(self, path: str, ended: threading.Event) -> None:
+        while not os.path.exists(path):
+            if ended.wait(_FILE_INTERVAL):
+                return
+        # A shell makes the file first, and writes to it afterwards.
+        text = _read(path)
+        if not text and not ended.wait(_FILE_INTERVAL):
+            text = _read(path)
+        with contextlib.suppress(RuntimeError):
+            source, left = f"a notice in {printable(path)}", time_left(text, time.time())
+            self._loop.call_soon_threadsafe(self._on_notice, source, left)
+
+    async def _watch_command(self) -> None:
+        while True:
+            try:
+                command = self._config.notice_command
+                code, output = await run_errand(self._processes, command, _COMMAND_TIMEOUT)
+            except BrokenNodeError:
+                self._warn("could not be started")
+            else:
+                if code == 0:
+                    left = time_left(output, time.time())
+                    return self._on_notice("a notice from --notice-command", left)
+                if code is None:
+                    self._warn(f"did not end in {seconds(_COMMAND_TIMEOUT)}")
+                # A signal is ours: a restart ends all that runs below the keeper.
+                elif _NO_NOTICE < code <= 128:
+                    self._warn(describe_failure(code, output))
+            await asyncio.sleep(_COMMAND_INTERVAL)
+
+    def _warn(self, trouble: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._say(
+                f"--notice-command {trouble}, so a notice may be missed. It should exit with 0 "
+                f"if there is one, and with {_NO_NOTICE} if there is none"
+            )
+
+
+def _read(path: str) -> str:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            return (file.read(_LONGEST_NOTICE) or b"").decode(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,38 @@
+"""Named machines for tests. Each has its own network, host name, mounts and processes."""
+
+import psutil
+
+_ENTER = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
+_ALONE = ("unshare", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
+
+
+class Hosts:
+    def __init__(self, cluster, network):
+        self._cluster, self._network = cluster, network
+        self._file = cluster.folder / "hosts"
+        self._file.write_text("127.0.0.1 localhost\n")
+        self.machines = {}
+        # Not the cluster's, since a machine that is switched off cleans nothing up.
+        self._temporary = cluster.folder / "tmp"
+        self._temporary.mkdir()
+
+    def add(self, name, *aliases, is_known=True):
+        self.machines[name] = machine = self._network.machine()
+        if is_known:
+            self.publish(name, name, *aliases)
+        return machine
+
+    def publish(self, name, *names):
+        with self._file.open("a") as file:
+            print(self.machines[name].address, *names, file=file)
+
+    def launch(self, name, *command, env=None, **options):
+        """As the first process of a container there. Killing the result kills all of it."""
+        program = self.machines[name].command(*_ALONE, "sh", "-c", _ENTER, "-", name, self._file)
+        env = {"TMPDIR": str(self._temporary), "GLOO_SOCKET_IFNAME": None, **(env or {})}
+        return self._cluster.launch(*command, program=program, env=env, **options)
+
+
+def first_process(container):
+    (process,) = psutil.Process(container.pid).children()
+    return process
