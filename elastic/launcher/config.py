@@ -7,7 +7,7 @@ import shlex
 import shutil
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from elastic.launcher import devices, paddle_flags, slurm, values
 from elastic.launcher.command import Command, read_command
@@ -84,6 +84,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
     _refuse_unsupported(flags)
     has_paddles_flags = paddle_flags.translate(flags, environ)
     warning = slurm.unused_machines(flags, environ)
+    own_name = flags.rdzv_id
     flags, environ = slurm.fill_in(flags, environ)
     command = read_command(flags, environ)
     workers, paddle = read_workers(flags, command, has_paddles_flags, environ)
@@ -109,9 +110,10 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
     timeout = _read_shutdown_timeout(flags, environ)
     signals = values.signals("--signals-to-handle", flags.signals_to_handle or DEFAULT_SIGNALS)
     unlisted = tuple(number for number in USER_SIGNALS if number not in signals)
+    meeting = read_meeting(flags, conf, command, spec, environ)
     return Config(
         command=command,
-        meeting=read_meeting(flags, conf, command, spec, environ),
+        meeting=replace(meeting, is_named=meeting.job == own_name),
         spec=spec,
         workers=workers,
         role=flags.role or "default",

@@ -43,7 +43,7 @@ class Meeting:
     # A digest, if the job's name does not tell it from another with the same script.
     arguments: str = ""
     security: Security = Security()  # noqa: RUF009
-    # By the user, and not after its script.
+    # By the user, and not after its script or by Slurm.
     is_named: bool = False
 
 
@@ -67,7 +67,7 @@ def read_meeting(
         raise UsageError(
             "this launcher may host the coordinator, so TLS needs --tls-cert and --tls-key too."
         )
-    return replace(meeting, security=security, is_named=meeting.job == flags.rdzv_id)
+    return replace(meeting, security=security)
 
 
 def is_static(flags: argparse.Namespace) -> bool:

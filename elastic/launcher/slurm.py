@@ -101,10 +101,12 @@ def _own_gpus(step: Step, environ: Mapping[str, str]) -> tuple[int, dict[str, st
     if not (on_machine and masks):
         return on_machine // step.local_tasks, {}
     seen = min(map(len, masks.values()))
-    # Slurm has dealt them out already, or there are too few for that.
-    if seen < on_machine or seen < step.local_tasks:
-        return (seen if seen < on_machine else 1), {}
-    first, end = (seen * (step.local_task + i) // step.local_tasks for i in (0, 1))
+    # Slurm shows each task all of them, or with binding those near it, or only its own.
+    sharers = 1 if environ.get("SLURM_GPUS_PER_TASK") else step.local_tasks * seen // on_machine
+    if min(sharers, step.local_tasks) <= 1:
+        return seen, {}
+    first, end = (seen * (step.local_task % sharers + i) // sharers for i in (0, 1))
+    end = max(end, first + 1)
     if _CUDA in masks:
         # On AMD, CUDA's list indexes into this one.
         masks.pop(_ROCR, None)

@@ -1,11 +1,14 @@
 """What Slurm's variables say about the job step that this launcher is a task of."""
 
+import contextlib
 import os
 import re
 import socket
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+import psutil
 
 from elastic.launcher import values
 from elastic.launcher.errors import UsageError
@@ -52,7 +55,7 @@ def read_step(environ: Mapping[str, str]) -> Step | None:
     needed = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
     if not all(map(environ.get, needed)) or _is_typed_in_a_task(environ):
         return None
-    if number("SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP:
+    if number("SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP or _is_in_batch_script():
         return None
     first = first_host(environ["SLURM_STEP_NODELIST"])
     return Step(
@@ -101,6 +104,15 @@ def _ask_scontrol(machine: str, environ: Mapping[str, str]) -> str | None:
         return None
     found = re.search(rb"\bNodeAddr=([\w.:-]+)", answer.stdout)
     return found[1].decode() if found else None
+
+
+def _is_in_batch_script() -> bool:
+    """One that a task has submitted inherits that task's variables."""
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            if (title := " ".join(parent.cmdline()).strip()).startswith("slurmstepd: "):
+                return title.endswith(".batch]")
+    return False
 
 
 def _is_typed_in_a_task(environ: Mapping[str, str]) -> bool:

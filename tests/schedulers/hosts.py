@@ -2,7 +2,10 @@
 
 import psutil
 
-_ENTER = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
+_ENTER = (
+    'hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs -o mode=755 none /run '
+    '&& shift 2 && exec "$@"'
+)
 _ALONE = ("unshare", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
 
 
@@ -13,8 +16,8 @@ class Hosts:
         self._file.write_text("127.0.0.1 localhost\n")
         self.machines = {}
         # Not the cluster's, since a machine that is switched off cleans nothing up.
-        self._temporary = cluster.folder / "tmp"
-        self._temporary.mkdir()
+        (cluster.folder / "tmp").mkdir()
+        self.environment = {"TMPDIR": str(cluster.folder / "tmp"), "GLOO_SOCKET_IFNAME": "eth0"}
 
     def add(self, name, *aliases, is_known=True):
         self.machines[name] = machine = self._network.machine()
@@ -26,11 +29,13 @@ class Hosts:
         with self._file.open("a") as file:
             print(self.machines[name].address, *names, file=file)
 
-    def launch(self, name, *command, env=None, **options):
-        """As the first process of a container there. Killing the result kills all of it."""
-        program = self.machines[name].command(*_ALONE, "sh", "-c", _ENTER, "-", name, self._file)
-        env = {"TMPDIR": str(self._temporary), "GLOO_SOCKET_IFNAME": None, **(env or {})}
-        return self._cluster.launch(*command, program=program, env=env, **options)
+    def command(self, name, *words):
+        """As the first process of a container there. Killing it kills all of the container."""
+        return self.machines[name].command(*_ALONE, "sh", "-c", _ENTER, "-", name, self._file, *words)
+
+    def launch(self, name, *words, env=None, **options):
+        env = self.environment | (env or {})
+        return self._cluster.launch(*words, program=self.command(name), env=env, **options)
 
 
 def first_process(container):

@@ -1,14 +1,15 @@
 """A real Slurm for tests: a slurmctld, and a slurmd on each of several machines."""
 
 import re
+import subprocess
 import sys
 import sysconfig
 import textwrap
 from pathlib import Path
 
-from tests.hosts import Hosts
+from tests.cluster import DEADLINE
 
-_HOME = Path(__file__).parent.parent / ".venv" / "slurm"
+_HOME = Path(__file__).parents[2] / ".venv" / "slurm"
 _LIBRARIES = _HOME / "lib" / sysconfig.get_config_var("MULTIARCH")
 # The shell is there to reap.
 _UNDER_A_SHELL = ("bash", "-c", '"$@"; exit', "-")
@@ -23,17 +24,16 @@ SlurmUser=root
 PluginDir={libraries}/slurm-wlm
 PlugStackConfig={folder}/plugstack.conf
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmdSpoolDir=/run
+SlurmctldPidFile=/run/slurmctld.pid
+SlurmdPidFile=/run/slurmd.pid
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerType=sched/builtin
-SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1
 SlurmdParameters=config_overrides
 LaunchParameters=use_interactive_step
 ReturnToService=2
@@ -47,9 +47,9 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 class Slurm:
     GPUS = 4
 
-    def __init__(self, cluster, network, names=("gpu08", "gpu09", "gpu11"), names_resolve=True):
+    def __init__(self, cluster, hosts, names=("gpu08", "gpu09", "gpu11"), names_resolve=True):
         assert _HOME.exists(), "Slurm is not in .venv/slurm. `make test` puts it there, for root."
-        self._cluster, self.hosts = cluster, Hosts(cluster, network)
+        self._cluster, self.hosts = cluster, hosts
         self.folder = folder = cluster.folder / "slurm"
         (folder / "state").mkdir(parents=True)
         self.hosts.add("head")
@@ -60,24 +60,23 @@ class Slurm:
         )
         conf = _CONF.format(libraries=_LIBRARIES, folder=folder, nodes=nodes)
         (folder / "slurm.conf").write_text(conf)
+        # slurmd wants one, and with the plug-ins above this one touches nothing.
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         # Slurm only hands out their numbers.
         for number in range(self.GPUS):
             (folder / f"gpu{number}").symlink_to("/dev/null")
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-{self.GPUS - 1}]\n")
-        self._environment = {
+        self._environment = cluster.environment | {
+            **self.hosts.environment,
             "SLURM_CONF": str(folder / "slurm.conf"),
             "LD_LIBRARY_PATH": f"{_LIBRARIES}:{_LIBRARIES}/slurm-wlm",
             "PATH": f"{_HOME}/bin:{Path(sys.executable).parent}:{cluster.environment['PATH']}",
         }
-        self.controller = self._start("head", _HOME / "sbin/slurmctld-wlm", "-D", "-c")
+        self.controller = self._start("head", _HOME / "sbin/slurmctld", "-D", "-c")
         self.controller.wait_for("Running as primary controller")
-        slurmd = _HOME / "sbin/slurmd-wlm", "-D", "-d", _HOME / "sbin/slurmstepd-wlm"
+        slurmd = _HOME / "sbin/slurmd", "-D", "-d", _HOME / "sbin/slurmstepd"
         self.machines = {name: self._start(name, *slurmd, "-N", name) for name in names}
-        cluster.wait_until(
-            lambda: self.run("sinfo", "-hN", "-o%T").split() == ["idle"] * len(names),
-            "Slurm's machines to be idle",
-            recheck=0.1,
-        )
+        self.wait_for_answer(rf"\A(idle\n){{{len(names)}}}\Z", "sinfo", "-hN", "-o%T")
 
     def _start(self, name, *command):
         return self.hosts.launch(name, *_UNDER_A_SHELL, *command, env=self._environment)
@@ -89,14 +88,24 @@ class Slurm:
 
     def run(self, *command, code=0, **options):
         done = self.launch(*command, **options)
-        assert done.wait() == code, done.output
-        self._cluster.nodes.remove(done)
-        return done.output
+        assert done.wait() == code
+        return done
+
+    def ask(self, *command):
+        return subprocess.check_output(
+            self.hosts.command("head", *command), env=self._environment, cwd=self._cluster.folder, timeout=DEADLINE, text=True
+        )
+
+    def wait_for_answer(self, pattern, *command):
+        # Slurm has no event to wait on.
+        self._cluster.wait_until(
+            lambda: re.search(pattern, self.ask(*command)), repr(pattern), recheck=0.2
+        )
 
     def submit(self, script, *flags):
         text = f"#!/bin/bash\n{textwrap.dedent(script)}"
         path = self._cluster.write("job.sh", text)
-        number = self.run("sbatch", "--parsable", "--open-mode=append", *flags, path)
+        number = self.ask("sbatch", "--parsable", "--open-mode=append", *flags, path)
         return BatchJob(self, self._cluster, number.strip())
 
 
@@ -106,15 +115,15 @@ class BatchJob:
         path = cluster.folder / f"slurm-{number}.out"
         # As a node, so that its output can be waited on, and is shown if the test fails.
         self._path = path
-        self.log = cluster.launch("-qF", "-n+1", "-s0.05", path, program=["tail"])
+        path.touch()
+        self.log = cluster.launch("-qf", "-n+1", "-s0.05", path, program=["tail"])
 
-    def state(self):
-        return re.search(r"JobState=(\w+)", self._slurm.run("scontrol", "show", "job", self.number))[1]
+    def wait_for_state(self, state):
+        self._slurm.wait_for_answer(f"JobState={state}", "scontrol", "show", "job", self.number)
 
-    def wait_for_state(self, *states):
-        # Slurm has no event to wait on.
-        what = f"job {self.number} to be {' or '.join(states)}"
-        self._cluster.wait_until(lambda: self.state() in states, what, recheck=0.2)
+    def start_now(self):
+        """Slurm holds a requeued job back for as long as its last credential is valid."""
+        self._slurm.ask("scontrol", "update", f"JobId={self.number}", "StartTime=now")
 
     @property
     def output(self):

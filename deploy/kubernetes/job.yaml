@@ -1,0 +1,78 @@
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: llama-checkpoints
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 10Gi}
+---
+# Each pod is one node. It trains on two to four of them, as many as the cluster can place.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: llama
+spec:
+  # With no completions, no pod is replaced once one has succeeded.
+  parallelism: 4
+  backoffLimit: 20
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      # Drained, or told to stop.
+      - action: Ignore
+        onExitCodes: {containerName: node, operator: In, values: [143]}
+      # The script has spent its restarts, or the command is wrong. A new pod would do the same.
+      - action: FailJob
+        onExitCodes: {containerName: node, operator: In, values: [1, 2]}
+  template:
+    metadata:
+      labels: {app: llama}
+    spec:
+      restartPolicy: Never
+      # A little more than --shutdown-timeout.
+      terminationGracePeriodSeconds: 120
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10000
+        fsGroup: 10000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: node
+          image: elastic-job
+          command: [elastic-run]
+          args:
+            - --nnodes=2:4
+            - --nproc-per-node=auto
+            - --rdzv-endpoint=elastic-rendezvous-0.elastic-rendezvous,elastic-rendezvous-1.elastic-rendezvous
+            - --rdzv-id=$(JOB_NAME)
+            - --token-file=/etc/elastic/token
+            - --checkpoint-dir=/checkpoints/$(JOB_NAME)
+            - --shutdown-timeout=110
+            - examples/llama.py
+          env:
+            - name: JOB_NAME
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['job-name']"}
+          resources:
+            # For GPUs, add their resource here, such as nvidia.com/gpu: 8.
+            limits: {cpu: "1", memory: 4Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: token, mountPath: /etc/elastic, readOnly: true}
+            - {name: checkpoints, mountPath: /checkpoints}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: token
+          secret: {secretName: elastic-token}
+        - name: checkpoints
+          persistentVolumeClaim: {claimName: llama-checkpoints}
+        # For NCCL and data loaders. Snapshots do not use it.
+        - name: shm
+          emptyDir: {medium: Memory}
