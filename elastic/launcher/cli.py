@@ -22,10 +22,6 @@ def main() -> int:
 
             stay_behind_as_init()
         flags = parse_flags(sys.argv[1:], os.environ)
-        if flags.check:
-            from elastic.launcher.check.cli import check
-
-            return check(flags, os.environ)
         from elastic.launcher.config import read_config
 
         return launch(read_config(flags, os.environ))

@@ -57,7 +57,6 @@ _GROUPS: dict[str, list[_Flag]] = {
         ("--run-path", "", "SCRIPT is a Python script, whatever the other flags say"),
         ("--role", "NAME", "the workers' ROLE_NAME"),
         ("--virtual-local-rank", "", "each worker sees only its own GPU, and LOCAL_RANK=0"),
-        ("--check", "", "test the nodes, their network and --checkpoint-dir, and run no script"),
         ("--numa-binding", "MODE", ""),
     ],
     "logs": [
@@ -76,8 +75,9 @@ _GROUPS: dict[str, list[_Flag]] = {
     "as for paddle.distributed.launch": paddle_flags.FLAGS,
 }
 _NOT_TORCHRUNS = (
+    *("--notice-file", "--notice-command"),
     *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
-    *("--hang-timeout", "--health-command", "--notice-file", "--notice-command", "--check"),
+    *("--hang-timeout", "--health-command"),
     *(flag for flag, _, _ in RECOVERY_FLAGS + SECURITY_FLAGS + ETCD_FLAGS + paddle_flags.FLAGS),
 )
 
@@ -91,7 +91,7 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str]) -> argparse.Nam
     """Values stay text, and are None when not given. `command` is the script and its arguments."""
     own, command = _split(argv)
     flags = _build_parser(environ).parse_args(own)
-    if not (command or flags.check):
+    if not command:
         raise UsageError("no script was given. Usage: elastic-run [FLAGS] SCRIPT [ARGS...]")
     flags.command = command
     return flags
