@@ -47,7 +47,7 @@ spec:
           args:
             - --nnodes=2:4
             - --nproc-per-node=auto
-            - --rdzv-endpoint=elastic-rendezvous-0.elastic-rendezvous,elastic-rendezvous-1.elastic-rendezvous
+            - --rdzv-endpoint=$(DAEMONS)
             - --rdzv-id=$(JOB_NAME)
             - --token-file=/etc/elastic/token
             - --checkpoint-dir=/checkpoints/$(JOB_NAME)
@@ -57,6 +57,21 @@ spec:
             - name: JOB_NAME
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['job-name']"}
+            - name: DAEMONS
+              value: elastic-rendezvous-0.elastic-rendezvous,elastic-rendezvous-1.elastic-rendezvous
+          # Ready once the daemon lists this pod. From then on, the daemon watches it.
+          startupProbe:
+            exec:
+              command:
+                - sh
+                - -c
+                - >-
+                  elastic-rendezvous status "$JOB_NAME" --endpoint "$DAEMONS"
+                  --token-file /etc/elastic/token | grep -Eq "^ +$(hostname)-[0-9]+ "
+            periodSeconds: 10
+            timeoutSeconds: 20
+            # Longer than the launcher waits for the daemon, so that it gets to say why.
+            failureThreshold: 90
           resources:
             # For GPUs, add their resource here, such as nvidia.com/gpu: 8.
             limits: {cpu: "1", memory: 4Gi}

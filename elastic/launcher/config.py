@@ -25,7 +25,6 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.policy import Policy, read_policy
 
 DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
-USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 DEFAULT_SHUTDOWN_TIMEOUT = 30.0
 # After a crash or a loss there is no step to finish, and a worker may be stuck in a collective.
 DEFAULT_ABORT_TIMEOUT = 5.0
@@ -83,7 +82,7 @@ class Config:
 def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config:
     _refuse_unsupported(flags)
     has_paddles_flags = paddle_flags.translate(flags, environ)
-    warning = slurm.unused_machines(flags, environ)
+    warning = slurm.warning(flags, environ)
     own_name = flags.rdzv_id
     flags, environ = slurm.fill_in(flags, environ)
     command = read_command(flags, environ)
@@ -109,7 +108,6 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         )
     timeout = _read_shutdown_timeout(flags, environ)
     signals = values.signals("--signals-to-handle", flags.signals_to_handle or DEFAULT_SIGNALS)
-    unlisted = tuple(number for number in USER_SIGNALS if number not in signals)
     meeting = read_meeting(flags, conf, command, spec, environ)
     return Config(
         command=command,
@@ -128,7 +126,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         warm=flags.start_method != "spawn" and command.can_start_warm,
         virtual_local_rank=flags.virtual_local_rank,
         signals=signals,
-        time_limit_signals=unlisted if slurm.is_in_job(environ) else (),
+        time_limit_signals=slurm.time_limit_signals(signals, environ),
         shutdown_timeout=DEFAULT_SHUTDOWN_TIMEOUT if timeout is None else timeout,
         abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
         hang_timeout=read_hang_timeout(flags.hang_timeout),
@@ -156,13 +154,7 @@ def _refuse_unsupported(flags: argparse.Namespace) -> None:
 def _read_spec(
     flags: argparse.Namespace, conf: RendezvousConf, workers: int, local_nodes: int | None
 ) -> JobSpec:
-    text = str(local_nodes or 1) if flags.nnodes is None else flags.nnodes
-    parts = text.split(":")
-    if len(parts) > 2 or not all(part.strip().isdecimal() for part in parts):
-        raise UsageError(f"--nnodes must be a number or MIN:MAX, as in 2:4, not {text!r}.")
-    least, most = (values.whole_number("--nnodes", parts[i], 1, MAX_NODES) for i in (0, -1))
-    if least > most:
-        raise UsageError(f"--nnodes {text} has MIN above MAX. Write it as {most}:{least}.")
+    least, most = values.node_range(str(local_nodes or 1) if flags.nnodes is None else flags.nnodes)
     try:
         mesh = MeshSpec.parse("dp=auto" if flags.mesh is None else flags.mesh)
     except MeshError as error:
@@ -196,7 +188,7 @@ def _read_recovery(flags: argparse.Namespace, environ: Mapping[str, str]) -> Pol
 
 def _read_notice_file(path: str | None) -> str | None:
     if path and os.path.isdir(path):
-        raise UsageError(f"--notice-file {path!r} is a folder. Name a file that is to appear in it.")
+        raise UsageError(f"--notice-file {path!r} is a folder. Name a file that will appear.")
     return os.path.abspath(path) if path else None
 
 

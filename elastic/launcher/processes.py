@@ -129,6 +129,7 @@ class Processes:
         self._say = say
         self._environment = node_environment(config) | variables
         self._children: dict[int, Child] = {}
+        self._commands: set[int] = set()
         self._on_change = on_change
         self._server: _Spawner | None = None
         self._server_pid = 0
@@ -196,7 +197,10 @@ class Processes:
 
     async def start_command(self, argv: Sequence[str], output: int) -> Child:
         request = {"argv": list(argv), "environment": self._environment}
-        return await self._start(self._keeper, request, [output, output])
+        child = await self._start(self._keeper, request, [output, output])
+        self._commands.add(child.pid)
+        child.exit_code.add_done_callback(lambda _: self._commands.discard(child.pid))
+        return child
 
     async def start_store(self, listener: socket.socket, address: str) -> Child:
         with open(os.devnull, "wb") as nowhere:
@@ -220,12 +224,14 @@ class Processes:
         living = descendants.living_descendants(
             self._keeper_process.pid, {self._server_pid, *self._standbys.pids, *spare}
         )
-        groups = set()
+        groups = {}
         for process in living:
             with contextlib.suppress(ProcessLookupError):
-                groups.add(os.getpgid(process.pid))
-        descendants.signal_each(living, number)
-        return groups
+                # A notice command that exits 0 on SIGTERM would seem to have found a notice.
+                if (group := os.getpgid(process.pid)) not in self._commands:
+                    groups[process] = group
+        descendants.signal_each(groups, number)
+        return set(groups.values())
 
     async def sweep(self) -> None:
         """Kill everything but the fork server and the standbys."""

@@ -22,7 +22,6 @@ _COMMAND_INTERVAL = 1.0
 # The shortest notices are of 30 s, and a command that hangs must not use them up.
 _COMMAND_TIMEOUT = 10.0
 _NO_NOTICE = 1
-# The machine is still there, whatever its clock says.
 _LEAST_TIME = 2.0
 _LONGEST_NOTICE = 4096
 
@@ -42,7 +41,9 @@ def time_left(notice: str, now: float) -> float:
     for pattern, parse in _TIMES.items():
         for match in re.finditer(pattern, notice):
             with contextlib.suppress(ValueError):
-                left.append(parse(match[0]).timestamp() - now)
+                # One that has passed says when the notice was written, as from `date > FILE`.
+                if (ahead := parse(match[0]).timestamp() - now) > 0:
+                    left.append(ahead)
     return max(min(left, default=math.inf), _LEAST_TIME)
 
 
@@ -78,7 +79,9 @@ class ReclaimWatch:
                 return
         # A shell makes the file first, and writes to it afterwards.
         text = _read(path)
-        if not text and not ended.wait(_FILE_INTERVAL):
+        if not text:
+            if ended.wait(_FILE_INTERVAL):
+                return
             text = _read(path)
         with contextlib.suppress(RuntimeError):
             source, left = f"a notice in {printable(path)}", time_left(text, time.time())
@@ -97,7 +100,7 @@ class ReclaimWatch:
                     return self._on_notice("a notice from --notice-command", left)
                 if code is None:
                     self._warn(f"did not end in {seconds(_COMMAND_TIMEOUT)}")
-                # A signal is ours: a restart ends all that runs below the keeper.
+                # A signal is ours: a restart kills all that runs below the keeper.
                 elif _NO_NOTICE < code <= 128:
                     self._warn(describe_failure(code, output))
             await asyncio.sleep(_COMMAND_INTERVAL)

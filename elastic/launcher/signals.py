@@ -4,7 +4,8 @@ import asyncio
 import signal
 from collections.abc import Callable
 
-from elastic.launcher.config import USER_SIGNALS, Config
+from elastic.launcher.config import Config
+from elastic.launcher.spawner import USER_SIGNALS
 
 
 def is_passed_on(config: Config, number: int) -> bool:

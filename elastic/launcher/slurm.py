@@ -1,20 +1,31 @@
 """Under srun, the flags that a command leaves out come from its allocation."""
 
 import argparse
-from collections.abc import Mapping
+import signal
+from collections.abc import Collection, Mapping
 
 from elastic.launcher import values
 from elastic.launcher.errors import UsageError
 from elastic.launcher.paddle_flags import DEVICE_FLAGS, given
 from elastic.launcher.slurm_step import Step, address_of, read_step
+from elastic.launcher.spawner import USER_SIGNALS
 from elastic.rendezvous.endpoint import host_and_port, is_loopback, split_host_and_port
 
 _CUDA, _ROCR = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 _MASKS = (_CUDA, _ROCR, "ZE_AFFINITY_MASK")
 
 
-def is_in_job(environ: Mapping[str, str]) -> bool:
-    return bool(environ.get("SLURM_JOB_ID"))
+def time_limit_signals(
+    listed: Collection[signal.Signals], environ: Mapping[str, str]
+) -> tuple[signal.Signals, ...]:
+    """Those that sbatch's --signal may send, and that would otherwise just kill the launcher."""
+    return tuple(
+        number
+        for number in USER_SIGNALS
+        if environ.get("SLURM_JOB_ID")
+        and number not in listed
+        and signal.getsignal(number) != signal.SIG_IGN
+    )
 
 
 def fill_in(
@@ -26,7 +37,7 @@ def fill_in(
         return typed, environ
     flags = argparse.Namespace(**vars(typed))
     flags.nnodes = str(step.tasks) if flags.nnodes is None else flags.nnodes
-    if flags.rdzv_id in (None, "", "none"):
+    if not _has_name(flags):
         flags.rdzv_id = step.name
     if step.tasks > 1:
         _meet(flags, step, environ)
@@ -38,43 +49,51 @@ def fill_in(
     return flags, environ
 
 
-def unused_machines(flags: argparse.Namespace, environ: Mapping[str, str]) -> str:
-    """A warning, if srun seems to have been forgotten."""
+def warning(flags: argparse.Namespace, environ: Mapping[str, str]) -> str:
+    """If the command seems meant for all of the job's machines, and does not join them."""
     machines = environ.get("SLURM_JOB_NUM_NODES", "")
-    is_plain = flags.nnodes is None and _leaves_room(flags, environ)
-    if is_plain and machines.isdecimal() and machines != "1" and read_step(environ) is None:
+    if flags.nnodes is not None or not machines.isdecimal() or machines == "1":
+        return ""
+    if _leaves_room(flags, environ) and read_step(environ) is None:
         return (
             f"this Slurm job has {machines} machines, and the command runs only on this one. "
             "To use them all, put srun in front of it"
+        )
+    if _has_only_a_port(flags) and not _is_apart(flags, environ):
+        return (
+            f"this Slurm job has {machines} machines, but with --master-port and no --nnodes each "
+            "command is a job of its own. To make them one, add --nnodes; if not, --standalone"
         )
     return ""
 
 
 def _leaves_room(flags: argparse.Namespace, environ: Mapping[str, str]) -> bool:
     """A command that is private, or that says it all, means what it would anywhere else."""
-    # In a worker, the variables describe the launcher above it.
-    if flags.standalone or flags.local_nodes or "ELASTIC_LAUNCHER" in environ:
+    if _is_apart(flags, environ):
         return False
-    endpoint = flags.rdzv_endpoint or flags.master_addr
     if _has_server(flags):
-        return flags.nnodes is None or not flags.rdzv_id
-    if endpoint:
+        return flags.nnodes is None or not _has_name(flags)
+    if endpoint := flags.rdzv_endpoint or flags.master_addr:
         return flags.nnodes is None and not _is_private(endpoint)
-    return flags.nnodes is None or flags.nnodes.split(":")[-1].strip() != "1"
+    return flags.nnodes is not None or not _has_only_a_port(flags)
 
 
 def _fits(flags: argparse.Namespace, step: Step) -> bool:
-    if flags.nnodes is None or _has_server(flags):
-        return True
-    least = flags.nnodes.split(":")[0].strip()
-    is_short = least.isdecimal() and values.whole_number("--nnodes", least) > step.tasks
-    if is_short and step.machines > 1:
+    """Whether the step's tasks are the nodes that the command has in mind."""
+    if flags.nnodes is None:
+        return step.tasks > 1 or not (flags.rdzv_endpoint or flags.master_addr)
+    least, most = values.node_range(flags.nnodes)
+    if _has_server(flags):
+        return most > 1 and least <= step.tasks
+    # With no endpoint, launchers meet on their own machine, and there may be enough there.
+    if step.machines == 1 or most <= step.tasks // step.machines:
+        return False
+    if least > step.tasks:
         raise UsageError(
             f"--nnodes {flags.nnodes} needs {least} nodes, but srun has started {step.tasks}. "
             "Leave --nnodes out, or give --rdzv-endpoint if other nodes are to join."
         )
-    # Otherwise the rest are started by hand, and meet it on this machine.
-    return step.tasks > 1 and not is_short
+    return True
 
 
 def _meet(flags: argparse.Namespace, step: Step, environ: Mapping[str, str]) -> None:
@@ -111,6 +130,20 @@ def _own_gpus(step: Step, environ: Mapping[str, str]) -> tuple[int, dict[str, st
         # On AMD, CUDA's list indexes into this one.
         masks.pop(_ROCR, None)
     return end - first, {name: ",".join(mask[first:end]) for name, mask in masks.items()}
+
+
+def _is_apart(flags: argparse.Namespace, environ: Mapping[str, str]) -> bool:
+    # In a worker, the variables describe the launcher above it.
+    return bool(flags.standalone or flags.local_nodes or "ELASTIC_LAUNCHER" in environ)
+
+
+def _has_name(flags: argparse.Namespace) -> bool:
+    return flags.rdzv_id not in (None, "", "none")
+
+
+def _has_only_a_port(flags: argparse.Namespace) -> bool:
+    """Which is how torchrun's users keep several jobs on one machine apart."""
+    return bool(flags.master_port) and not (flags.rdzv_endpoint or flags.master_addr)
 
 
 def _has_server(flags: argparse.Namespace) -> bool:

@@ -22,6 +22,7 @@ STOP_SIGNALS = frozenset(
     signal.Signals[f"SIG{name}"]
     for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
 )
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 def channel_pair() -> tuple[socket.socket, socket.socket]:

@@ -4,6 +4,7 @@ import math
 import signal
 
 from elastic.launcher.errors import UsageError
+from elastic.rendezvous.admission import MAX_NODES
 
 
 def whole_number(flag: str, text: str, least: int = 0, most: int = 2**31 - 1) -> int:
@@ -63,3 +64,13 @@ def comma_list(text: str) -> tuple[str, ...]:
     """Two commas stand for one that is part of an item."""
     items = text.replace(",,", "\0").split(",")
     return tuple(item.replace("\0", ",") for item in items if item)
+
+
+def node_range(text: str) -> tuple[int, int]:
+    parts = text.split(":")
+    if len(parts) > 2 or not all(part.strip().isdecimal() for part in parts):
+        raise UsageError(f"--nnodes must be a number or MIN:MAX, as in 2:4, not {text!r}.")
+    least, most = (whole_number("--nnodes", parts[i], 1, MAX_NODES) for i in (0, -1))
+    if least > most:
+        raise UsageError(f"--nnodes {text} has MIN above MAX. Write it as {most}:{least}.")
+    return least, most

@@ -31,7 +31,9 @@ class Hosts:
 
     def command(self, name, *words):
         """As the first process of a container there. Killing it kills all of the container."""
-        return self.machines[name].command(*_ALONE, "sh", "-c", _ENTER, "-", name, self._file, *words)
+        return self.machines[name].command(
+            *_ALONE, "sh", "-c", _ENTER, "-", name, self._file, *words
+        )
 
     def launch(self, name, *words, env=None, **options):
         env = self.environment | (env or {})

@@ -93,7 +93,11 @@ class Slurm:
 
     def ask(self, *command):
         return subprocess.check_output(
-            self.hosts.command("head", *command), env=self._environment, cwd=self._cluster.folder, timeout=DEADLINE, text=True
+            self.hosts.command("head", *command),
+            env=self._environment,
+            cwd=self._cluster.folder,
+            timeout=DEADLINE,
+            text=True,
         )
 
     def wait_for_answer(self, pattern, *command):
@@ -113,9 +117,9 @@ class BatchJob:
     def __init__(self, slurm, cluster, number):
         self._slurm, self._cluster, self.number = slurm, cluster, number
         path = cluster.folder / f"slurm-{number}.out"
-        # As a node, so that its output can be waited on, and is shown if the test fails.
         self._path = path
         path.touch()
+        # As a node, so that its output can be waited on, and is shown if the test fails.
         self.log = cluster.launch("-qf", "-n+1", "-s0.05", path, program=["tail"])
 
     def wait_for_state(self, state):

@@ -1,7 +1,9 @@
 """Jobs under a real Slurm."""
 
+import itertools
 import json
 import os
+import random
 import re
 import shlex
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import elastic
+from elastic.launcher.slurm_step import first_host
 from tests.daemon import ELASTIC_RENDEZVOUS
 from tests.learning import learner, no_step_was_repeated, step_in, steps_done, train
 from tests.schedulers.slurm import Slurm
@@ -18,6 +21,8 @@ pytestmark = pytest.mark.root("Slurm's machines")
 ROOT = Path(__file__).parents[2]
 # So that only the signal can have brought the last steps into a checkpoint.
 SELDOM = "--snapshot-every 1000000 --checkpoint-dir saved"
+# In a file, since srun may be gone before the last lines.
+NOTE_STEP = "rank or Path('done').write_text(str(index + 1))"
 SHOW = """
 import json, os, socket
 names = ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR")
@@ -44,7 +49,9 @@ def saved_step(cluster):
 
 
 def test_srun_needs_no_flags(slurm):
-    assert slurm.run("srun", "-N3", "printenv", "SLURM_STEP_NODELIST").stdout == "gpu[08-09,11]\n" * 3
+    assert (
+        slurm.run("srun", "-N3", "printenv", "SLURM_STEP_NODELIST").stdout == "gpu[08-09,11]\n" * 3
+    )
 
     done = slurm.run("srun", "-N3", "--gres=gpu:2", "elastic-run", "show.py")
 
@@ -52,6 +59,28 @@ def test_srun_needs_no_flags(slurm):
     assert shown(done.stdout, "RANK", "host") == [(str(i), host) for i, host in enumerate(hosts)]
     job = shown(done.stdout, "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "MASTER_ADDR")
     assert set(job) == {("6", "slurm-2.0", slurm.hosts.machines["gpu08"].address)}
+
+
+def test_the_first_of_a_compressed_list_is_the_one_that_slurm_gives(slurm):
+    shapes = ["gpu{}", "n{}-ib", "rack{}-gpu{}", "a_b.{}.example.org", "10.0.0.{}", "x1c{}s{}n0"]
+    ranges = ["[1-3]", "[008-011,14]", "[9,2-4]", "[09-10]", "[7]", "5", "[0,00]", "[99-101]"]
+    choose = random.Random(0).choice
+    parts = [shape.format(it, choose(ranges)) for shape in shapes for it in ranges]
+    lists = [",".join([part, *[choose(parts)] * choose([0, 1])]) for part in parts]
+    first_of_each = 'for list; do scontrol show hostnames "$list" | sed -n 1p; done'
+
+    expected = slurm.ask("sh", "-c", first_of_each, "-", *lists).split()
+
+    assert [first_host(it) for it in lists] == expected
+
+
+def test_a_script_that_gives_its_own_flags_gets_nothing_from_slurm(slurm):
+    flags = "--nnodes 2 --master-addr gpu09 --node-rank $((1 - SLURM_PROCID))"
+
+    done = slurm.run("srun", "-N2", "--gres=gpu:2", "sh", "-c", f"elastic-run {flags} show.py")
+
+    workers = shown(done.stdout, "RANK", "host", "TORCHELASTIC_RUN_ID", "CUDA_VISIBLE_DEVICES")
+    assert workers == [("0", "gpu09", "show.py", "0,1"), ("1", "gpu08", "show.py", "0,1")]
 
 
 @pytest.mark.long_except("shared")
@@ -100,7 +129,7 @@ def test_a_heterogeneous_step_is_one_job(slurm):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("flag", ["--standalone", "--nnodes=1"])
+@pytest.mark.parametrize("flag", ["--standalone", "--nnodes=1", "--master-port=29501"])
 def test_private_jobs_stay_private(slurm, flag):
     done = slurm.run("srun", "-N2", "--gres=gpu:2", "elastic-run", flag, "show.py")
 
@@ -133,8 +162,9 @@ def test_without_srun_it_runs_on_one_machine_and_says_so(cluster, slurm, where):
     }[where]
 
     terminal, theirs = os.openpty()
-    with open(terminal, "wb", buffering=0) as keyboard, open(theirs) as stdin:
-        slurm.launch("setsid", "--ctty", "--wait", *command, stdin=stdin, env={"SHELL": "/bin/sh"})
+    with open(terminal, "wb", buffering=0) as keyboard, open(theirs) as screen:
+        streams = {"stdin": screen, "stdout": screen}
+        slurm.launch("setsid", "--ctty", "--wait", *command, **streams, env={"SHELL": "/bin/sh"})
         keyboard.write(f"{path}\n".encode())
         cluster.wait_until(
             lambda: out.exists() and re.search(r"\n\d+\n$", out.read_text()), "its end", 0.05
@@ -169,18 +199,28 @@ def test_at_the_time_limits_warning_the_job_saves_requeues_and_resumes(cluster, 
     assert no_step_was_repeated(cluster) and "failure" not in job.output
 
 
-@pytest.mark.long_except("batch-TERM")
-@pytest.mark.parametrize("number", ["TERM", "USR1"])
-@pytest.mark.parametrize("whom", ["steps", "batch", "full"])
-def test_a_signal_leads_to_a_checkpoint_of_the_last_step(cluster, slurm, whom, number):
-    # In a file, since srun may be gone before the last lines.
-    note = "open('done', 'w').write(str(index + 1))"
-    job = slurm.submit(f"srun elastic-run {SELDOM} {trainee(late=note)}\necho after", "-N2")
+@pytest.mark.long_except("docs-full-TERM", "bare-batch-USR1")
+@pytest.mark.parametrize(
+    ("script", "whom", "number"),
+    [
+        case
+        for case in itertools.product(
+            ["docs", "bare"], ["steps", "batch", "full"], ["TERM", "USR1"]
+        )
+        # There srun sends SIGKILL.
+        if case != ("bare", "full", "TERM")
+    ],
+)
+def test_a_signal_leads_to_a_checkpoint_of_the_last_step(cluster, slurm, script, whom, number):
+    command = f"elastic-run {SELDOM} {trainee(late=NOTE_STEP)}"
+    text = batch_script_of_the_docs(command) if script == "docs" else f"srun {command}\necho after"
+    job = slurm.submit(text, "-N2", "--gpus-per-node=1")
     train(cluster, 1)
 
     slurm.ask("scancel", f"--signal={number}", *[f"--{whom}"] * (whom != "steps"), job.number)
 
-    job.wait_for_state("(COMPLETED|FAILED|CANCELLED)")
+    is_requeued = (script, number) == ("docs", "USR1")
+    job.wait_for_state("PENDING" if is_requeued else "(COMPLETED|FAILED|CANCELLED)")
     assert saved_step(cluster) == int((cluster.folder / "done").read_text())
 
 
@@ -198,24 +238,29 @@ def test_without_srun_exec_lets_the_signal_through(cluster, slurm, number):
 
 @pytest.mark.long
 @pytest.mark.parametrize("how", ["time limit", "warning", "requeue"])
-def test_slurm_itself_ends_a_job_and_loses_no_step(cluster, slurm, how):
-    note = "open('done', 'w').write(str(index + 1))"
-    script = f"srun elastic-run {SELDOM} {trainee(settings='step_time = 0.2', late=note)}"
-    job = slurm.submit(script, "-N2", "--time=60", *["--signal=USR1@300"] * (how == "warning"))
+@pytest.mark.parametrize("script", ["docs", "bare"])
+def test_slurm_itself_ends_a_job_and_loses_no_step(cluster, slurm, script, how):
+    command = f"elastic-run {SELDOM} {trainee(settings='step_time = 0.2', late=NOTE_STEP)}"
+    text = batch_script_of_the_docs(command) if script == "docs" else f"srun {command}"
+    flags = ["-N2", "--gpus-per-node=1", "--time=60", *["--signal=USR1@300"] * (how == "warning")]
+    job = slurm.submit(text, *flags)
     train(cluster, 1)
 
     change = {"time limit": "TimeLimit=1", "warning": "TimeLimit=4"}.get(how)
     order = ("update", f"JobId={job.number}", change) if change else ("requeue", job.number)
     slurm.ask("scontrol", *order)
 
-    job.wait_for_state({"time limit": "TIMEOUT", "warning": "FAILED", "requeue": "PENDING"}[how])
+    warned = "PENDING" if script == "docs" else "FAILED"
+    job.wait_for_state({"time limit": "TIMEOUT", "warning": warned, "requeue": "PENDING"}[how])
     assert saved_step(cluster) == int((cluster.folder / "done").read_text())
 
 
 @pytest.mark.long
 def test_with_no_kill_the_job_outlives_a_machine(cluster, slurm):
     flags = "--nnodes 2:3 --snapshot-every 1 --rdzv-conf last_call_timeout=600,heartbeat_timeout=2"
-    job = slurm.submit(f"srun --no-kill elastic-run {flags} {trainee()}", "-N3", "--no-kill")
+    job = slurm.submit(
+        f"srun --no-kill --kill-on-bad-exit=0 elastic-run {flags} {trainee()}", "-N3", "--no-kill"
+    )
     train(cluster, 1)
 
     slurm.machines["gpu11"].kill()
