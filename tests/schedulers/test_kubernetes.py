@@ -83,7 +83,6 @@ def test_the_job_of_the_manifests_outlives_a_daemon_and_a_pod(cluster, hosts, da
     pods = pods_of(cluster, hosts, "Job", "llama")
     for pod in pods[:3]:
         pod.start(["--rdzv-conf=last_call_timeout=600", *learner()])
-    pods[2].node.wait_for("waiting for")
     wait_for_probe(pods[2], "startupProbe")
     assert not pods[3].passes("startupProbe")
     pods[3].start(["--rdzv-conf=last_call_timeout=600", *learner()])
@@ -153,7 +152,7 @@ def test_a_kubeflow_job_needs_no_flags_and_outlives_its_first_pod(cluster, hosts
     assert first.wait() == 143
     again = start(0)
 
-    second.wait_for(r"resuming at step [1-9]")
+    again.wait_for(r"resuming at step [1-9]")
     finish(cluster, again, second)
     assert no_step_was_repeated(cluster)
 

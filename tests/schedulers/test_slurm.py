@@ -62,11 +62,12 @@ def test_srun_needs_no_flags(slurm):
 
 
 def test_the_first_of_a_compressed_list_is_the_one_that_slurm_gives(slurm):
-    shapes = ["gpu{}", "n{}-ib", "rack{}-gpu{}", "a_b.{}.example.org", "10.0.0.{}", "x1c{}s{}n0"]
-    ranges = ["[1-3]", "[008-011,14]", "[9,2-4]", "[09-10]", "[7]", "5", "[0,00]", "[99-101]"]
+    shapes = ["gpu{}", "rack{}-gpu{}", "a_b.c-d{}", "10.0.0.{}", "x1c{}s0n{}"]
+    ranges = ["[1-3]", "[008-011,14]", "[9,2-4]", "[09-10]", "[7]", "[0,00]", "[99-101]"]
     choose = random.Random(0).choice
     parts = [shape.format(it, choose(ranges)) for shape in shapes for it in ranges]
     lists = [",".join([part, *[choose(parts)] * choose([0, 1])]) for part in parts]
+    lists += ["login", "login,gpu[1-2]", "gpu5,gpu[1-2]"]
     first_of_each = 'for list; do scontrol show hostnames "$list" | sed -n 1p; done'
 
     expected = slurm.ask("sh", "-c", first_of_each, "-", *lists).split()
@@ -237,21 +238,26 @@ def test_without_srun_exec_lets_the_signal_through(cluster, slurm, number):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("how", ["time limit", "warning", "requeue"])
+@pytest.mark.parametrize("how", ["time limit", "warning", "requeue", "cancel"])
 @pytest.mark.parametrize("script", ["docs", "bare"])
 def test_slurm_itself_ends_a_job_and_loses_no_step(cluster, slurm, script, how):
     command = f"elastic-run {SELDOM} {trainee(settings='step_time = 0.2', late=NOTE_STEP)}"
     text = batch_script_of_the_docs(command) if script == "docs" else f"srun {command}"
     flags = ["-N2", "--gpus-per-node=1", "--time=60", *["--signal=USR1@300"] * (how == "warning")]
-    job = slurm.submit(text, *flags)
+    job = slurm.submit(text.replace("--signal=USR1@120", ""), *flags)
     train(cluster, 1)
 
-    change = {"time limit": "TimeLimit=1", "warning": "TimeLimit=4"}.get(how)
-    order = ("update", f"JobId={job.number}", change) if change else ("requeue", job.number)
-    slurm.ask("scontrol", *order)
+    update = ("scontrol", "update", f"JobId={job.number}")
+    order, state = {
+        "time limit": ((*update, "TimeLimit=1"), "TIMEOUT"),
+        "warning": ((*update, "TimeLimit=4"), "PENDING" if script == "docs" else "FAILED"),
+        "requeue": (("scontrol", "requeue", job.number), "PENDING"),
+        "cancel": (("scancel", job.number), "CANCELLED"),
+    }[how]
 
-    warned = "PENDING" if script == "docs" else "FAILED"
-    job.wait_for_state({"time limit": "TIMEOUT", "warning": warned, "requeue": "PENDING"}[how])
+    slurm.ask(*order)
+
+    job.wait_for_state(state)
     assert saved_step(cluster) == int((cluster.folder / "done").read_text())
 
 

@@ -11,6 +11,7 @@ from elastic.launcher.config import read_config
 from elastic.launcher.descendants import signal_each
 from elastic.launcher.errors import UsageError
 from elastic.launcher.flags import parse_flags
+from elastic.launcher.slurm_step import first_host
 from elastic.rendezvous.endpoint import DaemonEndpoint, NetworkEndpoint
 from tests.cluster import PUPPET
 from tests.learning import FOLDER, learner, step_in, steps_done, train
@@ -111,6 +112,11 @@ def test_only_what_is_left_out_is_filled_in(flags, nnodes, endpoint, job, worker
 def test_a_mistake_is_named(flags, variables, message):
     with pytest.raises(UsageError, match=message):
         config(flags, TASK | variables)
+
+
+def test_a_list_of_hosts_may_have_a_suffix():
+    # The Slurm of the other tests refuses these.
+    assert first_host("rack[2-3]-n[08,10]-ib.example.org,b") == "rack2-n08-ib.example.org"
 
 
 def test_a_port_alone_gets_a_warning():
