@@ -125,9 +125,10 @@ class BatchJob:
     def wait_for_state(self, state):
         self._slurm.wait_for_answer(f"JobState={state}", "scontrol", "show", "job", self.number)
 
-    def start_now(self):
+    def start_soon(self):
         """Slurm holds a requeued job back for as long as its last credential is valid."""
-        self._slurm.ask("scontrol", "update", f"JobId={self.number}", "StartTime=now")
+        # slurmd refuses a job that starts in the second in which it was ended.
+        self._slurm.ask("scontrol", "update", f"JobId={self.number}", "StartTime=now+2")
 
     @property
     def output(self):

@@ -188,19 +188,19 @@ def test_at_the_time_limits_warning_the_job_saves_requeues_and_resumes(cluster, 
     job = slurm.submit(script, "-N2", "--gpus-per-node=1")
     train(cluster, 1)
 
-    # As `--signal` does. Slurm looks at time limits too seldom for a quick test.
-    slurm.ask("scancel", "--signal=USR1", job.number)
+    # As `--signal=B:USR1` does. Slurm looks at time limits too seldom for a quick test.
+    slurm.ask("scancel", "--signal=USR1", "--batch", job.number)
 
     job.wait_for_state("PENDING")
     done = saved_step(cluster)
-    job.start_now()
+    job.start_soon()
     job.log.wait_for(f"resuming at step {done}, from {cluster.folder}/saved/")
     job.log.wait_for("has finished")
     job.wait_for_state("COMPLETED")
     assert no_step_was_repeated(cluster) and "failure" not in job.output
 
 
-@pytest.mark.long_except("docs-full-TERM", "bare-batch-USR1")
+@pytest.mark.long_except("docs-full-TERM")
 @pytest.mark.parametrize(
     ("script", "whom", "number"),
     [
