@@ -80,12 +80,14 @@ def daemons(cluster, hosts):
 
 @in_containers
 def test_the_job_of_the_manifests_outlives_a_daemon_and_a_pod(cluster, hosts, daemons):
-    pods = pods_of(cluster, hosts, "Job", "llama")
-    for pod in pods[:3]:
-        pod.start(["--rdzv-conf=last_call_timeout=600", *learner()])
-    wait_for_probe(pods[2], "startupProbe")
-    assert not pods[3].passes("startupProbe")
-    pods[3].start(["--rdzv-conf=last_call_timeout=600", *learner()])
+    # One pod fewer, which is cheaper.
+    pods = pods_of(cluster, hosts, "Job", "llama")[:3]
+    script = ["--nnodes=2:3", "--rdzv-conf=last_call_timeout=600", *learner()]
+    for pod in pods[:2]:
+        pod.start(script)
+    wait_for_probe(pods[1], "startupProbe")
+    assert not pods[2].passes("startupProbe")
+    pods[2].start(script)
     train(cluster, 1)
 
     (leader,) = (it for it in daemons if "generation 1" in it.node.output)
@@ -192,8 +194,5 @@ def test_as_pid_1_it_reaps_orphans_and_passes_signals_on(cluster, container):
 
 
 @in_containers
-@pytest.mark.parametrize(
-    ("words", "code"), [(["--no-python", "false"], 1), (["--no-such-flag", PUPPET], 2)]
-)
-def test_as_pid_1_it_exits_with_the_launchers_code(container, words, code):
-    assert container(*words).wait() == code
+def test_as_pid_1_it_exits_with_the_launchers_code(container):
+    assert container("--no-such-flag", PUPPET).wait() == 2

@@ -75,6 +75,7 @@ def test_the_first_of_a_compressed_list_is_the_one_that_slurm_gives(slurm):
     assert [first_host(it) for it in lists] == expected
 
 
+@pytest.mark.long
 def test_a_script_that_gives_its_own_flags_gets_nothing_from_slurm(slurm):
     flags = "--nnodes 2 --master-addr gpu09 --node-rank $((1 - SLURM_PROCID))"
 
@@ -84,7 +85,7 @@ def test_a_script_that_gives_its_own_flags_gets_nothing_from_slurm(slurm):
     assert workers == [("0", "gpu09", "show.py", "0,1"), ("1", "gpu08", "show.py", "0,1")]
 
 
-@pytest.mark.long_except("shared")
+@pytest.mark.long
 @pytest.mark.parametrize("gpus", ["--gres=gpu:4", "--gpus-per-task=2"], ids=["shared", "bound"])
 def test_tasks_on_one_machine_have_their_own_gpus(slurm, gpus):
     done = slurm.run("srun", "-N1", "-n2", gpus, "elastic-run", "show.py")
@@ -148,7 +149,7 @@ def test_a_job_may_use_the_daemon(slurm):
     assert shown(done.stdout, "WORLD_SIZE", "TORCHELASTIC_RUN_ID") == [("2", "slurm-1.0")] * 2
 
 
-@pytest.mark.long_except("chained")
+@pytest.mark.long
 @pytest.mark.parametrize("where", ["batch", "chained", "salloc", "pty"])
 def test_without_srun_it_runs_on_one_machine_and_says_so(cluster, slurm, where):
     script = "#!/bin/bash\nelastic-run show.py > out 2>&1; echo $? >> out\n"

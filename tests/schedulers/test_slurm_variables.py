@@ -100,6 +100,21 @@ def test_only_what_is_left_out_is_filled_in(flags, nnodes, endpoint, job, worker
 
 
 @pytest.mark.parametrize(
+    ("variables", "workers", "mask"),
+    [
+        ({}, 2, "2,3"),
+        ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}, 2, "0,1"),
+        ({"CUDA_VISIBLE_DEVICES": "5", "SLURM_GPUS_ON_NODE": "1"}, 1, "5"),
+        ({"CUDA_VISIBLE_DEVICES": "", "SLURM_GPUS_ON_NODE": ""}, 1, ""),
+    ],
+)
+def test_the_second_task_of_a_machine_has_its_share_of_the_gpus(variables, workers, mask):
+    read = config("", TASK | PAIRS | variables)
+
+    assert (read.workers, read.environment["CUDA_VISIBLE_DEVICES"]) == (workers, mask)
+
+
+@pytest.mark.parametrize(
     ("flags", "variables", "message"),
     [
         ("--nnodes 4", {}, "needs 4 nodes, but srun has started 3"),
@@ -119,7 +134,8 @@ def test_a_list_of_hosts_may_have_a_suffix():
     assert first_host("rack[2-3]-n[08,10]-ib.example.org,b") == "rack2-n08-ib.example.org"
 
 
-def test_a_port_alone_gets_a_warning():
+def test_machines_that_would_go_unused_get_a_warning():
+    assert "put srun in front" in config("", TASK | {"SLURM_STEP_ID": ""}).warning
     assert "each command is a job of its own" in config("--master-port 7", TASK).warning
     assert not config("--master-port 7 --standalone", TASK).warning
 
@@ -134,7 +150,7 @@ def test_a_user_signal_that_had_a_meaning_keeps_it():
         signal.signal(signal.SIGUSR2, earlier)
 
 
-@pytest.mark.long_except("--local-nodes=2")
+@pytest.mark.long_except("--start-method=spawn")
 @pytest.mark.parametrize("flag", ["--local-nodes=2", "--start-method=spawn"])
 def test_usr1_to_every_process_leads_to_a_checkpoint(cluster, flag):
     flags = (flag, f"--rdzv-id={cluster.folder}", *FOLDER, "--snapshot-every=1000000")
