@@ -2,12 +2,13 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NoReturn
 
 from elastic.checkpoint import values
+from elastic.checkpoint.descriptions import Description
 from elastic.checkpoint.entries import SPREAD, Branch, Entries, Entry, Record, Value
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.values import Key
@@ -18,26 +19,29 @@ from elastic.sharding.layout import Layout
 # Below this, a tensor is not worth cutting up to even out the work.
 SPREAD_BYTES = 32 << 20
 _MOST_SPREAD = 8
+# Of the replicas of a shard. Whoever loads it opens the file of each of them.
+_MOST_WRITERS = 32
 
-# Ranks, and the entry that they all have.
-_Offer = tuple[tuple[int, ...], Entry]
+_Offer = tuple[Description, Entry]
+_Grids = dict[Hashable, Grid]
 
 
-def merge(tables: Sequence[tuple[tuple[int, ...], Entries]]) -> tuple[Entries, list[Key]]:
+def merge(descriptions: Sequence[Description]) -> tuple[Entries, list[Key]]:
     """Also the tensors that count as replicated without having said so, and must be compared."""
     offers: dict[Key, list[_Offer]] = defaultdict(list)
-    for ranks, table in tables:
-        for key, entry in table.items():
-            offers[key].append((ranks, entry))
+    for description in descriptions:
+        for key, entry in description.table.items():
+            offers[key].append((description, entry))
     merged: Entries = {}
+    grids: _Grids = {}
     assumed = []
     for key, offered in offers.items():
-        first = offered[0][1]
-        for offer in offered[1:]:
-            if _describe(offer[1]) != _describe(first) or _differ(first, offer[1]):
-                refuse(key, offered[0][0][0], offer[0][0], _describe(first), _describe(offer[1]))
+        lowest, first = offered[0]
+        for other, entry in offered[1:]:
+            if _describe(entry) != _describe(first) or _differ(first, entry):
+                refuse(key, lowest.ranks[0], other.ranks[0], _describe(first), _describe(entry))
         if isinstance(first, Record):
-            record = merged[key] = _merge_tensor(key, offered, merged)
+            record = merged[key] = _merge_tensor(key, offered, merged, grids)
             replicas = record.layout.replicas if record.layout else 1
             declared = first.layout.replicas if first.layout else 1
             if replicas > declared and not (record.is_buffer or record.tied is not None):
@@ -59,16 +63,15 @@ def refuse(key: Key, one: int, other: int, has: str = "", other_has: str = "") -
     )
 
 
-def assign_writers(entries: Entries) -> dict[int, list[Key]]:
-    """Sets each record's replica so that the bytes are spread. Returns each rank's keys."""
+def assign_writers(entries: Entries) -> None:
+    """Sets each record's replica so that the bytes are spread."""
     teams: dict[tuple[int, ...], list[Record]] = defaultdict(list)
-    records = {k: e for k, e in entries.items() if isinstance(e, Record) and e.tied is None}
-    for record in records.values():
+    for _, record in _stored(entries):
         assert record.layout is not None
         if record.layout.replicas > 1 and not record.is_buffer:
             teams[_first_replicas(record.layout)].append(record)
     for team, members in teams.items():
-        loads = [(0, replica) for replica in range(len(team))]
+        loads = [(0, replica) for replica in range(min(len(team), _MOST_WRITERS))]
         share = max(SPREAD_BYTES, sum(r.nbytes for r in members) // min(len(team), _MOST_SPREAD))
         for record in sorted(members, key=lambda record: -record.nbytes):
             if record.nbytes > share and record.shape and record.layout and not record.layout.flat:
@@ -77,60 +80,72 @@ def assign_writers(entries: Entries) -> dict[int, list[Key]]:
                 load, record.replica = loads[0]
                 heapq.heapreplace(loads, (load + record.nbytes, record.replica))
 
-    keys: dict[int, list[Key]] = defaultdict(list)
-    for key, record in records.items():
-        for rank in record.written.grid.ranks if record.nbytes else ():
-            keys[rank].append(key)
-    return keys
+
+def share_of(entries: Entries, rank: int) -> list[Key]:
+    """The tensors of which that rank writes its shard, once the writers are assigned."""
+    return [
+        key for key, record in _stored(entries) if record.nbytes and rank in record.written.grid
+    ]
 
 
-def _merge_tensor(key: Key, offered: list[_Offer], merged: Entries) -> Record:
-    records = [(ranks, entry) for ranks, entry in offered if isinstance(entry, Record)]
+def _stored(entries: Entries) -> list[tuple[Key, Record]]:
+    return [(key, it) for key, it in entries.items() if isinstance(it, Record) and it.tied is None]
+
+
+def _merge_tensor(key: Key, offered: list[_Offer], merged: Entries, grids: _Grids) -> Record:
+    records = [(it, entry) for it, entry in offered if isinstance(entry, Record)]
     first = records[0][1]
-    if first.layout is None:
-        layout = _replicated(tuple(ranks for ranks, _ in records))
-    else:
-        layouts = tuple(dict.fromkeys(record.layout for _, record in records))
-        if (found := _stacked(layouts)) is None:
-            other = next(ranks for ranks, record in records if record.layout != first.layout)
-            refuse(key, records[0][0][0], other[0], "one mesh", "another that overlaps it")
-        layout = found
-        if absent := _absent(layout.grid, tuple(ranks for ranks, _ in records)):
-            raise CheckpointError(
-                f"{values.shown(key)} is laid out over rank {absent[0]}, whose state lacks it. "
-                "Every rank of a tensor's mesh must pass it, even with an empty shard."
-            )
+    # Many tensors lie on the same grids, and finding their union takes time for every rank.
+    where = tuple([(id(it), record.layout and record.layout.grid) for it, record in records])
+    if (grid := grids.get(where)) is None:
+        grid = grids[where] = _whole_grid(key, records)
     tied = first.tied if all(record.tied == first.tied for _, record in records) else None
     target = merged.get(tied) if tied is not None else None
     if not (isinstance(target, Record) and target.tied is None):
         tied = None
+    layout = _moved(first.layout, grid)
     return Record(first.dtype, first.shape, layout, first.framework, first.is_buffer, tied)
 
 
-@lru_cache(maxsize=256)
-def _replicated(teams: tuple[tuple[int, ...], ...]) -> Layout:
-    return Layout(Grid.of_ranks(sorted(rank for team in teams for rank in team)))
+def _whole_grid(key: Key, records: list[tuple[Description, Record]]) -> Grid:
+    ranks = {rank for it, _ in records for rank in it.ranks}
+    # Each with the lowest rank that has the tensor on it.
+    firsts: dict[Grid, int] = {}
+    for it, record in records:
+        if record.layout is None:
+            return Grid.of_ranks(sorted(ranks))
+        own = record.layout.grid
+        for grid, rank in it.grids.get(own, {own: it.ranks[0]}).items():
+            firsts[grid] = min(rank, firsts.get(grid, rank))
+    grids = sorted(firsts, key=firsts.__getitem__)
+    if (whole := _stacked(grids)) is None:
+        refuse(key, firsts[grids[0]], firsts[grids[1]], "one mesh", "another that overlaps it")
+    if absent := set(whole.ranks) - ranks:
+        raise CheckpointError(
+            f"{values.shown(key)} is laid out over rank {min(absent)}, whose state lacks it. "
+            "Every rank of a tensor's mesh must pass it, even with an empty shard."
+        )
+    return whole
 
 
-@lru_cache(maxsize=256)
-def _absent(grid: Grid, teams: tuple[tuple[int, ...], ...]) -> list[int]:
-    return sorted(set(grid.ranks).difference(*teams))
-
-
-@lru_cache(maxsize=256)
-def _stacked(layouts: tuple[Layout, ...]) -> Layout | None:
+def _stacked(grids: list[Grid]) -> Grid | None:
     """One layout on several meshes, as tensor parallelism under DDP has, gains an axis."""
-    first, grid = layouts[0], layouts[0].grid
-    if len(layouts) == 1:
+    first = grids[0]
+    if len(grids) == 1:
         return first
-    ranks = tuple(rank for layout in layouts for rank in layout.grid.ranks)
-    alike = all(it.grid.shape == grid.shape and replace(it, grid=grid) == first for it in layouts)
-    if not alike or len(set(ranks)) < len(ranks):
+    if any(grid.shape != first.shape for grid in grids):
         return None
     # Last, so that the cuts keep their axes.
-    by_place = zip(*(layout.grid.ranks for layout in layouts), strict=True)
+    by_place = zip(*(grid.ranks for grid in grids), strict=True)
     ranks = tuple(rank for replicas in by_place for rank in replicas)
-    return replace(first, grid=Grid((*grid.names, "replicas"), (*grid.shape, len(layouts)), ranks))
+    if len(set(ranks)) < len(ranks):
+        return None
+    return Grid((*first.names, "replicas"), (*first.shape, len(grids)), ranks)
+
+
+@lru_cache(maxsize=4096)
+def _moved(layout: Layout | None, grid: Grid) -> Layout:
+    return replace(layout, grid=grid) if layout else Layout(grid)
 
 
 @lru_cache(maxsize=256)

@@ -45,7 +45,8 @@ def write_checkpoint(
     tensors = survey.lazy | {
         k: LazyTensor.of_array(h.memory.read()) for k, h in survey.held.items()
     }
-    shares, draft, failed = merge.assign_writers(entries), Draft.begin(target), Event()
+    merge.assign_writers(entries)
+    draft, failed = Draft.begin(target), Event()
 
     def chunks(tensor: LazyTensor, shard: Shard) -> Iterator[memoryview]:
         for chunk in tensor.chunks(shard):
@@ -56,7 +57,7 @@ def write_checkpoint(
 
     def write(rank: int) -> Seal | None:
         outgoing = []
-        for key in shares[rank]:
+        for key in merge.share_of(entries, rank):
             record = entries[key]
             assert isinstance(record, Record)
             if (shard := record.written.shard(record.shape, rank)) and shard.pieces:
@@ -64,7 +65,8 @@ def write_checkpoint(
                 outgoing.append(Outgoing(values.name_of(key), record.dtype, shard.shape, data))
         return write_file(draft.file_of(rank), outgoing) if outgoing else None
 
-    ranks = sorted(shares)
+    grids = {it.written.grid for it in entries.values() if isinstance(it, Record)}
+    ranks = sorted({rank for grid in grids for rank in grid.ranks})
     # One more than there are cores, since one is often waiting for the disk.
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) + 1, _MOST_THREADS))
     try:

@@ -45,7 +45,10 @@ class Agreement:
         self._rounds = 0
 
     def gather(self, work: Callable[[], object]) -> list[Any]:
-        """Each rank's result, through JSON. If `work` raises on any, this does on all."""
+        """Each rank's result, through JSON. If `work` raises on any, this does on all.
+
+        Equal results may be one object.
+        """
         failure = None
         try:
             reply: dict[str, object] = {"result": work()}
@@ -86,8 +89,9 @@ class Agreement:
         self._rounds += 1
         if self._rounds == 1:
             reply["action"] = self._action
+        text = json.dumps(reply, separators=(",", ":"))
         try:
-            gathered = self._ranks.all_gather(json.dumps(reply).encode(), self._timeout)
+            gathered = self._ranks.all_gather(text.encode(), self._timeout)
         except AbsentError as absent:
             who, waited = name_ranks(absent.ranks), seconds(self._timeout)
             if self._rounds == 1:
@@ -101,7 +105,8 @@ class Agreement:
             ) from None
         except ConnectionError as error:
             raise CheckpointError(f"cannot {self._action}: {error}") from None
-        replies = [json.loads(data) for data in gathered]
+        distinct = {data: json.loads(data) for data in set(gathered)}
+        replies = [distinct[data] for data in gathered]
         for rank, other in enumerate(replies):
             if other.get("action", self._action) != self._action:
                 raise CheckpointError(

@@ -1,13 +1,12 @@
 """A stored checkpoint, as a state whose tensors are read on demand."""
 
-import contextlib
 import functools
-import resource
 import threading
 from collections.abc import Callable
 from math import prod
 from typing import Any, Self
 
+from elastic import descriptors
 from elastic.checkpoint import entries, index, values
 from elastic.checkpoint.entries import Record
 from elastic.checkpoint.errors import DamagedError
@@ -30,7 +29,8 @@ class Reader:
         self._tensors: dict[Key, LazyTensor] = {}
         # Layers repeat their shapes. Bounded, since a tool that streams asks for each box once.
         self._plan = functools.lru_cache(maxsize=64)(self._make_plan)
-        _allow_open_files(len(self.index.files))
+        # Files stay open, so that one that is replaced or pruned meanwhile can still be read.
+        descriptors.make_room_for(len(self.index.files))
         try:
             frozen = self._frozen.state if self._frozen else {}
             self.state: Any = entries.nest(self.index.entries, self._tensor, frozen)
@@ -124,11 +124,3 @@ def _open_frozen(folder: Place, name: str | None) -> Reader | None:
     if index.read_index(frozen).frozen:
         raise DamagedError.of(frozen / index.NAME, "it has frozen weights of its own")
     return Reader(frozen)
-
-
-def _allow_open_files(count: int) -> None:
-    """Files stay open, so that one that is replaced or pruned meanwhile can still be read."""
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if count > allowed // 2:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(allowed + count, most), most))

@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from elastic.checkpoint import background as behind
-from elastic.checkpoint import collector, entries, merge, series, values
+from elastic.checkpoint import collector, descriptions, entries, merge, series, values
 from elastic.checkpoint.draft import Draft
 from elastic.checkpoint.entries import SPREAD, Entries, Record
 from elastic.checkpoint.errors import CheckpointError
@@ -116,28 +116,27 @@ class Saving:
         # The program may change its folder before a background save ends.
         target = target.absolute()
 
-        def describe() -> object:
+        def describe() -> Entries:
             behind.raise_unnoticed_failure()
             self._survey = Survey(
                 state, Frameworks(state), ranks.rank, ranks.size, self._extras.frozen_keys
             )
-            return entries.to_json(self._survey.shared) if ranks.size > 1 else None
+            return self._survey.shared
 
         def own_and_draft() -> object:
             draft = Draft.begin(target) if ranks.rank == 0 else None
-            return entries.to_json(self._survey.own), draft and (draft.token, draft.staged)
+            own = self._survey.own
+            return own and entries.to_json(own), draft and (draft.token, draft.staged)
 
-        tables = [
-            (tuple(team), self._survey.shared if table is None else entries.from_json(table))
-            for team, table in agreement.gather_distinct(describe)
-        ]
+        _, tables = descriptions.exchange(agreement, describe)
         replies = agreement.gather(own_and_draft)
-        tables += [((rank,), entries.from_json(own)) for rank, (own, _) in enumerate(replies)]
+        tables += descriptions.of_each_rank(own for own, _ in replies)
         self._draft = Draft(target, *replies[0][1])
         self._entries, assumed = merge.merge(tables)
         if assumed:
             compare_replicas(agreement, self._survey, self._entries, assumed)
-        self._share = merge.assign_writers(self._entries).get(ranks.rank, [])
+        merge.assign_writers(self._entries)
+        self._share = merge.share_of(self._entries, ranks.rank)
 
     def copy_share(self) -> None:
         """After this the state may change. A failure waits for `finish`, which tells the others."""

@@ -3,14 +3,20 @@
 A collective could not say who is missing, nor run on a thread beside the training's own.
 """
 
+import math
 import struct
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from elastic.checkpoint.ranks import AbsentError
 
 _LONGEST_PAUSE = 0.05
+# By all waiting ranks together, so that the store has time for the one that joins the parts.
+_POLLS_A_SECOND = 20_000
+# Every rank fetches all the parts, and those of many ranks are mostly the same.
+_MOST_UNCOMPRESSED = 16
 # TCPStore refuses a value over 8 MiB.
 _LARGEST_VALUE = 4 << 20
 
@@ -42,13 +48,12 @@ class StoreRanks:
         self._put(parts[self.rank], data)
         if store.add(f"{folder}/came", 1) == self.size:
             gathered = [self._get(part) for part in parts]
-            lengths = struct.pack(f"<{self.size}Q", *map(len, gathered))
-            self._put(f"{folder}/all", b"".join([lengths, *gathered]))
-        elif _poll(lambda: store.check([f"{folder}/all"]), deadline):
+            self._put(f"{folder}/all", _join(gathered))
+        elif _poll(lambda: store.check([f"{folder}/all"]), deadline, self.size):
             gathered = _split(self._get(f"{folder}/all"), self.size)
         else:
             store.set(f"{self._call}/abandoned", b"")
-            absent = [rank for rank, part in enumerate(parts) if not store.check([part])]
+            absent = self._absent(parts)
             # If all came, the last has died before joining the parts.
             raise AbsentError(absent or [rank for rank in range(self.size) if rank != self.rank])
 
@@ -60,6 +65,17 @@ class StoreRanks:
             store.delete_key(f"{folder}/came")
             store.delete_key(f"{folder}/left")
         return gathered
+
+    def _absent(self, parts: list[str]) -> list[int]:
+        """In runs, since every rank that has come asks, and mostly few have not."""
+        run = math.isqrt(self.size)
+        return [
+            rank
+            for first in range(0, self.size, run)
+            if not self._store.check(parts[first : first + run])
+            for rank in range(first, min(first + run, self.size))
+            if not self._store.check([parts[rank]])
+        ]
 
     def _put(self, key: str, data: bytes) -> None:
         first, *rest = (
@@ -81,18 +97,25 @@ class StoreRanks:
             number += 1
 
 
+def _join(parts: list[bytes]) -> bytes:
+    joined = b"".join([struct.pack(f"<{len(parts)}Q", *map(len, parts)), *parts])
+    return zlib.compress(joined, 1) if len(parts) > _MOST_UNCOMPRESSED else joined
+
+
 def _split(joined: bytes, count: int) -> list[bytes]:
+    joined = zlib.decompress(joined) if count > _MOST_UNCOMPRESSED else joined
     parts, at = [], 8 * count
     for length in struct.unpack_from(f"<{count}Q", joined):
         parts.append(joined[at : (at := at + length)])
     return parts
 
 
-def _poll(ready: Callable[[], bool], deadline: float) -> bool:
+def _poll(ready: Callable[[], bool], deadline: float, pollers: int = 1) -> bool:
     """The store's own wait would hold its connection against other threads, and ignore Ctrl-C."""
     began = time.monotonic()
     while not ready():
         if (now := time.monotonic()) > deadline:
             return False
-        time.sleep(min(max((now - began) / 20, 0.0002), _LONGEST_PAUSE))
+        pause = min(max((now - began) / 20, 0.0002), _LONGEST_PAUSE)
+        time.sleep(max(pause, pollers / _POLLS_A_SECOND))
     return True

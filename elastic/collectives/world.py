@@ -51,7 +51,11 @@ class World:
         ranks = {self.rank} if axes else set(range(self.mesh.world_size))
         # Twice, since ep runs across dp and sharding.
         for axis in itertools.chain(axes, axes):
-            ranks = {peer for rank in ranks for peer in self.mesh.group(axis, rank)}
+            reached: set[int] = set()
+            for rank in ranks:
+                if rank not in reached:
+                    reached.update(self.mesh.group(axis, rank))
+            ranks = reached
         return self._ranks_along.setdefault(axes, tuple(sorted(ranks)))
 
     def group(self, ranks: Sequence[int], name: str) -> Group:

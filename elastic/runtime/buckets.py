@@ -16,6 +16,9 @@ from elastic.runtime.spread import Spread
 from elastic.sharding import partition
 
 BUCKET_ELEMENTS = 4 << 20
+# Over more ranks than the first a bucket grows, or each one's slice would cost more to handle than
+# to send. Over more than the second, memory counts for more.
+_RANKS_IN_A_BUCKET, _MOST_RANKS_GROWN_FOR = 32, 1024
 _MOST_UNDER_WAY = 2
 # The reducers that one backward pass feeds, such as those of two models. They take turns.
 _in_round: WeakKeyDictionary[JobMesh, list["Reducer"]] = WeakKeyDictionary()
@@ -285,6 +288,7 @@ def _plans(members: Sequence[Member], shards: bool) -> list[partition.Bucket]:
         grid = first.spread.layout.grid
         ranks = grid.size_of("sharding") if _scattered_axes(first.spread, shards) else 1
         share_out = partition.by_whole_parameters if first.is_whole else partition.in_even_slices
-        for plan in share_out([members[i].spread.room for i in indices], ranks, BUCKET_ELEMENTS):
+        most = BUCKET_ELEMENTS * max(min(ranks, _MOST_RANKS_GROWN_FOR) // _RANKS_IN_A_BUCKET, 1)
+        for plan in share_out([members[i].spread.room for i in indices], ranks, most):
             plans.append(plan._replace(starts={indices[i]: at for i, at in plan.starts.items()}))
     return sorted(plans, key=lambda plan: -min(members[i].spread.number for i in plan.starts))

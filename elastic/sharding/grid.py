@@ -1,13 +1,15 @@
 """Ranks set out in an array: a whole mesh, a part of one, or a framework's device mesh."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from math import gcd, prod
 
 from elastic.mesh import Mesh
 from elastic.sharding.box import Shape, strides_of
+
+_WORTH_SHARING = 64
 
 
 class LayoutError(ValueError):
@@ -25,6 +27,8 @@ class Grid:
         sized = len(self.names) == len(self.shape) and min(self.shape, default=1) > 0
         if not (sized and prod(self.shape) == len(self.ranks) == len(self._places)):
             raise LayoutError(f"a grid of shape {list(self.shape)} needs one rank for each place")
+        if len(self.ranks) >= _WORTH_SHARING:
+            object.__setattr__(self, "ranks", _shared(self.ranks))
 
     def __hash__(self) -> int:
         return self._hash
@@ -66,8 +70,8 @@ class Grid:
 
     def through(self, rank: int, names: Sequence[str]) -> "Grid":
         """The ranks that differ from `rank` only on those axes. The others stay, with size 1."""
-        places = zip(self.names, self.shape, self.coordinates(rank), strict=True)
-        return self._part([range(size) if name in names else [at] for name, size, at in places])
+        places = enumerate(zip(self.names, self.coordinates(rank), strict=True))
+        return self.at({axis: at for axis, (name, at) in places if name not in names})
 
     def __contains__(self, rank: int) -> bool:
         return rank in self._places
@@ -82,13 +86,11 @@ class Grid:
 
     def only(self, axis: int, coordinate: int) -> "Grid":
         """The ranks at one coordinate, such as a pipeline stage. The axis stays, with size 1."""
-        return self._part(
-            [[coordinate] if a == axis else range(n) for a, n in enumerate(self.shape)]
-        )
+        return self.at({axis: coordinate})
 
-    def _part(self, ranges: Sequence[Sequence[int]]) -> "Grid":
-        ranks = tuple(self.ranks[self.place(at)] for at in itertools.product(*ranges))
-        return Grid(self.names, tuple(map(len, ranges)), ranks)
+    def at(self, coordinates: Mapping[int, int]) -> "Grid":
+        """The same, for several axes at once."""
+        return _part_of(self, tuple(map(coordinates.get, range(len(self.shape)))))
 
     @cached_property
     def strides(self) -> Shape:
@@ -101,3 +103,18 @@ class Grid:
     @cached_property
     def _hash(self) -> int:
         return hash((self.names, self.shape, self.ranks))
+
+
+@lru_cache(maxsize=256)
+def _shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
+    """Grids are compared for every tensor, which takes no time where they have one tuple."""
+    return ranks
+
+
+@lru_cache(maxsize=1024)
+def _part_of(grid: Grid, fixed: tuple[int | None, ...]) -> Grid:
+    ranges = [range(n) if at is None else [at] for n, at in zip(grid.shape, fixed, strict=True)]
+    places = [0]
+    for along, stride in zip(ranges, grid.strides, strict=True):
+        places = [place + at * stride for place in places for at in along]
+    return Grid(grid.names, tuple(map(len, ranges)), tuple(grid.ranks[at] for at in places))

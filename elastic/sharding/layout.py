@@ -208,11 +208,10 @@ class Layout:
         return not any(at[axis] for axis in self.partial)
 
     def only_replica(self, number: int) -> "Layout":
-        grid = self.grid
+        coordinates = {}
         for axis in reversed(self.replica_axes):
-            number, coordinate = divmod(number, self.grid.shape[axis])
-            grid = grid.only(axis, coordinate)
-        return replace(self, grid=grid)
+            number, coordinates[axis] = divmod(number, self.grid.shape[axis])
+        return replace(self, grid=self.grid.at(coordinates))
 
     def _steps(self, axes: Sequence[int]) -> Shape:
         grid = self.grid

@@ -26,6 +26,7 @@ def small_frames(monkeypatch):
         "shared_memory._INLINE": 64,
         "algorithms.GATHER_BYTES": 96,
         "algorithms.TREE_BYTES": 128,
+        "algorithms.PART_BYTES": 16,
     }.items():
         monkeypatch.setattr(f"elastic.collectives.native.{name}", size)
 

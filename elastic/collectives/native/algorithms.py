@@ -19,6 +19,8 @@ from elastic.dtypes import Array
 GATHER_BYTES = 64 << 10
 # Of one rank's data: up to this, steps cost more than bytes do.
 TREE_BYTES = 64 << 10
+# Of the mean part of an all-gather: up to this, a ring's step for each rank costs more than bytes.
+PART_BYTES = 4 << 10
 
 Arrays = Sequence[Array]
 
@@ -69,7 +71,8 @@ def _reduce_small(lane: Lane, data: Array, reduction: Reduction) -> bool:
 
 def _all_gather(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     own, parts = inputs[0], [outputs[rank] for rank in lane.ahead]
-    if lane.size > 2 and sum(part.nbytes for part in parts) <= GATHER_BYTES:
+    most = max(GATHER_BYTES, PART_BYTES * lane.size)
+    if lane.size > 2 and sum(part.nbytes for part in parts) <= most:
         gathered = trees.gather_all(lane, own, [len(part) for part in parts])
         for part, arrived in zip(parts, gathered, strict=True):
             part[:] = arrived

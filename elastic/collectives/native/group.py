@@ -20,6 +20,7 @@ from elastic.collectives.native.host import Host, NumPyHost, Staged
 from elastic.collectives.native.inquest import Inquest
 from elastic.collectives.native.lane import Lane
 from elastic.collectives.native.mail import Letter, Mail
+from elastic.collectives.native.ring_order import form_ring
 from elastic.collectives.native.settings import Settings, read_settings
 from elastic.collectives.native.station import FAREWELL_TIMEOUT, Station
 from elastic.collectives.native.turns import Turns
@@ -119,6 +120,8 @@ class GrpcGroup(Group):
                     fetch()
             with self._running, np.errstate(all="ignore"):
                 self._lane.begin(call, self.timeout)
+                if not self._lane.ahead:
+                    form_ring(self._lane, self.rank)
                 algorithms.carry_out(self._lane, call.signature, inputs, outputs)
                 self._lane.end()
         except CollectiveError:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NoReturn
 
+from elastic import descriptors
 from elastic.collectives.errors import CallMismatchError, CollectiveTimeoutError
 from elastic.collectives.native.circle import Circle
 from elastic.collectives.native.links import RefusedError
@@ -17,6 +18,8 @@ from elastic.phrases import name_ranks, seconds
 _ANSWER_TIMEOUT = 2.0
 _ASK_AGAIN = 0.05
 _KINDS_SHOWN = 12
+# Asking takes longer in a larger group than this, and so the others leave it more time.
+_ASKED_AT_ONCE = 128
 
 
 class Inquest:
@@ -26,6 +29,8 @@ class Inquest:
         self.reached = self.finished = 0
         self._answers: dict[int, News] = {}
         self._others_ask_until = 0.0
+        self._slowness = max(circle.group.size / _ASKED_AT_ONCE, 1.0)
+        self._patience = _ANSWER_TIMEOUT * math.sqrt(self._slowness)
         self._asking = threading.Lock()
         circle.on_news = self._hear
 
@@ -88,19 +93,19 @@ class Inquest:
         circle = self._circle
         own = circle.group.rank
         # Ranks meet a fault together, and it is enough that one of them asks.
-        self._others_ask_until = max(
-            self._others_ask_until, time.monotonic() + 0.02 * math.log2(1 + own)
-        )
+        turn = time.monotonic() + 0.02 * self._slowness * math.log2(1 + own)
+        self._others_ask_until = max(self._others_ask_until, turn)
         while time.monotonic() < self._others_ask_until:
             circle.check()
             time.sleep(0.005)
 
         with self._asking:
             circle.check()
-            deadline = time.monotonic() + _ANSWER_TIMEOUT
+            deadline = time.monotonic() + self._patience
             self._answers = answers = {own: self._answer(number)}
             others = set(range(circle.group.size) if ranks is None else ranks) - {own}
-            for rank in others:
+            descriptors.make_room_for(len(others))
+            for rank in sorted(others):
                 threading.Thread(target=self._connect, args=[rank, deadline], daemon=True).start()
             while others and time.monotonic() < deadline:
                 for rank in others & circle.contacts.copy().keys():
@@ -123,7 +128,7 @@ class Inquest:
 
     def _hear(self, news: News, reply: Callable[[News], None]) -> None:
         if news["kind"] == "ask":
-            self._others_ask_until = time.monotonic() + _ANSWER_TIMEOUT
+            self._others_ask_until = time.monotonic() + self._patience
             reply(news | self._answer(news["number"]))
         elif news["kind"] == "answer":
             self._answers[news["rank"]] = news

@@ -3,9 +3,11 @@
 Every frame carries its call's number and signature, so no rank takes in data of another call.
 """
 
+import contextlib
 import math
 import struct
 import time
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -44,11 +46,31 @@ class Lane:
         self._signature = call.signature
         self._header = _NUMBER.pack(call.number) + _digest(call.signature)
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
-        if not self.ahead:
-            self._form_ring()
 
     def end(self) -> None:
         self._inquest.finished = self._number
+
+    def node_of(self, rank: int) -> str:
+        self._waiting_for = rank
+        return self._circle.contact(rank, self._check).node
+
+    @contextlib.contextmanager
+    def in_order_of_rank(self) -> Iterator[None]:
+        """A ring for finding the real one. Its frames belong to no call."""
+        own, header = self._circle.group.rank, self._header
+        self.ahead, self._header = [*range(own, self.size), *range(own)], bytes(len(header))
+        try:
+            yield
+        finally:
+            self.ahead, self._header = [], header
+
+    def set_ring(self, ring: list[int], is_on_one_node: bool) -> None:
+        own = ring.index(self._circle.group.rank)
+        self.ahead = ring[own:] + ring[:own]
+        self.frame_bytes = _LOCAL_FRAME_BYTES if is_on_one_node else FRAME_BYTES
+        for rank in {self.ahead[1 % self.size], self.ahead[-1]} - {self.ahead[0]}:
+            self._waiting_for = rank
+            self._circle.watch(rank, self._check)
 
     def drop_links(self) -> None:
         self._outlets, self._inlets = {}, {}
@@ -99,20 +121,6 @@ class Lane:
     def _connect(self, rank: int) -> Outlet:
         outlet = self._outlets[rank] = self._circle.outlet(rank, _NAME, self._check)
         return outlet
-
-    def _form_ring(self) -> None:
-        """A node's ranks side by side, so that the ring leaves each node only once."""
-        circle, nodes = self._circle, dict[str, list[int]]()
-        for rank in range(self.size):
-            self._waiting_for = rank
-            nodes.setdefault(circle.contact(rank, self._check).node, []).append(rank)
-        ring = [rank for ranks in nodes.values() for rank in ranks]
-        own = ring.index(circle.group.rank)
-        self.ahead = ring[own:] + ring[:own]
-        self.frame_bytes = _LOCAL_FRAME_BYTES if len(nodes) == 1 else FRAME_BYTES
-        for rank in {self.ahead[1 % self.size], self.ahead[-1]} - {self.ahead[0]}:
-            self._waiting_for = rank
-            circle.watch(rank, self._check)
 
     def _check(self) -> None:
         self._circle.check()

@@ -1,4 +1,4 @@
-"""Algorithms for small buffers, in a logarithmic number of steps. Each message is one frame."""
+"""Algorithms for small buffers, in a logarithmic number of steps."""
 
 from collections.abc import Sequence
 
@@ -28,17 +28,22 @@ def gather_all(lane: Lane, own: Array, lengths: Sequence[int]) -> list[Array]:
         ends.append(ends[-1] + lengths[-behind])
     known = np.empty(ends[-1], own.dtype)
     known[: len(own)] = own
-    step = 1
+    step, most = 1, lane.frame_bytes // own.itemsize
     while step < size:
         count = min(step, size - step)
-        lane.send(step, known[: ends[count]])
-        known[ends[step] : ends[step + count]] = lane.receive(-step, own.dtype)
+        sent, taken = known[: ends[count]], known[ends[step] : ends[step + count]]
+        # By turns, or all would wait to send. An empty message is a frame too.
+        for start in range(0, max(len(sent), len(taken), 1), most):
+            if start < max(len(sent), 1):
+                lane.send(step, sent[start : start + most])
+            if start < max(len(taken), 1):
+                taken[start : start + most] = lane.receive(-step, own.dtype)
         step *= 2
     return [known[ends[-ahead % size] : ends[-ahead % size + 1]] for ahead in range(size)]
 
 
 def broadcast(lane: Lane, data: Array, root: int) -> None:
-    """Down a binomial tree, from the rank that is `root` ahead."""
+    """One frame, down a binomial tree, from the rank that is `root` ahead."""
     parent, children = _family(lane, root)
     if parent:
         data[:] = lane.receive(parent, data.dtype)

@@ -1,29 +1,18 @@
-"""What the agents hold, read as states whose tensors are fetched on demand."""
+"""What the agents hold, and the connections over which it is read."""
 
 import contextlib
-import functools
-import json
 import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-import numpy as np
-
-from elastic.checkpoint import entries
-from elastic.checkpoint.entries import Record, Value
+from elastic import descriptors
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.lazy import SLAB_BYTES, LazyTensor, carry_out, view_of
-from elastic.checkpoint.values import Key
-from elastic.dtypes import Array, as_bytes
 from elastic.rendezvous.security import Security
-from elastic.runtime.recovery import frozen
 from elastic.runtime.recovery.line import Line, dial_agent, dial_peer, trouble_with
 from elastic.runtime.recovery.parts import NONE, Contact, Inventory, Label, Name
-from elastic.runtime.recovery.plan import Plan, layout_of
-from elastic.sharding.box import Box, Piece
-from elastic.sharding.planner import plan as plan_copies
+from elastic.runtime.recovery.plan import Plan
+from elastic.runtime.recovery.snapshot import Snapshot
 
 # A round trip costs more than this many bytes do, and small reads mostly follow one another.
 _READ_AHEAD = 256 << 10
@@ -103,7 +92,7 @@ class Memory:
         labels = (label for it in self.inventories.values() for label in it.labels)
         return sorted({it.name for it in labels if not (it.is_copy or it.is_base)}, reverse=True)
 
-    def newest_whole(self, at_most: Name | None = None) -> "Snapshot | None":
+    def newest_whole(self, at_most: Name | None = None) -> Snapshot | None:
         found = (Snapshot(self, name) for name in self.names if not at_most or name <= at_most)
         return next((snapshot for snapshot in found if snapshot.is_covered), None)
 
@@ -168,114 +157,9 @@ class Memory:
             self._shelves.popitem()[1].close()
 
     def _dial(self, contact: Contact) -> Line:
+        descriptors.make_room_for(len(self._shelves))
         is_own = contact.id == self.own
         return dial_agent(self._agent) if is_own else dial_peer(contact, self._security)
-
-
-class Snapshot:
-    def __init__(self, memory: Memory, name: Name) -> None:
-        self.name, self._memory = name, memory
-        # By rank, the agents that have its part or a copy. Ours comes first, then the whole one.
-        self._parts: dict[int, list[tuple[str, Label]]] = {}
-        found = [
-            (agent, label)
-            for agent, inventory in memory.inventories.items()
-            for label in inventory.labels
-            if label.name == name
-        ]
-        found.sort(key=lambda it: (it[0] != memory.own, it[1].is_copy))
-        for agent, label in found:
-            self._parts.setdefault(label.rank, []).append((agent, label))
-        self._whole = {label.rank: agent for agent, label in found if not label.is_copy}
-        first = next(part for part in found if not part[1].is_copy)
-        self.progress, self.plan = first[1].progress, memory.plan_in(*first)
-        self.world_size = len(self.plan.nodes)
-        self.is_base = first[1].is_base
-        self._base_name = None if self.is_base else first[1].base
-        self._sources: dict[int, list[int]] = {}
-
-    @property
-    def is_covered(self) -> bool:
-        if self._base_name and not (self.base and self.base.is_covered):
-            return False
-        return self.plan.is_covered(self._whole, self._parts)
-
-    @functools.cached_property
-    def base(self) -> "Snapshot | None":
-        """That of its frozen weights."""
-        labels = (label for it in self._memory.inventories.values() for label in it.labels)
-        is_here = any(label.name == self._base_name and not label.is_copy for label in labels)
-        return Snapshot(self._memory, self._base_name) if self._base_name and is_here else None
-
-    @property
-    def frozen_keys(self) -> frozenset[Key]:
-        return frozen.keys_in(self.plan.entries)
-
-    def agent_of(self, rank: int) -> str | None:
-        """The one that has most of that rank's part."""
-        return self._whole.get(rank) or next((it for it, _ in self._parts.get(rank, ())), None)
-
-    @functools.cached_property
-    def entries(self) -> entries.Entries:
-        table, keys = dict(self.plan.entries), list(self.plan.entries)
-        for team in reversed(self.plan.teams):
-            rank = next(rank for rank in team if rank in self._parts)
-            agent, label = self._parts[rank][0]
-            text = self._memory.bytes_of(agent, label, label.values_at, label.generators_at)
-            table.update((keys[number], Value(value)) for number, value in json.loads(text))
-        return table
-
-    @functools.cached_property
-    def tensors(self) -> dict[Key, LazyTensor]:
-        found: dict[Key, LazyTensor] = {}
-        for key, it in self.plan.entries.items():
-            if isinstance(it, Record):
-                read = functools.partial(self._read, key, it)
-                own = LazyTensor(it.dtype, it.shape, read, it.layout, it.framework, it.is_buffer)
-                found[key] = own if it.tied is None else found[it.tied]
-        return found
-
-    @property
-    def state(self) -> Any:
-        return entries.nest(
-            self.entries, lambda key, _: self.tensors[key], self.base.state if self.base else {}
-        )
-
-    def generators(self, rank: int) -> bytes | None:
-        for agent, label in self._parts.get(rank, ()):
-            return bytes(self._memory.bytes_of(agent, label, label.generators_at, label.size))
-        return None
-
-    def _read(self, key: Key, record: Record, box: Box, out: Array) -> None:
-        def read(holder: int, piece: Piece, target: Array) -> None:
-            agent, label, start = self._locate(key, record, holder)
-            size = target.itemsize
-            if target.flags.c_contiguous and piece.span == target.size:
-                self._memory.read(agent, label, start + piece.offset * size, as_bytes(target))
-                return
-            for slab in piece.box.slabs(SLAB_BYTES // size, piece.strides):
-                part = piece.narrow(slab)
-                span = np.empty(part.span, target.dtype)
-                self._memory.read(agent, label, start + part.offset * size, as_bytes(span))
-                target[slab.slices_in(piece.box)] = view_of(span, part._replace(offset=0))
-
-        firsts = entries.as_written(layout_of(record), 0)
-        carry_out(plan_copies("", record.shape, firsts, [box]), box, out, read)
-
-    def _locate(self, key: Key, record: Record, holder: int) -> tuple[str, Label, int]:
-        """The nearest copy of that rank's shard."""
-        plan, custody = self.plan, self.plan.custody(record, holder)
-        if (nodes := self._sources.get(id(custody))) is None:
-            nodes = self._sources[id(custody)] = plan.sources(custody, self._whole, self._parts)
-        found = []
-        for node in nodes[:1] if record.is_buffer else nodes:
-            rank = plan.writer(key, custody, node)
-            parts = (it for it in self._parts[rank] if node == custody.sender or not it[1].is_copy)
-            found.append(next(parts))
-        near = (part for part in found if part[0] == self._memory.own)
-        # So that readers on different nodes spread over the copies.
-        agent, label = next(near, found[hash(self._memory.own) % len(found)])
-        return agent, label, label.plan_size + plan.slots(label.rank).offsets[key]
 
 
 def _key_of(agent: str, label: Label) -> str:

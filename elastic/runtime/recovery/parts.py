@@ -111,3 +111,19 @@ class Inventory(NamedTuple):
     def read(cls, fields: list[Any]) -> "Inventory":
         labels = [Label.read(label) for label in fields[1]]
         return cls(Contact(*fields[0]), labels, Name(*fields[2]), fields[3])
+
+    def packed(self) -> list[Any]:
+        """For every rank of a job to read. What a snapshot's parts have in common is there once."""
+        snapshots: dict[Name, list[Any]] = {}
+        for it in sorted(self.labels, key=lambda it: it.is_copy):
+            shared = snapshots.setdefault(it.name, [it.name, it.progress, it.base, []])
+            shared[-1].append([it.rank, *it[3:-1]])
+        return [self.contact, list(snapshots.values()), self.committed, self.committed_step]
+
+    @classmethod
+    def unpack(cls, fields: list[Any]) -> "Inventory":
+        labels = []
+        for name, progress, base, parts in fields[1]:
+            name, progress, base = Name(*name), Progress(*progress), base and Name(*base)
+            labels += [Label._make([name, rank, progress, *rest, base]) for rank, *rest in parts]
+        return cls(Contact(*fields[0]), labels, Name(*fields[2]), fields[3])

@@ -4,9 +4,10 @@ Each node keeps one copy of what its ranks hold, and those that hold the same sh
 What too few nodes hold is scarce, and one of them sends it to its next neighbours.
 """
 
+import bisect
 import json
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property
 from math import prod
 from typing import NamedTuple, Self
@@ -51,7 +52,8 @@ class Plan:
         """A team's ranks have the same plain values. `nodes` gives each rank's index in `peers`."""
         self.entries, self.teams, self.nodes, self.peers = table, teams, nodes, peers
         self.leaving, self._replicas = leaving, replicas
-        self._staying = [node for node in range(len(peers)) if node not in leaving]
+        self._leaving = {node: number for number, node in enumerate(leaving)}
+        self._staying = [node for node in range(len(peers)) if node not in self._leaving]
         self._custodies: dict[tuple[Grid, tuple[int, ...], int, bool], Custody] = {}
         self._slots: dict[int, Slots] = {}
         self.tensors = {
@@ -72,21 +74,29 @@ class Plan:
         return text + b" " * (-len(text) % _ALIGNMENT)
 
     def receivers(self, node: int) -> list[Contact]:
-        others = sorted(set(self._staying) - {node}, key=lambda it: (it - node) % len(self.peers))
-        return [self.peers[it] for it in others[: self._replicas + (node in self.leaving)]]
+        staying = self._staying
+        if node in self._leaving:
+            # By turns, or a run of nodes that leave would all send to the one after it.
+            count = min(self._replicas + 1, len(staying))
+            first = bisect.bisect(staying, self.leaving[0]) + self._leaving[node] * count
+        else:
+            count, first = min(self._replicas, len(staying) - 1), bisect.bisect(staying, node)
+        return [self.peers[staying[at % len(staying)]] for at in range(first, first + count)]
 
     def custody(self, record: Record, rank: int) -> Custody:
         """Of the shard that this rank holds."""
         layout = layout_of(record)
         key = layout.grid, layout.replica_axes, rank, record.is_buffer
-        if key not in self._custodies:
+        if key not in self._custodies and (lowest := layout.first_replica(rank)) != rank:
+            self._custodies[key] = self.custody(record, lowest)
+        elif key not in self._custodies:
             grid, holders = layout.grid, dict[int, list[int]]()
-            first = grid.place(grid.coordinates(layout.first_replica(rank)))
+            first = grid.place(grid.coordinates(rank))
             for holder in (grid.ranks[first + step] for step in layout.replica_steps):
                 holders.setdefault(self.nodes[holder], []).append(holder)
             # Buffers may differ, and the first replica's are the ones that count.
             nodes = list(holders)[:1] if record.is_buffer else list(holders)
-            staying = [node for node in nodes if node not in self.leaving]
+            staying = [node for node in nodes if node not in self._leaving]
             is_scarce = len(staying) < min(self._replicas + 1, len(self._staying))
             self._custodies[key] = Custody(holders, (staying or nodes)[0] if is_scarce else None)
         return self._custodies[key]
@@ -123,25 +133,28 @@ class Plan:
 
     def is_covered(self, whole: Container[int], some: Container[int]) -> bool:
         has: Callable[[int], bool] = some.__contains__
+        # Only the shards of ranks whose parts are not whole can be lost.
+        others = [rank for rank in range(len(self.nodes)) if rank not in whole]
         return all(any(map(has, team)) for team in self.teams) and all(
-            self.sources(custody, whole, some) for custody in self._every_custody()
+            self.sources(custody, whole, some) for custody in self._custodies_of(others)
         )
 
     def is_scarce_without(self, leaving: list[int]) -> bool:
         """Whether anything would have to be sent, if those nodes were to leave."""
         plan = Plan(self.entries, self.teams, self.nodes, self.peers, leaving, self._replicas)
-        return any(custody.sender is not None for custody in plan._every_custody())
+        return any(it.sender is not None for it in plan._custodies_of(range(len(self.nodes))))
 
-    def _every_custody(self) -> Iterator[Custody]:
+    def _custodies_of(self, ranks: Sequence[int]) -> Iterator[Custody]:
+        """Each only once."""
         # Many flat tensors lie on one grid, each on only a few of its ranks.
         kinds = {
             (layout.grid, layout.replica_axes, record.is_buffer): record
             for record in self.tensors.values()
             if (layout := layout_of(record))
         }
-        for record in kinds.values():
-            for rank in layout_of(record).only_replica(0).grid.ranks:
-                yield self.custody(record, rank)
+        for (grid, *_), record in kinds.items():
+            found = (self.custody(record, rank) for rank in ranks if rank in grid)
+            yield from {id(custody): custody for custody in found}.values()
 
     @cached_property
     def _turns(self) -> dict[Key, int]:

@@ -19,8 +19,9 @@ from elastic.runtime.recovery import rollback
 from elastic.runtime.recovery.folder import Folder, Stamp, Stored
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.line import LONG_GREETING
-from elastic.runtime.recovery.memory import Memory, Snapshot
+from elastic.runtime.recovery.memory import Memory
 from elastic.runtime.recovery.parts import NONE, Inventory, Name, Progress
+from elastic.runtime.recovery.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ class Restoring:
                 )
         if snapshot is None:
             return None
+        snapshot.share(self._agreement)
         load(snapshot, f"the snapshot of step {snapshot.progress.step}")
         return Restored(snapshot.progress, snapshot.frozen_keys, snapshot.name)
 

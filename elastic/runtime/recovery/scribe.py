@@ -15,9 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from elastic import descriptors
 from elastic.checkpoint import merge, values
 from elastic.checkpoint.draft import Draft
-from elastic.checkpoint.entries import Record
+from elastic.checkpoint.entries import Entries, Record
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.index import Index
 from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
@@ -30,25 +31,27 @@ from elastic.runtime.recovery.line import (
     dial_agent,
     dial_peer,
 )
-from elastic.runtime.recovery.memory import Memory, Snapshot
+from elastic.runtime.recovery.memory import Memory
 from elastic.runtime.recovery.parts import Inventory, Name
 from elastic.runtime.recovery.plan import layout_of
+from elastic.runtime.recovery.snapshot import Snapshot
 
 _MOST_FILES_AT_ONCE = 4
-_MOST_HELPERS_AT_ONCE = 256
+_MOST_HELPERS_AT_ONCE = 1024
 
 
 class _Writing:
     def __init__(self, snapshot: Snapshot, draft: Draft) -> None:
         self._snapshot, self._draft = snapshot, draft
-        self.entries = dict(snapshot.entries)
-        for key, record in self.entries.items():
+        # With no plain values, which other nodes hold and only the index needs.
+        self.records: Entries = {}
+        for key, record in snapshot.plan.entries.items():
             if isinstance(record, Record):
                 # Reading adds the terms up.
                 layout = layout_of(record)
                 layout = dataclasses.replace(layout, partial=()) if layout.partial else layout
-                self.entries[key] = dataclasses.replace(record, layout=layout)
-        self._shares = merge.assign_writers(self.entries)
+                self.records[key] = dataclasses.replace(record, layout=layout)
+        merge.assign_writers(self.records)
         self._tensors = snapshot.tensors
 
     def write(self, ranks: list[int]) -> dict[int, Seal]:
@@ -59,8 +62,8 @@ class _Writing:
 
     def _one(self, rank: int) -> Seal | None:
         outgoing = generators_slot(self._snapshot.generators(rank) or None)
-        for key in self._shares.get(rank, ()):
-            record = self.entries[key]
+        for key in merge.share_of(self.records, rank):
+            record = self.records[key]
             assert isinstance(record, Record)
             if (shard := record.written.shard(record.shape, rank)) and shard.pieces:
                 chunks = partial(self._tensors[key].chunks, shard)
@@ -118,22 +121,24 @@ def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) 
     writing, shares = _Writing(snapshot, draft), dict[str, list[int]]()
     for rank in range(snapshot.world_size):
         shares.setdefault(snapshot.agent_of(rank) or memory.own, []).append(rank)
-    known = [
-        it._replace(labels=[label for label in it.labels if label.name == snapshot.name])
-        for it in memory.inventories.values()
-    ]
-    task = {"name": snapshot.name, "draft": (draft.token, draft.staged), "inventories": known}
+    table, known = snapshot.entries | writing.records, {}
+    for agent, inventory in memory.inventories.items():
+        labels = [label for label in inventory.labels if label.name == snapshot.name]
+        known[agent] = inventory._replace(labels=labels)
+    task = {"name": snapshot.name, "draft": (draft.token, draft.staged)}
 
     def ask(agent: str) -> dict[int, Seal] | None:
-        contact = memory.inventories[agent].contact
+        contact, ranks = memory.inventories[agent].contact, shares[agent]
+        needed = [known[agent]] if snapshot.is_self_sufficient(agent, ranks) else [*known.values()]
         with contextlib.suppress(OSError), contextlib.closing(dial_peer(contact, security)) as line:
-            line.tell("write", ranks=shares[agent], **task)
+            line.tell("write", ranks=ranks, inventories=needed, **task)
             return {rank: Seal(*seal) for rank, seal in line.outlast()["seals"]}
         return None
 
     try:
         draft.prepare()
         left = shares.pop(memory.own, [])
+        descriptors.make_room_for(len(shares))
         with ThreadPoolExecutor(_MOST_HELPERS_AT_ONCE) as pool:
             answers = pool.map(ask, shares)
             seals, left = writing.write(left), []
@@ -145,7 +150,7 @@ def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) 
         draft.discard()
         raise
     files = {rank: (draft.file_of(rank).name, seals[rank]) for rank in sorted(seals)}
-    return Index(time.time(), snapshot.world_size, files, writing.entries)
+    return Index(time.time(), snapshot.world_size, files, table)
 
 
 def _help(order: Message, memory: Memory, folder: Folder) -> Message:

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from elastic.checkpoint import entries, merge
+from elastic.checkpoint import descriptions, entries, merge
 from elastic.checkpoint.entries import Entries, Record, Value
 from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.saving import compare_replicas
@@ -67,18 +67,14 @@ class Taker:
         survey = glance.survey()
         # A value that has since come to differ must not cost a hand-over. The lowest rank's counts.
         shared = survey.shared if self._structure is None else _without_values(survey.shared)
-        found = agreement.gather_distinct(lambda: entries.to_json(shared))
-        tables: list[tuple[tuple[int, ...], Entries]] = [
-            (tuple(team), shared if table is None else entries.from_json(table))
-            for team, table in found
-        ]
+        teams, tables = descriptions.exchange(agreement, lambda: shared)
         replies = agreement.gather(lambda: (survey.own and entries.to_json(survey.own), is_leaving))
-        tables += [((r,), entries.from_json(own)) for r, (own, _) in enumerate(replies) if own]
-        merged, assumed = merge.merge(tables)
+        apart = descriptions.of_each_rank(own for own, _ in replies)
+        merged, assumed = merge.merge(tables + apart)
         if assumed and self._structure is None:
             compare_replicas(agreement, survey, merged, assumed)
         leaving = {self._nodes[rank] for rank, (_, leaves) in enumerate(replies) if leaves}
-        teams = [list(team) for team, _ in tables if self._guard]
+        teams = [*teams, *(list(it.ranks) for it in apart)] if self._guard else []
         self.plan = Plan(merged, teams, self._nodes, self._peers, sorted(leaving), replicas)
         self.plan.slots(self._rank)
         self._structure = glance.structure

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from elastic.checkpoint import collector
 from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement
 from elastic.collectives.native.group import GrpcGroup, this_process
 from elastic.runtime import page
@@ -33,6 +34,7 @@ def is_kept() -> bool:
 
 
 class Team:
+    @collector.paused()
     def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
         """Every rank makes one, once."""
         self.rank, self.size, self.generation = mesh.rank, mesh.sizes.world_size, generation
@@ -50,6 +52,8 @@ class Team:
         # One rank speaks for each node.
         self._speaks = mine.get("first_rank", 0) == self.rank
         mine = mine if self._speaks else {"id": self._own_id}
+        if "inventory" in mine and mine.get("dialect") == DIALECT:
+            mine["inventory"] = Inventory.read(mine["inventory"]).packed()
         if self.rank == 0:
             mine["digests"] = Generators(self.device).digests()
         everyone = self.agreement("begin the loop").gather(lambda: mine)
@@ -67,7 +71,7 @@ class Team:
         self.policy = next((it for it in policies if it.directory), policies[0])
         self.folder = Folder(own or self.policy.directory) if self.policy.directory else None
         self.guard = Guard(not self.policy.keeps_non_finite)
-        self.inventories = [Inventory.read(it["inventory"]) for it in speakers if self.line]
+        self.inventories = [Inventory.unpack(it["inventory"]) for it in speakers if self.line]
         self.peers = [inventory.contact for inventory in self.inventories]
         numbers = {contact.id: node for node, contact in enumerate(self.peers)}
         self.nodes = [numbers.get(it.get("id"), 0) for it in everyone]

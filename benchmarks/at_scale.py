@@ -1,0 +1,311 @@
+"""What one rank of a large job pays to train LLaMA-70B, apart from moving the tensors' bytes.
+
+It runs the real code for that one rank. The other ranks, the agents, the store and the files are
+stand-ins, and no tensor has data. Times are CPU seconds. Tables go to stdout.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, cast
+from unittest import mock
+
+import numpy as np
+import report
+from at_scale_model import WORKERS, Setting, Trainee
+from at_scale_network import Others, Store, count, echoing_links, measured, only_from
+from at_scale_peers import PROGRESS, SNAPSHOT, Agents, Ranks, contact_of
+
+from elastic.checkpoint import collector, index, live, reader
+from elastic.checkpoint.draft import Draft
+from elastic.checkpoint.loading import load_on
+from elastic.checkpoint.ranks import Agreement
+from elastic.checkpoint.storage import Place
+from elastic.checkpoint.tensor_file import Outgoing, Seal
+from elastic.collectives.native.group import GrpcGroup
+from elastic.dtypes import Array
+from elastic.mesh import MeshSpec, fit
+from elastic.rendezvous.security import Security
+from elastic.runtime.recovery import memory, scribe, taking, team
+from elastic.runtime.recovery.finite import Guard
+from elastic.runtime.recovery.folder import Folder, Stamp
+from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.glance import Glance
+from elastic.runtime.recovery.group_ranks import GroupRanks
+from elastic.runtime.recovery.line import AGENT_VARIABLE
+from elastic.runtime.recovery.parts import DIALECT
+from elastic.runtime.recovery.plan import Plan
+from elastic.runtime.recovery.policy import read_policy
+from elastic.runtime.recovery.restoring import Restoring
+from elastic.runtime.recovery.votes import Votes
+
+# Each with its stage.
+MESHES = {
+    "pipeline": ("tp=8,pp=8,sharding=auto", 2),
+    "stage-2": ("tp=8,sharding=auto", 2),
+    "stage-3": ("tp=8,sharding=auto", 3),
+    "replicas": ("dp=auto,sharding=16,tp=8", 3),
+}
+START, BEGIN, RESTORE = "Groups and buckets", "Pool the inventories", "Restore after a loss"
+AGREE, TAKE = "Agree on a plan", "Each later snapshot"
+LEAD, HELP, LOAD = "Lead a checkpoint", "Write a node's share", "Load it after a loss"
+
+# By step, then by what was counted.
+Results = dict[str, dict[str, float]]
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--nodes", nargs="+", type=int, default=[64, 1024], help="multiples of 16, from 32")
+    add("--meshes", nargs="+", choices=MESHES, default=list(MESHES), help="what to measure")
+    args = parser.parse_args()
+    if any(nodes < 32 or nodes % 16 for nodes in args.nodes):
+        parser.error("--nodes takes multiples of 16, from 32")
+    return args
+
+
+@contextlib.contextmanager
+def without_data() -> Iterator[None]:
+    """Buffers are allocated, and their pages never touched."""
+
+    def write(held: Any, fill: live.Fill) -> None:
+        fill(np.empty(held.shape, held.dtype.numpy))
+
+    def write_file(_: Place, tensors: Sequence[Outgoing]) -> Seal:
+        size = sum(len(chunk) for tensor in tensors for chunk in tensor.chunks())
+        count("file bytes", size)
+        return Seal(size, "0" * 16)
+
+    def open_file(*_: object) -> object:
+        def read(slot: object, piece: object, out: Array) -> None:
+            count("file bytes", out.nbytes)
+
+        count("files")
+        slots = SimpleNamespace(get=lambda _: SimpleNamespace(size=mock.ANY))
+        return SimpleNamespace(slots=slots, read=read, close=lambda: None)
+
+    def map_buffer(size: int) -> object:
+        no_reserve = 0x4000
+        return SimpleNamespace(memory=mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve), plan=None)
+
+    hollow = {"read": lambda _: np.zeros(1), "copy_to": lambda *_: None, "write": write}
+    with (
+        mock.patch.multiple(live._NumPyMemory, **cast(Any, hollow)),
+        mock.patch.object(scribe, "write_file", write_file),
+        mock.patch.object(reader, "TensorFile", open_file),
+        mock.patch.object(taking, "_Buffer", map_buffer),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def in_a_new_process(dial: Callable[..., object]) -> Iterator[None]:
+    for name, module in list(sys.modules.items()):
+        for value in vars(module).values() if name.startswith("elastic.") else ():
+            getattr(value, "cache_clear", lambda: None)()
+    with (
+        mock.patch.multiple(memory, dial_agent=dial, dial_peer=dial),
+        mock.patch.object(scribe, "dial_peer", dial),
+    ):
+        yield
+
+
+def take_snapshots(results: Results, setting: Setting) -> Plan:
+    size = setting.mesh.world_size
+    rank, rounds = size // 2, Ranks(setting).describing()
+    with in_a_new_process(print), measured(results, START):
+        trainee = Trainee(setting, rank)
+    state, buckets = trainee.state(), trainee.reducer.buckets
+    results[START]["slices"] = sum(len(it.plan.bounds) - 1 for it in buckets)
+
+    lent = {"buffer": 0, "kept": [0]}
+    line = SimpleNamespace(
+        ask=lambda *_, mapped, **__: lent | {"kept": mapped},
+        tell=lambda *_, **__: None,
+        receive_file=lambda: 20 << 30,
+    )
+    nodes, peers = [r // WORKERS for r in range(size)], [*map(contact_of, range(setting.nodes))]
+    taker = taking.Taker(cast(Any, line), rank, nodes, peers, Guard(is_on=False))
+    with collector.paused():
+        with measured(results, AGREE):
+            agreement = Agreement(Others(rank, size, rounds), "take a snapshot", 1)
+            taker.agree(Glance(state, rank, size), agreement, False, 1)
+        for _ in range(2):
+            with measured(results, TAKE):
+                glance = Glance(state, rank, size)
+                assert taker.has_plan_for(glance)
+                taker.take(glance, b"", SNAPSHOT, PROGRESS, False, None)
+    # The first node has the most, since shards are cut as `torch.chunk` cuts them.
+    slots = [taker.plan.slots(rank) for rank in range(WORKERS)]
+    results[TAKE]["plan"] = len(taker.plan.text)
+    results[TAKE]["held"] = sum(len(taker.plan.text) + it.end for it in slots)
+    results[TAKE]["sent"] = sum(it.end - it.scarce_at for it in slots)
+    return taker.plan
+
+
+def restore(results: Results, agents: Agents, after: Setting) -> None:
+    """On the node that takes the lost one's place. Those that no longer fit are spares."""
+    size, lost = after.mesh.world_size, after.nodes // 2
+    left = agents.inventories[:lost] + agents.inventories[lost + 1 :]
+    rank, spares = lost * WORKERS, left[after.nodes :]
+
+    def joined(asker: int) -> dict[str, Any]:
+        inventory = left[asker // WORKERS]
+        past = {"had_stepped": True, "had_snapshot": True, "reached": 1000, "dialect": DIALECT}
+        own = {"id": inventory.contact.id, "first_rank": asker, "inventory": inventory}
+        return own | past | {"run": PROGRESS.run, "policy": policy, "digests": {}}
+
+    def begun(asker: int) -> object:
+        if asker % WORKERS:
+            return {"id": left[asker // WORKERS].contact.id}
+        return joined(asker) | {"inventory": left[asker // WORKERS].packed()}
+
+    policy = dataclasses.asdict(read_policy({}, {}))
+    # With dp replicas the members hold everything, and no spare is asked.
+    calls = [only_from(0, spares), None] * (bool(spares) and after.mesh.dp == 1)
+    rounds = [begun, None, *calls, *agents.sharing(size)]
+    others = Others(rank, size, rounds + Ranks(after).loading(agents.plan.entries, None))
+    line = SimpleNamespace(ask=lambda _: joined(rank))
+    with (
+        in_a_new_process(agents.dialler(lost + 1, lost)),
+        mock.patch.multiple(team, dial=lambda _: line, GroupRanks=lambda _: others),
+        mock.patch.dict(os.environ, {AGENT_VARIABLE: "own"}),
+    ):
+        trainee = Trainee(after, rank)
+        state = trainee.blank_state()
+        with measured(results, BEGIN):
+            ours = team.Team(trainee.mesh, 2, 1)
+        with measured(results, RESTORE):
+            restoring = Restoring(ours.agreement("restore"), ours.memory(), None, 2, print, None)
+            restored = restoring.restore(state, 0, Generators("cpu"), {})
+    assert restored and restored.snapshot == SNAPSHOT and not others.rounds
+
+
+def save_and_load(results: Results, agents: Agents, after: Setting, scratch: str) -> None:
+    def memory_of(node: int) -> memory.Memory:
+        return memory.Memory("own", contact_of(node).id, Security(), [agents.inventories[node]])
+
+    folder = Folder(scratch)
+    draft = Draft.begin(folder.at(Stamp.of(PROGRESS)))
+    with in_a_new_process(agents.dialler(0, None)), measured(results, LEAD):
+        snapshot = scribe._find(SNAPSHOT, leader := memory_of(0), folder)
+        assert snapshot is not None
+        written = scribe._fill(draft, snapshot, leader, Security())
+        (draft.folder / index.NAME).replace_with(text := written.to_bytes())
+    results[LEAD]["index"] = len(text)
+    with in_a_new_process(agents.dialler(1, None)), measured(results, HELP):
+        assert "seals" in scribe._help(agents.last_order, memory_of(1), folder)
+
+    size, saved_at = after.mesh.world_size, index.saved_time(draft.folder)
+    rank = after.nodes // 2 * WORKERS
+    others = Others(rank, size, Ranks(after).loading(written.entries, saved_at))
+    with in_a_new_process(print):
+        state = Trainee(after, rank).blank_state()
+        with measured(results, LOAD):
+            load_on(others, draft.folder, state)
+
+
+def measure_mesh(name: str, nodes: int) -> Results:
+    def setting_on(nodes: int) -> Setting:
+        found = fit(MeshSpec.parse(MESHES[name][0]), [WORKERS] * nodes, 1, nodes)
+        assert found is not None
+        return Setting(found.mesh, MESHES[name][1])
+
+    results: Results = {}
+    before, after = setting_on(nodes), setting_on(nodes - 1)
+    agents = Agents(take_snapshots(results, before), before)
+    restore(results, agents, after)
+    with tempfile.TemporaryDirectory(prefix="elastic-benchmark-") as scratch:
+        save_and_load(results, agents, after, scratch)
+    return results
+
+
+def measure_group(nodes: int) -> Results:
+    """For the last rank, which is a leaf of every tree, so that it sends before it hears."""
+    results: Results = {}
+    size = nodes * WORKERS
+    with measured(results, "The first call"):
+        (group := GrpcGroup("recovery", range(size), size - 1, Store())).barrier()
+    with measured(results, "A meeting"):
+        Votes().greatest(group)
+    with measured(results, "A round in which all agree"):
+        Agreement(GroupRanks(group), "agree", 1).gather(lambda: None)
+    with (
+        mock.patch.object(GroupRanks, "_is_everywhere", lambda *_: False),
+        measured(results, "A round in which they differ"),
+    ):
+        Agreement(GroupRanks(group), "agree", 1).gather(lambda: "text" * 100)
+    return results
+
+
+def _seconds(value: float) -> str:
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def _bytes(value: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if value < 999.5 or unit == "GB":
+            break
+        value /= 1000
+    return f"{value:.{int(0 < value < 9.95)}f} {unit}"
+
+
+AMOUNTS = [
+    ("Slices of buckets in a backward pass", START, "slices", _number),
+    ("Inventories that a rank receives", BEGIN, "agreed bytes", _bytes),
+    ("What it receives to agree on a plan", AGREE, "agreed bytes", _bytes),
+    ("The plan", TAKE, "plan", _bytes),
+    ("A snapshot on the fullest node", TAKE, "held", _bytes),
+    ("What that node sends of it", TAKE, "sent", _bytes),
+    ("Restoring: other agents that a rank calls", RESTORE, "connections", _number),
+    ("Restoring: its reads from them", RESTORE, "remote reads", _number),
+    ("Restoring: bytes from them", RESTORE, "remote bytes", _bytes),
+    ("Restoring: bytes from its own", RESTORE, "own bytes", _bytes),
+    ("A checkpoint: its leader's messages", LEAD, "agreed bytes", _bytes),
+    ("A checkpoint: its index", LEAD, "index", _bytes),
+    ("A checkpoint: the share of the second node", HELP, "file bytes", _bytes),
+    ("Loading: files that a rank opens", LOAD, "files", _number),
+    ("Loading: bytes that it reads", LOAD, "file bytes", _bytes),
+]
+
+
+def main() -> None:
+    args = parse_args()
+    report.machine()
+    with echoing_links(), without_data():
+        groups = list(map(measure_group, args.nodes))
+        meshes = [[measure_mesh(name, nodes) for nodes in args.nodes] for name in args.meshes]
+
+    def cell(runs: list[Results], step: str, what: str, show: Callable[[float], str]) -> str:
+        return " / ".join(show(run[step].get(what, 0)) for run in runs)
+
+    on = f"on {' / '.join(map(_number, args.nodes))} nodes of {WORKERS}"
+    titles = [f"`{MESHES[name][0]}`, stage {MESHES[name][1]}" for name in args.meshes]
+    rows = [
+        (step, *(cell(runs, step, "seconds", _seconds) for runs in meshes))
+        for step in (START, BEGIN, RESTORE, AGREE, TAKE, LEAD, HELP, LOAD)
+    ]
+    report.table(f"CPU seconds of one rank, {on}", ("Step", *titles), rows)
+    rows = [(title, *(cell(runs, *how) for runs in meshes)) for title, *how in AMOUNTS]
+    report.table(f"Bytes and counts, {on}", ("", *titles), rows)
+    columns = [("seconds", _seconds), ("messages", _number), ("store requests", _number)]
+    rows = [(step, *(cell(groups, step, *how) for how in columns)) for step in groups[0]]
+    header = ("", "CPU seconds", "Messages, one after another", "Requests to the store")
+    report.table(f"One rank in the group of all, {on}", header, rows)
+
+
+if __name__ == "__main__":
+    main()
