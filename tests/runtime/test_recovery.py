@@ -1,7 +1,10 @@
 """The parts of recovery that need no other process."""
 
 import itertools
+import json
 import random
+from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from elastic.launcher.snapshots.shelf import Shelf
 from elastic.runtime.recovery.folder import Folder, Stamp, job_field
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.pace import Pace
-from elastic.runtime.recovery.parts import Contact, Label, Name, Progress
+from elastic.runtime.recovery.parts import Contact, Inventory, Label, Name, Progress
 from elastic.runtime.recovery.plan import Plan
 from elastic.runtime.recovery.policy import read_policy
 from elastic.sharding.grid import Grid
@@ -74,6 +77,45 @@ def test_only_what_too_few_nodes_hold_is_sent(layout, replicas, kept, sent):
 
     assert sum(len(it.offsets) for it in slots) == kept * shards
     assert sum(it.end > it.scarce_at for it in slots) == sent * shards
+
+
+@pytest.mark.parametrize("leaving", [range(32, 64), range(0, 64, 2), range(8)])
+def test_many_nodes_that_leave_at_once_send_to_all_that_stay_alike(leaving):
+    peers = [Contact(str(node), "", 0) for node in range(64)]
+    plan = Plan({}, [], list(range(64)), peers, list(leaving), 1)
+
+    receivers = [{int(peer.id) for peer in plan.receivers(node)} for node in leaving]
+
+    assert all(len(some) == 2 and some.isdisjoint(leaving) for some in receivers)
+    assert max(Counter(node for some in receivers for node in some).values()) <= 2
+
+
+def test_whether_a_snapshot_is_whole_is_asked_only_of_the_shards_of_lost_ranks(monkeypatch):
+    grid, ranks = Grid(("sharding", "tp"), (1024, 8), tuple(range(8192))), range(8192)
+    layouts = [Layout(grid), Layout(grid, (Split(1, 0),), Flat(0, 0, 1))]
+    table = {(n,): Record(BY_NAME["int8"], (8, 1024), it, "") for n, it in enumerate(layouts)}
+    peers = [Contact(str(node), "", 0) for node in range(1024)]
+    plan = Plan(table, [list(ranks)], [rank // 8 for rank in ranks], peers, [], 1)
+    monkeypatch.setattr(plan, "sources", asked := mock.Mock(wraps=plan.sources))
+
+    assert plan.is_covered(whole=ranks[8:], some=ranks)
+    assert asked.call_count == 1 + 8
+    assert not plan.is_covered(whole=ranks[8:], some=ranks[1:])
+
+
+def test_a_packed_inventory_has_the_progress_of_each_snapshot_once():
+    progress = Progress("a-run", 1, 1, 0, 5, None)
+    labels = [
+        Label(Name(1, number), rank, progress, 1, 2, 3, 4, 5 + rank, False, rank >= 8, Name(1, 1))
+        for number in (2, 3)
+        for rank in range(16)
+    ]
+    inventory = Inventory(Contact("id", "", 0), labels, Name(1, 2), 4)
+
+    text = json.dumps(inventory.packed())
+
+    assert json.dumps(Inventory.unpack(json.loads(text))) == json.dumps(inventory)
+    assert text.count("a-run") == 2
 
 
 def test_a_buffer_is_used_again_only_after_a_newer_commit_and_its_last_reader():
