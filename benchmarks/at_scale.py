@@ -170,8 +170,7 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
         return joined(asker) | {"inventory": left[asker // WORKERS].packed()}
 
     policy = dataclasses.asdict(read_policy({}, {}))
-    # With dp replicas the members hold everything, and no spare is asked.
-    calls = [only_from(0, spares), None] * (bool(spares) and after.mesh.dp == 1)
+    calls = [only_from(0, spares), None] * bool(spares)
     rounds = [begun, None, *calls, *agents.sharing(size)]
     others = Others(rank, size, rounds + Ranks(after).loading(agents.plan.entries, None))
     line = SimpleNamespace(ask=lambda _: joined(rank))

@@ -81,7 +81,8 @@ class Ranks:
         for name, ranks in holders.items():
             if len(ranks) < len(firsts):
                 owed.setdefault(ranks[0], {})[name] = pieces[name]
-        hashes = [{f"0/{rank % WORKERS}": "0" * 16} for rank in range(self._size)]
+        # Under other names than ours, so that they are compared only with each other.
+        hashes = [{f"9/{rank % WORKERS}": "0" * 16} for rank in range(self._size)]
         return [*rounds, lambda rank: owed.get(rank, {}), None, hashes.__getitem__]
 
     def loading(self, table: Entries, saved_at: float | None) -> list[Round]:

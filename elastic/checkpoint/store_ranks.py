@@ -3,18 +3,16 @@
 A collective could not say who is missing, nor run on a thread beside the training's own.
 """
 
-import math
 import struct
 import time
 import zlib
 from collections.abc import Callable
 from typing import Any
 
+from elastic import polling
 from elastic.checkpoint.ranks import AbsentError
 
 _LONGEST_PAUSE = 0.05
-# By all waiting ranks together, so that the store has time for the one that joins the parts.
-_POLLS_A_SECOND = 20_000
 # Every rank fetches all the parts, and those of many ranks are mostly the same.
 _MOST_UNCOMPRESSED = 16
 # TCPStore refuses a value over 8 MiB.
@@ -53,7 +51,7 @@ class StoreRanks:
             gathered = _split(self._get(f"{folder}/all"), self.size)
         else:
             store.set(f"{self._call}/abandoned", b"")
-            absent = self._absent(parts)
+            absent = polling.missing(store.check, parts)
             # If all came, the last has died before joining the parts.
             raise AbsentError(absent or [rank for rank in range(self.size) if rank != self.rank])
 
@@ -65,17 +63,6 @@ class StoreRanks:
             store.delete_key(f"{folder}/came")
             store.delete_key(f"{folder}/left")
         return gathered
-
-    def _absent(self, parts: list[str]) -> list[int]:
-        """In runs, since every rank that has come asks, and mostly few have not."""
-        run = math.isqrt(self.size)
-        return [
-            rank
-            for first in range(0, self.size, run)
-            if not self._store.check(parts[first : first + run])
-            for rank in range(first, min(first + run, self.size))
-            if not self._store.check([parts[rank]])
-        ]
 
     def _put(self, key: str, data: bytes) -> None:
         first, *rest = (
@@ -116,6 +103,5 @@ def _poll(ready: Callable[[], bool], deadline: float, pollers: int = 1) -> bool:
     while not ready():
         if (now := time.monotonic()) > deadline:
             return False
-        pause = min(max((now - began) / 20, 0.0002), _LONGEST_PAUSE)
-        time.sleep(max(pause, pollers / _POLLS_A_SECOND))
+        polling.pause(min(max((now - began) / 20, 0.0002), _LONGEST_PAUSE), pollers)
     return True

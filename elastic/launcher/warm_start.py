@@ -12,12 +12,15 @@ import traceback
 from types import TracebackType
 from typing import Any
 
+from elastic import descriptors
 from elastic.framework import loaded_adapters
 from elastic.launcher import generators, rank_zero, spawner, standby
 from elastic.launcher.keeper import EXTRA_FD
 from elastic.launcher.preload import Preloader
 
 _LONGEST_TRACEBACK = 16_000
+# Every worker of the job connects to the store, some of them several times.
+_MOST_STORE_CLIENTS = 1 << 19
 
 
 def main() -> None:
@@ -44,6 +47,7 @@ def main() -> None:
     request, (extra_fd,) = received
     if request["kind"] == "store":
         assert serve_store is not None
+        descriptors.make_room_for(_MOST_STORE_CLIENTS)
         serve_store(socket.socket(fileno=extra_fd), request["address"])
     if request["kind"] == "standby":
         request, extra_fd = standby.stand_by(request, extra_fd, for_standbys, preloader)

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
+from elastic import polling
 from elastic.collectives.group import Group
 from elastic.collectives.library.faults import Faults
 from elastic.collectives.library.folder import Folder
@@ -68,7 +69,8 @@ class Link:
 
     def absent(self) -> list[int]:
         """Members that have yet to make their first call."""
-        return [rank for rank in self._members if not self._store.check([f"came/{rank}"])]
+        keys = [f"came/{rank}" for rank in self._members]
+        return [self._members[at] for at in polling.missing(self._store.check, keys)]
 
     def translated(self) -> contextlib.AbstractContextManager[None]:
         return self._links.faults.translated(self._only_peer)
@@ -100,7 +102,9 @@ class Link:
         began = time.monotonic()
         while not condition():
             self._links.faults.ask()
-            time.sleep(min(max((time.monotonic() - began) / 10, 0.001), 0.05))
+            # Each round asks twice.
+            pollers = 2 * len(self._members)
+            polling.pause(min(max((time.monotonic() - began) / 10, 0.001), 0.05), pollers)
 
     def stop(self, gently: bool) -> Future[None]:
         connection, self._connection = self._connection, None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn, Protocol
 
+from elastic import polling
 from elastic.collectives import errors
 from elastic.collectives.errors import CollectiveError, PeerLostError
 from elastic.collectives.group import Group
@@ -69,7 +70,7 @@ class Circle:
                 self.fail(PeerLostError, f"the store on rank 0's node has gone ({why}).", [])
             if gone:
                 self.fail(PeerLostError, f"{self.name(rank)} has {gone} before making it.", [rank])
-            time.sleep(min(max((time.monotonic() - began) / 10, 0.001), 0.05))
+            polling.pause(min(max((time.monotonic() - began) / 10, 0.001), 0.05), self.group.size)
             check()
 
     def watch(self, rank: int, check: Check) -> Contact:

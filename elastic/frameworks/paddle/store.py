@@ -10,6 +10,7 @@ from typing import Any
 import paddle.distributed
 from paddle.base import core
 
+from elastic import descriptors, polling
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Ranks
 from elastic.checkpoint.store_ranks import StoreRanks
@@ -90,6 +91,7 @@ def _address() -> tuple[str, int]:
 
 def _serve(port: int) -> None:
     """Told of the other ranks, Paddle would wait for them, holding the interpreter's lock."""
+    descriptors.make_room_for(rank_and_size()[1])
     alone = {"PADDLE_MASTER": f"127.0.0.1:{port}", "PADDLE_TRAINER_ID": "0"}
     with _variables(**alone, PADDLE_TRAINERS_NUM="0"):
         try:
@@ -116,7 +118,7 @@ def _wait_for_all(store: "StoreClient | _OwnStore", timeout: float) -> None:
                     f"{name_ranks(absent)} did not come within {seconds(timeout)}. Every rank must "
                     "call elastic.init()."
                 )
-        time.sleep(min(max(waited / 20, 0.001), 0.05))
+        polling.pause(min(max(waited / 20, 0.001), 0.05), size)
     # Or rank 0 might exit, and take the store along, while others still ask it.
     store.add("elastic/met", 1)
     while rank == 0 and store.add("elastic/met", 0) < size and time.monotonic() - began < timeout:

@@ -15,6 +15,8 @@ from elastic.launcher.spawner import STOP_SIGNALS
 from elastic.runtime.recovery.line import SHORT_GREETING, Message, RefusedError, dial_peer
 from elastic.runtime.recovery.parts import NONE, Contact, Name
 
+_TOLD_AT_ONCE = 64
+
 
 class Saver:
     """Its methods block."""
@@ -76,12 +78,23 @@ class Saver:
         return self.grant(name, [contact for contact in peers if contact.id != own])
 
     def tell_all(self, peers: list[Contact], request: str, fields: Message) -> None:
-        for contact in peers:
-            with (
-                contextlib.suppress(OSError),
-                contextlib.closing(dial_peer(contact, self._security, SHORT_GREETING)) as line,
-            ):
-                line.tell(request, **fields)
+        """Several at a time, since each that has vanished takes seconds."""
+        untold = iter(peers)
+
+        def tell() -> None:
+            for contact in untold:
+                with (
+                    contextlib.suppress(OSError),
+                    contextlib.closing(dial_peer(contact, self._security, SHORT_GREETING)) as line,
+                ):
+                    line.tell(request, **fields)
+
+        # Not a pool, whose threads the agent would wait for when it exits.
+        threads = [threading.Thread(target=tell, daemon=True) for _ in peers[:_TOLD_AT_ONCE]]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
     def run_scribe(self, task: Message) -> Message:
         policy = self.policy

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from elastic import descriptors
 from elastic.launcher.snapshots.courier import Courier, Delivery
 from elastic.launcher.snapshots.shelf import Buffer, ShortOfMemoryError
 from elastic.runtime.recovery.line import SIGN_OF_LIFE_INTERVAL, SILENCE_TIMEOUT, Line, Message
@@ -113,6 +114,8 @@ class Visit:
     ) -> None:
         depot, generation = self._depot, self._shift.generation
         self._shift.skips_to = None
+        # At the end every node may ask this one for the last checkpoint.
+        descriptors.make_room_for(len(peers))
         if policy["directory"] and not depot.saver.policy.directory:
             depot.saver.policy = Policy(**policy)
         depot.peers = depot.peers | {generation: [Contact(*peer) for peer in peers]}

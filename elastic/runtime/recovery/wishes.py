@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from elastic import polling
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.parts import Wish
 from elastic.runtime.recovery.run_files import Porter
@@ -58,5 +59,5 @@ class Wishes:
                     store.set(verdict, "no")
             elif waited > self._timeout:
                 raise TrainingError("step.save() got no answer from the other ranks.")
-            time.sleep(_POLL)
+            polling.pause(_POLL, self._size)
         return bool(store.get(verdict) == b"yes")

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from elastic import descriptors
 from elastic.collectives.world import BACKENDS, choose_backend
 from elastic.frameworks.torch.compiling import patience
 from elastic.frameworks.torch.groups import check_backend
@@ -35,6 +36,9 @@ class TorchTrainer:
             alone = {"store": _dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(backend, timeout=self._timeout, **alone)
         elif self._owns_default_group:
+            if os.environ.get("RANK") == "0":
+                # It serves the store, if its launcher does not.
+                descriptors.make_room_for(int(os.environ["WORLD_SIZE"]))
             dist.init_process_group(backend, timeout=self._timeout)
         self.store = _dist.PrefixStore("elastic", dist.distributed_c10d._get_default_store())
 
