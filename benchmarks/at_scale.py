@@ -1,7 +1,8 @@
 """What one rank of a large job pays to train LLaMA-70B, apart from moving the tensors' bytes.
 
 It runs the real code for that one rank. The other ranks, the agents, the store and the files are
-stand-ins, and no tensor has data. Times are CPU seconds. Tables go to stdout.
+stand-ins, and no tensor has data. Times are CPU seconds, on which docs/scale.md builds. Tables
+go to stdout.
 """
 
 import argparse
@@ -16,8 +17,10 @@ from types import SimpleNamespace
 from typing import Any, cast
 from unittest import mock
 
+import at_scale_units
 import numpy as np
 import report
+import targets
 from at_scale_model import WORKERS, Setting, Trainee
 from at_scale_network import Others, Store, count, echoing_links, measured, only_from
 from at_scale_peers import PROGRESS, SNAPSHOT, Agents, Ranks, contact_of
@@ -48,7 +51,6 @@ from elastic.runtime.recovery.votes import Votes
 # Each with its stage.
 MESHES = {
     "pipeline": ("tp=8,pp=8,sharding=auto", 2),
-    "stage-2": ("tp=8,sharding=auto", 2),
     "stage-3": ("tp=8,sharding=auto", 3),
     "replicas": ("dp=auto,sharding=16,tp=8", 3),
 }
@@ -70,6 +72,7 @@ def parse_args() -> argparse.Namespace:
     args = parser.parse_args()
     if any(nodes < 32 or nodes % 16 for nodes in args.nodes):
         parser.error("--nodes takes multiples of 16, from 32")
+    args.nodes = sorted(set(args.nodes))
     return args
 
 
@@ -269,6 +272,7 @@ AMOUNTS = [
     ("The plan", TAKE, "plan", _bytes),
     ("A snapshot on the fullest node", TAKE, "held", _bytes),
     ("What that node sends of it", TAKE, "sent", _bytes),
+    ("Restoring: rounds among all ranks", RESTORE, "rounds", _number),
     ("Restoring: other agents that a rank calls", RESTORE, "connections", _number),
     ("Restoring: its reads from them", RESTORE, "remote reads", _number),
     ("Restoring: bytes from them", RESTORE, "remote bytes", _bytes),
@@ -279,6 +283,16 @@ AMOUNTS = [
     ("Loading: files that a rank opens", LOAD, "files", _number),
     ("Loading: bytes that it reads", LOAD, "file bytes", _bytes),
 ]
+
+
+def note_growth(mesh: str, nodes: list[int], runs: list[Results]) -> None:
+    """No faster than the nodes, or the job's total grows with more than their square."""
+    few, *_, many = (
+        sum(run[step]["seconds"] for step in (START, BEGIN, RESTORE, AGREE)) for run in runs
+    )
+    case, most = f"A rank's CPU for a recovery on {nodes[-1]:,} nodes, {mesh}", nodes[-1] / nodes[0]
+    beside, ratio = f"On {nodes[0]:,}: {few:.2f} s", f"{many / few:.1f}x the time"
+    targets.note(case, f"{many:.2f} s", beside, ratio, f"{most:g}x", many / few <= most)
 
 
 def main() -> None:
@@ -302,8 +316,17 @@ def main() -> None:
     report.table(f"Bytes and counts, {on}", ("", *titles), rows)
     columns = [("seconds", _seconds), ("messages", _number), ("store requests", _number)]
     rows = [(step, *(cell(groups, step, *how) for how in columns)) for step in groups[0]]
-    header = ("", "CPU seconds", "Messages, one after another", "Requests to the store")
+    header = ("", "CPU seconds", "Messages received", "Requests to the store")
     report.table(f"One rank in the group of all, {on}", header, rows)
+    rows = [
+        ("A request to torch's store", f"{at_scale_units.store_request() * 1e6:.0f} µs"),
+        ("1 GB from one agent to another", f"{at_scale_units.gigabyte_between_agents():.2f} s"),
+    ]
+    report.table("On real sockets", ("", "CPU time of both ends"), rows)
+    if len(args.nodes) > 1:
+        for title, runs in zip(titles, meshes, strict=True):
+            note_growth(title, args.nodes, runs)
+    targets.show()
 
 
 if __name__ == "__main__":

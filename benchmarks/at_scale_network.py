@@ -100,7 +100,7 @@ class Others:
             gathered = [json.dumps(it, separators=(",", ":")).encode() for it in replies]
             gathered[self.rank] = data
             count("agreed bytes", sum(map(len, gathered)))
-        count("rounds that differ" if result_of else "rounds alike")
+        count("rounds")
         count(_MICROSECONDS, round((time.process_time() - began) * 1e6))
         return gathered
 

@@ -14,6 +14,7 @@ from xxhash import xxh3_128_hexdigest
 
 from elastic.checkpoint import entries
 from elastic.checkpoint.entries import Entries, Record, Value
+from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.ranks import Agreement
 from elastic.sharding.grid import Grid
 
@@ -72,6 +73,10 @@ def exchange(
     holders: dict[str, set[int]] = {}
     variants: dict[str, list[tuple[list[int], list[str]]]] = {}
     for team, names in found:
+        if isinstance(names, dict):
+            raise CheckpointError(
+                f"rank {team[0]} has an older release of elastic-run. Install one on all nodes."
+            )
         for name, *grids in mine.names if names is None else names:
             variants.setdefault(name, []).append((team, grids))
             for piece in (name, *grids):

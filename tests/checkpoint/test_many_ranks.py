@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import elastic.checkpoint
+from elastic.checkpoint import CheckpointError, descriptions, entries
 from elastic.checkpoint.live import Sharded
-from elastic.checkpoint.ranks import AbsentError
+from elastic.checkpoint.ranks import AbsentError, Agreement
 from elastic.checkpoint.saving import Saving
 from elastic.checkpoint.storage import place
 from elastic.checkpoint.store_ranks import StoreRanks
@@ -73,6 +74,17 @@ def test_ranks_whose_tables_differ_only_in_their_meshes_are_still_named(tmp_path
         (unequal, "w5 differs between ranks 1 and 3"),
     ]:
         assert all(words in str(error) for error in try_saving(states, tmp_path / "refused"))
+
+
+def test_a_rank_that_sends_its_whole_table_as_older_releases_did_is_named():
+    def describe(ranks):
+        agreement = Agreement(ranks, "save", DEADLINE)
+        if ranks.rank == 1:
+            return agreement.gather_distinct(lambda: entries.to_json({}))
+        with pytest.raises(CheckpointError, match="rank 1 has an older release"):
+            return descriptions.exchange(agreement, dict)
+
+    on_ranks(2, describe)
 
 
 class Store:
