@@ -265,7 +265,7 @@ def _bytes(value: float) -> str:
     return f"{value:.{int(0 < value < 9.95)}f} {unit}"
 
 
-AMOUNTS = [
+AMOUNTS: list[tuple[str, str, str, Callable[[float], str]]] = [
     ("Slices of buckets in a backward pass", START, "slices", _number),
     ("Inventories that a rank receives", BEGIN, "agreed bytes", _bytes),
     ("What it receives to agree on a plan", AGREE, "agreed bytes", _bytes),
@@ -312,10 +312,15 @@ def main() -> None:
         for step in (START, BEGIN, RESTORE, AGREE, TAKE, LEAD, HELP, LOAD)
     ]
     report.table(f"CPU seconds of one rank, {on}", ("Step", *titles), rows)
-    rows = [(title, *(cell(runs, *how) for runs in meshes)) for title, *how in AMOUNTS]
+    rows = [
+        (title, *(cell(runs, step, what, show) for runs in meshes))
+        for title, step, what, show in AMOUNTS
+    ]
     report.table(f"Bytes and counts, {on}", ("", *titles), rows)
     columns = [("seconds", _seconds), ("messages", _number), ("store requests", _number)]
-    rows = [(step, *(cell(groups, step, *how) for how in columns)) for step in groups[0]]
+    rows = [
+        (step, *(cell(groups, step, what, show) for what, show in columns)) for step in groups[0]
+    ]
     header = ("", "CPU seconds", "Messages received", "Requests to the store")
     report.table(f"One rank in the group of all, {on}", header, rows)
     rows = [
