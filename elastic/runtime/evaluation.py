@@ -8,6 +8,7 @@ from typing import Any
 
 from elastic.phrases import listed
 from elastic.runtime.batches import host_seeded
+from elastic.runtime.data import check_is_numbered
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import MicroBatch, derived
@@ -185,11 +186,18 @@ def _is_indexed(dataset: Any, loaders: int) -> bool:
     # torch's and Paddle's streams have a `__getitem__`, which only raises.
     is_stream = "IterableDataset" in kinds
     if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream:
+        check_is_numbered(dataset)
         return True
     if not isinstance(dataset, Iterable):
         raise TrainingError(
             f"job.evaluate takes the model, and then a dataset that is indexed or iterable. A "
             f"{type(dataset).__name__} is neither."
+        )
+    # Equally long parts would pass the count, and each rank would measure only a share of its own.
+    if is_stream and getattr(dataset, "_distributed", None):
+        raise TrainingError(
+            "split_dataset_by_node() gives each rank other samples. Give job.evaluate the whole "
+            "stream, which is shared out here."
         )
     if loaders:
         raise TrainingError("loaders= needs a dataset that has a length and is indexed.")

@@ -162,3 +162,56 @@ def test_skipped_batches_move_an_epochs_short_step_and_every_step_stays_whole(cl
 
     kept = [samples for step, samples in undisturbed[1].items() if step not in (2, 3)]
     assert [*samples_seen(node).values()] == kept[:12]
+
+
+@pytest.mark.long
+def test_a_state_with_nan_does_not_push_out_trainers_last_good_checkpoint(cluster):
+    script = """
+        from tuning import TrainerCallback, lora, trainer_of
+
+        class Spoiling(TrainerCallback):
+            def on_step_end(self, args, state, control, model, **_):
+                if state.global_step == 4:
+                    next(it for it in model.parameters() if it.requires_grad).data.fill_(1e999)
+
+        saves = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}
+        trainer_of(lora(), "job", True, given={"callbacks": [Spoiling()]}, **saves).train()
+    """
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--checkpoint-dir", "saved")
+
+    node = cluster.run(*flags, cluster.write("spoilt.py", script), env=HERE, code=1)
+
+    assert "NaN or inf after 4 steps" in node.stderr and "good one is of step 3" in node.stderr
+    assert "Traceback" not in node.stderr
+    assert [it.name for it in (cluster.folder / "job").iterdir()] == ["checkpoint-2"]
+    assert (cluster.folder / "saved" / "step-000003-gen-1").exists()
+
+
+@pytest.mark.long
+def test_a_kill_in_a_second_training_leaves_what_was_saved_after_the_first(cluster):
+    script = """
+        import os, shutil
+        from tuning import GENERATION, TrainerCallback, lora, trainer_of
+
+        class Dying(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if (GENERATION, state.global_step) == (1, 3):
+                    shutil.copytree("first", "before")
+                    os.kill(os.getpid(), 9)
+
+        first = trainer_of(model := lora(), "first", True, max_steps=3)
+        first.save_metrics("train", first.train().metrics)
+        first.save_model()
+        first.save_state()
+        trainer_of(model, "second", True, max_steps=4, given={"callbacks": [Dying()]}).train()
+        first.save_model("last")
+    """
+
+    def files(name):
+        return {it.name: it.read_bytes() for it in (cluster.folder / name).iterdir()}
+
+    flags = ("--max-restarts", 1, "--snapshot-every", 1)
+    node = cluster.run(*flags, cluster.write("stages.py", script), env=HERE)
+
+    assert files("first") == files("before") and "save_model() writes nothing" in node.stderr
+    assert files("last")["adapter_model.safetensors"] != files("first")["adapter_model.safetensors"]

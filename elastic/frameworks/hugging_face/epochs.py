@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import SeedableRandomSampler
-from torch.utils.data import RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.batches import host_seeded
@@ -42,6 +42,8 @@ class Epochs(Data):
         self._shuffled: dict[int, list[int]] = {}
         # This rank's part of the last step, and how many micro-batches all ranks have in it.
         self.current: tuple[list[Loaded], int] = [], 0
+        # While the loop lasts.
+        self.course: Course | None = None
 
     def __len__(self) -> int:
         """As of a loader: the micro-batches that each rank runs in an epoch."""
@@ -68,7 +70,7 @@ class Epochs(Data):
         mesh, loaders = self._mesh, self._trainer.args.dataloader_num_workers
         dealt = (self._dealt(index, course.batch_of(index)) for index in indices)
         loaded = mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
-        with contextlib.closing(loaded):
+        with contextlib.closing(loaded), changed(self, course=course):
             for index, batches in zip(indices, loaded, strict=True):
                 number = course.batch_of(index)
                 self.current = batches, self.micro_batches_in(number)
@@ -103,6 +105,12 @@ class Epochs(Data):
     def _sampler_of(self, trainer: Any) -> Any:
         with changed(trainer.args, gradient_accumulation_steps=self.accumulation):
             sampler = trainer._get_train_sampler(self.dataset)
+        if isinstance(sampler, DistributedSampler):
+            raise TrainingError(
+                f"the train sampler, a {type(sampler).__name__}, gives each rank a part of the "
+                "dataset, so the rest would be left out. Give one over all of it, such as a "
+                "RandomSampler: elastic.attach deals out the data."
+            )
         # Its order in one epoch would depend on how many had been drawn before.
         if getattr(sampler, "generator", None) is not None:
             raise TrainingError(

@@ -56,6 +56,8 @@ class Keeping:
         if team.line:
             self._taker = Taker(team.line, team.rank, team.nodes, team.peers, team.guard)
             self._base_taker = Taker(team.line, team.rank, team.nodes, team.peers, None)
+        # Until the first checkpoint is due for the loss of it, which any meeting may find.
+        self._had_memory = self._taker is not None
         self._uncommitted: _Taken | None = None
         # The snapshot that has the frozen weights.
         self._base: Name | None = None
@@ -88,13 +90,25 @@ class Keeping:
         self._met, self._resumed = step, time.monotonic()
         return bool(votes.stop)
 
+    def check_finite(self, step: int) -> None:
+        """At once, where a snapshot would be checked too late."""
+        team = self._team
+        try:
+            # So that the last good snapshot is committed.
+            self._meet(looks=False, waits=True)
+            found = team.guard.not_finite(Glance(self._state, team.rank, team.size))
+            if any(team.agreement("check the state").gather(lambda: bool(found))):
+                self._refuse(found, step)
+        except CheckpointError as error:
+            raise TrainingError(str(error)) from None
+
     def close(self) -> None:
         """So that a snapshot which is still being checked counts."""
         if self._taker and self._taker.check:
             self._taker.check.exception()
 
     def _keep(self, step: int, is_last: bool) -> Votes:
-        team, pace, had_memory = self._team, self._pace, self._taker is not None
+        team, pace = self._team, self._pace
         if (every := team.policy.milestones) and step % every == 0:
             self._wishes.ask(keep=True)
         is_due = is_last or step >= pace.snapshot
@@ -122,7 +136,8 @@ class Keeping:
                 self._meet(looks=False, waits=True)
         if self._taker and (ends or votes.wish) and self._failures:
             self._give_up_on_memory("a copy could not be sent to another node")
-        if team.folder and not self._taker and (ends or to_save or had_memory):
+        if team.folder and not self._taker and (ends or to_save or self._had_memory):
+            self._had_memory = False
             self._save(team.folder, must_succeed=is_last)
         if to_save:
             pace.checkpoint_begun(step)
@@ -282,6 +297,7 @@ class Keeping:
         span = skips.batch_of(good, self._skips), skips.batch_of(step - 1, self._skips) + 1
         raise TrainingError(
             f"{what} NaN or inf after {count(step, 'step')}, so that state is not kept. The last "
-            f"good one is of step {good}. Run the job again with a lower learning rate, or with "
-            f"--skip-batches {skips.shown((span,))}. If they are meant, use --non-finite keep."
+            f"good one is of step {good}. Run the job again with --skip-batches "
+            f"{skips.shown((span,))}, or lower the learning rate inside the loop, since the saved "
+            "one replaces any set before it. If they are meant, use --non-finite keep."
         )

@@ -42,6 +42,8 @@ class Loops:
         # Known once the loop in which the job had been is reached.
         self._era: int | None = None
         self._said: set[str] = set()
+        # The last `--resume-from` that the state follows from, even if the flag has been dropped.
+        self._resumed_from: str | None = None
 
     @functools.cached_property
     def run_id(self) -> str:
@@ -79,6 +81,7 @@ class Loops:
 
         assert self._era is not None
         fresh = Progress(team.run, self._generation, self._era, loop, 0, fields)
+        fresh = fresh._replace(resumed_from=self._resumed_from)
         start, weights = _begin(team, state, fresh, restored)
         yield from self._train(team, state, start, weights, total, steps_of)
 
@@ -99,12 +102,11 @@ class Loops:
             wishes = Wishes(self._mesh.trainer.store, prefix, team.size, self._timeout, porter)
             replays = Replays(start.loop, team.reached, porter)
             save = wishes.ask if team.folder else lambda _: self._cannot_save("--checkpoint-dir")
-            course = Course(
-                range(start.step, total), save, replays.is_replay, joined(start.skipped)
-            )
             sigterm = stack.enter_context(Sigterm())
-            steps = stack.enter_context(contextlib.closing(steps_of(course)))
             keeping = Keeping(team, state, start, weights, wishes, sigterm)
+            indices, skips = range(start.step, total), joined(start.skipped)
+            course = Course(indices, save, replays.is_replay, skips, keeping.check_finite)
+            steps = stack.enter_context(contextlib.closing(steps_of(course)))
             team.tell("begin")
             left_in = None
             try:
@@ -119,6 +121,8 @@ class Loops:
                 # One that was left long ago may be collected in the middle of another.
                 if start.loop + 1 == self._begun:
                     keeping.close()
+                    if wishes.wish and left_in is not None:
+                        _tell_of_lost_wish(team, left_in)
                     team.leave_loop(left_in)
 
     def _cannot_save(self, lack: str) -> None:
@@ -162,6 +166,7 @@ class Loops:
             stored = team.from_rank_0("restore the state", lambda: read_mark(folder.place))
             team.reached = max(team.reached, restoring.newest_stored, (stored[0], stored[1]))
         self._era = restoring.era_for(team.run, restored)
+        self._resumed_from = wanted or (restored.progress.resumed_from if restored else None)
         committed = restoring.committed
         if restored and restored.checkpoint:
             # What is left in memory is of no more use, and is let go of.
@@ -204,7 +209,6 @@ def _begin(
         step=found.step,
         unsaved=found.unsaved,
         skipped=skips,
-        resumed_from=team.policy.resume_from,
         exempt=team.guard.exempt,
         peft=_peft_models(state),
     )
@@ -260,6 +264,15 @@ def _tell_of_other_order(
         elif names == ["micro_batch"]:
             effect = "the steps have the same samples, but dropout differs"
         team.say(f"{listed(changes)}, so {effect}")
+
+
+def _tell_of_lost_wish(team: Team, step: int) -> None:
+    """A `break` cannot be told from an exception, which may leave half a step on one rank."""
+    with contextlib.suppress(OSError):
+        team.say(
+            f"step.save() has written nothing, since the loop was left before step {step} had "
+            "ended. Leave it at the start of the next step"
+        )
 
 
 def _stop(team: Team, sigterm: Sigterm, all_leave: bool) -> None:
