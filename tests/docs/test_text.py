@@ -1,0 +1,87 @@
+"""What the pages point to is there: other pages, headings, files, flags and commands."""
+
+import ast
+import fnmatch
+import re
+
+import pytest
+
+from elastic.checkpoint.tool import cli as ckpt
+from elastic.launcher.flags import parse_flags
+from elastic.rendezvous.daemon import cli as rendezvous
+from tests.docs.exceptions import FOREIGN_FLAGS, NOT_RUN, RUN_ELSEWHERE
+from tests.docs.pages import BLOCKS, PAGES, PROGRAMS, ROOT, find_block, our_command
+from tests.public_surface import programs
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=str)
+PARSERS = {
+    "elastic-run": lambda words: parse_flags(words, {}),
+    "elastic-ckpt": ckpt._build_parser().parse_args,
+    "elastic-rendezvous": rendezvous._build_parser().parse_args,
+}
+FLAGS = {
+    name: {flag for action in parser._actions for flag in action.option_strings}
+    for name, parser in programs().items()
+}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = (page.path.parent / path).resolve() if path else page.path.resolve()
+    if not anchor:
+        return target.exists()
+    return any(it.path.resolve() == target and anchor in it.anchors() for it in PAGES)
+
+
+@each_page
+def test_its_links_lead_to_a_file_and_a_heading(page):
+    relative = [link for link in page.links() if "://" not in link]
+
+    assert [link for link in relative if not leads_somewhere(page, link)] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme, *manual = PAGES
+    linked = {link.partition("#")[0] for link in readme.links()}
+
+    assert {f"docs/{page}" for page in manual} - linked == set()
+
+
+@each_page
+def test_the_files_that_it_names_exist(page):
+    ours = r"(benchmarks|deploy|docs|elastic|examples|protos|tests)/[\w./-]+"
+    named = [span for span in page.spans() if re.fullmatch(ours, span)]
+
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+@each_page
+def test_the_flags_that_it_names_exist(page):
+    def is_known(flag, span):
+        owners = [name for name in FLAGS if f"{span} ".startswith(f"{name} ")] or FLAGS
+        return any(fnmatch.filter(FLAGS[name], flag.replace("_", "-")) for name in owners)
+
+    # Not those of a command that starts with another program.
+    spans = [span for span in page.spans() if span.startswith(("-", *PROGRAMS))]
+    named = [(flag, span) for span in spans for flag in re.findall(r"(?<!\S)--\w[\w*-]*", span)]
+    unknown = {flag for flag, span in named if not is_known(flag, span)}
+
+    assert unknown == set(FOREIGN_FLAGS.get(page.name, ())), "see tests/docs/exceptions.py"
+
+
+def test_the_real_parsers_take_every_command_of_the_pages_and_the_examples():
+    lines = [line for it in BLOCKS if it.language == "sh" for line in it.commands()]
+    for path in (ROOT / "examples").glob("*.py"):
+        lines += ast.get_docstring(ast.parse(path.read_text())).splitlines()[1:]
+    commands = list(filter(None, map(our_command, lines)))
+
+    assert {program for program, *_ in commands} == set(PROGRAMS)
+    for program, *words in commands:
+        print(program, *words)
+        PARSERS[program](words)
+
+
+def test_each_exception_is_still_needed():
+    assert all(find_block(*block) for block in NOT_RUN)
+    assert {*RUN_ELSEWHERE, *FOREIGN_FLAGS} <= {page.name for page in PAGES}
+    assert all((ROOT / test).exists() for test in RUN_ELSEWHERE.values())

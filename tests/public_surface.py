@@ -1,0 +1,327 @@
+"""Reads the public surface from the code. `python -m tests.public_surface` pins what is new."""
+
+import argparse
+import ast
+import importlib
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections import UserDict
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+import elastic
+from elastic.checkpoint.tool import cli as ckpt
+from elastic.launcher import conf, config, errors, flags
+from elastic.rendezvous import messages, views
+from elastic.rendezvous.daemon import cli as rendezvous
+from elastic.rendezvous.daemon import metrics, table, web
+from tests.cluster import DEADLINE
+from tests.docs.pages import PAGES
+
+PINS = Path(__file__).with_suffix(".txt")
+PIN = "python -m tests.public_surface"
+HEADER = f"""\
+# What later versions must keep: docs/public-surface.md. `{PIN}` adds to it.
+# Remove or change no line by hand. `internal` marks a name that can be reached, and is not public.
+"""
+INTERNAL = "internal "
+OUR_VARIABLE = re.compile(r"(ELASTIC|PET|PADDLE|TORCHELASTIC|TORCH_ELASTIC)_[A-Z_]*[A-Z]")
+
+# As the user reaches each, and where it lives.
+_OBJECTS = {
+    "job": "elastic.runtime.job:Job",
+    "job.mesh": "elastic.runtime.job_mesh:JobMesh",
+    "step": "elastic.runtime.step:Step",
+    "group": "elastic.collectives.group:Group",
+    "work": "elastic.collectives.group:Work",
+    "elastic.mesh.Mesh": "elastic.mesh:Mesh",
+    "elastic.mesh.MeshSpec": "elastic.mesh:MeshSpec",
+}
+_FUNCTIONS = ("elastic.frameworks.paddle.fleet.hybrid_configs",)
+
+
+def programs():
+    """The real parser of each program and subcommand."""
+    found = {"elastic-run": flags._build_parser({})}
+    for parser in (ckpt._build_parser(), rendezvous._build_parser()):
+        (commands,) = (it for it in parser._actions if isinstance(it, argparse._SubParsersAction))
+        found |= {f"{parser.prog} {name}": sub for name, sub in commands.choices.items()}
+    return found
+
+
+def read_surface():
+    """One line for each thing. A line with parentheses is a signature."""
+    parts = _python, _commands, _exit_codes, _variables, _a_job, _daemon
+    return sorted({line for part in parts for line in part()})
+
+
+def _python():
+    for module in (elastic, elastic.checkpoint):
+        for name in module.__all__:
+            if name != "ShardedOptimizer":
+                yield from _described(f"{module.__name__}.{name}", getattr(module, name))
+    for framework in ("torch", "paddle"):
+        kind = _imported(f"elastic.frameworks.{framework}.training.optimizer:ShardedOptimizer")
+        yield from _described(f"elastic.ShardedOptimizer[{framework}]", kind)
+    for name, kind in vars(importlib.import_module("elastic.collectives.errors")).items():
+        if inspect.isclass(kind) and not name.startswith("_"):
+            yield from _described(f"elastic.collectives.errors.{name}", kind)
+    for name in _FUNCTIONS:
+        yield from _described(name, _imported(":".join(name.rsplit(".", 1))))
+    for name, home in _OBJECTS.items():
+        yield from _members(name, _imported(home))
+
+
+def _imported(home):
+    module, name = home.split(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def _described(name, thing):
+    if inspect.ismodule(thing):
+        yield name
+    elif inspect.isclass(thing) and issubclass(thing, Exception):
+        yield from (f"{name} is a {base.__name__}" for base in thing.__mro__[1:-2])
+        yield from _members(name, thing)
+    elif inspect.isclass(thing):
+        yield name + _signature(thing.__init__)
+        yield from _members(name, thing)
+    else:
+        yield name + _signature(thing)
+
+
+def _members(name, kind):
+    ours = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == "elastic"]
+    names = {member for base in ours for member in [*vars(base), *_attributes(base)]}
+    for member in sorted(it for it in names if not it.startswith("_")):
+        value = getattr(kind, member, None)
+        is_method = inspect.isfunction(value) or inspect.ismethod(value)
+        yield f"{name}.{member}{_signature(value) if is_method else ''}"
+
+
+def _attributes(kind):
+    """Those that only an instance has."""
+    yield from vars(kind).get("__annotations__", ())
+    for method in filter(inspect.isfunction, vars(kind).values()):
+        # A dataclass's own have no source.
+        if os.path.exists(method.__code__.co_filename):
+            for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))):
+                match node:
+                    case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
+                        yield node.attr
+
+
+class _Sentinel:
+    def __repr__(self):
+        return "..."
+
+
+def _signature(function):
+    def bare(parameter):
+        default = _Sentinel() if type(parameter.default) is object else parameter.default
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([bare(it) for it in parameters if it.name != "self"]))
+
+
+def _commands():
+    for name, parser in programs().items():
+        needed = []
+        for action in parser._actions:
+            if not action.option_strings:
+                needed.append(f"[{action.metavar}]" if action.nargs == "?" else action.metavar)
+            elif action.required:
+                needed.append(action.option_strings[0])
+            for flag in set(action.option_strings) - {"-h", "--help"}:
+                values = [""] if action.nargs == 0 else action.choices or ["VALUE"]
+                yield from (f"{name} {flag} {value}".strip() for value in values)
+        yield f"{name} needs {' '.join(needed) or 'nothing'}" if " " in name else name
+    for key in (*conf._DOCUMENTED, *conf._UNUSED, *conf._ETCD_FLAGS, "protocol"):
+        yield f"elastic-run --rdzv-conf {key}"
+
+
+def _exit_codes():
+    daemons = {name: getattr(rendezvous, name) for name in ("REFUSED", "BAD_USAGE", "UNREACHABLE")}
+    for program, codes in [
+        ("elastic-run", errors.ExitCode.__members__),
+        ("elastic-ckpt", ckpt.ExitCode.__members__),
+        ("elastic-rendezvous", daemons),
+    ]:
+        yield from (f"{program} exit {name.lower()} {int(code)}" for name, code in codes.items())
+
+
+class _Asked(UserDict):
+    """An empty environment, which notes what is looked for."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __missing__(self, name):
+        self.names.add(name)
+        raise KeyError(name)
+
+    def __contains__(self, name):
+        self.names.add(name)
+        return False
+
+
+def _variables():
+    """Those whose names are put together from a flag's, and those that the source spells out."""
+    asked = _Asked()
+    config.read_config(flags.parse_flags([__file__], asked), asked)
+    for path in Path(elastic.__file__).parent.rglob("*.py"):
+        asked.names.update(re.findall(r'"([A-Z_]+)"', path.read_text()))
+    yield from (f"variable {name}" for name in asked.names if OUR_VARIABLE.fullmatch(name))
+
+
+def _a_job():
+    """What the workers and `--events` of a real job get. It fails once."""
+    worker = "import os; print(*os.environ); exit(os.environ['ELASTIC_GENERATION'] == '1')"
+    given = {"PYTHONPATH": str(Path(elastic.__file__).parents[1]), "LC_ALL": "C.UTF-8"}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [Path(sys.executable).with_name("elastic-run"), "--run-mode=collective"]
+        command += ["--nproc-per-node=2", "--max-restarts=1", "--events=events", "--log-dir=logs"]
+        command += ["--no-python", sys.executable, "-Sc", worker]
+        output = subprocess.run(
+            command, cwd=folder, env=given, check=True, capture_output=True, timeout=DEADLINE
+        ).stdout.decode()
+        events = [json.loads(line) for line in Path(folder, "events").read_text().splitlines()]
+    names = set(re.findall(r"\b[A-Z]\w+", output)) - given.keys()
+    yield from (f"worker's variable {name}" for name in names)
+    yield from (f"event {kind.name.lower()}" for kind in messages.NoticeKind)
+    for event in events:
+        yield from (f"event {event['event']} {path}" for path in _paths(event))
+
+
+def _daemon():
+    for node in ast.walk(ast.parse(inspect.getsource(web))):
+        if isinstance(node, ast.Constant) and re.fullmatch(r"/[\w./-]*", str(node.value)):
+            yield f"route {node.value}"
+    node = views.NodeView("node", "127.0.0.1", 1, "member")
+    generation = views.GenerationView(1, 1.0, 1, 1, "dp=1", "")
+    training = views.TrainingView(1, 1.0, 1.0, 1, 1.0)
+    job = views.JobView(
+        "job", "", "running", "", 1, 1, "", 0, 0, 0, (node,), (generation,), training
+    )
+    overview = views.Overview((job,))
+    yield from (f"status --json {path}" for path in _paths(json.loads(table.as_json(overview))))
+    yield from (f"status --json job's state {state}" for state in views.JOB_STATES)
+    yield from (f"status --json node's state {state}" for state in views.NODE_STATES)
+    for family in text_string_to_metric_families(metrics.render(overview).decode()):
+        for sample in family.samples:
+            yield f"metric {family.type} {{{','.join(sorted(sample.labels))}}} {sample.name}"
+
+
+def _paths(value):
+    if isinstance(value, list):
+        yield from (path for item in value for path in _paths(item))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield key
+            yield from (f"{key}.{path}" for path in _paths(item))
+
+
+# Comparing
+
+
+def name_of(line):
+    return line.partition("(")[0]
+
+
+def read_pins():
+    """The public lines, and the internal names."""
+    lines = [it for it in PINS.read_text().splitlines() if it and not it.startswith("#")]
+    internal = {it.removeprefix(INTERNAL) for it in lines if it.startswith(INTERNAL)}
+    return [it for it in lines if not it.startswith(INTERNAL)], internal
+
+
+def broken(pinned, surface):
+    """A sentence for each pinned line that a user can no longer rely on."""
+    now = {name_of(line): line for line in surface}
+    for line in pinned:
+        if (today := now.get(name_of(line))) is None:
+            yield f"{line}: is gone"
+        elif today != line and (why := _incompatible(line, today)):
+            yield f"{line}: {why}. It is now {today}"
+
+
+def _incompatible(old, new):
+    if "(" not in old or "(" not in new:
+        return "is no longer used in the same way"
+    before, after = _parameters(old), _parameters(new)
+    for name, (place, default) in before.items():
+        if name not in after:
+            return f"{name} is gone"
+        if place is not None and after[name][0] != place:
+            return f"{name} has moved"
+        if default is not None and after[name][1] != default:
+            return f"the default of {name} has changed"
+    needed = [
+        name for name, (_, default) in after.items() if default is None and name not in before
+    ]
+    return f"{needed[0]} is new and has no default" if needed else None
+
+
+def _parameters(line):
+    """Each one's position and default, or None for what it lacks."""
+    given = ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args
+    defaults = [None] * (len(given.args) - len(given.defaults)) + given.defaults
+    places = [*range(len(given.args)), *[None] * len(given.kwonlyargs)]
+    rows = zip(given.args + given.kwonlyargs, places, defaults + given.kw_defaults, strict=True)
+    return {it.arg: (place, default and ast.unparse(default)) for it, place, default in rows}
+
+
+def unpinned(pinned, internal, surface):
+    return [line for line in surface if line not in pinned and name_of(line) not in internal]
+
+
+def undocumented(lines):
+    """Those with a word that no page shows as code. A flag may be spelled with underscores."""
+    code = " ".join(text for page in PAGES for text in page.code())
+    shown = set(re.findall(r"\w+", code)) | set(re.findall(r"[\w/.-]+", code))
+    shown |= {word.replace("_", "-") for word in shown}
+    return [line for line in lines if not shown.issuperset(_words(line))]
+
+
+def _words(line):
+    words = name_of(line).removesuffix(" VALUE").split()
+    # The manual gives the rule for these, and no list.
+    if words[-1].startswith("PET_") or words[1:2] == ["exit"] or words[-1] == "/":
+        return []
+    if words[0] == "elastic-ckpt" and "--dtype" in words:
+        return ["--dtype"]
+    if "needs" in words:
+        return words[1:2]
+    name = words[0] if "is" in words else words[-1]
+    if not name.startswith("/"):
+        name = name.rpartition(".")[2].partition("[")[0]
+    return [name, *(_parameters(line) if "(" in line else ())]
+
+
+def main():
+    (pinned, internal), surface = read_pins(), read_surface()
+    if problems := list(broken(pinned, surface)):
+        sys.exit("Nothing was pinned, since this breaks what is:\n  " + "\n  ".join(problems))
+    new = unpinned(pinned, internal, surface)
+    missing = undocumented(new)
+    lines = {name_of(it): it for it in [*pinned, *new] if it not in missing}
+    # Those that are gone need no mark any more.
+    marks = [INTERNAL + name for name in sorted(internal & set(map(name_of, surface)))]
+    PINS.write_text("\n".join([HEADER, *sorted(lines.values()), "", *marks, ""]))
+    print(*(f"pinned {line}\n" for line in new if line not in missing), sep="", end="")
+    if missing:
+        advice = f"No page shows these. Document each, or add `{INTERNAL}NAME` to {PINS.name}:"
+        sys.exit("\n  ".join([advice, *missing]))
+
+
+if __name__ == "__main__":
+    main()
