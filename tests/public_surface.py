@@ -5,12 +5,10 @@ import ast
 import importlib
 import inspect
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
-import textwrap
 from collections import UserDict
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from elastic.launcher import conf, config, errors, flags
 from elastic.rendezvous import messages, views
 from elastic.rendezvous.daemon import cli as rendezvous
 from elastic.rendezvous.daemon import metrics, table, web
+from elastic.v1 import rendezvous_pb2
 from tests.cluster import DEADLINE
 from tests.docs.pages import PAGES
 
@@ -58,7 +57,7 @@ def programs():
 
 def read_surface():
     """One line for each thing. A line with parentheses is a signature."""
-    parts = _python, _commands, _exit_codes, _variables, _a_job, _daemon
+    parts = _python, _commands, _exit_codes, _variables, _a_job, _daemon, _wire
     return sorted({line for part in parts for line in part()})
 
 
@@ -109,13 +108,10 @@ def _members(name, kind):
 def _attributes(kind):
     """Those that only an instance has."""
     yield from vars(kind).get("__annotations__", ())
-    for method in filter(inspect.isfunction, vars(kind).values()):
-        # A dataclass's own have no source.
-        if os.path.exists(method.__code__.co_filename):
-            for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))):
-                match node:
-                    case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
-                        yield node.attr
+    for node in ast.walk(ast.parse(inspect.getsource(kind))):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
+                yield node.attr
 
 
 class _Sentinel:
@@ -221,6 +217,18 @@ def _daemon():
             yield f"metric {family.type} {{{','.join(sorted(sample.labels))}}} {sample.name}"
 
 
+def _wire():
+    """Stored records have these fields by name, and messages by number."""
+    file = rendezvous_pb2.DESCRIPTOR
+    for message in file.message_types_by_name.values():
+        for field in message.fields:
+            yield f"wire {message.name}.{field.name} = {field.number}, of type {field.type}"
+    for enum in file.enum_types_by_name.values():
+        yield from (f"wire {enum.name}.{it.name} = {it.number}" for it in enum.values)
+    for service in file.services_by_name.values():
+        yield from (f"wire {method.full_name}" for method in service.methods)
+
+
 def _paths(value):
     if isinstance(value, list):
         yield from (path for item in value for path in _paths(item))
@@ -295,7 +303,7 @@ def undocumented(lines):
 def _words(line):
     words = name_of(line).removesuffix(" VALUE").split()
     # The manual gives the rule for these, and no list.
-    if words[-1].startswith("PET_") or words[1:2] == ["exit"] or words[-1] == "/":
+    if words[-1].startswith("PET_") or "exit" in words or words[0] == "wire" or words[-1] == "/":
         return []
     if words[0] == "elastic-ckpt" and "--dtype" in words:
         return ["--dtype"]

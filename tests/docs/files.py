@@ -20,7 +20,8 @@ def _weights():
     layer += [f"mlp.{it}_proj" for it in ("gate", "up", "down")]
     matrices = ["model.embed_tokens", *(f"model.layers.0.{it}" for it in layer), "lm_head"]
     weights = {f"{name}.weight": np.ones((_WIDTH, _WIDTH), np.float32) for name in matrices}
-    return weights | {"model.norm.weight": np.ones(_WIDTH, np.float32)}
+    norms = ["model.layers.0.input_layernorm", "model.norm"]
+    return weights | {f"{name}.weight": np.ones(_WIDTH, np.float32) for name in norms}
 
 
 def _hugging_face(path):

@@ -76,7 +76,8 @@ class Plan(StandIns):
     def after(self, names):
         job, model = elastic.init(), models.Own()
         elastic.parallelize(model, job.mesh, plan=names["plan"])
-        for step in job.steps(1, dataset=models.Sentences(), global_batch=4, collate=models.pad):
+        data = {"dataset": models.Sentences(), "global_batch": 4, "micro_batch": 2}
+        for step in job.steps(1, collate=models.pad, **data):
             assert step.forward_backward(model) > 0
 
 

@@ -86,16 +86,11 @@ class LanguageModel(Classifier):
 
 
 class Evaluation(Classifier):
-    # One dataset serves both of the block's models.
-    held_out = tuple((torch.tensor([n % 8, 1, 2, 3]), n % 3) for n in range(10))
+    texts, pairs, classifier = LanguageModel.dataset, Classifier.dataset, build_model()
 
     @property
     def language_model(self):
         return LanguageModel().model
-
-    @property
-    def classifier(self):
-        return nn.Sequential(nn.Embedding(8, 2), nn.Flatten(), nn.Linear(8, 3))
 
 
 class Phases(Classifier):
@@ -151,7 +146,8 @@ class Plan(StandIns):
         model.norm = nn.LayerNorm(32)
         model.head.register_forward_pre_hook(lambda _, given: model.norm(*given))
         elastic.parallelize(model, job.mesh, plan=names["plan"])
-        for step in job.steps(1, dataset=models.Sentences(), global_batch=4, collate=models.pad):
+        data = {"dataset": models.Sentences(), "global_batch": 4, "micro_batch": 2}
+        for step in job.steps(1, collate=models.pad, **data):
             assert step.forward_backward(model, models.ordinary_loss) > 0
 
 
