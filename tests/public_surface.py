@@ -108,7 +108,9 @@ def _members(name, kind):
 def _attributes(kind):
     """Those that only an instance has."""
     yield from vars(kind).get("__annotations__", ())
-    for node in ast.walk(ast.parse(inspect.getsource(kind))):
+    # An error that shows as `elastic`'s own has no source there.
+    source = "" if kind.__module__ == "elastic" else inspect.getsource(kind)
+    for node in ast.walk(ast.parse(source)):
         match node:
             case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
                 yield node.attr
@@ -181,7 +183,7 @@ def _variables():
 
 def _a_job():
     """What the workers and `--events` of a real job get. It fails once."""
-    worker = "import os; print(*os.environ); exit(os.environ['ELASTIC_GENERATION'] == '1')"
+    worker = "import os; print(*os.environ); assert os.environ['ELASTIC_GENERATION'] != '1'"
     given = {"PYTHONPATH": str(Path(elastic.__file__).parents[1]), "LC_ALL": "C.UTF-8"}
     with tempfile.TemporaryDirectory() as folder:
         command = [Path(sys.executable).with_name("elastic-run"), "--run-mode=collective"]

@@ -71,6 +71,7 @@ class _Names(dict):
 
 
 def _run_block(block, stand_ins, module):
+    assert "://" not in block.text, "a URL has no stand-in"
     # A result that a comment gives must be the real one.
     text = re.sub(r"^(\w[^=\n]*\))  # ([({].*)", r"assert \1 == \2", block.text, flags=re.MULTILINE)
     tree = ast.increment_lineno(ast.parse(text), block.line)

@@ -76,14 +76,14 @@ class Terminal:
                     self._run([*words, "--inspect"])
             case ["curl", *_]:
                 self._fetch(words)
-            case ["export" | "(umask", *_]:
+            case ["export" | "(umask", *_] if _is_local(line):
                 done = self._run(["bash", "-ec", f"{line}\nenv -0"])
                 pairs = (it.split("=", 1) for it in done.stdout.split("\0") if it)
                 self._cluster.environment.update(pairs)
             case _:
                 raise AssertionError(
                     f"nothing runs `{line}`. Teach tests/docs/terminal.py, or give its block a "
-                    "reason in tests/docs/exceptions.py."
+                    "reason in tests/docs/enrolment.py."
                 )
 
     def _launch(self, words, **options):
@@ -129,7 +129,8 @@ class Terminal:
                     return "127.0.0.1"
                 case "--master-port":
                     return str(self._ports[0])
-            assert flag != "--ips" and "://" not in value, f"{value} has no stand-in"
+            may_go_out = flag == "--ips" or flag.endswith("-command") or "://" in value
+            assert not may_go_out, f"{flag} {value} has no stand-in"
             return value.lstrip("/~")
 
         words = [moved(*pair) for pair in zip(["", *words], words, strict=False)]
@@ -179,6 +180,11 @@ class Terminal:
         # With no terminal, it asks its input for the password.
         with open(self._cluster.folder / "token") as token:
             self._run([*words, "--fail", "--noproxy", "*"], stdin=token, start_new_session=True)
+
+
+def _is_local(line):
+    programs = re.findall(r"(?:[(;|&`])\s*([\w./-]+)", line)
+    return set(programs) <= {"cat", "umask", "openssl"}
 
 
 def _value(words, flag):

@@ -1,34 +1,45 @@
-"""The manual's blocks, as they stand in its pages. A new one is run with no change here."""
+"""The manual's blocks, as they stand in its pages, and the examples."""
 
-import json
-import tomllib
+import re
 
 import pytest
 
 from elastic.checkpoint.conversion.rules import read_rules
 from tests.docs import stage
-from tests.docs.exceptions import NOT_RUN, RUN_ELSEWHERE
-from tests.docs.pages import BLOCKS, find_block
+from tests.docs.enrolment import NOT_RUN, RUN
+from tests.docs.pages import BLOCKS, ROOT, find_block
 from tests.docs.terminal import Terminal
 
-TO_RUN = [
+EXPECTED = [
     block
     for block in BLOCKS
-    if block.page not in RUN_ELSEWHERE
+    if block.language != "text"
     and not any(block.page == page and phrase in block.text for page, phrase in NOT_RUN)
 ]
+TO_RUN = [it for it in EXPECTED if it.page in RUN and it.language in ("python", "sh", "toml")]
+
+EXAMPLES = ROOT / "examples"
+# The mesh of its two ranks, or None for one process, and its arguments.
+SCRIPTS = {
+    "ddp.py": ("dp=2", "--log-every=1"),
+    "llama.py": ("tp=2",),
+    "lora.py": ("dp=2", "--model=tiny", "--length=16"),
+    "moe.py": ("sharding=2,ep=2",),
+    "pretrain.py": (None, "--evaluate-every=2"),
+    "paddle_ddp.py": (None, "--log-every=1"),
+    "paddle_llama.py": ("pp=2",),
+}
 
 
-def each_block(*languages, having=""):
-    blocks = [it for it in TO_RUN if it.language in languages and having in it.text]
+def each_block(language, having=""):
+    blocks = [it for it in TO_RUN if it.language == language and having in it.text]
     return pytest.mark.parametrize("block", blocks, ids=str)
 
 
-def test_no_block_is_in_a_language_that_nothing_runs():
-    known = ("python", "sh", "toml", "json", "text")
-    others = [str(block) for block in TO_RUN if block.language not in known]
+def test_every_block_is_run_or_has_a_reason():
+    left_out = [str(block) for block in EXPECTED if block not in TO_RUN]
 
-    assert others == [], "give each a test, or a reason in tests/docs/exceptions.py"
+    assert left_out == [], "see tests/docs/enrolment.py"
 
 
 @each_block("python")
@@ -40,9 +51,26 @@ def test_every_statement_runs(block, kept_jobs, tmp_path):
     assert "statements that did not run: []" in output
 
 
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_an_example_trains_for_two_steps(name, kept_jobs, tmp_path):
+    mesh, *arguments = SCRIPTS[name]
+    warm = kept_jobs.get(stage.Stage, "paddle" if "paddle" in name else "torch")
+
+    output = warm.run(tmp_path, mesh=mesh, argv=[str(EXAMPLES / name), "--steps=2", *arguments])
+
+    assert len(re.findall(r"\bloss'?:? '?\d", output)) == 2
+
+
+def test_no_example_is_left_out():
+    scripts = "".join((EXAMPLES / name).read_text() for name in SCRIPTS)
+    imported = {f"{name}.py" for name in re.findall(r"^from (\w+) import", scripts, re.MULTILINE)}
+
+    assert {it.name for it in EXAMPLES.glob("*.py")} == {*SCRIPTS, *imported, "demo.py"}
+
+
 @each_block("sh")
 def test_every_command_succeeds(block, cluster, start_etcd):
-    """With a stand-in for each example too, which test_examples.py runs apart."""
+    """With a stand-in for each example too."""
     assert set(Terminal(cluster, start_etcd).follow(block)) == {0}
 
 
@@ -52,12 +80,11 @@ def test_every_command_succeeds_with_the_real_examples(block, cluster, start_etc
     assert set(Terminal(cluster, start_etcd, real_examples=True).follow(block)) == {0}
 
 
-@each_block("toml", "json")
-def test_its_data_can_be_read(block, tmp_path):
-    assert (tomllib if block.language == "toml" else json).loads(block.text)
-    if block.page == "conversion-rules.md":
-        (path := tmp_path / "rules.toml").write_text(block.text)
-        assert read_rules(str(path))
+@each_block("toml")
+def test_its_rules_can_be_read(block, tmp_path):
+    (path := tmp_path / "rules.toml").write_text(block.text)
+
+    assert read_rules(str(path))
 
 
 @pytest.mark.long
@@ -73,7 +100,7 @@ def test_the_quick_start_goes_as_it_is_told(cluster):
         cluster.wait_until(lambda: any(text in node.output for node in cluster.nodes), text)
 
     first, second = add_node(), add_node()
-    wait_for("sharding=2\n[rank0]")
+    wait_for("[rank0]: step 0")
     third = add_node()
     cluster.wait_until(lambda: "sharding=3" in first.stdout + second.stdout, "three nodes' steps")
     third.kill()

@@ -9,8 +9,8 @@ import pytest
 from elastic.checkpoint.tool import cli as ckpt
 from elastic.launcher.flags import parse_flags
 from elastic.rendezvous.daemon import cli as rendezvous
-from tests.docs.exceptions import FOREIGN_FLAGS, NOT_RUN, RUN_ELSEWHERE
-from tests.docs.pages import BLOCKS, PAGES, PROGRAMS, ROOT, find_block, our_command
+from tests.docs.enrolment import FOREIGN_FLAGS, NOT_RUN, RUN
+from tests.docs.pages import BLOCKS, PAGES, PROGRAMS, ROOT, our_command
 from tests.public_surface import programs
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=str)
@@ -66,7 +66,7 @@ def test_the_flags_that_it_names_exist(page):
     named = [(flag, span) for span in spans for flag in re.findall(r"(?<!\S)--\w[\w*-]*", span)]
     unknown = {flag for flag, span in named if not is_known(flag, span)}
 
-    assert unknown == set(FOREIGN_FLAGS.get(page.name, ())), "see tests/docs/exceptions.py"
+    assert unknown == set(FOREIGN_FLAGS.get(page.name, ())), "see tests/docs/enrolment.py"
 
 
 def test_the_real_parsers_take_every_command_of_the_pages_and_the_examples():
@@ -81,7 +81,7 @@ def test_the_real_parsers_take_every_command_of_the_pages_and_the_examples():
         PARSERS[program](words)
 
 
-def test_each_exception_is_still_needed():
-    assert all(find_block(*block) for block in NOT_RUN)
-    assert {*RUN_ELSEWHERE, *FOREIGN_FLAGS} <= {page.name for page in PAGES}
-    assert all((ROOT / test).exists() for test in RUN_ELSEWHERE.values())
+def test_the_enrolment_names_nothing_that_is_gone():
+    for page, phrase in NOT_RUN:
+        assert any(it.page == page and phrase in it.text for it in BLOCKS), (page, phrase)
+    assert {*RUN, *FOREIGN_FLAGS} <= {page.name for page in PAGES}

@@ -38,8 +38,7 @@ class Record:
     def __init__(self, trainer: Any, job: Job) -> None:
         self._trainer, self._job = trainer, job
         self._noted: dict[str, Any] = {"global_step": 0, "progress": "", "log_history": ""}
-        self._history, self._entries = "", 0
-        self._is_first = True
+        self._entries = 0
         self._restored: dict[str, Any] | None = None
         self._began = time.monotonic()
         # Of training in earlier processes.
@@ -89,19 +88,19 @@ class Record:
             "seconds": self.earlier_seconds + time.monotonic() - self._began,
             "callbacks": {name: it.state().get("attributes", {}) for name, it in callbacks},
         }
-        noted = {"progress": as_json(progress), "log_history": self._lines(state.log_history)}
-        shared = [{"global_step": state.global_step, **noted}]
-        # Times differ between ranks. Only a loop's first snapshot insists that values do not.
-        if self._is_first and self._job.world_size > 1:
+        # Times differ between ranks, and a checkpoint refuses values that do.
+        shared = [(as_json(progress), *self._news(state.log_history))]
+        if self._job.world_size > 1:
             dist.broadcast_object_list(shared, 0)
-        self._noted, self._is_first = shared[0], False
+        text, is_whole, lines = shared[0]
+        history = lines if is_whole else self._noted["log_history"] + lines
+        self._noted = {"global_step": state.global_step, "progress": text, "log_history": history}
 
-    def _lines(self, history: list[dict[str, Any]]) -> str:
-        if len(history) < self._entries:
-            self._history, self._entries = "", 0
-        self._history += "".join(f"{as_json(entry)}\n" for entry in history[self._entries :])
+    def _news(self, history: list[dict[str, Any]]) -> tuple[bool, str]:
+        """Whether they are the whole log, and the lines that are not yet noted."""
+        first = self._entries if self._entries <= len(history) else 0
         self._entries = len(history)
-        return self._history
+        return first == 0, "".join(f"{as_json(entry)}\n" for entry in history[first:])
 
     def _stateful_callbacks(self) -> dict[str, Any]:
         found: dict[str, Any] = {}

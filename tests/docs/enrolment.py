@@ -1,0 +1,24 @@
+"""Which of the manual's blocks are run. Links, files and flags are checked on every page.
+
+A page is run only once it is listed, since a recipe may call a scheduler or a cloud.
+"""
+
+RUN = [
+    *("README.md", "quick-start.md", "torchrun.md", "paddle-launch.md", "launcher.md"),
+    *("training.md", "recovery.md", "steering.md", "pretraining.md", "compiling.md", "hangs.md"),
+    *("hugging-face.md", "paddle.md", "mesh.md", "parallelize.md", "paddle-parallelize.md"),
+    *("collectives.md", "checkpoints.md", "elastic-ckpt.md", "conversion-rules.md"),
+    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md"),
+]
+
+# A page, a phrase of the blocks that are not run ("" for all), and why. The real parsers still
+# read their commands.
+NOT_RUN = {
+    ("README.md", "make demo"): "CI is `make test`, and tests/scenarios/test_training.py runs the demo",
+    ("quick-start.md", "pip install"): "tests/test_packaging.py installs the package",
+    ("launcher.md", "[FLAGS]"): "it is a synopsis",
+    ("collectives.md", "make test-gpu"): "it needs a GPU",
+}
+
+# Flags that a page's prose names, and that are another program's, as {"page.md": ["--flag"]}.
+FOREIGN_FLAGS = {}
