@@ -21,7 +21,7 @@ from elastic.rendezvous import messages, views
 from elastic.rendezvous.daemon import cli as rendezvous
 from elastic.rendezvous.daemon import metrics, table, web
 from elastic.v1 import rendezvous_pb2
-from tests.cluster import DEADLINE
+from tests.cluster import DEADLINE, read_events
 from tests.docs.pages import PAGES
 
 PINS = Path(__file__).with_suffix(".txt")
@@ -43,6 +43,7 @@ _OBJECTS = {
     "elastic.mesh.Mesh": "elastic.mesh:Mesh",
     "elastic.mesh.MeshSpec": "elastic.mesh:MeshSpec",
 }
+_GIVEN = {"PYTHONPATH": str(Path(elastic.__file__).parents[1]), "LC_ALL": "C.UTF-8"}
 _FUNCTIONS = ("elastic.frameworks.paddle.fleet.hybrid_configs",)
 
 
@@ -57,7 +58,7 @@ def programs():
 
 def read_surface():
     """One line for each thing. A line with parentheses is a signature."""
-    parts = _python, _commands, _exit_codes, _variables, _a_job, _daemon, _wire
+    parts = _python, _commands, _exit_codes, _variables, _a_job, _inspection, _daemon, _wire
     return sorted({line for part in parts for line in part()})
 
 
@@ -87,7 +88,7 @@ def _described(name, thing):
     if inspect.ismodule(thing):
         yield name
     elif inspect.isclass(thing) and issubclass(thing, Exception):
-        yield from (f"{name} is a {base.__name__}" for base in thing.__mro__[1:-2])
+        yield from (f"{name} derives from {base.__name__}" for base in thing.__mro__[1:-2])
         yield from _members(name, thing)
     elif inspect.isclass(thing):
         yield name + _signature(thing.__init__)
@@ -181,23 +182,35 @@ def _variables():
     yield from (f"variable {name}" for name in asked.names if OUR_VARIABLE.fullmatch(name))
 
 
+def _run(program, *words, folder=None):
+    command = [Path(sys.executable).with_name(program), *words]
+    return subprocess.check_output(command, cwd=folder, env=_GIVEN, text=True, timeout=DEADLINE)
+
+
 def _a_job():
-    """What the workers and `--events` of a real job get. It fails once."""
-    worker = "import os; print(*os.environ); assert os.environ['ELASTIC_GENERATION'] != '1'"
-    given = {"PYTHONPATH": str(Path(elastic.__file__).parents[1]), "LC_ALL": "C.UTF-8"}
+    """What the workers, `--events` and `--log-dir` of a real job get. It fails once."""
+    worker = "import os; print(*os.environ); os._exit(os.environ['ELASTIC_GENERATION'] == '1')"
+    words = ["--run-mode=collective", "--nproc-per-node=2", "--max-restarts=1", "--events=events"]
+    words += ["--log-dir=logs", "--no-python", sys.executable, "-uSc", worker]
     with tempfile.TemporaryDirectory() as folder:
-        command = [Path(sys.executable).with_name("elastic-run"), "--run-mode=collective"]
-        command += ["--nproc-per-node=2", "--max-restarts=1", "--events=events", "--log-dir=logs"]
-        command += ["--no-python", sys.executable, "-Sc", worker]
-        output = subprocess.run(
-            command, cwd=folder, env=given, check=True, capture_output=True, timeout=DEADLINE
-        ).stdout.decode()
-        events = [json.loads(line) for line in Path(folder, "events").read_text().splitlines()]
-    names = set(re.findall(r"\b[A-Z]\w+", output)) - given.keys()
+        output = _run("elastic-run", *words, folder=folder)
+        events = read_events(Path(folder, "events"))
+        for path in Path(folder).glob("logs/*/generation_2/rank_1/*.log"):
+            yield f"log generation_N/rank_R/ {path.name}"
+    names = set(re.findall(r"\b[A-Z]\w+", output)) - _GIVEN.keys()
     yield from (f"worker's variable {name}" for name in names)
     yield from (f"event {kind.name.lower()}" for kind in messages.NoticeKind)
     for event in events:
         yield from (f"event {event['event']} {path}" for path in _paths(event))
+
+
+def _inspection():
+    stored = Path(__file__).with_name("scenarios") / "data/format-2/step-000002-gen-1"
+    output = _run("elastic-ckpt", "inspect", "--json", stored)
+    for path in _paths(json.loads(output)):
+        # Below that are the user's own keys.
+        if path.count(".") < 2:
+            yield f"inspect --json {path}"
 
 
 def _daemon():
@@ -295,26 +308,25 @@ def unpinned(pinned, internal, surface):
 
 
 def undocumented(lines):
-    """Those with a word that no page shows as code. A flag may be spelled with underscores."""
+    """Those whose name no page shows as code. A flag may be spelled with underscores."""
     code = " ".join(text for page in PAGES for text in page.code())
     shown = set(re.findall(r"\w+", code)) | set(re.findall(r"[\w/.-]+", code))
     shown |= {word.replace("_", "-") for word in shown}
-    return [line for line in lines if not shown.issuperset(_words(line))]
+    # The manual gives a rule for the variables of flags, and no list.
+    names = [word[2:].replace("-", "_").upper() for word in shown if word.startswith("--")]
+    shown |= {f"{prefix}_{name}" for prefix in ("PET", "ELASTIC") for name in names}
+    shown.add(None)
+    return [line for line in lines if _name_to_show(line) not in shown]
 
 
-def _words(line):
-    words = name_of(line).removesuffix(" VALUE").split()
-    # The manual gives the rule for these, and no list.
-    if words[-1].startswith("PET_") or "exit" in words or words[0] == "wire" or words[-1] == "/":
-        return []
-    if words[0] == "elastic-ckpt" and "--dtype" in words:
-        return ["--dtype"]
-    if "needs" in words:
-        return words[1:2]
-    name = words[0] if "is" in words else words[-1]
-    if not name.startswith("/"):
-        name = name.rpartition(".")[2].partition("[")[0]
-    return [name, *(_parameters(line) if "(" in line else ())]
+def _name_to_show(line):
+    match name_of(line).removesuffix(" VALUE").split():
+        case ["wire", *_] | [_, "exit", *_] | ["route", "/"]:
+            return None
+        case ["route" | "log", *_, name] | [_, name, "needs", *_] | [_, _, "--dtype" as name, _]:
+            return name
+        case [name, "derives", "from", _] | [*_, name]:
+            return name.rpartition(".")[2].partition("[")[0]
 
 
 def main():

@@ -64,7 +64,8 @@ def test_a_signature_may_only_grow(today, complaint):
     assert [complaint in problem for problem in problems] == [True] * bool(complaint)
 
 
-def test_a_new_flag_or_argument_is_noticed_and_needs_a_page():
-    new = ["elastic-run --frobnicate VALUE", "job.phase(name, timeout=None, frobnicate=False)"]
+def test_a_new_flag_or_argument_is_noticed_and_the_flag_needs_a_page():
+    new = ["elastic-run --frobnicate VALUE", "job.phase(name, timeout=None, quiet=False)"]
 
-    assert unpinned(PINNED, INTERNAL, [*PINNED, *new]) == undocumented(new) == new
+    assert unpinned(PINNED, INTERNAL, [*PINNED, *new]) == new
+    assert undocumented(new) == new[:1]

@@ -14,7 +14,10 @@ RUN = [
 # A page, a phrase of the blocks that are not run ("" for all), and why. The real parsers still
 # read their commands.
 NOT_RUN = {
-    ("README.md", "make demo"): "CI is `make test`, and tests/scenarios/test_training.py runs the demo",
+    (
+        "README.md",
+        "make demo",
+    ): "CI is `make test`, and tests/scenarios/test_training.py runs the demo",
     ("quick-start.md", "pip install"): "tests/test_packaging.py installs the package",
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",

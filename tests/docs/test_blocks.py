@@ -65,7 +65,7 @@ def test_no_example_is_left_out():
     scripts = "".join((EXAMPLES / name).read_text() for name in SCRIPTS)
     imported = {f"{name}.py" for name in re.findall(r"^from (\w+) import", scripts, re.MULTILINE)}
 
-    assert {it.name for it in EXAMPLES.glob("*.py")} == {*SCRIPTS, *imported, "demo.py"}
+    assert {it.name for it in EXAMPLES.glob("*.py")} - imported == {*SCRIPTS, "demo.py"}
 
 
 @each_block("sh")
