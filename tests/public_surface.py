@@ -15,11 +15,15 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 import elastic
+from elastic import mesh
+from elastic.checkpoint.conversion import rules_file
 from elastic.checkpoint.tool import cli as ckpt
+from elastic.collectives import world
 from elastic.launcher import conf, config, errors, flags
 from elastic.rendezvous import messages, views
 from elastic.rendezvous.daemon import cli as rendezvous
 from elastic.rendezvous.daemon import metrics, table, web
+from elastic.runtime.parallel import plan
 from elastic.v1 import rendezvous_pb2
 from tests.cluster import DEADLINE, read_events
 from tests.docs.pages import PAGES
@@ -44,6 +48,13 @@ _OBJECTS = {
     "elastic.mesh.MeshSpec": "elastic.mesh:MeshSpec",
 }
 _GIVEN = {"PYTHONPATH": str(Path(elastic.__file__).parents[1]), "LC_ALL": "C.UTF-8"}
+_LOOP = """
+import torch, elastic
+job = elastic.init()
+for step in job.steps(1, {"weight": torch.ones(1)}):
+    pass
+assert job.generation > 1
+"""
 _FUNCTIONS = ("elastic.frameworks.paddle.fleet.hybrid_configs",)
 
 
@@ -58,7 +69,8 @@ def programs():
 
 def read_surface():
     """One line for each thing. A line with parentheses is a signature."""
-    parts = _python, _commands, _exit_codes, _variables, _a_job, _inspection, _daemon, _wire
+    parts = [_python, _commands, _vocabulary, _exit_codes, _variables]
+    parts += [_a_job, _inspection, _daemon, _wire]
     return sorted({line for part in parts for line in part()})
 
 
@@ -147,6 +159,17 @@ def _commands():
         yield f"elastic-run --rdzv-conf {key}"
 
 
+def _vocabulary():
+    yield from (f"axis {name}" for name in (*mesh.AXES, *mesh._ALIASES))
+    yield from (f"backend {name}" for name in world.BACKENDS)
+    # The last two are each of one framework.
+    yield from (f"role {name}" for name in (*plan._ROLES, "router", "loss"))
+    for section, actions in rules_file._ACTIONS.items():
+        for action, settings in actions.items():
+            yield f"[[{section}]] {action}"
+            yield from (f"[[{section}]] {action} {it}" for it in (*settings, *rules_file._SHARED))
+
+
 def _exit_codes():
     daemons = {name: getattr(rendezvous, name) for name in ("REFUSED", "BAD_USAGE", "UNREACHABLE")}
     for program, codes in [
@@ -184,16 +207,22 @@ def _variables():
 
 def _run(program, *words, folder=None):
     command = [Path(sys.executable).with_name(program), *words]
-    return subprocess.check_output(command, cwd=folder, env=_GIVEN, text=True, timeout=DEADLINE)
+    options = {"capture_output": True, "text": True, "timeout": DEADLINE}
+    done = subprocess.run(command, cwd=folder, env=_GIVEN, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def _a_job():
-    """What the workers, `--events` and `--log-dir` of a real job get. It fails once."""
+    """What the workers, `--events` and `--log-dir` of real jobs get. Each fails once."""
     worker = "import os; print(*os.environ); os._exit(os.environ['ELASTIC_GENERATION'] == '1')"
     words = ["--run-mode=collective", "--nproc-per-node=2", "--max-restarts=1", "--events=events"]
     words += ["--log-dir=logs", "--no-python", sys.executable, "-uSc", worker]
     with tempfile.TemporaryDirectory() as folder:
         output = _run("elastic-run", *words, folder=folder)
+        Path(folder, "loop.py").write_text(_LOOP)
+        words = ["--max-restarts=1", "--events=events", "--checkpoint-dir=saved", "loop.py"]
+        _run("elastic-run", *words, folder=folder)
         events = read_events(Path(folder, "events"))
         for path in Path(folder).glob("logs/*/generation_2/rank_1/*.log"):
             yield f"log generation_N/rank_R/ {path.name}"
@@ -208,8 +237,7 @@ def _inspection():
     stored = Path(__file__).with_name("scenarios") / "data/format-2/step-000002-gen-1"
     output = _run("elastic-ckpt", "inspect", "--json", stored)
     for path in _paths(json.loads(output)):
-        # Below that are the user's own keys.
-        if path.count(".") < 2:
+        if not path.startswith(("entries.key.", "entries.value.")):
             yield f"inspect --json {path}"
 
 
@@ -310,7 +338,7 @@ def unpinned(pinned, internal, surface):
 def undocumented(lines):
     """Those whose name no page shows as code. A flag may be spelled with underscores."""
     code = " ".join(text for page in PAGES for text in page.code())
-    shown = set(re.findall(r"\w+", code)) | set(re.findall(r"[\w/.-]+", code))
+    shown = set(re.findall(r"\w+", code)) | set(re.findall(r"/?[\w.-]+", code))
     shown |= {word.replace("_", "-") for word in shown}
     # The manual gives a rule for the variables of flags, and no list.
     names = [word[2:].replace("-", "_").upper() for word in shown if word.startswith("--")]

@@ -114,7 +114,7 @@ class PerRank(Classifier):
 
 class Collectives(StandIns):
     root, tensor = 0, torch.ones(2)
-    inputs, outputs = [torch.ones(2), torch.ones(2)], [torch.ones(2), torch.ones(2)]  # noqa: RUF012
+    inputs, outputs = [torch.ones(2), torch.ones(2)], [torch.ones(2), torch.ones(2)]
 
     @property
     def group(self):
