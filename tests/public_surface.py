@@ -338,7 +338,7 @@ def unpinned(pinned, internal, surface):
 def undocumented(lines):
     """Those whose name no page shows as code. A flag may be spelled with underscores."""
     code = " ".join(text for page in PAGES for text in page.code())
-    shown = set(re.findall(r"\w+", code)) | set(re.findall(r"/?[\w.-]+", code))
+    shown = {it for word in (r"\w+", r"[\w.-]+", r"/[\w.-]+") for it in re.findall(word, code)}
     shown |= {word.replace("_", "-") for word in shown}
     # The manual gives a rule for the variables of flags, and no list.
     names = [word[2:].replace("-", "_").upper() for word in shown if word.startswith("--")]

@@ -183,7 +183,7 @@ class Terminal:
 
 
 def _is_local(line):
-    programs = re.findall(r"(?:[(;|&`])\s*([\w./-]+)", line)
+    programs = re.findall(r"[(;|&`]\s*([\w./-]+)", line.partition(" # ")[0])
     return set(programs) <= {"cat", "umask", "openssl"}
 
 
