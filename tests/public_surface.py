@@ -12,6 +12,7 @@ import tempfile
 from collections import UserDict
 from pathlib import Path
 
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 import elastic
@@ -234,11 +235,10 @@ def _a_job():
 
 
 def _inspection():
-    stored = Path(__file__).with_name("scenarios") / "data/format-2/step-000002-gen-1"
-    output = _run("elastic-ckpt", "inspect", "--json", stored)
-    for path in _paths(json.loads(output)):
-        if not path.startswith(("entries.key.", "entries.value.")):
-            yield f"inspect --json {path}"
+    with tempfile.TemporaryDirectory() as folder:
+        elastic.checkpoint.save({"weight": np.ones(1), "step": 1}, f"{folder}/saved", alone=True)
+        output = _run("elastic-ckpt", "inspect", "--json", "saved", folder=folder)
+    yield from (f"inspect --json {path}" for path in _paths(json.loads(output)))
 
 
 def _daemon():

@@ -11,6 +11,9 @@ RUN = [
     *("paddle-formats.md", "daemon.md", "etcd.md", "security.md"),
 ]
 
+# Only with --long, for their cost.
+LONG = ["compiling.md"]
+
 # A page, a phrase of the blocks that are not run ("" for all), and why. The real parsers still
 # read their commands.
 NOT_RUN = {

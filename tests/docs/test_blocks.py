@@ -6,7 +6,7 @@ import pytest
 
 from elastic.checkpoint.conversion.rules import read_rules
 from tests.docs import stage
-from tests.docs.enrolment import NOT_RUN, RUN
+from tests.docs.enrolment import LONG, NOT_RUN, RUN
 from tests.docs.pages import BLOCKS, ROOT, find_block
 from tests.docs.terminal import Terminal
 
@@ -33,7 +33,8 @@ SCRIPTS = {
 
 def each_block(language, having=""):
     blocks = [it for it in TO_RUN if it.language == language and having in it.text]
-    return pytest.mark.parametrize("block", blocks, ids=str)
+    cases = [pytest.param(it, marks=[pytest.mark.long] * (it.page in LONG)) for it in blocks]
+    return pytest.mark.parametrize("block", cases, ids=str)
 
 
 def test_every_block_is_run_or_has_a_reason():

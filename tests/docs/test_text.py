@@ -9,7 +9,7 @@ import pytest
 from elastic.checkpoint.tool import cli as ckpt
 from elastic.launcher.flags import parse_flags
 from elastic.rendezvous.daemon import cli as rendezvous
-from tests.docs.enrolment import FOREIGN_FLAGS, NOT_RUN, RUN
+from tests.docs.enrolment import FOREIGN_FLAGS, LONG, NOT_RUN, RUN
 from tests.docs.pages import BLOCKS, PAGES, PROGRAMS, ROOT, our_command
 from tests.public_surface import programs
 
@@ -84,4 +84,4 @@ def test_the_real_parsers_take_every_command_of_the_pages_and_the_examples():
 def test_the_enrolment_names_nothing_that_is_gone():
     for page, phrase in NOT_RUN:
         assert any(it.page == page and phrase in it.text for it in BLOCKS), (page, phrase)
-    assert {*RUN, *FOREIGN_FLAGS} <= {page.name for page in PAGES}
+    assert {*RUN, *LONG, *FOREIGN_FLAGS} <= {page.name for page in PAGES}
