@@ -40,8 +40,6 @@ class Terminal:
             "HF_HOME": str(folder / "hf"),
             "HF_HUB_OFFLINE": "1",
         }
-        if real_examples:
-            cluster.environment["CUDA_VISIBLE_DEVICES"] = ""
 
     def follow(self, block):
         """Every exit code. A job runs until the next one starts, and a daemon until the end."""
@@ -56,7 +54,7 @@ class Terminal:
 
     def _type(self, line):
         words = shlex.split(line, comments=True)
-        variables = {}
+        variables = {"CUDA_VISIBLE_DEVICES": ""} if self._real and "examples/" in line else {}
         while re.match(r"[A-Z_]+=", words[0]):
             variables.update([words.pop(0).split("=", 1)])
         match [os.path.basename(words[0]), *words[1:]]:
