@@ -1,5 +1,6 @@
 """What a stream gives, on any number of ranks and through any restarts."""
 
+import dataclasses
 import os
 import random
 import signal
@@ -272,6 +273,7 @@ def giving(*samples):
         (counting, {"shuffle": -1}, "shuffle cannot be -1"),
         ([1, 2], {}, "this list has a length and is indexed. Leave them out"),
         ({"train": Hundred()}, {}, r"such as dataset\['train'\]"),
+        ({"train": [1, 2]}, {"shards": None}, r"such as dataset\['train'\]"),
         (None, {}, "Give job.steps dataset= too"),
     ],
 )
@@ -286,3 +288,25 @@ def test_what_cannot_work_is_named_with_its_fix(dataset, options, message):
 def test_the_state_must_have_room_for_the_positions(state, message):
     with pytest.raises(TrainingError, match=message):
         stream_of(counting).kept_with(state)
+
+
+@pytest.mark.parametrize("differs_at, times", [(0, 0), (30, 0), (None, 1)])
+def test_a_stream_that_ignores_its_shard_is_told_of(capsys, differs_at, times):
+    def lines(shard, shards, position):
+        for number in range(position or 0, 40):
+            yield (number, shard * (number == differs_at)), number + 1
+
+    SimulatedJob(lines).run(2, ranks=3).run(1)
+
+    assert capsys.readouterr().err.count("begin with the same samples") == times
+
+
+def test_the_trial_looks_into_a_dataclass_and_says_nothing_of_other_objects(capsys):
+    def wrapped(stream, kind):
+        return lambda *place: ((kind(sample), after) for sample, after in stream(*place))
+
+    with pytest.raises(TrainingError, match="cannot resume"):
+        SimulatedJob(wrapped(forgetful, dataclasses.make_dataclass("Row", ["ids"]))).run(1)
+    SimulatedJob(wrapped(counting, lambda _: object())).run(1)
+
+    assert capsys.readouterr().err == ""
