@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import stamps
 from job import Job, Missed, Worker
@@ -69,21 +69,24 @@ def phases(start: float, group: list[Worker]) -> tuple[float, ...]:
 
 
 def measure(
-    launcher: Launcher, names: list[str], repeats: int, deadline: float
+    launcher: Launcher, names: list[str], repeats: int, deadline: float, bystanders: int
 ) -> dict[str, Series]:
     """Inject the faults in turn into one job, which is replaced only when it is stuck."""
+    nnodes = ":".join(str(size + bystanders) for size in NNODES[launcher.framework])
     results = {name: Series(repeats) for name in names}
     job: Job | None = None
     with ExitStack() as running:
         for _, name in itertools.product(range(repeats), names):
             fault, series, label = FAULTS[name], results[name], f"{launcher.name} {name}"
+            fault = replace(
+                fault, nodes=fault.nodes + bystanders, min_world=fault.min_world + bystanders
+            )
             if series.given_up:
                 continue
             try:
                 if job is None or not _reuse(job, fault.nodes):
                     running.close()
                     script = stamps.training_script(launcher.framework)
-                    nnodes = NNODES[launcher.framework]
                     job = running.enter_context(Job(launcher, script, nnodes, deadline))
                     _grow(job, fault.nodes)
                 series.add(label, _recover(job, fault))

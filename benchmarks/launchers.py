@@ -96,4 +96,4 @@ LAUNCHERS = {
 # What the others of each framework are measured against.
 PEERS = {"torch": TUNED, "paddle": PADDLE}
 # Paddle's launcher is spared its wait for more nodes only while the job has its most.
-NNODES = {"torch": "2:4", "paddle": "2:3"}
+NNODES = {"torch": (2, 4), "paddle": (2, 3)}

@@ -45,6 +45,7 @@ def parse_args() -> argparse.Namespace:
         default=1,
         help="of each fault under a peer at its defaults, which takes a minute or more each",
     )
+    add("--more-nodes", type=positive, default=0, help="beside the three that the faults need")
     add("--start-repeats", type=positive, default=3, help="of each first start")
     add("--deadline", type=positive, default=60, help="seconds for a start or a recovery")
     add("--compile-deadline", type=positive, default=600, help="the same, with torch.compile")
@@ -58,7 +59,8 @@ def compare_recovery(launchers: list[Launcher], args: argparse.Namespace) -> Non
     for launcher in launchers:
         names = [name for name in chosen if name != "kill-host" or launcher.survives_host]
         repeats = args.default_repeats if launcher.name.endswith("-default") else args.repeats
-        for name, series in faults.measure(launcher, names, repeats, args.deadline).items():
+        measured = faults.measure(launcher, names, repeats, args.deadline, args.more_nodes)
+        for name, series in measured.items():
             results[FAULTS[name].title][launcher.name] = series
     framework = launchers[0].framework
     title = f"From the fault to the first finished step, with {framework}"

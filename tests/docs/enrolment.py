@@ -8,7 +8,7 @@ RUN = [
     *("training.md", "recovery.md", "steering.md", "pretraining.md", "compiling.md", "hangs.md"),
     *("hugging-face.md", "paddle.md", "mesh.md", "parallelize.md", "paddle-parallelize.md"),
     *("collectives.md", "checkpoints.md", "elastic-ckpt.md", "conversion-rules.md"),
-    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md"),
+    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md", "report.md"),
 ]
 
 # Only with --long, for their cost.
@@ -17,14 +17,15 @@ LONG = ["compiling.md"]
 # A page, a phrase of the blocks that are not run ("" for all), and why. The real parsers still
 # read their commands.
 NOT_RUN = {
-    (
-        "README.md",
-        "make demo",
-    ): "CI is `make test`, and tests/scenarios/test_training.py runs the demo",
+    ("README.md", "make demo"): "CI is `make test`; tests/scenarios/test_training.py runs the demo",
     ("quick-start.md", "pip install"): "tests/test_packaging.py installs the package",
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",
+    ("daemon.md", "systemctl"): "tests/schedulers/test_systemd.py runs the unit's command",
+    ("slurm.md", ""): "tests/schedulers/test_slurm.py submits it to a real Slurm",
+    ("kubernetes.md", ""): "it needs a cluster; tests/schedulers/ runs the manifests' commands",
+    ("spot.md", ""): "tests/schedulers/test_spot.py runs the recipes against a stand-in",
 }
 
 # Flags that a page's prose names, and that are another program's, as {"page.md": ["--flag"]}.
-FOREIGN_FLAGS = {}
+FOREIGN_FLAGS = {"slurm.md": ["--no-kill", "--signal"]}

@@ -62,6 +62,9 @@ class Terminal:
                 self._start_job(self._here(our_command(line)), variables)
             case ["elastic-rendezvous", "serve", *_]:
                 self._serve(our_command(line))
+            case ["elastic-rendezvous", "report", *_]:
+                self._finish_job()
+                self._run(our_command(line))
             case ["elastic-rendezvous", *_]:
                 self._operate(our_command(line), variables)
             case ["elastic-ckpt", *_]:
