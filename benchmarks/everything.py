@@ -24,8 +24,8 @@ SECTIONS = {
     "collectives": ["collectives.py"],
     "sharding": ["sharding.py"],
     "ten-times-the-size": [
-        "recovery.py --launchers elastic-run --cases crash kill --more-nodes 27 --repeats 3 "
-        "--deadline 400",
+        "recovery.py --launchers elastic-run --cases crash kill --more-nodes 21 --repeats 3 "
+        "--deadline 240",
         "goodput.py --under elastic-run --cases kills --kills 2 --length 8 --width 1024",
         "goodput.py --under elastic-run --cases kills --kills 2 --length 8 --layers 40",
         "rendezvous.py --modes sqlite --sizes 6400 --repeats 1 --hold 0 --deadline 120",

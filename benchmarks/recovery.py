@@ -45,7 +45,14 @@ def parse_args() -> argparse.Namespace:
         default=1,
         help="of each fault under a peer at its defaults, which takes a minute or more each",
     )
-    add("--more-nodes", type=positive, default=0, help="beside the three that the faults need")
+    add(
+        "--more-nodes",
+        type=int,
+        choices=range(22),
+        default=0,
+        metavar="N",
+        help="beside the three that the faults need; the example's batch has 24 samples",
+    )
     add("--start-repeats", type=positive, default=3, help="of each first start")
     add("--deadline", type=positive, default=60, help="seconds for a start or a recovery")
     add("--compile-deadline", type=positive, default=600, help="the same, with torch.compile")
