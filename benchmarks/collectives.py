@@ -112,8 +112,8 @@ def tcp_stream(size: int) -> float:
     buffer, times = bytearray(size), []
     with socket.create_server(("127.0.0.1", 0)) as server:
         if (child := os.fork()) == 0:
-            with socket.create_connection(server.getsockname()) as sock:
-                while sock.recv_into(buffer, size, socket.MSG_WAITALL):
+            with socket.create_connection(server.getsockname()) as sock, sock.makefile("rb") as got:
+                while got.readinto(buffer):
                     sock.send(b"x")
             os._exit(0)
         with server.accept()[0] as sock:

@@ -14,6 +14,7 @@ from elastic.checkpoint.live import ranks_of_call
 from elastic.checkpoint.saving import Extras, Saving
 from elastic.dtypes import BY_NAME
 from elastic.launcher import cgroups
+from elastic.launcher.snapshots.setbacks import Setbacks
 from elastic.launcher.snapshots.shelf import Shelf
 from elastic.runtime.recovery.folder import Folder, Stamp, job_field
 from elastic.runtime.recovery.generators import Generators
@@ -198,6 +199,27 @@ def test_snapshots_and_meetings_take_less_than_3_percent_and_not_far_less(step_t
         assert (pace.meeting - step) * step_time <= max(0.5, step_time)
 
     assert min(0.015, pause / step_time) <= spent / (steps * step_time) <= 0.03
+
+
+@pytest.mark.parametrize("fails_every", [10, 100, 10_000])
+def test_frequent_failures_bring_the_pace_that_loses_least(fails_every):
+    pace, setbacks, pause, step_time = Pace(read_policy({}, {}), 0), Setbacks(), 0.5, 0.01
+    setbacks.watch(-1e6)
+    for generation in range(1, 11):
+        setbacks.watch(now := generation * fails_every)
+        # Each directive repeats the halt.
+        setbacks.note(generation, now)
+        setbacks.note(generation, now + 0.1)
+
+    pace.plan(1, step_time, pause, 0, setbacks.rate(now))
+    hurried = pace.snapshot
+    pace.plan(2, step_time, 0, 0, setbacks.rate(now + 1e6))
+
+    def lost(steps):
+        return pause / (steps * step_time) + steps * step_time / 2 / fails_every
+
+    assert pace.snapshot * step_time == pytest.approx(pause / 0.02, rel=0.01)
+    assert abs(hurried - min(range(1, pace.snapshot + 1), key=lost)) <= 1
 
 
 def test_spare_memory_is_the_tightest_limit_less_what_cannot_be_reclaimed(tmp_path):

@@ -13,6 +13,7 @@ from elastic.launcher.errors import UsageError
 from elastic.launcher.narrator import Narrator
 from elastic.launcher.snapshots.doors import Doors
 from elastic.launcher.snapshots.saver import Saver
+from elastic.launcher.snapshots.setbacks import Setbacks
 from elastic.launcher.snapshots.shelf import Shelf
 from elastic.launcher.snapshots.visit import Shift, Visit
 from elastic.phrases import seconds
@@ -36,7 +37,7 @@ class Depot:
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self.shelf, self.doors = Shelf(), Doors(config.meeting.security, self._serve)
         self.saver = Saver(config, self.shelf, self.doors.name, self.stored)
-        self.shift = Shift(0, 0, "", "")
+        self.shift, self.setbacks = Shift(0, 0, "", ""), Setbacks()
         self.contact = Contact("", "", 0)
         # By generation, for those whose snapshots may still be here.
         self.peers: dict[int, list[Contact]] = {}
@@ -53,10 +54,14 @@ class Depot:
     def follow(self, generation: Generation, seat: Seat, record: Record, reached: int) -> None:
         past = bool(record.tally and record.tally.step), record.has_snapshot, reached
         self.shift = Shift(generation.number, seat.first_rank, seat.address, record.run, *past)
+        self.setbacks.watch(time.monotonic())
 
     def hear(self, directive: Directive) -> None:
         record = directive.record
-        if directive.seat is None or (record.halt and record.halt.urgency is Urgency.BROKEN):
+        is_broken = record.halt is not None and record.halt.urgency is Urgency.BROKEN
+        if is_broken and self.shift.step_time:
+            self.setbacks.note(self.shift.generation, time.monotonic())
+        if directive.seat is None or is_broken:
             self.give_up_in(0)
         elif record.halt and record.some_stopped:
             self.give_up_in(_PARKING_SPREAD)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -146,6 +147,7 @@ class Visit:
             "short": delivery.is_short_of_memory,
             "saving": depot.is_saving,
             "snapshot_cost": 2 * delivery.work,
+            "failure_rate": depot.setbacks.rate(time.monotonic()),
         }
 
     def _on_borrow(self, rank: int, size: int, mapped: list[int], base: Any) -> None:

@@ -86,7 +86,8 @@ class Keeping:
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
         self._pace.meets_always = bool(votes.lone_wish)
-        self._pace.plan(step, votes.step_time, votes.snapshot_cost, -votes.meeting_cost)
+        costs = votes.snapshot_cost, -votes.meeting_cost
+        self._pace.plan(step, votes.step_time, *costs, votes.failure_rate)
         self._met, self._resumed = step, time.monotonic()
         return bool(votes.stop)
 

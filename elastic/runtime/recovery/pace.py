@@ -31,7 +31,9 @@ class Pace:
     def checkpoint_begun(self, step: int) -> None:
         self.checkpoint = _next_multiple(step, self._policy.checkpoint_steps)
 
-    def plan(self, step: int, step_time: float, pause: float, meeting: float) -> None:
+    def plan(
+        self, step: int, step_time: float, pause: float, meeting: float, failure_rate: float = 0
+    ) -> None:
         """`pause` is what the last snapshot has cost and `meeting` the last meeting, or 0."""
         for costs, cost in ((self._pauses, pause), (self._meetings, meeting)):
             if cost:
@@ -43,10 +45,12 @@ class Pace:
 
         if self._policy.snapshot_steps:
             self.snapshot = _next_multiple(last, self._policy.snapshot_steps)
+        elif self._pauses:
+            # Young's formula: the share at which snapshots cost as much as the steps that are lost.
+            best = math.sqrt(statistics.median_low(self._pauses) * failure_rate / 2)
+            self.snapshot = last + steps_for(self._pauses, max(_SNAPSHOT_SHARE, best))
         else:
-            self.snapshot = (
-                last + steps_for(self._pauses, _SNAPSHOT_SHARE) if self._pauses else _NEVER
-            )
+            self.snapshot = _NEVER
         apart = min(steps_for(self._meetings, _MEETING_SHARE), int(_LONGEST_APART / step_time))
         # The first steps say little about the later ones.
         apart = 1 if self.meets_always else max(min(apart, step - self._start), 1)

@@ -31,6 +31,8 @@ class Votes(NamedTuple):
     step_time: float = 0
     snapshot_cost: float = 0
     meeting_cost: float = 0
+    # In a second, of those that have lately cost the job steps.
+    failure_rate: float = 0
 
     def greatest(self, group: Group) -> "Votes":
         if group.size == 1:
