@@ -51,3 +51,8 @@ class JobMesh:
         ranks = grid.through(self.rank, axes).ranks
         over = "+".join(axis for axis in axes if grid.size_of(axis) > 1)
         return self.world.group(ranks, f"{purpose} over {over}") if len(ranks) > 1 else None
+
+
+def seed_on(mesh: JobMesh, seed: int) -> int:
+    """Ranks that compute other parts of one micro-batch must draw other random numbers."""
+    return derived(seed, mesh.coordinates["pp"], mesh.coordinates["sp"])

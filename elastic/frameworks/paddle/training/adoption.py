@@ -5,6 +5,7 @@ from paddle import Tensor, nn
 from elastic.frameworks.paddle import devices, layers
 from elastic.frameworks.paddle.training import views
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
+from elastic.runtime.adoption import check_has_no_strangers, check_needs_no_cuts
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.spread import Spread
@@ -28,10 +29,7 @@ def on_mesh_of(model: nn.Layer, mesh: JobMesh) -> OnMesh:
     found = OnMesh.find(model)
     if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):
         found = _adopt(model, named, mesh)
-    if strangers := [name for parameter, name in named.items() if parameter not in found.spreads]:
-        raise TrainingError(
-            f"{strangers[0]} was added to the model after elastic.parallelize. Call that last."
-        )
+    check_has_no_strangers(named, found.spreads)
     for wrapper in filter(layers.wrapped, model.sublayers(include_self=True)):
         found.take_over(wrapper)
     return found
@@ -43,11 +41,7 @@ def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
 
 
 def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
-    if mesh.data_size < mesh.sizes.world_size or mesh.ep > 1:
-        raise TrainingError(
-            f"the mesh {mesh} needs the model cut. Pass it through elastic.parallelize(model, "
-            "job.mesh), after any other change to it."
-        )
+    check_needs_no_cuts(mesh)
     whole, device = Layout(Grid.of_mesh(mesh.sizes)), mesh.trainer.device
     for parameter, name in named.items():
         _check_is_plain(parameter, name, device)

@@ -12,8 +12,7 @@ from elastic.frameworks.paddle.training import batches, gradients, seeds, views
 from elastic.frameworks.paddle.training.adoption import check_is_layer
 from elastic.frameworks.paddle.training.objectives import objective_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
-from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.order import derived
+from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.trainer import Loaded, LossFunction
 
 
@@ -41,12 +40,12 @@ class PaddleEvaluator:
             yield
 
     def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
-        batch, at = batches.on_device(loaded.batch, self._device), self._mesh.coordinates
+        batch = batches.on_device(loaded.batch, self._device)
 
         def run() -> Any:
             return self._objective.run(self._model, batch)
 
-        with seeds.seeded(derived(loaded.of.seed, at["pp"], at["sp"]), self._device):
+        with seeds.seeded(seed_on(self._mesh, loaded.of.seed), self._device):
             output = self._pipeline.pass_on(run, counts) if self._pipeline else run()
             if self._pipeline and self._mesh.next_stage is not None:
                 return None

@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from elastic.frameworks.paddle import layers
 from elastic.runtime.batches import arguments_of
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.tokens import by_name
 from elastic.runtime.trainer import LossFunction, WeightFunction
 
 IGNORED = -100
@@ -96,13 +97,8 @@ def _as_dict(batch: Any) -> dict[str, Any]:
 
 def _with_next_tokens(batch: Any) -> dict[str, Any]:
     """Unlike torch's, Paddle's language models take labels that are shifted already."""
-    if not isinstance(batch, Mapping):
-        parts = batch if isinstance(batch, tuple | list) else [batch]
-        batch = dict(zip(("input_ids", "labels"), parts, strict=False))
-    if "labels" in batch:
+    if "labels" in (batch := by_name(batch)):
         return dict(batch)
-    if "input_ids" not in batch:
-        raise TrainingError(f"a batch needs input_ids, and this one has {', '.join(batch)}.")
     tokens, mask = batch["input_ids"].astype("int64"), batch.get("attention_mask")
     ignored = paddle.full_like(tokens, IGNORED)
     if mask is not None and mask.shape == tokens.shape:

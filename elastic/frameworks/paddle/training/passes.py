@@ -13,8 +13,7 @@ from elastic.frameworks.paddle.training.adoption import on_mesh_of
 from elastic.frameworks.paddle.training.objectives import Objective, objective_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.order import derived
+from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import shares_of
 
@@ -65,9 +64,9 @@ class Passes:
     def forward(self, number: int, finish: Callable[[int, Any, Any], Any]) -> Any:
         """`finish` gets the number, the model's output and the batch."""
         batch, micro_batch = self.loaded[number]
-        batch, at = batches.on_device(batch, self._device), self._mesh.coordinates
+        batch = batches.on_device(batch, self._device)
         with (
-            seeds.seeded(derived(micro_batch.seed, at["pp"], at["sp"]), self._device),
+            seeds.seeded(seed_on(self._mesh, micro_batch.seed), self._device),
             self._buffers_kept(micro_batch.is_filler),
         ):
             return finish(number, self._objective.run(self._model, batch), batch)

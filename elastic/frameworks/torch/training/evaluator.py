@@ -14,8 +14,7 @@ from elastic.frameworks.torch.training import batches, gradients, seeds
 from elastic.frameworks.torch.training.adoption import check_is_module
 from elastic.frameworks.torch.training.objectives import objective_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
-from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.order import derived
+from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.trainer import Loaded, LossFunction
 
 
@@ -49,13 +48,13 @@ class TorchEvaluator:
                 torch.clear_autocast_cache()
 
     def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
-        batch, at = batches.on_device(loaded.batch, self._device), self._mesh.coordinates
+        batch = batches.on_device(loaded.batch, self._device)
         torch.clear_autocast_cache()
 
         def run() -> Any:
             return self._objective.run(self._model, batch)
 
-        with seeds.seeded(derived(loaded.of.seed, at["pp"], at["sp"]), self._device):
+        with seeds.seeded(seed_on(self._mesh, loaded.of.seed), self._device):
             output = self._pipeline.pass_on(run, counts) if self._pipeline else run()
             if self._pipeline and self._mesh.next_stage is not None:
                 return None

@@ -12,6 +12,7 @@ from elastic.frameworks.torch import modules
 from elastic.frameworks.torch.training.pretrained import CAUSAL, is_kind, pretrained_in
 from elastic.runtime.batches import arguments_of
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.tokens import by_name
 from elastic.runtime.trainer import LossFunction, WeightFunction
 
 IGNORED = -100
@@ -133,13 +134,8 @@ def _labelled_tokens(batch: Any) -> Any:
 
 
 def _with_labels(batch: Any) -> dict[str, Any]:
-    if not isinstance(batch, Mapping):
-        parts = batch if isinstance(batch, tuple | list) else [batch]
-        batch = dict(zip(("input_ids", "labels"), parts, strict=False))
-    if "labels" in batch:
+    if "labels" in (batch := by_name(batch)):
         return dict(batch)
-    if "input_ids" not in batch:
-        raise TrainingError(f"a batch needs input_ids, and this one has {', '.join(batch)}.")
     labels, mask = batch["input_ids"], batch.get("attention_mask")
     is_padded = mask is not None and mask.shape == labels.shape
     return {**batch, "labels": labels.masked_fill(mask == 0, IGNORED) if is_padded else labels}
