@@ -6,6 +6,7 @@ from typing import Any
 
 from elastic.collectives.group import Group
 from elastic.collectives.world import World
+from elastic.runtime.order import derived
 from elastic.runtime.trainer import Trainer
 from elastic.sharding.grid import Grid
 
