@@ -320,8 +320,7 @@ class Agent:
             self._leave(number, number.name)
         elif number == signal.SIGINT:
             self._depot.hurry()
-            if group:
-                group.kill_now()
+            self._kill_workers()
         self._changed.set()
 
     def _on_reclaim(self, source: str, time_left: float) -> None:
@@ -330,7 +329,13 @@ class Agent:
             self._config = dataclasses.replace(self._config, shutdown_timeout=grace)
             self._depot.config = self._config
             self._leave(signal.SIGTERM, f"{source}; within {seconds(grace)}")
+            # A stop may have begun with more time, and exit handlers get their own.
+            asyncio.get_running_loop().call_later(grace, self._kill_workers)
             self._changed.set()
+
+    def _kill_workers(self) -> None:
+        if self._group and self._participant.working:
+            self._group.kill_now()
 
     def _leave(self, stop_signal: int, why: str) -> None:
         self._stop_signal = stop_signal

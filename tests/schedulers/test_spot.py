@@ -17,7 +17,16 @@ import pytest
 import elastic
 from elastic.launcher.reclaim import time_left
 from tests.cluster import DEADLINE, PUPPET
-from tests.learning import FOLDER, finish, learner, no_step_was_repeated, start, step_in, train
+from tests.learning import (
+    FOLDER,
+    finish,
+    learner,
+    no_step_was_repeated,
+    start,
+    step_in,
+    steps_done,
+    train,
+)
 
 NOW = datetime(2037, 1, 5, 8, 20, tzinfo=UTC).timestamp()
 
@@ -72,6 +81,32 @@ def test_workers_that_do_not_stop_are_killed_at_the_notices_deadline(cluster):
     os.rename(cluster.write("draft", "2s"), cluster.folder / "notice")
 
     assert worker.next_report() == signal.SIGTERM
+    assert node.wait() == 143
+
+
+@pytest.mark.long
+def test_a_script_that_lingers_after_its_hand_over_is_killed_at_the_notices_deadline(cluster):
+    script = learner(before="import atexit; atexit.register(hang)")
+    node = cluster.launch("--notice-file=notice", "--shutdown-timeout=3600", *FOLDER, *script)
+    train(cluster, 1)
+
+    os.rename(cluster.write("draft", "5s"), cluster.folder / "notice")
+
+    assert node.wait() == 143 and "hanging" in node.stdout
+    assert step_in(elastic.checkpoint.latest(cluster.folder / "saved")) == len(steps_done(cluster))
+
+
+@pytest.mark.long
+def test_a_notice_cuts_short_a_stop_that_has_begun(cluster):
+    flags = "--notice-file=notice", "--shutdown-timeout=3600", "--nproc-per-node=2"
+    node = cluster.launch(*flags, "--max-restarts=1", PUPPET)
+    failing, slow = cluster.wait_for_generation(1).workers
+    slow.run("signal.signal(signal.SIGTERM, lambda number, _: report(number))")
+    failing.do("sys.exit(1)")
+    assert slow.next_report() == signal.SIGTERM
+
+    os.rename(cluster.write("draft", "2s"), cluster.folder / "notice")
+
     assert node.wait() == 143
 
 
