@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import re
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from elastic.launcher.config import Config
 from elastic.launcher.errands import describe_failure, run_errand
 from elastic.launcher.errors import BrokenNodeError
 from elastic.launcher.processes import Processes
+from elastic.launcher.spawner import STOP_SIGNALS
 from elastic.phrases import printable, seconds
 
 _FILE_INTERVAL = 0.25
@@ -22,6 +24,8 @@ _COMMAND_INTERVAL = 1.0
 # The shortest notices are of 30 s, and a command that hangs must not use them up.
 _COMMAND_TIMEOUT = 10.0
 _NO_NOTICE = 1
+# By us or a scheduler, as a process or a shell tells it. A restart kills all below the keeper.
+_STOPPED = {code for it in (*STOP_SIGNALS, signal.SIGKILL) for code in (-it, 128 + it)}
 _LEAST_TIME = 2.0
 _LONGEST_NOTICE = 4096
 
@@ -100,8 +104,7 @@ class ReclaimWatch:
                     return self._on_notice("a notice from --notice-command", left)
                 if code is None:
                     self._warn(f"did not end in {seconds(_COMMAND_TIMEOUT)}")
-                # A signal is ours: a restart kills all that runs below the keeper.
-                elif _NO_NOTICE < code <= 128:
+                elif code != _NO_NOTICE and code not in _STOPPED:
                     self._warn(describe_failure(code, output))
             await asyncio.sleep(_COMMAND_INTERVAL)
 

@@ -119,10 +119,13 @@ def test_a_node_that_starts_with_a_notice_leaves_at_once(cluster):
     assert f"a notice in {cluster.folder}/notice; within 30 s" in node.stderr
 
 
-def test_a_broken_command_is_named_and_the_job_goes_on(cluster):
-    node = cluster.launch("--notice-command=sh -c 'echo no route >&2; exit 7'", PUPPET)
+@pytest.mark.long_except("exit 255")
+@pytest.mark.parametrize("end", ["exit 7", "exit 255", "ulimit -c 0; kill -SEGV $$"])
+def test_a_broken_command_is_named_and_the_job_goes_on(cluster, end):
+    node = cluster.launch(f"--notice-command=sh -c 'echo no route >&2; {end}'", PUPPET)
 
-    node.wait_for(r"--notice-command exited with code 7 \(no route\), so a notice may be missed")
+    how = "exited with code " + end[5:] if end.startswith("exit") else "was killed by signal 11"
+    node.wait_for(rf"--notice-command {how} \(no route\), so a notice may be missed")
 
     cluster.wait_for_generation(1).finish()
     assert node.wait() == 0
