@@ -30,18 +30,25 @@ _LEAST_TIME = 2.0
 _LONGEST_NOTICE = 4096
 
 _SECONDS = re.compile(r"(\d{1,9}(?:\.\d+)?) ?s")
+_CLOCK = r"\d\d:\d\d(:\d\d([.,]\d+)?)?"
+_ZONE = r"(UTC|GMT|[+-]\d{4})"
 _TIMES: dict[str, Callable[[str], datetime]] = {
-    r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:?\d\d)": datetime.fromisoformat,
-    r"\d\d? \w{3} \d{4} \d\d:\d\d:\d\d GMT": parsedate_to_datetime,
+    rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK} ?([+-]\d\d(:?\d\d)?|(Z|UTC|GMT)(?![+-]\d))": lambda text: (
+        datetime.fromisoformat(re.sub(" ?(UTC|GMT)", "Z", text))
+    ),
+    # As in HTTP and `date -R`, and as plain `date -u` writes it.
+    rf"\d\d? \w{{3}} \d{{4}} {_CLOCK} {_ZONE}": parsedate_to_datetime,
+    rf"\w{{3}} +\d\d? {_CLOCK} {_ZONE} \d{{4}}": parsedate_to_datetime,
 }
 
 
 def time_left(notice: str, now: float) -> float:
     """Infinite if the notice does not say."""
     left = []
-    # With a unit, since `echo 1 > FILE` is no deadline.
-    if match := _SECONDS.fullmatch(notice.strip()):
-        left.append(float(match[1]))
+    # With a unit, since `echo 1 > FILE` is no deadline. Other lines may be a shell's warnings.
+    for line in notice.splitlines():
+        if match := _SECONDS.fullmatch(line.strip()):
+            left.append(float(match[1]))
     for pattern, parse in _TIMES.items():
         for match in re.finditer(pattern, notice):
             with contextlib.suppress(ValueError):
@@ -120,6 +127,6 @@ class ReclaimWatch:
 def _read(path: str) -> str:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-            return (file.read(_LONGEST_NOTICE) or b"").decode(errors="replace")
+            return (file.read(_LONGEST_NOTICE) or b"").decode("utf-8-sig", "replace")
     except OSError:
         return ""
