@@ -159,6 +159,15 @@ def test_a_script_that_imports_torch_is_checked_over_gloo(cluster):
 
 
 @pytest.mark.long
+def test_the_jobs_short_hang_timeout_is_not_the_checks(cluster):
+    node = cluster.run(
+        "--check", "--hang-timeout=1", "--local-nodes=2", cluster.write("train.py", "import torch")
+    )
+
+    assert "The check passed on 2 nodes." in node.stdout
+
+
+@pytest.mark.long
 def test_it_runs_beside_the_job_and_again(cluster):
     daemon = Daemon(cluster)
     _, generation = daemon.start_job("job", 2, 2)

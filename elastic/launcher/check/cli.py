@@ -47,7 +47,8 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
         health_timeout=config.conf.health_timeout,
         problem=problem,
         wait=config.conf.join_timeout if is_given else _WAIT,
-        patience=_PATIENCE if config.hang_timeout in (None, math.inf) else config.hang_timeout or 0,
+        # The job's own limit is for a step, and may be far too short for importing a framework.
+        patience=max(_PATIENCE, 0 if config.hang_timeout == math.inf else config.hang_timeout or 0),
     )
     if config.spec.max_nodes > (config.local_nodes or 1):
         print(
