@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
 from elastic.mesh import MeshError, MeshSpec
-from elastic.rendezvous.messages import PROTOCOL_VERSION, Hello, JobSpec, NodeInfo, Record
+from elastic.rendezvous.messages import (
+    CHECK_ROLE,
+    PROTOCOL_VERSION,
+    Hello,
+    JobSpec,
+    NodeInfo,
+    Record,
+)
 
 # With names of this length, the members of the largest job fit one etcd request.
 MAX_NODES = 8_192
@@ -67,7 +74,7 @@ def _is_sound(record: Record) -> bool:
 def conflict(hello: Hello, specs: Sequence[JobSpec], present: Iterable[NodeInfo]) -> str | None:
     """How a hello disagrees with a job that goes by any of `specs`."""
     if hello.spec not in specs:
-        return disagreement(hello.job, hello.spec, specs[0])
+        return disagreement(hello, hello.spec, specs[0])
     node = hello.node
     if node.node_rank is not None and node.node_rank_is_exclusive:
         for other in present:
@@ -86,11 +93,14 @@ def conflict(hello: Hello, specs: Sequence[JobSpec], present: Iterable[NodeInfo]
     return None
 
 
-def disagreement(job: str, mine: JobSpec, agreed: JobSpec) -> str:
-    pairs = [pair for pair in zip(_flags(mine), _flags(agreed), strict=True) if pair[0] != pair[1]]
+def disagreement(hello: Hello, mine: JobSpec, agreed: JobSpec) -> str:
+    flags = _flags_of_a_check if hello.node.role == CHECK_ROLE else _flags
+    pairs = [pair for pair in zip(flags(mine), flags(agreed), strict=True) if pair[0] != pair[1]]
+    # The check of another version may differ in more.
+    pairs = pairs or [it for it in zip(_flags(mine), _flags(agreed), strict=True) if it[0] != it[1]]
     given, wanted = (" ".join(side) for side in zip(*pairs, strict=True))
     return (
-        f"this node has {given}, but job {job} was started with {wanted}. "
+        f"this node has {given}, but job {hello.job} was started with {wanted}. "
         "Give every node the same value, or another --rdzv-id for another job."
     )
 
@@ -105,3 +115,12 @@ def _flags(spec: JobSpec) -> list[str]:
     ]
     times = [f.name for f in fields(spec) if f.name.endswith(("_timeout", "_period", "_after"))]
     return flags + [f"--rdzv-conf {name}={getattr(spec, name)!r}" for name in times]
+
+
+def _flags_of_a_check(spec: JobSpec) -> list[str]:
+    """Those that the user has typed, from which the check has made its own settings."""
+    return [
+        f"--nnodes with a MAX of {spec.max_nodes}",
+        f"--rdzv-conf join_timeout={spec.last_call_timeout:g}",
+        f"--rdzv-conf heartbeat_timeout={spec.heartbeat_timeout:g}",
+    ]

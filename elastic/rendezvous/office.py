@@ -199,7 +199,7 @@ class Office:
             return Dismissal("the job has other settings, and its nodes may yet come back")
         if job.saving:
             return Dismissal(job.stall(self._clock.now()) or "the job's record is being saved")
-        why = admission.disagreement(hello.job, coordinator.launched_spec, hello.spec)
+        why = admission.disagreement(hello, coordinator.launched_spec, hello.spec)
         self._drop(job, Refusal(why))
         return self._host_for(hello, job.stored)
 

@@ -101,6 +101,26 @@ def test_a_missing_node_is_a_fault_if_the_job_needs_it(cluster, nnodes, code):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("nnodes", "wait", "given", "wanted"),
+    [
+        ("2:3", 600, "--nnodes with a MAX of 3", "--nnodes with a MAX of 2"),
+        ("2", 90, "--rdzv-conf join_timeout=90", "--rdzv-conf join_timeout=600"),
+    ],
+)
+def test_a_node_that_is_refused_is_told_of_its_own_flags(cluster, nnodes, wait, given, wanted):
+    daemon = Daemon(cluster)
+    flags = "--rdzv-backend=daemon"
+    first = add(cluster, 2, 0, flags, conf="join_timeout=600")
+    daemon.wait_for_job("job:check", lambda job: first.name in str(job))
+
+    second = add(cluster, nnodes, 1, flags, conf=f"join_timeout={wait}")
+
+    assert codes([second]) == [2]
+    assert f"has {given}, but job job:check was started with {wanted}. " in second.stderr
+
+
+@pytest.mark.long
 def test_with_no_coordinator_it_gives_up(cluster):
     node = add(cluster, 2, 1, conf="join_timeout=1,is_host=0")
 
