@@ -12,6 +12,7 @@ import pytest
 
 import elastic
 from elastic.launcher.slurm_step import first_host
+from elastic.rendezvous.report import page
 from tests.daemon import ELASTIC_RENDEZVOUS
 from tests.learning import learner, no_step_was_repeated, step_in, steps_done, train
 from tests.schedulers.slurm import Slurm
@@ -185,7 +186,8 @@ def batch_script_of_the_docs(command):
 
 def test_at_the_time_limits_warning_the_job_saves_requeues_and_resumes(cluster, slurm):
     ends = "os.getenv('SLURM_RESTART_COUNT') and open('finish', 'w')"
-    script = batch_script_of_the_docs(f"elastic-run {SELDOM} {trainee(before=ends)}")
+    command = f"elastic-run --events events.jsonl {SELDOM} {trainee(before=ends)}"
+    script = batch_script_of_the_docs(command)
     job = slurm.submit(script, "-N2", "--gpus-per-node=1")
     train(cluster, 1)
 
@@ -199,6 +201,8 @@ def test_at_the_time_limits_warning_the_job_saves_requeues_and_resumes(cluster, 
     job.log.wait_for("has finished")
     job.wait_for_state("COMPLETED")
     assert no_step_was_repeated(cluster) and "failure" not in job.output
+    (told,) = page.write([str(cluster.folder / "events.jsonl")], os.devnull)
+    assert told.startswith(f"slurm-{job.number}.0: finished, 2 generations, 0 failures, 0 steps")
 
 
 @pytest.mark.long_except("docs-full-TERM")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import statistics
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ _VERSION = 1
 _ADVICE = "Name a file that elastic-run --events wrote"
 # Beyond any time, step or count, and within what `datetime` can show.
 _LARGEST = 1e11
+# Under Slurm each requeue has a name of its own, as `slurm_step` gives it, and is the same job.
+_REQUEUED = re.compile(r"(slurm-\d+\.\d+)-\d+")
 _TEXT, _WHOLE, _REAL, _NULL = (str,), (int,), (int, float), (type(None),)
 _COMMON = {"event": _TEXT, "job": _TEXT, "id": _TEXT, "time": _REAL, "skew": _REAL + _NULL}
 _OF_A_NODE: dict[str, tuple[type, ...]] = {"node": _TEXT, "reason": _TEXT}
@@ -137,8 +140,9 @@ def _parse(line: bytes, where: str) -> Event | None:
     if kind == "generation":
         # Thousands of generations name the same thousand nodes.
         fields["nodes"] = tuple([sys.intern(node["name"]) for node in fields["nodes"]])
-    skew = head["skew"]
-    event = Event(kind, head["job"], head["id"], head["time"], skew, "skew" not in given, fields)
+    skew, requeued = head["skew"], _REQUEUED.fullmatch(head["job"])
+    job = requeued[1] if requeued else head["job"]
+    event = Event(kind, job, head["id"], head["time"], skew, "skew" not in given, fields)
     event.turn_back(skew or 0)
     if not 0 < event.time < _LARGEST:
         raise ValueError("time")
