@@ -77,6 +77,13 @@ def test_the_first_of_a_compressed_list_is_the_one_that_slurm_gives(slurm):
 
 
 @pytest.mark.long
+def test_the_check_needs_no_flags_either(slurm):
+    done = slurm.run("srun", "-N2", "-n3", "elastic-run", "--check", "show.py")
+
+    assert done.stdout.count("The check passed on 3 nodes.") == 3
+
+
+@pytest.mark.long
 def test_a_script_that_gives_its_own_flags_gets_nothing_from_slurm(slurm):
     flags = "--nnodes 2 --master-addr gpu09 --node-rank $((1 - SLURM_PROCID))"
 
