@@ -21,6 +21,7 @@ NOT_RUN = {
     ("quick-start.md", "pip install"): "tests/test_packaging.py installs the package",
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",
+    ("check.md", "--check"): "it is a transcript; tests/scenarios/test_check.py runs the command",
     ("daemon.md", "systemctl"): "tests/schedulers/test_systemd.py runs the unit's command",
     ("slurm.md", ""): "tests/schedulers/test_slurm.py submits it to a real Slurm",
     ("kubernetes.md", ""): "it needs a cluster; tests/schedulers/ runs the manifests' commands",

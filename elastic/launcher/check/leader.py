@@ -64,7 +64,9 @@ class Tests:
                 node.facts = self._facts[rank] = Facts(**answer)
             except TypeError:
                 other = "has another version of elastic-run"
-                node.absence = f"hangs: {answer['trouble']}" if "trouble" in answer else other
+                node.absence = (
+                    f"cannot go on: {answer['trouble']}" if "trouble" in answer else other
+                )
 
     def _reach(self) -> None:
         ranks = list(self._facts)

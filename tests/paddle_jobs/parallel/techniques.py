@@ -96,6 +96,9 @@ def scaled(mesh, optimizer):
     if job:
         elastic.parallelize(model, job.mesh, plan=recipe.plan)
     chosen = paddle.optimizer.Momentum(0.05, parameters=model.parameters())
+    if not job:
+        # Or Paddle's message about an overflow fails, from NumPy 2.4 on.
+        scaler._scale = scaler._scale.reshape([])
     if job and optimizer != "plain":
         chosen = elastic.ShardedOptimizer(model, chosen)
     if not job or job.rank == job.world_size - 1:
@@ -116,8 +119,8 @@ def scaled(mesh, optimizer):
             scaler.step(chosen)
             scaler.update()
             chosen.clear_grad(set_to_zero=False)
-            scales.append(float(scaler.state_dict()["scale"][0]))
+            scales.append(scaler.state_dict()["scale"].item())
         if job:
             elastic.checkpoint.save({"scaler": scaler}, "end")
             elastic.checkpoint.load("end", into={"scaler": (scaler := _scaler())})
-    return losses, [*scales, float(scaler.state_dict()["scale"][0])]
+    return losses, [*scales, scaler.state_dict()["scale"].item()]

@@ -21,7 +21,19 @@ def scale_of(scaler: Any, mesh: JobMesh) -> float:
         )
     # The methods that `fleet.distributed_scaler` replaces. The second does not call the first.
     vars(scaler).update(dict.fromkeys(("_unscale", "unscale_"), partial(_unscale, scaler, mesh)))
+    vars(scaler)["_update"] = partial(_update, scaler)
     return float(scaler.scale(paddle.ones([1], "float32")).sum())
+
+
+def _update(scaler: Any) -> None:
+    """After an overflow Paddle calls `float` on a scale of shape [1], which NumPy 2.4 refuses."""
+    if not scaler.is_enable():
+        return
+    shape, scaler._scale = scaler._scale.shape, scaler._scale.reshape([])
+    try:
+        type(scaler)._update(scaler)
+    finally:
+        scaler._scale = scaler._scale.reshape(shape)
 
 
 def _unscale(scaler: Any, mesh: JobMesh, optimizer: Any) -> None:
