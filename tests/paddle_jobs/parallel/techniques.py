@@ -111,7 +111,10 @@ def scaled(mesh, optimizer):
                 losses.append(step.forward_backward(model, *recipe.loss, scaler=scaler).item())
             else:
                 samples = [data[index] for index in Order(len(data), 6, 2).samples(step)]
-                loss = model(**models.pad(samples))[0]
+                # Not as one batch, since Paddle's mean counts the padding too.
+                batches = [models.pad(samples[at : at + 2]) for at in (0, 2, 4)]
+                parts = [model(**it)[0] * n for it in batches if (n := models.tokens(it))]
+                loss = sum(parts) / sum(map(models.tokens, batches))
                 scaler.scale(loss).backward()
                 losses.append(loss.item())
             if optimizer == "unscaled first":
