@@ -27,9 +27,11 @@ SECTIONS = {
         "recovery.py --launchers elastic-run --cases crash kill --more-nodes 21 --repeats 3 "
         "--deadline 240",
         "goodput.py --under elastic-run --cases kills --kills 2 --length 8 --width 1024",
-        "goodput.py --under elastic-run --cases kills --kills 2 --length 8 --layers 40",
+        "goodput.py --under elastic-run --cases kills --kills 6 --length 8 --layers 40",
         "rendezvous.py --modes sqlite --sizes 6400 --repeats 1 --hold 0.3 --deadline 120",
-        "checkpoint.py --no-dcp --repeats 1 --megabytes 5000 --tensors 200000",
+        "checkpoint.py --no-dcp --cases large --megabytes 5000",
+        "checkpoint.py --no-dcp --cases small reshard --repeats 1 --megabytes 5000 "
+        "--tensors 200000",
         "collectives.py --contenders elastic --cases all_reduce --ranks 2 --sizes 2684354560",
         "collectives.py --contenders elastic --cases all_reduce --ranks 40 --sizes 4 33554432",
         "sharding.py --only 'stage 2, grpc' --layers 120 --tokens 128 --steps 2 --repeats 1",
