@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from typing import TypeVar
 
+from elastic.launcher.background import in_thread
 from elastic.launcher.check.brief import Brief
 from elastic.launcher.snapshots.doors import Doors
 from elastic.phrases import seconds
@@ -19,22 +19,7 @@ from elastic.runtime.recovery.parts import Contact
 # Like the coordinator, the hub is guarded by the job's token and TLS.
 HUB_ID = "elastic-check"
 
-_T = TypeVar("_T")
 _Tasks = queue.SimpleQueue[tuple[Message, Future[Message]]]
-
-
-def in_thread(work: Callable[..., _T], *arguments: object) -> Future[_T]:
-    """Not a pool's, which Python would wait for at its exit."""
-    future = Future[_T]()
-
-    def run() -> None:
-        try:
-            future.set_result(work(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def open_doors(security: Security, serve: Callable[[Line], None], known_id: str = "") -> Doors:

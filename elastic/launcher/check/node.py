@@ -13,8 +13,9 @@ import traceback
 from concurrent.futures import wait
 
 from elastic.collectives.native.settings import read_settings
+from elastic.launcher.background import in_thread
 from elastic.launcher.check.brief import Brief
-from elastic.launcher.check.hub import HUB_ID, Hub, in_thread
+from elastic.launcher.check.hub import HUB_ID, Hub
 from elastic.launcher.check.leader import lead
 from elastic.launcher.check.outcomes import Outcome, keep_touching
 from elastic.launcher.check.tasks import Tasks

@@ -6,11 +6,12 @@ import os
 import socket
 from typing import Any
 
+from elastic.launcher.background import in_thread
 from elastic.launcher.check import survey
 from elastic.launcher.check.all_reduce import AllReduce
 from elastic.launcher.check.brief import Brief
 from elastic.launcher.check.folder import FolderTest
-from elastic.launcher.check.hub import in_thread, open_doors
+from elastic.launcher.check.hub import open_doors
 from elastic.rendezvous.security import Security
 from elastic.runtime.recovery.line import Line, Message, dial_peer
 from elastic.runtime.recovery.parts import Contact

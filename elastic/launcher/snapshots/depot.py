@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from elastic.launcher.background import in_thread
 from elastic.launcher.config import Config
 from elastic.launcher.errors import UsageError
 from elastic.launcher.narrator import Narrator
@@ -193,16 +194,8 @@ class Depot:
         return future
 
     def in_background(self, work: Callable[[], _T]) -> Future[_T]:
-        future = Future[_T]()
-
-        def run() -> None:
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-            self.notify()
-
-        threading.Thread(target=run, daemon=True).start()
+        future = in_thread(work)
+        future.add_done_callback(lambda _: self.notify())
         return future
 
     def check_grace(self, step_time: float, hand_over: float) -> None:
