@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+# By name, the bits of infinity, which are those of a float's exponent.
+INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF << 52}
+
 
 @dataclass(frozen=True, eq=False)
 class DType:

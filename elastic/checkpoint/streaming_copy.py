@@ -4,14 +4,13 @@ import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
-from elastic.dtypes import DType
+from elastic.dtypes import BY_NAME, INFINITY, DType
 
 LIBRARY = Path(__file__).with_name("libstreaming_copy.so")
+# Of as many elements as fill 8 bytes.
 _EXPONENTS = {
-    "float16": 0x7C00_7C00_7C00_7C00,
-    "bfloat16": 0x7F80_7F80_7F80_7F80,
-    "float32": 0x7F80_0000_7F80_0000,
-    "float64": 0x7FF0_0000_0000_0000,
+    name: sum(bits << at for at in range(0, 64, 8 * BY_NAME[name].size))
+    for name, bits in INFINITY.items()
 }
 
 Copy = Callable[[int, int, int, DType], bool]

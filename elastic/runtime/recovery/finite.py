@@ -12,11 +12,9 @@ from xxhash import xxh32_intdigest
 from elastic.checkpoint import values
 from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.values import Key
-from elastic.dtypes import Array
+from elastic.dtypes import INFINITY, Array
 from elastic.runtime.recovery.glance import Glance
 
-# The bits of infinity. Those of a NaN are greater, and so are the negative ones' without a sign.
-_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF << 52}
 # Stays in the cache for the second pass.
 _CHUNK_BYTES = 1 << 20
 _WORTH_A_THREAD = 4 << 20
@@ -85,9 +83,10 @@ class Guard:
 
 
 def is_finite(array: Array) -> bool:
-    infinity, width = _INFINITY.get(array.dtype.name), array.itemsize
+    infinity, width = INFINITY.get(array.dtype.name), array.itemsize
     if infinity is None:
         return array.dtype.kind in "biu" or bool(np.isfinite(array).all())
+    # A NaN's bits are greater than infinity's, and so are the negative ones' without a sign.
     # Maxima of integers are several times quicker than `isfinite`, and need no memory.
     flat, sign, step = array.ravel("K"), 1 << 8 * width - 1, _CHUNK_BYTES // width
     signed, unsigned = flat.view(f"i{width}"), flat.view(f"u{width}")
