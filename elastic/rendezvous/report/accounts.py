@@ -33,9 +33,12 @@ class Use(enum.Enum):
     BETWEEN = "Snapshots, and the rest between steps"
     STARTING = "Start-up"
     ENDING = "After the last step"
-    # These two are left out of goodput.
     UNRECORDED = "Not recorded"
     AWAY = "Between launches"
+
+    @property
+    def counts_for_goodput(self) -> bool:
+        return self not in (Use.UNRECORDED, Use.AWAY)
 
 
 @dataclass
@@ -125,7 +128,11 @@ class Accounts:
 
     @property
     def total(self) -> float:
-        return sum(it for use, it in self.uses.items() if use not in (Use.UNRECORDED, Use.AWAY))
+        return sum(it for use, it in self.uses.items() if use.counts_for_goodput)
+
+    @property
+    def failures(self) -> int:
+        return sum(it.is_failure for it in self.interruptions)
 
     @property
     def goodput(self) -> float | None:

@@ -76,12 +76,11 @@ def _page(jobs: list[tuple[History, Accounts]], paths: Sequence[str], notes: lis
 
 
 def _summary(history: History, accounts: Accounts) -> str:
-    failures = sum(it.is_failure for it in accounts.interruptions)
     parts = [
         printable(history.outcome) or "no end yet",
         count(len(history.generations), "generation"),
     ]
-    parts.append(count(failures, "failure"))
+    parts.append(count(accounts.failures, "failure"))
     if accounts.has_steps:
         parts += [f"{count(accounts.steps_lost, 'step')} lost"]
         parts += [f"goodput {percent(accounts.goodput)}"]
@@ -121,8 +120,7 @@ def _figures(history: History, accounts: Accounts) -> Markup:
         parts = tag("dt", name), tag("dd", value), tag("dd.dim", detail)
         return tag("div.card", *parts, data_figure=name)
 
-    failures = sum(it.is_failure for it in accounts.interruptions)
-    planned = len(accounts.interruptions) - failures
+    planned = len(accounts.interruptions) - accounts.failures
     took = [it.seconds for it in accounts.interruptions if it.successor and it.away is None]
     sizes = sorted({len(it.nodes) for it in history.generations}) or [0]
     nodes = f"{sizes[0]} to " * (len(sizes) > 1) + count(sizes[-1], "node")
@@ -136,7 +134,7 @@ def _figures(history: History, accounts: Accounts) -> Markup:
     return tag(
         "dl.figures",
         figure("Goodput", goodput, of_goodput if accounts.total else "nothing has run yet"),
-        figure("Failures", f"{failures:,}", f"and {count(planned, 'planned change')}"),
+        figure("Failures", f"{accounts.failures:,}", f"and {count(planned, 'planned change')}"),
         figure("Steps lost", lost, of_lost),
         figure(
             "Median recovery",
@@ -167,7 +165,7 @@ def _timeline(history: History, accounts: Accounts) -> Markup:
 
 def _uses(accounts: Accounts) -> Markup | None:
     uses = {use: accounts.uses[use] for use in Use if accounts.uses.get(use, 0) >= 0.0005}
-    counted = {use: it for use, it in uses.items() if use not in (Use.UNRECORDED, Use.AWAY)}
+    counted = {use: it for use, it in uses.items() if use.counts_for_goodput}
     if not counted:
         return None
     parts = [
