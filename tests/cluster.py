@@ -1,6 +1,7 @@
 """Real launchers for scenario tests. Every wait is for an event, and has a deadline."""
 
 import contextlib
+import ctypes
 import itertools
 import json
 import os
@@ -24,6 +25,8 @@ from elastic.launcher import descendants
 ELASTIC_RUN = str(Path(sys.executable).with_name("elastic-run"))
 PUPPET = str(Path(__file__).with_name("puppet.py"))
 DEADLINE = int(os.environ.get("TEST_DEADLINE", 120))
+# The same on every architecture.
+_SYS_PIDFD_OPEN = 434
 _port_offsets = itertools.count()
 
 
@@ -299,10 +302,19 @@ class Cluster:
                 print(f"==== {node.name}: {node.process.args}\n{node.output[-6000:]}")
 
 
+def pidfd_open(pid):
+    """conda-forge's Python has no `os.pidfd_open`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, pid, 0)
+    if descriptor < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return descriptor
+
+
 def wait_until_gone(processes, timeout=DEADLINE):
     for process in processes:
         with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
-            descriptor = os.pidfd_open(process.pid)
+            descriptor = pidfd_open(process.pid)
             try:
                 if process.is_running() and not select.select([descriptor], [], [], timeout)[0]:
                     raise AssertionError(f"still running: {process.pid} {process.cmdline()}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from elastic.descriptors import memfd_create
 from elastic.launcher import devices, paddle_environment
 from elastic.launcher.config import Config
 from elastic.rendezvous.endpoint import is_loopback
@@ -53,7 +54,7 @@ def _security_variables(security: Security) -> dict[str, str]:
         paths = {name: getattr(tls, name) for name in ("ca", "cert", "key")}
         absolute: dict[str, Any] = {k: path and os.path.abspath(path) for k, path in paths.items()}
         security = dataclasses.replace(security, tls=dataclasses.replace(tls, **absolute))
-    fd = os.memfd_create("elastic-security")
+    fd = memfd_create("elastic-security")
     os.write(fd, security.dump())
     return {SECURITY_VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}
 

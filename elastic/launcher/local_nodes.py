@@ -15,6 +15,7 @@ import subprocess
 import sys
 from collections import Counter
 
+from elastic.descriptors import memfd_create
 from elastic.launcher import descendants
 from elastic.launcher.config import Config
 from elastic.launcher.console import Console
@@ -29,7 +30,7 @@ class LocalNodes:
         self._nodes: list[subprocess.Popen[bytes]] = []
         self._said: Counter[bytes] = Counter()
         self._stop_signal: int | None = None
-        self._signal_file = os.memfd_create("elastic-stop-signal")
+        self._signal_file = memfd_create("elastic-stop-signal")
 
     async def run(self) -> int:
         handle_signals(self._config, self._on_signal)

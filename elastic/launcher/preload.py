@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from elastic.descriptors import memfd_create
 from elastic.launcher import descendants, generators, rank_zero
 from elastic.launcher.sources import is_library
 
@@ -46,7 +47,7 @@ class Preloader:
         self._ended = False
         self._is_standby = False
         # What imports print is kept, for each worker to print as its own.
-        self._output = {fd: os.memfd_create("elastic-import-output") for fd in (1, 2)}
+        self._output = {fd: memfd_create("elastic-import-output") for fd in (1, 2)}
 
     def attempt(self, planned: dict[str, Any]) -> str | None:
         """Returns why the import is left to the workers, or None in the fork that has it."""
@@ -95,7 +96,7 @@ class Preloader:
         self._set_by_skipped.clear()
         self._is_standby = True
         for target, shared in self._output.items():
-            self._output[target] = own = os.memfd_create("elastic-import-output")
+            self._output[target] = own = memfd_create("elastic-import-output")
             os.write(own, os.pread(shared, os.fstat(shared).st_size, 0))
             os.close(shared)
 

@@ -7,6 +7,7 @@ import os
 
 import psutil
 
+from elastic.descriptors import memfd_create
 from elastic.launcher.hang_limits import HangLimits
 from elastic.rendezvous.messages import Overdue
 from elastic.runtime import page as at
@@ -27,7 +28,7 @@ class RankWatch:
 
     def __init__(self, rank: int, limits: HangLimits, now: float) -> None:
         self.rank, self._limits = rank, limits
-        self._files = os.memfd_create("elastic-progress"), os.memfd_create("elastic-stacks")
+        self._files = memfd_create("elastic-progress"), memfd_create("elastic-stacks")
         os.ftruncate(self._files[0], at.SIZE)
         self.page = Page(self._files[0])
         self.cells = self.page.read()

@@ -13,6 +13,7 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from elastic.descriptors import memfd_create
 from elastic.launcher import descendants
 
 Message = dict[str, Any]
@@ -31,7 +32,7 @@ def channel_pair() -> tuple[socket.socket, socket.socket]:
 
 def send(channel: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
     # A command line can be larger than a packet, so the text travels in a file of its own.
-    with open(os.memfd_create("elastic-message"), "w+b") as body:
+    with open(memfd_create("elastic-message"), "w+b") as body:
         body.write(json.dumps(message).encode())
         body.seek(0)
         socket.send_fds(channel, [b"m"], [body.fileno(), *fds])

@@ -28,6 +28,7 @@ from elastic.collectives.native.links import (
     Hello,
     RefusedError,
 )
+from elastic.descriptors import memfd_create
 from elastic.dtypes import Array
 
 # Up to this size, data goes through the socket itself.
@@ -109,7 +110,7 @@ def dial_line(name: str, hello: Hello, check: Check) -> "_Line":
 
 
 def dial_outlet(name: str, hello: Hello, check: Check) -> "_Outlet":
-    fd = os.memfd_create("elastic-collectives")
+    fd = memfd_create("elastic-collectives")
     try:
         os.ftruncate(fd, WINDOW * FRAME_BYTES)
         return _Outlet(_dial(name, hello, [fd], check), fd)

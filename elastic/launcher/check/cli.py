@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Mapping
 
+from elastic.descriptors import memfd_create
 from elastic.launcher.check.brief import Brief
 from elastic.launcher.check.outcomes import Outcomes
 from elastic.launcher.cli import launch
@@ -33,7 +34,7 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
     outcomes = Outcomes()
     is_given = _gives_join_timeout(flags)
     brief = Brief(
-        events=f"/proc/{os.getpid()}/fd/{os.memfd_create('elastic-check-events')}",
+        events=f"/proc/{os.getpid()}/fd/{memfd_create('elastic-check-events')}",
         outcomes=outcomes.path,
         spec=config.spec,
         workers=config.workers,

@@ -6,6 +6,8 @@ import os
 import time
 from typing import NamedTuple
 
+from elastic.descriptors import memfd_create
+
 
 class Outcome(NamedTuple):
     # From the first node, which has heard from all that it could. Or else only this node's view.
@@ -30,7 +32,7 @@ class Outcomes:
     """Each generation adds one, for each of `--local-nodes`."""
 
     def __init__(self) -> None:
-        self._fd = os.memfd_create("elastic-check-outcomes")
+        self._fd = memfd_create("elastic-check-outcomes")
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
 
     def touched(self) -> int:

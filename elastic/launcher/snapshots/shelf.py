@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Container
 
+from elastic.descriptors import memfd_create
 from elastic.launcher import cgroups
 from elastic.phrases import size
 from elastic.runtime.recovery.parts import NONE, Label, Name
@@ -28,7 +29,7 @@ class Buffer:
         # The shelf while it is a part, and whoever is writing or reading it.
         self.users = 1
         self.idle_commits = 0
-        self.fd = os.memfd_create("elastic-snapshot")
+        self.fd = memfd_create("elastic-snapshot")
         try:
             os.posix_fallocate(self.fd, 0, capacity)
             self.view = memoryview(mmap.mmap(self.fd, capacity))
