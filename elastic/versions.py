@@ -1,12 +1,39 @@
-"""The oldest release of each library that a feature works with. A newer one is always tried."""
+"""Which releases of other libraries each feature works with.
+
+One that is too old is refused. A newer one than we know is tried, unless it lacks a private name
+that we use: each framework's `_compat` module lists those, with a probe for each.
+"""
 
 import re
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+# By the private name that it reaches for. A probe raises if that name has gone.
+Probes = Mapping[str, Callable[[], object]]
 
 
 class Requirement(NamedTuple):
     package: str
     oldest: str
+    newest_tested: str
+
+    def problem(self, installed: str, feature: str, probes: Probes | None = None) -> str | None:
+        """One line that says why `feature` cannot run on this version, or None if it can."""
+        if not self.is_met_by(installed):
+            return (
+                f"{feature} needs {self.package} {self.oldest} or later, and {installed} is "
+                f"installed. Upgrade with: pip install '{self.package}>={self.oldest}'"
+            )
+        for name, probe in (probes or {}).items():
+            try:
+                probe()
+            except (AttributeError, ImportError, LookupError, TypeError):
+                return (
+                    f"{feature} needs {name}, which {self.package} {installed} does not have. "
+                    f"Upgrade elastic-run, or install {self.package} {self.oldest} to "
+                    f"{self.newest_tested}."
+                )
+        return None
 
     def is_met_by(self, installed: str) -> bool:
         """Compares release numbers only, so a vendor's `2.7.0a0+nv25.02` counts as 2.7.
@@ -16,23 +43,16 @@ class Requirement(NamedTuple):
         release = _release(installed)
         return not any(release) or release >= _release(self.oldest)
 
-    def explain(self, installed: str, feature: str) -> str:
-        """One line for a user whose version is too old."""
-        return (
-            f"{feature} needs {self.package} {self.oldest} or later, and {installed} is installed. "
-            f"Upgrade with: pip install '{self.package}>={self.oldest}'"
-        )
-
 
 # Warm starts, for scripts that use nothing else of ours.
-TORCH_FOR_WARM_STARTS = Requirement("torch", "2.4")
+TORCH_FOR_WARM_STARTS = Requirement("torch", oldest="2.4", newest_tested="2.14")
 # `job.steps`, the sharded optimizer, every axis, checkpoints and the `grpc` back end.
-TORCH = Requirement("torch", "2.7")
-PADDLE = Requirement("paddlepaddle", "3.3")
+TORCH = Requirement("torch", oldest="2.7", newest_tested="2.14")
+PADDLE = Requirement("paddlepaddle", oldest="3.3", newest_tested="3.3")
 # `elastic.attach`, and the built-in plans.
-TRANSFORMERS = Requirement("transformers", "4.57")
-ACCELERATE = Requirement("accelerate", "1.10")
-PEFT = Requirement("peft", "0.17")
+TRANSFORMERS = Requirement("transformers", oldest="4.57", newest_tested="5.27")
+ACCELERATE = Requirement("accelerate", oldest="1.10", newest_tested="1.16")
+PEFT = Requirement("peft", oldest="0.17", newest_tested="0.22")
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from tests.cluster import Cluster
 from tests.etcd import EtcdCluster
 from tests.network import Network
 from tests.puppet_job import KeptJobs
+from tests.stacks.table import PARTS
 
 
 def pytest_addoption(parser):
@@ -18,6 +19,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "long: runs only with --long")
     config.addinivalue_line("markers", "long_except(*ids): the other cases run only with --long")
     config.addinivalue_line("markers", "root(why): needs root, and never skips in CI")
+    for part, needs in PARTS.items():
+        config.addinivalue_line("markers", f"{part}: runs on every stack that has {needs}")
 
 
 @pytest.hookimpl(wrapper=True)

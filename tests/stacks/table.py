@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 
-# What a stack is tested for. Each names a marker, which picks a short cross-section of the tests.
-LAUNCHER_ALONE = ("launcher",)
-UNCHANGED_SCRIPTS = (*LAUNCHER_ALONE, "torch_script")
-EVERYTHING = (*UNCHANGED_SCRIPTS, "training")
+# Markers that pick a short cross-section of the tests, and what a stack needs to run each.
+PARTS = {
+    "any_stack": "Python",
+    "torch_stack": "torch 2.4 or later",
+    "full_stack": "torch 2.7 or later, transformers, PEFT and Accelerate",
+}
+LAUNCHER_ALONE = ("any_stack",)
+UNCHANGED_SCRIPTS = ("any_stack", "torch_stack")
+EVERYTHING = tuple(PARTS)
 
 
 @dataclass(frozen=True)
