@@ -1,5 +1,6 @@
 """torch, as the core sees it."""
 
+import functools
 import signal
 import socket
 import sys
@@ -21,9 +22,20 @@ def _generator_state() -> bytes:
 
 def _serve_store(listener: socket.socket, address: str) -> None:
     port = listener.getsockname()[1]
-    _store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    open_store = functools.partial(
+        torch.distributed.TCPStore,  # type: ignore[attr-defined]
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
+    try:
+        _store = open_store()
+    except RuntimeError:
+        # The libuv server takes no open socket before torch 2.8, and some builds lack it.
+        # The older server speaks the same protocol.
+        _store = open_store(use_libuv=False)
     while True:
         signal.pause()
 
