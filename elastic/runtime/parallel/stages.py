@@ -94,6 +94,10 @@ class Stage(ABC):
             self.received = self._untaken = self._result = None
             self.is_running = False
 
+    def in_backward(self, received: Tensor | None) -> contextlib.AbstractContextManager[None]:
+        """Activation checkpointing may call the stand-ins again."""
+        return self.running(received)
+
     def result(self) -> Tensor:
         """Once it has ended."""
         if self._result is None:

@@ -1,51 +1,49 @@
-"""Moving activations along one axis of the mesh. torch supplies each move's backward pass."""
+"""Collectives on activations along one axis of the mesh, each with its backward pass.
+
+The backward passes are ours because torch's differ between releases: before 2.11 its functional
+all-to-all has none, and silently gives no gradient. Each is written as another of these
+collectives, so that it can be differentiated in turn.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.distributed._functional_collectives as collectives
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from elastic.frameworks.torch.arrays import awaited
 from elastic.runtime.parallel.shares import EvenShares, Shares
-from elastic.sharding.box import strides_of
 
 
 class Axis(Shares):
     def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh, self.group = mesh, mesh.get_group()
         super().__init__(mesh.size(), mesh.get_local_rank())
+        self.group = mesh.get_group()
 
     def fan_out(self, replicated: Tensor) -> Tensor:
         """The same values, for each rank to use in its own way. Their gradients are summed."""
         if not replicated.requires_grad:
             return replicated
-        whole = DTensor.from_local(replicated, self._mesh, [Replicate()], run_check=False)
-        return whole.to_local(grad_placements=[Partial()])
+        return _FanOut.apply(replicated, self)  # type: ignore[no-untyped-call,no-any-return]
 
     def sum(self, term: Tensor) -> Tensor:
-        """For all ranks to use alike."""
-        terms = DTensor.from_local(term, self._mesh, [Partial()], run_check=False)
-        return _writable(terms.redistribute(placements=[Replicate()]).to_local())
+        """An all-reduce, for all ranks to use alike."""
+        return _Sum.apply(term, self)  # type: ignore[no-untyped-call,no-any-return]
 
     def max(self, values: Tensor) -> Tensor:
-        return awaited(collectives.all_reduce(values.detach(), "max", self.group))
+        """An all-reduce with no gradient."""
+        largest = values.detach().clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.group)
+        return largest
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        """For all ranks to use alike."""
-        dim %= part.ndim
-        shape = (*part.shape[:dim], length, *part.shape[dim + 1 :])
-        whole = {"shape": torch.Size(shape), "stride": strides_of(shape)}
-        parts = DTensor.from_local(part.contiguous(), self._mesh, [Shard(dim)], **whole)  # type: ignore[arg-type]
-        gathered = parts.redistribute(placements=[Replicate()])
-        return _writable(gathered.to_local())
+        """An all-gather along `dim`, of that `length` in all, for all ranks to use alike."""
+        return _Gather.apply(part, self, dim, length)  # type: ignore[no-untyped-call,no-any-return]
 
     def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
         """An all-to-all, with so many rows from and to each rank."""
-        sent = rows.contiguous()
-        return awaited(collectives.all_to_all_single(sent, list(taken), list(given), self.group))
+        return _Exchange.apply(rows, self, list(taken), list(given))  # type: ignore[no-untyped-call,no-any-return]
 
     def total(self, own: int, device: torch.device) -> int:
         return int(self.sum(torch.tensor([own], device=device)))
@@ -62,7 +60,63 @@ class SequenceAxis(Axis, EvenShares):
         return rows.transpose(0, dim).clone(memory_format=torch.contiguous_format)
 
 
-def _writable(result: Tensor) -> Tensor:
-    """autograd forbids `+=` on what `to_local` gives. Nothing else reads it, so needs no copy."""
-    alias: Tensor = torch.ops.aten._unsafe_view(awaited(result), result.shape)
-    return alias
+class _FanOut(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, replicated: Tensor, axis: Axis) -> Tensor:
+        context.axis = axis
+        return replicated.view_as(replicated)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.axis.sum(gradient), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, term: Tensor, axis: Axis) -> Tensor:
+        context.axis = axis
+        total = term.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=axis.group)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.axis.fan_out(gradient), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, part: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+        context.axis = axis
+        context.dim = dim
+        # gloo gathers only parts of one size, and the first rank's is the longest.
+        lengths = axis.lengths(length)
+        shape = list(part.shape)
+        shape[dim] = lengths[0] - part.shape[dim]
+        padded = torch.cat([part, part.new_zeros(shape)], dim) if shape[dim] else part
+        padded = padded.contiguous()
+        parts = [torch.empty_like(padded) for _ in lengths]
+        dist.all_gather(parts, padded, group=axis.group)
+        return torch.cat([parts[rank].narrow(dim, 0, n) for rank, n in enumerate(lengths)], dim)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        axis: Axis = context.axis
+        return axis.own_part(axis.fan_out(gradient), context.dim), None, None, None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, rows: Tensor, axis: Axis, taken: list[int], given: list[int]
+    ) -> Tensor:
+        context.axis = axis
+        context.taken = taken
+        context.given = given
+        received = rows.new_empty(sum(taken), *rows.shape[1:])
+        dist.all_to_all_single(received, rows.contiguous(), taken, given, group=axis.group)
+        return received
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return context.axis.exchange(gradient, context.given, context.taken), None, None, None

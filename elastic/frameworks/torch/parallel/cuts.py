@@ -12,7 +12,7 @@ from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.training.objectives import IGNORED
 
 if TYPE_CHECKING:
-    from elastic.frameworks.torch.parallel.pipeline import Pipeline
+    from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
     from elastic.frameworks.torch.parallel.routers import Routers
 
 
@@ -23,7 +23,7 @@ class Cuts:
     sp: SequenceAxis | None
     # Of a head that tp has cut.
     vocabulary: int | None = None
-    pipeline: "Pipeline | None" = None
+    pipeline: "TorchPipeline | None" = None
     routers: "Routers | None" = None
     gathers_outputs: bool = True
     # The input of the latest columns, before and after `fan_out`.

@@ -12,6 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from elastic.frameworks.torch.parallel import experts, sequence, tensor
 from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.parallel.cuts import Cuts
+from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
 from elastic.frameworks.torch.parallel.root import Root
 from elastic.frameworks.torch.parallel.routers import Routers
 from elastic.frameworks.torch.parallel.stages import TorchStage
@@ -66,11 +67,8 @@ class Cutting:
             cuts.routers = Routers(model, roles, cuts.sp)
         stage = None
         if mesh.pp > 1:
-            # Late, since it takes long to import.
-            from elastic.frameworks.torch.parallel.pipeline import Pipeline
-
             stage = TorchStage(model, roles, stage_of, self._stage, set(self._unplaced))
-            cuts.pipeline = Pipeline(stage, mesh)
+            cuts.pipeline = TorchPipeline(stage, mesh)
         if cuts.pipeline or cuts.routers or cuts.sp:
             model.forward = Root(model.forward, cuts, self._device, is_pretrained(model))
         self._place_buffers()

@@ -37,7 +37,9 @@ class Root:
             )
         except StageEnded:
             assert pipeline is not None
-            return pipeline.stage.result(), routers and routers.end(sums, self.device)
+            result = pipeline.stage.result()
+            sums = routers.end(sums, self.device) if routers else None
+            return [result] if sums is None else [result, sums]
         if routers and (sums := routers.end(sums, self.device)) is not None:
             output["aux_loss"] = routers.loss(sums)
             if output.get("loss") is not None:
