@@ -1,77 +1,67 @@
 """Paddle, as the core sees it."""
 
 import contextlib
-import functools
 import logging
 import os
 import pickle
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from paddle.base import core
-from paddle.distributed import collective
+import paddle
 
 from elastic.framework import Adapter
-from elastic.frameworks.paddle import gloo_groups
+from elastic.frameworks.paddle import _compat, gloo_groups
 
-_core: Any = core
 # After that, Paddle's own slow retries take over.
 _STORE_PATIENCE = 60.0
 
 
 def _reseed() -> None:
-    # Not paddle.seed(), which would also wake every device.
-    _core.default_cpu_generator().manual_seed(int.from_bytes(os.urandom(7)))
+    seed = int.from_bytes(os.urandom(7))
+    if _compat.has(_compat.CPU_GENERATOR):
+        _compat.cpu_generator().manual_seed(seed)
+    else:
+        # Only as a last resort, since it also wakes every device.
+        paddle.seed(seed)
 
 
 def _generator_state() -> bytes:
-    return pickle.dumps(_core.default_cpu_generator().get_state())
+    return pickle.dumps(paddle.get_rng_state("cpu"))
 
 
 def _prepare_worker() -> None:
     # Its import gave this logger a handler, which only rank 0 is to have.
     if os.environ.get("PADDLE_TRAINER_ID", "0") != "0":
         del logging.getLogger("hapi").handlers[:1]
-    _hasten_store()
-    _keep_gloo_groups_apart()
+    # A script runs without these too, as it does under Paddle's own launcher.
+    if _compat.has(_compat.STORES):
+        _compat.around_opening_global_store(_hasten_store)
+        if _compat.has(_compat.NEW_GROUPS):
+            _compat.choose_stores_of_new_groups(_keep_gloo_groups_apart)
     # Python does not know of Paddle's handler, which prints a C++ trace and can hang doing so.
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _keep_gloo_groups_apart() -> None:
-    module: Any = collective
-    make = module._new_process_group_impl
-
-    @functools.wraps(make)
-    def make_apart(backend: str, store: Any, *arguments: Any, **options: Any) -> Any:
-        if backend == "gloo" and options.get("group_id") and "PADDLE_MASTER" in os.environ:
-            store = gloo_groups.store_for_group(options["group_id"])
-        return make(backend, store, *arguments, **options)
-
-    module._new_process_group_impl = make_apart
+def _keep_gloo_groups_apart(backend: str, group_id: int | None, store: Any) -> Any:
+    if backend == "gloo" and group_id and "PADDLE_MASTER" in os.environ:
+        return gloo_groups.store_for_group(group_id)
+    return store
 
 
-def _hasten_store() -> None:
+def _hasten_store(connect: Callable[[], Any]) -> Any:
     """Paddle sleeps for 3 s if rank 0 is not listening yet, which would be most of a restart."""
-    connect = _core.create_or_get_global_tcp_store
-
-    @functools.wraps(connect)
-    def wait_and_connect() -> Any:
-        _core.create_or_get_global_tcp_store = connect
-        host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
-        if not port.isdecimal():
-            return connect()
-        if os.environ.get("PADDLE_TRAINER_ID", "0") != "0":
-            _wait_for_listener(host, int(port))
-        store = connect()
-        _send_at_once(int(port))
-        return store
-
-    _core.create_or_get_global_tcp_store = wait_and_connect
+    host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
+    if not port.isdecimal():
+        return connect()
+    if os.environ.get("PADDLE_TRAINER_ID", "0") != "0":
+        _wait_for_listener(host, int(port))
+    store = connect()
+    _send_at_once(int(port))
+    return store
 
 
 def _wait_for_listener(host: str, port: int) -> None:

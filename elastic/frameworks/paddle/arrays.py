@@ -1,30 +1,22 @@
 """Between Paddle's tensors and NumPy's arrays, with no copy."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.base import core
-from paddle.pir.core import datatype_to_vartype
 
 from elastic import dtypes
 from elastic.dtypes import Array, DType
-from elastic.frameworks.paddle import devices
-
-_core: Any = core
+from elastic.frameworks.paddle import _compat, devices
 
 TO_PADDLE: dict[DType, Any] = {
-    dtype: getattr(_core.DataType, dtype.paddle.upper())
-    for dtype in dtypes.BY_NAME.values()
-    if dtype.paddle
+    ours: theirs
+    for ours in dtypes.BY_NAME.values()
+    if ours.paddle and (theirs := _compat.dtype_named(ours.paddle)) is not None
 }
 FROM_PADDLE = {theirs: ours for ours, theirs in TO_PADDLE.items()}
-_VAR_TYPES = {
-    ours: datatype_to_vartype.get(theirs) or getattr(_core.VarDesc.VarType, theirs.name)
-    for ours, theirs in TO_PADDLE.items()
-}
 
 
 def is_packed_on_host(tensor: Tensor) -> bool:
@@ -44,26 +36,15 @@ def from_numpy(array: Array) -> Tensor:
 
 
 def view_of(tensor: Tensor, shape: Sequence[int], dtype: DType, start: int = 0) -> Tensor:
-    """Its memory from element `start` on, which may reach past its end, as a contiguous tensor.
-
-    It needs no kernel. `Tensor.view` does, and `Tensor._slice` copies to the default device.
-    """
-    dense = _alias(tensor)
-    if start:
-        dense._set_dims([start + 1])
-        dense = dense._slice(start, start + 1)
-    dense._set_dims(list(shape))
-    if tensor.dtype != TO_PADDLE[dtype]:
-        # It keeps memory that is large enough.
-        dense._mutable_data(devices.place_of(devices.device_of(tensor)), _VAR_TYPES[dtype])
-    return cast(Tensor, _wrap(dense))
+    """Its memory from element `start` on, which may reach past its end, as a contiguous tensor."""
+    if tensor.dtype == TO_PADDLE[dtype]:
+        return _compat.window(tensor, start, shape)
+    place = devices.place_of(devices.device_of(tensor))
+    return _compat.window(tensor, start, shape, retyped=(place, TO_PADDLE[dtype]))
 
 
 def empty(count: int, dtype: DType, place: Any) -> Tensor:
-    dense = _core.DenseTensor()
-    dense._set_dims([count])
-    dense._mutable_data(place, _VAR_TYPES[dtype])
-    return cast(Tensor, _wrap(dense))
+    return _compat.empty(count, TO_PADDLE[dtype], place)
 
 
 def to_numpy(tensor: Tensor, dtype: DType) -> Array:
@@ -74,15 +55,14 @@ def to_numpy(tensor: Tensor, dtype: DType) -> Array:
         raise TypeError("this tensor has no memory on the CPU.")
     strides = None if tensor.is_contiguous() else tensor.strides
     # Paddle may give the tensor other memory at any time, so the array holds this memory itself.
-    return dtypes.array_at(address, shape, strides, dtype, _alias(tensor))
+    return dtypes.array_at(address, shape, strides, dtype, _compat.memory_of(tensor))
 
 
 def on_host(tensor: Tensor) -> Tensor:
     """Itself if it is there, and else a copy, taken behind what its device has been given."""
     if tensor.place.is_cpu_place():
         return tensor
-    copy: Tensor = _contiguous(tensor)._copy_to(paddle.CPUPlace(), True)
-    return copy
+    return _compat.copy_to(_contiguous(tensor), paddle.CPUPlace())
 
 
 def download(tensor: Tensor, out: Array) -> None:
@@ -97,9 +77,9 @@ def upload(array: Array, tensor: Tensor) -> None:
     if tensor.place.is_cpu_place():
         np.copyto(to_numpy(tensor, FROM_PADDLE[tensor.dtype]), array)
     elif tensor.is_contiguous():
-        _wrap(_alias(tensor)).copy_(from_numpy(array), True)
+        _compat.strided_alias(tensor).copy_(from_numpy(array), True)
     else:
-        assign(tensor, from_numpy(array)._copy_to(tensor.place, True))
+        assign(tensor, _compat.copy_to(from_numpy(array), tensor.place))
 
 
 def assign(target: Tensor, source: Tensor) -> None:
@@ -108,19 +88,9 @@ def assign(target: Tensor, source: Tensor) -> None:
         # Paddle's kernels lack some dtypes.
         download(source, to_numpy(target, FROM_PADDLE[target.dtype]))
     else:
-        _wrap(_alias(target)).copy_(_contiguous(source), False)
+        _compat.strided_alias(target).copy_(_contiguous(source), False)
 
 
-def _contiguous(tensor: Tensor) -> Any:
+def _contiguous(tensor: Tensor) -> Tensor:
     """`Tensor.contiguous` changes the tensor itself, which then is a view no more."""
-    return _wrap(_alias(tensor)).contiguous()
-
-
-def _alias(tensor: Tensor) -> Any:
-    dense = _core.DenseTensor()
-    dense._share_data_with(tensor.get_tensor())
-    return dense
-
-
-def _wrap(dense: Any) -> Any:
-    return _core.eager.Tensor(dense, place=dense._place())
+    return _compat.strided_alias(tensor).contiguous()

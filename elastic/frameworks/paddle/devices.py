@@ -4,11 +4,9 @@ import os
 import re
 from typing import Any
 
+import paddle
 from paddle import Tensor
-from paddle.base import core
 from paddle.version import full_version
-
-_core: Any = core
 
 INSTALL = "Install {}, as https://www.paddlepaddle.org.cn/en/install/quick shows."
 BUILDS = {"gpu": "a CUDA build of Paddle", "xpu": "an XPU build of Paddle"}
@@ -53,29 +51,36 @@ def check_present(device: str) -> None:
 
 def accelerators() -> list[str]:
     """The kinds that this build can use, in the order in which Paddle prefers them."""
-    built = {"gpu": _core.is_compiled_with_cuda(), "xpu": _core.is_compiled_with_xpu()}
+    built = {
+        "gpu": paddle.device.is_compiled_with_cuda(),
+        "xpu": paddle.device.is_compiled_with_xpu(),
+    }
     return [*filter(built.get, built), *custom_kinds()]
 
 
 def custom_kinds() -> list[str]:
-    return list(_core.get_all_custom_device_type())
+    return list(paddle.device.get_all_custom_device_type() or ())
 
 
 def count(kind: str) -> int:
     if kind not in accelerators():
         return 0
-    if kind in BUILDS:
-        return int(_core.get_cuda_device_count() if kind == "gpu" else _core.get_xpu_device_count())
-    return int(_core.get_custom_device_count(kind))
+    if kind == "gpu":
+        return paddle.device.cuda.device_count()
+    if kind == "xpu":
+        return paddle.device.xpu.device_count()
+    # As `npu:1`, or just `npu` if there is only one.
+    names = paddle.device.get_available_custom_device() or ()
+    return sum(name.partition(":")[0] == kind for name in names)
 
 
 def place_of(device: str) -> Any:
     kind, index = parse(device)
     if kind == "cpu":
-        return _core.CPUPlace()
+        return paddle.CPUPlace()
     if kind in BUILDS:
-        return (_core.CUDAPlace if kind == "gpu" else _core.XPUPlace)(index or 0)
-    return _core.CustomPlace(kind, index or 0)
+        return (paddle.CUDAPlace if kind == "gpu" else paddle.device.XPUPlace)(index or 0)
+    return paddle.CustomPlace(kind, index or 0)  # type: ignore[attr-defined]
 
 
 def device_of(tensor: Tensor) -> str:

@@ -17,9 +17,15 @@ def hybrid_configs(mesh: JobMesh | Mesh | None = None) -> dict[str, Any]:
     `ep` is left out: it adds no ranks, and fleet would lay them all out differently for it.
     """
     mesh = mesh or _launchers_mesh()
-    degrees = {"dp": mesh.dp, "pp": mesh.pp, "sharding": mesh.sharding, "sep": mesh.sp}
-    degrees |= {"cp": 1, "mp": mesh.tp}
-    return {f"{axis}_degree": size for axis, size in degrees.items()} | {"order": list(degrees)}
+    return {
+        "dp_degree": mesh.dp,
+        "pp_degree": mesh.pp,
+        "sharding_degree": mesh.sharding,
+        "sep_degree": mesh.sp,
+        "cp_degree": 1,
+        "mp_degree": mesh.tp,
+        "order": ["dp", "pp", "sharding", "sep", "cp", "mp"],
+    }
 
 
 def _launchers_mesh() -> Mesh:

@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
-from paddle.base import core
-
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.recovery.generators import Generator
 
-_core: Any = core
-
 
 def generators(device: object) -> dict[str, Generator]:
+    if not _compat.has(_compat.CPU_GENERATOR):
+        # The job is another framework's, or `elastic.init` would have refused.
+        return {}
     # What is no string is the device of another framework's job.
     found = seeds.generators(device if isinstance(device, str) else "cpu")
     return {f"paddle/{kind}": _wrapped(generator) for kind, generator in found.items()}
@@ -31,6 +31,4 @@ def _dump(state: Any) -> bytes:
 
 
 def _load(data: bytes) -> Any:
-    state = _core.GeneratorState.__new__(_core.GeneratorState)
-    state.__setstate__(tuple(json.loads(data)))
-    return state
+    return _compat.generator_state(json.loads(data))

@@ -10,7 +10,7 @@ from elastic.collectives.group import Group
 from elastic.collectives.library.group import LibraryGroup
 from elastic.collectives.library.kit import Kit
 from elastic.collectives.native.group import GrpcGroup
-from elastic.frameworks.paddle import devices
+from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.host import PaddleHost
 from elastic.frameworks.paddle.library.arithmetic import Arithmetic
 from elastic.frameworks.paddle.library.connection import Alone, Connection
@@ -28,6 +28,8 @@ def check_backend(backend: str, device: str) -> None:
                 f"the back end {backend} is not in Paddle {full_version}. "
                 + devices.INSTALL.format(library.comes_with)
             )
+        if problem := _compat.problem("a back end other than grpc"):
+            raise ValueError(problem)
         wanted = None if kind in devices.custom_kinds() else kind
         if library.device != wanted:
             suited = [it.name for it in LIBRARIES.values() if it.device == wanted]

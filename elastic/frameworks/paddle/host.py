@@ -8,6 +8,7 @@ from paddle import Tensor
 
 from elastic.collectives.native.host import NumPyHost, Staged
 from elastic.dtypes import DType
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.arrays import FROM_PADDLE, download, to_numpy, upload
 
 
@@ -29,7 +30,7 @@ def dtype_of(tensor: Any) -> DType:
         what = str(type(tensor))
     elif not tensor.is_dense():
         what = "distributed tensor" if tensor.is_dist() else "sparse tensor"
-    elif not (tensor._is_initialized() or 0 in tensor.shape):
+    elif not (_compat.has_memory(tensor) or 0 in tensor.shape):
         what = "tensor that has no memory yet"
     elif dtype := FROM_PADDLE.get(tensor.dtype):
         return dtype

@@ -7,29 +7,13 @@ from typing import Any
 from paddle import Tensor, nn
 
 from elastic.checkpoint.live import Unfolded
-from elastic.frameworks.paddle import layouts
+from elastic.frameworks.paddle import _compat, layouts
 
-# By the name of a wrapper's class, to spare the imports: the attribute that holds the layer.
-_WRAPPERS = {
-    "DataParallel": "_layers",
-    "MetaParallelBase": "_layers",
-    "GroupShardedStage2": "_layer",
-}
-# Paddle keeps these as parameters, although the forward pass is what changes them.
-_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 _OF_A_PART = "_elastic_of_a_part"
 
 
-def wrapped(layer: nn.Layer) -> str | None:
-    """The attribute under which a wrapper holds its layer."""
-    for kind in type(layer).__mro__:
-        if _WRAPPERS.get(kind.__name__) in layer._sub_layers:
-            return _WRAPPERS[kind.__name__]
-    return None
-
-
 def unwrapped(layer: nn.Layer) -> nn.Layer:
-    while inner := wrapped(layer):
+    while inner := _compat.wrapped_attribute(layer):
         layer = getattr(layer, inner)
     return layer
 
@@ -47,13 +31,18 @@ def named_parameters(layer: nn.Layer) -> Iterator[tuple[str, Tensor]]:
 def buffers(layer: nn.Layer) -> Iterator[tuple[nn.Layer, str, Tensor]]:
     """Each with its owner and its name there. Running statistics are among them."""
     for owner in layer.sublayers(include_self=True):
-        for name, buffer in owner._buffers.items():
+        for name, buffer in _compat.own_buffers(owner).items():
             # An RNN's state of dropout has no memory until cuDNN gives it some.
-            if buffer is not None and (buffer._is_initialized() or not buffer.size):
+            if buffer is not None and (_compat.has_memory(buffer) or not buffer.size):
                 yield owner, name, buffer
-        for name in _STATISTICS:
-            if (kept := owner._parameters.get(name)) is not None and kept.stop_gradient:
-                yield owner, name, kept
+        for name, statistic in _compat.statistics(owner):
+            yield owner, name, statistic
+
+
+def put_back(owner: nn.Layer, name: str, buffer: Tensor) -> None:
+    """One of `buffers`, which a forward pass may have replaced with another tensor."""
+    if name in (table := _compat.own_buffers(owner)):
+        table[name] = buffer
 
 
 def mark_as_a_part(layer: nn.Layer) -> None:
@@ -90,7 +79,7 @@ def _entries(layer: nn.Layer) -> list[tuple[str, str, Any]]:
     paths = []
     for path, part in layer.named_sublayers(include_self=True, remove_duplicate=False):
         layouts.note_group(part)
-        if inner := wrapped(part):
+        if inner := _compat.wrapped_attribute(part):
             paths.append((f"{path}.{inner}.", f"{path}."))
 
     def clean(key: str) -> str:

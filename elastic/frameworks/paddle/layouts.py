@@ -6,9 +6,9 @@ from typing import Any
 
 import paddle.distributed
 from paddle import Tensor, nn
-from paddle.distributed.fleet.base import topology
 
 from elastic.checkpoint.values import UnsupportedError
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel import cuts
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
@@ -41,10 +41,7 @@ def is_in_mesh(tensor: Any) -> bool:
 
 def _of_fleet(parameter: Any) -> tuple[Shape, Layout] | None:
     """Over its group alone. A checkpoint finds out for itself that other groups hold the same."""
-    ranks = getattr(parameter, _GROUP, None)
-    groups: Any = topology._HYBRID_PARALLEL_GROUP
-    if ranks is None and groups is not None:
-        ranks = tuple(groups.get_model_parallel_group().ranks)
+    ranks = getattr(parameter, _GROUP, None) or _compat.model_parallel_ranks()
     if ranks is None or len(ranks) == 1:
         return None
     if (dim := getattr(parameter, "split_axis", None)) is None:

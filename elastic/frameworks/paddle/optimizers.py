@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from paddle import Tensor, nn
-from paddle.optimizer import ASGD, Lamb, Optimizer
+from paddle import optimizer as optim
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle_state import POWERS, RATE, new_powers
@@ -13,11 +13,21 @@ from elastic.checkpoint.live import Sharded, Unfolded
 from elastic.checkpoint.optimizers import ParameterNames, SavedOptimizer, mismatched
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.checkpoint.values import Names
-from elastic.frameworks.paddle import accumulators, arrays, layers, layouts, schedulers, tensors
+from elastic.frameworks.paddle import (
+    _compat,
+    accumulators,
+    arrays,
+    layers,
+    layouts,
+    schedulers,
+    tensors,
+)
 from elastic.frameworks.paddle.parallel import cuts
 
 # What another optimizer of the same kind has saved, and this one does without.
 _SPARE = ("step", MASTER_WEIGHT, *POWERS)
+# An attribute of an optimizer that a ShardedOptimizer has taken over.
+HAS_ONLY_SHARES = "_elastic_has_only_shares"
 
 
 class Seat(Protocol):
@@ -52,16 +62,16 @@ def names_in(state: object) -> ParameterNames:
     return ParameterNames(state, _tensors_in, id)
 
 
-def is_ordinary(optimizer: Optimizer) -> bool:
+def is_ordinary(optimizer: optim.Optimizer) -> bool:
     """One that saves in a way of its own knows best what is in its state."""
-    return type(optimizer).state_dict is Optimizer.state_dict
+    return type(optimizer).state_dict is optim.Optimizer.state_dict
 
 
 def describe(wrapper: Any, names: ParameterNames) -> Described:
     """An optimizer that steps the model's own parameters."""
     _check_can_be_described(wrapper)
     _check_sees_enough(accumulators.innermost(wrapper))
-    groups = [group["params"] for group in accumulators.groups_of(accumulators.innermost(wrapper))]
+    groups = [group["params"] for group in _compat.groups_of(accumulators.innermost(wrapper))]
     named = names.of((parameter, None) for group in groups for parameter in group)
     return Described(
         wrapper,
@@ -82,7 +92,7 @@ def _unfold_to_save(described: Sequence[Described]) -> Unfolded:
     state, groups = {}, []
     for wrapper, members in described:
         optimizer = accumulators.innermost(wrapper)
-        for group, some in zip(accumulators.groups_of(optimizer), members, strict=True):
+        for group, some in zip(_compat.groups_of(optimizer), members, strict=True):
             betas = _betas(optimizer, group)
             groups.append(
                 {"params": Names(it.names[0] for it in some), RATE: schedulers.rate_of(optimizer)}
@@ -116,7 +126,7 @@ class _Loading:
         stepped = (it.seat.holder for name, it in everyone if it.seat and saved.state.get(name))
         accumulators.create(outer, stepped)
         draft = accumulators.innermost(outer)
-        for group, pairs in zip(accumulators.groups_of(draft), named, strict=True):
+        for group, pairs in zip(_compat.groups_of(draft), named, strict=True):
             for name, member in pairs:
                 if not saved.has(name):
                     # It is reported, unless it never trains, like a running mean.
@@ -150,7 +160,7 @@ class _Loading:
     def _restore(self, loaded: dict[str, Any]) -> None:
         for seat, draft, kept, powers in self._seats:
             if not kept:
-                accumulators.forget(draft, seat.holder)
+                _compat.forget_parameter(draft, seat.holder)
             held = accumulators.state_of(draft, seat.holder)
             for key in held.keys() & powers.keys():
                 dtype = arrays.FROM_PADDLE[held[key].dtype].numpy
@@ -161,7 +171,7 @@ class _Loading:
                 arrays.assign(tensors.local_of(held[MASTER_WEIGHT]), weights)
             seat.loaded(MASTER_WEIGHT in kept)
         for optimizer, draft, source in self._drafts:
-            accumulators.adopt(optimizer, draft)
+            _compat.take_state(optimizer, draft)
             if source is not None:
                 schedulers.set_rate(optimizer, loaded["param_groups"][source].get(RATE))
 
@@ -198,8 +208,8 @@ def _fits(blank: Any, saved: Any) -> bool:
 
 def _betas(optimizer: Any, group: dict[str, Any]) -> tuple[float, float] | None:
     """With them, a step count can be turned into Paddle's powers and back."""
-    # Not its attributes, which are those of whichever group it has stepped last.
-    betas = [(optimizer._default_dict | group).get(key) for key in ("beta1", "beta2")]
+    settings = _compat.settings_of(optimizer, group)
+    betas: list[Any] = [settings.get("beta1"), settings.get("beta2")]
     return None if any(beta is None for beta in betas) else (float(betas[0]), float(betas[1]))
 
 
@@ -213,7 +223,7 @@ def _check_can_be_described(wrapper: Any) -> None:
                 "parameters. Turn off its fusion, split_param and offload, or use "
                 "elastic.ShardedOptimizer."
             )
-        if own.get("_has_only_shares"):
+        if own.get(HAS_ONLY_SHARES):
             raise CheckpointError(
                 f"this {type(wrapper).__name__} is inside a ShardedOptimizer. Put that in the "
                 "state instead."
@@ -223,18 +233,16 @@ def _check_can_be_described(wrapper: Any) -> None:
                 f"{type(wrapper).__name__} keeps state that even its own state_dict lacks. Put its "
                 "inner_optimizer in the state instead."
             )
-        wrapper = own.get("_inner_opt")
+        wrapper = _compat.inside_fleets(wrapper)
 
 
 def _check_sees_enough(optimizer: Any) -> None:
     """Only here do we meet a plain optimizer, which takes this rank's part for the whole model."""
-    for group in accumulators.groups_of(optimizer):
-        clip, needing_all = (
-            group.get("grad_clip", optimizer._grad_clip),
-            list[type]([nn.ClipGradByGlobalNorm]),
-        )
+    for group in _compat.groups_of(optimizer):
+        clip = group.get("grad_clip", _compat.default_clip(optimizer))
+        needing_all: list[type] = [nn.ClipGradByGlobalNorm]
         if any(map(cuts.layout_of, group["params"])):
-            needing_all += [nn.ClipGradByNorm, Lamb, ASGD]
+            needing_all += [nn.ClipGradByNorm, optim.Lamb, optim.ASGD]
         for given in (clip, optimizer) if any(map(layers.is_of_a_part, group["params"])) else ():
             if isinstance(given, tuple(needing_all)):
                 raise CheckpointError(

@@ -1,7 +1,9 @@
 """A script for the launcher, which cannot load a plug-in: its kind of device, and how many."""
 
 if __name__ == "__main__":
-    from paddle.base import core
+    import paddle
 
-    for kind in core.get_all_custom_device_type()[:1]:
-        print(f"\ncustom device: {kind} {core.get_custom_device_count(kind)}")
+    for kind in (paddle.device.get_all_custom_device_type() or [])[:1]:
+        names = paddle.device.get_available_custom_device() or []
+        count = sum(name.partition(":")[0] == kind for name in names)
+        print(f"\ncustom device: {kind} {count}")

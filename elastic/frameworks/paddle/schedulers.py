@@ -7,6 +7,7 @@ from typing import Any
 from paddle.optimizer.lr import LRScheduler
 
 from elastic.checkpoint.live import Unfolded
+from elastic.frameworks.paddle import _compat
 
 # Paddle's own state dict lacks these, so its warm restarts would begin again.
 _LEFT_OUT = ("T_cur", "T_i")
@@ -26,13 +27,13 @@ def unfold(scheduler: Any, saved: object) -> Unfolded:
 
 def rate_of(optimizer: Any) -> Any:
     """A number, or a scheduler's state."""
-    rate = optimizer._learning_rate
+    rate = _compat.learning_rate(optimizer)
     return _state_of(rate) if isinstance(rate, LRScheduler) else rate
 
 
 def set_rate(optimizer: Any, saved: object) -> None:
     """A script that has changed to another kind of rate keeps what it has."""
-    rate = optimizer._learning_rate
+    rate = _compat.learning_rate(optimizer)
     if isinstance(rate, LRScheduler) and isinstance(saved, dict):
         if saved.keys() >= rate.state_dict().keys():
             _set_state(rate, saved)

@@ -8,17 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import paddle.distributed
-from paddle.base import core
 
 from elastic import descriptors, polling
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Ranks
 from elastic.checkpoint.store_ranks import StoreRanks
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.store_client import StoreClient, StoreError
 from elastic.phrases import name_ranks, seconds
 from elastic.runtime.errors import TrainingError
-
-_core: Any = core
 
 # By process, since a forked child cannot share a connection.
 _stores: dict[int, "StoreClient | _OwnStore"] = {}
@@ -49,6 +47,8 @@ def ranks() -> Ranks | None:
     rank, size = rank_and_size()
     if size == 1 or not (os.getpid() in _stores or paddle.distributed.is_initialized()):
         return None
+    if problem := _compat.problem("a checkpoint over Paddle's ranks"):
+        raise CheckpointError(problem)
     try:
         return StoreRanks(_open(DEFAULT_TIMEOUT), rank, size)
     except TimeoutError as error:
@@ -95,7 +95,7 @@ def _serve(port: int) -> None:
     alone = {"PADDLE_MASTER": f"127.0.0.1:{port}", "PADDLE_TRAINER_ID": "0"}
     with _variables(**alone, PADDLE_TRAINERS_NUM="0"):
         try:
-            _core.create_or_get_global_tcp_store()
+            _compat.open_global_store()
         except Exception as error:
             why = " ".join(str(error).split())
             raise ConnectionError(

@@ -10,6 +10,7 @@ from elastic.checkpoint import streaming_copy
 from elastic.checkpoint.live import Fill, Glanced, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.arrays import (
     FROM_PADDLE,
     download,
@@ -52,8 +53,7 @@ class _Memory(NamedTuple):
         else:
             fill(staged := np.empty(self.shape, self.dtype.numpy))
             upload(staged, self.tensor)
-        # So that autograd notices, as it would after an operation in place.
-        self.tensor._bump_inplace_version()
+        _compat.mark_as_changed(self.tensor)
 
 
 def hold(tensor: Tensor, is_buffer: bool = False) -> Held:
@@ -71,8 +71,8 @@ def local_of(tensor: Tensor) -> Tensor:
     """What this rank holds. Outside a distributed tensor's mesh, that is an empty tensor."""
     if not tensor.is_dist():
         return tensor
-    local: Tensor = tensor._local_value()
-    if local._is_initialized() or 0 in local.shape:
+    local = _compat.local_part(tensor)
+    if _compat.has_memory(local) or 0 in local.shape:
         return local
     return local if is_in_mesh(tensor) else from_numpy(np.empty(0, FROM_PADDLE[tensor.dtype].numpy))
 
@@ -90,6 +90,6 @@ def _memory_of(tensor: Tensor) -> _Memory:
     local = local_of(tensor)
     if not local.is_dense():
         raise UnsupportedError("sparse tensor")
-    if not (local._is_initialized() or 0 in local.shape):
+    if not (_compat.has_memory(local) or 0 in local.shape):
         raise UnsupportedError("tensor with no memory (after LazyGuard, call its initialize())")
     return _Memory(local, dtype)

@@ -7,20 +7,17 @@ from typing import Any
 
 import numpy as np
 from paddle import Tensor
-from paddle.base import core
 
 from elastic import dtypes
 from elastic.collectives.group import Op
 from elastic.collectives.library.buffers import Buffers
 from elastic.collectives.library.kit import Meeting
-from elastic.frameworks.paddle import devices
+from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.arrays import view_of
 from elastic.frameworks.paddle.library import numbering, relay
 from elastic.frameworks.paddle.library.memory import BYTE, Memory, as_bytes
 from elastic.frameworks.paddle.library.stuck_threads import may_stick
 from elastic.frameworks.paddle.library.table import Library
-
-_core: Any = core
 
 # Until each is done, with its tensors and its group: the library may still be using them.
 _under_way: list["Task"] = []
@@ -55,7 +52,7 @@ class Connection:
         os.environ.setdefault("PADDLE_TRAINER_ID", str(meeting.ranks[meeting.rank]))
         kind, index = devices.parse(memory.device)
         if kind != "cpu":
-            _core.CommContextManager.set_device_id(index or 0)
+            _compat.set_device_of_communicators(index or 0)
         with numbering.turn(meeting, job_store) as number, may_stick():
             store = relay.store_for(meeting)
             self._group = library.construct(
@@ -84,13 +81,13 @@ class Connection:
         return self._launch("all_to_all_single", whole, packed, *sizes, then=finish)
 
     def all_reduce(self, data: Tensor, op: Op) -> Task:
-        return self._launch("all_reduce", data, _reduction(op))
+        return self._launch("all_reduce", data, _compat.reduce_op(op))
 
     def reduce(self, data: Tensor, op: Op, root: int) -> Task:
-        return self._launch("reduce", data, root, _reduction(op))
+        return self._launch("reduce", data, root, _compat.reduce_op(op))
 
     def reduce_scatter(self, total: Tensor, terms: Tensor, op: Op) -> Task:
-        return self._launch("reduce_scatter_tensor", total, terms, _reduction(op))
+        return self._launch("reduce_scatter_tensor", total, terms, _compat.reduce_op(op))
 
     def stop(self, gently: bool) -> None:
         """Paddle has no way to, and keeps the communicator until the process ends."""
@@ -153,7 +150,3 @@ class Alone:
 
     def stop(self, gently: bool) -> None:
         pass
-
-
-def _reduction(op: Op) -> Any:
-    return getattr(_core.ReduceOp, op.upper())

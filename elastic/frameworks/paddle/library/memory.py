@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 
 from elastic import dtypes
 from elastic.collectives.group import Shape
 from elastic.dtypes import Array, DType
-from elastic.frameworks.paddle import arrays, devices
+from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.host import dtype_of
-
-_ops: Any = _C_ops
 
 BYTE = dtypes.BY_NAME["uint8"]
 
@@ -33,7 +30,7 @@ class Memory:
         return arrays.empty(count, dtype, self.place)
 
     def zeros(self, count: int, dtype: DType) -> Tensor:
-        words = _ops.full([-(-count * dtype.size // 4)], 0, paddle.int32, self.place)
+        words = _compat.zeros(-(-count * dtype.size // 4), paddle.int32, self.place)
         return arrays.view_of(words, [count], dtype)
 
     def integers(self, values: list[int]) -> Tensor:
@@ -41,7 +38,7 @@ class Memory:
 
     def holding(self, array: Array) -> Tensor:
         tensor = arrays.from_numpy(array)
-        return tensor if self.device == "cpu" else tensor._copy_to(self.place, True)
+        return tensor if self.device == "cpu" else _compat.copy_to(tensor, self.place)
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor | None:
         if not (filled := [part for part in parts if 0 not in part.shape]):
@@ -49,7 +46,7 @@ class Memory:
         first, count = filled[0], 0
         for part in filled:
             follows = part.data_ptr() == first.data_ptr() + count * first.element_size()
-            if not (follows and part.is_contiguous() and part._is_shared_buffer_with(first)):
+            if not (follows and part.is_contiguous() and _compat.shares_memory(part, first)):
                 return None
             count += prod(part.shape)
         return arrays.view_of(first, [count], arrays.FROM_PADDLE[first.dtype])

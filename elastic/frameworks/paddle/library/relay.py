@@ -10,17 +10,14 @@ import struct
 import threading
 from typing import Any
 
-from paddle.base import core
-
 from elastic.collectives.library.kit import Meeting
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.store_client import Command, Reply, read, read_sized, sized
-
-_core: Any = core
 
 
 def store_for(meeting: Meeting) -> Any:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        store = _core.TCPStore(*listener.getsockname(), False, 0)
+        store = _compat.store_client(*listener.getsockname())
         connection, _ = listener.accept()
     thread = threading.Thread(target=_serve, args=(connection, meeting), daemon=True)
     thread.name = "elastic-store"

@@ -10,12 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from elastic.collectives.library.kit import Check, Event, Stream
 from elastic.frameworks.paddle import devices
-
-_core: Any = core
 
 
 class Streams:
@@ -45,7 +42,7 @@ class Streams:
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
-        is_mixed = _core._get_amp_attrs()._amp_level != _core.AmpLevel.O0
+        is_mixed = paddle.amp.is_autocast_enabled()
         with paddle.amp.auto_cast(False) if is_mixed else contextlib.nullcontext():
             yield
 

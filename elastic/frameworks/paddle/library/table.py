@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paddle.base import core
-
 from elastic.collectives.library.kit import Lacks
-
-_core: Any = core
+from elastic.frameworks.paddle import _compat
 
 _ON_A_DEVICE = Lacks(idle_receives=True, stopping=True)
 _GLOO = Lacks(reduce_scatter=True, idle_receives=True, launches=True, stopping=True)
@@ -32,7 +29,7 @@ class Library:
 
     @property
     def is_installed(self) -> bool:
-        return hasattr(_core, self.paddle_class)
+        return _compat.process_group_class(self.paddle_class) is not None
 
     def construct(
         self, store: Any, kind: str, rank: int, size: int, number: int, timeout: float
@@ -40,7 +37,8 @@ class Library:
         """gloo waits here for the other members, and the others in their first call."""
         before = [kind] * (self.device is None)
         after = [min(int(timeout * 1000), 2**31 - 1)] * (self.name == "nccl")
-        return getattr(_core, self.paddle_class).create(store, *before, rank, size, number, *after)
+        group_class = _compat.process_group_class(self.paddle_class)
+        return group_class.create(store, *before, rank, size, number, *after)
 
 
 LIBRARIES = {

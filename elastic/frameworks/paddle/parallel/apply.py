@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import paddle
 from paddle import nn
 
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel import experts, families, heads, loss, sequence, tensor
 from elastic.frameworks.paddle.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.paddle.parallel.cuts import Cuts, keep_marks_in_copies, layout_of
 from elastic.frameworks.paddle.parallel.fit import check_fit
-from elastic.frameworks.paddle.parallel.pipeline import Pipeline, Root
+from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline, Root
 from elastic.frameworks.paddle.parallel.stages import PaddleStage
 from elastic.frameworks.paddle.parallel.weights import FirstValues
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
@@ -36,6 +37,8 @@ def parallelize(
     expert_capacity: float | None = None,
 ) -> Model:
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
+    if problem := _compat.problem("elastic.parallelize"):
+        raise TrainingError(problem)
     _check_arguments(model, mesh, shard_parameters)
     known = plan if plan is not None else families.known_plan(model)
     roles = Roles(model, {} if known is None else known, plan is not None, extra="loss")
@@ -51,7 +54,7 @@ def parallelize(
         if mesh.pp > 1:
             stage = PaddleStage(model, roles, stage_of, mesh.coordinates["pp"], set(held))
             stage.watch_last_layer()
-            cuts.pipeline = Pipeline(stage, mesh)
+            cuts.pipeline = PaddlePipeline(stage, mesh)
             vars(model)["forward"] = Root(model.forward, cuts.pipeline)
         first.fill()
 

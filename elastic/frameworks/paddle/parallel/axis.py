@@ -13,6 +13,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from elastic.collectives.group import Group, Op
+from elastic.frameworks.paddle import _compat
 from elastic.runtime.parallel.shares import EvenShares, Shares
 
 Move = Callable[[Tensor], Tensor]
@@ -107,6 +108,5 @@ def _unchanged(values: Tensor) -> Tensor:
 def _runs(rows: Tensor, lengths: Sequence[int]) -> list[Tensor]:
     """Views, also on a device where indexing would copy."""
     nothing = paddle.empty([0, *rows.shape[1:]], rows.dtype)
-    view: Any = rows
     bounds = pairwise(accumulate(lengths, initial=0))
-    return [view._slice(start, stop) if start < stop else nothing for start, stop in bounds]
+    return [_compat.rows(rows, start, stop) if start < stop else nothing for start, stop in bounds]

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from paddle import Tensor, nn
 
@@ -13,7 +13,7 @@ from elastic.sharding.layout import Layout
 
 if TYPE_CHECKING:
     from elastic.frameworks.paddle.parallel.axis import Axis, SequenceAxis
-    from elastic.frameworks.paddle.parallel.pipeline import Pipeline
+    from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline
 
 _MARK = "_elastic_cut"
 
@@ -25,7 +25,7 @@ class Cuts:
     sp: "SequenceAxis | None"
     # Of a head that tp has cut.
     vocabulary: int | None = None
-    pipeline: "Pipeline | None" = None
+    pipeline: "PaddlePipeline | None" = None
     # Whether the model's criterion can score logits that are still cut.
     has_cut_loss: bool = False
     gathers_outputs: bool = True
@@ -67,8 +67,8 @@ class _Marked:
 
     parameters: list[Tensor]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Marked":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copies = copy.deepcopy(self.parameters, memo)
         for original, copied in zip(self.parameters, copies, strict=True):
             setattr(copied, _MARK, layout_of(original))
-        return _Marked(copies)
+        return type(self)(copies)

@@ -4,6 +4,7 @@ from typing import Any
 
 from paddle import nn
 
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel import loss
 from elastic.runtime.parallel.plan import Plan
 
@@ -48,7 +49,7 @@ def known_plan(model: nn.Layer) -> Plan | None:
 
 
 def _is_decoder(layer: Any) -> bool:
-    parts = layer._sub_layers
+    parts = _compat.own_sublayers(layer)
     if not (
         {"embed_tokens", "norm"} <= parts.keys() and isinstance(parts.get("layers"), nn.LayerList)
     ):
@@ -61,7 +62,7 @@ def _is_decoder_layer(layer: Any) -> bool:
     attention = getattr(layer, "self_attn", None)
     if not isinstance(attention, nn.Layer) or (parts := _weighted(attention)) not in _ATTENTIONS:
         return False
-    mlps = (it for it in layer.sublayers() if it._sub_layers.keys() & _IN_AN_MLP.keys())
+    mlps = (it for it in layer.sublayers() if _compat.own_sublayers(it).keys() & _IN_AN_MLP.keys())
     is_grouped = "qkv_proj" not in parts or getattr(attention, "fuse_attention_qkv", False)
     return is_grouped and all(_weighted(it) in _MLPS for it in mlps)
 

@@ -4,6 +4,7 @@ from math import gcd
 
 from paddle import nn
 
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel import experts, families, heads, loss, tensor
 from elastic.mesh import Mesh
 from elastic.phrases import count, divisors
@@ -44,7 +45,7 @@ def _check_tensor(roles: Roles, tp: int) -> None:
     fit.check_divides(fit.features(roles, output_dim=1) | sizes, tp)
     for name, layer, _ in roles["embedding"]:
         fit.check_vocabulary(name, layer.weight.shape[0], tp)
-        if layer._max_norm or layer._scale_grad_by_freq:
+        if _compat.renormalises(layer):
             raise TrainingError(fit.RENORMALISES.format(name))
     for head in roles["head"]:
         shapes = {name: it.shape for name, it in head.module.named_parameters()}

@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel.tensor import zeroed_where
 from elastic.frameworks.paddle.training import nested
 from elastic.runtime.parallel.stages import Forward, Stage, check_is_here
@@ -51,10 +52,15 @@ class _StandIn(nn.Layer):
         # The model's forward pass may read its layers' settings.
         vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
         vars(self)["forward"], self._stands_for = forward, name
-        for key, parameter in absent._parameters.items():
+        parameters = _compat.own_parameters(absent)
+        for key, parameter in parameters.items():
             if parameter in held:
                 self.add_parameter(key, parameter)
-        self._elsewhere = {*absent._sub_layers, *absent._parameters, *absent._buffers}
+        self._elsewhere = {
+            *_compat.own_sublayers(absent),
+            *parameters,
+            *_compat.own_buffers(absent),
+        }
 
     def __getattr__(self, key: str) -> Any:
         check_is_here(self, key)

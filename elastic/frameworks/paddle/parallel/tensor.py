@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel.axis import Axis
 from elastic.frameworks.paddle.parallel.cuts import Cuts
 from elastic.frameworks.paddle.training import seeds
@@ -87,9 +88,9 @@ def _reseed(change: Callable[[int], int | None], device: str) -> None:
 
 def _embedding(layer: Any, tp: Axis, vocabulary: int, x: Tensor) -> Tensor:
     places, is_zero = in_own_vocabulary(x, tp, vocabulary)
-    if layer._padding_idx is not None:
+    if (padding := _compat.padding_index(layer)) is not None:
         # In Paddle, padding looks up zeros, whatever its row holds.
-        is_zero = is_zero | (x == layer._padding_idx % vocabulary)
+        is_zero = is_zero | (x == padding % vocabulary)
     return tp.sum(zeroed_where(is_zero.unsqueeze(-1), functional.embedding(places, layer.weight)))
 
 

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.frameworks.paddle import devices
+from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.arrays import FROM_PADDLE, from_numpy, to_numpy
 from elastic.frameworks.paddle.parallel import cuts
 from elastic.frameworks.paddle.training import seeds
@@ -37,9 +37,7 @@ class FirstValues:
         self._seed = self._agree()
         self._stored = self._find(stored, model) if stored else {}
         for tensor, names in self._names.items():
-            if _is_lazy(tensor) and not (
-                tensor in self._stored or getattr(tensor, "_init_func", None)
-            ):
+            if _is_lazy(tensor) and not (tensor in self._stored or _compat.has_initializer(tensor)):
                 raise TrainingError(
                     f"{names[0]} has no values, and no initializer. Pass weights=, or build the "
                     "model outside paddle.LazyGuard."
@@ -59,7 +57,8 @@ class FirstValues:
         mesh, source, whole = self._mesh, self._stored.get(tensor), tensor
         if not (source or _is_lazy(tensor)):
             whole = tensor.detach().contiguous()
-            whole = whole if whole.place._equals(self._place) else whole._copy_to(self._place, True)
+            if devices.device_of(whole) != mesh.trainer.device:
+                whole = _compat.copy_to(whole, self._place)
             if mesh.sizes.world_size > 1:
                 mesh.group().broadcast(whole, 0)
         elif is_held and not source:
@@ -76,12 +75,10 @@ class FirstValues:
             cuts.mark(tensor, source.shape, layout)
         else:
             array = source.array()
-        values: Any = from_numpy(array).astype(tensor.dtype)
-        _replace(tensor, values._copy_to(self._place, True))
-        if hasattr(tensor, "_init_func"):
-            # Or a script's `initialize` would make it whole again.
-            tensor._init_func = None
-            tensor.clear_gradient(False)
+        values = from_numpy(array).astype(tensor.dtype)
+        _replace(tensor, _compat.copy_to(values, self._place))
+        # Or a script's `initialize` would make it whole again.
+        _compat.drop_initializer(tensor)
 
     def _find(self, stored: Stored, model: nn.Layer) -> dict[Tensor, LazyTensor]:
         """Only a classifier's new head may be absent."""
@@ -111,7 +108,7 @@ class FirstValues:
 
 
 def _is_lazy(tensor: Any) -> bool:
-    return not (tensor._is_initialized() or 0 in tensor.shape)
+    return not (_compat.has_memory(tensor) or 0 in tensor.shape)
 
 
 def _in_memory(whole: Tensor) -> LazyTensor:
@@ -121,4 +118,4 @@ def _in_memory(whole: Tensor) -> LazyTensor:
 def _replace(tensor: Any, values: Any) -> None:
     """It stays the same object, with its name, its ties and its settings."""
     if 0 not in values.shape:
-        tensor.get_tensor()._share_data_with(values.get_tensor())
+        _compat.become_view(tensor, of=values)

@@ -2,7 +2,7 @@
 
 from paddle import Tensor, nn
 
-from elastic.frameworks.paddle import devices, layers
+from elastic.frameworks.paddle import _compat, devices, layers
 from elastic.frameworks.paddle.training import views
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
 from elastic.runtime.adoption import check_has_no_strangers, check_needs_no_cuts
@@ -30,7 +30,7 @@ def on_mesh_of(model: nn.Layer, mesh: JobMesh) -> OnMesh:
     if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):
         found = _adopt(model, named, mesh)
     check_has_no_strangers(named, found.spreads)
-    for wrapper in filter(layers.wrapped, model.sublayers(include_self=True)):
+    for wrapper in filter(_compat.wrapped_attribute, model.sublayers(include_self=True)):
         found.take_over(wrapper)
     return found
 
@@ -51,7 +51,7 @@ def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
         share_from_first_rank(parameter, mesh)
         spreads[parameter] = Spread(number, tuple(parameter.shape), whole, 1 / mesh.data_size)
     for buffer in model.buffers():
-        if buffer._is_initialized() and devices.device_of(buffer) == device:
+        if _compat.has_memory(buffer) and devices.device_of(buffer) == device:
             share_from_first_rank(buffer, mesh)
     return OnMesh(layers.unwrapped(model), mesh, spreads, len(spreads))
 
@@ -62,7 +62,7 @@ def _check_is_plain(parameter: Tensor, name: str, device: str) -> None:
             f"Paddle has cut {name} itself, so its gradient cannot be reduced here. Call backward "
             "and step yourself, or give elastic.parallelize a model for one device."
         )
-    if not parameter._is_initialized():
+    if not _compat.has_memory(parameter):
         raise TrainingError(
             f"{name} has no values yet. Pass the model through elastic.parallelize(model, "
             "job.mesh), or make it outside LazyGuard."

@@ -9,15 +9,15 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.io.dataloader.collate import default_collate_fn
 
 from elastic.dtypes import BY_NUMPY, Array
-from elastic.frameworks.paddle import arrays, devices
+from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.training import nested, seeds
 from elastic.runtime.batches import host_seeded, samples_of
 from elastic.runtime.order import MicroBatch, derived
@@ -41,6 +41,17 @@ class _Source(NamedTuple):
             return self.collate(samples_of(self.dataset, micro_batch))
 
 
+class _Forks(ForkContext):
+    """Loaders inherit the dataset, which need not pickle. A pool does not show its processes."""
+
+    def __init__(self) -> None:
+        self.processes: list[ForkProcess] = []
+
+    def Process(self, **options: Any) -> ForkProcess:  # type: ignore[override]
+        self.processes.append(process := ForkProcess(**options))
+        return process
+
+
 # In a loader's process.
 _source: _Source
 
@@ -49,7 +60,7 @@ def load(
     dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
 ) -> Generator[list[Loaded], None, None]:
     """Arrays become tensors, as in Paddle's `DataLoader`."""
-    source = _Source(dataset, collate or default_collate_fn)
+    source = _Source(dataset, collate or _compat.collate)
     loaded = _ahead(source, steps, loaders) if loaders else (source.load(it) for it in steps)
     try:
         for step in loaded:
@@ -65,7 +76,7 @@ def prepare_loader() -> None:
 def on_device(batch: Any, device: str) -> Any:
     if device == "cpu":
         return batch
-    return nested.map_tensors(lambda it: it._copy_to(devices.place_of(device), True), batch)
+    return nested.map_tensors(lambda it: _compat.copy_to(it, devices.place_of(device)), batch)
 
 
 def _as_tensor(array: Array) -> Any:
@@ -78,7 +89,8 @@ def _ahead(
     source: _Source, steps: Iterable[list[MicroBatch]], loaders: int
 ) -> Generator[list[Loaded], None, None]:
     """Not Paddle's `DataLoader`, which wants one array for each field, and /dev/shm."""
-    pool = ProcessPoolExecutor(loaders, multiprocessing.get_context("fork"), _begin, (source,))
+    forks = _Forks()
+    pool = ProcessPoolExecutor(loaders, forks, initializer=_begin, initargs=(source,))
     asked = (pool.submit(_load_in_loader, dealt) for dealt in steps)
     try:
         waiting = deque(itertools.islice(asked, _STEPS_AHEAD * loaders))
@@ -92,8 +104,9 @@ def _ahead(
         ) from None
     finally:
         # One that is stuck in the dataset would hold up the exit for good.
-        for process in list(pool._processes.values()):
-            process.kill()
+        for process in forks.processes:
+            if process.pid is not None:
+                process.kill()
         pool.shutdown(cancel_futures=True)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from elastic.frameworks.paddle import arrays, devices, layers
-from elastic.frameworks.paddle.training import batches, gradients, seeds, views
+from elastic.frameworks.paddle import _compat, arrays, devices, layers
+from elastic.frameworks.paddle.training import batches, gradients, seeds
 from elastic.frameworks.paddle.training.adoption import check_is_layer
 from elastic.frameworks.paddle.training.objectives import objective_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
@@ -55,18 +55,15 @@ class PaddleEvaluator:
 @contextlib.contextmanager
 def _in_eval_mode(model: nn.Layer) -> Iterator[None]:
     modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
-    # `eval` and `train` also set a mode of the whole process.
-    tracer: Any = paddle.base.framework.global_var._dygraph_tracer_
-    was_training = tracer._train_mode
-    model.eval()
-    try:
-        yield
-    finally:
-        # A layer's own `train` may do more than set the flag, such as unmerge an adapter.
-        for layer, mode in modes:
-            if layer.training != mode:
-                layer.train() if mode else layer.eval()
-        tracer._train_mode = was_training
+    with _compat.keeping_train_mode():
+        model.eval()
+        try:
+            yield
+        finally:
+            # A layer's own `train` may do more than set the flag, such as unmerge an adapter.
+            for layer, mode in modes:
+                if layer.training != mode:
+                    layer.train() if mode else layer.eval()
 
 
 @contextlib.contextmanager
@@ -75,18 +72,15 @@ def _first_ranks_buffers(model: nn.Layer, mesh: JobMesh) -> Iterator[None]:
     kept = [
         (owner, name, buffer, buffer.detach().clone())
         for owner, name, buffer in layers.buffers(model)
-        if name not in owner._non_persistable_buffer_names_set
-        and buffer.size
-        and buffer.is_contiguous()
+        if _compat.is_persistable(owner, name) and buffer.size and buffer.is_contiguous()
     ]
     try:
         for _, _, buffer, _ in kept if mesh.data_size > 1 else ():
             if devices.device_of(buffer) == mesh.trainer.device:
-                mesh.group("dp", "sharding").broadcast(views.alias(buffer), 0)
+                mesh.group("dp", "sharding").broadcast(_compat.alias(buffer), 0)
         yield
     finally:
         for owner, name, buffer, values in kept:
             # Through a view, since a backward pass that is still to come may have saved it.
-            arrays.assign(views.alias(buffer), values)
-            if name in owner._buffers:
-                owner._buffers[name] = buffer
+            arrays.assign(_compat.alias(buffer), values)
+            layers.put_back(owner, name, buffer)

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import views
 from elastic.runtime.buckets import Arithmetic, Member
 from elastic.runtime.spread import Spread
 
-_ops: Any = _C_ops
 _NARROW = (paddle.float16, paddle.bfloat16)
 _ATTRIBUTE = "_elastic_watchers"
 # Paddle would go on with an exception set, so a hook's is raised by the sweep that ends the round.
@@ -76,7 +76,7 @@ def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
     if getattr(parameter, _ATTRIBUTE, None) is None:
         # Only one, since Paddle has no way to remove it.
         setattr(parameter, _ATTRIBUTE, _Watchers())
-        parameter._register_backward_hook(partial(_tell, getattr(parameter, _ATTRIBUTE)))
+        _compat.after_accumulation(parameter, partial(_tell, getattr(parameter, _ATTRIBUTE)))
     calls = getattr(parameter, _ATTRIBUTE)
     calls.add(call)
     return partial(calls.discard, call)
@@ -93,7 +93,7 @@ def _tell(calls: Iterable[Callable[[], None]]) -> None:
 def pop(parameter: Any) -> Tensor | None:
     if _failures:
         raise _failures.pop()
-    if (gradient := parameter._grad_ivar()) is None:
+    if (gradient := _compat.gradient_of(parameter)) is None:
         return None
     if gradient.is_selected_rows():
         taken = _densified(gradient, parameter)
@@ -118,12 +118,7 @@ def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None
         earlier = fresh
     if earlier is not None:
         # With `master_grad`, Paddle has made an earlier one wider.
-        lend(parameter, earlier.astype(parameter.dtype))
-
-
-def lend(parameter: Any, gradient: Tensor) -> None:
-    """With no copy."""
-    parameter._copy_gradient_from(gradient)
+        _compat.set_gradient(parameter, earlier.astype(parameter.dtype))
 
 
 def doubles(values: Sequence[float], device: str) -> Tensor:
@@ -135,11 +130,10 @@ def squared_norm(flat: Tensor) -> Tensor:
         return paddle.zeros([], "float64")
     flat = paddle.as_real(flat).flatten() if flat.is_complex() else flat
     # Not `dot`, which is 0.4% off on a CPU for a bucket of float32.
-    squares: Tensor = _ops.squared_l2_norm(flat)
-    return squares.astype("float64").reshape([])
+    return _compat.sum_of_squares(flat).astype("float64").reshape([])
 
 
-def _densified(rows: Any, parameter: Tensor) -> Tensor:
+def _densified(gradient: Tensor, parameter: Tensor) -> Tensor:
     """That of a sparse embedding."""
-    whole, values = paddle.zeros_like(parameter), rows._get_tensor_from_selected_rows()
-    return whole.index_add(paddle.to_tensor(rows.rows(), "int64"), 0, values)
+    rows, values = _compat.rows_and_values(gradient)
+    return paddle.zeros_like(parameter).index_add(paddle.to_tensor(rows, "int64"), 0, values)

@@ -7,16 +7,14 @@ from functools import partial
 from typing import Any
 
 from paddle import DataParallel, Tensor, nn
-from paddle.base import core
 
-from elastic.frameworks.paddle import layers
+from elastic.frameworks.paddle import _compat, layers
 from elastic.frameworks.paddle.training import gradients, nested
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.spread import Spread
 
-_core: Any = core
 _ATTRIBUTE = "_elastic_on_mesh"
 
 
@@ -25,11 +23,12 @@ class OnMesh(Reduction):
         self, model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
     ) -> None:
         super().__init__(gradients, mesh, spreads, parameters)
+        # A copy of a model has both the attribute and the hook.
+        if _ATTRIBUTE not in vars(model):
+            model.register_forward_post_hook(_watch_backward)
         vars(model)[_ATTRIBUTE] = self
         if mesh.pp * mesh.tp * mesh.ep > 1:
             layers.mark_as_a_part(model)
-        if _watch_backward not in model._forward_post_hooks.values():
-            model.register_forward_post_hook(_watch_backward)
         for parameter in spreads if mesh.sizes.world_size > 1 else ():
             _watch_parameter(parameter, model)
 
@@ -55,7 +54,7 @@ class OnMesh(Reduction):
 
     def on_backward(self, _: Tensor) -> None:
         if self.begin_backward():
-            _core.eager._add_backward_final_hook(self.end_backward)
+            _compat.after_backward(self.end_backward)
 
 
 def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:

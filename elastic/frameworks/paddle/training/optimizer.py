@@ -10,8 +10,8 @@ from paddle import optimizer as optim
 
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.frameworks import by_model
-from elastic.frameworks.paddle import accumulators, arrays, layers, schedulers
-from elastic.frameworks.paddle.optimizers import Described, Member
+from elastic.frameworks.paddle import _compat, accumulators, arrays, devices, layers, schedulers
+from elastic.frameworks.paddle.optimizers import HAS_ONLY_SHARES, Described, Member
 from elastic.frameworks.paddle.training import clipping, gradients, views
 from elastic.frameworks.paddle.training.adoption import on_mesh_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
@@ -21,15 +21,14 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import init
 from elastic.runtime.sharded_step import check_settings, unknown_scaler
 
+# By name, since this module must import on a Paddle that is too old to have them all.
 _ELEMENTWISE = (
-    *(optim.SGD, optim.Momentum, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSProp, optim.Rprop),
+    *("SGD", "Momentum", "Adam", "AdamW", "Adamax", "NAdam", "RAdam"),
+    *("Adagrad", "Adadelta", "RMSProp", "Rprop"),
 )
-# Settings that are functions of a parameter.
-_RULES = ("lr_ratio", "exclude_from_weight_decay_fn")
 
 
-class ShardedOptimizer(by_model.ShardedOptimizer):
+class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
     framework = "paddle"
 
     def __init__(
@@ -41,12 +40,14 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
         max_grad_norm: float | None = None,
         elementwise: bool | None = None,
     ) -> None:
+        if problem := _compat.problem("ShardedOptimizer"):
+            raise TrainingError(problem)
         self.optimizers = _listed(optimizers)
         check_settings(stage, max_grad_norm, "there is no stage 3 for Paddle")
         found = OnMesh.find(model)
         on_mesh = on_mesh_of(model, found.mesh if found else init(framework="paddle").mesh)
-        groups = [(it, group) for it in self.optimizers for group in accumulators.groups_of(it)]
-        clips = [group.get("grad_clip", it._grad_clip) for it, group in groups]
+        groups = [(it, group) for it in self.optimizers for group in _compat.groups_of(it)]
+        clips = [group.get("grad_clip", _compat.default_clip(it)) for it, group in groups]
         # Those that a share is not enough for, by group.
         self._clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in clips]
         given = [(group["params"], _needs_whole(it, elementwise)) for it, group in groups]
@@ -96,11 +97,6 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
         for optimizer in self.optimizers:
             optimizer.set_lr_scheduler(scheduler)
 
-    @property
-    def _learning_rate(self) -> Any:
-        """Scripts step their scheduler through it."""
-        return self.optimizers[0]._learning_rate
-
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, which only the same rank of the same mesh can load."""
         state = {
@@ -122,7 +118,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
             schedulers.set_rate(optimizer, rate)
         for optimizer, piece in self._owned():
             if not (state := saved[piece]):
-                accumulators.forget(optimizer, piece.holder)
+                _compat.forget_parameter(optimizer, piece.holder)
             held = accumulators.state_of(optimizer, piece.holder) | piece.kept_apart(True)
             for key in held.keys() & state.keys():
                 if held[key].size:
@@ -136,7 +132,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
         return [
             (optimizer, pieces[holder])
             for optimizer in self.optimizers
-            for group in accumulators.groups_of(optimizer)
+            for group in _compat.groups_of(optimizer)
             for holder in group["params"]
         ]
 
@@ -148,8 +144,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
 
         groups = ([member(parameter) for parameter in given] for given in self.given)
         return [
-            Described(it, [next(groups) for _ in accumulators.groups_of(it)])
-            for it in self.optimizers
+            Described(it, [next(groups) for _ in _compat.groups_of(it)]) for it in self.optimizers
         ]
 
     def _clip(self, norm: float, used: set[int]) -> None:
@@ -167,8 +162,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
 
     def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:
-            # Paddle takes the first of its parameters for granted.
-            if optimizer._param_groups:
+            if _compat.can_step(optimizer):
                 optimizer.step()
 
     def _flatten(self, bucket: Bucket) -> list[Tensor]:
@@ -184,44 +178,29 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
     def _hand_over(self, optimizer: Any) -> None:
         """Its groups get the holders. Of any state that it has, each rank keeps its share."""
         accumulators.settle(optimizer)
-        earlier, groups = {}, accumulators.groups_of(optimizer)
+        earlier, groups = {}, _compat.groups_of(optimizer)
         for group in groups:
             pieces = [self.pieces[it] for it in group["params"] if it in self.pieces]
             for piece in pieces:
                 if state := accumulators.state_of(optimizer, piece.parameter):
                     earlier[piece] = state
             for parameter in group["params"]:
-                accumulators.forget(optimizer, parameter)
+                _compat.forget_parameter(optimizer, parameter)
             group["params"] = [piece.holder for piece in pieces if piece.is_owned]
             if clipping.needs_whole_mesh(group.get("grad_clip")):
                 group["grad_clip"] = None
-        if clipping.needs_whole_mesh(optimizer._grad_clip):
-            optimizer._grad_clip = None
-        listed = groups if accumulators.has_groups(optimizer) else groups[0]["params"]
-        optimizer._parameter_list = optimizer._param_groups = listed
-        # Its lists would have to be of the same parameters at every step.
-        optimizer._use_multi_tensor = False
-        if optimizer._dtype in (paddle.float16, paddle.bfloat16):
-            optimizer._dtype, optimizer._learning_rate_map = paddle.float32, {}
+        if clipping.needs_whole_mesh(_compat.default_clip(optimizer)):
+            _compat.drop_default_clip(optimizer)
+        _compat.set_groups(optimizer, groups)
         accumulators.create(optimizer, (piece.holder for piece in earlier if piece.is_owned))
         for piece, state in earlier.items():
             piece.take_state(state, accumulators.state_of(optimizer, piece.holder))
-        self._show_parameters_to_rules(optimizer)
+        # A rule may go by a parameter's shape or identity, which its holder lacks.
+        parameter_of = {piece.holder: parameter for parameter, piece in self.pieces.items()}
+        _compat.redirect_rules(optimizer, parameter_of)
         for name in ("step", "minimize"):
             setattr(optimizer, name, partial(self._guarded, optimizer, getattr(optimizer, name)))
-        optimizer._has_only_shares = True
-
-    def _show_parameters_to_rules(self, optimizer: Any) -> None:
-        """One may go by a parameter's shape or identity, which its holder lacks."""
-        parameter_of = {piece.holder: parameter for parameter, piece in self.pieces.items()}
-        for settings in (
-            vars(optimizer),
-            optimizer._default_dict,
-            *accumulators.groups_of(optimizer),
-        ):
-            for key, rule in list(settings.items()):
-                if key.removeprefix("_") in _RULES and rule:
-                    settings[key] = lambda holder, rule=rule: rule(parameter_of[holder])
+        setattr(optimizer, HAS_ONLY_SHARES, True)
 
     def _guarded(self, optimizer: Any, call: Callable[..., Any], *given: Any, **named: Any) -> Any:
         self._check_is_stepping(optimizer)
@@ -236,21 +215,19 @@ class ShardedOptimizer(by_model.ShardedOptimizer):
         for parameter, home in self._homes.items():
             # Some of Paddle's ways to set a value give the parameter other memory.
             if parameter.data_ptr() != home.data_ptr():
-                if parameter.shape != home.shape or not parameter.place._equals(home.place):
+                is_elsewhere = devices.device_of(parameter) != devices.device_of(home)
+                if parameter.shape != home.shape or is_elsewhere:
                     raise self._has_moved(parameter)
                 _move(parameter, home)
 
-    def _refuse_scaler(self, *_: object) -> NoReturn:
+    def _refuse_scaler(self) -> NoReturn:
         raise unknown_scaler()
-
-    # What a `GradScaler` looks at first, unless `forward_backward` has been given it.
-    _param_groups = property(_refuse_scaler)
 
 
 def _move(parameter: Tensor, home: Tensor) -> None:
     views.pack(parameter)
     arrays.assign(home, parameter)
-    home._share_buffer_to(parameter)
+    _compat.use_memory(parameter, of=home)
 
 
 def _listed(given: Any) -> list[Any]:
@@ -272,5 +249,7 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _needs_whole(optimizer: optim.Optimizer, elementwise: bool | None) -> bool:
+    if elementwise is not None:
+        return not elementwise
     # Not a subclass, which may look at a whole tensor.
-    return not (type(optimizer) in _ELEMENTWISE if elementwise is None else elementwise)
+    return not any(type(optimizer) is getattr(optim, name, None) for name in _ELEMENTWISE)

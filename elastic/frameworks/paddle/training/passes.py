@@ -7,8 +7,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from elastic.frameworks.paddle import arrays, layers
-from elastic.frameworks.paddle.training import batches, nested, scaling, seeds, views
+from elastic.frameworks.paddle import _compat, arrays, layers
+from elastic.frameworks.paddle.training import batches, nested, scaling, seeds
 from elastic.frameworks.paddle.training.adoption import on_mesh_of
 from elastic.frameworks.paddle.training.objectives import Objective, objective_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
@@ -107,6 +107,5 @@ class Passes:
         for owner, name, buffer, values in kept:
             # Through a view, since backward would refuse a buffer that it saw change.
             if buffer.size and buffer.is_contiguous():
-                arrays.assign(views.alias(buffer), values)
-            if name in owner._buffers:
-                owner._buffers[name] = buffer
+                arrays.assign(_compat.alias(buffer), values)
+            layers.put_back(owner, name, buffer)

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase
 
 from elastic.checkpoint.live import Sharded
 from elastic.checkpoint.parts import MASTER_WEIGHT
-from elastic.frameworks.paddle import accumulators, arrays
-from elastic.frameworks.paddle.training import gradients, views
+from elastic.frameworks.paddle import _compat, accumulators, arrays
+from elastic.frameworks.paddle.training import views
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.portions import Gathering, Portion, replicated
@@ -36,7 +35,7 @@ class Piece(Portion):
         # Paddle's kernels skip an empty tensor, and this rank's powers of beta would fall behind.
         self._is_empty = 0 in shape
         # What stands for the parameter in the user's optimizer, whose filters go by its name.
-        self.holder: Any = EagerParamBase(
+        self.holder: Any = _compat.new_parameter(
             [1] if self._is_empty else shape, bucket.kind.wide_dtype, name=parameter.name
         )
         self._copy_marks()
@@ -115,8 +114,8 @@ class Piece(Portion):
         if self._is_empty:
             weights, gradient = (paddle.zeros([1], gradient.dtype) for _ in range(2))
         self._copy_marks()
-        weights._share_buffer_to(self.holder)
-        gradients.lend(self.holder, views.shaped(gradient, self.holder.shape))
+        _compat.use_memory(self.holder, of=weights)
+        _compat.set_gradient(self.holder, views.shaped(gradient, self.holder.shape))
 
     def _let_go(self) -> None:
         self.holder.clear_gradient(False)
@@ -152,7 +151,7 @@ class GatheredPiece(Piece):
             if self.master is not None:
                 views.catch_up(self.master, self.holder)
             self._let_go()
-            self.holder._clear_data()
+            _compat.free_memory(self.holder)
 
     def _shape_of_share(self) -> list[int]:
         return list(self.shape)

@@ -5,24 +5,16 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from paddle.base import core
-
-from elastic.frameworks.paddle import devices
-
-_core: Any = core
+from elastic.frameworks.paddle import _compat, devices
 
 
 @functools.cache
 def generators(device: str) -> dict[str, Any]:
     """By the kind of device. Not through `paddle.seed`, which would wake every device."""
     kind, index = devices.parse(device)
-    found = {"cpu": _core.default_cpu_generator()}
-    if kind == "gpu":
-        found[kind] = _core.default_cuda_generator(index or 0)
-    elif kind == "xpu":
-        found[kind] = _core.default_xpu_generator(index or 0)
-    elif kind != "cpu":
-        found[kind] = _core.default_custom_device_generator(devices.place_of(device))
+    found = {"cpu": _compat.cpu_generator()}
+    if kind != "cpu":
+        found[kind] = _compat.device_generator(kind, index or 0)
     return found
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from elastic.collectives.world import choose_backend
-from elastic.frameworks.paddle import devices, store
+from elastic.frameworks.paddle import _compat, devices, store
 from elastic.frameworks.paddle.groups import check_backend
 from elastic.frameworks.paddle.training import batches, passes
 from elastic.frameworks.paddle.training.evaluator import PaddleEvaluator
@@ -41,6 +41,8 @@ class PaddleTrainer:
 
 
 def start(backend: str, device: Any, timeout: float) -> PaddleTrainer:
+    if problem := _compat.problem("elastic.init()"):
+        raise TrainingError(problem)
     if not paddle.in_dynamic_mode():
         raise TrainingError("elastic.init() is for dygraph. Leave out paddle.enable_static().")
     try:

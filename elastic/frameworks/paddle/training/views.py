@@ -2,26 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from elastic.frameworks.paddle import arrays
-
-
-def alias(tensor: Tensor) -> Tensor:
-    """Autograd sees nothing of what is done to it."""
-    view: Any = Tensor()
-    tensor._share_buffer_to(view)
-    view.get_tensor()._set_dims(list(tensor.shape))
-    return view  # type: ignore[no-any-return]
+from elastic.frameworks.paddle import _compat, arrays
 
 
 def pack(tensor: Tensor) -> None:
     """Makes it contiguous, as a parameter that was given a transposed tensor is not."""
     if not tensor.is_contiguous():
-        tensor.get_tensor()._share_data_with(tensor.detach().contiguous().get_tensor())
+        _compat.become_view(tensor, of=tensor.detach().contiguous())
 
 
 def change(view: Tensor, in_place: Callable[[Tensor], object]) -> None:
@@ -41,10 +32,7 @@ def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Of a contiguous tensor. It keeps the memory if the tensor lets go of it."""
     if not prod(shape):
         return paddle.empty(list(shape), tensor.dtype)
-    # A slice is made several times faster.
-    view: Tensor = tensor._slice(0, tensor.shape[0]) if tensor.ndim else alias(tensor)
-    view.get_tensor()._set_dims(list(shape))
-    return view
+    return _compat.reshaped(tensor, shape)
 
 
 def part(tensor: Tensor, start: int, stop: int) -> Tensor:
@@ -52,5 +40,4 @@ def part(tensor: Tensor, start: int, stop: int) -> Tensor:
     if start >= stop:
         return paddle.empty([0], tensor.dtype)
     flat = tensor if tensor.ndim == 1 else shaped(tensor, [prod(tensor.shape)])
-    view: Tensor = flat._slice(start, stop)
-    return view
+    return _compat.rows(flat, start, stop)

@@ -1,0 +1,688 @@
+"""Every private or undocumented name of Paddle's that we use, and a probe for each.
+
+Nothing here reaches for one at import, so that any Paddle gets as far as `problem`.
+"""
+
+# Paddle's type stubs have none of these names, so the types here are our own claim.
+# mypy: no-warn-return-any
+
+import contextlib
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import paddle
+from paddle import Tensor
+
+from elastic import versions
+from elastic.versions import Probes
+
+_paddle: Any = paddle
+
+Group = dict[str, Any]
+
+
+def _attributes(owner: str, *names: str) -> Probes:
+    """Of a module or a class, by its path from `paddle`. These probes import nothing."""
+    paths = [f"{owner}.{name}" for name in names]
+    return {f"paddle.{path}": functools.partial(attrgetter(path), paddle) for path in paths}
+
+
+def _fields(owner: str, *names: str) -> Probes:
+    """Of a class's instances. Making one would use up a unique name, so these read its code."""
+    return {f"paddle.{owner}().{name}": functools.partial(_find, owner, name) for name in names}
+
+
+def _find(owner: str, field: str) -> None:
+    for kind in attrgetter(owner)(paddle).__mro__:
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            code = getattr(inspect.unwrap(method), "__code__", None)
+            if code and field in code.co_names:
+                return
+    raise AttributeError(field)
+
+
+# Tensors
+
+TENSORS = {
+    **_attributes("Tensor", "_is_initialized", "_local_value", "_bump_inplace_version"),
+    **_attributes("Tensor", "_copy_to", "_slice", "_clear_data"),
+    **_attributes("Tensor", "_share_buffer_to", "_is_shared_buffer_with"),
+    **_attributes("base.core.DenseTensor", "_set_dims", "_slice", "_place"),
+    **_attributes("base.core.DenseTensor", "_mutable_data", "_share_data_with"),
+    **_attributes("base.core", "DataType", "VarDesc.VarType"),
+    **_attributes("pir.core", "datatype_to_vartype"),
+    **_attributes("_C_ops", "full", "squared_l2_norm"),
+}
+
+
+def dtype_named(name: str) -> Any:
+    """None if this Paddle lacks it."""
+    try:
+        return getattr(_paddle.base.core.DataType, name.upper())
+    except AttributeError:
+        return None
+
+
+def has_memory(tensor: Any) -> bool:
+    """An empty tensor has none, and nor has one from `LazyGuard`."""
+    return tensor._is_initialized()
+
+
+def free_memory(tensor: Any) -> None:
+    tensor._clear_data()
+
+
+def local_part(distributed: Any) -> Tensor:
+    return distributed._local_value()
+
+
+def mark_as_changed(tensor: Any) -> None:
+    """So that autograd notices, as it would after an operation in place."""
+    tensor._bump_inplace_version()
+
+
+def copy_to(tensor: Any, place: Any) -> Tensor:
+    """It waits for the copy, and needs no kernel."""
+    return tensor._copy_to(place, True)
+
+
+def shares_memory(tensor: Any, other: Tensor) -> bool:
+    return tensor._is_shared_buffer_with(other)
+
+
+def use_memory(tensor: Tensor, of: Any) -> None:
+    """The tensor keeps its shape."""
+    of._share_buffer_to(tensor)
+
+
+def become_view(tensor: Any, of: Any) -> None:
+    """The tensor takes the other's memory, shape and strides, and stays the same object."""
+    tensor.get_tensor()._share_data_with(of.get_tensor())
+
+
+def rows(tensor: Any, start: int, stop: int) -> Tensor:
+    """A view of at least one row, also on a device where indexing would copy."""
+    return tensor._slice(start, stop)
+
+
+def alias(tensor: Any) -> Tensor:
+    """A view of a contiguous tensor. Autograd sees nothing of what is done to it."""
+    view = _paddle.Tensor()
+    tensor._share_buffer_to(view)
+    view.get_tensor()._set_dims(list(tensor.shape))
+    return view
+
+
+def reshaped(tensor: Any, shape: Sequence[int]) -> Tensor:
+    """A view of a contiguous tensor that is not empty."""
+    # A slice is made several times faster.
+    view: Any = tensor._slice(0, tensor.shape[0]) if tensor.ndim else alias(tensor)
+    view.get_tensor()._set_dims(list(shape))
+    return view
+
+
+def memory_of(tensor: Any) -> Any:
+    """What keeps its present memory alive, whatever becomes of the tensor."""
+    dense = _paddle.base.core.DenseTensor()
+    dense._share_data_with(tensor.get_tensor())
+    return dense
+
+
+def strided_alias(tensor: Tensor) -> Any:
+    """A view with the same strides, on the tensor's own device."""
+    return _tensor_of(memory_of(tensor))
+
+
+def window(
+    tensor: Tensor, start: int, shape: Sequence[int], retyped: tuple[Any, Any] | None = None
+) -> Tensor:
+    """Its memory from element `start` on, which may reach past its end, as a contiguous tensor.
+
+    It needs no kernel. `Tensor.view` does, and `Tensor._slice` copies to the default device.
+    `retyped` is the tensor's place, and another dtype to read its memory as.
+    """
+    dense = memory_of(tensor)
+    if start:
+        dense._set_dims([start + 1])
+        dense = dense._slice(start, start + 1)
+    dense._set_dims(list(shape))
+    if retyped:
+        place, dtype = retyped
+        # It keeps memory that is large enough.
+        dense._mutable_data(place, _var_type(dtype))
+    return _tensor_of(dense)
+
+
+def empty(count: int, dtype: Any, place: Any) -> Tensor:
+    """It needs no kernel."""
+    dense = _paddle.base.core.DenseTensor()
+    dense._set_dims([count])
+    dense._mutable_data(place, _var_type(dtype))
+    return _tensor_of(dense)
+
+
+def zeros(count: int, dtype: Any, place: Any) -> Tensor:
+    return _paddle._C_ops.full([count], 0, dtype, place)
+
+
+def sum_of_squares(tensor: Tensor) -> Tensor:
+    return _paddle._C_ops.squared_l2_norm(tensor)
+
+
+def _tensor_of(dense: Any) -> Tensor:
+    return _paddle.Tensor(dense, place=dense._place())
+
+
+@functools.cache
+def _var_type(dtype: Any) -> Any:
+    known = _paddle.pir.core.datatype_to_vartype.get(dtype)
+    return known or getattr(_paddle.base.core.VarDesc.VarType, dtype.name)
+
+
+# Layers
+
+LAYERS = {
+    **_fields("nn.Layer", "_sub_layers", "_parameters", "_buffers"),
+    **_fields("nn.Layer", "_non_persistable_buffer_names_set"),
+    **_fields("nn.BatchNorm1D", "_mean", "_variance"),
+    **_fields("DataParallel", "_layers"),
+}
+# What `parallelize` must know to cut a layer.
+CUTS = {
+    **_fields("nn.Embedding", "_padding_idx", "_max_norm", "_scale_grad_by_freq"),
+    **_fields("base.framework.EagerParamBase", "_init_func"),
+}
+
+# By the name of a wrapper's class, to spare the imports: the attribute that holds the layer.
+_WRAPPERS = {
+    "DataParallel": "_layers",
+    "MetaParallelBase": "_layers",
+    "GroupShardedStage2": "_layer",
+}
+_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
+
+
+def wrapped_attribute(layer: Any) -> str | None:
+    """The attribute under which a wrapper holds its layer."""
+    for kind in type(layer).__mro__:
+        if _WRAPPERS.get(kind.__name__) in layer._sub_layers:
+            return _WRAPPERS[kind.__name__]
+    return None
+
+
+def own_sublayers(layer: Any) -> Mapping[str, Any]:
+    """Unlike `named_children`, with one that is there twice under both its names."""
+    return layer._sub_layers
+
+
+def own_parameters(layer: Any) -> Mapping[str, Any]:
+    """Unlike `named_parameters`, with those that are None, and whatever a subclass says."""
+    return layer._parameters
+
+
+def own_buffers(layer: Any) -> dict[str, Any]:
+    """The layer's own table. Assigning to the attribute would make another tensor."""
+    return layer._buffers
+
+
+def statistics(layer: Any) -> Iterator[tuple[str, Tensor]]:
+    """Paddle keeps these as parameters, although the forward pass is what changes them."""
+    for name in _STATISTICS:
+        if (kept := layer._parameters.get(name)) is not None and kept.stop_gradient:
+            yield name, kept
+
+
+def is_persistable(layer: Any, buffer_name: str) -> bool:
+    return buffer_name not in layer._non_persistable_buffer_names_set
+
+
+def padding_index(embedding: Any) -> int | None:
+    return embedding._padding_idx
+
+
+def renormalises(embedding: Any) -> bool:
+    """Whether it scales its rows or their gradients by what it looks up."""
+    return bool(embedding._max_norm or embedding._scale_grad_by_freq)
+
+
+def has_initializer(tensor: Tensor) -> bool:
+    """Whether `LazyGuard` has put off giving it values."""
+    return bool(getattr(tensor, "_init_func", None))
+
+
+def drop_initializer(tensor: Any) -> None:
+    """A parameter also loses its gradient, which may have the shape that it had."""
+    if hasattr(tensor, "_init_func"):
+        tensor._init_func = None
+        tensor.clear_gradient(False)
+
+
+# Optimizers
+
+OPTIMIZERS = {
+    **_fields("optimizer.Optimizer", "_param_groups", "_default_dict", "_grad_clip", "_name"),
+    **_fields("optimizer.Optimizer", "_learning_rate", "_master_weights", "_opti_name_list"),
+    **_fields("optimizer.Optimizer", "_accumulators", "_accumulators_holder"),
+    **_fields("optimizer.Optimizer", "_already_create_accumulator"),
+    **_attributes("optimizer.Optimizer", "_create_accumulators"),
+    **_attributes("base", "layer_helper.LayerHelper", "framework.default_main_program"),
+}
+# What it takes to make one step other tensors than it was given.
+SHARDING = {
+    **_fields("optimizer.Optimizer", "_parameter_list", "_use_multi_tensor"),
+    **_fields("optimizer.Optimizer", "_dtype", "_learning_rate_map"),
+    **_fields("optimizer.AdamW", "_lr_ratio"),
+    **_fields("optimizer.Lamb", "_exclude_from_weight_decay_fn"),
+    **_attributes("base.framework", "EagerParamBase"),
+}
+
+# Where the wrappers of fleet, of group sharding and of automatic parallelism keep an optimizer.
+_INNER = ("_inner_opt", "_optim")
+_STATE = ("_accumulators", "_master_weights", "_already_create_accumulator", "_opti_name_list")
+# Settings that are functions of a parameter.
+_RULES = ("lr_ratio", "exclude_from_weight_decay_fn")
+
+
+class LikeAnOptimizer:
+    """The private attributes that others look for on an optimizer, for one that holds Paddle's."""
+
+    optimizers: list[Any]
+
+    def _refuse_scaler(self) -> NoReturn:
+        raise NotImplementedError
+
+    @property
+    def _learning_rate(self) -> Any:
+        """Scripts step their scheduler through it."""
+        return learning_rate(self.optimizers[0])
+
+    @property
+    def _param_groups(self) -> NoReturn:
+        """What a `GradScaler` looks at first, unless `replace_unscale` has been given it."""
+        self._refuse_scaler()
+
+
+def inner_attribute(wrapper: object) -> str | None:
+    """The attribute under which a wrapper holds its optimizer."""
+    own = getattr(wrapper, "__dict__", {})
+    for name in _INNER:
+        if own.get(name) is not None:
+            return name
+    return None
+
+
+def inside_fleets(wrapper: object) -> Any:
+    """The optimizer in one of fleet's wrappers, or None."""
+    return vars(wrapper).get("_inner_opt")
+
+
+def groups_of(optimizer: Any) -> list[Group]:
+    """A plain list of parameters counts as one group with no settings of its own."""
+    groups = optimizer._param_groups
+    return groups if _has_groups(optimizer) else [{"params": groups}]
+
+
+def set_groups(optimizer: Any, groups: list[Group]) -> None:
+    """From now on it steps these, which are of float32 or wider and need not all have gradients."""
+    listed = groups if _has_groups(optimizer) else groups[0]["params"]
+    optimizer._parameter_list = optimizer._param_groups = listed
+    # Its lists would have to be of the same parameters at every step.
+    optimizer._use_multi_tensor = False
+    if optimizer._dtype in (paddle.float16, paddle.bfloat16):
+        optimizer._dtype = paddle.float32
+        optimizer._learning_rate_map = {}
+
+
+def can_step(optimizer: Any) -> bool:
+    """Paddle takes the first of its parameters for granted."""
+    return bool(optimizer._param_groups)
+
+
+def _has_groups(optimizer: Any) -> bool:
+    return bool(optimizer._param_groups) and isinstance(optimizer._param_groups[0], dict)
+
+
+def settings_of(optimizer: Any, group: Group) -> Group:
+    # Not its attributes, which are those of whichever group it has stepped last.
+    return {**optimizer._default_dict, **group}
+
+
+def learning_rate(optimizer: Any) -> Any:
+    """A number, or a scheduler."""
+    return optimizer._learning_rate
+
+
+def default_clip(optimizer: Any) -> Any:
+    """For the groups that have no `grad_clip` of their own."""
+    return optimizer._grad_clip
+
+
+def drop_default_clip(optimizer: Any) -> None:
+    optimizer._grad_clip = None
+
+
+def redirect_rules(optimizer: Any, parameter_of: Mapping[Tensor, Tensor]) -> None:
+    """Its settings that are functions of a parameter get `parameter_of` it instead."""
+    for settings in (vars(optimizer), optimizer._default_dict, *groups_of(optimizer)):
+        for key, rule in list(settings.items()):
+            if key.removeprefix("_") in _RULES and rule:
+                settings[key] = lambda given, rule=rule: rule(parameter_of[given])
+
+
+def new_parameter(shape: list[int], dtype: Any, name: str) -> Any:
+    """With no memory. Unlike `create_parameter`, it may have another's name."""
+    return _paddle.base.framework.EagerParamBase(shape, dtype, name=name)
+
+
+def master_weights(optimizer: Any) -> dict[str, Tensor]:
+    """The optimizer's own table, by the name of the parameter."""
+    return getattr(optimizer, "_master_weights", {})
+
+
+def accumulators_of(optimizer: Any, name: str) -> dict[str, Tensor]:
+    """By kind, as `moment1`. `name` is that of a parameter's master if it has one."""
+    prefix = f"{optimizer._name}_"
+    return {
+        kind.removeprefix(prefix): by_name[name]
+        for kind, by_name in optimizer._accumulators.items()
+        if name in by_name
+    }
+
+
+def has_accumulators(optimizer: Any) -> bool:
+    return bool(optimizer._accumulators)
+
+
+def create_accumulators(wrapper: Any, optimizer: Any, groups: Iterable[Group]) -> None:
+    """For the parameters of these groups. `wrapper` is the optimizer, or is around it."""
+    # That of automatic parallelism shards what it creates.
+    maker = wrapper if hasattr(type(wrapper), "_create_accumulators") else optimizer
+    optimizer.helper = _paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
+    block = _paddle.base.framework.default_main_program().global_block()
+    # So that they get the names that a .pdopt expects, however often they are made.
+    with paddle.no_grad(), _paddle.utils.unique_name.guard():
+        for group in groups:
+            maker._create_accumulators(block, group if _has_groups(optimizer) else group["params"])
+
+
+def forget_parameter(optimizer: Any, parameter: Tensor) -> None:
+    """Its next step starts that one's state afresh."""
+    master = master_weights(optimizer).pop(parameter.name, None)
+    for by_name in optimizer._accumulators.values():
+        by_name.pop((parameter if master is None else master).name, None)
+    optimizer._already_create_accumulator.discard(parameter.name)
+
+
+def pending_state(optimizer: Any) -> dict[str, Any]:
+    """What `set_state_dict` has put aside, for the accumulators to get when they are made."""
+    return optimizer._accumulators_holder
+
+
+def drop_pending_state(optimizer: Any) -> None:
+    optimizer._accumulators_holder = {}
+
+
+def unshare_state(copy: Any) -> None:
+    """Gives a shallow copy of an optimizer tables of its own, which hold the same tensors."""
+    tables = {kind: dict(by_name) for kind, by_name in copy._accumulators.items()}
+    copy._accumulators = defaultdict(dict, tables)
+    copy._master_weights = dict(master_weights(copy))
+    copy._already_create_accumulator = set(copy._already_create_accumulator)
+    copy._opti_name_list = list(copy._opti_name_list)
+
+
+def take_state(optimizer: Any, copy: Any) -> None:
+    for name in _STATE:
+        setattr(optimizer, name, getattr(copy, name))
+    # With `use_multi_tensor` it has lists of the tensors, which it makes again if they are empty.
+    for value in vars(optimizer).values():
+        if isinstance(value, dict) and "FP32_DenseTensor" in value:
+            value.update({key: [[] for _ in lists] for key, lists in value.items() if lists})
+
+
+# The gradient scaler
+
+SCALER = {
+    **_attributes("amp.grad_scaler", "AmpScaler", "OptimizerState.INIT", "OptimizerState.UNSCALED"),
+    **_attributes("amp.GradScaler", "_unscale", "_update"),
+    **_fields("amp.GradScaler", "_scale", "_found_inf", "_optimizer_states"),
+}
+
+
+def is_scaler(value: object) -> bool:
+    return isinstance(value, _paddle.amp.grad_scaler.AmpScaler)
+
+
+def replace_unscale(scaler: Any, unscale: Callable[[Any], None]) -> None:
+    """The scaler calls it with an optimizer. It must end with `set_overflow`."""
+    # The methods that `fleet.distributed_scaler` replaces. The second does not call the first.
+    vars(scaler).update(dict.fromkeys(("_unscale", "unscale_"), unscale))
+    vars(scaler)["_update"] = functools.partial(_update_scale, scaler)
+
+
+def _update_scale(scaler: Any) -> None:
+    """After an overflow Paddle calls `float` on a scale of shape [1], which NumPy 2.4 refuses."""
+    if not scaler.is_enable():
+        return
+    shape = scaler._scale.shape
+    scaler._scale = scaler._scale.reshape([])
+    try:
+        type(scaler)._update(scaler)
+    finally:
+        scaler._scale = scaler._scale.reshape(shape)
+
+
+def unscale_as_paddle_does(scaler: Any, optimizer: Any) -> Tensor:
+    """Returns whether any of this rank's gradients has overflowed."""
+    type(scaler)._unscale(scaler, optimizer)
+    return scaler._found_inf
+
+
+def mark_as_unscaled(scaler: Any, optimizer: object) -> bool:
+    """False if it has been unscaled or stepped since the scaler's last update."""
+    states = _paddle.amp.grad_scaler.OptimizerState
+    record = scaler._optimizer_states[id(optimizer)]
+    if record["state"] is not states.INIT:
+        return False
+    record["state"] = states.UNSCALED
+    return True
+
+
+def loss_scale(scaler: Any) -> float:
+    return float(scaler._scale.item())
+
+
+def set_overflow(scaler: Any, found: Tensor) -> None:
+    scaler._found_inf = found
+
+
+# Autograd
+
+AUTOGRAD = {
+    **_attributes("Tensor", "_register_backward_hook", "_grad_ivar", "_copy_gradient_from"),
+    **_attributes("Tensor", "_get_tensor_from_selected_rows"),
+    **_attributes("base.core.eager", "_add_backward_final_hook"),
+    **_attributes("base.framework.global_var", "_dygraph_tracer_"),
+    **_fields("base.dygraph.tracer.Tracer", "_train_mode"),
+}
+
+
+def after_accumulation(parameter: Any, hook: Callable[[], None]) -> None:
+    """Whenever backward has added to its gradient. Paddle has no way to remove the hook."""
+    parameter._register_backward_hook(hook)
+
+
+def after_backward(hook: Callable[[], None]) -> None:
+    """Once, at the end of the backward pass that is running."""
+    _paddle.base.core.eager._add_backward_final_hook(hook)
+
+
+def gradient_of(parameter: Any) -> Tensor | None:
+    """Unlike `grad`, None for one that has been cleared."""
+    return parameter._grad_ivar()
+
+
+def set_gradient(parameter: Any, gradient: Tensor) -> None:
+    """With no copy."""
+    parameter._copy_gradient_from(gradient)
+
+
+def rows_and_values(sparse_gradient: Any) -> tuple[list[int], Tensor]:
+    return sparse_gradient.rows(), sparse_gradient._get_tensor_from_selected_rows()
+
+
+@contextlib.contextmanager
+def keeping_train_mode() -> Iterator[None]:
+    """A layer's `eval` and `train` also set a mode of the whole process."""
+    tracer = _paddle.base.framework.global_var._dygraph_tracer_
+    was_training = tracer._train_mode
+    try:
+        yield
+    finally:
+        tracer._train_mode = was_training
+
+
+# Random numbers and batches
+
+CPU_GENERATOR = _attributes("base.core", "default_cpu_generator", "GeneratorState.__setstate__")
+GENERATORS = {
+    **CPU_GENERATOR,
+    **_attributes("base.core", "default_cuda_generator", "default_xpu_generator"),
+    **_attributes("base.core", "default_custom_device_generator"),
+}
+BATCHES = _attributes("io.dataloader.collate", "default_collate_fn")
+
+
+def cpu_generator() -> Any:
+    return _paddle.base.core.default_cpu_generator()
+
+
+def device_generator(kind: str, index: int) -> Any:
+    core = _paddle.base.core
+    if kind == "gpu":
+        return core.default_cuda_generator(index)
+    if kind == "xpu":
+        return core.default_xpu_generator(index)
+    return core.default_custom_device_generator(_paddle.CustomPlace(kind, index))
+
+
+def generator_state(fields: Sequence[object]) -> Any:
+    """From what the `__getstate__` of one has given."""
+    kind = _paddle.base.core.GeneratorState
+    state = kind.__new__(kind)
+    state.__setstate__(tuple(fields))
+    return state
+
+
+def collate(samples: Any) -> Any:
+    """As `DataLoader` does by default."""
+    return _paddle.io.dataloader.collate.default_collate_fn(samples)
+
+
+# Distributed
+
+STORES = _attributes("base.core", "create_or_get_global_tcp_store", "TCPStore")
+GROUPS = _attributes("base.core", "ReduceOp", "CommContextManager")
+FLEET = _attributes("distributed.fleet.base.topology", "_HYBRID_PARALLEL_GROUP")
+NEW_GROUPS = _attributes("distributed.collective", "_new_process_group_impl")
+
+
+def open_global_store() -> Any:
+    """Where the environment says. Rank 0 serves it."""
+    return _paddle.base.core.create_or_get_global_tcp_store()
+
+
+def around_opening_global_store(wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+    """The next attempt to open it calls `wrapper` instead, with the function that opens it."""
+    core = _paddle.base.core
+    original = core.create_or_get_global_tcp_store
+
+    @functools.wraps(original)
+    def open_once() -> Any:
+        core.create_or_get_global_tcp_store = original
+        return wrapper(original)
+
+    core.create_or_get_global_tcp_store = open_once
+
+
+def store_client(host: str, port: int) -> Any:
+    """One that waits for no other rank."""
+    return _paddle.base.core.TCPStore(host, port, False, 0)
+
+
+def choose_stores_of_new_groups(choose: Callable[[str, int | None, Any], Any]) -> None:
+    """`choose` gets the back end, the id and the store of each group that a script makes."""
+    module = _paddle.distributed.collective
+    original = module._new_process_group_impl
+
+    @functools.wraps(original)
+    def make(backend: str, store: Any, *arguments: Any, **options: Any) -> Any:
+        chosen = choose(backend, options.get("group_id"), store)
+        return original(backend, chosen, *arguments, **options)
+
+    module._new_process_group_impl = make
+
+
+def process_group_class(name: str) -> Any:
+    """Such as `ProcessGroupNCCL`. None if this build lacks it."""
+    return getattr(_paddle.base.core, name, None)
+
+
+def set_device_of_communicators(index: int) -> None:
+    """Only a build for devices can."""
+    _paddle.base.core.CommContextManager.set_device_id(index)
+
+
+def reduce_op(name: str) -> Any:
+    """As a process group takes it, which is not `paddle.distributed.ReduceOp`."""
+    return getattr(_paddle.base.core.ReduceOp, name.upper())
+
+
+def model_parallel_ranks() -> tuple[int, ...] | None:
+    """Of this rank's group in fleet, or None before `fleet.init`."""
+    groups = _paddle.distributed.fleet.base.topology._HYBRID_PARALLEL_GROUP
+    return None if groups is None else tuple(groups.get_model_parallel_group().ranks)
+
+
+# What each feature needs
+
+# We only look for these on what a script gives us, so no feature is refused for want of one.
+WRAPPERS = {
+    **_fields("distributed.fleet.meta_parallel.meta_parallel_base.MetaParallelBase", "_layers"),
+    **_fields("distributed.sharding.group_sharded.GroupShardedStage2", "_layer"),
+    **_fields("distributed.sharding.group_sharded.GroupShardedOptimizerStage2", "_optim"),
+    **_fields("distributed.fleet.meta_optimizers.HybridParallelOptimizer", "_inner_opt"),
+}
+
+_JOB = (TENSORS, LAYERS, AUTOGRAD, GENERATORS, BATCHES, STORES)
+FEATURES: dict[str, tuple[Probes, ...]] = {
+    "elastic.init()": _JOB,
+    "elastic.parallelize": (*_JOB, CUTS),
+    "ShardedOptimizer": (*_JOB, OPTIMIZERS, SHARDING),
+    "scaler=": (SCALER,),
+    "a back end other than grpc": (GROUPS,),
+    "a checkpoint of Paddle's objects": (TENSORS, LAYERS, OPTIMIZERS, FLEET),
+    "a checkpoint over Paddle's ranks": (STORES,),
+}
+PROBES: Probes = {
+    name: probe
+    for tables in (*FEATURES.values(), (NEW_GROUPS, WRAPPERS))
+    for table in tables
+    for name, probe in table.items()
+}
+
+
+@functools.cache
+def problem(feature: str) -> str | None:
+    """One line that says why one of `FEATURES` cannot run on this Paddle, or None if it can."""
+    probes = {name: probe for table in FEATURES[feature] for name, probe in table.items()}
+    return versions.PADDLE.problem(_paddle.__version__, feature, probes)
+
+
+def has(probes: Probes) -> bool:
+    """Whether this Paddle has those names, however old it is."""
+    return versions.PADDLE.problem(versions.PADDLE.oldest, "", probes) is None
