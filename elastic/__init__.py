@@ -34,8 +34,21 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     """Late, since the launcher needs none of it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'elastic' has no attribute {name!r}")
+    # A script must be able to catch what this raises.
+    if name != "TrainingError":
+        _check_dependencies()
     if name == "checkpoint":
         return importlib.import_module("elastic.checkpoint")
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'elastic' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def _check_dependencies() -> None:
+    from elastic.versions import dependency_problem
+
+    if problem := dependency_problem():
+        from elastic.runtime.errors import TrainingError, show_without_traceback
+
+        show_without_traceback()
+        raise TrainingError(problem)

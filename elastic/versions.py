@@ -4,9 +4,13 @@ One that is too old is refused. A newer one than we know is tried, unless it lac
 that we use: each framework's `_compat` module lists those, with a probe for each.
 """
 
+import functools
+import importlib.util
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+from elastic import installed as distributions
 
 # By the private name that it reaches for. A probe raises if that name has gone.
 Probes = Mapping[str, Callable[[], object]]
@@ -53,6 +57,47 @@ PADDLE = Requirement("paddlepaddle", oldest="3.3", newest_tested="3.3")
 TRANSFORMERS = Requirement("transformers", oldest="4.57", newest_tested="5.27")
 ACCELERATE = Requirement("accelerate", oldest="1.10", newest_tested="1.16")
 PEFT = Requirement("peft", oldest="0.17", newest_tested="0.22")
+
+
+# Our own dependencies that other packages often pin, and so downgrade, by the module of each.
+CORE_DEPENDENCIES = {
+    "google.protobuf": Requirement("protobuf", oldest="5.28.1", newest_tested="7.37"),
+    "grpc": Requirement("grpcio", oldest="1.68", newest_tested="1.86"),
+    "numpy": Requirement("numpy", oldest="1.26", newest_tested="2.6"),
+}
+
+
+@functools.cache
+def dependency_problem() -> str | None:
+    """One line if any of the core dependencies is missing or too old."""
+    names = "|".join(requirement.package for requirement in CORE_DEPENDENCIES.values())
+    found = distributions.find_versions(names)
+    for module, requirement in CORE_DEPENDENCIES.items():
+        package, oldest = requirement.package, requirement.oldest
+        if package in found:
+            if problem := requirement.problem(found[package], "Elastic"):
+                return problem
+        # One that no installer has recorded is tried.
+        elif not _is_importable(module):
+            return (
+                f"Elastic needs {package} {oldest} or later, and none is installed. "
+                f"Install it with: pip install '{package}>={oldest}'"
+            )
+    return None
+
+
+def version_text() -> str:
+    """What `--version` prints: a line each for us, Python and the installed frameworks."""
+    ours = distributions.find_versions("elastic-run").get("elastic-run", "(not installed)")
+    stack = {"elastic-run": ours} | distributions.describe_stack(distributions.FRAMEWORKS)
+    return "\n".join(f"{name} {version}" for name, version in stack.items())
+
+
+def _is_importable(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False
 
 
 def _release(version: str) -> tuple[int, ...]:

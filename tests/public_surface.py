@@ -64,6 +64,7 @@ def programs():
     found = {"elastic-run": flags._build_parser({})}
     for parser in (ckpt._build_parser(), rendezvous._build_parser()):
         (commands,) = (it for it in parser._actions if isinstance(it, argparse._SubParsersAction))
+        found[parser.prog] = parser
         found |= {f"{parser.prog} {name}": sub for name, sub in commands.choices.items()}
     return found
 

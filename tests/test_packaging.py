@@ -1,20 +1,88 @@
 """What a user installs works away from the checkout, with no framework."""
 
+import ast
 import os
 import platform
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from google.protobuf import descriptor_pb2
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
+from elastic import versions
 from elastic.v1 import rendezvous_pb2
 
 ROOT = Path(__file__).parents[1]
 NOT_SOURCE = shutil.ignore_patterns(".venv", ".git", "*_cache", "__pycache__", "*.so")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+FEATURE_EXTRAS = ("torch", "paddle", "hugging-face")
+# The folders that may import more than our own dependencies, and the extras that bring it.
+EXTRAS_BY_FOLDER = {
+    "frameworks/torch": ["torch"],
+    "frameworks/paddle": ["paddle"],
+    "frameworks/hugging_face": ["torch", "hugging-face"],
+}
+
+
+def declared(*extras):
+    """Our own dependencies and those of the extras, by name."""
+    lines = list(PROJECT["dependencies"])
+    for extra in extras:
+        lines += PROJECT["optional-dependencies"][extra]
+    return {canonicalize_name(parsed.name): parsed for parsed in map(Requirement, lines)}
+
+
+def foreign_imports(nodes):
+    """The top-level packages that they import, other than Python's and ours."""
+    modules = set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            modules.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            modules.add(node.module)
+    packages = {module.partition(".")[0] for module in modules}
+    return packages - sys.stdlib_module_names - {"elastic"}
+
+
+def test_every_package_that_we_import_is_declared():
+    providers = metadata.packages_distributions()
+    undeclared = []
+    for path in (ROOT / "elastic").rglob("*.py"):
+        folder = "/".join(path.relative_to(ROOT / "elastic").parts[:2])
+        tree = ast.parse(path.read_text())
+        needed = foreign_imports(tree.body)
+        for package in foreign_imports(ast.walk(tree)):
+            # An import inside a function is for a feature that may have an extra of its own.
+            extras = EXTRAS_BY_FOLDER.get(folder, ()) if package in needed else FEATURE_EXTRAS
+            names = {canonicalize_name(name) for name in providers.get(package, [package])}
+            if names.isdisjoint(declared(*extras)):
+                undeclared.append(f"{path.relative_to(ROOT)} imports {package}")
+
+    assert undeclared == []
+
+
+def test_the_declared_bounds_are_those_that_the_code_asks_for():
+    requirements = declared(*FEATURE_EXTRAS)
+    asked = [versions.TORCH, versions.PADDLE, *versions.CORE_DEPENDENCIES.values()]
+    asked += [versions.TRANSFORMERS, versions.ACCELERATE, versions.PEFT]
+
+    for requirement in asked:
+        assert str(requirements[requirement.package].specifier) == f">={requirement.oldest}"
+
+
+def test_no_extra_for_users_narrows_another():
+    widest = declared(*FEATURE_EXTRAS)
+
+    for extra in ("examples", "s3"):
+        for name in declared(extra).keys() & widest.keys() - {"elastic-run"}:
+            assert declared(extra)[name] == widest[name]
 
 
 def run(*command, **options):

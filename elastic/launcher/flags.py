@@ -8,6 +8,7 @@ from elastic.launcher import paddle_flags
 from elastic.launcher.errors import UsageError
 from elastic.rendezvous.options import ETCD_FLAGS, SECURITY_FLAGS
 from elastic.runtime.recovery.policy import FLAGS as RECOVERY_FLAGS
+from elastic.version_flag import add_version_flag
 
 _EXIT_CODES = """\
 Every flag also has an underscore spelling and a variable: --nproc-per-node is PET_NPROC_PER_NODE.
@@ -80,7 +81,7 @@ _NOT_TORCHRUNS = (
     *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
     *("--hang-timeout", "--health-command"),
     *(flag for flag, _, _ in RECOVERY_FLAGS + SECURITY_FLAGS + ETCD_FLAGS + paddle_flags.FLAGS),
-    "--check",
+    *("--check", "--version"),
 )
 
 
@@ -109,6 +110,7 @@ def _build_parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 38, 110),
         allow_abbrev=False,
     )
+    add_version_flag(parser)
     for title, flags in _GROUPS.items():
         group = parser.add_argument_group(title)
         for names, placeholder, text in flags:
@@ -132,7 +134,7 @@ def _switch(variable: str, value: str | None) -> bool:
 
 def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     """Cut at the script, so that argparse never sees an argument that is the script's."""
-    takes_value = {"-h": False, "--help": False}
+    takes_value = {"-h": False, "--help": False, "--version": False}
     for flags in _GROUPS.values():
         for names, placeholder, _ in flags:
             takes_value |= dict.fromkeys(names.split(), bool(placeholder))

@@ -26,6 +26,7 @@ from elastic.checkpoint.tool.sources import Source, foreign, open_source
 from elastic.checkpoint.values import Key
 from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count, listed, printable, size
+from elastic.version_flag import add_version_flag
 
 _WRITERS = {"safetensors": "hugging_face", "torch": "torch_file", "dcp": "dcp"}
 _ENDINGS = {".safetensors": "safetensors", ".pdparams": "paddle", ".pdopt": "paddle"}
@@ -84,6 +85,7 @@ def _build_parser() -> argparse.ArgumentParser:
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    add_version_flag(parser)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[..., int], summary: str, *paths: str) -> Callable[..., object]:

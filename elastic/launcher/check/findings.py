@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from elastic import versions
 from elastic.launcher.check import pairing
 from elastic.launcher.check.brief import Brief
 from elastic.launcher.check.results import Results
@@ -13,6 +14,16 @@ from elastic.phrases import count, listed, seconds, size
 
 # A difference in any other is only worth a note.
 _MUST_MATCH = ("elastic-run", "torch", "paddle", "nvidia-nccl", "oneccl")
+# A script may use none of these features, so too old a release is only worth a note.
+_FEATURES = (
+    ("a warm start", versions.TORCH_FOR_WARM_STARTS),
+    ("elastic.init", versions.TORCH),
+    ("elastic.init", versions.PADDLE),
+    *(("elastic.init", requirement) for requirement in versions.CORE_DEPENDENCIES.values()),
+    ("elastic.attach", versions.TRANSFORMERS),
+    ("elastic.attach", versions.ACCELERATE),
+    ("elastic.attach", versions.PEFT),
+)
 _LOW_MEMORY = 0.5
 _LOW_SPACE = 1e9
 _CLOCK_LIMIT = 1.0
@@ -31,6 +42,7 @@ def find(results: Results, brief: Brief) -> list[Finding]:
         *_attendance(results, brief),
         *_network(results),
         *_software(results),
+        *_old_releases(results),
         *_devices(results, brief),
         *_memory_and_clocks(results, brief),
         *_folder(results),
@@ -106,10 +118,10 @@ def _software(results: Results) -> Iterator[Finding]:
     for rank, facts in surveyed.items():
         yield from (Finding(rank, "set-up", problem) for problem in facts.problems)
     for name in dict.fromkeys(name for facts in surveyed.values() for name in facts.versions):
-        versions = {rank: facts.versions.get(name, "none") for rank, facts in surveyed.items()}
-        minors = {version.rpartition(".")[0] for version in versions.values()}
+        by_rank = {rank: facts.versions.get(name, "none") for rank, facts in surveyed.items()}
+        minors = {version.rpartition(".")[0] for version in by_rank.values()}
         matters = name.startswith(_MUST_MATCH) or (name == "Python" and len(minors) > 1)
-        for rank, version, others in _outliers(versions):
+        for rank, version, others in _outliers(by_rank):
             own = f"no {name.removeprefix('the ')}" if version == "none" else f"{name} {version}"
             yield Finding(rank, "versions", f"has {own}, where {others}", matters)
     for flag in dict.fromkeys(flag for facts in surveyed.values() for flag in facts.settings):
@@ -125,6 +137,23 @@ def _software(results: Results) -> Iterator[Finding]:
     for name, digests in scripts.items():
         for rank, digest, others in _outliers(digests):
             yield Finding(rank, "script", f"has another {name}: SHA-256 {digest}, where {others}")
+
+
+def _old_releases(results: Results) -> Iterator[Finding]:
+    surveyed = results.surveyed()
+    ranks_by_problem: dict[str, list[int]] = defaultdict(list)
+    for rank, facts in surveyed.items():
+        # Such as paddlepaddle-gpu.
+        releases = {name.removesuffix("-gpu"): version for name, version in facts.versions.items()}
+        for feature, requirement in _FEATURES:
+            release = releases.get(requirement.package)
+            if release and (problem := requirement.problem(release, feature)):
+                ranks_by_problem[problem].append(rank)
+    for problem, ranks in ranks_by_problem.items():
+        if len(ranks) == len(surveyed):
+            yield Finding(None, "versions", problem, is_fault=False)
+        else:
+            yield from (Finding(rank, "versions", problem, is_fault=False) for rank in ranks)
 
 
 def describe_devices(results: Results, rank: int) -> str:

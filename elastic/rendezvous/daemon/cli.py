@@ -14,6 +14,7 @@ from elastic.rendezvous import options
 from elastic.rendezvous.endpoint import DEFAULT_PORT, DaemonEndpoint, is_loopback
 from elastic.rendezvous.etcd.settings import EtcdSettings
 from elastic.rendezvous.security import TOKEN_VARIABLE, Security, SettingsError
+from elastic.version_flag import add_version_flag
 
 DEFAULT_HTTP_PORT = 29480
 REFUSED, BAD_USAGE, UNREACHABLE = 1, 2, 3
@@ -70,6 +71,7 @@ def _build_parser() -> argparse.ArgumentParser:
         description="Coordinate many jobs, and see and steer any job.",
         epilog=_EXIT_CODES,
     )
+    add_version_flag(parser)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

@@ -1,0 +1,33 @@
+"""Where the three commands begin, before they import anything that may be missing or too old."""
+
+import importlib
+import sys
+
+from elastic import versions
+
+# The same for all three.
+_BAD_USAGE = 2
+
+
+def run() -> int:
+    return _start("elastic-run", "elastic.launcher.cli")
+
+
+def ckpt() -> int:
+    return _start("elastic-ckpt", "elastic.checkpoint.tool.cli")
+
+
+def rendezvous() -> int:
+    return _start("elastic-rendezvous", "elastic.rendezvous.daemon.cli")
+
+
+def _start(command: str, module: str) -> int:
+    # Ahead of the command's own parser, so that it answers on a broken installation too.
+    if sys.argv[1:] == ["--version"]:
+        print(versions.version_text())
+        return 0
+    if problem := versions.dependency_problem():
+        print(f"{command}: {problem}", file=sys.stderr)
+        return _BAD_USAGE
+    code: int = importlib.import_module(module).main()
+    return code
