@@ -19,13 +19,17 @@ from elastic.launcher.sources import find_levels, import_path, is_library, stamp
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _CATCH_MISSING_MODULES = ("ImportError", "ModuleNotFoundError", "Exception")
 _ATTACHED = "elastic.frameworks.hugging_face.preloaded"
+_HAS_LAZY_IMPORTS = sys.version_info >= (3, 15)
 _MOST_FILES = 2_000
 _MOST_CALLS = 5_000
 
 
 def plan_imports(command: Command, environ: Mapping[str, str]) -> ImportPlan:
     importlib.invalidate_caches()
-    reader = _Reader(import_path(command.first_import_folder), Planner(environ))
+    planner = Planner(environ)
+    if _HAS_LAZY_IMPORTS and environ.get("PYTHON_LAZY_IMPORTS") == "all":
+        planner.apply(Blind("makes every import lazy"), "PYTHON_LAZY_IMPORTS", certain=True)
+    reader = _Reader(import_path(command.first_import_folder), planner)
     try:
         if command.kind == "module":
             reader.read_main_module(command.target)
@@ -57,6 +61,8 @@ class _Reader:
         self._planner = planner
         self._modules: dict[str, Scope] = {}
         self._functions: dict[ast.FunctionDef | ast.AsyncFunctionDef, Scope] = {}
+        # What a `lazy import` will import, by the file and the name whose first use does it.
+        self._lazy_imports: dict[tuple[str, str], list[tuple[str, tuple[str, ...]]]] = {}
         self._stack: list[ast.AST] = []
         self._calls = 0
         # An import has failed, and the exception is on its way to a handler.
@@ -120,6 +126,7 @@ class _Reader:
     def _follow_effects(self, statement: ast.stmt, scope: Scope, where: str, flow: _Flow) -> None:
         scope.forget_loop_variables(statement)
         self._note_lazy_names(statement, scope)
+        self._follow_lazy_imports(statement, scope, where, flow)
         for effect in effects_of(statement, scope):
             if isinstance(effect, Import):
                 self._import(effect.module, (), where, flow if effect.certain else flow.maybe())
@@ -129,6 +136,18 @@ class _Reader:
                 # Whatever came before it in a `try` may have raised.
                 self._planner.apply(effect, where, flow.certain and not flow.guarded)
         scope.assign(statement, flow.certain and not flow.guarded)
+
+    def _follow_lazy_imports(
+        self, statement: ast.stmt, scope: Scope, where: str, flow: _Flow
+    ) -> None:
+        for node, _parent in own_nodes(statement):
+            match node:
+                case ast.Name(id="__lazy_modules__") if _HAS_LAZY_IMPORTS:
+                    self._planner.apply(Unknown("makes imports lazy"), where, flow.certain)
+                case ast.Name(id=name, ctx=ast.Load()):
+                    # The name may be in a part of the statement that does not run.
+                    for module, names in self._lazy_imports.pop((scope.path, name), ()):
+                        self._import(module, names, where, flow.maybe())
 
     def _note_lazy_names(self, statement: ast.stmt, scope: Scope) -> None:
         """These packages import a name's module only once the name is used."""
@@ -207,16 +226,26 @@ class _Reader:
     def _follow_import(
         self, statement: ast.Import | ast.ImportFrom, scope: Scope, where: str, flow: _Flow
     ) -> None:
+        def defer(bound_name: str, module: str, names: tuple[str, ...]) -> None:
+            self._lazy_imports.setdefault((scope.path, bound_name), []).append((module, names))
+
+        is_lazy = getattr(statement, "is_lazy", False)
         if isinstance(statement, ast.Import):
             for alias in statement.names:
-                self._import(alias.name, (), where, flow.maybe() if self._failed else flow)
                 bound = alias.name if alias.asname else alias.name.partition(".")[0]
+                if is_lazy:
+                    defer(alias.asname or bound, alias.name, ())
+                else:
+                    self._import(alias.name, (), where, flow.maybe() if self._failed else flow)
                 scope.bind(alias.asname or bound, Named(bound), flow.certain)
             return
         base = scope.package.rsplit(".", statement.level - 1)[0] if statement.level else ""
         module = ".".join(filter(None, [base, statement.module]))
-        self._import(module, tuple(alias.name for alias in statement.names), where, flow)
+        if not is_lazy:
+            self._import(module, tuple(alias.name for alias in statement.names), where, flow)
         for alias in statement.names:
+            if is_lazy:
+                defer(alias.asname or alias.name, module, (alias.name,))
             names = [alias.name]
             if alias.name == "*" and module in self._modules:
                 names = [name for name in self._modules[module].names if name[0] != "_"]

@@ -213,3 +213,41 @@ def test_what_transformers_imports_on_first_use_of_a_name_comes_ahead(plan):
 def test_accelerate_brings_datasets_along_unless_that_is_the_users(plan):
     assert modules(plan("import accelerate")) == ["accelerate", "datasets"]
     assert modules(plan("import accelerate", datasets="")) == ["accelerate"]
+
+
+def needs_python(*version):
+    return pytest.mark.skipif(sys.version_info < version, reason=f"the syntax of {version}")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        pytest.param("type Pair[T] = tuple[T, T]", marks=needs_python(3, 12)),
+        pytest.param("def first[T](items: list[T]) -> T: ...", marks=needs_python(3, 12)),
+        pytest.param("class Box[T = int]: ...", marks=needs_python(3, 13)),
+        pytest.param("greeting = t'hello {sys.argv}'", marks=needs_python(3, 14)),
+        pytest.param("try: pass\nexcept KeyError, OSError: pass", marks=needs_python(3, 14)),
+        pytest.param("flat = [*row for row in [[1]]]", marks=needs_python(3, 15)),
+        pytest.param("lazy import other", marks=needs_python(3, 15)),
+    ],
+)
+def test_newer_syntax_leaves_a_later_import_warm(plan, statement):
+    assert modules(plan(f"{statement}\nimport library")) == ["library"]
+
+
+@needs_python(3, 14)
+def test_a_call_in_a_template_string_is_seen(plan):
+    assert modules(plan("t'{os.chdir('/')}'\nimport library")) == []
+
+
+@needs_python(3, 15)
+@pytest.mark.parametrize("statement", ["lazy import torch as it", "lazy from torch import it"])
+def test_a_lazy_import_is_planned_where_it_is_first_used(plan, statement):
+    planned = plan(f"{statement}\nos.environ['A'] = '1'\nprint(it)").imports[0]
+
+    assert (planned.module, planned.variables) == ("torch", {"A": "1"})
+
+
+@needs_python(3, 15)
+def test_a_list_of_lazy_modules_ends_the_plan(plan):
+    assert modules(plan("__lazy_modules__ = ['library']\nimport library")) == []
