@@ -19,6 +19,8 @@ class Adapter:
     serve_store: Callable[[socket.socket, str], None] | None
     # Called in a warm worker, before the script.
     prepare_worker: Callable[[], None] = lambda: None
+    # Why workers cannot be forked with this release, if they cannot.
+    warm_start_problem: str | None = None
 
 
 def loaded_adapters() -> list[Adapter]:

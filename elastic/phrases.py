@@ -1,5 +1,6 @@
 """Names, counts, lists, durations and sizes as they read in a sentence."""
 
+import signal
 from collections.abc import Sequence
 
 _LISTED_IN_FULL = 8
@@ -25,6 +26,16 @@ def divisors(number: int) -> str:
 
 def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+
+
+def describe_exit_code(code: int) -> str:
+    """`exited with code 1`, or for a negative one `was killed by SIGKILL`."""
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
 
 
 def printable(text: str) -> str:

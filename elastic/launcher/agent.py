@@ -34,7 +34,7 @@ from elastic.rendezvous.client import RendezvousClient
 from elastic.rendezvous.embedded import EmbeddedLocator
 from elastic.rendezvous.endpoint import DaemonEndpoint
 from elastic.rendezvous.etcd.settings import EtcdSettings
-from elastic.rendezvous.locator import DaemonLocator, Locator, RefusedError
+from elastic.rendezvous.locator import DaemonLocator, HostingError, Locator, RefusedError
 from elastic.rendezvous.messages import (
     PROTOCOL_VERSION,
     Directive,
@@ -106,6 +106,8 @@ class Agent:
             code = await self._follow()
         except (RefusedError, SettingsError) as error:
             raise UsageError(str(error)) from None
+        except HostingError as error:
+            raise BrokenNodeError(str(error)) from None
         finally:
             self._probation.follow(None)
             for task in self._tasks:

@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import time
+import warnings
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,15 @@ def die_with_parent(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def fork() -> int:
+    """`os.fork`, for a process whose only other threads are known to cope with one.
+
+    Python 3.12 and later warn of any thread, and the user's filters may make that an error.
+    """
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return os.fork()
 
 
 def living_descendants(root: int, spare: Collection[int] = ()) -> list["psutil.Process"]:

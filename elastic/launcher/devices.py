@@ -1,6 +1,5 @@
 """Counts the devices that workers will see, by each vendor's rules and with no framework."""
 
-import contextlib
 import os
 import re
 import subprocess
@@ -9,6 +8,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from elastic.launcher import cgroups
+from elastic.launcher.child_output import run_probe
+from elastic.launcher.endings import Ending
 from elastic.launcher.errors import UsageError
 
 # Without persistence mode, the driver takes seconds to wake each GPU.
@@ -40,7 +41,7 @@ def count_workers(
         # Most Intel desktops have integrated graphics, and few of their owners train on it.
         return count or _xpus(environ, root, integrated=False) or _cpus(root)
     if kind == "gpu":
-        if count := count_gpus(environ, root):
+        if count := count_gpus(environ, root, required=True):
             return count
         raise _no_device(kind, "NVIDIA or AMD GPU", environ, (_CUDA, _HIP, _ROCR))
     if kind == "xpu":
@@ -95,15 +96,24 @@ def _cpus(root: Path) -> int:
     return max(1, int(min(allowed, cgroups.cpu_quota(root=root) or allowed)))
 
 
-def count_gpus(environ: Mapping[str, str], root: Path) -> int:
-    return _nvidia_gpus(environ, root) or _amd_gpus(environ, root)
-
-
-def _nvidia_gpus(environ: Mapping[str, str], root: Path) -> int:
+def count_gpus(environ: Mapping[str, str], root: Path, *, required: bool = False) -> int:
+    """With none, a failure of nvidia-smi is an error if they are `required`, or if it crashed."""
     entries = _cuda_entries(environ[_CUDA]) if _CUDA in environ else None
     if entries == []:
-        return 0
-    gpus = _ask_nvidia_smi(environ) or {uuid: [] for uuid in _nvidia_device_files(root)}
+        return _amd_gpus(environ, root)
+    gpus, ending = _ask_nvidia_smi(environ)
+    gpus = gpus or {uuid: [] for uuid in _nvidia_device_files(root)}
+    count = _nvidia_gpus(gpus, entries) or _amd_gpus(environ, root)
+    # It also exits with an error on a machine that was never meant to have a GPU.
+    if not (count or gpus) and (ending.code < 0 or (required and ending.code > 0)):
+        raise UsageError(
+            f"found no GPU, and nvidia-smi {ending.summary()}. "
+            "Check the driver, or give --nproc-per-node a number."
+        )
+    return count
+
+
+def _nvidia_gpus(gpus: dict[str, list[str]], entries: list[str] | None) -> int:
     uuids = list(gpus)
     if entries and entries[0].startswith("MIG-"):
         uuids = [instance for instances in gpus.values() for instance in instances]
@@ -124,41 +134,28 @@ def _cuda_entries(mask: str) -> list[str]:
     return entries if len(set(entries)) == len(entries) else []
 
 
-def _ask_nvidia_smi(environ: Mapping[str, str]) -> dict[str, list[str]]:
+def _ask_nvidia_smi(environ: Mapping[str, str]) -> tuple[dict[str, list[str]], Ending]:
     """The UUID of each GPU that this process may open, with those of its MIG instances."""
     try:
-        process = subprocess.Popen(
-            ["nvidia-smi", "-L"],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
+        listing, ending = run_probe(["nvidia-smi", "-L"], NVIDIA_SMI_SECONDS, environ)
     except OSError:
-        return {}
-    try:
-        listing, _ = process.communicate(timeout=NVIDIA_SMI_SECONDS)
+        return {}, Ending(0, "")
     except subprocess.TimeoutExpired:
         # Falling back to CPUs would hide a broken machine.
         raise UsageError(
             f"nvidia-smi did not list the GPUs within {NVIDIA_SMI_SECONDS:g} s, so the driver may "
             "be stuck. Check the machine, or give --nproc-per-node a number."
         ) from None
-    finally:
-        process.kill()
-        # A process stuck in the driver outlives SIGKILL; subprocess.run would wait for ever.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=1)
 
     # The exit code is ignored: one failed GPU sets it, while the rest are still listed.
     gpus: dict[str, list[str]] = {}
     instances: list[str] = []
-    for uuid in re.findall(r"\(UUID: ([^)]+)\)", listing.decode(errors="replace")):
+    for uuid in re.findall(r"\(UUID: ([^)]+)\)", listing):
         if uuid.startswith("MIG-"):
             instances.append(uuid)
         else:
             instances = gpus[uuid] = []
-    return gpus
+    return gpus, ending
 
 
 def _nvidia_device_files(root: Path) -> Iterator[str]:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from elastic.launcher import devices
+from elastic.launcher.child_output import run_probe
 from elastic.launcher.errors import UsageError
 from elastic.phrases import count
 
@@ -125,29 +126,22 @@ class PaddleDevices:
         folder = self._environ.get("CUSTOM_DEVICE_ROOT", beside)
         if not (folder and any(Path(folder).glob("*.so"))):
             return None
+        command = [self._python, "-P", "-X", "faulthandler", str(_REPORT)]
         try:
-            report = subprocess.run(
-                [self._python, "-P", _REPORT],
-                env=self._environ,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=PLUGIN_SECONDS,
-            )
+            report = run_probe(command, PLUGIN_SECONDS, self._environ)
         except subprocess.TimeoutExpired:
-            why = f"it took over {PLUGIN_SECONDS:g} s"
+            why = f"took over {PLUGIN_SECONDS:g} s"
         else:
             if found := re.search(r"^custom device: (\S+) ([0-9]+)$", report.stdout, re.MULTILINE):
                 return (found[1], int(found[2])) if int(found[2]) else None
-            if report.returncode == 0:
+            if report.ending.code == 0:
                 return None
-            why = report.stderr.strip().rpartition("\n")[2] or f"exit code {report.returncode}"
+            why = report.ending.summary()
         # A job that may never import Paddle is not stopped for it.
         if not self._is_needed:
             return None
         raise UsageError(
-            f"Paddle could not load the device plug-ins in {folder} ({why}). "
+            f"Paddle could not load the device plug-ins in {folder}: the process that tried {why}. "
             "Check the device's driver, or set CUSTOM_DEVICE_ROOT= to do without them."
         )
 

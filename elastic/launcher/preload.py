@@ -18,6 +18,7 @@ from typing import Any
 
 from elastic.descriptors import memfd_create
 from elastic.launcher import descendants, generators, rank_zero
+from elastic.launcher.endings import Ending
 from elastic.launcher.sources import is_library
 
 # Native code can read any variable unseen. These are known to be read later, or only by Python.
@@ -59,10 +60,13 @@ class Preloader:
             return ""
         sizes = {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in self._output.values()}
         verdict_read, verdict_write = os.pipe()
-        if (trial := os.fork()) == 0:
+        if (trial := descendants.fork()) == 0:
             os.close(verdict_read)
             before, surroundings = dict(os.environ), _surroundings()
-            objection = self._try(planned)
+            try:
+                objection = self._try(planned)
+            except Exception as error:
+                objection = f"cannot be tried ({error!r})"
             if objection is None:
                 os.write(verdict_write, _ADOPTED.encode())
                 os.close(verdict_write)
@@ -78,7 +82,9 @@ class Preloader:
         if verdict == _ADOPTED:
             os._exit(0)
         os.close(verdict_read)
-        os.waitpid(trial, 0)
+        code = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
+        if not verdict and code != 0:
+            verdict = f"ends the process that tries it, which {self._summary(code, sizes)}"
         for fd, size in sizes.items():
             os.ftruncate(fd, os.lseek(fd, size, os.SEEK_SET))
         objection, *changed = verdict.split("\n")
@@ -90,13 +96,17 @@ class Preloader:
             self._skipped.add(top)
         return objection
 
-    def become_standby(self, known: Collection[str]) -> None:
-        """From now on this process has those variables, and is never forked."""
+    def become_standby(self, known: Collection[str], errors: int) -> None:
+        """From now on this process has those variables, and is never forked.
+
+        What imports print on stderr goes to the file `errors`, which outlives a crash.
+        """
         self._per_worker -= set(known)
         self._set_by_skipped.clear()
         self._is_standby = True
         for target, shared in self._output.items():
-            self._output[target] = own = memfd_create("elastic-import-output")
+            own = errors if target == 2 else memfd_create("elastic-import-output")
+            self._output[target] = own
             os.write(own, os.pread(shared, os.fstat(shared).st_size, 0))
             os.close(shared)
 
@@ -110,6 +120,11 @@ class Preloader:
             with open(target, "wb", closefd=False) as stream:
                 stream.write(os.pread(kept, os.fstat(kept).st_size, 0))
             os.close(kept)
+
+    def _summary(self, code: int, sizes_before: dict[int, int]) -> str:
+        errors = self._output[2]
+        printed = os.pread(errors, os.fstat(errors).st_size, sizes_before[errors])
+        return Ending(code, printed.decode(errors="replace")).summary()
 
     def _try(self, planned: dict[str, Any]) -> str | None:
         """An empty objection is an import that fails, which is for the worker to report."""
@@ -270,7 +285,7 @@ def _unshareable(files_before: set[tuple[str, str]]) -> str | None:
             return f"keeps {target} open"
     if _has_threads():
         # Some pools, such as OpenBLAS's, shut down for a fork and start again when needed.
-        if (probe := os.fork()) == 0:
+        if (probe := descendants.fork()) == 0:
             os._exit(0)
         os.waitpid(probe, 0)
         if _has_threads():

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from elastic.launcher.config import Config
-from elastic.launcher.errands import describe_failure, run_errand
+from elastic.launcher.errands import run_errand
 from elastic.launcher.processes import Processes
 from elastic.phrases import seconds
 from elastic.rendezvous.messages import SetAside
@@ -52,7 +52,7 @@ class Probation:
         if not self._config.health_command:
             return ""
         timeout = self._config.conf.health_timeout
-        code, output = await run_errand(self._processes, self._config.health_command, timeout)
-        if code is None:
+        ending = await run_errand(self._processes, self._config.health_command, timeout)
+        if ending is None:
             return f"its health command did not end in {seconds(timeout)}"
-        return f"its health command {describe_failure(code, output)}" if code else ""
+        return f"its health command {ending.summary()}" if ending.code else ""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
 import select
 import shutil
@@ -15,17 +16,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from elastic.launcher import descendants, forkserver, spawner
+from elastic.launcher.child_output import OutputTail
 from elastic.launcher.config import Config
+from elastic.launcher.endings import Ending
 from elastic.launcher.environment import local_rank_variables, node_environment, per_worker_names
 from elastic.launcher.errors import BrokenNodeError
 from elastic.launcher.import_plan import ImportPlan
 from elastic.launcher.script_reader import plan_imports
 from elastic.launcher.standbys import Standbys
-from elastic.phrases import listed, seconds
+from elastic.phrases import describe_exit_code, listed, seconds
 
 ANSWER_TIMEOUT = 60.0
 # Imports from a cold network filesystem take minutes.
 WARM_UP_TIMEOUT = 600.0
+# From the closing of a process's channel until its exit code is known.
+_EXIT_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,22 @@ class Child:
     exit_code: asyncio.Future[int]
 
 
+@dataclass(frozen=True)
+class StoreServer:
+    child: Child
+    output: OutputTail
+
+    def ending(self) -> Ending:
+        return Ending(self.child.exit_code.result(), self.output.text())
+
+
 class _SpawnerError(Exception):
     pass
+
+
+class _SpawnerDiedError(_SpawnerError):
+    def __init__(self) -> None:
+        super().__init__("it has died")
 
 
 class _Spawner:
@@ -50,6 +69,8 @@ class _Spawner:
         self.alive = True
         # The ticket of the last generation whose workers it killed at their deadline.
         self.overdue = ""
+        # Takes the pid and exit code of a process that it has adopted, and did not start.
+        self.on_orphan_exit: Callable[[int, int], None] = lambda *_: None
         self._channel = channel
         self._children = children
         self._on_change = on_change
@@ -63,13 +84,15 @@ class _Spawner:
         try:
             spawner.send(self._channel, request, fds)
         except OSError:
-            raise _SpawnerError("it has died") from None
+            raise _SpawnerDiedError from None
         answer: asyncio.Future[spawner.Message] = self._loop.create_future()
         self._answers.append(answer)
         try:
             message = await asyncio.wait_for(answer, timeout)
         except TimeoutError:
             raise _SpawnerError(f"it did not answer in {seconds(timeout)}") from None
+        if "died" in message:
+            raise _SpawnerDiedError
         if "error" in message:
             raise _SpawnerError(message["error"])
         return message
@@ -92,7 +115,7 @@ class _Spawner:
             self._loop.remove_reader(self._channel)
             self._channel.close()
             while self._answers:
-                self._answer({"error": "it has died"})
+                self._answer({"died": True})
 
     def _read(self) -> None:
         received = spawner.receive(self._channel)
@@ -101,6 +124,8 @@ class _Spawner:
         elif "exited" in (message := received[0]):
             if child := self._children.pop(message["exited"], None):
                 child.exit_code.set_result(message["code"])
+            else:
+                self.on_orphan_exit(message["exited"], message["code"])
         elif "overdue" in message:
             self.overdue = message["overdue"]
         else:
@@ -133,6 +158,8 @@ class Processes:
         self._on_change = on_change
         self._server: _Spawner | None = None
         self._server_pid = 0
+        # Has its result if the fork server dies, and is cancelled once that one is not wanted.
+        self._server_death: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._plan: ImportPlan | None = None
         self._standbys = self._make_standbys([])
 
@@ -140,8 +167,9 @@ class Processes:
         descendants.adopt_orphans()
         ours, theirs = spawner.channel_pair()
         with theirs:
-            module = ["-P", "-m", "elastic.launcher.keeper"]
+            module = ["-P", "-X", "faulthandler", "-m", "elastic.launcher.keeper"]
             ignored = [str(number.value) for number in config.time_limit_signals]
+            # It shares our stderr, since it may have to speak after we have gone.
             self._keeper_process = subprocess.Popen(
                 [sys.executable, *module, str(theirs.fileno()), self.scratch, *ignored],
                 stdout=subprocess.DEVNULL,
@@ -155,11 +183,15 @@ class Processes:
         return self._server is not None and self._server.alive
 
     def check(self) -> None:
-        if not self._keeper.alive:
-            raise BrokenNodeError(
-                f"the process that keeps this node's workers (pid {self._keeper_process.pid}) "
-                "was killed. Start the launcher again to rejoin the job."
-            )
+        if self._keeper.alive:
+            return
+        how = "has stopped answering"
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            how = describe_exit_code(self._keeper_process.wait(_EXIT_TIMEOUT))
+        raise BrokenNodeError(
+            f"the process that keeps this node's workers (pid {self._keeper_process.pid}) "
+            f"{how}. Start the launcher again to rejoin the job."
+        )
 
     async def warm_up(self) -> None:
         """Have a fork server that fits the script as it is now. No worker may be running."""
@@ -170,12 +202,16 @@ class Processes:
 
     async def _follow_plan(self, died: bool) -> None:
         plan = await asyncio.to_thread(plan_imports, self._config.command, self._environment)
+        if died:
+            await self._hear_of_server_death()
         if died or plan != self._plan:
             await self._drop_server()
             try:
                 await self._start_server(plan)
             except _SpawnerError as error:
                 self.check()
+                if isinstance(error, _SpawnerDiedError):
+                    await self._hear_of_server_death()
                 await self._drop_server()
                 self._say(f"workers start cold, without the fork server: {error}")
         self._plan = plan
@@ -202,10 +238,11 @@ class Processes:
         child.exit_code.add_done_callback(lambda _: self._commands.discard(child.pid))
         return child
 
-    async def start_store(self, listener: socket.socket, address: str) -> Child:
-        with open(os.devnull, "wb") as nowhere:
-            fds = [nowhere.fileno(), nowhere.fileno(), listener.fileno()]
-            return await self._start(self._server, {"kind": "store", "address": address}, fds)
+    async def start_store(self, listener: socket.socket, address: str) -> StoreServer:
+        with OutputTail() as output:
+            fds = [output.sink, output.sink, listener.fileno()]
+            child = await self._start(self._server, {"kind": "store", "address": address}, fds)
+        return StoreServer(child, output)
 
     def kill_workers_at(self, deadline: float, ticket: str) -> None:
         """Have the keeper do so, unless a later call has moved the deadline."""
@@ -246,6 +283,7 @@ class Processes:
             )
 
     async def close(self) -> None:
+        self._server_death.cancel()
         self._standbys.close()
         if self._server is not None:
             self._server.close()
@@ -262,6 +300,8 @@ class Processes:
             child: Child = (await parent.ask(request, fds))["child"]
         except _SpawnerError as error:
             self.check()
+            if isinstance(error, _SpawnerDiedError):
+                await self._hear_of_server_death()
             who = "keeper" if parent is self._keeper else "fork server"
             raise BrokenNodeError(
                 f"this node's {who} could not start a process: {error}. "
@@ -279,10 +319,10 @@ class Processes:
         }
         ours, theirs = spawner.channel_pair()
         self._server = _Spawner(ours, self._children, self._on_change)
-        # Python decides once whether its streams can seek, and a worker's cannot.
-        unread, output = os.pipe()
-        with theirs, open(unread), open(output, "w"):
-            await self._start(self._keeper, request, [output, output, theirs.fileno()])
+        # A pipe, since Python decides once whether its streams can seek, and a worker's cannot.
+        with theirs, OutputTail() as output:
+            fds = [output.sink, output.sink, theirs.fileno()]
+            self._watch_server(await self._start(self._keeper, request, fds), output)
         setup = {
             "kind": command.kind,
             "target": command.target,
@@ -302,17 +342,34 @@ class Processes:
                 f"some imports are left to each worker, which slows restarts: {listed(reasons)}"
             )
 
-    def _make_standbys(self, modules: list[str]) -> Standbys:
-        async def fork(request: spawner.Message, channel: int) -> Child:
-            with open(os.devnull, "wb") as nowhere:
-                fds = [nowhere.fileno(), nowhere.fileno(), channel]
-                return await self._start(self._server, request, fds)
+    def _watch_server(self, first: Child, output: OutputTail) -> None:
+        """Shows its error if it dies.
 
+        With each import it moves to a new process, which the keeper adopts, and the last one exits
+        with 0. So its pid is known only once it is ready.
+        """
+        death = self._server_death = asyncio.get_running_loop().create_future()
+
+        def on_exit(pid: int, code: int) -> None:
+            if code != 0 and self._server_pid in (0, pid) and not death.done():
+                self._say(f"the fork server (pid {pid}) {Ending(code, output.text()).report()}")
+                death.set_result(code)
+
+        first.exit_code.add_done_callback(lambda code: on_exit(first.pid, code.result()))
+        self._keeper.on_orphan_exit = on_exit
+
+    async def _hear_of_server_death(self) -> None:
+        """Its channel closes before the keeper has its exit code."""
+        await asyncio.wait([self._server_death], timeout=_EXIT_TIMEOUT)
+
+    def _make_standbys(self, modules: list[str]) -> Standbys:
+        fork = functools.partial(self._start, self._server)
         ranks = range(self._config.workers if modules else 0)
         variables = [local_rank_variables(self._config, rank) for rank in ranks]
-        return Standbys(modules, variables, fork, WARM_UP_TIMEOUT)
+        return Standbys(modules, variables, fork=fork, say=self._say, timeout=WARM_UP_TIMEOUT)
 
     async def _drop_server(self) -> None:
+        self._server_death.cancel()
         self._standbys.close()
         self._standbys = self._make_standbys([])
         if self._server is not None:

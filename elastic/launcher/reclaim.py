@@ -13,7 +13,7 @@ from datetime import datetime
 from email.utils import parsedate_to_datetime
 
 from elastic.launcher.config import Config
-from elastic.launcher.errands import describe_failure, run_errand
+from elastic.launcher.errands import run_errand
 from elastic.launcher.errors import BrokenNodeError
 from elastic.launcher.processes import Processes
 from elastic.launcher.spawner import STOP_SIGNALS
@@ -102,17 +102,17 @@ class ReclaimWatch:
         while True:
             try:
                 command = self._config.notice_command
-                code, output = await run_errand(self._processes, command, _COMMAND_TIMEOUT)
+                ending = await run_errand(self._processes, command, _COMMAND_TIMEOUT)
             except BrokenNodeError:
                 self._warn("could not be started")
             else:
-                if code == 0:
-                    left = time_left(output, time.time())
-                    return self._on_notice("a notice from --notice-command", left)
-                if code is None:
+                if ending is None:
                     self._warn(f"did not end in {seconds(_COMMAND_TIMEOUT)}")
-                elif code != _NO_NOTICE and code not in _STOPPED:
-                    self._warn(describe_failure(code, output))
+                elif ending.code == 0:
+                    left = time_left(ending.output.strip()[-_LONGEST_NOTICE:], time.time())
+                    return self._on_notice("a notice from --notice-command", left)
+                elif ending.code != _NO_NOTICE and ending.code not in _STOPPED:
+                    self._warn(ending.summary())
             await asyncio.sleep(_COMMAND_INTERVAL)
 
     def _warn(self, trouble: str) -> None:

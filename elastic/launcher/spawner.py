@@ -92,7 +92,7 @@ def serve(
                 on_note(message)
                 continue
             try:
-                pid = os.fork()
+                pid = descendants.fork()
             except OSError as error:
                 pid = -1
                 send(channel, {"error": f"cannot fork: {error.strerror}"})

@@ -21,11 +21,12 @@ def needs_standby(module: str, objection: str) -> bool:
 
 
 def stand_by(
-    request: spawner.Message, channel_fd: int, imports: list[dict[str, Any]], preloader: Preloader
+    request: spawner.Message, fds: list[int], imports: list[dict[str, Any]], preloader: Preloader
 ) -> tuple[spawner.Message, int]:
     """Returns a worker's request and its channel for notes, with its streams in place."""
+    channel_fd, import_errors = fds
     os.environ.update(request["variables"])
-    preloader.become_standby(request["variables"])
+    preloader.become_standby(request["variables"], import_errors)
     with socket.socket(fileno=channel_fd) as channel:
         for done, planned in enumerate(imports[: request["imports"]]):
             if (objection := preloader.import_here(planned)) is not None:

@@ -7,21 +7,39 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
+from elastic.descriptors import memfd_create
 from elastic.launcher import spawner
+from elastic.launcher.child_output import KEPT_BYTES, OutputTail
+from elastic.launcher.endings import Ending
 
 if TYPE_CHECKING:
     from elastic.launcher.processes import Child
 
 # New workers have the machine to themselves for this long.
 _HEAD_START = 2.0
+# From the closing of its channel until the fork server tells of its exit.
+_EXIT_TIMEOUT = 1.0
 
 
 @dataclass
 class _Standby:
     child: "Child"
     channel: socket.socket
+    output: OutputTail
+    # Its stderr during imports, which it prints once it is a worker.
+    import_errors: IO[bytes]
+
+    def close(self) -> None:
+        self.channel.close()
+        self.import_errors.close()
+
+    def ending(self) -> Ending:
+        fd = self.import_errors.fileno()
+        start = max(os.fstat(fd).st_size - KEPT_BYTES, 0)
+        printed = os.pread(fd, KEPT_BYTES, start).decode(errors="replace")
+        return Ending(self.child.exit_code.result(), printed + self.output.text())
 
 
 class Standbys:
@@ -29,13 +47,18 @@ class Standbys:
         self,
         modules: Sequence[str],
         variables: Sequence[dict[str, str]],
-        fork: Callable[[spawner.Message, int], Awaitable["Child"]],
+        *,
+        fork: Callable[[spawner.Message, Sequence[int]], Awaitable["Child"]],
+        say: Callable[[str], None],
         timeout: float,
     ) -> None:
         """`variables` has those of each local rank that no generation changes."""
         self.objections: dict[str, str] = {}
         self._modules, self._variables = list(modules), variables
         self._fork, self._timeout = fork, timeout
+        self._say = say
+        # All may die of one cause, which is shown once.
+        self._last_death = ""
         self._waiting: dict[int, _Standby] = {}
         self._refilling: asyncio.Task[None] | None = None
         self._hurry = asyncio.Event()
@@ -68,12 +91,16 @@ class Standbys:
             self._refilling = asyncio.create_task(refill())
 
     def wake(self, local_rank: int, request: spawner.Message, fds: Sequence[int]) -> "Child | None":
-        if (standby := self._waiting.pop(local_rank, None)) is None:
+        if (standby := self._waiting.get(local_rank)) is None:
             return None
-        with standby.channel, contextlib.suppress(OSError):
+        try:
             spawner.send(standby.channel, request, fds)
-            return standby.child
-        return None
+        except OSError:
+            # It has died, which is reported once its exit code is known.
+            return None
+        del self._waiting[local_rank]
+        standby.close()
+        return standby.child
 
     def close(self) -> None:
         if self._refilling:
@@ -91,15 +118,17 @@ class Standbys:
         while wanted := len(self._modules):
             variables = self._variables[local_rank]
             request = {"kind": "standby", "variables": variables, "imports": wanted}
-            ours, theirs = spawner.channel_pair()
-            with theirs, contextlib.ExitStack() as unless_started:
-                unless_started.enter_context(ours)
-                child = await self._fork(request, theirs.fileno())
-                unless_started.pop_all()
-            self._waiting[local_rank] = _Standby(child, ours)
-            answer = await self._answer(ours)
+            standby = self._waiting[local_rank] = await self._fork_standby(request)
+            answer = await self._answer(standby.channel)
             if answer and answer["done"] == wanted:
+                self._watch(local_rank, standby)
                 return
+            if answer is None:
+                await asyncio.wait([standby.child.exit_code], timeout=_EXIT_TIMEOUT)
+            if answer is None and standby.child.exit_code.done():
+                ending = standby.ending()
+                if has_died or ending.code != -signal.SIGKILL:
+                    self._report_death(local_rank, ending)
             self._drop(local_rank)
             if answer is None and not has_died:
                 # It may have been swept away with a generation, before its pid was known.
@@ -109,6 +138,29 @@ class Standbys:
             if answer["done"] < len(self._modules):
                 self.objections = {self._modules[answer["done"]]: answer["objection"]}
                 del self._modules[answer["done"] :]
+
+    async def _fork_standby(self, request: spawner.Message) -> _Standby:
+        ours, theirs = spawner.channel_pair()
+        with theirs, OutputTail() as output, contextlib.ExitStack() as unless_started:
+            unless_started.enter_context(ours)
+            errors = unless_started.enter_context(open(memfd_create("elastic-import-output"), "rb"))
+            fds = [output.sink, output.sink, theirs.fileno(), errors.fileno()]
+            child = await self._fork(request, fds)
+            unless_started.pop_all()
+        return _Standby(child, ours, output, errors)
+
+    def _watch(self, local_rank: int, standby: _Standby) -> None:
+        def on_exit(_: object) -> None:
+            # Otherwise it has become a worker, or we have killed it.
+            if self._waiting.get(local_rank) is standby:
+                self._report_death(local_rank, standby.ending())
+
+        standby.child.exit_code.add_done_callback(on_exit)
+
+    def _report_death(self, local_rank: int, ending: Ending) -> None:
+        if ending.summary() != self._last_death:
+            self._say(f"the standby for local rank {local_rank} {ending.report()}")
+        self._last_death = ending.summary()
 
     async def _answer(self, channel: socket.socket) -> spawner.Message | None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
@@ -126,7 +178,7 @@ class Standbys:
     def _drop(self, local_rank: int) -> None:
         standby = self._waiting.pop(local_rank)
         asyncio.get_running_loop().remove_reader(standby.channel)
-        standby.channel.close()
+        standby.close()
         if not standby.child.exit_code.done():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(standby.child.pid, signal.SIGKILL)

@@ -8,14 +8,14 @@ from collections import deque
 
 from elastic.launcher.config import Config
 from elastic.launcher.errors import UsageError
-from elastic.launcher.processes import Child, Processes
+from elastic.launcher.processes import Processes, StoreServer
 from elastic.rendezvous.endpoint import is_loopback
 from elastic.rendezvous.messages import Store
 
 
 class StoreHost:
     def __init__(self, config: Config, processes: Processes) -> None:
-        self.server: Child | None = None
+        self.server: StoreServer | None = None
         self._port = config.meeting.store_port
         self._processes = processes
         self._reservation: socket.socket | None = None
@@ -43,9 +43,9 @@ class StoreHost:
     def close(self) -> None:
         if self._reservation is not None:
             self._reservation.close()
-        if self.server is not None and not self.server.exit_code.done():
+        if self.server is not None and not self.server.child.exit_code.done():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.server.pid, signal.SIGKILL)
+                os.kill(self.server.child.pid, signal.SIGKILL)
         self._reservation = self.server = None
 
     def _bind(self, address: str | None) -> socket.socket:

@@ -9,8 +9,9 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from elastic import descriptors
 from elastic.framework import loaded_adapters
@@ -36,6 +37,10 @@ def main() -> None:
 
     preloader = Preloader(setup["per_worker"])
     objections, for_standbys = _preload(setup["imports"], preloader)
+    for adapter in loaded_adapters():
+        if adapter.warm_start_problem:
+            spawner.send(channel, {"error": adapter.warm_start_problem})
+            os._exit(0)
     serve_store = next((a.serve_store for a in loaded_adapters() if a.serve_store), None)
     # Or each worker's first collection would copy every page that it shares with us.
     gc.freeze()
@@ -44,16 +49,28 @@ def main() -> None:
 
     if (received := spawner.serve(channel)) is None:
         os._exit(0)
-    request, (extra_fd,) = received
+    request, fds = received
     if request["kind"] == "store":
         assert serve_store is not None
-        descriptors.make_room_for(_MOST_STORE_CLIENTS)
-        serve_store(socket.socket(fileno=extra_fd), request["address"])
+        _become_store(serve_store, socket.socket(fileno=fds[0]), request["address"])
+    notes = fds[0]
     if request["kind"] == "standby":
-        request, extra_fd = standby.stand_by(request, extra_fd, for_standbys, preloader)
+        request, notes = standby.stand_by(request, fds, for_standbys, preloader)
     preloader.hand_over_output()
     _become_worker(request)
-    _run(setup, channel_to_agent=extra_fd)
+    _run(setup, channel_to_agent=notes)
+
+
+def _become_store(
+    serve: Callable[[socket.socket, str], None], listener: socket.socket, address: str
+) -> NoReturn:
+    try:
+        descriptors.make_room_for(_MOST_STORE_CLIENTS)
+        serve(listener, address)
+    except BaseException:
+        traceback.print_exc()
+    # At once: during Python's shutdown a worker would fail first, and get the blame.
+    os._exit(1)
 
 
 def _preload(

@@ -15,7 +15,7 @@ from elastic.launcher import cgroups, post_mortem, spawner
 from elastic.launcher.config import Config
 from elastic.launcher.environment import worker_variables
 from elastic.launcher.logs import Logs, WorkerStream
-from elastic.launcher.processes import Child, Processes
+from elastic.launcher.processes import Child, Processes, StoreServer
 from elastic.launcher.restart_requests import RestartRequests
 from elastic.rendezvous.messages import Failure, Generation, Progress, Seat
 
@@ -86,13 +86,15 @@ class WorkerGroup:
         found = sorted((w.failure for w in self._workers if w.failure), key=Failure.order)
         return (*found[:1], *(replace(failure, traceback="") for failure in found[1:]))
 
-    async def start(self, logs: Logs, run: str, interface: str | None, store: Child | None) -> None:
+    async def start(
+        self, logs: Logs, run: str, interface: str | None, store: StoreServer | None
+    ) -> None:
         self._requests.workers_start()
         for local_rank in range(self._config.workers):
             await self._start_worker(local_rank, logs, run, interface)
         if store is not None:
-            self._store = store
-            store.exit_code.add_done_callback(lambda _: self._on_store_exit(store))
+            self._store = store.child
+            store.child.exit_code.add_done_callback(lambda _: self._on_store_exit(store))
 
     def pass_on(self, number: int) -> None:
         for worker in self._running():
@@ -221,11 +223,12 @@ class WorkerGroup:
             worker.succeeded = True
             self._on_change()
 
-    def _on_store_exit(self, store: Child) -> None:
+    def _on_store_exit(self, store: StoreServer) -> None:
         """Ranks would wait half an hour for a store that is gone."""
         if running := self._running():
-            text = f"The store that this node serves to the workers (pid {store.pid}) ended."
-            self._fail(running[0], store.exit_code.result(), text)
+            ending = store.ending()
+            name = f"The store that this node serves to the workers (pid {store.child.pid})"
+            self._fail(running[0], ending.code, f"{name} {ending.report()}")
 
     def _fail(self, worker: _Worker, code: int, text: str = "") -> None:
         if self._stopping or worker.failure:

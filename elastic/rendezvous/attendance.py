@@ -1,11 +1,10 @@
 """One generation from start to end: who is still in it, and what stopped it."""
 
 import math
-import signal
 from dataclasses import replace
 from typing import Self
 
-from elastic.phrases import name_ranks
+from elastic.phrases import describe_exit_code, name_ranks
 from elastic.rendezvous import ports
 from elastic.rendezvous.messages import (
     Failure,
@@ -249,9 +248,4 @@ def describe_exit(failure: Failure) -> str:
         return failure.hang
     if failure.out_of_memory:
         return "was killed by the kernel: out of memory (SIGKILL)"
-    if failure.exit_code >= 0:
-        return f"exited with code {failure.exit_code}"
-    try:
-        return f"was killed by {signal.Signals(-failure.exit_code).name}"
-    except ValueError:
-        return f"was killed by signal {-failure.exit_code}"
+    return describe_exit_code(failure.exit_code)

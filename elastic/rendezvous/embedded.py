@@ -3,19 +3,27 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
 
+from elastic.phrases import describe_exit_code
 from elastic.rendezvous import probe
 from elastic.rendezvous.endpoint import MachineEndpoint, NetworkEndpoint, host_and_port
-from elastic.rendezvous.locator import UNPROTECTED, EndpointTakenError, Locator
+from elastic.rendezvous.locator import UNPROTECTED, EndpointTakenError, HostingError, Locator
 from elastic.rendezvous.probe import Route, UnreachableError
 from elastic.rendezvous.security import Security
 
 HOST_START_TIMEOUT = 60.0
 HOST_STOP_TIMEOUT = 4.0
+# From the closing of its port until its exit code is known.
+_EXIT_TIMEOUT = 1.0
+# -P, or a file in the user's folder could stand in for a module of ours.
+_HOST = ("-P", "-X", "faulthandler", "-m", "elastic.rendezvous.host")
+# Unlike a signal from outside, these would come again.
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 _TAKEN = "another program holds its port"
 # A daemon that hangs up in the handshake looks no different.
 _TAKEN_OR_TLS = f"{_TAKEN} (if that is elastic-rendezvous, check the --tls flags)"
@@ -31,7 +39,8 @@ class EmbeddedLocator(Locator):
     ) -> None:
         super().__init__(endpoint)
         self._endpoint, self._node_id, self._security = endpoint, node_id, security
-        self._warn = warn if not (security.authenticates or endpoint.private) else None
+        self._warn = warn
+        self._owes_warning = not (security.authenticates or endpoint.private)
         # With TLS and no certificate of its own, a launcher can only be a client.
         self._may_host = security.tls is None or security.tls.cert is not None
         self._listen_address: str | None = None
@@ -110,10 +119,11 @@ class EmbeddedLocator(Locator):
             self._lock = None
 
     async def _start_host(self, address: str) -> bool:
+        await self._report_death()
         self._kill_host()
+        # It shares our stderr, so that an error which it survives is seen too.
         self._host = subprocess.Popen(  # noqa: ASYNC220
-            # -P, or a file in the user's folder could stand in for a module of ours.
-            [sys.executable, "-P", "-m", "elastic.rendezvous.host", address, self._node_id],
+            [sys.executable, *_HOST, address, self._node_id],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -123,13 +133,34 @@ class EmbeddedLocator(Locator):
         with contextlib.suppress(OSError, TimeoutError):
             self._host.stdin.write(self._security.dump() + b"\n")
             if await self._read_host(HOST_START_TIMEOUT):
-                if self._warn:
+                if self._owes_warning:
                     self._warn(UNPROTECTED.format(self._endpoint))
-                self._warn = None
+                self._owes_warning = False
                 return True
+        code = await self._report_death()
         self._kill_host()
         self._release_lock()
+        if code > 0 or -code in _CRASHES:
+            raise HostingError(
+                "this node cannot start the job's coordinator, whose error is above. "
+                "Correct that, or host it on another node."
+            )
+        if code < 0:
+            raise UnreachableError(f"the coordinator {describe_exit_code(code)} as it started")
         return False
+
+    async def _report_death(self) -> int:
+        """Returns the host's exit code, or 0 if it has not failed."""
+        if (host := self._host) is None:
+            return 0
+        try:
+            code = await asyncio.to_thread(host.wait, _EXIT_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            return 0
+        if code != 0:
+            name = f"the coordinator that this node hosts (pid {host.pid})"
+            self._warn(f"{name} {describe_exit_code(code)}")
+        return code
 
     async def _read_host(self, timeout: float) -> bytes:
         assert self._host is not None and self._host.stdout is not None

@@ -18,6 +18,10 @@ class RefusedError(Exception):
     """Waiting will not help. The message says what will."""
 
 
+class HostingError(Exception):
+    """The coordinator that this node is to host fails as it starts."""
+
+
 class EndpointTakenError(UnreachableError):
     """Another program holds the endpoint on this machine."""
 
@@ -29,7 +33,7 @@ class Locator:
         self.description = str(description)
 
     async def find(self) -> Route:
-        """Raises `UnreachableError` or `RefusedError`."""
+        """Raises `UnreachableError`, `RefusedError` or `HostingError`."""
         raise NotImplementedError
 
     async def replaced(self) -> None:

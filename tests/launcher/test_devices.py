@@ -173,6 +173,18 @@ def test_nvidia_smi_without_a_driver_means_no_gpus(machine):
     assert machine.count("auto") == CPUS
 
 
+def test_a_failed_nvidia_smi_is_quoted_if_gpus_were_asked_for(machine):
+    machine.nvidia_smi("Driver/library version mismatch\n", then="exit 18")
+    with pytest.raises(UsageError, match=r"exited with code 18 \(Driver/library version mismatch"):
+        machine.count("gpu")
+
+
+def test_a_crashed_nvidia_smi_is_an_error_even_for_auto(machine):
+    machine.nvidia_smi("", then="echo bad ioctl >&2; ulimit -c 0; kill -SEGV $$")
+    with pytest.raises(UsageError, match=r"nvidia-smi was killed by SIGSEGV \(bad ioctl\)"):
+        machine.count("auto")
+
+
 def test_a_stuck_nvidia_smi_is_an_error_even_for_auto(machine, monkeypatch):
     monkeypatch.setattr(devices, "NVIDIA_SMI_SECONDS", 0.1)
     machine.nvidia_smi("", then="kill -STOP $$")

@@ -90,7 +90,7 @@ def test_a_node_whose_keeper_is_killed_cleans_up_and_leaves(cluster):
     b.helper("keeper").kill()
 
     assert b.wait() == 4
-    assert "was killed. Start the launcher again" in b.stderr
+    assert "was killed by SIGKILL. Start the launcher again" in b.stderr
     assert not is_running(daemon)
     assert len(cluster.wait_for_generation(2).workers) == 1
 

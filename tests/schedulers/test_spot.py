@@ -133,7 +133,7 @@ def test_a_node_that_starts_with_a_notice_leaves_at_once(cluster):
 def test_a_broken_command_is_named_and_the_job_goes_on(cluster, end):
     node = cluster.launch(f"--notice-command=sh -c 'echo no route >&2; {end}'", PUPPET)
 
-    how = "exited with code " + end[5:] if end.startswith("exit") else "was killed by signal 11"
+    how = "exited with code " + end[5:] if end.startswith("exit") else "was killed by SIGSEGV"
     node.wait_for(rf"--notice-command {how} \(no route\), so a notice may be missed")
 
     cluster.wait_for_generation(1).finish()

@@ -8,6 +8,7 @@ import sys
 import torch
 import torch.distributed
 
+from elastic import versions
 from elastic.framework import Adapter
 
 
@@ -47,8 +48,9 @@ def _prepare_worker() -> None:
 
 
 ADAPTER = Adapter(
-    _reseed,
-    _generator_state,
-    _serve_store if torch.distributed.is_available() else None,
-    _prepare_worker,
+    reseed=_reseed,
+    generator_state=_generator_state,
+    serve_store=_serve_store if torch.distributed.is_available() else None,
+    prepare_worker=_prepare_worker,
+    warm_start_problem=versions.TORCH_FOR_WARM_STARTS.problem(torch.__version__, "a warm start"),
 )

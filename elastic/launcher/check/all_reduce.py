@@ -6,13 +6,13 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from elastic.launcher.check.brief import Brief
-from elastic.launcher.check.survey import last_line
+from elastic.launcher.child_output import OutputTail
+from elastic.launcher.endings import Ending
 from elastic.phrases import seconds
 from elastic.rendezvous.endpoint import is_loopback
 from elastic.runtime.recovery.line import Message
@@ -42,13 +42,15 @@ class AllReduce:
         shared |= {"LOCAL_WORLD_SIZE": ranks, "PYTHONSAFEPATH": 1, "OMP_NUM_THREADS": 1}
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
-            outputs: list[IO[bytes]] = []
+            outputs: list[OutputTail] = []
             for local_rank in range(ranks):
                 own = shared | {"RANK": first + local_rank, "LOCAL_RANK": local_rank}
-                outputs.append(output := stack.enter_context(tempfile.TemporaryFile()))
+                outputs.append(output := stack.enter_context(OutputTail()))
                 environment = os.environ | {key: str(value) for key, value in own.items()}
                 self._processes.append(
-                    subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+                    subprocess.Popen(
+                        command, env=environment, stdout=output.sink, stderr=output.sink
+                    )
                 )
             # Before the task's own limit, so that the next finds these gone.
             deadline = time.monotonic() + 0.9 * patience
@@ -57,8 +59,7 @@ class AllReduce:
                     return {"trouble": f"it did not finish in {seconds(0.9 * patience)}"}
                 time.sleep(0.02)
             telling = next((place for place, code in enumerate(codes) if code), 0)
-            outputs[telling].seek(0)
-            return _answer(outputs[telling].read().decode(errors="replace"), codes[telling])
+            return _answer(Ending(codes[telling] or 0, outputs[telling].text()))
 
     def close(self) -> None:
         while self._processes:
@@ -67,10 +68,9 @@ class AllReduce:
                 process.wait(1)
 
 
-def _answer(output: str, code: int | None) -> Message:
-    for line in reversed(output.splitlines()):
+def _answer(ending: Ending) -> Message:
+    for line in reversed(ending.output.splitlines()):
         with contextlib.suppress(ValueError):
             if line.startswith(('{"speed"', '{"trouble"')):
                 return dict(json.loads(line))
-    words = last_line(output)
-    return {"trouble": f"a worker ended with code {code}{f' ({words})' * bool(words)}"}
+    return {"trouble": f"a worker {ending.summary()}"}

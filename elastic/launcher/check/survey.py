@@ -10,12 +10,13 @@ import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from elastic import installed
 from elastic.launcher import cgroups, devices
 from elastic.launcher.check.brief import Brief
+from elastic.launcher.child_output import run_probe
 from elastic.launcher.errors import UsageError
 from elastic.launcher.paddle_devices import PaddleDevices, installed_paddle
 from elastic.phrases import seconds
@@ -23,22 +24,7 @@ from elastic.rendezvous.machine import this_machine
 from elastic.runtime.recovery.parts import Contact
 
 _IMPORTS_TORCH = re.compile(rb"^[ \t]*(from|import) +(\w+, *)*torch\b", re.MULTILINE)
-_PACKAGES = (
-    "torch|paddlepaddle.*|paddlenlp|nvidia-nccl.*|oneccl|triton|transformers|accelerate|peft"
-    "|datasets|numpy|grpcio"
-)
-# For the workers' Python, which need not be ours. The first on the path is the one imported.
-_LIST_VERSIONS = f"""
-import importlib.metadata as m, json, platform, re
-found = {{"Python": platform.python_version()}}
-for it in m.distributions():
-    name = (it.metadata["Name"] or "").lower().replace("_", "-")
-    if re.fullmatch({_PACKAGES!r}, name):
-        found.setdefault(name, it.version)
-print(json.dumps(found))
-"""
 _GPU_FIELDS = "index,uuid,name,memory.total,memory.free,driver_version"
-_LONGEST_LINE = 300
 
 
 @dataclass
@@ -93,31 +79,19 @@ def survey(brief: Brief, contact: Contact, port: int) -> Facts:
 
 def run(command: Sequence[str], timeout: float) -> tuple[str, str]:
     """Its standard output, and how it failed if it did."""
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     try:
-        process = subprocess.Popen(command, text=True, errors="replace", **pipes)  # type: ignore[call-overload]
+        output, ending = run_probe(command, timeout)
     except OSError as error:
         return "", f"cannot be run ({error.strerror})"
-    try:
-        output, errors = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
-        # Not waited for: one that is stuck in a driver outlives SIGKILL.
-        process.kill()
         return "", f"did not finish in {seconds(timeout)}"
-    if process.returncode == 0:
-        return output, ""
-    words = last_line(output) or last_line(errors)
-    return output, f"exited with code {process.returncode}{f': {words}' * bool(words)}"
-
-
-def last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2].strip()[:_LONGEST_LINE]
+    return output, ending.summary() if ending.code else ""
 
 
 def _find_versions(brief: Brief, facts: Facts) -> None:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        facts.versions["elastic-run"] = metadata.version("elastic-run")
-    output, trouble = run([brief.python, "-c", _LIST_VERSIONS], brief.patience / 2)
+    facts.versions |= installed.find_versions("elastic-run")
+    # The workers' Python need not be ours.
+    output, trouble = run([brief.python, installed.__file__], brief.patience / 2)
     try:
         facts.versions |= json.loads(output.strip().rpartition("\n")[2])
     except ValueError:

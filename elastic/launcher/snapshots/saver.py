@@ -9,13 +9,16 @@ import threading
 import time
 from collections.abc import Callable
 
+from elastic.launcher.child_output import OutputTail
 from elastic.launcher.config import Config
+from elastic.launcher.endings import Ending
 from elastic.launcher.snapshots.shelf import Shelf
 from elastic.launcher.spawner import STOP_SIGNALS
 from elastic.runtime.recovery.line import SHORT_GREETING, Message, RefusedError, dial_peer
 from elastic.runtime.recovery.parts import NONE, Contact, Name
 
 _TOLD_AT_ONCE = 64
+_SCRIBE = ("-P", "-X", "faulthandler", "-m", "elastic.runtime.recovery.scribe")
 
 
 class Saver:
@@ -105,21 +108,25 @@ class Saver:
         # It inherits this thread's mask, and must outlast a signal to every process of the job.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            with subprocess.Popen(
-                [sys.executable, "-P", "-m", "elastic.runtime.recovery.scribe"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**self._config.environment, "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,
-            ) as scribe:
-                assert scribe.stdin and scribe.stdout
-                scribe.stdin.write(json.dumps(order).encode() + b"\n")
-                scribe.stdin.flush()
-                lines = scribe.stdout.read().decode(errors="replace").splitlines()
+            with OutputTail() as errors:
+                scribe = subprocess.Popen(
+                    [sys.executable, *_SCRIBE],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors.sink,
+                    env={**self._config.environment, "OPENBLAS_NUM_THREADS": "1"},
+                    start_new_session=True,
+                )
         except OSError as error:
             return {"error": f"cannot run the process that writes it: {error.strerror}"}
+        assert scribe.stdin and scribe.stdout
+        lines = []
+        # It may die before it has read its order.
+        with contextlib.suppress(BrokenPipeError), scribe.stdin, scribe.stdout:
+            scribe.stdin.write(json.dumps(order).encode() + b"\n")
+            scribe.stdin.flush()
+            lines = scribe.stdout.read().decode(errors="replace").splitlines()
+        ending = Ending(scribe.wait(), errors.text())
         with contextlib.suppress(StopIteration, ValueError):
             return dict(json.loads(next(line for line in reversed(lines) if line[:1] == "{")))
-        words = "".join(f" ({line})" for line in lines[-1:])
-        return {"error": f"the process that wrote it ended with code {scribe.returncode}{words}"}
+        return {"error": f"the process that wrote it {ending.summary()}"}
