@@ -91,6 +91,6 @@ def assign(target: Tensor, source: Tensor) -> None:
         _compat.strided_alias(target).copy_(_contiguous(source), False)
 
 
-def _contiguous(tensor: Tensor) -> Tensor:
+def _contiguous(tensor: Tensor) -> Any:
     """`Tensor.contiguous` changes the tensor itself, which then is a view no more."""
     return _compat.strided_alias(tensor).contiguous()
