@@ -27,6 +27,7 @@ settings = TrainingArguments(
     max_steps=args.steps,
     per_device_train_batch_size=1,
     save_strategy="no",
+    report_to="none",
     disable_tqdm=True,
     use_cpu=True,
 )

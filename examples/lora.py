@@ -40,6 +40,7 @@ trainer = Trainer(
         warmup_steps=2,
         logging_steps=1,
         save_strategy="no",
+        report_to="none",
         disable_tqdm=True,
         use_cpu=not torch.cuda.is_available(),
     ),

@@ -1,12 +1,16 @@
 """`cases.py RUN NAME...` trains each case. The run `oracle` is of plain Trainers."""
 
+import os
 import sys
 from functools import partial
 
 import torch
+import transformers.trainer
+from accelerate import skip_first_batches
 from datasets import Dataset
+from torch.utils.data import SequentialSampler
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
-from tuning import llama, lora, passages, trainer_of, write_outcome
+from tuning import OPTIONS, llama, lora, passages, trainer_of, write_outcome
 
 
 def lora_case(make):
@@ -14,13 +18,15 @@ def lora_case(make):
 
 
 def whole_model(make):
+    newer = "activation_checkpointing"
+    checkpointing = newer if newer in OPTIONS else "gradient_checkpointing"
     return make(
         llama(tie_word_embeddings=True),
         max_steps=7,
         weight_decay=0.1,
         data_seed=5,
-        activation_checkpointing=True,
         dataloader_drop_last=True,
+        **{checkpointing: True},
     )
 
 
@@ -41,10 +47,15 @@ def own_loss(make):
 
 def sequential(make):
     rows = Dataset.from_list([row | {"unused": "text"} for row in passages(43)])
-    given = {"train_dataset": rows}
-    return make(
-        lora(), given=given, train_sampling_strategy="sequential", label_smoothing_factor=0.1
-    )
+    make = partial(make, lora(), given={"train_dataset": rows}, label_smoothing_factor=0.1)
+    if "train_sampling_strategy" in OPTIONS:
+        return make(train_sampling_strategy="sequential")
+
+    class InOrder(Trainer):
+        def _get_train_sampler(self, dataset):
+            return SequentialSampler(dataset)
+
+    return make(kind=InOrder)
 
 
 def tiny_epochs(make):
@@ -96,13 +107,40 @@ def own_optimizer(make):
     return make(model, given={"optimizers": (sgd, schedule)})
 
 
+def skip_within_the_epoch(loader, batches):
+    """A plain Trainer 4.57 forgets the epoch here, and resumes in the order of the first."""
+    rest = skip_first_batches(loader, batches)
+    rest.set_epoch(loader.iteration)
+    return rest
+
+
 def resumed(make):
     """From a plain Trainer's checkpoint, in the middle of the second epoch."""
     if run == "oracle":
         trainer_of(lora(), "plain", attach=False, save_strategy="steps", save_steps=6).train()
+        transformers.trainer.skip_first_batches = skip_within_the_epoch
     trainer = make(lora())
     trainer.train = partial(trainer.train, resume_from_checkpoint="plain/checkpoint-6")
     return trainer
+
+
+def twice(make):
+    trainer = make(lora(), max_steps=3)
+    trainer.train()
+    return trainer
+
+
+def best_only(make):
+    best = {"save_strategy": "best", "metric_for_best_model": "loss"}
+    return make(lora(), eval_strategy="epoch", load_best_model_at_end=True, **best)
+
+
+def stopped_after_an_epoch(make):
+    class Stopping(TrainerCallback):
+        def on_epoch_end(self, args, state, control, **_):
+            control.should_training_stop = True
+
+    return make(lora(), given={"callbacks": [Stopping()]}, eval_strategy="epoch")
 
 
 def evaluated_first(make):
@@ -137,6 +175,8 @@ def dropout(make):
 
 
 def grouped(make):
+    if "group_by_length" in OPTIONS:
+        return make(lora(), group_by_length=True)
     return make(lora(), train_sampling_strategy="group_by_length")
 
 
@@ -145,6 +185,8 @@ def train(run, name):
     trainer = case(partial(trainer_of, output=f"{run}-{name}", attach=run != "oracle"))
     trainer.train()
     write_outcome(trainer, f"{run}-{name}")
+    # In transformers 4.57, bf16=True would outlast its case there.
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
 
 
 run, *names = sys.argv[1:]

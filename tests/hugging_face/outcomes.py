@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-HERE = {"PYTHONPATH": str(Path(__file__).parent)}
+# On a busy machine, threads that wait for each other make a tiny model ten times slower.
+HERE = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
 _TIMES = ("runtime", "per_second")
 
 

@@ -12,6 +12,7 @@ NAMES = [
     *("lora", "whole_model", "mean_loss", "own_loss", "sequential", "tiny_epochs"),
     *("callbacks", "early_stop", "loaders", "own_optimizer", "resumed"),
     *("evaluated_first", "bfloat16", "model_init", "plateau"),
+    *("twice", "best_only", "stopped_after_an_epoch"),
 ]
 QUICK = ("lora", "whole_model", "early_stop", "evaluated_first", "bfloat16")
 
@@ -28,6 +29,7 @@ def ran(request, tmp_path_factory):
     return cluster
 
 
+@pytest.mark.full_stack
 @pytest.mark.long_except(*QUICK)
 @pytest.mark.parametrize("name", NAMES)
 def test_it_trains_and_logs_as_one_process_does(ran, name):

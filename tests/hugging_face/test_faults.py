@@ -87,13 +87,21 @@ def test_four_nodes_with_no_shared_disk_become_three_two_one_and_two(cluster, un
     assert "slows restarts" not in a.stderr and "late imports: []" in a.stdout
 
 
-@pytest.mark.long
-def test_a_kill_during_a_save_does_no_harm_to_a_job(cluster, undisturbed):
-    flags = ("--nproc-per-node", 2, "--max-restarts", 1, "--snapshot-every", 3)
+@pytest.mark.full_stack
+@pytest.mark.long_except("snapshot-is-older")
+@pytest.mark.parametrize(
+    ("snapshot_every", "dies_saving", "resumed_at"),
+    # Than Trainer's own last checkpoint, and in another epoch.
+    [pytest.param(3, 8, 6, id="snapshot-is-newer"), pytest.param(9, 16, 9, id="snapshot-is-older")],
+)
+def test_a_kill_during_a_save_does_no_harm_to_a_job(
+    cluster, undisturbed, snapshot_every, dies_saving, resumed_at
+):
+    flags = ("--nproc-per-node", 2, "--max-restarts", 1, "--snapshot-every", snapshot_every)
 
-    node = cluster.run(*flags, JOB, "job", "--dies-saving", 8, env=HERE)
+    node = cluster.run(*flags, JOB, "job", "--dies-saving", dies_saving, env=HERE)
 
-    assert "resuming at step 6, from memory" in node.stderr
+    assert f"resuming at step {resumed_at}, from memory" in node.stderr
     assert_undisturbed(cluster, undisturbed)
     folders = list((cluster.folder / "job").iterdir())
     assert len(folders) == 2 and all((it / "trainer_state.json").exists() for it in folders)

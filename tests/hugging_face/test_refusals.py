@@ -5,8 +5,8 @@ import torch
 from transformers import Trainer
 
 import elastic
-from tests.hugging_face.outcomes import HERE
-from tests.hugging_face.tuning import llama, trainer_of
+from tests.hugging_face.outcomes import HERE, run_plain
+from tests.hugging_face.tuning import OPTIONS, llama, trainer_of
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -48,6 +48,25 @@ def test_a_setting_is_named(make, settings, named):
     assert named in refusal(make(**settings))
 
 
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("past_index", 2),
+        ("half_precision_backend", "apex"),
+        ("include_tokens_per_second", True),
+        ("enable_jit_checkpoint", True),
+        ("train_sampling_strategy", "batch_rebalance"),
+    ],
+)
+def test_so_is_one_that_only_some_releases_have(make, option, value):
+    if option not in OPTIONS:
+        pytest.skip(f"this transformers has no {option}")
+    trainer = make()
+    setattr(trainer.args, option, value)
+
+    assert f"does not support {option}" in refusal(trainer)
+
+
 @pytest.mark.parametrize(("name", "named"), [("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")])
 def test_so_is_trainers_own_sharding(make, name, named):
     trainer = make()
@@ -82,6 +101,23 @@ def test_a_refusal_ends_the_job_with_no_restart_and_no_traceback(cluster):
     assert node.wait() != 0
     assert "does not support the mesh" in node.stderr
     assert "Traceback" not in node.stderr and "generation 2" not in node.stderr
+
+
+@pytest.mark.long
+def test_a_callback_that_cuts_an_epoch_short_is_refused(cluster):
+    script = """
+        from tuning import TrainerCallback, llama, trainer_of
+
+        class Cutting(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                control.should_epoch_stop = state.global_step == 7
+
+        trainer_of(llama(), "out", True, given={"callbacks": [Cutting()]}).train()
+    """
+
+    node = run_plain(cluster, cluster.write("job.py", script), code=1)
+
+    assert "does not support a callback that sets should_epoch_stop" in node.stderr
 
 
 @pytest.mark.long

@@ -24,7 +24,9 @@ def steps_of(node, generation):
 def test_it_rides_out_a_join_and_a_kill_with_warm_restarts(cluster, library):
     def add_node():
         script = (SCRIPTS / f"with_{library}.py",)
-        return cluster.add_node("1:2", "--shutdown-timeout", 2, script=script)
+        # Without it, an older Trainer cannot load its own checkpoint on several CPU workers.
+        env = {"ACCELERATE_TORCH_DEVICE": "cpu"} if library == "trainer" else {}
+        return cluster.add_node("1:2", "--shutdown-timeout", 2, script=script, env=env)
 
     first = add_node()
     first.wait_for("generation 1 is held")

@@ -1,5 +1,6 @@
 """A tiny LLaMA under `Trainer`, for scripts that tests run with and without `elastic.attach`."""
 
+import dataclasses
 import json
 import os
 import random
@@ -14,6 +15,8 @@ import elastic
 
 MICRO_BATCH, ACCUMULATION = 2, 5
 RANK, GENERATION = int(os.environ.get("RANK", 0)), int(os.environ.get("ELASTIC_GENERATION", 1))
+# They differ between releases of transformers.
+OPTIONS = {field.name for field in dataclasses.fields(TrainingArguments)}
 
 
 def passages(count, seed=0):
@@ -60,6 +63,7 @@ def trainer_of(model, output, attach, kind=Trainer, samples=43, given=None, **se
         "max_grad_norm": 0.5,
         "logging_steps": 3,
         "save_strategy": "no",
+        "report_to": "none",
         "use_cpu": True,
         "disable_tqdm": True,
         **settings,

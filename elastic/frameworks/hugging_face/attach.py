@@ -1,8 +1,9 @@
 """`elastic.attach`, which imports transformers only once it is given a `Trainer`."""
 
 import sys
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from elastic.frameworks.hugging_face import _compat
 from elastic.runtime.errors import TrainingError, show_without_traceback
 
 Trainer = TypeVar("Trainer")
@@ -18,7 +19,14 @@ def attach(trainer: Trainer, *, global_batch: int | None = None) -> Trainer:
             "elastic.attach takes an instance of transformers.Trainer, and was given "
             f"{'the class' if given is trainer else 'a'} {what}. For any other loop use job.steps."
         )
-    from elastic.frameworks.hugging_face.attached import mix_into
+    if problem := _compat.problem(with_peft=_uses_peft(trainer)):
+        raise TrainingError(problem)
+    from elastic.frameworks.hugging_face.trainer import mix_into
 
     mix_into(trainer, global_batch)
     return trainer
+
+
+def _uses_peft(trainer: Any) -> bool:
+    """Trainer imports PEFT wherever it is installed, so only the model can tell."""
+    return any(map(_compat.peft_configs_of, trainer.model.modules()))

@@ -9,6 +9,7 @@ import torch
 
 from elastic.checkpoint import values
 from elastic.checkpoint.values import Key
+from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.torch.modules import Keys
 
 _DEEPEST = 8
@@ -40,7 +41,7 @@ def _describe(key: Key, root: torch.nn.Module) -> Iterator[dict[str, Any]]:
     bases = {
         id(configs): (path, module, configs)
         for path, module in root.named_modules()
-        if (configs := _configs_of(module))
+        if (configs := _compat.peft_configs_of(module))
     }
     for path, base, configs in bases.values():
         yield {
@@ -49,13 +50,6 @@ def _describe(key: Key, root: torch.nn.Module) -> Iterator[dict[str, Any]]:
             "configs": {name: _as_saved(config, base) for name, config in configs.items()},
             "embeddings": _changed_embeddings(base),
         }
-
-
-def _configs_of(module: torch.nn.Module) -> dict[str, Any] | None:
-    found = vars(module).get("peft_config") or vars(module).get("_peft_config")
-    # A module of the user's may keep anything under that name.
-    is_pefts = isinstance(found, dict) and all(hasattr(it, "peft_type") for it in found.values())
-    return found if is_pefts else None
 
 
 def _as_saved(config: Any, base: Any) -> Any:

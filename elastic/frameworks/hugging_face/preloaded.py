@@ -1,4 +1,10 @@
 """What `elastic.attach` imports on first use, for the fork server to import ahead of workers."""
 
+import importlib.util
+
 import elastic.frameworks.hugging_face.attach
-import elastic.frameworks.hugging_face.attached  # noqa: F401
+from elastic.frameworks.hugging_face import _compat
+
+# Otherwise the rest may not import, and the worker's `attach` says why.
+if importlib.util.find_spec("accelerate") and not _compat.problem(with_peft=False):
+    import elastic.frameworks.hugging_face.trainer  # noqa: F401

@@ -29,7 +29,9 @@ set_seed(0)
 sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
 config = AutoConfig.for_model("llama", vocab_size=64, num_hidden_layers=1, **sizes)
 rows = torch.randint(64, (200, 8)).tolist()
-args = TrainingArguments("out", max_steps=STEPS, save_steps=1, use_cpu=True, disable_tqdm=True)
+args = TrainingArguments(
+    "out", max_steps=STEPS, save_steps=1, report_to="none", use_cpu=True, disable_tqdm=True
+)
 trainer = Trainer(
     AutoModelForCausalLM.from_config(config),
     args,

@@ -1,6 +1,5 @@
 """What an attached `Trainer` cannot do, each with what to do instead."""
 
-import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,27 +7,13 @@ from typing import Any
 import torch
 import transformers
 
+from elastic.frameworks.hugging_face import _compat
 from elastic.phrases import count
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job import Job
 
-# The private methods that we extend, and the arguments of theirs that we rely on.
-_SEAMS = {
-    "_init_training_state": {"max_steps", "num_update_steps_per_epoch", "resume_from_checkpoint"},
-    "_prepare_for_training": {"max_steps", "train_dataloader", "resume_from_checkpoint"},
-    "_run_epoch": {
-        *("train_dataloader", "resume_from_checkpoint"),
-        *("steps_in_epoch", "steps_trained_in_current_epoch"),
-    },
-    "_finalize_training": {"start_time"},
-    "_track_num_input_tokens": {"inputs"},
-    "_save_checkpoint": {"model", "trial"},
-    "_save_rng_state": {"output_dir"},
-    "_get_output_dir": {"trial"},
-    "get_resumed_dataloader": {"dataloader"},
-}
 # Those that would bypass us if a subclass replaced them.
-_NOT_TO_OVERRIDE = ("get_train_dataloader", "_inner_training_loop", "_run_epoch")
+_NOT_TO_OVERRIDE = ("get_train_dataloader", *_compat.LOOP_METHODS)
 _QUANTISED_OPTIMIZER = re.compile(r"[48]_?bit|paged|bnb|lion")
 _STEPS_IN_BACKWARD = re.compile(r"lomo|layerwise")
 _UNATTACHED = "or leave elastic.attach out, and resume from Trainer's own checkpoints"
@@ -38,19 +23,9 @@ def refuse(what: str, fix: str) -> TrainingError:
     return TrainingError(f"elastic.attach does not support {what}. {fix}.")
 
 
-def check_library() -> None:
-    for name, needed in _SEAMS.items():
-        method = getattr(transformers.Trainer, name, None)
-        if not (method and needed <= inspect.signature(method).parameters.keys()):
-            raise refuse(
-                f"transformers {transformers.__version__}, whose Trainer has another loop",
-                "Install transformers 5.27",
-            )
-
-
 def check_class(kind: type) -> None:
     for name in _NOT_TO_OVERRIDE:
-        if getattr(kind, name) is not getattr(transformers.Trainer, name):
+        if getattr(kind, name, None) is not getattr(transformers.Trainer, name, None):
             raise refuse(
                 f"{kind.__name__}, which has its own {name}",
                 f"Put the change in the dataset, the collator or _get_train_sampler, {_UNATTACHED}",
@@ -93,6 +68,7 @@ def check_job(trainer: Any, job: Job) -> None:
 
 
 def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
+    """An option that only some releases have is read with `getattr`."""
     args, model = trainer.args, trainer.model
     sharding = "For sharded state use job.steps with elastic.ShardedOptimizer"
     if trainer.is_deepspeed_enabled or args.deepspeed:
@@ -101,7 +77,8 @@ def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
         yield "FSDP in Trainer", f"{sharding}, {_UNATTACHED}"
     if (
         args.parallelism_config
-        or trainer.is_distributed_loading_by_transformers
+        or trainer.get_tp_size() > 1
+        or getattr(trainer, "is_distributed_loading_by_transformers", False)
         or trainer.is_model_parallel
     ):
         yield (
@@ -126,7 +103,7 @@ def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
             f"an iterable train_dataset, such as this {type(dataset).__name__}",
             "Give one that has a length and is indexed, or train on the stream with job.steps",
         )
-    if args.train_sampling_strategy == "batch_rebalance":
+    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
         yield (
             'train_sampling_strategy="batch_rebalance", whose batches depend on the job\'s size',
             'Use "group_by_length"',
@@ -137,8 +114,14 @@ def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
         yield "auto_find_batch_size", "Set per_device_train_batch_size"
     if args.ignore_data_skip:
         yield "ignore_data_skip", "Leave it out: resuming reads no data that it skips"
-    if args.enable_jit_checkpoint:
+    if getattr(args, "enable_jit_checkpoint", False):
         yield "enable_jit_checkpoint", "Leave it out: with --checkpoint-dir, SIGTERM writes one"
+    if getattr(args, "past_index", -1) >= 0:
+        yield "past_index, by which each micro-batch depends on the one before", "Leave it out"
+    if getattr(args, "half_precision_backend", None) == "apex":
+        yield 'half_precision_backend="apex"', 'Use "auto"'
+    if getattr(args, "include_tokens_per_second", False):
+        yield "include_tokens_per_second", "Use include_num_input_tokens_seen, which logs the rate"
 
 
 def _is_quantised(model: torch.nn.Module) -> bool:

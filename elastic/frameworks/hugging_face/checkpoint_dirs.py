@@ -1,5 +1,6 @@
 """`Trainer`'s own `checkpoint-N` folders, which appear whole and go whole."""
 
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -7,15 +8,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers.trainer_utils import sort_checkpoints
 
 from elastic.runtime.job import Job
 
 STATE_FILE = "trainer_state.json"
 _STAGE = ".elastic-saving"
+# After all of torch's own. No two loaders may have the same.
+_CPU_LOADER_PRIORITY = 9173
 
 
-class Folders:
+class TrainerCheckpointDirs:
     def __init__(self, output_dir: str, job: Job) -> None:
         self._output, self._job = Path(output_dir), job
         # Apart from that of a generation that was cut off, and from other nodes'.
@@ -43,7 +45,7 @@ class Folders:
         """Moves it out of the stage, and then keeps only the newest `limit`, as Trainer does."""
         _move(self.stage / name, self._output / name)
         os.utime(self._output / name)
-        found = [*map(Path, sort_checkpoints(str(self._output), use_mtime=True))]
+        found = self._oldest_first()
         spare = [path for path in found if path not in (self._output / name, Path(best or ""))]
         for path in spare[: max(len(found) - limit, 0)] if limit and limit > 0 else ():
             # Or a kill would leave half of it under a checkpoint's name.
@@ -55,11 +57,26 @@ class Folders:
             if isinstance(tensor, torch.Tensor):
                 dist.broadcast(tensor, holder)
 
+    def _oldest_first(self) -> list[Path]:
+        named = self._output.glob("checkpoint-*")
+        found = [path for path in named if path.is_dir() and _step_of(path.name) >= 0]
+        return sorted(found, key=lambda path: (path.stat().st_mtime_ns, _step_of(path.name)))
+
     def _gather(self, own: object) -> list[Any]:
         found = [own] * self._job.world_size
         if self._job.world_size > 1:
             dist.all_gather_object(found, own)
         return found
+
+
+@functools.cache
+def let_torch_load_onto_numbered_cpus() -> None:
+    """On several CPU workers, older Trainers load onto `cpu:0`, which torch does not know."""
+    torch.serialization.register_package(
+        _CPU_LOADER_PRIORITY,
+        lambda _: None,
+        lambda storage, location: storage if location.startswith("cpu:") else None,
+    )
 
 
 def _step_of(checkpoint: str) -> int:

@@ -1,7 +1,7 @@
 """The batches of `Trainer` in one process, dealt to any number of ranks."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import DistributedSampler, RandomSampler
 
+from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.course import Course
@@ -20,8 +21,8 @@ from elastic.runtime.step import Share, Step
 from elastic.runtime.trainer import Loaded
 
 
-class Epochs(Data):
-    """Unlike in an `Order`, each begins with a step of its own, and may end with a short one."""
+class ElasticBatches(Data):
+    """Unlike in an `Order`, each epoch begins with a new step, and may end with a short one."""
 
     def __init__(self, mesh: JobMesh, trainer: Any, loader: Any, global_batch: int) -> None:
         super().__init__(mesh)
@@ -30,7 +31,7 @@ class Epochs(Data):
         self.global_batch, self._micro_batch = global_batch, int(args.train_batch_size)
         self._seed = args.seed if args.data_seed is None else args.data_seed
         self.accumulation = global_batch // self._micro_batch
-        self._sampler = self._sampler_of(trainer)
+        self._sampler = self._resumable(loader.sampler)
         self._length = len(self._sampler)
         if args.dataloader_drop_last:
             self._length -= self._length % self._micro_batch
@@ -38,17 +39,13 @@ class Epochs(Data):
             raise TrainingError("the train_dataset has too few samples for one batch.")
         self._micro_batches = -(-self._length // self._micro_batch)
         self.steps_in_epoch = -(-self._length // global_batch)
+        # The micro-batches that each rank runs in a whole step.
         self.rounds = -(-self.accumulation // mesh.data_size)
         self._shuffled: dict[int, list[int]] = {}
         # This rank's part of the last step, and how many micro-batches all ranks have in it.
         self.current: tuple[list[Loaded], int] = [], 0
         # While the loop lasts.
         self.course: Course | None = None
-
-    def __len__(self) -> int:
-        """As of a loader: the micro-batches that each rank runs in an epoch."""
-        last = -(-self.micro_batches_in(self.steps_in_epoch - 1) // self._mesh.data_size)
-        return (self.steps_in_epoch - 1) * self.rounds + last
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -68,21 +65,19 @@ class Epochs(Data):
         # Further on than the course, if only one of Trainer's own checkpoints has been restored.
         indices = range(self._trainer.state.global_step, course.indices.stop)
         mesh, loaders = self._mesh, self._trainer.args.dataloader_num_workers
-        dealt = (self._dealt(index, course.batch_of(index)) for index in indices)
+        dealt = (self._dealt(course.batch_of(index)) for index in indices)
         loaded = mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
-        with contextlib.closing(loaded), changed(self, course=course):
+        with contextlib.closing(loaded), patched(self, course=course):
             for index, batches in zip(indices, loaded, strict=True):
                 number = course.batch_of(index)
                 self.current = batches, self.micro_batches_in(number)
                 yield Step(index, mesh, course, Share(batches, partial(self._samples, number)))
 
-    def _dealt(self, index: int, number: int) -> list[MicroBatch]:
+    def _dealt(self, number: int) -> list[MicroBatch]:
         samples, size = self._samples(number), self._micro_batch
         rank, ranks = self._mesh.data_rank, self._mesh.data_size
         total = self.micro_batches_in(number)
-        # Trainer finds a step's end by counting, and after a skip the short one may come early.
-        is_last = (index + 1) % self.steps_in_epoch == 0
-        rounds = -(-total // ranks) if is_last else self.rounds
+        rounds = -(-total // ranks)
         return [
             MicroBatch(
                 samples[turn % total * size :][:size],
@@ -102,9 +97,7 @@ class Epochs(Data):
                 self._shuffled = {epoch: [*map(int, self._sampler)][: self._length]}
         return self._shuffled[epoch][step * self.global_batch : (step + 1) * self.global_batch]
 
-    def _sampler_of(self, trainer: Any) -> Any:
-        with changed(trainer.args, gradient_accumulation_steps=self.accumulation):
-            sampler = trainer._get_train_sampler(self.dataset)
+    def _resumable(self, sampler: Any) -> Any:
         if isinstance(sampler, DistributedSampler):
             raise TrainingError(
                 f"the train sampler, a {type(sampler).__name__}, gives each rank a part of the "
@@ -124,13 +117,23 @@ class Epochs(Data):
         return SeedableRandomSampler(self.dataset, data_seed=self._seed, **kept)
 
 
-@contextlib.contextmanager
-def changed(holder: object, **values: object) -> Generator[None, None, None]:
-    before = {name: getattr(holder, name) for name in values}
-    for name, value in values.items():
-        setattr(holder, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(holder, name, value)
+class LoaderView:
+    """Trainer's loader, with the length from which its loop works out an epoch's steps.
+
+    The loop reads no batch from it. A callback that does gets those of the real loader.
+    """
+
+    def __init__(self, loader: Any, batches: ElasticBatches) -> None:
+        self._loader = loader
+        self.elastic_batches = batches
+
+    def __len__(self) -> int:
+        return self.elastic_batches.steps_in_epoch * self.elastic_batches.rounds
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so that the loop's `iter()` starts no worker.
+        yield from self._loader
+
+    def __getattr__(self, name: str) -> Any:
+        # A copy is asked for attributes before it has a loader.
+        return getattr(vars(self).get("_loader"), name)

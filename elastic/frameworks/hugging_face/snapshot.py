@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import speed_metrics
 
+from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.peft_configs import as_json
 from elastic.runtime.job import Job
 
@@ -15,38 +18,41 @@ _OF_STATE = (
     *("epoch", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
-# The sums behind the logged loss and `train_loss`.
-_OF_TRAINER = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+_FINAL_RATES = ("train_samples_per_second", "train_steps_per_second")
 
 
-def state_of(trainer: Any, record: "Record") -> dict[str, Any]:
+def state_of(trainer: Any, snapshot: "TrainerSnapshot") -> dict[str, Any]:
+    # The one inside Accelerate's, so that it is stored by the names of its parameters.
+    optimizer = trainer.optimizer
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
     state = {
         "model": trainer.model,
-        # Inside Accelerate's, so that it is stored by the names of its parameters.
-        "optimizer": trainer.optimizer.optimizer,
+        "optimizer": optimizer,
         "scheduler": trainer.lr_scheduler,
-        "trainer": record,
+        "trainer": snapshot,
     }
     if trainer.accelerator.scaler is not None:
         state["scaler"] = trainer.accelerator.scaler
     return state
 
 
-class Record:
+class TrainerSnapshot:
     """Trainer's counters and logs. As JSON text, which costs a snapshot little however long."""
 
     def __init__(self, trainer: Any, job: Job) -> None:
-        self._trainer, self._job = trainer, job
+        self._trainer = trainer
+        self._job = job
         self._noted: dict[str, Any] = {"global_step": 0, "progress": "", "log_history": ""}
         self._entries = 0
-        self._restored: dict[str, Any] | None = None
+        self.was_restored = False
         self._began = time.monotonic()
         # Of training in earlier processes.
-        self.earlier_seconds = 0.0
-
-    @property
-    def was_restored(self) -> bool:
-        return self._restored is not None
+        self._earlier_seconds = 0.0
+        self._earlier_tokens = 0
+        self._earlier_loss = 0.0
+        # Trainer's sum of the losses since it last logged.
+        self._running_loss: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._noted)
@@ -59,33 +65,54 @@ class Record:
         for name, callback in self._stateful_callbacks().items():
             for attribute, value in progress["callbacks"].get(name, {}).items():
                 setattr(callback, attribute, value)
-        self.earlier_seconds, self._restored = progress["seconds"], progress
+        _compat.restore_loss_counters(self._trainer, progress["sums"])
+        self._earlier_seconds = progress["seconds"]
+        self._earlier_tokens = state.num_input_tokens_seen
+        self._earlier_loss = progress["loss"]
+        self.was_restored = True
 
-    def begin(self) -> None:
-        """Once Trainer has set its sums to zero."""
+    def start_clock(self) -> None:
         self._began = time.monotonic()
-        if self._restored:
-            vars(self._trainer).update(self._restored["sums"])
-            self._trainer._tr_loss.fill_(self._restored["loss"])
+
+    def follow_loss(self, running_loss: torch.Tensor) -> None:
+        """Takes Trainer's sum before each chance to log, and adds what a restart had cut off."""
+        running_loss += self._earlier_loss
+        self._earlier_loss = 0.0
+        self._running_loss = running_loss
+
+    def correct_speeds(self, logs: dict[str, float], start_time: float | None) -> None:
+        """Trainer's rates would be of the whole job's work in this process's time."""
+        args, state = self._trainer.args, self._trainer.state
+        if start_time is not None and args.include_num_input_tokens_seen != "no":
+            tokens = state.num_input_tokens_seen - self._earlier_tokens
+            logs.update(speed_metrics("train", start_time, num_tokens=tokens))
+        elif "train_loss" in logs and "train_runtime" in logs:
+            own_seconds = logs["train_runtime"]
+            seconds = own_seconds + self._earlier_seconds
+            logs["train_runtime"] = round(seconds, 4)
+            for name in logs.keys() & _FINAL_RATES:
+                logs[name] = round(logs[name] * own_seconds / seconds, 3)
 
     def note(self) -> None:
         """After each step, on every rank."""
         trainer, state = self._trainer, self._trainer.state
+        assert self._running_loss is not None
         # Trainer adds these up only when it logs, by when a rank may be gone.
-        own = [trainer._tr_loss.item(), trainer.current_flos]
+        own = [self._running_loss.item(), trainer.current_flos]
         sums = torch.tensor(own, dtype=torch.float64)
         if self._job.world_size > 1:
             dist.all_reduce(sums := sums.to(trainer.args.device))
         loss, flos = sums.tolist()
-        trainer._tr_loss.fill_(loss := loss / self._job.world_size)
+        loss /= self._job.world_size
+        self._running_loss.fill_(loss)
         state.total_flos, trainer.current_flos = state.total_flos + flos, 0
 
         callbacks = self._stateful_callbacks().items()
         progress = {
             "state": {name: getattr(state, name) for name in _OF_STATE},
-            "sums": {name: getattr(trainer, name) for name in _OF_TRAINER},
+            "sums": _compat.loss_counters(trainer),
             "loss": loss,
-            "seconds": self.earlier_seconds + time.monotonic() - self._began,
+            "seconds": self._earlier_seconds + time.monotonic() - self._began,
             "callbacks": {name: it.state().get("attributes", {}) for name, it in callbacks},
         }
         # Times differ between ranks, and a checkpoint refuses values that do.

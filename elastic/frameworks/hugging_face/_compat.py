@@ -1,0 +1,204 @@
+"""Every private name of transformers, Accelerate and PEFT that we use, with a probe for each.
+
+Importing this imports none of them, so it is safe whatever is installed.
+"""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from elastic import versions
+from elastic.frameworks.hugging_face.patching import patched
+
+if TYPE_CHECKING:
+    import torch
+
+    # To a type checker it has whatever the user's class has.
+    _Trainer = Any
+else:
+    _Trainer = object
+
+# A subclass with one of these has a loop of its own, which need not call our hooks.
+LOOP_METHODS = ("_inner_training_loop", "_run_epoch")
+
+
+class PrivateHooks(_Trainer):  # type: ignore[misc]
+    """The points in Trainer's loop that have no public hook. `ElasticTrainerMixin` fills them."""
+
+    def _maybe_log_save_evaluate(self, tr_loss: "torch.Tensor", *args: Any, **kwargs: Any) -> None:
+        """Follows each step and each epoch. Before 5.3, nothing else is given the running loss."""
+        proceed = functools.partial(super()._maybe_log_save_evaluate, tr_loss, *args, **kwargs)
+        self._elastic_log_save_evaluate(tr_loss, proceed)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        save = super()._save_checkpoint
+
+        def write_into(folder: str) -> None:
+            with patched(
+                self,
+                _get_output_dir=lambda *_, **__: folder,
+                _push_from_checkpoint=lambda *_, **__: None,
+            ):
+                save(*args, **kwargs)
+
+        self._elastic_save_checkpoint(write_into)
+
+    def _load_rng_state(self, *_: Any, **__: Any) -> None:
+        """Does nothing: it would undo a snapshot's generators, and each micro-batch has a seed."""
+
+
+def push_checkpoint(trainer: Any, folder: str) -> None:
+    trainer._push_from_checkpoint(folder)
+
+
+def load_best_model(trainer: Any) -> None:
+    trainer._load_best_model()
+
+
+def loss_counters(trainer: Any) -> dict[str, float]:
+    """What the logged loss and `train_loss` are worked out from. Checkpoints hold these keys."""
+    return {
+        "_total_loss_scalar": trainer._total_loss_scalar,
+        "_globalstep_last_logged": trainer._globalstep_last_logged,
+        # A release without it averages from step 0.
+        "_initial_global_step": getattr(trainer, "_initial_global_step", 0),
+    }
+
+
+def restore_loss_counters(trainer: Any, saved: dict[str, float]) -> None:
+    for name in loss_counters(trainer):
+        setattr(trainer, name, saved[name])
+
+
+def is_prepared(model: "torch.nn.Module") -> bool:
+    """Whether Accelerate has marked the model, and so will not wrap it again."""
+    return bool(getattr(model, "_is_accelerate_prepared", False))
+
+
+def mark_unprepared(model: Any) -> None:
+    model._is_accelerate_prepared = False
+
+
+def peft_configs_of(module: "torch.nn.Module") -> dict[str, Any] | None:
+    """The adapters' configs that this module holds itself, not through a child."""
+    found = vars(module).get("peft_config") or vars(module).get("_peft_config")
+    # A module of the user's may keep anything under that name.
+    is_pefts = isinstance(found, dict) and all(hasattr(it, "peft_type") for it in found.values())
+    return found if is_pefts else None
+
+
+# Probes
+
+Probe = Callable[[], object]
+
+
+def _exists(path: str) -> Probe:
+    return lambda: pkgutil.resolve_name(path)
+
+
+def _takes_first(path: str, parameter: str) -> Probe:
+    """For a method whose first argument we read, and whose others we pass on."""
+
+    def probe() -> None:
+        names = list(inspect.signature(pkgutil.resolve_name(path)).parameters)
+        if names[1] != parameter:
+            raise TypeError(f"{path} takes {names[1]} first")
+
+    return probe
+
+
+def _uses(path: str, name: str) -> Probe:
+    """For an instance's attribute: some method of the class must mention it."""
+
+    def probe() -> None:
+        for base in pkgutil.resolve_name(path).__mro__:
+            for member in vars(base).values():
+                if inspect.isfunction(member) and name in inspect.unwrap(member).__code__.co_names:
+                    return
+        raise AttributeError(name)
+
+    return probe
+
+
+def _calls(path: str, method: str) -> Probe:
+    """For a method that the class must both have and call."""
+    return lambda: (pkgutil.resolve_name(f"{path}.{method}"), _uses(path, method)())
+
+
+def _since(release: str, probe: Probe) -> Probe:
+    """For a name that earlier releases of transformers do without."""
+
+    def probe_if_due() -> None:
+        if versions.TRANSFORMERS._replace(oldest=release).is_met_by(_installed("transformers")):
+            probe()
+
+    return probe_if_due
+
+
+_TRAINER = "transformers:Trainer"
+# The public ones too, since the result would be wrong if the loop stopped using one.
+_TRAINER_METHODS = (
+    "_get_output_dir",
+    "_inner_training_loop",
+    "_load_best_model",
+    "_load_rng_state",
+    "_maybe_log_save_evaluate",
+    "_push_from_checkpoint",
+    "_save_checkpoint",
+    "get_batch_samples",
+    "get_tp_size",
+    "get_train_dataloader",
+    "set_initial_training_values",
+    "training_step",
+)
+_TRAINER_ATTRIBUTES = (
+    "_globalstep_last_logged",
+    "_total_loss_scalar",
+    "current_flos",
+    "current_gradient_accumulation_steps",
+)
+
+TRANSFORMERS_PROBES = {
+    **{f"Trainer.{name}": _calls(_TRAINER, name) for name in _TRAINER_METHODS},
+    **{f"Trainer.{name}": _uses(_TRAINER, name) for name in _TRAINER_ATTRIBUTES},
+    "Trainer._maybe_log_save_evaluate(tr_loss)": _takes_first(
+        f"{_TRAINER}._maybe_log_save_evaluate", "tr_loss"
+    ),
+    "Trainer._run_epoch": _since("5.3", _calls(_TRAINER, "_run_epoch")),
+    "Trainer._initial_global_step": _since("5.20", _uses(_TRAINER, "_initial_global_step")),
+    "CallbackHandler.call_event": _calls(
+        "transformers.trainer_callback:CallbackHandler", "call_event"
+    ),
+    "ExportableState": _exists("transformers.trainer_callback:ExportableState"),
+    "speed_metrics": _exists("transformers.trainer_utils:speed_metrics"),
+}
+ACCELERATE_PROBES = {
+    "the mark _is_accelerate_prepared": _uses("accelerate:Accelerator", "_is_accelerate_prepared"),
+    "AcceleratedOptimizer": _exists("accelerate.optimizer:AcceleratedOptimizer"),
+    "SeedableRandomSampler": _exists("accelerate.data_loader:SeedableRandomSampler"),
+}
+PEFT_PROBES = {"PeftModel._peft_config": _uses("peft:PeftModel", "_peft_config")}
+PROBES = TRANSFORMERS_PROBES | ACCELERATE_PROBES | PEFT_PROBES
+
+
+def problem(*, with_peft: bool) -> str | None:
+    """One line that says why `elastic.attach` cannot run on what is installed, or None."""
+    needs: list[tuple[versions.Requirement, versions.Probes]] = [
+        (versions.TORCH, {}),
+        (versions.TRANSFORMERS, TRANSFORMERS_PROBES),
+        (versions.ACCELERATE, ACCELERATE_PROBES),
+    ]
+    if with_peft:
+        needs.append((versions.PEFT, PEFT_PROBES))
+    for requirement, probes in needs:
+        installed = _installed(requirement.package)
+        if found := requirement.problem(installed, "elastic.attach", probes):
+            return found
+    return None
+
+
+def _installed(package: str) -> str:
+    return str(importlib.import_module(package).__version__)

@@ -1,0 +1,338 @@
+"""One call of `Trainer.train`, as a loop of `job.steps` that Trainer's own loop pulls along.
+
+Trainer's loop is never told where the job has got to, since each release keeps that elsewhere. It
+starts at the top of an epoch, and we steer it through what all releases have:
+
+- The state is restored at `on_train_begin`, when the model and the optimizer are ready.
+- Each `get_batch_samples` gives the job's next step, whatever the loop has counted.
+- `should_epoch_stop` and `should_training_stop` end an epoch and the training where the job does.
+- The loop finds a step's end by counting, so each step has the same number of slots. Those that a
+  short step does not need come first, and run nothing.
+
+A step of `job.steps` lasts from one fetch of batches to the next, so a snapshot is of a Trainer
+that has logged, evaluated and saved all that it had to for that step.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from transformers import TrainerControl, TrainerState
+
+from elastic.frameworks.hugging_face import _compat
+from elastic.frameworks.hugging_face.batches import ElasticBatches
+from elastic.frameworks.hugging_face.checkpoint_dirs import (
+    STATE_FILE,
+    TrainerCheckpointDirs,
+    let_torch_load_onto_numbered_cpus,
+)
+from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
+from elastic.frameworks.hugging_face.validation import refuse
+from elastic.frameworks.torch.training import seeds
+from elastic.runtime.batches import host_seeded
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job import Job
+from elastic.runtime.trainer import Loaded
+
+# Models whose train() a restart has skipped, and which no later one has restored.
+UNTRAINED = weakref.WeakSet[torch.nn.Module]()
+
+
+class TrainSession:
+    # Set by `plan`.
+    _batches: ElasticBatches
+    _epochs: int
+
+    def __init__(self, trainer: Any, job: Job) -> None:
+        self._trainer = trainer
+        self._job = job
+        self._dirs = TrainerCheckpointDirs(trainer.args.output_dir, job)
+        self.snapshot = TrainerSnapshot(trainer, job)
+        # Trainer's own, which it loads first. Whatever `job.steps` has kept is loaded over it.
+        self.checkpoint: str | None = None
+        # Why the one asked for cannot be used. It matters only if the job has no state.
+        self._unreadable: str | None = None
+        self._steps: Any = None
+        self._has_steps = False
+        self._has_stepped = False
+        # What is left of the current step, and what is running. None is an idle slot.
+        self._slots = deque[Loaded | None]()
+        self._slot: Loaded | None = None
+        self._is_epoch_complete = False
+        self._is_between_epochs = False
+        self._muted_warnings = contextlib.ExitStack()
+
+    # Starting
+
+    @contextlib.contextmanager
+    def running(self, resume_from_checkpoint: Any) -> Iterator[None]:
+        """Takes over the callbacks' events, and afterwards gives the trainer back as it was."""
+        self._choose_checkpoint(resume_from_checkpoint)
+        args, handler = self._trainer.args, self._trainer.callback_handler
+        changing = ("gradient_accumulation_steps", "eval_on_start", "ignore_data_skip")
+        with (
+            patched(args, **{name: getattr(args, name) for name in changing}),
+            patched(handler, call_event=functools.partial(self._on_event, handler.call_event)),
+            self._muted_warnings,
+        ):
+            try:
+                yield
+            finally:
+                if self._steps is not None:
+                    self._steps.close()
+
+    def _choose_checkpoint(self, asked: Any) -> None:
+        self._dirs.sweep()
+        if (checkpoint := self._dirs.agree_on(asked)) is None:
+            return
+        holders = self._dirs.holders(checkpoint)
+        if len(holders) == self._job.world_size:
+            self.checkpoint = checkpoint
+            let_torch_load_onto_numbered_cpus()
+        elif holders:
+            lacking = next(rank for rank in range(self._job.world_size) if rank not in holders)
+            self._unreadable = (
+                f"rank {holders[0]} has {checkpoint}, and rank {lacking} has not. Copy it to every "
+                "node, or name an output_dir that all nodes share."
+            )
+        else:
+            self._unreadable = f"{checkpoint} is no whole checkpoint of Trainer's. Name another."
+
+    def plan(self, batches: ElasticBatches, epochs: int) -> int:
+        """Returns the epoch up to which Trainer's loop is to count."""
+        self._batches = batches
+        self._epochs = epochs
+        if not self.checkpoint:
+            return epochs
+        # The loop starts where its checkpoint is, and the job may be further back. So it is made
+        # to start at the top of that epoch, with enough epochs ahead for the whole training.
+        self._trainer.args.ignore_data_skip = True
+        saved = TrainerState.load_from_json(os.path.join(self.checkpoint, STATE_FILE))
+        return epochs + int(saved.global_step) // batches.steps_in_epoch
+
+    def _restore(self) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        trainer.args.ignore_data_skip = False
+        state.num_train_epochs = self._epochs
+        # A subclass's `train` may run the loop more than once.
+        self.snapshot = TrainerSnapshot(trainer, self._job)
+        self._has_stepped = False
+        kept = state_of(trainer, self.snapshot)
+        self._steps = self._job.steps(state.max_steps, kept, dataset=self._batches)
+        self._has_steps = next(self._steps, None) is not None
+        self.snapshot.start_clock()
+        was_restored = self.snapshot.was_restored
+        if self._unreadable and self._has_steps and not was_restored:
+            raise TrainingError(f"cannot resume: {self._unreadable}")
+        if was_restored:
+            trainer.args.eval_on_start = False
+        if self._has_steps or was_restored or state.global_step >= state.max_steps:
+            UNTRAINED.difference_update(trainer.model.modules())
+        else:
+            UNTRAINED.add(trainer.model)
+
+    # Events
+
+    def _on_event(
+        self,
+        call_callbacks: Callable[..., TrainerControl],
+        event: str,
+        args: Any,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: Any,
+    ) -> TrainerControl:
+        """Stands in for `CallbackHandler.call_event`, to act before and after all callbacks."""
+        match event:
+            case "on_train_begin":
+                self._restore()
+            case "on_epoch_begin" | "on_epoch_end" if not self._has_steps:
+                self._skip_epoch(event, control)
+                return control
+            case "on_epoch_begin":
+                self._is_epoch_complete = False
+                self._is_between_epochs = False
+            case "on_substep_end" if self._slot is None:
+                return control
+            case "on_step_end":
+                state.epoch = self._batches.epoch_after(state.global_step)
+            case "on_epoch_end":
+                self._end_epoch(control)
+
+        control = call_callbacks(event, args, state, control, **kwargs)
+
+        if event == "on_step_end":
+            self._is_epoch_complete = state.global_step % self._batches.steps_in_epoch == 0
+            if self._is_epoch_complete:
+                control.should_epoch_stop = True
+            if state.global_step >= state.max_steps:
+                control.should_training_stop = True
+        return control
+
+    def _end_epoch(self, control: TrainerControl) -> None:
+        if not (self._is_epoch_complete or control.should_training_stop):
+            raise refuse(
+                "a callback that sets should_epoch_stop, since a step's number says its samples",
+                "Use should_training_stop, or a smaller dataset",
+            )
+        self._is_between_epochs = True
+
+    def _skip_epoch(self, event: str, control: TrainerControl) -> None:
+        """With no step left the loop still enters an epoch, of which nobody is to hear."""
+        control.should_training_stop = True
+        if event == "on_epoch_begin":
+            # It would warn that the dataset has no samples.
+            logger = logging.getLogger("transformers.trainer")
+            self._muted_warnings.enter_context(patched(logger, disabled=True))
+        else:
+            self._muted_warnings.close()
+            self._is_between_epochs = True
+
+    # A step
+
+    def next_step(self) -> list[Loaded]:
+        """Ends the step before, and gives this rank's part of the next, or nothing at the end.
+
+        For a planned change it raises `SystemExit`.
+        """
+        if not self._has_steps:
+            return []
+        if self._has_stepped:
+            self.snapshot.note()
+            next(self._steps)
+        self._has_stepped = True
+        loaded, _ = self._batches.current
+        return loaded
+
+    def fill_slots(self, batches: list[Any]) -> list[Any]:
+        """Queues the step's batches, and returns what the loop is to see in each slot."""
+        loaded, _ = self._batches.current
+        self._slots = deque([None] * (self._batches.rounds - len(loaded)))
+        self._slots.extend(
+            Loaded(batch, of) for batch, (_, of) in zip(batches, loaded, strict=True)
+        )
+        # The loop counts the tokens in what it sees, on all ranks at once.
+        empty = _without_samples(batches[0])
+        return [slot.batch if slot and not slot.of.is_filler else empty for slot in self._slots]
+
+    @property
+    def slot_counts(self) -> bool:
+        """Whether the latest slot has samples of the step: it is neither idle nor a filler."""
+        return self._slot is not None and not self._slot.of.is_filler
+
+    def as_one_process(self) -> contextlib.AbstractContextManager[None]:
+        return patched(
+            self._trainer.args,
+            gradient_accumulation_steps=self._batches.accumulation,
+            average_tokens_across_devices=False,
+        )
+
+    def run_slot(self, model: Any, training_step: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+        """Returns the loss, weighted so that Trainer's mean over the ranks is their sum."""
+        ranks = self._job.world_size
+        if not self._slots:
+            raise refuse("a loop that does not call get_batch_samples", "Use Trainer's own loop")
+        if ranks > 1 and not has_ddp(model):
+            raise refuse(
+                "a model that Trainer has not wrapped in DDP, since each rank would train alone",
+                "Give Trainer the bare model",
+            )
+        self._slot = slot = self._slots.popleft()
+        if slot is None:
+            return torch.zeros((), device=self._trainer.args.device)
+        _, micro_batches = self._batches.current
+        with (
+            host_seeded(slot.of.seed),
+            seeds.seeded(slot.of.seed, self._job.device),
+            self._weighted_backward(is_filler=slot.of.is_filler),
+            self.as_one_process(),
+            patched(self._trainer, current_gradient_accumulation_steps=micro_batches),
+        ):
+            loss = training_step(slot.batch)
+        # DDP has taken the mean. A weight on the loss would round bfloat16 otherwise on each size.
+        if not self._slots and ranks > 1:
+            for parameter in model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(ranks)
+        return loss * (0 if slot.of.is_filler else ranks)
+
+    @contextlib.contextmanager
+    def _weighted_backward(self, *, is_filler: bool) -> Iterator[None]:
+        accelerator = self._trainer.accelerator
+        backward = accelerator.backward
+        was_called = False
+
+        def weighted(loss: torch.Tensor, **kwargs: Any) -> None:
+            nonlocal was_called
+            was_called = True
+            backward(loss * 0 if is_filler else loss, **kwargs)
+
+        with patched(accelerator, backward=weighted):
+            yield
+        if not was_called:
+            raise refuse(
+                "a training_step that runs backward by itself",
+                "Call self.accelerator.backward(loss), through which the loss is weighted",
+            )
+
+    def log_save_evaluate(self, running_loss: torch.Tensor, proceed: Callable[[], None]) -> None:
+        """Follows each step and each epoch. The last epoch's is the last thing in the loop."""
+        self.snapshot.follow_loss(running_loss)
+        if self._has_steps:
+            proceed()
+        if self._is_between_epochs and self._trainer.control.should_training_stop:
+            self._finish()
+
+    def check_finite(self) -> None:
+        if self._has_stepped and (course := self._batches.course):
+            course.check_finite(self._trainer.state.global_step)
+
+    # Ending
+
+    def _finish(self) -> None:
+        """A callback that stops the training early leaves the loop as a `break` does."""
+        state = self._trainer.state
+        if self._has_stepped:
+            self.snapshot.note()
+            if state.global_step >= state.max_steps:
+                next(self._steps, None)
+        self._steps.close()
+        if state.best_model_checkpoint:
+            self._reach_best(state.best_model_checkpoint)
+
+    def _reach_best(self, best: str) -> None:
+        """With no shared disk it is on the node that was rank 0 at the time, if that is left."""
+        trainer, job = self._trainer, self._job
+        holders = self._dirs.holders(best)
+        if trainer.args.load_best_model_at_end and not holders:
+            outcome = "the model stays as it was after the last step"
+            say(job, f"no node has {best} any more, so {outcome}")
+        elif trainer.args.load_best_model_at_end and len(holders) < job.world_size:
+            if job.rank == holders[0]:
+                _compat.load_best_model(trainer)
+            self._dirs.share_weights(trainer.model, holders[0])
+        if job.rank not in holders:
+            trainer.state.best_model_checkpoint = None
+
+
+def has_ddp(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
+
+
+def say(job: Job, text: str) -> None:
+    if job.rank == 0:
+        print(f"[elastic] {text}", file=sys.stderr)
+
+
+def _without_samples(batch: Any) -> dict[str, torch.Tensor]:
+    fields = batch.items() if isinstance(batch, Mapping) else ()
+    return {name: value[:0] for name, value in fields if torch.is_tensor(value) and value.ndim}

@@ -1,0 +1,202 @@
+"""What `elastic.attach` mixes into a `Trainer`, whose own loop goes on doing the training.
+
+These are the methods that the loop calls on every release. `TrainSession` says how they steer it.
+"""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic.frameworks.hugging_face import _compat, validation
+from elastic.frameworks.hugging_face.batches import ElasticBatches, LoaderView
+from elastic.frameworks.hugging_face.checkpoint_dirs import STATE_FILE, TrainerCheckpointDirs
+from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.hugging_face.session import UNTRAINED, TrainSession, has_ddp, say
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job import Job, init
+
+
+def mix_into(trainer: Any, global_batch: int | None) -> None:
+    if isinstance(trainer, ElasticTrainerMixin):
+        raise TrainingError("this Trainer is attached already. Call elastic.attach once.")
+    validation.check_class(type(trainer))
+    validation.check_settings(trainer)
+    global_batch = validation.check_global_batch(trainer, global_batch)
+    job = init(framework="torch", device=trainer.args.device)
+    validation.check_job(trainer, job)
+    trainer.__class__ = _subclass(trainer.__class__)
+    trainer._elastic_job = job
+    trainer._elastic_global_batch = global_batch
+
+
+@functools.cache
+def _subclass(kind: type) -> type:
+    return type(kind.__name__, (ElasticTrainerMixin, kind), {"__module__": kind.__module__})
+
+
+class ElasticTrainerMixin(_compat.PrivateHooks):
+    _elastic_job: Job
+    _elastic_global_batch: int
+    # While `train` runs. Outside it, the loop's methods are Trainer's own.
+    _elastic_session: TrainSession | None = None
+
+    # Starting
+
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if trial is not None:
+            raise validation.refuse("hyperparameter_search", "Run each trial as a job of its own")
+        validation.check_settings(self)
+        session = TrainSession(self, self._elastic_job)
+        with session.running(resume_from_checkpoint), patched(self, _elastic_session=session):
+            return super().train(session.checkpoint, None, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        if not self._elastic_session:
+            return super().get_train_dataloader()
+        accumulation = self._elastic_global_batch // self.args.train_batch_size
+        # The loader of a plain Trainer in one process, before Accelerate shards it.
+        with (
+            patched(self.args, gradient_accumulation_steps=accumulation),
+            patched(self.accelerator, prepare=lambda loader: loader),
+        ):
+            whole = super().get_train_dataloader()
+        batches = ElasticBatches(self._elastic_job.mesh, self, whole, self._elastic_global_batch)
+        self.args.gradient_accumulation_steps = batches.rounds
+        return LoaderView(super().get_train_dataloader(), batches)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self._elastic_global_batch
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
+        """The last hook before Trainer wraps the model and loads its own checkpoint."""
+        values = super().set_initial_training_values(args, dataloader, *more)
+        if not (session := self._elastic_session):
+            return values
+        self._elastic_undo_evaluation()
+        epochs, *rest = values
+        return session.plan(dataloader.elastic_batches, epochs), *rest
+
+    def _elastic_undo_evaluation(self: Any) -> None:
+        """Accelerate gives no DDP to a model that has been evaluated, so each rank trains alone."""
+        if _compat.is_prepared(self.model) and not has_ddp(self.model_wrapped):
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+            _compat.mark_unprepared(self.model)
+            self.model_wrapped = self.model
+
+    # The loop
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        if not (session := self._elastic_session):
+            return super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[no-any-return]
+        if not (loaded := session.next_step()):
+            return [], None
+        real = [batch for batch, of in loaded if not of.is_filler]
+        # A rank with only fillers must still learn whether there is something to count.
+        counted = real or [loaded[0].batch]
+        with session.as_one_process():
+            batches, items = super().get_batch_samples(iter(counted), len(counted), device)
+        if len(batches) != len(counted):
+            raise validation.refuse(
+                "a get_batch_samples that adds or drops batches", "Do that in the dataset"
+            )
+        if items is not None and self._elastic_job.world_size > 1:
+            items = torch.as_tensor(items, device=device) * bool(real)
+            dist.all_reduce(items)
+        return session.fill_slots(
+            [*batches, *(batch for batch, _ in loaded[len(counted) :])]
+        ), items
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """The loss is what one process would have, so any `compute_loss` works on any size."""
+        step = super().training_step
+        if not (session := self._elastic_session):
+            return step(model, inputs, num_items_in_batch)
+        return session.run_slot(model, lambda batch: step(model, batch, num_items_in_batch))
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        session = self._elastic_session
+        return 0 if session and not session.slot_counts else super().floating_point_ops(inputs)
+
+    def _elastic_log_save_evaluate(self, loss: torch.Tensor, proceed: Callable[[], None]) -> None:
+        if session := self._elastic_session:
+            session.log_save_evaluate(loss, proceed)
+        else:
+            proceed()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        session = self._elastic_session
+        if session and session.snapshot.was_restored:
+            start_time = args[0] if args else kwargs.get("start_time")
+            session.snapshot.correct_speeds(logs, start_time)
+            super().log(logs)
+        else:
+            super().log(logs, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        # Or a batch's loss would depend on those that the other ranks have at the time.
+        apart = patched(self.args, average_tokens_across_devices=False)
+        with self._elastic_job.phase("evaluation"), apart:
+            return super().evaluate(*args, **kwargs)
+
+    # After a train() that was skipped, each would overwrite what it wrote the first time.
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if self._elastic_may_write("save_model"):
+            super().save_model(*args, **kwargs)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> None:
+        if self._elastic_may_write("save_state"):
+            super().save_state(*args, **kwargs)
+
+    def save_metrics(self, *args: Any, **kwargs: Any) -> None:
+        if self._elastic_may_write("save_metrics"):
+            super().save_metrics(*args, **kwargs)
+
+    def _elastic_may_write(self, method: str) -> bool:
+        if self.model not in UNTRAINED:
+            return True
+        say(
+            self._elastic_job,
+            f"{method}() writes nothing: the job had finished this train() before it restarted, "
+            "so the model here is not the trained one",
+        )
+        return False
+
+    # Trainer's own checkpoints
+
+    def _elastic_save_checkpoint(self, write_into: Callable[[str], None]) -> None:
+        """Has Trainer write `checkpoint-N` aside, and then moves it into place."""
+        args, state = self.args, self.state
+        dirs = TrainerCheckpointDirs(args.output_dir, self._elastic_job)
+        name = f"checkpoint-{state.global_step}"
+        place = os.path.join(args.output_dir, name)
+        is_best = state.best_global_step == state.global_step
+        best = place if is_best else state.best_model_checkpoint
+        with self._elastic_job.phase("saving"):
+            # Or it would push the good ones out, and be resumed from.
+            if self._elastic_session:
+                self._elastic_session.check_finite()
+            if args.should_save:
+                write_into(str(dirs.stage))
+            else:
+                # Its generators alone would make half a checkpoint on a disk of its own.
+                with tempfile.TemporaryDirectory() as discarded:
+                    write_into(discarded)
+            state.best_model_checkpoint = best
+            if args.should_save:
+                if is_best:
+                    state.save_to_json(str(dirs.stage / name / STATE_FILE))
+                dirs.publish(name, best, args.save_total_limit)
+            # Or another rank's `on_save` would not find it.
+            self.accelerator.wait_for_everyone()
+            if args.push_to_hub:
+                _compat.push_checkpoint(self, place)
