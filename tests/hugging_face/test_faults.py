@@ -1,5 +1,6 @@
 """An attached `Trainer` ends as its undisturbed run does, having seen the same samples."""
 
+import shutil
 import signal
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from tests.hugging_face.outcomes import (
 )
 
 JOB = str(Path(__file__).with_name("job.py"))
+# Of `job.py`, by version 0.1.0 on transformers 5.27. Users have such files, so never renew it.
+STORED = Path(__file__).with_name("data") / "lora-at-step-14"
 STOPPED = 128 + signal.SIGTERM
 # So that only a hand-over can have brought the last steps along.
 SELDOM = ("--snapshot-every", 10**6)
@@ -138,6 +141,22 @@ def test_a_requeue_on_another_size_goes_on_and_a_finished_job_trains_no_more(clu
     assert steps == list(range(1, 24))
     assert "nothing is left to train" in third.stderr and not samples_seen(third)
     assert_undisturbed(cluster, undisturbed)
+
+
+@pytest.mark.long
+def test_a_stored_checkpoint_resumes_on_any_release_of_transformers(cluster, undisturbed):
+    def course_of(logs):
+        """Without the losses, which releases scale differently."""
+        names = ("step", "epoch", "learning_rate", "num_input_tokens_seen", "patience")
+        return [{name: entry.get(name) for name in names} for entry in logs]
+
+    expected, samples = undisturbed
+    shutil.copytree(STORED, cluster.folder / "saved")
+
+    node = cluster.run("--nproc-per-node", 2, "--checkpoint-dir", "saved", JOB, "job", env=HERE)
+
+    assert samples_seen(node) == {(1, step): samples[step] for step in range(15, 24)}
+    assert course_of(outcome(cluster, "job")["logs"]) == course_of(expected["logs"])
 
 
 @pytest.mark.long
