@@ -97,6 +97,7 @@ class Worker:
     argv: list
     environment: dict
     reports: list = field(default_factory=list)
+    has_hung_up: bool = False
 
     @property
     def rank(self):
@@ -106,7 +107,9 @@ class Worker:
         self.connection.sendall(json.dumps(textwrap.dedent(code)).encode() + b"\n")
 
     def next_report(self):
-        self.cluster.wait_until(lambda: self.reports, f"a report from rank {self.rank}")
+        what = f"a report from rank {self.rank}"
+        self.cluster.wait_until(lambda: self.reports or self.has_hung_up, what)
+        assert self.reports, f"rank {self.rank} has ended without a report"
         return self.reports.pop(0)
 
     def ask(self, expression):
@@ -276,9 +279,13 @@ class Cluster:
             )
             with self.changing():
                 self.workers.append(worker)
-            for line in lines:
+            try:
+                for line in lines:
+                    with self.changing():
+                        worker.reports.append(json.loads(line))
+            finally:
                 with self.changing():
-                    worker.reports.append(json.loads(line))
+                    worker.has_hung_up = True
 
     # Ending
 

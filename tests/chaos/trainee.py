@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed.fsdp
-import torch.distributed.pipelining
 
 import elastic
 

@@ -14,7 +14,7 @@ from tests.puppet_job import PuppetJob
 SCRIPT = f"""
     import os, runpy
     import torch
-    import torch.distributed.fsdp, torch.distributed.pipelining
+    import torch.distributed.fsdp
     from transformers import LlamaForCausalLM, MixtralForCausalLM
     import elastic
 

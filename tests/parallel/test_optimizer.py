@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from elastic.checkpoint import load
 from tests.parallel import cases
@@ -10,6 +11,8 @@ from tests.parallel.ranks import assert_agrees
 from tests.parallel.training import Recipe, schedule
 
 ELEMENTWISE = ["SGD", "Adam", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "ASGD"]
+
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has it from 2.9 on")
 
 
 @pytest.mark.parametrize("loop", ["ours", "own"])
@@ -33,6 +36,7 @@ def test_each_of_torchs_optimizers_with_a_bare_model(ranks_for, kind):
         assert weights == pytest.approx(expected, abs=1e-10)
 
 
+@needs_muon
 def test_ranks_that_own_nothing_train_save_and_load(ranks_for):
     first = ranks_for("sharding=4").ask("cases.one_matrix('sharding=4', 'saved')")
     second = ranks_for("sharding=2").ask("cases.one_matrix('sharding=2', 'saved')")
@@ -45,6 +49,7 @@ def test_ranks_that_own_nothing_train_save_and_load(ranks_for):
 @pytest.mark.long_except("sharding=2,tp=2-False")
 @pytest.mark.parametrize("fsdp", [False, True])
 @pytest.mark.parametrize("mesh", ["sharding=2,tp=2", "pp=2,sharding=2"])
+@needs_muon
 def test_muon_sees_whole_matrices_however_they_are_cut(ranks_for, tmp_path, mesh, fsdp):
     # In float64, since Muon rounds to bfloat16, and float32's noise would flip some of those bits.
     recipe = Recipe("own", dtype="float64", optimizer="muon", steps=3)

@@ -32,10 +32,11 @@ class Recipe:
         if self.family == "own":
             return models.Own(**self.settings).to(DTYPES[self.dtype])
         model = models.language_model(self.family, **self.settings).to(DTYPES[self.dtype])
-        if self.dtype == "float64":
+        # Only later releases of transformers have another way, which cannot do float64.
+        if self.dtype == "float64" and hasattr(model, "set_experts_implementation"):
             model.set_experts_implementation("eager")
         if self.recomputes:
-            model.activation_checkpointing_enable()
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
 
     def optimizers(self, model):

@@ -1,7 +1,5 @@
 """Between torch's tensors and NumPy's arrays, with no copy."""
 
-from typing import Any, cast
-
 import numpy as np
 import torch
 
@@ -12,11 +10,6 @@ TO_TORCH: dict[DType, torch.dtype] = {
     dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)
 }
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
-
-
-def awaited(tensor: Any) -> torch.Tensor:
-    """A functional collective's result is a wrapper around what may still be on its way."""
-    return cast(torch.Tensor, tensor.wait() if hasattr(tensor, "trigger_wait") else tensor)
 
 
 def is_packed_on_host(tensor: torch.Tensor) -> bool:

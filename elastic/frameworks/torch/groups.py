@@ -10,6 +10,7 @@ from elastic.collectives.group import Group
 from elastic.collectives.library.group import LibraryGroup
 from elastic.collectives.library.kit import Kit
 from elastic.collectives.native.group import GrpcGroup
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.host import TorchHost
 from elastic.frameworks.torch.library.arithmetic import Arithmetic
 from elastic.frameworks.torch.library.connection import Connection
@@ -28,6 +29,8 @@ def check_backend(backend: str, device: str) -> None:
     if backend == "bkcl":
         raise ValueError("the back end bkcl is Paddle's. With torch, use nccl, xccl, gloo or grpc.")
     if library := LIBRARIES.get(backend):
+        if problem := _compat.problem("a back end other than grpc"):
+            raise ValueError(problem)
         if not library.is_installed:
             raise ValueError(
                 f"the back end {backend} is not in torch {torch.__version__}. "

@@ -8,7 +8,8 @@ import torch
 
 from elastic.collectives.native.host import Staged
 from elastic.dtypes import DType
-from elastic.frameworks.torch.arrays import FROM_TORCH, awaited, is_packed_on_host, to_numpy
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.arrays import FROM_TORCH, is_packed_on_host, to_numpy
 
 
 class TorchHost:
@@ -16,7 +17,7 @@ class TorchHost:
         return dtype_of(tensor)
 
     def stage(self, tensor: torch.Tensor, is_read: bool, is_written: bool) -> Staged:
-        dtype, tensor = FROM_TORCH[tensor.dtype], awaited(tensor)
+        dtype, tensor = FROM_TORCH[tensor.dtype], _compat.awaited(tensor)
         if is_packed_on_host(tensor):
             return to_numpy(tensor, dtype).reshape(-1), None, None
         tensor = tensor.detach()

@@ -8,21 +8,9 @@ from typing import Any
 import torch
 
 from elastic.checkpoint.live import Unfolded
+from elastic.frameworks.torch import _compat
 
-# By the name of a wrapper's class, to spare the imports: the attribute that holds the module.
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-}
 _PEFT = ("peft_config", "_peft_config")
-# A class that has its own of one of these must be asked.
-_LISTING = (
-    *("state_dict", "_save_to_state_dict", "get_extra_state"),
-    *("named_parameters", "named_modules", "_named_members", "_get_fsdp_state"),
-)
 
 
 class Keys:
@@ -41,9 +29,9 @@ class Keys:
             clean, module = self._follow(above)
             # Some wrappers leave themselves out of their keys.
             while module is not None and (inner := wrapped(module)) and inner != step:
-                module = module._modules[inner]
+                module = _compat.own_children(module)[inner]
             hidden = module is not None and wrapped(module) == step
-            child = None if module is None else module._modules.get(step)
+            child = None if module is None else _compat.own_children(module).get(step)
             self._paths[path] = clean + f"{step}." * (not hidden), child
         return self._paths[path]
 
@@ -63,11 +51,11 @@ class Listing:
         own = vars(module)
         kind: type = type(module)
         is_plain, inner = _traits_of(kind)
-        parameters, buffers, children = own["_parameters"], own["_buffers"], own["_modules"]
-        if not is_plain or "state_dict" in own:
+        if not is_plain or "state_dict" in own or _compat.has_state_dict_hooks(module):
             return False
-        if own["_state_dict_hooks"] or own["_state_dict_pre_hooks"]:
-            return False
+        parameters = _compat.own_parameters(module)
+        buffers = _compat.own_buffers(module)
+        children = _compat.own_children(module)
         is_adapted = is_adapted or _PEFT[0] in own or _PEFT[1] in own
         for name, parameter in parameters.items() if parameters else ():
             if parameter is not None:
@@ -78,7 +66,7 @@ class Listing:
         for name, buffer in buffers.items() if buffers else ():
             if buffer is not None:
                 self.buffers.add(id(buffer))
-                if name not in own["_non_persistent_buffers_set"]:
+                if name not in _compat.non_persistent_buffers(module):
                     self.state[prefix + name] = buffer
         for name, child in children.items() if children else ():
             below = prefix if name == inner else f"{prefix}{name}."
@@ -91,10 +79,11 @@ class Listing:
 def _traits_of(kind: type) -> tuple[bool, str | None]:
     """Whether it lists its state as `Module` does, and where it would hold a wrapped module."""
     is_plain = not issubclass(kind, torch.jit.ScriptModule) and all(
-        getattr(kind, name, None) is getattr(torch.nn.Module, name, None) for name in _LISTING
+        getattr(kind, name, None) is getattr(torch.nn.Module, name, None)
+        for name in _compat.LISTING_METHODS
     )
-    wrappers = (_WRAPPERS[it.__name__] for it in kind.__mro__ if it.__name__ in _WRAPPERS)
-    return is_plain, next(wrappers, None)
+    attributes = (_compat.WRAPPERS.get(base.__name__) for base in kind.__mro__)
+    return is_plain, next(filter(None, attributes), None)
 
 
 Lister = Callable[[torch.nn.Module], Listing]
@@ -109,7 +98,7 @@ def named_parameters(
     keys = Keys(module)
     # After a forward pass with no backward, FSDP2 still has its whole parameters in place.
     for part in module.modules():
-        if hasattr(type(part), "_get_fsdp_state"):
+        if _compat.is_fully_sharded(part):
             type(part).reshard(part)  # type: ignore[attr-defined]
     for name, parameter in module.named_parameters(remove_duplicate=False):
         yield keys.clean(name), parameter
@@ -150,10 +139,10 @@ def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -
         module, is_adapted = left.pop()
         # Only there does "no gradient" mean "never changes". An average of weights has none either.
         is_adapted = is_adapted or any(name in vars(module) for name in _PEFT)
-        buffers.update(id(it) for it in module._buffers.values() if it is not None)
+        buffers.update(id(it) for it in _compat.own_buffers(module).values() if it is not None)
         if is_adapted:
-            adapted.update(map(id, module._parameters.values()))
-        for child in module._modules.values():
+            adapted.update(map(id, _compat.own_parameters(module).values()))
+        for child in _compat.own_children(module).values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 left.append((child, is_adapted))
@@ -161,15 +150,14 @@ def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -
 
 def _has_own_load_hook(module: torch.nn.Module) -> bool:
     """Or a method that does what a hook would. torch's own only adapt old keys, or check."""
-    before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    methods = [type(module)._load_from_state_dict, type(module).load_state_dict]
-    hooks = [*before, *methods, *module._load_state_dict_post_hooks.values()]
+    hooks = _compat.state_loaders(module)
     return any(not (getattr(hook, "__module__", "") or "").startswith("torch.") for hook in hooks)
 
 
 def wrapped(module: torch.nn.Module) -> str | None:
     """The attribute under which a wrapper holds its module."""
     for kind in type(module).__mro__:
-        if kind.__name__ in _WRAPPERS and _WRAPPERS[kind.__name__] in module._modules:
-            return _WRAPPERS[kind.__name__]
+        attribute = _compat.WRAPPERS.get(kind.__name__)
+        if attribute in _compat.own_children(module):
+            return attribute
     return None

@@ -16,7 +16,7 @@ from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Unfolded
 from elastic.checkpoint.optimizers import Group, ParameterNames, SavedOptimizer, mismatched
 from elastic.checkpoint.values import Names
-from elastic.frameworks.torch import arrays, modules, tensors
+from elastic.frameworks.torch import _compat, arrays, modules, tensors
 
 # States that always have their parameter's shape, and in torch its dtype.
 MOMENTS = {
@@ -40,8 +40,7 @@ def is_ordinary(optimizer: torch.optim.Optimizer) -> bool:
     local = _local(optimizer)
     methods = ("state_dict", "load_state_dict")
     overrides = (getattr(type(local), m) is not getattr(torch.optim.Optimizer, m) for m in methods)
-    hooks = (f"_optimizer_{m}_{when}_hooks" for m in methods for when in ("pre", "post"))
-    return not (any(overrides) or any(getattr(local, name, None) for name in hooks))
+    return not (any(overrides) or _compat.has_optimizer_state_hooks(local))
 
 
 def check_has_places(optimizer: torch.optim.Optimizer, saved: object) -> None:

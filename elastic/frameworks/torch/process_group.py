@@ -13,7 +13,9 @@ from torch import Tensor
 from elastic.collectives.errors import CollectiveTimeoutError
 from elastic.collectives.group import Op
 from elastic.collectives.native.group import GrpcGroup
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.host import TorchHost
+from elastic.runtime.errors import TrainingError, show_without_traceback
 
 _KINDS: Any = dist.ReduceOp.RedOpType
 _OPS: dict[Any, Op] = {
@@ -30,7 +32,7 @@ _Base: Any = dist.ProcessGroup
 _BaseWork: Any = dist.Work
 
 
-class _Work(_BaseWork):  # type: ignore[misc]
+class _Work(_compat.PrivateWorkMethods, _BaseWork):  # type: ignore[misc]
     def __init__(self, futures: Sequence[Any], tensors: Sequence[Tensor]) -> None:
         """The futures end in order."""
         super().__init__()
@@ -57,10 +59,8 @@ class _Work(_BaseWork):  # type: ignore[misc]
     def result(self) -> list[Tensor]:
         return self._tensors
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         return int(self._futures[0].result())
-
-    source_rank = _source_rank
 
     def get_future(self) -> Any:
         if self._future is None:
@@ -76,8 +76,11 @@ class _Work(_BaseWork):  # type: ignore[misc]
         return self._future
 
 
-class GrpcProcessGroup(_Base):  # type: ignore[misc]
+class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc]
     def __init__(self, options: Any) -> None:
+        if problem := _compat.problem("the grpc back end"):
+            show_without_traceback()
+            raise TrainingError(problem)
         rank, size = options.group_rank, options.group_size
         super().__init__(rank, size)
         ranks = options.global_ranks_in_group or range(size)
@@ -189,9 +192,7 @@ class GrpcProcessGroup(_Base):  # type: ignore[misc]
         return self.recv(tensors, None, tag)
 
     # As torch named them before 2.13.
-    _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 

@@ -3,14 +3,9 @@
 import json
 from typing import Any
 
-import torch
+from elastic.frameworks.torch import _compat
 
-# One for NCCL, and one for the other libraries. A build has only those that it needs.
-_DUMPS = [
-    dump
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
-    if (dump := getattr(torch._C._distributed_c10d, name, None))
-]
+_DUMPS = _compat.flight_recorders()
 
 
 def counts() -> tuple[int, int]:

@@ -5,15 +5,18 @@ from functools import cache, cached_property, partial
 import torch
 import torch.distributed as dist
 
+from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.live import Glancer, Held, Unfolded
 from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.ranks import Ranks
 from elastic.checkpoint.store_ranks import StoreRanks
 from elastic.dtypes import Array
-from elastic.frameworks.torch import arrays, modules, optimizers, tensors
+from elastic.frameworks.torch import _compat, arrays, modules, optimizers, tensors
 
 
 class State:
+    """A torch that we cannot use is refused only once the state holds something of its."""
+
     def __init__(self, state: object, cast: bool) -> None:
         self._state, self._cast = state, cast
         self._buffers: set[int] = set()
@@ -22,17 +25,22 @@ class State:
 
     def hold(self, value: object) -> Held | None:
         if isinstance(value, torch.Tensor):
+            _check_torch()
             return tensors.hold(value, id(value) in self._buffers)
         return None
 
     def glancer_for(self, kind: type) -> Glancer | None:
-        return partial(tensors.glance, self._adapted) if issubclass(kind, torch.Tensor) else None
+        if not issubclass(kind, torch.Tensor):
+            return None
+        _check_torch()
+        return partial(tensors.glance, self._adapted)
 
     def unfold(self, value: object, saved: object) -> Unfolded | None:
+        if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            return None
+        _check_torch()
         if isinstance(value, torch.nn.Module):
             return modules.unfold(value, self._buffers, self._adapted, self._lister)
-        if not isinstance(value, torch.optim.Optimizer):
-            return None
         if any(kind.__name__ == "ShardedOptimizer" for kind in type(value).__mro__):
             # Late, since it brings the whole runtime along.
             from elastic.frameworks.torch.training import optimizer_state
@@ -52,9 +60,13 @@ class State:
     def ranks(self) -> Ranks | None:
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return None
-        store = dist.distributed_c10d._get_default_store()
-        return StoreRanks(store, dist.get_rank(), dist.get_world_size())
+        return StoreRanks(_compat.default_store(), dist.get_rank(), dist.get_world_size())
 
     @cached_property
     def _names(self) -> ParameterNames:
         return optimizers.names_in(self._state, self._lister)
+
+
+def _check_torch() -> None:
+    if problem := _compat.problem("a checkpoint of torch's objects"):
+        raise CheckpointError(problem)

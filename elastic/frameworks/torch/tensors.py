@@ -14,9 +14,9 @@ from elastic.checkpoint import streaming_copy
 from elastic.checkpoint.live import Fill, Glanced, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.arrays import (
     FROM_TORCH,
-    awaited,
     from_numpy,
     is_packed_on_host,
     to_numpy,
@@ -68,7 +68,7 @@ class _Memory:
 def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
     local, shape, layout = local_of(tensor), tuple(tensor.shape), None
     if local is not tensor:
-        spec: Any = tensor._spec  # type: ignore[attr-defined]
+        spec = _compat.spec_of(tensor)
         layout = _layout_of(spec.mesh, spec.placements, shape)
     dtype = FROM_TORCH.get(local.dtype)
     if local.is_meta:
@@ -85,12 +85,12 @@ def glance(adapted: Container[int], tensor: torch.Tensor) -> Glanced:
     local = tensor if type(tensor) in _PLAIN else local_of(tensor)
     if (dtype := FROM_TORCH.get(local.dtype)) is None or local.is_nested:
         raise UnsupportedError(f"tensor of {local.dtype}")
-    spec = None if local is tensor else tensor._spec  # type: ignore[attr-defined]
+    spec = None if local is tensor else _compat.spec_of(tensor)
     kind, memory = (dtype, local.shape, local.layout, spec), _Memory(local, dtype)
     if (is_trained := tensor.requires_grad) or id(tensor) not in adapted:
         return kind, memory, is_trained, None
     # Writing through `.data`, as merging an adapter does, shows only in the elements.
-    return kind, memory, False, (tensor._version, _some_elements(local, dtype))
+    return kind, memory, False, (_compat.version_of(tensor), _some_elements(local, dtype))
 
 
 def _some_elements(tensor: torch.Tensor, dtype: DType) -> bytes:
@@ -108,10 +108,7 @@ def _sampling_view(address: int, length: int, width: int) -> Array:
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) in _PLAIN:
-        return tensor
-    # Not `to_local`, whose autograd costs more than a small tensor's whole save.
-    return awaited(getattr(tensor, "_local_tensor", tensor))
+    return tensor if type(tensor) in _PLAIN else _compat.local_tensor(tensor)
 
 
 def address_of(tensor: torch.Tensor) -> int:

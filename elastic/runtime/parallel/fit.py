@@ -68,7 +68,7 @@ def check_capacity(capacity: Any, roles: Roles) -> None:
 def check_plain(found: Role, role: str, plain: Any, framework: str) -> None:
     """A subclass may compute anything, and we replace that."""
     kind = type(found.module)
-    if kind.forward is not plain.forward or "weight" not in found.module._parameters:
+    if kind.forward is not plain.forward or "weight" not in dict(found.module.named_parameters()):
         raise TrainingError(
             f"{found.name} is a {kind.__module__}.{kind.__name__}, and the role {role} needs a "
             f"plain {framework}.nn.{plain.__name__}. Give elastic.parallelize a plan that names "

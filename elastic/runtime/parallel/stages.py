@@ -158,7 +158,7 @@ class Stage(ABC):
 def check_is_here(stand_in: Module, key: str) -> None:
     """For a stand-in's `__getattr__`."""
     elsewhere: Collection[str] = vars(stand_in).get("_elsewhere", ())
-    if key in elsewhere and key not in stand_in._parameters:
+    if key in elsewhere and key not in dict(stand_in.named_parameters()):
         raise AttributeError(
             f"{stand_in._stands_for}.{key} is on another pipeline stage. Use it before "
             "elastic.parallelize, or go through model.named_parameters()."

@@ -6,7 +6,6 @@ import io
 import os
 import re
 import shutil
-import sys
 import tempfile
 import zipfile
 from pathlib import Path
@@ -14,9 +13,10 @@ from pathlib import Path
 import filelock
 import torch
 
+from elastic.frameworks.torch import _compat
+
 _GRAPHS = "graphs"
 _KERNEL = re.compile(r"\w{2}/\w[\w.]*\.so")
-_UNDER_WAY = "_CxxBuild"
 
 
 def folder() -> Path:
@@ -36,12 +36,12 @@ def mend() -> None:
     """Inductor builds in place, and would trust for ever what a killed compiler left half done."""
     for root, depth in ((folder(), "??/"), (_usual_folder() / "precompiled_headers", "")):
         with contextlib.suppress(OSError):
-            for mark in list(root.glob(f"{depth}*{_UNDER_WAY}")):
+            for mark in list(root.glob(f"{depth}*{_compat.BUILD_FOLDER_SUFFIX}")):
                 _discard(mark, root / "locks")
 
 
 def _discard(mark: Path, locks: Path) -> None:
-    name = mark.name.removesuffix(_UNDER_WAY)
+    name = mark.name.removesuffix(_compat.BUILD_FOLDER_SUFFIX)
     # A build that is still alive holds it.
     lock = filelock.FileLock(locks / f"{name.partition('.')[0]}.lock", timeout=0)
     with contextlib.suppress(OSError), lock:
@@ -51,15 +51,10 @@ def _discard(mark: Path, locks: Path) -> None:
             shutil.rmtree(mark)
 
 
-def has_news() -> bool:
-    """Whether a graph has been compiled, or found in the cache, since the last `pack`."""
-    module = sys.modules.get("torch.compiler._cache")
-    return bool(module and module.CacheArtifactManager.need_serialize())
-
-
 def pack(with_kernels: bool) -> bytes:
     """torch's own bundle has Triton's kernels, and lacks those that a C++ compiler builds."""
-    graphs, root = torch.compiler.save_cache_artifacts(), folder().resolve()
+    graphs = torch.compiler.save_cache_artifacts()
+    root = folder().resolve()
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         if graphs:
             archive.writestr(_GRAPHS, graphs[0])

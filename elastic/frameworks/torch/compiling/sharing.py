@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compiling import cache
 from elastic.runtime.job_mesh import JobMesh
 
@@ -33,7 +34,7 @@ def shared(mesh: JobMesh, model: nn.Module) -> Iterator[None]:
         if mesh.data_size > 1:
             _exchange(mesh, _bundle)
     yield
-    if _bundle and cache.has_news():
+    if _bundle and _compat.has_unsaved_artifacts():
         with _being_optional():
             _bundle.write(cache.pack(with_kernels=mesh.trainer.device.type == "cpu"))
 

@@ -5,23 +5,25 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from elastic.collectives.group import Op
 from elastic.collectives.library.kit import Meeting
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.library.polling_store import PollingStore
 from elastic.frameworks.torch.library.table import Library
 
+_dist: Any = torch.distributed
 _NO_TIMEOUT = timedelta(days=365)
 _OPS: dict[Op, Any] = {
-    "sum": c10d.ReduceOp.SUM,
-    "product": c10d.ReduceOp.PRODUCT,
-    "min": c10d.ReduceOp.MIN,
-    "max": c10d.ReduceOp.MAX,
-    "and": c10d.ReduceOp.BAND,
-    "or": c10d.ReduceOp.BOR,
-    "xor": c10d.ReduceOp.BXOR,
+    "sum": _dist.ReduceOp.SUM,
+    "product": _dist.ReduceOp.PRODUCT,
+    "min": _dist.ReduceOp.MIN,
+    "max": _dist.ReduceOp.MAX,
+    "and": _dist.ReduceOp.BAND,
+    "or": _dist.ReduceOp.BOR,
+    "xor": _dist.ReduceOp.BXOR,
 }
 
 
@@ -29,37 +31,37 @@ class Connection:
     def __init__(self, library: Library, meeting: Meeting) -> None:
         # Kept here, since the library's reference does not keep its Python half alive.
         self._store: Any = PollingStore(meeting.store, meeting.poll)
-        store = c10d.PrefixStore("", self._store)
+        store = _dist.PrefixStore("", self._store)
         self._library = library
         self._backend = library.construct(
             store, meeting.name, meeting.ranks, meeting.rank, meeting.timeout
         )
 
     def broadcast(self, data: Tensor, root: int, patiently: bool = False) -> Any:
-        options = _options(c10d.BroadcastOptions, rootRank=root)
+        options = _options(_dist.BroadcastOptions, rootRank=root)
         if patiently:
             options.timeout = _NO_TIMEOUT
         return self._backend.broadcast([_bytes(data)], options)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> Any:
-        return self._backend._allgather_base(_bytes(whole), _bytes(part), c10d.AllgatherOptions())
+        return _compat.all_gather_single(self._backend, _bytes(whole), _bytes(part))
 
     def all_to_all(self, output: Tensor, data: Tensor, taken: list[int], given: list[int]) -> Any:
         sizes = [[count * data.element_size() for count in counts] for counts in (taken, given)]
-        options = c10d.AllToAllOptions()
+        options = _dist.AllToAllOptions()
         return self._backend.alltoall_base(_bytes(output), _bytes(data), *sizes, options)
 
     def all_reduce(self, data: Tensor, op: Op) -> Any:
-        options = _options(c10d.AllreduceOptions, reduceOp=_OPS[op])
+        options = _options(_dist.AllreduceOptions, reduceOp=_OPS[op])
         return self._backend.allreduce([_real(data)], options)
 
     def reduce(self, data: Tensor, op: Op, root: int) -> Any:
-        options = _options(c10d.ReduceOptions, reduceOp=_OPS[op], rootRank=root)
+        options = _options(_dist.ReduceOptions, reduceOp=_OPS[op], rootRank=root)
         return self._backend.reduce([_real(data)], options)
 
     def reduce_scatter(self, total: Tensor, terms: Tensor, op: Op) -> Any:
-        options = _options(c10d.ReduceScatterOptions, reduceOp=_OPS[op])
-        return self._backend._reduce_scatter_base(_real(total), _real(terms), options)
+        options = _options(_dist.ReduceScatterOptions, reduceOp=_OPS[op])
+        return _compat.reduce_scatter_single(self._backend, _real(total), _real(terms), options)
 
     def stop(self, gently: bool) -> None:
         self._library.stop(self._backend, gently)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch._C._distributed_c10d import Store
+import torch.distributed
 
-_Base: Any = Store
+_Base: Any = torch.distributed.Store  # type: ignore[attr-defined]
 
 
 class PollingStore(_Base):  # type: ignore[misc]

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from elastic.collectives.library.kit import Lacks
+from elastic.frameworks.torch import _compat
 
 # One of torch's `ProcessGroupNCCL`, `ProcessGroupXCCL` and `ProcessGroupGloo`.
 Backend = Any
@@ -39,7 +40,7 @@ class Library:
         if self.name == "gloo":
             return kind(store, rank, len(ranks), timedelta(seconds=timeout))
         options = kind.Options()
-        options._timeout = timedelta(seconds=timeout + _WATCHDOG_GRACE)
+        _compat.set_timeout(options, timedelta(seconds=timeout + _WATCHDOG_GRACE))
         options.group_name, options.global_ranks_in_group = name, list(ranks)
         return kind(store, rank, len(ranks), options)
 
@@ -55,7 +56,7 @@ class Library:
 def _time_out(backend: Backend) -> None:
     """gloo's `abort` does nothing, but a timeout closes every connection of one interface."""
     peers = [rank for rank in range(backend.size()) if rank != backend.rank()]
-    for interface in range(len(backend.options._devices)):
+    for interface in range(_compat.count_interfaces(backend)):
         # A connection that is already closed raises before it can time out.
         for peer in peers:
             with suppress(RuntimeError):

@@ -12,8 +12,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.loading import fill_tensor
 from elastic.dtypes import as_bytes
-from elastic.frameworks.torch import arrays, modules, tensors
-from elastic.frameworks.torch.parallel import families
+from elastic.frameworks.torch import _compat, arrays, modules, tensors
+from elastic.frameworks.torch.parallel import families, transformers4
 from elastic.frameworks.torch.parallel.cutting import Cutting
 from elastic.frameworks.torch.parallel.fit import check_fit
 from elastic.frameworks.torch.parallel.placing import placings_of
@@ -42,12 +42,18 @@ def parallelize(
     expert_capacity: float | None = None,
 ) -> Model:
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
-    if isinstance(model, nn.Module) and modules.wrapped(model) == "_orig_mod":
+    if isinstance(model, nn.Module) and modules.wrapped(model) == _compat.COMPILED_MODULE:
         # torch.compile has seen nothing of it before its first call.
         options = {"shard_parameters": shard_parameters, "expert_capacity": expert_capacity}
-        parallelize(model.get_submodule("_orig_mod"), mesh, plan=plan, weights=weights, **options)  # type: ignore[arg-type]
+        inner = model.get_submodule(_compat.COMPILED_MODULE)
+        parallelize(inner, mesh, plan=plan, weights=weights, **options)  # type: ignore[arg-type]
         return model
+    if problem := _compat.problem("elastic.parallelize"):
+        raise TrainingError(problem)
     _check_arguments(model, mesh)
+    transformers4.compute_meta_frequencies(model)
+    if mesh.ep > 1 or shard_parameters or expert_capacity is not None:
+        transformers4.make_experts_callable(model)
     known = plan if plan is not None else families.known_plan(model)
     is_guessed = plan is None and mesh.pp == mesh.sp == 1
     guessed = families.likely_layers(model) if is_guessed else {}
@@ -73,9 +79,8 @@ def parallelize(
         vars(parameter).update(vars(placing.original))
         spreads[parameter] = spread
     OnMesh(model, mesh, spreads, len(placings)).cuts = cutting.cuts
-    if (inner := pretrained_in(model)) and (
-        mesh.pp > 1 or any(it.is_cut for it in spreads.values())
-    ):
+    is_cut = mesh.pp * mesh.ep > 1 or any(spread.is_cut for spread in spreads.values())
+    if is_cut and (inner := pretrained_in(model)):
         inner.save_pretrained = partial(fit.save_if_given_all, inner.save_pretrained)
     return model
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
-from elastic.frameworks.torch.parallel import experts, sequence, tensor
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.parallel import experts, sequence, tensor, transformers4
 from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.parallel.cuts import Cuts
 from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
@@ -37,7 +37,7 @@ class Cutting:
         self._model, self._mesh, self._roles = model, mesh, roles
         self._device, self._stage = mesh.trainer.device, mesh.coordinates["pp"]
         self.spreads = {
-            it: it.spread(mesh.sizes, fully_shards)
+            it: it.spread(mesh.sizes, fully_shards and _fsdp_can_shard(it, mesh))
             for it in placings
             if it.is_held(mesh.coordinates)
         }
@@ -52,13 +52,14 @@ class Cutting:
 
     def apply(self, stage_of: dict[str, int], capacity: float | None) -> None:
         model, mesh, roles, cuts = self._model, self._mesh, self._roles, self.cuts
+        if cuts.tp or cuts.sp:
+            transformers4.use_attention_interface(roles)
+        unwrapped = transformers4.unwrap_layer_outputs(roles) if mesh.pp * mesh.sp > 1 else []
         if cuts.tp:
             tensor.apply(roles, cuts)
         if cuts.sp:
             sequence.apply(roles, cuts)
-        ep = self._of_experts and Axis(self._of_experts["ep"])
-        for role in roles["experts"] if ep or cuts.tp or capacity else ():
-            experts.apply(role, ep, cuts.tp, capacity)
+        self._cut_experts(capacity)
         if (
             roles["router"]
             and hasattr(model, "router_aux_loss_coef")
@@ -75,6 +76,17 @@ class Cutting:
         self._place_parameters()
         if stage:
             stage.watch_last_layer()
+        transformers4.wrap_layer_outputs(model, unwrapped)
+
+    def _cut_experts(self, capacity: float | None) -> None:
+        ep = self._of_experts and Axis(self._of_experts["ep"])
+        device_mesh = self._of_experts or self._dense
+        is_sharded = device_mesh and "sharding" in device_mesh.mesh_dim_names
+        for role in self._roles["experts"]:
+            if is_sharded and isinstance(role.module, transformers4.ExpertList):
+                role.module.sharding = Axis(device_mesh["sharding"])
+            if ep or capacity or (self.cuts.tp and experts.is_gated(role)):
+                experts.apply(role, ep, self.cuts.tp, capacity)
 
     def _place_parameters(self) -> None:
         """Unit by unit, so that no more than one is ever whole on the device."""
@@ -95,7 +107,7 @@ class Cutting:
         made: dict[Tensor, nn.Parameter] = {}
         is_sharded = False
         for owner in unit.modules():
-            for name, original in owner._parameters.items():
+            for name, original in _compat.own_parameters(owner).items():
                 if original is not None and original in self._unplaced and original not in left:
                     placing = self._unplaced.pop(original)
                     made[original] = self._allocate(placing, device_mesh)
@@ -103,7 +115,7 @@ class Cutting:
                     if not self.spreads[placing].is_fully_sharded:
                         self._kept_whole.add(made[original])
                 if original is not None and original in made:
-                    owner._parameters[name] = made[original]
+                    _compat.own_parameters(owner)[name] = made[original]
         has_sharded = any(it.is_fully_sharded for it in self.spreads.values())
         if is_sharded or (has_sharded and unit is self._model):
             from torch.distributed.fsdp import fully_shard
@@ -121,7 +133,7 @@ class Cutting:
             axes.append(grid.names[split.axis])
             parts = len(split.parts)
             placements.append(
-                _StridedShard(split.dim, split_factor=parts) if parts else Shard(split.dim)
+                _compat.strided_shard(split.dim, parts) if parts else Shard(split.dim)
             )
         if not (splits or original.is_meta):
             assert isinstance(original, nn.Parameter)
@@ -138,11 +150,11 @@ class Cutting:
     def _place_buffers(self) -> None:
         made: dict[Tensor, Tensor] = {}
         for owner in self._model.modules():
-            for name, buffer in owner._buffers.items():
+            for name, buffer in _compat.own_buffers(owner).items():
                 if buffer is not None and buffer not in made and buffer.device != self._device:
                     made[buffer] = torch.empty_like(buffer, device=self._device)
                 if buffer is not None and buffer in made:
-                    owner._buffers[name] = made[buffer]
+                    _compat.own_buffers(owner)[name] = made[buffer]
 
     def _device_mesh(self, of_experts: bool, axes: list[str]) -> Any:
         """Of those axes that are longer than 1, or None."""
@@ -152,6 +164,14 @@ class Cutting:
         return made
 
 
+def _fsdp_can_shard(placing: Placing, mesh: JobMesh) -> bool:
+    """Before torch 2.8, it cuts the rows that tp has left only if they divide evenly."""
+    if placing.tp_cut is None or placing.tp_cut[0] != 0 or _compat.is_at_least("2.8"):
+        return True
+    sharding = placing.spread(mesh.sizes).layout.grid.size_of("sharding")
+    return bool(placing.original.shape[0] % (mesh.tp * sharding) == 0)
+
+
 def _without_view(_: nn.Module, arguments: Any, output: Any) -> Any:
     """FSDP2 loses its hook on a view that is changed in place, as by `ReLU(inplace=True)`."""
-    return output.clone() if isinstance(output, Tensor) and output._is_view() else output
+    return output.clone() if isinstance(output, Tensor) and _compat.is_view(output) else output

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.parallel.axis import Axis
 from elastic.frameworks.torch.parallel.tensor import local
+from elastic.frameworks.torch.parallel.transformers4 import ExpertList
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.parallel.plan import Role
+from elastic.runtime.parallel.plan import Role, Roles
 
 
 def count_of(role: Role) -> int:
+    if isinstance(role.module, ExpertList):
+        return len(role.module)
     counts = {it.shape[0] if it.ndim else 0 for it in role.module.parameters()}
     if len(counts) != 1 or any(
         next(it.parameters(), None) is not None for it in role.module.children()
@@ -30,14 +34,28 @@ def is_gated(role: Role) -> bool:
     """As `transformers` lays experts out, which is the form that tp can cut."""
     names = {name for name, it in role.module.named_parameters() if it.ndim == 3}
     is_usual = not getattr(role.module, "is_transposed", False)
-    return is_usual and names == {"gate_up_proj", "down_proj"} == set(role.module._parameters)
+    own = set(_compat.own_parameters(role.module))
+    return is_usual and names == own == {"gate_up_proj", "down_proj"}
+
+
+def owners(roles: Roles, ep: int) -> dict[Tensor, int]:
+    """For each parameter of a listed expert, the coordinate on ep of the ranks that have it."""
+    return {
+        parameter: number * ep // len(experts)
+        for _, experts, _ in roles["experts"]
+        if isinstance(experts, ExpertList)
+        for number, expert in enumerate(experts)
+        for parameter in expert.parameters()
+    }
 
 
 def apply(role: Role, ep: Axis | None, tp: Axis | None, capacity: float | None) -> None:
     module, total = role.module, count_of(role)
     tp = tp if is_gated(role) else None
     module.forward = _Experts(module, module.forward, total, ep, tp, capacity)
-    if ep and hasattr(module, "num_experts"):
+    if ep and isinstance(module, ExpertList):
+        module.keep_only(*ep.own_range(total))
+    elif ep and hasattr(module, "num_experts"):
         module.num_experts = total // ep.size
 
 
@@ -79,10 +97,7 @@ class _Experts:
             rows = self.ep.exchange(rows, taken, given)
 
         own_experts = torch.arange(self.total // ranks, device=rows.device).repeat(ranks)
-        # One more row, so that a rank with no tokens still has gradients, and runs backward.
-        rows = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
-        index = torch.cat([own_experts.repeat_interleave(counts), own_experts[:1]])[:, None]
-        rows = self._run(rows, index, weights.new_ones(len(rows), 1))[:-1]
+        rows = self._run_own(rows, own_experts.repeat_interleave(counts), weights.dtype)
 
         if self.ep:
             rows = self.ep.exchange(rows, given, taken)
@@ -90,9 +105,25 @@ class _Experts:
         output = weighted.new_zeros(len(tokens), *rows.shape[1:])
         return output.index_add(0, sources, weighted).to(rows.dtype)
 
+    def _run_own(self, rows: Tensor, experts: Tensor, weight_dtype: torch.dtype) -> Tensor:
+        """Runs each row through one of this rank's experts.
+
+        A rank that has no rows must still run backward, where the others exchange gradients.
+        """
+        count = len(rows)
+        if not isinstance(self.module, ExpertList):
+            # With one more row, its weights have a gradient.
+            rows = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
+            experts = torch.cat([experts, experts.new_zeros(1)])
+        elif torch.is_grad_enabled() and not rows.requires_grad:
+            # Behind frozen layers. An idle expert must get no gradient, so the rows get one.
+            rows = rows.detach().requires_grad_()
+        weights = rows.new_ones(len(rows), 1, dtype=weight_dtype)
+        return self._run(rows, experts[:, None], weights)[:count]
+
     def _run(self, *arguments: Any) -> Tensor:
         # What is in `vars` hides the parameter of that name.
-        own = {name: local(it) for name, it in self.module._parameters.items()}
+        own = {name: local(it) for name, it in _compat.own_parameters(self.module).items()}
         vars(self.module).update(own)
         try:
             return self.forward(*arguments)

@@ -20,6 +20,14 @@ _IN_A_LAYER = {
     "mlp.shared_expert.down_proj": "row",
     "mlp.gate": "router",
     "mlp.experts": "experts",
+    # transformers 4.57 has a module for each expert, and other names in Mixtral.
+    "mlp.experts.*.gate_proj": "column",
+    "mlp.experts.*.up_proj": "column",
+    "mlp.experts.*.down_proj": "row",
+    "block_sparse_moe.gate": "router",
+    "block_sparse_moe.experts": "experts",
+    "block_sparse_moe.experts.*.w[13]": "column",
+    "block_sparse_moe.experts.*.w2": "row",
 }
 
 

@@ -19,7 +19,12 @@ def placings_of(
                 f"{name} is a {type(parameter).__name__}. elastic.parallelize takes a model for "
                 "one device, with plain parameters."
             )
-    return placing.placings_of(model, roles, mesh, stages, _tp_cuts(roles) if mesh.tp > 1 else {})
+    tp_cuts = _tp_cuts(roles) if mesh.tp > 1 else {}
+    placings = placing.placings_of(model, roles, mesh, stages, tp_cuts)
+    owners = experts.owners(roles, mesh.ep) if mesh.ep > 1 else {}
+    for placed in placings:
+        placed.owner = owners.get(placed.original)
+    return placings
 
 
 def _tp_cuts(roles: Roles) -> dict[str, tuple[int, int]]:

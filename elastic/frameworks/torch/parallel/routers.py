@@ -56,4 +56,5 @@ class Routers:
 
     def _record(self, _: nn.Module, arguments: Any, output: Any) -> None:
         if self._logits is not None:
-            self._logits.append(output[0])
+            # In transformers 4.57 the router is a plain linear layer.
+            self._logits.append(output if isinstance(output, Tensor) else output[0])

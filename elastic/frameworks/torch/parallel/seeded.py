@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.runtime.errors import TrainingError
@@ -51,13 +52,10 @@ class Seeded:
                     " Make it a buffer, and set it in reset_parameters()."
                 )
         pretrained = module if is_pretrained(module) else pretrained
-        twin: Any = object.__new__(type(module))
-        vars(twin).update(vars(module))
-        twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
-        twin._modules = {
-            key: None if child is None else self._add_twin(prefix + key, child, pretrained)
-            for key, child in module._modules.items()
-        }
+        twin = _compat.shallow_copy(module)
+        for key, child in _compat.own_children(module).items():
+            if child is not None:
+                _compat.own_children(twin)[key] = self._add_twin(prefix + key, child, pretrained)
         _replace_tensors(twin, partial(torch.empty_like, device="meta"))
         self._twins[name], self._initialisers[name] = twin, _initialisers(twin, pretrained)
         return self._twins[name]
@@ -74,7 +72,8 @@ class Seeded:
             for depth in reversed(range(len(steps) + 1)):
                 for initialise in self._initialisers[".".join(steps[:depth])]:
                     initialise()
-        made = {key: it for key, it in (twin._parameters | twin._buffers).items() if it is not None}
+        own = {**_compat.own_parameters(twin), **_compat.own_buffers(twin)}
+        made = {key: tensor for key, tensor in own.items() if tensor is not None}
         _replace_tensors(twin, partial(torch.empty_like, device="meta"))
         return made
 
@@ -85,15 +84,16 @@ def _initialisers(twin: nn.Module, pretrained: Any) -> list[Callable[[], object]
     if pretrained:
         found.append(partial(pretrained._init_weights, twin))
     if not (pretrained and type(twin).__module__.startswith(("torch.", "transformers."))):
-        # The second is the name in torch's own attention.
-        own = getattr(twin, "reset_parameters", None) or getattr(twin, "_reset_parameters", None)
+        own = _compat.parameter_resetter(twin)
         found += [own] if own else []
     return found
 
 
 def _replace_tensors(module: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
-    for key, parameter in module._parameters.items():
+    parameters = _compat.own_parameters(module)
+    for key, parameter in parameters.items():
         if parameter is not None:
-            module._parameters[key] = nn.Parameter(make(parameter), parameter.requires_grad)
-    for key, buffer in module._buffers.items():
-        module._buffers[key] = None if buffer is None else make(buffer)
+            parameters[key] = nn.Parameter(make(parameter), parameter.requires_grad)
+    buffers = _compat.own_buffers(module)
+    for key, buffer in buffers.items():
+        buffers[key] = None if buffer is None else make(buffer)

@@ -116,6 +116,6 @@ def _attend_for_transformers(
     if repeats > 1:
         key, value = (torch.repeat_interleave(it, repeats, dim=1) for it in (key, value))
     states = (_to_heads(sp, it, lengths) for it in (query, key, value))
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)
+    attend = eager if name in (None, "eager") else ALL_ATTENTION_FUNCTIONS[name]
     output, _ = attend(module, *states, *others, **keywords)
     return _to_tokens(sp, output.transpose(1, 2), lengths).transpose(1, 2), None

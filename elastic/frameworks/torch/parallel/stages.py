@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.torch import _compat
 from elastic.runtime.parallel.stages import Forward, Stage, check_is_here
 
 
@@ -41,7 +42,11 @@ class _StandIn(nn.Module):
         # The model's forward pass may read its layers' settings.
         vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
         self.forward, self._stands_for = forward, name
-        self._elsewhere = {*absent._modules, *absent._parameters, *absent._buffers}
+        self._elsewhere = {
+            *_compat.own_children(absent),
+            *_compat.own_parameters(absent),
+            *_compat.own_buffers(absent),
+        }
         for key, parameter in absent.named_parameters(recurse=False):
             if parameter in held:
                 self.register_parameter(key, parameter)

@@ -24,9 +24,7 @@ class TorchStored(Stored):
         super().__init__(path, opened)
         self._model, self._pretrained = model, pretrained_in(model)
         self._prefix = prefix_of(self._pretrained, model) if self._pretrained else ""
-        self._saved = {
-            name.replace(".block_sparse_moe.", ".mlp."): it for name, it in self._saved.items()
-        }
+        self._saved = {_usual(name): tensor for name, tensor in self._saved.items()}
 
     def check_absent(self, absent: list[str], rank: int) -> None:
         """Only a new head may be, such as a classifier on a language model."""
@@ -37,7 +35,7 @@ class TorchStored(Stored):
 
     def _under(self, name: str, shape: tuple[int, ...]) -> LazyTensor | None:
         candidates = (
-            self._saved.get(it) or self._stacked(it, shape) for it in self._spellings(name)
+            self._saved.get(it) or self._stacked(it, shape) for it in self._spellings(_usual(name))
         )
         return next(filter(None, candidates), None)
 
@@ -65,3 +63,8 @@ class TorchStored(Stored):
                 fused = [operations.concat([self._saved[key] for key in keys]) for keys in each]
                 return operations.stack(fused)
         return None
+
+
+def _usual(name: str) -> str:
+    """Mixtral has another name for its experts' block in its files, and in transformers 4.57."""
+    return name.replace(".block_sparse_moe.", ".mlp.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from elastic.frameworks.torch import tensors
+from elastic.frameworks.torch import _compat, tensors
 from elastic.frameworks.torch.compiling import sharing
 from elastic.frameworks.torch.training import batches, gradients, seeds
 from elastic.frameworks.torch.training.adoption import check_is_module
@@ -85,7 +85,7 @@ def _wrappers_kept(model: nn.Module) -> Iterator[None]:
         for wrapper, syncs in zip(wrappers, before, strict=True):
             wrapper.require_forward_param_sync = syncs
         for module in model.modules():
-            if hasattr(type(module), "_get_fsdp_state"):
+            if _compat.is_fully_sharded(module):
                 type(module).reshard(module)  # type: ignore[attr-defined]
 
 
@@ -96,7 +96,7 @@ def _first_ranks_buffers(model: nn.Module, mesh: JobMesh) -> Iterator[None]:
         (owner, name, buffer, buffer.clone())
         for owner in model.modules()
         for name, buffer in owner.named_buffers(recurse=False)
-        if name not in owner._non_persistent_buffers_set
+        if name not in _compat.non_persistent_buffers(owner)
     ]
     try:
         for _, _, buffer, _ in kept if mesh.data_size > 1 else ():
@@ -107,4 +107,4 @@ def _first_ranks_buffers(model: nn.Module, mesh: JobMesh) -> Iterator[None]:
         for owner, name, buffer, values in kept:
             # Through `data`, since a backward pass that is still to come may have saved it.
             buffer.data.copy_(values)
-            owner._buffers[name] = buffer
+            _compat.own_buffers(owner)[name] = buffer

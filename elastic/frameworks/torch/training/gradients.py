@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.buckets import Arithmetic, Member
 from elastic.runtime.spread import Spread
@@ -29,7 +30,7 @@ class _Arithmetic:
         return (spare.pop() if spare else torch.empty(room, dtype=dtype, device="cpu"))[:size]
 
     def release(self, buffer: Tensor) -> None:
-        if self._reuses and (whole := buffer._base) is not None:
+        if self._reuses and (whole := _compat.base_of(buffer)) is not None:
             self._spare[len(whole), whole.dtype].append(whole)
 
     def clear(self, target: Tensor) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map
+
+from elastic.frameworks.torch._compat import tree_map
 
 
 def mapped(change: Callable[[Any], Any], value: Any, is_wanted: Callable[[Any], bool]) -> Any:

@@ -4,11 +4,10 @@ import weakref
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from elastic.frameworks.torch import modules
+from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.training import gradients, nested
 from elastic.runtime.buckets import Member
 from elastic.runtime.gradients import Gradients
@@ -26,7 +25,7 @@ class OnMesh(Reduction):
         super().__init__(gradients, mesh, spreads, parameters)
         self.wrapper: DistributedDataParallel | None = None
         vars(model)[_ATTRIBUTE] = self
-        if _watch_backward not in model._forward_hooks.values():
+        if not _compat.has_forward_hook(model, _watch_backward):
             model.register_forward_hook(_watch_backward)
         for parameter, spread in spreads.items():
             if mesh.sizes.world_size > 1 and not spread.is_fully_sharded:
@@ -51,9 +50,8 @@ class OnMesh(Reduction):
 
     def on_backward(self, _: Tensor) -> None:
         if self.begin_backward():
-            queue = torch.autograd.Variable._execution_engine.queue_callback
             # Behind FSDP's own, which hands over the last gradients.
-            queue(lambda: queue(self.end_backward))
+            _compat.after_backward(partial(_compat.after_backward, self.end_backward))
 
 
 def _watch_backward(model: nn.Module, _: object, output: object) -> None:

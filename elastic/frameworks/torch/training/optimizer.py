@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from elastic.frameworks import by_model
-from elastic.frameworks.torch import modules
+from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.tensors import local_of
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
@@ -25,12 +25,10 @@ _ELEMENTWISE = (
 )
 
 
-class ShardedOptimizer(by_model.ShardedOptimizer, optim.Optimizer):
+class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.Optimizer):
     """The optimizers' groups are also its own."""
 
     framework = "torch"
-    # So `GradScaler` always calls `step`, which skips by itself and uses the gradients up.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compiling import patience, sharing
 from elastic.frameworks.torch.training import batches, nested, scaling, seeds
 from elastic.frameworks.torch.training.adoption import on_mesh_of
@@ -121,7 +122,7 @@ class Passes:
         for owner, name, buffer, values in kept:
             # Through `data`, since backward would refuse a buffer that it saw change.
             buffer.data.copy_(values)
-            owner._buffers[name] = buffer
+            _compat.own_buffers(owner)[name] = buffer
 
 
 def _zeroed(gradient: Tensor | None) -> Tensor | None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.job_mesh import JobMesh
@@ -44,7 +45,7 @@ class Piece(Portion):
     def prepare(self) -> None:
         if self.is_owned:
             weights = self.share_of(self.parameter)
-            version = self.parameter._version + local_of(self.parameter)._version
+            version = sum(map(_compat.version_of, (self.parameter, local_of(self.parameter))))
             self._hold(weights, self._gradient(), may_differ=version != self._version_seen)
             self._version_seen = version
 

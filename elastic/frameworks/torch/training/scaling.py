@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
@@ -19,8 +20,9 @@ def scale_of(scaler: Any, mesh: JobMesh) -> float:
         return 1.0
     if not isinstance(scaler, torch.amp.GradScaler):
         raise TrainingError(f"scaler= takes a torch.amp.GradScaler, not a {type(scaler).__name__}.")
-    # The method that torch's own ShardedGradScaler replaces.
-    vars(scaler)["_unscale_grads_"] = _Unscale(scaler, mesh)
+    if problem := _compat.problem("scaler="):
+        raise TrainingError(problem)
+    _compat.replace_unscale_method(scaler, _Unscale(scaler, mesh))
     # On every rank, since a scaler that has scaled nothing refuses to step.
     return float(scaler.scale(torch.ones((), dtype=torch.float32, device=mesh.trainer.device)))
 
@@ -31,7 +33,7 @@ class _Unscale:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the scaler is on no mesh."""
-        return partial, (type(self._scaler)._unscale_grads_, self._scaler)
+        return partial, (_compat.unscale_method(self._scaler), self._scaler)
 
     def __call__(
         self, optimizer: Any, inverse: Tensor, found: Tensor, allows_half: bool
@@ -43,7 +45,7 @@ class _Unscale:
             _with_local_gradient(p) for it in optimizer.param_groups for p in it["params"]
         ]
         own = SimpleNamespace(param_groups=[{"params": parameters}])
-        flags = type(scaler)._unscale_grads_(scaler, own, inverse, found, allows_half)
+        flags = _compat.unscale_method(scaler)(scaler, own, inverse, found, allows_half)
         found = sum((flag.to(found.device) for flag in flags.values()), found).reshape(1)
         if self._mesh.sizes.world_size > 1:
             self._mesh.group().all_reduce(found, "max")

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch._compile import _disable_dynamo
 
+from elastic.frameworks.torch import _compat
 from elastic.runtime.parallel import streams
 
 
@@ -34,14 +34,14 @@ def reseed(seed: int, device: torch.device) -> None:
 
 
 # Or torch.compile would take each seed for a constant, and compile again for the next.
-@_disable_dynamo
+@_compat.never_compiled
 def diverge(rank: int, device: torch.device) -> None:
     """Where activations become sharded, each rank of a group draws its own numbers."""
     if (seed := streams.diverged(torch.default_generator.initial_seed(), rank)) is not None:
         reseed(seed, device)
 
 
-@_disable_dynamo
+@_compat.never_compiled
 def converge(device: torch.device) -> None:
     """Where they are replicated again, all draw the same."""
     if (seed := streams.converged(torch.default_generator.initial_seed())) is not None:

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from elastic import descriptors
 from elastic.collectives.world import BACKENDS, choose_backend
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compiling import patience
 from elastic.frameworks.torch.groups import check_backend
 from elastic.frameworks.torch.training import batches, passes
@@ -40,7 +41,7 @@ class TorchTrainer:
                 # It serves the store, if its launcher does not.
                 descriptors.make_room_for(int(os.environ["WORLD_SIZE"]))
             dist.init_process_group(backend, timeout=self._timeout)
-        self.store = _dist.PrefixStore("elastic", dist.distributed_c10d._get_default_store())
+        self.store = _dist.PrefixStore("elastic", _compat.default_store())
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         if name not in self._groups:
@@ -67,6 +68,8 @@ class TorchTrainer:
 
 
 def start(backend: str, device: Any, timeout: float) -> TorchTrainer:
+    if problem := _compat.problem("elastic.init()"):
+        raise TrainingError(problem)
     if dist.is_initialized() and backend == "auto" and dist.get_backend() in BACKENDS:
         backend = dist.get_backend()
     try:

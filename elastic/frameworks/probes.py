@@ -1,0 +1,37 @@
+"""Ways to ask whether a library still has a private name, for the `_compat` modules."""
+
+import functools
+import inspect
+import pkgutil
+
+from elastic.versions import Probes
+
+
+def attributes(owner: str, *names: str) -> Probes:
+    """Of a module or a class. `owner` is "module" or "module:Class", which a probe imports."""
+    return {_label(owner, name): functools.partial(_get, owner, name) for name in names}
+
+
+def mentions(owner: str, *names: str) -> Probes:
+    """For an instance's attributes, and for hooks: some method of the class must use the name.
+
+    This reads the class's code, since making an instance may be slow or have side effects.
+    """
+    return {_label(owner, name): functools.partial(_find_mention, owner, name) for name in names}
+
+
+def _label(owner: str, name: str) -> str:
+    return f"{owner.replace(':', '.').rstrip('.')}.{name}"
+
+
+def _get(owner: str, name: str) -> object:
+    return functools.reduce(getattr, name.split("."), pkgutil.resolve_name(owner))
+
+
+def _find_mention(owner: str, name: str) -> None:
+    for base in pkgutil.resolve_name(owner).__mro__:
+        for method in filter(inspect.isfunction, vars(base).values()):
+            code = getattr(inspect.unwrap(method), "__code__", None)
+            if code and (name in code.co_names or name in code.co_consts):
+                return
+    raise AttributeError(name)

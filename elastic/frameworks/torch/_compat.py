@@ -1,0 +1,365 @@
+"""Every private name of torch's that we use, and a probe for each.
+
+Nothing here reaches for one at import, so that any torch gets as far as `problem`.
+"""
+
+# torch's type stubs have few of these names, so the types here are our own claim.
+# mypy: no-warn-return-any
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from elastic import versions
+from elastic.frameworks.probes import attributes, mentions
+from elastic.versions import Probes
+
+_torch: Any = torch
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def is_at_least(release: str) -> bool:
+    return versions.TORCH._replace(oldest=release).is_met_by(torch.__version__)
+
+
+# Tensors and autograd
+
+TENSORS = {
+    **attributes("torch:Tensor", "_version", "_base", "_is_view"),
+    **attributes("torch.autograd:Variable", "_execution_engine.queue_callback"),
+    **attributes("torch.utils._pytree", "tree_map"),
+    **attributes("torch._compile", "_disable_dynamo"),
+}
+DTENSORS = {
+    **attributes("torch.distributed.tensor:DTensor", "_local_tensor", "_spec"),
+    **attributes("torch.distributed.tensor.placement_types", "_StridedShard"),
+    **attributes("torch.distributed._functional_collectives:AsyncCollectiveTensor", "trigger_wait"),
+}
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """What it is a view of."""
+    return tensor._base
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Queues a call for the end of the backward pass that is under way."""
+    _torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Through every container that torch knows, such as a `transformers` output."""
+    return _torch.utils._pytree.tree_map(function, tree)
+
+
+def never_compiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would spend a second on importing dynamo at once."""
+    disable = getattr(torch, "_disable_dynamo", None)
+    return disable(function) if disable else function
+
+
+def awaited(tensor: Any) -> Tensor:
+    """A functional collective's result is a wrapper around what may still be on its way."""
+    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """Of a DTensor. `to_local` goes through autograd, which costs more than a small save."""
+    return awaited(getattr(tensor, "_local_tensor", tensor))
+
+
+def spec_of(dtensor: Any) -> Any:
+    """Its `mesh` and `placements`, in one value that is quick to compare."""
+    return dtensor._spec
+
+
+def strided_shard(dim: int, parts: int) -> Any:
+    """The placement that cuts each of several weights which are fused along `dim`."""
+    module = importlib.import_module("torch.distributed.tensor.placement_types")
+    return module._StridedShard(dim, split_factor=parts)
+
+
+# Modules
+
+COMPILED_MODULE = "_orig_mod"
+# By the name of a wrapper's class, to spare the imports: the attribute that holds the module.
+WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": COMPILED_MODULE,
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+# A class that has its own of one of these may list other state than its tables hold.
+LISTING_METHODS = (
+    *("state_dict", "_save_to_state_dict", "get_extra_state"),
+    *("named_parameters", "named_modules", "_named_members", "_get_fsdp_state"),
+)
+MODULES = {
+    **mentions("torch.nn:Module", "_parameters", "_buffers", "_modules", "_forward_hooks"),
+    **mentions("torch.nn:Module", "_non_persistent_buffers_set"),
+    **mentions("torch.nn:Module", "_state_dict_hooks", "_state_dict_pre_hooks"),
+    **mentions("torch.nn:Module", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    **attributes("torch.nn:Module", "_save_to_state_dict", "_load_from_state_dict"),
+    **attributes("torch.nn:Module", "_named_members"),
+}
+_CHECKPOINT_WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+# We only look for these on what a script gives us.
+WRAPPED_MODULES = {
+    **mentions("torch._dynamo:OptimizedModule", COMPILED_MODULE),
+    **mentions(f"{_CHECKPOINT_WRAPPER}:ActivationWrapper", "_checkpoint_wrapped_module"),
+    **mentions("torch.distributed.fsdp:FullyShardedDataParallel", "_fsdp_wrapped_module"),
+    **attributes("torch.distributed.fsdp:FSDPModule", "_get_fsdp_state"),
+    **attributes("torch.nn:MultiheadAttention", "_reset_parameters"),
+}
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own table. Changing it runs no hook, and a tied parameter has all its names."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def non_persistent_buffers(module: nn.Module) -> Collection[str]:
+    return module._non_persistent_buffers_set
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """With tables of its own, which hold the same parameters, buffers and children."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
+    for table in ("_parameters", "_buffers", "_modules"):
+        vars(copy)[table] = dict(vars(module)[table])
+    return copy
+
+
+def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_hooks.values()
+
+
+def has_state_dict_hooks(module: nn.Module) -> bool:
+    return bool(module._state_dict_hooks or module._state_dict_pre_hooks)
+
+
+def state_loaders(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks and methods that `load_state_dict` runs for this module."""
+    before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    methods = [type(module)._load_from_state_dict, type(module).load_state_dict]
+    return [*before, *methods, *module._load_state_dict_post_hooks.values()]
+
+
+def parameter_resetter(module: nn.Module) -> Callable[[], object] | None:
+    """Its `reset_parameters`, which torch's own attention keeps private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether it is an `FSDPModule`, without the import."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+# Optimizers and the gradient scaler
+
+_OPTIMIZER_HOOKS = (
+    *("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"),
+    *("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"),
+)
+OPTIMIZERS = mentions("torch.optim:Optimizer", *_OPTIMIZER_HOOKS)
+SCALER = mentions("torch.amp:GradScaler", "_unscale_grads_", "_step_supports_amp_scaling")
+
+
+def has_optimizer_state_hooks(optimizer: object) -> bool:
+    return any(getattr(optimizer, name, None) for name in _OPTIMIZER_HOOKS)
+
+
+class SkipsOwnSteps:
+    """An optimizer whose `step` a `GradScaler` calls even after an overflow."""
+
+    _step_supports_amp_scaling = True
+
+
+def unscale_method(scaler: Any) -> Callable[..., dict[torch.device, Tensor]]:
+    """torch's own, unbound: (scaler, optimizer, inverse scale, found inf, allow float16)."""
+    return type(scaler)._unscale_grads_
+
+
+def replace_unscale_method(scaler: Any, unscale: Callable[..., object]) -> None:
+    """The method that torch's own `ShardedGradScaler` replaces."""
+    vars(scaler)["_unscale_grads_"] = unscale
+
+
+# Process groups
+
+_C10D = "torch._C._distributed_c10d"
+DISTRIBUTED = {
+    **attributes("torch.distributed.distributed_c10d", "_get_default_store"),
+    **attributes("torch.distributed:ProcessGroup", "_allgather_base", "_reduce_scatter_base"),
+    **attributes("torch.distributed:ProcessGroup", "_get_backend"),
+    **attributes("torch.distributed:Work", "_source_rank"),
+}
+LIBRARY_GROUPS = {
+    **attributes(_C10D, "AllgatherOptions", "Backend._allgather_base"),
+    **attributes(_C10D, "Backend._reduce_scatter_base", "Backend.Options._timeout"),
+    **attributes(_C10D, "ProcessGroupGloo._Options._devices"),
+}
+
+
+def default_store() -> Any:
+    return _torch.distributed.distributed_c10d._get_default_store()
+
+
+def all_gather_single(backend: Any, whole: Tensor, part: Tensor) -> Any:
+    """On a `ProcessGroupNCCL`, or one like it."""
+    return backend._allgather_base(whole, part, _torch._C._distributed_c10d.AllgatherOptions())
+
+
+def reduce_scatter_single(backend: Any, total: Tensor, terms: Tensor, options: Any) -> Any:
+    return backend._reduce_scatter_base(total, terms, options)
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    """In the `Options` of a `ProcessGroupNCCL`, or one like it."""
+    options._timeout = timeout
+
+
+def count_interfaces(gloo: Any) -> int:
+    return len(gloo.options._devices)
+
+
+class PrivateGroupMethods:
+    """What torch calls on a process group under a private name."""
+
+    def _allgather_base(self: Any, *arguments: Any) -> Any:
+        return self.all_gather_single(*arguments)
+
+    def _reduce_scatter_base(self: Any, *arguments: Any) -> Any:
+        return self.reduce_scatter_single(*arguments)
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """From 2.14 on, `batch_isend_irecv` asks this of a group that has no C++ back end too."""
+        return SimpleNamespace(
+            supports_coalescing=False, supports_splitting=False, supports_time_estimate=False
+        )
+
+
+class PrivateWorkMethods:
+    def _source_rank(self: Any) -> int:
+        return self.source_rank()
+
+
+# What we do without, if it has gone: a hang report's list of collectives, and faster compiling
+
+# One for NCCL, and from 2.8 on one for the other libraries. A build has those that it needs.
+_FLIGHT_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+# The ending of the folder that inductor has beside a kernel while it builds that.
+BUILD_FOLDER_SUFFIX = "_CxxBuild"
+_COMPILER_MODULES = (
+    *("_inductor.compile_fx", "_inductor.async_compile", "_inductor.select_algorithm"),
+    *("_dynamo.backends.distributed", "_dynamo.backends.debugging", "_dynamo.repro.after_dynamo"),
+    *("_dynamo.testing", "distributed.tensor.experimental", "utils.cpp_extension"),
+)
+
+
+def flight_recorders() -> list[Callable[[bool, bool], bytes]]:
+    """Each gives JSON, and takes whether to list the calls, and whether only those under way."""
+    c10d = getattr(torch._C, "_distributed_c10d", None)
+    return [getattr(c10d, name) for name in _FLIGHT_RECORDERS if hasattr(c10d, name)]
+
+
+def call_before_compiling(callback: Callable[..., None]) -> None:
+    """Does nothing until dynamo has been imported, or if it has the callback already."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if handler and callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
+
+
+def import_compiler() -> None:
+    """What the first `torch.compile` imports and works out, even if its cache has everything."""
+    for name in _COMPILER_MODULES:
+        # They differ between releases.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(f"torch.{name}")
+    # It hashes all of torch's source, once in a process.
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("torch._inductor.codecache").torch_key()
+
+
+def has_unsaved_artifacts() -> bool:
+    """Whether a graph has been compiled, or found in the cache, since `save_cache_artifacts`."""
+    manager: Any = getattr(sys.modules.get("torch.compiler._cache"), "CacheArtifactManager", None)
+    return hasattr(manager, "need_serialize") and manager.need_serialize()
+
+
+def _probe_flight_recorders() -> object:
+    return flight_recorders()[0] if is_at_least("2.8") else None
+
+
+def _probe_build_folder() -> object:
+    name = importlib.import_module("torch._inductor.cpp_builder")._BUILD_TEMP_DIR
+    return {BUILD_FOLDER_SUFFIX: name}[f"_{name}"]
+
+
+def _probe_compiler(probe: Callable[[], object]) -> object:
+    import_compiler()
+    return probe()
+
+
+_COMPILER = {
+    **attributes("torch._dynamo.callback:callback_handler", "start_callbacks"),
+    **attributes("torch._inductor.codecache", "torch_key"),
+    "torch._inductor.cpp_builder._BUILD_TEMP_DIR, as in _CxxBuild": _probe_build_folder,
+    **attributes("torch.compiler._cache", "CacheArtifactManager.need_serialize"),
+}
+OPTIONAL = {
+    **{name: functools.partial(_probe_compiler, probe) for name, probe in _COMPILER.items()},
+    f"{_C10D}'s {' or '.join(_FLIGHT_RECORDERS)}": _probe_flight_recorders,
+}
+
+# What each feature needs
+
+_CHECKPOINTS = (TENSORS, MODULES, OPTIMIZERS)
+FEATURES: dict[str, tuple[Probes, ...]] = {
+    "a checkpoint of torch's objects": _CHECKPOINTS,
+    "elastic.init()": (*_CHECKPOINTS, DISTRIBUTED),
+    "elastic.parallelize": (DTENSORS,),
+    "scaler=": (SCALER,),
+    "the grpc back end": (),
+    "a back end other than grpc": (LIBRARY_GROUPS,),
+}
+PROBES: Probes = {
+    name: probe
+    for tables in (*FEATURES.values(), (WRAPPED_MODULES, OPTIONAL))
+    for table in tables
+    for name, probe in table.items()
+}
+
+
+@functools.cache
+def problem(feature: str) -> str | None:
+    """One line that says why one of `FEATURES` cannot run on this torch, or None if it can."""
+    probes = {name: probe for table in FEATURES[feature] for name, probe in table.items()}
+    return versions.TORCH.problem(torch.__version__, feature, probes)

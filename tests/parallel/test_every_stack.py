@@ -1,0 +1,53 @@
+"""What has differed between releases of torch and transformers, briefly, on two ranks."""
+
+import pytest
+
+from tests.parallel.ranks import assert_agrees
+from tests.parallel.training import Recipe
+
+pytestmark = pytest.mark.full_stack
+
+
+def train(ranks_for, folder, mesh, recipe, **options):
+    results = ranks_for(mesh).ask(f"on_mesh({mesh!r}, {recipe!r}, 'end', **{options})")
+    assert_agrees(results, folder / "end", recipe)
+
+
+@pytest.mark.parametrize("mesh", ["dp=2", "sharding=2", "tp=2", "sp=2", "pp=2"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen2_moe"])
+def test_each_axis(ranks_for, tmp_path, family, mesh):
+    train(ranks_for, tmp_path, mesh, Recipe(family, steps=2))
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("mesh", ["tp=2", "sp=2"])
+def test_the_other_plans(ranks_for, tmp_path, family, mesh):
+    train(ranks_for, tmp_path, mesh, Recipe(family, steps=1))
+
+
+@pytest.mark.parametrize(
+    "mesh, options",
+    [("dp=2,ep=2", {}), ("sharding=2", {"shard_parameters": True})],
+    ids=["ep", "fsdp"],
+)
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe"])
+def test_more_experts_than_tokens(ranks_for, tmp_path, family, mesh, options):
+    """So some are idle on one rank, and some on all. transformers 4.57 does not step those."""
+    experts = {"num_local_experts" if family == "mixtral" else "num_experts": 16}
+    recipe = Recipe(family, experts, global_batch=2, micro_batch=1, steps=3)
+
+    train(ranks_for, tmp_path, mesh, recipe, **options)
+
+
+def test_a_checkpoint_goes_from_one_mesh_to_another(ranks_for, tmp_path):
+    ranks = ranks_for("dp=2")
+    losses, norms, saved = [], [], None
+
+    for steps, mesh in enumerate(["dp=2,ep=2", "tp=2", "sharding=2", "pp=2"], 1):
+        recipe = Recipe("mixtral", steps=steps)
+        result = ranks.ask(f"on_mesh({mesh!r}, {recipe!r}, '{steps}', {saved!r})")[0]
+        losses += result["losses"]
+        norms += result["norms"]
+        saved = str(steps)
+
+    assert_agrees([{"losses": losses, "norms": norms}], tmp_path / saved, recipe)
