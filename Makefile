@@ -5,22 +5,30 @@ PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 TORCH := torch==2.13.0
 # Old on purpose: generated code needs a protobuf at least as new as its generator.
 PROTOC := grpcio-tools==1.68.1
+PADDLENLP := --requirement tests/paddle_jobs/paddlenlp.txt --editable .
 # For test-gpu: a Python whose torch is built for this machine's accelerators.
 GPU_PYTHON ?= $(PYTHON)
+COMMIT ?= $(shell git rev-parse HEAD 2>/dev/null || echo 0)
 
-.PHONY: demo test test-long test-gpu lint bench paddle-launch protos ready bytecode system-packages
+.PHONY: demo test test-quick test-long test-stacks test-gpu lint bench paddle-launch protos ready bytecode system-packages
 
 demo: .venv/examples-installed
 	$(BIN)/python examples/demo.py
 
+# With a share of the long tests, which the commit chooses, and the oldest stack that trains.
 test: ready
-	$(PYTEST)
+	$(PYTEST) --long-share=$(COMMIT)
+	$(BIN)/python -m tests.stacks torch-2.7
 
-test-long: ready paddle-launch .venv/paddlenlp-installed
+test-long: ready
 	$(PYTEST) --long
 
+test-stacks: .venv/dev-installed
+	$(BIN)/python -m tests.stacks $(STACKS)
+
 ready:
-	$(MAKE) --no-print-directory --jobs=3 --output-sync system-packages lint bytecode
+	$(MAKE) --no-print-directory --jobs=3 --output-sync system-packages lint bytecode \
+		paddle-launch .venv/paddlenlp-installed
 
 # The tests start thousands of interpreters. Some packages hold files that are not meant to compile.
 bytecode: .venv/dev-installed
@@ -46,8 +54,10 @@ bench: .venv/examples-installed system-packages paddle-launch
 	$(BIN)/python benchmarks/everything.py $(ONLY)
 
 # What the elastic mode of Paddle's launcher needs, apart from our packages, which it would break.
-paddle-launch: .venv/examples-installed
-	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/paddle-launch \
+paddle-launch: .venv/paddle-launch
+
+.venv/paddle-launch: | .venv/dev-installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $@ \
 		etcd3==0.12.0 protobuf==3.20.3 six tenacity
 
 protos: .venv/dev-installed
@@ -66,7 +76,8 @@ system-packages:
 # PaddleNLP needs old releases of NumPy and others, so its tests have an environment of their own.
 .venv/paddlenlp-installed: pyproject.toml tests/paddle_jobs/paddlenlp.txt | .venv/dev-installed
 	$(PYTHON) -m venv .venv/paddlenlp
-	.venv/paddlenlp/bin/pip install --quiet --requirement tests/paddle_jobs/paddlenlp.txt --editable .
+	$(BIN)/uv pip install --quiet --python .venv/paddlenlp/bin/python $(PADDLENLP) \
+		|| .venv/paddlenlp/bin/pip install --quiet $(PADDLENLP)
 	touch $@
 
 # uv is several times faster, but only pip knows this machine's mirror and its build of torch.

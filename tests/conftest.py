@@ -10,17 +10,35 @@ from tests.network import Network
 from tests.puppet_job import KeptJobs
 from tests.stacks.table import PARTS
 
+LONG_SHARES = 12
+
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="also run what is too slow for CI")
+    parser.addoption("--long", action="store_true", help="also run all the tests marked long")
+    parser.addoption(
+        "--long-share",
+        metavar="COMMIT",
+        type=share_of_commit,
+        help=f"also run one of {LONG_SHARES} shares of them, chosen by this hexadecimal number",
+    )
+
+
+def share_of_commit(commit):
+    return int(commit, 16) % LONG_SHARES
+
+
+def pytest_report_header(config):
+    if (share := config.getoption("--long-share")) is not None:
+        return f"a share of the long tests: --long-share={share:x}"
+    return None
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "long: runs only with --long")
-    config.addinivalue_line("markers", "long_except(*ids): the other cases run only with --long")
+    config.addinivalue_line("markers", "long: runs with --long, or in its turn with --long-share")
+    config.addinivalue_line("markers", "long_except(*ids): the other cases are long")
     config.addinivalue_line("markers", "root(why): needs root, and never skips in CI")
-    for part, needs in PARTS.items():
-        config.addinivalue_line("markers", f"{part}: runs on every stack that has {needs}")
+    for marker, part in PARTS.items():
+        config.addinivalue_line("markers", f"{marker}: runs on every stack that has {part.needs}")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,9 +54,14 @@ def pytest_pycollect_makeitem(name):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    if config.getoption("--long"):
+        return
+    # Dealt in turn, so that a file of slow tests is spread over the shares.
+    long_tests = sorted(item.nodeid for item in items if item.get_closest_marker("long"))
+    share = config.getoption("--long-share")
+    left_out = set(long_tests) - set(() if share is None else long_tests[share::LONG_SHARES])
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid in left_out])
+    items[:] = [item for item in items if item.nodeid not in left_out]
 
 
 @pytest.hookimpl(wrapper=True)

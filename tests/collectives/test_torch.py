@@ -62,6 +62,7 @@ def results(cluster, backend, *flags):
     [["--nproc-per-node=4"], ["--local-nodes=2", "--nproc-per-node=2"]],
     ids=["one node", "two"],
 )
+@pytest.mark.full_stack
 @pytest.mark.long_except("two")
 def test_torchs_own_tools_give_what_they_do_on_gloo(cluster, on_gloo, flags):
     found = results(cluster, "grpc", *flags)

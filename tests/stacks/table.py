@@ -2,11 +2,30 @@
 
 from dataclasses import dataclass
 
-# Markers that pick a short cross-section of the tests, and what a stack needs to run each.
+
+@dataclass(frozen=True)
+class Part:
+    needs: str
+    # Where its tests are. Other tests import what a stack may lack, so are not collected.
+    paths: tuple[str, ...]
+
+
+# By the marker that picks each one's tests. Together they are a short cross-section.
 PARTS = {
-    "any_stack": "Python",
-    "torch_stack": "torch 2.4 or later",
-    "full_stack": "torch 2.7 or later, transformers, PEFT and Accelerate",
+    "any_stack": Part("Python", ("tests/stacks/test_launcher.py",)),
+    "torch_stack": Part(
+        "torch 2.4 or later",
+        ("tests/stacks/test_unchanged_scripts.py", "tests/stacks/test_old_torch.py"),
+    ),
+    "full_stack": Part(
+        "torch 2.7 or later, transformers, PEFT and Accelerate",
+        (
+            "tests/stacks/test_training.py",
+            "tests/collectives/test_torch.py",
+            "tests/parallel",
+            "tests/hugging_face",
+        ),
+    ),
 }
 LAUNCHER_ALONE = ("any_stack",)
 UNCHANGED_SCRIPTS = ("any_stack", "torch_stack")
