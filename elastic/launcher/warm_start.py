@@ -34,6 +34,10 @@ def main() -> None:
     if shadowed := _shadowed_module(setup):
         spawner.send(channel, {"error": f"{shadowed} hides a module that the fork server uses"})
         return
+    # It is what `python -m` calls. No public function runs a module in the existing `__main__`.
+    if setup["kind"] == "module" and not hasattr(runpy, "_run_module_as_main"):
+        spawner.send(channel, {"error": "-m needs runpy._run_module_as_main, which has gone"})
+        return
 
     preloader = Preloader(setup["per_worker"])
     objections, for_standbys = _preload(setup["imports"], preloader)

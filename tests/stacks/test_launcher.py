@@ -41,6 +41,8 @@ def test_a_plain_script_is_warm_through_a_kill_and_a_join(cluster):
     assert [worker.ask("was_warm") for worker in third.workers] == [True, True]
     third.finish()
     assert (a.wait(), c.wait()) == (0, 0)
+    launchers_lines = [line for line in (a.stderr + c.stderr).splitlines() if line[:5] != "[rank"]
+    assert [line for line in launchers_lines if "Warning" in line] == []
 
 
 @pytest.mark.parametrize("command", COMMANDS)
