@@ -31,10 +31,10 @@ def test_the_other_plans(ranks_for, tmp_path, family, mesh):
     ids=["ep", "fsdp"],
 )
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe"])
-def test_more_experts_than_tokens(ranks_for, tmp_path, family, mesh, options):
-    """So some are idle on one rank, and some on all. transformers 4.57 does not step those."""
-    experts = {"num_local_experts" if family == "mixtral" else "num_experts": 16}
-    recipe = Recipe(family, experts, global_batch=2, micro_batch=1, steps=3)
+def test_idle_experts(ranks_for, tmp_path, family, mesh, options):
+    """In each step some have no token on one rank, or on any. 4.57 does not step the latter."""
+    count = "num_local_experts" if family == "mixtral" else "num_experts"
+    recipe = Recipe(family, {count: 12, "num_experts_per_tok": 1}, global_batch=4, steps=2)
 
     train(ranks_for, tmp_path, mesh, recipe, **options)
 
