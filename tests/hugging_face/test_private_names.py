@@ -38,6 +38,14 @@ def test_only_compat_overrides_private_methods_and_each_has_a_probe():
     assert overridden(_compat.PrivateHooks) <= _compat.PROBES.keys()
 
 
+def test_we_know_whether_this_release_has_accelerate_divide_the_loss(tmp_path):
+    trainer = trainer_of(llama(), tmp_path, attach=False, gradient_accumulation_steps=5)
+
+    divisor = trainer.accelerator.gradient_accumulation_steps
+
+    assert divisor == (5 if _compat.accelerator_divides_loss() else 1)
+
+
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
     """What `attach` says if the modules behind its check cannot be imported."""

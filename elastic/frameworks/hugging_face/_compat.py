@@ -90,6 +90,15 @@ def peft_configs_of(module: "torch.nn.Module") -> dict[str, Any] | None:
     return found if is_pefts else None
 
 
+def accelerator_divides_loss() -> bool:
+    """Whether Trainer gives Accelerate its accumulation steps, by which `backward` then divides.
+
+    That makes the gradients of these releases smaller than those of any other. It cannot be read
+    off a trainer, whose script may well have left the accumulation at 1.
+    """
+    return _is_at_least("5.2") and not _is_at_least("5.5.4")
+
+
 # Probes
 
 Probe = Callable[[], object]
@@ -132,7 +141,7 @@ def _since(release: str, probe: Probe) -> Probe:
     """For a name that earlier releases of transformers do without."""
 
     def probe_if_due() -> None:
-        if versions.TRANSFORMERS._replace(oldest=release).is_met_by(_installed("transformers")):
+        if _is_at_least(release):
             probe()
 
     return probe_if_due
@@ -198,6 +207,10 @@ def problem(*, with_peft: bool) -> str | None:
         if found := requirement.problem(installed, "elastic.attach", probes):
             return found
     return None
+
+
+def _is_at_least(release: str) -> bool:
+    return versions.TRANSFORMERS._replace(oldest=release).is_met_by(_installed("transformers"))
 
 
 def _installed(package: str) -> str:

@@ -56,6 +56,7 @@ class TrainSession:
         self._trainer = trainer
         self._job = job
         self._dirs = TrainerCheckpointDirs(trainer.args.output_dir, job)
+        self._accelerator_divides_loss = _compat.accelerator_divides_loss()
         self.snapshot = TrainerSnapshot(trainer, job)
         # Trainer's own, which it loads first. Whatever `job.steps` has kept is loaded over it.
         self.checkpoint: str | None = None
@@ -229,12 +230,22 @@ class TrainSession:
         """Whether the latest slot has samples of the step: it is neither idle nor a filler."""
         return self._slot is not None and not self._slot.of.is_filler
 
-    def as_one_process(self) -> contextlib.AbstractContextManager[None]:
-        return patched(
-            self._trainer.args,
-            gradient_accumulation_steps=self._batches.accumulation,
-            average_tokens_across_devices=False,
-        )
+    @contextlib.contextmanager
+    def as_one_process(self) -> Iterator[None]:
+        """Gives the trainer the settings of a plain one that accumulates the whole step."""
+        accelerator, accumulation = self._trainer.accelerator, self._batches.accumulation
+        divisor = accelerator.gradient_accumulation_steps
+        if self._accelerator_divides_loss:
+            accelerator.gradient_accumulation_steps = accumulation
+        try:
+            with patched(
+                self._trainer.args,
+                gradient_accumulation_steps=accumulation,
+                average_tokens_across_devices=False,
+            ):
+                yield
+        finally:
+            accelerator.gradient_accumulation_steps = divisor
 
     def run_slot(self, model: Any, training_step: Callable[[Any], torch.Tensor]) -> torch.Tensor:
         """Returns the loss, weighted so that Trainer's mean over the ranks is their sum."""
