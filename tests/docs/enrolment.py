@@ -8,7 +8,7 @@ RUN = [
     *("training.md", "recovery.md", "steering.md", "pretraining.md", "compiling.md", "hangs.md"),
     *("hugging-face.md", "paddle.md", "mesh.md", "parallelize.md", "paddle-parallelize.md"),
     *("collectives.md", "checkpoints.md", "elastic-ckpt.md", "conversion-rules.md"),
-    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md", "report.md"),
+    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md", "report.md", "versions.md"),
 ]
 
 # Only with --long, for their cost.

@@ -78,7 +78,11 @@ def test_the_real_parsers_take_every_command_of_the_pages_and_the_examples():
     assert {program for program, *_ in commands} == set(PROGRAMS)
     for program, *words in commands:
         print(program, *words)
-        PARSERS[program](words)
+        if words == ["--version"]:
+            # Parsing it would exit.
+            assert "--version" in FLAGS[program]
+        else:
+            PARSERS[program](words)
 
 
 def test_the_enrolment_names_nothing_that_is_gone():
