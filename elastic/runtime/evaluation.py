@@ -13,6 +13,7 @@ from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import MicroBatch, derived
 from elastic.runtime.pulse import this_pulse
+from elastic.runtime.streams.hugging_face import is_split_by_node
 from elastic.runtime.trainer import Collate, Evaluator, Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import weight_of
 
@@ -194,7 +195,7 @@ def _is_indexed(dataset: Any, loaders: int) -> bool:
             f"{type(dataset).__name__} is neither."
         )
     # Equally long parts would pass the count, and each rank would measure only a share of its own.
-    if is_stream and getattr(dataset, "_distributed", None):
+    if is_stream and is_split_by_node(dataset):
         raise TrainingError(
             "split_dataset_by_node() gives each rank other samples. Give job.evaluate the whole "
             "stream, which is shared out here."

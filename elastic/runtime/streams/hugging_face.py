@@ -10,7 +10,7 @@ from elastic.runtime.errors import TrainingError
 def check(stream: Any, shards: int) -> None:
     if not hasattr(stream, "_ex_iterable"):
         return
-    if getattr(stream, "_distributed", None):
+    if is_split_by_node(stream):
         raise TrainingError(
             "split_dataset_by_node() ties a stream to one number of ranks. Give job.steps the "
             "whole stream: it deals out the data."
@@ -29,6 +29,10 @@ def check(stream: Any, shards: int) -> None:
             f"few for shards={shards}. Use fewer shards or more files; reshard() cuts Parquet "
             "files, and to_iterable_dataset() takes num_shards=."
         )
+
+
+def is_split_by_node(stream: Any) -> bool:
+    return bool(getattr(stream, "_distributed", None))
 
 
 def divides_a_count(stream: Any) -> bool:
