@@ -66,6 +66,9 @@ def test_it_writes_what_peft_would(folder, tmp_path, name):
         if name == "embedding":
             # PEFT adds the frozen embedding, which the base model has.
             del theirs["base_model.model.model.embed_tokens.base_layer.weight"]
+        if name == "own_biases" and not any("base_layer.bias" in key for key in theirs):
+            # An older PEFT loses these trained biases. The logits above show that ours are right.
+            tensors = {key: it for key, it in tensors.items() if "base_layer.bias" not in key}
         assert config == their_config
         torch.testing.assert_close(tensors, theirs, rtol=0, atol=0)
 

@@ -182,7 +182,6 @@ TRANSFORMERS_PROBES = {
         "transformers.trainer_callback:CallbackHandler", "call_event"
     ),
     "ExportableState": _exists("transformers.trainer_callback:ExportableState"),
-    "speed_metrics": _exists("transformers.trainer_utils:speed_metrics"),
 }
 ACCELERATE_PROBES = {
     "the mark _is_accelerate_prepared": _uses("accelerate:Accelerator", "_is_accelerate_prepared"),

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import speed_metrics
 
 from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.peft_configs import as_json
@@ -85,7 +84,9 @@ class TrainerSnapshot:
         args, state = self._trainer.args, self._trainer.state
         if start_time is not None and args.include_num_input_tokens_seen != "no":
             tokens = state.num_input_tokens_seen - self._earlier_tokens
-            logs.update(speed_metrics("train", start_time, num_tokens=tokens))
+            seconds = time.time() - start_time
+            logs["train_runtime"] = round(seconds, 4)
+            logs["train_tokens_per_second"] = round(tokens / seconds, 3)
         elif "train_loss" in logs and "train_runtime" in logs:
             own_seconds = logs["train_runtime"]
             seconds = own_seconds + self._earlier_seconds
