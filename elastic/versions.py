@@ -40,12 +40,7 @@ class Requirement(NamedTuple):
         return None
 
     def is_met_by(self, installed: str) -> bool:
-        """Compares release numbers only, so a vendor's `2.7.0a0+nv25.02` counts as 2.7.
-
-        A build from source may have no number at all (`0.0.0`), and is tried.
-        """
-        release = _release(installed)
-        return not any(release) or release >= _release(self.oldest)
+        return is_at_least(installed, self.oldest)
 
 
 # Warm starts, for scripts that use nothing else of ours.
@@ -91,6 +86,15 @@ def version_text() -> str:
     ours = distributions.find_versions("elastic-run").get("elastic-run", "(not installed)")
     stack = {"elastic-run": ours} | distributions.describe_stack(distributions.FRAMEWORKS)
     return "\n".join(f"{name} {version}" for name, version in stack.items())
+
+
+def is_at_least(installed: str, release: str) -> bool:
+    """Compares release numbers only, so a vendor's `2.7.0a0+nv25.02` counts as 2.7.
+
+    A build from source may have no number at all (`0.0.0`), and counts as new.
+    """
+    numbers = _release(installed)
+    return not any(numbers) or numbers >= _release(release)
 
 
 def _is_importable(module: str) -> bool:

@@ -8,7 +8,7 @@ from elastic.versions import Probes
 
 
 def attributes(owner: str, *names: str) -> Probes:
-    """Of a module or a class. `owner` is "module" or "module:Class", which a probe imports."""
+    """Of a module or a class. `owner` is "module" or "module:Class". Probes import it."""
     return {_label(owner, name): functools.partial(_get, owner, name) for name in names}
 
 
@@ -17,20 +17,22 @@ def mentions(owner: str, *names: str) -> Probes:
 
     This reads the class's code, since making an instance may be slow or have side effects.
     """
-    return {_label(owner, name): functools.partial(_find_mention, owner, name) for name in names}
+    return {_label(owner, name): functools.partial(find_mention, owner, name) for name in names}
 
 
 def _label(owner: str, name: str) -> str:
-    return f"{owner.replace(':', '.').rstrip('.')}.{name}"
+    return f"{owner.replace(':', '.')}.{name}"
 
 
 def _get(owner: str, name: str) -> object:
     return functools.reduce(getattr, name.split("."), pkgutil.resolve_name(owner))
 
 
-def _find_mention(owner: str, name: str) -> None:
+def find_mention(owner: str, name: str) -> None:
+    """Raises `AttributeError` if no method of that class uses the name."""
     for base in pkgutil.resolve_name(owner).__mro__:
-        for method in filter(inspect.isfunction, vars(base).values()):
+        members = (getattr(member, "fget", member) for member in vars(base).values())
+        for method in filter(inspect.isfunction, members):
             code = getattr(inspect.unwrap(method), "__code__", None)
             if code and (name in code.co_names or name in code.co_consts):
                 return

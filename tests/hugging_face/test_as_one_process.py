@@ -19,7 +19,9 @@ QUICK = ("lora", "whole_model", "early_stop", "evaluated_first", "bfloat16")
 
 @pytest.fixture(scope="module")
 def ran(request, tmp_path_factory):
-    names = NAMES if request.config.getoption("--long") else QUICK
+    selected = {item.name for item in request.session.items}
+    test = test_it_trains_and_logs_as_one_process_does.__name__
+    names = [name for name in NAMES if name in QUICK or f"{test}[{name}]" in selected]
     cluster = Cluster(tmp_path_factory.mktemp("cases"))
     try:
         run_plain(cluster, CASES, "oracle", *names)

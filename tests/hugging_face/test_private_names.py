@@ -32,7 +32,7 @@ def test_each_has_a_probe():
 def test_only_compat_overrides_private_methods_and_each_has_a_probe():
     def overridden(kind):
         private = (name for name in vars(kind) if name.startswith("_") and name[1] != "_")
-        return {f"Trainer.{name}" for name in private if not name.startswith("_elastic")}
+        return {f"transformers.Trainer.{name}" for name in private if "_elastic" not in name}
 
     assert overridden(importlib.import_module(MIXIN).ElasticTrainerMixin) == set()
     assert overridden(_compat.PrivateHooks) <= _compat.PROBES.keys()
@@ -75,7 +75,9 @@ def test_a_release_that_is_too_old_gets_one_line(refusal, monkeypatch, package, 
 def test_so_does_one_that_lacks_a_name(refusal, monkeypatch):
     monkeypatch.delattr(Trainer, "_maybe_log_save_evaluate")
 
-    assert refusal().startswith("elastic.attach needs Trainer._maybe_log_save_evaluate")
+    assert refusal().startswith(
+        "elastic.attach needs transformers.Trainer._maybe_log_save_evaluate"
+    )
 
 
 def test_a_newer_one_that_has_them_all_is_tried(monkeypatch):

@@ -119,6 +119,7 @@ def test_a_language_models_weights_fit_under_another_head(ranks_for, tmp_path, k
         ("sp=2", "wrapped experts", "the routers' loss needs the transformers model itself"),
         ("tp=2", "low rank", "LowRank, and the role column needs a plain torch.nn.Linear"),
         ("dp=2", "classifier", "Put labels in the batch"),
+        ("tp=2", "old transformers", "needs transformers 4.57 or later, and 4.46.3 is installed"),
         ("pp=2", "save", "only this rank's part"),
         ("tp=2", "save", "only this rank's part"),
         ("dp=2", "inner step", "Call step() of the ShardedOptimizer"),

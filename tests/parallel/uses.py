@@ -1,6 +1,7 @@
 """What scripts do around a plain training. With no mesh, each is plain torch in one process."""
 
 import dataclasses
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -247,6 +248,9 @@ def mistake(mesh, kind):
         model = Around(Recipe("mixtral").model())
     elif kind in ("low rank", "classifier"):
         model = variant(kind)[0]
+    elif kind == "old transformers":
+        with mock.patch("transformers.__version__", "4.46.3"):
+            return refusal(elastic.parallelize, model, job.mesh)
     if message := refusal(elastic.parallelize, model, job.mesh):
         return message
     if kind == "save":

@@ -23,8 +23,8 @@ def install(stack):
     home = ROOT / ".venv" / "stacks" / stack.name
     python = home / "bin" / "python"
     project = (ROOT / "pyproject.toml").read_text()
-    base = _Stamp(home / "base.stamp", repr(stack))
-    packages = _Stamp(home / "packages.stamp", project)
+    base = _Stamp(home / "base.stamp", repr((stack.conda, _torch_pins(stack))))
+    packages = _Stamp(home / "packages.stamp", f"{stack}\n{project}")
 
     if not base.is_current():
         shutil.rmtree(home, ignore_errors=True)
@@ -55,8 +55,12 @@ def _install_base(stack, home):
         return
     _run(SYSTEM_PYTHON, "-m", "venv", "--without-pip", home)
     # By pip, which unlike uv follows this machine's settings for mirrors and local wheels.
-    torch = [pin for pin in stack.pip if pin.startswith("torch==")]
-    _run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "-q", *torch)
+    pip = [sys.executable, "-m", "pip", "--python", home / "bin/python"]
+    _run(*pip, "install", "--quiet", "--no-compile", *_torch_pins(stack))
+
+
+def _torch_pins(stack):
+    return [pin for pin in stack.pip if pin.startswith("torch==")]
 
 
 def _run(*command):

@@ -60,7 +60,8 @@ _TABLE = (
         "torch-2.7",
         EVERYTHING,
         conda=(*_conda("3.11", "2.7.1"), "numpy=1.26"),
-        pip=_hugging_face("4.57.1", "0.17.0", "1.10.0"),
+        # Later releases of PyArrow need NumPy 2, and do not declare it.
+        pip=(*_hugging_face("4.57.1", "0.17.0", "1.10.0"), "datasets==4.1.1", "pyarrow==21.*"),
         oldest_dependencies=True,
     ),
     Stack(
@@ -73,7 +74,7 @@ _TABLE = (
         "torch-2.9",
         EVERYTHING,
         conda=_conda("3.12", "2.9.1"),
-        pip=_hugging_face("5.5.4", "0.19.1", "1.13.0"),
+        pip=_hugging_face("5.4.0", "0.19.1", "1.13.0"),
     ),
     Stack(
         "torch-2.10",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from elastic import versions
 from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.probes import attributes, find_mention, mentions
 
 if TYPE_CHECKING:
     import torch
@@ -82,6 +83,12 @@ def mark_unprepared(model: Any) -> None:
     model._is_accelerate_prepared = False
 
 
+def has_adapters(module: "torch.nn.Module") -> bool:
+    """Whether it is a PEFT model or tuner. Quick, since every snapshot asks it of each module."""
+    own = vars(module)
+    return "peft_config" in own or "_peft_config" in own
+
+
 def peft_configs_of(module: "torch.nn.Module") -> dict[str, Any] | None:
     """The adapters' configs that this module holds itself, not through a child."""
     found = vars(module).get("peft_config") or vars(module).get("_peft_config")
@@ -99,13 +106,32 @@ def accelerator_divides_loss() -> bool:
     return _is_at_least("5.2") and not _is_at_least("5.5.4")
 
 
+# Models
+
+
+def initialize_weights(model: Any, module: "torch.nn.Module") -> None:
+    """Of one of the model's modules, as when the model is built."""
+    model._init_weights(module)
+
+
+def has_custom_loss(model: "torch.nn.Module") -> bool:
+    """Whether the script has set `loss_function`."""
+    return "_loss_function" in vars(model)
+
+
+def attention_implementation(config: Any) -> str | None:
+    name: str | None = config._attn_implementation
+    return name
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    """For this config alone. `set_attn_implementation` would change the model's masks too."""
+    config._attn_implementation_internal = name
+
+
 # Probes
 
 Probe = Callable[[], object]
-
-
-def _exists(path: str) -> Probe:
-    return lambda: pkgutil.resolve_name(path)
 
 
 def _takes_first(path: str, parameter: str) -> Probe:
@@ -119,22 +145,9 @@ def _takes_first(path: str, parameter: str) -> Probe:
     return probe
 
 
-def _uses(path: str, name: str) -> Probe:
-    """For an instance's attribute: some method of the class must mention it."""
-
-    def probe() -> None:
-        for base in pkgutil.resolve_name(path).__mro__:
-            for member in vars(base).values():
-                if inspect.isfunction(member) and name in inspect.unwrap(member).__code__.co_names:
-                    return
-        raise AttributeError(name)
-
-    return probe
-
-
 def _calls(path: str, method: str) -> Probe:
     """For a method that the class must both have and call."""
-    return lambda: (pkgutil.resolve_name(f"{path}.{method}"), _uses(path, method)())
+    return lambda: (pkgutil.resolve_name(f"{path}.{method}"), find_mention(path, method))
 
 
 def _since(release: str, probe: Probe) -> Probe:
@@ -171,25 +184,39 @@ _TRAINER_ATTRIBUTES = (
 )
 
 TRANSFORMERS_PROBES = {
-    **{f"Trainer.{name}": _calls(_TRAINER, name) for name in _TRAINER_METHODS},
-    **{f"Trainer.{name}": _uses(_TRAINER, name) for name in _TRAINER_ATTRIBUTES},
-    "Trainer._maybe_log_save_evaluate(tr_loss)": _takes_first(
+    **{f"transformers.Trainer.{name}": _calls(_TRAINER, name) for name in _TRAINER_METHODS},
+    **mentions(_TRAINER, *_TRAINER_ATTRIBUTES),
+    "transformers.Trainer._maybe_log_save_evaluate(tr_loss)": _takes_first(
         f"{_TRAINER}._maybe_log_save_evaluate", "tr_loss"
     ),
-    "Trainer._run_epoch": _since("5.3", _calls(_TRAINER, "_run_epoch")),
-    "Trainer._initial_global_step": _since("5.20", _uses(_TRAINER, "_initial_global_step")),
+    "transformers.Trainer._run_epoch": _since("5.3", _calls(_TRAINER, "_run_epoch")),
+    "transformers.Trainer._initial_global_step": _since(
+        "5.20", functools.partial(find_mention, _TRAINER, "_initial_global_step")
+    ),
     "CallbackHandler.call_event": _calls(
         "transformers.trainer_callback:CallbackHandler", "call_event"
     ),
-    "ExportableState": _exists("transformers.trainer_callback:ExportableState"),
+    **attributes("transformers.trainer_callback", "ExportableState"),
 }
 ACCELERATE_PROBES = {
-    "the mark _is_accelerate_prepared": _uses("accelerate:Accelerator", "_is_accelerate_prepared"),
-    "AcceleratedOptimizer": _exists("accelerate.optimizer:AcceleratedOptimizer"),
-    "SeedableRandomSampler": _exists("accelerate.data_loader:SeedableRandomSampler"),
+    **mentions("accelerate:Accelerator", "_is_accelerate_prepared"),
+    **attributes("accelerate.optimizer", "AcceleratedOptimizer"),
+    **attributes("accelerate.data_loader", "SeedableRandomSampler"),
 }
-PEFT_PROBES = {"PeftModel._peft_config": _uses("peft:PeftModel", "_peft_config")}
-PROBES = TRANSFORMERS_PROBES | ACCELERATE_PROBES | PEFT_PROBES
+PEFT_PROBES = {**mentions("peft:PeftModel", "_peft_config")}
+MODEL_PROBES = {
+    **attributes("transformers:PreTrainedModel", "_init_weights"),
+    **mentions("transformers:PreTrainedModel", "_loss_function", "_attn_implementation_internal"),
+    **attributes("transformers:PretrainedConfig", "_attn_implementation"),
+    **attributes("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS"),
+}
+PROBES = TRANSFORMERS_PROBES | ACCELERATE_PROBES | PEFT_PROBES | MODEL_PROBES
+
+
+def problem_with_cutting_models() -> str | None:
+    """One line that says why the installed transformers' models cannot be cut, or None."""
+    feature = "elastic.parallelize with tp, sp, pp or ep"
+    return versions.TRANSFORMERS.problem(_installed("transformers"), feature, MODEL_PROBES)
 
 
 def problem(*, with_peft: bool) -> str | None:
@@ -209,7 +236,7 @@ def problem(*, with_peft: bool) -> str | None:
 
 
 def _is_at_least(release: str) -> bool:
-    return versions.TRANSFORMERS._replace(oldest=release).is_met_by(_installed("transformers"))
+    return versions.is_at_least(_installed("transformers"), release)
 
 
 def _installed(package: str) -> str:

@@ -8,16 +8,15 @@ Nothing here reaches for one at import, so that any Paddle gets as far as `probl
 
 import contextlib
 import functools
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import Any, NoReturn
 
 import paddle
 from paddle import Tensor
 
 from elastic import versions
+from elastic.frameworks.probes import attributes, find_mention
 from elastic.versions import Probes
 
 _paddle: Any = paddle
@@ -27,22 +26,13 @@ Group = dict[str, Any]
 
 def _attributes(owner: str, *names: str) -> Probes:
     """Of a module or a class, by its path from `paddle`. These probes import nothing."""
-    paths = [f"{owner}.{name}" for name in names]
-    return {f"paddle.{path}": functools.partial(attrgetter(path), paddle) for path in paths}
+    return attributes(f"paddle:{owner}", *names)
 
 
 def _fields(owner: str, *names: str) -> Probes:
     """Of a class's instances. Making one would use up a unique name, so these read its code."""
-    return {f"paddle.{owner}().{name}": functools.partial(_find, owner, name) for name in names}
-
-
-def _find(owner: str, field: str) -> None:
-    for kind in attrgetter(owner)(paddle).__mro__:
-        for method in filter(inspect.isfunction, vars(kind).values()):
-            code = getattr(inspect.unwrap(method), "__code__", None)
-            if code and field in code.co_names:
-                return
-    raise AttributeError(field)
+    find = functools.partial(find_mention, f"paddle:{owner}")
+    return {f"paddle.{owner}().{name}": functools.partial(find, name) for name in names}
 
 
 # Tensors

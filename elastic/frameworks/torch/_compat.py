@@ -27,7 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_at_least(release: str) -> bool:
-    return versions.TORCH._replace(oldest=release).is_met_by(torch.__version__)
+    return versions.is_at_least(torch.__version__, release)
 
 
 # Tensors and autograd

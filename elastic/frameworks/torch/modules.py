@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from elastic.checkpoint.live import Unfolded
+from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch import _compat
-
-_PEFT = ("peft_config", "_peft_config")
 
 
 class Keys:
@@ -56,7 +55,7 @@ class Listing:
         parameters = _compat.own_parameters(module)
         buffers = _compat.own_buffers(module)
         children = _compat.own_children(module)
-        is_adapted = is_adapted or _PEFT[0] in own or _PEFT[1] in own
+        is_adapted = is_adapted or hugging_face.has_adapters(module)
         for name, parameter in parameters.items() if parameters else ():
             if parameter is not None:
                 self.state[key := prefix + name] = parameter
@@ -138,7 +137,7 @@ def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -
     while left:
         module, is_adapted = left.pop()
         # Only there does "no gradient" mean "never changes". An average of weights has none either.
-        is_adapted = is_adapted or any(name in vars(module) for name in _PEFT)
+        is_adapted = is_adapted or hugging_face.has_adapters(module)
         buffers.update(id(it) for it in _compat.own_buffers(module).values() if it is not None)
         if is_adapted:
             adapted.update(map(id, _compat.own_parameters(module).values()))

@@ -11,8 +11,8 @@ _DUMPS = _compat.flight_recorders()
 def counts() -> tuple[int, int]:
     groups = [group for found in _read("pg_status", False) for group in found.values()]
     made, ended = (
-        sum(max(int(group.get(f"last_{what}_collective", 0)), 0) for group in groups)
-        for what in ("enqueued", "completed")
+        sum(max(int(group.get(key, 0)), 0) for group in groups)
+        for key in ("last_enqueued_collective", "last_completed_collective")
     )
     return made, ended
 

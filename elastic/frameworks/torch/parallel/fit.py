@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch.parallel import experts, families
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.mesh import Mesh
@@ -18,6 +19,9 @@ _PLAIN: dict[str, type[nn.Module]] = {
 
 
 def check_fit(model: nn.Module, roles: Roles, mesh: Mesh, has_plan: bool) -> None:
+    is_cut = mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1
+    if is_cut and pretrained_in(model) and (problem := hugging_face.problem_with_cutting_models()):
+        raise TrainingError(problem)
     fit.check_roles(roles, mesh, None if has_plan else families.NAMES)
     if mesh.tp > 1:
         _check_tensor(roles, mesh.tp)

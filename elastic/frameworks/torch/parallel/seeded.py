@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.pretrained import is_pretrained
@@ -82,7 +83,7 @@ def _initialisers(twin: nn.Module, pretrained: Any) -> list[Callable[[], object]
     """transformers knows its own modules and torch's, but not one that the user has put in."""
     found: list[Callable[[], object]] = []
     if pretrained:
-        found.append(partial(pretrained._init_weights, twin))
+        found.append(partial(hugging_face.initialize_weights, pretrained, twin))
     if not (pretrained and type(twin).__module__.startswith(("torch.", "transformers."))):
         own = _compat.parameter_resetter(twin)
         found += [own] if own else []

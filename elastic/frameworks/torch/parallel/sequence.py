@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.parallel.cuts import Cuts
 from elastic.phrases import count, divisors
@@ -83,7 +84,7 @@ def _intercept(module: Any, sp: Axis, tp: int) -> None:
 
     AttentionInterface.register(_IMPLEMENTATION, _attend_for_transformers)
     models_config, module.config = module.config, copy.copy(module.config)
-    module.config._attn_implementation_internal = _IMPLEMENTATION
+    hugging_face.set_attention_implementation(module.config, _IMPLEMENTATION)
     # With fewer key-value heads than ranks, each is given to several.
     own = models_config.num_attention_heads // module.num_key_value_groups // tp
     repeats = sp.size // gcd(own, sp.size)
@@ -100,7 +101,7 @@ def _before_attention(
     own = tuple(sp.own_part(it, 1) for it in angles)
     return arguments, keywords | {
         "position_embeddings": own,
-        _IMPLEMENTATION: (sp, lengths, repeats, config._attn_implementation),
+        _IMPLEMENTATION: (sp, lengths, repeats, hugging_face.attention_implementation(config)),
     }
 
 

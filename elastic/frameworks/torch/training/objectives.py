@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch import modules
 from elastic.frameworks.torch.training.pretrained import CAUSAL, is_kind, pretrained_in
 from elastic.runtime.batches import arguments_of
@@ -99,7 +100,7 @@ def objective_of(model: nn.Module, cuts: Any, loss_fn: LossFunction | None) -> O
 def _has_the_usual_loss(model: Any, cuts: Any) -> bool:
     return (
         type(model).forward.__module__.startswith("transformers.")
-        and "_loss_function" not in vars(model)
+        and not hugging_face.has_custom_loss(model)
         and (cuts.routers is not None or not hasattr(model, "router_aux_loss_coef"))
     )
 
