@@ -34,6 +34,12 @@ class Spread:
         return any(self.layout.grid.size_of(axis) > 1 for axis in self.cut_axes)
 
     @property
+    def is_one_expert(self) -> bool:
+        """Whether ep leaves all of it to some ranks, as for an expert that is its own module."""
+        grid = self.layout.grid
+        return "ep" in grid.names and grid.size_of("ep") == 1
+
+    @property
     def room(self) -> int:
         """The most elements that a rank holds. Buffers leave that much, so that all are alike."""
         return prod(self.layout.shard_at(self.shape, [0] * len(self.layout.grid.shape)).shape)

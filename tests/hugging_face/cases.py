@@ -170,6 +170,19 @@ def plateau(make):
     )
 
 
+def augmented(make):
+    """By a wrapper around the method, which is outside whatever `attach` mixes in."""
+    trainer = make(lora())
+    training_step = trainer.training_step
+
+    def with_other_words(model, inputs, *arguments):
+        words = (inputs["input_ids"] + 1) % 64
+        return training_step(model, {**inputs, "input_ids": words}, *arguments)
+
+    trainer.training_step = with_other_words
+    return trainer
+
+
 def dropout(make):
     return make(lora(dropout=0.3), neftune_noise_alpha=1.0)
 

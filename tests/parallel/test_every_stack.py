@@ -27,8 +27,12 @@ def test_the_other_plans(ranks_for, tmp_path, family, mesh):
 
 @pytest.mark.parametrize(
     "mesh, options",
-    [("dp=2,ep=2", {}), ("sharding=2", {"shard_parameters": True})],
-    ids=["ep", "fsdp"],
+    [
+        ("dp=2,ep=2", {}),
+        ("sharding=2", {"shard_parameters": True}),
+        ("sharding=2", {"shard_parameters": True, "plan": {"model.layers.*": "layer"}}),
+    ],
+    ids=["ep", "fsdp", "fsdp with a plan of layers"],
 )
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe"])
 def test_idle_experts(ranks_for, tmp_path, family, mesh, options):
@@ -37,6 +41,21 @@ def test_idle_experts(ranks_for, tmp_path, family, mesh, options):
     recipe = Recipe(family, {count: 12, "num_experts_per_tok": 1}, global_batch=4, steps=2)
 
     train(ranks_for, tmp_path, mesh, recipe, **options)
+
+
+def test_a_stage_that_ends_early_leaves_no_recorder_of_hidden_states_behind(ranks_for):
+    assert ranks_for("pp=2").ask("uses.layers_left_wrapped('pp=2')") == [0, 0]
+
+
+def test_an_adapter_that_is_cut_is_not_saved_in_part(ranks_for):
+    for message in ranks_for("pp=2").ask("uses.mistake('pp=2', 'save adapter')"):
+        assert "only this rank's part" in message
+
+
+def test_clipping_never_sees_only_this_ranks_experts(ranks_for):
+    """Either we refuse the plain optimizer, or torch refuses the mix of DTensors and tensors."""
+    for message in ranks_for("dp=2").ask("uses.error_of_plain_clipping('dp=2,ep=2')"):
+        assert "need elastic.ShardedOptimizer" in message or "DTensor" in message
 
 
 def test_a_checkpoint_goes_from_one_mesh_to_another(ranks_for, tmp_path):

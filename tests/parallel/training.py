@@ -105,7 +105,7 @@ def job_on(mesh):
 def state_on(mesh, recipe, stage=2, **options):
     """Only rank 0 starts with the weights that one process has."""
     running = job_on(mesh)
-    plan = models.OWN_PLAN if recipe.family == "own" else None
+    plan = options.pop("plan", models.OWN_PLAN if recipe.family == "own" else None)
     model = elastic.parallelize(recipe.model(running.rank), running.mesh, plan=plan, **options)
     sharded = elastic.ShardedOptimizer(
         model, recipe.optimizers(model), stage=stage, max_grad_norm=1

@@ -240,6 +240,25 @@ def with_weights(mesh, kind, save):
     )
 
 
+def layers_left_wrapped(mesh):
+    job, recipe = job_on(mesh), Recipe(settings={"output_hidden_states": True}, steps=1)
+    model = elastic.parallelize(recipe.model(), job.mesh)
+    before = [layer.forward for layer in model.model.layers]
+    next(steps_of(recipe)).forward_backward(model)
+    return sum(layer.forward != own for layer, own in zip(model.model.layers, before, strict=True))
+
+
+def error_of_plain_clipping(mesh):
+    job, recipe = job_on(mesh), Recipe("mixtral", steps=1)
+    model = elastic.parallelize(recipe.model(), job.mesh)
+    try:
+        next(steps_of(recipe)).forward_backward(model)
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+    except RuntimeError as error:
+        return str(error)
+    return "none"
+
+
 def mistake(mesh, kind):
     job, model = job_on(mesh), Recipe().model()
     if kind == "wrapped layer":
@@ -248,12 +267,16 @@ def mistake(mesh, kind):
         model = Around(Recipe("mixtral").model())
     elif kind in ("low rank", "classifier"):
         model = variant(kind)[0]
+    elif kind == "save adapter":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     elif kind == "old transformers":
         with mock.patch("transformers.__version__", "4.46.3"):
             return refusal(elastic.parallelize, model, job.mesh)
     if message := refusal(elastic.parallelize, model, job.mesh):
         return message
-    if kind == "save":
+    if kind in ("save", "save adapter"):
         return refusal(model.save_pretrained, "part")
     if kind == "inner step":
         elastic.ShardedOptimizer(model, inner := torch.optim.SGD(model.parameters()))

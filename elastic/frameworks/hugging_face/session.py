@@ -62,6 +62,8 @@ class TrainSession:
         self.checkpoint: str | None = None
         # Why the one asked for cannot be used. It matters only if the job has no state.
         self._unreadable: str | None = None
+        # Whether the loop has its loader. Anyone who asks for one after that gets Trainer's own.
+        self.is_planned = False
         self._steps: Any = None
         self._has_steps = False
         self._has_stepped = False
@@ -77,6 +79,7 @@ class TrainSession:
     @contextlib.contextmanager
     def running(self, resume_from_checkpoint: Any) -> Iterator[None]:
         """Takes over the callbacks' events, and afterwards gives the trainer back as it was."""
+        self._dirs.sweep()
         self._choose_checkpoint(resume_from_checkpoint)
         args, handler = self._trainer.args, self._trainer.callback_handler
         changing = ("gradient_accumulation_steps", "eval_on_start", "ignore_data_skip")
@@ -91,8 +94,14 @@ class TrainSession:
                 if self._steps is not None:
                     self._steps.close()
 
+    def start_loop(self, resume_from_checkpoint: Any) -> str | None:
+        """Just before Trainer's own `train`. Returns the checkpoint to give it."""
+        self.is_planned = False
+        self._choose_checkpoint(resume_from_checkpoint)
+        return self.checkpoint
+
     def _choose_checkpoint(self, asked: Any) -> None:
-        self._dirs.sweep()
+        self.checkpoint = None
         if (checkpoint := self._dirs.agree_on(asked)) is None:
             return
         holders = self._dirs.holders(checkpoint)
@@ -112,6 +121,7 @@ class TrainSession:
         """Returns the epoch up to which Trainer's loop is to count."""
         self._batches = batches
         self._epochs = epochs
+        self.is_planned = True
         if not self.checkpoint:
             return epochs
         # The loop starts where its checkpoint is, and the job may be further back. So it is made
@@ -247,7 +257,9 @@ class TrainSession:
         finally:
             accelerator.gradient_accumulation_steps = divisor
 
-    def run_slot(self, model: Any, training_step: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+    def run_slot(
+        self, model: Any, inputs: Any, training_step: Callable[[Any], torch.Tensor]
+    ) -> torch.Tensor:
         """Returns the loss, weighted so that Trainer's mean over the ranks is their sum."""
         ranks = self._job.world_size
         if not self._slots:
@@ -268,7 +280,8 @@ class TrainSession:
             self.as_one_process(),
             patched(self._trainer, current_gradient_accumulation_steps=micro_batches),
         ):
-            loss = training_step(slot.batch)
+            # The loop has been shown no samples for a filler, so that it counts none.
+            loss = training_step(slot.batch if slot.of.is_filler else inputs)
         # DDP has taken the mean. A weight on the loss would round bfloat16 otherwise on each size.
         if not self._slots and ranks > 1:
             for parameter in model.parameters():

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers import Trainer
 
 from elastic.frameworks.hugging_face import _compat, validation
 from elastic.frameworks.hugging_face.batches import ElasticBatches, LoaderView
@@ -36,7 +37,19 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
 
 @functools.cache
 def _subclass(kind: type) -> type:
-    return type(kind.__name__, (ElasticTrainerMixin, kind), {"__module__": kind.__module__})
+    """Our methods come before the script's own, and `_InnermostTrain` just before Trainer's."""
+    inner = (_InnermostTrain,) if kind is Trainer else (kind, _InnermostTrain)
+    return type(kind.__name__, (ElasticTrainerMixin, *inner), {"__module__": kind.__module__})
+
+
+class _InnermostTrain(Trainer):
+    _elastic_session: TrainSession | None
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """A subclass's `train` may have chosen another checkpoint, or be running the loop again."""
+        if session := self._elastic_session:
+            resume_from_checkpoint = session.start_loop(resume_from_checkpoint)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
 
 class ElasticTrainerMixin(_compat.PrivateHooks):
@@ -58,7 +71,7 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             return super().train(session.checkpoint, None, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        if not self._elastic_session:
+        if not self._elastic_session or self._elastic_session.is_planned:
             return super().get_train_dataloader()
         accumulation = self._elastic_global_batch // self.args.train_batch_size
         # The loader of a plain Trainer in one process, before Accelerate shards it.
@@ -120,7 +133,7 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
         step = super().training_step
         if not (session := self._elastic_session):
             return step(model, inputs, num_items_in_batch)
-        return session.run_slot(model, lambda batch: step(model, batch, num_items_in_batch))
+        return session.run_slot(model, inputs, lambda batch: step(model, batch, num_items_in_batch))
 
     def floating_point_ops(self, inputs: Any) -> Any:
         session = self._elastic_session
@@ -135,11 +148,11 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         session = self._elastic_session
         if session and session.snapshot.was_restored:
-            start_time = args[0] if args else kwargs.get("start_time")
+            # Given it, Trainer would work the speeds out again.
+            start_time = args[0] if args else kwargs.pop("start_time", None)
+            args = (None, *args[1:]) if args else ()
             session.snapshot.correct_speeds(logs, start_time)
-            super().log(logs)
-        else:
-            super().log(logs, *args, **kwargs)
+        super().log(logs, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         # Or a batch's loss would depend on those that the other ranks have at the time.

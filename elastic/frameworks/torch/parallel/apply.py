@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import fit, stages
 from elastic.runtime.parallel.placing import Placing
 from elastic.runtime.parallel.plan import Plan, Roles
+from elastic.runtime.spread import Spread
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -79,10 +80,22 @@ def parallelize(
         vars(parameter).update(vars(placing.original))
         spreads[parameter] = spread
     OnMesh(model, mesh, spreads, len(placings)).cuts = cutting.cuts
-    is_cut = mesh.pp * mesh.ep > 1 or any(spread.is_cut for spread in spreads.values())
-    if is_cut and (inner := pretrained_in(model)):
-        inner.save_pretrained = partial(fit.save_if_given_all, inner.save_pretrained)
+    _refuse_to_save_a_part(model, spreads, mesh)
     return model
+
+
+def _refuse_to_save_a_part(model: Any, spreads: dict[Tensor, Spread], mesh: JobMesh) -> None:
+    """Makes `save_pretrained` raise, wherever it would write less than the whole."""
+    if not (pretrained := pretrained_in(model)):
+        return
+    cut = [weight for weight, spread in spreads.items() if spread.is_cut or spread.is_one_expert]
+    savers = [pretrained] if mesh.pp > 1 or cut else []
+    # A wrapper such as PEFT's saves only what trains.
+    is_wrapper = model is not pretrained and hasattr(type(model), "save_pretrained")
+    if is_wrapper and (mesh.pp > 1 or any(weight.requires_grad for weight in cut)):
+        savers.append(model)
+    for saver in savers:
+        saver.save_pretrained = partial(fit.save_if_given_all, saver.save_pretrained)
 
 
 class _FirstValues:

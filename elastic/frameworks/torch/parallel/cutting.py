@@ -70,6 +70,8 @@ class Cutting:
         if mesh.pp > 1:
             stage = TorchStage(model, roles, stage_of, self._stage, set(self._unplaced))
             cuts.pipeline = TorchPipeline(stage, mesh)
+            if mesh.next_stage is not None:
+                transformers4.record_no_outputs(model)
         if cuts.pipeline or cuts.routers or cuts.sp:
             model.forward = Root(model.forward, cuts, self._device, is_pretrained(model))
         self._place_buffers()
@@ -80,13 +82,16 @@ class Cutting:
 
     def _cut_experts(self, capacity: float | None) -> None:
         ep = self._of_experts and Axis(self._of_experts["ep"])
-        device_mesh = self._of_experts or self._dense
-        is_sharded = device_mesh and "sharding" in device_mesh.mesh_dim_names
         for role in self._roles["experts"]:
-            if is_sharded and isinstance(role.module, transformers4.ExpertList):
-                role.module.sharding = Axis(device_mesh["sharding"])
             if ep or capacity or (self.cuts.tp and experts.is_gated(role)):
                 experts.apply(role, ep, self.cuts.tp, capacity)
+        # Also those to which a user's plan gives no role, since FSDP2 shards them all the same.
+        cut_by_ep = {role.module for role in self._roles["experts"]} if ep else set()
+        for module in self._model.modules():
+            if isinstance(module, transformers4.ExpertList):
+                device_mesh = self._of_experts if module in cut_by_ep else self._dense
+                if device_mesh and "sharding" in device_mesh.mesh_dim_names:
+                    module.sharding = Axis(device_mesh["sharding"])
 
     def _place_parameters(self) -> None:
         """Unit by unit, so that no more than one is ever whole on the device."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.parallel.plan import Roles
 
 _SPARSE_BLOCKS = ("MixtralSparseMoeBlock", "Qwen2MoeSparseMoeBlock", "Qwen3MoeSparseMoeBlock")
@@ -28,6 +29,25 @@ def compute_meta_frequencies(model: nn.Module) -> None:
                 frequencies, _ = rotary.rope_init_fn(rotary.config, torch.device("cpu"))
             rotary.original_inv_freq = frequencies
             rotary.inv_freq = frequencies.to(rotary.inv_freq.dtype)
+
+
+# Pipelines
+
+
+def record_no_outputs(model: nn.Module) -> None:
+    """For a stage that ends the forward pass early, and whose output nobody gets.
+
+    To record hidden states or attentions, releases up to early 5.x wrap each layer's `forward`, and
+    unwrap it only if the pass runs to its end. Every micro-batch would leave a wrapper behind.
+    """
+    if pretrained := pretrained_in(model):
+        pretrained.base_model.register_forward_pre_hook(_without_recording, with_kwargs=True)
+
+
+def _without_recording(module: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+    flags = ("output_hidden_states", "output_attentions")
+    asked = [flag for flag in flags if keywords.get(flag) or getattr(module.config, flag, False)]
+    return arguments, keywords | dict.fromkeys(asked, False)
 
 
 # Mixtures of experts, which have a module for each expert

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.training import gradients, nested
 from elastic.runtime.buckets import Member
+from elastic.runtime.errors import TrainingError
 from elastic.runtime.gradients import Gradients
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
@@ -47,6 +48,17 @@ class OnMesh(Reduction):
     @property
     def wrapper_reduces(self) -> bool:
         return self.wrapper is not None and not self._claimed
+
+    def _update_returned(self) -> None:
+        super()._update_returned()
+        unclaimed = self._returned.parameters if self._returned and self.mesh.ep > 1 else []
+        if any(self.spreads[parameter].is_one_expert for parameter in unclaimed):
+            # They are plain tensors, so `clip_grad_norm_` would give each rank another norm.
+            raise TrainingError(
+                "with ep, transformers 4.57's experts need elastic.ShardedOptimizer, since a plain "
+                "optimizer and clip_grad_norm_ see only this rank's. Wrap the optimizer in one, "
+                "or upgrade to transformers 5."
+            )
 
     def on_backward(self, _: Tensor) -> None:
         if self.begin_backward():

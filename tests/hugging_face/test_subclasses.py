@@ -1,0 +1,39 @@
+"""What a script's own subclass of `Trainer` does around the loop."""
+
+from tests.hugging_face.outcomes import HERE, assert_same, outcome
+
+SCRIPT = """
+    import os, signal, sys
+    from torch.utils.data import DataLoader
+    from transformers import Trainer, TrainerCallback
+    from transformers.trainer_utils import get_last_checkpoint
+    from tuning import GENERATION, lora, trainer_of, write_outcome
+
+    class Resuming(Trainer):
+        def train(self, resume_from_checkpoint=None, *arguments):
+            return super().train(get_last_checkpoint(self.args.output_dir), *arguments)
+
+    class Killer(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            assert isinstance(trainer.get_train_dataloader(), DataLoader)
+            if (name, GENERATION, state.global_step) == ("killed", 1, 7):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    name = sys.argv[1]
+    os.makedirs(name, exist_ok=True)
+    saving = {"save_strategy": "steps", "save_steps": 4}
+    given = {"callbacks": [Killer()]}
+    trainer = trainer_of(lora(), name, attach=True, kind=Resuming, given=given, **saving)
+    trainer.train()
+    write_outcome(trainer, name)
+"""
+
+
+def test_one_that_chooses_its_own_checkpoint_resumes_from_a_later_snapshot(cluster):
+    script = cluster.write("train.py", SCRIPT)
+    flags = ("--snapshot-every", 1, "--max-restarts", 1)
+
+    nodes = [cluster.launch(*flags, script, name, env=HERE) for name in ("killed", "undisturbed")]
+
+    assert [node.wait() for node in nodes] == [0, 0]
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "undisturbed"))
