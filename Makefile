@@ -20,6 +20,11 @@ test: ready
 	$(PYTEST) --long-share=$(COMMIT)
 	$(BIN)/python -m tests.stacks torch-2.7
 
+test-quick: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) -q @tests/quick.txt
+
 test-long: ready
 	$(PYTEST) --long
 

@@ -150,7 +150,7 @@ def test_what_would_keep_the_job_from_starting_is_named(cluster):
 
     assert codes([a, b]) == [1, 1]
     assert all(fault.startswith(b.name) for fault in faults(a))
-    for words in ("gpu found no", "code 7: the fan", "--max-restarts 9", "another train.py"):
+    for words in ("gpu found no", "code 7 (the fan", "--max-restarts 9", "another train.py"):
         assert any(words in fault for fault in faults(a)), words
 
 

@@ -147,7 +147,12 @@ def _takes_first(path: str, parameter: str) -> Probe:
 
 def _calls(path: str, method: str) -> Probe:
     """For a method that the class must both have and call."""
-    return lambda: (pkgutil.resolve_name(f"{path}.{method}"), find_mention(path, method))
+
+    def probe() -> None:
+        pkgutil.resolve_name(f"{path}.{method}")
+        find_mention(path, method)
+
+    return probe
 
 
 def _since(release: str, probe: Probe) -> Probe:

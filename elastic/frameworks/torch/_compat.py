@@ -168,7 +168,7 @@ def has_state_dict_hooks(module: nn.Module) -> bool:
 def state_loaders(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks and methods that `load_state_dict` runs for this module."""
     before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    methods = [type(module)._load_from_state_dict, type(module).load_state_dict]
+    methods: list[Any] = [type(module)._load_from_state_dict, type(module).load_state_dict]
     return [*before, *methods, *module._load_state_dict_post_hooks.values()]
 
 
@@ -253,9 +253,11 @@ def count_interfaces(gloo: Any) -> int:
 class PrivateGroupMethods:
     """What torch calls on a process group under a private name."""
 
+    @never_compiled
     def _allgather_base(self: Any, *arguments: Any) -> Any:
         return self.all_gather_single(*arguments)
 
+    @never_compiled
     def _reduce_scatter_base(self: Any, *arguments: Any) -> Any:
         return self.reduce_scatter_single(*arguments)
 
@@ -328,13 +330,13 @@ def _probe_compiler(probe: Callable[[], object]) -> object:
     return probe()
 
 
-_COMPILER = {
+_COMPILER: Probes = {
     **attributes("torch._dynamo.callback:callback_handler", "start_callbacks"),
     **attributes("torch._inductor.codecache", "torch_key"),
     "torch._inductor.cpp_builder._BUILD_TEMP_DIR, as in _CxxBuild": _probe_build_folder,
     **attributes("torch.compiler._cache", "CacheArtifactManager.need_serialize"),
 }
-OPTIONAL = {
+OPTIONAL: Probes = {
     **{name: functools.partial(_probe_compiler, probe) for name, probe in _COMPILER.items()},
     f"{_C10D}'s {' or '.join(_FLIGHT_RECORDERS)}": _probe_flight_recorders,
 }

@@ -14,6 +14,7 @@ from elastic.collectives.errors import CollectiveTimeoutError
 from elastic.collectives.group import Op
 from elastic.collectives.native.group import GrpcGroup
 from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch._compat import never_compiled
 from elastic.frameworks.torch.host import TorchHost
 from elastic.runtime.errors import TrainingError, show_without_traceback
 
@@ -39,6 +40,7 @@ class _Work(_compat.PrivateWorkMethods, _BaseWork):  # type: ignore[misc]
         self._futures, self._tensors = futures, list(tensors)
         self._future: Any = None
 
+    @never_compiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
             for future in self._futures:
@@ -117,8 +119,9 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
     def shutdown(self) -> None:
         self.group.close()
 
-    # Collectives
+    # Collectives. DDP calls them inside a compiled forward pass, where dynamo would trace them.
 
+    @never_compiled
     def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> _Work:
         tensors, op = _listed(tensors), _op(opts)
         now = _blocks(opts)
@@ -126,68 +129,85 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
 
     allreduce_coalesced = allreduce
 
+    @never_compiled
     def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = 0) -> _Work:
         tensors, root, now = _listed(tensors), _root(opts), _blocks(opts)
         return _Work([self.group.broadcast(t, root, blocking=now) for t in tensors], tensors)
 
+    @never_compiled
     def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:
         work = self.group.reduce(tensors[0], opts.rootRank, _op(opts), blocking=_blocks(opts))
         return _Work([work], tensors)
 
+    @never_compiled
     def allgather(self, outputs: list[Any], inputs: Any, opts: Any = None) -> _Work:
         lists = [outputs] if isinstance(inputs, Tensor) else outputs
         return self._each(self.group.all_gather, lists, _listed(inputs), opts, lists[0])
 
+    @never_compiled
     def allgather_coalesced(self, outputs: list[Any], inputs: list[Any], opts: Any = None) -> _Work:
         by_input = [list(parts) for parts in zip(*outputs, strict=True)]
         return self._each(self.group.all_gather, by_input, inputs, opts, [])
 
+    @never_compiled
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
+    @never_compiled
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> _Work:
         parts = [self._parts(whole, like=part) for whole, part in zip(outputs, inputs, strict=True)]
         return self._each(self.group.all_gather, parts, inputs, opts, outputs)
 
+    @never_compiled
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any = None) -> _Work:
         return self._each(self.group.reduce_scatter, outputs, inputs, opts, outputs, _op(opts))
 
+    @never_compiled
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
+    @never_compiled
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> _Work:
         parts = [self._parts(whole, like=part) for whole, part in zip(inputs, outputs, strict=True)]
         return self.reduce_scatter(outputs, parts, opts)
 
+    @never_compiled
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> _Work:
         parts = outputs[0] if outputs else []
         return self._each(self.group.gather, [parts], inputs, opts, parts, opts.rootRank)
 
+    @never_compiled
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> _Work:
         return self._each(self.group.scatter, outputs, inputs or [[]], opts, outputs, opts.rootRank)
 
+    @never_compiled
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> _Work:
         return self._each(self.group.all_to_all, [outputs], [inputs], opts, outputs)
 
+    @never_compiled
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, taken: list[int], given: list[int], opts: Any = None
     ) -> _Work:
         outputs, inputs = self._rows(output, taken), self._rows(tensor, given)
         return self._each(self.group.all_to_all, [outputs], [inputs], opts, [output])
 
+    @never_compiled
     def barrier(self, opts: Any = None) -> _Work:
         return _Work([self.group.barrier(blocking=_blocks(opts))], [])
 
+    @never_compiled
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> _Work:
         return _Work([self.group.send(tensors[0], peer, tag, blocking=False)], tensors)
 
+    @never_compiled
     def recv(self, tensors: list[Tensor], peer: int | None, tag: int) -> _Work:
         return _Work([self.group.receive(tensors[0], peer, tag, blocking=False)], tensors)
 
+    @never_compiled
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> _Work:
         return self.recv(tensors, None, tag)
 
