@@ -144,4 +144,4 @@ def test_compiling_again_in_a_later_step_is_no_hang(cluster):
     node = cluster.launch("--nproc-per-node=2", "--hang-timeout=2", script)
 
     assert node.wait() != 0
-    assert re.search(r"rank 1 .* hung in step 3: no progress for \d\.", node.stderr)
+    assert re.search(r"rank 1 .* hung in step 3: no progress for \d(\.\d+)? s", node.stderr)
