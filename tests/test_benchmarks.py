@@ -28,7 +28,9 @@ def test_the_rendezvous_benchmark_finishes_in_every_mode(cluster, modes):
 
 def run_benchmark(cluster, name, flags):
     """The rows of its tables, as lists of cells."""
-    run = cluster.run(BENCHMARKS / name, *flags.split(), program=[sys.executable])
+    run = cluster.launch(BENCHMARKS / name, *flags.split(), program=[sys.executable])
+    # Some start many jobs in a row, which beside other tests takes longer than one job may.
+    assert run.process.wait(280) == run.wait() == 0
     return [line[2:-2].split(" | ") for line in run.stdout.splitlines() if line.startswith("| ")]
 
 
@@ -63,7 +65,8 @@ def test_paddle_recovers_from_a_crash_under_both_launchers(cluster):
 
     rows = run_benchmark(cluster, "recovery.py", flags)
 
-    assert [(row[1], row[-1]) for row in rows if len(row) == 6][2:] == [(it, "1") for it in names]
+    times = [row for row in rows if row[0] == "Worker crash" and len(row) == 6]
+    assert [(row[1], row[-1]) for row in times] == [(name, "1") for name in names]
 
 
 @pytest.mark.long
