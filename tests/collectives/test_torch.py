@@ -1,5 +1,6 @@
 """The `torch.distributed` back end, beside gloo."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -46,15 +47,15 @@ def start(cluster, backend, *flags, size=4):
     return node, cluster.wait_for_generation(1).workers
 
 
-def results(cluster, backend, *flags):
+def results(cluster, backend, *flags, cases=(*EXACT, *CLOSE)):
     node, workers = start(cluster, backend, *flags)
     for worker in workers:
         worker.do("from tests.collectives.torch_cases import *")
-        for case in EXACT + CLOSE:
+        for case in cases:
             worker.do(f"report({case}())")
         worker.do("dist.destroy_process_group(); sys.exit()")
     assert node.wait() == 0
-    return {case: [worker.next_report() for worker in workers] for case in EXACT + CLOSE}
+    return {case: [worker.next_report() for worker in workers] for case in cases}
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,6 @@ def results(cluster, backend, *flags):
     [["--nproc-per-node=4"], ["--local-nodes=2", "--nproc-per-node=2"]],
     ids=["one node", "two"],
 )
-@pytest.mark.full_stack
 @pytest.mark.long_except("two")
 def test_torchs_own_tools_give_what_they_do_on_gloo(cluster, on_gloo, flags):
     found = results(cluster, "grpc", *flags)
@@ -71,6 +71,17 @@ def test_torchs_own_tools_give_what_they_do_on_gloo(cluster, on_gloo, flags):
         assert found[case] == on_gloo[case], case
     for case in CLOSE:
         torch.testing.assert_close(found[case], on_gloo[case], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.full_stack
+def test_what_every_releases_gloo_can_do_is_the_same_on_grpc(tmp_path_factory):
+    """On torch 2.7's gloo, FSDP2 with replicas fails and torch's own pipeline hangs."""
+    found = {}
+    for backend in ("gloo", "grpc"):
+        with contextlib.closing(Cluster(tmp_path_factory.mktemp(backend))) as cluster:
+            found[backend] = results(cluster, backend, cases=EXACT)
+
+    assert found["grpc"] == found["gloo"]
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from tests.checkpoint import parallel
 
+# They have these names from torch 2.13 on.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 def numbers(*shape, dtype=torch.float32):
     """Whole, so that the order of a sum does not matter."""
@@ -28,8 +32,8 @@ def collectives():
     dist.reduce(reduced := numbers(6), dst=1)
     dist.broadcast(sent := numbers(2, 3, dtype=torch.bfloat16), src=2)
     dist.all_gather(gathered := [torch.empty(3) for _ in range(size)], numbers(3))
-    dist.all_gather_single(joined := torch.empty(size * 2, 3), numbers(2, 3))
-    dist.reduce_scatter_single(part := torch.empty(2), numbers(size * 2))
+    all_gather_single(joined := torch.empty(size * 2, 3), numbers(2, 3))
+    reduce_scatter_single(part := torch.empty(2), numbers(size * 2))
     dist.gather(numbers(2), at_root := [torch.empty(2) for _ in range(size)] * (rank == 0) or None)
     dist.scatter(mine := torch.empty(2), list(numbers(size, 2)) if rank == 3 else None, src=3)
     uneven = torch.empty(rank * size, 2)
