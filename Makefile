@@ -10,7 +10,8 @@ PADDLENLP := --requirement tests/paddle_jobs/paddlenlp.txt --editable .
 GPU_PYTHON ?= $(PYTHON)
 COMMIT ?= $(shell git rev-parse HEAD 2>/dev/null || echo 0)
 
-.PHONY: demo test test-quick test-long test-stacks test-gpu lint bench paddle-launch protos ready bytecode system-packages
+.PHONY: demo test test-quick test-long test-stacks test-gpu lint bench
+.PHONY: paddle-launch protos ready bytecode system-packages
 
 demo: .venv/examples-installed
 	$(BIN)/python examples/demo.py

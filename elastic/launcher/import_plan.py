@@ -29,7 +29,6 @@ _IMPORTED_LATER = {
     "elastic.runtime.preloaded": {"elastic"},
     "elastic.frameworks.torch.preloaded": {"elastic", "torch"},
     "elastic.frameworks.torch.parallel.apply": {"elastic", "torch"},
-    "elastic.frameworks.torch.parallel.pipeline": {"elastic", "torch"},
     "elastic.frameworks.hugging_face.peft_configs": {"elastic", "peft"},
     "elastic.frameworks.torch.compiling.preloaded": {"torch", _COMPILES},
     "elastic.frameworks.paddle.preloaded": {"elastic", "paddle"},

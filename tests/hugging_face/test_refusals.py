@@ -58,6 +58,7 @@ def test_a_setting_is_named(make, settings, named):
         ("train_sampling_strategy", "batch_rebalance"),
     ],
 )
+@pytest.mark.full_stack
 def test_so_is_one_that_only_some_releases_have(make, option, value):
     if option not in OPTIONS:
         pytest.skip(f"this transformers has no {option}")

@@ -231,15 +231,18 @@ def needs_python(*version):
         pytest.param("lazy import other", marks=needs_python(3, 15)),
     ],
 )
+@pytest.mark.any_stack
 def test_newer_syntax_leaves_a_later_import_warm(plan, statement):
     assert modules(plan(f"{statement}\nimport library")) == ["library"]
 
 
+@pytest.mark.any_stack
 @needs_python(3, 14)
 def test_a_call_in_a_template_string_is_seen(plan):
     assert modules(plan("t'{os.chdir('/')}'\nimport library")) == []
 
 
+@pytest.mark.any_stack
 @needs_python(3, 15)
 @pytest.mark.parametrize("statement", ["lazy import torch as it", "lazy from torch import it"])
 def test_a_lazy_import_is_planned_where_it_is_first_used(plan, statement):
@@ -248,6 +251,7 @@ def test_a_lazy_import_is_planned_where_it_is_first_used(plan, statement):
     assert (planned.module, planned.variables) == ("torch", {"A": "1"})
 
 
+@pytest.mark.any_stack
 @needs_python(3, 15)
 def test_a_list_of_lazy_modules_ends_the_plan(plan):
     assert modules(plan("__lazy_modules__ = ['library']\nimport library")) == []

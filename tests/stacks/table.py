@@ -12,7 +12,9 @@ class Part:
 
 # By the marker that picks each one's tests. Together they are a short cross-section.
 PARTS = {
-    "any_stack": Part("Python", ("tests/stacks/test_launcher.py",)),
+    "any_stack": Part(
+        "Python", ("tests/stacks/test_launcher.py", "tests/launcher/test_import_plan.py")
+    ),
     "torch_stack": Part(
         "torch 2.4 or later",
         ("tests/stacks/test_unchanged_scripts.py", "tests/stacks/test_old_torch.py"),
