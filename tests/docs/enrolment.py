@@ -8,7 +8,7 @@ RUN = [
     *("training.md", "recovery.md", "steering.md", "pretraining.md", "compiling.md", "hangs.md"),
     *("hugging-face.md", "paddle.md", "mesh.md", "parallelize.md", "paddle-parallelize.md"),
     *("collectives.md", "checkpoints.md", "elastic-ckpt.md", "conversion-rules.md"),
-    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md", "report.md", "versions.md"),
+    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md", "report.md"),
 ]
 
 # Only with --long, for their cost.
@@ -19,6 +19,7 @@ LONG = ["compiling.md"]
 NOT_RUN = {
     ("README.md", "make demo"): "CI is `make test`; tests/scenarios/test_training.py runs the demo",
     ("quick-start.md", "pip install"): "tests/test_packaging.py installs the package",
+    ("versions.md", "--version"): "it starts no job; tests/stacks/test_launcher.py runs it",
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",
     ("check.md", "--check"): "it is a transcript; tests/scenarios/test_check.py runs the command",

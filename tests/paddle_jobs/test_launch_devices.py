@@ -135,7 +135,7 @@ def test_a_plug_in_that_does_not_load_is_named(machine, monkeypatch, script, why
         monkeypatch.setattr(paddle_devices, "PLUGIN_SECONDS", 0.05)
     machine.plugin(script)
 
-    with pytest.raises(UsageError, match=f"plug-ins in .*paddle_custom_device .*{why}"):
+    with pytest.raises(UsageError, match=f"plug-ins in .*paddle_custom_device: .*{why}"):
         machine.paddle("cpu").count()
 
 
