@@ -31,8 +31,10 @@ class FirstValues:
         self._mesh, self._placings = mesh, placings
         self._place = devices.place_of(mesh.trainer.device)
         self._buffers: dict[Tensor, list[str]] = {}
+        saved = model.state_dict()
         for name, buffer in model.named_buffers(remove_duplicate=False):
-            self._buffers.setdefault(buffer, []).append(name)
+            if name in saved or not _is_workspace(buffer):
+                self._buffers.setdefault(buffer, []).append(name)
         self._names = {it.original: it.names for it in placings} | self._buffers
         self._seed = self._agree()
         self._stored = self._find(stored, model) if stored else {}
@@ -109,6 +111,11 @@ class FirstValues:
 
 def _is_lazy(tensor: Any) -> bool:
     return not (_compat.has_memory(tensor) or 0 in tensor.shape)
+
+
+def _is_workspace(buffer: Tensor) -> bool:
+    """Whether only a kernel gives it memory, as cuDNN does for an RNN's state of dropout."""
+    return _is_lazy(buffer) and not _compat.has_initializer(buffer)
 
 
 def _in_memory(whole: Tensor) -> LazyTensor:
