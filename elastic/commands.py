@@ -4,6 +4,7 @@ import importlib
 import sys
 
 from elastic import versions
+from elastic.command_parser import CommandParser
 
 # The same for all three.
 _BAD_USAGE = 2
@@ -23,9 +24,9 @@ def rendezvous() -> int:
 
 def _start(command: str, module: str) -> int:
     # Ahead of the command's own parser, so that it answers on a broken installation too.
-    if sys.argv[1:] == ["--version"]:
-        print(versions.version_text())
-        return 0
+    early_parser = CommandParser(add_help=False)
+    early_parser.add_version_flag()
+    early_parser.parse_known_args([word for word in sys.argv[1:2] if word == "--version"])
     if problem := versions.dependency_problem():
         print(f"{command}: {problem}", file=sys.stderr)
         return _BAD_USAGE

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
+from elastic.paths import PathError, expand_home
 
 Write = Callable[[bytes | memoryview], object]
 # Fills a buffer from an offset, and returns how much it got. Threads may share it.
@@ -245,7 +246,10 @@ def place(location: "str | os.PathLike[str]") -> Place:
     if not text:
         raise CheckpointError("the checkpoint's path is empty. Name a folder or a URL.")
     if "://" not in text:
-        return Place(text.rstrip("/") or "/")
+        try:
+            return Place(expand_home(text).rstrip("/") or "/")
+        except PathError as error:
+            raise CheckpointError(str(error)) from None
     import fsspec
 
     try:

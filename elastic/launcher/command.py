@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from elastic.launcher import values
 from elastic.launcher.errors import UsageError
 from elastic.launcher.sources import find_module, import_path
 
@@ -60,7 +61,7 @@ def read_command(flags: argparse.Namespace, environ: Mapping[str, str]) -> Comma
             raise UsageError(f"cannot run the program {target!r}. {fix}")
         return Command("program", target, arguments)
 
-    wanted = environ.get("PYTHON_EXEC") or sys.executable
+    wanted = values.path("PYTHON_EXEC", environ.get("PYTHON_EXEC") or sys.executable)
     python = shutil.which(wanted, path=environ.get("PATH"))
     if python is None:
         raise UsageError(f"PYTHON_EXEC is {wanted!r}, which cannot be run. Correct or unset it.")

@@ -65,9 +65,18 @@ def read_conf(text: str) -> RendezvousConf:
         health_timeout=time("health_timeout", 600),
         is_host=is_host,
         job_settings=job,
-        etcd_flags={flag: given[key] for key, flag in _ETCD_FLAGS.items() if key in given},
+        etcd_flags=_read_etcd_flags(given),
         etcd_uses_tls=protocol == "https",
     )
+
+
+def _read_etcd_flags(given: dict[str, str]) -> dict[str, str]:
+    flags = {}
+    for key, flag in _ETCD_FLAGS.items():
+        if key in given:
+            is_file = flag != "etcd_prefix"
+            flags[flag] = values.path(f"--rdzv-conf {key}", given[key]) if is_file else given[key]
+    return flags
 
 
 def _read_pairs(text: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -30,6 +31,7 @@ DEFAULT_SHUTDOWN_TIMEOUT = 30.0
 DEFAULT_ABORT_TIMEOUT = 5.0
 # A node that is the whole job has nobody to hold up, so it may be suspended for any time.
 _A_YEAR = 365 * 24 * 3600.0
+_HOME_PATH = re.compile(r"~[\w.-]*/")
 # Scripts log their environment.
 _SECRETS = (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE)
 
@@ -197,6 +199,8 @@ def _read_words(flag: str, text: str | None, environ: Mapping[str, str]) -> tupl
         words = tuple(shlex.split(text or ""))
     except ValueError as error:
         raise UsageError(f"{flag} cannot be read: {error}. Check its quotes.") from None
+    # No shell runs it, and `test -e ~/notice` would otherwise never succeed.
+    words = tuple(values.path(flag, word) if _HOME_PATH.match(word) else word for word in words)
     if words and not shutil.which(words[0], path=environ.get("PATH")):
         raise UsageError(
             f"{flag} names {words[0]!r}, which is not a program here. "

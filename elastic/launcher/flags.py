@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from elastic.launcher import paddle_flags
+from elastic.command_parser import CommandParser
+from elastic.launcher import paddle_flags, values
 from elastic.launcher.errors import UsageError
 from elastic.rendezvous.options import ETCD_FLAGS, SECURITY_FLAGS
 from elastic.runtime.recovery.policy import FLAGS as RECOVERY_FLAGS
-from elastic.version_flag import add_version_flag
 
 _EXIT_CODES = """\
 Every flag also has an underscore spelling and a variable: --nproc-per-node is PET_NPROC_PER_NODE.
@@ -85,7 +85,7 @@ _NOT_TORCHRUNS = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(CommandParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See elastic-run --help.")
 
@@ -96,7 +96,9 @@ def parse_flags(argv: Sequence[str], environ: Mapping[str, str]) -> argparse.Nam
     flags = _build_parser(environ).parse_args(own)
     if not (command or flags.check):
         raise UsageError("no script was given. Usage: elastic-run [FLAGS] SCRIPT [ARGS...]")
-    flags.command = command
+    # What follows the script is the script's to read.
+    script = [values.path("the script", word) for word in command[:1]]
+    flags.command = script + command[1:]
     return flags
 
 
@@ -110,7 +112,7 @@ def _build_parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 38, 110),
         allow_abbrev=False,
     )
-    add_version_flag(parser)
+    parser.add_version_flag()
     for title, flags in _GROUPS.items():
         group = parser.add_argument_group(title)
         for names, placeholder, text in flags:

@@ -107,8 +107,11 @@ def _take_variables(flags: argparse.Namespace, environ: Mapping[str, str]) -> No
         return
     typed = argparse.Namespace(**vars(flags))
     for flag, others in _FROM_VARIABLES.items():
-        value = environ.get(f"PADDLE_{_attribute(flag).upper()}")
+        variable = f"PADDLE_{_attribute(flag).upper()}"
+        value = environ.get(variable)
         if value and not any(given(typed, name) for name in (flag, *others)):
+            if flag == "--log-dir":
+                value = values.path(variable, value)
             setattr(flags, _attribute(flag), value)
 
 

@@ -4,6 +4,7 @@ import math
 import signal
 
 from elastic.launcher.errors import UsageError
+from elastic.paths import PathError, expand_home
 from elastic.rendezvous.admission import MAX_NODES
 
 
@@ -31,6 +32,14 @@ def truth(flag: str, text: str) -> bool:
     if word not in ("1", "true", "t", "yes", "y", "0", "false", "f", "no", "n"):
         raise UsageError(f"{flag} must be true or false, not {text!r}.")
     return word[0] in "1ty"
+
+
+def path(flag: str, text: str) -> str:
+    """For a path that the parser has not seen, such as the script's or one in a variable."""
+    try:
+        return expand_home(text)
+    except PathError as error:
+        raise UsageError(f"{flag} {error}") from None
 
 
 def signals(flag: str, text: str) -> tuple[signal.Signals, ...]:

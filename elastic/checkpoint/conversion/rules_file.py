@@ -119,7 +119,7 @@ def setting(config: Config | None, key: str) -> Any:
 
 def read_rules(path: str) -> Rules:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with Path(path).open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise CheckpointError(f"cannot read the rules file {path}: {error.strerror}.") from None

@@ -24,9 +24,9 @@ from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.tool import adapting, comparing, destination, listing
 from elastic.checkpoint.tool.sources import Source, foreign, open_source
 from elastic.checkpoint.values import Key
+from elastic.command_parser import CommandParser
 from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count, listed, printable, size
-from elastic.version_flag import add_version_flag
 
 _WRITERS = {"safetensors": "hugging_face", "torch": "torch_file", "dcp": "dcp"}
 _ENDINGS = {".safetensors": "safetensors", ".pdparams": "paddle", ".pdopt": "paddle"}
@@ -46,7 +46,7 @@ class ExitCode(IntEnum):
     FAILED = 4
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(CommandParser):
     def error(self, message: str) -> NoReturn:
         raise CheckpointError(f"{message}. See {self.prog} --help.")
 
@@ -85,7 +85,7 @@ def _build_parser() -> argparse.ArgumentParser:
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add_version_flag(parser)
+    parser.add_version_flag()
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[..., int], summary: str, *paths: str) -> Callable[..., object]:

@@ -9,19 +9,20 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from elastic.command_parser import CommandParser
+from elastic.paths import PathError, expand_home
 from elastic.phrases import printable
 from elastic.rendezvous import options
 from elastic.rendezvous.endpoint import DEFAULT_PORT, DaemonEndpoint, is_loopback
 from elastic.rendezvous.etcd.settings import EtcdSettings
 from elastic.rendezvous.security import TOKEN_VARIABLE, Security, SettingsError
-from elastic.version_flag import add_version_flag
 
 DEFAULT_HTTP_PORT = 29480
 REFUSED, BAD_USAGE, UNREACHABLE = 1, 2, 3
 _EXIT_CODES = "exit codes: 0 done, 1 refused, 2 bad usage, 3 no coordinator answered"
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(CommandParser):
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message}. See {self.prog} --help.")
 
@@ -71,7 +72,7 @@ def _build_parser() -> argparse.ArgumentParser:
         description="Coordinate many jobs, and see and steer any job.",
         epilog=_EXIT_CODES,
     )
-    add_version_flag(parser)
+    parser.add_version_flag()
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -165,8 +166,7 @@ def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | N
         raise SettingsError("records go either to --etcd or to --data-dir. Give only one.")
     if not 0 <= flags.keep_finished <= math.inf:
         raise SettingsError("--keep-finished must be a number of seconds, 0 or more.")
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    storage = etcd or Path(flags.data_dir or state / "elastic-rendezvous")
+    storage = etcd or Path(flags.data_dir or _default_data_dir())
 
     import asyncio
     import logging
@@ -187,6 +187,14 @@ def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | N
     except (EtcdRefusedError, FormatError) as error:
         return _fail(error, BAD_USAGE)
     return 0
+
+
+def _default_data_dir() -> str:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.join(Path.home(), ".local/state")
+    try:
+        return expand_home(os.path.join(state, "elastic-rendezvous"))
+    except PathError as error:
+        raise SettingsError(f"XDG_STATE_HOME: {error}") from None
 
 
 def _danger(listen: tuple[str, int], http: tuple[str, int] | None) -> str | None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from elastic.paths import PathError, expand_home
 from elastic.runtime import skips
 from elastic.runtime.errors import TrainingError
 
@@ -66,11 +67,9 @@ def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> 
             )
         return int(text)
 
-    directory = given("checkpoint_dir", "")[1].removeprefix("file://")
+    directory = _read_location(*given("checkpoint_dir", ""))
     if flags.get("checkpoint_dir") is not None and not directory:
         raise TrainingError("--checkpoint-dir is empty. Name a folder, or leave the flag out.")
-    if directory and "://" not in directory:
-        directory = os.path.abspath(os.path.expanduser(directory))
     time = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smh])", given("checkpoint_every", "10m")[1])
     seconds = float(time[1]) * _UNITS[time[2]] if time else 0.0
     steps = 0 if seconds else number("checkpoint_every", "", 1, ", or a time such as 10m")
@@ -93,12 +92,22 @@ def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> 
     )
 
 
+def _read_location(source: str, text: str) -> str:
+    """Returns a URL as it is, and a path as an absolute one."""
+    path = text.removeprefix("file://")
+    if not path or "://" in path:
+        return path
+    try:
+        return os.path.abspath(expand_home(path))
+    except PathError as error:
+        raise TrainingError(f"{source} {error}") from None
+
+
 def _read_origin(source: str, text: str, has_folder: bool) -> str | None:
     if not text:
         return None
     if not re.fullmatch(r"([0-9]{1,15}|(loop-[0-9]+-)?step-[0-9]+-gen-[0-9]+)(@[0-9]+)?", text):
-        path = text.removeprefix("file://")
-        return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+        return _read_location(source, text)
     if not has_folder:
         raise TrainingError(f"{source} {text} needs --checkpoint-dir. Or give a checkpoint's path.")
     return text
