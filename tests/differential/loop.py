@@ -83,10 +83,10 @@ class Loop:
 
         period = 2 if draw.has("accumulate") else 1
         for index, samples in self._runner.steps():
-            if index == 2:
-                self._change_what_trains()
             if draw.has("zero_first") and index % period == 0:
                 program.zero_gradients(self._optimizers)
+            if index == 2:
+                self._change_what_trains()
             if draw.has("retry", "retry_on_one_rank") and index == 2:
                 self._backward_with_retry(index, samples)
             else:

@@ -191,7 +191,7 @@ class PaddleProgram(Program):
             parameter.clear_gradient(left == "zero")
 
     def drop_gradient(self, parameter: Tensor) -> None:
-        parameter.clear_gradient(False)
+        parameter.grad = None
 
     def scale_gradient(self, parameter: Any, factor: float) -> None:
         with paddle.no_grad():
