@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import importlib
+import sys
 from collections.abc import Generator
 from functools import partial
 from typing import Any
@@ -56,6 +58,7 @@ def data_of(
     shards: int | None,
     pack: int | None,
 ) -> Data:
+    _guard_accelerate()
     # From an integration, such as that with Hugging Face's Trainer.
     if isinstance(dataset, Data):
         return dataset
@@ -97,6 +100,13 @@ def data_of(
     recipe = Recipe(source_of(dataset, shards), window, seed, pack)
     dealing = Dealing(shards, global_batch, micro_batch, seed, mesh.data_size)
     return Stream(mesh, recipe, dealing, collate, loaders)
+
+
+def _guard_accelerate() -> None:
+    """Accelerate counts the workers itself, which must not change what a step does."""
+    if "accelerate.scheduler" in sys.modules:
+        guards = importlib.import_module("elastic.frameworks.hugging_face.accelerate_loop")
+        guards.guard_schedulers()
 
 
 def _check_indexed(dataset: Any, is_for_stream: bool) -> None:

@@ -2,15 +2,27 @@
 
 import os
 import sys
+from collections import defaultdict
 from functools import partial
 
+import numpy as np
 import torch
 import transformers.trainer
 from accelerate import skip_first_batches
 from datasets import Dataset
-from torch.utils.data import SequentialSampler
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
-from tuning import OPTIONS, llama, lora, passages, trainer_of, write_outcome
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from torch.utils.data import IterableDataset, SequentialSampler
+from transformers import (
+    EarlyStoppingCallback,
+    PreTrainedTokenizerFast,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainerCallback,
+)
+from tuning import OPTIONS, RANK, llama, lora, passages, trainer_of, write_outcome
 
 
 def lora_case(make):
@@ -181,6 +193,160 @@ def augmented(make):
 
     trainer.training_step = with_other_words
     return trainer
+
+
+class Meter:
+    def __init__(self):
+        self.total = 0.0
+
+
+class Gathering(Trainer):
+    """Its loss and its logs use gathers, of one row for each sample."""
+
+    samples = 0
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.metrics = defaultdict(list)
+        self.sums = defaultdict(float)
+        self.meter = Meter()
+        self.tokens = torch.zeros((), dtype=torch.int64)
+        self.latest = 0.0
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        scores = outputs.logits.square().mean((1, 2))
+        gathered = self.accelerator.gather(scores.detach())
+        start = self.accelerator.process_index * len(scores)
+        assert torch.equal(gathered[start : start + len(scores)], scores)
+        assert self.is_world_process_zero() == self.accelerator.is_main_process == (RANK == 0)
+        self.metrics["score"].append(gathered.mean().item())
+        self.sums["score"] += gathered.sum().item()
+        self.meter.total = self.meter.total + gathered.numpy().max()
+        self.samples += len(gathered)
+        self.tokens += self.accelerator.reduce(inputs["attention_mask"].sum())
+        self.latest = gathered[-1].item()
+        if model.training and self.state.global_step == 4:
+            self.log({"in_the_short_step": self.latest}, counted=False)
+        loss = outputs.loss + (scores / gathered.max()).mean()
+        return (loss, outputs) if return_outputs else loss
+
+    def log(self, logs, start_time=None, counted=True):
+        if counted:
+            scores = self.metrics.pop("score", [0])
+            logs |= {"score": sum(scores) / len(scores), "first_score": scores[0]}
+            logs |= {"sum": self.sums.pop("score", 0), "meter": float(self.meter.total)}
+            logs |= {"samples": self.samples, "latest": self.latest}
+            logs["tokens"] = self.accelerator.gather(self.tokens).sum().item()
+        super().log(logs, start_time)
+
+
+def gathering(make):
+    given = {"eval_dataset": passages(7, seed=1)}
+    return make(lora(), kind=Gathering, given=given, eval_strategy="epoch")
+
+
+class Stream(IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(passages(self.count, seed=2))
+
+
+def summary(prediction):
+    """Depends on the order and the padding of all that `compute_metrics` is given."""
+    names = ("predictions", "label_ids", "inputs", "losses")
+    arrays = {name: getattr(prediction, name) for name in names}
+    weights = {name: np.arange(1, array.size + 1) for name, array in arrays.items()}
+    return {name: float(array.ravel() @ weights[name]) for name, array in arrays.items()}
+
+
+def evaluation(make):
+    """No set is a multiple of the batch, and some have fewer batches than there are ranks."""
+    sets = {"list": passages(9), "tiny": passages(1), "stream": Stream(9), "short": Stream(3)}
+    trainer = make(
+        lora(),
+        given={
+            "eval_dataset": sets,
+            "compute_metrics": summary,
+            "preprocess_logits_for_metrics": lambda logits, _: logits.logsumexp(-1),
+        },
+        max_steps=2,
+        eval_strategy="steps",
+        eval_steps=2,
+        include_for_metrics=["inputs", "loss"],
+    )
+    for dataset in (passages(5), Stream(7)):
+        predicted = trainer.predict(dataset)
+        trainer.log({**predicted.metrics, "rows": len(predicted.predictions)})
+    earlier = list(trainer.state.log_history)
+    train = trainer.train
+    trainer.train = lambda: (train(), trainer.state.log_history.extend(earlier))
+    return trainer
+
+
+def metrics_by_batch(make):
+    sizes = []
+
+    def count(prediction, compute_result):
+        sizes.append(len(prediction.predictions))
+        return {f"batch_{number}": size for number, size in enumerate(sizes) if compute_result}
+
+    given = {"eval_dataset": passages(9), "compute_metrics": count}
+    return make(
+        lora(), given=given, num_train_epochs=1, eval_strategy="epoch", batch_eval_metrics=True
+    )
+
+
+def generation(make):
+    """`Seq2SeqTrainer` gives a short last batch the weight of a whole one."""
+
+    def compute_metrics(prediction):
+        return {"words": float(prediction.predictions.clip(0).sum())}
+
+    return make(
+        llama(pad_token_id=0),
+        kind=Seq2SeqTrainer,
+        given={"eval_dataset": passages(7), "compute_metrics": compute_metrics},
+        arguments_type=Seq2SeqTrainingArguments,
+        num_train_epochs=1,
+        eval_strategy="epoch",
+        predict_with_generate=True,
+        generation_max_length=14,
+    )
+
+
+def trl_trainer(make, name, row_of):
+    import trl
+
+    vocabulary = {str(number): number for number in range(64)}
+    words = Tokenizer(WordLevel(vocabulary, unk_token="0"))
+    words.pre_tokenizer = WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
+    texts = [" ".join(map(str, row["input_ids"])) + " " for row in passages(23)]
+    rows = Dataset.from_list([row_of(*pair) for pair in zip(texts, texts[::-1], strict=True)])
+    data = {"train_dataset": rows, "eval_dataset": rows.select(range(7)), "data_collator": None}
+    return make(
+        lora(),
+        kind=getattr(trl, f"{name}Trainer"),
+        given={**data, "processing_class": tokenizer},
+        arguments_type=getattr(trl, f"{name}Config"),
+        bf16=False,
+        eval_strategy="epoch",
+        logging_steps=2,
+    )
+
+
+def dpo(make):
+    def row_of(text, other):
+        return {"prompt": "2 3 ", "chosen": text, "rejected": other + "4 "}
+
+    return trl_trainer(make, "DPO", row_of)
+
+
+def sft(make):
+    return trl_trainer(make, "SFT", lambda text, _: {"text": text})
 
 
 def dropout(make):

@@ -11,7 +11,7 @@ import pytest
 
 # On a busy machine, threads that wait for each other make a tiny model ten times slower.
 HERE = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
-_TIMES = ("runtime", "per_second")
+_TIMES = ("runtime", "per_second", "preparation_time")
 
 
 def run_plain(cluster, *command, code=0, env=None):

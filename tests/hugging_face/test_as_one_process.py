@@ -13,15 +13,23 @@ NAMES = [
     *("callbacks", "early_stop", "loaders", "own_optimizer", "resumed"),
     *("evaluated_first", "bfloat16", "model_init", "plateau"),
     *("twice", "best_only", "stopped_after_an_epoch", "augmented"),
+    *("gathering", "evaluation", "metrics_by_batch", "generation"),
 ]
 QUICK = ("lora", "whole_model", "early_stop", "evaluated_first", "bfloat16")
+QUICK += ("gathering", "evaluation")
+# Apart from the rest, since the other stacks have no TRL.
+OF_TRL = ("dpo", "sft")
 
 
 @pytest.fixture(scope="module")
 def ran(request, tmp_path_factory):
     selected = {item.name for item in request.session.items}
-    test = test_it_trains_and_logs_as_one_process_does.__name__
-    names = [name for name in NAMES if name in QUICK or f"{test}[{name}]" in selected]
+    tests = (test_it_trains_and_logs_as_one_process_does, test_so_do_the_trainers_of_trl)
+    names = [
+        name
+        for name in (*NAMES, *OF_TRL)
+        if name in QUICK or any(f"{test.__name__}[{name}]" in selected for test in tests)
+    ]
     cluster = Cluster(tmp_path_factory.mktemp("cases"))
     try:
         run_plain(cluster, CASES, "oracle", *names)
@@ -37,6 +45,16 @@ def ran(request, tmp_path_factory):
 def test_it_trains_and_logs_as_one_process_does(ran, name):
     for rank in range(3):
         assert_same(outcome(ran, f"three-{name}", rank), outcome(ran, f"oracle-{name}"))
+
+
+@pytest.mark.long_except("dpo")
+@pytest.mark.parametrize("name", OF_TRL)
+def test_so_do_the_trainers_of_trl(ran, name):
+    oracle = outcome(ran, f"oracle-{name}")
+
+    assert {"mean_token_accuracy", "num_tokens"} <= oracle["logs"][0].keys()
+    for rank in range(3):
+        assert_same(outcome(ran, f"three-{name}", rank), oracle)
 
 
 def test_it_does_under_plain_python_too(ran):

@@ -69,8 +69,9 @@ def trainer_of(model, output, attach, kind=Trainer, samples=43, given=None, **se
         **settings,
     }
     data = {"train_dataset": passages(samples), "eval_dataset": passages(14, seed=1)}
-    arguments = TrainingArguments(str(output), per_device_eval_batch_size=2, **settings)
-    trainer = kind(model, arguments, **{"data_collator": collate, **data, **(given or {})})
+    arguments_type = settings.pop("arguments_type", TrainingArguments)
+    arguments = arguments_type(str(output), per_device_eval_batch_size=2, **settings)
+    trainer = kind(model, args=arguments, **{"data_collator": collate, **data, **(given or {})})
     return elastic.attach(trainer, global_batch=MICRO_BATCH * ACCUMULATION) if attach else trainer
 
 

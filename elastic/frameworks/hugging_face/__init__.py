@@ -1,1 +1,1 @@
-"""`elastic.attach`: Hugging Face's `Trainer`, with its loop run by `job.steps`."""
+"""Hugging Face's libraries under `job.steps`: an attached `Trainer`, and Accelerate's objects."""

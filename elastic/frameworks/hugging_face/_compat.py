@@ -175,9 +175,11 @@ _TRAINER_METHODS = (
     "_maybe_log_save_evaluate",
     "_push_from_checkpoint",
     "_save_checkpoint",
+    "evaluation_loop",
     "get_batch_samples",
     "get_tp_size",
     "get_train_dataloader",
+    "prediction_step",
     "set_initial_training_values",
     "training_step",
 )
@@ -206,7 +208,7 @@ TRANSFORMERS_PROBES = {
 ACCELERATE_PROBES = {
     **mentions("accelerate:Accelerator", "_is_accelerate_prepared"),
     **attributes("accelerate.optimizer", "AcceleratedOptimizer"),
-    **attributes("accelerate.data_loader", "SeedableRandomSampler"),
+    **attributes("accelerate.data_loader", "DataLoaderStateMixin", "SeedableRandomSampler"),
 }
 PEFT_PROBES = {**mentions("peft:PeftModel", "_peft_config")}
 MODEL_PROBES = {

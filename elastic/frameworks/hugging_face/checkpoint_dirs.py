@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from elastic.paths import PathError, expand_home
+from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import Job
 
 STATE_FILE = "trainer_state.json"
@@ -33,7 +35,11 @@ class TrainerCheckpointDirs:
         if asked is True:
             whole = self._output.glob(f"checkpoint-*/{STATE_FILE}")
             asked = max((str(file.parent) for file in whole), key=_step_of, default=None)
-        found: list[str] = [*filter(None, self._gather(asked and os.fspath(asked)))]
+        try:
+            own = expand_home(os.fspath(asked)) if asked else None
+        except PathError as error:
+            raise TrainingError(f"resume_from_checkpoint: {error}") from None
+        found: list[str] = [*filter(None, self._gather(own))]
         return max(found, key=_step_of, default=None)
 
     def holders(self, checkpoint: str) -> list[int]:

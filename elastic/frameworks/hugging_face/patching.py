@@ -15,3 +15,16 @@ def patched(holder: object, **values: object) -> Iterator[None]:
         for name in values.keys() - before.keys():
             del vars(holder)[name]
         vars(holder).update(before)
+
+
+@contextlib.contextmanager
+def patched_class(kind: type, **values: object) -> Iterator[None]:
+    """Replaces attributes that the class itself defines, such as properties, and puts them back."""
+    before = {name: vars(kind)[name] for name in values}
+    for name, value in values.items():
+        setattr(kind, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(kind, name, value)

@@ -7,4 +7,5 @@ from elastic.frameworks.hugging_face import _compat
 
 # Otherwise the rest may not import, and the worker's `attach` says why.
 if importlib.util.find_spec("accelerate") and not _compat.problem(with_peft=False):
+    import elastic.frameworks.hugging_face.accelerate_loop
     import elastic.frameworks.hugging_face.trainer  # noqa: F401

@@ -15,6 +15,7 @@ that has logged, evaluated and saved all that it had to for that step.
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import sys
@@ -24,16 +25,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerControl, TrainerState
 
-from elastic.frameworks.hugging_face import _compat
+from elastic.frameworks.hugging_face import _compat, one_process
 from elastic.frameworks.hugging_face.batches import ElasticBatches
 from elastic.frameworks.hugging_face.checkpoint_dirs import (
     STATE_FILE,
     TrainerCheckpointDirs,
     let_torch_load_onto_numbered_cpus,
 )
+from elastic.frameworks.hugging_face.counters import Change, Counters
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
 from elastic.frameworks.hugging_face.validation import refuse
@@ -52,9 +55,10 @@ class TrainSession:
     _batches: ElasticBatches
     _epochs: int
 
-    def __init__(self, trainer: Any, job: Job) -> None:
+    def __init__(self, trainer: Any, job: Job, counters: Counters) -> None:
         self._trainer = trainer
         self._job = job
+        self._counters = counters
         self._dirs = TrainerCheckpointDirs(trainer.args.output_dir, job)
         self._accelerator_divides_loss = _compat.accelerator_divides_loss()
         self.snapshot = TrainerSnapshot(trainer, job)
@@ -70,6 +74,8 @@ class TrainSession:
         # What is left of the current step, and what is running. None is an idle slot.
         self._slots = deque[Loaded | None]()
         self._slot: Loaded | None = None
+        # How each of this rank's micro-batches in the step has changed the trainer's counters.
+        self._changes: list[list[Change]] = []
         self._is_epoch_complete = False
         self._is_between_epochs = False
         self._muted_warnings = contextlib.ExitStack()
@@ -97,8 +103,16 @@ class TrainSession:
     def start_loop(self, resume_from_checkpoint: Any) -> str | None:
         """Just before Trainer's own `train`. Returns the checkpoint to give it."""
         self.is_planned = False
-        self._choose_checkpoint(resume_from_checkpoint)
+        # Only a subclass's `train` can have changed it, and then perhaps on some ranks only.
+        if self._on_any_rank(resume_from_checkpoint != self.checkpoint):
+            self._choose_checkpoint(resume_from_checkpoint)
         return self.checkpoint
+
+    def _on_any_rank(self, condition: bool) -> bool:
+        count = torch.tensor(int(condition), device=self._job.device)
+        if self._job.world_size > 1:
+            dist.all_reduce(count)
+        return bool(count)
 
     def _choose_checkpoint(self, asked: Any) -> None:
         self.checkpoint = None
@@ -279,15 +293,28 @@ class TrainSession:
             self._weighted_backward(is_filler=slot.of.is_filler),
             self.as_one_process(),
             patched(self._trainer, current_gradient_accumulation_steps=micro_batches),
+            one_process.running_micro_batch(self._trainer),
+            self._counters.recording() as changes,
         ):
             # The loop has been shown no samples for a filler, so that it counts none.
             loss = training_step(slot.batch if slot.of.is_filler else inputs)
-        # DDP has taken the mean. A weight on the loss would round bfloat16 otherwise on each size.
+        if ranks > 1:
+            self._changes.append([] if slot.of.is_filler else changes)
         if not self._slots and ranks > 1:
+            self._merge_counters()
+            # DDP has taken the mean. A weight on the loss would round bfloat16 by the job's size.
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     parameter.grad.mul_(ranks)
         return loss * (0 if slot.of.is_filler else ranks)
+
+    def _merge_counters(self) -> None:
+        by_rank = [self._changes] * self._job.world_size
+        dist.all_gather_object(by_rank, self._changes)
+        self._changes = []
+        # Micro-batches are dealt in turn, so one process has them round by round.
+        in_order = itertools.chain.from_iterable(zip(*by_rank, strict=True))
+        self._counters.merge([change for changes in in_order for change in changes])
 
     @contextlib.contextmanager
     def _weighted_backward(self, *, is_filler: bool) -> Iterator[None]:
@@ -298,7 +325,8 @@ class TrainSession:
         def weighted(loss: torch.Tensor, **kwargs: Any) -> None:
             nonlocal was_called
             was_called = True
-            backward(loss * 0 if is_filler else loss, **kwargs)
+            with one_process.allowing_torch_collectives():
+                backward(loss * 0 if is_filler else loss, **kwargs)
 
         with patched(accelerator, backward=weighted):
             yield

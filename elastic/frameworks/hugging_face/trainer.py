@@ -3,6 +3,7 @@
 These are the methods that the loop calls on every release. `TrainSession` says how they steer it.
 """
 
+import contextlib
 import functools
 import os
 import tempfile
@@ -13,9 +14,11 @@ import torch
 import torch.distributed as dist
 from transformers import Trainer
 
-from elastic.frameworks.hugging_face import _compat, validation
+from elastic.frameworks.hugging_face import _compat, one_process, validation
 from elastic.frameworks.hugging_face.batches import ElasticBatches, LoaderView
 from elastic.frameworks.hugging_face.checkpoint_dirs import STATE_FILE, TrainerCheckpointDirs
+from elastic.frameworks.hugging_face.counters import Counters
+from elastic.frameworks.hugging_face.evaluation import SharedEvaluation, remember_whole_loaders
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.session import UNTRAINED, TrainSession, has_ddp, say
 from elastic.runtime.errors import TrainingError
@@ -33,16 +36,22 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
     trainer.__class__ = _subclass(trainer.__class__)
     trainer._elastic_job = job
     trainer._elastic_global_batch = global_batch
+    trainer._elastic_counters = Counters(trainer, job.world_size)
+    trainer._elastic_log_context = contextlib.ExitStack()
+    remember_whole_loaders(trainer.accelerator)
 
 
 @functools.cache
 def _subclass(kind: type) -> type:
-    """Our methods come before the script's own, and `_InnermostTrain` just before Trainer's."""
-    inner = (_InnermostTrain,) if kind is Trainer else (kind, _InnermostTrain)
+    """Our methods come before the script's own, and `_InnermostMethods` just before Trainer's."""
+    inner = (_InnermostMethods,) if kind is Trainer else (kind, _InnermostMethods)
     return type(kind.__name__, (ElasticTrainerMixin, *inner), {"__module__": kind.__module__})
 
 
-class _InnermostTrain(Trainer):
+class _InnermostMethods(Trainer):
+    _elastic_job: Job
+    _elastic_counters: Counters
+    _elastic_log_context: contextlib.ExitStack
     _elastic_session: TrainSession | None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -51,10 +60,39 @@ class _InnermostTrain(Trainer):
             resume_from_checkpoint = session.start_loop(resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        if prediction_loss_only is None:
+            prediction_loss_only = self.args.prediction_loss_only
+        shared: Any = SharedEvaluation(
+            trainer=self, job=self._elastic_job, counters=self._elastic_counters, loader=dataloader
+        )
+        with shared.running(prediction_loss_only, ignore_keys):
+            return super().evaluation_loop(
+                shared,
+                description=description,
+                prediction_loss_only=prediction_loss_only,
+                ignore_keys=ignore_keys,
+                metric_key_prefix=metric_key_prefix,
+            )
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """Callbacks see the job as it is."""
+        self._elastic_log_context.close()
+        super().log(*args, **kwargs)
+
 
 class ElasticTrainerMixin(_compat.PrivateHooks):
     _elastic_job: Job
     _elastic_global_batch: int
+    _elastic_counters: Counters
+    _elastic_log_context: contextlib.ExitStack
     # While `train` runs. Outside it, the loop's methods are Trainer's own.
     _elastic_session: TrainSession | None = None
 
@@ -66,7 +104,7 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
         if trial is not None:
             raise validation.refuse("hyperparameter_search", "Run each trial as a job of its own")
         validation.check_settings(self)
-        session = TrainSession(self, self._elastic_job)
+        session = TrainSession(self, self._elastic_job, self._elastic_counters)
         with session.running(resume_from_checkpoint), patched(self, _elastic_session=session):
             return super().train(session.checkpoint, None, *args, **kwargs)
 
@@ -152,10 +190,15 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             start_time = args[0] if args else kwargs.pop("start_time", None)
             args = (None, *args[1:]) if args else ()
             session.snapshot.correct_speeds(logs, start_time)
-        super().log(logs, *args, **kwargs)
+        with self._elastic_log_context as context:
+            # A subclass's `log` would add up over the ranks what each of them has whole.
+            if self._elastic_counters.has_merged:
+                context.enter_context(one_process.gathering_nothing(self))
+                context.enter_context(one_process.refusing_torch_collectives("a subclass's log"))
+            super().log(logs, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        # Or a batch's loss would depend on those that the other ranks have at the time.
+        # In a subclass's own loop, a batch's loss would depend on those of the other ranks.
         apart = patched(self.args, average_tokens_across_devices=False)
         with self._elastic_job.phase("evaluation"), apart:
             return super().evaluate(*args, **kwargs)

@@ -116,6 +116,8 @@ def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
         yield "ignore_data_skip", "Leave it out: resuming reads no data that it skips"
     if getattr(args, "enable_jit_checkpoint", False):
         yield "enable_jit_checkpoint", "Leave it out: with --checkpoint-dir, SIGTERM writes one"
+    if getattr(args, "use_legacy_prediction_loop", False):
+        yield "use_legacy_prediction_loop, whose results depend on the job's size", "Leave it out"
     if getattr(args, "past_index", -1) >= 0:
         yield "past_index, by which each micro-batch depends on the one before", "Leave it out"
     if getattr(args, "half_precision_backend", None) == "apex":

@@ -1,6 +1,8 @@
 """torch, as a job sees it."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,7 +18,10 @@ from elastic.frameworks.torch.compiling import patience
 from elastic.frameworks.torch.groups import check_backend
 from elastic.frameworks.torch.training import batches, passes
 from elastic.frameworks.torch.training.evaluator import TorchEvaluator
+from elastic.frameworks.torch.training.state_dicts import TorchStateDicts
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.sharding.grid import Grid
 
 _dist: Any = dist
@@ -26,11 +31,12 @@ class TorchTrainer:
     framework = "torch"
     load = staticmethod(batches.load)
     prepare_loader = staticmethod(batches.prepare_loader)
-    forward_backward = staticmethod(passes.forward_backward)
     evaluator = TorchEvaluator
+    state_dicts = TorchStateDicts()
 
     def __init__(self, backend: str, device: torch.device, timeout: float) -> None:
         self.backend, self.device, self._timeout = backend, device, timedelta(seconds=timeout)
+        self.timeout = timeout
         self._groups: dict[str, Any] = {}
         self._owns_default_group = not dist.is_initialized()
         if self._owns_default_group and int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -42,6 +48,23 @@ class TorchTrainer:
                 descriptors.make_room_for(int(os.environ["WORLD_SIZE"]))
             dist.init_process_group(backend, timeout=self._timeout)
         self.store = _dist.PrefixStore("elastic", _compat.default_store())
+
+    def forward_backward(
+        self,
+        mesh: JobMesh,
+        model: Any,
+        batches: list[Loaded],
+        loss_fn: LossFunction | None,
+        weight: WeightFunction | None,
+        scaler: Any,
+    ) -> torch.Tensor:
+        with contextlib.ExitStack() as stack:
+            if mesh.sizes.world_size > 1 and "accelerate.scheduler" in sys.modules:
+                # Late, since Accelerate need not be installed.
+                from elastic.frameworks.hugging_face import accelerate_loop
+
+                stack.enter_context(accelerate_loop.running_passes(model))
+            return passes.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         if name not in self._groups:

@@ -1,0 +1,243 @@
+"""Trainer's evaluation of one process, with the batches dealt to any number of ranks.
+
+Every rank runs Trainer's own loop over all the batches. It computes only its share of them, and is
+sent the others' predictions. So no batch is filled up with other samples, and each loss has the
+weight that it has in one process.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, DataLoaderStateMixin
+from accelerate.state import GradientState
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from transformers.trainer_pt_utils import find_batch_size
+
+from elastic.frameworks.hugging_face import one_process
+from elastic.frameworks.hugging_face.counters import Change, Counters
+from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.hugging_face.validation import refuse
+from elastic.frameworks.torch.training import seeds
+from elastic.runtime.batches import host_seeded
+from elastic.runtime.job import Job
+from elastic.runtime.order import MicroBatch, derived
+
+_CPU = torch.device("cpu")
+
+
+def remember_whole_loaders(accelerator: Accelerator) -> None:
+    """From now on, each loader that Accelerate shards keeps the one that it was made from."""
+    prepare = accelerator.prepare_data_loader
+
+    def prepare_and_remember(loader: Any, *args: Any, **kwargs: Any) -> Any:
+        sharded = prepare(loader, *args, **kwargs)
+        if sharded is not loader:
+            sharded.elastic_whole_loader = loader
+        return sharded
+
+    accelerator.prepare_data_loader = prepare_and_remember
+
+
+@dataclass
+class _Batch:
+    number: int
+    inputs: Any
+    is_last: bool
+
+
+@dataclass
+class _Prediction:
+    """What the loop needs of one batch, on the CPU so that it can be sent."""
+
+    # The loss, the logits and the labels.
+    outputs: Any
+    # The batch, or a stand-in of its length if no metric reads it.
+    inputs: Any
+    is_last: bool
+    changes: list[Change] = field(default_factory=list)
+
+
+class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
+    """The loader that Trainer's loop gets. Accelerate asks it whether a batch is the last."""
+
+    def __init__(self, trainer: Any, job: Job, counters: Counters, loader: Any) -> None:
+        self._trainer = trainer
+        self._job = job
+        self._counters = counters
+        self._given_loader = loader
+        self._loader = _whole_loader_of(loader, job)
+        self.dataset = getattr(self._loader, "dataset", None)
+        self.gradient_state = GradientState()
+        self._is_indexed = isinstance(self._loader, DataLoader) and not (
+            isinstance(self.dataset, IterableDataset) or self._loader.batch_sampler is None
+        )
+        # One draw from the script's generator, as a DataLoader makes.
+        self._seed = self._from_first_rank(int(torch.empty((), dtype=torch.int64).random_()))
+        # Set by `running`.
+        self._predict: Callable[[Any], Any]
+        self._current: _Prediction
+
+    @contextlib.contextmanager
+    def running(self, prediction_loss_only: bool, ignore_keys: list[str] | None) -> Iterator[None]:
+        """Has the trainer's loop, which is to be given this loader, run as in one process."""
+        trainer = self._trainer
+        prediction_step = trainer.prediction_step
+        preprocess = trainer.preprocess_logits_for_metrics
+
+        def predict(inputs: Any) -> Any:
+            loss, logits, labels = prediction_step(
+                trainer.model, inputs, prediction_loss_only, ignore_keys=ignore_keys
+            )
+            # Here, since it is there to make the logits small before they are sent.
+            if logits is not None and preprocess is not None:
+                logits = preprocess(logits, labels)
+            return loss, logits, labels
+
+        self._predict = predict
+        self.begin()
+        try:
+            with (
+                one_process.gathering_nothing(trainer),
+                patched(
+                    trainer,
+                    prediction_step=lambda *_, **__: self._current.outputs,
+                    preprocess_logits_for_metrics=None,
+                ),
+            ):
+                yield
+        finally:
+            self.end()
+            # A callback may go on to read it, on one rank too.
+            trainer.callback_handler.eval_dataloader = self._given_loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        device = self._trainer.args.device
+        own_batches = self._own_of_dataset() if self._is_indexed else self._own_of_stream()
+        for batch in own_batches:
+            predictions = self._from_all_ranks(self._run(batch) if batch else None)
+            self._counters.merge([change for one in predictions for change in one.changes])
+            for prediction in predictions:
+                self._mark_position(prediction.inputs, is_last=prediction.is_last)
+                prediction.outputs = send_to_device(prediction.outputs, device)
+                self._current = prediction
+                yield send_to_device(prediction.inputs, device)
+        # The loop goes on to compute the metrics, by when a real loader has ended.
+        self.reset()
+
+    # Dealing. Both yield this rank's batch of each round, or None if there is none for it.
+
+    def _own_of_dataset(self) -> Iterator[_Batch | None]:
+        loader = self._loader
+        with self._seeded("order"):
+            samples = [list(indices) for indices in loader.batch_sampler]
+        numbers = range(self._job.rank, len(samples), self._job.world_size)
+        dealt = ([MicroBatch(samples[number], derived(self._seed, number))] for number in numbers)
+        load = self._job.mesh.trainer.load
+        loaded = load(loader.dataset, loader.collate_fn, dealt, loader.num_workers)
+        with contextlib.closing(loaded):
+            for number, [(inputs, _)] in zip(numbers, loaded, strict=True):
+                yield _Batch(number, inputs, is_last=number == len(samples) - 1)
+        rounds = -(-len(samples) // self._job.world_size)
+        if len(numbers) < rounds:
+            yield None
+
+    def _own_of_stream(self) -> Iterator[_Batch | None]:
+        """Rank 0 alone reads it, as under Accelerate, so it need not be the same on each rank."""
+        job = self._job
+        stream = self._read_stream() if job.rank == 0 else iter(())
+        while batches := self._from_first_rank(list(itertools.islice(stream, job.world_size))):
+            yield batches[job.rank] if job.rank < len(batches) else None
+
+    def _read_stream(self) -> Iterator[_Batch]:
+        batches = iter(self._loader)
+        upcoming = list(itertools.islice(batches, 1))
+        for number in itertools.count():
+            if not upcoming:
+                return
+            inputs = upcoming[0]
+            upcoming = list(itertools.islice(batches, 1))
+            yield _Batch(number, inputs, is_last=not upcoming)
+
+    # Running
+
+    def _run(self, batch: _Batch) -> _Prediction:
+        trainer = self._trainer
+        self._mark_position(batch.inputs, is_last=batch.is_last)
+        size = find_batch_size(batch.inputs)
+        inputs = send_to_device(batch.inputs, trainer.args.device)
+        with (
+            self._seeded(batch.number),
+            one_process.running_micro_batch(trainer),
+            self._counters.recording() as changes,
+        ):
+            outputs = self._predict(inputs)
+        if "inputs" not in trainer.args.include_for_metrics:
+            inputs = {} if size is None else {"samples": torch.empty(size, 0)}
+        if self._job.world_size > 1:
+            outputs = send_to_device(outputs, _CPU)
+            inputs = send_to_device(inputs, _CPU)
+        return _Prediction(outputs=outputs, inputs=inputs, is_last=batch.is_last, changes=changes)
+
+    def _mark_position(self, inputs: Any, *, is_last: bool) -> None:
+        """Sets what Accelerate's own loader sets in one process, by which the last loss counts."""
+        self.end_of_dataloader = is_last
+        batch_size = getattr(self._loader, "batch_size", None)
+        if isinstance(self._given_loader, DataLoaderDispatcher):
+            self.remainder = find_batch_size(inputs) or -1
+        elif isinstance(self._given_loader, DataLoaderShard):
+            batch_size = batch_size or getattr(self._loader.batch_sampler, "batch_size", None)
+            if batch_size and hasattr(self.dataset, "__len__") and not self._loader.drop_last:
+                self.remainder = len(self.dataset) % batch_size  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def _seeded(self, purpose: int | str) -> Iterator[None]:
+        """So that sampling, as in `generate`, does not depend on which rank has the batch."""
+        seed = derived(self._seed, purpose)
+        with host_seeded(seed), seeds.seeded(seed, self._job.device):
+            yield
+
+    # Sending
+
+    def _from_first_rank(self, value: Any) -> Any:
+        shared = [value]
+        if self._job.world_size > 1:
+            dist.broadcast_object_list(shared, 0)
+        return shared[0]
+
+    def _from_all_ranks(self, own: _Prediction | None) -> list[_Prediction]:
+        gathered = [own] * self._job.world_size
+        if self._job.world_size > 1:
+            dist.all_gather_object(gathered, own)
+        return [prediction for prediction in gathered if prediction is not None]
+
+
+def _whole_loader_of(loader: Any, job: Job) -> Any:
+    whole = vars(loader).get("elastic_whole_loader", loader) if _is_sharded(loader) else loader
+    if job.world_size == 1:
+        return whole
+    if _is_sharded(whole):
+        raise refuse(
+            "an evaluation loader that Accelerate has sharded before elastic.attach",
+            "Call elastic.attach first",
+        )
+    batch_sampler = getattr(whole, "batch_sampler", None)
+    if isinstance(getattr(batch_sampler, "sampler", None), DistributedSampler):
+        raise refuse(
+            "an evaluation loader with a DistributedSampler, which repeats samples to fill ranks",
+            "Give it a sampler over the whole dataset: elastic.attach deals out the batches",
+        )
+    return whole
+
+
+def _is_sharded(loader: object) -> bool:
+    return isinstance(loader, DataLoaderShard | DataLoaderDispatcher)
