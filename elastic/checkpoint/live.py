@@ -3,13 +3,14 @@
 import importlib
 import random
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from elastic import dtypes
+from elastic.checkpoint.numbered import Groups
 from elastic.checkpoint.ranks import Alone, Ranks
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType
@@ -60,11 +61,32 @@ class Unfolded(NamedTuple):
     restore: Callable[[Any], object]
     # Whether it takes saved keys that it does not have yet.
     open_ended: bool = False
+    # The live optimizer's groups, in place of a state, if the saved one has numbers for names.
+    numbered: Groups | None = None
+
+
+class Share(NamedTuple):
+    """Says of a model or an optimizer that this rank has only a part of it."""
+
+    # Those whose parts make up the whole.
+    ranks: Sequence[int]
+    # Saves the model's weights beside a path before a refusal ends the job, and says where.
+    rescue: Callable[[str], str] | None = None
+
+
+class Fingerprint(NamedTuple):
+    """Tells whether a frozen weight has changed."""
+
+    # Quick to get, and another one after most changes.
+    stamp: Hashable
+    # Reads every byte, on any thread.
+    digest: Callable[[], bytes]
+    nbytes: int
 
 
 # A tensor's kind, which is equal only for those that `hold` describes alike; its memory; whether it
-# is trained; and a frozen weight's seal, which is another one once the weight has changed.
-Glanced = tuple[object, Memory, bool, Hashable]
+# is trained; and a frozen weight's fingerprint.
+Glanced = tuple[object, Memory, bool, Fingerprint | None]
 Glancer = Callable[[Any], Glanced]
 
 
@@ -79,6 +101,9 @@ class Framework(Protocol):
 
     def unfold(self, value: object, saved: object) -> Unfolded | None:
         """For modules and optimizers. On load, `saved` is their state with lazy tensors."""
+
+    def share_of(self, value: object) -> Share | None:
+        """For modules, optimizers and their state dicts. None if it is whole."""
 
     def from_numpy(self, array: Array) -> object: ...
 
@@ -146,6 +171,10 @@ class Frameworks:
         if unfolded := _unfold_generator(value):
             return unfolded
         raise UnsupportedError(f"{type(value).__module__}.{type(value).__qualname__}")
+
+    def share_of(self, value: object) -> Share | None:
+        shares = (framework.share_of(value) for framework in self._loaded.values())
+        return next(filter(None, shares), None)
 
     def from_numpy(self, framework: str, array: Array) -> object:
         return self._loaded[framework].from_numpy(array) if framework in self._loaded else array

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from elastic.checkpoint import background, collector
+from elastic.checkpoint import background, collector, numbered, values
 from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
@@ -138,15 +138,32 @@ def load_state(
     times: list[float | None] = []
     matchings: list[Matching] = []
 
-    def match() -> dict[str, Any]:
+    saved: object = None
+
+    def read_and_match() -> dict[str, Any]:
+        nonlocal saved
         saved, time = read()
         times.append(time)
+        return match()
+
+    def name_and_match(found: list[dict[str, Any]]) -> dict[str, Any]:
+        nonlocal saved
+        saved = _with_names(saved, matchings[0], found)
+        vars(matchings.pop()).clear()
+        return match()
+
+    def match() -> dict[str, Any]:
         matchings.append(Matching(into, saved, Frameworks(into, cast), rank, size, cast))
         return findings()
 
     def findings() -> dict[str, Any]:
         lists = ("missing", "misshapen", "skipped", "adoptable")
-        return {name: getattr(matchings[0], name) for name in lists} | {"saved": times[0]}
+        found = {name: getattr(matchings[0], name) for name in lists}
+        groups = {values.name_of(key): own for key, own in matchings[0].numbered.items()}
+        return found | {"saved": times[0], "numbered": groups}
+
+    def gather_findings(work: Callable[[], object]) -> list[dict[str, Any]]:
+        return [theirs or findings() for _, theirs in agreement.gather_distinct(work)]
 
     def fill() -> None:
         _fill_all([fill[:2] for fill in matchings[0].fills.values()], agreement, remote)
@@ -154,7 +171,9 @@ def load_state(
         then()
 
     try:
-        found = [theirs or findings() for _, theirs in agreement.gather_distinct(match)]
+        found = gather_findings(read_and_match)
+        if any(finding.get("numbered") for finding in found):
+            found = gather_findings(partial(name_and_match, found))
         if len({finding["saved"] for finding in found}) > 1:
             raise CheckpointError(
                 f"the ranks see different checkpoints at {source}. It is being replaced, or the "
@@ -177,6 +196,19 @@ def load_state(
     finally:
         for matching in matchings:
             vars(matching).clear()  # Its closures refer back to it, and hold every tensor.
+
+
+def _with_names(saved: object, matching: Matching, findings: list[dict[str, Any]]) -> object:
+    """Keys each numbered optimizer by name, from what all ranks have in its groups."""
+    for key, own in matching.numbered.items():
+        reports = (finding["numbered"].get(values.name_of(key)) for finding in findings)
+        others = [
+            [[numbered.Member(*member) for member in group] for group in groups]
+            for groups in reports
+            if groups is not None
+        ]
+        saved = numbered.with_names(saved, key, values.shown(key), [own, *others])
+    return saved
 
 
 def _union(findings: list[dict[str, Any]], kind: str) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from elastic.checkpoint import values
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Frameworks, Held
+from elastic.checkpoint.numbered import Groups
 from elastic.checkpoint.survey import check_shard, unsupported
 from elastic.checkpoint.values import ByRank, Key, PerRank, UnsupportedError
 from elastic.phrases import count
@@ -28,6 +29,8 @@ class Matching:
         # Saved keys that this rank has no place for, and those of them that an object would take.
         self.skipped: list[str] = []
         self.adoptable: list[str] = []
+        # The groups of each optimizer that cannot be matched until its saved state has names.
+        self.numbered: dict[Key, Groups] = {}
         # Set before `finish`: the saved keys that no rank has a place for.
         self.unclaimed: set[str] = set()
         self._frameworks, self._rank, self._size, self._cast = frameworks, rank, size, cast
@@ -52,6 +55,9 @@ class Matching:
             unfolded = self._frameworks.unfold(live, saved)
         except UnsupportedError as error:
             raise unsupported(key, error) from None
+        if unfolded.numbered is not None:
+            self.numbered[key] = unfolded.numbered
+            return None
         finish = self._match(key, unfolded.state, saved, unfolded.open_ended)
 
         def restore() -> object:

@@ -12,6 +12,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from elastic.checkpoint import background as behind
 from elastic.checkpoint import collector, descriptions, entries, merge, series, values
+from elastic.checkpoint.descriptions import Description
 from elastic.checkpoint.draft import Draft
 from elastic.checkpoint.entries import SPREAD, Entries, Record
 from elastic.checkpoint.errors import CheckpointError
@@ -23,6 +24,7 @@ from elastic.checkpoint.survey import Survey
 from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
 from elastic.checkpoint.values import Key
 from elastic.dtypes import Array, as_bytes
+from elastic.phrases import name_ranks
 from elastic.sharding.box import Box
 from elastic.sharding.layout import Layout
 
@@ -124,6 +126,7 @@ class Saving:
             return self._survey.shared
 
         def own_and_draft() -> object:
+            _check_has_all_parts(self._survey, tables, target, is_alone=ranks.size == 1)
             draft = Draft.begin(target) if ranks.rank == 0 else None
             own = self._survey.own
             return own and entries.to_json(own), draft and (draft.token, draft.staged)
@@ -199,6 +202,26 @@ class Saving:
                 series.prune(draft.target, self._keep)
         except (OSError, CheckpointError) as error:
             behind.log.warning("%s is saved, but older ones remain: %s", draft.target, error)
+
+
+def _check_has_all_parts(
+    survey: Survey, tables: list[Description], target: Place, *, is_alone: bool
+) -> None:
+    """Refuses to save a model or an optimizer without the ranks that have the rest of it."""
+    for key, share in survey.shares().items():
+        name = values.shown(key)
+        if is_alone:
+            rescued = f" {share.rescue(str(target))}" if share.rescue else ""
+            raise CheckpointError(
+                f"{name} is spread over {name_ranks(share.ranks)}, so alone=True would save only "
+                f"this rank's part of it. Call save on every rank, without alone.{rescued}"
+            )
+        holders = {rank for table in tables if key in table.table for rank in table.ranks}
+        if absent := [rank for rank in share.ranks if rank not in holders]:
+            raise CheckpointError(
+                f"a part of {name} is on {name_ranks(absent)}, whose state lacks it. Put it in "
+                "the state of every rank, under one key."
+            )
 
 
 def compare_replicas(agreement: Agreement, survey: Survey, table: Entries, keys: list[Key]) -> None:

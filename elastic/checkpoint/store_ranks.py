@@ -20,8 +20,19 @@ _LARGEST_VALUE = 4 << 20
 
 
 class StoreRanks:
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        *,
+        name: str = "elastic-checkpoint",
+        gives_up: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Calls under one `name` pair up in order. `gives_up` may end a wait before its time."""
         self.rank, self.size = rank, size
+        self._name = name
+        self._gives_up = gives_up
         self._store, self._call, self._round = store, "", 0
 
     def all_gather(self, data: bytes, timeout: float) -> list[bytes]:
@@ -36,7 +47,8 @@ class StoreRanks:
     def _next_call(self) -> str:
         """A rank that missed a call which the others gave up on falls back into step here."""
         while True:
-            call = f"elastic-checkpoint/{self._store.add(f'elastic-checkpoint/of/{self.rank}', 1)}"
+            number = self._store.add(f"{self._name}/of/{self.rank}", 1)
+            call = f"{self._name}/{number}"
             if not self._store.check([f"{call}/abandoned"]):
                 return call
 
@@ -47,7 +59,7 @@ class StoreRanks:
         if store.add(f"{folder}/came", 1) == self.size:
             gathered = [self._get(part) for part in parts]
             self._put(f"{folder}/all", _join(gathered))
-        elif _poll(lambda: store.check([f"{folder}/all"]), deadline, self.size):
+        elif self._await(f"{folder}/all", deadline):
             gathered = _split(self._get(f"{folder}/all"), self.size)
         else:
             store.set(f"{self._call}/abandoned", b"")
@@ -63,6 +75,20 @@ class StoreRanks:
             store.delete_key(f"{folder}/came")
             store.delete_key(f"{folder}/left")
         return gathered
+
+    def _await(self, key: str, deadline: float) -> bool:
+        """Returns whether the key has come."""
+        has_come = False
+
+        def is_over() -> bool:
+            nonlocal has_come
+            # In this order, since a rank may leave right after it has set the key.
+            is_hopeless = self._gives_up()
+            has_come = self._store.check([key])
+            return has_come or is_hopeless
+
+        _poll(is_over, deadline, self.size)
+        return has_come
 
     def _put(self, key: str, data: bytes) -> None:
         first, *rest = (

@@ -7,7 +7,7 @@ from elastic.checkpoint import values
 from elastic.checkpoint.entries import Branch, Entries, Record, Value
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.live import Frameworks, Held
+from elastic.checkpoint.live import Frameworks, Held, Share
 from elastic.checkpoint.values import ByRank, Key, Names, PerRank, UnsupportedError
 from elastic.sharding.grid import LayoutError
 
@@ -29,12 +29,19 @@ class Survey:
         self.own: Entries = {}
         self.held: dict[Key, Held] = {}
         self.lazy: dict[Key, LazyTensor] = {}
+        # The models, optimizers and state dicts that the program has given, unless in a `PerRank`.
+        self._given: dict[Key, object] = {}
         self._frameworks, self._rank, self._size = frameworks, rank, size
         self._frozen = frozen
         self._first_keys: dict[Hashable, Key] = {}
         # What `state_dict` has made must outlive the survey, or its address could pass for a tie.
         self._kept: list[object] = []
         self._visit((), state, self.shared)
+
+    def shares(self) -> dict[Key, Share]:
+        """Finds the models and optimizers of which other ranks have more."""
+        found = {key: self._frameworks.share_of(value) for key, value in self._given.items()}
+        return {key: share for key, share in found.items() if share}
 
     def _visit(self, key: Key, value: Any, table: Entries, depth: int = 0) -> None:
         if depth > _DEEPEST:
@@ -60,6 +67,7 @@ class Survey:
             self.lazy[key] = value
             self._add_tensor(key, value, value, table)
         elif isinstance(value, dict):
+            self._note_given(key, value, table)
             is_ranked = isinstance(value, ByRank)
             kind = "per_rank" if is_ranked else values.dict_kind(value)
             table[key] = Branch(kind, getattr(value, "world_size", 0) if is_ranked else 0)
@@ -78,9 +86,15 @@ class Survey:
             table[key] = Branch("per_rank", self._size)
             return [((*key, self._rank), value.value)]
         else:
+            self._note_given(key, value, table)
             self._kept.append(state := self._frameworks.unfold(value).state)
             return [(key, state)]
         return []
+
+    def _note_given(self, key: Key, value: object, table: Entries) -> None:
+        if table is self.shared:
+            # An object comes before its own state, under the same key.
+            self._given.setdefault(key, value)
 
     def _add_tensor(
         self, key: Key, tensor: Held | LazyTensor, identity: Hashable, table: Entries

@@ -13,6 +13,8 @@ from elastic.phrases import count
 from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError, check_count, show_without_traceback
 from elastic.runtime.evaluation import evaluate
+from elastic.runtime.export import rescue
+from elastic.runtime.export.full_state import full_state_dict
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
@@ -78,6 +80,10 @@ class Job:
     ) -> Any:
         """The dataset's mean loss as a float, or a dict if `loss_fn` gives one. All ranks call."""
         return evaluate(self.mesh, model, dataset, loss_fn, weight, micro_batch, collate, loaders)
+
+    def full_state_dict(self, model: Any) -> dict[str, Any]:
+        """Returns the state dict of the uncut model, on the host. Every rank calls it."""
+        return full_state_dict(self.mesh, model)
 
     def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         """Long work, such as sampling, which has `timeout` seconds in place of a step's limit."""
@@ -148,3 +154,5 @@ def _close(pid: int, mesh: JobMesh) -> None:
     if os.getpid() == pid:
         mesh.world.close()
         mesh.trainer.close()
+        # Last, so that a rank which waits for this one in a collective hears that it has left.
+        rescue.stop_service()

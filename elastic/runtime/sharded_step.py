@@ -9,6 +9,7 @@ from typing import Any
 from elastic.collectives.group import Tensor
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.portions import Portion
 from elastic.runtime.reduction import Reduction
 
@@ -101,10 +102,13 @@ class ShardedStep:
 
     @property
     def _place(self) -> str:
-        return f"rank {self._on_mesh.mesh.rank} of {self._on_mesh.mesh}"
+        return place_of(self._on_mesh.mesh, self._on_mesh.mesh.rank)
 
     def _check_place(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("place") != self._place:
+        mesh = self._on_mesh.mesh
+        # Replicas have the same share, unless ep spreads the experts over them.
+        alike = (mesh.rank,) if mesh.sharding % mesh.ep else mesh.sizes.group("dp", mesh.rank)
+        if state_dict.get("place") not in (place_of(mesh, rank) for rank in alike):
             raise TrainingError(
                 f"this is {self._place}, and the state is of {state_dict.get('place') or 'no mesh'}"
                 ". To go from one mesh to another, give the optimizer itself to elastic.checkpoint."
@@ -146,6 +150,11 @@ class ShardedStep:
             f"{self.names[parameter][0]} has moved to other memory since the ShardedOptimizer was "
             "made. Cast or move the model before that."
         )
+
+
+def place_of(mesh: JobMesh, rank: int) -> str:
+    """Says in a `ShardedOptimizer`'s state dict whose share it is."""
+    return f"rank {rank} of {mesh}"
 
 
 def unknown_scaler() -> TrainingError:

@@ -7,12 +7,15 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from elastic.dtypes import Array
 from elastic.framework import FRAMEWORKS
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.order import MicroBatch
 from elastic.sharding.grid import Grid
 
 if TYPE_CHECKING:
+    from elastic.runtime.export.cut_models import CutModel
+    from elastic.runtime.export.gathering import LocalState, WholeState
     from elastic.runtime.job_mesh import JobMesh
 
 LossFunction = Callable[[Any, Any], Any]
@@ -41,6 +44,27 @@ class Evaluator(Protocol):
         """What the loss function returns, or None on a pipeline stage before the last."""
 
 
+class StateDicts(Protocol):
+    """The framework's part in gathering a model's state dict, and in writing it."""
+
+    # Of the files that `save` writes.
+    suffix: str
+
+    def local_state(self, model: object, mesh: "JobMesh") -> "LocalState": ...
+
+    def broadcast(self, data: Array, root: int, mesh: "JobMesh") -> None:
+        """Fills an array of bytes on the host with the root's, on all ranks."""
+
+    def from_numpy(self, array: Array) -> object: ...
+
+    def as_state_dict(self, whole: "WholeState") -> dict[str, Any]: ...
+
+    def save(self, state_dict: dict[str, Any], path: str) -> None: ...
+
+    def cut_model_of(self, value: object) -> "CutModel | None":
+        """If the value is a module of which this rank has only a part."""
+
+
 class Trainer(Protocol):
     """One for the process. Making it joins the job."""
 
@@ -48,6 +72,11 @@ class Trainer(Protocol):
     device: Any
     backend: str
     store: Any
+    # In seconds, of a wait for other ranks.
+    timeout: float
+
+    @property
+    def state_dicts(self) -> StateDicts: ...
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any: ...
 

@@ -177,14 +177,18 @@ def _var_type(dtype: Any) -> Any:
 
 LAYERS = {
     **_fields("nn.Layer", "_sub_layers", "_parameters", "_buffers"),
-    **_fields("nn.Layer", "_non_persistable_buffer_names_set"),
+    **_fields("nn.Layer", "_non_persistable_buffer_names_set", "_state_dict_hooks"),
     **_fields("nn.BatchNorm1D", "_mean", "_variance"),
+    **_fields("nn.Embedding", "_max_norm"),
+    **_attributes("base.framework", "EagerParamBase"),
     **_fields("DataParallel", "_layers"),
 }
 # What `parallelize` must know to cut a layer.
 CUTS = {
-    **_fields("nn.Embedding", "_padding_idx", "_max_norm", "_scale_grad_by_freq"),
+    **_fields("nn.Embedding", "_padding_idx", "_scale_grad_by_freq"),
     **_fields("base.framework.EagerParamBase", "_init_func"),
+    **_fields("nn.Layer", "_forward_pre_hooks", "_forward_post_hooks"),
+    **_attributes("Tensor", "_register_grad_hook", "_remove_grad_hook"),
 }
 
 # By the name of a wrapper's class, to spare the imports: the attribute that holds the layer.
@@ -193,7 +197,8 @@ _WRAPPERS = {
     "MetaParallelBase": "_layers",
     "GroupShardedStage2": "_layer",
 }
-_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
+BATCH_STATISTICS = ("_mean", "_variance")
+_STATISTICS = (*BATCH_STATISTICS, "weight_u", "weight_v")
 
 
 def wrapped_attribute(layer: Any) -> str | None:
@@ -219,6 +224,26 @@ def own_buffers(layer: Any) -> dict[str, Any]:
     return layer._buffers
 
 
+def state_dict_hooks(layer: Any) -> Iterable[object]:
+    return layer._state_dict_hooks.values()
+
+
+def hook_tables(layer: Any) -> list[Any]:
+    """Its hooks before and after `forward`, each table by the ids of the handles."""
+    return [layer._forward_pre_hooks, layer._forward_post_hooks]
+
+
+def forward_hooks(layer: Any) -> dict[int, Callable[..., Any]]:
+    return layer._forward_post_hooks
+
+
+def count_gradient_hooks(parameter: Any) -> int:
+    """How many have ever been registered, counting one for each earlier call of this."""
+    number = parameter._register_grad_hook(lambda gradient: gradient)
+    parameter._remove_grad_hook(number)
+    return number
+
+
 def statistics(layer: Any) -> Iterator[tuple[str, Tensor]]:
     """Paddle keeps these as parameters, although the forward pass is what changes them."""
     for name in _STATISTICS:
@@ -232,6 +257,14 @@ def is_persistable(layer: Any, buffer_name: str) -> bool:
 
 def padding_index(embedding: Any) -> int | None:
     return embedding._padding_idx
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, _paddle.base.framework.EagerParamBase)
+
+
+def has_max_norm(embedding: Any) -> bool:
+    return bool(embedding._max_norm)
 
 
 def renormalises(embedding: Any) -> bool:

@@ -87,4 +87,4 @@ def _entries(layer: nn.Layer) -> list[tuple[str, str, Any]]:
             key = short + key.removeprefix(long) if key.startswith(long) else key
         return key
 
-    return [(clean(key), key, value) for key, value in own.items()]
+    return [(clean(str(key)), key, value) for key, value in own.items()]

@@ -1,5 +1,6 @@
 """Paddle, as a checkpoint sees it."""
 
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from elastic import dtypes
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.live import Glancer, Held, Unfolded
+from elastic.checkpoint.live import Glancer, Held, Share, Unfolded
 from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.ranks import Ranks
 from elastic.dtypes import Array
@@ -63,6 +64,11 @@ class State:
         ):
             return Unfolded(value.state_dict(), value.set_state_dict, open_ended=True)
         return None
+
+    def share_of(self, value: object) -> Share | None:
+        # Until a job has imported it, no model is cut.
+        state_dicts = sys.modules.get("elastic.frameworks.paddle.training.state_dicts")
+        return state_dicts.share_of(value) if state_dicts else None
 
     def from_numpy(self, array: Array) -> object:
         _check_paddle()

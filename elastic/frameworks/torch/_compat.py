@@ -35,6 +35,7 @@ def is_at_least(release: str) -> bool:
 TENSORS = {
     **attributes("torch:Tensor", "_version", "_base", "_is_view"),
     **attributes("torch.autograd:Variable", "_execution_engine.queue_callback"),
+    **attributes("torch._C", "_current_autograd_node"),
     **attributes("torch.utils._pytree", "tree_map"),
     **attributes("torch._compile", "_disable_dynamo"),
 }
@@ -62,6 +63,11 @@ def is_view(tensor: Tensor) -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Queues a call for the end of the backward pass that is under way."""
     _torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node() -> Any:
+    """The node of a backward pass that this thread is in the middle of, or None."""
+    return _torch._C._current_autograd_node()
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -114,8 +120,8 @@ LISTING_METHODS = (
 )
 MODULES = {
     **mentions("torch.nn:Module", "_parameters", "_buffers", "_modules", "_forward_hooks"),
-    **mentions("torch.nn:Module", "_non_persistent_buffers_set"),
-    **mentions("torch.nn:Module", "_state_dict_hooks", "_state_dict_pre_hooks"),
+    **mentions("torch.nn:Module", "_non_persistent_buffers_set", "_forward_pre_hooks"),
+    **mentions("torch.nn:Module", "_state_dict_hooks", "_state_dict_pre_hooks", "_metadata"),
     **mentions("torch.nn:Module", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
     **attributes("torch.nn:Module", "_save_to_state_dict", "_load_from_state_dict"),
     **attributes("torch.nn:Module", "_named_members"),
@@ -161,8 +167,29 @@ def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return hook in module._forward_hooks.values()
 
 
+def insert_second_pre_hook(module: Any, hook: Callable[..., Any]) -> None:
+    """Registers a forward pre-hook that runs right after the module's first one."""
+    later = list(module._forward_pre_hooks)[1:]
+    module.register_forward_pre_hook(hook)
+    for key in later:
+        module._forward_pre_hooks.move_to_end(key)
+
+
 def has_state_dict_hooks(module: nn.Module) -> bool:
     return bool(module._state_dict_hooks or module._state_dict_pre_hooks)
+
+
+def state_dict_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._state_dict_pre_hooks.values(), *module._state_dict_hooks.values()]
+
+
+def metadata_of(state_dict: object) -> dict[str, Any]:
+    """By each module's name, what `load_state_dict` tells it about its entries: their version."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def set_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
+    state_dict._metadata = metadata
 
 
 def state_loaders(module: nn.Module) -> list[Callable[..., Any]]:
@@ -180,6 +207,79 @@ def parameter_resetter(module: nn.Module) -> Callable[[], object] | None:
 def is_fully_sharded(module: nn.Module) -> bool:
     """Whether it is an `FSDPModule`, without the import."""
     return hasattr(type(module), "_get_fsdp_state")
+
+
+# What `parallelize` must keep working
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_FSDP_PHASES = ("pre_forward", "pre_backward", "post_backward")
+HOOKS = {
+    **attributes("torch:Tensor", "_backward_hooks", "_post_accumulate_grad_hooks"),
+    **mentions("torch.nn:Module", *_HOOK_TABLES),
+}
+FSDP_GROUPS = {
+    **attributes("torch.distributed.fsdp:FSDPModule", "_get_fsdp_state"),
+    **attributes(f"{_FSDP}._fsdp_param_group:FSDPParamGroup", *_FSDP_PHASES),
+    **mentions(f"{_FSDP}._fsdp_param_group:FSDPParamGroup", "fsdp_params"),
+    **mentions(f"{_FSDP}._fsdp_param:FSDPParam", "_unsharded_param"),
+}
+
+
+def hook_tables(module: nn.Module) -> list[Any]:
+    """Its forward and backward hooks, each table by the ids of the handles."""
+    return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_hooks
+
+
+def gradient_hooks(tensor: Any) -> dict[int, Callable[..., Any]] | None:
+    """The table of `register_hook`, which autograd reads at each call."""
+    return tensor._backward_hooks
+
+
+def set_gradient_hooks(tensor: Any, hooks: dict[int, Callable[..., Any]]) -> None:
+    tensor._backward_hooks = hooks
+
+
+def post_accumulate_hooks(tensor: Any) -> dict[int, Callable[..., Any]] | None:
+    return tensor._post_accumulate_grad_hooks
+
+
+def set_post_accumulate_hooks(tensor: Any, hooks: object) -> None:
+    tensor._post_accumulate_grad_hooks = hooks
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """Of an `FSDPModule`: the sets of parameters that it gathers and reduces together."""
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def fsdp_unsharded(group: Any) -> list[Tensor | None]:
+    """The whole parameters that get its gradients. None for one that has not been gathered yet."""
+    return [getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params]
+
+
+def before_fsdp_phases(
+    group: Any,
+    *,
+    forward: Callable[[], object],
+    backward: Callable[[], object],
+    reduce: Callable[[], object],
+) -> None:
+    """Calls these before the group gathers for forward, gathers for backward, and reduces."""
+
+    def run(before: Callable[[], object], phase: Callable[..., Any], *given: Any) -> Any:
+        before()
+        return phase(*given)
+
+    for name, before in zip(_FSDP_PHASES, (forward, backward, reduce), strict=True):
+        setattr(group, name, functools.partial(run, before, getattr(group, name)))
 
 
 # Optimizers and the gradient scaler
@@ -347,7 +447,8 @@ _CHECKPOINTS = (TENSORS, MODULES, OPTIMIZERS)
 FEATURES: dict[str, tuple[Probes, ...]] = {
     "a checkpoint of torch's objects": _CHECKPOINTS,
     "elastic.init()": (*_CHECKPOINTS, DISTRIBUTED),
-    "elastic.parallelize": (DTENSORS,),
+    "elastic.parallelize": (DTENSORS, HOOKS),
+    "shard_parameters=": (FSDP_GROUPS,),
     "scaler=": (SCALER,),
     "the grpc back end": (),
     "a back end other than grpc": (LIBRARY_GROUPS,),

@@ -12,6 +12,10 @@ from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch import _compat
 
 
+class MeshHook:
+    """A state dict hook of a cut model, which changes nothing that a checkpoint saves or loads."""
+
+
 class Keys:
     """Follows a key through the modules, so that a user's own `module` attribute stays in it."""
 
@@ -19,7 +23,7 @@ class Keys:
         self._paths: dict[str, tuple[str, torch.nn.Module | None]] = {"": ("", root)}
 
     def clean(self, key: str) -> str:
-        path, _, last = key.rpartition(".")
+        path, _, last = str(key).rpartition(".")
         return self._follow(path)[0] + last
 
     def _follow(self, path: str) -> tuple[str, torch.nn.Module | None]:
@@ -50,7 +54,9 @@ class Listing:
         own = vars(module)
         kind: type = type(module)
         is_plain, inner = _traits_of(kind)
-        if not is_plain or "state_dict" in own or _compat.has_state_dict_hooks(module):
+        if not is_plain or "state_dict" in own:
+            return False
+        if _compat.has_state_dict_hooks(module) and _has_own_save_hook(module):
             return False
         parameters = _compat.own_parameters(module)
         buffers = _compat.own_buffers(module)
@@ -147,9 +153,13 @@ def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -
                 left.append((child, is_adapted))
 
 
+def _has_own_save_hook(module: torch.nn.Module) -> bool:
+    return not all(isinstance(hook, MeshHook) for hook in _compat.state_dict_hooks(module))
+
+
 def _has_own_load_hook(module: torch.nn.Module) -> bool:
     """Or a method that does what a hook would. torch's own only adapt old keys, or check."""
-    hooks = _compat.state_loaders(module)
+    hooks = (hook for hook in _compat.state_loaders(module) if not isinstance(hook, MeshHook))
     return any(not (getattr(hook, "__module__", "") or "").startswith("torch.") for hook in hooks)
 
 

@@ -13,7 +13,7 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle_state import MANY_STEPS, POWERS, RATE
 from elastic.checkpoint.formats.paddle_steps import steps_with
 from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.live import Unfolded
+from elastic.checkpoint.live import Share, Unfolded
 from elastic.checkpoint.optimizers import Group, ParameterNames, SavedOptimizer, mismatched
 from elastic.checkpoint.values import Names
 from elastic.frameworks.torch import _compat, arrays, modules, tensors
@@ -54,8 +54,47 @@ def check_has_places(optimizer: torch.optim.Optimizer, saved: object) -> None:
         )
 
 
+def share_of(value: object) -> Share | None:
+    """A `ZeroRedundancyOptimizer` has the state of only some parameters on each rank."""
+    if not isinstance(value, torch.optim.Optimizer) or _local(value) is value:
+        return None
+    zero: Any = value
+    ranks = torch.distributed.get_process_group_ranks(zero.process_group)
+    return Share(ranks) if len(ranks) > 1 else None
+
+
+def unfold_by_its_own_methods(optimizer: torch.optim.Optimizer) -> Unfolded:
+    def restore(state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+        match_strides(optimizer)
+
+    return Unfolded(optimizer.state_dict(), restore, open_ended=True)
+
+
+def match_strides(optimizer: torch.optim.Optimizer) -> None:
+    """Lays each loaded state out as its parameter is, since fused kernels pair them by address."""
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        if not (isinstance(parameter, torch.Tensor) and isinstance(state, dict)):
+            continue
+        for key, value in state.items():
+            # A tensor subclass, such as a quantised moment, sees to its own layout.
+            is_plain = type(value) is torch.Tensor and value.layout is parameter.layout
+            if is_plain and value.shape == parameter.shape:
+                state[key] = laid_out_like(tensors.local_of(parameter), value)
+
+
+def laid_out_like(weights: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    """Returns `state`, or a copy with the strides that an optimizer would have given it."""
+    if state.shape != weights.shape or state.layout is not torch.strided:
+        return state
+    strides = torch.empty_like(weights, device="meta").stride()
+    if state.stride() == strides:
+        return state
+    return state.new_empty_strided(state.shape, strides).copy_(state)
+
+
 def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> Unfolded:
-    named = names.of(_parameters(optimizer))
+    named = names.of(parameters_of(optimizer))
     state = {
         named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named
     }
@@ -80,7 +119,7 @@ def unfold_to_load(
 ) -> Unfolded:
     """A fresh optimizer has no moments to load into, so they are made to the saved pattern."""
     named, local, groups = (
-        names.of(_parameters(optimizer)),
+        names.of(parameters_of(optimizer)),
         _local(optimizer),
         optimizer.param_groups,
     )
@@ -116,6 +155,7 @@ def unfold_to_load(
         restore_groups(loaded["param_groups"])
         local.state.update(loaded.get(_OTHER, {}))
         fill_in_defaults(local)
+        match_strides(local)
 
     others = {_OTHER: None} if _OTHER in saved else {}
     return Unfolded({"state": wanted, "param_groups": None} | others, restore)
@@ -220,7 +260,7 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     return tensors.identity_of(tensors.local_of(tensor))
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, str | None]]:
+def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, str | None]]:
     for group in optimizer.param_groups:
         given = group.get("param_names") or [None] * len(group["params"])
         yield from zip(group["params"], given, strict=True)

@@ -1,17 +1,23 @@
 """torch, as a checkpoint sees it."""
 
+import sys
 from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from elastic.checkpoint import numbered
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.live import Glancer, Held, Unfolded
+from elastic.checkpoint.live import Glancer, Held, Share, Unfolded
 from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.ranks import Ranks
 from elastic.checkpoint.store_ranks import StoreRanks
 from elastic.dtypes import Array
 from elastic.frameworks.torch import _compat, arrays, modules, optimizers, tensors
+
+# Until a job has imported it, no model is cut.
+_STATE_DICTS = "elastic.frameworks.torch.training.state_dicts"
 
 
 class State:
@@ -39,9 +45,14 @@ class State:
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return None
         _check_torch()
+        # Accelerate's wrapper would give one rank's share of it.
+        if type(value).__name__ == "AcceleratedOptimizer" and _is_sharded(vars(value)["optimizer"]):
+            return self.unfold(vars(value)["optimizer"], saved)
         if isinstance(value, torch.nn.Module):
             return modules.unfold(value, self._buffers, self._adapted, self._lister)
-        if any(kind.__name__ == "ShardedOptimizer" for kind in type(value).__mro__):
+        if numbered.is_numbered(saved) and (groups := self._numbered_groups(value)):
+            return Unfolded(None, lambda _: None, numbered=groups)
+        if _is_sharded(value):
             # Late, since it brings the whole runtime along.
             from elastic.frameworks.torch.training import optimizer_state
 
@@ -49,10 +60,34 @@ class State:
                 return unfolded
         if not optimizers.is_ordinary(value):
             optimizers.check_has_places(value, saved)
-            return None
+            return optimizers.unfold_by_its_own_methods(value)
         if saved is None:
             return optimizers.unfold_to_save(value, self._names)
         return optimizers.unfold_to_load(value, self._names, saved, self._cast)
+
+    def share_of(self, value: object) -> Share | None:
+        if not isinstance(value, torch.nn.Module | torch.optim.Optimizer | dict):
+            return None
+        state_dicts = sys.modules.get(_STATE_DICTS)
+        share: Share | None = state_dicts.share_of(value) if state_dicts else None
+        return share or optimizers.share_of(value)
+
+    def _numbered_groups(self, optimizer: Any) -> numbered.Groups | None:
+        """None for an optimizer that loads in a way of its own, and so knows its own numbers."""
+        if _is_sharded(optimizer):
+            groups, names = optimizer.given, optimizer.names
+        elif optimizers.is_ordinary(optimizer):
+            groups = [group["params"] for group in optimizer.param_groups]
+            names = self._names.of(optimizers.parameters_of(optimizer))
+        else:
+            return None
+        state_dicts = sys.modules.get(_STATE_DICTS)
+
+        def member(parameter: torch.Tensor) -> numbered.Member:
+            place = state_dicts.number_of(parameter) if state_dicts else None
+            return numbered.Member(names[parameter][0], place, parameter.requires_grad)
+
+        return [[member(parameter) for parameter in dict.fromkeys(group)] for group in groups]
 
     def from_numpy(self, array: Array) -> object:
         return arrays.from_numpy(array)
@@ -65,6 +100,10 @@ class State:
     @cached_property
     def _names(self) -> ParameterNames:
         return optimizers.names_in(self._state, self._lister)
+
+
+def _is_sharded(optimizer: object) -> bool:
+    return any(kind.__name__ == "ShardedOptimizer" for kind in type(optimizer).__mro__)
 
 
 def _check_torch() -> None:

@@ -11,6 +11,7 @@ from elastic.frameworks.paddle import _compat, devices, store
 from elastic.frameworks.paddle.groups import check_backend
 from elastic.frameworks.paddle.training import batches, passes
 from elastic.frameworks.paddle.training.evaluator import PaddleEvaluator
+from elastic.frameworks.paddle.training.state_dicts import PaddleStateDicts
 from elastic.runtime.errors import TrainingError
 from elastic.sharding.grid import Grid
 
@@ -21,9 +22,11 @@ class PaddleTrainer:
     prepare_loader = staticmethod(batches.prepare_loader)
     forward_backward = staticmethod(passes.forward_backward)
     evaluator = PaddleEvaluator
+    state_dicts = PaddleStateDicts()
 
     def __init__(self, backend: str, device: str, timeout: float) -> None:
         self.backend, self.device, self.store = backend, device, store.connect(timeout)
+        self.timeout = timeout
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         raise TrainingError(

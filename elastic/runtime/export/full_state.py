@@ -1,0 +1,59 @@
+"""`job.full_state_dict`: the state dict of the uncut model."""
+
+from functools import partial
+from typing import Any
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.live import Frameworks
+from elastic.checkpoint.ranks import AbsentError, Agreement, Alone, Ranks
+from elastic.dtypes import Array
+from elastic.phrases import name_ranks
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.export import cut_models, meeting, rescue
+from elastic.runtime.export.gathering import LocalState, gather_state
+from elastic.runtime.export.marks import is_shard
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.pulse import this_pulse
+
+_CALL = "job.full_state_dict"
+
+
+def full_state_dict(mesh: JobMesh, model: Any) -> dict[str, Any]:
+    state_dicts = mesh.trainer.state_dicts
+    local = state_dicts.local_state(model, mesh)
+    ranks = Alone() if _is_whole_everywhere(mesh, local) else _meet(mesh, local)
+
+    def transfer(data: Array, holder: int) -> None:
+        if ranks.size > 1:
+            state_dicts.broadcast(data, holder, mesh)
+
+    agreement = Agreement(ranks, f"call {_CALL}", mesh.trainer.timeout)
+    try:
+        with this_pulse().phase(_CALL, None):
+            whole = gather_state(
+                lambda: local, agreement, transfer=transfer, from_numpy=state_dicts.from_numpy
+            )
+    except CheckpointError as error:
+        raise TrainingError(f"{_CALL} needs the same model on every rank: {error}") from None
+    return state_dicts.as_state_dict(whole)
+
+
+def _is_whole_everywhere(mesh: JobMesh, local: LocalState) -> bool:
+    """Every rank comes to the same answer, so that either all of them meet or none."""
+    if mesh.pp * mesh.tp * mesh.ep > 1:
+        return False
+    return not any(map(partial(is_shard, Frameworks()), local.tensors.values()))
+
+
+def _meet(mesh: JobMesh, local: LocalState) -> Ranks:
+    try:
+        ranks, _ = meeting.meet(mesh, _CALL, b"here", meeting.longest_patience(mesh))
+    except AbsentError as absent:
+        owners = filter(None, map(cut_models.owner_of, local.tensors.values()))
+        model = next(owners, None)
+        outcome = f" {rescue.rescue(model)}" if model else ""
+        raise TrainingError(
+            f"rank {mesh.rank} called {_CALL}(model), and {name_ranks(absent.ranks)} did not. "
+            f"Call it on every rank, and put only the saving under `if job.rank == 0`.{outcome}"
+        ) from None
+    return ranks

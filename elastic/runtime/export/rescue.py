@@ -1,0 +1,255 @@
+"""Writing a cut model's whole weights to a file before an error on one rank ends the job.
+
+The other ranks may be in a collective, or at the end of the script. So each has a thread that
+sends its shards through the job's store when asked, and none exits while another may still ask.
+"""
+
+import functools
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from elastic import polling
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.ranks import Agreement, Alone
+from elastic.checkpoint.store_ranks import StoreRanks
+from elastic.dtypes import Array
+from elastic.runtime.export import cut_models
+from elastic.runtime.export.cut_models import CutModel
+from elastic.runtime.export.gathering import LocalState, WholeState, gather_state
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.pulse import this_pulse
+
+log = logging.getLogger("elastic")
+
+_POLL_SECONDS = 0.5
+# Of a core of the store's machine, little: ranks poll for as long as the job runs.
+_IDLE_POLLS_A_SECOND = 500
+# For which a process that fails waits to tell the others, and rank 0 for them to leave the store.
+_FAREWELL_SECONDS = 2.0
+# TCPStore refuses a value over 8 MiB.
+_CHUNK_BYTES = 4 << 20
+
+# Keys in the store. The first three count rescues, and ranks at the script's end and past it.
+_FINISHED = "rescue/finished"
+_EXITING = "rescue/exiting"
+_GONE = "rescue/gone"
+_FAILED = "rescue/failed"
+
+_service: "RescueService | None" = None
+
+
+class RescueService:
+    """This rank's part in rescues. One for the process."""
+
+    def __init__(self, mesh: JobMesh) -> None:
+        self._store = mesh.trainer.store
+        self._rank = mesh.rank
+        self._size = mesh.sizes.world_size
+        self._timeout = mesh.trainer.timeout
+        self._next_request = 0
+        self._has_failed = False
+        self._is_exiting = threading.Event()
+        self._note_failing_exits()
+        self._thread = threading.Thread(target=self._run, name="elastic rescue", daemon=True)
+        self._thread.start()
+
+    def rescue(self, model: CutModel, beside: Path) -> str:
+        """Has the model written by this rank, or by another that has just asked for the same."""
+        store = self._store
+        number = store.add(_FINISHED, 0)
+        outcome_key = f"rescue/{number}/outcome"
+        if store.add(f"rescue/{number}/claims", 1) > 1:
+            self._wait_until(lambda: store.check([outcome_key]))
+            return str(store.get(outcome_key).decode())
+        if number and self._has_lost_a_rank():
+            # Ranks that made the same mistake a moment earlier have begun to exit with it.
+            outcome = str(store.get(f"rescue/{number - 1}/outcome").decode())
+        else:
+            store.set(f"rescue/{number}/request", json.dumps([self._rank, model.number]))
+            gather = functools.partial(self._gather, number, self._rank, model.number)
+            outcome = _write(model, gather, beside)
+        store.set(outcome_key, outcome)
+        store.add(_FINISHED, 1)
+        return outcome
+
+    def is_a_rank_exiting(self) -> bool:
+        return bool(self._store.add(_EXITING, 0))
+
+    def stop(self) -> None:
+        """Returns once all ranks are at their end, or any has failed, or the timeout has passed."""
+        self._has_failed |= hasattr(sys, "last_value")
+        self._is_exiting.set()
+        # The thread makes the calls, since a store that is cut off would hold up this exit.
+        patience = 0 if self._has_failed else self._timeout
+        self._thread.join(patience + 2 * _FAREWELL_SECONDS)
+
+    def _note_failing_exits(self) -> None:
+        """An exit handler cannot see the exit code, and a failure must not wait for the others."""
+        plain_exit = sys.exit
+
+        @functools.wraps(plain_exit)
+        def noting_exit(code: Any = None, /) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._has_failed = code not in (None, 0)
+            plain_exit(code)
+
+        sys.exit = noting_exit
+
+    def _run(self) -> None:
+        try:
+            interval = max(_POLL_SECONDS, self._size / _IDLE_POLLS_A_SECOND)
+            while not self._is_exiting.wait(interval):
+                self._serve()
+            self._serve_until_all_exit()
+        except (RuntimeError, OSError) as error:
+            log.debug("the job's store has gone, so no weights can be rescued: %s", error)
+
+    def _serve_until_all_exit(self) -> None:
+        store = self._store
+        if self._has_failed:
+            store.set(_FAILED, "")
+        store.add(_EXITING, 1)
+        deadline = time.monotonic() + self._timeout
+        while store.add(_EXITING, 0) < self._size and not store.check([_FAILED]):
+            if time.monotonic() > deadline:
+                break
+            self._serve()
+            polling.pause(0.02, self._size)
+        store.add(_GONE, 1)
+        # Rank 0's process may serve the store, so it must not exit while others still ask it.
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while self._rank == 0 and time.monotonic() < deadline:
+            if store.add(_GONE, 0) >= store.add(_EXITING, 0):
+                break
+            polling.pause(0.005, 1)
+
+    def _serve(self) -> None:
+        """Sends this rank's shards, if another rank has asked for them."""
+        number = self._next_request
+        if not self._store.check([f"rescue/{number}/request"]):
+            return
+        self._next_request += 1
+        root, model_number = json.loads(self._store.get(f"rescue/{number}/request"))
+        if root == self._rank:
+            return
+        try:
+            self._gather(number, root, model_number)
+        except (CheckpointError, TimeoutError) as error:
+            log.warning("this rank could not help to rescue the weights: %s", error)
+
+    def _gather(self, number: int, root: int, model_number: int) -> WholeState:
+        def describe() -> LocalState:
+            for model in cut_models.registered():
+                if model.number == model_number:
+                    return model.weights()
+            raise CheckpointError("it has deleted the model.")
+
+        def transfer(data: Array, holder: int) -> None:
+            key = f"rescue/{number}/from/{holder}"
+            if holder != root and self._rank == root:
+                self._take(key, data)
+            elif holder != root:
+                self._offer(key, data)
+
+        ranks = StoreRanks(
+            self._store,
+            self._rank,
+            self._size,
+            name=f"rescue/{number}/calls",
+            gives_up=self._has_lost_a_rank,
+        )
+        agreement = Agreement(ranks, "rescue the weights", self._timeout)
+        state_dicts = cut_models.registered()[-1].mesh.trainer.state_dicts
+        from_numpy = state_dicts.from_numpy if self._rank == root else None
+        return gather_state(describe, agreement, transfer=transfer, from_numpy=from_numpy)
+
+    def _offer(self, key: str, data: Array) -> None:
+        """One chunk at a time, so that the store never holds much."""
+        for start in range(0, len(data), _CHUNK_BYTES):
+            self._store.set(key, data[start : start + _CHUNK_BYTES].tobytes())
+            self._wait_until(lambda: not self._store.check([key]))
+
+    def _take(self, key: str, data: Array) -> None:
+        for start in range(0, len(data), _CHUNK_BYTES):
+            self._wait_until(lambda: self._store.check([key]))
+            data[start : start + _CHUNK_BYTES] = np.frombuffer(self._store.get(key), np.uint8)
+            self._store.delete_key(key)
+
+    def _has_lost_a_rank(self) -> bool:
+        return bool(self._store.add(_GONE, 0))
+
+    def _wait_until(self, is_done: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        while not is_done():
+            waited = time.monotonic() - began
+            if waited > self._timeout:
+                raise TimeoutError("another rank has stopped answering.")
+            polling.pause(min(waited / 10, 0.1), 1)
+
+
+def start_service(mesh: JobMesh) -> None:
+    global _service
+    if _service is None:
+        _service = RescueService(mesh)
+
+
+def stop_service() -> None:
+    if _service:
+        _service.stop()
+
+
+def is_a_rank_exiting() -> bool:
+    return _service is not None and _service.is_a_rank_exiting()
+
+
+def rescue(model: CutModel, beside: str | None = None) -> str:
+    """Writes the model's whole weights near the path `beside`. Returns a sentence on the result."""
+    path = Path(beside or "model").absolute()
+    with this_pulse().phase("rescuing the weights", None):
+        if not (_service and model.has_cut_weights):
+            return _write(model, functools.partial(_gather_alone, model), path)
+        try:
+            return _service.rescue(model, path)
+        except (RuntimeError, OSError) as error:
+            return _failure(error)
+
+
+def _gather_alone(model: CutModel) -> WholeState:
+    return gather_state(
+        model.weights,
+        Agreement(Alone(), "rescue the weights", timeout=0),
+        transfer=lambda data, holder: None,
+        from_numpy=model.mesh.trainer.state_dicts.from_numpy,
+    )
+
+
+def _write(model: CutModel, gather: Callable[[], WholeState], beside: Path) -> str:
+    state_dicts = model.mesh.trainer.state_dicts
+    try:
+        weights = gather().values
+        folder = beside.parent if os.access(beside.parent, os.W_OK) else Path.cwd()
+        path = folder / f"{beside.stem}.rescued{state_dicts.suffix}"
+        copies = 1
+        while path.exists():
+            copies += 1
+            path = folder / f"{beside.stem}.rescued-{copies}{state_dicts.suffix}"
+        unfinished = folder / f".{path.name}.{model.mesh.rank}"
+        state_dicts.save(weights, str(unfinished))
+        unfinished.replace(path)
+    except (CheckpointError, RuntimeError, OSError, MemoryError) as error:
+        return _failure(error)
+    return f"The model's whole weights have been rescued: rank {model.mesh.rank} wrote {path}."
+
+
+def _failure(error: BaseException) -> str:
+    reason = str(error).partition(". ")[0].rstrip(".") or type(error).__name__
+    return f"The weights could not be rescued ({reason})."
