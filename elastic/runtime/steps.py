@@ -24,6 +24,32 @@ from elastic.runtime.trainer import Collate
 _WINDOW = 256
 
 
+class _OwnStep(Step):
+    """A step whose data the script loads, which notes whether the script has asked which."""
+
+    was_asked = False
+
+    @property
+    def batch_index(self) -> int:
+        self.was_asked = True
+        return super().batch_index
+
+
+class _OwnData(Data):
+    """No dataset: the script loads its own, so it alone can leave out the skipped batches."""
+
+    def steps(self, course: Course) -> Generator[Step, None, None]:
+        previous = None
+        for index in course.indices:
+            if previous and not previous.was_asked and course.batch_of(index) != index:
+                raise TrainingError(
+                    "--skip-batches would have no effect: job.steps has no dataset=, and the "
+                    "script does not read step.batch_index. Load each step's data by that number."
+                )
+            previous = _OwnStep(index, self._mesh, course, None)
+            yield previous
+
+
 class _Indexed(Data):
     def __init__(
         self, mesh: JobMesh, order: Order, dataset: Any, collate: Collate | None, loaders: int
@@ -68,7 +94,7 @@ def data_of(
         if global_batch is not None or micro_batch is not None or is_for_stream:
             what = "a stream's shards= or pack=" if is_for_stream else "a batch size"
             raise TrainingError(f"{what} needs data. Give job.steps dataset= too.")
-        return Data(mesh)
+        return _OwnData(mesh)
     is_indexed = _is_indexed(dataset) and not (is_for_stream and has_state(dataset))
     if is_indexed:
         _check_indexed(dataset, is_for_stream)

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from elastic import TrainingError
+from elastic.runtime.course import Course
 from tests.runtime.simulated_ranks import SimulatedJob, stream_of
 from tests.streaming import Lines, as_bytes, unshuffled, write_corpus
 
@@ -194,14 +196,13 @@ def test_a_loaders_fault_reaches_the_worker(fault, message):
         SimulatedJob(lambda *_: fault(), loaders=1).run(1)
 
 
-def test_files_that_have_changed_are_told_of(tmp_path, capsys):
+def test_files_that_have_changed_are_refused(tmp_path):
     files = write_corpus(tmp_path, [30, 30])
     job = SimulatedJob(Lines(files)).run(2).run(1)
-    assert capsys.readouterr().err == ""
 
     files[1].write_bytes(b"a new line\n" + files[1].read_bytes())
-    job.run(1)
-    assert "shard 1 of this Lines does not give what it gave before" in capsys.readouterr().err
+    with pytest.raises(TrainingError, match="shard 1 of this Lines does not give what it gave"):
+        job.run(1)
 
 
 class Hundred:
@@ -243,7 +244,13 @@ def one_behind(shard, shards, position):
 
 
 def giving(*samples):
-    return lambda _, __, at: ((it, n + 1) for n, it in list(enumerate(samples))[at or 0 :])
+    """They are in shard 0 alone."""
+
+    def given(shard, shards, position):
+        numbered = list(enumerate(samples if shard == 0 else [[]]))
+        return ((sample, number + 1) for number, sample in numbered[position or 0 :])
+
+    return given
 
 
 @pytest.mark.parametrize(
@@ -260,7 +267,7 @@ def giving(*samples):
         (lambda *_: iter([(1, np.zeros(2))]), {}, "holds a numpy.ndarray"),
         (forgetful, {}, "the stream forgetful cannot resume"),
         (one_behind, {}, "the stream one_behind cannot resume"),
-        (giving(), {}, "shard 0 of the stream <lambda> is empty"),
+        (giving(), {}, "shard 0 of the stream given is empty"),
         (giving("text"), {"pack": 4}, "pack= needs token ids, .* has given 'text'"),
         (giving({"text": [1]}), {"pack": 4}, "pack= needs token ids"),
         (giving([0.5]), {"pack": 4}, "pack= needs token ids"),
@@ -290,15 +297,33 @@ def test_the_state_must_have_room_for_the_positions(state, message):
         stream_of(counting).kept_with(state)
 
 
-@pytest.mark.parametrize("differs_at, times", [(0, 0), (30, 0), (None, 1)])
-def test_a_stream_that_ignores_its_shard_is_told_of(capsys, differs_at, times):
-    def lines(shard, shards, position):
+def test_a_stream_that_ignores_its_shard_is_refused_and_one_with_a_common_header_is_not():
+    def lines(shard, shards, position, differs_at):
         for number in range(position or 0, 40):
             yield (number, shard * (number == differs_at)), number + 1
 
-    SimulatedJob(lines).run(2, ranks=3).run(1)
+    SimulatedJob(partial(lines, differs_at=30)).run(2, ranks=3).run(1)
 
-    assert capsys.readouterr().err.count("begin with the same samples") == times
+    with pytest.raises(TrainingError, match="shards 0 and 1 of the stream lines begin with the"):
+        SimulatedJob(partial(lines, differs_at=None)).run(1, ranks=3)
+
+
+@pytest.mark.parametrize("reads_batch_index", [True, False])
+def test_skipping_is_refused_if_the_script_loads_its_data_by_the_step(reads_batch_index):
+    data = stream_of(None, global_batch=None, micro_batch=None, shards=None)
+    trained = []
+
+    def train():
+        for step in data.steps(Course(range(4), print, skips=((2, 5),))):
+            trained.append(step.batch_index if reads_batch_index else step.index)
+
+    if reads_batch_index:
+        train()
+        assert trained == [0, 1, 5, 6]
+    else:
+        with pytest.raises(TrainingError, match=r"does not read step\.batch_index"):
+            train()
+        assert trained == [0, 1]
 
 
 def test_the_trial_looks_into_a_dataclass_and_says_nothing_of_other_objects(capsys):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from unittest import mock
 
 import datasets
 import pyarrow
@@ -79,6 +80,9 @@ def assert_resumes_exactly(stream):
             yield from part
 
     rng, job = random.Random(0), SimulatedJob(stream, global_batch=6, micro_batch=3, shuffle=False)
+    # As an earlier release began it, which took the stages that count rows too.
+    with mock.patch("elastic.runtime.streams.hugging_face.check_counts_no_rows"):
+        job.run(1)
     while len(job.batches) < 16:
         job.run(rng.randint(1, 3))
     for shard in range(2):
@@ -175,12 +179,15 @@ def test_torchs_iterable_dataset_is_refused_even_with_a_length():
         stream_of(Feed(), shards=None)
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_it_is_said_once_if_skip_does_not_leave_out_what_take_gives(load, capsys, shards):
-    job = SimulatedJob(load().skip(6).map(marked), shards=shards).run(9, ranks=3).run(9)
+@pytest.mark.parametrize("stage", ["skip", "take", "indices"])
+def test_a_stage_that_counts_rows_needs_one_shard(load, stage):
+    stream = STAGES[stage](load()).map(marked)
 
-    has_leaked = any(marked(row) in job.samples for row in load().take(6))
-    assert capsys.readouterr().err.count("hold out whole files") == has_leaked == (shards > 1)
+    with pytest.raises(TrainingError, match="or use shards=1"):
+        SimulatedJob(stream, shards=2).run(1)
+
+    job = SimulatedJob(stream, shards=1, shuffle=False).run(2, ranks=3).run(2)
+    assert job.samples == list(itertools.islice(stream, 16))
 
 
 def test_an_evaluation_refuses_one_nodes_part_of_a_stream(load):

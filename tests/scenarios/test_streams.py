@@ -152,3 +152,27 @@ def test_a_job_resumes_in_a_loop_that_follows_one_on_a_stream(cluster, files):
         node = run_plain(cluster, settings="total = 2", before=ON_A_STREAM, after=after)
 
     assert "then [2]" in node.stdout
+
+
+def test_ranks_that_list_the_files_in_other_orders_are_refused(cluster, files):
+    script = """
+        import os, sys
+        sys.path.insert(0, sys.argv[1])
+        from pathlib import Path
+        import elastic
+        from tests.streaming import Lines
+
+        lines = Lines(Path().glob("part-*"))
+        if os.environ["RANK"] == "1":
+            lines.files.reverse()
+        sizes = {"shards": 2, "global_batch": 2, "micro_batch": 1}
+        job = elastic.init(framework="torch")
+        for step in job.steps(1, dataset=lines, **sizes):
+            job.mesh.group().barrier()
+            print("trained")
+    """
+
+    node = cluster.run("--nproc-per-node", 2, cluster.write("job.py", script), ROOT, code=1)
+
+    assert "begins with another sample on rank 1 than on rank 0" in node.stderr
+    assert "trained" not in node.stdout

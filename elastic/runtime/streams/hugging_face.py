@@ -35,9 +35,21 @@ def is_split_by_node(stream: Any) -> bool:
     return bool(getattr(stream, "_distributed", None))
 
 
-def divides_a_count(stream: Any) -> bool:
+def check_counts_no_rows(stream: Any) -> None:
+    """Refuses the stages that count rows, since each shard would count its own."""
     stages = _stages(stream._ex_iterable) if hasattr(stream, "_ex_iterable") else ()
-    return any(getattr(stage, "split_when_sharding", False) for stage in stages)
+    for stage in stages:
+        if getattr(stage, "split_when_sharding", False):
+            raise TrainingError(
+                "skip(n) and take(n) divide n among the shards, so they would not mean the "
+                "stream's first n samples, and held-out samples would be trained on. Leave out "
+                "whole files, or use shards=1."
+            )
+        if getattr(stage, "with_indices", False):
+            raise TrainingError(
+                "with_indices=True counts rows from 0 in each shard, so they would get the "
+                "numbers of other rows. Put the number in the files, or use shards=1."
+            )
 
 
 def _adds_column(stage: Any) -> bool:

@@ -22,7 +22,11 @@ Reading = Generator[tuple[Any, Callable[[], Any]], None, None]
 class Source(ABC):
     def __init__(self, stream: Any, shards: int) -> None:
         self._stream, self.shards, self.name = stream, shards, _name_of(stream)
-        self.divides_a_count = shards > 1 and hugging_face.divides_a_count(stream)
+
+    def check_start(self) -> None:
+        """Refuses what a new job must not begin. One that has begun could not resume without it."""
+        if self.shards > 1:
+            hugging_face.check_counts_no_rows(self._stream)
 
     @abstractmethod
     def read(self, part: int, epoch: int, position: Any) -> Reading:

@@ -2,10 +2,14 @@
 
 import contextlib
 import copy
+import itertools
+import time
 from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
+from elastic import polling
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT
 from elastic.runtime.course import Course
 from elastic.runtime.data import Data
 from elastic.runtime.errors import TrainingError
@@ -17,6 +21,9 @@ from elastic.runtime.streams.cursor import Cursor, Recipe
 from elastic.runtime.streams.dealing import Dealing, Draw, rounds_for
 from elastic.runtime.streams.positions import Positions, WithPositions
 from elastic.runtime.trainer import Collate, Loaded
+
+# Ranks begin their streams in the same order, so this names one alike on all.
+_STREAM_NUMBERS = itertools.count()
 
 
 class Stream(Data):
@@ -54,6 +61,8 @@ class Stream(Data):
     def steps(self, course: Course) -> Generator[Step, None, None]:
         mesh, dealing, positions = self._mesh, self._dealing, self._positions
         positions.keep_only(dealing.shards_of(mesh.data_rank), dealing.shards)
+        if positions.batch == 0:
+            self._recipe.source.check_start()
         stretches = partial(_stretches, course, positions.batch)
         # Each has its own copy of the positions, and of what is to be read.
         own, count = list(positions.of_shard.items()), self._loaders or 1
@@ -70,7 +79,31 @@ class Stream(Data):
             else:
                 reads = ([it] for it in stack.enter_context(contextlib.closing(readers[0])))
             for index, stretch in zip(course.indices, stretches(), strict=True):
-                yield Step(index, mesh, course, self._share_of(stretch, next(reads)))
+                of_step = next(reads)
+                if stretch.start == 0:
+                    self._check_same_on_all_ranks(of_step[0].opening)
+                yield Step(index, mesh, course, self._share_of(stretch, of_step))
+
+    def _check_same_on_all_ranks(self, opening: str | None) -> None:
+        """Ranks that list the files in other orders would read some twice, and others never."""
+        mesh = self._mesh
+        if mesh.sizes.world_size == 1:
+            return
+        store = mesh.trainer.store
+        key = f"stream-opening/{next(_STREAM_NUMBERS)}"
+        if mesh.rank == 0:
+            store.set(key, str(opening))
+        deadline = time.monotonic() + DEFAULT_TIMEOUT
+        while not store.check([key]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank 0 has not begun its stream in {DEFAULT_TIMEOUT:g} s.")
+            polling.pause(0.01, mesh.sizes.world_size)
+        if store.get(key).decode() != str(opening):
+            raise TrainingError(
+                f"{self._recipe.source.name} begins with another sample on rank {mesh.rank} than "
+                "on rank 0. Give every rank the whole stream, with its files in one order: sort "
+                "them, and shuffle them with a fixed seed."
+            )
 
     def _share_of(self, stretch: range, reads: list[reading.Read]) -> Share:
         """The state is next kept when this step is done, so the positions move past it now."""

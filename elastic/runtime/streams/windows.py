@@ -6,7 +6,6 @@ resuming reads one window again. Checkpoints hold it, so neither it nor the orde
 
 import contextlib
 import itertools
-import sys
 from typing import Any, NamedTuple
 
 from elastic.checkpoint import values
@@ -45,10 +44,12 @@ class Windows:
         self.window, self.taken = at or self._window_at(0, 0, None), taken
         self._read()
         if at and at.first != self.window.first:
-            print(
-                f"[elastic] shard {shard} of {source.name} does not give what it gave before. "
-                "If its files have changed, some samples may be repeated, and others skipped",
-                file=sys.stderr,
+            self.close()
+            raise TrainingError(
+                f"shard {shard} of {source.name} does not give what it gave before, so some "
+                "samples would be repeated, and others skipped. Give it the same files, in the "
+                "same order and prepared alike. To go on with other data, make this loop's total "
+                "the steps that are done, and give the new stream to a second job.steps."
             )
 
     def peek(self) -> Any:
@@ -110,21 +111,22 @@ def check_resumes(source: Source, part: int) -> None:
         )
 
 
-def tell_of_overlap(source: Source) -> None:
-    """Samples that are trained on by mistake, which no loss would show."""
-    if source.divides_a_count:
-        print(
-            f"[elastic] skip(n) and take(n) of {source.name} divide n among the shards, so they do "
-            "not mean its first n samples. To keep samples for evaluation, hold out whole files",
-            file=sys.stderr,
-        )
+def check_shards_differ(source: Source) -> None:
+    """Refuses samples that would be trained on once in each shard, which no loss would show."""
     if source.shards > 1 and _begin_alike(source.read(0, 0, None), source.read(1, 0, None)):
-        print(
-            f"[elastic] shards 0 and 1 of {source.name} begin with the same samples. If it ignores "
-            f"its shard, each is trained on {source.shards} times. Read only a part in each, such "
-            "as files[shard::shards]",
-            file=sys.stderr,
+        raise TrainingError(
+            f"shards 0 and 1 of {source.name} begin with the same samples, so it seems to ignore "
+            f"its shard, and each would be trained on {source.shards} times. Read only a part in "
+            "each, such as files[shard::shards]. List a file that is to count twice only after "
+            "others."
         )
+
+
+def opening_of(source: Source) -> str:
+    """Returns the fingerprint of the stream's first sample."""
+    with contextlib.closing(source.read(0, 0, None)) as reading:
+        samples, _ = _read_from(source, reading, 1, seed=0)
+    return fingerprint(samples)
 
 
 def _begin_alike(one: Reading, other: Reading) -> bool:
