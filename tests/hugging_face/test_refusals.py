@@ -52,6 +52,7 @@ def test_a_setting_is_named(make, settings, named):
     ("option", "value"),
     [
         ("past_index", 2),
+        ("use_legacy_prediction_loop", True),
         ("half_precision_backend", "apex"),
         ("include_tokens_per_second", True),
         ("enable_jit_checkpoint", True),
@@ -137,3 +138,44 @@ def test_a_sampler_that_deals_out_the_data_itself_is_refused(cluster):
     node = cluster.run("--nproc-per-node", 2, cluster.write("job.py", script), env=HERE, code=1)
 
     assert "a DistributedSampler, gives each rank a part" in node.stderr
+
+
+@pytest.mark.long
+def test_what_cannot_be_given_one_process_result_is_refused_on_two(cluster):
+    script = """
+        import torch.distributed as dist
+        from torch.utils.data import DataLoader, DistributedSampler
+        from tuning import Trainer, collate, llama, trainer_of
+        import elastic
+
+        class Reducing(Trainer):
+            def compute_loss(self, model, inputs, **_):
+                dist.all_reduce(inputs["attention_mask"].sum())
+
+        class ReducingInLog(Trainer):
+            steps = 0
+
+            def training_step(self, *arguments):
+                self.steps += 1
+                return super().training_step(*arguments)
+
+            def log(self, *arguments):
+                dist.all_gather_object([None, None], self.steps)
+
+        class Dealing(Trainer):
+            def get_eval_dataloader(self, _):
+                sampler = DistributedSampler(self.eval_dataset)
+                return DataLoader(self.eval_dataset, sampler=sampler, collate_fn=collate)
+
+        for kind in (Dealing, ReducingInLog, Reducing):
+            try:
+                trainer_of(llama(), "out", True, kind=kind, eval_strategy="epoch").train()
+            except elastic.TrainingError as error:
+                print(error)
+    """
+
+    node = cluster.run("--nproc-per-node", 2, cluster.write("job.py", script), env=HERE)
+
+    assert "an evaluation loader with a DistributedSampler" in node.stdout
+    assert "torch.distributed.all_gather_object in a subclass's log" in node.stdout
+    assert "torch.distributed.all_reduce in a micro-batch's loss" in node.stdout

@@ -91,9 +91,10 @@ def _traced_type(kind: type) -> type:
 
 
 def _traced(value: Any, sums: list[object]) -> Any:
-    if type(value) not in _NUMBER_TYPES:
+    kind: type = type(value)
+    if kind not in _NUMBER_TYPES:
         return value
-    number = _traced_type(type(value))(value)
+    number = _traced_type(kind)(value)
     number.plain = value
     number.sums = sums
     return number

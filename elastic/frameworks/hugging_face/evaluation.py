@@ -173,7 +173,7 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
     def _run(self, batch: _Batch) -> _Prediction:
         trainer = self._trainer
         self._mark_position(batch.inputs, is_last=batch.is_last)
-        size = find_batch_size(batch.inputs)
+        size = _size_of(batch.inputs)
         inputs = send_to_device(batch.inputs, trainer.args.device)
         with (
             self._seeded(batch.number),
@@ -193,7 +193,7 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
         self.end_of_dataloader = is_last
         batch_size = getattr(self._loader, "batch_size", None)
         if isinstance(self._given_loader, DataLoaderDispatcher):
-            self.remainder = find_batch_size(inputs) or -1
+            self.remainder = _size_of(inputs) or -1
         elif isinstance(self._given_loader, DataLoaderShard):
             batch_size = batch_size or getattr(self._loader.batch_sampler, "batch_size", None)
             if batch_size and hasattr(self.dataset, "__len__") and not self._loader.drop_last:
@@ -237,6 +237,12 @@ def _whole_loader_of(loader: Any, job: Job) -> Any:
             "Give it a sampler over the whole dataset: elastic.attach deals out the batches",
         )
     return whole
+
+
+def _size_of(inputs: Any) -> int | None:
+    """Returns the number of samples, or None for a batch that holds no tensor."""
+    size: int | None = find_batch_size(inputs)  # type: ignore[no-untyped-call]
+    return size
 
 
 def _is_sharded(loader: object) -> bool:
