@@ -528,7 +528,7 @@ def set_overflow(scaler: Any, found: Tensor) -> None:
 AUTOGRAD = {
     **_attributes("Tensor", "_register_backward_hook", "_grad_ivar", "_copy_gradient_from"),
     **_attributes("Tensor", "_get_tensor_from_selected_rows"),
-    **_attributes("base.core.eager", "_add_backward_final_hook"),
+    **_attributes("base.core.eager", "_add_backward_final_hook", "run_backward"),
     **_attributes("base.framework.global_var", "_dygraph_tracer_"),
     **_fields("base.dygraph.tracer.Tracer", "_train_mode"),
 }
@@ -542,6 +542,12 @@ def after_accumulation(parameter: Any, hook: Callable[[], None]) -> None:
 def after_backward(hook: Callable[[], None]) -> None:
     """Once, at the end of the backward pass that is running."""
     _paddle.base.core.eager._add_backward_final_hook(hook)
+
+
+def around_backward(wrapper: Callable[..., Any]) -> None:
+    """Every `backward` calls `wrapper` instead, with Paddle's function and its arguments."""
+    eager = _paddle.base.core.eager
+    eager.run_backward = functools.partial(wrapper, eager.run_backward)
 
 
 def gradient_of(parameter: Any) -> Tensor | None:

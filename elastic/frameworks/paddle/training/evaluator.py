@@ -20,7 +20,9 @@ class PaddleEvaluator:
     def __init__(self, mesh: JobMesh, model: nn.Layer, loss_fn: LossFunction | None) -> None:
         check_is_layer(model, mesh)
         # One that is on no mesh, such as an average of the weights, runs as it is.
-        cuts = found.cuts if (found := OnMesh.find(model)) else None
+        found = OnMesh.find(model)
+        cuts = found.cuts if found else None
+        self._review = found.review if found else None
         self._mesh, self._model, self._device = mesh, model, mesh.trainer.device
         self._objective = objective_of(model, cuts, loss_fn)
         self._pipeline, self.weight = cuts and cuts.pipeline, self._objective.weight
@@ -38,6 +40,8 @@ class PaddleEvaluator:
             self._objective.in_force(),
         ):
             yield
+        if self._review:
+            self._review.merge_tables()
 
     def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
         batch = batches.on_device(loaded.batch, self._device)

@@ -9,7 +9,9 @@ from typing import Any
 from paddle import DataParallel, Tensor, nn
 
 from elastic.frameworks.paddle import _compat, layers
-from elastic.frameworks.paddle.training import gradients, nested
+from elastic.frameworks.paddle.review.backward_end import BACKWARD_END
+from elastic.frameworks.paddle.review.model import review_of
+from elastic.frameworks.paddle.training import gradients, nested, state_dicts
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
@@ -23,10 +25,12 @@ class OnMesh(Reduction):
         self, model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
     ) -> None:
         super().__init__(gradients, mesh, spreads, parameters)
+        self.review = review_of(model, self)
         # A copy of a model has both the attribute and the hook.
         if _ATTRIBUTE not in vars(model):
             model.register_forward_post_hook(_watch_backward)
         vars(model)[_ATTRIBUTE] = self
+        state_dicts.guard_saving(model, mesh, spreads)
         if mesh.pp * mesh.tp * mesh.ep > 1:
             layers.mark_as_a_part(model)
         for parameter in spreads if mesh.sizes.world_size > 1 else ():
@@ -51,6 +55,11 @@ class OnMesh(Reduction):
                 "gradients. Give ShardedOptimizer or forward_backward the whole."
             )
         wrapper.grad_need_sync = False
+
+    def end_backward(self) -> None:
+        super().end_backward()
+        if self.review:
+            BACKWARD_END.queue(self.review.finish_backward)
 
     def on_backward(self, _: Tensor) -> None:
         if self.begin_backward():

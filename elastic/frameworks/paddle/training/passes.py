@@ -1,19 +1,24 @@
 """`forward_backward`: this rank's micro-batches, weighted by their share of the global batch."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from elastic.frameworks.paddle import _compat, arrays, layers
+from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, nested, scaling, seeds
 from elastic.frameworks.paddle.training.adoption import on_mesh_of
 from elastic.frameworks.paddle.training.objectives import Objective, objective_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
+from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import shares_of
 
@@ -32,16 +37,11 @@ def forward_backward(
     objective = objective_of(model, on_mesh.cuts, loss_fn)
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
     passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
-    with on_mesh.driven(), objective.in_force():
-        if on_mesh.cuts and on_mesh.cuts.pipeline:
-            on_mesh.cuts.pipeline.run(passes)
-        else:
-            for number in range(len(loaded)):
-                loss = passes.forward(number, passes.loss)
-                with passes.backward(number):
-                    if not loss.stop_gradient:
-                        loss.backward()
-    return passes.mean_loss()
+    reviewed = on_mesh.review.of_passes() if on_mesh.review else contextlib.nullcontext()
+    with objective.in_force(), reviewed:
+        with on_mesh.driven():
+            passes.run()
+        return passes.finish()
 
 
 class Passes:
@@ -60,6 +60,25 @@ class Passes:
         self._model, self._on_mesh, self._objective = model, on_mesh, objective
         self._mesh, self._device = on_mesh.mesh, on_mesh.mesh.trainer.device
         self._sum = paddle.zeros([], "float64")
+        self._pipeline = on_mesh.cuts.pipeline if on_mesh.cuts else None
+        # Hooks that last for one backward pass.
+        self._hooks: list[Any] = []
+
+    def run(self) -> None:
+        if self._pipeline:
+            self._pipeline.run(self)
+            return
+        for number in range(len(self.loaded)):
+            loss = self.forward(number, self.loss)
+            with self.backward(number):
+                if not loss.stop_gradient:
+                    loss.backward()
+
+    def finish(self) -> Tensor:
+        """Has the ranks review the passes, and returns the global batch's mean loss."""
+        review = self._on_mesh.review
+        total: Tensor = review.finish_passes(self._sum, self) if review else self._sum
+        return total / (self._mesh.sp * self._mesh.tp)
 
     def forward(self, number: int, finish: Callable[[int, Any, Any], Any]) -> Any:
         """`finish` gets the number, the model's output and the batch."""
@@ -67,7 +86,7 @@ class Passes:
         batch = batches.on_device(batch, self._device)
         with (
             seeds.seeded(seed_on(self._mesh, micro_batch.seed), self._device),
-            self._buffers_kept(micro_batch.is_filler),
+            self._filler_undone(number),
         ):
             return finish(number, self._objective.run(self._model, batch), batch)
 
@@ -81,27 +100,55 @@ class Passes:
             # A mean over nothing is NaN, and so would its gradient be, even times zero.
             for result in nested.results_in(output):
                 result.register_hook(paddle.zeros_like)
+            # The loss may also use a parameter directly, such as a temperature.
+            if not math.isfinite(wide.item()):
+                self._hooks += [leaf.register_hook(_zeroed) for leaf in self._trained_leaves()]
         return wide * (share * self._mesh.data_size * self._scale)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:
         with (
             # Recomputation runs the forward pass again.
-            self._buffers_kept(self.loaded[number].of.is_filler),
+            self._filler_undone(number),
             paddle.amp.auto_cast(enable=False),
             self._on_mesh.round(is_last=number == len(self.loaded) - 1),
         ):
-            yield
+            try:
+                yield
+            finally:
+                while self._hooks:
+                    self._hooks.pop().remove()
 
-    def mean_loss(self) -> Tensor:
-        mesh = self._mesh
-        if mesh.sizes.world_size > 1:
-            mesh.group().all_reduce(self._sum)
-        return self._sum / (mesh.sp * mesh.tp)
+    def repeat_forward(self) -> list[Tensor]:
+        """Runs the model on the first micro-batch again, and returns the output's tensors."""
+        batch, micro_batch = self.loaded[0]
+        batch = batches.on_device(batch, self._device)
+        seed = seed_on(self._mesh, micro_batch.seed)
+        run = partial(self._objective.run, self._model, batch)
+        # With gradients, since a model may take some in its forward pass, or behave by the mode.
+        with seeds.seeded(seed, self._device), host_seeded(seed), unreduced(self._on_mesh):
+            output = self._pipeline.pass_on(run, counts=False) if self._pipeline else run()
+        return [tensor.detach() for tensor in nested.tensors_in(output)]
+
+    def _trained_leaves(self) -> list[Tensor]:
+        """Returns all that a loss could reach, since Paddle's graph does not name its leaves."""
+        if not LEAVES.has_searched:
+            LEAVES.search()
+        leaves = {*self._on_mesh.spreads, *LEAVES.all().values()}
+        return [leaf for leaf in leaves if not leaf.stop_gradient]
 
     @contextlib.contextmanager
-    def _buffers_kept(self, is_filler: bool) -> Iterator[None]:
-        buffers = layers.buffers(self._model) if is_filler else ()
+    def _filler_undone(self, number: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.loaded[number].of.is_filler:
+                stack.enter_context(self.buffers_kept())
+                if self._on_mesh.review:
+                    stack.enter_context(self._on_mesh.review.tables_kept())
+            yield
+
+    @contextlib.contextmanager
+    def buffers_kept(self) -> Iterator[None]:
+        buffers = layers.buffers(self._model)
         kept = [(*found, found[2].detach().clone()) for found in buffers]
         yield
         for owner, name, buffer, values in kept:
@@ -109,3 +156,8 @@ class Passes:
             if buffer.size and buffer.is_contiguous():
                 arrays.assign(_compat.alias(buffer), values)
             layers.put_back(owner, name, buffer)
+
+
+def _zeroed(gradient: Tensor) -> Tensor:
+    # A sparse one comes from inside the model, and so is zero already.
+    return paddle.zeros_like(gradient) if gradient.is_dense() else gradient

@@ -22,7 +22,9 @@ class TorchEvaluator:
     def __init__(self, mesh: JobMesh, model: nn.Module, loss_fn: LossFunction | None) -> None:
         check_is_module(model, mesh)
         # One that is on no mesh, such as an average of the weights, runs as it is.
-        cuts = found.cuts if (found := OnMesh.find(model)) else None
+        found = OnMesh.find(model)
+        cuts = found.cuts if found else None
+        self._review = found.review if found else None
         self._mesh, self._model, self._device = mesh, model, mesh.trainer.device
         self._objective = objective_of(model, cuts, loss_fn)
         self._pipeline, self.weight = cuts and cuts.pipeline, self._objective.weight
@@ -37,7 +39,7 @@ class TorchEvaluator:
             torch.no_grad(),
             seeds.seeded(seed, self._device),
             _in_eval_mode(self._model),
-            _wrappers_kept(self._model),
+            wrappers_kept(self._model),
             _first_ranks_buffers(self._model, self._mesh),
             self._objective.in_force(),
         ):
@@ -46,6 +48,8 @@ class TorchEvaluator:
             finally:
                 # These casts lead to no gradient.
                 torch.clear_autocast_cache()
+        if self._review:
+            self._review.merge_tables()
 
     def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
         batch = batches.on_device(loaded.batch, self._device)
@@ -75,7 +79,7 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _wrappers_kept(model: nn.Module) -> Iterator[None]:
+def wrappers_kept(model: nn.Module) -> Iterator[None]:
     """DDP would forget to share its buffers, and FSDP2 would keep whole weights that go stale."""
     wrappers = [it for it in model.modules() if isinstance(it, DistributedDataParallel)]
     before = [wrapper.require_forward_param_sync for wrapper in wrappers]

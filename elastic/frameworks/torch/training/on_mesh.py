@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic.frameworks.torch import _compat, modules
-from elastic.frameworks.torch.training import gradients, nested
+from elastic.frameworks.torch.review.model import review_of
+from elastic.frameworks.torch.training import gradients, nested, state_dicts
 from elastic.runtime.buckets import Member
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.gradients import Gradients
@@ -25,7 +26,9 @@ class OnMesh(Reduction):
     ) -> None:
         super().__init__(gradients, mesh, spreads, parameters)
         self.wrapper: DistributedDataParallel | None = None
+        self.review = review_of(model, self)
         vars(model)[_ATTRIBUTE] = self
+        state_dicts.guard_saving(model, mesh, spreads)
         if not _compat.has_forward_hook(model, _watch_backward):
             model.register_forward_hook(_watch_backward)
         for parameter, spread in spreads.items():
@@ -59,6 +62,11 @@ class OnMesh(Reduction):
                 "optimizer and clip_grad_norm_ see only this rank's. Wrap the optimizer in one, "
                 "or upgrade to transformers 5."
             )
+
+    def end_backward(self) -> None:
+        super().end_backward()
+        if self.review:
+            self.review.finish_backward()
 
     def on_backward(self, _: Tensor) -> None:
         if self.begin_backward():

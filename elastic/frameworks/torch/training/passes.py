@@ -2,19 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compiling import patience, sharing
 from elastic.frameworks.torch.training import batches, nested, scaling, seeds
 from elastic.frameworks.torch.training.adoption import on_mesh_of
+from elastic.frameworks.torch.training.evaluator import wrappers_kept
 from elastic.frameworks.torch.training.objectives import Objective, objective_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
+from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import shares_of
 
@@ -34,17 +39,11 @@ def forward_backward(
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
     passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
     patience.watch()
-    with sharing.shared(mesh, model), on_mesh.driven(), objective.in_force():
-        if on_mesh.cuts and on_mesh.cuts.pipeline:
-            on_mesh.cuts.pipeline.run(passes)
-        else:
-            for number in range(len(loaded)):
-                with passes.synchronizing(number):
-                    loss = passes.forward(number, passes.loss)
-                    with passes.backward(number):
-                        if loss.requires_grad:
-                            loss.backward()
-    return passes.mean_loss()
+    reviewed = on_mesh.review.of_passes() if on_mesh.review else contextlib.nullcontext()
+    with sharing.shared(mesh, model), objective.in_force(), reviewed:
+        with on_mesh.driven():
+            passes.run()
+        return passes.finish()
 
 
 class Passes:
@@ -63,6 +62,26 @@ class Passes:
         self._model, self._on_mesh, self._objective = model, on_mesh, objective
         self._mesh, self._device = on_mesh.mesh, on_mesh.mesh.trainer.device
         self._sum = torch.zeros((), dtype=torch.float64, device=self._device)
+        self._pipeline = on_mesh.cuts.pipeline if on_mesh.cuts else None
+        # Hooks that last for one backward pass.
+        self._hooks: list[RemovableHandle] = []
+
+    def run(self) -> None:
+        if self._pipeline:
+            self._pipeline.run(self)
+            return
+        for number in range(len(self.loaded)):
+            with self.synchronizing(number):
+                loss = self.forward(number, self.loss)
+                with self.backward(number):
+                    if loss.requires_grad:
+                        loss.backward()
+
+    def finish(self) -> Tensor:
+        """Has the ranks review the passes, and returns the global batch's mean loss."""
+        review = self._on_mesh.review
+        total: Tensor = review.finish_passes(self._sum, self) if review else self._sum
+        return total / (self._mesh.sp * self._mesh.tp)
 
     def forward(self, number: int, finish: Callable[[int, Any, Any], Any]) -> Any:
         """`finish` gets the number, the model's output and the batch."""
@@ -72,7 +91,7 @@ class Passes:
         torch.clear_autocast_cache()
         with (
             seeds.seeded(seed_on(self._mesh, micro_batch.seed), self._device),
-            self._buffers_kept(micro_batch.is_filler),
+            self._filler_undone(number),
         ):
             return finish(number, self._objective.run(self._model, batch), batch)
 
@@ -86,17 +105,24 @@ class Passes:
             for leaf in nested.tensors_in(output):
                 if leaf.grad_fn is not None:
                     leaf.register_hook(_zeroed)  # type: ignore[no-untyped-call]
+            # The loss may also use a parameter directly, such as a temperature.
+            if not loss.isfinite():
+                self._hooks += [leaf.register_hook(_zeroed) for leaf in _leaves_of(loss)]
         return loss * (share * self._mesh.data_size * self._scale)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:
         with (
             # Activation checkpointing runs the forward pass again.
-            self._buffers_kept(self.loaded[number].of.is_filler),
+            self._filler_undone(number),
             torch.autocast(self._device.type, enabled=False),
             self._on_mesh.round(is_last=number == len(self.loaded) - 1),
         ):
-            yield
+            try:
+                yield
+            finally:
+                while self._hooks:
+                    self._hooks.pop().remove()
 
     def synchronizing(self, number: int) -> contextlib.AbstractContextManager[object]:
         wrapper = self._on_mesh.wrapper
@@ -104,18 +130,39 @@ class Passes:
             return contextlib.nullcontext()
         return wrapper.no_sync()
 
-    def mean_loss(self) -> Tensor:
-        mesh = self._mesh
-        if mesh.sizes.world_size > 1:
-            mesh.group().all_reduce(self._sum)
-        return self._sum / (mesh.sp * mesh.tp)
+    def repeat_forward(self) -> list[Tensor]:
+        """Runs the model on the first micro-batch again, and returns the output's tensors."""
+        batch, micro_batch = self.loaded[0]
+        batch = batches.on_device(batch, self._device)
+        seed = seed_on(self._mesh, micro_batch.seed)
+        wrapper = self._on_mesh.wrapper
+        run = partial(self._objective.run, self._model, batch)
+        torch.clear_autocast_cache()
+        # With gradients, since a model may take some in its forward pass, or behave by the mode.
+        with (
+            seeds.seeded(seed, self._device),
+            host_seeded(seed),
+            unreduced(self._on_mesh),
+            wrappers_kept(self._model),
+            wrapper.no_sync() if wrapper else contextlib.nullcontext(),
+        ):
+            output = self._pipeline.pass_on(run, counts=False) if self._pipeline else run()
+        return [tensor.detach() for tensor in nested.tensors_in(output)]
 
     @contextlib.contextmanager
-    def _buffers_kept(self, is_filler: bool) -> Iterator[None]:
-        owners = self._model.modules() if is_filler else ()
+    def _filler_undone(self, number: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.loaded[number].of.is_filler:
+                stack.enter_context(self.buffers_kept())
+                if self._on_mesh.review:
+                    stack.enter_context(self._on_mesh.review.tables_kept())
+            yield
+
+    @contextlib.contextmanager
+    def buffers_kept(self) -> Iterator[None]:
         kept = [
             (owner, name, buffer, buffer.clone())
-            for owner in owners
+            for owner in self._model.modules()
             for name, buffer in owner.named_buffers(recurse=False)
         ]
         yield
@@ -123,6 +170,21 @@ class Passes:
             # Through `data`, since backward would refuse a buffer that it saw change.
             buffer.data.copy_(values)
             _compat.own_buffers(owner)[name] = buffer
+
+
+def _leaves_of(loss: Tensor) -> list[Any]:
+    """Returns the tensors whose `grad` a backward pass from the loss would add to."""
+    leaves = []
+    seen = set()
+    nodes: list[Any] = [loss.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+            if node.name() == "torch::autograd::AccumulateGrad":
+                leaves.append(node.variable)
+    return leaves
 
 
 def _zeroed(gradient: Tensor | None) -> Tensor | None:

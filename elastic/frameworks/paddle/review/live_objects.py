@@ -1,0 +1,79 @@
+"""Paddle's optimizers, wrappers and leaf tensors, as the review's `LiveObjects`."""
+
+import functools
+import gc
+from collections.abc import Callable, Iterable, Sequence
+from types import CellType
+from typing import Any
+
+import paddle
+from paddle import Tensor, optimizer
+
+from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.review.backward_end import BACKWARD_END
+from elastic.runtime.review.leaves import Leaves, instances_among
+
+
+class PaddleObjects:
+    optimizer_type: type = optimizer.Optimizer
+    wrapper_types: tuple[type, ...] = (paddle.DataParallel,)
+
+    def start_watching(self, note: Callable[[Any], None]) -> None:
+        _compat.around_backward(BACKWARD_END.run_backward)
+        # AdamW alone does not call its base's constructor.
+        for kind in (optimizer.Optimizer, optimizer.AdamW):
+            kind.__init__ = _followed_by(kind.__init__, note)  # type: ignore[method-assign]
+
+    def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]:
+        try:
+            groups = _compat.groups_of(optimizer)
+        except AttributeError:
+            # Its constructor has failed.
+            return []
+        return [group["params"] or () for group in groups]
+
+    def leaves_among(self, objects: list[Any]) -> Iterable[Tensor]:
+        # The collector tracks parameters, but not plain tensors, so those are found where held.
+        held = gc.get_referents(*instances_among(objects, (dict, CellType)))
+        tensors = instances_among(objects, (Tensor,)) + instances_among(held, (Tensor,))
+        return [tensor for tensor in tensors if not tensor.stop_gradient]
+
+    def is_plain(self, tensor: Any) -> bool:
+        if not (tensor.is_dense() and _compat.has_memory(tensor) and tensor.is_leaf):
+            return False
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        return is_inexact and not getattr(tensor, "is_distributed", False)
+
+    def is_parameter(self, tensor: Tensor) -> bool:
+        return _compat.is_parameter(tensor)
+
+    def watch_gradient(self, tensor: Tensor, call: Callable[[], None]) -> Callable[[], object]:
+        # Paddle has no way to remove the hook, so it is left with nothing to call.
+        calls = [call]
+
+        def hook() -> None:
+            for wanted in calls:
+                wanted()
+
+        # A frozen one takes no hook, and may be thawed later.
+        is_frozen = tensor.stop_gradient
+        tensor.stop_gradient = False
+        _compat.after_accumulation(tensor, hook)
+        tensor.stop_gradient = is_frozen
+        return calls.clear
+
+    def after_outermost_backward(self, call: Callable[[], None]) -> None:
+        # Behind the reviews, which need to know what the pass has reached.
+        BACKWARD_END.queue(call, is_last=True)
+
+
+def _followed_by(constructor: Callable[..., None], note: Callable[[Any], None]) -> Any:
+    @functools.wraps(constructor)
+    def construct(made: Any, *arguments: Any, **keywords: Any) -> None:
+        constructor(made, *arguments, **keywords)
+        note(made)
+
+    return construct
+
+
+LEAVES = Leaves(PaddleObjects())

@@ -1,0 +1,80 @@
+"""A Paddle model on the mesh, as the review's `ReviewedModel`."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+from paddle import Tensor, nn
+
+from elastic.frameworks.paddle import _compat, layers
+from elastic.frameworks.paddle.review import operations
+from elastic.frameworks.paddle.review.embeddings import PaddleTable, renormalises
+from elastic.frameworks.paddle.review.live_objects import LEAVES
+from elastic.runtime.reduction import Reduction
+from elastic.runtime.review.embeddings import OTHER_USE
+from elastic.runtime.review.review import Review
+
+_CHANGES_A_PART = (
+    "a forward pass changes {}, but a rank has only a part of it on this mesh, so a norm or a mean "
+    "would be that part's. Compute the constrained weight in forward and leave the parameter as "
+    "it is, or give its layer no role in the plan."
+)
+
+
+def review_of(model: nn.Layer, reduction: Reduction) -> Review | None:
+    """Returns None for a job of one rank, which needs none."""
+    if reduction.mesh.sizes.world_size == 1:
+        return None
+    return Review(reduction, PaddleModel(model, reduction), operations=operations, leaves=LEAVES)
+
+
+class PaddleModel:
+    def __init__(self, model: nn.Layer, reduction: Reduction) -> None:
+        self.problem: str | None = None
+        self.is_thorough = True
+        self._spreads = reduction.spreads
+        statistics = {buffer for _, _, buffer in layers.buffers(model)}
+        self.names = {
+            parameter: name
+            for name, parameter in model.named_parameters()
+            if parameter in reduction.spreads and parameter not in statistics
+        }
+        self.tables = self._find_tables(model, reduction)
+        # The model holds this object, and should go without a garbage collection.
+        self._model = weakref.ref(model)
+
+    def buffers(self) -> dict[str, Tensor]:
+        model = self._model()
+        assert model is not None
+        paths = {id(layer): path for path, layer in model.named_sublayers(include_self=True)}
+        found = {}
+        for owner, name, buffer in layers.buffers(model):
+            # A subclass with a forward of its own, such as batch renormalisation, may read them.
+            is_paddles = type(owner).forward.__module__.startswith("paddle.nn.")
+            if not (is_paddles and name in _compat.BATCH_STATISTICS):
+                found[f"{paths[id(owner)]}.{name}".removeprefix(".")] = buffer
+        return found
+
+    def begin_passes(self) -> None:
+        """Paddle has no change that leaves the parameter's values as they were."""
+
+    def end_passes(self, changed: Sequence[Tensor]) -> None:
+        for parameter in changed:
+            if self._spreads[parameter].is_cut:
+                self.problem = self.problem or _CHANGES_A_PART.format(self.names[parameter])
+
+    def _find_tables(self, model: nn.Layer, reduction: Reduction) -> list[PaddleTable]:
+        owners: dict[Tensor, list[nn.Layer]] = defaultdict(list)
+        for layer in model.sublayers(include_self=True):
+            for parameter in layer.parameters(include_sublayers=False):
+                owners[parameter].append(layer)
+        tables = []
+        for weight in sorted(self.names, key=lambda weight: reduction.spreads[weight].number):
+            embeddings = list(filter(renormalises, owners[weight]))
+            if not embeddings:
+                continue
+            if len(embeddings) == len(owners[weight]):
+                tables.append(PaddleTable(weight, embeddings))
+            elif reduction.mesh.data_size * reduction.mesh.pp > 1:
+                self.problem = OTHER_USE.format(self.names[weight])
+        return tables

@@ -1,0 +1,151 @@
+"""Paddle's tensors, as the review's `TensorOperations`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from elastic import dtypes
+from elastic.dtypes import Array
+from elastic.frameworks.paddle import _compat, arrays, devices
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.review.operations import checksum_at
+
+_NARROW = (paddle.float16, paddle.bfloat16)
+_EPSILONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 2**-52}
+_EPSILONS |= {"complex64": _EPSILONS["float32"], "complex128": _EPSILONS["float64"]}
+
+
+def doubles(values: Sequence[float], device: str) -> Tensor:
+    return paddle.to_tensor(values, "float64")
+
+
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    found = [0] * len(tensors)
+    on_device: dict[int, Tensor] = {}
+    for index, tensor in enumerate(tensors):
+        if not (tensor.is_dense() and _compat.has_memory(tensor)):
+            continue
+        packed = _packed(tensor)
+        size = packed.size * packed.element_size()
+        if packed.place.is_cpu_place() or size % 4:
+            host = arrays.on_host(packed)
+            found[index] = checksum_at(host.data_ptr(), size)
+        else:
+            # A sum of integers has one result in any order, and Paddle widens it to int64.
+            words = arrays.view_of(packed, [size // 4], dtypes.BY_NAME["int32"])
+            on_device[index] = words.sum()
+    if on_device:
+        # One wait for the device, and not one for each tensor.
+        sums = paddle.stack(list(on_device.values()))
+        for index, total in zip(on_device, sums.numpy().tolist(), strict=True):
+            found[index] = total
+    return found
+
+
+def _packed(tensor: Tensor) -> Any:
+    """`Tensor.contiguous` would change the tensor itself."""
+    return tensor if tensor.is_contiguous() else _compat.strided_alias(tensor).contiguous()
+
+
+def version(tensor: Any) -> int:
+    count: int = tensor.inplace_version
+    return count
+
+
+def copy(tensor: Tensor, device: str) -> Tensor:
+    dtype = arrays.FROM_PADDLE[tensor.dtype]
+    if not tensor.size:
+        return paddle.empty(tensor.shape, tensor.dtype)
+    flat = arrays.empty(tensor.size, dtype, devices.place_of(device))
+    values = arrays.view_of(flat, tensor.shape, dtype)
+    write(values, tensor)
+    return values
+
+
+def write(tensor: Tensor, values: Tensor) -> None:
+    if devices.device_of(tensor) == devices.device_of(values):
+        arrays.assign(tensor, values)
+    else:
+        arrays.upload(_on_host(values), tensor)
+
+
+def distance(one: Tensor, other: Tensor) -> float:
+    return float(np.abs(_comparable(one) - _comparable(other)).max(initial=0))
+
+
+def magnitude(tensor: Tensor) -> float:
+    values = _widened(tensor)
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def _comparable(tensor: Tensor) -> Array:
+    """Gives NaN a value, so that it equals NaN and nothing else."""
+    return np.nan_to_num(_widened(tensor), nan=1e30, posinf=2e30, neginf=-2e30)
+
+
+def _widened(tensor: Tensor) -> Array:
+    """On the host, since a device may lack the kernels."""
+    host = arrays.on_host(tensor)
+    if tensor.dtype in _NARROW:
+        host = _compat.strided_alias(host).astype("float32")
+    values = _on_host(host)
+    return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+
+
+def _on_host(tensor: Tensor) -> Array:
+    return arrays.to_numpy(arrays.on_host(tensor), arrays.FROM_PADDLE[tensor.dtype])
+
+
+def epsilon(tensor: Tensor) -> float:
+    return _EPSILONS.get(arrays.FROM_PADDLE[tensor.dtype].name, 0.0)
+
+
+def trains(tensor: Tensor) -> bool:
+    return not tensor.stop_gradient
+
+
+def has_gradient(tensor: Tensor) -> bool:
+    return _compat.gradient_of(tensor) is not None
+
+
+def has_sparse_gradient(tensor: Tensor) -> bool:
+    gradient = _compat.gradient_of(tensor)
+    return gradient is not None and bool(gradient.is_selected_rows())
+
+
+def take_gradient(tensor: Any) -> Tensor | None:
+    gradient = _compat.gradient_of(tensor)
+    # A sparse one cannot be put back. `set_gradient` refuses it, if it is of any concern to us.
+    if gradient is None or gradient.is_selected_rows():
+        return None
+    # Not `detach`, which would be cleared with it.
+    taken: Tensor = _compat.strided_alias(gradient)
+    tensor.clear_gradient(False)
+    return taken
+
+
+def restore_gradient(tensor: Tensor, gradient: Tensor) -> None:
+    _compat.set_gradient(tensor, gradient)
+
+
+def weighted_sum(like: Tensor, terms: Sequence[tuple[Tensor, float]], device: str) -> Tensor:
+    wide = paddle.float32 if like.dtype in _NARROW else like.dtype
+    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        total = paddle.zeros(like.shape, wide)
+        for gradient, factor in terms:
+            # Not a Python number, which Paddle may round to float32.
+            total = total + gradient.astype(wide) * paddle.to_tensor(factor, "float64").astype(wide)
+    return total
+
+
+def set_gradient(tensor: Tensor, total: Tensor, is_sparse: bool) -> None:
+    if is_sparse:
+        raise TrainingError(
+            f"a parameter of shape {list(tensor.shape)} that is not the model's has a sparse "
+            "gradient, which is reduced only for the model's own. Make it an attribute of the "
+            "model before elastic.parallelize."
+        )
+    _compat.set_gradient(tensor, total.astype(tensor.dtype))

@@ -1,0 +1,140 @@
+"""torch's tensors, as the review's `TensorOperations`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.tensors import local_of
+from elastic.runtime.review.operations import checksum_at
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+
+
+def doubles(values: Sequence[float], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=device)
+
+
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    found = [0] * len(tensors)
+    on_devices: dict[int, Tensor] = {}
+    for index, tensor in enumerate(tensors):
+        local = local_of(tensor)
+        if not has_plain_memory(local):
+            continue
+        packed = local if local.is_contiguous() else _in_memory_order(local)
+        if packed.is_cpu:
+            found[index] = checksum_at(packed.data_ptr(), packed.nbytes)
+        else:
+            on_devices[index] = sum_of_bits(packed)
+    if on_devices:
+        # One wait for the device, and not one for each tensor.
+        device = next(iter(on_devices.values())).device
+        sums = torch.stack([total.to(device) for total in on_devices.values()])
+        for index, total in zip(on_devices, sums.tolist(), strict=True):
+            found[index] = total
+    return found
+
+
+def has_plain_memory(tensor: Tensor) -> bool:
+    """False for a sparse or meta tensor, and for one that wraps others, as quantized ones do."""
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
+        return False
+    return not torch.nn.parameter.is_lazy(tensor) and tensor.data_ptr() != 0
+
+
+def sum_of_bits(packed: Tensor) -> Tensor:
+    """Adds up its memory as integers, which gives one result in any order and on any device."""
+    flat = packed.detach().view(-1)
+    size = flat.element_size()
+    is_aligned = flat.nbytes % 8 == 0 and flat.storage_offset() * size % 8 == 0
+    # This needs no wider copy. With one element in each word, though, a change to all their
+    # exponents could overflow to nothing.
+    if is_aligned and size < 8:
+        return flat.view(torch.int64).sum()
+    return flat.view(_INTEGERS[min(size, 8)]).sum(dtype=torch.int64)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """Makes it contiguous, with no copy for a format such as `channels_last`."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(order).contiguous()
+
+
+def version(tensor: Tensor) -> int:
+    return _compat.version_of(tensor)
+
+
+def copy(tensor: Tensor, device: torch.device) -> Tensor:
+    return local_of(tensor).detach().to(device, memory_format=torch.contiguous_format, copy=True)
+
+
+def write(tensor: Tensor, values: Tensor) -> None:
+    # Through `data`, since a backward pass that is still to come may have saved it.
+    local_of(tensor).data.copy_(values)
+
+
+def distance(one: Tensor, other: Tensor) -> float:
+    first = _comparable(one)
+    second = _comparable(other).to(first.device)
+    return _largest(first - second)
+
+
+def magnitude(tensor: Tensor) -> float:
+    values = _comparable(tensor)
+    return _largest(values[local_of(tensor).isfinite()])
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    """Widens it, and gives NaN a value, so that it equals NaN and nothing else."""
+    local = local_of(tensor).detach()
+    wide = local if local.is_complex() or local.dtype == torch.float64 else local.float()
+    return wide.nan_to_num(nan=1e30, posinf=2e30, neginf=-2e30)
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.abs().max()) if values.numel() else 0.0
+
+
+def epsilon(tensor: Tensor) -> float:
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return torch.finfo(tensor.dtype).eps if is_inexact else 0.0
+
+
+def trains(tensor: Tensor) -> bool:
+    return tensor.requires_grad
+
+
+def has_gradient(tensor: Tensor) -> bool:
+    return tensor.grad is not None and has_plain_memory(tensor)
+
+
+def has_sparse_gradient(tensor: Tensor) -> bool:
+    return tensor.grad is not None and tensor.grad.is_sparse
+
+
+def take_gradient(tensor: Tensor) -> Tensor | None:
+    gradient = tensor.grad
+    tensor.grad = None
+    return gradient
+
+
+def restore_gradient(tensor: Tensor, gradient: Tensor) -> None:
+    tensor.grad = gradient
+
+
+def weighted_sum(
+    like: Tensor, terms: Sequence[tuple[Tensor, float]], device: torch.device
+) -> Tensor:
+    wide = torch.promote_types(like.dtype, torch.float32)
+    total = torch.zeros(like.shape, dtype=wide, device=device)
+    for gradient, factor in terms:
+        total.add_(gradient.detach().to(device, wide), alpha=factor)
+    return total
+
+
+def set_gradient(tensor: Tensor, total: Tensor, is_sparse: bool) -> None:
+    # With the tensor's strides, which a fused optimizer takes for granted.
+    gradient = torch.empty_like(tensor).copy_(total)
+    tensor.grad = gradient.to_sparse(1) if is_sparse else gradient

@@ -1,0 +1,217 @@
+"""The tensors of this process that could train and belong to no model on the mesh.
+
+Most are none of our business: another model's parameters, or inputs that require a gradient. So
+they only get a hook, which tells whether a backward pass through a model on the mesh reaches them.
+"""
+
+import functools
+import gc
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from xxhash import xxh3_64_intdigest
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.reduction import Reduction
+from elastic.runtime.sharded_step import ShardedStep
+
+
+class LiveObjects(Protocol):
+    """A framework's optimizers, wrappers and leaf tensors."""
+
+    optimizer_type: type
+    # Data-parallel wrappers, which reduce the gradients of their `parameters()` themselves.
+    wrapper_types: tuple[type, ...]
+
+    def start_watching(self, note: Callable[[Any], None]) -> None:
+        """Is called once. From then on, it calls `note` with each optimizer that is made."""
+
+    def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]: ...
+
+    def leaves_among(self, objects: list[Any]) -> Iterable[Tensor]:
+        """Returns the leaves that require a gradient, given all that the collector tracks."""
+
+    def is_plain(self, tensor: Tensor) -> bool:
+        """Whether it is a whole floating-point leaf with values, so that ranks can share it."""
+
+    def is_parameter(self, tensor: Tensor) -> bool: ...
+
+    def watch_gradient(self, tensor: Tensor, call: Callable[[], None]) -> Callable[[], object]:
+        """Calls whenever backward has added to its `grad`, until what this returns is called."""
+
+    def after_outermost_backward(self, call: Callable[[], None]) -> None:
+        """Calls at the end of the running backward pass, or of the one that has started it."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor is in an optimizer, in terms that are the same on every rank."""
+
+    # A hash of the optimizer's class, the shapes of its tensors that are outside the mesh's
+    # models, and this one's index among those.
+    key: int
+    # Counts the optimizers as they are made. None for one that is older than our watch.
+    age: int | None
+    # Whether the optimizer also has parameters of a model on the mesh.
+    is_beside_model: bool
+    # Whether the optimizer has any of the framework's `Parameter`s, and not only plain tensors.
+    is_beside_parameters: bool
+
+
+@dataclass(eq=False)
+class Leaf:
+    reference: "weakref.ref[Tensor]"
+    unwatch: Callable[[], object]
+    place: Place | None = None
+
+
+class Leaves:
+    """One for the process. It keeps nothing alive."""
+
+    def __init__(self, objects: LiveObjects) -> None:
+        self.objects = objects
+        # Whether `forward_backward` is running, for any model.
+        self.is_in_passes = False
+        self.has_searched = False
+        self._models: weakref.WeakSet[Reduction] = weakref.WeakSet()
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+        self._sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._ages = itertools.count()
+        self._sizes: list[int] = []
+        # Both go by the tensor's id, since `==` on tensors compares their values.
+        self._leaves: dict[int, Leaf] = {}
+        self._reached: set[int] = set()
+        self._is_watching = False
+
+    def add_model(self, model: Reduction) -> None:
+        self._models.add(model)
+        if not self._is_watching:
+            self._is_watching = True
+            self.objects.start_watching(self._note_optimizer)
+            self._sort(gc.get_objects())
+        self._update()
+
+    def search(self) -> None:
+        """Looks through the whole process, which takes about as long as a garbage collection."""
+        self.has_searched = True
+        everything = gc.get_objects()
+        self._sort(everything)
+        self._update(self.objects.leaves_among(everything))
+
+    def follow_optimizers(self) -> None:
+        """Notices that an optimizer has gone, or that its groups have been edited."""
+        if self._sizes != self._optimizer_sizes():
+            self._update()
+
+    def forget_garbage(self) -> None:
+        """Drops the optimizers that only await collection, if any could pass for a live one."""
+        keys = [leaf.place.key for leaf in list(self._leaves.values()) if leaf.place]
+        if len(set(keys)) < len(keys):
+            gc.collect()
+            self._update()
+
+    def in_optimizers(self) -> dict[Leaf, Tensor]:
+        return {leaf: tensor for leaf, tensor in self.all().items() if leaf.place}
+
+    def all(self) -> dict[Leaf, Tensor]:
+        return _with_tensors(list(self._leaves.values()))
+
+    def take_reached(self) -> dict[Leaf, Tensor]:
+        """Returns those that have got a gradient in this backward pass, or `forward_backward`."""
+        reached = [leaf for key, leaf in list(self._leaves.items()) if key in self._reached]
+        self._reached.clear()
+        return _with_tensors(reached)
+
+    def _note_optimizer(self, optimizer: Any) -> None:
+        if isinstance(optimizer, ShardedStep):
+            self._sharded_optimizers.add(optimizer)
+        elif optimizer not in self._optimizers:
+            self._optimizers[optimizer] = next(self._ages)
+        if self._models:
+            self._update()
+
+    def _sort(self, everything: list[Any]) -> None:
+        wanted = (ShardedStep, self.objects.optimizer_type, *self.objects.wrapper_types)
+        for found in instances_among(everything, wanted):
+            if isinstance(found, ShardedStep):
+                self._sharded_optimizers.add(found)
+            elif isinstance(found, self.objects.optimizer_type):
+                self._optimizers.setdefault(found, None)
+            else:
+                self._wrappers.add(found)
+
+    def _optimizer_sizes(self) -> list[int]:
+        groups = map(self.objects.groups_of, list(self._optimizers))
+        return [sum(map(len, own)) for own in groups]
+
+    def _update(self, found: Iterable[Tensor] = ()) -> None:
+        on_mesh = {id(parameter) for model in self._models for parameter in model.spreads}
+        wrapped = {id(tensor) for wrapper in self._wrappers for tensor in wrapper.parameters()}
+        reduced = on_mesh | wrapped
+        for key, leaf in list(self._leaves.items()):
+            leaf.place = None
+            if key in reduced:
+                leaf.unwatch()
+                del self._leaves[key]
+        for tensor in found:
+            if id(tensor) not in reduced and self.objects.is_plain(tensor):
+                self._leaf_of(tensor)
+        # These step a rank's own slices of the model's parameters.
+        inner = {id(own) for sharded in self._sharded_optimizers for own in sharded.optimizers}
+        for optimizer, age in list(self._optimizers.items()):
+            if id(optimizer) not in inner:
+                self._place_tensors_of(optimizer, age, on_mesh=on_mesh, reduced=reduced)
+        self._sizes = self._optimizer_sizes()
+
+    def _place_tensors_of(
+        self, optimizer: Any, age: int | None, *, on_mesh: set[int], reduced: set[int]
+    ) -> None:
+        held = [tensor for group in self.objects.groups_of(optimizer) for tensor in group]
+        outside = [
+            tensor for tensor in held if id(tensor) not in reduced and self.objects.is_plain(tensor)
+        ]
+        shapes = [(list(tensor.shape), tensor.dtype) for tensor in outside]
+        contents = xxh3_64_intdigest(f"{type(optimizer).__name__} {shapes}".encode())
+        place_at = functools.partial(
+            Place,
+            age=age,
+            is_beside_model=any(id(tensor) in on_mesh for tensor in held),
+            is_beside_parameters=any(map(self.objects.is_parameter, held)),
+        )
+        for index, tensor in enumerate(outside):
+            leaf = self._leaf_of(tensor)
+            leaf.place = leaf.place or place_at(key=contents + index)
+
+    def _leaf_of(self, tensor: Tensor) -> Leaf:
+        key = id(tensor)
+        if key not in self._leaves:
+            reference = weakref.ref(tensor, lambda _: self._leaves.pop(key, None))
+            unwatch = self.objects.watch_gradient(tensor, functools.partial(self._on_gradient, key))
+            self._leaves[key] = Leaf(reference, unwatch)
+        return self._leaves[key]
+
+    def _on_gradient(self, key: int) -> None:
+        self._reached.add(key)
+        if not self.is_in_passes:
+            self.objects.after_outermost_backward(self._on_end_of_backward)
+
+    def _on_end_of_backward(self) -> None:
+        # A pass through a model on the mesh ends with a review, which takes what was reached.
+        if not any(model.is_driven for model in self._models):
+            self._reached.clear()
+
+
+def _with_tensors(leaves: list[Leaf]) -> dict[Leaf, Tensor]:
+    """Keeps the tensors alive for as long as the caller works on them."""
+    return {leaf: tensor for leaf in leaves if (tensor := leaf.reference()) is not None}
+
+
+def instances_among(objects: list[Any], kinds: tuple[type, ...]) -> list[Any]:
+    """Goes by `type`, since `isinstance` would wake lazy modules and fail on dead proxies."""
+    types = list(map(type, objects))
+    wanted = {kind for kind in set(types) if issubclass(kind, kinds)}
+    return list(itertools.compress(objects, map(wanted.__contains__, types)))

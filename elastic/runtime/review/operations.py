@@ -1,0 +1,94 @@
+"""What a review needs from a framework, and how ranks tell each other what they have found."""
+
+import ctypes
+import json
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from xxhash import xxh3_64_intdigest
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+
+
+class TensorOperations(Protocol):
+    """Each works on this rank's part of a tensor, and autograd records none of them."""
+
+    def doubles(self, values: Sequence[float], device: Any) -> Tensor: ...
+
+    def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Returns a number for each tensor that changes with any of its bits."""
+
+    def version(self, tensor: Tensor) -> int:
+        """Returns the framework's count of changes in place, which misses those through `data`."""
+
+    def copy(self, tensor: Tensor, device: Any) -> Tensor:
+        """Returns its values as a contiguous tensor that the mesh's groups can carry."""
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Puts what `copy` has returned into the tensor's own memory."""
+
+    def distance(self, one: Tensor, other: Tensor) -> float:
+        """Returns the largest difference between two elements at the same place."""
+
+    def magnitude(self, tensor: Tensor) -> float:
+        """Returns the largest absolute value."""
+
+    def epsilon(self, tensor: Tensor) -> float:
+        """Returns the relative rounding error of its dtype, which is 0 for integers."""
+
+    def trains(self, tensor: Tensor) -> bool: ...
+
+    def has_gradient(self, tensor: Tensor) -> bool: ...
+
+    def has_sparse_gradient(self, tensor: Tensor) -> bool: ...
+
+    def take_gradient(self, tensor: Tensor) -> Tensor | None:
+        """Returns its `grad`, and leaves None there."""
+
+    def restore_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        """Puts back what `take_gradient` has returned."""
+
+    def weighted_sum(
+        self, like: Tensor, terms: Sequence[tuple[Tensor, float]], device: Any
+    ) -> Tensor:
+        """Adds up gradients, each times its factor, in a dense tensor of float32 or wider."""
+
+    def set_gradient(self, tensor: Tensor, total: Tensor, is_sparse: bool) -> None:
+        """Makes a `weighted_sum` the tensor's `grad`."""
+
+
+def checksum_at(address: int, size: int) -> int:
+    """Hashes `size` bytes of host memory."""
+    return xxh3_64_intdigest((ctypes.c_char * size).from_address(address)) if size else 0
+
+
+def combined(checksums: Sequence[int]) -> int:
+    """Hashes checksums to 32 bits, so that sums over ranks stay exact in float64."""
+    return xxh3_64_intdigest(repr(checksums).encode()) >> 32
+
+
+def imbalance(checksum: int, place: int, replicas: int) -> float:
+    """Returns this replica's term of a sum that is 0 if all replicas have the same checksum."""
+    return float(checksum * (1 - replicas) if place == 0 else checksum)
+
+
+def gather(mesh: JobMesh, operations: TensorOperations, value: object) -> list[Any]:
+    """Returns every rank's value, which JSON must be able to hold. Every rank calls it."""
+    group = mesh.group()
+    device = mesh.trainer.device
+    text = json.dumps(value).encode()
+    longest = operations.doubles([len(text)], device)
+    group.all_reduce(longest, "max")
+    padded = list(text.ljust(int(longest[0])))
+    parts = [operations.doubles(padded, device) for _ in range(group.size)]
+    group.all_gather(parts, operations.doubles(padded, device))
+    return [json.loads(bytes(map(int, part.tolist()))) for part in parts]
+
+
+def raise_any(mesh: JobMesh, operations: TensorOperations, problem: str | None) -> None:
+    """Raises the lowest rank's problem on every rank, if any has one. Every rank calls it."""
+    for found in gather(mesh, operations, problem):
+        if found is not None:
+            raise TrainingError(found)

@@ -1,0 +1,198 @@
+"""Reducing the gradients of parameters outside the model, such as a loss's learned temperature.
+
+A tensor counts as one if an optimizer has it, and a backward pass through the model reaches it.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Set
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.review.leaves import Leaf, Leaves
+from elastic.runtime.review.matching import Candidate, Matches, match
+from elastic.runtime.review.operations import (
+    TensorOperations,
+    combined,
+    gather,
+    imbalance,
+    raise_any,
+)
+from elastic.runtime.review.replicas import align
+
+_OUTSIDE = "a parameter of shape {} that is not the model's "
+_FIX = "make it an attribute of the model before elastic.parallelize."
+_UNMATCHED = (
+    f"{_OUTSIDE}has got a gradient, and the ranks cannot tell which of their tensors are its "
+    f"copies. Give it to the same optimizer on every rank, or {_FIX}"
+)
+_DIFFERS = (
+    f"{_OUTSIDE}has other values on one rank than on another. Seed all ranks alike before you "
+    f"make it and change it only between steps, or {_FIX}"
+)
+_PARTIAL = (
+    f"{_OUTSIDE}is used between a column and a row, where a rank of tp has only part of its "
+    "gradient. Register it in a module with the role headwise, before elastic.parallelize."
+)
+# How far the ranks of tp may be apart on a gradient that each has whole, as in 16 bits.
+_TP_TOLERANCE = 0.05
+
+
+class OutsideParameters:
+    """Those of one model."""
+
+    def __init__(self, mesh: JobMesh, operations: TensorOperations, leaves: Leaves) -> None:
+        self._mesh = mesh
+        self._operations = operations
+        self._leaves = leaves
+        self._device = mesh.trainer.device
+        # In the same order on every rank. Not weak, since ranks collect garbage at other times.
+        self._shared: dict[Leaf, Tensor] = {}
+        # What `grad` held before the passes, under pp.
+        self._earlier: dict[Leaf, Tensor] = {}
+        # This rank's own values, of those that have rank 0's during the first passes.
+        self._own_values: dict[Leaf, Tensor] = {}
+
+    def are_known(self, reached: Set[Leaf]) -> bool:
+        return all(leaf in self._shared for leaf in reached)
+
+    def borrow_first_ranks_values(self) -> None:
+        """Gives rank 0's values to all that may turn out to be parameters. Every rank calls it.
+
+        Only the passes show which are. `in_passes` gives the others their own values back.
+        """
+        tensors = self._candidates()
+        leaves = list(tensors)
+        ranks = self._describe_on_all_ranks(tensors, reached=set())
+        for indices in match(ranks).found:
+            checksums = {own[index].checksum for own, index in zip(ranks, indices, strict=True)}
+            if len(checksums) == 1:
+                continue
+            leaf = leaves[indices[self._mesh.rank]]
+            assert leaf.place is not None
+            # One that is stepped together with the model trains with it, even if only later.
+            if not leaf.place.is_beside_model:
+                self._own_values[leaf] = self._operations.copy(tensors[leaf], self._device)
+            values = self._operations.copy(tensors[leaf], self._device)
+            self._mesh.group().broadcast(values, 0)
+            self._operations.write(tensors[leaf], values)
+
+    @contextlib.contextmanager
+    def in_passes(self) -> Iterator[None]:
+        """Around `forward_backward`, with its `reduce`."""
+        # What the passes add is summed over the stages, but what was there is on each of them.
+        for leaf, tensor in self._leaves.in_optimizers().items() if self._mesh.pp > 1 else ():
+            if (gradient := self._operations.take_gradient(tensor)) is not None:
+                self._earlier[leaf] = gradient
+        try:
+            yield
+        finally:
+            while self._earlier:
+                leaf, gradient = self._earlier.popitem()
+                if (tensor := leaf.reference()) is not None:
+                    self._operations.restore_gradient(tensor, gradient)
+            while self._own_values:
+                leaf, values = self._own_values.popitem()
+                if (tensor := leaf.reference()) is not None and leaf not in self._shared:
+                    self._operations.write(tensor, values)
+
+    def admit(self, reached: Set[Leaf]) -> None:
+        """Finds all ranks' copies of those that are reached for the first time on any rank."""
+        tensors = self._candidates()
+        leaves = list(tensors)
+        ranks = self._describe_on_all_ranks(tensors, reached)
+        matches = match(ranks)
+        self._refuse_unmatched(matches, list(tensors.values()))
+        admitted = [
+            leaves[indices[self._mesh.rank]]
+            for indices in matches.found
+            if any(own[index].has_gradient for own, index in zip(ranks, indices, strict=True))
+        ]
+        if self._mesh.tp > 1:
+            self._check_are_whole_under_tp([tensors[leaf] for leaf in admitted])
+        self._shared |= {leaf: tensors[leaf] for leaf in admitted}
+
+    def reduce(self, reached: Set[Leaf]) -> None:
+        """Leaves one process's gradient in each that any rank has reached. Every rank calls it."""
+        group = self._mesh.group()
+        tensors = list(self._shared.values())
+        checksums = self._operations.checksums(tensors)
+        flags: list[float] = []
+        for (leaf, tensor), checksum in zip(self._shared.items(), checksums, strict=True):
+            flags.append(leaf in reached)
+            flags.append(self._operations.has_sparse_gradient(tensor))
+            flags.append(imbalance(combined([checksum]), group.rank, group.size))
+        sums = self._operations.doubles(flags, self._device)
+        group.all_reduce(sums)
+        totals = sums.tolist()
+        is_used = dict(zip(self._shared, totals[0::3], strict=True))
+        is_sparse = dict(zip(self._shared, totals[1::3], strict=True))
+        differs = dict(zip(self._shared, totals[2::3], strict=True))
+        used = {leaf: tensor for leaf, tensor in self._shared.items() if is_used[leaf]}
+        self._reconcile([tensor for leaf, tensor in used.items() if differs[leaf]])
+        self._sum_gradients(used, is_sparse)
+
+    def _sum_gradients(self, used: Mapping[Leaf, Tensor], is_sparse: Mapping[Leaf, float]) -> None:
+        # As in DDP, a gradient that was reduced earlier is averaged again, and stays as it is.
+        world_size = self._mesh.sizes.world_size
+        totals = {}
+        works = []
+        for leaf, tensor in used.items():
+            terms = []
+            if (gradient := self._operations.take_gradient(tensor)) is not None:
+                terms.append((gradient, self._mesh.pp / world_size))
+            if leaf in self._earlier:
+                terms.append((self._earlier.pop(leaf), 1 / world_size))
+            totals[leaf] = self._operations.weighted_sum(tensor, terms, self._device)
+            works.append(self._mesh.group().all_reduce(totals[leaf], blocking=False))
+        for work in works:
+            work.result()
+        for leaf, tensor in used.items():
+            self._operations.set_gradient(tensor, totals[leaf], bool(is_sparse[leaf]))
+
+    def _reconcile(self, unequal: list[Tensor]) -> None:
+        problem = None
+        for tensor in unequal:
+            if not align(self._mesh, self._operations, self._mesh.group(), tensor):
+                problem = problem or _DIFFERS.format(list(tensor.shape))
+        if unequal:
+            raise_any(self._mesh, self._operations, problem)
+
+    def _candidates(self) -> dict[Leaf, Tensor]:
+        self._leaves.forget_garbage()
+        tensors = self._leaves.in_optimizers()
+        return {leaf: tensor for leaf, tensor in tensors.items() if leaf not in self._shared}
+
+    def _describe_on_all_ranks(
+        self, tensors: Mapping[Leaf, Tensor], reached: Set[Leaf]
+    ) -> list[list[Candidate]]:
+        checksums = self._operations.checksums(list(tensors.values()))
+        own = []
+        for leaf, checksum in zip(tensors, checksums, strict=True):
+            assert leaf.place is not None
+            own.append(Candidate(leaf.place.key, leaf.place.age, checksum, leaf in reached))
+        ranks = gather(self._mesh, self._operations, own)
+        return [[Candidate(*fields) for fields in candidates] for candidates in ranks]
+
+    def _refuse_unmatched(self, matches: Matches, tensors: list[Tensor]) -> None:
+        if matches.unmatched:
+            rank, index = matches.unmatched[0]
+            shape = list(tensors[index].shape) if rank == self._mesh.rank else None
+            shapes = gather(self._mesh, self._operations, shape)
+            raise TrainingError(_UNMATCHED.format(shapes[rank]))
+
+    def _check_are_whole_under_tp(self, tensors: list[Tensor]) -> None:
+        operations = self._operations
+        problem = None
+        for tensor in tensors:
+            terms = []
+            if (gradient := operations.take_gradient(tensor)) is not None:
+                terms.append((gradient, 1.0))
+            own = operations.weighted_sum(tensor, terms, self._device)
+            if gradient is not None:
+                operations.restore_gradient(tensor, gradient)
+            first = operations.copy(own, self._device)
+            self._mesh.group("tp").broadcast(first, 0)
+            if operations.distance(own, first) > _TP_TOLERANCE * operations.magnitude(first):
+                problem = problem or _PARTIAL.format(list(tensor.shape))
+        raise_any(self._mesh, operations, problem)

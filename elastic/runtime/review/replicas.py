@@ -1,0 +1,87 @@
+"""Checking that the ranks which hold the same part of a parameter have the same values."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from elastic.collectives.group import Group, Tensor
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.review.operations import TensorOperations, combined, imbalance, raise_any
+from elastic.runtime.spread import Spread
+
+_DIFFERS = (
+    "{} is no longer the same on all ranks, so they would train different models. A forward pass "
+    "has changed it by what was in its micro-batch, or on only one pipeline stage, or the script "
+    "has changed it on only some ranks or with each rank's own random numbers. Change weights "
+    "between steps, in the same way on every rank, and keep statistics in buffers."
+)
+
+
+class Replicas:
+    """A model's parameters, grouped by the ranks that must agree on them."""
+
+    def __init__(
+        self, mesh: JobMesh, operations: TensorOperations, spreads: Mapping[Tensor, Spread]
+    ) -> None:
+        self._mesh = mesh
+        self._operations = operations
+        self._parameters: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        # In the whole model's order, so that ranks come to the groups that they share in one order.
+        for parameter in sorted(spreads, key=lambda parameter: spreads[parameter].number):
+            spread = spreads[parameter]
+            ranks = spread.layout.grid.through(mesh.rank, spread.summed_axes).ranks
+            if len(ranks) > 1:
+                self._parameters[ranks].append(parameter)
+
+    def imbalance(self, checksums: Mapping[Tensor, int]) -> float:
+        """Returns this rank's term of a sum over all ranks that is 0 if the replicas are equal."""
+        total = 0.0
+        for ranks, parameters in self._parameters.items():
+            checksum = combined([checksums[parameter] for parameter in parameters])
+            total += imbalance(checksum, ranks.index(self._mesh.rank), len(ranks))
+        return total
+
+    def reconcile(self, checksums: Mapping[Tensor, int], names: Mapping[Tensor, str]) -> None:
+        """Removes differences of rounding, and refuses larger ones. Every rank calls it."""
+        problem = None
+        for ranks, parameters in self._parameters.items():
+            group = self._mesh.world.group(ranks, "replicas")
+            for parameter in self._unequal(group, parameters, checksums):
+                if not align(self._mesh, self._operations, group, parameter):
+                    problem = problem or _DIFFERS.format(names[parameter])
+        raise_any(self._mesh, self._operations, problem)
+
+    def _unequal(
+        self, group: Group, parameters: list[Tensor], checksums: Mapping[Tensor, int]
+    ) -> list[Tensor]:
+        terms = [
+            imbalance(combined([checksums[parameter]]), group.rank, group.size)
+            for parameter in parameters
+        ]
+        sums = self._operations.doubles(terms, self._mesh.trainer.device)
+        group.all_reduce(sums)
+        totals = zip(parameters, sums.tolist(), strict=True)
+        return [parameter for parameter, total in totals if total]
+
+
+def align(mesh: JobMesh, operations: TensorOperations, group: Group, tensor: Tensor) -> bool:
+    """Gives the tensor the values of the group's first rank, if they differ only by rounding.
+
+    Returns whether they do on this rank. Processors of different kinds round an optimizer's step
+    differently, which is no mistake of the script's.
+    """
+    first = operations.copy(tensor, mesh.trainer.device)
+    group.broadcast(first, 0)
+    distance = operations.distance(tensor, first)
+    if distance > rounding_error(operations, first):
+        return False
+    if distance:
+        operations.write(tensor, first)
+    return True
+
+
+def rounding_error(operations: TensorOperations, tensor: Tensor) -> float:
+    """Returns how far a few operations on the tensor may move an element by rounding alone."""
+    epsilon = operations.epsilon(tensor)
+    # In 16 bits, the wider margin would be a good part of the value.
+    margin = 64 if epsilon < 1e-6 else 2
+    return margin * epsilon * operations.magnitude(tensor)
