@@ -66,6 +66,11 @@ class Leaf:
     reference: "weakref.ref[Tensor]"
     unwatch: Callable[[], object]
     place: Place | None = None
+    # Whether it has been given rank 0's values for good.
+    is_synchronized: bool = False
+
+
+Joined = Callable[[dict[Leaf, Tensor]], None]
 
 
 class Leaves:
@@ -76,10 +81,12 @@ class Leaves:
         # Whether `forward_backward` is running, for any model.
         self.is_in_passes = False
         self.has_searched = False
-        self._models: weakref.WeakSet[Reduction] = weakref.WeakSet()
+        self._models: weakref.WeakKeyDictionary[Reduction, Joined] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
         self._sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Those that have had parameters of a model on the mesh.
+        self._models_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._ages = itertools.count()
         self._sizes: list[int] = []
         # Both go by the tensor's id, since `==` on tensors compares their values.
@@ -87,8 +94,9 @@ class Leaves:
         self._reached: set[int] = set()
         self._is_watching = False
 
-    def add_model(self, model: Reduction) -> None:
-        self._models.add(model)
+    def add_model(self, model: Reduction, on_joined: Joined) -> None:
+        """`on_joined` gets the tensors that the script puts in one optimizer with the model's."""
+        self._models[model] = on_joined
         if not self._is_watching:
             self._is_watching = True
             self.objects.start_watching(self._note_optimizer)
@@ -129,10 +137,22 @@ class Leaves:
     def _note_optimizer(self, optimizer: Any) -> None:
         if isinstance(optimizer, ShardedStep):
             self._sharded_optimizers.add(optimizer)
-        elif optimizer not in self._optimizers:
+            return
+        if optimizer not in self._optimizers:
             self._optimizers[optimizer] = next(self._ages)
-        if self._models:
-            self._update()
+        if not self._models:
+            return
+        self._update()
+        held = self._tensors_of(optimizer)
+        keys = [id(tensor) for tensor in held if id(tensor) in self._leaves]
+        outside = _with_tensors([self._leaves[key] for key in keys])
+        for model, on_joined in list(self._models.items()):
+            if outside and any(tensor in model.spreads for tensor in held):
+                on_joined(outside)
+                return
+
+    def _tensors_of(self, optimizer: Any) -> list[Tensor]:
+        return [tensor for group in self.objects.groups_of(optimizer) for tensor in group]
 
     def _sort(self, everything: list[Any]) -> None:
         wanted = (ShardedStep, self.objects.optimizer_type, *self.objects.wrapper_types)
@@ -160,17 +180,26 @@ class Leaves:
         for tensor in found:
             if id(tensor) not in reduced and self.objects.is_plain(tensor):
                 self._leaf_of(tensor)
-        # These step a rank's own slices of the model's parameters.
-        inner = {id(own) for sharded in self._sharded_optimizers for own in sharded.optimizers}
         for optimizer, age in list(self._optimizers.items()):
-            if id(optimizer) not in inner:
+            if not self._steps_slices(optimizer, on_mesh):
                 self._place_tensors_of(optimizer, age, on_mesh=on_mesh, reduced=reduced)
         self._sizes = self._optimizer_sizes()
+
+    def _steps_slices(self, optimizer: Any, on_mesh: set[int]) -> bool:
+        """Whether a `ShardedOptimizer` has given it this rank's slices of a model's parameters."""
+        if any(id(tensor) in on_mesh for tensor in self._tensors_of(optimizer)):
+            self._models_optimizers.add(optimizer)
+            return False
+        # After `gc.freeze`, a search misses the wrapper, and only this shows it.
+        if optimizer in self._models_optimizers:
+            return True
+        wrappers = self._sharded_optimizers
+        return any(optimizer in getattr(wrapper, "optimizers", ()) for wrapper in wrappers)
 
     def _place_tensors_of(
         self, optimizer: Any, age: int | None, *, on_mesh: set[int], reduced: set[int]
     ) -> None:
-        held = [tensor for group in self.objects.groups_of(optimizer) for tensor in group]
+        held = self._tensors_of(optimizer)
         outside = [
             tensor for tensor in held if id(tensor) not in reduced and self.objects.is_plain(tensor)
         ]

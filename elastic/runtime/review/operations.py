@@ -30,10 +30,10 @@ class TensorOperations(Protocol):
         """Puts what `copy` has returned into the tensor's own memory."""
 
     def distance(self, one: Tensor, other: Tensor) -> float:
-        """Returns the largest difference between two elements at the same place."""
+        """Returns the largest difference at any place where both are finite."""
 
     def magnitude(self, tensor: Tensor) -> float:
-        """Returns the largest absolute value."""
+        """Returns the largest absolute value that is finite."""
 
     def epsilon(self, tensor: Tensor) -> float:
         """Returns the relative rounding error of its dtype, which is 0 for integers."""

@@ -56,6 +56,19 @@ class OutsideParameters:
     def are_known(self, reached: Set[Leaf]) -> bool:
         return all(leaf in self._shared for leaf in reached)
 
+    def take_first_ranks_values(self, tensors: Mapping[Leaf, Tensor]) -> None:
+        """For those in one optimizer with the model's parameters, which every rank makes.
+
+        A script that calls backward itself has no later point at which all ranks are sure to meet.
+        """
+        # A frozen stage's optimizer may have none of the model's. `forward_backward` sees to pp.
+        if self._mesh.pp > 1:
+            return
+        for leaf, tensor in tensors.items():
+            if not leaf.is_synchronized:
+                leaf.is_synchronized = True
+                self._broadcast(tensor)
+
     def borrow_first_ranks_values(self) -> None:
         """Gives rank 0's values to all that may turn out to be parameters. Every rank calls it.
 
@@ -73,9 +86,7 @@ class OutsideParameters:
             # One that is stepped together with the model trains with it, even if only later.
             if not leaf.place.is_beside_model:
                 self._own_values[leaf] = self._operations.copy(tensors[leaf], self._device)
-            values = self._operations.copy(tensors[leaf], self._device)
-            self._mesh.group().broadcast(values, 0)
-            self._operations.write(tensors[leaf], values)
+            self._broadcast(tensors[leaf])
 
     @contextlib.contextmanager
     def in_passes(self) -> Iterator[None]:
@@ -149,6 +160,11 @@ class OutsideParameters:
             work.result()
         for leaf, tensor in used.items():
             self._operations.set_gradient(tensor, totals[leaf], bool(is_sparse[leaf]))
+
+    def _broadcast(self, tensor: Tensor) -> None:
+        values = self._operations.copy(tensor, self._device)
+        self._mesh.group().broadcast(values, 0)
+        self._operations.write(tensor, values)
 
     def _reconcile(self, unequal: list[Tensor]) -> None:
         problem = None

@@ -7,11 +7,12 @@ results agree only if what a forward pass changes in the model makes no differen
 import contextlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
-from elastic.runtime.review.operations import TensorOperations
+from elastic.runtime.review.operations import TensorOperations, gather
 from elastic.runtime.review.replicas import rounding_error
 
 # A constraint with an epsilon, such as w / (norm + 1e-4), moves a weight a little more each time.
@@ -19,13 +20,13 @@ from elastic.runtime.review.replicas import rounding_error
 _SETTLING = 0.01
 
 _KEEPS_CHANGING = (
-    "{} changes again in every forward pass, so it would depend on how many micro-batches each "
-    "rank runs. Make that change outside forward, once in each step, on every rank."
+    "{} changes again in every forward pass, so it would depend on how the mesh shares out "
+    "the passes. Make that change outside forward, once in each step, on every rank."
 )
 _FEEDS_BACK = (
-    "the buffer {} changes in every forward pass and the output depends on it, so each "
-    "micro-batch would need those of other ranks to have run first. Keep its module in eval mode "
-    "during forward_backward, and update the buffer between steps, in the same way on every rank."
+    "a forward pass changes the buffer {} and later outputs depend on it, so each micro-batch "
+    "would need those of other ranks to have run first. Keep its module in eval mode during "
+    "forward_backward, and update the buffer between steps, in the same way on every rank."
 )
 
 
@@ -49,16 +50,18 @@ class Repeats:
 
     def __init__(
         self,
+        mesh: JobMesh,
         operations: TensorOperations,
+        *,
         passes: Repeatable,
         changed: Mapping[Tensor, str],
-        device: Any,
     ) -> None:
         """`changed` names the parameters that the step's passes have changed on this rank."""
         self._operations = operations
         self._passes = passes
         self._changed = changed
-        self._device = device
+        self._mesh = mesh
+        self._device = mesh.trainer.device
         self._saved = self._copies()
 
     def check_parameters(self) -> str | None:
@@ -86,11 +89,41 @@ class Repeats:
             second = self._output()
         with self._passes.buffers_kept():
             control = self._output()
-        moved = [name for name in after if after[name] != before.get(name)]
+        # A running maximum does not move for the same samples, but each rank has its own.
+        with self._passes.buffers_kept():
+            replaced = self._take_first_ranks_buffers(model)
+            borrowed = self._output()
         # An output that differs from the same buffers too says nothing about them.
-        if moved and second != first and control == first:
+        if control != first:
+            return None
+        moved = [name for name in after if after[name] != before.get(name)]
+        if moved and second != first:
             return _FEEDS_BACK.format(moved[0])
+        if replaced and borrowed != first:
+            return _FEEDS_BACK.format(replaced[0])
         return None
+
+    def _take_first_ranks_buffers(self, model: BufferSource) -> list[str]:
+        """Overwrites those that differ on ranks with other tokens, and names this rank's."""
+        buffers = model.buffers()
+        checksums = buffer_checksums(self._operations, model)
+        forms = {name: f"{buffer.dtype} {list(buffer.shape)}" for name, buffer in buffers.items()}
+        group = self._mesh.group("dp", "sharding", "sp")
+        everyone = gather(self._mesh, self._operations, [forms, checksums])
+        all_forms = [everyone[rank][0] for rank in group.ranks]
+        all_checksums = [everyone[rank][1] for rank in group.ranks]
+        replaced = []
+        for name in sorted(buffers):
+            # A cache has grown with each rank's longest sample.
+            if any(theirs.get(name) != forms[name] for theirs in all_forms):
+                continue
+            if any(theirs[name] != checksums[name] for theirs in all_checksums):
+                values = self._operations.copy(buffers[name], self._device)
+                group.broadcast(values, 0)
+                self._operations.write(buffers[name], values)
+            if all_checksums[0][name] != checksums[name]:
+                replaced.append(name)
+        return replaced
 
     def _output(self) -> list[int]:
         checksums = self._operations.checksums(self._passes.repeat_forward())

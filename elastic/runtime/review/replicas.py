@@ -67,7 +67,8 @@ def align(mesh: JobMesh, operations: TensorOperations, group: Group, tensor: Ten
     """Gives the tensor the values of the group's first rank, if they differ only by rounding.
 
     Returns whether they do on this rank. Processors of different kinds round an optimizer's step
-    differently, which is no mistake of the script's.
+    differently, which is no mistake of the script's. A weight that is not finite is left for
+    recovery to find, which can go back to an earlier step.
     """
     first = operations.copy(tensor, mesh.trainer.device)
     group.broadcast(first, 0)

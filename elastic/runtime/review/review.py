@@ -89,7 +89,7 @@ class Review:
         self._before = _Before([], None, None)
         # Parameters whose change in a forward pass has proved idempotent.
         self._constrained: set[Tensor] = set()
-        leaves.add_model(reduction)
+        leaves.add_model(reduction, self._outside.take_first_ranks_values)
 
     @contextlib.contextmanager
     def of_passes(self) -> Iterator[None]:
@@ -247,10 +247,9 @@ class Review:
         self, passes: Repeatable, changed: Mapping[Tensor, str], found: _Findings
     ) -> None:
         mesh = self._mesh
-        repeats = Repeats(self._operations, passes, changed, mesh.trainer.device)
+        repeats = Repeats(mesh, self._operations, passes=passes, changed=changed)
         problems = []
-        # A stage runs forward passes ahead, so its backward passes would see later weights.
-        if found.changed_parameters and mesh.data_size * mesh.pp > 1:
+        if found.changed_parameters:
             problems.append(repeats.check_parameters())
         if found.changed_buffers and mesh.data_size * mesh.sp > 1:
             problems.append(repeats.check_buffers(self.model))

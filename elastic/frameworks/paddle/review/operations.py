@@ -73,17 +73,16 @@ def write(tensor: Tensor, values: Tensor) -> None:
 
 
 def distance(one: Tensor, other: Tensor) -> float:
-    return float(np.abs(_comparable(one) - _comparable(other)).max(initial=0))
+    with np.errstate(invalid="ignore"):
+        return _largest(_widened(one) - _widened(other))
 
 
 def magnitude(tensor: Tensor) -> float:
-    values = _widened(tensor)
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+    return _largest(_widened(tensor))
 
 
-def _comparable(tensor: Tensor) -> Array:
-    """Gives NaN a value, so that it equals NaN and nothing else."""
-    return np.nan_to_num(_widened(tensor), nan=1e30, posinf=2e30, neginf=-2e30)
+def _largest(values: Array) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
 def _widened(tensor: Tensor) -> Array:

@@ -76,25 +76,19 @@ def write(tensor: Tensor, values: Tensor) -> None:
 
 
 def distance(one: Tensor, other: Tensor) -> float:
-    first = _comparable(one)
-    second = _comparable(other).to(first.device)
-    return _largest(first - second)
+    first = _widened(one)
+    second = _widened(other).to(first.device)
+    return magnitude(first - second)
 
 
 def magnitude(tensor: Tensor) -> float:
-    values = _comparable(tensor)
-    return _largest(values[local_of(tensor).isfinite()])
+    sizes = _widened(tensor).abs().nan_to_num(nan=0, posinf=0)
+    return float(sizes.max()) if sizes.numel() else 0.0
 
 
-def _comparable(tensor: Tensor) -> Tensor:
-    """Widens it, and gives NaN a value, so that it equals NaN and nothing else."""
+def _widened(tensor: Tensor) -> Tensor:
     local = local_of(tensor).detach()
-    wide = local if local.is_complex() or local.dtype == torch.float64 else local.float()
-    return wide.nan_to_num(nan=1e30, posinf=2e30, neginf=-2e30)
-
-
-def _largest(values: Tensor) -> float:
-    return float(values.abs().max()) if values.numel() else 0.0
+    return local.to(torch.promote_types(local.dtype, torch.float32))
 
 
 def epsilon(tensor: Tensor) -> float:
