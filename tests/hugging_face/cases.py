@@ -22,7 +22,7 @@ from transformers import (
     Trainer,
     TrainerCallback,
 )
-from tuning import OPTIONS, RANK, llama, lora, passages, trainer_of, write_outcome
+from tuning import OPTIONS, RANK, collate, llama, lora, passages, trainer_of, write_outcome
 
 
 def lora_case(make):
@@ -350,7 +350,13 @@ def sft(make):
 
 
 def dropout(make):
-    return make(lora(dropout=0.3), neftune_noise_alpha=1.0)
+    def masking(samples):
+        batch = collate(samples)
+        is_kept = torch.rand(batch["input_ids"].shape) > 0.3
+        return batch | {"input_ids": batch["input_ids"] * is_kept}
+
+    given = {"data_collator": masking}
+    return make(lora(dropout=0.3), given=given, neftune_noise_alpha=1.0, eval_strategy="epoch")
 
 
 def grouped(make):
