@@ -38,8 +38,8 @@ def with_names(state: Any, key: Key, shown: str, ranks: Sequence[Groups]) -> Any
     `ranks` has the live optimizer's groups on each rank, this one's first.
     """
     if key:
-        copy = list(state) if isinstance(state, list | tuple) else state.copy()
-        copy[key[0]] = with_names(state[key[0]], key[1:], shown, ranks)  # type: ignore[index]
+        copy: Any = list(state) if isinstance(state, list | tuple) else state.copy()
+        copy[key[0]] = with_names(state[key[0]], key[1:], shown, ranks)
         return tuple(copy) if isinstance(state, tuple) else copy
 
     saved_groups = state["param_groups"]

@@ -22,10 +22,11 @@ import elastic
 
 job = elastic.init()
 hooks = dict(argument.split("=", 1) for argument in sys.argv[1:])
+width = int(hooks.get("width", 512))
 
 def build(seed):
     torch.manual_seed(seed)
-    layers = (torch.nn.Linear(512, 512), torch.nn.Tanh(), torch.nn.Linear(512, 512))
+    layers = (torch.nn.Linear(width, width), torch.nn.Tanh(), torch.nn.Linear(width, width))
     config = peft.LoraConfig(r=2, target_modules=["0", "2"])
     model = elastic.parallelize(peft.get_peft_model(torch.nn.Sequential(*layers), config), job.mesh)
     trained = [it for it in model.parameters() if it.requires_grad]
@@ -45,7 +46,8 @@ def await_sigterm():
 
 # A later start has other weights, so the right ones can come only from what was kept.
 model, optimizer = build(int(hooks.get("seed", job.generation)))
-data = {"dataset": torch.arange(8192.0).view(16, 512).sin(), "global_batch": 4, "micro_batch": 1}
+samples = torch.arange(16.0 * width).view(16, width).sin()
+data = {"dataset": samples, "global_batch": 4, "micro_batch": 1}
 for step in job.steps(int(hooks.get("total", 8)), {"model": model, "optimizer": optimizer}, **data):
     exec(hooks.get("early", ""))
     loss = step.forward_backward(model, lambda output, _: output.square().mean())
@@ -146,3 +148,39 @@ def test_a_change_to_them_is_kept_too_and_the_old_ones_are_pruned(cluster, chang
     assert "from memory" in node.stderr and losses(node) == pytest.approx(expected, rel=1e-5)
     longer = losses(plain(cluster, f"early={changes}", "total=9", folder=""))
     assert losses(resumed) == {8: longer[8]}
+
+
+@pytest.mark.parametrize("width", [512, 1100], ids=["hashed first", "hashed in the background"])
+@pytest.mark.parametrize("last", [3, 7], ids=["once", "in every step"])
+@pytest.mark.long_except("once-hashed in the background")
+def test_a_change_to_one_element_through_data_is_kept(cluster, width, last):
+    weight = "model.base_model.model[2].base_layer.weight"
+    changes = f"early=3 <= step.index <= {last} and [{weight}.data[0, 1].add_(50)]"
+    dies = f"{changes}; at(1, 6) and os.kill(os.getpid(), signal.SIGKILL)"
+    script = cluster.write("train.py", SCRIPT)
+
+    node = cluster.run(*EVERY_STEP, *FOLDER, "--max-restarts", 1, script, dies, f"width={width}")
+
+    import torch
+
+    torch.manual_seed(1)
+    layers = torch.nn.Linear(width, width), torch.nn.Linear(width, width)
+    expected = layers[1].weight.detach()
+    expected[0, 1] += 50 * (last - 2)
+    saved = elastic.checkpoint.load(elastic.checkpoint.latest(cluster.folder / "saved"))["model"]
+    assert re.search(r"resuming at step [56], from memory", node.stderr)
+    np.testing.assert_allclose(saved["base_model.model.2.base_layer.weight"], expected, atol=1e-4)
+
+
+def test_a_devices_sums_show_a_change_to_any_one_element():
+    import torch
+
+    from elastic.frameworks.torch.tensors import sums_of_bits
+
+    weights = torch.randn(20_001).bfloat16()[1:]
+    before = torch.cat(sums_of_bits(weights))
+    for index in (0, 8_191, 8_192, 19_999):
+        changed = weights.clone()
+        assert torch.equal(torch.cat(sums_of_bits(changed)), before)
+        changed[index] += 1
+        assert not torch.equal(torch.cat(sums_of_bits(changed)), before)

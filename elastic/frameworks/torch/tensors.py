@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_128
 
 from elastic.checkpoint import streaming_copy
-from elastic.checkpoint.live import Fill, Glanced, Held
+from elastic.checkpoint.live import Fill, Fingerprint, Glanced, Held
 from elastic.checkpoint.values import UnsupportedError
-from elastic.dtypes import Array, DType
+from elastic.dtypes import Array, DType, as_bytes
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.arrays import (
     FROM_TORCH,
@@ -26,6 +27,8 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 
 _SAMPLES = 32
+# Of the table as which a device sums a tensor's bits, by rows and by columns.
+_DIGEST_COLUMNS = 4096
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -52,6 +55,16 @@ class _Memory:
             return streaming_copy.copy(address, source, out.nbytes, self.dtype)
         from_numpy(out).copy_(self.tensor.detach())
         return not out.size
+
+    def digest(self) -> bytes:
+        """Hashes all elements. On a device only sums of them come to the host."""
+        digest = xxh3_128()
+        if self.tensor.is_cpu:
+            digest.update(as_bytes(self.read()))
+        else:
+            for sums in sums_of_bits(self.tensor):
+                digest.update(as_bytes(sums.cpu().numpy()))
+        return digest.digest()
 
     def write(self, fill: Fill) -> None:
         tensor = self.tensor.detach()
@@ -90,7 +103,18 @@ def glance(adapted: Container[int], tensor: torch.Tensor) -> Glanced:
     if (is_trained := tensor.requires_grad) or id(tensor) not in adapted:
         return kind, memory, is_trained, None
     # Writing through `.data`, as merging an adapter does, shows only in the elements.
-    return kind, memory, False, (_compat.version_of(tensor), _some_elements(local, dtype))
+    stamp = kind, _compat.version_of(tensor), _some_elements(local, dtype)
+    return kind, memory, False, Fingerprint(stamp, memory.digest, local.nbytes)
+
+
+def sums_of_bits(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Sums its bytes as a table of integers. Changes would have to cancel in rows and columns."""
+    flat = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+    end = len(flat) - len(flat) % (4 * _DIGEST_COLUMNS)
+    # A tensor may begin anywhere in its storage, and only an aligned one has a view as integers.
+    aligned = flat[:end].clone() if flat.storage_offset() % 4 else flat[:end]
+    table = aligned.view(torch.int32).view(-1, _DIGEST_COLUMNS)
+    return [table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), flat[end:]]
 
 
 def _some_elements(tensor: torch.Tensor, dtype: DType) -> bytes:

@@ -25,8 +25,10 @@ from elastic.runtime.export.marks import Inspection, Part
 from elastic.runtime.job_mesh import JobMesh
 
 # By the names of their modules: code that pickles for its caller.
-_SERIALIZERS = (__name__, "elastic.runtime.export.marks", "pickle", "copy")
-_SERIALIZERS += ("torch.serialization", "paddle.framework.io")
+_SERIALIZERS = (
+    *(__name__, "elastic.runtime.export.marks"),
+    *("pickle", "copy", "torch.serialization", "paddle.framework.io"),
+)
 # Code that sends a part to another process, or writes it as one rank's share.
 _DISTRIBUTED = ("torch.distributed.", "paddle.distributed.", "multiprocessing.")
 _NUMPY_SAVERS = ("numpy:savez", "numpy:savez_compressed")

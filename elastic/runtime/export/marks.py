@@ -6,6 +6,7 @@ stay exactly what the framework has made.
 
 import copy
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,9 @@ from elastic.runtime.export import cut_models
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.sharded_step import place_of
 from elastic.sharding.box import Shape
+from elastic.sharding.grid import LayoutError
+
+log = logging.getLogger("elastic")
 
 # An attribute of a state dict that may have no key to mark, as that of another stage's module.
 _EMPTY_MARK = "_elastic_is_partial"
@@ -105,7 +109,9 @@ def is_shard(frameworks: Frameworks, value: object) -> bool:
     """Whether it is a tensor whose type or marks say that it is cut."""
     try:
         held = frameworks.hold(value)
-    except UnsupportedError:
+    except (UnsupportedError, LayoutError, RuntimeError) as error:
+        # Such as a sparse or a lazy one, which is still the script's to save.
+        log.debug("a tensor that is being saved has no known layout: %s", error)
         return False
     layout = held.layout if held else None
     return layout is not None and layout.replicas < len(layout.grid.ranks)
@@ -163,7 +169,9 @@ class Inspection:
             model, kind = found
             self.models.setdefault(kind, model)
             is_in_part = True
-        items = {self._visit(key, True): self._visit(value[key], is_in_part) for key in list(value)}
+        items = {
+            self._visit(key, True): self._visit(item, is_in_part) for key, item in value.items()
+        }
         pairs = zip(items.items(), value.items(), strict=True)
         is_same = all(new[0] is old[0] and new[1] is old[1] for new, old in pairs)
         if is_same and not hasattr(value, _EMPTY_MARK):

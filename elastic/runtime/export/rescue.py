@@ -5,12 +5,15 @@ sends its shards through the job's store when asked, and none exits while anothe
 """
 
 import functools
+import inspect
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -31,7 +34,7 @@ from elastic.runtime.pulse import this_pulse
 log = logging.getLogger("elastic")
 
 _POLL_SECONDS = 0.5
-# Of a core of the store's machine, little: ranks poll for as long as the job runs.
+# By all ranks together. They poll for as long as the job runs, so the store must hardly notice.
 _IDLE_POLLS_A_SECOND = 500
 # For which a process that fails waits to tell the others, and rank 0 for them to leave the store.
 _FAREWELL_SECONDS = 2.0
@@ -99,7 +102,7 @@ class RescueService:
         @functools.wraps(plain_exit)
         def noting_exit(code: Any = None, /) -> NoReturn:
             if threading.current_thread() is threading.main_thread():
-                self._has_failed = code not in (None, 0)
+                self._has_failed = code not in (None, 0) or _is_in_signal_handler()
             plain_exit(code)
 
         sys.exit = noting_exit
@@ -130,7 +133,7 @@ class RescueService:
         while self._rank == 0 and time.monotonic() < deadline:
             if store.add(_GONE, 0) >= store.add(_EXITING, 0):
                 break
-            polling.pause(0.005, 1)
+            polling.pause(0.005, pollers=1)
 
     def _serve(self) -> None:
         """Sends this rank's shards, if another rank has asked for them."""
@@ -153,12 +156,17 @@ class RescueService:
                     return model.weights()
             raise CheckpointError("it has deleted the model.")
 
+        move = self._take if self._rank == root else self._offer
+        chunks_from: Counter[int] = Counter()
+
         def transfer(data: Array, holder: int) -> None:
-            key = f"rescue/{number}/from/{holder}"
-            if holder != root and self._rank == root:
-                self._take(key, data)
-            elif holder != root:
-                self._offer(key, data)
+            if holder == root:
+                return
+            for start in range(0, len(data), _CHUNK_BYTES):
+                # Each has its own key, since Paddle's store cannot forget one.
+                chunks_from[holder] += 1
+                key = f"rescue/{number}/from/{holder}/{chunks_from[holder]}"
+                move(key, data[start : start + _CHUNK_BYTES])
 
         ranks = StoreRanks(
             self._store,
@@ -172,17 +180,16 @@ class RescueService:
         from_numpy = state_dicts.from_numpy if self._rank == root else None
         return gather_state(describe, agreement, transfer=transfer, from_numpy=from_numpy)
 
-    def _offer(self, key: str, data: Array) -> None:
-        """One chunk at a time, so that the store never holds much."""
-        for start in range(0, len(data), _CHUNK_BYTES):
-            self._store.set(key, data[start : start + _CHUNK_BYTES].tobytes())
-            self._wait_until(lambda: not self._store.check([key]))
+    def _offer(self, key: str, chunk: Array) -> None:
+        """Waits until it has been taken, so that the store never holds much."""
+        self._store.set(key, chunk.tobytes())
+        self._wait_until(lambda: self._store.check([f"{key}/taken"]))
 
-    def _take(self, key: str, data: Array) -> None:
-        for start in range(0, len(data), _CHUNK_BYTES):
-            self._wait_until(lambda: self._store.check([key]))
-            data[start : start + _CHUNK_BYTES] = np.frombuffer(self._store.get(key), np.uint8)
-            self._store.delete_key(key)
+    def _take(self, key: str, chunk: Array) -> None:
+        self._wait_until(lambda: self._store.check([key]))
+        chunk[:] = np.frombuffer(self._store.get(key), np.uint8)
+        self._store.delete_key(key)
+        self._store.set(f"{key}/taken", "")
 
     def _has_lost_a_rank(self) -> bool:
         return bool(self._store.add(_GONE, 0))
@@ -193,7 +200,14 @@ class RescueService:
             waited = time.monotonic() - began
             if waited > self._timeout:
                 raise TimeoutError("another rank has stopped answering.")
-            polling.pause(min(waited / 10, 0.1), 1)
+            polling.pause(min(waited / 10, 0.1), pollers=1)
+
+
+def _is_in_signal_handler() -> bool:
+    """A worker that is told to stop must do so at once: another may be dead."""
+    handlers = (signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT))
+    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    return any(caller.frame.f_code in codes for caller in inspect.stack(context=0))
 
 
 def start_service(mesh: JobMesh) -> None:

@@ -31,6 +31,8 @@ class Finding(NamedTuple):
     not_finite: list[Key]
     # Seconds of a core, beside the training.
     work: float = 0.0
+    # The frozen weights are no longer those that the snapshot refers to.
+    is_stale: bool = False
 
 
 class Guard:
@@ -66,16 +68,20 @@ class Guard:
         tensors = glance.tensors.items()
         return [key for key, memory in tensors if key in watched and not is_finite(memory.read())]
 
-    def check(self, runs: list[Run], if_finite: Callable[[], None]) -> Future[Finding]:
-        """Of a copy, so training need not wait for a large one."""
+    def check(
+        self, runs: list[Run], if_good: Callable[[], None], is_current: Callable[[], bool] | None
+    ) -> Future[Finding]:
+        """Of a copy, so training need not wait for a large one, nor for a slow `is_current`."""
 
         def look() -> Finding:
             began = time.thread_time()
-            if not (found := _not_finite(runs)):
-                if_finite()
-            return Finding(found, time.thread_time() - began)
+            found = _not_finite(runs)
+            is_stale = is_current is not None and not is_current()
+            if not (found or is_stale):
+                if_good()
+            return Finding(found, time.thread_time() - began, is_stale)
 
-        if sum(run.whole.nbytes for run in runs) >= _WORTH_A_THREAD:
+        if is_current or sum(run.whole.nbytes for run in runs) >= _WORTH_A_THREAD:
             return self._thread.submit(look)
         done = Future[Finding]()
         done.set_result(look()._replace(work=0.0))

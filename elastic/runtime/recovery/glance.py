@@ -4,11 +4,11 @@ It visits what a `Survey` does, in a fraction of the time.
 """
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from elastic.checkpoint import values
-from elastic.checkpoint.live import Frameworks, Glancer, Memory
+from elastic.checkpoint.live import Fingerprint, Frameworks, Glancer, Memory
 from elastic.checkpoint.survey import Survey
 from elastic.checkpoint.values import Key, Names, PerRank, UnsupportedError
 
@@ -23,7 +23,7 @@ class Glance:
         self.trained: list[Key] = []
         # Not among `tensors`.
         self.frozen: dict[Key, object] = {}
-        self.seals: dict[Key, Hashable] = {}
+        self.fingerprints: dict[Key, Fingerprint] = {}
         self.state, self._rank, self._size = state, rank, size
         self._is_in_model = self._is_own = False
         self._frameworks = Frameworks(state)
@@ -47,10 +47,11 @@ class Glance:
             if not (glancer := glancers[kind]):
                 self._visit_other(key, value)
                 continue
-            described, memory, is_trained, seal = glancer(value)
-            if seal and not self._is_own:
+            described, memory, is_trained, fingerprint = glancer(value)
+            if fingerprint and not self._is_own:
                 structure.append("frozen")
-                self.frozen[key], self.seals[key] = value, (described, seal)
+                self.frozen[key] = value
+                self.fingerprints[key] = fingerprint
                 continue
             structure.append(described)
             self.tensors[key] = memory

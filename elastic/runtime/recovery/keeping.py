@@ -129,10 +129,12 @@ class Keeping:
             self._wishes.wish = Wish.NONE
 
         latest = votes
-        if self._taker and (ends or to_save) and (votes.pending or not is_due):
-            latest, glance = self._meet(looks=True, waits=True)
+        # Such a snapshot cannot be made up for later, so its frozen weights are checked first.
+        must_count = ends or to_save
+        if self._taker and must_count and (votes.pending or votes.frozen or not is_due):
+            latest, glance = self._meet(looks=True, waits=True, hash_all=True)
         if self._taker and glance and not latest.pending:
-            self._take(self._taker, glance, latest, to_save)
+            self._take(self._taker, glance, latest, to_save=to_save, is_hashed=must_count)
             if ends or votes.wish:
                 self._meet(looks=False, waits=True)
         if self._taker and (ends or votes.wish) and self._failures:
@@ -145,7 +147,9 @@ class Keeping:
             self._saved = time.monotonic()
         return votes
 
-    def _meet(self, looks: bool, waits: bool) -> tuple[Votes, Glance | None]:
+    def _meet(
+        self, looks: bool, waits: bool, hash_all: bool = False
+    ) -> tuple[Votes, Glance | None]:
         """Commits the last snapshot, if all of it is in place."""
         team, taker, taken = self._team, self._taker, self._uncommitted
         began = time.monotonic()
@@ -162,6 +166,7 @@ class Keeping:
         glance = None
         if taker and looks and not mine.pending:
             glance = Glance(self._state, team.rank, team.size)
+        has_thawed = glance is not None and self._frozen.have_changed(glance, hash_all=hash_all)
         looked = time.monotonic()
         self._is_leaving = bool(mine.leaving or self._sigterm.has_come)
         cost = self._pause + finding.work + mine.snapshot_cost
@@ -170,7 +175,8 @@ class Keeping:
             leaving=self._is_leaving,
             changed=bool(taker and glance and not taker.has_plan_for(glance)),
             frozen=bool(glance and glance.frozen),
-            thawed=bool(glance and self._frozen.have_changed(glance)),
+            thawed=has_thawed,
+            stale=finding.is_stale,
             not_finite=bool(finding.not_finite),
             wish=self._wishes.at_meeting(),
             lone_wish=self._wishes.was_alone,
@@ -183,9 +189,11 @@ class Keeping:
         self._meeting_cost = time.monotonic() - looked + (0 if waits else asked - began)
 
         if taken and votes.not_finite:
-            self.close()
-            team.tell("discard", rank=team.rank)
+            self._discard(taken)
             self._refuse(check.result().not_finite if check else [], taken.step)
+        if taken and votes.stale:
+            self._discard(taken)
+            return self._meet(looks=True, waits=True, hash_all=hash_all)
         if taken and not votes.pending:
             self._uncommitted = None
             self._failures = self._failures + 1 if votes.failed else 0
@@ -200,6 +208,14 @@ class Keeping:
                 self._last_good = taken.step
         return votes, glance
 
+    def _discard(self, taken: _Taken) -> None:
+        """Gives up a snapshot that is not committed, and makes the next one due."""
+        self.close()
+        self._team.tell("discard", rank=self._team.rank)
+        self._uncommitted = None
+        self._base = None
+        self._pace.snapshot = taken.step
+
     def _outwait_checkpoint(self) -> None:
         """Or one that was wished for could be replaced by a later one, while it waits its turn."""
         for _second in range(_LONGEST_QUEUE):
@@ -209,7 +225,9 @@ class Keeping:
             if votes.stop or not votes.saving:
                 return
 
-    def _take(self, taker: Taker, glance: Glance, votes: Votes, to_save: bool) -> None:
+    def _take(
+        self, taker: Taker, glance: Glance, votes: Votes, *, to_save: bool, is_hashed: bool
+    ) -> None:
         team, began = self._team, time.monotonic()
         if votes.changed or votes.leaving:
             self._agree(taker, glance)
@@ -227,7 +245,9 @@ class Keeping:
         taker.check = None
         if has_memory:
             generators = self._generators.dump()
-            set_up = taker.take(glance, generators, name, progress, to_save, self._base)
+            # Renaming them has hashed them too.
+            check = None if is_hashed or votes.thawed else self._frozen.background_check(glance)
+            set_up = taker.take(glance, generators, name, progress, to_save, self._base, check)
         self._pause = glance.seconds + time.monotonic() - began - (set_up or 0.0)
         self._uncommitted = _Taken(name, progress.step, time.time(), to_save)
         self._pace.snapshot_taken(progress.step)
@@ -267,7 +287,8 @@ class Keeping:
         def look() -> tuple[bool, bool, bool]:
             glance = Glance(self._state, team.rank, team.size)
             seen.append((glance, team.guard.not_finite(glance)))
-            return bool(glance.frozen), self._frozen.have_changed(glance), bool(seen[0][1])
+            have_changed = self._frozen.have_changed(glance, hash_all=True)
+            return bool(glance.frozen), have_changed, bool(seen[0][1])
 
         try:
             each = team.agreement("save a checkpoint").gather(look)

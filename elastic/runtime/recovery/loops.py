@@ -284,4 +284,5 @@ def _stop(team: Team, sigterm: Sigterm, all_leave: bool) -> None:
         if not answer["is_released"]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
-    raise SystemExit(128 + signal.SIGTERM)
+    # Not `raise`: this tells the exit handlers that no rank is to be waited for.
+    sys.exit(128 + signal.SIGTERM)

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
@@ -90,6 +91,7 @@ class Taker:
         progress: Progress,
         to_save: bool,
         base: Name | None,
+        is_base_current: Callable[[], bool] | None = None,
     ) -> float | None:
         """Returns the seconds that it took to set a new buffer up, which later snapshots save.
 
@@ -126,7 +128,7 @@ class Taker:
         seal = partial(self._line.tell, "seal", label=label, receivers=receivers)
         if self._guard:
             runs = [run for run in buffer.runs if any(key in unchecked for key, _ in run.tensors)]
-            self.check = self._guard.check(runs, seal)
+            self.check = self._guard.check(runs, seal, is_base_current)
         else:
             seal()
             self._buffers.clear()

@@ -21,6 +21,8 @@ class Votes(NamedTuple):
     frozen: float = 0
     thawed: float = 0
     not_finite: float = 0
+    # The last snapshot refers to frozen weights that have turned out to be changed.
+    stale: float = 0
     # A `Wish`, and that a rank has had one that others had not.
     wish: float = 0
     lone_wish: float = 0

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import paddle
@@ -95,7 +95,7 @@ def share_of(value: Any) -> Share | None:
         model = _model_of_partial_optimizer(value.given, is_sharded=True)
     elif (optimizer := accumulators.innermost(value)) is not None:
         model = _model_of_partial_optimizer(_groups_of(optimizer), is_sharded=False)
-    return model and guard.share_of(model)
+    return guard.share_of(model) if model else None
 
 
 class _MarkKeys:
@@ -109,7 +109,7 @@ class _MarkKeys:
     def __call__(self, state_dict: dict[str, Any]) -> None:
         # Paddle tells a hook no prefix, but the layer's entries are the last so far.
         own = list(nn.Layer.state_dict(self._layer, use_hook=False).values())
-        own_keys = list(state_dict)[len(state_dict) - len(own) :]
+        own_keys = list(state_dict)[max(len(state_dict) - len(own), 0) :]
         shapes = {}
         for key, tensor in zip(own_keys, own, strict=False):
             local = tuple(tensor.shape)
@@ -117,8 +117,8 @@ class _MarkKeys:
             shapes[key] = marks.partial_shapes(local, whole, self.lacks_keys)
         marks.mark_last_keys(state_dict, self.part, shapes)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_MarkKeys":
-        return _MarkKeys(copy.deepcopy(self._layer, memo), self.part, self.lacks_keys)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(copy.deepcopy(self._layer, memo), self.part, self.lacks_keys)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling this key is what refuses to pickle the layer.
@@ -133,6 +133,13 @@ def _hook_of(layer: nn.Layer) -> _MarkKeys | None:
 def _is_stand_in(layer: nn.Layer) -> bool:
     """Whether it takes the place of a layer of another pipeline stage."""
     return "_stands_for" in vars(layer)
+
+
+def _is_elsewhere(layer: nn.Layer) -> bool:
+    """Whether it is a stand-in or a list of experts, whose other entries other ranks have."""
+    hook = _hook_of(layer)
+    leads_to_stand_in = any(map(_is_stand_in, layer.sublayers()))
+    return hook is not None and hook.lacks_keys and not leads_to_stand_in
 
 
 def _is_list_of_own_experts(layer: nn.Layer, spreads: dict[Tensor, Spread]) -> bool:
@@ -167,11 +174,11 @@ def _tables_of(named: dict[str, nn.Layer]) -> Tables:
 def _own_part(model: nn.Layer, state_dict: dict[str, Any]) -> dict[str, Any]:
     """Cuts a whole state dict down to what this rank holds."""
     named = model.named_sublayers(include_self=True, remove_duplicate=False)
-    hooks = {name: hook for name, layer in named if (hook := _hook_of(layer))}
-    if not hooks:
+    cut_model = PaddleStateDicts().cut_model_of(model)
+    if cut_model is None:
         return state_dict
-    rank = next(iter(hooks.values())).part.model.mesh.rank
-    lacking = tuple(f"{name}." if name else "" for name, hook in hooks.items() if hook.lacks_keys)
+    rank = cut_model.mesh.rank
+    lacking = tuple(f"{name}." if name else "" for name, layer in named if _is_elsewhere(layer))
     own = nn.Layer.state_dict(model, use_hook=False)
     return {
         key: _own_shard(value, own[key], rank) if key in own else value
@@ -229,6 +236,6 @@ def _extend_paddles_classes() -> None:
             keywords["state_dict"] = _own_part(layer, keywords["state_dict"])
         return plain_set_state_dict(layer, *arguments, **keywords)
 
-    optim.Optimizer.state_dict = state_dict  # type: ignore[method-assign,assignment]
+    optim.Optimizer.state_dict = state_dict
     for name in ("set_state_dict", "set_dict", "load_dict"):
         setattr(nn.Layer, name, set_state_dict)

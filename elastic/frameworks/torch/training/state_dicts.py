@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -89,6 +89,7 @@ def guard_saving(model: nn.Module, mesh: JobMesh, spreads: dict[Tensor, Spread])
     if not cut_model.has_cut_weights:
         return
     _mark_optimizer_states()
+    module: Any
     for module in model.modules():
         lacks_keys = any(map(_is_stand_in, module.modules())) if mesh.pp > 1 else False
         lacks_keys |= isinstance(module, ExpertList) and _has_own_experts(module, spreads)
@@ -109,7 +110,7 @@ def share_of(value: object) -> Share | None:
         model, _ = found
     elif isinstance(value, torch.optim.Optimizer):
         model = _model_of_partial_optimizer(value)
-    return model and guard.share_of(model)
+    return guard.share_of(model) if model else None
 
 
 def number_of(parameter: Tensor) -> int | None:
@@ -140,7 +141,7 @@ class _MarkKeys(modules.MeshHook):
         local = tuple(tensors.local_of(value).shape)
         return marks.partial_shapes(local, tuple(value.shape), self._lacks_keys)
 
-    def __deepcopy__(self, _: object) -> "_MarkKeys":
+    def __deepcopy__(self, _: object) -> Self:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
