@@ -67,6 +67,10 @@ def _unfold_to_load(sharded: ShardedOptimizer, saved: Any) -> Unfolded:
         for optimizer, piece in fitting:
             state = loaded["state"].get(name_of[piece.parameter], {})
             state = {k: v.local if isinstance(v, Sharded) else v for k, v in state.items()}
+            weights = piece.share_of(piece.parameter)
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor):
+                    state[key] = optimizers.laid_out_like(weights, value)
             piece.take_master(state.pop(MASTER_WEIGHT, None))
             optimizer.state[piece.holder] = {
                 key: value.to(piece.holder.dtype) if key in optimizers.MOMENTS else value
