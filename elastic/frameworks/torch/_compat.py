@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from elastic import versions
-from elastic.frameworks.probes import attributes, mentions
+from elastic.frameworks.probes import attributes, find_mention, mentions
 from elastic.versions import Probes
 
 _torch: Any = torch
@@ -218,7 +218,18 @@ HOOKS = {
     **attributes("torch:Tensor", "_backward_hooks", "_post_accumulate_grad_hooks"),
     **mentions("torch.nn:Module", *_HOOK_TABLES),
 }
+
+
+def _probe_fsdp_groups() -> object:
+    """Later releases have a list of them."""
+    state = f"{_FSDP}._fsdp_state:FSDPState"
+    with contextlib.suppress(AttributeError):
+        return find_mention(state, "_fsdp_param_groups")
+    return find_mention(state, "_fsdp_param_group")
+
+
 FSDP_GROUPS = {
+    f"{_FSDP}'s _fsdp_param_groups or _fsdp_param_group": _probe_fsdp_groups,
     **attributes("torch.distributed.fsdp:FSDPModule", "_get_fsdp_state"),
     **attributes(f"{_FSDP}._fsdp_param_group:FSDPParamGroup", *_FSDP_PHASES),
     **mentions(f"{_FSDP}._fsdp_param_group:FSDPParamGroup", "fsdp_params"),
@@ -268,9 +279,9 @@ def fsdp_unsharded(group: Any) -> list[Tensor | None]:
 def before_fsdp_phases(
     group: Any,
     *,
-    forward: Callable[[], object],
-    backward: Callable[[], object],
-    reduce: Callable[[], object],
+    forward: Callable[[], object] | None = None,
+    backward: Callable[[], object] | None = None,
+    reduce: Callable[[], object] | None = None,
 ) -> None:
     """Calls these before the group gathers for forward, gathers for backward, and reduces."""
 
@@ -279,7 +290,8 @@ def before_fsdp_phases(
         return phase(*given)
 
     for name, before in zip(_FSDP_PHASES, (forward, backward, reduce), strict=True):
-        setattr(group, name, functools.partial(run, before, getattr(group, name)))
+        if before:
+            setattr(group, name, functools.partial(run, before, getattr(group, name)))
 
 
 # Optimizers and the gradient scaler
@@ -397,6 +409,10 @@ def call_before_compiling(callback: Callable[..., None]) -> None:
     handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
     if handler and callback not in handler.start_callbacks:
         handler.register_start_callback(callback)
+
+
+def has_imported_compiler() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def import_compiler() -> None:

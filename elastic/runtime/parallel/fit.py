@@ -1,13 +1,13 @@
 """Refusing a model that does not fit the mesh, with the sizes that would."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import gcd
 from typing import Any
 
 from elastic.mesh import Mesh
 from elastic.phrases import count, divisors, listed
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.parallel.plan import Role, Roles
+from elastic.runtime.parallel.plan import Module, Role, Roles
 
 RENORMALISES = (
     "{} has max_norm or scale_grad_by_freq, which tp cannot keep. Leave it out of the plan."
@@ -56,19 +56,24 @@ def check_experts(numbers: Collection[int], ep: int) -> None:
         )
 
 
-def check_capacity(capacity: Any, roles: Roles) -> None:
+def check_capacity(capacity: Any, roles: Roles, sp: int) -> None:
     if capacity is None:
         return
     if not (isinstance(capacity, int | float) and 0 < capacity < float("inf")):
         raise TrainingError(f"expert_capacity cannot be {capacity!r}. Use above 0, or None.")
     if not roles["experts"]:
         raise TrainingError("expert_capacity needs a model with experts. Leave it out.")
+    if sp > 1:
+        raise TrainingError(
+            "with sp, an expert would count only this rank's tokens against expert_capacity, and "
+            "drop others than one process does. Leave expert_capacity out, or sp out of the mesh."
+        )
 
 
 def check_plain(found: Role, role: str, plain: Any, framework: str) -> None:
     """A subclass may compute anything, and we replace that."""
     kind = type(found.module)
-    if kind.forward is not plain.forward or "weight" not in dict(found.module.named_parameters()):
+    if kind.forward is not plain.forward:
         raise TrainingError(
             f"{found.name} is a {kind.__module__}.{kind.__name__}, and the role {role} needs a "
             f"plain {framework}.nn.{plain.__name__}. Give elastic.parallelize a plan that names "
@@ -76,16 +81,37 @@ def check_plain(found: Role, role: str, plain: Any, framework: str) -> None:
         )
 
 
-def features(roles: Roles, output_dim: int) -> dict[str, int]:
-    """What tp must divide, by how a message names it."""
+def check_holds_its_weight(found: Role, role: str) -> None:
+    if computed_weights(found.module):
+        raise TrainingError(
+            f"{found.name} computes its weight or bias, as under a parametrization, weight_norm or "
+            f"pruning, so it cannot have the role {role}. Give elastic.parallelize a plan in "
+            "which it has no role, or leave tp out of the mesh."
+        )
+
+
+def computed_weights(module: Module) -> set[str]:
+    """Which of its weight and bias are no parameters, but are made from others at each call."""
+    own = {name for name, _ in module.named_parameters()}
+    # Reading one would compute it, which for `spectral_norm` takes a step of its iteration.
+    return {
+        key
+        for key in {"weight", "bias"} - own
+        if isinstance(getattr(type(module), key, None), property)
+        or getattr(module, key, None) is not None
+    }
+
+
+def features(roles: Roles, features_of: Callable[[Module], tuple[int, int]]) -> dict[str, int]:
+    """What tp must divide, by how a message names it. `features_of` gives those in and out."""
     if bool(roles["column"]) != bool(roles["row"]):
         raise TrainingError(
             "a column's output is cut until a row joins it, so the plan needs both roles."
         )
     sizes = _heads(roles)
-    for role, dim in (("column", output_dim), ("row", 1 - output_dim)):
+    for role, side in (("column", 1), ("row", 0)):
         for name, module, parts in roles[role]:
-            width, rest = divmod(module.weight.shape[dim], parts)
+            width, rest = divmod(features_of(module)[side], parts)
             if rest:
                 raise TrainingError(f"{name} has no {parts} equal parts. Change the plan.")
             sizes[f"the {width} features of {name}"] = width

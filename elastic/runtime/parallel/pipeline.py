@@ -9,7 +9,7 @@ import io
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal, Protocol, Self
@@ -82,6 +82,10 @@ class Pipeline(ABC):
         ranks = mesh.world.ranks_along("pp")
         self._forward_group = mesh.world.group(ranks, "pp, forward")
         self._backward_group = mesh.world.group(ranks, "pp, backward")
+        # Whether the model's next call begins with a check of its plan, on all stages at once.
+        self.is_check_due: Callable[[], bool] = lambda: False
+        self.after_next_run: Callable[[], None] | None = None
+        self._held_start: Callable[[], None] | None = None
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -100,28 +104,69 @@ class Pipeline(ABC):
                 gradient_sends = self._backward(passes, number, in_flight.pop(number))
                 _wait(earlier_sends)
         _wait(gradient_sends)
+        if finish := self.after_next_run:
+            self.after_next_run = None
+            finish()
 
     def pass_on(self, model: Callable[[], Any], counts: bool) -> Any:
         """Runs forward only, while the other stages work on other micro-batches."""
-        with self._running(self._receive_activations()):
+        return self._pass_on(model, counts, holds=self.is_check_due())
+
+    def _pass_on(self, model: Callable[[], Any], counts: bool, holds: bool) -> Any:
+        with self._started([], trains=False, holds=holds):
             output = model()
             if counts:
                 self.stage.check_first_needs_no_more(self._tensors_in(output))
         if not self._is_last:
-            _wait(self._send_activations(output))
+            self.hand_on(output)
         return output
 
     def _call_on_all_stages(self, model: Callable[[], Any]) -> Any:
         """Runs forward on one stage after another, and gives each the last one's output."""
-        return self._broadcast_from_last(self.pass_on(model, counts=False))
+        return self._broadcast_from_last(self._pass_on(model, counts=False, holds=False))
+
+    # Starting a forward pass
+
+    @property
+    def is_running(self) -> bool:
+        return self.stage.is_running
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the model has been called, but the stage has not yet waited for its input."""
+        return self._held_start is not None
+
+    def release(self) -> None:
+        """Once the plan is checked. Before, the previous stage would send nothing."""
+        start = self._held_start
+        self._held_start = None
+        if start:
+            start()
+
+    @contextmanager
+    def _started(self, inputs: list[Tensor], *, trains: bool, holds: bool) -> Iterator[None]:
+        """Around a call of the model. Adds what the previous stage sends to `inputs`."""
+        with ExitStack() as running:
+
+            def start() -> None:
+                inputs.extend(self.receive_activations())
+                for tensor in inputs if trains else ():
+                    self._require_gradient(tensor)
+                running.enter_context(self.running(inputs))
+
+            self._held_start = start
+            if not holds:
+                self.release()
+            try:
+                yield
+            finally:
+                self._held_start = None
 
     # Training
 
     def _forward(self, passes: Passes, number: int) -> _InFlight:
-        inputs = self._receive_activations()
-        for tensor in inputs:
-            self._require_gradient(tensor)
-        with self._running(inputs):
+        inputs: list[Tensor] = []
+        with self._started(inputs, trains=True, holds=self.is_check_due()):
             outputs = passes.forward(number, partial(self._finish_forward, passes))
         sends = [] if self._is_last else self._send_activations(outputs)
         return _InFlight(inputs, outputs, sends)
@@ -146,6 +191,9 @@ class Pipeline(ABC):
 
     # Messages
 
+    def hand_on(self, activations: Sequence[Tensor]) -> None:
+        _wait(self._send_activations(activations))
+
     def _send_activations(self, activations: Sequence[Tensor]) -> list[Work]:
         group = self._forward_group
         tensors = [self._detached(tensor) for tensor in activations]
@@ -154,7 +202,7 @@ class Pipeline(ABC):
         tensors.insert(0, self._from_bytes(header.ljust(_HEADER_BYTES)))
         return [group.send(tensor, self._index + 1, blocking=False) for tensor in tensors]
 
-    def _receive_activations(self) -> list[Tensor]:
+    def receive_activations(self) -> list[Tensor]:
         if self._is_first:
             return []
         header = self._empty([_HEADER_BYTES], _UINT8)
@@ -214,7 +262,7 @@ class Pipeline(ABC):
 
     # What a framework supplies
 
-    def _running(self, inputs: list[Tensor]) -> AbstractContextManager[None]:
+    def running(self, inputs: list[Tensor]) -> AbstractContextManager[None]:
         """Around the model's forward pass, in which a stand-in gives what has been received."""
         return self.stage.running(inputs[0] if inputs else None)
 

@@ -78,3 +78,20 @@ def placings_of(
         placing.tp_cut, placing.is_headwise = tp_cuts.get(name), parameter in headwise
         placing.is_expert = mesh.ep > 1 and parameter in of_experts
     return list(found.values())
+
+
+def check_share_no_memory(addresses: Mapping[Placing, int], fully_shards: bool) -> None:
+    """Two parameters on one piece of memory are tied in one process, and no longer once cut."""
+    first_at: dict[int, Placing] = {}
+    for placing, address in addresses.items():
+        first = first_at.setdefault(address, placing)
+        if first is placing or not address or 0 in placing.original.shape:
+            continue
+        is_cut = any(one.tp_cut or one.is_expert for one in (first, placing))
+        is_trained = any(one.original.requires_grad for one in (first, placing))
+        if is_trained and (fully_shards or is_cut or first.stages != placing.stages):
+            raise TrainingError(
+                f"{first.names[0]} and {placing.names[0]} are two parameters on the same memory, "
+                "which they cannot keep on this mesh. Tie them by making them one, as in "
+                "head.weight = embedding.weight."
+            )

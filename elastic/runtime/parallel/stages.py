@@ -13,6 +13,7 @@ from typing import Any
 from elastic.collectives.group import Tensor
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.parallel import layers
+from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.plan import Module, Roles
 from elastic.sharding import partition
 
@@ -22,6 +23,8 @@ ONLY_A_STAGE = (
     "this rank has only one pipeline stage of the model. Use step.forward_backward to train it, "
     "and call it under {}.no_grad() to evaluate it."
 )
+# Whose hooks on the model every stage needs. torch's are those of FSDP2.
+_OUR_PACKAGES = ("elastic", "torch")
 _ONLY_WHOLE = "with pp, only the whole model can be called, and no part of it."
 
 
@@ -60,6 +63,8 @@ class Stage(ABC):
         self.is_running = self._is_checked = False
         self._untaken: Tensor | None = None
         self._result: Any = None
+        is_last = own == max(stages.values())
+        self._hooks_on_output = {} if is_last else self._forward_hooks_of(model)
         earlier = [it.name for it in roles["layer"] if stages[it.name] < own]
         self._last = [it for it in roles["layer"] if stages[it.name] == own][-1]
         modules = dict(model.named_modules(remove_duplicate=False))
@@ -89,7 +94,8 @@ class Stage(ABC):
         # A copy, since the next layer may work in place.
         self._untaken = None if received is None else received.clone()
         try:
-            yield
+            with _without_scripts_hooks(self._hooks_on_output):
+                yield
         finally:
             self.received = self._untaken = self._result = None
             self.is_running = False
@@ -130,6 +136,9 @@ class Stage(ABC):
     ) -> Module: ...
 
     @abstractmethod
+    def _forward_hooks_of(self, model: Module) -> dict[int, Hook]: ...
+
+    @abstractmethod
     def _nan_like(self, given: Tensor) -> Tensor: ...
 
     @abstractmethod
@@ -163,6 +172,21 @@ def check_is_here(stand_in: Module, key: str) -> None:
             f"{stand_in._stands_for}.{key} is on another pipeline stage. Use it before "
             "elastic.parallelize, or go through model.named_parameters()."
         )
+
+
+@contextlib.contextmanager
+def _without_scripts_hooks(hooks: dict[int, Hook]) -> Iterator[None]:
+    """They are written for the model's output, which only the last stage has."""
+    muted = {key: hook for key, hook in hooks.items() if package_of(hook) not in _OUR_PACKAGES}
+    hooks.update(dict.fromkeys(muted, _do_nothing))
+    try:
+        yield
+    finally:
+        hooks.update({key: hook for key, hook in muted.items() if key in hooks})
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 def _end_stage(*arguments: Any, **keywords: Any) -> Tensor:

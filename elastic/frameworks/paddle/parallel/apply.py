@@ -9,10 +9,19 @@ import paddle
 from paddle import nn
 
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.parallel import experts, families, heads, loss, sequence, tensor
+from elastic.frameworks.paddle.parallel import (
+    experts,
+    families,
+    heads,
+    hooks,
+    loss,
+    sequence,
+    tensor,
+)
 from elastic.frameworks.paddle.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.paddle.parallel.cuts import Cuts, keep_marks_in_copies, layout_of
 from elastic.frameworks.paddle.parallel.fit import check_fit
+from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline, Root
 from elastic.frameworks.paddle.parallel.stages import PaddleStage
 from elastic.frameworks.paddle.parallel.weights import FirstValues
@@ -20,8 +29,12 @@ from elastic.frameworks.paddle.training.on_mesh import OnMesh
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import fit, stages
-from elastic.runtime.parallel.placing import Placing, placings_of
-from elastic.runtime.parallel.plan import Plan, Roles
+from elastic.runtime.parallel.check.cut_model import CutModel
+from elastic.runtime.parallel.check.plan_check import PlanCheck
+from elastic.runtime.parallel.gradient_hooks import HookRegistry
+from elastic.runtime.parallel.parts import Part
+from elastic.runtime.parallel.placing import Placing, check_share_no_memory, placings_of
+from elastic.runtime.parallel.plan import Plan, Role, Roles
 from elastic.runtime.parallel.stored import Stored
 
 Model = TypeVar("Model", bound=nn.Layer)
@@ -43,14 +56,34 @@ def parallelize(
     known = plan if plan is not None else families.known_plan(model)
     roles = Roles(model, {} if known is None else known, plan is not None, extra="loss")
     check_fit(roles, mesh.sizes, has_plan=known is not None)
-    fit.check_capacity(expert_capacity, roles)
+    fit.check_capacity(expert_capacity, roles, mesh.sp)
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
     placings = _placings(model, roles, mesh, stage_of)
     held = {it.original: it.spread(mesh.sizes) for it in placings if it.is_held(mesh.coordinates)}
+    cuts = Cuts(
+        Axis(mesh.group("tp")) if mesh.tp > 1 else None,
+        SequenceAxis(mesh.group("sp")) if mesh.sp > 1 else None,
+    )
+    ep = Axis(mesh.group("ep")) if mesh.ep > 1 else None
+    parts = {
+        placing.original: Part.of(placing, tp=cuts.tp, ep=ep)
+        for placing in placings
+        if placing.original in held
+    }
+    hooks.check_has_none_yet(placings)
+    framework = PaddleFramework(mesh.trainer.device)
+    is_built_in = plan is None and known is not None
+    # With no layers in the plan, the check would hold the whole model at once.
+    units = roles["layer"] or _listed_layers(model)
+    record = CutModel(framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in)
 
     with ExitStack() as opened:
         first = FirstValues(model, mesh, placings, Stored(weights, opened) if weights else None)
-        cuts = _cut_layers(roles, mesh, expert_capacity)
+        with record.changes.recording(model):
+            for role in roles.distinct("experts") if ep or expert_capacity else ():
+                experts.apply(role, ep, expert_capacity)
+                record.routed.append(role.module.forward)
+            _cut_layers(model, roles, mesh, cuts)
         if mesh.pp > 1:
             stage = PaddleStage(model, roles, stage_of, mesh.coordinates["pp"], set(held))
             stage.watch_last_layer()
@@ -61,7 +94,13 @@ def parallelize(
     keep_marks_in_copies(model)
     if mesh.pp * mesh.sp > 1:
         model.register_forward_pre_hook(_without_cache, with_kwargs=True)
-    OnMesh(model, mesh, held, len(placings)).cuts = cuts
+    on_mesh = OnMesh(model, mesh, held, len(placings))
+    on_mesh.cuts = cuts
+    hooks.show_whole_gradients(parts, HookRegistry(mesh))
+    if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
+        listed = [role.module for role in roles["experts"] if experts.is_listed(role)]
+        record.finish(cuts, parts, listed)
+        PlanCheck(record, on_mesh)
     if mesh.pp * mesh.tp * mesh.ep > 1:
         _guard_saving(model)
     return model
@@ -75,26 +114,30 @@ def _placings(
     owners = experts.owners(roles, mesh.ep) if mesh.ep > 1 else {}
     for placing in placings:
         placing.owner = owners.get(placing.original)
+    in_memory = [placing for placing in placings if _compat.has_memory(placing.original)]
+    addresses = {placing: placing.original.data_ptr() for placing in in_memory}
+    check_share_no_memory(addresses, fully_shards=False)
     return placings
 
 
-def _cut_layers(roles: Roles, mesh: JobMesh, capacity: float | None) -> Cuts:
+def _listed_layers(model: nn.Layer) -> list[Role]:
+    return [
+        Role(f"{name}.{key}".lstrip("."), child)
+        for name, layer in model.named_sublayers(include_self=True)
+        if isinstance(layer, nn.LayerList | nn.Sequential)
+        for key, child in layer.named_children()
+    ]
+
+
+def _cut_layers(model: nn.Layer, roles: Roles, mesh: JobMesh, cuts: Cuts) -> None:
     """Gives them the form that they have on this rank. The values come afterwards."""
-    ep = Axis(mesh.group("ep")) if mesh.ep > 1 else None
-    for role in roles.distinct("experts") if ep or capacity else ():
-        experts.apply(role, ep, capacity)
-    cuts = Cuts(
-        Axis(mesh.group("tp")) if mesh.tp > 1 else None,
-        SequenceAxis(mesh.group("sp")) if mesh.sp > 1 else None,
-    )
     if cuts.tp:
         tensor.apply(roles, cuts, mesh.trainer.device)
     if cuts.sp:
-        sequence.apply(roles, cuts)
+        sequence.apply(model, roles, cuts)
     if cuts.tp or cuts.sp:
         heads.share_out(roles, mesh.tp, mesh.sp)
         loss.apply(roles, cuts)
-    return cuts
 
 
 def _without_cache(_: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:

@@ -22,12 +22,16 @@ Move = Callable[[Tensor], Tensor]
 class _Moved(PyLayer):
     @staticmethod
     def forward(context: Any, values: Tensor, there: Move, back: Move) -> Tensor:
+        context.there = there
         context.back = back
         return there(values.detach())
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         back: Move = context.back
+        if paddle.is_grad_enabled() and not gradient.stop_gradient:
+            # Under `create_graph`. Each move is linear, and the other's adjoint.
+            return _moved(gradient, back, context.there)
         return back(gradient.detach())
 
 
@@ -93,6 +97,13 @@ class SequenceAxis(Axis, EvenShares):
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """For each rank to use in its own way. Their gradients are summed."""
         return _moved(part, partial(self._gathered, dim, length), partial(self._scattered, dim))
+
+    def with_mean_gradient(self, replicated: Tensor) -> Tensor:
+        """The same values. The true gradient is the mean of the ranks', and each then gets it."""
+        if replicated.stop_gradient:
+            return replicated
+        # Going forward needs no mean, since every rank has the same values and the same loss.
+        return _moved(replicated, _unchanged, lambda gradient: self._reduced(gradient) / self.size)
 
     def _scattered(self, dim: int, whole: Tensor) -> Tensor:
         parts = [it.contiguous() for it in whole.split(self.lengths(whole.shape[dim]), dim)]

@@ -60,7 +60,7 @@ def apply(role: Role, ep: Axis | None, capacity: float | None) -> None:
             layer[number] = _Elsewhere()
     elif hasattr(layer, "num_experts"):
         layer.num_experts = held
-    layer.forward = _Experts(layer.forward, total, first * is_listed(role), ep, capacity)
+    layer.forward = _Experts(layer, layer.forward, total, first * is_listed(role), ep, capacity)
 
 
 class _Elsewhere(nn.Layer):
@@ -72,6 +72,7 @@ class _Elsewhere(nn.Layer):
 
 @dataclass(eq=False)
 class _Experts:
+    module: nn.Layer
     forward: Callable[[Tensor, Tensor, Tensor], Tensor]
     total: int
     # The number by which `forward` knows this rank's first expert.
@@ -101,7 +102,8 @@ class _Experts:
 
         if self.ep:
             rows = self.ep.exchange(rows, given, taken)
-        weighted = rows * weights.t().flatten().gather(order).unsqueeze(1).astype(rows.dtype)
+        # Not `flatten`, which has no second derivative.
+        weighted = rows * weights.t().reshape([-1]).gather(order).unsqueeze(1).astype(rows.dtype)
         return paddle.zeros_like(states).index_add(sources, 0, weighted)
 
     def _admitted(self, experts: Tensor) -> tuple[Tensor, Tensor]:

@@ -42,7 +42,9 @@ def _check_tensor(roles: Roles, tp: int) -> None:
         for attention in roles["attention"]
         for number in heads.counted(attention).values()
     }
-    fit.check_divides(fit.features(roles, output_dim=1) | sizes, tp)
+    fit.check_divides(fit.features(roles, tensor.features_of) | sizes, tp)
+    for embedding in roles["embedding"]:
+        fit.check_holds_its_weight(embedding, "embedding")
     for name, layer, _ in roles["embedding"]:
         fit.check_vocabulary(name, layer.weight.shape[0], tp)
         if _compat.renormalises(layer):

@@ -11,18 +11,27 @@ from paddle import Tensor, nn
 from elastic.frameworks.paddle.parallel import heads
 from elastic.frameworks.paddle.parallel.axis import SequenceAxis
 from elastic.frameworks.paddle.parallel.cuts import Cuts
+from elastic.frameworks.paddle.training import nested
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.parallel import layers
 from elastic.runtime.parallel.plan import Role, Roles
 
 
-def apply(roles: Roles, cuts: Cuts) -> None:
+def apply(model: nn.Layer, roles: Roles, cuts: Cuts) -> None:
     assert cuts.sp is not None
+    model.register_forward_pre_hook(partial(_with_whole_gradients, cuts.sp), with_kwargs=True)
     first, last = roles["layer"][0], roles["layer"][-1]
     first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
     last.module.register_forward_post_hook(partial(_join, cuts, last.name))
     for attention in roles.distinct("attention"):
         _Attention(attention, roles, cuts.sp)
+
+
+def _with_whole_gradients(sp: SequenceAxis, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
+    """A script may ask for an input's gradient, as for a penalty. A rank has only its tokens'."""
+    if all(given.stop_gradient for given in nested.tensors_in((arguments, keywords))):
+        return None
+    return nested.map_tensors(sp.with_mean_gradient, (arguments, keywords))
 
 
 def _cut(sp: SequenceAxis, name: str, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
@@ -72,7 +81,8 @@ class _Attention:
         lengths = sp.lengths(tokens)
         rows = sp.exchange(states.transpose([1, 0, 2]), [lengths[sp.rank]] * sp.size, lengths)
         rows = rows.reshape([sp.size, lengths[sp.rank], batch, -1]).transpose([2, 1, 0, 3])
-        return layers.with_input(rows.flatten(2), arguments, keywords)
+        # Not `flatten`, which has no second derivative.
+        return layers.with_input(rows.reshape([0, 0, -1]), arguments, keywords)
 
     def _shape_of(self, states: Tensor) -> list[int]:
         if states.ndim != 3:

@@ -1,7 +1,7 @@
 """Paddle's stand-ins for the layers of other pipeline stages."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,9 @@ class PaddleStage(Stage):
                 nothing = zeroed_where(paddle.ones([], "bool"), given).sum()
                 result = result + nothing.astype(result.dtype)
         return result
+
+    def _forward_hooks_of(self, model: nn.Layer) -> dict[int, Callable[..., Any]]:
+        return _compat.forward_hooks(model)
 
     def _nan_like(self, given: Tensor) -> Tensor:
         return paddle.full(given.shape, float("nan"), given.dtype)

@@ -13,7 +13,8 @@ from elastic.frameworks.paddle.parallel.axis import Axis
 from elastic.frameworks.paddle.parallel.cuts import Cuts
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.parallel import streams
+from elastic.runtime.parallel import fit, streams
+from elastic.runtime.parallel.parts import own_features
 from elastic.runtime.parallel.plan import Role, Roles
 
 
@@ -28,6 +29,11 @@ def dimensions(roles: Roles) -> dict[str, tuple[int, int]]:
     return found
 
 
+def features_of(linear: Any) -> tuple[int, int]:
+    """How many go in and come out."""
+    return linear.weight.shape[0], linear.weight.shape[1]
+
+
 def vocabulary_dim(head: Role, roles: Roles) -> int:
     """A head that is tied to the embedding multiplies by the transposed weight."""
     if isinstance(head.module, nn.Linear):
@@ -39,10 +45,10 @@ def vocabulary_dim(head: Role, roles: Roles) -> int:
 def apply(roles: Roles, cuts: Cuts, device: str) -> None:
     """While the weights are whole."""
     assert cuts.tp is not None
-    for _, layer, _ in roles["column"]:
-        layer.forward = partial(_column, layer, cuts, device)
+    for _, layer, fused in roles["column"]:
+        layer.forward = partial(_column, layer, cuts, device, fit.computed_weights(layer), fused)
     for _, layer, _ in roles["row"]:
-        layer.forward = partial(_row, layer, cuts, device)
+        layer.forward = partial(_row, layer, cuts, device, fit.computed_weights(layer))
     for _, layer, _ in roles["embedding"]:
         layer.forward = partial(_embedding, layer, cuts.tp, layer.weight.shape[0])
     for head in roles.distinct("head"):
@@ -62,20 +68,31 @@ def zeroed_where(is_zero: Tensor, values: Tensor) -> Tensor:
     return paddle.where(is_zero, paddle.zeros([], values.dtype), values)
 
 
-def _column(layer: nn.Linear, cuts: Cuts, device: str, input: Tensor) -> Tensor:
+def _column(
+    layer: nn.Linear, cuts: Cuts, device: str, computed: set[str], fused: int, input: Tensor
+) -> Tensor:
     assert cuts.tp is not None
+    weight, bias = layer.weight, layer.bias
+    # `weight_norm` and the like need the whole, so their own parameters are not cut.
+    if "weight" in computed:
+        weight = own_features(cuts.tp.fan_out(weight), cuts.tp, dim=1, fused=fused)
+    if "bias" in computed:
+        bias = own_features(cuts.tp.fan_out(bias), cuts.tp, dim=0, fused=fused)
     # Query, key and value read one tensor, whose gradient then needs only one all-reduce.
     if not (cuts.fanned_out and cuts.fanned_out[0] is input):
         cuts.fanned_out[:] = input, cuts.tp.fan_out(input)
     _reseed(partial(streams.diverged, rank=cuts.tp.rank), device)
-    return functional.linear(cuts.fanned_out[1], layer.weight, layer.bias)
+    return functional.linear(cuts.fanned_out[1], weight, bias)
 
 
-def _row(layer: nn.Linear, cuts: Cuts, device: str, input: Tensor) -> Tensor:
+def _row(layer: nn.Linear, cuts: Cuts, device: str, computed: set[str], input: Tensor) -> Tensor:
     assert cuts.tp is not None
     cuts.fanned_out.clear()
     _reseed(streams.converged, device)
-    output = cuts.tp.sum(functional.linear(input, layer.weight))
+    weight = layer.weight
+    if "weight" in computed:
+        weight = own_features(cuts.tp.fan_out(weight), cuts.tp, dim=0, fused=1)
+    output = cuts.tp.sum(functional.linear(input, weight))
     return output if layer.bias is None else output + layer.bias.astype(output.dtype)
 
 

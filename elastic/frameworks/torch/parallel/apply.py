@@ -13,12 +13,14 @@ from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.loading import fill_tensor
 from elastic.dtypes import as_bytes
 from elastic.frameworks.torch import _compat, arrays, modules, tensors
-from elastic.frameworks.torch.parallel import families, transformers4
+from elastic.frameworks.torch.parallel import families, parameters, transformers4
 from elastic.frameworks.torch.parallel.cutting import Cutting
 from elastic.frameworks.torch.parallel.fit import check_fit
+from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.parallel.placing import placings_of
 from elastic.frameworks.torch.parallel.seeded import Seeded
 from elastic.frameworks.torch.parallel.stored import TorchStored
+from elastic.frameworks.torch.parallel.transformers4 import ExpertList
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.adoption import share_from_first_rank
 from elastic.frameworks.torch.training.on_mesh import OnMesh
@@ -26,6 +28,9 @@ from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import fit, stages
+from elastic.runtime.parallel.check.cut_model import CutModel
+from elastic.runtime.parallel.check.plan_check import PlanCheck
+from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.placing import Placing
 from elastic.runtime.parallel.plan import Plan, Roles
 from elastic.runtime.spread import Spread
@@ -51,6 +56,8 @@ def parallelize(
         return model
     if problem := _compat.problem("elastic.parallelize"):
         raise TrainingError(problem)
+    if shard_parameters and (problem := _compat.problem("shard_parameters=")):
+        raise TrainingError(problem)
     _check_arguments(model, mesh)
     transformers4.compute_meta_frequencies(model)
     if mesh.ep > 1 or shard_parameters or expert_capacity is not None:
@@ -61,25 +68,40 @@ def parallelize(
     followed = {**guessed, **(known or {})} if plan is None else plan
     roles = Roles(model, followed, plan is not None, extra="router")
     check_fit(model, roles, mesh.sizes, has_plan=known is not None)
-    fit.check_capacity(expert_capacity, roles)
+    fit.check_capacity(expert_capacity, roles, mesh.sp)
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
-    placings = placings_of(model, roles, mesh.sizes, stage_of)
+    placings = placings_of(model, roles, mesh.sizes, stage_of, shard_parameters)
+    framework = TorchFramework(mesh.trainer.device)
+    is_built_in = plan is None and known is not None
+    # With no layers in the plan, the check would hold the whole model at once.
+    units = roles["layer"] or Roles(model, families.likely_layers(model), False, "router")["layer"]
+    record = CutModel(framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in)
 
     with ExitStack() as opened:
         stored = TorchStored(weights, model, opened) if weights else None
         first = _FirstValues(model, mesh, placings, stored)
         cutting = Cutting(model, mesh, roles, placings, shard_parameters)
-        cutting.apply(stage_of, expert_capacity)
+        cutting.apply(stage_of, expert_capacity, record)
         first.fill(model)
 
     named = dict(modules.named_parameters(model))
+    registry = HookRegistry(mesh)
     spreads = {}
-    for placing, spread in cutting.spreads.items():
+    parts = {}
+    for placing in placings:
+        if placing not in cutting.spreads:
+            parameters.mark_as_absent(placing.original, placing.names[0])
+            continue
         parameter = named[next(name for name in placing.names if name in named)]
-        # Marks that the model has put on it, such as one for no weight decay.
-        vars(parameter).update(vars(placing.original))
-        spreads[parameter] = spread
-    OnMesh(model, mesh, spreads, len(placings)).cuts = cutting.cuts
+        spreads[parameter] = cutting.spreads[placing]
+        parts[parameter] = cutting.part_of(placing)
+        parameters.hand_over(placing.original, parameter, parts[parameter], registry)
+    on_mesh = OnMesh(model, mesh, spreads, len(placings))
+    on_mesh.cuts = cutting.cuts
+    if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
+        listed = [module for module in model.modules() if isinstance(module, ExpertList)]
+        record.finish(cutting.cuts, parts, listed)
+        PlanCheck(record, on_mesh)
     _refuse_to_save_a_part(model, spreads, mesh)
     return model
 

@@ -59,6 +59,24 @@ class SequenceAxis(Axis, EvenShares):
         rows = self.exchange(copies, self.lengths(length), [part.shape[dim]] * self.size)
         return rows.transpose(0, dim).clone(memory_format=torch.contiguous_format)
 
+    def with_mean_gradient(self, replicated: Tensor) -> Tensor:
+        """The same values. The true gradient is the mean of the ranks', and each then gets it."""
+        if not replicated.requires_grad:
+            return replicated
+        return _MeanGradient.apply(replicated, self)  # type: ignore[no-untyped-call,no-any-return]
+
+
+class _MeanGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, replicated: Tensor, axis: Axis) -> Tensor:
+        context.axis = axis
+        return replicated.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        axis: Axis = context.axis
+        return axis.fan_out(axis.sum(gradient)) / axis.size, None
+
 
 class _FanOut(torch.autograd.Function):
     @staticmethod

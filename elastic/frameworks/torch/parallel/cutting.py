@@ -9,7 +9,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.parallel import experts, sequence, tensor, transformers4
+from elastic.frameworks.torch.parallel import (
+    experts,
+    fsdp,
+    recorded_outputs,
+    sequence,
+    tensor,
+    transformers4,
+)
 from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.parallel.cuts import Cuts
 from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
@@ -18,6 +25,8 @@ from elastic.frameworks.torch.parallel.routers import Routers
 from elastic.frameworks.torch.parallel.stages import TorchStage
 from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.check.cut_model import CutModel
+from elastic.runtime.parallel.parts import Part
 from elastic.runtime.parallel.placing import Placing
 from elastic.runtime.parallel.plan import Roles
 from elastic.sharding.box import strides_of
@@ -43,6 +52,8 @@ class Cutting:
         }
         self._unplaced = {it.original: it for it in self.spreads}
         self._kept_whole: set[Any] = set()
+        # Those that FSDP2 shards over the whole sharding axis, the model itself last.
+        self._dense_units: list[nn.Module] = []
         # Every rank makes the same device meshes, whatever its stage holds.
         axes = ["sharding"] * fully_shards + ["ep", "tp"]
         self._dense = self._device_mesh(False, axes)
@@ -50,16 +61,30 @@ class Cutting:
         sp = self._device_mesh(False, ["sp"])
         self.cuts = Cuts(Axis(self._dense["tp"]) if mesh.tp > 1 else None, sp and SequenceAxis(sp))
 
-    def apply(self, stage_of: dict[str, int], capacity: float | None) -> None:
+    def part_of(self, placing: Placing) -> Part:
+        device_mesh = self._of_experts if placing.is_expert else self._dense
+        is_sharded = self.spreads[placing].is_fully_sharded
+        return Part.of(
+            placing,
+            tp=self.cuts.tp,
+            ep=Axis(device_mesh["ep"]) if placing.is_expert else None,
+            sharding=Axis(device_mesh["sharding"]) if is_sharded else None,
+        )
+
+    def apply(self, stage_of: dict[str, int], capacity: float | None, record: CutModel) -> None:
         model, mesh, roles, cuts = self._model, self._mesh, self._roles, self.cuts
         if cuts.tp or cuts.sp:
             transformers4.use_attention_interface(roles)
         unwrapped = transformers4.unwrap_layer_outputs(roles) if mesh.pp * mesh.sp > 1 else []
-        if cuts.tp:
-            tensor.apply(roles, cuts)
-        if cuts.sp:
-            sequence.apply(roles, cuts)
-        self._cut_experts(capacity)
+        may_branch = not (record.is_built_in and record.framework.is_tested(model, {}))
+        with record.changes.recording(model):
+            if cuts.tp:
+                tensor.apply(model, roles, cuts)
+            if cuts.sp:
+                sequence.apply(model, roles, cuts)
+            record.routed = self._cut_experts(capacity)
+            if mesh.pp * mesh.sp * mesh.tp > 1:
+                recorded_outputs.make_whole(model, cuts, len(roles["layer"]))
         if (
             roles["router"]
             and hasattr(model, "router_aux_loss_coef")
@@ -75,16 +100,22 @@ class Cutting:
         if cuts.pipeline or cuts.routers or cuts.sp:
             model.forward = Root(model.forward, cuts, self._device, is_pretrained(model))
         self._place_buffers()
-        self._place_parameters()
+        with record.fsdp_changes.recording(model, attributes=False):
+            self._place_parameters()
+        if self._dense_units and may_branch:
+            fsdp.Lockstep(model, self._dense_units, Axis(self._dense["sharding"]), self._device)
         if stage:
             stage.watch_last_layer()
         transformers4.wrap_layer_outputs(model, unwrapped)
 
-    def _cut_experts(self, capacity: float | None) -> None:
+    def _cut_experts(self, capacity: float | None) -> list[Any]:
+        """Returns what has taken the place of their `forward`."""
+        routed = []
         ep = self._of_experts and Axis(self._of_experts["ep"])
         for role in self._roles["experts"]:
             if ep or capacity or (self.cuts.tp and experts.is_gated(role)):
                 experts.apply(role, ep, self.cuts.tp, capacity)
+                routed.append(role.module.forward)
         # Also those to which a user's plan gives no role, since FSDP2 shards them all the same.
         cut_by_ep = {role.module for role in self._roles["experts"]} if ep else set()
         for module in self._model.modules():
@@ -92,6 +123,7 @@ class Cutting:
                 device_mesh = self._of_experts if module in cut_by_ep else self._dense
                 if device_mesh and "sharding" in device_mesh.mesh_dim_names:
                     module.sharding = Axis(device_mesh["sharding"])
+        return routed
 
     def _place_parameters(self) -> None:
         """Unit by unit, so that no more than one is ever whole on the device."""
@@ -123,12 +155,10 @@ class Cutting:
                     _compat.own_parameters(owner)[name] = made[original]
         has_sharded = any(it.is_fully_sharded for it in self.spreads.values())
         if is_sharded or (has_sharded and unit is self._model):
-            from torch.distributed.fsdp import fully_shard
-
-            if unit is not self._model:
-                unit.register_forward_hook(_without_view)
             ignored = self._kept_whole | left
-            fully_shard(unit, mesh=device_mesh["sharding"], ignored_params=ignored)
+            fsdp.shard(unit, device_mesh["sharding"], ignored, is_root=unit is self._model)
+            if device_mesh is self._dense:
+                self._dense_units.append(unit)
 
     def _allocate(self, placing: Placing, device_mesh: Any) -> nn.Parameter:
         original, spread = placing.original, self.spreads[placing]
@@ -175,8 +205,3 @@ def _fsdp_can_shard(placing: Placing, mesh: JobMesh) -> bool:
         return True
     sharding = placing.spread(mesh.sizes).layout.grid.size_of("sharding")
     return bool(placing.original.shape[0] % (mesh.tp * sharding) == 0)
-
-
-def _without_view(_: nn.Module, arguments: Any, output: Any) -> Any:
-    """FSDP2 loses its hook on a view that is changed in place, as by `ReLU(inplace=True)`."""
-    return output.clone() if isinstance(output, Tensor) and _compat.is_view(output) else output

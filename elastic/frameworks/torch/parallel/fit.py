@@ -3,7 +3,7 @@
 from torch import nn
 
 from elastic.frameworks.hugging_face import _compat as hugging_face
-from elastic.frameworks.torch.parallel import experts, families
+from elastic.frameworks.torch.parallel import experts, families, tensor
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.mesh import Mesh
 from elastic.runtime.errors import TrainingError
@@ -38,8 +38,12 @@ def check_fit(model: nn.Module, roles: Roles, mesh: Mesh, has_plan: bool) -> Non
 def _check_tensor(roles: Roles, tp: int) -> None:
     for role, plain in _PLAIN.items():
         for found in roles[role]:
-            fit.check_plain(found, role, plain, "torch")
-    sizes = fit.features(roles, output_dim=0)
+            if not _is_like_plain(found.module, role):
+                fit.check_plain(found, role, plain, "torch")
+    for role in ("embedding", "head"):
+        for found in roles[role]:
+            fit.check_holds_its_weight(found, role)
+    sizes = fit.features(roles, tensor.features_of)
     for name, module, _ in filter(experts.is_gated, roles["experts"]):
         width = module.get_parameter("down_proj").shape[2]
         sizes[f"the {width} features of {name}"] = width
@@ -48,6 +52,12 @@ def _check_tensor(roles: Roles, tp: int) -> None:
         fit.check_vocabulary(name, module.weight.shape[0], tp)
         if getattr(module, "max_norm", None) or getattr(module, "scale_grad_by_freq", False):
             raise TrainingError(fit.RENORMALISES.format(name))
+
+
+def _is_like_plain(module: nn.Module, role: str) -> bool:
+    if role in ("column", "row"):
+        return tensor.is_transposed(module)
+    return role == "embedding" and tensor.is_scaled_embedding(module)
 
 
 def _check_routers(model: nn.Module, roles: Roles) -> None:

@@ -31,10 +31,10 @@ class TorchPipeline(Pipeline):
             return self._call_on_all_stages(model)
 
     @contextlib.contextmanager
-    def _running(self, inputs: list[Tensor]) -> Iterator[None]:
+    def running(self, inputs: list[Tensor]) -> Iterator[None]:
         self.router_sums = inputs[1] if len(inputs) > 1 else None
         try:
-            with super()._running(inputs):
+            with super().running(inputs):
                 yield
         finally:
             self.router_sums = None

@@ -40,6 +40,8 @@ class Root:
             result = pipeline.stage.result()
             sums = routers.end(sums, self.device) if routers else None
             return [result] if sums is None else [result, sums]
+        if routers and routers.is_recording and self.cuts.gathers_outputs:
+            output["router_logits"] = routers.logits(len(output["logits"]))
         if routers and (sums := routers.end(sums, self.device)) is not None:
             output["aux_loss"] = routers.loss(sums)
             if output.get("loss") is not None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.recorded_outputs import after_earlier_stages
 from elastic.runtime.parallel.plan import Roles
 
 
@@ -18,6 +19,7 @@ class Routers:
         # Only while the model runs, and not when activation checkpointing runs a layer again.
         self._logits: list[Tensor] | None = None
         self._mask: Tensor | None = None
+        self._count = len(roles["router"])
         for _, router, _ in roles["router"]:
             router.register_forward_hook(partial(Routers._record, self))
 
@@ -31,6 +33,19 @@ class Routers:
         self._logits = [] if is_wanted else None
         self._mask = arguments[1] if len(arguments) > 1 else keywords.get("attention_mask")
         return keywords | {"output_router_logits": False}
+
+    def logits(self, batch: int) -> tuple[Any, ...]:
+        """Each router's, as [batch * tokens, experts]. Call it before `end`."""
+        own = self._logits or []
+        if self._sp and own:
+            by_sample = [logits.unflatten(0, (batch, -1)) for logits in own]
+            tokens = self._sp.total(by_sample[0].shape[1], own[0].device)
+            own = [self._sp.gather(logits, 1, tokens).flatten(0, 1) for logits in by_sample]
+        return after_earlier_stages(own, self._count, "router_logits")
+
+    @property
+    def is_recording(self) -> bool:
+        return self._logits is not None
 
     def end(self, earlier: Tensor | None, device: torch.device) -> Tensor | None:
         """For each expert, how often it was chosen and its summed probability; and the tokens."""

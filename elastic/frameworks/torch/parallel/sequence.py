@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
 from elastic.frameworks.torch.parallel.cuts import Cuts
+from elastic.frameworks.torch.training import nested
 from elastic.phrases import count, divisors
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.parallel import layers
@@ -22,8 +23,9 @@ _IMPLEMENTATION = "elastic_sequence_parallel"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def apply(roles: Roles, cuts: Cuts) -> None:
+def apply(model: nn.Module, roles: Roles, cuts: Cuts) -> None:
     assert cuts.sp is not None
+    model.register_forward_pre_hook(partial(_with_whole_gradients, cuts.sp), with_kwargs=True)
     first, last = roles["layer"][0], roles["layer"][-1]
     first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
     last.module.register_forward_hook(partial(_join, cuts, last.name))
@@ -32,6 +34,16 @@ def apply(roles: Roles, cuts: Cuts) -> None:
             _intercept(module, cuts.sp, cuts.tp.size if cuts.tp else 1)
         else:
             module.forward = partial(_attend, module.forward, cuts.sp)
+
+
+def _with_whole_gradients(
+    sp: SequenceAxis, _: nn.Module, arguments: Any, keywords: Any
+) -> _Call | None:
+    """A script may ask for an input's gradient, as for a penalty. A rank has only its tokens'."""
+    if not any(given.requires_grad for given in nested.tensors_in((arguments, keywords))):
+        return None
+    call: _Call = nested.map_tensors(sp.with_mean_gradient, (arguments, keywords))
+    return call
 
 
 def _cut(sp: SequenceAxis, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _Call:
@@ -107,7 +119,7 @@ def _before_attention(
 
 def _attend_for_transformers(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *others: Any, **keywords: Any
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     sp, lengths, repeats, name = keywords.pop(_IMPLEMENTATION)
@@ -118,5 +130,5 @@ def _attend_for_transformers(
         key, value = (torch.repeat_interleave(it, repeats, dim=1) for it in (key, value))
     states = (_to_heads(sp, it, lengths) for it in (query, key, value))
     attend = eager if name in (None, "eager") else ALL_ATTENTION_FUNCTIONS[name]
-    output, _ = attend(module, *states, *others, **keywords)
-    return _to_tokens(sp, output.transpose(1, 2), lengths).transpose(1, 2), None
+    output, weights = attend(module, *states, *others, **keywords)
+    return _to_tokens(sp, output.transpose(1, 2), lengths).transpose(1, 2), weights

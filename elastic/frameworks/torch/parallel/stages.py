@@ -1,5 +1,6 @@
 """torch's stand-ins for the modules of other pipeline stages."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,9 @@ class TorchStage(Stage):
         self, name: str, absent: nn.Module, forward: Forward, held: set[Tensor]
     ) -> nn.Module:
         return _StandIn(name, absent, forward, held)
+
+    def _forward_hooks_of(self, model: nn.Module) -> dict[int, Callable[..., Any]]:
+        return _compat.forward_hooks(model)
 
     def _nan_like(self, given: Tensor) -> Tensor:
         found: Tensor = _NanLike.apply(given)  # type: ignore[no-untyped-call]

@@ -8,44 +8,94 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
+from elastic.frameworks.torch.parallel.axis import Axis
 from elastic.frameworks.torch.parallel.cuts import Cuts, in_own_vocabulary
 from elastic.frameworks.torch.training import seeds
+from elastic.runtime.parallel import fit
+from elastic.runtime.parallel.parts import own_features
 from elastic.runtime.parallel.plan import Roles
 
 
-def apply(roles: Roles, cuts: Cuts) -> None:
-    forwards: dict[str, Any] = {
-        "column": _column,
-        "row": _row,
-        "embedding": _embedding,
-        "head": _head,
-    }
-    for role, forward in forwards.items():
-        for _, module, _ in roles[role]:
-            module.forward = partial(forward, module, cuts)
+def apply(model: nn.Module, roles: Roles, cuts: Cuts) -> None:
+    """While the weights are whole."""
+    assert cuts.tp is not None
+    for _, module, fused in roles["column"]:
+        module.forward = partial(_column, module, cuts, fit.computed_weights(module), fused)
+    for _, module, _ in roles["row"]:
+        module.forward = partial(_row, module, cuts, fit.computed_weights(module))
+    for _, module, _ in roles["embedding"]:
+        module.forward = partial(_embedding, module, cuts)
     for _, module, _ in roles["head"]:
+        module.forward = partial(_head, module, cuts)
         cuts.vocabulary = module.get_parameter("weight").shape[0]
+    for name, module, fused in roles["column"]:
+        # GPT-2's attention parts query, key and value by a size of its own.
+        parent = model.get_submodule(name.rpartition(".")[0])
+        width = features_of(module)[1] // fused
+        if is_transposed(module) and vars(parent).get("split_size") == width:
+            vars(parent)["split_size"] = width // cuts.tp.size
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether it is GPT-2's `Conv1D`: a linear layer whose weight is [in, out]."""
+    forward = type(module).forward
+    return (
+        forward.__module__.startswith("transformers.") and forward.__qualname__ == "Conv1D.forward"
+    )
+
+
+def is_scaled_embedding(module: nn.Module) -> bool:
+    """Whether it is one like Gemma's, which multiplies what it looks up by `embed_scale`."""
+    forward = type(module).forward
+    is_theirs = forward.__module__.startswith("transformers.") and hasattr(module, "embed_scale")
+    return is_theirs and forward.__qualname__.endswith("ScaledWordEmbedding.forward")
+
+
+def features_of(linear: Any) -> tuple[int, int]:
+    """How many go in and come out."""
+    if is_transposed(linear):
+        return linear.nx, linear.nf
+    if "weight" in fit.computed_weights(linear):
+        return linear.in_features, linear.out_features
+    return linear.weight.shape[1], linear.weight.shape[0]
 
 
 def local(weight: Any) -> Any:
     return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
-def _column(module: nn.Linear, cuts: Cuts, input: Tensor) -> Tensor:
+def _own_weight(module: nn.Linear, tp: Axis, computed: set[str], dim: int, fused: int) -> Tensor:
+    """As [out, in], cut along `dim`."""
+    weight = module.weight if "weight" in computed else local(module.weight)
+    if is_transposed(module):
+        weight = weight.t()
+    if "weight" in computed:
+        # A parametrization needs the whole, so its own parameters are not cut.
+        weight = own_features(tp.fan_out(weight), tp, dim, fused)
+    return weight
+
+
+def _column(module: nn.Linear, cuts: Cuts, computed: set[str], fused: int, input: Tensor) -> Tensor:
     assert cuts.tp is not None
+    weight = _own_weight(module, cuts.tp, computed, dim=0, fused=fused)
+    bias = local(module.bias)
+    if "bias" in computed:
+        bias = own_features(cuts.tp.fan_out(bias), cuts.tp, dim=0, fused=fused)
     # Query, key and value read one tensor, whose gradient then needs only one all-reduce.
     if not (cuts.fanned_out and cuts.fanned_out[0] is input):
         cuts.fanned_out[:] = input, cuts.tp.fan_out(input)
     seeds.diverge(cuts.tp.rank, input.device)
-    return functional.linear(cuts.fanned_out[1], local(module.weight), local(module.bias))
+    return functional.linear(cuts.fanned_out[1], weight, bias)
 
 
-def _row(module: nn.Linear, cuts: Cuts, input: Tensor) -> Tensor:
+def _row(module: nn.Linear, cuts: Cuts, computed: set[str], input: Tensor) -> Tensor:
     assert cuts.tp is not None
     cuts.fanned_out.clear()
     seeds.converge(input.device)
-    output = cuts.tp.sum(functional.linear(input, local(module.weight)))
-    return output if module.bias is None else output + module.bias.to(output.dtype)
+    weight = _own_weight(module, cuts.tp, computed, dim=1, fused=1)
+    output = cuts.tp.sum(functional.linear(input, weight))
+    bias = module.bias
+    return output if bias is None else output + bias.to(output.dtype)
 
 
 def _embedding(module: nn.Embedding, cuts: Cuts, input: Tensor) -> Tensor:
@@ -56,7 +106,11 @@ def _embedding(module: nn.Embedding, cuts: Cuts, input: Tensor) -> Tensor:
     rows = functional.embedding(
         places, local(module.weight), padding if 0 <= padding < length else None
     )
-    return cuts.tp.sum(torch.masked_fill(rows, is_foreign[..., None], 0))
+    rows = cuts.tp.sum(torch.masked_fill(rows, is_foreign[..., None], 0))
+    if is_scaled_embedding(module):
+        scale: Any = module.embed_scale
+        rows = rows * (scale.to(rows.dtype) if isinstance(scale, Tensor) else scale)
+    return rows
 
 
 def _head(module: nn.Linear, cuts: Cuts, input: Tensor) -> Tensor:

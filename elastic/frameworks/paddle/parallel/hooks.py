@@ -1,0 +1,71 @@
+"""The script's gradient hooks on a parameter that tp or ep cuts."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from paddle import Tensor
+
+from elastic.frameworks.paddle import _compat
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel import gradient_hooks
+from elastic.runtime.parallel.framework import Hook, package_of
+from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration
+from elastic.runtime.parallel.parts import Part
+from elastic.runtime.parallel.placing import Placing
+
+_PROBES = "_elastic_hook_probes"
+
+
+def check_has_none_yet(placings: Sequence[Placing]) -> None:
+    """Paddle keeps hooks where nothing can wrap them, so an earlier one would get only a part."""
+    for placing in placings:
+        is_cut = placing.tp_cut or (placing.is_expert and placing.owner is None)
+        if is_cut and _has_had_a_hook(placing.original):
+            raise TrainingError(
+                f"{placing.names[0]} has a gradient hook, which would get only this rank's part "
+                "of the gradient. Register it after elastic.parallelize, and it gets the whole."
+            )
+
+
+def show_whole_gradients(parts: Mapping[Tensor, Part], registry: HookRegistry) -> None:
+    for parameter, part in parts.items():
+        if gradient_hooks.needs_gathering(part):
+            vars(parameter)["register_hook"] = _RegisterHook(parameter, part, registry)
+
+
+def _has_had_a_hook(parameter: Any) -> bool:
+    # A frozen one takes no hook.
+    is_frozen = parameter.stop_gradient
+    parameter.stop_gradient = False
+    count = _compat.count_gradient_hooks(parameter)
+    parameter.stop_gradient = is_frozen
+    earlier_probes = getattr(parameter, _PROBES, 0)
+    setattr(parameter, _PROBES, earlier_probes + 1)
+    return count > earlier_probes
+
+
+class _RegisterHook:
+    """In place of one parameter's method."""
+
+    def __init__(self, parameter: Tensor, part: Part, registry: HookRegistry) -> None:
+        # The collector cannot see what a parameter holds.
+        self._parameter = weakref.ref(parameter)
+        self._part = part
+        self._registry = registry
+
+    def __deepcopy__(self, _: object) -> None:
+        """Paddle's copy of a parameter goes through its attributes, and then drops them."""
+
+    def __call__(self, hook: Hook) -> Any:
+        parameter: Any = self._parameter()
+        if package_of(hook) != "elastic":
+            hook = partial(_on_gradient, self._registry.announce(self._part, hook), hook)
+        return type(parameter).register_hook(parameter, hook)
+
+
+def _on_gradient(registration: Registration, hook: Hook, gradient: Tensor) -> Any:
+    if not registration.is_shared():
+        return hook(gradient)
+    return gradient_hooks.call_on_whole(registration.part, hook, gradient)

@@ -1,0 +1,181 @@
+"""What hangs on a parameter, when `parallelize` puts another tensor in its place or cuts it.
+
+Attributes and hooks move to the new one. The old one raises when it is used.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.tensors import local_of
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel import gradient_hooks
+from elastic.runtime.parallel.framework import Hook, package_of
+from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration
+from elastic.runtime.parallel.parts import Part
+
+_NAME = "_elastic_replaced_name"
+# What is still true of a replaced parameter.
+_DESCRIPTIONS = (
+    *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "stride", "layout"),
+    *("dtype", "element_size", "is_floating_point", "is_complex", "device", "is_meta", "is_leaf"),
+)
+
+
+def hand_over(original: Tensor, parameter: Tensor, part: Part, registry: HookRegistry) -> None:
+    """`parameter` is what this rank has of `original`, and may be the same object."""
+    is_replaced = parameter is not original
+    # FSDP2's whole parameter shares this table, so it must exist before any hook does.
+    if is_replaced or gradient_hooks.needs_gathering(part):
+        hooks = _GradientHooks(part, registry)
+        earlier = _compat.gradient_hooks(original) or {}
+        for key, hook in earlier.items():
+            hooks.add(key, hook, earlier)
+        _compat.set_gradient_hooks(parameter, hooks)
+    if not is_replaced:
+        return
+    # Marks that the model has put on it, such as one for no weight decay.
+    vars(parameter).update(vars(original))
+    if earlier := _compat.post_accumulate_hooks(original) or {}:
+        moved = OrderedDict(
+            (key, partial(_unless_removed, earlier, key, partial(_after_accumulation, part, hook)))
+            for key, hook in earlier.items()
+        )
+        _compat.set_post_accumulate_hooks(parameter, moved)
+    # A frozen one still has the right values, as for a teacher that shares it.
+    if original.requires_grad:
+        vars(original)[_NAME] = part.name
+        original.__class__ = ReplacedParameter
+
+
+def mark_as_absent(original: Tensor, name: str) -> None:
+    """For one that only other ranks train. A gradient that reached it here would be lost."""
+    if original.requires_grad:
+        message = (
+            f"the loss uses {name} through a reference from before elastic.parallelize, and that "
+            "parameter is on other ranks now. Use the parameters that the model has on this rank."
+        )
+        original.register_hook(partial(_refuse_gradient, message))  # type: ignore[no-untyped-call]
+
+
+def _refuse_gradient(message: str, _: Tensor) -> NoReturn:
+    raise TrainingError(message)
+
+
+class ReplacedParameter(nn.Parameter):
+    """A parameter that is no longer the model's."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        is_getter = function.__name__ == "__get__"
+        name = function.__self__.__name__ if is_getter else function.__name__
+        if name in _DESCRIPTIONS or (is_getter and name == "requires_grad"):
+            return nn.Parameter.__torch_function__(function, types, arguments, keywords or {})
+        names: list[str] = []
+        _compat.tree_map(
+            lambda leaf: isinstance(leaf, cls) and names.append(vars(leaf)[_NAME]),
+            (arguments, keywords),
+        )
+        raise TrainingError(
+            f"elastic.parallelize has replaced {names[0] if names else 'a parameter'}, and the "
+            "script still uses the old tensor, which no longer trains. Make the optimizer, and "
+            "any other list of parameters, after elastic.parallelize."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{vars(self)[_NAME]}, which elastic.parallelize has replaced>"
+
+
+class _GradientHooks(OrderedDict[int, Hook]):
+    """The table into which `Tensor.register_hook` puts a hook."""
+
+    def __init__(self, part: Part, registry: HookRegistry) -> None:
+        super().__init__()
+        self._part = part
+        self._registry = registry
+
+    def __setitem__(self, key: int, hook: Hook) -> None:
+        self.add(key, hook, self)
+
+    def add(self, key: int, hook: Hook, table: Mapping[int, Hook]) -> None:
+        """`table` is the one from which the hook's handle removes it."""
+        if gradient_hooks.needs_gathering(self._part) and package_of(hook) != "elastic":
+            hook = partial(_on_gradient, self._registry.announce(self._part, hook), hook)
+        if table is not self:
+            hook = partial(_unless_removed, table, key, hook)
+        super().__setitem__(key, hook)
+
+
+def _unless_removed(table: Mapping[int, Hook], key: int, hook: Hook, given: Tensor) -> Any:
+    return hook(given) if key in table else None
+
+
+def _on_gradient(registration: Registration, hook: Hook, gradient: Tensor | None) -> Any:
+    if gradient is None or not registration.is_shared():
+        return hook(gradient)
+    part = registration.part
+    if not isinstance(gradient, DTensor):
+        return gradient_hooks.call_on_whole(part, hook, gradient)
+
+    own = gradient.to_local()
+    # FSDP2's shard gets a gradient of its own from a loss that uses the weight directly.
+    sharding = part.sharding if "sharding" in (gradient.device_mesh.mesh_dim_names or ()) else None
+    own = part.unsharded(own) if sharding else own
+    own = gradient_hooks.call_on_whole(part, partial(_beside_dtensors, hook), own)
+    own = sharding.own_part(own, 0) if sharding else own
+    whole: Any = {"shape": gradient.shape, "stride": gradient.stride()}
+    return DTensor.from_local(own, gradient.device_mesh, gradient.placements, **whole)
+
+
+def _beside_dtensors(hook: Callable[[Tensor], Tensor | None], whole: Tensor) -> Tensor | None:
+    """The hook may combine the gradient with its parameter, which is a DTensor."""
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    with implicit_replication():
+        changed = hook(whole)
+    return changed.full_tensor() if isinstance(changed, DTensor) else changed
+
+
+def _after_accumulation(part: Part, hook: Hook, parameter: Tensor) -> None:
+    """It was written for the whole parameter, so it gets a whole copy of one that is cut."""
+    if not isinstance(parameter, DTensor):
+        _call_with_parameter(part, hook, parameter)
+        return
+
+    def gathered(cut: Tensor) -> Tensor:
+        return part.whole(part.unsharded(local_of(cut).detach()))
+
+    def put_back(cut: Tensor, whole: Tensor) -> None:
+        own = part.own_part(whole.detach())
+        local_of(cut).detach().copy_(part.sharding.own_part(own, 0) if part.sharding else own)
+
+    assert parameter.grad is not None
+    copy = nn.Parameter(gathered(parameter))
+    copy.grad = gathered(parameter.grad)
+    vars(copy).update((key, value) for key, value in vars(parameter).items() if key[0] != "_")
+    before = copy.detach().clone()
+    _call_with_parameter(part, hook, copy)
+    if not torch.equal(copy, before):
+        put_back(parameter, copy)
+    if copy.grad is None:
+        parameter.grad = None
+    else:
+        put_back(parameter.grad, copy.grad)
+
+
+def _call_with_parameter(part: Part, hook: Hook, parameter: Tensor) -> None:
+    try:
+        hook(parameter)
+    except KeyError as error:
+        raise TrainingError(
+            f"a hook of {part.name} cannot find that parameter, which elastic.parallelize has "
+            "replaced. Make its tables, and register it, after elastic.parallelize."
+        ) from error

@@ -1,0 +1,67 @@
+"""A record of what cutting has set on a model's modules, by which it can be undone for a while."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from elastic.runtime.parallel.framework import Framework
+from elastic.runtime.parallel.plan import Module
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class _Attribute:
+    key: str
+    before: object
+    after: object
+
+
+class Changes:
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
+        self._attributes: dict[Module, list[_Attribute]] = {}
+        self._hook_ids: dict[Module, set[int]] = {}
+
+    @contextlib.contextmanager
+    def recording(self, model: Module, *, attributes: bool = True) -> Iterator[None]:
+        """Notes the hooks that are added, and the attributes that are set."""
+        before = {module: dict(vars(module)) for _, module in model.named_modules()}
+        earlier_hooks = {module: self._hook_ids_of(module) for module in before}
+        yield
+        for module, earlier in before.items():
+            self._hook_ids[module] = self._hook_ids_of(module) - earlier_hooks[module]
+            self._attributes[module] = [
+                _Attribute(key, earlier.get(key, _ABSENT), value)
+                for key, value in vars(module).items()
+                if attributes and value is not earlier.get(key, _ABSENT)
+            ]
+
+    def keep_only(self, modules: Collection[Module]) -> None:
+        """The others stay as they are. Forgetting them frees the weights of other stages."""
+        for module in [module for module in self._attributes if module not in modules]:
+            del self._attributes[module]
+            del self._hook_ids[module]
+
+    def can_undo(self) -> bool:
+        """False if the script has wrapped one of our `forward`s, which undoing would drop."""
+        return all(
+            vars(module).get(attribute.key) is attribute.after
+            for module, attributes in self._attributes.items()
+            for attribute in attributes
+            if attribute.key == "forward"
+        )
+
+    def undo(self, module: Module) -> None:
+        """An `ObjectState` brings the changes back."""
+        for attribute in self._attributes.get(module, ()):
+            if attribute.before is _ABSENT:
+                vars(module).pop(attribute.key, None)
+            else:
+                vars(module)[attribute.key] = attribute.before
+        for table in self._framework.hook_tables(module):
+            for hook_id in self._hook_ids.get(module, ()):
+                table.pop(hook_id, None)
+
+    def _hook_ids_of(self, module: Module) -> set[int]:
+        return {hook_id for table in self._framework.hook_tables(module) for hook_id in table}

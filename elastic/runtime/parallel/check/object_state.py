@@ -1,0 +1,214 @@
+"""Remembering the Python state that running a module may change, to compare it or to put it back.
+
+That is the attributes of modules, and whatever the script's own code can reach from them:
+containers, its objects and classes, and the variables that its hooks and methods name.
+"""
+
+import functools
+import random
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.parallel.framework import Framework, tensors_in
+
+# How many references away from a module a counter may be.
+_DEPTH = 8
+# A longer container is data. Its length is kept, but its items are not looked into.
+_MOST_ITEMS = 1000
+SMALL_TENSOR = 1 << 16
+_ATOMS = (str, bytes, int, float, type(None), types.ModuleType)
+# Plain records, and the caches that transformers' layers add to.
+_OPEN_LIBRARIES = ("types", "argparse", "transformers.cache_utils")
+
+Entries = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class _Namespace:
+    """A container, or the variables of an object, a class or a function."""
+
+    path: str
+    read: Callable[[], Entries]
+    write: Callable[[Entries], None]
+    before: Entries
+
+
+class ObjectState:
+    def __init__(self, framework: Framework, roots: Mapping[str, object]) -> None:
+        self._framework = framework
+        self._namespaces: list[_Namespace] = []
+        self._restorers: list[Callable[[], None]] = []
+        # The objects are kept too, so that their ids stay theirs.
+        seen: dict[int, object] = {}
+        queue = deque((path, root, 0) for path, root in roots.items())
+        while queue:
+            path, value, depth = queue.popleft()
+            if isinstance(value, framework.module_type):
+                depth = 0
+            if isinstance(value, _ATOMS) or id(value) in seen or depth > _DEPTH:
+                continue
+            seen[id(value)] = value
+            queue.extend((*child, depth + 1) for child in self._visit(path, value))
+
+    def restore(self) -> None:
+        for namespace in self._namespaces:
+            if not _is_same(namespace.read(), namespace.before):
+                namespace.write(namespace.before)
+        for restore in self._restorers:
+            restore()
+
+    def replace_new_tensors(self, change: Callable[[str, Tensor], Tensor]) -> None:
+        """Calls `change` with the path of each tensor that has been stored since."""
+        for namespace in self._namespaces:
+            entries = namespace.read()
+            replaced = {}
+            for key, value in entries.items():
+                if value is namespace.before.get(key) or isinstance(value, _ATOMS):
+                    continue
+                # A list's items share a path, since it may be longer the next time.
+                path = namespace.path if isinstance(key, int) else f"{namespace.path}.{key}"
+                tensors = tensors_in(self._framework, value)
+                changed = {id(tensor): change(path, tensor) for tensor in tensors}
+                if any(changed[id(tensor)] is not tensor for tensor in tensors):
+                    replaced[key] = self._framework.map_tensors(partial(_by_id, changed), value)
+            if replaced:
+                namespace.write(entries | replaced)
+
+    def _visit(self, path: str, value: Any) -> Iterator[tuple[str, object]]:
+        """Remembers its state, and yields what it refers to."""
+        if isinstance(value, dict):
+            yield from self._keep(path, partial(dict, value), partial(_fill_dict, value))
+        elif isinstance(value, list | set | deque):
+            yield from self._keep(path, lambda: dict(enumerate(value)), partial(_fill, value))
+        elif isinstance(value, tuple):
+            yield from ((f"{path}.{index}", item) for index, item in enumerate(value[:_MOST_ITEMS]))
+        elif isinstance(value, partial):
+            yield from ((path, inner) for inner in (value.func, value.args, value.keywords))
+        elif isinstance(value, types.MethodType):
+            yield from ((path, inner) for inner in (value.__func__, value.__self__))
+        elif isinstance(value, types.FunctionType):
+            yield from self._visit_function(path, value)
+        elif isinstance(value, type):
+            if _is_scripts(value.__module__):
+                read = partial(_class_attributes, value)
+                yield from self._keep(value.__name__, read, partial(_set_attributes, value))
+                yield from ((path, base) for base in value.__bases__)
+        elif restore := self._framework.restorer(value) or _restorer(value):
+            self._restorers.append(restore)
+        elif self._is_open(value):
+            yield from ((path, inner) for inner in (vars(value), type(value)))
+
+    def _visit_function(self, path: str, function: Any) -> Iterator[tuple[str, object]]:
+        if not _is_scripts(function.__module__):
+            # Such as a decorator's.
+            yield path, getattr(function, "__wrapped__", None)
+            return
+        name = function.__name__
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        yield from self._keep(name, partial(_read_cells, cells), partial(_write_cells, cells))
+        scope = function.__globals__
+        names = sorted(_names_in(function.__code__) & scope.keys())
+        yield from self._keep(name, lambda: {key: scope.get(key) for key in names}, scope.update)
+        yield from ((name, inner) for inner in (function.__defaults__, vars(function)))
+
+    def _keep(
+        self, path: str, read: Callable[[], Entries], write: Callable[[Entries], None]
+    ) -> Iterator[tuple[str, object]]:
+        before = read()
+        self._namespaces.append(_Namespace(path, read, write, before))
+        if len(before) <= _MOST_ITEMS:
+            for key, value in before.items():
+                if not isinstance(value, _ATOMS):
+                    # So that a module's path is its name, whichever table holds it.
+                    is_table = isinstance(key, str) and key[:1] == "_" and isinstance(value, dict)
+                    yield path if is_table else f"{path}.{key}", value
+
+    def _is_open(self, value: object) -> bool:
+        """A library's objects, such as a logger, may belong to threads and files."""
+        if isinstance(value, self._framework.tensor_type) or not hasattr(type(value), "__dict__"):
+            return False
+        module = type(value).__module__
+        is_wanted = isinstance(value, self._framework.module_type) or module in _OPEN_LIBRARIES
+        return (is_wanted or _is_scripts(module)) and hasattr(value, "__dict__")
+
+
+@functools.cache
+def _is_scripts(module: str | None) -> bool:
+    if module in (None, "__main__") or module not in sys.modules:
+        return True
+    file = getattr(sys.modules[module], "__file__", None)
+    if file is None or module.partition(".")[0] == "elastic":
+        return False
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not (is_installed or file.startswith(sysconfig.get_path("stdlib")))
+
+
+def _restorer(value: Any) -> Callable[[], None] | None:
+    if isinstance(value, np.ndarray) and value.size <= SMALL_TENSOR and value.flags.writeable:
+        return partial(np.copyto, value, value.copy())
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return partial(value.set_state, value.get_state())
+    if type(value) is random.Random:
+        return partial(value.setstate, value.getstate())
+    return None
+
+
+def _is_same(one: Entries, other: Entries) -> bool:
+    if len(one) != len(other):
+        return False
+    return all(key in other and other[key] is value for key, value in one.items())
+
+
+def _by_id(changed: dict[int, Tensor], tensor: Tensor) -> Tensor:
+    return changed[id(tensor)]
+
+
+def _fill_dict(target: Entries, entries: Entries) -> None:
+    target.clear()
+    for key, value in entries.items():
+        target[key] = value
+
+
+def _fill(target: list[Any] | set[Any] | deque[Any], entries: Entries) -> None:
+    target.clear()
+    if isinstance(target, set):
+        target.update(entries.values())
+    else:
+        target.extend(entries.values())
+
+
+def _class_attributes(kind: type) -> Entries:
+    return {key: value for key, value in vars(kind).items() if key[:2] != "__" or key == "__call__"}
+
+
+def _set_attributes(kind: type, entries: Entries) -> None:
+    for key, value in entries.items():
+        if vars(kind).get(key) is not value:
+            setattr(kind, key, value)
+
+
+def _read_cells(cells: dict[str, types.CellType]) -> Entries:
+    # An empty cell equals only another empty one.
+    empty = types.CellType()
+    return {name: cell.cell_contents for name, cell in cells.items() if cell != empty}
+
+
+def _write_cells(cells: dict[str, types.CellType], entries: Entries) -> None:
+    for name, value in entries.items():
+        cells[name].cell_contents = value
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))

@@ -1,0 +1,302 @@
+"""When a plan is checked, and how the ranks agree on the verdict."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from elastic.collectives.errors import CollectiveError
+from elastic.collectives.group import Group, Tensor
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.parallel.check import comparison
+from elastic.runtime.parallel.check.comparison import Comparison
+from elastic.runtime.parallel.check.cut_model import CutModel
+from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.parallel.check.side_outputs import Guard
+from elastic.runtime.parallel.check.trials import Call, Outcome, Settings, Trials
+from elastic.runtime.reduction import Reduction
+
+log = logging.getLogger("elastic")
+
+# Rounding may send a token to another expert. That does not happen again with jittered weights.
+_ATTEMPTS = 3
+
+
+class _Incomparable(Exception):
+    """The uncut model fails too, or draws random numbers."""
+
+
+@dataclass(eq=False)
+class CheckedForward:
+    """In place of the model's `forward`, so that the model's own hooks run only once."""
+
+    # Under this name, `inspect.signature` finds it.
+    __wrapped__: Callable[..., Any]
+    # None in a copy of the model.
+    check: "PlanCheck | None"
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        forward = self.__wrapped__
+        if self.check is not None and self.check.before_call(forward, (arguments, keywords)):
+            return self.check.call_guarded(forward, (arguments, keywords))
+        return forward(*arguments, **keywords)
+
+
+class PlanCheck:
+    def __init__(self, cut: CutModel, reduction: Reduction) -> None:
+        """From now on the model checks itself, at its first call of each kind."""
+        self._cut = cut
+        self._framework = cut.framework
+        self._reduction = reduction
+        self._passed: set[tuple[bool, bool, bool]] = set()
+        self._is_running = False
+        self._guard = Guard(cut.framework, self._refuse_side_output)
+        self._side_output_problem: str | None = None
+        # Frozen parameters whose gradients would be wrong, each with what to say if it is thawed.
+        self._must_stay_frozen: dict[Tensor, str] = {}
+        self.before_call = cut.framework.never_compiled(self._before_call)
+        self.call_guarded = cut.framework.never_compiled(self._call_guarded)
+        if cut.cuts.pipeline:
+            cut.cuts.pipeline.is_check_due = self._is_due
+        vars(cut.model)["forward"] = CheckedForward(cut.model.forward, self)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+    # When
+
+    def _kind_of_call(self) -> tuple[bool, bool, bool]:
+        """All the ranks that take part in a call agree on it."""
+        return (
+            self._framework.is_grad_enabled(),
+            self._cut.model.training,
+            self._reduction.is_driven,
+        )
+
+    def _is_due(self) -> bool:
+        return not self._is_running and self._kind_of_call() not in self._passed
+
+    def _before_call(self, forward: Callable[..., Any], call: Call) -> bool:
+        """Checks if that is due. Returns whether the call needs `call_guarded`."""
+        if self._is_running:
+            return False
+        pipeline = self._cut.cuts.pipeline
+        is_training = self._framework.is_grad_enabled()
+        can_check = not pipeline or pipeline.is_held or not (is_training or pipeline.is_running)
+        if can_check and self._is_due():
+            self._check(forward, call)
+        if pipeline:
+            pipeline.release()
+        for parameter, message in self._must_stay_frozen.items():
+            if is_training and self._framework.requires_grad(parameter):
+                raise TrainingError(message)
+        return is_training and self._guard.is_needed
+
+    def _call_guarded(self, forward: Callable[..., Any], call: Call) -> Any:
+        """One pass shows what the loss uses."""
+        guard = self._guard
+        self._guard = Guard(self._framework, self._refuse_side_output)
+        return guard.call(forward, {**self._cut.layers, "": self._cut.model}, call)
+
+    def _refuse_side_output(self, message: str) -> None:
+        """In backward. A stage goes on, since the others would wait for it."""
+        self._side_output_problem = message
+        if not self._cut.cuts.pipeline:
+            self._passed.clear()
+            raise TrainingError(message)
+
+    def _agree_on_side_outputs(self) -> None:
+        if problem := self._first_message(self._callers(), self._side_output_problem):
+            self._passed.clear()
+            raise TrainingError(problem)
+
+    # Who
+
+    def _shares_weights(self) -> bool:
+        """Whether data ranks need each other to run the model."""
+        return self._cut.mesh.ep > 1 or any(part.sharding for part in self._cut.parts.values())
+
+    def _callers(self) -> Group:
+        """Outside `forward_backward`, one data rank may call the model by itself."""
+        if self._reduction.is_driven or self._shares_weights():
+            return self._cut.mesh.group()
+        return self._cut.mesh.group("pp", "sp", "tp")
+
+    def _stage(self) -> Group:
+        """The ranks that run the same trials."""
+        data_axes = ("dp", "sharding") if self._shares_weights() else ()
+        return self._cut.mesh.group(*data_axes, "sp", "tp")
+
+    def _largest(self, group: Group, own: float) -> float:
+        if group.size == 1:
+            return own
+        values = self._framework.doubles([own])
+        group.all_reduce(values, "max")
+        return float(values.tolist()[0])
+
+    def _all_texts(self, group: Group, own: str) -> list[str]:
+        encoded = own.encode()
+        length = int(self._largest(group, len(encoded)))
+        if not length or group.size == 1:
+            return [own] * group.size
+        values = self._framework.doubles([float(byte) for byte in encoded.ljust(length)])
+        everyone = [values.clone() for _ in range(group.size)]
+        group.all_gather(everyone, values)
+        return [bytes(map(int, text.tolist())).decode().rstrip() for text in everyone]
+
+    def _first_message(self, group: Group, own: str | None) -> str | None:
+        """That of the first rank which has one."""
+        return next(filter(None, self._all_texts(group, own or "")), None)
+
+    # What
+
+    def _check(self, forward: Callable[..., Any], call: Call) -> None:
+        cut = self._cut
+        kind = self._kind_of_call()
+        callers = self._callers()
+        # Ranks may differ, as when only rank 0 has a hook.
+        if self._largest(callers, not cut.is_tested(call[1])):
+            trials = Trials(cut, forward, call)
+            with self._sandbox():
+                problem = self._find_problem(trials)
+            if problem := self._first_message(callers, problem):
+                raise TrainingError(problem)
+            if cut.cuts.pipeline:
+                is_last = cut.mesh.next_stage is None
+                earlier = self._largest(callers, trials.layers_store_tensors and not is_last)
+                self._guard.misses_stages = bool(earlier) and is_last
+                cut.cuts.pipeline.after_next_run = self._agree_on_side_outputs
+        self._passed.add(kind)
+
+    @contextlib.contextmanager
+    def _sandbox(self) -> Iterator[None]:
+        cut, framework = self._cut, self._framework
+        with contextlib.ExitStack() as undo:
+            undo.callback(ObjectState(framework, {"model": cut.model}).restore)
+            changed = [(self, "_is_running", True), (cut.cuts, "gathers_outputs", True)]
+            changed += [(experts, "capacity", None) for experts in cut.routed]
+            for owner, key, value in changed:
+                undo.callback(setattr, owner, key, getattr(owner, key))
+                setattr(owner, key, value)
+            # A module may reach a parameter by another way than its table, as through a list.
+            for parameter in filter(framework.requires_grad, cut.parts):
+                undo.callback(framework.set_requires_grad, parameter, True)
+                framework.set_requires_grad(parameter, False)
+            yield
+
+    def _find_problem(self, trials: Trials) -> str | None:
+        settings = self._record(trials)
+        if settings is None or self._cut.mesh.tp * self._cut.mesh.sp * self._cut.mesh.ep == 1:
+            return None
+        for unit in trials.units:
+            for is_eval in (False, True):
+                try:
+                    problem = self._compare(trials, unit, replace(settings, is_eval=is_eval))
+                except _Incomparable as reason:
+                    if is_eval:
+                        self._log_unchecked(unit or "the model around its layers", str(reason))
+                    continue
+                if problem:
+                    return problem
+                break
+        return None
+
+    def _record(self, trials: Trials) -> Settings | None:
+        """Returns the settings in which the uncut model runs, if there are any."""
+        pipeline = self._cut.cuts.pipeline
+        received = pipeline.receive_activations() if pipeline else []
+        # An earlier stage that could not run sends nothing.
+        can_run = bool(received) or self._cut.mesh.previous_stage is None
+        reason = None if self._cut.changes.can_undo() else "the script has replaced a forward"
+        reason = self._first_message(self._stage(), reason)
+        chosen, output = None, []
+        for widens in (True, False) if can_run and not reason else ():
+            settings = Settings(widens=widens, is_eval=True)
+            try:
+                output = self._together(partial(trials.record, settings, received))
+            except _Incomparable as failure:
+                reason = str(failure)
+            else:
+                chosen = settings
+                break
+        if pipeline and self._cut.mesh.next_stage is not None:
+            pipeline.hand_on(output)
+        if chosen is None and reason:
+            self._log_unchecked("the model", reason)
+        return chosen
+
+    def _compare(self, trials: Trials, unit: str, settings: Settings) -> str | None:
+        """Returns the same on all the ranks of a stage."""
+        stage = self._stage()
+        attempt = 0
+        while True:
+            is_last = attempt == _ATTEMPTS - 1
+            settings = replace(settings, attempt=attempt, traces=is_last)
+            expected, found = Outcome(), Outcome()
+            self._together(partial(trials.run, unit, settings, expected))
+            error = _error_of(partial(trials.run, unit, replace(settings, is_cut=True), found))
+            if problem := self._first_message(stage, self._describe(error, unit, found)):
+                return problem
+            if self._largest(stage, expected.has_drawn):
+                raise _Incomparable("it draws random numbers even in eval mode")
+
+            compared = Comparison(self._cut, unit, (expected, found), settings.widens)
+            cut_results = compared.cut_results() - trials.cut_results
+            if self._largest(stage, bool(cut_results)):
+                # Again, with no gradient from those.
+                trials.cut_results |= cut_results
+                self._guard.cut_paths |= cut_results
+                continue
+            in_results = compared.problem_with_results()
+            in_gradients = compared.problems_with_gradients()
+            if is_last or not self._largest(stage, bool(in_results or in_gradients)):
+                break
+            attempt += 1
+
+        replicas = self._cut.mesh.group("sp", "tp")
+        sizes = self._all_texts(replicas, json.dumps(compared.side_output_sizes()))
+        self._guard.cut_paths |= comparison.cut_side_outputs([json.loads(text) for text in sizes])
+        for parameter, part in self._cut.parts.items():
+            if part.name in in_gradients and not trials.trains(part.name):
+                self._must_stay_frozen[parameter] = self._refusal(in_gradients.pop(part.name))
+        problem = in_results or next(iter(in_gradients.values()), None)
+        return self._first_message(stage, problem and self._refusal(problem))
+
+    def _together(self, run_uncut: Callable[[], Any]) -> Any:
+        """Raises `_Incomparable` on all the ranks of a stage, if it fails on any."""
+        results = []
+        error = _error_of(lambda: results.append(run_uncut()))
+        reason = error and f"it raises {type(error).__name__} when uncut: {str(error)[:300]}"
+        if reason := self._first_message(self._stage(), reason):
+            raise _Incomparable(reason)
+        return results[0]
+
+    def _describe(self, error: Exception | None, unit: str, outcome: Outcome) -> str | None:
+        if error is None:
+            return None
+        if isinstance(error, TrainingError):
+            return str(error)
+        name = outcome.running[-1] if outcome.running else unit
+        return self._refusal(comparison.problem_with_error(self._cut, name, error))
+
+    def _refusal(self, problem: str) -> str:
+        return f"the plan does not fit the model on {self._cut.mesh}: {problem}"
+
+    def _log_unchecked(self, what: str, reason: str) -> None:
+        if self._cut.mesh.data_rank == 0 and self._stage().rank == 0:
+            log.warning("The plan was not checked for %s, since %s", what, reason)
+
+
+def _error_of(run: Callable[[], object]) -> Exception | None:
+    """A failed collective is no fault of the model's, and is raised."""
+    try:
+        run()
+    except Exception as error:
+        if isinstance(error, CollectiveError):
+            raise
+        log.debug("A trial of the plan has failed.", exc_info=True)
+        return error
+    return None

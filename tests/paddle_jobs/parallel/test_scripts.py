@@ -1,0 +1,51 @@
+"""A script that uses a cut model in an unusual way gets one process's losses, or a refusal."""
+
+import pytest
+
+from tests.paddle_jobs.parallel import scripts
+
+RIGHT = [
+    ("tp=2", ("gradient_hooks", "after")),
+    ("tp=2,ep=2", ("gradient_hooks", "after")),
+    ("pp=2,sp=2", ("gradient_hooks", "before")),
+    ("tp=2", ("weight_norm",)),
+    ("tp=2", ("gradient_penalty",)),
+    ("sp=2", ("gradient_penalty",)),
+    ("ep=2", ("gradient_penalty",)),
+    ("tp=2", ("batch_statistics",)),
+    ("tp=2,ep=2", ("balancing_loss",)),
+]
+REFUSED = [
+    ("tp=2", ("gradient_hooks", "before"), "Register it after elastic.parallelize"),
+    ("pp=2,tp=2", ("with_role", "up", "column"), "likely needs the role column:2"),
+    ("tp=2", ("with_role", "gain", None), "give blocks.0.attention.gain the role headwise"),
+    ("sp=2", ("batch_statistics",), "blocks.1.after gives another result"),
+    ("sp=2", ("balancing_loss",), "which this rank computes from only its own tokens"),
+    ("pp=2", ("balancing_loss",), "of the last stage's layers only"),
+]
+
+
+@pytest.fixture
+def outcome(ranks_for):
+    def ask(mesh, script):
+        ranks = ranks_for(mesh)
+        ranks.run("from tests.paddle_jobs.parallel import scripts")
+        return ranks.ask(f"scripts.outcome({mesh!r}, *{script})")
+
+    return ask
+
+
+@pytest.mark.parametrize("mesh, script", RIGHT, ids=str)
+def test_it_gives_one_processs_losses(outcome, mesh, script):
+    expected = scripts.outcome(None, *script)
+
+    for found in outcome(mesh, script):
+        assert found == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("mesh, script, message", REFUSED, ids=str)
+def test_it_is_refused_on_every_rank(outcome, mesh, script, message):
+    first, *others = outcome(mesh, script)
+
+    assert message in first
+    assert all(other == first for other in others)

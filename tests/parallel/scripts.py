@@ -1,0 +1,522 @@
+"""Small scripts that use a cut model in unusual ways. With no mesh, each is plain torch."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
+
+import elastic
+from tests.parallel import models
+from tests.parallel.cases import refusal
+from tests.parallel.training import Recipe, job_on, steps_of
+
+WORDS = torch.randint(11, (12, 5), generator=torch.Generator().manual_seed(0))
+GLOBAL_BATCH, MICRO_BATCH = 4, 2
+PLAN = {
+    "words": "embedding",
+    "blocks.*": "layer",
+    "blocks.*.up": "column:2",
+    "blocks.*.gain": "headwise",
+    "blocks.*.down": "row",
+    "blocks.*.attend": "attention",
+    "blocks.*.experts": "experts",
+    "head": "head",
+}
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 6, 6) / 4)
+
+    def forward(self, states, chosen, weights):
+        return torch.einsum("tkio,ti,tk->to", self.weight[chosen], states, weights)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(6, 16), nn.Linear(8, 6)
+        self.gain, self.attend, self.after = nn.Linear(2, 2), models.Attend(), nn.Identity()
+        self.router, self.experts = nn.Linear(6, 4), Experts()
+
+    def forward(self, states):
+        halves = self.up(states).chunk(2, -1)
+        keys, values = (half.unflatten(-1, (-1, 2)).transpose(1, 2) for half in halves)
+        mixed = self.attend(self.gain(keys), keys, values).transpose(1, 2).flatten(2)
+        states = self.after(states + self.down(mixed))
+        odds = self.router(states.flatten(0, 1)).softmax(-1)
+        self.balance = odds.mean(0).square().sum()
+        weights, chosen = odds.topk(2)
+        return states + self.experts(states.flatten(0, 1), chosen, weights).view_as(states)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(11, 6), nn.Linear(6, 11)
+        self.blocks = nn.ModuleList(Block() for _ in range(2))
+
+    def forward(self, words):
+        states = self.words(words)
+        for block in self.blocks:
+            states = block(states)
+        return self.head(states)
+
+
+def squared(output, batch):
+    return output.square().mean()
+
+
+@dataclass
+class Script:
+    model: nn.Module = field(default_factory=Net)
+    plan: dict | None = field(default_factory=PLAN.copy)
+    loss_fn: Callable = squared
+    data: torch.Tensor = WORDS
+    # Called after parallelize, and before each step with its index.
+    after: Callable = lambda: None
+    before_step: Callable = lambda index: None
+    # What is reported beside the losses.
+    report: Callable = list
+    optimizer: torch.optim.Optimizer | None = None
+
+
+def outcome(mesh, name, *arguments, **options):
+    """The losses of three steps and the script's report, or the text of its refusal."""
+    job = mesh and job_on(mesh)
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        script = globals()[name](*arguments)
+        return [*(_on_mesh(script, job, options) if job else _plain(script)), *script.report()]
+    except elastic.TrainingError as error:
+        return str(error)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def _plain(script):
+    script.after()
+    optimizer = _sgd(script)
+    for index, batch in enumerate(script.data.split(GLOBAL_BATCH)):
+        script.before_step(index)
+        total = 0
+        for part in batch.split(MICRO_BATCH):
+            loss = script.loss_fn(script.model(part), part) * MICRO_BATCH / GLOBAL_BATCH
+            loss.backward()
+            total += loss.item()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield total
+
+
+def _on_mesh(script, job, options):
+    elastic.parallelize(script.model, job.mesh, plan=script.plan, **options)
+    script.after()
+    optimizer = _sgd(script)
+    sizes = {"global_batch": GLOBAL_BATCH, "micro_batch": MICRO_BATCH}
+    for step in job.steps(3, dataset=script.data, shuffle=False, **sizes):
+        script.before_step(step.index)
+        loss = step.forward_backward(script.model, script.loss_fn)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+def _sgd(script):
+    parameters = script.model.parameters()
+    return script.optimizer or torch.optim.SGD(parameters, 0.1, weight_decay=0.1)
+
+
+# What hangs on a parameter
+
+
+def _without_first_rows(gradient):
+    return gradient * (torch.arange(len(gradient)) >= 3).view(-1, *[1] * (gradient.ndim - 1))
+
+
+def gradient_hooks(when):
+    def register():
+        for parameter in script.model.parameters():
+            parameter.register_hook(_without_first_rows)
+            handles.append(parameter.register_hook(torch.zeros_like))
+
+    def remove_the_second():
+        for handle in handles:
+            handle.remove()
+
+    script, handles = Script(before_step=lambda _: remove_the_second()), []
+    if when == "before":
+        register()
+    else:
+        script.after = register
+    return script
+
+
+def normalising_hooks():
+    script = Script()
+    for parameter in script.model.parameters():
+        parameter.register_hook(lambda gradient: gradient / (1 + gradient.norm()))
+    return script
+
+
+def hook_on_rank_0():
+    def register():
+        if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+            script.model.head.weight.register_hook(lambda _: None)
+
+    script = Script(after=register)
+    return script
+
+
+def post_accumulate_hooks():
+    def mask(parameter):
+        parameter.grad[: parameter.frozen_rows] = 0
+
+    script = Script()
+    for parameter in script.model.parameters():
+        parameter.frozen_rows = 1
+        parameter.register_post_accumulate_grad_hook(mask)
+    return script
+
+
+def attribute_read_in_forward():
+    script = Script()
+    for block in script.model.blocks:
+        block.down.weight.scale = 0.5
+        block.down.register_forward_hook(lambda down, _, output: output * down.weight.scale)
+    return script
+
+
+def computed_weights():
+    script = Script()
+    first, second = script.model.blocks
+    parametrizations.weight_norm(first.up)
+    parametrizations.weight_norm(first.down)
+    prune.l1_unstructured(second.up, "weight", 0.3)
+    prune.l1_unstructured(second.up, "bias", 0.3)
+    parametrizations.spectral_norm(second.down).eval()
+    return script
+
+
+def pruned_embedding():
+    script = Script()
+    prune.l1_unstructured(script.model.words, "weight", 0.3)
+    return script
+
+
+def tie(through_data):
+    script = Script()
+    if through_data:
+        script.model.head.weight.data = script.model.words.weight.data
+    else:
+        script.model.head.weight = script.model.words.weight
+    return script
+
+
+def early_optimizer():
+    script = Script()
+    script.optimizer = _sgd(script)
+    return script
+
+
+def module_hooks():
+    script = Script()
+    script.model.register_forward_hook(lambda _, __, output: output.tanh())
+    for block in script.model.blocks:
+        block.register_forward_hook(lambda _, __, output: output * 0.9)
+        block.up.register_forward_pre_hook(lambda _, arguments: (arguments[0] + 1,))
+        block.down.register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 2,))
+    return script
+
+
+# Autograd beyond one backward pass
+
+
+def gradient_penalty(create_graph=True):
+    def penalised(scores, points):
+        points = points.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(points).sum(), points, create_graph=create_graph)
+        return scores.mean() * slope.norm() + (slope.norm(dim=-1) - 1).square().mean()
+
+    model = nn.Sequential(Block(), Block(), nn.Linear(6, 1))
+    for block in model[:2]:
+        # The fused kernel has no second derivative.
+        block.attend.forward = lambda query, key, value: (query @ key.mT).softmax(-1) @ value
+    plan = {name.replace("blocks.*", "[01]"): role for name, role in PLAN.items() if "*" in name}
+    return Script(model, plan, penalised, torch.randn(12, 5, 6))
+
+
+# Plans
+
+
+def with_role(pattern, role):
+    """None takes the role away."""
+    plan = PLAN | {pattern: role}
+    return Script(plan={name: role for name, role in plan.items() if role})
+
+
+def missing_headwise(kind):
+    script = with_role("blocks.*.gain", None)
+    for block in script.model.blocks:
+        if kind == "behind zeros":
+            nn.init.zeros_(block.down.weight)
+        elif kind == "behind dropout":
+            block.after = nn.Dropout(0.5)
+        elif kind in ("frozen", "thawed"):
+            block.gain.requires_grad_(False)
+    if kind == "thawed":
+        script.before_step = lambda index: script.model.requires_grad_() if index == 2 else None
+    return script
+
+
+def hook_across_features():
+    script = Script()
+    script.model.blocks[1].up.register_forward_hook(lambda _, __, output: output.softmax(-1))
+    return script
+
+
+def fixed_size():
+    script = Script()
+    script.model.blocks[1].gain.register_forward_pre_hook(
+        lambda _, given: given[0].view(2, 4, 5, 2)
+    )
+    return script
+
+
+class TokenNorm(nn.BatchNorm1d):
+    def forward(self, states):
+        return super().forward(states.flatten(0, 1)).view_as(states)
+
+
+def batch_statistics():
+    script = Script()
+    norm = script.model.blocks[1].after = TokenNorm(6)
+    script.report = lambda: [int(norm.num_batches_tracked), *norm.running_mean.tolist()]
+    return script
+
+
+def experts_that_normalise():
+    script = Script()
+    experts = script.model.blocks[0].experts
+    forward = experts.forward
+    experts.forward = lambda states, chosen, odds: forward(states, chosen, odds.softmax(-1))
+    return script
+
+
+def balancing_loss():
+    def balanced(output, batch):
+        blocks = [block for block in script.model.blocks if hasattr(block, "balance")]
+        return squared(output, batch) + sum(block.balance for block in blocks)
+
+    script = Script(loss_fn=balanced)
+    return script
+
+
+def captured_features():
+    script, seen = Script(), []
+    script.model.blocks[0].up.register_forward_hook(lambda _, __, output: seen.append(output))
+    script.loss_fn = lambda output, batch: squared(output, batch) + seen.pop().abs().max()
+    return script
+
+
+CALLS = 0
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.lengths, self.total = 0, [], torch.zeros(())
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, states):
+        global CALLS
+        CALLS += 1
+        self.calls += 1
+        self.lengths.append(len(states))
+        self.total += 1
+        return states * self.calls**-0.1 + torch.rand((), generator=self.generator)
+
+
+def counters():
+    global CALLS
+    CALLS = 0
+    script, seen = Script(), []
+    counting = script.model.blocks[0].after = Counting()
+    for module in (script.model, script.model.blocks[1], script.model.head):
+        module.register_forward_hook(lambda *_: seen.append(1))
+    script.model.head.weight.register_hook(lambda _: seen.append(1))
+    script.report = lambda: [
+        *(CALLS, counting.calls, len(counting.lengths), float(counting.total), len(seen))
+    ]
+    return script
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.first = nn.Linear(base.in_features, 2, bias=False)
+        self.second = nn.Linear(2, base.out_features, bias=False)
+        nn.init.zeros_(self.second.weight)
+
+    def forward(self, states):
+        return self.base(states) + self.second(self.first(states))
+
+
+def adapters():
+    script = Script()
+    for block in script.model.blocks:
+        block.up, block.down = Adapted(block.up), Adapted(block.down)
+    del script.plan["blocks.*.up"], script.plan["blocks.*.down"]
+    script.plan |= dict.fromkeys(("blocks.*.up.base", "blocks.*.up.second"), "column:2")
+    script.plan |= dict.fromkeys(("blocks.*.down.base", "blocks.*.down.first"), "row")
+    return script
+
+
+def layers_that_are_open():
+    """A column and its row are in different layers."""
+    model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(inplace=True), nn.Linear(8, 2))
+    return Script(model, {"*": "layer", "0": "column", "2": "row"}, data=torch.randn(12, 6))
+
+
+def checkpointed_whole():
+    def wrap():
+        forward = script.model.forward
+        script.model.forward = lambda words: checkpoint(forward, words, use_reentrant=False)
+
+    script = Script(after=wrap)
+    return script
+
+
+def first_use(mesh, use):
+    """The refusal of a wrong plan, when the script does not begin with `forward_backward`."""
+    job = job_on(mesh)
+    model = elastic.parallelize(Net(), job.mesh, plan=PLAN | {"blocks.*.up": "column"})
+    try:
+        if use == "evaluate":
+            job.evaluate(model, WORDS, squared, micro_batch=2)
+        with torch.inference_mode(use == "inference"):
+            model(WORDS)
+    except elastic.TrainingError as error:
+        return str(error)
+    return "accepted"
+
+
+# FSDP2
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.unused = (nn.Linear(6, 6) for _ in range(3))
+
+    def forward(self, points):
+        return self.left(points) if points[0, 0] > 0 else self.right(points)
+
+
+def branches(are_layers):
+    points = torch.randn(12, 6)
+    points[:, 0] = torch.tensor([1, 1, -1, -1] * 2 + [1] * 4)
+    model = nn.Sequential(Branching(), nn.Linear(6, 1))
+    return Script(model, {"0.*" if are_layers else "*": "layer"}, data=points)
+
+
+# transformers
+
+
+def recorded(field_name, index):
+    def loss_fn(output, batch):
+        tensor = output[field_name][index]
+        places = torch.arange(tensor.numel()).view(tensor.shape)
+        return (tensor * places.sin()).sum().square()
+
+    family = "mixtral" if field_name == "router_logits" else "llama"
+    settings = {"attn_implementation": "eager", f"output_{field_name}": True}
+    return Script(Recipe(family, settings, "float64").model(), None, loss_fn)
+
+
+def changed_llama():
+    model = Recipe(dtype="float64").model()
+    model.model.layers[1].mlp.act_fn = nn.Softmax(-1)
+    return Script(model, None, lambda output, batch: squared(output.logits, batch))
+
+
+def other_family(name):
+    import transformers
+
+    sizes = {"vocab_size": 11, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1}
+    if name == "gpt2":
+        no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **no_dropout))
+        roles = {"attn.c_attn": "column:3", "mlp.c_fc": "column", "*.c_proj": "row"}
+        plan = {f"transformer.h.*.{key}": role for key, role in roles.items()}
+        plan["transformer.wte"] = "embedding"
+    else:
+        sizes |= {"intermediate_size": 8, "num_key_value_heads": 2, "head_dim": 8}
+        model = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes))
+        roles = dict.fromkeys(("q", "k", "v", "gate", "up"), "column") | {"o": "row", "down": "row"}
+        plan = {f"model.layers.*.*.{key}_proj": role for key, role in roles.items()}
+        plan["model.embed_tokens"] = "embedding"
+    plan["lm_head"] = "head"
+    return Script(model, plan, lambda output, batch: squared(output.logits, batch))
+
+
+def warnings_of_a_right_plan(mesh, family, technique, **options):
+    """The plan is checked, since a hook makes the model an untested one."""
+    job = job_on(mesh)
+    settings = {"attention_dropout": 0.3} if technique == "dropout" else {}
+    dtype = "bfloat16" if technique == "bfloat16" else "float32"
+    recipe = Recipe(family, settings, dtype, steps=1, recomputes=technique == "recomputation")
+    model = recipe.model()
+    model.model.norm.register_forward_hook(lambda *_: None)
+    plan = None
+    if technique == "lora":
+        import peft
+
+        config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], lora_dropout=0.1)
+        model = peft.get_peft_model(model, config)
+        roles = {"[kv]_proj": "column", "q_proj.base_layer": "column", "q_proj.lora_B.*": "column"}
+        roles |= {"o_proj.base_layer": "row", "o_proj.lora_A.*": "row"}
+        plan = {f"*.*.*.layers.*.self_attn.{key}": role for key, role in roles.items()}
+    model = elastic.parallelize(model, job.mesh, plan=plan, **options)
+    optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters()))
+    if technique == "compile":
+        model = torch.compile(model, backend="eager")
+    with (
+        mock.patch.object(logging.getLogger("elastic"), "warning") as warning,
+        torch.autocast("cpu", enabled=technique == "autocast"),
+    ):
+        next(steps_of(recipe)).forward_backward(model)
+        optimizer.step()
+        with torch.no_grad():
+            model.eval()(input_ids=WORDS, use_cache=job.mesh.pp * job.mesh.sp == 1)
+    return [str(call) for call in warning.call_args_list]
+
+
+def gradient_on_the_meta_device(mesh):
+    job = job_on(mesh)
+    with torch.device("meta"):
+        model = nn.Linear(2, 4)
+    seen = []
+    model.bias.register_hook(_without_first_rows)
+    model.bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias is model.bias))
+    elastic.parallelize(model, job.mesh)
+    model(torch.ones(2)).sum().backward()
+    return model.bias.grad.tolist(), seen
+
+
+def use_of_an_earlier_stages_hidden_states(mesh):
+    job = job_on(mesh)
+    model = elastic.parallelize(Recipe().model(), job.mesh)
+    with torch.no_grad():
+        states = model(WORDS, output_hidden_states=True).hidden_states
+    uses = (torch.stack, lambda all_states: all_states[0].mean(), sum)
+    return len(states), [refusal(use, states) for use in uses]
