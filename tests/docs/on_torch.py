@@ -207,6 +207,7 @@ class Lines(Classifier):
 # By a phrase of the block. The rest get a classifier.
 _SPECIAL = {
     "LlamaForCausalLM(config)": LanguageModel,
+    "job.full_state_dict(": LanguageModel,
     "job.evaluate(language_model": Evaluation,
     "job.phase(": Phases,
     "checkpoint.latest(": Resuming,
