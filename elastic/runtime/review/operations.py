@@ -29,6 +29,9 @@ class TensorOperations(Protocol):
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Puts what `copy` has returned into the tensor's own memory."""
 
+    def scale(self, tensor: Tensor, factor: float) -> None:
+        """Multiplies it in place."""
+
     def distance(self, one: Tensor, other: Tensor) -> float:
         """Returns the largest difference at any place where both are finite."""
 

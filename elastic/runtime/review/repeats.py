@@ -18,10 +18,18 @@ from elastic.runtime.review.replicas import rounding_error
 # A constraint with an epsilon, such as w / (norm + 1e-4), moves a weight a little more each time.
 # It counts as settled if each move is at most this share of the one before.
 _SETTLING = 0.01
+# The factor by which weights are moved off their constraints, and the share of an output by which
+# that must change it, to be more than the effect of such an epsilon.
+_DISTURBANCE = 1.25
+_LEAST_EFFECT = 1e-3
 
 _KEEPS_CHANGING = (
     "{} changes again in every forward pass, so it would depend on how the mesh shares out "
     "the passes. Make that change outside forward, once in each step, on every rank."
+)
+_CHANGES_LATE = (
+    "a forward pass changes {} after it has used it, so the first micro-batch of each rank would "
+    "see other weights than in one process. Change it before its use, or between steps."
 )
 _FEEDS_BACK = (
     "a forward pass changes the buffer {} and later outputs depend on it, so each micro-batch "
@@ -65,20 +73,43 @@ class Repeats:
         self._saved = self._copies()
 
     def check_parameters(self) -> str | None:
-        """Finds a parameter whose change is not idempotent."""
+        """Finds a parameter whose change is not idempotent, or comes only after its use."""
+        operations = self._operations
+        # The passes have met the constraints already. This breaks them, as a step would.
+        for parameter in filter(operations.epsilon, self._changed):
+            operations.scale(parameter, _DISTURBANCE)
+        values = []
+        outputs = []
         with self._passes.buffers_kept():
-            self._passes.repeat_forward()
-            after_one = self._copies()
-            self._passes.repeat_forward()
-        problem = None
-        for parameter, name in self._changed.items():
-            first_move = self._operations.distance(after_one[parameter], self._saved[parameter])
-            second_move = self._operations.distance(parameter, after_one[parameter])
-            rounding = rounding_error(self._operations, parameter)
-            if second_move > max(rounding, _SETTLING * first_move):
-                problem = problem or _KEEPS_CHANGING.format(name)
+            for _ in range(3):
+                values.append(self._copies())
+                outputs.append(self._passes.repeat_forward())
         self._restore()
-        return problem
+
+        before, after_one, after_two = values
+        moved = []
+        for parameter, name in self._changed.items():
+            first_move = operations.distance(after_one[parameter], before[parameter])
+            second_move = operations.distance(after_two[parameter], after_one[parameter])
+            if second_move > max(rounding_error(operations, parameter), _SETTLING * first_move):
+                return _KEEPS_CHANGING.format(name)
+            if first_move:
+                moved.append(name)
+        if moved and self._mesh.data_size > 1 and self._is_first_apart(*outputs):
+            return _CHANGES_LATE.format(moved[0])
+        return None
+
+    def _is_first_apart(self, *outputs: list[Tensor]) -> bool:
+        """Whether the first of three outputs is far from the other two, which agree."""
+        operations = self._operations
+        for first, second, third in zip(*outputs, strict=False):
+            if operations.epsilon(first) and first.shape == second.shape == third.shape:
+                noise = operations.distance(second, third) / _SETTLING
+                least = _LEAST_EFFECT * operations.magnitude(second)
+                rounding = rounding_error(operations, second)
+                if operations.distance(first, second) > max(noise, least, rounding):
+                    return True
+        return False
 
     def check_buffers(self, model: BufferSource) -> str | None:
         """Finds a buffer whose change alters the next output, as a counter's does not."""

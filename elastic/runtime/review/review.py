@@ -29,13 +29,17 @@ THOROUGH_INTERVAL = 50
 class ReviewedModel(BufferSource, Protocol):
     """What a framework knows of a model on the mesh."""
 
-    # The parameters that this rank holds, less those that are only statistics.
-    names: Mapping[Tensor, str]
-    tables: Sequence[RenormalisedTable]
     # Why the model cannot train on this mesh, as found by this rank.
     problem: str | None
     # Whether changes to temporary copies of the weights are looked for by their checksums.
     is_thorough: bool
+
+    @property
+    def names(self) -> Mapping[Tensor, str]:
+        """The parameters that this rank holds, less those that are only statistics."""
+
+    @property
+    def tables(self) -> Sequence[RenormalisedTable]: ...
 
     def begin_passes(self) -> None: ...
 
@@ -127,6 +131,10 @@ class Review:
             self._manual_updates.find(unplaced, self._weights(self._checksums()))
         self._review(None, None)
         self._leaves.follow_optimizers()
+
+    def other_leaves(self) -> list[Tensor]:
+        """Returns what a trial's backward pass must leave alone, beside the model's parameters."""
+        return list(self._leaves.all().values())
 
     def merge_tables(self) -> None:
         """Gives every rank the rows that any has renormalised. Every rank calls it."""

@@ -24,7 +24,7 @@ class PaddleTable:
         for embedding in embeddings:
             # A copy of a model has both the attribute and the hook.
             if _MARKS not in vars(embedding):
-                embedding.register_forward_pre_hook(_mark_rows, with_kwargs=True)
+                embedding.register_forward_pre_hook(_mark_rows, with_kwargs=True)  # type: ignore[arg-type]
             vars(embedding)[_MARKS] = self.marks
 
     def read(self, rows: Tensor, is_wanted: Tensor) -> Tensor:

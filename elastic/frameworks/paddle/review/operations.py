@@ -72,6 +72,11 @@ def write(tensor: Tensor, values: Tensor) -> None:
         arrays.upload(_on_host(values), tensor)
 
 
+def scale(tensor: Tensor, factor: float) -> None:
+    product = weighted_sum(tensor, [(tensor, factor)], devices.device_of(tensor))
+    write(tensor, product.astype(tensor.dtype))
+
+
 def distance(one: Tensor, other: Tensor) -> float:
     with np.errstate(invalid="ignore"):
         return _largest(_widened(one) - _widened(other))

@@ -1,7 +1,6 @@
 """`forward_backward`: this rank's micro-batches, weighted by their share of the global batch."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -101,7 +100,7 @@ class Passes:
             for result in nested.results_in(output):
                 result.register_hook(paddle.zeros_like)
             # The loss may also use a parameter directly, such as a temperature.
-            if not math.isfinite(wide.item()):
+            if not wide.isfinite():
                 self._hooks += [leaf.register_hook(_zeroed) for leaf in self._trained_leaves()]
         return wide * (share * self._mesh.data_size * self._scale)
 

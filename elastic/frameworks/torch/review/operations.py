@@ -75,6 +75,10 @@ def write(tensor: Tensor, values: Tensor) -> None:
     local_of(tensor).data.copy_(values)
 
 
+def scale(tensor: Tensor, factor: float) -> None:
+    local_of(tensor).data.mul_(factor)
+
+
 def distance(one: Tensor, other: Tensor) -> float:
     first = _widened(one)
     second = _widened(other).to(first.device)
