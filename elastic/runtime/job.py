@@ -60,6 +60,8 @@ class Job:
         check_count("the number of steps", total, least=0)
         batching = global_batch, micro_batch, seed, shuffle, collate, loaders
         data = data_of(self.mesh, dataset, *batching, shards, pack)
+        for value in state.values() if isinstance(state, dict) else [state]:
+            self.mesh.trainer.state_dicts.guard_if_sharded(value, self.mesh)
         pulse = this_pulse()
 
         def steps(course: Course) -> Generator[Step, None, None]:

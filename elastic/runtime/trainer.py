@@ -61,6 +61,9 @@ class StateDicts(Protocol):
 
     def save(self, state_dict: dict[str, Any], path: str) -> None: ...
 
+    def guard_if_sharded(self, value: object, mesh: "JobMesh") -> None:
+        """Guards the saving of a model that the script has sharded itself."""
+
     def cut_model_of(self, value: object) -> "CutModel | None":
         """If the value is a module of which this rank has only a part."""
 

@@ -155,6 +155,17 @@ def saves_on_rank_0(mesh, ways, **options):
     return found
 
 
+def saves_own_fsdp_on_rank_0(mesh):
+    job = job_on(mesh)
+    model = fully_shard(build(), mesh=job.mesh.device_mesh["dp"])
+    # As a script does that has a loop of its own.
+    job.steps(0, {"model": model})
+    with impatient():
+        found = refusal(lambda: WAYS_TO_SAVE["plain"](model, "model.pt")) if job.rank == 0 else None
+    job.mesh.group().barrier()
+    return found
+
+
 def impatient():
 
     return mock.patch.object(meeting, "longest_patience", lambda _: 0.05)

@@ -87,6 +87,13 @@ def test_one_rank_cannot_save_its_part_and_loses_nothing(call, tmp_path, mesh, w
     assert (tmp_path / "model.pt").read_text() == "an earlier model"
 
 
+def test_the_scripts_own_fsdp_is_guarded_too(call, tmp_path):
+    refusal, _ = call("saves_own_fsdp_on_rank_0", "dp=2")
+
+    assert "job.full_state_dict(model)" in refusal
+    assert_rescued(tmp_path / "model.rescued.pt")
+
+
 def test_a_rank_that_gathers_alone_is_told_who_is_missing(call, tmp_path):
     refusal, _ = call("calls_full_state_dict_on_rank_0", "tp=2")
 

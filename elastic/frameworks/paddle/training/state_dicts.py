@@ -57,6 +57,9 @@ class PaddleStateDicts:
     def save(self, state_dict: dict[str, Any], path: str) -> None:
         paddle.save(state_dict, path)
 
+    def guard_if_sharded(self, value: object, mesh: JobMesh) -> None:
+        """Does nothing: fleet's scripts save a file for each shard, in ways of their own."""
+
     def cut_model_of(self, value: object) -> CutModel | None:
         inside = value.sublayers(include_self=True) if isinstance(value, nn.Layer) else ()
         return next((hook.part.model for hook in map(_hook_of, inside) if hook), None)

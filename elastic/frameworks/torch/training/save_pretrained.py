@@ -21,17 +21,22 @@ _USE_A_PLAIN_MODEL = "Load the weights into a model that is not cut, and call it
 
 
 def guard_save_pretrained(model: nn.Module, cut_model: CutModel) -> None:
+    spreads = cut_model.spreads
+    # Under the script's own FSDP2, transformers and PEFT gather the weights themselves.
+    if any(spread.scale is None for spread in spreads.values()):
+        return
     module: Any
     for module in model.modules():
         if not hasattr(type(module), "save_pretrained"):
             continue
         # A wrapper such as PEFT's saves only what trains.
-        saved = [p for p in module.parameters() if p.requires_grad or is_pretrained(module)]
+        saves_all = is_pretrained(module)
+        saved = [weight for weight in module.parameters() if weight.requires_grad or saves_all]
         has_stages = cut_model.mesh.pp > 1
         if not (has_stages or any(map(cut_model.is_partial, saved))):
             continue
         save = module.save_pretrained
-        lacks_modules = has_stages or any(cut_model.spreads[p].is_one_expert for p in saved)
+        lacks_modules = has_stages or any(spreads[weight].is_one_expert for weight in saved)
         if lacks_modules and any(map(hugging_face.has_adapters, module.modules())):
             save = partial(_save_adapters, module)
         module.save_pretrained = partial(guard.save_pretrained, cut_model, save)

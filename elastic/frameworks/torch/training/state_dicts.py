@@ -73,6 +73,23 @@ class TorchStateDicts:
         with open(path, "wb") as file:
             torch.save(state_dict, file)
 
+    def guard_if_sharded(self, value: object, mesh: JobMesh) -> None:
+        """For FSDP2 in a script that calls `backward` itself, and so never puts it on the mesh."""
+        if not isinstance(value, nn.Module) or self.cut_model_of(value):
+            return
+        if not any(map(_compat.is_fully_sharded, value.modules())):
+            return
+        parameters = dict.fromkeys(parameter for _, parameter in modules.named_parameters(value))
+        spreads = {}
+        for number, parameter in enumerate(parameters):
+            is_sharded = tensors.local_of(parameter) is not parameter and not parameter.is_meta
+            layout = tensors.hold(parameter, is_buffer=False).layout if is_sharded else None
+            # A rescue needs every rank, so all must see the model as cut.
+            if layout and len(layout.grid.ranks) == mesh.sizes.world_size:
+                spreads[parameter] = Spread(number, tuple(parameter.shape), layout, scale=None)
+        if cut_models.has_cut_weights(mesh, spreads.values()) and mesh.pp == 1:
+            guard_saving(value, mesh, spreads)
+
     def cut_model_of(self, value: object) -> CutModel | None:
         inside = value.modules() if isinstance(value, nn.Module) else ()
         hooks = (hook for module in inside for hook in _compat.state_dict_hooks(module))
