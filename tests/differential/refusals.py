@@ -18,23 +18,62 @@ _WRONG_PLANS = (
     *("wrong_fused", "wrong_swapped", "wrong_across_features"),
     *("wrong_across_tokens", "wrong_skip"),
 )
+_HOOKS = ("scaling_hook", "clamping_hook")
+
+
+def _is_table_cut(draw: Draw) -> bool:
+    return draw.has("shard_parameters") or (draw.size("tp") > 1 and not draw.has("unplanned_ends"))
+
+
+def _is_table_shared(draw: Draw) -> bool:
+    return draw.world_size > 1 and draw.has("tied_head")
+
+
+def _has_only_some_parameters(draw: Draw) -> bool:
+    return draw.is_cut or (draw.stage > 0 and draw.size("sharding") > 1)
+
+
+def _raises_on_some_ranks(draw: Draw) -> bool:
+    if draw.size("pp") > 1:
+        return draw.has("retry", "retry_on_one_rank")
+    return draw.size("dp", "sharding") > 1 and draw.has("retry_on_one_rank")
+
 
 REFUSALS = (
-    Refusal("a wrong plan", lambda draw: draw.has(*_WRONG_PLANS), r"plan|pipeline stage gives NaN"),
     Refusal(
-        "calling the model outside forward_backward's own pass, with pp",
+        "a wrong plan",
+        lambda draw: draw.has(*_WRONG_PLANS),
+        r"the plan does not fit|pipeline stage gives NaN",
+    ),
+    Refusal(
+        "calling a pipeline's model outside forward_backward's own pass",
         lambda draw: draw.size("pp") > 1 and draw.has("own_backward", "penalty"),
         r"only one pipeline stage|runs its layers twice|only the whole model",
     ),
     Refusal(
         "a parametrization on a weight that tp cuts",
         lambda draw: draw.size("tp") > 1 and draw.has("weight_norm", "parametrization"),
-        r"needs a plain|parametriz",
+        r"parametrization",
     ),
     Refusal(
-        "max_norm on several ranks",
-        lambda draw: draw.world_size > 1 and draw.has("max_norm"),
-        r"max_norm",
+        "an earlier hook on a Paddle weight that tp cuts",
+        lambda draw: draw.framework == "paddle" and draw.size("tp") > 1 and draw.has(*_HOOKS),
+        r"gradient hook",
+    ),
+    Refusal(
+        "max_norm on a table that is cut or tied",
+        lambda draw: draw.has("max_norm") and (_is_table_cut(draw) or _is_table_shared(draw)),
+        r"max_norm|forward pass (has )?change",
+    ),
+    Refusal(
+        "create_graph=True under FSDP2",
+        lambda draw: draw.has("shard_parameters") and draw.has("slope", "penalty"),
+        r"create_graph",
+    ),
+    Refusal(
+        "micro-batches that use different parameters under FSDP2",
+        lambda draw: draw.has("shard_parameters") and draw.has("branch"),
+        r"same (layers|parameters)",
     ),
     Refusal(
         "thawing what was frozen when the ShardedOptimizer was made",
@@ -45,6 +84,26 @@ REFUSALS = (
         "assigning to the data of a ShardedOptimizer's parameter",
         lambda draw: draw.stage > 0 and draw.has("assign_data"),
         r"other memory",
+    ),
+    Refusal(
+        "reading the elements of a ShardedOptimizer's gradient",
+        lambda draw: draw.stage > 0 and draw.has("own_squares"),
+        r"\bpow\b",
+    ),
+    Refusal(
+        "a hand-written norm over one pipeline stage's gradients",
+        lambda draw: draw.size("pp") > 1 and draw.has("own_norm", "own_squares"),
+        r"stage",
+    ),
+    Refusal(
+        "an optimizer that looks across parameters, of which a rank has only some",
+        lambda draw: draw.optimizer == "Normalised" and _has_only_some_parameters(draw),
+        r"Normalised",
+    ),
+    Refusal(
+        "trying again after backward has raised on only some ranks",
+        _raises_on_some_ranks,
+        r"backward",
     ),
 )
 
