@@ -70,11 +70,8 @@ class Bucket:
         others = [axis for axis in axes if axis not in scattered]
         self._replicas = mesh.group_in(layout.grid, others, f"{purpose}, summed")
         self.rank = self.sharers.rank if self.sharers else 0
-        at = layout.grid.coordinates(mesh.rank)
-        # Whether this rank's share counts toward the norm, which needs each element once.
-        self.is_first_replica = not any(
-            at[axis] for axis in layout.replica_axes if layout.grid.names[axis] not in scattered
-        )
+        # Whether this rank's share counts toward its stage's norm, which needs each element once.
+        self.is_first_replica = kind.spread.is_first_replica(mesh.rank, besides=scattered)
         self.staged: Tensor | None = None
         self.fresh: Tensor | None = None
         self.total: Tensor | None = None
@@ -88,9 +85,19 @@ class Bucket:
 
     def gradient_of(self, index: int) -> Tensor:
         """What this rank owns of it, once it is reduced."""
-        assert self.total is not None
-        start, stop = (end - self.plan.bounds[self.rank] for end in self.owned(index))
-        return self._arithmetic.part(self.total, start, stop)
+        if self.total is None:
+            self.total = self._zero_share()
+        return self._slice_of_share(self.total, index)
+
+    def slices_of(self, index: int) -> list[Tensor]:
+        """All that this rank has of the gradient, reduced or not. No call may be under way."""
+        shares = [share for share in (self.fresh, self.total) if share is not None]
+        slices = [self._slice_of_share(share, index) for share in shares]
+        if index in self._written:
+            start = self.plan.starts[index]
+            stop = start + self._members[index].size
+            slices.append(self._arithmetic.part(self.staged, start, stop))
+        return slices
 
     def add(self, index: int, gradient: Tensor) -> None:
         member, start = self._members[index], self.plan.starts[index]
@@ -124,9 +131,7 @@ class Bucket:
         return work, keep
 
     def sum(self) -> tuple[Work | None, Callable[[], None]]:
-        if (share := self.fresh) is None:
-            size = self.plan.bounds[self.rank + 1] - self.plan.bounds[self.rank]
-            self._arithmetic.clear(share := self._arithmetic.empty(size, self.kind.wide_dtype))
+        share = self._zero_share() if self.fresh is None else self.fresh
         self.fresh = None
 
         def keep() -> None:
@@ -140,6 +145,16 @@ class Bucket:
             self._arithmetic.release(self.total)
         self.staged = self.fresh = self.total = None
         self._written = set()
+
+    def _slice_of_share(self, share: Tensor, index: int) -> Tensor:
+        start, stop = (end - self.plan.bounds[self.rank] for end in self.owned(index))
+        return self._arithmetic.part(share, start, stop)
+
+    def _zero_share(self) -> Tensor:
+        size = self.plan.bounds[self.rank + 1] - self.plan.bounds[self.rank]
+        share = self._arithmetic.empty(size, self.kind.wide_dtype)
+        self._arithmetic.clear(share)
+        return share
 
     def _staging(self) -> Tensor:
         if self.staged is None:
@@ -171,8 +186,10 @@ class Reducer:
             for plan in _plans(members, stage > 0)
         ]
         self.bucket_of = {i: bucket for bucket in self.buckets for i in bucket.plan.starts}
-        # Of which this rank has seen a gradient.
+        # Of which this rank has seen a gradient, or has heard of another rank's.
         self.used: set[int] = set()
+        # How many it has started, by which ranks can tell that they are in step.
+        self.scatters = 0
         self._eager = [bucket for bucket in self.buckets if stage == 2 and bucket.sharers]
         # With experts, the rank that we would wait for may be waiting for our tokens.
         self._may_wait = mesh.ep == 1
@@ -223,6 +240,16 @@ class Reducer:
         while self._summing:
             _finish(*self._summing.pop(0))
 
+    def abandon_round(self) -> None:
+        """Starts no more of its calls, and waits for those under way."""
+        self._due.clear()
+        self._is_last = False
+        if self in self._in_round:
+            self._in_round.remove(self)
+        while self._scattering:
+            self._finish_scatter()
+        self.finish()
+
     def left_over(self) -> tuple[bool, bool]:
         """Whether anything is not yet reduced, and whether any of that missed its own round."""
         return (
@@ -246,6 +273,7 @@ class Reducer:
 
     def _scatter_next(self) -> None:
         bucket, _ = self._due.popleft()
+        self.scatters += 1
         self._scattering.append((bucket, *bucket.scatter()))
         # Never by what happens to be done, which would differ between ranks.
         while self._scattering and (

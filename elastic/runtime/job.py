@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 from elastic.collectives.native.group import DEFAULT_TIMEOUT
@@ -18,6 +18,7 @@ from elastic.runtime.export.full_state import full_state_dict
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
+from elastic.runtime.reduction import check_interruptions
 from elastic.runtime.step import Step
 from elastic.runtime.steps import data_of
 from elastic.runtime.trainer import (
@@ -67,7 +68,8 @@ class Job:
         def steps(course: Course) -> Generator[Step, None, None]:
             return pulse.loading(data.steps(course))
 
-        return pulse.loop(self._loops.run(total, data.kept_with(state), data.fields, steps))
+        loop = pulse.loop(self._loops.run(total, data.kept_with(state), data.fields, steps))
+        return _checked_after_each(loop, self.mesh)
 
     def evaluate(
         self,
@@ -90,6 +92,14 @@ class Job:
     def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         """Long work, such as sampling, which has `timeout` seconds in place of a step's limit."""
         return this_pulse().phase(name, timeout)
+
+
+def _checked_after_each(steps: Generator[Step, None, None], mesh: JobMesh) -> Iterator[Step]:
+    with closing(steps):
+        for step in steps:
+            yield step
+            # Before the state is kept, for which the other ranks would be waited for.
+            check_interruptions(mesh)
 
 
 _job: Job | None = None

@@ -2,22 +2,26 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.barrier import wait_for_ranks
 from elastic.runtime.buckets import Member
+from elastic.runtime.errors import TrainingError
 from elastic.runtime.gradients import Autograd, Gradients, ReturnedGradients
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.model_norms import ModelNorms
+from elastic.runtime.sharded_gradients import ShardedGradients
 from elastic.runtime.spread import Spread
 
-
-class Tally(NamedTuple):
-    """What the whole mesh knows of some gradients."""
-
-    norm: float
-    # Indices of the parameters that have a gradient on any rank.
-    used: set[int]
+_CAUGHT = "the script has caught an exception from a forward or backward pass, "
+_LET_IT_END = "Let it end the worker: the job then restarts from its last snapshot."
+_OUT_OF_STEP = f"{_CAUGHT}and the other ranks have not had one at the same place. {_LET_IT_END}"
+_CANNOT_GO_ON = f"{_CAUGHT}after which neither a pipeline nor FSDP2 can go on. {_LET_IT_END}"
+# The models whose passes an exception has ended, and whose ranks have not compared that yet.
+_interrupted: WeakKeyDictionary[JobMesh, list["Reduction"]] = WeakKeyDictionary()
 
 
 class Reduction:
@@ -25,11 +29,15 @@ class Reduction:
         self, autograd: Autograd, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
     ) -> None:
         """`parameters` is how many the whole model has."""
-        self.autograd, self.mesh, self.spreads, self.count = autograd, mesh, spreads, parameters
+        self.autograd = autograd
+        self.mesh = mesh
+        self.spreads = spreads
+        self.count = parameters
+        self.model_norms = ModelNorms(autograd, mesh, spreads, parameters)
         # Set by `parallelize`, if it has cut the model.
         self.cuts: Any = None
         self.is_driven = False
-        self._claimed: list[Gradients] = []
+        self._claimed: list[ShardedGradients] = []
         self._claims = itertools.count(1)
         self._returned: ReturnedGradients | None = None
 
@@ -37,14 +45,23 @@ class Reduction:
         """A copy of the model, such as an average of its weights, is on no mesh."""
         return type(None), ()
 
-    def claim(self, members: dict[Tensor, Member], stage: int) -> Gradients:
+    def claim(
+        self, members: dict[Tensor, Member], names: Mapping[Tensor, str], stage: int
+    ) -> ShardedGradients:
         """From now on these are reduced for an optimizer, and no longer for an earlier one."""
-        purpose = f"gradients {next(self._claims)}"
-        claimed = Gradients(self.autograd, members, self.mesh, purpose, stage)
+        claimed = ShardedGradients(
+            self.autograd,
+            members,
+            names=names,
+            mesh=self.mesh,
+            model_norms=self.model_norms,
+            purpose=f"gradients {next(self._claims)}",
+            stage=stage,
+        )
         for earlier in self._claimed:
             if not set(earlier.parameters).isdisjoint(claimed.parameters):
                 earlier.close()
-        self._claimed = [it for it in (*self._claimed, claimed) if not it.is_closed]
+        self._claimed = [earlier for earlier in self._claimed if not earlier.is_closed] + [claimed]
         return claimed
 
     @property
@@ -55,13 +72,13 @@ class Reduction:
     @contextlib.contextmanager
     def driven(self) -> Iterator[None]:
         """While `forward_backward` says where each round begins and ends."""
-        self.is_driven = True
+        self._begin_passes()
         try:
-            self._update_returned()
             yield
-            self._hand_back()
-        finally:
-            self.is_driven = False
+        except BaseException:
+            self.interrupt()
+            raise
+        self._end_passes(reduces=True)
 
     @contextlib.contextmanager
     def round(self, is_last: bool) -> Iterator[None]:
@@ -70,39 +87,45 @@ class Reduction:
         yield
         self._end_round()
 
-    def tally(self, gradients: Gradients) -> Tally:
-        """Reduces what is left. Every rank calls it."""
-        reducer, device = gradients.reducer, self.mesh.trainer.device
-        numbers = [self.spreads[parameter].number for parameter in gradients.parameters]
-        while True:
-            flags = [0.0] * self.count + [*map(float, reducer.left_over()), 0.0]
-            for index in reducer.used:
-                flags[numbers[index]] = 1.0
-            found = self.autograd.doubles(flags, device)
-            for bucket in reducer.buckets:
-                if bucket.is_first_replica and bucket.total is not None:
-                    found[-1] += self.autograd.squared_norm(bucket.total)
-            if self.mesh.sizes.world_size > 1:
-                self.mesh.group().all_reduce(found)
-            *used, is_left, is_missed, squares = found.tolist()
-            if not is_left:
-                return Tally(squares**0.5, {i for i, n in enumerate(numbers) if used[n]})
-            reducer.settle(bool(is_missed))
-
     def begin_backward(self) -> bool:
-        """For a script that calls `backward` itself. If true, `end_backward` must follow."""
+        """For a script's own backward pass. If true, `end_backward` or `interrupt` must follow."""
         if self.is_driven:
             return False
-        self.is_driven = True
-        self._update_returned()
-        for gradients in self._all:
-            gradients.begin_round(is_last=gradients is self._returned)
+        self._begin_passes()
+        for claimed in self._claimed:
+            # Most steps have one pass, whose norms are then known. Further ones wait for the step.
+            claimed.begin_round(is_last=not claimed.passes_since_step)
+        if self._returned:
+            self._returned.begin_round(is_last=True)
         return True
 
     def end_backward(self) -> None:
-        self.is_driven = False
         self._end_round()
-        self._hand_back()
+        self._end_passes(reduces=False)
+
+    def interrupt(self) -> None:
+        """An exception has ended the passes. If the script goes on, `recover` comes first."""
+        self.is_driven = False
+        _interrupted.setdefault(self.mesh, []).append(self)
+        for gradients in self._all:
+            gradients.interrupt()
+
+    def recover(self) -> None:
+        """Before any more work on the gradients, in case the script has caught an exception."""
+        check_interruptions(self.mesh)
+        for gradients in self._all:
+            gradients.drop_incomplete()
+
+    @property
+    def _all(self) -> Sequence[Gradients]:
+        return [*self._claimed, *filter(None, [self._returned])]
+
+    def _begin_passes(self) -> None:
+        self.recover()
+        self._update_returned()
+        for gradients in self._all:
+            gradients.begin_passes()
+        self.is_driven = True
 
     def _end_round(self) -> None:
         for gradients in self._all:
@@ -110,14 +133,28 @@ class Reduction:
         for gradients in self._all:
             gradients.end_round()
 
-    @property
-    def _all(self) -> Sequence[Gradients]:
-        return [*self._claimed, *filter(None, [self._returned])]
+    def _end_passes(self, reduces: bool) -> None:
+        self.is_driven = False
+        for claimed in self._claimed:
+            claimed.end_passes(reduces)
+        if self._returned:
+            self._returned.end_passes()
+        plain = self._returned.parameters if self._returned else []
+        if self.model_norms.lacks_parameters or self._mixes_cuts(plain):
+            self.model_norms.measure(plain)
+
+    def _mixes_cuts(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether the framework cannot take their norm, as it can if FSDP2 alone has cut all."""
+        kinds = {
+            self.spreads[parameter].cut_axes if self.spreads[parameter].is_cut else ()
+            for parameter in parameters
+        }
+        return any(kinds) and (kinds != {("sharding",)} or self.mesh.tp * self.mesh.ep > 1)
 
     def _update_returned(self) -> None:
         if self.mesh.sizes.world_size == 1:
             return
-        claimed = {parameter for it in self._claimed for parameter in it.parameters}
+        claimed = {parameter for gradients in self._claimed for parameter in gradients.parameters}
         spreads = {
             parameter: spread
             for parameter, spread in self.spreads.items()
@@ -133,12 +170,34 @@ class Reduction:
             self._returned.close()
         # Another stage may have some, and would wait for this one's tally.
         if spreads or self.mesh.pp > 1:
-            self._returned = ReturnedGradients(self.autograd, spreads, self.mesh)
+            self._returned = ReturnedGradients(self.autograd, spreads, self.mesh, self.count)
         else:
             self._returned = None
 
-    def _hand_back(self) -> None:
+    def _end_interrupted_passes(self) -> None:
+        """Waits for the collectives under way, if every rank has started the same ones."""
+        mesh = self.mesh
+        if mesh.pp > 1 or any(spread.is_fully_sharded for spread in self.spreads.values()):
+            raise TrainingError(_CANNOT_GO_ON)
+        if mesh.sizes.world_size > 1:
+            ranks = mesh.world.ranks_along()
+            wait_for_ranks(mesh, ranks, purpose="interrupted passes", problem=_OUT_OF_STEP)
+            own = [0.0]
+            for gradients in self._all:
+                own += [gradients.reducer.scatters, gradients.has_new]
+            extremes = self.autograd.doubles(own + [-value for value in own], mesh.trainer.device)
+            # Its own group, since some ranks may have got as far as a call on any other.
+            mesh.world.group(ranks, "interrupted passes").all_reduce(extremes, "max")
+            largest = extremes.tolist()
+            if largest[: len(own)] != [-value for value in largest[len(own) :]]:
+                raise TrainingError(_OUT_OF_STEP)
         for gradients in self._all:
-            gradients.reducer.finish()
-        if self._returned:
-            self._returned.hand_back(self.tally(self._returned).used)
+            gradients.reducer.abandon_round()
+
+
+def check_interruptions(mesh: JobMesh) -> None:
+    """Refuses to go on if the script has caught an exception that left the ranks out of step."""
+    waiting = _interrupted.get(mesh, [])
+    while waiting:
+        waiting[0]._end_interrupted_passes()
+        del waiting[0]

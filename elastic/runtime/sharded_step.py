@@ -47,7 +47,8 @@ class ShardedStep:
             if autograd.trains(parameter)
         }
         self._frozen = [it for given in self.given for it in given if it not in self._members]
-        self._gradients = on_mesh.claim(self._members, stage)
+        names = {parameter: self.names[parameter][0] for parameter in self._members}
+        self._gradients = on_mesh.claim(self._members, names, stage)
         buckets = self._gradients.reducer.buckets
         self._buffers = {bucket: self._flatten(bucket) for bucket in buckets if bucket.sharers}
         self._is_stepping = False
@@ -59,37 +60,39 @@ class ShardedStep:
     def _clip(self, norm: float, used: set[int]) -> None:
         raise NotImplementedError
 
-    def _multiply_gradients(self, factor: float) -> None:
-        raise NotImplementedError
-
     def _step_optimizers(self) -> None:
         raise NotImplementedError
 
     def _unscale(self, scale: float) -> bool:
         """For a gradient scaler: whether they are finite, on the whole mesh."""
-        self._gradients.sweep()
-        norm = self._on_mesh.tally(self._gradients).norm / scale
-        self._multiply_gradients(1 / scale)
-        # The squares of scaled gradients overflow long before those do.
-        self.grad_norm = norm if math.isfinite(norm) else self._on_mesh.tally(self._gradients).norm
+        self._on_mesh.recover()
+        self.grad_norm = self._gradients.tally().norm / scale
+        self._gradients.scale_all(1 / scale)
+        if not math.isfinite(self.grad_norm):
+            # The squares of scaled gradients overflow long before those do.
+            self._gradients.forget_norms()
+            self.grad_norm = self._gradients.tally().norm
         return math.isfinite(self.grad_norm)
 
     def _step(self) -> None:
-        self._gradients.sweep()
-        self.grad_norm, used = self._on_mesh.tally(self._gradients)
+        self._on_mesh.recover()
+        self.grad_norm, used = self._gradients.tally()
         if math.isfinite(self.grad_norm):
             self._clip(self.grad_norm, used)
             self._update(used)
         elif self._on_mesh.mesh.rank == 0:
             log.warning("a step is skipped, since its gradient's norm is %s", self.grad_norm)
+        self._gradients.use_up()
 
     def _update(self, used: set[int]) -> None:
         pieces = [piece for index, piece in enumerate(self.pieces.values()) if index in used]
         for piece in pieces:
             piece.prepare()
         self._is_stepping = True
-        self._step_optimizers()
-        self._is_stepping = False
+        try:
+            self._step_optimizers()
+        finally:
+            self._is_stepping = False
         for piece in pieces:
             piece.finish()
         works = [
@@ -155,6 +158,14 @@ class ShardedStep:
 def place_of(mesh: JobMesh, rank: int) -> str:
     """Says in a `ShardedOptimizer`'s state dict whose share it is."""
     return f"rank {rank} of {mesh}"
+
+
+def needs_all_parameters(optimizer: object, mesh: JobMesh) -> TrainingError:
+    return TrainingError(
+        f"{type(optimizer).__name__}'s update of one parameter depends on the others, as through a "
+        f"norm over all of them, and on {mesh} a rank steps only some. Turn that off in the "
+        "optimizer and give ShardedOptimizer max_grad_norm, or use a mesh with only dp."
+    )
 
 
 def unknown_scaler() -> TrainingError:

@@ -1,5 +1,6 @@
 """How one parameter, and its gradient, lie on the mesh."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from math import prod
 
@@ -38,6 +39,18 @@ class Spread:
         """Whether ep leaves all of it to some ranks, as for an expert that is its own module."""
         grid = self.layout.grid
         return "ep" in grid.names and grid.size_of("ep") == 1
+
+    @property
+    def stages(self) -> int:
+        """How many pipeline stages hold it."""
+        return self.layout.grid.size_of("pp")
+
+    def is_first_replica(self, rank: int, besides: Container[str] = ()) -> bool:
+        """Among the ranks of its stage that hold the same elements, leaving out those axes."""
+        grid = self.layout.grid
+        at = grid.coordinates(rank)
+        replicas = {grid.names[axis]: at[axis] for axis in self.layout.replica_axes}
+        return not any(replicas[axis] for axis in replicas if axis != "pp" and axis not in besides)
 
     @property
     def room(self) -> int:

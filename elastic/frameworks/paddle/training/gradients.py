@@ -11,6 +11,8 @@ from paddle import Tensor
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import views
 from elastic.runtime.buckets import Arithmetic, Member
+from elastic.runtime.gradient_views import Change, GradientView
+from elastic.runtime.model_norms import LocalGradient
 from elastic.runtime.spread import Spread
 
 _NARROW = (paddle.float16, paddle.bfloat16)
@@ -119,6 +121,52 @@ def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None
     if earlier is not None:
         # With `master_grad`, Paddle has made an earlier one wider.
         _compat.set_gradient(parameter, earlier.astype(parameter.dtype))
+
+
+def has_gradient(parameter: Tensor) -> bool:
+    return shown(parameter) is not None or _compat.gradient_of(parameter) is not None
+
+
+def own_gradient(parameter: Tensor) -> Tensor:
+    gradient: Tensor = _compat.gradient_of(parameter)
+    return _densified(gradient, parameter) if gradient.is_selected_rows() else gradient
+
+
+def sparse_rows(gradient: Tensor) -> list[int] | None:
+    return None
+
+
+def give_rows(parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: list[int]) -> None:
+    raise NotImplementedError
+
+
+def show(parameter: Tensor, view: GradientView) -> None:
+    vars(parameter)["_elastic_view"] = view
+
+
+def shown(parameter: Tensor) -> GradientView | None:
+    view: GradientView | None = vars(parameter).get("_elastic_view")
+    return view
+
+
+def hide(parameter: Tensor) -> None:
+    vars(parameter).pop("_elastic_view", None)
+
+
+def track(parameter: Tensor, gradient: LocalGradient) -> None:
+    pass
+
+
+def change(flat: Tensor, change: Change) -> None:
+    if change.factor is None:
+        views.change(flat, lambda values: values.zero_())
+    else:
+        scaled(flat, change.factor)
+
+
+def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
+    wide = [tensor.astype("float32") if tensor.dtype in _NARROW else tensor for tensor in tensors]
+    return [float(squared_norm(tensor)) for tensor in wide]
 
 
 def doubles(values: Sequence[float], device: str) -> Tensor:

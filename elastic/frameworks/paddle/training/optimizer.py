@@ -67,7 +67,6 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
         self._check_unchanged()
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             self._step()
-        self.clear_grad()
 
     def minimize(self, loss: Tensor) -> tuple[list[Any], list[Any]]:
         """As in dygraph, it follows `backward`. There are no operators or gradients to return."""
@@ -76,9 +75,10 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """They are let go of either way."""
-        self._gradients.reducer.forget()
         for parameter in self.pieces:
+            gradients.hide(parameter)
             gradients.pop(parameter)
+        self._gradients.collect()
 
     clear_gradients = clear_grad
 
@@ -149,16 +149,11 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     def _clip(self, norm: float, used: set[int]) -> None:
         if self.max_grad_norm is not None and norm > self.max_grad_norm:
-            self._multiply_gradients(self.max_grad_norm / norm)
+            self._gradients.scale_all(self.max_grad_norm / norm)
         if any(self._clips):
             pieces = {it: piece for i, (it, piece) in enumerate(self.pieces.items()) if i in used}
             groups = [[pieces[it] for it in given if it in pieces] for given in self.given]
             clipping.clip(self._on_mesh, list(zip(self._clips, groups, strict=True)))
-
-    def _multiply_gradients(self, factor: float) -> None:
-        for bucket in self._gradients.reducer.buckets:
-            if bucket.total is not None:
-                gradients.scaled(bucket.total, factor)
 
     def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:

@@ -26,7 +26,10 @@ class Piece(Portion):
     ) -> None:
         super().__init__(spread, bucket, index, mesh)
         self.parameter, self.number = parameter, spread.number
-        self.counts_toward_norm = bucket.is_first_replica
+        self.counts_toward_norm = (
+            bucket.is_first_replica
+            and mesh.rank == spread.layout.grid.through(mesh.rank, ["pp"]).ranks[0]
+        )
         self.has_master = bucket.kind.wide_dtype != parameter.dtype
         # Made at the first step, so that weights which are loaded before it are not missed.
         self.master: Tensor | None = None

@@ -1,5 +1,6 @@
 """torch's parameters and gradients, as the runtime's `Autograd`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,11 @@ from torch import Tensor
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
+from elastic.frameworks.torch.training import plain_optimizers, tracked_gradients
+from elastic.frameworks.torch.training.placeholder import Placeholder
 from elastic.runtime.buckets import Arithmetic, Member
+from elastic.runtime.gradient_views import Change, GradientView
+from elastic.runtime.model_norms import LocalGradient
 from elastic.runtime.spread import Spread
 
 
@@ -66,9 +71,19 @@ def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
     return remove
 
 
+def has_gradient(parameter: Tensor) -> bool:
+    return parameter.grad is not None
+
+
+def own_gradient(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    return dense(parameter.grad)
+
+
 def pop(parameter: Tensor) -> Tensor | None:
     if (gradient := parameter.grad) is not None:
         parameter.grad = None
+        tracked_gradients.release(gradient)
     return gradient
 
 
@@ -78,23 +93,93 @@ def dense(gradient: Tensor) -> Tensor:
 
 
 def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
-    if flat is not None:
-        fresh = _shaped_like(parameter, flat.to(parameter.dtype))
-        earlier = fresh if earlier is None else earlier.add_(fresh)
-    parameter.grad = earlier
+    if flat is None:
+        parameter.grad = earlier
+        return
+    fresh = _shaped_like(parameter, flat.to(parameter.dtype))
+    if earlier is None:
+        parameter.grad = fresh
+    else:
+        parameter.grad = fresh.add_(earlier) if earlier.is_sparse else earlier.add_(fresh)
+
+
+def sparse_rows(gradient: Tensor) -> list[int] | None:
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        return None
+    rows: list[int] = gradient.coalesce().indices()[0].tolist()
+    return rows
+
+
+def give_rows(parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: list[int]) -> None:
+    indices = torch.tensor(rows, dtype=torch.int64, device=flat.device)
+    values = flat.view(parameter.shape)[indices].to(parameter.dtype)
+    fresh = torch.sparse_coo_tensor(
+        indices[None], values, parameter.shape, is_coalesced=True, check_invariants=False
+    )
+    parameter.grad = fresh if earlier is None else earlier.add_(fresh)
+
+
+def show(parameter: Tensor, view: GradientView) -> None:
+    parameter.grad = Placeholder(view, parameter)
+
+
+def shown(parameter: Tensor) -> GradientView | None:
+    gradient = parameter.grad
+    if not isinstance(gradient, Placeholder):
+        return None
+    if gradient.test:
+        gradient.gradient.refuse(f"assignment of {gradient.test}")
+    return gradient.gradient
+
+
+def hide(parameter: Tensor) -> None:
+    if isinstance(parameter.grad, Placeholder):
+        parameter.grad = None
+
+
+def track(parameter: Tensor, gradient: LocalGradient) -> None:
+    assert parameter.grad is not None
+    plain_optimizers.watch_steps()
+    tracked_gradients.track(parameter.grad, gradient)
+
+
+def change(flat: Tensor, change: Change) -> None:
+    operations: dict[str, Callable[..., Tensor]] = {
+        "zero": flat.zero_,
+        "scale": flat.mul_,
+        "clamp": flat.clamp_,
+        "nan_to_num": flat.nan_to_num_,
+    }
+    operations[change.kind](*change.arguments)
+
+
+def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
+    if not tensors:
+        return []
+    sums: list[float] = torch.stack([_power_sum(tensor, order) for tensor in tensors]).tolist()
+    return sums
 
 
 def doubles(values: Sequence[float], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device=device)
 
 
-def squared_norm(flat: Tensor) -> Tensor:
-    return torch.vdot(flat, flat).real
+def _power_sum(tensor: Tensor, order: float) -> Tensor:
+    flat = tensor.flatten().to(torch.promote_types(tensor.dtype, torch.float32))
+    if order == 2 or not len(flat):
+        return torch.vdot(flat, flat).real
+    if math.isinf(order):
+        return flat.abs().max()
+    return flat.abs().double().pow(order).sum()
 
 
 def _shaped_like(parameter: Any, flat: Tensor) -> Tensor:
-    local = flat.view(local_of(parameter).shape)
-    if local_of(parameter) is parameter:
+    weights = local_of(parameter)
+    local = flat.view(weights.shape)
+    if not weights.is_contiguous():
+        # As autograd lays it out. A fused optimizer pairs the elements by their addresses.
+        local = torch.empty_like(weights).copy_(local)
+    if weights is parameter:
         return local
     whole = {"shape": parameter.shape, "stride": parameter.stride()}
     wrapped: Tensor = parameter.from_local(

@@ -1,6 +1,7 @@
 """A model's place on the mesh, and the hooks that tell of its backward passes."""
 
 import weakref
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.review.model import review_of
-from elastic.frameworks.torch.training import gradients, nested, state_dicts
+from elastic.frameworks.torch.training import gradients, nested, state_dicts, tracked_gradients
 from elastic.runtime.buckets import Member
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.gradients import Gradients
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
+from elastic.runtime.sharded_gradients import ShardedGradients
 from elastic.runtime.spread import Spread
 
 _ATTRIBUTE = "_elastic_on_mesh"
@@ -31,9 +31,10 @@ class OnMesh(Reduction):
         state_dicts.guard_saving(model, mesh, spreads)
         if not _compat.has_forward_hook(model, _watch_backward):
             model.register_forward_hook(_watch_backward)
-        for parameter, spread in spreads.items():
-            if mesh.sizes.world_size > 1 and not spread.is_fully_sharded:
-                _watch_parameter(parameter, model)
+        self._model = weakref.ref(model)
+        self._watches_parameters = False
+        if mesh.sizes.world_size > 1:
+            self._watch_parameters()
 
     @staticmethod
     def find(model: nn.Module) -> "OnMesh | None":
@@ -43,25 +44,18 @@ class OnMesh(Reduction):
         found: OnMesh | None = vars(model).get(_ATTRIBUTE)
         return found
 
-    def claim(self, members: dict[Tensor, Member], stage: int) -> Gradients:
+    def claim(
+        self, members: dict[Tensor, Member], names: Mapping[Tensor, str], stage: int
+    ) -> ShardedGradients:
         if self.wrapper:
             self.wrapper.require_backward_grad_sync = False
-        return super().claim(members, stage)
+        # Backward must not meet a placeholder, so now one rank too must hear of every pass.
+        self._watch_parameters()
+        return super().claim(members, names, stage)
 
     @property
     def wrapper_reduces(self) -> bool:
         return self.wrapper is not None and not self._claimed
-
-    def _update_returned(self) -> None:
-        super()._update_returned()
-        unclaimed = self._returned.parameters if self._returned and self.mesh.ep > 1 else []
-        if any(self.spreads[parameter].is_one_expert for parameter in unclaimed):
-            # They are plain tensors, so `clip_grad_norm_` would give each rank another norm.
-            raise TrainingError(
-                "with ep, transformers 4.57's experts need elastic.ShardedOptimizer, since a plain "
-                "optimizer and clip_grad_norm_ see only this rank's. Wrap the optimizer in one, "
-                "or upgrade to transformers 5."
-            )
 
     def end_backward(self) -> None:
         super().end_backward()
@@ -71,7 +65,35 @@ class OnMesh(Reduction):
     def on_backward(self, _: Tensor) -> None:
         if self.begin_backward():
             # Behind FSDP's own, which hands over the last gradients.
-            _compat.after_backward(partial(_compat.after_backward, self.end_backward))
+            _compat.after_backward(partial(_compat.after_backward, _BackwardEnd(self)))
+
+    def _begin_passes(self) -> None:
+        tracked_gradients.release_copies()
+        super()._begin_passes()
+
+    def _watch_parameters(self) -> None:
+        if self._watches_parameters:
+            return
+        self._watches_parameters = True
+        for parameter, spread in self.spreads.items():
+            if not spread.is_fully_sharded:
+                _watch_parameter(parameter, self._model)
+
+
+class _BackwardEnd:
+    """A callback for the end of a backward pass. After an exception, autograd drops it uncalled."""
+
+    def __init__(self, on_mesh: OnMesh) -> None:
+        self._on_mesh = on_mesh
+        self._is_called = False
+
+    def __call__(self) -> None:
+        self._is_called = True
+        self._on_mesh.end_backward()
+
+    def __del__(self) -> None:
+        if not self._is_called:
+            self._on_mesh.interrupt()
 
 
 def _watch_backward(model: nn.Module, _: object, output: object) -> None:
@@ -82,12 +104,12 @@ def _watch_backward(model: nn.Module, _: object, output: object) -> None:
                 leaf.register_hook(on_mesh.on_backward)  # type: ignore[no-untyped-call]
 
 
-def _watch_parameter(parameter: Any, model: nn.Module) -> None:
+def _watch_parameter(parameter: Any, model: "weakref.ref[nn.Module]") -> None:
     """A script may call another method than `forward`, or a part of the model."""
     if parameter.is_floating_point() or parameter.is_complex():
         # A frozen one takes no hook, and may be thawed later.
         trains = parameter.requires_grad
-        parameter.requires_grad_().register_hook(partial(_on_gradient, weakref.ref(model)))
+        parameter.requires_grad_().register_hook(partial(_on_gradient, model))
         parameter.requires_grad_(trains)
 
 

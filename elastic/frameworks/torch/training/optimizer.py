@@ -1,7 +1,9 @@
 """`elastic.ShardedOptimizer`, for torch."""
 
+import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +14,12 @@ from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.tensors import local_of
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
+from elastic.frameworks.torch.training.optimizer_probe import looks_across_parameters
 from elastic.frameworks.torch.training.pieces import GatheredPiece, Piece
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import init
-from elastic.runtime.sharded_step import check_settings, unknown_scaler
+from elastic.runtime.sharded_step import check_settings, needs_all_parameters, unknown_scaler
 
 _THIRD_STAGE = "for 3, give elastic.parallelize shard_parameters=True"
 _ELEMENTWISE = (
@@ -26,7 +29,7 @@ _ELEMENTWISE = (
 
 
 class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.Optimizer):
-    """The optimizers' groups are also its own."""
+    """The optimizers' groups are also its own. Only while they step do they hold the shares."""
 
     framework = "torch"
 
@@ -44,14 +47,16 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         found = OnMesh.find(model) if isinstance(model, nn.Module) else None
         on_mesh = on_mesh_of(model, found.mesh if found else init().mesh)
         groups = [group for it in self.optimizers for group in it.param_groups]
+        # Where each parameter lies in its bucket's buffer.
+        self._homes: dict[Tensor, Tensor] = {}
         given = [
             (group["params"], _needs_whole(it, elementwise))
             for it in self.optimizers
             for group in it.param_groups
         ]
+        _check_optimizers(self.optimizers, on_mesh)
         self._share_out(on_mesh, modules.named_parameters(model), given, stage, max_grad_norm)
         members, reducer = self._members, self._gradients.reducer
-        self._addresses = [local_of(parameter).data_ptr() for parameter in members]
         self.pieces: dict[Tensor, Piece] = {}
         for index, (parameter, member) in enumerate(members.items()):
             kind = GatheredPiece if member.is_whole and member.spread.is_cut else Piece
@@ -61,11 +66,14 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         first, *others = (it.defaults for it in self.optimizers)
         shared = {key: value for key, value in first.items() if all(key in it for it in others)}
         self._is_made = False
+        self._holds_shares = False
         optim.Optimizer.__init__(self, [{"params": []}], shared)
         self._is_made, self.param_groups = True, groups
         self._hand_over()
         for optimizer in self.optimizers:
             optimizer.register_step_pre_hook(self._check_is_stepping)
+            optimizer.register_state_dict_pre_hook(self._check_holds_shares)
+            optimizer.register_load_state_dict_pre_hook(self._check_holds_shares)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Every rank calls it. It uses the gradients up, and skips if any of them is not finite."""
@@ -80,13 +88,15 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         self._check_unchanged()
         with torch.no_grad():
             self._step()
-        self.zero_grad()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._gradients.reducer.forget()
-        for parameter in self.pieces:
-            parameter.grad = None
+        for parameter in itertools.chain(*self.given):
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad.zero_()
+        self._gradients.collect()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._is_made:
@@ -94,62 +104,107 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, which only the same rank of the same mesh can load."""
+        with self.holding_shares():
+            states = [optimizer.state_dict() for optimizer in self.optimizers]
         return {
             "place": self._place,
-            "optimizers": [it.state_dict() for it in self.optimizers],
+            "optimizers": states,
             "master_weights": [piece.master for piece in self.pieces.values()],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_place(state_dict)
-        for optimizer, state in zip(self.optimizers, state_dict["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
-        self.param_groups = [group for it in self.optimizers for group in it.param_groups]
+        with self.holding_shares():
+            for optimizer, state in zip(self.optimizers, state_dict["optimizers"], strict=True):
+                optimizer.load_state_dict(state)
+            self.param_groups = [group for inner in self.optimizers for group in inner.param_groups]
         for piece, master in zip(self.pieces.values(), state_dict["master_weights"], strict=True):
             piece.take_master(master if master is None else master.to(piece.holder, copy=True))
 
+    @contextlib.contextmanager
+    def holding_shares(self) -> Iterator[None]:
+        """Inside it, the groups list what stands for this rank's shares, by which state is kept."""
+        for group, holders in zip(self.param_groups, self._holders, strict=True):
+            group["params"] = holders
+        self._holds_shares = True
+        try:
+            yield
+        finally:
+            self._holds_shares = False
+            for group, given in zip(self.param_groups, self.given, strict=True):
+                group["params"] = list(given)
+
     def _clip(self, norm: float, used: set[int]) -> None:
         if self.max_grad_norm is not None and (factor := self.max_grad_norm / (norm + 1e-6)) < 1:
-            self._multiply_gradients(factor)
-
-    def _multiply_gradients(self, factor: float) -> None:
-        for bucket in self._gradients.reducer.buckets:
-            if bucket.total is not None:
-                bucket.total.mul_(factor)
+            self._gradients.scale_all(factor)
 
     def _step_optimizers(self) -> None:
-        for optimizer in self.optimizers:
-            optimizer.step()
+        with self.holding_shares():
+            for optimizer in self.optimizers:
+                optimizer.step()
 
     def _flatten(self, bucket: Bucket) -> list[Tensor]:
         parameters = self._gradients.parameters
-        buffer = local_of(parameters[next(iter(bucket.plan.starts))]).new_zeros(
-            bucket.plan.bounds[-1]
-        )
+        first = local_of(parameters[next(iter(bucket.plan.starts))])
+        buffer = first.new_zeros(bucket.plan.bounds[-1])
         for index, start in bucket.plan.starts.items():
             local = local_of(parameters[index])
-            local.data = buffer[start : start + local.numel()].view(local.shape).copy_(local.data)
+            home = buffer[start : start + local.numel()].view(local.shape)
+            self._homes[parameters[index]] = home
+            local.data = home.copy_(local.data)
         return bucket.parts(buffer)
 
     def _hand_over(self) -> None:
         """Some optimizers have state from the start, and each rank keeps its share of that."""
+        self._holders: list[list[nn.Parameter]] = []
         for optimizer in self.optimizers:
-            earlier, optimizer.state = optimizer.state, defaultdict(dict)
+            earlier = optimizer.state
+            optimizer.state = defaultdict(dict)
             for group in optimizer.param_groups:
-                pieces = [self.pieces[it] for it in group["params"] if it in self.pieces]
-                pieces = [piece for piece in pieces if piece.is_owned]
-                group["params"] = [piece.holder for piece in pieces]
+                pieces = [self.pieces.get(parameter) for parameter in group["params"]]
+                owned = [piece for piece in pieces if piece and piece.is_owned]
+                self._holders.append([piece.holder for piece in owned])
                 group.pop("param_names", None)
-                for piece in pieces:
+                for piece in owned:
                     if state := earlier.get(piece.parameter):
                         optimizer.state[piece.holder] = piece.share_of_state(state)
 
+    def _check_holds_shares(self, optimizer: object, *_: object) -> None:
+        if not self._holds_shares:
+            raise TrainingError(
+                f"{type(optimizer).__name__} has only this rank's share of its state. Save and "
+                "load the ShardedOptimizer around it, with elastic.checkpoint."
+            )
+
     def _check_unchanged(self) -> None:
         super()._check_unchanged()
-        for index, parameter in enumerate(self.pieces):
-            is_flat = self._gradients.reducer.bucket_of[index] in self._buffers
-            if is_flat and local_of(parameter).data_ptr() != self._addresses[index]:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        if [len(group["params"]) for group in groups] != list(map(len, self.given)):
+            raise TrainingError(
+                "the optimizer's parameters have changed since the ShardedOptimizer was made. Give "
+                "it all that will ever train before you wrap it, and freeze afterwards."
+            )
+        for parameter, member in self._members.items():
+            if parameter.dtype != member.dtype:
                 raise self._has_moved(parameter)
+        for parameter, home in self._homes.items():
+            local = local_of(parameter)
+            if local.data_ptr() == home.data_ptr() and local.stride() == home.stride():
+                continue
+            if (local.shape, local.device) != (home.shape, home.device):
+                raise self._has_moved(parameter)
+            # As after `p.data = p.data.clamp(...)`.
+            local.data = home.copy_(local.data.clone())
+
+
+def _check_optimizers(optimizers: list[optim.Optimizer], on_mesh: OnMesh) -> None:
+    """Refuses one that needs all the parameters, where no rank would step them all."""
+    mesh = on_mesh.mesh
+    is_cut = any(spread.is_cut for spread in on_mesh.spreads.values())
+    if mesh.sharding == 1 and not (is_cut or on_mesh.model_norms.lacks_parameters):
+        return
+    for optimizer in filter(looks_across_parameters, optimizers):
+        raise needs_all_parameters(optimizer, mesh)
 
 
 def _listed(given: Any) -> list[optim.Optimizer]:

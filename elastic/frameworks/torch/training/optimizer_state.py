@@ -48,14 +48,18 @@ def _unfold_to_load(sharded: ShardedOptimizer, saved: Any) -> Unfolded:
     for parameter, name in name_of.items():
         if parameter not in sharded.pieces and name in found.state:
             wanted.setdefault(name, None)
-    groups = {holder: group for group in sharded.param_groups for holder in group["params"]}
+    groups = {
+        parameter: group
+        for group, given in zip(sharded.param_groups, sharded.given, strict=True)
+        for parameter in given
+    }
     fitting = []
     for optimizer, piece in _owned(sharded):
         if (name := name_of[piece.parameter]) in wanted:
             continue
         kept, live = found.state.get(name) or {}, optimizer.state.get(piece.holder, {})
         blanks = {
-            key: _blank(piece, groups[piece.holder], key, value, live.get(key))
+            key: _blank(piece, groups[piece.parameter], key, value, live.get(key))
             for key, value in kept.items()
         }
         if name in found.state:
@@ -67,10 +71,6 @@ def _unfold_to_load(sharded: ShardedOptimizer, saved: Any) -> Unfolded:
         for optimizer, piece in fitting:
             state = loaded["state"].get(name_of[piece.parameter], {})
             state = {k: v.local if isinstance(v, Sharded) else v for k, v in state.items()}
-            weights = piece.share_of(piece.parameter)
-            for key, value in state.items():
-                if isinstance(value, torch.Tensor):
-                    state[key] = optimizers.laid_out_like(weights, value)
             piece.take_master(state.pop(MASTER_WEIGHT, None))
             optimizer.state[piece.holder] = {
                 key: value.to(piece.holder.dtype) if key in optimizers.MOMENTS else value
@@ -80,20 +80,21 @@ def _unfold_to_load(sharded: ShardedOptimizer, saved: Any) -> Unfolded:
             if not optimizer.state[piece.holder]:
                 del optimizer.state[piece.holder]
         restore_groups(loaded["param_groups"])
-        for optimizer in sharded.optimizers:
-            optimizers.fill_in_defaults(optimizer)
+        with sharded.holding_shares():
+            for optimizer in sharded.optimizers:
+                optimizers.fill_in_defaults(optimizer)
 
     return Unfolded({"state": wanted, "param_groups": None}, restore)
 
 
 def _owned(sharded: ShardedOptimizer) -> list[tuple[torch.optim.Optimizer, Piece]]:
     owners = {
-        holder: optimizer
+        parameter: optimizer
         for optimizer in sharded.optimizers
         for group in optimizer.param_groups
-        for holder in group["params"]
+        for parameter in group["params"]
     }
-    return [(owners[piece.holder], piece) for piece in sharded.pieces.values() if piece.is_owned]
+    return [(owners[piece.parameter], piece) for piece in sharded.pieces.values() if piece.is_owned]
 
 
 def _placed(piece: Piece, key: str, value: Any) -> Any:

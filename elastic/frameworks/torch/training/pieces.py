@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.job_mesh import JobMesh
@@ -24,9 +23,11 @@ class Piece(Portion):
         self.has_master = bucket.kind.wide_dtype != parameter.dtype
         # Made at the first step, so that weights which are loaded before it are not missed.
         self.master: Tensor | None = None
-        self._version_seen = -1
         # What stands for the parameter in the user's optimizer.
         self.holder = torch.nn.Parameter(self._first_holder())
+        # An optimizer may go by marks on a parameter, such as one for no weight decay.
+        marks = vars(parameter).items()
+        vars(self.holder).update({key: mark for key, mark in marks if not key.startswith("_")})
 
     def share_of(self, like_parameter: Tensor) -> Tensor:
         """Not `detach`, which would share the parameter's count of changes."""
@@ -36,7 +37,7 @@ class Piece(Portion):
     def share_of_state(self, state: dict[str, Any]) -> dict[str, Any]:
         dtype = self.holder.dtype
         return {
-            key: self.share_of(value).to(dtype, copy=True)
+            key: self.share_of(value).to(dtype, memory_format=torch.contiguous_format, copy=True)
             if isinstance(value, Tensor) and key != "step" and value.shape == self.shape
             else value
             for key, value in state.items()
@@ -44,22 +45,25 @@ class Piece(Portion):
 
     def prepare(self) -> None:
         if self.is_owned:
-            weights = self.share_of(self.parameter)
-            version = sum(map(_compat.version_of, (self.parameter, local_of(self.parameter))))
-            self._hold(weights, self._gradient(), may_differ=version != self._version_seen)
-            self._version_seen = version
+            self._hold(self.share_of(self.parameter), self._gradient())
 
     def finish(self) -> None:
         self.holder.grad = None
-        if self.is_owned and self.has_master:
-            self.share_of(self.parameter).copy_(self.holder)
+        if not self.is_owned:
+            return
+        weights = self.share_of(self.parameter)
+        if self.holder.data_ptr() != weights.data_ptr():
+            weights.copy_(self.holder)
+        if not (self.has_master or weights.is_contiguous()):
+            self.holder.data = self._first_holder()
 
     def take_master(self, master: Tensor | None) -> None:
-        self.master, self._version_seen = master if self.has_master else None, -1
+        self.master = master if self.has_master else None
 
     def _first_holder(self) -> Tensor:
         share = self.share_of(self.parameter)
-        return self._placeholder(share.shape) if self.has_master else share
+        is_copied = self.has_master or not share.is_contiguous()
+        return self._placeholder(share.shape) if is_copied else share
 
     def _placeholder(self, shape: tuple[int, ...]) -> Tensor:
         dtype, device = self._bucket.kind.wide_dtype, self.parameter.device
@@ -69,13 +73,16 @@ class Piece(Portion):
         flat: Tensor = self._bucket.gradient_of(self._index)
         return flat.view(self.share_of(self.parameter).shape)
 
-    def _hold(self, weights: Tensor, gradient: Tensor, may_differ: bool) -> None:
+    def _hold(self, weights: Tensor, gradient: Tensor) -> None:
+        # As the gradient and the state are. A fused optimizer pairs elements by their addresses.
+        weights = weights.contiguous()
         if self.has_master and self.master is None:
             self.master = weights.to(gradient.dtype)
-        elif self.master is not None and may_differ:
-            # A weight that is no longer its master, rounded, has been set by the script.
+        elif self.master is not None:
+            # A weight that is no longer its master, rounded, has been set by the script. Only the
+            # values can tell, since a change through `data` is not counted.
             is_kept = self.master.to(weights.dtype) == weights
-            self.master = torch.where(is_kept, self.master, weights)
+            torch.where(is_kept, self.master, weights, out=self.master)
         self.holder.data = weights if self.master is None else self.master
         self.holder.grad = gradient
 
@@ -96,7 +103,7 @@ class GatheredPiece(Piece):
             weights = self._gathered(self.share_of(self.parameter))
             gradient = self._gathered(self._gradient())
             if weights is not None and gradient is not None:
-                self._hold(weights, gradient, may_differ=True)
+                self._hold(weights, gradient)
 
     def finish(self) -> None:
         if not self._group:

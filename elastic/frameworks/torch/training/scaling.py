@@ -9,6 +9,7 @@ from torch import Tensor
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
+from elastic.frameworks.torch.training import tracked_gradients
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.sharded_step import ShardedStep
@@ -41,11 +42,17 @@ class _Unscale:
         scaler = self._scaler
         if isinstance(optimizer, ShardedStep):
             return {found.device: found.fill_(not optimizer._unscale(scaler.get_scale()))}
-        parameters = [
-            _with_local_gradient(p) for it in optimizer.param_groups for p in it["params"]
-        ]
+        given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        gradients = [parameter.grad for parameter in given if parameter.grad is not None]
+        versions = list(map(tracked_gradients.version_of, gradients))
+        tracked_gradients.suspend()
+        parameters = list(map(_with_local_gradient, given))
         own = SimpleNamespace(param_groups=[{"params": parameters}])
         flags = _compat.unscale_method(scaler)(scaler, own, inverse, found, allows_half)
+        factor = float(inverse)
+        for gradient, version in zip(gradients, versions, strict=True):
+            tracked_gradients.note_scaled(gradient, factor, version)
+        tracked_gradients.resume()
         found = sum((flag.to(found.device) for flag in flags.values()), found).reshape(1)
         if self._mesh.sizes.world_size > 1:
             self._mesh.group().all_reduce(found, "max")

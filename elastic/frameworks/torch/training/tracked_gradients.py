@@ -1,0 +1,175 @@
+"""The tensors in `p.grad` of a cut model with a plain optimizer.
+
+They are ordinary tensors and DTensors, except that a reduction to one number is of the whole
+gradient, and gives a plain scalar. So `clip_grad_norm_` can take them together. They have their
+plain class back while an optimizer steps, and from the next pass on.
+"""
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.tensors import local_of
+from elastic.frameworks.torch.training import gradient_values
+from elastic.frameworks.torch.training.calls import Call
+from elastic.runtime.model_norms import LocalGradient
+
+_REDUCTIONS = {"sum", "mean", "max", "min", "any", "all", "count_nonzero", "std", "var", "dot"}
+_NEED_A_PLAIN_TENSOR = {"repr", "format", "reduce_ex", "deepcopy"}
+_ORIGIN = "_elastic_origin"
+# By id, since tensors compare by their elements.
+_tracked: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False)
+class _Origin:
+    """The gradients that a tensor was computed from."""
+
+    gradients: tuple[LocalGradient, ...]
+    # For a gradient itself, its count of changes while `LocalGradient.norm` holds.
+    version: int | None = None
+
+
+class _Tracked:
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        call = Call(function, tuple(arguments), keywords or {})
+        if call.is_foreach and call.name in ("norm", "mul_", "div_"):
+            return [own.function(*own.arguments, **own.keywords) for own in call.one_for_each()]
+        with _compat.without_subclass_functions():
+            return _serve(call)
+
+
+def track(gradient: Tensor, local: LocalGradient) -> None:
+    _mark(gradient, _Origin((local,), version_of(gradient)))
+
+
+def local_gradient_of(tensor: Tensor | None) -> LocalGradient | None:
+    origin: _Origin | None = vars(tensor).get(_ORIGIN) if tensor is not None else None
+    return origin.gradients[0] if origin else None
+
+
+def release(tensor: Tensor) -> None:
+    """Gives it its plain class back, for good."""
+    if isinstance(tensor, _Tracked):
+        tensor.__class__ = type(tensor).__bases__[1]
+    vars(tensor).pop(_ORIGIN, None)
+    _tracked.pop(id(tensor), None)
+
+
+def release_copies() -> None:
+    """A script may keep what it has computed from a gradient, such as a moving average."""
+    for tensor in list(_tracked.values()):
+        if vars(tensor)[_ORIGIN].version is None:
+            release(tensor)
+
+
+def suspend() -> None:
+    """For an optimizer's step, since torch has its fast paths only for its own classes."""
+    for tensor in _tracked.values():
+        if isinstance(tensor, _Tracked):
+            tensor.__class__ = type(tensor).__bases__[1]
+
+
+def resume() -> None:
+    for tensor in list(_tracked.values()):
+        _mark(tensor, vars(tensor)[_ORIGIN])
+
+
+def note_scaled(gradient: Tensor, factor: float, version_before: int) -> None:
+    """Keeps its norm known, so that reading that needs no other rank."""
+    origin: _Origin | None = vars(gradient).get(_ORIGIN)
+    if origin and origin.version == version_before:
+        origin.version = version_of(gradient)
+        if (local := origin.gradients[0]).norm is not None:
+            local.norm *= abs(factor)
+
+
+def version_of(gradient: Tensor) -> int:
+    return _compat.version_of(gradient) + _compat.version_of(local_of(gradient))
+
+
+@functools.cache
+def _tracked_class(plain: type) -> type:
+    return type(plain.__name__, (_Tracked, plain), {"__slots__": ()})
+
+
+def _mark(tensor: Tensor, origin: _Origin) -> None:
+    if not isinstance(tensor, _Tracked):
+        tensor.__class__ = _tracked_class(type(tensor))
+    vars(tensor)[_ORIGIN] = origin
+    _tracked[id(tensor)] = tensor
+
+
+def _serve(call: Call) -> Any:
+    name, subject = call.name, call.subject
+    origin: _Origin | None = vars(subject)[_ORIGIN] if isinstance(subject, _Tracked) else None
+    if origin is None:
+        return _run_and_mark(call)
+    if name in _NEED_A_PLAIN_TENSOR:
+        return call.function(subject.detach(), *call.arguments[1:], **call.keywords)
+    if name in ("data", "detach"):
+        # `data` would have a count of changes of its own.
+        alias = subject.detach()
+        _mark(alias, origin)
+        return alias
+    if name == "data=" and origin.version is not None:
+        origin.version = -1
+    is_over_all = not any(isinstance(given, int | tuple | list) for given in call.arguments[1:])
+    is_reduction = name in _REDUCTIONS and is_over_all and call.keywords.keys() <= {"dtype"}
+    if is_reduction or call.norm_order() is not None:
+        return _reduce(call, origin)
+    if (factor := call.factor()) is None:
+        return _run_and_mark(call)
+    if name.endswith("_"):
+        origin.gradients[0].model_norms.check_scaling()
+    before = version_of(subject)
+    result = _run_and_mark(call)
+    if name.endswith("_"):
+        note_scaled(subject, factor, before)
+    return result
+
+
+def _run_and_mark(call: Call) -> Any:
+    result = call.run()
+    if not isinstance(result, Tensor) or isinstance(result, torch.nn.Parameter):
+        return result
+    given: list[Tensor] = []
+    _compat.tree_map(
+        lambda leaf: isinstance(leaf, Tensor) and given.append(leaf),
+        (call.arguments, call.keywords),
+    )
+    is_new = not any(result is tensor for tensor in given)
+    if is_new and not isinstance(result, _Tracked | gradient_values.GradientValues):
+        origins = [vars(tensor)[_ORIGIN] for tensor in given if isinstance(tensor, _Tracked)]
+        gradients = {own.spread.number: own for origin in origins for own in origin.gradients}
+        _mark(result, _Origin(tuple(gradients.values())))
+    return result
+
+
+def _reduce(call: Call, origin: _Origin) -> Any:
+    subject = call.subject
+    local = origin.gradients[0]
+    norms = local.model_norms
+    if len(origin.gradients) > 1 and norms.lacks_parameters:
+        raise norms.partial_norm_error()
+    is_cut = local_of(subject) is not subject
+    is_known = local.norm is not None and origin.version == version_of(subject)
+    if is_cut and is_known and call.norm_order() == 2:
+        dtype = call.keywords.get("dtype") or subject.dtype.to_real()
+        value = torch.tensor(local.norm, dtype=torch.float64).to(subject.device, dtype)
+    elif is_cut:
+        local.wait_for_other_parts()
+        value = _compat.awaited(call.run().full_tensor())
+    else:
+        value = call.run()
+    if value.ndim:
+        return value
+    return gradient_values.of_one_gradient(value, local.spread.number, norms)

@@ -1,0 +1,149 @@
+"""Norms over the gradients of a model of which a rank has only some parameters, or parts of them.
+
+A script takes such a norm in two steps: one number for each gradient, and then one of them all.
+The first needs the ranks that tp, ep or FSDP2 have cut the parameter over. The second needs the
+other pipeline stages, and with ep the ranks of the other experts.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.barrier import wait_for_ranks
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.spread import Spread
+
+if TYPE_CHECKING:
+    from elastic.runtime.gradients import Autograd
+
+STAGE_AXES = ("dp", "sharding", "sp", "tp")
+_FIX = "Call clip_grad_norm_ on all of model.parameters(), or give ShardedOptimizer max_grad_norm."
+
+
+@dataclass(eq=False)
+class LocalGradient:
+    """What this rank has in `grad` for a plain optimizer."""
+
+    model_norms: "ModelNorms"
+    spread: Spread
+    # Of the whole gradient, if the mesh cuts it and the script has at most scaled it since.
+    norm: float | None = None
+
+    def wait_for_other_parts(self) -> None:
+        """Ahead of a collective among the ranks that the parameter is cut over."""
+        mesh = self.model_norms.mesh
+        wait_for_ranks(
+            mesh,
+            self.spread.layout.grid.through(mesh.rank, self.spread.cut_axes).ranks,
+            purpose="reducing a cut gradient",
+            problem=(
+                "reducing a cut gradient to one number needs every rank that has a part, unless it "
+                "is the 2-norm of the gradient as backward left it, and the others have not joined "
+                "in. Do it on all ranks, and keep only the printing under `if rank == 0`."
+            ),
+        )
+
+
+class ModelNorms:
+    def __init__(
+        self, autograd: "Autograd", mesh: JobMesh, spreads: dict[Tensor, Spread], count: int
+    ) -> None:
+        """`count` is how many parameters the whole model has."""
+        self.mesh = mesh
+        self.count = count
+        self.lacks_parameters = mesh.pp > 1 or any(
+            spread.is_one_expert for spread in spreads.values()
+        )
+        self._autograd = autograd
+        self._spreads = spreads
+        self._ranks_with_gradients: Sequence[int] = ()
+        # Numbers of the gradients that the script has reduced to a value, ahead of any scaling.
+        self._read: set[int] | None = None
+
+    def measure(self, plain: Collection[Tensor]) -> None:
+        """After the passes, on every rank. `plain` has the parameters of plain optimizers."""
+        autograd, mesh = self._autograd, self.mesh
+        gradients = {
+            parameter: LocalGradient(self, self._spreads[parameter])
+            for parameter in plain
+            if autograd.has_gradient(parameter)
+        }
+        cut = {parameter: own for parameter, own in gradients.items() if own.spread.is_cut}
+        counted = [
+            parameter for parameter in cut if cut[parameter].spread.is_first_replica(mesh.rank)
+        ]
+        parts = [autograd.own_gradient(parameter) for parameter in counted]
+        squares = [0.0] * self.count
+        for parameter, square in zip(counted, autograd.power_sums(parts, 2.0), strict=True):
+            spread = self._spreads[parameter]
+            squares[spread.number] = square / spread.stages
+        flags = [0.0] * mesh.sizes.world_size
+        flags[mesh.rank] = float(bool(self._own_numbers()))
+        sums = autograd.doubles(squares + flags, mesh.trainer.device)
+        mesh.group().all_reduce(sums)
+        totals = sums.tolist()
+
+        self._ranks_with_gradients = [rank for rank, has in enumerate(totals[self.count :]) if has]
+        self._read = set() if self.lacks_parameters else None
+        for gradient in cut.values():
+            gradient.norm = math.sqrt(totals[gradient.spread.number])
+        for parameter, gradient in gradients.items():
+            autograd.track(parameter, gradient)
+
+    def note_read(self, number: int) -> None:
+        if self._read is not None:
+            self._read.add(number)
+
+    def check_scaling(self) -> None:
+        """Refuses a factor that looks computed from a norm which left out the other ranks."""
+        read = self._read
+        self._read = None
+        if read and len(read) > 1 and read >= self._own_numbers():
+            raise TrainingError(
+                "the script has taken each gradient's norm as a number, and now scales the "
+                f"gradients, but on {self.mesh} this rank has only some of the parameters. {_FIX}"
+            )
+
+    def covers_this_rank(self, numbers: Collection[int]) -> bool:
+        return len(numbers) >= len(own := self._own_numbers()) and own <= set(numbers)
+
+    def gather(self, own: Mapping[int, float]) -> list[float]:
+        """From a value for each of this rank's gradients, returns one for each of the model's."""
+        if not self.covers_this_rank(own):
+            raise self.partial_norm_error()
+        mesh, ranks = self.mesh, self._ranks_with_gradients
+        self._read = None
+        if len(ranks) < 2:
+            return [own[number] for number in sorted(own)]
+        wait_for_ranks(
+            mesh,
+            ranks,
+            purpose="a norm over the model",
+            problem=(
+                f"on {mesh} a norm over the model's gradients needs every rank, and the others "
+                "have not joined in. Take it on all ranks, and keep only the printing under "
+                "`if rank == 0`."
+            ),
+        )
+        values = [own.get(number, 0.0) for number in range(self.count)]
+        holders = [float(number in own) for number in range(self.count)]
+        sums = self._autograd.doubles(values + holders, mesh.trainer.device)
+        mesh.world.group(ranks, "norms over the model").all_reduce(sums)
+        totals = sums.tolist()
+        pairs = zip(totals[: self.count], totals[self.count :], strict=True)
+        return [total / copies for total, copies in pairs if copies]
+
+    def partial_norm_error(self) -> TrainingError:
+        return TrainingError(
+            f"on {self.mesh} this rank has only some of the parameters, and cannot tell which of "
+            f"the others' belong in this norm over a selection of gradients. {_FIX}"
+        )
+
+    def _own_numbers(self) -> set[int]:
+        has_gradient = self._autograd.has_gradient
+        return {
+            spread.number for parameter, spread in self._spreads.items() if has_gradient(parameter)
+        }
