@@ -302,6 +302,17 @@ def batch_statistics():
     return script
 
 
+def statistics_outside_the_layers():
+    script = Script()
+    norms = [TokenNorm(6), TokenNorm(11)]
+    script.model.first_norm, script.model.last_norm = norms
+    script.model.forward = lambda words: norms[1](
+        script.model.head(nn.Sequential(*script.model.blocks)(norms[0](script.model.words(words))))
+    )
+    script.report = lambda: [value for norm in norms for value in norm.running_var.tolist()]
+    return script
+
+
 def experts_that_normalise():
     script = Script()
     experts = script.model.blocks[0].experts
@@ -409,6 +420,30 @@ def first_use(mesh, use):
     return "accepted"
 
 
+def call_on_own_inputs(mesh):
+    job = job_on(mesh)
+    model = elastic.parallelize(Recipe().model(), job.mesh)
+    with torch.no_grad():
+        return [refusal(model, WORDS[:1]), refusal(model, WORDS[job.rank, None])]
+
+
+def generated(mesh, rank=None):
+    """The ranks' texts differ in length."""
+    model = Recipe("mixtral", {"output_router_logits": False}).model()
+    if mesh:
+        job = job_on(mesh)
+        elastic.parallelize(model, job.mesh)
+        rank = job.rank
+    return model.generate(WORDS[rank, None], max_new_tokens=1 + 2 * rank, do_sample=False).tolist()
+
+
+def initialised_in_init(mesh):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        nn.init.zeros_(model[1].weight)
+    return refusal(elastic.parallelize, model, job_on(mesh).mesh)
+
+
 # FSDP2
 
 
@@ -446,6 +481,12 @@ def changed_llama():
     model = Recipe(dtype="float64").model()
     model.model.layers[1].mlp.act_fn = nn.Softmax(-1)
     return Script(model, None, lambda output, batch: squared(output.logits, batch))
+
+
+def hook_on_cut_logits():
+    model = Recipe(dtype="float64").model()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits / logits.std())
+    return Script(model, None, None, [{"input_ids": words} for words in WORDS])
 
 
 def other_family(name):

@@ -9,19 +9,30 @@ SHARDED = {"shard_parameters": True}
 
 
 @pytest.fixture
-def outcome(ranks_for):
-    def ask(mesh, script, options):
+def ranks_with_scripts(ranks_for):
+    def find(mesh):
         ranks = ranks_for(mesh)
         ranks.run("from tests.parallel import scripts")
-        return ranks.ask(f"scripts.outcome({mesh!r}, *{script}, **{options})")
+        return ranks
+
+    return find
+
+
+@pytest.fixture
+def outcome(ranks_with_scripts):
+    def ask(mesh, script, options):
+        return ranks_with_scripts(mesh).ask(f"scripts.outcome({mesh!r}, *{script}, **{options})")
 
     return ask
 
 
 def case(mesh, name, *arguments, options=None, says=None):
+    # Four ranks take several times as long as two.
+    is_long = "," in mesh and name not in ("module_hooks", "with_role", "post_accumulate_hooks")
+    marks = [pytest.mark.long] if is_long else []
     label = "-".join(map(str, [name, *arguments, mesh, *(options or ())]))
     expected = () if says is None else (says,)
-    return pytest.param(mesh, (name, *arguments), options or {}, *expected, id=label)
+    return pytest.param(mesh, (name, *arguments), options or {}, *expected, id=label, marks=marks)
 
 
 RIGHT = [
@@ -51,6 +62,7 @@ RIGHT = [
     case("sharding=2,sp=2", "gradient_penalty", False, options=SHARDED),
     case("tp=2", "missing_headwise", "frozen"),
     case("tp=2", "batch_statistics"),
+    case("pp=2", "statistics_outside_the_layers"),
     case("tp=2", "balancing_loss"),
     case("tp=2", "counters"),
     case("tp=2,sp=2", "adapters"),
@@ -85,6 +97,7 @@ REFUSED = [
     case("pp=2,tp=2", "hook_across_features", says="blocks.1.down gives another result"),
     case("tp=2", "fixed_size", says="blocks.1.gain runs uncut, but raises RuntimeError"),
     case("tp=2", "changed_llama", says="model.layers.1.mlp.down_proj gives another result"),
+    case("tp=2", "hook_on_cut_logits", says="the model gives another result"),
     case("sp=2", "batch_statistics", says="blocks.1.after gives another result"),
     case("ep=2", "experts_that_normalise", says="blocks.0.experts gives another result"),
     case("sp=2", "balancing_loss", says=".balance, which this rank computes from only its own"),
@@ -127,9 +140,8 @@ def test_a_hook_that_only_rank_0_has_makes_nobody_wait_for_good(outcome):
         ("pp=2,tp=2", "inference"),
     ],
 )
-def test_a_wrong_plan_is_refused_however_the_model_is_first_called(ranks_for, mesh, use):
-    ranks = ranks_for(mesh)
-    ranks.run("from tests.parallel import scripts")
+def test_a_wrong_plan_is_refused_however_the_model_is_first_called(ranks_with_scripts, mesh, use):
+    ranks = ranks_with_scripts(mesh)
 
     for found in ranks.ask(f"scripts.first_use({mesh!r}, {use!r})"):
         assert "likely needs the role column:2" in found
@@ -146,7 +158,7 @@ def test_a_gradient_penalty_ends_a_pipeline_with_a_refusal(cluster):
     assert "the model runs its layers twice" in job.node.stderr
 
 
-@pytest.mark.long_except("sp=2,tp=2-qwen3-bfloat16", "tp=2-llama-lora")
+@pytest.mark.long_except("sp=2,tp=2-qwen3-bfloat16")
 @pytest.mark.parametrize(
     "mesh, family, technique",
     [
@@ -161,26 +173,43 @@ def test_a_gradient_penalty_ends_a_pipeline_with_a_refusal(cluster):
         ("pp=2", "llama", "compile"),
     ],
 )
-def test_a_right_plan_is_checked_whole_and_passes(ranks_for, mesh, family, technique):
-    ranks = ranks_for(mesh)
-    ranks.run("from tests.parallel import scripts")
+def test_a_right_plan_is_checked_whole_and_passes(ranks_with_scripts, mesh, family, technique):
+    ranks = ranks_with_scripts(mesh)
     arguments = f"{mesh!r}, {family!r}, {technique!r}, shard_parameters={'sharding' in mesh}"
 
     for warnings in ranks.ask(f"scripts.warnings_of_a_right_plan({arguments})"):
         assert warnings == []
 
 
-def test_hooks_outlive_the_meta_device(ranks_for):
-    ranks = ranks_for("dp=2")
-    ranks.run("from tests.parallel import scripts")
+def test_hooks_outlive_the_meta_device(ranks_with_scripts):
+    ranks = ranks_with_scripts("dp=2")
 
     assert ranks.ask("scripts.gradient_on_the_meta_device('dp=2')") == [[[0, 0, 0, 1], [True]]] * 2
 
 
-def test_an_earlier_stages_hidden_states_keep_their_places_and_refuse_to_be_used(ranks_for):
-    ranks = ranks_for("pp=2")
-    ranks.run("from tests.parallel import scripts")
+def test_an_earlier_stages_hidden_states_keep_their_places_and_refuse_to_be_used(
+    ranks_with_scripts,
+):
+    ranks = ranks_with_scripts("pp=2")
 
     for length, refusals in ranks.ask("scripts.use_of_an_earlier_stages_hidden_states('pp=2')"):
         assert length == 3
         assert all("of the last stage's layers only" in refusal for refusal in refusals)
+
+
+@pytest.mark.parametrize("mesh", ["tp=2", "pp=2"])
+def test_ranks_that_share_a_model_cannot_call_it_on_different_inputs(ranks_with_scripts, mesh):
+    for on_equal, on_own in ranks_with_scripts(mesh).ask(f"scripts.call_on_own_inputs({mesh!r})"):
+        assert on_equal is None
+        assert "Divide the data by job.mesh.data_rank" in on_own
+
+
+def test_a_rank_whose_text_has_ended_still_serves_its_experts(ranks_with_scripts):
+    found = ranks_with_scripts("ep=2").ask("scripts.generated('ep=2')")
+
+    assert found == [scripts.generated(None, rank) for rank in range(2)]
+
+
+def test_first_weights_that_the_meta_device_would_lose_are_refused(ranks_with_scripts):
+    for refusal in ranks_with_scripts("dp=2").ask("scripts.initialised_in_init('dp=2')"):
+        assert "1.weight is on the meta device, and what the model's __init__" in refusal

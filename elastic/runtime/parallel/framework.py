@@ -41,8 +41,8 @@ class Framework(Protocol):
     def buffers_of(self, module: Module) -> MutableMapping[str, Any]:
         """The module's own table."""
 
-    def is_statistic(self, module: Module, key: str) -> bool:
-        """Whether that parameter is in truth a buffer."""
+    def statistics_of(self, module: Module) -> list[Tensor]:
+        """The running statistics that it keeps, as a batch norm does. Paddle's are parameters."""
 
     def hook_tables(self, module: Module) -> list[MutableMapping[int, Hook]]:
         """Its forward and backward hooks, by the ids of their handles."""

@@ -84,7 +84,8 @@ class Pipeline(ABC):
         self._backward_group = mesh.world.group(ranks, "pp, backward")
         # Whether the model's next call begins with a check of its plan, on all stages at once.
         self.is_check_due: Callable[[], bool] = lambda: False
-        self.after_next_run: Callable[[], None] | None = None
+        # Every stage calls these when it has run a step's passes.
+        self.after_run: list[Callable[[], None]] = []
         self._held_start: Callable[[], None] | None = None
 
     def __deepcopy__(self, _: object) -> Self:
@@ -104,8 +105,7 @@ class Pipeline(ABC):
                 gradient_sends = self._backward(passes, number, in_flight.pop(number))
                 _wait(earlier_sends)
         _wait(gradient_sends)
-        if finish := self.after_next_run:
-            self.after_next_run = None
+        for finish in self.after_run:
             finish()
 
     def pass_on(self, model: Callable[[], Any], counts: bool) -> Any:

@@ -9,6 +9,7 @@ from paddle import nn
 from paddle.nn import functional
 
 import elastic
+from tests.paddle_jobs.parallel import models
 from tests.paddle_jobs.parallel.training import job_on
 
 POINTS = np.random.default_rng(0).normal(size=(12, 5, 6))
@@ -88,6 +89,7 @@ class Script:
     model: nn.Layer = field(default_factory=Net)
     plan: dict = field(default_factory=PLAN.copy)
     loss_fn: Callable = squared
+    data: object = field(default_factory=POINTS.copy)
     # Called after parallelize.
     after: Callable = lambda: None
     # What is reported beside the losses.
@@ -111,7 +113,7 @@ def outcome(mesh, name, *arguments):
 def _plain(script):
     optimizer = paddle.optimizer.SGD(2**-6, script.model.parameters())
     script.after()
-    for batch in paddle.to_tensor(POINTS).split(3):
+    for batch in paddle.to_tensor(script.data).split(3):
         total = 0
         for part in batch.split(2):
             loss = script.loss_fn(script.model(part), part) / 2
@@ -127,7 +129,7 @@ def _on_mesh(script, job):
     optimizer = paddle.optimizer.SGD(2**-6, script.model.parameters())
     script.after()
     sizes = {"global_batch": GLOBAL_BATCH, "micro_batch": MICRO_BATCH}
-    for step in job.steps(3, dataset=POINTS, shuffle=False, **sizes):
+    for step in job.steps(3, dataset=script.data, shuffle=False, **sizes):
         loss = step.forward_backward(script.model, script.loss_fn)
         optimizer.step()
         optimizer.clear_grad()
@@ -187,6 +189,29 @@ def batch_statistics():
     norm.register_forward_post_hook(lambda *_: seen.append(1))
     script.report = lambda: [len(seen), *norm.state_dict()["_mean"].tolist()]
     return script
+
+
+def statistics_outside_the_layers():
+    script = Script()
+    norm = script.model.norm = TokenNorm(3)
+    forward = script.model.forward
+    script.model.forward = lambda states: norm(forward(states))
+    script.report = lambda: norm.state_dict()["_mean"].tolist()
+    return script
+
+
+class Penalised(models.Own):
+    """The role loss promises that only the criterion reads the logits."""
+
+    def forward(self, input_ids, labels):
+        loss, logits = super().forward(input_ids, labels)
+        return loss + logits.logsumexp(-1).square().mean()
+
+
+def second_use_of_the_logits():
+    words = np.arange(60).reshape(12, 5)
+    data = [{"input_ids": row, "labels": row} for row in words]
+    return Script(Penalised(layers=1), models.OWN_PLAN, None, data=data)
 
 
 def balancing_loss():

@@ -13,12 +13,14 @@ RIGHT = [
     ("sp=2", ("gradient_penalty",)),
     ("ep=2", ("gradient_penalty",)),
     ("tp=2", ("batch_statistics",)),
+    ("pp=2", ("statistics_outside_the_layers",)),
     ("tp=2,ep=2", ("balancing_loss",)),
 ]
 REFUSED = [
     ("tp=2", ("gradient_hooks", "before"), "Register it after elastic.parallelize"),
     ("pp=2,tp=2", ("with_role", "up", "column"), "likely needs the role column:2"),
     ("tp=2", ("with_role", "gain", None), "give blocks.0.attention.gain the role headwise"),
+    ("tp=2", ("second_use_of_the_logits",), "the model gives another result"),
     ("sp=2", ("batch_statistics",), "blocks.1.after gives another result"),
     ("sp=2", ("balancing_loss",), "which this rank computes from only its own tokens"),
     ("pp=2", ("balancing_loss",), "of the last stage's layers only"),

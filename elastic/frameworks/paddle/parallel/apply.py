@@ -35,6 +35,7 @@ from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.parts import Part
 from elastic.runtime.parallel.placing import Placing, check_share_no_memory, placings_of
 from elastic.runtime.parallel.plan import Plan, Role, Roles
+from elastic.runtime.parallel.statistics import SharedStatistics
 from elastic.runtime.parallel.stored import Stored
 
 Model = TypeVar("Model", bound=nn.Layer)
@@ -88,6 +89,7 @@ def parallelize(
             stage = PaddleStage(model, roles, stage_of, mesh.coordinates["pp"], set(held))
             stage.watch_last_layer()
             cuts.pipeline = PaddlePipeline(stage, mesh)
+            cuts.pipeline.after_run.append(SharedStatistics(framework, model, mesh, stage_of).share)
             vars(model)["forward"] = Root(model.forward, cuts.pipeline)
         first.fill()
 

@@ -38,15 +38,15 @@ class PaddleFramework:
     def buffers_of(self, module: nn.Layer) -> MutableMapping[str, Any]:
         return _compat.own_buffers(module)
 
-    def is_statistic(self, module: nn.Layer, key: str) -> bool:
-        return key in dict(_compat.statistics(module))
+    def statistics_of(self, module: nn.Layer) -> list[Tensor]:
+        return [statistic for _, statistic in _compat.statistics(module)]
 
     def hook_tables(self, module: nn.Layer) -> list[MutableMapping[int, Hook]]:
         return _compat.hook_tables(module)
 
     def needs_its_mode(self, module: nn.Layer) -> bool:
         is_recurrent = isinstance(module, nn.LSTM | nn.GRU | nn.SimpleRNN)
-        return is_recurrent or bool(dict(_compat.statistics(module)))
+        return is_recurrent or bool(self.statistics_of(module))
 
     def is_tested(self, model: nn.Layer, keywords: dict[str, Any]) -> bool:
         config = getattr(model, "config", None)

@@ -102,6 +102,8 @@ def parallelize(
         listed = [module for module in model.modules() if isinstance(module, ExpertList)]
         record.finish(cutting.cuts, parts, listed)
         PlanCheck(record, on_mesh)
+    if mesh.ep > 1 or any(part.sharding for part in parts.values()):
+        _generate_in_step(model)
     _refuse_to_save_a_part(model, spreads, mesh)
     return model
 
@@ -118,6 +120,12 @@ def _refuse_to_save_a_part(model: Any, spreads: dict[Tensor, Spread], mesh: JobM
         savers.append(model)
     for saver in savers:
         saver.save_pretrained = partial(fit.save_if_given_all, saver.save_pretrained)
+
+
+def _generate_in_step(model: nn.Module) -> None:
+    """A rank whose text has ended must go on running the model, since the others need it."""
+    if (pretrained := pretrained_in(model)) and hasattr(pretrained, "generate"):
+        pretrained.generate = partial(pretrained.generate, synced_gpus=True)
 
 
 class _FirstValues:

@@ -29,6 +29,7 @@ from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.parts import Part
 from elastic.runtime.parallel.placing import Placing
 from elastic.runtime.parallel.plan import Roles
+from elastic.runtime.parallel.statistics import SharedStatistics
 from elastic.sharding.box import strides_of
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
@@ -95,6 +96,8 @@ class Cutting:
         if mesh.pp > 1:
             stage = TorchStage(model, roles, stage_of, self._stage, set(self._unplaced))
             cuts.pipeline = TorchPipeline(stage, mesh)
+            statistics = SharedStatistics(record.framework, model, mesh, stage_of)
+            cuts.pipeline.after_run.append(statistics.share)
             if mesh.next_stage is not None:
                 transformers4.record_no_outputs(model)
         if cuts.pipeline or cuts.routers or cuts.sp:

@@ -37,8 +37,9 @@ class TorchFramework:
     def buffers_of(self, module: nn.Module) -> MutableMapping[str, Any]:
         return _compat.own_buffers(module)
 
-    def is_statistic(self, module: nn.Module, key: str) -> bool:
-        return False
+    def statistics_of(self, module: nn.Module) -> list[Tensor]:
+        keeps_any = getattr(module, "track_running_stats", False)
+        return list(module.buffers(recurse=False)) if keeps_any else []
 
     def hook_tables(self, module: nn.Module) -> list[MutableMapping[int, Hook]]:
         return _compat.hook_tables(module)

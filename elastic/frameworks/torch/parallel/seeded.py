@@ -25,6 +25,8 @@ class Seeded:
         self._twins: dict[str, nn.Module] = {}
         self._initialisers: dict[str, list[Callable[[], object]]] = {}
         self._made: tuple[str, dict[str, Tensor]] | None = None
+        # How often each parameter was changed in place as the model was built.
+        self._versions: dict[str, int] = {}
         self._add_twin("", model, None)
 
     def whole(self, name: str) -> Tensor:
@@ -42,6 +44,12 @@ class Seeded:
                 f"{type(self._twins[owner]).__name__}.reset_parameters(), pass weights=, or build "
                 "the model on the CPU."
             )
+        if self._versions.get(name, 0) > _compat.version_of(found):
+            raise TrainingError(
+                f"{name} is on the meta device, and what the model's __init__ has done to it cannot "
+                "be repeated. Move that into the reset_parameters() of its module or of one around "
+                "it, pass weights=, or build the model on the CPU."
+            )
         return found
 
     def _add_twin(self, name: str, module: Any, pretrained: Any) -> nn.Module:
@@ -53,6 +61,8 @@ class Seeded:
                     " Make it a buffer, and set it in reset_parameters()."
                 )
         pretrained = module if is_pretrained(module) else pretrained
+        for key, parameter in module.named_parameters(recurse=False) if not pretrained else ():
+            self._versions[prefix + key] = _compat.version_of(parameter)
         twin = _compat.shallow_copy(module)
         for key, child in _compat.own_children(module).items():
             if child is not None:

@@ -47,6 +47,13 @@ class CutModel:
         self.changes = Changes(framework)
         self.fsdp_changes = Changes(framework)
         self.linears = _linears(framework, roles) if mesh.tp > 1 else []
+        # Which experts run differs between ranks.
+        experts = [role.name for role in roles["experts"]]
+        layers = [
+            layer
+            for layer in layers
+            if not any(layer.name.startswith(f"{name}.") for name in experts)
+        ]
         self.layers = _separable_layers(layers, self.linears)
         self.has_headwise_outside_layers = any(
             not any(is_inside(role.name, layer) for layer in self.layers)
@@ -108,12 +115,13 @@ class CutModel:
         framework = self.framework
         for module in self.modules_of(unit).values():
             parameters = framework.parameters_of(module)
+            statistics = set(framework.statistics_of(module))
             for key, parameter in list(parameters.items()):
                 if parameter is None:
                     continue
                 # While FSDP2's root runs, its tables hold other tensors than the script knows.
                 part = self.parts.get(parameter) or self._slots.get((module, key))
-                yield parameters, key, None if framework.is_statistic(module, key) else part
+                yield parameters, key, None if parameter in statistics else part
             buffers = framework.buffers_of(module)
             for key, buffer in list(buffers.items()):
                 if buffer is not None:

@@ -24,6 +24,8 @@ from elastic.runtime.parallel.framework import Framework, tensors_in
 _DEPTH = 8
 # A longer container is data. Its length is kept, but its items are not looked into.
 _MOST_ITEMS = 1000
+# One of this length is a dataset, which would take too long even to list.
+_DATASET_ITEMS = 100_000
 SMALL_TENSOR = 1 << 16
 _ATOMS = (str, bytes, int, float, type(None), types.ModuleType)
 # Plain records, and the caches that transformers' layers add to.
@@ -85,6 +87,8 @@ class ObjectState:
 
     def _visit(self, path: str, value: Any) -> Iterator[tuple[str, object]]:
         """Remembers its state, and yields what it refers to."""
+        if isinstance(value, dict | list | set | deque) and len(value) > _DATASET_ITEMS:
+            return
         if isinstance(value, dict):
             yield from self._keep(path, partial(dict, value), partial(_fill_dict, value))
         elif isinstance(value, list | set | deque):

@@ -17,12 +17,15 @@ from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.check.side_outputs import Guard
 from elastic.runtime.parallel.check.trials import Call, Outcome, Settings, Trials
+from elastic.runtime.parallel.framework import tensors_in
 from elastic.runtime.reduction import Reduction
 
 log = logging.getLogger("elastic")
 
 # Rounding may send a token to another expert. That does not happen again with jittered weights.
 _ATTEMPTS = 3
+# An input may itself be computed, and rounded differently on each rank.
+_INPUT_TOLERANCE = 1e-4
 
 
 class _Incomparable(Exception):
@@ -51,16 +54,18 @@ class PlanCheck:
         self._cut = cut
         self._framework = cut.framework
         self._reduction = reduction
-        self._passed: set[tuple[bool, bool, bool]] = set()
+        self._passed: set[tuple[bool, ...]] = set()
         self._is_running = False
         self._guard = Guard(cut.framework, self._refuse_side_output)
         self._side_output_problem: str | None = None
+        self._is_guarded_run = False
         # Frozen parameters whose gradients would be wrong, each with what to say if it is thawed.
         self._must_stay_frozen: dict[Tensor, str] = {}
         self.before_call = cut.framework.never_compiled(self._before_call)
         self.call_guarded = cut.framework.never_compiled(self._call_guarded)
         if cut.cuts.pipeline:
             cut.cuts.pipeline.is_check_due = self._is_due
+            cut.cuts.pipeline.after_run.append(self._agree_on_side_outputs)
         vars(cut.model)["forward"] = CheckedForward(cut.model.forward, self)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -68,12 +73,13 @@ class PlanCheck:
 
     # When
 
-    def _kind_of_call(self) -> tuple[bool, bool, bool]:
+    def _kind_of_call(self) -> tuple[bool, ...]:
         """All the ranks that take part in a call agree on it."""
         return (
             self._framework.is_grad_enabled(),
             self._cut.model.training,
             self._reduction.is_driven,
+            self._cut.cuts.gathers_outputs,
         )
 
     def _is_due(self) -> bool:
@@ -85,7 +91,11 @@ class PlanCheck:
             return False
         pipeline = self._cut.cuts.pipeline
         is_training = self._framework.is_grad_enabled()
-        can_check = not pipeline or pipeline.is_held or not (is_training or pipeline.is_running)
+        is_scheduled = bool(pipeline) and (pipeline.is_held or pipeline.is_running)
+        can_check = not pipeline or pipeline.is_held or not (is_training or is_scheduled)
+        # Sampling makes them differ only from the second call on. Training is spared the wait.
+        if not self._reduction.is_driven and (not is_training or (can_check and self._is_due())):
+            self._check_inputs_are_equal(call, ("sp", "tp") if is_scheduled else ("pp", "sp", "tp"))
         if can_check and self._is_due():
             self._check(forward, call)
         if pipeline:
@@ -109,6 +119,9 @@ class PlanCheck:
             raise TrainingError(message)
 
     def _agree_on_side_outputs(self) -> None:
+        if not self._is_guarded_run:
+            return
+        self._is_guarded_run = False
         if problem := self._first_message(self._callers(), self._side_output_problem):
             self._passed.clear()
             raise TrainingError(problem)
@@ -137,6 +150,11 @@ class PlanCheck:
         group.all_reduce(values, "max")
         return float(values.tolist()[0])
 
+    def _keep_in_step(self, layer: int) -> None:
+        """Gathering a layer's weights would hang, or mix them with another's."""
+        if self._shares_weights() and len(set(self._all_texts(self._stage(), str(layer)))) > 1:
+            raise _Incomparable("the data ranks run different layers")
+
     def _all_texts(self, group: Group, own: str) -> list[str]:
         encoded = own.encode()
         length = int(self._largest(group, len(encoded)))
@@ -153,13 +171,33 @@ class PlanCheck:
 
     # What
 
+    def _check_inputs_are_equal(self, call: Call, axes: tuple[str, ...]) -> None:
+        framework = self._framework
+        group = self._cut.mesh.group(*axes)
+        if group.size == 1:
+            return
+        checksum = squares = 0.0
+        for tensor in tensors_in(framework, call):
+            values = framework.finite(tensor)
+            checksum += float((values * framework.noise(values, seed=0)).sum())
+            squares += float(values.square().sum())
+        extremes = framework.doubles([checksum, -checksum, squares])
+        group.all_reduce(extremes, "max")
+        largest, negated_least, squares = extremes.tolist()
+        if largest + negated_least > _INPUT_TOLERANCE * squares**0.5:
+            raise TrainingError(
+                "the ranks that share one copy of the model have called it on different inputs. "
+                "Divide the data by job.mesh.data_rank and data_size, not by the rank, and seed "
+                "what samples by data_rank too."
+            )
+
     def _check(self, forward: Callable[..., Any], call: Call) -> None:
         cut = self._cut
         kind = self._kind_of_call()
         callers = self._callers()
         # Ranks may differ, as when only rank 0 has a hook.
         if self._largest(callers, not cut.is_tested(call[1])):
-            trials = Trials(cut, forward, call)
+            trials = Trials(cut, forward, call, keep_in_step=self._keep_in_step)
             with self._sandbox():
                 problem = self._find_problem(trials)
             if problem := self._first_message(callers, problem):
@@ -168,7 +206,7 @@ class PlanCheck:
                 is_last = cut.mesh.next_stage is None
                 earlier = self._largest(callers, trials.layers_store_tensors and not is_last)
                 self._guard.misses_stages = bool(earlier) and is_last
-                cut.cuts.pipeline.after_next_run = self._agree_on_side_outputs
+                self._is_guarded_run = self._reduction.is_driven
         self._passed.add(kind)
 
     @contextlib.contextmanager
@@ -176,7 +214,7 @@ class PlanCheck:
         cut, framework = self._cut, self._framework
         with contextlib.ExitStack() as undo:
             undo.callback(ObjectState(framework, {"model": cut.model}).restore)
-            changed = [(self, "_is_running", True), (cut.cuts, "gathers_outputs", True)]
+            changed = [(self, "_is_running", True)]
             changed += [(experts, "capacity", None) for experts in cut.routed]
             for owner, key, value in changed:
                 undo.callback(setattr, owner, key, getattr(owner, key))
@@ -238,10 +276,10 @@ class PlanCheck:
             expected, found = Outcome(), Outcome()
             self._together(partial(trials.run, unit, settings, expected))
             error = _error_of(partial(trials.run, unit, replace(settings, is_cut=True), found))
+            if self._largest(stage, _is_out_of_memory(error)):
+                raise _Incomparable("there is too little memory")
             if problem := self._first_message(stage, self._describe(error, unit, found)):
                 return problem
-            if self._largest(stage, expected.has_drawn):
-                raise _Incomparable("it draws random numbers even in eval mode")
 
             compared = Comparison(self._cut, unit, (expected, found), settings.widens)
             cut_results = compared.cut_results() - trials.cut_results
@@ -254,6 +292,8 @@ class PlanCheck:
             in_gradients = compared.problems_with_gradients()
             if is_last or not self._largest(stage, bool(in_results or in_gradients)):
                 break
+            if self._largest(stage, expected.has_drawn):
+                raise _Incomparable("it draws random numbers even in eval mode")
             attempt += 1
 
         replicas = self._cut.mesh.group("sp", "tp")
@@ -288,6 +328,10 @@ class PlanCheck:
     def _log_unchecked(self, what: str, reason: str) -> None:
         if self._cut.mesh.data_rank == 0 and self._stage().rank == 0:
             log.warning("The plan was not checked for %s, since %s", what, reason)
+
+
+def _is_out_of_memory(error: Exception | None) -> bool:
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 def _error_of(run: Callable[[], object]) -> Exception | None:

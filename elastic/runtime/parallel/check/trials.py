@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -68,11 +68,19 @@ class _Recorded:
 
 
 class Trials:
-    def __init__(self, cut: CutModel, forward: Callable[..., Any], call: Call) -> None:
+    def __init__(
+        self,
+        cut: CutModel,
+        forward: Callable[..., Any],
+        call: Call,
+        keep_in_step: Callable[[int], None],
+    ) -> None:
+        """`keep_in_step` raises unless the ranks that share weights give it the same number."""
         self._cut = cut
+        self._keep_in_step = keep_in_step
         self._framework = cut.framework
         self._forward = forward
-        self._call = call
+        self._call = call[0], cut.framework.plain_keywords(cut.model, call[1])
         self._trains = {
             part.name: cut.framework.requires_grad(parameter)
             for parameter, part in cut.parts.items()
@@ -110,7 +118,9 @@ class Trials:
                 side_outputs.watching(framework, self._cut.layers, note_stored),
                 self._on_stage(self._copy(received, settings)),
             ):
-                return self._forward(*call[0], **call[1])
+                output = self._forward(*call[0], **call[1])
+        self._keep_in_step(len(self._cut.layers))
+        return output
 
     def run(self, unit: str, settings: Settings, outcome: Outcome) -> None:
         """Forward, and backward if gradients are on. `outcome` tells how far it got."""
@@ -123,11 +133,11 @@ class Trials:
             call = self._copy(self._call, settings)
         with self._installed(unit, settings, call) as weights:
             self._add_tracing(unit, settings, outcome)
-            with self._framework.seeded(0):
-                first_draw = self._framework.draw()
+            with self._framework.seeded(0), _python_generators_seeded():
+                first_draws = self._draw()
             run = partial(self._run_layer, unit) if unit else partial(self._run_around, inputs)
             with run(call, settings, outcome):
-                outcome.has_drawn = self._framework.draw() != first_draw
+                outcome.has_drawn = self._draw() != first_draws
                 self._backward(unit, outcome.results)
         outcome.results = [result.detach() for result in outcome.results]
         if self._framework.is_grad_enabled():
@@ -147,6 +157,7 @@ class Trials:
         sp = self._cut.cuts.sp if settings.is_cut else None
         if sp:
             whole = tensors_in(framework, call)[0]
+            sp.check_length(whole.shape[1])
             own = sp.own_part(whole, 1).contiguous()
             call = framework.map_tensors(lambda given: own if given is whole else given, call)
         state = side_outputs.state_before_call(framework, name, layer, call)
@@ -187,13 +198,30 @@ class Trials:
         state = side_outputs.state_before_call(framework, "", cut.model, call)
         with self._on_stage(received):
             with side_outputs.watching(framework, cut.layers, note):
-                result = self._forward(*call[0], **framework.plain_keywords(cut.model, call[1]))
+                result = self._forward(*call[0], **call[1])
             state.replace_new_tensors(note)
             # An earlier stage gives only what its last layer has given.
-            is_last = cut.mesh.next_stage is None
-            outcome.results = (tensors_in(framework, result) if is_last else []) + given_to_layers
+            results = self._results_in(result, settings) if cut.mesh.next_stage is None else []
+            outcome.results = results + given_to_layers
         with self._on_stage(received):
             yield
+
+    def _results_in(self, output: Any, settings: Settings) -> list[Tensor]:
+        """Where the logits stay cut, only the loss is read, or else the logits for it."""
+        cuts = self._cut.cuts
+        if cuts.gathers_outputs:
+            return tensors_in(self._framework, output)
+        if isinstance(output, Mapping) and output.get("loss") is not None:
+            output = output["loss"]
+        result = tensors_in(self._framework, output)[0]
+        if settings.is_cut and result.ndim < 3:
+            return [cuts.sp.fan_out(cuts.sp.sum(result)) / cuts.sp.size if cuts.sp else result]
+        if settings.is_cut and cuts.tp and cuts.vocabulary:
+            result = cuts.tp.gather(result, -1, cuts.vocabulary)
+        if settings.is_cut and cuts.sp:
+            tokens = cuts.sp.sum(self._framework.doubles([float(result.shape[1])]))
+            result = cuts.sp.gather(result, 1, int(tokens.tolist()[0]))
+        return [result]
 
     def _record_layer(
         self,
@@ -204,6 +232,7 @@ class Trials:
         *arguments: Any,
         **keywords: Any,
     ) -> Any:
+        self._keep_in_step(list(self._cut.layers).index(name))
         call = self._copy((arguments, keywords), settings)
         state = ObjectState(self._framework, {"": call})
         # Only the tables are put back, since the model may go on to read what the layer stores.
@@ -342,6 +371,9 @@ class Trials:
         if tp and not (part and part.tp_cut):
             gradient = tp.sum(gradient) / (1 if part and part.is_headwise else tp.size)
         return gradient
+
+    def _draw(self) -> tuple[float, ...]:
+        return self._framework.draw(), random.random(), np.random.random()
 
     def _on_stage(self, received: list[Tensor]) -> contextlib.AbstractContextManager[None]:
         pipeline = self._cut.cuts.pipeline

@@ -1,0 +1,50 @@
+"""The running statistics of a module that has no role, and so is on every pipeline stage.
+
+A stage that ends before the module never runs it, and one that begins after it gives it NaN. The
+first stage that runs it has the real input, and shares its statistics after each step.
+"""
+
+from functools import partial
+from typing import Self
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.framework import Framework
+from elastic.runtime.parallel.plan import Module
+from elastic.runtime.parallel.stages import stage_of
+
+
+class SharedStatistics:
+    def __init__(
+        self, framework: Framework, model: Module, mesh: JobMesh, stages: dict[str, int]
+    ) -> None:
+        self._framework = framework
+        self._mesh = mesh
+        self._modules = [
+            module
+            for name, module in model.named_modules()
+            if stage_of(name, stages) is None and framework.statistics_of(module)
+        ]
+        self._have_run: set[int] = set()
+        for number, module in enumerate(self._modules):
+            module.register_forward_hook(partial(SharedStatistics._note, self, number))
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def share(self) -> None:
+        """Every stage calls it."""
+        if not self._modules:
+            return
+        group = self._mesh.group("pp")
+        numbers = range(len(self._modules))
+        own = [float(group.rank if number in self._have_run else group.size) for number in numbers]
+        self._have_run.clear()
+        first_stages: Tensor = self._framework.doubles(own)
+        group.all_reduce(first_stages, "min")
+        for module, stage in zip(self._modules, first_stages.tolist(), strict=True):
+            for statistic in self._framework.statistics_of(module) if stage < group.size else ():
+                group.broadcast(statistic.detach(), int(stage))
+
+    def _note(self, number: int, *_: object) -> None:
+        self._have_run.add(number)
