@@ -33,8 +33,8 @@ def _has_only_some_parameters(draw: Draw) -> bool:
     return draw.is_cut or (draw.stage > 0 and draw.size("sharding") > 1)
 
 
-def _raises_on_some_ranks(draw: Draw) -> bool:
-    if draw.size("pp") > 1:
+def _cannot_try_again(draw: Draw) -> bool:
+    if draw.size("pp") > 1 or draw.has("shard_parameters"):
         return draw.has("retry", "retry_on_one_rank")
     return draw.size("dp", "sharding") > 1 and draw.has("retry_on_one_rank")
 
@@ -86,24 +86,19 @@ REFUSALS = (
         r"other memory",
     ),
     Refusal(
-        "reading the elements of a ShardedOptimizer's gradient",
-        lambda draw: draw.stage > 0 and draw.has("own_squares"),
-        r"\bpow\b",
-    ),
-    Refusal(
         "a hand-written norm over one pipeline stage's gradients",
         lambda draw: draw.size("pp") > 1 and draw.has("own_norm", "own_squares"),
-        r"stage",
+        r"only some of the parameters",
     ),
     Refusal(
         "an optimizer that looks across parameters, of which a rank has only some",
         lambda draw: draw.optimizer == "Normalised" and _has_only_some_parameters(draw),
-        r"Normalised",
+        r"depends on the others",
     ),
     Refusal(
-        "trying again after backward has raised on only some ranks",
-        _raises_on_some_ranks,
-        r"backward",
+        "trying again after an exception in backward: with pp or FSDP2, or on some ranks only",
+        _cannot_try_again,
+        r"exception",
     ),
 )
 
