@@ -1,8 +1,10 @@
 """What the ranks of test_saving.py run."""
 
 import copy
+import gc
 import os
 import pickle
+import weakref
 from unittest import mock
 
 import torch
@@ -231,6 +233,14 @@ def trained(mesh, kind, sharded):
         step.forward_backward(model)
         optimizer.step()
     return job, model, optimizer
+
+
+def is_freed_once_deleted(mesh, sharded):
+    _, model, optimizer = trained(mesh, "AdamW", sharded)
+    reference = weakref.ref(model)
+    del model, optimizer
+    gc.collect()
+    return reference() is None
 
 
 def saves_optimizer(mesh, kind, sharded):

@@ -130,6 +130,11 @@ def test_half_of_an_optimizer_is_never_saved_as_the_whole(call, mesh, kind, shar
     assert all("whose state lacks it" in found["lacking"] for found in (first, second))
 
 
+@pytest.mark.parametrize("mesh, sharded", [("pp=2", False), ("tp=2", True), ("sharding=2", True)])
+def test_being_ready_to_rescue_a_model_does_not_keep_it_alive(call, mesh, sharded):
+    assert all(call("is_freed_once_deleted", mesh, sharded))
+
+
 SAVES_AFTER_THE_LOOP = """
 import torch
 import elastic
