@@ -57,11 +57,13 @@ class ModelNorms:
         self.lacks_parameters = mesh.pp > 1 or any(
             spread.is_one_expert for spread in spreads.values()
         )
+        cuts = {spread.cut_axes for spread in spreads.values()}
+        self.is_only_fully_sharded = cuts == {("sharding",)} and mesh.pp * mesh.tp * mesh.ep == 1
         self._autograd = autograd
         self._spreads = spreads
         self._ranks_with_gradients: Sequence[int] = ()
-        # Numbers of the gradients that the script has reduced to a value, ahead of any scaling.
-        self._read: set[int] | None = None
+        # The gradients that the script has reduced to a value since it last scaled or totalled any.
+        self._read: set[int] = set()
 
     def measure(self, plain: Collection[Tensor]) -> None:
         """After the passes, on every rank. `plain` has the parameters of plain optimizers."""
@@ -87,35 +89,38 @@ class ModelNorms:
         totals = sums.tolist()
 
         self._ranks_with_gradients = [rank for rank, has in enumerate(totals[self.count :]) if has]
-        self._read = set() if self.lacks_parameters else None
+        self._read.clear()
         for gradient in cut.values():
             gradient.norm = math.sqrt(totals[gradient.spread.number])
         for parameter, gradient in gradients.items():
             autograd.track(parameter, gradient)
 
     def note_read(self, number: int) -> None:
-        if self._read is not None:
-            self._read.add(number)
+        self._read.add(number)
 
     def check_scaling(self) -> None:
         """Refuses a factor that looks computed from a norm which left out the other ranks."""
         read = self._read
-        self._read = None
-        if read and len(read) > 1 and read >= self._own_numbers():
+        self._read = set()
+        if len(read) > 1 and read >= self._own_numbers():
             raise TrainingError(
                 "the script has taken each gradient's norm as a number, and now scales the "
                 f"gradients, but on {self.mesh} this rank has only some of the parameters. {_FIX}"
             )
 
     def covers_this_rank(self, numbers: Collection[int]) -> bool:
-        return len(numbers) >= len(own := self._own_numbers()) and own <= set(numbers)
+        return not any(
+            spread.number not in numbers and self._autograd.has_gradient(parameter)
+            # From the end, where a sum that is still growing has its gap.
+            for parameter, spread in reversed(self._spreads.items())
+        )
 
     def gather(self, own: Mapping[int, float]) -> list[float]:
         """From a value for each of this rank's gradients, returns one for each of the model's."""
         if not self.covers_this_rank(own):
             raise self.partial_norm_error()
         mesh, ranks = self.mesh, self._ranks_with_gradients
-        self._read = None
+        self._read.clear()
         if len(ranks) < 2:
             return [own[number] for number in sorted(own)]
         wait_for_ranks(

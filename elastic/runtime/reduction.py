@@ -140,16 +140,9 @@ class Reduction:
         if self._returned:
             self._returned.end_passes()
         plain = self._returned.parameters if self._returned else []
-        if self.model_norms.lacks_parameters or self._mixes_cuts(plain):
+        has_cut = any(self.spreads[parameter].is_cut for parameter in plain)
+        if has_cut or self.model_norms.lacks_parameters:
             self.model_norms.measure(plain)
-
-    def _mixes_cuts(self, parameters: Sequence[Tensor]) -> bool:
-        """Whether the framework cannot take their norm, as it can if FSDP2 alone has cut all."""
-        kinds = {
-            self.spreads[parameter].cut_axes if self.spreads[parameter].is_cut else ()
-            for parameter in parameters
-        }
-        return any(kinds) and (kinds != {("sharding",)} or self.mesh.tp * self.mesh.ep > 1)
 
     def _update_returned(self) -> None:
         if self.mesh.sizes.world_size == 1:

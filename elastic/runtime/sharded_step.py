@@ -2,16 +2,18 @@
 
 import logging
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.gradient_views import scale
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.portions import Portion
 from elastic.runtime.reduction import Reduction
+from elastic.runtime.sharded_gradients import Tally
 
 log = logging.getLogger("elastic")
 
@@ -33,20 +35,27 @@ class ShardedStep:
         self._on_mesh, self.max_grad_norm = on_mesh, max_grad_norm
         # Of the last step, over the whole mesh and before clipping.
         self.grad_norm: float | None = None
-        self.names: dict[Tensor, list[str]] = defaultdict(list)
+        self.names: dict[Tensor, list[str]] = {}
         for name, parameter in named:
-            self.names[parameter].append(name)
+            self.names.setdefault(parameter, []).append(name)
         # Each group's parameters, as the user gave them.
         self.given = [list(parameters) for parameters, _ in groups]
-        self._check_parameters()
+        everything = [parameter for given in self.given for parameter in given]
+        # Such as a loss's temperature. Their gradients are whole, and in `grad`.
+        self.outside = [parameter for parameter in everything if parameter not in self.names]
+        self._check_parameters(everything)
         autograd = on_mesh.autograd
         self._members = {
             parameter: autograd.member_of(parameter, on_mesh.spreads[parameter], is_whole)
             for parameters, is_whole in groups
             for parameter in parameters
-            if autograd.trains(parameter)
+            if autograd.trains(parameter) and parameter in self.names
         }
-        self._frozen = [it for given in self.given for it in given if it not in self._members]
+        self._frozen = [
+            parameter
+            for parameter in everything
+            if parameter in self.names and parameter not in self._members
+        ]
         names = {parameter: self.names[parameter][0] for parameter in self._members}
         self._gradients = on_mesh.claim(self._members, names, stage)
         buckets = self._gradients.reducer.buckets
@@ -63,26 +72,43 @@ class ShardedStep:
     def _step_optimizers(self) -> None:
         raise NotImplementedError
 
-    def _unscale(self, scale: float) -> bool:
-        """For a gradient scaler: whether they are finite, on the whole mesh."""
+    def _can_step_outside_model(self, parameter: Tensor) -> bool:
+        return False
+
+    def _tally(self) -> Tally:
         self._on_mesh.recover()
-        self.grad_norm = self._gradients.tally().norm / scale
-        self._gradients.scale_all(1 / scale)
+        norm, used = self._gradients.tally()
+        autograd = self._on_mesh.autograd
+        outside = map(autograd.own_gradient, filter(autograd.has_gradient, self.outside))
+        squares = autograd.power_sums(list(outside), 2.0)
+        return Tally(math.sqrt(norm * norm + sum(squares)) if squares else norm, used)
+
+    def _scale_gradients(self, factor: float) -> None:
+        self._gradients.scale_all(factor)
+        autograd = self._on_mesh.autograd
+        for parameter in filter(autograd.has_gradient, self.outside):
+            autograd.change(parameter.grad, scale(factor))
+
+    def _unscale(self, loss_scale: float) -> bool:
+        """For a gradient scaler: whether they are finite, on the whole mesh."""
+        self.grad_norm = self._tally().norm / loss_scale
+        self._scale_gradients(1 / loss_scale)
         if not math.isfinite(self.grad_norm):
             # The squares of scaled gradients overflow long before those do.
             self._gradients.forget_norms()
-            self.grad_norm = self._gradients.tally().norm
+            self.grad_norm = self._tally().norm
         return math.isfinite(self.grad_norm)
 
     def _step(self) -> None:
-        self._on_mesh.recover()
-        self.grad_norm, used = self._gradients.tally()
+        self.grad_norm, used = self._tally()
         if math.isfinite(self.grad_norm):
             self._clip(self.grad_norm, used)
             self._update(used)
         elif self._on_mesh.mesh.rank == 0:
             log.warning("a step is skipped, since its gradient's norm is %s", self.grad_norm)
         self._gradients.use_up()
+        for parameter in self.outside:
+            self._on_mesh.autograd.pop(parameter)
 
     def _update(self, used: set[int]) -> None:
         pieces = [piece for index, piece in enumerate(self.pieces.values()) if index in used]
@@ -117,20 +143,21 @@ class ShardedStep:
                 ". To go from one mesh to another, give the optimizer itself to elastic.checkpoint."
             )
 
-    def _check_parameters(self) -> None:
-        seen: set[Tensor] = set()
-        for parameter in (it for given in self.given for it in given):
-            if parameter not in self.names:
+    def _check_parameters(self, parameters: list[Tensor]) -> None:
+        # A pipeline stage may have nothing that trains.
+        is_of_another_model = len(self.outside) == len(parameters) and self._on_mesh.mesh.pp == 1
+        for parameter in self.outside:
+            if is_of_another_model or not self._can_step_outside_model(parameter):
                 raise TrainingError(
                     f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
                     "the model's. Make the optimizer after elastic.parallelize, from "
-                    "model.parameters(), and wrap it once."
+                    "model.parameters(), and wrap it once. Give any other parameter a plain "
+                    "optimizer of its own."
                 )
-            if parameter in seen:
-                raise TrainingError(
-                    f"{self.names[parameter][0]} is given to an optimizer twice. Keep one."
-                )
-            seen.add(parameter)
+        for parameter, uses in Counter(parameters).items():
+            if uses > 1:
+                name = self.names.get(parameter, ["a parameter"])[0]
+                raise TrainingError(f"{name} is given to an optimizer twice. Keep one.")
 
     def _check_is_stepping(self, optimizer: object, *_: object) -> None:
         if not self._is_stepping:

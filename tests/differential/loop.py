@@ -165,8 +165,9 @@ class Loop:
         if draw.has("own_norm"):
             norms = [parameter.grad.norm().item() for parameter in self._with_gradients()]
             norm = math.hypot(*norms)
-            self._record.shared[f"own norm of step {index}"] = norm
             self._scale_gradients(0.5 / max(norm, 0.5))
+            # Only now, since what Python has made of the numbers shows no sooner than its use.
+            self._record.shared[f"own norm of step {index}"] = norm
         for name, (most, order) in _CLIPS.items():
             if draw.has(name):
                 norm = program.clip_norm(self._clipped_parameters(), most, order)

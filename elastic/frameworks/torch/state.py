@@ -56,7 +56,7 @@ class State:
             # Late, since it brings the whole runtime along.
             from elastic.frameworks.torch.training import optimizer_state
 
-            if unfolded := optimizer_state.unfold(value, saved):
+            if unfolded := optimizer_state.unfold(value, saved, self._names_in_sharded(value)):
                 return unfolded
         if not optimizers.is_ordinary(value):
             optimizers.check_has_places(value, saved)
@@ -72,10 +72,18 @@ class State:
         share: Share | None = state_dicts.share_of(value) if state_dicts else None
         return share or optimizers.share_of(value)
 
+    def _names_in_sharded(self, optimizer: Any) -> dict[torch.Tensor, list[str]]:
+        """It knows its model's names. Any others come from the state, as for a plain one."""
+        known: dict[torch.Tensor, list[str]] = getattr(optimizer, "names", {})
+        if not getattr(optimizer, "outside", None):
+            return known
+        given = (parameter for group in optimizer.given for parameter in group)
+        return self._names.of((parameter, known.get(parameter, [None])[0]) for parameter in given)
+
     def _numbered_groups(self, optimizer: Any) -> numbered.Groups | None:
         """None for an optimizer that loads in a way of its own, and so knows its own numbers."""
         if _is_sharded(optimizer):
-            groups, names = optimizer.given, optimizer.names
+            groups, names = optimizer.given, self._names_in_sharded(optimizer)
         elif optimizers.is_ordinary(optimizer):
             groups = [group["params"] for group in optimizer.param_groups]
             names = self._names.of(optimizers.parameters_of(optimizer))

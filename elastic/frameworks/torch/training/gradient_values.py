@@ -11,6 +11,7 @@ from torch import Tensor
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.training.calls import Call, number_in
+from elastic.runtime.gradient_numbers import GradientNumber
 from elastic.runtime.model_norms import ModelNorms
 
 # Their result says nothing of the values, or only shows them.
@@ -74,6 +75,8 @@ def _serve(call: Call) -> Any:
     if call.name in _NEED_A_PLAIN_TENSOR:
         return call.function(first.detach(), *call.arguments[1:], **call.keywords)
     result = call.run()
+    if call.name == "item" and (number := first.numbers[0]) is not None:
+        return GradientNumber(result, first.model_norms, {number: result})
     if not isinstance(result, Tensor) or any(result is given for given in call.arguments):
         return result
     if call.name in ("stack", "cat") and result.ndim == 1:
@@ -115,7 +118,7 @@ def _add(call: Call, norms: ModelNorms) -> Tensor:
         terms += getattr(operand, "terms", None) or [float(operand)]
     result: Tensor = call.run()
     own = [number for number in numbers if number is not None]
-    if not norms.covers_this_rank(own):
+    if not norms.covers_this_rank(set(own)):
         is_single = len(own) == 1
         return _marked(
             result, norms, [own[0]] if is_single else numbers, None if is_single else terms

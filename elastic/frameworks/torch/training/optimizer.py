@@ -14,18 +14,15 @@ from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.tensors import local_of
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
-from elastic.frameworks.torch.training.optimizer_probe import looks_across_parameters
-from elastic.frameworks.torch.training.pieces import GatheredPiece, Piece
+from elastic.frameworks.torch.training.optimizer_probe import ELEMENTWISE, looks_across_parameters
+from elastic.frameworks.torch.training.pieces import GatheredPiece, OutsidePiece, Piece
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.export import cut_models
 from elastic.runtime.job import init
 from elastic.runtime.sharded_step import check_settings, needs_all_parameters, unknown_scaler
 
 _THIRD_STAGE = "for 3, give elastic.parallelize shard_parameters=True"
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
-)
 
 
 class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.Optimizer):
@@ -62,6 +59,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
             kind = GatheredPiece if member.is_whole and member.spread.is_cut else Piece
             bucket = reducer.bucket_of[index]
             self.pieces[parameter] = kind(parameter, member.spread, bucket, index, on_mesh.mesh)
+        self.outside_pieces = [OutsidePiece(parameter, on_mesh.mesh) for parameter in self.outside]
 
         first, *others = (it.defaults for it in self.optimizers)
         shared = {key: value for key, value in first.items() if all(key in it for it in others)}
@@ -134,9 +132,13 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
             for group, given in zip(self.param_groups, self.given, strict=True):
                 group["params"] = list(given)
 
+    def _can_step_outside_model(self, parameter: Tensor) -> bool:
+        is_plain = type(parameter) in (Tensor, nn.Parameter) and not parameter.is_meta
+        return is_plain and cut_models.owner_of(parameter) is None
+
     def _clip(self, norm: float, used: set[int]) -> None:
         if self.max_grad_norm is not None and (factor := self.max_grad_norm / (norm + 1e-6)) < 1:
-            self._gradients.scale_all(factor)
+            self._scale_gradients(factor)
 
     def _step_optimizers(self) -> None:
         with self.holding_shares():
@@ -163,7 +165,12 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
             for group in optimizer.param_groups:
                 pieces = [self.pieces.get(parameter) for parameter in group["params"]]
                 owned = [piece for piece in pieces if piece and piece.is_owned]
-                self._holders.append([piece.holder for piece in owned])
+                outside = [
+                    parameter for parameter in group["params"] if parameter not in self.names
+                ]
+                self._holders.append([piece.holder for piece in owned] + outside)
+                for parameter in filter(earlier.get, outside):
+                    optimizer.state[parameter] = earlier[parameter]
                 group.pop("param_names", None)
                 for piece in owned:
                     if state := earlier.get(piece.parameter):
@@ -217,10 +224,13 @@ def _listed(given: Any) -> list[optim.Optimizer]:
     for optimizer in optimizers:
         if isinstance(optimizer, optim.LBFGS | optim.SparseAdam):
             kind = type(optimizer).__name__
-            raise TrainingError(f"{kind} cannot work on shares. Use another optimizer.")
+            raise TrainingError(
+                f"{kind} cannot work on shares. Leave it out of ShardedOptimizer, and step it "
+                "yourself."
+            )
     return optimizers
 
 
 def _needs_whole(optimizer: optim.Optimizer, elementwise: bool | None) -> bool:
     # Not a subclass, which may look at a whole tensor.
-    return not (type(optimizer) in _ELEMENTWISE if elementwise is None else elementwise)
+    return not (type(optimizer) in ELEMENTWISE if elementwise is None else elementwise)

@@ -17,6 +17,11 @@ from elastic.frameworks.torch.training import seeds
 
 log = logging.getLogger("elastic")
 
+# Each element's update depends on that element alone.
+ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
 _PARAMETERS_PER_GROUP = 2
 _STEPS = 6
 # Of the other parameters' gradients, on both sides of any usual threshold for clipping.

@@ -1,5 +1,6 @@
 """A `ShardedOptimizer`'s state, in the form that a plain optimizer's has in a checkpoint."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,42 +12,48 @@ from elastic.checkpoint.optimizers import mismatched
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.frameworks.torch import arrays, optimizers
 from elastic.frameworks.torch.training.optimizer import ShardedOptimizer
-from elastic.frameworks.torch.training.pieces import Piece
+from elastic.frameworks.torch.training.pieces import OutsidePiece, Piece
 from elastic.runtime.portions import replicated
 
+Names = Mapping[torch.Tensor, list[str]]
+AnyPiece = Piece | OutsidePiece
 
-def unfold(optimizer: torch.optim.Optimizer, saved: object) -> Unfolded | None:
+
+def unfold(optimizer: torch.optim.Optimizer, saved: object, names: Names) -> Unfolded | None:
     if not isinstance(optimizer, ShardedOptimizer):
         return None
-    return _unfold_to_save(optimizer) if saved is None else _unfold_to_load(optimizer, saved)
+    if saved is None:
+        return _unfold_to_save(optimizer, names)
+    return _unfold_to_load(optimizer, saved, names)
 
 
-def _unfold_to_save(sharded: ShardedOptimizer) -> Unfolded:
+def _unfold_to_save(sharded: ShardedOptimizer, names: Names) -> Unfolded:
     state = {}
     for optimizer, piece in _owned(sharded):
         held = dict(optimizer.state.get(piece.holder, {}))
         if piece.master is not None:
             held[MASTER_WEIGHT] = piece.master
         if held:
-            name = sharded.names[piece.parameter][0]
+            name = names[piece.parameter][0]
             state[name] = {key: _placed(piece, key, value) for key, value in held.items()}
-    names = [[sharded.names[parameter][0] for parameter in given] for given in sharded.given]
-    groups = optimizers.named_groups(sharded.param_groups, names)
+    members = [[names[parameter][0] for parameter in given] for given in sharded.given]
+    groups = optimizers.named_groups(sharded.param_groups, members)
     return Unfolded({"state": state, "param_groups": groups}, lambda _: None)
 
 
-def _unfold_to_load(sharded: ShardedOptimizer, saved: Any) -> Unfolded:
+def _unfold_to_load(sharded: ShardedOptimizer, saved: Any, names: Names) -> Unfolded:
     if (found := optimizers.Saved.read(saved)) is None:
         return mismatched()
-    name_of = {it: found.name_among(sharded.names[it]) for given in sharded.given for it in given}
+    name_of = {it: found.name_among(names[it]) for given in sharded.given for it in given}
     kinds = [type(it).__name__ for it in sharded.optimizers for _ in it.param_groups]
-    names = [[name_of[parameter] for parameter in given] for given in sharded.given]
-    restore_groups = found.match_groups(sharded.param_groups, kinds, names)
+    members = [[name_of[parameter] for parameter in given] for given in sharded.given]
+    restore_groups = found.match_groups(sharded.param_groups, kinds, members)
 
     wanted: dict[str, Any] = {name: {} for name in name_of.values() if not found.has(name)}
     # What a parameter had before it was frozen is of no use now.
     for parameter, name in name_of.items():
-        if parameter not in sharded.pieces and name in found.state:
+        is_frozen = parameter in sharded.names and parameter not in sharded.pieces
+        if is_frozen and name in found.state:
             wanted.setdefault(name, None)
     groups = {
         parameter: group
@@ -87,17 +94,18 @@ def _unfold_to_load(sharded: ShardedOptimizer, saved: Any) -> Unfolded:
     return Unfolded({"state": wanted, "param_groups": None}, restore)
 
 
-def _owned(sharded: ShardedOptimizer) -> list[tuple[torch.optim.Optimizer, Piece]]:
+def _owned(sharded: ShardedOptimizer) -> list[tuple[torch.optim.Optimizer, AnyPiece]]:
     owners = {
         parameter: optimizer
         for optimizer in sharded.optimizers
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
-    return [(owners[piece.parameter], piece) for piece in sharded.pieces.values() if piece.is_owned]
+    pieces: list[AnyPiece] = [*sharded.pieces.values(), *sharded.outside_pieces]
+    return [(owners[piece.parameter], piece) for piece in pieces if piece.is_owned]
 
 
-def _placed(piece: Piece, key: str, value: Any) -> Any:
+def _placed(piece: AnyPiece, key: str, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if key != "step" and value.shape == piece.holder.shape:
@@ -105,7 +113,7 @@ def _placed(piece: Piece, key: str, value: Any) -> Any:
     return Sharded(value, tuple(value.shape), replicated(piece.layout.grid))
 
 
-def _blank(piece: Piece, group: dict[str, Any], key: str, saved: Any, live: Any) -> Any:
+def _blank(piece: AnyPiece, group: dict[str, Any], key: str, saved: Any, live: Any) -> Any:
     """What to load one state into. None takes whatever was saved."""
     if not isinstance(saved, LazyTensor) or key in POWERS:
         return None

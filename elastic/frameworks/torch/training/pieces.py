@@ -9,9 +9,10 @@ from torch import Tensor
 from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.portions import Gathering, Portion
+from elastic.runtime.portions import Gathering, Portion, replicated
 from elastic.runtime.spread import Spread
 from elastic.sharding.box import Box
+from elastic.sharding.grid import Grid
 
 
 class Piece(Portion):
@@ -85,6 +86,22 @@ class Piece(Portion):
             torch.where(is_kept, self.master, weights, out=self.master)
         self.holder.data = weights if self.master is None else self.master
         self.holder.grad = gradient
+
+
+class OutsidePiece:
+    """A parameter outside the model, such as a loss's temperature. All ranks step it whole."""
+
+    master = None
+    is_owned = True
+
+    def __init__(self, parameter: Tensor, mesh: JobMesh) -> None:
+        self.parameter = parameter
+        self.holder = parameter
+        self.shape = tuple(parameter.shape)
+        self.layout = replicated(Grid.of_mesh(mesh.sizes))
+
+    def take_master(self, master: Tensor | None) -> None:
+        """It has none."""
 
 
 class GatheredPiece(Piece):

@@ -2,10 +2,11 @@
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from torch import optim
+from torch import Tensor, optim
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -13,12 +14,17 @@ from torch.optim.optimizer import (
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.training import tracked_gradients
-from elastic.frameworks.torch.training.optimizer_probe import looks_across_parameters
+from elastic.frameworks.torch.training.optimizer_probe import ELEMENTWISE, looks_across_parameters
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.model_norms import LocalGradient
 
 # For each optimizer that has stepped a cut model, whether it looks across parameters.
 _verdicts: weakref.WeakKeyDictionary[optim.Optimizer, bool] = weakref.WeakKeyDictionary()
+
+# The script's own groups, of an optimizer whose step has split them.
+_unsplit: weakref.WeakKeyDictionary[optim.Optimizer, list[dict[str, Any]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @functools.cache
@@ -37,13 +43,28 @@ def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
     # One that takes norms across parameters needs them as plain scalars.
     if not _verdicts[optimizer]:
         tracked_gradients.suspend()
+    if type(optimizer) in ELEMENTWISE:
+        groups = _unsplit.setdefault(optimizer, optimizer.param_groups)
+        optimizer.param_groups = [part for group in groups for part in _split(group)]
 
 
 @_compat.never_compiled
 def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    if optimizer in _unsplit:
+        optimizer.param_groups = _unsplit.pop(optimizer)
     if optimizer in _verdicts:
         tracked_gradients.release_copies()
         tracked_gradients.resume()
+
+
+def _split(group: dict[str, Any]) -> list[dict[str, Any]]:
+    """torch's foreach and fused steps take plain tensors, or DTensors of one device mesh."""
+    by_mesh: dict[object, list[Tensor]] = defaultdict(list)
+    for parameter in group["params"]:
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    if len(by_mesh) < 2:
+        return [group]
+    return [group | {"params": parameters} for parameters in by_mesh.values()]
 
 
 def _local_gradients(optimizer: optim.Optimizer) -> Iterator[LocalGradient]:
@@ -62,6 +83,11 @@ def _check(optimizer: optim.Optimizer, gradients: list[LocalGradient]) -> bool:
         raise TrainingError(
             f"{kind} cannot step a parameter that {norms.mesh} has cut. Leave the parameter out of "
             "the plan, or use another optimizer."
+        )
+    if is_cut and isinstance(optimizer, optim.Adafactor):
+        raise TrainingError(
+            f"{kind} must see whole parameters, and {norms.mesh} has cut some. Wrap it in "
+            "elastic.ShardedOptimizer, which gathers each for its step."
         )
     looks_across = looks_across_parameters(optimizer)
     if looks_across and norms.lacks_parameters:

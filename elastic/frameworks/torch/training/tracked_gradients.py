@@ -172,4 +172,7 @@ def _reduce(call: Call, origin: _Origin) -> Any:
         value = call.run()
     if value.ndim:
         return value
+    if is_cut and norms.is_only_fully_sharded:
+        # As under a script's own FSDP2, whose norms it may go on to call `full_tensor` on.
+        return subject.from_local(value, subject.device_mesh, run_check=False)
     return gradient_values.of_one_gradient(value, local.spread.number, norms)
