@@ -38,12 +38,32 @@ TENSORS = {
     **attributes("torch._C", "_current_autograd_node"),
     **attributes("torch.utils._pytree", "tree_map"),
     **attributes("torch._compile", "_disable_dynamo"),
+    **attributes("torch:Tensor", "_make_wrapper_subclass"),
+    **attributes("torch._C", "DisableTorchFunctionSubclass"),
+    **attributes("torch", "_foreach_norm", "_has_compatible_shallow_copy_type"),
 }
 DTENSORS = {
     **attributes("torch.distributed.tensor:DTensor", "_local_tensor", "_spec"),
     **attributes("torch.distributed.tensor.placement_types", "_StridedShard"),
     **attributes("torch.distributed._functional_collectives:AsyncCollectiveTensor", "trigger_wait"),
 }
+
+
+# As `__torch_function__` sees them: how the name of an operation on a list of tensors begins, and
+# what `Module.to` asks about each gradient.
+FOREACH_PREFIX = "_foreach_"
+SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
+
+
+def new_without_storage(kind: type, size: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of a subclass that has `__torch_dispatch__`."""
+    strides = [0] * len(size)
+    return _torch.Tensor._make_wrapper_subclass(kind, size, strides, dtype=dtype, device=device)
+
+
+def without_subclass_functions() -> contextlib.AbstractContextManager[object]:
+    """Inside it, no tensor subclass's `__torch_function__` is called."""
+    return _torch._C.DisableTorchFunctionSubclass()
 
 
 def version_of(tensor: Tensor) -> int:
@@ -300,12 +320,22 @@ _OPTIMIZER_HOOKS = (
     *("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"),
     *("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"),
 )
-OPTIMIZERS = mentions("torch.optim:Optimizer", *_OPTIMIZER_HOOKS)
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+OPTIMIZERS = mentions("torch.optim:Optimizer", *_OPTIMIZER_HOOKS, *_STEP_HOOKS)
 SCALER = mentions("torch.amp:GradScaler", "_unscale_grads_", "_step_supports_amp_scaling")
 
 
 def has_optimizer_state_hooks(optimizer: object) -> bool:
     return any(getattr(optimizer, name, None) for name in _OPTIMIZER_HOOKS)
+
+
+def without_optimizer_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    return attributes | {name: {} for name in (*_OPTIMIZER_HOOKS, *_STEP_HOOKS)}
+
+
+def step_without_hooks(kind: Any) -> Callable[[Any], object]:
+    """torch wraps an optimizer's `step` in a function that calls all the hooks."""
+    return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
 
 
 class SkipsOwnSteps:
