@@ -40,7 +40,8 @@ TENSORS = {
     **attributes("torch._compile", "_disable_dynamo"),
     **attributes("torch:Tensor", "_make_wrapper_subclass"),
     **attributes("torch._C", "DisableTorchFunctionSubclass"),
-    **attributes("torch", "_foreach_norm", "_has_compatible_shallow_copy_type"),
+    **attributes("torch", "_has_compatible_shallow_copy_type"),
+    "torch._foreach_, as in _foreach_norm": lambda: getattr(torch, f"{FOREACH_PREFIX}norm"),
 }
 DTENSORS = {
     **attributes("torch.distributed.tensor:DTensor", "_local_tensor", "_spec"),
@@ -240,12 +241,13 @@ HOOKS = {
 }
 
 
-def _probe_fsdp_groups() -> object:
+def _probe_fsdp_groups() -> None:
     """Later releases have a list of them."""
     state = f"{_FSDP}._fsdp_state:FSDPState"
-    with contextlib.suppress(AttributeError):
-        return find_mention(state, "_fsdp_param_groups")
-    return find_mention(state, "_fsdp_param_group")
+    try:
+        find_mention(state, "_fsdp_param_groups")
+    except AttributeError:
+        find_mention(state, "_fsdp_param_group")
 
 
 FSDP_GROUPS = {

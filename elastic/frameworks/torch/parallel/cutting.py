@@ -46,10 +46,14 @@ class Cutting:
     ) -> None:
         self._model, self._mesh, self._roles = model, mesh, roles
         self._device, self._stage = mesh.trainer.device, mesh.coordinates["pp"]
+        tied = _tied_across_units(model, roles)
         self.spreads = {
-            it: it.spread(mesh.sizes, fully_shards and _fsdp_can_shard(it, mesh))
-            for it in placings
-            if it.is_held(mesh.coordinates)
+            placing: placing.spread(
+                mesh.sizes,
+                fully_shards and placing.original not in tied and _fsdp_can_shard(placing, mesh),
+            )
+            for placing in placings
+            if placing.is_held(mesh.coordinates)
         }
         self._unplaced = {it.original: it for it in self.spreads}
         self._kept_whole: set[Any] = set()
@@ -63,7 +67,7 @@ class Cutting:
         self.cuts = Cuts(Axis(self._dense["tp"]) if mesh.tp > 1 else None, sp and SequenceAxis(sp))
 
     def part_of(self, placing: Placing) -> Part:
-        device_mesh = self._of_experts if placing.is_expert else self._dense
+        device_mesh: Any = self._of_experts if placing.is_expert else self._dense
         is_sharded = self.spreads[placing].is_fully_sharded
         return Part.of(
             placing,
@@ -131,8 +135,7 @@ class Cutting:
     def _place_parameters(self) -> None:
         """Unit by unit, so that no more than one is ever whole on the device."""
         present = set(self._model.modules())
-        layers = [it.module for it in self._roles["layer"] if it.module in present]
-        layers = [it for it in dict.fromkeys(layers) if type(it).forward is not nn.Module.forward]
+        layers = [layer for layer in _layer_units(self._roles) if layer in present]
         own_experts = [it.module for it in self._roles["experts"] if it.module in present]
         owners = Counter(it for _, it in self._model.named_parameters(remove_duplicate=False))
         for unit in own_experts if self._of_experts else ():
@@ -176,6 +179,9 @@ class Cutting:
         if not (splits or original.is_meta):
             assert isinstance(original, nn.Parameter)
             original.data = original.data.to(self._device)
+            if spread.is_fully_sharded:
+                # FSDP2 takes no other memory format.
+                original.data = original.data.contiguous()
             return original
         shard = Layout(grid, tuple(splits)).shard(spread.shape, self._mesh.rank)
         assert shard is not None
@@ -200,6 +206,27 @@ class Cutting:
         axes = [axis for axis in axes if grid.size_of(axis) > 1]
         made: DeviceMesh | None = self._mesh.trainer.device_mesh(grid, axes) if axes else None
         return made
+
+
+def _layer_units(roles: Roles) -> list[nn.Module]:
+    """The layers that FSDP2 can hook, which a container with no `forward` is not."""
+    layers = dict.fromkeys(role.module for role in roles["layer"])
+    return [layer for layer in layers if type(layer).forward is not nn.Module.forward]
+
+
+def _tied_across_units(model: nn.Module, roles: Roles) -> set[Tensor]:
+    """These stay whole, since FSDP2 gathers a parameter only for the unit that it is in."""
+
+    def uses_in(module: nn.Module) -> Counter[Tensor]:
+        return Counter(tensor for _, tensor in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses_in(model)
+    return {
+        parameter
+        for layer in _layer_units(roles)
+        for parameter, uses in uses_in(layer).items()
+        if uses < everywhere[parameter]
+    }
 
 
 def _fsdp_can_shard(placing: Placing, mesh: JobMesh) -> bool:

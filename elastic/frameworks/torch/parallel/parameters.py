@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
+from elastic.frameworks.torch.training import nested
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
@@ -78,12 +79,10 @@ class ReplacedParameter(nn.Parameter):
         is_getter = function.__name__ == "__get__"
         name = function.__self__.__name__ if is_getter else function.__name__
         if name in _DESCRIPTIONS or (is_getter and name == "requires_grad"):
-            return nn.Parameter.__torch_function__(function, types, arguments, keywords or {})
-        names: list[str] = []
-        _compat.tree_map(
-            lambda leaf: isinstance(leaf, cls) and names.append(vars(leaf)[_NAME]),
-            (arguments, keywords),
-        )
+            plain: Any = nn.Parameter
+            return plain.__torch_function__(function, types, arguments, keywords or {})
+        given = nested.tensors_in((arguments, keywords))
+        names = [vars(tensor)[_NAME] for tensor in given if isinstance(tensor, cls)]
         raise TrainingError(
             f"elastic.parallelize has replaced {names[0] if names else 'a parameter'}, and the "
             "script still uses the old tensor, which no longer trains. Make the optimizer, and "
@@ -141,7 +140,9 @@ def _beside_dtensors(hook: Callable[[Tensor], Tensor | None], whole: Tensor) -> 
 
     with implicit_replication():
         changed = hook(whole)
-    return changed.full_tensor() if isinstance(changed, DTensor) else changed
+    if isinstance(changed, DTensor):
+        changed = changed.full_tensor()
+    return changed
 
 
 def _after_accumulation(part: Part, hook: Hook, parameter: Tensor) -> None:

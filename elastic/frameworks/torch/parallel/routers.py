@@ -38,7 +38,7 @@ class Routers:
         """Each router's, as [batch * tokens, experts]. Call it before `end`."""
         own = self._logits or []
         if self._sp and own:
-            by_sample = [logits.unflatten(0, (batch, -1)) for logits in own]
+            by_sample = [torch.unflatten(logits, 0, (batch, -1)) for logits in own]
             tokens = self._sp.total(by_sample[0].shape[1], own[0].device)
             own = [self._sp.gather(logits, 1, tokens).flatten(0, 1) for logits in by_sample]
         return after_earlier_stages(own, self._count, "router_logits")

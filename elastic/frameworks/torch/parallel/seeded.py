@@ -46,9 +46,9 @@ class Seeded:
             )
         if self._versions.get(name, 0) > _compat.version_of(found):
             raise TrainingError(
-                f"{name} is on the meta device, and what the model's __init__ has done to it cannot "
-                "be repeated. Move that into the reset_parameters() of its module or of one around "
-                "it, pass weights=, or build the model on the CPU."
+                f"{name} is on the meta device, and what the model's __init__ has done to it "
+                "cannot be repeated. Move that into the reset_parameters() of its module or of "
+                "one around it, pass weights=, or build the model on the CPU."
             )
         return found
 

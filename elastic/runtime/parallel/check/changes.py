@@ -56,9 +56,9 @@ class Changes:
         """An `ObjectState` brings the changes back."""
         for attribute in self._attributes.get(module, ()):
             if attribute.before is _ABSENT:
-                vars(module).pop(attribute.key, None)
+                module.__dict__.pop(attribute.key, None)
             else:
-                vars(module)[attribute.key] = attribute.before
+                module.__dict__[attribute.key] = attribute.before
         for table in self._framework.hook_tables(module):
             for hook_id in self._hook_ids.get(module, ()):
                 table.pop(hook_id, None)

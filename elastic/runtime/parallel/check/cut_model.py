@@ -100,7 +100,7 @@ class CutModel:
     def modules_of(self, unit: str) -> dict[str, Module]:
         """Of a layer, or for the empty name those that are in no layer. Wrappers have no name."""
         top = self.layers[unit] if unit else self.model
-        inside_layers = set()
+        inside_layers: set[Module] = set()
         if not unit:
             for layer in self.layers.values():
                 inside_layers.update(module for _, module in layer.named_modules())

@@ -66,7 +66,7 @@ class PlanCheck:
         if cut.cuts.pipeline:
             cut.cuts.pipeline.is_check_due = self._is_due
             cut.cuts.pipeline.after_run.append(self._agree_on_side_outputs)
-        vars(cut.model)["forward"] = CheckedForward(cut.model.forward, self)
+        cut.model.__dict__["forward"] = CheckedForward(cut.model.forward, self)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
@@ -214,7 +214,7 @@ class PlanCheck:
         cut, framework = self._cut, self._framework
         with contextlib.ExitStack() as undo:
             undo.callback(ObjectState(framework, {"model": cut.model}).restore)
-            changed = [(self, "_is_running", True)]
+            changed: list[tuple[object, str, object]] = [(self, "_is_running", True)]
             changed += [(experts, "capacity", None) for experts in cut.routed]
             for owner, key, value in changed:
                 undo.callback(setattr, owner, key, getattr(owner, key))
@@ -309,7 +309,9 @@ class PlanCheck:
         """Raises `_Incomparable` on all the ranks of a stage, if it fails on any."""
         results = []
         error = _error_of(lambda: results.append(run_uncut()))
-        reason = error and f"it raises {type(error).__name__} when uncut: {str(error)[:300]}"
+        reason = None
+        if error is not None:
+            reason = f"it raises {type(error).__name__} when uncut: {str(error)[:300]}"
         if reason := self._first_message(self._stage(), reason):
             raise _Incomparable(reason)
         return results[0]

@@ -113,7 +113,9 @@ class Trials:
 
         with self._installed("", settings, call, as_in_training=True):
             for name, layer in self._cut.layers.items():
-                vars(layer)["forward"] = partial(self._record_layer, name, layer.forward, settings)
+                layer.__dict__["forward"] = partial(
+                    self._record_layer, name, layer.forward, settings
+                )
             with (
                 side_outputs.watching(framework, self._cut.layers, note_stored),
                 self._on_stage(self._copy(received, settings)),
@@ -190,7 +192,7 @@ class Trials:
             return result
 
         for name, layer in cut.layers.items():
-            vars(layer)["forward"] = partial(replay, name, itertools.count())
+            layer.__dict__["forward"] = partial(replay, name, itertools.count())
         received = self._copy(self._received[:1], settings)
         if sp and received:
             received = [sp.own_part(received[0], 1).contiguous()]
@@ -257,7 +259,7 @@ class Trials:
                 if not settings.is_cut:
                     cut.changes.undo(module)
                 if settings.is_eval and not framework.needs_its_mode(module):
-                    vars(module)["training"] = False
+                    module.__dict__["training"] = False
             with (
                 self._with_copies(unit, settings, as_in_training) as weights,
                 framework.isolated(autocasts=not settings.widens),
@@ -282,7 +284,7 @@ class Trials:
             original = table[key]
             if id(original) not in copies and part is None:
                 copies[id(original)] = framework.copy(original, widens=settings.widens)
-            elif id(original) not in copies:
+            elif id(original) not in copies and part is not None:
                 trains = self.trains(part.name) or not as_in_training
                 leaves[part] = self._leaf_for(part, settings, trains)
                 copies[id(original)] = leaves[part] if settings.is_cut else part.whole(leaves[part])
