@@ -89,7 +89,7 @@ class Review:
         self._outside = OutsideParameters(mesh, operations, leaves)
         self._manual_updates = ManualUpdates(mesh, operations, leaves)
         self._reviews = 0
-        self._has_begun_passes = False
+        self._has_finished_passes = False
         self._before = _Before([], None, None)
         # Parameters whose change in a forward pass has proved idempotent.
         self._constrained: set[Tensor] = set()
@@ -98,8 +98,7 @@ class Review:
     @contextlib.contextmanager
     def of_passes(self) -> Iterator[None]:
         """Around `forward_backward`, which must end with `finish_passes`."""
-        if not self._has_begun_passes:
-            self._has_begun_passes = True
+        if not self._has_finished_passes:
             self._leaves.search()
             self._outside.borrow_first_ranks_values()
         self._leaves.follow_optimizers()
@@ -115,6 +114,7 @@ class Review:
 
     def finish_passes(self, loss: Tensor, passes: Repeatable) -> Tensor:
         """Returns the sum of all ranks' `loss`, a float64 scalar."""
+        self._has_finished_passes = True
         return self._review(loss, passes)
 
     def finish_backward(self) -> None:

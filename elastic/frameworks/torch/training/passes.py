@@ -35,6 +35,8 @@ def forward_backward(
     on_mesh = on_mesh_of(model, mesh)
     if not torch.is_grad_enabled():
         raise TrainingError("forward_backward needs gradients. Call it outside torch.no_grad().")
+    # Ahead of any collective, which a caught exception may have left out of step.
+    on_mesh.recover()
     objective = objective_of(model, on_mesh.cuts, loss_fn)
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
     passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
