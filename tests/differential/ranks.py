@@ -58,8 +58,10 @@ class Ranks(contextlib.AbstractContextManager["Ranks"]):
         job.run(f"report(on_mesh.train({draw!r}, {needs_new_job}, {self._deadline}))")
         results = self._collect(job)
         verdict = judge(draw, expected, results)
-        if verdict.outcome is Outcome.HANGS_OR_DIES:
-            verdict = dataclasses.replace(verdict, details=job.node.output[-12000:])
+        if verdict.is_failure and len(results) < draw.world_size:
+            # Only the log says where the silent ranks hang, or why they have died.
+            details = f"{verdict.details}\n{job.node.output[-12000:]}"
+            verdict = dataclasses.replace(verdict, details=details)
 
         endings = {(result.refusal, result.error) for result in results.values()}
         if len(results) < draw.world_size or len(endings) > 1:
