@@ -1,6 +1,8 @@
 """Giving a model the form that it has on this rank. The values come afterwards."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,6 +58,7 @@ class Cutting:
             if placing.is_held(mesh.coordinates)
         }
         self._unplaced = {it.original: it for it in self.spreads}
+        self.dtensor_makers: dict[int, Callable[[Tensor], Tensor]] = {}
         self._kept_whole: set[Any] = set()
         # Those that FSDP2 shards over the whole sharding axis, the model itself last.
         self._dense_units: list[nn.Module] = []
@@ -188,7 +191,9 @@ class Cutting:
         values = torch.empty(shard.shape, dtype=original.dtype, device=self._device)
         if splits:
             whole: Any = {"shape": original.shape, "stride": strides_of(spread.shape)}
-            values = DTensor.from_local(values, device_mesh[tuple(axes)], placements, **whole)
+            on: Any = {"device_mesh": device_mesh[tuple(axes)], "placements": placements}
+            self.dtensor_makers[placing.number] = partial(DTensor.from_local, **on, **whole)
+            values = self.dtensor_makers[placing.number](values)
         return nn.Parameter(values, original.requires_grad)
 
     def _place_buffers(self) -> None:
