@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from elastic.collectives.group import Tensor
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.trainer import Loaded, WeightFunction
@@ -14,6 +15,14 @@ def shares_of(model: Reduction, loaded: list[Loaded], weight: WeightFunction | N
     if mesh.data_size > 1:
         mesh.group("dp", "sharding").all_reduce(total)
     return [own and own / total.item() for own in weights]
+
+
+def experts_of(model: Reduction) -> set[Tensor]:
+    """Returns the parameters whose gradient also comes from other ranks' micro-batches."""
+    if model.mesh.ep == 1:
+        return set()
+    spreads = model.spreads.items()
+    return {parameter for parameter, spread in spreads if "ep" in spread.layout.grid.names}
 
 
 def weight_of(loaded: Loaded, weight: WeightFunction | None) -> float:

@@ -19,7 +19,7 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
-from elastic.runtime.weights import shares_of
+from elastic.runtime.weights import experts_of, shares_of
 
 
 def forward_backward(
@@ -135,7 +135,7 @@ class Passes:
         """Returns all that a loss could reach, since Paddle's graph does not name its leaves."""
         if not LEAVES.has_searched:
             LEAVES.search()
-        leaves = {*self._on_mesh.spreads, *LEAVES.all().values()}
+        leaves = {*self._on_mesh.spreads, *LEAVES.all().values()} - experts_of(self._on_mesh)
         return [leaf for leaf in leaves if not leaf.stop_gradient]
 
     @contextlib.contextmanager

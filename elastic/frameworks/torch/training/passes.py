@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from elastic.frameworks.torch import _compat
@@ -21,7 +22,7 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
-from elastic.runtime.weights import shares_of
+from elastic.runtime.weights import experts_of, shares_of
 
 
 def forward_backward(
@@ -109,7 +110,8 @@ class Passes:
                     leaf.register_hook(_zeroed)  # type: ignore[no-untyped-call]
             # The loss may also use a parameter directly, such as a temperature.
             if not loss.isfinite():
-                self._hooks += [leaf.register_hook(_zeroed) for leaf in _leaves_of(loss)]
+                leaves = _leaves_of(loss, has_experts=self._mesh.ep > 1) - experts_of(self._on_mesh)
+                self._hooks += [leaf.register_hook(_zeroed) for leaf in leaves]
         return loss * (share * self._mesh.data_size * self._scale)
 
     @contextlib.contextmanager
@@ -174,18 +176,21 @@ class Passes:
             _compat.own_buffers(owner)[name] = buffer
 
 
-def _leaves_of(loss: Tensor) -> list[Any]:
+def _leaves_of(loss: Tensor, has_experts: bool) -> set[Any]:
     """Returns the tensors whose `grad` a backward pass from the loss would add to."""
-    leaves = []
+    leaves = set()
     seen = set()
     nodes: list[Any] = [loss.grad_fn]
     while nodes:
         node = nodes.pop()
+        # Behind an all-to-all, which is such a function, gradients are other ranks' too.
+        if has_experts and isinstance(node, BackwardCFunction):
+            continue
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
             if node.name() == "torch::autograd::AccumulateGrad":
-                leaves.append(node.variable)
+                leaves.add(node.variable)
     return leaves
 
 
