@@ -397,6 +397,23 @@ def layers_that_are_open():
     return Script(model, {"*": "layer", "0": "column", "2": "row"}, data=torch.randn(12, 6))
 
 
+def shape_read_from_a_weight():
+    script = Script()
+    script.model.head.register_forward_hook(lambda head, _, logits: logits / len(head.weight))
+    return script
+
+
+def evaluated_encoder_layer():
+    def evaluate():
+        with torch.no_grad():
+            return [script.model.eval()(script.data).square().sum().item()]
+
+    model = nn.TransformerEncoderLayer(6, 2, 8, dropout=0, batch_first=True)
+    plan = {"linear1": "column", "linear2": "row"}
+    script = Script(model, plan, data=torch.randn(12, 5, 6), report=evaluate)
+    return script
+
+
 def checkpointed_whole():
     def wrap():
         forward = script.model.forward

@@ -67,6 +67,8 @@ RIGHT = [
     case("tp=2", "counters"),
     case("tp=2,sp=2", "adapters"),
     case("tp=2", "layers_that_are_open"),
+    case("tp=2", "shape_read_from_a_weight"),
+    case("tp=2", "evaluated_encoder_layer"),
     case("tp=2", "checkpointed_whole"),
     case("sharding=2", "branches", False, options=SHARDED),
 ]

@@ -66,6 +66,9 @@ class Framework(Protocol):
     def local(self, parameter: Tensor) -> Tensor:
         """This rank's part, with no gradient."""
 
+    def like_parameter(self, part: Tensor, number: int) -> Tensor:
+        """This rank's part of the parameter of that number, in the form that modules have it in."""
+
     def copy(self, tensor: Tensor, *, widens: bool, requires_grad: bool = False) -> Tensor:
         """A new leaf. Only floating-point values are widened to float32, or get a gradient."""
 

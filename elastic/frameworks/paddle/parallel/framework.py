@@ -68,6 +68,9 @@ class PaddleFramework:
     def local(self, parameter: Tensor) -> Tensor:
         return parameter.detach()
 
+    def like_parameter(self, part: Tensor, number: int) -> Tensor:
+        return part
+
     def copy(self, tensor: Tensor, *, widens: bool, requires_grad: bool = False) -> Tensor:
         if not _compat.has_memory(tensor):
             return tensor

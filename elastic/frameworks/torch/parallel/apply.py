@@ -100,6 +100,7 @@ def parallelize(
     on_mesh.cuts = cutting.cuts
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
         listed = [module for module in model.modules() if isinstance(module, ExpertList)]
+        framework.dtensor_makers = cutting.dtensor_makers
         record.finish(cutting.cuts, parts, listed)
         PlanCheck(record, on_mesh)
     if mesh.ep > 1 or any(part.sharding for part in parts.values()):

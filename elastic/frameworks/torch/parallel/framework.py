@@ -28,6 +28,8 @@ class TorchFramework:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        # By the number of a parameter that tp or ep has cut. Each takes this rank's part.
+        self.dtensor_makers: dict[int, Callable[[Tensor], Tensor]] = {}
 
     # Modules
 
@@ -65,6 +67,10 @@ class TorchFramework:
 
     def local(self, parameter: Tensor) -> Tensor:
         return local_of(parameter).detach()
+
+    def like_parameter(self, part: Tensor, number: int) -> Tensor:
+        wrap = self.dtensor_makers.get(number)
+        return wrap(part) if wrap else part
 
     def copy(self, tensor: Tensor, *, widens: bool, requires_grad: bool = False) -> Tensor:
         is_real = tensor.is_floating_point()

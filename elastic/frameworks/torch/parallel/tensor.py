@@ -34,6 +34,13 @@ def apply(model: nn.Module, roles: Roles, cuts: Cuts) -> None:
         width = features_of(module)[1] // fused
         if is_transposed(module) and vars(parent).get("split_size") == width:
             vars(parent)["split_size"] = width // cuts.tp.size
+        if isinstance(parent, nn.TransformerEncoderLayer):
+            # Without a hook, it evaluates by a fused kernel that never calls its linear layers.
+            module.register_forward_pre_hook(_do_nothing)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 def is_transposed(module: nn.Module) -> bool:

@@ -287,7 +287,10 @@ class Trials:
             elif id(original) not in copies and part is not None:
                 trains = self.trains(part.name) or not as_in_training
                 leaves[part] = self._leaf_for(part, settings, trains)
-                copies[id(original)] = leaves[part] if settings.is_cut else part.whole(leaves[part])
+                if settings.is_cut:
+                    copies[id(original)] = framework.like_parameter(leaves[part], part.number)
+                else:
+                    copies[id(original)] = part.whole(leaves[part])
             _copy_marks(original, copies[id(original)])
             replaced.append((table, key, original))
             table[key] = copies[id(original)]
