@@ -98,6 +98,10 @@ class ModelNorms:
     def note_read(self, number: int) -> None:
         self._read.add(number)
 
+    def forget_reads(self) -> None:
+        """Ahead of scaling by a factor that is not the script's."""
+        self._read.clear()
+
     def check_scaling(self) -> None:
         """Refuses a factor that looks computed from a norm which left out the other ranks."""
         read = self._read
@@ -119,20 +123,25 @@ class ModelNorms:
         """From a value for each of this rank's gradients, returns one for each of the model's."""
         if not self.covers_this_rank(own):
             raise self.partial_norm_error()
-        mesh, ranks = self.mesh, self._ranks_with_gradients
-        self._read.clear()
-        if len(ranks) < 2:
-            return [own[number] for number in sorted(own)]
-        wait_for_ranks(
-            mesh,
-            ranks,
+        return self.gather_selection(
+            own,
             purpose="a norm over the model",
             problem=(
-                f"on {mesh} a norm over the model's gradients needs every rank, and the others "
-                "have not joined in. Take it on all ranks, and keep only the printing under "
+                f"on {self.mesh} a norm over the model's gradients needs every rank, and the "
+                "others have not joined in. Take it on all ranks, and keep only the printing under "
                 "`if rank == 0`."
             ),
         )
+
+    def gather_selection(
+        self, own: Mapping[int, float], *, purpose: str, problem: str
+    ) -> list[float]:
+        """As `gather`, where every rank knows which of its gradients belong in the selection."""
+        mesh, ranks = self.mesh, self._ranks_with_gradients
+        self._read.clear()
+        if len(ranks) < 2 or mesh.rank not in ranks:
+            return [own[number] for number in sorted(own)]
+        wait_for_ranks(mesh, ranks, purpose=purpose, problem=problem)
         values = [own.get(number, 0.0) for number in range(self.count)]
         holders = [float(number in own) for number in range(self.count)]
         sums = self._autograd.doubles(values + holders, mesh.trainer.device)

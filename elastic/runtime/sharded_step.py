@@ -106,6 +106,9 @@ class ShardedStep:
             self._update(used)
         elif self._on_mesh.mesh.rank == 0:
             log.warning("a step is skipped, since its gradient's norm is %s", self.grad_norm)
+        self._use_up()
+
+    def _use_up(self) -> None:
         self._gradients.use_up()
         for parameter in self.outside:
             self._on_mesh.autograd.pop(parameter)

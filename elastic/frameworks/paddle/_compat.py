@@ -179,7 +179,7 @@ LAYERS = {
     **_fields("nn.Layer", "_sub_layers", "_parameters", "_buffers"),
     **_fields("nn.Layer", "_non_persistable_buffer_names_set", "_state_dict_hooks"),
     **_fields("nn.BatchNorm1D", "_mean", "_variance"),
-    **_fields("nn.Embedding", "_max_norm"),
+    **_fields("nn.Embedding", "_max_norm", "_sparse"),
     **_attributes("base.framework", "EagerParamBase"),
     **_fields("DataParallel", "_layers"),
 }
@@ -261,6 +261,19 @@ def padding_index(embedding: Any) -> int | None:
 
 def is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, _paddle.base.framework.EagerParamBase)
+
+
+def parameter_class() -> Any:
+    return _paddle.base.framework.EagerParamBase
+
+
+def is_sparse(embedding: Any) -> bool:
+    return bool(embedding._sparse)
+
+
+def around_moving_layers(context: Callable[[], Any]) -> None:
+    """`Layer.to` runs inside it. It converts the tensor of any parameter that has a `grad`."""
+    _paddle.nn.Layer._apply = context()(_paddle.nn.Layer._apply)
 
 
 def has_max_norm(embedding: Any) -> bool:
@@ -458,6 +471,20 @@ def unshare_state(copy: Any) -> None:
     copy._opti_name_list = list(copy._opti_name_list)
 
 
+def settings_without_state(optimizer: Any) -> dict[str, Any]:
+    """Its attributes, as they would be before its first step."""
+    blanks = {
+        "_accumulators": defaultdict(dict),
+        "_master_weights": {},
+        "_already_create_accumulator": set(),
+        "_opti_name_list": [],
+        "_accumulators_holder": {},
+        "_learning_rate_map": {},
+        "helper": None,
+    }
+    return vars(optimizer) | blanks
+
+
 def take_state(optimizer: Any, copy: Any) -> None:
     for name in _STATE:
         setattr(optimizer, name, getattr(copy, name))
@@ -505,6 +532,19 @@ def unscale_as_paddle_does(scaler: Any, optimizer: Any) -> Tensor:
     return scaler._found_inf
 
 
+def after_unscaling(note: Callable[[Any, float], None]) -> None:
+    """Whenever Paddle has divided an optimizer's gradients, `note` gets that and the scale."""
+    original = _paddle.amp.grad_scaler.AmpScaler._unscale
+
+    @functools.wraps(original)
+    def unscale(scaler: Any, optimizer: Any) -> None:
+        original(scaler, optimizer)
+        if scaler.is_enable():
+            note(optimizer, loss_scale(scaler))
+
+    _paddle.amp.grad_scaler.AmpScaler._unscale = unscale
+
+
 def mark_as_unscaled(scaler: Any, optimizer: object) -> bool:
     """False if it has been unscaled or stepped since the scaler's last update."""
     states = _paddle.amp.grad_scaler.OptimizerState
@@ -527,8 +567,10 @@ def set_overflow(scaler: Any, found: Tensor) -> None:
 
 AUTOGRAD = {
     **_attributes("Tensor", "_register_backward_hook", "_grad_ivar", "_copy_gradient_from"),
-    **_attributes("Tensor", "_get_tensor_from_selected_rows"),
-    **_attributes("base.core.eager", "_add_backward_final_hook", "run_backward"),
+    **_attributes("Tensor", "_get_tensor_from_selected_rows", "grad_", "get_selected_rows"),
+    **_attributes("nn.Layer", "_apply"),
+    **_attributes("amp.grad_scaler.AmpScaler", "_unscale"),
+    **_attributes("base.core.eager", "run_backward"),
     **_attributes("base.framework.global_var", "_dygraph_tracer_"),
     **_fields("base.dygraph.tracer.Tracer", "_train_mode"),
 }
@@ -537,11 +579,6 @@ AUTOGRAD = {
 def after_accumulation(parameter: Any, hook: Callable[[], None]) -> None:
     """Whenever backward has added to its gradient. Paddle has no way to remove the hook."""
     parameter._register_backward_hook(hook)
-
-
-def after_backward(hook: Callable[[], None]) -> None:
-    """Once, at the end of the backward pass that is running."""
-    _paddle.base.core.eager._add_backward_final_hook(hook)
 
 
 def around_backward(wrapper: Callable[..., Any]) -> None:
@@ -558,6 +595,18 @@ def gradient_of(parameter: Any) -> Tensor | None:
 def set_gradient(parameter: Any, gradient: Tensor) -> None:
     """With no copy."""
     parameter._copy_gradient_from(gradient)
+
+
+def set_sparse_gradient(parameter: Any, rows: list[int], values: Any) -> None:
+    """With no copy. The parameter's gradient must have been cleared."""
+    core = _paddle.base.core
+    kind = core.VarDesc.VarType.SELECTED_ROWS
+    gradient = core.eager.Tensor(_var_type(values.dtype), [], f"{parameter.name}@GRAD", kind, False)
+    selected = gradient.get_selected_rows()
+    selected.set_height(parameter.shape[0])
+    selected.set_rows(rows)
+    selected.get_tensor()._share_data_with(values.get_tensor())
+    _paddle.Tensor.grad_.__set__(parameter, gradient)
 
 
 def rows_and_values(sparse_gradient: Any) -> tuple[list[int], Tensor]:

@@ -9,8 +9,6 @@ from paddle import Tensor, nn
 from elastic.checkpoint.live import Unfolded
 from elastic.frameworks.paddle import _compat, layouts
 
-_OF_A_PART = "_elastic_of_a_part"
-
 
 def unwrapped(layer: nn.Layer) -> nn.Layer:
     while inner := _compat.wrapped_attribute(layer):
@@ -43,16 +41,6 @@ def put_back(owner: nn.Layer, name: str, buffer: Tensor) -> None:
     """One of `buffers`, which a forward pass may have replaced with another tensor."""
     if name in (table := _compat.own_buffers(owner)):
         table[name] = buffer
-
-
-def mark_as_a_part(layer: nn.Layer) -> None:
-    for parameter in layer.parameters():
-        setattr(parameter, _OF_A_PART, True)
-
-
-def is_of_a_part(parameter: Tensor) -> bool:
-    """Whether other ranks have weights of its model that this one lacks."""
-    return hasattr(parameter, _OF_A_PART)
 
 
 def unfold(layer: nn.Layer, buffer_ids: set[int]) -> Unfolded:

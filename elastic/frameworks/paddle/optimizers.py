@@ -75,7 +75,7 @@ def describe(wrapper: Any, names: ParameterNames) -> Described:
     named = names.of((parameter, None) for group in groups for parameter in group)
     return Described(
         wrapper,
-        [[Member(named[it], _Whole(it), it.stop_gradient) for it in group] for group in groups],
+        [[Member(named[it], Whole(it), it.stop_gradient) for it in group] for group in groups],
     )
 
 
@@ -176,7 +176,7 @@ class _Loading:
                 schedulers.set_rate(optimizer, loaded["param_groups"][source].get(RATE))
 
 
-class _Whole:
+class Whole:
     """All that this rank has of a parameter."""
 
     def __init__(self, parameter: Tensor) -> None:
@@ -237,18 +237,15 @@ def _check_can_be_described(wrapper: Any) -> None:
 
 
 def _check_sees_enough(optimizer: Any) -> None:
-    """Only here do we meet a plain optimizer, which takes this rank's part for the whole model."""
-    for group in _compat.groups_of(optimizer):
-        clip = group.get("grad_clip", _compat.default_clip(optimizer))
-        needing_all: list[type] = [nn.ClipGradByGlobalNorm]
-        if any(map(cuts.layout_of, group["params"])):
-            needing_all += [nn.ClipGradByNorm, optim.Lamb, optim.ASGD]
-        for given in (clip, optimizer) if any(map(layers.is_of_a_part, group["params"])) else ():
-            if isinstance(given, tuple(needing_all)):
-                raise CheckpointError(
-                    f"{type(given).__name__} sees only this rank's part of the model. Wrap the "
-                    "optimizer in elastic.ShardedOptimizer."
-                )
+    """Their state for a part of a parameter is no part of the state for the whole."""
+    parameters = [
+        parameter for group in _compat.groups_of(optimizer) for parameter in group["params"]
+    ]
+    if isinstance(optimizer, optim.Lamb | optim.ASGD) and any(map(cuts.layout_of, parameters)):
+        raise CheckpointError(
+            f"{type(optimizer).__name__} sees only this rank's part of the model. Wrap the "
+            "optimizer in elastic.ShardedOptimizer."
+        )
 
 
 def _tensors_in(value: object) -> Iterator[tuple[str | None, Tensor]]:

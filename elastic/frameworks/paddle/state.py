@@ -54,7 +54,7 @@ class State:
         # Not by its class, which would bring the whole runtime along.
         if hasattr(type(value), "_described_for_checkpoint"):
             _check_paddle()
-            return optimizers.unfold(value._described_for_checkpoint(), saved)
+            return optimizers.unfold(value._described_for_checkpoint(self._names), saved)
         optimizer = accumulators.innermost(value)
         if optimizer is not None and optimizers.is_ordinary(optimizer):
             _check_paddle()

@@ -4,8 +4,11 @@ Paddle's own final hooks do not serve. They also run after each inner pass of `r
 exception in one reaches the script as a `SystemError`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
+
+from elastic.frameworks.paddle import _compat
 
 
 class BackwardEnd:
@@ -13,6 +16,13 @@ class BackwardEnd:
         self._depth = 0
         self._calls: list[Callable[[], None]] = []
         self._last_calls: list[Callable[[], None]] = []
+        self._on_failure: list[Callable[[], None]] = []
+        self._failure: BaseException | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """Not in `paddle.grad`, which adds to no parameter's gradient."""
+        return self._depth > 0
 
     def queue(self, call: Callable[[], None], *, is_last: bool = False) -> None:
         """Has it called once after the outermost backward pass, if one is running."""
@@ -20,17 +30,44 @@ class BackwardEnd:
         if self._depth and call not in calls:
             calls.append(call)
 
+    def on_failure(self, call: Callable[[], None]) -> None:
+        """Has it called if the running pass, or a call at its end, raises."""
+        self._on_failure.append(call)
+
+    def run_in_hook(self, call: Callable[[], None]) -> None:
+        """Its exception is raised when the pass ends, since Paddle would go on with it set."""
+        if self._failure is None:
+            try:
+                call()
+            except BaseException as error:
+                self._failure = error
+
     def run_backward(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Stands in for Paddle's function of that name."""
+        if self._depth:
+            return self._run_pass(original, arguments, keywords)
+        try:
+            result = self._run_pass(original, arguments, keywords)
+            if self._failure is not None:
+                raise self._failure
+            for call in self._take_calls():
+                call()
+        except BaseException:
+            self._take_calls()
+            for call in self._on_failure:
+                call()
+            raise
+        finally:
+            self._failure = None
+            self._on_failure.clear()
+        return result
+
+    def _run_pass(self, original: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
         self._depth += 1
         try:
-            result = original(*arguments, **keywords)
+            return original(*arguments, **keywords)
         finally:
             self._depth -= 1
-            due = [] if self._depth else self._take_calls()
-        for call in due:
-            call()
-        return result
 
     def _take_calls(self) -> list[Callable[[], None]]:
         calls = [*self._calls, *self._last_calls]
@@ -40,3 +77,8 @@ class BackwardEnd:
 
 
 BACKWARD_END = BackwardEnd()
+
+
+@functools.cache
+def watch_backward() -> None:
+    _compat.around_backward(BACKWARD_END.run_backward)

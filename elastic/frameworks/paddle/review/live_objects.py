@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor, optimizer
 
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.review.backward_end import BACKWARD_END
+from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.runtime.review.leaves import Leaves, instances_among
 
 
@@ -19,7 +19,7 @@ class PaddleObjects:
     wrapper_types: tuple[type, ...] = (paddle.DataParallel,)
 
     def start_watching(self, note: Callable[[Any], None]) -> None:
-        _compat.around_backward(BACKWARD_END.run_backward)
+        watch_backward()
         # AdamW alone does not call its base's constructor.
         for kind in (optimizer.Optimizer, optimizer.AdamW):
             kind.__init__ = _followed_by(kind.__init__, note)  # type: ignore[method-assign]
@@ -31,6 +31,9 @@ class PaddleObjects:
             # Its constructor has failed.
             return []
         return [group["params"] or () for group in groups]
+
+    def averaged_by(self, wrapper: Any) -> Iterable[Tensor]:
+        return [parameter for parameter in wrapper.parameters() if not parameter.stop_gradient]
 
     def leaves_among(self, objects: list[Any]) -> Iterable[Tensor]:
         # The collector tracks parameters, but not plain tensors, so those are found where held.

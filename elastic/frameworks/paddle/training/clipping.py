@@ -1,23 +1,24 @@
 """An optimizer's own `grad_clip`, by norms over the whole mesh and not over one rank's share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
-from elastic.frameworks.paddle.training import gradients
-from elastic.frameworks.paddle.training.pieces import Piece
+from elastic.frameworks.paddle.training import gradients, slots, tracked_gradients
+from elastic.frameworks.paddle.training.tracked_gradients import TrackedGradient
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.gradient_views import scale
+from elastic.runtime.model_norms import ModelNorms
 from elastic.runtime.reduction import Reduction
-
-_BY_NORM = (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm)
 
 
 def needs_whole_mesh(clip: object) -> bool:
     if clip is None or type(clip) is nn.ClipGradByValue:
         return False
-    if type(clip) not in _BY_NORM:
+    if type(clip) not in (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm):
         raise TrainingError(
             f"{type(clip).__name__} would see only this rank's share of the gradients. Use "
             "ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue or max_grad_norm."
@@ -25,27 +26,89 @@ def needs_whole_mesh(clip: object) -> bool:
     return True
 
 
-def clip(on_mesh: Reduction, groups: Sequence[tuple[Any, list[Piece]]]) -> None:
-    """Each group has its clip or None, and the pieces with a gradient. Every rank calls it.
-
-    As in Paddle, a global norm is that of one group, less what has no `need_clip`.
-    """
-    # Which norm bounds each piece: its parameter's, or after those its group's.
-    bounded = [
-        (piece, on_mesh.count + at if type(how) is _BY_NORM[0] else piece.number, how.clip_norm)
-        for at, (how, pieces) in enumerate(groups)
-        for piece in (pieces if how else ())
-        if getattr(piece.parameter, "need_clip", True)
+def clip_shards(on_mesh: Reduction, how: Any, parameters: Sequence[Tensor], groups: int) -> None:
+    """Clips one of that many groups of a `ShardedOptimizer`. Every rank calls it."""
+    clipped = [
+        parameter
+        for parameter in parameters
+        if _is_clipped(parameter) and gradients.has_gradient(parameter)
     ]
-    squares = [0.0] * (on_mesh.count + len(groups))
-    if own := [(piece, slot) for piece, slot, _ in bounded if piece.counts_toward_norm]:
-        found: Any = paddle.stack([gradients.squared_norm(piece.gradient()) for piece, _ in own])
-        for (_, slot), square in zip(own, found.tolist(), strict=True):
-            squares[slot] += square
-    if (mesh := on_mesh.mesh).sizes.world_size > 1:
-        summed: Any = gradients.doubles(squares, mesh.trainer.device)
-        mesh.group().all_reduce(summed)
-        squares = summed.tolist()
-    for piece, slot, most in bounded:
-        if (norm := squares[slot] ** 0.5) > most:
-            gradients.scaled(piece.gradient(), most / norm)
+    views = [gradients.shown(parameter) for parameter in clipped]
+    norms = {
+        parameter: view.norms(2.0)[0] if view else _local_norm(parameter)
+        for parameter, view in zip(clipped, views, strict=True)
+    }
+    factors = _factors(how, norms, on_mesh.model_norms, groups)
+    for parameter, view in zip(clipped, views, strict=True):
+        if view:
+            view.change(scale(factors[parameter]))
+        else:
+            gradients.scaled(parameter.grad, factors[parameter])
+
+
+def clip_parts(
+    how: Any, pairs: list[tuple[Tensor, Tensor]], model_norms: ModelNorms, groups: int
+) -> list[tuple[Tensor, Tensor]]:
+    """Does the work of `how(pairs)`, for one of that many groups of a plain optimizer."""
+    used = {parameter: gradient for parameter, gradient in pairs if gradient is not None}
+    norms = {parameter: _whole_norm(parameter) for parameter in used if _is_clipped(parameter)}
+    for parameter, factor in _factors(how, norms, model_norms, groups).items():
+        if factor == 1:
+            continue
+        gradient = used[parameter]
+        slot = slots.find(parameter)
+        # As in Paddle, which changes `grad` itself only in this case.
+        if type(how) is nn.ClipGradByGlobalNorm and gradient.is_dense() and gradient.ndim:
+            gradients.scaled(gradient, factor)
+            if slot and slot.local:
+                tracked_gradients.note_change(slot.local, factor)
+        else:
+            used[parameter] = paddle.scale(gradient, factor)
+    return list(used.items())
+
+
+def _is_clipped(parameter: Tensor) -> bool:
+    return getattr(parameter, "need_clip", True) and not parameter.stop_gradient
+
+
+def _local_norm(parameter: Tensor) -> float:
+    return math.sqrt(gradients.power_sums([gradients.own_gradient(parameter)], 2.0)[0])
+
+
+def _whole_norm(parameter: Tensor) -> float:
+    slot = slots.find(parameter)
+    if not (slot and slot.local and slot.spread.is_cut):
+        return _local_norm(parameter)
+    if slot.local.norm is not None:
+        return slot.local.norm
+    wide = gradients.widened(gradients.own_gradient(parameter))
+    return float(TrackedGradient(wide, (slot.local,)).norm())
+
+
+def _factors(
+    how: Any, norms: dict[Tensor, float], model_norms: ModelNorms, groups: int
+) -> dict[Tensor, float]:
+    """From the norm of each of this rank's gradients in a group, returns what to scale it by."""
+    most = how.clip_norm
+    model_norms.forget_reads()
+    if type(how) is nn.ClipGradByNorm:
+        return {parameter: most / max(norm, most) for parameter, norm in norms.items()}
+    own = {}
+    outside = []
+    for parameter, norm in norms.items():
+        if slot := slots.find(parameter):
+            own[slot.spread.number] = norm
+        else:
+            outside.append(norm)
+    of_model = list(own.values())
+    if model_norms.lacks_parameters:
+        of_model = model_norms.gather_selection(
+            own,
+            # The ranks can pair their groups only by their order, so the counts must agree.
+            purpose=f"clipping one of {groups} groups to {most}",
+            problem=(
+                f"on {model_norms.mesh} ClipGradByGlobalNorm needs every rank, and the others have "
+                "not joined in. Give all ranks the same optimizers and groups, even empty ones."
+            ),
+        )
+    return dict.fromkeys(norms, most / max(math.hypot(*of_model, *outside), most))

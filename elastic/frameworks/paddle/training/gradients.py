@@ -1,15 +1,17 @@
 """Paddle's parameters and gradients, as the runtime's `Autograd`."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
-from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.training import views
+from elastic.frameworks.paddle import _compat, arrays
+from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
+from elastic.frameworks.paddle.training import slots, views
 from elastic.runtime.buckets import Arithmetic, Member
 from elastic.runtime.gradient_views import Change, GradientView
 from elastic.runtime.model_norms import LocalGradient
@@ -17,8 +19,15 @@ from elastic.runtime.spread import Spread
 
 _NARROW = (paddle.float16, paddle.bfloat16)
 _ATTRIBUTE = "_elastic_watchers"
-# Paddle would go on with an exception set, so a hook's is raised by the sweep that ends the round.
-_failures: list[BaseException] = []
+
+
+class _Sparse(NamedTuple):
+    """A sparse embedding's gradient, which outlasts the clearing of Paddle's own."""
+
+    # A row may come several times.
+    rows: list[int]
+    values: Tensor
+    shape: list[int]
 
 
 class _Arithmetic:
@@ -75,6 +84,7 @@ class _Watchers(weakref.WeakSet[Callable[[], None]]):
 
 def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
     """Weakly, since the collector cannot see what a parameter or its hooks hold."""
+    watch_backward()
     if getattr(parameter, _ATTRIBUTE, None) is None:
         # Only one, since Paddle has no way to remove it.
         setattr(parameter, _ATTRIBUTE, _Watchers())
@@ -85,42 +95,8 @@ def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
 
 
 def _tell(calls: Iterable[Callable[[], None]]) -> None:
-    try:
-        for call in () if _failures else tuple(calls):
-            call()
-    except BaseException as error:
-        _failures.append(error)
-
-
-def pop(parameter: Any) -> Tensor | None:
-    if _failures:
-        raise _failures.pop()
-    if (gradient := _compat.gradient_of(parameter)) is None:
-        return None
-    if gradient.is_selected_rows():
-        taken = _densified(gradient, parameter)
-    else:
-        # Not `detach`, which would be cleared with it.
-        taken = views.shaped(gradient.contiguous(), gradient.shape)
-    parameter.clear_gradient(False)
-    return taken
-
-
-def dense(gradient: Tensor) -> Tensor:
-    return gradient
-
-
-def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
-    if flat is not None:
-        fresh = views.shaped(flat, parameter.shape).astype(parameter.dtype)
-        if earlier is not None:
-            # In the wider type, since a CPU cannot add the narrow ones.
-            total = flat + views.shaped(earlier, flat.shape).astype(flat.dtype)
-            fresh = views.shaped(total, parameter.shape).astype(parameter.dtype)
-        earlier = fresh
-    if earlier is not None:
-        # With `master_grad`, Paddle has made an earlier one wider.
-        _compat.set_gradient(parameter, earlier.astype(parameter.dtype))
+    for call in tuple(calls):
+        BACKWARD_END.run_in_hook(call)
 
 
 def has_gradient(parameter: Tensor) -> bool:
@@ -128,60 +104,127 @@ def has_gradient(parameter: Tensor) -> bool:
 
 
 def own_gradient(parameter: Tensor) -> Tensor:
-    gradient: Tensor = _compat.gradient_of(parameter)
-    return _densified(gradient, parameter) if gradient.is_selected_rows() else gradient
+    gradient = _compat.gradient_of(parameter)
+    assert gradient is not None
+    return dense(_taken(gradient, parameter))
 
 
-def sparse_rows(gradient: Tensor) -> list[int] | None:
-    return None
+def pop(parameter: Any) -> Tensor | _Sparse | None:
+    slot = slots.find(parameter)
+    if slot:
+        slot.local = None
+    if (gradient := _compat.gradient_of(parameter)) is None:
+        return None
+    taken = _taken(gradient, parameter)
+    if slot and isinstance(taken, _Sparse):
+        slot.was_sparse = True
+    Tensor.clear_gradient(parameter, False)
+    return taken
 
 
-def give_rows(parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: list[int]) -> None:
-    raise NotImplementedError
+def dense(gradient: Tensor | _Sparse) -> Tensor:
+    if not isinstance(gradient, _Sparse):
+        return gradient
+    zeros = paddle.zeros(gradient.shape, gradient.values.dtype)
+    return zeros.index_add(paddle.to_tensor(gradient.rows, "int64"), 0, gradient.values)
+
+
+def give(parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor | None) -> None:
+    if flat is not None:
+        _compat.set_gradient(parameter, _sum(parameter, earlier, flat))
+    elif isinstance(earlier, _Sparse):
+        _compat.set_sparse_gradient(parameter, earlier.rows, earlier.values)
+    elif earlier is not None:
+        # With `master_grad`, Paddle has made it wider.
+        _compat.set_gradient(parameter, earlier.astype(parameter.dtype))
+
+
+def sparse_rows(gradient: Tensor | _Sparse) -> list[int] | None:
+    return gradient.rows if isinstance(gradient, _Sparse) else None
+
+
+def give_rows(
+    parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor, rows: list[int]
+) -> None:
+    if isinstance(earlier, Tensor):
+        give(parameter, earlier, flat)
+        return
+    rows = sorted({*rows, *earlier.rows}) if earlier else rows
+    values = _sum(parameter, earlier, flat).index_select(paddle.to_tensor(rows, "int64"))
+    _compat.set_sparse_gradient(parameter, rows, values)
 
 
 def show(parameter: Tensor, view: GradientView) -> None:
-    vars(parameter)["_elastic_view"] = view
+    _slot_in_use(parameter).view = view
 
 
 def shown(parameter: Tensor) -> GradientView | None:
-    view: GradientView | None = vars(parameter).get("_elastic_view")
-    return view
+    slot = slots.find(parameter)
+    return slot.view if slot else None
 
 
 def hide(parameter: Tensor) -> None:
-    vars(parameter).pop("_elastic_view", None)
+    if slot := slots.find(parameter):
+        slot.view = None
 
 
 def track(parameter: Tensor, gradient: LocalGradient) -> None:
-    pass
+    _slot_in_use(parameter).local = gradient
 
 
-def change(flat: Tensor, change: Change) -> None:
-    if change.factor is None:
-        views.change(flat, lambda values: values.zero_())
-    else:
+def change(flat: Any, change: Change) -> None:
+    if change.factor is not None:
         scaled(flat, change.factor)
+    elif change.kind == "zero":
+        views.change(flat, Tensor.zero_)
+    elif flat.size:
+        assert change.kind == "clamp"
+        arrays.assign(flat, flat.clip(*change.arguments))
 
 
 def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
-    wide = [tensor.astype("float32") if tensor.dtype in _NARROW else tensor for tensor in tensors]
-    return [float(squared_norm(tensor)) for tensor in wide]
+    if not tensors:
+        return []
+    sums: Any = paddle.stack([_power_sum(widened(tensor), order) for tensor in tensors]).tolist()
+    return list(sums)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.astype("float32") if tensor.dtype in _NARROW else tensor
 
 
 def doubles(values: Sequence[float], device: str) -> Tensor:
     return paddle.to_tensor(values, "float64")
 
 
-def squared_norm(flat: Tensor) -> Tensor:
-    if not flat.size:
+def _slot_in_use(parameter: Tensor) -> slots.Slot:
+    slots.install()
+    slot = slots.find(parameter)
+    assert slot is not None
+    return slot
+
+
+def _taken(gradient: Tensor, parameter: Tensor) -> Tensor | _Sparse:
+    if gradient.is_selected_rows():
+        return _Sparse(*_compat.rows_and_values(gradient), parameter.shape)
+    # Not `detach`, which would be cleared with it.
+    return views.shaped(gradient.contiguous(), gradient.shape)
+
+
+def _sum(parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor) -> Tensor:
+    if earlier is not None:
+        # In the wider type, since a CPU cannot add the narrow ones.
+        flat = flat + views.shaped(dense(earlier), flat.shape).astype(flat.dtype)
+    return views.shaped(flat, parameter.shape).astype(parameter.dtype)
+
+
+def _power_sum(tensor: Tensor, order: float) -> Tensor:
+    if not tensor.size:
         return paddle.zeros([], "float64")
-    flat = paddle.as_real(flat).flatten() if flat.is_complex() else flat
+    if math.isinf(order):
+        return tensor.abs().max().astype("float64")
+    if order != 2:
+        return tensor.abs().astype("float64").pow(order).sum()
+    real = paddle.as_real(tensor).flatten() if tensor.is_complex() else tensor
     # Not `dot`, which is 0.4% off on a CPU for a bucket of float32.
-    return _compat.sum_of_squares(flat).astype("float64").reshape([])
-
-
-def _densified(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """That of a sparse embedding."""
-    rows, values = _compat.rows_and_values(gradient)
-    return paddle.zeros_like(parameter).index_add(paddle.to_tensor(rows, "int64"), 0, values)
+    return _compat.sum_of_squares(real).astype("float64").reshape([])

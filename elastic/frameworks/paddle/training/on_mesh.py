@@ -2,19 +2,27 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from paddle import DataParallel, Tensor, nn
 
 from elastic.frameworks.paddle import _compat, layers
-from elastic.frameworks.paddle.review.backward_end import BACKWARD_END
+from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.review.model import review_of
-from elastic.frameworks.paddle.training import gradients, nested, state_dicts
+from elastic.frameworks.paddle.training import (
+    gradients,
+    nested,
+    plain_optimizers,
+    slots,
+    state_dicts,
+)
+from elastic.runtime.buckets import Member
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
+from elastic.runtime.sharded_gradients import ShardedGradients
 from elastic.runtime.spread import Spread
 
 _ATTRIBUTE = "_elastic_on_mesh"
@@ -25,16 +33,23 @@ class OnMesh(Reduction):
         self, model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
     ) -> None:
         super().__init__(gradients, mesh, spreads, parameters)
+        self.slots = {
+            parameter: slots.add(parameter, spread, self.model_norms)
+            for parameter, spread in spreads.items()
+        }
+        for table in _sparse_tables(model) & self.slots.keys():
+            self.slots[table].is_sparse_table = spreads[table].stages == 1
+        watch_backward()
         self.review = review_of(model, self)
         # A copy of a model has both the attribute and the hook.
         if _ATTRIBUTE not in vars(model):
             model.register_forward_post_hook(_watch_backward)
         vars(model)[_ATTRIBUTE] = self
         state_dicts.guard_saving(model, mesh, spreads)
-        if mesh.pp * mesh.tp * mesh.ep > 1:
-            layers.mark_as_a_part(model)
-        for parameter in spreads if mesh.sizes.world_size > 1 else ():
-            _watch_parameter(parameter, model)
+        self._model = weakref.ref(model)
+        self._watches_parameters = False
+        if mesh.sizes.world_size > 1:
+            self._watch_parameters()
 
     @staticmethod
     def find(model: nn.Layer) -> "OnMesh | None":
@@ -56,14 +71,56 @@ class OnMesh(Reduction):
             )
         wrapper.grad_need_sync = False
 
+    def claim(
+        self, members: dict[Tensor, Member], names: Mapping[Tensor, str], stage: int
+    ) -> ShardedGradients:
+        # Each pass replaces the placeholders, so now one rank too must hear of them all.
+        self._watch_parameters()
+        return super().claim(members, names, stage)
+
     def end_backward(self) -> None:
         super().end_backward()
         if self.review:
-            BACKWARD_END.queue(self.review.finish_backward)
+            self.review.finish_backward()
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        plain_optimizers.watch_steps()
 
     def on_backward(self, _: Tensor) -> None:
+        if BACKWARD_END.is_running:
+            BACKWARD_END.run_in_hook(self._join_backward)
+
+    def _join_backward(self) -> None:
         if self.begin_backward():
-            _compat.after_backward(self.end_backward)
+            BACKWARD_END.queue(self.end_backward)
+            BACKWARD_END.on_failure(self._interrupt_unless_ended)
+
+    def _interrupt_unless_ended(self) -> None:
+        if self.is_driven:
+            self.interrupt()
+
+    def _end_passes(self, reduces: bool) -> None:
+        super()._end_passes(reduces)
+        if self.mesh.pp * self.mesh.tp * self.mesh.ep > 1:
+            plain_optimizers.watch_steps()
+
+    def _watch_parameters(self) -> None:
+        if not self._watches_parameters:
+            self._watches_parameters = True
+            for parameter in self.spreads:
+                _watch_parameter(parameter, self._model)
+
+
+def _sparse_tables(model: nn.Layer) -> set[Tensor]:
+    """Not those that another layer shares, since its dense gradient is added to theirs."""
+    dense = {
+        parameter
+        for layer in model.sublayers(include_self=True)
+        if not (isinstance(layer, nn.Embedding) and _compat.is_sparse(layer))
+        for parameter in _compat.own_parameters(layer).values()
+    }
+    return set(model.parameters()) - dense
 
 
 def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
@@ -83,12 +140,12 @@ def _wrappers_running() -> Iterator[nn.Layer]:
             yield frame.f_locals["self"]
 
 
-def _watch_parameter(parameter: Tensor, model: nn.Layer) -> None:
+def _watch_parameter(parameter: Tensor, model: "weakref.ref[nn.Layer]") -> None:
     """A script may call another method than `forward`, or a part of the model."""
     if parameter.is_floating_point() or parameter.is_complex():
         # A frozen one takes no hook, and may be thawed later.
         is_frozen, parameter.stop_gradient = parameter.stop_gradient, False
-        parameter.register_hook(partial(_on_gradient, weakref.ref(model)))
+        parameter.register_hook(partial(_on_gradient, model))
         parameter.stop_gradient = is_frozen
 
 

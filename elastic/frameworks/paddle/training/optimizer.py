@@ -8,24 +8,27 @@ import paddle
 from paddle import Tensor, nn
 from paddle import optimizer as optim
 
+from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.frameworks import by_model
 from elastic.frameworks.paddle import _compat, accumulators, arrays, devices, layers, schedulers
-from elastic.frameworks.paddle.optimizers import HAS_ONLY_SHARES, Described, Member
-from elastic.frameworks.paddle.training import clipping, gradients, views
+from elastic.frameworks.paddle.optimizers import HAS_ONLY_SHARES, Described, Member, Whole
+from elastic.frameworks.paddle.training import (
+    clipping,
+    optimizer_probe,
+    plain_optimizers,
+    slots,
+    views,
+)
 from elastic.frameworks.paddle.training.adoption import on_mesh_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
-from elastic.frameworks.paddle.training.pieces import GatheredPiece, Piece
+from elastic.frameworks.paddle.training.optimizer_probe import Reach
+from elastic.frameworks.paddle.training.pieces import GatheredPiece, Piece, is_holder
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.export import cut_models
 from elastic.runtime.job import init
-from elastic.runtime.sharded_step import check_settings, unknown_scaler
-
-# By name, since this module must import on a Paddle that is too old to have them all.
-_ELEMENTWISE = (
-    *("SGD", "Momentum", "Adam", "AdamW", "Adamax", "NAdam", "RAdam"),
-    *("Adagrad", "Adadelta", "RMSProp", "Rprop"),
-)
+from elastic.runtime.sharded_step import check_settings, needs_all_parameters, unknown_scaler
 
 
 class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
@@ -51,6 +54,9 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
         # Those that a share is not enough for, by group.
         self._clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in clips]
         given = [(group["params"], _needs_whole(it, elementwise)) for it, group in groups]
+        _check_optimizers(self.optimizers, on_mesh)
+        # By group.
+        self._owners = [optimizer for optimizer, _ in groups]
         # Where each parameter lies in its bucket's buffer.
         self._homes: dict[Tensor, Tensor] = {}
         self._share_out(on_mesh, layers.named_parameters(model), given, stage, max_grad_norm)
@@ -74,16 +80,14 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
         return [], []
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
-        """They are let go of either way."""
-        for parameter in self.pieces:
-            gradients.hide(parameter)
-            gradients.pop(parameter)
-        self._gradients.collect()
+        """As in Paddle, zeros keep an idle parameter stepping. Here they take no memory."""
+        for optimizer in self.optimizers:
+            self._clear_gradients_of(optimizer, set_to_zero)
 
     clear_gradients = clear_grad
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.clear_grad()
+        self.clear_grad(not set_to_none)
 
     def get_lr(self) -> float:
         """That of the first optimizer."""
@@ -104,6 +108,8 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
             for optimizer, piece in self._owned()
             if (held := accumulators.state_of(optimizer, piece.holder) | piece.kept_apart(False))
         }
+        for index, (optimizer, parameter) in enumerate(self._owned_outside()):
+            state[f"outside {index}"] = accumulators.state_of(optimizer, parameter)
         rates = [schedulers.rate_of(optimizer) for optimizer in self.optimizers]
         return {"place": self._place, "state": state, "rates": rates}
 
@@ -124,6 +130,12 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
                 if held[key].size:
                     held[key].set_value(state[key])
             piece.loaded(MASTER_WEIGHT in state)
+        for index, (optimizer, parameter) in enumerate(self._owned_outside()):
+            _compat.forget_parameter(optimizer, parameter)
+            if state := state_dict["state"].get(f"outside {index}"):
+                accumulators.create(optimizer, [parameter])
+                for key, target in accumulators.state_of(optimizer, parameter).items():
+                    target.set_value(state[key])
 
     load_state_dict = set_state_dict
 
@@ -134,10 +146,37 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
             for optimizer in self.optimizers
             for group in _compat.groups_of(optimizer)
             for holder in group["params"]
+            if holder in pieces
         ]
 
-    def _described_for_checkpoint(self) -> list[Described]:
+    def _owned_outside(self) -> list[tuple[Any, Tensor]]:
+        return [
+            (optimizer, parameter)
+            for optimizer, given in zip(self._owners, self.given, strict=True)
+            for parameter in given
+            if parameter not in self.names
+        ]
+
+    def _can_step_outside_model(self, parameter: Tensor) -> bool:
+        is_plain = _compat.has_memory(parameter) and not parameter.is_dist()
+        return is_plain and not is_holder(parameter) and cut_models.owner_of(parameter) is None
+
+    def _clear_gradients_of(self, optimizer: Any, set_to_zero: bool = True) -> None:
+        # A subclass may end its step with this, and means the holders' gradients.
+        if self._is_stepping:
+            return
+        for owner, given in zip(self._owners, self.given, strict=True):
+            for parameter in given:
+                if owner is optimizer and not parameter.stop_gradient:
+                    parameter.clear_gradient(set_to_zero)
+        self._gradients.collect()
+
+    def _described_for_checkpoint(self, names: ParameterNames) -> list[Described]:
+        outside = names.of((parameter, None) for parameter in self.outside)
+
         def member(parameter: Tensor) -> Member:
+            if parameter in outside:
+                return Member(outside[parameter], Whole(parameter), parameter.stop_gradient)
             piece = self.pieces.get(parameter)
             seat = piece if piece and piece.is_owned else None
             return Member(self.names[parameter], seat, is_frozen=piece is None)
@@ -149,11 +188,10 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     def _clip(self, norm: float, used: set[int]) -> None:
         if self.max_grad_norm is not None and norm > self.max_grad_norm:
-            self._gradients.scale_all(self.max_grad_norm / norm)
-        if any(self._clips):
-            pieces = {it: piece for i, (it, piece) in enumerate(self.pieces.items()) if i in used}
-            groups = [[pieces[it] for it in given if it in pieces] for given in self.given]
-            clipping.clip(self._on_mesh, list(zip(self._clips, groups, strict=True)))
+            self._scale_gradients(self.max_grad_norm / norm)
+        for how, given in zip(self._clips, self.given, strict=True):
+            if how:
+                clipping.clip_shards(self._on_mesh, how, given, groups=len(self.given))
 
     def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:
@@ -179,9 +217,10 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
             for piece in pieces:
                 if state := accumulators.state_of(optimizer, piece.parameter):
                     earlier[piece] = state
-            for parameter in group["params"]:
+            outside = [parameter for parameter in group["params"] if parameter not in self.names]
+            for parameter in filter(self.names.__contains__, group["params"]):
                 _compat.forget_parameter(optimizer, parameter)
-            group["params"] = [piece.holder for piece in pieces if piece.is_owned]
+            group["params"] = [piece.holder for piece in pieces if piece.is_owned] + outside
             if clipping.needs_whole_mesh(group.get("grad_clip")):
                 group["grad_clip"] = None
         if clipping.needs_whole_mesh(_compat.default_clip(optimizer)):
@@ -192,9 +231,12 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
             piece.take_state(state, accumulators.state_of(optimizer, piece.holder))
         # A rule may go by a parameter's shape or identity, which its holder lacks.
         parameter_of = {piece.holder: parameter for parameter, piece in self.pieces.items()}
+        parameter_of |= {parameter: parameter for parameter in self.outside}
         _compat.redirect_rules(optimizer, parameter_of)
         for name in ("step", "minimize"):
             setattr(optimizer, name, partial(self._guarded, optimizer, getattr(optimizer, name)))
+        for name in ("clear_grad", "clear_gradients"):
+            setattr(optimizer, name, partial(self._clear_gradients_of, optimizer))
         setattr(optimizer, HAS_ONLY_SHARES, True)
 
     def _guarded(self, optimizer: Any, call: Callable[..., Any], *given: Any, **named: Any) -> Any:
@@ -203,6 +245,10 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     def _check_unchanged(self) -> None:
         super()._check_unchanged()
+        for optimizer, given in zip(self._owners, self.given, strict=True):
+            for slot in filter(None, map(slots.find, given)):
+                if not slot.parameter.stop_gradient:
+                    plain_optimizers.check_takes_dense(optimizer, slot, cause="ShardedOptimizer")
         for parameter, member in self._members.items():
             if parameter.dtype != member.dtype:
                 raise self._has_moved(parameter)
@@ -225,6 +271,17 @@ def _move(parameter: Tensor, home: Tensor) -> None:
     _compat.use_memory(parameter, of=home)
 
 
+def _check_optimizers(optimizers: list[Any], on_mesh: OnMesh) -> None:
+    """Refuses one that needs all the parameters, where no rank would step them all."""
+    mesh = on_mesh.mesh
+    is_cut = any(spread.is_cut for spread in on_mesh.spreads.values())
+    if mesh.sharding == 1 and not (is_cut or on_mesh.model_norms.lacks_parameters):
+        return
+    for optimizer in optimizers:
+        if optimizer_probe.reach_of(optimizer, mesh.trainer.device) is Reach.ALL_PARAMETERS:
+            raise needs_all_parameters(optimizer, mesh)
+
+
 def _listed(given: Any) -> list[Any]:
     optimizers = list(given) if isinstance(given, list | tuple) else [given]
     for optimizer in optimizers:
@@ -244,7 +301,4 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _needs_whole(optimizer: optim.Optimizer, elementwise: bool | None) -> bool:
-    if elementwise is not None:
-        return not elementwise
-    # Not a subclass, which may look at a whole tensor.
-    return not any(type(optimizer) is getattr(optim, name, None) for name in _ELEMENTWISE)
+    return not (optimizer_probe.can_take_slices(optimizer) if elementwise is None else elementwise)

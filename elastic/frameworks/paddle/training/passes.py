@@ -92,7 +92,7 @@ class Passes:
             return finish(number, self._objective.run(self._model, batch), batch)
 
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:
-        """Scaled so that the mean over the data ranks has the global batch's gradient."""
+        """Scaled so that the reduced gradient is the global batch's."""
         loss, share = self._objective.loss(output, batch), self.shares[number]
         wide = loss.astype("float64")
         if share:
@@ -104,7 +104,8 @@ class Passes:
             # The loss may also use a parameter directly, such as a temperature.
             if not wide.isfinite():
                 self._hooks += [leaf.register_hook(_zeroed) for leaf in self._trained_leaves()]
-        return wide * (share * self._mesh.data_size * self._scale)
+        averaged_over = self._mesh.data_size // self._mesh.gradient_factor
+        return wide * (share * averaged_over * self._scale)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:

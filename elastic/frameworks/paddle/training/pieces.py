@@ -18,6 +18,11 @@ from elastic.runtime.spread import Spread
 from elastic.sharding.box import Box
 
 _Slices = tuple[slice, ...]
+_HOLDER = "_elastic_is_holder"
+
+
+def is_holder(tensor: Tensor) -> bool:
+    return hasattr(tensor, _HOLDER)
 
 
 class Piece(Portion):
@@ -25,11 +30,7 @@ class Piece(Portion):
         self, parameter: Tensor, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
         super().__init__(spread, bucket, index, mesh)
-        self.parameter, self.number = parameter, spread.number
-        self.counts_toward_norm = (
-            bucket.is_first_replica
-            and mesh.rank == spread.layout.grid.through(mesh.rank, ["pp"]).ranks[0]
-        )
+        self.parameter = parameter
         self.has_master = bucket.kind.wide_dtype != parameter.dtype
         # Made at the first step, so that weights which are loaded before it are not missed.
         self.master: Tensor | None = None
@@ -41,6 +42,7 @@ class Piece(Portion):
         self.holder: Any = _compat.new_parameter(
             [1] if self._is_empty else shape, bucket.kind.wide_dtype, name=parameter.name
         )
+        setattr(self.holder, _HOLDER, True)
         self._copy_marks()
 
     def share_of(self, like_parameter: Tensor) -> Tensor:
@@ -119,8 +121,11 @@ class Piece(Portion):
         self._copy_marks()
         _compat.use_memory(self.holder, of=weights)
         _compat.set_gradient(self.holder, views.shaped(gradient, self.holder.shape))
+        # One that has been frozen may still have the zeros that `clear_grad` left.
+        self.holder.stop_gradient = self.parameter.stop_gradient
 
     def _let_go(self) -> None:
+        self.holder.stop_gradient = False
         self.holder.clear_gradient(False)
 
 

@@ -22,7 +22,17 @@ def scale_of(scaler: Any, mesh: JobMesh) -> float:
             f"scaler= takes a paddle.amp.GradScaler, not a {type(scaler).__name__}."
         )
     _compat.replace_unscale(scaler, partial(_unscale, scaler, mesh))
+    for name in ("step", "minimize"):
+        setattr(scaler, name, partial(_step, scaler, getattr(type(scaler), name)))
     return float(scaler.scale(paddle.ones([1], "float32")).sum())
+
+
+def _step(scaler: Any, method: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+    result = method(scaler, optimizer, *arguments, **keywords)
+    # After an overflow the scaler has not called the optimizer's step, which does this.
+    if isinstance(optimizer, ShardedStep):
+        optimizer._use_up()
+    return result
 
 
 def _unscale(scaler: Any, mesh: JobMesh, optimizer: Any) -> None:
@@ -31,9 +41,7 @@ def _unscale(scaler: Any, mesh: JobMesh, optimizer: Any) -> None:
     if isinstance(optimizer, ShardedStep):
         if not _compat.mark_as_unscaled(scaler, optimizer):
             raise TrainingError("these gradients are unscaled already. Call scaler.update() first.")
-        if overflowed := not optimizer._unscale(_compat.loss_scale(scaler)):
-            # The scaler will not call `step`, which uses them up.
-            optimizer.clear_grad()  # type: ignore[attr-defined]
+        overflowed = not optimizer._unscale(_compat.loss_scale(scaler))
         _compat.set_overflow(scaler, paddle.to_tensor([overflowed]))
         return
     found = _compat.unscale_as_paddle_does(scaler, optimizer)

@@ -1,0 +1,147 @@
+"""Finding out by trial what an optimizer's update of one element depends on.
+
+A subclass may take a norm of a whole parameter, as LARS does, or one over all its parameters.
+"""
+
+import copy
+import enum
+import logging
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle import optimizer as optim
+
+from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.training import seeds
+
+log = logging.getLogger("elastic")
+
+# By name, since this module must import on a Paddle that is too old to have them all.
+_ELEMENTWISE = (
+    *("SGD", "Momentum", "Adam", "AdamW", "Adamax", "NAdam", "RAdam"),
+    *("Adagrad", "Adadelta", "RMSProp", "Rprop"),
+)
+# These step alike whether a gradient is sparse or dense.
+_INDIFFERENT_TO_SPARSE = ("SGD", "Momentum", "Adagrad", "Lamb")
+_PARAMETERS_PER_GROUP = 2
+_STEPS = 4
+# Of all else, on both sides of any usual threshold for clipping.
+_SCALES = (1e3, 1e-3)
+_LONGEST_SIDE = 256
+
+
+class Reach(enum.Enum):
+    """What the update of one element depends on."""
+
+    ELEMENT = enum.auto()
+    PARAMETER = enum.auto()
+    ALL_PARAMETERS = enum.auto()
+    # It needs a closure, or more than its parameters, and so cannot be tried.
+    UNKNOWN = enum.auto()
+
+
+def can_take_slices(optimizer: optim.Optimizer) -> bool:
+    """Not a subclass, which may go by a parameter's shape."""
+    return _is_one_of(optimizer, _ELEMENTWISE)
+
+
+def is_indifferent_to_sparse(optimizer: optim.Optimizer) -> bool:
+    return _is_one_of(optimizer, _INDIFFERENT_TO_SPARSE)
+
+
+def reach_of(optimizer: optim.Optimizer, device: str) -> Reach:
+    """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is."""
+    if _is_one_of(optimizer, (*_ELEMENTWISE, "ASGD")):
+        return Reach.ELEMENT
+    if _is_one_of(optimizer, ("Lamb",)):
+        return Reach.PARAMETER
+    if isinstance(optimizer, optim.LBFGS):
+        return Reach.ALL_PARAMETERS
+    groups = _compat.groups_of(optimizer)
+    chosen = [parameter for group in groups for parameter in _smallest_of(group["params"])]
+    try:
+        with paddle.utils.unique_name.guard(), seeds.seeded(0, device):
+            for reach in (Reach.ALL_PARAMETERS, Reach.PARAMETER):
+                if any(
+                    _has_reach(optimizer, chosen, at, reach, device) for at in range(len(chosen))
+                ):
+                    return reach
+    except Exception as error:
+        log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
+        return Reach.UNKNOWN
+    return Reach.ELEMENT
+
+
+def _is_one_of(optimizer: optim.Optimizer, names: tuple[str, ...]) -> bool:
+    return any(type(optimizer) is getattr(optim, name, None) for name in names)
+
+
+def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
+    """Of each number of dimensions, since optimizers treat matrices and vectors differently."""
+    by_rank: dict[int, list[Tensor]] = defaultdict(list)
+    for parameter in sorted(parameters, key=lambda parameter: parameter.size):
+        if not parameter.stop_gradient:
+            by_rank[parameter.ndim].append(parameter)
+    return [parameter for alike in by_rank.values() for parameter in alike[:_PARAMETERS_PER_GROUP]]
+
+
+def _has_reach(
+    optimizer: Any, chosen: list[Tensor], watched: int, reach: Reach, device: str
+) -> bool:
+    """Whether one stand-in, or its first element, steps otherwise when all else is scaled."""
+    kept = slice(None) if reach is Reach.ALL_PARAMETERS else slice(1)
+    results = []
+    for scale in _SCALES:
+        seeds.reseed(0, device)
+        generator = np.random.default_rng(0)
+        stand_ins = []
+        gradients = []
+        # With one more, since this rank may have only one.
+        for index, parameter in enumerate([*chosen, chosen[watched]]):
+            shape = [min(max(side, 2), _LONGEST_SIDE) for side in parameter.shape]
+            factors = np.full(shape, scale)
+            if index == watched:
+                factors.reshape(-1)[kept] = 1.0
+            stand_ins.append(_stand_in(parameter, generator.normal(size=shape) * factors, index))
+            gradients.append(generator.normal(size=shape) * factors)
+        twin = _twin_of(optimizer, dict(zip(chosen, stand_ins, strict=False)))
+        for group in _compat.groups_of(twin):
+            if any(member is stand_ins[watched] for member in group["params"]):
+                group["params"].append(stand_ins[-1])
+        for _ in range(_STEPS):
+            for stand_in, gradient in zip(stand_ins, gradients, strict=True):
+                _compat.set_gradient(stand_in, paddle.to_tensor(gradient, stand_in.dtype))
+            twin.step()
+        results.append(stand_ins[watched].numpy().ravel()[kept])
+    return not np.array_equal(results[0], results[1], equal_nan=True)
+
+
+def _stand_in(parameter: Tensor, values: Any, index: int) -> Any:
+    dtype = paddle.float64 if parameter.dtype == paddle.float64 else paddle.float32
+    made = _compat.new_parameter(list(values.shape), dtype, name=f"{parameter.name}.{index}")
+    _compat.use_memory(made, of=paddle.to_tensor(values, dtype))
+    vars(made).update({key: mark for key, mark in vars(parameter).items() if key[0] != "_"})
+    return made
+
+
+def _twin_of(optimizer: Any, stand_ins: dict[Tensor, Tensor]) -> Any:
+    """A deep copy with only the stand-ins, and with no state or `grad_clip`."""
+    twin = object.__new__(type(optimizer))
+    memo: dict[int, Any] = {id(optimizer): twin}
+    for group in _compat.groups_of(optimizer):
+        memo |= {id(parameter): stand_ins.get(parameter) for parameter in group["params"]}
+    vars(twin).update(copy.deepcopy(_compat.settings_without_state(optimizer), memo))
+    groups = _compat.groups_of(twin)
+    for group in groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter is not None]
+        if "grad_clip" in group:
+            group["grad_clip"] = None
+    _compat.set_groups(twin, groups)
+    _compat.drop_default_clip(twin)
+    # A schedule may begin at zero.
+    if not twin.get_lr():
+        twin.set_lr_scheduler(optim.lr.ExponentialDecay(1e-3, gamma=0.5))
+    return twin
