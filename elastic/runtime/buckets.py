@@ -63,6 +63,7 @@ class Bucket:
     ) -> None:
         """The plan's indices are into `members`, and those in one plan are all of a kind."""
         self.plan, self._members, self._arithmetic = plan, members, arithmetic
+        self._mesh = mesh
         self.kind = kind = members[next(iter(plan.starts))]
         layout, axes = kind.spread.layout, kind.spread.summed_axes
         scattered = _scattered_axes(kind.spread, shards)
@@ -102,7 +103,8 @@ class Bucket:
     def add(self, index: int, gradient: Tensor) -> None:
         member, start = self._members[index], self.plan.starts[index]
         target = self._arithmetic.part(self._staging(), start, start + member.size)
-        self._arithmetic.put(target, gradient, member.spread.scale or 1.0, index in self._written)
+        scale = (member.spread.scale or 1.0) * self._mesh.gradient_factor
+        self._arithmetic.put(target, gradient, scale, index in self._written)
         self._written.add(index)
 
     def scatter(self) -> tuple[Work | None, Callable[[], None]]:

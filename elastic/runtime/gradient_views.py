@@ -94,9 +94,9 @@ class GradientView:
             self.refuse(f"a norm of order {order:g}")
         factor = 1.0
         for change in self.changes:
-            if change.factor is None:
+            if change.factor is None and change != ZERO:
                 self.refuse(f"a norm of a copy after {change.kind}")
-            factor *= abs(change.factor)
+            factor *= abs(change.factor or 0.0)
         exponent = self.exponent or 1.0
         norms = [source.norm(order * exponent) * factor for source in self.sources]
         return [power_of(norm, exponent) for norm in norms]

@@ -21,6 +21,9 @@ class JobMesh:
         # Ranks with one data rank run the same micro-batches.
         self.data_rank = at["dp"] * sizes.sharding + at["sharding"]
         self.data_size = sizes.dp * sizes.sharding
+        # Gradients are averaged over the data ranks, and multiplied by this. `forward_backward`
+        # sets it to `data_size`, so that backward and its hooks see one process's values.
+        self.gradient_factor = 1
         stages = (None, *sizes.group("pp", world.rank), None)
         self.previous_stage, self.next_stage = stages[at["pp"]], stages[at["pp"] + 2]
 

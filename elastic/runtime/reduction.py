@@ -36,6 +36,8 @@ class Reduction:
         self.model_norms = ModelNorms(autograd, mesh, spreads, parameters)
         # Set by `parallelize`, if it has cut the model.
         self.cuts: Any = None
+        # Set by the framework's subclass, on a mesh of several ranks.
+        self.review: Any = None
         self.is_driven = False
         self._claimed: list[ShardedGradients] = []
         self._claims = itertools.count(1)

@@ -25,6 +25,10 @@ def _is_table_cut(draw: Draw) -> bool:
     return draw.has("shard_parameters") or (draw.size("tp") > 1 and not draw.has("unplanned_ends"))
 
 
+def _has_dtensors(draw: Draw) -> bool:
+    return draw.has("shard_parameters") or draw.size("tp", "ep") > 1
+
+
 def _is_table_shared(draw: Draw) -> bool:
     return draw.world_size > 1 and draw.has("tied_head")
 
@@ -61,6 +65,20 @@ REFUSALS = (
         r"gradient hook",
     ),
     Refusal(
+        "Paddle's Adam on a sparse table that is sharded or cut",
+        lambda draw: (
+            (draw.framework, draw.optimizer) == ("paddle", "Adam")
+            and draw.has("sparse")
+            and (draw.stage > 0 or _is_table_cut(draw))
+        ),
+        r"makes the sparse gradient",
+    ),
+    Refusal(
+        "a plain Lamb on parameters that are cut",
+        lambda draw: draw.optimizer == "Lamb" and not draw.stage and draw.size("tp", "ep") > 1,
+        r"Lamb must see whole",
+    ),
+    Refusal(
         "max_norm on a table that is cut or tied",
         lambda draw: draw.has("max_norm") and (_is_table_cut(draw) or _is_table_shared(draw)),
         r"max_norm|forward pass (has )?change",
@@ -81,9 +99,24 @@ REFUSALS = (
         r"was frozen",
     ),
     Refusal(
-        "assigning to the data of a ShardedOptimizer's parameter",
-        lambda draw: draw.stage > 0 and draw.has("assign_data"),
-        r"other memory",
+        "assigning to the data of a DTensor",
+        lambda draw: draw.framework == "torch" and draw.has("assign_data") and _has_dtensors(draw),
+        r"has no effect",
+    ),
+    Refusal(
+        "SparseAdam in a ShardedOptimizer, or on a table that is cut",
+        lambda draw: draw.has("sparse_adam") and (draw.stage > 0 or _is_table_cut(draw)),
+        r"SparseAdam",
+    ),
+    Refusal(
+        "a plain Adafactor on parameters that are cut",
+        lambda draw: draw.optimizer in ("Adafactor", "Muon") and _has_dtensors(draw),
+        r"Adafactor must see whole",
+    ),
+    Refusal(
+        "a norm over a selection of the gradients, under pp",
+        lambda draw: draw.size("pp") > 1 and draw.has("sparse"),
+        r"a selection of gradients",
     ),
     Refusal(
         "a hand-written norm over one pipeline stage's gradients",

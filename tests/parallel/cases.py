@@ -108,7 +108,8 @@ def one_matrix(mesh, save):
             optimizer.zero_grad()
     if job:
         elastic.checkpoint.save(state, save)
-    return flat(model.parameters()), len(optimizers[0].param_groups[0]["params"])
+    muon = optimizers[0].optimizers[0] if job else optimizers[0]
+    return flat(model.parameters()), len(muon.state)
 
 
 def with_master_weights(mesh, steps, save, **options):

@@ -23,7 +23,7 @@ SCRIPT = f"""
 """
 PRELUDE = """
     import elastic, torch
-    from tests.parallel import cases, models, uses
+    from tests.parallel import cases, habits, models, uses
     from tests.parallel.training import *
 """
 

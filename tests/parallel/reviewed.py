@@ -4,6 +4,7 @@ With no mesh, each script is plain torch in one process, which runs the same mic
 """
 
 import functools
+import gc
 
 import torch
 from torch import nn
@@ -304,6 +305,8 @@ def updated_by_hand(mesh, reduces=False, **options):
 
 
 def outside_mistake(mesh, kind):
+    # An earlier test's optimizer would pass for the one that a rank lacks.
+    gc.collect()
     script = Script(mesh, own_backward=kind == "unseeded")
     temperature = scalar(2.0 + script.rank * (kind == "unseeded"))
     if kind != "one rank's optimizer" or script.rank == 1:

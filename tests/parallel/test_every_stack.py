@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.parallel import uses
 from tests.parallel.ranks import assert_agrees
 from tests.parallel.training import Recipe
 
@@ -53,9 +54,8 @@ def test_an_adapter_that_is_cut_is_not_saved_in_part(ranks_for):
 
 
 def test_clipping_never_sees_only_this_ranks_experts(ranks_for):
-    """Either we refuse the plain optimizer, or torch refuses the mix of DTensors and tensors."""
-    for message in ranks_for("dp=2").ask("uses.error_of_plain_clipping('dp=2,ep=2')"):
-        assert "need elastic.ShardedOptimizer" in message or "DTensor" in message
+    norms = ranks_for("dp=2").ask("uses.norm_of_plain_clipping('dp=2,ep=2')")
+    assert norms == pytest.approx([uses.norm_of_plain_clipping(None)] * 2, rel=1e-5)
 
 
 def test_a_checkpoint_goes_from_one_mesh_to_another(ranks_for, tmp_path):

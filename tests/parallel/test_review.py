@@ -7,9 +7,6 @@ from elastic.frameworks.torch.review import operations
 from elastic.runtime.review.matching import Candidate, match
 from tests.parallel import reviewed
 
-# The plan's check runs backward passes of its own, which add to a leaf that a layer uses.
-PLAN_CHECK_LEAKS = pytest.mark.xfail(strict=True, reason="the plan's check adds to the gradient")
-
 
 @pytest.fixture
 def on(ranks_for):
@@ -51,9 +48,9 @@ def assert_refused(results, *words):
         ("sharding=2", {"sharded": True, "own_backward": True}),
         ("sharding=2", {"shard_parameters": True}),
         ("pp=2", {}),
-        pytest.param("tp=2", {}, marks=PLAN_CHECK_LEAKS),
-        pytest.param("sp=2", {}, marks=PLAN_CHECK_LEAKS),
-        pytest.param("sp=2", {"own_backward": True}, marks=PLAN_CHECK_LEAKS),
+        ("tp=2", {}),
+        ("sp=2", {}),
+        ("sp=2", {"own_backward": True}),
         pytest.param("dp=2,pp=2", {}, marks=pytest.mark.long),
     ],
 )

@@ -248,15 +248,17 @@ def layers_left_wrapped(mesh):
     return sum(layer.forward != own for layer, own in zip(model.model.layers, before, strict=True))
 
 
-def error_of_plain_clipping(mesh):
-    job, recipe = job_on(mesh), Recipe("mixtral", steps=1)
-    model = elastic.parallelize(recipe.model(), job.mesh)
-    try:
-        next(steps_of(recipe)).forward_backward(model)
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
-    except RuntimeError as error:
-        return str(error)
-    return "none"
+def norm_of_plain_clipping(mesh):
+    model, columns = Recipe("mixtral").model(), {"input_ids": WORDS, "labels": WORDS}
+    model.config.output_router_logits = False
+    if mesh:
+        job = job_on(mesh)
+        elastic.parallelize(model, job.mesh)
+        rows = [{"input_ids": row} for row in WORDS]
+        next(job.steps(1, dataset=rows, global_batch=8, micro_batch=2)).forward_backward(model)
+    else:
+        model(**columns).loss.backward()
+    return nn.utils.clip_grad_norm_(model.parameters(), 1).item()
 
 
 def mistake(mesh, kind):

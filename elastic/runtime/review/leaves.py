@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from xxhash import xxh3_64_intdigest
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.sharded_step import ShardedStep
 
@@ -23,13 +24,18 @@ class LiveObjects(Protocol):
     """A framework's optimizers, wrappers and leaf tensors."""
 
     optimizer_type: type
-    # Data-parallel wrappers, which reduce the gradients of their `parameters()` themselves.
-    wrapper_types: tuple[type, ...]
+
+    @property
+    def wrapper_types(self) -> tuple[type, ...]:
+        """Data-parallel wrappers, which reduce the gradients of their `parameters()` themselves."""
 
     def start_watching(self, note: Callable[[Any], None]) -> None:
         """Is called once. From then on, it calls `note` with each optimizer that is made."""
 
     def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]: ...
+
+    def averaged_by(self, wrapper: Any) -> Iterable[Tensor]:
+        """Returns the parameters whose gradients that wrapper reduces."""
 
     def leaves_among(self, objects: list[Any]) -> Iterable[Tensor]:
         """Returns the leaves that require a gradient, given all that the collector tracks."""
@@ -122,6 +128,18 @@ class Leaves:
             gc.collect()
             self._update()
 
+    def has_averaging_wrapper(self, mesh: JobMesh) -> bool:
+        """Whether the script's own DDP or FSDP2 reduces some gradients, always by their mean."""
+        for model in self._models:
+            is_wrapped = any(spread.scale is None for spread in model.spreads.values())
+            if model.mesh is mesh and (model.wrapper_reduces or is_wrapped):
+                return True
+        if self._has_wrapper_off_mesh():
+            # It may only await collection.
+            gc.collect()
+            return self._has_wrapper_off_mesh()
+        return False
+
     def in_optimizers(self) -> dict[Leaf, Tensor]:
         return {leaf: tensor for leaf, tensor in self.all().items() if leaf.place}
 
@@ -133,6 +151,14 @@ class Leaves:
         reached = [leaf for key, leaf in list(self._leaves.items()) if key in self._reached]
         self._reached.clear()
         return _with_tensors(reached)
+
+    def _has_wrapper_off_mesh(self) -> bool:
+        on_mesh = {id(parameter) for model in self._models for parameter in model.spreads}
+        return any(
+            id(parameter) not in on_mesh
+            for wrapper in self._wrappers
+            for parameter in self.objects.averaged_by(wrapper)
+        )
 
     def _note_optimizer(self, optimizer: Any) -> None:
         if isinstance(optimizer, ShardedStep):

@@ -48,7 +48,7 @@ class OutsideParameters:
         self._device = mesh.trainer.device
         # In the same order on every rank. Not weak, since ranks collect garbage at other times.
         self._shared: dict[Leaf, Tensor] = {}
-        # What `grad` held before the passes, under pp.
+        # What `grad` held before the passes.
         self._earlier: dict[Leaf, Tensor] = {}
         # This rank's own values, of those that have rank 0's during the first passes.
         self._own_values: dict[Leaf, Tensor] = {}
@@ -91,17 +91,16 @@ class OutsideParameters:
     @contextlib.contextmanager
     def in_passes(self) -> Iterator[None]:
         """Around `forward_backward`, with its `reduce`."""
-        # What the passes add is summed over the stages, but what was there is on each of them.
-        for leaf, tensor in self._leaves.in_optimizers().items() if self._mesh.pp > 1 else ():
+        # What the passes add is summed over stages and data ranks, but what was there is on each.
+        for leaf, tensor in self._leaves.all().items():
             if (gradient := self._operations.take_gradient(tensor)) is not None:
                 self._earlier[leaf] = gradient
         try:
             yield
         finally:
-            while self._earlier:
-                leaf, gradient = self._earlier.popitem()
-                if (tensor := leaf.reference()) is not None:
-                    self._operations.restore_gradient(tensor, gradient)
+            for leaf, tensor in self._leaves.all().items():
+                self._finish_unreduced(leaf, tensor)
+            self._earlier.clear()
             while self._own_values:
                 leaf, values = self._own_values.popitem()
                 if (tensor := leaf.reference()) is not None and leaf not in self._shared:
@@ -143,6 +142,23 @@ class OutsideParameters:
         self._reconcile([tensor for leaf, tensor in used.items() if differs[leaf]])
         self._sum_gradients(used, is_sparse)
 
+    def _finish_unreduced(self, leaf: Leaf, tensor: Tensor) -> None:
+        """Gives back what `grad` held before the passes, unless `reduce` has included that."""
+        operations = self._operations
+        earlier = self._earlier.get(leaf)
+        is_reduced = leaf in self._shared and earlier is None
+        if is_reduced or not operations.has_gradient(tensor):
+            if earlier is not None:
+                operations.restore_gradient(tensor, earlier)
+            return
+        # A script that reduces such a gradient itself takes the mean, as it would under DDP.
+        is_sparse = operations.has_sparse_gradient(tensor)
+        terms = [(operations.take_gradient(tensor), float(self._mesh.gradient_factor))]
+        if earlier is not None:
+            terms.append((earlier, 1.0))
+        total = operations.weighted_sum(tensor, terms, self._device)
+        operations.set_gradient(tensor, total, is_sparse)
+
     def _sum_gradients(self, used: Mapping[Leaf, Tensor], is_sparse: Mapping[Leaf, float]) -> None:
         # As in DDP, a gradient that was reduced earlier is averaged again, and stays as it is.
         world_size = self._mesh.sizes.world_size
@@ -151,7 +167,7 @@ class OutsideParameters:
         for leaf, tensor in used.items():
             terms = []
             if (gradient := self._operations.take_gradient(tensor)) is not None:
-                terms.append((gradient, self._mesh.pp / world_size))
+                terms.append((gradient, self._mesh.pp * self._mesh.gradient_factor / world_size))
             if leaf in self._earlier:
                 terms.append((self._earlier.pop(leaf), 1 / world_size))
             totals[leaf] = self._operations.weighted_sum(tensor, terms, self._device)

@@ -15,7 +15,7 @@ from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
 from elastic.runtime.review.leaves import Leaf, Leaves
 from elastic.runtime.review.manual_updates import ManualUpdates
-from elastic.runtime.review.operations import TensorOperations, combined, raise_any
+from elastic.runtime.review.operations import TensorOperations, combined, gather, raise_any
 from elastic.runtime.review.outside import OutsideParameters
 from elastic.runtime.review.repeats import BufferSource, Repeatable, Repeats, buffer_checksums
 from elastic.runtime.review.replicas import Replicas
@@ -90,6 +90,7 @@ class Review:
         self._manual_updates = ManualUpdates(mesh, operations, leaves)
         self._reviews = 0
         self._has_finished_passes = False
+        self._can_sum = False
         self._before = _Before([], None, None)
         # Parameters whose change in a forward pass has proved idempotent.
         self._constrained: set[Tensor] = set()
@@ -101,16 +102,20 @@ class Review:
         if not self._has_finished_passes:
             self._leaves.search()
             self._outside.borrow_first_ranks_values()
+            averages = self._leaves.has_averaging_wrapper(self._mesh)
+            self._can_sum = not any(gather(self._mesh, self._operations, averages))
         self._leaves.follow_optimizers()
         self._leaves.take_reached()
         self._before = self._look_before_passes()
         self.model.begin_passes()
         self._leaves.is_in_passes = True
+        self._mesh.gradient_factor = self._mesh.data_size if self._can_sum else 1
         try:
             with self._outside.in_passes(), self._other_uses_of_tables_watched():
                 yield
         finally:
             self._leaves.is_in_passes = False
+            self._mesh.gradient_factor = 1
 
     def finish_passes(self, loss: Tensor, passes: Repeatable) -> Tensor:
         """Returns the sum of all ranks' `loss`, a float64 scalar."""

@@ -5,9 +5,6 @@ import pytest
 from tests.paddle_jobs import forked_ranks
 from tests.paddle_jobs.parallel import reviewed
 
-# The plan's check runs backward passes of its own, which add to a leaf that a layer uses.
-PLAN_CHECK_LEAKS = pytest.mark.xfail(strict=True, reason="the plan's check adds to the gradient")
-
 
 @pytest.fixture
 def on(ranks_for):
@@ -40,7 +37,7 @@ def assert_refused(results, *words):
         ("dp=2", reviewed.everything_outside, {"own_backward": True}),
         ("sharding=2", reviewed.everything_outside, {"sharded": True}),
         ("pp=2", reviewed.everything_outside, {}),
-        pytest.param("tp=2", reviewed.everything_outside, {}, marks=PLAN_CHECK_LEAKS),
+        ("tp=2", reviewed.everything_outside, {}),
         ("pp=2", reviewed.made_in_the_loop, {}),
         ("dp=2", reviewed.made_in_the_loop, {"own_backward": True}),
         ("dp=2", reviewed.recomputed_criterion, {}),

@@ -1,6 +1,7 @@
 """torch's optimizers, wrappers and leaf tensors, as the review's `LiveObjects`."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,8 +16,18 @@ from elastic.runtime.review.leaves import Leaves, instances_among
 
 class TorchObjects:
     optimizer_type: type = optim.Optimizer
-    # FSDP2's parameters are DTensors, and so not plain.
-    wrapper_types: tuple[type, ...] = (DistributedDataParallel,)
+
+    @property
+    def wrapper_types(self) -> tuple[type, ...]:
+        # Until the script has imported FSDP2, there is none.
+        fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+        return (DistributedDataParallel, fsdp) if fsdp else (DistributedDataParallel,)
+
+    def averaged_by(self, wrapper: nn.Module) -> Iterable[Tensor]:
+        trained = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
+        if isinstance(wrapper, DistributedDataParallel):
+            return trained
+        return [parameter for parameter in trained if local_of(parameter) is not parameter]
 
     def start_watching(self, note: Callable[[Any], None]) -> None:
         # Every optimizer's constructor calls it, and torch has no hook that runs before a step's

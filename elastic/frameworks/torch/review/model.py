@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.review import operations
+from elastic.frameworks.torch.review.assignment import refuse_assignment_to_data
 from elastic.frameworks.torch.review.embeddings import TorchTable, renormalises
 from elastic.frameworks.torch.review.gathered import GatheredWatch
 from elastic.frameworks.torch.review.live_objects import LEAVES
@@ -21,10 +22,6 @@ _CHANGES_A_COPY = (
     "a forward pass changes {} in place, as an embedding's max_norm does, but under FSDP2 it has "
     "only a temporary copy, so the change is lost. Make it after the optimizer's step, or leave "
     "out shard_parameters=True or fully_shard."
-)
-_ASSIGNS_DATA = (
-    "a forward pass assigns to {}.data, which has no effect on a parameter that is cut over "
-    "ranks. Change it in place, as with copy_()."
 )
 
 
@@ -46,8 +43,9 @@ class TorchModel:
         self.tables = self._find_tables(model, reduction)
         # The model holds this object, and should go without a garbage collection.
         self._model = weakref.ref(model)
-        self._cut = [parameter for parameter in self.names if local_of(parameter) is not parameter]
-        self._storages: list[object] = []
+        for parameter, name in self.names.items():
+            if local_of(parameter) is not parameter:
+                refuse_assignment_to_data(parameter, name)
         for unit in filter(_compat.is_fully_sharded, model.modules()):
             GatheredWatch(
                 unit, self.names, is_thorough=lambda: self.is_thorough, report=self._report_copy
@@ -66,13 +64,10 @@ class TorchModel:
         return found
 
     def begin_passes(self) -> None:
-        # Assigning to a DTensor's `data` replaces this stand-in, and leaves the values.
-        self._storages = [parameter.untyped_storage() for parameter in self._cut]
+        """What a pass must not do to torch's cut weights is refused as it happens."""
 
     def end_passes(self, changed: Sequence[Tensor]) -> None:
-        for parameter, storage in zip(self._cut, self._storages, strict=True):
-            if parameter.untyped_storage() is not storage:
-                self.problem = self.problem or _ASSIGNS_DATA.format(self.names[parameter])
+        """As `begin_passes`."""
 
     def _report_copy(self, name: str) -> None:
         self.problem = self.problem or _CHANGES_A_COPY.format(name)

@@ -99,7 +99,7 @@ class Passes:
             return finish(number, self._objective.run(self._model, batch), batch)
 
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:
-        """Scaled so that the mean over the data ranks has the global batch's gradient."""
+        """Scaled so that the reduced gradient is the global batch's."""
         loss, share = self._objective.loss(output, batch), self.shares[number]
         if share:
             self._sum += loss.detach().double() * share
@@ -112,7 +112,8 @@ class Passes:
             if not loss.isfinite():
                 leaves = _leaves_of(loss, has_experts=self._mesh.ep > 1) - experts_of(self._on_mesh)
                 self._hooks += [leaf.register_hook(_zeroed) for leaf in leaves]
-        return loss * (share * self._mesh.data_size * self._scale)
+        averaged_over = self._mesh.data_size // self._mesh.gradient_factor
+        return loss * (share * averaged_over * self._scale)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:

@@ -12,6 +12,7 @@ from elastic.frameworks.torch.training import gradient_values
 from elastic.frameworks.torch.training.calls import Call, number_in
 from elastic.runtime import gradient_views
 from elastic.runtime.gradient_views import ZERO, Change, GradientView
+from elastic.runtime.sharded_step import unknown_scaler
 
 _DESCRIPTIONS = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "hash", "dtype"),
@@ -23,7 +24,6 @@ _DESCRIPTIONS = {
 _ALIASES = {"data", "detach", "contiguous"}
 _RESHAPES = {"view", "reshape", "flatten", "ravel", "squeeze", "unsqueeze"}
 _CONVERSIONS = {"to", "float", "double", "half", "bfloat16", "cpu", "cuda", "xpu"}
-_BLANKS = {"zeros_like": torch.zeros, "ones_like": torch.ones, "empty_like": torch.empty}
 # Of the norm: whether any element passes the test, and whether all do, where it can tell.
 _TESTS: dict[str, dict[str, Callable[[float], bool]]] = {
     "isnan": {"any": math.isnan},
@@ -102,10 +102,6 @@ def _serve(call: Call) -> Any:
             return Placeholder(gradient, subject, size=shaped.shape)
     if name in _CONVERSIONS:
         return _convert(call, subject)
-    if name in _BLANKS:
-        form = {"dtype": subject.dtype, "device": subject.device} | call.keywords
-        form.pop("memory_format", None)
-        return _BLANKS[name](subject.shape, **form)
     if name in _TESTS:
         return Placeholder(gradient.copy(), subject, name, dtype=torch.bool)
     if name in ("data=", "copy_") and isinstance(call.arguments[1], Placeholder):
@@ -126,7 +122,9 @@ def _change_in(call: Call) -> Change | None:
         return None
     if (factor := call.factor()) is not None:
         return gradient_views.scale(factor)
-    if kind == "zero" or (call.name == "fill_" and number_in(call.argument(1, "value")) == 0):
+    if kind in ("zero", "zeros_like") or (
+        call.name == "fill_" and number_in(call.argument(1, "value")) == 0
+    ):
         return ZERO
     if any(other is not None and number_in(other) is None for other in others):
         return None
@@ -238,6 +236,8 @@ def _concatenate(call: Call) -> Placeholder:
 
 
 def _refuse(call: Call) -> NoReturn:
+    if "unscale" in call.name:
+        raise unknown_scaler()
     found: list[Placeholder] = []
     _compat.tree_map(
         lambda leaf: isinstance(leaf, Placeholder) and found.append(leaf),

@@ -33,6 +33,8 @@ class _Origin:
     gradients: tuple[LocalGradient, ...]
     # For a gradient itself, its count of changes while `LocalGradient.norm` holds.
     version: int | None = None
+    # For one that is a DTensor, this rank's part, which counts its changes apart.
+    part: Tensor | None = None
 
 
 class _Tracked:
@@ -47,8 +49,32 @@ class _Tracked:
             return _serve(call)
 
 
+class _WholeValue(Tensor):
+    """A norm under FSDP2 alone, where scripts expect a DTensor and call its `full_tensor`."""
+
+    def full_tensor(self) -> Tensor:
+        return self.as_subclass(Tensor)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if any(issubclass(kind, _Tracked) for kind in types):
+            return NotImplemented
+        call = Call(function, tuple(arguments), keywords or {})
+        with _compat.without_subclass_functions():
+            if call.name in _NEED_A_PLAIN_TENSOR:
+                return function(call.subject.detach(), *call.arguments[1:], **call.keywords)
+            result = call.run()
+            is_norm = call.name in ("to", "stack", "linalg_vector_norm", "norm")
+            return result.as_subclass(cls) if is_norm and type(result) is Tensor else result
+
+
 def track(gradient: Tensor, local: LocalGradient) -> None:
-    _mark(gradient, _Origin((local,), version_of(gradient)))
+    part = local_of(gradient)
+    origin = _Origin((local,), part=None if part is gradient else part)
+    _mark(gradient, origin)
+    origin.version = version_of(gradient)
 
 
 def local_gradient_of(tensor: Tensor | None) -> LocalGradient | None:
@@ -93,7 +119,9 @@ def note_scaled(gradient: Tensor, factor: float, version_before: int) -> None:
 
 
 def version_of(gradient: Tensor) -> int:
-    return _compat.version_of(gradient) + _compat.version_of(local_of(gradient))
+    origin: _Origin | None = vars(gradient).get(_ORIGIN)
+    of_part = _compat.version_of(origin.part) if origin and origin.part is not None else 0
+    return _compat.version_of(gradient) + of_part
 
 
 @functools.cache
@@ -120,6 +148,10 @@ def _serve(call: Call) -> Any:
         alias = subject.detach()
         _mark(alias, origin)
         return alias
+    if name == "data=" and local_of(subject) is not subject:
+        # A DTensor would keep its values.
+        subject.copy_(call.arguments[1])
+        return None
     if name == "data=" and origin.version is not None:
         origin.version = -1
     is_over_all = not any(isinstance(given, int | tuple | list) for given in call.arguments[1:])
@@ -147,7 +179,7 @@ def _run_and_mark(call: Call) -> Any:
         (call.arguments, call.keywords),
     )
     is_new = not any(result is tensor for tensor in given)
-    if is_new and not isinstance(result, _Tracked | gradient_values.GradientValues):
+    if is_new and not isinstance(result, _Tracked | _WholeValue | gradient_values.GradientValues):
         origins = [vars(tensor)[_ORIGIN] for tensor in given if isinstance(tensor, _Tracked)]
         gradients = {own.spread.number: own for origin in origins for own in origin.gradients}
         _mark(result, _Origin(tuple(gradients.values())))
@@ -173,6 +205,5 @@ def _reduce(call: Call, origin: _Origin) -> Any:
     if value.ndim:
         return value
     if is_cut and norms.is_only_fully_sharded:
-        # As under a script's own FSDP2, whose norms it may go on to call `full_tensor` on.
-        return subject.from_local(value, subject.device_mesh, run_check=False)
+        return value.as_subclass(_WholeValue)
     return gradient_values.of_one_gradient(value, local.spread.number, norms)

@@ -220,7 +220,9 @@ class PlanCheck:
                 undo.callback(setattr, owner, key, getattr(owner, key))
                 setattr(owner, key, value)
             # A module may reach a parameter by another way than its table, as through a list.
-            for parameter in filter(framework.requires_grad, cut.parts):
+            review = self._reduction.review
+            leaves = [*cut.parts, *(review.other_leaves() if review else ())]
+            for parameter in filter(framework.requires_grad, leaves):
                 undo.callback(framework.set_requires_grad, parameter, True)
                 framework.set_requires_grad(parameter, False)
             yield

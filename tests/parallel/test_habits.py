@@ -1,0 +1,153 @@
+"""Reading and changing gradients that no rank has whole, against the same lines in one process."""
+
+import pytest
+
+from tests.parallel import habits
+
+pytestmark = pytest.mark.torch_stack
+
+
+@pytest.fixture
+def ask(ranks_for):
+    def ask(name, mesh, *arguments, **options):
+        return ranks_for(mesh).ask(f"habits.{name}({mesh!r}, *{arguments}, **{options})")
+
+    return ask
+
+
+def same_as(expected):
+    return pytest.approx(expected, rel=1e-9, abs=1e-12)
+
+
+@pytest.mark.long_except("sharding=2-True-False", "pp=2,tp=2-False-False")
+@pytest.mark.parametrize(
+    ("mesh", "sharded", "fsdp"),
+    [
+        ("sharding=2", True, False),
+        ("dp=2,sharding=2", True, False),
+        ("pp=2,sharding=2", True, True),
+        ("sharding=2,tp=2", True, False),
+        ("sharding=2", False, True),
+        ("sharding=2,tp=2", False, True),
+        ("pp=2,tp=2", False, False),
+    ],
+)
+def test_a_habit_gives_one_processs_norms_and_weights(ask, mesh, sharded, fsdp):
+    names = list(habits.HABITS)
+    expected = habits.with_each_habit(None, False, names)
+
+    for found in ask("with_each_habit", mesh, sharded, names, shard_parameters=fsdp):
+        for name in names:
+            assert found[name] == same_as(expected[name]), name
+
+
+@pytest.mark.parametrize(
+    ("mesh", "sharded", "fsdp"),
+    [("sharding=2", True, False), ("tp=2", False, False), ("sharding=2", False, True)],
+)
+def test_one_rank_can_read_a_norm_alone(ask, mesh, sharded, fsdp):
+    first, second = ask("norms_on_rank_0", mesh, sharded, shard_parameters=fsdp)
+
+    assert first == same_as(habits.norms_on_rank_0(None, False))
+    assert second == []
+
+
+def test_under_fsdp_alone_the_norm_has_full_tensor_as_torchs_does(ask):
+    assert ask("norm_as_under_fsdp", "sharding=2") == [list(habits.norm_as_under_fsdp(None))] * 2
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_gradients_can_be_changed_between_a_scripts_own_passes(ask, stage):
+    for found in ask("clipped_after_accumulating", "dp=2,sharding=2", stage):
+        assert found == same_as(habits.clipped_after_accumulating(None, stage))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "sharded", "name", "message"),
+    [
+        ("sharding=2", True, "index", "does not support getitem"),
+        ("sharding=2", True, "clone", "does not support clone"),
+        ("sharding=2", True, "numpy", "does not support numpy"),
+        ("sharding=2", True, "add noise", "does not support add_"),
+        ("sharding=2", True, "update by hand", "does not support sub_"),
+        ("sharding=2", True, "signed sum", "sum without abs"),
+        ("sharding=2", True, "norm of rows", "does not support norm"),
+        ("sharding=2", True, "inner state", "only this rank's share"),
+        ("sharding=2", True, "earlier gradient", "an earlier gradient"),
+        ("sharding=2", True, "stale copy", "after the gradient has changed"),
+        ("sharding=2", True, "clip on rank 0", "in different ways"),
+        ("pp=2", True, "selection", "a selection of gradients"),
+        ("pp=2", False, "selection", "a selection of gradients"),
+        ("pp=2", True, "local total", "now scales the gradients"),
+        ("pp=2", False, "local total", "now scales the gradients"),
+    ],
+)
+def test_what_cannot_be_right_is_refused_before_the_step(ask, mesh, sharded, name, message):
+    for said, is_untouched in ask("mistake", mesh, sharded, name):
+        assert message in said
+        assert is_untouched
+
+
+@pytest.mark.parametrize(
+    ("mesh", "sharded", "name"),
+    [
+        ("sharding=2", True, "largest on rank 0"),
+        ("tp=2", False, "largest on rank 0"),
+        ("pp=2", False, "total on rank 0"),
+    ],
+)
+def test_a_read_that_needs_all_ranks_does_not_hang_on_one(ask, mesh, sharded, name):
+    (first, _), (second, _) = ask("mistake", mesh, sharded, name)
+
+    assert "if rank == 0" in first
+    assert second is None
+
+
+def test_a_placeholder_has_no_storage_and_survives_copying_and_casting_the_model(ask):
+    assert max(ask("placeholder_in_use", "sharding=2")) <= 8
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize(("where", "discards"), [("weight", True), ("loss", False)])
+def test_training_goes_on_after_an_exception_in_backward(ask, sharded, where, discards):
+    expected = habits.after_a_caught_exception(None, False, where, discards=discards)
+
+    for found in ask("after_a_caught_exception", "sharding=2", sharded, where, discards=discards):
+        assert found == same_as(expected)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_half_a_backward_pass_must_be_discarded(ask, sharded):
+    for said in ask("after_a_caught_exception", "sharding=2", sharded, "weight", discards=False):
+        assert "zero_grad()" in said
+
+
+def test_a_weight_that_is_set_through_data_replaces_its_master(ask):
+    assert ask("with_bfloat16_weights_set_through_data", "sharding=2") == [[4], [4]]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "sharded"), [("dp=2", False), ("dp=2", True), ("sharding=2", True)]
+)
+def test_a_fused_step_pairs_the_right_elements_of_a_channels_last_weight(ask, mesh, sharded):
+    for found in ask("channels_last_with_a_fused_step", mesh, sharded):
+        assert found == same_as(habits.channels_last_with_a_fused_step(None, False))
+
+
+def test_a_sharded_optimizer_steps_clips_and_saves_a_parameter_outside_the_model(ask):
+    ask("with_a_temperature", "sharding=2", 2, save="half")
+
+    for found in ask("with_a_temperature", "pp=2", 2, load="half"):
+        assert found == same_as(habits.with_a_temperature(None, 4))
+
+
+@pytest.mark.parametrize(("mesh", "sharded"), [("dp=2", True), ("tp=2", False)])
+def test_an_optimizer_may_look_across_parameters_where_a_rank_steps_all(ask, mesh, sharded):
+    for found in ask("with_an_optimizer_that_clips", mesh, sharded):
+        assert found == same_as(habits.with_an_optimizer_that_clips(None, False))
+
+
+@pytest.mark.parametrize(("mesh", "sharded"), [("sharding=2", True), ("pp=2", False)])
+def test_an_optimizer_that_looks_across_parameters_is_refused_elsewhere(ask, mesh, sharded):
+    for said in ask("with_an_optimizer_that_clips", mesh, sharded):
+        assert "ClipsInsideItsStep's update of one parameter depends on the others" in said
