@@ -1,7 +1,7 @@
 """Handing a framework's gradients to a reducer, and back to a plain optimizer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn, Protocol
 
@@ -164,7 +164,9 @@ class Gradients:
         for parameter in shown:
             self._autograd.hide(parameter)
         self._incomplete.clear()
-        self._forget()
+        zeroed = set(shown)
+        earlier = [index for index in self._earlier_indices() if self.parameters[index] in zeroed]
+        self._forget_all_but_zeros(earlier)
 
     def close(self) -> None:
         self.is_closed = True
@@ -175,8 +177,17 @@ class Gradients:
         """Gives `grad` back what it had before the passes."""
         raise NotImplementedError
 
+    def _earlier_indices(self) -> Iterable[int]:
+        """Of the parameters that had a gradient before the passes."""
+        raise NotImplementedError
+
     def _forget(self) -> None:
         raise NotImplementedError
+
+    def _forget_all_but_zeros(self, indices: list[int]) -> None:
+        """An optimizer steps a parameter whose gradient is zero, even if no pass uses it."""
+        self._forget()
+        self.reducer.used.update(indices)
 
     def _on_gradient(self, index: int) -> None:
         self._take(index)
@@ -247,6 +258,14 @@ class ReturnedGradients(Gradients):
         while self._earlier:
             index, gradient = self._earlier.popitem()
             self._autograd.give(self.parameters[index], gradient, None)
+
+    def _earlier_indices(self) -> Iterable[int]:
+        return self._earlier
+
+    def _forget_all_but_zeros(self, indices: list[int]) -> None:
+        dense = {i for i in indices if self._autograd.sparse_rows(self._earlier[i]) is None}
+        super()._forget_all_but_zeros(indices)
+        self._dense = dense
 
     def _forget(self) -> None:
         self.reducer.forget()

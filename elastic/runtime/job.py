@@ -68,8 +68,8 @@ class Job:
         def steps(course: Course) -> Generator[Step, None, None]:
             return pulse.loading(data.steps(course))
 
-        loop = pulse.loop(self._loops.run(total, data.kept_with(state), data.fields, steps))
-        return _checked_after_each(loop, self.mesh)
+        kept = self._loops.run(total, data.kept_with(state), data.fields, steps)
+        return pulse.loop(_checked_after_each(kept, self.mesh))
 
     def evaluate(
         self,
@@ -94,7 +94,9 @@ class Job:
         return this_pulse().phase(name, timeout)
 
 
-def _checked_after_each(steps: Generator[Step, None, None], mesh: JobMesh) -> Iterator[Step]:
+def _checked_after_each(
+    steps: Generator[Step, None, None], mesh: JobMesh
+) -> Generator[Step, None, None]:
     with closing(steps):
         for step in steps:
             yield step

@@ -105,6 +105,7 @@ class ShardedGradients(Gradients):
         self.passes_since_step = 0
         self._mesh = mesh
         self._is_reduced = True
+        self._used_earlier: set[int] = set()
         # The sum of squares of this rank's slice, unless that has changed since.
         self._own_squares: dict[int, float] = {}
         # A hash of the script's changes to each gradient since the last tally.
@@ -117,6 +118,7 @@ class ShardedGradients(Gradients):
         self.collect()
         self._hide()
         self._own_squares.clear()
+        self._used_earlier = set(self.reducer.used)
 
     def end_passes(self, reduces: bool) -> None:
         """Every rank calls it. Unless it `reduces`, that is left to the step or the first read."""
@@ -131,6 +133,9 @@ class ShardedGradients(Gradients):
 
     def _restore_earlier(self) -> None:
         self._show(self.reducer.used)
+
+    def _earlier_indices(self) -> Iterable[int]:
+        return self._used_earlier
 
     def _forget(self) -> None:
         self.reducer.forget()

@@ -140,7 +140,7 @@ class ShardedStep:
         mesh = self._on_mesh.mesh
         # Replicas have the same share, unless ep spreads the experts over them.
         alike = (mesh.rank,) if mesh.sharding % mesh.ep else mesh.sizes.group("dp", mesh.rank)
-        if state_dict.get("place") not in (place_of(mesh, rank) for rank in alike):
+        if state_dict.get("place") not in [place_of(mesh, rank) for rank in alike]:
             raise TrainingError(
                 f"this is {self._place}, and the state is of {state_dict.get('place') or 'no mesh'}"
                 ". To go from one mesh to another, give the optimizer itself to elastic.checkpoint."

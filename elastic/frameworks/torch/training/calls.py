@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from elastic.frameworks.torch import _compat
+
+Kind = TypeVar("Kind")
 
 # Other names of the same operation.
 _SYNONYMS = {
@@ -51,6 +53,11 @@ class Call:
         return self.function.__name__.startswith(_compat.FOREACH_PREFIX)
 
     @property
+    def needs_plain_tensor(self) -> bool:
+        """Whether it would print, pickle or copy the subclass along with the values."""
+        return self.name in ("repr", "format", "reduce_ex", "deepcopy")
+
+    @property
     def subject(self) -> Any:
         return self.argument(0, "input")
 
@@ -58,6 +65,17 @@ class Call:
         if position < len(self.arguments):
             return self.arguments[position]
         return self.keywords.get(keyword, default)
+
+    def operands(self, kind: type[Kind]) -> list[Kind]:
+        """Its arguments of that class, also those inside lists."""
+        leaves: list[object] = []
+        _compat.tree_map(leaves.append, (self.arguments, self.keywords))
+        return [leaf for leaf in leaves if isinstance(leaf, kind)]
+
+    def run_on_plain_subject(self) -> Any:
+        """For what `needs_plain_tensor`."""
+        with _compat.without_subclass_functions():
+            return self.function(self.subject.detach(), *self.arguments[1:], **self.keywords)
 
     def one_for_each(self) -> list["Call"]:
         """Splits a foreach operation into a call for each of its tensors."""

@@ -16,7 +16,6 @@ from elastic.runtime.model_norms import ModelNorms
 
 # Their result says nothing of the values, or only shows them.
 _DESCRIPTIONS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad"}
-_NEED_A_PLAIN_TENSOR = {"repr", "format", "reduce_ex", "deepcopy"}
 
 
 class GradientValues(Tensor):
@@ -62,18 +61,14 @@ def _marked(
 
 
 def _serve(call: Call) -> Any:
-    marked: list[GradientValues] = []
-    _compat.tree_map(
-        lambda leaf: isinstance(leaf, GradientValues) and marked.append(leaf),
-        (call.arguments, call.keywords),
-    )
+    marked = call.operands(GradientValues)
     first = marked[0]
     if call.name in ("add", "add_") and _is_sum_of_scalars(call):
         return _add(call, first.model_norms)
     if any(values.terms for values in marked):
         raise first.model_norms.partial_norm_error()
-    if call.name in _NEED_A_PLAIN_TENSOR:
-        return call.function(first.detach(), *call.arguments[1:], **call.keywords)
+    if call.needs_plain_tensor:
+        return call.run_on_plain_subject()
     result = call.run()
     if call.name == "item" and (number := first.numbers[0]) is not None:
         return GradientNumber(result, first.model_norms, {number: result})

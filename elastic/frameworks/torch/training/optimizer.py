@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn, optim
@@ -68,6 +68,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         optim.Optimizer.__init__(self, [{"params": []}], shared)
         self._is_made, self.param_groups = True, groups
         self._hand_over()
+        self.state = defaultdict(_refuse_state)
         for optimizer in self.optimizers:
             optimizer.register_step_pre_hook(self._check_is_stepping)
             optimizer.register_state_dict_pre_hook(self._check_holds_shares)
@@ -125,10 +126,12 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         for group, holders in zip(self.param_groups, self._holders, strict=True):
             group["params"] = holders
         self._holds_shares = True
+        self._set_missing_state(dict)
         try:
             yield
         finally:
             self._holds_shares = False
+            self._set_missing_state(_refuse_state)
             for group, given in zip(self.param_groups, self.given, strict=True):
                 group["params"] = list(given)
 
@@ -161,7 +164,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         self._holders: list[list[nn.Parameter]] = []
         for optimizer in self.optimizers:
             earlier = optimizer.state
-            optimizer.state = defaultdict(dict)
+            optimizer.state = defaultdict(_refuse_state)
             for group in optimizer.param_groups:
                 pieces = [self.pieces.get(parameter) for parameter in group["params"]]
                 owned = [piece for piece in pieces if piece and piece.is_owned]
@@ -175,6 +178,10 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
                 for piece in owned:
                     if state := earlier.get(piece.parameter):
                         optimizer.state[piece.holder] = piece.share_of_state(state)
+
+    def _set_missing_state(self, make: Callable[[], Any]) -> None:
+        for optimizer in self.optimizers:
+            optimizer.state.default_factory = make
 
     def _check_holds_shares(self, optimizer: object, *_: object) -> None:
         if not self._holds_shares:
@@ -202,6 +209,14 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
                 raise self._has_moved(parameter)
             # As after `p.data = p.data.clamp(...)`.
             local.data = home.copy_(local.data.clone())
+
+
+def _refuse_state() -> NoReturn:
+    raise TrainingError(
+        "under ShardedOptimizer a parameter's state is spread over the ranks, so only step() can "
+        "use it. An optimizer that also works outside step(), as a schedule-free one does in "
+        "eval(), must be used without ShardedOptimizer."
+    )
 
 
 def _check_optimizers(optimizers: list[optim.Optimizer], on_mesh: OnMesh) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn, optim
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.training import seeds
+from elastic.frameworks.torch.training.calls import number_in
 
 log = logging.getLogger("elastic")
 
@@ -62,7 +63,7 @@ def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
 
 
 def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> Tensor:
-    """Returns one stand-in after some steps. The others, and their gradients, are scaled."""
+    """Returns one stand-in's values after some steps, in which the others are scaled."""
     seeds.reseed(0, chosen[0].device)
     stand_ins = {parameter: _stand_in(parameter) for parameter in chosen}
     twin = _twin_of(optimizer, stand_ins)
@@ -79,12 +80,22 @@ def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> 
         if parameter is not target:
             parameter.data.mul_(scale)
             gradient.mul_(scale)
+    if hasattr(twin, "train"):
+        # As a schedule-free optimizer demands.
+        twin.train()
     step = _compat.step_without_hooks(type(twin))
     for _ in range(_STEPS):
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient.clone()
+            if parameter is not target and scale < 1:
+                # For an optimizer that goes by signs, and so is blind to the scale.
+                gradient.neg_()
         step(twin)
-    return target.detach().nan_to_num()
+    # What it gathers in its groups, such as an estimate of the rate, may act only much later.
+    settings = [value for group in twin.param_groups for value in group.values()]
+    numbers = [number for number in map(number_in, settings) if number is not None]
+    values = target.detach().flatten()
+    return torch.cat([values, values.new_tensor(numbers)]).nan_to_num()
 
 
 def _stand_in(parameter: Tensor) -> nn.Parameter:

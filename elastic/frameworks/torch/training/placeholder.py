@@ -43,8 +43,8 @@ class Placeholder(Tensor):
         cls, gradient: GradientView, like: Tensor, test: str | None = None, **changed: Any
     ) -> "Placeholder":
         """It has the shape, dtype and device of `like`, except those that are `changed`."""
-        form = {"size": like.shape, "dtype": like.dtype, "device": like.device} | changed
-        made: Placeholder = _compat.new_without_storage(cls, **form)
+        form: dict[str, Any] = {"size": like.shape, "dtype": like.dtype, "device": like.device}
+        made: Placeholder = _compat.new_without_storage(cls, **form | changed)
         made.gradient = gradient
         made.test = test
         return made
@@ -238,9 +238,4 @@ def _concatenate(call: Call) -> Placeholder:
 def _refuse(call: Call) -> NoReturn:
     if "unscale" in call.name:
         raise unknown_scaler()
-    found: list[Placeholder] = []
-    _compat.tree_map(
-        lambda leaf: isinstance(leaf, Placeholder) and found.append(leaf),
-        (call.arguments, call.keywords),
-    )
-    found[0].gradient.refuse(call.name)
+    call.operands(Placeholder)[0].gradient.refuse(call.name)

@@ -20,7 +20,6 @@ from elastic.frameworks.torch.training.calls import Call
 from elastic.runtime.model_norms import LocalGradient
 
 _REDUCTIONS = {"sum", "mean", "max", "min", "any", "all", "count_nonzero", "std", "var", "dot"}
-_NEED_A_PLAIN_TENSOR = {"repr", "format", "reduce_ex", "deepcopy"}
 _ORIGIN = "_elastic_origin"
 # By id, since tensors compare by their elements.
 _tracked: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -63,8 +62,8 @@ class _WholeValue(Tensor):
             return NotImplemented
         call = Call(function, tuple(arguments), keywords or {})
         with _compat.without_subclass_functions():
-            if call.name in _NEED_A_PLAIN_TENSOR:
-                return function(call.subject.detach(), *call.arguments[1:], **call.keywords)
+            if call.needs_plain_tensor:
+                return call.run_on_plain_subject()
             result = call.run()
             is_norm = call.name in ("to", "stack", "linalg_vector_norm", "norm")
             return result.as_subclass(cls) if is_norm and type(result) is Tensor else result
@@ -141,8 +140,8 @@ def _serve(call: Call) -> Any:
     origin: _Origin | None = vars(subject)[_ORIGIN] if isinstance(subject, _Tracked) else None
     if origin is None:
         return _run_and_mark(call)
-    if name in _NEED_A_PLAIN_TENSOR:
-        return call.function(subject.detach(), *call.arguments[1:], **call.keywords)
+    if call.needs_plain_tensor:
+        return call.run_on_plain_subject()
     if name in ("data", "detach"):
         # `data` would have a count of changes of its own.
         alias = subject.detach()
@@ -173,11 +172,7 @@ def _run_and_mark(call: Call) -> Any:
     result = call.run()
     if not isinstance(result, Tensor) or isinstance(result, torch.nn.Parameter):
         return result
-    given: list[Tensor] = []
-    _compat.tree_map(
-        lambda leaf: isinstance(leaf, Tensor) and given.append(leaf),
-        (call.arguments, call.keywords),
-    )
+    given = call.operands(Tensor)
     is_new = not any(result is tensor for tensor in given)
     if is_new and not isinstance(result, _Tracked | _WholeValue | gradient_values.GradientValues):
         origins = [vars(tensor)[_ORIGIN] for tensor in given if isinstance(tensor, _Tracked)]
