@@ -52,6 +52,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
             for group in it.param_groups
         ]
         _check_optimizers(self.optimizers, on_mesh)
+        _check_memory_is_own(model, on_mesh)
         self._share_out(on_mesh, modules.named_parameters(model), given, stage, max_grad_norm)
         members, reducer = self._members, self._gradients.reducer
         self.pieces: dict[Tensor, Piece] = {}
@@ -217,6 +218,20 @@ def _refuse_state() -> NoReturn:
         "use it. An optimizer that also works outside step(), as a schedule-free one does in "
         "eval(), must be used without ShardedOptimizer."
     )
+
+
+def _check_memory_is_own(model: nn.Module, on_mesh: OnMesh) -> None:
+    """Flat buffers and master weights would part two parameters that are on the same memory."""
+    names: dict[int, str] = {}
+    for name, parameter in model.named_parameters():
+        local = local_of(parameter)
+        is_moved = on_mesh.mesh.sharding > 1 or local.element_size() < 4
+        if is_moved and local.numel() and names.setdefault(local.data_ptr(), name) != name:
+            raise TrainingError(
+                f"{names[local.data_ptr()]} and {name} are two parameters on the same memory, which "
+                "they cannot keep under ShardedOptimizer. Tie them by making them one, as in "
+                "head.weight = embedding.weight."
+            )
 
 
 def _check_optimizers(optimizers: list[optim.Optimizer], on_mesh: OnMesh) -> None:
