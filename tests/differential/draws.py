@@ -126,6 +126,11 @@ def _takes_sparse_gradients(draw: Draw) -> bool:
     return draw.framework == "torch" or draw.optimizer in ("SGD", "Momentum", "Adam")
 
 
+def _takes_latecomers(draw: Draw) -> bool:
+    """torch's fused SGD fails unless all parameters get their momentum in the same step."""
+    return not (draw.optimizer == "Momentum" and draw.has("fused"))
+
+
 def _has_second_derivatives(draw: Draw) -> bool:
     if draw.framework == "torch":
         # A second call of the model would change a weight that the first one has saved.
@@ -262,9 +267,18 @@ FEATURES = {
     "accumulate": Feature(0.2, "the optimizer steps every second time"),
     "zero_first": Feature(0.25, "gradients are discarded before backward, not after the step"),
     "change_data": Feature(0.15, "the loop clamps the weights in place, unseen by autograd"),
-    "assign_data": Feature(0.05, "the loop assigns to each parameter's data"),
+    "assign_data": Feature(
+        0.05,
+        "the loop assigns to each parameter's data",
+        # It would part two parameters on one memory, which the verdict takes for one.
+        lambda draw: not (draw.has("weight_norm") and draw.has("tied_layers")),
+    ),
     "freeze_later": Feature(0.12, "the first layer is frozen halfway"),
-    "thaw_later": Feature(0.2, "the frozen part thaws", lambda draw: draw.has("frozen_part")),
+    "thaw_later": Feature(
+        0.2,
+        "the frozen part thaws",
+        lambda draw: draw.has("frozen_part") and _takes_latecomers(draw),
+    ),
 }
 _NEEDED_BY_AXIS = {"sp": "attention", "ep": "experts"}
 

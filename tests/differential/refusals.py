@@ -79,6 +79,11 @@ REFUSALS = (
         r"Lamb must see whole",
     ),
     Refusal(
+        "two parameters on one memory, which weight_norm makes of a tied weight",
+        lambda draw: draw.has("weight_norm") and draw.has("tied_layers"),
+        r"on the same memory",
+    ),
+    Refusal(
         "max_norm on a table that is cut or tied",
         lambda draw: draw.has("max_norm") and (_is_table_cut(draw) or _is_table_shared(draw)),
         r"max_norm|forward pass (has )?change",
