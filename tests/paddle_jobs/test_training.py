@@ -218,8 +218,6 @@ MISTAKES = {
     "paddle.DataParallel(model)(paddle.to_tensor(POINTS))": "only a part of what DataParallel",
     "elastic.parallelize(model, job.mesh); "
     "paddle.DataParallel(model)(paddle.to_tensor(POINTS))": "does the work of DataParallel",
-    "saved_in_parts(optimizer.SGD, 'pp=2', grad_clip=nn.ClipGradByGlobalNorm(1))": "GlobalNorm",
-    "saved_in_parts(optimizer.SGD, grad_clip=nn.ClipGradByNorm(1))": "ClipGradByNorm sees only",
     "saved_in_parts(optimizer.Lamb)": "Lamb sees only this rank's part",
     "Sharded(model, optimizer.LBFGS(parameters=model.parameters()))": "LBFGS cannot",
     "adam._grad_clip = _OwnClip(1); Sharded(model, adam)": "_OwnClip would see only",

@@ -555,12 +555,11 @@ def scaler():
     return made
 
 
-def saved_in_parts(kind, mesh="tp=2", **settings):
+def saved_in_parts(kind):
     """With a plain optimizer."""
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    plan = {"0": "column", "1": "row"} if mesh == "tp=2" else {"*": "layer"}
-    elastic.parallelize(model, job_on(mesh).mesh, plan=plan)
-    plain = kind(parameters=model.parameters(), **settings)
+    elastic.parallelize(model, job_on("tp=2").mesh, plan={"0": "column", "1": "row"})
+    plain = kind(parameters=model.parameters())
     elastic.checkpoint.save({"model": model, "optimizer": plain}, "saved")
 
 

@@ -397,8 +397,8 @@ def default_clip(optimizer: Any) -> Any:
     return optimizer._grad_clip
 
 
-def drop_default_clip(optimizer: Any) -> None:
-    optimizer._grad_clip = None
+def set_default_clip(optimizer: Any, clip: Any) -> None:
+    optimizer._grad_clip = clip
 
 
 def redirect_rules(optimizer: Any, parameter_of: Mapping[Tensor, Tensor]) -> None:

@@ -26,8 +26,9 @@ from elastic.frameworks.paddle.parallel import cuts
 
 # What another optimizer of the same kind has saved, and this one does without.
 _SPARE = ("step", MASTER_WEIGHT, *POWERS)
-# An attribute of an optimizer that a ShardedOptimizer has taken over.
-HAS_ONLY_SHARES = "_elastic_has_only_shares"
+# An attribute of an optimizer that a ShardedOptimizer has taken over: each group's parameters, as
+# the script gave them.
+GIVEN_GROUPS = "_elastic_given_groups"
 
 
 class Seat(Protocol):
@@ -223,7 +224,7 @@ def _check_can_be_described(wrapper: Any) -> None:
                 "parameters. Turn off its fusion, split_param and offload, or use "
                 "elastic.ShardedOptimizer."
             )
-        if own.get(HAS_ONLY_SHARES):
+        if GIVEN_GROUPS in own:
             raise CheckpointError(
                 f"this {type(wrapper).__name__} is inside a ShardedOptimizer. Put that in the "
                 "state instead."

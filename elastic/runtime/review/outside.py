@@ -153,7 +153,11 @@ class OutsideParameters:
             return
         # A script that reduces such a gradient itself takes the mean, as it would under DDP.
         is_sparse = operations.has_sparse_gradient(tensor)
-        terms = [(operations.take_gradient(tensor), float(self._mesh.gradient_factor))]
+        gradient = operations.take_gradient(tensor)
+        # Paddle's sparse ones stay where they are, so this may be from before the passes.
+        if gradient is None:
+            return
+        terms = [(gradient, float(self._mesh.gradient_factor))]
         if earlier is not None:
             terms.append((earlier, 1.0))
         total = operations.weighted_sum(tensor, terms, self._device)

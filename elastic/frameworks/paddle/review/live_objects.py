@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor, optimizer
 
 from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.optimizers import GIVEN_GROUPS
 from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.runtime.review.leaves import Leaves, instances_among
 
@@ -25,6 +26,8 @@ class PaddleObjects:
             kind.__init__ = _followed_by(kind.__init__, note)  # type: ignore[method-assign]
 
     def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]:
+        if GIVEN_GROUPS in vars(optimizer):
+            return list(vars(optimizer)[GIVEN_GROUPS])
         try:
             groups = _compat.groups_of(optimizer)
         except AttributeError:

@@ -33,8 +33,14 @@ class OnMesh(Reduction):
         self, model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
     ) -> None:
         super().__init__(gradients, mesh, spreads, parameters)
+        names = {parameter: name for name, parameter in model.named_parameters()}
         self.slots = {
-            parameter: slots.add(parameter, spread, self.model_norms)
+            parameter: slots.add(
+                parameter,
+                name=names.get(parameter, parameter.name),
+                spread=spread,
+                model_norms=self.model_norms,
+            )
             for parameter, spread in spreads.items()
         }
         for table in _sparse_tables(model) & self.slots.keys():

@@ -12,7 +12,7 @@ from elastic.checkpoint.optimizers import ParameterNames
 from elastic.checkpoint.parts import MASTER_WEIGHT
 from elastic.frameworks import by_model
 from elastic.frameworks.paddle import _compat, accumulators, arrays, devices, layers, schedulers
-from elastic.frameworks.paddle.optimizers import HAS_ONLY_SHARES, Described, Member, Whole
+from elastic.frameworks.paddle.optimizers import GIVEN_GROUPS, Described, Member, Whole
 from elastic.frameworks.paddle.training import (
     clipping,
     optimizer_probe,
@@ -50,9 +50,8 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
         found = OnMesh.find(model)
         on_mesh = on_mesh_of(model, found.mesh if found else init(framework="paddle").mesh)
         groups = [(it, group) for it in self.optimizers for group in _compat.groups_of(it)]
-        clips = [group.get("grad_clip", _compat.default_clip(it)) for it, group in groups]
         # Those that a share is not enough for, by group.
-        self._clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in clips]
+        self._clips = [clip for inner in self.optimizers for clip in _clips_of(inner, on_mesh)]
         given = [(group["params"], _needs_whole(it, elementwise)) for it, group in groups]
         _check_optimizers(self.optimizers, on_mesh)
         # By group.
@@ -165,9 +164,9 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
         # A subclass may end its step with this, and means the holders' gradients.
         if self._is_stepping:
             return
-        for owner, given in zip(self._owners, self.given, strict=True):
+        for given in getattr(optimizer, GIVEN_GROUPS):
             for parameter in given:
-                if owner is optimizer and not parameter.stop_gradient:
+                if not parameter.stop_gradient:
                     parameter.clear_gradient(set_to_zero)
         self._gradients.collect()
 
@@ -212,6 +211,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
         """Its groups get the holders. Of any state that it has, each rank keeps its share."""
         accumulators.settle(optimizer)
         earlier, groups = {}, _compat.groups_of(optimizer)
+        setattr(optimizer, GIVEN_GROUPS, [list(group["params"]) for group in groups])
         for group in groups:
             pieces = [self.pieces[it] for it in group["params"] if it in self.pieces]
             for piece in pieces:
@@ -224,7 +224,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
             if clipping.needs_whole_mesh(group.get("grad_clip")):
                 group["grad_clip"] = None
         if clipping.needs_whole_mesh(_compat.default_clip(optimizer)):
-            _compat.drop_default_clip(optimizer)
+            _compat.set_default_clip(optimizer, None)
         _compat.set_groups(optimizer, groups)
         accumulators.create(optimizer, (piece.holder for piece in earlier if piece.is_owned))
         for piece, state in earlier.items():
@@ -237,7 +237,6 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
             setattr(optimizer, name, partial(self._guarded, optimizer, getattr(optimizer, name)))
         for name in ("clear_grad", "clear_gradients"):
             setattr(optimizer, name, partial(self._clear_gradients_of, optimizer))
-        setattr(optimizer, HAS_ONLY_SHARES, True)
 
     def _guarded(self, optimizer: Any, call: Callable[..., Any], *given: Any, **named: Any) -> Any:
         self._check_is_stepping(optimizer)
@@ -269,6 +268,16 @@ def _move(parameter: Tensor, home: Tensor) -> None:
     views.pack(parameter)
     arrays.assign(home, parameter)
     _compat.use_memory(parameter, of=home)
+
+
+def _clips_of(optimizer: Any, on_mesh: OnMesh) -> list[Any]:
+    """For each group, its `grad_clip` if that needs the whole mesh, or None."""
+    default = _compat.default_clip(optimizer)
+    given = [group.get("grad_clip", default) for group in _compat.groups_of(optimizer)]
+    clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in given]
+    if any(clips) and not optimizer_probe.applies_grad_clip(optimizer, on_mesh.mesh.trainer.device):
+        return [None] * len(clips)
+    return clips
 
 
 def _check_optimizers(optimizers: list[Any], on_mesh: OnMesh) -> None:

@@ -60,8 +60,7 @@ def reach_of(optimizer: optim.Optimizer, device: str) -> Reach:
         return Reach.PARAMETER
     if isinstance(optimizer, optim.LBFGS):
         return Reach.ALL_PARAMETERS
-    groups = _compat.groups_of(optimizer)
-    chosen = [parameter for group in groups for parameter in _smallest_of(group["params"])]
+    chosen = _chosen_of(optimizer)
     try:
         with paddle.utils.unique_name.guard(), seeds.seeded(0, device):
             for reach in (Reach.ALL_PARAMETERS, Reach.PARAMETER):
@@ -75,8 +74,33 @@ def reach_of(optimizer: optim.Optimizer, device: str) -> Reach:
     return Reach.ELEMENT
 
 
+def applies_grad_clip(optimizer: optim.Optimizer, device: str) -> bool:
+    """A subclass with its own `step` may leave that out."""
+    if type(optimizer).step.__module__.startswith("paddle."):
+        return True
+    calls = []
+
+    def clip(pairs: Any) -> Any:
+        calls.append(pairs)
+        return pairs
+
+    chosen = _chosen_of(optimizer)
+    try:
+        with paddle.utils.unique_name.guard(), seeds.seeded(0, device):
+            _trial(optimizer, chosen, watched=0, kept=slice(None), scale=1.0, clip=clip)
+    except Exception as error:
+        log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
+        return True
+    return bool(calls)
+
+
 def _is_one_of(optimizer: optim.Optimizer, names: tuple[str, ...]) -> bool:
     return any(type(optimizer) is getattr(optim, name, None) for name in names)
+
+
+def _chosen_of(optimizer: optim.Optimizer) -> list[Tensor]:
+    groups = _compat.groups_of(optimizer)
+    return [parameter for group in groups for parameter in _smallest_of(group["params"])]
 
 
 def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
@@ -96,27 +120,40 @@ def _has_reach(
     results = []
     for scale in _SCALES:
         seeds.reseed(0, device)
-        generator = np.random.default_rng(0)
-        stand_ins = []
-        gradients = []
-        # With one more, since this rank may have only one.
-        for index, parameter in enumerate([*chosen, chosen[watched]]):
-            shape = [min(max(side, 2), _LONGEST_SIDE) for side in parameter.shape]
-            factors = np.full(shape, scale)
-            if index == watched:
-                factors.reshape(-1)[kept] = 1.0
-            stand_ins.append(_stand_in(parameter, generator.normal(size=shape) * factors, index))
-            gradients.append(generator.normal(size=shape) * factors)
-        twin = _twin_of(optimizer, dict(zip(chosen, stand_ins, strict=False)))
-        for group in _compat.groups_of(twin):
-            if any(member is stand_ins[watched] for member in group["params"]):
-                group["params"].append(stand_ins[-1])
-        for _ in range(_STEPS):
-            for stand_in, gradient in zip(stand_ins, gradients, strict=True):
-                _compat.set_gradient(stand_in, paddle.to_tensor(gradient, stand_in.dtype))
-            twin.step()
-        results.append(stand_ins[watched].numpy().ravel()[kept])
+        results.append(_trial(optimizer, chosen, watched=watched, kept=kept, scale=scale))
     return not np.array_equal(results[0], results[1], equal_nan=True)
+
+
+def _trial(
+    optimizer: Any,
+    chosen: list[Tensor],
+    *,
+    watched: int,
+    kept: slice,
+    scale: float,
+    clip: Any = None,
+) -> Any:
+    """Returns those elements of one stand-in after some steps. All others are scaled."""
+    generator = np.random.default_rng(0)
+    stand_ins = []
+    gradients = []
+    # With one more, since this rank may have only one.
+    for index, parameter in enumerate([*chosen, chosen[watched]]):
+        shape = [min(max(side, 2), _LONGEST_SIDE) for side in parameter.shape]
+        factors = np.full(shape, scale)
+        if index == watched:
+            factors.reshape(-1)[kept] = 1.0
+        stand_ins.append(_stand_in(parameter, generator.normal(size=shape) * factors, index))
+        gradients.append(generator.normal(size=shape) * factors)
+    twin = _twin_of(optimizer, dict(zip(chosen, stand_ins, strict=False)), clip)
+    for group in _compat.groups_of(twin):
+        if any(member is stand_ins[watched] for member in group["params"]):
+            group["params"].append(stand_ins[-1])
+    for _ in range(_STEPS):
+        for stand_in, gradient in zip(stand_ins, gradients, strict=True):
+            _compat.set_gradient(stand_in, paddle.to_tensor(gradient, stand_in.dtype))
+        twin.step()
+    return stand_ins[watched].numpy().ravel()[kept]
 
 
 def _stand_in(parameter: Tensor, values: Any, index: int) -> Any:
@@ -127,8 +164,8 @@ def _stand_in(parameter: Tensor, values: Any, index: int) -> Any:
     return made
 
 
-def _twin_of(optimizer: Any, stand_ins: dict[Tensor, Tensor]) -> Any:
-    """A deep copy with only the stand-ins, and with no state or `grad_clip`."""
+def _twin_of(optimizer: Any, stand_ins: dict[Tensor, Tensor], clip: Any) -> Any:
+    """A deep copy with only the stand-ins, no state, and `clip` as its `grad_clip`."""
     twin = object.__new__(type(optimizer))
     memo: dict[int, Any] = {id(optimizer): twin}
     for group in _compat.groups_of(optimizer):
@@ -138,9 +175,9 @@ def _twin_of(optimizer: Any, stand_ins: dict[Tensor, Tensor]) -> Any:
     for group in groups:
         group["params"] = [parameter for parameter in group["params"] if parameter is not None]
         if "grad_clip" in group:
-            group["grad_clip"] = None
+            group["grad_clip"] = clip
     _compat.set_groups(twin, groups)
-    _compat.drop_default_clip(twin)
+    _compat.set_default_clip(twin, clip)
     # A schedule may begin at zero.
     if not twin.get_lr():
         twin.set_lr_scheduler(optim.lr.ExponentialDecay(1e-3, gamma=0.5))

@@ -36,7 +36,7 @@ def watch_steps(kind: type = optim.Optimizer) -> None:
 def check_takes_dense(optimizer: optim.Optimizer, slot: Slot, cause: str) -> None:
     if slot.loses_sparse_form and not optimizer_probe.is_indifferent_to_sparse(optimizer):
         raise TrainingError(
-            f"{cause} makes the sparse gradient of {slot.parameter.name} dense, and "
+            f"{cause} makes the sparse gradient of {slot.name} dense, and "
             f"{type(optimizer).__name__} steps those differently. Make the embedding with "
             "sparse=False, or leave it uncut and give it a plain optimizer."
         )

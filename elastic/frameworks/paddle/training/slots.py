@@ -30,6 +30,7 @@ _suspensions = 0
 @dataclass(eq=False)
 class Slot:
     parameter: Tensor
+    name: str
     spread: Spread
     model_norms: ModelNorms
     # Whether only an Embedding with sparse=True holds it.
@@ -47,9 +48,9 @@ class Slot:
         return self.was_sparse and self.spread.stages == 1
 
 
-def add(parameter: Tensor, spread: Spread, model_norms: ModelNorms) -> Slot:
+def add(parameter: Tensor, *, name: str, spread: Spread, model_norms: ModelNorms) -> Slot:
     """The caller keeps it. A parameter that is adopted again keeps its slot."""
-    slot = _slots.setdefault(id(parameter), Slot(parameter, spread, model_norms))
+    slot = _slots.setdefault(id(parameter), Slot(parameter, name, spread, model_norms))
     slot.spread = spread
     slot.model_norms = model_norms
     return slot
