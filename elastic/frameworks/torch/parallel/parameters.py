@@ -140,9 +140,8 @@ def _beside_dtensors(hook: Callable[[Tensor], Tensor | None], whole: Tensor) -> 
 
     with implicit_replication():
         changed = hook(whole)
-    if isinstance(changed, DTensor):
-        changed = changed.full_tensor()
-    return changed
+    plain: Tensor | None = changed.full_tensor() if isinstance(changed, DTensor) else changed
+    return plain
 
 
 def _after_accumulation(part: Part, hook: Hook, parameter: Tensor) -> None:

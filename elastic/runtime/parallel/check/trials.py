@@ -183,13 +183,14 @@ class Trials:
             # Activation checkpointing calls it again.
             number = next(calls) % len(self._recorded[name])
             recorded = self._recorded[name][number]
-            given = tensors_in(framework, (arguments, keywords))[:1]
+            # A copy, so that under a reentrant checkpoint neither trial has a graph behind it.
+            given = [first.clone() for first in tensors_in(framework, (arguments, keywords))[:1]]
             result = self._with_leaves(recorded.result, f"after {name}/{number}", inputs, settings)
             if sp:
                 given = [sp.gather(given[0], 1, result.shape[1])]
                 result = sp.own_part(result, 1).contiguous()
             given_to_layers.extend(given)
-            return result
+            return self._depending_on((arguments, keywords), result)
 
         for name, layer in cut.layers.items():
             layer.__dict__["forward"] = partial(replay, name, itertools.count())
@@ -350,6 +351,15 @@ class Trials:
             return copies[id(tensor)]
 
         return framework.map_tensors(copy, value)
+
+    def _depending_on(self, call: Call, result: Any) -> Any:
+        """The same values. Paddle's `recompute` crashes unless each input gets a gradient."""
+        framework = self._framework
+        trained = filter(framework.requires_grad, tensors_in(framework, call))
+        zero = sum(tensor.sum() * 0 for tensor in trained)
+        return framework.map_tensors(
+            lambda tensor: tensor + zero if framework.requires_grad(tensor) else tensor, result
+        )
 
     def _backward(self, unit: str, results: list[Tensor]) -> None:
         """From random gradients of the results, which are the same in every trial."""
