@@ -365,7 +365,7 @@ def moments_held(mesh):
     adam = optimizer.Adam(parameters=model.parameters())
     chosen = elastic.ShardedOptimizer(model, adam)
     model(paddle.ones([1, 16], "float64")).sum().backward()
-    assert all(it.grad is None for it in model.parameters())
+    assert all(it._grad_ivar() is None for it in model.parameters())
     chosen.step()
     held = sum(it.size for it in adam._accumulators["moment1"].values())
     return held / len(flat(model.parameters()))
