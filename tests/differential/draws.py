@@ -252,7 +252,12 @@ FEATURES = {
     "drop_gradients": Feature(0.12, "the loop sets some gradients to None"),
     "norm_on_rank_0": Feature(0.12, "rank 0 alone reads one gradient's norm"),
     "own_norm": Feature(0.12, "the loop clips by a sum of each gradient's norm().item()"),
-    "own_squares": Feature(0.04, "the loop reads the sum of each gradient's squares"),
+    "own_squares": Feature(
+        0.04,
+        "the loop reads the sum of each gradient's squares",
+        # It leaves a sparse one out, and a Python sum over a selection is documented as a stage's.
+        lambda draw: draw.size("pp") == 1 or _is_dense(draw),
+    ),
     "clip_2": Feature(0.3, "clip_grad_norm_"),
     "clip_1": Feature(0.08, "clip_grad_norm_ of order 1"),
     "clip_inf": Feature(0.1, "clip_grad_norm_ of order inf"),

@@ -114,6 +114,11 @@ REFUSALS = (
         r"SparseAdam",
     ),
     Refusal(
+        "rank 0 alone reading a sharded gradient after several of the script's own passes",
+        lambda draw: draw.stage > 0 and draw.has("own_backward") and draw.has("norm_on_rank_0"),
+        r"after several backward passes",
+    ),
+    Refusal(
         "a plain Adafactor on parameters that are cut",
         lambda draw: draw.optimizer in ("Adafactor", "Muon") and _has_dtensors(draw),
         r"Adafactor must see whole",

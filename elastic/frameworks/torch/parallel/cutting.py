@@ -48,11 +48,11 @@ class Cutting:
     ) -> None:
         self._model, self._mesh, self._roles = model, mesh, roles
         self._device, self._stage = mesh.trainer.device, mesh.coordinates["pp"]
-        tied = _tied_across_units(model, roles)
+        whole = _tied_across_units(model, roles) | _sparse_tables(model)
         self.spreads = {
             placing: placing.spread(
                 mesh.sizes,
-                fully_shards and placing.original not in tied and _fsdp_can_shard(placing, mesh),
+                fully_shards and placing.original not in whole and _fsdp_can_shard(placing, mesh),
             )
             for placing in placings
             if placing.is_held(mesh.coordinates)
@@ -232,6 +232,13 @@ def _tied_across_units(model: nn.Module, roles: Roles) -> set[Tensor]:
         for parameter, uses in uses_in(layer).items()
         if uses < everywhere[parameter]
     }
+
+
+def _sparse_tables(model: nn.Module) -> set[Tensor]:
+    """These stay whole, since FSDP2 reduces only dense gradients."""
+    kinds = (nn.Embedding, nn.EmbeddingBag)
+    tables = [module for module in model.modules() if isinstance(module, kinds) and module.sparse]
+    return {parameter for table in tables for parameter in table.parameters()}
 
 
 def _fsdp_can_shard(placing: Placing, mesh: JobMesh) -> bool:

@@ -45,7 +45,7 @@ def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
         tracked_gradients.suspend()
     if type(optimizer) in ELEMENTWISE:
         groups = _unsplit.setdefault(optimizer, optimizer.param_groups)
-        optimizer.param_groups = [part for group in groups for part in _split(group)]
+        optimizer.param_groups = [part for group in groups for part in _split(group, optimizer)]
 
 
 @_compat.never_compiled
@@ -57,14 +57,18 @@ def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
         tracked_gradients.resume()
 
 
-def _split(group: dict[str, Any]) -> list[dict[str, Any]]:
+def _split(group: dict[str, Any], optimizer: optim.Optimizer) -> list[dict[str, Any]]:
     """torch's foreach and fused steps take plain tensors, or DTensors of one device mesh."""
     by_mesh: dict[object, list[Tensor]] = defaultdict(list)
     for parameter in group["params"]:
         by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
-    if len(by_mesh) < 2:
-        return [group]
-    return [group | {"params": parameters} for parameters in by_mesh.values()]
+    parts = []
+    for device_mesh, parameters in by_mesh.items():
+        parts.append(group | {"params": parameters})
+        # Only Adam's fused step knows DTensors.
+        if device_mesh is not None and isinstance(optimizer, optim.SGD | optim.Adagrad):
+            parts[-1]["fused"] = False
+    return parts
 
 
 def _local_gradients(optimizer: optim.Optimizer) -> Iterator[LocalGradient]:

@@ -20,6 +20,8 @@ from elastic.frameworks.torch.training.calls import Call
 from elastic.runtime.model_norms import LocalGradient
 
 _REDUCTIONS = {"sum", "mean", "max", "min", "any", "all", "count_nonzero", "std", "var", "dot"}
+# Those that torch runs on all gradients at once, which fails for a mix of DTensors and tensors.
+_SPLIT_FOREACH = {"norm", "mul_", "div_", "zero_", "clamp_min_", "clamp_max_"}
 _ORIGIN = "_elastic_origin"
 # By id, since tensors compare by their elements.
 _tracked: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -42,7 +44,7 @@ class _Tracked:
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         call = Call(function, tuple(arguments), keywords or {})
-        if call.is_foreach and call.name in ("norm", "mul_", "div_"):
+        if call.is_foreach and call.name in _SPLIT_FOREACH:
             return [own.function(*own.arguments, **own.keywords) for own in call.one_for_each()]
         with _compat.without_subclass_functions():
             return _serve(call)
