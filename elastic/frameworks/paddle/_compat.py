@@ -271,6 +271,10 @@ def is_sparse(embedding: Any) -> bool:
     return bool(embedding._sparse)
 
 
+def make_dense(embedding: Any) -> None:
+    embedding._sparse = False
+
+
 def around_moving_layers(context: Callable[[], Any]) -> None:
     """`Layer.to` runs inside it. It converts the tensor of any parameter that has a `grad`."""
     _paddle.nn.Layer._apply = context()(_paddle.nn.Layer._apply)

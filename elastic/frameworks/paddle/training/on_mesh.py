@@ -45,6 +45,7 @@ class OnMesh(Reduction):
         }
         for table in _sparse_tables(model) & self.slots.keys():
             self.slots[table].is_sparse_table = spreads[table].stages == 1
+        _make_cut_tables_dense(model, spreads)
         watch_backward()
         self.review = review_of(model, self)
         # A copy of a model has both the attribute and the hook.
@@ -127,6 +128,15 @@ def _sparse_tables(model: nn.Layer) -> set[Tensor]:
         for parameter in _compat.own_parameters(layer).values()
     }
     return set(model.parameters()) - dense
+
+
+def _make_cut_tables_dense(model: nn.Layer, spreads: dict[Tensor, Spread]) -> None:
+    """The plan's check runs them on a reshaped whole, where a sparse gradient crashes Paddle."""
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, nn.Embedding):
+            spread = spreads.get(_compat.own_parameters(layer).get("weight"))
+            if spread and spread.is_cut:
+                _compat.make_dense(layer)
 
 
 def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
