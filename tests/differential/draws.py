@@ -223,7 +223,16 @@ FEATURES = {
     "max_grad_norm": Feature(
         0.2, "the ShardedOptimizer clips", lambda draw: draw.stage > 0 and _is_dense(draw)
     ),
-    "grad_clip_global_norm": Feature(0.15, "ClipGradByGlobalNorm", _is_dense, "paddle"),
+    "grad_clip_global_norm": Feature(
+        0.15,
+        "ClipGradByGlobalNorm",
+        # It gives a scalar's gradient a dimension, which Paddle's Adamax refuses.
+        lambda draw: (
+            _is_dense(draw)
+            and not (draw.optimizer == "Adamax" and draw.has("scalar", "temperature"))
+        ),
+        only="paddle",
+    ),
     "grad_clip_norm": Feature(
         0.1,
         "ClipGradByNorm",

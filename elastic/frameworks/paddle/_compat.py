@@ -477,7 +477,7 @@ def unshare_state(copy: Any) -> None:
 
 def settings_without_state(optimizer: Any) -> dict[str, Any]:
     """Its attributes, as they would be before its first step."""
-    blanks = {
+    blanks: dict[str, Any] = {
         "_accumulators": defaultdict(dict),
         "_master_weights": {},
         "_already_create_accumulator": set(),

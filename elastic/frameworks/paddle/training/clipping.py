@@ -43,7 +43,7 @@ def clip_shards(on_mesh: Reduction, how: Any, parameters: Sequence[Tensor], grou
         if view:
             view.change(scale(factors[parameter]))
         else:
-            gradients.scaled(parameter.grad, factors[parameter])
+            gradients.scaled(gradients.own_gradient(parameter), factors[parameter])
 
 
 def clip_parts(

@@ -132,11 +132,10 @@ def _sparse_tables(model: nn.Layer) -> set[Tensor]:
 
 def _make_cut_tables_dense(model: nn.Layer, spreads: dict[Tensor, Spread]) -> None:
     """The plan's check runs them on a reshaped whole, where a sparse gradient crashes Paddle."""
+    cut = {parameter for parameter, spread in spreads.items() if spread.is_cut}
     for layer in model.sublayers(include_self=True):
-        if isinstance(layer, nn.Embedding):
-            spread = spreads.get(_compat.own_parameters(layer).get("weight"))
-            if spread and spread.is_cut:
-                _compat.make_dense(layer)
+        if isinstance(layer, nn.Embedding) and cut & set(_compat.own_parameters(layer).values()):
+            _compat.make_dense(layer)
 
 
 def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:

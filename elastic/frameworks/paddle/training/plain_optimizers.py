@@ -22,7 +22,7 @@ _checked: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
 _stepping: list[optim.Optimizer] = []
 
 
-def watch_steps(kind: type = optim.Optimizer) -> None:
+def watch_steps(kind: type[Any] = optim.Optimizer) -> None:
     """Paddle has no hooks, and a subclass's `step` need not call its base's."""
     _watch_clips()
     if kind not in _watched:

@@ -102,7 +102,7 @@ class TrackedGradient(Intercepted, Tensor):
         own = call.run() if self.size else paddle.zeros([], self.dtype)
         local.wait_for_other_parts()
         parts = [paddle.zeros([2], "float64") for _ in range(group.size)]
-        group.all_gather(parts, paddle.to_tensor([float(own.item()), self.size], "float64"))
+        group.all_gather(parts, paddle.to_tensor([float(own), self.size], "float64"))
         values, sizes = np.array([part.tolist() for part in parts if part[1]]).T
         if (order := call.norm_order()) is not None:
             # That of order 0 counts elements.
