@@ -5,6 +5,7 @@ their own `forward` back, and whole weights. Everything is put back afterwards.
 """
 
 import contextlib
+import gc
 import itertools
 import random
 from collections import defaultdict
@@ -67,6 +68,22 @@ class _Recorded:
     state: ObjectState
 
 
+@contextlib.contextmanager
+def _collecting_garbage() -> Iterator[None]:
+    """torch's walk through a container leaves cycles, which would keep each layer's graph alive.
+
+    With the collector paused they stay in the youngest generation, which is quick to collect.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
+
+
 class Trials:
     def __init__(
         self,
@@ -100,6 +117,7 @@ class Trials:
     def trains(self, name: str) -> bool:
         return self._trains.get(name, True)
 
+    @_collecting_garbage()
     def record(self, settings: Settings, received: list[Tensor]) -> Any:
         """Runs the uncut model, notes what each layer gets and gives, and returns the output."""
         framework = self._framework
@@ -124,6 +142,7 @@ class Trials:
         self._keep_in_step(len(self._cut.layers))
         return output
 
+    @_collecting_garbage()
     def run(self, unit: str, settings: Settings, outcome: Outcome) -> None:
         """Forward, and backward if gradients are on. `outcome` tells how far it got."""
         inputs: dict[str, Tensor] = {}
@@ -226,6 +245,7 @@ class Trials:
             result = cuts.sp.gather(result, 1, int(tokens.tolist()[0]))
         return [result]
 
+    @_collecting_garbage()
     def _record_layer(
         self,
         name: str,
