@@ -30,8 +30,12 @@ class ShardedStep:
         groups: Sequence[tuple[Sequence[Tensor], bool]],
         stage: int,
         max_grad_norm: float | None,
+        sparse: Sequence[Tensor] = (),
     ) -> None:
-        """With each group's parameters, whether its optimizer must see them whole."""
+        """With each group's parameters, whether its optimizer must see them whole.
+
+        Those in `sparse` need their gradients to stay so, and are not sharded.
+        """
         self._on_mesh, self.max_grad_norm = on_mesh, max_grad_norm
         # Of the last step, over the whole mesh and before clipping.
         self.grad_norm: float | None = None
@@ -41,20 +45,22 @@ class ShardedStep:
         # Each group's parameters, as the user gave them.
         self.given = [list(parameters) for parameters, _ in groups]
         everything = [parameter for given in self.given for parameter in given]
-        # Such as a loss's temperature. Their gradients are whole, and in `grad`.
+        # Outside the shards, such as a loss's temperature. Their gradients are whole.
         self.outside = [parameter for parameter in everything if parameter not in self.names]
         self._check_parameters(everything)
+        self.outside += [parameter for parameter in sparse if parameter in self.names]
+        sharded = set(everything) - set(self.outside)
         autograd = on_mesh.autograd
         self._members = {
             parameter: autograd.member_of(parameter, on_mesh.spreads[parameter], is_whole)
             for parameters, is_whole in groups
             for parameter in parameters
-            if autograd.trains(parameter) and parameter in self.names
+            if autograd.trains(parameter) and parameter in sharded
         }
         self._frozen = [
             parameter
             for parameter in everything
-            if parameter in self.names and parameter not in self._members
+            if parameter in sharded and parameter not in self._members
         ]
         names = {parameter: self.names[parameter][0] for parameter in self._members}
         self._gradients = on_mesh.claim(self._members, names, stage)

@@ -109,8 +109,11 @@ REFUSALS = (
         r"has no effect",
     ),
     Refusal(
-        "SparseAdam in a ShardedOptimizer, or on a table that is cut",
-        lambda draw: draw.has("sparse_adam") and (draw.stage > 0 or _is_table_cut(draw)),
+        "SparseAdam on a table that tp cuts, or in a ShardedOptimizer under pp",
+        lambda draw: (
+            draw.has("sparse_adam")
+            and (_is_table_cut(draw) or (draw.stage > 0 and draw.size("pp") > 1))
+        ),
         r"SparseAdam",
     ),
     Refusal(

@@ -306,6 +306,32 @@ def with_a_temperature(mesh, steps, save=None, load=None):
     return run.weights() + temperature.tolist()
 
 
+def with_a_sparse_table(mesh, sharded, steps):
+    """On a mesh, each step goes through a checkpoint and new objects."""
+    job = mesh and job_on(mesh)
+    for index in range(steps):
+        if job or not index:
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Embedding(9, 2, sparse=True), nn.Linear(2, 1)).double()
+            if job:
+                elastic.parallelize(model, job.mesh)
+            lazy = torch.optim.SparseAdam(model[0].parameters(), 0.1)
+            optimizers = [lazy, torch.optim.Adam(model[1].parameters(), 0.1)]
+            if sharded:
+                optimizers = [elastic.ShardedOptimizer(model, optimizers)]
+            state = {"model": model, "optimizers": optimizers}
+        if job and index:
+            elastic.checkpoint.load(f"{sharded}-{index - 1}", into=state)
+        rows = torch.arange(4) + 2 * index
+        model(rows[job.rank :: job.world_size] if job else rows).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        if job:
+            elastic.checkpoint.save(state, f"{sharded}-{index}")
+    return flat(model.parameters())
+
+
 class ClipsInsideItsStep(torch.optim.SGD):
     def step(self):
         clip_grad_norm_(self.param_groups[0]["params"], 0.5)

@@ -141,6 +141,12 @@ def test_a_sharded_optimizer_steps_clips_and_saves_a_parameter_outside_the_model
         assert found == same_as(habits.with_a_temperature(None, 4))
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+def test_sparse_adam_moves_only_the_rows_that_some_rank_has_used(ask, sharded):
+    for found in ask("with_a_sparse_table", "sharding=2", sharded, 3):
+        assert found == same_as(habits.with_a_sparse_table(None, False, 3))
+
+
 @pytest.mark.parametrize(("mesh", "sharded"), [("dp=2", True), ("tp=2", False)])
 def test_an_optimizer_may_look_across_parameters_where_a_rank_steps_all(ask, mesh, sharded):
     for found in ask("with_an_optimizer_that_clips", mesh, sharded):

@@ -53,7 +53,9 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         ]
         _check_optimizers(self.optimizers, on_mesh)
         _check_memory_is_own(model, on_mesh)
-        self._share_out(on_mesh, modules.named_parameters(model), given, stage, max_grad_norm)
+        named = modules.named_parameters(model)
+        sparse = _sparse_parameters(self.optimizers, on_mesh)
+        self._share_out(on_mesh, named, given, stage, max_grad_norm, sparse)
         members, reducer = self._members, self._gradients.reducer
         self.pieces: dict[Tensor, Piece] = {}
         for index, (parameter, member) in enumerate(members.items()):
@@ -163,15 +165,14 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
     def _hand_over(self) -> None:
         """Some optimizers have state from the start, and each rank keeps its share of that."""
         self._holders: list[list[nn.Parameter]] = []
+        unsharded = set(self.outside)
         for optimizer in self.optimizers:
             earlier = optimizer.state
             optimizer.state = defaultdict(_refuse_state)
             for group in optimizer.param_groups:
                 pieces = [self.pieces.get(parameter) for parameter in group["params"]]
                 owned = [piece for piece in pieces if piece and piece.is_owned]
-                outside = [
-                    parameter for parameter in group["params"] if parameter not in self.names
-                ]
+                outside = [parameter for parameter in group["params"] if parameter in unsharded]
                 self._holders.append([piece.holder for piece in owned] + outside)
                 for parameter in filter(earlier.get, outside):
                     optimizer.state[parameter] = earlier[parameter]
@@ -220,6 +221,20 @@ def _refuse_state() -> NoReturn:
     )
 
 
+def _sparse_parameters(optimizers: list[optim.Optimizer], on_mesh: OnMesh) -> list[Tensor]:
+    """SparseAdam's, which every rank steps whole."""
+    lazy = [optimizer for optimizer in optimizers if isinstance(optimizer, optim.SparseAdam)]
+    groups = [group for optimizer in lazy for group in optimizer.param_groups]
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    is_cut = any(local_of(parameter) is not parameter for parameter in parameters)
+    if lazy and (is_cut or on_mesh.model_norms.lacks_parameters):
+        raise TrainingError(
+            f"on {on_mesh.mesh}, ShardedOptimizer cannot take SparseAdam, whose tables every rank "
+            "must have whole. Leave it out of ShardedOptimizer, and step it yourself."
+        )
+    return parameters
+
+
 def _check_memory_is_own(model: nn.Module, on_mesh: OnMesh) -> None:
     """Flat buffers and master weights would part two parameters that are on the same memory."""
     names: dict[int, str] = {}
@@ -228,8 +243,8 @@ def _check_memory_is_own(model: nn.Module, on_mesh: OnMesh) -> None:
         is_moved = on_mesh.mesh.sharding > 1 or local.element_size() < 4
         if is_moved and local.numel() and names.setdefault(local.data_ptr(), name) != name:
             raise TrainingError(
-                f"{names[local.data_ptr()]} and {name} are two parameters on the same memory, which "
-                "they cannot keep under ShardedOptimizer. Tie them by making them one, as in "
+                f"{names[local.data_ptr()]} and {name} are two parameters on the same memory, "
+                "which they cannot keep under ShardedOptimizer. Tie them by making them one, as in "
                 "head.weight = embedding.weight."
             )
 
@@ -252,7 +267,7 @@ def _listed(given: Any) -> list[optim.Optimizer]:
             "torch.optim.AdamW(model.parameters())."
         )
     for optimizer in optimizers:
-        if isinstance(optimizer, optim.LBFGS | optim.SparseAdam):
+        if isinstance(optimizer, optim.LBFGS):
             kind = type(optimizer).__name__
             raise TrainingError(
                 f"{kind} cannot work on shares. Leave it out of ShardedOptimizer, and step it "

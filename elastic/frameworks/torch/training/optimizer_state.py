@@ -50,10 +50,10 @@ def _unfold_to_load(sharded: ShardedOptimizer, saved: Any, names: Names) -> Unfo
     restore_groups = found.match_groups(sharded.param_groups, kinds, members)
 
     wanted: dict[str, Any] = {name: {} for name in name_of.values() if not found.has(name)}
+    stepped = {*sharded.pieces, *sharded.outside}
     # What a parameter had before it was frozen is of no use now.
     for parameter, name in name_of.items():
-        is_frozen = parameter in sharded.names and parameter not in sharded.pieces
-        if is_frozen and name in found.state:
+        if parameter not in stepped and name in found.state:
             wanted.setdefault(name, None)
     groups = {
         parameter: group

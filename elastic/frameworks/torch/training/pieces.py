@@ -89,7 +89,7 @@ class Piece(Portion):
 
 
 class OutsidePiece:
-    """A parameter outside the model, such as a loss's temperature. All ranks step it whole."""
+    """A parameter outside the shards, such as a loss's temperature. All ranks step it whole."""
 
     master = None
     is_owned = True
