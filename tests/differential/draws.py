@@ -226,10 +226,10 @@ FEATURES = {
     "grad_clip_global_norm": Feature(
         0.15,
         "ClipGradByGlobalNorm",
-        # It gives a scalar's gradient a dimension, which Paddle's Adamax refuses.
+        # It gives a scalar's gradient a dimension, which these two refuse.
         lambda draw: (
             _is_dense(draw)
-            and not (draw.optimizer == "Adamax" and draw.has("scalar", "temperature"))
+            and not (draw.optimizer in ("Adamax", "Adadelta") and draw.has("scalar", "temperature"))
         ),
         only="paddle",
     ),

@@ -106,7 +106,7 @@ def refusal(feature, folder):
 
 
 NEEDED = {
-    "elastic.init()": "paddle.base.core.eager._add_backward_final_hook",
+    "elastic.init()": "paddle.base.core.eager.run_backward",
     "elastic.parallelize": "paddle.base.core.DenseTensor",
     "ShardedOptimizer": "paddle.base.layer_helper.LayerHelper",
     "scaler=": "paddle.amp.grad_scaler.AmpScaler",
