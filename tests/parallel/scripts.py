@@ -159,10 +159,11 @@ def gradient_hooks(when):
     return script
 
 
-def normalising_hooks():
+def normalising_hooks(skipped="nothing"):
     script = Script()
-    for parameter in script.model.parameters():
-        parameter.register_hook(lambda gradient: gradient / (1 + gradient.norm()))
+    for name, parameter in script.model.named_parameters():
+        if skipped not in name:
+            parameter.register_hook(lambda gradient: gradient / (1 + gradient.norm()))
     return script
 
 

@@ -48,6 +48,7 @@ RIGHT = [
         ]
     ),
     case("tp=2", "normalising_hooks"),
+    case("sp=2", "normalising_hooks", "experts"),
     case("tp=2", "post_accumulate_hooks"),
     case("sharding=2,tp=2", "post_accumulate_hooks", options=SHARDED),
     case("sharding=2,tp=2", "attribute_read_in_forward", options=SHARDED),

@@ -1,4 +1,4 @@
-"""Showing a script's gradient hook the whole gradient of a parameter that tp or ep has cut."""
+"""Showing a script's gradient hook the whole gradient of a parameter, when a rank has only a part of it."""
 
 import itertools
 import time
@@ -45,7 +45,7 @@ class HookRegistry:
     def is_shared(self, registration: "Registration") -> bool:
         mesh = self._mesh
         peers = [mesh.rank]
-        for axis in registration.part.cut_axes or ["tp"]:
+        for axis in registration.part.gradient_axes:
             peers = [peer for rank in peers for peer in mesh.sizes.group(axis, rank)]
         keys = [f"{registration.key}/{peer}" for peer in peers]
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -76,11 +76,14 @@ class Registration:
 
 def needs_gathering(part: Part) -> bool:
     """Whether backward gives this rank less than the gradient of a micro-batch."""
-    return bool(part.cut_axes or (part.is_headwise and part.tp))
+    return bool(part.gradient_axes)
 
 
 def call_on_whole(part: Part, hook: Callable[[Tensor], Tensor | None], own: Tensor) -> Tensor:
     """Returns this rank's part of what the hook makes of the whole gradient."""
+    if part.sp:
+        # Reduction takes the mean over sp, so each rank may return the same.
+        own = part.sp.sum(own) / part.sp.size
     terms = part.tp if part.is_headwise and not part.tp_cut else None
     whole = part.whole(terms.sum(own) if terms else own)
     changed = hook(whole)

@@ -20,6 +20,8 @@ class Part:
     is_headwise: bool
     # None where the mesh has size 1.
     tp: Axis | None
+    # Also None for an expert's, which some ranks of sp may not use.
+    sp: Axis | None
     # None unless it holds stacked experts, which ep cuts.
     ep: Axis | None
     # None unless FSDP2 shards what the other axes have left.
@@ -27,7 +29,12 @@ class Part:
 
     @staticmethod
     def of(
-        placing: Placing, *, tp: Axis | None, ep: Axis | None, sharding: Axis | None = None
+        placing: Placing,
+        *,
+        tp: Axis | None,
+        sp: Axis | None,
+        ep: Axis | None,
+        sharding: Axis | None = None,
     ) -> "Part":
         """Call it while the parameter is whole."""
         is_stacked = placing.is_expert and placing.owner is None
@@ -38,6 +45,7 @@ class Part:
             tp_cut=placing.tp_cut,
             is_headwise=placing.is_headwise,
             tp=tp,
+            sp=None if placing.is_routed else sp,
             ep=ep if is_stacked else None,
             sharding=sharding,
         )
@@ -47,6 +55,12 @@ class Part:
         """Other than FSDP2's."""
         is_cut = {"tp": self.tp_cut is not None, "ep": self.ep is not None}
         return [axis for axis in is_cut if is_cut[axis]]
+
+    @property
+    def gradient_axes(self) -> list[str]:
+        """Those whose ranks each have a part or a term of a micro-batch's gradient."""
+        has_terms = {"tp": bool(self.tp and self.is_headwise), "sp": self.sp is not None}
+        return [*self.cut_axes, *(axis for axis in has_terms if has_terms[axis])]
 
     def unsharded(self, shard: Tensor) -> Tensor:
         """Undoes FSDP2's cut."""

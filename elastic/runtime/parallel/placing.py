@@ -24,6 +24,8 @@ class Placing:
     # The dimension that tp cuts, and how many weights are fused along it.
     tp_cut: tuple[int, int] | None = None
     is_expert: bool = False
+    # Of a module with the role experts, also where the mesh has no ep.
+    is_routed: bool = False
     # Of one expert among separate ones: the coordinate on ep of the ranks that have it.
     owner: int | None = None
     # Whole on every rank of tp, each of which has only a term of its gradient.
@@ -76,6 +78,7 @@ def placings_of(
         placing.names.append(name)
         placing.stages |= set(range(mesh.pp)) if stage is None else {stage}
         placing.tp_cut, placing.is_headwise = tp_cuts.get(name), parameter in headwise
+        placing.is_routed = parameter in of_experts
         placing.is_expert = mesh.ep > 1 and parameter in of_experts
     return list(found.values())
 

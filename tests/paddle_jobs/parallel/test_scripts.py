@@ -8,6 +8,7 @@ RIGHT = [
     ("tp=2", ("gradient_hooks", "after")),
     ("tp=2,ep=2", ("gradient_hooks", "after")),
     ("pp=2,sp=2", ("gradient_hooks", "before")),
+    ("sp=2", ("gradient_hooks", "after")),
     ("tp=2", ("weight_norm",)),
     ("tp=2", ("gradient_penalty",)),
     ("sp=2", ("gradient_penalty",)),

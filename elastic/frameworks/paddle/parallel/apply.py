@@ -67,7 +67,7 @@ def parallelize(
     )
     ep = Axis(mesh.group("ep")) if mesh.ep > 1 else None
     parts = {
-        placing.original: Part.of(placing, tp=cuts.tp, ep=ep)
+        placing.original: Part.of(placing, tp=cuts.tp, sp=cuts.sp, ep=ep)
         for placing in placings
         if placing.original in held
     }

@@ -66,6 +66,7 @@ class _RegisterHook:
 
 
 def _on_gradient(registration: Registration, hook: Hook, gradient: Tensor) -> Any:
-    if not registration.is_shared():
+    # A sparse gradient has other rows on each rank.
+    if not (gradient.is_dense() and registration.is_shared()):
         return hook(gradient)
     return gradient_hooks.call_on_whole(registration.part, hook, gradient)

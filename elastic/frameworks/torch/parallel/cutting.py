@@ -75,6 +75,7 @@ class Cutting:
         return Part.of(
             placing,
             tp=self.cuts.tp,
+            sp=self.cuts.sp,
             ep=Axis(device_mesh["ep"]) if placing.is_expert else None,
             sharding=Axis(device_mesh["sharding"]) if is_sharded else None,
         )

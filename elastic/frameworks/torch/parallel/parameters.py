@@ -118,7 +118,8 @@ def _unless_removed(table: Mapping[int, Hook], key: int, hook: Hook, given: Tens
 
 
 def _on_gradient(registration: Registration, hook: Hook, gradient: Tensor | None) -> Any:
-    if gradient is None or not registration.is_shared():
+    # A sparse gradient has other rows on each rank.
+    if gradient is None or gradient.is_sparse or not registration.is_shared():
         return hook(gradient)
     part = registration.part
     if not isinstance(gradient, DTensor):
@@ -140,8 +141,9 @@ def _beside_dtensors(hook: Callable[[Tensor], Tensor | None], whole: Tensor) -> 
 
     with implicit_replication():
         changed = hook(whole)
-    plain: Tensor | None = changed.full_tensor() if isinstance(changed, DTensor) else changed
-    return plain
+    if isinstance(changed, DTensor):
+        return changed.full_tensor()
+    return changed
 
 
 def _after_accumulation(part: Part, hook: Hook, parameter: Tensor) -> None:
@@ -151,7 +153,8 @@ def _after_accumulation(part: Part, hook: Hook, parameter: Tensor) -> None:
         return
 
     def gathered(cut: Tensor) -> Tensor:
-        return part.whole(part.unsharded(local_of(cut).detach()))
+        whole: Tensor = part.whole(part.unsharded(local_of(cut).detach()))
+        return whole
 
     def put_back(cut: Tensor, whole: Tensor) -> None:
         own = part.own_part(whole.detach())
