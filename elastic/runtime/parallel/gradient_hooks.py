@@ -1,4 +1,4 @@
-"""Showing a script's gradient hook the whole gradient of a parameter, when a rank has only a part of it."""
+"""Showing a script's gradient hook the whole gradient, when a rank has only a part of it."""
 
 import itertools
 import time
