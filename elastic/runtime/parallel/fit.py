@@ -164,15 +164,6 @@ def check_has_no_cache(keywords: dict[str, Any]) -> None:
         raise TrainingError("pp and sp cannot generate from a cache. Pass use_cache=False.")
 
 
-def save_if_given_all(save_pretrained: Any, *arguments: Any, **keywords: Any) -> Any:
-    if keywords.get("state_dict") is None:
-        raise TrainingError(
-            "save_pretrained would write only this rank's part of the model. Use "
-            "elastic.checkpoint.save, and then `elastic-ckpt convert SRC DST --to safetensors`."
-        )
-    return save_pretrained(*arguments, **keywords)
-
-
 def _heads(roles: Roles) -> dict[str, int]:
     kinds = {"num_attention_heads": "attention head", "num_key_value_heads": "key-value head"}
     return {

@@ -24,6 +24,8 @@ class LiveObjects(Protocol):
     """A framework's optimizers, wrappers and leaf tensors."""
 
     optimizer_type: type
+    # `weakref.ref`, or what the framework's tensors need in its place.
+    reference_type: Any
 
     @property
     def wrapper_types(self) -> tuple[type, ...]:
@@ -244,7 +246,7 @@ class Leaves:
     def _leaf_of(self, tensor: Tensor) -> Leaf:
         key = id(tensor)
         if key not in self._leaves:
-            reference = weakref.ref(tensor, lambda _: self._leaves.pop(key, None))
+            reference = self.objects.reference_type(tensor, lambda _: self._leaves.pop(key, None))
             unwatch = self.objects.watch_gradient(tensor, functools.partial(self._on_gradient, key))
             self._leaves[key] = Leaf(reference, unwatch)
         return self._leaves[key]

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, TypeVar
 
 import paddle
@@ -103,8 +102,6 @@ def parallelize(
         listed = [role.module for role in roles["experts"] if experts.is_listed(role)]
         record.finish(cuts, parts, listed)
         PlanCheck(record, on_mesh)
-    if mesh.pp * mesh.tp * mesh.ep > 1:
-        _guard_saving(model)
     return model
 
 
@@ -146,13 +143,6 @@ def _without_cache(_: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any
     """PaddleNLP's `generate` asks for one whatever it is told, and goes on if it gets none."""
     fit.check_has_no_cache(keywords)
     return arguments, (keywords | {"use_cache": False} if "use_cache" in keywords else keywords)
-
-
-def _guard_saving(model: nn.Layer) -> None:
-    layer: Any
-    for layer in model.sublayers(include_self=True):
-        if hasattr(type(layer), "save_pretrained"):
-            layer.save_pretrained = partial(fit.save_if_given_all, layer.save_pretrained)
 
 
 def _check_arguments(model: object, mesh: object, shard_parameters: bool) -> None:

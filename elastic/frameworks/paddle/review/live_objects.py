@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType
 from typing import Any
@@ -17,6 +18,7 @@ from elastic.runtime.review.leaves import Leaves, instances_among
 
 class PaddleObjects:
     optimizer_type: type = optimizer.Optimizer
+    reference_type: Any = weakref.ref
     wrapper_types: tuple[type, ...] = (paddle.DataParallel,)
 
     def start_watching(self, note: Callable[[Any], None]) -> None:

@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,6 @@ from elastic.runtime.parallel.check.plan_check import PlanCheck
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.placing import Placing
 from elastic.runtime.parallel.plan import Plan, Roles
-from elastic.runtime.spread import Spread
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -105,22 +104,7 @@ def parallelize(
         PlanCheck(record, on_mesh)
     if mesh.ep > 1 or any(part.sharding for part in parts.values()):
         _generate_in_step(model)
-    _refuse_to_save_a_part(model, spreads, mesh)
     return model
-
-
-def _refuse_to_save_a_part(model: Any, spreads: dict[Tensor, Spread], mesh: JobMesh) -> None:
-    """Makes `save_pretrained` raise, wherever it would write less than the whole."""
-    if not (pretrained := pretrained_in(model)):
-        return
-    cut = [weight for weight, spread in spreads.items() if spread.is_cut or spread.is_one_expert]
-    savers = [pretrained] if mesh.pp > 1 or cut else []
-    # A wrapper such as PEFT's saves only what trains.
-    is_wrapper = model is not pretrained and hasattr(type(model), "save_pretrained")
-    if is_wrapper and (mesh.pp > 1 or any(weight.requires_grad for weight in cut)):
-        savers.append(model)
-    for saver in savers:
-        saver.save_pretrained = partial(fit.save_if_given_all, saver.save_pretrained)
 
 
 def _generate_in_step(model: nn.Module) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdRef
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.review.operations import has_plain_memory
@@ -16,6 +17,7 @@ from elastic.runtime.review.leaves import Leaves, instances_among
 
 class TorchObjects:
     optimizer_type: type = optim.Optimizer
+    reference_type: Any = WeakIdRef
 
     @property
     def wrapper_types(self) -> tuple[type, ...]:

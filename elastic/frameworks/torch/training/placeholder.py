@@ -14,12 +14,13 @@ from elastic.runtime import gradient_views
 from elastic.runtime.gradient_views import ZERO, Change, GradientView
 from elastic.runtime.sharded_step import unknown_scaler
 
+# With the tests such as `is_cuda`, these say nothing of the values. torch.compile asks for many.
 _DESCRIPTIONS = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "hash", "dtype"),
-    *("element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "layout", "names"),
-    *("device", "get_device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta", "is_sparse"),
-    *("is_leaf", "grad", "grad_fn", "requires_grad", "requires_grad_", "requires_grad="),
-    *("detach_", "is_nested", "is_quantized", "untyped_storage", _compat.SHALLOW_COPY_CHECK),
+    *("element_size", "itemsize", "nbytes", "layout", "names", "device", "get_device"),
+    *("stride", "storage_offset", "untyped_storage", "grad", "grad_fn", "grad_dtype"),
+    *("requires_grad", "requires_grad_", "requires_grad=", "retains_grad", "detach_"),
+    *_compat.PRIVATE_DESCRIPTIONS,
 }
 _ALIASES = {"data", "detach", "contiguous"}
 _RESHAPES = {"view", "reshape", "flatten", "ravel", "squeeze", "unsqueeze"}
@@ -57,7 +58,7 @@ class Placeholder(Tensor):
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         call = Call(function, tuple(arguments), keywords or {})
-        if call.name in _DESCRIPTIONS:
+        if call.name in _DESCRIPTIONS or call.name.startswith("is_"):
             return call.run()
         if call.is_foreach and (calls := call.one_for_each()):
             return [own.function(*own.arguments, **own.keywords) for own in calls]

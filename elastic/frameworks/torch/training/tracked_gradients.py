@@ -6,12 +6,12 @@ plain class back while an optimizer steps, and from the next pass on.
 """
 
 import functools
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
@@ -23,8 +23,8 @@ _REDUCTIONS = {"sum", "mean", "max", "min", "any", "all", "count_nonzero", "std"
 # Those that torch runs on all gradients at once, which fails for a mix of DTensors and tensors.
 _SPLIT_FOREACH = {"norm", "mul_", "div_", "zero_", "clamp_min_", "clamp_max_"}
 _ORIGIN = "_elastic_origin"
-# By id, since tensors compare by their elements.
-_tracked: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+# Used as a set. Python's own weak references can bring a tensor back half destroyed.
+_tracked: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 @dataclass(eq=False)
@@ -87,26 +87,26 @@ def release(tensor: Tensor) -> None:
     """Gives it its plain class back, for good."""
     if isinstance(tensor, _Tracked):
         tensor.__class__ = type(tensor).__bases__[1]
-    vars(tensor).pop(_ORIGIN, None)
-    _tracked.pop(id(tensor), None)
+    if vars(tensor).pop(_ORIGIN, None):
+        del _tracked[tensor]
 
 
 def release_copies() -> None:
     """A script may keep what it has computed from a gradient, such as a moving average."""
-    for tensor in list(_tracked.values()):
+    for tensor in list(_tracked):
         if vars(tensor)[_ORIGIN].version is None:
             release(tensor)
 
 
 def suspend() -> None:
     """For an optimizer's step, since torch has its fast paths only for its own classes."""
-    for tensor in _tracked.values():
+    for tensor in list(_tracked):
         if isinstance(tensor, _Tracked):
             tensor.__class__ = type(tensor).__bases__[1]
 
 
 def resume() -> None:
-    for tensor in list(_tracked.values()):
+    for tensor in list(_tracked):
         _mark(tensor, vars(tensor)[_ORIGIN])
 
 
@@ -134,7 +134,7 @@ def _mark(tensor: Tensor, origin: _Origin) -> None:
     if not isinstance(tensor, _Tracked):
         tensor.__class__ = _tracked_class(type(tensor))
     vars(tensor)[_ORIGIN] = origin
-    _tracked[id(tensor)] = tensor
+    _tracked[tensor] = None
 
 
 def _serve(call: Call) -> Any:
