@@ -74,6 +74,13 @@ REFUSALS = (
         r"makes the sparse gradient",
     ),
     Refusal(
+        "ClipGradByGlobalNorm where a stage has left out a group that is empty there",
+        lambda draw: (
+            draw.size("pp") > 1 and {"groups", "grad_clip_global_norm"} <= {*draw.features}
+        ),
+        r"the same optimizers and groups",
+    ),
+    Refusal(
         "a plain Lamb on parameters that are cut",
         lambda draw: draw.optimizer == "Lamb" and not draw.stage and draw.size("tp", "ep") > 1,
         r"Lamb must see whole",
