@@ -106,9 +106,9 @@ class ModelNorms:
         """Refuses a factor that looks computed from a norm which left out the other ranks."""
         read = self._read
         self._read = set()
-        if len(read) > 1 and read >= self._own_numbers():
+        if len(read) > 1:
             raise TrainingError(
-                "the script has taken each gradient's norm as a number, and now scales the "
+                "the script has taken gradients' norms as numbers, and now scales the "
                 f"gradients, but on {self.mesh} this rank has only some of the parameters. {_FIX}"
             )
 
