@@ -347,3 +347,22 @@ def with_an_optimizer_that_clips(mesh, sharded):
 
     runs = []
     return refusal(train) or runs[0].weights()
+
+
+def compiled_beside_gradients(mesh):
+    """The compiler looks at each parameter's `grad`, which still has the last step's."""
+    run = Training(mesh, sharded=True)
+    for _ in run.passes(steps=1):
+        run.optimizer.step()
+    compiled = torch.compile(run.model, backend="eager") if mesh else run.model
+    with torch.no_grad():
+        return flat([compiled(POINTS)])
+
+
+def copied_and_cast_beside_gradients(mesh):
+    run = Training(mesh)
+    for _ in run.passes(steps=1):
+        run.optimizer.step()
+    copied = copy.deepcopy(run.model)
+    run.model.float()
+    return flat([*copied.parameters(), *run.gradients])

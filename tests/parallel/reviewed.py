@@ -459,3 +459,55 @@ def calls_of_counter(mesh):
     script.model.head = nn.Sequential(counter, script.model.head)
     script.run()
     return counter.calls.item()
+
+
+def with_collected_features(mesh):
+    """A hook fills a list that the loss empties, beside a buffer that changes."""
+    script = Script(mesh)
+    features = []
+    script.model.head = nn.Sequential(Counter(), script.model.head)
+    script.model.blocks[0].register_forward_hook(lambda _, __, states: features.append(states))
+    script.loss = lambda output, words: plain_loss(output, words) + features.pop(0).square().mean()
+    return script.run()
+
+
+class Rotary(nn.Module):
+    """Rebuilds its cache whenever the length changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.length = 0
+        self.register_buffer("cosines", torch.zeros(0), persistent=False)
+
+    def forward(self, states):
+        if len(states[0]) != self.length:
+            self.length = len(states[0])
+            self.cosines = torch.arange(self.length).double().cos()[:, None]
+        return states * self.cosines
+
+
+def with_rebuilt_cache(mesh, **options):
+    script = Script(mesh, **options)
+    script.steps = 6
+    script.model.head = nn.Sequential(Rotary(), script.model.head)
+    script.model.register_forward_pre_hook(lambda _, given: given[0][:, : 2 + given[0][0, 0] % 3])
+    return script.run()
+
+
+def saliency_on_one_rank(mesh):
+    job = job_on(mesh) if mesh else None
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1).double()
+    samples = WORDS[:4].double()
+    if job:
+        wrapper = DistributedDataParallel(model)
+        steps = job.steps(2, dataset=samples, global_batch=4, micro_batch=MICRO_BATCH)
+    for step in steps if job else range(2):
+        if job:
+            step.forward_backward(wrapper, lambda output, _: output.square().mean())
+        else:
+            model(samples).square().mean().backward()
+        if job and job.rank == 0:
+            probe = samples.clone().requires_grad_()
+            torch.autograd.grad(model(probe).sum(), probe)
+    return {"gradients": flat([model.weight.grad])}

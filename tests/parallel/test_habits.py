@@ -157,3 +157,13 @@ def test_an_optimizer_may_look_across_parameters_where_a_rank_steps_all(ask, mes
 def test_an_optimizer_that_looks_across_parameters_is_refused_elsewhere(ask, mesh, sharded):
     for said in ask("with_an_optimizer_that_clips", mesh, sharded):
         assert "ClipsInsideItsStep's update of one parameter depends on the others" in said
+
+
+def test_a_model_compiles_while_it_has_placeholders(ask):
+    expected = habits.compiled_beside_gradients(None)
+    assert ask("compiled_beside_gradients", "sharding=2") == [same_as(expected)] * 2
+
+
+def test_a_cut_model_is_copied_and_cast_with_its_gradients(ask):
+    expected = habits.copied_and_cast_beside_gradients(None)
+    assert ask("copied_and_cast_beside_gradients", "tp=2") == [pytest.approx(expected)] * 2

@@ -203,6 +203,19 @@ def test_buffers_that_only_record_are_accepted_and_see_no_repeated_pass(on):
     assert on("dp=2", reviewed.calls_of_counter) == [6, 6]
 
 
+def test_a_repeated_pass_leaves_nothing_in_the_scripts_list(on):
+    assert_is_one_process(on, "dp=2", reviewed.with_collected_features)
+
+
+@pytest.mark.parametrize("global_batch", [8, 6], ids=["repeated pass", "filler"])
+def test_a_cache_stays_true_to_the_length_that_its_module_has_noted(on, global_batch):
+    assert_is_one_process(on, "dp=2", reviewed.with_rebuilt_cache, global_batch=global_batch)
+
+
+def test_under_ddp_one_rank_may_run_a_backward_pass_alone(on):
+    assert_is_one_process(on, "dp=2", reviewed.saliency_on_one_rank)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("size", [7, 4096])
 def test_a_devices_checksum_sees_a_change_to_every_exponent(dtype, size):

@@ -53,9 +53,8 @@ DTENSORS = {
 # As `__torch_function__` sees them: how the name of an operation on a list of tensors begins, and
 # what `Module.to` and dynamo ask about each gradient.
 FOREACH_PREFIX = "_foreach_"
-PRIVATE_DESCRIPTIONS = ("_has_compatible_shallow_copy_type", "_is_view", "_base", "_version")
-# What the compiler asks of a parameter's gradient, beside what is public.
-VIEW_QUERIES = ("_is_view", "_base")
+SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
+PRIVATE_DESCRIPTIONS = (SHALLOW_COPY_CHECK, "_is_view", "_base", "_version")
 
 
 def new_without_storage(kind: type, size: Any, dtype: torch.dtype, device: torch.device) -> Any:

@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch import _compat, modules
@@ -48,7 +49,7 @@ class TorchModel:
                 refuse_assignment_to_data(parameter, name)
         for unit in filter(_compat.is_fully_sharded, model.modules()):
             GatheredWatch(
-                unit, self.names, is_thorough=lambda: self.is_thorough, report=self._report_copy
+                unit, self.names, is_thorough=self._needs_checksums, report=self._report_copy
             )
 
     def buffers(self) -> dict[str, Tensor]:
@@ -68,6 +69,12 @@ class TorchModel:
 
     def end_passes(self, changed: Sequence[Tensor]) -> None:
         """As `begin_passes`."""
+
+    def _needs_checksums(self) -> bool:
+        """Not in an evaluation or for a frozen model, where no review would end the need."""
+        if not (self.is_thorough and torch.is_grad_enabled()):
+            return False
+        return any(parameter.requires_grad for parameter in self.names)
 
     def _report_copy(self, name: str) -> None:
         self.problem = self.problem or _CHANGES_A_COPY.format(name)

@@ -75,7 +75,9 @@ class Call:
     def run_on_plain_subject(self) -> Any:
         """For what `needs_plain_tensor`."""
         with _compat.without_subclass_functions():
-            return self.function(self.subject.detach(), *self.arguments[1:], **self.keywords)
+            # A gradient is a view of a bucket, and torch cannot deep-copy a DTensor of such a view.
+            plain = self.subject.detach().clone()
+            return self.function(plain, *self.arguments[1:], **self.keywords)
 
     def one_for_each(self) -> list["Call"]:
         """Splits a foreach operation into a call for each of its tensors."""

@@ -59,7 +59,8 @@ class OnMesh(Reduction):
 
     def end_backward(self) -> None:
         super().end_backward()
-        if self.review:
+        # Under DDP one rank may run a backward pass alone, as for a saliency map.
+        if self.review and not self.wrapper_reduces:
             self.review.finish_backward()
 
     def on_backward(self, _: Tensor) -> None:

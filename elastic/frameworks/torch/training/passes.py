@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compiling import patience, sharing
+from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.training import batches, nested, scaling, seeds
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.evaluator import wrappers_kept
@@ -20,6 +21,7 @@ from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import experts_of, shares_of
@@ -158,23 +160,36 @@ class Passes:
     def _filler_undone(self, number: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.loaded[number].of.is_filler:
-                stack.enter_context(self.buffers_kept())
+                stack.enter_context(self._buffers_restored())
                 if self._on_mesh.review:
                     stack.enter_context(self._on_mesh.review.tables_kept())
             yield
 
     @contextlib.contextmanager
     def buffers_kept(self) -> Iterator[None]:
+        """Around repeated passes. It also undoes what they have added to the script's objects."""
+        # Such as a list of features, which a hook fills and the loss function empties.
+        objects = ObjectState(TorchFramework(self._device), {"model": self._model})
+        with self._buffers_restored():
+            yield
+        objects.restore()
+
+    @contextlib.contextmanager
+    def _buffers_restored(self) -> Iterator[None]:
         kept = [
-            (owner, name, buffer, buffer.clone())
+            (owner, name, buffer, buffer.clone(), dict(vars(owner)))
             for owner in self._model.modules()
             for name, buffer in owner.named_buffers(recurse=False)
         ]
         yield
-        for owner, name, buffer, values in kept:
+        for owner, name, buffer, values, attributes in kept:
             # Through `data`, since backward would refuse a buffer that it saw change.
             buffer.data.copy_(values)
-            _compat.own_buffers(owner)[name] = buffer
+            buffers = _compat.own_buffers(owner)
+            if buffers.get(name) is not buffer:
+                buffers[name] = buffer
+                # A module that rebuilds a cache notes in an attribute what length it is for.
+                vars(owner).update(attributes)
 
 
 def _leaves_of(loss: Tensor, has_experts: bool) -> set[Any]:

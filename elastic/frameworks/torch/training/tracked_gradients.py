@@ -144,6 +144,11 @@ def _serve(call: Call) -> Any:
         return _run_and_mark(call)
     if call.needs_plain_tensor:
         return call.run_on_plain_subject()
+    if name == _compat.SHALLOW_COPY_CHECK and local_of(subject) is not subject:
+        # `Module.to` swaps these two next, which torch refuses if either has a weak reference.
+        for tensor in call.operands(Tensor):
+            release(tensor)
+        return call.run()
     if name in ("data", "detach"):
         # `data` would have a count of changes of its own.
         alias = subject.detach()
