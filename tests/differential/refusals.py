@@ -60,8 +60,8 @@ REFUSALS = (
         r"parametrization",
     ),
     Refusal(
-        "an earlier hook on a Paddle weight that tp cuts",
-        lambda draw: draw.framework == "paddle" and draw.size("tp") > 1 and draw.has(*_HOOKS),
+        "an earlier hook on a Paddle weight, with tp or sp",
+        lambda draw: draw.framework == "paddle" and draw.size("tp", "sp") > 1 and draw.has(*_HOOKS),
         r"gradient hook",
     ),
     Refusal(

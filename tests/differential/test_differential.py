@@ -15,7 +15,8 @@ from tests.differential.verdicts import Outcome, RankResult, judge
 DEFAULT_DRAWS = 24
 # Starting ranks takes longer than training does, so by default only these sizes run.
 DEFAULT_SIZES = (2, 4)
-LONG_SEEDS = range(300)
+LONG_SEEDS = 200
+SEEDS_PER_LONG_TEST = 20
 
 
 def default_draws(framework: str) -> list[Draw]:
@@ -49,11 +50,11 @@ def test_a_drawn_script_is_equal_or_refused(ranks: Ranks, draw: Draw) -> None:
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("first", range(0, LONG_SEEDS, SEEDS_PER_LONG_TEST))
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_more_drawn_scripts(ranks: Ranks, framework: str, size: int) -> None:
-    draws = (draw_from(framework, seed) for seed in LONG_SEEDS)
-    chosen = grouped_by_mesh(draw for draw in draws if draw.world_size == size)
+def test_more_drawn_scripts(ranks: Ranks, framework: str, first: int) -> None:
+    seeds = range(first, first + SEEDS_PER_LONG_TEST)
+    chosen = grouped_by_mesh(draw_from(framework, seed) for seed in seeds)
 
     failures = [failure for draw in chosen if (failure := failure_of(ranks, draw))]
 

@@ -4,8 +4,6 @@ import pytest
 
 from tests.parallel import habits
 
-pytestmark = pytest.mark.torch_stack
-
 
 @pytest.fixture
 def ask(ranks_for):
@@ -19,7 +17,8 @@ def same_as(expected):
     return pytest.approx(expected, rel=1e-9, abs=1e-12)
 
 
-@pytest.mark.long_except("sharding=2-True-False", "pp=2,tp=2-False-False")
+@pytest.mark.torch_stack
+@pytest.mark.long_except("sharding=2-True-False", "tp=2-False-False", "pp=2-False-False")
 @pytest.mark.parametrize(
     ("mesh", "sharded", "fsdp"),
     [
@@ -29,6 +28,8 @@ def same_as(expected):
         ("sharding=2,tp=2", True, False),
         ("sharding=2", False, True),
         ("sharding=2,tp=2", False, True),
+        ("tp=2", False, False),
+        ("pp=2", False, False),
         ("pp=2,tp=2", False, False),
     ],
 )
@@ -107,6 +108,7 @@ def test_a_placeholder_has_no_storage_and_survives_copying_and_casting_the_model
     assert max(ask("placeholder_in_use", "sharding=2")) <= 8
 
 
+@pytest.mark.torch_stack
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(("where", "discards"), [("weight", True), ("loss", False)])
 def test_training_goes_on_after_an_exception_in_backward(ask, sharded, where, discards):

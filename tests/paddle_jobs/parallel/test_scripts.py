@@ -7,7 +7,7 @@ from tests.paddle_jobs.parallel import scripts
 RIGHT = [
     ("tp=2", ("gradient_hooks", "after")),
     ("tp=2,ep=2", ("gradient_hooks", "after")),
-    ("pp=2,sp=2", ("gradient_hooks", "before")),
+    ("pp=2", ("gradient_hooks", "before")),
     ("sp=2", ("gradient_hooks", "after")),
     ("tp=2", ("weight_norm",)),
     ("tp=2", ("gradient_penalty",)),
@@ -19,6 +19,7 @@ RIGHT = [
 ]
 REFUSED = [
     ("tp=2", ("gradient_hooks", "before"), "Register it after elastic.parallelize"),
+    ("sp=2", ("gradient_hooks", "before"), "Register it after elastic.parallelize"),
     ("pp=2,tp=2", ("with_role", "up", "column"), "likely needs the role column:2"),
     ("tp=2", ("with_role", "gain", None), "give blocks.0.attention.gain the role headwise"),
     ("tp=2", ("second_use_of_the_logits",), "the model gives another result"),

@@ -70,7 +70,7 @@ def parallelize(
         for placing in placings
         if placing.original in held
     }
-    hooks.check_has_none_yet(placings)
+    hooks.check_has_none_yet(placings, mesh.sp)
     framework = PaddleFramework(mesh.trainer.device)
     is_built_in = plan is None and known is not None
     # With no layers in the plan, the check would hold the whole model at once.

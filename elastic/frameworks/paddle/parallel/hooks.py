@@ -1,4 +1,4 @@
-"""The script's gradient hooks on a parameter that tp or ep cuts."""
+"""The script's gradient hooks on a parameter of whose gradient a rank has only a part."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,12 @@ from elastic.runtime.parallel.placing import Placing
 _PROBES = "_elastic_hook_probes"
 
 
-def check_has_none_yet(placings: Sequence[Placing]) -> None:
+def check_has_none_yet(placings: Sequence[Placing], sp: int) -> None:
     """Paddle keeps hooks where nothing can wrap them, so an earlier one would get only a part."""
     for placing in placings:
         is_cut = placing.tp_cut or (placing.is_expert and placing.owner is None)
-        if is_cut and _has_had_a_hook(placing.original):
+        # With sp, a rank's gradient is from only some of the tokens.
+        if (is_cut or sp > 1) and _has_had_a_hook(placing.original):
             raise TrainingError(
                 f"{placing.names[0]} has a gradient hook, which would get only this rank's part "
                 "of the gradient. Register it after elastic.parallelize, and it gets the whole."
