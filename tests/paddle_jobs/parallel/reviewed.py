@@ -296,3 +296,19 @@ def with_buffers(mesh, kind):
     model.head = nn.Sequential(in_doubles(lambda: nn.BatchNorm1D(4)), model.head)
     found = script.run()
     return {name: found[name] for name in found if not name.endswith(("_mean", "_variance"))}
+
+
+def with_collected_features(mesh):
+    """A hook counts in a buffer, and fills a list that the loss empties."""
+    script = Script(mesh)
+    features = []
+    block = script.model.blocks[0]
+    block.register_buffer("calls", paddle.zeros([1]))
+
+    def collect(block, _, states):
+        block.calls = block.calls + 1
+        features.append(states)
+
+    block.register_forward_post_hook(collect)
+    script.loss = lambda output, words: plain_loss(output, words) + features.pop(0).square().mean()
+    return script.run()

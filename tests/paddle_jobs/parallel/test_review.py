@@ -49,6 +49,7 @@ def assert_refused(results, *words):
         ("dp=2", reviewed.changing_itself, {"change": "clip"}),
         ("sharding=2", reviewed.changing_itself, {"change": "normalise", "sharded": True}),
         ("dp=2", reviewed.with_buffers, {"kind": "statistics"}),
+        ("dp=2", reviewed.with_collected_features, {}),
     ],
 )
 def test_a_script_trains_as_in_one_process(on, mesh, script, options):

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from elastic.frameworks.paddle import _compat, arrays, layers
+from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, nested, scaling, seeds
 from elastic.frameworks.paddle.training.adoption import on_mesh_of
@@ -17,6 +18,7 @@ from elastic.frameworks.paddle.training.on_mesh import OnMesh
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import experts_of, shares_of
@@ -143,13 +145,22 @@ class Passes:
     def _filler_undone(self, number: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.loaded[number].of.is_filler:
-                stack.enter_context(self.buffers_kept())
+                stack.enter_context(self._buffers_restored())
                 if self._on_mesh.review:
                     stack.enter_context(self._on_mesh.review.tables_kept())
             yield
 
     @contextlib.contextmanager
     def buffers_kept(self) -> Iterator[None]:
+        """Around repeated passes. It also undoes what they have added to the script's objects."""
+        # Such as a list of features, which a hook fills and the loss function empties.
+        objects = ObjectState(PaddleFramework(self._mesh.trainer.device), {"model": self._model})
+        with self._buffers_restored():
+            yield
+        objects.restore()
+
+    @contextlib.contextmanager
+    def _buffers_restored(self) -> Iterator[None]:
         buffers = layers.buffers(self._model)
         kept = [(*found, found[2].detach().clone()) for found in buffers]
         yield

@@ -24,7 +24,7 @@ _REDUCTIONS = {"sum", "mean", "max", "min", "any", "all", "count_nonzero", "std"
 _SPLIT_FOREACH = {"norm", "mul_", "div_", "zero_", "clamp_min_", "clamp_max_"}
 _ORIGIN = "_elastic_origin"
 # Used as a set. Python's own weak references can bring a tensor back half destroyed.
-_tracked: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_tracked: Any = WeakIdKeyDictionary()
 
 
 @dataclass(eq=False)
