@@ -150,6 +150,14 @@ class ModelNorms:
         pairs = zip(totals[: self.count], totals[self.count :], strict=True)
         return [total / copies for total, copies in pairs if copies]
 
+    def check_sum_of_total(self, ranks: Collection[int]) -> None:
+        """For a script that sums a total from `gather` over those ranks."""
+        if set(ranks) == set(self.mesh.world.ranks_along("pp")):
+            raise TrainingError(
+                "this norm is the whole model's already, so summing it over the pipeline stages "
+                "would count each gradient several times. Leave that all-reduce out."
+            )
+
     def partial_norm_error(self) -> TrainingError:
         return TrainingError(
             f"on {self.mesh} this rank has only some of the parameters, and cannot tell which of "

@@ -194,7 +194,13 @@ def _use_a_stale_copy(run):
     doubled.norm()
 
 
+def _sum_over_the_stages(run):
+    squares = torch.nn.utils.get_total_norm(run.gradients) ** 2
+    torch.distributed.all_reduce(squares, group=run.job.mesh.process_group("pp"))
+
+
 MISTAKES = {
+    "sum over the stages": _sum_over_the_stages,
     "index": lambda run: run.gradients[0][0],
     "clone": lambda run: run.gradients[0].clone(),
     "numpy": lambda run: run.gradients[0].numpy(),

@@ -77,6 +77,7 @@ def test_gradients_can_be_changed_between_a_scripts_own_passes(ask, stage):
         ("sharding=2", True, "earlier gradient", "an earlier gradient"),
         ("sharding=2", True, "stale copy", "after the gradient has changed"),
         ("sharding=2", True, "clip on rank 0", "in different ways"),
+        ("pp=2", False, "sum over the stages", "the whole model's already"),
         ("pp=2", True, "selection", "a selection of gradients"),
         ("pp=2", False, "selection", "a selection of gradients"),
         ("pp=2", True, "local total", "now scales the gradients"),

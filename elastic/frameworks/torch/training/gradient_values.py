@@ -7,6 +7,7 @@ up their squares. At that second step the other ranks' numbers are brought in.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from elastic.frameworks.torch import _compat
@@ -16,6 +17,8 @@ from elastic.runtime.model_norms import ModelNorms
 
 # Their result says nothing of the values, or only shows them.
 _DESCRIPTIONS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad"}
+# What a script does to a norm ahead of summing it over the stages itself.
+_KEEP_TOTAL = {"pow", "square", "to", "float", "double", "clone", "detach", "reshape"}
 
 
 class GradientValues(Tensor):
@@ -39,6 +42,37 @@ class GradientValues(Tensor):
             return NotImplemented
         with _compat.without_subclass_functions():
             return _serve(call)
+
+
+class ModelTotal(Tensor):
+    """A number that all stages' gradients are in already, or one computed from it."""
+
+    model_norms: ModelNorms
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if not all(issubclass(cls, kind) or kind is torch.nn.Parameter for kind in types):
+            return NotImplemented
+        call = Call(function, tuple(arguments), keywords or {})
+        with _compat.without_subclass_functions():
+            norms = call.operands(cls)[0].model_norms
+            if call.name == "all_reduce" and call.argument(1, "op") == dist.ReduceOp.SUM:
+                group = call.argument(2, "group") or dist.group.WORLD
+                norms.check_sum_of_total(dist.get_process_group_ranks(group))
+            if call.needs_plain_tensor:
+                return call.run_on_plain_subject()
+            result = call.run()
+            is_number = type(result) is Tensor and result.numel() == 1
+            return _as_total(result, norms) if is_number and call.name in _KEEP_TOTAL else result
+
+
+def _as_total(value: Tensor, norms: ModelNorms) -> ModelTotal:
+    value.__class__ = ModelTotal
+    assert isinstance(value, ModelTotal)
+    value.model_norms = norms
+    return value
 
 
 def of_one_gradient(value: Tensor, number: int, model_norms: ModelNorms) -> Tensor:
@@ -79,7 +113,8 @@ def _serve(call: Call) -> Any:
         return _marked(result, first.model_norms, numbers)
     if call.subject is first and first.ndim and not result.ndim and call.name != "getitem":
         # A vector of one is still a selection, unless it is a gradient's number in another shape.
-        return call.function(_of_whole_model(first), *call.arguments[1:], **call.keywords)
+        total = call.function(_of_whole_model(first), *call.arguments[1:], **call.keywords)
+        return _as_total(total, first.model_norms)
     is_elementwise = result.numel() == first.numel() and result.is_floating_point()
     if is_elementwise and len(marked) == 1 and call.name not in ("sort", "flip", "roll"):
         return _marked(result, first.model_norms, first.numbers)
@@ -118,8 +153,7 @@ def _add(call: Call, norms: ModelNorms) -> Tensor:
         return _marked(
             result, norms, [own[0]] if is_single else numbers, None if is_single else terms
         )
-    result.__class__ = Tensor
-    return result.fill_(sum(_gathered(norms, numbers, terms)))
+    return _as_total(result.fill_(sum(_gathered(norms, numbers, terms))), norms)
 
 
 def _of_whole_model(vector: GradientValues) -> Tensor:
