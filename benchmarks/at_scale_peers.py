@@ -95,7 +95,8 @@ class Ranks:
         for it in self._stages:
             matching = Matching(it.blank_state(), saved, Frameworks(), it.rank, self._size, False)
             lists = ("missing", "misshapen", "skipped", "adoptable")
-            found.append({name: getattr(matching, name) for name in lists} | {"saved": saved_at})
+            own = {name: getattr(matching, name) for name in lists}
+            found.append(own | {"saved": saved_at, "numbered": {}})
         rounds, _ = _distinct([found[self._setting.stage_of(rank)] for rank in range(self._size)])
         return [*rounds, None]
 

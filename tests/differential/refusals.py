@@ -18,11 +18,16 @@ _WRONG_PLANS = (
     *("wrong_fused", "wrong_swapped", "wrong_across_features"),
     *("wrong_across_tokens", "wrong_skip"),
 )
+_CLIPS = ("clip_2", "clip_1", "clip_inf")
 _HOOKS = ("scaling_hook", "clamping_hook")
 
 
+def _is_table_cut_by_tp(draw: Draw) -> bool:
+    return draw.size("tp") > 1 and not draw.has("unplanned_ends")
+
+
 def _is_table_cut(draw: Draw) -> bool:
-    return draw.has("shard_parameters") or (draw.size("tp") > 1 and not draw.has("unplanned_ends"))
+    return draw.has("shard_parameters") or _is_table_cut_by_tp(draw)
 
 
 def _has_dtensors(draw: Draw) -> bool:
@@ -87,7 +92,7 @@ REFUSALS = (
     ),
     Refusal(
         "two parameters on one memory, which weight_norm makes of a tied weight",
-        lambda draw: draw.has("weight_norm") and draw.has("tied_layers"),
+        lambda draw: draw.has("weight_norm") and draw.has("tied_layers") and draw.world_size > 1,
         r"on the same memory",
     ),
     Refusal(
@@ -99,11 +104,6 @@ REFUSALS = (
         "create_graph=True under FSDP2",
         lambda draw: draw.has("shard_parameters") and draw.has("slope", "penalty"),
         r"create_graph",
-    ),
-    Refusal(
-        "micro-batches that use different parameters under FSDP2",
-        lambda draw: draw.has("shard_parameters") and draw.has("branch"),
-        r"same (layers|parameters)",
     ),
     Refusal(
         "thawing what was frozen when the ShardedOptimizer was made",
@@ -119,7 +119,7 @@ REFUSALS = (
         "SparseAdam on a table that tp cuts, or in a ShardedOptimizer under pp",
         lambda draw: (
             draw.has("sparse_adam")
-            and (_is_table_cut(draw) or (draw.stage > 0 and draw.size("pp") > 1))
+            and (_is_table_cut_by_tp(draw) or (draw.stage > 0 and draw.size("pp") > 1))
         ),
         r"SparseAdam",
     ),
@@ -130,12 +130,12 @@ REFUSALS = (
     ),
     Refusal(
         "a plain Adafactor on parameters that are cut",
-        lambda draw: draw.optimizer in ("Adafactor", "Muon") and _has_dtensors(draw),
+        lambda draw: draw.optimizer == "Adafactor" and not draw.stage and _has_dtensors(draw),
         r"Adafactor must see whole",
     ),
     Refusal(
         "a norm over a selection of the gradients, under pp",
-        lambda draw: draw.size("pp") > 1 and draw.has("sparse"),
+        lambda draw: draw.size("pp") > 1 and draw.has("sparse") and draw.has(*_CLIPS),
         r"a selection of gradients",
     ),
     Refusal(

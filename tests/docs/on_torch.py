@@ -194,11 +194,16 @@ class Corpus(LanguageModel):
     def before(self):
         os.mkdir("corpus")
         for number in range(64):
-            Path(f"corpus/{number}.jsonl").write_text(json.dumps({"text": "1234567" * 600}))
+            text = f"{number:o}" + "1234567" * 600
+            Path(f"corpus/{number}.jsonl").write_text(json.dumps({"text": text}))
 
 
 class Lines(Classifier):
-    files = (__file__,) * 8
+    files = tuple(f"lines-{number}.txt" for number in range(8))
+
+    def before(self):
+        for name in self.files:
+            Path(name).write_text("".join(f"{name} {line}\n" for line in range(200)))
 
     def after(self, names):
         assert [len(step.samples) for step in names["steps"]] == [32, 32]
