@@ -91,7 +91,8 @@ class Ranks:
         def hollow(_: object, record: Record) -> LazyTensor:
             return LazyTensor(record.dtype, record.shape, lambda *_: None)
 
-        saved, found = entries.nest(table, hollow, {}), []
+        saved = entries.nest(table, hollow, {})
+        found: list[dict[str, Any]] = []
         for it in self._stages:
             matching = Matching(it.blank_state(), saved, Frameworks(), it.rank, self._size, False)
             lists = ("missing", "misshapen", "skipped", "adoptable")
