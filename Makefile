@@ -19,7 +19,7 @@ demo: .venv/examples-installed
 # With a share of the long tests, which the commit chooses, and the oldest stack that trains.
 test: ready
 	$(PYTEST) --long-share=$(COMMIT)
-	$(BIN)/python -m tests.stacks torch-2.7
+	$(BIN)/python -m tests.stacks torch-2.7 -- -n 2 --dist worksteal
 
 test-quick: .venv/dev-installed
 	$(BIN)/ruff check .
