@@ -32,6 +32,14 @@ class LocalGradient:
     # Of the whole gradient, if the mesh cuts it and the script has at most scaled it since.
     norm: float | None = None
 
+    def largest(self, own: Tensor) -> Tensor:
+        """Replaces this rank's scalar by the largest among the ranks that have a part."""
+        self.wait_for_other_parts()
+        mesh = self.model_norms.mesh
+        if group := mesh.group_in(self.spread.layout.grid, self.spread.cut_axes, "norms"):
+            group.all_reduce(own, "max")
+        return own
+
     def wait_for_other_parts(self) -> None:
         """Ahead of a collective among the ranks that the parameter is cut over."""
         mesh = self.model_norms.mesh

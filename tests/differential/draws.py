@@ -206,7 +206,11 @@ FEATURES = {
     "fused": Feature(
         0.3,
         "fused=True",
-        lambda draw: draw.optimizer in ("SGD", "Momentum", "Adam", "AdamW", "Adagrad"),
+        lambda draw: (
+            draw.optimizer in ("SGD", "Momentum", "Adam", "AdamW", "Adagrad")
+            # As in `_takes_latecomers`.
+            and not (draw.optimizer == "Momentum" and draw.has("branch"))
+        ),
         only="torch",
     ),
     "foreach": Feature(

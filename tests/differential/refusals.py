@@ -52,7 +52,7 @@ REFUSALS = (
     Refusal(
         "a wrong plan",
         lambda draw: draw.has(*_WRONG_PLANS),
-        r"the plan does not fit|pipeline stage gives NaN",
+        r"the plan does not fit|does not divide|pipeline stage gives NaN",
     ),
     Refusal(
         "calling a pipeline's model outside forward_backward's own pass",

@@ -25,6 +25,10 @@ def default_draws(framework: str) -> list[Draw]:
     return grouped_by_mesh(itertools.islice(chosen, DEFAULT_DRAWS))
 
 
+# Seeds that have found a fault: an empty shard's norm, and a weight tied across FSDP2's units.
+FOUND_FAULTS = [draw_from("torch", seed) for seed in (671, 8)]
+
+
 def failure_of(ranks: Ranks, draw: Draw) -> str | None:
     verdict = ranks.check(draw)
     if not verdict.is_failure:
@@ -47,6 +51,12 @@ def ranks(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Ranks]:
 def test_a_drawn_script_is_equal_or_refused(ranks: Ranks, draw: Draw) -> None:
     if failure := failure_of(ranks, draw):
         pytest.fail(failure, pytrace=False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("draw", FOUND_FAULTS, ids=lambda draw: str(draw.seed))
+def test_a_fault_stays_fixed(ranks: Ranks, draw: Draw) -> None:
+    assert failure_of(ranks, draw) is None
 
 
 @pytest.mark.long

@@ -6,6 +6,7 @@ plain class back while an optimizer steps, and from the next pass on.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -199,6 +200,10 @@ def _reduce(call: Call, origin: _Origin) -> Any:
     if is_cut and is_known and call.norm_order() == 2:
         dtype = call.keywords.get("dtype") or subject.dtype.to_real()
         value = torch.tensor(local.norm, dtype=torch.float64).to(subject.device, dtype)
+    elif is_cut and call.norm_order() == math.inf and origin.version is not None:
+        # torch's own fails on a rank whose shard is empty.
+        magnitudes = local_of(subject).detach().abs().flatten()
+        value = local.largest(torch.cat([magnitudes, magnitudes.new_zeros(1)]).max())
     elif is_cut:
         local.wait_for_other_parts()
         value = _compat.awaited(call.run().full_tensor())
