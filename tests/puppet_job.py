@@ -16,6 +16,8 @@ class PuppetJob:
         self.workers = cluster.wait_for_generation(1, job).workers
         self.run(f"sys.path.insert(0, {str(Path(__file__).parents[1])!r})")
         self.run(prelude)
+        # Each model that joins a mesh has the collector's objects searched, and these make many.
+        self.run("import gc; gc.freeze()")
 
     def run(self, code):
         for worker in self.workers:
