@@ -7,6 +7,9 @@ from elastic.frameworks.torch.review import operations
 from elastic.runtime.review.matching import Candidate, match
 from tests.parallel import reviewed
 
+# CI has the differential test for these kinds, and these in their turn.
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def on(ranks_for):

@@ -5,6 +5,9 @@ import pytest
 from tests.paddle_jobs import forked_ranks
 from tests.paddle_jobs.parallel import reviewed
 
+# CI has the differential test for these kinds, and these in their turn.
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def on(ranks_for):

@@ -5,6 +5,8 @@ import pytest
 from tests.paddle_jobs.parallel import saving
 from tests.paddle_jobs.parallel.training import Recipe
 
+pytestmark = pytest.mark.long
+
 LLAMA = Recipe()
 OWN = Recipe("own")
 

@@ -4,6 +4,9 @@ import pytest
 
 from tests.paddle_jobs.parallel import scripts
 
+# CI has the differential test for these kinds, and these in their turn.
+pytestmark = pytest.mark.long
+
 RIGHT = [
     ("tp=2", ("gradient_hooks", "after")),
     ("tp=2,ep=2", ("gradient_hooks", "after")),
