@@ -18,7 +18,8 @@ SHAPES = {
     "ep": Shape("sharding=auto,ep=2", workers=2, fewest=1, most=2, arguments=("fsdp",)),
 }
 FIRST_SEED = int(os.environ.get("CHAOS_SEED", 0))
-IN_CI = [("pp", "etcd", 1, 4), ("fixed", "embedded", 2, 4)]
+IN_CI = [("pp", "etcd", 1, 4)]
+SHORT = [("fixed", "embedded", 2, 4)]
 LONG = [
     (name, mode, FIRST_SEED + 10 + 2 * number + (mode == "etcd"), 21)
     for number, name in enumerate(SHAPES)
@@ -27,7 +28,8 @@ LONG = [
 
 
 @pytest.mark.parametrize(
-    "name, mode, seed, faults", IN_CI + [pytest.param(*it, marks=pytest.mark.long) for it in LONG]
+    "name, mode, seed, faults",
+    IN_CI + [pytest.param(*it, marks=pytest.mark.long) for it in [*SHORT, *LONG]],
 )
 def test_a_storm_of_faults_changes_nothing(network, cluster, start_etcd, name, mode, seed, faults):
     etcd = start_etcd(machines=[network.machine()]) if mode == "etcd" else None
