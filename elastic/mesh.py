@@ -130,14 +130,26 @@ class MeshSpec:
             return f"exactly {_workers(self._step)}"
         return f"a multiple of {self._step} workers" if self._step > 1 else "any number of workers"
 
-    def check_fits(self, min_nodes: int, max_nodes: int, workers_per_node: int) -> None:
-        """Raises MeshError unless some allowed number of such nodes resolves the spec."""
-        if self._most_nodes(workers_per_node, max_nodes) >= max(min_nodes, 1):
+    def check_fits(
+        self, min_nodes: int, max_nodes: int, workers_per_node: int, *, only: Sequence[int] = ()
+    ) -> None:
+        """Raises MeshError unless some allowed number of such nodes resolves the spec.
+
+        `only` lists the allowed numbers, unless they are all from the least to the most.
+        """
+        totals: Sequence[int]
+        if only:
+            nnodes = ",".join(map(str, only))
+            totals = [nodes * workers_per_node for nodes in only]
+            fits = any(map(self.resolve, totals))
+        else:
+            nnodes = f"{min_nodes}:{max_nodes}" if min_nodes != max_nodes else str(min_nodes)
+            totals = range(
+                min_nodes * workers_per_node, max_nodes * workers_per_node + 1, workers_per_node
+            )
+            fits = self._most_nodes(workers_per_node, max_nodes) >= max(min_nodes, 1)
+        if fits:
             return
-        nnodes = f"{min_nodes}:{max_nodes}" if min_nodes != max_nodes else str(min_nodes)
-        totals = range(
-            min_nodes * workers_per_node, max_nodes * workers_per_node + 1, workers_per_node
-        )
         given = _either(totals) if not totals[4:] else f"{totals[0]}, {totals[1]}, ... {totals[-1]}"
         remedy = self._remedy(min_nodes, max_nodes, workers_per_node)
         other = "a smaller" if self._step > totals[-1] else "another"

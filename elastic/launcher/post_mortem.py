@@ -16,7 +16,8 @@ _CHAIN_LINK = re.compile(
 # What is on a warm worker's stack below the script.
 _OUR_FRAME = re.compile(r'^  File ".*/elastic/launcher/(warm_start|forkserver)\.py", .*\n?', re.M)
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.M)
-_TRAINING_ERROR = "\nelastic.TrainingError: "
+_STATE_LOST = "elastic.runtime.errors.StateLostError"
+_TRAINING_ERROR = re.compile(rf"^(elastic\.TrainingError|{re.escape(_STATE_LOST)}): ", re.M)
 _BROKEN_CONNECTION = re.compile(
     r"connection (closed|reset) by (remote )?peer|broken pipe|socket closed|DistNetworkError"
     r"|ncclRemoteError|remote process exited|connection was likely closed|connectFullMesh"
@@ -42,8 +43,8 @@ def traceback_in(stderr_tail: bytes, exit_code: int) -> str:
     text = _TORCH_PREFIX.sub("", stderr_tail.decode(errors="replace"))
     # Of a progress bar, only its last state.
     text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    if exit_code == 1 and (message := training_error_in(text)):
-        return _TRAINING_ERROR.lstrip() + message
+    if exit_code == 1 and (error := _last_training_error(text)):
+        return text[error.start() :].strip()
     starts = list(_TRACEBACK_START.finditer(text))
     if starts and (exit_code == 1 or starts[-1][0].startswith("Fatal")):
         start = _start_of_chain(text, [match.start() for match in starts])
@@ -57,8 +58,20 @@ def traceback_in(stderr_tail: bytes, exit_code: int) -> str:
 
 def training_error_in(text: str) -> str:
     """Its message, if that is the last exception."""
-    _, found, message = f"\n{text}".rpartition(_TRAINING_ERROR)
-    return message.strip() if found and not _TRACEBACK_START.search(message) else ""
+    error = _last_training_error(text)
+    return text[error.end() :].strip() if error else ""
+
+
+def tells_of_lost_state(text: str) -> bool:
+    error = _last_training_error(text)
+    return error is not None and error[1] == _STATE_LOST
+
+
+def _last_training_error(text: str) -> re.Match[str] | None:
+    errors = list(_TRAINING_ERROR.finditer(text))
+    if errors and not _TRACEBACK_START.search(text, errors[-1].end()):
+        return errors[-1]
+    return None
 
 
 def _start_of_chain(text: str, starts: list[int]) -> int:

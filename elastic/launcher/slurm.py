@@ -82,7 +82,8 @@ def _fits(flags: argparse.Namespace, step: Step) -> bool:
     """Whether the step's tasks are the nodes that the command has in mind."""
     if flags.nnodes is None:
         return step.tasks > 1 or not (flags.rdzv_endpoint or flags.master_addr)
-    least, most = values.node_range(flags.nnodes)
+    size = values.job_size(flags.nnodes)
+    least, most = size.min_nodes, size.max_nodes
     if _has_server(flags):
         return most > 1 and least <= step.tasks
     # With no endpoint, launchers meet on their own machine, and there may be enough there.

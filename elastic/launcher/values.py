@@ -6,6 +6,7 @@ import signal
 from elastic.launcher.errors import UsageError
 from elastic.paths import PathError, expand_home
 from elastic.rendezvous.admission import MAX_NODES
+from elastic.rendezvous.messages import Size
 
 
 def whole_number(flag: str, text: str, least: int = 0, most: int = 2**31 - 1) -> int:
@@ -75,11 +76,18 @@ def comma_list(text: str) -> tuple[str, ...]:
     return tuple(item.replace("\0", ",") for item in items if item)
 
 
-def node_range(text: str) -> tuple[int, int]:
-    parts = text.split(":")
-    if len(parts) > 2 or not all(part.strip().isdecimal() for part in parts):
-        raise UsageError(f"--nnodes must be a number or MIN:MAX, as in 2:4, not {text!r}.")
-    least, most = (whole_number("--nnodes", parts[i], 1, MAX_NODES) for i in (0, -1))
+def job_size(text: str) -> Size:
+    is_list = "," in text
+    parts = text.split("," if is_list else ":", maxsplit=-1 if is_list else 1)
+    if not all(part.strip().isdecimal() for part in parts):
+        raise UsageError(
+            "--nnodes must be a number or MIN:MAX, as in 2:4, or a list of numbers, as in 2,4,8, "
+            f"not {text!r}."
+        )
+    counts = [whole_number("--nnodes", part, 1, MAX_NODES) for part in parts]
+    if is_list:
+        return Size.of(counts)
+    least, most = counts[0], counts[-1]
     if least > most:
         raise UsageError(f"--nnodes {text} has MIN above MAX. Write it as {most}:{least}.")
-    return least, most
+    return Size(least, most)

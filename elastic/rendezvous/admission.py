@@ -12,6 +12,7 @@ from elastic.rendezvous.messages import (
     JobSpec,
     NodeInfo,
     Record,
+    Size,
 )
 
 # With names of this length, the members of the largest job fit one etcd request.
@@ -45,7 +46,7 @@ def malformed(hello: Hello) -> str | None:
             return f"a {what} must have 1 to {MAX_NAME_LENGTH} characters, not {len(name)}."
     if not (0 < len(node.name.encode()) <= MAX_NODE_NAME_BYTES and node.name.isprintable()):
         return f"a node name must be printable, and 1 to {MAX_NODE_NAME_BYTES} bytes long."
-    if not 1 <= spec.min_nodes <= spec.max_nodes <= MAX_NODES:
+    if not is_valid_size(spec.size):
         return f"--nnodes must be within 1:{MAX_NODES}."
     if not 1 <= node.workers <= MAX_WORKERS_PER_NODE:
         return f"--nproc-per-node must be between 1 and {MAX_WORKERS_PER_NODE}."
@@ -61,13 +62,20 @@ def malformed(hello: Hello) -> str | None:
     return None
 
 
+def is_valid_size(size: Size) -> bool:
+    if size.node_counts and size != Size.of(size.node_counts):
+        return False
+    return 1 <= size.min_nodes <= size.max_nodes <= MAX_NODES
+
+
 def _is_sound(record: Record) -> bool:
     """A node's record may be saved, and a daemon that cannot read one of them does not start."""
     generation, size = record.generation, record.resized
     return (
         0 < len(record.run) <= MAX_NAME_LENGTH
         and (generation is None or 1 <= generation.nodes <= MAX_NODES)
-        and (size is None or 1 <= size.min_nodes <= size.max_nodes <= MAX_NODES)
+        and (size is None or is_valid_size(size))
+        and record.sizes.healthy_nodes <= MAX_NODES
     )
 
 
@@ -108,7 +116,7 @@ def disagreement(hello: Hello, mine: JobSpec, agreed: JobSpec) -> str:
 def _flags(spec: JobSpec) -> list[str]:
     grow = "never" if math.isinf(spec.grow_interval) else repr(spec.grow_interval)
     flags = [
-        f"--nnodes {spec.min_nodes}:{spec.max_nodes}",
+        f"--nnodes {spec.size}",
         f"--mesh {spec.mesh}",
         f"--max-restarts {spec.max_restarts}",
         f"--grow-interval {grow}",

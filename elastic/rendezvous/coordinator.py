@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from elastic.phrases import count, listed, seconds
-from elastic.rendezvous import admission, formation, verdict
+from elastic.rendezvous import admission, formation, size_trial, verdict
 from elastic.rendezvous.attendance import Attendance
 from elastic.rendezvous.formation import Candidate, Hold
 from elastic.rendezvous.messages import (
@@ -29,6 +29,7 @@ from elastic.rendezvous.messages import (
     Seat,
     SetAside,
     Size,
+    SizeHistory,
     Status,
     Suspects,
     Tally,
@@ -87,11 +88,25 @@ class Coordinator:
         self._wait_changed = -math.inf
         self._broadcast: object = None
         self._owed_a_directive: list[str] = []
+        self._holders_changed = False
 
     @property
     def spec(self) -> JobSpec:
+        """The settings in force. If a resize has led to a size that fails, the job may go back."""
+        spec, sizes = self._ordered_spec, self.sizes
+        if self.record.resized and sizes.given_up and sizes.healthy_nodes not in spec.size.counts:
+            return replace(spec, **vars(Size.of([*spec.size.counts, sizes.healthy_nodes])))
+        return spec
+
+    @property
+    def _ordered_spec(self) -> JobSpec:
         size = self.record.resized
         return replace(self.launched_spec, **vars(size)) if size else self.launched_spec
+
+    @property
+    def sizes(self) -> SizeHistory:
+        """A job that is launched anew may have another script, so it tries every size again."""
+        return self.record.sizes if self.established else SizeHistory()
 
     @property
     def seats(self) -> dict[str, Seat]:
@@ -130,7 +145,7 @@ class Coordinator:
         """Admit a node, or return why not."""
         nodes, record = self.roster.nodes, hello.record
         present = (node.info for node in nodes.values())
-        if refusal := admission.conflict(hello, [self.launched_spec, self.spec], present):
+        if refusal := admission.conflict(hello, [self.launched_spec, self._ordered_spec], present):
             return refusal
         if (node := nodes.get(hello.node.id)) is None:
             if len(nodes) >= admission.MAX_NODES:
@@ -149,6 +164,7 @@ class Coordinator:
     def update(self, node_id: str, status: Status, now: float) -> None:
         node = self.roster.nodes[node_id]
         started_leaving = status.leaving and not node.status.leaving
+        is_new_holder = status.holder != node.status.holder
         node.status, node.last_seen = status, now
         if promise := status.promise:
             if self._proposed and promise.ticket == self._proposed.ticket:
@@ -161,6 +177,7 @@ class Coordinator:
         if node_id == self._host_id:
             self._host_is_leaving = bool(status.leaving)
         work = self._claim_seat(node)
+        self._holders_changed |= is_new_holder and node_id not in self.seats
         if started_leaving:
             why = status.leaving[: admission.MAX_NAME_LENGTH]
             self._announce_leave(node, f"is leaving ({why})", Urgency.PLANNED, now)
@@ -171,7 +188,7 @@ class Coordinator:
         self.roster.nodes[node_id].last_seen = now
 
     def observe(self, node_id: str, vitals: Vitals, now: float) -> bool:
-        """Returns whether to `advance`, which it does only for a hang or a newly slow node."""
+        """Returns whether to `advance`: only for a hang, a slow node or a new size's steps."""
         attendance = self.attendance
         if attendance is None or not attendance.training.take(node_id, vitals):
             return False
@@ -182,7 +199,8 @@ class Coordinator:
             self.roster.notify(notice)
         if accused := attendance.training.search(attendance.seats, now):
             self._owed_a_directive.append(accused)
-        return bool(notices or accused)
+        has_passed_trial = size_trial.proof_due(self.record, attendance) <= now
+        return bool(notices or accused or has_passed_trial)
 
     def disconnect(self, node_id: str, now: float) -> None:
         self._remove(self.roster.nodes[node_id], "connection closed", silently=False, now=now)
@@ -192,8 +210,9 @@ class Coordinator:
         self._owed_a_directive.append(node_id)
 
     def resize(self, size: Size) -> None:
+        """Also has the job try again the sizes that it has given up."""
         self._orders["resized"] = size
-        self._amend(**self._orders)
+        self._amend(**self._orders, sizes=size_trial.forgive(self.record.sizes))
         self._proposed = None
 
     def stop(self) -> None:
@@ -326,10 +345,11 @@ class Coordinator:
         if self.record.stop_ordered:
             attendance.order_halt(STOP_ORDER, now)
         elif attendance.halt is None and not attendance.finishing:  # noqa: SIM102
-            if not spec.min_nodes <= attendance.generation.nodes <= spec.max_nodes:
-                reason = f"an operator resized the job to {spec.min_nodes}:{spec.max_nodes}"
+            if attendance.generation.nodes not in spec.size.counts:
+                reason = f"an operator resized the job to {spec.size}"
                 attendance.order_halt(Halt(reason, Urgency.PLANNED, blameless=True), now)
         if attendance.halt is None:
+            wake = min(wake, self._record_proof(attendance, now))
             hold = self._consider_growth(attendance, now)
             return replace(hold, until=min(hold.until, wake))
 
@@ -351,6 +371,14 @@ class Coordinator:
         self._last_call = False
         return Hold()
 
+    def _record_proof(self, attendance: Attendance, now: float) -> float:
+        """Note at once that a size has trained: a new coordinator could not tell."""
+        due = size_trial.proof_due(self.record, attendance)
+        if now < due:
+            return due
+        self._amend(sizes=size_trial.prove(self.record.sizes, attendance.generation))
+        return math.inf
+
     def _give_up_on_unheard(self, attendance: Attendance, now: float) -> float:
         deadline = attendance.started + self.launched_spec.heartbeat_timeout
         if now < deadline:
@@ -369,7 +397,14 @@ class Coordinator:
         if attendance.finishing:
             return formation.spare("the job is finishing")
         candidates = self._candidates(now, with_set_aside=False)
-        larger = formation.growth(self.spec, candidates, seats, attendance.started, now)
+        larger = formation.growth(
+            self.spec,
+            candidates,
+            self._last_seats(),
+            sizes=self.sizes,
+            running_since=attendance.started,
+            now=now,
+        )
         if isinstance(larger, Hold):
             return larger
         names = [node.name for node in larger.nodes if node.id not in seats]
@@ -383,9 +418,20 @@ class Coordinator:
             for n in self.roster.nodes.values()
             if n.info.id not in out and not n.status.leaving
         ]
-        return seat_nodes(self.spec, others, {}) is not None
+        return seat_nodes(self.spec, others, {}, self.sizes) is not None
 
     # The next generation
+
+    def _last_seats(self) -> dict[str, Seat]:
+        """A member stays a newcomer only while the size that it came with keeps failing."""
+        generation, halt = self.record.generation, self.record.halt
+        has_failed = halt is not None and not halt.blameless
+        if generation and has_failed and size_trial.is_on_trial(self.sizes, generation):
+            return self.seats
+        return {
+            node_id: replace(seat, newcomer=False) if seat.newcomer else seat
+            for node_id, seat in self.seats.items()
+        }
 
     def _candidates(self, now: float, with_set_aside: bool) -> list[Candidate]:
         nodes = self.roster.nodes
@@ -415,7 +461,12 @@ class Coordinator:
         for with_set_aside in (False, True) if self.record.suspects.set_aside else (False,):
             candidates = self._candidates(now, with_set_aside)
             seating = formation.next_generation(
-                self.spec, candidates, self.seats, self._last_call, now
+                self.spec,
+                candidates,
+                self._last_seats(),
+                sizes=self.sizes,
+                last_call=self._last_call,
+                now=now,
             )
             if not (isinstance(seating, Hold) and seating.wait):
                 break
@@ -437,7 +488,11 @@ class Coordinator:
             # Launched anew after all its nodes had gone. Only the numbers go on.
             last = Record(last.run)
             self._amend(
-                restarts_spent=0, healthy_seconds=0.0, suspects=Suspects(), has_snapshot=False
+                restarts_spent=0,
+                healthy_seconds=0.0,
+                suspects=Suspects(),
+                has_snapshot=False,
+                sizes=SizeHistory(),
             )
         generation = Generation(
             number=proposed.number,
@@ -504,7 +559,9 @@ class Coordinator:
         all_heard = running and not running.unheard
         broadcast = (self.record, proposed and proposed.ticket, self.wait, all_heard)
         affected = self._owed_a_directive if broadcast == self._broadcast else nodes
-        self._broadcast, self._owed_a_directive = broadcast, []
+        if self._holders_changed:
+            affected = nodes
+        self._broadcast, self._owed_a_directive, self._holders_changed = broadcast, [], False
         set_aside = self.set_aside()
         for node_id in affected:
             if (node := nodes.get(node_id)) is None:
@@ -517,7 +574,17 @@ class Coordinator:
                 wait = None
             accusation = running.training.against(node_id) if running else None
             ports = running.ports_for(node.status) if running and seat else ""
-            directive = Directive(self.record, seat, proposal, wait, node.drain, accusation, ports)
+            leads = running and seat and seat.group_rank == 0
+            directive = Directive(
+                record=self.record,
+                seat=seat,
+                proposal=proposal,
+                wait=wait,
+                drain=node.drain,
+                accusation=accusation,
+                ports=ports,
+                holders=self.roster.holders(seats) if leads else (),
+            )
             if directive != node.directive:
                 node.directive = directive
                 self.roster.outbox.append((node_id, directive))

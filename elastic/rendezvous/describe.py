@@ -22,6 +22,7 @@ def describe_job(job: StoredJob, coordinator: Coordinator | None) -> JobView:
         reason=reason,
         min_nodes=size.min_nodes,
         max_nodes=size.max_nodes,
+        node_counts=size.node_counts,
         mesh_spec=job.spec.mesh,
         restart_count=record.generation.restart_count if record.generation else 0,
         restarts_spent=record.restarts_spent,

@@ -6,11 +6,42 @@ Only a `Notice` for an event log, and the ports that Paddle needs, grow with the
 """
 
 import enum
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 PROTOCOL_VERSION = 1
 # The nodes of `elastic-run --check`. Only the first needs to hear who the others are.
 CHECK_ROLE = "elastic-check"
+
+
+@dataclass(frozen=True)
+class Size:
+    """The value of `--nnodes`."""
+
+    min_nodes: int
+    max_nodes: int
+    # In ascending order. Empty if every number from the least to the most will do.
+    node_counts: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, counts: Iterable[int]) -> Self:
+        """A list with no gaps equals its range, so that nodes may write it either way."""
+        ordered = tuple(sorted(set(counts)))
+        has_gaps = len(ordered) <= ordered[-1] - ordered[0]
+        return cls(ordered[0], ordered[-1], ordered if has_gaps else ())
+
+    @property
+    def counts(self) -> Sequence[int]:
+        return self.node_counts or range(self.min_nodes, self.max_nodes + 1)
+
+    @property
+    def ranges(self) -> list[tuple[int, int]]:
+        """The same, as pairs of the least and the most."""
+        return [(count, count) for count in self.node_counts] or [(self.min_nodes, self.max_nodes)]
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.node_counts)) or f"{self.min_nodes}:{self.max_nodes}"
 
 
 @dataclass(frozen=True)
@@ -28,6 +59,12 @@ class JobSpec:
     healthy_period: float = 600.0
     # Failures in a row on one node after which it is set aside; 0 for never.
     set_aside_after: int = 2
+    # As in `Size`.
+    node_counts: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> Size:
+        return Size(self.min_nodes, self.max_nodes, self.node_counts)
 
     @property
     def heartbeat_interval(self) -> float:
@@ -86,6 +123,8 @@ class Seat:
     role_first_rank: int
     role_world_size: int
     address: str
+    # The node came with this size, so it is the first to go if the size is given up.
+    newcomer: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,6 +146,8 @@ class Failure:
     lasting: bool = False
     # Its exit code asks to be started again, so it is no failure of the script's.
     asks_restart: bool = False
+    # It is lasting because no state can be restored, which a smaller size would not change.
+    state_lost: bool = False
 
     def order(self) -> tuple[bool, bool, float, int]:
         """The likeliest first cause sorts first."""
@@ -138,9 +179,32 @@ class Outcome(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Size:
-    min_nodes: int
-    max_nodes: int
+class FailedSize:
+    """World sizes that the job has given up."""
+
+    min_workers: int
+    max_workers: int
+    # The ids of nodes that may be the real cause. Without them the size may be tried again.
+    suspects: tuple[str, ...]
+    # One line, with the error.
+    reason: str
+
+
+@dataclass(frozen=True)
+class SizeHistory:
+    """What the job knows of the sizes on which its script runs."""
+
+    # The last size on which it has trained, or else its first. Any other is on trial.
+    healthy_nodes: int = 0
+    healthy_workers: int = 0
+    # The last world size that ended for another reason than a failure.
+    last_workers: int = 0
+    # The size on trial, the failures that count against it, and the restarts spent on it.
+    trial_workers: int = 0
+    trial_failures: int = 0
+    trial_restarts: int = 0
+    given_up: tuple[FailedSize, ...] = ()
+    given_up_in_a_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -207,6 +271,7 @@ class Record:
     tally: Tally | None = None
     # So the job must never begin at step 0 again, even when all its members are new.
     has_snapshot: bool = False
+    sizes: SizeHistory = SizeHistory()
 
 
 @dataclass(frozen=True)
@@ -251,6 +316,15 @@ class Work:
 
 
 @dataclass(frozen=True)
+class SnapshotHolder:
+    """Where a launcher serves its snapshots. Only who knows the id is let in."""
+
+    id: str
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
 class Status:
     warm: bool = False
     # Why the node is on its way out, if it is.
@@ -262,6 +336,8 @@ class Status:
     # How its health command failed.
     unhealthy: str = ""
     has_snapshot: bool = False
+    # Once it has held a part of a snapshot.
+    holder: SnapshotHolder | None = None
 
 
 @dataclass(frozen=True)
@@ -302,6 +378,8 @@ class Directive:
     accusation: Accusation | None = None
     # As `ports.entry` writes them, for a member that has asked and has yet to start its workers.
     ports: str = ""
+    # For the node of rank 0: launchers with no seat, which may hold the state.
+    holders: tuple[SnapshotHolder, ...] = ()
 
 
 class NoticeKind(enum.Enum):
@@ -311,6 +389,7 @@ class NoticeKind(enum.Enum):
     GENERATION = 4
     SET_ASIDE = 5
     STRAGGLER = 6
+    SIZE_GIVEN_UP = 7
 
 
 @dataclass(frozen=True)

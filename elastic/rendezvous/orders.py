@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from elastic.mesh import MeshError, MeshSpec
 from elastic.phrases import listed
-from elastic.rendezvous.admission import MAX_NODES
+from elastic.rendezvous.admission import MAX_NODES, is_valid_size
 from elastic.rendezvous.coordinator import Coordinator
 from elastic.rendezvous.messages import Size
 from elastic.rendezvous.seating import seat_nodes
@@ -40,23 +40,25 @@ def _drain(order: Drain, coordinator: Coordinator) -> str:
     for info in named:
         coordinator.drain(info.id)
     staying = [node.info for node in nodes if not (node.drain or node.status.leaving)]
-    short = seat_nodes(coordinator.spec, staying, {}) is None
+    short = seat_nodes(coordinator.spec, staying, {}, coordinator.sizes) is None
     then = "; the job will wait for more nodes" if short else ""
     return f"draining {listed([info.name for info in named])}{then}"
 
 
 def _resize(order: Resize, coordinator: Coordinator) -> str:
-    size = Size(order.min_nodes, order.max_nodes)
-    if not 1 <= size.min_nodes <= size.max_nodes <= MAX_NODES:
-        raise OrderError(f"a size is MIN:MAX, with 1 <= MIN <= MAX <= {MAX_NODES}.")
+    size = Size(order.min_nodes, order.max_nodes, order.node_counts)
+    if not is_valid_size(size):
+        raise OrderError(f"a size is MIN:MAX or a list, with 1 <= MIN <= MAX <= {MAX_NODES}.")
     spec = replace(coordinator.spec, **vars(size))
     present = [node.info for node in coordinator.roster.nodes.values()]
     fits_now = seat_nodes(spec, present, {}) is not None
     try:
         if present and not fits_now:
-            MeshSpec.parse(spec.mesh).check_fits(size.min_nodes, size.max_nodes, present[0].workers)
+            MeshSpec.parse(spec.mesh).check_fits(
+                size.min_nodes, size.max_nodes, present[0].workers, only=size.node_counts
+            )
     except MeshError as error:
         raise OrderError(str(error)) from None
     coordinator.resize(size)
     then = "" if fits_now else ", and will wait for more nodes"
-    return f"job {order.job} is resized to {size.min_nodes}:{size.max_nodes}{then}"
+    return f"job {order.job} is resized to {size}{then}"

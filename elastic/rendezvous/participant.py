@@ -12,6 +12,7 @@ from elastic.rendezvous.messages import (
     Proposal,
     Record,
     Seat,
+    SnapshotHolder,
     Status,
     Store,
     Urgency,
@@ -102,6 +103,9 @@ class Participant:
 
     def kept_state(self) -> None:
         self._update(has_snapshot=True)
+
+    def holds_snapshots(self, holder: SnapshotHolder) -> None:
+        self._update(holder=holder)
 
     def promise(self, proposal: Proposal, store: Store | None, first_port: int = 0) -> None:
         number, ticket, seat = proposal.number, proposal.ticket, proposal.seat

@@ -11,9 +11,13 @@ from elastic.rendezvous.messages import (
     NodeInfo,
     Notice,
     NoticeKind,
+    SnapshotHolder,
     Status,
     ToNode,
 )
+
+# Each of them knows the others that have a part in its snapshots.
+MOST_HOLDERS = 64
 
 
 @dataclass
@@ -77,6 +81,13 @@ class Roster:
         heard = (node.last_seen for node in self.nodes.values() if now < node.last_seen + timeout)
         self._next_expiry = min(heard, default=now) + timeout
         return silent, self._next_expiry
+
+    def holders(self, seated: Container[str]) -> tuple[SnapshotHolder, ...]:
+        """The launchers with no seat that may hold snapshots, the latest members first."""
+        unseated = [node.status for node_id, node in self.nodes.items() if node_id not in seated]
+        unseated.sort(key=lambda status: status.promise.number if status.promise else 0)
+        found = [status.holder for status in unseated[::-1] if status.holder and not status.leaving]
+        return tuple(found[:MOST_HOLDERS])
 
     def candidates(self, seated: Container[str], now: float) -> list[Candidate]:
         candidates = []

@@ -1,12 +1,14 @@
 """Which nodes make up the next generation, and in which order."""
 
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from elastic.mesh import Mesh, MeshSpec, fit, tp_order
+from elastic.mesh import Fit, Mesh, MeshSpec, fit, tp_order
 from elastic.rendezvous.endpoint import is_loopback
-from elastic.rendezvous.messages import JobSpec, NodeInfo, Seat
+from elastic.rendezvous.messages import FailedSize, JobSpec, NodeInfo, Seat, SizeHistory
+
+NO_HISTORY = SizeHistory()
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class Seating:
     mesh: Mesh
     # In rank order.
     nodes: tuple[NodeInfo, ...]
+    # The ids of the nodes that are no newcomers.
+    veterans: Container[str]
 
     def seats(self) -> dict[str, Seat]:
         role_sizes: Counter[str] = Counter()
@@ -30,7 +34,12 @@ class Seating:
             hidden = is_loopback(node.address) and is_loopback(node.endpoint_address)
             address = outside if outside and hidden else node.address
             seats[node.id] = Seat(
-                group_rank, first_rank, role_ranks[node.role], role_sizes[node.role], address
+                group_rank=group_rank,
+                first_rank=first_rank,
+                role_first_rank=role_ranks[node.role],
+                role_world_size=role_sizes[node.role],
+                address=address,
+                newcomer=node.id not in self.veterans,
             )
             first_rank += node.workers
             role_ranks[node.role] += node.workers
@@ -38,24 +47,70 @@ class Seating:
 
 
 def seat_nodes(
-    spec: JobSpec, arrivals: Sequence[NodeInfo], last_seats: Mapping[str, Seat]
+    spec: JobSpec,
+    arrivals: Sequence[NodeInfo],
+    last_seats: Mapping[str, Seat],
+    sizes: SizeHistory = NO_HISTORY,
 ) -> Seating | None:
-    """The largest mesh that these nodes can form, with survivors where they were if possible."""
+    """The largest mesh that these nodes can form, and that the job has not given up.
+
+    Survivors stay where they were if possible.
+    """
     survivors = sorted(
         (node for node in arrivals if node.id in last_seats),
         key=lambda node: last_seats[node.id].group_rank,
     )
     preferred = survivors + [node for node in arrivals if node.id not in last_seats]
-    workers = [node.workers for node in preferred]
-    best = fit(MeshSpec.parse(spec.mesh), workers, spec.min_nodes, spec.max_nodes)
-    if best is None:
+    veterans = {node_id for node_id, seat in last_seats.items() if not seat.newcomer}
+    suspects = {node_id for failed in sizes.given_up for node_id in failed.suspects}
+    pools = [preferred]
+    if sizes.given_up:
+        preferred.sort(key=lambda node: (node.id not in veterans, node.id in suspects))
+        # Where nodes differ in their workers, a large one is chosen whatever its place in the list.
+        pools.append([node for node in preferred if node.id in veterans or node.id not in suspects])
+        pools.append([node for node in preferred if node.id in veterans])
+    fits = [(best, pool) for pool in pools if (best := _largest_fit(spec, pool, sizes.given_up))]
+    if not fits and suspects:
+        # Only now does a veteran lose its seat on suspicion.
+        pool = [node for node in preferred if node.id not in suspects]
+        best = _largest_fit(spec, pool, sizes.given_up)
+        fits = [(best, pool)] if best else []
+    if not fits:
         return None
 
-    chosen = [preferred[index] for index in best.nodes]
+    best, pool = max(fits, key=lambda pair: pair[0].mesh.world_size)
+    chosen = [pool[index] for index in best.nodes]
     order = _fill_holes(chosen, {node: seat.group_rank for node, seat in last_seats.items()})
     order = [order[index] for index in tp_order(best.mesh, [node.workers for node in order])]
     order = _fill_holes(order, {n.id: n.node_rank for n in order if n.node_rank is not None})
-    return Seating(best.mesh, tuple(order))
+    return Seating(best.mesh, tuple(order), veterans)
+
+
+def failure_of(
+    world_size: int, nodes: Sequence[NodeInfo], given_up: Sequence[FailedSize]
+) -> FailedSize | None:
+    """Why these nodes may not form a mesh of that size, if they may not."""
+    for failed in reversed(given_up):
+        applies = not failed.suspects or any(node.id in failed.suspects for node in nodes)
+        if applies and failed.min_workers <= world_size <= failed.max_workers:
+            return failed
+    return None
+
+
+def _largest_fit(
+    spec: JobSpec, nodes: Sequence[NodeInfo], given_up: Sequence[FailedSize]
+) -> Fit | None:
+    mesh, workers = MeshSpec.parse(spec.mesh), [node.workers for node in nodes]
+    fits = []
+    for least, most in spec.size.ranges:
+        while found := fit(mesh, workers, least, most):
+            chosen = [nodes[index] for index in found.nodes]
+            failed = failure_of(found.mesh.world_size, chosen, given_up)
+            if failed is None:
+                fits.append(found)
+                break
+            most = min(len(chosen) - 1, (failed.min_workers - 1) // min(workers))
+    return max(fits, key=lambda found: found.mesh.world_size, default=None)
 
 
 def _fill_holes(nodes: Sequence[NodeInfo], places: Mapping[str, int]) -> list[NodeInfo]:

@@ -32,6 +32,8 @@ class Training:
         self.stragglers = Stragglers()
         self.accused: tuple[str, Accusation] | None = None
         self.snapshot: SnapshotMark | None = None
+        # The most steps that a member has finished. None until one has begun a step.
+        self.steps: int | None = None
         self._generation = generation
         self._vitals: dict[str, Vitals] = {}
         self._overdue: set[str] = set()
@@ -49,6 +51,8 @@ class Training:
         if vitals.ticket != self._generation.ticket:
             return False
         self._vitals[node_id] = vitals
+        if vitals.first_step is not None:
+            self.steps = max(self.steps or 0, vitals.steps)
         (self._overdue.add if vitals.overdue else self._overdue.discard)(node_id)
         return True
 

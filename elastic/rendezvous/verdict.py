@@ -1,8 +1,9 @@
-"""What a generation's end costs the job: a restart, a node, or its life."""
+"""What a generation's end costs the job: a restart, a node, a size, or its life."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
+from elastic.rendezvous import size_trial
 from elastic.rendezvous.attendance import Attendance
 from elastic.rendezvous.messages import Notice, NoticeKind, Outcome, Record, SetAside, Suspects
 
@@ -16,7 +17,8 @@ def settle(
     spec, halt = attendance.spec, attendance.halt
     assert halt is not None
     healthy = record.healthy_seconds + attendance.halted_at - attendance.started
-    record = replace(record, halt=halt, settled=True, healthy_seconds=healthy)
+    sizes = size_trial.conclude(record, attendance)
+    record = replace(record, halt=halt, settled=True, healthy_seconds=healthy, sizes=sizes)
     set_aside = record.suspects.set_aside
     if healthy >= spec.healthy_period:
         record = replace(record, restarts_spent=0, suspects=Suspects(set_aside=set_aside))
@@ -24,8 +26,13 @@ def settle(
         return record, []
 
     record = replace(record, halt=replace(halt, reason=failure.reason), healthy_seconds=0.0)
+    if size_trial.counts_against_size(record, attendance):
+        record, notices = size_trial.count_failure(record, attendance)
+        return record, [failure, *notices]
     if record.restarts_spent >= spec.max_restarts or (failure.failure and failure.failure.lasting):
         return replace(record, outcome=Outcome.FAILED), [failure]
+    if sizes.trial_workers:
+        record = replace(record, sizes=replace(sizes, trial_restarts=sizes.trial_restarts + 1))
     # A bad node, unlike a bad script, fails again and again while no other does.
     culprit = attendance.sole_culprit()
     earlier = record.suspects.strikes if culprit == record.suspects.node_id else 0

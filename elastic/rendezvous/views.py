@@ -73,6 +73,8 @@ class JobView:
     generations: tuple[GenerationView, ...]
     # None until the script has begun a step of `job.steps`.
     training: TrainingView | None = None
+    # If `--nnodes` is a list.
+    node_counts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class Resize:
     job: str
     min_nodes: int
     max_nodes: int
+    node_counts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

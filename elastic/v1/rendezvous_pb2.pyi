@@ -35,6 +35,7 @@ class NoticeKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NOTICE_KIND_GENERATION: _ClassVar[NoticeKind]
     NOTICE_KIND_SET_ASIDE: _ClassVar[NoticeKind]
     NOTICE_KIND_STRAGGLER: _ClassVar[NoticeKind]
+    NOTICE_KIND_SIZE_GIVEN_UP: _ClassVar[NoticeKind]
 URGENCY_UNSPECIFIED: Urgency
 URGENCY_PLANNED: Urgency
 URGENCY_BROKEN: Urgency
@@ -53,6 +54,7 @@ NOTICE_KIND_FAILURE: NoticeKind
 NOTICE_KIND_GENERATION: NoticeKind
 NOTICE_KIND_SET_ASIDE: NoticeKind
 NOTICE_KIND_STRAGGLER: NoticeKind
+NOTICE_KIND_SIZE_GIVEN_UP: NoticeKind
 
 class FromNode(_message.Message):
     __slots__ = ("hello", "status", "heartbeat")
@@ -79,7 +81,7 @@ class ToNode(_message.Message):
     def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("min_nodes", "max_nodes", "mesh", "max_restarts", "grow_interval", "last_call_timeout", "heartbeat_timeout", "grace_period", "healthy_period", "set_aside_after")
+    __slots__ = ("min_nodes", "max_nodes", "mesh", "max_restarts", "grow_interval", "last_call_timeout", "heartbeat_timeout", "grace_period", "healthy_period", "set_aside_after", "node_counts")
     MIN_NODES_FIELD_NUMBER: _ClassVar[int]
     MAX_NODES_FIELD_NUMBER: _ClassVar[int]
     MESH_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +92,7 @@ class JobSpec(_message.Message):
     GRACE_PERIOD_FIELD_NUMBER: _ClassVar[int]
     HEALTHY_PERIOD_FIELD_NUMBER: _ClassVar[int]
     SET_ASIDE_AFTER_FIELD_NUMBER: _ClassVar[int]
+    NODE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     min_nodes: int
     max_nodes: int
     mesh: str
@@ -100,7 +103,8 @@ class JobSpec(_message.Message):
     grace_period: float
     healthy_period: float
     set_aside_after: int
-    def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh: _Optional[str] = ..., max_restarts: _Optional[int] = ..., grow_interval: _Optional[float] = ..., last_call_timeout: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., grace_period: _Optional[float] = ..., healthy_period: _Optional[float] = ..., set_aside_after: _Optional[int] = ...) -> None: ...
+    node_counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh: _Optional[str] = ..., max_restarts: _Optional[int] = ..., grow_interval: _Optional[float] = ..., last_call_timeout: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., grace_period: _Optional[float] = ..., healthy_period: _Optional[float] = ..., set_aside_after: _Optional[int] = ..., node_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
     __slots__ = ("id", "name", "workers", "address", "endpoint_address", "role", "node_rank", "node_rank_is_exclusive", "wants_events", "arguments")
@@ -157,21 +161,23 @@ class Generation(_message.Message):
     def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., nodes: _Optional[int] = ..., world_size: _Optional[int] = ..., mesh: _Optional[str] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., restart_count: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Seat(_message.Message):
-    __slots__ = ("group_rank", "first_rank", "role_first_rank", "role_world_size", "address")
+    __slots__ = ("group_rank", "first_rank", "role_first_rank", "role_world_size", "address", "newcomer")
     GROUP_RANK_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     ROLE_WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    NEWCOMER_FIELD_NUMBER: _ClassVar[int]
     group_rank: int
     first_rank: int
     role_first_rank: int
     role_world_size: int
     address: str
-    def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ...) -> None: ...
+    newcomer: bool
+    def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ..., newcomer: bool = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang", "lasting", "asks_restart")
+    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang", "lasting", "asks_restart", "state_lost")
     NODE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +190,7 @@ class Failure(_message.Message):
     HANG_FIELD_NUMBER: _ClassVar[int]
     LASTING_FIELD_NUMBER: _ClassVar[int]
     ASKS_RESTART_FIELD_NUMBER: _ClassVar[int]
+    STATE_LOST_FIELD_NUMBER: _ClassVar[int]
     node: str
     rank: int
     local_rank: int
@@ -196,7 +203,8 @@ class Failure(_message.Message):
     hang: str
     lasting: bool
     asks_restart: bool
-    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ..., lasting: bool = ..., asks_restart: bool = ...) -> None: ...
+    state_lost: bool
+    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ..., lasting: bool = ..., asks_restart: bool = ..., state_lost: bool = ...) -> None: ...
 
 class Halt(_message.Message):
     __slots__ = ("reason", "urgency", "blameless")
@@ -209,12 +217,46 @@ class Halt(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., urgency: _Optional[_Union[Urgency, str]] = ..., blameless: bool = ...) -> None: ...
 
 class Size(_message.Message):
-    __slots__ = ("min_nodes", "max_nodes")
+    __slots__ = ("min_nodes", "max_nodes", "node_counts")
     MIN_NODES_FIELD_NUMBER: _ClassVar[int]
     MAX_NODES_FIELD_NUMBER: _ClassVar[int]
+    NODE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     min_nodes: int
     max_nodes: int
-    def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ...) -> None: ...
+    node_counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., node_counts: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class FailedSize(_message.Message):
+    __slots__ = ("min_workers", "max_workers", "suspects", "reason")
+    MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    min_workers: int
+    max_workers: int
+    suspects: _containers.RepeatedScalarFieldContainer[str]
+    reason: str
+    def __init__(self, min_workers: _Optional[int] = ..., max_workers: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class SizeHistory(_message.Message):
+    __slots__ = ("healthy_nodes", "healthy_workers", "last_workers", "trial_workers", "trial_failures", "trial_restarts", "given_up", "given_up_in_a_row")
+    HEALTHY_NODES_FIELD_NUMBER: _ClassVar[int]
+    HEALTHY_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    LAST_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_UP_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_UP_IN_A_ROW_FIELD_NUMBER: _ClassVar[int]
+    healthy_nodes: int
+    healthy_workers: int
+    last_workers: int
+    trial_workers: int
+    trial_failures: int
+    trial_restarts: int
+    given_up: _containers.RepeatedCompositeFieldContainer[FailedSize]
+    given_up_in_a_row: int
+    def __init__(self, healthy_nodes: _Optional[int] = ..., healthy_workers: _Optional[int] = ..., last_workers: _Optional[int] = ..., trial_workers: _Optional[int] = ..., trial_failures: _Optional[int] = ..., trial_restarts: _Optional[int] = ..., given_up: _Optional[_Iterable[_Union[FailedSize, _Mapping]]] = ..., given_up_in_a_row: _Optional[int] = ...) -> None: ...
 
 class SetAside(_message.Message):
     __slots__ = ("node_id", "reason", "ticket")
@@ -249,7 +291,7 @@ class Tally(_message.Message):
     def __init__(self, began: _Optional[float] = ..., step: _Optional[int] = ..., kept: _Optional[float] = ..., step_time: _Optional[float] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat", "tally", "has_snapshot")
+    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat", "tally", "has_snapshot", "sizes")
     RUN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -272,6 +314,7 @@ class Record(_message.Message):
     LAST_UNFINISHED_SEAT_FIELD_NUMBER: _ClassVar[int]
     TALLY_FIELD_NUMBER: _ClassVar[int]
     HAS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
     run: str
     version: int
     generation: Generation
@@ -294,7 +337,8 @@ class Record(_message.Message):
     last_unfinished_seat: int
     tally: Tally
     has_snapshot: bool
-    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., has_snapshot: bool = ...) -> None: ...
+    sizes: SizeHistory
+    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., has_snapshot: bool = ..., sizes: _Optional[_Union[SizeHistory, _Mapping]] = ...) -> None: ...
 
 class Proposal(_message.Message):
     __slots__ = ("number", "ticket", "seat")
@@ -334,8 +378,18 @@ class Work(_message.Message):
     stopped: bool
     def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., progress: _Optional[_Union[Progress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
 
+class SnapshotHolder(_message.Message):
+    __slots__ = ("id", "address", "port")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    address: str
+    port: int
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+
 class Status(_message.Message):
-    __slots__ = ("warm", "leaving", "promise", "work", "cleared", "unhealthy", "has_snapshot")
+    __slots__ = ("warm", "leaving", "promise", "work", "cleared", "unhealthy", "has_snapshot", "holder")
     WARM_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     PROMISE_FIELD_NUMBER: _ClassVar[int]
@@ -343,6 +397,7 @@ class Status(_message.Message):
     CLEARED_FIELD_NUMBER: _ClassVar[int]
     UNHEALTHY_FIELD_NUMBER: _ClassVar[int]
     HAS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
     warm: bool
     leaving: str
     promise: Promise
@@ -350,7 +405,8 @@ class Status(_message.Message):
     cleared: str
     unhealthy: str
     has_snapshot: bool
-    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ...) -> None: ...
+    holder: SnapshotHolder
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")
@@ -389,7 +445,7 @@ class Accusation(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., moves: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("record", "seat", "proposal", "wait", "drain", "accusation", "ports")
+    __slots__ = ("record", "seat", "proposal", "wait", "drain", "accusation", "ports", "holders")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
     PROPOSAL_FIELD_NUMBER: _ClassVar[int]
@@ -397,6 +453,7 @@ class Directive(_message.Message):
     DRAIN_FIELD_NUMBER: _ClassVar[int]
     ACCUSATION_FIELD_NUMBER: _ClassVar[int]
     PORTS_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
     record: Record
     seat: Seat
     proposal: Proposal
@@ -404,7 +461,8 @@ class Directive(_message.Message):
     drain: bool
     accusation: Accusation
     ports: str
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[Accusation, _Mapping]] = ..., ports: _Optional[str] = ...) -> None: ...
+    holders: _containers.RepeatedCompositeFieldContainer[SnapshotHolder]
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[Accusation, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "first_rank", "workers")
@@ -577,7 +635,7 @@ class TrainingView(_message.Message):
     def __init__(self, step: _Optional[int] = ..., step_time: _Optional[float] = ..., goodput: _Optional[float] = ..., snapshot_step: _Optional[int] = ..., snapshot_age: _Optional[float] = ...) -> None: ...
 
 class JobView(_message.Message):
-    __slots__ = ("name", "run", "state", "reason", "min_nodes", "max_nodes", "mesh_spec", "restart_count", "restarts_spent", "max_restarts", "nodes", "generations", "training")
+    __slots__ = ("name", "run", "state", "reason", "min_nodes", "max_nodes", "mesh_spec", "restart_count", "restarts_spent", "max_restarts", "nodes", "generations", "training", "node_counts")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -591,6 +649,7 @@ class JobView(_message.Message):
     NODES_FIELD_NUMBER: _ClassVar[int]
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
+    NODE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     run: str
     state: str
@@ -604,7 +663,8 @@ class JobView(_message.Message):
     nodes: _containers.RepeatedCompositeFieldContainer[NodeView]
     generations: _containers.RepeatedCompositeFieldContainer[GenerationView]
     training: TrainingView
-    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh_spec: _Optional[str] = ..., restart_count: _Optional[int] = ..., restarts_spent: _Optional[int] = ..., max_restarts: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeView, _Mapping]]] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., training: _Optional[_Union[TrainingView, _Mapping]] = ...) -> None: ...
+    node_counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh_spec: _Optional[str] = ..., restart_count: _Optional[int] = ..., restarts_spent: _Optional[int] = ..., max_restarts: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeView, _Mapping]]] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., training: _Optional[_Union[TrainingView, _Mapping]] = ..., node_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Overview(_message.Message):
     __slots__ = ("jobs", "standby")
@@ -627,14 +687,16 @@ class Drain(_message.Message):
     def __init__(self, job: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
 
 class Resize(_message.Message):
-    __slots__ = ("job", "min_nodes", "max_nodes")
+    __slots__ = ("job", "min_nodes", "max_nodes", "node_counts")
     JOB_FIELD_NUMBER: _ClassVar[int]
     MIN_NODES_FIELD_NUMBER: _ClassVar[int]
     MAX_NODES_FIELD_NUMBER: _ClassVar[int]
+    NODE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     job: str
     min_nodes: int
     max_nodes: int
-    def __init__(self, job: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ...) -> None: ...
+    node_counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., node_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stop(_message.Message):
     __slots__ = ("job",)

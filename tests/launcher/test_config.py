@@ -48,7 +48,21 @@ def test_everything_after_the_script_is_the_scripts():
     assert config(f"train.py {shlex.join(arguments)}").command.arguments == tuple(arguments)
 
 
-@pytest.mark.parametrize(("nnodes", "restarts"), [("1", 0), ("3:3", 0), ("2:4", 3)])
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [
+        ("2,4,8", "2,4,8"),
+        ("'8, 2 ,4,4'", "2,4,8"),
+        ("2, 4, 8", "2,4,8"),
+        ("3,2,4", "2:4"),
+        ("2,2", "2:2"),
+    ],
+)
+def test_nnodes_takes_a_list_however_it_is_typed(typed, size):
+    assert str(config(f"--nnodes {typed} train.py").spec.size) == size
+
+
+@pytest.mark.parametrize(("nnodes", "restarts"), [("1", 0), ("3:3", 0), ("2:4", 3), ("2,4", 3)])
 def test_only_an_elastic_job_restarts_by_default(nnodes, restarts):
     assert config(f"--nnodes {nnodes} train.py").spec.max_restarts == restarts
 
@@ -138,6 +152,10 @@ def test_a_list_of_endpoints_means_replicas_of_the_daemon(flags, addresses):
         ("--standalone=1 train.py", "--standalone"),
         ("--nnodes 2-4 train.py", "must be a number or MIN:MAX"),
         ("--nnodes 0:2 train.py", "1 or more"),
+        ("--nnodes 0,2 train.py", "1 or more"),
+        ("--nnodes 2,4, train.py", "or a list of numbers, as in 2,4,8"),
+        ("--nnodes 2,4:8 train.py", "or a list of numbers, as in 2,4,8"),
+        ("--nnodes 1,3 --mesh tp=2 train.py", "--nnodes 1,3 with 1 worker each gives 1 or 3"),
         ("--nnodes ٢ train.py", "whole number"),
         ("--nnodes 99999999 train.py", "at most 8192"),
         ("--nproc-per-node 0 train.py", "--nproc-per-node"),

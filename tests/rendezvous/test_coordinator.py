@@ -220,11 +220,11 @@ def test_a_broken_connection_waits_a_second_for_its_cause():
 
 @pytest.mark.parametrize(("healthy", "outcome"), [(29, Outcome.FAILED), (30, None)])
 def test_healthy_time_adds_up_across_generations_to_refill_the_restarts(healthy, outcome):
-    job = Job(1, 2, max_restarts=1, healthy_period=60, last_call_timeout=0)
-    job.join("a")
+    job = Job(1, 1, max_restarts=1, healthy_period=60, last_call_timeout=0)
+    job.join("a", "b")
     job.fail("a")
     job.wait(30)
-    job.join("b")
+    job.kill("a")
     job.wait(healthy)
 
     job.fail("b")
@@ -495,6 +495,7 @@ def test_only_the_last_node_to_finish_knows_by_itself_that_the_job_has():
         ({"protocol_version": 99}, "speaks protocol 99"),
         ({"job": "j" * 257}, "a job id must have 1 to 256 characters"),
         ({"spec": JobSpec(3, 2)}, "--nnodes must be within"),
+        ({"spec": JobSpec(1, 4, node_counts=(4, 0))}, "--nnodes must be within"),
         ({"spec": JobSpec(1, 2, mesh="zz=1")}, "zz"),
         ({"spec": JobSpec(1, 2, heartbeat_timeout=math.nan)}, "out of range"),
     ],

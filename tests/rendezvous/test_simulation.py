@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from elastic.rendezvous import verdict
+from elastic.rendezvous import seating, size_trial, verdict
 from elastic.rendezvous.attendance import Attendance
 from elastic.rendezvous.coordinator import Coordinator
 from elastic.rendezvous.etcd.tenure import Tenure
@@ -21,6 +21,7 @@ LONG_SCHEDULES = 10_000
 REACHED = {
     "generation started after a failover": 75,
     "node set aside": 20,
+    "generation started after a size was given up": 10,
     "node trained again after its cool-down": 3,
 }
 REACHED_WITH_ETCD = REACHED | {
@@ -90,6 +91,18 @@ def never_end_a_cool_down(monkeypatch):
     monkeypatch.setattr(Participant, "checked_health", lambda *_: None)
 
 
+def never_give_up_a_size(monkeypatch):
+    monkeypatch.setattr(size_trial, "counts_against_size", lambda *_: False)
+
+
+def give_up_a_size_at_once(monkeypatch):
+    monkeypatch.setattr(size_trial, "FAILURES_TO_GIVE_UP", 1)
+
+
+def seat_a_size_that_was_given_up(monkeypatch):
+    monkeypatch.setattr(seating, "failure_of", lambda *_: None)
+
+
 def remove_the_fence(monkeypatch):
     monkeypatch.setattr(Tenure, "fence", lambda self: {})
 
@@ -126,6 +139,9 @@ def publish_before_saving(monkeypatch):
         ("embedded", never_evict, "is not training on them"),
         ("embedded", never_set_aside, "is not training on them"),
         ("embedded", never_end_a_cool_down, "is not training on them"),
+        ("embedded", never_give_up_a_size, "a bad size"),
+        ("embedded", give_up_a_size_at_once, "one unlucky failure"),
+        ("embedded", seat_a_size_that_was_given_up, "was tried again"),
         ("etcd", start_while_silent_nodes_may_train, "two generations are training at once"),
         ("etcd", remove_the_fence, "a deposed host wrote to etcd"),
         ("daemon", remove_the_fence, "a deposed host wrote to etcd"),

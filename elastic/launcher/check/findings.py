@@ -72,7 +72,7 @@ def _attendance(results: Results, brief: Brief) -> Iterator[Finding]:
     workers = [facts.workers for facts in surveyed.values()]
     is_whole = len(workers) == len(nodes) >= spec.min_nodes
     mesh = MeshSpec.parse(spec.mesh)
-    if is_whole and fit(mesh, workers, spec.min_nodes, spec.max_nodes) is None:
+    if is_whole and not any(fit(mesh, workers, least, most) for least, most in spec.size.ranges):
         text = f"--mesh {spec.mesh} needs {mesh.requirement()}, and these nodes cannot give that"
         yield Finding(None, "mesh", text)
 

@@ -56,7 +56,7 @@ def survey(brief: Brief, contact: Contact, port: int) -> Facts:
     memory = spare if math.isfinite(spare) else None
     facts = Facts(contact, port, this_machine(), brief.node_rank, brief.workers, memory)
     facts.settings = {
-        "--nnodes": f"{spec.min_nodes}:{spec.max_nodes}",
+        "--nnodes": str(spec.size),
         "--mesh": spec.mesh,
         "--max-restarts": str(spec.max_restarts),
         "--grow-interval": f"{spec.grow_interval:g}".replace("inf", "never"),

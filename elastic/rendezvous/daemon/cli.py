@@ -15,6 +15,7 @@ from elastic.phrases import printable
 from elastic.rendezvous import options
 from elastic.rendezvous.endpoint import DEFAULT_PORT, DaemonEndpoint, is_loopback
 from elastic.rendezvous.etcd.settings import EtcdSettings
+from elastic.rendezvous.messages import Size
 from elastic.rendezvous.security import TOKEN_VARIABLE, Security, SettingsError
 
 DEFAULT_HTTP_PORT = 29480
@@ -127,7 +128,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add = command("drain", "have a node stop its workers and leave").add_argument
     add("node", metavar="NODE", help="its name in the status, or an address for all nodes there")
     add = command("resize", "change a job's --nnodes").add_argument
-    add("size", metavar="MIN:MAX", help="or one number for both")
+    add("size", metavar="MIN:MAX", help="or one number, or a list such as 2,4,8")
     command("stop", "stop a job's workers, and end it")
     summary = "write a page that tells what happened to a job"
     add = commands.add_parser(
@@ -213,6 +214,17 @@ def _read_listen(flag: str, text: str, default_port: int) -> tuple[str, int]:
     return address
 
 
+def _read_size(text: str) -> Size:
+    if span := re.fullmatch("([0-9]{1,9}):([0-9]{1,9})", text):
+        return Size(int(span[1]), int(span[2]))
+    items = [item.strip() for item in text.split(",")]
+    if not all(re.fullmatch("[0-9]{1,9}", item) for item in items):
+        raise SettingsError(
+            f"a size is a number or MIN:MAX, as in 2:4, or a list, as in 2,4,8, not {text!r}."
+        )
+    return Size.of(map(int, items))
+
+
 def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | None) -> int:
     if etcd and flags.endpoint:
         raise SettingsError("give --endpoint or --etcd, not both.")
@@ -237,11 +249,7 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
         if flags.command == "drain":
             order = views.Drain(flags.job, flags.node)
         elif flags.command == "resize":
-            if not (size := re.fullmatch("([0-9]{1,9})(?::([0-9]{1,9}))?", flags.size)):
-                raise SettingsError(
-                    f"a size is a number or MIN:MAX, as in 2:4, not {flags.size!r}."
-                )
-            order = views.Resize(flags.job, int(size[1]), int(size[2] or size[1]))
+            order = views.Resize(flags.job, **vars(_read_size(flags.size)))
         print(printable(asyncio.run(remote.give(order, place, security))), flush=True)
     except OrderError as error:
         return _fail(error, REFUSED)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from elastic.phrases import brief_seconds, count, listed, printable
+from elastic.rendezvous.messages import Size
 from elastic.rendezvous.views import JobView, NodeView, Overview, TrainingView
 
 LIVE_STATES = ("waiting", "running", "restarting")
@@ -58,7 +59,7 @@ def _job_row(job: JobView) -> _Row:
         job.name,
         job.state,
         current.number if current else "-",
-        f"{seated}/{job.min_nodes}:{job.max_nodes}",
+        f"{seated}/{Size(job.min_nodes, job.max_nodes, job.node_counts)}",
         sum(node.state == "spare" for node in job.nodes),
         _short_mesh(current.mesh) if current else job.mesh_spec,
         f"{job.restart_count} ({job.restarts_spent}/{job.max_restarts} spent)",

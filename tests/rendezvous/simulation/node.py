@@ -12,18 +12,23 @@ from elastic.rendezvous.messages import (
     Progress,
     Proposal,
     Store,
+    Vitals,
 )
 from elastic.rendezvous.participant import Launch, Participant
 from tests.rendezvous.simulation.office import JOB, Stream
 from tests.rendezvous.simulation.world import Process, Task
 
 COOL_DOWN = 3.0
+# Longer than it takes a faulty node, or a bad size, to fail.
+FIRST_STEPS = 1.5
 
 
 class Node(Process):
     def __init__(self, simulation, name, machine, workers):
         super().__init__(simulation.world, name, machine)
         self.spec, self._promises = simulation.spec, simulation.promises
+        self._script = simulation.script
+        self._launched = 0.0
         self.info = NodeInfo(name, name, workers, name, name)
         self.participant = Participant()
         self.stream = None
@@ -105,7 +110,7 @@ class Node(Process):
         if self.stream and self._silent():
             self._lose_stream(silent=True)
         elif self.stream:
-            self.stream.send_up(Heartbeat())
+            self.stream.send_up(Heartbeat(vitals=self._vitals()))
         if self.training and self._trouble_since is not None:
             grace_ends = self.last_heard + spec.unattended_limit
             if now >= max(grace_ends, self._trouble_since + spec.heartbeat_timeout):
@@ -115,6 +120,14 @@ class Node(Process):
                 self.participant.outlast_grace()
                 self.step()
         self.after(spec.heartbeat_interval, self._tick)
+
+    def _vitals(self):
+        if not (self.training and self._script.reports_steps):
+            return None
+        is_whole = self._promises.started[self.training].whole
+        if not is_whole or self.world.now < self._launched + FIRST_STEPS:
+            return None
+        return Vitals(self.training, self._launched, first_step=0, step=2, steps=2)
 
     def receive(self, stream, message):
         if stream is not self.stream:
@@ -196,11 +209,20 @@ class Node(Process):
         ticket = action.generation.ticket
         self.world.tell(f"{self.name} starts workers in {ticket}, seat {action.seat.group_rank}")
         self.training, self._failures = ticket, ()
+        self._launched = self.world.now
         self._promises.launched(self, action)
         if self.participant.status.cleared:
             self.world.seen["node trained again after its cool-down"] += 1
         if self.faulty:
             self.world.after(0.2 + self.world.some_time(1), self.crash_workers, ticket)
+        if action.generation.world_size in self._script.bad_sizes:
+            self.world.after(self.world.some_time(0.01, 1), self._fail_for_size, ticket)
+
+    def _fail_for_size(self, ticket):
+        if self.training == ticket:
+            self.world.tell(f"{self.name} cannot run on this size")
+            self._promises.size_failed_in.add(ticket)
+            self._break_workers(ticket, False, True, lasting=self._script.errors_are_lasting)
 
     def crash_workers(self, ticket):
         if self.training == ticket:
@@ -217,11 +239,12 @@ class Node(Process):
             secondary = plainly or world.random.random() < 0.5
             world.after(world.some_time(0.05), peer._break_workers, ticket, secondary, plainly)
 
-    def _break_workers(self, ticket, secondary, plainly):
+    def _break_workers(self, ticket, secondary, plainly, lasting=False):
         if self.training == ticket:
             self.end_training(plainly)
             rank, now = self.participant.status.work.seat.first_rank, self.world.now
-            self._failures = (Failure(self.name, rank, 0, 1, 1, False, "", now, secondary),)
+            failure = Failure(self.name, rank, 0, 1, 1, False, "", now, secondary, lasting=lasting)
+            self._failures = (failure,)
             self.run(self._report_failures, ticket)
 
     def _report_failures(self, ticket):

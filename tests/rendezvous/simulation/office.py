@@ -125,7 +125,9 @@ class Office:
             self._stir()
         elif self.open and isinstance(message, Heartbeat):
             job.coordinator.heartbeat(node_id, now)
-            stream.send(message)
+            if message.vitals and job.coordinator.observe(node_id, message.vitals, now):
+                self._stir()
+            stream.send(Heartbeat())
         elif self.open:
             job.coordinator.update(node_id, message, now)
             self._stir()

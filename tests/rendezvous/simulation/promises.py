@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from elastic.rendezvous import ports
-from elastic.rendezvous.messages import Generation
+from elastic.rendezvous.messages import Generation, Outcome, Size
 from elastic.rendezvous.views import Resize, Stop
 
 
@@ -24,15 +24,24 @@ class Started:
         return sum(node.training == ticket for node in self.seats) == self.generation.nodes
 
 
+@dataclass
+class Script:
+    reports_steps: bool
+    # The world sizes on which it fails as it starts.
+    bad_sizes: set
+    errors_are_lasting: bool
+
+
 class Promises:
-    def __init__(self, world, spec):
-        self.world, self.spec = world, spec
+    def __init__(self, world, spec, script):
+        self.world, self.spec, self._script = world, spec, script
+        self.size_failed_in = set()
         self.started = {}
         self.script_failed_in = set()
         self.ended_runs = set()
         self.era = 0
         self._last_numbers = {}
-        self._sizes = {(spec.min_nodes, spec.max_nodes)}
+        self._sizes = {spec.size}
         self._told = self._last_office = None
 
     def published(self, record, office):
@@ -49,7 +58,11 @@ class Promises:
             if self._last_office not in (None, office):
                 self.world.seen["generation started after a failover"] += 1
             self._last_office = office
-            assert any(least <= generation.nodes <= most for least, most in self._sizes)
+            assert any(generation.nodes in size.counts for size in self._sizes)
+            if not record.sizes.healthy_workers:
+                # A job that begins on a bad size has none to go back to.
+                self._script.bad_sizes.discard(generation.world_size)
+            self._check_not_given_up(generation, record.sizes)
             self.started[generation.ticket] = new
         if halt and self._told != (told := (generation.ticket, halt.reason, record.settled)):
             self._told = told
@@ -57,10 +70,31 @@ class Promises:
         if record.outcome:
             self.world.tell(f"run {record.run} is {record.outcome.name.lower()}")
             self.ended_runs.add(record.run)
+        assert record.outcome is not Outcome.FAILED, "a bad size ended the job"
         blamed = record.settled and not halt.blameless
         assert record.restarts_spent <= len(self.script_failed_in) and (
-            not blamed or generation.ticket in self.script_failed_in
-        ), "a change of members spent a restart"
+            not blamed or generation.ticket in self.script_failed_in | self.size_failed_in
+        ), "a change of members, or a bad size, spent a restart"
+        for entry in record.suspects.set_aside:
+            assert entry.ticket in self.script_failed_in, "a node was set aside for a bad size"
+        for failed in record.sizes.given_up:
+            self._check_deserves_giving_up(failed.max_workers)
+
+    def _check_not_given_up(self, generation, sizes):
+        for failed in sizes.given_up:
+            self.world.seen["generation started after a size was given up"] += 1
+            is_covered = failed.min_workers <= generation.world_size <= failed.max_workers
+            assert failed.suspects or not is_covered, "a size that was given up was tried again"
+
+    def _check_deserves_giving_up(self, world_size):
+        tried = {
+            ticket
+            for ticket, started in self.started.items()
+            if started.generation.world_size == world_size
+        }
+        assert tried & self.size_failed_in or len(tried & self.script_failed_in) > 1, (
+            "a size was given up for one unlucky failure"
+        )
 
     def launched(self, node, launch):
         generation, started = launch.generation, self.started[launch.generation.ticket]
@@ -88,7 +122,7 @@ class Promises:
 
     def order_given(self, order):
         if isinstance(order, Resize):
-            self._sizes.add((order.min_nodes, order.max_nodes))
+            self._sizes.add(Size(order.min_nodes, order.max_nodes))
 
     def order_acknowledged(self, order):
         self.world.tell(f"{order} is acknowledged")
@@ -105,8 +139,8 @@ class Promises:
 class DurablePromises(Promises):
     """With a record in etcd, a host has no excuse for not knowing."""
 
-    def __init__(self, world, spec):
-        super().__init__(world, spec)
+    def __init__(self, world, spec, script):
+        super().__init__(world, spec, script)
         self._leader = None
         self._expired_runs = set()
         self._forget()
@@ -179,7 +213,10 @@ class DurablePromises(Promises):
 
     def _check_orders(self):
         record, lost = self._stored, "an acknowledged order was lost"
-        allowed = [{"min_nodes": o.min_nodes, "max_nodes": o.max_nodes} for o in self._resizes]
+        allowed = [
+            {"min_nodes": order.min_nodes, "max_nodes": order.max_nodes, "node_counts": []}
+            for order in self._resizes
+        ]
         assert record.get("resized") in allowed or not self._must_be_resized, lost
         assert record["stop_ordered"] or not self._must_stop, lost
 

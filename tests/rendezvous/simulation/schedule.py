@@ -1,13 +1,14 @@
 """The faults that every mode meets, and what must be so once they are over."""
 
 import math
+from dataclasses import replace
 
 from elastic.mesh import MeshSpec, fit
-from elastic.rendezvous.messages import JobSpec
+from elastic.rendezvous.messages import JobSpec, Size
 from elastic.rendezvous.views import Drain, Resize, Stop
 from tests.rendezvous.simulation.node import Node
 from tests.rendezvous.simulation.office import JOB
-from tests.rendezvous.simulation.promises import Promises
+from tests.rendezvous.simulation.promises import Promises, Script
 from tests.rendezvous.simulation.world import World
 
 
@@ -29,9 +30,18 @@ class Simulation:
             grace_period=rng.choice([10, 10, 20]),
         )
         self.sizes = rng.choice([[1], [2], [1, 2, 3]])
+        if rng.random() < 0.2:
+            gaps = Size.of([least, least + 2, self.spec.max_nodes])
+            self.spec = replace(self.spec, **vars(gaps))
+        self.script = Script(
+            reports_steps=rng.random() < 0.7,
+            bad_sizes=set(rng.sample(range(1, 9), rng.choice([0, 0, 2, 4]))),
+            errors_are_lasting=rng.random() < 0.5,
+        )
         self.nodes = []
-        self.promises = self.promises_class(self.world, self.spec)
+        self.promises = self.promises_class(self.world, self.spec, self.script)
         self.world.tell(self.spec)
+        self.world.tell(self.script)
 
     def faults(self):
         return {
@@ -156,20 +166,35 @@ class Simulation:
 
     def best_fit(self):
         spec, workers = self.current_spec(), [n.info.workers for n in self.living() if not n.faulty]
-        return fit(MeshSpec.parse(spec.mesh), workers, spec.min_nodes, spec.max_nodes)
+        mesh, doubtful = MeshSpec.parse(spec.mesh), self.doubtful_sizes()
+        fits = [fit(mesh, workers, nodes, nodes) for nodes in spec.size.counts]
+        fits = [found for found in fits if found and found.mesh.world_size not in doubtful]
+        return max(fits, key=lambda found: found.mesh.world_size, default=None)
+
+    def doubtful_sizes(self):
+        """Those that are given up, for all nodes or for one that is still here."""
+        living = {node.name for node in self.living()}
+        jobs = [office.job for office in self.offices() if office.job and office.open]
+        return {
+            world_size
+            for failed in (jobs[0].coordinator.sizes.given_up if jobs else ())
+            if not failed.suspects or living.intersection(failed.suspects)
+            for world_size in range(failed.min_workers, failed.max_workers + 1)
+        }
 
     def steady(self):
         """Whether the job trains on as many sound workers as it can."""
         running = [started for started in self.promises.started.values() if started.whole]
         spec, best = self.current_spec(), self.best_fit()
         if best is None or len(running) != 1:
-            return best is None and not running
+            return best is None and (not running or bool(self.doubtful_sizes()))
         generation = running[0].generation
         may_grow = generation.nodes < spec.max_nodes and spec.grow_interval < math.inf
         return (
             not any(node.faulty for node in running[0].seats)
-            and spec.min_nodes <= generation.nodes <= spec.max_nodes
-            and (not may_grow or generation.world_size == best.mesh.world_size)
+            and generation.nodes in spec.size.counts
+            and generation.world_size not in self.script.bad_sizes
+            and (not may_grow or generation.world_size >= best.mesh.world_size)
         )
 
     def check_liveness(self):
@@ -179,8 +204,10 @@ class Simulation:
             for node in self.living():
                 if node.faulty and self.best_fit() is None:
                     self.repair(node)
+            generations = len(self.promises.started)
             self.world.run_until(self.world.now + 3)
-            steady_for = steady_for + 1 if self.steady() else 0
+            is_at_rest = self.steady() and len(self.promises.started) == generations
+            steady_for = steady_for + 1 if is_at_rest else 0
             if steady_for == 4:
                 return
         raise AssertionError("the job has enough live nodes, and is not training on them")

@@ -22,6 +22,7 @@ const byId = (id) => document.getElementById(id);
 const number = (value) => value.toLocaleString("en");
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 const isSeated = (node) => node.first_rank !== null;
+const nnodes = (job) => job.node_counts.join(",") || `${job.min_nodes}:${job.max_nodes}`;
 const stateOf = (node) => (node.slow ? "slow" : node.state);
 const span = (first, size) => (size > 1 ? `${first}–${first + size - 1}` : `${first}`);
 
@@ -331,7 +332,7 @@ class Panel {
     const current = job.generations.at(-1);
     const fields = [
       ["generation", current?.number ?? "–", ""],
-      ["nodes", job.nodes.filter(isSeated).length, `of ${job.min_nodes}:${job.max_nodes}`],
+      ["nodes", job.nodes.filter(isSeated).length, `of ${nnodes(job)}`],
       ["spares", job.nodes.filter((node) => node.state === "spare").length, ""],
       ["mesh", current ? String(new Mesh(current.mesh)) : job.mesh_spec, ""],
       ["restarts", job.restart_count, `(${job.restarts_spent}/${job.max_restarts} spent)`],
