@@ -42,6 +42,7 @@ from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.group_ranks import GroupRanks
 from elastic.runtime.recovery.line import AGENT_VARIABLE
+from elastic.runtime.recovery.loading import load_into
 from elastic.runtime.recovery.parts import DIALECT
 from elastic.runtime.recovery.plan import Plan
 from elastic.runtime.recovery.policy import read_policy
@@ -187,8 +188,12 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
         with measured(results, BEGIN):
             ours = team.Team(trainee.mesh, 2, 1)
         with measured(results, RESTORE):
-            restoring = Restoring(ours.agreement("restore"), ours.memory(), None, 2, print, None)
-            restored = restoring.restore(state, 0, Generators("cpu"), {})
+            agreement = ours.agreement("restore")
+            restoring = Restoring(agreement, ours.memory(), None, 2, print, None)
+            how: dict[str, Any] = {"generators": Generators("cpu"), "first_digests": {}}
+            restored = restoring.restore(
+                lambda source, name: load_into(state, source, name=name, agreement=agreement, **how)
+            )
     assert restored and restored.snapshot == SNAPSHOT and not others.rounds
 
 

@@ -92,6 +92,7 @@ show_without_traceback()
 hook("settings")
 trainer = SimpleNamespace(device="cpu", backend="grpc", store=Store())
 trainer.state_dicts = SimpleNamespace(guard_if_sharded=lambda value, mesh: None)
+trainer.watch_optimizers = lambda: None
 trainer.load = lambda dataset, collate, steps, loaders: ([] for _ in steps)
 job = Job(JobMesh(World(trainer.store, rank, MeshSpec.parse("dp=auto").resolve(size)), trainer))
 

@@ -60,7 +60,7 @@ def hook(when):
 def load():
     for number in range(first, total):
         hook("loading")
-        yield SimpleNamespace(index=number)
+        yield SimpleNamespace(index=number, global_index=number)
 
 
 def keep(steps):

@@ -1,7 +1,7 @@
-"""A barrier with a short deadline, ahead of a collective that a script may start on one rank."""
+"""Waits with a short deadline, for something that a script may do on only one rank."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from elastic import polling
 from elastic.runtime.errors import TrainingError
@@ -14,7 +14,14 @@ _SHORTEST_PAUSE = 0.0001
 _LONGEST_PAUSE = 0.05
 
 
-def wait_for_ranks(mesh: JobMesh, ranks: Sequence[int], *, purpose: str, problem: str) -> None:
+def wait_for_ranks(
+    mesh: JobMesh,
+    ranks: Sequence[int],
+    *,
+    purpose: str,
+    problem: str,
+    seconds: float | None = None,
+) -> None:
     """Returns once all those ranks have come for that purpose, or raises `problem`.
 
     It counts in the store, since a collective that some ranks never join cannot be taken back.
@@ -26,12 +33,20 @@ def wait_for_ranks(mesh: JobMesh, ranks: Sequence[int], *, purpose: str, problem
     arrivals = store.add(key, 1)
     # The count runs on from one use to the next.
     complete = -(-arrivals // len(ranks)) * len(ranks)
-    deadline = time.monotonic() + DEADLINE_SECONDS
+    if arrivals == complete:
+        return
+    if not poll(lambda: store.add(key, 0) >= complete, pollers=len(ranks), seconds=seconds):
+        store.add(key, -1)
+        raise TrainingError(problem)
+
+
+def poll(condition: Callable[[], bool], *, pollers: int, seconds: float | None = None) -> bool:
+    """Returns whether a condition on the store has come true in time."""
+    deadline = time.monotonic() + (DEADLINE_SECONDS if seconds is None else seconds)
     pause = _SHORTEST_PAUSE
-    while arrivals < complete:
-        if time.monotonic() > deadline:
-            store.add(key, -1)
-            raise TrainingError(problem)
-        polling.pause(pause, len(ranks))
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        polling.pause(pause, pollers)
         pause = min(2 * pause, _LONGEST_PAUSE)
-        arrivals = store.add(key, 0)
+    return True

@@ -8,12 +8,19 @@ from elastic.runtime.skips import Skips, batch_of
 
 @dataclass(frozen=True)
 class Course:
+    # Counted from 0 in each epoch.
     indices: range
     save: Callable[[bool], None]
+    stop: Callable[[], None] = lambda: None
+    # Takes a step's global index.
     is_replay: Callable[[int], bool] = lambda _: False
     skips: Skips = ()
     # For a checkpoint that another library writes after that many steps. Every rank calls it.
     check_finite: Callable[[int], None] = lambda _: None
+    # None outside `job.epochs`.
+    epoch: int | None = None
+    # How many steps the earlier epochs had.
+    first: int = 0
 
     def batch_of(self, index: int) -> int:
         """The number of the global batch that a step trains on. It is greater after a skip."""

@@ -16,6 +16,11 @@ class Data:
         self._mesh = mesh
 
     @property
+    def length(self) -> int | None:
+        """The steps of one pass over it, if it ends."""
+        return None
+
+    @property
     def fields(self) -> dict[str, Any] | None:
         """What decides the samples of a step. Ranks compare it, and checkpoints hold it."""
         return None

@@ -2,23 +2,24 @@
 
 import atexit
 import os
-from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, closing
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from elastic.collectives.native.group import DEFAULT_TIMEOUT
 from elastic.collectives.world import World
 from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.phrases import count
-from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError, check_count, show_without_traceback
 from elastic.runtime.evaluation import evaluate
-from elastic.runtime.export import rescue
+from elastic.runtime.export import fallback_save
 from elastic.runtime.export.full_state import full_state_dict
+from elastic.runtime.iteration import EpochLoop, StepLoop
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loop_iterator import LoopIterator
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
-from elastic.runtime.reduction import check_interruptions
 from elastic.runtime.step import Step
 from elastic.runtime.steps import data_of
 from elastic.runtime.trainer import (
@@ -36,15 +37,26 @@ class Job:
         self.device, self.backend = mesh.trainer.device, mesh.trainer.backend
         self.generation = int(os.environ.get("ELASTIC_GENERATION", 1))
         self._loops = Loops(mesh, self.generation, timeout)
+        self._epochs: weakref.ref[EpochLoop] | None = None
 
     @property
     def run_id(self) -> str:
         """One name for the training, through restarts and requeues."""
         return self._loops.run_id
 
+    def epochs(self, total: int, state: Any = None) -> Iterator[int]:
+        """The epochs up to `total` that the job has yet to do. `state` is restored, and kept."""
+        check_count("the number of epochs", total, least=0)
+        if self._current_epochs():
+            raise TrainingError("job.epochs cannot run inside another loop of job.epochs.")
+        self._adopt(state)
+        loop = EpochLoop(self.mesh, self._loops, state)
+        self._epochs = weakref.ref(loop)
+        return LoopIterator(loop.epochs(total), loop.leave)
+
     def steps(
         self,
-        total: int,
+        total: Any = None,
         state: Any = None,
         *,
         dataset: Any = None,
@@ -57,19 +69,54 @@ class Job:
         shards: int | None = None,
         pack: int | None = None,
     ) -> Iterator[Step]:
-        """The steps up to `total` that the job has yet to do. `state` is restored, and kept."""
+        """The steps that the job has yet to do. `state` is restored, and kept.
+
+        `total` is a number of steps, or a loader. Without it there is one pass over `dataset`.
+        """
+        epochs = self._current_epochs()
+        is_loader = isinstance(total, Iterable) and not isinstance(total, str)
+        is_loader = is_loader and not hasattr(total, "shape")
+        data = data_of(
+            self.mesh,
+            dataset,
+            global_batch=global_batch,
+            micro_batch=micro_batch,
+            seed=seed,
+            shuffle=shuffle,
+            collate=collate,
+            loaders=loaders,
+            shards=shards,
+            pack=pack,
+            loader=total if is_loader else None,
+            epoch=epochs.epoch if epochs else None,
+        )
+        if is_loader or total is None:
+            total = data.length
+        if total is None:
+            raise TrainingError(
+                "job.steps needs a number of steps, a DataLoader, or a dataset= with a length."
+            )
         check_count("the number of steps", total, least=0)
-        batching = global_batch, micro_batch, seed, shuffle, collate, loaders
-        data = data_of(self.mesh, dataset, *batching, shards, pack)
+        if epochs is None:
+            self._adopt(state)
+            loop = StepLoop(self.mesh, self._loops, state)
+            return this_pulse().loop(loop.steps(data, total), loop.leave)
+        if state is not None and state is not epochs.state:
+            raise TrainingError(
+                "job.steps has a state of its own inside job.epochs. Give all of it to job.epochs."
+            )
+        self._loops.stop_watching()
+        return this_pulse().loop(epochs.steps(data, total), epochs.leave_steps)
+
+    def _current_epochs(self) -> EpochLoop | None:
+        loop = self._epochs() if self._epochs else None
+        return loop if loop and loop.epoch is not None else None
+
+    def _adopt(self, state: Any) -> None:
+        if state is not None:
+            self._loops.stop_watching()
         for value in state.values() if isinstance(state, dict) else [state]:
             self.mesh.trainer.state_dicts.guard_if_sharded(value, self.mesh)
-        pulse = this_pulse()
-
-        def steps(course: Course) -> Generator[Step, None, None]:
-            return pulse.loading(data.steps(course))
-
-        kept = self._loops.run(total, data.kept_with(state), data.fields, steps)
-        return pulse.loop(_checked_after_each(kept, self.mesh))
 
     def evaluate(
         self,
@@ -92,16 +139,6 @@ class Job:
     def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         """Long work, such as sampling, which has `timeout` seconds in place of a step's limit."""
         return this_pulse().phase(name, timeout)
-
-
-def _checked_after_each(
-    steps: Generator[Step, None, None], mesh: JobMesh
-) -> Generator[Step, None, None]:
-    with closing(steps):
-        for step in steps:
-            yield step
-            # Before the state is kept, for which the other ranks would be waited for.
-            check_interruptions(mesh)
 
 
 _job: Job | None = None
@@ -169,4 +206,4 @@ def _close(pid: int, mesh: JobMesh) -> None:
         mesh.world.close()
         mesh.trainer.close()
         # Last, so that a rank which waits for this one in a collective hears that it has left.
-        rescue.stop_service()
+        fallback_save.stop_service()

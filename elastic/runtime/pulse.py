@@ -10,42 +10,22 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from elastic.collectives.group import Group
 from elastic.runtime import page as at
 from elastic.runtime.call_trail import CallTrail
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.lookout import Lookout
+from elastic.runtime.loop_iterator import LoopIterator
 from elastic.runtime.page import Page, Stage
 
 
 class _Indexed(Protocol):
-    index: int
+    global_index: int
 
 
 _Step = TypeVar("_Step", bound=_Indexed)
-
-
-class Loop(Generic[_Step]):
-    """Steps that notice a `break`, even if something such as a progress bar still holds them."""
-
-    def __init__(self, steps: Generator[_Step, None, None], leave: Callable[[], None]) -> None:
-        self._steps, self._leave = steps, leave
-
-    def __next__(self) -> _Step:
-        return next(self._steps)
-
-    def __iter__(self) -> Generator[_Step, None, None]:
-        try:
-            # Not `yield from`, which would end the steps too. A later `for` may go on with them.
-            while (step := next(self._steps, None)) is not None:
-                yield step
-        finally:
-            self._leave()
-
-    def close(self) -> None:
-        self._steps.close()
 
 
 class Pulse:
@@ -71,15 +51,23 @@ class Pulse:
         if self._lookout and importlib.util.find_spec(module):
             self._lookout.recorder = importlib.import_module(module)
 
-    def loop(self, steps: Generator[_Step, None, None]) -> Loop[_Step]:
+    def loop(
+        self,
+        steps: Generator[_Step | None, None, None],
+        on_leave: Callable[[bool], None] = lambda is_break: None,
+    ) -> LoopIterator[_Step]:
         """The steps as the script gets them. What `steps` does between them is no part of them."""
-        return Loop(self._watch(steps), self._leave)
 
-    def _leave(self) -> None:
-        self._left_at = min(self._left_at, time.monotonic())
-        self._move(Stage.OUTSIDE)
+        def leave(is_break: bool) -> None:
+            self._left_at = min(self._left_at, time.monotonic())
+            self._move(Stage.OUTSIDE)
+            on_leave(is_break)
 
-    def _watch(self, steps: Generator[_Step, None, None]) -> Generator[_Step, None, None]:
+        return LoopIterator(self._watch(steps), leave)
+
+    def _watch(
+        self, steps: Generator[_Step | None, None, None]
+    ) -> Generator[_Step | None, None, None]:
         cells = self._cells
         self._follow_this_thread()
         cells[at.IS_FIRST] = 1
@@ -89,11 +77,15 @@ class Pulse:
         try:
             with contextlib.closing(steps):
                 for step in steps:
-                    began = self._begin(step.index)
+                    if step is None:
+                        self._move(Stage.OUTSIDE)
+                        yield None
+                        continue
+                    began = self._begin(step.global_index)
                     place = cells[at.PLACE]
                     yield step
                     self._move(Stage.KEEPING)
-                    self._finish(step.index, began)
+                    self._finish(step.global_index, began)
         finally:
             # A loop that was left long ago may be collected in the middle of another.
             if cells[at.PLACE] == place:

@@ -7,6 +7,7 @@ from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
+from elastic.runtime.updates import note_training
 
 
 class Share(NamedTuple):
@@ -20,6 +21,8 @@ class Share(NamedTuple):
 class Step:
     def __init__(self, index: int, mesh: JobMesh, course: Course, share: Share | None) -> None:
         self.index = index
+        # Counts on through the epochs of `job.epochs`.
+        self.global_index = course.first + index
         self._mesh, self._course, self._share = mesh, course, share
 
     @property
@@ -35,11 +38,15 @@ class Step:
     @property
     def is_replay(self) -> bool:
         """Whether the job had finished this step before, and has gone back."""
-        return self._course.is_replay(self.index)
+        return self._course.is_replay(self.global_index)
 
     def save(self, keep: bool = False) -> None:
         """Asks for a checkpoint at the end of this step. With `keep`, it is never pruned."""
         self._course.save(keep)
+
+    def stop(self) -> None:
+        """Ends the training after this step, for good. Every rank calls it."""
+        self._course.stop()
 
     def forward_backward(
         self,
@@ -51,6 +58,7 @@ class Step:
     ) -> Any:
         """Adds the gradients of the global batch's mean loss, which it returns on every rank."""
         mesh, batches = self._mesh, self._need_share("forward_backward").batches
+        note_training()
         return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
 
     def _need_share(self, name: str) -> Share:

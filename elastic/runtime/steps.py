@@ -75,6 +75,7 @@ class _Indexed(Data):
 def data_of(
     mesh: JobMesh,
     dataset: Any,
+    *,
     global_batch: int | None,
     micro_batch: int | None,
     seed: int,
@@ -83,6 +84,8 @@ def data_of(
     loaders: int,
     shards: int | None,
     pack: int | None,
+    loader: Any = None,
+    epoch: int | None = None,
 ) -> Data:
     _guard_accelerate()
     # From an integration, such as that with Hugging Face's Trainer.

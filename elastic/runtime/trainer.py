@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from elastic.runtime.export.cut_models import CutModel
     from elastic.runtime.export.gathering import LocalState, WholeState
     from elastic.runtime.job_mesh import JobMesh
+    from elastic.runtime.loaders.loader import Loader
 
 LossFunction = Callable[[Any, Any], Any]
 WeightFunction = Callable[[Any], Any]
@@ -89,6 +90,14 @@ class Trainer(Protocol):
         self, dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
     ) -> Generator[list[Loaded], None, None]:
         """Each step's micro-batches, which that many processes load ahead."""
+
+    def watch_optimizers(self) -> None:
+        """Has each optimizer's step call `updates.note_training` from now on."""
+
+    def describe_loader(self, given: Any) -> "Loader": ...
+
+    def own_pass(self, mesh: "JobMesh", loaded: Loaded) -> AbstractContextManager[Any]:
+        """Gives the batch on the device, and seeds the generators for the script's own passes."""
 
     def prepare_loader(self) -> None:
         """In a process that has been forked to load data."""

@@ -22,7 +22,8 @@ class Rank:
     def __init__(self, given=None):
         self.now, self.watch, self.pulse = 0.0, RankWatch(0, HangLimits(given), 0.0), Pulse()
         self.cells = self.pulse._cells = self.watch.page.cells
-        self.steps = self.pulse.loop(SimpleNamespace(index=index) for index in range(10**9))
+        steps = (SimpleNamespace(index=index, global_index=index) for index in range(10**9))
+        self.steps = self.pulse.loop(steps)
 
     def step(self, *durations):
         for duration in durations:

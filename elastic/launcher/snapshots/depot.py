@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -13,17 +15,24 @@ from elastic.launcher.config import Config
 from elastic.launcher.errors import UsageError
 from elastic.launcher.narrator import Narrator
 from elastic.launcher.snapshots.doors import Doors
+from elastic.launcher.snapshots.rescuer import Rescuer
 from elastic.launcher.snapshots.saver import Saver
+from elastic.launcher.snapshots.scribe_process import stall_limit
 from elastic.launcher.snapshots.setbacks import Setbacks
 from elastic.launcher.snapshots.shelf import Shelf
 from elastic.launcher.snapshots.visit import Shift, Visit
 from elastic.phrases import seconds
-from elastic.rendezvous.messages import Directive, Generation, Record, Seat, Urgency
+from elastic.rendezvous.messages import Directive, Generation, Outcome, Record, Seat, Urgency
 from elastic.runtime.recovery.line import Line
 from elastic.runtime.recovery.parts import NONE, Contact, Inventory, Name
 
-# For the last checkpoint of a job that nobody is waiting to kill.
-_LAST_SAVE_TIMEOUT = 3600.0
+log = logging.getLogger("elastic")
+
+# For a look into a folder, or tidying one, which are not worth a late exit.
+_ERRAND_TIMEOUT = 1.0
+# After so many seconds the user hears what the exit is waiting for.
+_SILENT_WAIT = 3.0
+_NO_TIME = "there was no time left to write it"
 # All ranks finish a hand-over together, so the others are not far behind a node that has stopped.
 _PARKING_SPREAD = 2.0
 
@@ -38,27 +47,35 @@ class Depot:
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self.shelf, self.doors = Shelf(), Doors(config.meeting.security, self._serve)
         self.saver = Saver(config, self.shelf, self.doors.name, self.stored)
+        self.rescuer = Rescuer(config, self.saver, self._time_left)
         self.shift, self.setbacks = Shift(0, 0, "", ""), Setbacks()
         self.contact = Contact("", "", 0)
         # By generation, for those whose snapshots may still be here.
         self.peers: dict[int, list[Contact]] = {}
+        # Launchers with no seat that may hold snapshots. Only the node of rank 0 is told.
+        self.holders: list[Contact] = []
         self.is_leaving = False
+        # `job.run_id`, once a worker has read it from the folder.
+        self.known_run_id: str | None = None
         self._saves: list[Future[None]] = []
         # The snapshot being saved and the next, with their steps. A newer one replaces the next.
         self._due: list[tuple[Name, int]] = []
         self._queueing = threading.RLock()
         self._deadline: float | None = None
         self._said: set[str] = set()
+        self._mention = self._advise(self.rescuer.mention_earlier, once_for="earlier rescue")
 
     # For the agent
 
     def follow(self, generation: Generation, seat: Seat, record: Record, reached: int) -> None:
         past = bool(record.tally and record.tally.step), record.has_snapshot, reached
         self.shift = Shift(generation.number, seat.first_rank, seat.address, record.run, *past)
+        self.rescuer.follow(record.run, generation)
         self.setbacks.watch(time.monotonic())
 
     def hear(self, directive: Directive) -> None:
         record = directive.record
+        self.holders = [Contact(**vars(holder)) for holder in directive.holders]
         is_broken = record.halt is not None and record.halt.urgency is Urgency.BROKEN
         if is_broken and self.shift.step_time:
             self.setbacks.note(self.shift.generation, time.monotonic())
@@ -94,8 +111,10 @@ class Depot:
             if self._deadline is None:
                 return began + grace + 2 * shift.step_time
             # The rest is for a checkpoint of the last snapshot.
-            reserve = min(max(2 * self.saver.seconds, grace / 4), grace / 2)
-            return self._deadline - (reserve if self.saver.policy.directory else 0)
+            if not (self.saver.policy.directory or self.rescuer.folders):
+                return self._deadline
+            writing = max(self.saver.seconds, self.rescuer.seconds)
+            return self._deadline - min(max(2 * writing, grace / 4), grace / 2)
 
         await self._until(
             lambda: len(shift.parked) == workers or shift.ends > ends,
@@ -105,29 +124,79 @@ class Depot:
             self._narrator.say("the step did not finish in time, so the last snapshot serves")
         return len(shift.parked) == workers
 
-    async def save_last(self) -> str:
-        """Sees to it that the newest snapshot is in storage. Returns what has gone wrong."""
+    async def save_last(self, outcome: Outcome | None = None) -> str:
+        """Sees to it that the newest snapshot is in --checkpoint-dir, or else rescued.
+
+        Returns why that folder lacks it. With no `outcome`, the job may go on without this node.
+        """
         own = (it for it in self.shelf.labels() if not (it.is_copy or it.is_base))
         name = max((it.name for it in own), default=NONE)
-        if self.shift.all_leave and not self.saver.policy.directory:
+        directory, rescuer = self.saver.policy.directory, self.rescuer
+        if self.shift.all_leave and not (directory or rescuer.folders):
             text = "every node is leaving, and with no --checkpoint-dir the state goes with them"
             self.say(text, once_for="all leave")
-        if not self.saver.policy.directory or name == NONE:
+        if name == NONE:
             return ""
         peers = self.peers.get(name.generation, [])
-        last = self.in_background(lambda: self.saver.save_last(name, peers, self.contact.id))
-        in_time = await self._before_exit(last.done)
-        return last.result() if in_time else "there was no time left to write it"
 
-    async def close(self) -> str:
-        """Returns what `save_last` does."""
+        trouble = ""
+        if directory:
+            last = self.in_background(lambda: self.saver.save_last(name, peers, self.contact.id))
+            if not await self._before_exit(last.done):
+                return _NO_TIME
+            trouble = last.result()
+        is_unsaved = bool(trouble) if directory else outcome is not Outcome.FINISHED
+        if is_unsaved and rescuer.folders:
+            await self._rescue(name, peers, is_over=outcome is not None or self.shift.all_leave)
+        return trouble
+
+    async def _rescue(self, name: Name, peers: list[Contact], is_over: bool) -> None:
+        own = self.contact.id
+        rescue = self.in_background(
+            lambda: self.rescuer.request(name, peers=peers, own=own, is_over=is_over)
+        )
+        text = "waiting for a rescue checkpoint; a second Ctrl-C gives it up"
+        notice = self._loop.call_later(_SILENT_WAIT, self.say, text, "rescuing")
+        if await self._before_exit(rescue.done):
+            rescue.result()
+        else:
+            self.rescuer.trouble = _NO_TIME
+        notice.cancel()
+
+    async def close(self, outcome: Outcome | None) -> str:
+        """Tells the user where the state is, and returns what `save_last` does."""
         self.shift.released.set()
-        trouble = await self.save_last()
+        self.saver.is_exiting = True
+        trouble = await self.save_last(outcome)
         # Another node may have asked for one, or for a share of one.
         await self._before_exit(lambda: not self.is_saving)
+        is_cut_short = self.rescuer.is_writing
+        self.saver.close()
         self.doors.close()
         self.shelf.close()
+
+        await self._briefly(self._mention)
+        if is_cut_short:
+            await self._briefly(self.in_background(self.rescuer.remove_drafts))
+        if trouble:
+            self._narrator.say(f"the last checkpoint is missing: {trouble}")
+        if trouble or outcome is not Outcome.FINISHED:
+            self._report_rescue()
+        elif self.contact.id:
+            await self._retire_rescues()
         return trouble
+
+    def _report_rescue(self) -> None:
+        for line in self.rescuer.report():
+            self._narrator.say(line)
+        if rescue := self.rescuer.latest:
+            fields = rescue._asdict() | {"checkpoint_dir": rescue.folder}
+            self._narrator.event("rescue", f"{self.shift.run}/rescue/{rescue.path}", fields)
+
+    async def _retire_rescues(self) -> None:
+        if await self._briefly(self.in_background(self.rescuer.has_anything_to_retire)):
+            limit = min(stall_limit(self.config.shutdown_timeout), self._time_left())
+            await self._briefly(self.in_background(self.rescuer.retire), limit)
 
     def check_ending(self) -> None:
         """Of a script that has exited 0, which need not mean that its training is in storage."""
@@ -157,7 +226,13 @@ class Depot:
 
     def inventory(self) -> Inventory:
         shelf = self.shelf
-        return Inventory(self.contact, shelf.labels(), shelf.committed, shelf.committed_step)
+        return Inventory(
+            contact=self.contact,
+            labels=shelf.labels(),
+            committed=shelf.committed,
+            committed_step=shelf.committed_step,
+            is_leaving=self.is_leaving or self.saver.is_exiting,
+        )
 
     def others(self, generation: int) -> list[Contact]:
         return [it for it in self.peers.get(generation, ()) if it.id != self.contact.id]
@@ -165,10 +240,13 @@ class Depot:
     def commit(self, name: Name, step: int, taken: float | None, leads: bool) -> None:
         self.shelf.commit(name, step)
         self._call(self._on_commit, step, taken)
-        if leads and (earlier := [it for it in list(self.peers) if it < name.generation]):
+        earlier = [it for it in list(self.peers) if it < name.generation]
+        if leads and (earlier or self.holders):
             # Those that are spares now have been keeping their parts for us.
             here = {it.id for it in self.peers[name.generation]}
             away = {it.id: it for old in earlier for it in self.others(old) if it.id not in here}
+            away |= {holder.id: holder for holder in self.holders if holder.id not in here}
+            self.holders = []
             news = {"name": name, "step": step}
             self.in_background(lambda: self.saver.tell_all([*away.values()], "superseded", news))
         if leads or self.shift.first_rank:
@@ -209,8 +287,15 @@ class Depot:
                 once_for="grace",
             )
 
+    def check_rescue_fits(self, state_bytes: int, nodes: int) -> None:
+        if self.rescuer.folders and not self.saver.policy.directory:
+            self._advise(lambda: self.rescuer.check_fit(state_bytes, nodes), once_for="rescue fit")
+
     def stored(self, step: int, path: str) -> None:
-        self.event("checkpoint", f"checkpoint/{path}", step=step, path=path)
+        if self.rescuer.folder_of(path):
+            self.rescuer.note_written(step, path)
+        else:
+            self.event("checkpoint", f"checkpoint/{path}", step=step, path=path)
 
     def event(self, kind: str, key: str, **fields: object) -> None:
         self._call(self._narrator.event, kind, f"{self.shift.run}/{key}", fields)
@@ -222,6 +307,18 @@ class Depot:
 
     def notify(self) -> None:
         self._call(self._changed.set)
+
+    def _advise(self, look: Callable[[], str], once_for: str) -> Future[None]:
+        """Says what `look` finds in storage, if anything, and if that ever answers."""
+
+        def advise() -> None:
+            try:
+                if text := look():
+                    self.say(text, once_for)
+            except OSError as error:
+                log.debug("no advice on %s: %s", once_for, error)
+
+        return self.in_background(advise)
 
     def _save_due(self) -> None:
         name, step = self._due[0]
@@ -242,11 +339,24 @@ class Depot:
     def _serve(self, line: Line) -> None:
         Visit(self, line).serve()
 
+    def _time_left(self) -> float:
+        return math.inf if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
     async def _before_exit(self, is_done: Callable[[], bool]) -> bool:
-        limit = time.monotonic() + _LAST_SAVE_TIMEOUT
+        """Waits until the deadline. Without one, a scribe ends the wait if its storage hangs."""
         return await self._until(
-            is_done, lambda: limit if self._deadline is None else self._deadline
+            is_done, lambda: math.inf if self._deadline is None else self._deadline
         )
+
+    async def _briefly(self, errand: Future[_T], timeout: float = _ERRAND_TIMEOUT) -> _T | None:
+        """Returns its result, or None if it fails or takes longer."""
+        limit = time.monotonic() + timeout
+        if not await self._until(errand.done, lambda: limit):
+            return None
+        if error := errand.exception():
+            log.debug("an errand at the exit has failed: %r", error)
+            return None
+        return errand.result()
 
     async def _until(self, is_done: Callable[[], bool], deadline: Callable[[], float]) -> bool:
         while not is_done() and (left := deadline() - time.monotonic()) > 0:

@@ -128,7 +128,12 @@ class Shelf:
         """
         with self._lock:
             floor = max(self.committed, Name(generation, 0))
-            self._drop(lambda it: it.rank == rank and it.name > floor and it.name != base)
+
+            def is_abandoned(label: Label) -> bool:
+                is_needed = label.name == base or label.progress.is_boundary_copy
+                return label.rank == rank and label.name > floor and not is_needed
+
+            self._drop(is_abandoned)
 
     def settle(self, generation: int, restored: Name | None) -> None:
         """A generation has made its choice among what the earlier ones left unfinished."""
@@ -149,8 +154,16 @@ class Shelf:
         self._drop(lambda it: it.name < self.committed and it.name not in kept)
 
     def _drop(self, is_unwanted: Callable[[Label], bool]) -> None:
-        """Frozen weights stay for as long as a part that stays needs them."""
-        needed = {it.base for it, _ in self._parts.values() if not (it.is_base or is_unwanted(it))}
+        """Boundaries and frozen weights stay for as long as a part that stays needs them."""
+        labels = self.labels()
+        staying = {it.name: it.progress for it in labels if not (it.is_base or is_unwanted(it))}
+        boundaries = {
+            boundary.snapshot
+            for progress in staying.values()
+            for boundary in progress.kept_boundaries
+        }
+        bases = {it.base for it in labels if it.name in staying or it.name in boundaries}
+        needed = boundaries | bases
         for key, (label, buffer) in list(self._parts.items()):
             if is_unwanted(label) and label.name not in needed:
                 del self._parts[key]

@@ -19,8 +19,12 @@ from elastic.runtime.recovery.policy import Policy
 if TYPE_CHECKING:
     from elastic.launcher.snapshots.depot import Depot
 
-_FROM_ANYONE = ("list", "open", "read", "copy", "superseded", "save", "write", "saved")
+_FROM_ANYONE = (
+    *("list", "open", "read", "copy", "superseded", "save", "write", "saved"),
+    *("rescue", "rescued"),
+)
 _FROM_WORKERS = (
+    "sized",
     *("join", "restored", "begin", "status", "borrow", "seal", "commit", "stored"),
     *("unkept", "say", "park", "skip", "end", "introduce", "discard", "await_saves"),
 )
@@ -81,12 +85,18 @@ class Visit:
 
     # A worker's loop
 
-    def _on_introduce(self) -> Message:
-        """The id is for a folder that has none yet."""
+    def _on_introduce(self, known_id: str | None = None) -> Message:
+        """`run_id` is for a folder that has none yet. A worker tells the one that it has found."""
+        self._depot.known_run_id = known_id or self._depot.known_run_id
         config = self._depot.config
         meeting, run = config.meeting, self._shift.run
         run_id = meeting.job if meeting.is_named else f"{meeting.job}-{run[-8:]}"
-        return {"directory": config.recovery.directory, "run_id": run_id}
+        return {
+            "directory": config.recovery.directory,
+            "run_id": run_id,
+            "known_id": self._depot.known_run_id,
+            "had_snapshot": self._shift.had_snapshot,
+        }
 
     def _on_join(self) -> Message:
         depot, shift = self._depot, self._shift
@@ -97,9 +107,11 @@ class Visit:
             "run": shift.run,
             "policy": dataclasses.asdict(depot.saver.policy),
             "inventory": depot.inventory(),
+            "holders": depot.holders,
             "had_stepped": shift.had_stepped,
             "had_snapshot": shift.had_snapshot,
             "reached": shift.reached,
+            "rescue_folders": depot.rescuer.folders,
             "dialect": DIALECT,
         }
 
@@ -129,6 +141,7 @@ class Visit:
             depot.event("resume", f"resume/{generation}", **fields)
 
     def _on_begin(self) -> None:
+        self._shift.left_in = None
         self._shift.looping.add(self)
 
     def _on_status(self, waits: bool, step_time: float, pause: float) -> Message:
@@ -188,6 +201,9 @@ class Visit:
 
     def _on_stored(self, step: int, path: str) -> None:
         self._depot.stored(step, path)
+
+    def _on_sized(self, state_bytes: int, nodes: int) -> None:
+        self._depot.check_rescue_fits(state_bytes, nodes)
 
     def _on_unkept(self) -> None:
         self._depot.note_training()
@@ -262,9 +278,21 @@ class Visit:
         others = depot.others(wanted.generation)
         self._answer_in_time(lambda: {"trouble": depot.saver.grant(wanted, others)})
 
-    def _on_write(self, name: Any, ranks: Any, draft: Any, inventories: Any) -> None:
+    def _on_rescue(self, name: Any, asker: str, is_over: bool) -> None:
+        rescuer, wanted = self._depot.rescuer, Name(*name)
+        peers = self._depot.others(wanted.generation)
+        self._answer_in_time(
+            lambda: rescuer.lead(wanted, peers=peers, asker=asker, is_over=is_over)
+        )
+
+    def _on_rescued(self, **outcome: Any) -> None:
+        self._depot.rescuer.hear(**outcome)
+
+    def _on_write(self, name: Any, ranks: Any, draft: Any, inventories: Any, target: str) -> None:
+        """`target` only chooses among this node's own folders."""
+        rescue_folder = self._depot.rescuer.folder_of(target)
         task = {"name": name, "ranks": ranks, "draft": draft, "inventories": inventories}
-        self._answer_in_time(lambda: self._depot.saver.run_scribe(task))
+        self._answer_in_time(lambda: self._depot.saver.run_scribe(task, rescue_folder))
 
     def _on_saved(self, name: Any, is_stored: bool, seconds: float) -> None:
         self._depot.saver.hear(Name(*name), is_stored, float(seconds))

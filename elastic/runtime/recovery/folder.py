@@ -7,6 +7,8 @@ of a later one's. Nor does it prune that, and what it wrote is never preferred.
 import contextlib
 import os
 import re
+import secrets
+import time
 from typing import Any, NamedTuple
 
 from elastic.checkpoint import index, series
@@ -17,38 +19,68 @@ from elastic.checkpoint.storage import Place, explained, place
 from elastic.checkpoint.tensor_file import Outgoing
 from elastic.dtypes import BY_NAME
 from elastic.runtime.recovery import frozen
-from elastic.runtime.recovery.parts import Progress, Wish
+from elastic.runtime.recovery.owner import Owner, read_owner
+from elastic.runtime.recovery.parts import Boundary, Progress, Wish
 
 # In each rank's file, and not in the index, so that it is no part of the user's state.
 _GENERATORS = "__generators__"
 _FIELDS = ("run", "generation", "era", "loop", "step", "order")
 # Earlier releases have not written these.
-_LATER_FIELDS = ("skipped", "resumed_from", "exempt")
+_LATER_FIELDS = (
+    *("skipped", "resumed_from", "exempt"),
+    *("total", "finish", "epoch", "epoch_start", "boundaries"),
+)
 # A checkpoint with a file of this name is never pruned.
 KEEP = "KEEP"
 # A job may be pointed at a folder that holds much else.
 _MOST_LOOKED_INTO = 100
-_NAME = re.compile(r"(?:loop-([0-9]+)-)?step-([0-9]+)-gen-([0-9]+)")
+_PROBE_INTERVAL = 0.5
+_NAME = re.compile(r"(?:loop-([0-9]+)-)?(?:epoch-([0-9]+)-)?step-([0-9]+)-gen-([0-9]+)")
 
 
 class Stamp(NamedTuple):
     era: int
     loop: int
     step: int
+    # How many are done. It orders the states of one step, such as before and after validation.
+    epoch: int = 0
 
     @classmethod
     def of(cls, progress: Progress) -> "Stamp":
-        return cls(progress.era, *progress.place)
+        return cls(progress.era, *progress.place, progress.epoch or 0)
 
     @classmethod
     def parse(cls, name: str) -> "Stamp | None":
         match = _NAME.fullmatch(name)
-        stamp = cls(int(match[3]), int(match[1] or 1) - 1, int(match[2])) if match else None
-        return stamp if stamp and stamp.name == name else None
+        if not match:
+            return None
+        loop, epoch, step, era = match.groups()
+        stamp = cls(int(era), int(loop or 1) - 1, int(step), int(epoch or 0))
+        return stamp if stamp.name == name else None
 
     @property
     def name(self) -> str:
-        return f"loop-{self.loop + 1}-" * bool(self.loop) + f"step-{self.step:06}-gen-{self.era}"
+        loop = f"loop-{self.loop + 1}-" if self.loop else ""
+        epoch = f"epoch-{self.epoch}-" if self.epoch else ""
+        return f"{loop}{epoch}step-{self.step:06}-gen-{self.era}"
+
+
+class Due(NamedTuple):
+    """A checkpoint that is wanted, of that stamp or a later one."""
+
+    wish: Wish
+    stamp: Stamp
+
+
+class FolderInUseError(CheckpointError):
+    """Another job has the folder."""
+
+    @classmethod
+    def held_by(cls, owner: Owner, folder: Place) -> "FolderInUseError":
+        return cls(
+            f"another job ({owner}) is using {folder}. Give each job a --checkpoint-dir of its "
+            "own, or end that job first."
+        )
 
 
 class Folder:
@@ -60,6 +92,19 @@ class Folder:
             self.place.make_folder()
         if self.place.renames and not os.access(self.place.path, os.W_OK | os.X_OK):
             raise CheckpointError(f"cannot write in {self.place}. Name a folder that you own.")
+
+    def await_writable(self, patience: float) -> None:
+        """Returns once a file can be written here, or after that many seconds."""
+        deadline = time.monotonic() + patience
+        probe = self.place / f".probe.{secrets.token_hex(4)}.partial"
+        while time.monotonic() < deadline:
+            try:
+                self.place.make_folder()
+                probe.replace_with(b"\n")
+                probe.remove()
+                return
+            except OSError:
+                time.sleep(_PROBE_INTERVAL)
 
     def stamps(self) -> list[Stamp]:
         """Of the finished checkpoints, newest first."""
@@ -93,16 +138,38 @@ class Folder:
         return self.place / stamp.name
 
     def lacks(self, progress: Progress) -> bool:
-        """False too if a later generation has written here. Raises if another job has."""
+        """False too if a later generation has written here. Raises if another job has it."""
         newest = next(iter(self.stamps()), None)
-        if newest is None or newest < Stamp.of(progress):
-            return True
-        if self._is_anothers(newest, job_field(progress)):
-            raise CheckpointError(
-                f"another job has written {newest.name} to {self.place} since this one began. "
+        if newest is not None and newest >= Stamp.of(progress):
+            self.check_lineage(newest, progress.run, progress.era - progress.generation)
+            return False
+        with explained("read", self.place):
+            owner = read_owner(self.place)
+        # A job on its way out may still add to the era from which its successor has begun.
+        if owner and owner.run != progress.run and progress.era > owner.found_era:
+            raise FolderInUseError.held_by(owner, self.place)
+        return True
+
+    def check_lineage(self, stamp: Stamp, run: str, found_era: int) -> None:
+        """Raises unless `run` wrote that checkpoint, or it is of an era that `run` found here."""
+        if self._is_anothers(stamp, run, found_era):
+            raise FolderInUseError(
+                f"another job has written {stamp.name} to {self.place} since this one began. "
                 "Give each job a --checkpoint-dir of its own."
             )
-        return False
+
+    def found_era(self, run: str) -> int | None:
+        """The highest era that was here when that run began to train, if it has."""
+        with explained("read", self.place):
+            owner = read_owner(self.place)
+        return owner.found_eras.get(run) if owner else None
+
+    def has(self, due: Due) -> bool:
+        """Raises `OSError`."""
+        stamps = filter(None, map(Stamp.parse, self.place.names()))
+        needed = [index.NAME, KEEP] if due.wish == Wish.KEEP else [index.NAME]
+        later = (self.at(stamp) for stamp in stamps if stamp >= due.stamp)
+        return any(all((checkpoint / name).exists() for name in needed) for checkpoint in later)
 
     def frozen_of(self, progress: Progress) -> Place:
         assert progress.frozen
@@ -118,16 +185,20 @@ class Folder:
                 (checkpoint / KEEP).replace_with(b"")
 
     def prune(self, saved: Stamp, keep: int) -> None:
-        job = self._job_of(saved)
+        # If it cannot be read, nothing tells this job's checkpoints from another's.
+        job = index.read_index(self.at(saved)).job
+        assert job is not None
+        run, found_era = job["run"], job["era"] - job["generation"]
         older = [stamp for stamp in self.stamps() if stamp < saved]
         spared = [
             stamp
             for stamp in older
-            if (self.at(stamp) / KEEP).exists() or (job and self._is_anothers(stamp, job))
+            if (self.at(stamp) / KEEP).exists() or self._is_anothers(stamp, run, found_era)
         ]
         older = [stamp for stamp in older if stamp not in spared]
         # A damaged one must not take a good one's place.
         kept = [stamp for stamp in older if series.looks_whole(self.at(stamp))][: keep - 1]
+        kept += self._boundaries_of([saved, *kept, *spared])
         with explained("prune", self.place):
             for name in self.place.names():
                 staged = STAGED.fullmatch(name)
@@ -141,6 +212,13 @@ class Folder:
                             # An unfinished milestone's.
                             (self.place / name / KEEP).remove()
             self._prune_frozen(saved)
+
+    def _boundaries_of(self, stamps: list[Stamp]) -> list[Stamp]:
+        """Returns the earlier checkpoints that a job needs to resume from those."""
+        jobs = filter(None, map(self._job_of, stamps))
+        boundaries = (Boundary.read(fields) for job in jobs for fields in job.get("boundaries", ()))
+        needed = (Stamp.parse(boundary.checkpoint or "") for boundary in boundaries)
+        return list(filter(None, needed))
 
     def _prune_frozen(self, saved: Stamp) -> None:
         """Newer ones stay, since the checkpoint that needs them may be on its way."""
@@ -158,10 +236,10 @@ class Folder:
             elif name not in needed and (index.saved_time(home / name) or newest) < newest:
                 series.remove(home / name)
 
-    def _is_anothers(self, stamp: Stamp, job: dict[str, Any]) -> bool:
-        """Whether another run has written it, after the one that `job` tells of had begun."""
-        other = self._job_of(stamp) if stamp.era > job["era"] - job["generation"] else None
-        return other is not None and other.get("run") != job["run"]
+    def _is_anothers(self, stamp: Stamp, run: str, found_era: int) -> bool:
+        """Whether another run has written it, after that one had begun."""
+        other = self._job_of(stamp) if stamp.era > found_era else None
+        return other is not None and other.get("run") != run
 
     def resumed_from(self, stamps: list[Stamp]) -> str | None:
         """As the first of them that can be read says."""
@@ -196,6 +274,10 @@ class Stored:
     @property
     def state(self) -> Any:
         return self.reader.state
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        return self.reader.extra
 
     def generators(self, rank: int) -> bytes | None:
         file = self.reader.file_of(rank) if rank in self.reader.index.files else None

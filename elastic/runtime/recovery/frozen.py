@@ -67,7 +67,7 @@ class FrozenWeights:
 
     def rename(self, glance: Glance, exist: bool, progress: Progress) -> None:
         """Every rank calls it if they have changed on any."""
-        moment = f"{progress.run}/{progress.era}/{progress.loop}/{progress.step}"
+        moment = f"{progress.run}/{progress.era}/{progress.loop}/{progress.step}/{progress.epoch}"
         self.name = xxh3_64_hexdigest(moment.encode()) if exist else None
         self._remember(glance)
 

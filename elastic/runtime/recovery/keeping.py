@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from elastic.checkpoint import collector, values
 from elastic.checkpoint.errors import CheckpointError
@@ -10,14 +10,16 @@ from elastic.checkpoint.values import Key
 from elastic.phrases import count
 from elastic.runtime import skips
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.recovery import direct, frozen
+from elastic.runtime.recovery import direct, frozen, rescue
+from elastic.runtime.recovery.extra_state import this_extra_state
 from elastic.runtime.recovery.finite import Finding
-from elastic.runtime.recovery.folder import Folder
+from elastic.runtime.recovery.folder import Folder, Stamp
 from elastic.runtime.recovery.frozen import FrozenWeights
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.pace import Pace
 from elastic.runtime.recovery.parts import Name, Progress, Wish
+from elastic.runtime.recovery.pending import PendingCheckpoints
 from elastic.runtime.recovery.sigterm import Sigterm
 from elastic.runtime.recovery.taking import Taker
 from elastic.runtime.recovery.team import Team
@@ -51,6 +53,11 @@ class Keeping:
         self._team, self._state, self._progress, self._sigterm = team, state, start, sigterm
         self._frozen, self._wishes, self._skips = weights, wishes, skips.joined(start.skipped)
         self._generators, self._pace = Generators(team.device), Pace(team.policy, start.step)
+        self._pending = PendingCheckpoints(start.pending, wishes.porter)
+        # Without --checkpoint-dir it becomes a rescue folder, should snapshots be given up.
+        self._folder = team.folder
+        self._planned_bytes: dict[Taker, int] = {}
+        team.replica_check.begin(state, is_loaded=start.step > 0)
         # None where there are only checkpoints.
         self._taker = self._base_taker = None
         if team.line:
@@ -59,6 +66,8 @@ class Keeping:
         # Until the first checkpoint is due for the loss of it, which any meeting may find.
         self._had_memory = self._taker is not None
         self._uncommitted: _Taken | None = None
+        # The last snapshot that was whole, unless a later state is only in a checkpoint.
+        self.committed: Name | None = None
         # The snapshot that has the frozen weights.
         self._base: Name | None = None
         self._failures = self._plans = self._bases = 0
@@ -73,16 +82,29 @@ class Keeping:
         """Once the workers are to stop: no node stays to hold the last snapshot."""
         return self._taker is not None and self._taker.all_leave
 
-    def after(self, step: int, is_last: bool) -> bool:
-        """`step` steps are done. Returns whether the workers are to stop here."""
-        if step < self._pace.meeting and not (is_last or self._wishes.calls_meeting(step)):
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    def update(self, state: object, **fields: Any) -> None:
+        """Sets what the next snapshots hold, and fields of their progress."""
+        self._state = state
+        self._progress = self._progress._replace(**fields)
+
+    def after(self, step: int, *, is_boundary: bool = False, is_last: bool = False) -> bool:
+        """`step` steps are done. Returns whether the workers are to stop here.
+
+        A boundary's snapshot is committed before this returns. The last one is a checkpoint too.
+        """
+        is_boundary |= is_last
+        if step < self._pace.meeting and not (is_boundary or self._wishes.calls_meeting(step)):
             return False
         self._step_time = (time.monotonic() - self._resumed) / max(step - self._met, 1)
         skipped = skips.passed(self._skips, step)
         self._progress = self._progress._replace(step=step, skipped=skipped, wish=Wish.NONE)
         try:
             with collector.paused():
-                votes = self._keep(step, is_last)
+                votes = self._keep(step, is_boundary=is_boundary, is_last=is_last)
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
         self._pace.meets_always = bool(votes.lone_wish)
@@ -90,6 +112,15 @@ class Keeping:
         self._pace.plan(step, votes.step_time, *costs, votes.failure_rate)
         self._met, self._resumed = step, time.monotonic()
         return bool(votes.stop)
+
+    def copy_boundary(self) -> None:
+        """Keeps a boundary that has just been loaded on this generation's nodes."""
+        votes, glance = self._meet(looks=True, waits=True, hash_all=True)
+        if self._taker and glance:
+            self._take(self._taker, glance, votes, to_save=False, is_hashed=True)
+            self._meet(looks=False, waits=True)
+        elif self._folder:
+            self._save(self._folder, must_succeed=False)
 
     def check_finite(self, step: int) -> None:
         """At once, where a snapshot would be checked too late."""
@@ -108,25 +139,29 @@ class Keeping:
         if self._taker and self._taker.check:
             self._taker.check.exception()
 
-    def _keep(self, step: int, is_last: bool) -> Votes:
+    def _keep(self, step: int, *, is_boundary: bool, is_last: bool) -> Votes:
         team, pace = self._team, self._pace
-        if (every := team.policy.milestones) and step % every == 0:
+        if (every := team.policy.milestones) and step % every == 0 and step > self._met:
             self._wishes.ask(keep=True)
-        is_due = is_last or step >= pace.snapshot
-        must = is_last or (is_due and team.policy.snapshot_steps > 0)
+        is_due = is_boundary or step >= pace.snapshot
+        must = is_boundary or (is_due and team.policy.snapshot_steps > 0)
         votes, glance = self._meet(looks=is_due, waits=must)
         if votes.wish and votes.saving:
             self._outwait_checkpoint()
             votes, glance = self._meet(looks=is_due, waits=True)
-        ends = is_last or bool(votes.stop)
-        to_save = bool(team.folder) and (step >= pace.checkpoint or bool(votes.overdue))
-        if to_save and votes.saving:
+        ends = is_boundary or bool(votes.stop)
+        to_save = bool(self._folder) and (step >= pace.checkpoint or bool(votes.overdue))
+        is_late = to_save and bool(votes.saving)
+        if is_late:
             to_save = False
             team.say_once("a checkpoint takes longer than --checkpoint-every, so some come late")
         to_save |= bool(team.folder) and (is_last or bool(votes.leaving or votes.wish))
         if votes.wish:
             self._progress = self._progress._replace(wish=int(votes.wish))
             self._wishes.wish = Wish.NONE
+        if to_save or is_late:
+            self._pending.add(Stamp.of(self._progress), keep=votes.wish == Wish.KEEP)
+        self._progress = self._progress._replace(pending=self._pending.listed)
 
         latest = votes
         # Such a snapshot cannot be made up for later, so its frozen weights are checked first.
@@ -139,9 +174,9 @@ class Keeping:
                 self._meet(looks=False, waits=True)
         if self._taker and (ends or votes.wish) and self._failures:
             self._give_up_on_memory("a copy could not be sent to another node")
-        if team.folder and not self._taker and (ends or to_save or self._had_memory):
+        if self._folder and not self._taker and (ends or to_save or self._had_memory):
             self._had_memory = False
-            self._save(team.folder, must_succeed=is_last)
+            self._save(self._folder, must_succeed=is_last and bool(team.folder))
         if to_save:
             pace.checkpoint_begun(step)
             self._saved = time.monotonic()
@@ -166,10 +201,12 @@ class Keeping:
         glance = None
         if taker and looks and not mine.pending:
             glance = Glance(self._state, team.rank, team.size)
+            mine = mine._replace(gradients=this_extra_state().add_to(glance))
         has_thawed = glance is not None and self._frozen.have_changed(glance, hash_all=hash_all)
         looked = time.monotonic()
         self._is_leaving = bool(mine.leaving or self._sigterm.has_come)
         cost = self._pause + finding.work + mine.snapshot_cost
+        now = Stamp.of(self._progress)
         votes = mine._replace(
             stop=mine.stop or self._sigterm.has_come,
             leaving=self._is_leaving,
@@ -178,7 +215,9 @@ class Keeping:
             thawed=has_thawed,
             stale=finding.is_stale,
             not_finite=bool(finding.not_finite),
-            wish=self._wishes.at_meeting(),
+            wish=self._wishes.at_meeting(now, retry=self._pending.to_retry()),
+            arrived=self._pending.arrived(),
+            displaced=bool(team.conflict),
             lone_wish=self._wishes.was_alone,
             saving=mine.saving or bool(taken and taken.to_save),
             overdue=began - self._saved >= (team.policy.checkpoint_seconds or math.inf),
@@ -187,6 +226,9 @@ class Keeping:
             meeting_cost=-self._meeting_cost,
         ).greatest(team.group)
         self._meeting_cost = time.monotonic() - looked + (0 if waits else asked - began)
+        self._pending.settle(now, int(votes.arrived), is_saving=bool(votes.saving))
+        if votes.displaced:
+            raise TrainingError(team.from_rank_0("keep the state", lambda: team.conflict))
 
         if taken and votes.not_finite:
             self._discard(taken)
@@ -204,7 +246,9 @@ class Keeping:
             elif votes.failed:
                 self._base = None
             else:
-                team.commit(*taken)
+                if not self._progress.is_boundary_copy:
+                    team.commit(*taken)
+                self.committed = taken.name
                 self._last_good = taken.step
         return votes, glance
 
@@ -229,11 +273,16 @@ class Keeping:
         self, taker: Taker, glance: Glance, votes: Votes, *, to_save: bool, is_hashed: bool
     ) -> None:
         team, began = self._team, time.monotonic()
-        if votes.changed or votes.leaving:
+        is_changed = votes.changed
+        if votes.gradients:
+            this_extra_state().add_pending_gradients(glance, team.agreement("take a snapshot"))
+            is_changed = Votes(changed=not taker.has_plan_for(glance)).greatest(team.group).changed
+        if is_changed or votes.leaving:
             self._agree(taker, glance)
             # A cost only of a state whose structure keeps changing.
             if (plans := self._plans + 1) <= 2:
                 self._plans, began = plans, time.monotonic()
+        taker.compare(glance, team.replica_check, hash_all=is_hashed)
         self._name_frozen(glance, bool(votes.frozen), bool(votes.thawed))
         unsaved = 0.0 if to_save else began - self._saved
         progress, base = self._progress._replace(unsaved=unsaved), self._base
@@ -253,8 +302,15 @@ class Keeping:
         self._pace.snapshot_taken(progress.step)
 
     def _agree(self, taker: Taker, glance: Glance) -> None:
-        agreement = self._team.agreement("take a snapshot")
-        taker.agree(glance, agreement, self._is_leaving, self._team.policy.replicas)
+        team = self._team
+        agreement, compared = team.agreement("take a snapshot"), team.replica_check.compared_values
+        taker.agree(glance, agreement, self._is_leaving, team.policy.replicas, compared=compared)
+        has_grown = taker.plan.nbytes > self._planned_bytes.get(taker, 0)
+        if has_grown:
+            self._planned_bytes[taker] = taker.plan.nbytes
+        if has_grown and self._team.rank == 0:
+            state_bytes = sum(self._planned_bytes.values())
+            self._team.tell("sized", state_bytes=state_bytes, nodes=len(self._team.peers))
 
     def _name_frozen(self, glance: Glance, exist: bool, have_changed: bool) -> None:
         if have_changed:
@@ -274,30 +330,44 @@ class Keeping:
 
     def _give_up_on_memory(self, why: str) -> None:
         team, self._taker = self._team, None
+        self.committed = None
         if team.folder:
             team.say(f"{why}, so the workers write checkpoints to {team.folder.place} themselves")
+            return
+        team.tell("unkept")
+        self._folder = rescue.open_for_workers(team, sum(self._planned_bytes.values()))
+        if self._folder:
+            team.say(
+                f"{why}, and there is no --checkpoint-dir, so until the job has finished the "
+                f"workers keep a rescue checkpoint in {self._folder.place}"
+            )
         else:
             team.say(f"{why}, and there is no --checkpoint-dir, so later steps are kept nowhere")
-            team.tell("unkept")
 
     def _save(self, folder: Folder, must_succeed: bool) -> None:
         team, step, began = self._team, self._progress.step, time.monotonic()
         seen: list[tuple[Glance, list[Key]]] = []
 
-        def look() -> tuple[bool, bool, bool]:
+        def look() -> tuple[bool, bool, bool, bool]:
             glance = Glance(self._state, team.rank, team.size)
+            has_gradients = this_extra_state().add_to(glance)
             seen.append((glance, team.guard.not_finite(glance)))
             have_changed = self._frozen.have_changed(glance, hash_all=True)
-            return bool(glance.frozen), have_changed, bool(seen[0][1])
+            return bool(glance.frozen), have_changed, bool(seen[0][1]), has_gradients
 
         try:
             each = team.agreement("save a checkpoint").gather(look)
-            exist, have_changed, is_not_finite = map(any, zip(*each, strict=True))
+            exist, have_changed, is_not_finite, has_gradients = map(any, zip(*each, strict=True))
             glance, not_finite = seen[0]
             if is_not_finite:
                 self._refuse(not_finite, step)
+            if has_gradients:
+                agreement = team.agreement("save a checkpoint")
+                this_extra_state().add_pending_gradients(glance, agreement)
             self._name_frozen(glance, exist, have_changed)
             generators = self._generators.dump()
+            if must_succeed:
+                direct.await_folder(team, folder)
             if not direct.write_checkpoint(team, folder, glance, self._progress, generators):
                 return
         except CheckpointError as error:
@@ -320,6 +390,6 @@ class Keeping:
         raise TrainingError(
             f"{what} NaN or inf after {count(step, 'step')}, so that state is not kept. The last "
             f"good one is of step {good}. Run the job again with --skip-batches "
-            f"{skips.shown((span,))}, or lower the learning rate inside the loop, since the saved "
-            "one replaces any set before it. If they are meant, use --non-finite keep."
+            f"{skips.shown((span,))}, or with a lower learning rate in the script. If they are "
+            "meant, use --non-finite keep."
         )

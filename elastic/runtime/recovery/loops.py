@@ -1,149 +1,278 @@
-"""A process's `job.steps` loops: each begins where the job had got to, and keeps its state."""
+"""A process's loops of `job.steps` and `job.epochs`: each begins where the job had got to."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib
-import signal
 import sys
-from collections.abc import Callable, Generator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.storage import place
 from elastic.phrases import count, listed
-from elastic.runtime.course import Course
-from elastic.runtime.errors import TrainingError
+from elastic.runtime.errors import StateLostError, TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.recovery import rescue
+from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
+from elastic.runtime.recovery.extra_state import this_extra_state
+from elastic.runtime.recovery.folder import Stored
 from elastic.runtime.recovery.frozen import FrozenWeights
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.keeping import Keeping
-from elastic.runtime.recovery.parts import Name, Progress
-from elastic.runtime.recovery.replays import Replays
+from elastic.runtime.recovery.loading import load_into
+from elastic.runtime.recovery.memory import Memory
+from elastic.runtime.recovery.parts import Boundary, Finish, Name, Progress
 from elastic.runtime.recovery.restoring import Restored, Restoring
-from elastic.runtime.recovery.run_files import Porter, read_mark
+from elastic.runtime.recovery.run_files import read_mark
 from elastic.runtime.recovery.run_id import find_run_id
 from elastic.runtime.recovery.sigterm import Sigterm
+from elastic.runtime.recovery.snapshot import Snapshot
 from elastic.runtime.recovery.team import Team, is_kept
+from elastic.runtime.recovery.tracker import ProgressTracker, SnapshotTracker, StepSettings
 from elastic.runtime.recovery.wishes import Wishes
 from elastic.runtime.skips import joined, resumed, shown
-from elastic.runtime.step import Step
 
-_SHOWN = {"length": "the dataset's length", "total": "the number of steps"}
+_SHOWN = {
+    "length": "the dataset's length",
+    "total": "the number of steps",
+    "epochs": "the number of epochs",
+}
 
-Steps = Generator[Step, None, None]
+
+class _Call(NamedTuple):
+    """A call of `job.steps` or `job.epochs`, or of the first inside the second."""
+
+    loop: int
+    settings: StepSettings
+    epochs: int | None
+
+    @property
+    def is_inside_epoch(self) -> bool:
+        return self.epochs is not None and self.settings.total is not None
 
 
 class Loops:
     def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
-        self._mesh, self._generation, self._timeout = mesh, generation, timeout
-        self._team: Team | None = None
+        self._mesh = mesh
+        self._generation = generation
+        self._timeout = timeout
         self._begun = 0
-        # Known once the loop in which the job had been is reached.
+        self._tracker: SnapshotTracker | None = None
+        # The job's newest state, while the script has yet to reach its place.
+        self._ahead: tuple[Restored, Memory] | None = None
+        # Known once it has.
         self._era: int | None = None
-        self._said: set[str] = set()
         # The last `--resume-from` that the state follows from, even if the flag has been dropped.
         self._resumed_from: str | None = None
 
     @functools.cached_property
     def run_id(self) -> str:
-        return find_run_id()
+        has_trained = self._tracker is not None and self._team.has_trained
+        return find_run_id(has_trained=has_trained)
 
-    def run(
-        self,
-        total: int,
-        state: object,
-        fields: dict[str, Any] | None,
-        steps_of: Callable[[Course], Steps],
-    ) -> Steps:
-        if state is None or not is_kept():
-            lack = "a state in job.steps" if state is None else "--checkpoint-dir"
-            yield from steps_of(Course(range(total), lambda _: self._cannot_save(lack)))
-            return
+    @functools.cached_property
+    def _team(self) -> Team:
+        return Team(self._mesh, self._generation, self._timeout)
+
+    @functools.cached_property
+    def _boundaries(self) -> Boundaries:
+        return Boundaries(self._team)
+
+    def stop_watching(self) -> None:
+        """The code between two loops is over: what touches the state now prepares the next."""
+        if self._tracker:
+            self._boundaries.stop_watching()
+
+    def start(self, settings: StepSettings, *, epochs: int | None = None) -> ProgressTracker:
+        """Returns a tracker that stands where this loop is to go on. Every rank calls it."""
+        state = settings.state
+        if state is None:
+            return ProgressTracker("a state in job.steps")
+        if not is_kept():
+            return ProgressTracker()
         _check_is_live(state)
-        loop, self._begun = self._begun, self._begun + 1
+        call = _Call(self._begun, settings, epochs)
+        self._begun += 1
+        if self._tracker:
+            self._tracker.is_superseded = True
         try:
-            team = self._team = self._team or Team(self._mesh, self._generation, self._timeout)
-            _check_alike(team, {"total": total, **(fields or {})})
+            self._check_alike(call)
+            self._boundaries.begin_loop(state)
+            this_extra_state().begin_loop(state, self._team.run)
+            return self._start(call)
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
-        restored = self._restore(team, state, loop, total) if self._era is None else None
-        if restored and restored.progress.loop > loop:
-            team.say_once(
-                f"the job had got to loop {restored.progress.loop + 1} of job.steps, so those "
-                "before it are skipped, and the state is restored only there"
-            )
-            team.tell("skip", to=restored.progress.loop)
-            return
-        if (restored.progress.step if restored else 0) >= total:
-            team.leave_loop()
-            return
 
-        assert self._era is not None
-        fresh = Progress(team.run, self._generation, self._era, loop, 0, fields)
-        fresh = fresh._replace(resumed_from=self._resumed_from)
-        start, weights = _begin(team, state, fresh, restored)
-        yield from self._train(team, state, start, weights, total, steps_of)
-
-    def _train(
-        self,
-        team: Team,
-        state: object,
-        start: Progress,
-        weights: FrozenWeights,
-        total: int,
-        steps_of: Callable[[Course], Steps],
-    ) -> Steps:
-        with contextlib.ExitStack() as stack:
-            porter = Porter(team.folder.place) if team.folder and team.rank == 0 else None
-            if porter:
-                stack.callback(porter.close)
-            prefix = f"save/{team.generation}/{start.loop}"
-            wishes = Wishes(self._mesh.trainer.store, prefix, team.size, self._timeout, porter)
-            replays = Replays(start.loop, team.reached, porter)
-            save = wishes.ask if team.folder else lambda _: self._cannot_save("--checkpoint-dir")
-            sigterm = stack.enter_context(Sigterm())
-            keeping = Keeping(team, state, start, weights, wishes, sigterm)
-            indices, skips = range(start.step, total), joined(start.skipped)
-            course = Course(indices, save, replays.is_replay, skips, keeping.check_finite)
-            steps = stack.enter_context(contextlib.closing(steps_of(course)))
-            team.tell("begin")
-            left_in = None
-            try:
-                for step in steps:
-                    left_in = step.index
-                    yield step
-                    left_in = None
-                    replays.note(step.index + 1)
-                    if keeping.after(step.index + 1, is_last=step.index + 1 == total):
-                        _stop(team, sigterm, keeping.all_leave)
-            finally:
-                # One that was left long ago may be collected in the middle of another.
-                if start.loop + 1 == self._begun:
-                    keeping.close()
-                    if wishes.wish and left_in is not None:
-                        _tell_of_lost_wish(team, left_in)
-                    team.leave_loop(left_in)
-
-    def _cannot_save(self, lack: str) -> None:
-        if lack not in self._said:
-            self._said.add(lack)
-            print(f"[elastic] step.save() does nothing without {lack}", file=sys.stderr)
-
-    def _restore(self, team: Team, state: object, loop: int, total: int) -> Restored | None:
-        agreement, generation = team.agreement("restore the state"), self._generation
-        wanted = team.policy.resume_from
-        restoring = Restoring(
-            agreement, team.memory(), team.folder, generation, team.say_once, wanted
+    def _start(self, call: _Call) -> SnapshotTracker:
+        team, state = self._team, call.settings.state
+        restored = self._restore(call)
+        tracker = self._tracker = SnapshotTracker(
+            state,
+            call.loop,
+            mesh=self._mesh,
+            team=team,
+            boundaries=self._boundaries,
+            prepare=partial(self._prepare, call, restored),
         )
-        restored = restoring.restore(state, loop, Generators(team.device), team.first_digests)
-        if restored and restored.progress.loop > loop:
-            return restored
+        if self._ahead:
+            self._replay(call, tracker, *self._ahead)
+            return tracker
+        if restored:
+            _place(tracker, restored.progress)
+            tracker.finish = _finish_of(restored, team)
+        is_over = _is_over(restored, tracker.finish, call)
+        boundary = None
+        if restored and (is_over or restored.progress.epoch):
+            boundary = boundary_of(state, restored.progress, self._copy(state, restored))
+        if not is_over:
+            tracker.epoch_boundary = boundary
+            return tracker
+        team.leave_loop()
+        if boundary:
+            self._boundaries.end_loop(call.loop, state, boundary)
+        return tracker
+
+    def _replay(
+        self, call: _Call, tracker: SnapshotTracker, ahead: Restored, memory: Memory
+    ) -> None:
+        """Gives the code that follows the state which it ran on the first time."""
+        team, state, progress = self._team, call.settings.state, ahead.progress
+        team.tell("skip", to=progress.loop)
+
+        def replay() -> Boundary | None:
+            copy = partial(self._copy, state)
+            return self._boundaries.replay(state, call.loop, ahead=ahead, memory=memory, copy=copy)
+
+        if progress.loop > call.loop:
+            team.say_once(
+                f"the job had got to loop {progress.loop + 1} of job.steps, so those before it "
+                "are skipped"
+            )
+            tracker.finish = Finish.FOR_GOOD
+            self._boundaries.of_loops += filter(None, [replay()])
+        else:
+            _place(tracker, progress)
+            # The first epoch began with the state that the script has now.
+            tracker.epoch_boundary = replay() if progress.epoch else None
+
+    def _copy(self, state: object, loaded: Restored) -> Name | None:
+        """Keeps a boundary that has just been loaded, since the nodes that had it may go."""
+        team, progress = self._team, loaded.progress
+        team.replica_check.begin(state, is_loaded=True)
+        if loaded.checkpoint:
+            if team.folder and str(place(loaded.checkpoint).parent) == str(team.folder.place):
+                return None
+            progress = progress._replace(run=team.run)
+        progress = progress._replace(is_boundary_copy=True)
+        weights = _take_over(team, state, loaded)
+        wishes = Wishes(self._mesh.trainer.store, "", team.size, team.timeout, None)
+        keeping = Keeping(team, state, progress, weights, wishes, Sigterm())
+        keeping.copy_boundary()
+        return keeping.committed
+
+    def _prepare(
+        self, call: _Call, restored: Restored | None, settings: StepSettings
+    ) -> tuple[Progress, FrozenWeights]:
+        """Returns where a loop begins, having loaded its state if an epoch was under way."""
+        team = self._team
+        call = call._replace(settings=settings)
+        try:
+            if self._ahead:
+                restored = self._restore_inside_epoch(call, self._ahead[0].progress)
+            weights = _take_over(team, settings.state, restored)
+        except CheckpointError as error:
+            raise TrainingError(str(error)) from None
+        assert self._era is not None
+        fresh = Progress(team.run, self._generation, self._era, call.loop, 0, settings.order)
+        if call.epochs is not None:
+            fresh = fresh._replace(epoch=0)
+        found = restored.progress if restored else fresh
+        _tell_of_other_order(team, found.order, fresh.order)
+        skips, late = resumed(joined(found.skipped), found.step, team.policy.skips)
+        if late and found.epoch is None:
+            team.say(
+                f"the batches {shown(late)} are in the state of step {found.step} already. To go "
+                "back before them, give --resume-from too"
+            )
+        start = fresh._replace(
+            step=found.step,
+            epoch=found.epoch,
+            epoch_start=found.epoch_start,
+            unsaved=found.unsaved,
+            pending=found.pending,
+            skipped=skips,
+            resumed_from=self._resumed_from,
+            exempt=team.guard.exempt,
+            peft=_peft_models(settings.state),
+        )
+        return start, weights
+
+    def _restore_inside_epoch(self, call: _Call, expected: Progress) -> Restored:
+        if not call.is_inside_epoch:
+            raise TrainingError(
+                f"the saved state is from the middle of epoch {expected.epoch}, and the script "
+                "has not called job.steps in that epoch. Run the script that saved it, or give "
+                "this one another --checkpoint-dir."
+            )
+        self._check_alike(call)
+        restored = self._restore(call)
+        if restored is None or restored.progress.epoch != expected.epoch:
+            raise TrainingError(_describe_unreadable(f"epoch {expected.epoch}"))
+        return restored
+
+    def _check_alike(self, call: _Call) -> None:
+        mine = {"total": call.settings.total, "epochs": call.epochs, **(call.settings.order or {})}
+        first, *others = self._team.agreement("begin the loop").gather(lambda: mine)
+        for rank, theirs in enumerate(others, 1):
+            for name in first | theirs:
+                if first.get(name) != theirs.get(name):
+                    raise TrainingError(
+                        f"{_SHOWN.get(name, name)} is {first.get(name)} on rank 0 and "
+                        f"{theirs.get(name)} on rank {rank}. Give job.steps the same on every "
+                        "rank: it deals out the data."
+                    )
+
+    def _restore(self, call: _Call) -> Restored | None:
+        """Loads the job's newest state if this is its place, and else notes it in `_ahead`."""
+        team, generation = self._team, self._generation
+        if self._era is not None:
+            return None
+        if self._ahead and _is_ahead(self._ahead[0].progress, call, team):
+            return None
+        agreement, memory = team.agreement("restore the state"), team.memory()
+        wanted = team.policy.resume_from
+
+        def load(source: Snapshot | Stored, name: str) -> None:
+            _check_place(source.progress, name, call)
+            if not _is_ahead(source.progress, call, team):
+                load_into(
+                    call.settings.state,
+                    source,
+                    name=name,
+                    agreement=agreement,
+                    generators=Generators(team.device),
+                    first_digests=team.first_digests,
+                )
+
+        run = team.run if team.has_trained else None
+        restoring = Restoring(
+            *(agreement, memory, team.folder, generation, team.say_once, wanted),
+            run=run,
+            find_rescue=lambda: rescue.find_own(team),
+        )
+        restored = restoring.restore(load)
+        self._ahead = None
+        if restored and _is_ahead(restored.progress, call, team):
+            self._ahead = restored, memory
+            return None
+        if restored and not _finish_of(restored, team):
+            _check_total(restored, call.settings.total, team)
 
         loss = restoring.describe_loss(team.had_snapshot)
         if restored is None and loss:
             where = f" in {team.folder.place}" if team.folder else ""
-            raise TrainingError(
+            raise StateLostError(
                 f"{loss}, and there is no checkpoint{where} to fall back on. To ride out such a "
                 "loss, raise --snapshot-replicas, or give a --checkpoint-dir that all nodes share."
             )
@@ -156,7 +285,12 @@ class Loops:
         elif restored is None and team.had_stepped:
             team.say("no snapshot had been taken yet, so training starts again at step 0")
         elif restored:
-            team.say(_announcement(restored, loss, restoring.committed[1], total))
+            is_over = _is_over(restored, _finish_of(restored, team), call)
+            name, step = restoring.committed
+            is_older = (
+                restored.snapshot < name if restored.snapshot else restored.progress.step < step
+            )
+            team.say(_announcement(restored, loss if is_older else None, is_over))
             if wanted and not restored.is_chosen and restored.progress.run != team.run:
                 team.say(
                     f"--resume-from {wanted} has been obeyed already. To go back once more, put "
@@ -184,35 +318,87 @@ class Loops:
         return restored
 
 
-def _begin(
-    team: Team, state: object, fresh: Progress, restored: Restored | None
-) -> tuple[Progress, FrozenWeights]:
-    """What a loop takes over from the state that it has restored."""
-    found, weights = restored.progress if restored else fresh, FrozenWeights()
-    _tell_of_other_order(team, found.order, fresh.order)
-    skips, late = resumed(joined(found.skipped), found.step, team.policy.skips)
-    if late:
-        team.say(
-            f"the batches {shown(late)} are in the state of step {found.step} already. To go "
-            "back before them, give --resume-from too"
+def _place(tracker: ProgressTracker, progress: Progress) -> None:
+    tracker.step = progress.step
+    tracker.epoch = progress.epoch or 0
+    tracker.epoch_start = progress.epoch_start
+
+
+def _is_ahead(progress: Progress, call: _Call, team: Team) -> bool:
+    """Returns whether the script has more code to run before that state's place."""
+    if progress.loop != call.loop:
+        return progress.loop > call.loop
+    if progress.epoch is None or call.epochs is None or call.is_inside_epoch:
+        return False
+    is_finished = progress.finish and progress.run == team.run
+    is_left_to_do = progress.epoch < call.epochs and not is_finished
+    return is_left_to_do and progress.step > progress.epoch_start
+
+
+def _finish_of(restored: Restored, team: Team) -> Finish:
+    progress = restored.progress
+    if restored.is_chosen or (progress.finish == Finish.FOR_LAUNCH and progress.run != team.run):
+        return Finish.NOT_YET
+    return Finish(progress.finish)
+
+
+def _is_over(restored: Restored | None, finish: Finish, call: _Call) -> bool:
+    if finish:
+        return True
+    if call.epochs is not None:
+        return (restored.progress.epoch or 0 if restored else 0) >= call.epochs
+    return (restored.progress.step if restored else 0) >= (call.settings.total or 0)
+
+
+def _check_place(progress: Progress, name: str, call: _Call) -> None:
+    if progress.loop < call.loop:
+        unreadable = _describe_unreadable("a later loop")
+        raise TrainingError(f"{name} is of loop {progress.loop + 1} of job.steps, but {unreadable}")
+    if progress.loop == call.loop and (progress.epoch is None) != (call.epochs is None):
+        saved, now = ("steps", "epochs") if progress.epoch is None else ("epochs", "steps")
+        raise TrainingError(
+            f"{name} is of a loop of job.{saved}, and the script has job.{now} there. Give it "
+            "another --checkpoint-dir, and to keep the training, elastic.checkpoint.load that "
+            "checkpoint before the loop."
         )
-    try:
-        if found.exempt is None:
-            team.guard.begin(state, team.agreement("begin the loop"))
-        else:
-            team.guard.exempt = list(found.exempt)
-        if restored and found.frozen:
-            weights.inherit(found.frozen, restored.frozen_keys, Glance(state, team.rank, team.size))
-    except CheckpointError as error:
-        raise TrainingError(str(error)) from None
-    start = fresh._replace(
-        step=found.step,
-        unsaved=found.unsaved,
-        skipped=skips,
-        exempt=team.guard.exempt,
-        peft=_peft_models(state),
+
+
+def _describe_unreadable(where: str) -> str:
+    return (
+        f"the script had skipped ahead to {where}, whose state then could not be read. Move any "
+        "damaged checkpoint elsewhere, and run the job again."
     )
-    return start, weights
+
+
+def _check_total(restored: Restored, total: int | None, team: Team) -> None:
+    """Refuses a number of steps that follows the job's size, as a sharded loader's length does."""
+    saved, size = restored.progress.total, restored.world_size
+    if saved is None or total is None or restored.is_chosen:
+        return
+    is_inverse = (total - saved) * (team.size - size) < 0
+    is_same_launch = restored.progress.run == team.run
+    if not (is_inverse or (is_same_launch and total != saved and size != team.size)):
+        return
+    choice = f" If you have changed it on purpose, add --resume-from {restored.progress.step}."
+    raise TrainingError(
+        f"job.steps had {count(saved, 'step')} on {count(size, 'rank')} and has {total} on "
+        f"{team.size}, so step {restored.progress.step} is no longer the same place in the data. "
+        "Give it the loader, as in job.steps(loader, global_batch=N) inside job.epochs, or a "
+        f"total that does not depend on the job's size.{'' if is_same_launch else choice}"
+    )
+
+
+def _take_over(team: Team, state: object, restored: Restored | None) -> FrozenWeights:
+    """Carries on what is known of a restored state's tensors."""
+    weights = FrozenWeights()
+    if restored is None or restored.progress.exempt is None:
+        team.guard.begin(state, team.agreement("begin the loop"))
+    else:
+        team.guard.exempt = list(restored.progress.exempt)
+    if restored and restored.progress.frozen:
+        glance = Glance(state, team.rank, team.size)
+        weights.inherit(restored.progress.frozen, restored.frozen_keys, glance)
+    return weights
 
 
 def _peft_models(state: object) -> Any:
@@ -230,23 +416,18 @@ def _check_is_live(state: object) -> None:
             )
 
 
-def _check_alike(team: Team, mine: dict[str, object]) -> None:
-    first, *others = team.agreement("begin the loop").gather(lambda: mine)
-    for rank, theirs in enumerate(others, 1):
-        if name := next((it for it in first | theirs if first.get(it) != theirs.get(it)), None):
-            raise TrainingError(
-                f"{_SHOWN.get(name, name)} is {first.get(name)} on rank 0 and {theirs.get(name)} "
-                f"on rank {rank}. Give job.steps the same on every rank: it deals out the data."
-            )
-
-
-def _announcement(restored: Restored, loss: str | None, committed: int, total: int) -> str:
+def _announcement(restored: Restored, loss: str | None, is_over: bool) -> str:
     step, source = restored.progress.step, restored.checkpoint or "memory"
-    if step >= total:
+    if is_over and restored.progress.finish == Finish.FOR_GOOD and not restored.is_chosen:
+        return (
+            f"nothing is left to train: {source} was stopped after {count(step, 'step')}. To go "
+            f"on even so, give --resume-from {step}"
+        )
+    if is_over:
         return f"nothing is left to train: {source} has {count(step, 'step')} done"
     if restored.is_chosen:
         return f"going back to step {step}, from {source}, as --resume-from says"
-    if loss and step < committed:
+    if loss:
         return f"{loss}, so all ranks fall back to step {step}, from {source}"
     return f"resuming at step {step}, from {source}"
 
@@ -264,25 +445,3 @@ def _tell_of_other_order(
         elif names == ["micro_batch"]:
             effect = "the steps have the same samples, but dropout differs"
         team.say(f"{listed(changes)}, so {effect}")
-
-
-def _tell_of_lost_wish(team: Team, step: int) -> None:
-    """A `break` cannot be told from an exception, which may leave half a step on one rank."""
-    with contextlib.suppress(OSError):
-        team.say(
-            f"step.save() has written nothing, since the loop was left before step {step} had "
-            "ended. Leave it at the start of the next step"
-        )
-
-
-def _stop(team: Team, sigterm: Sigterm, all_leave: bool) -> None:
-    """The code after the loop must not run, since the training is not over."""
-    if team.line:
-        # An exit that the agent has not asked for is a failure. It has the deadlines.
-        team.line.socket.settimeout(None)
-        answer = team.line.ask("park", is_signalled=sigterm.has_come, all_leave=all_leave)
-        if not answer["is_released"]:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
-    # Not `raise`: this tells the exit handlers that no rank is to be waited for.
-    sys.exit(128 + signal.SIGTERM)

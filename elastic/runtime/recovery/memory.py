@@ -1,9 +1,10 @@
 """What the agents hold, and the connections over which it is read."""
 
 import contextlib
+import copy
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from elastic import descriptors
@@ -69,8 +70,19 @@ class _Shelf:
 
 
 class Memory:
-    def __init__(self, agent: str, own: str, security: Security, known: list[Inventory]) -> None:
-        """`agent` names the socket of this node's agent, whose id is `own`."""
+    def __init__(
+        self,
+        agent: str,
+        own: str,
+        security: Security,
+        known: list[Inventory],
+        holders: Sequence[Contact] = (),
+    ) -> None:
+        """`agent` names the socket of this node's agent, whose id is `own`.
+
+        `holders` are agents outside the generation that the coordinator knows to have had parts.
+        """
+        self._holders = holders
         self.inventories = {inventory.contact.id: inventory for inventory in known}
         self.own = own
         # What has failed to be read, as `_key_of` begins, and why.
@@ -90,17 +102,40 @@ class Memory:
     def names(self) -> list[Name]:
         """Newest first."""
         labels = (label for it in self.inventories.values() for label in it.labels)
-        return sorted({it.name for it in labels if not (it.is_copy or it.is_base)}, reverse=True)
+        return sorted(
+            {it.name for it in labels if it.is_resumable and not it.is_copy}, reverse=True
+        )
+
+    def whole(self, name: Name) -> Snapshot | None:
+        """Returns that snapshot, if all of it can be had."""
+        labels = (label for inventory in self.inventories.values() for label in inventory.labels)
+        if not any(label.name == name and not label.is_copy for label in labels):
+            return None
+        snapshot = Snapshot(self, name)
+        return snapshot if snapshot.is_covered else None
 
     def newest_whole(self, at_most: Name | None = None) -> Snapshot | None:
         found = (Snapshot(self, name) for name in self.names if not at_most or name <= at_most)
         return next((snapshot for snapshot in found if snapshot.is_covered), None)
+
+    def of_staying_nodes(self) -> "Memory":
+        """Returns a view without the agents that are leaving. It shares the connections."""
+        view = copy.copy(self)
+        view.inventories = {
+            agent: inventory
+            for agent, inventory in self.inventories.items()
+            if not inventory.is_leaving
+        }
+        return view
 
     def absent(self, at_most: Name | None = None) -> list[Contact]:
         """Agents that had a part in these snapshots, and may now be spares."""
         names = (name for name in self.names if not at_most or name <= at_most)
         peers = {it.id: it for name in names for it in Snapshot(self, name).plan.peers}
         return [contact for id, contact in peers.items() if id not in self.inventories]
+
+    def unasked_holders(self) -> list[Contact]:
+        return [contact for contact in self._holders if contact.id not in self.inventories]
 
     def call(self, contacts: list[Contact], patience: float) -> list[Inventory]:
         """Of those that answer."""

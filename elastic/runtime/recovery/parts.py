@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 # Rises when workers and agents of one release cannot work with those of the last.
-DIALECT = 2
+DIALECT = 3
 
 
 class Name(NamedTuple):
@@ -24,6 +24,34 @@ class Wish(enum.IntEnum):
     NONE = 0
     SAVE = 1
     KEEP = 2
+
+
+class Finish(enum.IntEnum):
+    """Whether a loop is over."""
+
+    NOT_YET = 0
+    # By `break` or by reaching its total. A later launch may train on.
+    FOR_LAUNCH = 1
+    # By `step.stop()`.
+    FOR_GOOD = 2
+
+
+class Boundary(NamedTuple):
+    """The state with which a loop ended or an epoch began. A restart gives it to the code there."""
+
+    loop: int
+    # Its name in the folder. None once only `numbers` are kept.
+    checkpoint: str | None
+    snapshot: Name | None
+    # The numbers in the state's own dict, encoded.
+    numbers: dict[str, Any]
+    # Otherwise it is kept only until the next boundary.
+    is_lasting: bool = False
+
+    @classmethod
+    def read(cls, fields: Sequence[Any]) -> "Boundary":
+        boundary = cls(*fields)
+        return boundary._replace(snapshot=boundary.snapshot and Name(*boundary.snapshot))
 
 
 class Progress(NamedTuple):
@@ -52,6 +80,23 @@ class Progress(NamedTuple):
     wish: int = Wish.NONE
     # The configs of the state's PEFT models, which only `elastic-ckpt` reads.
     peft: Sequence[dict[str, Any]] = ()
+    # The checkpoints that have fallen due and are not yet known to be written: a wish and a stamp.
+    pending: Sequence[Sequence[int]] = ()
+    # What `job.steps` was given.
+    total: int | None = None
+    finish: int = Finish.NOT_YET
+    # In `job.epochs`: how many are done, and how many steps those had.
+    epoch: int | None = None
+    epoch_start: int = 0
+    # Each a `Boundary`, in the script's order.
+    boundaries: Sequence[Sequence[Any]] = ()
+    # A boundary's state that has been snapshotted again, so its name says nothing of its age.
+    is_boundary_copy: bool = False
+
+    @property
+    def kept_boundaries(self) -> list[Boundary]:
+        boundaries = map(Boundary.read, self.boundaries)
+        return [boundary for boundary in boundaries if boundary.checkpoint]
 
     @property
     def place(self) -> tuple[int, int]:
@@ -87,6 +132,11 @@ class Label(NamedTuple):
         return self.base == self.name
 
     @property
+    def is_resumable(self) -> bool:
+        """Whether it is of a snapshot that a job may go on from."""
+        return not (self.is_base or self.progress.is_boundary_copy)
+
+    @property
     def origin(self) -> int:
         """The offset of its first byte."""
         return self.scarce_at if self.is_copy else 0
@@ -106,11 +156,13 @@ class Inventory(NamedTuple):
     # The newest snapshot that it knows to have been whole, and how many steps that had done.
     committed: Name
     committed_step: int
+    # The agent is on its way out, so nobody may count on what it holds.
+    is_leaving: bool = False
 
     @classmethod
     def read(cls, fields: list[Any]) -> "Inventory":
         labels = [Label.read(label) for label in fields[1]]
-        return cls(Contact(*fields[0]), labels, Name(*fields[2]), fields[3])
+        return cls(Contact(*fields[0]), labels, Name(*fields[2]), *fields[3:])
 
     def packed(self) -> list[Any]:
         """For every rank of a job to read. What a snapshot's parts have in common is there once."""

@@ -15,6 +15,7 @@ FLAGS = [
     ("--checkpoint-every", "N|TIME", "steps, or a time such as 90s, 10m or 2h (default 10m)"),
     ("--checkpoint-keep", "N", "how many checkpoints to keep (default 3)"),
     ("--checkpoint-milestones", "N", "also save every N steps, and never prune those"),
+    ("--rescue-dir", "DIR", "where an unfinished job with no folder leaves its state, or off"),
     ("--resume-from", "STEP|PATH", "go back to that checkpoint, once"),
     ("--skip-batches", "A:B[,...]", "leave out the global batches from A up to, but not, B"),
     ("--non-finite", "stop|keep", "what to do with a state that has NaN or inf (default stop)"),
@@ -106,7 +107,8 @@ def _read_location(source: str, text: str) -> str:
 def _read_origin(source: str, text: str, has_folder: bool) -> str | None:
     if not text:
         return None
-    if not re.fullmatch(r"([0-9]{1,15}|(loop-[0-9]+-)?step-[0-9]+-gen-[0-9]+)(@[0-9]+)?", text):
+    name = r"(loop-[0-9]+-)?(epoch-[0-9]+-)?step-[0-9]+-gen-[0-9]+"
+    if not re.fullmatch(rf"([0-9]{{1,15}}|{name})(@[0-9]+)?", text):
         return _read_location(source, text)
     if not has_folder:
         raise TrainingError(f"{source} {text} needs --checkpoint-dir. Or give a checkpoint's path.")

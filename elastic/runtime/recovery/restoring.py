@@ -12,22 +12,21 @@ from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.storage import Place, place
 from elastic.checkpoint.values import Key
 from elastic.phrases import listed
-from elastic.runtime.errors import TrainingError
+from elastic.runtime.errors import StateLostError
 from elastic.runtime.recovery import rollback
 from elastic.runtime.recovery.folder import Folder, Stamp, Stored
-from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.line import LONG_GREETING
-from elastic.runtime.recovery.loading import load_into
 from elastic.runtime.recovery.memory import Memory
 from elastic.runtime.recovery.parts import NONE, Inventory, Name, Progress
 from elastic.runtime.recovery.snapshot import Snapshot
-from elastic.runtime.streams import positions
 
 
 @dataclass(frozen=True)
 class Restored:
     progress: Progress
     frozen_keys: frozenset[Key]
+    # Of the job that saved it.
+    world_size: int
     # One of the two.
     snapshot: Name | None = None
     checkpoint: str | None = None
@@ -44,7 +43,13 @@ class Restoring:
         generation: int,
         say: Callable[[str], None],
         resume_from: str | None,
+        *,
+        run: str | None = None,
+        find_rescue: Callable[[], Folder | None] = lambda: None,
     ) -> None:
+        """`run` is None at a job's first start, when it may resume from any run's checkpoint."""
+        self._run = run
+        self._find_rescue = find_rescue
         self._resume_from = resume_from
         self._agreement, self._memory, self._folder = agreement, memory, folder
         self._generation, self._say = generation, say
@@ -55,11 +60,8 @@ class Restoring:
         # Checkpoints in the folder that have not the names of a job's, if there are no others.
         self.strays: list[str] = []
 
-    def restore(
-        self, state: object, loop: int, generators: Generators, first_digests: dict[str, int]
-    ) -> Restored | None:
-        """If what is found belongs to a later loop, nothing is loaded."""
-        load = partial(self._load, state, loop, generators, first_digests)
+    def restore(self, load: Callable[[Snapshot | Stored, str], None]) -> Restored | None:
+        """Calls `load` with each source and its name, newest first, until one can be read."""
         memory = self._memory
         with contextlib.closing(memory):
             while True:
@@ -69,7 +71,7 @@ class Restoring:
                     each = self._agreement.gather(lambda: memory.trouble)
                     lost = {id: why for found in each for id, why in found.items()}
                     if not memory.forget(lost):
-                        raise TrainingError(str(error)) from None
+                        raise StateLostError(str(error)) from None
                     self._troubles = sorted(filter(None, lost.values()))
 
     def describe_loss(self, had_snapshot: bool) -> str | None:
@@ -84,7 +86,7 @@ class Restoring:
     @property
     def newest_stored(self) -> tuple[int, int]:
         """The loop and step that it has, if storage has been looked at."""
-        return self._stamps[0][1:] if self._stamps else (0, 0)
+        return self._stamps[0][1:3] if self._stamps else (0, 0)
 
     def era_for(self, run: str, restored: Restored | None) -> int:
         """Above that of any generation that may still be writing to the folder."""
@@ -95,6 +97,11 @@ class Restoring:
 
     def _attempt(self, load: Callable[[Snapshot | Stored, str], None]) -> Restored | None:
         memory, snapshot = self._memory, self._newest_snapshot()
+        is_latest = snapshot and snapshot.name >= Name(self._generation - 1, 0)
+        if not is_latest and (holders := memory.unasked_holders()):
+            found = self._from_rank_0(lambda: memory.call(holders, LONG_GREETING))
+            memory.add(map(Inventory.read, found))
+            snapshot = self._newest_snapshot() if found else snapshot
         if not (snapshot and snapshot.name >= memory.committed[0]) and memory.names:
             found = self._from_rank_0(lambda: memory.call(memory.absent(), LONG_GREETING))
             memory.add(map(Inventory.read, found))
@@ -104,9 +111,17 @@ class Restoring:
         # Storage may be slow, and is asked only if it could have something newer.
         newest = max(self.committed[0], Name(self._generation - 1, 0))
         is_current = snapshot is not None and snapshot.name >= newest
+        if self._folder is None and not is_current:
+            self._folder = self._find_rescue()
         wanted, folder = self._resume_from, self._folder
         is_obeyed = not wanted or bool(snapshot and snapshot.progress.resumed_from == wanted)
-        seen = self._look_into(folder) if folder and not (is_current and is_obeyed) else {}
+        try:
+            seen = self._look_into(folder) if folder and not (is_current and is_obeyed) else {}
+        except CheckpointError as error:
+            if snapshot is None or not is_obeyed:
+                raise
+            seen = {}
+            self._say(f"going on from memory, with no look at the checkpoints: {error}")
         self._stamps = sorted({it for some in seen.values() for it in some}, reverse=True)
         if wanted and not is_obeyed:
             if not folder or self._from_rank_0(lambda: folder.resumed_from(self._stamps)) != wanted:
@@ -119,14 +134,16 @@ class Restoring:
             newer = [it for it in self._stamps if not snapshot or it > Stamp.of(snapshot.progress)]
             damage = None
             for stamp in newer:
+                if self._run:
+                    self._from_rank_0(partial(self._check_lineage, folder, stamp, snapshot))
                 try:
                     return self._from_checkpoint(folder.at(stamp), load)
-                except DamagedError as error:
+                except CheckpointError as error:
+                    if snapshot is None and not isinstance(error, DamagedError):
+                        _check_seen_by_all(stamp, seen)
+                        raise
                     damage = damage or error
                     self._say(f"passing over the checkpoint {folder.at(stamp)}: {error}")
-                except CheckpointError:
-                    _check_seen_by_all(stamp, seen)
-                    raise
             if damage and not snapshot:
                 raise DamagedError(
                     f"no checkpoint in {folder.place} is good. Of the last, {damage}"
@@ -135,7 +152,17 @@ class Restoring:
             return None
         snapshot.share(self._agreement)
         load(snapshot, f"the snapshot of step {snapshot.progress.step}")
-        return Restored(snapshot.progress, snapshot.frozen_keys, snapshot.name)
+        return Restored(snapshot.progress, snapshot.frozen_keys, snapshot.world_size, snapshot.name)
+
+    def _check_lineage(self, folder: Folder, stamp: Stamp, snapshot: Snapshot | None) -> None:
+        """Raises if another job has written that checkpoint since this one began."""
+        assert self._run
+        if snapshot and snapshot.progress.run == self._run:
+            found_era: int | None = snapshot.progress.era - snapshot.progress.generation
+        else:
+            found_era = folder.found_era(self._run)
+        if found_era is not None:
+            folder.check_lineage(stamp, self._run, found_era)
 
     def _go_back(self, wanted: str, load: Callable[[Stored, str], None]) -> Restored:
         folder = self._folder
@@ -152,7 +179,7 @@ class Restoring:
         rank = self._agreement.rank
 
         def look() -> list[Stamp] | None:
-            if rank == 0:
+            if rank == 0 and not self._run:
                 folder.check_writable()
             return folder.stamps() if rank == 0 or os.environ.get("LOCAL_RANK") == "0" else None
 
@@ -170,39 +197,12 @@ class Restoring:
         opened: list[Stored] = []
         try:
             self._agreement.gather(lambda: opened.append(Stored(origin)))
-            load(opened[0], str(origin))
-            return Restored(opened[0].progress, opened[0].frozen_keys, checkpoint=str(origin))
+            found = opened[0]
+            load(found, str(origin))
+            return Restored(found.progress, found.frozen_keys, found.world_size, None, str(origin))
         finally:
             for stored in opened:
                 stored.reader.close()
-
-    def _load(
-        self,
-        state: object,
-        loop: int,
-        generators: Generators,
-        first_digests: dict[str, int],
-        source: Snapshot | Stored,
-        name: str,
-    ) -> None:
-        agreement = self._agreement
-        if source.progress.loop > loop:
-            agreement.gather(lambda: _check_carried_on(state, source.state, loop))
-            return
-        if source.progress.loop < loop:
-            raise TrainingError(
-                f"{name} is of loop {source.progress.loop + 1} of job.steps, which was skipped "
-                "for a later state that then could not be read. Move any damaged checkpoint "
-                "elsewhere, and run the job again."
-            )
-        load_into(
-            state,
-            source,
-            name=name,
-            agreement=agreement,
-            generators=generators,
-            first_digests=first_digests,
-        )
 
     def _from_rank_0(self, work: Callable[[], object]) -> Any:
         return self._agreement.gather(lambda: work() if self._agreement.rank == 0 else None)[0]
@@ -214,16 +214,4 @@ def _check_seen_by_all(stamp: Stamp, seen: dict[int, list[Stamp]]) -> None:
         raise CheckpointError(
             f"rank {holder} has {stamp.name} in its --checkpoint-dir, and rank {lacking[0]} has "
             "not. Copy it to every node, or name a folder that all nodes share."
-        )
-
-
-def _check_carried_on(state: object, saved: object, loop: int) -> None:
-    if not (isinstance(state, dict) and isinstance(saved, dict)):
-        return
-    # A stream's positions are of no use once its loop has ended.
-    if lost := state.keys() - saved - {positions.KEY}:
-        raise CheckpointError(
-            f"the job had finished loop {loop + 1} of job.steps, but the state of the later loop "
-            f"lacks {listed(sorted(map(repr, lost)))}, so that is lost. Give each loop all that "
-            "the earlier ones have trained."
         )

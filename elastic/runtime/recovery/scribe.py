@@ -5,24 +5,28 @@ and commits. Its order comes as a line of JSON, and its result leaves as one.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import json
 import os
+import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from elastic import descriptors
-from elastic.checkpoint import merge, values
+from elastic.checkpoint import merge, storage, values
 from elastic.checkpoint.draft import Draft
 from elastic.checkpoint.entries import Entries, Record
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.index import Index
 from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
 from elastic.rendezvous.security import Security
+from elastic.runtime.recovery import rescue
 from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot, job_field, marks_of
 from elastic.runtime.recovery.line import (
     LONG_GREETING,
@@ -32,12 +36,16 @@ from elastic.runtime.recovery.line import (
     dial_peer,
 )
 from elastic.runtime.recovery.memory import Memory
-from elastic.runtime.recovery.parts import Inventory, Name
+from elastic.runtime.recovery.parts import NONE, Inventory, Name, Progress
 from elastic.runtime.recovery.plan import layout_of
 from elastic.runtime.recovery.snapshot import Snapshot
 
 _MOST_FILES_AT_ONCE = 4
 _MOST_HELPERS_AT_ONCE = 1024
+_PROGRESS_INTERVAL = 0.2
+_PR_SET_PDEATHSIG = 1
+
+_T = TypeVar("_T")
 
 
 class _Writing:
@@ -79,14 +87,16 @@ def _find(name: Name, memory: Memory, folder: Folder) -> Snapshot | None:
     own = [
         label
         for label in memory.inventories[memory.own].labels
-        if label.name <= name and not label.is_base
+        if label.name <= name and label.is_resumable
     ]
     own.sort(key=lambda label: label.name)
     for patience in (SHORT_GREETING, LONG_GREETING):
         memory.add(memory.call(memory.absent(at_most=name), patience))
         if snapshot := memory.newest_whole(at_most=name):
             return snapshot
-        if memory.committed[0] > name or not (own and folder.lacks(own[-1].progress)):
+        # No later checkpoint is sure to make up for one that was wished for.
+        has_gone_on = memory.committed[0] > name and not (own and own[-1].progress.wish)
+        if has_gone_on or not (own and folder.lacks(own[-1].progress)):
             return None
     raise CheckpointError("the nodes that are left do not hold all of the state.")
 
@@ -96,12 +106,9 @@ def _lead(order: Message, memory: Memory, folder: Folder, security: Security) ->
     if snapshot is None or not folder.lacks(snapshot.progress):
         return {}
     progress = snapshot.progress
-    if snapshot.base and folder.lacks_frozen(progress):
-        draft = Draft.begin(folder.frozen_of(progress))
-        draft.commit(_fill(draft, snapshot.base, memory, security))
+    _write_boundaries(progress, memory, folder, security)
     stamp = Stamp.of(progress)
-    draft = Draft.begin(folder.at(stamp))
-    filled = _fill(draft, snapshot, memory, security)
+    draft, filled = _draft(snapshot, memory, folder, security)
     try:
         is_lacking = folder.lacks(progress)
     except BaseException:
@@ -110,11 +117,36 @@ def _lead(order: Message, memory: Memory, folder: Folder, security: Security) ->
     if not is_lacking:
         draft.discard()
         return {}
-    finished = dataclasses.replace(filled, job=job_field(progress), frozen=progress.frozen)
-    draft.commit(finished, marks_of(progress))
+    draft.commit(filled, marks_of(progress))
     with contextlib.suppress(CheckpointError, OSError):
         folder.prune(stamp, order["keep"])
     return {"step": stamp.step, "path": str(draft.target)}
+
+
+def _write_boundaries(
+    progress: Progress, memory: Memory, folder: Folder, security: Security
+) -> None:
+    """A launch that resumes from a checkpoint needs those that it refers to."""
+    stored = {stamp.name for stamp in folder.stamps()}
+    for boundary in progress.kept_boundaries:
+        if boundary.checkpoint in stored or boundary.snapshot is None:
+            continue
+        if snapshot := memory.whole(boundary.snapshot):
+            draft, filled = _draft(snapshot, memory, folder, security)
+            draft.commit(filled, marks_of(snapshot.progress))
+
+
+def _draft(
+    snapshot: Snapshot, memory: Memory, folder: Folder, security: Security
+) -> tuple[Draft, Index]:
+    """Writes all of a checkpoint but its index, and its frozen weights if they are not there."""
+    progress = snapshot.progress
+    if snapshot.base and folder.lacks_frozen(progress):
+        draft = Draft.begin(folder.frozen_of(progress))
+        draft.commit(_fill(draft, snapshot.base, memory, security))
+    draft = Draft.begin(folder.at(Stamp.of(progress)))
+    filled = _fill(draft, snapshot, memory, security)
+    return draft, dataclasses.replace(filled, job=job_field(progress), frozen=progress.frozen)
 
 
 def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) -> Index:
@@ -125,14 +157,20 @@ def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) 
     for agent, inventory in memory.inventories.items():
         labels = [label for label in inventory.labels if label.name == snapshot.name]
         known[agent] = inventory._replace(labels=labels)
-    task = {"name": snapshot.name, "draft": (draft.token, draft.staged)}
+    task = {
+        "name": snapshot.name,
+        "draft": (draft.token, draft.staged),
+        "target": str(draft.target),
+    }
 
     def ask(agent: str) -> dict[int, Seal] | None:
         contact, ranks = memory.inventories[agent].contact, shares[agent]
         needed = [known[agent]] if snapshot.is_self_sufficient(agent, ranks) else [*known.values()]
         with contextlib.suppress(OSError), contextlib.closing(dial_peer(contact, security)) as line:
             line.tell("write", ranks=ranks, inventories=needed, **task)
-            return {rank: Seal(*seal) for rank, seal in line.outlast()["seals"]}
+            # That agent gives up on its own scribe, should its storage hang.
+            seals = line.outlast(storage.note_progress)["seals"]
+            return {rank: Seal(*seal) for rank, seal in seals}
         return None
 
     try:
@@ -165,6 +203,29 @@ def _help(order: Message, memory: Memory, folder: Folder) -> Message:
     return {"seals": list(_Writing(snapshot, draft).write(order["ranks"]).items())}
 
 
+def _rescue(order: Message, memory: Memory, security: Security) -> Message:
+    name, terms = Name(*order["name"]), order["rescue"]
+    memory.add(memory.call(memory.absent(at_most=name), SHORT_GREETING))
+    is_safe = partial(rescue.survives_without_leavers, memory, name)
+    if not terms["is_over"] and _with_what_is_left(memory, is_safe):
+        return {"spared": [agent for agent, it in memory.inventories.items() if it.is_leaving]}
+    folders = rescue.used_first(terms["folders"])
+    snapshot = _with_what_is_left(memory, lambda: _find(name, memory, Folder(folders[0])))
+    if snapshot is None:
+        return rescue.describe(folders[0])
+    # So that those who have not answered are not waited for again.
+    memory.add(Inventory(contact, [], NONE, 0) for contact in memory.absent(at_most=name))
+    return rescue.write(
+        snapshot,
+        memory=memory,
+        folders=folders,
+        time_left=terms["time_left"],
+        write_to=lambda folder: _with_what_is_left(
+            memory, lambda: _lead(order, memory, folder, security)
+        ),
+    )
+
+
 def _carry_out(order: Message) -> Message:
     security, folder = Security.load(order["security"].encode()), Folder(order["directory"])
     with contextlib.closing(dial_agent(order["agent"])) as line:
@@ -172,9 +233,15 @@ def _carry_out(order: Message) -> Message:
     memory = Memory(order["agent"], own.contact.id, security, [own])
     if "ranks" in order:
         return _help(order, memory, folder)
+    if "rescue" in order:
+        return _rescue(order, memory, security)
+    return _with_what_is_left(memory, lambda: _lead(order, memory, folder, security))
+
+
+def _with_what_is_left(memory: Memory, work: Callable[[], _T]) -> _T:
     while True:
         try:
-            return _lead(order, memory, folder, security)
+            return work()
         except CheckpointError:
             # Another node may have a copy of what the lost one had.
             if not memory.forget(memory.trouble):
@@ -186,9 +253,26 @@ def _end_with_agent() -> None:
     os._exit(1)
 
 
+class _ProgressReporter:
+    """Prints an empty line now and then, by which the agent tells slow storage from a hang."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    def __call__(self) -> None:
+        if (now := time.monotonic()) >= self._next:
+            self._next = now + _PROGRESS_INTERVAL
+            os.write(1, b"\n")
+
+
 def main() -> None:
+    # `_end_with_agent` cannot run while this process is stopped, or a call holds the interpreter.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    storage.watch_progress(_ProgressReporter())
     order: Any = json.loads(sys.stdin.buffer.readline())
     threading.Thread(target=_end_with_agent, daemon=True).start()
+    if order.get("is_private"):
+        os.umask(0o077)
     try:
         result = _carry_out(order)
     except (CheckpointError, OSError) as error:

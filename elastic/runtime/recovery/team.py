@@ -10,19 +10,22 @@ from collections.abc import Callable
 from typing import Any
 
 from elastic.checkpoint import collector
+from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement
 from elastic.collectives.native.group import GrpcGroup, this_process
 from elastic.runtime import page
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.recovery.claim import FolderClaim
 from elastic.runtime.recovery.finite import Guard
 from elastic.runtime.recovery.folder import Folder
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.group_ranks import GroupRanks
 from elastic.runtime.recovery.line import AGENT_VARIABLE, Line, dial_agent
 from elastic.runtime.recovery.memory import Memory
-from elastic.runtime.recovery.parts import DIALECT, Inventory, Name
+from elastic.runtime.recovery.parts import DIALECT, Contact, Inventory, Name, Progress
 from elastic.runtime.recovery.policy import Policy, read_policy
+from elastic.runtime.recovery.replicas import ReplicaCheck
 
 
 def is_kept() -> bool:
@@ -39,9 +42,11 @@ class Team:
         """Every rank makes one, once."""
         self.rank, self.size, self.generation = mesh.rank, mesh.sizes.world_size, generation
         self.device = mesh.trainer.device
+        self.timeout = timeout
         # Its own, and on the host whatever the back end, so that a meeting waits for no device.
         self.group = GrpcGroup("recovery", range(self.size), self.rank, mesh.trainer.store, timeout)
         self.ranks = GroupRanks(self.group)
+        self.replica_check = ReplicaCheck(self.group)
         self._agent = os.environ.get(AGENT_VARIABLE, "")
         self.line = dial(self._agent) if self._agent else None
         self._numbers, self._said = itertools.count(1), set[str]()
@@ -70,9 +75,12 @@ class Team:
         policies = [Policy(**it["policy"]) for it in speakers]
         self.policy = next((it for it in policies if it.directory), policies[0])
         self.folder = Folder(own or self.policy.directory) if self.policy.directory else None
+        # Where the state may go if there is no folder.
+        self.rescue_folders: list[str] = speakers[0].get("rescue_folders", [])
         self.guard = Guard(not self.policy.keeps_non_finite)
         self.inventories = [Inventory.unpack(it["inventory"]) for it in speakers if self.line]
         self.peers = [inventory.contact for inventory in self.inventories]
+        self._holders = [Contact(*holder) for holder in speakers[0].get("holders", ())]
         numbers = {contact.id: node for node, contact in enumerate(self.peers)}
         self.nodes = [numbers.get(it.get("id"), 0) for it in everyone]
         # In an earlier generation, of which no node need be left.
@@ -80,10 +88,35 @@ class Team:
         self.had_snapshot = any(it.get("had_snapshot") for it in speakers)
         loop, step = divmod(max(it.get("reached", 0) for it in speakers), page.STEPS_IN_A_LOOP)
         self.reached = loop, step
+        # Otherwise the job has nothing to lose yet, and a folder that will not do is refused.
+        self.has_trained = self.had_snapshot or any(it.labels for it in self.inventories)
+        self._claim: FolderClaim | None = None
+
+    def claim_folder(self, start: Progress) -> None:
+        """Every rank calls it before a loop's first step. Raises if a live job has the folder."""
+        is_first_start = not self.has_trained
+        self.has_trained = True
+        if self.folder is None:
+            return
+        is_new = self.rank == 0 and self._claim is None
+        claim = FolderClaim(self.folder, start, self.say) if is_new else None
+        if is_first_start:
+            try:
+                self.from_rank_0("begin the loop", lambda: claim and claim.acquire())
+            except CheckpointError as error:
+                raise TrainingError(str(error)) from None
+        if claim:
+            claim.hold()
+            self._claim = claim
+
+    @property
+    def conflict(self) -> str:
+        """On rank 0, why the job must leave the folder to another. Otherwise empty."""
+        return str(self._claim.conflict or "") if self._claim else ""
 
     def memory(self) -> Memory:
         security = this_process().station.settings.security
-        return Memory(self._agent, self._own_id, security, self.inventories)
+        return Memory(self._agent, self._own_id, security, self.inventories, self._holders)
 
     def agreement(self, action: str) -> Agreement:
         return Agreement(self.ranks, action, DEFAULT_TIMEOUT)

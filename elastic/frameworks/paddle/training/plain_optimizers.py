@@ -14,7 +14,9 @@ from elastic.frameworks.paddle.training import clipping, optimizer_probe, slots
 from elastic.frameworks.paddle.training.optimizer_probe import Reach
 from elastic.frameworks.paddle.training.slots import Slot
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.own_passes import check_may_step
 from elastic.runtime.sharded_step import needs_all_parameters
+from elastic.runtime.updates import note_training
 
 _watched: weakref.WeakSet[type] = weakref.WeakSet()
 _checked: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
@@ -45,6 +47,8 @@ def check_takes_dense(optimizer: optim.Optimizer, slot: Slot, cause: str) -> Non
 def _with_checks(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def checked_step(optimizer: optim.Optimizer, *arguments: Any, **keywords: Any) -> Any:
+        note_training()
+        check_may_step()
         own = _slots_of(_parameters_of(optimizer))
         if not own or optimizer in _stepping:
             return step(optimizer, *arguments, **keywords)
@@ -77,6 +81,7 @@ def _check(optimizer: optim.Optimizer, own: list[Slot]) -> None:
             slot.view.refuse(f"the step of a plain {type(optimizer).__name__}")
     cut = [slot for slot in trained if slot.spread.is_cut]
     norms = own[0].model_norms
+    norms.check_step()
     for slot in cut:
         check_takes_dense(optimizer, slot, cause=str(norms.mesh))
     if optimizer in _checked or not (cut or norms.lacks_parameters):

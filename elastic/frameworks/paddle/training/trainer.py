@@ -9,7 +9,7 @@ import paddle
 from elastic.collectives.world import choose_backend
 from elastic.frameworks.paddle import _compat, devices, store
 from elastic.frameworks.paddle.groups import check_backend
-from elastic.frameworks.paddle.training import batches, passes
+from elastic.frameworks.paddle.training import batches, loaders, own_passes, passes, plain_optimizers
 from elastic.frameworks.paddle.training.evaluator import PaddleEvaluator
 from elastic.frameworks.paddle.training.state_dicts import PaddleStateDicts
 from elastic.runtime.errors import TrainingError
@@ -19,8 +19,11 @@ from elastic.sharding.grid import Grid
 class PaddleTrainer:
     framework = "paddle"
     load = staticmethod(batches.load)
+    describe_loader = staticmethod(loaders.describe_loader)
+    own_pass = staticmethod(own_passes.own_pass)
     prepare_loader = staticmethod(batches.prepare_loader)
     forward_backward = staticmethod(passes.forward_backward)
+    watch_optimizers = staticmethod(plain_optimizers.watch_steps)
     evaluator = PaddleEvaluator
     state_dicts = PaddleStateDicts()
 
@@ -55,4 +58,5 @@ def start(backend: str, device: Any, timeout: float) -> PaddleTrainer:
     except ValueError as error:
         raise TrainingError(str(error)) from None
     paddle.device.set_device(chosen)
+    loaders.watch_loaders()
     return PaddleTrainer(backend, chosen, timeout)

@@ -1,6 +1,7 @@
 """torch, as a job sees it."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -10,18 +11,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from elastic import descriptors
 from elastic.collectives.world import BACKENDS, choose_backend
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compiling import patience
 from elastic.frameworks.torch.groups import check_backend
-from elastic.frameworks.torch.training import batches, passes
+from elastic.frameworks.torch.parallel import meta_changes
+from elastic.frameworks.torch.training import batches, loaders, own_passes, passes
 from elastic.frameworks.torch.training.evaluator import TorchEvaluator
 from elastic.frameworks.torch.training.state_dicts import TorchStateDicts
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
+from elastic.runtime.updates import note_training
 from elastic.sharding.grid import Grid
 
 _dist: Any = dist
@@ -30,6 +34,8 @@ _dist: Any = dist
 class TorchTrainer:
     framework = "torch"
     load = staticmethod(batches.load)
+    describe_loader = staticmethod(loaders.describe_loader)
+    own_pass = staticmethod(own_passes.own_pass)
     prepare_loader = staticmethod(batches.prepare_loader)
     evaluator = TorchEvaluator
     state_dicts = TorchStateDicts()
@@ -38,6 +44,7 @@ class TorchTrainer:
         self.backend, self.device, self._timeout = backend, device, timedelta(seconds=timeout)
         self.timeout = timeout
         self._groups: dict[str, Any] = {}
+        meta_changes.start_counting()
         self._owns_default_group = not dist.is_initialized()
         if self._owns_default_group and int(os.environ.get("WORLD_SIZE", 1)) == 1:
             alone = {"store": _dist.HashStore(), "rank": 0, "world_size": 1}
@@ -65,6 +72,11 @@ class TorchTrainer:
 
                 stack.enter_context(accelerate_loop.running_passes(model))
             return passes.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
+
+    @staticmethod
+    @functools.cache
+    def watch_optimizers() -> None:
+        register_optimizer_step_post_hook(note_training)
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         if name not in self._groups:
@@ -104,6 +116,7 @@ def start(backend: str, device: Any, timeout: float) -> TorchTrainer:
     if chosen.type != "cpu":
         torch.accelerator.set_device_index(chosen.index)
     patience.watch()
+    loaders.watch_loaders()
     return TorchTrainer(backend, chosen, timeout)
 
 

@@ -1,0 +1,232 @@
+"""The control flow of `job.steps` and `job.epochs`: what is yielded, and how a loop ends."""
+
+import contextlib
+from collections.abc import Generator
+
+from elastic.runtime.barrier import wait_for_ranks
+from elastic.runtime.course import Course
+from elastic.runtime.data import Data
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.pulse import this_pulse
+from elastic.runtime.recovery.loops import Loops
+from elastic.runtime.recovery.parts import Finish
+from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
+from elastic.runtime.reduction import check_interruptions
+from elastic.runtime.step import Step
+from elastic.runtime.updates import UpdateMeter
+
+# One rank may be writing the best weights while the others are already leaving.
+_LEAVING_SECONDS = 60.0
+
+
+class _Loop:
+    """What a loop of steps and a loop of epochs have in common."""
+
+    def __init__(self, mesh: JobMesh, loops: Loops, state: object) -> None:
+        self.state = state
+        self._mesh = mesh
+        self._loops = loops
+        self._tracker = ProgressTracker()
+        self._is_stopped = False
+        # The step that the script is in.
+        self._step: Step | None = None
+        self._meter = UpdateMeter(mesh, None)
+        self._was_left = False
+
+    def _start(self, settings: StepSettings, epochs: int | None = None) -> ProgressTracker:
+        self._tracker = self._loops.start(settings, epochs=epochs)
+        if self._tracker.is_keeping:
+            self._meter = UpdateMeter(self._mesh, self.state)
+        return self._tracker
+
+    def _run_steps(self, data: Data, total: int, epoch: int | None) -> Generator[Step, None, None]:
+        """Yields the steps that are left. The caller keeps the state of the last one."""
+        tracker = self._tracker
+        first = tracker.epoch_start
+        course = Course(
+            range(tracker.step - first, total),
+            save=tracker.save,
+            stop=self._stop,
+            is_replay=tracker.is_replay,
+            skips=tracker.skips if epoch is None else (),
+            check_finite=tracker.check_finite,
+            epoch=epoch,
+            first=first,
+        )
+        left_out = () if epoch is None else tracker.skips
+        with contextlib.closing(this_pulse().loading(data.steps(course))) as steps:
+            for step in steps:
+                if not any(start <= step.global_index < stop for start, stop in left_out):
+                    yield from self._run_step(step)
+                tracker.step = step.global_index + 1
+                if self._is_stopped or step.index + 1 == total:
+                    return
+                tracker.end_step()
+
+    def _run_step(self, step: Step) -> Generator[Step, None, None]:
+        self._meter.reset()
+        self._step = step
+        yield step
+        self._step = None
+        self._reenter()
+        # Before the state is kept, for which the other ranks would be waited for.
+        check_interruptions(self._mesh)
+
+    def _reenter(self) -> None:
+        if self._was_left:
+            self._was_left = False
+            self._tracker.reenter()
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+
+    def _count_left_step(self) -> None:
+        """A `break` may stand before a step's work or after it."""
+        if self._step and self._meter.has_changed():
+            self._tracker.step = self._step.global_index + 1
+
+    def _end(self, position: int) -> None:
+        if self._is_stopped:
+            self._meet("step.stop()", position)
+        self._tracker.end_loop(Finish.FOR_GOOD if self._is_stopped else Finish.FOR_LAUNCH)
+
+    def _end_by_break(self, position: int) -> None:
+        """Runs while Python closes an iterator, where an exception would reach nobody."""
+        if not self._tracker.is_keeping:
+            return
+        finish = Finish.FOR_GOOD if self._is_stopped else Finish.FOR_LAUNCH
+        try:
+            check_interruptions(self._mesh)
+            self._meet("break", position)
+            self._tracker.end_loop(finish, may_exit=False)
+        except Exception as error:
+            self._tracker.abandon(str(error))
+
+    def _meet(self, cause: str, position: int) -> None:
+        """So that a rank which leaves alone hears why, and starts no collective."""
+        wait_for_ranks(
+            self._mesh,
+            range(self._mesh.sizes.world_size),
+            purpose=f"leave/{position}",
+            problem=(
+                f"rank {self._mesh.rank} has left the loop by {cause}, and the others have not "
+                f"followed within {_LEAVING_SECONDS:g} s. Leave it at the same place on every "
+                "rank, and broadcast the decision if one rank makes it."
+            ),
+            seconds=_LEAVING_SECONDS,
+        )
+
+
+class StepLoop(_Loop):
+    """A call of `job.steps` outside `job.epochs`."""
+
+    def steps(self, data: Data, total: int) -> Generator[Step | None, None, None]:
+        settings = StepSettings(data.kept_with(self.state), total, data.fields)
+        tracker = self._start(settings)
+        if tracker.finish is Finish.FOR_GOOD or tracker.step >= total:
+            return
+        if tracker.finish:
+            # As the `break` did, this ends one `for`. The script may have another.
+            yield None
+        with tracker:
+            tracker.begin(settings)
+            yield from self._run_steps(data, total, epoch=None)
+            self._end(tracker.step)
+
+    def leave(self, is_break: bool) -> None:
+        if self._step is None:
+            return
+        self._was_left = True
+        if is_break:
+            self._count_left_step()
+            self._end_by_break(self._step.index)
+        else:
+            self._tracker.abandon()
+
+
+class EpochLoop(_Loop):
+    """A call of `job.epochs`, and the calls of `job.steps` inside it.
+
+    An epoch's last step is kept only together with the code after it. A restart that runs the
+    validation again has therefore run a step too, and the script's variables are all set.
+    """
+
+    def __init__(self, mesh: JobMesh, loops: Loops, state: object) -> None:
+        super().__init__(mesh, loops, state)
+        # The epoch that the script is in.
+        self.epoch: int | None = None
+        self._has_steps = False
+        self._has_all_steps = False
+
+    def epochs(self, total: int) -> Generator[int | None, None, None]:
+        settings = StepSettings(self.state)
+        tracker = self._start(settings, epochs=total)
+        if tracker.finish is Finish.FOR_GOOD or tracker.epoch >= total:
+            return
+        if tracker.finish:
+            yield None
+        with tracker:
+            # Otherwise the state is loaded when the script reaches the step that it is of.
+            if tracker.step == tracker.epoch_start:
+                tracker.begin(settings)
+            for epoch in range(tracker.epoch, total):
+                yield from self._run_epoch(epoch)
+                tracker.epoch = epoch + 1
+                if self._is_stopped or tracker.epoch == total:
+                    break
+                tracker.end_epoch()
+                tracker.epoch_start = tracker.step
+            self._end(tracker.epoch)
+
+    def _run_epoch(self, epoch: int) -> Generator[int, None, None]:
+        self._has_steps = False
+        self._has_all_steps = False
+        self._step = None
+        self._meter.reset()
+        self.epoch = epoch
+        try:
+            yield epoch
+        finally:
+            self.epoch = None
+        self._reenter()
+        if not self._has_steps:
+            self._tracker.begin(StepSettings(self.state))
+
+    def steps(self, data: Data, total: int) -> Generator[Step | None, None, None]:
+        epoch = self.epoch
+        if self._has_steps or epoch is None:
+            raise TrainingError(
+                "each epoch of job.epochs has one loop of job.steps. Validate with job.evaluate, "
+                "and give two phases an epoch each."
+            )
+        self._has_steps = True
+        self._tracker.begin(StepSettings(data.kept_with(self.state), total, data.fields))
+        with contextlib.closing(self._run_steps(data, total, epoch)) as steps:
+            for step in steps:
+                yield step
+                if self.epoch != epoch:
+                    raise TrainingError(
+                        f"these steps are of epoch {epoch}, which is over. Call job.steps in each "
+                        "epoch."
+                    )
+        self._has_all_steps = True
+
+    def leave_steps(self, is_break: bool) -> None:
+        self._count_left_step()
+
+    def leave(self, is_break: bool) -> None:
+        epoch = self.epoch
+        self.epoch = None
+        if epoch is None:
+            return
+        self._was_left = True
+        tracker = self._tracker
+        is_loaded = self._has_steps or tracker.step == tracker.epoch_start
+        if not (is_break and is_loaded):
+            tracker.abandon()
+            return
+        has_own_steps = not self._has_steps and self._meter.has_changed()
+        if self._has_all_steps or self._is_stopped or has_own_steps:
+            tracker.epoch = epoch + 1
+        self._end_by_break(epoch)

@@ -1,0 +1,215 @@
+"""The states on which the code between loops ran, so that a restart can run it on them again.
+
+A restart runs the script from its top. A loop that had finished yields no step then, and leaves
+the state that it ended with. An epoch that was under way begins with the state that it began with.
+Each such state is a snapshot that later ones refer to, and is written beside their checkpoints.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from elastic.checkpoint import values
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.storage import Place, place
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.recovery.folder import Stamp, Stored
+from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.glance import Glance
+from elastic.runtime.recovery.loading import load_into
+from elastic.runtime.recovery.memory import Memory
+from elastic.runtime.recovery.parts import Boundary, Name, Progress
+from elastic.runtime.recovery.restoring import Restored
+from elastic.runtime.recovery.snapshot import Snapshot
+from elastic.runtime.recovery.state_watch import StateWatch
+from elastic.runtime.recovery.team import Team
+
+# Each boundary costs a snapshot's memory and a checkpoint's space, so only so many last.
+_MOST_LASTING = 3
+_MOST_LASTING_IF_SMALL = 100
+_SMALL_ELEMENTS = 500_000
+
+
+class _LoopEnd(NamedTuple):
+    """Of the last loop. It becomes a boundary only if another loop follows."""
+
+    loop: int
+    # None if the loop was left in the middle of a step.
+    boundary: Boundary | None
+    is_small: bool
+
+
+class Boundaries:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.of_loops: list[Boundary] = []
+        self._last_end: _LoopEnd | None = None
+        self._watch: StateWatch | None = None
+
+    # As the script passes them for the first time
+
+    def end_loop(self, loop: int, state: object, boundary: Boundary | None) -> None:
+        self.reopen_loop()
+        if boundary and self._count_lasting() < _MOST_LASTING:
+            self._last_end = _LoopEnd(loop, boundary, is_small=False)
+            return
+        is_small = boundary is not None and self._is_small(state)
+        self._last_end = _LoopEnd(loop, boundary, is_small)
+        self._watch = StateWatch(state)
+
+    def reopen_loop(self) -> None:
+        """The script goes on with a loop that it had left."""
+        self.stop_watching()
+        self._last_end = None
+        self._watch = None
+
+    def stop_watching(self) -> None:
+        if self._watch:
+            self._watch.stop()
+
+    def begin_loop(self, state: object) -> None:
+        """Keeps the last loop's end, or refuses a script that would need it. All ranks call it."""
+        end, watch = self._last_end, self._watch
+        self.reopen_loop()
+        if end is None:
+            return
+        is_lasting = watch is None or self._may_last(end, watch, state)
+        released = (_released(boundary) for boundary in self.of_loops)
+        self.of_loops = [it for it in released if it.checkpoint or it.numbers]
+        if end.boundary:
+            self.of_loops.append(end.boundary._replace(is_lasting=is_lasting))
+
+    def _may_last(self, end: _LoopEnd, watch: StateWatch, state: object) -> bool:
+        mine = (end.is_small, watch.was_used, watch.is_carried_into(state))
+        each = self._team.agreement("begin the loop").gather(lambda: mine)
+        is_small, was_used, is_carried = zip(*each, strict=True)
+        if all(is_small) and self._count_lasting() < _MOST_LASTING_IF_SMALL:
+            return True
+        if any(was_used):
+            need = "the code after it uses the state, and a restart would run that code again"
+        elif not all(is_carried):
+            need = "the next loop's state lacks a model that it has trained"
+        else:
+            return False
+        if end.boundary is None:
+            raise TrainingError(
+                f"loop {end.loop + 1} of job.steps was left in the middle of a step, so its last "
+                f"state is not kept, but {need}. Leave the loop with break or step.stop()."
+            )
+        raise TrainingError(
+            f"the last state of loop {end.loop + 1} of job.steps cannot be kept beside those of "
+            f"{self._count_lasting()} earlier loops, but {need}. Put the loops in one `for epoch "
+            "in job.epochs(N, state)`, which skips a finished one together with its code, or run "
+            "them as separate jobs."
+        )
+
+    def _count_lasting(self) -> int:
+        return sum(boundary.is_lasting for boundary in self.of_loops)
+
+    def _is_small(self, state: object) -> bool:
+        glance = Glance(state, self._team.rank, self._team.size)
+        elements = sum(math.prod(memory.shape) for memory in glance.tensors.values())
+        return not glance.frozen and elements <= _SMALL_ELEMENTS
+
+    # In a restart
+
+    def replay(
+        self,
+        state: object,
+        loop: int,
+        *,
+        ahead: Restored,
+        memory: Memory,
+        copy: Callable[[Restored], Name | None],
+    ) -> Boundary | None:
+        """Loads the boundary that the state `ahead` has for that loop. All ranks call it.
+
+        `copy` keeps what was loaded on this generation's nodes.
+        """
+        boundaries = map(Boundary.read, ahead.progress.boundaries)
+        boundary = next((found for found in boundaries if found.loop == loop), None)
+        if boundary and (loaded := self._load(state, boundary, ahead, memory)):
+            return boundary._replace(snapshot=copy(loaded))
+        if boundary and isinstance(state, dict):
+            state.update({key: values.decode(data) for key, data in boundary.numbers.items()})
+        self._watch = StateWatch(state, refusal=_describe_lack(loop, boundary, ahead.progress))
+        return boundary and boundary._replace(snapshot=None)
+
+    def _load(
+        self, state: object, boundary: Boundary, ahead: Restored, memory: Memory
+    ) -> Restored | None:
+        team = self._team
+        agreement = team.agreement("restore the state")
+        load = partial(
+            load_into,
+            state,
+            agreement=agreement,
+            generators=Generators(team.device),
+            first_digests=team.first_digests,
+            is_newest=False,
+        )
+        name = boundary.snapshot if ahead.progress.run == team.run else None
+        snapshots: list[Snapshot | None] = []
+        if name:
+            try:
+                with contextlib.closing(memory):
+                    agreement.gather(lambda: snapshots.append(memory.whole(name)))
+                    if snapshot := snapshots[0]:
+                        snapshot.share(agreement)
+                        load(snapshot, name=f"the snapshot of step {snapshot.progress.step}")
+                        size = snapshot.world_size
+                        return Restored(snapshot.progress, snapshot.frozen_keys, size, name)
+            except CheckpointError as error:
+                team.say(f"passing over the snapshot of {boundary.checkpoint}: {error}")
+        if origin := self._place_of(boundary, ahead):
+            opened: list[Stored] = []
+            try:
+                agreement.gather(lambda: opened.append(Stored(origin)))
+                stored = opened[0]
+                load(stored, name=str(origin))
+                size = stored.world_size
+                return Restored(stored.progress, stored.frozen_keys, size, checkpoint=str(origin))
+            except CheckpointError as error:
+                team.say(f"passing over the checkpoint {origin}: {error}")
+            finally:
+                for stored in opened:
+                    stored.reader.close()
+        return None
+
+    def _place_of(self, boundary: Boundary, ahead: Restored) -> Place | None:
+        """Returns where its checkpoint is: beside the one that refers to it."""
+        if boundary.checkpoint is None:
+            return None
+        if ahead.checkpoint:
+            return place(ahead.checkpoint).parent / boundary.checkpoint
+        return self._team.folder.place / boundary.checkpoint if self._team.folder else None
+
+
+def boundary_of(state: object, progress: Progress, snapshot: Name | None) -> Boundary:
+    """Describes a state that has just been kept, with that progress."""
+    items = state.items() if isinstance(state, dict) else ()
+    numbers: dict[str, Any] = {
+        key: values.encode(value)
+        for key, value in items
+        if isinstance(key, str) and isinstance(value, int | float)
+    }
+    return Boundary(progress.loop, Stamp.of(progress).name, snapshot, numbers)
+
+
+def _released(boundary: Boundary) -> Boundary:
+    return boundary if boundary.is_lasting else boundary._replace(checkpoint=None, snapshot=None)
+
+
+def _describe_lack(loop: int, boundary: Boundary | None, ahead: Progress) -> str:
+    if ahead.loop == loop:
+        code = f"the code at the top of epoch {ahead.epoch} uses the state that it began with"
+    else:
+        code = f"the code after loop {loop + 1} of job.steps uses the state that it ended with"
+    if boundary and boundary.checkpoint:
+        return (
+            f"{code}, and no node or folder has that any more. Put {boundary.checkpoint} beside "
+            "the checkpoint that the job resumes from, or leave that code out: it has run before."
+        )
+    return f"{code}, which was not kept. Leave that code out: it has run before."

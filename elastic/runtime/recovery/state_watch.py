@@ -1,0 +1,85 @@
+"""Notices whether the code between two loops uses the state."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from elastic.runtime.errors import TrainingError
+
+# These run a model, or copy its weights.
+_USES = ("__call__", "state_dict", "__getstate__")
+# These hand out its weights, also for harmless ends such as a new optimizer.
+_ACCESSES = ("named_parameters", "__getattr__")
+
+
+class StateWatch:
+    """Wraps methods of the state's classes until the first use, so later calls cost nothing."""
+
+    def __init__(self, state: object, *, refusal: str | None = None) -> None:
+        """With `refusal`, a use raises that before it happens."""
+        self._refusal = refusal
+        self._restore = contextlib.ExitStack()
+        parts = list(_parts_of(state))
+        # What happens to a bare tensor cannot be seen.
+        self.was_used = any(hasattr(type(part), "shape") for part in parts)
+        stateful = [part for part in parts if hasattr(type(part), "state_dict")]
+        self._watched = set(map(id, stateful))
+        self._models = [weakref.ref(part) for part in stateful if _is_model(part)]
+        for kind in set(map(type, stateful)):
+            for name in _USES if refusal else _USES + _ACCESSES:
+                self._wrap(kind, name)
+
+    def stop(self) -> None:
+        self._restore.close()
+
+    def is_carried_into(self, state: object) -> bool:
+        """Returns whether that state has all of this one's models that are still alive."""
+        later = set(map(id, _parts_of(state)))
+        models = (reference() for reference in self._models)
+        return all(id(model) in later for model in models if model is not None)
+
+    def _wrap(self, kind: type, name: str) -> None:
+        if not any(name in vars(base) for base in kind.__mro__):
+            return
+        method: Callable[..., Any] = getattr(kind, name)
+
+        @functools.wraps(method)
+        def watched(instance: object, *arguments: Any, **keywords: Any) -> Any:
+            if id(instance) not in self._watched:
+                return method(instance, *arguments, **keywords)
+            if name != "__getattr__":
+                self._note_use()
+            result = method(instance, *arguments, **keywords)
+            if name == "__getattr__" and hasattr(type(result), "shape"):
+                self._note_use()
+            return result
+
+        if name in vars(kind):
+            self._restore.callback(setattr, kind, name, vars(kind)[name])
+        else:
+            self._restore.callback(delattr, kind, name)
+        setattr(kind, name, watched)
+
+    def _note_use(self) -> None:
+        if self._refusal:
+            raise TrainingError(self._refusal)
+        self.was_used = True
+        self.stop()
+
+
+def _is_model(value: object) -> bool:
+    return hasattr(type(value), "named_parameters")
+
+
+def _parts_of(value: Any) -> Iterator[object]:
+    """Yields the objects in a state, and the modules inside its models."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _parts_of(item)
+        return
+    yield value
+    if _is_model(value):
+        for child in value.children():
+            yield from _parts_of(child)
