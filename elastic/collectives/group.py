@@ -76,6 +76,8 @@ class Group(ABC):
     """
 
     trail: ClassVar[Trail | None] = None
+    # Gets the ranks and the tensor ahead of each all-reduce that sums, and may refuse it.
+    check_sum: ClassVar[Callable[[Sequence[int], Tensor], None] | None] = None
 
     def __init__(self, name: str, ranks: Sequence[int], rank: int) -> None:
         """`ranks` are the members' ranks in the job, and `rank` is ours among them."""
@@ -85,6 +87,8 @@ class Group(ABC):
         self._recent: deque[tuple[int, object, object]] = deque(maxlen=REMEMBERED_CALLS)
 
     def all_reduce(self, tensor: Tensor, op: Op = "sum", *, blocking: bool = True) -> Work:
+        if op == "sum" and Group.check_sum:
+            Group.check_sum(self.ranks, tensor)
         return self._call("all_reduce", [tensor], [tensor], [tensor], op, None, blocking)
 
     def reduce(self, tensor: Tensor, root: int, op: Op = "sum", *, blocking: bool = True) -> Work:

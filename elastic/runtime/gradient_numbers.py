@@ -16,14 +16,26 @@ class GradientNumber(float):
     model_norms: ModelNorms
     # By the parameter's number.
     terms: Mapping[int, float]
+    # The keys from `ModelNorms.note_reading`, of the calls of `item` that it comes from.
+    readings: tuple[object, ...]
 
     def __new__(
-        cls, value: float, model_norms: ModelNorms, terms: Mapping[int, float]
+        cls,
+        value: float,
+        model_norms: ModelNorms,
+        terms: Mapping[int, float],
+        readings: tuple[object, ...] = (),
     ) -> "GradientNumber":
         made = super().__new__(cls, value)
         made.model_norms = model_norms
         made.terms = terms
+        made.readings = readings
         return made
+
+    @classmethod
+    def read(cls, value: float, model_norms: ModelNorms, number: int) -> "GradientNumber":
+        """For `item`. Functions such as `math.hypot` use a float without calling its methods."""
+        return cls(value, model_norms, {number: value}, (model_norms.note_reading([number]),))
 
     def __reduce__(self) -> tuple[type[float], tuple[float]]:
         return float, (float(self),)
@@ -36,9 +48,12 @@ class GradientNumber(float):
             terms = dict(self.terms)
         else:
             return total
-        if self.model_norms.covers_this_rank(terms):
-            return sum(self.model_norms.gather(terms))
-        return GradientNumber(total, self.model_norms, terms)
+        readings = self.readings + getattr(other, "readings", ())
+        if not self.model_norms.covers_this_rank(terms):
+            return GradientNumber(total, self.model_norms, terms, readings)
+        whole = sum(self.model_norms.gather(terms))
+        self.model_norms.note_total(whole, readings)
+        return whole
 
     __radd__ = __add__
 
@@ -56,4 +71,5 @@ class GradientNumber(float):
     def _of_same_gradient(self, value: Any) -> Any:
         if not isinstance(value, float) or len(self.terms) > 1:
             return value
-        return GradientNumber(value, self.model_norms, dict.fromkeys(self.terms, value))
+        terms = dict.fromkeys(self.terms, value)
+        return GradientNumber(value, self.model_norms, terms, self.readings)

@@ -11,6 +11,7 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.gradient_views import ZERO, Change, GradientView
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.model_norms import LocalGradient
+from elastic.runtime.model_totals import ModelTotals
 from elastic.runtime.spread import Spread
 
 
@@ -61,6 +62,9 @@ class Autograd(Protocol):
 
     def track(self, parameter: Tensor, gradient: LocalGradient) -> None:
         """Until the next pass, norms that the script takes of its `grad` are the whole model's."""
+
+    def watch_totals(self, taken: ModelTotals) -> None:
+        """From now on the framework's all-reduce and clipping go by the latest."""
 
     def change(self, flat: Tensor, change: Change) -> None:
         """In place."""

@@ -6,7 +6,7 @@ other pipeline stages, and with ep the ranks of the other experts.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from elastic.collectives.group import Tensor
 from elastic.runtime.barrier import wait_for_ranks
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.model_totals import NEEDS_ALL_RANKS, ModelTotals
 from elastic.runtime.spread import Spread
 
 if TYPE_CHECKING:
@@ -69,9 +70,12 @@ class ModelNorms:
         self.is_only_fully_sharded = cuts == {("sharding",)} and mesh.pp * mesh.tp * mesh.ep == 1
         self._autograd = autograd
         self._spreads = spreads
-        self._ranks_with_gradients: Sequence[int] = ()
-        # The gradients that the script has reduced to a value since it last scaled or totalled any.
-        self._read: set[int] = set()
+        self._totals: ModelTotals | None = None
+        ModelTotals.latest = None
+        # Each reading of gradients as plain values, whose use cannot be followed, and of which.
+        self._readings: dict[object, Collection[int]] = {}
+        self._has_tested = False
+        self._non_finite: set[int] = set()
 
     def measure(self, plain: Collection[Tensor]) -> None:
         """After the passes, on every rank. `plain` has the parameters of plain optimizers."""
@@ -81,9 +85,11 @@ class ModelNorms:
             for parameter in plain
             if autograd.has_gradient(parameter)
         }
-        cut = {parameter: own for parameter, own in gradients.items() if own.spread.is_cut}
         counted = [
-            parameter for parameter in cut if cut[parameter].spread.is_first_replica(mesh.rank)
+            parameter
+            for parameter, own in gradients.items()
+            if (own.spread.is_cut or self.lacks_parameters)
+            and own.spread.is_first_replica(mesh.rank)
         ]
         parts = [autograd.own_gradient(parameter) for parameter in counted]
         squares = [0.0] * self.count
@@ -96,28 +102,60 @@ class ModelNorms:
         mesh.group().all_reduce(sums)
         totals = sums.tolist()
 
-        self._ranks_with_gradients = [rank for rank, has in enumerate(totals[self.count :]) if has]
-        self._read.clear()
-        for gradient in cut.values():
-            gradient.norm = math.sqrt(totals[gradient.spread.number])
+        self._readings.clear()
+        self._has_tested = False
+        self._non_finite = {n for n in range(self.count) if not math.isfinite(totals[n])}
+        if self.lacks_parameters:
+            ranks = [rank for rank, has in enumerate(totals[self.count :]) if has]
+            self._totals = ModelTotals(mesh, ranks)
+            autograd.watch_totals(self._totals)
         for parameter, gradient in gradients.items():
+            if gradient.spread.is_cut:
+                gradient.norm = math.sqrt(totals[gradient.spread.number])
             autograd.track(parameter, gradient)
 
-    def note_read(self, number: int) -> None:
-        self._read.add(number)
+    def note_reading(self, numbers: Iterable[int | None]) -> object:
+        """The script has got plain values from those gradients. Returns a key for that."""
+        key = object()
+        if self.lacks_parameters:
+            self._readings[key] = {number for number in numbers if number is not None}
+        return key
 
-    def forget_reads(self) -> None:
-        """Ahead of scaling by a factor that is not the script's."""
-        self._read.clear()
+    def note_test(self) -> None:
+        """The script has asked a question of a gradient, such as whether it has a NaN."""
+        self._has_tested = True
 
-    def check_scaling(self) -> None:
-        """Refuses a factor that looks computed from a norm which left out the other ranks."""
-        read = self._read
-        self._read = set()
-        if len(read) > 1:
+    def note_total(self, total: float, readings: Iterable[object] = ()) -> None:
+        """It is made from what `gather` gave, and accounts for those readings."""
+        for key in readings:
+            self._readings.pop(key, None)
+        if self._totals:
+            self._totals.note(total)
+
+    def check_readings(self) -> None:
+        """Ahead of scaling or a step, which might depend on a total that left out other ranks."""
+        if not self._readings:
+            return
+        read = {number for numbers in self._readings.values() for number in numbers}
+        if len(read) > 1 or (read and self.covers_this_rank(read)):
+            self._readings.clear()
             raise TrainingError(
-                "the script has taken gradients' norms as numbers, and now scales the "
-                f"gradients, but on {self.mesh} this rank has only some of the parameters. {_FIX}"
+                "the script has turned gradients' norms into plain numbers, and now scales the "
+                f"gradients or steps. On {self.mesh} this rank has only some of the parameters, so "
+                "a total of those numbers would be wrong. For a total, use what clip_grad_norm_ "
+                "returns, or sum(p.grad.norm() ** 2 for p in ...) over all gradients. To log each "
+                "norm, keep it as a tensor, and call item() or float() after the optimizer's step."
+            )
+
+    def check_step(self) -> None:
+        """Ahead of an optimizer's step."""
+        self.check_readings()
+        if self._has_tested and self._non_finite and not self._non_finite & self._own_numbers():
+            raise TrainingError(
+                "the script has tested its gradients one by one, and steps, but on "
+                f"{self.mesh} this rank has only some of them, and another rank's is not finite. "
+                "Test the norm that clip_grad_norm_ returns, or use ShardedOptimizer, which skips "
+                "such a step on all ranks."
             )
 
     def covers_this_rank(self, numbers: Collection[int]) -> bool:
@@ -131,22 +169,15 @@ class ModelNorms:
         """From a value for each of this rank's gradients, returns one for each of the model's."""
         if not self.covers_this_rank(own):
             raise self.partial_norm_error()
-        return self.gather_selection(
-            own,
-            purpose="a norm over the model",
-            problem=(
-                f"on {self.mesh} a norm over the model's gradients needs every rank, and the "
-                "others have not joined in. Take it on all ranks, and keep only the printing under "
-                "`if rank == 0`."
-            ),
-        )
+        problem = NEEDS_ALL_RANKS.format(self.mesh)
+        return self.gather_selection(own, purpose="a norm over the model", problem=problem)
 
     def gather_selection(
         self, own: Mapping[int, float], *, purpose: str, problem: str
     ) -> list[float]:
         """As `gather`, where every rank knows which of its gradients belong in the selection."""
-        mesh, ranks = self.mesh, self._ranks_with_gradients
-        self._read.clear()
+        mesh = self.mesh
+        ranks = self._totals.ranks_with_gradients if self._totals else ()
         if len(ranks) < 2 or mesh.rank not in ranks:
             return [own[number] for number in sorted(own)]
         wait_for_ranks(mesh, ranks, purpose=purpose, problem=problem)
@@ -157,14 +188,6 @@ class ModelNorms:
         totals = sums.tolist()
         pairs = zip(totals[: self.count], totals[self.count :], strict=True)
         return [total / copies for total, copies in pairs if copies]
-
-    def check_sum_of_total(self, ranks: Collection[int]) -> None:
-        """For a script that sums a total from `gather` over those ranks."""
-        if set(ranks) == set(self.mesh.world.ranks_along("pp")):
-            raise TrainingError(
-                "this norm is the whole model's already, so summing it over the pipeline stages "
-                "would count each gradient several times. Leave that all-reduce out."
-            )
 
     def partial_norm_error(self) -> TrainingError:
         return TrainingError(

@@ -49,6 +49,11 @@ class ShardedGradient:
         self.is_used_up = False
         self._owner = owner
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether backward has added to it since the optimizer's last step."""
+        return not self.is_used_up and self._owner.passes_since_step > 0
+
     def norm(self, order: float) -> float:
         if order not in self.norms:
             self._check_has_values(f"its norm of order {order:g}")
@@ -57,7 +62,7 @@ class ShardedGradient:
 
     def change(self, change: Change) -> None:
         if change.factor is not None:
-            self.model_norms.check_scaling()
+            self.model_norms.check_readings()
         if change.factor == 1:
             return
         if change.factor is None and change != ZERO:
@@ -172,6 +177,16 @@ class ShardedGradients(Gradients):
         self.passes_since_step = 0
         for gradient in self.shown.values():
             gradient.is_used_up = True
+
+    def start_from(self, *, live: set[int], used_up: set[int], passes: int) -> None:
+        """As a saved state had them. The live ones are zeros, until their slices are filled."""
+        self._hide()
+        self.use_up()
+        self._show(live | used_up)
+        self.reducer.used = set(live)
+        self.passes_since_step = passes
+        for index in used_up - live:
+            self.shown[index].is_used_up = True
 
     # What the script does
 

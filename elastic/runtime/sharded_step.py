@@ -106,6 +106,7 @@ class ShardedStep:
         return math.isfinite(self.grad_norm)
 
     def _step(self) -> None:
+        self._on_mesh.model_norms.check_step()
         self.grad_norm, used = self._tally()
         if math.isfinite(self.grad_norm):
             self._clip(self.grad_norm, used)

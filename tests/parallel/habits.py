@@ -4,6 +4,7 @@ import copy
 import math
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -99,7 +100,22 @@ def _after_the_step(run):
     return norm
 
 
+def _log_each_norm(run):
+    norms = [gradient.norm() for gradient in run.gradients]
+    print(*(f"{norm:.3f}" for norm in norms), run.gradients[0].norm().item())
+    run.optimizer.step()
+    print([norm.item() for norm in norms], [float(gradient.norm()) for gradient in run.gradients])
+    run.inner.zero_grad()
+
+
+def _normalise_each(run):
+    for gradient, norm in [(gradient, gradient.norm()) for gradient in run.gradients]:
+        gradient.div_(norm + 1e-3)
+
+
 HABITS = {
+    "log each norm": _log_each_norm,
+    "normalise each": _normalise_each,
     "clip": lambda run: clip_grad_norm_(run.model.parameters(), 0.5),
     "clip with foreach": lambda run: clip_grad_norm_(run.model.parameters(), 0.5, foreach=True),
     "clip the groups": lambda run: clip_grad_norm_(run.optimizer.param_groups[0]["params"], 0.5),
@@ -199,8 +215,29 @@ def _sum_over_the_stages(run):
     torch.distributed.all_reduce(squares, group=run.job.mesh.process_group("pp"))
 
 
+def _sum_items_over_the_stages(run):
+    squares = sum(gradient.norm().item() ** 2 for gradient in run.gradients)
+    run.job.mesh.group("pp").all_reduce(torch.tensor([squares]))
+
+
+def _step_by(total_of):
+    def step_unless_large(run):
+        clip_grad_norm_(run.model.parameters(), 1e3)
+        if total_of([gradient.norm() for gradient in run.gradients]) < 1e3:
+            run.optimizer.step()
+
+    return step_unless_large
+
+
 MISTAKES = {
     "sum over the stages": _sum_over_the_stages,
+    "sum items over the stages": _sum_items_over_the_stages,
+    "step by floats": _step_by(lambda norms: np.sqrt(sum(float(norm) ** 2 for norm in norms))),
+    "step by hypot": _step_by(lambda norms: math.hypot(*(norm.item() for norm in norms))),
+    "step by a list": _step_by(lambda norms: sum(torch.stack(norms).tolist())),
+    "step by a new tensor": _step_by(lambda norms: torch.tensor(norms).norm()),
+    "step by the largest": _step_by(max),
+    "step by a selection": _step_by(lambda norms: sum(norm.item() for norm in norms[1:])),
     "index": lambda run: run.gradients[0][0],
     "clone": lambda run: run.gradients[0].clone(),
     "numpy": lambda run: run.gradients[0].numpy(),
@@ -229,12 +266,36 @@ def mistake(mesh, sharded, name):
     return message, run.weights() == before
 
 
+def skipping_if_one_has_nan(mesh):
+    """Only the first stage has one. Returns the refusal."""
+    run = Training(mesh)
+    if run.rank == 0:
+        run.model[0][0].bias.register_hook(lambda gradient: gradient * math.nan)
+    for _ in run.passes(steps=1):
+        if not any(gradient.isnan().any() for gradient in run.gradients):
+            return refusal(run.optimizer.step)
+    return None
+
+
+def clipped_behind_a_frozen_stage(mesh, sharded):
+    run = Training(mesh, sharded)
+    if run.rank == 0:
+        run.model[0].requires_grad_(False)
+    norms = []
+    for _ in run.passes():
+        norms.append(clip_grad_norm_(run.model.parameters(), 0.5).item())
+        norms.append(clip_grad_norm_(run.model.parameters(), 0.1, math.inf).item())
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+    return norms
+
+
 def placeholder_in_use(mesh):
     """The most bytes of storage that one has, after what scripts do with a model in passing."""
     run = Training(mesh, sharded=True)
     for _ in run.passes(steps=1):
         assert copy.deepcopy(run.model)[0][0].weight.grad is None
-        run.model.double().cpu()
+        run.model.double().cpu().share_memory()
         assert run.gradients[0].shape == (12, 4) and "0.0.weight" in f"{run.gradients[0]}"
     return max(gradient.untyped_storage().nbytes() for gradient in run.gradients)
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.parallel import habits
 
+STEPS_BY_NUMBERS = [name for name in habits.MISTAKES if name.startswith("step by")]
+
 
 @pytest.fixture
 def ask(ranks_for):
@@ -78,6 +80,9 @@ def test_gradients_can_be_changed_between_a_scripts_own_passes(ask, stage):
         ("sharding=2", True, "stale copy", "after the gradient has changed"),
         ("sharding=2", True, "clip on rank 0", "in different ways"),
         ("pp=2", False, "sum over the stages", "the whole model's already"),
+        ("pp=2", True, "sum items over the stages", "the whole model's already"),
+        *(("pp=2", False, name, "into plain numbers") for name in STEPS_BY_NUMBERS),
+        ("pp=2", True, "step by floats", "into plain numbers"),
         ("pp=2", True, "selection", "a selection of gradients"),
         ("pp=2", False, "selection", "a selection of gradients"),
         ("pp=2", True, "local total", "now scales the gradients"),
@@ -103,6 +108,21 @@ def test_a_read_that_needs_all_ranks_does_not_hang_on_one(ask, mesh, sharded, na
 
     assert "if rank == 0" in first
     assert second is None
+
+
+def test_a_stage_may_not_step_while_another_skips_for_a_nan(ask):
+    skipped, said = ask("skipping_if_one_has_nan", "pp=2")
+
+    assert skipped is None
+    assert "another rank's is not finite" in said
+
+
+@pytest.mark.torch_stack
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_stage_with_no_gradient_gets_the_whole_models_norm(ask, sharded):
+    expected = habits.clipped_behind_a_frozen_stage(None, False)
+
+    assert ask("clipped_behind_a_frozen_stage", "pp=2", sharded) == [same_as(expected)] * 2
 
 
 def test_a_placeholder_has_no_storage_and_survives_copying_and_casting_the_model(ask):

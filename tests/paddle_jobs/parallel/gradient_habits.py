@@ -1,8 +1,11 @@
 """What scripts do with gradients and optimizers. With no mesh, each runs as plain Paddle."""
 
+import math
+
 import numpy as np
 import paddle
-from paddle import nn, optimizer
+from paddle import amax, nn, optimizer
+from paddle.linalg import norm
 from paddle.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import elastic
@@ -59,8 +62,8 @@ class Layerwise(OwnStep):
 
 class Normalised(OwnStep):
     def updates(self, used):
-        norm = sum(parameter.grad.square().sum() for parameter in used).sqrt()
-        return [parameter.grad / norm for parameter in used]
+        total = sum(parameter.grad.square().sum() for parameter in used).sqrt()
+        return [parameter.grad / total for parameter in used]
 
 
 def gradients(model):
@@ -70,6 +73,21 @@ def gradients(model):
 def halve(model):
     for parameter in model.parameters():
         parameter.grad = parameter.grad * 0.5
+
+
+def by_imported_names(model):
+    norms = [norm(gradient) for gradient in gradients(model)]
+    squares = [norm(paddle.tanh(gradient)) ** 2 for gradient in gradients(model)]
+    largest = [amax(gradient) for gradient in gradients(model)]
+    return sum(norms) + sum(squares) + paddle.stack(largest).max()
+
+
+def by_hypot(model):
+    return math.hypot(*(gradient.norm().item() for gradient in gradients(model)))
+
+
+def sum_over_the_stages(model, all_reduce):
+    all_reduce(clip_grad_norm_(model.parameters(), 1.0) ** 2)
 
 
 def loss_of(output, _):
@@ -86,6 +104,7 @@ def train(
     sparse=False,
     has_branch=False,
     saves=False,
+    frozen=(),
 ):
     """Returns the losses and the values of `before_step`, or the message of a refusal."""
     paddle.seed(0)
@@ -94,6 +113,8 @@ def train(
         model = Model(sparse, has_branch)
     finally:
         paddle.set_default_dtype("float32")
+    for name, parameter in model.named_parameters():
+        parameter.stop_gradient = name.startswith(frozen)
     job = mesh and job_on(mesh)
     if job:
         is_cut = job.mesh.tp * job.mesh.pp > 1

@@ -17,6 +17,7 @@ CLIPPING = {
     "add_n": "paddle.add_n([paddle.sum(paddle.square(g)) for g in gradients(model)])",
     "assignment": "halve(model) or clip_grad_norm_(parameters, 0.25)",
 }
+OWN_SUM = "sum_over_the_stages(model, {}.all_reduce)"
 LAZY_ADAM = "optimizer.Adam(0.125, parameters=parameters, lazy_mode=True)"
 GLOBAL_NORM = "optimizer.SGD(0.5, parameters, grad_clip=nn.ClipGradByGlobalNorm(0.125))"
 
@@ -48,6 +49,16 @@ def test_norms_and_clipping_are_of_the_whole_model(on, mesh, sharded, code):
 @pytest.mark.parametrize(("mesh", "sharded"), [*PLACES, ("pp=2", True)])
 def test_an_optimizers_own_clip_is_of_the_whole_model(on, mesh, sharded):
     assert_as_in_one_process(on, mesh, make=GLOBAL_NORM, sharded=sharded, saves=True)
+
+
+@pytest.mark.parametrize("mesh", ["tp=2", "pp=2"])
+def test_a_function_that_was_imported_by_name_sees_the_whole_gradient(on, mesh):
+    assert_as_in_one_process(on, mesh, before_step="by_imported_names(model)")
+
+
+def test_a_stage_with_no_gradient_gets_the_whole_models_norm(on):
+    code = CLIPPING["clip_grad_norm_"]
+    assert_as_in_one_process(on, "pp=2", before_step=code, frozen=("words", "blocks.0"))
 
 
 @pytest.mark.parametrize(("mesh", "sharded"), PLACES[:2])
@@ -108,6 +119,15 @@ def test_sparse_gradients_and_subclasses_step_as_in_one_process(on, mesh, option
         ("tp=2", {"make": LAZY_ADAM, "sparse": True}, "sparse gradient of words.weight"),
         ("tp=2", {"make": "Layerwise(parameters=parameters)"}, "must see whole parameters"),
         ("pp=2", {"make": "Normalised(parameters=parameters)"}, "depends on the others"),
+        ("pp=2", {"before_step": "by_hypot(model)"}, "into plain numbers"),
+        (
+            "pp=2",
+            {"before_step": "sum(float(g.norm()) for g in gradients(model))"},
+            "plain numbers",
+        ),
+        ("pp=2", {"before_step": OWN_SUM.format("job.mesh.group('pp')")}, "model's already"),
+        ("pp=2", {"before_step": OWN_SUM.format("paddle.distributed")}, "model's already"),
+        ("tp=2", {"before_step": "paddle.nansum(parameters[0].grad)"}, "cannot take this nansum"),
     ],
     ids=str,
 )

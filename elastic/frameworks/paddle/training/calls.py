@@ -1,10 +1,11 @@
 """Handing Paddle's calls on a gradient to an object of ours, as `__torch_function__` does in torch.
 
-Paddle has no such protocol. So `Intercepted` has every method of a tensor, and the functions that
-scripts take norms with are replaced in Paddle's modules.
+Paddle has no such protocol. So `Intercepted` has every method of a tensor, and Paddle's functions
+of the same names are wrapped.
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,16 +15,16 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from elastic.frameworks.wrapping import wrap_in_place
+
 _OPERATORS = (
     *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "pow", "matmul"),
     *("neg", "abs", "invert", "gt", "ge", "lt", "le", "bool", "float", "getitem", "setitem"),
-    *("array", "deepcopy", "reduce_ex", "repr", "str", "format"),
+    *("array", "deepcopy", "reduce_ex", "repr", "str", "format", "int"),
 )
-_FUNCTIONS = (
-    *("norm", "vector_norm", "sum", "mean", "max", "min", "any", "all", "dot", "count_nonzero"),
-    *("abs", "square", "sqrt", "pow", "multiply", "divide", "scale", "clip", "cast"),
-    *("isnan", "isinf", "isfinite", "reshape", "flatten", "stack", "concat", "add_n", "zeros_like"),
-)
+# Beside those that have the name of a method.
+_FUNCTIONS = ("vector_norm", "matrix_norm", "stack", "concat", "add_n", "zeros_like")
+_NOT_OPERATIONS = {"create_parameter", "get_device", "is_tensor"}
 # Other names of the same operation.
 _SYNONYMS = {
     **dict.fromkeys(("mul", "rmul"), "multiply"),
@@ -126,25 +127,36 @@ def intercept_calls() -> None:
         if callable(method := getattr(Tensor, name, None)):
             setattr(Intercepted, name, _intercepting(name, method))
     for module in (paddle, paddle.linalg):
-        for name in _FUNCTIONS:
-            if hasattr(module, name):
-                setattr(module, name, _intercepting(name, getattr(module, name)))
+        for name in sorted({*methods, *_FUNCTIONS} - _NOT_OPERATIONS):
+            function = vars(module).get(name)
+            if inspect.isfunction(function):
+                wrap_in_place(function, functools.partial(_intercept, _usual_name(name)))
+            elif inspect.isbuiltin(function):
+                setattr(module, name, _intercepting(name, function))
+
+
+def _usual_name(name: str) -> str:
+    name = name.strip("_") if name.startswith("__") else name
+    stem = name.removesuffix("_")
+    return _SYNONYMS.get(stem, stem) + name.removeprefix(stem)
 
 
 def _intercepting(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    name = name.strip("_") if name.startswith("__") else name
-    stem = name.removesuffix("_")
-    name = _SYNONYMS.get(stem, stem) + name.removeprefix(stem)
+    name = _usual_name(name)
 
     @functools.wraps(function)
     def intercept(*arguments: Any, **keywords: Any) -> Any:
-        found = _intercepted_in([*arguments, *keywords.values()])
-        if not found:
-            return function(*arguments, **keywords)
-        server = max(found, key=lambda candidate: candidate.priority)
-        return server.serve(Call(name, function, arguments, keywords))
+        return _intercept(name, function, *arguments, **keywords)
 
     return intercept
+
+
+def _intercept(name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    found = _intercepted_in([*arguments, *keywords.values()])
+    if not found:
+        return function(*arguments, **keywords)
+    server = max(found, key=lambda candidate: candidate.priority)
+    return server.serve(Call(name, function, arguments, keywords))
 
 
 def _intercepted_in(values: Any) -> list[Any]:

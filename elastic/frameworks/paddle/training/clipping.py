@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from elastic.frameworks.paddle.training import gradients, slots, tracked_gradients
+from elastic.frameworks.paddle.training import calls, gradients, slots, tracked_gradients
 from elastic.frameworks.paddle.training.tracked_gradients import TrackedGradient
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.gradient_views import scale
@@ -82,7 +82,7 @@ def _whole_norm(parameter: Tensor) -> float:
     if slot.local.norm is not None:
         return slot.local.norm
     wide = gradients.widened(gradients.own_gradient(parameter))
-    return float(TrackedGradient(wide, (slot.local,)).norm())
+    return float(calls.plain_of(TrackedGradient(wide, (slot.local,)).norm()))
 
 
 def _factors(
@@ -90,7 +90,6 @@ def _factors(
 ) -> dict[Tensor, float]:
     """From the norm of each of this rank's gradients in a group, returns what to scale it by."""
     most = how.clip_norm
-    model_norms.forget_reads()
     if type(how) is nn.ClipGradByNorm:
         return {parameter: most / max(norm, most) for parameter, norm in norms.items()}
     own = {}

@@ -13,6 +13,10 @@ from elastic.frameworks.paddle.training.calls import Call, Intercepted, number_i
 from elastic.runtime.gradient_numbers import GradientNumber
 from elastic.runtime.model_norms import ModelNorms
 
+_TESTS = {"isnan", "isinf", "isfinite"}
+# Their result says nothing of the values, or only shows them.
+_DESCRIPTIONS = {"dim", "ndimension", "numel", "element_size", "repr", "str", "format"}
+
 
 class GradientValues(Intercepted, Tensor):
     """One gradient's number, a vector of such, or their sum so far."""
@@ -43,20 +47,36 @@ class GradientValues(Intercepted, Tensor):
         if any(values.total is not None for values in marked):
             raise self.model_norms.partial_norm_error()
         result = call.run()
-        if call.name == "item" and self.size == 1:
-            return _as_number(self)
-        if not isinstance(result, Tensor) or call.is_in_place:
+        if call.name == "item" and self.size == 1 and self.numbers[0] is not None:
+            return GradientNumber.read(result, self.model_norms, self.numbers[0])
+        if call.name in _DESCRIPTIONS or call.name.startswith("is_"):
             return result
+        if isinstance(result, Tensor) and (followed := self._follow(call, result)) is not None:
+            return followed
+        if call.name in _TESTS:
+            self.model_norms.note_test()
+        else:
+            self.model_norms.note_reading(number for values in marked for number in values.numbers)
+        return result
+
+    def _follow(self, call: Call, result: Tensor) -> Tensor | None:
+        """Returns what the script gets for the result, or None if its use cannot be followed."""
+        is_alone = all(values.numbers == self.numbers for values in call.intercepted())
+        if call.is_in_place:
+            return result if call.subject is self and is_alone else None
         if call.name in ("stack", "concat") and result.size == len(call.subject):
             numbers = [getattr(part, "numbers", [None])[0] for part in call.subject]
             return GradientValues(result, self.model_norms, numbers)
         if call.subject is self and self.ndim and not result.ndim and call.name != "getitem":
-            return call.function(self._of_whole_model(), *call.arguments[1:], **call.keywords)
+            total: Tensor = call.function(
+                self._of_whole_model(), *call.arguments[1:], **call.keywords
+            )
+            self.model_norms.note_total(float(total))
+            return total
         is_elementwise = result.size == self.size and result.is_floating_point()
-        is_alone = all(values is self for values in marked)
         if is_elementwise and is_alone and call.name not in ("sort", "flip", "roll"):
             return GradientValues(result, self.model_norms, self.numbers)
-        return result
+        return None
 
     def _sum(self, total: float, like: Tensor) -> Tensor:
         if not isinstance(total, GradientNumber):
@@ -83,9 +103,11 @@ def scalar(value: float, dtype: Any) -> Tensor:
 
 def of_one_gradient(value: Tensor, number: int, model_norms: ModelNorms) -> Tensor:
     """Marks a scalar as computed from the gradient of that parameter, where that matters."""
-    if not (model_norms.lacks_parameters and value.is_floating_point()):
+    if not model_norms.lacks_parameters:
         return value
-    model_norms.note_read(number)
+    if not value.is_floating_point():
+        model_norms.note_test()
+        return value
     return GradientValues(value, model_norms, [number])
 
 

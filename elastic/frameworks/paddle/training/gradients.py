@@ -11,10 +11,11 @@ from paddle import Tensor
 
 from elastic.frameworks.paddle import _compat, arrays
 from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
-from elastic.frameworks.paddle.training import slots, views
+from elastic.frameworks.paddle.training import slots, totals, views
 from elastic.runtime.buckets import Arithmetic, Member
 from elastic.runtime.gradient_views import Change, GradientView
 from elastic.runtime.model_norms import LocalGradient
+from elastic.runtime.model_totals import ModelTotals
 from elastic.runtime.spread import Spread
 
 _NARROW = (paddle.float16, paddle.bfloat16)
@@ -170,6 +171,10 @@ def hide(parameter: Tensor) -> None:
 
 def track(parameter: Tensor, gradient: LocalGradient) -> None:
     _slot_in_use(parameter).local = gradient
+
+
+def watch_totals(taken: ModelTotals) -> None:
+    totals.watch(taken)
 
 
 def change(flat: Any, change: Change) -> None:

@@ -157,7 +157,9 @@ class ShardedGradientPlaceholder(Intercepted):
         if norms.lacks_parameters:
             numbers = [source.number for source in sources]
             values = norms.gather(dict(zip(numbers, values, strict=True)))
-        return gradient_values.scalar(float(np.linalg.norm(values, order)), self.dtype)
+        total = float(np.linalg.norm(values, order))
+        norms.note_total(total)
+        return gradient_values.scalar(total, self.dtype)
 
     def _finish_test(self, call: Call) -> Tensor:
         answer = _TESTS.get((self.test or "", call.name))

@@ -24,6 +24,7 @@ _COMBINATIONS: dict[str, Any] = {
 _REDUCTIONS = {*_COMBINATIONS, "mean", "std", "var", "median"}
 # Their result may have the gradient's own memory.
 _ALIASES = {"detach", "contiguous", "reshape", "flatten", "view", "squeeze", "unsqueeze", "getitem"}
+_READINGS = {"numpy", "array", "tolist", "item"}
 
 
 class TrackedGradient(Intercepted, Tensor):
@@ -54,6 +55,9 @@ class TrackedGradient(Intercepted, Tensor):
             return self._reduce(call)
         if call.subject is self and call.is_in_place:
             self._note_change(call.factor())
+        if call.name in _READINGS:
+            numbers = [origin.spread.number for origin in self.origins]
+            self.origins[0].model_norms.note_reading(numbers)
         result = call.run()
         if not isinstance(result, Tensor) or call.is_in_place or call.name == "deepcopy":
             return result
@@ -62,15 +66,26 @@ class TrackedGradient(Intercepted, Tensor):
             self.origins[0].norm = None
         tracked = [given for given in call.intercepted() if isinstance(given, TrackedGradient)]
         if result.size < self.size:
+            self._check_may_shrink(call)
             return result
         origins = {origin.spread.number: origin for given in tracked for origin in given.origins}
         is_gradient = self.is_gradient and (call.name in _ALIASES or result is self.plain)
         return TrackedGradient(result, tuple(origins.values()), is_gradient)
 
+    def _check_may_shrink(self, call: Call) -> None:
+        """A sum along an axis, for one, would leave out the other ranks' parts."""
+        is_cut = any(origin.spread.is_cut for origin in self.origins)
+        if is_cut and call.name not in _ALIASES and call.name != "numel":
+            raise TrainingError(
+                f"on {self.origins[0].model_norms.mesh} this rank has only a part of this "
+                f"gradient, and cannot take this {call.name} of it. Use norm, sum, mean, max or "
+                "min with no axis, or a hook from register_hook, which gets the whole gradient."
+            )
+
     def _note_change(self, factor: float | None) -> None:
         local = self.origins[0]
         if factor is not None:
-            local.model_norms.check_scaling()
+            local.model_norms.check_readings()
         if self.is_gradient:
             note_change(local, factor)
 

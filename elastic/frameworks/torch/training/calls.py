@@ -26,6 +26,14 @@ _SYNONYMS = {
     "negative": "neg",
     "amax": "max",
 }
+# With the tests such as `is_cuda`, these say nothing of the values. torch.compile asks for many.
+_DESCRIPTIONS = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "hash", "dtype"),
+    *("element_size", "itemsize", "nbytes", "layout", "names", "device", "get_device"),
+    *("stride", "storage_offset", "untyped_storage", "grad", "grad_fn", "grad_dtype"),
+    *("requires_grad", "requires_grad_", "requires_grad=", "retains_grad", "detach_"),
+    *_compat.PRIVATE_DESCRIPTIONS,
+}
 _ORDER_KEYWORDS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}
 
 
@@ -51,6 +59,11 @@ class Call:
     @property
     def is_foreach(self) -> bool:
         return self.function.__name__.startswith(_compat.FOREACH_PREFIX)
+
+    @property
+    def is_description(self) -> bool:
+        name = self.name
+        return name in _DESCRIPTIONS or name.startswith("is_")
 
     @property
     def needs_plain_tensor(self) -> bool:

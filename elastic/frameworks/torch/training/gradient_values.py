@@ -7,7 +7,6 @@ up their squares. At that second step the other ranks' numbers are brought in.
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from elastic.frameworks.torch import _compat
@@ -15,10 +14,7 @@ from elastic.frameworks.torch.training.calls import Call, number_in
 from elastic.runtime.gradient_numbers import GradientNumber
 from elastic.runtime.model_norms import ModelNorms
 
-# Their result says nothing of the values, or only shows them.
-_DESCRIPTIONS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad"}
-# What a script does to a norm ahead of summing it over the stages itself.
-_KEEP_TOTAL = {"pow", "square", "to", "float", "double", "clone", "detach", "reshape"}
+_TESTS = {"isnan", "isinf", "isfinite"}
 
 
 class GradientValues(Tensor):
@@ -35,7 +31,7 @@ class GradientValues(Tensor):
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         call = Call(function, tuple(arguments), keywords or {})
-        if call.name in _DESCRIPTIONS:
+        if call.is_description:
             return call.run()
         # A gradient that is multiplied by one must hear of that.
         if not all(issubclass(cls, kind) or kind is torch.nn.Parameter for kind in types):
@@ -44,42 +40,13 @@ class GradientValues(Tensor):
             return _serve(call)
 
 
-class ModelTotal(Tensor):
-    """A number that all stages' gradients are in already, or one computed from it."""
-
-    model_norms: ModelNorms
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        if not all(issubclass(cls, kind) or kind is torch.nn.Parameter for kind in types):
-            return NotImplemented
-        call = Call(function, tuple(arguments), keywords or {})
-        with _compat.without_subclass_functions():
-            norms = call.operands(cls)[0].model_norms
-            if call.name == "all_reduce" and call.argument(1, "op") == dist.ReduceOp.SUM:
-                group = call.argument(2, "group") or dist.group.WORLD
-                norms.check_sum_of_total(dist.get_process_group_ranks(group))
-            if call.needs_plain_tensor:
-                return call.run_on_plain_subject()
-            result = call.run()
-            is_number = type(result) is Tensor and result.numel() == 1
-            return _as_total(result, norms) if is_number and call.name in _KEEP_TOTAL else result
-
-
-def _as_total(value: Tensor, norms: ModelNorms) -> ModelTotal:
-    value.__class__ = ModelTotal
-    assert isinstance(value, ModelTotal)
-    value.model_norms = norms
-    return value
-
-
 def of_one_gradient(value: Tensor, number: int, model_norms: ModelNorms) -> Tensor:
     """Marks a scalar as computed from the gradient of that parameter, where that matters."""
-    if not (model_norms.lacks_parameters and value.is_floating_point()):
+    if not model_norms.lacks_parameters:
         return value
-    model_norms.note_read(number)
+    if not value.is_floating_point():
+        model_norms.note_test()
+        return value
     return _marked(value, model_norms, [number])
 
 
@@ -105,20 +72,36 @@ def _serve(call: Call) -> Any:
         return call.run_on_plain_subject()
     result = call.run()
     if call.name == "item" and (number := first.numbers[0]) is not None:
-        return GradientNumber(result, first.model_norms, {number: result})
-    if not isinstance(result, Tensor) or any(result is given for given in call.arguments):
-        return result
+        return GradientNumber.read(result, first.model_norms, number)
+    is_tensor = isinstance(result, Tensor)
+    if is_tensor and (followed := _follow(call, result, marked)) is not None:
+        return followed
+    if call.name in _TESTS:
+        first.model_norms.note_test()
+    else:
+        first.model_norms.note_reading(number for values in marked for number in values.numbers)
+    return result
+
+
+def _follow(call: Call, result: Tensor, marked: list[GradientValues]) -> Tensor | None:
+    """Returns what the script gets for the result, or None if its use cannot be followed."""
+    first = marked[0]
+    norms = first.model_norms
+    if any(result is given for given in call.arguments):
+        return result if result is first and len(marked) == 1 else None
     if call.name in ("stack", "cat") and result.ndim == 1:
         numbers = [number for part in call.argument(0, "tensors") for number in _numbers_of(part)]
-        return _marked(result, first.model_norms, numbers)
+        return _marked(result, norms, numbers)
     if call.subject is first and first.ndim and not result.ndim and call.name != "getitem":
         # A vector of one is still a selection, unless it is a gradient's number in another shape.
-        total = call.function(_of_whole_model(first), *call.arguments[1:], **call.keywords)
-        return _as_total(total, first.model_norms)
+        total: Tensor = call.function(_of_whole_model(first), *call.arguments[1:], **call.keywords)
+        norms.note_total(total.item())
+        return total
     is_elementwise = result.numel() == first.numel() and result.is_floating_point()
-    if is_elementwise and len(marked) == 1 and call.name not in ("sort", "flip", "roll"):
-        return _marked(result, first.model_norms, first.numbers)
-    return result
+    is_alone = all(values.numbers == first.numbers for values in marked)
+    if is_elementwise and is_alone and call.name not in ("sort", "flip", "roll"):
+        return _marked(result, norms, first.numbers)
+    return None
 
 
 def _numbers_of(value: Any) -> list[int | None]:
@@ -153,7 +136,13 @@ def _add(call: Call, norms: ModelNorms) -> Tensor:
         return _marked(
             result, norms, [own[0]] if is_single else numbers, None if is_single else terms
         )
-    return _as_total(result.fill_(sum(_gathered(norms, numbers, terms))), norms)
+    result.fill_(sum(_gathered(norms, numbers, terms)))
+    if isinstance(result, GradientValues):
+        # After `+=`.
+        vars(result).clear()
+        result.__class__ = Tensor  # type: ignore[assignment]
+    norms.note_total(result.item())
+    return result
 
 
 def _of_whole_model(vector: GradientValues) -> Tensor:

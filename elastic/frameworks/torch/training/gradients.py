@@ -10,11 +10,12 @@ from torch import Tensor
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
-from elastic.frameworks.torch.training import plain_optimizers, tracked_gradients
+from elastic.frameworks.torch.training import plain_optimizers, totals, tracked_gradients
 from elastic.frameworks.torch.training.placeholder import Placeholder
 from elastic.runtime.buckets import Arithmetic, Member
 from elastic.runtime.gradient_views import Change, GradientView
 from elastic.runtime.model_norms import LocalGradient
+from elastic.runtime.model_totals import ModelTotals
 from elastic.runtime.spread import Spread
 
 
@@ -141,6 +142,10 @@ def track(parameter: Tensor, gradient: LocalGradient) -> None:
     assert parameter.grad is not None
     plain_optimizers.watch_steps()
     tracked_gradients.track(parameter.grad, gradient)
+
+
+def watch_totals(taken: ModelTotals) -> None:
+    totals.watch(taken)
 
 
 def change(flat: Tensor, change: Change) -> None:

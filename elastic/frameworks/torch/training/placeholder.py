@@ -14,14 +14,6 @@ from elastic.runtime import gradient_views
 from elastic.runtime.gradient_views import ZERO, Change, GradientView
 from elastic.runtime.sharded_step import unknown_scaler
 
-# With the tests such as `is_cuda`, these say nothing of the values. torch.compile asks for many.
-_DESCRIPTIONS = {
-    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "hash", "dtype"),
-    *("element_size", "itemsize", "nbytes", "layout", "names", "device", "get_device"),
-    *("stride", "storage_offset", "untyped_storage", "grad", "grad_fn", "grad_dtype"),
-    *("requires_grad", "requires_grad_", "requires_grad=", "retains_grad", "detach_"),
-    *_compat.PRIVATE_DESCRIPTIONS,
-}
 _ALIASES = {"data", "detach", "contiguous"}
 _RESHAPES = {"view", "reshape", "flatten", "ravel", "squeeze", "unsqueeze"}
 _CONVERSIONS = {"to", "float", "double", "half", "bfloat16", "cpu", "cuda", "xpu"}
@@ -58,7 +50,7 @@ class Placeholder(Tensor):
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         call = Call(function, tuple(arguments), keywords or {})
-        if call.name in _DESCRIPTIONS or call.name.startswith("is_"):
+        if call.is_description:
             return call.run()
         if call.is_foreach and (calls := call.one_for_each()):
             return [own.function(*own.arguments, **own.keywords) for own in calls]
@@ -94,6 +86,8 @@ def _serve(call: Call) -> Any:
     if subject.test:
         return _finish_test(call, subject)
     gradient = subject.gradient
+    if name == "share_memory_":
+        return subject
     if name in _ALIASES:
         return Placeholder(gradient, subject)
     if name in _RESHAPES:
@@ -191,7 +185,9 @@ def _reduce(call: Call, subject: Placeholder) -> Tensor:
     if norms.lacks_parameters:
         numbers = [source.number for source in sources]
         values = norms.gather(dict(zip(numbers, values, strict=True)))
-    return combine(torch.tensor(values, dtype=torch.float64)).to(subject.device, dtype)
+    total = combine(torch.tensor(values, dtype=torch.float64)).to(dtype)
+    norms.note_total(total.item())
+    return total.to(subject.device)
 
 
 def _finish_test(call: Call, subject: Placeholder) -> Tensor:

@@ -35,6 +35,8 @@ def watch_steps() -> None:
 
 @_compat.never_compiled
 def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    if first := next(_local_gradients(optimizer), None):
+        first.model_norms.check_step()
     if optimizer not in _verdicts:
         gradients = list(_local_gradients(optimizer))
         if not gradients:

@@ -23,6 +23,7 @@ from elastic.runtime.model_norms import LocalGradient
 _REDUCTIONS = {"sum", "mean", "max", "min", "any", "all", "count_nonzero", "std", "var", "dot"}
 # Those that torch runs on all gradients at once, which fails for a mix of DTensors and tensors.
 _SPLIT_FOREACH = {"norm", "mul_", "div_", "zero_", "clamp_min_", "clamp_max_"}
+_READINGS = {"numpy", "array", "tolist", "item"}
 _ORIGIN = "_elastic_origin"
 # Used as a set. Python's own weak references can bring a tensor back half destroyed.
 _tracked: Any = WeakIdKeyDictionary()
@@ -159,6 +160,9 @@ def _serve(call: Call) -> Any:
         # A DTensor would keep its values.
         subject.copy_(call.arguments[1])
         return None
+    if name in _READINGS or call.function.__name__ == "__float__":
+        numbers = [local.spread.number for local in origin.gradients]
+        origin.gradients[0].model_norms.note_reading(numbers)
     if name == "data=" and origin.version is not None:
         origin.version = -1
     is_over_all = not any(isinstance(given, int | tuple | list) for given in call.arguments[1:])
@@ -168,7 +172,7 @@ def _serve(call: Call) -> Any:
     if (factor := call.factor()) is None:
         return _run_and_mark(call)
     if name.endswith("_"):
-        origin.gradients[0].model_norms.check_scaling()
+        origin.gradients[0].model_norms.check_readings()
     before = version_of(subject)
     result = _run_and_mark(call)
     if name.endswith("_"):
