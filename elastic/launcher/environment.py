@@ -29,6 +29,8 @@ def node_environment(config: Config) -> dict[str, str]:
     }
     if config.workers * (config.local_nodes or 1) > 1:
         defaults["OMP_NUM_THREADS"] = "1"
+    if config.spec.min_nodes < config.spec.max_nodes:
+        defaults["ELASTIC_RESIZABLE"] = "1"
     paddles_defaults, paddles = paddle_environment.node_variables(config)
     return {
         **defaults,

@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Generator
 
+from elastic.runtime import own_passes
 from elastic.runtime.barrier import wait_for_ranks
 from elastic.runtime.course import Course
 from elastic.runtime.data import Data
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loaders.iterators import WATCH
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
 from elastic.runtime.recovery.parts import Finish
@@ -58,16 +60,21 @@ class _Loop:
         with contextlib.closing(this_pulse().loading(data.steps(course))) as steps:
             for step in steps:
                 if not any(start <= step.global_index < stop for start, stop in left_out):
-                    yield from self._run_step(step)
+                    yield from self._run_step(step, total)
                 tracker.step = step.global_index + 1
                 if self._is_stopped or step.index + 1 == total:
                     return
                 tracker.end_step()
 
-    def _run_step(self, step: Step) -> Generator[Step, None, None]:
+    def _run_step(self, step: Step, total: int) -> Generator[Step, None, None]:
         self._meter.reset()
         self._step = step
-        yield step
+        is_kept = self._tracker.is_keeping
+        with (
+            WATCH.in_step(self._mesh, index=step.index, total=total, is_kept=is_kept),
+            own_passes.in_step(),
+        ):
+            yield step
         self._step = None
         self._reenter()
         # Before the state is kept, for which the other ranks would be waited for.

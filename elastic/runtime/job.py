@@ -89,6 +89,7 @@ class Job:
             pack=pack,
             loader=total if is_loader else None,
             epoch=epochs.epoch if epochs else None,
+            is_one_pass=total is None,
         )
         if is_loader or total is None:
             total = data.length

@@ -3,6 +3,7 @@
 A job resumes under a later release too, so no value that is computed here may ever change.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +34,9 @@ class Order:
     def samples(self, step: int) -> list[int]:
         return self._at(step, np.arange(self.global_batch))
 
+    def micro_batches_in(self, step: int) -> int:
+        return -(-self.global_batch // self.micro_batch)
+
     def dealt(self, step: int, rank: int, ranks: int) -> list[MicroBatch]:
         """What one data rank runs. All of them run equally many."""
         size = self.micro_batch
@@ -60,6 +64,55 @@ class Order:
             places[within] = _permuted(places[within].astype(np.uint64), self.length, seed)
         found: list[int] = places.tolist()
         return found
+
+
+@dataclass(frozen=True)
+class WholeEpochs(Order):
+    """Each epoch begins with a new step, and may end with a short one."""
+
+    first_epoch: int = 0
+
+    @property
+    def steps_in_epoch(self) -> int:
+        return -(-self.length // self.global_batch)
+
+    def samples(self, step: int) -> list[int]:
+        epoch = self.first_epoch + step // self.steps_in_epoch
+        span = self._span(step)
+        places = np.arange(span.start, span.stop, dtype=np.uint64)
+        if self.shuffle:
+            places = _permuted(places, self.length, derived(self.seed, "epoch", epoch))
+        found: list[int] = places.tolist()
+        return found
+
+    def micro_batches_in(self, step: int) -> int:
+        return -(-len(self._span(step)) // self.micro_batch)
+
+    def dealt(self, step: int, rank: int, ranks: int) -> list[MicroBatch]:
+        samples = self.samples(step)
+        size = self.micro_batch
+        batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+        seed = derived(self.seed, "pass", self.first_epoch, step)
+        return deal(batches, seed, rank=rank, ranks=ranks)
+
+    def _span(self, step: int) -> range:
+        start = step % self.steps_in_epoch * self.global_batch
+        return range(start, min(start + self.global_batch, self.length))
+
+
+def deal(batches: Sequence[list[int]], seed: int, *, rank: int, ranks: int) -> list[MicroBatch]:
+    """Returns one data rank's part of a step's micro-batches. All ranks get equally many."""
+    total = len(batches)
+    rounds = -(-total // ranks)
+    return [
+        MicroBatch(batches[turn % total], derived(seed, turn % total), is_filler=turn >= total)
+        for turn in range(rank, rounds * ranks, ranks)
+    ]
+
+
+def seed_in_epoch(seed: int, epoch: int | None) -> int:
+    """For a loop that starts again in each epoch of `job.epochs`."""
+    return seed if epoch is None else derived(seed, "job epoch", epoch)
 
 
 def derived(seed: int, *labels: int | str) -> int:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from elastic.runtime.course import Course
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.own_passes import StepBatches, unscaled
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.updates import note_training
 
@@ -16,6 +17,8 @@ class Share(NamedTuple):
     batches: list[Loaded]
     # Names the samples of all of it, when it is asked.
     samples: Callable[[], list[Any]]
+    # How many micro-batches all ranks have together, less the fillers.
+    micro_batches: int = 1
 
 
 class Step:
@@ -24,11 +27,21 @@ class Step:
         # Counts on through the epochs of `job.epochs`.
         self.global_index = course.first + index
         self._mesh, self._course, self._share = mesh, course, share
+        self._batches: StepBatches | None = None
 
     @property
     def samples(self) -> list[Any]:
         """The global batch, as indices into the dataset, or of a stream as (shard, number)."""
         return self._need_share("samples").samples()
+
+    @property
+    def batches(self) -> StepBatches:
+        """This rank's micro-batches, for the script's own passes. Its `len()` is of all ranks'."""
+        if self._batches is None:
+            share = self._need_share("batches")
+            self._batches = StepBatches(self._mesh, share.batches, share.micro_batches)
+        StepBatches.current = self._batches
+        return self._batches
 
     @property
     def batch_index(self) -> int:
@@ -59,7 +72,8 @@ class Step:
         """Adds the gradients of the global batch's mean loss, which it returns on every rank."""
         mesh, batches = self._mesh, self._need_share("forward_backward").batches
         note_training()
-        return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
+        with unscaled():
+            return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
 
     def _need_share(self, name: str) -> Share:
         if self._share is None:

@@ -1,18 +1,22 @@
 """The data of `job.steps`: each step with this rank's part of the global batch."""
 
 import contextlib
-import dataclasses
 import importlib
 import sys
 from collections.abc import Generator
 from functools import partial
 from typing import Any
 
+from elastic.phrases import listed
 from elastic.runtime.course import Course
 from elastic.runtime.data import Data, check_is_numbered
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.order import Order
+from elastic.runtime.loaders.dealt import DealtLoader
+from elastic.runtime.loaders.iterators import WATCH
+from elastic.runtime.loaders.loader import is_loader
+from elastic.runtime.loaders.passes import count_pass
+from elastic.runtime.order import Order, WholeEpochs, seed_in_epoch
 from elastic.runtime.step import Share, Step
 from elastic.runtime.streams.cursor import Recipe
 from elastic.runtime.streams.dealing import Dealing
@@ -52,14 +56,34 @@ class _OwnData(Data):
 
 class _Indexed(Data):
     def __init__(
-        self, mesh: JobMesh, order: Order, dataset: Any, collate: Collate | None, loaders: int
+        self,
+        mesh: JobMesh,
+        order: Order,
+        *,
+        dataset: Any,
+        collate: Collate | None,
+        loaders: int,
+        seed: int,
     ) -> None:
+        """`seed` is the script's, from which the order's may be derived."""
         super().__init__(mesh)
+        self._seed = seed
         self._order, self._dataset, self._collate, self._loaders = order, dataset, collate, loaders
 
     @property
+    def length(self) -> int:
+        return -(-self._order.length // self._order.global_batch)
+
+    @property
     def fields(self) -> dict[str, Any]:
-        return dataclasses.asdict(self._order)
+        order = self._order
+        return {
+            "length": order.length,
+            "global_batch": order.global_batch,
+            "micro_batch": order.micro_batch,
+            "seed": self._seed,
+            "shuffle": order.shuffle,
+        }
 
     def steps(self, course: Course) -> Generator[Step, None, None]:
         mesh, order = self._mesh, self._order
@@ -68,8 +92,10 @@ class _Indexed(Data):
         loaded = mesh.trainer.load(self._dataset, self._collate, dealt, self._loaders)
         with contextlib.closing(loaded):
             for index, batches in zip(course.indices, loaded, strict=True):
-                samples = partial(order.samples, course.batch_of(index))
-                yield Step(index, mesh, course, Share(batches, samples))
+                number = course.batch_of(index)
+                samples = partial(order.samples, number)
+                share = Share(batches, samples, order.micro_batches_in(number))
+                yield Step(index, mesh, course, share)
 
 
 def data_of(
@@ -86,11 +112,28 @@ def data_of(
     pack: int | None,
     loader: Any = None,
     epoch: int | None = None,
+    is_one_pass: bool = False,
 ) -> Data:
+    """`loader` is what the script has given in place of a number of steps."""
     _guard_accelerate()
+    WATCH.has_begun = True
     # From an integration, such as that with Hugging Face's Trainer.
     if isinstance(dataset, Data):
         return dataset
+    if loader is not None or is_loader(dataset):
+        others = {"collate": collate, "shards": shards, "pack": pack, "loaders": loaders or None}
+        others["shuffle"] = None if shuffle is True else shuffle
+        others["dataset"] = None if loader is None else dataset
+        given = dataset if loader is None else loader
+        _check_loader(given, [name for name, value in others.items() if value is not None])
+        return DealtLoader(
+            mesh,
+            mesh.trainer.describe_loader(given),
+            global_batch=global_batch,
+            micro_batch=micro_batch,
+            seed=seed,
+            epoch=epoch,
+        )
     check_count("loaders", loaders, least=0)
     is_for_stream = shards is not None or pack is not None
     if dataset is None:
@@ -112,8 +155,12 @@ def data_of(
     check_count("micro_batch", micro_batch)
     check_count("seed", seed, least=0)
     if is_indexed:
-        order = Order(len(dataset), global_batch, micro_batch, seed, bool(shuffle))
-        return _Indexed(mesh, order, dataset, collate, loaders)
+        sizes = len(dataset), global_batch, micro_batch
+        order = Order(*sizes, seed=seed_in_epoch(seed, epoch), shuffle=bool(shuffle))
+        if is_one_pass:
+            first = count_pass(f"dataset/{len(dataset)}") if epoch is None else epoch
+            order = WholeEpochs(*sizes, seed=seed, shuffle=bool(shuffle), first_epoch=first)
+        return _Indexed(mesh, order, dataset=dataset, collate=collate, loaders=loaders, seed=seed)
 
     if shards is None:
         raise TrainingError(
@@ -126,8 +173,8 @@ def data_of(
         check_count("pack", pack)
     window = _WINDOW if shuffle is True else shuffle or 1
     check_count("shuffle", window)
-    recipe = Recipe(source_of(dataset, shards), window, seed, pack)
-    dealing = Dealing(shards, global_batch, micro_batch, seed, mesh.data_size)
+    recipe = Recipe(source_of(dataset, shards), window, seed, pack, epoch)
+    dealing = Dealing(shards, global_batch, micro_batch, seed_in_epoch(seed, epoch), mesh.data_size)
     return Stream(mesh, recipe, dealing, collate, loaders)
 
 
@@ -135,7 +182,20 @@ def _guard_accelerate() -> None:
     """Accelerate counts the workers itself, which must not change what a step does."""
     if "accelerate.scheduler" in sys.modules:
         guards = importlib.import_module("elastic.frameworks.hugging_face.accelerate_loop")
-        guards.guard_schedulers()
+        guards.guard()
+
+
+def _check_loader(loader: object, other_arguments: list[str]) -> None:
+    if not is_loader(loader):
+        raise TrainingError(
+            f"job.steps takes a number of steps or a DataLoader first, not a "
+            f"{type(loader).__name__}. Give a dataset as dataset=."
+        )
+    if other_arguments:
+        names = listed([f"{name}=" for name in other_arguments])
+        raise TrainingError(
+            f"a DataLoader says itself how its data is loaded. Leave {names} out of job.steps."
+        )
 
 
 def _check_indexed(dataset: Any, is_for_stream: bool) -> None:

@@ -189,6 +189,8 @@ CUTS = {
     **_fields("base.framework.EagerParamBase", "_init_func"),
     **_fields("nn.Layer", "_forward_pre_hooks", "_forward_post_hooks"),
     **_attributes("Tensor", "_register_grad_hook", "_remove_grad_hook"),
+    **_attributes("_C_ops", "dropout", "bernoulli", "gaussian", "uniform"),
+    **_attributes("_C_ops", "gaussian_inplace_", "uniform_inplace_"),
 }
 
 # By the name of a wrapper's class, to spare the imports: the attribute that holds the layer.
@@ -226,6 +228,17 @@ def own_buffers(layer: Any) -> dict[str, Any]:
 
 def state_dict_hooks(layer: Any) -> Iterable[object]:
     return layer._state_dict_hooks.values()
+
+
+@contextlib.contextmanager
+def around_operator(name: str, run: Callable[..., Any]) -> Iterator[None]:
+    """Inside it, `run(operator, *arguments)` stands in for that operator."""
+    operator = getattr(_paddle._C_ops, name)
+    setattr(_paddle._C_ops, name, functools.partial(run, operator))
+    try:
+        yield
+    finally:
+        setattr(_paddle._C_ops, name, operator)
 
 
 def hook_tables(layer: Any) -> list[Any]:
@@ -308,7 +321,7 @@ OPTIMIZERS = {
     **_fields("optimizer.Optimizer", "_learning_rate", "_master_weights", "_opti_name_list"),
     **_fields("optimizer.Optimizer", "_accumulators", "_accumulators_holder"),
     **_fields("optimizer.Optimizer", "_already_create_accumulator"),
-    **_attributes("optimizer.Optimizer", "_create_accumulators"),
+    **_attributes("optimizer.Optimizer", "_create_accumulators", "_add_param_group"),
     **_attributes("base", "layer_helper.LayerHelper", "framework.default_main_program"),
 }
 # What it takes to make one step other tensors than it was given.
@@ -364,6 +377,10 @@ def groups_of(optimizer: Any) -> list[Group]:
     """A plain list of parameters counts as one group with no settings of its own."""
     groups = optimizer._param_groups
     return groups if _has_groups(optimizer) else [{"params": groups}]
+
+
+def add_group(optimizer: Any, group: Group) -> None:
+    optimizer._add_param_group(group)
 
 
 def set_groups(optimizer: Any, groups: list[Group]) -> None:
@@ -636,7 +653,10 @@ GENERATORS = {
     **_attributes("base.core", "default_cuda_generator", "default_xpu_generator"),
     **_attributes("base.core", "default_custom_device_generator"),
 }
-BATCHES = _attributes("io.dataloader.collate", "default_collate_fn")
+BATCHES = {
+    **_attributes("io.dataloader.collate", "default_collate_fn"),
+    **_attributes("io.dataloader.worker", "WorkerInfo", "_worker_info"),
+}
 
 
 def cpu_generator() -> Any:
@@ -663,6 +683,12 @@ def generator_state(fields: Sequence[object]) -> Any:
 def collate(samples: Any) -> Any:
     """As `DataLoader` does by default."""
     return _paddle.io.dataloader.collate.default_collate_fn(samples)
+
+
+def set_worker_info(**fields: object) -> None:
+    """What `paddle.io.get_worker_info` returns in this process from now on."""
+    worker = _paddle.io.dataloader.worker
+    worker._worker_info = worker.WorkerInfo(**fields)
 
 
 # Distributed

@@ -9,10 +9,10 @@ from elastic.runtime.recovery.generators import Generator
 def generators(device: str | torch.device) -> dict[str, Generator]:
     # A string names the device of another framework's job.
     found = seeds.generators(device if isinstance(device, torch.device) else torch.device("cpu"))
-    return {f"torch/{generator.device.type}": _wrapped(generator) for generator in found}
+    return {f"torch/{generator.device.type}": wrap(generator) for generator in found}
 
 
-def _wrapped(generator: torch.Generator) -> Generator:
+def wrap(generator: torch.Generator) -> Generator:
     return Generator(
         lambda: generator.get_state().numpy().tobytes(),
         lambda data: generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8)),

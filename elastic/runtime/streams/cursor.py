@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.order import seed_in_epoch
 from elastic.runtime.streams.sources import Source
 from elastic.runtime.streams.windows import Window, Windows
 
@@ -22,6 +23,8 @@ class Recipe(NamedTuple):
     window: int
     seed: int
     pack: int | None
+    # Of `job.epochs`, in each of which the stream starts again.
+    epoch: int | None = None
 
 
 class Cursor:
@@ -32,7 +35,15 @@ class Cursor:
         self._packed: int = fields.pop("packed", 0)
         taken = fields.pop("taken", 0)
         at = Window(**fields) if fields else None
-        self._windows = Windows(recipe.source, shard, recipe.window, recipe.seed, at, taken)
+        self._windows = Windows(
+            recipe.source,
+            shard,
+            size=recipe.window,
+            seed=seed_in_epoch(recipe.seed, recipe.epoch),
+            first_epoch=recipe.epoch or 0,
+            at=at,
+            taken=taken,
+        )
         # That document's, so that a long one is converted once.
         self._tokens: NDArray[np.int64] | None = None
 

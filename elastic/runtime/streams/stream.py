@@ -2,17 +2,14 @@
 
 import contextlib
 import copy
-import itertools
-import time
 from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
-from elastic import polling
-from elastic.checkpoint.ranks import DEFAULT_TIMEOUT
 from elastic.runtime.course import Course
 from elastic.runtime.data import Data
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.first_rank import text_of_rank_0
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.order import MicroBatch
 from elastic.runtime.step import Share, Step
@@ -21,9 +18,6 @@ from elastic.runtime.streams.cursor import Cursor, Recipe
 from elastic.runtime.streams.dealing import Dealing, Draw, rounds_for
 from elastic.runtime.streams.positions import Positions, WithPositions
 from elastic.runtime.trainer import Collate, Loaded
-
-# Ranks begin their streams in the same order, so this names one alike on all.
-_STREAM_NUMBERS = itertools.count()
 
 
 class Stream(Data):
@@ -43,7 +37,7 @@ class Stream(Data):
             "shards": dealing.shards,
             "global_batch": dealing.global_batch,
             "micro_batch": dealing.micro_batch,
-            "seed": dealing.seed,
+            "seed": self._recipe.seed,
             "shuffle": self._recipe.window,
             "pack": self._recipe.pack,
         }
@@ -87,18 +81,7 @@ class Stream(Data):
     def _check_same_on_all_ranks(self, opening: str | None) -> None:
         """Ranks that list the files in other orders would read some twice, and others never."""
         mesh = self._mesh
-        if mesh.sizes.world_size == 1:
-            return
-        store = mesh.trainer.store
-        key = f"stream-opening/{next(_STREAM_NUMBERS)}"
-        if mesh.rank == 0:
-            store.set(key, str(opening))
-        deadline = time.monotonic() + DEFAULT_TIMEOUT
-        while not store.check([key]):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"rank 0 has not begun its stream in {DEFAULT_TIMEOUT:g} s.")
-            polling.pause(0.01, mesh.sizes.world_size)
-        if store.get(key).decode() != str(opening):
+        if text_of_rank_0(mesh, str(opening), "begun its stream") != str(opening):
             raise TrainingError(
                 f"{self._recipe.source.name} begins with another sample on rank {mesh.rank} than "
                 "on rank 0. Give every rank the whole stream, with its files in one order: sort "
@@ -118,7 +101,7 @@ class Stream(Data):
                 positions.given[draw.shard] += draw.size
         positions.batch = stretch.stop
         loaded = self._load(stretch[-1], samples, rounds_for(draws))
-        return Share(loaded, partial(_names_of, draws, starts))
+        return Share(loaded, partial(_names_of, draws, starts), len(draws))
 
     def _load(self, batch: int, samples: dict[int, list[Any]], rounds: int) -> list[Loaded]:
         turns = [(number, samples[number], False) for number in sorted(samples)]

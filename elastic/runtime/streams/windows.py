@@ -35,13 +35,21 @@ class Window(NamedTuple):
 
 class Windows:
     def __init__(
-        self, source: Source, shard: int, size: int, seed: int, at: Window | None, taken: int
+        self,
+        source: Source,
+        shard: int,
+        *,
+        size: int,
+        seed: int,
+        first_epoch: int,
+        at: Window | None,
+        taken: int,
     ) -> None:
         self._source, self._shard, self._size, self._seed = source, shard, size, seed
         self._samples: list[Any] = []
         self._reading: Reading | None = None
         self._end: Any = None
-        self.window, self.taken = at or self._window_at(0, 0, None), taken
+        self.window, self.taken = at or self._window_at(first_epoch, 0, None), taken
         self._read()
         if at and at.first != self.window.first:
             self.close()

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.context import ForkContext, ForkProcess
@@ -30,6 +30,8 @@ _STEPS_AHEAD = 2
 class _Source(NamedTuple):
     dataset: Any
     collate: Collate
+    # Gets the number of a loader's process, in that process.
+    begin_worker: Callable[[int], None] | None
 
     def load(self, dealt: list[MicroBatch]) -> list[Loaded]:
         return [Loaded(self._load(micro_batch), micro_batch) for micro_batch in dealt]
@@ -57,11 +59,20 @@ _source: _Source
 
 
 def load(
-    dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
+    dataset: Any,
+    collate: Collate | None,
+    steps: Iterable[list[MicroBatch]],
+    loaders: int,
+    *,
+    steps_ahead: int = _STEPS_AHEAD,
+    begin_worker: Callable[[int], None] | None = None,
 ) -> Generator[list[Loaded], None, None]:
     """Arrays become tensors, as in Paddle's `DataLoader`."""
-    source = _Source(dataset, collate or _compat.collate)
-    loaded = _ahead(source, steps, loaders) if loaders else (source.load(it) for it in steps)
+    source = _Source(dataset, collate or _compat.collate, begin_worker)
+    if loaders:
+        loaded = _ahead(source, steps, loaders=loaders, steps_ahead=steps_ahead)
+    else:
+        loaded = (source.load(dealt) for dealt in steps)
     try:
         for step in loaded:
             yield [Loaded(nested.mapped(_as_tensor, batch, np.ndarray), of) for batch, of in step]
@@ -86,14 +97,14 @@ def _as_tensor(array: Array) -> Any:
 
 
 def _ahead(
-    source: _Source, steps: Iterable[list[MicroBatch]], loaders: int
+    source: _Source, steps: Iterable[list[MicroBatch]], *, loaders: int, steps_ahead: int
 ) -> Generator[list[Loaded], None, None]:
     """Not Paddle's `DataLoader`, which wants one array for each field, and /dev/shm."""
     forks = _Forks()
-    pool = ProcessPoolExecutor(loaders, forks, initializer=_begin, initargs=(source,))
+    pool = ProcessPoolExecutor(loaders, forks, initializer=_begin, initargs=(source, forks))
     asked = (pool.submit(_load_in_loader, dealt) for dealt in steps)
     try:
-        waiting = deque(itertools.islice(asked, _STEPS_AHEAD * loaders))
+        waiting = deque(itertools.islice(asked, steps_ahead * loaders))
         while waiting:
             step = waiting.popleft().result()
             waiting.extend(itertools.islice(asked, 1))
@@ -110,13 +121,16 @@ def _ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def _begin(source: _Source) -> None:
+def _begin(source: _Source, forks: _Forks) -> None:
     global _source
     _source = source
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sigterm.leave_to_parent()
     prepare_loader()
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    if source.begin_worker:
+        # This process was the newest when it was forked.
+        source.begin_worker(len(forks.processes) - 1)
 
 
 def _end_with_parent() -> None:

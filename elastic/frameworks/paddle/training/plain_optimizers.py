@@ -11,11 +11,10 @@ from paddle.nn.clip import ClipGradBase
 
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import clipping, optimizer_probe, slots
-from elastic.frameworks.paddle.training.optimizer_probe import Reach
 from elastic.frameworks.paddle.training.slots import Slot
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.own_passes import check_may_step
-from elastic.runtime.sharded_step import needs_all_parameters
+from elastic.runtime.optimizer_reach import Reach, check_may_step_some
 from elastic.runtime.updates import note_training
 
 _watched: weakref.WeakSet[type] = weakref.WeakSet()
@@ -87,8 +86,7 @@ def _check(optimizer: optim.Optimizer, own: list[Slot]) -> None:
     if optimizer in _checked or not (cut or norms.lacks_parameters):
         return
     reach = optimizer_probe.reach_of(optimizer, norms.mesh.trainer.device)
-    if reach is Reach.ALL_PARAMETERS:
-        raise needs_all_parameters(optimizer, norms.mesh)
+    reach = check_may_step_some(optimizer, reach, norms.mesh)
     if cut and reach is not Reach.ELEMENT:
         raise TrainingError(
             f"{type(optimizer).__name__} must see whole parameters, and {norms.mesh} has cut some. "

@@ -9,7 +9,13 @@ import paddle
 from elastic.collectives.world import choose_backend
 from elastic.frameworks.paddle import _compat, devices, store
 from elastic.frameworks.paddle.groups import check_backend
-from elastic.frameworks.paddle.training import batches, loaders, own_passes, passes, plain_optimizers
+from elastic.frameworks.paddle.training import (
+    batches,
+    loaders,
+    own_passes,
+    passes,
+    plain_optimizers,
+)
 from elastic.frameworks.paddle.training.evaluator import PaddleEvaluator
 from elastic.frameworks.paddle.training.state_dicts import PaddleStateDicts
 from elastic.runtime.errors import TrainingError

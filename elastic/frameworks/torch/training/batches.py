@@ -13,6 +13,13 @@ from elastic.runtime.recovery import sigterm
 from elastic.runtime.trainer import Collate, Loaded
 
 
+class _UnwatchedLoader(DataLoader[list[Loaded]]):
+    """Its iterators are ours, and so need no position of their own in a snapshot."""
+
+    def __iter__(self) -> Any:
+        return super().__iter__()
+
+
 class _Steps(Dataset[list[Loaded]]):
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self._dataset, self._collate = dataset, collate
@@ -28,21 +35,27 @@ class _Steps(Dataset[list[Loaded]]):
 
 
 def load(
-    dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
+    dataset: Any,
+    collate: Collate | None,
+    steps: Iterable[list[MicroBatch]],
+    loaders: int,
+    **options: Any,
 ) -> Generator[list[Loaded], None, None]:
+    """`options` are those of a `DataLoader`."""
     source = _Steps(dataset, collate or default_collate)
-    if not loaders:
+    if not (loaders or options.get("pin_memory")):
         yield from map(source.__getitem__, steps)
         return
+    options.setdefault("worker_init_fn", sigterm.leave_to_parent)
     # With a generator of its own, since it would draw from the script's.
-    yield from DataLoader(
+    yield from _UnwatchedLoader(
         source,
         batch_size=None,
         sampler=steps,
         num_workers=loaders,
         collate_fn=list,
         generator=torch.Generator(),
-        worker_init_fn=sigterm.leave_to_parent,
+        **options,
     )
 
 

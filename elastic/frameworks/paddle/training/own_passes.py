@@ -1,0 +1,38 @@
+"""Paddle's part in the passes that a script runs over `step.batches`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.training import batches, plain_optimizers, seeds
+from elastic.runtime import own_passes
+from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.trainer import Loaded
+
+
+@contextlib.contextmanager
+def own_pass(mesh: JobMesh, loaded: Loaded) -> Iterator[Any]:
+    _watch_passes()
+    device = mesh.trainer.device
+    with seeds.seeded(seed_on(mesh, loaded.of.seed), device):
+        yield batches.on_device(loaded.batch, device)
+
+
+@functools.cache
+def _watch_passes() -> None:
+    plain_optimizers.watch_steps()
+    own_passes.synchronize_last_turn(paddle.DataParallel)
+    _compat.around_backward(_scaled_backward)
+
+
+def _scaled_backward(original: Callable[..., Any], losses: Sequence[Tensor], *rest: Any) -> Any:
+    with own_passes.backward_scale() as scale:
+        if scale != 1:
+            with paddle.enable_grad():
+                losses = [loss * scale for loss in losses]
+        return original(losses, *rest)

@@ -1,0 +1,119 @@
+"""A script's `torch.utils.data.DataLoader`."""
+
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+
+from elastic.frameworks.torch.generators import wrap
+from elastic.frameworks.torch.training import batches
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.loaders.iterators import watch_iterators
+from elastic.runtime.loaders.loader import Loader
+from elastic.runtime.order import MicroBatch
+from elastic.runtime.recovery import generators, sigterm
+from elastic.runtime.trainer import Loaded
+
+
+class TorchLoader(Loader):
+    distributed_sampler = DistributedSampler
+    rank_attributes = ("num_replicas", "rank")
+
+    def __init__(self, given: Any) -> None:
+        batch_sampler = given.batch_sampler
+        super().__init__(given, given.sampler if batch_sampler is None else batch_sampler)
+
+    @property
+    def is_iterable(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def is_lazy(self) -> bool:
+        return not self.given.num_workers
+
+    def check_is_plain(self) -> None:
+        kind = type(self.given)
+        if kind.__iter__ is not DataLoader.__iter__:
+            raise TrainingError(
+                f"{kind.__name__} has an __iter__ of its own, which job.steps would leave out. "
+                "Give it a torch.utils.data.DataLoader, and change the batches in collate_fn."
+            )
+
+    def start_sampler(self, is_first_pass: bool) -> Iterator[Any]:
+        given = self.given
+        indices = iter(self.index_sampler)
+        if is_first_pass or not given.persistent_workers:
+            # The workers' seed.
+            torch.empty((), dtype=torch.int64).random_(generator=given.generator)
+            if given.num_workers:
+                indices = iter(self.index_sampler)
+        return indices
+
+    def wrap_generator(self, value: object) -> generators.Generator | None:
+        return wrap(value) if isinstance(value, torch.Generator) else super().wrap_generator(value)
+
+    def load(
+        self, dataset: Any, steps: Iterable[list[MicroBatch]]
+    ) -> Generator[list[Loaded], None, None]:
+        given = self.given
+        return batches.load(
+            dataset,
+            given.collate_fn,
+            steps,
+            given.num_workers,
+            pin_memory=given.pin_memory,
+            prefetch_factor=given.prefetch_factor,
+            timeout=given.timeout,
+            multiprocessing_context=given.multiprocessing_context,
+            worker_init_fn=partial(_begin_worker, self.dataset, given.worker_init_fn),
+        )
+
+
+class AccelerateLoader(TorchLoader):
+    """What `accelerator.prepare` makes of one."""
+
+    @property
+    def is_lazy(self) -> bool:
+        return True
+
+    @property
+    def epoch(self) -> int:
+        return int(self.given.iteration)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.given.set_epoch(epoch)
+
+    def check_is_plain(self) -> None:
+        raise TrainingError(
+            "this loader has been through accelerator.prepare, which ties it to one number of "
+            "workers. Leave it out of prepare: job.steps deals out its batches."
+        )
+
+
+def describe_loader(given: Any) -> Loader:
+    if type(given).__module__.startswith("accelerate."):
+        return AccelerateLoader(given)
+    if not isinstance(given, DataLoader):
+        raise TrainingError(
+            "the loader is not torch's, and elastic.init() has chosen torch. Give job.steps a "
+            'torch.utils.data.DataLoader, or call elastic.init(framework="paddle").'
+        )
+    return TorchLoader(given)
+
+
+def watch_loaders() -> None:
+    watch_iterators(DataLoader, TorchLoader)
+    if accelerate := sys.modules.get("accelerate.data_loader"):
+        # It reads one batch ahead of the script, so its own batches are the ones to count.
+        watch_iterators(accelerate.DataLoaderShard, AccelerateLoader)
+
+
+def _begin_worker(dataset: Any, worker_init_fn: Any, worker: int) -> None:
+    sigterm.leave_to_parent()
+    # A script's function looks for its own dataset there.
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    if worker_init_fn:
+        worker_init_fn(worker)

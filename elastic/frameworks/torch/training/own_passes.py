@@ -1,0 +1,57 @@
+"""torch's part in the passes that a script runs over `step.batches`."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from elastic.frameworks.torch.training import batches, nested, seeds
+from elastic.runtime import own_passes
+from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.trainer import Loaded
+
+
+@contextlib.contextmanager
+def own_pass(mesh: JobMesh, loaded: Loaded) -> Iterator[Any]:
+    _watch_passes()
+    device = mesh.trainer.device
+    with seeds.seeded(seed_on(mesh, loaded.of.seed), device):
+        yield batches.on_device(loaded.batch, device)
+
+
+@functools.cache
+def _watch_passes() -> None:
+    register_optimizer_step_pre_hook(own_passes.check_may_step)
+    own_passes.synchronize_last_turn(DistributedDataParallel)
+    _scale_backward()
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        _synchronize_last_turn_of(fsdp.FSDPModule)
+
+
+def _scale_backward() -> None:
+    original = torch.autograd.backward
+
+    @functools.wraps(original)
+    def backward(tensors: Any, *arguments: Any, **keywords: Any) -> None:
+        with own_passes.backward_scale() as scale:
+            if scale != 1:
+                with torch.enable_grad():  # type: ignore[no-untyped-call]
+                    tensors = nested.map_tensors(lambda loss: loss * scale, tensors)
+            original(tensors, *arguments, **keywords)
+
+    torch.autograd.backward = backward
+
+
+def _synchronize_last_turn_of(fully_sharded: Any) -> None:
+    original = fully_sharded.set_requires_gradient_sync
+
+    @functools.wraps(original)
+    def set_sync(module: Any, requires_gradient_sync: bool, **keywords: Any) -> None:
+        original(module, requires_gradient_sync or own_passes.is_in_last_turn(), **keywords)
+
+    fully_sharded.set_requires_gradient_sync = set_sync

@@ -1,0 +1,1 @@
+"""A script's `DataLoader`: given to `job.steps`, or drawn from by the script itself."""

@@ -1,0 +1,28 @@
+"""How far a rank's loaders have got, as a snapshot holds it.
+
+It is kept beside the global generators and not in the script's state, since it is of one rank, may
+be absent, and can be restored before the script has made its loader.
+"""
+
+import json
+from typing import Any, Protocol
+
+
+class Section(Protocol):
+    def dump(self) -> list[Any]:
+        """Returns plain values, for JSON."""
+
+    def load(self, saved: list[Any]) -> None: ...
+
+
+SECTIONS: dict[str, Section] = {}
+
+
+def dump() -> bytes:
+    return json.dumps({name: section.dump() for name, section in SECTIONS.items()}).encode()
+
+
+def load(data: bytes) -> None:
+    saved = json.loads(data)
+    for name, section in SECTIONS.items():
+        section.load(saved.get(name, []))
