@@ -139,6 +139,24 @@ def nest(
     entries: Entries, tensor_of: Callable[[Key, Record], object], frozen: Mapping[str, object]
 ) -> Any:
     """The state itself. Raises as `from_json` does."""
+    own = {key: entry for key, entry in entries.items() if not is_extra(key)}
+    return _nest(own, tensor_of, frozen)
+
+
+def nest_extra(entries: Entries, tensor_of: Callable[[Key, Record], object]) -> dict[str, Any]:
+    """What `job.steps` has kept beside the state, which may be nothing."""
+    extra = {key: entry for key, entry in entries.items() if is_extra(key)}
+    root: dict[str, dict[str, Any]] = _nest({(): Branch("dict"), **extra}, tensor_of, {})
+    return root.get(values.EXTRA, {})
+
+
+def is_extra(key: Key) -> bool:
+    return key[:1] == (values.EXTRA,)
+
+
+def _nest(
+    entries: Entries, tensor_of: Callable[[Key, Record], object], frozen: Mapping[str, object]
+) -> Any:
     children: dict[Key, list[tuple[Any, object]]] = {}
     built: Any = None
     for key, entry in reversed(entries.items()):

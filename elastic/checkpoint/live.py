@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from elastic import dtypes
 from elastic.checkpoint.numbered import Groups
 from elastic.checkpoint.ranks import Alone, Ranks
 from elastic.checkpoint.values import UnsupportedError
-from elastic.dtypes import Array, DType
+from elastic.dtypes import Array, DType, as_bytes
 from elastic.framework import FRAMEWORKS
 from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
 
 Fill = Callable[[Array], None]
+# About how many elements `Memory.sample` takes.
+SAMPLES = 32
 
 
 class Memory(Protocol):
@@ -38,6 +41,12 @@ class Memory(Protocol):
 
         Returns whether it has seen on the way that all elements are finite.
         """
+
+    def digest(self) -> bytes:
+        """A hash of all elements."""
+
+    def sample(self) -> bytes:
+        """A few elements, which are quick to get. Replicas give the same ones."""
 
     def write(self, fill: Fill) -> None:
         """`fill` gets a contiguous array."""
@@ -71,7 +80,7 @@ class Share(NamedTuple):
     # Those whose parts make up the whole.
     ranks: Sequence[int]
     # Saves the model's weights beside a path before a refusal ends the job, and says where.
-    rescue: Callable[[str], str] | None = None
+    save_whole: Callable[[str], str] | None = None
 
 
 class Fingerprint(NamedTuple):
@@ -187,6 +196,10 @@ def ranks_of_call(alone: bool) -> Ranks:
     return Alone() if alone else Frameworks().ranks()
 
 
+def sample_of(array: Array) -> bytes:
+    return array.flat[:: array.size // SAMPLES | 1].tobytes()
+
+
 def _unfold_generator(value: Any) -> Unfolded | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
@@ -218,6 +231,12 @@ class _NumPyMemory(NamedTuple):
     def copy_to(self, out: Array, address: int) -> bool:
         np.copyto(out, self.array)
         return False
+
+    def digest(self) -> bytes:
+        return xxh3_128_digest(as_bytes(self.read()))
+
+    def sample(self) -> bytes:
+        return sample_of(self.read())
 
     def write(self, fill: Fill) -> None:
         array = np.asarray(self.array)

@@ -138,15 +138,34 @@ class Matching:
         def finish_per_rank() -> object:
             if merge and saved.world_size != size:
                 merged = merge([self._make(value) for value in saved.values()], rank, size)
-                if callable(restore := getattr(live.value, "load_state_dict", None)):
-                    restore(merged)
-                elif not self._copy_in_place(merged, live.value):
-                    live.value = merged
+                live.value = self._put_merged(live.value, merged)
             elif finish:
                 live.value = finish()
             return live
 
         return finish_per_rank
+
+    def _put_merged(self, live: Any, merged: Any) -> Any:
+        """Fills `live` with what a merge function has given, and returns what takes its place."""
+        if self._frameworks.hold(live):
+            return live if self._copy_in_place(merged, live) else merged
+        if isinstance(live, dict) and isinstance(merged, dict):
+            items = {step: self._put_merged(live.get(step), new) for step, new in merged.items()}
+            live.clear()
+            dict.update(live, items)
+            return live
+        if isinstance(live, list | tuple) and isinstance(merged, list | tuple):
+            if len(live) == len(merged):
+                filled = map(self._put_merged, live, merged)
+                merged = list(filled) if isinstance(merged, list) else tuple(filled)
+            return _replace(live, merged)
+        if values.is_plain(live) or isinstance(live, dict | list | tuple):
+            return merged
+        # The function may have made a new object, such as a generator with a seed of its own.
+        state = self._frameworks.unfold(merged).state if type(merged) is type(live) else merged
+        load = getattr(live, "load_state_dict", None) or getattr(live, "set_state_dict", None)
+        (load or self._frameworks.unfold(live).restore)(state)
+        return live
 
     def _copy_in_place(self, source: object, target: object) -> bool:
         new, old = self._frameworks.hold(source), self._frameworks.hold(target)

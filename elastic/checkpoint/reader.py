@@ -34,6 +34,7 @@ class Reader:
         try:
             frozen = self._frozen.state if self._frozen else {}
             self.state: Any = entries.nest(self.index.entries, self._tensor, frozen)
+            self.extra = entries.nest_extra(self.index.entries, self._tensor)
         except index.MALFORMED as error:
             raise index.invalid(folder, error) from None
 
@@ -46,6 +47,7 @@ class Reader:
     def close(self) -> None:
         # Its tensors refer back to it, and would otherwise wait for the garbage collector.
         self.state = None
+        self.extra = {}
         self._tensors.clear()
         self.index.entries.clear()
         while self._files:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
@@ -94,6 +94,10 @@ class Extras(NamedTuple):
     frozen_keys: Container[Key] = ()
     # Empty files in its folder.
     marks: Sequence[str] = ()
+    # Saved under `values.EXTRA`.
+    state: dict[str, Any] | None = None
+    # In place of `compare_replicas`. It gets the entries, and the keys that count as replicated.
+    compare: Callable[[Entries, list[Key]], object] | None = None
 
 
 class Saving:
@@ -121,7 +125,12 @@ class Saving:
         def describe() -> Entries:
             behind.raise_unnoticed_failure()
             self._survey = Survey(
-                state, Frameworks(state), ranks.rank, ranks.size, self._extras.frozen_keys
+                state,
+                Frameworks(state),
+                rank=ranks.rank,
+                size=ranks.size,
+                frozen=self._extras.frozen_keys,
+                extra=self._extras.state,
             )
             return self._survey.shared
 
@@ -136,7 +145,9 @@ class Saving:
         tables += descriptions.of_each_rank(own for own, _ in replies)
         self._draft = Draft(target, *replies[0][1])
         self._entries, assumed = merge.merge(tables)
-        if assumed:
+        if assumed and self._extras.compare:
+            self._extras.compare(self._entries, assumed)
+        elif assumed:
             compare_replicas(agreement, self._survey, self._entries, assumed)
         merge.assign_writers(self._entries)
         self._share = merge.share_of(self._entries, ranks.rank)
@@ -211,10 +222,10 @@ def _check_has_all_parts(
     for key, share in survey.shares().items():
         name = values.shown(key)
         if is_alone:
-            rescued = f" {share.rescue(str(target))}" if share.rescue else ""
+            outcome = f" {share.save_whole(str(target))}" if share.save_whole else ""
             raise CheckpointError(
                 f"{name} is spread over {name_ranks(share.ranks)}, so alone=True would save only "
-                f"this rank's part of it. Call save on every rank, without alone.{rescued}"
+                f"this rank's part of it. Call save on every rank, without alone.{outcome}"
             )
         holders = {rank for table in tables if key in table.table for rank in table.ranks}
         if absent := [rank for rank in share.ranks if rank not in holders]:

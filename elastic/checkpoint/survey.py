@@ -22,6 +22,7 @@ class Survey:
         rank: int = 0,
         size: int = 1,
         frozen: Container[Key] = (),
+        extra: dict[str, Any] | None = None,
     ) -> None:
         """The tensors under the keys in `frozen` are kept elsewhere."""
         # Apart, since what is under a `PerRank` would make every rank's table unique.
@@ -37,6 +38,8 @@ class Survey:
         # What `state_dict` has made must outlive the survey, or its address could pass for a tie.
         self._kept: list[object] = []
         self._visit((), state, self.shared)
+        if extra:
+            self._visit((values.EXTRA,), extra, self.shared)
 
     def shares(self) -> dict[Key, Share]:
         """Finds the models and optimizers of which other ranks have more."""

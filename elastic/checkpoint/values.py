@@ -18,6 +18,8 @@ DICTS: dict[str, type[dict[Any, Any]]] = {
     "ordered_dict": OrderedDict,
     "dict": dict,
 }
+# The first step of the keys of what `job.steps` keeps beside a state. Loading a state hides them.
+EXTRA = "__elastic__"
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.bool_, np.number)
 
 

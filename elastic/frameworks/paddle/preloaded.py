@@ -2,6 +2,7 @@
 
 import numpy.random  # noqa: F401
 
+import elastic.frameworks.paddle.contents
 import elastic.frameworks.paddle.generators
 import elastic.frameworks.paddle.groups
 import elastic.frameworks.paddle.state

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 from paddle import Tensor
+from xxhash import xxh3_128_digest
 
 from elastic.checkpoint import streaming_copy
-from elastic.checkpoint.live import Fill, Glanced, Held
+from elastic.checkpoint.live import SAMPLES, Fill, Glanced, Held, sample_of
 from elastic.checkpoint.values import UnsupportedError
-from elastic.dtypes import Array, DType
+from elastic.dtypes import Array, DType, as_bytes
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.arrays import (
     FROM_PADDLE,
@@ -43,6 +44,16 @@ class _Memory(NamedTuple):
             return streaming_copy.copy(address, self.tensor.data_ptr(), out.nbytes, self.dtype)
         download(self.tensor, out)
         return not out.size
+
+    def digest(self) -> bytes:
+        return xxh3_128_digest(as_bytes(self.read()))
+
+    def sample(self) -> bytes:
+        tensor = self.tensor
+        if tensor.size > SAMPLES and tensor.is_contiguous() and not is_packed_on_host(tensor):
+            # Adjacent ones, since a device may have no kernel that picks others.
+            tensor = _compat.window(tensor, tensor.size // 2, [SAMPLES // 2])
+        return sample_of(to_numpy(on_host(tensor), self.dtype))
 
     def write(self, fill: Fill) -> None:
         if 0 in self.shape:

@@ -238,6 +238,8 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 _FSDP_PHASES = ("pre_forward", "pre_backward", "post_backward")
 HOOKS = {
     **attributes("torch:Tensor", "_backward_hooks", "_post_accumulate_grad_hooks"),
+    **attributes("torch.utils._python_dispatch", "TorchDispatchMode"),
+    **attributes("torch:ops.aten.dropout.default", "_schema.arguments"),
     **mentions("torch.nn:Module", *_HOOK_TABLES),
 }
 
@@ -257,7 +259,25 @@ FSDP_GROUPS = {
     **attributes(f"{_FSDP}._fsdp_param_group:FSDPParamGroup", *_FSDP_PHASES),
     **mentions(f"{_FSDP}._fsdp_param_group:FSDPParamGroup", "fsdp_params"),
     **mentions(f"{_FSDP}._fsdp_param:FSDPParam", "_unsharded_param"),
+    **mentions(f"{_FSDP}._fsdp_param:FSDPParam", "unsharded_accumulated_grad"),
 }
+
+
+def around_operators(run: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside it, backward included, `run(operator, arguments, keywords)` stands in for each."""
+    base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+    class Mode(base):  # type: ignore[misc]
+        def __torch_dispatch__(
+            self, operator: Any, _: Any, arguments: Any = (), keywords: Any = None
+        ) -> Any:
+            return run(operator, arguments, keywords or {})
+
+    return Mode()
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def hook_tables(module: nn.Module) -> list[Any]:
@@ -299,6 +319,13 @@ def fsdp_unsharded(group: Any) -> list[Tensor | None]:
     return [getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params]
 
 
+def has_unreduced_gradients(group: Any) -> bool:
+    """As after a backward pass with `set_requires_gradient_sync(False)`."""
+    wider = [parameter.unsharded_accumulated_grad for parameter in group.fsdp_params]
+    own = [whole.grad for whole in fsdp_unsharded(group) if whole is not None]
+    return any(gradient is not None for gradient in wider + own)
+
+
 def before_fsdp_phases(
     group: Any,
     *,
@@ -325,6 +352,9 @@ _OPTIMIZER_HOOKS = (
 )
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 OPTIMIZERS = mentions("torch.optim:Optimizer", *_OPTIMIZER_HOOKS, *_STEP_HOOKS)
+# Keys of a scheduler's state that change as it steps. We only leave them out where they are.
+SCHEDULER_POSITION = ("_step_count", "_last_lr")
+SCHEDULERS = mentions("torch.optim.lr_scheduler:LRScheduler", *SCHEDULER_POSITION)
 SCALER = mentions("torch.amp:GradScaler", "_unscale_grads_", "_step_supports_amp_scaling")
 
 
@@ -504,7 +534,7 @@ FEATURES: dict[str, tuple[Probes, ...]] = {
 }
 PROBES: Probes = {
     name: probe
-    for tables in (*FEATURES.values(), (WRAPPED_MODULES, OPTIONAL))
+    for tables in (*FEATURES.values(), (WRAPPED_MODULES, SCHEDULERS, OPTIONAL))
     for table in tables
     for name, probe in table.items()
 }

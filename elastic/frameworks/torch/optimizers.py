@@ -26,7 +26,7 @@ MOMENTS = {
 # Which of these a group has tells one kind of optimizer from another.
 _TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "beta2_decay", "ns_steps"}
 # How a step is computed, which suits the device and not the training.
-_OF_THIS_PROCESS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+OF_THIS_PROCESS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # What an optimizer keeps in its `state` under keys that are not parameters.
 _OTHER = "other_state"
 
@@ -179,7 +179,7 @@ class Saved(SavedOptimizer):
                     if isinstance(held := group.get(key), torch.Tensor):
                         is_shared = sum(other.get(key) is held for other in groups) > 1
                         group[key] = (held.clone() if is_shared else held).fill_(float(value))
-                    elif key not in (*_OF_THIS_PROCESS, RATE):
+                    elif key not in (*OF_THIS_PROCESS, RATE):
                         group[key] = value
 
         return restore

@@ -2,6 +2,7 @@
 
 import torch.distributed.fsdp  # noqa: F401
 
+import elastic.frameworks.torch.contents
 import elastic.frameworks.torch.generators
 import elastic.frameworks.torch.groups
 import elastic.frameworks.torch.process_group

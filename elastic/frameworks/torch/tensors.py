@@ -12,7 +12,7 @@ import torch
 from xxhash import xxh3_128
 
 from elastic.checkpoint import streaming_copy
-from elastic.checkpoint.live import Fill, Fingerprint, Glanced, Held
+from elastic.checkpoint.live import SAMPLES, Fill, Fingerprint, Glanced, Held
 from elastic.checkpoint.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.frameworks.torch import _compat
@@ -26,7 +26,6 @@ from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 
-_SAMPLES = 32
 # Of the table as which a device sums a tensor's bits, by rows and by columns.
 _DIGEST_COLUMNS = 4096
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -65,6 +64,9 @@ class _Memory:
             for sums in sums_of_bits(self.tensor):
                 digest.update(as_bytes(sums.cpu().numpy()))
         return digest.digest()
+
+    def sample(self) -> bytes:
+        return _some_elements(self.tensor, self.dtype) if self.tensor.numel() else b""
 
     def write(self, fill: Fill) -> None:
         tensor = self.tensor.detach()
@@ -120,7 +122,7 @@ def sums_of_bits(tensor: torch.Tensor) -> list[torch.Tensor]:
 def _some_elements(tensor: torch.Tensor, dtype: DType) -> bytes:
     if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
         return _sampling_view(address, tensor.numel(), dtype.size).tobytes()
-    some = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1]
+    some = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLES | 1]
     return some.cpu().contiguous().view(torch.uint8).numpy().tobytes()
 
 
@@ -128,7 +130,7 @@ def _some_elements(tensor: torch.Tensor, dtype: DType) -> bytes:
 def _sampling_view(address: int, length: int, width: int) -> Array:
     """It owns no memory, so read it only while a tensor is there."""
     memory = memoryview((ctypes.c_char * (length * width)).from_address(address))
-    return np.frombuffer(memory, f"V{width}")[:: length // _SAMPLES | 1]
+    return np.frombuffer(memory, f"V{width}")[:: length // SAMPLES | 1]
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -147,7 +147,7 @@ class Boundaries:
             state,
             agreement=agreement,
             generators=Generators(team.device),
-            first_digests=team.first_digests,
+            own_digests=team.own_digests,
             is_newest=False,
         )
         name = boundary.snapshot if ahead.progress.run == team.run else None

@@ -24,6 +24,8 @@ class Glance:
         # Not among `tensors`.
         self.frozen: dict[Key, object] = {}
         self.fingerprints: dict[Key, Fingerprint] = {}
+        # What is kept beside the state.
+        self.extra: dict[str, Any] = {}
         self.state, self._rank, self._size = state, rank, size
         self._is_in_model = self._is_own = False
         self._frameworks = Frameworks(state)
@@ -35,8 +37,20 @@ class Glance:
             raise
         self.seconds = time.monotonic() - began
 
+    def add_extra(self, extra: dict[str, Any]) -> None:
+        self.extra |= extra
+        self.structure += extra
+        self._visit([(values.EXTRA, name) for name in extra], extra.values())
+
     def survey(self) -> Survey:
-        return Survey(self.state, Frameworks(self.state), self._rank, self._size, self.frozen)
+        return Survey(
+            self.state,
+            Frameworks(self.state),
+            rank=self._rank,
+            size=self._size,
+            frozen=self.frozen,
+            extra=self.extra,
+        )
 
     def _visit(self, keys: Iterable[Key], found: Iterable[Any]) -> None:
         """Many at once, since a call for each tensor would be much of a snapshot's pause."""

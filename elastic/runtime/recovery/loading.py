@@ -12,8 +12,10 @@ from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.values import Key
 from elastic.phrases import count
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.recovery.extra_state import this_extra_state
 from elastic.runtime.recovery.folder import Stored
 from elastic.runtime.recovery.generators import Generators
+from elastic.runtime.recovery.settings import Origin
 from elastic.runtime.recovery.snapshot import Snapshot
 
 
@@ -24,15 +26,57 @@ def load_into(
     name: str,
     agreement: Agreement,
     generators: Generators,
-    first_digests: dict[str, int],
+    own_digests: dict[str, int],
+    is_newest: bool = True,
 ) -> None:
-    """Loads the state in place, and the global generators. Messages call the source `name`."""
+    """Loads the state in place, what is kept beside it, and the global generators.
 
+    Messages call the source `name`. Unless it `is_newest`, a later state is loaded after it.
+    """
+    extra_state, extra = this_extra_state(), source.extra
+    with extra_state.with_added_parameters(state, extra):
+        _load_state(
+            state,
+            source,
+            name=name,
+            agreement=agreement,
+            generators=generators,
+            own_digests=own_digests,
+        )
+    origin = Origin(
+        name,
+        size=source.world_size,
+        size_now=agreement.size,
+        is_this_launch=source.progress.run == extra_state.run,
+        is_newest=is_newest,
+    )
+
+    def restore_extra() -> str | None:
+        try:
+            extra_state.restore(state, extra, origin, agreement.rank)
+        except TrainingError as refusal:
+            return str(refusal)
+        return None
+
+    refusals = agreement.gather(restore_extra) if extra else [restore_extra()]
+    if refusal := next(filter(None, refusals), None):
+        raise TrainingError(refusal)
+
+
+def _load_state(
+    state: object,
+    source: Snapshot | Stored,
+    *,
+    name: str,
+    agreement: Agreement,
+    generators: Generators,
+    own_digests: dict[str, int],
+) -> None:
     def restore_generators() -> None:
         if own := source.generators(agreement.rank):
             generators.load(own)
         elif other := next(filter(None, map(source.generators, range(source.world_size))), b""):
-            generators.adopt(other, first_digests, source.progress.step)
+            generators.adopt(other, own_digests, source.progress.step)
 
     is_far = isinstance(source, Stored) and not source.reader.folder.renames
     load = partial(load_state, agreement, name, lambda: (source.state, None), state)

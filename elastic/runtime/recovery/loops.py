@@ -252,7 +252,7 @@ class Loops:
                     name=name,
                     agreement=agreement,
                     generators=Generators(team.device),
-                    first_digests=team.first_digests,
+                    own_digests=team.own_digests,
                 )
 
         run = team.run if team.has_trained else None

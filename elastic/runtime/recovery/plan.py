@@ -67,11 +67,19 @@ class Plan:
         table, teams, nodes, peers, *rest = json.loads(data)
         return cls(entries.from_json(table), teams, nodes, [Contact(*it) for it in peers], *rest)
 
+    def with_entries(self, table: Entries) -> "Plan":
+        return Plan(table, self.teams, self.nodes, self.peers, self.leaving, self._replicas)
+
     @cached_property
     def text(self) -> bytes:
         fields = self.teams, self.nodes, self.peers, self.leaving, self._replicas
         text = json.dumps([entries.to_json(self.entries), *fields], separators=(",", ":")).encode()
         return text + b" " * (-len(text) % _ALIGNMENT)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the whole state's tensors, each counted once."""
+        return sum(record.nbytes for record in self.tensors.values())
 
     def receivers(self, node: int) -> list[Contact]:
         staying = self._staying

@@ -129,6 +129,10 @@ class Snapshot:
             self.entries, lambda key, _: self.tensors[key], self.base.state if self.base else {}
         )
 
+    @property
+    def extra(self) -> dict[str, Any]:
+        return entries.nest_extra(self.entries, lambda key, _: self.tensors[key])
+
     def generators(self, rank: int) -> bytes | None:
         if rank in self._generators:
             return self._generators[rank]

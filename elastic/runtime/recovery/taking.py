@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Future
 from functools import partial
 
@@ -22,6 +22,7 @@ from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.line import Line
 from elastic.runtime.recovery.parts import Contact, Label, Name, Progress
 from elastic.runtime.recovery.plan import Plan
+from elastic.runtime.recovery.replicas import ReplicaCheck, Replicas, from_first_rank
 
 
 class _Buffer:
@@ -39,6 +40,7 @@ class _Buffer:
 
 class Taker:
     plan: Plan
+    _assumed: Replicas
 
     def __init__(
         self, line: Line, rank: int, nodes: list[int], peers: list[Contact], guard: Guard | None
@@ -63,17 +65,27 @@ class Taker:
             tensors[key].identity() == tensors[first].identity() for key, first in self._ties
         )
 
-    def agree(self, glance: Glance, agreement: Agreement, is_leaving: bool, replicas: int) -> None:
-        """Every rank calls it."""
+    def agree(
+        self,
+        glance: Glance,
+        agreement: Agreement,
+        is_leaving: bool,
+        replicas: int,
+        *,
+        compared: Container[Key] = (),
+    ) -> None:
+        """Every rank calls it. The first time it compares the values that are not `compared`."""
         survey = glance.survey()
         # A value that has since come to differ must not cost a hand-over. The lowest rank's counts.
-        shared = survey.shared if self._structure is None else _without_values(survey.shared)
+        is_first = self._structure is None
+        shared = _without_values(survey.shared, compared if is_first else survey.shared)
         teams, tables = descriptions.exchange(agreement, lambda: shared)
         replies = agreement.gather(lambda: (survey.own and entries.to_json(survey.own), is_leaving))
         apart = descriptions.of_each_rank(own for own, _ in replies)
         merged, assumed = merge.merge(tables + apart)
-        if assumed and self._structure is None:
+        if assumed and is_first and not self._guard:
             compare_replicas(agreement, survey, merged, assumed)
+        self._assumed = Replicas(merged, assumed, self._rank)
         leaving = {self._nodes[rank] for rank, (_, leaves) in enumerate(replies) if leaves}
         teams = [*teams, *(list(it.ranks) for it in apart)] if self._guard else []
         self.plan = Plan(merged, teams, self._nodes, self._peers, sorted(leaving), replicas)
@@ -82,6 +94,13 @@ class Taker:
         own = (survey.shared | survey.own).items()
         self._ties = [(key, it.tied) for key, it in own if isinstance(it, Record) and it.tied]
         self._numbers = {key: number for number, key in enumerate(merged)}
+
+    def compare(self, glance: Glance, check: ReplicaCheck, *, hash_all: bool) -> None:
+        """Before `take`, so that replicas which differ are not mixed. Every rank calls it."""
+        if keys := check.compare(glance, self._assumed, hash_all=hash_all):
+            self.plan = self.plan.with_entries(from_first_rank(self.plan.entries, keys))
+            others = [key for key in self._assumed.keys if key not in keys]
+            self._assumed = Replicas(self.plan.entries, others, self._rank)
 
     def take(
         self,
@@ -162,9 +181,10 @@ class Taker:
         return runs
 
 
-def _without_values(table: Entries) -> Entries:
+def _without_values(table: Entries, keys: Container[Key]) -> Entries:
     """Each rank's part holds them anyway."""
-    return {
-        key: Value(None) if isinstance(entry, Value) and entry.kind == "value" else entry
+    return table | {
+        key: Value(None)
         for key, entry in table.items()
+        if isinstance(entry, Value) and entry.kind == "value" and key in keys
     }

@@ -59,8 +59,9 @@ class Team:
         mine = mine if self._speaks else {"id": self._own_id}
         if "inventory" in mine and mine.get("dialect") == DIALECT:
             mine["inventory"] = Inventory.read(mine["inventory"]).packed()
+        digests = Generators(self.device).digests()
         if self.rank == 0:
-            mine["digests"] = Generators(self.device).digests()
+            mine["digests"] = digests
         everyone = self.agreement("begin the loop").gather(lambda: mine)
         speakers = [it for it in everyone if "policy" in it]
 
@@ -70,7 +71,8 @@ class Team:
                 "Install one on all nodes, and start the job again."
             )
         self.run: str = speakers[0]["run"]
-        self.first_digests: dict[str, int] = speakers[0]["digests"]
+        # Of the generators that the script has seeded unlike rank 0's.
+        self.own_digests = dict(digests.items() - speakers[0]["digests"].items())
         # Nodes may have been started with different flags, and must act alike.
         policies = [Policy(**it["policy"]) for it in speakers]
         self.policy = next((it for it in policies if it.directory), policies[0])

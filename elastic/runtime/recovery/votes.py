@@ -17,6 +17,8 @@ class Votes(NamedTuple):
     short: float = 0
     # The state has another structure than the plan.
     changed: float = 0
+    # It has gradients that no optimizer has stepped with yet.
+    gradients: float = 0
     # It has frozen weights, they are not what they were, and the last snapshot is not finite.
     frozen: float = 0
     thawed: float = 0
@@ -29,6 +31,9 @@ class Votes(NamedTuple):
     # A checkpoint is being written, and the time for the next has come.
     saving: float = 0
     overdue: float = 0
+    # Rank 0's: the pending checkpoints that are in the folder, and that another job has taken it.
+    arrived: float = 0
+    displaced: float = 0
     # In seconds. A meeting's is negative, since the rank that came last has not waited.
     step_time: float = 0
     snapshot_cost: float = 0

@@ -1,0 +1,125 @@
+"""What a script's objects have beyond their state dicts comes through a restart."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import elastic
+from tests.learning import EVERY_STEP, FOLDER, learner
+
+HABITS = str(Path(__file__).with_name("state_habits.py"))
+RESTARTS = ("--max-restarts", 1, *EVERY_STEP, *FOLDER)
+
+
+def newest(cluster):
+    return max((cluster.folder / "saved").glob("step-*"))
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+@pytest.mark.long_except("torch")
+def test_gradients_thawed_layers_and_added_groups_outlast_a_kill_and_a_resize(cluster, framework):
+    sharded = ("--mesh", "sharding=auto", *RESTARTS, HABITS, framework)
+
+    killed = cluster.run("--nproc-per-node", 2, *sharded, 10, 7)
+    index = json.loads((newest(cluster) / "index.json").read_text())
+    resized = cluster.run("--nproc-per-node", 3, *sharded, 16, -1)
+
+    assert killed.stdout.count("wrong: []") == 2 and resized.stdout.count("wrong: []") == 3
+    keys = [row["key"] for row in index["entries"]]
+    copied = [key[2] for key in keys if key[:2] == ["__elastic__", "pending"] and len(key) > 2]
+    # A layer that is in no optimizer is never stepped, so its gradient is pending too.
+    assert copied and all(name.startswith(("accumulates", "adds_group")) for name in copied)
+    assert all(", " in key for key in elastic.checkpoint.load(newest(cluster)))
+
+
+AVERAGE = {
+    "settings": "total = 12",
+    "before": "state['average'] = {'a': np.zeros(50), 'b': np.zeros(60)}; state['best'] = 0",
+    "early": """
+if rank == 0 and index >= 2:
+    for array in state['average'].values():
+        array[index] = index
+    state['best'] = index
+if at(1, 7):
+    die()
+""",
+}
+
+
+def test_what_only_rank_0_changes_is_kept_as_rank_0_has_it(cluster):
+    cluster.run("--nproc-per-node", 2, *RESTARTS, *learner(**AVERAGE))
+
+    saved = elastic.checkpoint.load(newest(cluster))
+    assert saved["best"] == 11
+    for array in saved["average"].values():
+        assert array[:13].tolist() == [0, 0, *range(2, 12), 0]
+
+
+def test_a_tensor_that_the_ranks_come_to_change_differently_is_refused(cluster):
+    before, late = "state['seen'] = np.zeros(9000)", "state['seen'][77] += (rank + 1) * (index > 3)"
+
+    node = cluster.run("--nproc-per-node", 2, *RESTARTS, *learner(before=before, late=late), code=1)
+
+    assert "seen differs between ranks 0 and 1" in node.stderr
+    assert not elastic.checkpoint.load(newest(cluster))["seen"].any()
+
+
+def test_generators_in_per_rank_go_on_on_another_size(cluster):
+    hooks = {
+        "before": """
+import elastic
+numpy, others = np.random.default_rng(rank), {'python': random.Random(rank)}
+merge = lambda saved, rank, size: saved[rank % len(saved)]
+state |= {'own': elastic.PerRank(numpy, merge), 'others': elastic.PerRank(others, merge)}
+python = others['python']
+""",
+        "late": "rank or print('drew', numpy.integers(10**6), python.randrange(10**6))",
+    }
+
+    cluster.run(*FOLDER, *learner(settings="total = 3", **hooks))
+    node = cluster.run("--nproc-per-node", 2, *FOLDER, *learner(settings="total = 4", **hooks))
+
+    numpy, python = np.random.default_rng(0), random.Random(0)
+    draws = [(numpy.integers(10**6), python.randrange(10**6)) for _ in range(4)]
+    assert "drew {} {}\n".format(*draws[3]) in node.stdout
+
+
+TUNED = """
+import os, signal, sys
+import torch
+import elastic
+
+job = elastic.init()
+total, rate, frozen = int(sys.argv[1]), eval(sys.argv[2]), sys.argv[3]
+model = torch.nn.ModuleDict({name: torch.nn.Linear(1, 1) for name in "abc"})
+for parameter in model.parameters():
+    torch.nn.init.zeros_(parameter)
+for name in frozen:
+    model[name].requires_grad_(False)
+optimizer = torch.optim.SGD(model.parameters(), rate)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+for step in job.steps(total, {"model": model, "optimizer": optimizer, "scheduler": scheduler}):
+    if step.index == 1:
+        model["a"].requires_grad_()
+    trained = [name for name in model if model[name].weight.requires_grad]
+    print("step", step.index, "rate", optimizer.param_groups[0]["lr"], "trains", *trained)
+    optimizer.step()
+    scheduler.step()
+"""
+
+
+@pytest.mark.long
+def test_an_edit_between_launches_is_obeyed_unless_the_size_has_changed_too(cluster):
+    script = (*FOLDER, cluster.write("train.py", TUNED))
+    cluster.run(*script, 3, 8, "ab")
+
+    refused = cluster.run("--nproc-per-node", 2, *script, 5, 4, "ab", code=1)
+    edited = cluster.run(*script, 5, 4, "ac")
+    resized = cluster.run("--nproc-per-node", 2, *script, 7, 4, "ac")
+
+    assert "optimizer/0/lr was 8 and is now 4" in refused.stderr and not refused.stdout
+    assert "step 3 rate 2.0 trains a b\n" in edited.stdout
+    assert "step 6 rate 0.5 trains a b\n" in resized.stdout
