@@ -170,6 +170,8 @@ class Cluster:
             "TMPDIR": str(self.temporary),
             "TORCHINDUCTOR_CACHE_DIR": str(self._own / "inductor"),
             "GLOO_SOCKET_IFNAME": "lo",
+            # Hundreds of jobs end unfinished here. The tests of rescues turn it on.
+            "ELASTIC_RESCUE_DIR": "off",
         }
         # Whatever a launcher leaves behind becomes our child, and is found.
         descendants.adopt_orphans()

@@ -207,11 +207,11 @@ def _variables():
     yield from (f"variable {name}" for name in asked.names if OUR_VARIABLE.fullmatch(name))
 
 
-def _run(program, *words, folder=None):
+def _run(program, *words, folder=None, code=0):
     command = [Path(sys.executable).with_name(program), *words]
     options = {"capture_output": True, "text": True, "timeout": DEADLINE}
     done = subprocess.run(command, cwd=folder, env=_GIVEN, **options)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == code, done.stderr
     return done.stdout
 
 
@@ -225,6 +225,7 @@ def _a_job():
         Path(folder, "loop.py").write_text(_LOOP)
         words = ["--max-restarts=1", "--events=events", "--checkpoint-dir=saved", "loop.py"]
         _run("elastic-run", *words, folder=folder)
+        _run("elastic-run", "--events=events", "--rescue-dir=.", "loop.py", folder=folder, code=1)
         events = read_events(Path(folder, "events"))
         for path in Path(folder).glob("logs/*/generation_2/rank_1/*.log"):
             yield f"log generation_N/rank_R/ {path.name}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import secrets
 import shutil
@@ -18,7 +19,20 @@ ReadAt = Callable[[memoryview, int], int]
 
 _WRITE_BEHIND = 16 << 20
 _START_WRITING = 2
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_WRITE_AND_WAIT = 7
+_UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP, errno.EPERM)
+_sync_file_range = getattr(ctypes.CDLL(None, use_errno=True), "sync_file_range", None)
+_progress_watchers: list[Callable[[], None]] = []
+
+
+def watch_progress(watcher: Callable[[], None]) -> None:
+    """Has it called, on any thread, whenever storage has done something for this process."""
+    _progress_watchers.append(watcher)
+
+
+def note_progress() -> None:
+    for watcher in _progress_watchers:
+        watcher()
 
 
 class Place:
@@ -35,6 +49,8 @@ class Place:
 
     def __truediv__(self, name: str) -> "Place":
         """`name` may come from a file that we do not trust."""
+        # Every walk through a folder comes here between one request and the next.
+        note_progress()
         if name in ("", ".", "..") or "/" in name or "\0" in name:
             raise CheckpointError(f"{self} names {name!r}, which is not a file of that folder.")
         return self._at(os.path.join(self.path, name))
@@ -60,6 +76,11 @@ class Place:
 
     def size(self) -> int:
         return os.stat(self.path).st_size
+
+    def version(self) -> str:
+        """Changes when the file is written or touched."""
+        status = os.lstat(self.path)
+        return f"{status.st_ino}/{status.st_mtime_ns}"
 
     def names(self) -> list[str]:
         """Of what is in it, which is nothing if it does not exist."""
@@ -100,6 +121,7 @@ class Place:
             def write(data: bytes | memoryview) -> None:
                 nonlocal started, written
                 written += file.write(data)
+                note_progress()
                 ready = written - written % _WRITE_BEHIND
                 # The disk would otherwise be idle until the fsync.
                 if ready > started and _sync_file_range:
@@ -109,7 +131,10 @@ class Place:
 
             yield write
             file.flush()
+            if _progress_watchers:
+                _await_in_parts(file.fileno(), started)
             os.fsync(file.fileno())
+            note_progress()
 
     def replace_with(self, data: bytes) -> None:
         """At once, and durably."""
@@ -170,6 +195,9 @@ class _RemotePlace(Place):
     def size(self) -> int:
         return int(self._ask("size"))
 
+    def version(self) -> str:
+        return str(self._ask("ukey"))
+
     def names(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
             paths = {path.rstrip("/") for path in self._ask("ls", detail=False)} - {self.path}
@@ -198,7 +226,13 @@ class _RemotePlace(Place):
     @contextlib.contextmanager
     def writing(self) -> Iterator[Write]:
         with self._errors(), self._filesystem.open(self.path, "wb") as file:
-            yield file.write
+
+            def write(data: bytes | memoryview) -> None:
+                file.write(data)
+                note_progress()
+
+            yield write
+        note_progress()
 
     def replace_with(self, data: bytes) -> None:
         self._ask("pipe_file", data)
@@ -239,6 +273,19 @@ class _RemotePlace(Place):
             raise
         except Exception as error:
             raise OSError(0, f"{type(error).__name__}: {error}", str(self)) from error
+
+
+def _await_in_parts(fd: int, size: int) -> None:
+    """Waits for the disk part by part, since one `fsync` of gigabytes looks like a hang."""
+    if _sync_file_range is None:
+        return
+    for start in range(0, size, _WRITE_BEHIND):
+        span = map(ctypes.c_int64, (start, _WRITE_BEHIND))
+        has_failed = _sync_file_range(fd, *span, _WRITE_AND_WAIT) != 0
+        # The kernel reports a failed write only once, so `fsync` would not.
+        if has_failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+            raise OSError(code, os.strerror(code))
+        note_progress()
 
 
 def place(location: "str | os.PathLike[str]") -> Place:

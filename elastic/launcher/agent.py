@@ -10,7 +10,7 @@ import socket
 import time
 from collections.abc import Coroutine
 
-from elastic.launcher import descendants
+from elastic.launcher.background import off_loop
 from elastic.launcher.config import Config
 from elastic.launcher.console import Console
 from elastic.launcher.environment import gloo_interface
@@ -45,6 +45,7 @@ from elastic.rendezvous.messages import (
     Outcome,
     Progress,
     Proposal,
+    SnapshotHolder,
     Urgency,
 )
 from elastic.rendezvous.participant import Action, Launch, Participant
@@ -122,10 +123,8 @@ class Agent:
             if self._group:
                 self._group.close()
             self._watchdog.close()
-            if trouble := await self._depot.close():
-                self._console.say(f"the last checkpoint is missing: {trouble}")
-            descendants.kill_descendants(os.getpid())
-            descendants.reap_children()
+            trouble = await self._depot.close(self._outcome)
+            await self._processes.kill_the_rest()
         if trouble and code == ExitCode.FINISHED:
             raise BrokenNodeError("the job has finished, but --checkpoint-dir lacks its last step.")
         if code == ExitCode.FINISHED:
@@ -156,6 +155,17 @@ class Agent:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(deadline - time.monotonic(), 3600)):
                     await self._changed.wait()
+
+    @property
+    def _outcome(self) -> Outcome | None:
+        if self._participant.finished_last:
+            return Outcome.FINISHED
+        record = self._participant.record
+        return record.outcome if record else None
+
+    @property
+    def was_told_to_stop(self) -> bool:
+        return self._stop_signal is not None
 
     @property
     def _tasks(self) -> tuple[asyncio.Task[None], ...]:
@@ -255,12 +265,18 @@ class Agent:
         if stopped or group.progress is Progress.ALL_SUCCEEDED:
             self._narrator.workers_ended()
         by_keeper = self._processes.killed_workers_of(group.generation.ticket)
+        self._advertise_snapshots()
         self._participant.report(group.progress, () if by_keeper else group.failures, stopped)
+
+    def _advertise_snapshots(self) -> None:
+        """A later generation may have no member that knows of this node."""
+        if self._depot.shelf.labels():
+            self._participant.holds_snapshots(SnapshotHolder(*self._depot.contact))
 
     async def _interface(self, address: str) -> str | None:
         if address not in self._interfaces:
             environ = self._config.environment
-            self._interfaces[address] = await asyncio.to_thread(gloo_interface, address, environ)
+            self._interfaces[address] = await off_loop(gloo_interface, address, environ)
         return self._interfaces[address]
 
     # What the agent hears
@@ -305,6 +321,7 @@ class Agent:
             self._watchdog.snapshot_committed(step, taken)
         if not self._participant.status.has_snapshot:
             self._participant.kept_state()
+            self._advertise_snapshots()
             self._changed.set()
 
     def _on_workers(self) -> None:
@@ -322,6 +339,7 @@ class Agent:
             self._leave(number, number.name)
         elif number == signal.SIGINT:
             self._depot.hurry()
+            self._processes.stop_waiting_in(0)
             self._kill_workers()
         self._changed.set()
 
@@ -342,6 +360,8 @@ class Agent:
     def _leave(self, stop_signal: int, why: str) -> None:
         self._stop_signal = stop_signal
         self._depot.leave()
+        # The other half may be needed for a checkpoint.
+        self._processes.stop_waiting_in(self._config.shutdown_timeout / 2)
         self._participant.leave(why)
         self._client.publish(self._participant.status)
         self._narrator.leaving(why)

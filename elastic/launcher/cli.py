@@ -61,7 +61,9 @@ async def _launch(config: "Config", relay: int | None, signal_file: int | None) 
     import asyncio
 
     from elastic.launcher.console import Console
+    from elastic.launcher.snapshots.scribe_process import stall_limit
 
+    agent = None
     console = Console(relay)
     if config.warning:
         console.say(config.warning)
@@ -73,7 +75,8 @@ async def _launch(config: "Config", relay: int | None, signal_file: int | None) 
         else:
             from elastic.launcher.agent import Agent
 
-            code = await Agent(config, console, signal_file).run()
+            agent = Agent(config, console, signal_file)
+            code = await agent.run()
     except Exception as error:
         message, code = _explain(error)
         console.say(message, _PREFIX)
@@ -81,7 +84,11 @@ async def _launch(config: "Config", relay: int | None, signal_file: int | None) 
     if code <= 128:
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
         asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
-    await console.flush(patience=2.0 if code > 128 else 600.0)
+    if code > 128 or (agent and agent.was_told_to_stop):
+        await console.flush(patience=2.0, patience_with_files=2.0)
+    else:
+        limit = stall_limit(config.shutdown_timeout)
+        await console.flush(patience=600.0, patience_with_files=limit)
     return int(code)
 
 

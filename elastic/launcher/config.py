@@ -17,6 +17,7 @@ from elastic.launcher.errors import UsageError
 from elastic.launcher.hang_limits import read_hang_timeout
 from elastic.launcher.meeting import Meeting, is_static, read_meeting
 from elastic.launcher.paddle_config import PaddleConfig, read_workers
+from elastic.launcher.rescue_config import read_rescue_roots
 from elastic.mesh import MeshError, MeshSpec
 from elastic.rendezvous.admission import MAX_NODES
 from elastic.rendezvous.endpoint import split_host_and_port
@@ -71,6 +72,8 @@ class Config:
     # None if it is to be learned, and infinite if it is off.
     hang_timeout: float | None
     recovery: Policy
+    # Where a rescue checkpoint may go, the best first. Empty with `--rescue-dir off`.
+    rescue_roots: tuple[str, ...]
     logs: LogConfig
     events: str | None
     # None unless the workers may use Paddle.
@@ -133,6 +136,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
         abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
         hang_timeout=read_hang_timeout(flags.hang_timeout),
         recovery=_read_recovery(flags, environ),
+        rescue_roots=read_rescue_roots(flags.rescue_dir, environ),
         logs=_read_logs(flags, environ, workers),
         events=flags.events or None,
         paddle=paddle,
@@ -156,14 +160,15 @@ def _refuse_unsupported(flags: argparse.Namespace) -> None:
 def _read_spec(
     flags: argparse.Namespace, conf: RendezvousConf, workers: int, local_nodes: int | None
 ) -> JobSpec:
-    least, most = values.node_range(str(local_nodes or 1) if flags.nnodes is None else flags.nnodes)
+    size = values.job_size(str(local_nodes or 1) if flags.nnodes is None else flags.nnodes)
+    least, most = size.min_nodes, size.max_nodes
     try:
         mesh = MeshSpec.parse("dp=auto" if flags.mesh is None else flags.mesh)
     except MeshError as error:
         raise UsageError(str(error)) from None
     try:
         if not flags.uneven_nodes:
-            mesh.check_fits(least, most, workers)
+            mesh.check_fits(least, most, workers, only=size.node_counts)
     except MeshError as error:
         hint = " If nodes differ in their number of workers, add --uneven-nodes." * (most > 1)
         raise UsageError(f"{error}{hint}") from None
@@ -178,7 +183,13 @@ def _read_spec(
     if most == 1 and local_nodes is None:
         settings["heartbeat_timeout"] = _A_YEAR
     grow_interval = math.inf if grow == "never" else values.duration("--grow-interval", grow)
-    return JobSpec(least, most, str(mesh), max_restarts, grow_interval, **settings)
+    return JobSpec(
+        **vars(size),
+        mesh=str(mesh),
+        max_restarts=max_restarts,
+        grow_interval=grow_interval,
+        **settings,
+    )
 
 
 def _read_recovery(flags: argparse.Namespace, environ: Mapping[str, str]) -> Policy:

@@ -89,23 +89,28 @@ class Console:
     def say_from_job(self, text: str) -> None:
         self._loop.call_soon_threadsafe(self.say, text)
 
-    async def flush(self, patience: float) -> None:
-        """Gives up on a reader that takes nothing for `patience` seconds."""
-        drained = asyncio.Event()
-        self.when_drained(drained.set)
-        progress = -1
-        while not drained.is_set() and progress != (progress := self._backlog):
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(drained.wait(), patience)
-        if drained.is_set():
-            if self._backlog:
-                await self.flush(patience)
-        elif select.select([], [2], [], 0)[1]:
-            lost = f"up to {self._backlog:,} bytes of output are lost"
+    async def flush(self, patience: float, patience_with_files: float) -> None:
+        """Gives up on a reader, and on files, that take nothing for so many seconds."""
+        if not await self._drain(self._files, patience_with_files):
+            stalled = f"their storage took nothing for {seconds(patience_with_files)}"
+            self.say(f"the log and event files are incomplete: {stalled}.", "elastic-run: ")
+        if not await self._drain(self._screen, patience) and select.select([], [2], [], 0)[1]:
+            lost = f"up to {self._screen.queued - self._screen.done:,} bytes of output are lost"
             with contextlib.suppress(OSError):
                 os.write(
                     2, f"elastic-run: {lost}: none was taken for {seconds(patience)}.\n".encode()
                 )
+
+    async def _drain(self, lane: _Lane, patience: float) -> bool:
+        """Returns whether the lane has done its jobs, and not stood still for that long."""
+        drained = asyncio.Event()
+        lane.submit(lambda: self._loop.call_soon_threadsafe(drained.set))
+        done = -1
+        while not drained.is_set() and lane.done != done:
+            done = lane.done
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(drained.wait(), patience)
+        return drained.is_set()
 
     def _write(self, fd: int, data: bytes) -> None:
         if data:

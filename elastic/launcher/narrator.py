@@ -1,7 +1,7 @@
 """What a launcher tells its user about the job. It is quiet until something happens."""
 
-import contextlib
 import json
+from pathlib import Path
 
 from elastic.launcher.config import Config
 from elastic.launcher.console import Console
@@ -135,8 +135,8 @@ class Narrator:
                 "timestamp": str(int(self._failure.time)),
             }
             message = {"message": cause, "extraInfo": details, "errorCode": self._failure.exit_code}
-            with contextlib.suppress(OSError), open(path, "w", encoding="utf-8") as file:
-                json.dump({"message": message}, file)
+            text = json.dumps({"message": message})
+            self._console.submit(lambda: Path(path).write_text(text, encoding="utf-8"))
 
     def _announce(self, generation: Generation, first: bool) -> None:
         config = self._config

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import select
 import shutil
@@ -11,11 +12,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from elastic.launcher import descendants, forkserver, spawner
+from elastic.launcher.background import off_loop
 from elastic.launcher.child_output import OutputTail
 from elastic.launcher.config import Config
 from elastic.launcher.endings import Ending
@@ -31,6 +35,10 @@ ANSWER_TIMEOUT = 60.0
 WARM_UP_TIMEOUT = 600.0
 # From the closing of a process's channel until its exit code is known.
 _EXIT_TIMEOUT = 1.0
+# For processes to die, even once the launcher is out of time.
+_LEAST_WAIT = 2.0
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -161,6 +169,7 @@ class Processes:
         # Has its result if the fork server dies, and is cancelled once that one is not wanted.
         self._server_death: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._plan: ImportPlan | None = None
+        self._stop_waiting_at = math.inf
         self._standbys = self._make_standbys([])
 
         # Should the keeper be the one that is killed, the agent cleans up after it.
@@ -196,12 +205,13 @@ class Processes:
     async def warm_up(self) -> None:
         """Have a fork server that fits the script as it is now. No worker may be running."""
         died = self._server is not None and not self._server.alive
-        if self._config.warm and (died or not self._plan or self._plan.sources_changed()):
+        plan = self._plan
+        if self._config.warm and (died or not plan or await off_loop(plan.sources_changed)):
             await self._follow_plan(died)
         await self._standbys.fill()
 
     async def _follow_plan(self, died: bool) -> None:
-        plan = await asyncio.to_thread(plan_imports, self._config.command, self._environment)
+        plan = await off_loop(plan_imports, self._config.command, self._environment)
         if died:
             await self._hear_of_server_death()
         if died or plan != self._plan:
@@ -273,9 +283,7 @@ class Processes:
     async def sweep(self) -> None:
         """Kill everything but the fork server and the standbys."""
         spare = {self._server_pid, *self._standbys.pids}
-        stuck = await asyncio.to_thread(
-            descendants.kill_descendants, self._keeper_process.pid, spare
-        )
+        stuck = await self._outwait(descendants.kill_descendants, self._keeper_process.pid, spare)
         if stuck:
             raise BrokenNodeError(
                 f"SIGKILL did not end process {listed(stuck)}, which is probably stuck in a "
@@ -288,9 +296,29 @@ class Processes:
         if self._server is not None:
             self._server.close()
         self._keeper.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(self._keeper_process.wait, descendants.KILL_TIMEOUT + 5)
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        await self._outwait(self._keeper_process.wait)
+        await self._outwait(functools.partial(shutil.rmtree, self.scratch, ignore_errors=True))
+
+    async def kill_the_rest(self) -> None:
+        """Kills whatever is still below the launcher."""
+        await self._outwait(descendants.kill_descendants, os.getpid())
+        descendants.reap_children()
+
+    def stop_waiting_in(self, delay: float) -> None:
+        """For processes that outlast SIGKILL, as one that is stuck in a filesystem may."""
+        self._stop_waiting_at = min(self._stop_waiting_at, time.monotonic() + delay)
+
+    async def _outwait(self, work: Callable[..., _T], *arguments: object) -> _T | None:
+        """Returns the result of blocking work, or None if the launcher cannot wait for it."""
+        began = time.monotonic()
+        result = off_loop(work, *arguments)
+        while not result.done():
+            deadline = min(self._stop_waiting_at, began + descendants.KILL_TIMEOUT + 5)
+            if time.monotonic() >= max(deadline, began + _LEAST_WAIT):
+                result.cancel()
+                return None
+            await asyncio.wait([result], timeout=_LEAST_WAIT / 4)
+        return result.result()
 
     async def _start(
         self, parent: _Spawner | None, request: spawner.Message, fds: Sequence[int]

@@ -1,24 +1,18 @@
 """Having checkpoints written from snapshots, in a child process, so that the agent stays light."""
 
 import contextlib
-import json
-import signal
-import subprocess
-import sys
+import math
 import threading
 import time
 from collections.abc import Callable
 
-from elastic.launcher.child_output import OutputTail
 from elastic.launcher.config import Config
-from elastic.launcher.endings import Ending
+from elastic.launcher.snapshots.scribe_process import ScribeProcess, stall_limit
 from elastic.launcher.snapshots.shelf import Shelf
-from elastic.launcher.spawner import STOP_SIGNALS
 from elastic.runtime.recovery.line import SHORT_GREETING, Message, RefusedError, dial_peer
 from elastic.runtime.recovery.parts import NONE, Contact, Name
 
 _TOLD_AT_ONCE = 64
-_SCRIBE = ("-P", "-X", "faulthandler", "-m", "elastic.runtime.recovery.scribe")
 
 
 class Saver:
@@ -37,6 +31,9 @@ class Saver:
         # The newest that nodes have asked for on their way out, and what went wrong.
         self._last_wish = NONE, ""
         self._leading, self._wishing = threading.Lock(), threading.Lock()
+        self.is_exiting = False
+        self._is_closed = False
+        self._scribes: set[ScribeProcess] = set()
 
     def lead(self, name: Name, peers: list[Contact]) -> str:
         """Of the newest whole snapshot up to that one. Returns what has gone wrong."""
@@ -67,18 +64,32 @@ class Saver:
 
     def save_last(self, name: Name, peers: list[Contact], own: str) -> str:
         """The first of that snapshot's agents that is still there leads."""
+        answer = self.ask_earlier(
+            peers,
+            own=own,
+            request={"request": "save", "name": name},
+            is_settled=lambda: name <= self._saved,
+        )
+        if answer is not None:
+            return str(answer["trouble"])
+        if name <= self._saved:
+            return ""
+        return self.grant(name, [contact for contact in peers if contact.id != own])
+
+    def ask_earlier(
+        self, peers: list[Contact], *, own: str, request: Message, is_settled: Callable[[], bool]
+    ) -> Message | None:
+        """Returns the answer of the first agent before this one that gives one."""
         for contact in peers:
-            if name <= self._saved:
-                return ""
-            if contact.id == own:
+            if contact.id == own or is_settled():
                 break
             with (
                 contextlib.suppress(OSError),
                 contextlib.closing(dial_peer(contact, self._security, SHORT_GREETING)) as line,
             ):
-                line.tell("save", name=name)
-                return str(line.outlast()["trouble"])
-        return self.grant(name, [contact for contact in peers if contact.id != own])
+                line.send(request)
+                return line.outlast()
+        return None
 
     def tell_all(self, peers: list[Contact], request: str, fields: Message) -> None:
         """Several at a time, since each that has vanished takes seconds."""
@@ -99,34 +110,35 @@ class Saver:
         for thread in threads:
             thread.join()
 
-    def run_scribe(self, task: Message) -> Message:
+    def run_scribe(self, task: Message, rescue_folder: str | None = None) -> Message:
+        """Raises `RefusedError` if this node cannot serve, so that the asker tries another."""
         policy = self.policy
-        if policy.directory is None:
+        if not (rescue_folder or policy.directory):
             raise RefusedError("this node has no --checkpoint-dir")
         order = task | {"directory": policy.directory, "keep": policy.keep, "agent": self._agent}
+        if rescue_folder:
+            order |= {"directory": rescue_folder, "keep": 1, "is_private": True}
         order["security"] = self._security.dump().decode()
-        # It inherits this thread's mask, and must outlast a signal to every process of the job.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            with OutputTail() as errors:
-                scribe = subprocess.Popen(
-                    [sys.executable, *_SCRIBE],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=errors.sink,
-                    env={**self._config.environment, "OPENBLAS_NUM_THREADS": "1"},
-                    start_new_session=True,
-                )
-        except OSError as error:
-            return {"error": f"cannot run the process that writes it: {error.strerror}"}
-        assert scribe.stdin and scribe.stdout
-        lines = []
-        # It may die before it has read its order.
-        with contextlib.suppress(BrokenPipeError), scribe.stdin, scribe.stdout:
-            scribe.stdin.write(json.dumps(order).encode() + b"\n")
-            scribe.stdin.flush()
-            lines = scribe.stdout.read().decode(errors="replace").splitlines()
-        ending = Ending(scribe.wait(), errors.text())
-        with contextlib.suppress(StopIteration, ValueError):
-            return dict(json.loads(next(line for line in reversed(lines) if line[:1] == "{")))
-        return {"error": f"the process that wrote it {ending.summary()}"}
+
+        scribe = ScribeProcess(order, self._config.environment)
+        self._scribes.add(scribe)
+        result = {} if self._is_closed else scribe.run(lambda: self._patience_with(order))
+        self._scribes.discard(scribe)
+        if self._is_closed:
+            raise RefusedError("this node is exiting")
+        return result
+
+    def close(self) -> None:
+        """Kills the scribes that are still at work."""
+        self._is_closed = True
+        for scribe in self._scribes.copy():
+            scribe.kill()
+
+    def _patience_with(self, order: Message) -> float:
+        """For how many seconds the scribe may make no progress."""
+        limit = stall_limit(self._config.shutdown_timeout)
+        if "ranks" in order:
+            # The leader then writes this share itself, and needs time for that.
+            return limit / 2
+        holds_up_an_exit = self.is_exiting or self._wishing.locked() or "rescue" in order
+        return limit if holds_up_an_exit else math.inf

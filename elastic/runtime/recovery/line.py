@@ -9,6 +9,7 @@ import socket
 import ssl
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from elastic.rendezvous.security import Security
@@ -52,10 +53,10 @@ class Line:
             raise RefusedError(message["error"])
         return message
 
-    def outlast(self) -> Message:
+    def outlast(self, on_sign_of_life: Callable[[], None] = lambda: None) -> Message:
         """The answer to a request that takes long."""
         while "is_working" in (message := self.answer()):
-            pass
+            on_sign_of_life()
         return message
 
     def send(self, message: Message) -> None:

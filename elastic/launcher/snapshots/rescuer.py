@@ -1,0 +1,216 @@
+"""The launcher's side of rescue checkpoints: having one written, and telling the user of them."""
+
+import hashlib
+import os
+import re
+import shlex
+import socket
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from elastic.launcher.config import Config
+from elastic.launcher.snapshots.saver import Saver
+from elastic.phrases import count, printable, seconds, size
+from elastic.rendezvous.messages import Generation
+from elastic.runtime.recovery import rescue_folders
+from elastic.runtime.recovery.line import Message, RefusedError
+from elastic.runtime.recovery.parts import NONE, Contact, Name
+
+
+class Rescue(NamedTuple):
+    step: int
+    # Of the checkpoint, on that machine.
+    path: str
+    host: str
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path)
+
+
+class Rescuer:
+    """Any thread may call it. Methods that reach storage or other nodes say that they block."""
+
+    def __init__(self, config: Config, saver: Saver, time_left: Callable[[], float]) -> None:
+        self._config = config
+        self._saver = saver
+        self._time_left = time_left
+        script = os.path.basename(config.command.target.rstrip("/"))
+        self._script = re.sub(r"[^\w.-]", "_", script, flags=re.ASCII)[:64]
+        # Those that this run's rescue may go to, the best first. None of them need exist.
+        self.folders: list[str] = []
+        self.latest: Rescue | None = None
+        # Why the last try has failed.
+        self.trouble = ""
+        self.is_writing = False
+        # How long one is expected to take.
+        self.seconds = 0.0
+        # The newest snapshot that has been tried, with success or not.
+        self._tried = NONE
+        # A snapshot, and the agents that it is known to survive without.
+        self._spared: tuple[Name, list[str]] = NONE, []
+        self._lock = threading.Lock()
+        # An earlier run's rescue, if it is this job's --checkpoint-dir.
+        self._resumed: str | None = None
+
+    def follow(self, run: str, generation: Generation) -> None:
+        # Under etcd or a daemon, a job that is launched anew keeps `run` and counts on.
+        first_generation = generation.number - generation.restart_count
+        launch = hashlib.sha256(f"{run}/{first_generation}".encode()).hexdigest()[:8]
+        name = f"{self._script}-{launch}"
+        self.folders = [os.path.join(root, name) for root in self._config.rescue_roots]
+
+    def folder_of(self, path: str) -> str | None:
+        """Returns which of this run's folders the path is in."""
+        return next((folder for folder in self.folders if path.startswith(f"{folder}/")), None)
+
+    # Before it is needed
+
+    def mention_earlier(self) -> str:
+        """Returns what to say of the rescues that this script's earlier runs have left. Blocks."""
+        policy = self._config.recovery
+        folders = rescue_folders.of_script(self._config.rescue_roots, self._script)
+        found = rescue_folders.holding_a_rescue(folders)
+        for folder in found:
+            if _is_within(policy.directory, folder):
+                self._resumed = folder
+            if self._resumed or _is_within(policy.resume_from, folder):
+                return ""
+        if not found:
+            return ""
+        newest = rescue_folders.newest_checkpoint(found[0])
+        older = f", and {count(len(found) - 1, 'older one')}" if found[1:] else ""
+        return (
+            f"an earlier run of {self._script} has left a rescue checkpoint, {newest.name}{older}. "
+            f"This job does not use it. To resume from it, run with {_flag_for(found[0])}"
+        )
+
+    def check_fit(self, state_bytes: int, nodes: int) -> str:
+        """Returns a warning if a state of that size could not be rescued. Blocks."""
+        grace = self._config.shutdown_timeout
+        troubles = []
+        for folder in self.folders:
+            try:
+                rescue_folders.check_room(folder, state_bytes)
+                self.seconds = rescue_folders.seconds_to_write(folder, state_bytes, nodes)
+            except OSError as error:
+                troubles.append(str(error))
+                continue
+            if self.seconds <= grace:
+                return ""
+            troubles.append(
+                f"writing to {os.path.dirname(folder)} would take about {seconds(self.seconds)}, "
+                f"and --shutdown-timeout is {seconds(grace)}"
+            )
+        return (
+            f"if this job ends unfinished, its state of {size(state_bytes)} may be lost, since a "
+            f"rescue checkpoint would not fit: {'; '.join(dict.fromkeys(troubles))}. "
+            "Give a --checkpoint-dir, or another --rescue-dir"
+        )
+
+    # Writing one
+
+    def request(self, name: Name, *, peers: list[Contact], own: str, is_over: bool) -> None:
+        """Asks the first of that snapshot's agents that is still there to `lead`. Blocks."""
+        answer = self._saver.ask_earlier(
+            peers,
+            own=own,
+            request={"request": "rescue", "name": name, "asker": own, "is_over": is_over},
+            is_settled=lambda: name <= self._tried,
+        )
+        if answer is None:
+            others = [contact for contact in peers if contact.id != own]
+            self.lead(name, peers=others, asker=own, is_over=is_over)
+        else:
+            self.hear(**answer)
+
+    def lead(self, name: Name, *, peers: list[Contact], asker: str, is_over: bool) -> Message:
+        """Writes a rescue, unless the job may go on and has its state without `asker`. Blocks.
+
+        Returns the arguments of `hear`.
+        """
+        if not self.folders:
+            raise RefusedError("this node has --rescue-dir off")
+        with self._lock:
+            is_spared = not is_over and name == self._spared[0] and asker in self._spared[1]
+            if name > self._tried and not is_spared:
+                self._write(name, is_over)
+                if name == self._tried:
+                    # Those that ask later may find this node gone.
+                    self._saver.tell_all(peers, "rescued", self._outcome())
+            return self._outcome()
+
+    def hear(self, tried: list[int], latest: list[object] | None, trouble: str) -> None:
+        """Takes in what another node's `lead` has come to."""
+        if (name := Name(*tried)) > self._tried:
+            self._tried = name
+            self.trouble = trouble
+            self.latest = Rescue._make(latest) if latest else self.latest
+
+    def note_written(self, step: int, path: str) -> None:
+        self.latest = Rescue(step, path, socket.gethostname())
+        self.trouble = ""
+
+    def _write(self, name: Name, is_over: bool) -> None:
+        time_left = self._time_left()
+        rescue = {"folders": self.folders, "is_over": is_over, "time_left": time_left}
+        self.is_writing = True
+        result = self._saver.run_scribe({"name": name, "rescue": rescue}, self.folders[0])
+        self.is_writing = False
+        if "spared" in result:
+            self._spared = name, result["spared"]
+            return
+        self._tried = name
+        if "path" in result:
+            self.note_written(result["step"], result["path"])
+        self.trouble = result.get("error", "")
+
+    def _outcome(self) -> Message:
+        return {"tried": self._tried, "latest": self.latest, "trouble": self.trouble}
+
+    # At the exit
+
+    def report(self) -> list[str]:
+        """Returns what to tell the user of a job that has not finished."""
+        lines = []
+        if self.trouble:
+            lines.append(
+                f"no rescue checkpoint could be written: {printable(self.trouble.rstrip('.'))}. "
+                "With a --checkpoint-dir, the state is saved as training goes"
+            )
+        if rescue := self.latest:
+            has_other_machines = self._config.spec.max_nodes > (self._config.local_nodes or 1)
+            copy = "copy that folder to each node that does not share its disk, and "
+            lines.append(
+                f"the state of step {rescue.step} is in a rescue checkpoint on "
+                f"{printable(rescue.host)}, in {printable(rescue.folder)}. To resume, "
+                f"{copy if has_other_machines else ''}run again with {_flag_for(rescue.folder)}"
+            )
+        return lines
+
+    def has_anything_to_retire(self) -> bool:
+        """Blocks."""
+        return bool(self._resumed) or any(map(rescue_folders.is_marked, self.folders))
+
+    def retire(self) -> None:
+        """Removes a finished run's own rescue, and unmarks the one that it resumed in. Blocks."""
+        if self._resumed:
+            rescue_folders.unmark(self._resumed)
+        for folder in filter(rescue_folders.is_marked, self.folders):
+            rescue_folders.remove(folder)
+
+    def remove_drafts(self) -> None:
+        """For a write that has been cut short. Blocks."""
+        for folder in self.folders:
+            rescue_folders.remove_drafts(folder)
+
+
+def _flag_for(folder: str) -> str:
+    return f"--checkpoint-dir {printable(shlex.quote(folder))}"
+
+
+def _is_within(path: str | None, folder: str) -> bool:
+    if path is None or not os.path.isabs(path):
+        return False
+    return f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(folder)}/")
