@@ -15,6 +15,7 @@ from elastic.runtime.recovery.loops import Loops
 from elastic.runtime.recovery.parts import Finish
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
 from elastic.runtime.reduction import check_interruptions
+from elastic.runtime.script_variables import describe_unkept_variables
 from elastic.runtime.step import Step
 from elastic.runtime.updates import UpdateMeter
 
@@ -40,7 +41,13 @@ class _Loop:
         self._tracker = self._loops.start(settings, epochs=epochs)
         if self._tracker.is_keeping:
             self._meter = UpdateMeter(self._mesh, self.state)
+            self._check_variables()
         return self._tracker
+
+    def _check_variables(self) -> None:
+        if self._mesh.rank == 0 and self._loops.generation == 1:
+            for advice in describe_unkept_variables(self.state):
+                self._tracker.say(advice)
 
     def _run_steps(self, data: Data, total: int, epoch: int | None) -> Generator[Step, None, None]:
         """Yields the steps that are left. The caller keeps the state of the last one."""

@@ -8,7 +8,7 @@ RUN = [
     *("training.md", "recovery.md", "steering.md", "pretraining.md", "compiling.md", "hangs.md"),
     *("hugging-face.md", "paddle.md", "mesh.md", "parallelize.md", "paddle-parallelize.md"),
     *("collectives.md", "checkpoints.md", "elastic-ckpt.md", "conversion-rules.md"),
-    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md", "report.md"),
+    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md", "report.md", "epochs.md"),
 ]
 
 # Only with --long, for their cost.
@@ -20,6 +20,10 @@ NOT_RUN = {
     ("README.md", "make demo"): "CI is `make test`; tests/scenarios/test_training.py runs the demo",
     ("quick-start.md", "pip install"): "tests/test_packaging.py installs the package",
     ("versions.md", "--version"): "it starts no job; tests/stacks/test_launcher.py runs it",
+    **{
+        ("hugging-face.md", phrase): "tests/hugging_face/test_recipes.py runs it through a kill"
+        for phrase in ("resume_from_checkpoint", "save_state", "lightning.", "accelerator.prepare")
+    },
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",
     ("check.md", "--check"): "it is a transcript; tests/scenarios/test_check.py runs the command",

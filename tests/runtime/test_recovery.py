@@ -173,13 +173,13 @@ def test_a_new_rank_shares_the_generators_that_all_share_and_has_the_others_to_i
         return random.random(), np.random.random()
 
     first = begin(0)
-    digests = first.digests()
     draw()
     saved, next_of_first = first.dump(), draw()
     begin(1)
     at_step_0 = draw()
 
-    begin(1).adopt(saved, digests, step=1)
+    newcomer = begin(1)
+    newcomer.adopt(saved, {"numpy": newcomer.digests()["numpy"]}, step=1)
 
     shared, own = draw()
     assert shared == next_of_first[0] and own not in (next_of_first[1], at_step_0[1])

@@ -16,7 +16,7 @@ def test_a_second_loop_resumes_without_the_first_being_run_again(cluster):
     assert "first loop" not in again.stdout and "resuming at step 1" in again.stderr
     assert "the job had got to loop 2 of job.steps" in again.stderr
     refused = run_plain(cluster, 1, before=FIRST_LOOP.replace("'weights'", "'teacher'"))
-    assert "the state of the later loop lacks 'teacher'" in refused.stderr
+    assert "is of another model, or another state" in refused.stderr
 
 
 @pytest.mark.long
@@ -70,7 +70,7 @@ def test_a_loop_that_was_left_but_is_still_held_takes_no_sigterm_from_the_next(c
 @pytest.mark.parametrize(
     ("hooks", "note"),
     [
-        ({"early": "index == 3 and Path('finish').touch()"}, "the loop was left in step 3, "),
+        ({"early": "index == 3 and sys.exit()"}, "the loop was left in step 3, "),
         ({"settings": "total = 1", "before": "state = None"}, "gave job.steps no state"),
     ],
 )

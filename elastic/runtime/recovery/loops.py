@@ -55,7 +55,7 @@ class _Call(NamedTuple):
 class Loops:
     def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
         self._mesh = mesh
-        self._generation = generation
+        self.generation = generation
         self._timeout = timeout
         self._begun = 0
         self._tracker: SnapshotTracker | None = None
@@ -73,7 +73,7 @@ class Loops:
 
     @functools.cached_property
     def _team(self) -> Team:
-        return Team(self._mesh, self._generation, self._timeout)
+        return Team(self._mesh, self.generation, self._timeout)
 
     @functools.cached_property
     def _boundaries(self) -> Boundaries:
@@ -184,7 +184,7 @@ class Loops:
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
         assert self._era is not None
-        fresh = Progress(team.run, self._generation, self._era, call.loop, 0, settings.order)
+        fresh = Progress(team.run, self.generation, self._era, call.loop, 0, settings.order)
         if call.epochs is not None:
             fresh = fresh._replace(epoch=0)
         found = restored.progress if restored else fresh
@@ -235,7 +235,7 @@ class Loops:
 
     def _restore(self, call: _Call) -> Restored | None:
         """Loads the job's newest state if this is its place, and else notes it in `_ahead`."""
-        team, generation = self._team, self._generation
+        team, generation = self._team, self.generation
         if self._era is not None:
             return None
         if self._ahead and _is_ahead(self._ahead[0].progress, call, team):

@@ -21,7 +21,7 @@ class StateWatch:
         """With `refusal`, a use raises that before it happens."""
         self._refusal = refusal
         self._restore = contextlib.ExitStack()
-        parts = list(_parts_of(state))
+        parts = list(parts_of(state))
         # What happens to a bare tensor cannot be seen.
         self.was_used = any(hasattr(type(part), "shape") for part in parts)
         stateful = [part for part in parts if hasattr(type(part), "state_dict")]
@@ -36,7 +36,7 @@ class StateWatch:
 
     def is_carried_into(self, state: object) -> bool:
         """Returns whether that state has all of this one's models that are still alive."""
-        later = set(map(id, _parts_of(state)))
+        later = set(map(id, parts_of(state)))
         models = (reference() for reference in self._models)
         return all(id(model) in later for model in models if model is not None)
 
@@ -73,13 +73,13 @@ def _is_model(value: object) -> bool:
     return hasattr(type(value), "named_parameters")
 
 
-def _parts_of(value: Any) -> Iterator[object]:
+def parts_of(value: Any) -> Iterator[object]:
     """Yields the objects in a state, and the modules inside its models."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _parts_of(item)
+            yield from parts_of(item)
         return
     yield value
     if _is_model(value):
         for child in value.children():
-            yield from _parts_of(child)
+            yield from parts_of(child)

@@ -61,6 +61,9 @@ class ProgressTracker:
     def save(self, keep: bool) -> None:
         _tell_of_useless_save(self._lack)
 
+    def say(self, text: str) -> None:
+        """Gives advice on keeping the state, once."""
+
     def is_replay(self, step: int) -> bool:
         return False
 
@@ -155,6 +158,9 @@ class SnapshotTracker(ProgressTracker):
             self._wishes.ask(keep)
         else:
             super().save(keep)
+
+    def say(self, text: str) -> None:
+        self._team.say_once(text)
 
     def is_replay(self, step: int) -> bool:
         return self._replays.is_replay(step)
