@@ -1,6 +1,7 @@
 """Trains one small model for each habit that a restart could bend, beside one plain process's.
 
-Arguments: the framework, the number of steps, and the step in which generation 1 is killed.
+Arguments: the framework, the number of steps, the step in which generation 1 is killed, and any
+cases as HABIT:KIND, if not all.
 It prints the habits whose weights differ.
 """
 
@@ -23,17 +24,34 @@ POINTS = np.sin(np.arange(40 * BATCH * 4.0) ** 2).reshape(-1, 4)
 to_tensor = ml.tensor if is_torch else ml.to_tensor
 
 
-class Net(nn.Module if is_torch else nn.Layer):
+Module = nn.Module if is_torch else nn.Layer
+PLAN = {"backbone.*": "layer", "backbone.*.up": "column", "backbone.*.down": "row"}
+
+
+class Block(Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(4, 6)
+        self.down = nn.Linear(6, 4)
+
+    def forward(self, hidden):
+        return self.down(self.up(hidden).tanh())
+
+
+class Net(Module):
     def __init__(self, is_sparse):
         super().__init__()
-        self.backbone = nn.Linear(4, 6)
-        self.head = nn.Linear(6, 2)
+        self.backbone = (nn.ModuleList if is_torch else nn.LayerList)([Block(), Block()])
+        self.head = nn.Linear(4, 2)
         self.early = nn.Linear(4, 2)
         self.table = nn.Embedding(50, 2, sparse=is_sparse)
         self.uses_early = True
 
     def forward(self, rows):
-        output = self.head(self.backbone(rows).tanh()) + self.table((rows[:, 0] * 20 + 25).long())
+        hidden = rows
+        for block in self.backbone:
+            hidden = block(hidden)
+        output = self.head(hidden) + self.table((rows[:, 0] * 20 + 25).long())
         return output + self.early(rows) if self.uses_early else output
 
 
@@ -58,7 +76,7 @@ def clear(optimizer, *, to_zero=False):
 
 class Run:
     def __init__(self, habit, kind):
-        """`kind` is plain, sharded or ddp on the job's mesh, or alone."""
+        """`kind` is plain, sharded, whole, fsdp or ddp on the job's mesh, or alone."""
         self.habit, self.kind = habit, kind
         (ml.manual_seed if is_torch else ml.seed)(0)
         self.net = self.model = Net(is_sparse=habit == "accumulates_sparse")
@@ -67,10 +85,12 @@ class Run:
         if kind == "ddp":
             self.model = nn.parallel.DistributedDataParallel(self.net)
         elif kind != "alone":
-            self.model = elastic.parallelize(self.net, job.mesh)
+            options = {"shard_parameters": True} if kind == "fsdp" else {}
+            self.model = elastic.parallelize(self.net, job.mesh, plan=PLAN, **options)
         self.optimizer = self._make_optimizer()
-        if kind == "sharded":
-            self.optimizer = elastic.ShardedOptimizer(self.model, self.optimizer)
+        if kind in ("sharded", "whole"):
+            cuts = kind == "sharded"
+            self.optimizer = elastic.ShardedOptimizer(self.model, self.optimizer, elementwise=cuts)
             set_trains(self.net.backbone, habit != "thaws")
 
     def _make_optimizer(self):
@@ -89,15 +109,24 @@ class Run:
             set_trains(self.net.backbone, True)
         if habit == "adds_group" and index == 2:
             add = optimizer.add_param_group if is_torch else optimizer._add_param_group
-            rate = {"lr": 0.01} if is_torch else {"learning_rate": 0.25, "weight_decay": 0.0}
+            rate = (
+                {"lr": 0.01}
+                if is_torch
+                else {"learning_rate": 0.25, "weight_decay": 0.0, "grad_clip": None}
+            )
             add({"params": list(self.net.backbone.parameters()), **rate})
         self.net.uses_early = "idles" not in habit or index < 3
         if habit == "idles_and_clears_first":
             clear(optimizer, to_zero=True)
+        if habit == "has_a_rival":
+            clear(optimizer)
         self._backward(index, step, is_last=steps)
         if steps:
             optimizer.step()
-        if steps and habit != "idles_and_clears_first":
+        if habit == "has_a_rival":
+            # As a GAN's generator leaves gradients in its discriminator.
+            self._backward(index, step, is_last=True)
+        elif steps and habit != "idles_and_clears_first":
             clear(optimizer, to_zero=habit == "idles")
 
     def _backward(self, index, step, is_last):
@@ -115,9 +144,10 @@ class Run:
 
 
 EITHER = ["accumulates", "accumulates_by_hand", "thaws", "idles", "idles_and_clears_first"]
-cases = [(habit, kind) for habit in EITHER for kind in ("plain", "sharded")]
+cases = [(habit, kind) for habit in [*EITHER, "has_a_rival"] for kind in ("plain", "sharded")]
 cases += [("adds_group", "plain"), ("accumulates_sparse", "plain")]
-cases += [("accumulates_by_hand", "ddp")] * is_torch
+cases += [("accumulates_by_hand", "ddp"), ("accumulates", "fsdp"), ("thaws", "fsdp")] * is_torch
+cases = [case.split(":") for case in sys.argv[4:]] or cases
 runs = {f"{habit}, {kind}": Run(habit, kind) for habit, kind in cases}
 state = {key: {"model": run.model, "optimizer": run.optimizer} for key, run in runs.items()}
 batches = {"global_batch": BATCH, "micro_batch": 2, "shuffle": False}
@@ -132,7 +162,8 @@ for key, run in runs.items():
     alone = Run(run.habit, "alone")
     for index in range(total):
         alone.train(index)
-    pairs = zip(run.net.parameters(), alone.net.parameters(), strict=True)
+    whole = run.net.state_dict() if run.kind == "ddp" else job.full_state_dict(run.model)
+    pairs = [(ours, whole[name]) for name, ours in alone.net.state_dict().items()]
     if not all(np.allclose(ours.tolist(), its.tolist(), 0, 1e-9) for ours, its in pairs):
         wrong.append(key)
 print("wrong:", wrong)

@@ -18,8 +18,28 @@ def newest(cluster):
     return max((cluster.folder / "saved").glob("step-*"))
 
 
+def test_a_kill_keeps_accumulated_gradients_and_an_added_group(cluster):
+    cases = ("accumulates:plain", "accumulates:sharded", "adds_group:plain", "idles:plain")
+
+    node = cluster.run(*RESTARTS, HABITS, "torch", 8, 6, *cases)
+
+    assert "from memory" in node.stderr and "wrong: []" in node.stdout
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
-@pytest.mark.long_except("torch")
+def test_pending_gradients_go_from_one_cut_of_the_model_to_another(cluster, framework):
+    cases = ("accumulates:plain", "accumulates:sharded", "accumulates:whole", "thaws:sharded")
+
+    for mesh, total in (("tp=2", 6), ("pp=2", 10), ("sharding=2", 12)):
+        flags = ("--nproc-per-node", 2, "--mesh", mesh, *FOLDER)
+        node = cluster.run(*flags, HABITS, framework, total, -1, *cases)
+
+        assert node.stdout.count("wrong: []") == 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_gradients_thawed_layers_and_added_groups_outlast_a_kill_and_a_resize(cluster, framework):
     sharded = ("--mesh", "sharding=auto", *RESTARTS, HABITS, framework)
 
@@ -31,7 +51,8 @@ def test_gradients_thawed_layers_and_added_groups_outlast_a_kill_and_a_resize(cl
     keys = [row["key"] for row in index["entries"]]
     copied = [key[2] for key in keys if key[:2] == ["__elastic__", "pending"] and len(key) > 2]
     # A layer that is in no optimizer is never stepped, so its gradient is pending too.
-    assert copied and all(name.startswith(("accumulates", "adds_group")) for name in copied)
+    pending = ("accumulates", "has_a_rival", "adds_group")
+    assert copied and all(name.startswith(pending) for name in copied)
     assert all(", " in key for key in elastic.checkpoint.load(newest(cluster)))
 
 

@@ -11,6 +11,7 @@ from paddle import optimizer as optim
 from elastic.checkpoint import values
 from elastic.frameworks.paddle import _compat, accumulators, layers, settings
 from elastic.frameworks.paddle.training import gradients, views
+from elastic.frameworks.paddle.training.pieces import is_holder
 from elastic.runtime.recovery.contents import GradientStatus, Group
 
 autograd = gradients
@@ -20,14 +21,14 @@ shaped = views.shaped
 
 
 class _StepLog:
-    """Paddle's gradients count no changes, so this counts the backward passes."""
+    """Paddle's gradients count no changes, so this hears of each step and each backward pass."""
 
     def __init__(self) -> None:
-        self._passes = 0
-        # By the parameter's id, how many there had been at its last step.
-        self._stepped: dict[int, int] = {}
+        # The ids of the parameters that backward has not reached since their last step.
+        self._spent: set[int] = set()
+        # By the same ids. A parameter holds its hook only weakly.
+        self._hooks: dict[int, Callable[[], None]] = {}
         self._watched: set[type] = set()
-        _compat.around_backward(self._run_backward)
 
     def watch(self, kind: type[Any]) -> None:
         """A subclass's `step` need not call its base's."""
@@ -38,19 +39,27 @@ class _StepLog:
         for subclass in kind.__subclasses__():
             self.watch(subclass)
 
-    def is_spent(self, parameter: Tensor) -> bool:
-        return self._stepped.get(id(parameter)) == self._passes
+    def forget(self) -> None:
+        """For a new loop, whose parameters may have the ids of ones that are gone."""
+        self._spent.clear()
 
-    def _run_backward(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        self._passes += 1
-        return original(*arguments, **keywords)
+    def is_spent(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._spent
+
+    def _note_step(self, parameter: Tensor) -> None:
+        key = id(parameter)
+        if not (parameter.stop_gradient or parameter.is_dist() or is_holder(parameter)):
+            hook = self._hooks.setdefault(key, functools.partial(self._spent.discard, key))
+            gradients.watch(parameter, hook)
+            self._spent.add(key)
 
     def _logged(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(step)
         def logged_step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
             result = step(optimizer, *arguments, **keywords)
             for group in _compat.groups_of(optimizer):
-                self._stepped.update(dict.fromkeys(map(id, group["params"] or ()), self._passes))
+                for parameter in group["params"] or ():
+                    self._note_step(parameter)
             return result
 
         return logged_step
@@ -87,6 +96,7 @@ def set_trains(parameter: Tensor, trains: bool) -> None:
 
 def watch_steps() -> None:
     _step_log().watch(optim.Optimizer)
+    _step_log().forget()
 
 
 def gradient_status(parameter: Tensor) -> GradientStatus:
