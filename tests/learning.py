@@ -57,7 +57,8 @@ def finish(cluster, *nodes):
 
 
 def checkpoints(folder):
-    return sorted(path.name for path in folder.iterdir())
+    """And whatever else is there, but for the file that every job leaves."""
+    return sorted(path.name for path in folder.iterdir() if path.name != "owner")
 
 
 def contents(folder):

@@ -92,7 +92,7 @@ def test_one_node_with_a_folder_is_enough_even_if_it_is_not_the_first(cluster):
 
 
 def test_a_last_checkpoint_that_cannot_be_written_is_no_success(cluster):
-    spoil = "index == 1 and (os.rmdir('saved'), Path('saved').touch())"
+    spoil = "index == 1 and (os.rename('saved', 'away'), Path('saved').touch())"
 
     node = cluster.run(*FOLDER, *learner(settings="total = 3", late=spoil), code=4)
 

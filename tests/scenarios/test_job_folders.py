@@ -1,11 +1,10 @@
-"""A `--checkpoint-dir` that is not as the job left it, or that is not the job's alone."""
+"""A `--checkpoint-dir` that is not as the job left it."""
 
 import pytest
 
 import elastic
 from tests.learning import (
     FOLDER,
-    checkpoints,
     contents,
     damage,
     learner,
@@ -57,26 +56,6 @@ def test_a_checkpoint_that_only_another_node_than_rank_0s_has_is_not_overlooked(
     assert [node.wait() for node in nodes] == [1, 1]
     assert "rank 1 has step-000002-gen-1 in its --checkpoint-dir" in nodes[0].stderr
     assert "did step" not in nodes[0].stdout
-
-
-def test_two_jobs_that_began_in_one_folder_leave_each_others_checkpoints_alone(cluster):
-    def launch(total):
-        wait = f"print('begun')\nwhile not os.path.exists('go-{total}'): time.sleep(0.01)"
-        script = learner(settings=f"total = {total}; rows = {total}", early=wait)
-        node = cluster.launch(*FOLDER, "--checkpoint-keep", 1, *script)
-        node.wait_for("begun")
-        return node
-
-    def finish(total):
-        (cluster.folder / f"go-{total}").touch()
-        return jobs[total].wait()
-
-    jobs = {total: launch(total) for total in (2, 3, 4)}
-
-    assert finish(2) == finish(4) == 0
-    assert finish(3) == 4
-    assert "another job has written step-000004-gen-1" in jobs[3].stderr
-    assert checkpoints(cluster.folder / "saved") == ["step-000002-gen-1", "step-000004-gen-1"]
 
 
 @pytest.mark.long

@@ -63,8 +63,9 @@ def test_a_file_asks_from_outside(cluster):
 
     (folder / "SAVE").touch()
 
-    cluster.wait_until(lambda: list(folder.glob("step-*")), "a checkpoint", recheck=0.05)
-    assert steps_in(folder)[0] >= 4 and not (folder / "SAVE").exists()
+    cluster.wait_until(lambda: not (folder / "SAVE").exists(), "the file to go", recheck=0.01)
+    (step,) = steps_in(folder)
+    assert step >= 4
     finish(cluster, node)
 
 

@@ -1,12 +1,19 @@
 """The small files beside a job's checkpoints: its name, how far it has come, and `SAVE`."""
 
 import contextlib
+import logging
 import os
 import secrets
 import threading
+import time
+from typing import NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.storage import Place, explained
+from elastic.runtime.recovery.folder import Due, Folder, Stamp
+from elastic.runtime.recovery.parts import Wish
+
+log = logging.getLogger("elastic")
 
 _RUN_ID, _REACHED, _SAVE = "run-id", "reached", "SAVE"
 _LONGEST = 4096
@@ -16,14 +23,26 @@ _LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.25, 10.0
 Mark = tuple[int, int]
 
 
-def run_id(folder: Place, otherwise: str) -> str:
-    """That of the first process to have asked."""
+def read_run_id(folder: Place) -> str | None:
+    """Returns None if the folder is there and has no id."""
+    file = folder / _RUN_ID
+    with explained("read the run's id from", file):
+        try:
+            return file.read(_LONGEST).decode("utf-8-sig", "replace").strip() or None
+        except FileNotFoundError:
+            if folder.renames and not folder.is_folder():
+                raise
+            return None
+
+
+def keep_run_id(folder: Place, proposed: str) -> str:
+    """Returns that of the first process to have asked."""
     file = folder / _RUN_ID
     with explained("keep the run's id in", file):
         if not file.exists():
             folder.make_folder()
-            _create(file, f"{otherwise}\n".encode(errors="replace"))
-        return file.read(_LONGEST).decode("utf-8-sig", "replace").strip() or otherwise
+            _create(file, f"{proposed}\n".encode(errors="replace"))
+    return read_run_id(folder) or proposed
 
 
 def read_mark(folder: Place) -> Mark:
@@ -33,43 +52,87 @@ def read_mark(folder: Place) -> Mark:
     return 0, 0
 
 
+class Look(NamedTuple):
+    """Which of the awaited checkpoints the folder had."""
+
+    began: float = 0.0
+    found: frozenset[Due] = frozenset()
+    missing: frozenset[Due] = frozenset()
+
+
+class _SaveRequest(NamedTuple):
+    # Of the file `SAVE`, which may be touched again while a checkpoint is on its way.
+    version: str
+    # None until the job has taken it up.
+    due: Due | None = None
+
+
 class Porter:
     """On rank 0, during a loop. Storage may hang, so it has a thread, which nobody waits for."""
 
-    def __init__(self, folder: Place) -> None:
-        self._folder, self._closed = folder, threading.Event()
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
         # To be written, if the script cares about replays.
         self.mark: Mark | None = None
         self._written: Mark | None = None
-        self._rung = threading.Event()
+        self.awaited: frozenset[Due] = frozenset()
+        self.last_look = Look()
+        self._request: _SaveRequest | None = None
+        self._request_lock = threading.Lock()
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._attend, name="porter", daemon=True)
         self._thread.start()
 
-    def was_rung(self) -> bool:
-        """Whether somebody has made the file `SAVE` since the last call."""
-        if was_rung := self._rung.is_set():
-            self._rung.clear()
-        return was_rung
+    def take_request(self, now: Stamp) -> bool:
+        """Whether a new `SAVE` is there. It is deleted once the folder has that stamp, or later."""
+        with self._request_lock:
+            if self._request is None or self._request.due:
+                return False
+            self._request = self._request._replace(due=Due(Wish.SAVE, now))
+            return True
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(_LOCAL_INTERVAL * (self.mark != self._written))
+        has_work = self.mark != self._written or self._request is not None
+        self._thread.join(_LOCAL_INTERVAL if has_work else 0)
 
     def _attend(self) -> None:
-        interval = _LOCAL_INTERVAL if self._folder.renames else _REMOTE_INTERVAL
-        while not self._closed.wait(interval):
-            self._write_mark()
-            with contextlib.suppress(OSError, CheckpointError):
-                if (bell := self._folder / _SAVE).exists() and not bell.is_folder():
-                    bell.remove()
-                    self._rung.set()
-        self._write_mark()
+        interval = _LOCAL_INTERVAL if self._folder.place.renames else _REMOTE_INTERVAL
+        is_closed = False
+        while not is_closed:
+            is_closed = self._closed.wait(interval)
+            for chore in (self._write_mark, self._check_request, self._look):
+                try:
+                    chore()
+                except (OSError, CheckpointError) as error:
+                    log.debug("cannot use %s for now: %s", self._folder.place, error)
 
     def _write_mark(self) -> None:
         if (mark := self.mark) and mark != self._written:
-            with contextlib.suppress(OSError, CheckpointError):
-                (self._folder / _REACHED).replace_with(b"%d %d\n" % mark)
+            (self._folder.place / _REACHED).replace_with(b"%d %d\n" % mark)
             self._written = mark
+
+    def _check_request(self) -> None:
+        file = self._folder.place / _SAVE
+        request = self._request
+        is_served = request and request.due and self._folder.has(request.due)
+        version = file.version() if file.exists() and not file.is_folder() else None
+        if version and (request is None or request.version != version):
+            request = _SaveRequest(version)
+        elif is_served:
+            if version:
+                file.remove()
+            request = None
+        else:
+            return
+        with self._request_lock:
+            self._request = request
+
+    def _look(self) -> None:
+        began = time.monotonic()
+        awaited = self.awaited
+        found = frozenset(due for due in awaited if self._folder.has(due))
+        self.last_look = Look(began, found, awaited - found)
 
 
 def _create(file: Place, data: bytes) -> None:

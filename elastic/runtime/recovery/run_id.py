@@ -1,30 +1,66 @@
 """One name for a training, through its generations and its requeues."""
 
 import contextlib
+import logging
 import os
 import secrets
+import time
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage import place
+from elastic.checkpoint.storage import Place, place
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery import run_files
 from elastic.runtime.recovery.line import AGENT_VARIABLE
 from elastic.runtime.recovery.policy import read_policy
 from elastic.runtime.recovery.team import dial
 
+log = logging.getLogger("elastic")
 
-def find_run_id() -> str:
-    """Any rank may ask, alone."""
+# In seconds, for which a job that has trained waits for a folder that it cannot read.
+_PATIENCE, _POLL = 30.0, 0.5
+
+
+def find_run_id(has_trained: bool) -> str:
+    """Any rank may ask, alone. Once the job has trained, the folder cannot make this fail."""
     name = os.environ.get("TORCHELASTIC_RUN_ID") or secrets.token_hex(8)
-    if agent := os.environ.get(AGENT_VARIABLE):
-        with contextlib.closing(dial(agent)) as line:
-            answer = line.ask("introduce")
-        directory, fresh = answer["directory"], answer["run_id"]
-    else:
+    agent = os.environ.get(AGENT_VARIABLE)
+    if not agent:
         directory = read_policy(os.environ, {}).directory
         # What torchrun calls every job that has no name.
-        fresh = secrets.token_hex(8) if name == "none" else name
+        proposed = secrets.token_hex(8) if name == "none" else name
+        return _from_folder(directory, proposed, has_trained) if directory else name
+
+    with contextlib.closing(dial(agent)) as line:
+        answer = line.ask("introduce")
+        if not answer["directory"]:
+            return name
+        if answer["known_id"]:
+            return str(answer["known_id"])
+        has_trained = has_trained or answer["had_snapshot"]
+        run_id = _from_folder(answer["directory"], answer["run_id"], has_trained)
+        # So that this node's later workers need no storage for it.
+        line.ask("introduce", known_id=run_id)
+        return run_id
+
+
+def _from_folder(directory: str, proposed: str, has_trained: bool) -> str:
     try:
-        return run_files.run_id(place(directory), fresh) if directory else name
+        folder = place(directory)
+        stored = _read_patiently(folder) if has_trained else None
+        return stored or run_files.keep_run_id(folder, proposed)
     except CheckpointError as error:
-        raise TrainingError(str(error)) from None
+        if not has_trained:
+            raise TrainingError(str(error)) from None
+        log.warning("%s So job.run_id is %s, and a requeued job's may differ.", error, proposed)
+        return proposed
+
+
+def _read_patiently(folder: Place) -> str | None:
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return run_files.read_run_id(folder)
+        except CheckpointError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL)

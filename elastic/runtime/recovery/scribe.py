@@ -42,6 +42,8 @@ from elastic.runtime.recovery.snapshot import Snapshot
 
 _MOST_FILES_AT_ONCE = 4
 _MOST_HELPERS_AT_ONCE = 1024
+# In seconds, for a folder that is out of order when a loop ends. The agent tries once more.
+_LAST_PATIENCE = 5.0
 _PROGRESS_INTERVAL = 0.2
 _PR_SET_PDEATHSIG = 1
 
@@ -103,6 +105,8 @@ def _find(name: Name, memory: Memory, folder: Folder) -> Snapshot | None:
 
 def _lead(order: Message, memory: Memory, folder: Folder, security: Security) -> Message:
     snapshot = _find(Name(*order["name"]), memory, folder)
+    if snapshot and snapshot.progress.finish and "rescue" not in order:
+        folder.await_writable(_LAST_PATIENCE)
     if snapshot is None or not folder.lacks(snapshot.progress):
         return {}
     progress = snapshot.progress

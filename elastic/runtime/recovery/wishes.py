@@ -5,6 +5,7 @@ from typing import Any
 
 from elastic import polling
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.recovery.folder import Stamp
 from elastic.runtime.recovery.parts import Wish
 from elastic.runtime.recovery.run_files import Porter
 
@@ -17,7 +18,7 @@ class Wishes:
     def __init__(
         self, store: Any, prefix: str, size: int, timeout: float, porter: Porter | None
     ) -> None:
-        self._porter = porter
+        self.porter = porter
         self._store, self._prefix, self._size, self._timeout = store, prefix, size, timeout
         # Until a checkpoint is begun for it.
         self.wish = Wish.NONE
@@ -29,9 +30,11 @@ class Wishes:
     def ask(self, keep: bool) -> None:
         self.wish, self._is_new = max(self.wish, Wish.KEEP if keep else Wish.SAVE), True
 
-    def at_meeting(self) -> Wish:
-        if self._porter and self._porter.was_rung():
+    def at_meeting(self, now: Stamp, retry: Wish) -> Wish:
+        """This rank's vote. `retry` is for a checkpoint that has failed."""
+        if self.porter and self.porter.take_request(now):
             self.ask(keep=False)
+        self.wish = max(self.wish, retry)
         self._is_new = False
         return self.wish
 

@@ -1,0 +1,114 @@
+"""One live job to a `--checkpoint-dir`, with no lock to go stale and no clock in common.
+
+A job that starts writes itself into the file `owner`, and then keeps reading it. If it finds a
+later job's name there it writes its own back, and if it finds an earlier job's it stops. So a
+newcomer learns within moments that the folder is in use, and a dead owner holds nobody up. An
+earlier job gives way only if it was silent for so long that the later one wrote a checkpoint.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.storage import explained
+from elastic.runtime.recovery.folder import Folder, FolderInUseError
+from elastic.runtime.recovery.owner import Owner, read_owner, write_owner
+from elastic.runtime.recovery.parts import Progress
+
+log = logging.getLogger("elastic")
+
+# In seconds: how often the file is read, and how long a newcomer gives the last owner to answer.
+_LOCAL_INTERVAL, _LOCAL_GRACE = 0.25, 2.0
+_REMOTE_INTERVAL, _REMOTE_GRACE = 2.0, 5.0
+
+
+class FolderClaim:
+    """Rank 0's, from its first step until it exits. Nobody waits for its thread."""
+
+    def __init__(self, folder: Folder, start: Progress, say: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._say = say
+        self._interval = _LOCAL_INTERVAL if folder.place.renames else _REMOTE_INTERVAL
+        self._us = Owner(
+            run=start.run,
+            host=socket.gethostname(),
+            pid_space=_pid_space(),
+            pid=os.getpid(),
+            found_eras={start.run: start.era - start.generation},
+        )
+        self._is_written = False
+        # Set once the job must stop.
+        self.conflict: FolderInUseError | None = None
+
+    def acquire(self) -> None:
+        """Takes the folder for a job that has yet to train. Raises if a live job has it."""
+        place = self._folder.place
+        with explained("write in", place):
+            previous = read_owner(place)
+            self._take_from(previous)
+            if previous is None or previous.run == self._us.run:
+                return
+            deadline = time.monotonic() + (_LOCAL_GRACE if place.renames else _REMOTE_GRACE)
+            while self._may_be_alive(previous) and time.monotonic() < deadline:
+                time.sleep(self._interval / 4)
+                self._defend()
+
+    def hold(self) -> None:
+        """Takes the folder if need be, and keeps it, in the background: storage may hang."""
+        threading.Thread(target=self._watch, name="folder claim", daemon=True).start()
+
+    def _watch(self) -> None:
+        while self.conflict is None:
+            try:
+                self._defend()
+            except FolderInUseError as error:
+                self.conflict = error
+            except (OSError, CheckpointError) as error:
+                log.debug("cannot check who owns %s: %s", self._folder.place, error)
+            time.sleep(self._interval)
+
+    def _defend(self) -> None:
+        place = self._folder.place
+        owner = read_owner(place)
+        if owner is None or not self._is_written:
+            self._take_from(owner)
+        elif owner.began_after(self._us.run):
+            self._take_from(owner)
+            self._say(f"another job ({owner}) has started in {place}, and is told to stop")
+        elif owner.run != self._us.run:
+            raise FolderInUseError.held_by(owner, place)
+
+    def _take_from(self, previous: Owner | None) -> None:
+        run = self._us.run
+        if previous:
+            found_eras = dict(previous.found_eras)
+            found_eras.setdefault(run, self._us.found_eras[run])
+            self._us = replace(self._us, found_eras=found_eras)
+        if previous and previous.run != run:
+            for newest in self._folder.stamps()[:1]:
+                self._folder.check_lineage(newest, run, self._us.found_eras[run])
+        write_owner(self._folder.place, self._us)
+        self._is_written = True
+
+    def _may_be_alive(self, owner: Owner) -> bool:
+        if (owner.host, owner.pid_space) != (self._us.host, self._us.pid_space):
+            return True
+        return owner.pid != self._us.pid and psutil.pid_exists(owner.pid)
+
+
+def _pid_space() -> str:
+    """Names the processes that this one can see: one boot of a machine, and one container."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError as error:
+        log.debug("cannot identify this machine: %s", error)
+        return os.urandom(8).hex()

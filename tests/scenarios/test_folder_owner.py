@@ -1,0 +1,143 @@
+"""Two jobs that are given one `--checkpoint-dir`."""
+
+import json
+import shutil
+import signal
+import sys
+import time
+
+import pytest
+
+from tests.learning import (
+    EVERY_STEP,
+    FOLDER,
+    checkpoints,
+    contents,
+    finish,
+    learner,
+    run_plain,
+    step_in,
+    steps_done,
+    train,
+)
+
+SAVES_ONCE = "at(None, 1) and step.save()"
+# Generation 1 dies at step 4, and generation 2 is silent until it is told to go on.
+PAUSES = {
+    "before": """if job.generation == 2:
+        print('paused')
+        while not os.path.exists('go-on'): time.sleep(0.01)""",
+    "early": "at(None, 4) and die()",
+}
+
+
+def launch_plain(cluster, folder="saved", **hooks):
+    env = {"ELASTIC_CHECKPOINT_DIR": folder, "PYTHONUNBUFFERED": "1"}
+    return cluster.launch(*learner(**hooks), program=[sys.executable], env=env)
+
+
+def wait_for_checkpoint(cluster):
+    folder = cluster.folder / "saved"
+    cluster.wait_until(lambda: list(folder.glob("step-*/index.json")), "a checkpoint", recheck=0.02)
+
+
+@pytest.mark.parametrize("scheme", ["", pytest.param("local://", marks=pytest.mark.long)])
+def test_a_second_job_is_refused_before_its_first_step_and_the_first_goes_on(cluster, scheme):
+    folder = f"{scheme}{cluster.folder}/saved"
+    first = cluster.launch("--checkpoint-dir", folder, *learner(late=SAVES_ONCE))
+    wait_for_checkpoint(cluster)
+
+    second = launch_plain(cluster, folder)
+
+    assert second.wait() == 1
+    assert "another job (process" in second.stderr and "Traceback" not in second.stderr
+    assert "did step" not in second.stdout
+    first.wait_for(f"another job .process {second.pid} ")
+    finish(cluster, first)
+    assert step_in(max((cluster.folder / "saved").glob("step-*-gen-1"))) > 2
+
+
+@pytest.mark.long
+def test_of_jobs_that_start_together_one_trains(cluster):
+    (cluster.folder / "saved").mkdir()
+    wait = "print('ready')\nwhile not os.path.exists('go'): time.sleep(0.001)"
+    jobs = [launch_plain(cluster, before=wait) for _ in range(3)]
+    for job in jobs:
+        job.wait_for("ready")
+
+    (cluster.folder / "go").touch()
+
+    cluster.wait_until(lambda: sum("TrainingError" in job.stderr for job in jobs) == 2, "refusals")
+    (cluster.folder / "finish").touch()
+    assert sorted(job.wait() for job in jobs) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("host", ["the same", pytest.param("another", marks=pytest.mark.long)])
+def test_a_killed_job_is_resumed_with_nothing_to_unlock(cluster, host):
+    killed = launch_plain(cluster, late=SAVES_ONCE)
+    wait_for_checkpoint(cluster)
+    killed.kill()
+    if host == "another":
+        file = cluster.folder / "saved" / "owner"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"host": "gone"}))
+
+    began = time.monotonic()
+    requeued = run_plain(cluster, settings="total = 3")
+
+    assert time.monotonic() - began < 30
+    assert "resuming at step 2" in requeued.stderr
+    assert checkpoints(cluster.folder / "saved") == ["step-000002-gen-1", "step-000003-gen-2"]
+
+
+@pytest.mark.long
+def test_a_job_that_was_between_generations_takes_its_folder_back(cluster):
+    first = cluster.launch(*FOLDER, *EVERY_STEP, "--max-restarts", 1, *learner(**PAUSES))
+    first.wait_for("paused")
+    second = launch_plain(cluster)
+    second.wait_for("did step")
+
+    (cluster.folder / "go-on").touch()
+
+    assert second.wait() == 1 and "another job (process" in second.stderr
+    train(cluster, 2)
+    finish(cluster, first)
+    (name,) = checkpoints(cluster.folder / "saved")
+    assert name.endswith("gen-2")
+
+
+@pytest.mark.long
+def test_a_job_that_was_frozen_stops_once_its_successor_has_a_checkpoint(cluster):
+    frozen = launch_plain(cluster, late=SAVES_ONCE)
+    wait_for_checkpoint(cluster)
+    frozen.signal(signal.SIGSTOP)
+    run_plain(cluster, settings="total = 3")
+    before = contents(cluster.folder / "saved")
+
+    frozen.signal(signal.SIGCONT)
+
+    assert frozen.wait() == 1 and "another job has written step-000003-gen-2" in frozen.stderr
+    assert contents(cluster.folder / "saved") == before
+
+
+def test_a_job_that_has_lost_its_memory_does_not_fall_back_to_anothers_checkpoint(cluster):
+    run_plain(cluster, env={"ELASTIC_CHECKPOINT_DIR": "other"}, settings="total = 30")
+    flags = (*FOLDER, *EVERY_STEP, "--mesh", "dp=1", "--max-restarts", 1)
+    script = learner(early="at(None, 4) and hang()")
+    member = cluster.add_node("1:2", *flags, script=script)
+    member.wait_for("hanging")
+    events = cluster.folder / "events.jsonl"
+    spare = cluster.add_node("1:2", *flags, "--events", events, script=script)
+    cluster._wait_for_join(events, spare)
+    shutil.copytree(
+        cluster.folder / "other",
+        cluster.folder / "saved",
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns("owner"),
+    )
+
+    member.kill()
+
+    assert spare.wait() == 1
+    assert "another job has written step-000030-gen-1" in spare.stderr
+    assert steps_done(cluster, 2) == []
+    assert step_in(cluster.folder / "saved" / "step-000030-gen-1") == 30
