@@ -100,9 +100,7 @@ def train(args: argparse.Namespace) -> None:
             step.stop()
 
     if job.rank == 0:
-        print(
-            f"{args.output} is of epoch {state['best_epoch']}, with loss {state['best_loss']:.4f}"
-        )
+        print(f"{args.output} is of epoch {state['best_epoch']}")
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ TO_RUN = [it for it in EXPECTED if it.page in RUN and it.language in ("python", 
 EXAMPLES = ROOT / "examples"
 # The mesh of its two ranks, or None for one process, and its arguments.
 SCRIPTS = {
+    "classifier.py": ("dp=2", "--epochs=2", "--samples=64"),
     "ddp.py": ("dp=2", "--log-every=1"),
     "llama.py": ("tp=2",),
     "lora.py": ("dp=2", "--model=tiny", "--length=16"),
@@ -57,7 +58,10 @@ def test_an_example_trains_for_two_steps(name, kept_jobs, tmp_path):
     mesh, *arguments = SCRIPTS[name]
     warm = kept_jobs.get(stage.Stage, "paddle" if "paddle" in name else "torch")
 
-    output = warm.run(tmp_path, mesh=mesh, argv=[str(EXAMPLES / name), "--steps=2", *arguments])
+    if "--epochs=2" not in arguments:
+        arguments.append("--steps=2")
+
+    output = warm.run(tmp_path, mesh=mesh, argv=[str(EXAMPLES / name), *arguments])
 
     assert len(re.findall(r"\bloss'?:? '?\d", output)) == 2
 

@@ -14,6 +14,8 @@ PLAIN = {"program": [sys.executable]}
 SAVED = {"ELASTIC_CHECKPOINT_DIR": "saved", "ELASTIC_CHECKPOINT_EVERY": "1"}
 
 STAGES = """
+    list(job.steps(0, state))
+    state and schedule.state_dict()
     for stage in range(5):
         for step in job.steps(4, state):
             update()

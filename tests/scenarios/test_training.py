@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.cluster import PUPPET, free_port
 
@@ -122,3 +123,18 @@ def test_the_demo_goes_from_three_nodes_to_two_and_four_on_one_loss_curve(cluste
     assert table[-1][2:] == ("499", "0")
     assert float(re.search(r"run's loss: (\S+)", demo.stdout)[1]) < 1e-4
     assert (cluster.folder / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+def test_the_classifier_writes_its_undisturbed_best_weights_through_the_loss_of_a_node(cluster):
+    script = [EXAMPLES / "classifier.py", "--epochs=12", "--samples=200"]
+    cluster.run(*script, "--output=plain.pt", program=[sys.executable], env=ONE_THREAD)
+    start = {"conf": "last_call_timeout=600", "script": script, "env": ONE_THREAD}
+    first, second = cluster.start(2, "1:2", **start)
+
+    first.wait_for("epoch 1 ")
+    second.kill()
+
+    assert first.wait() == 0 and "world 1" in first.stdout
+    found, expected = (torch.load(cluster.folder / name) for name in ("best.pt", "plain.pt"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)

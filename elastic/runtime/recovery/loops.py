@@ -150,7 +150,9 @@ class Loops:
                 "are skipped"
             )
             tracker.finish = Finish.FOR_GOOD
-            self._boundaries.of_loops += filter(None, [replay()])
+            # An empty loop has left the state as it is.
+            if not _is_over(None, Finish.NOT_YET, call):
+                self._boundaries.of_loops += filter(None, [replay()])
         else:
             _place(tracker, progress)
             # The first epoch began with the state that the script has now.

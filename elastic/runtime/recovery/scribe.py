@@ -110,7 +110,6 @@ def _lead(order: Message, memory: Memory, folder: Folder, security: Security) ->
     if snapshot is None or not folder.lacks(snapshot.progress):
         return {}
     progress = snapshot.progress
-    _write_boundaries(progress, memory, folder, security)
     stamp = Stamp.of(progress)
     draft, filled = _draft(snapshot, memory, folder, security)
     try:
@@ -123,6 +122,8 @@ def _lead(order: Message, memory: Memory, folder: Folder, security: Security) ->
         return {}
     draft.commit(filled, marks_of(progress))
     with contextlib.suppress(CheckpointError, OSError):
+        # Afterwards, since a node that is leaving may have time for only one checkpoint.
+        _write_boundaries(progress, memory, folder, security)
         folder.prune(stamp, order["keep"])
     return {"step": stamp.step, "path": str(draft.target)}
 
