@@ -71,6 +71,15 @@ class Reduction:
         """Whether the framework's own data-parallel wrapper sees to the gradients."""
         return False
 
+    @property
+    def averaged_by_wrapper(self) -> list[Tensor]:
+        """The parameters whose gradients the script's own DDP or FSDP2 alone reduces."""
+        if self.wrapper_reduces:
+            return list(self.spreads)
+        claimed = {parameter for gradients in self._claimed for parameter in gradients.parameters}
+        wrapped = [parameter for parameter, spread in self.spreads.items() if spread.scale is None]
+        return [parameter for parameter in wrapped if parameter not in claimed]
+
     @contextlib.contextmanager
     def driven(self) -> Iterator[None]:
         """While `forward_backward` says where each round begins and ends."""

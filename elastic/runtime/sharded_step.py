@@ -197,14 +197,6 @@ def place_of(mesh: JobMesh, rank: int) -> str:
     return f"rank {rank} of {mesh}"
 
 
-def needs_all_parameters(optimizer: object, mesh: JobMesh) -> TrainingError:
-    return TrainingError(
-        f"{type(optimizer).__name__}'s update of one parameter depends on the others, as through a "
-        f"norm over all of them, and on {mesh} a rank steps only some. Turn that off in the "
-        "optimizer and give ShardedOptimizer max_grad_norm, or use a mesh with only dp."
-    )
-
-
 def unknown_scaler() -> TrainingError:
     return TrainingError(
         "GradScaler cannot see a ShardedOptimizer's gradients by itself. Give it to "

@@ -65,8 +65,10 @@ REFUSALS = (
         r"parametrization",
     ),
     Refusal(
-        "an earlier hook on a Paddle weight, with tp or sp",
-        lambda draw: draw.framework == "paddle" and draw.size("tp", "sp") > 1 and draw.has(*_HOOKS),
+        "an earlier hook on a Paddle weight, with tp, sp or pp",
+        lambda draw: (
+            draw.framework == "paddle" and draw.size("tp", "sp", "pp") > 1 and draw.has(*_HOOKS)
+        ),
         r"gradient hook",
     ),
     Refusal(

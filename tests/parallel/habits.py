@@ -2,11 +2,14 @@
 
 import copy
 import math
+import threading
 from unittest import mock
 
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import elastic
@@ -350,6 +353,34 @@ def channels_last_with_a_fused_step(mesh, sharded):
     return flat(model.parameters())
 
 
+def with_hooks_beside_a_wrapper(mesh, wrapper, sharded):
+    """Two steps of three micro-batches add up, so that on two ranks each has a filler."""
+    job = mesh and job_on(mesh)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2)).double()
+    if wrapper == "FSDP2":
+        fully_shard(model[0], mesh=job.mesh.device_mesh["sharding"])
+        fully_shard(model, mesh=job.mesh.device_mesh["sharding"])
+    wrapped = DistributedDataParallel(model) if wrapper == "DDP" else model
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.3, 0.3) + 0.01)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if sharded:
+        optimizer = elastic.ShardedOptimizer(wrapped, optimizer)
+
+    def loss_of(output, _=None):
+        return (output - 1).square().mean()
+
+    if job:
+        for step in job.steps(2, dataset=POINTS, global_batch=6, micro_batch=2, shuffle=False):
+            step.forward_backward(wrapped, loss_of)
+    else:
+        for points in POINTS[:12].split(2):
+            (loss_of(model(points)) / 3).backward()
+    optimizer.step()
+    return flat(model.parameters())
+
+
 def with_a_temperature(mesh, steps, save=None, load=None):
     """One ShardedOptimizer has the model's parameters, and one that only the loss knows."""
     run = Training(mesh)
@@ -414,6 +445,27 @@ def with_an_optimizer_that_clips(mesh, sharded):
 
     runs = []
     return refusal(train) or runs[0].weights()
+
+
+class CannotBeCopied(torch.optim.SGD):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.lock = threading.Lock()
+
+
+def with_an_untried_optimizer(mesh, sharded, elementwise):
+    run = Training(mesh, kind=CannotBeCopied)
+
+    def train():
+        if sharded:
+            run.optimizer = elastic.ShardedOptimizer(run.model, run.inner, elementwise=elementwise)
+        else:
+            run.inner.elementwise = elementwise
+        for _ in run.passes():
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+
+    return refusal(train) or run.weights()
 
 
 def compiled_beside_gradients(mesh):

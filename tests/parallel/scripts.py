@@ -39,6 +39,8 @@ class Experts(nn.Module):
 
 
 class Block(nn.Module):
+    stores_balance = True
+
     def __init__(self):
         super().__init__()
         self.up, self.down = nn.Linear(6, 16), nn.Linear(8, 6)
@@ -51,7 +53,8 @@ class Block(nn.Module):
         mixed = self.attend(self.gain(keys), keys, values).transpose(1, 2).flatten(2)
         states = self.after(states + self.down(mixed))
         odds = self.router(states.flatten(0, 1)).softmax(-1)
-        self.balance = odds.mean(0).square().sum()
+        if self.stores_balance:
+            self.balance = odds.mean(0).square().sum()
         weights, chosen = odds.topk(2)
         return states + self.experts(states.flatten(0, 1), chosen, weights).view_as(states)
 
@@ -167,6 +170,21 @@ def normalising_hooks(skipped="nothing"):
     return script
 
 
+def hook_on_a_tie(kind):
+    """The first and the last stage both use the weight. It reports how often the hook has run."""
+    script = Script()
+    calls = []
+
+    def hook(gradient):
+        calls.append(kind)
+        return gradient / 2 if kind == "halves" else gradient.clamp(-1, 1)
+
+    script.model.head.weight = script.model.words.weight
+    script.model.words.weight.register_hook(hook)
+    script.report = lambda: [len(calls)]
+    return script
+
+
 def hook_on_rank_0():
     def register():
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
@@ -277,6 +295,40 @@ def missing_headwise(kind):
     return script
 
 
+def always_random(has_headwise):
+    """Noise and dropout that eval mode does not turn off. Only the check's trials draw any."""
+
+    def disturb(down, given):
+        if isinstance(down.bias, nn.Parameter):
+            return None
+        return nn.functional.dropout(given[0], 0.5, training=True) + torch.randn_like(given[0])
+
+    script = Script() if has_headwise else with_role("blocks.*.gain", None)
+    for block in script.model.blocks:
+        block.down.register_forward_pre_hook(disturb)
+    return script
+
+
+def wrapped_forwards(has_headwise):
+    def wrap():
+        for block in script.model.blocks:
+            for module in (block.up, block.down, block.experts):
+                module.forward = lambda *given, inner=module.forward: inner(*given) * 0.9
+
+    script = Script() if has_headwise else with_role("blocks.*.gain", None)
+    script.after = wrap
+    return script
+
+
+def failing_uncut():
+    def insist(up, _, output):
+        assert isinstance(up.bias, nn.Parameter), "a copy"
+
+    script = Script()
+    script.model.blocks[0].up.register_forward_hook(insist)
+    return script
+
+
 def hook_across_features():
     script = Script()
     script.model.blocks[1].up.register_forward_hook(lambda _, __, output: output.softmax(-1))
@@ -328,6 +380,21 @@ def balancing_loss():
         return squared(output, batch) + sum(block.balance for block in blocks)
 
     script = Script(loss_fn=balanced)
+    return script
+
+
+def late_balancing_loss(is_stored_late):
+    def balanced(output, batch):
+        blocks = [block for block in script.model.blocks if hasattr(block, "balance")]
+        return squared(output, batch) + sum(block.balance for block in blocks if steps[-1] == 2)
+
+    def begin_step(index):
+        steps.append(index)
+        for block in script.model.blocks:
+            block.stores_balance = index == 2 or not is_stored_late
+
+    steps = []
+    script = Script(loss_fn=balanced, before_step=begin_step)
     return script
 
 
@@ -455,11 +522,28 @@ def generated(mesh, rank=None):
     return model.generate(WORDS[rank, None], max_new_tokens=1 + 2 * rank, do_sample=False).tolist()
 
 
-def initialised_in_init(mesh):
+class ResetThroughData(nn.Linear):
+    def reset_parameters(self):
+        self.weight.data.fill_(3)
+        nn.init.trunc_normal_(self.bias)
+
+
+INITIALISATIONS = {
+    "nn.init": lambda linear: nn.init.zeros_(linear.weight),
+    "data": lambda linear: linear.weight.data.mul_(0.1),
+    "a row of data": lambda linear: linear.weight.data[0].zero_(),
+    "assignment": lambda linear: setattr(linear.weight, "data", torch.zeros(2, 2)),
+    "replacement": lambda linear: setattr(linear, "weight", nn.Parameter(torch.zeros(2, 2))),
+    "cast": lambda linear: linear.double(),
+}
+
+
+def initialised_in_init(mesh, how):
+    job = job_on(mesh)
     with torch.device("meta"):
-        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
-        nn.init.zeros_(model[1].weight)
-    return refusal(elastic.parallelize, model, job_on(mesh).mesh)
+        model = nn.Sequential(nn.Linear(2, 2), ResetThroughData(2, 2))
+        INITIALISATIONS[how](model[1])
+    return refusal(elastic.parallelize, model, job.mesh) or model[1].weight.tolist()
 
 
 # FSDP2

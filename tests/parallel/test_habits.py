@@ -157,6 +157,16 @@ def test_a_fused_step_pairs_the_right_elements_of_a_channels_last_weight(ask, me
         assert found == same_as(habits.channels_last_with_a_fused_step(None, False))
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("wrapper", [None, "DDP", "FSDP2"])
+def test_a_hook_sees_one_processs_gradients_beside_a_wrapper(ask, wrapper, sharded):
+    expected = habits.with_hooks_beside_a_wrapper(None, None, False)
+
+    found = ask("with_hooks_beside_a_wrapper", "sharding=2", wrapper, sharded)
+
+    assert found == [same_as(expected)] * 2
+
+
 def test_a_sharded_optimizer_steps_clips_and_saves_a_parameter_outside_the_model(ask):
     ask("with_a_temperature", "sharding=2", 2, save="half")
 
@@ -180,6 +190,15 @@ def test_an_optimizer_may_look_across_parameters_where_a_rank_steps_all(ask, mes
 def test_an_optimizer_that_looks_across_parameters_is_refused_elsewhere(ask, mesh, sharded):
     for said in ask("with_an_optimizer_that_clips", mesh, sharded):
         assert "ClipsInsideItsStep's update of one parameter depends on the others" in said
+
+
+@pytest.mark.parametrize(("mesh", "sharded"), [("sharding=2", True), ("pp=2", False)])
+def test_an_optimizer_that_cannot_be_tried_must_be_declared(ask, mesh, sharded):
+    expected = habits.with_an_untried_optimizer(None, False, None)
+
+    for said in ask("with_an_untried_optimizer", mesh, sharded, None):
+        assert "could not show that CannotBeCopied updates each without the others" in said
+    assert ask("with_an_untried_optimizer", mesh, sharded, False) == [same_as(expected)] * 2
 
 
 def test_a_model_compiles_while_it_has_placeholders(ask):

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from elastic.frameworks.torch.training.optimizer_probe import looks_across_parameters
+from elastic.frameworks.torch.training.optimizer_probe import reach_of
+from elastic.runtime.optimizer_reach import Reach
 
 pytestmark = pytest.mark.torch_stack
 
@@ -52,8 +53,36 @@ def test_the_verdict_follows_the_rule_and_the_trial_leaves_no_trace(rule, expect
     weights = copy.deepcopy(model.state_dict())
     generator = torch.get_rng_state()
 
-    assert looks_across_parameters(optimizer) is expected
+    assert reach_of(optimizer) is (Reach.ALL_PARAMETERS if expected else Reach.PARAMETER)
 
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert optimizer.steps == 0
+
+
+class ClipsAfterWarmingUp(Custom):
+    def __init__(self, parameters):
+        super().__init__(parameters, self.update)
+
+    def update(self, own, every):
+        return own / total_of(every) if self.steps > 1000 and self.steps % 50 == 0 else own
+
+
+class GrowsItsRate(Custom):
+    """As D-Adaptation does, it uses its estimate only once that has outgrown the first rate."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, self.update)
+        self.estimate = 0.0
+
+    def update(self, own, every):
+        self.estimate += 1e-9 * sum(other.sign().sum().item() for other in every)
+        return own.sign() * max(1.0, self.estimate)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [(ClipsAfterWarmingUp, Reach.ALL_PARAMETERS), (GrowsItsRate, Reach.UNKNOWN)],
+)
+def test_an_optimizer_that_couples_parameters_only_later_does_not_pass(kind, expected):
+    assert reach_of(kind(nn.Linear(3, 5).parameters())) is expected

@@ -49,6 +49,8 @@ RIGHT = [
     ),
     case("tp=2", "normalising_hooks"),
     case("sp=2", "normalising_hooks", "experts"),
+    case("pp=2", "normalising_hooks"),
+    case("pp=2", "hook_on_a_tie", "halves"),
     case("tp=2", "post_accumulate_hooks"),
     case("sharding=2,tp=2", "post_accumulate_hooks", options=SHARDED),
     case("sharding=2,tp=2", "attribute_read_in_forward", options=SHARDED),
@@ -65,6 +67,10 @@ RIGHT = [
     case("tp=2", "batch_statistics"),
     case("pp=2", "statistics_outside_the_layers"),
     case("tp=2", "balancing_loss"),
+    case("tp=2", "late_balancing_loss", False),
+    case("tp=2", "always_random", True),
+    *(case(mesh, "wrapped_forwards", True) for mesh in ("tp=2", "ep=2")),
+    case("tp=2", "failing_uncut", options={"check_plan": False}),
     case("tp=2", "counters"),
     case("tp=2,sp=2", "adapters"),
     case("tp=2", "layers_that_are_open"),
@@ -84,6 +90,9 @@ RIGHT_IN_TRANSFORMERS = [
 ]
 HEADWISE = "so give blocks.0.gain the role headwise"
 REFUSED = [
+    case("ep=2", "normalising_hooks", says="experts.weight is not linear"),
+    case("sp=2", "normalising_hooks", says="experts.weight is not linear"),
+    case("pp=2", "hook_on_a_tie", "clamps", says="several stages use it"),
     case("tp=2", "pruned_embedding", says="words computes its weight"),
     case("tp=2", "tie", True, says="two parameters on the same memory"),
     case("tp=2", "early_optimizer", says="Make the optimizer, and any other list"),
@@ -105,6 +114,13 @@ REFUSED = [
     case("ep=2", "experts_that_normalise", says="blocks.0.experts gives another result"),
     case("sp=2", "balancing_loss", says=".balance, which this rank computes from only its own"),
     case("pp=2", "balancing_loss", says="of the last stage's layers only"),
+    case("sp=2", "late_balancing_loss", False, says="which this rank computes from only its own"),
+    case("pp=2", "late_balancing_loss", False, says="of the last stage's layers only"),
+    case("sp=2", "late_balancing_loss", True, says="It left none there when the plan was"),
+    case("pp=2", "late_balancing_loss", True, says="It left none there when the plan was"),
+    case("tp=2", "always_random", False, says=HEADWISE),
+    case("tp=2", "wrapped_forwards", False, says=HEADWISE),
+    case("tp=2", "failing_uncut", says="pass check_plan=False"),
     case("tp=2", "captured_features", says="the loss uses the tensor in <lambda>.seen"),
     case("sharding=2", "gradient_penalty", options=SHARDED, says="create_graph=True cannot go"),
     case("sharding=2", "branches", True, options=SHARDED, says="runs 0.left while another runs"),
@@ -213,6 +229,10 @@ def test_a_rank_whose_text_has_ended_still_serves_its_experts(ranks_with_scripts
     assert found == [scripts.generated(None, rank) for rank in range(2)]
 
 
-def test_first_weights_that_the_meta_device_would_lose_are_refused(ranks_with_scripts):
-    for refusal in ranks_with_scripts("dp=2").ask("scripts.initialised_in_init('dp=2')"):
-        assert "1.weight is on the meta device, and what the model's __init__" in refusal
+@pytest.mark.parametrize("how", scripts.INITIALISATIONS)
+def test_first_weights_that_the_meta_device_would_lose_are_refused(ranks_with_scripts, how):
+    for found in ranks_with_scripts("dp=2").ask(f"scripts.initialised_in_init('dp=2', {how!r})"):
+        if how == "cast":
+            assert found == [[3, 3], [3, 3]]
+        else:
+            assert "1.weight is on the meta device, and what the model's __init__" in found

@@ -1,60 +1,91 @@
-"""Showing a script's gradient hook the whole gradient, when a rank has only a part of it."""
+"""A script's gradient hook, when a rank has only a part or a term of a micro-batch's gradient.
+
+The hook is shown the whole where the ranks can put that together. Elsewhere it must be linear.
+"""
 
 import itertools
-import time
+import logging
+import weakref
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.barrier import poll
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.parallel.framework import Framework, Hook
 from elastic.runtime.parallel.parts import Part
+
+if TYPE_CHECKING:
+    from elastic.runtime.review.review import Review
+
+log = logging.getLogger("elastic")
 
 # For a rank that registers its hook between the forward and the backward pass, a little later.
 _PATIENCE_SECONDS = 2.0
-_POLL_SECONDS = 0.01
+# Of the gradients on which a hook is tried: on both sides of any usual threshold, and in float16.
+_SCALES = (1e3, 1e-4)
+_TOLERANCE = 0.005
+_TOLERANCE_IN_16_BITS = 0.05
 _model_numbers = itertools.count()
 
 
 class HookRegistry:
-    """Finds out whether the other ranks that have parts of a parameter have its hook too.
+    """Finds out what the other ranks that hold a parameter do with its hooks.
 
     It goes through the store, since a collective would hang if only rank 0 had a hook.
     """
 
-    def __init__(self, mesh: JobMesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: JobMesh, framework: Framework) -> None:
+        self.mesh = mesh
+        self.framework = framework
         self._prefix = f"gradient hooks/{next(_model_numbers)}"
         self._counts: Counter[tuple[int, str]] = Counter()
         # Names of the hooks that some rank was found to lack. No other such hook is waited for.
         self._unshared: set[str] = set()
+        self._review: weakref.ref[Review] | None = None
 
     def __deepcopy__(self, _: object) -> Self:
         return self
 
-    def announce(self, part: Part, hook: Callable[..., object]) -> "Registration":
+    def report_to(self, review: "Review | None") -> None:
+        """It raises a refusal on all ranks, when the passes have ended."""
+        self._review = weakref.ref(review) if review else None
+
+    def refuse(self, problem: str) -> None:
+        if self._review and (review := self._review()):
+            review.model.problem = review.model.problem or problem
+
+    def announce(self, part: Part, hook: Hook) -> "Registration":
         name = getattr(hook, "__qualname__", type(hook).__qualname__)
         line = getattr(getattr(hook, "__code__", None), "co_firstlineno", 0)
         name = f"{name}:{line}"
         self._counts[part.number, name] += 1
         key = f"{self._prefix}/{part.number}/{name}/{self._counts[part.number, name]}"
-        self._mesh.trainer.store.set(f"{key}/{self._mesh.rank}", "")
-        return Registration(self, part, name, key)
+        if needs_gathering(part):
+            self.mesh.trainer.store.set(f"{key}/{self.mesh.rank}", "")
+        return Registration(self, part, hook, name, key)
 
     def is_shared(self, registration: "Registration") -> bool:
-        mesh = self._mesh
+        mesh = self.mesh
         peers = [mesh.rank]
         for axis in registration.part.gradient_axes:
             peers = [peer for rank in peers for peer in mesh.sizes.group(axis, rank)]
         keys = [f"{registration.key}/{peer}" for peer in peers]
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not mesh.trainer.store.check(keys):
-            if registration.name in self._unshared or time.monotonic() > deadline:
-                self._unshared.add(registration.name)
-                return False
-            time.sleep(_POLL_SECONDS)
-        return True
+        seconds = 0.0 if registration.name in self._unshared else _PATIENCE_SECONDS
+        if poll(lambda: mesh.trainer.store.check(keys), pollers=len(peers), seconds=seconds):
+            return True
+        self._unshared.add(registration.name)
+        return False
+
+    def add_own_stage(self, registration: "Registration") -> bool:
+        """This stage has a term of the gradient. Returns whether another has said so already."""
+        store = self.mesh.trainer.store
+        own = self.mesh.coordinates["pp"]
+        keys = {stage: f"{registration.key}/stage {stage}" for stage in registration.part.stages}
+        store.set(keys.pop(own), "")
+        return any(store.check([key]) for key in keys.values())
 
 
 @dataclass(eq=False)
@@ -63,15 +94,82 @@ class Registration:
 
     registry: HookRegistry
     part: Part
+    hook: Hook
     name: str
     key: str
     _is_shared: bool | None = None
+    _is_checked: bool = False
 
-    def is_shared(self) -> bool:
-        """If not, the script treats ranks differently, and its hook gets this rank's part."""
+    def gets_whole(self) -> bool:
+        """Not if the script treats ranks differently. Its hook then gets this rank's part."""
         if self._is_shared is None:
-            self._is_shared = self.registry.is_shared(self)
+            self._is_shared = needs_gathering(self.part) and self.registry.is_shared(self)
         return self._is_shared
+
+    def call(self, gradient: Tensor) -> Tensor | None:
+        """Runs the hook on a dense gradient."""
+        part = self.part
+        if self._is_checked or not may_be_a_term(part):
+            return self.hook(gradient)
+        # A stage may hold a weight and not use it.
+        is_used = part.has_other_tokens or _has_values(gradient)
+        changed = self.hook(gradient)
+        if is_used or _has_values(gradient if changed is None else changed):
+            self._is_checked = True
+            if part.has_other_tokens or self.registry.add_own_stage(self):
+                self._check_is_linear(gradient)
+        return changed
+
+    def _check_is_linear(self, like: Tensor) -> None:
+        framework = self.registry.framework
+        state = ObjectState(framework, {"hook": self.hook})
+        with framework.seeded(0):
+            is_linear = all(self._is_additive(like, scale) for scale in _SCALES)
+        state.restore()
+        if is_linear:
+            return
+        cause = "several stages use it"
+        if self.part.has_other_tokens:
+            cause = "a rank's experts do not get the tokens of one whole micro-batch"
+        self.registry.refuse(
+            f"the gradient hook {self.name} of {self.part.name} is not linear, as a clamp is not, "
+            f"and on {self.registry.mesh} {cause}, so the hook would see other values than in one "
+            "process. Change the gradient after forward_backward, as clip_grad_value_ does."
+        )
+
+    def _is_additive(self, like: Tensor, scale: float) -> bool:
+        first, second = (self.registry.framework.noise(like, seed) * scale for seed in (0, 1))
+        try:
+            of_sum = self._result_for(first + second)
+            sum_of = self._result_for(first) + self._result_for(second)
+        except Exception as error:
+            # It may assert that gradients are small.
+            log.debug("the hook %s could not be tried on noise: %r", self.name, error)
+            return True
+        tolerance = _TOLERANCE_IN_16_BITS if "16" in str(like.dtype) else _TOLERANCE
+        return _largest(of_sum - sum_of) <= tolerance * _largest(sum_of)
+
+    def _result_for(self, gradient: Tensor) -> Tensor:
+        changed = self.hook(gradient)
+        # A hook that returns nothing may have worked in place.
+        return gradient if changed is None else changed
+
+
+def _largest(tensor: Tensor) -> float:
+    return 0.0 if 0 in tensor.shape else float(tensor.detach().abs().max())
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return _largest(tensor) != 0
+
+
+def needs_wrapping(part: Part) -> bool:
+    return needs_gathering(part) or may_be_a_term(part)
+
+
+def may_be_a_term(part: Part) -> bool:
+    """Whether even the gathered gradient may be another sum than a micro-batch's."""
+    return part.has_other_tokens or len(part.stages) > 1
 
 
 def needs_gathering(part: Part) -> bool:
@@ -79,7 +177,7 @@ def needs_gathering(part: Part) -> bool:
     return bool(part.gradient_axes)
 
 
-def call_on_whole(part: Part, hook: Callable[[Tensor], Tensor | None], own: Tensor) -> Tensor:
+def call_on_whole(part: Part, hook: Hook, own: Tensor) -> Tensor:
     """Returns this rank's part of what the hook makes of the whole gradient."""
     if part.sp:
         # Reduction takes the mean over sp, so each rank may return the same.

@@ -26,6 +26,10 @@ class Part:
     ep: Axis | None
     # None unless FSDP2 shards what the other axes have left.
     sharding: Axis | None
+    # Whether it is an expert's, whose tokens on a rank are not those of one whole micro-batch.
+    has_other_tokens: bool
+    # The pipeline stages that hold it.
+    stages: tuple[int, ...]
 
     @staticmethod
     def of(
@@ -48,6 +52,8 @@ class Part:
             sp=None if placing.is_routed else sp,
             ep=ep if is_stacked else None,
             sharding=sharding,
+            has_other_tokens=placing.is_expert or (placing.is_routed and sp is not None),
+            stages=tuple(sorted(placing.stages)),
         )
 
     @property

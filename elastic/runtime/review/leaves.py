@@ -89,6 +89,7 @@ class Leaves:
         # Whether `forward_backward` is running, for any model.
         self.is_in_passes = False
         self.has_searched = False
+        self.models_added = 0
         self._models: weakref.WeakKeyDictionary[Reduction, Joined] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
@@ -105,11 +106,16 @@ class Leaves:
     def add_model(self, model: Reduction, on_joined: Joined) -> None:
         """`on_joined` gets the tensors that the script puts in one optimizer with the model's."""
         self._models[model] = on_joined
+        self.models_added += 1
         if not self._is_watching:
             self._is_watching = True
             self.objects.start_watching(self._note_optimizer)
             self._sort(gc.get_objects())
         self._update()
+
+    def models(self) -> list[Reduction]:
+        """Oldest first."""
+        return list(self._models)
 
     def search(self) -> None:
         """Looks through the whole process, which takes about as long as a garbage collection."""
@@ -130,17 +136,16 @@ class Leaves:
             gc.collect()
             self._update()
 
-    def has_averaging_wrapper(self, mesh: JobMesh) -> bool:
-        """Whether the script's own DDP or FSDP2 reduces some gradients, always by their mean."""
-        for model in self._models:
-            is_wrapped = any(spread.scale is None for spread in model.spreads.values())
-            if model.mesh is mesh and (model.wrapper_reduces or is_wrapped):
-                return True
-        if self._has_wrapper_off_mesh():
-            # It may only await collection.
-            gc.collect()
-            return self._has_wrapper_off_mesh()
-        return False
+    def averaged_by_wrappers(self, mesh: JobMesh) -> list[Tensor]:
+        """Returns the parameters whose gradients the script's own DDP or FSDP2 averages."""
+        models = [model for model in self._models if model.mesh is mesh]
+        found = {id(tensor): tensor for model in models for tensor in model.averaged_by_wrapper}
+        if self._wrappers:
+            on_mesh = {id(parameter) for model in self._models for parameter in model.spreads}
+            for wrapper in self._wrappers:
+                averaged = self.objects.averaged_by(wrapper)
+                found |= {id(tensor): tensor for tensor in averaged if id(tensor) not in on_mesh}
+        return list(found.values())
 
     def in_optimizers(self) -> dict[Leaf, Tensor]:
         return {leaf: tensor for leaf, tensor in self.all().items() if leaf.place}
@@ -153,14 +158,6 @@ class Leaves:
         reached = [leaf for key, leaf in list(self._leaves.items()) if key in self._reached]
         self._reached.clear()
         return _with_tensors(reached)
-
-    def _has_wrapper_off_mesh(self) -> bool:
-        on_mesh = {id(parameter) for model in self._models for parameter in model.spreads}
-        return any(
-            id(parameter) not in on_mesh
-            for wrapper in self._wrappers
-            for parameter in self.objects.averaged_by(wrapper)
-        )
 
     def _note_optimizer(self, optimizer: Any) -> None:
         if isinstance(optimizer, ShardedStep):

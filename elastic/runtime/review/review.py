@@ -1,29 +1,42 @@
 """The review that ends `forward_backward`, and each backward pass that a script runs itself.
 
-It costs a checksum of each parameter and one small all-reduce, which also carries the loss. The
-ranks do more only if that shows something to do.
+It costs a checksum of each parameter and buffer before and after, and one small all-reduce, which
+also carries the loss. The ranks do more only if that shows something to do.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import gc
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.gradient_views import scale
+from elastic.runtime.parallel.plan import Module
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
+from elastic.runtime.review.forward_changes import (
+    FIRST_THOROUGH_REVIEWS,
+    THOROUGH_INTERVAL,
+    Checksums,
+    ForwardChanges,
+    Suspects,
+)
 from elastic.runtime.review.leaves import Leaf, Leaves
 from elastic.runtime.review.manual_updates import ManualUpdates
 from elastic.runtime.review.operations import TensorOperations, combined, gather, raise_any
 from elastic.runtime.review.outside import OutsideParameters
-from elastic.runtime.review.repeats import BufferSource, Repeatable, Repeats, buffer_checksums
+from elastic.runtime.review.repeats import (
+    BufferSource,
+    Rehearsable,
+    Repeatable,
+    Repeats,
+    buffer_checksums,
+)
 from elastic.runtime.review.replicas import Replicas
-
-# A thorough review also takes checksums before the passes, to see a change through `data` that is
-# the same on all ranks. So many of the first are thorough, and after them one in so many.
-FIRST_THOROUGH_REVIEWS = 3
-THOROUGH_INTERVAL = 50
+from elastic.runtime.review.spectral_norms import PowerIterations, SpectralNorm, held_still
 
 
 class ReviewedModel(BufferSource, Protocol):
@@ -41,10 +54,13 @@ class ReviewedModel(BufferSource, Protocol):
     @property
     def tables(self) -> Sequence[RenormalisedTable]: ...
 
-    def begin_passes(self) -> None: ...
+    @property
+    def spectral_norms(self) -> Sequence[SpectralNorm]: ...
 
-    def end_passes(self, changed: Sequence[Tensor]) -> None:
-        """Sets `problem` if the passes have made a change that cannot be right on this mesh."""
+    def modules(self) -> Iterable[Module]: ...
+
+    def problem_with_changing(self, parameter: Tensor) -> str | None:
+        """Says why no change that a forward pass makes to it can be right on this mesh."""
 
 
 class _Findings(NamedTuple):
@@ -57,14 +73,7 @@ class _Findings(NamedTuple):
     manual_updates: float
     changed_parameters: float
     changed_buffers: float
-
-
-class _Before(NamedTuple):
-    """The model ahead of the passes. Only a thorough review has the checksums."""
-
-    versions: list[int]
-    checksums: dict[Tensor, int] | None
-    buffers: dict[str, int] | None
+    calls_unknown: float
 
 
 class Review:
@@ -82,6 +91,7 @@ class Review:
         spreads = {parameter: reduction.spreads[parameter] for parameter in model.names}
         self.model = model
         self._mesh = mesh
+        self._autograd = reduction.autograd
         self._operations = operations
         self._leaves = leaves
         self._spreads = spreads
@@ -90,37 +100,65 @@ class Review:
         self._manual_updates = ManualUpdates(mesh, operations, leaves)
         self._reviews = 0
         self._has_finished_passes = False
-        self._can_sum = False
-        self._before = _Before([], None, None)
-        # Parameters whose change in a forward pass has proved idempotent.
-        self._constrained: set[Tensor] = set()
+        self._changes = ForwardChanges()
+        self._before = Checksums({}, {})
+        # The script's last call of the model, until the backward pass that follows it.
+        self._call: Repeatable | None = None
+        self._table_watches = contextlib.ExitStack()
+        self._iterations: PowerIterations | None = None
+        # Whether any model has a spectral norm, as agreed when so many had been put on a mesh.
+        self._has_spectral_norms = False
+        self._models_seen = 0
         leaves.add_model(reduction, self._outside.take_first_ranks_values)
 
     @contextlib.contextmanager
-    def of_passes(self) -> Iterator[None]:
+    def of_passes(self, passes: Rehearsable) -> Iterator[None]:
         """Around `forward_backward`, which must end with `finish_passes`."""
         if not self._has_finished_passes:
             self._leaves.search()
             self._outside.borrow_first_ranks_values()
-            averages = self._leaves.has_averaging_wrapper(self._mesh)
-            self._can_sum = not any(gather(self._mesh, self._operations, averages))
         self._leaves.follow_optimizers()
         self._leaves.take_reached()
-        self._before = self._look_before_passes()
-        self.model.begin_passes()
+        self._call = None
+        self._before = self._look(self._checksums())
         self._leaves.is_in_passes = True
-        self._mesh.gradient_factor = self._mesh.data_size if self._can_sum else 1
+        self._mesh.gradient_factor = self._mesh.data_size
+        self._scale_averaged(1 / self._mesh.data_size)
         try:
-            with self._outside.in_passes(), self._other_uses_of_tables_watched():
+            self._iterations = self._plan_power_iterations(passes)
+            self._watch_other_uses_of_tables()
+            with self._outside.in_passes():
                 yield
         finally:
+            self._table_watches.close()
+            self._iterations = None
             self._leaves.is_in_passes = False
             self._mesh.gradient_factor = 1
+            self._scale_averaged(self._mesh.data_size)
+
+    def iterating(self) -> contextlib.AbstractContextManager[None]:
+        """Around the passes themselves."""
+        return self._iterations.in_force() if self._iterations else contextlib.nullcontext()
+
+    def begin_micro_batch(self, is_filler: bool) -> None:
+        if self._iterations:
+            self._iterations.begin_micro_batch(is_filler)
 
     def finish_passes(self, loss: Tensor, passes: Repeatable) -> Tensor:
         """Returns the sum of all ranks' `loss`, a float64 scalar."""
         self._has_finished_passes = True
+        if self._iterations:
+            self._iterations.share_last_vectors()
+            self.model.problem = self.model.problem or self._iterations.problem
         return self._review(loss, passes)
+
+    def begin_call(self, call: Repeatable) -> None:
+        """Precedes a call of the model with gradients that the script makes itself."""
+        if self._leaves.is_in_passes or not any(map(self._operations.trains, self.model.names)):
+            return
+        self._call = call
+        self._before = self._look(self._checksums())
+        self._watch_other_uses_of_tables()
 
     def finish_backward(self) -> None:
         """Ends a backward pass that the script has run itself."""
@@ -134,7 +172,10 @@ class Review:
                 leaf: tensor for leaf, tensor in self._leaves.all().items() if not leaf.place
             }
             self._manual_updates.find(unplaced, self._weights(self._checksums()))
-        self._review(None, None)
+        call = self._call
+        self._call = None
+        self._table_watches.close()
+        self._review(None, call)
         self._leaves.follow_optimizers()
 
     def other_leaves(self) -> list[Tensor]:
@@ -159,13 +200,11 @@ class Review:
             self._operations.write(tensor, values)
 
     def _review(self, loss: Tensor | None, passes: Repeatable | None) -> Tensor:
-        is_driven = passes is not None
+        """`loss` is None after a script's own backward pass."""
+        is_driven = loss is not None
         self.merge_tables()
         checksums = self._checksums()
-        changed = {}
-        if is_driven:
-            changed = self._changed_parameters(checksums)
-            self.model.end_passes(list(changed))
+        suspects = self._suspects(checksums, is_driven) if passes else Suspects([], [])
         outside, others = self._split_reached(is_driven)
         weights = self._weights(checksums) if others and not is_driven else None
         updated = self._manual_updates.find(others, weights)
@@ -175,8 +214,9 @@ class Review:
             outside_gradients=len(outside),
             new_outside_parameters=not self._outside.are_known(outside),
             manual_updates=len(updated),
-            changed_parameters=len(changed),
-            changed_buffers=is_driven and self._have_buffers_changed(),
+            changed_parameters=len(suspects.parameters),
+            changed_buffers=len(suspects.buffers),
+            calls_unknown=passes is None,
         )
         total_loss, found = self._sum_over_ranks(loss, own)
         self._reviews += 1
@@ -192,9 +232,18 @@ class Review:
             self._outside.admit(outside)
         if found.outside_gradients:
             self._outside.reduce(outside)
-        if passes and (found.changed_parameters or found.changed_buffers):
-            self._repeat_forward(passes, changed, found)
+        has_suspects = found.changed_parameters or found.changed_buffers
+        if passes and has_suspects and not found.calls_unknown:
+            with held_still(self._right_spectral_norms()):
+                self._repeat_forward(passes, suspects, found)
         return total_loss
+
+    def _scale_averaged(self, factor: float) -> None:
+        """A wrapper averages gradients that must be summed, and with them any earlier ones."""
+        if factor != 1:
+            averaged = self._leaves.averaged_by_wrappers(self._mesh)
+            for parameter in filter(self._autograd.has_gradient, averaged):
+                self._autograd.change(parameter.grad, scale(factor))
 
     def _sum_over_ranks(self, loss: Tensor | None, own: _Findings) -> tuple[Tensor, _Findings]:
         sums = self._operations.doubles([0.0, *map(float, own)], self._mesh.trainer.device)
@@ -233,51 +282,83 @@ class Review:
         tables = {table.weight for table in self.model.tables}
         return combined([own for parameter, own in checksums.items() if parameter not in tables])
 
-    def _look_before_passes(self) -> _Before:
-        versions = list(map(self._operations.version, self.model.names))
-        if not self._is_thorough:
-            return _Before(versions, None, None)
-        return _Before(versions, self._checksums(), buffer_checksums(self._operations, self.model))
-
-    def _changed_parameters(self, checksums: Mapping[Tensor, int]) -> dict[Tensor, str]:
-        """Names those whose change in the passes calls for a closer look."""
-        before = self._before
+    def _look(self, checksums: Mapping[Tensor, int]) -> Checksums:
         tables = {table.weight for table in self.model.tables}
-        changed = {}
-        for parameter, version in zip(self.model.names, before.versions, strict=True):
-            is_written = self._operations.version(parameter) != version
-            is_new = is_written and parameter not in self._constrained
-            differs = before.checksums and before.checksums[parameter] != checksums[parameter]
-            if (is_new or differs) and parameter not in tables:
-                changed[parameter] = self.model.names[parameter]
-        return changed
+        parameters = {weight: own for weight, own in checksums.items() if weight not in tables}
+        # Buffers matter only between ranks that have other tokens.
+        if self._mesh.data_size * self._mesh.sp == 1:
+            return Checksums(parameters, {})
+        return Checksums(parameters, buffer_checksums(self._operations, self.model))
 
-    def _have_buffers_changed(self) -> bool:
-        before = self._before.buffers
-        return before is not None and before != buffer_checksums(self._operations, self.model)
+    def _suspects(self, checksums: Mapping[Tensor, int], is_driven: bool) -> Suspects:
+        model = self.model
+        suspects = self._changes.find(
+            self._before,
+            self._look(checksums),
+            modules=model.modules(),
+            is_thorough=self._is_thorough,
+        )
+        for parameter in suspects.parameters:
+            model.problem = model.problem or model.problem_with_changing(parameter)
+        # With one data rank, the script's own calls are those of one process.
+        if not is_driven and self._mesh.data_size == 1:
+            return Suspects([], suspects.buffers)
+        return suspects
 
-    def _repeat_forward(
-        self, passes: Repeatable, changed: Mapping[Tensor, str], found: _Findings
-    ) -> None:
-        mesh = self._mesh
-        repeats = Repeats(mesh, self._operations, passes=passes, changed=changed)
+    def _repeat_forward(self, passes: Repeatable, suspects: Suspects, found: _Findings) -> None:
+        changed = {parameter: self.model.names[parameter] for parameter in suspects.parameters}
+        repeats = Repeats(self._mesh, self._operations, passes=passes, changed=changed)
         problems = []
         if found.changed_parameters:
             problems.append(repeats.check_parameters())
-        if found.changed_buffers and mesh.data_size * mesh.sp > 1:
+        if found.changed_buffers:
             problems.append(repeats.check_buffers(self.model))
-        raise_any(mesh, self._operations, next(filter(None, problems), None))
-        self._constrained.update(changed)
+        raise_any(self._mesh, self._operations, next(filter(None, problems), None))
+        self._changes.trust(suspects)
 
-    @contextlib.contextmanager
-    def _other_uses_of_tables_watched(self) -> Iterator[None]:
+    def _watch_other_uses_of_tables(self) -> None:
+        """Until `_table_watches` is closed."""
+
         def report(name: str) -> None:
             self.model.problem = embeddings.OTHER_USE.format(name)
 
-        is_watched = self._is_thorough and self._mesh.data_size > 1
-        with contextlib.ExitStack() as stack:
-            for table in self.model.tables if is_watched else ():
-                if self._operations.trains(table.weight):
-                    name = self.model.names[table.weight]
-                    stack.callback(table.watch_other_uses(partial(report, name)))
-            yield
+        self._table_watches.close()
+        for table in self.model.tables if self._mesh.data_size > 1 else ():
+            if self._operations.trains(table.weight):
+                name = self.model.names[table.weight]
+                self._table_watches.callback(table.watch_other_uses(partial(report, name)))
+
+    # Spectral norms
+
+    def _plan_power_iterations(self, passes: Rehearsable) -> PowerIterations | None:
+        mesh = self._mesh
+        if mesh.data_size == 1:
+            return None
+        if self._models_seen != self._leaves.models_added:
+            self._models_seen = self._leaves.models_added
+            if len(self._all_spectral_norms()) > len(self.model.spectral_norms):
+                # Another model may only await collection.
+                gc.collect()
+            has_any = bool(self._all_spectral_norms())
+            self._has_spectral_norms = any(gather(mesh, self._operations, has_any))
+        if not self._has_spectral_norms:
+            return None
+
+        norms = self._all_spectral_norms()
+        if mesh.pp > 1:
+            own = self.model.spectral_norms
+            calls = Counter(norm for norm in own if getattr(norm.module(), "training", False))
+        else:
+            with held_still(norms) as calls, passes.buffers_kept():
+                passes.rehearse()
+        expected = Counter({norm: calls[norm] for norm in norms})
+        return PowerIterations(mesh, self._operations, expected)
+
+    def _all_spectral_norms(self) -> list[SpectralNorm]:
+        """A loss function may call another model, as a generator's calls the discriminator."""
+        reviews = [model.review for model in self._leaves.models() if model.mesh is self._mesh]
+        return [norm for review in reviews if review for norm in review.model.spectral_norms]
+
+    def _right_spectral_norms(self) -> Sequence[SpectralNorm]:
+        """Returns those whose vectors may feed the next call. In a script's own loop, all may."""
+        return self._iterations.followed if self._iterations else self.model.spectral_norms

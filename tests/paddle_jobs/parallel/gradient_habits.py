@@ -1,6 +1,7 @@
 """What scripts do with gradients and optimizers. With no mesh, each runs as plain Paddle."""
 
 import math
+import threading
 
 import numpy as np
 import paddle
@@ -64,6 +65,21 @@ class Normalised(OwnStep):
     def updates(self, used):
         total = sum(parameter.grad.square().sum() for parameter in used).sqrt()
         return [parameter.grad / total for parameter in used]
+
+
+class NormalisedLater(Normalised):
+    steps = 0
+
+    def updates(self, used):
+        self.steps += 1
+        return super().updates(used) if self.steps > 1000 else [each.grad for each in used]
+
+
+class CannotBeCopied(Squashed):
+    def __init__(self, parameters, elementwise=None):
+        super().__init__(parameters=parameters)
+        self.lock = threading.Lock()
+        self.elementwise = elementwise
 
 
 def gradients(model):

@@ -154,6 +154,15 @@ def gradient_hooks(when):
     return script
 
 
+def clamping_hooks():
+    def register():
+        for parameter in script.model.parameters():
+            parameter.register_hook(lambda gradient: gradient.clip(-(2**-7), 2**-7))
+
+    script = Script(after=register)
+    return script
+
+
 def weight_norm():
     script = Script()
     nn.utils.weight_norm(script.model.blocks[0].attention.up)
@@ -176,6 +185,42 @@ def with_role(pattern, role):
     """None takes the role away."""
     plan = PLAN | {f"blocks.*.attention.{pattern}": role}
     return Script(plan={name: role for name, role in plan.items() if role})
+
+
+def always_random(has_headwise):
+    """Noise and dropout that eval mode does not turn off. Only the check's trials draw any."""
+
+    def disturb(down, given):
+        if down.bias is biases[down]:
+            return None
+        return functional.dropout(given[0], 0.5, training=True) + paddle.randn(given[0].shape)
+
+    script = Script() if has_headwise else with_role("gain", None)
+    biases = {block.attention.down: block.attention.down.bias for block in script.model.blocks}
+    for down in biases:
+        down.register_forward_pre_hook(disturb)
+    return script
+
+
+def wrapped_forwards(has_headwise):
+    def wrap():
+        for block in script.model.blocks:
+            for layer in (block.attention.up, block.attention.down):
+                layer.forward = lambda states, inner=layer.forward: inner(states) * 0.5
+
+    script = Script() if has_headwise else with_role("gain", None)
+    script.after = wrap
+    return script
+
+
+def failing_uncut():
+    def insist(up, _, output):
+        assert up.bias is bias, "a copy"
+
+    script = Script()
+    bias = script.model.blocks[0].attention.up.bias
+    script.model.blocks[0].attention.up.register_forward_post_hook(insist)
+    return script
 
 
 class TokenNorm(nn.BatchNorm1D):
@@ -216,3 +261,12 @@ def second_use_of_the_logits():
 
 def balancing_loss():
     return Script(Net(balances=True))
+
+
+def late_balancing_loss():
+    def switch_on(output, batch):
+        script.model.adds_balances = True
+        return squared(output, batch)
+
+    script = Script(loss_fn=switch_on)
+    return script

@@ -98,6 +98,7 @@ def test_an_idle_parameter_steps_only_if_zeros_were_left(on, clear):
         ("sharding=2", {"sparse": True, "sharded": True}),
         ("tp=2", {"sparse": True}),
         ("tp=2", {"make": "Squashed(parameters=parameters)"}),
+        ("tp=2", {"make": "CannotBeCopied(parameters, elementwise=True)"}),
         ("pp=2", {"make": "Layerwise(parameters=parameters)"}),
         ("tp=2", {"make": "Layerwise(parameters=parameters)", "sharded": True}),
         ("dp=2", {"make": "Normalised(parameters=parameters)", "sharded": True}),
@@ -119,6 +120,9 @@ def test_sparse_gradients_and_subclasses_step_as_in_one_process(on, mesh, option
         ("tp=2", {"make": LAZY_ADAM, "sparse": True}, "sparse gradient of words.weight"),
         ("tp=2", {"make": "Layerwise(parameters=parameters)"}, "must see whole parameters"),
         ("pp=2", {"make": "Normalised(parameters=parameters)"}, "depends on the others"),
+        ("pp=2", {"make": "NormalisedLater(parameters=parameters)"}, "depends on the others"),
+        ("pp=2", {"make": "CannotBeCopied(parameters)"}, "could not show"),
+        ("sharding=2", {"make": "CannotBeCopied(parameters)"}, "could not show"),
         ("pp=2", {"before_step": "by_hypot(model)"}, "into plain numbers"),
         (
             "pp=2",

@@ -26,6 +26,7 @@ from elastic.frameworks.paddle.parallel.stages import PaddleStage
 from elastic.frameworks.paddle.parallel.weights import FirstValues
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.export.part_shapes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import fit, stages
 from elastic.runtime.parallel.check.cut_model import CutModel
@@ -48,6 +49,7 @@ def parallelize(
     shard_parameters: bool = False,
     weights: str | os.PathLike[str] | None = None,
     expert_capacity: float | None = None,
+    check_plan: bool = True,
 ) -> Model:
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
     if problem := _compat.problem("elastic.parallelize"):
@@ -72,6 +74,7 @@ def parallelize(
     }
     hooks.check_has_none_yet(placings, mesh.sp)
     framework = PaddleFramework(mesh.trainer.device)
+    absent = absent_weights(placings, mesh.coordinates, framework.requires_grad)
     is_built_in = plan is None and known is not None
     # With no layers in the plan, the check would hold the whole model at once.
     units = roles["layer"] or _listed_layers(model)
@@ -95,13 +98,15 @@ def parallelize(
     keep_marks_in_copies(model)
     if mesh.pp * mesh.sp > 1:
         model.register_forward_pre_hook(_without_cache, with_kwargs=True)
-    on_mesh = OnMesh(model, mesh, held, len(placings))
+    on_mesh = OnMesh(model, mesh, held, len(placings), absent=absent)
     on_mesh.cuts = cuts
-    hooks.show_whole_gradients(parts, HookRegistry(mesh))
+    registry = HookRegistry(mesh, framework)
+    registry.report_to(on_mesh.review)
+    hooks.show_whole_gradients(parts, registry)
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
         listed = [role.module for role in roles["experts"] if experts.is_listed(role)]
         record.finish(cuts, parts, listed)
-        PlanCheck(record, on_mesh)
+        PlanCheck(record, on_mesh, compares=check_plan)
     return model
 
 

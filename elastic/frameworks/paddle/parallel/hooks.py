@@ -21,18 +21,18 @@ _PROBES = "_elastic_hook_probes"
 def check_has_none_yet(placings: Sequence[Placing], sp: int) -> None:
     """Paddle keeps hooks where nothing can wrap them, so an earlier one would get only a part."""
     for placing in placings:
-        is_cut = placing.tp_cut or (placing.is_expert and placing.owner is None)
+        is_spread = placing.tp_cut or placing.is_expert
         # With sp, a rank's gradient is from only some of the tokens.
-        if (is_cut or sp > 1) and _has_had_a_hook(placing.original):
+        if (is_spread or sp > 1 or len(placing.stages) > 1) and _has_had_a_hook(placing.original):
             raise TrainingError(
                 f"{placing.names[0]} has a gradient hook, which would get only this rank's part "
-                "of the gradient. Register it after elastic.parallelize, and it gets the whole."
+                "of the gradient. Register it after elastic.parallelize."
             )
 
 
 def show_whole_gradients(parts: Mapping[Tensor, Part], registry: HookRegistry) -> None:
     for parameter, part in parts.items():
-        if gradient_hooks.needs_gathering(part):
+        if gradient_hooks.needs_wrapping(part):
             vars(parameter)["register_hook"] = _RegisterHook(parameter, part, registry)
 
 
@@ -62,12 +62,14 @@ class _RegisterHook:
     def __call__(self, hook: Hook) -> Any:
         parameter: Any = self._parameter()
         if package_of(hook) != "elastic":
-            hook = partial(_on_gradient, self._registry.announce(self._part, hook), hook)
+            hook = partial(_on_gradient, self._registry.announce(self._part, hook))
         return type(parameter).register_hook(parameter, hook)
 
 
-def _on_gradient(registration: Registration, hook: Hook, gradient: Tensor) -> Any:
+def _on_gradient(registration: Registration, gradient: Tensor) -> Any:
     # A sparse gradient has other rows on each rank.
-    if not (gradient.is_dense() and registration.is_shared()):
-        return hook(gradient)
-    return gradient_hooks.call_on_whole(registration.part, hook, gradient)
+    if not gradient.is_dense():
+        return registration.hook(gradient)
+    if not registration.gets_whole():
+        return registration.call(gradient)
+    return gradient_hooks.call_on_whole(registration.part, registration.call, gradient)

@@ -22,13 +22,13 @@ from elastic.frameworks.paddle.training import (
 )
 from elastic.frameworks.paddle.training.adoption import on_mesh_of
 from elastic.frameworks.paddle.training.on_mesh import OnMesh
-from elastic.frameworks.paddle.training.optimizer_probe import Reach
 from elastic.frameworks.paddle.training.pieces import GatheredPiece, Piece, is_holder
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.export import cut_models
 from elastic.runtime.job import init
-from elastic.runtime.sharded_step import check_settings, needs_all_parameters, unknown_scaler
+from elastic.runtime.optimizer_reach import check_may_step_some
+from elastic.runtime.sharded_step import check_settings, unknown_scaler
 
 
 class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
@@ -53,7 +53,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.LikeAnOptimizer):
         # Those that a share is not enough for, by group.
         self._clips = [clip for inner in self.optimizers for clip in _clips_of(inner, on_mesh)]
         given = [(group["params"], _needs_whole(it, elementwise)) for it, group in groups]
-        _check_optimizers(self.optimizers, on_mesh)
+        _check_optimizers(self.optimizers, on_mesh, elementwise)
         # By group.
         self._owners = [optimizer for optimizer, _ in groups]
         # Where each parameter lies in its bucket's buffer.
@@ -280,15 +280,15 @@ def _clips_of(optimizer: Any, on_mesh: OnMesh) -> list[Any]:
     return clips
 
 
-def _check_optimizers(optimizers: list[Any], on_mesh: OnMesh) -> None:
+def _check_optimizers(optimizers: list[Any], on_mesh: OnMesh, elementwise: bool | None) -> None:
     """Refuses one that needs all the parameters, where no rank would step them all."""
     mesh = on_mesh.mesh
     is_cut = any(spread.is_cut for spread in on_mesh.spreads.values())
     if mesh.sharding == 1 and not (is_cut or on_mesh.model_norms.lacks_parameters):
         return
     for optimizer in optimizers:
-        if optimizer_probe.reach_of(optimizer, mesh.trainer.device) is Reach.ALL_PARAMETERS:
-            raise needs_all_parameters(optimizer, mesh)
+        reach = optimizer_probe.reach_of(optimizer, mesh.trainer.device)
+        check_may_step_some(optimizer, reach, mesh, elementwise=elementwise)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -4,7 +4,6 @@ A subclass may take a norm of a whole parameter, as LARS does, or one over all i
 """
 
 import copy
-import enum
 import logging
 from collections import defaultdict
 from typing import Any
@@ -16,6 +15,15 @@ from paddle import optimizer as optim
 
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import seeds
+from elastic.frameworks.paddle.training.calls import number_in
+from elastic.runtime.optimizer_reach import (
+    SCALES,
+    Outcome,
+    Reach,
+    Table,
+    numbers_in,
+    step_early_and_late,
+)
 
 log = logging.getLogger("elastic")
 
@@ -27,20 +35,7 @@ _ELEMENTWISE = (
 # These step alike whether a gradient is sparse or dense.
 _INDIFFERENT_TO_SPARSE = ("SGD", "Momentum", "Adagrad", "Lamb")
 _PARAMETERS_PER_GROUP = 2
-_STEPS = 4
-# Of all else, on both sides of any usual threshold for clipping.
-_SCALES = (1e3, 1e-3)
 _LONGEST_SIDE = 256
-
-
-class Reach(enum.Enum):
-    """What the update of one element depends on."""
-
-    ELEMENT = enum.auto()
-    PARAMETER = enum.auto()
-    ALL_PARAMETERS = enum.auto()
-    # It needs a closure, or more than its parameters, and so cannot be tried.
-    UNKNOWN = enum.auto()
 
 
 def can_take_slices(optimizer: optim.Optimizer) -> bool:
@@ -63,15 +58,18 @@ def reach_of(optimizer: optim.Optimizer, device: str) -> Reach:
     chosen = _chosen_of(optimizer)
     try:
         with paddle.utils.unique_name.guard(), seeds.seeded(0, device):
-            for reach in (Reach.ALL_PARAMETERS, Reach.PARAMETER):
-                if any(
-                    _has_reach(optimizer, chosen, at, reach, device) for at in range(len(chosen))
-                ):
-                    return reach
+            trials = _pairs_of_trials(optimizer, chosen, slice(None), device)
+            if not all(one.has_same_values(other) for one, other in trials):
+                return Reach.ALL_PARAMETERS
+            if not all(one.remembers_the_same(other) for one, other in trials):
+                return Reach.UNKNOWN
+            trials = _pairs_of_trials(optimizer, chosen, slice(1), device)
     except Exception as error:
+        # An optimizer that needs a closure, or more than its parameters, cannot be tried.
         log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
         return Reach.UNKNOWN
-    return Reach.ELEMENT
+    is_elementwise = all(one.has_same_values(other) for one, other in trials)
+    return Reach.ELEMENT if is_elementwise else Reach.PARAMETER
 
 
 def applies_grad_clip(optimizer: optim.Optimizer, device: str) -> bool:
@@ -112,16 +110,16 @@ def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
     return [parameter for alike in by_rank.values() for parameter in alike[:_PARAMETERS_PER_GROUP]]
 
 
-def _has_reach(
-    optimizer: Any, chosen: list[Tensor], watched: int, reach: Reach, device: str
-) -> bool:
-    """Whether one stand-in, or its first element, steps otherwise when all else is scaled."""
-    kept = slice(None) if reach is Reach.ALL_PARAMETERS else slice(1)
-    results = []
-    for scale in _SCALES:
+def _pairs_of_trials(
+    optimizer: Any, chosen: list[Tensor], kept: slice, device: str
+) -> list[list[Outcome]]:
+    """For each stand-in, what becomes of those elements of it at both scales of all else."""
+
+    def trial(watched: int, scale: float) -> Outcome:
         seeds.reseed(0, device)
-        results.append(_trial(optimizer, chosen, watched=watched, kept=kept, scale=scale))
-    return not np.array_equal(results[0], results[1], equal_nan=True)
+        return _trial(optimizer, chosen, watched=watched, kept=kept, scale=scale)
+
+    return [[trial(watched, scale) for scale in SCALES] for watched in range(len(chosen))]
 
 
 def _trial(
@@ -132,8 +130,8 @@ def _trial(
     kept: slice,
     scale: float,
     clip: Any = None,
-) -> Any:
-    """Returns those elements of one stand-in after some steps. All others are scaled."""
+) -> Outcome:
+    """Watches those elements of one stand-in through some steps. All others are scaled."""
     generator = np.random.default_rng(0)
     stand_ins = []
     gradients = []
@@ -149,11 +147,22 @@ def _trial(
     for group in _compat.groups_of(twin):
         if any(member is stand_ins[watched] for member in group["params"]):
             group["params"].append(stand_ins[-1])
-    for _ in range(_STEPS):
-        for stand_in, gradient in zip(stand_ins, gradients, strict=True):
+    # For an optimizer that goes by signs, and so is blind to the scale.
+    signs = [np.full(gradient.shape, -1.0 if scale < 1 else 1.0) for gradient in gradients]
+    signs[watched].reshape(-1)[kept] = 1.0
+
+    def step() -> None:
+        for stand_in, gradient, sign in zip(stand_ins, gradients, signs, strict=True):
             _compat.set_gradient(stand_in, paddle.to_tensor(gradient, stand_in.dtype))
+            gradient *= sign
         twin.step()
-    return stand_ins[watched].numpy().ravel()[kept]
+
+    def tables() -> list[Table]:
+        return [vars(twin), *_compat.groups_of(twin)]
+
+    step_early_and_late(step, tables, number_in)
+    values = stand_ins[watched].numpy().ravel()[kept]
+    return Outcome(values, np.array(numbers_in(tables(), number_in)))
 
 
 def _stand_in(parameter: Tensor, values: Any, index: int) -> Any:

@@ -8,8 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from elastic.frameworks.paddle import _compat, arrays, layers
-from elastic.frameworks.paddle.parallel.framework import PaddleFramework
+from elastic.frameworks.paddle.review import repeated_calls
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, nested, scaling, seeds
 from elastic.frameworks.paddle.training.adoption import on_mesh_of
@@ -18,7 +17,6 @@ from elastic.frameworks.paddle.training.on_mesh import OnMesh
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
-from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import experts_of, shares_of
@@ -40,9 +38,10 @@ def forward_backward(
     objective = objective_of(model, on_mesh.cuts, loss_fn)
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
     passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
-    reviewed = on_mesh.review.of_passes() if on_mesh.review else contextlib.nullcontext()
+    reviewed = on_mesh.review.of_passes(passes) if on_mesh.review else contextlib.nullcontext()
     with objective.in_force(), reviewed:
-        with on_mesh.driven():
+        iterating = on_mesh.review.iterating() if on_mesh.review else contextlib.nullcontext()
+        with on_mesh.driven(), iterating:
             passes.run()
         return passes.finish()
 
@@ -86,6 +85,8 @@ class Passes:
     def forward(self, number: int, finish: Callable[[int, Any, Any], Any]) -> Any:
         """`finish` gets the number, the model's output and the batch."""
         batch, micro_batch = self.loaded[number]
+        if self._on_mesh.review:
+            self._on_mesh.review.begin_micro_batch(micro_batch.is_filler)
         batch = batches.on_device(batch, self._device)
         with (
             seeds.seeded(seed_on(self._mesh, micro_batch.seed), self._device),
@@ -106,11 +107,15 @@ class Passes:
             # The loss may also use a parameter directly, such as a temperature.
             if not wide.isfinite():
                 self._hooks += [leaf.register_hook(_zeroed) for leaf in self._trained_leaves()]
-        averaged_over = self._mesh.data_size // self._mesh.gradient_factor
-        return wide * (share * averaged_over * self._scale)
+        return wide * (share * self._scale)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:
+        if self.loaded[number].of.is_filler:
+            # A script's hook may make something of zeros, as by adding noise or normalising.
+            own = self._on_mesh.spreads.keys() - experts_of(self._on_mesh)
+            trained = filter(self._on_mesh.autograd.trains, own)
+            self._hooks += [parameter.register_hook(_zeroed) for parameter in trained]
         with (
             # Recomputation runs the forward pass again.
             self._filler_undone(number),
@@ -125,6 +130,12 @@ class Passes:
 
     def repeat_forward(self) -> list[Tensor]:
         """Runs the model on the first micro-batch again, and returns the output's tensors."""
+        return self._repeat(with_loss=False)
+
+    def rehearse(self) -> None:
+        self._repeat(with_loss=True)
+
+    def _repeat(self, with_loss: bool) -> list[Tensor]:
         batch, micro_batch = self.loaded[0]
         batch = batches.on_device(batch, self._device)
         seed = seed_on(self._mesh, micro_batch.seed)
@@ -132,6 +143,8 @@ class Passes:
         # With gradients, since a model may take some in its forward pass, or behave by the mode.
         with seeds.seeded(seed, self._device), host_seeded(seed), unreduced(self._on_mesh):
             output = self._pipeline.pass_on(run, counts=False) if self._pipeline else run()
+            if with_loss:
+                self._objective.loss(output, batch)
         return [tensor.detach() for tensor in nested.tensors_in(output)]
 
     def _trained_leaves(self) -> list[Tensor]:
@@ -145,30 +158,14 @@ class Passes:
     def _filler_undone(self, number: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.loaded[number].of.is_filler:
-                stack.enter_context(self._buffers_restored())
+                stack.enter_context(repeated_calls.buffers_restored(self._model))
                 if self._on_mesh.review:
                     stack.enter_context(self._on_mesh.review.tables_kept())
             yield
 
-    @contextlib.contextmanager
-    def buffers_kept(self) -> Iterator[None]:
+    def buffers_kept(self) -> contextlib.AbstractContextManager[None]:
         """Around repeated passes. It also undoes what they have added to the script's objects."""
-        # Such as a list of features, which a hook fills and the loss function empties.
-        objects = ObjectState(PaddleFramework(self._mesh.trainer.device), {"model": self._model})
-        with self._buffers_restored():
-            yield
-        objects.restore()
-
-    @contextlib.contextmanager
-    def _buffers_restored(self) -> Iterator[None]:
-        buffers = layers.buffers(self._model)
-        kept = [(*found, found[2].detach().clone()) for found in buffers]
-        yield
-        for owner, name, buffer, values in kept:
-            # Through a view, since backward would refuse a buffer that it saw change.
-            if buffer.size and buffer.is_contiguous():
-                arrays.assign(_compat.alias(buffer), values)
-            layers.put_back(owner, name, buffer)
+        return repeated_calls.model_kept(self._model, self._device, vars(self._objective))
 
 
 def _zeroed(gradient: Tensor) -> Tensor:

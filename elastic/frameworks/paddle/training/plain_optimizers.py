@@ -13,8 +13,8 @@ from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import clipping, optimizer_probe, slots
 from elastic.frameworks.paddle.training.slots import Slot
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.own_passes import check_may_step
 from elastic.runtime.optimizer_reach import Reach, check_may_step_some
+from elastic.runtime.own_passes import check_may_step
 from elastic.runtime.updates import note_training
 
 _watched: weakref.WeakSet[type] = weakref.WeakSet()

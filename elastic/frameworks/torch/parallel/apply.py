@@ -26,6 +26,7 @@ from elastic.frameworks.torch.training.adoption import share_from_first_rank
 from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.export.part_shapes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import fit, stages
 from elastic.runtime.parallel.check.cut_model import CutModel
@@ -45,12 +46,14 @@ def parallelize(
     shard_parameters: bool = False,
     weights: str | os.PathLike[str] | None = None,
     expert_capacity: float | None = None,
+    check_plan: bool = True,
 ) -> Model:
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
     if isinstance(model, nn.Module) and modules.wrapped(model) == _compat.COMPILED_MODULE:
         # torch.compile has seen nothing of it before its first call.
         options = {"shard_parameters": shard_parameters, "expert_capacity": expert_capacity}
         inner = model.get_submodule(_compat.COMPILED_MODULE)
+        options["check_plan"] = check_plan
         parallelize(inner, mesh, plan=plan, weights=weights, **options)  # type: ignore[arg-type]
         return model
     if problem := _compat.problem("elastic.parallelize"):
@@ -71,6 +74,7 @@ def parallelize(
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
     placings = placings_of(model, roles, mesh.sizes, stage_of, shard_parameters)
     framework = TorchFramework(mesh.trainer.device)
+    absent = absent_weights(placings, mesh.coordinates, framework.requires_grad)
     is_built_in = plan is None and known is not None
     # With no layers in the plan, the check would hold the whole model at once.
     units = roles["layer"] or Roles(model, families.likely_layers(model), False, "router")["layer"]
@@ -84,7 +88,7 @@ def parallelize(
         first.fill(model)
 
     named = dict(modules.named_parameters(model))
-    registry = HookRegistry(mesh)
+    registry = HookRegistry(mesh, framework)
     spreads = {}
     parts = {}
     for placing in placings:
@@ -95,13 +99,14 @@ def parallelize(
         spreads[parameter] = cutting.spreads[placing]
         parts[parameter] = cutting.part_of(placing)
         parameters.hand_over(placing.original, parameter, parts[parameter], registry)
-    on_mesh = OnMesh(model, mesh, spreads, len(placings))
+    on_mesh = OnMesh(model, mesh, spreads, len(placings), absent=absent)
     on_mesh.cuts = cutting.cuts
+    registry.report_to(on_mesh.review)
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
         listed = [module for module in model.modules() if isinstance(module, ExpertList)]
         framework.dtensor_makers = cutting.dtensor_makers
         record.finish(cutting.cuts, parts, listed)
-        PlanCheck(record, on_mesh)
+        PlanCheck(record, on_mesh, compares=check_plan)
     if mesh.ep > 1 or any(part.sharding for part in parts.values()):
         _generate_in_step(model)
     return model

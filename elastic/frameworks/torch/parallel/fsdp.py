@@ -33,6 +33,23 @@ def shard(unit: nn.Module, device_mesh: DeviceMesh, ignored: set[Any], is_root: 
         _compat.before_fsdp_phases(group, backward=_refuse_second_order)
 
 
+def share_hooks(model: nn.Module) -> None:
+    """For a model that the script has sharded itself, where FSDP2 would ignore gradient hooks."""
+    units = list(filter(_compat.is_fully_sharded, model.modules()))
+    seen: set[nn.Module] = set()
+    # The innermost first, since a parameter belongs to the nearest unit around it.
+    for unit in reversed(units):
+        tables = [_compat.own_parameters(owner) for owner in unit.modules() if owner not in seen]
+        seen.update(unit.modules())
+        shards = [
+            (table, key, parameter)
+            for table in tables
+            for key, parameter in table.items()
+            if parameter is not None
+        ]
+        unit.register_forward_pre_hook(partial(_share_hooks_and_attributes, shards))
+
+
 def _refuse_second_order() -> None:
     if torch.is_grad_enabled():
         raise TrainingError(

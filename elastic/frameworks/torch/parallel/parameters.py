@@ -33,7 +33,7 @@ def hand_over(original: Tensor, parameter: Tensor, part: Part, registry: HookReg
     """`parameter` is what this rank has of `original`, and may be the same object."""
     is_replaced = parameter is not original
     # FSDP2's whole parameter shares this table, so it must exist before any hook does.
-    if is_replaced or gradient_hooks.needs_gathering(part):
+    if is_replaced or gradient_hooks.needs_wrapping(part):
         hooks = _GradientHooks(part, registry)
         earlier = _compat.gradient_hooks(original) or {}
         for key, hook in earlier.items():
@@ -106,8 +106,8 @@ class _GradientHooks(OrderedDict[int, Hook]):
 
     def add(self, key: int, hook: Hook, table: Mapping[int, Hook]) -> None:
         """`table` is the one from which the hook's handle removes it."""
-        if gradient_hooks.needs_gathering(self._part) and package_of(hook) != "elastic":
-            hook = partial(_on_gradient, self._registry.announce(self._part, hook), hook)
+        if gradient_hooks.needs_wrapping(self._part) and package_of(hook) != "elastic":
+            hook = partial(_on_gradient, self._registry.announce(self._part, hook))
         if table is not self:
             hook = partial(_unless_removed, table, key, hook)
         super().__setitem__(key, hook)
@@ -117,9 +117,12 @@ def _unless_removed(table: Mapping[int, Hook], key: int, hook: Hook, given: Tens
     return hook(given) if key in table else None
 
 
-def _on_gradient(registration: Registration, hook: Hook, gradient: Tensor | None) -> Any:
+def _on_gradient(registration: Registration, gradient: Tensor | None) -> Any:
     # A sparse gradient has other rows on each rank.
-    if gradient is None or gradient.is_sparse or not registration.is_shared():
+    if gradient is None or gradient.is_sparse:
+        return registration.hook(gradient)
+    hook = registration.call
+    if not registration.gets_whole():
         return hook(gradient)
     part = registration.part
     if not isinstance(gradient, DTensor):

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic.frameworks.torch import modules, tensors
+from elastic.frameworks.torch.parallel import fsdp
 from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.runtime.adoption import check_has_no_strangers, check_needs_no_cuts
 from elastic.runtime.errors import TrainingError
@@ -66,6 +67,7 @@ def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
     for buffer in model.buffers():
         if tensors.local_of(buffer) is buffer and buffer.device.type == device.type:
             share_from_first_rank(buffer, mesh)
+    fsdp.share_hooks(model)
     while inner := modules.wrapped(model):
         model = model.get_submodule(inner)
     return OnMesh(model, mesh, spreads, len(spreads))

@@ -14,13 +14,14 @@ from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.tensors import local_of
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.on_mesh import OnMesh
-from elastic.frameworks.torch.training.optimizer_probe import ELEMENTWISE, looks_across_parameters
+from elastic.frameworks.torch.training.optimizer_probe import ELEMENTWISE, reach_of
 from elastic.frameworks.torch.training.pieces import GatheredPiece, OutsidePiece, Piece
 from elastic.runtime.buckets import Bucket
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.export import cut_models
 from elastic.runtime.job import init
-from elastic.runtime.sharded_step import check_settings, needs_all_parameters, unknown_scaler
+from elastic.runtime.optimizer_reach import check_may_step_some
+from elastic.runtime.sharded_step import check_settings, unknown_scaler
 
 _THIRD_STAGE = "for 3, give elastic.parallelize shard_parameters=True"
 
@@ -51,7 +52,7 @@ class ShardedOptimizer(by_model.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
             for it in self.optimizers
             for group in it.param_groups
         ]
-        _check_optimizers(self.optimizers, on_mesh)
+        _check_optimizers(self.optimizers, on_mesh, elementwise)
         _check_memory_is_own(model, on_mesh)
         named = modules.named_parameters(model)
         sparse = _sparse_parameters(self.optimizers, on_mesh)
@@ -249,14 +250,16 @@ def _check_memory_is_own(model: nn.Module, on_mesh: OnMesh) -> None:
             )
 
 
-def _check_optimizers(optimizers: list[optim.Optimizer], on_mesh: OnMesh) -> None:
+def _check_optimizers(
+    optimizers: list[optim.Optimizer], on_mesh: OnMesh, elementwise: bool | None
+) -> None:
     """Refuses one that needs all the parameters, where no rank would step them all."""
     mesh = on_mesh.mesh
     is_cut = any(spread.is_cut for spread in on_mesh.spreads.values())
     if mesh.sharding == 1 and not (is_cut or on_mesh.model_norms.lacks_parameters):
         return
-    for optimizer in filter(looks_across_parameters, optimizers):
-        raise needs_all_parameters(optimizer, mesh)
+    for optimizer in optimizers:
+        check_may_step_some(optimizer, reach_of(optimizer), mesh, elementwise=elementwise)
 
 
 def _listed(given: Any) -> list[optim.Optimizer]:

@@ -9,12 +9,21 @@ import logging
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.calls import number_in
+from elastic.runtime.optimizer_reach import (
+    SCALES,
+    Outcome,
+    Reach,
+    Table,
+    numbers_in,
+    step_early_and_late,
+)
 
 log = logging.getLogger("elastic")
 
@@ -24,33 +33,35 @@ ELEMENTWISE = (
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
 _PARAMETERS_PER_GROUP = 2
-_STEPS = 6
-# Of the other parameters' gradients, on both sides of any usual threshold for clipping.
-_SCALES = (1e3, 1e-3)
 _LONGEST_SIDE = 256
 
 
-def looks_across_parameters(optimizer: optim.Optimizer) -> bool:
-    """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is."""
+def reach_of(optimizer: optim.Optimizer) -> Reach:
+    """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is.
+
+    It gives `PARAMETER` for an element-wise one too, since a DTensor serves either.
+    """
     if isinstance(optimizer, optim.LBFGS):
-        return True
-    if type(optimizer).__module__.startswith("torch.optim."):
-        return False
+        return Reach.ALL_PARAMETERS
     chosen = [
         parameter for group in optimizer.param_groups for parameter in _smallest_of(group["params"])
     ]
-    if not chosen:
-        return False
+    if type(optimizer).__module__.startswith("torch.optim.") or not chosen:
+        return Reach.PARAMETER
+    reach = Reach.PARAMETER
     try:
         with seeds.seeded(0, chosen[0].device):
-            return any(
-                not torch.equal(*(_trial(optimizer, chosen, watched, scale) for scale in _SCALES))
-                for watched in range(len(chosen))
-            )
+            for watched in range(len(chosen)):
+                one, other = (_trial(optimizer, chosen, watched, scale) for scale in SCALES)
+                if not one.has_same_values(other):
+                    return Reach.ALL_PARAMETERS
+                if not one.remembers_the_same(other):
+                    reach = Reach.UNKNOWN
     except Exception as error:
         # An optimizer that needs a closure, or more than its parameters, cannot be tried.
         log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
-        return False
+        return Reach.UNKNOWN
+    return reach
 
 
 def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
@@ -62,8 +73,8 @@ def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
     return [parameter for alike in by_rank.values() for parameter in alike[:_PARAMETERS_PER_GROUP]]
 
 
-def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> Tensor:
-    """Returns one stand-in's values after some steps, in which the others are scaled."""
+def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> Outcome:
+    """Watches one stand-in through some steps, in which the others are scaled."""
     seeds.reseed(0, chosen[0].device)
     stand_ins = {parameter: _stand_in(parameter) for parameter in chosen}
     twin = _twin_of(optimizer, stand_ins)
@@ -83,19 +94,38 @@ def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> 
     if hasattr(twin, "train"):
         # As a schedule-free optimizer demands.
         twin.train()
-    step = _compat.step_without_hooks(type(twin))
-    for _ in range(_STEPS):
+
+    def step() -> None:
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient.clone()
             if parameter is not target and scale < 1:
                 # For an optimizer that goes by signs, and so is blind to the scale.
                 gradient.neg_()
-        step(twin)
-    # What it gathers in its groups, such as an estimate of the rate, may act only much later.
-    settings = [value for group in twin.param_groups for value in group.values()]
-    numbers = [number for number in map(number_in, settings) if number is not None]
-    values = target.detach().flatten()
-    return torch.cat([values, values.new_tensor(numbers)]).nan_to_num()
+        _compat.step_without_hooks(type(twin))(twin)
+
+    def tables() -> list[Table]:
+        return [*twin.param_groups, *_shared_tables(twin), *_states_of(twin, parameters)]
+
+    step_early_and_late(step, tables, number_in)
+    values = target.detach().flatten().cpu().numpy()
+    remembered = numbers_in([*_shared_tables(twin), *_states_of(twin, [target])], number_in)
+    return Outcome(
+        np.append(values, numbers_in(twin.param_groups, number_in)), np.array(remembered)
+    )
+
+
+def _shared_tables(optimizer: Any) -> list[Table]:
+    """Its attributes, and its state that is of no parameter."""
+    named = [value for key, value in optimizer.state.items() if not isinstance(key, Tensor)]
+    return [
+        vars(optimizer),
+        optimizer.state,
+        *(value for value in named if isinstance(value, dict)),
+    ]
+
+
+def _states_of(optimizer: Any, parameters: list[nn.Parameter]) -> list[Table]:
+    return [optimizer.state[parameter] for parameter in parameters if parameter in optimizer.state]
 
 
 def _stand_in(parameter: Tensor) -> nn.Parameter:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
-from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compiling import patience, sharing
-from elastic.frameworks.torch.parallel.framework import TorchFramework
+from elastic.frameworks.torch.review import repeated_calls
 from elastic.frameworks.torch.training import batches, nested, scaling, seeds
 from elastic.frameworks.torch.training.adoption import on_mesh_of
 from elastic.frameworks.torch.training.evaluator import wrappers_kept
@@ -21,7 +20,6 @@ from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
-from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import experts_of, shares_of
@@ -44,9 +42,10 @@ def forward_backward(
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
     passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
     patience.watch()
-    reviewed = on_mesh.review.of_passes() if on_mesh.review else contextlib.nullcontext()
+    reviewed = on_mesh.review.of_passes(passes) if on_mesh.review else contextlib.nullcontext()
     with sharing.shared(mesh, model), objective.in_force(), reviewed:
-        with on_mesh.driven():
+        iterating = on_mesh.review.iterating() if on_mesh.review else contextlib.nullcontext()
+        with on_mesh.driven(), iterating:
             passes.run()
         return passes.finish()
 
@@ -91,6 +90,8 @@ class Passes:
     def forward(self, number: int, finish: Callable[[int, Any, Any], Any]) -> Any:
         """`finish` gets the number, the model's output and the batch."""
         batch, micro_batch = self.loaded[number]
+        if self._on_mesh.review:
+            self._on_mesh.review.begin_micro_batch(micro_batch.is_filler)
         batch = batches.on_device(batch, self._device)
         # A cast that autocast kept from an earlier micro-batch is of weights that may have gone.
         torch.clear_autocast_cache()
@@ -114,11 +115,15 @@ class Passes:
             if not loss.isfinite():
                 leaves = _leaves_of(loss, has_experts=self._mesh.ep > 1) - experts_of(self._on_mesh)
                 self._hooks += [leaf.register_hook(_zeroed) for leaf in leaves]
-        averaged_over = self._mesh.data_size // self._mesh.gradient_factor
-        return loss * (share * averaged_over * self._scale)
+        return loss * (share * self._scale)
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:
+        if self.loaded[number].of.is_filler:
+            # A script's hook may make something of zeros, as by adding noise or normalising.
+            own = self._on_mesh.spreads.keys() - experts_of(self._on_mesh)
+            trained = filter(self._on_mesh.autograd.trains, own)
+            self._hooks += [parameter.register_hook(_zeroed) for parameter in trained]
         with (
             # Activation checkpointing runs the forward pass again.
             self._filler_undone(number),
@@ -139,6 +144,12 @@ class Passes:
 
     def repeat_forward(self) -> list[Tensor]:
         """Runs the model on the first micro-batch again, and returns the output's tensors."""
+        return self._repeat(with_loss=False)
+
+    def rehearse(self) -> None:
+        self._repeat(with_loss=True)
+
+    def _repeat(self, with_loss: bool) -> list[Tensor]:
         batch, micro_batch = self.loaded[0]
         batch = batches.on_device(batch, self._device)
         seed = seed_on(self._mesh, micro_batch.seed)
@@ -154,42 +165,22 @@ class Passes:
             wrapper.no_sync() if wrapper else contextlib.nullcontext(),
         ):
             output = self._pipeline.pass_on(run, counts=False) if self._pipeline else run()
+            if with_loss:
+                self._objective.loss(output, batch)
         return [tensor.detach() for tensor in nested.tensors_in(output)]
 
     @contextlib.contextmanager
     def _filler_undone(self, number: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.loaded[number].of.is_filler:
-                stack.enter_context(self._buffers_restored())
+                stack.enter_context(repeated_calls.buffers_restored(self._model))
                 if self._on_mesh.review:
                     stack.enter_context(self._on_mesh.review.tables_kept())
             yield
 
-    @contextlib.contextmanager
-    def buffers_kept(self) -> Iterator[None]:
+    def buffers_kept(self) -> contextlib.AbstractContextManager[None]:
         """Around repeated passes. It also undoes what they have added to the script's objects."""
-        # Such as a list of features, which a hook fills and the loss function empties.
-        objects = ObjectState(TorchFramework(self._device), {"model": self._model})
-        with self._buffers_restored():
-            yield
-        objects.restore()
-
-    @contextlib.contextmanager
-    def _buffers_restored(self) -> Iterator[None]:
-        kept = [
-            (owner, name, buffer, buffer.clone(), dict(vars(owner)))
-            for owner in self._model.modules()
-            for name, buffer in owner.named_buffers(recurse=False)
-        ]
-        yield
-        for owner, name, buffer, values, attributes in kept:
-            # Through `data`, since backward would refuse a buffer that it saw change.
-            buffer.data.copy_(values)
-            buffers = _compat.own_buffers(owner)
-            if buffers.get(name) is not buffer:
-                buffers[name] = buffer
-                # A module that rebuilds a cache notes in an attribute what length it is for.
-                vars(owner).update(attributes)
+        return repeated_calls.model_kept(self._model, self._device, vars(self._objective))
 
 
 def _leaves_of(loss: Tensor, has_experts: bool) -> set[Any]:

@@ -14,9 +14,10 @@ from torch.optim.optimizer import (
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.training import tracked_gradients
-from elastic.frameworks.torch.training.optimizer_probe import ELEMENTWISE, looks_across_parameters
+from elastic.frameworks.torch.training.optimizer_probe import ELEMENTWISE, reach_of
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.model_norms import LocalGradient
+from elastic.runtime.optimizer_reach import Reach, check_may_step_some
 
 # For each optimizer that has stepped a cut model, whether it looks across parameters.
 _verdicts: weakref.WeakKeyDictionary[optim.Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -95,11 +96,7 @@ def _check(optimizer: optim.Optimizer, gradients: list[LocalGradient]) -> bool:
             f"{kind} must see whole parameters, and {norms.mesh} has cut some. Wrap it in "
             "elastic.ShardedOptimizer, which gathers each for its step."
         )
-    looks_across = looks_across_parameters(optimizer)
-    if looks_across and norms.lacks_parameters:
-        raise TrainingError(
-            f"{kind}'s update of one parameter depends on the others, as through a norm over all "
-            f"of them, and on {norms.mesh} a rank has only some. Turn that off in the optimizer "
-            "and call clip_grad_norm_, or use a mesh with only dp."
-        )
-    return looks_across
+    reach = reach_of(optimizer)
+    if norms.lacks_parameters:
+        check_may_step_some(optimizer, reach, norms.mesh)
+    return reach is Reach.ALL_PARAMETERS
