@@ -32,6 +32,7 @@ def parallelize(
     shard_parameters: bool = False,
     weights: str | os.PathLike[str] | None = None,
     expert_capacity: float | None = None,
+    check_plan: bool = True,
 ) -> Model:
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
     framework = _framework_of(model, "elastic.parallelize", "job.mesh")
@@ -44,6 +45,7 @@ def parallelize(
         shard_parameters=shard_parameters,
         weights=weights,
         expert_capacity=expert_capacity,
+        check_plan=check_plan,
     )
     return model
 

@@ -140,6 +140,9 @@ def _run(setup: spawner.Message, channel_to_agent: int) -> None:
         if os.getpid() == pid:
             _announce(error, channel_to_agent, channel)
         _hide_our_frames()
+        if isinstance(error, SystemExit):
+            # Exit handlers can learn the code only by wrapping this function.
+            sys.exit(error.code)
         raise
 
 

@@ -1,5 +1,7 @@
 """What each of four ranks runs in the tests of layouts. Paddle itself does all the cutting."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -7,6 +9,7 @@ from paddle.distributed import Partial, Replicate, Shard, fleet  # noqa: F401
 
 import elastic
 from elastic.checkpoint.errors import CheckpointError
+from elastic.runtime.export import meeting
 
 MESHES = {
     "line": [0, 1, 2, 3],
@@ -44,9 +47,9 @@ def loads_as_paddle_cuts(path, shape, mesh, placements):
     return tensor._local_value().tolist() == expected._local_value().tolist()
 
 
-def start_fleet():
+def start_fleet(axis="mp"):
     strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {"dp_degree": 2, "mp_degree": 2}
+    strategy.hybrid_configs = {"dp_degree": 2, f"{axis}_degree": 2}
     fleet.init(is_collective=True, strategy=strategy)
 
 
@@ -73,3 +76,30 @@ def save_without_split_axis(path):
         elastic.checkpoint.save({"it": weight}, path)
     except CheckpointError as error:
         return str(error)
+
+
+def saves_fleets_model(folder, has_stages):
+    """Returns rank 0's refusals to save its part, and the shapes of what it wrote instead."""
+    job = elastic.init(framework="paddle")
+    model = parallel_layers()
+    if has_stages:
+        linears = [fleet.meta_parallel.LayerDesc(paddle.nn.Linear, 3, 3) for _ in range(4)]
+        model = fleet.meta_parallel.PipelineLayer(linears, num_stages=2)
+    job.steps(0, {"model": model})
+    if job.rank < 2:
+        paddle.save(model.state_dict(), f"{folder}/part-{job.rank}.pdparams")
+    refusals = []
+    renamed = {f"model.{key}": value.numpy() for key, value in model.state_dict().items()}
+    for state_dict in (model.state_dict(), renamed) if job.rank == 0 else ():
+        try:
+            with mock.patch.object(meeting, "longest_patience", lambda _: 0.05):
+                paddle.save(state_dict, f"{folder}/model.pdparams")
+        except elastic.TrainingError as error:
+            refusals.append(str(error))
+    job.mesh.group().barrier()
+    instead = paddle.load(f"{folder}/model.whole.pdparams")
+    gathered = job.full_state_dict(model)
+    assert {key: value.tolist() for key, value in gathered.items()} == {
+        key: value.tolist() for key, value in instead.items()
+    }
+    return refusals, {key: value.shape for key, value in instead.items()}

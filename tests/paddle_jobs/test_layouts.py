@@ -73,3 +73,18 @@ def test_fleets_layers_hold_their_part_of_the_whole(job, tmp_path, is_own_group,
 def test_a_cut_parameter_that_does_not_say_how_is_refused(job, tmp_path):
     for error in job.ask(f"save_without_split_axis({str(tmp_path / 'x')!r})"):
         assert "is_distributed and no split_axis" in error
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("axis", "key", "shape"), [("mp", "1.weight", [4, 12]), ("pp", "3.weight", [3, 3])]
+)
+def test_one_rank_cannot_save_its_part_of_fleets_model(kept_jobs, tmp_path, axis, key, shape):
+    ranks = kept_jobs.get(forked_ranks.start, PRELUDE.replace("()", f"({axis!r})"))
+
+    (refusals, shapes), *_ = ranks.ask(f"saves_fleets_model({str(tmp_path)!r}, {axis == 'pp'})")
+
+    assert len(refusals) == 2
+    assert all("job.full_state_dict(model)" in refusal for refusal in refusals)
+    assert shapes[key] == shape
+    assert not (tmp_path / "model.pdparams").exists()

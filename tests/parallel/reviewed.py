@@ -442,19 +442,43 @@ class ScaledByMaximum(nn.Module):
         return states / self.maximum
 
 
-def with_buffers(mesh, kind):
-    script = Script(mesh)
-    if kind == "spectral norm":
-        nn.utils.spectral_norm(script.model.head)
-    elif kind == "maximum":
+def with_buffers(mesh, kind, **options):
+    script = Script(mesh, **options)
+    if kind == "maximum":
         script.model.head = nn.Sequential(ScaledByMaximum(), script.model.head)
     else:
         script.model.head = nn.Sequential(Counter(), nn.BatchNorm1d(4).double(), script.model.head)
     return script.run()
 
 
-def calls_of_counter(mesh):
+def with_counter_read_later(mesh):
     script = Script(mesh)
+    script.steps = 6
+    counter = Counter()
+    counter.is_read = False
+    counter.register_forward_hook(
+        lambda _, __, out: out * counter.calls if counter.is_read else out
+    )
+    script.model.head = nn.Sequential(counter, script.model.head)
+    script.after_step = lambda index: setattr(counter, "is_read", index >= 3)
+    return script.run()
+
+
+def with_spectral_norms(mesh, twice=False, recomputes=False, **options):
+    script = Script(mesh, **options)
+    model = script.model
+    nn.utils.spectral_norm(model.head)
+    nn.utils.parametrizations.spectral_norm(model.blocks[0].up, n_power_iterations=2)
+    model.head = nn.Sequential(Counter(), model.head)
+    if twice:
+        script.loss = lambda output, words: plain_loss(output * model(words.flip(1)), words)
+    if recomputes:
+        model.head.forward = functools.partial(checkpoint, model.head.forward, use_reentrant=True)
+    return script.run()
+
+
+def calls_of_counter(mesh, **options):
+    script = Script(mesh, **options)
     counter = Counter()
     script.model.head = nn.Sequential(counter, script.model.head)
     script.run()

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import os
 import pickle
 import weakref
@@ -17,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import elastic
+from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.export import meeting
 from tests.parallel import models
 from tests.parallel.training import Recipe, job_on
@@ -137,6 +139,17 @@ WAYS_TO_SAVE = {
         {key.replace("blocks", "layers"): value.half() for key, value in tensors_of(model).items()},
         path,
     ),
+    "prefixed": lambda model, path: torch.save(
+        {f"model.{key}": local_of(value).clone() for key, value in tensors_of(model).items()}, path
+    ),
+    "numbered": lambda model, path: save_file(
+        {str(n): local_of(value).half() for n, value in enumerate(tensors_of(model).values())}, path
+    ),
+    "selection": lambda model, path: torch.save(
+        {name: local_of(p) for name, p in model.named_parameters() if p.ndim == 2}, path
+    ),
+    "list": lambda model, path: torch.save([local_of(p).cpu() for p in model.parameters()], path),
+    "buffer": lambda model, path: torch.save(model.state_dict(), io.BytesIO()),
     "module": lambda model, path: torch.save(model, path),
     "submodule": lambda model, path: torch.save(model.head.state_dict(), path),
     "deep copy": lambda model, path: torch.save(copy.deepcopy(model).state_dict(), path),
@@ -203,10 +216,17 @@ def keeps_what_is_right_working(mesh, **options):
     torch.save(model.state_dict(), f"rank-{job.rank}.pt")
     comes_back_by(lambda: model.load_state_dict(torch.load(f"rank-{job.rank}.pt")))
 
+    buffer = io.BytesIO()
+    buffer.name = f"rank-{job.rank}.pt"
+    torch.save(model.state_dict(), buffer)
+    comes_back_by(lambda: model.load_state_dict(torch.load(io.BytesIO(buffer.getvalue()))))
+
     if job.mesh.pp > 1:
         parts = [None] * job.world_size
         dist.all_gather_object(parts, model.state_dict())
-        by_hand = {key: value for part in parts for key, value in part.items()}
+        by_hand = {
+            key: value for part in [model.state_dict(), *parts] for key, value in part.items()
+        }
     else:
         by_hand = {
             key: value.full_tensor() if hasattr(value, "full_tensor") else value
@@ -215,9 +235,19 @@ def keeps_what_is_right_working(mesh, **options):
     if job.rank == 0:
         torch.save(by_hand, "by-hand.pt")
         build("llama").load_state_dict(torch.load("by-hand.pt"))
+        build("llama").load_state_dict(pickle.loads(pickle.dumps(by_hand)))
+        torch.save({f"model.{key}": value.half() for key, value in by_hand.items()}, "renamed.pt")
+        torch.save([value.clone() for value in by_hand.values()], "listed.pt")
         if job.mesh.pp > 1:
             torch.save(model.model.layers[0].state_dict(), "layer.pt")
     return refusal(lambda: torch.save(model.state_dict(), "one-file.pt"))
+
+
+def saves_on_one_replica(mesh):
+    job, model = cut(mesh)
+    if job.mesh.data_rank == 0:
+        torch.save(model.state_dict(), f"stage-{job.mesh.coordinates['pp']}.pt")
+    job.mesh.group().barrier()
 
 
 def trained(mesh, kind, sharded):

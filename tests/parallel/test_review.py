@@ -140,6 +140,8 @@ def test_max_norm_on_a_table_that_is_also_used_whole_is_refused(on, is_tied):
         ("sharding=2", "clamp data", {"sharded": True}),
         ("pp=2", "clamp data", {}),
         ("tp=2", "clamp data", {}),
+        ("dp=2", "clamp data", {"own_backward": True}),
+        ("tp=2", "decay data", {"own_backward": True}),
     ],
 )
 def test_a_change_that_the_mesh_cannot_affect_is_kept(on, mesh, change, options):
@@ -151,6 +153,9 @@ def test_a_change_that_the_mesh_cannot_affect_is_kept(on, mesh, change, options)
     [
         ("dp=2", "decay data", {"global_batch": 4}, "changes again in every forward pass"),
         ("dp=2", "decay", {"first_step": 4}, "changes again in every forward pass"),
+        ("dp=2", "decay data", {"first_step": 4}, "changes again in every forward pass"),
+        ("dp=2", "decay data", {"own_backward": True}, "changes again in every forward pass"),
+        ("sharding=2", "clamp data", {"shard_parameters": True, "first_step": 4}, "temporary copy"),
         ("pp=2", "decay data", {}, "changes again in every forward pass"),
         ("dp=2", "average", {"first_step": 4}, "no longer the same on all ranks"),
         ("dp=2", "average", {"own_backward": True}, "no longer the same on all ranks"),
@@ -193,16 +198,44 @@ def test_replicas_that_differ_by_rounding_are_made_equal(on):
     assert_equal(first, reviewed.changed_on_one_rank(None, 1))
 
 
+@pytest.mark.parametrize("own_backward", [False, True])
+def test_a_buffer_that_feeds_the_next_forward_pass_is_refused(on, own_backward):
+    results = on("dp=2", reviewed.with_buffers, kind="maximum", own_backward=own_backward)
+    assert_refused(results, "the buffer head.0.maximum", "later outputs depend on it")
+
+
+def test_a_buffer_that_is_read_only_later_is_refused_then(on):
+    assert_refused(on("dp=2", reviewed.with_counter_read_later), "the buffer head.0.calls")
+
+
 @pytest.mark.parametrize(
-    ("kind", "name"), [("spectral norm", "head.weight_u"), ("maximum", "head.0.maximum")]
+    ("mesh", "options"),
+    [
+        ("dp=2", {}),
+        ("dp=2", {"global_batch": 6, "twice": True}),
+        ("dp=2", {"global_batch": 2}),
+        ("sharding=2", {"shard_parameters": True}),
+        ("sp=2", {}),
+        ("dp=2,pp=2", {}),
+        ("dp=2,tp=2", {}),
+    ],
 )
-def test_a_buffer_that_feeds_the_next_forward_pass_is_refused(on, kind, name):
-    results = on("dp=2", reviewed.with_buffers, kind=kind)
-    assert_refused(results, f"the buffer {name}", "later outputs depend on it")
+def test_spectral_norm_iterates_as_in_one_process(on, mesh, options):
+    assert_is_one_process(on, mesh, reviewed.with_spectral_norms, **options)
+
+
+def test_spectral_norm_in_a_scripts_own_loop_iterates_as_under_ddp(on):
+    first, second = on("dp=2", reviewed.with_spectral_norms, own_backward=True)
+    assert isinstance(first, dict) and first == second
+
+
+def test_spectral_norm_that_runs_again_in_backward_is_refused(on):
+    assert_refused(on("dp=2", reviewed.with_spectral_norms, recomputes=True), "equally often")
 
 
 def test_buffers_that_only_record_are_accepted_and_see_no_repeated_pass(on):
     assert_is_one_process(on, "dp=2", reviewed.with_buffers, kind="statistics")
+    assert on("dp=2", reviewed.calls_of_counter, own_backward=True) == [6, 6]
     assert on("dp=2", reviewed.calls_of_counter) == [6, 6]
 
 

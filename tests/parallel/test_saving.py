@@ -61,7 +61,7 @@ def test_save_pretrained_takes_it(call, tmp_path, mesh, has_adapter, options):
     assert all("only this rank's part" in refusal for refusal in refusals)
 
 
-def assert_rescued(path):
+def assert_whole(path):
     expected = saving.tensors_of(saving.build())
     saving.assert_same(torch.load(path), expected)
 
@@ -83,7 +83,7 @@ def test_one_rank_cannot_save_its_part_and_loses_nothing(call, tmp_path, mesh, w
 
     for way, refusal in zip(ways, refusals, strict=True):
         assert refusal and "job.full_state_dict(model)" in refusal, way
-        assert_rescued(refusal.rpartition(" wrote ")[2].removesuffix("."))
+        assert_whole(refusal.rpartition(" wrote ")[2].removesuffix("."))
     assert (tmp_path / "model.pt").read_text() == "an earlier model"
 
 
@@ -91,14 +91,14 @@ def test_the_scripts_own_fsdp_is_guarded_too(call, tmp_path):
     refusal, _ = call("saves_own_fsdp_on_rank_0", "dp=2")
 
     assert "job.full_state_dict(model)" in refusal
-    assert_rescued(tmp_path / "model.rescued.pt")
+    assert_whole(tmp_path / "model.whole.pt")
 
 
 def test_a_rank_that_gathers_alone_is_told_who_is_missing(call, tmp_path):
     refusal, _ = call("calls_full_state_dict_on_rank_0", "tp=2")
 
     assert "rank 0 called job.full_state_dict(model), and rank 1 did not" in refusal
-    assert_rescued(tmp_path / "model.rescued.pt")
+    assert_whole(tmp_path / "model.whole.pt")
 
 
 def test_where_no_weight_is_cut_one_rank_may_gather_alone(call):
@@ -111,6 +111,14 @@ def test_the_local_state_dict_still_serves_all_ranks_together(call, tmp_path, me
 
     assert all("job.full_state_dict(model)" in refusal for refusal in refusals)
     assert not (tmp_path / "one-file.pt").exists()
+
+
+@pytest.mark.long
+def test_the_ranks_of_one_replica_may_each_save_their_part(call, tmp_path):
+    call("saves_on_one_replica", "dp=2,pp=2")
+
+    first, second = (torch.load(tmp_path / f"stage-{n}.pt", weights_only=False) for n in (0, 1))
+    assert (first | second).keys() == saving.build().state_dict().keys()
 
 
 @pytest.mark.parametrize(
@@ -131,7 +139,7 @@ def test_half_of_an_optimizer_is_never_saved_as_the_whole(call, mesh, kind, shar
 
 
 @pytest.mark.parametrize("mesh, sharded", [("pp=2", False), ("tp=2", True), ("sharding=2", True)])
-def test_being_ready_to_rescue_a_model_does_not_keep_it_alive(call, mesh, sharded):
+def test_being_ready_to_save_a_model_does_not_keep_it_alive(call, mesh, sharded):
     assert all(call("is_freed_once_deleted", mesh, sharded))
 
 
@@ -158,7 +166,7 @@ elastic.init().mesh.trainer.store.set("collected", "")
 """
 
 
-def test_the_weights_are_rescued_from_ranks_whose_script_has_ended(cluster):
+def test_the_weights_are_saved_from_ranks_whose_script_has_ended(cluster):
     script = cluster.write("train.py", SAVES_AFTER_THE_LOOP)
 
     node = cluster.run("--nproc-per-node", 2, "--mesh", "pp=2", script, code=1)
@@ -167,24 +175,37 @@ def test_the_weights_are_rescued_from_ranks_whose_script_has_ended(cluster):
     model = torch.nn.Sequential(torch.nn.Linear(1200, 1200), torch.nn.Linear(1200, 1200))
     model(torch.ones(1, 1200)).mean().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
-    rescued = cluster.folder / "model.rescued.pt"
-    assert f"wrote {rescued}" in node.stderr
-    torch.testing.assert_close(torch.load(rescued), model.state_dict())
+    whole = cluster.folder / "model.whole.pt"
+    assert f"wrote {whole}" in node.stderr
+    torch.testing.assert_close(torch.load(whole), model.state_dict())
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("leave", ["sys.exit(7)", "1 / 0"])
+@pytest.mark.parametrize("leave", ["sys.exit(7)", "1 / 0", "raise SystemExit(7)"])
 def test_a_rank_that_fails_does_not_wait_to_be_asked_for_its_weights(cluster, leave):
     script = f"""
         import sys, threading, torch, elastic
         job = elastic.init()
         layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
         elastic.parallelize(layers, job.mesh, plan={{"*": "layer"}})
-        threading.Event().wait() if job.rank == 0 else {leave}
+        if job.rank == 0:
+            threading.Event().wait()
+        {leave}
     """
     flags = ("--nproc-per-node", 2, "--mesh", "pp=2")
     node = cluster.run(*flags, cluster.write("train.py", script), code=1)
     assert "rank 1" in node.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ending, has_returned", [("pass", True), ("raise SystemExit(1)", False)])
+def test_an_exit_handler_can_tell_how_a_plain_script_has_ended(ending, has_returned):
+    script = (
+        "import atexit; from elastic.runtime.export import fallback_save as saves\n"
+        "atexit.register(lambda frame: print(saves._has_returned(frame)), saves._script_frame())\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script + ending], capture_output=True, text=True)
+    assert done.stdout == f"{has_returned}\n"
 
 
 def save_numbered(folder, family, keeps_frozen):

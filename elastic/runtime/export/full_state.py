@@ -9,7 +9,7 @@ from elastic.checkpoint.ranks import AbsentError, Agreement, Alone, Ranks
 from elastic.dtypes import Array
 from elastic.phrases import name_ranks
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.export import cut_models, meeting, rescue
+from elastic.runtime.export import cut_models, fallback_save, meeting
 from elastic.runtime.export.gathering import LocalState, gather_state
 from elastic.runtime.export.marks import is_shard
 from elastic.runtime.job_mesh import JobMesh
@@ -42,16 +42,21 @@ def _is_whole_everywhere(mesh: JobMesh, local: LocalState) -> bool:
     """Every rank comes to the same answer, so that either all of them meet or none."""
     if mesh.pp * mesh.tp * mesh.ep > 1:
         return False
+    owners = filter(None, map(cut_models.owner_of, local.tensors.values()))
+    if any(owner.has_cut_weights for owner in owners):
+        return False
     return not any(map(partial(is_shard, Frameworks()), local.tensors.values()))
 
 
 def _meet(mesh: JobMesh, local: LocalState) -> Ranks:
+    patience = meeting.longest_patience(mesh)
+    everyone = range(mesh.sizes.world_size)
     try:
-        ranks, _ = meeting.meet(mesh, _CALL, b"here", meeting.longest_patience(mesh))
+        ranks, _ = meeting.meet(mesh, _CALL, message=b"here", patience=patience, among=everyone)
     except AbsentError as absent:
         owners = filter(None, map(cut_models.owner_of, local.tensors.values()))
         model = next(owners, None)
-        outcome = f" {rescue.rescue(model)}" if model else ""
+        outcome = f" {fallback_save.save_whole(model)}" if model else ""
         raise TrainingError(
             f"rank {mesh.rank} called {_CALL}(model), and {name_ranks(absent.ranks)} did not. "
             f"Call it on every rank, and put only the saving under `if job.rank == 0`.{outcome}"

@@ -11,7 +11,8 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -19,7 +20,7 @@ from typing import Any, NoReturn
 from elastic.checkpoint.live import Share
 from elastic.checkpoint.ranks import AbsentError
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.export import cut_models, meeting, rescue
+from elastic.runtime.export import cut_models, fallback_save, meeting
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.export.marks import Inspection, Part
 from elastic.runtime.job_mesh import JobMesh
@@ -31,16 +32,22 @@ _SERIALIZERS = (
 )
 # Code that sends a part to another process, or writes it as one rank's share.
 _DISTRIBUTED = ("torch.distributed.", "paddle.distributed.", "multiprocessing.")
-_NUMPY_SAVERS = ("numpy:savez", "numpy:savez_compressed")
-_SAFETENSORS_SAVERS = ("safetensors.numpy:save_file",)
+# Code that calls pickle often, and for its own ends.
+_PICKLING_LIBRARIES = (*_DISTRIBUTED, "torch.", "elastic.")
+_SAVERS = (
+    *("numpy:savez", "numpy:savez_compressed", "safetensors.numpy:save_file"),
+    *("pickle:dump", "pickle:dumps"),
+)
+# Whether a saver is running whose arguments have been checked, as it may call another.
+_is_in_saver = ContextVar("is_in_saver", default=False)
 
 
 def protect(model: object, cut_model: CutModel, savers: tuple[str, ...]) -> None:
     """Starts to guard a model. `savers` are the framework's functions, as `module:name`."""
     cut_models.register(model, cut_model)
-    _wrap_savers((*savers, *_NUMPY_SAVERS, *_SAFETENSORS_SAVERS))
+    _wrap_savers((*savers, *_SAVERS))
     if cut_model.has_cut_weights:
-        rescue.start_service(cut_model.mesh)
+        fallback_save.start_service(cut_model.mesh)
 
 
 def part_of(model: CutModel, kind: str) -> Part:
@@ -49,14 +56,19 @@ def part_of(model: CutModel, kind: str) -> Part:
 
 def share_of(model: CutModel) -> Share:
     """Tells a checkpoint which ranks must save a part of this model or its optimizer together."""
+    return Share(_replica_of(model), functools.partial(fallback_save.save_whole, model))
+
+
+def _replica_of(model: CutModel) -> Sequence[int]:
+    """Returns the ranks that have one copy of the model and of its optimizer's state."""
     mesh = model.mesh
-    replica = mesh.coordinates["dp"]
     # The ranks of one replica are consecutive. Experts may be spread over the replicas, though.
     count = mesh.sizes.world_size // mesh.dp
-    ranks = range(replica * count, (replica + 1) * count)
-    if mesh.sharding % mesh.ep:
-        ranks = range(mesh.sizes.world_size)
-    return Share(ranks, functools.partial(rescue.rescue, model))
+    first = mesh.coordinates["dp"] * count
+    ranks = range(first, first + count)
+    if all(holder in ranks for holder in model.holders):
+        return ranks
+    return model.holders if count == 1 else range(mesh.sizes.world_size)
 
 
 def save_pretrained(model: CutModel, save: Callable[..., Any], *given: Any, **named: Any) -> Any:
@@ -67,7 +79,7 @@ def save_pretrained(model: CutModel, save: Callable[..., Any], *given: Any, **na
         raise TrainingError(
             "save_pretrained would write only this rank's part of the model. Call `weights = "
             "job.full_state_dict(model)` on every rank, and then `save_pretrained(folder, "
-            f"state_dict=weights)` on rank 0. {rescue.rescue(model, folder)}"
+            f"state_dict=weights)` on rank 0. {fallback_save.save_whole(model, folder)}"
         )
     return save(*given, **named)
 
@@ -91,13 +103,21 @@ def _wrap_savers(names: tuple[str, ...]) -> None:
 
 
 def _guarded(saver: Callable[..., Any], name: str) -> Callable[..., Any]:
+    is_pickle = name.startswith("pickle.")
+
     @functools.wraps(saver)
     def save(*arguments: Any, **keywords: Any) -> Any:
+        if _is_in_saver.get() or (is_pickle and _is_called_by(_PICKLING_LIBRARIES)):
+            return saver(*arguments, **keywords)
         found = _inspect((arguments, keywords))
-        if found.models and not _is_called_by_distributed_code():
+        if found.models and not _is_called_by(_DISTRIBUTED):
             _check_saving(found.models, name, _path_among([*arguments, *keywords.values()]))
         arguments, keywords = found.unmarked
-        return saver(*arguments, **keywords)
+        token = _is_in_saver.set(True)
+        try:
+            return saver(*arguments, **keywords)
+        finally:
+            _is_in_saver.reset(token)
 
     return save
 
@@ -117,44 +137,50 @@ def _path_among(arguments: Iterable[Any]) -> str | None:
 
 
 def _check_saving(models: dict[str, CutModel], saver: str, path: str | None) -> None:
-    """Lets parts be saved only if every rank writes its own to a file of its own."""
+    """Lets parts be saved only if the ranks that have the others each write a file of their own."""
     kind = next(kind for kind in ("module", "model", "optimizer") if kind in models)
     model = models[kind]
     if kind == "optimizer" and path is None:
         return
-    if kind == "module" or path is None or not _all_ranks_write_apart(model.mesh, path):
+    ranks = _replica_of(model) if "optimizer" in models else model.holders
+    if kind == "module" or path is None or not _write_apart(model.mesh, ranks, path):
         _refuse(model, saver, has_weights=kind != "optimizer", path=path)
 
 
-def _all_ranks_write_apart(mesh: JobMesh, path: str) -> bool:
+def _write_apart(mesh: JobMesh, ranks: Sequence[int], path: str) -> bool:
     # With no sign of the rank in the file's name, the others are unlikely to come.
     numbers = re.findall(r"[0-9]+", "/".join(Path(path).parts[-2:]))
+    signs = {mesh.rank, ranks.index(mesh.rank), *filter(None, mesh.coordinates.values())}
     patience = meeting.longest_patience(mesh)
-    if mesh.rank not in map(int, numbers):
+    if signs.isdisjoint(map(int, numbers)):
         patience = min(patience, meeting.NOTICE_SECONDS)
     try:
-        _, paths = meeting.meet(mesh, "the save of its part", os.fsencode(path), patience)
+        _, paths = meeting.meet(
+            mesh, "the save of its part", message=os.fsencode(path), patience=patience, among=ranks
+        )
     except AbsentError:
         return False
     return len(set(paths)) == len(paths)
 
 
 def _check_pickling(part: Part) -> None:
-    if part.kind != "optimizer" and not _is_called_by_distributed_code():
+    if part.kind != "optimizer" and not _is_called_by(_DISTRIBUTED):
         _refuse(part.model, "pickle", has_weights=True, path=None)
 
 
-def _is_called_by_distributed_code() -> bool:
+def _is_called_by(packages: tuple[str, ...]) -> bool:
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__") in _SERIALIZERS:
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").startswith(_DISTRIBUTED)
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(packages)
 
 
 def _refuse(model: CutModel, saver: str, *, has_weights: bool, path: str | None) -> NoReturn:
     if has_weights:
         what = "the model"
         fix = "Call `weights = job.full_state_dict(model)` on every rank, and save that on rank 0."
+        if path is None and not saver.startswith("pickle"):
+            fix += " To keep each rank's part in a buffer, set its `name` to that rank's file name."
     else:
         what = "the optimizer's state"
         fix = (
@@ -163,5 +189,5 @@ def _refuse(model: CutModel, saver: str, *, has_weights: bool, path: str | None)
         )
     raise TrainingError(
         f"{saver} would write only this rank's part of {what}, which is spread over the mesh "
-        f"{model.mesh}. {fix} {rescue.rescue(model, path)}"
+        f"{model.mesh}. {fix} {fallback_save.save_whole(model, path)}"
     )

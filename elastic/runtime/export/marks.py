@@ -1,19 +1,20 @@
 """Recognising one rank's part of a model or an optimizer in what a script is about to save.
 
 The mark is on a state dict's keys. They survive `{key: value.cpu() for ...}`, and the tensors
-stay exactly what the framework has made.
+stay exactly what the framework has made. Where the keys are new, the tensors' shapes tell.
 """
 
 import copy
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 from elastic.checkpoint.live import Frameworks
 from elastic.checkpoint.values import SCALARS, UnsupportedError
 from elastic.runtime.export import cut_models
 from elastic.runtime.export.cut_models import CutModel
+from elastic.runtime.export.part_shapes import saved_in
 from elastic.runtime.sharded_step import place_of
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import LayoutError
@@ -126,7 +127,12 @@ def kind_of_dict(state_dict: dict[Any, Any]) -> tuple[CutModel, str] | None:
             return model, "optimizer"
     marks = (key for key, value in state_dict.items() if _marks(key, value))
     mark = next(marks, None) if state_dict else getattr(state_dict, _EMPTY_MARK, None)
-    return None if mark is None else (mark.part.model, mark.part.kind)
+    if mark is None:
+        return None
+    model, kind, _ = mark.part
+    if kind == "model" and model.shapes.has_absent_weights(saved_in(state_dict.items())):
+        return None
+    return model, kind
 
 
 def _marks(key: object, value: object) -> bool:
@@ -155,6 +161,7 @@ class Inspection:
         if isinstance(value, dict):
             self._copies[id(value)] = self._visit_dict(value, is_in_part)
         elif type(value) in (list, tuple):
+            is_in_part = is_in_part or self._note_tensors(enumerate(value))
             items = [self._visit(item, is_in_part) for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 self._copies[id(value)] = type(value)(items)
@@ -164,11 +171,21 @@ class Inspection:
             self.models.setdefault("model", cut_models.registered()[-1])
         return self._copies[id(value)]
 
+    def _note_tensors(self, items: Iterable[tuple[object, object]]) -> bool:
+        """Returns whether the tensors among these are a model's part."""
+        saved = saved_in(items)
+        for model in reversed(cut_models.registered()):
+            if model.has_cut_weights and model.shapes.is_part(saved):
+                self.models.setdefault("model", model)
+                return True
+        return False
+
     def _visit_dict(self, value: dict[Any, Any], is_in_part: bool) -> dict[Any, Any]:
         if found := kind_of_dict(value):
             model, kind = found
             self.models.setdefault(kind, model)
             is_in_part = True
+        is_in_part = is_in_part or self._note_tensors(value.items())
         items = {
             self._visit(key, True): self._visit(item, is_in_part) for key, item in value.items()
         }

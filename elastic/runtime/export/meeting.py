@@ -2,10 +2,11 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from elastic.checkpoint.ranks import Ranks
 from elastic.checkpoint.store_ranks import StoreRanks
-from elastic.runtime.export import rescue
+from elastic.runtime.export import fallback_save
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.pulse import this_pulse
 
@@ -14,10 +15,12 @@ log = logging.getLogger("elastic")
 NOTICE_SECONDS = 10.0
 
 
-def meet(mesh: JobMesh, call: str, message: bytes, patience: float) -> tuple[Ranks, list[bytes]]:
-    """Waits for all ranks to make that call. Returns them, and each one's message.
+def meet(
+    mesh: JobMesh, call: str, *, message: bytes, patience: float, among: Sequence[int]
+) -> tuple[Ranks, list[bytes]]:
+    """Waits for those ranks to make that call. Returns them, and each one's message.
 
-    Raises `AbsentError` after `patience` seconds, or as soon as a rank is at the script's end.
+    Raises `AbsentError` after `patience` seconds, or as soon as one is at the script's end.
     """
     notice_at: float | None = time.monotonic() + NOTICE_SECONDS
 
@@ -26,10 +29,15 @@ def meet(mesh: JobMesh, call: str, message: bytes, patience: float) -> tuple[Ran
         if notice_at is not None and time.monotonic() > notice_at:
             notice_at = None
             log.warning("rank %d is waiting in %s, which every rank must call", mesh.rank, call)
-        return rescue.is_a_rank_exiting()
+        return fallback_save.is_any_exiting(among)
 
-    size = mesh.sizes.world_size
-    ranks = StoreRanks(mesh.trainer.store, mesh.rank, size, name=call, gives_up=gives_up)
+    ranks = StoreRanks(
+        mesh.trainer.store,
+        among.index(mesh.rank),
+        len(among),
+        name=f"{call} among {len(among)} from {among[0]}",
+        gives_up=gives_up,
+    )
     with this_pulse().phase(f"waiting for all ranks to call {call}", None):
         messages = ranks.all_gather(message, patience)
     notice_at = None

@@ -91,7 +91,7 @@ class Framework(Protocol):
         """For a generator or a small tensor, what gives it its present state again."""
 
     def watched(self, tensor: Tensor, on_gradient: Callable[[], None]) -> Tensor:
-        """A copy, which calls that when backward reaches it."""
+        """A copy, which calls that when backward reaches it. The caller keeps that alive."""
 
     # Modes
 
@@ -101,6 +101,9 @@ class Framework(Protocol):
         """Runs eagerly, and outside any activation checkpoint that is around the model."""
 
     def seeded(self, seed: int) -> AbstractContextManager[None]: ...
+
+    def fixed_random_operators(self) -> AbstractContextManager[None]:
+        """Dropout drops nothing, and uniform and normal numbers are constant, but for `noise`."""
 
     def draw(self) -> float:
         """The generators' next numbers, summed."""

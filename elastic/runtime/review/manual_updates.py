@@ -14,9 +14,6 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.review.leaves import Leaf, Leaves
 from elastic.runtime.review.operations import TensorOperations, gather
 
-# After so many equal changes on all ranks, the script is taken to reduce the gradients itself.
-_CHANGES_COMPARED = 3
-
 # A tensor's shape, and its new checksum.
 Change = tuple[list[int], int]
 
@@ -33,7 +30,6 @@ class ManualUpdates:
         self._operations = operations
         self._objects = leaves.objects
         self._seen: weakref.WeakKeyDictionary[Leaf, _Sighting] = weakref.WeakKeyDictionary()
-        self._equal_changes = 0
 
     def find(self, reached: Mapping[Leaf, Tensor], weights: int | None) -> list[Change]:
         """Returns the change of each that has been changed since its last gradient.
@@ -41,8 +37,6 @@ class ManualUpdates:
         A plain tensor that changes while the model's `weights` do not is an input that is being
         optimised, as in adversarial training, and is each rank's own. None rules that out.
         """
-        if self._equal_changes >= _CHANGES_COMPARED:
-            return []
         # FSDP2's gathered parameters are left with no gradient, and no memory either.
         has_gradient = self._operations.has_gradient
         leaves = {leaf: tensor for leaf, tensor in reached.items() if has_gradient(tensor)}
@@ -69,4 +63,3 @@ class ManualUpdates:
                     "a Parameter and give it to an optimizer, or make it an attribute of the "
                     "model before elastic.parallelize. If it should not train, freeze it."
                 )
-        self._equal_changes += 1

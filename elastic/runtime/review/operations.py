@@ -20,9 +20,6 @@ class TensorOperations(Protocol):
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         """Returns a number for each tensor that changes with any of its bits."""
 
-    def version(self, tensor: Tensor) -> int:
-        """Returns the framework's count of changes in place, which misses those through `data`."""
-
     def copy(self, tensor: Tensor, device: Any) -> Tensor:
         """Returns its values as a contiguous tensor that the mesh's groups can carry."""
 

@@ -34,7 +34,7 @@ _CHANGES_LATE = (
 _FEEDS_BACK = (
     "a forward pass changes the buffer {} and later outputs depend on it, so each micro-batch "
     "would need those of other ranks to have run first. Keep its module in eval mode during "
-    "forward_backward, and update the buffer between steps, in the same way on every rank."
+    "training, and update the buffer between steps, in the same way on every rank."
 )
 
 
@@ -46,6 +46,11 @@ class Repeatable(Protocol):
 
     def buffers_kept(self) -> AbstractContextManager[None]:
         """Afterwards the model's buffers are as they were."""
+
+
+class Rehearsable(Repeatable, Protocol):
+    def rehearse(self) -> None:
+        """As `repeat_forward`, and then the loss function. Not for a pipeline."""
 
 
 class BufferSource(Protocol):

@@ -287,9 +287,18 @@ def changed_on_one_rank(mesh, factor):
     return script.run()
 
 
-def with_buffers(mesh, kind):
-    script = Script(mesh)
+def with_buffers(mesh, kind, **options):
+    script = Script(mesh, **options)
     model = script.model
+
+    def scale_by_calls(head, _, output):
+        head.calls = head.calls + 1
+        return output / head.calls
+
+    if kind == "feedback":
+        model.head.register_buffer("calls", paddle.zeros([1], "float64"))
+        model.head.register_forward_post_hook(scale_by_calls)
+        return script.run()
     if kind == "spectral norm":
         in_doubles(lambda: nn.utils.spectral_norm(model.head))
         return script.run()

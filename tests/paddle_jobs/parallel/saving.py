@@ -83,6 +83,12 @@ WAYS_TO_SAVE = {
     "plain": lambda model, path: paddle.save(model.state_dict(), path),
     "nested": lambda model, path: paddle.save({"step": 1, "model": model.state_dict()}, path),
     "arrays": lambda model, path: np.savez(path, **as_arrays(model)),
+    "prefixed": lambda model, path: paddle.save(
+        {f"model.{key}": value.clone() for key, value in model.state_dict().items()}, path
+    ),
+    "numbered": lambda model, path: paddle.save(
+        {str(number): array for number, array in enumerate(as_arrays(model).values())}, path
+    ),
     "wrapped": lambda model, path: paddle.save(paddle.nn.Sequential(model).state_dict(), path),
     "deep copy": lambda model, path: paddle.save(copy.deepcopy(model).state_dict(), path),
     "pickle": lambda model, path: pickle.dumps(as_arrays(model)),
@@ -95,8 +101,8 @@ def saves_on_rank_0(mesh, recipe, ways):
     found = []
     for way in ways if job.rank == 0 else ():
         found.append(refusal(lambda way=way: WAYS_TO_SAVE[way](model, "model.pdparams")))
-        rescued = found[-1].rpartition(" wrote ")[2].removesuffix(".")
-        assert_same(paddle.load(rescued, keep_name_table=False), build(recipe).state_dict())
+        whole = found[-1].rpartition(" wrote ")[2].removesuffix(".")
+        assert_same(paddle.load(whole, keep_name_table=False), build(recipe).state_dict())
     job.mesh.group().barrier()
     return found
 

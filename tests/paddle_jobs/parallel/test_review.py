@@ -52,6 +52,8 @@ def assert_refused(results, *words):
         ("dp=2", reviewed.changing_itself, {"change": "clip"}),
         ("sharding=2", reviewed.changing_itself, {"change": "normalise", "sharded": True}),
         ("dp=2", reviewed.with_buffers, {"kind": "statistics"}),
+        ("dp=2", reviewed.with_buffers, {"kind": "spectral norm", "global_batch": 6}),
+        ("dp=2", reviewed.changing_itself, {"change": "clip", "own_backward": True}),
         ("dp=2", reviewed.with_collected_features, {}),
     ],
 )
@@ -79,7 +81,8 @@ def test_other_models_in_the_process_are_left_alone(on, own_backward):
         (reviewed.in_one_ranks_optimizer, {}, ["cannot tell which of their tensors"]),
         (reviewed.table_used_whole, {}, ["words.weight", "also used whole"]),
         (reviewed.changed_on_one_rank, {"factor": 1.001}, ["head.bias", "no longer the same"]),
-        (reviewed.with_buffers, {"kind": "spectral norm"}, ["the buffer head.weight"]),
+        (reviewed.with_buffers, {"kind": "feedback"}, ["the buffer head.calls"]),
+        (reviewed.with_buffers, {"kind": "feedback", "own_backward": True}, ["head.calls"]),
     ],
 )
 def test_what_cannot_be_right_is_refused(on, script, options, words):
@@ -92,6 +95,8 @@ def test_what_cannot_be_right_is_refused(on, script, options, words):
         ("dp=2", {"change": "decay", "global_batch": 4}, "changes again in every forward pass"),
         ("dp=2", {"change": "average", "first_step": 4}, "no longer the same on all ranks"),
         ("dp=2", {"change": "average", "own_backward": True}, "no longer the same on all ranks"),
+        ("dp=2", {"change": "decay", "first_step": 4}, "changes again in every forward pass"),
+        ("dp=2", {"change": "decay", "own_backward": True}, "changes again in every forward pass"),
         ("tp=2", {"change": "normalise"}, "a rank has only a part of it"),
     ],
 )

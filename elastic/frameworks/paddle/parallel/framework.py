@@ -1,7 +1,7 @@
 """Paddle, as the `Framework` that the check of a plan runs on."""
 
 import contextlib
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
 from typing import Any, cast
 
@@ -18,6 +18,10 @@ from elastic.runtime.parallel.framework import Hook
 _STOCK = (nn.Linear, nn.Embedding, nn.LayerList, nn.Silu, nn.Dropout, nn.CrossEntropyLoss)
 _RECORDING_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _NARROW = (paddle.float16, paddle.bfloat16)
+# What random operators give while they are fixed.
+_CONSTANTS = {"bernoulli": 1.0} | dict.fromkeys(
+    ("gaussian", "uniform", "gaussian_inplace_", "uniform_inplace_"), 0.5
+)
 
 
 class PaddleFramework:
@@ -27,8 +31,7 @@ class PaddleFramework:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        # `gradients.watch` holds them only weakly.
-        self._watchers: list[Callable[[], None]] = []
+        self._is_making_noise = False
 
     # Layers
 
@@ -96,8 +99,12 @@ class PaddleFramework:
         return gradient.detach().clone()
 
     def noise(self, like: Tensor, seed: int) -> Tensor:
-        with self.seeded(seed):
-            return paddle.randn(like.shape, "float32").astype(like.dtype)
+        self._is_making_noise = True
+        try:
+            with self.seeded(seed):
+                return paddle.randn(like.shape, "float32").astype(like.dtype)
+        finally:
+            self._is_making_noise = False
 
     def finite(self, tensor: Tensor) -> Tensor:
         wide = tensor.detach().astype("float64")
@@ -118,7 +125,6 @@ class PaddleFramework:
         zero = paddle.zeros([], tensor.dtype)
         zero.stop_gradient = False
         gradients.watch(zero, on_gradient)
-        self._watchers.append(on_gradient)
         return tensor + zero
 
     # Modes
@@ -135,11 +141,27 @@ class PaddleFramework:
     def seeded(self, seed: int) -> contextlib.AbstractContextManager[None]:
         return seeds.seeded(seed, self._device)
 
+    @contextlib.contextmanager
+    def fixed_random_operators(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_compat.around_operator("dropout", _dropping_nothing))
+            for name, constant in _CONSTANTS.items():
+                stack.enter_context(_compat.around_operator(name, partial(self._filled, constant)))
+            yield
+
+    def _filled(self, constant: float, operator: Hook, *arguments: Any, **keywords: Any) -> Any:
+        result = operator(*arguments, **keywords)
+        return result if self._is_making_noise else result.fill_(constant)
+
     def draw(self) -> float:
         return float(paddle.rand([], "float32"))
 
     def never_compiled(self, function: Hook) -> Hook:
         return function
+
+
+def _dropping_nothing(dropout: Hook, values: Tensor, seed: object, _: object, *rest: Any) -> Any:
+    return dropout(values, seed, 0.0, *rest)
 
 
 def _is_stock(kind: type) -> bool:

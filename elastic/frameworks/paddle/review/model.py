@@ -2,9 +2,10 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from paddle import Tensor, nn
+from paddle.nn.utils import spectral_norm_hook
 
 from elastic.frameworks.paddle import _compat, layers
 from elastic.frameworks.paddle.review import operations
@@ -13,6 +14,7 @@ from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.review.embeddings import OTHER_USE
 from elastic.runtime.review.review import Review
+from elastic.runtime.review.spectral_norms import SpectralNorm
 
 _CHANGES_A_PART = (
     "a forward pass changes {}, but a rank has only a part of it on this mesh, so a norm or a mean "
@@ -40,6 +42,7 @@ class PaddleModel:
             if parameter in reduction.spreads and parameter not in statistics
         }
         self.tables = self._find_tables(model, reduction)
+        self.spectral_norms = list(_spectral_norms(model))
         # The model holds this object, and should go without a garbage collection.
         self._model = weakref.ref(model)
 
@@ -55,13 +58,14 @@ class PaddleModel:
                 found[f"{paths[id(owner)]}.{name}".removeprefix(".")] = buffer
         return found
 
-    def begin_passes(self) -> None:
-        """Paddle has no change that leaves the parameter's values as they were."""
+    def modules(self) -> Iterator[nn.Layer]:
+        model = self._model()
+        assert model is not None
+        yield from model.sublayers(include_self=True)
 
-    def end_passes(self, changed: Sequence[Tensor]) -> None:
-        for parameter in changed:
-            if self._spreads[parameter].is_cut:
-                self.problem = self.problem or _CHANGES_A_PART.format(self.names[parameter])
+    def problem_with_changing(self, parameter: Tensor) -> str | None:
+        is_cut = self._spreads[parameter].is_cut
+        return _CHANGES_A_PART.format(self.names[parameter]) if is_cut else None
 
     def _find_tables(self, model: nn.Layer, reduction: Reduction) -> list[PaddleTable]:
         owners: dict[Tensor, list[nn.Layer]] = defaultdict(list)
@@ -78,3 +82,16 @@ class PaddleModel:
             elif reduction.mesh.data_size * reduction.mesh.pp > 1:
                 self.problem = OTHER_USE.format(self.names[weight])
         return tables
+
+
+def _spectral_norms(model: nn.Layer) -> Iterator[SpectralNorm]:
+    for name, layer in model.named_sublayers(include_self=True):
+        for hook in _compat.hook_tables(layer)[0].values():
+            if isinstance(hook, spectral_norm_hook.SpectralNorm):
+                yield SpectralNorm(
+                    name=name or "the model",
+                    module=weakref.ref(layer),
+                    settings=weakref.ref(hook),
+                    vector_names=[f"{hook.name}_u", f"{hook.name}_v"],
+                    never_compiled=lambda function: function,
+                )

@@ -50,11 +50,6 @@ def _packed(tensor: Tensor) -> Any:
     return tensor if tensor.is_contiguous() else _compat.strided_alias(tensor).contiguous()
 
 
-def version(tensor: Any) -> int:
-    count: int = tensor.inplace_version
-    return count
-
-
 def copy(tensor: Tensor, device: str) -> Tensor:
     dtype = arrays.FROM_PADDLE[tensor.dtype]
     if not tensor.size:

@@ -2,15 +2,17 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import paddle
 from paddle import DataParallel, Tensor, nn
 
 from elastic.frameworks.paddle import _compat, layers
 from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.review.model import review_of
+from elastic.frameworks.paddle.review.repeated_calls import ScriptsCall
 from elastic.frameworks.paddle.training import (
     gradients,
     nested,
@@ -20,6 +22,7 @@ from elastic.frameworks.paddle.training import (
 )
 from elastic.runtime.buckets import Member
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.export.part_shapes import Weight
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.sharded_gradients import ShardedGradients
@@ -30,8 +33,15 @@ _ATTRIBUTE = "_elastic_on_mesh"
 
 class OnMesh(Reduction):
     def __init__(
-        self, model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
+        self,
+        model: nn.Layer,
+        mesh: JobMesh,
+        spreads: dict[Tensor, Spread],
+        parameters: int,
+        *,
+        absent: Sequence[Weight] = (),
     ) -> None:
+        """`absent` are the parameters that only other ranks hold."""
         super().__init__(gradients, mesh, spreads, parameters)
         names = {parameter: name for name, parameter in model.named_parameters()}
         self.slots = {
@@ -51,8 +61,10 @@ class OnMesh(Reduction):
         # A copy of a model has both the attribute and the hook.
         if _ATTRIBUTE not in vars(model):
             model.register_forward_post_hook(_watch_backward)
+            if self.review:
+                model.register_forward_pre_hook(_watch_call, prepend=True, with_kwargs=True)
         vars(model)[_ATTRIBUTE] = self
-        state_dicts.guard_saving(model, mesh, spreads)
+        state_dicts.guard_saving(model, mesh, spreads, absent=absent)
         self._model = weakref.ref(model)
         self._watches_parameters = False
         if mesh.sizes.world_size > 1:
@@ -136,6 +148,12 @@ def _make_cut_tables_dense(model: nn.Layer, spreads: dict[Tensor, Spread]) -> No
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, nn.Embedding) and cut & set(_compat.own_parameters(layer).values()):
             _compat.make_dense(layer)
+
+
+def _watch_call(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> None:
+    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    if on_mesh and not on_mesh.is_driven and paddle.is_grad_enabled():
+        on_mesh.review.begin_call(ScriptsCall(model, on_mesh, (arguments, keywords)))
 
 
 def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,12 +13,21 @@ from paddle import optimizer as optim
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Share
 from elastic.dtypes import Array
-from elastic.frameworks.paddle import _compat, accumulators, arrays, devices, layers, tensors
-from elastic.frameworks.paddle.parallel import cuts
+from elastic.frameworks.paddle import (
+    _compat,
+    accumulators,
+    arrays,
+    devices,
+    fleet_models,
+    layers,
+    layouts,
+    tensors,
+)
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.export import cut_models, guard, marks
 from elastic.runtime.export.cut_models import CutModel, Tables
 from elastic.runtime.export.gathering import LocalState, WholeState
+from elastic.runtime.export.part_shapes import Weight
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.spread import Spread
 from elastic.runtime.trainer import check_framework
@@ -58,35 +67,62 @@ class PaddleStateDicts:
         paddle.save(state_dict, path)
 
     def guard_if_sharded(self, value: object, mesh: JobMesh) -> None:
-        """Does nothing: fleet's scripts save a file for each shard, in ways of their own."""
+        """For a model that fleet has cut, whose script never puts it on the mesh."""
+        if not isinstance(value, nn.Layer) or self.cut_model_of(value):
+            return
+        if cut := fleet_models.cut_of(value, mesh.rank):
+            absent = None if cut.has_stages else ()
+            _guard(value, mesh, cut.spreads, absent=absent, holders=cut.holders)
 
     def cut_model_of(self, value: object) -> CutModel | None:
         inside = value.sublayers(include_self=True) if isinstance(value, nn.Layer) else ()
         return next((hook.part.model for hook in map(_hook_of, inside) if hook), None)
 
 
-def guard_saving(model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread]) -> None:
+def guard_saving(
+    model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], *, absent: Sequence[Weight]
+) -> None:
     """Makes it an error to save only this rank's part of the model, or of its optimizer."""
     if mesh.sharding == 1 and not cut_models.has_cut_weights(mesh, spreads.values()):
         return
-    named = dict(_named_layers(model))
-    cut_model = CutModel(mesh, spreads, _tables_of(named), list(named))
-    guard.protect(model, cut_model, _SAVERS)
-    if not cut_model.has_cut_weights:
-        return
-    _extend_paddles_classes()
-    layer: Any
-    for layer in model.sublayers(include_self=True):
-        lacks_keys = any(map(_is_stand_in, layer.sublayers(include_self=True)))
-        lacks_keys |= _is_list_of_own_experts(layer, spreads)
-        is_cut = any(map(cuts.layout_of, layer.parameters(include_sublayers=False)))
-        if (lacks_keys or is_cut) and not _hook_of(layer):
-            part = guard.part_of(cut_model, "model")
-            layer.register_state_dict_hook(_MarkKeys(layer, part, lacks_keys))
+    cut_model = _guard(model, mesh, spreads, absent=absent, holders=None)
     for layer in model.sublayers(include_self=True):
         if hasattr(type(layer), "save_pretrained") and PaddleStateDicts().cut_model_of(layer):
             plain = layer.save_pretrained
             layer.save_pretrained = functools.partial(guard.save_pretrained, cut_model, plain)
+
+
+def _guard(
+    model: nn.Layer,
+    mesh: JobMesh,
+    spreads: dict[Tensor, Spread],
+    *,
+    absent: Sequence[Weight] | None,
+    holders: Sequence[int] | None,
+) -> CutModel:
+    named = dict(_named_layers(model))
+    cut_model = CutModel(
+        mesh,
+        spreads,
+        tables=_tables_of(named),
+        modules=list(named),
+        trains=lambda tensor: not tensor.stop_gradient,
+        absent=absent,
+        holders=holders,
+    )
+    guard.protect(model, cut_model, _SAVERS)
+    if not cut_model.has_cut_weights:
+        return cut_model
+    _extend_paddles_classes()
+    for layer in model.sublayers(include_self=True):
+        lacks_keys = any(map(_is_stand_in, layer.sublayers(include_self=True)))
+        lacks_keys |= _is_list_of_own_experts(layer, spreads) or fleet_models.is_one_stage(layer)
+        own = (spreads.get(parameter) for parameter in layer.parameters(include_sublayers=False))
+        is_cut = any(spread and spread.is_cut for spread in own)
+        if (lacks_keys or is_cut) and not _hook_of(layer):
+            part = guard.part_of(cut_model, "model")
+            layer.register_state_dict_hook(_MarkKeys(layer, part, lacks_keys))
+    return cut_model
 
 
 def share_of(value: Any) -> Share | None:
@@ -116,7 +152,7 @@ class _MarkKeys:
         shapes = {}
         for key, tensor in zip(own_keys, own, strict=False):
             local = tuple(tensor.shape)
-            whole, _ = cuts.layout_of(tensor) or (local, None)
+            whole, _ = layouts.layout_of(tensor) or (local, None)
             shapes[key] = marks.partial_shapes(local, whole, self.lacks_keys)
         marks.mark_last_keys(state_dict, self.part, shapes)
 
@@ -191,7 +227,7 @@ def _own_part(model: nn.Layer, state_dict: dict[str, Any]) -> dict[str, Any]:
 
 
 def _own_shard(value: Any, parameter: Tensor, rank: int) -> Any:
-    shape, layout = cuts.layout_of(parameter) or ((), None)
+    shape, layout = layouts.layout_of(parameter) or ((), None)
     if layout is None or tuple(getattr(value, "shape", ())) != shape:
         return value
     is_tensor = isinstance(value, Tensor)

@@ -19,6 +19,10 @@ from elastic.runtime.parallel.framework import Hook
 # Those of torch's own modules that the models with a built-in plan are made of.
 _STOCK = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Dropout, nn.Identity)
 _RECORDING_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
+# What random operators give while they are fixed.
+_CONSTANTS = {"bernoulli": 1.0} | dict.fromkeys(
+    ("rand", "randn", "uniform", "normal", "exponential"), 0.5
+)
 
 
 class TorchFramework:
@@ -132,6 +136,24 @@ class TorchFramework:
 
     def seeded(self, seed: int) -> contextlib.AbstractContextManager[None]:
         return seeds.seeded(seed, self._device)
+
+    def fixed_random_operators(self) -> contextlib.AbstractContextManager[None]:
+        return _compat.around_operators(self._run_fixed)
+
+    def _run_fixed(self, operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+        name = operator.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
+        rate = "p" if "dropout" in name else "dropout_p"
+        if rate in (names := _compat.argument_names(operator)):
+            given = zip(names, arguments, strict=False)
+            arguments = [0.0 if key == rate else value for key, value in given]
+            keywords = {key: 0.0 if key == rate else value for key, value in keywords.items()}
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        if not is_random or keywords.get("generator") is not None:
+            return operator(*arguments, **keywords)
+        # What has no constant, such as a permutation, is the same wherever its shape is.
+        with self.seeded(0):
+            result = operator(*arguments, **keywords)
+        return result.fill_(_CONSTANTS[name]) if name in _CONSTANTS else result
 
     def draw(self) -> float:
         devices = {torch.device("cpu"), self._device}

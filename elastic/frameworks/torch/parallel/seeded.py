@@ -1,5 +1,6 @@
 """First weights for a model on the meta device, from a seed for each module's name."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,12 +10,16 @@ from torch import Tensor, nn
 
 from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.order import derived
 
+log = logging.getLogger("elastic")
+
 _CPU = torch.device("cpu")
+_META = torch.device("meta")
 
 
 class Seeded:
@@ -25,8 +30,9 @@ class Seeded:
         self._twins: dict[str, nn.Module] = {}
         self._initialisers: dict[str, list[Callable[[], object]]] = {}
         self._made: tuple[str, dict[str, Tensor]] | None = None
-        # How often each parameter was changed in place as the model was built.
+        # How often each parameter was changed as the model was built.
         self._versions: dict[str, int] = {}
+        self._has_seen_build = meta_changes.has_seen_any()
         self._add_twin("", model, None)
 
     def whole(self, name: str) -> Tensor:
@@ -44,7 +50,13 @@ class Seeded:
                 f"{type(self._twins[owner]).__name__}.reset_parameters(), pass weights=, or build "
                 "the model on the CPU."
             )
-        if self._versions.get(name, 0) > _compat.version_of(found):
+        if name in self._versions and not self._has_seen_build:
+            raise TrainingError(
+                f"{name} was made on the meta device before elastic.init(), so what the model's "
+                "__init__ has done to it is unknown. Build the model after elastic.init()."
+            )
+        changes = self._versions.get(name, 0)
+        if changes and changes > self._changes_by_initialisers(owner, leaf, found):
             raise TrainingError(
                 f"{name} is on the meta device, and what the model's __init__ has done to it "
                 "cannot be repeated. Move that into the reset_parameters() of its module or of "
@@ -76,9 +88,23 @@ class Seeded:
             value = torch.nan if like.is_floating_point() or like.is_complex() else unset
             return torch.full(like.shape, value, dtype=like.dtype, device=_CPU)
 
-        twin, steps = self._twins[owner], owner.split(".") if owner else []
+        return self._run_initialisers(owner, blank, _CPU)
+
+    def _changes_by_initialisers(self, owner: str, leaf: str, made: Tensor) -> int:
+        """Counts them on the meta device, where some functions do less and `data` is watched."""
+        try:
+            made = self._run_initialisers(owner, torch.empty_like, _META)[leaf]
+        except RuntimeError as error:
+            log.debug("the initialisers of %s need values: %s", owner, error)
+        return _compat.version_of(made)
+
+    def _run_initialisers(
+        self, owner: str, blank: Callable[[Tensor], Tensor], device: torch.device
+    ) -> dict[str, Tensor]:
+        twin = self._twins[owner]
+        steps = owner.split(".") if owner else []
         _replace_tensors(twin, blank)
-        with torch.no_grad(), _CPU, seeds.seeded(derived(self._seed, owner), _CPU):
+        with torch.no_grad(), device, seeds.seeded(derived(self._seed, owner), _CPU):
             # Its own first and then its ancestors', as when the model is built.
             for depth in reversed(range(len(steps) + 1)):
                 for initialise in self._initialisers[".".join(steps[:depth])]:

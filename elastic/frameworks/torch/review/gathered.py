@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, data_attribute
 from elastic.frameworks.torch.review import operations
 from elastic.frameworks.torch.tensors import local_of
 
@@ -31,7 +31,7 @@ class GatheredWatch:
             for key, parameter in table.items()
             if parameter in names
         ]
-        self._before: list[tuple[Tensor, tuple[int, int, int]]] = []
+        self._before: list[tuple[Tensor | None, tuple[int, int, int]]] = []
         self._uses_checksums = False
         # Both just inside FSDP2's own hooks, so that they enclose the script's.
         _compat.insert_second_pre_hook(unit, self._before_forward)
@@ -42,10 +42,15 @@ class GatheredWatch:
         self._uses_checksums = self._is_thorough()
         gathered: list[Any] = [table.get(key) for table, key, _ in self._slots]
         self._before = [(tensor, self._state(tensor)) for tensor in gathered]
+        for tensor in gathered:
+            if tensor is not None:
+                data_attribute.count_changes(tensor)
 
     @_compat.never_compiled
     def _after_forward(self, *_: object) -> None:
         for (table, key, name), (tensor, state) in zip(self._slots, self._before, strict=False):
+            if tensor is not None:
+                data_attribute.stop_counting(tensor)
             if table.get(key) is tensor and self._state(tensor) != state:
                 self._report(name)
         self._before = []
@@ -55,7 +60,7 @@ class GatheredWatch:
         if tensor is None:
             return 0, 0, 0
         checksum = operations.checksums([tensor])[0] if self._uses_checksums else 0
-        return operations.version(tensor), local_of(tensor).data_ptr(), checksum
+        return _compat.version_of(tensor), local_of(tensor).data_ptr(), checksum
 
 
 def _parameter_tables(module: nn.Module) -> Iterator[dict[str, Any]]:

@@ -2,14 +2,14 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from elastic.frameworks.torch import _compat, modules
+from elastic.frameworks.torch import _compat, data_attribute, modules
 from elastic.frameworks.torch.review import operations
-from elastic.frameworks.torch.review.assignment import refuse_assignment_to_data
 from elastic.frameworks.torch.review.embeddings import TorchTable, renormalises
 from elastic.frameworks.torch.review.gathered import GatheredWatch
 from elastic.frameworks.torch.review.live_objects import LEAVES
@@ -17,6 +17,7 @@ from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.review.embeddings import OTHER_USE
 from elastic.runtime.review.review import Review
+from elastic.runtime.review.spectral_norms import SpectralNorm
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _CHANGES_A_COPY = (
@@ -42,11 +43,12 @@ class TorchModel:
             if parameter in reduction.spreads:
                 self.names.setdefault(parameter, name)
         self.tables = self._find_tables(model, reduction)
+        self.spectral_norms = list(_spectral_norms(model))
         # The model holds this object, and should go without a garbage collection.
         self._model = weakref.ref(model)
         for parameter, name in self.names.items():
             if local_of(parameter) is not parameter:
-                refuse_assignment_to_data(parameter, name)
+                data_attribute.refuse_assignment(parameter, name)
         for unit in filter(_compat.is_fully_sharded, model.modules()):
             GatheredWatch(
                 unit, self.names, is_thorough=self._needs_checksums, report=self._report_copy
@@ -64,11 +66,14 @@ class TorchModel:
                     found[name] = buffer
         return found
 
-    def begin_passes(self) -> None:
-        """What a pass must not do to torch's cut weights is refused as it happens."""
+    def modules(self) -> Iterator[nn.Module]:
+        model = self._model()
+        assert model is not None
+        return model.modules()
 
-    def end_passes(self, changed: Sequence[Tensor]) -> None:
-        """As `begin_passes`."""
+    def problem_with_changing(self, parameter: Tensor) -> str | None:
+        # A DTensor computes as the whole would, and FSDP2's copies have a watch of their own.
+        return None
 
     def _needs_checksums(self) -> bool:
         """Not in an evaluation or for a frozen model, where no review would end the need."""
@@ -94,3 +99,24 @@ class TorchModel:
             elif reduction.mesh.data_size * reduction.mesh.pp > 1:
                 self.problem = OTHER_USE.format(self.names[weight])
         return tables
+
+
+def _spectral_norms(model: nn.Module) -> Iterator[SpectralNorm]:
+    """Yields torch's two kinds: a parametrization, and a hook."""
+    for name, module in model.named_modules():
+        before_forward = _compat.hook_tables(module)[0].values()
+        settings: Any
+        for settings in (module, *before_forward):
+            is_torchs = type(settings).__module__.startswith("torch.nn.utils.")
+            if not (is_torchs and hasattr(settings, "n_power_iterations")):
+                continue
+            buffers = list(_compat.own_buffers(module))
+            if settings is not module:
+                buffers = [f"{settings.name}_u", f"{settings.name}_v"]
+            yield SpectralNorm(
+                name=name or "the model",
+                module=weakref.ref(module),
+                settings=weakref.ref(settings),
+                vector_names=buffers,
+                never_compiled=_compat.never_compiled,
+            )

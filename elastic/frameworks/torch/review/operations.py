@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
 from elastic.runtime.review.operations import checksum_at
 
@@ -60,10 +59,6 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     """Makes it contiguous, with no copy for a format such as `channels_last`."""
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return tensor.detach().permute(order).contiguous()
-
-
-def version(tensor: Tensor) -> int:
-    return _compat.version_of(tensor)
 
 
 def copy(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,17 +1,20 @@
 """A model's place on the mesh, and the hooks that tell of its backward passes."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.review.model import review_of
+from elastic.frameworks.torch.review.repeated_calls import ScriptsCall
 from elastic.frameworks.torch.training import gradients, nested, state_dicts, tracked_gradients
 from elastic.runtime.buckets import Member
+from elastic.runtime.export.part_shapes import Weight
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.sharded_gradients import ShardedGradients
@@ -22,15 +25,24 @@ _ATTRIBUTE = "_elastic_on_mesh"
 
 class OnMesh(Reduction):
     def __init__(
-        self, model: nn.Module, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
+        self,
+        model: nn.Module,
+        mesh: JobMesh,
+        spreads: dict[Tensor, Spread],
+        parameters: int,
+        *,
+        absent: Sequence[Weight] = (),
     ) -> None:
+        """`absent` are the parameters that only other ranks hold."""
         super().__init__(gradients, mesh, spreads, parameters)
         self.wrapper: DistributedDataParallel | None = None
         self.review = review_of(model, self)
         vars(model)[_ATTRIBUTE] = self
-        state_dicts.guard_saving(model, mesh, spreads)
+        state_dicts.guard_saving(model, mesh, spreads, absent=absent)
         if not _compat.has_forward_hook(model, _watch_backward):
             model.register_forward_hook(_watch_backward)
+            if self.review:
+                model.register_forward_pre_hook(_watch_call, prepend=True, with_kwargs=True)
         self._model = weakref.ref(model)
         self._watches_parameters = False
         if mesh.sizes.world_size > 1:
@@ -95,6 +107,18 @@ class _BackwardEnd:
     def __del__(self) -> None:
         if not self._is_called:
             self._on_mesh.interrupt()
+
+
+def _watch_call(model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    if on_mesh and not on_mesh.is_driven and torch.is_grad_enabled():
+        _begin_call(model, on_mesh, (arguments, keywords))
+
+
+@_compat.never_compiled
+def _begin_call(model: nn.Module, on_mesh: OnMesh, call: tuple[Any, dict[str, Any]]) -> None:
+    if not on_mesh.wrapper_reduces:
+        on_mesh.review.begin_call(ScriptsCall(model, on_mesh, call))
 
 
 def _watch_backward(model: nn.Module, _: object, output: object) -> None:

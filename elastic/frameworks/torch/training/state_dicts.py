@@ -1,7 +1,7 @@
 """The state dicts of torch's models on a mesh: marking a part, loading the whole, gathering it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,6 +18,7 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.export import cut_models, guard, marks
 from elastic.runtime.export.cut_models import CutModel, Tables
 from elastic.runtime.export.gathering import LocalState, WholeState
+from elastic.runtime.export.part_shapes import Weight
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.spread import Spread
 from elastic.runtime.trainer import check_framework
@@ -84,11 +85,11 @@ class TorchStateDicts:
         for number, parameter in enumerate(parameters):
             is_sharded = tensors.local_of(parameter) is not parameter and not parameter.is_meta
             layout = tensors.hold(parameter, is_buffer=False).layout if is_sharded else None
-            # A rescue needs every rank, so all must see the model as cut.
+            # Saving the whole needs every rank, so all must see the model as cut.
             if layout and len(layout.grid.ranks) == mesh.sizes.world_size:
                 spreads[parameter] = Spread(number, tuple(parameter.shape), layout, scale=None)
         if cut_models.has_cut_weights(mesh, spreads.values()) and mesh.pp == 1:
-            guard_saving(value, mesh, spreads)
+            guard_saving(value, mesh, spreads, absent=())
 
     def cut_model_of(self, value: object) -> CutModel | None:
         inside = value.modules() if isinstance(value, nn.Module) else ()
@@ -96,12 +97,21 @@ class TorchStateDicts:
         return next((hook.part.model for hook in hooks if isinstance(hook, _MarkKeys)), None)
 
 
-def guard_saving(model: nn.Module, mesh: JobMesh, spreads: dict[Tensor, Spread]) -> None:
+def guard_saving(
+    model: nn.Module, mesh: JobMesh, spreads: dict[Tensor, Spread], *, absent: Sequence[Weight]
+) -> None:
     """Makes it an error to save only this rank's part of the model, or of its optimizer."""
     if mesh.sharding == 1 and not cut_models.has_cut_weights(mesh, spreads.values()):
         return
     named = dict(_named_modules(model))
-    cut_model = CutModel(mesh, spreads, _tables_of(model, named), list(named))
+    cut_model = CutModel(
+        mesh,
+        spreads,
+        tables=_tables_of(model, named),
+        modules=list(named),
+        trains=lambda tensor: tensor.requires_grad,
+        absent=absent,
+    )
     guard.protect(model, cut_model, _SAVERS)
     if not cut_model.has_cut_weights:
         return

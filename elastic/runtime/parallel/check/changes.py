@@ -3,6 +3,9 @@
 import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
+from types import MethodType
+from typing import Any
 
 from elastic.runtime.parallel.framework import Framework
 from elastic.runtime.parallel.plan import Module
@@ -30,6 +33,9 @@ class Changes:
         earlier_hooks = {module: self._hook_ids_of(module) for module in before}
         yield
         for module, earlier in before.items():
+            forward = vars(module).get("forward")
+            if attributes and forward is not earlier.get("forward"):
+                module.__dict__["forward"] = _redirectable(forward)
             self._hook_ids[module] = self._hook_ids_of(module) - earlier_hooks[module]
             self._attributes[module] = [
                 _Attribute(key, earlier.get(key, _ABSENT), value)
@@ -43,19 +49,16 @@ class Changes:
             del self._attributes[module]
             del self._hook_ids[module]
 
-    def can_undo(self) -> bool:
-        """False if the script has wrapped one of our `forward`s, which undoing would drop."""
-        return all(
-            vars(module).get(attribute.key) is attribute.after
-            for module, attributes in self._attributes.items()
-            for attribute in attributes
-            if attribute.key == "forward"
-        )
-
-    def undo(self, module: Module) -> None:
-        """An `ObjectState` brings the changes back."""
+    def undo(self, module: Module, afterwards: contextlib.ExitStack) -> None:
+        """An `ObjectState` brings the changes back, together with `afterwards`."""
         for attribute in self._attributes.get(module, ()):
-            if attribute.before is _ABSENT:
+            if attribute.key == "forward" and vars(module).get("forward") is not attribute.after:
+                # The script has wrapped ours, and its wrapper must stay.
+                plain = attribute.before
+                if plain is _ABSENT:
+                    plain = MethodType(type(module).forward, module)
+                afterwards.enter_context(_redirected(attribute.after, plain))
+            elif attribute.before is _ABSENT:
                 module.__dict__.pop(attribute.key, None)
             else:
                 module.__dict__[attribute.key] = attribute.before
@@ -65,3 +68,18 @@ class Changes:
 
     def _hook_ids_of(self, module: Module) -> set[int]:
         return {hook_id for table in self._framework.hook_tables(module) for hook_id in table}
+
+
+def _redirectable(forward: Any) -> partial[Any]:
+    return forward if isinstance(forward, partial) else partial(forward)
+
+
+@contextlib.contextmanager
+def _redirected(forward: Any, target: object) -> Iterator[None]:
+    """Makes a `partial` call something else, for whoever holds it."""
+    state = (forward.func, forward.args, forward.keywords, vars(forward))
+    forward.__setstate__((target, (), {}, {}))
+    try:
+        yield
+    finally:
+        forward.__setstate__(state)

@@ -4,7 +4,9 @@ That is the attributes of modules, and whatever the script's own code can reach 
 containers, its objects and classes, and the variables that its hooks and methods name.
 """
 
+import dis
 import functools
+import inspect
 import random
 import sys
 import sysconfig
@@ -30,6 +32,7 @@ SMALL_TENSOR = 1 << 16
 _ATOMS = (str, bytes, int, float, type(None), types.ModuleType)
 # Plain records, and the caches that transformers' layers add to.
 _OPEN_LIBRARIES = ("types", "argparse", "transformers.cache_utils")
+_BUILDERS = ("__init__", "__setstate__", "reset_parameters")
 
 Entries = dict[Any, Any]
 
@@ -45,8 +48,12 @@ class _Namespace:
 
 
 class ObjectState:
-    def __init__(self, framework: Framework, roots: Mapping[str, object]) -> None:
+    def __init__(
+        self, framework: Framework, roots: Mapping[str, object], *, keeps_values: bool = True
+    ) -> None:
+        """`keeps_values` is whether `restore` is to refill generators and small tensors too."""
         self._framework = framework
+        self._keeps_values = keeps_values
         self._namespaces: list[_Namespace] = []
         self._restorers: list[Callable[[], None]] = []
         # The objects are kept too, so that their ids stay theirs.
@@ -106,7 +113,9 @@ class ObjectState:
                 read = partial(_class_attributes, value)
                 yield from self._keep(value.__name__, read, partial(_set_attributes, value))
                 yield from ((path, base) for base in value.__bases__)
-        elif restore := self._framework.restorer(value) or _restorer(value):
+        elif self._keeps_values and (
+            restore := self._framework.restorer(value) or _restorer(value)
+        ):
             self._restorers.append(restore)
         elif self._is_open(value):
             yield from ((path, inner) for inner in (vars(value), type(value)))
@@ -143,6 +152,23 @@ class ObjectState:
         module = type(value).__module__
         is_wanted = isinstance(value, self._framework.module_type) or module in _OPEN_LIBRARIES
         return (is_wanted or _is_scripts(module)) and hasattr(value, "__dict__")
+
+
+@functools.cache
+def may_store(kind: type) -> bool:
+    """Whether the script has given the class a method that sets attributes or fills lists."""
+    methods = [
+        inspect.unwrap(method)
+        for base in kind.__mro__
+        if _is_scripts(base.__module__)
+        for name, method in vars(base).items()
+        if isinstance(method, types.FunctionType) and name not in _BUILDERS
+    ]
+    return any(
+        instruction.opname in ("STORE_ATTR", "STORE_GLOBAL") or instruction.argval == "append"
+        for method in methods
+        for instruction in dis.get_instructions(method)
+    )
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.parallel.check import comparison
 from elastic.runtime.parallel.check.comparison import Comparison
 from elastic.runtime.parallel.check.cut_model import CutModel
-from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.parallel.check.object_state import ObjectState, may_store
 from elastic.runtime.parallel.check.side_outputs import Guard
 from elastic.runtime.parallel.check.trials import Call, Outcome, Settings, Trials
 from elastic.runtime.parallel.framework import tensors_in
@@ -26,6 +26,11 @@ log = logging.getLogger("elastic")
 _ATTEMPTS = 3
 # An input may itself be computed, and rounded differently on each rank.
 _INPUT_TOLERANCE = 1e-4
+_UNCHECKED = "the plan cannot be checked"
+_TAKE_RESPONSIBILITY = (
+    "If you have compared this plan's losses with one process's, pass check_plan=False to "
+    "elastic.parallelize."
+)
 
 
 class _Incomparable(Exception):
@@ -43,29 +48,35 @@ class CheckedForward:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         forward = self.__wrapped__
-        if self.check is not None and self.check.before_call(forward, (arguments, keywords)):
-            return self.check.call_guarded(forward, (arguments, keywords))
+        check = self.check
+        if check is not None and check.before_call(forward, (arguments, keywords)):
+            return check.after_call(forward(*arguments, **keywords))
         return forward(*arguments, **keywords)
 
 
 class PlanCheck:
-    def __init__(self, cut: CutModel, reduction: Reduction) -> None:
-        """From now on the model checks itself, at its first call of each kind."""
+    def __init__(self, cut: CutModel, reduction: Reduction, *, compares: bool) -> None:
+        """From now on the model checks itself, at its first call of each kind.
+
+        `compares` is false if the script has taken responsibility for the plan.
+        """
+        self._compares = compares
         self._cut = cut
         self._framework = cut.framework
         self._reduction = reduction
         self._passed: set[tuple[bool, ...]] = set()
         self._is_running = False
-        self._guard = Guard(cut.framework, self._refuse_side_output)
-        self._side_output_problem: str | None = None
-        self._is_guarded_run = False
+        self._guard = Guard(
+            cut.framework, cut.model, layers=cut.layers, refuse=self._refuse_side_output
+        )
+        # It waits for the real call, whose own exception says more if the model has a bug.
+        self._refusal_after_call: str | None = None
         # Frozen parameters whose gradients would be wrong, each with what to say if it is thawed.
         self._must_stay_frozen: dict[Tensor, str] = {}
         self.before_call = cut.framework.never_compiled(self._before_call)
-        self.call_guarded = cut.framework.never_compiled(self._call_guarded)
+        self.after_call = cut.framework.never_compiled(self._after_call)
         if cut.cuts.pipeline:
             cut.cuts.pipeline.is_check_due = self._is_due
-            cut.cuts.pipeline.after_run.append(self._agree_on_side_outputs)
         cut.model.__dict__["forward"] = CheckedForward(cut.model.forward, self)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -86,9 +97,11 @@ class PlanCheck:
         return not self._is_running and self._kind_of_call() not in self._passed
 
     def _before_call(self, forward: Callable[..., Any], call: Call) -> bool:
-        """Checks if that is due. Returns whether the call needs `call_guarded`."""
+        """Checks if that is due. Returns whether the call needs `after_call`."""
         if self._is_running:
             return False
+        self._guard.stop()
+        self._refusal_after_call = None
         pipeline = self._cut.cuts.pipeline
         is_training = self._framework.is_grad_enabled()
         is_scheduled = bool(pipeline) and (pipeline.is_held or pipeline.is_running)
@@ -103,28 +116,22 @@ class PlanCheck:
         for parameter, message in self._must_stay_frozen.items():
             if is_training and self._framework.requires_grad(parameter):
                 raise TrainingError(message)
-        return is_training and self._guard.is_needed
+        is_guarded = is_training and self._guard.is_needed
+        if is_guarded:
+            self._guard.begin_call(call)
+        return is_guarded or self._refusal_after_call is not None
 
-    def _call_guarded(self, forward: Callable[..., Any], call: Call) -> Any:
-        """One pass shows what the loss uses."""
-        guard = self._guard
-        self._guard = Guard(self._framework, self._refuse_side_output)
-        return guard.call(forward, {**self._cut.layers, "": self._cut.model}, call)
+    def _after_call(self, result: Any) -> Any:
+        if self._refusal_after_call:
+            raise TrainingError(self._refusal_after_call)
+        return self._guard.end_call(result)
 
     def _refuse_side_output(self, message: str) -> None:
         """In backward. A stage goes on, since the others would wait for it."""
-        self._side_output_problem = message
         if not self._cut.cuts.pipeline:
-            self._passed.clear()
             raise TrainingError(message)
-
-    def _agree_on_side_outputs(self) -> None:
-        if not self._is_guarded_run:
-            return
-        self._is_guarded_run = False
-        if problem := self._first_message(self._callers(), self._side_output_problem):
-            self._passed.clear()
-            raise TrainingError(problem)
+        # The review that ends the passes raises it on every rank.
+        self._reduction.review.model.problem = message
 
     # Who
 
@@ -196,18 +203,32 @@ class PlanCheck:
         kind = self._kind_of_call()
         callers = self._callers()
         # Ranks may differ, as when only rank 0 has a hook.
-        if self._largest(callers, not cut.is_tested(call[1])):
+        if self._largest(callers, self._compares and not cut.is_tested(call[1])):
             trials = Trials(cut, forward, call, keep_in_step=self._keep_in_step)
             with self._sandbox():
                 problem = self._find_problem(trials)
-            if problem := self._first_message(callers, problem):
+            problem = self._first_message(callers, problem)
+            if problem and problem.startswith(_UNCHECKED) and not cut.cuts.pipeline:
+                self._refusal_after_call = problem
+                return
+            if problem:
                 raise TrainingError(problem)
-            if cut.cuts.pipeline:
-                is_last = cut.mesh.next_stage is None
-                earlier = self._largest(callers, trials.layers_store_tensors and not is_last)
-                self._guard.misses_stages = bool(earlier) and is_last
-                self._is_guarded_run = self._reduction.is_driven
+            self._prepare_guard(trials, callers)
         self._passed.add(kind)
+
+    def _prepare_guard(self, trials: Trials, callers: Group) -> None:
+        cut = self._cut
+        guard = self._guard
+        if cut.cuts.pipeline:
+            is_last = cut.mesh.next_stage is None
+            stores = bool(trials.stored_paths) or not trials.has_recorded
+            earlier = self._largest(callers, stores and not is_last)
+            guard.misses_stages |= bool(earlier) and is_last
+        inside = (module for layer in cut.layers.values() for _, module in layer.named_modules())
+        # Neither ep nor an earlier stage can make a part of what the loss gets.
+        has_parts = cut.mesh.tp * cut.mesh.sp > 1 or cut.mesh.previous_stage is not None
+        if has_parts and any(may_store(type(module)) for module in inside):
+            guard.checked_paths = trials.stored_paths | (guard.checked_paths or set())
 
     @contextlib.contextmanager
     def _sandbox(self) -> Iterator[None]:
@@ -228,45 +249,61 @@ class PlanCheck:
             yield
 
     def _find_problem(self, trials: Trials) -> str | None:
-        settings = self._record(trials)
-        if settings is None or self._cut.mesh.tp * self._cut.mesh.sp * self._cut.mesh.ep == 1:
+        mesh = self._cut.mesh
+        # With only pp, the layers compute as they do uncut.
+        has_parts = mesh.tp * mesh.sp * mesh.ep > 1
+        try:
+            settings = self._record(trials, prefers_eval=has_parts)
+        except _Incomparable as reason:
+            return _unchecked("the model", reason) if has_parts else None
+        if settings is None or not has_parts:
             return None
         for unit in trials.units:
-            for is_eval in (False, True):
-                try:
-                    problem = self._compare(trials, unit, replace(settings, is_eval=is_eval))
-                except _Incomparable as reason:
-                    if is_eval:
-                        self._log_unchecked(unit or "the model around its layers", str(reason))
-                    continue
-                if problem:
-                    return problem
-                break
+            if problem := self._problem_in(trials, unit, settings):
+                return problem
         return None
 
-    def _record(self, trials: Trials) -> Settings | None:
-        """Returns the settings in which the uncut model runs, if there are any."""
+    def _record(self, trials: Trials, prefers_eval: bool) -> Settings | None:
+        """Returns the settings in which the uncut model runs, or None if it has no input."""
         pipeline = self._cut.cuts.pipeline
         received = pipeline.receive_activations() if pipeline else []
-        # An earlier stage that could not run sends nothing.
+        # An earlier stage that could not run sends nothing, and says why itself.
         can_run = bool(received) or self._cut.mesh.previous_stage is None
-        reason = None if self._cut.changes.can_undo() else "the script has replaced a forward"
-        reason = self._first_message(self._stage(), reason)
-        chosen, output = None, []
-        for widens in (True, False) if can_run and not reason else ():
-            settings = Settings(widens=widens, is_eval=True)
+        candidates = [
+            Settings(widens=widens, is_eval=is_eval)
+            for widens in (True, False)
+            for is_eval in (prefers_eval, not prefers_eval)
+        ]
+        chosen = None
+        failure = None
+        output = []
+        for settings in candidates if can_run else ():
             try:
                 output = self._together(partial(trials.record, settings, received))
-            except _Incomparable as failure:
-                reason = str(failure)
+            except _Incomparable as reason:
+                failure = reason
             else:
                 chosen = settings
                 break
         if pipeline and self._cut.mesh.next_stage is not None:
             pipeline.hand_on(output)
-        if chosen is None and reason:
-            self._log_unchecked("the model", reason)
+        if chosen is None and failure:
+            raise failure
         return chosen
+
+    def _problem_in(self, trials: Trials, unit: str, settings: Settings) -> str | None:
+        """The ranks draw other numbers than the uncut model, so randomness goes step by step."""
+        for is_eval in (False, True):
+            try:
+                return self._compare(trials, unit, replace(settings, is_eval=is_eval))
+            except _Incomparable as reason:
+                log.debug("%s cannot be compared as it is: %s", unit or "the model", reason)
+        try:
+            fixed = replace(settings, is_eval=False, fixes_random=True)
+            problem = self._compare(trials, unit, fixed)
+        except _Incomparable as reason:
+            return _unchecked(unit or "the model around its layers", reason)
+        return problem and f"{problem} Its random numbers may be the cause. {_TAKE_RESPONSIBILITY}"
 
     def _compare(self, trials: Trials, unit: str, settings: Settings) -> str | None:
         """Returns the same on all the ranks of a stage."""
@@ -295,7 +332,7 @@ class PlanCheck:
             if is_last or not self._largest(stage, bool(in_results or in_gradients)):
                 break
             if self._largest(stage, expected.has_drawn):
-                raise _Incomparable("it draws random numbers even in eval mode")
+                raise _Incomparable("it draws random numbers")
             attempt += 1
 
         replicas = self._cut.mesh.group("sp", "tp")
@@ -329,9 +366,9 @@ class PlanCheck:
     def _refusal(self, problem: str) -> str:
         return f"the plan does not fit the model on {self._cut.mesh}: {problem}"
 
-    def _log_unchecked(self, what: str, reason: str) -> None:
-        if self._cut.mesh.data_rank == 0 and self._stage().rank == 0:
-            log.warning("The plan was not checked for %s, since %s", what, reason)
+
+def _unchecked(what: str, reason: _Incomparable) -> str:
+    return f"{_UNCHECKED} for {what}, since {str(reason).rstrip('.')}. {_TAKE_RESPONSIBILITY}"
 
 
 def _is_out_of_memory(error: Exception | None) -> bool:

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.check.object_state import ObjectState
@@ -17,6 +17,22 @@ from elastic.runtime.parallel.plan import Module
 
 # Gets where a tensor is and the tensor, and returns what is to be there.
 Visitor = Callable[[str, Tensor], Tensor]
+
+_IS_CUT = (
+    "the loss uses the tensor in {}, which this rank computes from only its own tokens (sp) or "
+    "features (tp). Compute that term from the model's whole output, or leave that axis out of "
+    "the mesh."
+)
+_MISSES_STAGES = (
+    "the loss uses a tensor that a layer has left in {}, and with pp it gets those of the last "
+    "stage's layers only. Between stages only a layer's result passes. Leave that term out of the "
+    "loss, or pp out of the mesh."
+)
+_IS_UNCHECKED = (
+    "the loss uses a tensor that a layer has left in {}. It left none there when the plan was "
+    "checked, so that may be only this rank's part. Have the layer leave it from the first pass "
+    "on, even while the loss does not use it."
+)
 
 
 def state_before_call(
@@ -27,7 +43,7 @@ def state_before_call(
     roots = {name: module}
     roots |= {f"argument {key} of {name}": given for key, given in enumerate(arguments)}
     roots |= {f"argument {key} of {name}": given for key, given in keywords.items()}
-    return ObjectState(framework, roots)
+    return ObjectState(framework, roots, keeps_values=False)
 
 
 def result_path(name: str, index: int) -> str:
@@ -48,80 +64,132 @@ def visit_result(framework: Framework, name: str, result: Any, visit: Visitor) -
     return mapped if any(replaced) else result
 
 
-@contextlib.contextmanager
-def watching(
-    framework: Framework,
-    layers: Mapping[str, Module],
-    visit: Visitor,
-    visit_results: Visitor | None = None,
-) -> Iterator[None]:
+class LayerWatch:
     """After each call of a layer, visits the tensors that it or its hooks have stored."""
-    states: dict[str, ObjectState] = {}
 
-    def before(name: str, layer: Module, arguments: Any, keywords: dict[str, Any]) -> None:
-        states[name] = state_before_call(framework, name, layer, (arguments, keywords))
+    def __init__(
+        self, framework: Framework, visit: Visitor, visit_results: Visitor | None = None
+    ) -> None:
+        self.is_on = True
+        self._framework = framework
+        self._visit = visit
+        self._visit_results = visit_results
+        self._states: dict[str, ObjectState] = {}
 
-    def after(name: str, layer: Module, arguments: Any, result: Any) -> Any:
-        states.pop(name).replace_new_tensors(visit)
-        return visit_result(framework, name, result, visit_results) if visit_results else None
+    def add_hooks(self, name: str, layer: Module) -> list[Any]:
+        """Returns their handles."""
+        never_compiled = self._framework.never_compiled
+        before = _Hook(self, never_compiled(partial(self._before, name)))
+        after = _Hook(self, never_compiled(partial(self._after, name)))
+        return [
+            layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
+            layer.register_forward_hook(after),
+        ]
 
+    def is_watching(self, layer: Module) -> bool:
+        hooks = (hook for table in self._framework.hook_tables(layer) for hook in table.values())
+        return any(isinstance(hook, _Hook) and hook.watch is self for hook in hooks)
+
+    def _before(self, name: str, layer: Module, arguments: Any, keywords: dict[str, Any]) -> None:
+        self._states[name] = state_before_call(self._framework, name, layer, (arguments, keywords))
+
+    def _after(self, name: str, layer: Module, arguments: Any, result: Any) -> Any:
+        self._states.pop(name).replace_new_tensors(self._visit)
+        if self._visit_results is None:
+            return None
+        return visit_result(self._framework, name, result, self._visit_results)
+
+
+class _Hook:
+    """In a copy of the model it does nothing."""
+
+    def __init__(
+        self, watch: LayerWatch | None = None, call: Callable[..., Any] | None = None
+    ) -> None:
+        self.watch = watch
+        self._call = call
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.watch is not None and self._call is not None and self.watch.is_on:
+            return self._call(*arguments)
+        return None
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()
+
+
+@contextlib.contextmanager
+def watching(framework: Framework, layers: Mapping[str, Module], visit: Visitor) -> Iterator[None]:
+    watch = LayerWatch(framework, visit)
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
-            hook = partial(framework.never_compiled(before), name)
-            hooks.callback(
-                layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True).remove
-            )
-            hook = partial(framework.never_compiled(after), name)
-            hooks.callback(layer.register_forward_hook(hook).remove)
+            for handle in watch.add_hooks(name, layer):
+                hooks.callback(handle.remove)
         yield
 
 
 class Guard:
-    """Calls `refuse` if the gradient of a real pass reaches a tensor that is only a part."""
+    """Calls `refuse` if the gradient of any real pass reaches a tensor that is only a part."""
 
-    def __init__(self, framework: Framework, refuse: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        framework: Framework,
+        model: Module,
+        *,
+        layers: Mapping[str, Module],
+        refuse: Callable[[str], None],
+    ) -> None:
         self._framework = framework
+        self._model = model
+        self._layers = layers
         self._refuse = refuse
+        self._refusals: dict[str, Callable[[], None]] = {}
+        # Its hooks stay between calls, since new ones would have a compiler start again.
+        self._watch = LayerWatch(framework, self._guard_in_layer, self._guard)
+        self._watch.is_on = False
+        self._state: ObjectState | None = None
         # Where the cut model has left other values than the uncut one.
         self.cut_paths: set[str] = set()
         # On the last stage, if the layers of an earlier one have stored tensors too.
         self.misses_stages = False
+        # Where the check has seen layers leave tensors. None unless they may leave others later.
+        self.checked_paths: set[str] | None = None
 
     @property
     def is_needed(self) -> bool:
-        return bool(self.cut_paths or self.misses_stages)
+        return bool(self.cut_paths or self.misses_stages) or self.checked_paths is not None
 
-    def call(
-        self,
-        forward: Callable[..., Any],
-        scopes: Mapping[str, Module],
-        call: tuple[Any, dict[str, Any]],
-    ) -> Any:
-        """`scopes` are the layers by name, and the model under the empty one."""
-        framework = self._framework
-        layers = {name: layer for name, layer in scopes.items() if name}
-        state = state_before_call(framework, "", scopes[""], call)
-        with watching(framework, layers, self._guard_in_layer, self._guard):
-            result = forward(*call[0], **call[1])
+    def begin_call(self, call: tuple[Any, dict[str, Any]]) -> None:
+        for name, layer in self._layers.items():
+            if not self._watch.is_watching(layer):
+                self._watch.add_hooks(name, layer)
+        self._state = state_before_call(self._framework, "", self._model, call)
+        self._watch.is_on = True
+
+    def end_call(self, result: Any) -> Any:
+        state = self._state
+        self.stop()
+        if state is None:
+            return result
         state.replace_new_tensors(self._guard)
-        return visit_result(framework, "", result, self._guard)
+        return visit_result(self._framework, "", result, self._guard)
+
+    def stop(self) -> None:
+        self._watch.is_on = False
+        self._state = None
 
     def _guard_in_layer(self, path: str, tensor: Tensor) -> Tensor:
-        if not (self.misses_stages and self._framework.requires_grad(tensor)):
-            return self._guard(path, tensor)
-        message = (
-            f"the loss uses a tensor that a layer has left in {path}, and with pp it gets those "
-            "of the last stage's layers only. Between stages only a layer's result passes. Leave "
-            "that term out of the loss, or pp out of the mesh."
-        )
-        return self._framework.watched(tensor, partial(self._refuse, message))
+        if self.misses_stages:
+            return self._watched(tensor, _MISSES_STAGES.format(path))
+        if self.checked_paths is not None and path not in self.checked_paths:
+            return self._watched(tensor, _IS_UNCHECKED.format(path))
+        return self._guard(path, tensor)
 
     def _guard(self, path: str, tensor: Tensor) -> Tensor:
-        if not (path in self.cut_paths and self._framework.requires_grad(tensor)):
+        return self._watched(tensor, _IS_CUT.format(path)) if path in self.cut_paths else tensor
+
+    def _watched(self, tensor: Tensor, message: str) -> Tensor:
+        if not self._framework.requires_grad(tensor):
             return tensor
-        message = (
-            f"the loss uses the tensor in {path}, which this rank computes from only its own "
-            "tokens (sp) or features (tp). Compute that term from the model's whole output, or "
-            "leave that axis out of the mesh."
-        )
-        return self._framework.watched(tensor, partial(self._refuse, message))
+        refuse = self._refusals.setdefault(message, partial(self._refuse, message))
+        return self._framework.watched(tensor, refuse)

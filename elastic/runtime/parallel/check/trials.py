@@ -38,8 +38,10 @@ class Settings:
     is_cut: bool = False
     # Whether all is in float32 or wider, and not as the script has it.
     widens: bool = True
-    # Eval mode is the only general way to turn dropout off.
+    # Eval mode is the usual way to turn dropout off.
     is_eval: bool = False
+    # Whether the framework's random operators give constants, and its dropout drops nothing.
+    fixes_random: bool = False
     attempt: int = 0
     # Whether to keep the result of every module, to name the first that differs.
     traces: bool = False
@@ -107,7 +109,9 @@ class Trials:
         self._received: list[Tensor] = []
         # Paths of the results that are only a part in the cut model, and cannot be compared.
         self.cut_results: set[str] = set()
-        self.layers_store_tensors = False
+        # Where the layers have left tensors beside their results.
+        self.stored_paths: set[str] = set()
+        self.has_recorded = False
 
     @property
     def units(self) -> list[str]:
@@ -125,8 +129,8 @@ class Trials:
         self._received = received
         call = self._copy(self._call, settings)
 
-        def note_stored(_: str, tensor: Tensor) -> Tensor:
-            self.layers_store_tensors = True
+        def note_stored(path: str, tensor: Tensor) -> Tensor:
+            self.stored_paths.add(path)
             return tensor
 
         with self._installed("", settings, call, as_in_training=True):
@@ -140,6 +144,7 @@ class Trials:
             ):
                 output = self._forward(*call[0], **call[1])
         self._keep_in_step(len(self._cut.layers))
+        self.has_recorded = True
         return output
 
     @_collecting_garbage()
@@ -157,9 +162,11 @@ class Trials:
             with self._framework.seeded(0), _python_generators_seeded():
                 first_draws = self._draw()
             run = partial(self._run_layer, unit) if unit else partial(self._run_around, inputs)
-            with run(call, settings, outcome):
-                outcome.has_drawn = self._draw() != first_draws
+            fixed = self._framework.fixed_random_operators if settings.fixes_random else None
+            with (fixed or contextlib.nullcontext)(), run(call, settings, outcome):
+                outcome.has_drawn = not fixed and self._draw() != first_draws
                 self._backward(unit, outcome.results)
+        self.stored_paths.update(outcome.side_outputs)
         outcome.results = [result.detach() for result in outcome.results]
         if self._framework.is_grad_enabled():
             for part, leaf in weights.items():
@@ -274,11 +281,13 @@ class Trials:
         framework, cut = self._framework, self._cut
         top = cut.layers[unit] if unit else cut.model
         state = ObjectState(framework, {"module": top, "call": call})
-        try:
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(cut.cuts.fanned_out.clear)
+            afterwards.callback(state.restore)
             for _, module in top.named_modules():
-                cut.fsdp_changes.undo(module)
+                cut.fsdp_changes.undo(module, afterwards)
                 if not settings.is_cut:
-                    cut.changes.undo(module)
+                    cut.changes.undo(module, afterwards)
                 if settings.is_eval and not framework.needs_its_mode(module):
                     module.__dict__["training"] = False
             with (
@@ -288,9 +297,6 @@ class Trials:
                 _python_generators_seeded(),
             ):
                 yield weights
-        finally:
-            state.restore()
-            cut.cuts.fanned_out.clear()
 
     @contextlib.contextmanager
     def _with_copies(

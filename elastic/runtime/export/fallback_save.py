@@ -1,21 +1,24 @@
-"""Writing a cut model's whole weights to a file before an error on one rank ends the job.
+"""Saving a cut model's whole weights in place of a refused part, before the error ends the job.
 
 The other ranks may be in a collective, or at the end of the script. So each has a thread that
 sends its shards through the job's store when asked, and none exits while another may still ask.
 """
 
+import dis
 import functools
 import inspect
 import json
 import logging
 import os
+import queue
 import signal
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -41,17 +44,17 @@ _FAREWELL_SECONDS = 2.0
 # TCPStore refuses a value over 8 MiB.
 _CHUNK_BYTES = 4 << 20
 
-# Keys in the store. The first three count rescues, and ranks at the script's end and past it.
-_FINISHED = "rescue/finished"
-_EXITING = "rescue/exiting"
-_GONE = "rescue/gone"
-_FAILED = "rescue/failed"
+# Keys in the store. The first three count saves, and ranks at the script's end and past it.
+_FINISHED = "fallback/finished"
+_EXITING = "fallback/exiting"
+_GONE = "fallback/gone"
+_FAILED = "fallback/failed"
 
-_service: "RescueService | None" = None
+_service: "SaveService | None" = None
 
 
-class RescueService:
-    """This rank's part in rescues. One for the process."""
+class SaveService:
+    """This rank's part in such saves. One for the process."""
 
     def __init__(self, mesh: JobMesh) -> None:
         self._store = mesh.trainer.store
@@ -60,40 +63,51 @@ class RescueService:
         self._timeout = mesh.trainer.timeout
         self._next_request = 0
         self._has_failed = False
-        self._is_exiting = threading.Event()
+        # Whether the last `sys.exit` was for a failure. None if there has been none.
+        self._exit_is_failure: bool | None = None
+        self._script_frame = _script_frame()
         self._note_failing_exits()
-        self._thread = threading.Thread(target=self._run, name="elastic rescue", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="elastic saves", daemon=True)
         self._thread.start()
 
-    def rescue(self, model: CutModel, beside: Path) -> str:
+    def save(self, model: CutModel, beside: Path) -> str:
         """Has the model written by this rank, or by another that has just asked for the same."""
         store = self._store
         number = store.add(_FINISHED, 0)
-        outcome_key = f"rescue/{number}/outcome"
-        if store.add(f"rescue/{number}/claims", 1) > 1:
+        outcome_key = f"fallback/{number}/outcome"
+        if store.add(f"fallback/{number}/claims", 1) > 1:
             self._wait_until(lambda: store.check([outcome_key]))
             return str(store.get(outcome_key).decode())
         if number and self._has_lost_a_rank():
             # Ranks that made the same mistake a moment earlier have begun to exit with it.
-            outcome = str(store.get(f"rescue/{number - 1}/outcome").decode())
+            outcome = str(store.get(f"fallback/{number - 1}/outcome").decode())
         else:
-            store.set(f"rescue/{number}/request", json.dumps([self._rank, model.number]))
+            store.set(f"fallback/{number}/request", json.dumps([self._rank, model.number]))
             gather = functools.partial(self._gather, number, self._rank, model.number)
             outcome = _write(model, gather, beside)
         store.set(outcome_key, outcome)
         store.add(_FINISHED, 1)
         return outcome
 
-    def is_a_rank_exiting(self) -> bool:
-        return bool(self._store.add(_EXITING, 0))
+    def is_any_exiting(self, ranks: Sequence[int]) -> bool:
+        if not self._store.add(_EXITING, 0):
+            return False
+        return any(self._store.check([f"{_EXITING}/{rank}"]) for rank in ranks)
 
     def stop(self) -> None:
         """Returns once all ranks are at their end, or any has failed, or the timeout has passed."""
-        self._has_failed |= hasattr(sys, "last_value")
-        self._is_exiting.set()
+        self._has_failed |= hasattr(sys, "last_value") or self._exits_with_failure()
+        cut_models.COLLECTED.put(None)
         # The thread makes the calls, since a store that is cut off would hold up this exit.
         patience = 0 if self._has_failed else self._timeout
         self._thread.join(patience + 2 * _FAREWELL_SECONDS)
+
+    def _exits_with_failure(self) -> bool:
+        if self._exit_is_failure is not None:
+            return self._exit_is_failure
+        # Python keeps no trace of a `raise SystemExit`'s code, so that may be a failure.
+        frame = self._script_frame
+        return frame is not None and not _has_returned(frame)
 
     def _note_failing_exits(self) -> None:
         """An exit handler cannot see the exit code, and a failure must not wait for the others."""
@@ -102,24 +116,37 @@ class RescueService:
         @functools.wraps(plain_exit)
         def noting_exit(code: Any = None, /) -> NoReturn:
             if threading.current_thread() is threading.main_thread():
-                self._has_failed = code not in (None, 0) or _is_in_signal_handler()
+                self._exit_is_failure = code not in (None, 0)
+                self._has_failed |= _is_in_signal_handler()
             plain_exit(code)
 
         sys.exit = noting_exit
 
     def _run(self) -> None:
         try:
-            interval = max(_POLL_SECONDS, self._size / _IDLE_POLLS_A_SECOND)
-            while not self._is_exiting.wait(interval):
-                self._serve()
+            self._serve_until_exit()
             self._serve_until_all_exit()
         except (RuntimeError, OSError) as error:
-            log.debug("the job's store has gone, so no weights can be rescued: %s", error)
+            log.debug("the job's store has gone, so no whole weights can be saved: %s", error)
+
+    def _serve_until_exit(self) -> None:
+        interval = max(_POLL_SECONDS, self._size / _IDLE_POLLS_A_SECOND)
+        while True:
+            try:
+                collected = cut_models.COLLECTED.get(timeout=interval)
+            except queue.Empty:
+                self._serve()
+                continue
+            if collected is None:
+                return
+            collected.move_to_host()
+            del collected
 
     def _serve_until_all_exit(self) -> None:
         store = self._store
         if self._has_failed:
             store.set(_FAILED, "")
+        store.set(f"{_EXITING}/{self._rank}", "")
         store.add(_EXITING, 1)
         deadline = time.monotonic() + self._timeout
         while store.add(_EXITING, 0) < self._size and not store.check([_FAILED]):
@@ -138,16 +165,16 @@ class RescueService:
     def _serve(self) -> None:
         """Sends this rank's shards, if another rank has asked for them."""
         number = self._next_request
-        if not self._store.check([f"rescue/{number}/request"]):
+        if not self._store.check([f"fallback/{number}/request"]):
             return
         self._next_request += 1
-        root, model_number = json.loads(self._store.get(f"rescue/{number}/request"))
+        root, model_number = json.loads(self._store.get(f"fallback/{number}/request"))
         if root == self._rank:
             return
         try:
             self._gather(number, root, model_number)
         except (CheckpointError, TimeoutError) as error:
-            log.warning("this rank could not help to rescue the weights: %s", error)
+            log.warning("this rank could not help to save the whole weights: %s", error)
 
     def _gather(self, number: int, root: int, model_number: int) -> WholeState:
         def describe() -> LocalState:
@@ -165,17 +192,17 @@ class RescueService:
             for start in range(0, len(data), _CHUNK_BYTES):
                 # Each has its own key, since Paddle's store cannot forget one.
                 chunks_from[holder] += 1
-                key = f"rescue/{number}/from/{holder}/{chunks_from[holder]}"
+                key = f"fallback/{number}/from/{holder}/{chunks_from[holder]}"
                 move(key, data[start : start + _CHUNK_BYTES])
 
         ranks = StoreRanks(
             self._store,
             self._rank,
             self._size,
-            name=f"rescue/{number}/calls",
+            name=f"fallback/{number}/calls",
             gives_up=self._has_lost_a_rank,
         )
-        agreement = Agreement(ranks, "rescue the weights", self._timeout)
+        agreement = Agreement(ranks, "save the whole weights", self._timeout)
         state_dicts = cut_models.registered()[-1].mesh.trainer.state_dicts
         from_numpy = state_dicts.from_numpy if self._rank == root else None
         return gather_state(describe, agreement, transfer=transfer, from_numpy=from_numpy)
@@ -203,6 +230,17 @@ class RescueService:
             polling.pause(min(waited / 10, 0.1), pollers=1)
 
 
+def _script_frame() -> FrameType | None:
+    """Returns the outermost frame of `__main__`, if this thread is running that."""
+    frames = (caller.frame for caller in reversed(inspect.stack(context=0)))
+    return next((frame for frame in frames if frame.f_globals.get("__name__") == "__main__"), None)
+
+
+def _has_returned(finished: FrameType) -> bool:
+    """False if an exception has ended it."""
+    return dis.opname[finished.f_code.co_code[finished.f_lasti]].startswith("RETURN")
+
+
 def _is_in_signal_handler() -> bool:
     """A worker that is told to stop must do so at once: another may be dead."""
     handlers = (signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT))
@@ -213,7 +251,7 @@ def _is_in_signal_handler() -> bool:
 def start_service(mesh: JobMesh) -> None:
     global _service
     if _service is None:
-        _service = RescueService(mesh)
+        _service = SaveService(mesh)
 
 
 def stop_service() -> None:
@@ -221,18 +259,18 @@ def stop_service() -> None:
         _service.stop()
 
 
-def is_a_rank_exiting() -> bool:
-    return _service is not None and _service.is_a_rank_exiting()
+def is_any_exiting(ranks: Sequence[int]) -> bool:
+    return _service is not None and _service.is_any_exiting(ranks)
 
 
-def rescue(model: CutModel, beside: str | None = None) -> str:
+def save_whole(model: CutModel, beside: str | None = None) -> str:
     """Writes the model's whole weights near the path `beside`. Returns a sentence on the result."""
     path = Path(beside or "model").absolute()
-    with this_pulse().phase("rescuing the weights", None):
+    with this_pulse().phase("saving the whole weights", None):
         if not (_service and model.has_cut_weights):
             return _write(model, functools.partial(_gather_alone, model), path)
         try:
-            return _service.rescue(model, path)
+            return _service.save(model, path)
         except (RuntimeError, OSError) as error:
             return _failure(error)
 
@@ -240,7 +278,7 @@ def rescue(model: CutModel, beside: str | None = None) -> str:
 def _gather_alone(model: CutModel) -> WholeState:
     return gather_state(
         model.weights,
-        Agreement(Alone(), "rescue the weights", timeout=0),
+        Agreement(Alone(), "save the whole weights", timeout=0),
         transfer=lambda data, holder: None,
         from_numpy=model.mesh.trainer.state_dicts.from_numpy,
     )
@@ -251,19 +289,19 @@ def _write(model: CutModel, gather: Callable[[], WholeState], beside: Path) -> s
     try:
         weights = gather().values
         folder = beside.parent if os.access(beside.parent, os.W_OK) else Path.cwd()
-        path = folder / f"{beside.stem}.rescued{state_dicts.suffix}"
+        path = folder / f"{beside.stem}.whole{state_dicts.suffix}"
         copies = 1
         while path.exists():
             copies += 1
-            path = folder / f"{beside.stem}.rescued-{copies}{state_dicts.suffix}"
+            path = folder / f"{beside.stem}.whole-{copies}{state_dicts.suffix}"
         unfinished = folder / f".{path.name}.{model.mesh.rank}"
         state_dicts.save(weights, str(unfinished))
         unfinished.replace(path)
     except (CheckpointError, RuntimeError, OSError, MemoryError) as error:
         return _failure(error)
-    return f"The model's whole weights have been rescued: rank {model.mesh.rank} wrote {path}."
+    return f"The model's whole weights are safe: rank {model.mesh.rank} wrote {path}."
 
 
 def _failure(error: BaseException) -> str:
     reason = str(error).partition(". ")[0].rstrip(".") or type(error).__name__
-    return f"The weights could not be rescued ({reason})."
+    return f"The whole weights could not be saved ({reason})."

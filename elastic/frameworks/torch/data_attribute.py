@@ -1,0 +1,73 @@
+"""A parameter's `data`, through which a script can change it without torch's counting the change.
+
+torch has no hook for it, so it is replaced in a class. Other tensors of that class are as before.
+"""
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from elastic.frameworks.torch.tensors import identity_of, local_of
+from elastic.runtime.errors import TrainingError
+
+_CUT_NAME = "_elastic_cut_name"
+_IS_COUNTED = "_elastic_counts_changes"
+_DATA: Any = Tensor.data
+
+
+def refuse_assignment(parameter: Tensor, name: str) -> None:
+    """For a DTensor, which would keep its old values."""
+    vars(parameter)[_CUT_NAME] = name
+    _replace_in(type(parameter))
+
+
+def count_changes(parameter: Tensor) -> None:
+    """Makes changes through `data` add to its version, until `stop_counting`."""
+    vars(parameter)[_IS_COUNTED] = True
+    _replace_in(type(parameter))
+
+
+def stop_counting(parameter: Tensor) -> None:
+    with contextlib.suppress(KeyError):
+        del vars(parameter)[_IS_COUNTED]
+
+
+def count_changes_on_meta() -> None:
+    """Does as `count_changes` for every parameter on the meta device."""
+    _replace_in(torch.nn.Parameter)
+
+
+@functools.cache
+def _replace_in(kind: Any) -> None:
+    kind.data = property(_get_data, _set_data)
+
+
+def _get_data(tensor: Tensor) -> Any:
+    if (tensor.is_meta or _IS_COUNTED in vars(tensor)) and not torch.nn.parameter.is_lazy(tensor):
+        # The same, except that it shares the tensor's count of changes.
+        return tensor.detach()
+    return _DATA.__get__(tensor)
+
+
+def _set_data(tensor: Tensor, values: Tensor) -> None:
+    name = vars(tensor).get(_CUT_NAME)
+    if name and identity_of(local_of(values)) != identity_of(local_of(tensor)):
+        raise TrainingError(
+            f"assigning to {name}.data has no effect on a parameter that is cut over ranks. Change "
+            "it in place, as with copy_()."
+        )
+    # Not torch's own, as in `Module.to`.
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    if tensor.is_meta and not caller.startswith("torch.") and _has_new_values(tensor, values):
+        torch.autograd.graph.increment_version(tensor)
+    _DATA.__set__(tensor, values)
+
+
+def _has_new_values(tensor: Tensor, values: Tensor) -> bool:
+    """A cast or another memory format is taken to keep the values."""
+    is_alike = values.dtype == tensor.dtype and values.stride() == tensor.stride()
+    return is_alike and values.untyped_storage() is not tensor.untyped_storage()

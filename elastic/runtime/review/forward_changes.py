@@ -1,0 +1,75 @@
+"""Finding what forward passes change in a model, and deciding when that needs a closer look.
+
+Every step's changes are found by checksums. A closer look repeats the forward pass, which is too
+slow for every step, so a change that has proved harmless is trusted until something is switched.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.parallel.plan import Module
+
+# What is trusted is also looked at in so many of the first reviews, and then in one of so many.
+FIRST_THOROUGH_REVIEWS = 3
+THOROUGH_INTERVAL = 50
+
+
+class Checksums(NamedTuple):
+    parameters: Mapping[Tensor, int]
+    buffers: Mapping[str, int]
+
+
+class Suspects(NamedTuple):
+    parameters: list[Tensor]
+    buffers: list[str]
+
+
+class ForwardChanges:
+    def __init__(self) -> None:
+        # Parameters whose change is idempotent, and buffers whose change affects no output.
+        self._constrained: set[Tensor] = set()
+        self._recording: set[str] = set()
+        self._last_buffers: Mapping[str, int] = {}
+        self._buffers_set_by_script: set[str] = set()
+        self._known_switches: set[int] = set()
+
+    def find(
+        self, before: Checksums, after: Checksums, *, modules: Iterable[Module], is_thorough: bool
+    ) -> Suspects:
+        parameters = [
+            parameter
+            for parameter, checksum in after.parameters.items()
+            if before.parameters[parameter] != checksum
+        ]
+        buffers = _changed(before.buffers, after.buffers)
+        # Such as the flag that turns fake quantization on.
+        newly_set = set(_changed(self._last_buffers, before.buffers)) - self._buffers_set_by_script
+        self._buffers_set_by_script |= newly_set if self._last_buffers else set()
+        self._last_buffers = after.buffers
+        if not (parameters or buffers):
+            return Suspects([], [])
+
+        switches = _switches_of(modules)
+        is_switched = bool(newly_set) or switches not in self._known_switches
+        self._known_switches.add(switches)
+        if is_thorough or is_switched:
+            return Suspects(parameters, buffers)
+        return Suspects(
+            [parameter for parameter in parameters if parameter not in self._constrained],
+            [name for name in buffers if name not in self._recording],
+        )
+
+    def trust(self, suspects: Suspects) -> None:
+        self._constrained.update(suspects.parameters)
+        self._recording.update(suspects.buffers)
+
+
+def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> list[str]:
+    return [name for name, checksum in after.items() if before.get(name) != checksum]
+
+
+def _switches_of(modules: Iterable[Module]) -> int:
+    """Hashes which of the modules' flags and numbers are zero. Their mode is such a flag."""
+    values = (value for module in modules for value in vars(module).values())
+    return hash(tuple(bool(value) for value in values if isinstance(value, int | float)))

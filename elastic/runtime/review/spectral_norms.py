@@ -1,0 +1,147 @@
+"""Keeping `spectral_norm`'s power iteration where one process would have it.
+
+Each call of such a module iterates from where the last one ended, so one process is further on at
+each micro-batch. The iteration depends only on the weights. So a rank makes up for the calls of
+other ranks' micro-batches in its own next call, and at the end takes the last one's vectors.
+"""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from elastic.collectives.group import Tensor
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.plan import Module
+from elastic.runtime.review.operations import TensorOperations, gather
+
+_UNEVEN = (
+    "the spectral norm of {} does not run equally often for each micro-batch, or runs again in "
+    "backward, so no rank can tell how far one process would have iterated. Call it equally often "
+    "(once, with pp), outside activation checkpointing, or call backward yourself."
+)
+
+
+@dataclass(eq=False)
+class SpectralNorm:
+    name: str
+    # The module whose call iterates.
+    module: "weakref.ref[Module]"
+    # The object that has `n_power_iterations`.
+    settings: "weakref.ref[Any]"
+    # The module's buffers that hold the singular vectors.
+    vector_names: Sequence[str]
+    never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]]
+
+    def vectors(self) -> list[Tensor]:
+        """Returns none once it has been removed."""
+        found = (getattr(self.module(), name, None) for name in self.vector_names)
+        return [vector for vector in found if vector is not None]
+
+    @contextlib.contextmanager
+    def iterating(self, times: Callable[[], int]) -> Iterator[None]:
+        """Each call in training mode iterates as much as `times()` calls would."""
+        module, settings, vectors = self.module(), self.settings(), self.vectors()
+        if module is None or settings is None or not vectors:
+            yield
+            return
+        usual = settings.n_power_iterations
+
+        def before_call(*_: object) -> None:
+            # The check of a plan runs it on copies.
+            is_real = module.training and self.vectors()[0] is vectors[0]
+            settings.n_power_iterations = usual * times() if is_real else usual
+
+        hook = module.register_forward_pre_hook(self.never_compiled(before_call), prepend=True)
+        try:
+            yield
+        finally:
+            hook.remove()
+            settings.n_power_iterations = usual
+
+
+@contextlib.contextmanager
+def held_still(norms: Sequence[SpectralNorm]) -> Iterator[Counter[SpectralNorm]]:
+    """No call iterates. Yields how often each is called."""
+    calls: Counter[SpectralNorm] = Counter()
+
+    def count(norm: SpectralNorm) -> int:
+        calls[norm] += 1
+        return 0
+
+    with contextlib.ExitStack() as stack:
+        for norm in norms:
+            stack.enter_context(norm.iterating(partial(count, norm)))
+        yield calls
+
+
+class PowerIterations:
+    """Of one `forward_backward`. Micro-batches are dealt to the data ranks in turn."""
+
+    def __init__(
+        self, mesh: JobMesh, operations: TensorOperations, calls: Counter[SpectralNorm]
+    ) -> None:
+        """`calls` says how often one micro-batch calls each norm. It may have zeros."""
+        self._mesh = mesh
+        self._operations = operations
+        self._expected = calls
+        self._calls: Counter[SpectralNorm] = Counter()
+        self._micro_batches = 0
+        self._is_filler = False
+        self.problem: str | None = None
+
+    @property
+    def followed(self) -> list[SpectralNorm]:
+        return list(+self._expected)
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for norm in self._expected:
+                stack.enter_context(norm.iterating(partial(self._calls_to_make, norm)))
+            yield
+        self._check_calls()
+
+    def begin_micro_batch(self, is_filler: bool) -> None:
+        self._check_calls()
+        self._is_filler = is_filler
+        self._micro_batches += not is_filler
+
+    def share_last_vectors(self) -> None:
+        """Gives all data ranks those of the step's last micro-batch. Every rank calls it."""
+        mesh = self._mesh
+        operations = self._operations
+        group = mesh.group("dp", "sharding")
+        place = [self._micro_batches, mesh.data_rank]
+        calls = [[norm.name, self._expected[norm]] for norm in self.followed]
+        everyone = gather(mesh, operations, [place, calls])
+        places, all_calls = zip(*(everyone[rank] for rank in group.ranks), strict=True)
+        if any(theirs != calls for theirs in all_calls):
+            name, _ = next(filter(None, all_calls))[0]
+            self.problem = _UNEVEN.format(name)
+            return
+        root = places.index(max(places))
+        for vector in (vector for norm in self.followed for vector in norm.vectors()):
+            values = operations.copy(vector, mesh.trainer.device)
+            group.broadcast(values, root)
+            operations.write(vector, values)
+
+    def _calls_to_make(self, norm: SpectralNorm) -> int:
+        if self._is_filler:
+            return 0
+        self._calls[norm] += 1
+        if self._calls[norm] > 1:
+            return 1
+        mesh = self._mesh
+        skipped = mesh.data_rank if self._micro_batches == 1 else mesh.data_size - 1
+        return 1 + skipped * self._expected[norm]
+
+    def _check_calls(self) -> None:
+        if self._micro_batches and not self._is_filler:
+            for norm, expected in self._expected.items():
+                if self._calls[norm] != expected:
+                    self.problem = _UNEVEN.format(norm.name)
+        self._calls.clear()

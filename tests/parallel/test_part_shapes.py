@@ -1,0 +1,47 @@
+"""Telling a rank's part of a model from other tensors, by names and shapes alone."""
+
+import pytest
+
+from elastic.runtime.export.part_shapes import PartShapes, Weight
+
+BLOCK = {"weight": (8, 4), "bias": (8,), "adapter.down": (2, 4), "adapter.up": (8, 2)}
+
+
+def weights_of(block):
+    return [
+        Weight([f"blocks.{block}.{name}"], shape, shape, True, trains="adapter" in name)
+        for name, shape in BLOCK.items()
+    ]
+
+
+def saved(key, blocks, only=""):
+    return [
+        (key.format(block=block, name=name), shape)
+        for block in blocks
+        for name, shape in BLOCK.items()
+        if only in name
+    ]
+
+
+FIRST_STAGE = PartShapes(own=weights_of(0), absent=weights_of(1))
+
+
+@pytest.mark.parametrize("key", ["model.blocks.{block}.{name}", "h{block}_{name}", ""])
+@pytest.mark.parametrize("only", ["", "adapter"])
+def test_a_stage_is_a_part_until_the_other_is_added(key, only):
+    assert FIRST_STAGE.is_part(saved(key, [0], only))
+    assert not FIRST_STAGE.is_part(saved(key, [0, 1], only))
+
+
+def test_an_average_beside_the_weights_is_not_taken_for_the_other_stage():
+    both = saved("blocks.{block}.{name}", [0]) + saved("ema.blocks.{block}.{name}", [0])
+    assert FIRST_STAGE.is_part(both)
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [saved("{name}", [0]), [("blocks.0.weight", (8, 4))], [("logits", (8, 4)), ("labels", (8,))]],
+    ids=["a whole module", "one weight", "results"],
+)
+def test_what_is_whole_by_itself_is_no_part(tensors):
+    assert not FIRST_STAGE.is_part(tensors)
