@@ -212,6 +212,8 @@ class Gathering(Trainer):
         self.meter = Meter()
         self.tokens = torch.zeros((), dtype=torch.int64)
         self.latest = 0.0
+        self.smooth = 0.0
+        self.peak = torch.zeros(())
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs)
@@ -226,6 +228,8 @@ class Gathering(Trainer):
         self.samples += len(gathered)
         self.tokens += self.accelerator.reduce(inputs["attention_mask"].sum())
         self.latest = gathered[-1].item()
+        self.smooth = 0.9 * self.smooth + 0.1 * self.latest
+        self.peak = torch.maximum(self.peak, gathered.max())
         if model.training and self.state.global_step == 4:
             self.log({"in_the_short_step": self.latest}, counted=False)
         loss = outputs.loss + (scores / gathered.max()).mean()
@@ -237,6 +241,7 @@ class Gathering(Trainer):
             logs |= {"score": sum(scores) / len(scores), "first_score": scores[0]}
             logs |= {"sum": self.sums.pop("score", 0), "meter": float(self.meter.total)}
             logs |= {"samples": self.samples, "latest": self.latest}
+            logs |= {"smooth": self.smooth, "peak": self.peak.item()}
             logs["tokens"] = self.accelerator.gather(self.tokens).sum().item()
         super().log(logs, start_time)
 
@@ -244,6 +249,21 @@ class Gathering(Trainer):
 def gathering(make):
     given = {"eval_dataset": passages(7, seed=1)}
     return make(lora(), kind=Gathering, given=given, eval_strategy="epoch")
+
+
+def own_evaluation(make):
+    """Its mean over the batches would count the samples with which Accelerate fills the ranks."""
+
+    class Looping(Trainer):
+        def evaluate(self, *arguments, **keywords):
+            loader = self.get_eval_dataloader()
+            with torch.no_grad():
+                total = sum(self.model.eval()(**batch).loss for batch in loader)
+            self.log({"own": self.accelerator.reduce(total).item() / len(loader)})
+            return super().evaluate(*arguments, **keywords)
+
+    given = {"eval_dataset": passages(7, seed=1)}
+    return make(lora(), kind=Looping, given=given, num_train_epochs=1, eval_strategy="epoch")
 
 
 class Stream(IterableDataset):

@@ -13,7 +13,7 @@ NAMES = [
     *("callbacks", "early_stop", "loaders", "own_optimizer", "resumed"),
     *("evaluated_first", "bfloat16", "model_init", "plateau"),
     *("twice", "best_only", "stopped_after_an_epoch", "augmented"),
-    *("gathering", "evaluation", "metrics_by_batch", "generation"),
+    *("gathering", "evaluation", "own_evaluation", "metrics_by_batch", "generation"),
 ]
 QUICK = ("lora", "whole_model", "early_stop", "evaluated_first", "bfloat16")
 QUICK += ("gathering", "evaluation")

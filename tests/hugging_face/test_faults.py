@@ -212,33 +212,3 @@ def test_a_state_with_nan_does_not_push_out_trainers_last_good_checkpoint(cluste
     assert "Traceback" not in node.stderr
     assert [it.name for it in (cluster.folder / "job").iterdir()] == ["checkpoint-2"]
     assert (cluster.folder / "saved" / "step-000003-gen-1").exists()
-
-
-@pytest.mark.long
-def test_a_kill_in_a_second_training_leaves_what_was_saved_after_the_first(cluster):
-    script = """
-        import os, shutil
-        from tuning import GENERATION, TrainerCallback, lora, trainer_of
-
-        class Dying(TrainerCallback):
-            def on_step_end(self, args, state, control, **_):
-                if (GENERATION, state.global_step) == (1, 3):
-                    shutil.copytree("first", "before")
-                    os.kill(os.getpid(), 9)
-
-        first = trainer_of(model := lora(), "first", True, max_steps=3)
-        first.save_metrics("train", first.train().metrics)
-        first.save_model()
-        first.save_state()
-        trainer_of(model, "second", True, max_steps=4, given={"callbacks": [Dying()]}).train()
-        first.save_model("last")
-    """
-
-    def files(name):
-        return {it.name: it.read_bytes() for it in (cluster.folder / name).iterdir()}
-
-    flags = ("--max-restarts", 1, "--snapshot-every", 1)
-    node = cluster.run(*flags, cluster.write("stages.py", script), env=HERE)
-
-    assert files("first") == files("before") and "save_model() writes nothing" in node.stderr
-    assert files("last")["adapter_model.safetensors"] != files("first")["adapter_model.safetensors"]

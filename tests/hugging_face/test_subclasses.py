@@ -1,6 +1,10 @@
 """What a script's own subclass of `Trainer` does around the loop."""
 
-from tests.hugging_face.outcomes import HERE, assert_same, outcome
+from pathlib import Path
+
+import pytest
+
+from tests.hugging_face.outcomes import HERE, assert_same, outcome, run_plain
 
 SCRIPT = """
     import os, signal, sys
@@ -37,3 +41,15 @@ def test_one_that_chooses_its_own_checkpoint_resumes_from_a_later_snapshot(clust
 
     assert [node.wait() for node in nodes] == [0, 0]
     assert_same(outcome(cluster, "killed"), outcome(cluster, "undisturbed"))
+
+
+@pytest.mark.long
+def test_its_counts_and_those_of_callbacks_outlive_two_kills(cluster):
+    script = Path(__file__).with_name("counting.py")
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 2)
+
+    run_plain(cluster, script, "oracle")
+    node = cluster.run(*flags, script, "killed", env=HERE)
+
+    assert node.stderr.count("from memory") == 2
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))

@@ -7,6 +7,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,11 @@ class PrivateHooks(_Trainer):  # type: ignore[misc]
 
         self._elastic_save_checkpoint(write_into)
 
+    def _load_best_model(self) -> None:
+        """An attached `train` has loaded it before its last state was kept."""
+        if not self._elastic_session:
+            super()._load_best_model()
+
     def _load_rng_state(self, *_: Any, **__: Any) -> None:
         """Does nothing: it would undo a snapshot's generators, and each micro-batch has a seed."""
 
@@ -56,7 +62,7 @@ def push_checkpoint(trainer: Any, folder: str) -> None:
 
 
 def load_best_model(trainer: Any) -> None:
-    trainer._load_best_model()
+    super(PrivateHooks, trainer)._load_best_model()
 
 
 def loss_counters(trainer: Any) -> dict[str, float]:
@@ -74,6 +80,13 @@ def restore_loss_counters(trainer: Any, saved: dict[str, float]) -> None:
         setattr(trainer, name, saved[name])
 
 
+@functools.cache
+def trainers_own_attributes() -> frozenset[str]:
+    """Returns the attributes that `Trainer` itself assigns, as opposed to a subclass."""
+    source = inspect.getsource(importlib.import_module("transformers.trainer"))
+    return frozenset(re.findall(r"\bself\.(\w+)(?:: [^=\n]+)? [-+]?= ", source))
+
+
 def is_prepared(model: "torch.nn.Module") -> bool:
     """Whether Accelerate has marked the model, and so will not wrap it again."""
     return bool(getattr(model, "_is_accelerate_prepared", False))
@@ -81,6 +94,11 @@ def is_prepared(model: "torch.nn.Module") -> bool:
 
 def mark_unprepared(model: Any) -> None:
     model._is_accelerate_prepared = False
+
+
+def optimizers_of(accelerator: Any) -> list[Any]:
+    """Returns those that it has prepared."""
+    return list(accelerator._optimizers)
 
 
 def has_adapters(module: "torch.nn.Module") -> bool:
@@ -206,9 +224,10 @@ TRANSFORMERS_PROBES = {
     **attributes("transformers.trainer_callback", "ExportableState"),
 }
 ACCELERATE_PROBES = {
-    **mentions("accelerate:Accelerator", "_is_accelerate_prepared"),
+    **mentions("accelerate:Accelerator", "_is_accelerate_prepared", "_optimizers"),
     **attributes("accelerate.optimizer", "AcceleratedOptimizer"),
     **attributes("accelerate.data_loader", "DataLoaderStateMixin", "SeedableRandomSampler"),
+    **attributes("accelerate.data_loader", "DataLoaderAdapter"),
 }
 PEFT_PROBES = {**mentions("peft:PeftModel", "_peft_config")}
 MODEL_PROBES = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -11,12 +12,45 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import AcceleratorState
 from torch.nn.parallel import DistributedDataParallel
 
+from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.patching import patched, patched_class
 from elastic.runtime.errors import TrainingError
 
+# In an optimizer's first group, where a scheduler keeps its `initial_lr` too.
+_ACCUMULATED = "elastic_accumulate_calls"
+
 
 @functools.cache
-def guard_schedulers() -> None:
+def guard() -> None:
+    """From now on, keeps Accelerate's own counts from depending on the job's size or restarts."""
+    _guard_schedulers()
+    _keep_accumulation_count()
+
+
+def _keep_accumulation_count() -> None:
+    """Has the optimizer's state carry the count by which `accumulate` knows when to step."""
+    accumulate = Accelerator.accumulate
+    noted = weakref.WeakKeyDictionary[Accelerator, int]()
+
+    @contextlib.contextmanager
+    @functools.wraps(accumulate)
+    def counted(accelerator: Accelerator, *models: Any) -> Iterator[None]:
+        groups = [optimizer.param_groups[0] for optimizer in _compat.optimizers_of(accelerator)]
+        for group in groups:
+            is_restored = group.get(_ACCUMULATED) not in (None, noted.get(accelerator))
+            if is_restored:
+                accelerator.step = group[_ACCUMULATED]
+        with accumulate(accelerator, *models):
+            if accelerator.gradient_accumulation_steps > 1:
+                noted[accelerator] = accelerator.step
+                for group in groups:
+                    group[_ACCUMULATED] = accelerator.step
+            yield
+
+    Accelerator.accumulate = counted
+
+
+def _guard_schedulers() -> None:
     """From now on, refuses a prepared scheduler that would step once for each worker.
 
     Stepping it once would be as wrong for the many scripts that make up for this, by multiplying

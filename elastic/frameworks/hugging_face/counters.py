@@ -8,43 +8,50 @@ process.
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from transformers import Trainer
 
+from elastic.frameworks.hugging_face import tracing
 from elastic.frameworks.hugging_face.patching import patched
-
-# An attribute's name, and the keys that lead from it to a value.
-Path = tuple[Hashable, ...]
+from elastic.frameworks.hugging_face.tracing import Path, Start, Tape, Traced
+from elastic.frameworks.hugging_face.validation import refuse
+from elastic.runtime.errors import TrainingError
 
 # What is deeper or larger is taken for data or a cache, which stays each rank's own.
 _MAX_DEPTH = 4
 _MAX_KEYS = 1024
-_MAX_ELEMENTS = 1 << 16
+# In a path, the last item of a list.
+_LAST = ...
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_NUMBER_TYPES = (int, float, np.int64, np.float32, np.float64)
 
 
 @dataclass(frozen=True)
 class Change:
-    # "create" is a number under a new key, which may turn out to be the first term of a sum.
-    kind: Literal["add", "append", "assign", "create", "log"]
+    # "set" is a value that replaces one which could not be traced, such as None, or is new.
+    kind: Literal["add", "append", "assign", "set", "log"]
     path: Path
+    # It may hold formulas.
     value: Any
 
 
-@dataclass(frozen=True)
-class _CurrentSum:
-    """Stands for a counter's value, which is known only once the counter has been merged."""
+@dataclass
+class Changes:
+    """What one micro-batch has done to the attributes. It can be pickled."""
 
-    path: Path
+    made: list[Change] = field(default_factory=list)
+    # The values that the formulas began with on this rank.
+    starts: dict[Path, Any] = field(default_factory=dict)
+    # The attributes that it has used in a way that no formula holds.
+    reads: set[Path] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -53,71 +60,38 @@ class _SentTensor:
     is_on_device: bool
 
 
-class _TracedNumber:
-    """A number that remembers the sums made from it, which tells `x += y` from `x = y`."""
-
-    plain: Any
-    sums: list[object]
-
-    def __add__(self, other: Any) -> Any:
-        return self._remember(_untraced(self) + _untraced(other))
-
-    __radd__ = __add__
-
-    def __sub__(self, other: Any) -> Any:
-        return self._remember(_untraced(self) - _untraced(other))
-
-    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object]]:
-        return type(self.plain), (self.plain,)
-
-    def __copy__(self) -> Any:
-        return self.plain
-
-    def __deepcopy__(self, memo: object) -> Any:
-        return self.plain
-
-    def _remember(self, result: object) -> object:
-        result = _traced(result, self.sums)
-        self.sums.append(result)
-        return result
-
-
-@functools.cache
-def _traced_type(kind: type) -> type:
-    # NumPy crashes unless its type is the first base, so our methods are put in the class itself.
-    names = ("__add__", "__radd__", "__sub__", "__reduce_ex__", "__copy__", "__deepcopy__")
-    methods = {name: getattr(_TracedNumber, name) for name in names}
-    return type(f"Traced{kind.__name__}", (kind, _TracedNumber), methods)
-
-
-def _traced(value: Any, sums: list[object]) -> Any:
-    kind: type = type(value)
-    if kind not in _NUMBER_TYPES:
-        return value
-    number = _traced_type(kind)(value)
-    number.plain = value
-    number.sums = sums
-    return number
-
-
-def _untraced(value: Any) -> Any:
-    return value.plain if isinstance(value, _TracedNumber) else value
-
-
 class _Before:
     """A value as it was before a micro-batch, without the cost of copying a list."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.sums: list[object] = []
-        self.length = len(value) if isinstance(value, list) else 0
+        self.length = len(value) if isinstance(value, list | deque) else 0
         self.last_item = value[-1] if self.length else None
-        self.copy = _copy_of(value)
+        self.copy = list(value) if isinstance(value, deque) else tracing.copy_of(value)
 
-    def is_start_of(self, items: list[Any]) -> bool:
+    def appended_to(self, items: list[Any] | deque[Any]) -> list[Any] | None:
+        """Returns the new items, or None if anything else has been done."""
         if not self.length:
-            return items is self.value
-        return len(items) >= self.length and items[self.length - 1] is self.last_item
+            return list(items) if items is self.value else None
+        if isinstance(items, deque) and len(items) == items.maxlen:
+            # It may have dropped its first items.
+            new = itertools.takewhile(lambda item: item is not self.last_item, reversed(items))
+            return list(new)[::-1]
+        if len(items) >= self.length and items[self.length - 1] is self.last_item:
+            return [items[at] for at in range(self.length, len(items))]
+        return None
+
+    def trace_last_item(self, tape: Tape, path: Path) -> None:
+        """Shows whether the list is read, as by `sum`, and where its new items begin."""
+        self.last_item = self.value[-1] = tape.trace(self.last_item, Start((*path, _LAST)))
+
+    def untrace_last_item(self) -> None:
+        if not isinstance(self.last_item, Traced):
+            return
+        for at in reversed(range(len(self.value))):
+            if self.value[at] is self.last_item:
+                self.value[at] = self.last_item.plain
+                return
 
 
 class Counters:
@@ -128,72 +102,147 @@ class Counters:
         self._world_size = world_size
         # Whether any attribute holds what all ranks have counted.
         self.has_merged = False
-        self._known_sums: set[Path] = set()
+        # Attributes that several ranks have set with no value to begin from, and those that have
+        # been worked out from their own earlier value. One that is both has lost a rank's part.
+        self._set_apart: set[Path] = set()
+        self._recurrent: set[Path] = set()
+        # Of the latter, those that are sums, as in `sums[key] = sums.get(key, 0) + value`.
+        self._sums: set[Path] = set()
         # What has changed since the last merge, as it was then. None if it did not exist.
         self._originals: dict[Path, _Before | None] = {}
         if world_size > 1:
             _adopt_class_defaults(trainer)
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[list[Change]]:
-        """Yields a list, which has the block's changes once it ends. They can be pickled."""
-        changes: list[Change] = []
+    def recording(self) -> Iterator[Changes]:
+        """Yields what has the block's changes once it ends."""
+        changes = Changes()
         if self._world_size == 1:
             yield changes
             return
+        tape = Tape()
         logged: list[Change] = []
         log = self._trainer.log
 
         def log_later(*args: Any, **kwargs: Any) -> None:
-            if _is_plain((args, kwargs)):
-                logged.append(Change("log", (), _packed((args, kwargs), {})))
+            if tracing.is_plain((args, kwargs)):
+                logged.append(Change("log", (), tape.use((args, kwargs))))
             else:
                 log(*args, **kwargs)
 
         before = {}
-        for path, holder in self._walk():
+        leaves, containers = self._walk()
+        for path, holder in leaves:
             before[path] = earlier = _Before(holder[path[-1]])
-            holder[path[-1]] = _traced(earlier.value, earlier.sums)
+            holder[path[-1]] = tape.trace(earlier.value, Start(path))
+            if earlier.length:
+                before[*path, _LAST] = _Before(earlier.last_item)
+                earlier.trace_last_item(tape, path)
         try:
-            with patched(self._trainer, log=log_later):
+            with patched(self._trainer, log=log_later), _tracing_accesses(containers, tape):
                 yield changes
-            changes += self._changes_since(before)
-            changes += logged
+            self._record(changes, before=before, logged=logged, tape=tape)
         finally:
-            for path, holder in self._walk():
-                holder[path[-1]] = _untraced(holder[path[-1]])
+            tape.close()
+            for earlier in before.values():
+                earlier.untrace_last_item()
+            for path, holder in self._walk()[0]:
+                if isinstance(value := holder[path[-1]], Traced):
+                    holder[path[-1]] = value.plain
 
-    def merge(self, changes: list[Change]) -> None:
-        """Takes back this rank's own changes, and makes those of all ranks, in the given order."""
+    def merge(self, micro_batches: list[Changes]) -> None:
+        """Takes back this rank's own changes, and makes those of all, which were dealt in turn."""
         for path, original in self._originals.items():
             self._restore(path, original)
         self._originals = {}
-        self._known_sums.update(change.path for change in changes if change.kind == "add")
-        for change in changes:
-            self._apply(change)
+        for change in itertools.chain.from_iterable(changes.made for changes in micro_batches):
+            if change.path in tracing.paths_in(change.value):
+                self._recurrent.add(change.path)
+                if tracing.is_sum(change.value, change.path):
+                    self._sums.add(change.path)
+        changed_by = defaultdict[Path, set[int]](set)
+        set_by = defaultdict[Path, set[int]](set)
+        for number, changes in enumerate(micro_batches):
+            rank = number % self._world_size
+            for path in sorted(changes.reads & changed_by.keys(), key=repr):
+                if changed_by[path] != {rank}:
+                    raise _refuse_read(path)
+            start_of = functools.partial(self._start_of, changes, changed_by)
+            values = [change.value for change in changes.made]
+            values = tracing.evaluate(values, start_of, self._unpacked)
+            for change, value in zip(changes.made, values, strict=True):
+                if not self._only_moves(change, value):
+                    changed_by[change.path].add(rank)
+                self._apply(change, value)
+                if change.kind == "set" and change.path not in self._sums:
+                    set_by[change.path].add(rank)
+        self._set_apart.update(path for path, ranks in set_by.items() if len(ranks) > 1)
+        if lost := self._set_apart & self._recurrent:
+            raise _refuse_untraced_start(min(lost, key=repr))
 
     # Recording
 
-    def _walk(self) -> list[tuple[Path, dict[Any, Any]]]:
-        """Lists the numbers, small arrays and lists, each with the dict that holds it."""
-        return list(_leaves_in(vars(self._trainer), (), seen=set()))
+    def _walk(self) -> tuple[list[tuple[Path, dict[Any, Any]]], dict[Path, object]]:
+        """Lists the numbers, small arrays and lists with their dicts, and what they are inside."""
+        leaves = []
+        containers: dict[Path, object] = {}
+        seen = set()
 
-    def _changes_since(self, before: dict[Path, _Before]) -> list[Change]:
-        changes = []
-        # By identity, the counters' values. Another attribute may have been given one of them.
-        counters = {}
-        for path, holder in self._walk():
-            change = _change_of(path, holder, before.get(path))
-            if change is None or change.kind == "add":
-                counters[id(holder[path[-1]])] = path
-            if change and _is_plain(change.value):
-                changes.append(change)
+        def visit(container: object, path: Path) -> None:
+            holder = container if isinstance(container, dict) else vars(container)
+            if id(holder) in seen or (path and len(holder) > _MAX_KEYS):
+                return
+            seen.add(id(holder))
+            containers[path] = container
+            for key, value in holder.items():
+                if not isinstance(key, str | int | tuple) or str(key).startswith("_elastic"):
+                    continue
+                if isinstance(value, list | deque):
+                    if id(value) not in seen:
+                        seen.add(id(value))
+                        leaves.append(((*path, key), holder))
+                elif tracing.is_number(value) or tracing.is_array(value):
+                    leaves.append(((*path, key), holder))
+                elif len(path) + 1 < _MAX_DEPTH and (
+                    isinstance(value, dict) or is_scripts_object(value)
+                ):
+                    visit(value, (*path, key))
+
+        visit(self._trainer, ())
+        return leaves, containers
+
+    def _record(
+        self, changes: Changes, *, before: dict[Path, _Before], logged: list[Change], tape: Tape
+    ) -> None:
+        made = []
+        for path, holder in self._walk()[0]:
+            if change := _change_of(path, holder, before.get(path), tape):
+                made.append(change)
                 self._originals.setdefault(path, before.get(path))
-        changes.sort(key=lambda change: change.kind != "add")
-        return [
-            replace(change, value=_packed(change.value, {} if change.kind == "add" else counters))
-            for change in changes
-        ]
+        tape.close()
+
+        def pack(leaf: Any) -> Any:
+            if isinstance(leaf, tracing.Operation):
+                return pack_operation(leaf)
+            if isinstance(leaf, Start):
+                # With no earlier value, it is the default of a defaultdict.
+                earlier = before.get(leaf.path)
+                changes.starts[leaf.path] = pack(earlier.copy) if earlier else None
+            if isinstance(leaf, torch.Tensor):
+                return _SentTensor(leaf.to("cpu", copy=True), leaf.device.type != "cpu")
+            return leaf
+
+        @functools.cache
+        def pack_operation(operation: tracing.Operation) -> tracing.Operation:
+            args, kwargs = tracing.mapped((operation.args, operation.kwargs), pack)
+            return tracing.Operation(operation.namespace, operation.name, args, kwargs)
+
+        for change in (*made, *logged):
+            changes.made.append(
+                Change(change.kind, change.path, tracing.mapped(change.value, pack))
+            )
+        lists = {path[:-1] for path in (*tape.reads, *changes.starts) if path[-1:] == (_LAST,)}
+        changes.reads = tape.reads | lists
 
     # Merging
 
@@ -206,11 +255,29 @@ class Counters:
         holder[key] = original.value
         if isinstance(original.value, list):
             del original.value[original.length :]
-        elif original.copy is not None:
+        elif isinstance(original.value, deque):
+            original.value.clear()
+            original.value.extend(original.copy)
+        elif tracing.is_array(original.value):
             original.value[...] = original.copy
 
-    def _apply(self, change: Change) -> None:
-        value = _mapped(change.value, self._unpacked)
+    def _start_of(self, changes: Changes, changed_by: dict[Path, set[int]], path: Path) -> Any:
+        """Returns the value with which one process would have begun the micro-batch."""
+        own = changes.starts[path]
+        if path in changed_by or own is None:
+            # A `log` in between may have removed the key.
+            with contextlib.suppress(KeyError):
+                return self._holder_of(path)[path[-1]]
+        return self._unpacked(own)
+
+    def _only_moves(self, change: Change, value: Any) -> bool:
+        """Whether it is like `self.weights = self.weights.to(device)`, which keeps the values."""
+        if change.kind != "assign" or not isinstance(value, torch.Tensor):
+            return False
+        current = self._holder_of(change.path).get(change.path[-1])
+        return isinstance(current, torch.Tensor) and torch.equal(current.to(value), value)
+
+    def _apply(self, change: Change, value: Any) -> None:
         if change.kind == "log":
             args, kwargs = value
             self._trainer.log(*args, **kwargs)
@@ -218,20 +285,16 @@ class Counters:
         self.has_merged = True
         holder = self._holder_of(change.path)
         key = change.path[-1]
-        is_sum = change.kind == "add" or (
-            change.kind == "create" and change.path in self._known_sums
-        )
         if change.kind == "append":
             holder.setdefault(key, []).extend(value)
-        elif is_sum:
+        elif change.kind == "add" or (change.kind == "set" and change.path in self._sums):
             holder[key] = holder.get(key, 0) + value
+        elif isinstance(holder.get(key), deque):
+            holder[key] = deque(value, holder[key].maxlen)
         else:
             holder[key] = value
 
     def _unpacked(self, value: Any) -> Any:
-        if isinstance(value, _CurrentSum):
-            current = self._holder_of(value.path)[value.path[-1]]
-            return _copy_of(current) if _is_array(current) else current
         if isinstance(value, _SentTensor):
             device = self._trainer.args.device if value.is_on_device else "cpu"
             return value.values.to(device)
@@ -249,117 +312,140 @@ class Counters:
         return holder
 
 
-def _change_of(path: Path, holder: dict[Any, Any], before: _Before | None) -> Change | None:
+def _change_of(
+    path: Path, holder: dict[Any, Any], before: _Before | None, tape: Tape
+) -> Change | None:
     value = holder[path[-1]]
-    if isinstance(value, list):
-        return _change_of_list(path, value, before)
+    if isinstance(value, list | deque):
+        return _change_of_items(path, value, before, tape)
+    formula = tape.use(value)
+    is_untouched = isinstance(formula, Start) and formula.path == path and before is not None
+    if isinstance(formula, tracing.Formula) and not is_untouched:
+        return Change("assign", path, formula)
+    value = tracing.untraced(value)
     if before is None:
-        starts_at_zero = isinstance(holder, defaultdict | Counter)
-        return Change("add" if starts_at_zero else "create", path, value)
-    if any(value is total for total in before.sums):
-        return Change("add", path, _untraced(value) - before.value)
-    if value is before.value and before.copy is not None:
-        is_same = ((value == before.copy) | (value != value)).all()
-        if is_same:
-            return None
-        can_subtract = value.dtype not in (torch.bool, np.bool_)
-        if can_subtract:
-            return Change("add", path, value - before.copy)
-        return Change("assign", path, value)
-    is_same = value is before.value or getattr(value, "sums", None) is before.sums
-    return None if is_same else Change("assign", path, value)
+        return Change("add" if isinstance(holder, Counter) else "set", path, formula)
+    if value is not before.value:
+        if isinstance(value, np.ndarray) and path in tape.fetched:
+            tape.reads.add(path)
+        # Python's floats take an int as it is, so `0.9 * 0` leaves no trace.
+        is_untraced = isinstance(before.value, int) and isinstance(value, float)
+        return Change("set" if is_untraced else "assign", path, formula)
+    if not tracing.is_array(value) or ((value == before.copy) | (value != value)).all():
+        return None
+    # It has been changed in place where tracing does not follow, as by NumPy.
+    if value.dtype in (torch.bool, np.bool_):
+        return Change("assign", path, tracing.copy_of(value))
+    return Change("add", path, value - before.copy)
 
 
-def _change_of_list(path: Path, items: list[Any], before: _Before | None) -> Change | None:
+def _change_of_items(
+    path: Path, items: list[Any] | deque[Any], before: _Before | None, tape: Tape
+) -> Change | None:
+    kind: Literal["append", "assign"] = "append"
     if before is None:
+        new = list(items)
         # As in `metrics["tokens"] = [self.tokens]`.
-        is_latest_sum = len(items) == 1 and isinstance(items[0], _TracedNumber)
-        return Change("assign" if is_latest_sum else "append", path, list(items))
-    if not before.is_start_of(items):
-        return Change("assign", path, list(items))
-    appended = items[before.length :]
-    return Change("append", path, appended) if appended else None
+        if len(new) == 1 and _is_copy_of_attribute(new[0]):
+            kind = "assign"
+    elif (appended := before.appended_to(items)) is None:
+        kind = "assign"
+        new = list(items)
+    elif appended:
+        new = appended
+    else:
+        return None
+    return Change(kind, path, tape.use(new)) if tracing.is_plain(new) else None
 
 
-def _leaves_in(
-    holder: dict[Any, Any], path: Path, seen: set[int]
-) -> Iterator[tuple[Path, dict[Any, Any]]]:
-    seen.add(id(holder))
-    for key, value in holder.items():
-        if not isinstance(key, str | int | tuple) or str(key).startswith("_elastic"):
-            continue
-        inner = vars(value) if _is_scripts_object(value) else value
-        if id(inner) in seen:
-            continue
-        if isinstance(value, list):
-            seen.add(id(value))
-            yield (*path, key), holder
-        elif _is_number(value) or _is_array(value):
-            yield (*path, key), holder
-        elif isinstance(inner, dict) and len(inner) <= _MAX_KEYS and len(path) + 1 < _MAX_DEPTH:
-            yield from _leaves_in(inner, (*path, key), seen)
+def _is_copy_of_attribute(value: object) -> bool:
+    return isinstance(value, Traced) and tracing.is_fetch(value.formula)
+
+
+@contextlib.contextmanager
+def _tracing_accesses(containers: dict[Path, object], tape: Tape) -> Iterator[None]:
+    """Has the tape see reads of attributes, new keys of defaultdicts, and `max` and `min`."""
+    objects = {id(it): path for path, it in containers.items() if not isinstance(it, dict)}
+    kinds = {type(it) for it in containers.values() if not isinstance(it, dict)}
+    builtins = {name: tracing.traced_builtin(name) for name in ("max", "min")}
+
+    def get_attribute(instance: object, name: str) -> Any:
+        value = object.__getattribute__(instance, name)
+        if isinstance(value, np.ndarray) and id(instance) in objects:
+            tape.fetched.add((*objects[id(instance)], name))
+        return tape.fetch(value) if isinstance(value, Traced) and value.tape is tape else value
+
+    with contextlib.ExitStack() as stack:
+        for kind in kinds:
+            if kind.__getattribute__ is object.__getattribute__:
+                kind.__getattribute__ = get_attribute  # type: ignore[assignment,method-assign]
+                stack.callback(delattr, kind, "__getattribute__")
+        bases = itertools.chain.from_iterable(kind.__mro__ for kind in kinds)
+        for module in {sys.modules.get(base.__module__) for base in bases}:
+            is_ours = getattr(module, "__name__", "").startswith(("elastic.", "transformers."))
+            if module and not is_ours and builtins.keys().isdisjoint(vars(module)):
+                stack.enter_context(patched(module, **builtins))
+        for path, container in containers.items():
+            if isinstance(container, defaultdict) and container.default_factory in (int, float):
+                stack.enter_context(_tracing_defaults(container, path, tape))
+        yield
+
+
+@contextlib.contextmanager
+def _tracing_defaults(holder: defaultdict[Any, Any], path: Path, tape: Tape) -> Iterator[None]:
+    factory: Any = holder.default_factory
+    # A factory is not told its key, which is the next to be added.
+    starts: dict[int, Start] = {}
+
+    def traced_default() -> Any:
+        start = starts[len(holder)] = Start(path)
+        return tape.trace(factory(), start)
+
+    holder.default_factory = traced_default
+    try:
+        yield
+    finally:
+        holder.default_factory = factory
+        for place, key in enumerate(holder):
+            if place in starts:
+                starts[place].path = (*path, key)
 
 
 def _adopt_class_defaults(trainer: Trainer) -> None:
     """Gives the instance the counters that start as class attributes, such as `tokens = 0`."""
     for kind in type(trainer).__mro__:
         for name, value in vars(kind).items():
-            is_counter = _is_number(value) or isinstance(value, list | dict)
+            is_counter = tracing.is_number(value) or isinstance(value, list | dict)
             if is_counter and not name.startswith("__") and getattr(trainer, name) is value:
                 vars(trainer).setdefault(name, value)
 
 
-def _is_scripts_object(value: object) -> bool:
+def is_scripts_object(value: object) -> bool:
     """Whether it is of a class of the script's own, such as a meter, and not of a library's."""
     if callable(value) or hasattr(type(value), "__getitem__") or not hasattr(value, "__dict__"):
         return False
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-    return file is not None and "-packages/" not in file and not file.startswith(_STANDARD_LIBRARY)
+    is_library = file is None or "-packages/" in file or file.startswith(_STANDARD_LIBRARY)
+    return not is_library and not type(value).__module__.startswith("elastic.")
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+def _name_of(path: Path) -> str:
+    return f"self.{path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
 
 
-def _is_array(value: object) -> bool:
-    if type(value) is torch.Tensor:
-        is_dense = value.layout == torch.strided and not value.is_meta
-        return is_dense and not value.requires_grad and value.numel() <= _MAX_ELEMENTS
-    return isinstance(value, np.ndarray) and value.dtype != object and value.size <= _MAX_ELEMENTS
+def _refuse_read(path: Path) -> TrainingError:
+    return refuse(
+        f"a micro-batch that reads {_name_of(path)} after another worker's has changed it, since "
+        "they run at the same time",
+        "Only arithmetic, max() and min() whose result is kept in an attribute or logged can be "
+        "worked out afterwards. Have each micro-batch append its value to a list, and use the "
+        "list in log() or in a callback's on_step_end. For a schedule, read self.state.global_step",
+    )
 
 
-def _copy_of(value: Any) -> Any:
-    """Of a tensor or an array, which may be changed in place. Of anything else it is None."""
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) else None
-
-
-def _is_plain(value: object) -> bool:
-    """Whether it holds only numbers, text and small arrays."""
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))  # type: ignore[call-overload]
-    if isinstance(value, dict):
-        return all(map(_is_plain, value.values()))
-    return isinstance(value, int | float | str | np.generic | None) or _is_array(value)
-
-
-def _packed(value: Any, counters: dict[int, Path]) -> Any:
-    """Returns the value as it is sent to other ranks."""
-
-    def pack(leaf: Any) -> Any:
-        if id(leaf) in counters and isinstance(leaf, _TracedNumber | torch.Tensor):
-            return _CurrentSum(counters[id(leaf)])
-        if isinstance(leaf, torch.Tensor):
-            return _SentTensor(leaf.to("cpu", copy=True), leaf.device.type != "cpu")
-        return leaf.copy() if isinstance(leaf, np.ndarray) else _untraced(leaf)
-
-    return _mapped(value, pack)
-
-
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, function) for item in value)
-    if isinstance(value, dict):
-        return {key: _mapped(item, function) for key, item in value.items()}
-    return function(value)
+def _refuse_untraced_start(path: Path) -> TrainingError:
+    return refuse(
+        f"{_name_of(path)}, which each micro-batch works out from the one before, and which had "
+        "no number to begin with",
+        "Give it one in __init__, such as 0.0, or keep it in a defaultdict(float)",
+    )

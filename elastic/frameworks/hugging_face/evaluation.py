@@ -8,21 +8,26 @@ weight that it has in one process.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, DataLoaderStateMixin
-from accelerate.state import GradientState
+from accelerate.data_loader import (
+    DataLoaderAdapter,
+    DataLoaderDispatcher,
+    DataLoaderShard,
+    DataLoaderStateMixin,
+)
+from accelerate.state import GradientState, PartialState
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from transformers.trainer_pt_utils import find_batch_size
 
 from elastic.frameworks.hugging_face import one_process
-from elastic.frameworks.hugging_face.counters import Change, Counters
-from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.hugging_face.counters import Changes, Counters
+from elastic.frameworks.hugging_face.patching import patched, patched_class
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.batches import host_seeded
@@ -45,6 +50,60 @@ def remember_whole_loaders(accelerator: Accelerator) -> None:
     accelerator.prepare_data_loader = prepare_and_remember
 
 
+class OwnLoops:
+    """An evaluation loop that a subclass has written itself, of which we cannot deal out the work.
+
+    Each rank runs all of it, as one process would. From its first batch to the end of that
+    evaluation, a gather returns its input.
+    """
+
+    def __init__(self, trainer: Any, job: Job) -> None:
+        self._trainer = trainer
+        self._job = job
+        # One for each evaluation under way. They nest, as for a dict of datasets.
+        self._evaluations: list[contextlib.ExitStack] = []
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self._evaluations.append(stack)
+            stack.callback(self._evaluations.pop)
+            # Or a batch's loss would depend on those of the other ranks.
+            stack.enter_context(patched(self._trainer.args, average_tokens_across_devices=False))
+            for kind, name, of_whole in (
+                (DataLoaderShard, "__iter__", self._batches_of),
+                (DataLoaderDispatcher, "__iter__", self._batches_of),
+                (DataLoaderAdapter, "__len__", len),
+                (DataLoaderDispatcher, "__len__", len),
+            ):
+                method = _preferring_whole_loader(getattr(kind, name), of_whole)
+                stack.enter_context(patched_class(kind, **{name: method}))
+            yield
+
+    def _batches_of(self, whole_loader: Any) -> Iterator[Any]:
+        trainer = self._trainer
+        stack = self._evaluations[-1]
+        seed = derived(trainer.args.seed, "evaluation", trainer.state.global_step)
+        stack.enter_context(host_seeded(seed))
+        stack.enter_context(seeds.seeded(seed, self._job.device))
+        if self._job.world_size > 1:
+            stack.enter_context(one_process.gathering_nothing(trainer))
+            stack.enter_context(one_process.refusing_torch_collectives("an evaluation loop"))
+            stack.enter_context(patched(PartialState(), wait_for_everyone=dist.barrier))
+        for batch in whole_loader:
+            yield send_to_device(batch, trainer.args.device)
+
+
+def _preferring_whole_loader(
+    method: Callable[[Any], Any], of_whole: Callable[[Any], Any]
+) -> Callable[[Any], Any]:
+    def call(loader: Any) -> Any:
+        whole = vars(loader).get("elastic_whole_loader")
+        return method(loader) if whole is None else of_whole(whole)
+
+    return call
+
+
 @dataclass
 class _Batch:
     number: int
@@ -61,7 +120,7 @@ class _Prediction:
     # The batch, or a stand-in of its length if no metric reads it.
     inputs: Any
     is_last: bool
-    changes: list[Change] = field(default_factory=list)
+    changes: Changes
 
 
 class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
@@ -125,7 +184,7 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
         own_batches = self._own_of_dataset() if self._is_indexed else self._own_of_stream()
         for batch in own_batches:
             predictions = self._from_all_ranks(self._run(batch) if batch else None)
-            self._counters.merge([change for one in predictions for change in one.changes])
+            self._counters.merge([prediction.changes for prediction in predictions])
             for prediction in predictions:
                 self._mark_position(prediction.inputs, is_last=prediction.is_last)
                 prediction.outputs = send_to_device(prediction.outputs, device)

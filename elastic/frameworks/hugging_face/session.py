@@ -19,7 +19,6 @@ import itertools
 import logging
 import os
 import sys
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -36,7 +35,7 @@ from elastic.frameworks.hugging_face.checkpoint_dirs import (
     TrainerCheckpointDirs,
     let_torch_load_onto_numbered_cpus,
 )
-from elastic.frameworks.hugging_face.counters import Change, Counters
+from elastic.frameworks.hugging_face.counters import Changes, Counters
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
 from elastic.frameworks.hugging_face.validation import refuse
@@ -44,10 +43,8 @@ from elastic.frameworks.torch.training import seeds
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import Job
+from elastic.runtime.step import Step
 from elastic.runtime.trainer import Loaded
-
-# Models whose train() a restart has skipped, and which no later one has restored.
-UNTRAINED = weakref.WeakSet[torch.nn.Module]()
 
 
 class TrainSession:
@@ -69,13 +66,14 @@ class TrainSession:
         # Whether the loop has its loader. Anyone who asks for one after that gets Trainer's own.
         self.is_planned = False
         self._steps: Any = None
+        self._step: Step | None = None
         self._has_steps = False
         self._has_stepped = False
         # What is left of the current step, and what is running. None is an idle slot.
         self._slots = deque[Loaded | None]()
         self._slot: Loaded | None = None
         # How each of this rank's micro-batches in the step has changed the trainer's counters.
-        self._changes: list[list[Change]] = []
+        self._changes: list[Changes] = []
         self._is_epoch_complete = False
         self._is_between_epochs = False
         self._muted_warnings = contextlib.ExitStack()
@@ -85,6 +83,8 @@ class TrainSession:
     @contextlib.contextmanager
     def running(self, resume_from_checkpoint: Any) -> Iterator[None]:
         """Takes over the callbacks' events, and afterwards gives the trainer back as it was."""
+        # What Trainer does to the model from here on prepares this loop.
+        self._job._loops.stop_watching()
         self._dirs.sweep()
         self._choose_checkpoint(resume_from_checkpoint)
         args, handler = self._trainer.args, self._trainer.callback_handler
@@ -153,17 +153,16 @@ class TrainSession:
         self._has_stepped = False
         kept = state_of(trainer, self.snapshot)
         self._steps = self._job.steps(state.max_steps, kept, dataset=self._batches)
-        self._has_steps = next(self._steps, None) is not None
+        self._step = next(self._steps, None)
+        self._has_steps = self._step is not None
         self.snapshot.start_clock()
         was_restored = self.snapshot.was_restored
         if self._unreadable and self._has_steps and not was_restored:
             raise TrainingError(f"cannot resume: {self._unreadable}")
         if was_restored:
             trainer.args.eval_on_start = False
-        if self._has_steps or was_restored or state.global_step >= state.max_steps:
-            UNTRAINED.difference_update(trainer.model.modules())
-        else:
-            UNTRAINED.add(trainer.model)
+        if self._has_steps:
+            self.snapshot.last_weights.put_back()
 
     # Events
 
@@ -229,11 +228,13 @@ class TrainSession:
 
         For a planned change it raises `SystemExit`.
         """
+        if not self._has_stepped:
+            self.snapshot.restore_attributes()
         if not self._has_steps:
             return []
         if self._has_stepped:
             self.snapshot.note()
-            next(self._steps)
+            self._step = next(self._steps)
         self._has_stepped = True
         loaded, _ = self._batches.current
         return loaded
@@ -299,7 +300,7 @@ class TrainSession:
             # The loop has been shown no samples for a filler, so that it counts none.
             loss = training_step(slot.batch if slot.of.is_filler else inputs)
         if ranks > 1:
-            self._changes.append([] if slot.of.is_filler else changes)
+            self._changes.append(Changes() if slot.of.is_filler else changes)
         if not self._slots and ranks > 1:
             self._merge_counters()
             # DDP has taken the mean. A weight on the loss would round bfloat16 by the job's size.
@@ -314,7 +315,7 @@ class TrainSession:
         self._changes = []
         # Micro-batches are dealt in turn, so one process has them round by round.
         in_order = itertools.chain.from_iterable(zip(*by_rank, strict=True))
-        self._counters.merge([change for changes in in_order for change in changes])
+        self._counters.merge(list(in_order))
 
     @contextlib.contextmanager
     def _weighted_backward(self, *, is_filler: bool) -> Iterator[None]:
@@ -351,29 +352,38 @@ class TrainSession:
     # Ending
 
     def _finish(self) -> None:
-        """A callback that stops the training early leaves the loop as a `break` does."""
-        state = self._trainer.state
-        if self._has_stepped:
+        """Ends the loop on the weights that `train` leaves, so that a restart finds those."""
+        trainer, state = self._trainer, self._trainer.state
+        if best := state.best_model_checkpoint:
+            holders = self._dirs.holders(best)
+            if trainer.args.load_best_model_at_end and not self.snapshot.last_weights.is_set_aside:
+                self._load_best(best, holders)
+        if self._has_stepped and self._step:
             self.snapshot.note()
-            if state.global_step >= state.max_steps:
-                next(self._steps, None)
+            if state.global_step < state.max_steps:
+                self._step.stop()
+            next(self._steps, None)
         self._steps.close()
-        if state.best_model_checkpoint:
-            self._reach_best(state.best_model_checkpoint)
+        if best and self._job.rank not in holders:
+            state.best_model_checkpoint = None
 
-    def _reach_best(self, best: str) -> None:
+    def _load_best(self, best: str, holders: list[int]) -> None:
         """With no shared disk it is on the node that was rank 0 at the time, if that is left."""
         trainer, job = self._trainer, self._job
-        holders = self._dirs.holders(best)
-        if trainer.args.load_best_model_at_end and not holders:
-            outcome = "the model stays as it was after the last step"
-            say(job, f"no node has {best} any more, so {outcome}")
-        elif trainer.args.load_best_model_at_end and len(holders) < job.world_size:
-            if job.rank == holders[0]:
-                _compat.load_best_model(trainer)
-            self._dirs.share_weights(trainer.model, holders[0])
-        if job.rank not in holders:
-            trainer.state.best_model_checkpoint = None
+        if not holders:
+            say(
+                job,
+                f"no node has {best} any more, so the model stays as it was after the last step",
+            )
+            return
+        if self._has_stepped:
+            self.snapshot.last_weights.set_aside()
+        if len(holders) == job.world_size:
+            _compat.load_best_model(trainer)
+            return
+        if job.rank == holders[0]:
+            _compat.load_best_model(trainer)
+        self._dirs.share_weights(trainer.model, holders[0])
 
 
 def has_ddp(model: torch.nn.Module) -> bool:

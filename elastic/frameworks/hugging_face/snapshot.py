@@ -10,6 +10,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
 
 from elastic.frameworks.hugging_face import _compat
+from elastic.frameworks.hugging_face.attributes import KeptAttributes, named_callbacks
 from elastic.frameworks.hugging_face.peft_configs import as_json
 from elastic.runtime.job import Job
 
@@ -36,6 +37,37 @@ def state_of(trainer: Any, snapshot: "TrainerSnapshot") -> dict[str, Any]:
     return state
 
 
+class LastWeights:
+    """The last step's, once the model has its best ones. A longer run goes on from these."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    @property
+    def is_set_aside(self) -> bool:
+        return bool(self.tensors)
+
+    def set_aside(self) -> None:
+        self.tensors = {name: live.to("cpu", copy=True) for name, live in self._live().items()}
+
+    def put_back(self) -> None:
+        for name, live in self._live().items():
+            if name in self.tensors:
+                live.copy_(self.tensors[name])
+        self.tensors = {}
+
+    def _live(self) -> dict[str, torch.Tensor]:
+        """Returns what trains, and the buffers that a checkpoint has."""
+        named = self._model.state_dict(keep_vars=True).items()
+        return {
+            name: tensor.detach()
+            for name, tensor in named
+            if isinstance(tensor, torch.Tensor)
+            and (tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter))
+        }
+
+
 class TrainerSnapshot:
     """Trainer's counters and logs. As JSON text, which costs a snapshot little however long."""
 
@@ -44,6 +76,8 @@ class TrainerSnapshot:
         self._job = job
         self._noted: dict[str, Any] = {"global_step": 0, "progress": "", "log_history": ""}
         self._entries = 0
+        self._attributes = KeptAttributes(trainer, job.rank)
+        self.last_weights = LastWeights(trainer.model)
         self.was_restored = False
         self._began = time.monotonic()
         # Of training in earlier processes.
@@ -54,7 +88,10 @@ class TrainerSnapshot:
         self._running_loss: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._noted)
+        state = self._noted | self._attributes.state_dict()
+        if self.last_weights.is_set_aside:
+            state["last_weights"] = dict(self.last_weights.tensors)
+        return state
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         state, progress = self._trainer.state, json.loads(saved["progress"])
@@ -68,7 +105,15 @@ class TrainerSnapshot:
         self._earlier_seconds = progress["seconds"]
         self._earlier_tokens = state.num_input_tokens_seen
         self._earlier_loss = progress["loss"]
+        self._attributes.load_state_dict(saved)
+        self.last_weights.tensors = saved.get("last_weights", {})
+        # A finished loop's state may be kept again with no step in between.
+        self._noted = {key: saved[key] for key in self._noted}
         self.was_restored = True
+
+    def restore_attributes(self) -> None:
+        """Waits for the first step, since the callbacks' earlier events may reset their counts."""
+        self._attributes.begin()
 
     def start_clock(self) -> None:
         self._began = time.monotonic()
@@ -116,11 +161,13 @@ class TrainerSnapshot:
             "seconds": self._earlier_seconds + time.monotonic() - self._began,
             "callbacks": {name: it.state().get("attributes", {}) for name, it in callbacks},
         }
+        edits = self._attributes.find_edits()
         # Times differ between ranks, and a checkpoint refuses values that do.
-        shared = [(as_json(progress), *self._news(state.log_history))]
+        shared = [(as_json(progress), *self._news(state.log_history), edits)]
         if self._job.world_size > 1:
             dist.broadcast_object_list(shared, 0)
-        text, is_whole, lines = shared[0]
+        text, is_whole, lines, edits = shared[0]
+        self._attributes.take_edits(edits)
         history = lines if is_whole else self._noted["log_history"] + lines
         self._noted = {"global_step": state.global_step, "progress": text, "log_history": history}
 
@@ -131,11 +178,7 @@ class TrainerSnapshot:
         return first == 0, "".join(f"{as_json(entry)}\n" for entry in history[first:])
 
     def _stateful_callbacks(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for callback in self._trainer.callback_handler.callbacks:
-            if isinstance(callback, ExportableState):
-                name = type(callback).__name__
-                while name in found:
-                    name += "+"
-                found[name] = callback
-        return found
+        callbacks = named_callbacks(self._trainer).items()
+        return {
+            name: callback for name, callback in callbacks if isinstance(callback, ExportableState)
+        }

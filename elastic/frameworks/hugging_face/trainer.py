@@ -18,9 +18,14 @@ from elastic.frameworks.hugging_face import _compat, one_process, validation
 from elastic.frameworks.hugging_face.batches import ElasticBatches, LoaderView
 from elastic.frameworks.hugging_face.checkpoint_dirs import STATE_FILE, TrainerCheckpointDirs
 from elastic.frameworks.hugging_face.counters import Counters
-from elastic.frameworks.hugging_face.evaluation import SharedEvaluation, remember_whole_loaders
+from elastic.frameworks.hugging_face.evaluation import (
+    OwnLoops,
+    SharedEvaluation,
+    remember_whole_loaders,
+)
 from elastic.frameworks.hugging_face.patching import patched
-from elastic.frameworks.hugging_face.session import UNTRAINED, TrainSession, has_ddp, say
+from elastic.frameworks.hugging_face.session import TrainSession, has_ddp
+from elastic.frameworks.hugging_face.trackers import TrackerRuns
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import Job, init
 
@@ -38,7 +43,10 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
     trainer._elastic_global_batch = global_batch
     trainer._elastic_counters = Counters(trainer, job.world_size)
     trainer._elastic_log_context = contextlib.ExitStack()
+    trainer._elastic_own_loops = OwnLoops(trainer, job)
     remember_whole_loaders(trainer.accelerator)
+    if job.rank == 0:
+        trainer.callback_handler.call_event = TrackerRuns(trainer.callback_handler, job)
 
 
 @functools.cache
@@ -73,7 +81,11 @@ class _InnermostMethods(Trainer):
         shared: Any = SharedEvaluation(
             trainer=self, job=self._elastic_job, counters=self._elastic_counters, loader=dataloader
         )
-        with shared.running(prediction_loss_only, ignore_keys):
+        # A loop of the subclass's own may have come first.
+        with (
+            one_process.allowing_torch_collectives(),
+            shared.running(prediction_loss_only, ignore_keys),
+        ):
             return super().evaluation_loop(
                 shared,
                 description=description,
@@ -93,6 +105,7 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
     _elastic_global_batch: int
     _elastic_counters: Counters
     _elastic_log_context: contextlib.ExitStack
+    _elastic_own_loops: OwnLoops
     # While `train` runs. Outside it, the loop's methods are Trainer's own.
     _elastic_session: TrainSession | None = None
 
@@ -198,34 +211,16 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             super().log(logs, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        # In a subclass's own loop, a batch's loss would depend on those of the other ranks.
-        apart = patched(self.args, average_tokens_across_devices=False)
-        with self._elastic_job.phase("evaluation"), apart:
+        with self._elastic_job.phase("evaluation"), self._elastic_own_loops.evaluating():
             return super().evaluate(*args, **kwargs)
 
-    # After a train() that was skipped, each would overwrite what it wrote the first time.
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._elastic_own_loops.evaluating():
+            return super().predict(*args, **kwargs)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        if self._elastic_may_write("save_model"):
-            super().save_model(*args, **kwargs)
-
-    def save_state(self, *args: Any, **kwargs: Any) -> None:
-        if self._elastic_may_write("save_state"):
-            super().save_state(*args, **kwargs)
-
-    def save_metrics(self, *args: Any, **kwargs: Any) -> None:
-        if self._elastic_may_write("save_metrics"):
-            super().save_metrics(*args, **kwargs)
-
-    def _elastic_may_write(self, method: str) -> bool:
-        if self.model not in UNTRAINED:
-            return True
-        say(
-            self._elastic_job,
-            f"{method}() writes nothing: the job had finished this train() before it restarted, "
-            "so the model here is not the trained one",
-        )
-        return False
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._elastic_own_loops.evaluating():
+            return super().evaluation_loop(*args, **kwargs)
 
     # Trainer's own checkpoints
 

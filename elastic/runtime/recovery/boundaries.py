@@ -110,8 +110,8 @@ class Boundaries:
 
     def _is_small(self, state: object) -> bool:
         glance = Glance(state, self._team.rank, self._team.size)
-        elements = sum(math.prod(memory.shape) for memory in glance.tensors.values())
-        return not glance.frozen and elements <= _SMALL_ELEMENTS
+        tensors: list[Any] = [*glance.tensors.values(), *glance.frozen.values()]
+        return sum(math.prod(tensor.shape) for tensor in tensors) <= _SMALL_ELEMENTS
 
     # In a restart
 

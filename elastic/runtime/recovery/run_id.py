@@ -33,7 +33,7 @@ def find_run_id(has_trained: bool) -> str:
     with contextlib.closing(dial(agent)) as line:
         answer = line.ask("introduce")
         if not answer["directory"]:
-            return name
+            return str(answer["run_id"])
         if answer["known_id"]:
             return str(answer["known_id"])
         has_trained = has_trained or answer["had_snapshot"]

@@ -1,0 +1,372 @@
+"""What the training has changed in the attributes of a subclass and of callbacks, for a restart.
+
+A restarted script builds these objects afresh. So what has not changed since the first step is left
+as the script sets it, and the rest is kept as rank 0 has it: plain values as JSON text, and
+copies of the model's weights, such as an average, as tensors.
+"""
+
+import functools
+import json
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from elastic.checkpoint import values
+from elastic.frameworks.hugging_face import _compat, tracing
+from elastic.frameworks.hugging_face.counters import is_scripts_object
+from elastic.frameworks.hugging_face.tracing import Path
+from elastic.frameworks.hugging_face.validation import refuse
+
+# A path as JSON, whether the text adds items to a list, and the text.
+Edit = tuple[str, bool, str]
+
+_MAX_DEPTH = 5
+# A larger dict is taken for data.
+_MAX_KEYS = 1 << 14
+# Of a longer list only the end is looked at, so that a step's cost does not grow with it.
+_MAX_ITEMS = 64
+_TRAINER = "trainer"
+# In the text of a value that holds copies of weights.
+_HELD = '"__tensor__"'
+# The text of a key that has been removed.
+_GONE = "-"
+
+
+class KeptAttributes:
+    def __init__(self, trainer: Any, rank: int) -> None:
+        self._trainer = trainer
+        self._rank = rank
+        # The same on all ranks. A list that has grown has a text for each addition.
+        self._texts: dict[str, list[str]] = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        # By which a change is seen, for each path.
+        self._marks: dict[Path, object] = {}
+        self._first_marks: dict[Path, object] = {}
+        self._has_begun = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """It is empty until there is something to keep, as in a checkpoint that has none of it."""
+        lines = (f"{path}\t{text}\n" for path, texts in self._texts.items() for text in texts)
+        # The other ranks may have none, or stale ones, as under `if state.is_world_process_zero`.
+        tensors = dict(self._tensors) if self._rank == 0 else {}
+        kept = {"attributes": "".join(lines), "attribute_tensors": tensors}
+        return {key: value for key, value in kept.items() if value}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """The objects get it in `begin`."""
+        self._tensors = dict(saved.get("attribute_tensors", {}))
+        self._texts = {}
+        for line in saved.get("attributes", "").splitlines():
+            path, text = line.split("\t")
+            self._texts.setdefault(path, []).append(text)
+
+    def begin(self) -> None:
+        """Before the first step, when the callbacks have done their own setting up once more."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        saved_tensors = self._tensors
+        self._first_marks = self._take_marks(dict(self._walk()))
+        self._tensors = saved_tensors
+        roots = self._roots()
+        for key, texts in self._texts.items():
+            name, *path = values.decode(json.loads(key))
+            if name in roots:
+                self._put(roots[name], path, texts)
+        self._marks = self._take_marks(dict(self._walk()))
+
+    def find_edits(self) -> list[Edit]:
+        """After a step. Every rank calls it, and gives rank 0's result to `take_edits`."""
+        found = dict(self._walk())
+        marks = self._take_marks(found)
+        # A flag may say that a file is open or a hook in place, which a new process has yet to do.
+        with_resources = {
+            path[0]
+            for path, mark in marks.items()
+            if isinstance(mark, _Opaque) and mark != self._first_marks.get(path)
+        }
+        edits: list[Edit] = [(_key_of(path), False, _GONE) for path in self._marks.keys() - marks]
+        for path, mark in marks.items():
+            value = found[path]
+            before = self._marks.get(path)
+            if isinstance(value, torch.nn.Module) and isinstance(mark, str):
+                self._check_is_rebuilt(path)
+            if isinstance(mark, _Opaque) or (isinstance(value, bool) and path[0] in with_resources):
+                continue
+            if mark != before or (isinstance(mark, str) and _HELD in mark):
+                edits += self._edits_of(path, value, mark, before)
+        self._marks = marks
+        return edits
+
+    def take_edits(self, edits: list[Edit]) -> None:
+        for key, is_addition, text in edits:
+            if is_addition:
+                self._texts[key].append(text)
+            else:
+                # Last, since it outranks what was noted of the dict that it is in.
+                self._texts.pop(key, None)
+                self._texts[key] = [text]
+
+    # Finding
+
+    def _roots(self) -> dict[str, Any]:
+        roots = {_TRAINER: self._trainer}
+        for name, callback in named_callbacks(self._trainer).items():
+            # The rest hold trackers and progress bars, or export their state themselves.
+            if not type(callback).__module__.startswith("transformers."):
+                roots[name] = callback
+        return roots
+
+    def _walk(self) -> Iterator[tuple[Path, Any]]:
+        roots = self._roots()
+        seen = {id(callback) for callback in self._trainer.callback_handler.callbacks}
+        seen.add(id(self._trainer))
+
+        def visit(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
+            is_dict = isinstance(value, dict) and len(value) <= _MAX_KEYS
+            if not (is_dict or is_scripts_object(value)):
+                yield path, value
+            elif id(value) not in seen and len(path) < _MAX_DEPTH:
+                seen.add(id(value))
+                for key, inner in value.items() if is_dict else vars(value).items():
+                    if values.is_plain(key):
+                        yield from visit((*path, key), inner)
+
+        for name, root in roots.items():
+            skipped = _compat.trainers_own_attributes() if name == _TRAINER else ()
+            for attribute, value in _attributes_of(root).items():
+                if attribute not in skipped and not attribute.startswith(("_elastic", "__")):
+                    yield from visit((name, attribute), value)
+
+    def _take_marks(self, found: dict[Path, Any]) -> dict[Path, object]:
+        """Also collects the copies of weights."""
+        self._tensors = {}
+        weights = _Weights(self._trainer.model)
+        marks: dict[Path, object] = {}
+        for path, value in found.items():
+            is_long = isinstance(value, list | tuple | set | deque) and len(value) > _MAX_ITEMS
+            if is_long and isinstance(value, list) and not weights.is_copy(value[0]):
+                marks[path] = _ListEnd(value)
+            elif is_long and isinstance(value, set):
+                marks[path] = len(value)
+            else:
+                marks[path] = self._text_of(path, value, weights) or _Opaque(value)
+        return marks
+
+    def _edits_of(self, path: Path, value: Any, mark: object, before: object) -> list[Edit]:
+        key = _key_of(path)
+        if isinstance(mark, str):
+            return [] if self._texts.get(key) == [mark] else [(key, False, mark)]
+        is_addition = key in self._texts and isinstance(before, _ListEnd) and before.begins(value)
+        if is_addition and isinstance(before, _ListEnd):
+            value = value[before.length :]
+        text = self._text_of(path, value, None)
+        return [(key, is_addition, text)] if text else []
+
+    def _check_is_rebuilt(self, path: Path) -> None:
+        if _HELD not in str(self._first_marks.get(path)):
+            raise refuse(
+                f"{'.'.join(map(str, path))}, a copy of the model that is made during the "
+                "training, since a restart could not bring it back",
+                "Make it in __init__ or in on_train_begin, and fill it later",
+            )
+
+    # As text
+
+    def _text_of(self, path: Path, value: Any, weights: "_Weights | None") -> str | None:
+        """Returns None for what cannot be kept. Copies of weights are set aside as tensors."""
+        held: dict[str, torch.Tensor] = {}
+
+        def hold(tensor: torch.Tensor) -> dict[str, Any]:
+            name = f"{values.name_of(path)}/{len(held)}"
+            held[name] = tensor.detach()
+            return {"__tensor__": name, "is_on_host": tensor.device.type == "cpu"}
+
+        def as_plain(leaf: Any) -> Any:
+            if weights and weights.is_copy(leaf):
+                if isinstance(leaf, torch.Tensor):
+                    return hold(leaf)
+                return {name: hold(tensor) for name, tensor in leaf.state_dict().items()}
+            if isinstance(leaf, deque):
+                return tracing.mapped(list(leaf), as_plain)
+            return _array_as_plain(leaf) if tracing.is_array(leaf) else leaf
+
+        # TRL's reference model is as large as the model, and changes only through a callback.
+        if path == (_TRAINER, "ref_model"):
+            return None
+        try:
+            text = json.dumps(values.encode(tracing.mapped(value, as_plain)))
+        except (values.UnsupportedError, RecursionError):
+            return None
+        self._tensors |= held
+        return text
+
+    # Restoring
+
+    def _put(self, root: Any, path: list[Any], texts: list[str]) -> None:
+        holder = root
+        for key in path[:-1]:
+            inner = _item_of(holder, key)
+            if inner is None and texts == [_GONE]:
+                return
+            if inner is None:
+                inner = {}
+                _set_item(holder, key, inner)
+            holder = inner
+        if texts == [_GONE]:
+            current = _item_of(holder, path[-1])
+            # What stands there may be a dict by now, with paths of its own.
+            if isinstance(holder, dict) and not isinstance(current, dict):
+                holder.pop(path[-1], None)
+            return
+        saved, *additions = (values.decode(json.loads(text)) for text in texts)
+        for items in additions:
+            saved += items
+        _set_item(holder, path[-1], self._filled(_item_of(holder, path[-1]), saved))
+
+    def _filled(self, current: Any, saved: Any) -> Any:
+        """Returns the saved value, if possible in the current object, which others may share."""
+        if isinstance(saved, dict) and ("__tensor__" in saved or "__array__" in saved):
+            return self._filled_array(current, saved)
+        if isinstance(saved, dict):
+            filled = {key: self._filled(None, item) for key, item in saved.items()}
+            if isinstance(current, torch.nn.Module):
+                current.load_state_dict(filled)
+                return current
+            return filled
+        if not isinstance(saved, list | tuple):
+            return saved
+        is_alike = isinstance(current, list | tuple) and len(current) == len(saved)
+        olds = current if is_alike else [None] * len(saved)
+        items = [self._filled(old, item) for old, item in zip(olds, saved, strict=True)]
+        if isinstance(current, list | deque):
+            current.clear()
+            current.extend(items)
+            return current
+        return type(saved)(items)
+
+    def _filled_array(self, current: Any, saved: dict[str, Any]) -> Any:
+        array = self._tensors[saved["__tensor__"]] if "__tensor__" in saved else _array_of(saved)
+        if not isinstance(array, torch.Tensor):
+            return array
+        is_alike = isinstance(current, torch.Tensor) and current.shape == array.shape
+        if is_alike and current.dtype == array.dtype:
+            current.detach().copy_(array)
+            return current
+        return array if saved["is_on_host"] else array.to(self._trainer.args.device)
+
+
+class _Opaque:
+    """The mark of a value that cannot be kept, such as a file or a model."""
+
+    def __init__(self, value: object) -> None:
+        # Not the identity, since a bound method is a new object each time.
+        self._kind = type(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Opaque) and self._kind is other._kind
+
+
+class _ListEnd:
+    """The mark of a long list."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.length = len(items)
+        self._last_item = items[-1]
+
+    def begins(self, items: Any) -> bool:
+        is_long_enough = isinstance(items, list) and len(items) >= self.length
+        return is_long_enough and items[self.length - 1] is self._last_item
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _ListEnd):
+            return False
+        return self.length == other.length and self._last_item is other._last_item
+
+
+class _Weights:
+    """Tells a copy of the model, or of one of its tensors, from the model's own and from others."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def is_copy(self, value: object) -> bool:
+        if isinstance(value, torch.nn.Module):
+            parameters = list(value.parameters())
+            shapes = [parameter.shape for parameter in self._model.parameters()]
+            is_alike = [parameter.shape for parameter in parameters] == shapes
+            return is_alike and any(map(self.is_copy, parameters))
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or not value.ndim:
+            return False
+        return value.shape in self._shapes and value.data_ptr() not in self._addresses
+
+    @functools.cached_property
+    def _shapes(self) -> set[torch.Size]:
+        return {tensor.shape for tensor in self._tensors}
+
+    @functools.cached_property
+    def _addresses(self) -> set[int]:
+        return {tensor.data_ptr() for tensor in self._tensors}
+
+    @functools.cached_property
+    def _tensors(self) -> list[torch.Tensor]:
+        return [*self._model.parameters(), *self._model.buffers()]
+
+
+def named_callbacks(trainer: Any) -> dict[str, Any]:
+    """By the names of their classes. Checkpoints hold these names."""
+    found: dict[str, Any] = {}
+    for callback in trainer.callback_handler.callbacks:
+        name = type(callback).__name__
+        while name in found:
+            name += "+"
+        found[name] = callback
+    return found
+
+
+def _attributes_of(root: object) -> dict[str, Any]:
+    """Includes the lists and dicts of its classes, which change without becoming its own."""
+    of_classes = {
+        name: value
+        for kind in reversed(type(root).__mro__)
+        for name, value in vars(kind).items()
+        if isinstance(value, list | dict | deque)
+    }
+    return of_classes | vars(root)
+
+
+def _item_of(holder: Any, key: Any) -> Any:
+    if not isinstance(holder, dict):
+        return getattr(holder, key, None)
+    try:
+        # A defaultdict makes what belongs there.
+        return holder[key]
+    except KeyError:
+        return None
+
+
+def _set_item(holder: Any, key: Any, value: Any) -> None:
+    (holder if isinstance(holder, dict) else vars(holder))[key] = value
+
+
+def _key_of(path: Path) -> str:
+    return json.dumps(values.encode(path))
+
+
+def _array_as_plain(array: Any) -> dict[str, Any]:
+    described = {"dtype": str(array.dtype), "shape": list(array.shape)}
+    if isinstance(array, np.ndarray):
+        return {"__array__": array.tobytes(), **described}
+    data = array.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    return {"__array__": data, "is_on_host": array.device.type == "cpu", **described}
+
+
+def _array_of(plain: dict[str, Any]) -> Any:
+    library, _, dtype = plain["dtype"].rpartition(".")
+    data = np.frombuffer(plain["__array__"], np.uint8).copy()
+    if not library:
+        return data.view(dtype).reshape(plain["shape"])
+    return torch.from_numpy(data).view(getattr(torch, dtype)).reshape(plain["shape"])

@@ -1,0 +1,148 @@
+"""One run in each tracker of `report_to` for a training, however often its processes restart.
+
+Each tracker is reached through the arguments and variables that it documents, and is left alone if
+the script has chosen its run.
+"""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transformers import TrainerControl, TrainerState
+
+from elastic.frameworks.hugging_face.patching import patched
+from elastic.runtime.job import Job
+
+# A restarted script asks for its runs in the same order.
+_run_numbers = itertools.count(1)
+_MLFLOW_TAG = "elastic.run_id"
+# The `logging_dir` that transformers 4.57 makes up.
+_DATED_FOLDER = re.compile(r"runs[/\\]\w+\d\d_\d\d-\d\d-\d\d_[^/\\]*$")
+
+
+class TrackerRuns:
+    """Stands in for a trainer's `CallbackHandler.call_event`, on rank 0."""
+
+    def __init__(self, handler: Any, job: Job) -> None:
+        self._handler = handler
+        self._call_event: Callable[..., TrainerControl] = handler.call_event
+        self._job = job
+        self._name: str | None = None
+        self._has_trained = False
+        self._is_training = False
+        self._writer: object = None
+        self._has_mlflow_run = False
+        # MLflow removes the variable once it has used it.
+        self._is_mlflow_run_chosen = "MLFLOW_RUN_ID" in os.environ
+
+    def __call__(
+        self, event: str, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl:
+        if event == "on_train_begin":
+            # Each train() counts its steps from 0, so it has a run of its own.
+            if self._has_trained:
+                self._name = None
+            self._has_trained = True
+            self._is_training = True
+        with contextlib.ExitStack() as stack:
+            if event in ("on_train_begin", "on_log"):
+                if callback := self._find("TensorBoardCallback"):
+                    self._open_tensorboard(callback, args, state, is_start=event != "on_log")
+                if self._find("WandbCallback"):
+                    stack.enter_context(self._naming_wandb_run())
+                if self._find("MLflowCallback"):
+                    stack.enter_context(self._opening_mlflow_run(args))
+            control = self._call_event(event, args, state, control, **kwargs)
+        if event == "on_train_end":
+            self._is_training = False
+        if self._has_mlflow_run and not self._is_training:
+            self._has_mlflow_run = False
+            importlib.import_module("mlflow").end_run()
+        return control
+
+    def _find(self, name: str) -> Any:
+        """By its class's name, since importing transformers' integrations can be slow."""
+        for callback in self._handler.callbacks:
+            if any(kind.__name__ == name for kind in type(callback).__mro__):
+                return callback
+        return None
+
+    def _run_name(self) -> str:
+        if self._name is None:
+            number = next(_run_numbers)
+            name = re.sub(r"[^\w.-]", "-", self._job.run_id)
+            self._name = name if number == 1 else f"{name}-{number}"
+        return self._name
+
+    def _open_tensorboard(
+        self, callback: Any, args: Any, state: TrainerState, *, is_start: bool
+    ) -> None:
+        if is_start and self._writer is not None and callback.tb_writer is self._writer:
+            # An evaluation has opened it, before the step was known.
+            callback.tb_writer.close()
+            callback.tb_writer = None
+        if callback.tb_writer is not None:
+            return
+        chosen = getattr(callback, "logging_dir", None) or getattr(args, "logging_dir", None)
+        own = os.path.join(args.output_dir, "runs", self._run_name())
+        is_own = not chosen or _DATED_FOLDER.search(chosen)
+        # It hides what is done again. In the script's folder it could hide an earlier train() too.
+        purges = is_start and state.global_step > 0 and is_own
+        writer_type = importlib.import_module("torch.utils.tensorboard").SummaryWriter
+        self._writer = callback.tb_writer = writer_type(
+            log_dir=own if is_own else chosen, purge_step=state.global_step + 1 if purges else None
+        )
+
+    def _naming_wandb_run(self) -> contextlib.AbstractContextManager[None]:
+        """By arguments, since W&B reads its variables only until the script has logged in."""
+        wandb = importlib.import_module("wandb")
+        if wandb.run is not None or os.environ.keys() & {"WANDB_RESUME_FROM", "WANDB_FORK_FROM"}:
+            return contextlib.nullcontext()
+        settings = {}
+        if "WANDB_RUN_ID" not in os.environ:
+            settings["id"] = self._run_name()
+        if "WANDB_RESUME" not in os.environ:
+            settings["resume"] = "allow"
+        return patched(wandb, init=functools.partial(wandb.init, **settings))
+
+    @contextlib.contextmanager
+    def _opening_mlflow_run(self, args: Any) -> Iterator[None]:
+        """MLflow makes up a run's id itself, so ours is a tag."""
+        mlflow = importlib.import_module("mlflow")
+        is_chosen = self._is_mlflow_run_chosen or "MLFLOW_RUN_ID" in os.environ
+        if is_chosen or "MLFLOW_NESTED_RUN" in os.environ or mlflow.active_run():
+            yield
+            return
+        if experiment := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+            mlflow.set_experiment(experiment)
+        name = self._run_name()
+        found = mlflow.search_runs(
+            filter_string=f"tags.`{_MLFLOW_TAG}` = '{name}'", max_results=1, output_format="list"
+        )
+        if found:
+            mlflow.start_run(run_id=found[0].info.run_id)
+        else:
+            mlflow.start_run(run_name=args.run_name, tags={_MLFLOW_TAG: name})
+        self._has_mlflow_run = True
+        with contextlib.ExitStack() as stack:
+            # It takes each parameter once, and some of Trainer's differ with the job's size.
+            if found and found[0].data.params:
+                stack.enter_context(_setting_variable("MLFLOW_MAX_LOG_PARAMS", "0"))
+            yield
+
+
+@contextlib.contextmanager
+def _setting_variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
