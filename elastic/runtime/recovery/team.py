@@ -104,7 +104,7 @@ class Team:
         claim = FolderClaim(self.folder, start, self.say) if is_new else None
         if is_first_start:
             try:
-                self.from_rank_0("begin the loop", lambda: claim and claim.acquire())
+                self.from_rank_0("begin the loop", claim.acquire if claim else lambda: None)
             except CheckpointError as error:
                 raise TrainingError(str(error)) from None
         if claim:
