@@ -249,7 +249,7 @@ class Agent:
             asyncio.get_running_loop().call_soon(depot.shift.released.set)
         elif depot.shift.looping:
             # They would take a signal as leave to finish the step.
-            number = signal.SIGKILL
+            number, grace = signal.SIGKILL, 0
         await group.stop(number, grace)
         depot.shift.released.set()
         if depot.shift.all_leave:

@@ -35,8 +35,9 @@ ANSWER_TIMEOUT = 60.0
 WARM_UP_TIMEOUT = 600.0
 # From the closing of a process's channel until its exit code is known.
 _EXIT_TIMEOUT = 1.0
-# For processes to die, even once the launcher is out of time.
+# For processes to die, even once the launcher is out of time; and once they have had that chance.
 _LEAST_WAIT = 2.0
+_LEAST_FURTHER_WAIT = 0.5
 
 _T = TypeVar("_T")
 
@@ -170,6 +171,7 @@ class Processes:
         self._server_death: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._plan: ImportPlan | None = None
         self._stop_waiting_at = math.inf
+        self._least_wait = _LEAST_WAIT
         self._standbys = self._make_standbys([])
 
         # Should the keeper be the one that is killed, the agent cleans up after it.
@@ -301,6 +303,7 @@ class Processes:
 
     async def kill_the_rest(self) -> None:
         """Kills whatever is still below the launcher."""
+        self._least_wait = _LEAST_FURTHER_WAIT
         await self._outwait(descendants.kill_descendants, os.getpid())
         descendants.reap_children()
 
@@ -314,10 +317,11 @@ class Processes:
         result = off_loop(work, *arguments)
         while not result.done():
             deadline = min(self._stop_waiting_at, began + descendants.KILL_TIMEOUT + 5)
-            if time.monotonic() >= max(deadline, began + _LEAST_WAIT):
+            if time.monotonic() >= max(deadline, began + self._least_wait):
+                self._least_wait = _LEAST_FURTHER_WAIT
                 result.cancel()
                 return None
-            await asyncio.wait([result], timeout=_LEAST_WAIT / 4)
+            await asyncio.wait([result], timeout=_LEAST_FURTHER_WAIT / 4)
         return result.result()
 
     async def _start(

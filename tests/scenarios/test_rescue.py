@@ -239,6 +239,23 @@ def test_a_last_checkpoint_that_its_folder_refuses_is_rescued(cluster):
     assert resumes_at(cluster, printed_flag(node)) == step_in(checkpoint)
 
 
+@pytest.mark.long
+def test_a_rescue_has_the_state_at_the_end_of_an_earlier_loop(cluster):
+    first_loop = (
+        "state['first'] = first = np.zeros(1)\n"
+        "for _ in job.steps(2, {'first': first}): first += 1\n"
+        "print('after the first loop', first)"
+    )
+    script = learner(before=first_loop, late="os.path.exists('finish') or " + FAILS_IN_STEP_6)
+    failed = cluster.run(*EVERY_STEP, *script, code=1)
+
+    (cluster.folder / "finish").touch()
+    resumed = cluster.run("--nproc-per-node", 2, *printed_flag(failed), *script)
+
+    assert "after the first loop [2.]" in resumed.stdout
+    assert "did step 0" not in resumed.stdout
+
+
 def test_a_job_says_while_it_trains_that_its_state_could_not_be_rescued(cluster):
     (cluster.folder / "file").touch()
     node = cluster.launch("--rescue-dir=file/rescues", *learner())

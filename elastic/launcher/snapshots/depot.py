@@ -28,8 +28,9 @@ from elastic.runtime.recovery.parts import NONE, Contact, Inventory, Name
 
 log = logging.getLogger("elastic")
 
-# For a look into a folder, or tidying one, which are not worth a late exit.
-_ERRAND_TIMEOUT = 1.0
+# For a look into a folder, and for tidying one, which are not worth a late exit.
+_LOOK_TIMEOUT = 1.0
+_TIDY_TIMEOUT = 2.0
 # After so many seconds the user hears what the exit is waiting for.
 _SILENT_WAIT = 3.0
 _NO_TIME = "there was no time left to write it"
@@ -170,20 +171,22 @@ class Depot:
         trouble = await self.save_last(outcome)
         # Another node may have asked for one, or for a share of one.
         await self._before_exit(lambda: not self.is_saving)
-        is_cut_short = self.rescuer.is_writing
+        may_have_drafts = self.rescuer.is_writing or self.rescuer.has_failed_here
         self.saver.close()
         self.doors.close()
         self.shelf.close()
 
-        await self._briefly(self._mention)
-        if is_cut_short:
-            await self._briefly(self.in_background(self.rescuer.remove_drafts))
+        await self._briefly(self._mention, _LOOK_TIMEOUT)
         if trouble:
             self._narrator.say(f"the last checkpoint is missing: {trouble}")
         if trouble or outcome is not Outcome.FINISHED:
             self._report_rescue()
-        elif self.contact.id:
-            await self._retire_rescues()
+        else:
+            limit = min(stall_limit(self.config.shutdown_timeout), self._time_left())
+            await self._briefly(self.in_background(lambda: self.rescuer.retire(limit)), limit)
+        if may_have_drafts:
+            tidying = self.in_background(lambda: self.rescuer.remove_drafts(_TIDY_TIMEOUT))
+            await self._briefly(tidying, _TIDY_TIMEOUT)
         return trouble
 
     def _report_rescue(self) -> None:
@@ -192,11 +195,6 @@ class Depot:
         if rescue := self.rescuer.latest:
             fields = rescue._asdict() | {"checkpoint_dir": rescue.folder}
             self._narrator.event("rescue", f"{self.shift.run}/rescue/{rescue.path}", fields)
-
-    async def _retire_rescues(self) -> None:
-        if await self._briefly(self.in_background(self.rescuer.has_anything_to_retire)):
-            limit = min(stall_limit(self.config.shutdown_timeout), self._time_left())
-            await self._briefly(self.in_background(self.rescuer.retire), limit)
 
     def check_ending(self) -> None:
         """Of a script that has exited 0, which need not mean that its training is in storage."""
@@ -255,6 +253,7 @@ class Depot:
     def note_training(self) -> None:
         """With nothing to show for it, so that a restart is known to have lost it."""
         self._call(self._on_commit, 0, None)
+        self.rescuer.may_exist = True
 
     def begin_saving(self, name: Name, step: int) -> None:
         with self._queueing:
@@ -348,15 +347,9 @@ class Depot:
             is_done, lambda: math.inf if self._deadline is None else self._deadline
         )
 
-    async def _briefly(self, errand: Future[_T], timeout: float = _ERRAND_TIMEOUT) -> _T | None:
-        """Returns its result, or None if it fails or takes longer."""
+    async def _briefly(self, errand: Future[None], timeout: float) -> None:
         limit = time.monotonic() + timeout
-        if not await self._until(errand.done, lambda: limit):
-            return None
-        if error := errand.exception():
-            log.debug("an errand at the exit has failed: %r", error)
-            return None
-        return errand.result()
+        await self._until(errand.done, lambda: limit)
 
     async def _until(self, is_done: Callable[[], bool], deadline: Callable[[], float]) -> bool:
         while not is_done() and (left := deadline() - time.monotonic()) > 0:

@@ -1,14 +1,18 @@
 """The launcher's side of rescue checkpoints: having one written, and telling the user of them."""
 
 import hashlib
+import logging
 import os
 import re
 import shlex
 import socket
+import subprocess
+import sys
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from elastic.launcher.child_output import run_probe
 from elastic.launcher.config import Config
 from elastic.launcher.snapshots.saver import Saver
 from elastic.phrases import count, printable, seconds, size
@@ -16,6 +20,8 @@ from elastic.rendezvous.messages import Generation
 from elastic.runtime.recovery import rescue_folders
 from elastic.runtime.recovery.line import Message, RefusedError
 from elastic.runtime.recovery.parts import NONE, Contact, Name
+
+log = logging.getLogger("elastic")
 
 
 class Rescue(NamedTuple):
@@ -41,9 +47,12 @@ class Rescuer:
         # Those that this run's rescue may go to, the best first. None of them need exist.
         self.folders: list[str] = []
         self.latest: Rescue | None = None
+        # The workers have used one of the folders, whatever this node has seen written.
+        self.may_exist = False
         # Why the last try has failed.
         self.trouble = ""
         self.is_writing = False
+        self.has_failed_here = False
         # How long one is expected to take.
         self.seconds = 0.0
         # The newest snapshot that has been tried, with success or not.
@@ -165,6 +174,7 @@ class Rescuer:
         if "path" in result:
             self.note_written(result["step"], result["path"])
         self.trouble = result.get("error", "")
+        self.has_failed_here = bool(self.trouble)
 
     def _outcome(self) -> Message:
         return {"tried": self._tried, "latest": self.latest, "trouble": self.trouble}
@@ -189,21 +199,25 @@ class Rescuer:
             )
         return lines
 
-    def has_anything_to_retire(self) -> bool:
-        """Blocks."""
-        return bool(self._resumed) or any(map(rescue_folders.is_marked, self.folders))
-
-    def retire(self) -> None:
+    def retire(self, timeout: float) -> None:
         """Removes a finished run's own rescue, and unmarks the one that it resumed in. Blocks."""
         if self._resumed:
-            rescue_folders.unmark(self._resumed)
-        for folder in filter(rescue_folders.is_marked, self.folders):
-            rescue_folders.remove(folder)
+            _tidy("unmark", [self._resumed], timeout)
+        if self.latest or self.may_exist:
+            _tidy("remove", self.folders, timeout)
 
-    def remove_drafts(self) -> None:
+    def remove_drafts(self, timeout: float) -> None:
         """For a write that has been cut short. Blocks."""
-        for folder in self.folders:
-            rescue_folders.remove_drafts(folder)
+        _tidy("remove-drafts", self.folders, timeout)
+
+
+def _tidy(action: str, folders: list[str], timeout: float) -> None:
+    """In a child, since a thread that is stuck in a filesystem can keep its process alive."""
+    command = [sys.executable, "-P", "-m", rescue_folders.__name__, action, *folders]
+    try:
+        log.debug("%s %s: %s", action, folders, run_probe(command, timeout).ending)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        log.debug("%s %s: %s", action, folders, error)
 
 
 def _flag_for(folder: str) -> str:

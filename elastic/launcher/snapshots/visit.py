@@ -136,6 +136,8 @@ class Visit:
         self._shelf.settle(generation, name and Name(*name))
         if owed:
             depot.begin_saving(Name(*owed[0]), owed[1])
+        if checkpoint and depot.rescuer.folder_of(checkpoint):
+            depot.rescuer.may_exist = True
         if step is not None:
             fields = {"generation": generation, "step": step, "source": checkpoint or "memory"}
             depot.event("resume", f"resume/{generation}", **fields)

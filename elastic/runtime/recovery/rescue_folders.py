@@ -1,7 +1,8 @@
 """The folders that hold rescue checkpoints: making, measuring and finding them.
 
 Each is an ordinary `--checkpoint-dir` of one run, which only its owner can open. The launcher uses
-this too, so it imports no NumPy. Every function may block on storage.
+this too, so it imports no NumPy. Every function may block on storage. So at its exit the
+launcher tidies up in a child: `python -m elastic.runtime.recovery.rescue_folders ACTION FOLDER...`.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import logging
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -121,6 +123,8 @@ def remove_drafts(folder: str) -> None:
 
 def remove(folder: str) -> None:
     """Removes a rescue, unless a job has resumed in it, which leaves files of its own there."""
+    if not is_marked(folder):
+        return
     files = {path.name for path in Path(folder).iterdir() if not path.is_dir()}
     if files != {_MARK, _IGNORE}:
         return
@@ -165,3 +169,9 @@ def _bytes_per_second(folder: Path) -> float:
         file.flush()
         os.fsync(file.fileno())
         return _PROBE_BYTES / (time.monotonic() - began)
+
+
+if __name__ == "__main__":
+    _ACTIONS = {"remove": remove, "remove-drafts": remove_drafts, "unmark": unmark}
+    for _folder in sys.argv[2:]:
+        _ACTIONS[sys.argv[1]](_folder)
