@@ -1,6 +1,9 @@
 """Scripts with a `DataLoader`, held against one plain process. It runs what its input asks for."""
 
+import contextlib
+import gc
 import importlib
+import io
 import itertools
 import json
 import os
@@ -148,6 +151,23 @@ def shares_its_generator_with_validation():
 
     found, expected = launch(run, *RESIZES)["step"], launch(plain)["epoch"]
     assert list(itertools.chain(*found)) == list(itertools.chain(*expected))
+
+
+def stream_has_undisturbed_order():
+    def numbers(shard, shards, position):
+        for number in range(position or 0, LENGTH):
+            yield np.array(number), number + 1
+
+    def run(script):
+        job, _, _, state = begin(script)
+        for _ in job.epochs(EPOCHS, state):
+            for step in job.steps(4, dataset=numbers, shards=1, global_batch=3, micro_batch=3):
+                script.may_die()
+                script.note("step", step.batches[0].tolist())
+
+    steps = launch(run, *KILLS)["step"]
+    assert steps == launch(run)["step"]
+    assert steps[:4] != steps[4:8] != steps[8:]
 
 
 def is_refused(name, **options):
@@ -342,8 +362,12 @@ def _sampler_told(job, state, loader):
 
 
 def _made_in_each_step(job, state, loader):
+    # Outside this generator, as in a script.
+    def restarted():
+        return iter(loader)
+
     for _ in job.steps(16, state):
-        batches = iter(loader)
+        batches = restarted()
         yield [next(batches)]
 
 
@@ -383,6 +407,15 @@ def draws_as_if_undisturbed(habit, name):
     assert found == expected, (found, expected)
 
 
+def said_of_a_total_from_len(env):
+    def run(script):
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            _drawing("made_in_each_epoch", "distributed")(script)
+        script.note("said", said.getvalue())
+
+    return launch(run, env=env)["said"][0]
+
+
 def drawing_is_refused(habit):
     return refusal(_drawing(habit, "shuffle"))
 
@@ -392,6 +425,8 @@ def serve(framework):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     kit = importlib.import_module(f"tests.loaders.on_{framework}")
+    # As the fork server does. Each launch would otherwise search and copy all of these objects.
+    gc.freeze()
     for line in sys.stdin:
         try:
             answer = {"value": eval(line)}

@@ -1,6 +1,6 @@
 """Launches of a script, as ranks that are forked from one import of the framework.
 
-They write a checkpoint after every step, and a launch ends when its ranks kill themselves.
+They write a checkpoint after every step, and a launch ends when rank 0 kills itself.
 """
 
 import ctypes
@@ -39,7 +39,7 @@ class Script:
 
     def may_die(self):
         """Is called once in each step."""
-        if next(self._counter) == self._steps:
+        if next(self._counter) == self._steps and self.rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -53,12 +53,12 @@ def launch(function, *plan, env=None):
         for size, steps in plan or [(1, None)]:
             variables = _variables(folder, size) | (env or {})
             ranks = [_fork(function, Script(folder, r, steps), variables) for r in range(size)]
-            codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in ranks]
+            codes = _wait_for(ranks)
             notes = _read(folder)
             refusals = [notes[key] for key in notes if key[0] == "refused"]
             if refusals:
                 raise Refused(refusals[0][0], notes)
-            assert -signal.SIGKILL in codes if steps is not None else not any(codes), codes
+            assert not any(codes) if steps is None else codes[0] == -signal.SIGKILL, codes
         return notes
 
 
@@ -93,6 +93,18 @@ def _fork(function, script, variables):
     finally:
         sys.stderr.flush()
         os._exit(code)
+
+
+def _wait_for(ranks):
+    """Returns the exit codes, the first to end first. After a failure it ends the other ranks."""
+    codes = {}
+    while len(codes) < len(ranks):
+        pid, status = os.wait()
+        codes[pid] = os.waitstatus_to_exitcode(status)
+        if codes[pid]:
+            for other in set(ranks) - codes.keys():
+                os.kill(other, signal.SIGKILL)
+    return list(codes.values())
 
 
 def _read(folder):

@@ -6,6 +6,7 @@ import random
 import paddle
 from paddle import io
 
+import elastic.frameworks.paddle.parallel.apply
 import elastic.frameworks.paddle.preloaded  # noqa: F401
 from tests.loaders.points import Points, Reshuffled, Unseeded
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+import elastic.frameworks.torch.parallel.apply
 import elastic.frameworks.torch.preloaded  # noqa: F401
 from tests.loaders.points import Points, Reshuffled, Rotated, Unseeded
 

@@ -45,7 +45,7 @@ def ask(tmp_path_factory):
         yield ask
 
 
-@pytest.mark.long_except("torch-distributed", "torch-in_place", "paddle-distributed")
+@pytest.mark.long_except("torch-distributed", "paddle-distributed")
 @pytest.mark.parametrize(
     "framework, loader",
     [
@@ -59,7 +59,7 @@ def test_a_seeded_loader_has_a_plain_processes_batches_through_resizes(ask, fram
     ask(f"has_plain_order({loader!r})", framework)
 
 
-@pytest.mark.long_except("torch-shuffle")
+@pytest.mark.long
 @pytest.mark.parametrize(
     "framework, loader",
     [
@@ -80,6 +80,11 @@ def test_passes_outside_job_epochs_have_the_same_orders(ask, form):
 
 def test_a_dataset_with_no_total_is_one_pass_in_each_epoch(ask):
     ask("has_undisturbed_order('shuffle', 'dataset', [(2, 5), (1, None)])")
+
+
+@pytest.mark.long
+def test_a_stream_starts_again_in_each_epoch(ask):
+    ask("stream_has_undisturbed_order()")
 
 
 def test_resuming_loads_no_finished_batch(ask):
@@ -138,7 +143,7 @@ def test_own_passes_that_would_depend_on_the_size_are_refused_on_any(ask, framew
     assert fix in ask(f"own_passes_are_refused({style!r})", framework)
 
 
-@pytest.mark.long_except("torch-made_in_each_epoch-shuffle", "torch-cycled-distributed")
+@pytest.mark.long_except("torch-made_in_each_epoch-shuffle")
 @pytest.mark.parametrize(
     "framework, habit, loader",
     [
@@ -174,6 +179,12 @@ def test_a_scripts_own_iterator_goes_on_where_it_was(ask, framework, habit, load
 )
 def test_a_script_that_positions_its_loader_is_not_helped_twice(ask, habit, loader):
     ask(f"draws_as_if_undisturbed({habit!r}, {loader!r})")
+
+
+@pytest.mark.long
+def test_a_total_from_a_sharded_loader_is_named_at_once_if_the_size_may_change(ask):
+    assert ask("said_of_a_total_from_len({'ELASTIC_RESIZABLE': '1'})").count("from len()") == 1
+    assert "from len()" not in ask("said_of_a_total_from_len({})")
 
 
 @pytest.mark.parametrize("habit", ["zipped_first", "itertools_cycle"])

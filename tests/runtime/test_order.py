@@ -2,7 +2,7 @@ import random
 import tracemalloc
 from collections import Counter
 
-from elastic.runtime.order import Order
+from elastic.runtime.order import Order, WholeEpochs
 
 
 def orders():
@@ -31,6 +31,23 @@ def test_any_number_of_ranks_runs_the_same_micro_batches_in_equally_many_rounds(
         assert {len(own) for own in dealt} == {-(-len(alone) // ranks)}
         assert sorted(it for own in dealt for it in own if not it.is_filler) == sorted(alone)
         assert all(it._replace(is_filler=False) in alone for own in dealt for it in own)
+
+
+def test_whole_epochs_have_the_same_orders_and_end_with_a_short_step():
+    for order, rng in orders():
+        sizes = order.length, order.global_batch, order.micro_batch
+        second = WholeEpochs(*sizes, seed=order.seed, first_epoch=1)
+        steps = range(-(-2 * order.length // order.global_batch))
+        expected = [index for step in steps for index in order.samples(step)]
+        ranks = rng.randint(1, 5)
+
+        found = []
+        for step in range(second.steps_in_epoch):
+            turns = zip(*(second.dealt(step, rank, ranks) for rank in range(ranks)), strict=True)
+            batches = [batch for turn in turns for batch in turn if not batch.is_filler]
+            assert len(batches) == second.micro_batches_in(step)
+            found += [index for batch in batches for index in batch.samples]
+        assert found == expected[order.length : 2 * order.length]
 
 
 def test_a_billion_samples_need_no_memory_and_no_replay():

@@ -63,6 +63,16 @@ def test_shuffled_it_has_the_samples_and_seeds_of_one_undisturbed_rank(tmp_path,
     assert (contents(job), job.names, job.saved) == (contents(alone), alone.names, alone.saved)
 
 
+def test_it_starts_again_in_each_epoch_with_that_epochs_shuffle():
+    def whole_window(epoch):
+        return SimulatedJob(counting, shards=1, shuffle=8, epoch=epoch).run(1).run(1, 3).samples
+
+    orders = [tuple(whole_window(epoch)) for epoch in range(3)]
+
+    assert len(set(orders)) == 3
+    assert all(sorted(order) == [(0, number) for number in range(8)] for order in orders)
+
+
 def test_the_order_and_the_stored_positions_never_change():
     job = SimulatedJob(counting, shuffle=4, seed=7).run(3)
     position = (

@@ -159,7 +159,7 @@ def test_loaders_read_the_same(load):
         (lambda it: it.add_column("n", [*range(46)]), r"add_column\(\) counts rows from 0"),
         (lambda it: it.shard(4, 0), "has 1 file or other sources, too few for shards=2"),
         (lambda it: datasets.IterableDatasetDict(train=it), r"dataset\['train'\]"),
-        (lambda it: torch.utils.data.DataLoader(it), r"this DataLoader lacks shard\(\)"),
+        (lambda it: torch.utils.data.DataLoader(it), r"Leave shards= out"),
     ],
 )
 def test_what_would_not_resume_exactly_is_refused(load, change, message):

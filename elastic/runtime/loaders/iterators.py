@@ -113,6 +113,8 @@ class IteratorWatch:
         self._last_step: CurrentStep | None = None
         # The first step after a restore.
         self._resumed_step: CurrentStep | None = None
+        # Whether that step has drawn from a loader that matches no saved one.
+        self._is_positioned_by_script = False
         self._has_told_of_size = False
 
     @contextlib.contextmanager
@@ -127,6 +129,9 @@ class IteratorWatch:
             # A loop that was left long ago may be collected in the middle of another.
             if self.step is step:
                 self.step = None
+            # Or the loader that the script makes for its next pass would match.
+            if step is self._resumed_step and self._is_positioned_by_script:
+                self._saved.clear()
 
     @property
     def next_serial(self) -> int:
@@ -163,14 +168,14 @@ class IteratorWatch:
         position = self.find_saved(iterator.settings)
         resumed = self._resumed_step
         if position is None or resumed is None:
+            self._is_positioned_by_script |= self.step is resumed
             return None
         self._saved.remove(position)
-        if iterator.made_at > resumed.serial + iterator.is_made_in_step:
-            return None
         if (iterator.epoch or 0) > (position.epoch or 0):
             return None
         if not iterator.is_made_in_step:
             is_of_this_loop = resumed.index > 0 or iterator.is_made_before_loops
+            is_of_this_loop &= iterator.made_at <= resumed.serial
             return position if position.is_held and is_of_this_loop else None
         if position.is_at_end:
             return position
@@ -235,6 +240,7 @@ class WatchedIterator:
         self._loader = loader = describe(given)
         self._start = start
         self._caller = caller
+        self._is_from_generator = bool(caller.co_flags & inspect.CO_GENERATOR)
         self._generators = loader.own_generators()
         self._own_at_iter = random_states.capture(self._generators)
         self.is_made_in_step = WATCH.step is not None
@@ -272,12 +278,13 @@ class WatchedIterator:
 
     def __next__(self) -> Any:
         if not self._drawn and self._loader.is_lazy:
-            self._at_first_draw = self._shuffle_now()
             # The state has been restored by now, and the sampler may be part of it.
             self.settings = _settings_of(self._loader)
         step = WATCH.step
         if step and step.is_kept:
             self._before_draw_in(step)
+        if not self._drawn:
+            self._note_shuffle()
         with WATCH.inside():
             batch = next(self._iterator())
         self._drawn += 1
@@ -291,6 +298,16 @@ class WatchedIterator:
             with WATCH.inside():
                 self._inner = self._start()
         return self._inner
+
+    def _note_shuffle(self) -> None:
+        """Just before the first batch. A shuffle draws its seed then, or at the start."""
+        if self._inner is None:
+            self._at_iter = self._shuffle_now()
+            self._iterator()
+        self._at_first_draw = self._shuffle_now()
+        if self._position:
+            self._position.at_iter = self._at_iter
+            self._position.at_first_draw = self._at_first_draw
 
     def _shuffle_now(self) -> Shuffle:
         host = random_states.capture(random_states.of_host())
@@ -326,8 +343,7 @@ class WatchedIterator:
             at_first_draw=self._at_first_draw,
             drawn=self._drawn,
         )
-        is_from_generator = bool(self._caller.co_flags & inspect.CO_GENERATOR)
-        position.spans_steps = is_from_generator or not self.is_made_in_step
+        position.spans_steps = self._is_from_generator or not self.is_made_in_step
         if WATCH.has_restored and not (earlier or saved):
             history.began_at_start = False
         if previous := earlier or saved:
@@ -380,7 +396,8 @@ class WatchedIterator:
 
     def _begin_next_pass(self, saved: Position, position: Position) -> None:
         position.spans_steps |= saved.spans_steps
-        if saved.epoch is not None and "set_epoch" in self._caller.co_names:
+        counts_passes = self._is_from_generator and "set_epoch" in self._caller.co_names
+        if saved.epoch is not None and counts_passes:
             self._set_epoch(position, saved.epoch + 1)
         else:
             self._set_epoch(position, saved.epoch_now)
