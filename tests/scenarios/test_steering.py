@@ -221,8 +221,8 @@ def test_going_back_stays_done_through_a_run_without_the_flag(cluster):
     assert saw(node) == [(5, 5, False)] and "obeyed already" in node.stderr
 
 
-def test_save_says_so_if_a_break_keeps_its_step_from_ending(cluster):
-    node = run_plain(cluster, late="if index == 2: step.save(); finish[0] = 1")
+def test_save_says_so_if_an_exception_keeps_its_step_from_ending(cluster):
+    node = run_plain(cluster, late="if index == 2: step.save(); sys.exit()")
 
-    assert "step.save() has written nothing, since the loop was left before step 2" in node.stderr
+    assert "step.save() has written nothing, since step 2 did not end" in node.stderr
     assert steps_in(cluster.folder / "saved") == []

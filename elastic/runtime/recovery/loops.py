@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import math
 import sys
 from functools import partial
 from typing import Any, NamedTuple
@@ -377,9 +378,13 @@ def _check_total(restored: Restored, total: int | None, team: Team) -> None:
     saved, size = restored.progress.total, restored.world_size
     if saved is None or total is None or restored.is_chosen:
         return
-    is_inverse = (total - saved) * (team.size - size) < 0
+    if total == saved or team.size == size:
+        return
     is_same_launch = restored.progress.run == team.run
-    if not (is_inverse or (is_same_launch and total != saved and size != team.size)):
+    # Between launches the user may have edited it. A loader's length is rounded in each epoch.
+    rounding = min(math.gcd(saved, total) * max(size, team.size), saved * size / 4)
+    is_inverse = abs(total * team.size - saved * size) <= rounding
+    if not (is_same_launch or is_inverse):
         return
     choice = f" If you have changed it on purpose, add --resume-from {restored.progress.step}."
     raise TrainingError(
