@@ -28,7 +28,7 @@ FAILURES_TO_GIVE_UP = 2
 # After this many in a row, the sizes just below the one that has failed are not tried one by one.
 SIZES_TRIED_SINGLY = 3
 # The record that holds these goes to every node.
-MOST_GIVEN_UP = 32
+MOST_GIVEN_UP = 16
 MOST_SUSPECTS = 8
 LONGEST_ERROR = 200
 

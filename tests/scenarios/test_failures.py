@@ -47,7 +47,7 @@ def test_an_elastic_job_has_three_restarts_for_all_its_nodes_together(cluster):
 
 @pytest.mark.long
 def test_spent_restarts_outlive_the_coordinator(cluster):
-    a, b, _ = cluster.start(3, "2:3", "--max-restarts=1", conf="last_call_timeout=600")
+    a, b, _ = cluster.start(3, "2", "--max-restarts=1")
     cluster.wait_for_generation(1).workers[0].do("sys.exit(1)")
     cluster.wait_for_generation(2)
     a.kill()

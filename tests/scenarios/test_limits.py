@@ -23,6 +23,7 @@ from elastic.rendezvous.hosted_job import MOST_QUEUED, HostedJob, Stream
 from elastic.rendezvous.messages import (
     PROTOCOL_VERSION,
     Directive,
+    FailedSize,
     Failure,
     Generation,
     Heartbeat,
@@ -31,6 +32,7 @@ from elastic.rendezvous.messages import (
     Seat,
     SetAside,
     Size,
+    SizeHistory,
     Status,
     Store,
     Suspects,
@@ -38,6 +40,7 @@ from elastic.rendezvous.messages import (
 )
 from elastic.rendezvous.office import Office
 from elastic.rendezvous.security import Security
+from elastic.rendezvous.size_trial import LONGEST_ERROR, MOST_GIVEN_UP, MOST_SUSPECTS
 from elastic.rendezvous.verdict import MOST_SET_ASIDE
 from elastic.v1.rendezvous_pb2 import FromNode
 from tests.cluster import DEADLINE, PUPPET
@@ -123,7 +126,9 @@ def test_the_largest_message_of_a_real_node_fits_and_a_larger_is_refused(cluster
     work = Work("ticket", Seat(0, last, last, last, "127.0.0.1"), failures=failures)
     seats = tuple(range(MAX_NODES))
     suspects = Suspects(set_aside=(SetAside("i" * 16, "r" * 200, "t" * 32),) * MOST_SET_ASIDE)
-    record = Record("run", gone_seats=seats, finished_seats=seats, suspects=suspects)
+    failed = FailedSize(last, last, ("i" * 16,) * MOST_SUSPECTS, "🔥" * LONGEST_ERROR)
+    sizes = SizeHistory(given_up=(failed,) * MOST_GIVEN_UP)
+    record = Record("run", gone_seats=seats, finished_seats=seats, suspects=suspects, sizes=sizes)
     largest = hello("🔥" * MAX_NAME_LENGTH, name, status=Status(work=work), record=record)
     larger = hello("larger", status=Status(leaving="x" * MAX_MESSAGE_BYTES))
 

@@ -167,6 +167,9 @@ class Simulation:
     def best_fit(self):
         spec, workers = self.current_spec(), [n.info.workers for n in self.living() if not n.faulty]
         mesh, doubtful = MeshSpec.parse(spec.mesh), self.doubtful_sizes()
+        if doubtful and len({node.info.workers for node in self.living()}) > 1:
+            # Seating does not search every mix of unequal nodes for a size that is left.
+            return None
         fits = [fit(mesh, workers, nodes, nodes) for nodes in spec.size.counts]
         fits = [found for found in fits if found and found.mesh.world_size not in doubtful]
         return max(fits, key=lambda found: found.mesh.world_size, default=None)
