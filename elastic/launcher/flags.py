@@ -1,6 +1,7 @@
 """The command line as typed: torchrun's flags, Paddle's and ours, each with its `PET_` variable."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -18,11 +19,13 @@ exit codes:
   4 this node broke   128+N told to stop by signal N (143 too for drain and stop)
 """
 
+_NUMBERS = re.compile("[0-9,]+")
+
 # (flags, placeholder, help). No placeholder makes a switch, and no help hides the flag.
 _Flag = tuple[str, str, str]
 _GROUPS: dict[str, list[_Flag]] = {
     "size": [
-        ("--nnodes", "MIN:MAX", "how many nodes the job runs on (default 1)"),
+        ("--nnodes", "MIN:MAX", "how many nodes the job runs on, or a list: 2,4,8 (default 1)"),
         ("--nproc-per-node", "N", "workers on this node: a number, auto, cpu, gpu, xpu or custom"),
         ("--mesh", "SPEC", "sizes of dp, pp, sharding, sp, tp and ep (default dp=auto)"),
         ("--uneven-nodes", "", "do not assume that other nodes have as many workers as this one"),
@@ -158,6 +161,9 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
             if not rest or rest[0].startswith("--"):
                 raise UsageError(f"{name} needs a value. See elastic-run --help.")
             equals, value = "=", rest.pop(0)
+        # The shell has cut `--nnodes 2, 4, 8` into words.
+        while name == "--nnodes" and value.endswith(",") and rest and _NUMBERS.fullmatch(rest[0]):
+            value += rest.pop(0)
         own.append(f"{name}={value}" if equals else name)
     return own, rest
 

@@ -261,6 +261,7 @@ class WorkerGroup:
             lasting=bool(message),
             hang=worker.hang[0] if worker.hang else "",
             asks_restart=asks_restart,
+            state_lost=bool(message) and post_mortem.tells_of_lost_state(text),
         )
         self._on_change()
 

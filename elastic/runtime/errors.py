@@ -14,13 +14,19 @@ class TrainingError(RuntimeError):
     __module__ = "elastic"
 
 
+class StateLostError(TrainingError):
+    """No state can be restored. By this name the launcher knows that no smaller size would help."""
+
+
 @functools.cache
 def show_without_traceback() -> None:
     """If one of these, or the loss of a peer, ends the program."""
     earlier = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        if isinstance(error, TrainingError):
+        if isinstance(error, StateLostError):
+            print(f"{__name__}.StateLostError: {error}", file=sys.stderr)
+        elif isinstance(error, TrainingError):
             print(f"elastic.TrainingError: {error}", file=sys.stderr)
         elif isinstance(error, PeerLostError):
             # Every survivor of a lost node has one, and where it stood says nothing of the cause.
