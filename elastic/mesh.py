@@ -207,7 +207,14 @@ class Fit:
     nodes: tuple[int, ...]
 
 
-def fit(spec: MeshSpec, workers: Sequence[int], min_nodes: int, max_nodes: int) -> Fit | None:
+def fit(
+    spec: MeshSpec,
+    workers: Sequence[int],
+    min_nodes: int,
+    max_nodes: int,
+    *,
+    max_workers: int | None = None,
+) -> Fit | None:
     """Picks the whole nodes that give the largest mesh, or None if no choice resolves `spec`.
 
     `workers` holds each node's worker count, in order of preference. Ties go to the fewest nodes,
@@ -218,6 +225,8 @@ def fit(spec: MeshSpec, workers: Sequence[int], min_nodes: int, max_nodes: int) 
     if min(available, default=1) < 1:
         raise MeshError(f"a node has {min(available)} workers. Every node needs at least one.")
     least, most = max(min_nodes, 1), min(max_nodes, len(workers))
+    if max_workers is not None:
+        most = min(most, max_workers // min(available, default=1))
     if most < least:
         return None
 
@@ -226,7 +235,7 @@ def fit(spec: MeshSpec, workers: Sequence[int], min_nodes: int, max_nodes: int) 
         mesh = spec.resolve(count * workers[0])
         return Fit(mesh, tuple(range(count))) if mesh and count >= least else None
 
-    wanted = _best_mix(spec, workers, least, most)
+    wanted = _best_mix(spec, workers, least, most, max_workers=max_workers)
     nodes = []
     for node, size in enumerate(workers):
         if wanted[size]:
@@ -245,17 +254,21 @@ def tp_order(mesh: Mesh, workers: Sequence[int]) -> list[int]:
     return sorted(range(len(workers)), key=lambda node: workers[node] % mesh.tp != 0)
 
 
-def _best_mix(spec: MeshSpec, workers: Sequence[int], least: int, most: int) -> Counter[int]:
+def _best_mix(
+    spec: MeshSpec, workers: Sequence[int], least: int, most: int, *, max_workers: int | None
+) -> Counter[int]:
     """How many nodes of each size give the largest mesh; empty if none does."""
     largest = Counter(sorted(workers, reverse=True)[:most])
-    if spec.resolve(_total(largest)):
+    limit = _total(largest) if max_workers is None else min(max_workers, _total(largest))
+    is_capped = limit < _total(largest)
+    if not is_capped and spec.resolve(limit):
         return largest
 
     # Any other mix comes from `largest` by dropping nodes, or trading them for smaller ones. Among
     # `step` such moves, some lose a multiple of `step` together, and undoing those gives a larger
     # mesh. So the best mix of a spec that grows is fewer moves away, and the rest is settled.
     step = spec._step
-    moves = step - 1 if spec._grows else len(workers)
+    moves = step - 1 if spec._grows and not is_capped else len(workers)
     settled = Counter({size: max(count - moves, 0) for size, count in largest.items()})
     optional = {
         size: min(count, largest[size] + moves) - settled[size]
@@ -268,7 +281,7 @@ def _best_mix(spec: MeshSpec, workers: Sequence[int], least: int, most: int) -> 
     for size, count in optional.items():
         tables.append(_with_nodes(tables[-1], size, count))
 
-    ceiling = min(base_workers + _total(optional), _total(largest))
+    ceiling = min(base_workers + _total(optional), limit)
     world_sizes = range(step, ceiling + 1, step)[: None if spec._grows else 1]
     resolves = sum(1 << world - base_workers for world in world_sizes if world >= base_workers)
     best = {

@@ -275,6 +275,21 @@ def test_fit_is_quick_on_4096_nodes(text, sizes, world_size, seconds):
     assert found.mesh.world_size == world_size == sum(workers[node] for node in found.nodes)
 
 
+def test_a_fit_under_a_ceiling_agrees_with_brute_force():
+    rng = random.Random(0)
+    for _ in range(500):
+        spec = random_spec(rng)
+        workers = [rng.randint(1, 4) for _ in range(rng.randint(1, 6))]
+        least, most = sorted([rng.randint(1, 6), rng.randint(1, 6)])
+        ceiling = rng.randint(0, 16)
+        choices = (itertools.combinations(workers, count) for count in range(least, most + 1))
+        sizes = {sum(chosen) for some in choices for chosen in some if sum(chosen) <= ceiling}
+
+        found = fit(spec, workers, least, most, max_workers=ceiling)
+
+        assert (found and found.mesh.world_size) == max(filter(spec.resolve, sizes), default=None)
+
+
 def test_nodes_that_hold_whole_tp_groups_come_first():
     assert tp_order(Mesh(dp=4, tp=4), [1, 4, 3, 8]) == [1, 3, 0, 2]
     assert tp_order(Mesh(dp=16), [1, 4, 3, 8]) == [0, 1, 2, 3]

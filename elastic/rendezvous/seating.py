@@ -103,13 +103,14 @@ def _largest_fit(
     mesh, workers = MeshSpec.parse(spec.mesh), [node.workers for node in nodes]
     fits = []
     for least, most in spec.size.ranges:
-        while found := fit(mesh, workers, least, most):
+        max_workers = None
+        while found := fit(mesh, workers, least, most, max_workers=max_workers):
             chosen = [nodes[index] for index in found.nodes]
             failed = failure_of(found.mesh.world_size, chosen, given_up)
             if failed is None:
                 fits.append(found)
                 break
-            most = min(len(chosen) - 1, (failed.min_workers - 1) // min(workers))
+            max_workers = failed.min_workers - 1
     return max(fits, key=lambda found: found.mesh.world_size, default=None)
 
 

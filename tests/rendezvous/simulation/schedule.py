@@ -1,9 +1,10 @@
 """The faults that every mode meets, and what must be so once they are over."""
 
+import itertools
 import math
 from dataclasses import replace
 
-from elastic.mesh import MeshSpec, fit
+from elastic.mesh import MeshSpec
 from elastic.rendezvous.messages import JobSpec, Size
 from elastic.rendezvous.views import Drain, Resize, Stop
 from tests.rendezvous.simulation.node import Node
@@ -164,15 +165,12 @@ class Simulation:
         jobs = [office.job for office in self.offices() if office.job and office.open]
         return jobs[0].coordinator.spec if jobs else self.spec
 
-    def best_fit(self):
+    def best_world_size(self):
         spec, workers = self.current_spec(), [n.info.workers for n in self.living() if not n.faulty]
         mesh, doubtful = MeshSpec.parse(spec.mesh), self.doubtful_sizes()
-        if doubtful and len({node.info.workers for node in self.living()}) > 1:
-            # Seating does not search every mix of unequal nodes for a size that is left.
-            return None
-        fits = [fit(mesh, workers, nodes, nodes) for nodes in spec.size.counts]
-        fits = [found for found in fits if found and found.mesh.world_size not in doubtful]
-        return max(fits, key=lambda found: found.mesh.world_size, default=None)
+        choices = (set(itertools.combinations(sorted(workers), n)) for n in spec.size.counts)
+        sizes = {sum(chosen) for some in choices for chosen in some} - doubtful
+        return max(filter(mesh.resolve, sizes), default=None)
 
     def doubtful_sizes(self):
         """Those that are given up, for all nodes or for one that is still here."""
@@ -188,7 +186,7 @@ class Simulation:
     def steady(self):
         """Whether the job trains on as many sound workers as it can."""
         running = [started for started in self.promises.started.values() if started.whole]
-        spec, best = self.current_spec(), self.best_fit()
+        spec, best = self.current_spec(), self.best_world_size()
         if best is None or len(running) != 1:
             return best is None and (not running or bool(self.doubtful_sizes()))
         generation = running[0].generation
@@ -197,7 +195,7 @@ class Simulation:
             not any(node.faulty for node in running[0].seats)
             and generation.nodes in spec.size.counts
             and generation.world_size not in self.script.bad_sizes
-            and (not may_grow or generation.world_size >= best.mesh.world_size)
+            and (not may_grow or generation.world_size >= best)
         )
 
     def check_liveness(self):
@@ -205,7 +203,7 @@ class Simulation:
         steady_for = 0
         for _ in range(20):
             for node in self.living():
-                if node.faulty and self.best_fit() is None:
+                if node.faulty and self.best_world_size() is None:
                     self.repair(node)
             generations = len(self.promises.started)
             self.world.run_until(self.world.now + 3)
