@@ -1,13 +1,13 @@
 """torch's parameters, gradients and optimizers, as `job.steps` keeps them beside a state."""
 
 import functools
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import TensorWeakRef
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.frameworks.torch import _compat, modules, settings
@@ -20,7 +20,7 @@ autograd = gradients
 tunables_in = settings.tunables_in
 
 # By the parameter's id: the gradient that it was last stepped with, and that one's version then.
-_stepped: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+_stepped: dict[int, tuple[Callable[[], Tensor | None], int]] = {}
 
 
 def parameters_in(value: object) -> Iterator[tuple[str | None, Any]]:
@@ -102,7 +102,7 @@ def _note_step(optimizer: optim.Optimizer, *_: Any) -> None:
                 gradient = parameter.grad
                 if gradient is not None and not isinstance(gradient, Placeholder):
                     version = _compat.version_of(local_of(gradient))
-                    _stepped[id(parameter)] = weakref.ref(gradient), version
+                    _stepped[id(parameter)] = TensorWeakRef(gradient), version
 
 
 def _check_fsdp_has_reduced(model: nn.Module) -> None:

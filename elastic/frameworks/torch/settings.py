@@ -51,7 +51,7 @@ class _OptimizerSettings:
         return self._optimizer()
 
     def read(self) -> Settings:
-        settings = {}
+        settings: Settings = {}
         for number, group in enumerate(self._groups):
             # Under a scheduler the rate says where that is, and `initial_lr` what the script set.
             own = group | {"lr": group["initial_lr"]} if "initial_lr" in group else group

@@ -107,8 +107,8 @@ class ReplicaCheck:
         """Finds the tensors that differ, and refuses those that another rank has changed."""
         places = {key: place for place, key in enumerate(replicas.keys)}
 
-        def report() -> list[object]:
-            rows: list[object] = []
+        def report() -> list[tuple[int, int, str, str, bool]]:
+            rows = []
             for number, keys in replicas.own.items():
                 for key in keys:
                     earlier = self._earlier.get(key, b"")
