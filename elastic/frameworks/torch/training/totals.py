@@ -29,7 +29,7 @@ def _all_reduce(
     **named: Any,
 ) -> Any:
     is_member = group is None or isinstance(group, dist.ProcessGroup)
-    if is_member and op == dist.ReduceOp.SUM:
+    if is_member and op == dist.ReduceOp.SUM and tensor.numel() == 1:
         model_totals.check_sum(dist.get_process_group_ranks(group or dist.group.WORLD), tensor)
     return original(tensor, op, group, *others, **named)
 
