@@ -484,8 +484,10 @@ class Coordinator:
         assert promise is not None and promise.store is not None
         tally = self.tally if self.established else None
         pause = self.attendance.pause_until(now) if self.established and self.attendance else None
+        relaunched_at = last.generation.relaunched_at if last.generation else 0
         if not self.established:
             # Launched anew after all its nodes had gone. Only the numbers go on.
+            relaunched_at = proposed.number if last.generation else 0
             last = Record(last.run)
             self._amend(
                 restarts_spent=0,
@@ -503,6 +505,7 @@ class Coordinator:
             store=replace(promise.store, address=seats[nodes[0].id].address),
             restart_count=last.generation.restart_count + 1 if last.generation else 0,
             reason=last.halt.reason if last.halt else f"{count(len(nodes), 'node')} joined",
+            relaunched_at=relaunched_at,
         )
         self.attendance = Attendance(self.spec, generation, now)
         self.attendance.seats = dict(seats)

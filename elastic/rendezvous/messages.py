@@ -112,6 +112,8 @@ class Generation:
     store: Store
     restart_count: int
     reason: str
+    # The number with which the job was last launched anew, after all its nodes had gone, or 0.
+    relaunched_at: int = 0
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class _Loop:
         return self._tracker
 
     def _check_variables(self) -> None:
-        if self._mesh.rank == 0 and self._loops.generation == 1:
+        if self._mesh.rank == 0 and self._loops.is_first_start:
             for advice in describe_unkept_variables(self.state):
                 self._tracker.say(advice)
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import elastic
+from tests.daemon import Daemon
 from tests.learning import EVERY_STEP, FOLDER, TOGETHER, checkpoints
 from tests.staged import staged, take_seen, undisturbed
 
@@ -309,3 +310,25 @@ def test_skipped_batches_are_counted_through_the_epochs(cluster):
     cluster.run(*staged(body), **PLAIN, env=SAVED | {"ELASTIC_SKIP_BATCHES": "2:4"})
 
     assert take_seen(cluster).keys() == {(0, 0), (0, 1), (1, 1), (1, 2), "end"}
+
+
+@pytest.mark.long
+def test_a_job_that_a_daemon_still_knows_trains_on_after_a_break_when_launched_anew(cluster):
+    body = """
+        for step in job.steps(8, state):
+            update()
+            if step.index == 4 and is_first:
+                break
+        is_first and pause("left")
+    """
+    daemon = Daemon(cluster)
+    first = daemon.add_node("job", "1", *FOLDER, script=staged(body, "is_first = True"))
+    saved = cluster.folder / "saved" / "step-000005-gen-1"
+    cluster.wait_until(saved.exists, "the checkpoint", recheck=0.05)
+    first.kill()
+    daemon.wait_for_job("job", lambda job: job["state"] != "running")
+
+    second = daemon.add_node("job", "1", *FOLDER, script=staged(body, "is_first = False"))
+
+    assert second.wait() == 0
+    assert take_seen(cluster) == undisturbed(body, "is_first = False")

@@ -70,8 +70,10 @@ class Depot:
 
     def follow(self, generation: Generation, seat: Seat, record: Record, reached: int) -> None:
         past = bool(record.tally and record.tally.step), record.has_snapshot, reached
-        self.shift = Shift(generation.number, seat.first_rank, seat.address, record.run, *past)
-        self.rescuer.follow(record.run, generation)
+        # Under etcd or a daemon, a job that is launched anew keeps `run`, but may have been edited.
+        run = f"{record.run}-{generation.relaunched_at}" if generation.relaunched_at else record.run
+        self.shift = Shift(generation.number, seat.first_rank, seat.address, run, *past)
+        self.rescuer.follow(run)
         self.setbacks.watch(time.monotonic())
 
     def hear(self, directive: Directive) -> None:

@@ -16,7 +16,6 @@ from elastic.launcher.child_output import run_probe
 from elastic.launcher.config import Config
 from elastic.launcher.snapshots.saver import Saver
 from elastic.phrases import count, printable, seconds, size
-from elastic.rendezvous.messages import Generation
 from elastic.runtime.recovery import rescue_folders
 from elastic.runtime.recovery.line import Message, RefusedError
 from elastic.runtime.recovery.parts import NONE, Contact, Name
@@ -63,10 +62,8 @@ class Rescuer:
         # An earlier run's rescue, if it is this job's --checkpoint-dir.
         self._resumed: str | None = None
 
-    def follow(self, run: str, generation: Generation) -> None:
-        # Under etcd or a daemon, a job that is launched anew keeps `run` and counts on.
-        first_generation = generation.number - generation.restart_count
-        launch = hashlib.sha256(f"{run}/{first_generation}".encode()).hexdigest()[:8]
+    def follow(self, run: str) -> None:
+        launch = hashlib.sha256(run.encode()).hexdigest()[:8]
         name = f"{self._script}-{launch}"
         self.folders = [os.path.join(root, name) for root in self._config.rescue_roots]
 

@@ -56,7 +56,7 @@ class _Call(NamedTuple):
 class Loops:
     def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
         self._mesh = mesh
-        self.generation = generation
+        self._generation = generation
         self._timeout = timeout
         self._begun = 0
         self._tracker: SnapshotTracker | None = None
@@ -74,11 +74,16 @@ class Loops:
 
     @functools.cached_property
     def _team(self) -> Team:
-        return Team(self._mesh, self.generation, self._timeout)
+        return Team(self._mesh, self._generation, self._timeout)
 
     @functools.cached_property
     def _boundaries(self) -> Boundaries:
         return Boundaries(self._team)
+
+    @property
+    def is_first_start(self) -> bool:
+        """Whether no earlier generation of this launch has trained."""
+        return not (self._team.had_snapshot or self._team.had_stepped)
 
     def stop_watching(self) -> None:
         """The code between two loops is over: what touches the state now prepares the next."""
@@ -187,7 +192,7 @@ class Loops:
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
         assert self._era is not None
-        fresh = Progress(team.run, self.generation, self._era, call.loop, 0, settings.order)
+        fresh = Progress(team.run, self._generation, self._era, call.loop, 0, settings.order)
         if call.epochs is not None:
             fresh = fresh._replace(epoch=0)
         found = restored.progress if restored else fresh
@@ -238,7 +243,7 @@ class Loops:
 
     def _restore(self, call: _Call) -> Restored | None:
         """Loads the job's newest state if this is its place, and else notes it in `_ahead`."""
-        team, generation = self._team, self.generation
+        team, generation = self._team, self._generation
         if self._era is not None:
             return None
         if self._ahead and _is_ahead(self._ahead[0].progress, call, team):
@@ -383,7 +388,7 @@ def _check_total(restored: Restored, total: int | None, team: Team) -> None:
     is_same_launch = restored.progress.run == team.run
     # Between launches the user may have edited it. A loader's length is rounded in each epoch.
     rounding = min(math.gcd(saved, total) * max(size, team.size), saved * size / 4)
-    is_inverse = abs(total * team.size - saved * size) <= rounding
+    is_inverse = abs(total * team.size - saved * size) < rounding
     if not (is_same_launch or is_inverse):
         return
     choice = f" If you have changed it on purpose, add --resume-from {restored.progress.step}."
