@@ -87,7 +87,7 @@ def _run_block(block, stand_ins, module):
 
     steps = Job.steps
     Job.steps = lambda job, total, *rest, **named: steps(
-        job, min(total, stand_ins.steps), *rest, **named
+        job, min(total, stand_ins.steps) if isinstance(total, int) else total, *rest, **named
     )
     stand_ins.before()
     sys.settrace(trace)

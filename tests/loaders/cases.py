@@ -213,7 +213,10 @@ def own_passes(style, size, global_batch=9):
         else:
             job = elastic.init()
             model, optimizer = kit.linear()
-            if style == "no_sync":
+            if style == "fsdp":
+                kit.torch.distributed.fsdp.fully_shard(model)
+                optimizer = kit.torch.optim.SGD(model.parameters(), **optimizer.defaults)
+            elif style == "no_sync":
                 model = kit.torch.nn.parallel.DistributedDataParallel(model)
             else:
                 model = elastic.parallelize(model, job.mesh)
@@ -224,7 +227,9 @@ def own_passes(style, size, global_batch=9):
             PASSES[style](model, optimizer, batches)
             optimizer.step()
             kit.zero(optimizer)
-        script.note("end", weights_of(model))
+        is_sharded = size and style == "fsdp"
+        whole = job.full_state_dict(model).values() if is_sharded else model.parameters()
+        script.note("end", [value for tensor in whole for value in tensor.flatten().tolist()])
 
     mesh = {"ELASTIC_MESH": "sharding=auto"} if style == "sharded" else {}
     return launch(run, (size or 1, None), env=mesh)["end"][0]
@@ -253,6 +258,13 @@ def _no_sync(model, optimizer, batches):
                 _loss(model, batch).backward()
 
 
+def _fsdp(model, optimizer, batches):
+    for number, batch in enumerate(batches, 1):
+        if hasattr(model, "set_requires_gradient_sync"):
+            model.set_requires_gradient_sync(number == len(batches))
+        _loss(model, batch).backward()
+
+
 def _unpacked(model, optimizer, batches):
     (batch,) = batches
     _loss(model, batch).backward()
@@ -269,6 +281,7 @@ PASSES = {
     "sharded": _mean,
     "sum": _sum,
     "no_sync": _no_sync,
+    "fsdp": _fsdp,
     "unpacked": _unpacked,
     "stepping": _stepping,
     "listed": lambda model, optimizer, batches: _mean(model, optimizer, list(batches)),
@@ -414,6 +427,17 @@ def said_of_a_total_from_len(env):
         script.note("said", said.getvalue())
 
     return launch(run, env=env)["said"][0]
+
+
+def is_made_before_init():
+    def run(script):
+        batches = iter(kit.SHUFFLED["shuffle"](Points()))
+        job, _, _, state = begin(script)
+        next(batches)
+        for _ in job.steps(3, state):
+            next(batches)
+
+    return refusal(run)
 
 
 def drawing_is_refused(habit):

@@ -81,7 +81,7 @@ def _prepared(dataset):
 SEEDED = {
     "distributed": distributed,
     "generator": lambda dataset, alone: DataLoader(dataset, 3, shuffle=True, generator=seeded()),
-    "drop_last": lambda dataset, alone: DataLoader(dataset, 3, drop_last=True),
+    "drop_last": lambda dataset, alone: DataLoader(dataset, 3, drop_last=True, pin_memory=True),
     "weighted": lambda dataset, alone: with_sampler(
         dataset, data.WeightedRandomSampler(range(1, 20), 19, generator=seeded())
     ),

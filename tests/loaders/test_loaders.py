@@ -123,7 +123,7 @@ def test_a_loader_that_cannot_resume_is_refused(ask, framework, expression, fix)
     "framework, style, size",
     [
         *(("torch", "mean", size) for size in (2, 4)),
-        *(("torch", style, 2) for style in ("sum", "no_sync", "sharded")),
+        *(("torch", style, 2) for style in ("sum", "no_sync", "fsdp", "sharded")),
         *(("paddle", style, 2) for style in ("mean", "sum", "sharded")),
     ],
 )
@@ -190,3 +190,8 @@ def test_a_total_from_a_sharded_loader_is_named_at_once_if_the_size_may_change(a
 @pytest.mark.parametrize("habit", ["zipped_first", "itertools_cycle"])
 def test_an_iterator_that_could_not_resume_is_refused_in_an_undisturbed_run(ask, habit):
     assert "job.steps(loader" in ask(f"drawing_is_refused({habit!r})")
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_an_iterator_from_before_init_is_refused_in_an_undisturbed_run(ask, framework):
+    assert "after elastic.init()" in ask("is_made_before_init()", framework)

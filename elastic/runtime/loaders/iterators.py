@@ -91,7 +91,8 @@ class _History:
     began_at_start: bool = True
 
 
-class CurrentStep(NamedTuple):
+@dataclass(frozen=True)
+class CurrentStep:
     mesh: JobMesh
     # Counts this process's steps, over all loops.
     serial: int
@@ -226,6 +227,27 @@ def watch_iterators(kind: Any, describe: Callable[[Any], Loader]) -> None:
 
     vars(watched)["_elastic_is_watched"] = True
     kind.__iter__ = watched
+
+
+def guard_earlier_iterators(kind: type) -> None:
+    """Refuses a step's draw from an iterator of that kind of loader that exists already."""
+    members = vars(sys.modules[kind.__module__]).values()
+    kinds = [member for member in members if isinstance(member, type) and "__next__" in dir(member)]
+    for found in gc.get_referrers(*kinds):
+        if type(found) in kinds:
+            found.__class__ = type(
+                type(found).__name__, (type(found),), {"__next__": _guarded_next}
+            )
+
+
+def _guarded_next(iterator: Any) -> Any:
+    # A loader with persistent workers hands out the same one again, which is then watched.
+    if WATCH.step and WATCH.step.is_kept and not WATCH.is_inside:
+        raise TrainingError(
+            "the script draws from a loader's iterator that it made before elastic.init(), which "
+            "a restart could not bring back to its place. Call iter(loader) after elastic.init()."
+        )
+    return type(iterator).__mro__[1].__next__(iterator)  # type: ignore[attr-defined]
 
 
 class WatchedIterator:

@@ -9,7 +9,7 @@ from paddle.io import DataLoader, DistributedBatchSampler, IterableDataset
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import batches
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.loaders.iterators import watch_iterators
+from elastic.runtime.loaders.iterators import guard_earlier_iterators, watch_iterators
 from elastic.runtime.loaders.loader import Loader, length_of
 from elastic.runtime.order import MicroBatch
 from elastic.runtime.trainer import Loaded
@@ -73,6 +73,7 @@ def describe_loader(given: Any) -> Loader:
 
 
 def watch_loaders() -> None:
+    guard_earlier_iterators(DataLoader)
     watch_iterators(DataLoader, PaddleLoader)
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 from elastic.frameworks.torch.generators import wrap
 from elastic.frameworks.torch.training import batches
 from elastic.runtime.errors import TrainingError
-from elastic.runtime.loaders.iterators import watch_iterators
+from elastic.runtime.loaders.iterators import guard_earlier_iterators, watch_iterators
 from elastic.runtime.loaders.loader import Loader
 from elastic.runtime.order import MicroBatch
 from elastic.runtime.recovery import generators, sigterm
@@ -105,6 +105,7 @@ def describe_loader(given: Any) -> Loader:
 
 
 def watch_loaders() -> None:
+    guard_earlier_iterators(DataLoader)
     watch_iterators(DataLoader, TorchLoader)
     if accelerate := sys.modules.get("accelerate.data_loader"):
         # It reads one batch ahead of the script, so its own batches are the ones to count.

@@ -40,7 +40,7 @@ def _scale_backward() -> None:
     def backward(tensors: Any, *arguments: Any, **keywords: Any) -> None:
         with own_passes.backward_scale() as scale:
             if scale != 1:
-                with torch.enable_grad():  # type: ignore[no-untyped-call]
+                with torch.enable_grad():
                     tensors = nested.map_tensors(lambda loss: loss * scale, tensors)
             original(tensors, *arguments, **keywords)
 
