@@ -51,6 +51,11 @@ class PaddleFramework:
         is_recurrent = isinstance(module, nn.LSTM | nn.GRU | nn.SimpleRNN)
         return is_recurrent or bool(self.statistics_of(module))
 
+    def prepare_for_trial(self, module: nn.Layer) -> None:
+        # The fused kernel takes the weights from a list of its own, and the cells from the tables.
+        if "could_use_cudnn" in vars(module):
+            vars(module)["could_use_cudnn"] = False
+
     def is_tested(self, model: nn.Layer, keywords: dict[str, Any]) -> bool:
         config = getattr(model, "config", None)
         if any(keywords.get(flag) or getattr(config, flag, False) for flag in _RECORDING_FLAGS):

@@ -150,7 +150,7 @@ def _make_cut_tables_dense(model: nn.Layer, spreads: dict[Tensor, Spread]) -> No
             _compat.make_dense(layer)
 
 
-def _watch_call(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> None:
+def _watch_call(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
     on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
     if on_mesh and not on_mesh.is_driven and paddle.is_grad_enabled():
         on_mesh.review.begin_call(ScriptsCall(model, on_mesh, (arguments, keywords)))

@@ -53,6 +53,11 @@ class TorchFramework:
     def needs_its_mode(self, module: nn.Module) -> bool:
         return hasattr(module, "track_running_stats") or isinstance(module, nn.RNNBase)
 
+    def prepare_for_trial(self, module: nn.Module) -> None:
+        # A sparse gradient cannot go back through the gathering of a cut weight.
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False
+
     def is_tested(self, model: nn.Module, keywords: dict[str, Any]) -> bool:
         return is_pretrained(model) and all(map(_is_stock, model.modules()))
 

@@ -227,7 +227,8 @@ class PlanCheck:
         inside = (module for layer in cut.layers.values() for _, module in layer.named_modules())
         # Neither ep nor an earlier stage can make a part of what the loss gets.
         has_parts = cut.mesh.tp * cut.mesh.sp > 1 or cut.mesh.previous_stage is not None
-        if has_parts and any(may_store(type(module)) for module in inside):
+        kinds: set[type] = set(map(type, inside))
+        if has_parts and any(map(may_store, kinds)):
             guard.checked_paths = trials.stored_paths | (guard.checked_paths or set())
 
     @contextlib.contextmanager

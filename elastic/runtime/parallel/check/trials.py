@@ -285,6 +285,7 @@ class Trials:
             afterwards.callback(cut.cuts.fanned_out.clear)
             afterwards.callback(state.restore)
             for _, module in top.named_modules():
+                framework.prepare_for_trial(module)
                 cut.fsdp_changes.undo(module, afterwards)
                 if not settings.is_cut:
                     cut.changes.undo(module, afterwards)
