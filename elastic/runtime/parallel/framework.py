@@ -51,7 +51,7 @@ class Framework(Protocol):
         """Whether eval mode would hide its batch statistics, or forbid its backward pass."""
 
     def prepare_for_trial(self, module: Module) -> None:
-        """Sets the attributes with which it can run on copies of its weights."""
+        """Makes its gradients dense, since a sparse one cannot go back through a gather."""
 
     def is_tested(self, model: Module, keywords: dict[str, Any]) -> bool:
         """Whether its classes, and such a call, are those that a built-in plan was tested on."""

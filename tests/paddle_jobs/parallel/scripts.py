@@ -213,6 +213,21 @@ def wrapped_forwards(has_headwise):
     return script
 
 
+class Recurrent(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(6, 6)
+
+    def forward(self, states):
+        return self.gru(states)[0]
+
+
+def recurrent_layer():
+    script = Script()
+    script.model.blocks[0].after = Recurrent()
+    return script
+
+
 def failing_uncut():
     def insist(up, _, output):
         assert up.bias is bias, "a copy"

@@ -14,6 +14,7 @@ RIGHT = [
     ("sp=2", ("gradient_hooks", "after")),
     ("tp=2", ("clamping_hooks",)),
     ("tp=2", ("weight_norm",)),
+    ("tp=2", ("recurrent_layer",)),
     ("tp=2", ("always_random", True)),
     ("tp=2", ("wrapped_forwards", True)),
     ("tp=2", ("gradient_penalty",)),

@@ -52,9 +52,8 @@ class PaddleFramework:
         return is_recurrent or bool(self.statistics_of(module))
 
     def prepare_for_trial(self, module: nn.Layer) -> None:
-        # The fused kernel takes the weights from a list of its own, and the cells from the tables.
-        if "could_use_cudnn" in vars(module):
-            vars(module)["could_use_cudnn"] = False
+        if isinstance(module, nn.Embedding):
+            _compat.make_dense(module)
 
     def is_tested(self, model: nn.Layer, keywords: dict[str, Any]) -> bool:
         config = getattr(model, "config", None)

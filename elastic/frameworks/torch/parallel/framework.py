@@ -54,7 +54,6 @@ class TorchFramework:
         return hasattr(module, "track_running_stats") or isinstance(module, nn.RNNBase)
 
     def prepare_for_trial(self, module: nn.Module) -> None:
-        # A sparse gradient cannot go back through the gathering of a cut weight.
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False
 

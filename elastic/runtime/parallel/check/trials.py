@@ -322,6 +322,12 @@ class Trials:
             _copy_marks(original, copies[id(original)])
             replaced.append((table, key, original))
             table[key] = copies[id(original)]
+        # A recurrent layer also keeps its weights in a list, for its fused kernel.
+        for attributes in map(vars, self._cut.modules_of(unit).values()):
+            for key, listed in list(attributes.items()):
+                if type(listed) is list and listed and id(listed[0]) in copies:
+                    replaced.append((attributes, key, listed))
+                    attributes[key] = [copies.get(id(item), item) for item in listed]
         try:
             yield leaves
         finally:
