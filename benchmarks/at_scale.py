@@ -190,7 +190,7 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
         with measured(results, RESTORE):
             agreement = ours.agreement("restore")
             restoring = Restoring(agreement, ours.memory(), None, 2, print, None)
-            how: dict[str, Any] = {"generators": Generators("cpu"), "first_digests": {}}
+            how: dict[str, Any] = {"generators": Generators("cpu"), "own_digests": {}}
             restored = restoring.restore(
                 lambda source, name: load_into(state, source, name=name, agreement=agreement, **how)
             )

@@ -195,7 +195,7 @@ class _Line:
         if self._node == 1:
             self._agents.last_order = json.loads(text)
 
-    def outlast(self) -> Message:
+    def outlast(self, on_sign_of_life: object = None) -> Message:
         return {"seals": [(rank, (_TENSORS, "0" * 16)) for rank in self._asked["ranks"]]}
 
     def close(self) -> None:

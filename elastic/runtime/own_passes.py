@@ -7,7 +7,7 @@ number of data ranks, and a filler's by zero, and `len()` is that of one process
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from elastic.runtime.batches import host_seeded
@@ -30,6 +30,8 @@ class StepBatches:
         self._backward_passes = 0
         self._was_only_read = False
         self._is_in_backward = False
+        # Of the backward pass that is running.
+        self.scale = 1.0
 
     def __len__(self) -> int:
         return self._count
@@ -70,9 +72,15 @@ class StepBatches:
     def backward(self) -> Iterator[float]:
         """Around a backward pass of the script's. Gives what to multiply its loss by."""
         # One inside another, as of activation checkpointing, gets gradients that are scaled.
-        scale = 1.0 if self._is_in_backward else self._scale()
-        with self.unscaled():
-            yield scale
+        if self._is_in_backward:
+            yield 1.0
+            return
+        self.scale = self._scale()
+        try:
+            with self.unscaled():
+                yield self.scale
+        finally:
+            self.scale = 1.0
 
     @contextlib.contextmanager
     def unscaled(self) -> Iterator[None]:
@@ -121,6 +129,22 @@ def unscaled() -> contextlib.AbstractContextManager[None]:
     """Around `forward_backward`, which weights its micro-batches itself."""
     batches = StepBatches.current
     return batches.unscaled() if batches else contextlib.nullcontext()
+
+
+class UnscaledHook:
+    """Shows a gradient hook, which may clamp, the values that it would see in one process."""
+
+    def __init__(self, hook: Callable[[Any], Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, gradient: Any) -> Any:
+        scale = StepBatches.current.scale if StepBatches.current else 1.0
+        if scale == 1 or gradient is None:
+            return self._hook(gradient)
+        own = gradient / (scale or 1.0)
+        changed = self._hook(own)
+        # A hook that returns nothing may have worked in place.
+        return (own if changed is None else changed) * scale
 
 
 def check_may_step(*_: object) -> None:

@@ -22,7 +22,7 @@ NOT_RUN = {
     ("versions.md", "--version"): "it starts no job; tests/stacks/test_launcher.py runs it",
     **{
         ("hugging-face.md", phrase): "tests/hugging_face/test_recipes.py runs it through a kill"
-        for phrase in ("resume_from_checkpoint", "save_state", "lightning.", "accelerator.prepare")
+        for phrase in ("resume_from_checkpoint", "save_state", "lightning.", "accelerator.scaler")
     },
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",

@@ -223,6 +223,9 @@ def own_passes(style, size, global_batch=9):
             if style == "sharded":
                 optimizer = elastic.ShardedOptimizer(model, optimizer)
             steps = (step.batches for step in job.steps(loader, global_batch=global_batch))
+        if style == "clamped":
+            for parameter in model.parameters():
+                parameter.register_hook(lambda gradient: gradient.clip(-0.05, 0.05) + 0.01)
         for batches in steps:
             PASSES[style](model, optimizer, batches)
             optimizer.step()
@@ -279,6 +282,7 @@ def _stepping(model, optimizer, batches):
 PASSES = {
     "mean": _mean,
     "sharded": _mean,
+    "clamped": _mean,
     "sum": _sum,
     "no_sync": _no_sync,
     "fsdp": _fsdp,

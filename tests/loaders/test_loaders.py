@@ -124,7 +124,8 @@ def test_a_loader_that_cannot_resume_is_refused(ask, framework, expression, fix)
     [
         *(("torch", "mean", size) for size in (2, 4)),
         *(("torch", style, 2) for style in ("sum", "no_sync", "fsdp", "sharded")),
-        *(("paddle", style, 2) for style in ("mean", "sum", "sharded")),
+        *(("paddle", style, 2) for style in ("mean", "sum", "sharded", "clamped")),
+        ("torch", "clamped", 2),
     ],
 )
 def test_own_passes_over_the_steps_batches_give_one_processes_weights(ask, framework, style, size):

@@ -52,6 +52,8 @@ class Net(Module):
         for block in self.backbone:
             hidden = block(hidden)
         output = self.head(hidden) + self.table((rows[:, 0] * 20 + 25).long())
+        if not self.table.training:
+            output = output / 2
         return output + self.early(rows) if self.uses_early else output
 
 
@@ -107,6 +109,8 @@ class Run:
         steps = index % 4 == 3 or not habit.startswith("accumulates")
         if habit in ("thaws", "adds_group") and index == 2:
             set_trains(self.net.backbone, True)
+        if habit == "evals" and index == 2:
+            self.net.table.eval()
         if habit == "adds_group" and index == 2:
             add = optimizer.add_param_group if is_torch else optimizer._add_param_group
             rate = (
@@ -145,7 +149,7 @@ class Run:
 
 EITHER = ["accumulates", "accumulates_by_hand", "thaws", "idles", "idles_and_clears_first"]
 cases = [(habit, kind) for habit in [*EITHER, "has_a_rival"] for kind in ("plain", "sharded")]
-cases += [("adds_group", "plain"), ("accumulates_sparse", "plain")]
+cases += [("adds_group", "plain"), ("evals", "plain"), ("accumulates_sparse", "plain")]
 cases += [("accumulates_by_hand", "ddp"), ("accumulates", "fsdp"), ("thaws", "fsdp")] * is_torch
 cases = [case.split(":") for case in sys.argv[4:]] or cases
 runs = {f"{habit}, {kind}": Run(habit, kind) for habit, kind in cases}

@@ -1,6 +1,7 @@
 """Epochs, loops in a row and early stops: the code around the steps sees what it would unharmed."""
 
 import shutil
+import signal
 import sys
 
 import pytest
@@ -322,13 +323,13 @@ def test_a_job_that_a_daemon_still_knows_trains_on_after_a_break_when_launched_a
         is_first and pause("left")
     """
     daemon = Daemon(cluster)
-    first = daemon.add_node("job", "1", *FOLDER, script=staged(body, "is_first = True"))
+    first = daemon.add_node("job", "1:2", *FOLDER, script=staged(body, "is_first = True"))
     saved = cluster.folder / "saved" / "step-000005-gen-1"
     cluster.wait_until(saved.exists, "the checkpoint", recheck=0.05)
-    first.kill()
-    daemon.wait_for_job("job", lambda job: job["state"] != "running")
+    first.signal(signal.SIGTERM)
+    daemon.wait_for_job("job", lambda job: job["state"] == "abandoned")
 
-    second = daemon.add_node("job", "1", *FOLDER, script=staged(body, "is_first = False"))
+    second = daemon.add_node("job", "1:2", *FOLDER, script=staged(body, "is_first = False"))
 
     assert second.wait() == 0
     assert take_seen(cluster) == undisturbed(body, "is_first = False")

@@ -20,6 +20,7 @@ def newest(cluster):
 
 def test_a_kill_keeps_accumulated_gradients_and_an_added_group(cluster):
     cases = ("accumulates:plain", "accumulates:sharded", "adds_group:plain", "idles:plain")
+    cases += ("evals:plain",)
 
     node = cluster.run(*RESTARTS, HABITS, "torch", 8, 6, *cases)
 

@@ -1,7 +1,8 @@
 """What a script's objects have beyond their state dicts, which is kept beside the state.
 
-That is: which parameters are frozen, which have been added to an optimizer, their gradients, and
-what the script had set when it began, by which a later launch tells an edit of the script.
+That is: which parameters are frozen, which have been added to an optimizer, their gradients, which
+modules are in eval mode, and what the script had set when it began, by which a later launch tells
+an edit of the script.
 """
 
 import contextlib
@@ -31,6 +32,8 @@ class _Owner(NamedTuple):
     frozen: set[str]
     # How many parameters each of an optimizer's groups began with.
     group_sizes: list[int]
+    # Whether each of its modules began in training mode.
+    modes: dict[str, bool]
 
 
 class ExtraState:
@@ -58,7 +61,10 @@ class ExtraState:
             target, frozen = _reference_to(value), self._latest_frozen[name]
             owner = self._owners.get(name)
             if owner is None or owner.target() is not target():
-                self._owners[name] = _Owner(target, set(frozen), _group_sizes(contents, name))
+                modes = {path: module.training for path, module in _modules_in(name, value)}
+                self._owners[name] = _Owner(
+                    target, set(frozen), _group_sizes(contents, name), modes
+                )
             else:
                 owner.frozen.difference_update(earlier[name] - frozen)
                 owner.frozen.update(frozen - earlier[name])
@@ -94,6 +100,7 @@ class ExtraState:
         extra = {
             "frozen": self._note_frozen(contents),
             "first_frozen": Names(name for first in firsts for name in sorted(first.frozen)),
+            **self._changed_modes(contents),
             "added": self._added_parameters(contents),
             "settings": {name: self._settings[name].to_save() for name in self._current},
         }
@@ -105,6 +112,19 @@ class ExtraState:
         """After `add_to`. Every rank calls it, if that was true on any."""
         assert self._gradients is not None
         glance.add_extra(self._gradients.collect_pending(agreement))
+
+    def _modules_with_first_modes(self, contents: Contents) -> Iterator[tuple[str, Any, bool]]:
+        for name in contents.objects.keys() & self._owners.keys():
+            modes = self._owners[name].modes
+            for path, module in _modules_in(name, contents.objects[name]):
+                yield path, module, modes.get(path, True)
+
+    def _changed_modes(self, contents: Contents) -> dict[str, Names]:
+        changed = {"to_train": Names(), "to_eval": Names()}
+        for path, module, first in self._modules_with_first_modes(contents):
+            if module.training != first:
+                changed["to_train" if module.training else "to_eval"].append(path)
+        return {key: Names(sorted(paths)) for key, paths in changed.items()}
 
     def _added_parameters(self, contents: Contents) -> dict[str, dict[int, Any]]:
         """By optimizer and group."""
@@ -164,6 +184,9 @@ class ExtraState:
             if is_edited and is_frozen:
                 frozen_anew.add(id(parameter.tensor))
         self._note_frozen(contents)
+        to_train, to_eval = set(extra["to_train"]), set(extra["to_eval"])
+        for path, module, first in self._modules_with_first_modes(contents):
+            module.training = path in to_train or (first and path not in to_eval)
         GradientState(contents).restore(extra, rank, frozen_anew)
 
 
@@ -177,6 +200,13 @@ def _reference_to(value: object) -> Callable[[], object]:
     if hasattr(value, "state_dict") and hasattr(value, "__weakref__"):
         return weakref.ref(value)
     return lambda: None
+
+
+def _modules_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if hasattr(type(value), "named_children"):
+        yield path, value
+        for name, child in value.named_children():
+            yield from _modules_in(f"{path}.{name}", child)
 
 
 def _group_sizes(contents: Contents, name: str) -> list[int]:

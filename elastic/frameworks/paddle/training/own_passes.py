@@ -24,6 +24,20 @@ def own_pass(mesh: JobMesh, loaded: Loaded) -> Iterator[Any]:
 
 
 @functools.cache
+def watch_hooks() -> None:
+    """From the job's start, since a hook cannot be reached once it is registered."""
+    original = Tensor.register_hook
+
+    @functools.wraps(original)
+    def register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+        unscaled = own_passes.UnscaledHook(hook)
+        # Paddle has no arithmetic for a sparse gradient.
+        return original(tensor, lambda given: unscaled(given) if given.is_dense() else hook(given))
+
+    Tensor.register_hook = register_hook  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
 def _watch_passes() -> None:
     plain_optimizers.watch_steps()
     own_passes.synchronize_last_turn(paddle.DataParallel)

@@ -64,5 +64,6 @@ def start(backend: str, device: Any, timeout: float) -> PaddleTrainer:
     except ValueError as error:
         raise TrainingError(str(error)) from None
     paddle.device.set_device(chosen)
+    own_passes.watch_hooks()
     loaders.watch_loaders()
     return PaddleTrainer(backend, chosen, timeout)

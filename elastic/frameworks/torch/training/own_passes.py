@@ -10,7 +10,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.training import batches, nested, seeds
+from elastic.frameworks.torch.training.passes import leaves_of
 from elastic.runtime import own_passes
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.trainer import Loaded
@@ -40,11 +42,21 @@ def _scale_backward() -> None:
     def backward(tensors: Any, *arguments: Any, **keywords: Any) -> None:
         with own_passes.backward_scale() as scale:
             if scale != 1:
+                _unscale_hooks(tensors)
                 with torch.enable_grad():
                     tensors = nested.map_tensors(lambda loss: loss * scale, tensors)
             original(tensors, *arguments, **keywords)
 
     torch.autograd.backward = backward
+
+
+def _unscale_hooks(losses: Any) -> None:
+    for loss in nested.tensors_in(losses):
+        for leaf in leaves_of(loss, has_experts=False):
+            table = _compat.gradient_hooks(leaf) or {}
+            for key, hook in list(table.items()):
+                if not isinstance(hook, own_passes.UnscaledHook):
+                    table[key] = own_passes.UnscaledHook(hook)
 
 
 def _synchronize_last_turn_of(fully_sharded: Any) -> None:

@@ -113,7 +113,7 @@ class Passes:
                     leaf.register_hook(_zeroed)  # type: ignore[no-untyped-call]
             # The loss may also use a parameter directly, such as a temperature.
             if not loss.isfinite():
-                leaves = _leaves_of(loss, has_experts=self._mesh.ep > 1) - experts_of(self._on_mesh)
+                leaves = leaves_of(loss, has_experts=self._mesh.ep > 1) - experts_of(self._on_mesh)
                 self._hooks += [leaf.register_hook(_zeroed) for leaf in leaves]
         return loss * (share * self._scale)
 
@@ -183,7 +183,7 @@ class Passes:
         return repeated_calls.model_kept(self._model, self._device, vars(self._objective))
 
 
-def _leaves_of(loss: Tensor, has_experts: bool) -> set[Any]:
+def leaves_of(loss: Tensor, has_experts: bool) -> set[Any]:
     """Returns the tensors whose `grad` a backward pass from the loss would add to."""
     leaves = set()
     seen = set()
