@@ -45,13 +45,12 @@ TRAINER = """
     trainer = trainer_of(model, "out", attach=False, kind=Dying, samples=64, **saving)
 """
 ACCELERATE = """
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DataLoaderConfiguration
 
-    accelerator = Accelerator(cpu=True)
+    os.environ["ACCELERATE_USE_CPU"] = "true"
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     loader = torch.utils.data.DataLoader(dataset, batch_size=2, shuffle=True)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
     def train_one_epoch():
         for batch in loader:
@@ -110,8 +109,8 @@ IN_STEPS = """
         pytest.param("resume_from_checkpoint", TRAINER, (), id="trainer"),
         pytest.param("save_state", ACCELERATE, (), id="accelerate"),
         pytest.param("lightning.", LIGHTNING, (), id="lightning"),
-        pytest.param("accelerator.prepare", IN_STEPS, ("accumulation", "scaler"), id="in-steps"),
-        pytest.param("accelerator.prepare", IN_STEPS, ("sharded", "bfloat16"), id="sharded"),
+        pytest.param("accelerator.scaler", IN_STEPS, ("accumulation", "scaler"), id="in-steps"),
+        pytest.param("accelerator.scaler", IN_STEPS, ("sharded", "bfloat16"), id="sharded"),
     ],
 )
 def test_it_resumes_and_ends_as_if_undisturbed(cluster, phrase, prelude, options):

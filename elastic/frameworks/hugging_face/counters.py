@@ -378,7 +378,7 @@ def _tracing_accesses(containers: dict[Path, object], tape: Tape) -> Iterator[No
     with contextlib.ExitStack() as stack:
         for kind in kinds:
             if kind.__getattribute__ is object.__getattribute__:
-                kind.__getattribute__ = get_attribute  # type: ignore[assignment,method-assign]
+                kind.__getattribute__ = get_attribute  # type: ignore[method-assign]
                 stack.callback(delattr, kind, "__getattribute__")
         bases = itertools.chain.from_iterable(kind.__mro__ for kind in kinds)
         for module in {sys.modules.get(base.__module__) for base in bases}:

@@ -35,7 +35,7 @@ class TrackerRuns:
         self._name: str | None = None
         self._has_trained = False
         self._is_training = False
-        self._writer: object = None
+        self._writer: Any = None
         self._has_mlflow_run = False
         # MLflow removes the variable once it has used it.
         self._is_mlflow_run_chosen = "MLFLOW_RUN_ID" in os.environ
