@@ -141,7 +141,7 @@ def test_max_norm_on_a_table_that_is_also_used_whole_is_refused(on, is_tied):
         ("pp=2", "clamp data", {}),
         ("tp=2", "clamp data", {}),
         ("dp=2", "clamp data", {"own_backward": True}),
-        ("tp=2", "decay data", {"own_backward": True}),
+        ("tp=2", "clamp data", {"own_backward": True}),
     ],
 )
 def test_a_change_that_the_mesh_cannot_affect_is_kept(on, mesh, change, options):
@@ -156,6 +156,7 @@ def test_a_change_that_the_mesh_cannot_affect_is_kept(on, mesh, change, options)
         ("dp=2", "decay data", {"first_step": 4}, "changes again in every forward pass"),
         ("dp=2", "decay data", {"own_backward": True}, "changes again in every forward pass"),
         ("sharding=2", "clamp data", {"shard_parameters": True, "first_step": 4}, "temporary copy"),
+        ("tp=2", "decay data", {"own_backward": True}, "changes again in every forward pass"),
         ("pp=2", "decay data", {}, "changes again in every forward pass"),
         ("dp=2", "average", {"first_step": 4}, "no longer the same on all ranks"),
         ("dp=2", "average", {"own_backward": True}, "no longer the same on all ranks"),

@@ -204,7 +204,7 @@ class Review:
         is_driven = loss is not None
         self.merge_tables()
         checksums = self._checksums()
-        suspects = self._suspects(checksums, is_driven) if passes else Suspects([], [])
+        suspects = self._suspects(checksums) if passes else Suspects([], [])
         outside, others = self._split_reached(is_driven)
         weights = self._weights(checksums) if others and not is_driven else None
         updated = self._manual_updates.find(others, weights)
@@ -290,7 +290,7 @@ class Review:
             return Checksums(parameters, {})
         return Checksums(parameters, buffer_checksums(self._operations, self.model))
 
-    def _suspects(self, checksums: Mapping[Tensor, int], is_driven: bool) -> Suspects:
+    def _suspects(self, checksums: Mapping[Tensor, int]) -> Suspects:
         model = self.model
         suspects = self._changes.find(
             self._before,
@@ -300,9 +300,6 @@ class Review:
         )
         for parameter in suspects.parameters:
             model.problem = model.problem or model.problem_with_changing(parameter)
-        # With one data rank, the script's own calls are those of one process.
-        if not is_driven and self._mesh.data_size == 1:
-            return Suspects([], suspects.buffers)
         return suspects
 
     def _repeat_forward(self, passes: Repeatable, suspects: Suspects, found: _Findings) -> None:
