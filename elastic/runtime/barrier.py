@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from elastic import polling
 from elastic.runtime.errors import TrainingError
@@ -21,8 +22,11 @@ def wait_for_ranks(
     purpose: str,
     problem: str,
     seconds: float | None = None,
+    on_delay: Callable[[], None] = lambda: None,
 ) -> None:
     """Returns once all those ranks have come for that purpose, or raises `problem`.
+
+    If `seconds` are more than the usual deadline, `on_delay` is called when that has passed.
 
     It counts in the store, since a collective that some ranks never join cannot be taken back.
     """
@@ -33,11 +37,16 @@ def wait_for_ranks(
     arrivals = store.add(key, 1)
     # The count runs on from one use to the next.
     complete = -(-arrivals // len(ranks)) * len(ranks)
-    if arrivals == complete:
+    seconds = seconds or DEADLINE_SECONDS
+    wait = partial(poll, lambda: store.add(key, 0) >= complete, pollers=len(ranks))
+    if arrivals == complete or wait(seconds=min(seconds, DEADLINE_SECONDS)):
         return
-    if not poll(lambda: store.add(key, 0) >= complete, pollers=len(ranks), seconds=seconds):
-        store.add(key, -1)
-        raise TrainingError(problem)
+    if seconds > DEADLINE_SECONDS:
+        on_delay()
+        if wait(seconds=seconds - DEADLINE_SECONDS):
+            return
+    store.add(key, -1)
+    raise TrainingError(problem)
 
 
 def poll(condition: Callable[[], bool], *, pollers: int, seconds: float | None = None) -> bool:

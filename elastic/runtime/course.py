@@ -21,6 +21,17 @@ class Course:
     epoch: int | None = None
     # How many steps the earlier epochs had.
     first: int = 0
+    # In `job.epochs`, by their global indices: the steps that are skipped, in place of `skips`.
+    left_out: Skips = ()
+
+    def is_left_out(self, index: int) -> bool:
+        return any(start <= self.first + index < stop for start, stop in self.left_out)
+
+    def follows_skip(self, index: int) -> bool:
+        """Whether this loop has skipped a batch by that step."""
+        here = self.first + index
+        has_left_out = any(start <= here and stop > self.first for start, stop in self.left_out)
+        return has_left_out or self.batch_of(index) != index
 
     def batch_of(self, index: int) -> int:
         """The number of the global batch that a step trains on. It is greater after a skip."""

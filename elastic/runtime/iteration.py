@@ -1,6 +1,7 @@
 """The control flow of `job.steps` and `job.epochs`: what is yielded, and how a loop ends."""
 
 import contextlib
+import logging
 from collections.abc import Generator
 
 from elastic.runtime import own_passes
@@ -19,8 +20,7 @@ from elastic.runtime.script_variables import describe_unkept_variables
 from elastic.runtime.step import Step
 from elastic.runtime.updates import UpdateMeter
 
-# One rank may be writing the best weights while the others are already leaving.
-_LEAVING_SECONDS = 60.0
+log = logging.getLogger("elastic")
 
 
 class _Loop:
@@ -62,11 +62,11 @@ class _Loop:
             check_finite=tracker.check_finite,
             epoch=epoch,
             first=first,
+            left_out=() if epoch is None else tracker.skips,
         )
-        left_out = () if epoch is None else tracker.skips
         with contextlib.closing(this_pulse().loading(data.steps(course))) as steps:
             for step in steps:
-                if not any(start <= step.global_index < stop for start, stop in left_out):
+                if not course.is_left_out(step.index):
                     yield from self._run_step(step, total)
                 tracker.step = step.global_index + 1
                 if self._is_stopped or step.index + 1 == total:
@@ -113,22 +113,25 @@ class _Loop:
         try:
             check_interruptions(self._mesh)
             self._meet("break", position)
-            self._tracker.end_loop(finish, may_exit=False)
+            self._tracker.end_loop(finish, is_break=True)
         except Exception as error:
             self._tracker.abandon(str(error))
 
     def _meet(self, cause: str, position: int) -> None:
         """So that a rank which leaves alone hears why, and starts no collective."""
+        mesh = self._mesh
+        problem = (
+            f"rank {mesh.rank} has left the loop by {cause}, and the others have not followed. "
+            "Leave it at the same place on every rank, and broadcast the decision if one makes it"
+        )
+        # Long, since one rank may be validating or exporting first.
         wait_for_ranks(
-            self._mesh,
-            range(self._mesh.sizes.world_size),
+            mesh,
+            range(mesh.sizes.world_size),
             purpose=f"leave/{position}",
-            problem=(
-                f"rank {self._mesh.rank} has left the loop by {cause}, and the others have not "
-                f"followed within {_LEAVING_SECONDS:g} s. Leave it at the same place on every "
-                "rank, and broadcast the decision if one rank makes it."
-            ),
-            seconds=_LEAVING_SECONDS,
+            problem=f"{problem}.",
+            seconds=mesh.trainer.timeout,
+            on_delay=lambda: log.warning("%s. Until then it waits", problem),
         )
 
 

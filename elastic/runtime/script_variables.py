@@ -1,6 +1,7 @@
 """Finds the variables of a script's loop that a restart would lose, by reading its source."""
 
 import ast
+import copy
 import functools
 import inspect
 import linecache
@@ -33,10 +34,11 @@ def describe_unkept_variables(state: object) -> list[str]:
     loop, scope = found
     variables = frame.f_globals | frame.f_locals
     advice = []
-    if names := _carried_numbers(loop, variables) + _stepped_objects(loop, variables, state):
+    carried = {name for name in _carried(loop) if _is_progress(variables.get(name))}
+    if names := sorted(carried | _stepped_objects(loop, variables, state)):
         advice.append(
             f"carries {listed(names)} from one pass to the next, outside the state, so a restart "
-            "would reset that. Keep it in the state's dict"
+            "would reset that. Keep it in the state's dict, or work it out anew in each pass"
         )
     if names := _read_afterwards(loop, scope, variables):
         advice.append(
@@ -102,20 +104,44 @@ def _read_first(names: list[ast.Name]) -> set[str]:
     return {name for name, use in first_uses.items() if isinstance(use, ast.Load)}
 
 
-def _carried_numbers(loop: ast.For, variables: Mapping[str, Any]) -> list[str]:
-    names = _names_in(loop)
-    carried = _written(names) & _read_first(names)
-    return sorted(name for name in carried if _is_progress(variables.get(name)))
+def _carried(loop: ast.For) -> set[str]:
+    """Returns the variables that one pass may read as an earlier pass has left them."""
+    assigned = _written([loop.target] if isinstance(loop.target, ast.Name) else [])
+    return _written(_names_in(loop)) & _read_unassigned(loop.body, assigned)
+
+
+def _read_unassigned(statements: list[ast.stmt], assigned: set[str]) -> set[str]:
+    """Returns what they may read before assigning it, and adds what they always assign."""
+    read = set()
+    for statement in statements:
+        if isinstance(statement, ast.If):
+            branches = [(body, set(assigned)) for body in (statement.body, statement.orelse)]
+            read |= _read_first(_names_in(ast.Expr(statement.test))) - assigned
+            for body, own in branches:
+                read |= _read_unassigned(body, own)
+            assigned |= branches[0][1] & branches[1][1]
+        elif isinstance(statement, ast.For | ast.While | ast.With):
+            header = copy.copy(statement)
+            header.body = []
+            read |= _read_first(_names_in(header)) - assigned
+            assigned |= _written(_names_in(header))
+            read |= _read_unassigned(statement.body, assigned)
+        else:
+            read |= _read_first(_names_in(statement)) - assigned
+            assigned |= _written(_names_in(statement))
+    return read
 
 
 def _is_progress(value: object) -> bool:
+    if hasattr(value, "state_dict"):
+        return True
     if not isinstance(value, int | float):
         return False
     clocks = time.time(), time.monotonic()
     return not (value and any(0 <= now - value < _RECENT for now in clocks))
 
 
-def _stepped_objects(loop: ast.For, variables: Mapping[str, Any], state: object) -> list[str]:
+def _stepped_objects(loop: ast.For, variables: Mapping[str, Any], state: object) -> set[str]:
     """Returns the optimizers and schedulers that the loop steps, and that the state lacks."""
     kept = set(map(id, parts_of(state)))
     stepped = {
@@ -125,11 +151,11 @@ def _stepped_objects(loop: ast.For, variables: Mapping[str, Any], state: object)
         if isinstance(node.value, ast.Name)
     }
     objects = {name: variables.get(name) for name in stepped - _written(_names_in(loop))}
-    return sorted(
+    return {
         name
         for name, value in objects.items()
         if hasattr(value, "state_dict") and id(value) not in kept
-    )
+    }
 
 
 def _read_afterwards(loop: ast.For, scope: ast.AST, variables: Mapping[str, Any]) -> list[str]:

@@ -45,13 +45,15 @@ class _OwnData(Data):
     def steps(self, course: Course) -> Generator[Step, None, None]:
         previous = None
         for index in course.indices:
-            if previous and not previous.was_asked and course.batch_of(index) != index:
+            if previous and not previous.was_asked and course.follows_skip(index):
                 raise TrainingError(
                     "--skip-batches would have no effect: job.steps has no dataset=, and the "
                     "script does not read step.batch_index. Load each step's data by that number."
                 )
-            previous = _OwnStep(index, self._mesh, course, None)
-            yield previous
+            step = _OwnStep(index, self._mesh, course, None)
+            if not course.is_left_out(index):
+                previous = step
+            yield step
 
 
 class _Indexed(Data):

@@ -546,6 +546,14 @@ def initialised_in_init(mesh, how):
     return refusal(elastic.parallelize, model, job.mesh) or model[1].weight.tolist()
 
 
+def changed_after_post_init(mesh, how):
+    job = job_on(mesh)
+    with torch.device("meta"):
+        model = Recipe().model()
+        INITIALISATIONS[how](model.lm_head)
+    return refusal(elastic.parallelize, model, job.mesh)
+
+
 # FSDP2
 
 

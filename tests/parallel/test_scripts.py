@@ -229,6 +229,14 @@ def test_a_rank_whose_text_has_ended_still_serves_its_experts(ranks_with_scripts
     assert found == [scripts.generated(None, rank) for rank in range(2)]
 
 
+@pytest.mark.parametrize("how", ["nn.init", "a row of data", "replacement", "cast"])
+def test_a_change_to_a_transformers_model_on_the_meta_device_is_refused(ranks_with_scripts, how):
+    for found in ranks_with_scripts("dp=2").ask(
+        f"scripts.changed_after_post_init('dp=2', {how!r})"
+    ):
+        assert found is None if how == "cast" else "lm_head.weight is on the meta device" in found
+
+
 @pytest.mark.parametrize("how", scripts.INITIALISATIONS)
 def test_first_weights_that_the_meta_device_would_lose_are_refused(ranks_with_scripts, how):
     for found in ranks_with_scripts("dp=2").ask(f"scripts.initialised_in_init('dp=2', {how!r})"):

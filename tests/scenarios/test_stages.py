@@ -7,6 +7,8 @@ import sys
 import pytest
 
 import elastic
+from elastic.checkpoint import index
+from elastic.checkpoint.storage import place
 from tests.daemon import Daemon
 from tests.learning import EVERY_STEP, FOLDER, TOGETHER, checkpoints
 from tests.staged import staged, take_seen, undisturbed
@@ -46,6 +48,13 @@ def saved_steps(cluster):
     return [name for name in checkpoints(cluster.folder / "saved") if "step-" in name]
 
 
+def forget_boundaries(checkpoint):
+    """Makes its index say what the first release's does."""
+    saved = index.read_index(place(checkpoint))
+    del saved.job["boundaries"]
+    (checkpoint / index.NAME).write_bytes(saved.to_bytes())
+
+
 def resumes(node):
     return node.stderr.count("resuming at step") + node.stderr.count("nothing is left to train")
 
@@ -83,14 +92,37 @@ def test_an_earlier_loops_end_outlives_all_the_nodes_that_first_held_it(cluster)
     """
     start = {"conf": TOGETHER, "script": staged(body)}
     nodes = cluster.start(2, "2", *RESTARTS, **start)
-    for place in ("at-3", "at-7"):
-        cluster.wait_until((cluster.folder / place).exists, place)
-        (cluster.folder / f"{place}-over").touch()
+    for point in ("at-3", "at-7"):
+        cluster.wait_until((cluster.folder / point).exists, point)
+        (cluster.folder / f"{point}-over").touch()
         nodes.pop(0).kill()
         nodes += cluster.start(1, "2", *RESTARTS, **start)
 
     assert [node.wait() for node in nodes] == [0, 0]
     assert take_seen(cluster) == undisturbed(body)
+
+
+@pytest.mark.long
+def test_nodes_that_leave_together_hand_over_an_earlier_loops_end(cluster):
+    body = """
+        for step in job.steps(2, state):
+            update()
+        see("between")
+        for step in job.steps(10**9, state):
+            job.mesh.group().all_reduce(np.zeros(1))
+            print("in the second loop", flush=True)
+            time.sleep(0.01)
+            if size == 1:
+                break
+    """
+    nodes = cluster.start(3, "1:3", conf=TOGETHER, script=staged(body))
+    nodes[0].wait_for("in the second loop")
+
+    for node in nodes[1:]:
+        node.signal(signal.SIGTERM)
+
+    assert nodes[0].wait() == 0
+    assert len(take_seen(cluster)["between"]) == 1
 
 
 def test_finished_epochs_are_skipped_with_their_code(cluster):
@@ -123,9 +155,12 @@ def test_code_whose_state_is_gone_is_refused_before_it_reads_another(cluster):
     shutil.rmtree(cluster.folder / "saved" / "step-000002-gen-1")
 
     refused = cluster.run(*staged(body, "reads = True"), **PLAIN, env=SAVED, code=1)
-    cluster.run(*staged(body, "reads = False"), **PLAIN, env=SAVED)
+    insisting = SAVED | {"ELASTIC_RESUME_FROM": "loop-2-step-000002-gen-1"}
+    at_the_read = cluster.run(*staged(body, "reads = True"), **PLAIN, env=insisting, code=1)
+    cluster.run(*staged(body, "reads = False"), **PLAIN, env=insisting)
 
     assert "Put step-000002-gen-1 beside" in refused.stderr
+    assert "Put step-000002-gen-1 beside" in at_the_read.stderr
     assert take_seen(cluster) == expected
 
 
@@ -240,6 +275,66 @@ def test_one_iterator_goes_on_after_a_break_and_a_restart(cluster):
     assert take_seen(cluster) == undisturbed(body)
 
 
+@pytest.mark.long
+def test_using_the_state_between_two_parts_of_one_iterator_is_refused_undisturbed(cluster):
+    body = """
+        steps = job.steps(6, state)
+        for part in range(2):
+            for step in steps:
+                break
+            schedule.state_dict()
+    """
+
+    assert "goes on with the same steps" in cluster.run(*staged(body), code=1).stderr
+
+
+@pytest.mark.long
+def test_the_model_of_a_finished_loop_can_be_freed_and_any_number_may_follow(cluster):
+    body = """
+        import gc, weakref
+
+        class Model:
+            values = np.zeros(600_000, np.int8)
+            state_dict = lambda self: {"values": self.values}
+            load_state_dict = lambda self, state: None
+            named_parameters = children = lambda self: iter(())
+
+        def train_fold():
+            model = Model()
+            for step in job.steps(2, {"model": model}):
+                pass
+            return weakref.ref(model)
+
+        for fold in range(5):
+            reference = train_fold()
+            gc.collect()
+            assert reference() is None
+    """
+
+    cluster.run(*staged(body))
+
+
+@pytest.mark.long
+def test_a_released_checkpoint_of_a_second_loop_resumes_if_the_code_between_only_copies(cluster):
+    body = """
+        import copy
+        for step in job.steps(2, state):
+            update()
+        state["reference"] = copy.deepcopy(schedule)
+        for step in job.steps(total, state):
+            update()
+        see(state["reference"].done)
+    """
+    cluster.run(*staged(body, "total = 1"), **PLAIN, env=SAVED)
+    forget_boundaries(cluster.folder / "saved" / "loop-2-step-000001-gen-1")
+    take_seen(cluster)
+
+    node = cluster.run(*staged(body, "total = 2"), **PLAIN, env=SAVED)
+
+    assert "resuming at step 1" in node.stderr and "loop-2-step-000001" in node.stderr
+    assert take_seen(cluster).keys() == {2, "end"}
+
+
 def test_a_step_that_an_error_has_cut_short_is_never_kept(cluster):
     body = """
         try:
@@ -258,7 +353,7 @@ def test_a_step_that_an_error_has_cut_short_is_never_kept(cluster):
 @pytest.mark.long
 def test_a_stop_on_one_rank_alone_is_refused(cluster):
     body = """
-        elastic.runtime.iteration._LEAVING_SECONDS = 1
+        trainer.timeout = 1
         for step in job.steps(6, state):
             update()
             rank == 0 and step.stop()
@@ -305,11 +400,15 @@ def test_skipped_batches_are_counted_through_the_epochs(cluster):
     body = """
         for epoch in job.epochs(2, state):
             for step in job.steps(3):
-                see((epoch, step.index))
+                see((epoch, step.batch_index if asks else step.index))
     """
+    env = {"ELASTIC_SKIP_BATCHES": "2:4"}
 
-    cluster.run(*staged(body), **PLAIN, env=SAVED | {"ELASTIC_SKIP_BATCHES": "2:4"})
+    refused = cluster.run(*staged(body, "asks = False"), **PLAIN, env=env, code=1)
+    take_seen(cluster)
+    cluster.run(*staged(body, "asks = True"), **PLAIN, env=env)
 
+    assert "step.batch_index" in refused.stderr
     assert take_seen(cluster).keys() == {(0, 0), (0, 1), (1, 1), (1, 2), "end"}
 
 

@@ -5,7 +5,7 @@ torch has no hook for it, so it is replaced in a class. Other tensors of that cl
 
 import contextlib
 import functools
-import sys
+import inspect
 from typing import Any
 
 import torch
@@ -60,11 +60,15 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
             f"assigning to {name}.data has no effect on a parameter that is cut over ranks. Change "
             "it in place, as with copy_()."
         )
-    # Not torch's own, as in `Module.to`.
-    caller = sys._getframe(1).f_globals.get("__name__", "")
-    if tensor.is_meta and not caller.startswith("torch.") and _has_new_values(tensor, values):
+    if tensor.is_meta and _has_new_values(tensor, values) and _is_scripts_assignment():
         torch.autograd.graph.increment_version(tensor)
     _DATA.__set__(tensor, values)
+
+
+def _is_scripts_assignment() -> bool:
+    """Not a library's own, as in `Module.to` or `resize_token_embeddings`."""
+    caller = inspect.stack(context=0)[2].frame.f_globals.get("__name__", "")
+    return not caller.startswith(("torch.", "transformers."))
 
 
 def _has_new_values(tensor: Tensor, values: Tensor) -> bool:

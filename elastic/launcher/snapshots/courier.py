@@ -26,7 +26,10 @@ class Courier:
         self._thread = ThreadPoolExecutor(1, "courier")
 
     def send(self, label: Label, receivers: list[Contact]) -> Future[Delivery]:
-        """If frozen weights have gone just before and failed to arrive, so does this."""
+        """`label` is the one that they are to keep: of a copy, or of the whole part.
+
+        If frozen weights have gone just before and failed to arrive, so does this.
+        """
         buffer = self._shelf.open(label.name, label.rank)
         return self._thread.submit(self._in_turn, label, buffer, receivers)
 
@@ -54,7 +57,7 @@ class Courier:
                 line = self._lines[contact]
                 if line.ask("copy", label=label, committed=committed)["is_short"]:
                     return Delivery(is_short_of_memory=True)
-                line.write(buffer.view[label.scarce_at : label.size])
+                line.write(buffer.view[label.origin : label.size])
                 line.answer()
         except OSError as error:
             self._hang_up()

@@ -24,7 +24,7 @@ _FROM_ANYONE = (
     *("rescue", "rescued"),
 )
 _FROM_WORKERS = (
-    "sized",
+    *("sized", "hand_over"),
     *("join", "restored", "begin", "status", "borrow", "seal", "commit", "stored"),
     *("unkept", "say", "park", "skip", "end", "introduce", "discard", "await_saves"),
 )
@@ -88,12 +88,9 @@ class Visit:
     def _on_introduce(self, known_id: str | None = None) -> Message:
         """`run_id` is for a folder that has none yet. A worker tells the one that it has found."""
         self._depot.known_run_id = known_id or self._depot.known_run_id
-        config = self._depot.config
-        meeting, run = config.meeting, self._shift.run
-        run_id = meeting.job if meeting.is_named else f"{meeting.job}-{run[-8:]}"
         return {
-            "directory": config.recovery.directory,
-            "run_id": run_id,
+            "directory": self._depot.config.recovery.directory,
+            "run_id": self._depot.run_id(),
             "known_id": self._depot.known_run_id,
             "had_snapshot": self._shift.had_snapshot,
         }
@@ -190,9 +187,24 @@ class Visit:
             raise ValueError("nothing was borrowed")
         self._shelf.put(sealed, buffer)
         if receivers:
-            security = self._depot.config.meeting.security
-            self._courier = self._courier or Courier(self._shelf, security)
-            self._delivery = self._courier.send(sealed, [Contact(*it) for it in receivers])
+            self._delivery = self._send(sealed, [Contact(*it) for it in receivers])
+
+    def _on_hand_over(self, rank: int, names: list[Any], receiver: list[Any]) -> Message:
+        """Moves that rank's parts of those snapshots, and of their frozen weights."""
+        own = {it.name: it for it in self._shelf.labels() if it.rank == rank and not it.is_copy}
+        wanted = {Name(*name) for name in names if name} & own.keys()
+        bases = {own[name].base for name in wanted}
+        # Frozen weights last, since the receiver keeps them only for a part that it has.
+        for label in sorted(own.values(), key=lambda label: label.is_base):
+            if label.name in wanted | bases:
+                self._send(label, [Contact(*receiver)], is_whole=True).result()
+        return {}
+
+    def _send(
+        self, label: Label, receivers: list[Contact], *, is_whole: bool = False
+    ) -> Future[Delivery]:
+        self._courier = self._courier or Courier(self._shelf, self._depot.config.meeting.security)
+        return self._courier.send(label._replace(is_copy=not is_whole), receivers)
 
     def _on_commit(
         self, name: Any, step: int, taken: float | None, leads: bool, to_save: bool
@@ -256,12 +268,12 @@ class Visit:
     # Other agents
 
     def _on_copy(self, label: list[Any], committed: Any) -> Message:
-        copy, line = Label.read(label)._replace(is_copy=True), self._line
+        copy, line = Label.read(label), self._line
         if copy.name.generation != self._depot.shift.generation:
             return {"error": "it has gone on to another generation"}
         self._shelf.commit(Name(*committed[0]), committed[1])
         self._shelf.abandon(copy.name.generation, copy.rank, copy.base)
-        self._borrowed = buffer = self._lend(size := copy.size - copy.scarce_at, [])
+        self._borrowed = buffer = self._lend(size := copy.size - copy.origin, [])
         if buffer is None:
             return {"is_short": True}
         line.send({"is_short": False})
@@ -280,11 +292,14 @@ class Visit:
         others = depot.others(wanted.generation)
         self._answer_in_time(lambda: {"trouble": depot.saver.grant(wanted, others)})
 
-    def _on_rescue(self, name: Any, asker: str, is_over: bool) -> None:
+    def _on_rescue(self, name: Any, asker: str, is_over: bool, troubles: Any = ()) -> None:
         rescuer, wanted = self._depot.rescuer, Name(*name)
-        peers = self._depot.others(wanted.generation)
+        peers = self._depot.peers.get(wanted.generation, [])
+        own = self._depot.contact.id
         self._answer_in_time(
-            lambda: rescuer.lead(wanted, peers=peers, asker=asker, is_over=is_over)
+            lambda: rescuer.lead(
+                wanted, peers=peers, own=own, asker=asker, is_over=is_over, troubles=troubles
+            )
         )
 
     def _on_rescued(self, **outcome: Any) -> None:

@@ -38,6 +38,7 @@ class _LoopEnd(NamedTuple):
     loop: int
     # None if the loop was left in the middle of a step.
     boundary: Boundary | None
+    is_lasting: bool
     is_small: bool
 
 
@@ -50,14 +51,23 @@ class Boundaries:
 
     # As the script passes them for the first time
 
-    def end_loop(self, loop: int, state: object, boundary: Boundary | None) -> None:
+    def end_loop(
+        self, loop: int, state: object, boundary: Boundary | None, *, may_go_on: bool = False
+    ) -> None:
         self.reopen_loop()
-        if boundary and self._count_lasting() < _MOST_LASTING:
-            self._last_end = _LoopEnd(loop, boundary, is_small=False)
-            return
-        is_small = boundary is not None and self._is_small(state)
-        self._last_end = _LoopEnd(loop, boundary, is_small)
-        self._watch = StateWatch(state)
+        is_lasting = boundary is not None and self._count_lasting() < _MOST_LASTING
+        is_small = boundary is not None and not is_lasting and self._is_small(state)
+        self._last_end = _LoopEnd(loop, boundary, is_lasting, is_small)
+        if may_go_on or not is_lasting:
+            self._watch = StateWatch(state)
+
+    def check_may_reopen(self) -> None:
+        if self._last_end and self._watch and self._watch.was_used:
+            raise TrainingError(
+                "the script leaves a loop of job.steps, uses the state, and then goes on with the "
+                "same steps. A restart would run that code on a later state. Move it into the "
+                "loop, or use job.epochs with a call of job.steps in each epoch."
+            )
 
     def reopen_loop(self) -> None:
         """The script goes on with a loop that it had left."""
@@ -75,14 +85,18 @@ class Boundaries:
         self.reopen_loop()
         if end is None:
             return
-        is_lasting = watch is None or self._may_last(end, watch, state)
+        is_lasting = watch is None or end.is_lasting or self._may_last(end, watch, state)
         released = (_released(boundary) for boundary in self.of_loops)
         self.of_loops = [it for it in released if it.checkpoint or it.numbers]
         if end.boundary:
             self.of_loops.append(end.boundary._replace(is_lasting=is_lasting))
 
     def _may_last(self, end: _LoopEnd, watch: StateWatch, state: object) -> bool:
-        mine = (end.is_small, watch.was_used, watch.is_carried_into(state))
+        mine = (
+            end.is_small,
+            watch.was_used or watch.has_bare_tensors,
+            watch.is_carried_into(state),
+        )
         each = self._team.agreement("begin the loop").gather(lambda: mine)
         is_small, was_used, is_carried = zip(*each, strict=True)
         if all(is_small) and self._count_lasting() < _MOST_LASTING_IF_SMALL:
@@ -134,7 +148,13 @@ class Boundaries:
             return boundary._replace(snapshot=copy(loaded))
         if boundary and isinstance(state, dict):
             state.update({key: values.decode(data) for key, data in boundary.numbers.items()})
-        self._watch = StateWatch(state, refusal=_describe_lack(loop, boundary, ahead.progress))
+        lack = _describe_lack(loop, boundary, ahead.progress)
+        is_lost = bool(boundary and boundary.checkpoint)
+        self._watch = watch = StateWatch(state, refusal=lack, allows_copies=not is_lost)
+        if is_lost and watch.has_bare_tensors and not (watch.has_models or ahead.is_chosen):
+            # Nothing would show a use of its bare tensors.
+            step = ahead.progress.step
+            raise TrainingError(f"{lack} If it does not use it, give --resume-from {step}.")
         return boundary and boundary._replace(snapshot=None)
 
     def _load(

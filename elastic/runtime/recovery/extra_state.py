@@ -77,6 +77,10 @@ class ExtraState:
                 self._settings[name].begin_loop()
                 self._current.append(name)
 
+    def end_loop(self) -> None:
+        """Lets go of the script's tensors."""
+        self._gradients = None
+
     def _note_frozen(self, contents: Contents) -> Names:
         frozen = Names()
         self._latest_frozen |= {name: set() for name in contents.objects}

@@ -174,6 +174,8 @@ class Keeping:
                 self._meet(looks=False, waits=True)
         if self._taker and (ends or votes.wish) and self._failures:
             self._give_up_on_memory("a copy could not be sent to another node")
+        if self._taker and votes.leaving:
+            self._hand_over_boundaries(self._taker.plan.leaving)
         if self._folder and not self._taker and (ends or to_save or self._had_memory):
             self._had_memory = False
             self._save(self._folder, must_succeed=is_last and bool(team.folder))
@@ -251,6 +253,21 @@ class Keeping:
                 self.committed = taken.name
                 self._last_good = taken.step
         return votes, glance
+
+    def _hand_over_boundaries(self, leaving: list[int]) -> None:
+        """They were taken before these nodes were known to leave, and may have too few copies."""
+        team = self._team
+        names = [boundary.snapshot for boundary in self._progress.kept_boundaries]
+        staying = [contact for node, contact in enumerate(team.peers) if node not in leaving]
+        if not (any(names) and staying and len(leaving) > team.policy.replicas):
+            return
+
+        def send() -> None:
+            if team.line and team.nodes[team.rank] in leaving:
+                receiver = staying[team.nodes[team.rank] % len(staying)]
+                team.line.ask("hand_over", rank=team.rank, names=names, receiver=receiver)
+
+        team.agreement("hand over the state").gather(send)
 
     def _discard(self, taken: _Taken) -> None:
         """Gives up a snapshot that is not committed, and makes the next one due."""

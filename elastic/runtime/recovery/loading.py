@@ -17,6 +17,7 @@ from elastic.runtime.recovery.folder import Stored
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.settings import Origin
 from elastic.runtime.recovery.snapshot import Snapshot
+from elastic.runtime.streams import positions
 
 
 def load_into(
@@ -43,6 +44,9 @@ def load_into(
             generators=generators,
             own_digests=own_digests,
         )
+    if isinstance(state, dict) and not isinstance(state, positions.WithPositions):
+        # Of a stream that the script has left for good.
+        state.pop(positions.KEY, None)
     origin = Origin(
         name,
         size=source.world_size,

@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 import sys
+import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,7 +60,8 @@ class Loops:
         self._generation = generation
         self._timeout = timeout
         self._begun = 0
-        self._tracker: SnapshotTracker | None = None
+        # Of the latest loop, whose state the script may want to free.
+        self._tracker: weakref.ref[SnapshotTracker] | None = None
         # The job's newest state, while the script has yet to reach its place.
         self._ahead: tuple[Restored, Memory] | None = None
         # Known once it has.
@@ -100,8 +102,8 @@ class Loops:
         _check_is_live(state)
         call = _Call(self._begun, settings, epochs)
         self._begun += 1
-        if self._tracker:
-            self._tracker.is_superseded = True
+        if earlier := self._tracker and self._tracker():
+            earlier.is_superseded = True
         try:
             self._check_alike(call)
             self._boundaries.begin_loop(state)
@@ -113,7 +115,7 @@ class Loops:
     def _start(self, call: _Call) -> SnapshotTracker:
         team, state = self._team, call.settings.state
         restored = self._restore(call)
-        tracker = self._tracker = SnapshotTracker(
+        tracker = SnapshotTracker(
             state,
             call.loop,
             mesh=self._mesh,
@@ -121,6 +123,7 @@ class Loops:
             boundaries=self._boundaries,
             prepare=partial(self._prepare, call, restored),
         )
+        self._tracker = weakref.ref(tracker)
         if self._ahead:
             self._replay(call, tracker, *self._ahead)
             return tracker

@@ -225,6 +225,7 @@ def _rescue(order: Message, memory: Memory, security: Security) -> Message:
         memory=memory,
         folders=folders,
         time_left=terms["time_left"],
+        run_id=terms["run_id"],
         write_to=lambda folder: _with_what_is_left(
             memory, lambda: _lead(order, memory, folder, security)
         ),

@@ -102,7 +102,6 @@ class SettingsRecord:
             edited = [name for name in edited if name in _differences(first, in_force)]
             if edited and origin.is_newest:
                 raise self._refusal(edited, script, origin)
-            edited = []
         edits = {name: Edit(in_force.get(name, script[name]), first[name]) for name in edited}
         in_force = first | in_force | {name: first[name] for name in edited}
         self._in_force = self.tunable.resume(in_force, edits)

@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from elastic.framework import FRAMEWORKS
 from elastic.runtime.errors import TrainingError
 
-# These run a model, or copy its weights.
-_USES = ("__call__", "state_dict", "__getstate__")
+# These run a model, or write its weights.
+_EFFECTS = ("__call__", "save_pretrained")
+_COPIES = ("state_dict", "__getstate__")
 # These hand out its weights, also for harmless ends such as a new optimizer.
 _ACCESSES = ("named_parameters", "__getattr__")
 
@@ -17,19 +21,30 @@ _ACCESSES = ("named_parameters", "__getattr__")
 class StateWatch:
     """Wraps methods of the state's classes until the first use, so later calls cost nothing."""
 
-    def __init__(self, state: object, *, refusal: str | None = None) -> None:
-        """With `refusal`, a use raises that before it happens."""
+    def __init__(
+        self, state: object, *, refusal: str | None = None, allows_copies: bool = False
+    ) -> None:
+        """With `refusal`, a use raises that before it happens.
+
+        With `allows_copies`, the state may be copied in memory, and then nothing may be saved.
+        """
+        self.was_used = False
+        self._allows_copies = allows_copies
         self._refusal = refusal
         self._restore = contextlib.ExitStack()
         parts = list(parts_of(state))
         # What happens to a bare tensor cannot be seen.
-        self.was_used = any(hasattr(type(part), "shape") for part in parts)
+        self.has_bare_tensors = any(hasattr(type(part), "shape") for part in parts)
         stateful = [part for part in parts if hasattr(type(part), "state_dict")]
         self._watched = set(map(id, stateful))
         self._models = [weakref.ref(part) for part in stateful if _is_model(part)]
         for kind in set(map(type, stateful)):
-            for name in _USES if refusal else _USES + _ACCESSES:
+            for name in _EFFECTS + _COPIES + (() if refusal else _ACCESSES):
                 self._wrap(kind, name)
+
+    @property
+    def has_models(self) -> bool:
+        return bool(self._models)
 
     def stop(self) -> None:
         self._restore.close()
@@ -37,8 +52,10 @@ class StateWatch:
     def is_carried_into(self, state: object) -> bool:
         """Returns whether that state has all of this one's models that are still alive."""
         later = set(map(id, parts_of(state)))
-        models = (reference() for reference in self._models)
-        return all(id(model) in later for model in models if model is not None)
+        left = [reference for reference in self._models if id(reference()) not in later]
+        if left:
+            gc.collect()
+        return all(reference() is None for reference in left)
 
     def _wrap(self, kind: type, name: str) -> None:
         if not any(name in vars(base) for base in kind.__mro__):
@@ -49,7 +66,9 @@ class StateWatch:
         def watched(instance: object, *arguments: Any, **keywords: Any) -> Any:
             if id(instance) not in self._watched:
                 return method(instance, *arguments, **keywords)
-            if name != "__getattr__":
+            if name in _COPIES and self._allows_copies:
+                self._refuse_saving()
+            elif name != "__getattr__":
                 self._note_use()
             result = method(instance, *arguments, **keywords)
             if name == "__getattr__" and hasattr(type(result), "shape"):
@@ -62,7 +81,12 @@ class StateWatch:
             self._restore.callback(delattr, kind, name)
         setattr(kind, name, watched)
 
-    def _note_use(self) -> None:
+    def _refuse_saving(self) -> None:
+        for framework in filter(None, map(sys.modules.get, FRAMEWORKS)):
+            self._restore.callback(setattr, framework, "save", framework.save)
+            vars(framework)["save"] = self._note_use
+
+    def _note_use(self, *arguments: object, **keywords: object) -> None:
         if self._refusal:
             raise TrainingError(self._refusal)
         self.was_used = True

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
+from elastic.runtime.recovery.extra_state import this_extra_state
 from elastic.runtime.recovery.frozen import FrozenWeights
 from elastic.runtime.recovery.keeping import Keeping
 from elastic.runtime.recovery.parts import Boundary, Finish, Progress
@@ -76,7 +77,7 @@ class ProgressTracker:
     def end_epoch(self) -> None:
         pass
 
-    def end_loop(self, finish: Finish, *, may_exit: bool = True) -> None:
+    def end_loop(self, finish: Finish, *, is_break: bool = False) -> None:
         pass
 
     def abandon(self, problem: str | None = None) -> None:
@@ -185,19 +186,20 @@ class SnapshotTracker(ProgressTracker):
         if must_exit:
             self._exit()
 
-    def end_loop(self, finish: Finish, *, may_exit: bool = True) -> None:
+    def end_loop(self, finish: Finish, *, is_break: bool = False) -> None:
         self._agree_on_step()
         keeping = self._update(finish=finish)
         if keeping.progress.epoch not in (None, self.epoch):
             self.epoch_boundary = None
             self._settings = StepSettings(self._state)
             self._update(epoch=self.epoch, epoch_start=self.step, total=None)
-        if keeping.after(self.step, is_last=True) and may_exit:
+        # An exit could not leave the `break`, which Python runs while it closes an iterator.
+        if keeping.after(self.step, is_last=True) and not is_break:
             self._exit()
         self._leave(left_in=None)
         if not self.is_superseded:
             boundary = boundary_of(self._state, keeping.progress, keeping.committed)
-            self._boundaries.end_loop(self._loop, self._state, boundary)
+            self._boundaries.end_loop(self._loop, self._state, boundary, may_go_on=is_break)
 
     def abandon(self, problem: str | None = None, *, is_planned: bool = False) -> None:
         if not self._is_inside or self.is_superseded:
@@ -214,6 +216,7 @@ class SnapshotTracker(ProgressTracker):
 
     def reenter(self) -> None:
         if not self.is_superseded:
+            self._boundaries.check_may_reopen()
             self._boundaries.reopen_loop()
         if self._keeping:
             self._update(finish=Finish.NOT_YET)
@@ -224,6 +227,7 @@ class SnapshotTracker(ProgressTracker):
         assert self._keeping is not None
         self._is_inside = False
         self._keeping.close()
+        this_extra_state().end_loop()
         self._team.leave_loop(left_in)
 
     def _agree_on_step(self) -> None:

@@ -132,6 +132,7 @@ def test_sparse_gradients_and_subclasses_step_as_in_one_process(on, mesh, option
         ("pp=2", {"before_step": OWN_SUM.format("job.mesh.group('pp')")}, "model's already"),
         ("pp=2", {"before_step": OWN_SUM.format("paddle.distributed")}, "model's already"),
         ("tp=2", {"before_step": "paddle.nansum(parameters[0].grad)"}, "cannot take this nansum"),
+        ("tp=2", {"before_step": "parameters[0].grad.__setitem__(0, 0.0)"}, "by position"),
     ],
     ids=str,
 )

@@ -92,6 +92,6 @@ def _spectral_norms(model: nn.Layer) -> Iterator[SpectralNorm]:
                     name=name or "the model",
                     module=weakref.ref(layer),
                     settings=weakref.ref(hook),
-                    vector_names=[f"{hook.name}_u", f"{hook.name}_v"],
+                    vector_names=[f"{hook.name}_{vector}" for vector in "uv"],
                     never_compiled=lambda function: function,
                 )

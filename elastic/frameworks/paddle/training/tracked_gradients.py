@@ -53,6 +53,8 @@ class TrackedGradient(Intercepted, Tensor):
         is_reduction = call.name == "dot" or (call.name in _REDUCTIONS and call.is_over_all())
         if call.subject is self and (is_reduction or call.norm_order() is not None):
             return self._reduce(call)
+        if call.subject is self and call.name in ("getitem", "setitem"):
+            self._check_may_index(call.argument(1))
         if call.subject is self and call.is_in_place:
             self._note_change(call.factor())
         if call.name in _READINGS:
@@ -71,6 +73,17 @@ class TrackedGradient(Intercepted, Tensor):
         origins = {origin.spread.number: origin for given in tracked for origin in given.origins}
         is_gradient = self.is_gradient and (call.name in _ALIASES or result is self.plain)
         return TrackedGradient(result, tuple(origins.values()), is_gradient)
+
+    def _check_may_index(self, index: Any) -> None:
+        """A position would mean another element on each rank. A mask would not."""
+        is_all = index is Ellipsis or (isinstance(index, slice) and index == slice(None))
+        is_mask = isinstance(index, Tensor) and index.dtype == paddle.bool
+        if any(origin.spread.is_cut for origin in self.origins) and not (is_all or is_mask):
+            raise TrainingError(
+                f"on {self.origins[0].model_norms.mesh} this rank has only a part of this "
+                "gradient, so it cannot be indexed by position. Use a hook from register_hook, "
+                "which gets the whole gradient."
+            )
 
     def _check_may_shrink(self, call: Call) -> None:
         """A sum along an axis, for one, would leave out the other ranks' parts."""

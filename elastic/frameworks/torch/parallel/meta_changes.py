@@ -4,6 +4,8 @@ torch counts changes in place. This adds those through `data`, and a parameter's
 """
 
 import functools
+import sys
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from elastic.frameworks.torch import _compat, data_attribute
 
 _IS_REGISTERED = "_elastic_is_registered"
+_BUILT_VERSION = "_elastic_built_version"
 
 _has_seen_any = False
 
@@ -26,6 +29,26 @@ def has_seen_any() -> bool:
     return _has_seen_any
 
 
+def has_changed_since_post_init(parameter: nn.Parameter) -> bool:
+    """For a parameter of a `transformers` model, whose own initialisation ends there."""
+    version = _compat.version_of(parameter)
+    return bool(version > vars(parameter).get(_BUILT_VERSION, version))
+
+
+@functools.cache
+def _note_versions_after_post_init(pretrained: Any) -> None:
+    original = pretrained.post_init
+
+    @functools.wraps(original)
+    def post_init(model: nn.Module) -> None:
+        original(model)
+        for parameter in model.parameters():
+            if parameter.is_meta:
+                vars(parameter)[_BUILT_VERSION] = _compat.version_of(parameter)
+
+    pretrained.post_init = post_init
+
+
 def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     global _has_seen_any
     # Accelerate's `init_empty_weights` moves each to the meta device once it is registered.
@@ -33,6 +56,8 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> N
     if parameter.is_meta or may_move:
         _has_seen_any = True
         data_attribute.count_changes_on_meta()
+        if modeling := sys.modules.get("transformers.modeling_utils"):
+            _note_versions_after_post_init(modeling.PreTrainedModel)
     if not parameter.is_meta or nn.parameter.is_lazy(parameter):
         return
     # One that some module has already is being tied, and keeps its own count.
@@ -41,6 +66,8 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> N
     replaced = _compat.own_parameters(module).get(name)
     if replaced is None or is_tied or replaced is parameter or not replaced.is_meta:
         return
+    if _BUILT_VERSION in vars(replaced):
+        vars(parameter)[_BUILT_VERSION] = -1
     # New values in place of those that `reset_parameters` has given.
     if changes := _compat.version_of(replaced):
         for _ in range(changes + 1):

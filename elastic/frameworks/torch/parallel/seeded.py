@@ -32,6 +32,8 @@ class Seeded:
         self._made: tuple[str, dict[str, Tensor]] | None = None
         # How often each parameter was changed as the model was built.
         self._versions: dict[str, int] = {}
+        # The parameters of `transformers` models that the script has changed.
+        self._changed: set[str] = set()
         self._has_seen_build = meta_changes.has_seen_any()
         self._add_twin("", model, None)
 
@@ -55,6 +57,11 @@ class Seeded:
                 f"{name} was made on the meta device before elastic.init(), so what the model's "
                 "__init__ has done to it is unknown. Build the model after elastic.init()."
             )
+        if name in self._changed:
+            raise TrainingError(
+                f"{name} is on the meta device, so the script's change to it would be lost. Make "
+                "it after elastic.parallelize, or in the model's _init_weights."
+            )
         changes = self._versions.get(name, 0)
         if changes and changes > self._changes_by_initialisers(owner, leaf, found):
             raise TrainingError(
@@ -73,8 +80,11 @@ class Seeded:
                     " Make it a buffer, and set it in reset_parameters()."
                 )
         pretrained = module if is_pretrained(module) else pretrained
-        for key, parameter in module.named_parameters(recurse=False) if not pretrained else ():
-            self._versions[prefix + key] = _compat.version_of(parameter)
+        for key, parameter in module.named_parameters(recurse=False):
+            if not pretrained:
+                self._versions[prefix + key] = _compat.version_of(parameter)
+            elif meta_changes.has_changed_since_post_init(parameter):
+                self._changed.add(prefix + key)
         twin = _compat.shallow_copy(module)
         for key, child in _compat.own_children(module).items():
             if child is not None:

@@ -112,7 +112,7 @@ def _spectral_norms(model: nn.Module) -> Iterator[SpectralNorm]:
                 continue
             buffers = list(_compat.own_buffers(module))
             if settings is not module:
-                buffers = [f"{settings.name}_u", f"{settings.name}_v"]
+                buffers = [f"{settings.name}_{vector}" for vector in "uv"]
             yield SpectralNorm(
                 name=name or "the model",
                 module=weakref.ref(module),
