@@ -250,7 +250,12 @@ class Agent:
         elif depot.shift.looping:
             # They would take a signal as leave to finish the step.
             number, grace = signal.SIGKILL, 0
-        await group.stop(number, grace)
+        depot.hold_claim()
+        saving = asyncio.create_task(depot.save_early())
+        try:
+            await group.stop(number, grace)
+        finally:
+            saving.cancel()
         depot.shift.released.set()
         if depot.shift.all_leave:
             # Spares would otherwise begin before there is a checkpoint to begin from.
@@ -349,8 +354,6 @@ class Agent:
             self._config = dataclasses.replace(self._config, shutdown_timeout=grace)
             self._depot.config = self._config
             self._leave(signal.SIGTERM, f"{source}; within {seconds(grace)}")
-            # A stop may have begun with more time, and exit handlers get their own.
-            asyncio.get_running_loop().call_later(grace, self._kill_workers)
             self._changed.set()
 
     def _kill_workers(self) -> None:
@@ -360,6 +363,8 @@ class Agent:
     def _leave(self, stop_signal: int, why: str) -> None:
         self._stop_signal = stop_signal
         self._depot.leave()
+        # A hand-over takes part of the time, and exit handlers would get all of it anew.
+        asyncio.get_running_loop().call_later(self._config.shutdown_timeout, self._kill_workers)
         # The other half may be needed for a checkpoint.
         self._processes.stop_waiting_in(self._config.shutdown_timeout / 2)
         self._participant.leave(why)

@@ -6,8 +6,13 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 
+from elastic.runtime.recovery.claim import FolderClaim
+from elastic.runtime.recovery.folder import Folder, FolderInUseError
+from elastic.runtime.recovery.parts import Progress
+from tests.daemon import Daemon
 from tests.learning import (
     EVERY_STEP,
     FOLDER,
@@ -16,6 +21,7 @@ from tests.learning import (
     finish,
     learner,
     run_plain,
+    start,
     step_in,
     steps_done,
     train,
@@ -90,19 +96,57 @@ def test_a_killed_job_is_resumed_with_nothing_to_unlock(cluster, host):
 
 
 @pytest.mark.long
-def test_a_job_that_was_between_generations_takes_its_folder_back(cluster):
+def test_a_job_that_is_restarting_keeps_its_folder(cluster):
     first = cluster.launch(*FOLDER, *EVERY_STEP, "--max-restarts", 1, *learner(**PAUSES))
     first.wait_for("paused")
-    second = launch_plain(cluster)
-    second.wait_for("did step")
 
-    (cluster.folder / "go-on").touch()
+    second = launch_plain(cluster, late=SAVES_ONCE)
 
     assert second.wait() == 1 and "another job (process" in second.stderr
+    assert "did step" not in second.stdout
+    (cluster.folder / "go-on").touch()
     train(cluster, 2)
     finish(cluster, first)
     (name,) = checkpoints(cluster.folder / "saved")
     assert name.endswith("gen-2")
+
+
+@pytest.mark.long
+def test_a_job_that_waits_for_nodes_keeps_its_folder_until_its_last_launcher_dies(cluster):
+    Daemon(cluster)
+    nodes = start(cluster, 2, "2", *FOLDER, "--rdzv-backend=daemon", late=SAVES_ONCE)
+    wait_for_checkpoint(cluster)
+    lost, waiting = sorted(nodes, key=lambda node: "did step" not in node.stdout)
+
+    def is_answered_for():
+        return json.loads((cluster.folder / "saved/owner").read_text())["pid"] == waiting.pid
+
+    lost.kill()
+    cluster.wait_until(is_answered_for, "the other launcher's claim", recheck=0.02)
+    second = launch_plain(cluster, late=SAVES_ONCE)
+
+    assert second.wait() == 1 and f"another job (process {waiting.pid} " in second.stderr
+    assert "did step" not in second.stdout
+    children = waiting.descendants()
+    waiting.signal(signal.SIGKILL)
+    waiting.wait()
+    assert "resuming at step 2" in run_plain(cluster, settings="total = 3").stderr
+    assert not psutil.wait_procs(children, 30)[1]
+
+
+@pytest.mark.long
+def test_no_number_of_refused_jobs_displaces_the_first(tmp_path):
+    def claim(run):
+        claim = FolderClaim(Folder(str(tmp_path)), Progress(run, 1, 1, 0, 0, None), print)
+        claim.acquire()
+        return claim
+
+    first = claim("first")
+    for number in range(300):
+        later = claim(f"later-{number}")
+        first._defend()
+        with pytest.raises(FolderInUseError):
+            later._defend()
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import elastic
-from tests.learning import EVERY_STEP, FOLDER, learner, step_in, train
+from tests.learning import EVERY_STEP, FOLDER, learner, step_in, steps_done, train
 
 STALL_LIMIT = 6
 # Two writes may each stall on a helper and then on the leader, and the machine may be busy.
@@ -82,6 +82,38 @@ def test_a_rescue_that_hangs_ends_at_the_deadline_and_leaves_no_half(cluster):
     assert exit_code_in_time(node) == 143
     assert "no rescue checkpoint could be written: there was no time left" in node.stderr
     assert list(cluster.folder.glob("rescues/*")) == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_stopped_job_whose_folder_hangs_is_rescued_in_time(cluster, nodes):
+    flags = (*FOLDER, "--local-nodes", nodes, "--shutdown-timeout=15", "--rescue-dir=rescues")
+    node = cluster.launch(*flags, *learner(), env=storage(cluster, hangs="/saved/"))
+    train(cluster, 1)
+
+    node.signal(signal.SIGTERM)
+
+    assert exit_code_in_time(node) == 143
+    (folder,) = (cluster.folder / "rescues").iterdir()
+    assert step_in(elastic.checkpoint.latest(folder)) == len(steps_done(cluster))
+    assert f"--checkpoint-dir {folder}" in node.stderr
+    assert "no rescue checkpoint could be written" not in node.stderr
+
+
+@pytest.mark.long
+def test_a_rescue_whose_first_place_hangs_goes_to_the_second(cluster):
+    del cluster.environment["ELASTIC_RESCUE_DIR"]
+    first, second = cluster.folder / "elastic-rescue", cluster.folder / "state"
+    env = storage(cluster, hangs=f"{first}/") | {"XDG_STATE_HOME": str(second)}
+    node = cluster.launch(*learner(), env=env)
+    train(cluster, 1)
+
+    node.signal(signal.SIGTERM)
+
+    assert exit_code_in_time(node) == 143
+    (index,) = second.rglob("index.json")
+    assert step_in(index.parent) == len(steps_done(cluster))
+    assert not first.exists()
 
 
 @pytest.mark.long

@@ -256,6 +256,64 @@ def test_a_rescue_has_the_state_at_the_end_of_an_earlier_loop(cluster):
     assert "did step 0" not in resumed.stdout
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("folder", [(), FOLDER], ids=["a rescue", "the last checkpoint"])
+def test_an_exit_handler_that_is_slow_leaves_time_for_the_state(cluster, folder):
+    script = learner(before="import atexit; atexit.register(time.sleep, 3600)")
+    node = cluster.launch("--shutdown-timeout=10", *folder, *script)
+    train(cluster, 1)
+
+    node.signal(signal.SIGTERM)
+
+    assert node.wait() == 143
+    assert max(map(step_in, rescues(cluster))) == len(steps_done(cluster))
+    assert "no time left" not in node.stderr
+
+
+@pytest.mark.long
+def test_code_after_the_loop_that_ignores_ctrl_c_leaves_time_for_a_rescue(cluster):
+    script = learner(settings="total = 3", after="signal.signal(2, signal.SIG_IGN); hang()")
+    node = cluster.launch("--shutdown-timeout=10", *script)
+    node.wait_for("hanging")
+
+    node.signal(signal.SIGINT)
+
+    assert node.wait() == 130
+    assert list(map(step_in, rescues(cluster))) == [3]
+    assert "no time left" not in node.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("last", ["good", "file/last"])
+def test_the_next_node_writes_the_rescue_that_one_cannot(cluster, last):
+    (cluster.folder / "file").touch()
+    flags = (*EVERY_STEP, "--snapshot-replicas=0")
+    script = learner(late=FAILS_IN_STEP_6)
+    nodes = [
+        cluster.add_node("3", *flags, f"--rescue-dir={place}", f"--node-rank={n}", script=script)
+        for n, place in enumerate(["file/first", "file/second", last])
+    ]
+
+    assert [node.wait() for node in nodes] == [1, 1, 1]
+    if last == "good":
+        (checkpoint,) = rescues(cluster)
+        assert step_in(checkpoint) in (5, 6)
+        assert all(printed_flag(node)[1] == str(checkpoint.parent) for node in nodes)
+    has_failed = ["no rescue checkpoint could be written" in node.stderr for node in nodes]
+    assert has_failed == [last != "good"] * 3
+
+
+@pytest.mark.long
+def test_a_job_that_resumes_from_a_rescue_keeps_its_run_id(cluster):
+    before = "print('id', job.run_id)"
+    failed = cluster.run(*EVERY_STEP, *learner(before=before, late=FAILS_IN_STEP_6), code=1)
+
+    resumed = cluster.run(*printed_flag(failed), *learner(before=before, settings="total = 8"))
+
+    (run_id,) = set(re.findall(r"id (.*)", failed.stdout.replace("did step", "")))
+    assert f"id {run_id}\n" in resumed.stdout
+
+
 def test_a_job_says_while_it_trains_that_its_state_could_not_be_rescued(cluster):
     (cluster.folder / "file").touch()
     node = cluster.launch("--rescue-dir=file/rescues", *learner())
@@ -283,10 +341,10 @@ def test_space_and_time_are_checked_without_leaving_anything(tmp_path):
 
 
 def test_a_rescue_follows_no_link_and_is_not_removed_under_a_job_that_has_resumed_in_it(tmp_path):
-    rescue_folders.create(str(tmp_path / "run"))
+    rescue_folders.create(str(tmp_path / "run"), "id")
     (tmp_path / "link").symlink_to(tmp_path / "run")
     with pytest.raises(OSError, match="is a link"):
-        rescue_folders.create(str(tmp_path / "link"))
+        rescue_folders.create(str(tmp_path / "link"), "id")
 
     (tmp_path / "run/owner").touch()
     rescue_folders.remove(str(tmp_path / "run"))

@@ -14,6 +14,7 @@ from elastic.launcher.background import in_thread
 from elastic.launcher.config import Config
 from elastic.launcher.errors import UsageError
 from elastic.launcher.narrator import Narrator
+from elastic.launcher.snapshots.claim_process import ClaimProcess
 from elastic.launcher.snapshots.doors import Doors
 from elastic.launcher.snapshots.rescuer import Rescuer
 from elastic.launcher.snapshots.saver import Saver
@@ -36,6 +37,13 @@ _SILENT_WAIT = 3.0
 _NO_TIME = "there was no time left to write it"
 # All ranks finish a hand-over together, so the others are not far behind a node that has stopped.
 _PARKING_SPREAD = 2.0
+# Workers mostly exit within this, and the last checkpoint waits no longer for them.
+_PROMPT_EXIT = 1.0
+# A scribe takes about this long to start.
+_LEAST_STALL = 1.0
+_STALL_CHECK_INTERVAL = 0.25
+# So many nodes at most hold the claim on the folder between generations.
+_MOST_CLAIMANTS = 8
 
 _T = TypeVar("_T")
 
@@ -48,7 +56,7 @@ class Depot:
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self.shelf, self.doors = Shelf(), Doors(config.meeting.security, self._serve)
         self.saver = Saver(config, self.shelf, self.doors.name, self.stored)
-        self.rescuer = Rescuer(config, self.saver, self._time_left)
+        self.rescuer = Rescuer(config, self.saver, time_left=self._time_left, run_id=self.run_id)
         self.shift, self.setbacks = Shift(0, 0, "", ""), Setbacks()
         self.contact = Contact("", "", 0)
         # By generation, for those whose snapshots may still be here.
@@ -64,6 +72,9 @@ class Depot:
         self._queueing = threading.RLock()
         self._deadline: float | None = None
         self._said: set[str] = set()
+        self._claim: ClaimProcess | None = None
+        # The last generation that has been halted here.
+        self._halted = 0
         self._mention = self._advise(self.rescuer.mention_earlier, once_for="earlier rescue")
 
     # For the agent
@@ -72,6 +83,8 @@ class Depot:
         past = bool(record.tally and record.tally.step), record.has_snapshot, reached
         # Under etcd or a daemon, a job that is launched anew keeps `run`, but may have been edited.
         run = f"{record.run}-{generation.relaunched_at}" if generation.relaunched_at else record.run
+        if run != self.shift.run:
+            self._release_claim()
         self.shift = Shift(generation.number, seat.first_rank, seat.address, run, *past)
         self.rescuer.follow(run)
         self.setbacks.watch(time.monotonic())
@@ -95,11 +108,35 @@ class Depot:
     def leave(self) -> None:
         """The grace period begins."""
         self.is_leaving, self._deadline = True, time.monotonic() + self.config.shutdown_timeout
+        self._release_claim()
         self._changed.set()
 
     def hurry(self) -> None:
         self._deadline = 0.0
         self._changed.set()
+
+    def hold_claim(self) -> None:
+        """Answers for the job in --checkpoint-dir, until a later generation trains on this node."""
+        self._halted = self.shift.generation
+        directory = self.saver.policy.directory
+        if not (directory and self.peers) or self.is_leaving or self._claim:
+            return
+        peers = self.peers[max(self.peers)]
+        claimants = peers[:: math.ceil(len(peers) / _MOST_CLAIMANTS)]
+        if any(contact.id == self.contact.id for contact in claimants):
+            self._claim = ClaimProcess(
+                directory, run=self.shift.run, environment=self.config.environment, say=self.say
+            )
+
+    def _release_claim(self) -> None:
+        if self._claim:
+            self._claim.stop()
+        self._claim = None
+
+    def _release_claim_after(self, trained: int) -> None:
+        # Word of a generation's training may come after it has been halted.
+        if trained > self._halted:
+            self._release_claim()
 
     async def hand_over(self) -> bool:
         """Has the workers finish their step and snapshot it. Returns whether they have."""
@@ -127,6 +164,15 @@ class Depot:
             self._narrator.say("the step did not finish in time, so the last snapshot serves")
         return len(shift.parked) == workers
 
+    async def save_early(self) -> None:
+        """Keeps workers that are slow to exit from using up the time of a node that leaves.
+
+        The caller cancels it once they are gone. A write that has begun goes on.
+        """
+        await self._until(lambda: self.is_leaving, lambda: math.inf)
+        await asyncio.sleep(min(_PROMPT_EXIT, self._time_left() / 8))
+        await self.save_last()
+
     async def save_last(self, outcome: Outcome | None = None) -> str:
         """Sees to it that the newest snapshot is in --checkpoint-dir, or else rescued.
 
@@ -141,34 +187,66 @@ class Depot:
         if name == NONE:
             return ""
         peers = self.peers.get(name.generation, [])
+        is_over = outcome is not None or self.shift.all_leave
+        if not directory:
+            if outcome is not Outcome.FINISHED:
+                await self._rescue(name, peers, is_over=is_over)
+            return ""
+        if self.saver.has_saved(name):
+            return ""
 
-        trouble = ""
-        if directory:
-            last = self.in_background(lambda: self.saver.save_last(name, peers, self.contact.id))
-            if not await self._before_exit(last.done):
-                return _NO_TIME
-            trouble = last.result()
-        is_unsaved = bool(trouble) if directory else outcome is not Outcome.FINISHED
-        if is_unsaved and rescuer.folders:
-            await self._rescue(name, peers, is_over=outcome is not None or self.shift.all_leave)
-        return trouble
+        last = self.in_background(lambda: self.saver.save_last(name, peers, self.contact.id))
 
-    async def _rescue(self, name: Name, peers: list[Contact], is_over: bool) -> None:
+        def is_saved() -> bool:
+            return last.done() and not last.result()
+
+        await self._await_unless_stalled(last)
+        if not is_saved() and self._time_left():
+            # A write that has stalled goes on beside it, and may yet come first.
+            await self._rescue(name, peers, is_over=is_over, is_needless=is_saved)
+        return last.result() if await self._before_exit(last.done) else _NO_TIME
+
+    async def _await_unless_stalled(self, save: Future[str]) -> None:
+        """Under a deadline, gives a write that makes no progress a third of the time left."""
+        began = time.monotonic()
+        while not save.done() and (left := self._time_left()):
+            idle = self.saver.idle_seconds
+            if idle is None:
+                # Another node writes. If that one is staying, it has no deadline to go by.
+                idle = 0 if self.shift.all_leave else (time.monotonic() - began) / 2
+            if idle > max(left / 2, _LEAST_STALL):
+                return
+            await self._briefly(save, min(_STALL_CHECK_INTERVAL, left))
+
+    async def _rescue(
+        self,
+        name: Name,
+        peers: list[Contact],
+        *,
+        is_over: bool,
+        is_needless: Callable[[], bool] = lambda: False,
+    ) -> None:
         own = self.contact.id
+        if not self.rescuer.folders:
+            return
         rescue = self.in_background(
             lambda: self.rescuer.request(name, peers=peers, own=own, is_over=is_over)
         )
         text = "waiting for a rescue checkpoint; a second Ctrl-C gives it up"
         notice = self._loop.call_later(_SILENT_WAIT, self.say, text, "rescuing")
-        if await self._before_exit(rescue.done):
+        try:
+            await self._before_exit(lambda: rescue.done() or is_needless())
+        finally:
+            notice.cancel()
+        if rescue.done():
             rescue.result()
-        else:
+        elif not (is_needless() or self.rescuer.is_settled(name, asker=own, is_over=is_over)):
             self.rescuer.trouble = _NO_TIME
-        notice.cancel()
 
     async def close(self, outcome: Outcome | None) -> str:
         """Tells the user where the state is, and returns what `save_last` does."""
         self.shift.released.set()
+        self._release_claim()
         self.saver.is_exiting = True
         trouble = await self.save_last(outcome)
         # Another node may have asked for one, or for a share of one.
@@ -224,6 +302,12 @@ class Depot:
     def await_saves(self, timeout: float) -> None:
         wait(self._saves, timeout)
 
+    def run_id(self) -> str:
+        """Returns `job.run_id`, as far as this node knows what the folder has."""
+        meeting = self.config.meeting
+        proposed = meeting.job if meeting.is_named else f"{meeting.job}-{self.shift.run[-8:]}"
+        return self.known_run_id or proposed
+
     def inventory(self) -> Inventory:
         shelf = self.shelf
         return Inventory(
@@ -240,6 +324,7 @@ class Depot:
     def commit(self, name: Name, step: int, taken: float | None, leads: bool) -> None:
         self.shelf.commit(name, step)
         self._call(self._on_commit, step, taken)
+        self._call(self._release_claim_after, name.generation)
         earlier = [it for it in list(self.peers) if it < name.generation]
         if leads and (earlier or self.holders):
             # Those that are spares now have been keeping their parts for us.
@@ -255,6 +340,7 @@ class Depot:
     def note_training(self) -> None:
         """With nothing to show for it, so that a restart is known to have lost it."""
         self._call(self._on_commit, 0, None)
+        self._call(self._release_claim_after, self.shift.generation)
         self.rescuer.may_exist = True
 
     def begin_saving(self, name: Name, step: int) -> None:
@@ -349,7 +435,7 @@ class Depot:
             is_done, lambda: math.inf if self._deadline is None else self._deadline
         )
 
-    async def _briefly(self, errand: Future[None], timeout: float) -> None:
+    async def _briefly(self, errand: Future[_T], timeout: float) -> None:
         limit = time.monotonic() + timeout
         await self._until(errand.done, lambda: limit)
 

@@ -1,7 +1,9 @@
 """The launcher's side of rescue checkpoints: having one written, and telling the user of them."""
 
 import hashlib
+import itertools
 import logging
+import math
 import os
 import re
 import shlex
@@ -9,7 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from elastic.launcher.child_output import run_probe
@@ -17,10 +19,15 @@ from elastic.launcher.config import Config
 from elastic.launcher.snapshots.saver import Saver
 from elastic.phrases import count, printable, seconds, size
 from elastic.runtime.recovery import rescue_folders
-from elastic.runtime.recovery.line import Message, RefusedError
+from elastic.runtime.recovery.line import SHORT_GREETING, Message, RefusedError
 from elastic.runtime.recovery.parts import NONE, Contact, Name
 
 log = logging.getLogger("elastic")
+
+# What fails on so many nodes would fail on the rest too.
+_MOST_LEADERS = 4
+# In seconds. A scribe shows no progress while it starts, and waits twice for nodes that are gone.
+_LEAST_PATIENCE = 2 * SHORT_GREETING + 1
 
 
 class Rescue(NamedTuple):
@@ -37,10 +44,18 @@ class Rescue(NamedTuple):
 class Rescuer:
     """Any thread may call it. Methods that reach storage or other nodes say that they block."""
 
-    def __init__(self, config: Config, saver: Saver, time_left: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        saver: Saver,
+        *,
+        time_left: Callable[[], float],
+        run_id: Callable[[], str],
+    ) -> None:
         self._config = config
         self._saver = saver
         self._time_left = time_left
+        self._run_id = run_id
         script = os.path.basename(config.command.target.rstrip("/"))
         self._script = re.sub(r"[^\w.-]", "_", script, flags=re.ASCII)[:64]
         # Those that this run's rescue may go to, the best first. None of them need exist.
@@ -54,7 +69,7 @@ class Rescuer:
         self.has_failed_here = False
         # How long one is expected to take.
         self.seconds = 0.0
-        # The newest snapshot that has been tried, with success or not.
+        # The newest snapshot that has been written, or that no node is left to try.
         self._tried = NONE
         # A snapshot, and the agents that it is known to survive without.
         self._spared: tuple[Name, list[str]] = NONE, []
@@ -117,34 +132,76 @@ class Rescuer:
 
     # Writing one
 
+    def has_tried(self, name: Name) -> bool:
+        return name <= self._tried
+
+    def is_settled(self, name: Name, *, asker: str, is_over: bool) -> bool:
+        """Whether `request` would have nothing to do."""
+        is_spared = not is_over and name == self._spared[0] and asker in self._spared[1]
+        return is_spared or self.has_tried(name)
+
     def request(self, name: Name, *, peers: list[Contact], own: str, is_over: bool) -> None:
         """Asks the first of that snapshot's agents that is still there to `lead`. Blocks."""
         answer = self._saver.ask_earlier(
             peers,
             own=own,
             request={"request": "rescue", "name": name, "asker": own, "is_over": is_over},
-            is_settled=lambda: name <= self._tried,
+            is_settled=lambda: self.has_tried(name),
         )
         if answer is None:
-            others = [contact for contact in peers if contact.id != own]
-            self.lead(name, peers=others, asker=own, is_over=is_over)
+            self.lead(name, peers=peers, own=own, asker=own, is_over=is_over)
         else:
             self.hear(**answer)
+            if not self.has_tried(name):
+                self._spared = name, [own]
 
-    def lead(self, name: Name, *, peers: list[Contact], asker: str, is_over: bool) -> Message:
+    def lead(
+        self,
+        name: Name,
+        *,
+        peers: list[Contact],
+        own: str,
+        asker: str,
+        is_over: bool,
+        troubles: Sequence[str] = (),
+    ) -> Message:
         """Writes a rescue, unless the job may go on and has its state without `asker`. Blocks.
 
+        If that fails, the next of `peers` leads. `troubles` are those of the leaders before.
         Returns the arguments of `hear`.
         """
         if not self.folders:
             raise RefusedError("this node has --rescue-dir off")
         with self._lock:
-            is_spared = not is_over and name == self._spared[0] and asker in self._spared[1]
-            if name > self._tried and not is_spared:
-                self._write(name, is_over)
-                if name == self._tried:
-                    # Those that ask later may find this node gone.
-                    self._saver.tell_all(peers, "rescued", self._outcome())
+            if self.is_settled(name, asker=asker, is_over=is_over):
+                return self._outcome()
+            result = self._write(name, is_over)
+            if "spared" in result:
+                self._spared = name, result["spared"]
+                return self._outcome()
+
+            if "path" in result:
+                self.note_written(result["step"], result["path"])
+            troubles = [*troubles, result["error"]] if "error" in result else []
+            self.trouble = "; ".join(dict.fromkeys(troubles))
+            if 0 < len(troubles) < _MOST_LEADERS:
+                # Only a later node, so that no two wait for each other's lock.
+                later = list(itertools.dropwhile(lambda contact: contact.id != own, peers))[1:]
+                request = {"request": "rescue", "name": name, "asker": asker, "is_over": is_over}
+                answer = self._saver.ask_earlier(
+                    later,
+                    own=own,
+                    request=request | {"troubles": troubles},
+                    is_settled=lambda: self.has_tried(name),
+                )
+                if answer is not None:
+                    self.hear(**answer)
+                    return self._outcome()
+
+            self._tried = max(self._tried, name)
+            # Those that ask later may find this node gone.
+            others = [contact for contact in peers if contact.id != own]
+            self._saver.tell_all(others, "rescued", self._outcome())
             return self._outcome()
 
     def hear(self, tried: list[int], latest: list[object] | None, trouble: str) -> None:
@@ -158,20 +215,29 @@ class Rescuer:
         self.latest = Rescue(step, path, socket.gethostname())
         self.trouble = ""
 
-    def _write(self, name: Name, is_over: bool) -> None:
-        time_left = self._time_left()
-        rescue = {"folders": self.folders, "is_over": is_over, "time_left": time_left}
-        self.is_writing = True
-        result = self._saver.run_scribe({"name": name, "rescue": rescue}, self.folders[0])
-        self.is_writing = False
-        if "spared" in result:
-            self._spared = name, result["spared"]
-            return
-        self._tried = name
-        if "path" in result:
-            self.note_written(result["step"], result["path"])
-        self.trouble = result.get("error", "")
-        self.has_failed_here = bool(self.trouble)
+    def _write(self, name: Name, is_over: bool) -> Message:
+        """Returns the scribe's result. That passes over a folder that fails, unless it hangs."""
+        result: Message = {}
+        for first in range(len(self.folders)):
+            folders = self.folders[first:]
+            terms = {
+                "folders": folders,
+                "is_over": is_over,
+                "time_left": self._time_left(),
+                "run_id": self._run_id(),
+            }
+            patience = self._patience if folders[1:] else lambda: math.inf
+            self.is_writing = True
+            result = self._saver.run_scribe({"name": name, "rescue": terms}, folders[0], patience)
+            self.is_writing = False
+            self.has_failed_here |= "error" in result
+            if "has_stalled" not in result:
+                break
+        return result
+
+    def _patience(self) -> float:
+        """A third of the time that was left when the scribe last made progress."""
+        return max(self._time_left() / 2, _LEAST_PATIENCE)
 
     def _outcome(self) -> Message:
         return {"tried": self._tried, "latest": self.latest, "trouble": self.trouble}

@@ -35,6 +35,14 @@ class Saver:
         self._is_closed = False
         self._scribes: set[ScribeProcess] = set()
 
+    @property
+    def idle_seconds(self) -> float | None:
+        """The longest that a scribe of this node has been without progress. None if none runs."""
+        return max((scribe.idle_seconds for scribe in self._scribes.copy()), default=None)
+
+    def has_saved(self, name: Name) -> bool:
+        return name <= self._saved
+
     def lead(self, name: Name, peers: list[Contact]) -> str:
         """Of the newest whole snapshot up to that one. Returns what has gone wrong."""
         with self._leading:
@@ -110,8 +118,16 @@ class Saver:
         for thread in threads:
             thread.join()
 
-    def run_scribe(self, task: Message, rescue_folder: str | None = None) -> Message:
-        """Raises `RefusedError` if this node cannot serve, so that the asker tries another."""
+    def run_scribe(
+        self,
+        task: Message,
+        rescue_folder: str | None = None,
+        patience: Callable[[], float] = lambda: math.inf,
+    ) -> Message:
+        """Raises `RefusedError` if this node cannot serve, so that the asker tries another.
+
+        `patience` may shorten the time for which the scribe may make no progress.
+        """
         policy = self.policy
         if not (rescue_folder or policy.directory):
             raise RefusedError("this node has no --checkpoint-dir")
@@ -122,7 +138,9 @@ class Saver:
 
         scribe = ScribeProcess(order, self._config.environment)
         self._scribes.add(scribe)
-        result = {} if self._is_closed else scribe.run(lambda: self._patience_with(order))
+        result = {}
+        if not self._is_closed:
+            result = scribe.run(lambda: min(self._patience_with(order), patience()))
         self._scribes.discard(scribe)
         if self._is_closed:
             raise RefusedError("this node is exiting")

@@ -35,18 +35,19 @@ class ScribeProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._is_killed = False
         # Counted in ticks and not by the clock, so that a suspended job's pause is left out.
-        self._idle_seconds = 0.0
+        self.idle_seconds = 0.0
 
     def run(self, patience: Callable[[], float]) -> Message:
         """Returns the result, or an error after `patience()` seconds without progress."""
         # On a thread that nobody waits for: a process stuck in a filesystem may outlast SIGKILL.
         result = in_thread(self._communicate)
         while not wait([result], _TICK).done:
-            self._idle_seconds += _TICK
-            if self._idle_seconds > (limit := patience()):
+            self.idle_seconds += _TICK
+            if self.idle_seconds > (limit := patience()):
                 self.kill()
                 directory = self._order["directory"]
-                return {"error": f"writing to {directory} made no progress for {seconds(limit)}"}
+                error = f"writing to {directory} made no progress for {seconds(limit)}"
+                return {"error": error, "has_stalled": True}
         return result.result()
 
     def kill(self) -> None:
@@ -79,7 +80,7 @@ class ScribeProcess:
             process.stdin.write(json.dumps(self._order).encode() + b"\n")
             process.stdin.flush()
             for line in process.stdout:
-                self._idle_seconds = 0.0
+                self.idle_seconds = 0.0
                 if line.startswith(b"{"):
                     result = line
         ending = Ending(process.wait(), errors.text())

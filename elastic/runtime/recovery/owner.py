@@ -10,7 +10,9 @@ log = logging.getLogger("elastic")
 
 _NAME = "owner"
 _LONGEST = 64 << 10
-_RUNS_REMEMBERED = 64
+_RUNS_REMEMBERED = 256
+# Of those that came after the owner and were refused, which must not crowd the owner out.
+_REFUSED_RUNS_REMEMBERED = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Owner:
     pid: int
     # The runs that have owned the folder, oldest first, each with the era that it found there.
     found_eras: dict[str, int]
+    # Of the launcher that answers for the job if that process ends, or 0.
+    launcher_pid: int = 0
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
@@ -46,6 +50,7 @@ def read_owner(folder: Place) -> Owner | None:
             pid_space=str(fields["pid_space"]),
             pid=int(fields["pid"]),
             found_eras={run: int(era) for run, era in fields["found_eras"].items()},
+            launcher_pid=int(fields.get("launcher_pid", 0)),
         )
     except FileNotFoundError:
         return None
@@ -55,6 +60,9 @@ def read_owner(folder: Place) -> Owner | None:
 
 
 def write_owner(folder: Place, owner: Owner) -> None:
-    recent = dict(list(owner.found_eras.items())[-_RUNS_REMEMBERED:])
+    runs = list(owner.found_eras)
+    first_refused = runs.index(owner.run) + 1
+    runs = runs[:first_refused] + runs[first_refused:][-_REFUSED_RUNS_REMEMBERED:]
+    recent = {run: owner.found_eras[run] for run in runs[-_RUNS_REMEMBERED:]}
     text = json.dumps(asdict(owner) | {"found_eras": recent})
     (folder / _NAME).replace_with(f"{text}\n".encode())

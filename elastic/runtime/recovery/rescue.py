@@ -41,6 +41,7 @@ def write(
     memory: Memory,
     folders: list[str],
     time_left: float,
+    run_id: str,
     write_to: Callable[[Folder], object],
 ) -> Message:
     """Writes the snapshot to the first folder that it fits, and returns what `describe` does."""
@@ -53,7 +54,7 @@ def write(
             if folder.lacks(snapshot.progress):
                 rescue_folders.check_room(path, state_bytes)
                 _check_time(path, state_bytes=state_bytes, nodes=nodes, time_left=time_left)
-                rescue_folders.create(path)
+                rescue_folders.create(path, run_id)
                 write_to(folder)
             return describe(path)
         except (CheckpointError, OSError) as error:
@@ -85,9 +86,10 @@ def open_for_workers(team: "Team", state_bytes: int) -> Folder | None:
     agreement = team.agreement("save a checkpoint")
 
     def make(path: str) -> bool:
+        assert team.line
         try:
             rescue_folders.check_room(path, state_bytes)
-            rescue_folders.create(path)
+            rescue_folders.create(path, team.line.ask("introduce")["run_id"])
         except OSError as error:
             log.debug("no rescue in %s: %s", path, error)
             return False

@@ -26,6 +26,8 @@ DEFAULT_NAME = "elastic-rescue"
 _MARK = "RESCUE"
 _MARK_TEXT = "A job that did not finish has left its state here. Resume with --checkpoint-dir.\n"
 _IGNORE = ".gitignore"
+# As in any `--checkpoint-dir`, it has `job.run_id`.
+RUN_ID = "run-id"
 # For the index, plain values and the filesystem's own needs.
 _SPARE_SHARE = 0.02
 _SPARE_BYTES = 1 << 20
@@ -57,7 +59,7 @@ def seconds_to_write(folder: str, state_bytes: int, nodes: int) -> float:
     return state_bytes / nodes / _bytes_per_second(_nearest_existing(folder))
 
 
-def create(folder: str) -> None:
+def create(folder: str, run_id: str) -> None:
     """Makes the folder, unless this user has made it already."""
     path = Path(folder)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -66,6 +68,8 @@ def create(folder: str) -> None:
         raise UnfitFolderError(f"{folder} is a link, or another user's")
     (path / _IGNORE).write_text("*\n")
     (path / _MARK).write_text(_MARK_TEXT)
+    if not (path / RUN_ID).exists():
+        (path / RUN_ID).write_bytes(f"{run_id}\n".encode(errors="replace"))
 
 
 def is_marked(folder: str) -> bool:
@@ -126,7 +130,7 @@ def remove(folder: str) -> None:
     if not is_marked(folder):
         return
     files = {path.name for path in Path(folder).iterdir() if not path.is_dir()}
-    if files != {_MARK, _IGNORE}:
+    if files - {RUN_ID} != {_MARK, _IGNORE}:
         return
     shutil.rmtree(folder, ignore_errors=True)
     root = Path(folder).parent

@@ -12,10 +12,11 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.storage import Place, explained
 from elastic.runtime.recovery.folder import Due, Folder, Stamp
 from elastic.runtime.recovery.parts import Wish
+from elastic.runtime.recovery.rescue_folders import RUN_ID
 
 log = logging.getLogger("elastic")
 
-_RUN_ID, _REACHED, _SAVE = "run-id", "reached", "SAVE"
+_REACHED, _SAVE = "reached", "SAVE"
 _LONGEST = 4096
 _LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.25, 10.0
 
@@ -25,7 +26,7 @@ Mark = tuple[int, int]
 
 def read_run_id(folder: Place) -> str | None:
     """Returns None if the folder is there and has no id."""
-    file = folder / _RUN_ID
+    file = folder / RUN_ID
     with explained("read the run's id from", file):
         try:
             return file.read(_LONGEST).decode("utf-8-sig", "replace").strip() or None
@@ -37,7 +38,7 @@ def read_run_id(folder: Place) -> str | None:
 
 def keep_run_id(folder: Place, proposed: str) -> str:
     """Returns that of the first process to have asked."""
-    file = folder / _RUN_ID
+    file = folder / RUN_ID
     with explained("keep the run's id in", file):
         if not file.exists():
             folder.make_folder()
