@@ -11,7 +11,8 @@ class Course:
     # Counted from 0 in each epoch.
     indices: range
     save: Callable[[bool], None]
-    stop: Callable[[], None] = lambda: None
+    # Takes whether it is for good, and not only for this launch.
+    stop: Callable[[bool], None] = lambda _: None
     # Takes a step's global index.
     is_replay: Callable[[int], bool] = lambda _: False
     skips: Skips = ()

@@ -32,6 +32,8 @@ class _Loop:
         self._loops = loops
         self._tracker = ProgressTracker()
         self._is_stopped = False
+        # What leaving the loop would mean now.
+        self._finish = Finish.FOR_LAUNCH
         # The step that the script is in.
         self._step: Step | None = None
         self._meter = UpdateMeter(mesh, None)
@@ -92,8 +94,10 @@ class _Loop:
             self._was_left = False
             self._tracker.reenter()
 
-    def _stop(self) -> None:
+    def _stop(self, is_for_good: bool) -> None:
         self._is_stopped = True
+        if is_for_good:
+            self._finish = Finish.FOR_GOOD
 
     def _count_left_step(self) -> None:
         """A `break` may stand before a step's work or after it."""
@@ -103,17 +107,16 @@ class _Loop:
     def _end(self, position: int) -> None:
         if self._is_stopped:
             self._meet("step.stop()", position)
-        self._tracker.end_loop(Finish.FOR_GOOD if self._is_stopped else Finish.FOR_LAUNCH)
+        self._tracker.end_loop(self._finish)
 
     def _end_by_break(self, position: int) -> None:
         """Runs while Python closes an iterator, where an exception would reach nobody."""
         if not self._tracker.is_keeping:
             return
-        finish = Finish.FOR_GOOD if self._is_stopped else Finish.FOR_LAUNCH
         try:
             check_interruptions(self._mesh)
             self._meet("break", position)
-            self._tracker.end_loop(finish, is_break=True)
+            self._tracker.end_loop(self._finish, is_break=True)
         except Exception as error:
             self._tracker.abandon(str(error))
 

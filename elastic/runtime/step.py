@@ -59,7 +59,7 @@ class Step:
 
     def stop(self) -> None:
         """Ends the training after this step, for good. Every rank calls it."""
-        self._course.stop()
+        self._course.stop(True)
 
     def forward_backward(
         self,

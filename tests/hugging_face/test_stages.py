@@ -10,6 +10,7 @@ pytestmark = pytest.mark.long
 STAGES = Path(__file__).with_name("stages.py")
 ONE_STAGE = """
     import json, sys
+    from transformers import EarlyStoppingCallback
     from tuning import TrainerCallback, lora, trainer_of, write_outcome
 
     name, settings = sys.argv[1], json.loads(sys.argv[2])
@@ -19,8 +20,11 @@ ONE_STAGE = """
         def on_step_end(self, args, state, control, **_):
             control.should_training_stop |= state.global_step == last
 
+    callbacks = [Stopping()]
+    if patience := settings.pop("patience", None):
+        callbacks.append(EarlyStoppingCallback(patience, early_stopping_threshold=100.0))
     settings = {"lr_scheduler_type": "constant", "logging_steps": 1, **settings}
-    trainer = trainer_of(lora(), name, name != "oracle", given={"callbacks": [Stopping()]}, **settings)
+    trainer = trainer_of(lora(), name, name != "oracle", given={"callbacks": callbacks}, **settings)
     trainer.train()
     write_outcome(trainer, name)
 """  # noqa: E501
@@ -44,14 +48,25 @@ def test_the_code_between_stages_writes_its_undisturbed_files_after_later_kills(
         assert_same(outcome(cluster, f"killed-{stage}"), outcome(cluster, f"oracle-{stage}"))
 
 
-def test_a_later_launch_does_not_train_on_after_an_early_stop(cluster):
-    launch(cluster, '{"stop_at": 3}')
+def test_a_later_launch_does_not_train_on_after_early_stopping(cluster):
+    watching = '"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"'
+    launch(cluster, f'{{"max_steps": 6, "patience": 2, {watching}}}')
     stopped = outcome(cluster, "job")
 
-    launch(cluster, "{}")
+    launch(cluster, f'{{"max_steps": 6, "patience": 100, {watching}}}')
 
-    assert stopped["logs"][-1]["step"] == 3
+    assert stopped["logs"][-1]["step"] < 6
     assert_same(outcome(cluster, "job"), stopped)
+
+
+def test_a_later_launch_trains_on_after_a_callback_has_stopped_at_a_time_limit(cluster):
+    run_plain(cluster, cluster.write("train.py", ONE_STAGE), "oracle", '{"max_steps": 6}')
+    launch(cluster, '{"max_steps": 6, "stop_at": 3}')
+    assert outcome(cluster, "job")["logs"][-1]["step"] == 3
+
+    launch(cluster, '{"max_steps": 6}')
+
+    assert_same_weights(outcome(cluster, "job"), outcome(cluster, "oracle"))
 
 
 def test_a_longer_run_goes_on_from_the_last_weights_and_not_from_the_best(cluster):

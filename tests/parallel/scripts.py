@@ -550,7 +550,7 @@ def changed_after_post_init(mesh, how):
     job = job_on(mesh)
     with torch.device("meta"):
         model = Recipe().model()
-        INITIALISATIONS[how](model.lm_head)
+        INITIALISATIONS[how](model.model.layers[0].mlp.up_proj)
     return refusal(elastic.parallelize, model, job.mesh)
 
 

@@ -234,7 +234,7 @@ def test_a_change_to_a_transformers_model_on_the_meta_device_is_refused(ranks_wi
     for found in ranks_with_scripts("dp=2").ask(
         f"scripts.changed_after_post_init('dp=2', {how!r})"
     ):
-        assert found is None if how == "cast" else "lm_head.weight is on the meta device" in found
+        assert found is None if how == "cast" else "up_proj.weight is on the meta device" in found
 
 
 @pytest.mark.parametrize("how", scripts.INITIALISATIONS)

@@ -26,7 +26,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from transformers import TrainerControl, TrainerState
+from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 
 from elastic.frameworks.hugging_face import _compat, one_process
 from elastic.frameworks.hugging_face.batches import ElasticBatches
@@ -43,7 +43,6 @@ from elastic.frameworks.torch.training import seeds
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import Job
-from elastic.runtime.step import Step
 from elastic.runtime.trainer import Loaded
 
 
@@ -66,7 +65,6 @@ class TrainSession:
         # Whether the loop has its loader. Anyone who asks for one after that gets Trainer's own.
         self.is_planned = False
         self._steps: Any = None
-        self._step: Step | None = None
         self._has_steps = False
         self._has_stepped = False
         # What is left of the current step, and what is running. None is an idle slot.
@@ -153,8 +151,7 @@ class TrainSession:
         self._has_stepped = False
         kept = state_of(trainer, self.snapshot)
         self._steps = self._job.steps(state.max_steps, kept, dataset=self._batches)
-        self._step = next(self._steps, None)
-        self._has_steps = self._step is not None
+        self._has_steps = next(self._steps, None) is not None
         self.snapshot.start_clock()
         was_restored = self.snapshot.was_restored
         if self._unreadable and self._has_steps and not was_restored:
@@ -234,7 +231,7 @@ class TrainSession:
             return []
         if self._has_stepped:
             self.snapshot.note()
-            self._step = next(self._steps)
+            next(self._steps)
         self._has_stepped = True
         loaded, _ = self._batches.current
         return loaded
@@ -358,10 +355,11 @@ class TrainSession:
             holders = self._dirs.holders(best)
             if trainer.args.load_best_model_at_end and not self.snapshot.last_weights.is_set_aside:
                 self._load_best(best, holders)
-        if self._has_stepped and self._step:
+        if self._has_stepped and (course := self._batches.course):
             self.snapshot.note()
             if state.global_step < state.max_steps:
-                self._step.stop()
+                # Any other callback may be stopping for now, as at a time limit.
+                course.stop(any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks)))
             next(self._steps, None)
         self._steps.close()
         if best and self._job.rank not in holders:
@@ -384,6 +382,12 @@ class TrainSession:
         if job.rank == holders[0]:
             _compat.load_best_model(trainer)
         self._dirs.share_weights(trainer.model, holders[0])
+
+
+def _has_run_out_of_patience(callback: Any) -> bool:
+    if not isinstance(callback, EarlyStoppingCallback):
+        return False
+    return bool(callback.early_stopping_patience_counter >= callback.early_stopping_patience)
 
 
 def has_ddp(model: torch.nn.Module) -> bool:
