@@ -9,10 +9,11 @@ import argparse
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 import elastic
@@ -49,6 +50,10 @@ def build_model() -> nn.Module:
     )
 
 
+def moving_average(average: Tensor, weight: Tensor, count: Tensor | int) -> Tensor:
+    return average.lerp(weight, 0.1)
+
+
 def loss_of(logits: Tensor, batch: list[Tensor]) -> Tensor:
     return nn.functional.cross_entropy(logits, batch[1])
 
@@ -63,12 +68,12 @@ def train(args: argparse.Namespace) -> None:
     loader = DataLoader(draw_stripes(args.samples, seed=0), batch_size=16, shuffle=True)
     held_out = draw_stripes(512, seed=1)
 
-    average = AveragedModel(build_model(), job.device, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    average = AveragedModel(build_model(), job.device, avg_fn=moving_average)
     model = elastic.parallelize(build_model(), job.mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.3, patience=1)
     # Whatever one epoch leaves for the next belongs here, numbers too.
-    state = {
+    state: dict[str, Any] = {
         "model": model,
         "average": average,
         "optimizer": optimizer,

@@ -27,7 +27,7 @@ ONE_STAGE = """
     trainer = trainer_of(lora(), name, name != "oracle", given={"callbacks": callbacks}, **settings)
     trainer.train()
     write_outcome(trainer, name)
-"""  # noqa: E501
+"""
 
 
 def launch(cluster, settings, name="job", flags=(), code=0):

@@ -18,7 +18,7 @@ def by_break(items):
 def by_return(items):
     for item in items:
         if item == 1:
-            return item
+            return
 
 
 def by_break_in_blocks(items):
@@ -58,7 +58,7 @@ def by_exception_with_the_iterator_held(items):
 
 
 def by_exception_in_a_generator(items):
-    list(1 / (item - 1) for item in items)
+    sum(1 / (item - 1) for item in items)
 
 
 def through_a_generator(items):

@@ -189,8 +189,8 @@ class ExtraState:
                 frozen_anew.add(id(parameter.tensor))
         self._note_frozen(contents)
         to_train, to_eval = set(extra["to_train"]), set(extra["to_eval"])
-        for path, module, first in self._modules_with_first_modes(contents):
-            module.training = path in to_train or (first and path not in to_eval)
+        for path, module, began_training in self._modules_with_first_modes(contents):
+            module.training = path in to_train or (began_training and path not in to_eval)
         GradientState(contents).restore(extra, rank, frozen_anew)
 
 

@@ -323,7 +323,8 @@ class Trials:
             replaced.append((table, key, original))
             table[key] = copies[id(original)]
         # A recurrent layer also keeps its weights in a list, for its fused kernel.
-        for attributes in map(vars, self._cut.modules_of(unit).values()):
+        for module in self._cut.modules_of(unit).values():
+            attributes = vars(module)
             for key, listed in list(attributes.items()):
                 if type(listed) is list and listed and id(listed[0]) in copies:
                     replaced.append((attributes, key, listed))
