@@ -142,7 +142,7 @@ REFUSALS = (
     ),
     Refusal(
         "a hand-written norm over one pipeline stage's gradients",
-        lambda draw: draw.size("pp") > 1 and draw.has("own_norm", "own_squares", "norm_on_rank_0"),
+        lambda draw: draw.size("pp") > 1 and draw.has("own_norm", "own_squares"),
         r"only some of the parameters",
     ),
     Refusal(

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import gc
+import inspect
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -35,8 +37,9 @@ class StateWatch:
         parts = list(parts_of(state))
         # What happens to a bare tensor cannot be seen.
         self.has_bare_tensors = any(hasattr(type(part), "shape") for part in parts)
-        stateful = [part for part in parts if hasattr(type(part), "state_dict")]
-        self._watched = set(map(id, stateful))
+        stateful = [part for part in parts if _has_attributes(part, "state_dict", "__weakref__")]
+        # Weakly, since the script may free them, and a new object may then get the same id.
+        self._watched = weakref.WeakValueDictionary({id(part): part for part in stateful})
         self._models = [weakref.ref(part) for part in stateful if _is_model(part)]
         for kind in set(map(type, stateful)):
             for name in _EFFECTS + _COPIES + (() if refusal else _ACCESSES):
@@ -64,7 +67,7 @@ class StateWatch:
 
         @functools.wraps(method)
         def watched(instance: object, *arguments: Any, **keywords: Any) -> Any:
-            if id(instance) not in self._watched:
+            if id(instance) not in self._watched or (name in _ACCESSES and _is_our_call()):
                 return method(instance, *arguments, **keywords)
             if name in _COPIES and self._allows_copies:
                 self._refuse_saving()
@@ -91,6 +94,18 @@ class StateWatch:
             raise TrainingError(self._refusal)
         self.was_used = True
         self.stop()
+
+
+def _is_our_call() -> bool:
+    """Returns whether the nearest caller outside the frameworks and this module is Elastic."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    packages = (module.partition(".")[0] for module in modules if module != __name__)
+    return next((package for package in packages if package not in FRAMEWORKS), "") == "elastic"
+
+
+def _has_attributes(value: object, *names: str) -> bool:
+    return all(hasattr(type(value), name) for name in names)
 
 
 def _is_model(value: object) -> bool:

@@ -220,7 +220,8 @@ class Trials:
 
         for name, layer in cut.layers.items():
             layer.__dict__["forward"] = partial(replay, name, itertools.count())
-        received = self._copy(self._received[:1], settings)
+        # With a gradient, as in training, or a reentrant checkpoint around an earlier layer fails.
+        received = self._with_leaves(self._received[:1], "received", {}, settings)
         if sp and received:
             received = [sp.own_part(received[0], 1).contiguous()]
         note = partial(_note_side_output, outcome)
@@ -324,7 +325,7 @@ class Trials:
             table[key] = copies[id(original)]
         # A recurrent layer also keeps its weights in a list, for its fused kernel.
         for module in self._cut.modules_of(unit).values():
-            attributes = vars(module)
+            attributes: dict[str, Any] = module.__dict__
             for key, listed in list(attributes.items()):
                 if type(listed) is list and listed and id(listed[0]) in copies:
                     replaced.append((attributes, key, listed))
