@@ -315,6 +315,31 @@ def test_the_model_of_a_finished_loop_can_be_freed_and_any_number_may_follow(clu
 
 
 @pytest.mark.long
+def test_a_model_whose_end_was_not_kept_is_named_and_cannot_be_used_after_a_restart(cluster):
+    body = """
+        class Model:
+            values = np.zeros(600_000, np.int8)
+            state_dict = lambda self: {"values": self.values}
+            load_state_dict = lambda self, state: None
+            named_parameters = children = lambda self: iter(())
+
+        models = [Model() for fold in range(6)]
+        for model in models:
+            for step in job.steps(2, {"model": model}):
+                pass
+        for fold, model in enumerate(models):
+            model.state_dict()
+            see(fold)
+    """
+    first = cluster.run(*staged(body), **PLAIN, env=SAVED)
+    assert "lacks its model" in first.stderr and len(take_seen(cluster)) == 7
+
+    cluster.run(*staged(body), **PLAIN, env=SAVED, code=1)
+
+    assert take_seen(cluster).keys() == {0, 1, 2}
+
+
+@pytest.mark.long
 def test_a_released_checkpoint_of_a_second_loop_resumes_if_the_code_between_only_copies(cluster):
     body = """
         import copy

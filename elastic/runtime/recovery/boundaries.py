@@ -48,6 +48,8 @@ class Boundaries:
         self.of_loops: list[Boundary] = []
         self._last_end: _LoopEnd | None = None
         self._watch: StateWatch | None = None
+        # Of the models that a skipped loop has left untrained, and that no later state has had.
+        self._untrained: StateWatch | None = None
 
     # As the script passes them for the first time
 
@@ -84,7 +86,9 @@ class Boundaries:
         end, watch = self._last_end, self._watch
         self.reopen_loop()
         if end is None:
+            self._guard_untrained(watch, state)
             return
+        self._guard_untrained(None, state)
         is_lasting = watch is None or end.is_lasting or self._may_last(end, watch, state)
         released = (_released(boundary) for boundary in self.of_loops)
         self.of_loops = [it for it in released if it.checkpoint or it.numbers]
@@ -92,32 +96,46 @@ class Boundaries:
             self.of_loops.append(end.boundary._replace(is_lasting=is_lasting))
 
     def _may_last(self, end: _LoopEnd, watch: StateWatch, state: object) -> bool:
-        mine = (
-            end.is_small,
-            watch.was_used or watch.has_bare_tensors,
-            watch.is_carried_into(state),
-        )
+        was_used = watch.was_used or watch.has_bare_tensors
+        mine = (end.is_small, was_used, bool(watch.models_outside(state)))
         each = self._team.agreement("begin the loop").gather(lambda: mine)
-        is_small, was_used, is_carried = zip(*each, strict=True)
+        is_small, was_used_on, has_left_models = zip(*each, strict=True)
         if all(is_small) and self._count_lasting() < _MOST_LASTING_IF_SMALL:
             return True
-        if any(was_used):
-            need = "the code after it uses the state, and a restart would run that code again"
-        elif not all(is_carried):
-            need = "the next loop's state lacks a model that it has trained"
-        else:
-            return False
+        loop = f"loop {end.loop + 1} of job.steps"
         if end.boundary is None:
-            raise TrainingError(
-                f"loop {end.loop + 1} of job.steps was left in the middle of a step, so its last "
-                f"state is not kept, but {need}. Leave the loop with break or step.stop()."
+            cause = f"{loop} was left in the middle of a step, so its last state is not kept"
+            fix = "Leave the loop with break or step.stop()"
+        else:
+            kept = self._count_lasting()
+            cause = f"the last state of {loop} cannot be kept beside those of {kept} earlier loops"
+            fix = (
+                "Put the loops in one `for epoch in job.epochs(N, state)`, which skips a finished "
+                "one together with its code, or run them as separate jobs"
             )
-        raise TrainingError(
-            f"the last state of loop {end.loop + 1} of job.steps cannot be kept beside those of "
-            f"{self._count_lasting()} earlier loops, but {need}. Put the loops in one `for epoch "
-            "in job.epochs(N, state)`, which skips a finished one together with its code, or run "
-            "them as separate jobs."
+        if any(was_used_on):
+            raise TrainingError(
+                f"{cause}, but the code after it uses the state, and a restart would run that "
+                f"code again. {fix}."
+            )
+        if any(has_left_models):
+            self._team.say(
+                f"{cause}, and the next loop's state lacks its model. After a restart, a use of "
+                "that model will be refused. If the script needs it, keep it in the state"
+            )
+        return False
+
+    def _guard_untrained(self, skipped: StateWatch | None, state: object) -> None:
+        """`skipped` has watched the state of a loop whose end could not be loaded."""
+        watches = [watch for watch in (skipped, self._untrained) if watch]
+        models = [model for watch in watches for model in watch.models_outside(state)]
+        if self._untrained:
+            self._untrained.stop()
+        refusal = (
+            "the script uses a model that a skipped loop had trained, and that no later state has. "
+            "Leave that code out, or train the model again with another --checkpoint-dir."
         )
+        self._untrained = StateWatch(models, refusal=refusal) if models else None
 
     def _count_lasting(self) -> int:
         return sum(boundary.is_lasting for boundary in self.of_loops)

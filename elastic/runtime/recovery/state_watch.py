@@ -52,13 +52,14 @@ class StateWatch:
     def stop(self) -> None:
         self._restore.close()
 
-    def is_carried_into(self, state: object) -> bool:
-        """Returns whether that state has all of this one's models that are still alive."""
+    def models_outside(self, state: object) -> list[object]:
+        """Returns those of its models that are still alive, and not in that state."""
         later = set(map(id, parts_of(state)))
         left = [reference for reference in self._models if id(reference()) not in later]
         if left:
             gc.collect()
-        return all(reference() is None for reference in left)
+        models = (reference() for reference in left)
+        return [model for model in models if model is not None]
 
     def _wrap(self, kind: type, name: str) -> None:
         if not any(name in vars(base) for base in kind.__mro__):
