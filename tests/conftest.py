@@ -10,7 +10,7 @@ from tests.network import Network
 from tests.puppet_job import KeptJobs
 from tests.stacks.table import PARTS
 
-LONG_SHARES = 60
+LONG_SHARES = 100
 
 
 def pytest_addoption(parser):

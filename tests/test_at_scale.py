@@ -13,10 +13,8 @@ from tests.test_benchmarks import run_benchmark
 UNITS = {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}
 
 
-@pytest.mark.parametrize(
-    "mesh",
-    ["pipeline", *(pytest.param(it, marks=pytest.mark.long) for it in ("stage-3", "replicas"))],
-)
+@pytest.mark.parametrize("mesh", ["pipeline", "stage-3", "replicas"])
+@pytest.mark.long
 def test_no_cost_of_a_rank_grows_with_nodes_times_tensors_or_nodes_squared(cluster, mesh):
     nodes = 1024
     rows = run_benchmark(cluster, "at_scale.py", f"--meshes {mesh} --nodes {nodes}")
@@ -38,6 +36,7 @@ def test_no_cost_of_a_rank_grows_with_nodes_times_tensors_or_nodes_squared(clust
         assert amount(call, column=1) <= 40
 
 
+@pytest.mark.long
 def test_the_store_takes_more_clients_than_the_usual_limit_of_open_files(cluster):
     script = cluster.write(
         "clients.py",

@@ -80,6 +80,7 @@ def rewrite_index(folder, change):
     (folder / "index.json").write_text(f'{{"checksum":"{xxh3_64_hexdigest(rest.encode())}",{rest}')
 
 
+@pytest.mark.long
 def test_sigkill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path):
     script = [sys.executable, "-c", textwrap.dedent(KILL_AT_EVERY_STEP)]
 

@@ -63,7 +63,7 @@ def results(cluster, backend, *flags, cases=(*EXACT, *CLOSE)):
     [["--nproc-per-node=4"], ["--local-nodes=2", "--nproc-per-node=2"]],
     ids=["one node", "two"],
 )
-@pytest.mark.long_except("two")
+@pytest.mark.long
 def test_torchs_own_tools_give_what_they_do_on_gloo(cluster, on_gloo, flags):
     found = results(cluster, "grpc", *flags)
 
@@ -93,6 +93,7 @@ def on_gloo(tmp_path_factory):
         cluster.close()
 
 
+@pytest.mark.long
 def test_ddp_names_a_dead_peer_and_a_mismatch_names_the_calls(cluster):
     node, (a, b) = start(cluster, "grpc", size=2)
     for worker in (a, b):

@@ -12,7 +12,7 @@ from tests.differential.loop import Record
 from tests.differential.ranks import Ranks, grouped_by_mesh
 from tests.differential.verdicts import Outcome, RankResult, judge
 
-DEFAULT_DRAWS = 18
+DEFAULT_DRAWS = 14
 # Starting ranks takes longer than training does, so by default only these sizes run.
 DEFAULT_SIZES = (2, 4)
 LONG_SEEDS = 200

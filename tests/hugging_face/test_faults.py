@@ -59,6 +59,7 @@ def let_go(cluster, generation):
     (cluster.folder / f"go-{generation}").touch()
 
 
+@pytest.mark.long
 def test_four_nodes_with_no_shared_disk_become_three_two_one_and_two(cluster, undisturbed):
     def add_node(disk):
         script, conf = (JOB, "job", "--held", 1, 2, 3, 4), "last_call_timeout=600"

@@ -33,6 +33,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.long
 def test_one_that_chooses_its_own_checkpoint_resumes_from_a_later_snapshot(cluster):
     script = cluster.write("train.py", SCRIPT)
     flags = ("--snapshot-every", 1, "--max-restarts", 1)

@@ -19,8 +19,8 @@ def steps_of(node, generation):
     return [(int(size), int(step)) for size, step in found]
 
 
-@pytest.mark.long_except("lightning")
 @pytest.mark.parametrize("library", ["trainer", "accelerate", "lightning"])
+@pytest.mark.long
 def test_it_rides_out_a_join_and_a_kill_with_warm_restarts(cluster, library):
     def add_node():
         script = (SCRIPTS / f"with_{library}.py",)

@@ -1,6 +1,7 @@
 """A tiny LLaMA under `Trainer`, for scripts that tests run with and without `elastic.attach`."""
 
 import dataclasses
+import itertools
 import json
 import os
 import random
@@ -85,7 +86,10 @@ class Witness(TrainerCallback):
     """Prints what each step has trained on. A generation in `held` waits after its third."""
 
     def __init__(self, held=()):
-        self._held, self._seen, self._done = held, set(), 0
+        self._held = held
+        self._seen = set()
+        # Of this process. A restart would bring a plain number back.
+        self._steps = itertools.count(1)
 
     def on_train_begin(self, args, state, control, model, **_):
         def see(module, _, keywords):
@@ -96,8 +100,8 @@ class Witness(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         print(f"generation {GENERATION} step {state.global_step} saw {sorted(self._seen)}")
-        self._seen, self._done = set(), self._done + 1
-        if self._done == 3 and GENERATION in self._held:
+        self._seen = set()
+        if next(self._steps) == 3 and GENERATION in self._held:
             print(f"generation {GENERATION} is held")
             while not os.path.exists(f"go-{GENERATION}"):
                 time.sleep(0.02)

@@ -131,6 +131,7 @@ def test_a_script_that_only_ever_asks_for_a_restart_fails(cluster):
     assert "exited with code 101, and --max-restarts is 0" in node.stderr
 
 
+@pytest.mark.long
 def test_each_worker_has_paddles_log_file_across_restarts(cluster):
     script = """
         import os, sys

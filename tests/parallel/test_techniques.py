@@ -129,7 +129,6 @@ def test_recomputation_under_ddp_and_with_experts(assert_agrees, recompute):
     assert_agrees("sharding=2,ep=2", family="own", recompute=recompute)
 
 
-@pytest.mark.long_except("sharding=2-None-own-before")
 @pytest.mark.parametrize(
     "mesh, wrapper, family, compile",
     [
@@ -144,5 +143,6 @@ def test_recomputation_under_ddp_and_with_experts(assert_agrees, recompute):
         ("ep=2", None, "own", "after"),
     ],
 )
+@pytest.mark.long
 def test_a_compiled_model(assert_agrees, mesh, wrapper, family, compile):
     assert_agrees(mesh, family=family, wrapper=wrapper, compile=compile, steps=2)

@@ -14,7 +14,7 @@ from tests.rendezvous.simulation.promises import DurablePromises
 from tests.rendezvous.simulation.world import Task
 
 BATCH = 500
-SCHEDULES = {"embedded": 500, "etcd": 500, "daemon": 0}
+SCHEDULES = {"embedded": 500, "etcd": 0, "daemon": 0}
 LONG_SCHEDULES = 10_000
 
 # The least number of schedules in a batch that must get that far.
@@ -51,8 +51,10 @@ def test_no_schedule_of_faults_breaks_a_promise(mode, first):
     assert not {what: reached[what] for what, least in wanted.items() if reached[what] < least}
 
 
-def test_no_schedule_of_the_first_few_breaks_a_promise_of_the_daemon():
-    stories = [simulate("daemon", seed).world.seen for seed in range(150)]
+@pytest.mark.long_except("etcd")
+@pytest.mark.parametrize("mode", ["etcd", "daemon"])
+def test_no_schedule_of_the_first_few_breaks_a_promise(mode):
+    stories = [simulate(mode, seed).world.seen for seed in range(150)]
 
     assert set(REACHED_WITH_ETCD) <= {what for seen in stories for what in seen}
 

@@ -74,6 +74,7 @@ def test_a_healthy_cluster_passes_and_leaves_no_file(cluster):
     assert sorted(path.name for path in cluster.folder.rglob("*")) == ["saved", "train.py"]
 
 
+@pytest.mark.long
 def test_another_version_and_a_folder_that_is_not_shared_are_named(cluster):
     conf = "heartbeat_timeout=5"
     a = add(cluster, 3, 0, FOLDER, conf=conf)

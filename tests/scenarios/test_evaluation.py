@@ -77,6 +77,7 @@ KILLED = """
 """
 
 
+@pytest.mark.long
 def test_a_kill_in_an_evaluation_changes_no_score_and_no_scale(cluster):
     flags = ("--nproc-per-node=2", "--mesh=sharding=2", "--max-restarts=1", "--snapshot-every=2")
 

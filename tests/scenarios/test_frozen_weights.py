@@ -75,7 +75,7 @@ def size_of(folder):
 
 
 @pytest.mark.parametrize("mesh", ["dp=auto", "sharding=auto"])
-@pytest.mark.long_except("sharding=auto")
+@pytest.mark.long
 def test_they_outlive_the_loss_of_a_node_and_then_the_leaving_of_one(cluster, mesh):
     expected = losses(plain(cluster, folder=""))
     hooks = "early=at(1, 3) and hang(); at(2, 5) and await_sigterm()"
@@ -152,7 +152,7 @@ def test_a_change_to_them_is_kept_too_and_the_old_ones_are_pruned(cluster, chang
 
 @pytest.mark.parametrize("width", [512, 1100], ids=["hashed first", "hashed in the background"])
 @pytest.mark.parametrize("last", [3, 7], ids=["once", "in every step"])
-@pytest.mark.long_except("once-hashed in the background")
+@pytest.mark.long
 def test_a_change_to_one_element_through_data_is_kept(cluster, width, last):
     weight = "model.base_model.model[2].base_layer.weight"
     changes = f"early=3 <= step.index <= {last} and [{weight}.data[0, 1].add_(50)]"

@@ -164,6 +164,7 @@ def test_a_job_with_no_restart_left_fails_with_the_hang_even_under_a_wrapper(clu
     assert re.search("the job failed: rank 0 on .* hung in step 3", node.stderr)
 
 
+@pytest.mark.long
 def test_long_work_in_a_phase_or_outside_the_steps_is_no_hang_though_others_wait(cluster):
     nodes = start(
         cluster,

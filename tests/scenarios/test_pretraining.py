@@ -71,6 +71,7 @@ def replays(curves):
     return [step for step, is_replay in curves["replay"].items() if is_replay]
 
 
+@pytest.mark.long
 def test_the_step_in_which_rank_0_dies_is_shown_once_like_the_others(cluster, script):
     stop = gate(cluster, 2, 4)
     flags = ("--nproc-per-node=2", "--max-restarts=1", "--snapshot-every=3")

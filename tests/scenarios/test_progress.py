@@ -47,6 +47,7 @@ def saved(daemon):
         return database.execute("SELECT record FROM jobs").fetchall()
 
 
+@pytest.mark.long
 def test_a_slow_node_is_named_and_no_step_is_saved(cluster):
     daemon = Daemon(cluster)
     script = STEPPER, FOR_EVER, "early=time.sleep(0.3 if rank == 1 else 0.05)"

@@ -169,6 +169,7 @@ def test_nodes_that_leave_one_by_one_write_before_the_state_is_lost(cluster):
     assert step_in(checkpoint) == len(steps_done(cluster))
 
 
+@pytest.mark.long
 def test_a_spare_carries_on_from_the_last_members_rescue_which_goes_when_the_job_finishes(cluster):
     Daemon(cluster)
     flags = ("--grow-interval=never", "--rdzv-backend=daemon")

@@ -120,6 +120,7 @@ def test_the_launcher_that_takes_over_as_host_demands_the_token_too(cluster):
 
 
 @pytest.mark.parametrize(("backend", "source"), [("daemon", "file"), ("c10d", "variable")])
+@pytest.mark.long
 def test_the_token_shows_nowhere(cluster, backend, source):
     by_file = ["--token-file", cluster.write("token", TOKEN)]
     flags, env = (by_file, None) if source == "file" else ([], {"ELASTIC_TOKEN": TOKEN})

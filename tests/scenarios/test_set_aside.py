@@ -58,6 +58,7 @@ def test_it_keeps_its_seat_while_min_needs_it(cluster):
     assert "set aside" not in bad.output
 
 
+@pytest.mark.long
 def test_it_returns_after_its_cool_down(cluster):
     # Generation 2 has to start within it.
     daemon, _, bad = start_pair(cluster, conf="set_aside_after=1,cool_down=4")

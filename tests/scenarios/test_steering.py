@@ -37,6 +37,7 @@ def kept_in(folder):
     return [step_in(path.parent) for path in sorted(folder.glob("step-*/KEEP"))]
 
 
+@pytest.mark.long
 def test_save_writes_that_very_step_even_if_the_next_is_asked_for_at_once(cluster):
     asks = "index in (200, 201, 202) and step.save(keep=True); index == 300 and step.save()"
     script = learner(settings=QUICK, late=asks)
@@ -70,6 +71,7 @@ def test_a_file_asks_from_outside(cluster):
 
 
 @pytest.mark.parametrize("has_launcher", [True, False])
+@pytest.mark.long
 def test_milestones_outlast_pruning_and_a_finished_run_can_be_extended(cluster, has_launcher):
     env = {f"ELASTIC_CHECKPOINT_{k}": v for k, v in [("MILESTONES", "4"), ("KEEP", "1")]}
 

@@ -154,6 +154,7 @@ def test_a_job_resumes_in_a_loop_that_follows_one_on_a_stream(cluster, files):
     assert "then [2]" in node.stdout
 
 
+@pytest.mark.long
 def test_ranks_that_list_the_files_in_other_orders_are_refused(cluster, files):
     script = """
         import os, sys

@@ -30,7 +30,8 @@ def forks_of(node):
     return [process for process in warm if process.parent() in warm]
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.long
 def test_the_example_follows_one_process_training_through_a_kill_and_a_join(cluster, size):
     def command(name, steps):
         return [EXAMPLES / "ddp.py", f"--checkpoint={name}", f"--steps={steps}", "--save-every=5"]
@@ -85,6 +86,7 @@ def test_a_crash_that_breaks_the_other_ranks_is_reported_as_their_cause(cluster,
     assert "by peer" not in report
 
 
+@pytest.mark.long
 def test_each_generation_has_a_new_store_which_outlives_rank_0(cluster):
     node = cluster.launch("--nproc-per-node=2", "--max-restarts=2", cluster.write("t.py", GROUP))
     store = "dist.distributed_c10d._get_default_store()"

@@ -291,6 +291,7 @@ def test_libraries_are_warm_and_the_users_modules_are_not(cluster, flags):
         ("import mine", "imports /"),
     ],
 )  # fmt: skip
+@pytest.mark.long
 def test_an_import_that_cannot_be_shared_is_left_to_each_worker(cluster, library, objection):
     source = f"import os, threading\nprint('importing')\n{library}\n"
     cluster.write("site-packages/tricky.py", source + "def get(): return globals().get('value')")
