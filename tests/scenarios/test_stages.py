@@ -125,6 +125,40 @@ def test_nodes_that_leave_together_hand_over_an_earlier_loops_end(cluster):
     assert len(take_seen(cluster)["between"]) == 1
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        "Path('best').write_text(text)",
+        "Path('draft').write_text(text), os.replace('draft', 'best')",
+        "Path('best').unlink(missing_ok=True), Path('best').write_text(text)",
+        pytest.param("torch.save(text, 'best')", marks=pytest.mark.long),
+    ],
+)
+def test_code_that_is_repeated_does_not_bring_back_a_file_that_a_later_loop_has_replaced(
+    cluster, write
+):
+    body = f"""
+        def write(text):
+            {write}
+
+        for step in job.steps(1, state):
+            update()
+        write("of the first loop")
+        assert b"first" in Path("best").read_bytes()
+        for step in job.steps(4, state):
+            update()
+            step.index == 0 and write("of the second loop")
+            step.index == 2 and once("killed") and die()
+    """
+    script = staged(body, "import torch" if "torch" in write else "")
+    cluster.run(*script, **PLAIN, env=SAVED, code=-9)
+
+    cluster.run(*script, **PLAIN, env=SAVED)
+
+    assert b"second" in (cluster.folder / "best").read_bytes()
+    assert not list(cluster.folder.glob(".*"))
+
+
 def test_finished_epochs_are_skipped_with_their_code(cluster):
     body = """
         for epoch in job.epochs(epochs, state):

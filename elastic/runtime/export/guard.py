@@ -10,11 +10,9 @@ import importlib.util
 import inspect
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 from elastic.checkpoint.live import Share
@@ -23,11 +21,12 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.export import cut_models, fallback_save, meeting
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.export.marks import Inspection, Part
+from elastic.runtime.export.wrapping import wrap_everywhere
 from elastic.runtime.job_mesh import JobMesh
 
 # By the names of their modules: code that pickles for its caller.
 _SERIALIZERS = (
-    *(__name__, "elastic.runtime.export.marks"),
+    *(__name__, "elastic.runtime.export.marks", "elastic.runtime.recovery.kept_files"),
     *("pickle", "copy", "torch.serialization", "paddle.framework.io"),
 )
 # Code that sends a part to another process, or writes it as one rank's share.
@@ -86,20 +85,8 @@ def save_pretrained(model: CutModel, save: Callable[..., Any], *given: Any, **na
 
 @functools.cache
 def _wrap_savers(names: tuple[str, ...]) -> None:
-    wrappers = {}
-    for name in names:
-        module_name, _, function_name = name.partition(":")
-        if importlib.util.find_spec(module_name.partition(".")[0]):
-            saver = getattr(importlib.import_module(module_name), function_name)
-            wrappers[id(saver)] = _guarded(saver, f"{module_name}.{function_name}")
-    # In every module, since `from safetensors.torch import save_file` has already been run.
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Not `vars`, which would make a lazy module load itself.
-            namespace = object.__getattribute__(module, "__dict__")
-            for key, value in list(namespace.items()):
-                if id(value) in wrappers:
-                    namespace[key] = wrappers[id(value)]
+    installed = [name for name in names if importlib.util.find_spec(re.split("[.:]", name)[0])]
+    wrap_everywhere(installed, _guarded)
 
 
 def _guarded(saver: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -18,6 +18,7 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.folder import Stamp, Stored
 from elastic.runtime.recovery.generators import Generators
 from elastic.runtime.recovery.glance import Glance
+from elastic.runtime.recovery.kept_files import KeptFiles, this_kept_files
 from elastic.runtime.recovery.loading import load_into
 from elastic.runtime.recovery.memory import Memory
 from elastic.runtime.recovery.parts import Boundary, Name, Progress
@@ -50,6 +51,7 @@ class Boundaries:
         self._watch: StateWatch | None = None
         # Of the models that a skipped loop has left untrained, and that no later state has had.
         self._untrained: StateWatch | None = None
+        self._kept_files: KeptFiles | None = None
 
     # As the script passes them for the first time
 
@@ -83,6 +85,7 @@ class Boundaries:
 
     def begin_loop(self, state: object) -> None:
         """Keeps the last loop's end, or refuses a script that would need it. All ranks call it."""
+        self.end_replay()
         end, watch = self._last_end, self._watch
         self.reopen_loop()
         if end is None:
@@ -174,6 +177,16 @@ class Boundaries:
             step = ahead.progress.step
             raise TrainingError(f"{lack} If it does not use it, give --resume-from {step}.")
         return boundary and boundary._replace(snapshot=None)
+
+    def begin_replay(self) -> None:
+        """The script is about to repeat the code after a boundary."""
+        self._kept_files = this_kept_files()
+        self._kept_files.begin()
+
+    def end_replay(self) -> None:
+        """All ranks have reached their next loop."""
+        if self._kept_files:
+            self._kept_files.restore()
 
     def _load(
         self, state: object, boundary: Boundary, ahead: Restored, memory: Memory

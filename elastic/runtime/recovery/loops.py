@@ -126,6 +126,7 @@ class Loops:
         self._tracker = weakref.ref(tracker)
         if self._ahead:
             self._replay(call, tracker, *self._ahead)
+            self._boundaries.begin_replay()
             return tracker
         if restored:
             _place(tracker, restored.progress)
@@ -227,6 +228,7 @@ class Loops:
                 "this one another --checkpoint-dir."
             )
         self._check_alike(call)
+        self._boundaries.end_replay()
         restored = self._restore(call)
         if restored is None or restored.progress.epoch != expected.epoch:
             raise TrainingError(_describe_unreadable(f"epoch {expected.epoch}"))

@@ -1,0 +1,122 @@
+"""Keeps the script's files as they are while a restart repeats code that had run to its end.
+
+The code after a first loop may write `best.pt`, which a second loop has replaced since. Repeating
+it must not bring the older one back. So a file that it replaces or removes gets a hidden link
+first, and is put back when the script reaches its next loop.
+"""
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from elastic.runtime.export.wrapping import Function, wrap_everywhere
+
+log = logging.getLogger("elastic")
+
+# These open their files outside Python, where no audit event is raised.
+_NATIVE_SAVERS = (
+    *("torch:save", "safetensors.numpy:save_file"),
+    *("safetensors.torch:save_file", "safetensors.torch:save_model"),
+)
+
+
+class KeptFiles:
+    def __init__(self) -> None:
+        # The process and the thread that run the script, while it repeats code.
+        self._writer: tuple[int, int] | None = None
+        self._paths: set[Path] = set()
+        sys.addaudithook(self._on_event)
+        imported = [name for name in _NATIVE_SAVERS if name.partition(":")[0] in sys.modules]
+        wrap_everywhere(imported, self._wrap_saver)
+        atexit.register(self.restore)
+
+    def begin(self) -> None:
+        self._writer = os.getpid(), threading.get_ident()
+
+    def restore(self) -> None:
+        """Once no rank reads what the repeated code has written."""
+        if self._writer is None or self._writer[0] != os.getpid():
+            return
+        self._writer = None
+        still_open = {os.path.realpath(file) for file in Path("/proc/self/fd").iterdir()}
+        while self._paths:
+            path = self._paths.pop()
+            # Another rank may have been quicker.
+            with contextlib.suppress(FileNotFoundError):
+                if str(path) not in still_open:
+                    _link_of(path).replace(path)
+                # A rename does nothing if both are the same file.
+                _link_of(path).unlink()
+
+    def _wrap_saver(self, saver: Function, name: str) -> Function:
+        @functools.wraps(saver)
+        def save(*arguments: Any, **keywords: Any) -> Any:
+            for argument in (*arguments[1:2], keywords.get("f"), keywords.get("filename")):
+                self._keep(argument, is_rewritten=True)
+            return saver(*arguments, **keywords)
+
+        return save
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._writer is None:
+            return
+        if event == "open" and arguments[2] & os.O_TRUNC:
+            self._keep(arguments[0], is_rewritten=True)
+        # The last ones are folders that the paths are relative to, or -1.
+        elif event == "os.rename" and arguments[2:] == (-1, -1):
+            self._keep(arguments[0], is_rewritten=False)
+            self._keep(arguments[1], is_rewritten=False)
+        elif event == "os.remove" and arguments[1] == -1:
+            self._keep(arguments[0], is_rewritten=False)
+
+    def _keep(self, given: object, *, is_rewritten: bool) -> None:
+        writer = self._writer
+        if writer != (os.getpid(), threading.get_ident()):
+            return
+        if not isinstance(given, str | os.PathLike):
+            return
+        path = Path(os.path.realpath(given))
+        if path in self._paths:
+            return
+        self._paths.add(path)
+        # What follows raises events too.
+        self._writer = None
+        try:
+            _set_aside(path, is_rewritten=is_rewritten)
+        except OSError as error:
+            log.debug("%s cannot be kept as it is: %s", path, error)
+        finally:
+            self._writer = writer
+
+
+@functools.cache
+def this_kept_files() -> KeptFiles:
+    """One for the process, and only once it repeats code: an audit hook cannot be removed."""
+    return KeptFiles()
+
+
+def _link_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.before-restart")
+
+
+def _set_aside(path: Path, *, is_rewritten: bool) -> None:
+    # An empty file may be a lock, which must stay the same file.
+    if not (path.is_file() and path.stat().st_size):
+        return
+    try:
+        os.link(path, _link_of(path))
+    except FileExistsError:
+        # Of another rank, or of a restart that was cut short. Being older, it is the right one.
+        pass
+    except OSError:
+        # A filesystem with no links.
+        shutil.copy2(path, _link_of(path))
+    if is_rewritten and path.samefile(_link_of(path)):
+        path.unlink()
