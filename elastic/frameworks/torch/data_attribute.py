@@ -41,9 +41,14 @@ def count_changes_on_meta() -> None:
     _replace_in(torch.nn.Parameter)
 
 
+class _DataProperty(property):
+    # As torch's own has, by which `__torch_function__` tells what is being read.
+    __name__ = "data"
+
+
 @functools.cache
 def _replace_in(kind: Any) -> None:
-    kind.data = property(_get_data, _set_data)
+    kind.data = _DataProperty(_get_data, _set_data)
 
 
 def _get_data(tensor: Tensor) -> Any:
