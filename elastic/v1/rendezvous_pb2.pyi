@@ -2,8 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -129,7 +128,7 @@ class NodeInfo(_message.Message):
     node_rank_is_exclusive: bool
     wants_events: bool
     arguments: str
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., workers: _Optional[int] = ..., address: _Optional[str] = ..., endpoint_address: _Optional[str] = ..., role: _Optional[str] = ..., node_rank: _Optional[int] = ..., node_rank_is_exclusive: _Optional[bool] = ..., wants_events: _Optional[bool] = ..., arguments: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., workers: _Optional[int] = ..., address: _Optional[str] = ..., endpoint_address: _Optional[str] = ..., role: _Optional[str] = ..., node_rank: _Optional[int] = ..., node_rank_is_exclusive: bool = ..., wants_events: bool = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class Store(_message.Message):
     __slots__ = ("address", "port", "served")
@@ -139,7 +138,7 @@ class Store(_message.Message):
     address: str
     port: int
     served: bool
-    def __init__(self, address: _Optional[str] = ..., port: _Optional[int] = ..., served: _Optional[bool] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., port: _Optional[int] = ..., served: bool = ...) -> None: ...
 
 class Generation(_message.Message):
     __slots__ = ("number", "ticket", "nodes", "world_size", "mesh", "store", "restart_count", "reason", "relaunched_at")
@@ -177,7 +176,7 @@ class Seat(_message.Message):
     role_world_size: int
     address: str
     newcomer: bool
-    def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ..., newcomer: _Optional[bool] = ...) -> None: ...
+    def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ..., newcomer: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang", "lasting", "asks_restart", "state_lost")
@@ -207,7 +206,7 @@ class Failure(_message.Message):
     lasting: bool
     asks_restart: bool
     state_lost: bool
-    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: _Optional[bool] = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: _Optional[bool] = ..., hang: _Optional[str] = ..., lasting: _Optional[bool] = ..., asks_restart: _Optional[bool] = ..., state_lost: _Optional[bool] = ...) -> None: ...
+    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ..., lasting: bool = ..., asks_restart: bool = ..., state_lost: bool = ...) -> None: ...
 
 class Halt(_message.Message):
     __slots__ = ("reason", "urgency", "blameless")
@@ -217,7 +216,7 @@ class Halt(_message.Message):
     reason: str
     urgency: Urgency
     blameless: bool
-    def __init__(self, reason: _Optional[str] = ..., urgency: _Optional[_Union[Urgency, str]] = ..., blameless: _Optional[bool] = ...) -> None: ...
+    def __init__(self, reason: _Optional[str] = ..., urgency: _Optional[_Union[Urgency, str]] = ..., blameless: bool = ...) -> None: ...
 
 class Size(_message.Message):
     __slots__ = ("min_nodes", "max_nodes", "node_counts")
@@ -341,7 +340,7 @@ class Record(_message.Message):
     tally: Tally
     has_snapshot: bool
     sizes: SizeHistory
-    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: _Optional[bool] = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: _Optional[bool] = ..., short_of_nodes: _Optional[bool] = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., has_snapshot: _Optional[bool] = ..., sizes: _Optional[_Union[SizeHistory, _Mapping]] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., has_snapshot: bool = ..., sizes: _Optional[_Union[SizeHistory, _Mapping]] = ...) -> None: ...
 
 class Proposal(_message.Message):
     __slots__ = ("number", "ticket", "seat")
@@ -379,7 +378,7 @@ class Work(_message.Message):
     progress: Progress
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     stopped: bool
-    def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., progress: _Optional[_Union[Progress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: _Optional[bool] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., progress: _Optional[_Union[Progress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
 
 class SnapshotHolder(_message.Message):
     __slots__ = ("id", "address", "port")
@@ -409,7 +408,7 @@ class Status(_message.Message):
     unhealthy: str
     has_snapshot: bool
     holder: SnapshotHolder
-    def __init__(self, warm: _Optional[bool] = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: _Optional[bool] = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ...) -> None: ...
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")
@@ -435,7 +434,7 @@ class Wait(_message.Message):
     SHORT_OF_NODES_FIELD_NUMBER: _ClassVar[int]
     reason: str
     short_of_nodes: bool
-    def __init__(self, reason: _Optional[str] = ..., short_of_nodes: _Optional[bool] = ...) -> None: ...
+    def __init__(self, reason: _Optional[str] = ..., short_of_nodes: bool = ...) -> None: ...
 
 class Accusation(_message.Message):
     __slots__ = ("rank", "moves", "witness")
@@ -465,7 +464,7 @@ class Directive(_message.Message):
     accusation: Accusation
     ports: str
     holders: _containers.RepeatedCompositeFieldContainer[SnapshotHolder]
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: _Optional[bool] = ..., accusation: _Optional[_Union[Accusation, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ...) -> None: ...
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[Accusation, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "first_rank", "workers")
@@ -509,7 +508,7 @@ class Notice(_message.Message):
     followers: str
     pause: Pause
     sent: float
-    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[NoticeKind, str]] = ..., reason: _Optional[str] = ..., loud: _Optional[bool] = ..., node: _Optional[str] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., followers: _Optional[str] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., sent: _Optional[float] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[NoticeKind, str]] = ..., reason: _Optional[str] = ..., loud: bool = ..., node: _Optional[str] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., followers: _Optional[str] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., sent: _Optional[float] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason",)
@@ -535,7 +534,7 @@ class Overdue(_message.Message):
     holds_gil: bool
     waiting: bool
     outside: bool
-    def __init__(self, rank: _Optional[int] = ..., moves: _Optional[int] = ..., place: _Optional[int] = ..., calls: _Optional[int] = ..., stopped: _Optional[bool] = ..., holds_gil: _Optional[bool] = ..., waiting: _Optional[bool] = ..., outside: _Optional[bool] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., moves: _Optional[int] = ..., place: _Optional[int] = ..., calls: _Optional[int] = ..., stopped: bool = ..., holds_gil: bool = ..., waiting: bool = ..., outside: bool = ...) -> None: ...
 
 class SnapshotMark(_message.Message):
     __slots__ = ("step", "time")
@@ -605,7 +604,7 @@ class NodeView(_message.Message):
     reason: str
     first_rank: int
     slow: bool
-    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., workers: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., first_rank: _Optional[int] = ..., slow: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., workers: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., first_rank: _Optional[int] = ..., slow: bool = ...) -> None: ...
 
 class GenerationView(_message.Message):
     __slots__ = ("number", "started", "nodes", "world_size", "mesh", "reason")
