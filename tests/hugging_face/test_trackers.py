@@ -4,7 +4,6 @@ import importlib.util
 import json
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.hugging_face.outcomes import HERE, run_plain
 
@@ -55,6 +54,9 @@ def test_tensorboard_shows_each_step_once(cluster):
     train_through_a_kill(cluster, "tensorboard")
 
     (run,) = (cluster.folder / "out" / "runs").iterdir()
+    # Late, since the other stacks collect this file and have no TensorBoard.
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     points = EventAccumulator(str(run)).Reload().Scalars("train/loss")
     assert [point.step for point in points] == [1, 2, 3, 4, 5, 6]
 

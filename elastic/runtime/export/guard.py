@@ -94,7 +94,8 @@ def _guarded(saver: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     @functools.wraps(saver)
     def save(*arguments: Any, **keywords: Any) -> Any:
-        if _is_in_saver.get() or (is_pickle and _is_called_by(_PICKLING_LIBRARIES)):
+        is_checked = _is_in_saver.get() or fallback_save.is_writing.get()
+        if is_checked or (is_pickle and _is_called_by(_PICKLING_LIBRARIES)):
             return saver(*arguments, **keywords)
         found = _inspect((arguments, keywords))
         if found.models and not _is_called_by(_DISTRIBUTED):
