@@ -21,7 +21,7 @@ def test_a_second_loop_resumes_without_the_first_being_run_again(cluster):
 
 @pytest.mark.long
 def test_a_script_that_never_reaches_the_saved_loop_is_no_success(cluster):
-    run_plain(cluster, settings="total = 1", before=FIRST_LOOP)
+    run_plain(cluster, settings="total = 1", before="for step in job.steps(2, state): pass")
 
     node = cluster.run(*FOLDER, *learner(), code=2)
 
@@ -63,7 +63,8 @@ def test_a_loop_that_was_left_but_is_still_held_takes_no_sigterm_from_the_next(c
 
     run_plain(cluster, 143, settings="total = 300", before=held, early=notice)
 
-    (name,) = checkpoints(cluster.folder / "saved")
+    name, of_the_break = checkpoints(cluster.folder / "saved")
+    assert of_the_break == "step-000000-gen-1"
     assert 2 <= step_in(cluster.folder / "saved" / name) < 300
 
 
