@@ -13,6 +13,22 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 TORCHRUN = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
 
 
+# In float32, rounding can break a router's near tie the other way, which changes all later steps.
+IN_FLOAT64 = """
+    import runpy, sys, torch, transformers, elastic
+
+    def grouped_mm(rows, weights, *, offs, **_):
+        ends = offs.tolist()
+        parts = [rows[start:end] @ weight for start, end, weight in zip([0, *ends], ends, weights)]
+        return torch.cat([*parts, rows.new_zeros(len(rows) - ends[-1], weights.shape[-1])])
+
+    torch.nn.functional.grouped_mm = grouped_mm
+    torch.set_default_dtype(torch.float64)
+    sys.path.insert(0, {folder!r})
+    runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
 def losses(run):
     return [float(loss) for loss in re.findall(r"loss (\S+)", run.stdout)]
 
@@ -24,7 +40,10 @@ def losses(run):
 @pytest.mark.long
 def test_an_example_has_one_loss_curve_under_python_and_on_a_mesh(cluster, script, mesh):
     ranks = 2 ** mesh.count("=2") if script == "llama.py" else 4
-    command = EXAMPLES / script, "--steps=6"
+    path = str(EXAMPLES / script)
+    if script == "moe.py":
+        path = cluster.write("in_float64.py", IN_FLOAT64.format(folder=str(EXAMPLES), script=path))
+    command = path, "--steps=6"
     alone = cluster.launch(*command, program=[sys.executable], env={"OMP_NUM_THREADS": "1"})
     cut = cluster.run(f"--nproc-per-node={ranks}", f"--mesh={mesh}", *command)
 
