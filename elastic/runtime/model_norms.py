@@ -134,7 +134,8 @@ class ModelNorms:
 
     def check_readings(self) -> None:
         """Ahead of scaling or a step, which might depend on a total that left out other ranks."""
-        if not self._readings:
+        # With no gradient left there is nothing that a wrong total could change.
+        if not self._readings or not self._own_numbers():
             return
         read = {number for numbers in self._readings.values() for number in numbers}
         if len(read) > 1 or (read and self.covers_this_rank(read)):
