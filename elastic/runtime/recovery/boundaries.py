@@ -8,7 +8,6 @@ Each such state is a snapshot that later ones refer to, and is written beside th
 import contextlib
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from elastic.checkpoint import values
@@ -22,7 +21,7 @@ from elastic.runtime.recovery.kept_files import KeptFiles, this_kept_files
 from elastic.runtime.recovery.loading import load_into
 from elastic.runtime.recovery.memory import Memory
 from elastic.runtime.recovery.parts import Boundary, Name, Progress
-from elastic.runtime.recovery.restoring import Restored
+from elastic.runtime.recovery.restoring import Restored, load_checkpoint
 from elastic.runtime.recovery.snapshot import Snapshot
 from elastic.runtime.recovery.state_watch import StateWatch
 from elastic.runtime.recovery.team import Team
@@ -193,14 +192,18 @@ class Boundaries:
     ) -> Restored | None:
         team = self._team
         agreement = team.agreement("restore the state")
-        load = partial(
-            load_into,
-            state,
-            agreement=agreement,
-            generators=Generators(team.device),
-            own_digests=team.own_digests,
-            is_newest=False,
-        )
+
+        def load(source: Snapshot | Stored, name: str) -> None:
+            load_into(
+                state,
+                source,
+                name=name,
+                agreement=agreement,
+                generators=Generators(team.device),
+                own_digests=team.own_digests,
+                is_newest=False,
+            )
+
         name = boundary.snapshot if ahead.progress.run == team.run else None
         snapshots: list[Snapshot | None] = []
         if name:
@@ -215,18 +218,10 @@ class Boundaries:
             except CheckpointError as error:
                 team.say(f"passing over the snapshot of {boundary.checkpoint}: {error}")
         if origin := self._place_of(boundary, ahead):
-            opened: list[Stored] = []
             try:
-                agreement.gather(lambda: opened.append(Stored(origin)))
-                stored = opened[0]
-                load(stored, name=str(origin))
-                size = stored.world_size
-                return Restored(stored.progress, stored.frozen_keys, size, checkpoint=str(origin))
+                return load_checkpoint(agreement, origin, load)
             except CheckpointError as error:
                 team.say(f"passing over the checkpoint {origin}: {error}")
-            finally:
-                for stored in opened:
-                    stored.reader.close()
         return None
 
     def _place_of(self, boundary: Boundary, ahead: Restored) -> Place | None:

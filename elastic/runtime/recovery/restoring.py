@@ -137,7 +137,7 @@ class Restoring:
                 if self._run:
                     self._from_rank_0(partial(self._check_lineage, folder, stamp, snapshot))
                 try:
-                    return self._from_checkpoint(folder.at(stamp), load)
+                    return load_checkpoint(self._agreement, folder.at(stamp), load)
                 except CheckpointError as error:
                     if snapshot is None and not isinstance(error, DamagedError):
                         _check_seen_by_all(stamp, seen)
@@ -169,7 +169,7 @@ class Restoring:
         origin = place(
             self._from_rank_0(lambda: str(rollback.chosen(wanted, folder, self._stamps)))
         )
-        restored = self._from_checkpoint(origin, load)
+        restored = load_checkpoint(self._agreement, origin, load)
         if folder:
             self._from_rank_0(lambda: folder.keep(origin))
         return replace(restored, is_chosen=True)
@@ -193,19 +193,23 @@ class Restoring:
             self._agreement.gather(lambda: found.append(self._memory.newest_whole()))
         return found[0] if found else None
 
-    def _from_checkpoint(self, origin: Place, load: Callable[[Stored, str], None]) -> Restored:
-        opened: list[Stored] = []
-        try:
-            self._agreement.gather(lambda: opened.append(Stored(origin)))
-            found = opened[0]
-            load(found, str(origin))
-            return Restored(found.progress, found.frozen_keys, found.world_size, None, str(origin))
-        finally:
-            for stored in opened:
-                stored.reader.close()
-
     def _from_rank_0(self, work: Callable[[], object]) -> Any:
         return self._agreement.gather(lambda: work() if self._agreement.rank == 0 else None)[0]
+
+
+def load_checkpoint(
+    agreement: Agreement, origin: Place, load: Callable[[Stored, str], None]
+) -> Restored:
+    """Opens it on every rank, and calls `load` with it and its name."""
+    opened: list[Stored] = []
+    try:
+        agreement.gather(lambda: opened.append(Stored(origin)))
+        found = opened[0]
+        load(found, str(origin))
+        return Restored(found.progress, found.frozen_keys, found.world_size, None, str(origin))
+    finally:
+        for stored in opened:
+            stored.reader.close()
 
 
 def _check_seen_by_all(stamp: Stamp, seen: dict[int, list[Stamp]]) -> None:
