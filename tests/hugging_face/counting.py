@@ -11,6 +11,8 @@ from transformers import Trainer, TrainerCallback
 from tuning import GENERATION, RANK, llama, trainer_of, write_outcome
 
 name = sys.argv[1]
+weight = 1.0
+heights = []
 
 
 class Counting(Trainer):
@@ -26,11 +28,14 @@ class Counting(Trainer):
         self.tokens += inputs["attention_mask"].sum().item()
         self.metrics["train"]["width"].append(inputs["input_ids"].shape[1])
         self.by_word += (inputs["input_ids"] % 4).flatten().bincount(minlength=4)
-        return super().compute_loss(model, inputs, *arguments, **keywords)
+        heights.append(len(inputs["input_ids"]))
+        loss = super().compute_loss(model, inputs, *arguments, **keywords)
+        return loss * weight / self.model.temperature
 
     def log(self, logs, start_time=None):
         widths = self.metrics["train"].pop("width", [])
         logs |= {"tokens": self.tokens, "widths": sum(widths), "word": self.by_word[1].item()}
+        logs["heights"] = sum(heights)
         super().log(logs, start_time)
 
 
@@ -83,14 +88,22 @@ class Averages(TrainerCallback):
             state.log_history[-1]["sums"] = sum(it.abs().sum().item() for it in self.sums.values())
 
 
+class Annealing(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        global weight
+        weight *= 0.9
+        model.temperature = 1 + state.global_step
+
+
 class Killer(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if name == "killed" and (GENERATION, state.global_step) in ((1, 4), (2, 9)):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-given = {"callbacks": [Statistics(), Averages(), Killer()]}
+given = {"callbacks": [Statistics(), Averages(), Annealing(), Killer()]}
 trainer = trainer_of(llama(), name, name != "oracle", kind=Counting, given=given, logging_steps=5)
+trainer.model.temperature = 1.0
 trainer.train()
 assert trainer.generation == GENERATION
 write_outcome(trainer, name)

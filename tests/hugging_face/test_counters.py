@@ -37,6 +37,7 @@ class Subject:
         self.defaults = defaultdict(float)
         self.plain = {}
         self.items = []
+        self.counts = [0, 0]
         self.window = deque(maxlen=4)
 
     def log(self, values):
@@ -130,13 +131,21 @@ def array_anew(self, x):
     self.array = np.maximum(self.array, x)
 
 
+def array_in_a_dict(self, x):
+    self.plain["array"] = 0.9 * self.plain.get("array", np.zeros(2)) + x
+
+
+def item_of_a_list(self, x):
+    self.counts[0] += 1
+
+
 def tensor_in_the_loss(self, x):
     self.tensor += x
     return torch.ones(2, requires_grad=True) - self.tensor
 
 
-def on_three_ranks(micro_batch):
-    subjects = [Subject() for _ in range(RANKS)]
+def on_three_ranks(micro_batch, make_subject=Subject):
+    subjects = [make_subject() for _ in range(RANKS)]
     counters = [Counters(subject, RANKS) for subject in subjects]
     for step in STEPS:
         recorded = []
@@ -153,7 +162,7 @@ def on_three_ranks(micro_batch):
     "micro_batch",
     [
         *(running_mean, mean_by_count, running_extremes, meter, tensor_in_place, tensor_anew),
-        *(array_sum, sum_under_a_new_key, window, latest_beside_a_constant, weights_of_the_loss),
+        *(sum_under_a_new_key, window, latest_beside_a_constant, weights_of_the_loss),
     ],
 )
 def test_every_rank_has_the_bits_of_one_process(micro_batch):
@@ -174,9 +183,91 @@ def test_every_rank_has_the_bits_of_one_process(micro_batch):
         (from_none, "nothing"),
         (mean_of_a_list, "items"),
         (array_anew, "array"),
+        (array_sum, "array"),
+        (array_in_a_dict, "plain"),
+        (item_of_a_list, "counts"),
         (tensor_in_the_loss, "tensor"),
     ],
 )
 def test_what_no_formula_holds_is_refused_by_name(micro_batch, named):
     with pytest.raises(elastic.TrainingError, match=rf"self\.{named}\b"):
         on_three_ranks(micro_batch)
+
+
+CALLS = 0
+TOTALS = {"calls": 0}
+
+
+def in_a_global(x):
+    global CALLS
+    CALLS += 1
+    return 0.01 * CALLS * x
+
+
+def in_a_global_dict(x):
+    TOTALS["calls"] += 1
+
+
+def in_a_closure():
+    calls = 0
+
+    def loss(x):
+        nonlocal calls
+        calls += 1
+
+    return loss
+
+
+class InAnObject:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return 0.01 * self.calls * x
+
+
+class InAModule(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+
+
+def with_loss(make_loss):
+    def make_subject():
+        subject = Subject()
+        subject.loss = make_loss()
+        return subject
+
+    return on_three_ranks(lambda self, x: self.loss(x), make_subject)
+
+
+@pytest.mark.parametrize(
+    "make_loss",
+    [lambda: in_a_global, lambda: in_a_global_dict, in_a_closure, InAnObject, InAModule],
+)
+def test_a_count_outside_the_trainer_is_refused_by_name(make_loss):
+    with pytest.raises(elastic.TrainingError, match=r"calls|CALLS"):
+        with_loss(make_loss)
+
+
+def test_a_list_and_a_meter_outside_the_trainer_have_the_values_of_one_process():
+    def make_loss():
+        seen = []
+        stash = []
+        total = Meter()
+
+        def loss(x):
+            seen.append(x)
+            stash[:] = [x, -x]
+            total.sum += x
+
+        loss.contents = lambda: (seen, stash[-2:], total.sum)
+        return loss
+
+    values = [x for step in STEPS for x in step]
+    for subject in with_loss(make_loss):
+        assert subject.loss.contents() == (values, [1.0, -1.0], sum(values))

@@ -1,5 +1,6 @@
 """Several trainings in one script, an early stop, and what a later launch does with them."""
 
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,20 @@ def test_the_code_between_stages_writes_its_undisturbed_files_after_later_kills(
     assert "generation 3" in node.stderr
     assert outcome(cluster, "oracle-first")["logs"][-1]["step"] == 6
     for stage in ("first", "second", "third"):
+        assert_same(outcome(cluster, f"killed-{stage}"), outcome(cluster, f"oracle-{stage}"))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="TRL is not installed")
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_sft_and_then_dpo_outlive_a_kill_in_each_and_between_them(cluster, method):
+    script = Path(__file__).with_name("preferences.py")
+    flags = ("--nproc-per-node", 2, "--max-restarts", 3, "--snapshot-every", 1)
+
+    run_plain(cluster, script, "oracle", method)
+    node = cluster.run(*flags, script, "killed", method, env=HERE)
+
+    assert "generation 4" in node.stderr
+    for stage in ("sft", "dpo"):
         assert_same(outcome(cluster, f"killed-{stage}"), outcome(cluster, f"oracle-{stage}"))
 
 

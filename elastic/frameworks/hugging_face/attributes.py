@@ -1,4 +1,4 @@
-"""What the training has changed in the attributes of a subclass and of callbacks, for a restart.
+"""What the training has changed in a subclass, in callbacks and in the variables that they use.
 
 A restarted script builds these objects afresh. So what has not changed since the first step is left
 as the script sets it, and the rest is kept as rank 0 has it: plain values as JSON text, and
@@ -16,9 +16,13 @@ import torch
 
 from elastic.checkpoint import values
 from elastic.frameworks.hugging_face import _compat, tracing
-from elastic.frameworks.hugging_face.counters import is_scripts_object
 from elastic.frameworks.hugging_face.tracing import Path
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.frameworks.hugging_face.variables import (
+    ScriptVariables,
+    entries_of,
+    is_scripts_object,
+)
 
 # A path as JSON, whether the text adds items to a list, and the text.
 Edit = tuple[str, bool, str]
@@ -29,6 +33,7 @@ _MAX_KEYS = 1 << 14
 # Of a longer list only the end is looked at, so that a step's cost does not grow with it.
 _MAX_ITEMS = 64
 _TRAINER = "trainer"
+_VARIABLES = "<variables>"
 # In the text of a value that holds copies of weights.
 _HELD = '"__tensor__"'
 # The text of a key that has been removed.
@@ -118,7 +123,11 @@ class KeptAttributes:
             # The rest hold trackers and progress bars, or export their state themselves.
             if not type(callback).__module__.startswith("transformers."):
                 roots[name] = callback
-        return roots
+        return roots | {_VARIABLES: self._variables}
+
+    @functools.cached_property
+    def _variables(self) -> ScriptVariables:
+        return ScriptVariables(self._trainer, self._trainer.callback_handler.callbacks)
 
     def _walk(self) -> Iterator[tuple[Path, Any]]:
         roots = self._roots()
@@ -329,6 +338,8 @@ def named_callbacks(trainer: Any) -> dict[str, Any]:
 
 def _attributes_of(root: object) -> dict[str, Any]:
     """Includes the lists and dicts of its classes, which change without becoming its own."""
+    if isinstance(root, ScriptVariables):
+        return dict(root)
     of_classes = {
         name: value
         for kind in reversed(type(root).__mro__)
@@ -339,7 +350,7 @@ def _attributes_of(root: object) -> dict[str, Any]:
 
 
 def _item_of(holder: Any, key: Any) -> Any:
-    if not isinstance(holder, dict):
+    if not isinstance(holder, dict | ScriptVariables):
         return getattr(holder, key, None)
     try:
         # A defaultdict makes what belongs there.
@@ -349,7 +360,7 @@ def _item_of(holder: Any, key: Any) -> Any:
 
 
 def _set_item(holder: Any, key: Any, value: Any) -> None:
-    (holder if isinstance(holder, dict) else vars(holder))[key] = value
+    entries_of(holder)[key] = value
 
 
 def _key_of(path: Path) -> str:

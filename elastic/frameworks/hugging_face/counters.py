@@ -3,16 +3,15 @@
 TRL's trainers, like many scripts, keep their metrics in attributes: `self.tokens += count`, or
 `self.metrics["accuracy"].append(value)`. A rank runs only some of the micro-batches. So we record
 how each one changes the attributes, and every rank then makes all the changes, in the order of one
-process.
+process. The same goes for the script's variables, such as a global list.
 """
 
 import contextlib
 import functools
 import itertools
-import os
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,6 +23,11 @@ from elastic.frameworks.hugging_face import tracing
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.tracing import Path, Start, Tape, Traced
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.frameworks.hugging_face.variables import (
+    ScriptVariables,
+    entries_of,
+    is_scripts_object,
+)
 from elastic.runtime.errors import TrainingError
 
 # What is deeper or larger is taken for data or a cache, which stays each rank's own.
@@ -31,13 +35,15 @@ _MAX_DEPTH = 4
 _MAX_KEYS = 1024
 # In a path, the last item of a list.
 _LAST = ...
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+# The start of a path that leads to one of the script's variables, and not to an attribute.
+_VARIABLES = "<variables>"
 
 
 @dataclass(frozen=True)
 class Change:
     # "set" is a value that replaces one which could not be traced, such as None, or is new.
-    kind: Literal["add", "append", "assign", "set", "log"]
+    # "fill" gives other items to the same list.
+    kind: Literal["add", "append", "assign", "fill", "set", "log"]
     path: Path
     # It may hold formulas.
     value: Any
@@ -61,13 +67,14 @@ class _SentTensor:
 
 
 class _Before:
-    """A value as it was before a micro-batch, without the cost of copying a list."""
+    """A value as it was before a micro-batch, without the cost of copying a long list."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
         self.length = len(value) if isinstance(value, list | deque) else 0
         self.last_item = value[-1] if self.length else None
-        self.copy = list(value) if isinstance(value, deque) else tracing.copy_of(value)
+        is_copied = isinstance(value, deque) or 0 < self.length <= _MAX_KEYS
+        self.copy = list(value) if is_copied else tracing.copy_of(value)
 
     def appended_to(self, items: list[Any] | deque[Any]) -> list[Any] | None:
         """Returns the new items, or None if anything else has been done."""
@@ -80,6 +87,15 @@ class _Before:
         if len(items) >= self.length and items[self.length - 1] is self.last_item:
             return [items[at] for at in range(self.length, len(items))]
         return None
+
+    def has_replaced_items(self, items: object) -> bool:
+        """Whether some earlier items are others now, as after `counts[label] += 1`."""
+        if not (isinstance(items, list) and items is self.value and self.length):
+            return False
+        is_last_kept = len(items) >= self.length and items[self.length - 1] is self.last_item
+        if not is_last_kept or self.copy is items:
+            return False
+        return any(old is not new for old, new in zip(self.copy[:-1], items, strict=False))
 
     def trace_last_item(self, tape: Tape, path: Path) -> None:
         """Shows whether the list is read, as by `sum`, and where its new items begin."""
@@ -112,6 +128,11 @@ class Counters:
         self._originals: dict[Path, _Before | None] = {}
         if world_size > 1:
             _adopt_class_defaults(trainer)
+        self.find_variables()
+
+    def find_variables(self) -> None:
+        """Is called again when a training starts, by when the script may have defined more."""
+        self._variables = ScriptVariables(self._trainer)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Changes]:
@@ -135,6 +156,9 @@ class Counters:
         for path, holder in leaves:
             before[path] = earlier = _Before(holder[path[-1]])
             holder[path[-1]] = tape.trace(earlier.value, Start(path))
+            # Nothing shows a use of an array in a dict.
+            if isinstance(earlier.value, np.ndarray) and _is_mapping(containers[path[:-1]]):
+                tape.reads.add(path)
             if earlier.length:
                 before[*path, _LAST] = _Before(earlier.last_item)
                 earlier.trace_last_item(tape, path)
@@ -158,6 +182,7 @@ class Counters:
         for change in itertools.chain.from_iterable(changes.made for changes in micro_batches):
             if change.path in tracing.paths_in(change.value):
                 self._recurrent.add(change.path)
+                self._check_reads_are_seen(change.path)
                 if tracing.is_sum(change.value, change.path):
                     self._sums.add(change.path)
         changed_by = defaultdict[Path, set[int]](set)
@@ -180,16 +205,28 @@ class Counters:
         if lost := self._set_apart & self._recurrent:
             raise _refuse_untraced_start(min(lost, key=repr))
 
+    def _check_reads_are_seen(self, path: Path) -> None:
+        """Python tells nobody of `0.01 * calls`, if `calls` is a variable or in a dict."""
+        if path[0] != _VARIABLES or not _is_mapping(container := self._container_of(path)):
+            return
+        if not isinstance(entries_of(container).get(path[-1]), torch.Tensor | list | deque):
+            raise refuse(
+                f"{_name_of(path)}, which micro-batches count in outside the trainer's attributes, "
+                "since they run on several workers at the same time",
+                "For a schedule, read the trainer's state.global_step. Keep a count for the logs "
+                "in an attribute of the trainer, which is added up over the workers",
+            )
+
     # Recording
 
-    def _walk(self) -> tuple[list[tuple[Path, dict[Any, Any]]], dict[Path, object]]:
+    def _walk(self) -> tuple[list[tuple[Path, MutableMapping[Any, Any]]], dict[Path, object]]:
         """Lists the numbers, small arrays and lists with their dicts, and what they are inside."""
         leaves = []
         containers: dict[Path, object] = {}
         seen = set()
 
         def visit(container: object, path: Path) -> None:
-            holder = container if isinstance(container, dict) else vars(container)
+            holder = entries_of(container)
             if id(holder) in seen or (path and len(holder) > _MAX_KEYS):
                 return
             seen.add(id(holder))
@@ -209,6 +246,7 @@ class Counters:
                     visit(value, (*path, key))
 
         visit(self._trainer, ())
+        visit(self._variables, (_VARIABLES,))
         return leaves, containers
 
     def _record(
@@ -255,6 +293,8 @@ class Counters:
         holder[key] = original.value
         if isinstance(original.value, list):
             del original.value[original.length :]
+            if original.copy is not original.value:
+                original.value[:] = original.copy
         elif isinstance(original.value, deque):
             original.value.clear()
             original.value.extend(original.copy)
@@ -289,6 +329,9 @@ class Counters:
             holder.setdefault(key, []).extend(value)
         elif change.kind == "add" or (change.kind == "set" and change.path in self._sums):
             holder[key] = holder.get(key, 0) + value
+        elif change.kind == "fill":
+            holder[key].clear()
+            holder[key].extend(value)
         elif isinstance(holder.get(key), deque):
             holder[key] = deque(value, holder[key].maxlen)
         else:
@@ -300,20 +343,28 @@ class Counters:
             return value.values.to(device)
         return value
 
-    def _holder_of(self, path: Path) -> dict[Any, Any]:
+    def _holder_of(self, path: Path) -> MutableMapping[Any, Any]:
+        return entries_of(self._container_of(path))
+
+    def _container_of(self, path: Path) -> object:
         """Makes the dicts on the way, which a rank that has run no micro-batch may lack."""
-        holder = vars(self._trainer)
-        for key in path[:-1]:
+        is_variable = path[0] == _VARIABLES
+        container: object = self._variables if is_variable else self._trainer
+        for key in path[1:-1] if is_variable else path[:-1]:
+            holder = entries_of(container)
             try:
-                inner = holder[key]  # type: ignore[index]
+                container = holder[key]
             except KeyError:
-                inner = holder[key] = {}  # type: ignore[index]
-            holder = inner if isinstance(inner, dict) else vars(inner)
-        return holder
+                container = holder[key] = {}
+        return container
+
+
+def _is_mapping(container: object) -> bool:
+    return entries_of(container) is container
 
 
 def _change_of(
-    path: Path, holder: dict[Any, Any], before: _Before | None, tape: Tape
+    path: Path, holder: MutableMapping[Any, Any], before: _Before | None, tape: Tape
 ) -> Change | None:
     value = holder[path[-1]]
     if isinstance(value, list | deque):
@@ -326,30 +377,31 @@ def _change_of(
     if before is None:
         return Change("add" if isinstance(holder, Counter) else "set", path, formula)
     if value is not before.value:
-        if isinstance(value, np.ndarray) and path in tape.fetched:
-            tape.reads.add(path)
         # Python's floats take an int as it is, so `0.9 * 0` leaves no trace.
         is_untraced = isinstance(before.value, int) and isinstance(value, float)
         return Change("set" if is_untraced else "assign", path, formula)
     if not tracing.is_array(value) or ((value == before.copy) | (value != value)).all():
         return None
     # It has been changed in place where tracing does not follow, as by NumPy.
-    if value.dtype in (torch.bool, np.bool_):
-        return Change("assign", path, tracing.copy_of(value))
-    return Change("add", path, value - before.copy)
+    tape.reads.add(path)
+    return Change("assign", path, tracing.copy_of(value))
 
 
 def _change_of_items(
     path: Path, items: list[Any] | deque[Any], before: _Before | None, tape: Tape
 ) -> Change | None:
-    kind: Literal["append", "assign"] = "append"
+    kind: Literal["append", "assign", "fill"] = "append"
     if before is None:
         new = list(items)
         # As in `metrics["tokens"] = [self.tokens]`.
         if len(new) == 1 and _is_copy_of_attribute(new[0]):
             kind = "assign"
+    elif before.has_replaced_items(items):
+        tape.reads.add(path)
+        kind = "fill"
+        new = list(items)
     elif (appended := before.appended_to(items)) is None:
-        kind = "assign"
+        kind = "fill" if items is before.value else "assign"
         new = list(items)
     elif appended:
         new = appended
@@ -365,14 +417,14 @@ def _is_copy_of_attribute(value: object) -> bool:
 @contextlib.contextmanager
 def _tracing_accesses(containers: dict[Path, object], tape: Tape) -> Iterator[None]:
     """Has the tape see reads of attributes, new keys of defaultdicts, and `max` and `min`."""
-    objects = {id(it): path for path, it in containers.items() if not isinstance(it, dict)}
-    kinds = {type(it) for it in containers.values() if not isinstance(it, dict)}
+    objects = {id(it): path for path, it in containers.items() if not _is_mapping(it)}
+    kinds = {type(it) for it in containers.values() if not _is_mapping(it)}
     builtins = {name: tracing.traced_builtin(name) for name in ("max", "min")}
 
     def get_attribute(instance: object, name: str) -> Any:
         value = object.__getattribute__(instance, name)
         if isinstance(value, np.ndarray) and id(instance) in objects:
-            tape.fetched.add((*objects[id(instance)], name))
+            tape.reads.add((*objects[id(instance)], name))
         return tape.fetch(value) if isinstance(value, Traced) and value.tape is tape else value
 
     with contextlib.ExitStack() as stack:
@@ -420,17 +472,9 @@ def _adopt_class_defaults(trainer: Trainer) -> None:
                 vars(trainer).setdefault(name, value)
 
 
-def is_scripts_object(value: object) -> bool:
-    """Whether it is of a class of the script's own, such as a meter, and not of a library's."""
-    if callable(value) or hasattr(type(value), "__getitem__") or not hasattr(value, "__dict__"):
-        return False
-    file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-    is_library = file is None or "-packages/" in file or file.startswith(_STANDARD_LIBRARY)
-    return not is_library and not type(value).__module__.startswith("elastic.")
-
-
 def _name_of(path: Path) -> str:
-    return f"self.{path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
+    name, *keys = path[1:] if path[0] == _VARIABLES else (f"self.{path[0]}", *path[1:])
+    return str(name) + "".join(f"[{key!r}]" for key in keys)
 
 
 def _refuse_read(path: Path) -> TrainingError:
@@ -438,8 +482,9 @@ def _refuse_read(path: Path) -> TrainingError:
         f"a micro-batch that reads {_name_of(path)} after another worker's has changed it, since "
         "they run at the same time",
         "Only arithmetic, max() and min() whose result is kept in an attribute or logged can be "
-        "worked out afterwards. Have each micro-batch append its value to a list, and use the "
-        "list in log() or in a callback's on_step_end. For a schedule, read self.state.global_step",
+        "worked out afterwards, on numbers and tensors, and not on NumPy arrays or a list's items. "
+        "Have each micro-batch append its value to a list, and use the list in log() or in a "
+        "callback's on_step_end. For a schedule, read self.state.global_step",
     )
 
 

@@ -149,6 +149,7 @@ class TrainSession:
         # A subclass's `train` may run the loop more than once.
         self.snapshot = TrainerSnapshot(trainer, self._job)
         self._has_stepped = False
+        self._counters.find_variables()
         kept = state_of(trainer, self.snapshot)
         self._steps = self._job.steps(state.max_steps, kept, dataset=self._batches)
         self._has_steps = next(self._steps, None) is not None

@@ -77,8 +77,6 @@ class Tape:
         self.is_open = True
         # Attributes whose value has been used for something other than a formula.
         self.reads: set[Path] = set()
-        # Attributes that have been looked at, among those that cannot be traced.
-        self.fetched: set[Path] = set()
         self._read: list[Any] = []
         # Results that nothing has used yet, by their formulas.
         self._unused: set[Formula] = set()
