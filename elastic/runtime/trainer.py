@@ -50,6 +50,7 @@ class StateDicts(Protocol):
 
     # Of the files that `save` writes.
     suffix: str
+    module_type: type
 
     def local_state(self, model: object, mesh: "JobMesh") -> "LocalState": ...
 

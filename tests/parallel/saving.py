@@ -132,6 +132,19 @@ def tensors_of(model):
     return {key: value for key, value in model.state_dict().items() if torch.is_tensor(value)}
 
 
+def transposed(model):
+    return [local_of(value).transpose(0, -1).contiguous() for value in tensors_of(model).values()]
+
+
+def under_new_keys(tensors):
+    return {f"w{number}": tensor for number, tensor in enumerate(tensors)}
+
+
+def fused(tensors):
+    flat = [tensor.flatten() for tensor in tensors if tensor.ndim]
+    return [torch.cat(flat[:3]), *flat[3:]]
+
+
 WAYS_TO_SAVE = {
     "plain": lambda model, path: torch.save(model.state_dict(), path),
     "nested": lambda model, path: torch.save({"step": 1, "all": [model.state_dict()]}, f=path),
@@ -145,6 +158,10 @@ WAYS_TO_SAVE = {
     "numbered": lambda model, path: save_file(
         {str(n): local_of(value).half() for n, value in enumerate(tensors_of(model).values())}, path
     ),
+    "transposed": lambda model, path: save_file(under_new_keys(transposed(model)), path),
+    "fused": lambda model, path: torch.save(under_new_keys(fused(transposed(model))), path),
+    "less one": lambda model, path: torch.save(under_new_keys(transposed(model)[1:]), path),
+    "tree": lambda model, path: torch.save([{"kernel": one} for one in transposed(model)], path),
     "selection": lambda model, path: torch.save(
         {name: local_of(p) for name, p in model.named_parameters() if p.ndim == 2}, path
     ),
@@ -166,6 +183,28 @@ def saves_on_rank_0(mesh, ways, **options):
     with impatient():
         savers = [WAYS_TO_SAVE[way] for way in ways] if job.rank == 0 else []
         found = [refusal(lambda save=save: save(model, "model.pt")) for save in savers]
+    job.mesh.group().barrier()
+    return found
+
+
+def saves_a_student_like_the_teachers_first_stage(mesh):
+    def layers(count):
+        return nn.Sequential(*(nn.Linear(5, 5) for _ in range(count)))
+
+    job = job_on(mesh)
+    teacher = elastic.parallelize(layers(4), job.mesh, plan={"*": "layer"})
+    student = layers(2)
+    found = None
+    if job.rank == 0:
+        torch.save({"student": student.state_dict(), "losses": torch.ones(3)}, "student.pt")
+        with impatient():
+            found = refusal(lambda: torch.save(teacher.state_dict(), "teacher.pt"))
+    cut_student = elastic.parallelize(layers(2), job.mesh, plan={"*": "layer"})
+    whole = job.full_state_dict(cut_student)
+    if job.rank == 0:
+        torch.save(under_new_keys(value.t() for value in whole.values()), "converted.pt")
+        # All that this rank has of it, and yet a whole module.
+        torch.save(cut_student[0].state_dict(), "layer.pt")
     job.mesh.group().barrier()
     return found
 
@@ -237,6 +276,9 @@ def keeps_what_is_right_working(mesh, **options):
         build("llama").load_state_dict(torch.load("by-hand.pt"))
         build("llama").load_state_dict(pickle.loads(pickle.dumps(by_hand)))
         torch.save({f"model.{key}": value.half() for key, value in by_hand.items()}, "renamed.pt")
+        turned = [value.transpose(0, -1) for value in by_hand.values()]
+        torch.save(under_new_keys(fused(turned)), "converted.pt")
+        torch.save([{"kernel": value} for value in turned], "tree.pt")
         torch.save([value.clone() for value in by_hand.values()], "listed.pt")
         if job.mesh.pp > 1:
             torch.save(model.model.layers[0].state_dict(), "layer.pt")

@@ -1,24 +1,24 @@
-"""Telling a rank's part of a model from other tensors, by names and shapes alone."""
+"""Telling a rank's part of a model from other tensors, by names and sizes alone."""
 
 import pytest
 
 from elastic.runtime.export.part_shapes import PartShapes, Weight
 
-BLOCK = {"weight": (8, 4), "bias": (8,), "adapter.down": (2, 4), "adapter.up": (8, 2)}
+BLOCK = {"weight": 32, "bias": 8, "adapter.down": 8, "adapter.up": 16}
 
 
 def weights_of(block):
     return [
-        Weight([f"blocks.{block}.{name}"], shape, shape, True, trains="adapter" in name)
-        for name, shape in BLOCK.items()
+        Weight([f"blocks.{block}.{name}"], size, size, True, trains="adapter" in name)
+        for name, size in BLOCK.items()
     ]
 
 
 def saved(key, blocks, only=""):
     return [
-        (key.format(block=block, name=name), shape)
+        (key.format(block=block, name=name), size)
         for block in blocks
-        for name, shape in BLOCK.items()
+        for name, size in BLOCK.items()
         if only in name
     ]
 
@@ -40,8 +40,8 @@ def test_an_average_beside_the_weights_is_not_taken_for_the_other_stage():
 
 @pytest.mark.parametrize(
     "tensors",
-    [saved("{name}", [0]), [("blocks.0.weight", (8, 4))], [("logits", (8, 4)), ("labels", (8,))]],
-    ids=["a whole module", "one weight", "results"],
+    [[("blocks.0.weight", 32)], [("logits", 32), ("labels", 8)]],
+    ids=["one weight", "results"],
 )
 def test_what_is_whole_by_itself_is_no_part(tensors):
     assert not FIRST_STAGE.is_part(tensors)

@@ -87,6 +87,14 @@ def test_one_rank_cannot_save_its_part_and_loses_nothing(call, tmp_path, mesh, w
     assert (tmp_path / "model.pt").read_text() == "an earlier model"
 
 
+def test_a_whole_model_is_not_taken_for_a_part_of_another(call, tmp_path):
+    refusal, _ = call("saves_a_student_like_the_teachers_first_stage", "pp=2")
+
+    assert "job.full_state_dict(model)" in refusal
+    assert len(torch.load(tmp_path / "student.pt")["student"]) == 4
+    assert len(torch.load(tmp_path / "converted.pt")) == 4
+
+
 def test_the_scripts_own_fsdp_is_guarded_too(call, tmp_path):
     refusal, _ = call("saves_own_fsdp_on_rank_0", "dp=2")
 

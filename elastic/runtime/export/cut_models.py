@@ -11,7 +11,7 @@ from elastic.checkpoint.live import Frameworks, Sharded
 from elastic.checkpoint.values import UnsupportedError
 from elastic.collectives.group import Tensor
 from elastic.runtime.export.gathering import LocalState
-from elastic.runtime.export.part_shapes import PartShapes, Weight, shape_of
+from elastic.runtime.export.part_shapes import PartShapes, Weight, shape_of, size_of
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.spread import Spread
 
@@ -110,8 +110,8 @@ class CutModel:
             shard = spread.layout.shard(whole, self.mesh.rank) if spread else None
             weight = Weight(
                 names=own_names,
-                whole_shape=whole,
-                own_shape=shard.shape if shard else whole,
+                whole_size=size_of(whole),
+                own_size=size_of(shard.shape if shard else whole),
                 is_parameter=spread is not None,
                 trains=trains(tensor),
             )

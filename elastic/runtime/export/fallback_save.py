@@ -17,7 +17,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -52,8 +51,6 @@ _GONE = "fallback/gone"
 _FAILED = "fallback/failed"
 
 _service: "SaveService | None" = None
-# Whole weights may look like another model's part, and the other ranks are waiting for this write.
-is_writing = ContextVar("is_writing", default=False)
 
 
 class SaveService:
@@ -298,11 +295,7 @@ def _write(model: CutModel, gather: Callable[[], WholeState], beside: Path) -> s
             copies += 1
             path = folder / f"{beside.stem}.whole-{copies}{state_dicts.suffix}"
         unfinished = folder / f".{path.name}.{model.mesh.rank}"
-        token = is_writing.set(True)
-        try:
-            state_dicts.save(weights, str(unfinished))
-        finally:
-            is_writing.reset(token)
+        state_dicts.save(weights, str(unfinished))
         unfinished.replace(path)
     except (CheckpointError, RuntimeError, OSError, MemoryError) as error:
         return _failure(error)

@@ -16,6 +16,7 @@ from elastic.checkpoint.live import Frameworks, Held
 from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.survey import Survey
 from elastic.dtypes import Array, as_bytes
+from elastic.runtime.export import whole_models
 from elastic.sharding.box import Box
 
 # Takes a flat array of bytes and the rank that has filled it. Fills it on the ranks that receive.
@@ -99,6 +100,7 @@ def gather_state(
         values.update(objects)
         metadata.update(their_metadata)
     ordered = OrderedDict((key, values[key]) for key in uncut_order(outlines))
+    whole_models.note_gathered(ordered)
     return WholeState(ordered, metadata)
 
 

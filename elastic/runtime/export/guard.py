@@ -5,10 +5,10 @@ Any other pickling is refused when it comes to a marked key.
 """
 
 import functools
-import importlib
 import importlib.util
 import inspect
 import os
+import pkgutil
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -21,8 +21,8 @@ from elastic.runtime.errors import TrainingError
 from elastic.runtime.export import cut_models, fallback_save, meeting
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.export.marks import Inspection, Part
-from elastic.runtime.export.wrapping import wrap_everywhere
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.wrapping import Function, is_wrapping, wrap_in_place
 
 # By the names of their modules: code that pickles for its caller.
 _SERIALIZERS = (
@@ -85,34 +85,29 @@ def save_pretrained(model: CutModel, save: Callable[..., Any], *given: Any, **na
 
 @functools.cache
 def _wrap_savers(names: tuple[str, ...]) -> None:
-    installed = [name for name in names if importlib.util.find_spec(re.split("[.:]", name)[0])]
-    wrap_everywhere(installed, _guarded)
+    for name in names:
+        if importlib.util.find_spec(re.split("[.:]", name)[0]):
+            guarded = functools.partial(_save, name.replace(":", "."))
+            wrap_in_place(pkgutil.resolve_name(name), guarded)
 
 
-def _guarded(saver: Callable[..., Any], name: str) -> Callable[..., Any]:
-    is_pickle = name.startswith("pickle.")
-
-    @functools.wraps(saver)
-    def save(*arguments: Any, **keywords: Any) -> Any:
-        is_checked = _is_in_saver.get() or fallback_save.is_writing.get()
-        if is_checked or (is_pickle and _is_called_by(_PICKLING_LIBRARIES)):
-            return saver(*arguments, **keywords)
-        found = _inspect((arguments, keywords))
-        if found.models and not _is_called_by(_DISTRIBUTED):
-            _check_saving(found.models, name, _path_among([*arguments, *keywords.values()]))
-        arguments, keywords = found.unmarked
-        token = _is_in_saver.set(True)
-        try:
-            return saver(*arguments, **keywords)
-        finally:
-            _is_in_saver.reset(token)
-
-    return save
+def _save(name: str, saver: Function, /, *arguments: Any, **keywords: Any) -> Any:
+    if _is_in_saver.get() or (name.startswith("pickle.") and _is_called_by(_PICKLING_LIBRARIES)):
+        return saver(*arguments, **keywords)
+    found = _inspect((arguments, keywords))
+    if found.models and not _is_called_by(_DISTRIBUTED):
+        _check_saving(found.models, name, _path_among([*arguments, *keywords.values()]))
+    arguments, keywords = found.unmarked
+    token = _is_in_saver.set(True)
+    try:
+        return saver(*arguments, **keywords)
+    finally:
+        _is_in_saver.reset(token)
 
 
 def _inspect(value: object) -> Inspection:
     state_dicts = cut_models.registered()[-1].mesh.trainer.state_dicts
-    return Inspection(value, state_dicts.cut_model_of)
+    return Inspection(value, state_dicts)
 
 
 def _path_among(arguments: Iterable[Any]) -> str | None:
@@ -158,7 +153,7 @@ def _check_pickling(part: Part) -> None:
 
 def _is_called_by(packages: tuple[str, ...]) -> bool:
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") in _SERIALIZERS:
+    while frame and (is_wrapping(frame) or frame.f_globals.get("__name__") in _SERIALIZERS):
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__", "").startswith(packages)
 

@@ -1,7 +1,7 @@
 """Recognising one rank's part of a model or an optimizer in what a script is about to save.
 
 The mark is on a state dict's keys. They survive `{key: value.cpu() for ...}`, and the tensors
-stay exactly what the framework has made. Where the keys are new, the tensors' shapes tell.
+stay exactly what the framework has made. Where the keys are new, the tensors' sizes tell.
 """
 
 import copy
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, Self
 
 from elastic.checkpoint.live import Frameworks
 from elastic.checkpoint.values import SCALARS, UnsupportedError
-from elastic.runtime.export import cut_models
+from elastic.runtime.export import cut_models, whole_models
 from elastic.runtime.export.cut_models import CutModel
-from elastic.runtime.export.part_shapes import saved_in
+from elastic.runtime.export.part_shapes import Saved, saved_in
 from elastic.runtime.sharded_step import place_of
+from elastic.runtime.trainer import StateDicts
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import LayoutError
 
@@ -139,13 +140,20 @@ def _marks(key: object, value: object) -> bool:
     return isinstance(key, MarkedKey) and key.marks(value)
 
 
+def _model_with_part(saved: Saved) -> CutModel | None:
+    cut = (model for model in reversed(cut_models.registered()) if model.has_cut_weights)
+    return next((model for model in cut if model.shapes.is_part(saved)), None) if saved else None
+
+
 class Inspection:
     """Finds the parts in nested dicts, lists and tuples, and copies those without the marks."""
 
-    def __init__(self, value: Any, cut_model_of: Callable[[object], CutModel | None]) -> None:
+    def __init__(self, value: Any, state_dicts: StateDicts) -> None:
         # For each kind of part, the model of the first.
         self.models: dict[str, CutModel] = {}
-        self._cut_model_of = cut_model_of
+        self._state_dicts = state_dicts
+        # The tensors so far, but for those that are known to be whole.
+        self._saved: list[tuple[str, int]] = []
         self._frameworks = Frameworks()
         self._copies: dict[int, Any] = {}
         self.unmarked = self._visit(value, is_in_part=False)
@@ -158,6 +166,7 @@ class Inspection:
             return self._copies[id(value)]
         # In case it contains itself.
         self._copies[id(value)] = value
+        earlier = len(self._saved)
         if isinstance(value, dict):
             self._copies[id(value)] = self._visit_dict(value, is_in_part)
         elif type(value) in (list, tuple):
@@ -165,20 +174,29 @@ class Inspection:
             items = [self._visit(item, is_in_part) for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 self._copies[id(value)] = type(value)(items)
-        elif model := self._cut_model_of(value):
+        elif model := self._state_dicts.cut_model_of(value):
             self.models.setdefault("module", model)
         elif not is_in_part and is_shard(self._frameworks, value):
             self.models.setdefault("model", cut_models.registered()[-1])
+        if not self.models:
+            # A conversion may have spread the weights over nested dicts.
+            self._note_part(self._saved[earlier:])
         return self._copies[id(value)]
 
     def _note_tensors(self, items: Iterable[tuple[object, object]]) -> bool:
         """Returns whether the tensors among these are a model's part."""
         saved = saved_in(items)
-        for model in reversed(cut_models.registered()):
-            if model.has_cut_weights and model.shapes.is_part(saved):
-                self.models.setdefault("model", model)
-                return True
-        return False
+        if whole_models.was_gathered(saved):
+            return False
+        if _model_with_part(saved) and whole_models.is_of_whole_module(saved, self._state_dicts):
+            return False
+        self._saved.extend(saved)
+        return self._note_part(saved)
+
+    def _note_part(self, saved: Saved) -> bool:
+        if model := _model_with_part(saved):
+            self.models.setdefault("model", model)
+        return model is not None
 
     def _visit_dict(self, value: dict[Any, Any], is_in_part: bool) -> dict[Any, Any]:
         if found := kind_of_dict(value):

@@ -1,30 +1,35 @@
 """Recognising one rank's part of a model by its tensors, whatever has become of the keys.
 
-Shapes survive what scripts do before they save: copying, casting, averaging and renaming. Tensors
-are a part if they are those that this rank has, and none of them can have come from another rank.
+A tensor's size survives what scripts do before they save: copying, casting, averaging, renaming and
+transposing. The sum of all sizes also survives fusing and splitting. Tensors are a part if they
+are those that this rank has, and none of them can have come from another rank.
 """
 
 import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
 from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.placing import Placing
 from elastic.sharding.box import Shape
 
-# What is being saved: each tensor's key, which is empty in a list, and its shape.
-Saved = Sequence[tuple[str, Shape]]
+# What is being saved: each tensor's key, which is empty in a list, and its number of elements.
+Saved = Sequence[tuple[str, int]]
+
+# The share of a rank's weights that a script may drop, such as a head, from what is still its part.
+_MAY_BE_LEFT_OUT = 0.2
 
 
 class Weight(NamedTuple):
     """A parameter or a buffer."""
 
     names: Sequence[str]
-    whole_shape: Shape
+    whole_size: int
     # Of what this rank holds.
-    own_shape: Shape
+    own_size: int
     is_parameter: bool
     trains: bool
 
@@ -36,8 +41,8 @@ def absent_weights(
     return [
         Weight(
             names=placing.names,
-            whole_shape=tuple(placing.original.shape),
-            own_shape=(),
+            whole_size=size_of(tuple(placing.original.shape)),
+            own_size=0,
             is_parameter=True,
             trains=trains(placing.original),
         )
@@ -58,16 +63,20 @@ def shape_of(value: object) -> Shape | None:
     return shape if all(type(size) is int for size in shape) else None
 
 
+def size_of(shape: Shape | None) -> int:
+    """A scalar counts as nothing, since it cannot be told from a statistic."""
+    return prod(shape) if shape else 0
+
+
 def saved_in(items: Iterable[tuple[object, object]]) -> Saved:
-    """Leaves out scalars, which cannot be told from statistics."""
-    shapes = ((key, shape_of(value)) for key, value in items)
-    return [(str(key) if isinstance(key, str) else "", shape) for key, shape in shapes if shape]
+    sizes = ((key, size_of(shape_of(value))) for key, value in items)
+    return [(str(key) if isinstance(key, str) else "", size) for key, size in sizes if size]
 
 
 class PartShapes:
     def __init__(self, own: Iterable[Weight], absent: Sequence[Weight] | None) -> None:
         """`absent` is None if other ranks have more parameters, and this one cannot know which."""
-        self._own = [weight for weight in own if weight.whole_shape]
+        self._own = [weight for weight in own if weight.whole_size]
         self._absent = absent
         self._lacks_weights = absent is None or bool(absent)
         self._absent_names = {name for weight in absent or () for name in weight.names}
@@ -78,7 +87,7 @@ class PartShapes:
         if not saved or self._absent_names.intersection(names):
             return False
         # The script may have gathered what tp or FSDP2 has cut, and still lack the other stages.
-        gathered = [weight._replace(own_shape=weight.whole_shape) for weight in self._own]
+        gathered = [weight._replace(own_size=weight.whole_size) for weight in self._own]
         return any(self._is_only(own, saved, names) for own in (self._own, gathered))
 
     def has_absent_weights(self, saved: Saved) -> bool:
@@ -86,24 +95,32 @@ class PartShapes:
         if self._absent is None:
             return any(self._name_in(key) is None for key, _ in saved)
         parameters = [weight for weight in (*self._own, *self._absent) if weight.is_parameter]
-        shapes = [weight.whole_shape for weight in parameters for _ in weight.names]
-        needed = Counter(filter(None, shapes))
-        return bool(self._absent) and needed <= Counter(shape for _, shape in saved)
+        sizes = [weight.whole_size for weight in parameters for _ in weight.names]
+        needed = Counter(filter(None, sizes))
+        return bool(self._absent) and needed <= Counter(size for _, size in saved)
 
     def _is_only(self, own: list[Weight], saved: Saved, names: list[str | None]) -> bool:
         """Whether the tensors are from `own`, and leave out something that belongs with them."""
-        shapes = {name: weight.own_shape for weight in own for name in weight.names}
+        cut = [weight for weight in own if weight.own_size != weight.whole_size]
+        if not (cut or self._lacks_weights):
+            return False
+        expected = self._least_selection(own, cut)
+        parameters = [weight for weight in own if weight.is_parameter]
+        total = sum(size for _, size in saved)
+        # One tensor alone is too likely to be chance.
+        if len(saved) > 1 and any(total in _totals(one) for one in (expected, parameters, own)):
+            return True
+
+        sizes = {name: weight.own_size for weight in own for name in weight.names}
         named = set()
-        unnamed: Counter[Shape] = Counter()
-        for name, (_, shape) in zip(names, saved, strict=True):
-            if name is not None and shapes[name] == shape:
+        unnamed: Counter[int] = Counter()
+        for name, (_, size) in zip(names, saved, strict=True):
+            if name is not None and sizes[name] == size:
                 named.add(name)
             else:
-                unnamed[shape] += 1
-
-        cut = [weight for weight in own if weight.own_shape != weight.whole_shape]
-        others = unnamed - Counter(shape for name, shape in shapes.items() if name not in named)
-        elsewhere = {weight.whole_shape for weight in (*cut, *(self._absent or ()))}
+                unnamed[size] += 1
+        others = unnamed - Counter(size for name, size in sizes.items() if name not in named)
+        elsewhere = {weight.whole_size for weight in (*cut, *(self._absent or ()))}
         if others and (self._absent is None or not elsewhere.isdisjoint(others)):
             return False
         if any(named.intersection(weight.names) for weight in cut):
@@ -111,25 +128,16 @@ class PartShapes:
         if named and self._spans_ranks(named):
             return True
 
-        if not (cut or self._lacks_weights) or 2 * others.total() > len(saved):
+        if 2 * others.total() > len(saved) or (len(expected) < 2 and not named):
             return False
-        expected = self._least_selection(own, cut)
-        needed = Counter(weight.own_shape for weight in expected if named.isdisjoint(weight.names))
-        # One shape alone is too likely to be chance.
-        if not needed <= unnamed or (len(expected) < 2 and not named):
-            return False
-        return bool(cut) or not self._is_whole_module(list(shapes), saved)
+        needed = Counter(weight.own_size for weight in expected if named.isdisjoint(weight.names))
+        return (needed - unnamed).total() <= (0 if named else _MAY_BE_LEFT_OUT * len(expected))
 
     def _least_selection(self, own: list[Weight], cut: list[Weight]) -> list[Weight]:
         """A script may save only what trains, such as adapters, unless all of that is here."""
         trained = [weight for weight in own if weight.trains]
         is_spread = self._absent is None or any(weight.trains for weight in (*cut, *self._absent))
         return trained if trained and is_spread else [one for one in own if one.is_parameter]
-
-    def _is_whole_module(self, own_names: list[str], saved: Saved) -> bool:
-        """Whether all that this rank has is one module, and these are that module's own keys."""
-        are_relative = (any(name.endswith(f".{key}") for name in own_names) for key, _ in saved)
-        return not self._spans_ranks(own_names) and all(are_relative)
 
     def _spans_ranks(self, names: Iterable[str]) -> bool:
         """Whether the smallest module that has all these also has parameters on other ranks."""
@@ -148,3 +156,9 @@ class PartShapes:
                 if (name := ".".join(steps[start : start + length])) in self._names:
                     return name
         return None
+
+
+def _totals(weights: Sequence[Weight]) -> tuple[int, int]:
+    """Returns their number of elements, with a tied weight counted once, and once for each name."""
+    once = sum(weight.own_size for weight in weights)
+    return once, sum(weight.own_size * len(weight.names) for weight in weights)

@@ -10,13 +10,14 @@ import contextlib
 import functools
 import logging
 import os
+import pkgutil
 import shutil
 import sys
 import threading
 from pathlib import Path
 from typing import Any
 
-from elastic.runtime.export.wrapping import Function, wrap_everywhere
+from elastic.runtime.wrapping import Function, wrap_in_place
 
 log = logging.getLogger("elastic")
 
@@ -33,8 +34,9 @@ class KeptFiles:
         self._writer: tuple[int, int] | None = None
         self._paths: set[Path] = set()
         sys.addaudithook(self._on_event)
-        imported = [name for name in _NATIVE_SAVERS if name.partition(":")[0] in sys.modules]
-        wrap_everywhere(imported, self._wrap_saver)
+        for name in _NATIVE_SAVERS:
+            if name.partition(":")[0] in sys.modules:
+                wrap_in_place(pkgutil.resolve_name(name), self._save)
         atexit.register(self.restore)
 
     def begin(self) -> None:
@@ -55,14 +57,10 @@ class KeptFiles:
                 # A rename does nothing if both are the same file.
                 _link_of(path).unlink()
 
-    def _wrap_saver(self, saver: Function, name: str) -> Function:
-        @functools.wraps(saver)
-        def save(*arguments: Any, **keywords: Any) -> Any:
-            for argument in (*arguments[1:2], keywords.get("f"), keywords.get("filename")):
-                self._keep(argument, is_rewritten=True)
-            return saver(*arguments, **keywords)
-
-        return save
+    def _save(self, saver: Function, /, *arguments: Any, **keywords: Any) -> Any:
+        for argument in (*arguments[1:2], keywords.get("f"), keywords.get("filename")):
+            self._keep(argument, is_rewritten=True)
+        return saver(*arguments, **keywords)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._writer is None:

@@ -89,6 +89,9 @@ WAYS_TO_SAVE = {
     "numbered": lambda model, path: paddle.save(
         {str(number): array for number, array in enumerate(as_arrays(model).values())}, path
     ),
+    "transposed": lambda model, path: paddle.save(
+        {str(number): array.T for number, array in enumerate(as_arrays(model).values())}, path
+    ),
     "wrapped": lambda model, path: paddle.save(paddle.nn.Sequential(model).state_dict(), path),
     "deep copy": lambda model, path: paddle.save(copy.deepcopy(model).state_dict(), path),
     "pickle": lambda model, path: pickle.dumps(as_arrays(model)),

@@ -7,7 +7,7 @@ of the same names are wrapped.
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from elastic.frameworks.wrapping import wrap_in_place
+from elastic.runtime.wrapping import wrap_in_place
 
 _OPERATORS = (
     *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "pow", "matmul"),
@@ -133,6 +133,12 @@ def intercept_calls() -> None:
                 wrap_in_place(function, functools.partial(_intercept, _usual_name(name)))
             elif inspect.isbuiltin(function):
                 setattr(module, name, _intercepting(name, function))
+
+
+def intercept_methods(kind: type, names: Iterable[str]) -> None:
+    """For those of an ordinary tensor, which may be given an `Intercepted`."""
+    for name in names:
+        setattr(kind, name, _intercepting(name, getattr(kind, name)))
 
 
 def _usual_name(name: str) -> str:

@@ -37,6 +37,7 @@ _SAVERS = ("paddle:save",)
 
 class PaddleStateDicts:
     suffix = ".pdparams"
+    module_type: type = nn.Layer
     from_numpy = staticmethod(arrays.from_numpy)
 
     def local_state(self, model: object, mesh: JobMesh) -> LocalState:

@@ -8,9 +8,9 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from elastic.frameworks.paddle.training.calls import Intercepted
-from elastic.frameworks.wrapping import Function, wrap_in_place
 from elastic.runtime import model_totals
 from elastic.runtime.model_totals import ModelTotals
+from elastic.runtime.wrapping import Function, wrap_in_place
 
 
 def watch(totals: ModelTotals) -> None:

@@ -31,6 +31,7 @@ _SAVERS = (
 
 class TorchStateDicts:
     suffix = ".pt"
+    module_type: type = nn.Module
     from_numpy = staticmethod(arrays.from_numpy)
 
     def local_state(self, model: object, mesh: JobMesh) -> LocalState:

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from elastic.frameworks.wrapping import Function, wrap_in_place
 from elastic.runtime import model_totals
 from elastic.runtime.model_totals import ModelTotals
+from elastic.runtime.wrapping import Function, wrap_in_place
 
 
 def watch(totals: ModelTotals) -> None:
