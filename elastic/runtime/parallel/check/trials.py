@@ -7,7 +7,6 @@ their own `forward` back, and whole weights. Everything is put back afterwards.
 import contextlib
 import gc
 import itertools
-import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -25,8 +24,6 @@ from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.framework import tensors_in
 from elastic.runtime.parallel.parts import Part
 from elastic.runtime.parallel.plan import Module
-
-log = logging.getLogger("elastic")
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -236,7 +233,9 @@ class Trials:
             # An earlier stage gives only what its last layer has given.
             results = self._results_in(result, settings) if cut.mesh.next_stage is None else []
             outcome.results = results + given_to_layers
-        with self._on_stage(received):
+        with self._on_stage(received), contextlib.ExitStack() as in_backward:
+            if received:
+                in_backward.enter_context(cut.cuts.pipeline.stage.in_backward(received[0]))
             yield
 
     def _results_in(self, output: Any, settings: Settings) -> list[Tensor]:
@@ -410,16 +409,8 @@ class Trials:
             and side_outputs.result_path(unit, index) not in self.cut_results
         ]
         for_backward = [term.sum().double() for term in terms]
-        if not (for_backward and framework.is_grad_enabled()):
-            return
-        try:
+        if for_backward and framework.is_grad_enabled():
             sum(for_backward[1:], for_backward[0]).backward()
-        except OSError as error:
-            # Paddle's reentrant `recompute` goes on into an earlier stage's stand-in, and finds
-            # nothing to differentiate. This stage's gradients are complete by then.
-            if unit or not self._received or "none of output has requires_grad" not in str(error):
-                raise
-            log.debug("backward has reached the stand-in of an earlier stage: %s", error)
 
     def _reduced(self, leaf: Tensor, part: Part | None, settings: Settings) -> Tensor:
         """Its gradient, as training would reduce it over sp and tp."""
