@@ -49,6 +49,21 @@ def mean_loss(make):
     return make(model, num_train_epochs=1.5)
 
 
+def batch_norm(make):
+    """One is called twice, and one has a plain mean. The evaluation shows their statistics."""
+    model = llama()
+    model.norms = torch.nn.ModuleList(
+        [torch.nn.BatchNorm1d(16), torch.nn.BatchNorm1d(16, momentum=None)]
+    )
+
+    def normalise(module, inputs, output):
+        twice, once = model.norms
+        return twice(once(twice(output.mT).square())).mT
+
+    model.get_input_embeddings().register_forward_hook(normalise)
+    return make(model, eval_strategy="epoch", optim="sgd")
+
+
 def own_loss(make):
     class Weighted(Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

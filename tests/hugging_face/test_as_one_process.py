@@ -12,7 +12,7 @@ NAMES = [
     *("lora", "whole_model", "mean_loss", "own_loss", "sequential", "tiny_epochs"),
     *("callbacks", "early_stop", "loaders", "own_optimizer", "resumed"),
     *("evaluated_first", "bfloat16", "model_init", "plateau"),
-    *("twice", "best_only", "stopped_after_an_epoch", "augmented"),
+    *("twice", "best_only", "stopped_after_an_epoch", "augmented", "batch_norm"),
     *("gathering", "evaluation", "own_evaluation", "metrics_by_batch", "generation"),
 ]
 QUICK = ("lora", "whole_model", "early_stop", "evaluated_first", "bfloat16")

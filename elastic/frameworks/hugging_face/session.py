@@ -30,6 +30,7 @@ from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 
 from elastic.frameworks.hugging_face import _compat, one_process
 from elastic.frameworks.hugging_face.batches import ElasticBatches
+from elastic.frameworks.hugging_face.buffers import ModelBuffers, NormUpdates
 from elastic.frameworks.hugging_face.checkpoint_dirs import (
     STATE_FILE,
     TrainerCheckpointDirs,
@@ -50,6 +51,8 @@ class TrainSession:
     # Set by `plan`.
     _batches: ElasticBatches
     _epochs: int
+    # Set when the training begins.
+    _buffers: ModelBuffers
 
     def __init__(self, trainer: Any, job: Job, counters: Counters) -> None:
         self._trainer = trainer
@@ -70,8 +73,8 @@ class TrainSession:
         # What is left of the current step, and what is running. None is an idle slot.
         self._slots = deque[Loaded | None]()
         self._slot: Loaded | None = None
-        # How each of this rank's micro-batches in the step has changed the trainer's counters.
-        self._changes: list[Changes] = []
+        # How each of this rank's micro-batches in the step has changed counters and buffers.
+        self._changes: list[tuple[Changes, NormUpdates]] = []
         self._is_epoch_complete = False
         self._is_between_epochs = False
         self._muted_warnings = contextlib.ExitStack()
@@ -150,6 +153,7 @@ class TrainSession:
         self.snapshot = TrainerSnapshot(trainer, self._job)
         self._has_stepped = False
         self._counters.find_variables()
+        self._buffers = ModelBuffers(trainer.model, self._job.world_size)
         kept = state_of(trainer, self.snapshot)
         self._steps = self._job.steps(state.max_steps, kept, dataset=self._batches)
         self._has_steps = next(self._steps, None) is not None
@@ -293,27 +297,29 @@ class TrainSession:
             self.as_one_process(),
             patched(self._trainer, current_gradient_accumulation_steps=micro_batches),
             one_process.running_micro_batch(self._trainer),
+            self._buffers.recording() as updates,
             self._counters.recording() as changes,
         ):
             # The loop has been shown no samples for a filler, so that it counts none.
             loss = training_step(slot.batch if slot.of.is_filler else inputs)
         if ranks > 1:
-            self._changes.append(Changes() if slot.of.is_filler else changes)
+            self._changes.append((Changes(), {}) if slot.of.is_filler else (changes, updates))
         if not self._slots and ranks > 1:
-            self._merge_counters()
+            self._merge_changes()
             # DDP has taken the mean. A weight on the loss would round bfloat16 by the job's size.
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     parameter.grad.mul_(ranks)
         return loss * (0 if slot.of.is_filler else ranks)
 
-    def _merge_counters(self) -> None:
+    def _merge_changes(self) -> None:
         by_rank = [self._changes] * self._job.world_size
         dist.all_gather_object(by_rank, self._changes)
         self._changes = []
         # Micro-batches are dealt in turn, so one process has them round by round.
-        in_order = itertools.chain.from_iterable(zip(*by_rank, strict=True))
-        self._counters.merge(list(in_order))
+        in_order = list(itertools.chain.from_iterable(zip(*by_rank, strict=True)))
+        self._counters.merge([changes for changes, _ in in_order])
+        self._buffers.merge([updates for _, updates in in_order])
 
     @contextlib.contextmanager
     def _weighted_backward(self, *, is_filler: bool) -> Iterator[None]:
