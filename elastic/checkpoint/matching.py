@@ -1,17 +1,20 @@
 """A live state beside a saved one: what goes where, and what does not fit. It changes nothing."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from elastic.checkpoint import values
+from elastic.checkpoint.entries import Record, nest
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.lazy import LazyTensor
 from elastic.checkpoint.live import Frameworks, Held
 from elastic.checkpoint.numbered import Groups
-from elastic.checkpoint.survey import check_shard, unsupported
+from elastic.checkpoint.optimizers import SavedOptimizer
+from elastic.checkpoint.survey import Survey, check_shard, unsupported
 from elastic.checkpoint.values import ByRank, Key, PerRank, UnsupportedError
 from elastic.phrases import count
 
@@ -119,9 +122,11 @@ class Matching:
         return finish_items
 
     def _match_per_rank(self, key: Key, live: PerRank, saved: object) -> Finish | None:
-        if not isinstance(saved, ByRank):
-            return self._misfit(key, "a PerRank", saved)
         rank, size, merge = self._rank, self._size, live.merge
+        if not isinstance(saved, ByRank):
+            # The script has wrapped it since, so each rank goes on from what all had.
+            saved = ByRank({rank: saved})
+            saved.world_size = size
         finish: Finish | None = None
         if saved.world_size != size and merge is None:
             return self._misfit(
@@ -163,9 +168,29 @@ class Matching:
             return merged
         # The function may have made a new object, such as a generator with a seed of its own.
         state = self._frameworks.unfold(merged).state if type(merged) is type(live) else merged
+        is_optimizer = isinstance(state, dict) and SavedOptimizer.read(state) is not None
+        if is_optimizer and not self._frameworks.unfold(live).open_ended:
+            self._put_optimizer(live, state)
+            return live
         load = getattr(live, "load_state_dict", None) or getattr(live, "set_state_dict", None)
         (load or self._frameworks.unfold(live).restore)(state)
         return live
+
+    def _put_optimizer(self, live: object, state: object) -> None:
+        """That state goes by the parameters' names, which the optimizer's own methods do not."""
+        survey = Survey(state, self._frameworks)
+
+        def lazy(key: Key, record: Record) -> LazyTensor:
+            tensor = LazyTensor.of_array(survey.held[key].memory.read())
+            return replace(tensor, framework=record.framework)
+
+        saved = nest(survey.shared, lazy, {})
+        inner = Matching(live, saved, self._frameworks, self._rank, self._size, self._cast)
+        if problems := inner.missing + inner.misshapen:
+            raise CheckpointError(f"a merged optimizer does not fit: {problems[0]}")
+        for held, tensor, _ in inner.fills.values():
+            held.memory.write(partial(np.copyto, src=tensor.array(), casting="unsafe"))
+        inner.finish()
 
     def _copy_in_place(self, source: object, target: object) -> bool:
         new, old = self._frameworks.hold(source), self._frameworks.hold(target)

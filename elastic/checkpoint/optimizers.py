@@ -7,7 +7,7 @@ from typing import Any, Self
 from elastic.checkpoint import values
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.live import Unfolded
-from elastic.checkpoint.values import Key
+from elastic.checkpoint.values import Key, PerRank
 
 Group = dict[str, Any]
 # A model's tensors with their names, a lone tensor with None, or nothing for any other value.
@@ -51,6 +51,8 @@ class ParameterNames:
         }
 
     def _visit(self, key: Key, value: object) -> None:
+        if isinstance(value, PerRank):
+            value = value.value
         for name, tensor in self._tensors_in(value):
             if name is not None or key:
                 place = (tensor, key[:-1], str(key[-1])) if name is None else (tensor, key, name)

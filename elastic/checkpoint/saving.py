@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
@@ -14,7 +14,7 @@ from elastic.checkpoint import background as behind
 from elastic.checkpoint import collector, descriptions, entries, merge, series, values
 from elastic.checkpoint.descriptions import Description
 from elastic.checkpoint.draft import Draft
-from elastic.checkpoint.entries import SPREAD, Entries, Record
+from elastic.checkpoint.entries import SPREAD, Entries, Record, Value
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.index import Index
 from elastic.checkpoint.live import Frameworks, ranks_of_call
@@ -98,6 +98,8 @@ class Extras(NamedTuple):
     state: dict[str, Any] | None = None
     # In place of `compare_replicas`. It gets the entries, and the keys that count as replicated.
     compare: Callable[[Entries, list[Key]], object] | None = None
+    # Encoded values that are saved in place of this rank's.
+    replacements: Mapping[Key, Any] = {}
 
 
 class Saving:
@@ -132,7 +134,8 @@ class Saving:
                 frozen=self._extras.frozen_keys,
                 extra=self._extras.state,
             )
-            return self._survey.shared
+            replacements = self._extras.replacements.items()
+            return self._survey.shared | {key: Value(encoded) for key, encoded in replacements}
 
         def own_and_draft() -> object:
             _check_has_all_parts(self._survey, tables, target, is_alone=ranks.size == 1)

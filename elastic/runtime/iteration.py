@@ -16,8 +16,9 @@ from elastic.runtime.recovery.loops import Loops
 from elastic.runtime.recovery.parts import Finish
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
 from elastic.runtime.reduction import check_interruptions
-from elastic.runtime.script_variables import describe_unkept_variables
+from elastic.runtime.script_variables import check_variables
 from elastic.runtime.step import Step
+from elastic.runtime.unkept_objects import UnkeptObjects
 from elastic.runtime.updates import UpdateMeter
 
 log = logging.getLogger("elastic")
@@ -46,15 +47,24 @@ class _Loop:
             self._check_variables()
         return self._tracker
 
-    def _check_variables(self) -> None:
-        if self._mesh.rank == 0 and self._loops.is_first_start:
-            for advice in describe_unkept_variables(self.state):
+    def _check_variables(self, *, is_in_epoch: bool = False) -> None:
+        for advice in check_variables(self.state, is_in_epoch=is_in_epoch):
+            if self._loops.is_first_start:
                 self._tracker.say(advice)
+
+    def _watch_unkept(self) -> UnkeptObjects:
+        is_watching = self._tracker.is_keeping and self._mesh.rank == 0
+        return UnkeptObjects(self.state if is_watching else None)
+
+    def _name_unkept(self, unkept: UnkeptObjects, *, is_last: bool) -> None:
+        for advice in unkept.advice(is_last=is_last):
+            self._tracker.say(advice)
 
     def _run_steps(self, data: Data, total: int, epoch: int | None) -> Generator[Step, None, None]:
         """Yields the steps that are left. The caller keeps the state of the last one."""
         tracker = self._tracker
         first = tracker.epoch_start
+        unkept = self._watch_unkept()
         course = Course(
             range(tracker.step - first, total),
             save=tracker.save,
@@ -69,18 +79,19 @@ class _Loop:
         with contextlib.closing(this_pulse().loading(data.steps(course))) as steps:
             for step in steps:
                 if not course.is_left_out(step.index):
-                    yield from self._run_step(step, total)
+                    yield from self._run_step(step)
                 tracker.step = step.global_index + 1
+                self._name_unkept(unkept, is_last=step.index + 1 == total)
                 if self._is_stopped or step.index + 1 == total:
                     return
                 tracker.end_step()
 
-    def _run_step(self, step: Step, total: int) -> Generator[Step, None, None]:
+    def _run_step(self, step: Step) -> Generator[Step, None, None]:
         self._meter.reset()
         self._step = step
         is_kept = self._tracker.is_keeping
         with (
-            WATCH.in_step(self._mesh, index=step.index, total=total, is_kept=is_kept),
+            WATCH.in_step(self._mesh, index=step.index, state=self.state, is_kept=is_kept),
             own_passes.in_step(),
         ):
             yield step
@@ -178,6 +189,7 @@ class EpochLoop(_Loop):
         self.epoch: int | None = None
         self._has_steps = False
         self._has_all_steps = False
+        self._has_checked_steps = False
 
     def epochs(self, total: int) -> Generator[int | None, None, None]:
         settings = StepSettings(self.state)
@@ -205,11 +217,13 @@ class EpochLoop(_Loop):
         self._step = None
         self._meter.reset()
         self.epoch = epoch
+        unkept = self._watch_unkept()
         try:
             yield epoch
         finally:
             self.epoch = None
         self._reenter()
+        self._name_unkept(unkept, is_last=True)
         if not self._has_steps:
             self._tracker.begin(StepSettings(self.state))
 
@@ -221,6 +235,9 @@ class EpochLoop(_Loop):
                 "and give two phases an epoch each."
             )
         self._has_steps = True
+        if self._tracker.is_keeping and not self._has_checked_steps:
+            self._has_checked_steps = True
+            self._check_variables(is_in_epoch=True)
         self._tracker.begin(StepSettings(data.kept_with(self.state), total, data.fields))
         with contextlib.closing(self._run_steps(data, total, epoch)) as steps:
             for step in steps:

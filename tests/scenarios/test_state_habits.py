@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import elastic
 from tests.learning import EVERY_STEP, FOLDER, learner
 
 HABITS = str(Path(__file__).with_name("state_habits.py"))
+OBJECTS = str(Path(__file__).with_name("state_objects.py"))
 RESTARTS = ("--max-restarts", 1, *EVERY_STEP, *FOLDER)
 
 
@@ -87,6 +90,123 @@ def test_a_tensor_that_the_ranks_come_to_change_differently_is_refused(cluster):
 
     assert "seen differs between ranks 0 and 1" in node.stderr
     assert not elastic.checkpoint.load(newest(cluster))["seen"].any()
+
+
+def test_a_value_that_the_ranks_come_to_change_differently_is_refused_until_it_is_wrapped(cluster):
+    flags, settings = ("--nproc-per-node", 2, *EVERY_STEP, *FOLDER), "total = 8"
+    plain = {"before": "state['n'] = 0", "late": "state['n'] += 1 + rank * (index > 3)"}
+    wrapped = {
+        "before": "state['n'] = elastic.PerRank(0)",
+        "late": "state['n'].value += 1 + rank * (index > 3)",
+    }
+
+    refused = cluster.run(*flags, *learner(settings=settings, **plain), code=1)
+    cluster.run(*flags, *learner(settings=settings, **wrapped))
+
+    assert "n differs between ranks 0 and 1: 5 and 6" in refused.stderr
+    assert elastic.checkpoint.load(newest(cluster))["n"] == {0: 8, 1: 12}
+
+
+@pytest.mark.long
+def test_workers_that_write_checkpoints_themselves_keep_rank_0s_value(cluster):
+    hooks = {"before": "state['best'] = 0", "late": "state['best'] += rank == 0 and index > 0"}
+    without_agent = "total = 4; os.environ.pop('ELASTIC_AGENT')"
+    env = {"ELASTIC_CHECKPOINT_DIR": "saved"}
+
+    cluster.run("--nproc-per-node", 2, *learner(settings=without_agent, **hooks), env=env)
+
+    assert elastic.checkpoint.load(newest(cluster))["best"] == 3
+
+
+def test_entries_that_the_loop_adds_or_reshapes_come_back(cluster):
+    hooks = {
+        "settings": "total = 6",
+        "before": """
+rows_so_far = [np.zeros(1)]
+state |= {'queue': np.zeros(0), 'best': np.array(9.0), 'rows': rows_so_far}
+state['own'] = elastic.PerRank(np.zeros(0))
+""",
+        "late": """
+state['queue'] = np.append(state['queue'], index)
+state['own'].value = np.append(state['own'].value, index)
+state['best'] = float(min(state['best'], 5 - index))
+rows_so_far.append(np.full(1, index))
+if index == 1:
+    state['copy'] = {'w': np.full(2, 7)}
+if at(0, 4):
+    die()
+""",
+    }
+
+    cluster.run(*RESTARTS, *learner(**hooks))
+
+    saved = elastic.checkpoint.load(newest(cluster))
+    assert saved["queue"].tolist() == saved["own"][0].tolist() == list(range(6))
+    assert (saved["best"], len(saved["rows"]), saved["copy"]["w"].tolist()) == (0, 7, [7, 7])
+
+
+@pytest.mark.long
+def test_a_global_batch_that_follows_the_size_is_refused_on_another(cluster):
+    data = "data = dict(dataset=range(99), global_batch=4 * size, micro_batch=2)"
+    cluster.run(*FOLDER, *learner(settings=f"total = 3; {data}"))
+    resized = ("--nproc-per-node", 2, *FOLDER)
+    longer = learner(settings=f"total = 5; {data}")
+
+    refused = cluster.run(*resized, *longer, code=1)
+    cluster.run(*resized, "--resume-from", 3, *longer)
+
+    assert "global_batch was 4 and is 8" in refused.stderr and "did step" not in refused.stdout
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_objects_inside_others_outlast_a_kill_and_a_resize(cluster, framework):
+    killed = cluster.run("--nproc-per-node", 2, *RESTARTS, OBJECTS, framework, 10, 6)
+    refused = cluster.run(*FOLDER, OBJECTS, framework, 12, -1, code=1)
+    cluster.run("--nproc-per-node", 2, *FOLDER, OBJECTS, framework, 12, -1)
+    resized = cluster.run(*FOLDER, OBJECTS, framework, 16, -1)
+
+    assert "from memory" in killed.stderr and killed.stdout.count("wrong: []") == 2
+    named = set(re.findall(r"the loop changes (\S+)", killed.stderr))
+    assert named == {"forgotten.model", "forgotten.optimizer", "forgotten.scheduler"}
+    assert "unused gradients inside an elastic.PerRank" in refused.stderr
+    assert "wrong: []" in resized.stdout
+
+
+CHANGES = """
+import sys
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+import elastic
+
+job = elastic.init()
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD([model.weight], 1)
+scheduler = LambdaLR(optimizer, lambda step: 1)
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+for step in job.steps(4, state):
+    if step.index == 2:
+        exec(sys.argv[1])
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("change", "refusal"),
+    [
+        ("scheduler.lr_lambdas.append(lambda step: 2)", "given scheduler a new function"),
+        ("state['optimizer'] = torch.optim.Adam([model.weight])", "another kind of object"),
+        ("state['average'] = torch.nn.Linear(1, 1)", "put a Linear in the state as average"),
+        ("model.head = torch.nn.Linear(1, 1)", "added or removed model/head.bias"),
+    ],
+)
+def test_a_change_that_a_restart_could_not_repeat_is_refused_at_once(cluster, change, refusal):
+    script = cluster.write("train.py", CHANGES)
+    env = {"ELASTIC_CHECKPOINT_DIR": "saved"}
+
+    node = cluster.run(script, change, program=[sys.executable], env=env, code=1)
+
+    assert refusal in node.stderr
 
 
 def test_generators_in_per_rank_go_on_on_another_size(cluster):

@@ -90,6 +90,10 @@ def add_group(optimizer: Any, parameters: list[Tensor], settings: Group) -> None
     _compat.add_group(accumulators.innermost(optimizer), settings | {"params": parameters})
 
 
+def functions_of(value: object) -> list[list[object]]:
+    return []
+
+
 def set_trains(parameter: Tensor, trains: bool) -> None:
     parameter.stop_gradient = not trains
 

@@ -18,6 +18,7 @@ from elastic.runtime.recovery.contents import GradientStatus, Group
 
 autograd = gradients
 tunables_in = settings.tunables_in
+functions_of = settings.functions_of
 
 # By the parameter's id: the gradient that it was last stepped with, and that one's version then.
 _stepped: dict[int, tuple[Callable[[], Tensor | None], int]] = {}

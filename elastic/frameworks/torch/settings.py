@@ -15,7 +15,6 @@ from elastic.checkpoint import values
 from elastic.checkpoint.optimizers import Group
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.optimizers import OF_THIS_PROCESS
-from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.settings import Edit, Settings, Tunable
 
 # What a scheduler's state has besides its settings.
@@ -40,6 +39,16 @@ def tunables_in(objects: dict[str, object]) -> Iterator[tuple[str, Tunable]]:
     for name, scheduler in schedulers.items():
         if isinstance(scheduler, LRScheduler) or _only_schedules(scheduler):
             yield name, _SchedulerSettings(scheduler, is_alone=uses[id(scheduler.optimizer)] == 1)
+
+
+def functions_of(value: object) -> list[list[object]]:
+    if not isinstance(value, LRScheduler):
+        return []
+    found = [vars(value)["lr_lambdas"]] if "lr_lambdas" in vars(value) else []
+    for parts in vars(value).values():
+        if isinstance(parts, list | tuple):
+            found += [functions for part in parts for functions in functions_of(part)]
+    return found
 
 
 class _OptimizerSettings:
@@ -99,7 +108,6 @@ class _SchedulerSettings:
     def resume(self, in_force: Settings, edits: Mapping[str, Edit]) -> Settings:
         if (scheduler := self.target) is None:
             return in_force
-        _check_has_functions(scheduler)
         if not edits:
             return in_force
         state, groups = scheduler.state_dict(), scheduler.optimizer.param_groups
@@ -128,16 +136,6 @@ def _only_schedules(value: Any) -> bool:
 def _steps_unaided(scheduler: Any) -> bool:
     parameters = inspect.signature(scheduler.step).parameters.values()
     return all(parameter.default is not parameter.empty for parameter in parameters)
-
-
-def _check_has_functions(scheduler: Any) -> None:
-    functions = getattr(scheduler, "lr_lambdas", None)
-    if functions is not None and len(functions) < len(scheduler.base_lrs):
-        raise TrainingError(
-            f"the loop had added a parameter group to a {type(scheduler).__name__}, whose function "
-            "for it cannot be saved. Give the optimizer that group before the loop, with its "
-            "parameters frozen until they are to train. The saved state then still loads."
-        )
 
 
 def _position_of(state: object) -> int:

@@ -48,6 +48,9 @@ class Framework(Protocol):
     def tunables_in(self, objects: dict[str, object]) -> Iterable[tuple[str, Tunable]]:
         """By name, with each optimizer before its schedulers."""
 
+    def functions_of(self, value: object) -> list[list[object]]:
+        """A scheduler's own lists of a function for each group, which its state does not hold."""
+
     def set_trains(self, parameter: Tensor, trains: bool) -> None: ...
 
     def watch_steps(self) -> None:
@@ -83,8 +86,13 @@ class Parameter(NamedTuple):
 
 class Contents:
     def __init__(self, state: object) -> None:
+        self.state = state
         self.frameworks = [_framework(name) for name in FRAMEWORKS if name in sys.modules]
-        self.objects = dict(_objects_in((), state)) if self.frameworks else {}
+        found = dict(_objects_in((), state))
+        # What is inside these is one rank's alone, and not among `objects`.
+        self.per_rank = {name: it for name, it in found.items() if isinstance(it, values.PerRank)}
+        self.entries = found if self.frameworks else {}
+        self.objects = self.entries | _held_by(self.entries)
         # By the tensor's id.
         self.parameters: dict[int, Parameter] = {}
         self.optimizers: dict[str, Framework] = {}
@@ -120,6 +128,28 @@ class Contents:
 def _framework(name: str) -> Framework:
     framework: Framework = importlib.import_module(f"elastic.frameworks.{name}.contents")
     return framework
+
+
+def is_model(value: object) -> bool:
+    return hasattr(type(value), "named_parameters")
+
+
+def _held_by(objects: dict[str, object]) -> dict[str, object]:
+    """Returns the parts of each object that saves a model in its own `state_dict`."""
+    known = set(map(id, objects.values()))
+    held: dict[str, object] = {}
+    for name, holder in objects.items():
+        if is_model(holder) or hasattr(holder, "param_groups") or not hasattr(holder, "state_dict"):
+            continue
+        parts = {
+            f"{name}/{attribute}": part
+            for attribute, part in getattr(holder, "__dict__", {}).items()
+            if hasattr(type(part), "state_dict") and id(part) not in known
+        }
+        if any(map(is_model, parts.values())):
+            held |= parts
+            known.update(map(id, parts.values()))
+    return held
 
 
 def _objects_in(key: Key, value: object) -> Iterator[tuple[str, object]]:

@@ -1,20 +1,28 @@
 """A checkpoint that the workers write themselves, where there are no snapshots to write it from."""
 
 import contextlib
+import logging
+import shlex
 
+from elastic.checkpoint import index
+from elastic.checkpoint.draft import Draft
 from elastic.checkpoint.entries import Entries
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.saving import Extras, Saving
+from elastic.checkpoint.storage import Place
 from elastic.checkpoint.values import Key
-from elastic.runtime.recovery import frozen
+from elastic.runtime.recovery import frozen, rescue, rescue_folders
 from elastic.runtime.recovery.folder import Folder, Stamp, generators_slot, job_field, marks_of
 from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.parts import Progress
 from elastic.runtime.recovery.replicas import Replicas, from_first_rank
 from elastic.runtime.recovery.team import Team
 
+log = logging.getLogger("elastic")
+
 # In seconds.
 _PATIENCE = 30.0
+_COPY_BYTES = 16 << 20
 
 
 def await_folder(team: Team, folder: Folder) -> None:
@@ -43,11 +51,69 @@ def write_checkpoint(
         table.update(from_first_rank(table, keys))
 
     extras = Extras(job_field(progress), slots, progress.frozen, glance.frozen, marks_of(progress))
-    extras = extras._replace(state=glance.extra, compare=compare)
+    replacements = team.replica_check.values.compare(glance)
+    extras = extras._replace(state=glance.extra, compare=compare, replacements=replacements)
     Saving(glance.state, folder.at(stamp), team.ranks, extras=extras).finish()
     if team.rank == 0:
         team.tell("stored", step=progress.step, path=str(folder.at(stamp)))
         with contextlib.suppress(CheckpointError, OSError):
             # A rescue is only ever its newest state.
-            folder.prune(stamp, team.policy.keep if team.folder else 1)
+            folder.prune(stamp, team.policy.keep if folder is team.folder else 1)
     return True
+
+
+def write_rescue(team: Team, glance: Glance, progress: Progress, generators: bytes) -> None:
+    """Rescues the last state, which --checkpoint-dir has refused. Every rank calls it."""
+    for folder in rescue.open_for_workers(team, state_bytes=0):
+        try:
+            write_checkpoint(team, folder, glance, progress, generators)
+        except CheckpointError as error:
+            team.say(f"no rescue checkpoint could be written in {folder.place}: {error}")
+            if team.rank == 0:
+                rescue_folders.remove_drafts(folder.place.path)
+            continue
+        # A launcher says so itself, when it exits.
+        if not team.line:
+            team.say(
+                f"the state of step {progress.step} is in a rescue checkpoint in {folder.place}. "
+                f"To resume, run again with ELASTIC_CHECKPOINT_DIR={shlex.quote(folder.place.path)}"
+            )
+        _bring_boundaries(team, progress, folder)
+        return
+
+
+def _bring_boundaries(team: Team, progress: Progress, target: Folder) -> None:
+    """Copies the earlier checkpoints that a launch needs to resume from that one."""
+
+    def bring(source: Folder) -> None:
+        for boundary in progress.kept_boundaries:
+            assert boundary.checkpoint
+            try:
+                _copy(source.place / boundary.checkpoint, target.place / boundary.checkpoint)
+            except (CheckpointError, OSError) as error:
+                log.warning("The rescue checkpoint lacks %s: %s", boundary.checkpoint, error)
+
+    if source := team.folder:
+        # The others wait, since torchrun kills every worker once one has failed.
+        team.from_rank_0("save a checkpoint", lambda: bring(source))
+
+
+def _copy(source: Place, target: Place) -> None:
+    """Copies a checkpoint to a local folder, with the frozen weights that it refers to."""
+    if target.exists():
+        return
+    found = index.read_index(source)
+    if found.frozen:
+        _copy(*(place.parent / index.FROZEN / found.frozen for place in (source, target)))
+    draft = Draft.begin(target)
+    draft.prepare()
+    buffer = memoryview(bytearray(_COPY_BYTES))
+    try:
+        for name, _seal in found.files.values():
+            with (source / name).reading() as read_at, (draft.folder / name).writing() as write:
+                for offset in range(0, (source / name).size(), len(buffer)):
+                    write(buffer[: read_at(buffer, offset)])
+        (draft.folder / index.NAME).replace_with(found.to_bytes())
+        draft.folder.move_to(target)
+    finally:
+        draft.discard()

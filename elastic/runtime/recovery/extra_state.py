@@ -1,8 +1,8 @@
 """What a script's objects have beyond their state dicts, which is kept beside the state.
 
 That is: which parameters are frozen, which have been added to an optimizer, their gradients, which
-modules are in eval mode, and what the script had set when it began, by which a later launch tells
-an edit of the script.
+modules are in eval mode, which entries have another shape, and what the script had set when it
+began, by which a later launch tells an edit of the script.
 """
 
 import contextlib
@@ -15,12 +15,18 @@ from typing import Any, NamedTuple
 
 from elastic.checkpoint import values
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.ranks import Agreement
-from elastic.checkpoint.values import Names
+from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Alone
+from elastic.checkpoint.values import Names, PerRank
+from elastic.phrases import count
+from elastic.runtime.errors import TrainingError
 from elastic.runtime.recovery.contents import Contents
 from elastic.runtime.recovery.glance import Glance
+from elastic.runtime.recovery.outline import Outline
 from elastic.runtime.recovery.pending_gradients import GradientState
 from elastic.runtime.recovery.settings import Origin, SettingsRecord
+
+_ALONE = Agreement(Alone(), "take a snapshot", DEFAULT_TIMEOUT)
+_PER_RANK_FLAGS = ("frozen", "to_train", "to_eval", "added")
 
 
 class _Owner(NamedTuple):
@@ -37,7 +43,7 @@ class _Owner(NamedTuple):
 
 
 class ExtraState:
-    def __init__(self) -> None:
+    def __init__(self, *, is_per_rank: bool = False) -> None:
         # Names the launch.
         self.run: str | None = None
         self._owners: dict[str, _Owner] = {}
@@ -48,11 +54,17 @@ class ExtraState:
         self._current: list[str] = []
         # Of the last glance.
         self._gradients: GradientState | None = None
+        self._outline = Outline(None)
+        # The same for the objects inside `PerRank`, of which each rank keeps its own.
+        self._per_rank = None if is_per_rank else ExtraState(is_per_rank=True)
 
     def begin_loop(self, state: object, run: str) -> None:
         """Notes what the script has set, before anything is loaded. Also for a skipped loop."""
         self.run = run
         contents = Contents(state)
+        self._outline = Outline(state)
+        if self._per_rank:
+            self._per_rank.begin_loop(_per_rank_state(contents), run)
         for framework in {parameter.framework for parameter in contents.parameters.values()}:
             framework.watch_steps()
         earlier = dict(self._latest_frozen)
@@ -80,6 +92,8 @@ class ExtraState:
     def end_loop(self) -> None:
         """Lets go of the script's tensors."""
         self._gradients = None
+        if self._per_rank:
+            self._per_rank.end_loop()
 
     def _note_frozen(self, contents: Contents) -> Names:
         frozen = Names()
@@ -96,9 +110,24 @@ class ExtraState:
         """All but the pending gradients. Returns whether this rank has any of those."""
         began = time.monotonic()
         contents = Contents(glance.state)
+        extra, has_pending = self._describe(contents)
+        if self._per_rank and contents.per_rank:
+            own, _ = self._per_rank._describe(Contents(_per_rank_state(contents)))
+            assert self._per_rank._gradients is not None
+            if own:
+                own |= self._per_rank._gradients.collect_pending(_ALONE)
+                extra["per_rank"] = PerRank(own)
+        if extra:
+            glance.add_extra(extra)
+        glance.seconds += time.monotonic() - began
+        return has_pending
+
+    def _describe(self, contents: Contents) -> tuple[dict[str, Any], bool]:
         self._gradients = GradientState(contents)
+        self._outline.follow(contents)
+        reshaped = {"reshaped": Names(self._outline.reshaped)} if self._outline.reshaped else {}
         if not (contents.parameters or self._current):
-            return False
+            return reshaped, False
         gradients, has_pending = self._gradients.describe()
         firsts = [self._owners[name] for name in contents.objects if name in self._owners]
         extra = {
@@ -108,9 +137,7 @@ class ExtraState:
             "added": self._added_parameters(contents),
             "settings": {name: self._settings[name].to_save() for name in self._current},
         }
-        glance.add_extra(extra | gradients)
-        glance.seconds += time.monotonic() - began
-        return has_pending
+        return extra | gradients | reshaped, has_pending
 
     def add_pending_gradients(self, glance: Glance, agreement: Agreement) -> None:
         """After `add_to`. Every rank calls it, if that was true on any."""
@@ -149,15 +176,26 @@ class ExtraState:
     # Restoring
 
     @contextlib.contextmanager
-    def with_added_parameters(self, state: object, extra: dict[str, Any]) -> Iterator[None]:
+    def with_added_parameters(
+        self, state: object, extra: dict[str, Any], rank: int
+    ) -> Iterator[None]:
         """Around a load: gives the optimizers what the loop had added to them."""
         contents = Contents(state)
+        for_own: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self._per_rank and (saved := extra.get("per_rank")):
+            own = saved.get(rank, saved.get(0, {}))
+            for name, holder in contents.per_rank.items():
+                if values.name_of((name, "value")) in own.get("reshaped", ()):
+                    holder.value = None
+            for_own = self._per_rank.with_added_parameters(_per_rank_state(contents), own, rank)
         sizes = {name: _group_sizes(contents, name) for name in contents.optimizers}
         for name, groups in extra.get("added", {}).items():
             if name in contents.optimizers:
                 _add_parameters(contents, name, groups)
+        _fit_functions(contents)
         try:
-            yield
+            with for_own:
+                yield
         except CheckpointError:
             # An older state, which is tried next, may not have them.
             for name, framework in contents.optimizers.items():
@@ -165,15 +203,22 @@ class ExtraState:
                 del own[len(sizes[name]) :]
                 for group, size in zip(own, sizes[name], strict=True):
                     del group["params"][size:]
+            _fit_functions(contents)
             raise
 
     def restore(self, state: object, extra: dict[str, Any], origin: Origin, rank: int) -> None:
         """After the state has been loaded. Earlier releases have kept nothing beside it."""
         for name in self._current:
             self._settings[name].resume(extra.get("settings", {}).get(name), origin, says=rank == 0)
-        if not extra:
-            return
         contents = Contents(state)
+        self._outline.reshaped |= dict.fromkeys(extra.get("reshaped", ()))
+        if "frozen" in extra:
+            self._restore_parameters(contents, extra, rank)
+        if self._per_rank and contents.per_rank:
+            own = _extra_of_rank(extra.get("per_rank", {}), origin, rank)
+            self._per_rank.restore(_per_rank_state(contents), own, origin, rank)
+
+    def _restore_parameters(self, contents: Contents, extra: dict[str, Any], rank: int) -> None:
         frozen, first_frozen = set(extra["frozen"]), set(extra["first_frozen"])
         frozen_anew = set()
         for parameter in contents.parameters.values():
@@ -198,6 +243,37 @@ class ExtraState:
 def this_extra_state() -> ExtraState:
     """One for the process, which sees the script's objects before anything is loaded into them."""
     return ExtraState()
+
+
+def _per_rank_state(contents: Contents) -> dict[str, Any]:
+    # Their own dicts, so that what is put there is the `PerRank`'s value.
+    return {name: vars(holder) for name, holder in contents.per_rank.items()}
+
+
+def _extra_of_rank(saved: dict[int, dict[str, Any]], origin: Origin, rank: int) -> dict[str, Any]:
+    """On another size the script merges the values, so what is beside them must need no merging."""
+    if origin.size == origin.size_now or not saved:
+        return saved.get(rank, {})
+    first = saved[min(saved)]
+    for own in saved.values():
+        differs = any(own.get(key) != first.get(key) for key in _PER_RANK_FLAGS)
+        if differs or own.get("pending"):
+            what = "frozen layers or modes that differ" if differs else "unused gradients"
+            raise TrainingError(
+                f"{origin.name} has {what} inside an elastic.PerRank, which its merge function "
+                f"does not see. Resume on {count(origin.size, 'rank')}. To change the size, have "
+                "those models alike on all ranks, and their gradients cleared, after each step."
+            )
+    return first
+
+
+def _fit_functions(contents: Contents) -> None:
+    """Gives each group that the loop has added the function of the last that it began with."""
+    for value in contents.objects.values():
+        for framework in contents.frameworks:
+            for functions in framework.functions_of(value):
+                groups = len(framework.groups_of(vars(value)["optimizer"]))
+                functions[:] = (functions + functions[-1:] * groups)[:groups]
 
 
 def _reference_to(value: object) -> Callable[[], object]:

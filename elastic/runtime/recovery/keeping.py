@@ -9,7 +9,7 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.values import Key
 from elastic.phrases import count
 from elastic.runtime import skips
-from elastic.runtime.errors import TrainingError
+from elastic.runtime.errors import StateLostError, TrainingError
 from elastic.runtime.recovery import direct, frozen, rescue
 from elastic.runtime.recovery.extra_state import this_extra_state
 from elastic.runtime.recovery.finite import Finding
@@ -149,7 +149,8 @@ class Keeping:
         if votes.wish and votes.saving:
             self._outwait_checkpoint()
             votes, glance = self._meet(looks=is_due, waits=True)
-        ends = is_boundary or bool(votes.stop)
+        must_exit = bool(votes.stop or votes.displaced)
+        ends = is_boundary or must_exit
         to_save = bool(self._folder) and (step >= pace.checkpoint or bool(votes.overdue))
         is_late = to_save and bool(votes.saving)
         if is_late:
@@ -178,7 +179,12 @@ class Keeping:
             self._hand_over_boundaries(self._taker.plan.leaving)
         if self._folder and not self._taker and (ends or to_save or self._had_memory):
             self._had_memory = False
-            self._save(self._folder, must_succeed=is_last and bool(team.folder))
+            must_succeed = is_last and bool(team.folder)
+            self._save(self._folder, must_succeed=must_succeed, is_last_chance=is_last or must_exit)
+        if votes.displaced:
+            # Only now, so that this step is in a snapshot or a rescue.
+            conflict = team.from_rank_0("keep the state", lambda: team.conflict)
+            raise StateLostError(conflict) if team.line else TrainingError(conflict)
         if to_save:
             pace.checkpoint_begun(step)
             self._saved = time.monotonic()
@@ -229,8 +235,6 @@ class Keeping:
         ).greatest(team.group)
         self._meeting_cost = time.monotonic() - looked + (0 if waits else asked - began)
         self._pending.settle(now, int(votes.arrived), is_saving=bool(votes.saving))
-        if votes.displaced:
-            raise TrainingError(team.from_rank_0("keep the state", lambda: team.conflict))
 
         if taken and votes.not_finite:
             self._discard(taken)
@@ -320,8 +324,8 @@ class Keeping:
 
     def _agree(self, taker: Taker, glance: Glance) -> None:
         team = self._team
-        agreement, compared = team.agreement("take a snapshot"), team.replica_check.compared_values
-        taker.agree(glance, agreement, self._is_leaving, team.policy.replicas, compared=compared)
+        agreement = team.agreement("take a snapshot")
+        taker.agree(glance, agreement, self._is_leaving, team.policy.replicas)
         has_grown = taker.plan.nbytes > self._planned_bytes.get(taker, 0)
         if has_grown:
             self._planned_bytes[taker] = taker.plan.nbytes
@@ -352,7 +356,7 @@ class Keeping:
             team.say(f"{why}, so the workers write checkpoints to {team.folder.place} themselves")
             return
         team.tell("unkept")
-        self._folder = rescue.open_for_workers(team, sum(self._planned_bytes.values()))
+        self._folder = next(rescue.open_for_workers(team, sum(self._planned_bytes.values())), None)
         if self._folder:
             team.say(
                 f"{why}, and there is no --checkpoint-dir, so until the job has finished the "
@@ -361,7 +365,7 @@ class Keeping:
         else:
             team.say(f"{why}, and there is no --checkpoint-dir, so later steps are kept nowhere")
 
-    def _save(self, folder: Folder, must_succeed: bool) -> None:
+    def _save(self, folder: Folder, *, must_succeed: bool, is_last_chance: bool = False) -> None:
         team, step, began = self._team, self._progress.step, time.monotonic()
         seen: list[tuple[Glance, list[Key]]] = []
 
@@ -385,8 +389,13 @@ class Keeping:
             generators = self._generators.dump()
             if must_succeed:
                 direct.await_folder(team, folder)
-            if not direct.write_checkpoint(team, folder, glance, self._progress, generators):
-                return
+            try:
+                if not direct.write_checkpoint(team, folder, glance, self._progress, generators):
+                    return
+            except CheckpointError:
+                if is_last_chance and team.folder:
+                    direct.write_rescue(team, glance, self._progress, generators)
+                raise
         except CheckpointError as error:
             if must_succeed:
                 raise

@@ -1,12 +1,11 @@
 """Filling a script's state from a snapshot or a checkpoint. All ranks do so together."""
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from elastic.checkpoint import values
-from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.loading import Mismatch, MismatchError, load_state
 from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.values import Key
@@ -35,7 +34,7 @@ def load_into(
     Messages call the source `name`. Unless it `is_newest`, a later state is loaded after it.
     """
     extra_state, extra = this_extra_state(), source.extra
-    with extra_state.with_added_parameters(state, extra):
+    with extra_state.with_added_parameters(state, extra, agreement.rank):
         _load_state(
             state,
             source,
@@ -88,9 +87,11 @@ def _load_state(
         try:
             load(remote=is_far, then=restore_generators)
         except MismatchError as error:
-            if error.mismatch.missing or error.mismatch.misshapen:
+            reshaped = set(source.extra.get("reshaped", ()))
+            if not reshaped and (error.mismatch.missing or error.mismatch.misshapen):
                 raise
-            with _room_for(state, source.state, set(error.mismatch.unexpected)):
+            unexpected = set(error.mismatch.unexpected)
+            with _room_for(_additions((), state, source.state, unexpected, reshaped=reshaped)):
                 load(remote=is_far, then=restore_generators)
     except MismatchError as error:
         if source.world_size != agreement.size and _is_only_for_want_of_merging(error.mismatch):
@@ -112,28 +113,37 @@ def _is_only_for_want_of_merging(mismatch: Mismatch) -> bool:
 
 
 @contextlib.contextmanager
-def _room_for(state: object, saved: object, unexpected: Container[str]) -> Iterator[None]:
-    """What the loop had added to the script's own dicts, which a new process builds without."""
-    added = list(_additions((), state, saved, unexpected))
-    for holder, step in added:
-        holder[step] = None
-    try:
+def _room_for(places: Iterable[tuple[dict[Any, Any], object]]) -> Iterator[None]:
+    """Puts placeholders in the script's own dicts, which a load replaces with whatever it has."""
+    # An older state, which is tried next, may need them as they were.
+    with contextlib.ExitStack() as undo:
+        for holder, step in list(places):
+            if isinstance(old := holder.get(step), list):
+                # In place, since the script may hold it by another name.
+                undo.callback(old.extend, list(old))
+                old.clear()
+                continue
+            if step in holder:
+                undo.callback(holder.update, {step: old})
+            else:
+                undo.callback(holder.pop, step)
+            holder[step] = None
         yield
-    except CheckpointError:
-        # An older state, which is tried next, may not have them.
-        for holder, step in added:
-            del holder[step]
-        raise
+        undo.pop_all()
 
 
 def _additions(
-    key: Key, live: object, saved: object, unexpected: Container[str]
+    key: Key, live: object, saved: object, unexpected: Container[str], *, reshaped: Container[str]
 ) -> Iterator[tuple[dict[Any, Any], object]]:
+    """Yields where the loop had added or reshaped something, which a new process builds without."""
     if isinstance(live, dict) and isinstance(saved, dict):
         for step, child in saved.items():
             # A tensor with no place is the mark of another model, except where nothing has one.
             may_be_added = values.is_plain(child) or bool(key and not live)
-            if step in live:
-                yield from _additions((*key, step), live[step], child, unexpected)
-            elif may_be_added and values.name_of((*key, step)) in unexpected:
+            below = (*key, step)
+            if values.name_of(below) in reshaped:
+                yield live, step
+            elif step in live:
+                yield from _additions(below, live[step], child, unexpected, reshaped=reshaped)
+            elif may_be_added and values.name_of(below) in unexpected:
                 yield live, step

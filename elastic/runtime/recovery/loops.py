@@ -200,7 +200,8 @@ class Loops:
         if call.epochs is not None:
             fresh = fresh._replace(epoch=0)
         found = restored.progress if restored else fresh
-        _tell_of_other_order(team, found.order, fresh.order)
+        if restored:
+            _check_order(restored, fresh.order, team)
         skips, late = resumed(joined(found.skipped), found.step, team.policy.skips)
         if late and found.epoch is None:
             team.say(
@@ -215,6 +216,7 @@ class Loops:
             pending=found.pending,
             skipped=skips,
             resumed_from=self._resumed_from,
+            script=team.script,
             exempt=team.guard.exempt,
             peft=_peft_models(settings.state),
         )
@@ -304,6 +306,11 @@ class Loops:
                 restored.snapshot < name if restored.snapshot else restored.progress.step < step
             )
             team.say(_announcement(restored, loss if is_older else None, is_over))
+            if restored.checkpoint and restored.progress.script not in (None, team.script):
+                team.say(
+                    f"that checkpoint is of another script, {restored.progress.script!r}, "
+                    "whose checkpoints this job never prunes"
+                )
             if wanted and not restored.is_chosen and restored.progress.run != team.run:
                 team.say(
                     f"--resume-from {wanted} has been obeyed already. To go back once more, put "
@@ -449,16 +456,30 @@ def _announcement(restored: Restored, loss: str | None, is_over: bool) -> str:
     return f"resuming at step {step}, from {source}"
 
 
-def _tell_of_other_order(
-    team: Team, saved: dict[str, object] | None, now: dict[str, object] | None
-) -> None:
-    if saved and now and (names := [name for name in now if saved.get(name) != now[name]]):
-        changes = [f"{_SHOWN.get(it, it)} was {saved.get(it)} and is {now[it]}" for it in names]
-        effect = "some samples of this epoch will be repeated, and others skipped"
-        if "shards" in saved and "shards" in now:
-            if "shards" in names:
-                return  # The stream refuses that.
-            effect = "the stream goes on from where it was, in other batches"
-        elif names == ["micro_batch"]:
-            effect = "the steps have the same samples, but dropout differs"
-        team.say(f"{listed(changes)}, so {effect}")
+def _check_order(restored: Restored, now: dict[str, Any] | None, team: Team) -> None:
+    """Says what an edit of the data's order does, and refuses a change that nobody has made."""
+    progress, saved = restored.progress, restored.progress.order
+    if not (saved and now):
+        return
+    names = [name for name in now if saved.get(name) != now[name]]
+    is_stream = "shards" in saved and "shards" in now
+    if not names or (is_stream and "shards" in names):
+        return  # The stream refuses other shards.
+    changes = listed([f"{_SHOWN.get(it, it)} was {saved.get(it)} and is {now[it]}" for it in names])
+    effect = "some samples of this epoch will be repeated, and others skipped"
+    if is_stream:
+        effect = "the stream goes on from where it was, in other batches"
+    elif names == ["micro_batch"]:
+        team.say(f"{changes}, so the steps have the same samples, but dropout differs")
+        return
+    is_same_launch = progress.run == team.run
+    follows_size = "global_batch" in names and (
+        saved.get("global_batch", 0) * team.size == now["global_batch"] * restored.world_size
+    )
+    if (is_same_launch or follows_size) and not restored.is_chosen:
+        raise TrainingError(
+            f"{changes}, so the job would not go on with the batches that it would have had. Give "
+            "job.steps the same at every start, whatever the job's size. If you have changed it on "
+            f"purpose, run the job again with --resume-from {progress.step}."
+        )
+    team.say(f"{changes}, so {effect}")

@@ -20,13 +20,11 @@ from elastic.checkpoint.values import Key
 from elastic.collectives.group import Group
 from elastic.runtime.recovery.glance import Glance
 from elastic.runtime.recovery.group_ranks import GroupRanks
+from elastic.runtime.recovery.plain_values import DIGESTS, ValueCheck
 from elastic.runtime.recovery.plan import layout_of
 from elastic.sharding.layout import Layout
 
 log = logging.getLogger("elastic")
-
-# What a float64 holds exactly.
-_DIGESTS = 2**53
 
 
 class Replicas:
@@ -58,8 +56,7 @@ class ReplicaCheck:
         # Of each tensor, when the replicas were last found equal, or else when it was first seen.
         self._earlier: dict[Key, bytes] = {}
         self._has_compared = False
-        # The plain values that a loop's first snapshot need not compare, since an earlier one has.
-        self.compared_values: set[Key] = set()
+        self.values = ValueCheck(group)
 
     def begin(self, state: object, *, is_loaded: bool) -> None:
         """Notes the state's new tensors, or all if it has just been loaded, before they change."""
@@ -73,13 +70,12 @@ class ReplicaCheck:
             return
         if is_loaded:
             self._earlier.clear()
-            self.compared_values.update(key for key, _ in glance.values)
+        self.values.begin(glance, is_loaded=is_loaded)
         self._earlier |= _quick_digests(glance, glance.tensors.keys() - self._earlier.keys())
 
     def compare(self, glance: Glance, replicas: Replicas, *, hash_all: bool) -> set[Key]:
         """Returns the tensors that must be taken from their first rank. Every rank calls it."""
         is_first, self._has_compared = not self._has_compared, True
-        self.compared_values.update(key for key, _ in glance.values)
         if not replicas.keys:
             return set()
         own = [key for keys in replicas.own.values() for key in keys]
@@ -96,7 +92,7 @@ class ReplicaCheck:
         """In one small all-reduce, of each set's greatest and least digest."""
         extremes = np.full((replicas.count, 2), -np.inf)
         for number, keys in replicas.own.items():
-            digest = xxh3_64_intdigest(b"".join(map(digests.__getitem__, keys))) % _DIGESTS
+            digest = xxh3_64_intdigest(b"".join(map(digests.__getitem__, keys))) % DIGESTS
             extremes[number] = digest, -digest
         self._group.all_reduce(extremes.reshape(-1), "max")
         return bool((extremes[:, 0] == -extremes[:, 1]).all())

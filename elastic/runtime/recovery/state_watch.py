@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from elastic.checkpoint.values import PerRank
 from elastic.framework import FRAMEWORKS
 from elastic.runtime.errors import TrainingError
 
@@ -115,6 +116,8 @@ def _is_model(value: object) -> bool:
 
 def parts_of(value: Any) -> Iterator[object]:
     """Yields the objects in a state, and the modules inside its models."""
+    if isinstance(value, PerRank):
+        value = value.value
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from parts_of(item)

@@ -5,14 +5,14 @@ import json
 import mmap
 import os
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
 
 from elastic.checkpoint import descriptions, entries, merge
-from elastic.checkpoint.entries import Entries, Record, Value
+from elastic.checkpoint.entries import Entries, Entry, Record, Value
 from elastic.checkpoint.ranks import Agreement
 from elastic.checkpoint.saving import compare_replicas
 from elastic.checkpoint.values import Key
@@ -53,6 +53,8 @@ class Taker:
         self._structure: list[object] | None = None
         self._ties: list[tuple[Key, Key]] = []
         self._numbers: dict[Key, int] = {}
+        # Counts only the plain values outside any `PerRank`.
+        self._value_numbers: dict[Key, int] = {}
         self._buffers: dict[int, _Buffer] = {}
 
     @property
@@ -65,20 +67,11 @@ class Taker:
             tensors[key].identity() == tensors[first].identity() for key, first in self._ties
         )
 
-    def agree(
-        self,
-        glance: Glance,
-        agreement: Agreement,
-        is_leaving: bool,
-        replicas: int,
-        *,
-        compared: Container[Key] = (),
-    ) -> None:
-        """Every rank calls it. The first time it compares the values that are not `compared`."""
+    def agree(self, glance: Glance, agreement: Agreement, is_leaving: bool, replicas: int) -> None:
+        """Every rank calls it."""
         survey = glance.survey()
-        # A value that has since come to differ must not cost a hand-over. The lowest rank's counts.
         is_first = self._structure is None
-        shared = _without_values(survey.shared, compared if is_first else survey.shared)
+        shared = _without_values(survey.shared)
         teams, tables = descriptions.exchange(agreement, lambda: shared)
         replies = agreement.gather(lambda: (survey.own and entries.to_json(survey.own), is_leaving))
         apart = descriptions.of_each_rank(own for own, _ in replies)
@@ -94,9 +87,14 @@ class Taker:
         own = (survey.shared | survey.own).items()
         self._ties = [(key, it.tied) for key, it in own if isinstance(it, Record) and it.tied]
         self._numbers = {key: number for number, key in enumerate(merged)}
+        plain = (key for it in tables for key, entry in it.table.items() if _is_plain(entry))
+        self._value_numbers = {key: number for number, key in enumerate(dict.fromkeys(plain))}
 
     def compare(self, glance: Glance, check: ReplicaCheck, *, hash_all: bool) -> None:
         """Before `take`, so that replicas which differ are not mixed. Every rank calls it."""
+        # In every part, since any one of them may be all that is left.
+        if firsts := check.values.compare(glance, self._value_numbers):
+            glance.values = [(key, firsts.get(key, value)) for key, value in glance.values]
         if keys := check.compare(glance, self._assumed, hash_all=hash_all):
             self.plan = self.plan.with_entries(from_first_rank(self.plan.entries, keys))
             others = [key for key in self._assumed.keys if key not in keys]
@@ -181,10 +179,10 @@ class Taker:
         return runs
 
 
-def _without_values(table: Entries, keys: Container[Key]) -> Entries:
+def _without_values(table: Entries) -> Entries:
     """Each rank's part holds them anyway."""
-    return table | {
-        key: Value(None)
-        for key, entry in table.items()
-        if isinstance(entry, Value) and entry.kind == "value" and key in keys
-    }
+    return table | {key: Value(None) for key, entry in table.items() if _is_plain(entry)}
+
+
+def _is_plain(entry: Entry) -> bool:
+    return isinstance(entry, Value) and entry.kind == "value"

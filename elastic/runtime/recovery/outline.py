@@ -1,0 +1,134 @@
+"""What a state was made of when its loop began, which is what a restart builds and loads into.
+
+An entry that the loop has added or reshaped is loaded as a copy. An object cannot be rebuilt, so
+a change to one that its state does not show is refused when it happens.
+"""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from elastic.checkpoint import values
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.values import Key
+from elastic.runtime.recovery.contents import Contents, is_model
+from elastic.runtime.sharded_step import ShardedStep
+
+_DEEPEST = 100
+# The form of a plain value, in whose place anything loads, and that of an object.
+_PLAIN = "plain"
+_OBJECT = "object"
+
+
+class _Recipe(NamedTuple):
+    """How the script has made a model, an optimizer or a scheduler."""
+
+    kind: type
+    # The names of a model's parameters.
+    parameters: set[str]
+    # The ids of an optimizer's parameters, by group.
+    groups: list[list[int]]
+    # A scheduler's lists of one function for each group.
+    functions: list[list[object]]
+
+
+class Outline:
+    def __init__(self, state: object) -> None:
+        self._forms = dict(_forms_in((), state))
+        self._recipes = _recipes_in(Contents(state))
+        # The names of the entries that have ever been added or reshaped, as an ordered set.
+        self.reshaped: dict[str, None] = {}
+
+    def follow(self, contents: Contents) -> None:
+        """Notes what the loop has reshaped, and refuses what a restart could not rebuild."""
+        for name, recipe in _recipes_in(contents).items():
+            _check_recipe(name, recipe, first=self._recipes.get(name))
+        for key, form in _forms_in((), contents.state):
+            first = self._forms.get(key)
+            is_in_first_dict = self._forms.get(key[:-1]) is dict
+            is_new = first is None and is_in_first_dict and form not in (_PLAIN, _OBJECT)
+            if is_new or (first not in (None, form, _PLAIN, _OBJECT) and form != _OBJECT):
+                self.reshaped[values.name_of(key)] = None
+
+
+def _forms_in(key: Key, value: Any) -> Iterator[tuple[Key, Hashable]]:
+    yield key, _form_of(value)
+    if isinstance(value, dict) and len(key) < _DEEPEST:
+        for step, child in value.items():
+            yield from _forms_in((*key, step), child)
+
+
+def _form_of(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return dict
+    if values.is_plain(value):
+        return _PLAIN
+    if isinstance(value, list | tuple):
+        forms = tuple(map(_form_of, value))
+        return _OBJECT if _OBJECT in forms else forms
+    if hasattr(type(value), "shape") and hasattr(type(value), "dtype"):
+        return tuple(value.shape), str(value.dtype)
+    return _OBJECT
+
+
+def _recipes_in(contents: Contents) -> dict[str, _Recipe]:
+    recipes = {}
+    names = [name for parameter in contents.parameters.values() for name in parameter.names]
+    for name, value in contents.entries.items():
+        if is_model(value) or callable(getattr(value, "step", None)):
+            frameworks = contents.frameworks
+            groups = [group for framework in frameworks for group in framework.groups_of(value)]
+            if isinstance(value, ShardedStep):
+                # Its groups are its own affair, and it takes no new ones.
+                groups = []
+            functions = [own for framework in frameworks for own in framework.functions_of(value)]
+            recipes[name] = _Recipe(
+                type(value),
+                parameters={own for own in names if own.startswith(f"{name}/")},
+                groups=[list(map(id, group["params"] or ())) for group in groups],
+                functions=[list(map(_definition_of, own)) for own in functions],
+            )
+    return recipes
+
+
+def _definition_of(function: Any) -> object:
+    """Returns what is the same when the script makes that function anew, as in each epoch."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__code__", type(function))
+
+
+def _check_recipe(name: str, recipe: _Recipe, *, first: _Recipe | None) -> None:
+    kind = recipe.kind.__name__
+    if first is None:
+        # A scheduler that each epoch makes anew is there again by the time its state is loaded.
+        if recipe.groups or hasattr(recipe.kind, "named_parameters"):
+            raise CheckpointError(
+                f"the loop has put a {kind} in the state as {name}, and a restart could not make "
+                "one to load into. Make it before the loop, and put it in the state there."
+            )
+        return
+    if hasattr(recipe.kind, "named_parameters"):
+        if changed := sorted(recipe.parameters ^ first.parameters):
+            raise CheckpointError(
+                f"the loop has added or removed {changed[0]}, so a restart could not load {name} "
+                "into the model that the script begins with. Change the model before the loop, or "
+                "between two loops of job.steps."
+            )
+        return
+    pairs = zip(first.groups, recipe.groups, strict=False)
+    has_first_parameters = len(recipe.groups) >= len(first.groups) and all(
+        now[: len(earlier)] == earlier for earlier, now in pairs
+    )
+    if kind != first.kind.__name__ or not has_first_parameters:
+        raise CheckpointError(
+            f"the loop has made {name} another kind of object, or given it other parameters, and "
+            f"a restart would load it into the {first.kind.__name__} that the script begins with. "
+            "Make both before the loop and keep each under a key of its own, or give each stage a "
+            "loop of its own."
+        )
+    for earlier, now in zip(first.functions, recipe.functions, strict=False):
+        if now != (earlier + earlier[-1:] * len(now))[: len(now)]:
+            raise CheckpointError(
+                f"the loop has given {name} a new function, which cannot be saved. Give an added "
+                "group the function of the last group, or make the optimizer with all its groups "
+                "before the loop, and keep their parameters frozen until they are to train."
+            )
