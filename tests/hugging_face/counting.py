@@ -89,10 +89,12 @@ class Averages(TrainerCallback):
 
 
 class Annealing(TrainerCallback):
+    def on_epoch_begin(self, args, state, control, model, **_):
+        model.temperature = 1 + state.epoch
+
     def on_step_end(self, args, state, control, model, **_):
         global weight
         weight *= 0.9
-        model.temperature = 1 + state.global_step
 
 
 class Killer(TrainerCallback):

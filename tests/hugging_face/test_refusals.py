@@ -123,6 +123,21 @@ def test_a_callback_that_cuts_an_epoch_short_is_refused(cluster):
 
 
 @pytest.mark.long
+def test_a_parameter_outside_the_model_is_refused(cluster):
+    script = """
+        from tuning import llama, torch, trainer_of
+
+        model, temperature = llama(), torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.optim.SGD([*model.parameters(), temperature])
+        trainer_of(model, "out", True, given={"optimizers": (optimizer, None)}).train()
+    """
+
+    node = run_plain(cluster, cluster.write("job.py", script), code=1)
+
+    assert "a parameter of shape [3] that is not the model's" in node.stderr
+
+
+@pytest.mark.long
 def test_a_sampler_that_deals_out_the_data_itself_is_refused(cluster):
     script = """
         from torch.utils.data import DistributedSampler

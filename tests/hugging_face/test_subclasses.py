@@ -31,6 +31,52 @@ SCRIPT = """
     trainer.train()
     write_outcome(trainer, name)
 """
+THAWING = """
+    import os, signal, sys, torch
+    from transformers import TrainerCallback
+    from tuning import GENERATION, RANK, llama, trainer_of, write_outcome
+
+    class Thawing(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            model.model.norm.requires_grad_(False)
+            torch.nn.init.constant_(model.model.norm.weight, 0.5)
+
+        def on_epoch_begin(self, args, state, control, model, optimizer, **_):
+            if state.epoch == 1:
+                model.model.embed_tokens.requires_grad_(True)
+                optimizer.add_param_group({"params": model.model.embed_tokens.parameters()})
+            for group in optimizer.param_groups:
+                group["lr"] /= 2
+
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                model.model.norm.requires_grad_(True)
+            if (name, RANK) == ("killed", 0) and (GENERATION, state.global_step) in KILLS:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    KILLS = ((1, 4), (2, 6), (3, 9))
+    name = sys.argv[1]
+    model = llama()
+    model.model.embed_tokens.requires_grad_(False)
+    optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    given = {"callbacks": [Thawing()], "optimizers": (optimizer, scheduler)}
+    trainer = trainer_of(model, name, name != "oracle", given=given)
+    trainer.train()
+    write_outcome(trainer, name)
+"""
+
+
+@pytest.mark.long
+def test_a_callback_that_thaws_layers_and_sets_rates_does_so_once_through_kills(cluster):
+    script = cluster.write("train.py", THAWING)
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 3)
+
+    run_plain(cluster, script, "oracle")
+    node = cluster.run(*flags, script, "killed", env=HERE)
+
+    assert "generation 4" in node.stderr
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))
 
 
 @pytest.mark.long

@@ -75,6 +75,33 @@ def test_weights_and_biases_has_one_id(cluster):
     assert len(parts) == 2 and len(set(parts)) == 1
 
 
+@pytest.mark.parametrize(
+    ("callback", "setting"),
+    [
+        ("SwanLabCallback", "os.environ['SWANLAB_RUN_ID'] + os.environ['SWANLAB_RESUME']"),
+        ("CometCallback", "os.environ['COMET_EXPERIMENT_KEY']"),
+        ("TrackioCallback", "args.run_name + ''"),
+        ("DVCLiveCallback", "os.environ.get('DVCLIVE_RESUME') == (None, 'true')[GENERATION - 1]"),
+    ],
+)
+def test_the_other_trackers_are_told_to_go_on_with_one_run(cluster, callback, setting):
+    """With stand-ins for transformers' callbacks, most of which would need an account."""
+    stand_in = f"""
+    class {callback}(Killer):
+        def on_train_begin(self, args, *_, **__):
+            with open("runs", "a") as file:
+                print({setting}, file=file)
+
+    settings ="""
+    script = SCRIPT.replace("\n    settings =", stand_in).replace("[Killer()]", f"[{callback}()]")
+    cluster.write("comet_ml.py", "def get_running_experiment(): return None")
+
+    cluster.run("--max-restarts", 1, cluster.write("train.py", script), "none", env=HERE)
+
+    first, second = (cluster.folder / "runs").read_text().split()
+    assert first == second != "False"
+
+
 def test_mlflow_has_one_run(cluster):
     train_through_a_kill(cluster, "mlflow", MLFLOW_EXPERIMENT_NAME="tuning")
 

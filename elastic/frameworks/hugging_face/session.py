@@ -39,7 +39,8 @@ from elastic.frameworks.hugging_face.checkpoint_dirs import (
 from elastic.frameworks.hugging_face.counters import Changes, Counters
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
-from elastic.frameworks.hugging_face.validation import refuse
+from elastic.frameworks.hugging_face.thawed import frozen_in_ddp, sum_thawed_gradients
+from elastic.frameworks.hugging_face.validation import check_optimizer, refuse
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
@@ -53,6 +54,7 @@ class TrainSession:
     _epochs: int
     # Set when the training begins.
     _buffers: ModelBuffers
+    _frozen: list[torch.nn.Parameter]
 
     def __init__(self, trainer: Any, job: Job, counters: Counters) -> None:
         self._trainer = trainer
@@ -154,6 +156,8 @@ class TrainSession:
         self._has_stepped = False
         self._counters.find_variables()
         self._buffers = ModelBuffers(trainer.model, self._job.world_size)
+        self._frozen = frozen_in_ddp(trainer.model_wrapped)
+        check_optimizer(trainer)
         kept = state_of(trainer, self.snapshot)
         self._steps = self._job.steps(state.max_steps, kept, dataset=self._batches)
         self._has_steps = next(self._steps, None) is not None
@@ -194,7 +198,15 @@ class TrainSession:
             case "on_epoch_end":
                 self._end_epoch(control)
 
-        control = call_callbacks(event, args, state, control, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if not self._has_stepped and self.snapshot.has_effects_of(event):
+                stack.enter_context(self.snapshot.held_still(event))
+                if event == "on_epoch_begin":
+                    # So that callbacks work out what they did the first time.
+                    epoch, steps = divmod(state.global_step, self._batches.steps_in_epoch)
+                    top = {"epoch": float(epoch), "global_step": state.global_step - steps}
+                    stack.enter_context(patched(state, **top))
+            control = call_callbacks(event, args, state, control, **kwargs)
 
         if event == "on_step_end":
             self._is_epoch_complete = state.global_step % self._batches.steps_in_epoch == 0
@@ -307,9 +319,10 @@ class TrainSession:
         if not self._slots and ranks > 1:
             self._merge_changes()
             # DDP has taken the mean. A weight on the loss would round bfloat16 by the job's size.
-            for parameter in model.parameters():
+            for parameter in set(model.parameters()).difference(self._frozen):
                 if parameter.grad is not None:
                     parameter.grad.mul_(ranks)
+            sum_thawed_gradients(self._frozen)
         return loss * (0 if slot.of.is_filler else ranks)
 
     def _merge_changes(self) -> None:
@@ -363,7 +376,7 @@ class TrainSession:
             if trainer.args.load_best_model_at_end and not self.snapshot.last_weights.is_set_aside:
                 self._load_best(best, holders)
         if self._has_stepped and (course := self._batches.course):
-            self.snapshot.note()
+            self.snapshot.note(is_epoch_over=self._is_epoch_complete)
             if state.global_step < state.max_steps:
                 # Any other callback may be stopping for now, as at a time limit.
                 course.stop(any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks)))

@@ -1,7 +1,9 @@
 """What a `Trainer` has that must outlive its process, as a state for `job.steps`."""
 
+import contextlib
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from transformers.trainer_callback import ExportableState
 
 from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.attributes import KeptAttributes, named_callbacks
+from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.peft_configs import as_json
 from elastic.runtime.job import Job
 
@@ -79,6 +82,8 @@ class TrainerSnapshot:
         self._attributes = KeptAttributes(trainer, job.rank)
         self.last_weights = LastWeights(trainer.model)
         self.was_restored = False
+        # Whether the restored training had ended with an epoch, so that the next is yet to begin.
+        self._was_epoch_over = False
         self._began = time.monotonic()
         # Of training in earlier processes.
         self._earlier_seconds = 0.0
@@ -105,11 +110,39 @@ class TrainerSnapshot:
         self._earlier_seconds = progress["seconds"]
         self._earlier_tokens = state.num_input_tokens_seen
         self._earlier_loss = progress["loss"]
+        self._was_epoch_over = progress.get("is_epoch_over", False)
         self._attributes.load_state_dict(saved)
         self.last_weights.tensors = saved.get("last_weights", {})
         # A finished loop's state may be kept again with no step in between.
         self._noted = {key: saved[key] for key in self._noted}
         self.was_restored = True
+
+    def has_effects_of(self, event: str) -> bool:
+        """Whether the restored state has been through that event, which precedes the first step."""
+        if event == "on_epoch_begin":
+            return self.was_restored and not self._was_epoch_over
+        return self.was_restored and event == "on_train_begin"
+
+    @contextlib.contextmanager
+    def held_still(self, event: str) -> Iterator[None]:
+        """Undoes what callbacks do to the model and the optimizer in an event that they repeat."""
+        trainer = self._trainer
+        handlers = (getattr(callback, event) for callback in trainer.callback_handler.callbacks)
+        modules = (getattr(handler, "__module__", "") for handler in handlers)
+        if all(module.startswith("transformers.") for module in modules):
+            yield
+            return
+        weights = LastWeights(trainer.model)
+        weights.set_aside()
+        trains = {parameter: parameter.requires_grad for parameter in trainer.model.parameters()}
+        settings = [dict(group) for group in trainer.optimizer.param_groups]
+        with patched(trainer.optimizer, add_param_group=lambda _: None):
+            yield
+        for parameter, requires_grad in trains.items():
+            parameter.requires_grad_(requires_grad)
+        weights.put_back()
+        for group, own in zip(trainer.optimizer.param_groups, settings, strict=False):
+            group.update(own)
 
     def restore_attributes(self) -> None:
         """Waits for the first step, since the callbacks' earlier events may reset their counts."""
@@ -139,7 +172,7 @@ class TrainerSnapshot:
             for name in logs.keys() & _FINAL_RATES:
                 logs[name] = round(logs[name] * own_seconds / seconds, 3)
 
-    def note(self) -> None:
+    def note(self, *, is_epoch_over: bool = False) -> None:
         """After each step, on every rank."""
         trainer, state = self._trainer, self._trainer.state
         assert self._running_loss is not None
@@ -158,6 +191,7 @@ class TrainerSnapshot:
             "state": {name: getattr(state, name) for name in _OF_STATE},
             "sums": _compat.loss_counters(trainer),
             "loss": loss,
+            "is_epoch_over": is_epoch_over,
             "seconds": self._earlier_seconds + time.monotonic() - self._began,
             "callbacks": {name: it.state().get("attributes", {}) for name, it in callbacks},
         }

@@ -6,6 +6,7 @@ the script has chosen its run.
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import itertools
 import os
@@ -57,6 +58,11 @@ class TrackerRuns:
                     stack.enter_context(self._naming_wandb_run())
                 if self._find("MLflowCallback"):
                     stack.enter_context(self._opening_mlflow_run(args))
+                if self._find("TrackioCallback"):
+                    stack.enter_context(patched(args, run_name=args.run_name or self._run_name()))
+                for name, value in self._variables_to_resume(state).items():
+                    if name not in os.environ:
+                        stack.enter_context(_setting_variable(name, value))
             control = self._call_event(event, args, state, control, **kwargs)
         if event == "on_train_end":
             self._is_training = False
@@ -78,6 +84,27 @@ class TrackerRuns:
             name = re.sub(r"[^\w.-]", "-", self._job.run_id)
             self._name = name if number == 1 else f"{name}-{number}"
         return self._name
+
+    def _variables_to_resume(self, state: TrainerState) -> dict[str, str]:
+        variables = {}
+        # Older releases of SwanLab resume only online, and take no other form of id.
+        is_online = os.environ.get("SWANLAB_MODE", "cloud") in ("cloud", "online")
+        may_resume = is_online and os.environ.get("SWANLAB_RESUME") != "never"
+        if self._find("SwanLabCallback") and may_resume:
+            variables["SWANLAB_RUN_ID"] = self._hashed_name(21)
+            variables["SWANLAB_RESUME"] = "allow"
+        if self._find("CometCallback"):
+            is_new = "create" in (os.environ.get("COMET_MODE"), os.environ.get("COMET_START_MODE"))
+            # Another key would end the experiment that is running.
+            if not is_new and importlib.import_module("comet_ml").get_running_experiment() is None:
+                variables["COMET_EXPERIMENT_KEY"] = self._hashed_name(32)
+        # It has one folder, which it empties unless it resumes.
+        if self._find("DVCLiveCallback") and (state.global_step > 0 or self._job.generation > 1):
+            variables["DVCLIVE_RESUME"] = "true"
+        return variables
+
+    def _hashed_name(self, length: int) -> str:
+        return hashlib.sha256(self._run_name().encode()).hexdigest()[:length]
 
     def _open_tensorboard(
         self, callback: Any, args: Any, state: TrainerState, *, is_start: bool

@@ -67,6 +67,18 @@ def check_job(trainer: Any, job: Job) -> None:
         )
 
 
+def check_optimizer(trainer: Any) -> None:
+    own = set(trainer.model.parameters())
+    for group in trainer.optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter not in own:
+                raise refuse(
+                    f"an optimizer with a parameter of shape {list(parameter.shape)} that is not "
+                    "the model's, since each worker would train its own",
+                    "Make it or its module an attribute of the model, and use it in forward",
+                )
+
+
 def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
     """An option that only some releases have is read with `getattr`."""
     args, model = trainer.args, trainer.model
