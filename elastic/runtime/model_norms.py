@@ -145,11 +145,11 @@ class ModelNorms:
                 f"gradients or steps. On {self.mesh} this rank has only some of the parameters, so "
                 "a total of those numbers would be wrong. For a total, use what clip_grad_norm_ "
                 "returns, or sum(p.grad.norm() ** 2 for p in ...) over all gradients. To log each "
-                "norm, keep it as a tensor, and call item() or float() after the optimizer's step."
+                "norm, keep it as a tensor, and call item() or float() after the weights' update."
             )
 
     def check_step(self) -> None:
-        """Ahead of an optimizer's step."""
+        """Ahead of an optimizer's step, or of an update that the script has written itself."""
         self.check_readings()
         if self._has_tested and self._non_finite and not self._non_finite & self._own_numbers():
             raise TrainingError(
@@ -170,6 +170,12 @@ class ModelNorms:
         """From a value for each of this rank's gradients, returns one for each of the model's."""
         if not self.covers_this_rank(own):
             raise self.partial_norm_error()
+        if self._totals and self._totals.has_idle_ranks and not self._totals.is_sharing:
+            raise TrainingError(
+                f"on {self.mesh} a rank has only some of the parameters, and one rank has no "
+                "gradient, so there this total would be of nothing. Use what clip_grad_norm_ "
+                "returns, which reaches every rank. With max_norm=math.inf it clips nothing."
+            )
         problem = NEEDS_ALL_RANKS.format(self.mesh)
         return self.gather_selection(own, purpose="a norm over the model", problem=problem)
 

@@ -37,6 +37,8 @@ class ModelTotals:
         self.mesh = mesh
         self.ranks_with_gradients = ranks_with_gradients
         self.has_idle_ranks = 0 < len(ranks_with_gradients) < mesh.sizes.world_size
+        # Whether the total that is being taken will reach those ranks.
+        self.is_sharing = False
         self._serial_number = next(_serial_numbers)
         self._calls = itertools.count()
         self._values: list[float] = []
@@ -62,7 +64,11 @@ class ModelTotals:
             total = None if has_own else self._receive(key)
             return take_norm() if total is None else adopt(total)
         known = len(self._values)
-        norm = take_norm()
+        self.is_sharing = True
+        try:
+            norm = take_norm()
+        finally:
+            self.is_sharing = False
         if self.mesh.rank == self.ranks_with_gradients[0]:
             # It may also be a norm of other tensors.
             total = self._values[-1] if len(self._values) > known else None

@@ -232,7 +232,48 @@ def _step_by(total_of):
     return step_unless_large
 
 
+def _update_by_hypot(update):
+    @torch.no_grad()
+    def step(run):
+        norm = math.hypot(*(gradient.norm().item() for gradient in run.gradients))
+        for parameter in run.model.parameters():
+            update(parameter, 0.1 / norm)
+
+    return step
+
+
+def _subtract(parameter, rate):
+    parameter -= rate * parameter.grad
+
+
+def _assign_difference(parameter, rate):
+    parameter.data = parameter.data - rate * parameter.grad
+
+
+def _add_with_alpha(parameter, rate):
+    parameter.data.add_(parameter.grad, alpha=-rate)
+
+
+@torch.no_grad()
+def _update_by_hand(run):
+    norm = sum(gradient.norm().item() ** 2 for gradient in run.gradients) ** 0.5
+    for parameter in run.model.parameters():
+        _subtract(parameter, 0.1 / norm)
+    print([gradient.norm().item() for gradient in run.gradients])
+
+
+def updated_by_hand(mesh):
+    run = Training(mesh)
+    for _ in run.passes():
+        _update_by_hand(run)
+        run.model.zero_grad()
+    return run.weights()
+
+
 MISTAKES = {
+    "step by subtracting": _update_by_hypot(_subtract),
+    "step by assigning": _update_by_hypot(_assign_difference),
+    "step by alpha": _update_by_hypot(_add_with_alpha),
     "sum over the stages": _sum_over_the_stages,
     "sum items over the stages": _sum_items_over_the_stages,
     "step by floats": _step_by(lambda norms: np.sqrt(sum(float(norm) ** 2 for norm in norms))),
@@ -291,6 +332,44 @@ def clipped_behind_a_frozen_stage(mesh, sharded):
         run.optimizer.step()
         run.optimizer.zero_grad()
     return norms
+
+
+def summed_behind_a_frozen_stage(mesh):
+    run = Training(mesh)
+    if run.rank == 0:
+        run.model[0].requires_grad_(False)
+    for _ in run.passes(steps=1):
+        message = refusal(sum, (own.norm() ** 2 for own in run.gradients if own is not None))
+    return message
+
+
+def _mask_biases(parameter):
+    if parameter.grad is not None:
+        parameter.grad.mul_(0 if parameter.ndim == 1 else 1)
+
+
+AFTER_ACCUMULATION = {
+    "mask": _mask_biases,
+    "clamp": lambda parameter: parameter.grad.data.clamp_(-100, 100),
+    "halve": lambda parameter: setattr(parameter, "grad", parameter.grad / 2),
+}
+
+
+def with_hooks_after_accumulation(mesh, sharded, name, **options):
+    """They come after the first step. Returns the weights, or the refusal."""
+    run = Training(mesh, sharded, **options)
+
+    def hook(parameter):
+        AFTER_ACCUMULATION[name](parameter)
+
+    def train():
+        for index, _ in enumerate(run.passes()):
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+            for parameter in run.model.parameters() if index == 0 else ():
+                parameter.register_post_accumulate_grad_hook(hook)
+
+    return refusal(train) or run.weights()
 
 
 def placeholder_in_use(mesh):

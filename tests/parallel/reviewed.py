@@ -389,6 +389,87 @@ def changing_itself(mesh, change, first_step=0, name="blocks.0.up.weight", **opt
     return script.run()
 
 
+def decaying_behind_a_constraint(mesh):
+    """The clamp has long been trusted when the decay begins, in the last step."""
+    script = Script(mesh)
+    script.steps = 6
+    done = []
+
+    def hook(head, arguments):
+        CHANGES["decay data" if len(done) == 5 else "clamp data"](head.weight, None)
+
+    def push_out_of_bounds(index):
+        done.append(index)
+        script.model.head.weight.data.mul_(2)
+
+    script.model.head.register_forward_pre_hook(hook)
+    script.after_step = push_out_of_bounds
+    return script.run()
+
+
+LATER = {
+    "decay": lambda head, output: head.calls > 1000 and _decay(head.bias, None),
+    "now and then": lambda head, output: head.calls % 500 == 0 and _decay(head.bias, None),
+    "output": lambda head, output: output.mul_(2) if head.calls > 1000 else None,
+    "warm-up": lambda head, output: output.mul_(min(1, float(head.calls) / 1000)),
+    "index": lambda head, output: ([None] * 100)[int(head.calls)],
+}
+
+
+def counting_calls(mesh, use, in_buffer=False, **options):
+    script = Script(mesh, **options)
+    script.steps = 1
+    head = script.model.head
+    if in_buffer:
+        head.register_buffer("calls", torch.tensor(0))
+    else:
+        head.calls = 0
+
+    def count(head, _, output):
+        head.calls += 1
+        LATER[use](head, output)
+
+    head.register_forward_hook(count)
+    return script.run()
+
+
+def bypassing_the_call(mesh, change=None):
+    """Over `step.batches`, with a hook that clamps an activation's gradient."""
+    script = Script(mesh)
+    model = script.model
+    if change:
+        model.head.register_forward_pre_hook(lambda head, _: _decay(head.weight, None))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    steps = (samples.split(MICRO_BATCH) for samples in WORDS[:12].split(6))
+    if mesh:
+        elastic.parallelize(model, script.job.mesh)
+        sizes = {"global_batch": 6, "micro_batch": MICRO_BATCH, "shuffle": False}
+        steps = (step.batches for step in script.job.steps(2, dataset=WORDS, **sizes))
+    try:
+        for batches in steps:
+            for words in batches:
+                output = model.forward(words)
+                output.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+                (plain_loss(output, words) / len(batches)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    except elastic.TrainingError as error:
+        steps.close()
+        return str(error)
+    return {"weights": flat(model.parameters())}
+
+
+def with_a_hook_on_a_sparse_table(mesh, is_linear):
+    script = Script(mesh, check_plan=False)
+    script.model.words.sparse = True
+
+    def hook(gradient):
+        return gradient / (2 if is_linear else 1 + gradient.coalesce().values().norm())
+
+    script.model.words.weight.register_hook(hook)
+    return script.run()
+
+
 def clamped_after_use(mesh):
     script = Script(mesh)
     script.model.head.register_forward_hook(lambda head, _, out: _assign(head.weight, out))

@@ -125,6 +125,31 @@ def test_a_stage_with_no_gradient_gets_the_whole_models_norm(ask, sharded):
     assert ask("clipped_behind_a_frozen_stage", "pp=2", sharded) == [same_as(expected)] * 2
 
 
+def test_a_sum_that_would_be_empty_on_a_frozen_stage_is_refused(ask):
+    _, said = ask("summed_behind_a_frozen_stage", "pp=2")
+
+    assert "one rank has no gradient" in said
+
+
+def test_a_whole_models_total_may_feed_an_update_by_hand(ask):
+    assert ask("updated_by_hand", "pp=2") == [same_as(habits.updated_by_hand(None))] * 2
+
+
+@pytest.mark.torch_stack
+@pytest.mark.parametrize(
+    ("mesh", "sharded", "fsdp"),
+    [("sharding=2", True, False), ("tp=2", False, False), ("sharding=2", False, True)],
+)
+def test_a_hook_after_accumulation_may_mask_but_not_clamp_or_scale(ask, mesh, sharded, fsdp):
+    def outcome(name):
+        return ask("with_hooks_after_accumulation", mesh, sharded, name, shard_parameters=fsdp)
+
+    expected = habits.with_hooks_after_accumulation(None, False, "mask")
+    assert outcome("mask") == [same_as(expected)] * 2
+    for said in outcome("clamp") + outcome("halve"):
+        assert "register_post_accumulate_grad_hook" in said
+
+
 def test_a_placeholder_has_no_storage_and_survives_copying_and_casting_the_model(ask):
     assert max(ask("placeholder_in_use", "sharding=2")) <= 8
 

@@ -171,6 +171,42 @@ def test_a_change_that_depends_on_the_mesh_is_refused(on, mesh, change, options,
     assert_refused(results, "blocks.0.up.weight", message)
 
 
+def test_a_trusted_constraint_does_not_hide_a_later_change(on):
+    assert_refused(on("dp=2", reviewed.decaying_behind_a_constraint), "head.weight changes again")
+
+
+@pytest.mark.parametrize(
+    ("mesh", "use", "options", "message"),
+    [
+        ("dp=2", "decay", {}, "they change head.bias"),
+        ("dp=2", "decay", {"in_buffer": True, "own_backward": True}, "they change head.bias"),
+        ("sharding=2", "decay", {"shard_parameters": True}, "only a temporary copy"),
+        ("dp=2", "now and then", {}, "they change head.bias"),
+        ("dp=2", "output", {"in_buffer": True}, "they give another output"),
+        ("dp=2", "warm-up", {}, "the attribute head.calls"),
+    ],
+)
+def test_a_count_of_calls_that_matters_later_is_refused_at_once(on, mesh, use, options, message):
+    assert_refused(on(mesh, reviewed.counting_calls, use=use, **options), message)
+
+
+@pytest.mark.parametrize(("mesh", "use"), [("dp=2", "index"), ("pp=2", "warm-up")])
+def test_a_count_of_calls_that_the_mesh_cannot_affect_is_kept(on, mesh, use):
+    assert_is_one_process(on, mesh, reviewed.counting_calls, use=use)
+
+
+def test_a_script_may_bypass_the_models_call_unless_a_weight_changes(on):
+    assert_is_one_process(on, "dp=2", reviewed.bypassing_the_call)
+    results = on("dp=2", reviewed.bypassing_the_call, change=True)
+    assert_refused(results, "head.weight changes", "Call model(...)")
+
+
+def test_a_hook_on_terms_of_a_sparse_gradient_must_be_linear(on):
+    assert_is_one_process(on, "sp=2", reviewed.with_a_hook_on_a_sparse_table, is_linear=True)
+    results = on("sp=2", reviewed.with_a_hook_on_a_sparse_table, is_linear=False)
+    assert_refused(results, "words.weight is not linear")
+
+
 def test_a_constraint_that_settles_only_to_its_epsilon_is_kept(on):
     expected = reviewed.changing_itself(None, "normalise with an epsilon")
 

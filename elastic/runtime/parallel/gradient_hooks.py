@@ -116,43 +116,65 @@ class Registration:
         changed = self.hook(gradient)
         if is_used or _has_values(gradient if changed is None else changed):
             self._is_checked = True
-            if part.has_other_tokens or self.registry.add_own_stage(self):
-                self._check_is_linear(gradient)
+            cause = "several stages use it"
+            if part.has_other_tokens:
+                cause = "a rank's experts do not get the tokens of one whole micro-batch"
+            if self._is_a_term():
+                self._check_is_linear(self.hook, gradient, cause)
         return changed
 
-    def _check_is_linear(self, like: Tensor) -> None:
-        framework = self.registry.framework
-        state = ObjectState(framework, {"hook": self.hook})
-        with framework.seeded(0):
-            is_linear = all(self._is_additive(like, scale) for scale in _SCALES)
-        state.restore()
-        if is_linear:
+    def check_on_sparse(self, on_values: Hook, like: Tensor) -> None:
+        """For a sparse gradient, which is never gathered. `on_values` runs the hook on its rows."""
+        if not self._is_checked and 0 not in like.shape:
+            self._is_checked = True
+            if needs_gathering(self.part) or self._is_a_term():
+                self._check_is_linear(on_values, like, "its sparse gradient comes in terms")
+
+    def _is_a_term(self) -> bool:
+        return self.part.has_other_tokens or self.registry.add_own_stage(self)
+
+    def _check_is_linear(self, run: Hook, like: Tensor, cause: str) -> None:
+        if is_additive(self.registry.framework, self.hook, run=run, like=like):
             return
-        cause = "several stages use it"
-        if self.part.has_other_tokens:
-            cause = "a rank's experts do not get the tokens of one whole micro-batch"
         self.registry.refuse(
             f"the gradient hook {self.name} of {self.part.name} is not linear, as a clamp is not, "
             f"and on {self.registry.mesh} {cause}, so the hook would see other values than in one "
             "process. Change the gradient after forward_backward, as clip_grad_value_ does."
         )
 
-    def _is_additive(self, like: Tensor, scale: float) -> bool:
-        first, second = (self.registry.framework.noise(like, seed) * scale for seed in (0, 1))
+
+def is_additive(
+    framework: Framework, hook: Hook, *, run: Hook, like: Tensor, sees_sum: bool = False
+) -> bool:
+    """Tries on noise whether the hook may be given the terms of a sum one by one.
+
+    `run` calls it on a gradient. One that `sees_sum` gets its own earlier result with each term.
+    """
+
+    def result_for(gradient: Tensor) -> Tensor:
+        changed = run(gradient)
+        # A hook that returns nothing may have worked in place.
+        return gradient if changed is None else changed
+
+    def holds_at(scale: float) -> bool:
+        first, second = (framework.noise(like, seed) * scale for seed in (0, 1))
         try:
-            of_sum = self._result_for(first + second)
-            sum_of = self._result_for(first) + self._result_for(second)
+            of_first = result_for(first.clone())
+            of_sum = result_for((of_first if sees_sum else first) + second)
+            sum_of = of_first + result_for(second)
         except Exception as error:
             # It may assert that gradients are small.
-            log.debug("the hook %s could not be tried on noise: %r", self.name, error)
+            log.debug("the hook %r could not be tried on noise: %r", hook, error)
             return True
         tolerance = _TOLERANCE_IN_16_BITS if "16" in str(like.dtype) else _TOLERANCE
         return _largest(of_sum - sum_of) <= tolerance * _largest(sum_of)
 
-    def _result_for(self, gradient: Tensor) -> Tensor:
-        changed = self.hook(gradient)
-        # A hook that returns nothing may have worked in place.
-        return gradient if changed is None else changed
+    state = ObjectState(framework, {"hook": hook})
+    with framework.seeded(0):
+        # All of them on every rank, since the hook may call a collective.
+        verdicts = [holds_at(scale) for scale in _SCALES]
+    state.restore()
+    return all(verdicts)
 
 
 def _largest(tensor: Tensor) -> float:

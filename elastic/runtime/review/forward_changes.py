@@ -1,14 +1,15 @@
 """Finding what forward passes change in a model, and deciding when that needs a closer look.
 
-Every step's changes are found by checksums. A closer look repeats the forward pass, which is too
-slow for every step, so a change that has proved harmless is trusted until something is switched.
+Every step's changes are found by checksums. A closer look repeats the forward pass several times,
+which is too slow for every step. So once a change has proved harmless, a parameter's needs only one
+repeat, and a buffer's none, until something is switched.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.parallel.plan import Module
+from elastic.runtime.review.repeats import BufferSource, numbers_in
 
 # What is trusted is also looked at in so many of the first reviews, and then in one of so many.
 FIRST_THOROUGH_REVIEWS = 3
@@ -17,12 +18,15 @@ THOROUGH_INTERVAL = 50
 
 class Checksums(NamedTuple):
     parameters: Mapping[Tensor, int]
+    # With the modules' attributes that are numbers.
     buffers: Mapping[str, int]
 
 
 class Suspects(NamedTuple):
     parameters: list[Tensor]
     buffers: list[str]
+    # Whether any of the parameters needs the closer look.
+    has_untrusted_parameters: bool = False
 
 
 class ForwardChanges:
@@ -35,7 +39,7 @@ class ForwardChanges:
         self._known_switches: set[int] = set()
 
     def find(
-        self, before: Checksums, after: Checksums, *, modules: Iterable[Module], is_thorough: bool
+        self, before: Checksums, after: Checksums, *, model: BufferSource, is_thorough: bool
     ) -> Suspects:
         parameters = [
             parameter
@@ -50,14 +54,16 @@ class ForwardChanges:
         if not (parameters or buffers):
             return Suspects([], [])
 
-        switches = _switches_of(modules)
+        # Which of the modules' flags and numbers are zero. Their mode is such a flag.
+        switches = hash(tuple(bool(number) for _, number in numbers_in(model)))
         is_switched = bool(newly_set) or switches not in self._known_switches
         self._known_switches.add(switches)
         if is_thorough or is_switched:
-            return Suspects(parameters, buffers)
+            return Suspects(parameters, buffers, has_untrusted_parameters=bool(parameters))
         return Suspects(
-            [parameter for parameter in parameters if parameter not in self._constrained],
+            parameters,
             [name for name in buffers if name not in self._recording],
+            has_untrusted_parameters=not self._constrained.issuperset(parameters),
         )
 
     def trust(self, suspects: Suspects) -> None:
@@ -67,9 +73,3 @@ class ForwardChanges:
 
 def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> list[str]:
     return [name for name, checksum in after.items() if before.get(name) != checksum]
-
-
-def _switches_of(modules: Iterable[Module]) -> int:
-    """Hashes which of the modules' flags and numbers are zero. Their mode is such a flag."""
-    values = (value for module in modules for value in vars(module).values())
-    return hash(tuple(bool(value) for value in values if isinstance(value, int | float)))

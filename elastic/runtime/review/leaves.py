@@ -4,11 +4,12 @@ Most are none of our business: another model's parameters, or inputs that requir
 they only get a hook, which tells whether a backward pass through a model on the mesh reaches them.
 """
 
+import contextlib
 import functools
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -116,6 +117,15 @@ class Leaves:
     def models(self) -> list[Reduction]:
         """Oldest first."""
         return list(self._models)
+
+    @contextlib.contextmanager
+    def in_turn(self, mesh: JobMesh) -> Iterator[None]:
+        """Around the script's own passes for one of `step.batches`, which may use any model."""
+        with contextlib.ExitStack() as stack:
+            for model in self.models():
+                if model.mesh is mesh and not model.wrapper_reduces:
+                    stack.enter_context(model.review.of_turn())
+            yield
 
     def search(self) -> None:
         """Looks through the whole process, which takes about as long as a garbage collection."""

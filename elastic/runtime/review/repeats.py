@@ -5,15 +5,21 @@ results agree only if what a forward pass changes in the model makes no differen
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.plan import Module
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.review.operations import TensorOperations, gather
 from elastic.runtime.review.replicas import rounding_error
+
+log = logging.getLogger("elastic")
 
 # A constraint with an epsilon, such as w / (norm + 1e-4), moves a weight a little more each time.
 # It counts as settled if each move is at most this share of the one before.
@@ -22,6 +28,9 @@ _SETTLING = 0.01
 # that must change it, to be more than the effect of such an epsilon.
 _DISTURBANCE = 1.25
 _LEAST_EFFECT = 1e-3
+# To which counters are put forward: past any warm-up, a multiple of the usual periods, and exact
+# in float32.
+_LATE_COUNT = 1024 * 15_000
 
 _KEEPS_CHANGING = (
     "{} changes again in every forward pass, so it would depend on how the mesh shares out "
@@ -32,9 +41,14 @@ _CHANGES_LATE = (
     "see other weights than in one process. Change it before its use, or between steps."
 )
 _FEEDS_BACK = (
-    "a forward pass changes the buffer {} and later outputs depend on it, so each micro-batch "
+    "a forward pass changes the {} {} and later outputs depend on it, so each micro-batch "
     "would need those of other ranks to have run first. Keep its module in eval mode during "
-    "training, and update the buffer between steps, in the same way on every rank."
+    "training, and update it between steps, in the same way on every rank."
+)
+_COUNTS_CALLS = (
+    "forward passes are counted in {}, and at a later count {}. Each rank counts only its own "
+    "micro-batches, so that would come at another step than in one process. Count outside forward, "
+    "as by setting the counter from step.index."
 )
 
 
@@ -57,6 +71,8 @@ class BufferSource(Protocol):
     def buffers(self) -> Mapping[str, Tensor]:
         """Returns them by name, less the statistics of the framework's own normalisations."""
 
+    def named_modules(self) -> Iterable[tuple[str, Module]]: ...
+
 
 class Repeats:
     """Each check returns this rank's problem, or None, and leaves the model as it found it."""
@@ -76,6 +92,18 @@ class Repeats:
         self._mesh = mesh
         self._device = mesh.trainer.device
         self._saved = self._copies()
+
+    def are_settled(self) -> bool:
+        """Whether one more pass leaves the changed parameters as they are, on all ranks."""
+        operations = self._operations
+        with self._passes.buffers_kept():
+            self._passes.repeat_forward()
+        is_settled = all(
+            operations.distance(parameter, saved) <= rounding_error(operations, saved)
+            for parameter, saved in self._saved.items()
+        )
+        self._restore()
+        return all(gather(self._mesh, operations, is_settled))
 
     def check_parameters(self) -> str | None:
         """Finds a parameter whose change is not idempotent, or comes only after its use."""
@@ -116,28 +144,71 @@ class Repeats:
                     return True
         return False
 
-    def check_buffers(self, model: BufferSource) -> str | None:
-        """Finds a buffer whose change alters the next output, as a counter's does not."""
-        before = buffer_checksums(self._operations, model)
+    def check_buffers(
+        self, model: BufferSource, weights: Callable[[], Mapping[str, int]]
+    ) -> str | None:
+        """Finds a buffer or an attribute whose change alters later passes.
+
+        `weights` returns the checksum of each parameter.
+        """
+        before = record_checksums(self._mesh, self._operations, model)
         with self._passes.buffers_kept():
             first = self._output()
-            after = buffer_checksums(self._operations, model)
+            after = record_checksums(self._mesh, self._operations, model)
+            moved = [name for name in after if after[name] != before.get(name)]
+            first_counts = _scalars(model, moved)
             second = self._output()
+            second_counts = _scalars(model, moved)
         with self._passes.buffers_kept():
             control = self._output()
         # A running maximum does not move for the same samples, but each rank has its own.
         with self._passes.buffers_kept():
             replaced = self._take_first_ranks_buffers(model)
             borrowed = self._output()
+        counters = _counters(first_counts, second_counts)
+        earlier_weights = weights()
+        late_outputs = self._late_outputs(model, counters)
+        for name, checksum in weights().items():
+            if counters and checksum != earlier_weights[name]:
+                return _COUNTS_CALLS.format(" and ".join(counters), f"they change {name}")
         # An output that differs from the same buffers too says nothing about them.
         if control != first:
             return None
-        moved = [name for name in after if after[name] != before.get(name)]
         if moved and second != first:
-            return _FEEDS_BACK.format(moved[0])
+            kind = "buffer" if moved[0] in model.buffers() else "attribute"
+            return _FEEDS_BACK.format(kind, moved[0])
         if replaced and borrowed != first:
-            return _FEEDS_BACK.format(replaced[0])
+            return _FEEDS_BACK.format("buffer", replaced[0])
+        if counters and any(output != first for output in late_outputs):
+            return _COUNTS_CALLS.format(" and ".join(counters), "they give another output")
         return None
+
+    def _late_outputs(self, model: BufferSource, counters: Mapping[str, int]) -> list[list[int]]:
+        """Runs the passes that reach and leave `_LATE_COUNT`, if any rank has a counter."""
+        mesh = self._mesh
+        if mesh.data_size == 1 or not any(gather(mesh, self._operations, bool(counters))):
+            return []
+        with self._passes.buffers_kept():
+            for name, increment in counters.items():
+                self._set_scalar(model, name, _LATE_COUNT - increment)
+            try:
+                return [self._output(), self._output()]
+            except Exception as error:
+                # It may be an index. Another stage, though, would wait for this pass.
+                if mesh.pp > 1:
+                    problem = _COUNTS_CALLS.format(" and ".join(counters), f"they raise {error!r}")
+                    raise TrainingError(problem) from error
+                log.debug("the counters %s could not be put forward: %r", list(counters), error)
+                self._restore()
+                return []
+
+    def _set_scalar(self, model: BufferSource, name: str, value: int) -> None:
+        if (buffer := model.buffers().get(name)) is not None:
+            zero = self._operations.copy(buffer, self._device) * 0
+            self._operations.write(buffer, zero + value)
+        else:
+            path, _, attribute = name.rpartition(".")
+            vars(dict(model.named_modules())[path])[attribute] = value
 
     def _take_first_ranks_buffers(self, model: BufferSource) -> list[str]:
         """Overwrites those that differ on ranks with other tokens, and names this rank's."""
@@ -183,6 +254,41 @@ def unreduced(reduction: Reduction) -> Iterator[None]:
         yield
     finally:
         reduction.is_driven = False
+
+
+def record_checksums(
+    mesh: JobMesh, operations: TensorOperations, model: BufferSource
+) -> dict[str, int]:
+    """Of what a pass may leave for the next, where that depends on how passes are shared out."""
+    checksums = buffer_checksums(operations, model) if mesh.data_size * mesh.sp > 1 else {}
+    if mesh.data_size > 1:
+        # A flag marks the first call, as in each of Paddle's layers, and counts nothing.
+        numbers = [pair for pair in numbers_in(model) if not isinstance(pair[1], bool)]
+        checksums |= {name: hash(number) for name, number in numbers}
+    return checksums
+
+
+def numbers_in(model: BufferSource) -> Iterator[tuple[str, float]]:
+    """Yields the attributes of its modules that are flags or Python numbers."""
+    for path, module in model.named_modules():
+        for key, value in vars(module).items():
+            if isinstance(value, (int, float)):
+                yield f"{path}.{key}" if path else key, value
+
+
+def _scalars(model: BufferSource, names: list[str]) -> dict[str, float]:
+    """Returns the values of those buffers and attributes that are one real number."""
+    found = dict(numbers_in(model))
+    for name, buffer in model.buffers().items():
+        if name in names and math.prod(buffer.shape) == 1:
+            found[name] = buffer.item().real
+    return {name: found[name] for name in names if name in found}
+
+
+def _counters(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, int]:
+    """Returns the increment of each that a pass has raised by a whole number."""
+    increments = {name: after[name] - before[name] for name in before if name in after}
+    return {name: int(rise) for name, rise in increments.items() if rise > 0 and rise % 1 == 0}
 
 
 def buffer_checksums(operations: TensorOperations, model: BufferSource) -> dict[str, int]:

@@ -7,13 +7,12 @@ also carries the loss. The ranks do more only if that shows something to do.
 import contextlib
 import gc
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.gradient_views import scale
-from elastic.runtime.parallel.plan import Module
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
@@ -33,10 +32,16 @@ from elastic.runtime.review.repeats import (
     Rehearsable,
     Repeatable,
     Repeats,
-    buffer_checksums,
+    record_checksums,
 )
 from elastic.runtime.review.replicas import Replicas
 from elastic.runtime.review.spectral_norms import PowerIterations, SpectralNorm, held_still
+
+_UNREPEATABLE = (
+    "{} changes in a pass over step.batches that does not call the model itself, as with "
+    "model.forward(x) or model.encoder(x), so nothing can check that this is the same on any mesh. "
+    "Call model(...), with an argument that chooses the part, or make the change outside that loop."
+)
 
 
 class ReviewedModel(BufferSource, Protocol):
@@ -57,8 +62,6 @@ class ReviewedModel(BufferSource, Protocol):
     @property
     def spectral_norms(self) -> Sequence[SpectralNorm]: ...
 
-    def modules(self) -> Iterable[Module]: ...
-
     def problem_with_changing(self, parameter: Tensor) -> str | None:
         """Says why no change that a forward pass makes to it can be right on this mesh."""
 
@@ -72,6 +75,7 @@ class _Findings(NamedTuple):
     new_outside_parameters: float
     manual_updates: float
     changed_parameters: float
+    untrusted_parameters: float
     changed_buffers: float
     calls_unknown: float
 
@@ -104,6 +108,10 @@ class Review:
         self._before = Checksums({}, {})
         # The script's last call of the model, until the backward pass that follows it.
         self._call: Repeatable | None = None
+        # Whether the last backward pass followed a call, as the next then likely will.
+        self._expects_call = False
+        # In a turn of `step.batches` that may have no call, what `_in_place` gave at its start.
+        self._before_turn: dict[tuple[str, str], int] = {}
         self._table_watches = contextlib.ExitStack()
         self._iterations: PowerIterations | None = None
         # Whether any model has a spectral norm, as agreed when so many had been put on a mesh.
@@ -160,6 +168,19 @@ class Review:
         self._before = self._look(self._checksums())
         self._watch_other_uses_of_tables()
 
+    @contextlib.contextmanager
+    def of_turn(self) -> Iterator[None]:
+        """Around the script's own passes for one of `step.batches`."""
+        is_reviewed = any(map(self._operations.trains, self.model.names))
+        if is_reviewed and not self._expects_call:
+            self._before_turn = self._in_place()
+            self._watch_other_uses_of_tables()
+        try:
+            yield
+        finally:
+            self._before_turn = {}
+            self._table_watches.close()
+
     def finish_backward(self) -> None:
         """Ends a backward pass that the script has run itself."""
         # This model is then used by another's loss, and what else is reached is the other's.
@@ -174,6 +195,10 @@ class Review:
             self._manual_updates.find(unplaced, self._weights(self._checksums()))
         call = self._call
         self._call = None
+        self._expects_call = call is not None
+        if call is None and self._before_turn:
+            self._refuse_changes_in_turn()
+        self._before_turn = {}
         self._table_watches.close()
         self._review(None, call)
         self._leaves.follow_optimizers()
@@ -215,6 +240,7 @@ class Review:
             new_outside_parameters=not self._outside.are_known(outside),
             manual_updates=len(updated),
             changed_parameters=len(suspects.parameters),
+            untrusted_parameters=suspects.has_untrusted_parameters,
             changed_buffers=len(suspects.buffers),
             calls_unknown=passes is None,
         )
@@ -285,17 +311,37 @@ class Review:
     def _look(self, checksums: Mapping[Tensor, int]) -> Checksums:
         tables = {table.weight for table in self.model.tables}
         parameters = {weight: own for weight, own in checksums.items() if weight not in tables}
-        # Buffers matter only between ranks that have other tokens.
-        if self._mesh.data_size * self._mesh.sp == 1:
-            return Checksums(parameters, {})
-        return Checksums(parameters, buffer_checksums(self._operations, self.model))
+        return Checksums(parameters, record_checksums(self._mesh, self._operations, self.model))
+
+    def _weights_by_name(self) -> dict[str, int]:
+        parameters = self._look(self._checksums()).parameters
+        return {self.model.names[parameter]: own for parameter, own in parameters.items()}
+
+    def _in_place(self) -> dict[tuple[str, str], int]:
+        """Returns checksums by name and shape, so that a cache which grows is not compared."""
+        found = {(name, ""): checksum for name, checksum in self._weights_by_name().items()}
+        if self._mesh.data_size * self._mesh.sp > 1:
+            norms = self.model.spectral_norms
+            vectors = {id(vector) for norm in norms for vector in norm.vectors()}
+            buffers = {
+                (name, str(buffer.shape)): buffer
+                for name, buffer in self.model.buffers().items()
+                if id(buffer) not in vectors
+            }
+            found |= zip(buffers, self._operations.checksums(list(buffers.values())), strict=True)
+        return found
+
+    def _refuse_changes_in_turn(self) -> None:
+        for key, checksum in self._in_place().items():
+            if self._before_turn.get(key, checksum) != checksum:
+                self.model.problem = self.model.problem or _UNREPEATABLE.format(key[0])
 
     def _suspects(self, checksums: Mapping[Tensor, int]) -> Suspects:
         model = self.model
         suspects = self._changes.find(
             self._before,
             self._look(checksums),
-            modules=model.modules(),
+            model=model,
             is_thorough=self._is_thorough,
         )
         for parameter in suspects.parameters:
@@ -306,10 +352,11 @@ class Review:
         changed = {parameter: self.model.names[parameter] for parameter in suspects.parameters}
         repeats = Repeats(self._mesh, self._operations, passes=passes, changed=changed)
         problems = []
-        if found.changed_parameters:
+        if found.untrusted_parameters or (found.changed_parameters and not repeats.are_settled()):
             problems.append(repeats.check_parameters())
         if found.changed_buffers:
-            problems.append(repeats.check_buffers(self.model))
+            problems.append(repeats.check_buffers(self.model, self._weights_by_name))
+        problems.append(self.model.problem)
         raise_any(self._mesh, self._operations, next(filter(None, problems), None))
         self._changes.trust(suspects)
 

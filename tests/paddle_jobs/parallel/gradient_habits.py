@@ -102,6 +102,19 @@ def by_hypot(model):
     return math.hypot(*(gradient.norm().item() for gradient in gradients(model)))
 
 
+@paddle.no_grad()
+def update_by_hand(model, how, total):
+    """Returns the total. It leaves no gradient for the optimizer."""
+    for parameter in model.parameters():
+        update = parameter.grad * (0.125 / total)
+        if how == "in place":
+            parameter.subtract_(update)
+        else:
+            parameter.set_value(parameter - update)
+    model.clear_gradients(False)
+    return total
+
+
 def sum_over_the_stages(model, all_reduce):
     all_reduce(clip_grad_norm_(model.parameters(), 1.0) ** 2)
 

@@ -274,6 +274,24 @@ def changing_itself(mesh, change, first_step=0, **options):
     return script.run()
 
 
+def decaying_after_many_calls(mesh, in_buffer):
+    script = Script(mesh)
+    head = script.model.head
+    if in_buffer:
+        head.register_buffer("calls", paddle.zeros([1], "int64"))
+    else:
+        head.calls = 0
+
+    def count(head, arguments):
+        head.calls = head.calls + 1
+        if head.calls > 1000:
+            with paddle.no_grad():
+                CHANGES["decay"](head.weight, None)
+
+    head.register_forward_pre_hook(count)
+    return script.run()
+
+
 def changed_on_one_rank(mesh, factor):
     script = Script(mesh)
     script.steps = 6

@@ -61,6 +61,15 @@ def test_a_stage_with_no_gradient_gets_the_whole_models_norm(on):
     assert_as_in_one_process(on, "pp=2", before_step=code, frozen=("words", "blocks.0"))
 
 
+@pytest.mark.parametrize("how", ["in place", "by value"])
+def test_an_update_by_hand_needs_the_whole_models_total(on, how):
+    code = f"update_by_hand(model, {how!r}, {{}})"
+
+    assert_as_in_one_process(on, "pp=2", before_step=code.format(CLIPPING["numbers"]))
+    for said in on("pp=2", "train", before_step=code.format("by_hypot(model)")):
+        assert "into plain numbers" in said
+
+
 @pytest.mark.parametrize(("mesh", "sharded"), PLACES[:2])
 def test_one_rank_reads_a_norm_alone(on, mesh, sharded):
     code = "(not job or job.rank == 0) and model.blocks[0].up.weight.grad.norm()"

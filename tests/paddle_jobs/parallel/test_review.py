@@ -104,6 +104,12 @@ def test_a_change_that_depends_on_the_mesh_is_refused(on, mesh, options, message
     assert_refused(on(mesh, reviewed.changing_itself, **options), "blocks.0.up.weight", message)
 
 
+@pytest.mark.parametrize("in_buffer", [False, True])
+def test_a_count_of_calls_that_matters_later_is_refused_at_once(on, in_buffer):
+    results = on("dp=2", reviewed.decaying_after_many_calls, in_buffer=in_buffer)
+    assert_refused(results, "counted in head.calls", "they change head.weight")
+
+
 def test_replicas_that_differ_by_rounding_are_made_equal(on):
     first, second = on("dp=2", reviewed.changed_on_one_rank, factor=1 + 1e-15)
 

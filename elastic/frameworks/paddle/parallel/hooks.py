@@ -69,7 +69,14 @@ class _RegisterHook:
 def _on_gradient(registration: Registration, gradient: Tensor) -> Any:
     # A sparse gradient has other rows on each rank.
     if not gradient.is_dense():
-        return registration.hook(gradient)
+        changed = registration.hook(gradient)
+        if changed is not None and changed is not gradient:
+            registration.registry.refuse(
+                f"the gradient hook {registration.name} replaces the sparse gradient of "
+                f"{registration.part.name}, of which a rank has only a term on "
+                f"{registration.registry.mesh}. Make the embedding with sparse=False."
+            )
+        return changed
     if not registration.gets_whole():
         return registration.call(gradient)
     return gradient_hooks.call_on_whole(registration.part, registration.call, gradient)

@@ -47,8 +47,9 @@ class PaddleModel:
         self._model = weakref.ref(model)
 
     def buffers(self) -> dict[str, Tensor]:
-        model = self._model()
-        assert model is not None
+        # A review that awaits collection may outlive its model.
+        if (model := self._model()) is None:
+            return {}
         paths = {id(layer): path for path, layer in model.named_sublayers(include_self=True)}
         found = {}
         for owner, name, buffer in layers.buffers(model):
@@ -58,10 +59,9 @@ class PaddleModel:
                 found[f"{paths[id(owner)]}.{name}".removeprefix(".")] = buffer
         return found
 
-    def modules(self) -> Iterator[nn.Layer]:
-        model = self._model()
-        assert model is not None
-        yield from model.sublayers(include_self=True)
+    def named_modules(self) -> Iterator[tuple[str, nn.Layer]]:
+        if (model := self._model()) is not None:
+            yield from model.named_sublayers(include_self=True)
 
     def problem_with_changing(self, parameter: Tensor) -> str | None:
         is_cut = self._spreads[parameter].is_cut

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, plain_optimizers, seeds
 from elastic.runtime import own_passes
 from elastic.runtime.job_mesh import JobMesh, seed_on
@@ -19,7 +20,7 @@ from elastic.runtime.trainer import Loaded
 def own_pass(mesh: JobMesh, loaded: Loaded) -> Iterator[Any]:
     _watch_passes()
     device = mesh.trainer.device
-    with seeds.seeded(seed_on(mesh, loaded.of.seed), device):
+    with seeds.seeded(seed_on(mesh, loaded.of.seed), device), LEAVES.in_turn(mesh):
         yield batches.on_device(loaded.batch, device)
 
 

@@ -80,6 +80,7 @@ def install() -> None:
         getter = functools.partial(_get_gradient, own)
         setattr(parameter_class, name, property(getter, functools.partial(_set_gradient, own)))
     parameter_class.clear_gradient = _clear_gradient
+    calls.intercept_methods(parameter_class, ("add_", "subtract_", "__add__", "__sub__"))
     _compat.around_moving_layers(suspended)
     _compat.after_unscaling(_note_unscaled)
 

@@ -25,6 +25,7 @@ _REDUCTIONS = {*_COMBINATIONS, "mean", "std", "var", "median"}
 # Their result may have the gradient's own memory.
 _ALIASES = {"detach", "contiguous", "reshape", "flatten", "view", "squeeze", "unsqueeze", "getitem"}
 _READINGS = {"numpy", "array", "tolist", "item"}
+_SUMS = {"add", "subtract", "sub", "rsub"}
 
 
 class TrackedGradient(Intercepted, Tensor):
@@ -57,6 +58,8 @@ class TrackedGradient(Intercepted, Tensor):
             self._check_may_index(call.argument(1))
         if call.subject is self and call.is_in_place:
             self._note_change(call.factor())
+        if _may_be_manual_update(call):
+            self.origins[0].model_norms.check_step()
         if call.name in _READINGS:
             numbers = [origin.spread.number for origin in self.origins]
             self.origins[0].model_norms.note_reading(numbers)
@@ -140,6 +143,14 @@ class TrackedGradient(Intercepted, Tensor):
         else:
             whole = _COMBINATIONS[call.name](values)
         return gradient_values.scalar(float(whole), own.dtype)
+
+
+def _may_be_manual_update(call: Call) -> bool:
+    """Whether it adds a gradient to another tensor. Not every way to set a weight can be seen."""
+    if call.is_in_place:
+        return not isinstance(call.subject, Intercepted)
+    others = [given for given in call.arguments if not isinstance(given, Intercepted)]
+    return call.name in _SUMS and any(isinstance(other, Tensor) and other.ndim for other in others)
 
 
 def note_change(gradient: LocalGradient, factor: float | None) -> None:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.tensors import local_of
-from elastic.frameworks.torch.training import nested
+from elastic.frameworks.torch.training import accumulation_hooks, nested
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
@@ -118,8 +118,13 @@ def _unless_removed(table: Mapping[int, Hook], key: int, hook: Hook, given: Tens
 
 
 def _on_gradient(registration: Registration, gradient: Tensor | None) -> Any:
+    if gradient is None:
+        return registration.hook(gradient)
     # A sparse gradient has other rows on each rank.
-    if gradient is None or gradient.is_sparse:
+    if gradient.is_sparse:
+        rows = gradient.detach().coalesce()
+        on_values = partial(accumulation_hooks.run_on_values, registration.hook, rows)
+        registration.check_on_sparse(on_values, rows.values())
         return registration.hook(gradient)
     hook = registration.call
     if not registration.gets_whole():
@@ -168,12 +173,14 @@ def _after_accumulation(part: Part, hook: Hook, parameter: Tensor) -> None:
     copy.grad = gathered(parameter.grad)
     vars(copy).update((key, value) for key, value in vars(parameter).items() if key[0] != "_")
     before = copy.detach().clone()
-    _call_with_parameter(part, hook, copy)
+    call = partial(_call_with_parameter, part, hook)
+    gradient_before = copy.grad.clone()
+    is_written = accumulation_hooks.changes_gradient(call, copy)
     if not torch.equal(copy, before):
         put_back(parameter, copy)
     if copy.grad is None:
         parameter.grad = None
-    else:
+    elif is_written or not torch.equal(copy.grad, gradient_before):
         put_back(parameter.grad, copy.grad)
 
 

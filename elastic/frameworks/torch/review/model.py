@@ -55,10 +55,8 @@ class TorchModel:
             )
 
     def buffers(self) -> dict[str, Tensor]:
-        model = self._model()
-        assert model is not None
         found = {}
-        for path, module in model.named_modules():
+        for path, module in self.named_modules():
             # A subclass with a forward of its own, such as batch renormalisation, may read them.
             is_torchs = type(module).forward.__module__.startswith("torch.nn.modules.")
             for name, buffer in module.named_buffers(path, recurse=False):
@@ -66,10 +64,10 @@ class TorchModel:
                     found[name] = buffer
         return found
 
-    def modules(self) -> Iterator[nn.Module]:
-        model = self._model()
-        assert model is not None
-        return model.modules()
+    def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        # A review that awaits collection may outlive its model.
+        if (model := self._model()) is not None:
+            yield from model.named_modules()
 
     def problem_with_changing(self, parameter: Tensor) -> str | None:
         # A DTensor computes as the whole would, and FSDP2's copies have a watch of their own.

@@ -20,6 +20,7 @@ _SYNONYMS = {
     "idiv": "div_",
     "itruediv": "div_",
     "iadd": "add_",
+    "isub": "sub_",
     "radd": "add",
     "clip": "clamp",
     "absolute": "abs",

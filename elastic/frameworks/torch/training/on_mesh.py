@@ -12,7 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from elastic.frameworks.torch import _compat, modules
 from elastic.frameworks.torch.review.model import review_of
 from elastic.frameworks.torch.review.repeated_calls import ScriptsCall
-from elastic.frameworks.torch.training import gradients, nested, state_dicts, tracked_gradients
+from elastic.frameworks.torch.training import (
+    accumulation_hooks,
+    gradients,
+    nested,
+    state_dicts,
+    tracked_gradients,
+)
 from elastic.runtime.buckets import Member
 from elastic.runtime.export.part_shapes import Weight
 from elastic.runtime.job_mesh import JobMesh
@@ -83,6 +89,8 @@ class OnMesh(Reduction):
     def _begin_passes(self) -> None:
         tracked_gradients.release_copies()
         super()._begin_passes()
+        if self.review or self._claimed:
+            accumulation_hooks.watch(self.spreads)
 
     def _watch_parameters(self) -> None:
         if self._watches_parameters:
@@ -134,10 +142,10 @@ def _watch_parameter(parameter: Any, model: "weakref.ref[nn.Module]") -> None:
     if parameter.is_floating_point() or parameter.is_complex():
         # A frozen one takes no hook, and may be thawed later.
         trains = parameter.requires_grad
-        parameter.requires_grad_().register_hook(partial(_on_gradient, model))
+        parameter.requires_grad_().register_hook(partial(note_gradient, model))
         parameter.requires_grad_(trains)
 
 
-def _on_gradient(model: "weakref.ref[nn.Module]", gradient: Tensor) -> None:
+def note_gradient(model: "weakref.ref[nn.Module]", gradient: Tensor) -> None:
     if (alive := model()) is not None:
         vars(alive)[_ATTRIBUTE].on_backward(gradient)

@@ -11,10 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.training import batches, nested, seeds
+from elastic.frameworks.torch.training.on_mesh import note_gradient
 from elastic.frameworks.torch.training.passes import leaves_of
 from elastic.runtime import own_passes
 from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.trainer import Loaded
 
 
@@ -22,7 +25,7 @@ from elastic.runtime.trainer import Loaded
 def own_pass(mesh: JobMesh, loaded: Loaded) -> Iterator[Any]:
     _watch_passes()
     device = mesh.trainer.device
-    with seeds.seeded(seed_on(mesh, loaded.of.seed), device):
+    with seeds.seeded(seed_on(mesh, loaded.of.seed), device), LEAVES.in_turn(mesh):
         yield batches.on_device(loaded.batch, device)
 
 
@@ -31,6 +34,7 @@ def _watch_passes() -> None:
     register_optimizer_step_pre_hook(own_passes.check_may_step)
     own_passes.synchronize_last_turn(DistributedDataParallel)
     _scale_backward()
+    _unscale_hooks_of_activations()
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         _synchronize_last_turn_of(fsdp.FSDPModule)
 
@@ -55,8 +59,24 @@ def _unscale_hooks(losses: Any) -> None:
         for leaf in leaves_of(loss, has_experts=False):
             table = _compat.gradient_hooks(leaf) or {}
             for key, hook in list(table.items()):
-                if not isinstance(hook, own_passes.UnscaledHook):
+                # Every parameter on the mesh has ours, which does not look at the values.
+                is_ours = getattr(hook, "func", None) is note_gradient
+                if not (is_ours or isinstance(hook, own_passes.UnscaledHook)):
                     table[key] = own_passes.UnscaledHook(hook)
+
+
+def _unscale_hooks_of_activations() -> None:
+    """The graph leads to no tensor but its leaves, so these are wrapped as they are registered."""
+    original: Any = torch.Tensor.register_hook
+
+    @functools.wraps(original)
+    def register_hook(tensor: torch.Tensor, hook: Hook) -> Any:
+        is_in_step = own_passes.StepBatches.current is not None
+        if is_in_step and not tensor.is_leaf and package_of(hook) not in ("elastic", "torch"):
+            hook = own_passes.UnscaledHook(hook)
+        return original(tensor, hook)
+
+    torch.Tensor.register_hook = register_hook  # type: ignore[method-assign, assignment]
 
 
 def _synchronize_last_turn_of(fully_sharded: Any) -> None:

@@ -24,6 +24,7 @@ _REDUCTIONS = {"sum", "mean", "max", "min", "any", "all", "count_nonzero", "std"
 # Those that torch runs on all gradients at once, which fails for a mix of DTensors and tensors.
 _SPLIT_FOREACH = {"norm", "mul_", "div_", "zero_", "clamp_min_", "clamp_max_"}
 _READINGS = {"numpy", "array", "tolist", "item"}
+_SUMS = {"add", "sub", "rsub", "subtract", "addcmul", "addcdiv"}
 _ORIGIN = "_elastic_origin"
 # Used as a set. Python's own weak references can bring a tensor back half destroyed.
 _tracked: Any = WeakIdKeyDictionary()
@@ -142,6 +143,9 @@ def _mark(tensor: Tensor, origin: _Origin) -> None:
 def _serve(call: Call) -> Any:
     name, subject = call.name, call.subject
     origin: _Origin | None = vars(subject)[_ORIGIN] if isinstance(subject, _Tracked) else None
+    if _may_be_manual_update(call):
+        for given in call.operands(_Tracked)[:1]:
+            vars(given)[_ORIGIN].gradients[0].model_norms.check_step()
     if origin is None:
         return _run_and_mark(call)
     if call.needs_plain_tensor:
@@ -178,6 +182,16 @@ def _serve(call: Call) -> Any:
     if name.endswith("_"):
         note_scaled(subject, factor, before)
     return result
+
+
+def _may_be_manual_update(call: Call) -> bool:
+    """Whether it adds a gradient to another tensor. An assignment to `data` cannot be seen."""
+    if call.name in _SUMS:
+        return any(not isinstance(term, _Tracked) and term.ndim for term in call.operands(Tensor))
+    if call.name.endswith("_") or call.name == "setitem":
+        written = call.subject if call.is_foreach else [call.subject]
+        return not any(isinstance(tensor, _Tracked) for tensor in written)
+    return False
 
 
 def _run_and_mark(call: Call) -> Any:
