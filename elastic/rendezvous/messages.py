@@ -207,6 +207,8 @@ class SizeHistory:
     trial_restarts: int = 0
     given_up: tuple[FailedSize, ...] = ()
     given_up_in_a_row: int = 0
+    # World sizes on which it has trained. If one is given up, it gets another trial.
+    trained_workers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

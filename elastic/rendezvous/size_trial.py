@@ -2,6 +2,7 @@
 
 Every size but the healthy one is on trial until the job has trained on it. Failures there count
 against the size, and not against `--max-restarts` or a node. Seating then avoids what is given up.
+A failure may have any cause, so it takes as many as would end a job on its healthy size.
 """
 
 import math
@@ -23,12 +24,14 @@ from elastic.rendezvous.messages import (
 
 # An optimizer allocates its state in the first step, so it is the second that runs out of memory.
 STEPS_OF_PROOF = 2
-# One failure may be bad luck.
-FAILURES_TO_GIVE_UP = 2
+# One failure may be bad luck. The most is what the default --max-restarts comes to.
+LEAST_FAILURES_TO_GIVE_UP = 2
+MOST_FAILURES_TO_GIVE_UP = 4
 # After this many in a row, the sizes just below the one that has failed are not tried one by one.
 SIZES_TRIED_SINGLY = 3
 # The record that holds these goes to every node.
 MOST_GIVEN_UP = 16
+MOST_TRAINED = 16
 MOST_SUSPECTS = 8
 LONGEST_ERROR = 200
 
@@ -52,21 +55,34 @@ def proof_due(record: Record, attendance: Attendance) -> float:
 
 
 def prove(sizes: SizeHistory, generation: Generation) -> SizeHistory:
-    """Make the generation's size the healthy one."""
+    """Make the generation's size the healthy one, and try again those that had trained before."""
     workers = generation.world_size
+    given_up = [
+        failed
+        for failed in sizes.given_up
+        if not any(_covers(failed, size) for size in (workers, *sizes.trained_workers))
+    ]
+    # A size has to train again to earn a further trial, or the job would swing between two.
+    trained = [
+        size
+        for size in sizes.trained_workers
+        if size != workers and not any(_covers(failed, size) for failed in sizes.given_up)
+    ]
     return SizeHistory(
         healthy_nodes=generation.nodes,
         healthy_workers=workers,
-        given_up=tuple(
-            failed
-            for failed in sizes.given_up
-            if not failed.min_workers <= workers <= failed.max_workers
-        ),
+        given_up=tuple(given_up),
+        trained_workers=(*trained, workers)[-MOST_TRAINED:],
     )
 
 
 def forgive(sizes: SizeHistory) -> SizeHistory:
-    return SizeHistory(sizes.healthy_nodes, sizes.healthy_workers, sizes.last_workers)
+    return SizeHistory(
+        healthy_nodes=sizes.healthy_nodes,
+        healthy_workers=sizes.healthy_workers,
+        last_workers=sizes.last_workers,
+        trained_workers=sizes.trained_workers,
+    )
 
 
 def conclude(record: Record, attendance: Attendance) -> SizeHistory:
@@ -100,7 +116,9 @@ def count_failure(record: Record, attendance: Attendance) -> tuple[Record, list[
     """Try the size once more, or give it up."""
     sizes, generation = record.sizes, attendance.generation
     failure = attendance.failures()[0]
-    if not failure.lasting and sizes.trial_failures + 1 < FAILURES_TO_GIVE_UP:
+    failures = sizes.trial_failures + sizes.trial_restarts + 1
+    limit = max(attendance.spec.max_restarts + 1, LEAST_FAILURES_TO_GIVE_UP)
+    if not failure.lasting and failures < min(limit, MOST_FAILURES_TO_GIVE_UP):
         return replace(record, sizes=replace(sizes, trial_failures=sizes.trial_failures + 1)), []
 
     workers = generation.world_size
@@ -137,6 +155,10 @@ def count_failure(record: Record, attendance: Attendance) -> tuple[Record, list[
         generation=generation,
     )
     return record, [notice]
+
+
+def _covers(failed: FailedSize, workers: int) -> bool:
+    return failed.min_workers <= workers <= failed.max_workers
 
 
 def _was_killed(failure: Failure) -> bool:

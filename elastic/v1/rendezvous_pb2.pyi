@@ -241,7 +241,7 @@ class FailedSize(_message.Message):
     def __init__(self, min_workers: _Optional[int] = ..., max_workers: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class SizeHistory(_message.Message):
-    __slots__ = ("healthy_nodes", "healthy_workers", "last_workers", "trial_workers", "trial_failures", "trial_restarts", "given_up", "given_up_in_a_row")
+    __slots__ = ("healthy_nodes", "healthy_workers", "last_workers", "trial_workers", "trial_failures", "trial_restarts", "given_up", "given_up_in_a_row", "trained_workers")
     HEALTHY_NODES_FIELD_NUMBER: _ClassVar[int]
     HEALTHY_WORKERS_FIELD_NUMBER: _ClassVar[int]
     LAST_WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +250,7 @@ class SizeHistory(_message.Message):
     TRIAL_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     GIVEN_UP_FIELD_NUMBER: _ClassVar[int]
     GIVEN_UP_IN_A_ROW_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_WORKERS_FIELD_NUMBER: _ClassVar[int]
     healthy_nodes: int
     healthy_workers: int
     last_workers: int
@@ -258,7 +259,8 @@ class SizeHistory(_message.Message):
     trial_restarts: int
     given_up: _containers.RepeatedCompositeFieldContainer[FailedSize]
     given_up_in_a_row: int
-    def __init__(self, healthy_nodes: _Optional[int] = ..., healthy_workers: _Optional[int] = ..., last_workers: _Optional[int] = ..., trial_workers: _Optional[int] = ..., trial_failures: _Optional[int] = ..., trial_restarts: _Optional[int] = ..., given_up: _Optional[_Iterable[_Union[FailedSize, _Mapping]]] = ..., given_up_in_a_row: _Optional[int] = ...) -> None: ...
+    trained_workers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, healthy_nodes: _Optional[int] = ..., healthy_workers: _Optional[int] = ..., last_workers: _Optional[int] = ..., trial_workers: _Optional[int] = ..., trial_failures: _Optional[int] = ..., trial_restarts: _Optional[int] = ..., given_up: _Optional[_Iterable[_Union[FailedSize, _Mapping]]] = ..., given_up_in_a_row: _Optional[int] = ..., trained_workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SetAside(_message.Message):
     __slots__ = ("node_id", "reason", "ticket")

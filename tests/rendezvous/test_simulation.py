@@ -98,7 +98,7 @@ def never_give_up_a_size(monkeypatch):
 
 
 def give_up_a_size_at_once(monkeypatch):
-    monkeypatch.setattr(size_trial, "FAILURES_TO_GIVE_UP", 1)
+    monkeypatch.setattr(size_trial, "MOST_FAILURES_TO_GIVE_UP", 1)
 
 
 def seat_a_size_that_was_given_up(monkeypatch):

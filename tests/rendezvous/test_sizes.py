@@ -22,9 +22,14 @@ from elastic.rendezvous.messages import (
 from elastic.rendezvous.participant import Participant
 from elastic.rendezvous.seating import seat_nodes
 from elastic.rendezvous.views import Resize
-from tests.rendezvous.test_coordinator import hello, running_job
+from tests.rendezvous import test_coordinator
+from tests.rendezvous.test_coordinator import hello
 
 ERROR = "AssertionError: 40 % 3"
+
+
+def running_job(least, most, nodes, max_restarts=1, **settings):
+    return test_coordinator.running_job(least, most, nodes, max_restarts=max_restarts, **settings)
 
 
 def fail(job, *names, code=1, **traits):
@@ -57,13 +62,13 @@ def wait_of(job, name):
 
 
 @pytest.mark.parametrize("failing", [sorted, min, max])
-@pytest.mark.parametrize("max_restarts", [0, 3])
-def test_a_bad_size_is_given_up_at_no_cost_and_the_newcomer_waits(failing, max_restarts):
+@pytest.mark.parametrize(("max_restarts", "tries"), [(0, 2), (3, 4), (1000, 4)])
+def test_a_bad_size_is_given_up_at_no_cost_and_the_newcomer_waits(failing, max_restarts, tries):
     job = running_job(2, 3, "ab", max_restarts=max_restarts, set_aside_after=1)
 
     job.join("c")
 
-    assert run_script(job, {2}, failing) == [3, 3]
+    assert run_script(job, {2}, failing) == [3] * tries
     assert job.members == {"a", "b"}
     assert (job.record.restarts_spent, job.coordinator.set_aside()) == (0, {})
     assert ERROR in wait_of(job, "c").reason
@@ -136,8 +141,8 @@ def test_a_size_that_is_always_killed_is_given_up_and_its_restarts_come_back():
     assert (job.members, job.record.restarts_spent) == ({"a", "b"}, 0)
 
 
-@pytest.mark.parametrize(("steps", "nodes"), [(1, 2), (2, 3)])
-def test_a_size_that_has_trained_is_not_given_up(steps, nodes):
+@pytest.mark.parametrize(("steps", "nodes", "outcome"), [(1, 2, None), (2, 0, Outcome.FAILED)])
+def test_a_size_that_has_trained_is_not_given_up(steps, nodes, outcome):
     job = running_job(2, 3, "ab")
     job.join("c")
 
@@ -145,11 +150,11 @@ def test_a_size_that_has_trained_is_not_given_up(steps, nodes):
     fail(job, "a")
     fail(job, "b")
 
-    assert len(job.members) == nodes
+    assert (len(job.members), job.record.outcome) == (nodes, outcome)
 
 
-@pytest.mark.parametrize(("seconds", "nodes"), [(29, 2), (30, 3)])
-def test_a_script_without_steps_has_trained_after_the_healthy_period(seconds, nodes):
+@pytest.mark.parametrize(("seconds", "nodes", "outcome"), [(29, 2, None), (30, 0, Outcome.FAILED)])
+def test_a_script_without_steps_has_trained_after_the_healthy_period(seconds, nodes, outcome):
     job = running_job(2, 3, "ab", healthy_period=30)
     job.join("c")
 
@@ -157,6 +162,34 @@ def test_a_script_without_steps_has_trained_after_the_healthy_period(seconds, no
     fail(job, "a")
     fail(job, "b")
 
+    assert (len(job.members), job.record.outcome) == (nodes, outcome)
+
+
+@pytest.mark.parametrize("least", [2, 3])
+def test_crashes_that_the_restarts_allow_neither_shrink_nor_end_a_resized_job(least):
+    job = running_job(least, 4, "abcd", max_restarts=3)
+    job.kill("d")
+
+    for _ in range(3):
+        job.wait(100)
+        fail(job, *"abc")
+
+    assert (job.members, job.record.outcome) == (set("abc"), None)
+
+
+@pytest.mark.parametrize(("works_on", "tries", "nodes"), [({2, 3}, [], 3), ({2}, [3, 3], 2)])
+def test_a_size_that_had_trained_before_it_was_given_up_has_one_more_trial(works_on, tries, nodes):
+    job = running_job(2, 4, "abc", healthy_period=30)
+    job.join("d")
+    job.wait(40)
+    job.kill("d")
+    assert run_script(job, {2}) == [3, 3]
+
+    job.wait(30)
+    assert len(job.members) == 3
+    assert run_script(job, works_on) == tries
+
+    job.wait(100)
     assert len(job.members) == nodes
 
 
@@ -269,7 +302,7 @@ def test_a_resize_takes_a_list():
 
 
 def test_rank_0_hears_of_the_launchers_with_no_seat_that_hold_snapshots():
-    job = running_job(1, 1, "ab")
+    job = running_job(1, 1, "ab", max_restarts=10)
     holder = SnapshotHolder("secret", "a", 1)
     job.nodes["a"].holds_snapshots(holder)
 

@@ -51,12 +51,12 @@ def test_a_state_that_cannot_be_restored_on_the_new_size_is_kept(cluster):
 
 @pytest.mark.long
 def test_after_a_loss_the_state_waits_for_a_size_that_works(cluster):
-    a, b = start(cluster, 2, "1:2", *EVERY_STEP, before="assert size == 2")
+    a, b = start(cluster, 2, "1:2", *EVERY_STEP, "--max-restarts=1", before="assert size == 2")
     train(cluster, 1)
 
     b.kill()
     a.wait_for("waiting for nodes: .*AssertionError")
-    c = cluster.add_node("1:2", "--events", "events.jsonl", conf=TOGETHER, script=learner())
+    c = cluster.add_node("1:2", "--max-restarts=1", conf=TOGETHER, script=learner())
     train(cluster, 4)
 
     finish(cluster, a, c)
@@ -65,7 +65,7 @@ def test_after_a_loss_the_state_waits_for_a_size_that_works(cluster):
 
 @pytest.mark.long
 def test_the_wait_for_a_size_that_works_ends_with_the_error(cluster):
-    a, b = cluster.start(2, "1:2", conf=f"{TOGETHER},join_timeout=5")
+    a, b = cluster.start(2, "1:2", "--max-restarts=1", conf=f"{TOGETHER},join_timeout=5")
     cluster.wait_for_generation(1)
 
     b.kill()
