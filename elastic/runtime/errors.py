@@ -15,7 +15,7 @@ class TrainingError(RuntimeError):
 
 
 class StateLostError(TrainingError):
-    """No state can be restored. By this name the launcher knows that no smaller size would help."""
+    """No state can be restored or stored. By this name the launcher tries no smaller size."""
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Two jobs that are given one `--checkpoint-dir`."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -12,10 +13,12 @@ import pytest
 from elastic.runtime.recovery.claim import FolderClaim
 from elastic.runtime.recovery.folder import Folder, FolderInUseError
 from elastic.runtime.recovery.parts import Progress
+from tests.cluster import ELASTIC_RUN
 from tests.daemon import Daemon
 from tests.learning import (
     EVERY_STEP,
     FOLDER,
+    LEARNER,
     checkpoints,
     contents,
     finish,
@@ -161,6 +164,67 @@ def test_a_job_that_was_frozen_stops_once_its_successor_has_a_checkpoint(cluster
 
     assert frozen.wait() == 1 and "another job has written step-000003-gen-2" in frozen.stderr
     assert contents(cluster.folder / "saved") == before
+
+
+@pytest.mark.parametrize("program", [ELASTIC_RUN, sys.executable], ids=["launcher", "python"])
+@pytest.mark.long_except("python")
+def test_a_frozen_job_loses_no_work_to_another_script_in_its_folder(cluster, program):
+    first_loop = (
+        "state['first'] = first = np.zeros(1)\n"
+        "for _ in job.steps(2, {'first': first}): first += 1\n"
+        "print('after the first loop', first)"
+    )
+    env = {"ELASTIC_CHECKPOINT_DIR": "saved", "ELASTIC_RESCUE_DIR": "rescues"}
+    script = learner(before=first_loop, late=SAVES_ONCE)
+    frozen = cluster.launch(*script, program=[program], env=env | {"PYTHONUNBUFFERED": "1"})
+    saved = cluster.folder / "saved"
+    cluster.wait_until(lambda: list(saved.glob("loop-2-*")), "a checkpoint", recheck=0.02)
+    train(cluster, 1, steps=8)
+    processes = [frozen.process, *frozen.descendants()]
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGSTOP)
+    earlier = set(saved.glob("*step-*-gen-1"))
+    other = shutil.copy(LEARNER, cluster.folder / "other.py")
+    _, *hooks = learner(before=first_loop, settings="total = 4")
+    cluster.run(other, *hooks, program=[sys.executable], env=env | {"ELASTIC_CHECKPOINT_KEEP": "1"})
+
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGCONT)
+
+    assert frozen.wait() == 1
+    assert earlier <= set(saved.iterdir())
+    (folder,) = (cluster.folder / "rescues").iterdir()
+    assert str(folder) in frozen.stderr
+    (cluster.folder / "finish").touch()
+    shutil.rmtree(saved)
+    resumed = run_plain(cluster, env={"ELASTIC_CHECKPOINT_DIR": str(folder)}, before=first_loop)
+    assert "after the first loop [2.]" in resumed.stdout
+    assert f"did step {frozen.stdout.count('did step')}\n" in resumed.stdout
+
+
+@pytest.mark.long
+def test_a_job_whose_folder_was_taken_as_it_lost_rank_0_is_rescued_without_a_wait(cluster):
+    Daemon(cluster)
+    flags = (*FOLDER, *EVERY_STEP, "--rdzv-backend=daemon", "--rescue-dir=rescues")
+    before = "while job.generation > 1 and not os.path.exists('go-on'): time.sleep(0.01)"
+    hooks = {"settings": "is_sharded = False", "before": before, "late": SAVES_ONCE}
+    nodes = start(cluster, 2, "1:2", *flags, **hooks)
+    wait_for_checkpoint(cluster)
+    train(cluster, 1, steps=8)
+    lost, left = sorted(nodes, key=lambda node: "did step" not in node.stdout)
+    (cluster.folder / "saved").rename(cluster.folder / "away")
+    lost.kill()
+    # Out of the first job's sight, as if it were too slow to answer.
+    run_plain(cluster, env={"ELASTIC_CHECKPOINT_DIR": "away"}, settings="total = 3")
+    (cluster.folder / "away").rename(cluster.folder / "saved")
+
+    (cluster.folder / "go-on").touch()
+
+    assert left.wait() == 1 and "another job has written" in left.stderr
+    (checkpoint,) = cluster.folder.glob("rescues/*/step-*")
+    assert step_in(checkpoint) == steps_done(cluster)[-1] + 1
 
 
 def test_a_job_that_has_lost_its_memory_does_not_fall_back_to_anothers_checkpoint(cluster):

@@ -1,11 +1,9 @@
 """The launcher's side of rescue checkpoints: having one written, and telling the user of them."""
 
-import hashlib
 import itertools
 import logging
 import math
 import os
-import re
 import shlex
 import socket
 import subprocess
@@ -56,8 +54,7 @@ class Rescuer:
         self._saver = saver
         self._time_left = time_left
         self._run_id = run_id
-        script = os.path.basename(config.command.target.rstrip("/"))
-        self._script = re.sub(r"[^\w.-]", "_", script, flags=re.ASCII)[:64]
+        self._script = rescue_folders.script_name(config.command.target)
         # Those that this run's rescue may go to, the best first. None of them need exist.
         self.folders: list[str] = []
         self.latest: Rescue | None = None
@@ -78,9 +75,7 @@ class Rescuer:
         self._resumed: str | None = None
 
     def follow(self, run: str) -> None:
-        launch = hashlib.sha256(run.encode()).hexdigest()[:8]
-        name = f"{self._script}-{launch}"
-        self.folders = [os.path.join(root, name) for root in self._config.rescue_roots]
+        self.folders = rescue_folders.of_run(self._config.rescue_roots, self._script, run)
 
     def folder_of(self, path: str) -> str | None:
         """Returns which of this run's folders the path is in."""

@@ -28,7 +28,7 @@ _FIELDS = ("run", "generation", "era", "loop", "step", "order")
 # Earlier releases have not written these.
 _LATER_FIELDS = (
     *("skipped", "resumed_from", "exempt"),
-    *("total", "finish", "epoch", "epoch_start", "boundaries"),
+    *("total", "finish", "epoch", "epoch_start", "boundaries", "script"),
 )
 # A checkpoint with a file of this name is never pruned.
 KEEP = "KEEP"
@@ -193,7 +193,9 @@ class Folder:
         spared = [
             stamp
             for stamp in older
-            if (self.at(stamp) / KEEP).exists() or self._is_anothers(stamp, run, found_era)
+            if (self.at(stamp) / KEEP).exists()
+            or self._is_anothers(stamp, run, found_era)
+            or self._script_of(stamp) not in (None, job.get("script"))
         ]
         older = [stamp for stamp in older if stamp not in spared]
         # A damaged one must not take a good one's place.
@@ -240,6 +242,9 @@ class Folder:
         """Whether another run has written it, after that one had begun."""
         other = self._job_of(stamp) if stamp.era > found_era else None
         return other is not None and other.get("run") != run
+
+    def _script_of(self, stamp: Stamp) -> str | None:
+        return (self._job_of(stamp) or {}).get("script")
 
     def resumed_from(self, stamps: list[Stamp]) -> str | None:
         """As the first of them that can be read says."""

@@ -92,6 +92,8 @@ class Progress(NamedTuple):
     boundaries: Sequence[Sequence[Any]] = ()
     # A boundary's state that has been snapshotted again, so its name says nothing of its age.
     is_boundary_copy: bool = False
+    # The file name or module of the script, and None in a checkpoint that does not say.
+    script: str | None = None
 
     @property
     def kept_boundaries(self) -> list[Boundary]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from elastic.paths import PathError, expand_home
 from elastic.runtime import skips
 from elastic.runtime.errors import TrainingError
+from elastic.runtime.recovery.rescue_folders import default_roots
 
 # Each flag has a variable, such as ELASTIC_CHECKPOINT_DIR, which also works with no launcher.
 FLAGS = [
@@ -91,6 +92,22 @@ def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> 
         _read_skips(*given("skip_batches", "")),
         _read_non_finite(*given("non_finite", "stop")),
     )
+
+
+def read_rescue_roots(flag: str | None, environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the folders under which a rescue checkpoint may go, the best first."""
+    source = "ELASTIC_RESCUE_DIR" if flag is None else "--rescue-dir"
+    text = environ.get(source) or None if flag is None else flag
+    if text is None:
+        return default_roots(environ)
+    if text == "off":
+        return ()
+    path = _read_location(source, text)
+    if not path or "://" in path:
+        raise TrainingError(
+            f"{source} must be a folder or off, not {text!r}. For a URL, use --checkpoint-dir."
+        )
+    return (path,)
 
 
 def _read_location(source: str, text: str) -> str:

@@ -4,12 +4,12 @@ The scribe writes one from a snapshot. Where there are no snapshots, the workers
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.phrases import seconds
-from elastic.runtime.recovery import rescue_folders
+from elastic.runtime.recovery import rescue_folders, run_files
 from elastic.runtime.recovery.folder import Folder
 from elastic.runtime.recovery.line import Message
 from elastic.runtime.recovery.memory import Memory
@@ -81,15 +81,14 @@ def find_own(team: "Team") -> Folder | None:
     return Folder(found[0]) if found else None
 
 
-def open_for_workers(team: "Team", state_bytes: int) -> Folder | None:
-    """Makes a folder that the state fits and that all ranks see. Every rank calls it."""
+def open_for_workers(team: "Team", state_bytes: int) -> Iterator[Folder]:
+    """Makes one folder after another that the state fits and all ranks see. All ranks call it."""
     agreement = team.agreement("save a checkpoint")
 
     def make(path: str) -> bool:
-        assert team.line
         try:
             rescue_folders.check_room(path, state_bytes)
-            rescue_folders.create(path, team.line.ask("introduce")["run_id"])
+            rescue_folders.create(path, _run_id_of(team))
         except OSError as error:
             log.debug("no rescue in %s: %s", path, error)
             return False
@@ -104,13 +103,22 @@ def open_for_workers(team: "Team", state_bytes: int) -> Folder | None:
             rescue_folders.remove_drafts(path)
         return False
 
-    usable = next(filter(is_usable, team.rescue_folders), None)
-    return Folder(usable) if usable else None
+    return map(Folder, filter(is_usable, team.rescue_folders))
 
 
 def used_first(folders: list[str]) -> list[str]:
     """So that a later state replaces the rescue that is there."""
     return list(dict.fromkeys([*rescue_folders.holding_a_rescue(folders), *folders]))
+
+
+def _run_id_of(team: "Team") -> str:
+    if team.line:
+        return str(team.line.ask("introduce")["run_id"])
+    try:
+        return (team.folder and run_files.read_run_id(team.folder.place)) or team.run
+    except CheckpointError as error:
+        log.debug("the rescue gets a new run id: %s", error)
+        return team.run
 
 
 def _bytes_to_write(snapshot: Snapshot, memory: Memory) -> int:

@@ -7,6 +7,7 @@ launcher tidies up in a child: `python -m elastic.runtime.recovery.rescue_folder
 
 import contextlib
 import functools
+import hashlib
 import logging
 import os
 import re
@@ -14,7 +15,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from elastic.phrases import size
@@ -38,6 +39,32 @@ _WORTH_A_PROBE = 8 * _PROBE_BYTES
 
 class UnfitFolderError(OSError):
     """A rescue cannot go to that folder. The message names it."""
+
+
+def default_roots(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the folders in which a run may get one of its own, the best first."""
+    try:
+        current = os.getcwd()
+    except FileNotFoundError:
+        # It has been deleted.
+        current = ""
+    state = os.path.expanduser(environ.get("XDG_STATE_HOME") or "~/.local/state")
+    # Apart for each current folder, since every project has a train.py.
+    project = hashlib.sha256(os.fsencode(current)).hexdigest()[:8]
+    roots = os.path.join(current, DEFAULT_NAME), os.path.join(state, DEFAULT_NAME, project)
+    return tuple(filter(os.path.isabs, roots))
+
+
+def script_name(target: str) -> str:
+    """Returns the short name of a script's path or module, which is safe in a file name."""
+    name = os.path.basename(target.rstrip("/"))
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64]
+
+
+def of_run(roots: Iterable[str], script: str, run: str) -> list[str]:
+    """Returns the folders that this run's rescue may go to. None of them need exist."""
+    launch = hashlib.sha256(run.encode()).hexdigest()[:8]
+    return [os.path.join(root, f"{script}-{launch}") for root in roots]
 
 
 def check_room(folder: str, state_bytes: int) -> None:

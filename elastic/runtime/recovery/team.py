@@ -16,6 +16,7 @@ from elastic.collectives.native.group import GrpcGroup, this_process
 from elastic.runtime import page
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.recovery import rescue_folders
 from elastic.runtime.recovery.claim import FolderClaim
 from elastic.runtime.recovery.finite import Guard
 from elastic.runtime.recovery.folder import Folder
@@ -24,7 +25,7 @@ from elastic.runtime.recovery.group_ranks import GroupRanks
 from elastic.runtime.recovery.line import AGENT_VARIABLE, Line, dial_agent
 from elastic.runtime.recovery.memory import Memory
 from elastic.runtime.recovery.parts import DIALECT, Contact, Inventory, Name, Progress
-from elastic.runtime.recovery.policy import Policy, read_policy
+from elastic.runtime.recovery.policy import Policy, read_policy, read_rescue_roots
 from elastic.runtime.recovery.replicas import ReplicaCheck
 
 
@@ -62,6 +63,7 @@ class Team:
         digests = Generators(self.device).digests()
         if self.rank == 0:
             mine["digests"] = digests
+            mine["script"] = _script_name()
         everyone = self.agreement("begin the loop").gather(lambda: mine)
         speakers = [it for it in everyone if "policy" in it]
 
@@ -71,13 +73,14 @@ class Team:
                 "Install one on all nodes, and start the job again."
             )
         self.run: str = speakers[0]["run"]
+        self.script: str = speakers[0]["script"]
         # Of the generators that the script has seeded unlike rank 0's.
         self.own_digests = dict(digests.items() - speakers[0]["digests"].items())
         # Nodes may have been started with different flags, and must act alike.
         policies = [Policy(**it["policy"]) for it in speakers]
         self.policy = next((it for it in policies if it.directory), policies[0])
         self.folder = Folder(own or self.policy.directory) if self.policy.directory else None
-        # Where the state may go if there is no folder.
+        # Where the state may go if there is no folder, or if that fails.
         self.rescue_folders: list[str] = speakers[0].get("rescue_folders", [])
         self.guard = Guard(not self.policy.keeps_non_finite)
         self.inventories = [Inventory.unpack(it["inventory"]) for it in speakers if self.line]
@@ -170,7 +173,17 @@ class Team:
 
 def _without_agent() -> dict[str, Any]:
     policy = dataclasses.asdict(read_policy(os.environ, {}))
-    return {"policy": policy, "run": secrets.token_hex(8), "dialect": DIALECT}
+    run = secrets.token_hex(8)
+    folders = rescue_folders.of_run(read_rescue_roots(None, os.environ), _script_name(), run)
+    return {"policy": policy, "run": run, "rescue_folders": folders, "dialect": DIALECT}
+
+
+def _script_name() -> str:
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    if spec and spec.name != "__main__":
+        return rescue_folders.script_name(spec.name.removesuffix(".__main__"))
+    return rescue_folders.script_name(getattr(main, "__file__", None) or "python")
 
 
 def dial(agent: str) -> Line:

@@ -131,6 +131,7 @@ class SnapshotTracker(ProgressTracker):
 
     def begin(self, settings: StepSettings) -> None:
         self._settings = settings
+        this_extra_state().begin_steps(settings.state)
         if self._keeping is None:
             self._open(*self._prepare(settings))
         self._update(total=settings.total, order=settings.order)
@@ -178,9 +179,7 @@ class SnapshotTracker(ProgressTracker):
     def end_epoch(self) -> None:
         self._agree_on_step()
         self.epoch_start = self.step
-        self.epoch_boundary = None
-        self._settings = StepSettings(self._state)
-        keeping = self._update(epoch=self.epoch, epoch_start=self.step, total=None)
+        keeping = self._move_to_next_epoch()
         must_exit = keeping.after(self.step, is_boundary=True)
         self.epoch_boundary = boundary_of(self._state, keeping.progress, keeping.committed)
         if must_exit:
@@ -190,9 +189,7 @@ class SnapshotTracker(ProgressTracker):
         self._agree_on_step()
         keeping = self._update(finish=finish)
         if keeping.progress.epoch not in (None, self.epoch):
-            self.epoch_boundary = None
-            self._settings = StepSettings(self._state)
-            self._update(epoch=self.epoch, epoch_start=self.step, total=None)
+            self._move_to_next_epoch()
         # An exit could not leave the `break`, which Python runs while it closes an iterator.
         if keeping.after(self.step, is_last=True) and not is_break:
             self._exit()
@@ -200,6 +197,11 @@ class SnapshotTracker(ProgressTracker):
         if not self.is_superseded:
             boundary = boundary_of(self._state, keeping.progress, keeping.committed)
             self._boundaries.end_loop(self._loop, self._state, boundary, may_go_on=is_break)
+
+    def _move_to_next_epoch(self) -> Keeping:
+        self.epoch_boundary = None
+        self._settings = StepSettings(self._state)
+        return self._update(epoch=self.epoch, epoch_start=self.step, total=None)
 
     def abandon(self, problem: str | None = None, *, is_planned: bool = False) -> None:
         if not self._is_inside or self.is_superseded:
