@@ -255,6 +255,32 @@ def module_hooks():
     return script
 
 
+class Noting(nn.Linear):
+    def __init__(self, reads):
+        super().__init__(6, 6)
+        self.reads = reads
+
+    def forward(self, states, notes, norms):
+        result = super().forward(states)
+        first = notes.setdefault("first", result.detach())
+        norms.append(result.detach().norm())
+        return result + first if self.reads else result
+
+
+class NotingNet(Net):
+    def forward(self, words):
+        states, notes, norms = self.words(words), {}, []
+        for block in self.blocks:
+            states = block(states, notes, norms=norms)
+        return self.head(states)
+
+
+def notes_between_layers(are_read):
+    model = NotingNet()
+    model.blocks = nn.ModuleList(Noting(are_read) for _ in range(2))
+    return Script(model, {"words": "embedding", "blocks.*": "layer", "head": "head"})
+
+
 # Autograd beyond one backward pass
 
 

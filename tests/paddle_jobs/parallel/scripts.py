@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
 
 import elastic
@@ -285,3 +286,23 @@ def late_balancing_loss():
 
     script = Script(loss_fn=switch_on)
     return script
+
+
+class Recomputing(nn.Layer):
+    """Every stage has the norm, and on later ones it runs on the NaN of the words' stand-in."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.norm = nn.Embedding(11, 6), nn.LayerNorm(6)
+        self.blocks = nn.LayerList([nn.Linear(6, 6) for _ in range(4)])
+
+    def forward(self, words):
+        states = self.norm(self.words(words))
+        for block in self.blocks:
+            states = recompute(block, states, use_reentrant=True)
+        return states
+
+
+def norm_before_recomputed_layers():
+    words = np.random.default_rng(0).integers(11, size=(12, 5))
+    return Script(Recomputing(), {"words": "embedding", "blocks.*": "layer"}, data=words)

@@ -23,6 +23,7 @@ RIGHT = [
     ("tp=2", ("batch_statistics",)),
     ("pp=2", ("statistics_outside_the_layers",)),
     ("tp=2,ep=2", ("balancing_loss",)),
+    ("pp=2", ("norm_before_recomputed_layers",)),
 ]
 REFUSED = [
     ("tp=2", ("gradient_hooks", "before"), "Register it after elastic.parallelize"),

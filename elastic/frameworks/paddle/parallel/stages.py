@@ -32,11 +32,16 @@ class PaddleStage(Stage):
 
     def _call(self, forward: Forward, /, *arguments: Any, **keywords: Any) -> Tensor:
         result: Tensor = forward(*arguments, **keywords)
-        # `recompute` crashes unless each of its inputs gets a gradient, so they get zeros.
-        for given in nested.tensors_in((arguments, keywords)) if self._is_in_backward else ():
-            if not given.stop_gradient:
+        for given in nested.tensors_in((arguments, keywords)):
+            if given.stop_gradient:
+                continue
+            if self._is_in_backward:
+                # `recompute` crashes unless each of its inputs gets a gradient, so they get zeros.
                 nothing = zeroed_where(paddle.ones([], "bool"), given).sum()
                 result = result + nothing.astype(result.dtype)
+            elif not paddle.is_grad_enabled() and given.isnan().any():
+                # Inside `recompute`. Those zeros would turn to NaN in a norm after the embedding.
+                given.stop_gradient = True
         return result
 
     def _forward_hooks_of(self, model: nn.Layer) -> dict[int, Callable[..., Any]]:

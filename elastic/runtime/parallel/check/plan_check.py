@@ -15,7 +15,7 @@ from elastic.runtime.parallel.check import comparison
 from elastic.runtime.parallel.check.comparison import Comparison
 from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.object_state import ObjectState, may_store
-from elastic.runtime.parallel.check.side_outputs import Guard
+from elastic.runtime.parallel.check.side_outputs import Guard, InArgument
 from elastic.runtime.parallel.check.trials import Call, Outcome, Settings, Trials
 from elastic.runtime.parallel.framework import tensors_in
 from elastic.runtime.reduction import Reduction
@@ -253,16 +253,44 @@ class PlanCheck:
         mesh = self._cut.mesh
         # With only pp, the layers compute as they do uncut.
         has_parts = mesh.tp * mesh.sp * mesh.ep > 1
+        settings = None
+        problem = None
         try:
             settings = self._record(trials, prefers_eval=has_parts)
         except _Incomparable as reason:
-            return _unchecked("the model", reason) if has_parts else None
-        if settings is None or not has_parts:
+            problem = _unchecked("the model", reason) if has_parts else None
+        left = self._left_by_earlier_stages(trials)
+        if settings is None:
+            return problem
+        for layer in filter(None, trials.units) if left else ():
+            if self._reads(trials, layer, settings, left):
+                return self._refusal(
+                    f"{layer} reads a tensor that a layer of an earlier stage leaves in a dict or "
+                    "a list among its arguments. Between stages only a layer's result passes. "
+                    "Compute that tensor before the layers, or leave pp out of the mesh."
+                )
+        if not has_parts:
             return None
         for unit in trials.units:
             if problem := self._problem_in(trials, unit, settings):
                 return problem
         return None
+
+    def _left_by_earlier_stages(self, trials: Trials) -> list[InArgument]:
+        mesh = self._cut.mesh
+        texts = self._all_texts(mesh.group("pp"), json.dumps(trials.left_in_arguments))
+        earlier = map(json.loads, texts[: mesh.coordinates["pp"]])
+        return [InArgument(*left) for of_stage in earlier for left in of_stage]
+
+    def _reads(
+        self, trials: Trials, layer: str, settings: Settings, left: list[InArgument]
+    ) -> bool:
+        """No gradient would show it if the tensor is detached, or its layer is frozen."""
+        try:
+            is_unaffected = self._together(partial(trials.is_unaffected, layer, settings, left))
+        except _Incomparable:
+            return True
+        return bool(self._largest(self._stage(), not is_unaffected))
 
     def _record(self, trials: Trials, prefers_eval: bool) -> Settings | None:
         """Returns the settings in which the uncut model runs, or None if it has no input."""

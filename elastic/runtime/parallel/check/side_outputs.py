@@ -6,9 +6,11 @@ refused only when a gradient reaches it.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.check.object_state import ObjectState
@@ -44,6 +46,41 @@ def state_before_call(
     roots |= {f"argument {key} of {name}": given for key, given in enumerate(arguments)}
     roots |= {f"argument {key} of {name}": given for key, given in keywords.items()}
     return ObjectState(framework, roots, keeps_values=False)
+
+
+class InArgument(NamedTuple):
+    """A tensor that a layer has left in a dict or a list which it was called with."""
+
+    # Its position or its keyword.
+    argument: str
+    # Empty for a list.
+    key: str
+    shape: list[int]
+
+
+def in_argument(path: str, layers: Iterable[str], tensor: Tensor) -> InArgument | None:
+    names = "|".join(map(re.escape, layers))
+    found = re.fullmatch(rf"argument (\w+) of (?:{names})(?:\.(.+))?", path)
+    return InArgument(found[1], found[2] or "", list(tensor.shape)) if found else None
+
+
+def fill_with_nan(
+    framework: Framework, call: tuple[Any, dict[str, Any]], left: Iterable[InArgument]
+) -> bool:
+    """Returns whether the call has any of those dicts and lists."""
+    given = {str(position): argument for position, argument in enumerate(call[0])} | call[1]
+    has_any = False
+    for argument, key, shape in left:
+        container = given.get(argument)
+        if not isinstance(container, dict if key else list):
+            continue
+        has_any = True
+        nan = framework.doubles([math.nan]).tile([math.prod(shape)]).reshape(shape)
+        if isinstance(container, list):
+            container.append(nan)
+        else:
+            container[key] = nan
+    return has_any
 
 
 def result_path(name: str, index: int) -> str:

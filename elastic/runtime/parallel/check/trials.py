@@ -111,6 +111,7 @@ class Trials:
         self.cut_results: set[str] = set()
         # Where the layers have left tensors beside their results.
         self.stored_paths: set[str] = set()
+        self.left_in_arguments: list[side_outputs.InArgument] = []
         self.has_recorded = False
 
     @property
@@ -131,6 +132,9 @@ class Trials:
 
         def note_stored(path: str, tensor: Tensor) -> Tensor:
             self.stored_paths.add(path)
+            left = side_outputs.in_argument(path, self._cut.layers, tensor)
+            if left and left not in self.left_in_arguments:
+                self.left_in_arguments.append(left)
             return tensor
 
         with self._installed("", settings, call, as_in_training=True):
@@ -173,6 +177,22 @@ class Trials:
                 outcome.gradients[part.name] = self._reduced(leaf, part, settings)
             for name, leaf in inputs.items():
                 outcome.gradients[name] = self._reduced(leaf, None, settings)
+
+    @_collecting_garbage()
+    def is_unaffected(
+        self, layer: str, settings: Settings, left: list[side_outputs.InArgument]
+    ) -> bool:
+        """Whether the layer gives no NaN when its arguments hold NaN in those places."""
+        recorded = self._recorded[layer][0]
+        recorded.state.restore()
+        call = self._copy(recorded.call, settings)
+        if not side_outputs.fill_with_nan(self._framework, call, left):
+            return True
+        with self._installed(layer, settings, call):
+            result = self._cut.layers[layer].forward(*call[0], **call[1])
+        found = tensors_in(self._framework, result)[0]
+        usual = tensors_in(self._framework, recorded.result)[0]
+        return bool(usual.isnan().any()) or not found.isnan().any()
 
     # The two kinds of unit
 
