@@ -10,7 +10,7 @@ from elastic.runtime.course import Course
 from elastic.runtime.data import Data
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loaders.iterators import WATCH
+from elastic.runtime.loaders.iterator_watch import WATCH
 from elastic.runtime.pulse import this_pulse
 from elastic.runtime.recovery.loops import Loops
 from elastic.runtime.recovery.parts import Finish

@@ -1,51 +1,101 @@
-"""Finds the variables of a script's loop that a restart would lose, by reading its source."""
+"""Finds the variables of a script's loop that a restart would lose."""
 
 import ast
-import copy
-import functools
+import dis
 import inspect
-import linecache
+import math
 import time
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from types import FrameType
 from typing import Any
 
 from elastic.phrases import listed
-from elastic.runtime.recovery.state_watch import parts_of
+from elastic.runtime.errors import TrainingError
+from elastic.runtime.variable_flow import (
+    MISSING,
+    Origins,
+    Source,
+    Variable,
+    VariableFlow,
+    members_of,
+    parse,
+)
 
 # A number that is this many seconds behind a clock is taken for a timer's start.
 _RECENT = 600.0
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_RUN_BACKWARDS = (
-    *(ast.Assign, ast.AnnAssign, ast.NamedExpr),
-    *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
-)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def describe_unkept_variables(state: object) -> list[str]:
-    """Returns advice on the `for` statement that is asking for its first item."""
+def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
+    """Looks at the `for` statement that is asking for its first item.
+
+    Refuses a lost variable that decides a file, the training or the loop's end, and returns advice
+    on the others.
+    """
     frame = _find_script_frame()
-    if frame is None:
+    found = frame and _find_loop(parse(frame.f_code.co_filename), frame.f_lineno)
+    if not (frame and found):
         return []
-    filename = frame.f_code.co_filename
-    found = _find_loop(_parse(filename), frame.f_lineno)
-    if found is None:
-        return []
-    loop, scope = found
-    variables = frame.f_globals | frame.f_locals
+    loop, afterwards = found
+    parts = list(_parts_of(state))
+    flow = VariableFlow(frame, set(map(id, parts)))
+    flow.run_pass(loop)
+    written = dict(flow.origins)
+    # What only the loop sets is missing after a restart that skips it.
+    unset = {variable for variable in written if variable.value is MISSING} - flow.read
+    flow.origins |= {variable: written[variable] | {variable} for variable in unset}
+    flow.run(afterwards)
+
+    restored = _names_restored_by(parts)
+    carried = {
+        variable
+        for variable, origins in written.items()
+        if variable in flow.read and variable.name not in restored
+        if _is_progress(variable, origins, is_ranked=variable in flow.ranked)
+    }
+    place = f"the loop at {frame.f_code.co_filename}:{loop.lineno}"
+    _refuse_effects(place, carried, flow.effects)
+
     advice = []
-    carried = {name for name in _carried(loop) if _is_progress(variables.get(name))}
-    if names := sorted(carried | _stepped_objects(loop, variables, state)):
+    if carried:
         advice.append(
-            f"carries {listed(names)} from one pass to the next, outside the state, so a restart "
-            "would reset that. Keep it in the state's dict, or work it out anew in each pass"
+            f"{place} carries {_listed(carried)} from one pass to the next, outside the state, so "
+            "a restart would reset that. Keep it in the state's dict, or work it out anew in each "
+            "pass"
         )
-    if names := _read_afterwards(loop, scope, variables):
+    # A restart repeats an epoch's last step together with the code after it.
+    if not is_in_epoch and (needed := unset & flow.read - carried):
         advice.append(
-            f"sets {listed(names)} for the code after it, and a restart may skip the loop. Keep "
-            "that in the state's dict"
+            f"{place} sets {_listed(needed)} for the code after it, and a restart may skip the "
+            "loop. Keep that in the state's dict"
         )
-    return [f"the loop at {filename}:{loop.lineno} {text}" for text in advice]
+    return advice
+
+
+def _refuse_effects(
+    place: str, carried: set[Variable], effects: Mapping[Variable | Source, str]
+) -> None:
+    # A flag usually marks the first pass of a process, which a restart is meant to set again.
+    # And what has a state of its own may be assigned anew only to wrap or move it.
+    numbers = {
+        variable
+        for variable in carried
+        if not (isinstance(variable.value, bool) or hasattr(type(variable.value), "state_dict"))
+    }
+    for origin, effect in effects.items():
+        if isinstance(origin, Variable) and origin in numbers:
+            raise TrainingError(
+                f"{place} carries {_listed(numbers)} from one pass to the next, outside the state. "
+                f"A restart would reset {origin.label}, which decides {effect}. Keep it in the "
+                f"state's dict and use it there, as in state[{origin.name!r}], or put the object "
+                "that holds it in the state, with state_dict() and load_state_dict()."
+            )
+
+
+def _listed(variables: Iterable[Variable]) -> str:
+    return listed(sorted({variable.label for variable in variables}))
 
 
 def _find_script_frame() -> FrameType | None:
@@ -59,105 +109,71 @@ def _find_script_frame() -> FrameType | None:
     return frame
 
 
-@functools.cache
-def _parse(filename: str) -> ast.Module:
-    try:
-        return ast.parse("".join(linecache.getlines(filename)))
-    except SyntaxError:
-        # The file has been edited since the script started.
-        return ast.Module([], [])
+def _find_loop(node: ast.AST, line: int) -> tuple[ast.For, list[ast.stmt]] | None:
+    """Returns the loop whose header has that line, and what follows it in its function."""
+    following: list[ast.stmt] = []
+    while not (isinstance(node, ast.For) and line < node.body[0].lineno):
+        if isinstance(node, _SCOPES):
+            following = []
+        places = (
+            (child, block[index + 1 :])
+            for _, block in ast.iter_fields(node)
+            if isinstance(block, list)
+            for index, child in enumerate(block)
+            if isinstance(child, ast.stmt | ast.ExceptHandler)
+            if child.lineno <= line <= (child.end_lineno or 0)
+        )
+        if (found := next(places, None)) is None:
+            return None
+        node, later = found
+        following = later + following
+    return node, following
 
 
-def _find_loop(scope: ast.AST, line: int) -> tuple[ast.For, ast.AST] | None:
-    """Returns the loop whose header has that line, and the function or module that it is in."""
-    for node in _walk(scope):
-        if isinstance(node, ast.For) and node.lineno <= line < node.body[0].lineno:
-            return node, scope
-        if isinstance(node, _SCOPES) and (found := _find_loop(node, line)):
-            return found
-    return None
+def _parts_of(value: Any) -> Iterator[object]:
+    """Yields a state's containers and objects, and what those hold and so may save."""
+    if _is_plain(value):
+        return
+    yield value
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _parts_of(item)
+        return
+    yield from (member for member in members_of(value).values() if not _is_plain(member))
 
 
-def _walk(node: ast.AST) -> Iterator[ast.AST]:
-    """Yields the nodes of one scope, in the order in which they run."""
-    children = list(ast.iter_child_nodes(node))
-    if isinstance(node, _RUN_BACKWARDS):
-        children.reverse()
-    if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-        yield ast.Name(node.target.id, ast.Load(), lineno=node.lineno)
-    for child in children:
-        yield child
-        if not isinstance(child, _SCOPES):
-            yield from _walk(child)
+def _is_plain(value: object) -> bool:
+    """Equal ones may be one object, so its identity says nothing."""
+    return value is None or isinstance(value, Number | str)
 
 
-def _names_in(node: ast.AST) -> list[ast.Name]:
-    return [child for child in _walk(node) if isinstance(child, ast.Name)]
-
-
-def _written(names: list[ast.Name]) -> set[str]:
-    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
-
-
-def _read_first(names: list[ast.Name]) -> set[str]:
-    first_uses = {name.id: name.ctx for name in reversed(names)}
-    return {name for name, use in first_uses.items() if isinstance(use, ast.Load)}
-
-
-def _carried(loop: ast.For) -> set[str]:
-    """Returns the variables that one pass may read as an earlier pass has left them."""
-    assigned = _written([loop.target] if isinstance(loop.target, ast.Name) else [])
-    return _written(_names_in(loop)) & _read_unassigned(loop.body, assigned)
-
-
-def _read_unassigned(statements: list[ast.stmt], assigned: set[str]) -> set[str]:
-    """Returns what they may read before assigning it, and adds what they always assign."""
-    read = set()
-    for statement in statements:
-        if isinstance(statement, ast.If):
-            branches = [(body, set(assigned)) for body in (statement.body, statement.orelse)]
-            read |= _read_first(_names_in(ast.Expr(statement.test))) - assigned
-            for body, own in branches:
-                read |= _read_unassigned(body, own)
-            assigned |= branches[0][1] & branches[1][1]
-        elif isinstance(statement, ast.For | ast.While | ast.With):
-            header = copy.copy(statement)
-            header.body = []
-            read |= _read_first(_names_in(header)) - assigned
-            assigned |= _written(_names_in(header))
-            read |= _read_unassigned(statement.body, assigned)
-        else:
-            read |= _read_first(_names_in(statement)) - assigned
-            assigned |= _written(_names_in(statement))
-    return read
-
-
-def _is_progress(value: object) -> bool:
-    if hasattr(value, "state_dict"):
-        return True
-    if not isinstance(value, int | float):
-        return False
-    clocks = time.time(), time.monotonic()
-    return not (value and any(0 <= now - value < _RECENT for now in clocks))
-
-
-def _stepped_objects(loop: ast.For, variables: Mapping[str, Any], state: object) -> set[str]:
-    """Returns the optimizers and schedulers that the loop steps, and that the state lacks."""
-    kept = set(map(id, parts_of(state)))
-    stepped = {
-        node.value.id
-        for node in _walk(loop)
-        if isinstance(node, ast.Attribute) and node.attr == "step"
-        if isinstance(node.value, ast.Name)
-    }
-    objects = {name: variables.get(name) for name in stepped - _written(_names_in(loop))}
+def _names_restored_by(parts: list[object]) -> set[str]:
+    """Returns the globals that an object of the state may set when it is loaded."""
+    methods = {getattr(type(part), "load_state_dict", None) for part in parts}
     return {
-        name
-        for name, value in objects.items()
-        if hasattr(value, "state_dict") and id(value) not in kept
+        instruction.argval
+        for method in methods
+        if inspect.isfunction(method)
+        for instruction in dis.get_instructions(method)
+        if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF")
     }
 
 
-def _read_afterwards(loop: ast.For, scope: ast.AST, variables: Mapping[str, Any]) -> list[str]:
-    later = [name for name in _names_in(scope) if name.lineno > (loop.end_lineno or 0)]
-    return sorted(_written(_names_in(loop)) & _read_first(later) - variables.keys())
+def _is_progress(variable: Variable, origins: Origins, *, is_ranked: bool) -> bool:
+    """Tells the results of earlier passes from timers, iterators and other tools of a process."""
+    value = variable.value
+    if Source.STATE in origins:
+        return False
+    if value is None or value is MISSING:
+        is_member = variable.label != variable.name
+        return (is_ranked or Source.WEIGHTS in origins) and (value is None or is_member)
+    if Source.CLOCK in origins:
+        return False
+    if isinstance(value, int | float):
+        clocks = time.time(), time.monotonic()
+        return not (value and any(0 <= now - value < _RECENT for now in clocks))
+    if hasattr(type(value), "shape"):
+        return bool(math.prod(value.shape) == 1)
+    if isinstance(value, dict):
+        return Source.WEIGHTS in origins
+    return isinstance(value, list | set | deque) or hasattr(type(value), "state_dict")

@@ -13,7 +13,7 @@ from elastic.runtime.data import Data, check_is_numbered
 from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loaders.dealt import DealtLoader
-from elastic.runtime.loaders.iterators import WATCH
+from elastic.runtime.loaders.iterator_watch import WATCH
 from elastic.runtime.loaders.loader import is_loader
 from elastic.runtime.loaders.passes import count_pass
 from elastic.runtime.order import Order, WholeEpochs, seed_in_epoch

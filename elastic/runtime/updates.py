@@ -3,15 +3,12 @@
 import contextlib
 from collections.abc import Hashable
 
-from xxhash import xxh3_64_intdigest
-
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.values import UnsupportedError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.recovery.glance import Glance
 
 _SAMPLED_TENSORS = 32
-_SAMPLED_ELEMENTS = 1024
 
 # The frameworks set it in each optimizer's step, and `forward_backward` does.
 has_trained = False
@@ -50,6 +47,5 @@ class UpdateMeter:
         with contextlib.suppress(CheckpointError, UnsupportedError):
             glance = Glance(self._state, self._mesh.rank, self._mesh.sizes.world_size)
             memories = list(glance.tensors.values())[-_SAMPLED_TENSORS:]
-            heads = (memory.read().flat[:_SAMPLED_ELEMENTS].tobytes() for memory in memories)
-            return tuple(map(xxh3_64_intdigest, heads)) or repr(glance.values)
+            return tuple(memory.sample() for memory in memories) or repr(glance.values)
         return ()

@@ -7,208 +7,48 @@ with the same shuffle. A script may also see to that itself, and must not be hel
   matches no saved one.
 - One that draws batches and discards them draws more in that step than any step did. The iterator
   then goes back to its start. What it has given until then was among the discarded.
+
+What cannot be brought back is refused at the end of the first step that shows it. If the script may
+be positioning it itself, the refusal is saved, and raised by a restart that finds that it has not.
 """
 
-import contextlib
-import dataclasses
 import functools
 import gc
 import inspect
 import itertools
+import linecache
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from types import CodeType
-from typing import Any, NamedTuple, Self
+from types import FrameType
+from typing import Any, Self
 
-from elastic.phrases import count
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loaders import positions, random_states
-from elastic.runtime.loaders.loader import Loader, attributes_of, length_of
+from elastic.runtime.loaders import random_states
+from elastic.runtime.loaders.iterator_watch import (
+    WATCH,
+    CurrentStep,
+    History,
+    Position,
+    Shuffle,
+    settings_of,
+)
+from elastic.runtime.loaders.loader import Loader, length_of
+from elastic.runtime.loaders.resumability import (
+    FIX,
+    READS_AHEAD,
+    describe_stateful,
+    try_sampler,
+)
 from elastic.runtime.pulse import this_pulse
+from elastic.runtime.recovery.state_watch import parts_of
 from elastic.runtime.streams.fingerprint import fingerprint
 
 # The launcher sets it if the number of nodes may change.
 RESIZABLE_VARIABLE = "ELASTIC_RESIZABLE"
-# Attributes of samplers that follow the epoch or the job's size, and so are no position.
-_NOT_SETTINGS = {"epoch", "num_samples", "total_size", "num_replicas", "rank"}
-_NOT_SETTINGS |= {"nranks", "local_rank", "num_processes", "process_index"}
-_FIX = "Give the loader to job.steps, as in job.steps(loader, state, global_batch=...)"
-
-
-class Shuffle(NamedTuple):
-    """The states of the generators at one moment."""
-
-    host: list[str]
-    own: list[str]
-
-
-@dataclass
-class Position:
-    """Of the iterator that the steps have last drawn from, of one loader. A snapshot holds it."""
-
-    # Fingerprints of the loader's settings, at its first pass and at this one.
-    settings: list[str]
-    # The fingerprint of its own generators before the first pass.
-    initial: str
-    epoch: int | None
-    at_iter: Shuffle
-    at_first_draw: Shuffle
-    drawn: int = 0
-    # The most that one step has drawn from this loader.
-    most_draws: int = 1
-    # Whether the iterator has served, or is made to serve, more than one step.
-    spans_steps: bool = False
-    # Whether the script has dropped an unfinished one for a new one.
-    was_abandoned: bool = False
-    # The rest is filled in for a snapshot.
-    is_held: bool = True
-    is_at_end: bool = False
-    epoch_now: int | None = None
-    own_now: list[str] = field(default_factory=list)
-    rank: int = 0
-    data_size: int = 1
-
-
-@dataclass
-class _History:
-    """Of one loader in this process. It must not keep the loader alive."""
-
-    describe: Callable[[Any], Loader]
-    initial: str
-    position: Position | None = None
-    iterator: "weakref.ref[WatchedIterator] | None" = None
-    # The step that last drew from it, and how often.
-    step: int = -1
-    draws: int = 0
-    # After a restart, a script that counts its passes in a local variable counts from the start.
-    # These are its last count, and the epoch that this stood for.
-    counted_epoch: tuple[int, int] | None = None
-    # False once a restart has left the positioning to the script.
-    began_at_start: bool = True
-
-
-@dataclass(frozen=True)
-class CurrentStep:
-    mesh: JobMesh
-    # Counts this process's steps, over all loops.
-    serial: int
-    index: int
-    total: int
-    is_kept: bool
-
-
-class IteratorWatch:
-    def __init__(self) -> None:
-        self.histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
-        self.step: CurrentStep | None = None
-        self.has_begun = False
-        self.has_restored = False
-        # While one iterator of ours runs, any that it makes are its own business.
-        self.is_inside = False
-        self._saved: list[Position] = []
-        self._serials = itertools.count()
-        self._last_step: CurrentStep | None = None
-        # The first step after a restore.
-        self._resumed_step: CurrentStep | None = None
-        # Whether that step has drawn from a loader that matches no saved one.
-        self._is_positioned_by_script = False
-        self._has_told_of_size = False
-
-    @contextlib.contextmanager
-    def in_step(self, mesh: JobMesh, *, index: int, total: int, is_kept: bool) -> Iterator[None]:
-        step = CurrentStep(mesh, next(self._serials), index, total, is_kept)
-        self.step = self._last_step = step
-        if self.has_restored and self._resumed_step is None:
-            self._resumed_step = step
-        try:
-            yield
-        finally:
-            # A loop that was left long ago may be collected in the middle of another.
-            if self.step is step:
-                self.step = None
-            # Or the loader that the script makes for its next pass would match.
-            if step is self._resumed_step and self._is_positioned_by_script:
-                self._saved.clear()
-
-    @property
-    def next_serial(self) -> int:
-        return self._last_step.serial + 1 if self._last_step else 0
-
-    def dump(self) -> list[Any]:
-        found = list(self._saved)
-        for given, history in list(self.histories.items()):
-            if history.position and self._last_step:
-                found.append(_for_snapshot(history, history.describe(given), self._last_step.mesh))
-        return [vars(position) for position in found]
-
-    def load(self, saved: list[Any]) -> None:
-        self.has_restored = True
-        self._resumed_step = None
-        self._saved = []
-        for fields in saved:
-            shuffles = {name: Shuffle(*fields[name]) for name in ("at_iter", "at_first_draw")}
-            self._saved.append(Position(**(fields | shuffles)))
-        for given, history in list(self.histories.items()):
-            self.restore_generators(history.describe(given), history)
-
-    def restore_generators(self, loader: Loader, history: _History) -> None:
-        """Between two passes, so that the next has the order that it would have had."""
-        position = self.find_saved(_settings_of(loader))
-        if position and position.is_at_end and position.initial == history.initial:
-            random_states.restore(loader.own_generators(), position.own_now)
-
-    def find_saved(self, settings: str) -> Position | None:
-        return next((position for position in self._saved if settings in position.settings), None)
-
-    def take_saved(self, iterator: "WatchedIterator") -> Position | None:
-        """Returns the position of the saved iterator that this one stands for, if any."""
-        position = self.find_saved(iterator.settings)
-        resumed = self._resumed_step
-        if position is None or resumed is None:
-            self._is_positioned_by_script |= self.step is resumed
-            return None
-        self._saved.remove(position)
-        if (iterator.epoch or 0) > (position.epoch or 0):
-            return None
-        if not iterator.is_made_in_step:
-            is_of_this_loop = resumed.index > 0 or iterator.is_made_before_loops
-            is_of_this_loop &= iterator.made_at <= resumed.serial
-            return position if position.is_held and is_of_this_loop else None
-        if position.is_at_end:
-            return position
-        goes_on = position.is_held and position.spans_steps and not position.was_abandoned
-        # Otherwise a script that discards batches might be given too few to discard.
-        return position if goes_on and position.drawn >= position.most_draws else None
-
-    def tell_of_size(self, loader: Loader, step: CurrentStep) -> None:
-        if self._has_told_of_size or step.mesh.rank or not os.environ.get(RESIZABLE_VARIABLE):
-            return
-        batches = length_of(loader.index_sampler) if loader.distributed_samplers else None
-        if batches and step.total % batches == 0:
-            self._has_told_of_size = True
-            print(
-                f"[elastic] the loop's {count(step.total, 'step')} seem to come from len() of a "
-                f"loader with a {type(loader.distributed_samplers[0]).__name__}. That changes "
-                "with the job's size, so the loop could not go on with another number of nodes. "
-                f"{_FIX}, or give --nnodes one number.",
-                file=sys.stderr,
-            )
-
-    @contextlib.contextmanager
-    def inside(self) -> Iterator[None]:
-        before = self.is_inside
-        self.is_inside = True
-        try:
-            yield
-        finally:
-            self.is_inside = before
-
-
-WATCH = positions.SECTIONS["iterators"] = IteratorWatch()
 
 
 def watch_iterators(kind: Any, describe: Callable[[Any], Loader]) -> None:
@@ -219,7 +59,7 @@ def watch_iterators(kind: Any, describe: Callable[[Any], Loader]) -> None:
 
     @functools.wraps(original)
     def watched(given: Any) -> Iterator[Any]:
-        caller = sys._getframe(1).f_code
+        caller = sys._getframe(1)
         # A subclass that wraps the iterator may read ahead, and may need the real one.
         if WATCH.is_inside or type(given).__iter__ is not watched:
             return original(given)  # type: ignore[no-any-return]
@@ -256,22 +96,23 @@ class WatchedIterator:
         describe: Callable[[Any], Loader],
         given: Any,
         start: Callable[[], Iterator[Any]],
-        caller: CodeType,
+        caller: FrameType,
     ) -> None:
         self._inner: Iterator[Any] | None = None
         self._loader = loader = describe(given)
         self._start = start
-        self._caller = caller
-        self._is_from_generator = bool(caller.co_flags & inspect.CO_GENERATOR)
+        self._caller = caller.f_code
+        self._is_from_generator = bool(self._caller.co_flags & inspect.CO_GENERATOR)
+        self.is_sliced = "islice(" in linecache.getline(self._caller.co_filename, caller.f_lineno)
         self._generators = loader.own_generators()
         self._own_at_iter = random_states.capture(self._generators)
         self.is_made_in_step = WATCH.step is not None
         self.is_made_before_loops = not (WATCH.has_begun or WATCH.has_restored)
         self.made_at = WATCH.next_serial
-        self.settings = _settings_of(loader)
+        self._note_settings()
 
         if given not in WATCH.histories:
-            WATCH.histories[given] = _History(describe, fingerprint(self._own_at_iter))
+            WATCH.histories[given] = History(describe, fingerprint(self._own_at_iter))
             WATCH.restore_generators(loader, WATCH.histories[given])
         self._history = WATCH.histories[given]
         self._correct_epoch()
@@ -283,6 +124,8 @@ class WatchedIterator:
         self._first_step = -1
         # The saved position, for as long as the script may turn out to position itself.
         self._resumed: Position | None = None
+        # The same, if this iterator has not been brought there.
+        self._passed_over: Position | None = None
         # Starting one draws from the generators, which the saved iterator has done already.
         if not (self.is_made_in_step and WATCH.find_saved(self.settings)):
             self._iterator()
@@ -301,19 +144,77 @@ class WatchedIterator:
     def __next__(self) -> Any:
         if not self._drawn and self._loader.is_lazy:
             # The state has been restored by now, and the sampler may be part of it.
-            self.settings = _settings_of(self._loader)
+            self._note_settings()
         step = WATCH.step
         if step and step.is_kept:
-            self._before_draw_in(step)
+            try:
+                self._before_draw_in(step)
+            except TrainingError as refusal:
+                if threading.get_ident() == step.thread:
+                    raise
+                WATCH.refusal = refusal
         if not self._drawn:
             self._note_shuffle()
         with WATCH.inside():
             batch = next(self._iterator())
+        if step and step.is_kept:
+            self._history.read_ahead.note_draw(sys._getframe(1), loop_thread=step.thread)
         self._drawn += 1
         self._history.draws += 1
         if self._position:
             self._position.drawn = self._drawn
         return batch
+
+    def end_step(self, step: CurrentStep, state: object) -> None:
+        """Refuses an iterator that later steps go on with, if a restart could not."""
+        history, position = self._history, self._position
+        if position is None or history.step != step.serial:
+            return
+        if not history.began_at_start or history.draws < 0:
+            history.read_ahead.stop_counting()
+        history.read_ahead.end_step()
+        if self._drawn < (length_of(self._loader.given) or sys.maxsize):
+            position.is_continued = True
+        if not position.is_continued:
+            return
+        if history.read_ahead.is_found:
+            self._refuse(position, READS_AHEAD, may_be_positioned=self._may_be_positioned)
+        if not history.is_examined:
+            history.is_examined = True
+            self._examine(position, step.mesh, state)
+
+    @property
+    def _may_be_positioned(self) -> bool:
+        """Only inside a step does a script know where it is."""
+        return self.is_made_in_step and (self.is_sliced or self._loader.has_custom_sampler)
+
+    def _refuse(self, position: Position, problem: str, *, may_be_positioned: bool) -> None:
+        if not may_be_positioned:
+            raise TrainingError(problem)
+        position.obstacle = problem
+
+    def _examine(self, position: Position, mesh: JobMesh, state: object) -> None:
+        loader = self._loader
+        kept = set(map(id, parts_of(state)))
+        if not kept.isdisjoint(map(id, (loader.given, loader.dataset, *loader.samplers))):
+            return
+        if loader.has_custom_sampler and not loader.is_iterable:
+            is_stateful, is_counted = try_sampler(loader, mesh)
+            if is_stateful:
+                may_be_told = is_counted and self.is_made_in_step
+                self._refuse(position, describe_stateful(loader), may_be_positioned=may_be_told)
+        if not os.environ.get(RESIZABLE_VARIABLE) or mesh.rank:
+            return
+        if loader.distributed_samplers or loader.batch_of_all_ranks is None:
+            print(
+                "[elastic] the script draws from its own loader, so the job refuses any other "
+                f"size on which the steps would have other batches. {FIX}, and it runs on any.",
+                file=sys.stderr,
+            )
+
+    def _note_settings(self) -> None:
+        self.settings = settings_of(self._loader)
+        self._numbers = fingerprint(repr(self._loader.sampler_numbers))
 
     def _iterator(self) -> Iterator[Any]:
         if self._inner is None:
@@ -338,27 +239,51 @@ class WatchedIterator:
     def _before_draw_in(self, step: CurrentStep) -> None:
         history = self._history
         if history.step != step.serial:
-            _count_draws(history)
+            history.count_draws()
             history.step = step.serial
             history.draws = 0
             self._resumed = None
         if self._position is None:
             self._begin(step)
         elif self._resumed and history.draws >= self._resumed.most_draws:
+            if self._passed_over:
+                self._passed_over = None
+                # No new pass has begun after all, so its shuffle has drawn nothing.
+                random_states.restore(random_states.of_host(), self._at_iter.host)
+                self._take_shuffle(self._resumed, self._position, step.mesh)
             self._go_back_to_start(draws=history.draws)
         if self._position and step.serial != self._first_step:
             self._position.spans_steps = True
+            self._check_was_new_pass()
+
+    def _check_was_new_pass(self) -> None:
+        """Once an iterator that a restart has left at its start serves a second step."""
+        saved = self._passed_over
+        self._passed_over = None
+        if saved and (saved.shortened_to or not saved.spans_steps):
+            raise TrainingError(
+                "the script has made its loader's iterator in a step, and after the restart that "
+                f"has begun again at the first batch. {FIX}, or call iter(loader) before the "
+                "loop. Then go back with --resume-from, or start anew."
+            )
 
     def _begin(self, step: CurrentStep) -> None:
         """At the first draw in a step."""
         history = self._history
         is_cached = "cycle" in self._caller.co_names and _is_held_by_cycle(self)
         self._check_can_resume(step, is_cached)
-        WATCH.tell_of_size(self._loader, step)
+        WATCH.check_size(self._loader, step.mesh)
+        # What is known of the loader holds, even if this iterator begins a new pass.
+        known = WATCH.find_saved(self.settings)
         saved = None if is_cached else WATCH.take_saved(self)
         earlier = history.position
         position = Position(
             settings=[self.settings],
+            numbers=[self._numbers],
+            name=self._loader.name,
+            dataset=type(self._loader.dataset).__name__,
+            batch=self._loader.batch_of_all_ranks,
+            is_made_in_step=self.is_made_in_step,
             initial=history.initial,
             epoch=self.epoch,
             at_iter=self._at_iter,
@@ -368,34 +293,52 @@ class WatchedIterator:
         position.spans_steps = self._is_from_generator or not self.is_made_in_step
         if WATCH.has_restored and not (earlier or saved):
             history.began_at_start = False
-        if previous := earlier or saved:
+        if previous := earlier or known:
             position.initial = previous.initial
             position.most_draws = previous.most_draws
-            position.was_abandoned = previous.was_abandoned
+            position.is_continued = previous.is_continued
+            position.shortened_to = previous.shortened_to
+            position.is_irregular = previous.is_irregular
+            position.obstacle = previous.obstacle
             if history.began_at_start:
                 position.settings.insert(0, previous.settings[0])
-        if earlier:
-            is_finished = earlier.drawn >= (length_of(self._loader.given) or 0)
-            position.was_abandoned |= not is_finished
-            position.spans_steps |= is_finished and earlier.spans_steps
+                position.numbers.insert(0, previous.numbers[0])
+            if previous is not saved and previous.is_held:
+                self._follow(previous, position)
         self._position = history.position = position
         self._first_step = step.serial
         history.iterator = weakref.ref(self)
         if saved:
             self._resume(saved, position, step.mesh)
 
+    def _follow(self, ended: Position, position: Position) -> None:
+        """Learns from the pass that this one replaces."""
+        position.spans_steps |= ended.spans_steps
+        guessed_at = self._history.guessed_at
+        self._history.guessed_at = None
+        if not self.is_made_in_step or ended.drawn >= (length_of(self._loader.given) or 0):
+            return
+        if guessed_at and ended.drawn == 2 * guessed_at:
+            raise TrainingError(
+                f"the script drops its loader's iterator before the end, and a restart after "
+                f"{guessed_at} batches may have gone on with the old pass in place of a new one. "
+                f"{FIX}, or make each pass an epoch of job.epochs, and go back with --resume-from."
+            )
+        position.is_irregular |= position.shortened_to not in (None, ended.drawn)
+        position.shortened_to = ended.drawn
+
     def _check_can_resume(self, step: CurrentStep, is_cached: bool) -> None:
         if is_cached and not self.is_made_in_step:
             raise TrainingError(
                 "itertools.cycle(loader) keeps the batches of its first pass, so after a restart "
-                f"it would begin again at the first. {_FIX}. For several passes, use "
+                f"it would begin again at the first. {FIX}. For several passes, use "
                 "job.steps(total, state, dataset=loader, global_batch=...)."
             )
         if self._drawn and step.index == 0 and not WATCH.has_restored:
             raise TrainingError(
                 "the script has drawn a batch from its loader before the loop's first step, as "
                 "zip(loader, job.steps(...)) does, and goes on with that iterator. After a "
-                f"restart, that batch would be the first one again. {_FIX}, or draw each batch "
+                f"restart, that batch would be the first one again. {FIX}, or draw each batch "
                 "inside its step, as zip(job.steps(...), loader) does."
             )
 
@@ -404,17 +347,26 @@ class WatchedIterator:
         if self.is_made_in_step and saved.is_at_end:
             self._begin_next_pass(saved, position)
             return
+        if self.is_made_in_step and (self.is_sliced or not saved.spans_steps):
+            # If the script discards nothing, this is a new pass.
+            self._passed_over = saved
+            return
+        if self.is_made_in_step and not self._is_from_generator and saved.shortened_to is None:
+            self._history.guessed_at = saved.drawn
         drawn = saved.drawn
-        if self._loader.distributed_samplers:
-            # Each rank has taken every so-manyth sample of one order.
-            drawn = max(drawn * saved.data_size // mesh.data_size, 1)
+        if saved.batch and position.batch:
+            # The batch size may have been edited.
+            drawn = max(drawn * saved.batch // position.batch, 1)
+        self._take_shuffle(saved, position, mesh)
+        self._set_epoch(position, saved.epoch)
+        self._reopen(position, drawn)
+
+    def _take_shuffle(self, saved: Position, position: Position, mesh: JobMesh) -> None:
         # A new rank has another's position, whose shuffle would give it the same samples.
         if saved.rank == mesh.rank:
             position.at_iter = saved.at_iter
             position.at_first_draw = saved.at_first_draw
         position.spans_steps = True
-        self._set_epoch(position, saved.epoch)
-        self._reopen(position, drawn)
 
     def _begin_next_pass(self, saved: Position, position: Position) -> None:
         position.spans_steps |= saved.spans_steps
@@ -430,6 +382,7 @@ class WatchedIterator:
         self._resumed = None
         # The batches that the script discards say nothing of what a step draws.
         self._history.draws = -sys.maxsize
+        self._history.guessed_at = None
         position.at_iter = position.at_iter._replace(own=self._own_at_iter)
         position.at_first_draw = position.at_first_draw._replace(own=[])
         self._set_epoch(position, self.epoch)
@@ -467,40 +420,6 @@ class WatchedIterator:
         if self._loader.epoch == counted + 1:
             self._loader.set_epoch(true + 1)
             self._history.counted_epoch = counted + 1, true + 1
-
-
-def _count_draws(history: _History) -> None:
-    if history.position:
-        history.position.most_draws = max(history.position.most_draws, history.draws)
-
-
-def _for_snapshot(history: _History, loader: Loader, mesh: JobMesh) -> Position:
-    _count_draws(history)
-    assert history.position is not None and history.iterator is not None
-    return dataclasses.replace(
-        history.position,
-        is_held=history.iterator() is not None,
-        is_at_end=history.position.drawn == length_of(loader.given),
-        epoch_now=loader.epoch,
-        own_now=random_states.capture(loader.own_generators()),
-        rank=mesh.rank,
-        data_size=mesh.data_size,
-    )
-
-
-def _settings_of(loader: Loader) -> str:
-    """Returns a fingerprint of all by which a script might tell a loader where to begin."""
-    settings: list[object] = [loader.name]
-    if not (loader.is_iterable or loader.distributed_samplers):
-        settings.append(length_of(loader.samplers[-1]))
-    for part in (loader.dataset, *loader.samplers):
-        numbers = attributes_of(part).items()
-        settings += [
-            (name, value)
-            for name, value in numbers
-            if type(value) is int and name not in _NOT_SETTINGS
-        ]
-    return fingerprint(repr(settings))
 
 
 def _is_held_by_cycle(iterator: WatchedIterator) -> bool:

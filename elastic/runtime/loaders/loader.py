@@ -13,6 +13,9 @@ from elastic.runtime.trainer import Loaded
 
 # The attributes in which one sampler holds another.
 _INNER_SAMPLERS = ("batch_sampler", "sampler")
+# Attributes of samplers that follow the epoch or the job's size, and so are no position.
+_NOT_POSITIONS = {"epoch", "num_samples", "total_size", "num_replicas", "rank", "world_size"}
+_NOT_POSITIONS |= {"nranks", "local_rank", "num_processes", "process_index", "batch_size"}
 
 
 def is_loader(value: object) -> bool:
@@ -75,6 +78,27 @@ class Loader(ABC):
     @property
     def distributed_samplers(self) -> list[Any]:
         return [part for part in self.samplers if isinstance(part, self.distributed_sampler)]
+
+    @property
+    def batch_of_all_ranks(self) -> int | None:
+        """How many samples the ranks draw together, if they all go through one known order."""
+        if self.batch_size is None or self.is_iterable:
+            return None
+        if self.distributed_samplers:
+            ranks: int = getattr(self.distributed_samplers[0], self.rank_attributes[0])
+            return self.batch_size * ranks
+        is_in_order = type(self.samplers[-1]).__name__ in ("SequentialSampler", "SequenceSampler")
+        return self.batch_size if is_in_order and not self.has_custom_sampler else None
+
+    @property
+    def sampler_numbers(self) -> list[tuple[str, int]]:
+        """Those by which a script might tell its sampler or its dataset where to begin."""
+        return [
+            (name, value)
+            for part in (self.dataset, *self.samplers)
+            for name, value in attributes_of(part).items()
+            if type(value) is int and name not in _NOT_POSITIONS
+        ]
 
     @property
     def has_custom_sampler(self) -> bool:

@@ -1,0 +1,405 @@
+"""Follows values through one pass of a script's loop, by reading its source.
+
+Each value has origins: the variables whose values from before the pass it depends on. Calls of the
+script's own functions and methods are followed. Nothing of the script is run.
+"""
+
+import ast
+import functools
+import inspect
+import linecache
+import re
+from collections import deque
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+MISSING = object()
+_CALL_DEPTH = 3
+_CLOCKS = {"time", "monotonic", "perf_counter", "now"}
+_GROWS = {"append", "extend", "add", "insert"}
+_WRITES_FILE = re.compile(
+    r"(.*\.)?(save\w*|dump|write\w*|to_csv)|shutil\.\w+|os\.(replace|rename|remove)"
+)
+_TRAINS = re.compile(
+    r".*\.(backward|forward_backward|step|set_lr|stop|exit|load_state_dict|set_state_dict)"
+)
+_TERMINAL = re.compile(r"stdout|stderr|tqdm|bar\b")
+_LIBRARY = re.compile(
+    r"/(site|dist)-packages/|/lib/python3|/elastic/(runtime|frameworks|checkpoint)/"
+)
+
+
+class Source(Enum):
+    """Origins that are no variable."""
+
+    CLOCK = "a clock"
+    STATE = "a plain copy of what the state holds"
+    WEIGHTS = "a copy of a model or of its weights"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A name, an attribute or an item. Two ways to reach one are equal."""
+
+    owner: Hashable
+    name: Hashable
+    label: str = field(compare=False)
+    # Before the loop.
+    value: Any = field(compare=False)
+    is_in_state: bool = field(default=False, compare=False)
+
+
+Origins = frozenset[Variable | Source]
+_NONE: Origins = frozenset()
+
+
+@dataclass(eq=False)
+class _Scope:
+    """Of the loop's own function, or of one call that is followed."""
+
+    filename: str
+    globals: Mapping[str, Any]
+    # The variables of the loop's function, or those that a called function closes over.
+    outer: Mapping[str, Any]
+    locals: dict[str, Any] = field(default_factory=dict)
+    depth: int = 0
+    inner_loops: int = 0
+    # What decides whether the current statement runs: the tests around it, and earlier jumps.
+    tests: Origins = _NONE
+    jumps: Origins = _NONE
+    returned: Origins = _NONE
+
+
+class VariableFlow:
+    def __init__(self, frame: FrameType, kept_ids: set[int]) -> None:
+        """`kept_ids` are those of the objects that a restart restores."""
+        self._kept_ids = kept_ids
+        outer = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+        self._scope = _Scope(frame.f_code.co_filename, frame.f_globals, outer)
+        self.origins: dict[Variable, Origins] = {}
+        # Those whose value from before the pass is read, and those where it is ranked by size.
+        self.read: set[Variable | Source] = set()
+        self.ranked: set[Variable | Source] = set()
+        # For each one that decides a file, the training or the loop's end, the first such place.
+        self.effects: dict[Variable | Source, str] = {}
+
+    def run_pass(self, loop: ast.For) -> None:
+        self._assign(loop.target, _NONE)
+        self.run(loop.body)
+        self._scope.jumps = _NONE
+
+    def run(self, statements: Iterable[ast.stmt]) -> None:
+        for statement in statements:
+            self._run_statement(statement)
+
+    def _run_statement(self, node: ast.stmt) -> None:
+        scope = self._scope
+        match node:
+            case ast.Assign(targets, value):
+                self._run_assignment(targets, value)
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                self._run_assignment([target], value)
+            case ast.AugAssign(target, _, value):
+                self._update(target, self._evaluate(target) | self._evaluate(value))
+            case ast.If(test, body, orelse):
+                self._run_branches(self._evaluate(test), [body, orelse])
+            case ast.Try(body, handlers, orelse, finalbody):
+                self.run(body)
+                self._run_branches(_NONE, [orelse, *(handler.body for handler in handlers)])
+                self.run(finalbody)
+            case ast.For(target, items, body):
+                self._assign(target, self._evaluate(items))
+                self._run_inner_loop(_NONE, body)
+            case ast.While(test, body):
+                self._run_inner_loop(self._evaluate(test), body)
+            case ast.With(items, body):
+                for item in items:
+                    self._assign(item.optional_vars, self._evaluate(item.context_expr))
+                self.run(body)
+            case ast.Return(value):
+                origins = self._evaluate(value)
+                # A tuple's items cannot be told apart afterwards, and most are innocent.
+                if not isinstance(value, ast.Tuple):
+                    scope.returned |= origins | scope.tests
+                self._jump(node, ends_loop=not scope.depth)
+            case ast.Break():
+                self._jump(node, ends_loop=not (scope.depth or scope.inner_loops))
+            case ast.Continue():
+                self._jump(node, ends_loop=False)
+            case ast.Expr(value):
+                self._evaluate(value)
+
+    def _run_assignment(self, targets: list[ast.expr], value: ast.expr) -> None:
+        match targets, value:
+            case [ast.Tuple(names)], ast.Tuple(values) if len(names) == len(values):
+                for name, origins in zip(names, list(map(self._evaluate, values)), strict=True):
+                    self._assign(name, origins)
+                return
+        origins = self._evaluate(value)
+        if isinstance(value, ast.Constant):
+            # As with `is_best = True`.
+            origins |= self._scope.tests
+        elif (copied := self._find(value)) and copied.is_in_state:
+            origins |= {Source.STATE}
+        for target in targets:
+            self._assign(target, origins)
+
+    def _run_branches(self, test: Origins, branches: list[list[ast.stmt]]) -> None:
+        scope = self._scope
+        outer_tests = scope.tests
+        before = self.origins
+        results = []
+        scope.tests |= test
+        for branch in branches:
+            self.origins = dict(before)
+            self.run(branch)
+            results.append(self.origins)
+        scope.tests = outer_tests
+        self.origins = {
+            variable: _NONE.union(*(result.get(variable, {variable}) for result in results))
+            for variable in set().union(*results)
+        }
+
+    def _run_inner_loop(self, test: Origins, body: list[ast.stmt]) -> None:
+        scope = self._scope
+        jumps = scope.jumps
+        scope.inner_loops += 1
+        self._run_branches(test, [body])
+        scope.inner_loops -= 1
+        scope.jumps = jumps
+
+    def _jump(self, node: ast.stmt, *, ends_loop: bool) -> None:
+        if ends_loop:
+            self._note_effect(node, _NONE)
+        else:
+            self._scope.jumps |= self._scope.tests
+
+    def _note_effect(self, node: ast.stmt | ast.expr, origins: Origins) -> None:
+        scope = self._scope
+        text = linecache.getline(scope.filename, node.lineno).strip()
+        for origin in origins | scope.tests | scope.jumps:
+            self.effects.setdefault(origin, f"`{text}` at {scope.filename}:{node.lineno}")
+
+    def _update(self, target: ast.expr, origins: Origins) -> None:
+        """As `_assign`, for a change in place."""
+        if (variable := self._find(target)) and variable.is_in_state:
+            self._note_effect(target, origins)
+        else:
+            self._assign(target, origins)
+
+    def _assign(self, target: ast.expr | None, origins: Origins) -> None:
+        if target is None:
+            return
+        variable = self._find(target)
+        is_in_state = variable and variable.is_in_state and not isinstance(target, ast.Name)
+        if isinstance(target, ast.Tuple | ast.List):
+            for item in target.elts:
+                self._assign(item, origins)
+        elif is_in_state or ast.unparse(target).endswith("['lr']"):
+            self._note_effect(target, origins)
+        elif variable:
+            self.origins[variable] = origins
+            if variable.owner is self._scope:
+                self._scope.locals[str(variable.name)] = MISSING
+
+    def _evaluate(self, node: ast.AST | None) -> Origins:
+        if node is None:
+            return _NONE
+        if variable := self._find(node):
+            return self._read(variable)
+        match node:
+            case ast.Call():
+                return self._call(node)
+            case ast.NamedExpr(target, value):
+                origins = self._evaluate(value)
+                self._assign(target, origins)
+                return origins
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                before = dict(self.origins)
+                for generator in node.generators:
+                    self._assign(generator.target, self._evaluate(generator.iter))
+                origins = self._evaluate_all(ast.iter_child_nodes(node))
+                self.origins = before
+                return origins
+        origins = self._evaluate_all(ast.iter_child_nodes(node))
+        if isinstance(node, ast.Compare) and isinstance(
+            node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE
+        ):
+            self.ranked |= origins
+        return origins
+
+    def _evaluate_all(self, nodes: Iterable[ast.AST]) -> Origins:
+        return _NONE.union(*map(self._evaluate, nodes))
+
+    def _read(self, variable: Variable) -> Origins:
+        origins = self.origins.get(variable, frozenset([variable]))
+        if isinstance(variable.value, dict):
+            items = (item for item in self.origins if item.owner == id(variable.value))
+            origins = origins.union(*(self.origins[item] for item in items))
+        if variable in origins:
+            self.read |= origins
+        return origins - {Source.STATE}
+
+    def _call(self, node: ast.Call) -> Origins:
+        if (returned := self._follow(node)) is not None:
+            return returned
+        callee = ast.unparse(node.func)
+        method = callee.rpartition(".")[2]
+        receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
+        owner = self._find(receiver)
+        origins = self._evaluate_all([*node.args, *node.keywords])
+        if receiver and owner and isinstance(owner.value, list | set | deque):
+            if method in _GROWS:
+                self._update(receiver, origins | self.origins.get(owner, {owner}))
+                return _NONE
+            if method == "clear":
+                self._update(receiver, _NONE)
+                return _NONE
+        origins |= self._evaluate(receiver)
+        if _TRAINS.fullmatch(callee) or _writes_file(node, callee):
+            self._note_effect(node, origins)
+        if method in ("min", "max"):
+            self.ranked |= origins
+        if method in _CLOCKS:
+            return frozenset([Source.CLOCK])
+        if method in ("state_dict", "deepcopy"):
+            return frozenset([Source.WEIGHTS])
+        # A script that counts its draws does so to find its place in the data again.
+        return _NONE if callee == "next" else origins
+
+    def _follow(self, node: ast.Call) -> Origins | None:
+        """Runs through a function of the script's own. Returns None for any other."""
+        caller = self._scope
+        function, instance = self._find_function(node.func)
+        if not isinstance(function, FunctionType) or caller.depth == _CALL_DEPTH:
+            return None
+        definition = _find_definition(function.__code__)
+        if definition is None:
+            return None
+        code = function.__code__
+        scope = _Scope(
+            filename=code.co_filename,
+            globals=function.__globals__,
+            outer=_closure_of(function),
+            locals=dict.fromkeys(code.co_varnames + code.co_cellvars, MISSING),
+            depth=caller.depth + 1,
+        )
+        names = list(code.co_varnames[: code.co_argcount])
+        if instance is not MISSING and names:
+            scope.locals[names.pop(0)] = instance
+        arguments = dict(zip(names, node.args, strict=False))
+        arguments |= {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+        for name, argument in arguments.items():
+            scope.locals[name] = self._value_of(argument)
+            self.origins[Variable(scope, name, name, MISSING)] = self._evaluate(argument)
+        scope.jumps = caller.tests | caller.jumps
+        self._scope = scope
+        self.run(definition.body)
+        self._scope = caller
+        self.origins = {key: value for key, value in self.origins.items() if key.owner is not scope}
+        return scope.returned
+
+    def _find_function(self, callee: ast.expr) -> tuple[object, object]:
+        """Returns what a call runs, and for a method its instance."""
+        value = self._value_of(callee)
+        if isinstance(value, FunctionType):
+            return inspect.unwrap(value), MISSING
+        method = "__call__"
+        if value is MISSING and isinstance(callee, ast.Attribute):
+            value = self._value_of(callee.value)
+            method = callee.attr
+        function = inspect.getattr_static(type(value), method, None)
+        return inspect.unwrap(function) if isinstance(function, FunctionType) else None, value
+
+    def _find(self, node: ast.AST | None) -> Variable | None:
+        scope = self._scope
+        match node:
+            case ast.Name(name) if name in scope.locals:
+                return self._variable(scope, name, scope.locals[name])
+            case ast.Name(name) if name in scope.outer:
+                return self._variable("outer", name, scope.outer[name])
+            case ast.Name(name):
+                value = scope.globals.get(name, MISSING)
+                return self._variable(id(scope.globals), name, value)
+            case ast.Attribute(parent, name):
+                owner = self._value_of(parent)
+                return self._member(node, owner, members_of(owner), name)
+            case ast.Subscript(parent, ast.Constant(key)) | ast.Call(
+                ast.Attribute(parent, "get"), [ast.Constant(key), *_]
+            ):
+                owner = self._value_of(parent)
+                if isinstance(owner, dict):
+                    return self._member(node, owner, owner, key)
+        return None
+
+    def _variable(self, owner: Hashable, name: str, value: object) -> Variable:
+        return Variable(owner, name, name, value, is_in_state=id(value) in self._kept_ids)
+
+    def _member(
+        self, node: ast.AST, owner: object, members: Mapping[Any, Any], name: Hashable
+    ) -> Variable | None:
+        if not (members or isinstance(owner, dict)):
+            return None
+        value = members.get(name, MISSING)
+        label = ast.unparse(node)
+        if isinstance(node, ast.Attribute) and label.startswith("self."):
+            label = f"{type(owner).__name__}.{node.attr}"
+        is_in_state = bool({id(owner), id(value)} & self._kept_ids)
+        return Variable(id(owner), name, label, value, is_in_state)
+
+    def _value_of(self, node: ast.AST) -> Any:
+        variable = self._find(node)
+        return variable.value if variable and self._is_unchanged(variable) else MISSING
+
+    def _is_unchanged(self, variable: Variable) -> bool:
+        """Returns whether it may still hold the object that it held before the loop."""
+        return variable.owner is self._scope or variable in self.origins.get(variable, {variable})
+
+
+def members_of(value: object) -> Mapping[str, Any]:
+    """Returns an object's attributes, without running any of its code."""
+    try:
+        members: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return members
+
+
+@functools.cache
+def parse(filename: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(filename)))
+    except SyntaxError:
+        # The file has been edited since the script started.
+        return ast.Module([], [])
+
+
+@functools.cache
+def _find_definition(code: CodeType) -> ast.FunctionDef | None:
+    if code.co_flags & inspect.CO_GENERATOR or _LIBRARY.search(code.co_filename):
+        return None
+    for node in ast.walk(parse(code.co_filename)):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            first = node.decorator_list[0] if node.decorator_list else node
+            if first.lineno == code.co_firstlineno:
+                return node
+    return None
+
+
+def _closure_of(function: FunctionType) -> Mapping[str, Any]:
+    try:
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:
+        # One of them has not been assigned yet.
+        return {}
+    return dict(zip(function.__code__.co_freevars, cells, strict=True))
+
+
+def _writes_file(node: ast.Call, callee: str) -> bool:
+    if callee == "print":
+        files = [ast.unparse(keyword.value) for keyword in node.keywords if keyword.arg == "file"]
+        return bool(files) and not _TERMINAL.search(files[0])
+    return bool(_WRITES_FILE.fullmatch(callee)) and not _TERMINAL.search(callee)
