@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import sys
 from pathlib import Path
 
@@ -167,8 +166,7 @@ def test_objects_inside_others_outlast_a_kill_and_a_resize(cluster, framework):
     resized = cluster.run(*FOLDER, OBJECTS, framework, 16, -1)
 
     assert "from memory" in killed.stderr and killed.stdout.count("wrong: []") == 2
-    named = set(re.findall(r"the loop changes (\S+)", killed.stderr))
-    assert named == {"forgotten.model", "forgotten.optimizer", "forgotten.scheduler"}
+    assert "the loop changes" not in killed.stderr
     assert "unused gradients inside an elastic.PerRank" in refused.stderr
     assert "wrong: []" in resized.stdout
 
@@ -182,7 +180,8 @@ import elastic
 job = elastic.init()
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD([model.weight], 1)
-scheduler = LambdaLR(optimizer, lambda step: 1)
+warm_up = lambda steps: lambda step: min(1, step / steps)
+scheduler = LambdaLR(optimizer, warm_up(2))
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 for step in job.steps(4, state):
     if step.index == 2:
@@ -195,6 +194,8 @@ for step in job.steps(4, state):
     ("change", "refusal"),
     [
         ("scheduler.lr_lambdas.append(lambda step: 2)", "given scheduler a new function"),
+        ("scheduler.lr_lambdas.append(warm_up(3))", "one with other numbers"),
+        ("state['scheduler'] = LambdaLR(optimizer, warm_up(3))", "one with other numbers"),
         ("state['optimizer'] = torch.optim.Adam([model.weight])", "another kind of object"),
         ("state['average'] = torch.nn.Linear(1, 1)", "put a Linear in the state as average"),
         ("model.head = torch.nn.Linear(1, 1)", "added or removed model/head.bias"),
@@ -207,6 +208,42 @@ def test_a_change_that_a_restart_could_not_repeat_is_refused_at_once(cluster, ch
     node = cluster.run(script, change, program=[sys.executable], env=env, code=1)
 
     assert refusal in node.stderr
+
+
+REMADE = """
+import os, signal, sys
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+import elastic
+
+job = elastic.init()
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD([model.weight], 1)
+decay = lambda base: lambda step: base**step
+state = {"model": model, "optimizer": optimizer, "scheduler": LambdaLR(optimizer, decay(1))}
+for epoch in job.epochs(3, state):
+    if epoch == 1:
+        optimizer.add_param_group({"params": [model.bias], "lr": 2})
+    if str(epoch) in sys.argv[1]:
+        state["scheduler"] = LambdaLR(optimizer, decay(epoch + 2))
+    for step in job.steps(4):
+        if (job.generation, epoch, step.index) == (1, 2, 2):
+            os.kill(os.getpid(), signal.SIGKILL)
+        optimizer.step()
+        state["scheduler"].step()
+print("rates", [group["lr"] for group in optimizer.param_groups])
+"""
+
+
+@pytest.mark.long
+def test_a_scheduler_with_a_new_function_must_be_made_in_every_epoch(cluster):
+    script = ("--max-restarts", 1, *EVERY_STEP, cluster.write("train.py", REMADE))
+
+    killed = cluster.run(*script, "012")
+    refused = cluster.run(*script, "1", code=1)
+
+    assert "from memory" in killed.stderr and "rates [256, 512]" in killed.stdout
+    assert "one with other numbers" in refused.stderr
 
 
 def test_generators_in_per_rank_go_on_on_another_size(cluster):

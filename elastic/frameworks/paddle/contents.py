@@ -91,7 +91,8 @@ def add_group(optimizer: Any, parameters: list[Tensor], settings: Group) -> None
 
 
 def functions_of(value: object) -> list[list[object]]:
-    return []
+    has_function = isinstance(value, optim.lr.LRScheduler) and "lr_lambda" in vars(value)
+    return [[vars(value)["lr_lambda"]]] if has_function else []
 
 
 def set_trains(parameter: Tensor, trains: bool) -> None:

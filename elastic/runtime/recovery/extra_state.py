@@ -89,6 +89,13 @@ class ExtraState:
                 self._settings[name].begin_loop()
                 self._current.append(name)
 
+    def begin_steps(self, state: object) -> None:
+        """In `job.epochs`, the code at the top of the epoch has run."""
+        contents = Contents(state)
+        self._outline.begin_steps(contents)
+        if self._per_rank:
+            self._per_rank.begin_steps(_per_rank_state(contents))
+
     def end_loop(self) -> None:
         """Lets go of the script's tensors."""
         self._gradients = None
@@ -272,8 +279,10 @@ def _fit_functions(contents: Contents) -> None:
     for value in contents.objects.values():
         for framework in contents.frameworks:
             for functions in framework.functions_of(value):
-                groups = len(framework.groups_of(vars(value)["optimizer"]))
-                functions[:] = (functions + functions[-1:] * groups)[:groups]
+                # Paddle's schedulers know no optimizer, and have one function for all groups.
+                if optimizer := vars(value).get("optimizer"):
+                    groups = len(framework.groups_of(optimizer))
+                    functions[:] = (functions + functions[-1:] * groups)[:groups]
 
 
 def _reference_to(value: object) -> Callable[[], object]:

@@ -4,6 +4,8 @@ An entry that the loop has added or reshaped is loaded as a copy. An object cann
 a change to one that its state does not show is refused when it happens.
 """
 
+import contextlib
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +21,17 @@ _PLAIN = "plain"
 _OBJECT = "object"
 
 
+class _Function(NamedTuple):
+    """A scheduler's function, which its state does not hold."""
+
+    identity: object
+    # Its code and the plain values that it has bound, such as a number of warm-up steps.
+    definition: list[object]
+
+    def is_like(self, other: "_Function") -> bool:
+        return self.identity == other.identity or self.definition == other.definition
+
+
 class _Recipe(NamedTuple):
     """How the script has made a model, an optimizer or a scheduler."""
 
@@ -28,7 +41,7 @@ class _Recipe(NamedTuple):
     # The ids of an optimizer's parameters, by group.
     groups: list[list[int]]
     # A scheduler's lists of one function for each group.
-    functions: list[list[object]]
+    functions: list[list[_Function]]
 
 
 class Outline:
@@ -37,11 +50,26 @@ class Outline:
         self._recipes = _recipes_in(Contents(state))
         # The names of the entries that have ever been added or reshaped, as an ordered set.
         self.reshaped: dict[str, None] = {}
+        # As the latest steps began.
+        self._latest = self._recipes
+        # The schedulers that this epoch's code has made, which a restart runs again.
+        self._remade: dict[str, _Recipe] = {}
+
+    def begin_steps(self, contents: Contents) -> None:
+        earlier = self._latest
+        self._latest = _recipes_in(contents)
+        self._remade = {
+            name: recipe
+            for name, recipe in self._latest.items()
+            if name not in earlier or _first_identities(recipe) != _first_identities(earlier[name])
+        }
 
     def follow(self, contents: Contents) -> None:
         """Notes what the loop has reshaped, and refuses what a restart could not rebuild."""
         for name, recipe in _recipes_in(contents).items():
             _check_recipe(name, recipe, first=self._recipes.get(name))
+            if on_restart := self._remade.get(name) or self._recipes.get(name):
+                _check_functions(name, recipe, on_restart=on_restart)
         for key, form in _forms_in((), contents.state):
             first = self._forms.get(key)
             is_in_first_dict = self._forms.get(key[:-1]) is dict
@@ -85,15 +113,28 @@ def _recipes_in(contents: Contents) -> dict[str, _Recipe]:
                 type(value),
                 parameters={own for own in names if own.startswith(f"{name}/")},
                 groups=[list(map(id, group["params"] or ())) for group in groups],
-                functions=[list(map(_definition_of, own)) for own in functions],
+                functions=[list(map(_describe_function, own)) for own in functions],
             )
     return recipes
 
 
-def _definition_of(function: Any) -> object:
-    """Returns what is the same when the script makes that function anew, as in each epoch."""
+def _describe_function(function: Any) -> _Function:
+    # It may hold a model, which the script frees after the loop.
+    identity = weakref.ref(function) if type(function).__weakrefoffset__ else function
+    bound = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
     function = getattr(function, "func", function)
-    return getattr(function, "__code__", type(function))
+    bound += getattr(function, "__defaults__", None) or ()
+    bound += getattr(function, "__dict__", {}).values()
+    for cell in getattr(function, "__closure__", None) or ():
+        # Its variable may have no value yet.
+        with contextlib.suppress(ValueError):
+            bound.append(cell.cell_contents)
+    code = getattr(function, "__code__", type(function))
+    return _Function(identity, [code, *filter(values.is_plain, bound)])
+
+
+def _first_identities(recipe: _Recipe) -> list[object]:
+    return [function.identity for functions in recipe.functions for function in functions[:1]]
 
 
 def _check_recipe(name: str, recipe: _Recipe, *, first: _Recipe | None) -> None:
@@ -125,10 +166,15 @@ def _check_recipe(name: str, recipe: _Recipe, *, first: _Recipe | None) -> None:
             "Make both before the loop and keep each under a key of its own, or give each stage a "
             "loop of its own."
         )
-    for earlier, now in zip(first.functions, recipe.functions, strict=False):
-        if now != (earlier + earlier[-1:] * len(now))[: len(now)]:
+
+
+def _check_functions(name: str, recipe: _Recipe, *, on_restart: _Recipe) -> None:
+    for earlier, now in zip(on_restart.functions, recipe.functions, strict=False):
+        # A restart gives each added group the last of them.
+        if not all(map(_Function.is_like, now, earlier + earlier[-1:] * len(now))):
             raise CheckpointError(
-                f"the loop has given {name} a new function, which cannot be saved. Give an added "
-                "group the function of the last group, or make the optimizer with all its groups "
-                "before the loop, and keep their parameters frozen until they are to train."
+                f"the loop has given {name} a new function, or one with other numbers, which "
+                "cannot be saved. Write one function of the step for the whole schedule. Give an "
+                "added group the function of the last group, or make the optimizer with all its "
+                "groups before the loop, and keep their parameters frozen until they are to train."
             )
