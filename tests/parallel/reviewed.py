@@ -545,6 +545,54 @@ def with_counter_read_later(mesh):
     return script.run()
 
 
+def with_counter_read_after_a_warm_up(mesh):
+    """The script tells the module the step, and its buffer is read in the last one."""
+    script = Script(mesh)
+    script.steps = 6
+    counter = Counter()
+    counter.step = 0
+    counter.register_forward_hook(
+        lambda _, __, out: out * counter.calls if counter.step >= 5 else out
+    )
+    script.model.head = nn.Sequential(counter, script.model.head)
+    script.after_step = lambda index: setattr(counter, "step", index + 1)
+    return script.run()
+
+
+class Criterion(nn.Module):
+    """Keeps state in all the usual ways. `feeds` is the one that the loss depends on."""
+
+    def __init__(self, model, feeds):
+        super().__init__()
+        self.decay = lambda: feeds == "weight" and _decay(model.head.bias, None)
+        self.feeds = feeds
+        self.register_buffer("centre", torch.zeros(3, dtype=torch.float64))
+        self.register_buffer("queue", torch.zeros(100_000, dtype=torch.float64))
+        self.generator = torch.Generator()
+        self.calls = 0
+        self.losses = []
+
+    def forward(self, output, words):
+        self.decay()
+        terms = {"centre": self.centre, "queue": self.queue[:3], "calls": self.calls / 100}
+        terms["noise"] = torch.rand(3, generator=self.generator)
+        loss = plain_loss(output * (1 + terms.get(self.feeds, 0)), words)
+        self.centre = self.centre.lerp(output.detach().mean((0, 1)), 0.1)
+        self.queue.copy_(torch.cat([loss.detach()[None], self.queue[:-1]]))
+        self.calls += 1
+        self.losses.append(loss.item())
+        return loss
+
+
+def with_a_loss_that_keeps_state(mesh, feeds=None, records=False, **options):
+    script = Script(mesh, **options)
+    script.loss = criterion = Criterion(script.model, feeds)
+    result = script.run()
+    if records:
+        return [criterion.calls, len(criterion.losses), int(criterion.queue.count_nonzero())]
+    return result
+
+
 def with_spectral_norms(mesh, twice=False, recomputes=False, **options):
     script = Script(mesh, **options)
     model = script.model

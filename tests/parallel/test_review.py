@@ -243,6 +243,41 @@ def test_a_buffer_that_feeds_the_next_forward_pass_is_refused(on, own_backward):
 
 def test_a_buffer_that_is_read_only_later_is_refused_then(on):
     assert_refused(on("dp=2", reviewed.with_counter_read_later), "the buffer head.0.calls")
+    results = on("dp=2", reviewed.with_counter_read_after_a_warm_up)
+    assert_refused(results, "the buffer head.0.calls")
+
+
+@pytest.mark.parametrize(
+    ("mesh", "feeds"),
+    [
+        ("dp=2", "centre"),
+        ("dp=2", "queue"),
+        ("dp=2", "calls"),
+        ("dp=2", "weight"),
+        ("dp=2,pp=2", "centre"),
+    ],
+)
+def test_a_loss_that_depends_on_its_earlier_calls_is_refused(on, mesh, feeds):
+    results = on(mesh, reviewed.with_a_loss_that_keeps_state, feeds=feeds)
+    assert_refused(results, "loss_fn changes", "between steps")
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        ("dp=2", {"global_batch": 2}),
+        ("sharding=2", {"shard_parameters": True}),
+        ("pp=2", {"feeds": "centre"}),
+        ("dp=2,pp=2", {}),
+    ],
+)
+def test_a_loss_may_keep_state_that_the_mesh_cannot_affect(on, mesh, options):
+    assert_is_one_process(on, mesh, reviewed.with_a_loss_that_keeps_state, **options)
+
+
+def test_a_loss_may_have_its_own_generator_and_records_no_repeated_call(on):
+    records = on("dp=2", reviewed.with_a_loss_that_keeps_state, feeds="noise", records=True)
+    assert records == [[6, 6, 6]] * 2
 
 
 @pytest.mark.parametrize(

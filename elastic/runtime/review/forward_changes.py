@@ -48,15 +48,19 @@ class ForwardChanges:
         ]
         buffers = _changed(before.buffers, after.buffers)
         # Such as the flag that turns fake quantization on.
-        newly_set = set(_changed(self._last_buffers, before.buffers)) - self._buffers_set_by_script
+        set_by_script = set(_changed(self._last_buffers, before.buffers))
+        newly_set = set_by_script - self._buffers_set_by_script
         self._buffers_set_by_script |= newly_set if self._last_buffers else set()
         self._last_buffers = after.buffers
         if not (parameters or buffers):
             return Suspects([], [])
 
         # Which of the modules' flags and numbers are zero. Their mode is such a flag.
-        switches = hash(tuple(bool(number) for _, number in numbers_in(model)))
-        is_switched = bool(newly_set) or switches not in self._known_switches
+        numbers = dict(numbers_in(model))
+        switches = hash(tuple(map(bool, numbers.values())))
+        # A count of steps that the script hands in may end a warm-up at any value.
+        has_counted = any(type(numbers.get(name)) is int for name in set_by_script - set(buffers))
+        is_switched = bool(newly_set) or has_counted or switches not in self._known_switches
         self._known_switches.add(switches)
         if is_thorough or is_switched:
             return Suspects(parameters, buffers, has_untrusted_parameters=bool(parameters))

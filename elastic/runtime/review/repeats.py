@@ -14,6 +14,7 @@ from typing import Protocol
 from elastic.collectives.group import Tensor
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.plan import Module
 from elastic.runtime.reduction import Reduction
 from elastic.runtime.review.operations import TensorOperations, gather
@@ -63,8 +64,14 @@ class Repeatable(Protocol):
 
 
 class Rehearsable(Repeatable, Protocol):
-    def rehearse(self) -> None:
-        """As `repeat_forward`, and then the loss function. Not for a pipeline."""
+    def rehearse(self) -> list[Tensor]:
+        """As `repeat_forward`, and on the last stage the loss function. Returns the loss too."""
+
+    def loss_objects(self) -> ObjectState:
+        """Returns what the loss function can reach, with no copies of its values."""
+
+    def generators_kept(self) -> AbstractContextManager[None]:
+        """Afterwards the script's own random generators are as they were."""
 
 
 class BufferSource(Protocol):

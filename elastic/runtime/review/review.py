@@ -24,6 +24,7 @@ from elastic.runtime.review.forward_changes import (
     Suspects,
 )
 from elastic.runtime.review.leaves import Leaf, Leaves
+from elastic.runtime.review.loss_state import LossState
 from elastic.runtime.review.manual_updates import ManualUpdates
 from elastic.runtime.review.operations import TensorOperations, combined, gather, raise_any
 from elastic.runtime.review.outside import OutsideParameters
@@ -77,6 +78,7 @@ class _Findings(NamedTuple):
     changed_parameters: float
     untrusted_parameters: float
     changed_buffers: float
+    changed_by_loss: float
     calls_unknown: float
 
 
@@ -113,6 +115,8 @@ class Review:
         # In a turn of `step.batches` that may have no call, what `_in_place` gave at its start.
         self._before_turn: dict[tuple[str, str], int] = {}
         self._table_watches = contextlib.ExitStack()
+        # In a `forward_backward` whose loss function is watched.
+        self._loss_state: LossState | None = None
         self._iterations: PowerIterations | None = None
         # Whether any model has a spectral norm, as agreed when so many had been put on a mesh.
         self._has_spectral_norms = False
@@ -132,6 +136,8 @@ class Review:
         self._leaves.is_in_passes = True
         self._mesh.gradient_factor = self._mesh.data_size
         self._scale_averaged(1 / self._mesh.data_size)
+        if self._is_thorough and self._mesh.data_size > 1:
+            self._loss_state = LossState(self._mesh, self._operations, passes)
         try:
             self._iterations = self._plan_power_iterations(passes)
             self._watch_other_uses_of_tables()
@@ -140,6 +146,7 @@ class Review:
         finally:
             self._table_watches.close()
             self._iterations = None
+            self._loss_state = None
             self._leaves.is_in_passes = False
             self._mesh.gradient_factor = 1
             self._scale_averaged(self._mesh.data_size)
@@ -147,6 +154,10 @@ class Review:
     def iterating(self) -> contextlib.AbstractContextManager[None]:
         """Around the passes themselves."""
         return self._iterations.in_force() if self._iterations else contextlib.nullcontext()
+
+    def of_loss(self) -> contextlib.AbstractContextManager[None]:
+        """Around the loss function, for the first micro-batch."""
+        return self._loss_state.watched() if self._loss_state else contextlib.nullcontext()
 
     def begin_micro_batch(self, is_filler: bool) -> None:
         if self._iterations:
@@ -242,6 +253,7 @@ class Review:
             changed_parameters=len(suspects.parameters),
             untrusted_parameters=suspects.has_untrusted_parameters,
             changed_buffers=len(suspects.buffers),
+            changed_by_loss=len(self._loss_state.changed) if self._loss_state else 0,
             calls_unknown=passes is None,
         )
         total_loss, found = self._sum_over_ranks(loss, own)
@@ -262,6 +274,10 @@ class Review:
         if passes and has_suspects and not found.calls_unknown:
             with held_still(self._right_spectral_norms()):
                 self._repeat_forward(passes, suspects, found)
+        if self._loss_state and found.changed_by_loss:
+            with held_still(self._right_spectral_norms()):
+                problem = self._loss_state.check(suspects.parameters)
+            raise_any(self._mesh, self._operations, problem)
         return total_loss
 
     def _scale_averaged(self, factor: float) -> None:

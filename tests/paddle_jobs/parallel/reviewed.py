@@ -292,6 +292,19 @@ def decaying_after_many_calls(mesh, in_buffer):
     return script.run()
 
 
+def with_a_running_centre(mesh, is_read):
+    script = Script(mesh)
+    centre = paddle.zeros([3], "float64")
+
+    def loss(output, words):
+        value = plain_loss(output - centre.clone() if is_read else output, words)
+        centre.lerp_(output.detach().mean([0, 1]), 0.125)
+        return value
+
+    script.loss = loss
+    return script.run()
+
+
 def changed_on_one_rank(mesh, factor):
     script = Script(mesh)
     script.steps = 6

@@ -55,6 +55,7 @@ def assert_refused(results, *words):
         ("dp=2", reviewed.with_buffers, {"kind": "spectral norm", "global_batch": 6}),
         ("dp=2", reviewed.changing_itself, {"change": "clip", "own_backward": True}),
         ("dp=2", reviewed.with_collected_features, {}),
+        ("dp=2", reviewed.with_a_running_centre, {"is_read": False}),
     ],
 )
 def test_a_script_trains_as_in_one_process(on, mesh, script, options):
@@ -108,6 +109,11 @@ def test_a_change_that_depends_on_the_mesh_is_refused(on, mesh, options, message
 def test_a_count_of_calls_that_matters_later_is_refused_at_once(on, in_buffer):
     results = on("dp=2", reviewed.decaying_after_many_calls, in_buffer=in_buffer)
     assert_refused(results, "counted in head.calls", "they change head.weight")
+
+
+def test_a_loss_that_depends_on_its_earlier_calls_is_refused(on):
+    results = on("dp=2", reviewed.with_a_running_centre, is_read=True)
+    assert_refused(results, "loss_fn changes loss.centre")
 
 
 def test_replicas_that_differ_by_rounding_are_made_equal(on):

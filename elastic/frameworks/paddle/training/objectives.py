@@ -27,7 +27,7 @@ class Objective:
     weight: WeightFunction | None = None
 
     def __init__(self, loss_fn: LossFunction) -> None:
-        self._loss_fn = loss_fn
+        self.loss_fn = loss_fn
 
     def in_force(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -37,7 +37,7 @@ class Objective:
         return model(*arguments, **keywords)
 
     def measure(self, output: Any, batch: Any) -> Any:
-        return self._loss_fn(output, batch)
+        return self.loss_fn(output, batch)
 
     def loss(self, output: Any, batch: Any) -> Tensor:
         loss = self.measure(output, batch)

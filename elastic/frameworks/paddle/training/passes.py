@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.review import repeated_calls
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, nested, scaling, seeds
@@ -17,6 +18,7 @@ from elastic.frameworks.paddle.training.on_mesh import OnMesh
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import experts_of, shares_of
@@ -96,7 +98,10 @@ class Passes:
 
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:
         """Scaled so that the reduced gradient is the global batch's."""
-        loss, share = self._objective.loss(output, batch), self.shares[number]
+        review = self._on_mesh.review
+        with review.of_loss() if review and number == 0 else contextlib.nullcontext():
+            loss = self._objective.loss(output, batch)
+        share = self.shares[number]
         wide = loss.astype("float64")
         if share:
             self._sum += wide.detach() * share
@@ -132,8 +137,19 @@ class Passes:
         """Runs the model on the first micro-batch again, and returns the output's tensors."""
         return self._repeat(with_loss=False)
 
-    def rehearse(self) -> None:
-        self._repeat(with_loss=True)
+    def rehearse(self) -> list[Tensor]:
+        return self._repeat(with_loss=self._mesh.next_stage is None)
+
+    def loss_objects(self) -> ObjectState:
+        roots = {"loss_fn": self._objective.loss_fn}
+        return ObjectState(PaddleFramework(self._device), roots, keeps_values=False)
+
+    @contextlib.contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        roots = {"model": self._model, "loss_fn": self._objective.loss_fn}
+        objects = ObjectState(PaddleFramework(self._device), roots)
+        yield
+        objects.rewind_generators()
 
     def _repeat(self, with_loss: bool) -> list[Tensor]:
         batch, micro_batch = self.loaded[0]
@@ -144,7 +160,7 @@ class Passes:
         with seeds.seeded(seed, self._device), host_seeded(seed), unreduced(self._on_mesh):
             output = self._pipeline.pass_on(run, counts=False) if self._pipeline else run()
             if with_loss:
-                self._objective.loss(output, batch)
+                output = [output, self._objective.loss(output, batch)]
         return [tensor.detach() for tensor in nested.tensors_in(output)]
 
     def _trained_leaves(self) -> list[Tensor]:

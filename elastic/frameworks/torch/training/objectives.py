@@ -27,7 +27,7 @@ class Objective:
     weight: WeightFunction | None = None
 
     def __init__(self, loss_fn: LossFunction, options: dict[str, Any]) -> None:
-        self._loss_fn, self._options = loss_fn, options
+        self.loss_fn, self._options = loss_fn, options
 
     def in_force(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -37,7 +37,7 @@ class Objective:
         return model(*arguments, **self._options | keywords)
 
     def measure(self, output: Any, batch: Any) -> Any:
-        return self._loss_fn(output, batch)
+        return self.loss_fn(output, batch)
 
     def loss(self, output: Any, batch: Any) -> Tensor:
         loss = self.measure(output, batch)

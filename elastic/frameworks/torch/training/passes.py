@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from elastic.frameworks.torch.compiling import patience, sharing
+from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.review import repeated_calls
 from elastic.frameworks.torch.training import batches, nested, scaling, seeds
 from elastic.frameworks.torch.training.adoption import on_mesh_of
@@ -20,6 +21,7 @@ from elastic.frameworks.torch.training.on_mesh import OnMesh
 from elastic.runtime.batches import host_seeded
 from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 from elastic.runtime.trainer import Loaded, LossFunction, WeightFunction
 from elastic.runtime.weights import experts_of, shares_of
@@ -103,7 +105,10 @@ class Passes:
 
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:
         """Scaled so that the reduced gradient is the global batch's."""
-        loss, share = self._objective.loss(output, batch), self.shares[number]
+        review = self._on_mesh.review
+        with review.of_loss() if review and number == 0 else contextlib.nullcontext():
+            loss = self._objective.loss(output, batch)
+        share = self.shares[number]
         if share:
             self._sum += loss.detach().double() * share
         else:
@@ -146,8 +151,19 @@ class Passes:
         """Runs the model on the first micro-batch again, and returns the output's tensors."""
         return self._repeat(with_loss=False)
 
-    def rehearse(self) -> None:
-        self._repeat(with_loss=True)
+    def rehearse(self) -> list[Tensor]:
+        return self._repeat(with_loss=self._mesh.next_stage is None)
+
+    def loss_objects(self) -> ObjectState:
+        roots = {"loss_fn": self._objective.loss_fn}
+        return ObjectState(TorchFramework(self._device), roots, keeps_values=False)
+
+    @contextlib.contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        roots = {"model": self._model, "loss_fn": self._objective.loss_fn}
+        objects = ObjectState(TorchFramework(self._device), roots)
+        yield
+        objects.rewind_generators()
 
     def _repeat(self, with_loss: bool) -> list[Tensor]:
         batch, micro_batch = self.loaded[0]
@@ -166,7 +182,7 @@ class Passes:
         ):
             output = self._pipeline.pass_on(run, counts=False) if self._pipeline else run()
             if with_loss:
-                self._objective.loss(output, batch)
+                output = [output, self._objective.loss(output, batch)]
         return [tensor.detach() for tensor in nested.tensors_in(output)]
 
     @contextlib.contextmanager

@@ -32,6 +32,8 @@ SMALL_TENSOR = 1 << 16
 _ATOMS = (str, bytes, int, float, type(None), types.ModuleType)
 # Plain records, and the caches that transformers' layers add to.
 _OPEN_LIBRARIES = ("types", "argparse", "transformers.cache_utils")
+# Other classes may raise when they are read, as lazy parameters and our stand-ins do.
+_READABLE_TENSORS = ("Tensor", "DTensor", "Parameter", "EagerParamBase")
 _BUILDERS = ("__init__", "__setstate__", "reset_parameters")
 
 Entries = dict[Any, Any]
@@ -56,6 +58,7 @@ class ObjectState:
         self._keeps_values = keeps_values
         self._namespaces: list[_Namespace] = []
         self._restorers: list[Callable[[], None]] = []
+        self._generator_restorers: list[Callable[[], None]] = []
         # The objects are kept too, so that their ids stay theirs.
         seen: dict[int, object] = {}
         queue = deque((path, root, 0) for path, root in roots.items())
@@ -74,6 +77,21 @@ class ObjectState:
                 namespace.write(namespace.before)
         for restore in self._restorers:
             restore()
+        self.rewind_generators()
+
+    def rewind_generators(self) -> None:
+        for restore in self._generator_restorers:
+            restore()
+
+    def numbers_and_tensors(self) -> Iterator[tuple[tuple[int, str], Any]]:
+        """Yields the variables that now hold one, or None, each under a key that has its path."""
+        for number, namespace in enumerate(self._namespaces):
+            entries = namespace.read() if len(namespace.before) <= _MOST_ITEMS else {}
+            for key, value in entries.items():
+                is_tensor = isinstance(value, self._framework.tensor_type)
+                is_readable = is_tensor and type(value).__name__ in _READABLE_TENSORS
+                if is_readable or value is None or isinstance(value, int | float):
+                    yield (number, f"{namespace.path}.{key}"), value
 
     def replace_new_tensors(self, change: Callable[[str, Tensor], Tensor]) -> None:
         """Calls `change` with the path of each tensor that has been stored since."""
@@ -116,7 +134,8 @@ class ObjectState:
         elif self._keeps_values and (
             restore := self._framework.restorer(value) or _restorer(value)
         ):
-            self._restorers.append(restore)
+            is_array = isinstance(value, np.ndarray | self._framework.tensor_type)
+            (self._restorers if is_array else self._generator_restorers).append(restore)
         elif self._is_open(value):
             yield from ((path, inner) for inner in (vars(value), type(value)))
 
