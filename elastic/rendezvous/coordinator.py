@@ -472,11 +472,21 @@ class Coordinator:
                 break
         if isinstance(seating, Hold):
             self._last_call = True
-            return seating
+            return self._retry_sizes(seating, now) if seating.wait else seating
         seats = seating.seats()
         number = self._highest_number + 1
         self._proposed = _Proposed(number, self.roster.unique(), seating, seats, set(seats))
         return Hold()
+
+    def _retry_sizes(self, hold: Hold, now: float) -> Hold:
+        """With no size left to run on, try again after a while those that have been given up."""
+        if self.attendance is None:
+            return hold
+        due = size_trial.retry_due(self.sizes, self.attendance)
+        if now < due:
+            return replace(hold, until=min(hold.until, due))
+        self._amend(sizes=replace(self.sizes, given_up=()))
+        return Hold(until=now)
 
     def _start(self, proposed: _Proposed, now: float) -> None:
         nodes, seats, last = proposed.seating.nodes, proposed.seats, self.record

@@ -27,6 +27,8 @@ STEPS_OF_PROOF = 2
 # One failure may be bad luck. The most is what the default --max-restarts comes to.
 LEAST_FAILURES_TO_GIVE_UP = 2
 MOST_FAILURES_TO_GIVE_UP = 4
+# In seconds, from giving up the last size to trying them again.
+RETRY_DELAY = 60.0
 # After this many in a row, the sizes just below the one that has failed are not tried one by one.
 SIZES_TRIED_SINGLY = 3
 # The record that holds these goes to every node.
@@ -83,6 +85,14 @@ def forgive(sizes: SizeHistory) -> SizeHistory:
         last_workers=sizes.last_workers,
         trained_workers=sizes.trained_workers,
     )
+
+
+def retry_due(sizes: SizeHistory, attendance: Attendance) -> float:
+    """When a job with no size left is to try them again: an outage may have made them fail."""
+    failures = sizes.given_up_in_a_row * MOST_FAILURES_TO_GIVE_UP
+    if sizes.given_up and 0 < failures <= attendance.spec.max_restarts:
+        return attendance.halted_at + RETRY_DELAY
+    return math.inf
 
 
 def conclude(record: Record, attendance: Attendance) -> SizeHistory:

@@ -226,6 +226,18 @@ def test_with_no_good_size_left_the_job_waits_for_nodes_with_a_deadline():
     assert job.members == set("abce")
 
 
+@pytest.mark.parametrize(("outages", "members"), [(2, set("abc")), (3, set())])
+def test_a_job_with_no_size_left_tries_again_while_its_restarts_allow(outages, members):
+    job = running_job(3, 4, "abcd", max_restarts=10)
+    job.kill("d")
+
+    for _ in range(outages):
+        assert (run_script(job, set()), job.members) == ([3] * 4, set())
+        job.wait(60)
+
+    assert (job.members, job.record.outcome) == (members, None)
+
+
 def test_a_large_job_does_not_try_every_smaller_size():
     job = running_job(1, 32, [f"n{index}" for index in range(32)])
 
