@@ -76,7 +76,7 @@ def _unscale_hooks_of_activations() -> None:
             hook = own_passes.UnscaledHook(hook)
         return original(tensor, hook)
 
-    torch.Tensor.register_hook = register_hook  # type: ignore[method-assign, assignment]
+    torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
 
 
 def _synchronize_last_turn_of(fully_sharded: Any) -> None:
