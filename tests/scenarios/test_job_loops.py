@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.learning import FOLDER, checkpoints, damage, learner, run_plain, step_in
+from tests.learning import FOLDER, checkpoints, damage, finish, learner, run_plain, step_in, train
 
 EVERY_STEP = {"ELASTIC_CHECKPOINT_EVERY": "1"}
 FIRST_LOOP = "for step in job.steps(2, {'weights': weights}): print('first loop')"
@@ -121,3 +121,15 @@ def test_an_optimizers_state_dict_in_its_place_is_refused(cluster):
     node = run_plain(cluster, 1, settings="total = 1", before=copy)
 
     assert "Put the optimizer itself in the state" in node.stderr
+
+
+@pytest.mark.long
+def test_a_spare_whose_workers_failed_between_two_loops_ends_with_the_job(cluster):
+    script = learner(before=f"{FIRST_LOOP}\nassert size == 1")
+    a = cluster.add_node("1:2", "--max-restarts=0", script=script)
+    train(cluster, 1)
+
+    b = cluster.add_node("1:2", "--max-restarts=0", script=script)
+    b.wait_for("waiting as a spare: .*AssertionError")
+
+    finish(cluster, a, b)

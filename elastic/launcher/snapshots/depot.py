@@ -92,6 +92,10 @@ class Depot:
     def hear(self, directive: Directive) -> None:
         record = directive.record
         self.holders = [Contact(**vars(holder)) for holder in directive.holders]
+        if record.generation and record.generation.number > self.shift.generation:
+            # The job has gone on, so how this node's last workers ended says nothing of its end.
+            self.shift.skips_to = None
+            self.shift.left_in = None
         is_broken = record.halt is not None and record.halt.urgency is Urgency.BROKEN
         if is_broken and self.shift.step_time:
             self.setbacks.note(self.shift.generation, time.monotonic())
