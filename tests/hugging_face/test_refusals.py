@@ -123,6 +123,24 @@ def test_a_callback_that_cuts_an_epoch_short_is_refused(cluster):
 
 
 @pytest.mark.long
+def test_a_dataset_that_grows_is_refused(cluster):
+    script = """
+        from tuning import TrainerCallback, llama, passages, trainer_of
+
+        class Growing(TrainerCallback):
+            def on_epoch_end(self, *_, **__):
+                trainer.train_dataset.extend(passages(2))
+
+        trainer = trainer_of(llama(), "out", True, samples=4, given={"callbacks": [Growing()]})
+        trainer.train()
+    """
+
+    node = run_plain(cluster, cluster.write("job.py", script), code=1)
+
+    assert "had 4 samples and now has 6" in node.stderr
+
+
+@pytest.mark.long
 def test_a_parameter_outside_the_model_is_refused(cluster):
     script = """
         from tuning import llama, torch, trainer_of

@@ -65,6 +65,67 @@ THAWING = """
     trainer.train()
     write_outcome(trainer, name)
 """
+CURRICULUM = """
+    import os, signal, sys
+    from transformers import TrainerCallback
+    from tuning import GENERATION, RANK, collate, llama, passages, trainer_of, write_outcome
+
+    class Passages:
+        def __init__(self):
+            self.rows, self.epoch, self.length = passages(23), 0, 3
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            tokens = self.rows[index]["input_ids"][: self.length]
+            return {"input_ids": [(token + self.epoch) % 64 for token in tokens]}
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def lengthen(self):
+            self.length = self.length + 2
+            self.rows = self.rows[5:] + self.rows[:5]
+
+    class Collator:
+        ignored = 0
+
+        def __call__(self, samples):
+            batch = collate(samples)
+            batch["labels"][:, : self.ignored] = -100
+            return batch
+
+    class Curriculum(TrainerCallback):
+        def on_epoch_begin(self, args, state, control, **_):
+            collator.ignored = 2 - int(state.epoch) % 2
+
+        def on_epoch_end(self, args, state, control, train_dataloader, **_):
+            train_dataloader.dataset.lengthen()
+
+        def on_step_end(self, args, state, control, **_):
+            if (name, RANK, GENERATION, state.global_step) == ("killed", 0, 1, 6):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    name, collator = sys.argv[1], Collator()
+    given = {"callbacks": [Curriculum()], "train_dataset": Passages(), "data_collator": collator}
+    settings = {"num_train_epochs": 3, "dataloader_num_workers": 1}
+    trainer = trainer_of(llama(), name, name != "oracle", given=given, **settings)
+    trainer.train()
+    write_outcome(trainer, name)
+"""
+
+
+@pytest.mark.long
+def test_a_dataset_and_a_collator_that_change_with_the_epoch_do_so_through_a_kill(cluster):
+    script = cluster.write("train.py", CURRICULUM)
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 1)
+
+    run_plain(cluster, script, "oracle")
+    node = cluster.run(*flags, script, "killed", env=HERE)
+
+    assert "generation 2" in node.stderr
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))
 
 
 @pytest.mark.long

@@ -1,7 +1,8 @@
 """The batches of `Trainer` in one process, dealt to any number of ranks."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+import itertools
+from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,9 @@ from elastic.runtime.trainer import Loaded
 class ElasticBatches(Data):
     """Unlike in an `Order`, each epoch begins with a new step, and may end with a short one."""
 
+    # The rest of the epoch under way. Set by `steps`.
+    _loaded: Generator[list[Loaded], None, None]
+
     def __init__(self, mesh: JobMesh, trainer: Any, loader: Any, global_batch: int) -> None:
         super().__init__(mesh)
         args, self._trainer = trainer.args, trainer
@@ -32,6 +36,7 @@ class ElasticBatches(Data):
         self._seed = args.seed if args.data_seed is None else args.data_seed
         self.accumulation = global_batch // self._micro_batch
         self._sampler = self._resumable(loader.sampler)
+        self._dataset_length = len(self.dataset)
         self._length = len(self._sampler)
         if args.dataloader_drop_last:
             self._length -= self._length % self._micro_batch
@@ -64,14 +69,38 @@ class ElasticBatches(Data):
     def steps(self, course: Course) -> Generator[Step, None, None]:
         # Further on than the course, if only one of Trainer's own checkpoints has been restored.
         indices = range(self._trainer.state.global_step, course.indices.stop)
-        mesh, loaders = self._mesh, self._trainer.args.dataloader_num_workers
-        dealt = (self._dealt(course.batch_of(index)) for index in indices)
-        loaded = mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
-        with contextlib.closing(loaded), patched(self, course=course):
-            for index, batches in zip(indices, loaded, strict=True):
-                number = course.batch_of(index)
-                self.current = batches, self.micro_batches_in(number)
-                yield Step(index, mesh, course, Share(batches, partial(self._samples, number)))
+        with patched(self, course=course):
+            for epoch, group in itertools.groupby(indices, lambda i: i // self.steps_in_epoch):
+                numbers = {index: course.batch_of(index) for index in group}
+                self._loaded = self._load_epoch(epoch, numbers.values())
+                with contextlib.closing(self._loaded):
+                    for index, number in numbers.items():
+                        self.current = [], self.micro_batches_in(number)
+                        share = Share(self.current[0], partial(self._samples, number))
+                        yield Step(index, self._mesh, course, share)
+
+    def load_step(self) -> list[Loaded]:
+        """Comes after the callbacks that precede a step, which may have changed the dataset."""
+        batches, _ = self.current
+        batches += next(self._loaded)
+        return batches
+
+    def _load_epoch(
+        self, epoch: int, numbers: Iterable[int]
+    ) -> Generator[list[Loaded], None, None]:
+        """Forks the loader's workers anew, so that they have this epoch's dataset and collator."""
+        # Accelerate does so in one process, and on several only for some samplers.
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        if len(self.dataset) != self._dataset_length:
+            raise TrainingError(
+                f"the train_dataset had {self._dataset_length} samples and now has "
+                f"{len(self.dataset)}, but a step's number says its samples. Keep its length, or "
+                "call train() once for each length."
+            )
+        loaders = self._trainer.args.dataloader_num_workers
+        dealt = map(self._dealt, numbers)
+        yield from self._mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
 
     def _dealt(self, number: int) -> list[MicroBatch]:
         samples, size = self._samples(number), self._micro_batch

@@ -250,8 +250,7 @@ class TrainSession:
             self.snapshot.note()
             next(self._steps)
         self._has_stepped = True
-        loaded, _ = self._batches.current
-        return loaded
+        return self._batches.load_step()
 
     def fill_slots(self, batches: list[Any]) -> list[Any]:
         """Queues the step's batches, and returns what the loop is to see in each slot."""

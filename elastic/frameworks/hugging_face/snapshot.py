@@ -1,6 +1,7 @@
 """What a `Trainer` has that must outlive its process, as a state for `job.steps`."""
 
 import contextlib
+import copy
 import json
 import time
 from collections.abc import Iterator
@@ -125,7 +126,7 @@ class TrainerSnapshot:
 
     @contextlib.contextmanager
     def held_still(self, event: str) -> Iterator[None]:
-        """Undoes what callbacks do to the model and the optimizer in an event that they repeat."""
+        """Undoes what callbacks do to the model, optimizer and scheduler in a repeated event."""
         trainer = self._trainer
         handlers = (getattr(callback, event) for callback in trainer.callback_handler.callbacks)
         modules = (getattr(handler, "__module__", "") for handler in handlers)
@@ -136,11 +137,13 @@ class TrainerSnapshot:
         weights.set_aside()
         trains = {parameter: parameter.requires_grad for parameter in trainer.model.parameters()}
         settings = [dict(group) for group in trainer.optimizer.param_groups]
+        schedule = copy.deepcopy(trainer.lr_scheduler.state_dict())
         with patched(trainer.optimizer, add_param_group=lambda _: None):
             yield
         for parameter, requires_grad in trains.items():
             parameter.requires_grad_(requires_grad)
         weights.put_back()
+        trainer.lr_scheduler.load_state_dict(schedule)
         for group, own in zip(trainer.optimizer.param_groups, settings, strict=False):
             group.update(own)
 

@@ -32,9 +32,10 @@ class ScriptVariables(MutableMapping[str, Any]):
         self._visited: set[int] = set()
         # Objects whose attributes count only if the code assigns one of that name.
         self._holders: list[tuple[str, object]] = []
+        self._data_sources: set[int] = set()
         self._assigned: set[str] = set()
         self._named: set[str] = set()
-        self._model_methods: list[FunctionType] = []
+        self._methods: list[FunctionType] = []
         self._is_in_callback = False
 
         self._visit("model", vars(trainer).get("model"))
@@ -42,6 +43,12 @@ class ScriptVariables(MutableMapping[str, Any]):
         for name, value in vars(trainer).items():
             if name != "model_wrapped":
                 self._visit(f"self.{name}", value)
+        # A callback may set their attributes, as for a curriculum.
+        for name in ("train_dataset", "data_collator"):
+            if hasattr(source := vars(trainer).get(name), "__dict__"):
+                self._holders.append((f"self.{name}", source))
+                self._data_sources.add(id(source))
+                self._add_methods(type(source))
         if is_scripts_object(vars(trainer).get("compute_loss_func")):
             self._add("compute_loss_func", trainer, "compute_loss_func")
         self._is_in_callback = True
@@ -101,8 +108,11 @@ class ScriptVariables(MutableMapping[str, Any]):
     def _visit_model(self, name: str, model: torch.nn.Module) -> None:
         self._holders += model.named_modules(prefix=name)
         for kind in dict.fromkeys(map(type, model.modules())):
-            members = (member for base in _scripts_classes(kind) for member in vars(base).values())
-            self._model_methods += [member for member in members if type(member) is FunctionType]
+            self._add_methods(kind)
+
+    def _add_methods(self, kind: type) -> None:
+        members = (member for base in _scripts_classes(kind) for member in vars(base).values())
+        self._methods += [member for member in members if type(member) is FunctionType]
 
     def _visit_function(self, function: FunctionType) -> None:
         # Behind a decorator, such as `torch.no_grad`.
@@ -139,7 +149,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         self._visit(name, value)
 
     def _add_attributes(self) -> None:
-        for method in self._model_methods:
+        for method in self._methods:
             instructions = list(_instructions_of(method.__code__))
             if method.__name__ in self._named - {"__init__", "forward"}:
                 self._assigned.update(_names_in(instructions, "STORE_ATTR"))
@@ -151,7 +161,11 @@ class ScriptVariables(MutableMapping[str, Any]):
         for name, holder in self._holders:
             for attribute in sorted(self._assigned.intersection(vars(holder))):
                 value = vars(holder)[attribute]
-                if value is None or tracing.is_number(value) or tracing.is_array(value):
+                is_numeric = value is None or tracing.is_number(value) or tracing.is_array(value)
+                is_setting = id(holder) in self._data_sources and isinstance(
+                    value, str | bool | list
+                )
+                if is_numeric or is_setting:
                     self._add(f"{name}.{attribute}", holder, attribute)
 
 
