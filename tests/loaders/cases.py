@@ -7,14 +7,16 @@ import io
 import itertools
 import json
 import os
+import queue
 import sys
+import threading
 import traceback
 
 import numpy as np
 
 import elastic
 from tests.loaders.launches import Refused, launch
-from tests.loaders.points import INPUTS, LENGTH, From, Points
+from tests.loaders.points import INPUTS, LENGTH, Counting, From, Points
 
 EPOCHS = 3
 # With 4 steps in an epoch: it dies inside one, at the first step of one, and at the last.
@@ -120,6 +122,74 @@ def has_undisturbed_order(name, form="job.epochs", plan=RESIZES):
     epochs = [tuple(itertools.chain(*steps[start : start + 4])) for start in (0, 4, 8)]
     assert len(set(epochs)) == EPOCHS
     assert all(sorted(epoch) == list(range(LENGTH)) for epoch in epochs)
+
+
+def has_plain_weights_on(mesh):
+    """Through a restart, from that mesh to plain data parallelism."""
+
+    def run(script):
+        job = elastic.init(mesh=mesh if os.environ["WORLD_SIZE"] == "4" else None)
+        model, optimizer = kit.two_layers(job.mesh)
+        loader = kit.distributed(Points(), alone=True)
+        for step in loops_of(job, {"model": model, "optimizer": optimizer}, "job.epochs", loader):
+            script.may_die()
+            step.forward_backward(model, squared_error)
+            optimizer.step()
+            kit.zero(optimizer)
+        whole = job.full_state_dict(model).values()
+        script.note("end", [value for tensor in whole for value in tensor.flatten().tolist()])
+
+    found = launch(run, (4, 3), (4, 3), (2, None))["end"][0]
+    np.testing.assert_allclose(found, launch(run)["end"][0], atol=1e-12)
+
+
+def refusal_of_a_schedule(counts_loader):
+    def run(script):
+        job, model, optimizer, state = begin(script)
+        loader = kit.distributed(Points())
+        total = EPOCHS * (len(loader) if counts_loader else 4)
+        state["scheduler"] = kit.scheduler(optimizer, lambda step: 1 - step / total)
+        for step in loops_of(job, state, "job.epochs", loader):
+            script.may_die()
+            step.forward_backward(model, squared_error)
+            optimizer.step()
+            state["scheduler"].step()
+
+    try:
+        launch(run, (2, 2), (1, None))
+    except Refused as refused:
+        return refused.args[0]
+    return ""
+
+
+def refusal_without(left_out, habit=""):
+    """Returns the message for a state that lacks that object, if there is one."""
+
+    def run(script):
+        job, model, optimizer, state = begin(script)
+        state["scheduler"] = scheduler = kit.scheduler(optimizer, lambda step: 0.5**step)
+        state.pop(left_out)
+
+        class Holder:
+            def state_dict(self):
+                return scheduler.state_dict()
+
+            def load_state_dict(self, saved):
+                pass
+
+        if habit == "held":
+            state["holder"] = Holder()
+        for step in job.steps(kit.SHUFFLED["shuffle"](Points()), state):
+            step.forward_backward(model, squared_error)
+            optimizer.step()
+            scheduler.step()
+            kit.zero(optimizer)
+
+    try:
+        launch(run)
+    except Refused as refused:
+        return refused.args[0]
+    return ""
 
 
 def loads_no_finished_batch():
@@ -388,6 +458,81 @@ def _made_in_each_step(job, state, loader):
         yield [next(batches)]
 
 
+def _short_epochs(job, state, loader):
+    for _ in job.epochs(4, state):
+        for _, batch in zip(job.steps(4), loader, strict=False):
+            yield [batch]
+
+
+def _never_told_the_epoch(job, state, loader):
+    for _ in job.epochs(3, state):
+        for _, batch in zip(job.steps(len(loader)), loader, strict=False):
+            yield [batch]
+
+
+def _short_passes(job, state, loader):
+    def restarted():
+        return iter(loader)
+
+    batches = restarted()
+    for step in job.steps(16, state):
+        if step.index and step.index % 4 == 0:
+            batches = restarted()
+        yield [next(batches)]
+
+
+def _sliced_short(job, state, loader):
+    def sliced(start):
+        return itertools.islice(loader, start, None)
+
+    batches = None
+    for step in job.steps(16, state):
+        if batches is None or step.index % 4 == 0:
+            batches = sliced(step.index % 4)
+        yield [next(batches)]
+
+
+def _one_ahead(batches):
+    batches = iter(batches)
+    held = next(batches)
+    for batch in batches:
+        yield held
+        held = batch
+    yield held
+
+
+def _prefetched(job, state, loader):
+    batches = _one_ahead(_endless(loader))
+    for _ in job.steps(16, state):
+        yield [next(batches)]
+
+
+def _sliced_and_prefetched(job, state, loader):
+    def sliced(start):
+        return _one_ahead(itertools.islice(loader, start, None))
+
+    batches = None
+    for step in job.steps(16, state):
+        epoch, at = divmod(step.index, len(loader))
+        if batches is None or at == 0:
+            kit.set_epoch(loader, epoch)
+            batches = sliced(at)
+        yield [next(batches)]
+
+
+def _in_a_thread(job, state, loader):
+    def fill():
+        for batch in _endless(loader):
+            ready.put(batch)
+
+    ready = queue.Queue(2)
+    thread = threading.Thread(target=fill, daemon=True)
+    for step in job.steps(16, state):
+        if step.index == 0:
+            thread.start()
+        yield [ready.get(timeout=60)]
+
+
 def _zipped_first(job, state, loader):
     for batch, _ in zip(loader, job.steps(7, state), strict=False):
         yield [batch]
@@ -405,7 +550,9 @@ def _drawing(habit, name):
             loader = kit.REFUSED[name](Points())
         job, _, _, state = begin(script)
         np.random.seed(0)
-        if name in kit.SHUFFLED:
+        if name == "counting":
+            loader = kit.with_sampler(Points(), Counting())
+        elif name in kit.SHUFFLED:
             loader = kit.SHUFFLED[name](Points())
         elif name in kit.SEEDED:
             loader = kit.SEEDED[name](Points(), False)
@@ -424,13 +571,42 @@ def draws_as_if_undisturbed(habit, name):
     assert found == expected, (found, expected)
 
 
-def said_of_a_total_from_len(env):
+def said_of_other_sizes(env):
     def run(script):
         with contextlib.redirect_stderr(io.StringIO()) as said:
             _drawing("made_in_each_epoch", "distributed")(script)
         script.note("said", said.getvalue())
 
     return launch(run, env=env)["said"][0]
+
+
+def is_refused_in_step(habit, name, *plan):
+    """Returns the message, and how many steps had begun."""
+    try:
+        launch(_drawing(habit, name), *plan)
+    except Refused as refused:
+        return refused.args[0], len(refused.args[1].get("step", []))
+    raise AssertionError("it was not refused")
+
+
+def keeps_its_batches_through_resizes():
+    def run(script):
+        job, _, _, state = begin(script)
+        state["steps"] = 0
+        loader = kit.distributed(np.arange(18), batch_size=6 // job.world_size)
+        for (batch,) in _cycled(job, state, loader):
+            script.may_die()
+            script.note("drawn", [state["steps"], batch.tolist()])
+            state["steps"] += 1
+
+    def samples_by_step(notes):
+        steps = [set() for _ in range(16)]
+        for rank in range(3):
+            for index, samples in notes.get(("drawn", rank), []):
+                steps[index].update(samples)
+        return steps
+
+    assert samples_by_step(launch(run, *RESIZES)) == samples_by_step(launch(run))
 
 
 def is_made_before_init():

@@ -7,7 +7,7 @@ import paddle
 from paddle import io
 
 import elastic.frameworks.paddle.parallel.apply
-import elastic.frameworks.paddle.preloaded  # noqa: F401
+import elastic.frameworks.paddle.preloaded
 from tests.loaders.points import Points, Reshuffled, Unseeded
 
 seed = paddle.seed
@@ -24,13 +24,30 @@ def linear():
     return model, paddle.optimizer.Momentum(0.05, 0.5, model.parameters())
 
 
+def two_layers(mesh):
+    nn = paddle.nn
+    paddle.seed(0)
+    paddle.set_default_dtype("float64")
+    blocks = [nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)) for _ in range(2)]
+    model = nn.Sequential(nn.Sequential(*blocks), nn.Linear(3, 1))
+    plan = {"0.*": "layer", "0.*.0": "column", "0.*.2": "row", "1": "last"}
+    model = elastic.parallelize(model, mesh, plan=plan)
+    return model, paddle.optimizer.Momentum(0.05, 0.5, model.parameters())
+
+
+def scheduler(optimizer, function):
+    made = paddle.optimizer.lr.LambdaDecay(optimizer.get_lr(), function)
+    optimizer.set_lr_scheduler(made)
+    return made
+
+
 def zero(optimizer):
     optimizer.clear_grad()
 
 
-def distributed(dataset, alone=False):
+def distributed(dataset, alone=False, batch_size=3):
     size, rank = (1, 0) if alone else (int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"]))
-    sampler = io.DistributedBatchSampler(dataset, 3, size, rank, shuffle=True)
+    sampler = io.DistributedBatchSampler(dataset, batch_size, size, rank, shuffle=True)
     return io.DataLoader(dataset, batch_sampler=sampler)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils import data
 
 import elastic.frameworks.torch.parallel.apply
-import elastic.frameworks.torch.preloaded  # noqa: F401
+import elastic.frameworks.torch.preloaded
 from tests.loaders.points import Points, Reshuffled, Rotated, Unseeded
 
 DataLoader = data.DataLoader
@@ -23,6 +23,20 @@ def linear():
     return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
 
 
+def two_layers(mesh):
+    nn = torch.nn
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)) for _ in range(2)]
+    model = nn.Sequential(nn.Sequential(*blocks), nn.Linear(3, 1)).double()
+    plan = {"0.*": "layer", "0.*.0": "column", "0.*.2": "row", "1": "last"}
+    model = elastic.parallelize(model, mesh, plan=plan)
+    return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
+
+
+def scheduler(optimizer, function):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, function)
+
+
 def zero(optimizer):
     optimizer.zero_grad()
 
@@ -31,9 +45,11 @@ def seeded(number=5):
     return torch.Generator().manual_seed(number)
 
 
-def distributed(dataset, alone=False):
+def distributed(dataset, alone=False, batch_size=3):
     ranks = {"num_replicas": 1, "rank": 0} if alone else {}
-    return DataLoader(dataset, 3, sampler=data.DistributedSampler(dataset, seed=3, **ranks))
+    return DataLoader(
+        dataset, batch_size, sampler=data.DistributedSampler(dataset, seed=3, **ranks)
+    )
 
 
 def set_epoch(loader, epoch):

@@ -48,6 +48,17 @@ class Rotated(_Sampler):
         return iter(np.roll(range(LENGTH), self.shift))
 
 
+class Counting(_Sampler):
+    """It counts its passes."""
+
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(np.roll(range(LENGTH), self.passes))
+
+
 class Unseeded(_Sampler):
     def __iter__(self):
         return iter(np.random.default_rng().permutation(LENGTH))

@@ -87,6 +87,31 @@ def test_a_stream_starts_again_in_each_epoch(ask):
     ask("stream_has_undisturbed_order()")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("mesh", ["dp=2,tp=2", "dp=2,pp=2"])
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_loader_serves_a_cut_model(ask, framework, mesh):
+    ask(f"has_plain_weights_on({mesh!r})", framework)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_schedule_that_follows_the_size_is_refused_on_another(ask, framework):
+    assert "the function of" in ask("refusal_of_a_schedule(True)", framework)
+    assert ask("refusal_of_a_schedule(False)", framework) == ""
+
+
+@pytest.mark.long_except("torch")
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_an_optimizer_or_a_scheduler_that_the_state_lacks_is_refused(ask, framework):
+    assert "changes optimizer" in ask("refusal_without('optimizer')", framework)
+    assert ask("refusal_without('scheduler', 'held')", framework) == ""
+    # Paddle's optimizer saves its scheduler.
+    assert ("changes scheduler" in ask("refusal_without('scheduler')", framework)) == (
+        framework == "torch"
+    )
+
+
 def test_resuming_loads_no_finished_batch(ask):
     ask("loads_no_finished_batch()")
 
@@ -161,6 +186,12 @@ def test_own_passes_that_would_depend_on_the_size_are_refused_on_any(ask, framew
         ("paddle", "made_in_each_epoch", "distributed"),
         ("paddle", "cycled", "distributed"),
         ("paddle", "made_again_at_its_end", "shuffle"),
+        ("paddle", "never_told_the_epoch", "distributed"),
+        *(
+            ("torch", habit, loader)
+            for habit in ("short_epochs", "short_passes")
+            for loader in ("shuffle", "generator")
+        ),
     ],
 )
 def test_a_scripts_own_iterator_goes_on_where_it_was(ask, framework, habit, loader):
@@ -172,6 +203,9 @@ def test_a_scripts_own_iterator_goes_on_where_it_was(ask, framework, habit, load
     "habit, loader",
     [
         ("sliced", "distributed"),
+        ("sliced_short", "shuffle"),
+        ("sliced_short", "drop_last"),
+        ("sliced_and_prefetched", "distributed"),
         ("caught_up", "distributed"),
         ("caught_up", "generator"),
         ("sampler_told", "shuffle"),
@@ -183,9 +217,37 @@ def test_a_script_that_positions_its_loader_is_not_helped_twice(ask, habit, load
 
 
 @pytest.mark.long
-def test_a_total_from_a_sharded_loader_is_named_at_once_if_the_size_may_change(ask):
-    assert ask("said_of_a_total_from_len({'ELASTIC_RESIZABLE': '1'})").count("from len()") == 1
-    assert "from len()" not in ask("said_of_a_total_from_len({})")
+def test_an_own_loader_is_named_at_once_if_the_size_may_change(ask):
+    assert ask("said_of_other_sizes({'ELASTIC_RESIZABLE': '1'})").count("other size") == 1
+    assert "other size" not in ask("said_of_other_sizes({})")
+
+
+@pytest.mark.long_except("torch")
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_an_own_loader_with_a_fixed_global_batch_goes_on_at_another_size(ask, framework):
+    ask("keeps_its_batches_through_resizes()", framework)
+
+
+@pytest.mark.long_except("torch-prefetched", "torch-in_place", "torch-resized")
+@pytest.mark.parametrize(
+    "framework, arguments, cause, steps",
+    [
+        pytest.param(framework, *case, id=f"{framework}-{name}")
+        for framework in ("torch", "paddle")
+        for name, case in {
+            "prefetched": ("'prefetched', 'shuffle'", "ahead of the steps", 2),
+            "thread": ("'in_a_thread', 'shuffle'", "ahead of the steps", 1),
+            "in_place": ("'cycled', 'in_place'", "a restart would change", 1),
+            "counting": ("'made_in_each_epoch', 'counting'", "a restart would change", 1),
+            "resumed": ("'cycled', 'counting', (1, 9), (1, None)", "a restart would change", 9),
+            "resized": ("'cycled', 'distributed', (1, 2), (3, None)", "batch_size=3 //", 2),
+            "shuffled": ("'cycled', 'shuffle', (2, 2), (1, None)", "one size only", 2),
+        }.items()
+    ],
+)
+def test_an_own_iterator_is_refused_before_a_wrong_step(ask, framework, arguments, cause, steps):
+    message, begun = ask(f"is_refused_in_step({arguments})", framework)
+    assert cause in message and begun == steps
 
 
 @pytest.mark.parametrize("habit", ["zipped_first", "itertools_cycle"])

@@ -77,14 +77,13 @@ def make_runs():
 
 
 runs = make_runs()
-forgotten = Run(9)
 unchanged = Run(10)
 state = runs | {"grows": runs["grows"].parts()}
 state["own"] = elastic.PerRank(runs["own"].parts(), lambda saved, rank, size: saved[rank])
 for step in job.steps(total, state):
     if (job.generation, job.rank, step.index) == (1, 0, killed_in):
         os.kill(os.getpid(), signal.SIGKILL)
-    for run in (*runs.values(), forgotten):
+    for run in runs.values():
         run.train(step.index)
 
 wrong = []

@@ -13,7 +13,7 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from elastic.checkpoint import values
 from elastic.frameworks.paddle import _compat, accumulators
-from elastic.runtime.recovery.settings import Edit, Settings, Tunable
+from elastic.runtime.recovery.settings import Edit, Settings, Tunable, sample_functions
 from elastic.runtime.sharded_step import ShardedStep
 
 # Beside what its `state_dict` has, the attributes of a scheduler that are no settings.
@@ -60,13 +60,16 @@ class _FixedRate:
 class _SchedulerSettings:
     def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler = weakref.ref(scheduler)
+        self._factors = sample_functions(
+            vars(part).get("lr_lambda") for _, part in _nested(scheduler)
+        )
 
     @property
     def target(self) -> Any:
         return self._scheduler()
 
     def read(self) -> Settings:
-        settings = {}
+        settings = dict(self._factors)
         for prefix, scheduler in _nested(self.target):
             position = scheduler.state_dict()
             for key, value in vars(scheduler).items():

@@ -15,7 +15,7 @@ from elastic.checkpoint import values
 from elastic.checkpoint.optimizers import Group
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.optimizers import OF_THIS_PROCESS
-from elastic.runtime.recovery.settings import Edit, Settings, Tunable
+from elastic.runtime.recovery.settings import Edit, Settings, Tunable, sample_functions
 
 # What a scheduler's state has besides its settings.
 _POSITION = {
@@ -89,6 +89,7 @@ class _SchedulerSettings:
 
     def __init__(self, scheduler: Any, *, is_alone: bool) -> None:
         self._scheduler = weakref.ref(scheduler)
+        self._factors = sample_functions(own for part in functions_of(scheduler) for own in part)
         self._first = self.read()
         self._first_state = None
         if is_alone and isinstance(scheduler, LRScheduler) and _steps_unaided(scheduler):
@@ -103,7 +104,9 @@ class _SchedulerSettings:
         return self._scheduler()
 
     def read(self) -> Settings:
-        return _leaves("", self.target.state_dict()) if self.target is not None else {}
+        if self.target is None:
+            return {}
+        return _leaves("", self.target.state_dict()) | self._factors
 
     def resume(self, in_force: Settings, edits: Mapping[str, Edit]) -> Settings:
         if (scheduler := self.target) is None:

@@ -4,9 +4,11 @@ A saved state records what the script had set before its loop began. A later lau
 that with what the script sets now.
 """
 
+import dis
+import inspect
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from elastic.checkpoint import values
@@ -17,6 +19,9 @@ log = logging.getLogger("elastic")
 
 Settings = dict[str, Any]
 _MOST_SHOWN = 4
+# The setting that stands for a scheduler's functions, and the steps at which they are tried.
+_FACTORS = "factors"
+_TRIED_STEPS = (1, 3, 10, 100, 1000, 10_000, 100_000)
 
 
 class Edit(NamedTuple):
@@ -102,6 +107,8 @@ class SettingsRecord:
             edited = [name for name in edited if name in _differences(first, in_force)]
             if edited and origin.is_newest:
                 raise self._refusal(edited, script, origin)
+            if origin.is_this_launch and _FACTORS in _differences(first, in_force):
+                raise self._function_refusal(origin)
         edits = {name: Edit(in_force.get(name, script[name]), first[name]) for name in edited}
         in_force = first | in_force | {name: first[name] for name in edited}
         self._in_force = self.tunable.resume(in_force, edits)
@@ -114,7 +121,9 @@ class SettingsRecord:
     def _changes(self, edited: list[str], script: Settings) -> str:
         first = self._script
         changes = [
-            f"{self.name}/{name} was {script[name]} and is now {first[name]}"
+            f"the function of {self.name} has changed"
+            if name == _FACTORS
+            else f"{self.name}/{name} was {script[name]} and is now {first[name]}"
             for name in edited[:_MOST_SHOWN]
         ]
         if more := len(edited[_MOST_SHOWN:]):
@@ -130,6 +139,39 @@ class SettingsRecord:
             f"change one thing at a time: resume on {ranks}, or here with the earlier value, until "
             "a checkpoint has been written."
         )
+
+    def _function_refusal(self, origin: Origin) -> TrainingError:
+        return TrainingError(
+            f"the function of {self.name} gives other rates on {count(origin.size_now, 'rank')} "
+            f"than on {origin.size}, and a function cannot be saved. Count the schedule's steps "
+            "from the dataset's length and the global batch, and not from the job's size or len() "
+            "of a loader with a distributed sampler."
+        )
+
+
+def sample_functions(functions: Iterable[Any]) -> Settings:
+    """Returns what a scheduler's functions give at a few steps, as one setting."""
+    pure = [function for function in functions if _seems_pure(function)]
+    factors = [_factor(function, step) for function in pure for step in _TRIED_STEPS]
+    return {_FACTORS: factors} if factors else {}
+
+
+def _seems_pure(function: Any) -> bool:
+    """An object that can be called may count its calls, and its state is saved anyway."""
+    function = getattr(function, "func", function)
+    if not inspect.isfunction(function):
+        return False
+    operations = {instruction.opname for instruction in dis.get_instructions(function)}
+    return operations.isdisjoint({"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"})
+
+
+def _factor(function: Any, step: int) -> str | None:
+    try:
+        # Rounded, since two machines' cosines may differ in the last bit.
+        return f"{float(function(step)):.9g}"
+    except Exception as error:
+        log.debug("a scheduler's function has no value at step %d: %s", step, error)
+        return None
 
 
 def _differences(now: Settings, saved: Settings) -> list[str]:
