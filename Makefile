@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 TORCH := torch==2.13.0
 # Old on purpose: generated code needs a protobuf at least as new as its generator.
 PROTOC := grpcio-tools==1.68.1
-PADDLENLP := --requirement tests/paddle_jobs/paddlenlp.txt --editable .
+PADDLENLP := --requirement tests/integration/paddle_jobs/paddlenlp.txt --editable .
 # For test-gpu: a Python whose torch is built for this machine's accelerators.
 GPU_PYTHON ?= $(PYTHON)
 COMMIT ?= $(shell git rev-parse HEAD 2>/dev/null || echo 0)
@@ -42,12 +42,12 @@ bytecode: .venv/dev-installed
 
 # Apart from .venv's packages, where torch may be a CPU build. It sees GPU_PYTHON's instead.
 test-gpu:
-	$(GPU_PYTHON) tests/collectives/accelerators.py
+	$(GPU_PYTHON) tests/integration/collectives/accelerators.py
 	$(GPU_PYTHON) -m venv --clear .venv/gpu
 	$(GPU_PYTHON) -c 'import os, torch; print(os.path.dirname(torch.__path__[0]))' \
 		> "$$(echo .venv/gpu/lib/python*/site-packages)/torch.pth"
 	.venv/gpu/bin/pip install --quiet --editable . 'pytest>=9' pytest-timeout trustme
-	.venv/gpu/bin/python -m pytest tests/collectives/test_conformance.py -k gpu-
+	.venv/gpu/bin/python -m pytest tests/integration/collectives/test_conformance.py -k gpu-
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -80,7 +80,7 @@ system-packages:
 	touch $@
 
 # PaddleNLP needs old releases of NumPy and others, so its tests have an environment of their own.
-.venv/paddlenlp-installed: pyproject.toml tests/paddle_jobs/paddlenlp.txt | .venv/dev-installed
+.venv/paddlenlp-installed: pyproject.toml tests/integration/paddle_jobs/paddlenlp.txt | .venv/dev-installed
 	$(PYTHON) -m venv .venv/paddlenlp
 	$(BIN)/uv pip install --quiet --python .venv/paddlenlp/bin/python $(PADDLENLP) \
 		|| .venv/paddlenlp/bin/pip install --quiet $(PADDLENLP)

@@ -25,29 +25,33 @@ from at_scale_model import WORKERS, Setting, Trainee
 from at_scale_network import Others, Store, count, echoing_links, measured, only_from
 from at_scale_peers import PROGRESS, SNAPSHOT, Agents, Ranks, contact_of
 
-from elastic.checkpoint import collector, index, live, reader
-from elastic.checkpoint.draft import Draft
 from elastic.checkpoint.loading import load_on
-from elastic.checkpoint.ranks import Agreement
-from elastic.checkpoint.storage import Place
-from elastic.checkpoint.tensor_file import Outgoing, Seal
-from elastic.collectives.native.group import GrpcGroup
+from elastic.checkpoint.state import flatten
+from elastic.checkpoint.state import tensors as live
+from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.storage import index, reader
+from elastic.checkpoint.storage.directory import Draft
+from elastic.checkpoint.storage.filesystem import Place
+from elastic.checkpoint.storage.safetensors import Outgoing, Seal
+from elastic.checkpoint.sync import Agreement, GroupRanks
+from elastic.collectives.grpc.group import GrpcGroup
 from elastic.dtypes import Array
 from elastic.mesh import MeshSpec, fit
-from elastic.rendezvous.security import Security
-from elastic.runtime.recovery import memory, scribe, taking, team
-from elastic.runtime.recovery.finite import Guard
-from elastic.runtime.recovery.folder import Folder, Stamp
-from elastic.runtime.recovery.generators import Generators
-from elastic.runtime.recovery.glance import Glance
-from elastic.runtime.recovery.group_ranks import GroupRanks
-from elastic.runtime.recovery.line import AGENT_VARIABLE
-from elastic.runtime.recovery.loading import load_into
-from elastic.runtime.recovery.parts import DIALECT
-from elastic.runtime.recovery.plan import Plan
-from elastic.runtime.recovery.policy import read_policy
-from elastic.runtime.recovery.restoring import Restoring
-from elastic.runtime.recovery.votes import Votes
+from elastic.net.rpc import AGENT_VARIABLE
+from elastic.net.security import Security
+from elastic.runtime.recovery import context
+from elastic.runtime.recovery.controller import Votes
+from elastic.runtime.recovery.restore import Restoring
+from elastic.runtime.recovery.state.loading import load_into
+from elastic.runtime.recovery.state.rng import Generators
+from elastic.snapshot.client import catalog
+from elastic.snapshot.client import writer as taking
+from elastic.snapshot.client.copy import Guard
+from elastic.snapshot.client.placement import Plan
+from elastic.snapshot.config import read_policy
+from elastic.snapshot.metadata import DIALECT
+from elastic.snapshot.persist import writer
+from elastic.snapshot.persist.checkpoint_dir import Folder, Stamp
 
 # Each with its stage.
 MESHES = {
@@ -104,7 +108,7 @@ def without_data() -> Iterator[None]:
     hollow = {"read": lambda _: np.zeros(1), "copy_to": lambda *_: None, "write": write}
     with (
         mock.patch.multiple(live._NumPyMemory, **cast(Any, hollow)),
-        mock.patch.object(scribe, "write_file", write_file),
+        mock.patch.object(writer, "write_file", write_file),
         mock.patch.object(reader, "TensorFile", open_file),
         mock.patch.object(taking, "_Buffer", map_buffer),
     ):
@@ -117,8 +121,8 @@ def in_a_new_process(dial: Callable[..., object]) -> Iterator[None]:
         for value in vars(module).values() if name.startswith("elastic.") else ():
             getattr(value, "cache_clear", lambda: None)()
     with (
-        mock.patch.multiple(memory, dial_agent=dial, dial_peer=dial),
-        mock.patch.object(scribe, "dial_peer", dial),
+        mock.patch.multiple(catalog, dial_agent=dial, dial_peer=dial),
+        mock.patch.object(writer, "dial_peer", dial),
     ):
         yield
 
@@ -139,7 +143,7 @@ def take_snapshots(results: Results, setting: Setting) -> Plan:
     )
     nodes, peers = [r // WORKERS for r in range(size)], [*map(contact_of, range(setting.nodes))]
     taker = taking.Taker(cast(Any, line), rank, nodes, peers, Guard(is_on=False))
-    with collector.paused():
+    with flatten.paused():
         with measured(results, AGREE):
             agreement = Agreement(Others(rank, size, rounds), "take a snapshot", 1)
             taker.agree(Glance(state, rank, size), agreement, False, 1)
@@ -180,13 +184,13 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
     line = SimpleNamespace(ask=lambda _: joined(rank))
     with (
         in_a_new_process(agents.dialler(lost + 1, lost)),
-        mock.patch.multiple(team, dial=lambda _: line, GroupRanks=lambda _: others),
+        mock.patch.multiple(context, dial=lambda _: line, GroupRanks=lambda _: others),
         mock.patch.dict(os.environ, {AGENT_VARIABLE: "own"}),
     ):
         trainee = Trainee(after, rank)
         state = trainee.blank_state()
         with measured(results, BEGIN):
-            ours = team.Team(trainee.mesh, 2, 1)
+            ours = context.Team(trainee.mesh, 2, 1)
         with measured(results, RESTORE):
             agreement = ours.agreement("restore")
             restoring = Restoring(agreement, ours.memory(), None, 2, print, None)
@@ -198,19 +202,19 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
 
 
 def save_and_load(results: Results, agents: Agents, after: Setting, scratch: str) -> None:
-    def memory_of(node: int) -> memory.Memory:
-        return memory.Memory("own", contact_of(node).id, Security(), [agents.inventories[node]])
+    def memory_of(node: int) -> catalog.Memory:
+        return catalog.Memory("own", contact_of(node).id, Security(), [agents.inventories[node]])
 
     folder = Folder(scratch)
     draft = Draft.begin(folder.at(Stamp.of(PROGRESS)))
     with in_a_new_process(agents.dialler(0, None)), measured(results, LEAD):
-        snapshot = scribe._find(SNAPSHOT, leader := memory_of(0), folder)
+        snapshot = writer._find(SNAPSHOT, leader := memory_of(0), folder)
         assert snapshot is not None
-        written = scribe._fill(draft, snapshot, leader, Security())
+        written = writer._fill(draft, snapshot, leader, Security())
         (draft.folder / index.NAME).replace_with(text := written.to_bytes())
     results[LEAD]["index"] = len(text)
     with in_a_new_process(agents.dialler(1, None)), measured(results, HELP):
-        assert "seals" in scribe._help(agents.last_order, memory_of(1), folder)
+        assert "seals" in writer._help(agents.last_order, memory_of(1), folder)
 
     size, saved_at = after.mesh.world_size, index.saved_time(draft.folder)
     rank = after.nodes // 2 * WORKERS

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from at_scale_network import Store
 
-from elastic.checkpoint.live import Sharded
-from elastic.checkpoint.values import Names
+from elastic.checkpoint.state.tensors import Sharded
+from elastic.checkpoint.state.values import Names
 from elastic.collectives.world import World
 from elastic.dtypes import BY_NAME
 from elastic.mesh import Mesh
-from elastic.runtime.buckets import Member, Reducer
+from elastic.runtime.data.streams import positions
+from elastic.runtime.grad.buckets import Member, Reducer
+from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.sharded_optimizer import Portion, replicated
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.parallel.placing import Placing
-from elastic.runtime.portions import Portion, replicated
-from elastic.runtime.spread import Spread
-from elastic.runtime.streams import positions
+from elastic.runtime.parallel.placement import Placing
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout

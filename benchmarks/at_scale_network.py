@@ -12,10 +12,10 @@ from unittest import mock
 
 import numpy as np
 
-from elastic.collectives.native import group
-from elastic.collectives.native.links import Contact
-from elastic.collectives.native.settings import Settings
-from elastic.collectives.native.station import Peer
+from elastic.collectives.grpc import group
+from elastic.collectives.grpc.peers import Peer
+from elastic.collectives.grpc.settings import Settings
+from elastic.collectives.grpc.transport.base import Contact
 from elastic.dtypes import Array
 
 # Of the step that is being measured.

@@ -9,17 +9,17 @@ from at_scale_model import WORKERS, Setting, Trainee, as_dtensor, stream_of
 from at_scale_network import Round, count
 from xxhash import xxh3_128_hexdigest
 
-from elastic.checkpoint import entries
-from elastic.checkpoint.descriptions import Sections
-from elastic.checkpoint.entries import Entries, Record, Value
-from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.live import Frameworks
-from elastic.checkpoint.matching import Matching
-from elastic.checkpoint.survey import Survey
-from elastic.runtime.recovery.line import Message
-from elastic.runtime.recovery.parts import Contact, Inventory, Label, Name, Progress
-from elastic.runtime.recovery.plan import Plan
-from elastic.runtime.streams.positions import KEY as STREAM
+from elastic.checkpoint.load_plan import Matching
+from elastic.checkpoint.save_plan import Sections
+from elastic.checkpoint.state import entries
+from elastic.checkpoint.state.entries import Entries, Record, Value
+from elastic.checkpoint.state.flatten import Survey
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.tensors import Frameworks
+from elastic.net.rpc import Message
+from elastic.runtime.data.streams.positions import KEY as STREAM
+from elastic.snapshot.client.placement import Plan
+from elastic.snapshot.metadata import Contact, Inventory, Label, Name, Progress
 
 SNAPSHOT = Name(1, 2)
 _ORDER = {"shards": 1024, "global_batch": 4096, "micro_batch": 1, "seed": 0, "shuffle": True}

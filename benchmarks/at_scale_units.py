@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from elastic.runtime.recovery.line import Line
+from elastic.net.rpc import Line
 
 _REQUESTS, _BUFFERS, _BUFFER_BYTES = 10_000, 16, 64 << 20
 

@@ -23,7 +23,7 @@ import services
 import targets
 from recovery import positive
 
-from elastic.phrases import size as show_size
+from elastic.formatting import size as show_size
 
 PROGRAMS = Path(sys.executable).parent
 RANKS = Path(__file__).with_name("collectives_ranks.py")

@@ -10,12 +10,15 @@ from multiprocessing.connection import Connection
 
 from crowds import READY, MissError, Seated
 
-from elastic.rendezvous.client import RendezvousClient
-from elastic.rendezvous.endpoint import DaemonEndpoint
-from elastic.rendezvous.etcd.locator import EtcdLocator
-from elastic.rendezvous.etcd.settings import EtcdSettings
-from elastic.rendezvous.locator import DaemonLocator, Locator
-from elastic.rendezvous.messages import (
+from elastic.net.address import DaemonEndpoint
+from elastic.net.probe import Route
+from elastic.net.security import Security
+from elastic.rendezvous.client.participant import Launch, Participant
+from elastic.rendezvous.client.resolver import DaemonLocator, Locator
+from elastic.rendezvous.client.stream import RendezvousClient
+from elastic.rendezvous.etcd.resolver import EtcdLocator
+from elastic.rendezvous.options import EtcdSettings
+from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
     Directive,
     Halt,
@@ -27,9 +30,6 @@ from elastic.rendezvous.messages import (
     Proposal,
     Store,
 )
-from elastic.rendezvous.participant import Launch, Participant
-from elastic.rendezvous.probe import Route
-from elastic.rendezvous.security import Security
 
 JOB = "benchmark"
 WORKERS = 8

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import elastic
-from elastic.runtime.step import Step
+from elastic.runtime.loop.step import Step
 
 stamp("imported")
 

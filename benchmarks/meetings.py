@@ -12,9 +12,9 @@ import psutil
 import services
 from crowds import JOIN, Crowd, split
 
-from elastic.rendezvous.endpoint import DaemonEndpoint
-from elastic.rendezvous.etcd.settings import EtcdSettings
-from elastic.rendezvous.messages import JobSpec
+from elastic.net.address import DaemonEndpoint
+from elastic.rendezvous.options import EtcdSettings
+from elastic.rendezvous.protocol.messages import JobSpec
 
 MODES = {
     "sqlite": "`elastic-rendezvous serve --data-dir`",

@@ -71,7 +71,7 @@ def roles(agent: psutil.Process) -> Iterator[tuple[str, psutil.Process]]:
     for child in agent.children():
         # Without the interpreter, whose path could contain anything.
         arguments = " ".join(child.cmdline()[1:])
-        if "elastic.rendezvous.host" in arguments:
+        if "elastic.rendezvous.embedded.host" in arguments:
             yield "coordinator", child
         elif "keeper" in arguments:
             yield "keeper", child

@@ -26,8 +26,8 @@ from forming_report import Results
 from meetings import MODES
 from recovery import positive, stop
 
-from elastic.rendezvous.admission import MAX_NODES
-from elastic.rendezvous.messages import JobSpec
+from elastic.rendezvous.coordinator.membership import MAX_NODES
+from elastic.rendezvous.protocol.messages import JobSpec
 
 # All the nodes share this machine's cores with their coordinator.
 MOST_HEARTBEATS_PER_SECOND = 1024

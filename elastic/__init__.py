@@ -6,10 +6,10 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from elastic import checkpoint
-    from elastic.checkpoint.values import PerRank
-    from elastic.frameworks.by_model import ShardedOptimizer, parallelize
+    from elastic.checkpoint.state.values import PerRank
+    from elastic.errors import TrainingError
+    from elastic.frameworks.dispatch import ShardedOptimizer, parallelize
     from elastic.frameworks.hugging_face.attach import attach
-    from elastic.runtime.errors import TrainingError
     from elastic.runtime.job import init
 
 __all__ = [
@@ -23,12 +23,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "PerRank": "elastic.checkpoint.values",
-    "ShardedOptimizer": "elastic.frameworks.by_model",
-    "TrainingError": "elastic.runtime.errors",
+    "PerRank": "elastic.checkpoint.state.values",
+    "ShardedOptimizer": "elastic.frameworks.dispatch",
+    "TrainingError": "elastic.errors",
     "attach": "elastic.frameworks.hugging_face.attach",
     "init": "elastic.runtime.job",
-    "parallelize": "elastic.frameworks.by_model",
+    "parallelize": "elastic.frameworks.dispatch",
 }
 
 
@@ -48,7 +48,7 @@ def _check_dependencies() -> None:
     from elastic.versions import dependency_problem
 
     if problem := dependency_problem():
-        from elastic.runtime.errors import TrainingError, show_without_traceback
+        from elastic.errors import TrainingError, show_without_traceback
 
         show_without_traceback()
         raise TrainingError(problem)

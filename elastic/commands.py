@@ -15,7 +15,7 @@ def run() -> int:
 
 
 def ckpt() -> int:
-    return _start("elastic-ckpt", "elastic.checkpoint.tool.cli")
+    return _start("elastic-ckpt", "elastic.checkpoint.cli.main")
 
 
 def rendezvous() -> int:

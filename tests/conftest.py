@@ -4,11 +4,11 @@ import os
 
 import pytest
 
-from tests.cluster import Cluster
-from tests.etcd import EtcdCluster
-from tests.network import Network
-from tests.puppet_job import KeptJobs
 from tests.stacks.table import PARTS
+from tests.support.cluster import Cluster
+from tests.support.etcd import EtcdCluster
+from tests.support.network import Network
+from tests.support.puppet_job import KeptJobs
 
 LONG_SHARES = 100
 

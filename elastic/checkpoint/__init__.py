@@ -3,6 +3,6 @@
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.loading import Mismatch, MismatchError, load
 from elastic.checkpoint.saving import save
-from elastic.checkpoint.series import latest
+from elastic.checkpoint.storage.directory import latest
 
 __all__ = ["CheckpointError", "DamagedError", "Mismatch", "MismatchError", "latest", "load", "save"]

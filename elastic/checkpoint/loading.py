@@ -10,16 +10,17 @@ from typing import Any, overload
 
 import numpy as np
 
-from elastic.checkpoint import background, collector, numbered, values
+from elastic.checkpoint import background
 from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.live import Fill, Frameworks, Held, ranks_of_call
-from elastic.checkpoint.matching import Matching, materialize
-from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Ranks
-from elastic.checkpoint.reader import Reader
-from elastic.checkpoint.storage import Place, place
-from elastic.checkpoint.values import SCALARS
+from elastic.checkpoint.load_plan import Matching, materialize
+from elastic.checkpoint.state import flatten, numbered, values
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.tensors import Fill, Frameworks, Held, ranks_of_call
+from elastic.checkpoint.state.values import SCALARS
+from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.checkpoint.storage.reader import Reader
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, Ranks
 from elastic.dtypes import Array, DType
 from elastic.sharding.box import Box
 
@@ -92,7 +93,7 @@ def load(
     """
     background.wait()
     if into is _WHOLE:
-        with collector.paused(), Reader(place(path)) as reader:
+        with flatten.paused(), Reader(place(path)) as reader:
             return materialize(reader.state, lambda _, array: array, {})
     if isinstance(into, SCALARS):
         raise CheckpointError(f"into={into!r} cannot be filled. Leave it out, or put it in a dict.")
@@ -122,7 +123,7 @@ def load_on(
         return load_state(agreement, str(folder), read, into, strict, cast, not folder.renames)
 
 
-@collector.paused()
+@flatten.paused()
 def load_state(
     agreement: Agreement,
     source: str,

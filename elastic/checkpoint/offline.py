@@ -8,15 +8,16 @@ from dataclasses import replace
 from functools import partial
 from threading import Event
 
-from elastic.checkpoint import merge, values
-from elastic.checkpoint.draft import Draft
-from elastic.checkpoint.entries import Record, Value
-from elastic.checkpoint.index import Index
-from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.live import Frameworks
-from elastic.checkpoint.storage import Place
-from elastic.checkpoint.survey import Survey
-from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
+from elastic.checkpoint import save_plan
+from elastic.checkpoint.state import values
+from elastic.checkpoint.state.entries import Record, Value
+from elastic.checkpoint.state.flatten import Survey
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.tensors import Frameworks
+from elastic.checkpoint.storage.directory import Draft
+from elastic.checkpoint.storage.filesystem import Place
+from elastic.checkpoint.storage.index import Index
+from elastic.checkpoint.storage.safetensors import Outgoing, Seal, write_file
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Shard
 
@@ -45,7 +46,7 @@ def write_checkpoint(
     tensors = survey.lazy | {
         k: LazyTensor.of_array(h.memory.read()) for k, h in survey.held.items()
     }
-    merge.assign_writers(entries)
+    save_plan.assign_writers(entries)
     draft, failed = Draft.begin(target), Event()
 
     def chunks(tensor: LazyTensor, shard: Shard) -> Iterator[memoryview]:
@@ -57,7 +58,7 @@ def write_checkpoint(
 
     def write(rank: int) -> Seal | None:
         outgoing = []
-        for key in merge.share_of(entries, rank):
+        for key in save_plan.share_of(entries, rank):
             record = entries[key]
             assert isinstance(record, Record)
             if (shard := record.written.shard(record.shape, rank)) and shard.pieces:

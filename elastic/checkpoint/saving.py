@@ -11,20 +11,22 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from elastic.checkpoint import background as behind
-from elastic.checkpoint import collector, descriptions, entries, merge, series, values
-from elastic.checkpoint.descriptions import Description
-from elastic.checkpoint.draft import Draft
-from elastic.checkpoint.entries import SPREAD, Entries, Record, Value
+from elastic.checkpoint import save_plan
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.index import Index
-from elastic.checkpoint.live import Frameworks, ranks_of_call
-from elastic.checkpoint.ranks import DEFAULT_TIMEOUT, Agreement, Ranks
-from elastic.checkpoint.storage import Place, place
-from elastic.checkpoint.survey import Survey
-from elastic.checkpoint.tensor_file import Outgoing, Seal, write_file
-from elastic.checkpoint.values import Key
+from elastic.checkpoint.save_plan import Description
+from elastic.checkpoint.state import entries, flatten, values
+from elastic.checkpoint.state.entries import SPREAD, Entries, Record, Value
+from elastic.checkpoint.state.flatten import Survey
+from elastic.checkpoint.state.tensors import Frameworks, ranks_of_call
+from elastic.checkpoint.state.values import Key
+from elastic.checkpoint.storage import directory
+from elastic.checkpoint.storage.directory import Draft
+from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.checkpoint.storage.index import Index
+from elastic.checkpoint.storage.safetensors import Outgoing, Seal, write_file
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, Ranks
 from elastic.dtypes import Array, as_bytes
-from elastic.phrases import name_ranks
+from elastic.formatting import name_ranks
 from elastic.sharding.box import Box
 from elastic.sharding.layout import Layout
 
@@ -74,7 +76,7 @@ def save(
     # So that memory holds one copy at most, and no prune meets a save under way.
     behind.wait()
     ranks = ranks_of_call(alone)
-    with collector.paused():
+    with flatten.paused():
         if not background:
             Saving(state, place(path), ranks, timeout, keep).finish()
             return None
@@ -143,17 +145,17 @@ class Saving:
             own = self._survey.own
             return own and entries.to_json(own), draft and (draft.token, draft.staged)
 
-        _, tables = descriptions.exchange(agreement, describe)
+        _, tables = save_plan.exchange(agreement, describe)
         replies = agreement.gather(own_and_draft)
-        tables += descriptions.of_each_rank(own for own, _ in replies)
+        tables += save_plan.of_each_rank(own for own, _ in replies)
         self._draft = Draft(target, *replies[0][1])
-        self._entries, assumed = merge.merge(tables)
+        self._entries, assumed = save_plan.merge(tables)
         if assumed and self._extras.compare:
             self._extras.compare(self._entries, assumed)
         elif assumed:
             compare_replicas(agreement, self._survey, self._entries, assumed)
-        merge.assign_writers(self._entries)
-        self._share = merge.share_of(self._entries, ranks.rank)
+        save_plan.assign_writers(self._entries)
+        self._share = save_plan.share_of(self._entries, ranks.rank)
 
     def copy_share(self) -> None:
         """After this the state may change. A failure waits for `finish`, which tells the others."""
@@ -213,7 +215,7 @@ class Saving:
         draft.commit(finished, extras.marks)
         try:
             if self._keep is not None:
-                series.prune(draft.target, self._keep)
+                directory.prune(draft.target, self._keep)
         except (OSError, CheckpointError) as error:
             behind.log.warning("%s is saved, but older ones remain: %s", draft.target, error)
 
@@ -263,4 +265,4 @@ def compare_replicas(agreement: Agreement, survey: Survey, table: Entries, keys:
                 both = agreement.rank in (first, rank)
                 each = agreement.gather(partial(dict, mine[shard] if both else {}))
                 number = next(n for n in each[first] if each[first][n] != each[rank][n])
-                merge.refuse(keys[int(number)], first, rank)
+                save_plan.refuse(keys[int(number)], first, rank)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from elastic.collectives.group import Group
-from elastic.collectives.native.group import DEFAULT_TIMEOUT, GrpcGroup
+from elastic.collectives.grpc.group import DEFAULT_TIMEOUT, GrpcGroup
 from elastic.mesh import Mesh
 
 BACKENDS = ("auto", "grpc", "gloo", "nccl", "xccl", "bkcl")
@@ -34,7 +34,7 @@ class World:
         self._ranks_along: dict[tuple[str, ...], tuple[int, ...]] = {}
         self._lock = threading.Lock()
         self._adapter = framework and importlib.import_module(
-            f"elastic.frameworks.{framework}.groups"
+            f"elastic.frameworks.{framework}.distributed.groups"
         )
         if self._adapter:
             self._adapter.check_backend(self.backend, device)

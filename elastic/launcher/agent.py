@@ -10,32 +10,34 @@ import socket
 import time
 from collections.abc import Coroutine
 
+from elastic.formatting import seconds
 from elastic.launcher.background import off_loop
-from elastic.launcher.config import Config
-from elastic.launcher.console import Console
-from elastic.launcher.environment import gloo_interface
+from elastic.launcher.config.node import Config
+from elastic.launcher.deadlines import Patience
 from elastic.launcher.errors import BrokenNodeError, ExitCode, UsageError
-from elastic.launcher.logs import Logs
-from elastic.launcher.narrator import Narrator
-from elastic.launcher.patience import Patience
-from elastic.launcher.probation import Probation
-from elastic.launcher.processes import Processes
-from elastic.launcher.reclaim import ReclaimWatch
-from elastic.launcher.restart_requests import RestartRequests
+from elastic.launcher.health.quarantine import Probation
+from elastic.launcher.health.watchdog import Watchdog
+from elastic.launcher.output.console import Console
+from elastic.launcher.output.reporter import Narrator
+from elastic.launcher.output.worker_logs import Logs
+from elastic.launcher.platform.preemption import ReclaimWatch
+from elastic.launcher.process.spawner import Processes
 from elastic.launcher.signals import handle_signals, is_passed_on
-from elastic.launcher.snapshots.depot import Depot
-from elastic.launcher.store import StoreHost
-from elastic.launcher.watchdog import Watchdog
-from elastic.launcher.worker_ports import WorkerPorts
-from elastic.launcher.workers import WorkerGroup
-from elastic.phrases import seconds
-from elastic.rendezvous import ports
-from elastic.rendezvous.client import RendezvousClient
-from elastic.rendezvous.embedded import EmbeddedLocator
-from elastic.rendezvous.endpoint import DaemonEndpoint
-from elastic.rendezvous.etcd.settings import EtcdSettings
-from elastic.rendezvous.locator import DaemonLocator, HostingError, Locator, RefusedError
-from elastic.rendezvous.messages import (
+from elastic.launcher.workers.env import gloo_interface
+from elastic.launcher.workers.failure import RestartRequests
+from elastic.launcher.workers.group import WorkerGroup
+from elastic.launcher.workers.store import StoreHost, WorkerPorts
+from elastic.net.address import DaemonEndpoint
+from elastic.net.probe import Route
+from elastic.net.rpc import AGENT_VARIABLE
+from elastic.net.security import SettingsError
+from elastic.rendezvous.client.participant import Action, Launch, Participant
+from elastic.rendezvous.client.resolver import DaemonLocator, HostingError, Locator, RefusedError
+from elastic.rendezvous.client.stream import RendezvousClient
+from elastic.rendezvous.embedded.resolver import EmbeddedLocator
+from elastic.rendezvous.options import EtcdSettings
+from elastic.rendezvous.protocol import ports
+from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
     Directive,
     Halt,
@@ -48,10 +50,7 @@ from elastic.rendezvous.messages import (
     SnapshotHolder,
     Urgency,
 )
-from elastic.rendezvous.participant import Action, Launch, Participant
-from elastic.rendezvous.probe import Route
-from elastic.rendezvous.security import SettingsError
-from elastic.runtime.recovery.line import AGENT_VARIABLE
+from elastic.snapshot.server.server import Depot
 
 _EXIT_CODES = {
     Outcome.FINISHED: ExitCode.FINISHED,
@@ -184,7 +183,7 @@ class Agent:
         if not isinstance(endpoint, EtcdSettings):
             return EmbeddedLocator(endpoint, self._id, security, say)
         # Late, since it brings a whole coordinator along.
-        from elastic.rendezvous.etcd.locator import EtcdLocator
+        from elastic.rendezvous.etcd.resolver import EtcdLocator
 
         job, node = config.meeting.job, (self._id, self._name)
         return EtcdLocator(

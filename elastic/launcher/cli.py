@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from elastic.launcher.config.flags import parse_flags
 from elastic.launcher.errors import ExitCode, LauncherError
-from elastic.launcher.flags import parse_flags
 
 if TYPE_CHECKING:
-    from elastic.launcher.config import Config
+    from elastic.launcher.config.node import Config
 
 _PREFIX = "elastic-run: "
 
@@ -23,10 +23,10 @@ def main() -> int:
             stay_behind_as_init()
         flags = parse_flags(sys.argv[1:], os.environ)
         if flags.check:
-            from elastic.launcher.check.cli import check
+            from elastic.launcher.preflight.cli import check
 
             return check(flags, os.environ)
-        from elastic.launcher.config import read_config
+        from elastic.launcher.config.node import read_config
 
         return launch(read_config(flags, os.environ))
 
@@ -60,8 +60,8 @@ def launch(config: "Config", relay: int | None = None, signal_file: int | None =
 async def _launch(config: "Config", relay: int | None, signal_file: int | None) -> int:
     import asyncio
 
-    from elastic.launcher.console import Console
-    from elastic.launcher.snapshots.scribe_process import stall_limit
+    from elastic.launcher.output.console import Console
+    from elastic.snapshot.server.writer_process import stall_limit
 
     agent = None
     console = Console(relay)

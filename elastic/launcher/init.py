@@ -3,8 +3,8 @@
 import os
 import signal
 
-from elastic.launcher import descendants
-from elastic.launcher.spawner import STOP_SIGNALS
+from elastic.launcher.process import descendants
+from elastic.launcher.process.spawn_server import STOP_SIGNALS
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _SI_KERNEL = 0x80

@@ -16,12 +16,12 @@ import sys
 from collections import Counter
 
 from elastic.descriptors import memfd_create
-from elastic.launcher import descendants
-from elastic.launcher.config import Config
-from elastic.launcher.console import Console
+from elastic.formatting import count, listed
+from elastic.launcher.config.node import Config
 from elastic.launcher.errors import ExitCode
+from elastic.launcher.output.console import Console
+from elastic.launcher.process import descendants
 from elastic.launcher.signals import handle_signals, is_passed_on
-from elastic.phrases import count, listed
 
 
 class LocalNodes:

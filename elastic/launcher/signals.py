@@ -4,8 +4,8 @@ import asyncio
 import signal
 from collections.abc import Callable
 
-from elastic.launcher.config import Config
-from elastic.launcher.spawner import USER_SIGNALS
+from elastic.launcher.config.node import Config
+from elastic.launcher.process.spawn_server import USER_SIGNALS
 
 
 def is_passed_on(config: Config, number: int) -> bool:

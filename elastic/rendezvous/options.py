@@ -3,11 +3,10 @@
 import argparse
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from elastic.rendezvous.endpoint import split_host_and_port
-from elastic.rendezvous.etcd import settings
-from elastic.rendezvous.etcd.settings import EtcdSettings
-from elastic.rendezvous.security import (
+from elastic.net.address import host_and_port, split_host_and_port
+from elastic.net.security import (
     ETCD_PASSWORD_VARIABLE,
     TOKEN_VARIABLE,
     Security,
@@ -15,6 +14,26 @@ from elastic.rendezvous.security import (
     Tls,
     read_secret,
 )
+
+# MERGED
+# How to reach an etcd cluster.
+
+
+DEFAULT_PORT = 2379
+DEFAULT_PREFIX = "/elastic"
+
+
+@dataclass(frozen=True)
+class EtcdSettings:
+    endpoints: tuple[tuple[str, int], ...]
+    prefix: str = DEFAULT_PREFIX
+    tls: Tls | None = None
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        return "etcd " + ",".join(host_and_port(*endpoint) for endpoint in self.endpoints)
+
 
 # (flag, placeholder, help). No placeholder makes a switch.
 SECURITY_FLAGS = [
@@ -26,7 +45,7 @@ SECURITY_FLAGS = [
     ("--tls-server-name", "NAME", "the name to expect in the coordinator's certificate"),
 ]
 ETCD_FLAGS = [
-    ("--etcd-prefix", "KEY", f"where our keys go (default {settings.DEFAULT_PREFIX})"),
+    ("--etcd-prefix", "KEY", f"where our keys go (default {DEFAULT_PREFIX})"),
     ("--etcd-user", "NAME", "log in to etcd as this user"),
     ("--etcd-password-file", "FILE", f"the user's password (default: ${ETCD_PASSWORD_VARIABLE})"),
     ("--etcd-ca", "FILE", "use TLS to etcd, and trust this authority"),
@@ -77,8 +96,8 @@ def read_etcd(
     if flags.etcd_password_file and not user:
         raise SettingsError("--etcd-password-file needs --etcd-user.")
     return EtcdSettings(
-        read_addresses(flag, bare, settings.DEFAULT_PORT),
-        (flags.etcd_prefix or settings.DEFAULT_PREFIX).rstrip("/"),
+        read_addresses(flag, bare, DEFAULT_PORT),
+        (flags.etcd_prefix or DEFAULT_PREFIX).rstrip("/"),
         tls or (Tls() if True in secure else None),
         user,
         password if user else None,

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from elastic import polling
-from elastic.runtime.errors import TrainingError
+from elastic.concurrency import backoff
+from elastic.errors import TrainingError
+from elastic.runtime.data.sampler import derived
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.order import derived
 
 # The ranks have just left the same backward pass, so they are seldom more than moments apart.
 DEADLINE_SECONDS = 20.0
@@ -56,6 +56,6 @@ def poll(condition: Callable[[], bool], *, pollers: int, seconds: float | None =
     while not condition():
         if time.monotonic() >= deadline:
             return False
-        polling.pause(pause, pollers)
+        backoff.pause(pause, pollers)
         pause = min(2 * pause, _LONGEST_PAUSE)
     return True

@@ -3,8 +3,8 @@
 import itertools
 import time
 
-from elastic import polling
-from elastic.checkpoint.ranks import DEFAULT_TIMEOUT
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT
+from elastic.concurrency import backoff
 from elastic.runtime.job_mesh import JobMesh
 
 # Ranks call in the same order, so this names a call alike on all.
@@ -24,6 +24,6 @@ def text_of_rank_0(mesh: JobMesh, own: str, purpose: str) -> str:
     while not store.check([key]):
         if time.monotonic() > deadline:
             raise TimeoutError(f"rank 0 has not {purpose} in {DEFAULT_TIMEOUT:g} s.")
-        polling.pause(0.01, mesh.sizes.world_size)
+        backoff.pause(0.01, mesh.sizes.world_size)
     text: str = store.get(key).decode()
     return text

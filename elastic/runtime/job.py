@@ -7,28 +7,28 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from elastic.collectives.native.group import DEFAULT_TIMEOUT
+from elastic.collectives.grpc.group import DEFAULT_TIMEOUT
 from elastic.collectives.world import World
+from elastic.errors import TrainingError, check_count, show_without_traceback
+from elastic.formatting import count
 from elastic.mesh import Mesh, MeshError, MeshSpec
-from elastic.phrases import count
-from elastic.runtime.errors import TrainingError, check_count, show_without_traceback
-from elastic.runtime.evaluation import evaluate
-from elastic.runtime.export import fallback_save
-from elastic.runtime.export.full_state import full_state_dict
-from elastic.runtime.iteration import EpochLoop, StepLoop
-from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop_iterator import LoopIterator
-from elastic.runtime.pulse import this_pulse
-from elastic.runtime.recovery.loops import Loops
-from elastic.runtime.step import Step
-from elastic.runtime.steps import data_of
-from elastic.runtime.trainer import (
+from elastic.runtime.backend import (
     Collate,
     LossFunction,
     WeightFunction,
     choose_framework,
     start_trainer,
 )
+from elastic.runtime.data.steps import data_of
+from elastic.runtime.evaluate import evaluate
+from elastic.runtime.export import fallback_save
+from elastic.runtime.export.full_state import full_state_dict
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loop.control import EpochLoop, StepLoop
+from elastic.runtime.loop.iterator import LoopIterator
+from elastic.runtime.loop.step import Step
+from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.recovery.loop import Loops
 
 
 class Job:

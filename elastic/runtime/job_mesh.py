@@ -6,8 +6,8 @@ from typing import Any
 
 from elastic.collectives.group import Group
 from elastic.collectives.world import World
-from elastic.runtime.order import derived
-from elastic.runtime.trainer import Trainer
+from elastic.runtime.backend import Trainer
+from elastic.runtime.data.sampler import derived
 from elastic.sharding.grid import Grid
 
 

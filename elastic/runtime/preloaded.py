@@ -3,6 +3,6 @@
 import importlib
 
 # Ours first, since it sets variables that gRPC reads.
-for _name in ("elastic.collectives.native.grpc_streams", "grpc._channel", "grpc._server"):
+for _name in ("elastic.collectives.grpc.transport.stream", "grpc._channel", "grpc._server"):
     importlib.import_module(_name)
 importlib.import_module("elastic.runtime.job")

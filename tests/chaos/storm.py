@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.cluster import DEADLINE
+from tests.support.cluster import DEADLINE
 
 TRAINEE = str(Path(__file__).with_name("trainee.py"))
 KINDS = ("kill worker", "freeze worker", "kill node", "freeze node", "partition", "leave", "join")
@@ -247,7 +247,9 @@ def _processor_time(node):
     total = 0
     for process in node.descendants():
         with contextlib.suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:2]) * ("forkserver.py" in " ".join(process.cmdline()))
+            total += sum(process.cpu_times()[:2]) * (
+                "forkserver/entry.py" in " ".join(process.cmdline())
+            )
     return total
 
 

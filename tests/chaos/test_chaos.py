@@ -5,7 +5,8 @@ import os
 import numpy as np
 import pytest
 
-from elastic.checkpoint import load, parts
+from elastic.checkpoint import load
+from elastic.checkpoint.state import discovery
 from tests.chaos.storm import Shape, Storm, undisturbed
 
 pytestmark = [pytest.mark.root("network namespaces"), pytest.mark.timeout(1800)]
@@ -46,7 +47,9 @@ def test_a_storm_of_faults_changes_nothing(network, cluster, start_etcd, name, m
         assert all(abs(it - loss) <= tolerance for it in found.losses[step]), step
         assert whole in found.micro_batches(step), step
         assert all(run <= whole for run in found.micro_batches(step)), step
-    ended, wanted = (dict(parts.leaves(load(cluster.folder / it))) for it in ("result", "expected"))
+    ended, wanted = (
+        dict(discovery.leaves(load(cluster.folder / it))) for it in ("result", "expected")
+    )
     assert ended.keys() == wanted.keys()
     for key, values in wanted.items():
         if isinstance(values, np.ndarray):

@@ -12,7 +12,7 @@ import torch.distributed.fsdp
 import elastic
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from tests.parallel import models
+from tests.integration.torch_jobs import models
 
 test = socket.socket(socket.AF_UNIX)
 test.connect(os.environ["PUPPET_MASTER"])

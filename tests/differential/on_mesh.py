@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import elastic
-from elastic.runtime import buckets
 from elastic.runtime import job as job_module
+from elastic.runtime.grad import buckets
 from elastic.runtime.job import Job
-from tests.cluster import DEADLINE
 from tests.differential.draws import Draw
 from tests.differential.loop import MAX_GRAD_NORM, Loop, Record, Runner
 from tests.differential.program import STEPS, Optimizer, Program, build_program, plan_of
+from tests.support.cluster import DEADLINE
 
 _USUAL_BUCKET = buckets.BUCKET_ELEMENTS
 _SMALL_BUCKET = 150

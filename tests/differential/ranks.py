@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tests.cluster import DEADLINE, PUPPET, Cluster
 from tests.differential import in_one_process
 from tests.differential.draws import Draw
 from tests.differential.loop import Record
 from tests.differential.verdicts import Outcome, RankResult, Verdict, judge
-from tests.puppet_job import PuppetJob
+from tests.support.cluster import DEADLINE, PUPPET, Cluster
+from tests.support.puppet_job import PuppetJob
 
 # The launcher imports these once, and forks the ranks.
 _IMPORTS = {"torch": "torch, torch._dynamo, torch.distributed.fsdp", "paddle": "paddle"}

@@ -17,20 +17,29 @@ LONG = ["compiling.md"]
 # A page, a phrase of the blocks that are not run ("" for all), and why. The real parsers still
 # read their commands.
 NOT_RUN = {
-    ("README.md", "make demo"): "CI is `make test`; tests/scenarios/test_training.py runs the demo",
-    ("quick-start.md", "pip install"): "tests/test_packaging.py installs the package",
+    (
+        "README.md",
+        "make demo",
+    ): "CI is `make test`; tests/e2e/training/test_training.py runs the demo",
+    ("quick-start.md", "pip install"): "tests/project/test_packaging.py installs the package",
     ("versions.md", "--version"): "it starts no job; tests/stacks/test_launcher.py runs it",
     **{
-        ("hugging-face.md", phrase): "tests/hugging_face/test_recipes.py runs it through a kill"
+        (
+            "hugging-face.md",
+            phrase,
+        ): "tests/integration/hugging_face/test_recipes.py runs it through a kill"
         for phrase in ("resume_from_checkpoint", "save_state", "lightning.", "accelerator.scaler")
     },
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",
-    ("check.md", "--check"): "it is a transcript; tests/scenarios/test_check.py runs the command",
-    ("daemon.md", "systemctl"): "tests/schedulers/test_systemd.py runs the unit's command",
-    ("slurm.md", ""): "tests/schedulers/test_slurm.py submits it to a real Slurm",
-    ("kubernetes.md", ""): "it needs a cluster; tests/schedulers/ runs the manifests' commands",
-    ("spot.md", ""): "tests/schedulers/test_spot.py runs the recipes against a stand-in",
+    (
+        "check.md",
+        "--check",
+    ): "it is a transcript; tests/e2e/launcher/test_check.py runs the command",
+    ("daemon.md", "systemctl"): "tests/e2e/schedulers/test_systemd.py runs the unit's command",
+    ("slurm.md", ""): "tests/e2e/schedulers/test_slurm.py submits it to a real Slurm",
+    ("kubernetes.md", ""): "it needs a cluster; tests/e2e/schedulers/ runs the manifests' commands",
+    ("spot.md", ""): "tests/e2e/schedulers/test_spot.py runs the recipes against a stand-in",
 }
 
 # Flags that a page's prose names, and that are another program's, as {"page.md": ["--flag"]}.

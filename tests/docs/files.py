@@ -7,8 +7,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import elastic.checkpoint
-from tests.certificates import Certificates
 from tests.docs.pages import ROOT
+from tests.support.certificates import Certificates
 
 # Both 3 and 4 divide the heads, and the width.
 _CONFIG = {"model_type": "llama", "num_attention_heads": 12, "num_key_value_heads": 12}
@@ -41,7 +41,7 @@ def _checkpoint(path):
 
 
 def _lora(path):
-    stored = ROOT / "tests/scenarios/data/format-2"
+    stored = ROOT / "tests/data/format-2"
     shutil.copytree(stored / "step-000002-gen-1", path)
     shutil.copytree(stored / "frozen", path.with_name("frozen"))
 
@@ -65,7 +65,7 @@ def _certificates(path):
 
 
 def _tiny_model(path):
-    from tests.hugging_face.test_example import tiny
+    from tests.integration.hugging_face.test_example import tiny
 
     tiny(path)
 

@@ -9,7 +9,7 @@ import paddle.distributed.fleet
 import elastic
 import elastic.frameworks.paddle.preloaded
 from tests.docs.stage import StandIns
-from tests.paddle_jobs.parallel import models
+from tests.integration.paddle_jobs.parallel import models
 
 
 def build_model():

@@ -25,8 +25,8 @@ from transformers import (  # noqa: F401
 import elastic
 import elastic.frameworks.torch.preloaded
 from tests.docs.stage import StandIns
-from tests.hugging_face.test_example import tiny
-from tests.parallel import models
+from tests.integration.hugging_face.test_example import tiny
+from tests.integration.torch_jobs import models
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 

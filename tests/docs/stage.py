@@ -13,8 +13,8 @@ import sys
 import traceback
 
 from elastic.runtime.job import Job
-from tests.cluster import free_port
 from tests.docs.pages import BLOCKS, ROOT
+from tests.support.cluster import free_port
 
 
 class Stage:

@@ -8,9 +8,9 @@ import sys
 from functools import cached_property
 from pathlib import Path
 
-from tests.cluster import PUPPET, free_port
 from tests.docs import files
 from tests.docs.pages import ROOT, our_command
+from tests.support.cluster import PUPPET, free_port
 
 BIN = Path(sys.executable).parent
 # These keep an example short, and off the network.

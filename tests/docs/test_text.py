@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from elastic.checkpoint.tool import cli as ckpt
-from elastic.launcher.flags import parse_flags
+from elastic.checkpoint.cli import main as ckpt
+from elastic.launcher.config.flags import parse_flags
 from elastic.rendezvous.daemon import cli as rendezvous
 from tests.docs.enrolment import FOREIGN_FLAGS, LONG, NOT_RUN, RUN
 from tests.docs.pages import BLOCKS, PAGES, PROGRAMS, ROOT, our_command
-from tests.public_surface import programs
+from tests.project.public_surface import programs
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=str)
 PARSERS = {

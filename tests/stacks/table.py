@@ -13,7 +13,7 @@ class Part:
 # By the marker that picks each one's tests. Together they are a short cross-section.
 PARTS = {
     "any_stack": Part(
-        "Python", ("tests/stacks/test_launcher.py", "tests/launcher/test_import_plan.py")
+        "Python", ("tests/stacks/test_launcher.py", "tests/unit/launcher/test_import_plan.py")
     ),
     "torch_stack": Part(
         "torch 2.4 or later",
@@ -23,9 +23,9 @@ PARTS = {
         "torch 2.7 or later, transformers, PEFT and Accelerate",
         (
             "tests/stacks/test_training.py",
-            "tests/collectives/test_torch.py",
-            "tests/parallel",
-            "tests/hugging_face",
+            "tests/integration/collectives/test_torch.py",
+            "tests/integration/torch_jobs",
+            "tests/integration/hugging_face",
         ),
     ),
 }

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import elastic
-from tests.cluster import PUPPET
-from tests.daemon import Daemon, jobs_in
+from tests.support.cluster import PUPPET
+from tests.support.daemon import Daemon, jobs_in
 
 pytestmark = pytest.mark.any_stack
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.cluster import PUPPET
+from tests.support.cluster import PUPPET
 
 pytestmark = pytest.mark.full_stack
 

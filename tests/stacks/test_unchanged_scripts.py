@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.cluster import PUPPET, free_port
+from tests.support.cluster import PUPPET, free_port
 
 pytestmark = pytest.mark.torch_stack
 

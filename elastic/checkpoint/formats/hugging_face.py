@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from fnmatch import fnmatch
 from typing import Any
 
-from elastic.checkpoint import parts
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.formats import indexed
-from elastic.checkpoint.formats.span import head_of
-from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.storage import Place
-from elastic.checkpoint.values import Key
+from elastic.checkpoint.formats.pickle.file_range import head_of
+from elastic.checkpoint.state import discovery
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.values import Key
+from elastic.checkpoint.storage.filesystem import Place
 
 _INDEX = "model.safetensors.index.json"
 _IN_FOLDER = ("model.safetensors", _INDEX, "adapter_model.safetensors")
@@ -48,7 +48,7 @@ def read(source: Place, opened: ExitStack) -> Any:
 
 
 def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
-    key, model = parts.the_model(state)
+    key, model = discovery.the_model(state)
     tensors = {name: value for name, value in model.items() if indexed.can_hold(name, value)}
     left_out = [(*key, name) for name in model if name not in tensors]
 
@@ -75,7 +75,7 @@ def write(state: Any, destination: Place, progress: Callable[[int], object]) -> 
             always_index=False,
             shard_bytes=indexed.SHARD_BYTES,
         )
-    return parts.beside(state, key) + left_out
+    return discovery.beside(state, key) + left_out
 
 
 def _recorded_ties(file: Place, metadata: dict[str, str]) -> dict[str, str]:

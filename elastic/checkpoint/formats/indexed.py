@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
-from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.storage import Place, explained
-from elastic.checkpoint.tensor_file import Outgoing, TensorFile, checked_size, write_file
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.safetensors import Outgoing, TensorFile, checked_size, write_file
 
 SHARD_BYTES = 5 * 10**9
 _LONGEST_JSON = 256 << 20

@@ -8,9 +8,9 @@ from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats import indexed
-from elastic.checkpoint.lazy import LazyTensor
-from elastic.checkpoint.storage import Place, explained
-from elastic.phrases import listed
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.formatting import listed
 
 CONFIG = "adapter_config.json"
 # Where a `PeftModel` has its base model, and so how every name in an adapter's file begins.

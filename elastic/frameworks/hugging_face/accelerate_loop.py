@@ -12,9 +12,9 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import AcceleratorState
 from torch.nn.parallel import DistributedDataParallel
 
+from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.patching import patched, patched_class
-from elastic.runtime.errors import TrainingError
 
 # In an optimizer's first group, where a scheduler keeps its `initial_lr` too.
 _ACCUMULATED = "elastic_accumulate_calls"

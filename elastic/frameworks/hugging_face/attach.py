@@ -3,8 +3,8 @@
 import sys
 from typing import Any, TypeVar
 
+from elastic.errors import TrainingError, show_without_traceback
 from elastic.frameworks.hugging_face import _compat
-from elastic.runtime.errors import TrainingError, show_without_traceback
 
 Trainer = TypeVar("Trainer")
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from elastic.checkpoint import values
+from elastic.checkpoint.state import values
 from elastic.frameworks.hugging_face import _compat, tracing
 from elastic.frameworks.hugging_face.tracing import Path
 from elastic.frameworks.hugging_face.validation import refuse

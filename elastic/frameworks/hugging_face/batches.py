@@ -10,16 +10,15 @@ import torch
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import DistributedSampler, RandomSampler
 
+from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.batches import host_seeded
-from elastic.runtime.course import Course
-from elastic.runtime.data import Data
-from elastic.runtime.errors import TrainingError
+from elastic.runtime.backend import Loaded
+from elastic.runtime.data.batches import host_seeded
+from elastic.runtime.data.sampler import MicroBatch, derived
+from elastic.runtime.data.source import Data
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.order import MicroBatch, derived
-from elastic.runtime.step import Share, Step
-from elastic.runtime.trainer import Loaded
+from elastic.runtime.loop.step import Course, Share, Step
 
 
 class ElasticBatches(Data):

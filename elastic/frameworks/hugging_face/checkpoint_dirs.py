@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from elastic.errors import TrainingError
 from elastic.paths import PathError, expand_home
-from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import Job
 
 STATE_FILE = "trainer_state.json"

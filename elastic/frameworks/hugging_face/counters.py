@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from transformers import Trainer
 
+from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import tracing
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.tracing import Path, Start, Tape, Traced
@@ -28,7 +29,6 @@ from elastic.frameworks.hugging_face.variables import (
     entries_of,
     is_scripts_object,
 )
-from elastic.runtime.errors import TrainingError
 
 # What is deeper or larger is taken for data or a cache, which stays each rank's own.
 _MAX_DEPTH = 4

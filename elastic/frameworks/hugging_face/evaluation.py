@@ -30,9 +30,9 @@ from elastic.frameworks.hugging_face.counters import Changes, Counters
 from elastic.frameworks.hugging_face.patching import patched, patched_class
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.batches import host_seeded
+from elastic.runtime.data.batches import host_seeded
+from elastic.runtime.data.sampler import MicroBatch, derived
 from elastic.runtime.job import Job
-from elastic.runtime.order import MicroBatch, derived
 
 _CPU = torch.device("cpu")
 

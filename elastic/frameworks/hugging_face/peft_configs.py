@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from elastic.checkpoint import values
-from elastic.checkpoint.values import Key
+from elastic.checkpoint.state import values
+from elastic.checkpoint.state.values import Key
 from elastic.frameworks.hugging_face import _compat
-from elastic.frameworks.torch.modules import Keys
+from elastic.frameworks.torch.state.modules import Keys
 
 _DEEPEST = 8
 

@@ -28,6 +28,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 
+from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat, one_process
 from elastic.frameworks.hugging_face.batches import ElasticBatches
 from elastic.frameworks.hugging_face.buffers import ModelBuffers, NormUpdates
@@ -42,10 +43,9 @@ from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
 from elastic.frameworks.hugging_face.thawed import frozen_in_ddp, sum_thawed_gradients
 from elastic.frameworks.hugging_face.validation import check_optimizer, refuse
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.batches import host_seeded
-from elastic.runtime.errors import TrainingError
+from elastic.runtime.backend import Loaded
+from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job import Job
-from elastic.runtime.trainer import Loaded
 
 
 class TrainSession:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from transformers import Trainer
 
+from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat, one_process, validation
 from elastic.frameworks.hugging_face.batches import ElasticBatches, LoaderView
 from elastic.frameworks.hugging_face.checkpoint_dirs import STATE_FILE, TrainerCheckpointDirs
@@ -26,7 +27,6 @@ from elastic.frameworks.hugging_face.evaluation import (
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.session import TrainSession, has_ddp
 from elastic.frameworks.hugging_face.trackers import TrackerRuns
-from elastic.runtime.errors import TrainingError
 from elastic.runtime.job import Job, init
 
 

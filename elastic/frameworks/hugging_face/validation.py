@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
+from elastic.errors import TrainingError, check_count
+from elastic.formatting import count
 from elastic.frameworks.hugging_face import _compat
-from elastic.phrases import count
-from elastic.runtime.errors import TrainingError, check_count
 from elastic.runtime.job import Job
 
 # Those that would bypass us if a subclass replaced them.

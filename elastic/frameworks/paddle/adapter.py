@@ -13,7 +13,8 @@ from typing import Any
 import paddle
 
 from elastic.framework import Adapter
-from elastic.frameworks.paddle import _compat, gloo_groups
+from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.distributed import gloo_groups
 
 # After that, Paddle's own slow retries take over.
 _STORE_PATIENCE = 60.0

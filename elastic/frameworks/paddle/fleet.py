@@ -5,9 +5,9 @@ from typing import Any
 
 import paddle.distributed
 
+from elastic.errors import TrainingError
+from elastic.formatting import count
 from elastic.mesh import Mesh, MeshSpec
-from elastic.phrases import count
-from elastic.runtime.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 
 

@@ -2,9 +2,9 @@
 
 import numpy.random  # noqa: F401
 
-import elastic.frameworks.paddle.contents
-import elastic.frameworks.paddle.generators
-import elastic.frameworks.paddle.groups
-import elastic.frameworks.paddle.state
-import elastic.frameworks.paddle.training.optimizer
-import elastic.frameworks.paddle.training.trainer  # noqa: F401
+import elastic.frameworks.paddle.backend
+import elastic.frameworks.paddle.distributed.groups
+import elastic.frameworks.paddle.optim.sharded
+import elastic.frameworks.paddle.state.access
+import elastic.frameworks.paddle.state.contents
+import elastic.frameworks.paddle.state.rng  # noqa: F401

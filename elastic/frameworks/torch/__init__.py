@@ -7,7 +7,7 @@ import torch.distributed
 
 def _make_process_group(options: Any, _: object) -> Any:
     # Late, since most programs never ask for it.
-    from elastic.frameworks.torch.process_group import GrpcProcessGroup
+    from elastic.frameworks.torch.distributed.process_group import GrpcProcessGroup
 
     return GrpcProcessGroup(options)
 

@@ -43,8 +43,8 @@ def _serve_store(listener: socket.socket, address: str) -> None:
 
 def _prepare_worker() -> None:
     # So only for a script that may compile.
-    if "elastic.frameworks.torch.compiling.preloaded" in sys.modules:
-        sys.modules["elastic.frameworks.torch.compiling.cache"].mend()
+    if "elastic.frameworks.torch.compile.preloaded" in sys.modules:
+        sys.modules["elastic.frameworks.torch.compile.cache"].mend()
 
 
 ADAPTER = Adapter(

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch.tensors import identity_of, local_of
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
+from elastic.frameworks.torch.state.tensors import identity_of, local_of
 
 _CUT_NAME = "_elastic_cut_name"
 _IS_COUNTED = "_elastic_counts_changes"

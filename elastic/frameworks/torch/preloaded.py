@@ -2,11 +2,11 @@
 
 import torch.distributed.fsdp  # noqa: F401
 
-import elastic.frameworks.torch.contents
-import elastic.frameworks.torch.generators
-import elastic.frameworks.torch.groups
-import elastic.frameworks.torch.process_group
-import elastic.frameworks.torch.recorder
-import elastic.frameworks.torch.state
-import elastic.frameworks.torch.training.optimizer_state
-import elastic.frameworks.torch.training.trainer  # noqa: F401
+import elastic.frameworks.torch.backend
+import elastic.frameworks.torch.distributed.flight_recorder
+import elastic.frameworks.torch.distributed.groups
+import elastic.frameworks.torch.distributed.process_group
+import elastic.frameworks.torch.optim.sharded_state
+import elastic.frameworks.torch.state.access
+import elastic.frameworks.torch.state.contents
+import elastic.frameworks.torch.state.rng  # noqa: F401

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from elastic.command_parser import CommandParser
+from elastic.formatting import printable
+from elastic.net.address import DEFAULT_PORT, DaemonEndpoint, is_loopback
+from elastic.net.security import TOKEN_VARIABLE, Security, SettingsError
 from elastic.paths import PathError, expand_home
-from elastic.phrases import printable
 from elastic.rendezvous import options
-from elastic.rendezvous.endpoint import DEFAULT_PORT, DaemonEndpoint, is_loopback
-from elastic.rendezvous.etcd.settings import EtcdSettings
-from elastic.rendezvous.messages import Size
-from elastic.rendezvous.security import TOKEN_VARIABLE, Security, SettingsError
+from elastic.rendezvous.options import EtcdSettings
+from elastic.rendezvous.protocol.messages import Size
 
 DEFAULT_HTTP_PORT = 29480
 REFUSED, BAD_USAGE, UNREACHABLE = 1, 2, 3
@@ -140,11 +140,11 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _report(flags: argparse.Namespace) -> int:
-    from elastic.rendezvous.report import page
+    from elastic.rendezvous.report import render
     from elastic.rendezvous.report.events import ReportError
 
     try:
-        lines = page.write(flags.events, flags.output)
+        lines = render.write(flags.events, flags.output)
     except ReportError as error:
         return _fail(error, BAD_USAGE)
     # Not on stdout, which may be where the page goes.
@@ -172,10 +172,10 @@ def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | N
     import asyncio
     import logging
 
-    from elastic.rendezvous.daemon.serve import DaemonConfig, serve
+    from elastic.rendezvous.daemon.server import DaemonConfig, serve
     from elastic.rendezvous.etcd.client import EtcdRefusedError
-    from elastic.rendezvous.office import log
-    from elastic.rendezvous.stored import FormatError
+    from elastic.rendezvous.server.job_registry import log
+    from elastic.rendezvous.server.storage import FormatError
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
@@ -234,23 +234,23 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
 
     import asyncio
 
-    from elastic.rendezvous import views
-    from elastic.rendezvous.daemon import remote, table
-    from elastic.rendezvous.orders import Order, OrderError
-    from elastic.rendezvous.probe import UnreachableError
+    from elastic.net.probe import UnreachableError
+    from elastic.rendezvous.daemon import admin_client, status
+    from elastic.rendezvous.protocol import admin
+    from elastic.rendezvous.server.admin import Order, OrderError
 
     try:
         if flags.command == "status":
-            overview, problems = asyncio.run(remote.describe(place, security, flags.job))
-            text = table.as_json(overview) if flags.json else table.as_table(overview, flags.job)
+            overview, problems = asyncio.run(admin_client.describe(place, security, flags.job))
+            text = status.as_json(overview) if flags.json else status.as_table(overview, flags.job)
             print(text.rstrip("\n"), flush=True)
             return _fail("; ".join(problems), UNREACHABLE) if problems else 0
-        order: Order = views.Stop(flags.job)
+        order: Order = admin.Stop(flags.job)
         if flags.command == "drain":
-            order = views.Drain(flags.job, flags.node)
+            order = admin.Drain(flags.job, flags.node)
         elif flags.command == "resize":
-            order = views.Resize(flags.job, **vars(_read_size(flags.size)))
-        print(printable(asyncio.run(remote.give(order, place, security))), flush=True)
+            order = admin.Resize(flags.job, **vars(_read_size(flags.size)))
+        print(printable(asyncio.run(admin_client.give(order, place, security))), flush=True)
     except OrderError as error:
         return _fail(error, REFUSED)
     except UnreachableError as error:

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from elastic.rendezvous.views import JOB_STATES, NODE_STATES, JobView, Overview
+from elastic.rendezvous.protocol.admin import JOB_STATES, NODE_STATES, JobView, Overview
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

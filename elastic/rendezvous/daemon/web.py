@@ -11,11 +11,11 @@ from importlib import resources
 
 from aiohttp import web
 
+from elastic.net.address import is_loopback, split_host_and_port
+from elastic.net.security import Security
 from elastic.rendezvous.daemon import metrics
-from elastic.rendezvous.daemon.table import as_json
-from elastic.rendezvous.endpoint import is_loopback, split_host_and_port
-from elastic.rendezvous.security import Security
-from elastic.rendezvous.views import Overview
+from elastic.rendezvous.daemon.status import as_json
+from elastic.rendezvous.protocol.admin import Overview
 
 # Seconds for a new client to make a request that we accept.
 FIRST_REQUEST_DEADLINE = 10.0

@@ -23,11 +23,12 @@ from elastic.rendezvous.etcd.connection import (
     EtcdRefusedError,
     EtcdUnavailableError,
     GoneError,
+    Login,
+    Metadata,
     Result,
     WrongServerError,
 )
-from elastic.rendezvous.etcd.login import Login, Metadata
-from elastic.rendezvous.etcd.settings import EtcdSettings
+from elastic.rendezvous.options import EtcdSettings
 
 __all__ = ["Entry", "Etcd", "EtcdRefusedError", "EtcdUnavailableError", "Put"]
 

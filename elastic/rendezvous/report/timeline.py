@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from elastic.phrases import count, listed, printable
-from elastic.rendezvous.report.accounts import Accounts, Interruption, Phase, is_loss
-from elastic.rendezvous.report.events import Event
-from elastic.rendezvous.report.history import Generation, History, Node
+from elastic.formatting import count, listed, printable
+from elastic.rendezvous.report.events import Event, Generation, History, Node
+from elastic.rendezvous.report.goodput import Accounts, Interruption, Phase, is_loss
 from elastic.rendezvous.report.wording import local, size_of
 
 # With more, nodes that had the same seats and no trouble share a row.

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
-from elastic.phrases import brief_seconds, count
-from elastic.rendezvous.report.accounts import Accounts, Use
-from elastic.rendezvous.report.history import Generation, History
+from elastic.formatting import brief_seconds, count
+from elastic.rendezvous.report.events import Generation, History
+from elastic.rendezvous.report.goodput import Accounts, Use
 
 _WORTH_A_NOTE = 1.0
 

@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from elastic.checkpoint.live import Frameworks, Sharded
-from elastic.checkpoint.values import UnsupportedError
+from elastic.checkpoint.state.tensors import Frameworks, Sharded
+from elastic.checkpoint.state.values import UnsupportedError
 from elastic.collectives.group import Tensor
 from elastic.runtime.export.gathering import LocalState
 from elastic.runtime.export.part_shapes import PartShapes, Weight, shape_of, size_of
+from elastic.runtime.grad.param_spec import Spread
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.spread import Spread
 
 log = logging.getLogger("elastic")
 

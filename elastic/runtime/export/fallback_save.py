@@ -23,16 +23,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from elastic import polling
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.ranks import Agreement, Alone
-from elastic.checkpoint.store_ranks import StoreRanks
+from elastic.checkpoint.sync import Agreement, Alone, StoreRanks
+from elastic.concurrency import backoff
 from elastic.dtypes import Array
 from elastic.runtime.export import cut_models
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.export.gathering import LocalState, WholeState, gather_state
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.pulse import this_pulse
+from elastic.runtime.monitor.heartbeat import this_pulse
 
 log = logging.getLogger("elastic")
 
@@ -153,14 +152,14 @@ class SaveService:
             if time.monotonic() > deadline:
                 break
             self._serve()
-            polling.pause(0.02, self._size)
+            backoff.pause(0.02, self._size)
         store.add(_GONE, 1)
         # Rank 0's process may serve the store, so it must not exit while others still ask it.
         deadline = time.monotonic() + _FAREWELL_SECONDS
         while self._rank == 0 and time.monotonic() < deadline:
             if store.add(_GONE, 0) >= store.add(_EXITING, 0):
                 break
-            polling.pause(0.005, pollers=1)
+            backoff.pause(0.005, pollers=1)
 
     def _serve(self) -> None:
         """Sends this rank's shards, if another rank has asked for them."""
@@ -227,7 +226,7 @@ class SaveService:
             waited = time.monotonic() - began
             if waited > self._timeout:
                 raise TimeoutError("another rank has stopped answering.")
-            polling.pause(min(waited / 10, 0.1), pollers=1)
+            backoff.pause(min(waited / 10, 0.1), pollers=1)
 
 
 def _script_frame() -> FrameType | None:

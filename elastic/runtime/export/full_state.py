@@ -4,16 +4,16 @@ from functools import partial
 from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.live import Frameworks
-from elastic.checkpoint.ranks import AbsentError, Agreement, Alone, Ranks
+from elastic.checkpoint.state.tensors import Frameworks
+from elastic.checkpoint.sync import AbsentError, Agreement, Alone, Ranks
 from elastic.dtypes import Array
-from elastic.phrases import name_ranks
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
+from elastic.formatting import name_ranks
 from elastic.runtime.export import cut_models, fallback_save, meeting
 from elastic.runtime.export.gathering import LocalState, gather_state
 from elastic.runtime.export.marks import is_shard
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.pulse import this_pulse
+from elastic.runtime.monitor.heartbeat import this_pulse
 
 _CALL = "job.full_state_dict"
 

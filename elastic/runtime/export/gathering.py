@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from elastic.checkpoint import descriptions, merge
-from elastic.checkpoint.entries import Entries, Record
-from elastic.checkpoint.lazy import view_of
-from elastic.checkpoint.live import Frameworks, Held
-from elastic.checkpoint.ranks import Agreement
-from elastic.checkpoint.survey import Survey
+from elastic.checkpoint import save_plan
+from elastic.checkpoint.state.entries import Entries, Record
+from elastic.checkpoint.state.flatten import Survey
+from elastic.checkpoint.state.lazy import view_of
+from elastic.checkpoint.state.tensors import Frameworks, Held
+from elastic.checkpoint.sync import Agreement
 from elastic.dtypes import Array, as_bytes
 from elastic.runtime.export import whole_models
 from elastic.sharding.box import Box
@@ -67,8 +67,8 @@ def gather_state(
         survey = Survey(local.tensors, Frameworks(), agreement.rank, agreement.size)
         return survey.shared
 
-    _, tables = descriptions.exchange(agreement, survey_tensors)
-    records, _ = merge.merge(tables)
+    _, tables = save_plan.exchange(agreement, survey_tensors)
+    records, _ = save_plan.merge(tables)
     found = agreement.gather_distinct(lambda: _outline_of(local))
     outlines = [outline or _outline_of(local) for _, outline in found]
 

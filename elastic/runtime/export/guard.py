@@ -15,9 +15,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
 
-from elastic.checkpoint.live import Share
-from elastic.checkpoint.ranks import AbsentError
-from elastic.runtime.errors import TrainingError
+from elastic.checkpoint.state.tensors import Share
+from elastic.checkpoint.sync import AbsentError
+from elastic.errors import TrainingError
 from elastic.runtime.export import cut_models, fallback_save, meeting
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.export.marks import Inspection, Part

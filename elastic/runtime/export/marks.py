@@ -10,13 +10,13 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
-from elastic.checkpoint.live import Frameworks
-from elastic.checkpoint.values import SCALARS, UnsupportedError
+from elastic.checkpoint.state.tensors import Frameworks
+from elastic.checkpoint.state.values import SCALARS, UnsupportedError
+from elastic.runtime.backend import StateDicts
 from elastic.runtime.export import cut_models, whole_models
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.export.part_shapes import Saved, saved_in
-from elastic.runtime.sharded_step import place_of
-from elastic.runtime.trainer import StateDicts
+from elastic.runtime.grad.sharded_optimizer import place_of
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import LayoutError
 

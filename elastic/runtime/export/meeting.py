@@ -4,11 +4,10 @@ import logging
 import time
 from collections.abc import Sequence
 
-from elastic.checkpoint.ranks import Ranks
-from elastic.checkpoint.store_ranks import StoreRanks
+from elastic.checkpoint.sync import Ranks, StoreRanks
 from elastic.runtime.export import fallback_save
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.pulse import this_pulse
+from elastic.runtime.monitor.heartbeat import this_pulse
 
 log = logging.getLogger("elastic")
 

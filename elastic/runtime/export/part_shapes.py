@@ -13,7 +13,7 @@ from math import prod
 from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.parallel.placing import Placing
+from elastic.runtime.parallel.placement import Placing
 from elastic.sharding.box import Shape
 
 # What is being saved: each tensor's key, which is empty in a list, and its number of elements.

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from elastic.runtime.backend import StateDicts
 from elastic.runtime.export.part_shapes import Saved, saved_in
-from elastic.runtime.trainer import StateDicts
 
 log = logging.getLogger("elastic")
 

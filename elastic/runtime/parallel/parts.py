@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.framework import Axis
-from elastic.runtime.parallel.placing import Placing
+from elastic.runtime.parallel.placement import Placing
 from elastic.sharding.box import Shape
 
 

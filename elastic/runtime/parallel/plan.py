@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from elastic.phrases import listed
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
+from elastic.formatting import listed
 
 Plan = Mapping[str, str]
 # torch's modules and Paddle's layers name their parts and parameters with the same methods.

@@ -2,8 +2,8 @@
 
 from typing import Self
 
-from elastic.phrases import count
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
+from elastic.formatting import count
 
 
 class Shares:

@@ -11,11 +11,35 @@ from math import prod
 from typing import Any
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.parallel import layers
+from elastic.errors import TrainingError
 from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.plan import Module, Roles
 from elastic.sharding import partition
+
+# MERGED
+# What passes from one layer to the next: its first argument, and its result.
+
+
+def checked(value: Any, name: str) -> Tensor:
+    if not hasattr(value, "backward"):
+        raise TrainingError(
+            f"sp and pp need a layer to take one tensor as its first argument and to return one, "
+            f"but {name} has a {type(value).__name__} there."
+        )
+    return value
+
+
+def input_of(arguments: tuple[Any, ...], keywords: dict[str, Any], name: str) -> Tensor:
+    return checked(next(iter((*arguments, *keywords.values())), None), name)
+
+
+def with_input(
+    new: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if arguments:
+        return (new, *arguments[1:]), keywords
+    return (), keywords | {next(iter(keywords)): new}
+
 
 Forward = Callable[..., Tensor]
 
@@ -111,7 +135,7 @@ class Stage(ABC):
                 f"the model reached a later stage before {self._last.name}. For pp, "
                 "layers must run in the order of their definition, and before the last modules."
             ) from None
-        return layers.checked(self._result, self._last.name)
+        return checked(self._result, self._last.name)
 
     def check_needs_no_more(self, result: Tensor) -> None:
         """The first time, while it is running."""
@@ -145,7 +169,7 @@ class Stage(ABC):
     def _skipped_embedding(self, embedding: Module) -> Forward: ...
 
     def _skip_layer(self, name: str, /, *arguments: Any, **keywords: Any) -> Tensor:
-        given = layers.input_of(arguments, keywords, name)
+        given = input_of(arguments, keywords, name)
         return self._nan_like(given) if given.is_floating_point() else given
 
     def _keep_result(self, _: Module, arguments: Any, output: Any) -> None:

@@ -1,1 +1,1 @@
-"""Keeping a loop's state, and bringing it back. The agent imports `line`, `parts` and `policy`."""
+"""Restoring a loop's state, and deciding when to snapshot, save and stop."""

@@ -10,21 +10,21 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from elastic.checkpoint import values
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage import Place, place
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.recovery.folder import Stamp, Stored
-from elastic.runtime.recovery.generators import Generators
-from elastic.runtime.recovery.glance import Glance
+from elastic.checkpoint.state import values
+from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.errors import TrainingError
+from elastic.runtime.recovery.context import Team
 from elastic.runtime.recovery.kept_files import KeptFiles, this_kept_files
-from elastic.runtime.recovery.loading import load_into
-from elastic.runtime.recovery.memory import Memory
-from elastic.runtime.recovery.parts import Boundary, Name, Progress
-from elastic.runtime.recovery.restoring import Restored, load_checkpoint
-from elastic.runtime.recovery.snapshot import Snapshot
+from elastic.runtime.recovery.restore import Restored, load_checkpoint
+from elastic.runtime.recovery.state.loading import load_into
+from elastic.runtime.recovery.state.rng import Generators
 from elastic.runtime.recovery.state_watch import StateWatch
-from elastic.runtime.recovery.team import Team
+from elastic.snapshot.client.catalog import Memory
+from elastic.snapshot.client.reader import Snapshot
+from elastic.snapshot.metadata import Boundary, Name, Progress
+from elastic.snapshot.persist.checkpoint_dir import Stamp, Stored
 
 # Each boundary costs a snapshot's memory and a checkpoint's space, so only so many last.
 _MOST_LASTING = 3

@@ -7,12 +7,12 @@ import secrets
 import time
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage import Place, place
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.recovery import run_files
-from elastic.runtime.recovery.line import AGENT_VARIABLE
-from elastic.runtime.recovery.policy import read_policy
-from elastic.runtime.recovery.team import dial
+from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.errors import TrainingError
+from elastic.net.rpc import AGENT_VARIABLE
+from elastic.runtime.recovery.context import dial
+from elastic.snapshot.config import read_policy
+from elastic.snapshot.persist import run_files
 
 log = logging.getLogger("elastic")
 

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from elastic.checkpoint.values import PerRank
+from elastic.checkpoint.state.values import PerRank
+from elastic.errors import TrainingError
 from elastic.framework import FRAMEWORKS
-from elastic.runtime.errors import TrainingError
 
 # These run a model, or write its weights.
 _EFFECTS = ("__call__", "save_pretrained")

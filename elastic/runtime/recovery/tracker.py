@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, Self
 
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
-from elastic.runtime.recovery.extra_state import this_extra_state
-from elastic.runtime.recovery.frozen import FrozenWeights
-from elastic.runtime.recovery.keeping import Keeping
-from elastic.runtime.recovery.parts import Boundary, Finish, Progress
+from elastic.runtime.recovery.context import Team
+from elastic.runtime.recovery.controller import Keeping
 from elastic.runtime.recovery.replays import Replays
-from elastic.runtime.recovery.run_files import Porter
+from elastic.runtime.recovery.schedule import Wishes
 from elastic.runtime.recovery.sigterm import Sigterm
-from elastic.runtime.recovery.team import Team
-from elastic.runtime.recovery.wishes import Wishes
-from elastic.runtime.skips import Skips, joined
+from elastic.runtime.recovery.state.extras import this_extra_state
+from elastic.snapshot.client.frozen import FrozenWeights
+from elastic.snapshot.metadata import Boundary, Finish, Progress
+from elastic.snapshot.persist.run_files import Porter
+from elastic.snapshot.skips import Skips, joined
 
 
 class StepSettings(NamedTuple):

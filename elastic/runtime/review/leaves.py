@@ -16,9 +16,9 @@ from typing import Any, Protocol
 from xxhash import xxh3_64_intdigest
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.grad.sharded_optimizer import ShardedStep
+from elastic.runtime.grad.sync import Reduction
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.reduction import Reduction
-from elastic.runtime.sharded_step import ShardedStep
 
 
 class LiveObjects(Protocol):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.review.leaves import Leaf, Leaves
 from elastic.runtime.review.operations import TensorOperations, gather

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from xxhash import xxh3_64_intdigest
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 
 

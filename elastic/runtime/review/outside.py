@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Set
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.review.leaves import Leaf, Leaves
 from elastic.runtime.review.matching import Candidate, Matches, match

@@ -12,11 +12,11 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
+from elastic.runtime.grad.sync import Reduction
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.plan import Module
-from elastic.runtime.reduction import Reduction
 from elastic.runtime.review.operations import TensorOperations, gather
 from elastic.runtime.review.replicas import rounding_error
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from elastic.collectives.group import Group, Tensor
+from elastic.runtime.grad.param_spec import Spread
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.review.operations import TensorOperations, combined, imbalance, raise_any
-from elastic.runtime.spread import Spread
 
 _DIFFERS = (
     "{} is no longer the same on all ranks, so they would train different models. A forward pass "

@@ -12,8 +12,8 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.gradient_views import scale
-from elastic.runtime.reduction import Reduction
+from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.views import scale
 from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
 from elastic.runtime.review.forward_changes import (

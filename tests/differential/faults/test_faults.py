@@ -6,11 +6,11 @@ import signal
 import numpy as np
 import pytest
 
-from tests.cluster import read_events
 from tests.differential.draws import FRAMEWORKS
 from tests.differential.faults.draws import FAULTS, HABITS, SHAPES, draw_from
 from tests.differential.faults.undisturbed import ROOT, Undisturbed
-from tests.learning import FOLDER, TOGETHER
+from tests.support.cluster import read_events
+from tests.support.learning import FOLDER, TOGETHER
 
 SEEDS = range(150)
 TOLERANCE = 1e-9

@@ -8,9 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.cluster import DEADLINE
 from tests.differential.faults.draws import draw_from
 from tests.differential.faults.script import Script
+from tests.support.cluster import DEADLINE
 
 ROOT = Path(__file__).parents[3]
 

@@ -8,8 +8,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from elastic.frameworks.paddle.parallel.axis import Axis
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
+from elastic.frameworks.paddle.parallel.comm import Axis
 from elastic.runtime.parallel.plan import Role, Roles
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from paddle import Tensor
 
+from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
-from elastic.runtime.errors import TrainingError
 from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration
 from elastic.runtime.parallel.parts import Part
-from elastic.runtime.parallel.placing import Placing
+from elastic.runtime.parallel.placement import Placing
 
 _PROBES = "_elastic_hook_probes"
 

@@ -8,8 +8,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from elastic.frameworks.paddle.parallel.axis import Axis
-from elastic.frameworks.paddle.parallel.cuts import Cuts
+from elastic.frameworks.paddle.parallel.comm import Axis
+from elastic.frameworks.paddle.parallel.context import Cuts
 from elastic.frameworks.paddle.parallel.tensor import in_own_vocabulary, zeroed_where
 from elastic.runtime.parallel.plan import Roles
 

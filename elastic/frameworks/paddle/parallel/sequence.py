@@ -8,12 +8,12 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from elastic.errors import TrainingError
 from elastic.frameworks.paddle.parallel import heads
-from elastic.frameworks.paddle.parallel.axis import SequenceAxis
-from elastic.frameworks.paddle.parallel.cuts import Cuts
+from elastic.frameworks.paddle.parallel.comm import SequenceAxis
+from elastic.frameworks.paddle.parallel.context import Cuts
 from elastic.frameworks.paddle.training import nested
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.parallel import layers
+from elastic.runtime.parallel import stages
 from elastic.runtime.parallel.plan import Role, Roles
 
 
@@ -35,13 +35,13 @@ def _with_whole_gradients(sp: SequenceAxis, _: nn.Layer, arguments: Any, keyword
 
 
 def _cut(sp: SequenceAxis, name: str, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
-    whole = layers.input_of(arguments, keywords, name)
+    whole = stages.input_of(arguments, keywords, name)
     sp.check_length(whole.shape[1])
-    return layers.with_input(sp.own_part(whole, 1), arguments, keywords)
+    return stages.with_input(sp.own_part(whole, 1), arguments, keywords)
 
 
 def _join(cuts: Cuts, name: str, _: nn.Layer, arguments: Any, output: Any) -> Tensor:
-    part: Tensor = layers.checked(output, name)
+    part: Tensor = stages.checked(output, name)
     if not (cuts.sp and cuts.gathers_outputs):
         return part
     return cuts.sp.gather(part, 1, cuts.sp.total(part.shape[1]))
@@ -76,13 +76,13 @@ class _Attention:
 
     def _to_tokens(self, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
         """The other way."""
-        states = layers.input_of(arguments, keywords, self._name)
+        states = stages.input_of(arguments, keywords, self._name)
         sp, (batch, tokens, _features) = self._sp, self._shape_of(states)
         lengths = sp.lengths(tokens)
         rows = sp.exchange(states.transpose([1, 0, 2]), [lengths[sp.rank]] * sp.size, lengths)
         rows = rows.reshape([sp.size, lengths[sp.rank], batch, -1]).transpose([2, 1, 0, 3])
         # Not `flatten`, which has no second derivative.
-        return layers.with_input(rows.reshape([0, 0, -1]), arguments, keywords)
+        return stages.with_input(rows.reshape([0, 0, -1]), arguments, keywords)
 
     def _shape_of(self, states: Tensor) -> list[int]:
         if states.ndim != 3:

@@ -8,12 +8,12 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.parallel.axis import Axis
-from elastic.frameworks.paddle.parallel.cuts import Cuts
+from elastic.frameworks.paddle.parallel.comm import Axis
+from elastic.frameworks.paddle.parallel.context import Cuts
 from elastic.frameworks.paddle.training import seeds
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.parallel import fit, streams
+from elastic.runtime.parallel import rng, validate
 from elastic.runtime.parallel.parts import own_features
 from elastic.runtime.parallel.plan import Role, Roles
 
@@ -46,9 +46,11 @@ def apply(roles: Roles, cuts: Cuts, device: str) -> None:
     """While the weights are whole."""
     assert cuts.tp is not None
     for _, layer, fused in roles["column"]:
-        layer.forward = partial(_column, layer, cuts, device, fit.computed_weights(layer), fused)
+        layer.forward = partial(
+            _column, layer, cuts, device, validate.computed_weights(layer), fused
+        )
     for _, layer, _ in roles["row"]:
-        layer.forward = partial(_row, layer, cuts, device, fit.computed_weights(layer))
+        layer.forward = partial(_row, layer, cuts, device, validate.computed_weights(layer))
     for _, layer, _ in roles["embedding"]:
         layer.forward = partial(_embedding, layer, cuts.tp, layer.weight.shape[0])
     for head in roles.distinct("head"):
@@ -81,14 +83,14 @@ def _column(
     # Query, key and value read one tensor, whose gradient then needs only one all-reduce.
     if not (cuts.fanned_out and cuts.fanned_out[0] is input):
         cuts.fanned_out[:] = input, cuts.tp.fan_out(input)
-    _reseed(partial(streams.diverged, rank=cuts.tp.rank), device)
+    _reseed(partial(rng.diverged, rank=cuts.tp.rank), device)
     return functional.linear(cuts.fanned_out[1], weight, bias)
 
 
 def _row(layer: nn.Linear, cuts: Cuts, device: str, computed: set[str], input: Tensor) -> Tensor:
     assert cuts.tp is not None
     cuts.fanned_out.clear()
-    _reseed(streams.converged, device)
+    _reseed(rng.converged, device)
     weight = layer.weight
     if "weight" in computed:
         weight = own_features(cuts.tp.fan_out(weight), cuts.tp, dim=0, fused=1)

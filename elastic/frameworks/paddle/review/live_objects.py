@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor, optimizer
 
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.optimizers import GIVEN_GROUPS
+from elastic.frameworks.paddle.optim.state import GIVEN_GROUPS
 from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.runtime.review.leaves import Leaves, instances_among
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from paddle import Tensor, nn
 from paddle.nn.utils import spectral_norm_hook
 
-from elastic.frameworks.paddle import _compat, layers
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.review import operations
 from elastic.frameworks.paddle.review.embeddings import PaddleTable, renormalises
 from elastic.frameworks.paddle.review.live_objects import LEAVES
-from elastic.runtime.reduction import Reduction
+from elastic.frameworks.paddle.state import layers
+from elastic.runtime.grad.sync import Reduction
 from elastic.runtime.review.embeddings import OTHER_USE
 from elastic.runtime.review.review import Review
 from elastic.runtime.review.spectral_norms import SpectralNorm

@@ -9,8 +9,8 @@ from paddle import Tensor
 
 from elastic import dtypes
 from elastic.dtypes import Array
+from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat, arrays, devices
-from elastic.runtime.errors import TrainingError
 from elastic.runtime.review.operations import checksum_at
 
 _NARROW = (paddle.float16, paddle.bfloat16)

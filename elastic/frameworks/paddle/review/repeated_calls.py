@@ -7,12 +7,13 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from elastic.frameworks.paddle import _compat, arrays, layers
-from elastic.frameworks.paddle.parallel.framework import PaddleFramework
+from elastic.frameworks.paddle import _compat, arrays
+from elastic.frameworks.paddle.parallel.check import PaddleFramework
+from elastic.frameworks.paddle.state import layers
 from elastic.frameworks.paddle.training import nested, seeds
-from elastic.runtime.batches import host_seeded
+from elastic.runtime.data.batches import host_seeded
+from elastic.runtime.grad.sync import Reduction
 from elastic.runtime.parallel.check.object_state import ObjectState
-from elastic.runtime.reduction import Reduction
 from elastic.runtime.review.repeats import unreduced
 
 

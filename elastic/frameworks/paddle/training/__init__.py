@@ -1,1 +1,1 @@
-"""A training step in Paddle: its data, its gradients and its optimizer."""
+"""A step's batches, passes and loss, in Paddle."""

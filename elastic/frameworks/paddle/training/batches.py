@@ -19,10 +19,10 @@ from paddle import Tensor
 from elastic.dtypes import BY_NUMPY, Array
 from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.training import nested, seeds
-from elastic.runtime.batches import host_seeded, samples_of
-from elastic.runtime.order import MicroBatch, derived
+from elastic.runtime.backend import Collate, Loaded
+from elastic.runtime.data.batches import host_seeded, samples_of
+from elastic.runtime.data.sampler import MicroBatch, derived
 from elastic.runtime.recovery import sigterm
-from elastic.runtime.trainer import Collate, Loaded
 
 _STEPS_AHEAD = 2
 

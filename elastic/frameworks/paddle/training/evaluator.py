@@ -7,13 +7,15 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from elastic.frameworks.paddle import _compat, arrays, devices, layers
-from elastic.frameworks.paddle.training import batches, gradients, seeds
-from elastic.frameworks.paddle.training.adoption import check_is_layer
-from elastic.frameworks.paddle.training.objectives import objective_of
-from elastic.frameworks.paddle.training.on_mesh import OnMesh
+from elastic.frameworks.paddle import _compat, arrays, devices
+from elastic.frameworks.paddle.grad import autograd
+from elastic.frameworks.paddle.grad.data_parallel import check_is_layer
+from elastic.frameworks.paddle.grad.sync import OnMesh
+from elastic.frameworks.paddle.state import layers
+from elastic.frameworks.paddle.training import batches, seeds
+from elastic.frameworks.paddle.training.loss import objective_of
+from elastic.runtime.backend import Loaded, LossFunction
 from elastic.runtime.job_mesh import JobMesh, seed_on
-from elastic.runtime.trainer import Loaded, LossFunction
 
 
 class PaddleEvaluator:
@@ -28,7 +30,7 @@ class PaddleEvaluator:
         self._pipeline, self.weight = cuts and cuts.pipeline, self._objective.weight
 
     def doubles(self, values: Sequence[float]) -> Tensor:
-        return gradients.doubles(values, self._device)
+        return autograd.doubles(values, self._device)
 
     @contextlib.contextmanager
     def in_force(self, seed: int) -> Iterator[None]:

@@ -6,13 +6,13 @@ from typing import Any
 
 from paddle.io import DataLoader, DistributedBatchSampler, IterableDataset
 
+from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import batches
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.loaders.iterators import guard_earlier_iterators, watch_iterators
-from elastic.runtime.loaders.loader import Loader, length_of
-from elastic.runtime.order import MicroBatch
-from elastic.runtime.trainer import Loaded
+from elastic.runtime.backend import Loaded
+from elastic.runtime.data.loaders.adapter import Loader, length_of
+from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
+from elastic.runtime.data.sampler import MicroBatch
 
 
 class PaddleLoader(Loader):

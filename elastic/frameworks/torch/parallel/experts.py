@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.comm import Axis
 from elastic.frameworks.torch.parallel.tensor import local
 from elastic.frameworks.torch.parallel.transformers4 import ExpertList
-from elastic.runtime.errors import TrainingError
 from elastic.runtime.parallel.plan import Role, Roles
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.parallel.axis import Axis
-from elastic.runtime.errors import TrainingError
+from elastic.frameworks.torch.parallel.comm import Axis
 
 _PHASES = ("runs {}", "starts backward in {}", "ends backward in {}", "has left {}")
 _FORWARD, _BACKWARD, _REDUCE, _END = range(len(_PHASES))

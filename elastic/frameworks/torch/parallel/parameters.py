@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.tensors import local_of
-from elastic.frameworks.torch.training import accumulation_hooks, nested
-from elastic.runtime.errors import TrainingError
+from elastic.frameworks.torch.grad import accumulation_hooks
+from elastic.frameworks.torch.state.tensors import local_of
+from elastic.frameworks.torch.training import nested
 from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from elastic.frameworks.torch.parallel.cuts import Cuts
+from elastic.errors import TrainingError
+from elastic.frameworks.torch.parallel.context import Cuts
 from elastic.frameworks.torch.training.pretrained import pretrained_in
-from elastic.runtime.errors import TrainingError
 
 
 def make_whole(model: nn.Module, cuts: Cuts, layers: int) -> None:

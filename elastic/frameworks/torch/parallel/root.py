@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from elastic.frameworks.torch.parallel.cuts import Cuts
-from elastic.runtime.parallel.fit import check_has_no_cache
+from elastic.frameworks.torch.parallel.context import Cuts
 from elastic.runtime.parallel.stages import StageEnded
+from elastic.runtime.parallel.validate import check_has_no_cache
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.comm import Axis
 from elastic.frameworks.torch.parallel.recorded_outputs import after_earlier_stages
 from elastic.runtime.parallel.plan import Roles
 

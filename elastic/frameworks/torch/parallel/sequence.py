@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elastic.errors import TrainingError
+from elastic.formatting import count, divisors
 from elastic.frameworks.hugging_face import _compat as hugging_face
-from elastic.frameworks.torch.parallel.axis import Axis, SequenceAxis
-from elastic.frameworks.torch.parallel.cuts import Cuts
+from elastic.frameworks.torch.parallel.comm import Axis, SequenceAxis
+from elastic.frameworks.torch.parallel.context import Cuts
 from elastic.frameworks.torch.training import nested
-from elastic.phrases import count, divisors
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.parallel import layers
+from elastic.runtime.parallel import stages
 from elastic.runtime.parallel.plan import Roles
 
 _IMPLEMENTATION = "elastic_sequence_parallel"
@@ -47,13 +47,13 @@ def _with_whole_gradients(
 
 
 def _cut(sp: SequenceAxis, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _Call:
-    whole = layers.input_of(arguments, keywords, name)
+    whole = stages.input_of(arguments, keywords, name)
     sp.check_length(whole.shape[1])
-    return layers.with_input(sp.own_part(whole, 1).contiguous(), arguments, keywords)
+    return stages.with_input(sp.own_part(whole, 1).contiguous(), arguments, keywords)
 
 
 def _join(cuts: Cuts, name: str, _: nn.Module, arguments: Any, output: Any) -> Tensor:
-    part: Tensor = layers.checked(output, name)
+    part: Tensor = stages.checked(output, name)
     sp = cuts.sp
     if not (sp and cuts.gathers_outputs):
         return part

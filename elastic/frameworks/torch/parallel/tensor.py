@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from elastic.frameworks.torch.parallel.axis import Axis
-from elastic.frameworks.torch.parallel.cuts import Cuts, in_own_vocabulary
+from elastic.frameworks.torch.parallel.comm import Axis
+from elastic.frameworks.torch.parallel.context import Cuts, in_own_vocabulary
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.parallel import fit
+from elastic.runtime.parallel import validate
 from elastic.runtime.parallel.parts import own_features
 from elastic.runtime.parallel.plan import Roles
 
@@ -20,9 +20,9 @@ def apply(model: nn.Module, roles: Roles, cuts: Cuts) -> None:
     """While the weights are whole."""
     assert cuts.tp is not None
     for _, module, fused in roles["column"]:
-        module.forward = partial(_column, module, cuts, fit.computed_weights(module), fused)
+        module.forward = partial(_column, module, cuts, validate.computed_weights(module), fused)
     for _, module, _ in roles["row"]:
-        module.forward = partial(_row, module, cuts, fit.computed_weights(module))
+        module.forward = partial(_row, module, cuts, validate.computed_weights(module))
     for _, module, _ in roles["embedding"]:
         module.forward = partial(_embedding, module, cuts)
     for _, module, _ in roles["head"]:
@@ -62,7 +62,7 @@ def features_of(linear: Any) -> tuple[int, int]:
     """How many go in and come out."""
     if is_transposed(linear):
         return linear.nx, linear.nf
-    if "weight" in fit.computed_weights(linear):
+    if "weight" in validate.computed_weights(linear):
         return linear.in_features, linear.out_features
     return linear.weight.shape[1], linear.weight.shape[0]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic.frameworks.torch.parallel.axis import Axis
+from elastic.frameworks.torch.parallel.comm import Axis
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.parallel.plan import Roles
 

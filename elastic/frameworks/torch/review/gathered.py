@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from elastic.frameworks.torch import _compat, data_attribute
 from elastic.frameworks.torch.review import operations
-from elastic.frameworks.torch.tensors import local_of
+from elastic.frameworks.torch.state.tensors import local_of
 
 
 class GatheredWatch:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdRef
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.review.operations import has_plain_memory
-from elastic.frameworks.torch.tensors import local_of
+from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.review.leaves import Leaves, instances_among
 
 

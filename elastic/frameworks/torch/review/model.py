@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic.frameworks.torch import _compat, data_attribute, modules
+from elastic.frameworks.torch import _compat, data_attribute
 from elastic.frameworks.torch.review import operations
 from elastic.frameworks.torch.review.embeddings import TorchTable, renormalises
 from elastic.frameworks.torch.review.gathered import GatheredWatch
 from elastic.frameworks.torch.review.live_objects import LEAVES
-from elastic.frameworks.torch.tensors import local_of
-from elastic.runtime.reduction import Reduction
+from elastic.frameworks.torch.state import modules
+from elastic.frameworks.torch.state.tensors import local_of
+from elastic.runtime.grad.sync import Reduction
 from elastic.runtime.review.embeddings import OTHER_USE
 from elastic.runtime.review.review import Review
 from elastic.runtime.review.spectral_norms import SpectralNorm

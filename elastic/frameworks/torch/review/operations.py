@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch.tensors import local_of
+from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.review.operations import checksum_at
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}

@@ -1,1 +1,1 @@
-"""The runtime's part in torch: joining a job, passes over micro-batches, and the optimizer."""
+"""A step's batches, passes and loss, in torch."""

@@ -7,10 +7,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from elastic.frameworks.torch.training import nested, seeds
-from elastic.runtime.batches import host_seeded, samples_of
-from elastic.runtime.order import MicroBatch, derived
+from elastic.runtime.backend import Collate, Loaded
+from elastic.runtime.data.batches import host_seeded, samples_of
+from elastic.runtime.data.sampler import MicroBatch, derived
 from elastic.runtime.recovery import sigterm
-from elastic.runtime.trainer import Collate, Loaded
 
 
 class _UnwatchedLoader(DataLoader[list[Loaded]]):

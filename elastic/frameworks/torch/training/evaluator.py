@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from elastic.frameworks.torch import _compat, tensors
-from elastic.frameworks.torch.compiling import sharing
-from elastic.frameworks.torch.training import batches, gradients, seeds
-from elastic.frameworks.torch.training.adoption import check_is_module
-from elastic.frameworks.torch.training.objectives import objective_of
-from elastic.frameworks.torch.training.on_mesh import OnMesh
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.compile import sharing
+from elastic.frameworks.torch.grad import autograd
+from elastic.frameworks.torch.grad.data_parallel import check_is_module
+from elastic.frameworks.torch.grad.sync import OnMesh
+from elastic.frameworks.torch.state import tensors
+from elastic.frameworks.torch.training import batches, seeds
+from elastic.frameworks.torch.training.loss import objective_of
+from elastic.runtime.backend import Loaded, LossFunction
 from elastic.runtime.job_mesh import JobMesh, seed_on
-from elastic.runtime.trainer import Loaded, LossFunction
 
 
 class TorchEvaluator:
@@ -30,7 +32,7 @@ class TorchEvaluator:
         self._pipeline, self.weight = cuts and cuts.pipeline, self._objective.weight
 
     def doubles(self, values: Sequence[float]) -> Tensor:
-        return gradients.doubles(values, self._device)
+        return autograd.doubles(values, self._device)
 
     @contextlib.contextmanager
     def in_force(self, seed: int) -> Iterator[None]:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
-from elastic.frameworks.torch.generators import wrap
+from elastic.errors import TrainingError
+from elastic.frameworks.torch.state.rng import wrap
 from elastic.frameworks.torch.training import batches
-from elastic.runtime.errors import TrainingError
-from elastic.runtime.loaders.iterators import guard_earlier_iterators, watch_iterators
-from elastic.runtime.loaders.loader import Loader
-from elastic.runtime.order import MicroBatch
-from elastic.runtime.recovery import generators, sigterm
-from elastic.runtime.trainer import Loaded
+from elastic.runtime.backend import Loaded
+from elastic.runtime.data.loaders.adapter import Loader
+from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
+from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.recovery import sigterm
+from elastic.runtime.recovery.state import rng
 
 
 class TorchLoader(Loader):
@@ -52,7 +53,7 @@ class TorchLoader(Loader):
                 indices = iter(self.index_sampler)
         return indices
 
-    def wrap_generator(self, value: object) -> generators.Generator | None:
+    def wrap_generator(self, value: object) -> rng.Generator | None:
         return wrap(value) if isinstance(value, torch.Generator) else super().wrap_generator(value)
 
     def load(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from elastic.frameworks.torch import _compat
-from elastic.runtime.parallel import streams
+from elastic.runtime.parallel import rng
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
@@ -37,12 +37,12 @@ def reseed(seed: int, device: torch.device) -> None:
 @_compat.never_compiled
 def diverge(rank: int, device: torch.device) -> None:
     """Where activations become sharded, each rank of a group draws its own numbers."""
-    if (seed := streams.diverged(torch.default_generator.initial_seed(), rank)) is not None:
+    if (seed := rng.diverged(torch.default_generator.initial_seed(), rank)) is not None:
         reseed(seed, device)
 
 
 @_compat.never_compiled
 def converge(device: torch.device) -> None:
     """Where they are replicated again, all draw the same."""
-    if (seed := streams.converged(torch.default_generator.initial_seed())) is not None:
+    if (seed := rng.converged(torch.default_generator.initial_seed())) is not None:
         reseed(seed, device)

@@ -10,7 +10,8 @@ from typing import Any
 
 from elastic.collectives.errors import CollectiveError
 from elastic.collectives.group import Group, Tensor
-from elastic.runtime.errors import TrainingError
+from elastic.errors import TrainingError
+from elastic.runtime.grad.sync import Reduction
 from elastic.runtime.parallel.check import comparison
 from elastic.runtime.parallel.check.comparison import Comparison
 from elastic.runtime.parallel.check.cut_model import CutModel
@@ -18,7 +19,6 @@ from elastic.runtime.parallel.check.object_state import ObjectState, may_store
 from elastic.runtime.parallel.check.side_outputs import Guard, InArgument
 from elastic.runtime.parallel.check.trials import Call, Outcome, Settings, Trials
 from elastic.runtime.parallel.framework import tensors_in
-from elastic.runtime.reduction import Reduction
 
 log = logging.getLogger("elastic")
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.order import derived
+from elastic.runtime.data.sampler import derived
 from elastic.runtime.parallel.check import side_outputs
 from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.object_state import ObjectState

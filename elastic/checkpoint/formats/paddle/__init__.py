@@ -1,0 +1,1 @@
+"""Paddle's and PaddleNLP's checkpoint formats."""

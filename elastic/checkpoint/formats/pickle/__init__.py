@@ -1,0 +1,1 @@
+"""Reading and writing pickles, without importing or running what they name."""

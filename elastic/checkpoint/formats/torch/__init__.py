@@ -1,0 +1,1 @@
+"""torch's checkpoint formats."""

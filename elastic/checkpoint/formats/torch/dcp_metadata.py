@@ -1,0 +1,287 @@
+"""The `.metadata` file of a torch distributed checkpoint: what there is, and where it lies."""
+
+import io
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.formats.pickle import reader
+from elastic.checkpoint.formats.pickle.file_range import Span
+from elastic.checkpoint.formats.pickle.writer import Global, dumps
+from elastic.checkpoint.formats.torch.save_file import SHAPES_AND_DTYPES, name_parameters
+from elastic.checkpoint.state import discovery, values
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.values import Key
+from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.safetensors import read_shape
+from elastic.dtypes import DType
+from elastic.sharding.box import Box, Shape
+
+NAME = ".metadata"
+# Strings are keys of dicts, and integers are places in lists.
+Path = tuple[str | int, ...]
+
+_NEWEST_VERSION = 1
+_OUR_SAVE = "elastic-ckpt-"
+_METADATA = "torch.distributed.checkpoint.metadata"
+_FILESYSTEM = "torch.distributed.checkpoint.filesystem"
+_CLASSES = [
+    (_METADATA, "Metadata"),
+    (_METADATA, "MetadataIndex"),
+    (_METADATA, "StorageMeta"),
+    (_METADATA, "TensorStorageMetadata"),
+    (_METADATA, "BytesStorageMetadata"),
+    (_METADATA, "ChunkStorageMetadata"),
+    (_METADATA, "TensorProperties"),
+    (_METADATA, "_MEM_FORMAT_ENCODING"),
+    (_FILESYSTEM, "_StorageInfo"),
+    *((m, f"{os}Path") for m in ("pathlib", "pathlib._local") for os in ("Posix", "Windows")),
+]
+_ALLOWED = {**SHAPES_AND_DTYPES, **{name: reader.Class(name[1]) for name in _CLASSES}}
+
+
+class Extent(NamedTuple):
+    """Where `torch.save` put one chunk or one value."""
+
+    file: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Chunked:
+    dtype: DType
+    shape: Shape
+    chunks: tuple[tuple[Box, Extent], ...]
+
+
+Items = dict[Path, Chunked | Extent]
+
+
+def flat_name(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def extents(item: Chunked | Extent) -> list[Extent]:
+    return [extent for _, extent in item.chunks] if isinstance(item, Chunked) else [item]
+
+
+def read(file: Place) -> Items:
+    with ExitStack() as opened:
+        span = Span.open(file, opened)
+        metadata = reader.load(io.BytesIO(span.read(0, span.size)), file, _ALLOWED)
+    try:
+        fields = metadata.state
+        if int((version := fields.get("version") or "1").split(".")[0]) > _NEWEST_VERSION:
+            raise CheckpointError(
+                f"{file} has version {version} of torch's format, and {_NEWEST_VERSION}.x is the "
+                "newest known. Upgrade elastic-run."
+            )
+        items = _items(file, fields)
+        save_id = fields.get("storage_meta") and fields["storage_meta"].state.get("save_id")
+        is_ours = isinstance(save_id, str) and save_id.startswith(_OUR_SAVE)
+        # Only we let tied tensors share their bytes.
+        _check_apart(list(set(items.values()) if is_ours else items.values()))
+    except reader.MALFORMED as error:
+        why = error if type(error) is ValueError else "a field is missing, or of the wrong kind"
+        raise DamagedError.of(file, why) from None
+    return items
+
+
+def write(file: Place, items: Items) -> None:
+    def new(kind: str, **fields: object) -> object:
+        return Global(_METADATA, kind).new(fields)
+
+    size, kinds, places = Global("torch", "Size"), {}, {}
+    strided = Global("torch.serialization", "_get_layout")("torch.strided")
+    contiguous = Global(_METADATA, "_MEM_FORMAT_ENCODING")(0)
+    for path, item in items.items():
+        name = flat_name(path)
+        if isinstance(item, Extent):
+            kinds[name] = new("BytesStorageMetadata")
+            places[new("MetadataIndex", fqn=name, index=None)] = item
+            continue
+        chunks = []
+        for index, ((offsets, shape), extent) in enumerate(item.chunks):
+            chunks.append(new("ChunkStorageMetadata", offsets=size(offsets), sizes=size(shape)))
+            places[new("MetadataIndex", fqn=name, index=index, offset=size(offsets))] = extent
+        traits = (Global("torch", item.dtype.name), strided, False, contiguous, False)
+        properties = Global(_METADATA, "TensorProperties").new(traits)
+        kinds[name] = new(
+            "TensorStorageMetadata", properties=properties, size=size(item.shape), chunks=chunks
+        )
+    info, fields = Global(_FILESYSTEM, "_StorageInfo"), ("relative_path", "offset", "length")
+    save_id = _OUR_SAVE + secrets.token_hex(8)
+    metadata = new(
+        "Metadata",
+        state_dict_metadata=kinds,
+        planner_data={flat_name(path): path for path in items},
+        storage_data={k: info.new(dict(zip(fields, v, strict=True))) for k, v in places.items()},
+        storage_meta=new("StorageMeta", save_id=save_id, modules=[]),
+        version="1.0.0",
+    )
+    with explained("write", file), file.writing() as write_bytes:
+        write_bytes(dumps(metadata))
+
+
+def _items(file: Place, fields: dict[str, Any]) -> Items:
+    places = {}
+    for index, info in fields["storage_data"].items():
+        if info.state.get("transform_descriptors"):
+            raise CheckpointError(
+                f"{file} says that its data went through an extension, such as compression. "
+                "Load it with torch, and save it again without `_extensions`."
+            )
+        extent = Extent(info.state["relative_path"], info.state["offset"], info.state["length"])
+        if list(map(type, extent)) != [str, int, int] or min(extent[1:]) < 0:
+            raise ValueError("it has a place that is not a file, an offset and a length")
+        offset = index.state.get("offset")
+        places[_text(index.state["fqn"]), offset and read_shape(list(offset))] = extent
+
+    kinds, paths = fields["state_dict_metadata"], fields["planner_data"]
+    # Without the default planner's paths, the state was flat.
+    paths = paths if isinstance(paths, dict) else {}
+    items: Items = {}
+    # The paths are in the order of the state, and the rest in that of the ranks.
+    for name in map(_text, {**paths, **kinds}):
+        path = tuple(paths.get(name, (name,)))
+        if not set(map(type, path)) <= {str, int} or flat_name(path) != name or name not in kinds:
+            raise ValueError(f"its tables disagree about {name!r}")
+        if kinds[name].kind == "BytesStorageMetadata":
+            items[path] = places[name, None]
+        else:
+            items[path] = _chunked(name, kinds[name].state, places)
+    return items
+
+
+def _chunked(name: str, fields: dict[str, Any], places: dict[Any, Extent]) -> Chunked:
+    traits, shape = fields["properties"].state, read_shape(list(fields["size"]))
+    if not isinstance(dtype := traits["dtype" if isinstance(traits, dict) else 0], DType):
+        raise ValueError(f"{name!r} has no dtype")
+    chunks = []
+    for chunk in fields["chunks"]:
+        box = Box(*(read_shape(list(chunk.state[field])) for field in ("offsets", "sizes")))
+        if not box.size:
+            continue
+        is_like = len(box.offsets) == len(box.shape) == len(shape)
+        if not is_like or box.intersect(Box.whole(shape)) != box:
+            raise ValueError(f"a chunk of {name!r} lies outside its shape {list(shape)}")
+        chunks.append((box, places[name, box.offsets]))
+    return Chunked(dtype, shape, tuple(dict.fromkeys(chunks)))
+
+
+def _check_apart(items: Sequence[Chunked | Extent]) -> None:
+    """This file has no checksum, and a wrong place could hold a sound chunk of the same shape."""
+    for one, other in pairwise(sorted(extent for item in items for extent in extents(item))):
+        if one.file == other.file and one.offset + one.length > other.offset:
+            raise ValueError(f"it puts two things at byte {other.offset:,} of {one.file!r}")
+
+
+def _text(name: object) -> str:
+    if not isinstance(name, str):
+        raise ValueError("it has a name that is not text")
+    return name
+
+
+# MERGED
+# A state, to and from the paths that torch's default planner flattens it into.
+
+
+_DEEPEST = 100
+_MOST_GAPS = 1000
+
+
+def flattened(state: dict[Any, Any]) -> tuple[dict[str, tuple[Path, Any]], list[Key]]:
+    """The leaves by name, and the empty dicts, for which the format has no place."""
+    leaves: dict[str, tuple[Path, Any]] = {}
+    keys: dict[str, Key] = {}
+    left_out: list[Key] = []
+    groups = {
+        id(g) for _, optimizer in discovery.optimizers(state) for g in optimizer["param_groups"]
+    }
+
+    def visit(key: Key, path: Path, value: Any) -> None:
+        count, reported = len(leaves), len(left_out)
+        if isinstance(value, dict):
+            # `dcp.load` demands them for an optimizer that was made from `named_parameters()`.
+            if id(value) in groups and _are_names(value.get("params")):
+                value = value | {"param_names": value.get("param_names", value["params"])}
+            for step, child in value.items():
+                visit((*key, step), (*path, str(step)), child)
+        elif isinstance(value, list) and _is_opened(value):
+            for index, child in enumerate(value):
+                visit((*key, index), (*path, index), child)
+        else:
+            if (first := keys.setdefault(name := flat_name(path), key)) is not key:
+                raise CheckpointError(
+                    f"{values.shown(first)} and {values.shown(key)} would both be {name!r} in a "
+                    "torch distributed checkpoint. Rename one of them."
+                )
+            leaves[name] = path, value
+        if key and len(leaves) == count:
+            left_out[reported:] = [key]
+
+    visit((), (), state)
+    return leaves, left_out
+
+
+def nested(leaves: Mapping[Path, Any]) -> dict[str, Any]:
+    """Raises `ValueError` if no state has those paths."""
+    root = _Node()
+    for path, value in leaves.items():
+        if not 0 < len(path) <= _DEEPEST or not isinstance(path[0], str):
+            raise ValueError(f"{flat_name(path)!r} is not a possible path")
+        node = root
+        for step in path[:-1]:
+            if not isinstance(node := node.setdefault(step, _Node()), _Node):
+                raise ValueError(f"{flat_name(path)!r} lies inside another value")
+        if path[-1] in node:
+            raise ValueError(f"other values lie inside {flat_name(path)!r}")
+        node[path[-1]] = value
+    state: dict[str, Any] = _built(root)
+    name_parameters(state)
+    return state
+
+
+class _Node(dict[Any, Any]):
+    """Not a dict that was stored as one value."""
+
+
+def _built(node: object) -> Any:
+    if not isinstance(node, _Node):
+        return node
+    children = {step: _built(child) for step, child in node.items()}
+    if all(isinstance(step, str) for step in children):
+        return _as_optimizer(children)
+    if not all(isinstance(i, int) and 0 <= i < len(children) + _MOST_GAPS for i in children):
+        raise ValueError("a list has an impossible index")
+    # Only an empty dict leaves no path behind.
+    return [children.get(index, {}) for index in range(max(children) + 1)]
+
+
+def _as_optimizer(value: dict[str, Any]) -> dict[str, Any]:
+    """Flattening drops the `state` of one that has not stepped, and makes text of its numbers."""
+    groups, state = value.get("param_groups"), value.get("state", {})
+    if not (isinstance(groups, list) and groups and isinstance(state, dict)):
+        return value
+    if not all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups):
+        return value
+    numbers = {str(n): n for group in groups for n in group["params"] if type(n) is int}
+    state = {numbers.get(key, key): held for key, held in state.items()}
+    return value | {"state": state} if "state" in value else {"state": state} | value
+
+
+def _is_opened(items: list[Any]) -> bool:
+    """Any other list is stored as one value, as every tuple is."""
+    return any(
+        isinstance(item, dict | LazyTensor) or (isinstance(item, list) and _is_opened(item))
+        for item in items
+    )
+
+
+def _are_names(params: object) -> bool:
+    return isinstance(params, list) and bool(params) and all(type(p) is str for p in params)

@@ -1,0 +1,319 @@
+"""Files of `torch.save`, and folders of them as `transformers` used to write."""
+
+import io
+import struct
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.formats import indexed
+from elastic.checkpoint.formats.indexed import counted_chunks
+from elastic.checkpoint.formats.pickle import reader as pickles
+from elastic.checkpoint.formats.pickle.file_range import Fill, Span, head_of, read_strided
+from elastic.checkpoint.formats.pickle.writer import Global, Persistent, dumps
+from elastic.checkpoint.formats.torch import archive
+from elastic.checkpoint.formats.torch.archive import NewRecord
+from elastic.checkpoint.state import discovery, values
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.values import Key, Names
+from elastic.checkpoint.storage.filesystem import Place, Write, explained
+from elastic.checkpoint.storage.safetensors import read_shape
+from elastic.dtypes import BY_NAME, Array, DType
+from elastic.sharding.box import Box, Piece, strides_of
+
+# MERGED
+# What `torch.save` makes of a value, read and written without torch.
+
+
+# The format before torch 1.6 starts with this number, pickled.
+OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_OLD_VERSION = 1001
+_NEWEST = {"version": 10, ".data/version": 10, ".format_version": 2}
+# A view may repeat its storage, as `expand` makes it do. Beyond this it is a huge declared size.
+_MOST_EXPANDED_BYTES = 4 << 30
+# Newer dtypes have none, and are named beside an untyped storage.
+_STORAGES = {
+    "bool": "BoolStorage",
+    "uint8": "ByteStorage",
+    "int8": "CharStorage",
+    "int16": "ShortStorage",
+    "int32": "IntStorage",
+    "int64": "LongStorage",
+    "bfloat16": "BFloat16Storage",
+    "float16": "HalfStorage",
+    "float32": "FloatStorage",
+    "float64": "DoubleStorage",
+    "complex64": "ComplexFloatStorage",
+    "complex128": "ComplexDoubleStorage",
+}
+SHAPES_AND_DTYPES: pickles.Allowed = {
+    ("torch", "Size"): lambda lengths: read_shape(list(lengths)),
+    ("torch.serialization", "_get_layout"): lambda name: name,
+    **{("torch", name): dtype for name, dtype in BY_NAME.items()},
+}
+_ALLOWED: pickles.Allowed = {
+    **SHAPES_AND_DTYPES,
+    **{(m, s): BY_NAME[name] for name, s in _STORAGES.items() for m in ("torch", "torch.cuda")},
+    ("torch.storage", "UntypedStorage"): BY_NAME["uint8"],
+    ("torch", "device"): lambda kind, index=None: kind + ("" if index is None else f":{index:d}"),
+    ("torch", "Tensor"): "torch.Tensor",
+    ("torch.nn.parameter", "Parameter"): "torch.nn.Parameter",
+    ("torch._utils", "_rebuild_parameter"): lambda data, *_: data,
+    ("torch._utils", "_rebuild_parameter_with_state"): lambda data, *_: data,
+    ("torch._tensor", "_rebuild_from_type_v2"): lambda build, _, given, __: build(*given),
+}
+
+
+def load(span: Span) -> Any:
+    """Tensors that are the same view of one storage are one object."""
+    reader = _Reader(span)
+    try:
+        is_zip = span.read(0, min(span.size, 4)) == archive.MAGIC
+        return reader.as_state(reader.from_zip() if is_zip else reader.from_old_format(), ())
+    except pickles.MALFORMED as error:
+        raise DamagedError.of(span.file, f"it is not as torch writes it ({error})") from None
+
+
+def save(value: object, write: Write, progress: Callable[[int], object]) -> int:
+    """Returns the size of what it wrote."""
+    keys: dict[LazyTensor, str] = {}
+
+    def of_tensor(tensor: LazyTensor) -> object:
+        key, name = keys.setdefault(tensor, str(len(keys))), tensor.dtype.name
+        view = (
+            0,
+            tensor.shape,
+            strides_of(tensor.shape),
+            False,
+            Global("collections", "OrderedDict")(),
+        )
+        if name in _STORAGES:
+            storage = ("storage", Global("torch", _STORAGES[name]), key, "cpu", prod(tensor.shape))
+            return Global("torch._utils", "_rebuild_tensor_v2")(Persistent(storage), *view)
+        storage = ("storage", Global("torch.storage", "UntypedStorage"), key, "cpu", tensor.nbytes)
+        rebuild = Global("torch._utils", "_rebuild_tensor_v3")
+        return rebuild(Persistent(storage), *view, Global("torch", name))
+
+    # No .format_version: it would promise the very offsets that torch's own zip writer gives.
+    small = {"data.pkl": dumps(value, of_tensor), "byteorder": b"little", "version": b"3\n"}
+    records = [NewRecord(name, len(data), [data]) for name, data in small.items()]
+    for tensor, key in keys.items():
+        records.append(NewRecord(f"data/{key}", tensor.nbytes, counted_chunks(tensor, progress)))
+    return archive.write_records(write, records)
+
+
+@dataclass(eq=False)
+class _Storage:
+    key: str
+    dtype: DType
+    size: int
+
+
+class _Reader:
+    def __init__(self, span: Span) -> None:
+        self._span, self._file = span, span.file
+        self._storages: dict[str, _Storage] = {}
+        # Known only after the pickle has been read.
+        self._fills: dict[str, Fill] = {}
+        self._tensors: dict[Hashable, LazyTensor] = {}
+        self._allowed = {
+            **_ALLOWED,
+            ("torch._utils", "_rebuild_tensor"): self._typed_view,
+            ("torch._utils", "_rebuild_tensor_v2"): self._typed_view,
+            ("torch._utils", "_rebuild_tensor_v3"): self._view,
+        }
+
+    def from_zip(self) -> Any:
+        records = archive.read_records(self._span)
+        if "constants.pkl" in records:
+            raise CheckpointError(
+                f"{self._file} is a TorchScript program. Save its state_dict() with torch.save."
+            )
+        if "data.pkl" not in records:
+            raise DamagedError.of(self._file, "it is a zip file, but has no data.pkl")
+        for name, newest in _NEWEST.items():
+            if name in records and (version := int(records[name].read()[:20])) > newest:
+                raise _too_new(self._file, version, newest)
+        if "byteorder" in records and records["byteorder"].read() != b"little":
+            raise _big_endian(self._file)
+        stream = io.BytesIO(records["data.pkl"].read())
+        value = pickles.load(stream, self._file, self._allowed, self._storage)
+        for key, storage in self._storages.items():
+            if (record := records.get(f"data/{key}")) is None or record.size < storage.size:
+                why = f"it lacks the {storage.size:,} bytes that it declares for data/{key}"
+                raise DamagedError.of(self._file, why)
+            self._fills[key] = record.fill
+        return value
+
+    def from_old_format(self) -> Any:
+        stream = self._span.stream()
+        take = partial(pickles.load, stream, self._file, self._allowed, self._storage)
+        if not has_old_magic(self._span.read(0, min(self._span.size, 32))):
+            raise DamagedError.of(self._file, "it does not start as torch.save's files do")
+        _, version, system = take(), take(), take()
+        if version != _OLD_VERSION:
+            raise _too_new(self._file, int(version), _OLD_VERSION)
+        if not system["little_endian"]:
+            raise _big_endian(self._file)
+        value, keys = take(), take()
+        if sorted(keys) != sorted(self._storages):
+            raise ValueError("it lists other storages than its tensors have")
+        at = stream.tell()
+        for storage in map(self._storages.__getitem__, keys):
+            (count,) = struct.unpack("<Q", self._span.read(at, 8))
+            if count * storage.dtype.size != storage.size:
+                raise ValueError(f"it declares two sizes for the storage at byte {at:,}")
+            self._fills[storage.key] = self._span.part(at + 8, storage.size).fill
+            at += 8 + storage.size
+        return value
+
+    def as_state(self, value: Any, key: Key) -> Any:
+        if isinstance(value, LazyTensor) or values.is_plain(value):
+            return value
+        if isinstance(value, np.ndarray):
+            return self._tensors.setdefault(id(value), LazyTensor.of_array(value))
+        if isinstance(value, DType):
+            return f"torch.{value}"
+        if isinstance(value, list | tuple):
+            return type(value)(self.as_state(v, (*key, i)) for i, v in enumerate(value))
+        if isinstance(value, dict) and all(map(values.is_plain, value)):
+            return type(value)({k: self.as_state(v, (*key, k)) for k, v in value.items()})
+        raise CheckpointError(
+            f"{self._file} has something at {values.shown(key)} that is neither a tensor nor a "
+            "plain value. Load it with torch, and save it again without that."
+        )
+
+    def _storage(self, identity: Any) -> _Storage:
+        kind, dtype, key, _, count, *view = identity
+        is_typed = isinstance(dtype, DType) and type(key) is str and type(count) is int
+        if kind != "storage" or not is_typed or count < 0 or any(view):
+            raise ValueError("it refers to something other than a whole storage")
+        first = self._storages.setdefault(key, _Storage(key, dtype, count * dtype.size))
+        if first.size != count * dtype.size:
+            raise ValueError("it declares two sizes for one storage")
+        # An empty storage may be shared by tensors of several dtypes.
+        return _Storage(key, dtype, first.size)
+
+    def _typed_view(
+        self, storage: _Storage, offset: Any, shape: Any, steps: Any, *more: Any
+    ) -> Any:
+        return self._view(storage, offset, shape, steps, None, None, storage.dtype, *more[2:])
+
+    def _view(
+        self,
+        storage: _Storage,
+        offset: int,
+        lengths: Any,
+        steps: Any,
+        _requires_grad: object,
+        _hooks: object,
+        dtype: DType,
+        flags: Any = None,
+    ) -> LazyTensor:
+        shape = read_shape(list(lengths))
+        is_typed = isinstance(storage, _Storage) and isinstance(dtype, DType)
+        if not is_typed or not all(type(n) is int and n >= 0 for n in (offset, *steps)):
+            raise ValueError("a tensor has no storage, dtype, offset or strides")
+        strides = tuple(s * dtype.size * (n > 1) for s, n in zip(steps, shape, strict=True))
+        whole, size = (
+            Piece(Box.whole(shape), offset * dtype.size, strides),
+            prod(shape) * dtype.size,
+        )
+        reach = whole.offset + whole.span - 1 + dtype.size
+        if size and (reach > storage.size or size > max(storage.size, _MOST_EXPANDED_BYTES)):
+            raise ValueError(f"a tensor declares the shape {list(shape)} in {storage.size:,} bytes")
+        # torch keeps `conj()` and its imaginary part as flags on the unchanged bytes.
+        changes = tuple(_LAZY_CHANGES[flag] for flag, is_set in (flags or {}).items() if is_set)
+        if changes and dtype.numpy.kind == "b":
+            raise ValueError("a tensor of bool is marked as negated")
+
+        def read(box: Box, out: Array) -> None:
+            read_strided(self._fills[storage.key], whole.narrow(box).offset, strides, out)
+            for change in changes:
+                change(out, out=out)
+
+        tensor = LazyTensor(dtype, shape, read, framework="torch")
+        return self._tensors.setdefault((storage.key, dtype, whole, changes), tensor)
+
+
+_LAZY_CHANGES: dict[str, np.ufunc] = {"conj": np.conjugate, "neg": np.negative}
+
+
+def has_old_magic(head: bytes) -> bool:
+    return head.startswith(b"\x80") and OLD_MAGIC.to_bytes(10, "little") in head[:32]
+
+
+def _too_new(file: Place, version: int, newest: int) -> CheckpointError:
+    return CheckpointError(
+        f"{file} has version {version} of torch's format, and {newest} is the newest known. "
+        "Upgrade elastic-run."
+    )
+
+
+def _big_endian(file: Place) -> CheckpointError:
+    return CheckpointError(
+        f"{file} was saved on a big-endian machine. Load it with torch here, and save it again."
+    )
+
+
+_INDEX = "pytorch_model.bin.index.json"
+_IN_FOLDER = ("pytorch_model.bin", _INDEX, "adapter_model.bin")
+
+
+def matches(source: Place) -> bool:
+    if source.is_folder():
+        return any(n in _IN_FOLDER or fnmatch(n, "pytorch_model-*.bin") for n in source.names())
+    if source.name.endswith((".pt", ".pth", ".bin", ".bin.index.json")):
+        return True
+    head = head_of(source)
+    return head.startswith(archive.MAGIC) or has_old_magic(head)
+
+
+def read(source: Place, opened: ExitStack) -> Any:
+    def read_shard(file: Place) -> dict[Any, Any]:
+        if not isinstance(shard := load(Span.open(file, opened)), dict):
+            raise DamagedError.of(file, "it is not a dict of tensors")
+        return shard
+
+    source = indexed.first_in(source, _IN_FOLDER, _INDEX)
+    if source.name.endswith(".json"):
+        return indexed.follow_index(source, read_shard)
+    state = load(Span.open(source, opened))
+    name_parameters(state)
+    return state
+
+
+def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
+    with explained("write", destination), destination.writing() as write_bytes:
+        save(state, write_bytes, progress)
+    return []
+
+
+def name_parameters(state: object) -> None:
+    """Keys each optimizer by its own `param_names`. The model's order would be only a guess."""
+    for _, optimizer in list(discovery.optimizers(state)):
+        groups = optimizer["param_groups"]
+        if not all(map(_has_names, groups)):
+            continue
+        pairs = [p for g in groups for p in zip(g["params"], g["param_names"], strict=True)]
+        names = dict(pairs)
+        is_one_to_one = len(pairs) == len(names) == len(set(names.values()))
+        if is_one_to_one and optimizer["state"].keys() <= names.keys():
+            optimizer["state"] = {names[key]: held for key, held in optimizer["state"].items()}
+            for group in groups:
+                group["params"] = Names(group.pop("param_names"))
+
+
+def _has_names(group: object) -> bool:
+    match group:
+        case {"params": list(numbers), "param_names": list(names)} if len(numbers) == len(names):
+            is_named = all(type(name) is str for name in names)
+            return is_named and (numbers == names or all(type(n) is int for n in numbers))
+    return False

@@ -1,0 +1,1 @@
+"""A nested state as a flat table of tensors and values."""

@@ -1,0 +1,211 @@
+"""A state as a flat table: one entry for each key, containers before what they contain."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+from elastic import dtypes
+from elastic.checkpoint.state import values
+from elastic.checkpoint.state.values import ByRank, Key
+from elastic.checkpoint.storage.safetensors import read_shape
+from elastic.dtypes import DType
+from elastic.sharding.box import Shape
+from elastic.sharding.grid import Grid
+from elastic.sharding.layout import Flat, Layout, Split
+
+# In place of a replica's number: each has written some of the rows.
+SPREAD = -1
+
+
+class Branch(NamedTuple):
+    # One of `values.DICTS`, or list, tuple or per_rank.
+    kind: str
+    # Of a list or tuple; of per_rank, the world size.
+    length: int = 0
+
+
+class Value(NamedTuple):
+    # `values.encode` has made it. "names" is a list that ranks add to, and "frozen" stands for the
+    # tensor of that name among the frozen weights.
+    encoded: Any
+    kind: str = "value"
+
+    def __str__(self) -> str:
+        return json.dumps(self.encoded)
+
+
+@dataclass(slots=True)
+class Record:
+    dtype: DType
+    shape: Shape
+    # None until the ranks have agreed on who holds a plain tensor.
+    layout: Layout | None
+    framework: str
+    is_buffer: bool = False
+    # The earlier key whose bytes it shares.
+    tied: Key | None = None
+    replica: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
+    @property
+    def written(self) -> Layout:
+        """With no replicas, so that each shard is in the file of its rank."""
+        assert self.layout is not None
+        return as_written(self.layout, self.replica)
+
+
+Entry = Branch | Value | Record
+Entries = dict[Key, Entry]
+
+
+@lru_cache(maxsize=4096)
+def as_written(layout: Layout, replica: int) -> Layout:
+    if replica != SPREAD:
+        return layout.only_replica(replica)
+    return replace(layout, splits=(*layout.splits, *spreading(layout)))
+
+
+def spreading(layout: Layout) -> tuple[Split, ...]:
+    return tuple(Split(axis, 0) for axis in layout.replica_axes)
+
+
+def to_json(entries: Entries) -> dict[str, list[Any]]:
+    grids: dict[Grid, int] = {}
+    layouts: dict[Layout, int] = {}
+    rows = []
+    for key, entry in entries.items():
+        row: dict[str, Any] = {"key": [values.encode(step) for step in key]}
+        if isinstance(entry, Record):
+            row.update(type="tensor", dtype=entry.dtype.name, shape=entry.shape)
+            row["framework"] = entry.framework
+            if entry.layout is not None:
+                row["layout"] = layouts.setdefault(entry.layout, len(layouts))
+            if entry.replica:
+                row["replica"] = entry.replica
+            if entry.is_buffer:
+                row["buffer"] = True
+            if entry.tied is not None:
+                row["tied"] = [values.encode(step) for step in entry.tied]
+        elif isinstance(entry, Value):
+            row.update(type=entry.kind, value=entry.encoded)
+        else:
+            row["type"] = entry.kind
+            if entry.kind not in values.DICTS:
+                row["length"] = entry.length
+        rows.append(row)
+    layout_rows = [_layout_to_json(it, grids.setdefault(it.grid, len(grids))) for it in layouts]
+    grid_rows = [{"names": g.names, "shape": g.shape, "ranks": g.ranks} for g in grids]
+    return {"grids": grid_rows, "layouts": layout_rows, "entries": rows}
+
+
+def from_json(table: dict[str, Any]) -> Entries:
+    """Raises `ValueError`, `TypeError` or `LookupError`."""
+    grids = [
+        Grid(tuple(map(str, row["names"])), _numbers(row["shape"]), _numbers(row["ranks"]))
+        for row in table["grids"]
+    ]
+    layouts = [_layout_from_json(row, grids[row["grid"]]) for row in table["layouts"]]
+    entries: Entries = {}
+    for row in table["entries"]:
+        key, kind = tuple(map(values.decode, row["key"])), row["type"]
+        if kind == "tensor":
+            entries[key] = Record(
+                dtypes.BY_NAME[row["dtype"]],
+                read_shape(row["shape"]),
+                layouts[row["layout"]] if "layout" in row else None,
+                str(row["framework"]),
+                "buffer" in row,
+                tuple(map(values.decode, row["tied"])) if "tied" in row else None,
+                int(row.get("replica", 0)),
+            )
+        elif kind in ("value", "names", "frozen"):
+            entries[key] = Value(row["value"], kind)
+        elif kind in values.DICTS:
+            entries[key] = Branch(kind)
+        elif kind in ("list", "tuple", "per_rank"):
+            entries[key] = Branch(kind, *_numbers([row["length"]]))
+        else:
+            raise ValueError(f"{kind!r} is not a type of entry")
+    return entries
+
+
+def nest(
+    entries: Entries, tensor_of: Callable[[Key, Record], object], frozen: Mapping[str, object]
+) -> Any:
+    """The state itself. Raises as `from_json` does."""
+    own = {key: entry for key, entry in entries.items() if not is_extra(key)}
+    return _nest(own, tensor_of, frozen)
+
+
+def nest_extra(entries: Entries, tensor_of: Callable[[Key, Record], object]) -> dict[str, Any]:
+    """What `job.steps` has kept beside the state, which may be nothing."""
+    extra = {key: entry for key, entry in entries.items() if is_extra(key)}
+    root: dict[str, dict[str, Any]] = _nest({(): Branch("dict"), **extra}, tensor_of, {})
+    return root.get(values.EXTRA, {})
+
+
+def is_extra(key: Key) -> bool:
+    return key[:1] == (values.EXTRA,)
+
+
+def _nest(
+    entries: Entries, tensor_of: Callable[[Key, Record], object], frozen: Mapping[str, object]
+) -> Any:
+    children: dict[Key, list[tuple[Any, object]]] = {}
+    built: Any = None
+    for key, entry in reversed(entries.items()):
+        if isinstance(entry, Record):
+            built = tensor_of(key, entry)
+        elif isinstance(entry, Value):
+            built = (
+                frozen[entry.encoded] if entry.kind == "frozen" else values.decode(entry.encoded)
+            )
+        else:
+            built = _container(entry, dict(reversed(children.pop(key, []))))
+        if key:
+            children.setdefault(key[:-1], []).append((key[-1], built))
+    if children or next(iter(entries), None) != ():
+        raise ValueError("an entry has no container")
+    return built
+
+
+def _container(branch: Branch, items: dict[Any, object]) -> object:
+    if branch.kind in values.DICTS:
+        return values.DICTS[branch.kind](items)
+    if branch.kind == "per_rank":
+        by_rank = ByRank(sorted(items.items()))
+        by_rank.world_size = branch.length
+        return by_rank
+    return (tuple if branch.kind == "tuple" else list)(items[i] for i in range(branch.length))
+
+
+def _layout_to_json(layout: Layout, grid: int) -> dict[str, Any]:
+    splits = [
+        {"axis": s.axis, "dim": s.dim}
+        | {name: given for name, given in (("parts", s.parts), ("sizes", s.sizes)) if given}
+        for s in layout.splits
+    ]
+    row = {"splits": splits, "flat": layout.flat and vars(layout.flat), "partial": layout.partial}
+    return {"grid": grid} | {name: given for name, given in row.items() if given}
+
+
+def _layout_from_json(row: dict[str, Any], grid: Grid) -> Layout:
+    splits = []
+    for split in row.get("splits", ()):
+        axis, dim = _numbers([split["axis"], split["dim"]])
+        splits.append(Split(axis, dim, *(_numbers(split.get(n, ())) for n in ("parts", "sizes"))))
+    flat = row.get("flat")
+    flat = Flat(*_numbers([flat["axis"], flat["start"], flat["step"]])) if flat else None
+    return Layout(grid, tuple(splits), flat, _numbers(row.get("partial", ())))
+
+
+def _numbers(items: Any) -> tuple[int, ...]:
+    if not all(type(item) is int and item >= 0 for item in items):
+        raise ValueError(f"{str(items)[:80]} should be whole numbers")
+    return tuple(items)

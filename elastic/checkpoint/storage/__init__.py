@@ -1,0 +1,1 @@
+"""A checkpoint's files, on a disk or at a URL."""

@@ -1,0 +1,1 @@
+"""The channels that carry bytes between two ranks."""

@@ -1,1 +1,0 @@
-"""Groups over the libraries that come with a framework, such as NCCL and gloo."""

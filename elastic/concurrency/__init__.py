@@ -1,0 +1,1 @@
+"""Background threads, and waiting with a backoff."""

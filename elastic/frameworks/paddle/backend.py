@@ -1,0 +1,65 @@
+"""Paddle, as a job sees it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from elastic.collectives.world import choose_backend
+from elastic.errors import TrainingError
+from elastic.frameworks.paddle import _compat, devices
+from elastic.frameworks.paddle.distributed import store
+from elastic.frameworks.paddle.distributed.groups import check_backend
+from elastic.frameworks.paddle.optim import step_hooks
+from elastic.frameworks.paddle.state.export import PaddleStateDicts
+from elastic.frameworks.paddle.training import batches, loaders, step, step_batches
+from elastic.frameworks.paddle.training.evaluator import PaddleEvaluator
+from elastic.sharding.grid import Grid
+
+
+class PaddleTrainer:
+    framework = "paddle"
+    load = staticmethod(batches.load)
+    describe_loader = staticmethod(loaders.describe_loader)
+    own_pass = staticmethod(step_batches.own_pass)
+    prepare_loader = staticmethod(batches.prepare_loader)
+    forward_backward = staticmethod(step.forward_backward)
+    watch_optimizers = staticmethod(step_hooks.watch_steps)
+    evaluator = PaddleEvaluator
+    state_dicts = PaddleStateDicts()
+
+    def __init__(self, backend: str, device: str, timeout: float) -> None:
+        self.backend, self.device, self.store = backend, device, store.connect(timeout)
+        self.timeout = timeout
+
+    def process_group(self, ranks: Sequence[int], name: str) -> Any:
+        raise TrainingError(
+            "job.mesh.process_group is for torch. Use job.mesh.group(...), which carries Paddle's "
+            "tensors, or fleet's own groups."
+        )
+
+    def device_mesh(self, grid: Grid, axes: Sequence[str]) -> Any:
+        shape = [grid.size_of(axis) for axis in axes]
+        ranks = np.reshape(grid.through(store.rank_and_size()[0], axes).ranks, shape)
+        return paddle.distributed.ProcessMesh(ranks, list(axes))
+
+    def close(self) -> None:
+        """The store is Paddle's, and ends with the process."""
+
+
+def start(backend: str, device: Any, timeout: float) -> PaddleTrainer:
+    if problem := _compat.problem("elastic.init()"):
+        raise TrainingError(problem)
+    if not paddle.in_dynamic_mode():
+        raise TrainingError("elastic.init() is for dygraph. Leave out paddle.enable_static().")
+    try:
+        chosen = devices.choose(device, backend)
+        backend = choose_backend(backend, chosen, "paddle")
+        check_backend(backend, chosen)
+    except ValueError as error:
+        raise TrainingError(str(error)) from None
+    paddle.device.set_device(chosen)
+    step_batches.watch_hooks()
+    loaders.watch_loaders()
+    return PaddleTrainer(backend, chosen, timeout)

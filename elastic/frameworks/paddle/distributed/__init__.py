@@ -1,0 +1,1 @@
+"""Paddle's tensors and communication libraries, as our collectives use them."""

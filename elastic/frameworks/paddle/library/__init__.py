@@ -1,1 +1,0 @@
-"""What our groups need of the libraries that come with Paddle: NCCL, BKCL, XCCL and gloo."""

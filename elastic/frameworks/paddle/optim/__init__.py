@@ -1,0 +1,1 @@
+"""Paddle's optimizers on a mesh: sharding them, and saving their state."""

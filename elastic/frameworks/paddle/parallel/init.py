@@ -1,0 +1,128 @@
+"""A model's first values, which never depend on the mesh, cut down to this rank's part."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from xxhash import xxh3_64_intdigest
+
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.errors import TrainingError
+from elastic.frameworks.paddle import _compat, devices
+from elastic.frameworks.paddle.arrays import FROM_PADDLE, from_numpy, to_numpy
+from elastic.frameworks.paddle.parallel import context
+from elastic.frameworks.paddle.training import seeds
+from elastic.runtime.data.sampler import derived
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel import validate
+from elastic.runtime.parallel.placement import Placing
+from elastic.runtime.parallel.pretrained import Stored
+from elastic.sharding.layout import Layout
+
+
+class FirstValues:
+    """Made while the model is whole. It refuses what it must before anything has changed."""
+
+    def __init__(
+        self, model: nn.Layer, mesh: JobMesh, placings: Sequence[Placing], stored: Stored | None
+    ) -> None:
+        self._mesh, self._placings = mesh, placings
+        self._place = devices.place_of(mesh.trainer.device)
+        self._buffers: dict[Tensor, list[str]] = {}
+        saved = model.state_dict()
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            if name in saved or not _is_workspace(buffer):
+                self._buffers.setdefault(buffer, []).append(name)
+        self._names = {it.original: it.names for it in placings} | self._buffers
+        self._seed = self._agree()
+        self._stored = self._find(stored, model) if stored else {}
+        for tensor, names in self._names.items():
+            if _is_lazy(tensor) and not (tensor in self._stored or _compat.has_initializer(tensor)):
+                raise TrainingError(
+                    f"{names[0]} has no values, and no initializer. Pass weights=, or build the "
+                    "model outside paddle.LazyGuard."
+                )
+
+    def fill(self) -> None:
+        """One at a time, so that a lazy model is never whole."""
+        mesh = self._mesh
+        for placing in self._placings:
+            spread = placing.spread(mesh.sizes)
+            layout = spread.layout if spread.is_cut else None
+            self._fill(placing.original, placing.is_held(mesh.coordinates), layout)
+        for buffer in self._buffers:
+            self._fill(buffer, True, None)
+
+    def _fill(self, tensor: Any, is_held: bool, layout: Layout | None) -> None:
+        mesh, source, whole = self._mesh, self._stored.get(tensor), tensor
+        if not (source or _is_lazy(tensor)):
+            whole = tensor.detach().contiguous()
+            if devices.device_of(whole) != mesh.trainer.device:
+                whole = _compat.copy_to(whole, self._place)
+            if mesh.sizes.world_size > 1:
+                mesh.group().broadcast(whole, 0)
+        elif is_held and not source:
+            with seeds.seeded(derived(self._seed, self._names[tensor][0]), mesh.trainer.device):
+                tensor.initialize()
+        if is_held and (source or layout):
+            self._read(source or _in_memory(whole), tensor, layout)
+        elif is_held and whole is not tensor:
+            _replace(tensor, whole)
+
+    def _read(self, source: LazyTensor, tensor: Any, layout: Layout | None) -> None:
+        if layout and (shard := layout.shard(source.shape, self._mesh.rank)):
+            source.read_shard(shard, array := np.empty(shard.shape, source.dtype.numpy))
+            context.mark(tensor, source.shape, layout)
+        else:
+            array = source.array()
+        values = from_numpy(array).astype(tensor.dtype)
+        _replace(tensor, _compat.copy_to(values, self._place))
+        # Or a script's `initialize` would make it whole again.
+        _compat.drop_initializer(tensor)
+
+    def _find(self, stored: Stored, model: nn.Layer) -> dict[Tensor, LazyTensor]:
+        """Only a classifier's new head may be absent."""
+        saved = model.state_dict()
+        names = {it: names for it, names in self._names.items() if names[0] in saved}
+        found = {it: stored.find(names[it], tuple(it.shape)) for it in names}
+        absent = [names[it][0] for it in names if not found[it]]
+        needed = [name for name in absent if name.split(".")[-2:-1] != ["score"]]
+        stored.report_absent(absent, needed, self._mesh.rank)
+        return {it: source for it, source in found.items() if source}
+
+    def _agree(self) -> int:
+        """On the model, and on rank 0's seed."""
+        mesh = self._mesh
+        described = repr([(n, it.shape, it.dtype, _is_lazy(it)) for it, n in self._names.items()])
+        # Drawn on every mesh, so that what the script draws next does not depend on it.
+        seed = int(paddle.randint(0, 2**31 - 1)[0])
+        own = paddle.to_tensor([xxh3_64_intdigest(described.encode()) >> 1, seed], "int64")
+        everyone = [own.clone() for _ in range(mesh.sizes.world_size)]
+        if len(everyone) > 1:
+            mesh.group().all_gather(everyone, own)
+        kinds, drawn = paddle.stack(everyone, 1).numpy().tolist()
+        validate.check_alike(kinds, "under paddle.LazyGuard or outside it")
+        if mesh.tp > 1:
+            seeds.reseed(drawn[mesh.sizes.group("tp", mesh.rank)[0]], mesh.trainer.device)
+        return int(drawn[0])
+
+
+def _is_lazy(tensor: Any) -> bool:
+    return not (_compat.has_memory(tensor) or 0 in tensor.shape)
+
+
+def _is_workspace(buffer: Tensor) -> bool:
+    """Whether only a kernel gives it memory, as cuDNN does for an RNN's state of dropout."""
+    return _is_lazy(buffer) and not _compat.has_initializer(buffer)
+
+
+def _in_memory(whole: Tensor) -> LazyTensor:
+    return LazyTensor.of_array(to_numpy(whole.detach().cpu(), FROM_PADDLE[whole.dtype]))
+
+
+def _replace(tensor: Any, values: Any) -> None:
+    """It stays the same object, with its name, its ties and its settings."""
+    if 0 not in values.shape:
+        _compat.become_view(tensor, of=values)

@@ -1,0 +1,1 @@
+"""Paddle's objects, as checkpoints and snapshots see them."""

@@ -1,0 +1,83 @@
+"""Paddle, as a checkpoint sees it."""
+
+import sys
+from functools import cached_property
+from typing import Any
+
+from paddle import Tensor, nn
+from paddle.optimizer.lr import LRScheduler
+
+from elastic import dtypes
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state.optimizer import ParameterNames
+from elastic.checkpoint.state.tensors import Glancer, Held, Share, Unfolded
+from elastic.checkpoint.sync import Ranks
+from elastic.dtypes import Array
+from elastic.frameworks.paddle import _compat, arrays
+from elastic.frameworks.paddle.distributed import store
+from elastic.frameworks.paddle.optim import accumulators
+from elastic.frameworks.paddle.optim import state as optimizers
+from elastic.frameworks.paddle.state import layers, schedulers, tensors
+
+
+class State:
+    """A Paddle that we cannot use is refused only once the state holds something of its."""
+
+    def __init__(self, state: object, cast: bool) -> None:
+        self._state = state
+        self._buffers: set[int] = set()
+
+    def hold(self, value: object) -> Held | None:
+        if isinstance(value, Tensor):
+            _check_paddle()
+            return tensors.hold(value, id(value) in self._buffers)
+        return None
+
+    def glancer_for(self, kind: type) -> Glancer | None:
+        if issubclass(kind, Tensor):
+            _check_paddle()
+            return tensors.glance
+        return None
+
+    def unfold(self, value: Any, saved: object) -> Unfolded | None:
+        if isinstance(value, nn.Layer):
+            _check_paddle()
+            return layers.unfold(value, self._buffers)
+        if isinstance(value, LRScheduler):
+            _check_paddle()
+            return schedulers.unfold(value, saved)
+        # Not by its class, which would bring the whole runtime along.
+        if hasattr(type(value), "_described_for_checkpoint"):
+            _check_paddle()
+            return optimizers.unfold(value._described_for_checkpoint(self._names), saved)
+        optimizer = accumulators.innermost(value)
+        if optimizer is not None and optimizers.is_ordinary(optimizer):
+            _check_paddle()
+            return optimizers.unfold([optimizers.describe(value, self._names)], saved)
+        if optimizer is not None or (
+            hasattr(value, "set_state_dict") and not hasattr(value, "load_state_dict")
+        ):
+            return Unfolded(value.state_dict(), value.set_state_dict, open_ended=True)
+        return None
+
+    def share_of(self, value: object) -> Share | None:
+        # Until a job has imported it, no model is cut.
+        state_dicts = sys.modules.get("elastic.frameworks.paddle.state.export")
+        return state_dicts.share_of(value) if state_dicts else None
+
+    def from_numpy(self, array: Array) -> object:
+        _check_paddle()
+        is_known = dtypes.BY_NUMPY[array.dtype] in arrays.TO_PADDLE
+        return arrays.from_numpy(array) if is_known else array
+
+    def ranks(self) -> Ranks | None:
+        return store.ranks()
+
+    @cached_property
+    def _names(self) -> ParameterNames:
+        return optimizers.names_in(self._state)
+
+
+def _check_paddle() -> None:
+    if problem := _compat.problem("a checkpoint of Paddle's objects"):
+        raise CheckpointError(problem)

@@ -1,0 +1,130 @@
+"""Paddle's parameters, gradients and optimizers, as `job.steps` keeps them beside a state."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle import optimizer as optim
+
+from elastic.checkpoint.state import values
+from elastic.frameworks.paddle import _compat, views
+from elastic.frameworks.paddle.grad import autograd as gradients
+from elastic.frameworks.paddle.optim import accumulators
+from elastic.frameworks.paddle.optim.param_shards import is_holder
+from elastic.frameworks.paddle.state import layers, settings
+from elastic.runtime.recovery.state.contents import GradientStatus, Group
+
+autograd = gradients
+tunables_in = settings.tunables_in
+own_gradient = gradients.own_gradient
+shaped = views.shaped
+
+
+class _StepLog:
+    """Paddle's gradients count no changes, so this hears of each step and each backward pass."""
+
+    def __init__(self) -> None:
+        # The ids of the parameters that backward has not reached since their last step.
+        self._spent: set[int] = set()
+        # By the same ids. A parameter holds its hook only weakly.
+        self._hooks: dict[int, Callable[[], None]] = {}
+        self._watched: set[type] = set()
+
+    def watch(self, kind: type[Any]) -> None:
+        """A subclass's `step` need not call its base's."""
+        if kind not in self._watched:
+            self._watched.add(kind)
+            for name in vars(kind).keys() & {"step", "minimize"}:
+                setattr(kind, name, self._logged(getattr(kind, name)))
+        for subclass in kind.__subclasses__():
+            self.watch(subclass)
+
+    def forget(self) -> None:
+        """For a new loop, whose parameters may have the ids of ones that are gone."""
+        self._spent.clear()
+
+    def is_spent(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._spent
+
+    def _note_step(self, parameter: Tensor) -> None:
+        key = id(parameter)
+        if not (parameter.stop_gradient or parameter.is_dist() or is_holder(parameter)):
+            hook = self._hooks.setdefault(key, functools.partial(self._spent.discard, key))
+            gradients.watch(parameter, hook)
+            self._spent.add(key)
+
+    def _logged(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def logged_step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = step(optimizer, *arguments, **keywords)
+            for group in _compat.groups_of(optimizer):
+                for parameter in group["params"] or ():
+                    self._note_step(parameter)
+            return result
+
+        return logged_step
+
+
+_step_log = functools.cache(_StepLog)
+
+
+def parameters_in(value: object) -> Iterator[tuple[str | None, Tensor]]:
+    if isinstance(value, nn.Layer):
+        yield from layers.named_parameters(value)
+    elif isinstance(value, Tensor) and _compat.is_parameter(value):
+        yield None, value
+
+
+def groups_of(value: object) -> list[Group]:
+    optimizer = accumulators.innermost(value)
+    return _compat.groups_of(optimizer) if optimizer is not None else []
+
+
+def group_settings(group: Group) -> dict[str, Any]:
+    return {
+        key: value for key, value in group.items() if key != "params" and values.is_plain(value)
+    }
+
+
+def add_group(optimizer: Any, parameters: list[Tensor], settings: Group) -> None:
+    _compat.add_group(accumulators.innermost(optimizer), settings | {"params": parameters})
+
+
+def functions_of(value: object) -> list[list[object]]:
+    has_function = isinstance(value, optim.lr.LRScheduler) and "lr_lambda" in vars(value)
+    return [[vars(value)["lr_lambda"]]] if has_function else []
+
+
+def set_trains(parameter: Tensor, trains: bool) -> None:
+    parameter.stop_gradient = not trains
+
+
+def watch_steps() -> None:
+    _step_log().watch(optim.Optimizer)
+    _step_log().forget()
+
+
+def gradient_status(parameter: Tensor) -> GradientStatus:
+    gradient = _compat.gradient_of(parameter)
+    if gradient is None or parameter.stop_gradient or parameter.is_dist():
+        return GradientStatus.NONE
+    is_spent = _step_log().is_spent(parameter)
+    if gradient.is_selected_rows():
+        return GradientStatus.NONE if is_spent else GradientStatus.PENDING
+    if is_spent or not gradient.size or not gradient.astype("bool").any():
+        return GradientStatus.SPENT
+    return GradientStatus.PENDING
+
+
+def sparse_rows(parameter: Tensor) -> list[int] | None:
+    gradient = _compat.gradient_of(parameter)
+    assert gradient is not None
+    return (
+        sorted(set(_compat.rows_and_values(gradient)[0])) if gradient.is_selected_rows() else None
+    )
+
+
+def zeros(parameter: Tensor) -> Tensor:
+    return paddle.zeros([parameter.size], parameter.dtype)

@@ -1,0 +1,275 @@
+"""The state dicts of Paddle's models on a mesh: marking a part, loading the whole, gathering it."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle import optimizer as optim
+
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.tensors import Share
+from elastic.dtypes import Array
+from elastic.errors import TrainingError
+from elastic.frameworks.paddle import _compat, arrays, devices
+from elastic.frameworks.paddle.optim import accumulators
+from elastic.frameworks.paddle.state import layers, layouts, tensors
+from elastic.frameworks.paddle.state import layouts as fleet_models
+from elastic.runtime.backend import check_framework
+from elastic.runtime.export import cut_models, guard, marks
+from elastic.runtime.export.cut_models import CutModel, Tables
+from elastic.runtime.export.gathering import LocalState, WholeState
+from elastic.runtime.export.part_shapes import Weight
+from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.job_mesh import JobMesh
+
+_SAVERS = ("paddle:save",)
+
+
+class PaddleStateDicts:
+    suffix = ".pdparams"
+    module_type: type = nn.Layer
+    from_numpy = staticmethod(arrays.from_numpy)
+
+    def local_state(self, model: object, mesh: JobMesh) -> LocalState:
+        if not isinstance(model, nn.Layer):
+            raise TrainingError(
+                f"job.full_state_dict takes a paddle.nn.Layer, not a {type(model).__name__}."
+            )
+        check_framework("paddle", mesh.trainer)
+        values = {str(key): value for key, value in layers.unfold(model, set()).state.items()}
+        found = {key: value for key, value in values.items() if isinstance(value, Tensor)}
+        return LocalState(
+            keys=list(values),
+            tensors=found,
+            modules=[name for name, _ in _named_layers(model)],
+            objects={key: value for key, value in values.items() if key not in found},
+            numbers=cut_models.numbers_of(found),
+        )
+
+    def broadcast(self, data: Array, root: int, mesh: JobMesh) -> None:
+        on_device = _compat.copy_to(arrays.from_numpy(data), devices.place_of(mesh.trainer.device))
+        mesh.group().broadcast(on_device, root)
+        arrays.download(on_device, data)
+
+    def as_state_dict(self, whole: WholeState) -> dict[str, Any]:
+        return whole.values
+
+    def save(self, state_dict: dict[str, Any], path: str) -> None:
+        paddle.save(state_dict, path)
+
+    def guard_if_sharded(self, value: object, mesh: JobMesh) -> None:
+        """For a model that fleet has cut, whose script never puts it on the mesh."""
+        if not isinstance(value, nn.Layer) or self.cut_model_of(value):
+            return
+        if cut := fleet_models.cut_of(value, mesh.rank):
+            absent = None if cut.has_stages else ()
+            _guard(value, mesh, cut.spreads, absent=absent, holders=cut.holders)
+
+    def cut_model_of(self, value: object) -> CutModel | None:
+        inside = value.sublayers(include_self=True) if isinstance(value, nn.Layer) else ()
+        return next((hook.part.model for hook in map(_hook_of, inside) if hook), None)
+
+
+def guard_saving(
+    model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], *, absent: Sequence[Weight]
+) -> None:
+    """Makes it an error to save only this rank's part of the model, or of its optimizer."""
+    if mesh.sharding == 1 and not cut_models.has_cut_weights(mesh, spreads.values()):
+        return
+    cut_model = _guard(model, mesh, spreads, absent=absent, holders=None)
+    for layer in model.sublayers(include_self=True):
+        if hasattr(type(layer), "save_pretrained") and PaddleStateDicts().cut_model_of(layer):
+            plain = layer.save_pretrained
+            layer.save_pretrained = functools.partial(guard.save_pretrained, cut_model, plain)
+
+
+def _guard(
+    model: nn.Layer,
+    mesh: JobMesh,
+    spreads: dict[Tensor, Spread],
+    *,
+    absent: Sequence[Weight] | None,
+    holders: Sequence[int] | None,
+) -> CutModel:
+    named = dict(_named_layers(model))
+    cut_model = CutModel(
+        mesh,
+        spreads,
+        tables=_tables_of(named),
+        modules=list(named),
+        trains=lambda tensor: not tensor.stop_gradient,
+        absent=absent,
+        holders=holders,
+    )
+    guard.protect(model, cut_model, _SAVERS)
+    if not cut_model.has_cut_weights:
+        return cut_model
+    _extend_paddles_classes()
+    for layer in model.sublayers(include_self=True):
+        lacks_keys = any(map(_is_stand_in, layer.sublayers(include_self=True)))
+        lacks_keys |= _is_list_of_own_experts(layer, spreads) or fleet_models.is_one_stage(layer)
+        own = (spreads.get(parameter) for parameter in layer.parameters(include_sublayers=False))
+        is_cut = any(spread and spread.is_cut for spread in own)
+        if (lacks_keys or is_cut) and not _hook_of(layer):
+            part = guard.part_of(cut_model, "model")
+            layer.register_state_dict_hook(_MarkKeys(layer, part, lacks_keys))
+    return cut_model
+
+
+def share_of(value: Any) -> Share | None:
+    """For a checkpoint: whether a layer, an optimizer or a state dict is one rank's part."""
+    model = PaddleStateDicts().cut_model_of(value)
+    if isinstance(value, dict) and (found := marks.kind_of_dict(value)):
+        model, _ = found
+    elif hasattr(type(value), "_described_for_checkpoint"):
+        model = _model_of_partial_optimizer(value.given, is_sharded=True)
+    elif (optimizer := accumulators.innermost(value)) is not None:
+        model = _model_of_partial_optimizer(_groups_of(optimizer), is_sharded=False)
+    return guard.share_of(model) if model else None
+
+
+class _MarkKeys:
+    """After `state_dict`: marks the keys whose values are only a part of the layer's state."""
+
+    def __init__(self, layer: nn.Layer, part: marks.Part, lacks_keys: bool) -> None:
+        self.part = part
+        self.lacks_keys = lacks_keys
+        self._layer = layer
+
+    def __call__(self, state_dict: dict[str, Any]) -> None:
+        # Paddle tells a hook no prefix, but the layer's entries are the last so far.
+        own = list(nn.Layer.state_dict(self._layer, use_hook=False).values())
+        own_keys = list(state_dict)[max(len(state_dict) - len(own), 0) :]
+        shapes = {}
+        for key, tensor in zip(own_keys, own, strict=False):
+            local = tuple(tensor.shape)
+            whole, _ = layouts.layout_of(tensor) or (local, None)
+            shapes[key] = marks.partial_shapes(local, whole, self.lacks_keys)
+        marks.mark_last_keys(state_dict, self.part, shapes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(copy.deepcopy(self._layer, memo), self.part, self.lacks_keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling this key is what refuses to pickle the layer.
+        return str, (marks.MarkedKey("", self.part),)
+
+
+def _hook_of(layer: nn.Layer) -> _MarkKeys | None:
+    hooks = _compat.state_dict_hooks(layer)
+    return next((hook for hook in hooks if isinstance(hook, _MarkKeys)), None)
+
+
+def _is_stand_in(layer: nn.Layer) -> bool:
+    """Whether it takes the place of a layer of another pipeline stage."""
+    return "_stands_for" in vars(layer)
+
+
+def _is_elsewhere(layer: nn.Layer) -> bool:
+    """Whether it is a stand-in or a list of experts, whose other entries other ranks have."""
+    hook = _hook_of(layer)
+    leads_to_stand_in = any(map(_is_stand_in, layer.sublayers()))
+    return hook is not None and hook.lacks_keys and not leads_to_stand_in
+
+
+def _is_list_of_own_experts(layer: nn.Layer, spreads: dict[Tensor, Spread]) -> bool:
+    weights = layer.parameters() if isinstance(layer, nn.LayerList) else []
+    are_own = (weight in spreads and spreads[weight].is_one_expert for weight in weights)
+    return bool(weights) and all(are_own)
+
+
+def _named_layers(layer: nn.Layer, name: str = "") -> Iterator[tuple[str, nn.Layer]]:
+    """Lists the layers under the names that they have with no wrappers."""
+    layer = layers.unwrapped(layer)
+    yield name, layer
+    for step, child in _compat.own_sublayers(layer).items():
+        if child is not None:
+            yield from _named_layers(child, f"{name}.{step}" if name else step)
+
+
+def _tables_of(named: dict[str, nn.Layer]) -> Tables:
+    tables: Tables = {}
+    for name, layer in named.items():
+        prefix = f"{name}." if name else ""
+        parameters = _compat.own_parameters(layer)
+        for own_name in parameters:
+            tables[prefix + own_name] = parameters, own_name
+        buffers = _compat.own_buffers(layer)
+        for own_name in buffers:
+            if _compat.is_persistable(layer, own_name):
+                tables[prefix + own_name] = buffers, own_name
+    return tables
+
+
+def _own_part(model: nn.Layer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Cuts a whole state dict down to what this rank holds."""
+    named = model.named_sublayers(include_self=True, remove_duplicate=False)
+    cut_model = PaddleStateDicts().cut_model_of(model)
+    if cut_model is None:
+        return state_dict
+    rank = cut_model.mesh.rank
+    lacking = tuple(f"{name}." if name else "" for name, layer in named if _is_elsewhere(layer))
+    own = nn.Layer.state_dict(model, use_hook=False)
+    return {
+        key: _own_shard(value, own[key], rank) if key in own else value
+        for key, value in state_dict.items()
+        if key in own or not (isinstance(key, str) and key.startswith(lacking))
+    }
+
+
+def _own_shard(value: Any, parameter: Tensor, rank: int) -> Any:
+    shape, layout = layouts.layout_of(parameter) or ((), None)
+    if layout is None or tuple(getattr(value, "shape", ())) != shape:
+        return value
+    is_tensor = isinstance(value, Tensor)
+    whole = LazyTensor.of_array(tensors.hold(value).memory.read() if is_tensor else value)
+    shard = layout.shard(shape, rank)
+    assert shard is not None
+    array = np.empty(shard.shape, whole.dtype.numpy)
+    whole.read_shard(shard, array)
+    return arrays.from_numpy(array) if is_tensor else array
+
+
+def _groups_of(optimizer: Any) -> list[list[Tensor]]:
+    return [group["params"] for group in _compat.groups_of(optimizer)]
+
+
+def _model_of_partial_optimizer(groups: list[list[Tensor]], is_sharded: bool) -> CutModel | None:
+    for parameter in (parameter for group in groups for parameter in group):
+        model = cut_models.owner_of(parameter)
+        if model and (model.is_partial(parameter) or (is_sharded and model.mesh.sharding > 1)):
+            return model
+    return None
+
+
+@functools.cache
+def _extend_paddles_classes() -> None:
+    """In the classes, since a plain optimizer, or a layer around the model, is made without us."""
+    plain_state_dict: Callable[[Any], dict[str, Any]] = optim.Optimizer.state_dict
+    plain_set_state_dict: Callable[..., Any] = nn.Layer.set_state_dict
+
+    @functools.wraps(plain_state_dict)
+    def state_dict(optimizer: optim.Optimizer) -> dict[str, Any]:
+        state = plain_state_dict(optimizer)
+        model = _model_of_partial_optimizer(_groups_of(optimizer), is_sharded=False)
+        if model is None:
+            return state
+        part = guard.part_of(model, "optimizer")
+        return {marks.MarkedKey(key, part): value for key, value in state.items()}
+
+    @functools.wraps(plain_set_state_dict)
+    def set_state_dict(layer: nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
+        # Paddle's own would skip each whole tensor with a warning, since its shape differs.
+        if arguments:
+            arguments = (_own_part(layer, arguments[0]), *arguments[1:])
+        elif "state_dict" in keywords:
+            keywords["state_dict"] = _own_part(layer, keywords["state_dict"])
+        return plain_set_state_dict(layer, *arguments, **keywords)
+
+    optim.Optimizer.state_dict = state_dict
+    for name in ("set_state_dict", "set_dict", "load_dict"):
+        setattr(nn.Layer, name, set_state_dict)

@@ -1,0 +1,106 @@
+"""Paddle's tensors, as a checkpoint sees them."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+from paddle import Tensor
+from xxhash import xxh3_128_digest
+
+from elastic.checkpoint.state.tensors import SAMPLES, Fill, Glanced, Held, sample_of
+from elastic.checkpoint.state.values import UnsupportedError
+from elastic.dtypes import Array, DType, as_bytes
+from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.arrays import (
+    FROM_PADDLE,
+    download,
+    from_numpy,
+    is_packed_on_host,
+    on_host,
+    to_numpy,
+    upload,
+)
+from elastic.frameworks.paddle.state.layouts import is_in_mesh, layout_of
+from elastic.sharding.box import Shape
+from elastic.snapshot.client import copy
+
+
+class _Memory(NamedTuple):
+    tensor: Tensor
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.tensor.shape)
+
+    def identity(self) -> Hashable:
+        return identity_of(self.tensor)
+
+    def read(self) -> Array:
+        return to_numpy(on_host(self.tensor), self.dtype)
+
+    def copy_to(self, out: Array, address: int) -> bool:
+        if out.size and is_packed_on_host(self.tensor):
+            return copy.copy(address, self.tensor.data_ptr(), out.nbytes, self.dtype)
+        download(self.tensor, out)
+        return not out.size
+
+    def digest(self) -> bytes:
+        return xxh3_128_digest(as_bytes(self.read()))
+
+    def sample(self) -> bytes:
+        tensor = self.tensor
+        if tensor.size > SAMPLES and tensor.is_contiguous() and not is_packed_on_host(tensor):
+            # Adjacent ones, since a device may have no kernel that picks others.
+            tensor = _compat.window(tensor, tensor.size // 2, [SAMPLES // 2])
+        return sample_of(to_numpy(on_host(tensor), self.dtype))
+
+    def write(self, fill: Fill) -> None:
+        if 0 in self.shape:
+            fill(np.empty(self.shape, self.dtype.numpy))
+            return
+        if is_packed_on_host(self.tensor):
+            fill(to_numpy(self.tensor, self.dtype))
+        else:
+            fill(staged := np.empty(self.shape, self.dtype.numpy))
+            upload(staged, self.tensor)
+        _compat.mark_as_changed(self.tensor)
+
+
+def hold(tensor: Tensor, is_buffer: bool = False) -> Held:
+    memory = _memory_of(tensor)
+    shape, layout = layout_of(tensor) or (memory.shape, None)
+    return Held(memory.dtype, shape, layout, memory, "paddle", is_buffer)
+
+
+def glance(tensor: Tensor) -> Glanced:
+    memory = _memory_of(tensor)
+    return (memory.dtype, memory.shape, layout_of(tensor)), memory, not tensor.stop_gradient, None
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """What this rank holds. Outside a distributed tensor's mesh, that is an empty tensor."""
+    if not tensor.is_dist():
+        return tensor
+    local = _compat.local_part(tensor)
+    if _compat.has_memory(local) or 0 in local.shape:
+        return local
+    return local if is_in_mesh(tensor) else from_numpy(np.empty(0, FROM_PADDLE[tensor.dtype].numpy))
+
+
+def identity_of(tensor: Tensor) -> Hashable:
+    shape = tuple(tensor.shape)
+    # An empty tensor has no address of its own.
+    where = -id(tensor) if 0 in shape else tensor.data_ptr()
+    return where, shape, tuple(tensor.strides), tensor.dtype, str(tensor.place)
+
+
+def _memory_of(tensor: Tensor) -> _Memory:
+    if (dtype := FROM_PADDLE.get(tensor.dtype)) is None:
+        raise UnsupportedError(f"tensor of {tensor.dtype}")
+    local = local_of(tensor)
+    if not local.is_dense():
+        raise UnsupportedError("sparse tensor")
+    if not (_compat.has_memory(local) or 0 in local.shape):
+        raise UnsupportedError("tensor with no memory (after LazyGuard, call its initialize())")
+    return _Memory(local, dtype)

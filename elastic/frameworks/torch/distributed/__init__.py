@@ -1,0 +1,1 @@
+"""torch's tensors and communication libraries, as our collectives use them."""

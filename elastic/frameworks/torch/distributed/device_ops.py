@@ -1,0 +1,176 @@
+"""Any reduction of any dtype, as one of 8-, 32- or 64-bit integers, or of float32 or float64."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from elastic.collectives.group import Op, Shape
+from elastic.collectives.vendor.backend import Check, Event, Lacks, Stream
+from elastic.dtypes import DType
+from elastic.frameworks.torch.arrays import TO_TORCH
+from elastic.frameworks.torch.distributed.host import dtype_of
+
+# MERGED
+# torch's tensors on a group's device.
+
+
+class Memory:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def dtype_of(self, tensor: Tensor) -> DType:
+        return dtype_of(tensor)
+
+    def device_of(self, tensor: Tensor) -> torch.device:
+        return tensor.device
+
+    def empty(self, count: int, dtype: DType) -> Tensor:
+        return torch.empty(count, dtype=TO_TORCH[dtype], device=self.device)
+
+    def zeros(self, count: int, dtype: DType) -> Tensor:
+        whole = self.empty(count, dtype)
+        whole.view(torch.uint8).zero_()
+        return whole
+
+    def integers(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self.device)
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor | None:
+        first = parts[0]
+        storage, end = first.untyped_storage().data_ptr(), first.storage_offset()
+        for part in parts:
+            is_plain = part.is_contiguous() and not (part.is_conj() or part.is_neg())
+            follows = (part.untyped_storage().data_ptr(), part.storage_offset()) == (storage, end)
+            if not (is_plain and follows):
+                return None
+            end += part.numel()
+        return first.detach().as_strided([end - first.storage_offset()], [1])
+
+    def window(self, whole: Tensor, start: int, shape: Shape) -> Tensor:
+        return whole[start : start + prod(shape)].view(shape)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+
+# MERGED
+# Order on a device. `torch.cpu` has streams and events that do nothing, so gloo runs this too.
+
+
+class Streams:
+    def __init__(self, device: torch.device) -> None:
+        self._module: Any = getattr(torch, device.type)
+        # Without an index it would mean another device on each thread.
+        if device.type == "cpu":
+            device = torch.device("cpu")
+        elif device.index is None:
+            device = torch.device(device.type, self._module.current_device())
+        self.device = device
+
+    def current(self) -> Stream:
+        return self._module.current_stream(self.device)
+
+    def mark(self) -> Event:
+        event = self._module.Event()
+        event.record(self.current())
+        return event
+
+    def follow(self, event: Event) -> None:
+        event.wait(self.current())
+
+    def follow_task(self, task: Any, check: Check) -> None:
+        task.wait()
+
+    def unrecorded(self) -> contextlib.AbstractContextManager[object]:
+        return torch.inference_mode()
+
+    def drain(self, check: Check) -> None:
+        """Polls, since nothing could end a `synchronize`."""
+        event, began = self.mark(), time.monotonic()
+        while not event.query():
+            check()
+            time.sleep(min((time.monotonic() - began) / 10, 0.01))
+
+    @contextlib.contextmanager
+    def back_on(self, stream: Stream) -> Iterator[None]:
+        with self._module.stream(stream), torch.inference_mode():
+            yield
+        if stream != self.current():
+            self.current().wait_stream(stream)
+
+    @contextlib.contextmanager
+    def aside(self, stream: Stream | None) -> Iterator[Stream]:
+        self._module.set_device(self.device)
+        stream = self._module.Stream() if stream is None else stream
+        with self._module.stream(stream), torch.inference_mode():
+            yield stream
+
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
+# For xor, the lowest bit of the sum.
+_FOR_BOOL: dict[Op, Op] = {"sum": "max", "or": "max", "product": "min", "and": "min", "xor": "sum"}
+_COMBINE: dict[Op, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+}
+
+
+class Arithmetic:
+    def __init__(self, lacks: Lacks, asked: Op, of: DType, ranks: int) -> None:
+        dtype = TO_TORCH[of]
+        self._dtype, self._ranks, self._averages = dtype, ranks, asked == "avg"
+        self._compares = asked in ("min", "max")
+        self.op: Op = "sum" if self._averages else asked
+        if dtype is torch.bool:
+            self.op = _FOR_BOOL.get(asked, asked)
+        self._wide = torch.float64 if dtype is torch.float64 else torch.float32
+        self.is_native = self.op == "sum" if dtype.is_complex else self.op not in lacks.reductions
+
+    def encode(self, values: Tensor) -> Tensor:
+        if self._dtype is torch.bool:
+            return values.view(torch.uint8)
+        if self._dtype.is_floating_point:
+            values = values.to(self._wide)
+            return self._in_order(values) if self._compares else values
+        if signed := _SIGNED.get(self._dtype):
+            values = self._shifted(values.view(signed))
+        return values.int() if values.dtype is torch.int16 else values
+
+    def decode(self, total: Tensor) -> Tensor:
+        if self._dtype is torch.bool:
+            return total.bitwise_and_(1).view(torch.bool)
+        if signed := _SIGNED.get(self._dtype):
+            return self._shifted(total.to(signed)).view(self._dtype)
+        if self._dtype.is_floating_point and self._compares:
+            total = _flip_negatives(total).view(self._wide)
+        return (total.div_(self._ranks) if self._averages else total).to(self._dtype)
+
+    def fold(self, terms: Tensor) -> Tensor:
+        total, *others = terms.view(self._ranks, len(terms) // self._ranks).unbind()
+        for term in others:
+            _COMBINE[self.op](total, term, out=total)
+        return total
+
+    def _shifted(self, values: Tensor) -> Tensor:
+        """Without its top bit flipped, a large unsigned number would compare as negative."""
+        return values ^ torch.iinfo(values.dtype).min if self._compares else values
+
+    def _in_order(self, values: Tensor) -> Tensor:
+        """As integers that compare alike, where a NaN wins. A library would drop it."""
+        keys = _flip_negatives(values.view(_SAME_WIDTH[self._wide]))
+        return keys.masked_fill_(values.isnan(), getattr(torch.iinfo(keys.dtype), self.op))
+
+
+def _flip_negatives(bits: Tensor) -> Tensor:
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)

@@ -1,0 +1,45 @@
+"""torch's tensors in host memory, for the `grpc` back end."""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+import torch
+
+from elastic.collectives.grpc.host import Staged
+from elastic.dtypes import DType
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.arrays import FROM_TORCH, is_packed_on_host, to_numpy
+
+
+class TorchHost:
+    def dtype_of(self, tensor: Any) -> DType:
+        return dtype_of(tensor)
+
+    def stage(self, tensor: torch.Tensor, is_read: bool, is_written: bool) -> Staged:
+        dtype, tensor = FROM_TORCH[tensor.dtype], _compat.awaited(tensor)
+        if is_packed_on_host(tensor):
+            return to_numpy(tensor, dtype).reshape(-1), None, None
+        tensor = tensor.detach()
+        # torch keeps pinned blocks for reuse.
+        copy = torch.empty(
+            tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu
+        )
+        stream = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
+
+        def move(source: torch.Tensor, target: torch.Tensor) -> None:
+            # Behind what the caller had queued, and done before anyone is told so.
+            with stream or contextlib.nullcontext(), torch.inference_mode(target.is_inference()):
+                target.copy_(source)
+
+        fetch = partial(move, tensor, copy) if is_read else None
+        put_back = partial(move, copy, tensor) if is_written else None
+        return to_numpy(copy, dtype).reshape(-1), fetch, put_back
+
+
+def dtype_of(tensor: Any) -> DType:
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
+    if is_dense and (dtype := FROM_TORCH.get(tensor.dtype)):
+        return dtype
+    what = f"{tensor.layout} tensor of {tensor.dtype}" if torch.is_tensor(tensor) else type(tensor)
+    raise TypeError(f"a group cannot carry a {what}. Use a dense tensor.")

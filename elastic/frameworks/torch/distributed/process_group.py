@@ -1,0 +1,264 @@
+"""The `torch.distributed` back end `grpc`."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from elastic.collectives.errors import CollectiveTimeoutError
+from elastic.collectives.group import Op
+from elastic.collectives.grpc.group import GrpcGroup
+from elastic.errors import TrainingError, show_without_traceback
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch._compat import never_compiled
+from elastic.frameworks.torch.distributed.host import TorchHost
+
+_KINDS: Any = dist.ReduceOp.RedOpType
+_OPS: dict[Any, Op] = {
+    _KINDS.SUM: "sum",
+    _KINDS.AVG: "avg",
+    _KINDS.PRODUCT: "product",
+    _KINDS.MIN: "min",
+    _KINDS.MAX: "max",
+    _KINDS.BAND: "and",
+    _KINDS.BOR: "or",
+    _KINDS.BXOR: "xor",
+}
+_Base: Any = dist.ProcessGroup
+_BaseWork: Any = dist.Work
+
+
+class _Work(_compat.PrivateWorkMethods, _BaseWork):  # type: ignore[misc]
+    def __init__(self, futures: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        """The futures end in order."""
+        super().__init__()
+        self._futures, self._tensors = futures, list(tensors)
+        self._future: Any = None
+
+    @never_compiled
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            for future in self._futures:
+                future.result(timeout.total_seconds() if timeout else None)
+        except concurrent.futures.TimeoutError:
+            raise CollectiveTimeoutError(f"a call is still under way after {timeout}.") from None
+        return True
+
+    def is_completed(self) -> bool:
+        return all(future.done() for future in self._futures)
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return next((e for f in self._futures if f.done() and (e := f.exception())), None)
+
+    def result(self) -> list[Tensor]:
+        return self._tensors
+
+    def source_rank(self) -> int:
+        return int(self._futures[0].result())
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            ended: Any = torch.futures.Future()
+            # Only an error raised in a callback is an error to C++ too, and so to DDP.
+            self._future = ended.then(lambda _: self.wait() and self._tensors)
+            if self.is_completed():
+                ended.set_result(None)
+            else:
+                # Not on the group's thread: a callback, such as PowerSGD's, may wait for a call.
+                tell = threading.Thread(target=ended.set_result, args=[None], daemon=True)
+                self._futures[-1].add_done_callback(lambda _: tell.start())
+        return self._future
+
+
+class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc]
+    def __init__(self, options: Any) -> None:
+        if problem := _compat.problem("the grpc back end"):
+            show_without_traceback()
+            raise TrainingError(problem)
+        rank, size = options.group_rank, options.group_size
+        super().__init__(rank, size)
+        ranks = options.global_ranks_in_group or range(size)
+        name = str(options.group_id) if options.global_ranks_in_group else "world"
+        timeout = options.timeout.total_seconds()
+        self.group = GrpcGroup(name, ranks, rank, options.store, timeout, TorchHost())
+        self._name, self._description = str(options.group_id), ""
+
+    # What torch asks of any group
+
+    def getBackendName(self) -> str:
+        return "grpc"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+        if description not in ("undefined", "default_pg"):
+            self.group.name = description
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.group.timeout = timeout.total_seconds()
+
+    def abort(self) -> None:
+        self.group.abort()
+
+    def shutdown(self) -> None:
+        self.group.close()
+
+    # Collectives. DDP calls them inside a compiled forward pass, where dynamo would trace them.
+
+    @never_compiled
+    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> _Work:
+        tensors, op = _listed(tensors), _op(opts)
+        now = _blocks(opts)
+        return _Work([self.group.all_reduce(t, op, blocking=now) for t in tensors], tensors)
+
+    allreduce_coalesced = allreduce
+
+    @never_compiled
+    def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = 0) -> _Work:
+        tensors, root, now = _listed(tensors), _root(opts), _blocks(opts)
+        return _Work([self.group.broadcast(t, root, blocking=now) for t in tensors], tensors)
+
+    @never_compiled
+    def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:
+        work = self.group.reduce(tensors[0], opts.rootRank, _op(opts), blocking=_blocks(opts))
+        return _Work([work], tensors)
+
+    @never_compiled
+    def allgather(self, outputs: list[Any], inputs: Any, opts: Any = None) -> _Work:
+        lists = [outputs] if isinstance(inputs, Tensor) else outputs
+        return self._each(self.group.all_gather, lists, _listed(inputs), opts, lists[0])
+
+    @never_compiled
+    def allgather_coalesced(self, outputs: list[Any], inputs: list[Any], opts: Any = None) -> _Work:
+        by_input = [list(parts) for parts in zip(*outputs, strict=True)]
+        return self._each(self.group.all_gather, by_input, inputs, opts, [])
+
+    @never_compiled
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    @never_compiled
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> _Work:
+        parts = [self._parts(whole, like=part) for whole, part in zip(outputs, inputs, strict=True)]
+        return self._each(self.group.all_gather, parts, inputs, opts, outputs)
+
+    @never_compiled
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any = None) -> _Work:
+        return self._each(self.group.reduce_scatter, outputs, inputs, opts, outputs, _op(opts))
+
+    @never_compiled
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    @never_compiled
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> _Work:
+        parts = [self._parts(whole, like=part) for whole, part in zip(inputs, outputs, strict=True)]
+        return self.reduce_scatter(outputs, parts, opts)
+
+    @never_compiled
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> _Work:
+        parts = outputs[0] if outputs else []
+        return self._each(self.group.gather, [parts], inputs, opts, parts, opts.rootRank)
+
+    @never_compiled
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> _Work:
+        return self._each(self.group.scatter, outputs, inputs or [[]], opts, outputs, opts.rootRank)
+
+    @never_compiled
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> _Work:
+        return self._each(self.group.all_to_all, [outputs], [inputs], opts, outputs)
+
+    @never_compiled
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, taken: list[int], given: list[int], opts: Any = None
+    ) -> _Work:
+        outputs, inputs = self._rows(output, taken), self._rows(tensor, given)
+        return self._each(self.group.all_to_all, [outputs], [inputs], opts, [output])
+
+    @never_compiled
+    def barrier(self, opts: Any = None) -> _Work:
+        return _Work([self.group.barrier(blocking=_blocks(opts))], [])
+
+    @never_compiled
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> _Work:
+        return _Work([self.group.send(tensors[0], peer, tag, blocking=False)], tensors)
+
+    @never_compiled
+    def recv(self, tensors: list[Tensor], peer: int | None, tag: int) -> _Work:
+        return _Work([self.group.receive(tensors[0], peer, tag, blocking=False)], tensors)
+
+    @never_compiled
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> _Work:
+        return self.recv(tensors, None, tag)
+
+    # As torch named them before 2.13.
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _each(
+        self,
+        call: Callable[..., Any],
+        outputs: Sequence[Any],
+        inputs: Sequence[Any],
+        opts: Any,
+        result: Sequence[Tensor],
+        *more: object,
+    ) -> _Work:
+        now, pairs = _blocks(opts), zip(outputs, inputs, strict=True)
+        return _Work([call(*pair, *more, blocking=now) for pair in pairs], result)
+
+    def _parts(self, whole: Tensor, like: Tensor) -> Sequence[Tensor]:
+        size = self.group.size
+        if whole.numel() != size * like.numel():
+            raise ValueError(
+                f"a tensor of shape {list(whole.shape)} is not {size} of shape {list(like.shape)}."
+            )
+        if whole.is_contiguous():
+            return whole.detach().view(size, *like.shape).unbind()
+        return self._rows(whole, [])
+
+    def _rows(self, whole: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+        size = self.group.size
+        if not lengths and len(whole) % size:
+            raise ValueError(f"{len(whole)} rows do not divide among {size} ranks. Give the sizes.")
+        return whole.detach().split_with_sizes(lengths or [len(whole) // size] * size)
+
+
+def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _blocks(opts: Any) -> bool:
+    return not getattr(opts, "asyncOp", True)
+
+
+def _root(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts))
+
+
+def _op(opts: Any) -> Op:
+    op = getattr(opts, "reduceOp", opts)
+    if (found := "sum" if op is None else _OPS.get(getattr(op, "op", op))) is None:
+        raise ValueError("the grpc back end has no PREMUL_SUM. Scale the tensor, and use SUM.")
+    return found

@@ -1,0 +1,1 @@
+"""torch's side of `elastic.runtime.grad`."""

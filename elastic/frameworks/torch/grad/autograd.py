@@ -1,0 +1,193 @@
+"""torch's parameters and gradients, as the runtime's `Autograd`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.grad import totals, tracked
+from elastic.frameworks.torch.grad.placeholder import Placeholder
+from elastic.frameworks.torch.optim import step_hooks
+from elastic.frameworks.torch.state.tensors import local_of
+from elastic.runtime.grad.buckets import Arithmetic, Member
+from elastic.runtime.grad.model_norms import LocalGradient, ModelTotals
+from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.views import Change, GradientView
+
+
+class _Arithmetic:
+    def __init__(self, device: torch.device, is_lent_out: bool) -> None:
+        self._device = device
+        # New host memory costs a fault for each page. A device's allocator keeps its blocks.
+        self._reuses = device.type == "cpu" and not is_lent_out
+        self._spare: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+
+    def part(self, buffer: Tensor, start: int, stop: int) -> Tensor:
+        return buffer[start:stop]
+
+    def empty(self, size: int, dtype: torch.dtype) -> Tensor:
+        if not self._reuses:
+            return torch.empty(size, dtype=dtype, device=self._device)
+        spare = self._spare[room := 1 << size.bit_length(), dtype]
+        return (spare.pop() if spare else torch.empty(room, dtype=dtype, device="cpu"))[:size]
+
+    def release(self, buffer: Tensor) -> None:
+        if self._reuses and (whole := _compat.base_of(buffer)) is not None:
+            self._spare[len(whole), whole.dtype].append(whole)
+
+    def clear(self, target: Tensor) -> None:
+        target.zero_()
+
+    def put(self, target: Tensor, source: Tensor, scale: float, add: bool) -> None:
+        target = target.view(source.shape)
+        if add:
+            target.add_(source, alpha=scale)
+        elif source.dtype == target.dtype:
+            torch.mul(source, scale, out=target)
+        else:
+            target.copy_(source).mul_(scale)
+
+
+def arithmetic(device: torch.device, is_lent_out: bool) -> Arithmetic:
+    return _Arithmetic(device, is_lent_out)
+
+
+def member_of(parameter: Tensor, spread: Spread, is_whole: bool) -> Member:
+    wide = torch.promote_types(parameter.dtype, torch.float32)
+    return Member(spread, local_of(parameter).numel(), parameter.dtype, wide, is_whole)
+
+
+def trains(parameter: Tensor) -> bool:
+    return parameter.requires_grad
+
+
+def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
+    remove: Callable[[], None] = parameter.register_post_accumulate_grad_hook(
+        lambda _: call()
+    ).remove
+    return remove
+
+
+def has_gradient(parameter: Tensor) -> bool:
+    return parameter.grad is not None
+
+
+def own_gradient(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    return dense(parameter.grad)
+
+
+def pop(parameter: Tensor) -> Tensor | None:
+    if (gradient := parameter.grad) is not None:
+        parameter.grad = None
+        tracked.release(gradient)
+    return gradient
+
+
+def dense(gradient: Tensor) -> Tensor:
+    gradient = local_of(gradient).detach()
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
+    if flat is None:
+        parameter.grad = earlier
+        return
+    fresh = _shaped_like(parameter, flat.to(parameter.dtype))
+    if earlier is None:
+        parameter.grad = fresh
+    else:
+        parameter.grad = fresh.add_(earlier) if earlier.is_sparse else earlier.add_(fresh)
+
+
+def sparse_rows(gradient: Tensor) -> list[int] | None:
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        return None
+    rows: list[int] = gradient.coalesce().indices()[0].tolist()
+    return rows
+
+
+def give_rows(parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: list[int]) -> None:
+    indices = torch.tensor(rows, dtype=torch.int64, device=flat.device)
+    values = flat.view(parameter.shape)[indices].to(parameter.dtype)
+    fresh = torch.sparse_coo_tensor(
+        indices[None], values, parameter.shape, is_coalesced=True, check_invariants=False
+    )
+    parameter.grad = fresh if earlier is None else earlier.add_(fresh)
+
+
+def show(parameter: Tensor, view: GradientView) -> None:
+    parameter.grad = Placeholder(view, parameter)
+
+
+def shown(parameter: Tensor) -> GradientView | None:
+    gradient = parameter.grad
+    if not isinstance(gradient, Placeholder):
+        return None
+    if gradient.test:
+        gradient.gradient.refuse(f"assignment of {gradient.test}")
+    return gradient.gradient
+
+
+def hide(parameter: Tensor) -> None:
+    if isinstance(parameter.grad, Placeholder):
+        parameter.grad = None
+
+
+def track(parameter: Tensor, gradient: LocalGradient) -> None:
+    assert parameter.grad is not None
+    step_hooks.watch_steps()
+    tracked.track(parameter.grad, gradient)
+
+
+def watch_totals(taken: ModelTotals) -> None:
+    totals.watch(taken)
+
+
+def change(flat: Tensor, change: Change) -> None:
+    operations: dict[str, Callable[..., Tensor]] = {
+        "zero": flat.zero_,
+        "scale": flat.mul_,
+        "clamp": flat.clamp_,
+        "nan_to_num": flat.nan_to_num_,
+    }
+    operations[change.kind](*change.arguments)
+
+
+def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
+    if not tensors:
+        return []
+    sums: list[float] = torch.stack([_power_sum(tensor, order) for tensor in tensors]).tolist()
+    return sums
+
+
+def doubles(values: Sequence[float], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=device)
+
+
+def _power_sum(tensor: Tensor, order: float) -> Tensor:
+    flat = tensor.flatten().to(torch.promote_types(tensor.dtype, torch.float32))
+    if order == 2 or not len(flat):
+        return torch.vdot(flat, flat).real
+    if math.isinf(order):
+        return flat.abs().max()
+    return flat.abs().double().pow(order).sum()
+
+
+def _shaped_like(parameter: Any, flat: Tensor) -> Tensor:
+    weights = local_of(parameter)
+    local = flat.view(weights.shape)
+    if not weights.is_contiguous():
+        # As autograd lays it out. A fused optimizer pairs the elements by their addresses.
+        local = torch.empty_like(weights).copy_(local)
+    if weights is parameter:
+        return local
+    whole = {"shape": parameter.shape, "stride": parameter.stride()}
+    wrapped: Tensor = parameter.from_local(
+        local, parameter.device_mesh, parameter.placements, **whole
+    )
+    return wrapped

@@ -1,0 +1,147 @@
+"""A model's place on the mesh, and the hooks that tell of its backward passes."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.grad import accumulation_hooks, autograd, tracked
+from elastic.frameworks.torch.review.model import review_of
+from elastic.frameworks.torch.review.repeated_calls import ScriptsCall
+from elastic.frameworks.torch.state import export, modules
+from elastic.frameworks.torch.training import nested
+from elastic.runtime.export.part_shapes import Weight
+from elastic.runtime.grad.buckets import Member
+from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.sharded import ShardedGradients
+from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.job_mesh import JobMesh
+
+_ATTRIBUTE = "_elastic_on_mesh"
+
+
+class OnMesh(Reduction):
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: JobMesh,
+        spreads: dict[Tensor, Spread],
+        parameters: int,
+        *,
+        absent: Sequence[Weight] = (),
+    ) -> None:
+        """`absent` are the parameters that only other ranks hold."""
+        super().__init__(autograd, mesh, spreads, parameters)
+        self.wrapper: DistributedDataParallel | None = None
+        self.review = review_of(model, self)
+        vars(model)[_ATTRIBUTE] = self
+        export.guard_saving(model, mesh, spreads, absent=absent)
+        if not _compat.has_forward_hook(model, _watch_backward):
+            model.register_forward_hook(_watch_backward)
+            if self.review:
+                model.register_forward_pre_hook(_watch_call, prepend=True, with_kwargs=True)
+        self._model = weakref.ref(model)
+        self._watches_parameters = False
+        if mesh.sizes.world_size > 1:
+            self._watch_parameters()
+
+    @staticmethod
+    def find(model: nn.Module) -> "OnMesh | None":
+        """Through whatever has been wrapped around it."""
+        while (inner := modules.wrapped(model)) and not vars(model).get(_ATTRIBUTE):
+            model = model.get_submodule(inner)
+        found: OnMesh | None = vars(model).get(_ATTRIBUTE)
+        return found
+
+    def claim(
+        self, members: dict[Tensor, Member], names: Mapping[Tensor, str], stage: int
+    ) -> ShardedGradients:
+        if self.wrapper:
+            self.wrapper.require_backward_grad_sync = False
+        # Backward must not meet a placeholder, so now one rank too must hear of every pass.
+        self._watch_parameters()
+        return super().claim(members, names, stage)
+
+    @property
+    def wrapper_reduces(self) -> bool:
+        return self.wrapper is not None and not self._claimed
+
+    def end_backward(self) -> None:
+        super().end_backward()
+        # Under DDP one rank may run a backward pass alone, as for a saliency map.
+        if self.review and not self.wrapper_reduces:
+            self.review.finish_backward()
+
+    def on_backward(self, _: Tensor) -> None:
+        if self.begin_backward():
+            # Behind FSDP's own, which hands over the last gradients.
+            _compat.after_backward(partial(_compat.after_backward, _BackwardEnd(self)))
+
+    def _begin_passes(self) -> None:
+        tracked.release_copies()
+        super()._begin_passes()
+        if self.review or self._claimed:
+            accumulation_hooks.watch(self.spreads)
+
+    def _watch_parameters(self) -> None:
+        if self._watches_parameters:
+            return
+        self._watches_parameters = True
+        for parameter, spread in self.spreads.items():
+            if not spread.is_fully_sharded:
+                _watch_parameter(parameter, self._model)
+
+
+class _BackwardEnd:
+    """A callback for the end of a backward pass. After an exception, autograd drops it uncalled."""
+
+    def __init__(self, on_mesh: OnMesh) -> None:
+        self._on_mesh = on_mesh
+        self._is_called = False
+
+    def __call__(self) -> None:
+        self._is_called = True
+        self._on_mesh.end_backward()
+
+    def __del__(self) -> None:
+        if not self._is_called:
+            self._on_mesh.interrupt()
+
+
+def _watch_call(model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    if on_mesh and not on_mesh.is_driven and torch.is_grad_enabled():
+        _begin_call(model, on_mesh, (arguments, keywords))
+
+
+@_compat.never_compiled
+def _begin_call(model: nn.Module, on_mesh: OnMesh, call: tuple[Any, dict[str, Any]]) -> None:
+    if not on_mesh.wrapper_reduces:
+        on_mesh.review.begin_call(ScriptsCall(model, on_mesh, call))
+
+
+def _watch_backward(model: nn.Module, _: object, output: object) -> None:
+    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    if on_mesh and not on_mesh.is_driven:
+        for leaf in nested.tensors_in(output):
+            if leaf.grad_fn is not None:
+                leaf.register_hook(on_mesh.on_backward)  # type: ignore[no-untyped-call]
+
+
+def _watch_parameter(parameter: Any, model: "weakref.ref[nn.Module]") -> None:
+    """A script may call another method than `forward`, or a part of the model."""
+    if parameter.is_floating_point() or parameter.is_complex():
+        # A frozen one takes no hook, and may be thawed later.
+        trains = parameter.requires_grad
+        parameter.requires_grad_().register_hook(partial(note_gradient, model))
+        parameter.requires_grad_(trains)
+
+
+def note_gradient(model: "weakref.ref[nn.Module]", gradient: Tensor) -> None:
+    if (alive := model()) is not None:
+        vars(alive)[_ATTRIBUTE].on_backward(gradient)

@@ -1,1 +1,0 @@
-"""What our groups need of the libraries that come with torch: NCCL, XCCL and gloo."""

@@ -1,0 +1,1 @@
+"""torch's optimizers on a mesh: sharding them, and saving their state."""

@@ -1,0 +1,273 @@
+"""An optimizer's state, keyed by the names of its parameters."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from elastic import dtypes
+from elastic.checkpoint.background import log
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.formats.paddle.state import MANY_STEPS, POWERS, RATE, steps_with
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.optimizer import Group, ParameterNames, SavedOptimizer, mismatched
+from elastic.checkpoint.state.tensors import Share, Unfolded
+from elastic.checkpoint.state.values import Names
+from elastic.frameworks.torch import _compat, arrays
+from elastic.frameworks.torch.state import modules, tensors
+
+# States that always have their parameter's shape, and in torch its dtype.
+MOMENTS = {
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"),
+    *("grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"),
+}
+# Which of these a group has tells one kind of optimizer from another.
+_TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "beta2_decay", "ns_steps"}
+# How a step is computed, which suits the device and not the training.
+OF_THIS_PROCESS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# What an optimizer keeps in its `state` under keys that are not parameters.
+_OTHER = "other_state"
+
+
+def names_in(state: object, lister: modules.Lister = modules.Listing) -> ParameterNames:
+    return ParameterNames(state, partial(_tensors_in, lister), _identity, tensors.address_of)
+
+
+def is_ordinary(optimizer: torch.optim.Optimizer) -> bool:
+    """One that saves or loads in a way of its own knows best what is in its state."""
+    local = _local(optimizer)
+    methods = ("state_dict", "load_state_dict")
+    overrides = (getattr(type(local), m) is not getattr(torch.optim.Optimizer, m) for m in methods)
+    return not (any(overrides) or _compat.has_optimizer_state_hooks(local))
+
+
+def check_has_places(optimizer: torch.optim.Optimizer, saved: object) -> None:
+    """For one that is not ordinary, which would be handed whole tensors for its shards."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    is_sharded = any(tensors.local_of(parameter) is not parameter for parameter in parameters)
+    if is_sharded and not optimizer.state and isinstance(saved, dict) and saved.get("state"):
+        raise CheckpointError(
+            f"{type(optimizer).__name__} has its own state_dict, so its sharded state must exist "
+            "before it is loaded. Take one step with zero gradients first."
+        )
+
+
+def share_of(value: object) -> Share | None:
+    """A `ZeroRedundancyOptimizer` has the state of only some parameters on each rank."""
+    if not isinstance(value, torch.optim.Optimizer) or _local(value) is value:
+        return None
+    zero: Any = value
+    ranks = torch.distributed.get_process_group_ranks(zero.process_group)
+    return Share(ranks) if len(ranks) > 1 else None
+
+
+def unfold_by_its_own_methods(optimizer: torch.optim.Optimizer) -> Unfolded:
+    def restore(state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+        match_strides(optimizer)
+
+    return Unfolded(optimizer.state_dict(), restore, open_ended=True)
+
+
+def match_strides(optimizer: torch.optim.Optimizer) -> None:
+    """Lays each loaded state out as its parameter is, since fused kernels pair them by address."""
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        if not (isinstance(parameter, torch.Tensor) and isinstance(state, dict)):
+            continue
+        for key, value in state.items():
+            # A tensor subclass, such as a quantised moment, sees to its own layout.
+            is_plain = type(value) is torch.Tensor and value.layout is parameter.layout
+            if is_plain and value.shape == parameter.shape:
+                state[key] = laid_out_like(tensors.local_of(parameter), value)
+
+
+def laid_out_like(weights: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    """Returns `state`, or a copy with the strides that an optimizer would have given it."""
+    if state.shape != weights.shape or state.layout is not torch.strided:
+        return state
+    strides = torch.empty_like(weights, device="meta").stride()
+    if state.stride() == strides:
+        return state
+    return state.new_empty_strided(state.shape, strides).copy_(state)
+
+
+def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> Unfolded:
+    named = names.of(parameters_of(optimizer))
+    state = {
+        named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named
+    }
+    groups = optimizer.param_groups
+    members = [[named[parameter][0] for parameter in group["params"]] for group in groups]
+    whole = {"state": state, "param_groups": named_groups(groups, members)}
+    if other := {k: v for k, v in _local(optimizer).state.items() if not torch.is_tensor(k)}:
+        whole[_OTHER] = other
+    return Unfolded(whole, lambda _: None)
+
+
+def named_groups(groups: list[Group], members: list[list[str]]) -> list[Group]:
+    return [
+        {key: value for key, value in group.items() if key != "param_names"}
+        | {"params": Names(names)}
+        for group, names in zip(groups, members, strict=True)
+    ]
+
+
+def unfold_to_load(
+    optimizer: torch.optim.Optimizer, names: ParameterNames, saved: Any, cast: bool
+) -> Unfolded:
+    """A fresh optimizer has no moments to load into, so they are made to the saved pattern."""
+    named, local, groups = (
+        names.of(parameters_of(optimizer)),
+        _local(optimizer),
+        optimizer.param_groups,
+    )
+    if (found := Saved.read(saved)) is None:
+        return mismatched()
+    name_of = {parameter: found.name_among(names) for parameter, names in named.items()}
+    members = [[name_of[parameter] for parameter in group["params"]] for group in groups]
+    restore_groups = found.match_groups(groups, [type(optimizer).__name__] * len(groups), members)
+
+    wanted: dict[str, Any] = {}
+    fitting = []
+    for group in local.param_groups:
+        for parameter in group["params"]:
+            if not found.has(name := name_of[parameter]):
+                wanted[name] = {}  # To be reported.
+                continue
+            if (kept := found.state.get(name)) is not None:
+                live = local.state.get(parameter, {})
+                wanted[name] = {
+                    key: _blank(parameter, group, key, value, live.get(key), cast)
+                    for key, value in kept.items()
+                }
+            if kept is None or all(fits(wanted[name][key], kept[key]) for key in kept):
+                fitting.append(parameter)
+
+    def restore(loaded: dict[str, Any]) -> None:
+        # Not `load_state_dict`, which would cast fp32 state to the dtype of a bf16 parameter.
+        for parameter in fitting:
+            if (state := loaded["state"].get(name_of[parameter])) is None:
+                local.state.pop(parameter, None)
+            else:
+                local.state[parameter] = state
+        restore_groups(loaded["param_groups"])
+        local.state.update(loaded.get(_OTHER, {}))
+        fill_in_defaults(local)
+        match_strides(local)
+
+    others = {_OTHER: None} if _OTHER in saved else {}
+    return Unfolded({"state": wanted, "param_groups": None} | others, restore)
+
+
+class Saved(SavedOptimizer):
+    def match_groups(
+        self, groups: list[Group], kinds: list[str], members: list[list[str]]
+    ) -> Callable[[list[Group]], None]:
+        """What it returns gives the groups their loaded settings."""
+        triples = enumerate(zip(groups, kinds, members, strict=True))
+        sources = [self._saved_group(number, *triple) for number, triple in triples]
+        if (order := [source for source in sources if source is not None]) != sorted(order):
+            log.warning(
+                "the optimizer's groups were saved in another order, which a scheduler keeps"
+            )
+
+        def restore(loaded: list[Group]) -> None:
+            for group, source in zip(groups, sources, strict=True):
+                for key, value in ({} if source is None else loaded[source]).items():
+                    if isinstance(held := group.get(key), torch.Tensor):
+                        is_shared = sum(other.get(key) is held for other in groups) > 1
+                        group[key] = (held.clone() if is_shared else held).fill_(float(value))
+                    elif key not in (*OF_THIS_PROCESS, RATE):
+                        group[key] = value
+
+        return restore
+
+    def _saved_group(self, number: int, group: Group, kind: str, names: list[str]) -> int | None:
+        """The saved group that had this one's parameters."""
+        saved = self.groups
+        found = {self.group_of[name]: name for name in names if name in self.group_of}
+        if not found:
+            return number if number < len(saved) and not names else None
+        first, *others = found
+        theirs, ours = _TELLING & saved[first].keys(), _TELLING & group.keys()
+        if theirs and theirs != ours:
+            raise CheckpointError(
+                f"the saved optimizer has {' and '.join(sorted(theirs))}, so it was no {kind}. "
+                "Use the same kind, or leave the optimizer out and pass strict=False."
+            )
+        for other in others:
+            if any(v != saved[other].get(k) for k, v in saved[first].items() if k != "params"):
+                raise CheckpointError(
+                    f"{found[first]} and {found[other]} share a group of {kind}, but were saved "
+                    "in groups with different settings. Group the parameters as they were."
+                )
+        return first
+
+
+def fill_in_defaults(optimizer: torch.optim.Optimizer) -> None:
+    """Each kind does so here, as after torch's own load."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            _count_steps(optimizer.state.get(parameter, {}), group)
+    optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+
+
+def _count_steps(state: dict[str, Any], group: Group) -> None:
+    """Paddle's Adam keeps the powers of its betas instead."""
+    if "step" not in state and "betas" in group and all(key in state for key in POWERS):
+        powers = [np.asarray(state.pop(key)) for key in POWERS]
+        dtype = dtypes.BY_NUMPY[powers[0].dtype]
+        steps = steps_with([*map(float, group["betas"])], [it.item() for it in powers], dtype)
+        state["step"] = MANY_STEPS if steps is None else steps
+
+
+def device_of(key: str, group: Group, parameter: torch.Tensor) -> torch.device:
+    on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+    return torch.device("cpu") if on_host else parameter.device
+
+
+def _blank(
+    parameter: torch.Tensor, group: dict[str, Any], key: str, saved: Any, live: Any, cast: bool
+) -> Any:
+    """What to load one state of a parameter into. None takes whatever was saved."""
+    if not isinstance(saved, LazyTensor) or key in POWERS:
+        return None
+    dtype = arrays.TO_TORCH[saved.dtype]
+    if cast and key in MOMENTS:
+        dtype = live.dtype if isinstance(live, torch.Tensor) else parameter.dtype
+    like_parameter = key in MOMENTS or (key != "step" and saved.shape == parameter.shape)
+    shape = parameter.shape if like_parameter else saved.shape
+    if isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (shape, dtype):
+        return live
+    if like_parameter:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    return torch.empty(shape, dtype=dtype, device=device_of(key, group, parameter))
+
+
+def fits(blank: Any, saved: Any) -> bool:
+    return blank is None or tuple(blank.shape) == saved.shape
+
+
+def _local(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """What holds this rank's state."""
+    is_zero = type(optimizer).__name__ == "ZeroRedundancyOptimizer"
+    return getattr(optimizer, "optim", optimizer) if is_zero else optimizer
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    return tensors.identity_of(tensors.local_of(tensor))
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, str | None]]:
+    for group in optimizer.param_groups:
+        given = group.get("param_names") or [None] * len(group["params"])
+        yield from zip(group["params"], given, strict=True)
+
+
+def _tensors_in(lister: modules.Lister, value: object) -> Iterator[tuple[str | None, torch.Tensor]]:
+    if isinstance(value, torch.nn.Module):
+        yield from modules.named_parameters(value, lister)
+    elif isinstance(value, torch.Tensor):
+        yield None, value

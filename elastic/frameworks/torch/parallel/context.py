@@ -1,0 +1,76 @@
+"""What the parts of a cut model share while it runs."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from elastic.frameworks.torch.parallel.comm import Axis, SequenceAxis
+from elastic.frameworks.torch.training.loss import IGNORED
+
+if TYPE_CHECKING:
+    from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
+    from elastic.frameworks.torch.parallel.routers import Routers
+
+
+@dataclass(eq=False)
+class Cuts:
+    # None where the mesh has size 1.
+    tp: Axis | None
+    sp: SequenceAxis | None
+    # Of a head that tp has cut.
+    vocabulary: int | None = None
+    pipeline: "TorchPipeline | None" = None
+    routers: "Routers | None" = None
+    gathers_outputs: bool = True
+    # The input of the latest columns, before and after `fan_out`.
+    fanned_out: list[Tensor] = field(default_factory=list)
+
+    def __deepcopy__(self, _: object) -> "Cuts":
+        return self
+
+    @contextlib.contextmanager
+    def leaving_outputs_cut(self) -> Iterator[None]:
+        self.gathers_outputs = False
+        try:
+            yield
+        finally:
+            self.gathers_outputs = True
+
+    def language_loss(self, output: Any, targets: Tensor) -> Tensor:
+        """Its mean over sp is the mean over all the tokens."""
+        tokens = (targets != IGNORED).sum().clamp(min=1) / (self.sp.size if self.sp else 1)
+        if self.sp:
+            targets = self.sp.own_part(targets, 1)
+        logits, targets = output.logits.flatten(0, -2), targets.flatten()
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.tp and self.vocabulary:
+            loss = _summed_cross_entropy(logits, targets, self.tp, self.vocabulary)
+        else:
+            loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        mean: Tensor = loss / tokens
+        if self.routers and output.aux_loss is not None:
+            mean = mean + self.routers.coefficient * output.aux_loss
+        return mean
+
+
+def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: Axis, vocabulary: int) -> Tensor:
+    """Only three numbers for each token pass between the ranks."""
+    counts = targets != IGNORED
+    places, is_foreign = in_own_vocabulary(targets.where(counts, 0), tp, vocabulary)
+    logits = logits - tp.max(logits.amax(-1, keepdim=True))
+    own = logits.gather(-1, places[:, None])[:, 0].masked_fill(is_foreign, 0)
+    exponentials, chosen = tp.sum(torch.stack([logits.exp().sum(-1), own]))
+    losses: Tensor = exponentials.log() - chosen
+    return losses.where(counts, 0).sum()
+
+
+def in_own_vocabulary(words: Tensor, tp: Axis, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """And which are another rank's. One that is nobody's stays out of range, and so raises."""
+    start, length = tp.own_range(vocabulary)
+    is_own = (start <= words) & (words < start + length)
+    is_foreign = (words >= 0) & (words < vocabulary) & ~is_own
+    return (words - start).masked_fill(is_foreign, 0), is_foreign

@@ -1,0 +1,287 @@
+"""Giving a model the form that it has on this rank. The values come afterwards."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from elastic.errors import TrainingError
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.parallel import (
+    experts,
+    fsdp,
+    recorded_outputs,
+    sequence,
+    tensor,
+    transformers4,
+)
+from elastic.frameworks.torch.parallel.comm import Axis, SequenceAxis
+from elastic.frameworks.torch.parallel.context import Cuts
+from elastic.frameworks.torch.parallel.pipeline import TorchPipeline, TorchStage
+from elastic.frameworks.torch.parallel.root import Root
+from elastic.frameworks.torch.parallel.routers import Routers
+from elastic.frameworks.torch.training.pretrained import is_pretrained
+from elastic.mesh import Mesh
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel import placement
+from elastic.runtime.parallel.check.cut_model import CutModel
+from elastic.runtime.parallel.parts import Part
+from elastic.runtime.parallel.placement import Placing
+from elastic.runtime.parallel.plan import Roles
+from elastic.runtime.parallel.statistics import SharedStatistics
+from elastic.sharding.box import strides_of
+from elastic.sharding.grid import Grid
+from elastic.sharding.layout import Layout
+
+# MERGED
+# Which dimensions of torch's parameters tp cuts.
+
+
+def placings_of(
+    model: nn.Module, roles: Roles, mesh: Mesh, stages: dict[str, int], fully_shards: bool
+) -> list[Placing]:
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if nn.parameter.is_lazy(parameter) or type(parameter) is not nn.Parameter:
+            raise TrainingError(
+                f"{name} is a {type(parameter).__name__}. elastic.parallelize takes a model for "
+                "one device, with plain parameters."
+            )
+    tp_cuts = _tp_cuts(roles) if mesh.tp > 1 else {}
+    placings = placement.placings_of(model, roles, mesh, stages, tp_cuts)
+    owners = experts.owners(roles, mesh.ep) if mesh.ep > 1 else {}
+    for placed in placings:
+        placed.owner = owners.get(placed.original)
+    in_memory = [placed for placed in placings if placed.original.layout is torch.strided]
+    addresses = {placed: placed.original.data_ptr() for placed in in_memory}
+    placement.check_share_no_memory(addresses, fully_shards and mesh.sharding > 1)
+    return placings
+
+
+def _tp_cuts(roles: Roles) -> dict[str, tuple[int, int]]:
+    cuts = {}
+    for name, module, _ in roles["row"]:
+        cuts[f"{name}.weight"] = 0 if tensor.is_transposed(module) else 1, 1
+    for name, module, parts in (*roles["column"], *roles["embedding"], *roles["head"]):
+        cuts[f"{name}.weight"] = 1 if tensor.is_transposed(module) else 0, parts
+        cuts[f"{name}.bias"] = 0, parts
+    for name, _, _ in filter(experts.is_gated, roles["experts"]):
+        cuts |= {f"{name}.gate_up_proj": (1, 2), f"{name}.down_proj": (2, 1)}
+    return cuts
+
+
+class Cutting:
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: JobMesh,
+        roles: Roles,
+        placings: list[Placing],
+        fully_shards: bool,
+    ) -> None:
+        self._model, self._mesh, self._roles = model, mesh, roles
+        self._device, self._stage = mesh.trainer.device, mesh.coordinates["pp"]
+        whole = _tied_across_units(model, roles) | _sparse_tables(model)
+        self.spreads = {
+            placing: placing.spread(
+                mesh.sizes,
+                fully_shards and placing.original not in whole and _fsdp_can_shard(placing, mesh),
+            )
+            for placing in placings
+            if placing.is_held(mesh.coordinates)
+        }
+        self._unplaced = {it.original: it for it in self.spreads}
+        self.dtensor_makers: dict[int, Callable[[Tensor], Tensor]] = {}
+        self._kept_whole: set[Any] = set()
+        # Those that FSDP2 shards over the whole sharding axis, the model itself last.
+        self._dense_units: list[nn.Module] = []
+        # Every rank makes the same device meshes, whatever its stage holds.
+        axes = ["sharding"] * fully_shards + ["ep", "tp"]
+        self._dense = self._device_mesh(False, axes)
+        self._of_experts = self._device_mesh(True, axes) if mesh.ep > 1 else None
+        sp = self._device_mesh(False, ["sp"])
+        self.cuts = Cuts(Axis(self._dense["tp"]) if mesh.tp > 1 else None, sp and SequenceAxis(sp))
+
+    def part_of(self, placing: Placing) -> Part:
+        device_mesh: Any = self._of_experts if placing.is_expert else self._dense
+        is_sharded = self.spreads[placing].is_fully_sharded
+        return Part.of(
+            placing,
+            tp=self.cuts.tp,
+            sp=self.cuts.sp,
+            ep=Axis(device_mesh["ep"]) if placing.is_expert else None,
+            sharding=Axis(device_mesh["sharding"]) if is_sharded else None,
+        )
+
+    def apply(self, stage_of: dict[str, int], capacity: float | None, record: CutModel) -> None:
+        model, mesh, roles, cuts = self._model, self._mesh, self._roles, self.cuts
+        if cuts.tp or cuts.sp:
+            transformers4.use_attention_interface(roles)
+        unwrapped = transformers4.unwrap_layer_outputs(roles) if mesh.pp * mesh.sp > 1 else []
+        may_branch = not (record.is_built_in and record.framework.is_tested(model, {}))
+        with record.changes.recording(model):
+            if cuts.tp:
+                tensor.apply(model, roles, cuts)
+            if cuts.sp:
+                sequence.apply(model, roles, cuts)
+            record.routed = self._cut_experts(capacity)
+            if mesh.pp * mesh.sp * mesh.tp > 1:
+                recorded_outputs.make_whole(model, cuts, len(roles["layer"]))
+        if (
+            roles["router"]
+            and hasattr(model, "router_aux_loss_coef")
+            and mesh.pp * mesh.sp * mesh.tp > 1
+        ):
+            cuts.routers = Routers(model, roles, cuts.sp)
+        stage = None
+        if mesh.pp > 1:
+            stage = TorchStage(model, roles, stage_of, self._stage, set(self._unplaced))
+            cuts.pipeline = TorchPipeline(stage, mesh)
+            statistics = SharedStatistics(record.framework, model, mesh, stage_of)
+            cuts.pipeline.after_run.append(statistics.share)
+            if mesh.next_stage is not None:
+                transformers4.record_no_outputs(model)
+        if cuts.pipeline or cuts.routers or cuts.sp:
+            model.forward = Root(model.forward, cuts, self._device, is_pretrained(model))
+        self._place_buffers()
+        with record.fsdp_changes.recording(model, attributes=False):
+            self._place_parameters()
+        if self._dense_units and may_branch:
+            fsdp.Lockstep(model, self._dense_units, Axis(self._dense["sharding"]), self._device)
+        if stage:
+            stage.watch_last_layer()
+        transformers4.wrap_layer_outputs(model, unwrapped)
+
+    def _cut_experts(self, capacity: float | None) -> list[Any]:
+        """Returns what has taken the place of their `forward`."""
+        routed = []
+        ep = self._of_experts and Axis(self._of_experts["ep"])
+        for role in self._roles["experts"]:
+            if ep or capacity or (self.cuts.tp and experts.is_gated(role)):
+                experts.apply(role, ep, self.cuts.tp, capacity)
+                routed.append(role.module.forward)
+        # Also those to which a user's plan gives no role, since FSDP2 shards them all the same.
+        cut_by_ep = {role.module for role in self._roles["experts"]} if ep else set()
+        for module in self._model.modules():
+            if isinstance(module, transformers4.ExpertList):
+                device_mesh = self._of_experts if module in cut_by_ep else self._dense
+                if device_mesh and "sharding" in device_mesh.mesh_dim_names:
+                    module.sharding = Axis(device_mesh["sharding"])
+        return routed
+
+    def _place_parameters(self) -> None:
+        """Unit by unit, so that no more than one is ever whole on the device."""
+        present = set(self._model.modules())
+        layers = [layer for layer in _layer_units(self._roles) if layer in present]
+        own_experts = [it.module for it in self._roles["experts"] if it.module in present]
+        owners = Counter(it for _, it in self._model.named_parameters(remove_duplicate=False))
+        for unit in own_experts if self._of_experts else ():
+            self._place(unit, set(), self._of_experts)
+        for unit in layers:
+            inside = Counter(it for _, it in unit.named_parameters(remove_duplicate=False))
+            # One that is tied to another layer's is left to the root.
+            self._place(unit, {it for it, n in inside.items() if n < owners[it]}, self._dense)
+        self._place(self._model, set(), self._dense)
+
+    def _place(self, unit: nn.Module, left: set[Any], device_mesh: Any) -> None:
+        made: dict[Tensor, nn.Parameter] = {}
+        is_sharded = False
+        for owner in unit.modules():
+            for name, original in _compat.own_parameters(owner).items():
+                if original is not None and original in self._unplaced and original not in left:
+                    placing = self._unplaced.pop(original)
+                    made[original] = self._allocate(placing, device_mesh)
+                    is_sharded |= self.spreads[placing].is_fully_sharded
+                    if not self.spreads[placing].is_fully_sharded:
+                        self._kept_whole.add(made[original])
+                if original is not None and original in made:
+                    _compat.own_parameters(owner)[name] = made[original]
+        has_sharded = any(it.is_fully_sharded for it in self.spreads.values())
+        if is_sharded or (has_sharded and unit is self._model):
+            ignored = self._kept_whole | left
+            fsdp.shard(unit, device_mesh["sharding"], ignored, is_root=unit is self._model)
+            if device_mesh is self._dense:
+                self._dense_units.append(unit)
+
+    def _allocate(self, placing: Placing, device_mesh: Any) -> nn.Parameter:
+        original, spread = placing.original, self.spreads[placing]
+        grid, axes, placements = spread.layout.grid, [], []
+        splits = [it for it in spread.layout.splits if grid.names[it.axis] != "sharding"]
+        for split in splits:
+            axes.append(grid.names[split.axis])
+            parts = len(split.parts)
+            placements.append(
+                _compat.strided_shard(split.dim, parts) if parts else Shard(split.dim)
+            )
+        if not (splits or original.is_meta):
+            assert isinstance(original, nn.Parameter)
+            original.data = original.data.to(self._device)
+            if spread.is_fully_sharded:
+                # FSDP2 takes no other memory format.
+                original.data = original.data.contiguous()
+            return original
+        shard = Layout(grid, tuple(splits)).shard(spread.shape, self._mesh.rank)
+        assert shard is not None
+        values = torch.empty(shard.shape, dtype=original.dtype, device=self._device)
+        if splits:
+            whole: Any = {"shape": original.shape, "stride": strides_of(spread.shape)}
+            on: Any = {"device_mesh": device_mesh[tuple(axes)], "placements": placements}
+            self.dtensor_makers[placing.number] = partial(DTensor.from_local, **on, **whole)
+            values = self.dtensor_makers[placing.number](values)
+        return nn.Parameter(values, original.requires_grad)
+
+    def _place_buffers(self) -> None:
+        made: dict[Tensor, Tensor] = {}
+        for owner in self._model.modules():
+            for name, buffer in _compat.own_buffers(owner).items():
+                if buffer is not None and buffer not in made and buffer.device != self._device:
+                    made[buffer] = torch.empty_like(buffer, device=self._device)
+                if buffer is not None and buffer in made:
+                    _compat.own_buffers(owner)[name] = made[buffer]
+
+    def _device_mesh(self, of_experts: bool, axes: list[str]) -> Any:
+        """Of those axes that are longer than 1, or None."""
+        grid = Grid.of_stages(self._mesh.sizes, (self._stage,), of_experts)
+        axes = [axis for axis in axes if grid.size_of(axis) > 1]
+        made: DeviceMesh | None = self._mesh.trainer.device_mesh(grid, axes) if axes else None
+        return made
+
+
+def _layer_units(roles: Roles) -> list[nn.Module]:
+    """The layers that FSDP2 can hook, which a container with no `forward` is not."""
+    layers = dict.fromkeys(role.module for role in roles["layer"])
+    return [layer for layer in layers if type(layer).forward is not nn.Module.forward]
+
+
+def _tied_across_units(model: nn.Module, roles: Roles) -> set[Tensor]:
+    """These stay whole, since FSDP2 gathers a parameter only for the unit that it is in."""
+
+    def uses_in(module: nn.Module) -> Counter[Tensor]:
+        return Counter(tensor for _, tensor in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses_in(model)
+    return {
+        parameter
+        for layer in _layer_units(roles)
+        for parameter, uses in uses_in(layer).items()
+        if uses < everywhere[parameter]
+    }
+
+
+def _sparse_tables(model: nn.Module) -> set[Tensor]:
+    """These stay whole, since FSDP2 reduces only dense gradients."""
+    kinds = (nn.Embedding, nn.EmbeddingBag)
+    tables = [module for module in model.modules() if isinstance(module, kinds) and module.sparse]
+    return {parameter for table in tables for parameter in table.parameters()}
+
+
+def _fsdp_can_shard(placing: Placing, mesh: JobMesh) -> bool:
+    """Before torch 2.8, it cuts the rows that tp has left only if they divide evenly."""
+    if placing.tp_cut is None or placing.tp_cut[0] != 0 or _compat.is_at_least("2.8"):
+        return True
+    sharding = placing.spread(mesh.sizes).layout.grid.size_of("sharding")
+    return bool(placing.original.shape[0] % (mesh.tp * sharding) == 0)

@@ -1,0 +1,1 @@
+"""torch's objects, as checkpoints and snapshots see them."""

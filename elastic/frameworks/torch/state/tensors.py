@@ -1,0 +1,185 @@
+"""torch's tensors and DTensors, as a checkpoint sees them."""
+
+import ctypes
+from collections.abc import Container, Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_128
+
+from elastic.checkpoint.state.tensors import SAMPLES, Fill, Fingerprint, Glanced, Held
+from elastic.checkpoint.state.values import UnsupportedError
+from elastic.dtypes import Array, DType, as_bytes
+from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch.arrays import (
+    FROM_TORCH,
+    from_numpy,
+    is_packed_on_host,
+    to_numpy,
+)
+from elastic.sharding.box import Shape
+from elastic.sharding.grid import Grid
+from elastic.sharding.layout import Layout, Split
+from elastic.snapshot.client import copy
+
+# Of the table as which a device sums a tensor's bits, by rows and by columns.
+_DIGEST_COLUMNS = 4096
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+@dataclass(slots=True, eq=False)
+class _Memory:
+    tensor: torch.Tensor
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.tensor.shape)
+
+    def identity(self) -> Hashable:
+        return identity_of(self.tensor)
+
+    def read(self) -> Array:
+        tensor = self.tensor.detach().cpu()
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        return to_numpy(tensor, self.dtype)
+
+    def copy_to(self, out: Array, address: int) -> bool:
+        if is_packed_on_host(self.tensor) and (source := self.tensor.data_ptr()):
+            return copy.copy(address, source, out.nbytes, self.dtype)
+        from_numpy(out).copy_(self.tensor.detach())
+        return not out.size
+
+    def digest(self) -> bytes:
+        """Hashes all elements. On a device only sums of them come to the host."""
+        digest = xxh3_128()
+        if self.tensor.is_cpu:
+            digest.update(as_bytes(self.read()))
+        else:
+            for sums in sums_of_bits(self.tensor):
+                digest.update(as_bytes(sums.cpu().numpy()))
+        return digest.digest()
+
+    def sample(self) -> bytes:
+        return _some_elements(self.tensor, self.dtype) if self.tensor.numel() else b""
+
+    def write(self, fill: Fill) -> None:
+        tensor = self.tensor.detach()
+        if is_packed_on_host(tensor):
+            fill(to_numpy(tensor, self.dtype))
+            # So that autograd notices, as it would after `copy_`.
+            torch.autograd.graph.increment_version(tensor)
+        else:
+            staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            fill(to_numpy(staged, self.dtype))
+            tensor.copy_(staged)
+
+
+def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
+    local, shape, layout = local_of(tensor), tuple(tensor.shape), None
+    if local is not tensor:
+        spec = _compat.spec_of(tensor)
+        layout = _layout_of(spec.mesh, spec.placements, shape)
+    dtype = FROM_TORCH.get(local.dtype)
+    if local.is_meta:
+        raise UnsupportedError("tensor on the meta device (call to_empty first)")
+    if dtype is None or local.layout is not torch.strided or local.is_nested:
+        raise UnsupportedError(f"tensor of {local.dtype} and {local.layout}")
+    if hasattr(local, "__tensor_flatten__") or hasattr(local, "local_shards"):
+        raise UnsupportedError(type(local).__name__)
+    return Held(dtype, shape, layout, _Memory(local, dtype), "torch", is_buffer)
+
+
+def glance(adapted: Container[int], tensor: torch.Tensor) -> Glanced:
+    """`adapted` has the ids of the parameters of PEFT models."""
+    local = tensor if type(tensor) in _PLAIN else local_of(tensor)
+    if (dtype := FROM_TORCH.get(local.dtype)) is None or local.is_nested:
+        raise UnsupportedError(f"tensor of {local.dtype}")
+    spec = None if local is tensor else _compat.spec_of(tensor)
+    kind, memory = (dtype, local.shape, local.layout, spec), _Memory(local, dtype)
+    if (is_trained := tensor.requires_grad) or id(tensor) not in adapted:
+        return kind, memory, is_trained, None
+    # Writing through `.data`, as merging an adapter does, shows only in the elements.
+    stamp = kind, _compat.version_of(tensor), _some_elements(local, dtype)
+    return kind, memory, False, Fingerprint(stamp, memory.digest, local.nbytes)
+
+
+def sums_of_bits(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Sums its bytes as a table of integers. Changes would have to cancel in rows and columns."""
+    flat = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+    end = len(flat) - len(flat) % (4 * _DIGEST_COLUMNS)
+    # A tensor may begin anywhere in its storage, and only an aligned one has a view as integers.
+    aligned = flat[:end].clone() if flat.storage_offset() % 4 else flat[:end]
+    table = aligned.view(torch.int32).view(-1, _DIGEST_COLUMNS)
+    return [table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), flat[end:]]
+
+
+def _some_elements(tensor: torch.Tensor, dtype: DType) -> bytes:
+    if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
+        return _sampling_view(address, tensor.numel(), dtype.size).tobytes()
+    some = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLES | 1]
+    return some.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+
+
+@lru_cache(maxsize=1 << 14)
+def _sampling_view(address: int, length: int, width: int) -> Array:
+    """It owns no memory, so read it only while a tensor is there."""
+    memory = memoryview((ctypes.c_char * (length * width)).from_address(address))
+    return np.frombuffer(memory, f"V{width}")[:: length // SAMPLES | 1]
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if type(tensor) in _PLAIN else _compat.local_tensor(tensor)
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that have one identity, and for few others."""
+    return (local := local_of(tensor)).data_ptr() or -id(local)
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    # An empty tensor has no address of its own.
+    where = tensor.data_ptr() if tensor.numel() else -id(tensor)
+    flags = tensor.is_conj(), tensor.is_neg()
+    return where, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags
+
+
+@lru_cache(maxsize=64)
+def _grid_of(mesh: Any) -> Grid:
+    names = mesh.mesh_dim_names or [f"axis{axis}" for axis in range(mesh.ndim)]
+    return Grid(tuple(names), tuple(mesh.shape), tuple(mesh.mesh.flatten().tolist()))
+
+
+@lru_cache(maxsize=4096)
+def _layout_of(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Layout:
+    grid = _grid_of(mesh)
+    # Axis, dimension and split factor, in the order in which they cut.
+    cuts: list[tuple[int, int, int]] = []
+    partial: list[int] = []
+    for axis, placement in reversed(list(enumerate(placements))):
+        if placement.is_partial():
+            if placement.reduce_op != "sum" or type(placement).__name__ != "Partial":
+                raise UnsupportedError(f"DTensor that is {placement!r} (redistribute it first)")
+            partial.insert(0, axis)
+        elif not placement.is_replicate():
+            dim, factor = placement.dim % len(shape), int(getattr(placement, "split_factor", 1))
+            later = prod(grid.shape[a] for a, d, _ in cuts if d == dim)
+            # This is how FSDP2 says that it cuts what tensor parallelism has left.
+            if factor == later > 1:
+                cuts.append((axis, dim, 1))
+            else:
+                cuts.insert(0, (axis, dim, factor))
+
+    splits = []
+    for axis, dim, factor in cuts:
+        step = -(-shape[dim] // factor)
+        parts = tuple(max(min(step, shape[dim] - n * step), 0) for n in range(factor))
+        splits.append(Split(axis, dim, parts if factor > 1 else ()))
+    layout = Layout(grid, tuple(splits), partial=tuple(partial))
+    layout.check(shape)
+    return layout

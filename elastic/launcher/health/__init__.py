@@ -1,0 +1,1 @@
+"""Detecting hung ranks, and checking a quarantined node."""

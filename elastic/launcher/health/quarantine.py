@@ -1,0 +1,57 @@
+"""A node that has been set aside: its cool-down, and then its health command."""
+
+import asyncio
+from collections.abc import Callable
+
+from elastic.formatting import seconds
+from elastic.launcher.config.node import Config
+from elastic.launcher.process.spawner import Processes, run_errand
+from elastic.rendezvous.protocol.messages import SetAside
+
+_SHORTEST_RETRY = 1.0
+
+
+class Probation:
+    def __init__(
+        self,
+        config: Config,
+        processes: Processes,
+        say: Callable[[str], None],
+        report: Callable[[str, str], None],
+    ) -> None:
+        """`report` takes the ticket of the `SetAside`, and what is still wrong, if anything."""
+        self._config, self._processes, self._say, self._report = config, processes, say, report
+        self._entry: SetAside | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def follow(self, entry: SetAside | None) -> None:
+        if entry != self._entry:
+            if self._task is not None:
+                self._task.cancel()
+            self._entry = entry
+            self._task = asyncio.create_task(self._serve(entry.ticket)) if entry else None
+
+    def check(self) -> None:
+        if self._task is not None and self._task.done():
+            self._task.result()
+
+    async def _serve(self, ticket: str) -> None:
+        cool_down, said = self._config.conf.cool_down, ""
+        await asyncio.sleep(cool_down)
+        while problem := await self._examine():
+            self._report(ticket, problem)
+            if problem != said:
+                self._say(f"stays set aside: {problem}")
+            said = problem
+            await asyncio.sleep(max(cool_down, _SHORTEST_RETRY))
+        self._report(ticket, "")
+        self._say("is no longer set aside")
+
+    async def _examine(self) -> str:
+        if not self._config.health_command:
+            return ""
+        timeout = self._config.conf.health_timeout
+        ending = await run_errand(self._processes, self._config.health_command, timeout)
+        if ending is None:
+            return f"its health command did not end in {seconds(timeout)}"
+        return f"its health command {ending.summary()}" if ending.code else ""

@@ -1,0 +1,1 @@
+"""What a launcher writes: its messages, the workers' logs and events."""

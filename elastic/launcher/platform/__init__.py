@@ -1,0 +1,1 @@
+"""What a node runs on: its devices, its scheduler and its cloud."""

@@ -1,0 +1,133 @@
+"""Keeping what a child process prints, so that its own error can be shown if it fails."""
+
+import contextlib
+import os
+import re
+import select
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+from elastic.formatting import describe_exit_code
+
+# MERGED
+# How a process of ours ended, in its own words.
+
+
+_LONGEST_LINE = 300
+_REPORTED_LINES = 30
+# A library that aborts gives its reason just before the stack.
+_LINES_BEFORE_CRASH = 3
+_CRASH = "Fatal Python error"
+_TRACEBACK = "Traceback (most recent call last)"
+_FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
+
+
+class Ending(NamedTuple):
+    # Negative for a signal.
+    code: int
+    output: str
+
+    def summary(self) -> str:
+        """One line, such as `exited with code 1 (KeyError: 'x', at train.py:3)`."""
+        how = describe_exit_code(self.code)
+        cause = _cause_in(self.output)
+        return f"{how} ({cause})" if cause else how
+
+    def report(self) -> str:
+        """How it ended, and then its traceback or its last lines."""
+        before, crash, stack = self.output.partition(_CRASH)
+        lines = before.strip().splitlines()[-_REPORTED_LINES:]
+        if crash:
+            stack = stack.partition("\nExtension modules:")[0].rstrip()
+            lines = lines[-_LINES_BEFORE_CRASH:] + (crash + stack).splitlines()[:_REPORTED_LINES]
+        indented = [f"  {line[:_LONGEST_LINE]}" for line in lines if line]
+        return "\n".join([describe_exit_code(self.code), *indented])
+
+
+def _cause_in(output: str) -> str:
+    before, crash, stack = output.partition(_CRASH)
+    cause = before.strip().rpartition("\n")[2].strip()[:_LONGEST_LINE]
+    if crash:
+        # This kind of stack has its innermost frame first.
+        frames = _FRAME.findall(stack)[:1]
+    else:
+        frames = _FRAME.findall(before)[-1:] if _TRACEBACK in before else []
+    places = [f"at {path}:{line}" for path, line in frames]
+    return ", ".join(filter(None, [cause, *places]))
+
+
+KEPT_BYTES = 256 << 10
+
+_FULL_PIPE = 1 << 20
+
+
+class OutputTail:
+    """A pipe that never fills up, of which only the end is kept.
+
+    Hand `sink` to the child inside a `with` block. The pipe closes once the child has let go of it.
+    """
+
+    def __init__(self) -> None:
+        self._source, self.sink = os.pipe()
+        os.set_blocking(self._source, False)
+        self._kept = b""
+        self._is_open = True
+        self._lock = threading.Lock()
+        threading.Thread(target=self._follow, name="child output", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.sink)
+
+    def text(self) -> str:
+        """Up to what the child has written by now."""
+        self._read()
+        return self._kept.decode(errors="replace")
+
+    def _follow(self) -> None:
+        readable = select.poll()
+        readable.register(self._source, select.POLLIN)
+        while self._is_open:
+            readable.poll()
+            self._read()
+        os.close(self._source)
+
+    def _read(self) -> None:
+        with self._lock, contextlib.suppress(BlockingIOError):
+            if self._is_open:
+                data = os.read(self._source, _FULL_PIPE)
+                self._kept = (self._kept + data)[-KEPT_BYTES:]
+                self._is_open = bool(data)
+
+
+class ProbeResult(NamedTuple):
+    stdout: str
+    ending: Ending
+
+
+def run_probe(
+    command: Sequence[str | os.PathLike[str]],
+    timeout: float,
+    environ: Mapping[str, str] | None = None,
+) -> ProbeResult:
+    """Runs a command that asks something of the machine, and may get stuck in a driver.
+
+    Raises `OSError` if it cannot be run, and `subprocess.TimeoutExpired`.
+    """
+    with OutputTail() as stdout, OutputTail() as stderr:
+        process = subprocess.Popen(
+            command, env=environ, stdin=subprocess.DEVNULL, stdout=stdout.sink, stderr=stderr.sink
+        )
+    try:
+        code = process.wait(timeout)
+    finally:
+        process.kill()
+        # A process stuck in the driver outlives SIGKILL; subprocess.run would wait for ever.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout=1)
+    # Some, such as nvidia-smi, print their errors on stdout.
+    return ProbeResult(stdout.text(), Ending(code, stderr.text().strip() or stdout.text()))

@@ -1,0 +1,1 @@
+"""One generation's workers on this node."""

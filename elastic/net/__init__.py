@@ -1,0 +1,1 @@
+"""Addresses, TLS, the job's token, and the connections that use them."""

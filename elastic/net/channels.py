@@ -1,0 +1,84 @@
+"""gRPC's ends of a connection, with the job's TLS and token."""
+
+import re
+from typing import Any
+
+import grpc
+
+from elastic.net.probe import Route
+from elastic.net.security import Security
+
+# The status of a server that is ours but does not lead. Its details say who does.
+STANDBY = grpc.StatusCode.FAILED_PRECONDITION
+_TOKEN_KEY = "elastic-token-bin"
+# gRPC would follow each heartbeat with pings, to size a window that our messages never fill.
+NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
+_OPTIONS: list[tuple[str, object]] = [
+    NO_BANDWIDTH_PROBES,
+    # gRPC would send even loopback traffic to http_proxy.
+    ("grpc.enable_http_proxy", 0),
+    # A shared subchannel would bring its reconnect back-off along.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", 256 << 20),
+]
+
+
+def listen(server: grpc.aio.Server | grpc.Server, address: str, security: Security) -> int:
+    # A Unix socket has no wire to listen in on.
+    if security.tls is None or address.startswith("unix"):
+        return server.add_insecure_port(address)
+    ca, key, cert = security.tls.read()
+    assert key is not None and cert is not None
+    mutual = security.tls.mutual
+    credentials = grpc.ssl_server_credentials([(key, cert)], ca if mutual else None, mutual)
+    return server.add_secure_port(address, credentials)
+
+
+def connect(route: Route, security: Security) -> grpc.aio.Channel:
+    if security.tls is None or route.target.startswith("unix"):
+        return grpc.aio.insecure_channel(route.target, options=_OPTIONS)
+    # The target is an address by now, and the certificate is for the name that was dialled.
+    name = security.tls.server_name or route.dialled
+    options = [*_OPTIONS, ("grpc.ssl_target_name_override", f"[{name}]" if ":" in name else name)]
+    credentials = grpc.ssl_channel_credentials(*security.tls.read())
+    return grpc.aio.secure_channel(route.target, credentials, options=options)
+
+
+def credentials(security: Security) -> tuple[tuple[str, bytes], ...]:
+    return () if security.token is None else ((_TOKEN_KEY, security.token.encode()),)
+
+
+def offered_token(context: grpc.aio.ServicerContext[Any, Any]) -> bytes | None:
+    token = dict(context.invocation_metadata() or ()).get(_TOKEN_KEY)
+    return token if isinstance(token, bytes) else None
+
+
+def rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:
+    """Why trying again will not help, and what will; None if it may."""
+    code, details = error.code(), error.details() or ""
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        what = "the token is wrong" if security.token else "it wants a token"
+        return f"{what}. Give the job's token in --token-file or ELASTIC_TOKEN"
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return "it is some other gRPC service. For etcd, say so with a flag; else use another port"
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return f"a message was too large for it ({details})"
+    if security.tls is None:
+        return None
+    for pattern, why in [
+        ("CERTIFICATE_VERIFY_FAILED", "its certificate is expired or not signed by --tls-ca"),
+        ("(?i)peer name|hostname", "its certificate is for another name. Give --tls-server-name"),
+        ("WRONG_VERSION_NUMBER", "it does not use TLS. Leave out the --tls flags, or turn it on"),
+        ("ALERT_", "it refuses this client's certificate. Check --tls-cert and --tls-key"),
+    ]:
+        if re.search(pattern, details):
+            return why
+    return None
+
+
+def no_answer(route: Route, security: Security) -> str:
+    """A server that refuses a handshake often just closes the connection."""
+    guess = "it may want another --tls-cert" if security.tls else "if it uses TLS, give --tls-ca"
+    if route.target.startswith("unix"):
+        guess = "the launcher that hosts it may be frozen"
+    return f"it accepts connections, but no coordinator answers ({guess})"

@@ -1,0 +1,132 @@
+"""A node's side of the protocol, as pure as the coordinator's: directives in, one action out."""
+
+from dataclasses import dataclass, replace
+
+from elastic.rendezvous.protocol.messages import (
+    Directive,
+    Failure,
+    Generation,
+    Halt,
+    Progress,
+    Promise,
+    Proposal,
+    Record,
+    Seat,
+    SnapshotHolder,
+    Status,
+    Store,
+    Urgency,
+    Work,
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    generation: Generation
+    seat: Seat
+    ports: str = ""
+
+
+# Start workers, stop them, or get ready for a proposed generation.
+Action = Launch | Halt | Proposal
+
+
+class Participant:
+    """Its agent carries out `next_action`, one at a time, and reports each as done."""
+
+    def __init__(self) -> None:
+        self.status = Status()
+        self.directive: Directive | None = None
+        self._own_halt: Halt | None = None
+
+    @property
+    def record(self) -> Record | None:
+        return self.directive.record if self.directive else None
+
+    @property
+    def working(self) -> bool:
+        return self.status.work is not None and not self.status.work.stopped
+
+    @property
+    def leaving(self) -> bool:
+        return bool(self.status.leaving)
+
+    @property
+    def finished(self) -> bool:
+        """This node's workers have all exited 0, and as far as it knows will not run again."""
+        record, work = self.record, self.status.work
+        if not (record and record.generation and work) or record.halt:
+            return False
+        return work.ticket == record.generation.ticket and work.progress is Progress.ALL_SUCCEEDED
+
+    @property
+    def finished_last(self) -> bool:
+        """So the job has finished, whether or not a coordinator is there to say so."""
+        record, work = self.record, self.status.work
+        is_last = record and work and record.last_unfinished_seat == work.seat.group_rank
+        return self.finished and bool(is_last)
+
+    def receive(self, directive: Directive) -> None:
+        self.directive = directive
+
+    def next_action(self) -> Action | None:
+        if self.directive is None:
+            return None
+        record, seat, proposal = self.directive.record, self.directive.seat, self.directive.proposal
+        work, generation = self.status.work, record.generation
+        seated_anew = seat and generation and (work is None or work.ticket != generation.ticket)
+
+        if self.working:
+            if seat is None or seated_anew:
+                return Halt("the job went on without this node", Urgency.BROKEN, blameless=True)
+            return record.halt or self._own_halt
+        promise, ports = self.status.promise, self.directive.ports
+        if seat and generation and seated_anew:
+            too_late = record.halt is not None or self.leaving
+            if promise and promise.first_port and not (ports or too_late):
+                # A new coordinator has them only once it has heard from every member.
+                return None
+            self._own_halt = None
+            self._update(work=Work(generation.ticket, seat, stopped=too_late))
+            if not too_late:
+                return Launch(generation, seat, ports)
+        if (
+            proposal
+            and not self.status.leaving
+            and not (promise and promise.ticket == proposal.ticket)
+        ):
+            return proposal
+        return None
+
+    def warmed(self) -> None:
+        self._update(warm=True)
+
+    def kept_state(self) -> None:
+        self._update(has_snapshot=True)
+
+    def holds_snapshots(self, holder: SnapshotHolder) -> None:
+        self._update(holder=holder)
+
+    def promise(self, proposal: Proposal, store: Store | None, first_port: int = 0) -> None:
+        number, ticket, seat = proposal.number, proposal.ticket, proposal.seat
+        self._update(promise=Promise(number, ticket, seat, store, first_port))
+
+    def report(self, progress: Progress, failures: tuple[Failure, ...], stopped: bool) -> None:
+        assert self.status.work is not None
+        work = replace(self.status.work, progress=progress, failures=failures, stopped=stopped)
+        self._update(work=work)
+
+    def checked_health(self, ticket: str, problem: str) -> None:
+        self._update(cleared="" if problem else ticket, unhealthy=problem)
+
+    def leave(self, why: str) -> None:
+        self._update(leaving=why)
+        self._own_halt = Halt("this node was told to stop", Urgency.PLANNED, blameless=True)
+
+    def outlast_grace(self) -> None:
+        """The coordinator has been away so long that it may replace this generation."""
+        reason = "the coordinator has been away for the whole grace period"
+        self._own_halt = self._own_halt or Halt(reason, Urgency.BROKEN, blameless=True)
+
+    def _update(self, **changes: object) -> None:
+        self.status = replace(self.status, **changes)  # type: ignore[arg-type]

@@ -1,0 +1,207 @@
+"""Giving up a size on which the job fails before it has trained.
+
+Every size but the healthy one is on trial until the job has trained on it. Failures there count
+against the size, and not against `--max-restarts` or a node. Seating then avoids what is given up.
+A failure may have any cause, so it takes as many as would end a job on its healthy size.
+"""
+
+import math
+import signal
+from dataclasses import replace
+
+from elastic.formatting import count, printable
+from elastic.rendezvous.coordinator.generation import Attendance, describe_exit
+from elastic.rendezvous.protocol.messages import (
+    FailedSize,
+    Failure,
+    Generation,
+    Notice,
+    NoticeKind,
+    Record,
+    SizeHistory,
+    Suspects,
+)
+
+# An optimizer allocates its state in the first step, so it is the second that runs out of memory.
+STEPS_OF_PROOF = 2
+# One failure may be bad luck. The most is what the default --max-restarts comes to.
+LEAST_FAILURES_TO_GIVE_UP = 2
+MOST_FAILURES_TO_GIVE_UP = 4
+# In seconds, from giving up the last size to trying them again.
+RETRY_DELAY = 60.0
+# After this many in a row, the sizes just below the one that has failed are not tried one by one.
+SIZES_TRIED_SINGLY = 3
+# The record that holds these goes to every node.
+MOST_GIVEN_UP = 16
+MOST_TRAINED = 16
+MOST_SUSPECTS = 8
+LONGEST_ERROR = 200
+
+_STOP_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def is_on_trial(sizes: SizeHistory, generation: Generation) -> bool:
+    return sizes.healthy_workers not in (0, generation.world_size)
+
+
+def proof_due(record: Record, attendance: Attendance) -> float:
+    """When the generation will have trained, or infinity if that would be no news."""
+    sizes = record.sizes
+    if not (is_on_trial(sizes, attendance.generation) or sizes.given_up_in_a_row):
+        return math.inf
+    steps = attendance.training.steps
+    if steps is None and record.tally is None:
+        # A script without `job.steps` shows nothing but that it stays alive.
+        return attendance.started + attendance.spec.healthy_period
+    return -math.inf if (steps or 0) >= STEPS_OF_PROOF else math.inf
+
+
+def prove(sizes: SizeHistory, generation: Generation) -> SizeHistory:
+    """Make the generation's size the healthy one, and try again those that had trained before."""
+    workers = generation.world_size
+    given_up = [
+        failed
+        for failed in sizes.given_up
+        if not any(_covers(failed, size) for size in (workers, *sizes.trained_workers))
+    ]
+    # A size has to train again to earn a further trial, or the job would swing between two.
+    trained = [
+        size
+        for size in sizes.trained_workers
+        if size != workers and not any(_covers(failed, size) for failed in sizes.given_up)
+    ]
+    return SizeHistory(
+        healthy_nodes=generation.nodes,
+        healthy_workers=workers,
+        given_up=tuple(given_up),
+        trained_workers=(*trained, workers)[-MOST_TRAINED:],
+    )
+
+
+def forgive(sizes: SizeHistory) -> SizeHistory:
+    return SizeHistory(
+        healthy_nodes=sizes.healthy_nodes,
+        healthy_workers=sizes.healthy_workers,
+        last_workers=sizes.last_workers,
+        trained_workers=sizes.trained_workers,
+    )
+
+
+def retry_due(sizes: SizeHistory, attendance: Attendance) -> float:
+    """When a job with no size left is to try them again: an outage may have made them fail."""
+    failures = sizes.given_up_in_a_row * MOST_FAILURES_TO_GIVE_UP
+    if sizes.given_up and 0 < failures <= attendance.spec.max_restarts:
+        return attendance.halted_at + RETRY_DELAY
+    return math.inf
+
+
+def conclude(record: Record, attendance: Attendance) -> SizeHistory:
+    """The history once the generation has stopped, before any failure of it is counted."""
+    sizes, generation = record.sizes, attendance.generation
+    workers = generation.world_size
+    if not sizes.healthy_workers or proof_due(record, attendance) <= attendance.halted_at:
+        return prove(sizes, generation)
+    if attendance.halt and attendance.halt.blameless:
+        sizes = replace(sizes, last_workers=workers)
+    trial_workers = workers if is_on_trial(sizes, generation) else 0
+    if trial_workers == sizes.trial_workers:
+        return sizes
+    return replace(sizes, trial_workers=trial_workers, trial_failures=0, trial_restarts=0)
+
+
+def counts_against_size(record: Record, attendance: Attendance) -> bool:
+    """Whether the generation's failure does. If not, it is an ordinary one."""
+    sizes, failures = record.sizes, attendance.failures()
+    if not sizes.trial_workers:
+        return False
+    if any(failure.state_lost for failure in failures):
+        # After a loss it is gone. After a join it may only be out of the newcomer's reach.
+        return sizes.trial_workers > sizes.healthy_workers
+    # A kill says nothing about the size, but may be for want of memory and must not end the job.
+    can_restart = record.restarts_spent < attendance.spec.max_restarts
+    return not (_was_killed(failures[0]) and can_restart)
+
+
+def count_failure(record: Record, attendance: Attendance) -> tuple[Record, list[Notice]]:
+    """Try the size once more, or give it up."""
+    sizes, generation = record.sizes, attendance.generation
+    failure = attendance.failures()[0]
+    failures = sizes.trial_failures + sizes.trial_restarts + 1
+    limit = max(attendance.spec.max_restarts + 1, LEAST_FAILURES_TO_GIVE_UP)
+    if not failure.lasting and failures < min(limit, MOST_FAILURES_TO_GIVE_UP):
+        return replace(record, sizes=replace(sizes, trial_failures=sizes.trial_failures + 1)), []
+
+    workers = generation.world_size
+    size = _describe_size(generation.nodes, workers)
+    reason = f"the script fails on {size} ({_summarize(failure)})"
+    in_a_row = sizes.given_up_in_a_row + 1
+    failed = FailedSize(workers, workers, _suspects(attendance), reason)
+    if sizes.given_up and in_a_row >= SIZES_TRIED_SINGLY:
+        # Other nodes get no further try, unless it has been the same ones each time.
+        suspects = failed.suspects if failed.suspects == sizes.given_up[-1].suspects else ()
+        failed = FailedSize(_likely_size_below(sizes, workers) + 1, workers, suspects, reason)
+    after = replace(
+        forgive(sizes),
+        given_up=(*sizes.given_up, failed)[-MOST_GIVEN_UP:],
+        given_up_in_a_row=in_a_row,
+    )
+    record = replace(
+        record,
+        sizes=after,
+        restarts_spent=max(record.restarts_spent - sizes.trial_restarts, 0),
+        suspects=Suspects(set_aside=record.suspects.set_aside),
+    )
+    # Any other failure has been shown in full already.
+    error = failure.traceback if failure.lasting else _summarize(failure)
+    text = (
+        f"the job gives up running on {size}, where it failed before it had trained. It goes on "
+        f"with other nodes or waits for them, and spends no restart. The error was:\n{error}"
+    )
+    notice = Notice(
+        id=f"{generation.ticket}/size-given-up",
+        kind=NoticeKind.SIZE_GIVEN_UP,
+        reason=text,
+        loud=True,
+        generation=generation,
+    )
+    return record, [notice]
+
+
+def _covers(failed: FailedSize, workers: int) -> bool:
+    return failed.min_workers <= workers <= failed.max_workers
+
+
+def _was_killed(failure: Failure) -> bool:
+    return -failure.exit_code in _STOP_SIGNALS and not (failure.out_of_memory or failure.hang)
+
+
+def _suspects(attendance: Attendance) -> tuple[str, ...]:
+    """The nodes that may be broken, if the fault is not the size's."""
+    newcomers = tuple(node_id for node_id, seat in attendance.seats.items() if seat.newcomer)
+    culprit = attendance.sole_culprit()
+    # All ranks raise a lasting error together, so it is chance which of them is heard.
+    if culprit in newcomers or (culprit and not attendance.failures()[0].lasting):
+        return (culprit,)
+    return newcomers if len(newcomers) <= MOST_SUSPECTS else ()
+
+
+def _likely_size_below(sizes: SizeHistory, workers: int) -> int:
+    """A batch that one world size divides is divided by its divisors too. Else try half."""
+    good = [size for size in (sizes.healthy_workers, sizes.last_workers) if size]
+    half = workers // 2
+    smaller = range(workers - 1, half, -1)
+    return next((size for size in smaller if any(known % size == 0 for known in good)), half)
+
+
+def _describe_size(nodes: int, workers: int) -> str:
+    text = count(nodes, "node")
+    return text if nodes == workers else f"{text} with {count(workers, 'worker')}"
+
+
+def _summarize(failure: Failure) -> str:
+    lines = failure.traceback.strip().splitlines()
+    if failure.hang or not lines:
+        line = f"rank {failure.rank} {describe_exit(failure)}"
+    else:
+        line = lines[0] if failure.lasting else lines[-1]
+    return printable(line)[:LONGEST_ERROR]

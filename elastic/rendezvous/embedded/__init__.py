@@ -1,0 +1,1 @@
+"""The default coordinator, which one of the job's nodes hosts."""

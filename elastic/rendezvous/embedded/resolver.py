@@ -1,0 +1,200 @@
+"""Finding the embedded coordinator, or becoming its host."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+
+from elastic.formatting import describe_exit_code
+from elastic.net import probe
+from elastic.net.address import MachineEndpoint, NetworkEndpoint, host_and_port
+from elastic.net.probe import Route, UnreachableError
+from elastic.net.security import Security
+from elastic.rendezvous.client.resolver import (
+    UNPROTECTED,
+    EndpointTakenError,
+    HostingError,
+    Locator,
+)
+
+HOST_START_TIMEOUT = 60.0
+HOST_STOP_TIMEOUT = 4.0
+# From the closing of its port until its exit code is known.
+_EXIT_TIMEOUT = 1.0
+# -P, or a file in the user's folder could stand in for a module of ours.
+_HOST = ("-P", "-X", "faulthandler", "-m", "elastic.rendezvous.embedded.host")
+# Unlike a signal from outside, these would come again.
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
+_TAKEN = "another program holds its port"
+# A daemon that hangs up in the handshake looks no different.
+_TAKEN_OR_TLS = f"{_TAKEN} (if that is elastic-rendezvous, check the --tls flags)"
+
+
+class EmbeddedLocator(Locator):
+    def __init__(
+        self,
+        endpoint: NetworkEndpoint | MachineEndpoint,
+        node_id: str,
+        security: Security,
+        warn: Callable[[str], None],
+    ) -> None:
+        super().__init__(endpoint)
+        self._endpoint, self._node_id, self._security = endpoint, node_id, security
+        self._warn = warn
+        self._owes_warning = not (security.authenticates or endpoint.private)
+        # With TLS and no certificate of its own, a launcher can only be a client.
+        self._may_host = security.tls is None or security.tls.cert is not None
+        self._listen_address: str | None = None
+        self._lock: socket.socket | None = None
+        self._host: subprocess.Popen[bytes] | None = None
+
+    async def find(self) -> Route:
+        addresses = await self._resolve()
+        try:
+            return await self._probe(addresses)
+        except UnreachableError:
+            if self._listen_address is None or not self._take_lock():
+                raise
+        listening = await self._start_host(self._listen_address)
+        try:
+            return await self._probe(addresses)
+        except UnreachableError:
+            if listening:
+                raise
+            raise EndpointTakenError(_TAKEN) from None
+
+    def welcomed(self, by_daemon: bool) -> None:
+        # Its port must be free for it when it restarts.
+        self._may_host &= not by_daemon
+
+    def disappointed(self, silent: bool) -> None:
+        # The endpoint is on this machine, and yet no launcher here hosts it.
+        if self._listen_address is not None and self._lock is None and self._take_lock():
+            self._release_lock()
+            raise EndpointTakenError(_TAKEN_OR_TLS)
+
+    async def close(self) -> None:
+        if self._host is not None and self._host.stdin is not None:
+            with contextlib.suppress(OSError, TimeoutError):
+                self._host.stdin.write(b"q")
+                await self._read_host(HOST_STOP_TIMEOUT)
+        self._kill_host()
+        self._release_lock()
+
+    async def _resolve(self) -> list[str]:
+        endpoint = self._endpoint
+        if isinstance(endpoint, MachineEndpoint):
+            self._listen_address = f"unix-abstract:{endpoint.name}"
+            return []
+        try:
+            addresses = await probe.resolve(endpoint.host)
+        except UnreachableError:
+            if not endpoint.is_host:
+                raise
+            addresses = []
+        local = [address for address in addresses if _is_local(address)]
+        self._listen_address = _listen_address(endpoint, local) if self._may_host else None
+        # A host behind a load balancer or NAT may be unable to reach its own public address.
+        return addresses if local or not endpoint.is_host else ["127.0.0.1"]
+
+    async def _probe(self, addresses: list[str]) -> Route:
+        if isinstance(endpoint := self._endpoint, MachineEndpoint):
+            return await probe.reach_socket(endpoint.name)
+        return await probe.reach(endpoint.host, endpoint.port, addresses)
+
+    def _take_lock(self) -> bool:
+        """Held for this launcher's life, so whoever gets it knows that the last host is dead."""
+        if self._lock is None:
+            lock = socket.socket(socket.AF_UNIX)
+            try:
+                lock.bind(f"\0elastic-host/{self._listen_address}")
+            except OSError:
+                lock.close()
+                return False
+            self._lock = lock
+        return True
+
+    def _release_lock(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
+
+    async def _start_host(self, address: str) -> bool:
+        await self._report_death()
+        self._kill_host()
+        # It shares our stderr, so that an error which it survives is seen too.
+        self._host = subprocess.Popen(  # noqa: ASYNC220
+            [sys.executable, *_HOST, address, self._node_id],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+        assert self._host.stdin is not None
+        with contextlib.suppress(OSError, TimeoutError):
+            self._host.stdin.write(self._security.dump() + b"\n")
+            if await self._read_host(HOST_START_TIMEOUT):
+                if self._owes_warning:
+                    self._warn(UNPROTECTED.format(self._endpoint))
+                self._owes_warning = False
+                return True
+        code = await self._report_death()
+        self._kill_host()
+        self._release_lock()
+        if code > 0 or -code in _CRASHES:
+            raise HostingError(
+                "this node cannot start the job's coordinator, whose error is above. "
+                "Correct that, or host it on another node."
+            )
+        if code < 0:
+            raise UnreachableError(f"the coordinator {describe_exit_code(code)} as it started")
+        return False
+
+    async def _report_death(self) -> int:
+        """Returns the host's exit code, or 0 if it has not failed."""
+        if (host := self._host) is None:
+            return 0
+        try:
+            code = await asyncio.to_thread(host.wait, _EXIT_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            return 0
+        if code != 0:
+            name = f"the coordinator that this node hosts (pid {host.pid})"
+            self._warn(f"{name} {describe_exit_code(code)}")
+        return code
+
+    async def _read_host(self, timeout: float) -> bytes:
+        assert self._host is not None and self._host.stdout is not None
+        loop, output = asyncio.get_running_loop(), self._host.stdout.fileno()
+        readable = asyncio.Event()
+        loop.add_reader(output, readable.set)
+        try:
+            await asyncio.wait_for(readable.wait(), timeout)
+        finally:
+            loop.remove_reader(output)
+        return os.read(output, 64)
+
+    def _kill_host(self) -> None:
+        if self._host is not None:
+            with self._host:
+                self._host.kill()
+            self._host = None
+
+
+def _listen_address(endpoint: NetworkEndpoint, local: list[str]) -> str | None:
+    if endpoint.is_host is False or not (local or endpoint.is_host):
+        return None
+    return host_and_port(local[0] if endpoint.private and local else "::", endpoint.port)
+
+
+def _is_local(address: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Hosting coordinators behind a gRPC server."""

@@ -1,0 +1,144 @@
+"""What a job asks of the framework that trains."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from elastic.dtypes import Array
+from elastic.errors import TrainingError
+from elastic.framework import FRAMEWORKS
+from elastic.runtime.data.sampler import MicroBatch
+from elastic.sharding.grid import Grid
+
+if TYPE_CHECKING:
+    from elastic.runtime.data.loaders.adapter import Loader
+    from elastic.runtime.export.cut_models import CutModel
+    from elastic.runtime.export.gathering import LocalState, WholeState
+    from elastic.runtime.job_mesh import JobMesh
+
+LossFunction = Callable[[Any, Any], Any]
+WeightFunction = Callable[[Any], Any]
+Collate = Callable[[list[Any]], Any]
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    of: MicroBatch
+
+
+class Evaluator(Protocol):
+    """A model's forward passes for one `job.evaluate`."""
+
+    # Of the model's own loss. None counts samples.
+    weight: WeightFunction | None
+
+    def doubles(self, values: Sequence[float]) -> Any:
+        """As a tensor that the mesh's groups carry."""
+
+    def in_force(self, seed: int) -> AbstractContextManager[None]:
+        """Eval mode and no gradients. Afterwards the model and the generators are as before."""
+
+    def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
+        """What the loss function returns, or None on a pipeline stage before the last."""
+
+
+class StateDicts(Protocol):
+    """The framework's part in gathering a model's state dict, and in writing it."""
+
+    # Of the files that `save` writes.
+    suffix: str
+    module_type: type
+
+    def local_state(self, model: object, mesh: "JobMesh") -> "LocalState": ...
+
+    def broadcast(self, data: Array, root: int, mesh: "JobMesh") -> None:
+        """Fills an array of bytes on the host with the root's, on all ranks."""
+
+    def from_numpy(self, array: Array) -> object: ...
+
+    def as_state_dict(self, whole: "WholeState") -> dict[str, Any]: ...
+
+    def save(self, state_dict: dict[str, Any], path: str) -> None: ...
+
+    def guard_if_sharded(self, value: object, mesh: "JobMesh") -> None:
+        """Guards the saving of a model that the script has sharded itself."""
+
+    def cut_model_of(self, value: object) -> "CutModel | None":
+        """If the value is a module of which this rank has only a part."""
+
+
+class Trainer(Protocol):
+    """One for the process. Making it joins the job."""
+
+    framework: str
+    device: Any
+    backend: str
+    store: Any
+    # In seconds, of a wait for other ranks.
+    timeout: float
+
+    @property
+    def state_dicts(self) -> StateDicts: ...
+
+    def process_group(self, ranks: Sequence[int], name: str) -> Any: ...
+
+    def device_mesh(self, grid: Grid, axes: Sequence[str]) -> Any: ...
+
+    def load(
+        self, dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
+    ) -> Generator[list[Loaded], None, None]:
+        """Each step's micro-batches, which that many processes load ahead."""
+
+    def watch_optimizers(self) -> None:
+        """Has each optimizer's step call `updates.note_training` from now on."""
+
+    def describe_loader(self, given: Any) -> "Loader": ...
+
+    def own_pass(self, mesh: "JobMesh", loaded: Loaded) -> AbstractContextManager[Any]:
+        """Gives the batch on the device, and seeds the generators for the script's own passes."""
+
+    def prepare_loader(self) -> None:
+        """In a process that has been forked to load data."""
+
+    def forward_backward(
+        self,
+        mesh: "JobMesh",
+        model: Any,
+        batches: list[Loaded],
+        loss_fn: LossFunction | None,
+        weight: WeightFunction | None,
+        scaler: Any,
+    ) -> Any: ...
+
+    def evaluator(self, mesh: "JobMesh", model: Any, loss_fn: LossFunction | None) -> Evaluator: ...
+
+    def close(self) -> None: ...
+
+
+def choose_framework(framework: str | None) -> str:
+    if framework not in (None, *FRAMEWORKS):
+        raise TrainingError(f"there is no framework {framework!r}. Use {' or '.join(FRAMEWORKS)}.")
+    names = [framework] if framework else FRAMEWORKS
+    imported = [name for name in names if name in sys.modules]
+    found = imported or [name for name in names if importlib.util.find_spec(name)]
+    if not found:
+        extras = " or ".join(f"elastic-run[{name}]" for name in names)
+        raise TrainingError(f"elastic.init() needs {' or '.join(names)}. Install {extras}.")
+    return found[0]
+
+
+def start_trainer(framework: str, backend: str, device: Any, timeout: float) -> Trainer:
+    module = importlib.import_module(f"elastic.frameworks.{framework}.backend")
+    trainer: Trainer = module.start(backend, device, timeout)
+    return trainer
+
+
+def check_framework(of_model: str, trainer: Trainer) -> None:
+    if of_model != trainer.framework:
+        raise TrainingError(
+            f"the model is {of_model}'s, and elastic.init() has chosen {trainer.framework}. Call "
+            f'elastic.init(framework="{of_model}").'
+        )

@@ -1,0 +1,426 @@
+"""Iterators that a script has made of its own loaders, and draws from in its steps.
+
+A restart makes such an iterator anew. Its first draw then brings it to where the saved one was,
+with the same shuffle. A script may also see to that itself, and must not be helped twice:
+
+- One that tells its sampler or dataset where to begin has a loader with other settings, which
+  matches no saved one.
+- One that draws batches and discards them draws more in that step than any step did. The iterator
+  then goes back to its start. What it has given until then was among the discarded.
+
+What cannot be brought back is refused at the end of the first step that shows it. If the script may
+be positioning it itself, the refusal is saved, and raised by a restart that finds that it has not.
+"""
+
+import functools
+import gc
+import inspect
+import itertools
+import linecache
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Self
+
+from elastic.errors import TrainingError
+from elastic.runtime.data.loaders import rng
+from elastic.runtime.data.loaders.adapter import Loader, length_of
+from elastic.runtime.data.loaders.iterator_watch import (
+    WATCH,
+    CurrentStep,
+    History,
+    Position,
+    Shuffle,
+    settings_of,
+)
+from elastic.runtime.data.loaders.resumability import (
+    FIX,
+    READS_AHEAD,
+    describe_stateful,
+    try_sampler,
+)
+from elastic.runtime.data.streams.fingerprint import fingerprint
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.recovery.state_watch import parts_of
+
+# The launcher sets it if the number of nodes may change.
+RESIZABLE_VARIABLE = "ELASTIC_RESIZABLE"
+
+
+def watch_iterators(kind: Any, describe: Callable[[Any], Loader]) -> None:
+    """From now on, `iter()` of a loader of that class gives a `WatchedIterator`."""
+    original = kind.__iter__
+    if hasattr(original, "_elastic_is_watched"):
+        return
+
+    @functools.wraps(original)
+    def watched(given: Any) -> Iterator[Any]:
+        caller = sys._getframe(1)
+        # A subclass that wraps the iterator may read ahead, and may need the real one.
+        if WATCH.is_inside or type(given).__iter__ is not watched:
+            return original(given)  # type: ignore[no-any-return]
+        return WatchedIterator(describe, given, functools.partial(original, given), caller)
+
+    vars(watched)["_elastic_is_watched"] = True
+    kind.__iter__ = watched
+
+
+def guard_earlier_iterators(kind: type) -> None:
+    """Refuses a step's draw from an iterator of that kind of loader that exists already."""
+    members = vars(sys.modules[kind.__module__]).values()
+    kinds = [member for member in members if isinstance(member, type) and "__next__" in dir(member)]
+    for found in gc.get_referrers(*kinds):
+        if type(found) in kinds:
+            found.__class__ = type(
+                type(found).__name__, (type(found),), {"__next__": _guarded_next}
+            )
+
+
+def _guarded_next(iterator: Any) -> Any:
+    # A loader with persistent workers hands out the same one again, which is then watched.
+    if WATCH.step and WATCH.step.is_kept and not WATCH.is_inside:
+        raise TrainingError(
+            "the script draws from a loader's iterator that it made before elastic.init(), which "
+            "a restart could not bring back to its place. Call iter(loader) after elastic.init()."
+        )
+    return type(iterator).__mro__[1].__next__(iterator)  # type: ignore[attr-defined]
+
+
+class WatchedIterator:
+    def __init__(
+        self,
+        describe: Callable[[Any], Loader],
+        given: Any,
+        start: Callable[[], Iterator[Any]],
+        caller: FrameType,
+    ) -> None:
+        self._inner: Iterator[Any] | None = None
+        self._loader = loader = describe(given)
+        self._start = start
+        self._caller = caller.f_code
+        self._is_from_generator = bool(self._caller.co_flags & inspect.CO_GENERATOR)
+        self.is_sliced = "islice(" in linecache.getline(self._caller.co_filename, caller.f_lineno)
+        self._generators = loader.own_generators()
+        self._own_at_iter = rng.capture(self._generators)
+        self.is_made_in_step = WATCH.step is not None
+        self.is_made_before_loops = not (WATCH.has_begun or WATCH.has_restored)
+        self.made_at = WATCH.next_serial
+        self._note_settings()
+
+        if given not in WATCH.histories:
+            WATCH.histories[given] = History(describe, fingerprint(self._own_at_iter))
+            WATCH.restore_generators(loader, WATCH.histories[given])
+        self._history = WATCH.histories[given]
+        self._correct_epoch()
+        self.epoch = loader.epoch
+        self._at_iter = self._at_first_draw = self._shuffle_now()
+        self._drawn = 0
+        # Set by the first draw in a step.
+        self._position: Position | None = None
+        self._first_step = -1
+        # The saved position, for as long as the script may turn out to position itself.
+        self._resumed: Position | None = None
+        # The same, if this iterator has not been brought there.
+        self._passed_over: Position | None = None
+        # Starting one draws from the generators, which the saved iterator has done already.
+        if not (self.is_made_in_step and WATCH.find_saved(self.settings)):
+            self._iterator()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader.given)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_history" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._iterator(), name)
+
+    def __next__(self) -> Any:
+        if not self._drawn and self._loader.is_lazy:
+            # The state has been restored by now, and the sampler may be part of it.
+            self._note_settings()
+        step = WATCH.step
+        if step and step.is_kept:
+            try:
+                self._before_draw_in(step)
+            except TrainingError as refusal:
+                if threading.get_ident() == step.thread:
+                    raise
+                WATCH.refusal = refusal
+        if not self._drawn:
+            self._note_shuffle()
+        with WATCH.inside():
+            batch = next(self._iterator())
+        if step and step.is_kept:
+            self._history.read_ahead.note_draw(sys._getframe(1), loop_thread=step.thread)
+        self._drawn += 1
+        self._history.draws += 1
+        if self._position:
+            self._position.drawn = self._drawn
+        return batch
+
+    def end_step(self, step: CurrentStep, state: object) -> None:
+        """Refuses an iterator that later steps go on with, if a restart could not."""
+        history, position = self._history, self._position
+        if position is None or history.step != step.serial:
+            return
+        if not history.began_at_start or history.draws < 0:
+            history.read_ahead.stop_counting()
+        history.read_ahead.end_step()
+        if self._drawn < (length_of(self._loader.given) or sys.maxsize):
+            position.is_continued = True
+        if not position.is_continued:
+            return
+        if history.read_ahead.is_found:
+            self._refuse(position, READS_AHEAD, may_be_positioned=self._may_be_positioned)
+        if not history.is_examined:
+            history.is_examined = True
+            self._examine(position, step.mesh, state)
+
+    @property
+    def _may_be_positioned(self) -> bool:
+        """Only inside a step does a script know where it is."""
+        return self.is_made_in_step and (self.is_sliced or self._loader.has_custom_sampler)
+
+    def _refuse(self, position: Position, problem: str, *, may_be_positioned: bool) -> None:
+        if not may_be_positioned:
+            raise TrainingError(problem)
+        position.obstacle = problem
+
+    def _examine(self, position: Position, mesh: JobMesh, state: object) -> None:
+        loader = self._loader
+        kept = set(map(id, parts_of(state)))
+        if not kept.isdisjoint(map(id, (loader.given, loader.dataset, *loader.samplers))):
+            return
+        if loader.has_custom_sampler and not loader.is_iterable:
+            is_stateful, is_counted = try_sampler(loader, mesh)
+            if is_stateful:
+                may_be_told = is_counted and self.is_made_in_step
+                self._refuse(position, describe_stateful(loader), may_be_positioned=may_be_told)
+        if not os.environ.get(RESIZABLE_VARIABLE) or mesh.rank:
+            return
+        if loader.distributed_samplers or loader.batch_of_all_ranks is None:
+            print(
+                "[elastic] the script draws from its own loader, so the job refuses any other "
+                f"size on which the steps would have other batches. {FIX}, and it runs on any.",
+                file=sys.stderr,
+            )
+
+    def _note_settings(self) -> None:
+        self.settings = settings_of(self._loader)
+        self._numbers = fingerprint(repr(self._loader.sampler_numbers))
+
+    def _iterator(self) -> Iterator[Any]:
+        if self._inner is None:
+            with WATCH.inside():
+                self._inner = self._start()
+        return self._inner
+
+    def _note_shuffle(self) -> None:
+        """Just before the first batch. A shuffle draws its seed then, or at the start."""
+        if self._inner is None:
+            self._at_iter = self._shuffle_now()
+            self._iterator()
+        self._at_first_draw = self._shuffle_now()
+        if self._position:
+            self._position.at_iter = self._at_iter
+            self._position.at_first_draw = self._at_first_draw
+
+    def _shuffle_now(self) -> Shuffle:
+        host = rng.capture(rng.of_host())
+        return Shuffle(host, rng.capture(self._generators))
+
+    def _before_draw_in(self, step: CurrentStep) -> None:
+        history = self._history
+        if history.step != step.serial:
+            history.count_draws()
+            history.step = step.serial
+            history.draws = 0
+            self._resumed = None
+        if self._position is None:
+            self._begin(step)
+        elif self._resumed and history.draws >= self._resumed.most_draws:
+            if self._passed_over:
+                self._passed_over = None
+                # No new pass has begun after all, so its shuffle has drawn nothing.
+                rng.restore(rng.of_host(), self._at_iter.host)
+                self._take_shuffle(self._resumed, self._position, step.mesh)
+            self._go_back_to_start(draws=history.draws)
+        if self._position and step.serial != self._first_step:
+            self._position.spans_steps = True
+            self._check_was_new_pass()
+
+    def _check_was_new_pass(self) -> None:
+        """Once an iterator that a restart has left at its start serves a second step."""
+        saved = self._passed_over
+        self._passed_over = None
+        if saved and (saved.shortened_to or not saved.spans_steps):
+            raise TrainingError(
+                "the script has made its loader's iterator in a step, and after the restart that "
+                f"has begun again at the first batch. {FIX}, or call iter(loader) before the "
+                "loop. Then go back with --resume-from, or start anew."
+            )
+
+    def _begin(self, step: CurrentStep) -> None:
+        """At the first draw in a step."""
+        history = self._history
+        is_cached = "cycle" in self._caller.co_names and _is_held_by_cycle(self)
+        self._check_can_resume(step, is_cached)
+        WATCH.check_size(self._loader, step.mesh)
+        # What is known of the loader holds, even if this iterator begins a new pass.
+        known = WATCH.find_saved(self.settings)
+        saved = None if is_cached else WATCH.take_saved(self)
+        earlier = history.position
+        position = Position(
+            settings=[self.settings],
+            numbers=[self._numbers],
+            name=self._loader.name,
+            dataset=type(self._loader.dataset).__name__,
+            batch=self._loader.batch_of_all_ranks,
+            is_made_in_step=self.is_made_in_step,
+            initial=history.initial,
+            epoch=self.epoch,
+            at_iter=self._at_iter,
+            at_first_draw=self._at_first_draw,
+            drawn=self._drawn,
+        )
+        position.spans_steps = self._is_from_generator or not self.is_made_in_step
+        if WATCH.has_restored and not (earlier or saved):
+            history.began_at_start = False
+        if previous := earlier or known:
+            position.initial = previous.initial
+            position.most_draws = previous.most_draws
+            position.is_continued = previous.is_continued
+            position.shortened_to = previous.shortened_to
+            position.is_irregular = previous.is_irregular
+            position.obstacle = previous.obstacle
+            if history.began_at_start:
+                position.settings.insert(0, previous.settings[0])
+                position.numbers.insert(0, previous.numbers[0])
+            if previous is not saved and previous.is_held:
+                self._follow(previous, position)
+        self._position = history.position = position
+        self._first_step = step.serial
+        history.iterator = weakref.ref(self)
+        if saved:
+            self._resume(saved, position, step.mesh)
+
+    def _follow(self, ended: Position, position: Position) -> None:
+        """Learns from the pass that this one replaces."""
+        position.spans_steps |= ended.spans_steps
+        guessed_at = self._history.guessed_at
+        self._history.guessed_at = None
+        if not self.is_made_in_step or ended.drawn >= (length_of(self._loader.given) or 0):
+            return
+        if guessed_at and ended.drawn == 2 * guessed_at:
+            raise TrainingError(
+                f"the script drops its loader's iterator before the end, and a restart after "
+                f"{guessed_at} batches may have gone on with the old pass in place of a new one. "
+                f"{FIX}, or make each pass an epoch of job.epochs, and go back with --resume-from."
+            )
+        position.is_irregular |= position.shortened_to not in (None, ended.drawn)
+        position.shortened_to = ended.drawn
+
+    def _check_can_resume(self, step: CurrentStep, is_cached: bool) -> None:
+        if is_cached and not self.is_made_in_step:
+            raise TrainingError(
+                "itertools.cycle(loader) keeps the batches of its first pass, so after a restart "
+                f"it would begin again at the first. {FIX}. For several passes, use "
+                "job.steps(total, state, dataset=loader, global_batch=...)."
+            )
+        if self._drawn and step.index == 0 and not WATCH.has_restored:
+            raise TrainingError(
+                "the script has drawn a batch from its loader before the loop's first step, as "
+                "zip(loader, job.steps(...)) does, and goes on with that iterator. After a "
+                f"restart, that batch would be the first one again. {FIX}, or draw each batch "
+                "inside its step, as zip(job.steps(...), loader) does."
+            )
+
+    def _resume(self, saved: Position, position: Position, mesh: JobMesh) -> None:
+        self._resumed = saved
+        if self.is_made_in_step and saved.is_at_end:
+            self._begin_next_pass(saved, position)
+            return
+        if self.is_made_in_step and (self.is_sliced or not saved.spans_steps):
+            # If the script discards nothing, this is a new pass.
+            self._passed_over = saved
+            return
+        if self.is_made_in_step and not self._is_from_generator and saved.shortened_to is None:
+            self._history.guessed_at = saved.drawn
+        drawn = saved.drawn
+        if saved.batch and position.batch:
+            # The batch size may have been edited.
+            drawn = max(drawn * saved.batch // position.batch, 1)
+        self._take_shuffle(saved, position, mesh)
+        self._set_epoch(position, saved.epoch)
+        self._reopen(position, drawn)
+
+    def _take_shuffle(self, saved: Position, position: Position, mesh: JobMesh) -> None:
+        # A new rank has another's position, whose shuffle would give it the same samples.
+        if saved.rank == mesh.rank:
+            position.at_iter = saved.at_iter
+            position.at_first_draw = saved.at_first_draw
+        position.spans_steps = True
+
+    def _begin_next_pass(self, saved: Position, position: Position) -> None:
+        position.spans_steps |= saved.spans_steps
+        counts_passes = self._is_from_generator and "set_epoch" in self._caller.co_names
+        if saved.epoch is not None and counts_passes:
+            self._set_epoch(position, saved.epoch + 1)
+        else:
+            self._set_epoch(position, saved.epoch_now)
+
+    def _go_back_to_start(self, draws: int) -> None:
+        position = self._position
+        assert position is not None
+        self._resumed = None
+        # The batches that the script discards say nothing of what a step draws.
+        self._history.draws = -sys.maxsize
+        self._history.guessed_at = None
+        position.at_iter = position.at_iter._replace(own=self._own_at_iter)
+        position.at_first_draw = position.at_first_draw._replace(own=[])
+        self._set_epoch(position, self.epoch)
+        self._history.counted_epoch = None
+        self._reopen(position, draws)
+
+    def _reopen(self, position: Position, drawn: int) -> None:
+        """Loads the batches again, so that the workers' generators come out as they were too."""
+        host = rng.of_host()
+
+        def restore(shuffle: Shuffle) -> None:
+            rng.restore(host, shuffle.host)
+            rng.restore(self._generators, shuffle.own)
+
+        self._inner = None
+        with rng.kept(host), WATCH.inside(), this_pulse().evaluating() as tick:
+            restore(position.at_iter)
+            batches = self._iterator()
+            if self._loader.is_lazy:
+                restore(position.at_first_draw)
+            for _ in itertools.islice(batches, drawn):
+                tick()
+        self._drawn = position.drawn = drawn
+
+    def _set_epoch(self, position: Position, epoch: int | None) -> None:
+        if epoch is not None and self.epoch is not None:
+            self._loader.set_epoch(epoch)
+            position.epoch = epoch
+            self._history.counted_epoch = self.epoch, epoch
+
+    def _correct_epoch(self) -> None:
+        if self._history.counted_epoch is None:
+            return
+        counted, true = self._history.counted_epoch
+        if self._loader.epoch == counted + 1:
+            self._loader.set_epoch(true + 1)
+            self._history.counted_epoch = counted + 1, true + 1
+
+
+def _is_held_by_cycle(iterator: WatchedIterator) -> bool:
+    return any(isinstance(holder, itertools.cycle) for holder in gc.get_referrers(iterator))

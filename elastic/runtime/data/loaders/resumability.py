@@ -1,0 +1,125 @@
+"""Why an iterator that a script draws from could not be brought back to its place."""
+
+import contextlib
+import inspect
+import itertools
+import logging
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from types import FrameType
+
+from elastic.runtime.data.loaders import rng
+from elastic.runtime.data.loaders.adapter import Loader
+from elastic.runtime.data.prefetch import ahead
+from elastic.runtime.data.streams.fingerprint import fingerprint
+from elastic.runtime.job_mesh import JobMesh
+
+_log = logging.getLogger(__name__)
+
+FIX = "Give the loader to job.steps, as in job.steps(loader, state, global_batch=...)"
+READS_AHEAD = (
+    "something reads the script's loader ahead of the steps, as a prefetcher does, so a restart "
+    f"would skip the batches that it holds. {FIX}, or leave reading ahead to the loader's workers."
+)
+# A trial pass over a longer sampler, or an endless one, is cut short.
+_TRIAL_BATCHES = 100_000
+_SET_UP = ("__init__", "__iter__")
+
+
+class ReadAhead:
+    """Notices a wrapper that draws batches before the step that uses them.
+
+    It draws in a thread, or while it is set up, or more in its first step than in its second.
+    """
+
+    def __init__(self) -> None:
+        self._is_evident = False
+        # For each of the first steps, the draws that each call of a wrapper has caused.
+        self._steps: list[Counter[Hashable]] = [Counter()]
+
+    def note_draw(self, frame: FrameType | None, *, loop_thread: int) -> None:
+        self._is_evident |= threading.get_ident() != loop_thread
+        if len(self._steps) > 2 or frame is None:
+            return
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+        for caller in frame, frame.f_back:
+            self._is_evident |= bool(caller and _is_set_up(caller) and not is_generator)
+        call = None
+        while frame.f_back:
+            if frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__":
+                call = frame.f_back.f_code, frame.f_back.f_lasti
+            frame = frame.f_back
+        if call:
+            self._steps[-1][call] += 1
+
+    def end_step(self) -> None:
+        if len(self._steps) <= 2:
+            self._steps.append(Counter())
+
+    def stop_counting(self) -> None:
+        """The script has drawn more in order to find its place."""
+        self._steps = [Counter(), Counter(), Counter()]
+
+    @property
+    def is_found(self) -> bool:
+        if self._is_evident or len(self._steps) <= 2:
+            return self._is_evident
+        first, second, _ = self._steps
+        return any(first[call] > draws for call, draws in second.items())
+
+
+def _is_set_up(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _SET_UP and not frame.f_code.co_flags & inspect.CO_GENERATOR
+
+
+def try_sampler(loader: Loader, mesh: JobMesh) -> tuple[bool, bool]:
+    """Returns whether a pass's order depends on earlier passes, and whether a number shows it.
+
+    Generators and the epoch do not count, since a restart sets those. It is tried in a child
+    process, which leaves the sampler as it is.
+    """
+
+    def trial() -> Iterator[tuple[bool, bool]]:
+        generators = [*rng.of_host(), *loader.own_generators()]
+        epoch = loader.epoch
+        orders = []
+        numbers = []
+        # The first may only finish the pass that is under way.
+        for _ in range(3):
+            if epoch is not None:
+                loader.set_epoch(epoch)
+            with rng.kept(generators):
+                orders.append(list(itertools.islice(loader.index_sampler, _TRIAL_BATCHES)))
+            numbers.append(loader.sampler_numbers)
+        yield fingerprint(orders[1]) != fingerprint(orders[2]), numbers[1] != numbers[2]
+
+    try:
+        with contextlib.closing(ahead([trial()], mesh.trainer.prepare_loader)) as child:
+            found: tuple[bool, bool] = next(child)[0]
+            return found
+    except Exception as error:
+        # As for a sampler that uses a device, which a forked process cannot.
+        _log.debug("the sampler could not be tried in another process: %s", error)
+        return False, False
+
+
+def describe_stateful(loader: Loader) -> str:
+    return (
+        f"the order that the loader's {type(loader.samplers[-1]).__name__} gives does not follow "
+        f"from its generators and its epoch, so a restart would change it. {FIX}, or have the "
+        "sampler work out each order from set_epoch."
+    )
+
+
+def describe_resize(loader: Loader, *, saved_batch: int | None, data_size: int) -> str:
+    problem = "the script draws from its own loader, which has other batches on another number of "
+    if not (saved_batch and loader.distributed_samplers):
+        return f"{problem}data ranks. {FIX}, or run on one size only."
+    choice = "or run on the earlier size"
+    if saved_batch % data_size == 0:
+        choice = f"or give it batch_size={saved_batch} // job.mesh.data_size"
+    return (
+        f"{problem}data ranks: together they drew {saved_batch} samples at a time, and would now "
+        f"draw {loader.batch_of_all_ranks}. {FIX}, {choice}."
+    )

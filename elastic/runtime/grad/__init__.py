@@ -1,0 +1,1 @@
+"""Reducing and sharding gradients, in any framework."""

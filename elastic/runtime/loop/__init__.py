@@ -1,0 +1,1 @@
+"""The loops of `job.steps` and `job.epochs`, as a script sees them."""

@@ -1,0 +1,268 @@
+"""The control flow of `job.steps` and `job.epochs`: what is yielded, and how a loop ends."""
+
+import contextlib
+import logging
+from collections.abc import Generator
+
+from elastic.errors import TrainingError
+from elastic.runtime.barrier import wait_for_ranks
+from elastic.runtime.data.loaders.iterator_watch import WATCH
+from elastic.runtime.data.source import Data
+from elastic.runtime.grad.sync import check_interruptions
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loop import step_batches
+from elastic.runtime.loop.script_variables import check_variables
+from elastic.runtime.loop.step import Course, Step
+from elastic.runtime.loop.unkept_objects import UnkeptObjects
+from elastic.runtime.loop.updates import UpdateMeter
+from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.recovery.loop import Loops
+from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
+from elastic.snapshot.metadata import Finish
+
+log = logging.getLogger("elastic")
+
+
+class _Loop:
+    """What a loop of steps and a loop of epochs have in common."""
+
+    def __init__(self, mesh: JobMesh, loops: Loops, state: object) -> None:
+        self.state = state
+        self._mesh = mesh
+        self._loops = loops
+        self._tracker = ProgressTracker()
+        self._is_stopped = False
+        # What leaving the loop would mean now.
+        self._finish = Finish.FOR_LAUNCH
+        # The step that the script is in.
+        self._step: Step | None = None
+        self._meter = UpdateMeter(mesh, None)
+        self._was_left = False
+
+    def _start(self, settings: StepSettings, epochs: int | None = None) -> ProgressTracker:
+        self._tracker = self._loops.start(settings, epochs=epochs)
+        if self._tracker.is_keeping:
+            self._meter = UpdateMeter(self._mesh, self.state)
+            self._check_variables()
+        return self._tracker
+
+    def _check_variables(self, *, is_in_epoch: bool = False) -> None:
+        for advice in check_variables(self.state, is_in_epoch=is_in_epoch):
+            if self._loops.is_first_start:
+                self._tracker.say(advice)
+
+    def _watch_unkept(self) -> UnkeptObjects:
+        is_watching = self._tracker.is_keeping and self._mesh.rank == 0
+        return UnkeptObjects(self.state if is_watching else None)
+
+    def _name_unkept(self, unkept: UnkeptObjects, *, is_last: bool) -> None:
+        for advice in unkept.advice(is_last=is_last):
+            self._tracker.say(advice)
+
+    def _run_steps(self, data: Data, total: int, epoch: int | None) -> Generator[Step, None, None]:
+        """Yields the steps that are left. The caller keeps the state of the last one."""
+        tracker = self._tracker
+        first = tracker.epoch_start
+        unkept = self._watch_unkept()
+        course = Course(
+            range(tracker.step - first, total),
+            save=tracker.save,
+            stop=self._stop,
+            is_replay=tracker.is_replay,
+            skips=tracker.skips if epoch is None else (),
+            check_finite=tracker.check_finite,
+            epoch=epoch,
+            first=first,
+            left_out=() if epoch is None else tracker.skips,
+        )
+        with contextlib.closing(this_pulse().loading(data.steps(course))) as steps:
+            for step in steps:
+                if not course.is_left_out(step.index):
+                    yield from self._run_step(step)
+                tracker.step = step.global_index + 1
+                self._name_unkept(unkept, is_last=step.index + 1 == total)
+                if self._is_stopped or step.index + 1 == total:
+                    return
+                tracker.end_step()
+
+    def _run_step(self, step: Step) -> Generator[Step, None, None]:
+        self._meter.reset()
+        self._step = step
+        is_kept = self._tracker.is_keeping
+        with (
+            WATCH.in_step(self._mesh, index=step.index, state=self.state, is_kept=is_kept),
+            step_batches.in_step(),
+        ):
+            yield step
+        self._step = None
+        self._reenter()
+        # Before the state is kept, for which the other ranks would be waited for.
+        check_interruptions(self._mesh)
+
+    def _reenter(self) -> None:
+        if self._was_left:
+            self._was_left = False
+            self._tracker.reenter()
+
+    def _stop(self, is_for_good: bool) -> None:
+        self._is_stopped = True
+        if is_for_good:
+            self._finish = Finish.FOR_GOOD
+
+    def _count_left_step(self) -> None:
+        """A `break` may stand before a step's work or after it."""
+        if self._step and self._meter.has_changed():
+            self._tracker.step = self._step.global_index + 1
+
+    def _end(self, position: int) -> None:
+        if self._is_stopped:
+            self._meet("step.stop()", position)
+        self._tracker.end_loop(self._finish)
+
+    def _end_by_break(self, position: int) -> None:
+        """Runs while Python closes an iterator, where an exception would reach nobody."""
+        if not self._tracker.is_keeping:
+            return
+        try:
+            check_interruptions(self._mesh)
+            self._meet("break", position)
+            self._tracker.end_loop(self._finish, is_break=True)
+        except Exception as error:
+            self._tracker.abandon(str(error))
+
+    def _meet(self, cause: str, position: int) -> None:
+        """So that a rank which leaves alone hears why, and starts no collective."""
+        mesh = self._mesh
+        problem = (
+            f"rank {mesh.rank} has left the loop by {cause}, and the others have not followed. "
+            "Leave it at the same place on every rank, and broadcast the decision if one makes it"
+        )
+        # Long, since one rank may be validating or exporting first.
+        wait_for_ranks(
+            mesh,
+            range(mesh.sizes.world_size),
+            purpose=f"leave/{position}",
+            problem=f"{problem}.",
+            seconds=mesh.trainer.timeout,
+            on_delay=lambda: log.warning("%s. Until then it waits", problem),
+        )
+
+
+class StepLoop(_Loop):
+    """A call of `job.steps` outside `job.epochs`."""
+
+    def steps(self, data: Data, total: int) -> Generator[Step | None, None, None]:
+        settings = StepSettings(data.kept_with(self.state), total, data.fields)
+        tracker = self._start(settings)
+        if tracker.finish is Finish.FOR_GOOD or tracker.step >= total:
+            return
+        if tracker.finish:
+            # As the `break` did, this ends one `for`. The script may have another.
+            yield None
+        with tracker:
+            tracker.begin(settings)
+            yield from self._run_steps(data, total, epoch=None)
+            self._end(tracker.step)
+
+    def leave(self, is_break: bool) -> None:
+        if self._step is None:
+            return
+        self._was_left = True
+        if is_break:
+            self._count_left_step()
+            self._end_by_break(self._step.index)
+        else:
+            self._tracker.abandon()
+
+
+class EpochLoop(_Loop):
+    """A call of `job.epochs`, and the calls of `job.steps` inside it.
+
+    An epoch's last step is kept only together with the code after it. A restart that runs the
+    validation again has therefore run a step too, and the script's variables are all set.
+    """
+
+    def __init__(self, mesh: JobMesh, loops: Loops, state: object) -> None:
+        super().__init__(mesh, loops, state)
+        # The epoch that the script is in.
+        self.epoch: int | None = None
+        self._has_steps = False
+        self._has_all_steps = False
+        self._has_checked_steps = False
+
+    def epochs(self, total: int) -> Generator[int | None, None, None]:
+        settings = StepSettings(self.state)
+        tracker = self._start(settings, epochs=total)
+        if tracker.finish is Finish.FOR_GOOD or tracker.epoch >= total:
+            return
+        if tracker.finish:
+            yield None
+        with tracker:
+            # Otherwise the state is loaded when the script reaches the step that it is of.
+            if tracker.step == tracker.epoch_start:
+                tracker.begin(settings)
+            for epoch in range(tracker.epoch, total):
+                yield from self._run_epoch(epoch)
+                tracker.epoch = epoch + 1
+                if self._is_stopped or tracker.epoch == total:
+                    break
+                tracker.end_epoch()
+                tracker.epoch_start = tracker.step
+            self._end(tracker.epoch)
+
+    def _run_epoch(self, epoch: int) -> Generator[int, None, None]:
+        self._has_steps = False
+        self._has_all_steps = False
+        self._step = None
+        self._meter.reset()
+        self.epoch = epoch
+        unkept = self._watch_unkept()
+        try:
+            yield epoch
+        finally:
+            self.epoch = None
+        self._reenter()
+        self._name_unkept(unkept, is_last=True)
+        if not self._has_steps:
+            self._tracker.begin(StepSettings(self.state))
+
+    def steps(self, data: Data, total: int) -> Generator[Step | None, None, None]:
+        epoch = self.epoch
+        if self._has_steps or epoch is None:
+            raise TrainingError(
+                "each epoch of job.epochs has one loop of job.steps. Validate with job.evaluate, "
+                "and give two phases an epoch each."
+            )
+        self._has_steps = True
+        if self._tracker.is_keeping and not self._has_checked_steps:
+            self._has_checked_steps = True
+            self._check_variables(is_in_epoch=True)
+        self._tracker.begin(StepSettings(data.kept_with(self.state), total, data.fields))
+        with contextlib.closing(self._run_steps(data, total, epoch)) as steps:
+            for step in steps:
+                yield step
+                if self.epoch != epoch:
+                    raise TrainingError(
+                        f"these steps are of epoch {epoch}, which is over. Call job.steps in each "
+                        "epoch."
+                    )
+        self._has_all_steps = True
+
+    def leave_steps(self, is_break: bool) -> None:
+        self._count_left_step()
+
+    def leave(self, is_break: bool) -> None:
+        epoch = self.epoch
+        self.epoch = None
+        if epoch is None:
+            return
+        self._was_left = True
+        tracker = self._tracker
+        is_loaded = self._has_steps or tracker.step == tracker.epoch_start
+        if not (is_break and is_loaded):
+            tracker.abandon()
+            return
+        has_own_steps = not self._has_steps and self._meter.has_changed()
+        if self._has_all_steps or self._is_stopped or has_own_steps:
+            tracker.epoch = epoch + 1
+        self._end_by_break(epoch)

@@ -1,0 +1,179 @@
+"""Finds the variables of a script's loop that a restart would lose."""
+
+import ast
+import dis
+import inspect
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
+from types import FrameType
+from typing import Any
+
+from elastic.errors import TrainingError
+from elastic.formatting import listed
+from elastic.runtime.loop.variable_flow import (
+    MISSING,
+    Origins,
+    Source,
+    Variable,
+    VariableFlow,
+    members_of,
+    parse,
+)
+
+# A number that is this many seconds behind a clock is taken for a timer's start.
+_RECENT = 600.0
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
+    """Looks at the `for` statement that is asking for its first item.
+
+    Refuses a lost variable that decides a file, the training or the loop's end, and returns advice
+    on the others.
+    """
+    frame = _find_script_frame()
+    found = frame and _find_loop(parse(frame.f_code.co_filename), frame.f_lineno)
+    if not (frame and found):
+        return []
+    loop, afterwards = found
+    parts = list(_parts_of(state))
+    flow = VariableFlow(frame, set(map(id, parts)))
+    flow.run_pass(loop)
+    written = dict(flow.origins)
+    # What only the loop sets is missing after a restart that skips it.
+    unset = {variable for variable in written if variable.value is MISSING} - flow.read
+    flow.origins |= {variable: written[variable] | {variable} for variable in unset}
+    flow.run(afterwards)
+
+    restored = _names_restored_by(parts)
+    carried = {
+        variable
+        for variable, origins in written.items()
+        if variable in flow.read and variable.name not in restored
+        if _is_progress(variable, origins, is_ranked=variable in flow.ranked)
+    }
+    place = f"the loop at {frame.f_code.co_filename}:{loop.lineno}"
+    _refuse_effects(place, carried, flow.effects)
+
+    advice = []
+    if carried:
+        advice.append(
+            f"{place} carries {_listed(carried)} from one pass to the next, outside the state, so "
+            "a restart would reset that. Keep it in the state's dict, or work it out anew in each "
+            "pass"
+        )
+    # A restart repeats an epoch's last step together with the code after it.
+    if not is_in_epoch and (needed := unset & flow.read - carried):
+        advice.append(
+            f"{place} sets {_listed(needed)} for the code after it, and a restart may skip the "
+            "loop. Keep that in the state's dict"
+        )
+    return advice
+
+
+def _refuse_effects(
+    place: str, carried: set[Variable], effects: Mapping[Variable | Source, str]
+) -> None:
+    # A flag usually marks the first pass of a process, which a restart is meant to set again.
+    # And what has a state of its own may be assigned anew only to wrap or move it.
+    numbers = {
+        variable
+        for variable in carried
+        if not (isinstance(variable.value, bool) or hasattr(type(variable.value), "state_dict"))
+    }
+    for origin, effect in effects.items():
+        if isinstance(origin, Variable) and origin in numbers:
+            raise TrainingError(
+                f"{place} carries {_listed(numbers)} from one pass to the next, outside the state. "
+                f"A restart would reset {origin.label}, which decides {effect}. Keep it in the "
+                f"state's dict and use it there, as in state[{origin.name!r}], or put the object "
+                "that holds it in the state, with state_dict() and load_state_dict()."
+            )
+
+
+def _listed(variables: Iterable[Variable]) -> str:
+    return listed(sorted({variable.label for variable in variables}))
+
+
+def _find_script_frame() -> FrameType | None:
+    """Passes over our own frames, and generators such as a progress bar's."""
+    frame = inspect.currentframe()
+    while frame:
+        is_ours = frame.f_globals.get("__name__", "").startswith("elastic.")
+        if not is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            break
+        frame = frame.f_back
+    return frame
+
+
+def _find_loop(node: ast.AST, line: int) -> tuple[ast.For, list[ast.stmt]] | None:
+    """Returns the loop whose header has that line, and what follows it in its function."""
+    following: list[ast.stmt] = []
+    while not (isinstance(node, ast.For) and line < node.body[0].lineno):
+        if isinstance(node, _SCOPES):
+            following = []
+        places = (
+            (child, block[index + 1 :])
+            for _, block in ast.iter_fields(node)
+            if isinstance(block, list)
+            for index, child in enumerate(block)
+            if isinstance(child, ast.stmt | ast.ExceptHandler)
+            if child.lineno <= line <= (child.end_lineno or 0)
+        )
+        if (found := next(places, None)) is None:
+            return None
+        node, later = found
+        following = later + following
+    return node, following
+
+
+def _parts_of(value: Any) -> Iterator[object]:
+    """Yields a state's containers and objects, and what those hold and so may save."""
+    if _is_plain(value):
+        return
+    yield value
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _parts_of(item)
+        return
+    yield from (member for member in members_of(value).values() if not _is_plain(member))
+
+
+def _is_plain(value: object) -> bool:
+    """Equal ones may be one object, so its identity says nothing."""
+    return value is None or isinstance(value, Number | str)
+
+
+def _names_restored_by(parts: list[object]) -> set[str]:
+    """Returns the globals that an object of the state may set when it is loaded."""
+    methods = {getattr(type(part), "load_state_dict", None) for part in parts}
+    return {
+        instruction.argval
+        for method in methods
+        if inspect.isfunction(method)
+        for instruction in dis.get_instructions(method)
+        if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF")
+    }
+
+
+def _is_progress(variable: Variable, origins: Origins, *, is_ranked: bool) -> bool:
+    """Tells the results of earlier passes from timers, iterators and other tools of a process."""
+    value = variable.value
+    if Source.STATE in origins:
+        return False
+    if value is None or value is MISSING:
+        is_member = variable.label != variable.name
+        return (is_ranked or Source.WEIGHTS in origins) and (value is None or is_member)
+    if Source.CLOCK in origins:
+        return False
+    if isinstance(value, int | float):
+        clocks = time.time(), time.monotonic()
+        return not (value and any(0 <= now - value < _RECENT for now in clocks))
+    if hasattr(type(value), "shape"):
+        return bool(math.prod(value.shape) == 1)
+    if isinstance(value, dict):
+        return Source.WEIGHTS in origins
+    return isinstance(value, list | set | deque) or hasattr(type(value), "state_dict")

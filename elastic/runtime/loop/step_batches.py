@@ -1,0 +1,170 @@
+"""`step.batches`, for a script that runs its forward and backward passes itself.
+
+In one process the gradients of a step's micro-batches add up, each times whatever the script has
+multiplied its loss by. Ranks average theirs instead. So each backward pass is multiplied by the
+number of data ranks, and a filler's by zero, and `len()` is that of one process.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from elastic.errors import TrainingError
+from elastic.runtime.backend import Loaded
+from elastic.runtime.data.batches import host_seeded
+from elastic.runtime.job_mesh import JobMesh
+
+
+class StepBatches:
+    # Of the step that is under way, once the script has asked for them.
+    current: "StepBatches | None" = None
+
+    def __init__(self, mesh: JobMesh, loaded: list[Loaded], count: int) -> None:
+        """`count` is how many micro-batches all ranks have together, less the fillers."""
+        self._mesh = mesh
+        self._loaded = loaded
+        self._count = count
+        # Which of this rank's micro-batches the script is working on.
+        self._turn: int | None = None
+        self._backward_passes = 0
+        self._was_only_read = False
+        self._is_in_backward = False
+        # Of the backward pass that is running.
+        self.scale = 1.0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        passes_before = self._backward_passes
+        try:
+            for turn, loaded in enumerate(self._loaded):
+                self._turn = turn
+                with (
+                    host_seeded(loaded.of.seed),
+                    self._mesh.trainer.own_pass(self._mesh, loaded) as batch,
+                ):
+                    yield batch
+        finally:
+            self._turn = None
+            self._was_only_read |= self._backward_passes == passes_before
+
+    def __getitem__(self, index: int) -> Any:
+        if self._count > 1:
+            self._refuse("takes a micro-batch out of step.batches by its number")
+        return list(self)[index]
+
+    @property
+    def is_in_last_turn(self) -> bool:
+        return self._turn == len(self._loaded) - 1
+
+    def check_may_step(self) -> None:
+        """Before an optimizer steps."""
+        if self._count > 1 and self._turn is not None:
+            raise TrainingError(
+                "the optimizer steps inside the loop over step.batches, whose micro-batches run "
+                "on several ranks at once. Step it after that loop. For a step after each of the "
+                "loader's batches, leave global_batch= out."
+            )
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[float]:
+        """Around a backward pass of the script's. Gives what to multiply its loss by."""
+        # One inside another, as of activation checkpointing, gets gradients that are scaled.
+        if self._is_in_backward:
+            yield 1.0
+            return
+        self.scale = self._scale()
+        try:
+            with self.unscaled():
+                yield self.scale
+        finally:
+            self.scale = 1.0
+
+    @contextlib.contextmanager
+    def unscaled(self) -> Iterator[None]:
+        before = self._is_in_backward
+        self._is_in_backward = True
+        try:
+            yield
+        finally:
+            self._is_in_backward = before
+
+    def _scale(self) -> float:
+        turn = 0 if self._count == 1 else self._turn
+        if self._count > 1 and self._was_only_read:
+            self._refuse("has gone through step.batches once before it calls backward")
+        if turn is None:
+            # A loss of no micro-batch, such as a penalty, is the same on all ranks.
+            return 1.0
+        self._backward_passes += 1
+        return 0.0 if self._loaded[turn].of.is_filler else float(self._mesh.data_size)
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise TrainingError(
+            f"the script {what}. A rank has only some of the step's {self._count} micro-batches, "
+            "so the result would depend on the job's size. Run each one's forward and backward "
+            "pass inside one `for batch in step.batches`, or use step.forward_backward, whose "
+            "weight= averages by tokens."
+        )
+
+
+@contextlib.contextmanager
+def in_step() -> Iterator[None]:
+    """Around the script's code for one step, beyond which no backward pass is scaled."""
+    StepBatches.current = None
+    try:
+        yield
+    finally:
+        StepBatches.current = None
+
+
+def backward_scale() -> contextlib.AbstractContextManager[float]:
+    batches = StepBatches.current
+    return batches.backward() if batches else contextlib.nullcontext(1.0)
+
+
+def unscaled() -> contextlib.AbstractContextManager[None]:
+    """Around `forward_backward`, which weights its micro-batches itself."""
+    batches = StepBatches.current
+    return batches.unscaled() if batches else contextlib.nullcontext()
+
+
+class UnscaledHook:
+    """Shows a gradient hook, which may clamp, the values that it would see in one process."""
+
+    def __init__(self, hook: Callable[[Any], Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, gradient: Any) -> Any:
+        scale = StepBatches.current.scale if StepBatches.current else 1.0
+        if scale == 1 or gradient is None:
+            return self._hook(gradient)
+        own = gradient / (scale or 1.0)
+        changed = self._hook(own)
+        # A hook that returns nothing may have worked in place.
+        return (own if changed is None else changed) * scale
+
+
+def check_may_step(*_: object) -> None:
+    if StepBatches.current:
+        StepBatches.current.check_may_step()
+
+
+def is_in_last_turn() -> bool:
+    return StepBatches.current is not None and StepBatches.current.is_in_last_turn
+
+
+def synchronize_last_turn(wrapper: Any) -> None:
+    """Makes that class's `no_sync` do nothing for this rank's last micro-batch.
+
+    A script that compares its count with `len(step.batches)` finds the last only in one process.
+    """
+    original = wrapper.no_sync
+
+    @functools.wraps(original)
+    def no_sync(model: object) -> Any:
+        return contextlib.nullcontext() if is_in_last_turn() else original(model)
+
+    wrapper.no_sync = no_sync

@@ -1,0 +1,53 @@
+"""First weights from a file, which are read piece by piece."""
+
+import logging
+import os
+from contextlib import ExitStack
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state import discovery
+from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.storage.filesystem import place
+from elastic.errors import TrainingError
+from elastic.formatting import listed
+from elastic.sharding.box import Shape
+
+log = logging.getLogger("elastic")
+
+
+class Stored:
+    def __init__(self, path: str | os.PathLike[str], opened: ExitStack) -> None:
+        from elastic.checkpoint.cli.sources import open_source
+
+        self._path = path
+        try:
+            _, saved = discovery.the_model(open_source(place(path), opened).state)
+        except CheckpointError as error:
+            raise TrainingError(f"cannot take the weights from {path}: {error}") from None
+        self._saved = {
+            name: tensor
+            for name, tensor in saved.items()
+            if isinstance(name, str) and isinstance(tensor, LazyTensor)
+        }
+
+    def find(self, names: list[str], shape: Shape) -> LazyTensor | None:
+        found = next(filter(None, (self._under(name, shape) for name in names)), None)
+        if found and found.shape != shape:
+            raise TrainingError(
+                f"{names[0]} has shape {list(shape)} in the model and {list(found.shape)} in "
+                f"{self._path}. Build the model from the config of those weights."
+            )
+        return found
+
+    def report_absent(self, absent: list[str], needed: list[str], rank: int) -> None:
+        """`needed` are those of them that cannot start afresh."""
+        if needed:
+            raise TrainingError(
+                f"{self._path} lacks {listed(needed)}. Build the model from the weights' own "
+                "config."
+            )
+        if absent and rank == 0:
+            log.warning("%s lacks %s, which will start afresh", self._path, listed(absent))
+
+    def _under(self, name: str, shape: Shape) -> LazyTensor | None:
+        return self._saved.get(name)

@@ -1,0 +1,198 @@
+"""The ranks that keep a state together, and this rank's agent if it has one."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import secrets
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state import flatten
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, GroupRanks
+from elastic.collectives.grpc.group import GrpcGroup, this_process
+from elastic.errors import TrainingError
+from elastic.net.rpc import AGENT_VARIABLE, Line, dial_agent
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.monitor import progress_page
+from elastic.runtime.recovery.state.replicas import ReplicaCheck
+from elastic.runtime.recovery.state.rng import Generators
+from elastic.snapshot.client.catalog import Memory
+from elastic.snapshot.client.copy import Guard
+from elastic.snapshot.config import Policy, read_policy, read_rescue_roots
+from elastic.snapshot.metadata import DIALECT, Contact, Inventory, Name, Progress
+from elastic.snapshot.persist import rescue_folders
+from elastic.snapshot.persist.checkpoint_dir import Folder
+from elastic.snapshot.persist.claim import FolderClaim
+
+
+def is_kept() -> bool:
+    """Whether a state has anywhere to go, or to come from."""
+    if os.environ.get(AGENT_VARIABLE):
+        return True
+    policy = read_policy(os.environ, {})
+    return bool(policy.directory or policy.resume_from or policy.skip_batches)
+
+
+class Team:
+    @flatten.paused()
+    def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
+        """Every rank makes one, once."""
+        self.rank, self.size, self.generation = mesh.rank, mesh.sizes.world_size, generation
+        self.device = mesh.trainer.device
+        self.timeout = timeout
+        # Its own, and on the host whatever the back end, so that a meeting waits for no device.
+        self.group = GrpcGroup("recovery", range(self.size), self.rank, mesh.trainer.store, timeout)
+        self.ranks = GroupRanks(self.group)
+        self.replica_check = ReplicaCheck(self.group)
+        self._agent = os.environ.get(AGENT_VARIABLE, "")
+        self.line = dial(self._agent) if self._agent else None
+        self._numbers, self._said = itertools.count(1), set[str]()
+
+        mine: dict[str, Any] = self.line.ask("join") if self.line else _without_agent()
+        own: str | None = mine["policy"]["directory"]
+        self._own_id: str = mine.get("id", "")
+        # One rank speaks for each node.
+        self._speaks = mine.get("first_rank", 0) == self.rank
+        mine = mine if self._speaks else {"id": self._own_id}
+        if "inventory" in mine and mine.get("dialect") == DIALECT:
+            mine["inventory"] = Inventory.read(mine["inventory"]).packed()
+        digests = Generators(self.device).digests()
+        if self.rank == 0:
+            mine["digests"] = digests
+            mine["script"] = _script_name()
+        everyone = self.agreement("begin the loop").gather(lambda: mine)
+        speakers = [it for it in everyone if "policy" in it]
+
+        if any(it.get("dialect") != DIALECT for it in speakers):
+            raise TrainingError(
+                "the job's launchers and workers are of different releases of elastic-run. "
+                "Install one on all nodes, and start the job again."
+            )
+        self.run: str = speakers[0]["run"]
+        self.script: str = speakers[0]["script"]
+        # Of the generators that the script has seeded unlike rank 0's.
+        self.own_digests = dict(digests.items() - speakers[0]["digests"].items())
+        # Nodes may have been started with different flags, and must act alike.
+        policies = [Policy(**it["policy"]) for it in speakers]
+        self.policy = next((it for it in policies if it.directory), policies[0])
+        self.folder = Folder(own or self.policy.directory) if self.policy.directory else None
+        # Where the state may go if there is no folder, or if that fails.
+        self.rescue_folders: list[str] = speakers[0].get("rescue_folders", [])
+        self.guard = Guard(not self.policy.keeps_non_finite)
+        self.inventories = [Inventory.unpack(it["inventory"]) for it in speakers if self.line]
+        self.peers = [inventory.contact for inventory in self.inventories]
+        self._holders = [Contact(*holder) for holder in speakers[0].get("holders", ())]
+        numbers = {contact.id: node for node, contact in enumerate(self.peers)}
+        self.nodes = [numbers.get(it.get("id"), 0) for it in everyone]
+        # In an earlier generation, of which no node need be left.
+        self.had_stepped = any(it.get("had_stepped") for it in speakers)
+        self.had_snapshot = any(it.get("had_snapshot") for it in speakers)
+        loop, step = divmod(
+            max(it.get("reached", 0) for it in speakers), progress_page.STEPS_IN_A_LOOP
+        )
+        self.reached = loop, step
+        # Otherwise the job has nothing to lose yet, and a folder that will not do is refused.
+        self.has_trained = self.had_snapshot or any(it.labels for it in self.inventories)
+        self._claim: FolderClaim | None = None
+
+    def claim_folder(self, start: Progress) -> None:
+        """Every rank calls it before a loop's first step. Raises if a live job has the folder."""
+        is_first_start = not self.has_trained
+        self.has_trained = True
+        if self.folder is None:
+            return
+        is_new = self.rank == 0 and self._claim is None
+        claim = FolderClaim(self.folder, start, self.say) if is_new else None
+        if is_first_start:
+            try:
+                self.from_rank_0("begin the loop", claim.acquire if claim else lambda: None)
+            except CheckpointError as error:
+                raise TrainingError(str(error)) from None
+        if claim:
+            claim.hold()
+            self._claim = claim
+
+    @property
+    def conflict(self) -> str:
+        """On rank 0, why the job must leave the folder to another. Otherwise empty."""
+        return str(self._claim.conflict or "") if self._claim else ""
+
+    def memory(self) -> Memory:
+        security = this_process().station.settings.security
+        return Memory(self._agent, self._own_id, security, self.inventories, self._holders)
+
+    def agreement(self, action: str) -> Agreement:
+        return Agreement(self.ranks, action, DEFAULT_TIMEOUT)
+
+    def from_rank_0(self, action: str, work: Callable[[], object]) -> Any:
+        return self.agreement(action).gather(lambda: work() if self.rank == 0 else None)[0]
+
+    def owed(self, restored: Name) -> tuple[Name, int] | None:
+        """A snapshot that was wished for and may not be saved yet, if this rank is to see to it."""
+        found = [
+            (label.name, -node, label.progress.step)
+            for node, inventory in enumerate(self.inventories)
+            for label in inventory.labels
+            if label.to_save and label.progress.wish and not label.is_copy
+            if label.name <= restored
+        ]
+        if not (found and self._speaks):
+            return None
+        name, node, step = max(found)
+        return (name, step) if -node == self.nodes[self.rank] else None
+
+    def next_name(self) -> Name:
+        return Name(self.generation, next(self._numbers))
+
+    def commit(self, name: Name, step: int, taken: float | None, to_save: bool) -> None:
+        leads = self.rank == 0
+        self.tell("commit", name=name, step=step, taken=taken, leads=leads, to_save=to_save)
+
+    def tell(self, request: str, **fields: object) -> None:
+        if self.line:
+            self.line.tell(request, **fields)
+
+    def say(self, text: str) -> None:
+        if self._speaks and self.line:
+            self.line.tell("say", text=text)
+        elif self._speaks:
+            print(f"[elastic] {text}", file=sys.stderr)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
+    def leave_loop(self, left_in: int | None = None) -> None:
+        """`left_in` is the step that a `break` or an exception has ended."""
+        with contextlib.suppress(OSError):
+            self.tell("end", left_in=left_in)
+
+
+def _without_agent() -> dict[str, Any]:
+    policy = dataclasses.asdict(read_policy(os.environ, {}))
+    run = secrets.token_hex(8)
+    folders = rescue_folders.of_run(read_rescue_roots(None, os.environ), _script_name(), run)
+    return {"policy": policy, "run": run, "rescue_folders": folders, "dialect": DIALECT}
+
+
+def _script_name() -> str:
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    if spec and spec.name != "__main__":
+        return rescue_folders.script_name(spec.name.removesuffix(".__main__"))
+    return rescue_folders.script_name(getattr(main, "__file__", None) or "python")
+
+
+def dial(agent: str) -> Line:
+    try:
+        return dial_agent(agent)
+    except OSError as error:
+        raise TrainingError(
+            f"cannot reach this node's launcher, which keeps the snapshots: {error.strerror}. "
+            f"Workers must share its network namespace; or unset {AGENT_VARIABLE}, to use only "
+            "the checkpoints in ELASTIC_CHECKPOINT_DIR."
+        ) from None

@@ -1,0 +1,1 @@
+"""What a snapshot holds of a script's objects, and how it is loaded back into them."""

@@ -1,0 +1,320 @@
+"""What a script's objects have beyond their state dicts, which is kept beside the state.
+
+That is: which parameters are frozen, which have been added to an optimizer, their gradients, which
+modules are in eval mode, which entries have another shape, and what the script had set when it
+began, by which a later launch tells an edit of the script.
+"""
+
+import contextlib
+import functools
+import json
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state import values
+from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.values import Names, PerRank
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, Alone
+from elastic.errors import TrainingError
+from elastic.formatting import count
+from elastic.runtime.recovery.state.contents import Contents
+from elastic.runtime.recovery.state.gradients import GradientState
+from elastic.runtime.recovery.state.outline import Outline
+from elastic.runtime.recovery.state.settings import Origin, SettingsRecord
+
+_ALONE = Agreement(Alone(), "take a snapshot", DEFAULT_TIMEOUT)
+_PER_RANK_FLAGS = ("frozen", "to_train", "to_eval", "added")
+
+
+class _Owner(NamedTuple):
+    """One of the state's objects, as the script has set it up outside its loops."""
+
+    # Gives the object while it lives, and None for a tensor, which a script may replace.
+    target: Callable[[], object]
+    # The names of its frozen parameters.
+    frozen: set[str]
+    # How many parameters each of an optimizer's groups began with.
+    group_sizes: list[int]
+    # Whether each of its modules began in training mode.
+    modes: dict[str, bool]
+
+
+class ExtraState:
+    def __init__(self, *, is_per_rank: bool = False) -> None:
+        # Names the launch.
+        self.run: str | None = None
+        self._owners: dict[str, _Owner] = {}
+        # The parameters that were frozen at the last snapshot or load, by their owner.
+        self._latest_frozen: dict[str, set[str]] = {}
+        self._settings: dict[str, SettingsRecord] = {}
+        # Those of `_settings` that the present loop's state has.
+        self._current: list[str] = []
+        # Of the last glance.
+        self._gradients: GradientState | None = None
+        self._outline = Outline(None)
+        # The same for the objects inside `PerRank`, of which each rank keeps its own.
+        self._per_rank = None if is_per_rank else ExtraState(is_per_rank=True)
+
+    def begin_loop(self, state: object, run: str) -> None:
+        """Notes what the script has set, before anything is loaded. Also for a skipped loop."""
+        self.run = run
+        contents = Contents(state)
+        self._outline = Outline(state)
+        if self._per_rank:
+            self._per_rank.begin_loop(_per_rank_state(contents), run)
+        for framework in {parameter.framework for parameter in contents.parameters.values()}:
+            framework.watch_steps()
+        earlier = dict(self._latest_frozen)
+        self._note_frozen(contents)
+        for name, value in contents.objects.items():
+            target, frozen = _reference_to(value), self._latest_frozen[name]
+            owner = self._owners.get(name)
+            if owner is None or owner.target() is not target():
+                modes = {path: module.training for path, module in _modules_in(name, value)}
+                self._owners[name] = _Owner(
+                    target, set(frozen), _group_sizes(contents, name), modes
+                )
+            else:
+                owner.frozen.difference_update(earlier[name] - frozen)
+                owner.frozen.update(frozen - earlier[name])
+        self._current = []
+        for framework in contents.frameworks:
+            for name, tunable in framework.tunables_in(contents.objects):
+                known = self._settings.get(name)
+                if known is None or known.tunable.target is not tunable.target:
+                    self._settings[name] = SettingsRecord(name, tunable)
+                self._settings[name].begin_loop()
+                self._current.append(name)
+
+    def begin_steps(self, state: object) -> None:
+        """In `job.epochs`, the code at the top of the epoch has run."""
+        contents = Contents(state)
+        self._outline.begin_steps(contents)
+        if self._per_rank:
+            self._per_rank.begin_steps(_per_rank_state(contents))
+
+    def end_loop(self) -> None:
+        """Lets go of the script's tensors."""
+        self._gradients = None
+        if self._per_rank:
+            self._per_rank.end_loop()
+
+    def _note_frozen(self, contents: Contents) -> Names:
+        frozen = Names()
+        self._latest_frozen |= {name: set() for name in contents.objects}
+        for parameter in contents.parameters.values():
+            if not parameter.framework.autograd.trains(parameter.tensor):
+                frozen.append(parameter.names[0])
+                self._latest_frozen[parameter.owner].add(parameter.names[0])
+        return frozen
+
+    # Saving
+
+    def add_to(self, glance: Glance) -> bool:
+        """All but the pending gradients. Returns whether this rank has any of those."""
+        began = time.monotonic()
+        contents = Contents(glance.state)
+        extra, has_pending = self._describe(contents)
+        if self._per_rank and contents.per_rank:
+            own, _ = self._per_rank._describe(Contents(_per_rank_state(contents)))
+            assert self._per_rank._gradients is not None
+            if own:
+                own |= self._per_rank._gradients.collect_pending(_ALONE)
+                extra["per_rank"] = PerRank(own)
+        if extra:
+            glance.add_extra(extra)
+        glance.seconds += time.monotonic() - began
+        return has_pending
+
+    def _describe(self, contents: Contents) -> tuple[dict[str, Any], bool]:
+        self._gradients = GradientState(contents)
+        self._outline.follow(contents)
+        reshaped = {"reshaped": Names(self._outline.reshaped)} if self._outline.reshaped else {}
+        if not (contents.parameters or self._current):
+            return reshaped, False
+        gradients, has_pending = self._gradients.describe()
+        firsts = [self._owners[name] for name in contents.objects if name in self._owners]
+        extra = {
+            "frozen": self._note_frozen(contents),
+            "first_frozen": Names(name for first in firsts for name in sorted(first.frozen)),
+            **self._changed_modes(contents),
+            "added": self._added_parameters(contents),
+            "settings": {name: self._settings[name].to_save() for name in self._current},
+        }
+        return extra | gradients | reshaped, has_pending
+
+    def add_pending_gradients(self, glance: Glance, agreement: Agreement) -> None:
+        """After `add_to`. Every rank calls it, if that was true on any."""
+        assert self._gradients is not None
+        glance.add_extra(self._gradients.collect_pending(agreement))
+
+    def _modules_with_first_modes(self, contents: Contents) -> Iterator[tuple[str, Any, bool]]:
+        for name in contents.objects.keys() & self._owners.keys():
+            modes = self._owners[name].modes
+            for path, module in _modules_in(name, contents.objects[name]):
+                yield path, module, modes.get(path, True)
+
+    def _changed_modes(self, contents: Contents) -> dict[str, Names]:
+        changed = {"to_train": Names(), "to_eval": Names()}
+        for path, module, first in self._modules_with_first_modes(contents):
+            if module.training != first:
+                changed["to_train" if module.training else "to_eval"].append(path)
+        return {key: Names(sorted(paths)) for key, paths in changed.items()}
+
+    def _added_parameters(self, contents: Contents) -> dict[str, dict[int, Any]]:
+        """By optimizer and group."""
+        added: dict[str, dict[int, Any]] = {}
+        for name, framework in contents.optimizers.items():
+            if name not in self._owners:
+                continue
+            sizes = self._owners[name].group_sizes
+            for number, group in enumerate(framework.groups_of(contents.objects[name])):
+                is_new = number >= len(sizes)
+                tensors = group["params"] if is_new else group["params"][sizes[number] :]
+                if tensors or is_new:
+                    names = Names(contents.parameters[id(tensor)].names[0] for tensor in tensors)
+                    settings = json.dumps(values.encode(framework.group_settings(group)))
+                    added.setdefault(name, {})[number] = {"params": names, "settings": settings}
+        return added
+
+    # Restoring
+
+    @contextlib.contextmanager
+    def with_added_parameters(
+        self, state: object, extra: dict[str, Any], rank: int
+    ) -> Iterator[None]:
+        """Around a load: gives the optimizers what the loop had added to them."""
+        contents = Contents(state)
+        for_own: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self._per_rank and (saved := extra.get("per_rank")):
+            own = saved.get(rank, saved.get(0, {}))
+            for name, holder in contents.per_rank.items():
+                if values.name_of((name, "value")) in own.get("reshaped", ()):
+                    holder.value = None
+            for_own = self._per_rank.with_added_parameters(_per_rank_state(contents), own, rank)
+        sizes = {name: _group_sizes(contents, name) for name in contents.optimizers}
+        for name, groups in extra.get("added", {}).items():
+            if name in contents.optimizers:
+                _add_parameters(contents, name, groups)
+        _fit_functions(contents)
+        try:
+            with for_own:
+                yield
+        except CheckpointError:
+            # An older state, which is tried next, may not have them.
+            for name, framework in contents.optimizers.items():
+                own = framework.groups_of(contents.objects[name])
+                del own[len(sizes[name]) :]
+                for group, size in zip(own, sizes[name], strict=True):
+                    del group["params"][size:]
+            _fit_functions(contents)
+            raise
+
+    def restore(self, state: object, extra: dict[str, Any], origin: Origin, rank: int) -> None:
+        """After the state has been loaded. Earlier releases have kept nothing beside it."""
+        for name in self._current:
+            self._settings[name].resume(extra.get("settings", {}).get(name), origin, says=rank == 0)
+        contents = Contents(state)
+        self._outline.reshaped |= dict.fromkeys(extra.get("reshaped", ()))
+        if "frozen" in extra:
+            self._restore_parameters(contents, extra, rank)
+        if self._per_rank and contents.per_rank:
+            own = _extra_of_rank(extra.get("per_rank", {}), origin, rank)
+            self._per_rank.restore(_per_rank_state(contents), own, origin, rank)
+
+    def _restore_parameters(self, contents: Contents, extra: dict[str, Any], rank: int) -> None:
+        frozen, first_frozen = set(extra["frozen"]), set(extra["first_frozen"])
+        frozen_anew = set()
+        for parameter in contents.parameters.values():
+            first = self._owners.get(parameter.owner)
+            if first is None:
+                continue  # The load has just put it in the state.
+            begins_frozen = parameter.names[0] in first.frozen
+            is_edited = begins_frozen != bool(parameter.name_in(first_frozen))
+            is_frozen = begins_frozen if is_edited else bool(parameter.name_in(frozen))
+            if parameter.framework.autograd.trains(parameter.tensor) == is_frozen:
+                parameter.framework.set_trains(parameter.tensor, not is_frozen)
+            if is_edited and is_frozen:
+                frozen_anew.add(id(parameter.tensor))
+        self._note_frozen(contents)
+        to_train, to_eval = set(extra["to_train"]), set(extra["to_eval"])
+        for path, module, began_training in self._modules_with_first_modes(contents):
+            module.training = path in to_train or (began_training and path not in to_eval)
+        GradientState(contents).restore(extra, rank, frozen_anew)
+
+
+@functools.cache
+def this_extra_state() -> ExtraState:
+    """One for the process, which sees the script's objects before anything is loaded into them."""
+    return ExtraState()
+
+
+def _per_rank_state(contents: Contents) -> dict[str, Any]:
+    # Their own dicts, so that what is put there is the `PerRank`'s value.
+    return {name: vars(holder) for name, holder in contents.per_rank.items()}
+
+
+def _extra_of_rank(saved: dict[int, dict[str, Any]], origin: Origin, rank: int) -> dict[str, Any]:
+    """On another size the script merges the values, so what is beside them must need no merging."""
+    if origin.size == origin.size_now or not saved:
+        return saved.get(rank, {})
+    first = saved[min(saved)]
+    for own in saved.values():
+        differs = any(own.get(key) != first.get(key) for key in _PER_RANK_FLAGS)
+        if differs or own.get("pending"):
+            what = "frozen layers or modes that differ" if differs else "unused gradients"
+            raise TrainingError(
+                f"{origin.name} has {what} inside an elastic.PerRank, which its merge function "
+                f"does not see. Resume on {count(origin.size, 'rank')}. To change the size, have "
+                "those models alike on all ranks, and their gradients cleared, after each step."
+            )
+    return first
+
+
+def _fit_functions(contents: Contents) -> None:
+    """Gives each group that the loop has added the function of the last that it began with."""
+    for value in contents.objects.values():
+        for framework in contents.frameworks:
+            for functions in framework.functions_of(value):
+                # Paddle's schedulers know no optimizer, and have one function for all groups.
+                if optimizer := vars(value).get("optimizer"):
+                    groups = len(framework.groups_of(optimizer))
+                    functions[:] = (functions + functions[-1:] * groups)[:groups]
+
+
+def _reference_to(value: object) -> Callable[[], object]:
+    if hasattr(value, "state_dict") and hasattr(value, "__weakref__"):
+        return weakref.ref(value)
+    return lambda: None
+
+
+def _modules_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if hasattr(type(value), "named_children"):
+        yield path, value
+        for name, child in value.named_children():
+            yield from _modules_in(f"{path}.{name}", child)
+
+
+def _group_sizes(contents: Contents, name: str) -> list[int]:
+    if name not in contents.optimizers:
+        return []
+    groups = contents.optimizers[name].groups_of(contents.objects[name])
+    return [len(group["params"]) for group in groups]
+
+
+def _add_parameters(contents: Contents, name: str, added: dict[int, Any]) -> None:
+    optimizer, framework = contents.objects[name], contents.optimizers[name]
+    by_name = {name: own.tensor for own in contents.parameters.values() for name in own.names}
+    for number, saved in sorted(added.items()):
+        groups = framework.groups_of(optimizer)
+        present = {id(tensor) for group in groups for tensor in group["params"]}
+        # Another pipeline stage has the others.
+        wanted = {id(by_name[name]): by_name[name] for name in saved["params"] if name in by_name}
+        tensors = [tensor for key, tensor in wanted.items() if key not in present]
+        if number < len(groups):
+            groups[number]["params"].extend(tensors)
+        else:
+            framework.add_group(optimizer, tensors, values.decode(json.loads(saved["settings"])))

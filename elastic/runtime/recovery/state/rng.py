@@ -1,0 +1,123 @@
+"""The global random generators of one rank."""
+
+import importlib
+import json
+import logging
+import random
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from elastic.framework import FRAMEWORKS
+from elastic.runtime.data.loaders import state as positions
+
+log = logging.getLogger("elastic")
+
+_LOADERS = "loaders"
+_PYTHON = struct.Struct("<625I?d")
+_NUMPY = struct.Struct("<2496si?d")
+
+
+class Generator(NamedTuple):
+    get: Callable[[], bytes]
+    set: Callable[[bytes], object]
+    seed: Callable[[int], object]
+
+
+def global_generators(device: Any) -> dict[str, Generator]:
+    found = {"random": Generator(_get_python, _set_python, random.seed)}
+    # A script may have put another kind in its place, which has another state.
+    kind = np.random.get_state(legacy=False)["bit_generator"]
+    if kind == "MT19937":
+        found["numpy"] = Generator(_get_numpy, _set_numpy, np.random.seed)
+    else:
+        found[f"numpy/{kind}"] = Generator(_get_any_numpy, _set_any_numpy, np.random.seed)
+    for name in FRAMEWORKS:
+        if name in sys.modules:
+            module = importlib.import_module(f"elastic.frameworks.{name}.state.rng")
+            found |= module.generators(device)
+    return found
+
+
+class Generators:
+    """They come with the positions of the rank's loaders, whose shuffles draw from them."""
+
+    def __init__(self, device: Any) -> None:
+        self._all = global_generators(device)
+
+    def dump(self) -> bytes:
+        states = [(name, generator.get()) for name, generator in self._all.items()]
+        states.append((_LOADERS, positions.dump()))
+        return b"".join(b"%s %d %s" % (name.encode(), len(it), it) for name, it in states)
+
+    def digests(self) -> dict[str, int]:
+        return {name: xxh3_64_intdigest(it.get()) for name, it in self._all.items()}
+
+    def load(self, data: bytes) -> None:
+        """One that cannot go on gets a new seed, so that it does not repeat step 0's numbers."""
+        states = _states_in(data)
+        if loaders := states.pop(_LOADERS, None):
+            positions.load(loaders)
+        failures = {name: "none was saved" for name in self._all if name not in states}
+        for name, state in states.items():
+            if name not in self._all:
+                log.warning("the saved generator %s is left out: this process has none", name)
+                continue
+            try:
+                self._all[name].set(state)
+            except (RuntimeError, ValueError, TypeError, struct.error) as error:
+                # Another release of a framework may keep another state.
+                failures[name] = str(error)
+        for name, why in failures.items():
+            self._all[name].seed(xxh3_64_intdigest(name.encode() + data) % 2**32)
+            log.warning("the generator %s cannot be restored, so it gets a new seed: %s", name, why)
+
+    def adopt(self, data: bytes, own_digests: dict[str, int], step: int) -> None:
+        """For a rank with no state of its own: `data` is another rank's.
+
+        `own_digests` has the generators that the script had seeded unlike rank 0's. Those start
+        anew, so that they do not repeat what they gave at step 0. The rest stay like the others.
+        """
+        self.load(data)
+        for name, digest in own_digests.items():
+            self._all[name].seed(xxh3_64_intdigest(b"%d" % step, digest) % 2**32)
+
+
+def _states_in(data: bytes) -> dict[str, bytes]:
+    states = {}
+    while data:
+        name, length, data = data.split(b" ", 2)
+        states[name.decode()], data = data[: int(length)], data[int(length) :]
+    return states
+
+
+def _get_python() -> bytes:
+    _, words, gauss = random.getstate()
+    return _PYTHON.pack(*words, gauss is not None, gauss or 0.0)
+
+
+def _set_python(data: bytes) -> None:
+    *words, has_gauss, gauss = _PYTHON.unpack(data)
+    random.setstate((3, tuple(words), gauss if has_gauss else None))
+
+
+def _get_numpy() -> bytes:
+    state: Any = np.random.get_state()
+    return _NUMPY.pack(state[1].tobytes(), *state[2:])
+
+
+def _set_numpy(data: bytes) -> None:
+    key, position, has_gauss, gauss = _NUMPY.unpack(data)
+    np.random.set_state(("MT19937", np.frombuffer(key, np.uint32), position, has_gauss, gauss))
+
+
+def _get_any_numpy() -> bytes:
+    return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
+
+
+def _set_any_numpy(data: bytes) -> None:
+    np.random.set_state(json.loads(data))

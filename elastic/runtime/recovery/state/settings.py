@@ -1,0 +1,184 @@
+"""Telling a setting that the user has edited, such as a learning rate, from one that has run on.
+
+A saved state records what the script had set before its loop began. A later launch compares
+that with what the script sets now.
+"""
+
+import dis
+import inspect
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from elastic.checkpoint.state import values
+from elastic.errors import TrainingError
+from elastic.formatting import count, listed
+
+log = logging.getLogger("elastic")
+
+Settings = dict[str, Any]
+_MOST_SHOWN = 4
+# The setting that stands for a scheduler's functions, and the steps at which they are tried.
+_FACTORS = "factors"
+_TRIED_STEPS = (1, 3, 10, 100, 1000, 10_000, 100_000)
+
+
+class Edit(NamedTuple):
+    # What the training has gone by so far.
+    old: Any
+    new: Any
+
+    def scaled(self, rate: float) -> float:
+        """A rate that has come from the old one, as it would be had it come from the new."""
+        if not self.old or rate in (self.old, self.new):
+            return float(self.new)
+        return float(rate * self.new / self.old)
+
+
+class Tunable(Protocol):
+    """An optimizer or a scheduler. It is made before anything is loaded into that."""
+
+    @property
+    def target(self) -> object | None:
+        """The script's object, which it does not keep alive."""
+
+    def read(self) -> Settings:
+        """Its settings, as plain values, without what says how far a schedule has got."""
+
+    def resume(self, in_force: Settings, edits: Mapping[str, Edit]) -> Settings:
+        """After a load. `in_force` includes the edits. Returns the settings that now count."""
+
+
+class Origin(NamedTuple):
+    """Where a saved state comes from, seen from the job that loads it."""
+
+    name: str
+    size: int
+    size_now: int
+    is_this_launch: bool
+    # Otherwise a later state is loaded after it.
+    is_newest: bool
+
+
+class SettingsRecord:
+    """Of one optimizer or scheduler."""
+
+    def __init__(self, name: str, tunable: Tunable) -> None:
+        self.name = name
+        self.tunable = tunable
+        # What this process's script has set outside its loops.
+        self._script = tunable.read()
+        # What the training goes by. It differs if a script goes by the size, and that has changed.
+        self._in_force = dict(self._script)
+        # As they were after the last snapshot or load.
+        self._latest = dict(self._script)
+        self._text = _encode(script=self._script, in_force=self._in_force)
+
+    def begin_loop(self) -> None:
+        """Takes up what the script has set since the loop before."""
+        now = self.tunable.read()
+        names = [*_differences(now, self._latest), *(now.keys() - self._latest.keys())]
+        self._latest = now
+        if changes := {name: now[name] for name in sorted(names)}:
+            self._script |= changes
+            self._in_force |= changes
+            self._text = _encode(script=self._script, in_force=self._in_force)
+
+    def to_save(self) -> str:
+        self._latest = self.tunable.read()
+        return self._text
+
+    def resume(self, saved: str | None, origin: Origin, *, says: bool) -> None:
+        """After the object has been loaded. Earlier releases have saved no record."""
+        if saved is not None:
+            script, in_force = values.decode(json.loads(saved))
+            self._apply_edits(script, in_force, origin, says=says)
+        self._latest = self.tunable.read()
+
+    def _apply_edits(
+        self, script: Settings, in_force: Settings, origin: Origin, *, says: bool
+    ) -> None:
+        first = self._script
+        is_resized = origin.size != origin.size_now
+        edited = [] if origin.is_this_launch else _differences(first, script)
+        if is_resized:
+            # A script that is back at the size on which it began has not been edited.
+            edited = [name for name in edited if name in _differences(first, in_force)]
+            if edited and origin.is_newest:
+                raise self._refusal(edited, script, origin)
+            if origin.is_this_launch and _FACTORS in _differences(first, in_force):
+                raise self._function_refusal(origin)
+        edits = {name: Edit(in_force.get(name, script[name]), first[name]) for name in edited}
+        in_force = first | in_force | {name: first[name] for name in edited}
+        self._in_force = self.tunable.resume(in_force, edits)
+        if edited and says and origin.is_newest:
+            log.warning("%s, which counts from here on", self._changes(edited, script))
+        # An edit that is made while the job runs is left for the next launch to find.
+        is_unseen = origin.is_this_launch and not is_resized
+        self._text = _encode(script=script if is_unseen else first, in_force=self._in_force)
+
+    def _changes(self, edited: list[str], script: Settings) -> str:
+        first = self._script
+        changes = [
+            f"the function of {self.name} has changed"
+            if name == _FACTORS
+            else f"{self.name}/{name} was {script[name]} and is now {first[name]}"
+            for name in edited[:_MOST_SHOWN]
+        ]
+        if more := len(edited[_MOST_SHOWN:]):
+            changes.append(f"{count(more, 'other setting')} changed")
+        return listed(changes)
+
+    def _refusal(self, edited: list[str], script: Settings, origin: Origin) -> TrainingError:
+        ranks = count(origin.size, "rank")
+        return TrainingError(
+            f"{self._changes(edited, script)}. {origin.name} is of {ranks} and the job now has "
+            f"{origin.size_now}, so that may be an edit, or may follow from the size. To go on as "
+            "before, have the script set the earlier value on any size. To train with the new one, "
+            f"change one thing at a time: resume on {ranks}, or here with the earlier value, until "
+            "a checkpoint has been written."
+        )
+
+    def _function_refusal(self, origin: Origin) -> TrainingError:
+        return TrainingError(
+            f"the function of {self.name} gives other rates on {count(origin.size_now, 'rank')} "
+            f"than on {origin.size}, and a function cannot be saved. Count the schedule's steps "
+            "from the dataset's length and the global batch, and not from the job's size or len() "
+            "of a loader with a distributed sampler."
+        )
+
+
+def sample_functions(functions: Iterable[Any]) -> Settings:
+    """Returns what a scheduler's functions give at a few steps, as one setting."""
+    pure = [function for function in functions if _seems_pure(function)]
+    factors = [_factor(function, step) for function in pure for step in _TRIED_STEPS]
+    return {_FACTORS: factors} if factors else {}
+
+
+def _seems_pure(function: Any) -> bool:
+    """An object that can be called may count its calls, and its state is saved anyway."""
+    function = getattr(function, "func", function)
+    if not inspect.isfunction(function):
+        return False
+    operations = {instruction.opname for instruction in dis.get_instructions(function)}
+    return operations.isdisjoint({"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"})
+
+
+def _factor(function: Any, step: int) -> str | None:
+    try:
+        # Rounded, since two machines' cosines may differ in the last bit.
+        return f"{float(function(step)):.9g}"
+    except Exception as error:
+        log.debug("a scheduler's function has no value at step %d: %s", step, error)
+        return None
+
+
+def _differences(now: Settings, saved: Settings) -> list[str]:
+    """A setting that only one of them has is of another release of the framework."""
+    shared = [name for name in now if name in saved]
+    return [name for name in shared if values.encode(now[name]) != values.encode(saved[name])]
+
+
+def _encode(*, script: Settings, in_force: Settings) -> str:
+    return json.dumps(values.encode([script, in_force]))

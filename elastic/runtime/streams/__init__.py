@@ -1,1 +1,0 @@
-"""Data that is read in order, through a fixed number of shards whose positions are kept."""

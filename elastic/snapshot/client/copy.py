@@ -1,0 +1,153 @@
+"""Copying into a snapshot, past the cache if the install could compile the kernel for that."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh32_intdigest
+
+from elastic.checkpoint.state import values
+from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.values import Key
+from elastic.checkpoint.sync import Agreement
+from elastic.dtypes import BY_NAME, INFINITY, Array, DType
+
+# MERGED
+# Finding weights and moments that have gone to NaN or infinity, before they are kept.
+
+
+# Stays in the cache for the second pass.
+_CHUNK_BYTES = 1 << 20
+_WORTH_A_THREAD = 4 << 20
+
+
+class Run(NamedTuple):
+    """Tensors of one dtype that lie side by side, so that one look serves for all."""
+
+    whole: Array
+    tensors: list[tuple[Key, Array]]
+
+
+class Finding(NamedTuple):
+    not_finite: list[Key]
+    # Seconds of a core, beside the training.
+    work: float = 0.0
+    # The frozen weights are no longer those that the snapshot refers to.
+    is_stale: bool = False
+
+
+class Guard:
+    """One for the process. A tensor that is not finite to begin with, as a mask, is exempt."""
+
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
+        # Digests of names, since every part of a snapshot carries them.
+        self.exempt: list[int] = []
+        self._watched: set[Key] = set()
+        self._thread = ThreadPoolExecutor(1, "finite")
+
+    def begin(self, state: object, agreement: Agreement) -> None:
+        """On a state that no checkpoint has told about. Every rank calls it."""
+        found = []
+        # What cannot be looked at before the first step, such as a lazy module, has no values.
+        with contextlib.suppress(Exception):
+            self.exempt, earlier = [], set(self._watched)
+            glance = Glance(state, agreement.rank, agreement.size)
+            found = [key for key in self.not_finite(glance) if key not in earlier]
+            self._watched.difference_update(found)
+        each = agreement.gather(lambda: list(map(_digest, found)))
+        self.exempt = sorted({digest for some in each for digest in some})
+
+    def watched(self, glance: Glance) -> set[Key]:
+        exempt = set(self.exempt)
+        keys = {key for key in glance.trained if not (exempt and _digest(key) in exempt)}
+        self._watched |= keys
+        return keys if self._is_on else set()
+
+    def not_finite(self, glance: Glance) -> list[Key]:
+        watched = self.watched(glance)
+        tensors = glance.tensors.items()
+        return [key for key, memory in tensors if key in watched and not is_finite(memory.read())]
+
+    def check(
+        self, runs: list[Run], if_good: Callable[[], None], is_current: Callable[[], bool] | None
+    ) -> Future[Finding]:
+        """Of a copy, so training need not wait for a large one, nor for a slow `is_current`."""
+
+        def look() -> Finding:
+            began = time.thread_time()
+            found = _not_finite(runs)
+            is_stale = is_current is not None and not is_current()
+            if not (found or is_stale):
+                if_good()
+            return Finding(found, time.thread_time() - began, is_stale)
+
+        if is_current or sum(run.whole.nbytes for run in runs) >= _WORTH_A_THREAD:
+            return self._thread.submit(look)
+        done = Future[Finding]()
+        done.set_result(look()._replace(work=0.0))
+        return done
+
+
+def is_finite(array: Array) -> bool:
+    infinity, width = INFINITY.get(array.dtype.name), array.itemsize
+    if infinity is None:
+        return array.dtype.kind in "biu" or bool(np.isfinite(array).all())
+    # A NaN's bits are greater than infinity's, and so are the negative ones' without a sign.
+    # Maxima of integers are several times quicker than `isfinite`, and need no memory.
+    flat, sign, step = array.ravel("K"), 1 << 8 * width - 1, _CHUNK_BYTES // width
+    signed, unsigned = flat.view(f"i{width}"), flat.view(f"u{width}")
+    return all(
+        int(signed[at : at + step].max()) < infinity
+        and int(unsigned[at : at + step].max()) < sign | infinity
+        for at in range(0, flat.size, step)
+    )
+
+
+def _not_finite(runs: Iterable[Run]) -> list[Key]:
+    suspects = (tensor for run in runs if not is_finite(run.whole) for tensor in run.tensors)
+    return [key for key, array in suspects if not is_finite(array)]
+
+
+def _digest(key: Key) -> int:
+    return xxh32_intdigest(values.name_of(key).encode())
+
+
+LIBRARY = Path(__file__).with_name("libstreaming_copy.so")
+# Of as many elements as fill 8 bytes.
+_EXPONENTS = {
+    name: sum(bits << at for at in range(0, 64, 8 * BY_NAME[name].size))
+    for name, bits in INFINITY.items()
+}
+
+Copy = Callable[[int, int, int, DType], bool]
+
+
+def load(library: Path) -> Copy:
+    """It takes the target's address, the source's, a size in bytes and a dtype.
+
+    They must not overlap. It returns whether it has seen on the way that all elements are finite.
+    """
+    try:
+        kernel = ctypes.CDLL(str(library)).streaming_copy
+    except OSError:
+        return _move
+    kernel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64
+
+    def stream(target: int, source: int, size: int, dtype: DType) -> bool:
+        return bool(kernel(target, source, size, _EXPONENTS.get(dtype.name, 0)))
+
+    return stream
+
+
+def _move(target: int, source: int, size: int, _: DType) -> bool:
+    ctypes.memmove(target, source, size)
+    return False
+
+
+copy = load(LIBRARY)

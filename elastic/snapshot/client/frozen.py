@@ -1,0 +1,91 @@
+"""A state's frozen weights, which snapshots and checkpoints refer to by a name.
+
+They are a state of their own: one dict, in which each has the name of its key in the whole.
+"""
+
+from collections.abc import Callable, Container, Hashable
+
+from xxhash import xxh3_64_hexdigest
+
+from elastic.checkpoint.state import values
+from elastic.checkpoint.state.entries import Entries, Value
+from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.values import Key
+from elastic.snapshot.metadata import Progress
+
+# Fewer bytes than this are hashed while training waits.
+_WORTH_A_THREAD = 4 << 20
+
+
+class FrozenWeights:
+    """Names the frozen weights, and notices when they change.
+
+    A write through `.data` may show only in a hash of every byte. That takes about as long as a
+    copy, so it runs beside the training, and a snapshot counts only once the hashes agree.
+    """
+
+    def __init__(self) -> None:
+        # The same on all ranks, and None if no rank has any.
+        self.name: str | None = None
+        # Of this rank's, when they got that name. None fits no weights.
+        self._stamps: dict[Key, Hashable] | None = {}
+        self._digests: dict[Key, bytes] = {}
+        # Hashed before each snapshot: all if they are few, else those that have changed before.
+        self._hashed_first: set[Key] = set()
+
+    def inherit(self, name: str, stored: Container[Key], glance: Glance) -> None:
+        """Of a state just restored, whose source had those keys among the weights of that name."""
+        is_alike = all(key in stored for key in glance.frozen) and not any(
+            key in stored for key in glance.tensors
+        )
+        self.name = name
+        if is_alike:
+            self._remember(glance)
+        else:
+            self._stamps = None
+
+    def have_changed(self, glance: Glance, *, hash_all: bool) -> bool:
+        """Without `hash_all`, only `background_check` makes sure that they have not."""
+        if _stamps_of(glance) != self._stamps:
+            return True
+        keys = [key for key in glance.frozen if hash_all or key in self._hashed_first]
+        return any(glance.fingerprints[key].digest() != self._digests[key] for key in keys)
+
+    def background_check(self, glance: Glance) -> Callable[[], bool] | None:
+        """Returns a function that says whether the rest are unchanged, if there is a rest."""
+        digests = self._digests
+        fingerprints = glance.fingerprints
+        rest = [key for key in fingerprints if key not in self._hashed_first]
+
+        def are_unchanged() -> bool:
+            changed = {key for key in rest if fingerprints[key].digest() != digests[key]}
+            # So that a weight which changes in every step does not spoil every snapshot.
+            self._hashed_first = self._hashed_first | changed
+            return not changed
+
+        return are_unchanged if rest else None
+
+    def rename(self, glance: Glance, exist: bool, progress: Progress) -> None:
+        """Every rank calls it if they have changed on any."""
+        moment = f"{progress.run}/{progress.era}/{progress.loop}/{progress.step}/{progress.epoch}"
+        self.name = xxh3_64_hexdigest(moment.encode()) if exist else None
+        self._remember(glance)
+
+    def _remember(self, glance: Glance) -> None:
+        fingerprints = glance.fingerprints
+        self._stamps = _stamps_of(glance)
+        self._digests = {key: fingerprint.digest() for key, fingerprint in fingerprints.items()}
+        if sum(fingerprint.nbytes for fingerprint in fingerprints.values()) < _WORTH_A_THREAD:
+            self._hashed_first = set(fingerprints)
+
+
+def _stamps_of(glance: Glance) -> dict[Key, Hashable]:
+    return {key: fingerprint.stamp for key, fingerprint in glance.fingerprints.items()}
+
+
+def state_of(glance: Glance) -> dict[str, object]:
+    return {values.name_of(key): tensor for key, tensor in glance.frozen.items()}
+
+
+def keys_in(table: Entries) -> frozenset[Key]:
+    return frozenset(k for k, it in table.items() if isinstance(it, Value) and it.kind == "frozen")

@@ -1,0 +1,1 @@
+"""Writing a snapshot to `--checkpoint-dir` or to a rescue folder."""

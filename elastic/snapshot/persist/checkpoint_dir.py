@@ -1,0 +1,328 @@
+"""A job's checkpoints in `--checkpoint-dir`.
+
+Each name carries its era, so a generation that was cut off and still runs can overwrite nothing
+of a later one's. Nor does it prune that, and what it wrote is never preferred.
+"""
+
+import contextlib
+import os
+import re
+import secrets
+import time
+from typing import Any, NamedTuple
+
+from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.storage import directory, index
+from elastic.checkpoint.storage.directory import STAGED
+from elastic.checkpoint.storage.filesystem import Place, explained, place
+from elastic.checkpoint.storage.reader import Reader
+from elastic.checkpoint.storage.safetensors import Outgoing
+from elastic.dtypes import BY_NAME
+from elastic.formatting import listed
+from elastic.snapshot.client import frozen
+from elastic.snapshot.metadata import Boundary, Progress, Wish
+from elastic.snapshot.persist.owner import Owner, read_owner
+
+# In each rank's file, and not in the index, so that it is no part of the user's state.
+_GENERATORS = "__generators__"
+_FIELDS = ("run", "generation", "era", "loop", "step", "order")
+# Earlier releases have not written these.
+_LATER_FIELDS = (
+    *("skipped", "resumed_from", "exempt"),
+    *("total", "finish", "epoch", "epoch_start", "boundaries", "script"),
+)
+# A checkpoint with a file of this name is never pruned.
+KEEP = "KEEP"
+# A job may be pointed at a folder that holds much else.
+_MOST_LOOKED_INTO = 100
+_PROBE_INTERVAL = 0.5
+_NAME = re.compile(r"(?:loop-([0-9]+)-)?(?:epoch-([0-9]+)-)?step-([0-9]+)-gen-([0-9]+)")
+
+
+class Stamp(NamedTuple):
+    era: int
+    loop: int
+    step: int
+    # How many are done. It orders the states of one step, such as before and after validation.
+    epoch: int = 0
+
+    @classmethod
+    def of(cls, progress: Progress) -> "Stamp":
+        return cls(progress.era, *progress.place, progress.epoch or 0)
+
+    @classmethod
+    def parse(cls, name: str) -> "Stamp | None":
+        match = _NAME.fullmatch(name)
+        if not match:
+            return None
+        loop, epoch, step, era = match.groups()
+        stamp = cls(int(era), int(loop or 1) - 1, int(step), int(epoch or 0))
+        return stamp if stamp.name == name else None
+
+    @property
+    def name(self) -> str:
+        loop = f"loop-{self.loop + 1}-" if self.loop else ""
+        epoch = f"epoch-{self.epoch}-" if self.epoch else ""
+        return f"{loop}{epoch}step-{self.step:06}-gen-{self.era}"
+
+
+class Due(NamedTuple):
+    """A checkpoint that is wanted, of that stamp or a later one."""
+
+    wish: Wish
+    stamp: Stamp
+
+
+class FolderInUseError(CheckpointError):
+    """Another job has the folder."""
+
+    @classmethod
+    def held_by(cls, owner: Owner, folder: Place) -> "FolderInUseError":
+        return cls(
+            f"another job ({owner}) is using {folder}. Give each job a --checkpoint-dir of its "
+            "own, or end that job first."
+        )
+
+
+class Folder:
+    def __init__(self, location: str) -> None:
+        self.place = place(location)
+
+    def check_writable(self) -> None:
+        with explained("create", self.place):
+            self.place.make_folder()
+        if self.place.renames and not os.access(self.place.path, os.W_OK | os.X_OK):
+            raise CheckpointError(f"cannot write in {self.place}. Name a folder that you own.")
+
+    def await_writable(self, patience: float) -> None:
+        """Returns once a file can be written here, or after that many seconds."""
+        deadline = time.monotonic() + patience
+        probe = self.place / f".probe.{secrets.token_hex(4)}.partial"
+        while time.monotonic() < deadline:
+            try:
+                self.place.make_folder()
+                probe.replace_with(b"\n")
+                probe.remove()
+                return
+            except OSError:
+                time.sleep(_PROBE_INTERVAL)
+
+    def stamps(self) -> list[Stamp]:
+        """Of the finished checkpoints, newest first."""
+        with explained("read", self.place):
+            found = filter(None, map(Stamp.parse, self.place.names()))
+            return sorted((it for it in found if (self.at(it) / index.NAME).exists()), reverse=True)
+
+    def strays(self) -> list[str]:
+        """With no `stamps`: the checkpoints that are here even so. Raises for a job's own."""
+        if self.place.renames and index.is_ours(self.place):
+            raise CheckpointError(
+                f"{self.place} is itself a checkpoint. Make its parent the --checkpoint-dir."
+            )
+        found = []
+        with explained("read", self.place):
+            names = sorted(self.place.names(), key=lambda name: not Stamp.parse(name))
+            for name in names[:_MOST_LOOKED_INTO]:
+                child, is_own = self.place / name, bool(Stamp.parse(name))
+                with contextlib.suppress(*[OSError] * (not is_own)):
+                    found += [name] * (not STAGED.fullmatch(name) and index.is_ours(child))
+                # An object store is filled in place, so there a first save may have been cut short.
+                is_incomplete = is_own and name in found and not (child / index.NAME).exists()
+                if is_incomplete and self.place.renames:
+                    raise CheckpointError(
+                        f"{child} has no {index.NAME}, and there is no other checkpoint. Restore "
+                        "that file, or remove the folder to start at step 0."
+                    )
+        return found
+
+    def at(self, stamp: Stamp) -> Place:
+        return self.place / stamp.name
+
+    def lacks(self, progress: Progress) -> bool:
+        """False too if a later generation has written here. Raises if another job has it."""
+        newest = next(iter(self.stamps()), None)
+        if newest is not None and newest >= Stamp.of(progress):
+            self.check_lineage(newest, progress.run, progress.era - progress.generation)
+            return False
+        with explained("read", self.place):
+            owner = read_owner(self.place)
+        # A job on its way out may still add to the era from which its successor has begun.
+        if owner and owner.run != progress.run and progress.era > owner.found_era:
+            raise FolderInUseError.held_by(owner, self.place)
+        return True
+
+    def check_lineage(self, stamp: Stamp, run: str, found_era: int) -> None:
+        """Raises unless `run` wrote that checkpoint, or it is of an era that `run` found here."""
+        if self._is_anothers(stamp, run, found_era):
+            raise FolderInUseError(
+                f"another job has written {stamp.name} to {self.place} since this one began. "
+                "Give each job a --checkpoint-dir of its own."
+            )
+
+    def found_era(self, run: str) -> int | None:
+        """The highest era that was here when that run began to train, if it has."""
+        with explained("read", self.place):
+            owner = read_owner(self.place)
+        return owner.found_eras.get(run) if owner else None
+
+    def has(self, due: Due) -> bool:
+        """Raises `OSError`."""
+        stamps = filter(None, map(Stamp.parse, self.place.names()))
+        needed = [index.NAME, KEEP] if due.wish == Wish.KEEP else [index.NAME]
+        later = (self.at(stamp) for stamp in stamps if stamp >= due.stamp)
+        return any(all((checkpoint / name).exists() for name in needed) for checkpoint in later)
+
+    def frozen_of(self, progress: Progress) -> Place:
+        assert progress.frozen
+        return self.place / index.FROZEN / progress.frozen
+
+    def lacks_frozen(self, progress: Progress) -> bool:
+        return bool(progress.frozen) and not directory.looks_whole(self.frozen_of(progress))
+
+    def keep(self, checkpoint: Place) -> None:
+        """If it is one of these."""
+        if str(checkpoint.parent) == str(self.place):
+            with explained("write in", checkpoint):
+                (checkpoint / KEEP).replace_with(b"")
+
+    def prune(self, saved: Stamp, keep: int) -> None:
+        # If it cannot be read, nothing tells this job's checkpoints from another's.
+        job = index.read_index(self.at(saved)).job
+        assert job is not None
+        run, found_era = job["run"], job["era"] - job["generation"]
+        older = [stamp for stamp in self.stamps() if stamp < saved]
+        spared = [
+            stamp
+            for stamp in older
+            if (self.at(stamp) / KEEP).exists()
+            or self._is_anothers(stamp, run, found_era)
+            or self._script_of(stamp) not in (None, job.get("script"))
+        ]
+        older = [stamp for stamp in older if stamp not in spared]
+        # A damaged one must not take a good one's place.
+        kept = [stamp for stamp in older if directory.looks_whole(self.at(stamp))][: keep - 1]
+        kept += self._boundaries_of([saved, *kept, *spared])
+        with explained("prune", self.place):
+            for name in self.place.names():
+                staged = STAGED.fullmatch(name)
+                stamp = Stamp.parse(staged[1] if staged else name)
+                if stamp and stamp < saved and staged:
+                    (self.place / name).remove()
+                elif stamp and stamp < saved and stamp not in kept + spared:
+                    with contextlib.suppress(FileNotFoundError):
+                        directory.remove(self.place / name)
+                        if not self.place.renames:
+                            # An unfinished milestone's.
+                            (self.place / name / KEEP).remove()
+            self._prune_frozen(saved)
+
+    def _boundaries_of(self, stamps: list[Stamp]) -> list[Stamp]:
+        """Returns the earlier checkpoints that a job needs to resume from those."""
+        jobs = filter(None, map(self._job_of, stamps))
+        boundaries = (Boundary.read(fields) for job in jobs for fields in job.get("boundaries", ()))
+        needed = (Stamp.parse(boundary.checkpoint or "") for boundary in boundaries)
+        return list(filter(None, needed))
+
+    def _prune_frozen(self, saved: Stamp) -> None:
+        """Newer ones stay, since the checkpoint that needs them may be on its way."""
+        home = self.place / index.FROZEN
+        names = home.names() if home.is_folder() else []
+        if len(names) < 2 or not (own := index.read_index(self.at(saved)).frozen):
+            return
+        # Under any name, since the user may have copied one.
+        there = [self.place / name for name in self.place.names()]
+        needed = {index.read_index(it).frozen for it in there if index.saved_time(it) is not None}
+        newest = index.saved_time(home / own) or 0.0
+        for name in names:
+            if STAGED.fullmatch(name):
+                (home / name).remove()
+            elif name not in needed and (index.saved_time(home / name) or newest) < newest:
+                directory.remove(home / name)
+
+    def _is_anothers(self, stamp: Stamp, run: str, found_era: int) -> bool:
+        """Whether another run has written it, after that one had begun."""
+        other = self._job_of(stamp) if stamp.era > found_era else None
+        return other is not None and other.get("run") != run
+
+    def _script_of(self, stamp: Stamp) -> str | None:
+        return (self._job_of(stamp) or {}).get("script")
+
+    def resumed_from(self, stamps: list[Stamp]) -> str | None:
+        """As the first of them that can be read says."""
+        return next(filter(None, map(self._job_of, stamps)), {}).get("resumed_from")
+
+    def _job_of(self, stamp: Stamp) -> dict[str, Any] | None:
+        with contextlib.suppress(CheckpointError):
+            return index.read_index(self.at(stamp)).job
+        return None
+
+
+class Stored:
+    """A checkpoint, with what a snapshot has too."""
+
+    def __init__(self, folder: Place) -> None:
+        self.reader = reader = Reader(folder)
+        self.world_size = reader.index.world_size
+        self.frozen_keys = frozen.keys_in(reader.index.entries)
+        if reader.index.job is None:
+            raise CheckpointError(
+                f"{folder} was not written by job.steps, so its step is unknown. Move it "
+                "elsewhere, and load it with elastic.checkpoint.load before the loop."
+            )
+        try:
+            job = reader.index.job
+            fields = {name: job[name] for name in _FIELDS}
+            fields |= {name: job[name] for name in _LATER_FIELDS if name in job}
+            self.progress = Progress(**fields, frozen=reader.index.frozen)
+        except (KeyError, TypeError) as error:
+            raise DamagedError.of(folder / index.NAME, f"its job lacks {error}") from None
+
+    @property
+    def state(self) -> Any:
+        return self.reader.state
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        return self.reader.extra
+
+    def generators(self, rank: int) -> bytes | None:
+        file = self.reader.file_of(rank) if rank in self.reader.index.files else None
+        if file is None or _GENERATORS not in file.slots:
+            return None
+        return file.tensor(_GENERATORS).array().tobytes()
+
+
+def job_field(progress: Progress) -> dict[str, Any]:
+    fields = {name: getattr(progress, name) for name in _FIELDS + _LATER_FIELDS}
+    return fields | ({"peft": progress.peft} if progress.peft else {})
+
+
+def marks_of(progress: Progress) -> list[str]:
+    return [KEEP] * (progress.wish == Wish.KEEP)
+
+
+def generators_slot(data: bytes | None) -> list[Outgoing]:
+    if data is None:
+        return []
+    return [Outgoing(_GENERATORS, BY_NAME["uint8"], (len(data),), lambda: [memoryview(data)])]
+
+
+# MERGED
+# `--resume-from`: which checkpoint it names.
+
+
+_MOST_LISTED = 20
+
+
+def chosen(text: str, folder: Folder | None, stamps: list[Stamp]) -> Place:
+    """`text` is as `Policy.resume_from` has it, and `stamps` are the folder's, newest first."""
+    name = re.sub(r"@[0-9]+$", "", text)
+    if not (name.isdecimal() or Stamp.parse(name)):
+        return place(name)
+    assert folder is not None
+    for stamp in stamps:
+        if stamp.step == int(name) if name.isdecimal() else stamp.name == name:
+            return folder.at(stamp)
+    steps = [str(step) for step in sorted({stamp.step for stamp in stamps})[-_MOST_LISTED:]]
+    has = f"It has those of step {listed(steps)}" if steps else "It has none at all"
+    raise CheckpointError(f"--resume-from {text} names no checkpoint in {folder.place}. {has}.")

@@ -1,0 +1,176 @@
+"""One live job to a `--checkpoint-dir`, with no lock to go stale and no clock in common.
+
+A job that starts writes itself into the file `owner`, and then keeps reading it. If it finds a
+later job's name there it writes its own back, and if it finds an earlier job's it stops. So a
+newcomer learns within moments that the folder is in use, and a dead owner holds nobody up. An
+earlier job gives way only if it was silent for so long that the later one wrote a checkpoint.
+
+Between generations a launcher runs this module, to answer in place of rank 0.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.storage.filesystem import explained
+from elastic.net.rpc import AGENT_VARIABLE, dial_agent
+from elastic.snapshot.metadata import Progress
+from elastic.snapshot.persist.checkpoint_dir import Folder, FolderInUseError
+from elastic.snapshot.persist.owner import Owner, read_owner, write_owner
+
+log = logging.getLogger("elastic")
+
+# In seconds: how often the file is read, and how long a newcomer gives the last owner to answer.
+_LOCAL_INTERVAL, _LOCAL_GRACE = 0.25, 2.0
+_REMOTE_INTERVAL, _REMOTE_GRACE = 2.0, 5.0
+# For a write that is under way when the launcher's claim ends.
+_EXIT_TIMEOUT = 1.0
+
+
+class FolderClaim:
+    """Rank 0's, from its first step until it exits. Nobody waits for its thread."""
+
+    def __init__(self, folder: Folder, start: Progress, say: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._say = say
+        self._interval = _LOCAL_INTERVAL if folder.place.renames else _REMOTE_INTERVAL
+        self._us = Owner(
+            run=start.run,
+            host=socket.gethostname(),
+            pid_space=_pid_space(),
+            pid=os.getpid(),
+            found_eras={start.run: start.era - start.generation},
+            launcher_pid=_launcher_pid(),
+        )
+        self._is_written = False
+        self._released = threading.Event()
+        # Set once the job must stop.
+        self.conflict: FolderInUseError | None = None
+
+    def acquire(self) -> None:
+        """Takes the folder for a job that has yet to train. Raises if a live job has it."""
+        place = self._folder.place
+        with explained("write in", place):
+            previous = read_owner(place)
+            self._take_from(previous)
+            if previous is None or previous.run == self._us.run:
+                return
+            deadline = time.monotonic() + (_LOCAL_GRACE if place.renames else _REMOTE_GRACE)
+            while self._may_be_alive(previous) and time.monotonic() < deadline:
+                time.sleep(self._interval / 4)
+                self._defend()
+
+    def hold(self) -> None:
+        """Takes the folder if need be, and keeps it, in the background: storage may hang."""
+        threading.Thread(target=self._watch, name="folder claim", daemon=True).start()
+
+    def _watch(self) -> None:
+        while self.conflict is None and not self._released.is_set():
+            try:
+                self._defend()
+            except FolderInUseError as error:
+                self.conflict = error
+            except (OSError, CheckpointError) as error:
+                log.debug("cannot check who owns %s: %s", self._folder.place, error)
+            self._released.wait(self._interval)
+
+    def _defend(self) -> None:
+        owner = read_owner(self._folder.place)
+        if owner is None or not self._is_written:
+            self._take_from(owner)
+        else:
+            self._answer(owner)
+
+    def _answer(self, owner: Owner) -> None:
+        place = self._folder.place
+        if owner.began_after(self._us.run):
+            self._take_from(owner)
+            self._say(f"another job ({owner}) has started in {place}, and is told to stop")
+        elif owner.run != self._us.run:
+            raise FolderInUseError.held_by(owner, place)
+
+    def _take_from(self, previous: Owner | None) -> None:
+        run = self._us.run
+        if previous:
+            found_eras = dict(previous.found_eras)
+            found_eras.setdefault(run, self._us.found_eras[run])
+            self._us = replace(self._us, found_eras=found_eras)
+        if previous and previous.run != run:
+            for newest in self._folder.stamps()[:1]:
+                self._folder.check_lineage(newest, run, self._us.found_eras[run])
+        write_owner(self._folder.place, self._us)
+        self._is_written = True
+
+    def _may_be_alive(self, owner: Owner) -> bool:
+        if (owner.host, owner.pid_space) != (self._us.host, self._us.pid_space):
+            return True
+        pids = {owner.pid, owner.launcher_pid} - {0, self._us.pid, self._us.launcher_pid}
+        return any(map(psutil.pid_exists, pids))
+
+
+class _LauncherClaim(FolderClaim):
+    """Keeps a claim that rank 0 has made, and never makes one."""
+
+    def __init__(self, folder: Folder, run: str) -> None:
+        # The file has the era that counts.
+        start = Progress(run, generation=0, era=0, loop=0, step=0, order=None)
+        super().__init__(folder, start, lambda text: print(text, flush=True))
+        self._us = replace(self._us, pid=os.getppid(), launcher_pid=os.getppid())
+
+    def hold_until_stdin_closes(self) -> None:
+        watcher = threading.Thread(target=self._watch, daemon=True)
+        watcher.start()
+        sys.stdin.read()
+        self._released.set()
+        watcher.join(_EXIT_TIMEOUT)
+
+    def _defend(self) -> None:
+        owner = read_owner(self._folder.place)
+        if owner is None or self._us.run not in owner.found_eras:
+            return
+        self._answer(owner)
+        names_this_launcher = owner.launcher_pid == self._us.launcher_pid
+        if owner.run == self._us.run and not (names_this_launcher or self._may_be_alive(owner)):
+            # Rank 0's launcher has gone too, so a newcomer would not wait for an answer.
+            self._take_from(owner)
+
+
+def _launcher_pid() -> int:
+    """Returns 0 if there is no launcher, or if this process cannot see it."""
+    if not (agent := os.environ.get(AGENT_VARIABLE)):
+        return 0
+    try:
+        with contextlib.closing(dial_agent(agent)) as line:
+            credentials = line.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    except OSError as error:
+        log.debug("cannot identify the launcher: %s", error)
+        return 0
+    return int(struct.unpack("iII", credentials)[0])
+
+
+def _pid_space() -> str:
+    """Names the processes that this one can see: one boot of a machine, and one container."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError as error:
+        log.debug("cannot identify this machine: %s", error)
+        return os.urandom(8).hex()
+
+
+if __name__ == "__main__":
+    _order = json.loads(sys.stdin.readline())
+    _LauncherClaim(Folder(_order["directory"]), _order["run"]).hold_until_stdin_closes()
+    os._exit(0)

@@ -1,0 +1,126 @@
+"""A checkpoint that the workers write themselves, where there are no snapshots to write it from."""
+
+import contextlib
+import logging
+import shlex
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.saving import Extras, Saving
+from elastic.checkpoint.state.entries import Entries
+from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.values import Key
+from elastic.checkpoint.storage import index
+from elastic.checkpoint.storage.directory import Draft
+from elastic.checkpoint.storage.filesystem import Place
+from elastic.runtime.recovery.context import Team
+from elastic.runtime.recovery.state.replicas import Replicas, from_first_rank
+from elastic.snapshot.client import frozen
+from elastic.snapshot.metadata import Progress
+from elastic.snapshot.persist import rescue, rescue_folders
+from elastic.snapshot.persist.checkpoint_dir import (
+    Folder,
+    Stamp,
+    generators_slot,
+    job_field,
+    marks_of,
+)
+
+log = logging.getLogger("elastic")
+
+# In seconds.
+_PATIENCE = 30.0
+_COPY_BYTES = 16 << 20
+
+
+def await_folder(team: Team, folder: Folder) -> None:
+    """Outwaits a short outage, before a checkpoint that no later one would make up for."""
+    team.from_rank_0("save a checkpoint", lambda: folder.await_writable(_PATIENCE))
+
+
+def write_checkpoint(
+    team: Team, folder: Folder, glance: Glance, progress: Progress, generators: bytes
+) -> bool:
+    """Every rank calls it. Returns whether it was needed."""
+
+    def look() -> tuple[bool, bool]:
+        return folder.lacks(progress), folder.lacks_frozen(progress)
+
+    is_lacking, lacks_frozen = team.from_rank_0("save a checkpoint", look)
+    if not is_lacking:
+        return False
+    if lacks_frozen:
+        Saving(frozen.state_of(glance), folder.frozen_of(progress), team.ranks).finish()
+    stamp, slots = Stamp.of(progress), generators_slot(generators)
+
+    def compare(table: Entries, assumed: list[Key]) -> None:
+        replicas = Replicas(table, assumed, team.rank)
+        keys = team.replica_check.compare(glance, replicas, hash_all=True)
+        table.update(from_first_rank(table, keys))
+
+    extras = Extras(job_field(progress), slots, progress.frozen, glance.frozen, marks_of(progress))
+    replacements = team.replica_check.values.compare(glance)
+    extras = extras._replace(state=glance.extra, compare=compare, replacements=replacements)
+    Saving(glance.state, folder.at(stamp), team.ranks, extras=extras).finish()
+    if team.rank == 0:
+        team.tell("stored", step=progress.step, path=str(folder.at(stamp)))
+        with contextlib.suppress(CheckpointError, OSError):
+            # A rescue is only ever its newest state.
+            folder.prune(stamp, team.policy.keep if folder is team.folder else 1)
+    return True
+
+
+def write_rescue(team: Team, glance: Glance, progress: Progress, generators: bytes) -> None:
+    """Rescues the last state, which --checkpoint-dir has refused. Every rank calls it."""
+    for folder in rescue.open_for_workers(team, state_bytes=0):
+        try:
+            write_checkpoint(team, folder, glance, progress, generators)
+        except CheckpointError as error:
+            team.say(f"no rescue checkpoint could be written in {folder.place}: {error}")
+            if team.rank == 0:
+                rescue_folders.remove_drafts(folder.place.path)
+            continue
+        # A launcher says so itself, when it exits.
+        if not team.line:
+            team.say(
+                f"the state of step {progress.step} is in a rescue checkpoint in {folder.place}. "
+                f"To resume, run again with ELASTIC_CHECKPOINT_DIR={shlex.quote(folder.place.path)}"
+            )
+        _bring_boundaries(team, progress, folder)
+        return
+
+
+def _bring_boundaries(team: Team, progress: Progress, target: Folder) -> None:
+    """Copies the earlier checkpoints that a launch needs to resume from that one."""
+
+    def bring(source: Folder) -> None:
+        for boundary in progress.kept_boundaries:
+            assert boundary.checkpoint
+            try:
+                _copy(source.place / boundary.checkpoint, target.place / boundary.checkpoint)
+            except (CheckpointError, OSError) as error:
+                log.warning("The rescue checkpoint lacks %s: %s", boundary.checkpoint, error)
+
+    if source := team.folder:
+        # The others wait, since torchrun kills every worker once one has failed.
+        team.from_rank_0("save a checkpoint", lambda: bring(source))
+
+
+def _copy(source: Place, target: Place) -> None:
+    """Copies a checkpoint to a local folder, with the frozen weights that it refers to."""
+    if target.exists():
+        return
+    found = index.read_index(source)
+    if found.frozen:
+        _copy(*(place.parent / index.FROZEN / found.frozen for place in (source, target)))
+    draft = Draft.begin(target)
+    draft.prepare()
+    buffer = memoryview(bytearray(_COPY_BYTES))
+    try:
+        for name, _seal in found.files.values():
+            with (source / name).reading() as read_at, (draft.folder / name).writing() as write:
+                for offset in range(0, (source / name).size(), len(buffer)):
+                    write(buffer[: read_at(buffer, offset)])
+        (draft.folder / index.NAME).replace_with(found.to_bytes())
+        draft.folder.move_to(target)
+    finally:
+        draft.discard()

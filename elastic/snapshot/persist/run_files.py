@@ -1,0 +1,154 @@
+"""The small files beside a job's checkpoints: its name, how far it has come, and `SAVE`."""
+
+import contextlib
+import logging
+import os
+import secrets
+import threading
+import time
+from typing import NamedTuple
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.snapshot.metadata import Wish
+from elastic.snapshot.persist.checkpoint_dir import Due, Folder, Stamp
+from elastic.snapshot.persist.rescue_folders import RUN_ID
+
+log = logging.getLogger("elastic")
+
+_REACHED, _SAVE = "reached", "SAVE"
+_LONGEST = 4096
+_LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.25, 10.0
+
+# A loop, and how many of its steps are done.
+Mark = tuple[int, int]
+
+
+def read_run_id(folder: Place) -> str | None:
+    """Returns None if the folder is there and has no id."""
+    file = folder / RUN_ID
+    with explained("read the run's id from", file):
+        try:
+            return file.read(_LONGEST).decode("utf-8-sig", "replace").strip() or None
+        except FileNotFoundError:
+            if folder.renames and not folder.is_folder():
+                raise
+            return None
+
+
+def keep_run_id(folder: Place, proposed: str) -> str:
+    """Returns that of the first process to have asked."""
+    file = folder / RUN_ID
+    with explained("keep the run's id in", file):
+        if not file.exists():
+            folder.make_folder()
+            _create(file, f"{proposed}\n".encode(errors="replace"))
+    return read_run_id(folder) or proposed
+
+
+def read_mark(folder: Place) -> Mark:
+    with contextlib.suppress(OSError, ValueError):
+        loop, step = (folder / _REACHED).read(_LONGEST).split()
+        return int(loop), int(step)
+    return 0, 0
+
+
+class Look(NamedTuple):
+    """Which of the awaited checkpoints the folder had."""
+
+    began: float = 0.0
+    found: frozenset[Due] = frozenset()
+    missing: frozenset[Due] = frozenset()
+
+
+class _SaveRequest(NamedTuple):
+    # Of the file `SAVE`, which may be touched again while a checkpoint is on its way.
+    version: str
+    # None until the job has taken it up.
+    due: Due | None = None
+
+
+class Porter:
+    """On rank 0, during a loop. Storage may hang, so it has a thread, which nobody waits for."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        # To be written, if the script cares about replays.
+        self.mark: Mark | None = None
+        self._written: Mark | None = None
+        self.awaited: frozenset[Due] = frozenset()
+        self.last_look = Look()
+        self._request: _SaveRequest | None = None
+        self._request_lock = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._attend, name="porter", daemon=True)
+        self._thread.start()
+
+    def take_request(self, now: Stamp) -> bool:
+        """Whether a new `SAVE` is there. It is deleted once the folder has that stamp, or later."""
+        with self._request_lock:
+            if self._request is None or self._request.due:
+                return False
+            self._request = self._request._replace(due=Due(Wish.SAVE, now))
+            return True
+
+    def close(self) -> None:
+        self._closed.set()
+        has_work = self.mark != self._written or self._request is not None
+        self._thread.join(_LOCAL_INTERVAL if has_work else 0)
+
+    def _attend(self) -> None:
+        interval = _LOCAL_INTERVAL if self._folder.place.renames else _REMOTE_INTERVAL
+        is_closed = False
+        while not is_closed:
+            is_closed = self._closed.wait(interval)
+            for chore in (self._write_mark, self._check_request, self._look):
+                try:
+                    chore()
+                except (OSError, CheckpointError) as error:
+                    log.debug("cannot use %s for now: %s", self._folder.place, error)
+
+    def _write_mark(self) -> None:
+        if (mark := self.mark) and mark != self._written:
+            (self._folder.place / _REACHED).replace_with(b"%d %d\n" % mark)
+            self._written = mark
+
+    def _check_request(self) -> None:
+        file = self._folder.place / _SAVE
+        request = self._request
+        is_served = request and request.due and self._folder.has(request.due)
+        version = file.version() if file.exists() and not file.is_folder() else None
+        if version and (request is None or request.version != version):
+            request = _SaveRequest(version)
+        elif is_served:
+            if version:
+                file.remove()
+            request = None
+        else:
+            return
+        with self._request_lock:
+            self._request = request
+
+    def _look(self) -> None:
+        began = time.monotonic()
+        awaited = self.awaited
+        found = frozenset(due for due in awaited if self._folder.has(due))
+        self.last_look = Look(began, found, awaited - found)
+
+
+def _create(file: Place, data: bytes) -> None:
+    """Unless another process is quicker."""
+    if not file.renames:
+        file.replace_with(data)
+        return
+    draft = file.parent / f".{file.name}.{secrets.token_hex(4)}.partial"
+    try:
+        draft.replace_with(data)
+        os.link(draft.path, file.path)
+    except FileExistsError:
+        pass
+    except OSError:
+        # A filesystem with no links.
+        file.replace_with(data)
+    finally:
+        draft.remove()

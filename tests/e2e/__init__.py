@@ -1,0 +1,1 @@
+"""Whole jobs, under real launchers."""

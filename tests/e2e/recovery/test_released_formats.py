@@ -1,0 +1,52 @@
+"""Jobs go on from folders that were written in each released format."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.learning import FOLDER, checkpoints, learner, step_in, steps_done
+
+DATA = Path(__file__).parents[2] / "data"
+# With 2 steps and seed 0, it wrote `format-2`.
+ADAPTED = """
+import sys
+import peft, torch
+import elastic
+
+job, total, seed = elastic.init(), *map(int, sys.argv[1:])
+torch.manual_seed(seed)
+config = peft.LoraConfig(r=1, target_modules=["0"])
+model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(3, 2)), config)
+optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], 0.1)
+for step in job.steps(total, {"model": model, "optimizer": optimizer}):
+    loss = model(torch.eye(3)).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print("loss", loss.item())
+"""
+
+
+def test_format_1_resumes_on_another_number_of_ranks(cluster):
+    saved = shutil.copytree(DATA / "format-1", cluster.folder / "saved")
+
+    cluster.run("--nproc-per-node", 3, *FOLDER, *learner(settings="total=6"))
+
+    assert steps_done(cluster) == [4, 5]
+    assert "step-000004-gen-1" in checkpoints(saved)
+    assert step_in(saved / "step-000006-gen-2") == 6
+
+
+def test_format_2_resumes_with_its_frozen_weights(cluster):
+    shutil.copytree(DATA / "format-2", cluster.folder / "saved")
+    script = cluster.write("train.py", ADAPTED)
+
+    env = {"ELASTIC_CHECKPOINT_DIR": "saved"}
+    run = cluster.run(script, 4, 9, program=[sys.executable], env=env)
+
+    # The last two of four steps with seed 0.
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", run.stdout)]
+    assert losses == pytest.approx([0.1162878, 0.1084351], rel=1e-5)

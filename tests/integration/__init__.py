@@ -1,0 +1,1 @@
+"""Several ranks of a real framework, held against one plain process."""

@@ -1,0 +1,163 @@
+"""What a script's own subclass of `Trainer` does around the loop."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.integration.hugging_face.outcomes import HERE, assert_same, outcome, run_plain
+
+SCRIPT = """
+    import os, signal, sys
+    from torch.utils.data import DataLoader
+    from transformers import Trainer, TrainerCallback
+    from transformers.trainer_utils import get_last_checkpoint
+    from tuning import GENERATION, lora, trainer_of, write_outcome
+
+    class Resuming(Trainer):
+        def train(self, resume_from_checkpoint=None, *arguments):
+            return super().train(get_last_checkpoint(self.args.output_dir), *arguments)
+
+    class Killer(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            assert isinstance(trainer.get_train_dataloader(), DataLoader)
+            if (name, GENERATION, state.global_step) == ("killed", 1, 7):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    name = sys.argv[1]
+    os.makedirs(name, exist_ok=True)
+    saving = {"save_strategy": "steps", "save_steps": 4}
+    given = {"callbacks": [Killer()]}
+    trainer = trainer_of(lora(), name, attach=True, kind=Resuming, given=given, **saving)
+    trainer.train()
+    write_outcome(trainer, name)
+"""
+THAWING = """
+    import os, signal, sys, torch
+    from transformers import TrainerCallback
+    from tuning import GENERATION, RANK, llama, trainer_of, write_outcome
+
+    class Thawing(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            model.model.norm.requires_grad_(False)
+            torch.nn.init.constant_(model.model.norm.weight, 0.5)
+
+        def on_epoch_begin(self, args, state, control, model, optimizer, **_):
+            if state.epoch == 1:
+                model.model.embed_tokens.requires_grad_(True)
+                optimizer.add_param_group({"params": model.model.embed_tokens.parameters()})
+            for group in optimizer.param_groups:
+                group["lr"] /= 2
+
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                model.model.norm.requires_grad_(True)
+            if (name, RANK) == ("killed", 0) and (GENERATION, state.global_step) in KILLS:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    KILLS = ((1, 4), (2, 6), (3, 9))
+    name = sys.argv[1]
+    model = llama()
+    model.model.embed_tokens.requires_grad_(False)
+    optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    given = {"callbacks": [Thawing()], "optimizers": (optimizer, scheduler)}
+    trainer = trainer_of(model, name, name != "oracle", given=given)
+    trainer.train()
+    write_outcome(trainer, name)
+"""
+CURRICULUM = """
+    import os, signal, sys
+    from transformers import TrainerCallback
+    from tuning import GENERATION, RANK, collate, llama, passages, trainer_of, write_outcome
+
+    class Passages:
+        def __init__(self):
+            self.rows, self.epoch, self.length = passages(23), 0, 3
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            tokens = self.rows[index]["input_ids"][: self.length]
+            return {"input_ids": [(token + self.epoch) % 64 for token in tokens]}
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def lengthen(self):
+            self.length = self.length + 2
+            self.rows = self.rows[5:] + self.rows[:5]
+
+    class Collator:
+        ignored = 0
+
+        def __call__(self, samples):
+            batch = collate(samples)
+            batch["labels"][:, : self.ignored] = -100
+            return batch
+
+    class Curriculum(TrainerCallback):
+        def on_epoch_begin(self, args, state, control, **_):
+            collator.ignored = 2 - int(state.epoch) % 2
+
+        def on_epoch_end(self, args, state, control, train_dataloader, **_):
+            train_dataloader.dataset.lengthen()
+
+        def on_step_end(self, args, state, control, **_):
+            if (name, RANK, GENERATION, state.global_step) == ("killed", 0, 1, 6):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    name, collator = sys.argv[1], Collator()
+    given = {"callbacks": [Curriculum()], "train_dataset": Passages(), "data_collator": collator}
+    settings = {"num_train_epochs": 3, "dataloader_num_workers": 1}
+    trainer = trainer_of(llama(), name, name != "oracle", given=given, **settings)
+    trainer.train()
+    write_outcome(trainer, name)
+"""
+
+
+@pytest.mark.long
+def test_a_dataset_and_a_collator_that_change_with_the_epoch_do_so_through_a_kill(cluster):
+    script = cluster.write("train.py", CURRICULUM)
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 1)
+
+    run_plain(cluster, script, "oracle")
+    node = cluster.run(*flags, script, "killed", env=HERE)
+
+    assert "generation 2" in node.stderr
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))
+
+
+@pytest.mark.long
+def test_a_callback_that_thaws_layers_and_sets_rates_does_so_once_through_kills(cluster):
+    script = cluster.write("train.py", THAWING)
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 3)
+
+    run_plain(cluster, script, "oracle")
+    node = cluster.run(*flags, script, "killed", env=HERE)
+
+    assert "generation 4" in node.stderr
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))
+
+
+@pytest.mark.long
+def test_one_that_chooses_its_own_checkpoint_resumes_from_a_later_snapshot(cluster):
+    script = cluster.write("train.py", SCRIPT)
+    flags = ("--snapshot-every", 1, "--max-restarts", 1)
+
+    nodes = [cluster.launch(*flags, script, name, env=HERE) for name in ("killed", "undisturbed")]
+
+    assert [node.wait() for node in nodes] == [0, 0]
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "undisturbed"))
+
+
+@pytest.mark.long
+def test_its_counts_and_those_of_callbacks_outlive_two_kills(cluster):
+    script = Path(__file__).with_name("counting.py")
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 2)
+
+    run_plain(cluster, script, "oracle")
+    node = cluster.run(*flags, script, "killed", env=HERE)
+
+    assert node.stderr.count("from memory") == 2
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))

@@ -1,0 +1,260 @@
+"""A script's `DataLoader` gives one process's batches, on any size and through any restart."""
+
+import contextlib
+import functools
+import json
+import os
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+SECONDS = 200
+
+
+@pytest.fixture(scope="module")
+def ask(tmp_path_factory):
+    """Runs an expression of `cases`, in one process for each framework."""
+
+    @functools.cache
+    def start(framework):
+        process = subprocess.Popen(
+            [sys.executable, "-m", "tests.integration.loaders.cases", framework],
+            cwd=tmp_path_factory.mktemp(framework),
+            env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        return process
+
+    def ask(expression, framework="torch"):
+        process = start(framework)
+        print(expression, file=process.stdin, flush=True)
+        assert select.select([process.stdout], [], [], SECONDS)[0], f"{expression} has not ended"
+        answer = json.loads(process.stdout.readline())
+        assert "error" not in answer, answer["error"]
+        return answer["value"]
+
+    with contextlib.ExitStack() as stack:
+        yield ask
+
+
+@pytest.mark.long_except("torch-distributed", "paddle-distributed")
+@pytest.mark.parametrize(
+    "framework, loader",
+    [
+        *(("torch", name) for name in ("distributed", "generator", "drop_last", "weighted")),
+        *(("torch", name) for name in ("workers", "persistent", "unbatched", "in_place")),
+        *(("torch", name) for name in ("numpy", "set_epoch")),
+        *(("paddle", name) for name in ("distributed", "workers", "in_place")),
+    ],
+)
+def test_a_seeded_loader_has_a_plain_processes_batches_through_resizes(ask, framework, loader):
+    ask(f"has_plain_order({loader!r})", framework)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "framework, loader",
+    [
+        *(("torch", name) for name in ("shuffle", "subset", "random", "np.random")),
+        *(("paddle", name) for name in ("shuffle", "subset")),
+    ],
+)
+def test_each_epoch_has_its_own_order_which_no_resize_changes(ask, framework, loader):
+    ask(f"has_undisturbed_order({loader!r})", framework)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("form", ["range", "total"])
+def test_passes_outside_job_epochs_have_the_same_orders(ask, form):
+    ask(f"has_plain_order('generator', {form!r}, KILLS)")
+    ask(f"has_plain_order('distributed', {form!r})")
+
+
+def test_a_dataset_with_no_total_is_one_pass_in_each_epoch(ask):
+    ask("has_undisturbed_order('shuffle', 'dataset', [(2, 5), (1, None)])")
+
+
+@pytest.mark.long
+def test_a_stream_starts_again_in_each_epoch(ask):
+    ask("stream_has_undisturbed_order()")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mesh", ["dp=2,tp=2", "dp=2,pp=2"])
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_loader_serves_a_cut_model(ask, framework, mesh):
+    ask(f"has_plain_weights_on({mesh!r})", framework)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_schedule_that_follows_the_size_is_refused_on_another(ask, framework):
+    assert "the function of" in ask("refusal_of_a_schedule(True)", framework)
+    assert ask("refusal_of_a_schedule(False)", framework) == ""
+
+
+@pytest.mark.long_except("torch")
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_an_optimizer_or_a_scheduler_that_the_state_lacks_is_refused(ask, framework):
+    assert "changes optimizer" in ask("refusal_without('optimizer')", framework)
+    assert ask("refusal_without('scheduler', 'held')", framework) == ""
+    # Paddle's optimizer saves its scheduler.
+    assert ("changes scheduler" in ask("refusal_without('scheduler')", framework)) == (
+        framework == "torch"
+    )
+
+
+def test_resuming_loads_no_finished_batch(ask):
+    ask("loads_no_finished_batch()")
+
+
+@pytest.mark.long
+def test_rank_0_may_validate_alone_with_the_loaders_generator(ask):
+    ask("shares_its_generator_with_validation()")
+
+
+@pytest.mark.long_except("iterable", "length", "unseeded", "subclass", "multiple", "micro", "seed")
+@pytest.mark.parametrize(
+    "framework, expression, fix",
+    [
+        pytest.param("torch", "is_refused('iterable')", "the stream itself", id="iterable"),
+        pytest.param("torch", "is_refused('no length')", "Give it __len__", id="length"),
+        pytest.param("torch", "is_refused('unseeded')", "global generators", id="unseeded"),
+        pytest.param("torch", "is_refused('subclass')", "in collate_fn", id="subclass"),
+        pytest.param("torch", "is_refused('shuffle', global_batch=4)", "such as 6", id="multiple"),
+        pytest.param("torch", "is_refused('shuffle', micro_batch=4)", "Leave micro", id="micro"),
+        pytest.param("torch", "is_refused('shuffle', loaders=1)", "Leave loaders=", id="loaders"),
+        pytest.param("torch", "is_refused('accelerate')", "out of prepare", id="accelerate"),
+        pytest.param("torch", "differs_between_ranks()", "sampler of one process", id="ranks"),
+        pytest.param("torch", "changes_after_a_restart()", "another seed=", id="seed"),
+        pytest.param("paddle", "is_refused('iterable')", "stream itself", id="paddle-iterable"),
+        pytest.param("paddle", "is_refused('unseeded')", "global gener", id="paddle-unseeded"),
+    ],
+)
+def test_a_loader_that_cannot_resume_is_refused(ask, framework, expression, fix):
+    assert fix in ask(expression, framework)
+
+
+@pytest.mark.long_except("torch-mean-2", "paddle-mean-2")
+@pytest.mark.parametrize(
+    "framework, style, size",
+    [
+        *(("torch", "mean", size) for size in (2, 4)),
+        *(("torch", style, 2) for style in ("sum", "no_sync", "fsdp", "sharded")),
+        *(("paddle", style, 2) for style in ("mean", "sum", "sharded", "clamped")),
+        ("torch", "clamped", 2),
+    ],
+)
+def test_own_passes_over_the_steps_batches_give_one_processes_weights(ask, framework, style, size):
+    ask(f"own_passes_are_one_processes({style!r}, {size})", framework)
+
+
+def test_the_only_batch_of_a_step_may_be_unpacked(ask):
+    ask("own_passes_are_one_processes('unpacked', 2, global_batch=3)")
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+@pytest.mark.parametrize(
+    "style, fix", [("stepping", "Step it after that loop"), ("listed", "inside one `for")]
+)
+def test_own_passes_that_would_depend_on_the_size_are_refused_on_any(ask, framework, style, fix):
+    assert fix in ask(f"own_passes_are_refused({style!r})", framework)
+
+
+@pytest.mark.long_except("torch-made_in_each_epoch-shuffle")
+@pytest.mark.parametrize(
+    "framework, habit, loader",
+    [
+        *(
+            ("torch", habit, loader)
+            for habit in ("made_in_each_epoch", "zipped_in_job_epochs")
+            for loader in ("shuffle", "distributed", "generator", "workers")
+        ),
+        *(
+            ("torch", habit, loader)
+            for habit in ("made_again_at_its_end", "cycled")
+            for loader in ("shuffle", "distributed", "generator", "accelerate")
+        ),
+        ("paddle", "made_in_each_epoch", "distributed"),
+        ("paddle", "cycled", "distributed"),
+        ("paddle", "made_again_at_its_end", "shuffle"),
+        ("paddle", "never_told_the_epoch", "distributed"),
+        *(
+            ("torch", habit, loader)
+            for habit in ("short_epochs", "short_passes")
+            for loader in ("shuffle", "generator")
+        ),
+    ],
+)
+def test_a_scripts_own_iterator_goes_on_where_it_was(ask, framework, habit, loader):
+    ask(f"draws_as_if_undisturbed({habit!r}, {loader!r})", framework)
+
+
+@pytest.mark.long_except("sliced-distributed")
+@pytest.mark.parametrize(
+    "habit, loader",
+    [
+        ("sliced", "distributed"),
+        ("sliced_short", "shuffle"),
+        ("sliced_short", "drop_last"),
+        ("sliced_and_prefetched", "distributed"),
+        ("caught_up", "distributed"),
+        ("caught_up", "generator"),
+        ("sampler_told", "shuffle"),
+        ("made_in_each_step", "shuffle"),
+    ],
+)
+def test_a_script_that_positions_its_loader_is_not_helped_twice(ask, habit, loader):
+    ask(f"draws_as_if_undisturbed({habit!r}, {loader!r})")
+
+
+@pytest.mark.long
+def test_an_own_loader_is_named_at_once_if_the_size_may_change(ask):
+    assert ask("said_of_other_sizes({'ELASTIC_RESIZABLE': '1'})").count("other size") == 1
+    assert "other size" not in ask("said_of_other_sizes({})")
+
+
+@pytest.mark.long_except("torch")
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_an_own_loader_with_a_fixed_global_batch_goes_on_at_another_size(ask, framework):
+    ask("keeps_its_batches_through_resizes()", framework)
+
+
+@pytest.mark.long_except("torch-prefetched", "torch-in_place", "torch-resized")
+@pytest.mark.parametrize(
+    "framework, arguments, cause, steps",
+    [
+        pytest.param(framework, *case, id=f"{framework}-{name}")
+        for framework in ("torch", "paddle")
+        for name, case in {
+            "prefetched": ("'prefetched', 'shuffle'", "ahead of the steps", 2),
+            "thread": ("'in_a_thread', 'shuffle'", "ahead of the steps", 1),
+            "in_place": ("'cycled', 'in_place'", "a restart would change", 1),
+            "counting": ("'made_in_each_epoch', 'counting'", "a restart would change", 1),
+            "resumed": ("'cycled', 'counting', (1, 9), (1, None)", "a restart would change", 9),
+            "resized": ("'cycled', 'distributed', (1, 2), (3, None)", "batch_size=3 //", 2),
+            "shuffled": ("'cycled', 'shuffle', (2, 2), (1, None)", "one size only", 2),
+        }.items()
+    ],
+)
+def test_an_own_iterator_is_refused_before_a_wrong_step(ask, framework, arguments, cause, steps):
+    message, begun = ask(f"is_refused_in_step({arguments})", framework)
+    assert cause in message and begun == steps
+
+
+@pytest.mark.parametrize("habit", ["zipped_first", "itertools_cycle"])
+def test_an_iterator_that_could_not_resume_is_refused_in_an_undisturbed_run(ask, habit):
+    assert "job.steps(loader" in ask(f"drawing_is_refused({habit!r})")
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_an_iterator_from_before_init_is_refused_in_an_undisturbed_run(ask, framework):
+    assert "after elastic.init()" in ask("is_made_before_init()", framework)

@@ -1,0 +1,90 @@
+"""Fleet's parallel layers and distributed tensors, in and out of checkpoints."""
+
+import numpy as np
+import pytest
+
+from elastic.checkpoint import load, save
+from tests.integration.paddle_jobs import forked_ranks
+from tests.integration.paddle_jobs.layout_cases import whole
+
+PRELUDE = "from tests.integration.paddle_jobs.layout_cases import *; start_fleet()"
+
+
+@pytest.fixture
+def job(kept_jobs):
+    return kept_jobs.get(forked_ranks.start, PRELUDE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "mesh", "placements"),
+    [
+        ((8, 3), "line", "Shard(0)"),
+        ((2, 7), "line", "Shard(1)"),
+        ((4, 6), "square", "Replicate(), Replicate()"),
+        ((5, 6), "square", "Shard(1), Shard(0)"),
+        ((4, 6), "turned", "Replicate(), Shard(1)"),
+        ((8, 2), "square", "Shard(0, shard_order=0), Shard(0, shard_order=1)"),
+        ((8, 2), "square", "Shard(0, shard_order=1), Shard(0, shard_order=0)"),
+        ((8, 2), "square", "Shard(0, split_factor=2), Replicate()"),
+        ((), "line", "Replicate()"),
+        ((4, 6), "square", "Partial(), Shard(1)"),
+        ((4, 6), "half", "Shard(1)"),
+    ],
+)
+def test_a_distributed_tensor_is_saved_whole_and_loaded_as_paddle_cuts_it(
+    job, tmp_path, shape, mesh, placements
+):
+    given = f"{str(tmp_path / 'saved')!r}, {shape}, {mesh!r}, [{placements}]"
+
+    assert job.ask(f"save_distributed({given})") == [None] * 4
+
+    np.testing.assert_array_equal(load(tmp_path / "saved")["it"], whole(shape))
+    assert job.ask(f"loads_as_paddle_cuts({given})") == [True] * 4
+
+
+def test_a_partial_maximum_is_refused(job, tmp_path):
+    placements = "[Partial(dist.ReduceType.kRedMax)]"
+
+    for error in job.ask(f"save_distributed({str(tmp_path / 'x')!r}, (2,), 'line', {placements})"):
+        assert "reshard it first" in error
+
+
+@pytest.mark.parametrize(("is_own_group", "ways"), [(False, 2), (True, 4)])
+def test_fleets_layers_hold_their_part_of_the_whole(job, tmp_path, is_own_group, ways):
+    # Each parameter's shape, and the dimension that Paddle's docs say is cut.
+    cuts = {
+        "0.weight": ((8, 4), 0),
+        "1.weight": ((4, 12), 1),
+        "1.bias": ((12,), 0),
+        "2.weight": ((12, 3), 0),
+        "2.bias": ((3,), None),
+    }
+    source, target = str(tmp_path / "source"), str(tmp_path / "target")
+    save({"model": {name: whole(shape) for name, (shape, _) in cuts.items()}}, source)
+
+    held = job.ask(f"reload_layers({source!r}, {target!r}, {is_own_group})")
+
+    for name, (shape, dim) in cuts.items():
+        parts = [whole(shape)] * ways if dim is None else np.split(whole(shape), ways, dim)
+        assert [it[name] for it in held] == [parts[rank % ways].tolist() for rank in range(4)]
+        np.testing.assert_array_equal(load(target)["model"][name], whole(shape))
+
+
+def test_a_cut_parameter_that_does_not_say_how_is_refused(job, tmp_path):
+    for error in job.ask(f"save_without_split_axis({str(tmp_path / 'x')!r})"):
+        assert "is_distributed and no split_axis" in error
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("axis", "key", "shape"), [("mp", "1.weight", [4, 12]), ("pp", "3.weight", [3, 3])]
+)
+def test_one_rank_cannot_save_its_part_of_fleets_model(kept_jobs, tmp_path, axis, key, shape):
+    ranks = kept_jobs.get(forked_ranks.start, PRELUDE.replace("()", f"({axis!r})"))
+
+    (refusals, shapes), *_ = ranks.ask(f"saves_fleets_model({str(tmp_path)!r}, {axis == 'pp'})")
+
+    assert len(refusals) == 2
+    assert all("job.full_state_dict(model)" in refusal for refusal in refusals)
+    assert shapes[key] == shape
+    assert not (tmp_path / "model.pdparams").exists()

@@ -1,0 +1,1 @@
+"""Tests of the package, its public surface and its benchmarks."""

@@ -1,0 +1,1 @@
+"""What the tests share: clusters, services and scripts to launch."""

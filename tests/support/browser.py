@@ -1,0 +1,44 @@
+"""Headless Chromium, for tests of the status page."""
+
+import os
+import shutil
+from contextlib import closing, contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.cluster import DEADLINE
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    # Whatever Chromium itself would like to fetch, nothing leaves loopback.
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+]
+
+
+@contextmanager
+def chromium():
+    """Playwright runs an event loop on this thread meanwhile, so `asyncio.run` cannot."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        refuse = pytest.fail if os.getenv("CI") else pytest.skip
+        refuse("needs chromium on PATH: apt-get install chromium")
+    expect.set_options(timeout=DEADLINE * 1000)
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=path, args=FLAGS)) as browser,
+    ):
+        yield browser
+
+
+@contextmanager
+def browser_page(**options):
+    """A page in a browser of its own. `options` are those of Playwright's `new_page`."""
+    with chromium() as browser:
+        yield browser.new_page(**options)

@@ -1,0 +1,229 @@
+"""A host, as in server.py and office.py."""
+
+import math
+from collections import deque
+from dataclasses import replace
+
+from elastic.rendezvous.coordinator.state_machine import Coordinator
+from elastic.rendezvous.protocol.messages import Directive, Heartbeat, Hello
+from elastic.rendezvous.server import admin
+from elastic.rendezvous.server.job_registry import HostedJob
+from elastic.rendezvous.server.storage import DeposedError, LedgerError, StoredJob
+from tests.unit.rendezvous.simulation.world import Task
+
+JOB = "job"
+
+
+class Stream:
+    """Ordered and reliable, like TCP. None closes it."""
+
+    def __init__(self, node, server, session):
+        self.node, self.server, self.session = node, server, session
+        self.office = self.job = None
+        self.ended = False
+        self._world = node.world
+        self._up, self._down = deque(), deque()
+        server.streams.append(self)
+
+    def send_up(self, message):
+        self._up.append(message)
+        process = self.server.process
+        self._world.carry(self.node.machine, process.machine, process.run, self._reach_server)
+
+    def send(self, message):
+        if not self.ended:
+            self.ended = message is None
+            self._down.append(message)
+            node = self.node
+            self._world.carry(self.server.process.machine, node.machine, node.run, self._reach_node)
+
+    def _reach_server(self):
+        self.server.receive(self, self._up.popleft())
+
+    def _reach_node(self):
+        self.node.receive(self, self._down.popleft())
+
+
+class Server:
+    """A port. It refuses once its process is dead."""
+
+    def __init__(self, process):
+        self.process = process
+        self.office = None
+        self.streams = []
+
+    def receive(self, stream, message):
+        if not isinstance(message, Hello):
+            if stream.job:
+                stream.office.receive(stream, message)
+        elif self.office and self.office.open:
+            self.office.admit(message, stream)
+        else:
+            stream.send(None)
+
+    def kill(self):
+        self.process.alive = False
+        for stream in self.streams:
+            stream.send(None)
+
+
+class Office:
+    def __init__(self, promises, process, host_id, ledger=None, contact=None):
+        self.process, self.world = process, process.world
+        self.job = None
+        self.heard_from = set()
+        self._promises, self._host_id = promises, host_id
+        self._ledger, self._contact = ledger, contact
+        self._past, self._ended = None, {}
+        self._deposed = False
+        self._wake = math.inf
+        # Orders whose operator waits for an answer, by the version that must be published first.
+        self._unanswered = []
+
+    @property
+    def open(self):
+        return not self._deposed and (self._ledger is None or self._ledger.in_office())
+
+    def restore(self, jobs, last_host_is_dead=False):
+        for stored in jobs:
+            if stored.record.outcome is None:
+                self._host(stored.spec, stored, last_host_is_dead)
+            else:
+                self._remember(stored)
+
+    def close(self):
+        self._deposed = True
+        if self.job:
+            self._drop(self.job)
+
+    def admit(self, hello, stream):
+        if hello.record and (ended := self._ended.get(hello.record.run)):
+            stream.send(Directive(ended))
+            return stream.send(None)
+        if self.job is None:
+            past, self._past = self._past, None
+            resumable = past and self._ledger and past.record.outcome is None
+            self._host(hello.spec, past if resumable else None)
+        job = self.job
+        earlier = job.streams.get(hello.node.id)
+        if earlier and earlier.session > hello.session:
+            return stream.send(None)
+        assert job.coordinator.hello(hello, self.process.awake_time()) is None
+        if earlier:
+            earlier.send(None)
+        job.streams[hello.node.id], stream.office, stream.job = stream, self, job
+        self.heard_from.add(stream.node)
+        return self._stir()
+
+    def receive(self, stream, message):
+        job, node_id, now = stream.job, stream.node.name, self.process.awake_time()
+        if job.streams.get(node_id) is not stream:
+            return
+        if message is None:
+            del job.streams[node_id]
+            job.coordinator.disconnect(node_id, now)
+            self._stir()
+        elif self.open and isinstance(message, Heartbeat):
+            job.coordinator.heartbeat(node_id, now)
+            if message.vitals and job.coordinator.observe(node_id, message.vitals, now):
+                self._stir()
+            stream.send(Heartbeat())
+        elif self.open:
+            job.coordinator.update(node_id, message, now)
+            self._stir()
+
+    def operate(self, order):
+        if not (self.open and self.job):
+            return
+        coordinator = self.job.coordinator
+        try:
+            admin.carry_out(order, coordinator)
+        except admin.OrderError as error:
+            self.world.tell(f"the order is refused: {error}")
+            return
+        self._promises.order_given(order)
+        self._unanswered.append((coordinator.record.version, order))
+        self._answer(self.job)
+        self._stir()
+
+    def _host(self, spec, earlier, last_host_is_dead=False):
+        identity = f"{self.process.name}#{next(self.world.serial)}"
+        coordinator = Coordinator(spec, identity, self._host_id, sole_host=self._ledger is None)
+        stored = earlier or StoredJob(JOB, spec, coordinator.record, 0.0)
+        if earlier:
+            coordinator.members = earlier.members
+            coordinator.restore(earlier.record, last_host_is_dead, self.process.awake_time())
+        self.job = HostedJob(coordinator, replace(stored, host=self._contact))
+        self._stir()
+
+    def _stir(self):
+        if self.job:
+            self.job.due = -math.inf
+        # Events that come close together share a turn.
+        self._turn_at(self.process.awake_time() + self.world.some_time(0, 0, 0.01))
+
+    def _turn_at(self, wake):
+        if wake < self._wake:
+            self._wake = wake
+            self.process.after(wake - self.process.awake_time() + 1e-9, self._turn, wake)
+
+    def _turn(self, wake):
+        if wake != self._wake:
+            return
+        self._wake = math.inf
+        job, now = self.job, self.process.awake_time()
+        if job is None or job.saving or not self.open:
+            return
+        batch, changed = job.turn(now)
+        assert job.due >= now, "the coordinator asks to be woken in the past"
+        self._turn_at(job.due)
+        if changed and self._ledger:
+            job.saving = Task(self.process, self.save_and_publish(job, batch))
+        else:
+            self.publish(job, batch)
+
+    async def save_and_publish(self, job, batch):
+        await self.save(job)
+        if self.open:
+            self.publish(job, batch)
+
+    async def save(self, job):
+        generation = job.stored.record.generation
+        ticket = generation.ticket if generation else ""
+        while self.open:
+            try:
+                await self._ledger.save(job.stored, with_members=ticket != job.saved_ticket)
+                break
+            except DeposedError:
+                self._deposed = True
+            except LedgerError:
+                await self.process.sleep(0.2)
+        job.saving, job.saved_ticket = None, ticket
+        self._turn_at(max(job.due, self.process.awake_time()))
+
+    def publish(self, job, batch):
+        record = job.stored.record
+        if record.version != job.published_version:
+            self._promises.published(record, self)
+        for stream, message in batch:
+            stream.send(message)
+        job.published_version = record.version
+        self._answer(job)
+        if record.outcome is not None or job.coordinator.abandoned:
+            self._drop(job)
+            self._remember(job.stored)
+
+    def _answer(self, job):
+        while self._unanswered and self._unanswered[0][0] <= job.published_version:
+            self._promises.order_acknowledged(self._unanswered.pop(0)[1])
+
+    def _drop(self, job):
+        job.end_streams()
+        if job.saving:
+            job.saving.cancel()
+        self.job, self._unanswered = None, []
+
+    def _remember(self, stored):
+        self._past = stored
+        if stored.record.outcome is not None:
+            self._ended[stored.record.run] = stored.record

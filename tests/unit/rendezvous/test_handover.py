@@ -1,0 +1,82 @@
+"""A deposed host that cannot reach etcd still finds its successor."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from elastic.net.probe import Route, UnreachableError
+from elastic.net.security import Security
+from elastic.rendezvous.client.participant import Participant
+from elastic.rendezvous.etcd.failover import Handover
+from elastic.rendezvous.etcd.resolver import EtcdLocator
+from elastic.rendezvous.options import EtcdSettings
+from elastic.rendezvous.protocol.messages import JobSpec
+from elastic.rendezvous.server.service import RendezvousServer
+from elastic.rendezvous.server.storage import Contact
+from tests.support.cluster import DEADLINE, free_port
+
+SUCCESSOR = Contact("new", "new", "127.0.0.1", 1, "machine")
+ROUTE = Route("the successor", "", "")
+
+
+def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints():
+    async def story():
+        nowhere = EtcdSettings((("127.0.0.1", free_port()),))
+        locator = EtcdLocator(
+            nowhere, "job", JobSpec(1, 2), ("a", "a"), None, Participant(), Security(), print
+        )
+        etcd_has_failed, ask_etcd = asyncio.Event(), locator._ask_etcd
+
+        async def ask():
+            try:
+                await ask_etcd()
+            finally:
+                etcd_has_failed.set()
+
+        async def reach(_):
+            if not etcd_has_failed.is_set():
+                await asyncio.Event().wait()
+            return ROUTE
+
+        locator._ask_etcd, locator._handover._reach = ask, reach
+        locator._handover.successor = SUCCESSOR
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(locator.close)
+            # By its own coordinator, which has stepped down.
+            locator.disappointed(silent=False)
+            assert await locator.find() == ROUTE
+
+            locator.disappointed(silent=False)
+            locator._pause = 0
+            with pytest.raises(UnreachableError, match="connection refused"):
+                await locator.find()
+
+    asyncio.run(asyncio.wait_for(story(), DEADLINE))
+
+
+def test_an_announcement_is_repeated_and_only_a_later_read_of_etcd_outdates_it():
+    async def story():
+        last, new = Handover(Security(), None), Handover(Security(), None)
+        server, tries = RendezvousServer(Security()), []
+        hear = last._hear
+
+        async def hear_the_second_time(data, context):
+            tries.append(data)
+            return await hear(data if len(tries) > 1 else b"\xff", context)
+
+        last._hear = hear_the_second_time
+        last.serve_on(server.grpc)
+        port = server.grpc.add_insecure_port("127.0.0.1:0")
+        await server.grpc.start()
+        try:
+            await new.announce(SUCCESSOR, Contact("old", "old", "127.0.0.1", port, ""), DEADLINE)
+        finally:
+            await server.stop()
+
+        last.read_in_etcd(None, outdated=None)
+        assert last.successor == SUCCESSOR
+        last.read_in_etcd(None, outdated=last.successor)
+        assert last.successor is None
+
+    asyncio.run(story())

@@ -1,0 +1,60 @@
+"""Whose settings a job goes by after its host has restarted."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from elastic.rendezvous.client.participant import Participant
+from elastic.rendezvous.daemon.sqlite import DataDir
+from elastic.rendezvous.protocol.messages import Dismissal, JobSpec, Refusal, Size
+from elastic.rendezvous.server.job_registry import HostedJob, Office, Stream
+from elastic.rendezvous.server.storage import StoredJob
+from tests.support.cluster import DEADLINE
+from tests.unit.rendezvous.test_coordinator import hello, running_job
+
+SIZE = Size(1, 2)
+TYPO = hello("typo", JobSpec(2, 5), Participant())
+
+
+@pytest.fixture
+def office(tmp_path):
+    ledger = DataDir(tmp_path)
+    yield Office("", ledger)
+    ledger.close()
+
+
+def restart(office, **changes):
+    """Returns the hello of a survivor."""
+    job = running_job(2, 4, "ab")
+    job.coordinator.resize(SIZE)
+    job.settle()
+    office.restore([StoredJob("job", job.spec, replace(job.record, **changes), 0.0)])
+    return hello("a", job.spec, job.nodes["a"])
+
+
+def test_a_newcomer_with_a_typo_waits_for_the_survivors_and_is_then_refused(office):
+    survivor = restart(office)
+
+    assert isinstance(office.admit(TYPO, Stream(1)), Dismissal)
+    assert office.admit(survivor, Stream(1)).coordinator.record.resized == SIZE
+    assert isinstance(office.admit(TYPO, Stream(2)), Refusal)
+
+
+def test_a_late_survivor_waits_out_a_save_and_brings_its_resize_back(office):
+    survivor, typos_stream = restart(office, gone_seats=(0, 1)), Stream(1)
+
+    async def story():
+        job = office.admit(TYPO, typos_stream)
+        assert job.coordinator.spec == TYPO.spec
+        office._turn(job, 0.0)
+
+        assert isinstance(office.admit(survivor, Stream(1)), Dismissal)
+        await asyncio.wait_for(job.saving, DEADLINE)
+        return office.admit(survivor, Stream(2))
+
+    job = asyncio.run(story())
+
+    assert isinstance(job, HostedJob)
+    assert (job.coordinator.launched_spec, job.coordinator.record.resized) == (survivor.spec, SIZE)
+    assert typos_stream.ended

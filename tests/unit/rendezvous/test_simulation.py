@@ -1,0 +1,175 @@
+import math
+from collections import Counter
+
+import pytest
+
+from elastic.rendezvous.client.participant import Participant
+from elastic.rendezvous.coordinator import assignment, attribution, size_trial
+from elastic.rendezvous.coordinator.generation import Attendance
+from elastic.rendezvous.coordinator.state_machine import Coordinator
+from elastic.rendezvous.etcd.election import Tenure
+from tests.unit.rendezvous.simulation import etcd, simulate
+from tests.unit.rendezvous.simulation.office import Office
+from tests.unit.rendezvous.simulation.promises import DurablePromises
+from tests.unit.rendezvous.simulation.world import Task
+
+BATCH = 500
+SCHEDULES = {"embedded": 500, "etcd": 0, "daemon": 0}
+LONG_SCHEDULES = 10_000
+
+# The least number of schedules in a batch that must get that far.
+REACHED = {
+    "generation started after a failover": 75,
+    "node set aside": 20,
+    "generation started after a size was given up": 10,
+    "node trained again after its cool-down": 3,
+}
+REACHED_WITH_ETCD = REACHED | {
+    "lease of the host expired": 150,
+    "reply to a write lost": 30,
+    "late request": 75,
+    "frozen with a write in hand": 30,
+    "Resize acknowledged": 30,
+    "Drain acknowledged": 30,
+}
+
+
+@pytest.mark.parametrize(
+    ("mode", "first"),
+    [
+        pytest.param(mode, first, marks=[pytest.mark.long] * (first >= schedules))
+        for mode, schedules in SCHEDULES.items()
+        for first in range(0, LONG_SCHEDULES, BATCH)
+    ],
+)
+def test_no_schedule_of_faults_breaks_a_promise(mode, first):
+    reached = Counter()
+    for seed in range(first, first + BATCH):
+        reached.update(simulate(mode, seed).world.seen.keys())
+
+    wanted = REACHED if mode == "embedded" else REACHED_WITH_ETCD
+    assert not {what: reached[what] for what, least in wanted.items() if reached[what] < least}
+
+
+@pytest.mark.long_except("etcd")
+@pytest.mark.parametrize("mode", ["etcd", "daemon"])
+def test_no_schedule_of_the_first_few_breaks_a_promise(mode):
+    stories = [simulate(mode, seed).world.seen for seed in range(150)]
+
+    assert set(REACHED_WITH_ETCD) <= {what for seen in stories for what in seen}
+
+
+@pytest.mark.parametrize("mode", SCHEDULES)
+def test_a_seed_tells_the_same_story_every_time(mode):
+    for seed in range(5):
+        assert simulate(mode, seed).world.story == simulate(mode, seed).world.story
+
+
+def forget_promises(monkeypatch):
+    forgetful = property(lambda self: 0, lambda self, value: None)
+    monkeypatch.setattr(Coordinator, "_highest_number", forgetful, raising=False)
+
+
+def start_while_silent_nodes_may_train(monkeypatch):
+    never = property(lambda self: None, lambda self, value: None)
+    monkeypatch.setattr(Attendance, "silent_since", never, raising=False)
+
+
+def blame_before_everyone_has_answered(monkeypatch):
+    monkeypatch.setattr(Attendance, "over_at", lambda self: -math.inf)
+
+
+def never_evict(monkeypatch):
+    monkeypatch.setattr(Coordinator, "disconnect", lambda *_: None)
+    monkeypatch.setattr(Coordinator, "_evict_silent", lambda *_: math.inf)
+
+
+def never_set_aside(monkeypatch):
+    settle = attribution.settle
+    monkeypatch.setattr(attribution, "settle", lambda *past: settle(*past[:2], lambda node: False))
+
+
+def never_end_a_cool_down(monkeypatch):
+    monkeypatch.setattr(Participant, "checked_health", lambda *_: None)
+
+
+def never_give_up_a_size(monkeypatch):
+    monkeypatch.setattr(size_trial, "counts_against_size", lambda *_: False)
+
+
+def give_up_a_size_at_once(monkeypatch):
+    monkeypatch.setattr(size_trial, "MOST_FAILURES_TO_GIVE_UP", 1)
+
+
+def seat_a_size_that_was_given_up(monkeypatch):
+    monkeypatch.setattr(assignment, "failure_of", lambda *_: None)
+
+
+def remove_the_fence(monkeypatch):
+    monkeypatch.setattr(Tenure, "fence", lambda self: {})
+
+
+def remove_the_fence_and_look_only_for_harm(monkeypatch):
+    remove_the_fence(monkeypatch)
+    monkeypatch.setattr(DurablePromises, "check_writer", lambda *_: None)
+
+
+def let_a_late_write_undo_a_newer_one(monkeypatch):
+    commit = etcd.Client.commit
+
+    def with_the_fence_alone(self, guards, *changes):
+        fence = {key: revision for key, revision in guards.items() if not key.endswith("/record")}
+        return commit(self, fence, *changes)
+
+    monkeypatch.setattr(etcd.Client, "commit", with_the_fence_alone)
+
+
+def publish_before_saving(monkeypatch):
+    async def hastily(self, job, batch):
+        Task(self.process, self.save(job))
+        self.publish(job, batch)
+
+    monkeypatch.setattr(Office, "save_and_publish", hastily)
+
+
+# Where to begin the search for a bug that few schedules show. This only saves time.
+LIKELY_SEEDS = {("etcd", start_while_silent_nodes_may_train): 769}
+
+
+@pytest.mark.parametrize(
+    ("mode", "bug", "symptom"),
+    [
+        ("embedded", forget_promises, "a number was used twice"),
+        ("embedded", start_while_silent_nodes_may_train, "two generations are training at once"),
+        ("embedded", blame_before_everyone_has_answered, "spent a restart"),
+        ("embedded", never_evict, "is not training on them"),
+        ("embedded", never_set_aside, "is not training on them"),
+        ("embedded", never_end_a_cool_down, "is not training on them"),
+        ("embedded", never_give_up_a_size, "a bad size"),
+        ("embedded", give_up_a_size_at_once, "one unlucky failure"),
+        ("embedded", seat_a_size_that_was_given_up, "was tried again"),
+        ("etcd", start_while_silent_nodes_may_train, "two generations are training at once"),
+        ("etcd", remove_the_fence, "a deposed host wrote to etcd"),
+        ("daemon", remove_the_fence, "a deposed host wrote to etcd"),
+        pytest.param(
+            "daemon",
+            remove_the_fence_and_look_only_for_harm,
+            "the record in etcd went back",
+            marks=pytest.mark.long,
+        ),
+        ("etcd", let_a_late_write_undo_a_newer_one, "the record in etcd went back"),
+        ("etcd", publish_before_saving, "an acknowledged order was lost"),
+    ],
+)
+def test_the_simulation_finds_a_planted_bug(monkeypatch, mode, bug, symptom):
+    bug(monkeypatch)
+
+    def shows_it(seed):
+        try:
+            simulate(mode, seed)
+        except AssertionError as story:
+            return symptom in str(story.__cause__)
+        return False
+
+    first = LIKELY_SEEDS.get((mode, bug), 0)
+    assert any(map(shows_it, range(first, first + 3_000)))

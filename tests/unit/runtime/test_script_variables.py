@@ -1,0 +1,169 @@
+"""Which of a loop's variables a script is told to keep in its state."""
+
+import re
+import runpy
+import textwrap
+
+import pytest
+
+from elastic import TrainingError
+from elastic.runtime.loop.script_variables import check_variables
+
+PRELUDE = """
+import time
+from unittest.mock import Mock
+
+torch = output = file = Mock()
+
+class Scheduler:
+    state_dict = step = lambda self: None
+
+scheduler = Scheduler()
+state = {"best": 9.0}
+
+class Stopper:
+    def __init__(self):
+        self.best, self.bad, self.is_over = None, 0, False
+
+    def __call__(self, loss):
+        if self.best is None or loss < self.best:
+            self.best, self.bad = loss, 0
+        else:
+            self.bad += 1
+            if self.bad > 3:
+                self.is_over = True
+
+class Meter:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.total = 0
+
+    def update(self, value):
+        self.total += value
+
+stopper, meter, stats = Stopper(), Meter(), {"best": 9.0}
+"""
+
+
+def advice_on(body, folder):
+    found = []
+
+    def steps(state):
+        found.extend(check_variables(state))
+        yield from range(2)
+
+    script = folder / "train.py"
+    script.write_text(PRELUDE + textwrap.dedent(body))
+    runpy.run_path(str(script), {"steps": steps})
+    return " ".join(found)
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"),
+    [
+        ("best = 9.0\nfor n in steps(state):\n if n < best: best = n", "carries best from"),
+        ("best = 9.0\nfor n in steps(state):\n best = min(best, n)", "carries best from"),
+        ("def f():\n bad = 0\n for n in steps(state):\n  bad += 1\nf()", "carries bad from"),
+        ("k = 1\nfor n in steps(state):\n if n == 1: k = 2\n print(k)", "carries k from"),
+        (
+            "for n in steps([scheduler]):\n if n: scheduler = Scheduler()\n scheduler.step()",
+            "carries scheduler from",
+        ),
+        ("for n in steps(\n state\n):\n loss = n\nprint(loss)", "sets loss for the code after"),
+        ("for n in steps(state):\n meter.update(n)\n print(meter.total)", "Meter.total from"),
+        ("for n in steps(state):\n stats['best'] += n", "carries stats['best'] from"),
+        (
+            "k = 0\nfor n in steps(state):\n k += 1\n if k % 2: print(k)\n torch.save(n)",
+            "carries k",
+        ),
+        (
+            "new = True\nfor n in steps(state):\n if new: file.write('')\n new = False",
+            "carries new",
+        ),
+        (
+            "last = -1\nfor n in steps(state):\n if n != last: last, data = n, iter([output])\n"
+            " next(data).backward()",
+            "carries last from",
+        ),
+    ],
+)
+def test_what_a_restart_would_lose_is_named(tmp_path, body, advice):
+    assert advice in advice_on(body, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for n in steps(state):\n state['best'] = min(state['best'], n)",
+        "total = 0\nfor n in steps(state):\n total = 0\n total += n",
+        "k = 1\nfor n in steps(state):\n if n: k = 2\n else: k = 3\n print(k)",
+        "k = 1\nfor n in steps(state):\n for m in range(2):\n  k = m\n print(k)",
+        "last = time.time()\nfor n in steps(state):\n print(last)\n last = time.time()",
+        "for n in steps({'all': [scheduler]}):\n scheduler.step()",
+        "for n in steps(state):\n loss = n\nloss = 3\nprint(loss)",
+        "for n in steps(state):\n k = n\nprint([k for k in range(2)])",
+        "loss = None\nfor n in steps(state):\n loss = n\nprint(loss)",
+        "for n in steps([stopper]):\n stopper(n)\n if stopper.is_over: break",
+        "for n in steps([stats]):\n if n < stats['best']: stats['best'] = n; torch.save(n)",
+        "for n in steps(state):\n meter.reset()\n meter.update(n)\n torch.save(meter.total)",
+        "for n in steps(state):\n meter = Meter()\n meter.update(n)\n torch.save(meter.total)",
+        "spent = 0\nfor n in steps(state):\n spent += time.time()\n if spent > 9: break",
+        "data = None\nfor n in steps(state):\n data = data or [output]\n data[0].backward()",
+        "k = 0\nfor n in steps(state):\n if not k: k = state['best']\n state['best'] = k",
+    ],
+)
+def test_a_script_that_loses_nothing_hears_nothing(tmp_path, body):
+    assert advice_on(body, tmp_path) == ""
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("best = 9.0\nfor n in steps(state):\n if n < best: best = n; torch.save(n)", "best"),
+        (
+            "best = None\nfor n in steps(state):\n if not best or n < best:\n"
+            "  best = n; torch.save(n)",
+            "best",
+        ),
+        (
+            "best = 0\nfor n in steps(state):\n is_best = n > best\n best = max(best, n)\n"
+            " if is_best: torch.save(n)",
+            "best",
+        ),
+        (
+            "best = 0\ndef test(n):\n global best\n if n <= best: return\n best = n\n"
+            " torch.save(n)\nfor n in steps(state):\n test(n)",
+            "best",
+        ),
+        (
+            "def f():\n bad = 0\n for n in steps(state):\n  bad += 1\n  if bad > 3: break\nf()",
+            "bad",
+        ),
+        ("for n in steps(state):\n stopper(n)\n if stopper.is_over: break", "Stopper.b"),
+        (
+            "for n in steps(state):\n if n < stats['best']: stats['best'] = n; torch.save(n)",
+            "stats['best']",
+        ),
+        (
+            "for n in steps(state):\n if n > meter.total: meter.total = n; torch.save(n)",
+            "meter.total",
+        ),
+        (
+            "seen = []\nfor n in steps(state):\n seen.append(n)\n if n == min(seen): torch.save(n)",
+            "seen",
+        ),
+        ("total = 0\nfor n in steps(state):\n total += n\nprint(total, file=file)", "total"),
+        ("k = 0\nfor n in steps(state):\n k += 1\n for g in [{}]: g['lr'] = 1 / k", "k"),
+        ("k = 0\nfor n in steps(state):\n k += 1\n state['best'] = k", "k"),
+        (
+            "kept = None\nfor n in steps(state):\n if n: kept = torch.state_dict()\n"
+            "torch.load_state_dict(kept)",
+            "kept",
+        ),
+    ],
+)
+def test_a_lost_variable_that_decides_a_file_or_the_training_is_refused(tmp_path, body, name):
+    with pytest.raises(TrainingError, match=re.escape(f"would reset {name}")):
+        advice_on(body, tmp_path)
