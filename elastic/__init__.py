@@ -48,7 +48,8 @@ def _check_dependencies() -> None:
     from elastic.versions import dependency_problem
 
     if problem := dependency_problem():
-        from elastic.errors import TrainingError, show_without_traceback
+        from elastic.errors import TrainingError
+        from elastic.runtime.excepthook import show_without_traceback
 
         show_without_traceback()
         raise TrainingError(problem)

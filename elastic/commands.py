@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from elastic import versions
+from elastic import logs, versions
 from elastic.command_parser import CommandParser
 
 # The same for all three.
@@ -29,6 +29,11 @@ def _start(command: str, module: str) -> int:
     early_parser.parse_known_args([word for word in sys.argv[1:2] if word == "--version"])
     if problem := versions.dependency_problem():
         print(f"{command}: {problem}", file=sys.stderr)
+        return _BAD_USAGE
+    try:
+        logs.configure()
+    except logs.LogLevelError as error:
+        print(f"{command}: {error}", file=sys.stderr)
         return _BAD_USAGE
     code: int = importlib.import_module(module).main()
     return code

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 
 from elastic.checkpoint.errors import CheckpointError
 
-log = logging.getLogger("elastic.checkpoint")
+log = logging.getLogger(__name__)
 
 
 class _Save(Future[None]):

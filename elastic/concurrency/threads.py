@@ -1,32 +1,57 @@
-"""Jobs that run one after another, on a thread that exists only while there are some."""
+"""Runs work on daemon threads.
 
+Python joins a `ThreadPoolExecutor`'s threads at exit, so work that never ends, such as a write to
+storage that hangs, would keep a failed program alive. These threads do not.
+"""
+
+import functools
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-_IDLE_FOR = 5.0
+if TYPE_CHECKING:
+    import asyncio
+
+_T = TypeVar("_T")
+
+_IDLE_SECONDS = 5.0
 
 
-class Turns:
-    """Not a `ThreadPoolExecutor`, whose threads would keep a failed program from exiting."""
+def in_thread(work: Callable[..., _T], *arguments: object, name: str | None = None) -> Future[_T]:
+    """Runs `work(*arguments)` on a thread of its own."""
+    future: Future[_T] = _running_future()
+    job = functools.partial(work, *arguments)
+    threading.Thread(target=_run, args=(job, future), name=name, daemon=True).start()
+    return future
+
+
+def off_loop(work: Callable[..., _T], *arguments: object) -> "asyncio.Future[_T]":
+    """`asyncio.to_thread`, for work that may never end."""
+    # Workers use this module too, and need no asyncio.
+    import asyncio
+
+    return asyncio.wrap_future(in_thread(work, *arguments))
+
+
+class SerialExecutor:
+    """Runs jobs one after another, on a thread that exists only while there are some."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._has_thread = False
-        # They end in order, so when this is done, all are.
+        # Jobs end in order, so when this one is done, all are.
         self.last: Future[Any] | None = None
 
     @property
     def idle(self) -> bool:
         return self.last is None or self.last.done()
 
-    def submit(self, job: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = _running_future()
         with self._lock:
             self.last = future
             self._jobs.put((job, future))
@@ -38,7 +63,8 @@ class Turns:
     def _work(self) -> None:
         while True:
             try:
-                _run(*self._jobs.get(timeout=_IDLE_FOR))
+                # In no variable, which would keep the job's tensors alive while the thread idles.
+                _run(*self._jobs.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
                 with self._lock:
                     if self._jobs.empty():
@@ -46,7 +72,14 @@ class Turns:
                         return
 
 
-def _run(job: Callable[[], Any], future: Future[Any]) -> None:
+def _running_future() -> Future[Any]:
+    """Makes a future that can no longer be cancelled."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _run(job: Callable[[], _T], future: Future[_T]) -> None:
     try:
         result = job()
     except BaseException as error:

@@ -10,8 +10,8 @@ import socket
 import time
 from collections.abc import Coroutine
 
+from elastic.concurrency.threads import off_loop
 from elastic.formatting import seconds
-from elastic.launcher.background import off_loop
 from elastic.launcher.config.node import Config
 from elastic.launcher.deadlines import Patience
 from elastic.launcher.errors import BrokenNodeError, ExitCode, UsageError

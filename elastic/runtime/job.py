@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from elastic import logs
 from elastic.collectives.grpc.group import DEFAULT_TIMEOUT
 from elastic.collectives.world import World
-from elastic.errors import TrainingError, check_count, show_without_traceback
+from elastic.errors import TrainingError, check_count
 from elastic.formatting import count
 from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.runtime.backend import (
@@ -21,6 +22,7 @@ from elastic.runtime.backend import (
 )
 from elastic.runtime.data.steps import data_of
 from elastic.runtime.evaluate import evaluate
+from elastic.runtime.excepthook import show_without_traceback
 from elastic.runtime.export import fallback_save
 from elastic.runtime.export.full_state import full_state_dict
 from elastic.runtime.job_mesh import JobMesh
@@ -156,6 +158,10 @@ def init(
     """Joins the job. Every rank calls it, and a second call returns the same job."""
     global _job
     show_without_traceback()
+    try:
+        logs.configure()
+    except logs.LogLevelError as error:
+        raise TrainingError(str(error)) from None
     chosen = _job.mesh.trainer.framework if _job else choose_framework(framework)
     rank, world_size = _rank_and_size(chosen)
     sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto", world_size)

@@ -18,8 +18,8 @@ import numpy as np
 import elastic.runtime.preloaded  # noqa: F401
 from elastic.checkpoint.state.tensors import Sharded
 from elastic.collectives.world import World
-from elastic.errors import show_without_traceback
 from elastic.mesh import MeshSpec
+from elastic.runtime.excepthook import show_without_traceback
 from elastic.runtime.job import Job
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.grid import Grid

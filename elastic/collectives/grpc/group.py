@@ -23,7 +23,7 @@ from elastic.collectives.grpc.peers import FAREWELL_TIMEOUT, Station
 from elastic.collectives.grpc.ring_links import Lane
 from elastic.collectives.grpc.ring_order import form_ring
 from elastic.collectives.grpc.settings import Settings, read_settings
-from elastic.concurrency.threads import Turns
+from elastic.concurrency.threads import SerialExecutor
 from elastic.dtypes import DType
 
 DEFAULT_TIMEOUT = 600.0
@@ -69,7 +69,7 @@ class GrpcGroup(Group):
         self._circle = Circle(self, f"{key}/{process.made[key]}", process.station, store)
         inquest = Inquest(self._circle)
         self._lane, self._mail = Lane(self._circle, inquest), Mail(self._circle, inquest)
-        self._turns, self._running = Turns("elastic-collective"), threading.Lock()
+        self._turns, self._running = SerialExecutor("elastic-collective"), threading.Lock()
         self._closed = False
         process.groups.add(self)
 

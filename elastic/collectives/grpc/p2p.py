@@ -18,7 +18,7 @@ from elastic.collectives.errors import CallMismatchError, CollectiveError
 from elastic.collectives.grpc.communicator import Circle
 from elastic.collectives.grpc.diagnosis import Inquest
 from elastic.collectives.grpc.transport.base import FRAME_BYTES, Check, ClosedError, Inlet, Outlet
-from elastic.concurrency.threads import Turns
+from elastic.concurrency.threads import SerialExecutor
 from elastic.dtypes import BY_NAME, Array, DType
 from elastic.formatting import size
 
@@ -56,8 +56,12 @@ class Mail:
         self._lock = threading.Lock()
         self._waiting: list[Letter] = []
         self._set_aside: list[Letter] = []
-        self._senders: dict[int, Turns] = defaultdict(partial(Turns, "elastic-send"))
-        self._readers: dict[int, Turns] = defaultdict(partial(Turns, "elastic-receive"))
+        self._senders: dict[int, SerialExecutor] = defaultdict(
+            partial(SerialExecutor, "elastic-send")
+        )
+        self._readers: dict[int, SerialExecutor] = defaultdict(
+            partial(SerialExecutor, "elastic-receive")
+        )
         self._outlets: dict[int, Outlet] = {}
         self._inlets: dict[int, Inlet] = {}
         self._closed: set[int] = set()

@@ -3,8 +3,9 @@
 import sys
 from typing import Any, TypeVar
 
-from elastic.errors import TrainingError, show_without_traceback
+from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat
+from elastic.runtime.excepthook import show_without_traceback
 
 Trainer = TypeVar("Trainer")
 

@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
+from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
-from elastic.launcher.background import in_thread
 from elastic.launcher.preflight import pairing
 from elastic.launcher.preflight.config import Brief
 from elastic.launcher.preflight.diagnosis import NodeResults, Results, Table, find

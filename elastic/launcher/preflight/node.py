@@ -16,8 +16,8 @@ from concurrent.futures import wait
 from typing import Any
 
 from elastic.collectives.grpc.settings import read_settings
+from elastic.concurrency.threads import in_thread
 from elastic.formatting import printable, seconds
-from elastic.launcher.background import in_thread
 from elastic.launcher.preflight import probes
 from elastic.launcher.preflight.config import Brief, Outcome, keep_touching
 from elastic.launcher.preflight.leader import HUB_ID, Hub, lead, open_doors

@@ -19,8 +19,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from elastic.concurrency.threads import off_loop
 from elastic.formatting import describe_exit_code, listed, seconds
-from elastic.launcher.background import off_loop
 from elastic.launcher.config.node import Config
 from elastic.launcher.errors import BrokenNodeError
 from elastic.launcher.forkserver import entry

@@ -142,7 +142,7 @@ class AwakeClock:
         return self._at_tick
 
 
-log = logging.getLogger("elastic.rendezvous")
+log = logging.getLogger(__name__)
 # Only the daemon has a log of its own.
 log.addHandler(logging.NullHandler())
 

@@ -15,7 +15,7 @@ from elastic.runtime.export.part_shapes import PartShapes, Weight, shape_of, siz
 from elastic.runtime.grad.param_spec import Spread
 from elastic.runtime.job_mesh import JobMesh
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # Under each key of the state dict: a module's own table of tensors, and the name there.
 Tables = dict[str, tuple[Mapping[str, Any], str]]

@@ -33,7 +33,7 @@ from elastic.runtime.export.gathering import LocalState, WholeState, gather_stat
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import this_pulse
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 # By all ranks together. They poll for as long as the job runs, so the store must hardly notice.

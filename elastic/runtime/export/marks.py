@@ -20,7 +20,7 @@ from elastic.runtime.grad.sharded_optimizer import place_of
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import LayoutError
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # An attribute of a state dict that may have no key to mark, as that of another stage's module.
 _EMPTY_MARK = "_elastic_is_partial"

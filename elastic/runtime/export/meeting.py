@@ -9,7 +9,7 @@ from elastic.runtime.export import fallback_save
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import this_pulse
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 NOTICE_SECONDS = 10.0
 

@@ -8,7 +8,7 @@ from typing import Any
 from elastic.runtime.backend import StateDicts
 from elastic.runtime.export.part_shapes import Saved, saved_in
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # The sorted sizes of each whole state dict that this process has gathered.
 _gathered: set[tuple[int, ...]] = set()

@@ -16,7 +16,7 @@ from elastic.dtypes import Array
 from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # Of all else, on both sides of any usual threshold for clipping.
 SCALES = (1e3, 1e-3)

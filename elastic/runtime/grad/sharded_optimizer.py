@@ -89,7 +89,7 @@ def _own_part(grid: Grid, axes: Sequence[str], mesh: JobMesh) -> Grid:
     return grid.through(mesh.rank, [name for name in grid.names if name not in axes])
 
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 
 class ShardedStep:

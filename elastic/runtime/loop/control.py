@@ -20,7 +20,7 @@ from elastic.runtime.recovery.loop import Loops
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
 from elastic.snapshot.metadata import Finish
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 
 class _Loop:

@@ -20,7 +20,7 @@ from elastic.runtime.parallel.parts import Part
 if TYPE_CHECKING:
     from elastic.runtime.review.review import Review
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # For a rank that registers its hook between the forward and the backward pass, a little later.
 _PATIENCE_SECONDS = 2.0

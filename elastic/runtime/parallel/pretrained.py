@@ -12,7 +12,7 @@ from elastic.errors import TrainingError
 from elastic.formatting import listed
 from elastic.sharding.box import Shape
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 
 class Stored:

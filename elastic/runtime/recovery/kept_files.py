@@ -19,7 +19,7 @@ from typing import Any
 
 from elastic.runtime.wrapping import Function, wrap_in_place
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # These open their files outside Python, where no audit event is raised.
 _NATIVE_SAVERS = (

@@ -14,7 +14,7 @@ from elastic.runtime.recovery.context import dial
 from elastic.snapshot.config import read_policy
 from elastic.snapshot.persist import run_files
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # In seconds, for which a job that has trained waits for a folder that it cannot read.
 _PATIENCE, _POLL = 30.0, 0.5

@@ -30,7 +30,7 @@ from elastic.snapshot.metadata import Progress
 from elastic.snapshot.persist.checkpoint_dir import Folder, FolderInUseError
 from elastic.snapshot.persist.owner import Owner, read_owner, write_owner
 
-log = logging.getLogger("elastic")
+log = logging.getLogger("elastic.snapshot.persist.claim")
 
 # In seconds: how often the file is read, and how long a newcomer gives the last owner to answer.
 _LOCAL_INTERVAL, _LOCAL_GRACE = 0.25, 2.0

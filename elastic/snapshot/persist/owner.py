@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from elastic.checkpoint.storage.filesystem import Place
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 _NAME = "owner"
 _LONGEST = 64 << 10

@@ -20,7 +20,7 @@ from elastic.snapshot.persist.rescue_folders import UnfitFolderError
 if TYPE_CHECKING:
     from elastic.runtime.recovery.context import Team
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # A short probe underrates a disk, and a state must not be given up on a guess.
 _PROBE_ERROR = 2

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from elastic.formatting import size
 
-log = logging.getLogger("elastic")
+log = logging.getLogger("elastic.snapshot.persist.rescue_folders")
 
 DEFAULT_NAME = "elastic-rescue"
 # In a folder for as long as its training is unfinished.

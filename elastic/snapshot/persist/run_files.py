@@ -14,7 +14,7 @@ from elastic.snapshot.metadata import Wish
 from elastic.snapshot.persist.checkpoint_dir import Due, Folder, Stamp
 from elastic.snapshot.persist.rescue_folders import RUN_ID
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 _REACHED, _SAVE = "reached", "SAVE"
 _LONGEST = 4096

@@ -7,9 +7,9 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 
-from elastic.launcher.background import in_thread
+from elastic.concurrency.threads import in_thread
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # A process, since storage may hang, and reading checkpoints takes NumPy.
 _COMMAND = (sys.executable, "-P", "-m", "elastic.snapshot.persist.claim")

@@ -20,7 +20,7 @@ from elastic.snapshot.metadata import NONE, Contact, Name
 from elastic.snapshot.persist import rescue_folders
 from elastic.snapshot.server.checkpointer import Saver
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # What fails on so many nodes would fail on the rest too.
 _MOST_LEADERS = 4

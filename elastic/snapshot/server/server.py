@@ -11,8 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
-from elastic.launcher.background import in_thread
 from elastic.launcher.config.node import Config
 from elastic.launcher.errors import UsageError
 from elastic.launcher.output.reporter import Narrator
@@ -62,7 +62,7 @@ class Setbacks:
         return (len(times) - 1) / max(now - times[0], 1) if times else 0.0
 
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # For a look into a folder, and for tidying one, which are not worth a late exit.
 _LOOK_TIMEOUT = 1.0

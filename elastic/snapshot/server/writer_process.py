@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 
+from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
-from elastic.launcher.background import in_thread
 from elastic.launcher.process.exits import Ending, OutputTail
 from elastic.launcher.process.spawn_server import STOP_SIGNALS
 from elastic.net.rpc import Message

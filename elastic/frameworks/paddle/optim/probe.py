@@ -25,7 +25,7 @@ from elastic.runtime.grad.optimizer_probe import (
     step_early_and_late,
 )
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # By name, since this module must import on a Paddle that is too old to have them all.
 _ELEMENTWISE = (

@@ -34,7 +34,7 @@ def _on_compile(*_: object) -> None:
     this_pulse().note_compiling()
 
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 _bundle: "_Bundle | None" = None
 
 

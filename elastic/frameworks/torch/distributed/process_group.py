@@ -13,10 +13,11 @@ from torch import Tensor
 from elastic.collectives.errors import CollectiveTimeoutError
 from elastic.collectives.group import Op
 from elastic.collectives.grpc.group import GrpcGroup
-from elastic.errors import TrainingError, show_without_traceback
+from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch._compat import never_compiled
 from elastic.frameworks.torch.distributed.host import TorchHost
+from elastic.runtime.excepthook import show_without_traceback
 
 _KINDS: Any = dist.ReduceOp.RedOpType
 _OPS: dict[Any, Op] = {

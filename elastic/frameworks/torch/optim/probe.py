@@ -25,7 +25,7 @@ from elastic.runtime.grad.optimizer_probe import (
     step_early_and_late,
 )
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # Each element's update depends on that element alone.
 ELEMENTWISE = (

@@ -84,7 +84,7 @@ def _usual(name: str) -> str:
     return name.replace(".block_sparse_moe.", ".mlp.")
 
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _META = torch.device("meta")

@@ -20,7 +20,7 @@ from elastic.runtime.parallel.check.side_outputs import Guard, InArgument
 from elastic.runtime.parallel.check.trials import Call, Outcome, Settings, Trials
 from elastic.runtime.parallel.framework import tensors_in
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # Rounding may send a token to another expert. That does not happen again with jittered weights.
 _ATTEMPTS = 3

@@ -24,7 +24,7 @@ from elastic.runtime.recovery.state.plain_values import DIGESTS, ValueCheck
 from elastic.sharding.layout import Layout
 from elastic.snapshot.client.placement import layout_of
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 
 class Replicas:

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 from elastic.framework import FRAMEWORKS
 from elastic.runtime.data.loaders import state as positions
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 _LOADERS = "loaders"
 _PYTHON = struct.Struct("<625I?d")

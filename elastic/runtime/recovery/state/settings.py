@@ -15,7 +15,7 @@ from elastic.checkpoint.state import values
 from elastic.errors import TrainingError
 from elastic.formatting import count, listed
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 _MOST_SHOWN = 4
