@@ -59,9 +59,14 @@ MESHES = {
     "stage-3": ("tp=8,sharding=auto", 3),
     "replicas": ("dp=auto,sharding=16,tp=8", 3),
 }
-START, BEGIN, RESTORE = "Groups and buckets", "Pool the inventories", "Restore after a loss"
-AGREE, TAKE = "Agree on a plan", "Each later snapshot"
-LEAD, HELP, LOAD = "Lead a checkpoint", "Write a node's share", "Load it after a loss"
+START = "Groups and buckets"
+BEGIN = "Pool the inventories"
+RESTORE = "Restore after a loss"
+AGREE = "Agree on a plan"
+TAKE = "Each later snapshot"
+LEAD = "Lead a checkpoint"
+HELP = "Write a node's share"
+LOAD = "Load it after a loss"
 
 # By step, then by what was counted.
 Results = dict[str, dict[str, float]]
@@ -129,10 +134,12 @@ def in_a_new_process(dial: Callable[..., object]) -> Iterator[None]:
 
 def take_snapshots(results: Results, setting: Setting) -> Plan:
     size = setting.mesh.world_size
-    rank, rounds = size // 2, Ranks(setting).describing()
+    rank = size // 2
+    rounds = Ranks(setting).describing()
     with in_a_new_process(print), measured(results, START):
         trainee = Trainee(setting, rank)
-    state, buckets = trainee.state(), trainee.reducer.buckets
+    state = trainee.state()
+    buckets = trainee.reducer.buckets
     results[START]["slices"] = sum(len(it.plan.bounds) - 1 for it in buckets)
 
     lent = {"buffer": 0, "kept": [0]}
@@ -141,7 +148,8 @@ def take_snapshots(results: Results, setting: Setting) -> Plan:
         tell=lambda *_, **__: None,
         receive_file=lambda: 20 << 30,
     )
-    nodes, peers = [r // WORKERS for r in range(size)], [*map(contact_of, range(setting.nodes))]
+    nodes = [r // WORKERS for r in range(size)]
+    peers = [*map(contact_of, range(setting.nodes))]
     taker = taking.Taker(cast(Any, line), rank, nodes, peers, Guard(is_on=False))
     with flatten.paused():
         with measured(results, AGREE):
@@ -162,9 +170,11 @@ def take_snapshots(results: Results, setting: Setting) -> Plan:
 
 def restore(results: Results, agents: Agents, after: Setting) -> None:
     """On the node that takes the lost one's place. Those that no longer fit are spares."""
-    size, lost = after.mesh.world_size, after.nodes // 2
+    size = after.mesh.world_size
+    lost = after.nodes // 2
     left = agents.inventories[:lost] + agents.inventories[lost + 1 :]
-    rank, spares = lost * WORKERS, left[after.nodes :]
+    rank = lost * WORKERS
+    spares = left[after.nodes :]
 
     def joined(asker: int) -> dict[str, Any]:
         inventory = left[asker // WORKERS]
@@ -216,7 +226,8 @@ def save_and_load(results: Results, agents: Agents, after: Setting, scratch: str
     with in_a_new_process(agents.dialler(1, None)), measured(results, HELP):
         assert "seals" in writer._help(agents.last_order, memory_of(1), folder)
 
-    size, saved_at = after.mesh.world_size, index.saved_time(draft.folder)
+    size = after.mesh.world_size
+    saved_at = index.saved_time(draft.folder)
     rank = after.nodes // 2 * WORKERS
     others = Others(rank, size, Ranks(after).loading(written.entries, saved_at))
     with in_a_new_process(print):
@@ -232,7 +243,8 @@ def measure_mesh(name: str, nodes: int) -> Results:
         return Setting(found.mesh, MESHES[name][1])
 
     results: Results = {}
-    before, after = setting_on(nodes), setting_on(nodes - 1)
+    before = setting_on(nodes)
+    after = setting_on(nodes - 1)
     agents = Agents(take_snapshots(results, before), before)
     restore(results, agents, after)
     with tempfile.TemporaryDirectory(prefix="elastic-benchmark-") as scratch:
@@ -299,8 +311,10 @@ def note_growth(mesh: str, nodes: list[int], runs: list[Results]) -> None:
     few, *_, many = (
         sum(run[step]["seconds"] for step in (START, BEGIN, RESTORE, AGREE)) for run in runs
     )
-    case, most = f"A rank's CPU for a recovery on {nodes[-1]:,} nodes, {mesh}", nodes[-1] / nodes[0]
-    beside, ratio = f"On {nodes[0]:,}: {few:.2f} s", f"{many / few:.1f}x the time"
+    case = f"A rank's CPU for a recovery on {nodes[-1]:,} nodes, {mesh}"
+    most = nodes[-1] / nodes[0]
+    beside = f"On {nodes[0]:,}: {few:.2f} s"
+    ratio = f"{many / few:.1f}x the time"
     targets.note(case, f"{many:.2f} s", beside, ratio, f"{most:g}x", many / few <= most)
 
 

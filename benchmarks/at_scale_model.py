@@ -25,7 +25,11 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
 WORKERS = 8
-_LAYERS, _WIDTH, _KEYS, _INNER, _VOCABULARY = 80, 8192, 1024, 28672, 128256
+_LAYERS = 80
+_WIDTH = 8192
+_KEYS = 1024
+_INNER = 28672
+_VOCABULARY = 128256
 # Each with the dimension that tp cuts.
 _LAYER: dict[str, tuple[Shape, int | None]] = {
     "self_attn.q_proj": ((_WIDTH, _WIDTH), 0),
@@ -60,7 +64,9 @@ class Trainee:
     """What `parallelize` and `ShardedOptimizer` work out for one rank."""
 
     def __init__(self, setting: Setting, rank: int) -> None:
-        self.setting, self.rank, store = setting, rank, Store()
+        self.setting = setting
+        self.rank = rank
+        store = Store()
         trainer: Any = SimpleNamespace(device="cpu", store=store)
         self.mesh = mesh = JobMesh(World(store, rank, setting.mesh), trainer)
         mesh.group("dp", "sharding")
@@ -83,7 +89,8 @@ class Trainee:
 
     def blank_state(self) -> dict[str, Any]:
         """As it is when it is loaded into."""
-        model, moments = {}, {}
+        model = {}
+        moments = {}
         for name, spread in self.spreads.items():
             model[name] = self._hollow("bfloat16", spread.shape, as_dtensor(spread, self.rank))
             layout = self._layouts[name]
@@ -101,7 +108,8 @@ class Trainee:
 
 def as_dtensor(spread: Spread, rank: int) -> Layout | None:
     """A weight's device mesh has only the axes that cut it. If none does, it is a plain tensor."""
-    grid, axes = spread.layout.grid, spread.cut_axes
+    grid = spread.layout.grid
+    axes = spread.cut_axes
     if not axes:
         return None
     own = Grid(axes, tuple(map(grid.size_of, axes)), grid.through(rank, axes).ranks)
@@ -111,7 +119,8 @@ def as_dtensor(spread: Spread, rank: int) -> Layout | None:
 
 def stream_of(setting: Setting, rank: int) -> dict[str, Any]:
     """With a shard for each data rank."""
-    shard, shards = setting.data_rank(rank), setting.mesh.dp * setting.mesh.sharding
+    shard = setting.data_rank(rank)
+    shards = setting.mesh.dp * setting.mesh.sharding
     return {"batch": 1000, "given": [123_456] * shards, "positions": {shard: f"{shard:0200}"}}
 
 

@@ -60,10 +60,12 @@ class Store:
 class _Echo:
     """A link on which the last frame that was sent comes back, as if every rank were like ours."""
 
-    header, frame = b"", np.empty(0, np.uint8)
+    header = b""
+    frame = np.empty(0, np.uint8)
 
     def send(self, header: bytes, data: Array, check: object) -> None:
-        self.header, self.frame = header, data.copy()
+        self.header = header
+        self.frame = data.copy()
 
     def receive(self, check: object) -> tuple[bytes, Array]:
         count("messages")
@@ -90,10 +92,13 @@ class Others:
     """The other ranks of an `Agreement`, which play their rounds in order."""
 
     def __init__(self, rank: int, size: int, rounds: Iterable[Round]) -> None:
-        self.rank, self.size, self.rounds = rank, size, list(rounds)
+        self.rank = rank
+        self.size = size
+        self.rounds = list(rounds)
 
     def all_gather(self, data: bytes, timeout: float) -> list[bytes]:
-        began, gathered = time.process_time(), [data] * self.size
+        began = time.process_time()
+        gathered = [data] * self.size
         if result_of := self.rounds.pop(0):
             own = json.loads(data)
             replies = (own | {"result": result_of(rank)} for rank in range(self.size))

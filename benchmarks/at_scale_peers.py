@@ -25,7 +25,9 @@ SNAPSHOT = Name(1, 2)
 _ORDER = {"shards": 1024, "global_batch": 4096, "micro_batch": 1, "seed": 0, "shuffle": True}
 PROGRESS = Progress("5f3a9c015f3a9c01", 1, 1, 0, 1000, _ORDER, 123.456789, exempt=[])
 # A part is taken to have this much room for tensors, then for values, and then for generators.
-_TENSORS, _VALUES, _GENERATORS = 10**11, 16 << 10, 10 << 10
+_TENSORS = 10**11
+_VALUES = 16 << 10
+_GENERATORS = 10 << 10
 
 
 def contact_of(node: int) -> Contact:
@@ -36,7 +38,8 @@ class Ranks:
     """One rank of each pipeline stage is worked out in full, and the others from it."""
 
     def __init__(self, setting: Setting) -> None:
-        self._setting, self._size = setting, setting.mesh.world_size
+        self._setting = setting
+        self._size = setting.mesh.world_size
         self._stages = [Trainee(setting, rank) for rank in setting.mesh.group("pp", 0)]
 
     def describing(self) -> list[Round]:
@@ -49,7 +52,8 @@ class Ranks:
 
         @cache
         def of_stage(stage: int) -> tuple[list[list[str]], list[Any]]:
-            state, spreads = self._stages[stage].state(), self._stages[stage].spreads.values()
+            state = self._stages[stage].state()
+            spreads = self._stages[stage].spreads.values()
             del state[STREAM]
             cut = {it.cut_axes: it for it in spreads if it.cut_axes}
             return names_in(Survey(state, Frameworks()).shared), list(cut.values())
@@ -106,7 +110,8 @@ class Agents:
     """Each has its ranks' parts of two snapshots, and copies of those of the node before it."""
 
     def __init__(self, plan: Plan, setting: Setting) -> None:
-        self.plan, self._setting = plan, setting
+        self.plan = plan
+        self._setting = setting
         self.inventories = list(map(self._inventory_of, range(setting.nodes)))
         self.listed = [json.dumps({"inventory": it}) for it in self.inventories]
         self.last_order: Message = {}
@@ -151,7 +156,8 @@ class Agents:
         }
 
     def _inventory_of(self, node: int) -> Inventory:
-        head, labels = len(self.plan.text), []
+        head = len(self.plan.text)
+        labels = []
         places = head, head, _TENSORS, _TENSORS + _VALUES, _TENSORS + _VALUES + _GENERATORS
         for name in (Name(1, 1), SNAPSHOT):
             for owner in (node, (node - 1) % self._setting.nodes):
@@ -166,7 +172,9 @@ class _Line:
     is_local = False
 
     def __init__(self, agents: Agents, node: int, is_own: bool) -> None:
-        self._agents, self._node, self._is_own = agents, node, is_own
+        self._agents = agents
+        self._node = node
+        self._is_own = is_own
         self._asked: Message = {}
 
     def ask(self, request: str, **fields: Any) -> Any:
@@ -179,7 +187,9 @@ class _Line:
 
     def read_into(self, out: memoryview) -> None:
         count("own bytes" if self._is_own else "remote bytes", len(out))
-        rank, start, text = self._asked["rank"], self._asked["start"], self._agents.plan.text
+        rank = self._asked["rank"]
+        start = self._asked["start"]
+        text = self._agents.plan.text
         if rank // WORKERS != self._node:
             start += len(text)
         if start == 0:
@@ -209,7 +219,8 @@ def _digest(result: object) -> str:
 def _distinct(results: list[Any]) -> tuple[list[Round], list[int]]:
     """The rounds of `gather_distinct`, and the first rank that has each result."""
     once = {key: _digest(result) for key, result in {id(it): it for it in results}.items()}
-    digests, firsts = [once[id(result)] for result in results], dict[str, int]()
+    digests = [once[id(result)] for result in results]
+    firsts = dict[str, int]()
     for rank, digest in enumerate(digests):
         firsts.setdefault(digest, rank)
 

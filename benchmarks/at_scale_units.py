@@ -9,7 +9,9 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from elastic.net.rpc import Line
 
-_REQUESTS, _BUFFERS, _BUFFER_BYTES = 10_000, 16, 64 << 20
+_REQUESTS = 10_000
+_BUFFERS = 16
+_BUFFER_BYTES = 64 << 20
 
 
 def store_request() -> float:

@@ -66,7 +66,8 @@ def measure_reshard(folder: Path, repeats: int) -> None:
         "`sharding=2` to `tp=8`": reshard("elastic", "tp=8"),
         "The same bytes as one tensor, to `sharding=5`": reshard("giant", "sharding=5"),
     }
-    times, peaks = defaultdict(list), defaultdict(list)
+    times = defaultdict(list)
+    peaks = defaultdict(list)
     for _ in range(repeats):
         for name, command in commands.items():
             os.sync()
@@ -95,11 +96,10 @@ def measure_planner() -> None:
     shapes = [(8192 + number, 4096) for number in range(1000)]
     rows = []
     for ranks in (64, 256, 1024):
-        line, square = (
-            Grid.of_ranks(range(ranks)),
-            Grid(("a", "b"), (ranks // 8, 8), tuple(range(ranks))),
-        )
-        target, times = Layout(Grid.of_ranks(range(ranks * 3 // 4)), (Split(0, 0),)), []
+        line = Grid.of_ranks(range(ranks))
+        square = Grid(("a", "b"), (ranks // 8, 8), tuple(range(ranks)))
+        target = Layout(Grid.of_ranks(range(ranks * 3 // 4)), (Split(0, 0),))
+        times = []
         for source in (
             Layout(line, (Split(0, 0),)),
             Layout(square, (Split(1, 1), Split(0, 0))),
@@ -117,7 +117,8 @@ def measure_planner() -> None:
 
 def note_targets(times: Times) -> None:
     for case, by in times.items():
-        ours, is_small = median(by["elastic"]), "small" in case
+        ours = median(by["elastic"])
+        is_small = "small" in case
         if "plain" in by and not is_small:
             targets.within(case, ours, "a plain write", median(by["plain"]), 1.15)
         elif "DCP" in by:

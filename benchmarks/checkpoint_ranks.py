@@ -20,7 +20,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 import elastic.checkpoint
 
-WIDTH, INNER = 1024, 3072
+WIDTH = 1024
+INNER = 3072
 LAYER = {f"self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"} | {
     "mlp.gate_proj": (INNER, WIDTH),
     "mlp.up_proj": (INNER, WIDTH),

@@ -99,7 +99,9 @@ def time_to_notice_a_death(backend: str, ranks: int, environment: dict[str, str]
 
 
 def memory_copy(size: int) -> float:
-    source, target, times = np.ones(size, np.uint8), np.ones(size, np.uint8), []
+    source = np.ones(size, np.uint8)
+    target = np.ones(size, np.uint8)
+    times = []
     for _ in range(5 + (1 << 26) // max(size, 1 << 16)):
         began = time.perf_counter()
         np.copyto(target, source)
@@ -109,7 +111,8 @@ def memory_copy(size: int) -> float:
 
 def tcp_stream(size: int) -> float:
     """One way, with a byte in answer."""
-    buffer, times = bytearray(size), []
+    buffer = bytearray(size)
+    times = []
     with socket.create_server(("127.0.0.1", 0)) as server:
         if (child := os.fork()) == 0:
             with socket.create_connection(server.getsockname()) as sock, sock.makefile("rb") as got:
@@ -138,7 +141,8 @@ def note_targets(times: dict[str, dict[str, float]], ranks: int) -> None:
     """Each target covers several collectives and sizes, and the worst of them stands for it."""
 
     def worst(ours: str, peer: str, sizes: range, aim: float, cases: Iterable[str]) -> None:
-        own, theirs = times.get(ours, {}), times.get(peer, {})
+        own = times.get(ours, {})
+        theirs = times.get(peer, {})
         keys = [f"{case} {size}" for case in cases for size in SIZES if size in sizes]
         if keys := [key for key in keys if key in own and key in theirs]:
             key = min(keys, key=lambda it: theirs[it] / own[it])
@@ -167,7 +171,8 @@ def main() -> None:
             rows = []
             for size in args.sizes:
                 found = {name: it.get(f"{case} {size}") for name, it in times.items()}
-                ours, gloo = found.get("elastic"), found.get("gloo")
+                ours = found.get("elastic")
+                gloo = found.get("gloo")
                 on_the_bus = size * BUS_FACTORS[case] * (ranks - 1) / ranks
                 cells = [_cell(seconds, on_the_bus) for seconds in found.values()]
                 rows.append(

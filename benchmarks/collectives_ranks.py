@@ -21,7 +21,8 @@ SECONDS_FOR_EACH = 0.6
 class Torch:
     def __init__(self, backend: str) -> None:
         dist.init_process_group(backend)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
 
     def call(self, case: str, whole: torch.Tensor, part: torch.Tensor) -> Callable[[], object]:
         if case == "all_reduce":
@@ -39,7 +40,8 @@ class Mpi:
     def __init__(self) -> None:
         self._mpi = importlib.import_module("mpi4py.MPI")
         self._world = self._mpi.COMM_WORLD
-        self.rank, self.size = self._world.rank, self._world.size
+        self.rank = self._world.rank
+        self.size = self._world.size
 
     def call(self, case: str, whole: torch.Tensor, part: torch.Tensor) -> Callable[[], object]:
         if case == "all_reduce":
@@ -85,7 +87,8 @@ def ddp_step(group: Any) -> Callable[[], object]:
 
 def main() -> None:
     world = Mpi() if sys.argv[1] == "MPICH" else Torch(sys.argv[1])
-    (cases, sizes), times = json.loads(sys.argv[2]), {}
+    (cases, sizes) = json.loads(sys.argv[2])
+    times = {}
     for size in sizes:
         part = torch.zeros(max(size // 4 // world.size, 1)).fill_(0)
         for case in filter(("all_reduce", "all_gather", "reduce_scatter").__contains__, cases):

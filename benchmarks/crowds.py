@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Literal, Self, cast
 
-READY, JOIN, LEAVE, REJOIN = "ready", "join", "leave", "rejoin"
+READY = "ready"
+JOIN = "join"
+LEAVE = "leave"
+REJOIN = "rejoin"
 
 
 class MissError(Exception):
@@ -74,7 +77,8 @@ def split(numbers: range, most: int) -> list[range]:
 
 def wait_until_seated(crowds: Sequence[Crowd], nodes: int, deadline: float) -> float:
     """When the last node learnt its rank, in one generation that has all of them."""
-    reports, awaited = [], {crowd.pipe: crowd for crowd in crowds}
+    reports = []
+    awaited = {crowd.pipe: crowd for crowd in crowds}
     while awaited:
         ready = wait(awaited, max(deadline - time.monotonic(), 0))
         crowd = awaited[cast(Connection, ready[0]) if ready else next(iter(awaited))]

@@ -47,8 +47,11 @@ class Node:
         on_launch: Callable[[Launch], None],
         tell: Callable[[object], None],
     ) -> None:
-        self._id, self._name = secrets.token_hex(8), f"node-{number:05}"
-        self._spec, self._on_launch, self._tell = spec, on_launch, tell
+        self._id = secrets.token_hex(8)
+        self._name = f"node-{number:05}"
+        self._spec = spec
+        self._on_launch = on_launch
+        self._tell = tell
         self._announces_welcome = number == 0
         self._participant = participant = Participant()
         participant.warmed()
@@ -62,7 +65,8 @@ class Node:
 
     def _hello(self, route: Route, session: int) -> Hello:
         node = NodeInfo(self._id, self._name, WORKERS, route.own_address, route.endpoint_address)
-        status, record = self._participant.status, self._participant.record
+        status = self._participant.status
+        record = self._participant.record
         return Hello(PROTOCOL_VERSION, JOB, self._spec, node, session, status, record)
 
     def _hear(self, message: Directive | Notice) -> None:

@@ -77,7 +77,9 @@ def measure(
     job: Job | None = None
     with ExitStack() as running:
         for _, name in itertools.product(range(repeats), names):
-            fault, series, label = FAULTS[name], results[name], f"{launcher.name} {name}"
+            fault = FAULTS[name]
+            series = results[name]
+            label = f"{launcher.name} {name}"
             fault = replace(
                 fault, nodes=fault.nodes + bystanders, min_world=fault.min_world + bystanders
             )
@@ -99,7 +101,9 @@ def measure(
 
 def measure_compiled(launcher: Launcher, repeats: int, deadline: float) -> tuple[Series, Series]:
     """One start of two nodes with an empty cache, and then crashes, which leave the shapes."""
-    start, crashes, label = Series(1), Series(repeats), f"{launcher.name} compiled"
+    start = Series(1)
+    crashes = Series(repeats)
+    label = f"{launcher.name} compiled"
     with Job(launcher, stamps.compiled_script(), "2", deadline) as job:
         try:
             began = min(job.add_node() for _ in range(2))

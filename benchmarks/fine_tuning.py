@@ -38,7 +38,8 @@ def measure(model: str, layers: str, snapshots: int) -> Cost:
     command = [str(Path(sys.executable).with_name("elastic-run")), "--snapshot-every=1"]
     command += ["--checkpoint-dir=saved", "--checkpoint-every=1000h"]
     command += [str(Path(__file__).with_name("fine_tuning_worker.py")), model, str(steps), layers]
-    pauses, buffers = [], []
+    pauses = []
+    buffers = []
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         with subprocess.Popen(

@@ -39,7 +39,8 @@ fetch = trainer.get_batch_samples
 
 def timed_fetch(*arguments: Any) -> Any:
     """All that an attached Trainer does between two steps happens in here."""
-    wall, cpu = time.perf_counter(), time.thread_time()
+    wall = time.perf_counter()
+    cpu = time.thread_time()
     batches = fetch(*arguments)
     times = {"wall": time.perf_counter() - wall, "cpu": time.thread_time() - cpu}
     print("paused", json.dumps({"done": trainer.state.global_step, **times}))

@@ -15,7 +15,8 @@ Results = dict[tuple[str, int], list[Run]]
 def times(results: Results) -> None:
     rows = []
     for (mode, size), runs in results.items():
-        first, second = _seconds(runs, lambda r: r.first), _seconds(runs, lambda r: r.second)
+        first = _seconds(runs, lambda r: r.first)
+        second = _seconds(runs, lambda r: r.second)
         peer = _seconds(results.get(("c10d", size), []), lambda run: run.second)
         ratio = f"{median(peer) / median(second):.0f}x" if peer and second else "-"
         misses = "; ".join(dict.fromkeys(run.miss for run in runs if run.miss))
@@ -55,7 +56,8 @@ def note_targets(results: Results) -> None:
             for (mode, nodes), runs in results.items()
             if nodes == size
         }
-        theirs, case = times.pop("c10d", None), f"{size:,} nodes re-formed after a loss"
+        theirs = times.pop("c10d", None)
+        case = f"{size:,} nodes re-formed after a loss"
         if times and theirs and size == 128:
             targets.faster(case, max(times.values()), "c10d", theirs, 10)
         elif times and size == 1024:

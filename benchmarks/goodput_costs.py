@@ -113,10 +113,12 @@ def _step_cost(job: Training, seconds: float) -> _StepCost:
     pids = {node.workers[-1].pid for node in job.nodes}
     everyone = [it for node in job.nodes for it in processes.tree(node.launcher)]
     groups = [[it for it in everyone if (it.pid in pids) == wanted] for wanted in (True, False)]
-    start, before = time.monotonic(), [processes.cpu_seconds(it) for it in groups]
+    start = time.monotonic()
+    before = [processes.cpu_seconds(it) for it in groups]
     job.follow_until(start + seconds)
     ranks = [steps_of(worker, start) for worker in job.wait_for_steps(start, 2)]
-    spent, after = time.monotonic() - start, [processes.cpu_seconds(it) for it in groups]
+    spent = time.monotonic() - start
+    after = [processes.cpu_seconds(it) for it in groups]
     wall = (ranks[0][-1].at - ranks[0][0].at) / (len(ranks[0]) - 1)
     workers, others = ((b - a) / spent * wall for a, b in zip(before, after, strict=True))
     between = sum(mean(it.values["between"] for it in steps) for steps in ranks)

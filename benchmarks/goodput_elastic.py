@@ -52,17 +52,22 @@ def time_pauses(steps: Iterator[Step]) -> None:
     train(next(steps))
     moments = [it for state in adamw.state.values() for it in state.values()]
     size = sum(it.nbytes for it in (*model.parameters(), *moments))
-    source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
+    source = np.ones(size, np.uint8)
+    target = np.ones(size, np.uint8)
     while True:
-        began, worked = time.perf_counter(), time.thread_time()
+        began = time.perf_counter()
+        worked = time.thread_time()
         step = next(steps)
-        wall, cpu = time.perf_counter() - began, time.thread_time() - worked
+        wall = time.perf_counter() - began
+        cpu = time.thread_time() - worked
         stamp("stepped", done=step.index, wall=wall, cpu=cpu)
         train(step)
         if step.index % 4 == 1:
-            began, worked = time.perf_counter(), time.thread_time()
+            began = time.perf_counter()
+            worked = time.thread_time()
             np.copyto(target, source)
-            wall, cpu = time.perf_counter() - began, time.thread_time() - worked
+            wall = time.perf_counter() - began
+            cpu = time.thread_time() - worked
             stamp("copied", done=step.index + 1, wall=wall, cpu=cpu, size=size)
 
 

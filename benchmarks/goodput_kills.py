@@ -150,10 +150,12 @@ def note_targets(outcomes: list[Outcome], every: float) -> None:
 
 
 def _goodput_row(outcome: Outcome, first: Outcome) -> tuple[str, ...]:
-    undisturbed, kept = outcome.pace(outcome.calm), outcome.kept_pace
+    undisturbed = outcome.pace(outcome.calm)
+    kept = outcome.kept_pace
     between = outcome.between_kills()
     own = f"{kept / outcome.pace(between):.1%}" if between else "-"
-    losses, theirs = outcome.losses(), first.losses()
+    losses = outcome.losses()
+    theirs = first.losses()
     gap = max(abs(losses[done] - theirs[done]) for done in losses.keys() & theirs.keys())
     paces = f"{undisturbed:.2f}", f"{kept:.2f}", f"{kept / undisturbed:.1%}"
     return outcome.title, *paces, own, "-" if outcome is first else f"{gap:.1e}"

@@ -6,9 +6,12 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 STEPS = 1_000_000_000
-VOCABULARY, SAMPLES = 2000, 4096
-MICRO_BATCH, GLOBAL_BATCH = 2, 4
-LEARNING_RATE, MAX_GRAD_NORM = 1e-4, 1.0
+VOCABULARY = 2000
+SAMPLES = 4096
+MICRO_BATCH = 2
+GLOBAL_BATCH = 4
+LEARNING_RATE = 1e-4
+MAX_GRAD_NORM = 1.0
 
 
 def build(layers: int, width: int) -> Any:

@@ -26,7 +26,8 @@ from torchft.checkpointing.pg_transport import PGTransport
 
 stamp("imported")
 
-REPLICAS, TIMEOUT = 2, timedelta(seconds=10)
+REPLICAS = 2
+TIMEOUT = timedelta(seconds=10)
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--layers", type=int, required=True)
@@ -34,7 +35,8 @@ parser.add_argument("--width", type=int, required=True)
 parser.add_argument("--length", type=int, required=True)
 args = parser.parse_args()
 
-model, data = recipe.build(args.layers, args.width), recipe.tokens(args.length)
+model = recipe.build(args.layers, args.width)
+data = recipe.tokens(args.length)
 adamw = torch.optim.AdamW(model.parameters(), lr=recipe.LEARNING_RATE)
 # One all-reduce for the gradients and the loss. torchft 0.2.0's DistributedDataParallel would do
 # the same, but fails an assertion when a peer's death breaks a gloo collective.
@@ -80,7 +82,8 @@ optimizer = torchft.Optimizer(manager, adamw)
 
 while True:
     optimizer.zero_grad(set_to_none=False)
-    step, rank = manager.current_step(), manager.participating_rank() or 0
+    step = manager.current_step()
+    rank = manager.participating_rank() or 0
     loss = recipe.loss_of(model, data, step, rank)
     loss.backward()
     reduced[-1] = loss.detach()

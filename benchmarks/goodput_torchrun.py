@@ -36,7 +36,8 @@ args = parser.parse_args()
 
 dist.init_process_group("gloo")
 stamp("connected")
-model, data = recipe.build(args.layers, args.width), recipe.tokens(args.length)
+model = recipe.build(args.layers, args.width)
+data = recipe.tokens(args.length)
 for unit in (*model.model.layers, model):
     # Parameters stay whole during a step, as ours do, which saves gathering them again.
     fully_shard(unit, reshard_after_forward=False)

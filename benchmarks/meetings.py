@@ -54,7 +54,8 @@ def of_elastic(stack: ExitStack, mode: str, spec: JobSpec, deadline: float) -> M
         host.tell(JOIN)
         host.hear(deadline)
         sockets = psutil.Process(host.pid).net_connections("tcp")
-        pid, port = host.pid, next(s.laddr.port for s in sockets if s.laddr and not s.raddr)
+        pid = host.pid
+        port = next(s.laddr.port for s in sockets if s.laddr and not s.raddr)
     else:
         hosts = []
         pid, port = stack.enter_context(services.daemon(folder, etcd_port, deadline))

@@ -30,7 +30,8 @@ def help_time(launcher: Launcher) -> float:
 
 
 def first_start(launcher: Launcher, nodes: int, repeats: int, deadline: float) -> Series:
-    series, label = Series(repeats), f"{launcher.name} start of {nodes}"
+    series = Series(repeats)
+    label = f"{launcher.name} start of {nodes}"
     while len(series.runs) < repeats and not series.given_up:
         with Job(launcher, stamps.training_script(), str(nodes), deadline) as job:
             start = min(job.add_node() for _ in range(nodes))

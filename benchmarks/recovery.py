@@ -74,7 +74,8 @@ def compare_recovery(launchers: list[Launcher], args: argparse.Namespace) -> Non
     report.times(title, results, known.PEERS[framework])
     report.breakdown(f"Where a recovery's time goes with {framework} (medians)", results)
     for name in chosen:
-        case, aim = FAULTS[name].title, AIMS.get((framework, name))
+        case = FAULTS[name].title
+        aim = AIMS.get((framework, name))
         report.against(known.PEERS[framework], f"{case}, {framework}", results[case], aim)
 
 

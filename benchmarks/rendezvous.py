@@ -89,7 +89,8 @@ def heartbeat_timeout(mode: str, size: int, args: argparse.Namespace) -> float:
 
 
 def run_once(mode: str, size: int, args: argparse.Namespace) -> Run:
-    run, timeout = Run(), heartbeat_timeout(mode, size, args)
+    run = Run()
+    timeout = heartbeat_timeout(mode, size, args)
     deadline = time.monotonic() + START_UP_DEADLINE
     try:
         with ExitStack() as stack:

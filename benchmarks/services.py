@@ -35,7 +35,8 @@ def free_ports(count: int) -> list[int]:
 def etcd(folder: Path, deadline: float) -> Iterator[int]:
     """One member with stock settings. Yields its port."""
     port, peer_port = free_ports(2)
-    url, peer_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{peer_port}"
+    url = f"http://127.0.0.1:{port}"
+    peer_url = f"http://127.0.0.1:{peer_port}"
     flags = {
         "data-dir": folder / "etcd",
         "listen-client-urls": url,

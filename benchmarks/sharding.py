@@ -52,7 +52,8 @@ def show(results: list[dict[str, Any]], ranks: int) -> None:
     times = {case: median(t for it in runs for t in it["times"]) for case, runs in by_case.items()}
     rows = []
     for (tokens, name), runs in by_case.items():
-        time, peers = times[tokens, name], (times.get((tokens, peer)) for peer in PEERS[1:])
+        time = times[tokens, name]
+        peers = (times.get((tokens, peer)) for peer in PEERS[1:])
         ratios = [f"{theirs / time:.2f}x" if theirs else "-" for theirs in peers]
         peak, state = (max(it[key] for it in runs) for key in ("peak", "state"))
         memory = f"{peak / 1e6:.0f} MB", f"{state * ranks:.3f}"

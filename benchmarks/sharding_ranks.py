@@ -20,7 +20,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import elastic
 
-LENGTH, WARM_UP = 128, 2
+LENGTH = 128
+WARM_UP = 2
 # Takes a step and returns the global loss; and what holds this rank's optimizer state.
 Training = tuple[Callable[[], float], torch.optim.Optimizer]
 
@@ -76,7 +77,8 @@ def torchs(model: Any, data: torch.Tensor, rows: int, name: str) -> Training:
 
 
 def measure(name: str, tokens: int, steps: int, layers: int) -> None:
-    before, rows = psutil.Process().memory_info().rss, tokens // LENGTH
+    before = psutil.Process().memory_info().rss
+    rows = tokens // LENGTH
     model = build(layers)
     size = sum(parameter.nbytes for parameter in model.parameters())
     samples = (WARM_UP + steps) * rows * int(os.environ["WORLD_SIZE"])
@@ -91,7 +93,8 @@ def measure(name: str, tokens: int, steps: int, layers: int) -> None:
     Path("/proc/self/clear_refs").write_text("5")
     times = []
     for _ in range(steps):
-        began, loss = time.perf_counter(), step()
+        began = time.perf_counter()
+        loss = step()
         times.append(time.perf_counter() - began)
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     assert peak is not None

@@ -20,7 +20,8 @@ def faster(case: str, ours: float, peer: str, theirs: float, aim: float | None) 
 
 def within(case: str, ours: float, peer: str, theirs: float, aim: float) -> None:
     """`aim` is the greatest ratio of our time to theirs."""
-    beside, ratio = f"{peer}: {_seconds(theirs)}", ours / theirs
+    beside = f"{peer}: {_seconds(theirs)}"
+    ratio = ours / theirs
     note(case, _seconds(ours), beside, f"{_short(ratio)}x the time", f"{aim:g}x", ratio <= aim)
 
 

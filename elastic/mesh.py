@@ -69,7 +69,8 @@ class Mesh:
             return tuple(rank + (i - at[axis]) * stride for i in range(self._sizes()[axis]))
 
         # pp lies between dp and sharding, so an ep group has no single stride.
-        dp_stride, sharding_stride = self._stride("dp"), self._stride("sharding")
+        dp_stride = self._stride("dp")
+        sharding_stride = self._stride("sharding")
         origin = rank - at["dp"] * dp_stride - at["sharding"] * sharding_stride
         first = at["dp"] * self.sharding + at["sharding"] - at["ep"]
         members = (divmod(data, self.sharding) for data in range(first, first + self.ep))
@@ -224,7 +225,8 @@ def fit(
     available = Counter(workers)
     if min(available, default=1) < 1:
         raise MeshError(f"a node has {min(available)} workers. Every node needs at least one.")
-    least, most = max(min_nodes, 1), min(max_nodes, len(workers))
+    least = max(min_nodes, 1)
+    most = min(max_nodes, len(workers))
     if max_workers is not None:
         most = min(most, max_workers // min(available, default=1))
     if most < least:
@@ -274,7 +276,8 @@ def _best_mix(
         size: min(count, largest[size] + moves) - settled[size]
         for size, count in Counter(workers).items()
     }
-    base_nodes, base_workers = settled.total(), _total(settled)
+    base_nodes = settled.total()
+    base_workers = _total(settled)
 
     # Bit t of tables[i][n] says that n optional nodes of the first i sizes can hold t workers.
     tables = [[1] + [0] * min(most - base_nodes, sum(optional.values()))]
@@ -350,7 +353,9 @@ def _read_sizes(text: str) -> dict[str, int | None]:
             "workers. Give a size to all but one."
         )
     sizes.setdefault("dp", 1 if autos else None)
-    dp, sharding, ep = sizes["dp"], sizes.get("sharding", 1), sizes.get("ep", 1)
+    dp = sizes["dp"]
+    sharding = sizes.get("sharding", 1)
+    ep = sizes.get("ep", 1)
     if dp and sharding and ep and dp * sharding % ep:
         raise MeshError(_ep_misfit(ep, dp * sharding))
     return sizes

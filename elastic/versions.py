@@ -68,7 +68,8 @@ def dependency_problem() -> str | None:
     names = "|".join(requirement.package for requirement in CORE_DEPENDENCIES.values())
     found = distributions.find_versions(names)
     for module, requirement in CORE_DEPENDENCIES.items():
-        package, oldest = requirement.package, requirement.oldest
+        package = requirement.package
+        oldest = requirement.oldest
         if package in found:
             if problem := requirement.problem(found[package], "Elastic"):
                 return problem

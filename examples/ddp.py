@@ -37,7 +37,8 @@ def build_model() -> torch.nn.Module:
 
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world = dist.get_world_size()
     if world > GLOBAL_BATCH:
         raise SystemExit(f"a batch of {GLOBAL_BATCH} cannot be split over {world} ranks")
     data = args.text.read_bytes() if args.text else "".join(topics.values()).encode()

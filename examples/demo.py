@@ -11,7 +11,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-STEPS, KILL_AT, ADD_AT = 500, 80, 120
+STEPS = 500
+KILL_AT = 80
+ADD_AT = 120
 ELASTIC_RUN = Path(sys.executable).with_name("elastic-run")
 SCRIPT = [os.path.relpath(Path(__file__).with_name("llama.py")), f"--steps={STEPS}"]
 FLAGS = ["--nnodes", "2:4", "--mesh", "sharding=auto"]
@@ -45,7 +47,8 @@ def train_through_changes() -> tuple[dict[int, float], list[Generation]]:
     os.close(sink)
     losses: dict[int, float] = {}
     generations: list[Generation] = []
-    stepped, said = 0.0, set()
+    stepped = 0.0
+    said = set()
     try:
         with open(output, errors="replace") as lines:
             for line in lines:
@@ -56,10 +59,14 @@ def train_through_changes() -> tuple[dict[int, float], list[Generation]]:
                     print(line * (line not in said), end="", flush=True)
                     said.add(line)
                     continue
-                step, now = int(match[1]), generations[-1]
+                step = int(match[1])
+                now = generations[-1]
                 if now.first < 0:
-                    now.first, now.pause = step, time.monotonic() - stepped if stepped else None
-                now.last, losses[step], stepped = step, float(match[2]), time.monotonic()
+                    now.first = step
+                    now.pause = time.monotonic() - stepped if stepped else None
+                now.last = step
+                losses[step] = float(match[2])
+                stepped = time.monotonic()
                 print(line * (step % 20 == 0), end="", flush=True)
                 if step >= KILL_AT and nodes[0].poll() is None:
                     print(f"== kill -9 {nodes[0].pid}", flush=True)
@@ -107,7 +114,8 @@ def main() -> None:
     print("\ngeneration  nodes      steps  repeated   pause")
     done = 0
     for it in generations:
-        steps, pause = f"{it.first}-{it.last}", f"{it.pause:.2f} s" if it.pause else ""
+        steps = f"{it.first}-{it.last}"
+        pause = f"{it.pause:.2f} s" if it.pause else ""
         print(f"{it.number:10}  {it.nodes:5}  {steps:>9}  {max(done - it.first, 0):8}  {pause:>6}")
         done = it.last + 1
     gap = max(abs(loss - expected[step]) for step, loss in losses.items())

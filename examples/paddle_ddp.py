@@ -25,7 +25,8 @@ def global_batch(text: bytes, step: int) -> paddle.Tensor:
 
 
 def train(args: argparse.Namespace) -> None:
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world = dist.get_world_size()
     if world > GLOBAL_BATCH:
         raise SystemExit(f"a batch of {GLOBAL_BATCH} cannot be split over {world} ranks")
     text = args.text.read_bytes() if args.text else "".join(topics.values()).encode()

@@ -74,7 +74,8 @@ class Attend(nn.Layer):
 class Attention(nn.Layer):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.config, hidden = config, config.hidden_size
+        self.config = config
+        hidden = config.hidden_size
         self.head_dim = hidden // config.num_attention_heads
         self.q_proj = linear(config, hidden, hidden)
         self.k_proj = linear(config, hidden, config.num_key_value_heads * self.head_dim)
@@ -132,7 +133,8 @@ class DecoderLayer(nn.Layer):
         super().__init__()
         self.self_attn = Attention(config)
         self.mlp = Mixture(config) if config.num_experts else MLP(config)
-        self.input_layernorm, self.post_attention_layernorm = RMSNorm(config), RMSNorm(config)
+        self.input_layernorm = RMSNorm(config)
+        self.post_attention_layernorm = RMSNorm(config)
 
     def forward(self, states: Tensor) -> Tensor:
         states = states + self.self_attn(self.input_layernorm(states))
@@ -176,7 +178,8 @@ class Criterion(nn.Layer):
 class LlamaForCausalLM(nn.Layer):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.config, self.llama = config, LlamaModel(config)
+        self.config = config
+        self.llama = LlamaModel(config)
         self.lm_head = (
             TiedHead(self.llama.embed_tokens)
             if config.tie_word_embeddings

@@ -36,7 +36,10 @@ class Matching:
         self.numbered: dict[Key, Groups] = {}
         # Set before `finish`: the saved keys that no rank has a place for.
         self.unclaimed: set[str] = set()
-        self._frameworks, self._rank, self._size, self._cast = frameworks, rank, size, cast
+        self._frameworks = frameworks
+        self._rank = rank
+        self._size = size
+        self._cast = cast
         self._made: dict[LazyTensor, object] = {}
         self.finish = self._match((), live, saved, False) or (lambda: live)
 
@@ -122,7 +125,9 @@ class Matching:
         return finish_items
 
     def _match_per_rank(self, key: Key, live: PerRank, saved: object) -> Finish | None:
-        rank, size, merge = self._rank, self._size, live.merge
+        rank = self._rank
+        size = self._size
+        merge = live.merge
         if not isinstance(saved, ByRank):
             # The script has wrapped it since, so each rank goes on from what all had.
             saved = ByRank({rank: saved})
@@ -193,7 +198,8 @@ class Matching:
         inner.finish()
 
     def _copy_in_place(self, source: object, target: object) -> bool:
-        new, old = self._frameworks.hold(source), self._frameworks.hold(target)
+        new = self._frameworks.hold(source)
+        old = self._frameworks.hold(target)
         if not (new and old and (new.dtype, new.shape) == (old.dtype, old.shape)):
             return False
         old.memory.write(partial(np.copyto, src=new.memory.read()))

@@ -135,7 +135,8 @@ def load_state(
     then: Callable[[], None] = lambda: None,
 ) -> Mismatch:
     """`read` gives a state of lazy tensors, and when it was saved. `then` follows the filling."""
-    rank, size = agreement.rank, agreement.size
+    rank = agreement.rank
+    size = agreement.size
     times: list[float | None] = []
     matchings: list[Matching] = []
 

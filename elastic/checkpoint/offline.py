@@ -34,7 +34,8 @@ def write_checkpoint(
 ) -> None:
     """`state` has `LazyTensor`s. One with no layout is replicated over the whole world."""
     survey = Survey(state, Frameworks())
-    everywhere, entries = Layout(Grid.of_ranks(range(world_size))), survey.shared
+    everywhere = Layout(Grid.of_ranks(range(world_size)))
+    entries = survey.shared
     for key, entry in entries.items():
         if isinstance(entry, Record):
             # Reading has added the terms up.
@@ -47,7 +48,8 @@ def write_checkpoint(
         k: LazyTensor.of_array(h.memory.read()) for k, h in survey.held.items()
     }
     save_plan.assign_writers(entries)
-    draft, failed = Draft.begin(target), Event()
+    draft = Draft.begin(target)
+    failed = Event()
 
     def chunks(tensor: LazyTensor, shard: Shard) -> Iterator[memoryview]:
         for chunk in tensor.chunks(shard):

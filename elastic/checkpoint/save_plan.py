@@ -75,7 +75,8 @@ def exchange(
         return sections[0].names
 
     found = agreement.gather_distinct(name_sections)
-    teams, mine = [team for team, _ in found], sections[0]
+    teams = [team for team, _ in found]
+    mine = sections[0]
     if len(teams) == 1:
         return teams, [Description(tuple(teams[0]), tables[0])]
 

@@ -119,7 +119,8 @@ class Saving:
         """Does all but the writing. Nothing is in storage if this raises."""
         self._extras = extras or Extras()
         self._agreement = agreement = Agreement(ranks, f"save {target}", timeout)
-        self._rank, self._keep = ranks.rank, keep
+        self._rank = ranks.rank
+        self._keep = keep
         self._copies: dict[Key, Array] = {}
         self._copy_error: Exception | None = None
 
@@ -183,12 +184,14 @@ class Saving:
     def _to_write(self, key: Key) -> Array:
         if key in self._copies:
             return self._copies[key]
-        record, array = self._record(key), self._survey.held[key].memory.read()
+        record = self._record(key)
+        array = self._survey.held[key].memory.read()
         if record.replica != SPREAD:
             return array
         assert record.layout is not None
         rows = Layout(record.layout.grid, entries.spreading(record.layout))
-        shard, whole = rows.shard(array.shape, self._rank), Box.whole(array.shape)
+        shard = rows.shard(array.shape, self._rank)
+        whole = Box.whole(array.shape)
         return array[shard.pieces[0].box.slices_in(whole)] if shard and shard.pieces else array[:0]
 
     def _chunks(self, key: Key) -> Iterator[memoryview]:
@@ -209,7 +212,8 @@ class Saving:
         return write_file(self._draft.file_of(self._rank), tensors) if tensors else None
 
     def _commit(self, seals: list[Any]) -> None:
-        draft, extras = self._draft, self._extras
+        draft = self._draft
+        extras = self._extras
         files = {r: (draft.file_of(r).name, Seal(*seal)) for r, seal in enumerate(seals) if seal}
         finished = Index(time.time(), len(seals), files, self._entries, extras.job, extras.frozen)
         draft.commit(finished, extras.marks)

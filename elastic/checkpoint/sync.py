@@ -37,7 +37,8 @@ class Ranks(Protocol):
 
 
 class Alone:
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     def all_gather(self, data: bytes, timeout: float) -> list[bytes]:
         return [data]
@@ -46,8 +47,11 @@ class Alone:
 class Agreement:
     def __init__(self, ranks: Ranks, action: str, timeout: float) -> None:
         """`action` reads like "save /checkpoints/step-10"."""
-        self.rank, self.size = ranks.rank, ranks.size
-        self._ranks, self._action, self._timeout = ranks, action, timeout
+        self.rank = ranks.rank
+        self.size = ranks.size
+        self._ranks = ranks
+        self._action = action
+        self._timeout = timeout
         self._rounds = 0
 
     def gather(self, work: Callable[[], object]) -> list[Any]:
@@ -86,7 +90,8 @@ class Agreement:
         groups: dict[str, list[int]] = {}
         for rank, found in enumerate(self.gather(digest)):
             groups.setdefault(found, []).append(rank)
-        teams, texts = list(groups.values()), []
+        teams = list(groups.values())
+        texts = []
         if len(teams) > 1:
             texts = self.gather(lambda: mine * any(team[0] == self.rank for team in teams))
         return [(t, None if self.rank in t else json.loads(texts[t[0]])) for t in teams]
@@ -99,7 +104,8 @@ class Agreement:
         try:
             gathered = self._ranks.all_gather(text.encode(), self._timeout)
         except AbsentError as absent:
-            who, waited = name_ranks(absent.ranks), seconds(self._timeout)
+            who = name_ranks(absent.ranks)
+            waited = seconds(self._timeout)
             if self._rounds == 1:
                 raise CheckpointError(
                     f"{who} did not come to {self._action} within {waited}. Every rank must make "
@@ -151,10 +157,13 @@ class StoreRanks:
         gives_up: Callable[[], bool] = lambda: False,
     ) -> None:
         """Calls under one `name` pair up in order. `gives_up` may end a wait before its time."""
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self._name = name
         self._gives_up = gives_up
-        self._store, self._call, self._round = store, "", 0
+        self._store = store
+        self._call = ""
+        self._round = 0
 
     def all_gather(self, data: bytes, timeout: float) -> list[bytes]:
         try:
@@ -175,7 +184,8 @@ class StoreRanks:
 
     def _gather(self, folder: str, data: bytes, deadline: float) -> list[bytes]:
         """The last to come joins the parts, so the store sees a few messages for each rank."""
-        store, parts = self._store, [f"{folder}/{rank}" for rank in range(self.size)]
+        store = self._store
+        parts = [f"{folder}/{rank}" for rank in range(self.size)]
         self._put(parts[self.rank], data)
         if store.add(f"{folder}/came", 1) == self.size:
             gathered = [self._get(part) for part in parts]
@@ -238,7 +248,8 @@ def _join(parts: list[bytes]) -> bytes:
 
 def _split(joined: bytes, count: int) -> list[bytes]:
     joined = zlib.decompress(joined) if count > _MOST_UNCOMPRESSED else joined
-    parts, at = [], 8 * count
+    parts = []
+    at = 8 * count
     for length in struct.unpack_from(f"<{count}Q", joined):
         parts.append(joined[at : (at := at + length)])
     return parts
@@ -266,7 +277,9 @@ _FEW_RANKS = 16
 
 class GroupRanks:
     def __init__(self, group: Group) -> None:
-        self.rank, self.size, self._group = group.rank, group.size, group
+        self.rank = group.rank
+        self.size = group.size
+        self._group = group
 
     def all_gather(self, data: bytes, timeout: float) -> list[bytes]:
         """The group's own timeout holds."""

@@ -81,7 +81,10 @@ class Group(ABC):
 
     def __init__(self, name: str, ranks: Sequence[int], rank: int) -> None:
         """`ranks` are the members' ranks in the job, and `rank` is ours among them."""
-        self.name, self.ranks, self.rank, self.size = name, tuple(ranks), rank, len(ranks)
+        self.name = name
+        self.ranks = tuple(ranks)
+        self.rank = rank
+        self.size = len(ranks)
         self._numbers = itertools.count(1)
         # Each is a number, or 0 for a message; what was called; and what only this rank knows.
         self._recent: deque[tuple[int, object, object]] = deque(maxlen=REMEMBERED_CALLS)

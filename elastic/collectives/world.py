@@ -28,8 +28,12 @@ class World:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         """With no framework, groups carry NumPy arrays. Nothing here waits for another rank."""
-        self.rank, self.mesh, self.backend = rank, mesh, choose_backend(backend, device, framework)
-        self._store, self._device, self._timeout = store, device, timeout
+        self.rank = rank
+        self.mesh = mesh
+        self.backend = choose_backend(backend, device, framework)
+        self._store = store
+        self._device = device
+        self._timeout = timeout
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._ranks_along: dict[tuple[str, ...], tuple[int, ...]] = {}
         self._lock = threading.Lock()

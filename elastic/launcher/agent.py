@@ -62,7 +62,9 @@ _EXIT_CODES = {
 class Agent:
     def __init__(self, config: Config, console: Console, signal_file: int | None = None) -> None:
         """`--local-nodes` writes a stop signal to `signal_file` before it sends it to any node."""
-        self._config, self._console, self._signal_file = config, console, signal_file
+        self._config = config
+        self._console = console
+        self._signal_file = signal_file
         self._id = secrets.token_hex(8)
         self._name = f"{socket.gethostname()[:64]}-{os.getpid()}"
         self._narrator = Narrator(config, self._name, console)
@@ -176,8 +178,10 @@ class Agent:
         return task
 
     def _make_locator(self) -> Locator:
-        config, say = self._config, self._console.say
-        endpoint, security = config.meeting.endpoint, config.meeting.security
+        config = self._config
+        say = self._console.say
+        endpoint = config.meeting.endpoint
+        security = config.meeting.security
         if isinstance(endpoint, DaemonEndpoint):
             return DaemonLocator(endpoint)
         if not isinstance(endpoint, EtcdSettings):
@@ -185,7 +189,8 @@ class Agent:
         # Late, since it brings a whole coordinator along.
         from elastic.rendezvous.etcd.resolver import EtcdLocator
 
-        job, node = config.meeting.job, (self._id, self._name)
+        job = config.meeting.job
+        node = (self._id, self._name)
         return EtcdLocator(
             endpoint, job, config.spec, node, config.local_addr, self._participant, security, say
         )
@@ -223,7 +228,8 @@ class Agent:
                 await self._halt(action)
 
     async def _halt(self, halt: Halt) -> None:
-        config, group = self._config, self._group
+        config = self._config
+        group = self._group
         assert group is not None
         if self._client.trouble is not None and self._stop_signal is None:
             self._console.say(f"stopping the workers: {halt.reason}")
@@ -234,21 +240,21 @@ class Agent:
                 # The coordinator counts on them being gone by then.
                 grace = min(grace, config.spec.heartbeat_timeout)
         on_its_way = b"" if self._signal_file is None else os.pread(self._signal_file, 1, 0)
-        number, depot = (
-            self._stop_signal or int.from_bytes(on_its_way) or signal.SIGTERM,
-            self._depot,
-        )
+        number = self._stop_signal or int.from_bytes(on_its_way) or signal.SIGTERM
+        depot = self._depot
         if number in config.time_limit_signals:
             number = signal.SIGTERM
         if on_its_way and not depot.is_leaving:
             depot.leave()
         if halt.urgency is Urgency.PLANNED and await depot.hand_over():
             # They exit by themselves, as soon as their exits no longer count as failures.
-            number, grace = 0, config.abort_timeout
+            number = 0
+            grace = config.abort_timeout
             asyncio.get_running_loop().call_soon(depot.shift.released.set)
         elif depot.shift.looping:
             # They would take a signal as leave to finish the step.
-            number, grace = signal.SIGKILL, 0
+            number = signal.SIGKILL
+            grace = 0
         depot.hold_claim()
         saving = asyncio.create_task(depot.save_early())
         try:
@@ -286,7 +292,8 @@ class Agent:
     # What the agent hears
 
     def _hello(self, route: Route, session: int) -> Hello:
-        config, participant = self._config, self._participant
+        config = self._config
+        participant = self._participant
         node = NodeInfo(
             id=self._id,
             name=self._name,
@@ -299,7 +306,8 @@ class Agent:
             wants_events=config.events is not None,
             arguments=config.meeting.arguments,
         )
-        job, status = config.meeting.job, participant.status
+        job = config.meeting.job
+        status = participant.status
         return Hello(PROTOCOL_VERSION, job, config.spec, node, session, status, participant.record)
 
     def _on_message(self, message: Directive | Notice) -> None:

@@ -34,8 +34,11 @@ class Patience:
         narrator: Narrator,
         processes: Processes,
     ) -> None:
-        self._config, self._client, self._processes = config, client, processes
-        self._participant, self._narrator = participant, narrator
+        self._config = config
+        self._client = client
+        self._processes = processes
+        self._participant = participant
+        self._narrator = narrator
         self._waiting_since: float | None = None
         # The ticket of the workers that the keeper has a deadline for.
         self._kept = ""
@@ -43,7 +46,8 @@ class Patience:
 
     def check(self, group: WorkerGroup | None) -> float:
         """Enforce the grace period and the join timeout. Returns when to check again."""
-        now, training = time.monotonic(), group is not None and group.training
+        now = time.monotonic()
+        training = group is not None and group.training
         if self._kept and self._processes.killed_workers_of(self._kept):
             self._narrator.overdue(self._kept)
             self._participant.outlast_grace()
@@ -53,7 +57,9 @@ class Patience:
 
     def renew_keepers_deadline(self) -> float:
         """It enforces the grace period if this process is frozen. Returns when to renew again."""
-        spec, work, now = self._config.spec, self._participant.status.work, time.monotonic()
+        spec = self._config.spec
+        work = self._participant.status.work
+        now = time.monotonic()
         ticket = ""
         # No other node can take over a private job, so that may stay suspended.
         is_private = spec.max_nodes == 1 and not self._config.local_nodes
@@ -69,7 +75,9 @@ class Patience:
         return self._renew_at
 
     def _check_grace(self, training: bool, now: float) -> float:
-        client, spec, deadline = self._client, self._config.spec, math.inf
+        client = self._client
+        spec = self._config.spec
+        deadline = math.inf
         if client.trouble is None:
             return deadline
         if now < client.trouble_since + _QUIET_TROUBLE or client.trouble == client.CONNECTING:
@@ -88,7 +96,8 @@ class Patience:
         return deadline
 
     def _check_join_timeout(self, group: WorkerGroup | None, training: bool, now: float) -> float:
-        trouble, directive = self._client.stall or self._client.trouble, self._participant.directive
+        trouble = self._client.stall or self._client.trouble
+        directive = self._participant.directive
         wait = directive.wait if directive else None
         if training or (directive and trouble is None and _job_is_running(directive)):
             self._waiting_since = None
@@ -103,11 +112,13 @@ class Patience:
         return math.inf
 
     def _give_up(self, waiting_for: str) -> LauncherError:
-        client, meeting = self._client, self._config.meeting
+        client = self._client
+        meeting = self._config.meeting
         waited = seconds(self._config.conf.join_timeout)
         longer = "--rdzv-conf join_timeout=SECONDS waits longer."
         if client.stall:
-            why, advice = client.stall, "Check the space and health of etcd, or the daemon's disk."
+            why = client.stall
+            advice = "Check the space and health of etcd, or the daemon's disk."
         elif client.trouble is not None:
             servers = {EtcdSettings: "etcd", DaemonEndpoint: "the daemon"}
             server = servers.get(type(meeting.endpoint), "a launcher")

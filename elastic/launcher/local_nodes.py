@@ -26,7 +26,8 @@ from elastic.launcher.signals import handle_signals, is_passed_on
 
 class LocalNodes:
     def __init__(self, config: Config, console: Console) -> None:
-        self._config, self._console = config, console
+        self._config = config
+        self._console = console
         self._nodes: list[subprocess.Popen[bytes]] = []
         self._said: Counter[bytes] = Counter()
         self._stop_signal: int | None = None

@@ -55,7 +55,8 @@ def offered_token(context: grpc.aio.ServicerContext[Any, Any]) -> bytes | None:
 
 def rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:
     """Why trying again will not help, and what will; None if it may."""
-    code, details = error.code(), error.details() or ""
+    code = error.code()
+    details = error.details() or ""
     if code == grpc.StatusCode.UNAUTHENTICATED:
         what = "the token is wrong" if security.token else "it wants a token"
         return f"{what}. Give the job's token in --token-file or ELASTIC_TOKEN"

@@ -75,7 +75,8 @@ async def _connect(family: int, address: str | tuple[str, int], timeout: float) 
                 await asyncio.get_running_loop().sock_connect(probe, address)
             if family == socket.AF_UNIX:
                 return "", ""
-            own, peer = probe.getsockname(), probe.getpeername()
+            own = probe.getsockname()
+            peer = probe.getpeername()
             if own == peer:
                 # TCP connects a socket to itself when it happens to be given the very port.
                 raise OSError(errno.ECONNREFUSED, "")

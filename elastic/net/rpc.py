@@ -18,7 +18,8 @@ from elastic.snapshot.metadata import Contact
 # Names the abstract socket on which a node's agent serves its workers.
 AGENT_VARIABLE = "ELASTIC_AGENT"
 # For an agent that may have gone, where giving up on it costs little; and where that loses steps.
-SHORT_GREETING, LONG_GREETING = 3.0, 10.0
+SHORT_GREETING = 3.0
+LONG_GREETING = 10.0
 SILENCE_TIMEOUT = 20.0
 SIGN_OF_LIFE_INTERVAL = 1.0
 LOCAL_TIMEOUT = 600.0
@@ -36,7 +37,8 @@ class Line:
     """Methods raise `OSError`. One thread may use it at a time, and a second may `tell`."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.socket, self.is_local = connection, connection.family == socket.AF_UNIX
+        self.socket = connection
+        self.is_local = connection.family == socket.AF_UNIX
         self._sending = threading.Lock()
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -28,7 +28,8 @@ class Doors:
     ) -> None:
         self.name = f"elastic-agent/{secrets.token_hex(8)}"
         self._id = known_id or secrets.token_hex(16)
-        self._security, self._serve = security, serve
+        self._security = security
+        self._serve = serve
         self._loop = asyncio.get_running_loop()
         self._strangers = threading.Semaphore(_MOST_STRANGERS)
         self._tls: ssl.SSLContext | None = None
@@ -40,7 +41,8 @@ class Doors:
 
     def contact_at(self, address: str, port: int = 0) -> Contact:
         """The port opens only now, so a script with no `job.steps` has none."""
-        tls, bound = self._security.tls, address if is_loopback(address) else ""
+        tls = self._security.tls
+        bound = address if is_loopback(address) else ""
         if tls and not tls.cert:
             # Its workers cannot serve either, so the job has only this node.
             return Contact(self._id, address, 0)

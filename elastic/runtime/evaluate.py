@@ -36,7 +36,8 @@ def evaluate(
     check_count("loaders", loaders, least=0)
     is_indexed = _is_indexed(dataset, loaders)
     evaluator = mesh.trainer.evaluator(mesh, model, loss_fn)
-    dealer, means = _Dealer(mesh, evaluator, micro_batch, collate), _Means(mesh, evaluator)
+    dealer = _Dealer(mesh, evaluator, micro_batch, collate)
+    means = _Means(mesh, evaluator)
     # Before the watch begins, since a rank may come late from work of its own.
     dealer.check_alike(len(dataset) if is_indexed else 0)
     loaded = dealer.indexed(dataset, loaders) if is_indexed else dealer.streamed(dataset)
@@ -64,7 +65,10 @@ class _Dealer:
     def __init__(
         self, mesh: JobMesh, evaluator: Evaluator, size: int, collate: Collate | None
     ) -> None:
-        self._mesh, self._evaluator, self._size, self._collate = mesh, evaluator, size, collate
+        self._mesh = mesh
+        self._evaluator = evaluator
+        self._size = size
+        self._collate = collate
         self.samples = 0
 
     def indexed(self, dataset: Any, loaders: int) -> Generator[Loaded, None, None]:
@@ -75,7 +79,8 @@ class _Dealer:
             yield from itertools.chain.from_iterable(rounds)
 
     def streamed(self, dataset: Iterable[Any]) -> Generator[Loaded, None, None]:
-        stream, most = iter(dataset), _ROUNDS_AT_ONCE * self._mesh.data_size * self._size
+        stream = iter(dataset)
+        most = _ROUNDS_AT_ONCE * self._mesh.data_size * self._size
         while True:
             window = list(itertools.islice(stream, most))
             self.check_alike(self.samples + len(window))
@@ -95,7 +100,8 @@ class _Dealer:
                 )
 
     def _dealt(self, length: int, earlier: int) -> Iterator[list[MicroBatch]]:
-        size, total = self._size, -(-length // self._size)
+        size = self._size
+        total = -(-length // self._size)
         for first in range(0, total, self._mesh.data_size):
             is_filler = first + self._mesh.data_rank >= total
             number = first if is_filler else first + self._mesh.data_rank
@@ -107,7 +113,8 @@ class _Means:
     """Ranks that share a micro-batch all add it, and its weight too, which leaves the mean."""
 
     def __init__(self, mesh: JobMesh, evaluator: Evaluator) -> None:
-        self._mesh, self._doubles = mesh, evaluator.doubles
+        self._mesh = mesh
+        self._doubles = evaluator.doubles
         # A lone number has no name.
         self._sums: dict[str | None, float] = {}
         self._weight = 0.0
@@ -144,7 +151,8 @@ class _Means:
         """It is on the last pipeline stage, and the others have seen no result."""
         if not (last := self._mesh.sizes.world_size - 1):
             return list(self._sums)
-        group, text = self._mesh.group(), json.dumps(list(self._sums)).encode()
+        group = self._mesh.group()
+        text = json.dumps(list(self._sums)).encode()
         group.broadcast(length := self._doubles([len(text)]), last)
         size = int(length[0])
         group.broadcast(codes := self._doubles(list(text.ljust(size)[:size])), last)

@@ -35,8 +35,11 @@ from elastic.runtime.recovery.loop import Loops
 
 class Job:
     def __init__(self, mesh: JobMesh, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.mesh, self.rank, self.world_size = mesh, mesh.rank, mesh.sizes.world_size
-        self.device, self.backend = mesh.trainer.device, mesh.trainer.backend
+        self.mesh = mesh
+        self.rank = mesh.rank
+        self.world_size = mesh.sizes.world_size
+        self.device = mesh.trainer.device
+        self.backend = mesh.trainer.backend
         self.generation = int(os.environ.get("ELASTIC_GENERATION", 1))
         self._loops = Loops(mesh, self.generation, timeout)
         self._epochs: weakref.ref[EpochLoop] | None = None

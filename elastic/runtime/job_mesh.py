@@ -13,10 +13,17 @@ from elastic.sharding.grid import Grid
 
 class JobMesh:
     def __init__(self, world: World, trainer: Trainer) -> None:
-        self.world, self.trainer, self.sizes, self.rank = world, trainer, world.mesh, world.rank
+        self.world = world
+        self.trainer = trainer
+        self.sizes = world.mesh
+        self.rank = world.rank
         sizes = world.mesh
-        self.dp, self.pp, self.sharding = sizes.dp, sizes.pp, sizes.sharding
-        self.sp, self.tp, self.ep = sizes.sp, sizes.tp, sizes.ep
+        self.dp = sizes.dp
+        self.pp = sizes.pp
+        self.sharding = sizes.sharding
+        self.sp = sizes.sp
+        self.tp = sizes.tp
+        self.ep = sizes.ep
         self.coordinates = at = sizes.coordinates(world.rank)
         # Ranks with one data rank run the same micro-batches.
         self.data_rank = at["dp"] * sizes.sharding + at["sharding"]
@@ -25,7 +32,8 @@ class JobMesh:
         # sets it to `data_size`, so that backward and its hooks see one process's values.
         self.gradient_factor = 1
         stages = (None, *sizes.group("pp", world.rank), None)
-        self.previous_stage, self.next_stage = stages[at["pp"]], stages[at["pp"] + 2]
+        self.previous_stage = stages[at["pp"]]
+        self.next_stage = stages[at["pp"] + 2]
 
     def __str__(self) -> str:
         return self.sizes.describe()

@@ -23,9 +23,11 @@ class Box(NamedTuple):
         return prod(self.shape)
 
     def intersect(self, other: "Box") -> "Box | None":
-        offsets, shape = [], []
+        offsets = []
+        shape = []
         for a, n, b, m in zip(*self, *other, strict=True):
-            start, stop = max(a, b), min(a + n, b + m)
+            start = max(a, b)
+            stop = min(a + n, b + m)
             if start >= stop:
                 return None
             offsets.append(start)
@@ -34,8 +36,10 @@ class Box(NamedTuple):
 
     def along(self, dim: int, offset: int, length: int) -> "Box":
         """The same, but for one dimension."""
-        offsets, shape = list(self.offsets), list(self.shape)
-        offsets[dim], shape[dim] = offset, length
+        offsets = list(self.offsets)
+        shape = list(self.shape)
+        offsets[dim] = offset
+        shape[dim] = length
         return Box(tuple(offsets), tuple(shape))
 
     def without(self, hole: "Box") -> Iterator["Box"]:
@@ -62,7 +66,8 @@ class Box(NamedTuple):
             yield self
             return
         dim = next(dim for dim, length in enumerate(self.shape) if length > 1)
-        start, stop = self.offsets[dim], self.offsets[dim] + self.shape[dim]
+        start = self.offsets[dim]
+        stop = self.offsets[dim] + self.shape[dim]
         rows = max(most // strides[dim], 1)
         for at in range(start, stop, rows):
             yield from self.along(dim, at, min(rows, stop - at)).slabs(most, strides)

@@ -49,7 +49,8 @@ class Grid:
     @cache
     def of_stages(mesh: Mesh, stages: tuple[int, ...], of_experts: bool = False) -> "Grid":
         """The ranks of some pipeline stages. For experts, ep is an axis of its own."""
-        whole, data = Grid.of_mesh(mesh), mesh.dp * mesh.sharding
+        whole = Grid.of_mesh(mesh)
+        data = mesh.dp * mesh.sharding
         sizes = {"dp": mesh.dp, "pp": len(stages), "sharding": mesh.sharding}
         if of_experts:
             # ep takes what it can out of sharding, and the rest out of dp.

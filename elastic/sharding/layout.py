@@ -42,7 +42,8 @@ class Split:
             )
             return
         for first, size, step in self._chunked(length, count):
-            low, high = max(start - first, 0), min(stop - first, size)
+            low = max(start - first, 0)
+            high = min(stop - first, size)
             if low < high:
                 yield from range(low // step, (high - 1) // step + 1)
 
@@ -110,11 +111,13 @@ class Layout:
 
     def check(self, shape: Shape) -> None:
         """Raises unless the shards of a tensor of that shape cover it."""
-        lengths, even = list(shape), [True] * len(shape)
+        lengths = list(shape)
+        even = [True] * len(shape)
         for split in self.splits:
             if split.dim >= len(shape):
                 raise LayoutError(f"shape {list(shape)} has no dimension {split.dim} to split")
-            count, length = self.grid.shape[split.axis], lengths[split.dim]
+            count = self.grid.shape[split.axis]
+            length = lengths[split.dim]
             given = split.parts or split.sizes
             if given and not (even[split.dim] and sum(given) == length):
                 raise LayoutError(f"{list(given)} do not add up to dimension {split.dim}")
@@ -154,8 +157,10 @@ class Layout:
         def descend(depth: int, held: list[_Ranges]) -> Iterator[Shape]:
             if depth < len(self.splits):
                 split = self.splits[depth]
-                ranges, count = held[split.dim], self.grid.shape[split.axis]
-                length, local = _length(ranges), _to_local(ranges, *wanted[split.dim])
+                ranges = held[split.dim]
+                count = self.grid.shape[split.axis]
+                length = _length(ranges)
+                local = _to_local(ranges, *wanted[split.dim])
                 found = {i for part in local for i in split.holders(length, count, *part)}
                 for at[split.axis] in sorted(found):
                     narrowed = held.copy()
@@ -191,7 +196,8 @@ class Layout:
         return self._steps(sorted(self.partial))
 
     def replica_of(self, rank: int) -> int:
-        at, number = self.grid.coordinates(rank), 0
+        at = self.grid.coordinates(rank)
+        number = 0
         for axis in self.replica_axes:
             number = number * self.grid.shape[axis] + at[axis]
         return number
@@ -245,16 +251,19 @@ def _to_global(ranges: _Ranges, start: int, stop: int) -> Iterator[tuple[tuple[i
     """Each global range that makes up a local one, and its local start."""
     at = 0
     for first, last in ranges:
-        low, high = max(start, at), min(stop, at + last - first)
+        low = max(start, at)
+        high = min(stop, at + last - first)
         if low < high:
             yield (first + low - at, first + high - at), low
         at += last - first
 
 
 def _to_local(ranges: _Ranges, start: int, stop: int) -> _Ranges:
-    found, at = [], 0
+    found = []
+    at = 0
     for first, last in ranges:
-        low, high = max(start, first), min(stop, last)
+        low = max(start, first)
+        high = min(stop, last)
         if low < high:
             found.append((at + low - first, at + high - first))
         at += last - first

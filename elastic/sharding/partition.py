@@ -38,14 +38,17 @@ def in_even_slices(sizes: Sequence[int], ranks: int, most: int) -> list[Bucket]:
 
 def by_whole_parameters(sizes: Sequence[int], ranks: int, most: int) -> list[Bucket]:
     """The largest go first, each to the rank that has the least."""
-    loads, owners = [(0, rank) for rank in range(ranks)], {}
+    loads = [(0, rank) for rank in range(ranks)]
+    owners = {}
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         load, owners[index] = loads[0]
         heapq.heapreplace(loads, (load + sizes[index], owners[index]))
 
     buckets = []
     for members in _runs(sizes, most):
-        starts, lengths, end = {}, [0] * ranks, 0
+        starts = {}
+        lengths = [0] * ranks
+        end = 0
         for index in sorted(members, key=owners.__getitem__):
             starts[index] = end
             end += _aligned(sizes[index])
@@ -76,11 +79,13 @@ def into_stages(costs: Sequence[int], stages: int) -> list[int]:
 
 
 def _runs(sizes: Sequence[int], most: int) -> Iterator[range]:
-    first, held = 0, 0
+    first = 0
+    held = 0
     for index, size in enumerate(sizes):
         if index > first and held + size > most:
             yield range(first, index)
-            first, held = index, 0
+            first = index
+            held = 0
         held += size
     if sizes:
         yield range(first, len(sizes))

@@ -56,7 +56,8 @@ _Found = Iterator[tuple[int | None, Piece, bool]]
 def _from_layout(
     layout: Layout, shape: Shape, box: Box, reader: int, present: Container[int] | None
 ) -> _Found:
-    grid, replicas = layout.grid, layout.replica_steps
+    grid = layout.grid
+    replicas = layout.replica_steps
     own = replicas[layout.replica_of(reader)] if reader in grid else 0
     for at in layout.meeting(shape, box):
         pieces = [
@@ -85,7 +86,8 @@ def _from_list(listed: Listed, box: Box, reader: int, present: Container[int] | 
     for number, shared in enumerate(sorted(replicas)):
         held = replicas[shared]
         holder = reader if reader in held else list(held)[_turn(reader, number) % len(held)]
-        before, open_boxes = open_boxes, []
+        before = open_boxes
+        open_boxes = []
         for hole in before:
             if filled := hole.intersect(shared):
                 yield holder, held[holder].narrow(filled), False

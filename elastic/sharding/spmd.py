@@ -67,7 +67,8 @@ class Sections(Rule):
     def shapes(self, *inputs: Shape) -> tuple[Shape, ...]:
         (shape,) = inputs
         dim = dim_of(self.dim, len(shape))
-        length, sections = shape[dim], self.sections
+        length = shape[dim]
+        sections = self.sections
         if isinstance(sections, int):
             if sections < 1 or length % sections:
                 raise LayoutError(f"dimension {dim} of {list(shape)} does not divide by {sections}")
@@ -237,7 +238,8 @@ class Reshape(Rule):
         return (new,)
 
     def _forward(self, inputs: Sequence[Spec], shapes: Sequence[Shape]) -> Inferred:
-        ((old, layout),), (new,) = inputs, shapes
+        ((old, layout),) = inputs
+        (new,) = shapes
         if old == new:
             return Inferred(tuple(inputs), tuple(inputs))
         after: dict[Split, Split] = {}
@@ -310,10 +312,12 @@ def regrouped(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
     """The shortest runs of dimensions that hold the same elements in both. Neither is empty."""
     start = end = (0, 0)
     while end != (len(old), len(new)):
-        i, j = min(end[0] + 1, len(old)), min(end[1] + 1, len(new))
+        i = min(end[0] + 1, len(old))
+        j = min(end[1] + 1, len(new))
         while (ours := prod(old[:i])) != (theirs := prod(new[:j])):
             i, j = (i + 1, j) if ours < theirs else (i, j + 1)
-        start, end = end, (i, j)
+        start = end
+        end = (i, j)
         yield range(start[0], i), range(start[1], j)
 
 
@@ -369,7 +373,8 @@ def _merged(layouts: Sequence[Layout]) -> Layout:
     partial = partial if len(near) == len(layouts) else ()
     cuts = list(layouts[0].splits)
     for layout in near[1:]:
-        dims, axes = {cut.dim for cut in cuts}, {cut.axis for cut in cuts}
+        dims = {cut.dim for cut in cuts}
+        axes = {cut.axis for cut in cuts}
         for cut in layout.splits:
             if cut.axis in axes:
                 dims.add(cut.dim)
@@ -400,4 +405,5 @@ def _rescaled(
         yield cut, new
         if len(set(lengths)) > 1:
             return
-        before, after = before // count, lengths[0]
+        before = before // count
+        after = lengths[0]

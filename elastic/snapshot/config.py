@@ -76,7 +76,8 @@ def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> 
     seconds = float(time[1]) * _UNITS[time[2]] if time else 0.0
     steps = 0 if seconds else number("checkpoint_every", "", 1, ", or a time such as 10m")
     every = number("snapshot_every", "", 1) if given("snapshot_every", "")[1] else 0
-    keep, replicas = number("checkpoint_keep", "3", 1), number("snapshot_replicas", "1", 0)
+    keep = number("checkpoint_keep", "3", 1)
+    replicas = number("snapshot_replicas", "1", 0)
     has_milestones = given("checkpoint_milestones", "")[1]
     milestones = number("checkpoint_milestones", "", 1) if has_milestones else 0
     for name in (

@@ -178,6 +178,8 @@ class Inventory(NamedTuple):
     def unpack(cls, fields: list[Any]) -> "Inventory":
         labels = []
         for name, progress, base, parts in fields[1]:
-            name, progress, base = Name(*name), Progress(*progress), base and Name(*base)
+            name = Name(*name)
+            progress = Progress(*progress)
+            base = base and Name(*base)
             labels += [Label._make([name, rank, progress, *rest, base]) for rank, *rest in parts]
         return cls(Contact(*fields[0]), labels, Name(*fields[2]), fields[3])

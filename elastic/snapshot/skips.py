@@ -24,7 +24,8 @@ def joined(ranges: Iterable[Sequence[int]]) -> Skips:
     found: list[tuple[int, int]] = []
     for start, stop in sorted(map(tuple, ranges)):
         if found and start <= found[-1][1]:
-            start, stop = found[-1][0], max(found.pop()[1], stop)
+            start = found[-1][0]
+            stop = max(found.pop()[1], stop)
         found.append((start, stop))
     return tuple(found)
 

@@ -63,7 +63,9 @@ class Record:
     """What the workers of a job have reported."""
 
     def __init__(self):
-        self.losses, self.worlds, self.top = defaultdict(set), set(), -1
+        self.losses = defaultdict(set)
+        self.worlds = set()
+        self.top = -1
         # By step, then by the generation that ran it and the data rank.
         self.seen = defaultdict(lambda: defaultdict(dict))
 
@@ -104,7 +106,8 @@ def let_on(worker, text):
 
 def undisturbed(cluster, shape, world, last, result):
     flags = f"--nproc-per-node={world}", f"--mesh={shape.mesh}"
-    node, record = cluster.launch(*flags, TRAINEE, result, *shape.arguments), Record()
+    node = cluster.launch(*flags, TRAINEE, result, *shape.arguments)
+    record = Record()
     serve(cluster, [node], record, lambda _, it: "finish" * (it.get("step") == last))
     assert node.wait() == 0
     return record
@@ -112,11 +115,17 @@ def undisturbed(cluster, shape, world, last, result):
 
 class Storm:
     def __init__(self, cluster, network, etcd, shape, seed, count):
-        self.cluster, self.shape, self.record = cluster, shape, Record()
-        self.faults, self.story, self.last = schedule(seed, count), [], None
-        self._rng, self._network = random.Random(seed), network
+        self.cluster = cluster
+        self.shape = shape
+        self.record = Record()
+        self.faults = schedule(seed, count)
+        self.story = []
+        self.last = None
+        self._rng = random.Random(seed)
+        self._network = network
         # Without etcd, the first machine is the endpoint.
-        self._machines, self._nodes = [network.machine()], {}
+        self._machines = [network.machine()]
+        self._nodes = {}
         self._flags = [*FLAGS, f"--checkpoint-dir={cluster.folder}/checkpoints"]
         self._flags += [f"--mesh={shape.mesh}", f"--nproc-per-node={shape.workers}"]
         self._flags += ["--rdzv-backend=etcd"] * bool(etcd)
@@ -125,7 +134,8 @@ class Storm:
         self._since = 0
         # When each is due, and what it does.
         self._later = []
-        self._troubled, self._cold = set(), set()
+        self._troubled = set()
+        self._cold = set()
 
     def run(self):
         for _ in range(self.shape.fewest + 1):
@@ -165,7 +175,8 @@ class Storm:
             self.last = self.record.top + 8
 
     def _strike(self, fault, reporter, moment):
-        self._since, kind = self.record.top, fault.kind
+        self._since = self.record.top
+        kind = fault.kind
         healthy = [node for node in self._nodes if node not in self._troubled]
         own = [node for node in healthy if node.pid == reporter.launcher_pid]
         node = (
@@ -206,7 +217,8 @@ class Storm:
         if all(machine in self._nodes.values() for machine in self._machines):
             self._machines.append(self._network.machine())
         machine = next(it for it in self._machines if it not in self._nodes.values())
-        shape, events = self.shape, self.cluster.folder / f"events-{len(self.cluster.nodes)}.jsonl"
+        shape = self.shape
+        events = self.cluster.folder / f"events-{len(self.cluster.nodes)}.jsonl"
         node = self.cluster.add_node(
             f"{shape.fewest}:{shape.most}",
             *self._flags,

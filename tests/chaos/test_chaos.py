@@ -43,7 +43,8 @@ def test_a_storm_of_faults_changes_nothing(network, cluster, start_etcd, name, m
     assert len(storm.story) == faults
     tolerance = 1e-9 if len(found.worlds) > 1 else 0
     for step in range(storm.last):
-        (loss,), (whole,) = expected.losses[step], expected.micro_batches(step)
+        (loss,) = expected.losses[step]
+        (whole,) = expected.micro_batches(step)
         assert all(abs(it - loss) <= tolerance for it in found.losses[step]), step
         assert whole in found.micro_batches(step), step
         assert all(run <= whole for run in found.micro_batches(step)), step

@@ -57,7 +57,8 @@ def shrink(ranks: Ranks, draw: Draw, verdict: Verdict) -> tuple[Draw, Verdict]:
         change, simpler = untried[0]
         found = ranks.check(simpler)
         if found.outcome is verdict.outcome:
-            draw, verdict = simpler, found
+            draw = simpler
+            verdict = found
         else:
             rejected.add(change)
     return draw, verdict

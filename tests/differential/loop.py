@@ -75,7 +75,8 @@ class Loop:
         self._optimizers: list[Optimizer] = []
 
     def run(self) -> None:
-        program, draw = self._program, self._draw
+        program = self._program
+        draw = self._draw
         self._runner.parallelize()
         self._record.first_weights = self._weights()
         self._optimizers = self._runner.shard(program.build_optimizers())
@@ -152,7 +153,8 @@ class Loop:
                 self._program.drop_gradient(parameter)
 
     def _read_gradients(self, index: int) -> None:
-        draw, record = self._draw, self._record
+        draw = self._draw
+        record = self._record
         if draw.has("norm_on_rank_0") and self._runner.rank == 0:
             (bias,) = self._program.parameters("blocks.first.up.bias")
             record.partial[f"norm on rank 0 in step {index}"] = bias.grad.norm().item()
@@ -161,7 +163,8 @@ class Loop:
             record.shared[f"squares of step {index}"] = squares
 
     def _clip(self, index: int) -> None:
-        program, draw = self._program, self._draw
+        program = self._program
+        draw = self._draw
         if draw.has("own_norm"):
             norms = [parameter.grad.norm().item() for parameter in self._with_gradients()]
             norm = math.hypot(*norms)

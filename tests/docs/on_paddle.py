@@ -74,7 +74,8 @@ class Plan(StandIns):
     mesh = "tp=2"
 
     def after(self, names):
-        job, model = elastic.init(), models.Own()
+        job = elastic.init()
+        model = models.Own()
         elastic.parallelize(model, job.mesh, plan=names["plan"])
         data = {"dataset": models.Sentences(), "global_batch": 4, "micro_batch": 2}
         for step in job.steps(1, collate=models.pad, **data):

@@ -42,7 +42,8 @@ def loss_fn(output, batch):
 class Classifier(StandIns):
     dataset = tuple((torch.full((4,), n / 10), n % 3) for n in range(10))
     data: ClassVar = {"dataset": dataset, "global_batch": 4, "micro_batch": 2}
-    total, loss = 2, 0.5
+    total = 2
+    loss = 0.5
 
     @property
     def job(self):
@@ -86,7 +87,9 @@ class LanguageModel(Classifier):
 
 
 class Evaluation(Classifier):
-    texts, pairs, classifier = LanguageModel.dataset, Classifier.dataset, build_model()
+    texts = LanguageModel.dataset
+    pairs = Classifier.dataset
+    classifier = build_model()
 
     @property
     def language_model(self):
@@ -113,8 +116,10 @@ class PerRank(Classifier):
 
 
 class Collectives(StandIns):
-    root, tensor = 0, torch.ones(2)
-    inputs, outputs = [torch.ones(2), torch.ones(2)], [torch.ones(2), torch.ones(2)]
+    root = 0
+    tensor = torch.ones(2)
+    inputs = [torch.ones(2), torch.ones(2)]
+    outputs = [torch.ones(2), torch.ones(2)]
 
     @property
     def group(self):
@@ -142,7 +147,8 @@ class Plan(StandIns):
     mesh = "tp=2"
 
     def after(self, names):
-        job, model = elastic.init(), models.Own()
+        job = elastic.init()
+        model = models.Own()
         model.norm = nn.LayerNorm(32)
         model.head.register_forward_pre_hook(lambda _, given: model.norm(*given))
         elastic.parallelize(model, job.mesh, plan=names["plan"])
@@ -181,7 +187,9 @@ class Adapter(Tuning):
 
 class Corpus(LanguageModel):
     # A step has half a million tokens.
-    mesh, steps, layers = None, 1, 0
+    mesh = None
+    steps = 1
+    layers = 0
 
     class Tokenizer:
         eos_token = "0"

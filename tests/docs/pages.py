@@ -40,7 +40,9 @@ class Block:
 
 class Page:
     def __init__(self, path):
-        self.path, self.name, text = path, path.name, path.read_text()
+        self.path = path
+        self.name = path.name
+        text = path.read_text()
         self.prose = _FENCE.sub("", text)
         self.blocks = [
             Block(self.name, text.count("\n", 0, it.start()) + 1, it[1], textwrap.dedent(it[2]))

@@ -29,7 +29,8 @@ class Stage:
 
     def run(self, folder, **request):
         """What the ranks have printed. They must all exit 0."""
-        node, start = self._node, len(self._node.stdout)
+        node = self._node
+        start = len(self._node.stdout)
         request |= {"folder": str(folder), "port": free_port()}
         node.process.stdin.write(json.dumps(request).encode() + b"\n")
         node.process.stdin.flush()

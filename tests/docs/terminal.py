@@ -20,9 +20,14 @@ _NVIDIA_SMI = "#!/bin/sh\necho 'GPU 0: Stand-in (UUID: GPU-0)'\n"
 
 class Terminal:
     def __init__(self, cluster, start_etcd, real_examples=False):
-        self._cluster, self._start_etcd, self._real = cluster, start_etcd, real_examples
-        self._ports, self._http = [free_port(), free_port()], free_port()
-        self._job, self._servers, self._codes = [], [], []
+        self._cluster = cluster
+        self._start_etcd = start_etcd
+        self._real = real_examples
+        self._ports = [free_port(), free_port()]
+        self._http = free_port()
+        self._job = []
+        self._servers = []
+        self._codes = []
 
         folder = cluster.folder
         shutil.copytree(ROOT / "examples", folder / "examples")

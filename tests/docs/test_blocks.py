@@ -104,7 +104,8 @@ def test_the_quick_start_goes_as_it_is_told(cluster):
     def wait_for(text):
         cluster.wait_until(lambda: any(text in node.output for node in cluster.nodes), text)
 
-    first, second = add_node(), add_node()
+    first = add_node()
+    second = add_node()
     wait_for("[rank0]: step 0")
     third = add_node()
     cluster.wait_until(lambda: "sharding=3" in first.stdout + second.stdout, "three nodes' steps")
@@ -114,5 +115,6 @@ def test_the_quick_start_goes_as_it_is_told(cluster):
         node.process.terminate()
     assert [first.wait(), second.wait()] == [143, 143]
 
-    again, _ = add_node(), add_node()
+    again = add_node()
+    _ = add_node()
     again.wait_for(r"resuming at step \d+, from \S*saved/step-")

@@ -313,7 +313,8 @@ def broken(pinned, surface):
 def _incompatible(old, new):
     if "(" not in old or "(" not in new:
         return "is no longer used in the same way"
-    before, after = _parameters(old), _parameters(new)
+    before = _parameters(old)
+    after = _parameters(new)
     for name, (place, default) in before.items():
         if name not in after:
             return f"{name} is gone"
@@ -363,7 +364,8 @@ def _name_to_show(line):
 
 
 def main():
-    (pinned, internal), surface = read_pins(), read_surface()
+    (pinned, internal) = read_pins()
+    surface = read_surface()
     if problems := list(broken(pinned, surface)):
         sys.exit("Nothing was pinned, since this breaks what is:\n  " + "\n  ".join(problems))
     new = unpinned(pinned, internal, surface)

@@ -59,7 +59,8 @@ def test_the_store_takes_more_clients_than_the_usual_limit_of_open_files(cluster
 
 
 def test_agents_that_have_vanished_do_not_hold_up_the_news_for_the_others(monkeypatch):
-    peers, told = [Contact(str(node), "", 0) for node in range(200)], []
+    peers = [Contact(str(node), "", 0) for node in range(200)]
+    told = []
     # Each of the first is given up on only once all of them are being waited for.
     vanished = threading.Barrier(20, timeout=DEADLINE)
 

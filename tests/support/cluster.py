@@ -42,7 +42,9 @@ def free_port():
 
 class Node:
     def __init__(self, cluster, process):
-        self.cluster, self.process, self.pid = cluster, process, process.pid
+        self.cluster = cluster
+        self.process = process
+        self.pid = process.pid
         self.name = f"{socket.gethostname()}-{process.pid}"
         self.stdout = self.stderr = ""
         self._readers = [
@@ -152,7 +154,8 @@ class Cluster:
 
     def __init__(self, folder):
         self.folder = folder
-        self.nodes, self.workers = [], []
+        self.nodes = []
+        self.workers = []
         self.endpoint = f"127.0.0.1:{free_port()}"
         self._condition = threading.Condition()
         # Short, for the socket's sake.

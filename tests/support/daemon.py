@@ -43,8 +43,10 @@ class Daemon:
     """The cluster's next nodes come here. It keeps its ports and records over a restart."""
 
     def __init__(self, cluster, *flags, etcd=None, env=None):
-        self.cluster, self._env = cluster, env
-        self.port, self.http_port = free_port(), free_port()
+        self.cluster = cluster
+        self._env = env
+        self.port = free_port()
+        self.http_port = free_port()
         self.endpoint = cluster.endpoint = f"127.0.0.1:{self.port}"
         self.url = f"http://127.0.0.1:{self.http_port}/"
         self.data_dir = cluster.folder / "records"

@@ -32,16 +32,20 @@ def _environment():
 
 class Member:
     def __init__(self, cluster, name, machine):
-        self.cluster, self.name, self.machine = cluster, name, machine
+        self.cluster = cluster
+        self.name = name
+        self.machine = machine
         self.host = machine.address if machine else "127.0.0.1"
         self.port = free_port()
         self.endpoint = f"{self.host}:{self.port}"
         self.url = f"{'https' if cluster.certificates else 'http'}://{self.endpoint}"
         self.peer_url = f"http://{self.host}:{free_port()}"
-        self.process, self.frozen = None, False
+        self.process = None
+        self.frozen = False
         # Since it was last started.
         self.log = ""
-        self._reader, self._ended = None, True
+        self._reader = None
+        self._ended = True
         self._condition = threading.Condition()
 
     @property
@@ -86,7 +90,8 @@ class Member:
             text=True,
             errors="replace",
         )
-        self.log, self._ended = "", False
+        self.log = ""
+        self._ended = False
         self._reader = threading.Thread(target=self._read, args=[self.process.stdout], daemon=True)
         self._reader.start()
 
@@ -95,7 +100,8 @@ class Member:
             self.process.kill()
             self.process.wait(DEADLINE)
             self._reader.join(DEADLINE)
-            self.process, self.frozen = None, False
+            self.process = None
+            self.frozen = False
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -149,14 +155,17 @@ class EtcdCluster:
     """
 
     def __init__(self, folder, size=1, *, machines=None, certificates=None, flags=()):
-        self.folder, self.certificates, self.flags = folder, certificates, tuple(flags)
+        self.folder = folder
+        self.certificates = certificates
+        self.flags = tuple(flags)
         self.mutual = "--client-cert-auth" in self.flags
         self.members = [
             Member(self, f"etcd{index}", machine)
             for index, machine in enumerate(machines or [None] * size)
         ]
         self.endpoints = ",".join(member.endpoint for member in self.members)
-        self.data, self._login = None, {}
+        self.data = None
+        self._login = {}
         self.etcdctl_flags = []
         if files := certificates:
             self.etcdctl_flags = [f"--cacert={files.ca}"]

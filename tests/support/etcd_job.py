@@ -11,8 +11,11 @@ FLAGS = ("--rdzv-backend=etcd", "--max-restarts=0")
 
 class EtcdJob:
     def __init__(self, cluster, etcd, nnodes, *flags, conf="", name="job"):
-        self.cluster, self.etcd, self.steps = cluster, etcd, lockstep.Steps(cluster)
-        self._nnodes, self._flags = nnodes, (*FLAGS, f"--rdzv-id={name}", *flags)
+        self.cluster = cluster
+        self.etcd = etcd
+        self.steps = lockstep.Steps(cluster)
+        self._nnodes = nnodes
+        self._flags = (*FLAGS, f"--rdzv-id={name}", *flags)
         self._conf = f"last_call_timeout=600,{conf}"
 
     def add_node(self, *flags, machine=None, script=(lockstep.__file__,), **options):

@@ -25,9 +25,15 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 
-rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+rank = int(os.environ.get("RANK", 0))
+size = int(os.environ.get("WORLD_SIZE", 1))
 hooks = dict(argument.split("=", 1) for argument in sys.argv[1:])
-total, rows, step_time, is_sharded, index, data = 10**9, 11, 0.01, True, None, {}
+total = 10**9
+rows = 11
+step_time = 0.01
+is_sharded = True
+index = None
+data = {}
 
 
 class Store:
@@ -100,7 +106,9 @@ layout = Layout(Grid.of_ranks(range(size)), (Split(0, 0),) * is_sharded)
 chunk = -(-rows // size)
 own = slice(rank * chunk, (rank + 1) * chunk) if is_sharded else slice(None)
 pattern = np.arange(rows * 4.0).reshape(rows, 4)
-weights, moments, schedule = np.zeros_like(pattern), np.zeros_like(pattern[own]), Schedule()
+weights = np.zeros_like(pattern)
+moments = np.zeros_like(pattern[own])
+schedule = Schedule()
 state = {"weights": weights, "moments": Sharded(moments, pattern.shape, layout), "lr": schedule}
 hook("before")
 for step in job.steps(total, state, **data):

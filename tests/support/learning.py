@@ -74,7 +74,8 @@ def step_in(checkpoint):
     """Having checked that it is an ordinary checkpoint, of that step and no other."""
     state = elastic.checkpoint.load(checkpoint)
     assert state.keys() == {"weights", "moments", "lr"}
-    step, pattern = state["lr"]["done"], np.arange(state["weights"].size).reshape(-1, 4)
+    step = state["lr"]["done"]
+    pattern = np.arange(state["weights"].size).reshape(-1, 4)
     assert (state["moments"] == step * pattern).all() and (
         state["weights"] == -step * pattern
     ).all()

@@ -55,7 +55,8 @@ class Steps:
     """What the test sees of them."""
 
     def __init__(self, cluster):
-        self._cluster, self._path = cluster, cluster.folder / STEPS
+        self._cluster = cluster
+        self._path = cluster.folder / STEPS
 
     def read(self):
         lines = self._path.read_text().split("\n")[:-1] if self._path.exists() else []

@@ -12,7 +12,8 @@ def ip(*words):
 class Machine:
     def __init__(self, namespace, number):
         self.namespace = namespace
-        self.address, self.address6 = f"10.77.0.{number}", f"fd77::{number}"
+        self.address = f"10.77.0.{number}"
+        self.address6 = f"fd77::{number}"
 
     def command(self, *words):
         return ["ip", "netns", "exec", self.namespace, *words]
@@ -40,7 +41,8 @@ class Network:
     def machine(self):
         number = len(self._namespaces)
         machine = Machine(f"{self._switch}-{number}", number)
-        name, port = machine.namespace, f"port{number}"
+        name = machine.namespace
+        port = f"port{number}"
         ip("netns", "add", name)
         self._namespaces.append(name)
         peer = ["peer", "name", port, "netns", self._switch]

@@ -11,7 +11,8 @@ class PuppetJob:
 
     def __init__(self, cluster, script, prelude, *flags, **options):
         name = f"job-{len(cluster.nodes)}"
-        job, path = f"{cluster.folder}/{name}", cluster.write(f"{name}.py", script)
+        job = f"{cluster.folder}/{name}"
+        path = cluster.write(f"{name}.py", script)
         self.node = cluster.launch(*flags, f"--rdzv-id={job}", path, **options)
         self.workers = cluster.wait_for_generation(1, job).workers
         self.run(f"sys.path.insert(0, {str(Path(__file__).parents[2])!r})")
@@ -34,7 +35,9 @@ class KeptJobs(contextlib.AbstractContextManager):
     """Starting torch takes longer than most tests do, so those of a module share their jobs."""
 
     def __init__(self, make_folder):
-        self._make_folder, self._cluster, self._jobs = make_folder, None, {}
+        self._make_folder = make_folder
+        self._cluster = None
+        self._jobs = {}
 
     def __exit__(self, *error):
         self.end()
@@ -47,6 +50,8 @@ class KeptJobs(contextlib.AbstractContextManager):
         return self._jobs[key]
 
     def end(self):
-        cluster, self._cluster, self._jobs = self._cluster, None, {}
+        cluster = self._cluster
+        self._cluster = None
+        self._jobs = {}
         if cluster:
             cluster.close()

@@ -17,9 +17,12 @@ import numpy as np
 from elastic.collectives.grpc.group import GrpcGroup
 from elastic.runtime.monitor.heartbeat import this_pulse
 
-rank, generation = int(os.environ["RANK"]), int(os.environ["ELASTIC_GENERATION"])
+rank = int(os.environ["RANK"])
+generation = int(os.environ["ELASTIC_GENERATION"])
 hooks = dict(argument.split("=", 1) for argument in sys.argv[1:])
-first, total, index = 0, 8, None
+first = 0
+total = 8
+index = None
 
 
 class Store:

@@ -11,7 +11,8 @@ from elastic.runtime.backend import Loaded
 
 def write_corpus(folder, sizes, seed=0):
     """A file of so many lines for each size. No two lines are alike."""
-    rng, files = random.Random(seed), []
+    rng = random.Random(seed)
+    files = []
     for number, size in enumerate(sizes):
         lines = (f"{number}.{line} {'ab' * rng.randrange(12)}z\n" for line in range(size))
         files.append(Path(folder, f"part-{number:02}.txt"))
@@ -23,7 +24,8 @@ class Lines:
     """The generator over files that the docs show, with a count of the lines that it has read."""
 
     def __init__(self, files):
-        self.files, self.read = sorted(files), 0
+        self.files = sorted(files)
+        self.read = 0
 
     def __call__(self, shard, shards, position):
         first, offset = position or (0, 0)

@@ -192,7 +192,9 @@ def test_a_refusal_names_sizes_that_would_work(text, sizes, ending):
 def test_check_fits_refuses_only_when_no_node_count_resolves():
     rng = random.Random(0)
     for _ in range(1000):
-        spec, per_node, least = random_spec(rng), rng.randint(1, 8), rng.randint(1, 6)
+        spec = random_spec(rng)
+        per_node = rng.randint(1, 8)
+        least = rng.randint(1, 6)
         most = least + rng.randint(0, 4)
         if any(spec.resolve(nodes * per_node) for nodes in range(least, most + 1)):
             spec.check_fits(least, most, per_node)

@@ -114,7 +114,8 @@ def _move_out(stage: Place, folder: Place, force: bool) -> None:
     for name in names:
         _check_free(folder / name, force)
     for name in names:
-        new, old = stage / name, folder / name
+        new = stage / name
+        old = folder / name
         if not (old.exists() and (old.is_folder() or new.is_folder())):
             new.move_to(old)
             continue

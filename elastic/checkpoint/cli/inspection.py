@@ -20,13 +20,15 @@ from elastic.sharding.box import Box
 
 
 def differences(one: object, other: object, progress: Callable[[int], object]) -> Iterator[str]:
-    ours, theirs = dict(discovery.leaves(one)), dict(discovery.leaves(other))
+    ours = dict(discovery.leaves(one))
+    theirs = dict(discovery.leaves(other))
     for key in ours | theirs:
         name = values.shown(key)
         if key not in theirs or key not in ours:
             yield f"{name}: only in {'A' if key in ours else 'B'}"
             continue
-        a, b = ours[key], theirs[key]
+        a = ours[key]
+        b = theirs[key]
         if not (isinstance(a, LazyTensor) and isinstance(b, LazyTensor)):
             if _describe(a) != _describe(b):
                 yield f"{name}: {_describe(a)[:80]} in A, {_describe(b)[:80]} in B"
@@ -43,9 +45,11 @@ def _describe(leaf: object) -> str:
 
 
 def _compare(one: LazyTensor, other: LazyTensor, progress: Callable[[int], object]) -> str:
-    differing, largest = 0, 0.0
+    differing = 0
+    largest = 0.0
     for slab in Box.whole(one.shape).slabs(SLAB_BYTES // one.dtype.size):
-        a, b = one.array(slab).reshape(-1), other.array(slab).reshape(-1)
+        a = one.array(slab).reshape(-1)
+        b = other.array(slab).reshape(-1)
         progress(a.nbytes)
         if (unequal := a.view(np.uint8) != b.view(np.uint8)).any():
             where = unequal.reshape(a.size, -1).any(axis=1)
@@ -112,7 +116,8 @@ def _rows(state: object) -> Iterator[tuple[str, ...]]:
         for depth in range(1, len(key)):
             if key[:depth] != above[:depth]:
                 yield (_indented(key[:depth]),)
-        above, name = key, _indented(key)
+        above = key
+        name = _indented(key)
         if not isinstance(leaf, LazyTensor):
             text = repr(leaf)
             yield name, text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -121,7 +121,8 @@ def _inspect(flags: argparse.Namespace, opened: ExitStack) -> int:
 
 
 def _verify(flags: argparse.Namespace, opened: ExitStack) -> int:
-    source, damaged = open_source(place(flags.path), opened), 0
+    source = open_source(place(flags.path), opened)
+    damaged = 0
     with _progress(source.state) as progress:
         if source.reader is None:
             for tensor in {tensor for _, tensor in discovery.tensors(source.state)}:
@@ -181,9 +182,11 @@ def _prepare(flags: argparse.Namespace, opened: ExitStack) -> tuple[Source, Any,
 
 
 def _write(flags: argparse.Namespace, source: Source, state: Any, kind: str, world: int) -> int:
-    target, left_out = place(flags.dst), []
+    target = place(flags.dst)
+    left_out = []
     with destination.staged(target, flags.force) as stage:
-        whole, before = kind != "safetensors", set(stage.names())
+        whole = kind != "safetensors"
+        before = set(stage.names())
         with _progress(state if whole else discovery.the_model(state)[1]) as progress:
             if kind == "elastic":
                 # Just before its source, so that `latest` prefers that.

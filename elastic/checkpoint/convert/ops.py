@@ -27,7 +27,8 @@ _TILE = 64
 def split(tensor: LazyTensor, sections: int | Shape, dim: int = 0) -> list[LazyTensor]:
     rule = spmd.Sections(sections, dim)
     lengths = [shape[dim] for shape in rule.shapes(tensor.shape)]
-    dim, whole = dim % len(tensor.shape), Box.whole(tensor.shape)
+    dim = dim % len(tensor.shape)
+    whole = Box.whole(tensor.shape)
     places = zip(itertools.accumulate([0, *lengths]), lengths, strict=False)
     return _outputs(rule, [tensor], [_window(tensor, whole.along(dim, *at)) for at in places])
 
@@ -39,9 +40,11 @@ def concat(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     starts = [0, *itertools.accumulate(tensor.shape[dim] for tensor in tensors)]
 
     def read(box: Box, out: Array) -> None:
-        start, stop = box.offsets[dim], box.offsets[dim] + box.shape[dim]
+        start = box.offsets[dim]
+        stop = box.offsets[dim] + box.shape[dim]
         for i in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
-            low, high = max(start, starts[i]), min(stop, starts[i + 1])
+            low = max(start, starts[i])
+            high = min(stop, starts[i + 1])
             if low < high:
                 target = out[box.along(dim, low, high - low).slices_in(box)]
                 tensors[i].read(box.along(dim, low - starts[i], high - low), target)
@@ -99,7 +102,8 @@ def transpose(tensor: LazyTensor, dims: Shape) -> LazyTensor:
 
 def reshape(tensor: LazyTensor, shape: Shape) -> LazyTensor:
     rule = spmd.Reshape(shape)
-    old, (new,) = tensor.shape, rule.shapes(tensor.shape)
+    old = tensor.shape
+    (new,) = rule.shapes(tensor.shape)
     groups = list(spmd.regrouped(old, new)) if prod(old) else []
 
     def fill(box: Box, out: Array) -> None:
@@ -184,7 +188,8 @@ def _cut_by_parts(tensor: LazyTensor, dim: int, parts: Shape) -> LazyTensor:
 def _outputs(
     rule: spmd.Rule, inputs: Sequence[LazyTensor], reads: Sequence[_Read]
 ) -> list[LazyTensor]:
-    first, shapes = inputs[0], rule.shapes(*(tensor.shape for tensor in inputs))
+    first = inputs[0]
+    shapes = rule.shapes(*(tensor.shape for tensor in inputs))
     if odd := next((tensor for tensor in inputs if tensor.dtype is not first.dtype), None):
         raise LayoutError(f"one is {first.dtype} and another is {odd.dtype}")
     layouts: list[Layout | None] = [None] * len(shapes)
@@ -213,7 +218,9 @@ def _same_elements(old: Shape, new: Shape, box: Box) -> Iterator[tuple[slice, Bo
     """Boxes of the old shape that make up a box of the new, each with its range of that box."""
     # From this dimension on, the box is one unbroken run.
     last = max((dim for dim, length in enumerate(new) if box.shape[dim] < length), default=0)
-    piece, run, at = Piece.packed(Box.whole(new)).narrow(box), prod(box.shape[last:]), 0
+    piece = Piece.packed(Box.whole(new)).narrow(box)
+    run = prod(box.shape[last:])
+    at = 0
     for index in itertools.product(*map(range, box.shape[:last])):
         start = piece.offset + sum(i * step for i, step in zip(index, piece.strides, strict=False))
         for found in boxes_of_range(old, start, start + run):
@@ -228,7 +235,8 @@ class _Bands:
         self._lock = threading.Lock()
 
     def read(self, tensor: LazyTensor, box: Box) -> Array:
-        start, width = box.offsets[-1], box.shape[-1]
+        start = box.offsets[-1]
+        width = box.shape[-1]
         with self._lock:
             for index, (source, band, array) in enumerate(self._kept):
                 if source is tensor and band.intersect(box) == box:

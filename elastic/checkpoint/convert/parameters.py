@@ -140,7 +140,8 @@ def mapped(value: Any, change: Callable[[Key], Any], key: Key = ()) -> Any:
 
 def _slots(optimizer: dict[str, Any]) -> dict[str, Slot] | None:
     """None unless it names its parameters."""
-    state, slots = optimizer["state"], dict[str, Slot]()
+    state = optimizer["state"]
+    slots = dict[str, Slot]()
     for number, group in enumerate(optimizer["param_groups"]):
         if not (isinstance(group, dict) and isinstance(group.get("params", []), list | tuple)):
             return None

@@ -134,14 +134,17 @@ def lay_out(
     tables = [_tensors_only(table) for table in found.tables]
     plan = _tp_plan(tables, mesh.tp, rules or Rules(), config)
     _check_heads(tables, plan, mesh.tp, config)
-    stages, experts = _stages(tables, mesh.pp), _experts(tables, mesh.ep)
+    stages = _stages(tables, mesh.pp)
+    experts = _experts(tables, mesh.ep)
 
     layouts: dict[LazyTensor, Layout] = {}
     for table in tables:
         for name, parameter in table.named.items():
-            tensor, expert = parameter.value, experts.get(parameter.value)
+            tensor = parameter.value
+            expert = experts.get(parameter.value)
             grid = _grid(mesh, tuple(sorted(stages.get(tensor, range(mesh.pp)))), expert)
-            axis, cuts = grid.names.index, []
+            axis = grid.names.index
+            cuts = []
             if expert and expert.holder is None:
                 cuts.append(Split(axis("ep"), 0))
             if cut := plan.get(tensor):
@@ -299,7 +302,8 @@ def _experts(tables: Sequence[Table], ep: int) -> dict[LazyTensor, _Expert]:
         for layer, number in (found.groups() for found in named.values() if found[2]):
             totals[layer] = max(totals[layer], int(number) + 1)
         for name, found in named.items():
-            tensor, (layer, number) = table.named[name].value, found.groups()
+            tensor = table.named[name].value
+            (layer, number) = found.groups()
             if number is None and len(tensor.shape) < 2:
                 continue
             total = totals[layer] if number else tensor.shape[0]

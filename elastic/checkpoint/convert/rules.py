@@ -32,7 +32,8 @@ def apply_rules(state: Any, rules: Rules, config: Config | None = None) -> Any:
     """A new state. Each rule sees the names that the one before has left."""
     if not rules.conversions:
         return state
-    found, made = Parameters(state), _Made()
+    found = Parameters(state)
+    made = _Made()
     for rule in rules.conversions:
         if not rule.applies(config):
             continue
@@ -50,7 +51,8 @@ def cast_model(state: Any, dtype: DType) -> Any:
     """The floating-point tensors of its models. What an optimizer has in float32 stays so."""
     if not dtype.is_floating:
         raise CheckpointError(f"a model cannot be cast to {dtype}. Choose a floating-point type.")
-    found, made = Parameters(state), _Made()
+    found = Parameters(state)
+    made = _Made()
     for table in found.tables:
         for name, parameter in table.named.items():
             if _is_floating(parameter.value) and (table.is_model or parameter.slots):
@@ -76,7 +78,8 @@ def _check_optimizers(rule: Rule, found: Parameters, matched: list[Parameter]) -
 
 
 def _apply(rule: Rule, table: Table, config: Config | None, made: _Made) -> None:
-    old, new = table.named, dict[str, Parameter]()
+    old = table.named
+    new = dict[str, Parameter]()
     moves = {source: move for move in _moves(rule, old) for source in move.sources}
     origins: dict[str, str] = {}
     for name, parameter in old.items():
@@ -92,7 +95,8 @@ def _apply(rule: Rule, table: Table, config: Config | None, made: _Made) -> None
                     f"{origins[target]} and {name} would both be named {target}. "
                     "Choose another name, or drop one first"
                 )
-            new[target], origins[target] = result, name
+            new[target] = result
+            origins[target] = name
     if rule.action == "drop" and table.key is not None:
         # An optimizer knows a tied parameter by one name, and that may be the one that went.
         twins = {id(it.value): name for name, it in reversed(new.items())}
@@ -117,7 +121,8 @@ def _moves(rule: Rule, named: dict[str, Parameter]) -> Iterator[_Move]:
             case "cast" | "transpose":
                 yield _Move([name], [name])
             case "unstack":
-                (index,), shape = set(rule.to[0].blanks) - set(blanks), parameter.value.shape
+                (index,) = set(rule.to[0].blanks) - set(blanks)
+                shape = parameter.value.shape
                 count = rule.lengths(name, shape, None)[0]
                 targets = [rule.to[0].fill(blanks | {index: str(i)}) for i in range(count)]
                 yield _Move([name], targets)
@@ -165,7 +170,9 @@ def _convert(
 def _operation(
     rule: Rule, name: str, tensor: LazyTensor, config: Config | None
 ) -> tuple[Hashable, Operation]:
-    dim, groups, rank = rule.dim, rule.number(rule.groups, config), len(tensor.shape)
+    dim = rule.dim
+    groups = rule.number(rule.groups, config)
+    rank = len(tensor.shape)
     match rule.action:
         case "transpose":
             if rule.dims is None and rank < 2:

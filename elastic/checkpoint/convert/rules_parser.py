@@ -28,7 +28,8 @@ class Pattern:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        pieces, stars = _BLANK.split(text), itertools.count(1)
+        pieces = _BLANK.split(text)
+        stars = itertools.count(1)
         self._literals = pieces[::2]
         if not text or text != text.strip() or set("{}") & set("".join(self._literals)):
             raise ValueError(
@@ -205,7 +206,8 @@ def _rule(where: str, actions: Mapping[str, tuple[str, ...]], table: dict[str, A
             f"{', '.join(actions)}."
         )
     action = given[0]
-    where, allowed = f"{where} ({action})", (*actions[action], *_SHARED)
+    where = f"{where} ({action})"
+    allowed = (*actions[action], *_SHARED)
     try:
         if unknown := [key for key in table if key not in (action, *allowed)]:
             raise ValueError(f"there is no setting {unknown[0]!r}. It takes {listed(allowed)}")
@@ -271,7 +273,8 @@ def _check_names(rule: Rule) -> None:
     if odd := [it for it in rule.patterns if set(it.blanks) != set(first.blanks)]:
         raise ValueError(f"{first} and {odd[0]} need the same blanks")
     for target in rule.to:
-        lost, new = set(first.blanks) - set(target.blanks), set(target.blanks) - set(first.blanks)
+        lost = set(first.blanks) - set(target.blanks)
+        new = set(target.blanks) - set(first.blanks)
         if rule.action in ("stack", "unstack"):
             index, other = (lost, new) if rule.action == "stack" else (new, lost)
             if len(index) != 1 or other:

@@ -113,7 +113,8 @@ def from_json(table: dict[str, Any]) -> Entries:
     layouts = [_layout_from_json(row, grids[row["grid"]]) for row in table["layouts"]]
     entries: Entries = {}
     for row in table["entries"]:
-        key, kind = tuple(map(values.decode, row["key"])), row["type"]
+        key = tuple(map(values.decode, row["key"]))
+        kind = row["type"]
         if kind == "tensor":
             entries[key] = Record(
                 dtypes.BY_NAME[row["dtype"]],

@@ -50,7 +50,9 @@ class Survey:
         self.lazy: dict[Key, LazyTensor] = {}
         # The models, optimizers and state dicts that the program has given, unless in a `PerRank`.
         self._given: dict[Key, object] = {}
-        self._frameworks, self._rank, self._size = frameworks, rank, size
+        self._frameworks = frameworks
+        self._rank = rank
+        self._size = size
         self._frozen = frozen
         self._first_keys: dict[Hashable, Key] = {}
         # What `state_dict` has made must outlive the survey, or its address could pass for a tie.

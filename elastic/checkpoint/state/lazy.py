@@ -64,7 +64,8 @@ class LazyTensor:
     def chunks(self, shard: Shard | None = None) -> Iterator[memoryview]:
         """The bytes of a shard, or of the whole, in order. Each is valid until the next."""
         shard = shard or Shard(self.shape, (Piece.packed(Box.whole(self.shape)),))
-        local, most = Box.whole(shard.shape), SLAB_BYTES // self.dtype.size
+        local = Box.whole(shard.shape)
+        most = SLAB_BYTES // self.dtype.size
         buffer = np.empty(min(local.size, most), self.dtype.numpy)
         start = 0
         for slab in local.slabs(most):
@@ -107,7 +108,8 @@ def _within(piece: Piece, start: int, stop: int) -> Iterator[Piece]:
         return
     box = piece.box
     dim = next(dim for dim, length in enumerate(box.shape) if length > 1)
-    step, length = piece.strides[dim], box.shape[dim]
+    step = piece.strides[dim]
+    length = box.shape[dim]
     # The rows that hold its two ends may be cut. Those between them are whole.
     first, last = (min(max((at - piece.offset) // step, 0), length - 1) for at in (start, stop - 1))
     rows = [(first, 1), (first + 1, last - first - 1), (last, int(last > first))]

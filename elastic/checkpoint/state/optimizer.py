@@ -22,7 +22,9 @@ class ParameterNames:
         self, state: object, tensors_in: TensorsIn, identity: Mark, address: Mark | None = None
     ) -> None:
         """An `address` is quicker to get than an identity, and may be shared by several."""
-        self._tensors_in, self._identity, self._address = tensors_in, identity, address or identity
+        self._tensors_in = tensors_in
+        self._identity = identity
+        self._address = address or identity
         self._found: dict[Hashable, list[tuple[Any, Key, str]]] = {}
         self._visit((), state)
 

@@ -26,7 +26,9 @@ class Glance:
         self.fingerprints: dict[Key, Fingerprint] = {}
         # What is kept beside the state.
         self.extra: dict[str, Any] = {}
-        self.state, self._rank, self._size = state, rank, size
+        self.state = state
+        self._rank = rank
+        self._size = size
         self._is_in_model = self._is_own = False
         self._frameworks = Frameworks(state)
         self._glancers: dict[type, Glancer | None] = {}
@@ -54,7 +56,8 @@ class Glance:
 
     def _visit(self, keys: Iterable[Key], found: Iterable[Any]) -> None:
         """Many at once, since a call for each tensor would be much of a snapshot's pause."""
-        glancers, structure = self._glancers, self.structure
+        glancers = self._glancers
+        structure = self.structure
         for key, value in zip(keys, found, strict=True):
             if (kind := type(value)) not in glancers:
                 glancers[kind] = self._frameworks.glancer_for(kind)
@@ -86,11 +89,13 @@ class Glance:
             self._visit([(*key, step) for step in range(len(value))], value)
         elif isinstance(value, PerRank):
             self.structure.append(PerRank)
-            before, self._is_own = self._is_own, True
+            before = self._is_own
+            self._is_own = True
             self._visit([(*key, self._rank)], [value.value])
             self._is_own = before
         else:
             unfolded = self._frameworks.unfold(value)
-            before, self._is_in_model = self._is_in_model, not unfolded.open_ended
+            before = self._is_in_model
+            self._is_in_model = not unfolded.open_ended
             self._visit([key], [unfolded.state])
             self._is_in_model = before

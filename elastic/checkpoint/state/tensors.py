@@ -151,7 +151,8 @@ class Frameworks:
             return Held(dtype, value.shape, None, _NumPyMemory(value, dtype), "numpy")
         if isinstance(value, Sharded) and (held := self.hold(value.local)):
             value.layout.check(value.shape)
-            held.shape, held.layout = value.shape, value.layout
+            held.shape = value.shape
+            held.layout = value.layout
             return held
         return None
 

@@ -34,7 +34,9 @@ class Draft:
     """
 
     def __init__(self, target: Place, token: str, staged: bool) -> None:
-        self.target, self.token, self.staged = target, token, staged
+        self.target = target
+        self.token = token
+        self.staged = staged
         self.folder = target.parent / f".{target.name}.{token}.partial" if staged else target
 
     @classmethod
@@ -96,7 +98,8 @@ class Draft:
         """The checkpoint that was here, and what saves to this name left when they were killed."""
         target = self.target
         for name in target.names():
-            data, staged = DATA_FILE.fullmatch(name), STAGED.fullmatch(name)
+            data = DATA_FILE.fullmatch(name)
+            staged = STAGED.fullmatch(name)
             if (data and data[1] != self.token) or (staged and staged[1] == index.NAME):
                 (target / name).remove()
         for name in target.parent.names() if target.renames else ():
@@ -141,7 +144,8 @@ def latest_on(ranks: Ranks, folder: Place, timeout: float = DEFAULT_TIMEOUT) -> 
 
 def prune(saved: Place, keep: int) -> None:
     """Of those whose names differ from `saved` only in the last number, so that `best` stays."""
-    folder, family = saved.parent, _family(saved.name)
+    folder = saved.parent
+    family = _family(saved.name)
     kept = 1
     for name in _newest_first(folder):
         if name == saved.name or _family(name) != family:

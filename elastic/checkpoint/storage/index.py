@@ -132,7 +132,8 @@ def _from_json(folder: Place, fields: dict[str, Any]) -> Index:
         if "/" in name or "\0" in name or name in ("", ".", ".."):
             raise ValueError(f"it names {name!r}, which is not a file of {folder}")
         files[int(row["rank"])] = name, Seal(int(row["size"]), str(row["checksum"]))
-    table, room = entries.from_json(fields), sum(seal.size for _, seal in files.values())
+    table = entries.from_json(fields)
+    room = sum(seal.size for _, seal in files.values())
     for key, record in table.items():
         if not isinstance(record, Record):
             continue

@@ -23,7 +23,8 @@ from elastic.sharding.planner import Copy, GapError, plan
 
 class Reader:
     def __init__(self, folder: Place) -> None:
-        self.folder, self.index = folder, index.read_index(folder)
+        self.folder = folder
+        self.index = index.read_index(folder)
         self._frozen: Reader | None = _open_frozen(folder, self.index.frozen)
         self._files: dict[int, TensorFile] = {}
         self._opening = threading.Lock()

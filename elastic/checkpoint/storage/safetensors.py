@@ -61,18 +61,21 @@ def write_file(
     header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     end = blocks = 0
     for name, dtype, shape, _ in tensors:
-        start, end = end, end + prod(shape) * dtype.size
+        start = end
+        end = end + prod(shape) * dtype.size
         kind, shape = (dtype.safetensors, shape) if dtype.safetensors else ("F64", (*shape, 2))
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": (start, end)}
         blocks += -((start - end) // BLOCK)
     if checksums:
-        start, end = end, end + 8 * blocks
+        start = end
+        end = end + 8 * blocks
         header[CHECKSUMS] = {"dtype": "U8", "shape": (blocks, 8), "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _LONGEST_HEADER:
         raise CheckpointError(f"{file} would have more tensors than safetensors allows.")
-    head, table = struct.pack("<Q", len(text)) + text, bytearray()
+    head = struct.pack("<Q", len(text)) + text
+    table = bytearray()
 
     with explained("write", file), file.writing() as write:
         write(head)
@@ -85,12 +88,14 @@ def write_file(
 
 def _hashed(chunks: Iterable[memoryview], table: bytearray) -> Iterator[memoryview]:
     """The same bytes, while the checksum of each block of them goes to the table."""
-    block, filled = xxh3_64(), 0
+    block = xxh3_64()
+    filled = 0
     for whole in chunks:
         for start in range(0, len(whole), SLAB_BYTES):
             rest = chunk = whole[start : start + SLAB_BYTES]
             while rest:
-                part, rest = rest[: BLOCK - filled], rest[BLOCK - filled :]
+                part = rest[: BLOCK - filled]
+                rest = rest[BLOCK - filled :]
                 block.update(part)
                 if not (filled := (filled + len(part)) % BLOCK):
                     table += block.digest()
@@ -135,7 +140,8 @@ class TensorFile:
 
     def read(self, slot: Slot, piece: Piece, out: Array) -> None:
         """The piece is counted in elements of `out`."""
-        size, is_packed = out.itemsize, out.flags.c_contiguous
+        size = out.itemsize
+        is_packed = out.flags.c_contiguous
         if is_packed and self._table and out.nbytes == slot.size <= SLAB_BYTES:
             self._read_blocks(slot, 0, as_bytes(out))
             return
@@ -177,11 +183,13 @@ class TensorFile:
                 self._read_blocks(slot, number, block)
                 done = min(len(block) - skip, len(out))
                 out[:done] = block[skip : skip + done]
-            start, out = start + done, out[done:]
+            start = start + done
+            out = out[done:]
 
     def _read_blocks(self, slot: Slot, number: int, out: memoryview) -> None:
         assert self._table is not None
-        offset, entry = slot.start + number * BLOCK, 8 * (slot.first_block + number)
+        offset = slot.start + number * BLOCK
+        entry = 8 * (slot.first_block + number)
         self._fill(out, offset)
         for at in range(0, len(out), BLOCK):
             if xxh3_64_digest(out[at : at + BLOCK]) != self._table[entry : (entry := entry + 8)]:
@@ -212,7 +220,8 @@ class TensorFile:
         try:
             header = json.loads(text)
             self.metadata = dict(header.pop("__metadata__", None) or {})
-            end, blocks = 8 + length, 0
+            end = 8 + length
+            blocks = 0
             for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
                 start, stop = fields["data_offsets"]
                 if (dtype := dtypes.BY_SAFETENSORS.get(fields["dtype"])) is None:
@@ -222,7 +231,8 @@ class TensorFile:
                 if 8 + length + start != end or stop - start != nbytes:
                     raise ValueError(f"the offsets of {name} do not fit its shape and neighbours")
                 self.slots[name] = Slot(dtype, shape, end, nbytes, blocks)
-                end, blocks = end + nbytes, blocks - (-nbytes // BLOCK)
+                end = end + nbytes
+                blocks = blocks - (-nbytes // BLOCK)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedError.of(self.file, f"its header is not valid ({error})") from None
         if end != size:

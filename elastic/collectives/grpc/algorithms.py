@@ -33,7 +33,8 @@ def carry_out(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays)
 
 
 def _all_reduce(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
-    data, reduction = outputs[0], _reduction(lane, signature)
+    data = outputs[0]
+    reduction = _reduction(lane, signature)
     if not _reduce_small(lane, data, reduction):
         step = -(-len(data) // lane.size)
         parts = [data[rank * step : (rank + 1) * step] for rank in lane.ahead]
@@ -41,7 +42,8 @@ def _all_reduce(lane: Lane, signature: Signature, inputs: Arrays, outputs: Array
 
 
 def _reduce_scatter(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
-    reduction, own = _reduction(lane, signature), lane.ahead[0]
+    reduction = _reduction(lane, signature)
+    own = lane.ahead[0]
     if lane.size > 2 and sum(part.nbytes for part in inputs) <= TREE_BYTES:
         data = np.concatenate(inputs)
         if _reduce_small(lane, data, reduction):
@@ -53,7 +55,8 @@ def _reduce_scatter(lane: Lane, signature: Signature, inputs: Arrays, outputs: A
 def _reduce_small(lane: Lane, data: Array, reduction: Reduction) -> bool:
     """In place, if it is small enough."""
     if data.nbytes * lane.size <= GATHER_BYTES:
-        parts, first = trees.gather_all(lane, data, [len(data)] * lane.size), lane.distance_to(0)
+        parts = trees.gather_all(lane, data, [len(data)] * lane.size)
+        first = lane.distance_to(0)
         # In the same order everywhere, for the same bits.
         total, *others, last = parts[first:] + parts[:first]
         total = total.astype(reduction.wide, copy=False)
@@ -70,7 +73,8 @@ def _reduce_small(lane: Lane, data: Array, reduction: Reduction) -> bool:
 
 
 def _all_gather(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
-    own, parts = inputs[0], [outputs[rank] for rank in lane.ahead]
+    own = inputs[0]
+    parts = [outputs[rank] for rank in lane.ahead]
     most = max(GATHER_BYTES, PART_BYTES * lane.size)
     if lane.size > 2 and sum(part.nbytes for part in parts) <= most:
         gathered = trees.gather_all(lane, own, [len(part) for part in parts])
@@ -81,13 +85,15 @@ def _all_gather(lane: Lane, signature: Signature, inputs: Arrays, outputs: Array
 
 
 def _broadcast(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
-    (data,), root = inputs or outputs, _root(lane, signature)
+    (data,) = inputs or outputs
+    root = _root(lane, signature)
     trees.barrier(lane)
     (trees if data.nbytes <= TREE_BYTES else rings).broadcast(lane, data, root)
 
 
 def _reduce(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
-    data, root = (outputs or inputs)[0], _root(lane, signature)
+    data = (outputs or inputs)[0]
+    root = _root(lane, signature)
     trees.barrier(lane)
     if data.nbytes <= TREE_BYTES:
         trees.reduce(lane, data, root, _reduction(lane, signature), data)
@@ -109,7 +115,8 @@ def _all_to_all(lane: Lane, signature: Signature, inputs: Arrays, outputs: Array
 
 def _deal(lane: Lane, sends: dict[int, Array], receives: dict[int, Array]) -> None:
     """Only two ranks know each part's size, so all first check that those hashes cancel out."""
-    own, balance = lane.ahead[0], 0
+    own = lane.ahead[0]
+    balance = 0
     for source, target, part in [
         *((own, rank, part) for rank, part in sends.items()),
         *((rank, own, part) for rank, part in receives.items()),

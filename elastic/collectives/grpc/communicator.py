@@ -39,7 +39,10 @@ class Store(Protocol):
 
 class Circle:
     def __init__(self, group: Group, key: str, station: Station, store: Store) -> None:
-        self.group, self.key, self.station, self._store = group, key, station, store
+        self.group = group
+        self.key = key
+        self.station = station
+        self._store = store
         self.fault: News | None = None
         self.contacts: dict[int, Contact] = {group.rank: station.contact}
         # For news that is not a fault.

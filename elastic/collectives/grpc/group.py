@@ -36,7 +36,8 @@ class Process:
     """A station, and the groups that use it."""
 
     def __init__(self, settings: Settings) -> None:
-        self.station, self.pid = Station(settings), os.getpid()
+        self.station = Station(settings)
+        self.pid = os.getpid()
         self.groups: set[GrpcGroup] = set()
         # Members make their groups of one name and membership in the same order.
         self.made: Counter[str] = Counter()
@@ -62,14 +63,16 @@ class GrpcGroup(Group):
     ) -> None:
         """It waits for nobody, and connects to nobody, until it is used."""
         super().__init__(name, ranks, rank)
-        self.timeout, self._host = timeout, host or NumPyHost()
+        self.timeout = timeout
+        self._host = host or NumPyHost()
         self._process = process = process or this_process()
         key = xxh3_64_hexdigest(repr((name, self.ranks)).encode())
         process.made[key] += 1
         self._circle = Circle(self, f"{key}/{process.made[key]}", process.station, store)
         inquest = Inquest(self._circle)
         self._lane, self._mail = Lane(self._circle, inquest), Mail(self._circle, inquest)
-        self._turns, self._running = SerialExecutor("elastic-collective"), threading.Lock()
+        self._turns = SerialExecutor("elastic-collective")
+        self._running = threading.Lock()
         self._closed = False
         process.groups.add(self)
 
@@ -99,7 +102,8 @@ class GrpcGroup(Group):
 
     def _start(self, call: Call, blocking: bool) -> Work:
         self._check_open()
-        stage, read = self._host.stage, {id(tensor) for tensor in call.inputs}
+        stage = self._host.stage
+        read = {id(tensor) for tensor in call.inputs}
         staged = {id(t): stage(t, id(t) in read, True) for t in call.outputs}
         staged |= {id(t): stage(t, True, False) for t in call.inputs if id(t) not in staged}
         if blocking and self._turns.idle:

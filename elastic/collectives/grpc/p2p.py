@@ -52,7 +52,9 @@ class _UnwantedError(Exception):
 
 class Mail:
     def __init__(self, circle: Circle, inquest: Inquest) -> None:
-        self._circle, self._inquest, self._own = circle, inquest, circle.group.rank
+        self._circle = circle
+        self._inquest = inquest
+        self._own = circle.group.rank
         self._lock = threading.Lock()
         self._waiting: list[Letter] = []
         self._set_aside: list[Letter] = []
@@ -70,7 +72,8 @@ class Mail:
         return [turns.last for turns in list(self._senders.values()) if turns.last]
 
     def drop_links(self) -> None:
-        self._outlets, self._inlets = {}, {}
+        self._outlets = {}
+        self._inlets = {}
 
     def send(self, letter: Letter) -> Future[int]:
         assert letter.peer is not None
@@ -94,7 +97,8 @@ class Mail:
         if peer == self._own:
             self._deliver(Letter(peer, letter.tag, letter.dtype, letter.data.copy()))
             return peer
-        data, check = letter.data.view(np.uint8), partial(self._check, letter, "a send", peer)
+        data = letter.data.view(np.uint8)
+        check = partial(self._check, letter, "a send", peer)
         header = _HEADER.pack(letter.tag, len(data), _DTYPES.index(letter.dtype))
         try:
             if peer not in self._outlets:
@@ -130,12 +134,14 @@ class Mail:
                 self._inlets[peer] = self._circle.inlet(peer, _LANE, check)
             header, frame = self._inlets[peer].receive(check)
             tag, nbytes, kind = _HEADER.unpack(header)
-            dtype, timeout = _DTYPES[kind], getattr(self._oldest_for(peer), "timeout", 0.0)
+            dtype = _DTYPES[kind]
+            timeout = getattr(self._oldest_for(peer), "timeout", 0.0)
             if taken := self._take(peer, tag):
                 self._check_fit(peer, dtype, nbytes // dtype.size, taken)
             letter = taken or self._make_room(peer, tag, dtype, nbytes)
             letter.timeout = letter.timeout or max(timeout, 60)
-            data, rest = letter.data.view(np.uint8), partial(self._check, letter, "a receive", peer)
+            data = letter.data.view(np.uint8)
+            rest = partial(self._check, letter, "a receive", peer)
             data[: len(frame)] = frame
             for start in range(FRAME_BYTES, nbytes, FRAME_BYTES):
                 data[start : start + FRAME_BYTES] = self._inlets[peer].receive(rest)[1]
@@ -204,7 +210,8 @@ class Mail:
 
     def _fail_waiting(self, error: Exception) -> None:
         with self._lock:
-            failed, self._waiting = self._waiting, []
+            failed = self._waiting
+            self._waiting = []
         for letter in failed:
             letter.future.set_exception(error)
 

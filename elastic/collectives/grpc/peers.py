@@ -102,10 +102,8 @@ class Station:
 
     def line_to(self, contact: Contact, check: Check) -> None:
         """Makes sure of one, so that we hear of that process's end. Raises `RefusedError`."""
-        peer, dialling = (
-            self.peer(contact.id),
-            self._dialling.setdefault(contact.id, threading.Lock()),
-        )
+        peer = self.peer(contact.id)
+        dialling = self._dialling.setdefault(contact.id, threading.Lock())
         while not (peer.lines or peer.gone):
             if not dialling.acquire(timeout=TICK):
                 check()
@@ -181,7 +179,8 @@ class Station:
     # For transports
 
     def refusal(self, hello: Hello) -> str | None:
-        settings, token = self.settings, str(hello.get("token") or "")
+        settings = self.settings
+        token = str(hello.get("token") or "")
         if not settings.security.accepts(token.encode(errors="replace")):
             return "the token is wrong or missing"
         for name, ours in self._introduction().items():

@@ -22,7 +22,8 @@ _UFUNCS: dict[Op, np.ufunc] = {
 
 class Reduction:
     def __init__(self, op: Op, dtype: DType, ranks: int) -> None:
-        self._ufunc, self._divisor = _UFUNCS[op], ranks if op == "avg" else 1
+        self._ufunc = _UFUNCS[op]
+        self._divisor = ranks if op == "avg" else 1
         self.dtype = dtype.numpy
         # Partial results have this one, on the wire too, so that rounding happens once.
         self.wide: np.dtype[Any] = dtype.numpy
@@ -32,7 +33,8 @@ class Reduction:
     def combine(self, one: Array, other: Array, out: Array) -> None:
         """`out` is wide."""
         if self.wide is not self.dtype:
-            one, other = one.astype(self.wide, copy=False), other.astype(self.wide, copy=False)
+            one = one.astype(self.wide, copy=False)
+            other = other.astype(self.wide, copy=False)
         self._ufunc(one, other, out=out)
 
     def combine_last(self, one: Array, other: Array, out: Array) -> None:

@@ -28,14 +28,16 @@ _LOCAL_FRAME_BYTES = 512 << 10
 
 class Lane:
     def __init__(self, circle: Circle, inquest: Inquest) -> None:
-        self._circle, self._inquest = circle, inquest
+        self._circle = circle
+        self._inquest = inquest
         self.size = circle.group.size
         # The ring: this rank and those after it. Empty until the first call.
         self.ahead: list[int] = []
         self.frame_bytes = FRAME_BYTES
         self._outlets: dict[int, Outlet] = {}
         self._inlets: dict[int, Inlet] = {}
-        self._number, self._signature = 0, Signature("")
+        self._number = 0
+        self._signature = Signature("")
         self._header = b""
         self._timeout = self._deadline = math.inf
         self._waiting_for: int | None = None
@@ -45,7 +47,8 @@ class Lane:
         self._number = self._inquest.reached = call.number
         self._signature = call.signature
         self._header = _NUMBER.pack(call.number) + _digest(call.signature)
-        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
 
     def end(self) -> None:
         self._inquest.finished = self._number
@@ -57,12 +60,15 @@ class Lane:
     @contextlib.contextmanager
     def in_order_of_rank(self) -> Iterator[None]:
         """A ring for finding the real one. Its frames belong to no call."""
-        own, header = self._circle.group.rank, self._header
-        self.ahead, self._header = [*range(own, self.size), *range(own)], bytes(len(header))
+        own = self._circle.group.rank
+        header = self._header
+        self.ahead = [*range(own, self.size), *range(own)]
+        self._header = bytes(len(header))
         try:
             yield
         finally:
-            self.ahead, self._header = [], header
+            self.ahead = []
+            self._header = header
 
     def set_ring(self, ring: list[int], is_on_one_node: bool) -> None:
         own = ring.index(self._circle.group.rank)
@@ -73,7 +79,8 @@ class Lane:
             self._circle.watch(rank, self._check)
 
     def drop_links(self) -> None:
-        self._outlets, self._inlets = {}, {}
+        self._outlets = {}
+        self._inlets = {}
 
     def distance_to(self, rank: int) -> int:
         return self.ahead.index(rank)

@@ -22,16 +22,19 @@ def barrier(lane: Lane) -> None:
 
 def gather_all(lane: Lane, own: Array, lengths: Sequence[int]) -> list[Array]:
     """Bruck's, along the barrier's paths. `lengths` and the result are by distance."""
-    size, ends = lane.size, [0]
+    size = lane.size
+    ends = [0]
     # Ours first, and then those ever further behind.
     for behind in range(size):
         ends.append(ends[-1] + lengths[-behind])
     known = np.empty(ends[-1], own.dtype)
     known[: len(own)] = own
-    step, most = 1, lane.frame_bytes // own.itemsize
+    step = 1
+    most = lane.frame_bytes // own.itemsize
     while step < size:
         count = min(step, size - step)
-        sent, taken = known[: ends[count]], known[ends[step] : ends[step + count]]
+        sent = known[: ends[count]]
+        taken = known[ends[step] : ends[step + count]]
         # By turns, or all would wait to send. An empty message is a frame too.
         for start in range(0, max(len(sent), len(taken), 1), most):
             if start < max(len(sent), 1):
@@ -65,7 +68,9 @@ def reduce(lane: Lane, data: Array, root: int, reduction: Reduction, out: Array)
 
 def _family(lane: Lane, root: int) -> tuple[int, list[int]]:
     """Distances to the parent, which is 0 for the root, and to the children."""
-    place, children, step = -root % lane.size, [], 1
+    place = -root % lane.size
+    children = []
+    step = 1
     while not place & step and place + step < lane.size:
         children.append(step)
         step *= 2

@@ -29,9 +29,12 @@ class ElasticBatches(Data):
 
     def __init__(self, mesh: JobMesh, trainer: Any, loader: Any, global_batch: int) -> None:
         super().__init__(mesh)
-        args, self._trainer = trainer.args, trainer
-        self.dataset, self._collate = loader.dataset, loader.collate_fn
-        self.global_batch, self._micro_batch = global_batch, int(args.train_batch_size)
+        args = trainer.args
+        self._trainer = trainer
+        self.dataset = loader.dataset
+        self._collate = loader.collate_fn
+        self.global_batch = global_batch
+        self._micro_batch = int(args.train_batch_size)
         self._seed = args.seed if args.data_seed is None else args.data_seed
         self.accumulation = global_batch // self._micro_batch
         self._sampler = self._resumable(loader.sampler)
@@ -102,8 +105,10 @@ class ElasticBatches(Data):
         yield from self._mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
 
     def _dealt(self, number: int) -> list[MicroBatch]:
-        samples, size = self._samples(number), self._micro_batch
-        rank, ranks = self._mesh.data_rank, self._mesh.data_size
+        samples = self._samples(number)
+        size = self._micro_batch
+        rank = self._mesh.data_rank
+        ranks = self._mesh.data_size
         total = self.micro_batches_in(number)
         rounds = -(-total // ranks)
         return [

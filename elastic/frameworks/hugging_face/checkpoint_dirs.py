@@ -21,7 +21,8 @@ _CPU_LOADER_PRIORITY = 9173
 
 class TrainerCheckpointDirs:
     def __init__(self, output_dir: str, job: Job) -> None:
-        self._output, self._job = Path(output_dir), job
+        self._output = Path(output_dir)
+        self._job = job
         # Apart from that of a generation that was cut off, and from other nodes'.
         self.stage = self._output / f"{_STAGE}-{job.generation}-{job.rank}"
 

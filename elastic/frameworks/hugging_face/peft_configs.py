@@ -70,7 +70,8 @@ def _changed_embeddings(base: Any) -> list[str]:
     """A resized vocabulary has rows that the published model lacks, so they go with the adapter."""
     # Not every model is transformers', or has been loaded from somewhere.
     with contextlib.suppress(Exception):
-        own, source = base.config, base.name_or_path
+        own = base.config
+        source = base.name_or_path
         published = source and type(own).from_pretrained(source, local_files_only=True)
         if published and published.vocab_size != own.vocab_size:
             layers = base.get_input_embeddings(), base.get_output_embeddings()

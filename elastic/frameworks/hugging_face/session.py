@@ -90,7 +90,8 @@ class TrainSession:
         self._job._loops.stop_watching()
         self._dirs.sweep()
         self._choose_checkpoint(resume_from_checkpoint)
-        args, handler = self._trainer.args, self._trainer.callback_handler
+        args = self._trainer.args
+        handler = self._trainer.callback_handler
         changing = ("gradient_accumulation_steps", "eval_on_start", "ignore_data_skip")
         with (
             patched(args, **{name: getattr(args, name) for name in changing}),
@@ -148,7 +149,8 @@ class TrainSession:
         return epochs + int(saved.global_step) // batches.steps_in_epoch
 
     def _restore(self) -> None:
-        trainer, state = self._trainer, self._trainer.state
+        trainer = self._trainer
+        state = self._trainer.state
         trainer.args.ignore_data_skip = False
         state.num_train_epochs = self._epochs
         # A subclass's `train` may run the loop more than once.
@@ -271,7 +273,8 @@ class TrainSession:
     @contextlib.contextmanager
     def as_one_process(self) -> Iterator[None]:
         """Gives the trainer the settings of a plain one that accumulates the whole step."""
-        accelerator, accumulation = self._trainer.accelerator, self._batches.accumulation
+        accelerator = self._trainer.accelerator
+        accumulation = self._batches.accumulation
         divisor = accelerator.gradient_accumulation_steps
         if self._accelerator_divides_loss:
             accelerator.gradient_accumulation_steps = accumulation
@@ -369,7 +372,8 @@ class TrainSession:
 
     def _finish(self) -> None:
         """Ends the loop on the weights that `train` leaves, so that a restart finds those."""
-        trainer, state = self._trainer, self._trainer.state
+        trainer = self._trainer
+        state = self._trainer.state
         if best := state.best_model_checkpoint:
             holders = self._dirs.holders(best)
             if trainer.args.load_best_model_at_end and not self.snapshot.last_weights.is_set_aside:
@@ -386,7 +390,8 @@ class TrainSession:
 
     def _load_best(self, best: str, holders: list[int]) -> None:
         """With no shared disk it is on the node that was rank 0 at the time, if that is left."""
-        trainer, job = self._trainer, self._job
+        trainer = self._trainer
+        job = self._job
         if not holders:
             say(
                 job,

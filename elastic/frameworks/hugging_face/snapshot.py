@@ -100,7 +100,8 @@ class TrainerSnapshot:
         return state
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        state, progress = self._trainer.state, json.loads(saved["progress"])
+        state = self._trainer.state
+        progress = json.loads(saved["progress"])
         state.global_step = saved["global_step"]
         state.log_history = [*map(json.loads, saved["log_history"].splitlines())]
         vars(state).update(progress["state"])
@@ -162,7 +163,8 @@ class TrainerSnapshot:
 
     def correct_speeds(self, logs: dict[str, float], start_time: float | None) -> None:
         """Trainer's rates would be of the whole job's work in this process's time."""
-        args, state = self._trainer.args, self._trainer.state
+        args = self._trainer.args
+        state = self._trainer.state
         if start_time is not None and args.include_num_input_tokens_seen != "no":
             tokens = state.num_input_tokens_seen - self._earlier_tokens
             seconds = time.time() - start_time
@@ -177,7 +179,8 @@ class TrainerSnapshot:
 
     def note(self, *, is_epoch_over: bool = False) -> None:
         """After each step, on every rank."""
-        trainer, state = self._trainer, self._trainer.state
+        trainer = self._trainer
+        state = self._trainer.state
         assert self._running_loss is not None
         # Trainer adds these up only when it logs, by when a rank may be gone.
         own = [self._running_loss.item(), trainer.current_flos]
@@ -187,7 +190,8 @@ class TrainerSnapshot:
         loss, flos = sums.tolist()
         loss /= self._job.world_size
         self._running_loss.fill_(loss)
-        state.total_flos, trainer.current_flos = state.total_flos + flos, 0
+        state.total_flos = state.total_flos + flos
+        trainer.current_flos = 0
 
         callbacks = self._stateful_callbacks().items()
         progress = {

@@ -226,7 +226,8 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
 
     def _elastic_save_checkpoint(self, write_into: Callable[[str], None]) -> None:
         """Has Trainer write `checkpoint-N` aside, and then moves it into place."""
-        args, state = self.args, self.state
+        args = self.args
+        state = self.state
         dirs = TrainerCheckpointDirs(args.output_dir, self._elastic_job)
         name = f"checkpoint-{state.global_step}"
         place = os.path.join(args.output_dir, name)

@@ -39,7 +39,8 @@ def check_settings(trainer: Any) -> None:
 
 def check_global_batch(trainer: Any, global_batch: int | None) -> int:
     args = trainer.args
-    micro_batch, rounds = args.train_batch_size, args.gradient_accumulation_steps
+    micro_batch = args.train_batch_size
+    rounds = args.gradient_accumulation_steps
     if global_batch is None:
         raise TrainingError(
             "elastic.attach needs global_batch=, the samples in a step on any number of workers. "
@@ -81,7 +82,8 @@ def check_optimizer(trainer: Any) -> None:
 
 def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
     """An option that only some releases have is read with `getattr`."""
-    args, model = trainer.args, trainer.model
+    args = trainer.args
+    model = trainer.model
     sharding = "For sharded state use job.steps with elastic.ShardedOptimizer"
     if trainer.is_deepspeed_enabled or args.deepspeed:
         yield "DeepSpeed", f"{sharding}, {_UNATTACHED}"

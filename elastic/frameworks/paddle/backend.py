@@ -30,7 +30,9 @@ class PaddleTrainer:
     state_dicts = PaddleStateDicts()
 
     def __init__(self, backend: str, device: str, timeout: float) -> None:
-        self.backend, self.device, self.store = backend, device, store.connect(timeout)
+        self.backend = backend
+        self.device = device
+        self.store = store.connect(timeout)
         self.timeout = timeout
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:

@@ -41,7 +41,9 @@ class TorchTrainer:
     state_dicts = TorchStateDicts()
 
     def __init__(self, backend: str, device: torch.device, timeout: float) -> None:
-        self.backend, self.device, self._timeout = backend, device, timedelta(seconds=timeout)
+        self.backend = backend
+        self.device = device
+        self._timeout = timedelta(seconds=timeout)
         self.timeout = timeout
         self._groups: dict[str, Any] = {}
         meta_changes.start_counting()

@@ -154,13 +154,16 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
             name, equals, value = word.partition("=")
             name = _spell_out(name, list(takes_value))
         else:
-            name, equals, value = word[:2], word[2:], word[2:].removeprefix("=")
+            name = word[:2]
+            equals = word[2:]
+            value = word[2:].removeprefix("=")
             if name not in takes_value:
                 raise UsageError(f"unknown flag {word}. See elastic-run --help.")
         if takes_value[name] and not equals:
             if not rest or rest[0].startswith("--"):
                 raise UsageError(f"{name} needs a value. See elastic-run --help.")
-            equals, value = "=", rest.pop(0)
+            equals = "="
+            value = rest.pop(0)
         # The shell has cut `--nnodes 2, 4, 8` into words.
         while name == "--nnodes" and value.endswith(",") and rest and _NUMBERS.fullmatch(rest[0]):
             value += rest.pop(0)

@@ -176,7 +176,8 @@ def _read_spec(
     flags: argparse.Namespace, conf: RendezvousConf, workers: int, local_nodes: int | None
 ) -> JobSpec:
     size = values.job_size(str(local_nodes or 1) if flags.nnodes is None else flags.nnodes)
-    least, most = size.min_nodes, size.max_nodes
+    least = size.min_nodes
+    most = size.max_nodes
     try:
         mesh = MeshSpec.parse("dp=auto" if flags.mesh is None else flags.mesh)
     except MeshError as error:

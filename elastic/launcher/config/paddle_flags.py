@@ -165,7 +165,8 @@ def _read_ips(flags: argparse.Namespace) -> None:
             f"cannot tell which of --ips {flags.ips} this node is. Give it as --host, "
             "or its place in the list as --rank."
         )
-    flags.host, flags.rank = own[0], str(hosts.index(own[0]))
+    flags.host = own[0]
+    flags.rank = str(hosts.index(own[0]))
 
 
 def _is_here(host: str) -> bool:

@@ -219,7 +219,8 @@ def _name_job(
 def _read_endpoint(
     flags: argparse.Namespace, conf: RendezvousConf, environ: Mapping[str, str]
 ) -> Endpoint | None:
-    backend, text = flags.rdzv_backend, flags.rdzv_endpoint or ""
+    backend = flags.rdzv_backend
+    text = flags.rdzv_endpoint or ""
     if backend in _ETCD_BACKENDS:
         return _read_etcd(flags, conf, environ)
     if backend not in (None, "static", "c10d", "daemon"):
@@ -259,9 +260,11 @@ def _read_etcd(
 def _read_address(flags: argparse.Namespace) -> tuple[str, int] | None:
     if flags.rdzv_endpoint:
         flag = "--master" if flags.master else "--ips" if flags.ips else "--rdzv-endpoint"
-        text, port = flags.rdzv_endpoint, DEFAULT_PORT
+        text = flags.rdzv_endpoint
+        port = DEFAULT_PORT
     elif flags.master_addr or flags.master_port:
-        flag, text = "--master-addr", flags.master_addr or "127.0.0.1"
+        flag = "--master-addr"
+        text = flags.master_addr or "127.0.0.1"
         given = flags.master_port or str(DEFAULT_MASTER_PORT)
         port = values.whole_number("--master-port", given, most=65535)
     else:

@@ -87,7 +87,8 @@ def job_size(text: str) -> Size:
     counts = [whole_number("--nnodes", part, 1, MAX_NODES) for part in parts]
     if is_list:
         return Size.of(counts)
-    least, most = counts[0], counts[-1]
+    least = counts[0]
+    most = counts[-1]
     if least > most:
         raise UsageError(f"--nnodes {text} has MIN above MAX. Write it as {most}:{least}.")
     return Size(least, most)

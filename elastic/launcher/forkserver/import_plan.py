@@ -153,7 +153,8 @@ class Planner:
         return ImportPlan(tuple(self._imports.values()), caveat, sources)
 
     def _change_variable(self, change: VariableChange, certain: bool) -> None:
-        name, weak = change.name, change.only_if_unset
+        name = change.name
+        weak = change.only_if_unset
         if weak and (name in self._environ or name in self._variables):
             return
         if certain and change.value is not None and not (weak and name in self._unknown):

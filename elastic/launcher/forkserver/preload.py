@@ -84,7 +84,8 @@ class Preloader:
         verdict_read, verdict_write = os.pipe()
         if (trial := descendants.fork()) == 0:
             os.close(verdict_read)
-            before, surroundings = dict(os.environ), _surroundings()
+            before = dict(os.environ)
+            surroundings = _surroundings()
             try:
                 objection = self._try(planned)
             except Exception as error:
@@ -151,7 +152,9 @@ class Preloader:
     def _try(self, planned: dict[str, Any]) -> str | None:
         """An empty objection is an import that fails, which is for the worker to report."""
         unknown = {*planned["unknown_variables"], *self._set_by_skipped}
-        modules, files, handlers = set(sys.modules), _open_files(), _root_log_handlers()
+        modules = set(sys.modules)
+        files = _open_files()
+        handlers = _root_log_handlers()
         path = [*planned["path_front"], *sys.path, *planned["path_back"]]
         try:
             with (
@@ -264,7 +267,8 @@ def _watching(names: Collection[str]) -> Iterator[set[str]]:
     seen: set[str] = set()
     listed: list[tuple[str, weakref.ref[_Listed]]] = []
     kind: Any = type(os.environ)
-    get_item, iterate = kind.__getitem__, kind.__iter__
+    get_item = kind.__getitem__
+    iterate = kind.__iter__
 
     def marked(name: str, text: str) -> _Listed:
         value = _Listed(text)
@@ -285,11 +289,13 @@ def _watching(names: Collection[str]) -> Iterator[set[str]]:
         if environ is os.environ:
             yield from (marked(name, name) for name in names)
 
-    kind.__getitem__, kind.__iter__ = watched_get_item, watched_iterate
+    kind.__getitem__ = watched_get_item
+    kind.__iter__ = watched_iterate
     try:
         yield seen
     finally:
-        kind.__getitem__, kind.__iter__ = get_item, iterate
+        kind.__getitem__ = get_item
+        kind.__iter__ = iterate
     if any(reference() for _, reference in listed):
         gc.collect()
         seen.update(name for name, reference in listed if reference())

@@ -130,7 +130,8 @@ def _become_worker(request: spawn_server.Message) -> None:
 
 
 def _run(setup: spawn_server.Message, channel_to_agent: int) -> None:
-    pid, channel = os.getpid(), os.fstat(channel_to_agent)
+    pid = os.getpid()
+    channel = os.fstat(channel_to_agent)
     try:
         if setup["kind"] == "module":
             runpy._run_module_as_main(setup["target"])  # type: ignore[attr-defined]
@@ -151,7 +152,8 @@ def _run(setup: spawn_server.Message, channel_to_agent: int) -> None:
 
 def _announce(error: BaseException, fd: int, channel: os.stat_result) -> None:
     """Shutting down is slow, and ranks that fail because of this one may finish it sooner."""
-    code, text = 1, ""
+    code = 1
+    text = ""
     if not isinstance(error, SystemExit):
         frames = _script_frames(error.__traceback__)
         text = "".join(traceback.format_exception(type(error), error, frames))

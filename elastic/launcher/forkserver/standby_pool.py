@@ -53,8 +53,10 @@ class Standbys:
     ) -> None:
         """`variables` has those of each local rank that no generation changes."""
         self.objections: dict[str, str] = {}
-        self._modules, self._variables = list(modules), variables
-        self._fork, self._timeout = fork, timeout
+        self._modules = list(modules)
+        self._variables = variables
+        self._fork = fork
+        self._timeout = timeout
         self._say = say
         # All may die of one cause, which is shown once.
         self._last_death = ""
@@ -164,7 +166,8 @@ class Standbys:
         self._last_death = ending.summary()
 
     async def _answer(self, channel: socket.socket) -> spawn_server.Message | None:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
         loop.add_reader(fd := channel.fileno(), readable.set)
         try:
             await asyncio.wait_for(readable.wait(), self._timeout)

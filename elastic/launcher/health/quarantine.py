@@ -20,7 +20,10 @@ class Probation:
         report: Callable[[str, str], None],
     ) -> None:
         """`report` takes the ticket of the `SetAside`, and what is still wrong, if anything."""
-        self._config, self._processes, self._say, self._report = config, processes, say, report
+        self._config = config
+        self._processes = processes
+        self._say = say
+        self._report = report
         self._entry: SetAside | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -36,7 +39,8 @@ class Probation:
             self._task.result()
 
     async def _serve(self, ticket: str) -> None:
-        cool_down, said = self._config.conf.cool_down, ""
+        cool_down = self._config.conf.cool_down
+        said = ""
         await asyncio.sleep(cool_down)
         while problem := await self._examine():
             self._report(ticket, problem)

@@ -27,7 +27,8 @@ class RankWatch:
     """Its times are the agent's, which stand still while the agent does."""
 
     def __init__(self, rank: int, limits: HangLimits, now: float) -> None:
-        self.rank, self._limits = rank, limits
+        self.rank = rank
+        self._limits = limits
         self._files = memfd_create("elastic-progress"), memfd_create("elastic-stacks")
         os.ftruncate(self._files[0], at.SIZE)
         self.page = Page(self._files[0])
@@ -63,7 +64,8 @@ class RankWatch:
 
     @property
     def limit(self) -> float:
-        cells, limits = self.cells, self._limits
+        cells = self.cells
+        limits = self._limits
         if timeout := cells[at.PHASE_TIMEOUT]:
             return limits.for_phase(timeout)
         if cells[at.STAGE] == Stage.OUTSIDE:
@@ -107,13 +109,15 @@ class RankWatch:
             os.close(fd)
 
     def look(self, now: float, step_time: float, excused: bool = False) -> None:
-        before, self.cells = self.cells, self.page.read()
+        before = self.cells
+        self.cells = self.page.read()
         moved = self.cells[at.MOVES] != before[at.MOVES]
         if moved and _is_plain_step(before) and not (self.is_waiting or self.stopped_for):
             self._limits.longest_step = max(self._limits.longest_step, now - self._moved)
         if moved or _calls(self.cells) != _calls(before):
             self._changed = self._busy = now
-            self._first_question, self._waiting_since = self.cells[at.ASKED] + 1, None
+            self._first_question = self.cells[at.ASKED] + 1
+            self._waiting_since = None
         was_waiting = self.is_waiting
         self._see_if_stopped(now, moved)
         self._see_if_waiting(now)
@@ -162,7 +166,8 @@ class RankWatch:
             self._asked = now
 
     def _see_if_waiting(self, now: float) -> None:
-        cells, is_stopped = self.cells, self._stopped_since is not None
+        cells = self.cells
+        is_stopped = self._stopped_since is not None
         if is_stopped:
             self._asked = now
         self.holds_gil = (
@@ -187,7 +192,8 @@ class RankWatch:
                 is_stopped = self.process.status() == psutil.STATUS_STOPPED
         if not is_stopped and self._stopped_since is not None:
             self._moved += now - self._stopped_since
-            self._moved, self._busy = min(self._moved, now), now
+            self._moved = min(self._moved, now)
+            self._busy = now
             self._stopped_since = None
         elif is_stopped and self._stopped_since is None:
             self._stopped_since = now

@@ -34,7 +34,9 @@ _RECENT = 5.0
 class Pace:
     def __init__(self, ranks: int) -> None:
         # The node's finished steps, their seconds, and of those what its busiest rank worked.
-        self.steps, self.seconds, self.worked = 0, 0.0, 0.0
+        self.steps = 0
+        self.seconds = 0.0
+        self.worked = 0.0
         self._marks: deque[tuple[int, float]] = deque()
         self._read = [(0.0, 0.0)] * ranks
         self._work_per_step = [0.0] * ranks
@@ -51,12 +53,14 @@ class Pace:
             return
         # Each by its own count, since they are read at different points of a step.
         for rank, cells in enumerate(pages):
-            finished, worked = cells[at.FINISHED], cells[at.SECONDS] - cells[at.WAITED]
+            finished = cells[at.FINISHED]
+            worked = cells[at.SECONDS] - cells[at.WAITED]
             if (new := finished - self._read[rank][0]) > 0:
                 self._work_per_step[rank] = (worked - self._read[rank][1]) / new
                 self._read[rank] = finished, worked
         self.worked += max(self._work_per_step) * (steps - self.steps)
-        self.steps, self.seconds = steps, pages[0][at.SECONDS]
+        self.steps = steps
+        self.seconds = pages[0][at.SECONDS]
         self._marks.append((steps, self.seconds))
         while len(self._marks) > 2 and self.seconds - self._marks[1][1] >= _RECENT:
             self._marks.popleft()
@@ -65,12 +69,15 @@ class Pace:
 class Watchdog:
     def __init__(self, config: Config, console: Console, on_news: Callable[[], None]) -> None:
         """`on_news` is for vitals that should not wait for the next heartbeat."""
-        self._workers, self._console, self._on_news = config.workers, console, on_news
+        self._workers = config.workers
+        self._console = console
+        self._on_news = on_news
         self._limits = HangLimits(config.hang_timeout)
         self._clock = AwakeClock(longest_step=2 * self._limits.look_interval)
         self._group: WorkerGroup | None = None
         self._watches: list[RankWatch] = []
-        self._pace, self._launched = Pace(0), 0.0
+        self._pace = Pace(0)
+        self._launched = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._vitals: Vitals | None = None
         self._snapshot: SnapshotMark | None = None
@@ -88,10 +95,13 @@ class Watchdog:
     def follow(self, group: WorkerGroup) -> list[str]:
         """Before its workers start. Returns the variable's value for each."""
         self.close()
-        first, now = group.seat.first_rank, self._clock.tick()
+        first = group.seat.first_rank
+        now = self._clock.tick()
         self._watches = [RankWatch(first + i, self._limits, now) for i in range(self._workers)]
-        self._group, self._vitals = group, None
-        self._pace, self._launched = Pace(self._workers), time.time()
+        self._group = group
+        self._vitals = None
+        self._pace = Pace(self._workers)
+        self._launched = time.time()
         self._keep_looking()
         return [watch.paths for watch in self._watches]
 
@@ -130,7 +140,8 @@ class Watchdog:
     def _look(self) -> None:
         if (group := self._group) is None:
             return
-        now, running = self._clock.tick(), []
+        now = self._clock.tick()
+        running = []
         for local_rank, watch in enumerate(self._watches):
             pid = group.pid_of(local_rank)
             _find_process(watch, pid)
@@ -143,7 +154,8 @@ class Watchdog:
             self._vitals = self._sum_up(group, running if group.training else [])
 
     def _sum_up(self, group: WorkerGroup, running: list[RankWatch]) -> Vitals:
-        pace, cells = self._pace, self._watches[0].cells
+        pace = self._pace
+        cells = self._watches[0].cells
         overdue = [watch.overdue for watch in running if watch.overdue]
         stuck = [watch for watch in running if watch.is_stuck and not watch.stopped_for]
         witness = max(stuck, key=lambda w: (w.is_waiting, w.cells[at.PLACE], w.rank), default=None)

@@ -49,7 +49,8 @@ class LineBuffer:
 
     def release(self) -> bytes:
         """Give up waiting for the end of the line, as for a prompt."""
-        held, self._held = self._held, b""
+        held = self._held
+        self._held = b""
         self._showing_line |= bool(held)
         return held
 
@@ -69,7 +70,8 @@ class Screen:
         if self._owner not in (None, source):
             # Bars of several ranks take turns on one line of a terminal.
             overwrite = self._terminal and self._bar and b"\r" in data.partition(b"\n")[0][:-1]
-            start, fresh = b"\r\x1b[K" if overwrite else b"\n", True
+            start = b"\r\x1b[K" if overwrite else b"\n"
+            fresh = True
         elif self._owner is source and data.startswith((b"\n", b"\r")):
             fresh = False
 
@@ -119,7 +121,8 @@ class Console:
         """With `relay`, our own messages go to the launcher that started this node."""
         self._relay = relay
         self._loop = asyncio.get_running_loop()
-        self._screen, self._files = _Lane("screen"), _Lane("files")
+        self._screen = _Lane("screen")
+        self._files = _Lane("files")
         self._when_drained: list[Callable[[], None]] = []
         out = Screen(os.isatty(1))
         shared = os.path.samestat(os.fstat(1), os.fstat(2))
@@ -189,7 +192,8 @@ class Console:
             self._screen.submit(lambda: write_lines(fd, data), len(data))
 
     def _drained(self) -> None:
-        callbacks, self._when_drained = self._when_drained, []
+        callbacks = self._when_drained
+        self._when_drained = []
         for callback in callbacks:
             callback()
 

@@ -26,7 +26,9 @@ class EventLog:
     """Every node hears of every event. Nodes that share a file write each one once."""
 
     def __init__(self, path: str, job: str, console: Console) -> None:
-        self._path, self._job, self._console = path, job, console
+        self._path = path
+        self._job = job
+        self._console = console
         try:
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
@@ -120,7 +122,8 @@ class EventLog:
 
 
 # Often at first, so that a young job has figures, and then seldom, so that the file stays small.
-_FIRST_INTERVAL, _LONGEST_INTERVAL = 1.0, 60.0
+_FIRST_INTERVAL = 1.0
+_LONGEST_INTERVAL = 60.0
 _MOMENTS = {
     "entered": at.ENTERED_AT,
     "first_began": at.FIRST_BEGAN_AT,
@@ -131,7 +134,8 @@ _MOMENTS = {
 
 class ProgressEvents:
     def __init__(self, events: EventLog, generation: Generation, paths: str) -> None:
-        self._events, self._generation = events, generation
+        self._events = events
+        self._generation = generation
         self._loop = asyncio.get_running_loop()
         with open(paths.split()[0], "r+b", buffering=0) as file:
             self._page = Page(file.fileno())

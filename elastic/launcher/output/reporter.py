@@ -23,7 +23,9 @@ from elastic.rendezvous.protocol.messages import (
 
 class Narrator:
     def __init__(self, config: Config, node_name: str, console: Console) -> None:
-        self._config, self._node_name, self._console = config, node_name, console
+        self._config = config
+        self._node_name = node_name
+        self._console = console
         self._events = (
             EventLog(config.events, config.meeting.job, console) if config.events else None
         )
@@ -35,8 +37,10 @@ class Narrator:
         self._own_leave = ""
 
     def directive(self, directive: Directive) -> None:
-        last, self._last = self._last, directive
-        record, generation = directive.record, directive.record.generation
+        last = self._last
+        self._last = directive
+        record = directive.record
+        generation = directive.record.generation
         if self._trouble is not None and last.record.run:
             self._console.say("the coordinator is back")
         self._trouble = None
@@ -147,7 +151,8 @@ class Narrator:
         if spent := self._last.record.restarts_spent:
             line += f"; {spent} of {count(config.spec.max_restarts, 'restart')} spent"
         self._console.say(line)
-        endpoint, embedded = config.meeting.endpoint, bool(self._last.record.host_id)
+        endpoint = config.meeting.endpoint
+        embedded = bool(self._last.record.host_id)
         if first and embedded and isinstance(endpoint, NetworkEndpoint) and not endpoint.private:
             self._console.say(
                 f"the coordinator is at {endpoint}; if that machine is lost, the job waits for it "

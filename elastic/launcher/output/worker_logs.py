@@ -68,7 +68,10 @@ class WorkerStream:
         """No prefix keeps the stream off the console."""
         self.tail = b""
         self._files = files
-        self._console, self._fd, self._prefix, self._filtered = console, fd, prefix, filtered
+        self._console = console
+        self._fd = fd
+        self._prefix = prefix
+        self._filtered = filtered
         self._lines = LineBuffer()
         self._loop = asyncio.get_running_loop()
         self._prompt: asyncio.TimerHandle | None = None
@@ -169,8 +172,10 @@ class Logs:
             console.say(f"log files are in {self._root}; --log-dir chooses the folder")
 
     def open(self, run: str, generation: int, rank: int, local_rank: int, fd: int) -> WorkerStream:
-        logs, name = self._config.logs, _STREAM_NAMES[fd]
-        files, filtered = [], None
+        logs = self._config.logs
+        name = _STREAM_NAMES[fd]
+        files = []
+        filtered = None
         if self._root is not None:
             run_folder = f"{_file_name(self._config.meeting.job)}_{_file_name(run)}"
             folder = self._root / run_folder / f"generation_{generation}"

@@ -14,7 +14,9 @@ from elastic.launcher.process.exits import Ending, run_probe
 # Without persistence mode, the driver takes seconds to wake each GPU.
 NVIDIA_SMI_SECONDS = 30.0
 
-_CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_CUDA = "CUDA_VISIBLE_DEVICES"
+_HIP = "HIP_VISIBLE_DEVICES"
+_ROCR = "ROCR_VISIBLE_DEVICES"
 _LEVEL_ZERO = "ZE_AFFINITY_MASK"
 _INTEL_INTEGRATED_SLOT = "0000:00:02.0"
 
@@ -232,7 +234,8 @@ def _xpus(environ: Mapping[str, str], root: Path, *, integrated: bool) -> int:
 
 
 def _intel_tiles(card: Path) -> int:
-    xe, i915 = card.glob("tile[0-9]*"), card.glob("drm/card*/gt/gt[0-9]*")
+    xe = card.glob("tile[0-9]*")
+    i915 = card.glob("drm/card*/gt/gt[0-9]*")
     return len(list(xe)) or len(list(i915)) or 1
 
 

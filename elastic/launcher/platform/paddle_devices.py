@@ -49,7 +49,10 @@ class PaddleDevices:
     ) -> None:
         """`package` is the workers' Paddle, if we know where it is."""
         self._is_needed = is_needed
-        self._package, self._python, self._environ, self._root = package, python, environ, root
+        self._package = package
+        self._python = python
+        self._environ = environ
+        self._root = root
 
     def count(self, kind: str | None = None) -> int:
         """Of the devices that Paddle would use, or of `xpu` or `custom` ones."""

@@ -66,8 +66,10 @@ class ReclaimWatch:
         on_notice: Callable[[str, float], None],
     ) -> None:
         """`on_notice` takes where the notice came from, and the seconds that it leaves."""
-        self._config, self._processes = config, processes
-        self._say, self._on_notice = say, on_notice
+        self._config = config
+        self._processes = processes
+        self._say = say
+        self._on_notice = on_notice
         self._loop = asyncio.get_running_loop()
         self._has_warned = False
 
@@ -94,7 +96,8 @@ class ReclaimWatch:
                 return
             text = _read(path)
         with contextlib.suppress(RuntimeError):
-            source, left = f"a notice in {printable(path)}", time_left(text, time.time())
+            source = f"a notice in {printable(path)}"
+            left = time_left(text, time.time())
             self._loop.call_soon_threadsafe(self._on_notice, source, left)
 
     async def _watch_command(self) -> None:

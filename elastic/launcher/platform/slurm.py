@@ -136,7 +136,8 @@ def _is_typed_in_a_task(environ: Mapping[str, str]) -> bool:
     return True
 
 
-_CUDA, _ROCR = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_CUDA = "CUDA_VISIBLE_DEVICES"
+_ROCR = "ROCR_VISIBLE_DEVICES"
 _MASKS = (_CUDA, _ROCR, "ZE_AFFINITY_MASK")
 
 
@@ -208,7 +209,8 @@ def _fits(flags: argparse.Namespace, step: Step) -> bool:
     if flags.nnodes is None:
         return step.tasks > 1 or not (flags.rdzv_endpoint or flags.master_addr)
     size = values.job_size(flags.nnodes)
-    least, most = size.min_nodes, size.max_nodes
+    least = size.min_nodes
+    most = size.max_nodes
     if _has_server(flags):
         return most > 1 and least <= step.tasks
     # With no endpoint, launchers meet on their own machine, and there may be enough there.

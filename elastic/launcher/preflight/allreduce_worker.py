@@ -10,7 +10,9 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 # It begins small and grows, so that a slow link is soon done, and a fast one is filled.
-_FIRST_BYTES, _MOST_BYTES, _MOST_ON_A_DEVICE = 256 << 10, 16 << 20, 256 << 20
+_FIRST_BYTES = 256 << 10
+_MOST_BYTES = 16 << 20
+_MOST_ON_A_DEVICE = 256 << 20
 _LONG_ENOUGH = 0.15
 _TRIES = 3
 _DEVICES = {"nccl": "cuda", "xccl": "xpu", "gloo": "cpu"}

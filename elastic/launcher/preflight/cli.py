@@ -23,7 +23,8 @@ from elastic.snapshot.config import read_policy
 
 FAULT_FOUND = 1
 _SUFFIX = ":check"
-_WAIT, _PATIENCE = 30.0, 120.0
+_WAIT = 30.0
+_PATIENCE = 120.0
 # More than a check has, with the coordinator's own delays.
 _MOST_TASKS = 20
 
@@ -56,7 +57,8 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
             f"other has come for {seconds(brief.wait)}",
             file=sys.stderr,
         )
-    overdue, ended = threading.Event(), threading.Event()
+    overdue = threading.Event()
+    ended = threading.Event()
     threading.Thread(target=_watch, args=(brief, outcomes, ended, overdue), daemon=True).start()
     try:
         code = launch(_as_check(config, brief))
@@ -142,9 +144,11 @@ def _watch(
 ) -> None:
     """A job ends only when every worker has, so one that hangs would hold all the launchers."""
     longest = 2 * brief.wait + _MOST_TASKS * (brief.longest_task + brief.silence)
-    deadline, touched = time.monotonic() + longest, outcomes.touched()
+    deadline = time.monotonic() + longest
+    touched = outcomes.touched()
     while not ended.wait(0.2):
-        now, outcome = time.monotonic(), outcomes.best()
+        now = time.monotonic()
+        outcome = outcomes.best()
         if outcome and outcome.is_verdict:
             deadline = min(deadline, now + brief.connect_timeout)
         elif touched != (touched := outcomes.touched()):

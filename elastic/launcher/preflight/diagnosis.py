@@ -116,7 +116,9 @@ def find(results: Results, brief: Brief) -> list[Finding]:
 
 
 def _attendance(results: Results, brief: Brief) -> Iterator[Finding]:
-    nodes, spec, surveyed = results.nodes, brief.spec, results.surveyed()
+    nodes = results.nodes
+    spec = brief.spec
+    surveyed = results.surveyed()
     for name, how in results.lost.items():
         yield Finding(None, "lost", f"{name} {how} during the check")
     absent = [rank for rank, node in enumerate(nodes) if node.absence]
@@ -151,7 +153,8 @@ def _missing(results: Results, brief: Brief) -> str:
 
 
 def _network(results: Results) -> Iterator[Finding]:
-    nodes, broken = results.nodes, results.broken_links()
+    nodes = results.nodes
+    broken = results.broken_links()
     tried = results.links()
     # A node that fails with all its peers is the cause, and they are not.
     cut_off: list[set[int]] = []
@@ -232,7 +235,8 @@ def describe_devices(results: Results, rank: int) -> str:
 
 
 def _devices(results: Results, brief: Brief) -> Iterator[Finding]:
-    surveyed, must_match = results.surveyed(), not brief.has_uneven_nodes
+    surveyed = results.surveyed()
+    must_match = not brief.has_uneven_nodes
     described = {rank: describe_devices(results, rank) for rank in surveyed}
     # Of two kinds that are equally common, the larger is more likely to be the sound one.
     by_size = sorted(surveyed, key=lambda rank: -surveyed[rank].device_count)
@@ -315,7 +319,8 @@ def _sharing(seen: Mapping[int, list[int]]) -> list[list[int]]:
 
 
 def _all_reduce(results: Results) -> Iterator[Finding]:
-    nodes, over = results.nodes, f"all-reduce over {results.backend}"
+    nodes = results.nodes
+    over = f"all-reduce over {results.backend}"
     for rank, node in enumerate(nodes):
         if node.own_trouble and not node.absence:
             yield Finding(rank, "all-reduce", f"{over} fails on it alone: {node.own_trouble}")
@@ -329,7 +334,8 @@ def _all_reduce(results: Results) -> Iterator[Finding]:
         if not speeds[rank] and troubles:
             yield Finding(rank, "all-reduce", f"{over} fails with every partner: {troubles[0]}")
         elif speeds[rank] and judges_speed:
-            own, usual = size(speeds[rank]), size(pairing.typical(speeds))
+            own = size(speeds[rank])
+            usual = size(pairing.typical(speeds))
             text = f"is slow: {own}/s in all-reduce with any partner, and the median node {usual}/s"
             yield Finding(rank, "slow", text)
     for rank, speed in speeds.items():
@@ -362,7 +368,8 @@ _LINES_FOR_A_NODE = 12
 class Table:
     def __init__(self, results: Results, findings: list[Finding], brief: Brief) -> None:
         self.passed = not any(finding.is_fault for finding in findings)
-        self._results, self._brief = results, brief
+        self._results = results
+        self._brief = brief
         self._of_node: dict[int | None, list[Finding]] = defaultdict(list)
         for finding in findings:
             self._of_node[finding.rank].append(finding)
@@ -383,7 +390,8 @@ class Table:
         return "\n".join([*_aligned([self._rows[rank]]), *lines, f"{self._verdict} {whole}"])
 
     def _row(self, rank: int) -> list[str]:
-        node, findings = self._results.nodes[rank], self._of_node[rank]
+        node = self._results.nodes[rank]
+        findings = self._of_node[rank]
         faults = [*dict.fromkeys(it.topic for it in findings if it.is_fault)]
         result = f"FAULT: {', '.join(faults)}" if faults else "ok" if node.facts else "not checked"
         if (facts := node.facts) is None:
@@ -408,7 +416,8 @@ class Table:
         return [printable(cell) for cell in cells]
 
     def _summary(self) -> list[str]:
-        results, surveyed = self._results, self._results.surveyed()
+        results = self._results
+        surveyed = self._results.surveyed()
         versions: dict[str, Counter[str]] = defaultdict(Counter)
         for facts in surveyed.values():
             for name, version in facts.versions.items():

@@ -52,7 +52,8 @@ class Hub:
         # By rank: how far its clock is ahead of ours, and why it no longer takes part.
         self.clocks: dict[int, float] = {}
         self.gone: dict[int, str] = {}
-        self._brief, self._changed = brief, threading.Condition()
+        self._brief = brief
+        self._changed = threading.Condition()
         self._tasks: dict[int, _Tasks] = {}
         self._is_open = True
         open_doors(security, self._serve, HUB_ID).contact_at(contact.address, contact.port)
@@ -88,12 +89,14 @@ class Hub:
         line.socket.settimeout(self._brief.silence)
         while (hello := line.receive())["request"] == "time":
             line.send({"time": time.time()})
-        rank, tasks = hello["rank"], _Tasks()
+        rank = hello["rank"]
+        tasks = _Tasks()
         with self._changed:
             if not self._is_open or rank in self._tasks or rank not in range(self.size):
                 line.send({"error": "it has begun without this node"})
                 return
-            self._tasks[rank], self.clocks[rank] = tasks, float(hello["clock"])
+            self._tasks[rank] = tasks
+            self.clocks[rank] = float(hello["clock"])
             if len(self._tasks) == self.size:
                 self._changed.notify()
         while True:
@@ -134,7 +137,9 @@ def lead(brief: Brief, hub: Hub, generation: int) -> None:
 
 class Tests:
     def __init__(self, hub: Hub, results: Results) -> None:
-        self._hub, self._results, self._nodes = hub, results, results.nodes
+        self._hub = hub
+        self._results = results
+        self._nodes = results.nodes
         self._facts: dict[int, Facts] = {}
         self._names = (f"check-{number}" for number in itertools.count(1))
 
@@ -174,11 +179,14 @@ class Tests:
             self._nodes[rank].dialled = dict(zip(peers[rank], errors, strict=True))
 
     def _test_folder(self) -> None:
-        mark, first, writers = secrets.randbits(48), min(self._facts, default=0), []
+        mark = secrets.randbits(48)
+        first = min(self._facts, default=0)
+        writers = []
         tasks = {rank: {"mark": mark, "leads": rank == first} for rank in self._facts}
         for rank, answer in self._ask("write", tasks).items():
             node = self._nodes[rank]
-            node.has_folder, node.free_space = "has_none" not in answer, answer.get("free")
+            node.has_folder = "has_none" not in answer
+            node.free_space = answer.get("free")
             node.folder_trouble = answer.get("trouble", "")
             self._results.newest_checkpoint += answer.get("newest", 0)
             writers += [rank] * ("free" in answer)
@@ -214,7 +222,8 @@ class Tests:
 
     def _test_pairs(self, ranks: list[int]) -> dict[int, float]:
         """Returns each node's best."""
-        speeds, tried = dict.fromkeys(ranks if ranks[1:] else (), 0.0), Counter[int]()
+        speeds = dict.fromkeys(ranks if ranks[1:] else (), 0.0)
+        tried = Counter[int]()
 
         def test(pairs: Sequence[pairing.Pair]) -> None:
             pairs = [pair for pair in pairs if all(rank in self._facts for rank in pair)]
@@ -246,7 +255,8 @@ class Tests:
             starts = itertools.accumulate(counts, initial=0)
             for rank, ranks, start in zip(group, counts, starts, strict=False):
                 tasks[rank] = {**task, "first": start, "ranks": ranks}
-        answers, gone = self._ask("all_reduce", tasks), {"trouble": "a node has gone"}
+        answers = self._ask("all_reduce", tasks)
+        gone = {"trouble": "a node has gone"}
         return {
             tuple(group): max((answers.get(it, gone) for it in group), key=lambda a: "trouble" in a)
             for group in groups
@@ -260,7 +270,8 @@ class Tests:
         return wanted.most_common(1)[0][0] if wanted else "grpc"
 
     def _can_take_part(self, rank: int) -> bool:
-        facts, backend = self._facts[rank], self._results.backend
+        facts = self._facts[rank]
+        backend = self._results.backend
         has_devices = backend == "gloo" or facts.workers <= facts.device_count
         return backend == "grpc" or (_backend_of(facts) == backend and has_devices)
 
@@ -280,7 +291,8 @@ def _backend_of(facts: Facts) -> str:
 
 def _who_is_here(brief: Brief, size: int, generation: int) -> Results:
     """From the launcher's events, which have the names even of nodes that cannot reach this one."""
-    deadline, names = time.monotonic() + brief.connect_timeout, list[str]()
+    deadline = time.monotonic() + brief.connect_timeout
+    names = list[str]()
     while True:
         events = _read_events(brief.events)
         for event in events:

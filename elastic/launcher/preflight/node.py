@@ -45,7 +45,9 @@ class Tasks:
     def __init__(self, brief: Brief, rank: int, size: int, security: Security) -> None:
         # For the message, should it hang.
         self.doing = ""
-        self._brief, self._size, self._security = brief, size, security
+        self._brief = brief
+        self._size = size
+        self._security = security
         self._address = os.environ["ELASTIC_NODE_ADDRESS"]
         # A port like those that the job's snapshots and collectives will open.
         self._contact = open_doors(security, self._keep_store).contact_at(self._address)
@@ -123,7 +125,8 @@ def main(brief: Brief) -> None:
     first = Contact(HUB_ID, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     tasks = Tasks(brief, rank, size, security.security)
     where = f"the check's first node, at {host_and_port(first.address, first.port)}"
-    trouble, advice = f"cannot reach {where}", "Check the firewalls, and that node's --local-addr."
+    trouble = f"cannot reach {where}"
+    advice = "Check the firewalls, and that node's --local-addr."
     try:
         if rank == 0:
             hub = Hub(brief, size, first, security.security)
@@ -131,7 +134,8 @@ def main(brief: Brief) -> None:
             in_thread(_lead_or_crash, brief, hub, generation)
         else:
             line = _dial(brief, first, security.security)
-        trouble, advice = f"has lost {where}", "Check that node."
+        trouble = f"has lost {where}"
+        advice = "Check that node."
         line.socket.settimeout(brief.silence)
         verdict = _serve(line, tasks, rank, brief)
         outcome = Outcome(True, generation, rank == 0, verdict["passed"], verdict["text"])
@@ -160,7 +164,9 @@ def _serve(line: Line, tasks: Tasks, rank: int, brief: Brief) -> Message:
     """Returns the verdict."""
     readings = []
     for _ in range(_CLOCK_READINGS):
-        before, theirs, after = time.time(), line.ask("time")["time"], time.time()
+        before = time.time()
+        theirs = line.ask("time")["time"]
+        after = time.time()
         readings.append((after - before, (before + after) / 2 - theirs))
     line.tell("join", rank=rank, clock=min(readings)[1])
     while (task := (fields := line.outlast()).pop("request")) != "verdict":

@@ -43,7 +43,9 @@ class FolderTest:
     """Methods raise `OSError`."""
 
     def __init__(self, directory: str, job: str, rank: int) -> None:
-        self._directory, self._rank, self._mark = directory, rank, 0
+        self._directory = directory
+        self._rank = rank
+        self._mark = 0
         self._prefix = f".elastic-check-{hashlib.sha256(os.fsencode(job)).hexdigest()[:8]}-"
         self._place: Place | None = None
 
@@ -55,7 +57,8 @@ class FolderTest:
             folder = place(self._directory)
         except CheckpointError as error:
             return {"trouble": str(error).rstrip(".")}
-        self._place, self._mark = folder, int(mark)
+        self._place = folder
+        self._mark = int(mark)
         folder.make_folder()
         # As a checkpoint is written: synced, and then renamed.
         self._file_of(self._rank).replace_with(self._content_of(self._rank).ljust(_SIZE))
@@ -66,7 +69,8 @@ class FolderTest:
 
     def read(self, ranks: list[int], patience: float) -> list[int]:
         """Those whose files are here. A network filesystem may take a moment to show them."""
-        deadline, unseen = time.monotonic() + patience, set(ranks)
+        deadline = time.monotonic() + patience
+        unseen = set(ranks)
         while True:
             for rank in sorted(unseen):
                 expected = self._content_of(rank)
@@ -196,7 +200,8 @@ class Facts:
 
 
 def survey(brief: Brief, contact: Contact, port: int) -> Facts:
-    spare, spec = cgroups.spare_memory(), brief.spec
+    spare = cgroups.spare_memory()
+    spec = brief.spec
     memory = spare if math.isfinite(spare) else None
     facts = Facts(contact, port, this_machine(), brief.node_rank, brief.workers, memory)
     facts.settings = {
@@ -258,7 +263,8 @@ def _read_script(brief: Brief, facts: Facts) -> None:
 def _find_devices(brief: Brief, facts: Facts) -> None:
     try:
         if gpus := devices.count_gpus(os.environ, Path("/")):
-            facts.device_kind, facts.device_count = "cuda", gpus
+            facts.device_kind = "cuda"
+            facts.device_count = gpus
             _ask_nvidia_smi(brief, facts)
         elif brief.is_paddles:
             facts.device_count = PaddleDevices(installed_paddle(), brief.python, os.environ).count()
@@ -268,7 +274,8 @@ def _find_devices(brief: Brief, facts: Facts) -> None:
             count = devices.count_workers("auto", os.environ)
             with contextlib.suppress(UsageError):
                 if count == devices.count_workers("xpu", os.environ):
-                    facts.device_kind, facts.device_count = "xpu", count
+                    facts.device_kind = "xpu"
+                    facts.device_count = count
     except UsageError as error:
         facts.problems.append(str(error).rstrip("."))
 
@@ -280,7 +287,8 @@ def _ask_nvidia_smi(brief: Brief, facts: Facts) -> None:
         facts.problems.append(f"nvidia-smi {trouble}")
     mask = [it.strip() for it in os.environ.get("CUDA_VISIBLE_DEVICES", "GPU-").split(",")]
     uuids = tuple(entry for entry in mask if entry.startswith("GPU-"))
-    names, shares = set(), []
+    names = set()
+    shares = []
     for row in csv.reader(output.splitlines(), skipinitialspace=True):
         if len(row) == 6 and (row[0] in mask or row[1].startswith(uuids)):
             names.add(row[2])

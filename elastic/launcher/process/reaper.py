@@ -35,7 +35,8 @@ class _Deadline:
 
     def enforce(self) -> float:
         """Returns the milliseconds until it is due."""
-        note, now = self._note, time.monotonic()
+        note = self._note
+        now = time.monotonic()
         if now > note["deadline"] + _OVERSLEPT and "leeway" in note:
             # A whole job may have been suspended, its coordinator too. The agent gets one chance.
             note["deadline"] = now + note.pop("leeway")

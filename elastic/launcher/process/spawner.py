@@ -262,7 +262,8 @@ class Processes:
 
     def kill_workers_at(self, deadline: float, ticket: str) -> None:
         """Have the keeper do so, unless a later call has moved the deadline."""
-        leeway, spare = self._config.spec.heartbeat_timeout, [self._server_pid]
+        leeway = self._config.spec.heartbeat_timeout
+        spare = [self._server_pid]
         self._keeper.tell(
             {"deadline": deadline, "ticket": ticket, "leeway": leeway, "spare": spare}
         )
@@ -346,7 +347,8 @@ class Processes:
         return child
 
     async def _start_server(self, plan: ImportPlan) -> None:
-        command, per_worker = self._config.command, per_worker_names(self._config)
+        command = self._config.command
+        per_worker = per_worker_names(self._config)
         request = {
             # The script is there for `ps` to show.
             "argv": [sys.executable, "-u", entry.__file__, command.target, *command.arguments],
@@ -368,7 +370,8 @@ class Processes:
             "imports": [dataclasses.asdict(planned) for planned in plan.imports],
         }
         ready = await self._server.ask(setup, timeout=WARM_UP_TIMEOUT)
-        self._server_pid, self.serves_store = ready["pid"], ready["serves_store"]
+        self._server_pid = ready["pid"]
+        self.serves_store = ready["serves_store"]
         self._standbys = self._make_standbys(ready["for_standbys"])
         await self._standbys.fill()
         objections = ready["objections"] | self._standbys.objections
@@ -410,7 +413,9 @@ class Processes:
         self._standbys = self._make_standbys([])
         if self._server is not None:
             self._server.close()
-            self._server, self._server_pid, self.serves_store = None, 0, False
+            self._server = None
+            self._server_pid = 0
+            self.serves_store = False
             await self.sweep()
 
 

@@ -26,7 +26,8 @@ class RestartRequests:
 
     def workers_start(self) -> None:
         self._in_a_row = self._in_a_row + 1 if self._granted else 0
-        self._started, self._granted = time.monotonic(), False
+        self._started = time.monotonic()
+        self._granted = False
 
     def grants(self, exit_code: int) -> bool:
         if not self._is_known or exit_code != RESTART_ME:

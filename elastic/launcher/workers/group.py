@@ -57,9 +57,13 @@ class WorkerGroup:
         requests: RestartRequests,
         on_change: Callable[[], None],
     ) -> None:
-        self.generation, self.seat = generation, seat
-        self._config, self._node_name, self._processes = config, node_name, processes
-        self._requests, self._on_change = requests, on_change
+        self.generation = generation
+        self.seat = seat
+        self._config = config
+        self._node_name = node_name
+        self._processes = processes
+        self._requests = requests
+        self._on_change = on_change
         self._workers: list[_Worker] = []
         # For each worker, where it finds the page for its progress.
         self.pages: list[str] = []
@@ -161,9 +165,11 @@ class WorkerGroup:
     async def _start_worker(
         self, local_rank: int, logs: Logs, run: str, interface: str | None
     ) -> None:
-        generation, rank = self.generation, self.seat.first_rank + local_rank
+        generation = self.generation
+        rank = self.seat.first_rank + local_rank
         error_file = os.path.join(self._processes.scratch, f"error-{generation.number}-{rank}.json")
-        page, seat = self.pages[local_rank], self.seat
+        page = self.pages[local_rank]
+        seat = self.seat
         variables = worker_variables(
             self._config, generation, seat, local_rank, error_file, interface, page, self.endpoints
         )
@@ -235,10 +241,12 @@ class WorkerGroup:
     def _fail(self, worker: _Worker, code: int, text: str = "") -> None:
         if self._stopping or worker.failure:
             return
-        note, stderr = worker.last_note or {}, worker.streams[1]
+        note = worker.last_note or {}
+        stderr = worker.streams[1]
         stderr.drain()
         if worker.hang:
-            code, text = -signal.SIGKILL, worker.hang[1]()
+            code = -signal.SIGKILL
+            text = worker.hang[1]()
         text = (
             text
             or note.get("traceback")

@@ -15,7 +15,8 @@ def node_variables(config: Config) -> tuple[dict[str, str], dict[str, str]]:
     """Those that give way to the user's, and those that do not."""
     if config.paddle is None:
         return {}, {}
-    devices, defaults = config.paddle.devices, {"PADDLE_AUTO_CLUSTER": "0"}
+    devices = config.paddle.devices
+    defaults = {"PADDLE_AUTO_CLUSTER": "0"}
     if devices.backend:
         defaults["PADDLE_DISTRI_BACKEND"] = devices.backend
     if devices.backend == "xccl":
@@ -47,7 +48,8 @@ def worker_variables(
     endpoints: Sequence[str],
     scratch: str,
 ) -> dict[str, str]:
-    store, rank = generation.store, seat.first_rank + local_rank
+    store = generation.store
+    rank = seat.first_rank + local_rank
     # If torch is warm too, its store has that port. Each node reserves one below its workers'.
     port = int(endpoints[0].rpartition(":")[2]) - 1 if store.served else store.port
     return {

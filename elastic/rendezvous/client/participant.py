@@ -54,7 +54,8 @@ class Participant:
     @property
     def finished(self) -> bool:
         """This node's workers have all exited 0, and as far as it knows will not run again."""
-        record, work = self.record, self.status.work
+        record = self.record
+        work = self.status.work
         if not (record and record.generation and work) or record.halt:
             return False
         return work.ticket == record.generation.ticket and work.progress is Progress.ALL_SUCCEEDED
@@ -62,7 +63,8 @@ class Participant:
     @property
     def finished_last(self) -> bool:
         """So the job has finished, whether or not a coordinator is there to say so."""
-        record, work = self.record, self.status.work
+        record = self.record
+        work = self.status.work
         is_last = record and work and record.last_unfinished_seat == work.seat.group_rank
         return self.finished and bool(is_last)
 
@@ -72,15 +74,19 @@ class Participant:
     def next_action(self) -> Action | None:
         if self.directive is None:
             return None
-        record, seat, proposal = self.directive.record, self.directive.seat, self.directive.proposal
-        work, generation = self.status.work, record.generation
+        record = self.directive.record
+        seat = self.directive.seat
+        proposal = self.directive.proposal
+        work = self.status.work
+        generation = record.generation
         seated_anew = seat and generation and (work is None or work.ticket != generation.ticket)
 
         if self.working:
             if seat is None or seated_anew:
                 return Halt("the job went on without this node", Urgency.BROKEN, blameless=True)
             return record.halt or self._own_halt
-        promise, ports = self.status.promise, self.directive.ports
+        promise = self.status.promise
+        ports = self.directive.ports
         if seat and generation and seated_anew:
             too_late = record.halt is not None or self.leaving
             if promise and promise.first_port and not (ports or too_late):
@@ -108,7 +114,9 @@ class Participant:
         self._update(holder=holder)
 
     def promise(self, proposal: Proposal, store: Store | None, first_port: int = 0) -> None:
-        number, ticket, seat = proposal.number, proposal.ticket, proposal.seat
+        number = proposal.number
+        ticket = proposal.ticket
+        seat = proposal.seat
         self._update(promise=Promise(number, ticket, seat, store, first_port))
 
     def report(self, progress: Progress, failures: tuple[Failure, ...], stopped: bool) -> None:

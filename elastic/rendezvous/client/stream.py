@@ -113,10 +113,12 @@ class RendezvousClient:
         # Why the coordinator, though it answers, decides nothing.
         self.stall = ""
         self.ever_connected = False
-        self._locator, self._security = locator, security
+        self._locator = locator
+        self._security = security
         self._make_hello = make_hello
         self._on_message = on_message
-        self._on_trouble, self._vitals = on_trouble, vitals
+        self._on_trouble = on_trouble
+        self._vitals = vitals
         self._session: _Session | None = None
         self._sessions = 0
         self._sent: Status | None = None
@@ -160,7 +162,8 @@ class RendezvousClient:
         now = time.monotonic()
         if self.trouble is None:
             self.trouble_since = now
-        self.trouble, self.stall = str(error), ""
+        self.trouble = str(error)
+        self.stall = ""
         if isinstance(error, _RejectedError) and not self.ever_connected:
             raise self._unusable(str(error))
         if self.ever_connected or not isinstance(error, EndpointTakenError):
@@ -233,9 +236,12 @@ class RendezvousClient:
 
             # A late first answer may have been long on its way, and promises no more time for that.
             self.last_heard = min(now, heard + spec.heartbeat_timeout)
-            heard, timeout = now, spec.heartbeat_timeout
+            heard = now
+            timeout = spec.heartbeat_timeout
             if isinstance(message, Directive):
-                self.trouble, self.stall, self.ever_connected = None, "", True
+                self.trouble = None
+                self.stall = ""
+                self.ever_connected = True
                 self._locator.welcomed(by_daemon=not message.record.host_id)
             if not isinstance(message, Heartbeat):
                 self._on_message(message)

@@ -109,7 +109,8 @@ def failure_of(
 def _largest_fit(
     spec: JobSpec, nodes: Sequence[NodeInfo], given_up: Sequence[FailedSize]
 ) -> Fit | None:
-    mesh, workers = MeshSpec.parse(spec.mesh), [node.workers for node in nodes]
+    mesh = MeshSpec.parse(spec.mesh)
+    workers = [node.workers for node in nodes]
     fits = []
     for least, most in spec.size.ranges:
         max_workers = None

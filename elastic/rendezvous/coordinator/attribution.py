@@ -21,7 +21,8 @@ MOST_SET_ASIDE = 64
 def settle(
     record: Record, attendance: Attendance, can_do_without: Callable[[str], bool]
 ) -> tuple[Record, list[Notice]]:
-    spec, halt = attendance.spec, attendance.halt
+    spec = attendance.spec
+    halt = attendance.halt
     assert halt is not None
     healthy = record.healthy_seconds + attendance.halted_at - attendance.started
     sizes = size_trial.conclude(record, attendance)

@@ -71,7 +71,8 @@ class Attendance:
 
     def summary(self) -> dict[str, object]:
         """This generation's fields of the record."""
-        seats, last = range(self.generation.nodes), None
+        seats = range(self.generation.nodes)
+        last = None
         if len(self.finished) == len(seats) - 1:
             last = next(seat for seat in seats if seat not in self.finished)
         return {
@@ -92,7 +93,9 @@ class Attendance:
             self._ports[promise.seat.group_rank] = ports.entry(promise, workers)
 
     def ports_for(self, status: Status) -> str:
-        promise, work, ticket = status.promise, status.work, self.generation.ticket
+        promise = status.promise
+        work = status.work
+        ticket = self.generation.ticket
         asks = promise and promise.first_port and promise.ticket == ticket
         if not asks or (work and work.ticket == ticket) or self.unheard or self.halt:
             return ""
@@ -230,7 +233,8 @@ class Attendance:
     def failure_notice(self) -> Notice | None:
         if not (failures := self.failures()):
             return None
-        first, ranks = failures[0], sorted(failure.rank for failure in failures[1:])
+        first = failures[0]
+        ranks = sorted(failure.rank for failure in failures[1:])
         return Notice(
             f"{self.generation.ticket}/failure",
             NoticeKind.FAILURE,

@@ -47,7 +47,8 @@ def other_protocol(version: int) -> str | None:
 
 def malformed(hello: Hello) -> str | None:
     """What is wrong with a hello whatever job it is for."""
-    spec, node = hello.spec, hello.node
+    spec = hello.spec
+    node = hello.node
     if refusal := other_protocol(hello.protocol_version):
         return refusal
     names = {"job id": hello.job, "node id": node.id, "role": node.role, "mesh": spec.mesh}
@@ -81,7 +82,8 @@ def is_valid_size(size: Size) -> bool:
 
 def _is_sound(record: Record) -> bool:
     """A node's record may be saved, and a daemon that cannot read one of them does not start."""
-    generation, size = record.generation, record.resized
+    generation = record.generation
+    size = record.resized
     return (
         0 < len(record.run) <= MAX_NAME_LENGTH
         and (generation is None or 1 <= generation.nodes <= MAX_NODES)

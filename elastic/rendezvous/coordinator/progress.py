@@ -92,11 +92,13 @@ class Stragglers:
         start = self._start
         if start.keys() != nodes.keys() or not all(vitals.steps for vitals in start.values()):
             # A first step says little about the others.
-            self._start, self._started = dict(nodes), now
+            self._start = dict(nodes)
+            self._started = now
             return []
         if any(nodes[node].steps - start[node].steps < _FEWEST_STEPS for node in nodes):
             return []
-        self._start, self._started = dict(nodes), now
+        self._start = dict(nodes)
+        self._started = now
 
         alike: dict[Hashable, list[tuple[float, float, str]]] = defaultdict(list)
         for node, vitals in nodes.items():
@@ -171,7 +173,8 @@ class Training:
         elif now >= self._next_search:
             self._next_search = now + len(seats) / _NODES_PER_SECOND
             is_whole = len(self._vitals) == self._generation.nodes
-            before, self.accused = self.accused, accuse(self._of(seats), is_whole)
+            before = self.accused
+            self.accused = accuse(self._of(seats), is_whole)
             if self.accused and self.accused != before:
                 return self.accused[0]
         return None
@@ -194,7 +197,8 @@ class Training:
         for node_id in self.stragglers.compare(vitals, self._stages, now):
             if node_id not in self._named and len(self._named) < _STRAGGLERS_NAMED:
                 self._named.add(node_id)
-                name, generation = nodes[node_id].info.name, self._generation
+                name = nodes[node_id].info.name
+                generation = self._generation
                 text = f"{name} is slower than the other nodes: it {self.stragglers.slow[node_id]}"
                 key = f"{generation.ticket}/straggler/{seats[node_id].group_rank}"
                 notices.append(Notice(key, NoticeKind.STRAGGLER, text, True, name, generation))

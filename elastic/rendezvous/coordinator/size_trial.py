@@ -97,7 +97,8 @@ def retry_due(sizes: SizeHistory, attendance: Attendance) -> float:
 
 def conclude(record: Record, attendance: Attendance) -> SizeHistory:
     """The history once the generation has stopped, before any failure of it is counted."""
-    sizes, generation = record.sizes, attendance.generation
+    sizes = record.sizes
+    generation = attendance.generation
     workers = generation.world_size
     if not sizes.healthy_workers or proof_due(record, attendance) <= attendance.halted_at:
         return prove(sizes, generation)
@@ -111,7 +112,8 @@ def conclude(record: Record, attendance: Attendance) -> SizeHistory:
 
 def counts_against_size(record: Record, attendance: Attendance) -> bool:
     """Whether the generation's failure does. If not, it is an ordinary one."""
-    sizes, failures = record.sizes, attendance.failures()
+    sizes = record.sizes
+    failures = attendance.failures()
     if not sizes.trial_workers:
         return False
     if any(failure.state_lost for failure in failures):
@@ -124,7 +126,8 @@ def counts_against_size(record: Record, attendance: Attendance) -> bool:
 
 def count_failure(record: Record, attendance: Attendance) -> tuple[Record, list[Notice]]:
     """Try the size once more, or give it up."""
-    sizes, generation = record.sizes, attendance.generation
+    sizes = record.sizes
+    generation = attendance.generation
     failure = attendance.failures()[0]
     failures = sizes.trial_failures + sizes.trial_restarts + 1
     limit = max(attendance.spec.max_restarts + 1, LEAST_FAILURES_TO_GIVE_UP)

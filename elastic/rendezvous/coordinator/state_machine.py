@@ -70,7 +70,9 @@ class Coordinator:
         self.wait: Wait | None = None
         # Whether the job has a past under this spec: it has started, or a survivor is here.
         self.established = False
-        self._identity, self._host_id, self._sole_host = identity, host_id, sole_host
+        self._identity = identity
+        self._host_id = host_id
+        self._sole_host = sole_host
         self._proposed: _Proposed | None = None
         self._highest_number = 0
         # The generation and version of the newest record that we have carried on from.
@@ -92,7 +94,8 @@ class Coordinator:
     @property
     def spec(self) -> JobSpec:
         """The settings in force. If a resize has led to a size that fails, the job may go back."""
-        spec, sizes = self._ordered_spec, self.sizes
+        spec = self._ordered_spec
+        sizes = self.sizes
         if self.record.resized and sizes.given_up and sizes.healthy_nodes not in spec.size.counts:
             return replace(spec, **vars(Size.of([*spec.size.counts, sizes.healthy_nodes])))
         return spec
@@ -127,7 +130,8 @@ class Coordinator:
         return self.attendance.training.tally(self.record.tally)
 
     def take_outbox(self) -> list[tuple[str, ToNode]]:
-        outbox, self.roster.outbox = self.roster.outbox, []
+        outbox = self.roster.outbox
+        self.roster.outbox = []
         return outbox
 
     def set_aside(self) -> dict[str, SetAside]:
@@ -142,7 +146,8 @@ class Coordinator:
 
     def hello(self, hello: Hello, now: float) -> str | None:
         """Admit a node, or return why not."""
-        nodes, record = self.roster.nodes, hello.record
+        nodes = self.roster.nodes
+        record = hello.record
         present = (node.info for node in nodes.values())
         if refusal := membership.conflict(hello, [self.launched_spec, self._ordered_spec], present):
             return refusal
@@ -164,7 +169,8 @@ class Coordinator:
         node = self.roster.nodes[node_id]
         started_leaving = status.leaving and not node.status.leaving
         is_new_holder = status.holder != node.status.holder
-        node.status, node.last_seen = status, now
+        node.status = status
+        node.last_seen = now
         if promise := status.promise:
             if self._proposed and promise.ticket == self._proposed.ticket:
                 self._proposed.awaited.discard(node_id)
@@ -298,7 +304,9 @@ class Coordinator:
                 return
             record = replace(record, version=max(record.version, self.record.version + 1))
             self.members = ()
-        self._inherited, self.record, self._proposed = age, record, None
+        self._inherited = age
+        self.record = record
+        self._proposed = None
         if self._orders:
             self._amend(**self._orders)
         if generation is None:
@@ -319,7 +327,9 @@ class Coordinator:
 
     def _claim_seat(self, node: Node) -> Work | None:
         """Returns what the node is doing in the current generation, if it has a part in it."""
-        attendance, work, promise = self.attendance, node.status.work, node.status.promise
+        attendance = self.attendance
+        work = node.status.work
+        promise = node.status.promise
         if attendance is None:
             return None
         if work is None or work.ticket != attendance.generation.ticket:
@@ -423,7 +433,8 @@ class Coordinator:
 
     def _last_seats(self) -> dict[str, Seat]:
         """A member stays a newcomer only while the size that it came with keeps failing."""
-        generation, halt = self.record.generation, self.record.halt
+        generation = self.record.generation
+        halt = self.record.halt
         has_failed = halt is not None and not halt.blameless
         if generation and has_failed and size_trial.is_on_trial(self.sizes, generation):
             return self.seats
@@ -488,7 +499,9 @@ class Coordinator:
         return Hold(until=now)
 
     def _start(self, proposed: _Proposed, now: float) -> None:
-        nodes, seats, last = proposed.seating.nodes, proposed.seats, self.record
+        nodes = proposed.seating.nodes
+        seats = proposed.seats
+        last = self.record
         promise = self.roster.nodes[nodes[0].id].status.promise
         assert promise is not None and promise.store is not None
         tally = self.tally if self.established else None
@@ -543,11 +556,13 @@ class Coordinator:
         due = self._wait_changed + WAIT_UPDATE_INTERVAL * max(1, len(self.roster.nodes) / 32)
         if wait and self.wait and now < due:
             return due
-        self.wait, self._wait_changed = wait, now
+        self.wait = wait
+        self._wait_changed = now
         return math.inf
 
     def _update_record(self) -> None:
-        attendance, host = self.attendance, self.roster.nodes.get(self._host_id)
+        attendance = self.attendance
+        host = self.roster.nodes.get(self._host_id)
         if attendance and self._host_id in attendance.seats:
             attendance.host_seat = attendance.seats[self._host_id].group_rank
         self._amend(
@@ -565,7 +580,9 @@ class Coordinator:
 
     def _send_directives(self) -> None:
         self._update_record()
-        nodes, seats, proposed = self.roster.nodes, self.seats, self._proposed
+        nodes = self.roster.nodes
+        seats = self.seats
+        proposed = self._proposed
         # Most turns change nothing for most nodes, and must not cost time for each.
         running = self.running
         all_heard = running and not running.unheard
@@ -573,12 +590,15 @@ class Coordinator:
         affected = self._owed_a_directive if broadcast == self._broadcast else nodes
         if self._holders_changed:
             affected = nodes
-        self._broadcast, self._owed_a_directive, self._holders_changed = broadcast, [], False
+        self._broadcast = broadcast
+        self._owed_a_directive = []
+        self._holders_changed = False
         set_aside = self.set_aside()
         for node_id in affected:
             if (node := nodes.get(node_id)) is None:
                 continue
-            seat, proposal = seats.get(node_id), None
+            seat = seats.get(node_id)
+            proposal = None
             if proposed and (offered := proposed.seats.get(node_id)):
                 proposal = Proposal(proposed.number, proposed.ticket, offered)
             wait = None if running and seat else self.wait

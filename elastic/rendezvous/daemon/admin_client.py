@@ -128,7 +128,8 @@ async def _survey(place: Place, security: Security, job: str | None) -> _Survey:
 
 def _own_sockets() -> list[str]:
     """Those of this user's jobs that have no endpoint."""
-    names, prefix = set(), f"@{machine_socket_prefix(os.getuid())}"
+    names = set()
+    prefix = f"@{machine_socket_prefix(os.getuid())}"
     with contextlib.suppress(OSError):
         for line in Path("/proc/net/unix").read_text(errors="replace").split("\n"):
             if (name := line.rpartition(" ")[2]).startswith(prefix):
@@ -148,7 +149,8 @@ async def _read_etcd(
     from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
     from elastic.rendezvous.etcd.election import Keys
 
-    etcd, prefix = Etcd(settings), settings.prefix
+    etcd = Etcd(settings)
+    prefix = settings.prefix
     daemon = Keys.of_daemon(prefix)
     # Other jobs' hosts may be other people's, and have no business with this job's token.
     scope = f"{prefix}/jobs/" if job is None else Keys.of_job(prefix, job).scope
@@ -203,7 +205,8 @@ async def _call(
                 codec.encode(request), timeout=timeout, metadata=channels.credentials(security)
             )
         except grpc.aio.AioRpcError as error:
-            code, codes = error.code(), grpc.StatusCode
+            code = error.code()
+            codes = grpc.StatusCode
             if code in (codes.NOT_FOUND, codes.INVALID_ARGUMENT, codes.ABORTED):
                 raise OrderError(error.details()) from None
             why = (

@@ -19,7 +19,9 @@ from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol.messages import Size
 
 DEFAULT_HTTP_PORT = 29480
-REFUSED, BAD_USAGE, UNREACHABLE = 1, 2, 3
+REFUSED = 1
+BAD_USAGE = 2
+UNREACHABLE = 3
 _EXIT_CODES = "exit codes: 0 done, 1 refused, 2 bad usage, 3 no coordinator answered"
 
 

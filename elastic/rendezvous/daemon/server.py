@@ -45,9 +45,13 @@ class Replica:
         keep_past_for: float,
         on_role: Callable[[bool], Awaitable[None]],
     ) -> None:
-        self._server, self._settings, self._listening = server, settings, listening
-        self._keep_past_for, self._on_role = keep_past_for, on_role
-        self._etcd, self._keys = Etcd(settings), Keys.of_daemon(settings.prefix)
+        self._server = server
+        self._settings = settings
+        self._listening = listening
+        self._keep_past_for = keep_past_for
+        self._on_role = on_role
+        self._etcd = Etcd(settings)
+        self._keys = Keys.of_daemon(settings.prefix)
         self._id = secrets.token_hex(8)
         self._told = ""
         self._admitted = False

@@ -97,7 +97,8 @@ def _node_row(node: NodeView) -> _Row:
 def _ranks(first: NodeView, last: NodeView) -> str:
     if first.first_rank is None or last.first_rank is None:
         return "-"
-    low, high = first.first_rank, last.first_rank + last.workers - 1
+    low = first.first_rank
+    high = last.first_rank + last.workers - 1
     return f"{low}-{high}" if high > low else str(low)
 
 

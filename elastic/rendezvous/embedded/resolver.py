@@ -43,7 +43,9 @@ class EmbeddedLocator(Locator):
         warn: Callable[[str], None],
     ) -> None:
         super().__init__(endpoint)
-        self._endpoint, self._node_id, self._security = endpoint, node_id, security
+        self._endpoint = endpoint
+        self._node_id = node_id
+        self._security = security
         self._warn = warn
         self._owes_warning = not (security.authenticates or endpoint.private)
         # With TLS and no certificate of its own, a launcher can only be a client.
@@ -169,7 +171,8 @@ class EmbeddedLocator(Locator):
 
     async def _read_host(self, timeout: float) -> bytes:
         assert self._host is not None and self._host.stdout is not None
-        loop, output = asyncio.get_running_loop(), self._host.stdout.fileno()
+        loop = asyncio.get_running_loop()
+        output = self._host.stdout.fileno()
         readable = asyncio.Event()
         loop.add_reader(output, readable.set)
         try:

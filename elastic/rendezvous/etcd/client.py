@@ -34,7 +34,8 @@ __all__ = ["Entry", "Etcd", "EtcdRefusedError", "EtcdUnavailableError", "Put"]
 
 # etcd pages by count, and a page of the largest values must still arrive within the deadline.
 _PAGE = 8
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.5
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,17 @@ class Etcd:
         return int((await self._range(key=start, range_end=_end(start), count_only=True)).count)
 
     async def _read_pages(self, prefix: bytes) -> list[Entry]:
-        start, end, revision = prefix or b"\0", _end(prefix), 0
+        start = prefix or b"\0"
+        end = _end(prefix)
+        revision = 0
         entries: list[Entry] = []
         while True:
             page = await self._range(key=start, range_end=end, limit=_PAGE, revision=revision)
             entries += map(_entry, page.kvs)
             if not page.more:
                 return entries
-            start, revision = page.kvs[-1].key + b"\0", revision or page.header.revision
+            start = page.kvs[-1].key + b"\0"
+            revision = revision or page.header.revision
 
     async def _range(self, **fields: bytes | int) -> Any:
         request = etcdrpc.RangeRequest(**fields)
@@ -162,7 +166,8 @@ class Etcd:
         `seen_revision` is the key's own revision at that time, or 0 if it was absent. Waits out
         any outage. Only a key that came and went again within compacted history goes unnoticed.
         """
-        compacted, pause = False, _FIRST_PAUSE
+        compacted = False
+        pause = _FIRST_PAUSE
         while True:
             with contextlib.suppress(EtcdUnavailableError):
                 # This also finds a member that works, and renews the token: a watch with an
@@ -173,7 +178,8 @@ class Etcd:
                 # For an absent key, only the history tells whether it was there meanwhile.
                 # The store's revision goes back when etcd is restored from a snapshot.
                 if entry or compacted or now < after_revision:
-                    after_revision, compacted = now, False
+                    after_revision = now
+                    compacted = False
                 try:
                     if await self._watch(key, after_revision):
                         return
@@ -247,7 +253,8 @@ class Etcd:
         return await self._on_any_endpoint(attempt)
 
     async def _on_any_endpoint(self, attempt: Callable[[int], Awaitable[Result]]) -> Result:
-        first, count = self._current, len(self._settings.endpoints)
+        first = self._current
+        count = len(self._settings.endpoints)
         reasons: list[str] = []
         wrong: list[WrongServerError] = []
         for index in ((first + step) % count for step in range(count)):

@@ -26,7 +26,8 @@ from elastic.rendezvous.options import EtcdSettings
 
 Metadata = tuple[tuple[str, str], ...]
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 16.0
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 16.0
 # A wrong password, and a server that sheds load.
 _COSTLY = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
@@ -162,7 +163,8 @@ class Connection:
     """Never reused after a failure: a new channel has no back-off to wait out."""
 
     def __init__(self, settings: EtcdSettings, endpoint: tuple[str, int], login: Login) -> None:
-        self._settings, self._login = settings, login
+        self._settings = settings
+        self._login = login
         self._address = host_and_port(*endpoint)
         self._channel = _open_channel(self._address, settings.tls)
         self.kv = etcdrpc.KVStub(self._channel)
@@ -255,7 +257,9 @@ class Connection:
                 reply.cancel()
 
     def _explain(self, failure: grpc.aio.AioRpcError) -> Exception:
-        code, etcd, user = failure.code(), f"etcd at {self._address}", self._settings.user
+        code = failure.code()
+        etcd = f"etcd at {self._address}"
+        user = self._settings.user
         if _says(failure, "lease not found", "required revision"):
             return GoneError()
         if _says(failure, "authentication failed", "user name not found"):

@@ -51,7 +51,10 @@ class Tenure:
 
     def __init__(self, etcd: Etcd, keys: Keys, ttl: float, clock: Callable[[], float]) -> None:
         self.revision = 0
-        self._etcd, self._keys, self._ttl, self._clock = etcd, keys, ttl, clock
+        self._etcd = etcd
+        self._keys = keys
+        self._ttl = ttl
+        self._clock = clock
         self._lease = self._record_lease = 0
         self._valid_until = 0.0
         self._record_revisions: dict[str, int] = {}
@@ -64,7 +67,8 @@ class Tenure:
 
         With `records_live_for`, records expire that long after this host's last sign of life.
         """
-        key, asked = self._keys.election, self._clock()
+        key = self._keys.election
+        asked = self._clock()
         self._lease = await self._etcd.grant(self._ttl)
         claim = Put(key, storage.dump(contact), self._lease)
         revision = await self._etcd.commit({key: replacing}, [claim])
@@ -76,7 +80,8 @@ class Tenure:
             revision = entry.revision
         if records_live_for:
             self._record_lease = await self._etcd.grant(records_live_for)
-        self.revision, self._valid_until = revision, asked + self._ttl * _TRUSTED_SHARE_OF_TTL
+        self.revision = revision
+        self._valid_until = asked + self._ttl * _TRUSTED_SHARE_OF_TTL
         return True
 
     async def load(self) -> list[StoredJob]:

@@ -51,8 +51,11 @@ def would_do_better(record: Record, work: Work | None) -> bool:
 
 class Stranded:
     def __init__(self, etcd: Etcd, keys: Keys, job: str, spec: JobSpec, node_id: str) -> None:
-        self._etcd, self._keys = etcd, keys
-        self._job, self._spec, self._node_id = job, spec, node_id
+        self._etcd = etcd
+        self._keys = keys
+        self._job = job
+        self._spec = spec
+        self._node_id = node_id
         self._term = 0
         self._due = math.inf
 
@@ -61,9 +64,11 @@ class Stranded:
 
     async def may_take_over(self, term: int, work: Work | None) -> bool:
         """Call after each failure to reach the host whose election key has the revision `term`."""
-        now, timeout = time.monotonic(), self._spec.heartbeat_timeout
+        now = time.monotonic()
+        timeout = self._spec.heartbeat_timeout
         if term != self._term:
-            self._term, self._due = term, now + _PATIENCE * timeout
+            self._term = term
+            self._due = now + _PATIENCE * timeout
         if now < self._due:
             return False
         self._due = now + timeout
@@ -81,7 +86,8 @@ class Stranded:
         return would_do_better(record, work) and await self._etcd.count(folder) >= needed
 
 
-_SERVICE, _METHOD = "elastic.v1.Handover", "AnnounceHost"
+_SERVICE = "elastic.v1.Handover"
+_METHOD = "AnnounceHost"
 _RETRY = 0.25
 
 
@@ -89,7 +95,8 @@ class Handover:
     def __init__(self, security: Security, reach: Callable[[Contact], Awaitable[Route]]) -> None:
         # Kept until etcd has given a newer answer, or it has failed us.
         self.successor: Contact | None = None
-        self._security, self._reach = security, reach
+        self._security = security
+        self._reach = reach
         self._known: Contact | None = None
         self._followed: Contact | None = None
         self._announced = asyncio.Event()

@@ -44,9 +44,15 @@ class EtcdLocator(Locator):
     ) -> None:
         """`node` is this node's id and name."""
         super().__init__(settings)
-        self._etcd, self._keys = Etcd(settings), Keys.of_job(settings.prefix, job)
-        self._job, self._spec, self._node, self._local_addr = job, spec, node, local_addr
-        self._participant, self._security, self._warn = participant, security, warn
+        self._etcd = Etcd(settings)
+        self._keys = Keys.of_job(settings.prefix, job)
+        self._job = job
+        self._spec = spec
+        self._node = node
+        self._local_addr = local_addr
+        self._participant = participant
+        self._security = security
+        self._warn = warn
         # The election key as last read: the store's revision, and the key's.
         self._seen = (0, 0)
         self._pause = 0.0
@@ -143,7 +149,8 @@ class EtcdLocator(Locator):
 
     def _turn(self) -> float:
         """How long to let others go first, so that a thousand nodes do not all write at once."""
-        record, work = self._participant.record, self._participant.status.work
+        record = self._participant.record
+        work = self._participant.status.work
         if record is None:
             return 0.0
         if work is None or record.generation is None or work.ticket != record.generation.ticket:

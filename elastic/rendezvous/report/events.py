@@ -21,7 +21,10 @@ _ADVICE = "Name a file that elastic-run --events wrote"
 _LARGEST = 1e11
 # Under Slurm each requeue has a name of its own, as `slurm_step` gives it, and is the same job.
 _REQUEUED = re.compile(r"(slurm-\d+\.\d+)-\d+")
-_TEXT, _WHOLE, _REAL, _NULL = (str,), (int,), (int, float), (type(None),)
+_TEXT = (str,)
+_WHOLE = (int,)
+_REAL = (int, float)
+_NULL = (type(None),)
 _COMMON = {"event": _TEXT, "job": _TEXT, "id": _TEXT, "time": _REAL, "skew": _REAL + _NULL}
 _OF_A_NODE: dict[str, tuple[type, ...]] = {"node": _TEXT, "reason": _TEXT}
 _MOMENTS = ("entered", "first_began", "first_finished", "last_finished")
@@ -110,7 +113,8 @@ def read_events(paths: Sequence[str]) -> Events:
 
 
 def _read_file(path: str) -> tuple[list[Event], list[int]]:
-    events, damaged = [], []
+    events = []
+    damaged = []
     latest: dict[tuple[str, int], str] = {}
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
@@ -144,7 +148,8 @@ def _parse(line: bytes, where: str) -> Event | None:
     if kind == "generation":
         # Thousands of generations name the same thousand nodes.
         fields["nodes"] = tuple([sys.intern(node["name"]) for node in fields["nodes"]])
-    skew, requeued = head["skew"], _REQUEUED.fullmatch(head["job"])
+    skew = head["skew"]
+    requeued = _REQUEUED.fullmatch(head["job"])
     job = requeued[1] if requeued else head["job"]
     event = Event(kind, job, head["id"], head["time"], skew, "skew" not in given, fields)
     event.turn_back(skew or 0)
@@ -231,12 +236,14 @@ class Node:
 
 class History:
     def __init__(self, name: str, events: Iterable[Event]) -> None:
-        self.name, self.events = name, list(events)
+        self.name = name
+        self.events = list(events)
         self.clocks_disagree = _keep_in_order([e for e in self.events if e.kind == "generation"])
         self.events.sort(key=lambda event: event.time)
         self.generations = [Generation(it) for it in self.of_kind("generation")]
         self._starts = [generation.start for generation in self.generations]
-        self.first, self.last = self.events[0].time, self.events[-1].time
+        self.first = self.events[0].time
+        self.last = self.events[-1].time
         self._sort_into_generations()
         following = [*self.generations[1:], None]
         for generation, successor in zip(self.generations, following, strict=False):
@@ -318,7 +325,8 @@ def _keep_in_order(generations: list[Event]) -> bool:
     for last, new in itertools.pairwise(generations):
         follows = all(new[name] == last[name] + 1 for name in ("generation", "restart_count"))
         if follows and new.time < last.time:
-            new.time, disagree = last.time, True
+            new.time = last.time
+            disagree = True
     return disagree
 
 

@@ -145,7 +145,8 @@ class Accounts:
         self, generation: Generation, resumed_at: int | None, limit: float
     ) -> _Course | None:
         """None if what its workers did is not known."""
-        start, halt = generation.start, generation.halt
+        start = generation.start
+        halt = generation.halt
         if not generation.progress:
             # They never came to the loop, unless only nodes with other files saw them there.
             stood_still = resumed_at is None or resumed_at <= (self.step or 0)
@@ -162,7 +163,8 @@ class Accounts:
         if not last["steps"] or last["step"] is None:
             return course
 
-        steps, in_loop = last["steps"], course.finished - course.began
+        steps = last["steps"]
+        in_loop = course.finished - course.began
         seconds = min(max(last["step_seconds"], 0), in_loop)
         first_took = min(course.first_finished - course.began, seconds)
         step_time = (seconds - first_took) / (steps - 1) if steps > 1 else seconds
@@ -196,7 +198,8 @@ class Accounts:
         for phase, moment in marks.items():
             # After a planned halt the steps go on for a while.
             moment = max(min(moment, successor.start), began)
-            it.phases[phase], began = moment - began, moment
+            it.phases[phase] = moment - began
+            began = moment
         self.uses[Use.RECOVERING] += it.seconds
         return it
 
@@ -219,21 +222,27 @@ class Accounts:
         first_step = _first_step(generation)
         if after.generation.outcome == "finished" and not first_step:
             # Another training, under the same name.
-            self._stretches, self.step = [], None
+            self._stretches = []
+            self.step = None
         elif first_step is not None and self.step is not None:
             self._go_back(first_step, after)
 
     def _go_back(self, step: int, interruption: Interruption) -> None:
-        steps, seconds = 0, 0.0
+        steps = 0
+        seconds = 0.0
         while self._stretches and (last := self._stretches[-1]).stop > step:
             lost = last.stop - max(last.first, step)
             spent = last.seconds if last.first >= step else min(lost * last.step_time, last.seconds)
-            steps, seconds = steps + lost, seconds + spent
-            last.stop, last.seconds = last.stop - lost, last.seconds - spent
+            steps = steps + lost
+            seconds = seconds + spent
+            last.stop = last.stop - lost
+            last.seconds = last.seconds - spent
             if last.stop <= last.first:
                 self._stretches.pop()
-        interruption.steps_lost, interruption.seconds_lost = steps, seconds
-        self.steps_lost, self.step = self.steps_lost + steps, step
+        interruption.steps_lost = steps
+        interruption.seconds_lost = seconds
+        self.steps_lost = self.steps_lost + steps
+        self.step = step
         self.uses[Use.KEPT] -= seconds
         self.uses[Use.LOST] += seconds
 
@@ -245,7 +254,8 @@ class Accounts:
         elif stretch := course.stretch:
             if stretch.first < (_first_step(generation) or 0):
                 # It has gone on to another loop, which counts from 0 again.
-                self._stretches, stretch.first = [], 0
+                self._stretches = []
+                stretch.first = 0
             self._stretches.append(stretch)
             self.step = stretch.stop
             self.uses[Use.KEPT] += stretch.seconds

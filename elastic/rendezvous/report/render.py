@@ -69,7 +69,8 @@ def bar(phases: dict[Phase, float]) -> Markup:
 
 
 def _item(it: Interruption, anchor: str, shown: dict[str, tuple[str, int]]) -> Markup:
-    generation, successor = it.generation, it.successor
+    generation = it.generation
+    successor = it.successor
     phases = {phase: spent for phase, spent in it.phases.items() if spent >= 0.0005}
     then = f" → {successor.number}" if successor else ""
     when = tag(
@@ -216,7 +217,8 @@ def _notes(notes: list[str]) -> Markup | None:
 
 
 def _job(history: History, accounts: Accounts, anchor: str) -> Markup:
-    first, last = local(history.first), local(history.last)
+    first = local(history.first)
+    last = local(history.last)
     span = f"{first:%Y-%m-%d %H:%M:%S} to {last:%Y-%m-%d %H:%M:%S %Z}"
     span += f", {duration(history.last - history.first)}"
     if (launches := sum(it.is_launch for it in history.generations)) > 1:
@@ -248,12 +250,14 @@ def _figures(history: History, accounts: Accounts) -> Markup:
     took = [it.seconds for it in accounts.interruptions if it.successor and it.away is None]
     sizes = sorted({len(it.nodes) for it in history.generations}) or [0]
     nodes = f"{sizes[0]} to " * (len(sizes) > 1) + count(sizes[-1], "node")
-    goodput, lost = percent(accounts.goodput), "n/a"
+    goodput = percent(accounts.goodput)
+    lost = "n/a"
     of_goodput = f"workers ran {percent(accounts.share(Use.RUNNING))} of the time"
     of_lost = "steps are not recorded"
     if accounts.has_steps:
         of_goodput = f"{duration(accounts.uses[Use.KEPT])} of {duration(accounts.total)}"
-        lost, of_lost = f"{accounts.steps_lost:,}", duration(accounts.uses[Use.LOST])
+        lost = f"{accounts.steps_lost:,}"
+        of_lost = duration(accounts.uses[Use.LOST])
         of_lost += f"; the job is at step {accounts.step:,}" if accounts.step is not None else ""
     return tag(
         "dl.figures",

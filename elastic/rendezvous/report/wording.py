@@ -34,7 +34,8 @@ def size_of(generation: Generation) -> str:
 
 
 def caveats(history: History, accounts: Accounts) -> list[str]:
-    notes, generations = [], history.generations
+    notes = []
+    generations = history.generations
     if not generations:
         notes.append("No generation has started.")
     elif not history.outcome:

@@ -81,21 +81,29 @@ def _nodes(coordinator: Coordinator) -> tuple[NodeView, ...]:
 
 
 def _node(node: Node, coordinator: Coordinator) -> NodeView:
-    info, status, running = node.info, node.status, coordinator.running
+    info = node.info
+    status = node.status
+    running = coordinator.running
     seat = running.seats.get(info.id) if running else None
     if status.leaving or node.drain:
-        state, reason = "leaving", status.leaving or "drained"
+        state = "leaving"
+        reason = status.leaving or "drained"
     elif running and seat:
-        state, reason = "finished" if seat.group_rank in running.finished else "member", ""
+        state = "finished" if seat.group_rank in running.finished else "member"
+        reason = ""
     elif entry := coordinator.set_aside().get(info.id):
-        state, reason = "set-aside", "; ".join(filter(None, [entry.reason, status.unhealthy]))
+        state = "set-aside"
+        reason = "; ".join(filter(None, [entry.reason, status.unhealthy]))
     elif not status.warm:
-        state, reason = "warming", ""
+        state = "warming"
+        reason = ""
     elif not running:
-        state, reason = "waiting", ""
+        state = "waiting"
+        reason = ""
     else:
         wait = coordinator.wait
-        state, reason = "spare", wait.reason.removeprefix("waiting as a spare: ") if wait else ""
+        state = "spare"
+        reason = wait.reason.removeprefix("waiting as a spare: ") if wait else ""
     first_rank = seat.first_rank if seat else None
     slow = running.training.stragglers.slow.get(info.id) if running and state == "member" else None
     reason = f"slow: it {slow}" if slow else reason

@@ -93,10 +93,12 @@ class HostedJob:
                 stream.send(message)
                 stream.send(None)
 
-        record, stored = coordinator.record, self.stored
+        record = coordinator.record
+        stored = self.stored
         if record is stored.record:
             return batch, False
-        generations, new = stored.generations, record.generation
+        generations = stored.generations
+        new = record.generation
         if new and not (generations and generations[-1].number == new.number):
             view = GenerationView(
                 new.number, time.time(), new.nodes, new.world_size, new.mesh, new.reason
@@ -138,7 +140,8 @@ class AwakeClock:
         return self._at_tick + min(time.monotonic() - self._ticked, self._longest_step)
 
     def tick(self) -> float:
-        self._at_tick, self._ticked = self.now(), time.monotonic()
+        self._at_tick = self.now()
+        self._ticked = time.monotonic()
         return self._at_tick
 
 
@@ -165,8 +168,11 @@ class Office:
     ) -> None:
         """`host_id` is the node whose launcher this is, and empty for the daemon."""
         self.jobs: dict[str, HostedJob] = {}
-        self._host_id, self._ledger, self._contact = host_id, ledger, contact
-        self._only_job, self._keep_past_for = only_job, keep_past_for
+        self._host_id = host_id
+        self._ledger = ledger
+        self._contact = contact
+        self._only_job = only_job
+        self._keep_past_for = keep_past_for
         # Jobs that ended or were abandoned, oldest first.
         self._past: OrderedDict[str, StoredJob] = OrderedDict()
         # By job and run. A node that missed the end of its run must not start the job over.
@@ -192,7 +198,8 @@ class Office:
         """Drive the coordinators for as long as we are in office."""
         while self.open:
             self._stirred.clear()
-            now, began = self._clock.tick(), time.thread_time()
+            now = self._clock.tick()
+            began = time.thread_time()
             for job in [job for job in self.jobs.values() if job.due <= now and not job.saving]:
                 with self._contained(job):
                     self._turn(job, now)
@@ -319,7 +326,8 @@ class Office:
         """Under this node's settings."""
         if earlier is None or self._ledger is None:
             return self._host(hello.job, hello.spec, None)
-        record, brought = earlier.record, hello.record
+        record = earlier.record
+        brought = hello.record
         resized = replace(earlier.spec, **vars(record.resized)) if record.resized else None
         if hello.spec in (earlier.spec, resized):
             return self._host(hello.job, earlier.spec, earlier)
@@ -350,7 +358,8 @@ class Office:
         if changed:
             _log_change(job.stored, before)
         if changed and self._ledger is not None:
-            job.saving_since, job.save_error = now, ""
+            job.saving_since = now
+            job.save_error = ""
             job.saving = asyncio.create_task(self._save(self._ledger, job, batch))
         else:
             self._publish(job, batch)
@@ -372,7 +381,8 @@ class Office:
                             "job %r waits, since it cannot be saved: %s", job.stored.name, error
                         )
                     await asyncio.sleep(_SAVE_RETRY)
-            job.saving, job.saved_ticket = None, ticket
+            job.saving = None
+            job.saved_ticket = ticket
             if self.open:
                 self._publish(job, batch)
         self._stirred.set()

@@ -87,7 +87,8 @@ class RendezvousServer:
         try:
             await office.run()
         finally:
-            self._office, self.standby = None, "it has stepped down"
+            self._office = None
+            self.standby = "it has stepped down"
             await office.close(FAREWELL_TIMEOUT)
 
     async def stop(self) -> None:
@@ -132,7 +133,8 @@ class RendezvousServer:
             await context.write(codec.encode_to_node(hello))
             return
 
-        office, stream = await self._enter(context), Stream(hello.session)
+        office = await self._enter(context)
+        stream = Stream(hello.session)
         job = office.admit(hello, stream)
         if not isinstance(job, HostedJob):
             await context.write(codec.encode_to_node(job))

@@ -88,7 +88,8 @@ def load_job(where: str, record: bytes, members: bytes | None) -> StoredJob:
     fields = _load(where, record)
     pairs = _load(where, members).get("names_and_workers", []) if members else []
     try:
-        fields["members"], first_rank = [], 0
+        fields["members"] = []
+        first_rank = 0
         for name, workers in pairs:
             fields["members"].append({"name": name, "first_rank": first_rank, "workers": workers})
             first_rank += workers

@@ -25,7 +25,8 @@ def by_name(batch: Any) -> dict[str, Any]:
 
 
 def samples_of(dataset: Any, micro_batch: MicroBatch) -> list[Any]:
-    at_once, indices = getattr(dataset, "__getitems__", None), micro_batch.samples
+    at_once = getattr(dataset, "__getitems__", None)
+    indices = micro_batch.samples
     samples: list[Any] = at_once(indices) if at_once else [dataset[i] for i in indices]
     return samples
 
@@ -33,7 +34,8 @@ def samples_of(dataset: Any, micro_batch: MicroBatch) -> list[Any]:
 @contextlib.contextmanager
 def host_seeded(seed: int) -> Iterator[None]:
     """Python's and NumPy's generators, which datasets use."""
-    python, numpy = random.getstate(), np.random.get_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:

@@ -60,7 +60,8 @@ class Order:
         first_epoch, start = divmod(step * self.global_batch, self.length)
         epochs, places = np.divmod(offsets + start, self.length)
         for epoch in set(epochs.tolist()) if self.shuffle else ():
-            seed, within = derived(self.seed, "epoch", first_epoch + epoch), epochs == epoch
+            seed = derived(self.seed, "epoch", first_epoch + epoch)
+            within = epochs == epoch
             places[within] = _permuted(places[within].astype(np.uint64), self.length, seed)
         found: list[int] = places.tolist()
         return found
@@ -127,7 +128,8 @@ def _permuted(places: NDArray[np.uint64], length: int, seed: int) -> NDArray[np.
     keys = [np.uint64(derived(seed, number)) for number in range(_ROUNDS)]
     outside = np.ones(len(places), bool)
     while outside.any():
-        left, right = places[outside] >> half, places[outside] & mask
+        left = places[outside] >> half
+        right = places[outside] & mask
         for key in keys:
             mixed = (right ^ key) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)

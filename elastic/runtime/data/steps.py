@@ -69,7 +69,10 @@ class _Indexed(Data):
         """`seed` is the script's, from which the order's may be derived."""
         super().__init__(mesh)
         self._seed = seed
-        self._order, self._dataset, self._collate, self._loaders = order, dataset, collate, loaders
+        self._order = order
+        self._dataset = dataset
+        self._collate = collate
+        self._loaders = loaders
 
     @property
     def length(self) -> int:
@@ -87,7 +90,8 @@ class _Indexed(Data):
         }
 
     def steps(self, course: Course) -> Generator[Step, None, None]:
-        mesh, order = self._mesh, self._order
+        mesh = self._mesh
+        order = self._order
         numbers = map(course.batch_of, course.indices)
         dealt = (order.dealt(number, mesh.data_rank, mesh.data_size) for number in numbers)
         loaded = mesh.trainer.load(self._dataset, self._collate, dealt, self._loaders)

@@ -18,7 +18,8 @@ from elastic.sharding import partition
 BUCKET_ELEMENTS = 4 << 20
 # Over more ranks than the first a bucket grows, or each one's slice would cost more to handle than
 # to send. Over more than the second, memory counts for more.
-_RANKS_IN_A_BUCKET, _MOST_RANKS_GROWN_FOR = 32, 1024
+_RANKS_IN_A_BUCKET = 32
+_MOST_RANKS_GROWN_FOR = 1024
 _MOST_UNDER_WAY = 2
 # The reducers that one backward pass feeds, such as those of two models. They take turns.
 _in_round: WeakKeyDictionary[JobMesh, list["Reducer"]] = WeakKeyDictionary()
@@ -62,10 +63,13 @@ class Bucket:
         shards: bool,
     ) -> None:
         """The plan's indices are into `members`, and those in one plan are all of a kind."""
-        self.plan, self._members, self._arithmetic = plan, members, arithmetic
+        self.plan = plan
+        self._members = members
+        self._arithmetic = arithmetic
         self._mesh = mesh
         self.kind = kind = members[next(iter(plan.starts))]
-        layout, axes = kind.spread.layout, kind.spread.summed_axes
+        layout = kind.spread.layout
+        axes = kind.spread.summed_axes
         scattered = _scattered_axes(kind.spread, shards)
         self.sharers = mesh.group_in(layout.grid, scattered, f"{purpose}, scattered")
         others = [axis for axis in axes if axis not in scattered]
@@ -101,7 +105,8 @@ class Bucket:
         return slices
 
     def add(self, index: int, gradient: Tensor) -> None:
-        member, start = self._members[index], self.plan.starts[index]
+        member = self._members[index]
+        start = self.plan.starts[index]
         target = self._arithmetic.part(self._staging(), start, start + member.size)
         scale = (member.spread.scale or 1.0) * self._mesh.gradient_factor
         self._arithmetic.put(target, gradient, scale, index in self._written)
@@ -109,7 +114,8 @@ class Bucket:
 
     def scatter(self) -> tuple[Work | None, Callable[[], None]]:
         """The call that it has started, and what to do when that has ended."""
-        staged, end = self._staging(), 0
+        staged = self._staging()
+        end = 0
         for start, size in sorted(
             (self.plan.starts[i], self._members[i].size) for i in self._written
         ):
@@ -117,9 +123,11 @@ class Bucket:
                 self._arithmetic.clear(self._arithmetic.part(staged, end, start))
             end = start + size
         self._arithmetic.clear(self._arithmetic.part(staged, end, self.plan.bounds[-1]))
-        self.staged, self._written = None, set()
+        self.staged = None
+        self._written = set()
 
-        work, share = None, staged
+        work = None
+        share = staged
         if self.sharers:
             parts = self.parts(staged)
             share = self._arithmetic.empty(parts[self.rank].shape[0], self.kind.wide_dtype)

@@ -189,7 +189,8 @@ class ModelNorms:
 
     def measure(self, plain: Collection[Tensor]) -> None:
         """After the passes, on every rank. `plain` has the parameters of plain optimizers."""
-        autograd, mesh = self._autograd, self.mesh
+        autograd = self._autograd
+        mesh = self.mesh
         gradients = {
             parameter: LocalGradient(self, self._spreads[parameter])
             for parameter in plain

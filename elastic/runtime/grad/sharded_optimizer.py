@@ -28,11 +28,14 @@ class Portion:
     """All that this rank holds of it, a slice of that, or nothing."""
 
     def __init__(self, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh) -> None:
-        self.shape, self._bucket, self._index = spread.shape, bucket, index
+        self.shape = spread.shape
+        self._bucket = bucket
+        self._index = index
         start, stop = (end - bucket.plan.starts[index] for end in bucket.owned(index))
         self._slice: slice | None = None
         # Of the holder, and of any state that has its shape.
-        self.layout, self.is_owned = spread.layout, True
+        self.layout = spread.layout
+        self.is_owned = True
         if bucket.sharers and bucket.kind.is_whole:
             self.is_owned = start < stop
             self.layout = replace(self.layout, grid=_own_part(self.layout.grid, ["sharding"], mesh))
@@ -59,7 +62,8 @@ class Gathering:
 
     def __init__(self, portion: Portion, spread: Spread, mesh: JobMesh) -> None:
         """The portion becomes that rank's alone."""
-        grid, axes = portion.layout.grid, spread.cut_axes
+        grid = portion.layout.grid
+        axes = spread.cut_axes
         self.group = mesh.group_in(grid, axes, "whole parameters") if portion.is_owned else None
         holders = grid.through(mesh.rank, axes).ranks
         # By a hash, since like parameters come at regular distances.
@@ -110,7 +114,8 @@ class ShardedStep:
 
         Those in `sparse` need their gradients to stay so, and are not sharded.
         """
-        self._on_mesh, self.max_grad_norm = on_mesh, max_grad_norm
+        self._on_mesh = on_mesh
+        self.max_grad_norm = max_grad_norm
         # Of the last step, over the whole mesh and before clipping.
         self.grad_norm: float | None = None
         self.names: dict[Tensor, list[str]] = {}

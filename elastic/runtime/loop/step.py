@@ -104,7 +104,9 @@ class Step:
         self.index = index
         # Counts on through the epochs of `job.epochs`.
         self.global_index = course.first + index
-        self._mesh, self._course, self._share = mesh, course, share
+        self._mesh = mesh
+        self._course = course
+        self._share = share
         self._batches: StepBatches | None = None
 
     @property
@@ -148,7 +150,8 @@ class Step:
         scaler: Any = None,
     ) -> Any:
         """Adds the gradients of the global batch's mean loss, which it returns on every rank."""
-        mesh, batches = self._mesh, self._need_share("forward_backward").batches
+        mesh = self._mesh
+        batches = self._need_share("forward_backward").batches
         note_training()
         with unscaled():
             return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight, scaler)

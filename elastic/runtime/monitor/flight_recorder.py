@@ -32,7 +32,8 @@ class Recorder(Protocol):
 
 class Lookout:
     def __init__(self, page: Page) -> None:
-        self._page, self._cells = page, page.cells
+        self._page = page
+        self._cells = page.cells
         self.recorder: Recorder | None = None
         # Seconds for which the loop's thread has waited for the library.
         self.waited = 0.0
@@ -40,7 +41,8 @@ class Lookout:
         threading.Thread(target=self._run, name="elastic-lookout", daemon=True).start()
 
     def _run(self) -> None:
-        cells, counts = self._cells, (0, 0)
+        cells = self._cells
+        counts = (0, 0)
         while True:
             interval = _SAMPLE_INTERVAL if counts[0] else _INTERVAL
             time.sleep(interval)
@@ -71,7 +73,8 @@ class Lookout:
 
 class CallTrail:
     def __init__(self, page: Page) -> None:
-        self._page, self._cells = page, page.cells
+        self._page = page
+        self._cells = page.cells
         # The loop's. What other threads wait for holds up no step.
         self.thread = get_ident()
         self._waited = self._last_awaited = 0.0
@@ -87,7 +90,8 @@ class CallTrail:
     def wait(self, function: Callable[..., Any], *arguments: object) -> Any:
         if get_ident() != self.thread:
             return function(*arguments)
-        began, self._cells[at.BLOCKED] = time.monotonic(), 1
+        began = time.monotonic()
+        self._cells[at.BLOCKED] = 1
         try:
             return function(*arguments)
         finally:
@@ -99,7 +103,8 @@ class CallTrail:
 
     def awaited_elsewhere(self, work: Any) -> None:
         """DDP waits in C++. All that we see is that it wants to hear of each bucket's end."""
-        began, token = time.monotonic(), object()
+        began = time.monotonic()
+        token = object()
 
         def end(_: object) -> None:
             self._awaited.discard(token)
@@ -113,13 +118,16 @@ class CallTrail:
 
     def take_waited(self) -> float:
         """The seconds since this was last called."""
-        waited, self._waited, self._last_awaited = self._waited + self._last_awaited, 0.0, 0.0
+        waited = self._waited + self._last_awaited
+        self._waited = 0.0
+        self._last_awaited = 0.0
         return waited
 
 
 class _Followed:
     def __init__(self, work: Any, trail: CallTrail) -> None:
-        self._work, self._trail = work, trail
+        self._work = work
+        self._trail = trail
 
     def result(self, *timeout: float | None) -> Any:
         return self._trail.wait(self._work.result, *timeout)

@@ -32,7 +32,8 @@ class Pulse:
         """With no agent, it writes to a page that nobody reads."""
         shared = _attach()
         self._page = page = shared or Page()
-        self._cells, self._trail = page.cells, CallTrail(page)
+        self._cells = page.cells
+        self._trail = CallTrail(page)
         self._lookout: Lookout | None = None
         self._phases: list[tuple[str, float]] = []
         self._loaded_in = self._sampled = 0.0
@@ -162,7 +163,8 @@ class Pulse:
         cells[at.PLACE] += 1
         self._take_waited()
         self._left_at = math.inf
-        began, self._loaded_in = time.monotonic() - self._loaded_in, 0.0
+        began = time.monotonic() - self._loaded_in
+        self._loaded_in = 0.0
         cells[at.FIRST_BEGAN_AT] = cells[at.FIRST_BEGAN_AT] or began
         return began
 
@@ -177,7 +179,8 @@ class Pulse:
         cells[at.FINISHED] += 1
 
     def _take_waited(self) -> float:
-        before, self._sampled = self._sampled, self._lookout.waited if self._lookout else 0.0
+        before = self._sampled
+        self._sampled = self._lookout.waited if self._lookout else 0.0
         return self._trail.take_waited() + self._sampled - before
 
     def _move(self, stage: Stage) -> None:

@@ -85,7 +85,8 @@ class Page:
         return list(self.cells)
 
     def write_line(self, line: int, text: bytes) -> None:
-        start, text = 8 * _CELLS + line * _LINE_BYTES, text[: _LINE_BYTES - 1] + b"\0"
+        start = 8 * _CELLS + line * _LINE_BYTES
+        text = text[: _LINE_BYTES - 1] + b"\0"
         self._memory[start : start + len(text)] = text
 
     def line(self, line: int) -> str:

@@ -37,7 +37,8 @@ class Placing:
     def spread(self, mesh: Mesh, fully_shards: bool = False) -> Spread:
         shape = tuple(self.original.shape)
         grid = Grid.of_stages(mesh, tuple(sorted(self.stages)), self.is_expert)
-        axis, splits = grid.names.index, []
+        axis = grid.names.index
+        splits = []
         if self.owner is not None:
             grid = grid.only(axis("ep"), self.owner)
         elif self.is_expert:
@@ -77,7 +78,8 @@ def placings_of(
         stage = stage_of(name, stages)
         placing.names.append(name)
         placing.stages |= set(range(mesh.pp)) if stage is None else {stage}
-        placing.tp_cut, placing.is_headwise = tp_cuts.get(name), parameter in headwise
+        placing.tp_cut = tp_cuts.get(name)
+        placing.is_headwise = parameter in headwise
         placing.is_routed = parameter in of_experts
         placing.is_expert = mesh.ep > 1 and parameter in of_experts
     return list(found.values())

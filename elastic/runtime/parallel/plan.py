@@ -71,5 +71,6 @@ def _read_role(pattern: object, role: object, extra: str) -> tuple[str, int]:
 
 
 def _matches(pattern: str, name: str) -> bool:
-    wanted, steps = pattern.split("."), name.split(".")
+    wanted = pattern.split(".")
+    steps = name.split(".")
     return len(wanted) == len(steps) and all(map(fnmatchcase, steps, wanted))

@@ -8,7 +8,8 @@ from elastic.formatting import count
 
 class Shares:
     def __init__(self, size: int, rank: int) -> None:
-        self.size, self.rank = size, rank
+        self.size = size
+        self.rank = rank
 
     def __deepcopy__(self, _: object) -> Self:
         return self

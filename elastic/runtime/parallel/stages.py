@@ -114,7 +114,8 @@ class Stage(ABC):
 
     @contextlib.contextmanager
     def running(self, received: Tensor | None) -> Iterator[None]:
-        self.received, self.is_running = received, True
+        self.received = received
+        self.is_running = True
         # A copy, since the next layer may work in place.
         self._untaken = None if received is None else received.clone()
         try:
@@ -184,7 +185,8 @@ class Stage(ABC):
                 "the model runs its layers twice, and pp hands on only one result. Put both "
                 "inputs in one batch."
             )
-        taken, self._untaken = self._untaken, None
+        taken = self._untaken
+        self._untaken = None
         return taken
 
 

@@ -85,7 +85,8 @@ class Boundaries:
     def begin_loop(self, state: object) -> None:
         """Keeps the last loop's end, or refuses a script that would need it. All ranks call it."""
         self.end_replay()
-        end, watch = self._last_end, self._watch
+        end = self._last_end
+        watch = self._watch
         self.reopen_loop()
         if end is None:
             self._guard_untrained(watch, state)

@@ -40,7 +40,9 @@ class Team:
     @flatten.paused()
     def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
         """Every rank makes one, once."""
-        self.rank, self.size, self.generation = mesh.rank, mesh.sizes.world_size, generation
+        self.rank = mesh.rank
+        self.size = mesh.sizes.world_size
+        self.generation = generation
         self.device = mesh.trainer.device
         self.timeout = timeout
         # Its own, and on the host whatever the back end, so that a meeting waits for no device.
@@ -49,7 +51,8 @@ class Team:
         self.replica_check = ReplicaCheck(self.group)
         self._agent = os.environ.get(AGENT_VARIABLE, "")
         self.line = dial(self._agent) if self._agent else None
-        self._numbers, self._said = itertools.count(1), set[str]()
+        self._numbers = itertools.count(1)
+        self._said = set[str]()
 
         mine: dict[str, Any] = self.line.ask("join") if self.line else _without_agent()
         own: str | None = mine["policy"]["directory"]

@@ -96,9 +96,15 @@ class Keeping:
         sigterm: Sigterm,
     ) -> None:
         """`start` has all of the loop's skips, and not only those that are passed."""
-        self._team, self._state, self._progress, self._sigterm = team, state, start, sigterm
-        self._frozen, self._wishes, self._skips = weights, wishes, skips.joined(start.skipped)
-        self._generators, self._pace = Generators(team.device), Pace(team.policy, start.step)
+        self._team = team
+        self._state = state
+        self._progress = start
+        self._sigterm = sigterm
+        self._frozen = weights
+        self._wishes = wishes
+        self._skips = skips.joined(start.skipped)
+        self._generators = Generators(team.device)
+        self._pace = Pace(team.policy, start.step)
         self._pending = PendingCheckpoints(start.pending, wishes.porter)
         # Without --checkpoint-dir it becomes a rescue folder, should snapshots be given up.
         self._folder = team.folder
@@ -156,7 +162,8 @@ class Keeping:
         self._pace.meets_always = bool(votes.lone_wish)
         costs = votes.snapshot_cost, -votes.meeting_cost
         self._pace.plan(step, votes.step_time, *costs, votes.failure_rate)
-        self._met, self._resumed = step, time.monotonic()
+        self._met = step
+        self._resumed = time.monotonic()
         return bool(votes.stop)
 
     def copy_boundary(self) -> None:
@@ -186,7 +193,8 @@ class Keeping:
             self._taker.check.exception()
 
     def _keep(self, step: int, *, is_boundary: bool, is_last: bool) -> Votes:
-        team, pace = self._team, self._pace
+        team = self._team
+        pace = self._pace
         if (every := team.policy.milestones) and step % every == 0 and step > self._met:
             self._wishes.ask(keep=True)
         is_due = is_boundary or step >= pace.snapshot
@@ -240,7 +248,9 @@ class Keeping:
         self, looks: bool, waits: bool, hash_all: bool = False
     ) -> tuple[Votes, Glance | None]:
         """Commits the last snapshot, if all of it is in place."""
-        team, taker, taken = self._team, self._taker, self._uncommitted
+        team = self._team
+        taker = self._taker
+        taken = self._uncommitted
         began = time.monotonic()
         # Before the agent is asked, which knows of a part only once it has been checked.
         check = taker.check if taker and taken else None
@@ -339,7 +349,8 @@ class Keeping:
     def _take(
         self, taker: Taker, glance: Glance, votes: Votes, *, to_save: bool, is_hashed: bool
     ) -> None:
-        team, began = self._team, time.monotonic()
+        team = self._team
+        began = time.monotonic()
         is_changed = votes.changed
         if votes.gradients:
             this_extra_state().add_pending_gradients(glance, team.agreement("take a snapshot"))
@@ -348,16 +359,20 @@ class Keeping:
             self._agree(taker, glance)
             # A cost only of a state whose structure keeps changing.
             if (plans := self._plans + 1) <= 2:
-                self._plans, began = plans, time.monotonic()
+                self._plans = plans
+                began = time.monotonic()
         taker.compare(glance, team.replica_check, hash_all=is_hashed)
         self._name_frozen(glance, bool(votes.frozen), bool(votes.thawed))
         unsaved = 0.0 if to_save else began - self._saved
-        progress, base = self._progress._replace(unsaved=unsaved), self._base
+        progress = self._progress._replace(unsaved=unsaved)
+        base = self._base
         has_memory = not progress.frozen or self._take_base(glance, taker.plan.leaving)
         # Likewise, only of frozen weights that keep changing.
         if self._base != base and (bases := self._bases + 1) <= 2:
-            self._bases, began = bases, time.monotonic()
-        name, set_up = team.next_name(), None
+            self._bases = bases
+            began = time.monotonic()
+        name = team.next_name()
+        set_up = None
         taker.check = None
         if has_memory:
             generators = self._generators.dump()
@@ -387,7 +402,8 @@ class Keeping:
 
     def _take_base(self, glance: Glance, leaving: list[int]) -> bool:
         """Unless the last one will do. Returns whether there was memory for it."""
-        team, taker = self._team, self._base_taker
+        team = self._team
+        taker = self._base_taker
         assert taker is not None
         if self._base and not (leaving and taker.plan.is_scarce_without(leaving)):
             return True
@@ -396,7 +412,8 @@ class Keeping:
         return taker.take(weights, b"", name, self._progress, False, name) is not None
 
     def _give_up_on_memory(self, why: str) -> None:
-        team, self._taker = self._team, None
+        team = self._team
+        self._taker = None
         self.committed = None
         if team.folder:
             team.say(f"{why}, so the workers write checkpoints to {team.folder.place} themselves")
@@ -412,7 +429,9 @@ class Keeping:
             team.say(f"{why}, and there is no --checkpoint-dir, so later steps are kept nowhere")
 
     def _save(self, folder: Folder, *, must_succeed: bool, is_last_chance: bool = False) -> None:
-        team, step, began = self._team, self._progress.step, time.monotonic()
+        team = self._team
+        step = self._progress.step
+        began = time.monotonic()
         seen: list[tuple[Glance, list[Key]]] = []
 
         def look() -> tuple[bool, bool, bool, bool]:
@@ -447,12 +466,14 @@ class Keeping:
                 raise
             team.say(f"no checkpoint of step {step}: {error}")
             return
-        self._pause, self._last_good = time.monotonic() - began, step
+        self._pause = time.monotonic() - began
+        self._last_good = step
         # With no parts, so that older snapshots are dropped, and never taken for the newest state.
         team.commit(team.next_name(), step, None, False)
 
     def _refuse(self, not_finite: list[Key], step: int) -> None:
-        agreement, good = self._team.agreement("check the state"), self._last_good
+        agreement = self._team.agreement("check the state")
+        good = self._last_good
         each = agreement.gather(lambda: [values.shown(key) for key in not_finite])
         first, *others = dict.fromkeys(name for names in each for name in names)
         what = (

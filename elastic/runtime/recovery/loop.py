@@ -113,7 +113,8 @@ class Loops:
             raise TrainingError(str(error)) from None
 
     def _start(self, call: _Call) -> SnapshotTracker:
-        team, state = self._team, call.settings.state
+        team = self._team
+        state = call.settings.state
         restored = self._restore(call)
         tracker = SnapshotTracker(
             state,
@@ -147,7 +148,9 @@ class Loops:
         self, call: _Call, tracker: SnapshotTracker, ahead: Restored, memory: Memory
     ) -> None:
         """Gives the code that follows the state which it ran on the first time."""
-        team, state, progress = self._team, call.settings.state, ahead.progress
+        team = self._team
+        state = call.settings.state
+        progress = ahead.progress
         team.tell("skip", to=progress.loop)
 
         def replay() -> Boundary | None:
@@ -170,7 +173,8 @@ class Loops:
 
     def _copy(self, state: object, loaded: Restored) -> Name | None:
         """Keeps a boundary that has just been loaded, since the nodes that had it may go."""
-        team, progress = self._team, loaded.progress
+        team = self._team
+        progress = loaded.progress
         team.replica_check.begin(state, is_loaded=True)
         if loaded.checkpoint:
             if team.folder and str(place(loaded.checkpoint).parent) == str(team.folder.place):
@@ -250,12 +254,14 @@ class Loops:
 
     def _restore(self, call: _Call) -> Restored | None:
         """Loads the job's newest state if this is its place, and else notes it in `_ahead`."""
-        team, generation = self._team, self._generation
+        team = self._team
+        generation = self._generation
         if self._era is not None:
             return None
         if self._ahead and _is_ahead(self._ahead[0].progress, call, team):
             return None
-        agreement, memory = team.agreement("restore the state"), team.memory()
+        agreement = team.agreement("restore the state")
+        memory = team.memory()
         wanted = team.policy.resume_from
 
         def load(source: Snapshot | Stored, name: str) -> None:
@@ -392,7 +398,8 @@ def _describe_unreadable(where: str) -> str:
 
 def _check_total(restored: Restored, total: int | None, team: Team) -> None:
     """Refuses a number of steps that follows the job's size, as a sharded loader's length does."""
-    saved, size = restored.progress.total, restored.world_size
+    saved = restored.progress.total
+    size = restored.world_size
     if saved is None or total is None or restored.is_chosen:
         return
     if total == saved or team.size == size:
@@ -441,7 +448,8 @@ def _check_is_live(state: object) -> None:
 
 
 def _announcement(restored: Restored, loss: str | None, is_over: bool) -> str:
-    step, source = restored.progress.step, restored.checkpoint or "memory"
+    step = restored.progress.step
+    source = restored.checkpoint or "memory"
     if is_over and restored.progress.finish == Finish.FOR_GOOD and not restored.is_chosen:
         return (
             f"nothing is left to train: {source} was stopped after {count(step, 'step')}. To go "
@@ -458,7 +466,8 @@ def _announcement(restored: Restored, loss: str | None, is_over: bool) -> str:
 
 def _check_order(restored: Restored, now: dict[str, Any] | None, team: Team) -> None:
     """Says what an edit of the data's order does, and refuses a change that nobody has made."""
-    progress, saved = restored.progress, restored.progress.order
+    progress = restored.progress
+    saved = restored.progress.order
     if not (saved and now):
         return
     names = [name for name in now if saved.get(name) != now[name]]

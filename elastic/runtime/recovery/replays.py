@@ -9,7 +9,9 @@ class Replays:
     """Of one loop. The agent reads the mark from the page, and so has it when the worker dies."""
 
     def __init__(self, loop: int, reached: Mark, porter: Porter | None) -> None:
-        self._loop, self._reached, self._porter = loop, reached, porter
+        self._loop = loop
+        self._reached = reached
+        self._porter = porter
         self._is_of_interest = False
         self.note(0)
 

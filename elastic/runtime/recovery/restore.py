@@ -51,8 +51,11 @@ class Restoring:
         self._run = run
         self._find_rescue = find_rescue
         self._resume_from = resume_from
-        self._agreement, self._memory, self._folder = agreement, memory, folder
-        self._generation, self._say = generation, say
+        self._agreement = agreement
+        self._memory = memory
+        self._folder = folder
+        self._generation = generation
+        self._say = say
         # Newest first, if storage has been looked at.
         self._stamps: list[Stamp] = []
         self._troubles: list[str] = []
@@ -90,13 +93,15 @@ class Restoring:
 
     def era_for(self, run: str, restored: Restored | None) -> int:
         """Above that of any generation that may still be writing to the folder."""
-        stored, found = self._stamps[0].era if self._stamps else 0, restored and restored.progress
+        stored = self._stamps[0].era if self._stamps else 0
+        found = restored and restored.progress
         if found and found.run == run and found.generation < self._generation:
             return max(found.era + self._generation - found.generation, stored + 1)
         return max(stored, found.era if found else 0) + self._generation
 
     def _attempt(self, load: Callable[[Snapshot | Stored, str], None]) -> Restored | None:
-        memory, snapshot = self._memory, self._newest_snapshot()
+        memory = self._memory
+        snapshot = self._newest_snapshot()
         is_latest = snapshot and snapshot.name >= Name(self._generation - 1, 0)
         if not is_latest and (holders := memory.unasked_holders()):
             found = self._from_rank_0(lambda: memory.call(holders, LONG_GREETING))
@@ -113,7 +118,8 @@ class Restoring:
         is_current = snapshot is not None and snapshot.name >= newest
         if self._folder is None and not is_current:
             self._folder = self._find_rescue()
-        wanted, folder = self._resume_from, self._folder
+        wanted = self._resume_from
+        folder = self._folder
         is_obeyed = not wanted or bool(snapshot and snapshot.progress.resumed_from == wanted)
         try:
             seen = self._look_into(folder) if folder and not (is_current and is_obeyed) else {}
@@ -127,7 +133,8 @@ class Restoring:
             if not folder or self._from_rank_0(lambda: folder.resumed_from(self._stamps)) != wanted:
                 return self._go_back(wanted, load)
             # What is in memory may be of the training that was given up.
-            snapshot, is_current = None, False
+            snapshot = None
+            is_current = False
         if folder and not is_current:
             if not (self._stamps or snapshot):
                 self.strays = self._from_rank_0(folder.strays)

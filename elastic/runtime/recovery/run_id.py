@@ -17,7 +17,8 @@ from elastic.snapshot.persist import run_files
 log = logging.getLogger(__name__)
 
 # In seconds, for which a job that has trained waits for a folder that it cannot read.
-_PATIENCE, _POLL = 30.0, 0.5
+_PATIENCE = 30.0
+_POLL = 0.5
 
 
 def find_run_id(has_trained: bool) -> str:

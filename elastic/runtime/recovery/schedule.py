@@ -18,7 +18,8 @@ from elastic.snapshot.persist.run_files import Porter
 # `step.save`, which every rank may call, or only some.
 
 
-_PATIENCE, _POLL = 2.0, 0.002
+_PATIENCE = 2.0
+_POLL = 0.002
 # More than any number of ranks.
 _GAVE_UP = 1 << 24
 
@@ -28,7 +29,10 @@ class Wishes:
         self, store: Any, prefix: str, size: int, timeout: float, porter: Porter | None
     ) -> None:
         self.porter = porter
-        self._store, self._prefix, self._size, self._timeout = store, prefix, size, timeout
+        self._store = store
+        self._prefix = prefix
+        self._size = size
+        self._timeout = timeout
         # Until a checkpoint is begun for it.
         self.wish = Wish.NONE
         # This rank has once asked where others have not.
@@ -37,7 +41,8 @@ class Wishes:
         self._is_new = False
 
     def ask(self, keep: bool) -> None:
-        self.wish, self._is_new = max(self.wish, Wish.KEEP if keep else Wish.SAVE), True
+        self.wish = max(self.wish, Wish.KEEP if keep else Wish.SAVE)
+        self._is_new = True
 
     def at_meeting(self, now: Stamp, retry: Wish) -> Wish:
         """This rank's vote. `retry` is for a checkpoint that has failed."""
@@ -59,7 +64,9 @@ class Wishes:
 
     def _have_all_come(self, key: str) -> bool:
         """The last to come decides, or the first to give up."""
-        store, verdict, began = self._store, f"{key}/verdict", time.monotonic()
+        store = self._store
+        verdict = f"{key}/verdict"
+        began = time.monotonic()
         if store.add(key, 1) == self._size:
             store.set(verdict, "yes")
         has_given_up = False
@@ -83,7 +90,8 @@ class Wishes:
 
 
 # In seconds, between attempts that fail. It doubles, since a write to a full disk is costly.
-_FIRST_DELAY, _LONGEST_DELAY = 1.0, 300.0
+_FIRST_DELAY = 1.0
+_LONGEST_DELAY = 300.0
 
 
 class PendingCheckpoints:
@@ -159,7 +167,8 @@ _NEVER = 2**62
 
 class Pace:
     def __init__(self, policy: Policy, start: int) -> None:
-        self._policy, self._start = policy, start
+        self._policy = policy
+        self._start = start
         self._pauses: deque[float] = deque(maxlen=5)
         self._meetings: deque[float] = deque(maxlen=5)
         self._last_snapshot = start
@@ -181,7 +190,8 @@ class Pace:
         for costs, cost in ((self._pauses, pause), (self._meetings, meeting)):
             if cost:
                 costs.append(cost)
-        step_time, last = max(step_time, 1e-9), self._last_snapshot
+        step_time = max(step_time, 1e-9)
+        last = self._last_snapshot
 
         def steps_for(costs: deque[float], share: float) -> int:
             return math.ceil(statistics.median_low(costs) / share / step_time) if costs else 1

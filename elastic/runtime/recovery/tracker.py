@@ -137,7 +137,8 @@ class SnapshotTracker(ProgressTracker):
         self._update(total=settings.total, order=settings.order)
 
     def _open(self, start: Progress, weights: FrozenWeights) -> None:
-        team, trainer = self._team, self._mesh.trainer
+        team = self._team
+        trainer = self._mesh.trainer
         self.step = start.step
         self.skips = joined(start.skipped)
         if start.epoch is not None:

@@ -44,7 +44,9 @@ class SpectralNorm:
     @contextlib.contextmanager
     def iterating(self, times: Callable[[], int]) -> Iterator[None]:
         """Each call in training mode iterates as much as `times()` calls would."""
-        module, settings, vectors = self.module(), self.settings(), self.vectors()
+        module = self.module()
+        settings = self.settings()
+        vectors = self.vectors()
         if module is None or settings is None or not vectors:
             yield
             return

@@ -28,7 +28,8 @@ class _Shelf:
     """One agent's. A part that has been opened stays there until this is closed."""
 
     def __init__(self, line: Line) -> None:
-        self._line, self._lock = line, threading.Lock()
+        self._line = line
+        self._lock = threading.Lock()
         # None where the agent is another node's.
         self._files: dict[tuple[Name, int], int | None] = {}
         self._ahead: dict[tuple[Name, int], tuple[int, memoryview]] = {}
@@ -45,13 +46,15 @@ class _Shelf:
         if (fd := self.open(label)) is not None:
             while out:
                 got = os.preadv(fd, [out], offset - label.origin)
-                offset, out = offset + got, out[got:]
+                offset = offset + got
+                out = out[got:]
         elif len(out) >= _READ_AHEAD:
             self._fetch(label, offset, out)
         else:
             start, data = self._ahead.get((label.name, label.rank), (0, memoryview(b"")))
             if not start <= offset <= start + len(data) - len(out):
-                start, data = offset, memoryview(bytearray(min(_READ_AHEAD, label.size - offset)))
+                start = offset
+                data = memoryview(bytearray(min(_READ_AHEAD, label.size - offset)))
                 self._fetch(label, offset, data)
                 self._ahead[label.name, label.rank] = start, data
             out[:] = data[offset - start :][: len(out)]
@@ -87,7 +90,8 @@ class Memory:
         self.own = own
         # What has failed to be read, as `_key_of` begins, and why.
         self.trouble: dict[str, str] = {}
-        self._agent, self._security = agent, security
+        self._agent = agent
+        self._security = security
         self._shelves: dict[str, _Shelf] = {}
         self._dialling = threading.Lock()
         self._plans: dict[Name, Plan] = {}
@@ -156,7 +160,8 @@ class Memory:
 
     def forget(self, trouble: Iterable[str]) -> bool:
         """Returns whether any of it had counted."""
-        lost, before = tuple(trouble), dict(self.inventories)
+        lost = tuple(trouble)
+        before = dict(self.inventories)
         for agent, inventory in before.items():
             left = [it for it in inventory.labels if not _key_of(agent, it).startswith(lost)]
             self.inventories[agent] = inventory._replace(labels=left)

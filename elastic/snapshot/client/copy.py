@@ -95,13 +95,17 @@ class Guard:
 
 
 def is_finite(array: Array) -> bool:
-    infinity, width = INFINITY.get(array.dtype.name), array.itemsize
+    infinity = INFINITY.get(array.dtype.name)
+    width = array.itemsize
     if infinity is None:
         return array.dtype.kind in "biu" or bool(np.isfinite(array).all())
     # A NaN's bits are greater than infinity's, and so are the negative ones' without a sign.
     # Maxima of integers are several times quicker than `isfinite`, and need no memory.
-    flat, sign, step = array.ravel("K"), 1 << 8 * width - 1, _CHUNK_BYTES // width
-    signed, unsigned = flat.view(f"i{width}"), flat.view(f"u{width}")
+    flat = array.ravel("K")
+    sign = 1 << 8 * width - 1
+    step = _CHUNK_BYTES // width
+    signed = flat.view(f"i{width}")
+    unsigned = flat.view(f"u{width}")
     return all(
         int(signed[at : at + step].max()) < infinity
         and int(unsigned[at : at + step].max()) < sign | infinity

@@ -50,8 +50,12 @@ class Plan:
         replicas: int,
     ) -> None:
         """A team's ranks have the same plain values. `nodes` gives each rank's index in `peers`."""
-        self.entries, self.teams, self.nodes, self.peers = table, teams, nodes, peers
-        self.leaving, self._replicas = leaving, replicas
+        self.entries = table
+        self.teams = teams
+        self.nodes = nodes
+        self.peers = peers
+        self.leaving = leaving
+        self._replicas = replicas
         self._leaving = {node: number for number, node in enumerate(leaving)}
         self._staying = [node for node in range(len(peers)) if node not in self._leaving]
         self._custodies: dict[tuple[Grid, tuple[int, ...], int, bool], Custody] = {}
@@ -88,7 +92,8 @@ class Plan:
             count = min(self._replicas + 1, len(staying))
             first = bisect.bisect(staying, self.leaving[0]) + self._leaving[node] * count
         else:
-            count, first = min(self._replicas, len(staying) - 1), bisect.bisect(staying, node)
+            count = min(self._replicas, len(staying) - 1)
+            first = bisect.bisect(staying, node)
         return [self.peers[staying[at % len(staying)]] for at in range(first, first + count)]
 
     def custody(self, record: Record, rank: int) -> Custody:
@@ -98,7 +103,8 @@ class Plan:
         if key not in self._custodies and (lowest := layout.first_replica(rank)) != rank:
             self._custodies[key] = self.custody(record, lowest)
         elif key not in self._custodies:
-            grid, holders = layout.grid, dict[int, list[int]]()
+            grid = layout.grid
+            holders = dict[int, list[int]]()
             first = grid.place(grid.coordinates(rank))
             for holder in (grid.ranks[first + step] for step in layout.replica_steps):
                 holders.setdefault(self.nodes[holder], []).append(holder)
@@ -115,14 +121,16 @@ class Plan:
 
     def slots(self, rank: int) -> Slots:
         if rank not in self._slots:
-            node, sizes = self.nodes[rank], (dict[Key, int](), dict[Key, int]())
+            node = self.nodes[rank]
+            sizes = (dict[Key, int](), dict[Key, int]())
             for key, record in self.tensors.items():
                 shard = layout_of(record).shard(record.shape, rank)
                 if shard and shard.pieces:
                     custody = self.custody(record, rank)
                     if self.writer(key, custody, node) == rank:
                         sizes[custody.sender == node][key] = prod(shard.shape) * record.dtype.size
-            offsets, ends = {}, [0]
+            offsets = {}
+            ends = [0]
             for some in sizes:
                 ends.append(ends[-1])
                 for key, size in some.items():
@@ -167,7 +175,8 @@ class Plan:
     @cached_property
     def _turns(self) -> dict[Key, int]:
         """Largest first, so that taking turns evens out the bytes."""
-        turns, taken = {}, Counter[tuple[Grid, tuple[int, ...]]]()
+        turns = {}
+        taken = Counter[tuple[Grid, tuple[int, ...]]]()
         for key, record in sorted(self.tensors.items(), key=lambda item: -item[1].nbytes):
             team = layout_of(record).grid, layout_of(record).replica_axes
             turns[key] = 0 if record.is_buffer else taken[team]

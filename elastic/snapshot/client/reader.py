@@ -27,7 +27,8 @@ _T = TypeVar("_T")
 
 class Snapshot:
     def __init__(self, memory: "Memory", name: Name) -> None:
-        self.name, self._memory = name, memory
+        self.name = name
+        self._memory = memory
         # By rank, the agents that have its part or a copy. Ours comes first, then the whole one.
         self._parts: dict[int, list[tuple[str, Label]]] = {}
         found = [
@@ -42,7 +43,8 @@ class Snapshot:
         self._whole = {label.rank: agent for agent, label in found if not label.is_copy}
         wholes = [part for part in found if not part[1].is_copy]
         first = wholes[0] if wholes[0][0] == memory.own else self._any_of(wholes)
-        self.progress, self.plan = first[1].progress, memory.plan_in(*first)
+        self.progress = first[1].progress
+        self.plan = memory.plan_in(*first)
         self.world_size = len(self.plan.nodes)
         self.is_base = first[1].is_base
         self._base_name = None if self.is_base else first[1].base
@@ -83,7 +85,8 @@ class Snapshot:
 
     @functools.cached_property
     def entries(self) -> entries.Entries:
-        table, keys = dict(self.plan.entries), list(self.plan.entries)
+        table = dict(self.plan.entries)
+        keys = list(self.plan.entries)
         for pairs in reversed(self._values or list(map(self._values_in, self._speakers))):
             table.update((keys[number], Value(value)) for number, value in pairs)
         return table
@@ -91,7 +94,9 @@ class Snapshot:
     def share(self, agreement: Agreement) -> None:
         """What all ranks need is read by one, or all would call on one agent. All call it."""
         first, *others = self._speakers
-        rank, size, lowest = agreement.rank, agreement.size, min(self._parts)
+        rank = agreement.rank
+        size = agreement.size
+        lowest = min(self._parts)
 
         def read_first() -> object:
             # New ranks take theirs from these.
@@ -176,7 +181,8 @@ class Snapshot:
 
     def _locate(self, key: Key, record: Record, holder: int) -> tuple[str, Label, int]:
         """The nearest copy of that rank's shard."""
-        plan, custody = self.plan, self.plan.custody(record, holder)
+        plan = self.plan
+        custody = self.plan.custody(record, holder)
         if (node := self._sources.get(id(custody))) is None:
             nodes = plan.sources(custody, self._whole, self._parts)[
                 : 1 if record.is_buffer else None

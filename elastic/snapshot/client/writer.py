@@ -50,7 +50,10 @@ class Taker:
         self._guard = guard
         # Of the last part, which is sealed only once it is known to be finite.
         self.check: Future[Finding] | None = None
-        self._line, self._rank, self._nodes, self._peers = line, rank, nodes, peers
+        self._line = line
+        self._rank = rank
+        self._nodes = nodes
+        self._peers = peers
         self._structure: list[object] | None = None
         self._ties: list[tuple[Key, Key]] = []
         self._numbers: dict[Key, int] = {}
@@ -115,13 +118,16 @@ class Taker:
 
         If the agent has no memory for it, it returns None, and the agent says so when it is asked.
         """
-        plan, slots = self.plan, self.plan.slots(self._rank)
+        plan = self.plan
+        slots = self.plan.slots(self._rank)
         values = json.dumps([(self._numbers[key], value) for key, value in glance.values]).encode()
-        scarce_at, values_at = len(plan.text) + slots.scarce_at, len(plan.text) + slots.end
+        scarce_at = len(plan.text) + slots.scarce_at
+        values_at = len(plan.text) + slots.end
         generators_at = values_at + len(values)
         size = generators_at + len(generators)
 
-        began, set_up = time.monotonic(), 0.0
+        began = time.monotonic()
+        set_up = 0.0
         self.check, mapped = None, list(self._buffers)
         lent = self._line.ask("borrow", rank=self._rank, size=size, mapped=mapped, base=base)
         self._buffers = {number: self._buffers[number] for number in lent["kept"]}
@@ -153,15 +159,19 @@ class Taker:
         return set_up
 
     def _views(self, memory: mmap.mmap, glance: Glance) -> list[tuple[Key, Array, int]]:
-        plan, views = self.plan, []
+        plan = self.plan
+        views = []
         for key, offset in plan.slots(self._rank).offsets.items():
-            shape, dtype = glance.tensors[key].shape, plan.tensors[key].dtype.numpy
+            shape = glance.tensors[key].shape
+            dtype = plan.tensors[key].dtype.numpy
             view: Array = np.ndarray(shape, dtype, memory, len(plan.text) + offset)
             views.append((key, view, view.ctypes.data))
         return views
 
     def _runs(self, buffer: _Buffer, watched: set[Key]) -> list[Run]:
-        memory, plan, runs = buffer.memory, self.plan, []
+        memory = buffer.memory
+        plan = self.plan
+        runs = []
         offsets = plan.slots(self._rank).offsets
         for (is_watched, dtype), found in itertools.groupby(
             buffer.views, lambda it: (it[0] in watched, it[1].dtype)

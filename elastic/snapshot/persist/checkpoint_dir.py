@@ -123,7 +123,8 @@ class Folder:
         with explained("read", self.place):
             names = sorted(self.place.names(), key=lambda name: not Stamp.parse(name))
             for name in names[:_MOST_LOOKED_INTO]:
-                child, is_own = self.place / name, bool(Stamp.parse(name))
+                child = self.place / name
+                is_own = bool(Stamp.parse(name))
                 with contextlib.suppress(*[OSError] * (not is_own)):
                     found += [name] * (not STAGED.fullmatch(name) and index.is_ours(child))
                 # An object store is filled in place, so there a first save may have been cut short.
@@ -189,7 +190,8 @@ class Folder:
         # If it cannot be read, nothing tells this job's checkpoints from another's.
         job = index.read_index(self.at(saved)).job
         assert job is not None
-        run, found_era = job["run"], job["era"] - job["generation"]
+        run = job["run"]
+        found_era = job["era"] - job["generation"]
         older = [stamp for stamp in self.stamps() if stamp < saved]
         spared = [
             stamp

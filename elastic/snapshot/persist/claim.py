@@ -33,8 +33,10 @@ from elastic.snapshot.persist.owner import Owner, read_owner, write_owner
 log = logging.getLogger("elastic.snapshot.persist.claim")
 
 # In seconds: how often the file is read, and how long a newcomer gives the last owner to answer.
-_LOCAL_INTERVAL, _LOCAL_GRACE = 0.25, 2.0
-_REMOTE_INTERVAL, _REMOTE_GRACE = 2.0, 5.0
+_LOCAL_INTERVAL = 0.25
+_LOCAL_GRACE = 2.0
+_REMOTE_INTERVAL = 2.0
+_REMOTE_GRACE = 5.0
 # For a write that is under way when the launcher's claim ends.
 _EXIT_TIMEOUT = 1.0
 

@@ -50,7 +50,8 @@ def write_checkpoint(
         return False
     if lacks_frozen:
         Saving(frozen.state_of(glance), folder.frozen_of(progress), team.ranks).finish()
-    stamp, slots = Stamp.of(progress), generators_slot(generators)
+    stamp = Stamp.of(progress)
+    slots = generators_slot(generators)
 
     def compare(table: Entries, assumed: list[Key]) -> None:
         replicas = Replicas(table, assumed, team.rank)

@@ -16,9 +16,11 @@ from elastic.snapshot.persist.rescue_folders import RUN_ID
 
 log = logging.getLogger(__name__)
 
-_REACHED, _SAVE = "reached", "SAVE"
+_REACHED = "reached"
+_SAVE = "SAVE"
 _LONGEST = 4096
-_LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.25, 10.0
+_LOCAL_INTERVAL = 0.25
+_REMOTE_INTERVAL = 10.0
 
 # A loop, and how many of its steps are done.
 Mark = tuple[int, int]

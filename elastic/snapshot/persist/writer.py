@@ -60,7 +60,8 @@ _T = TypeVar("_T")
 
 class _Writing:
     def __init__(self, snapshot: Snapshot, draft: Draft) -> None:
-        self._snapshot, self._draft = snapshot, draft
+        self._snapshot = snapshot
+        self._draft = draft
         # With no plain values, which other nodes hold and only the index needs.
         self.records: Entries = {}
         for key, record in snapshot.plan.entries.items():
@@ -163,10 +164,12 @@ def _draft(
 
 
 def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) -> Index:
-    writing, shares = _Writing(snapshot, draft), dict[str, list[int]]()
+    writing = _Writing(snapshot, draft)
+    shares = dict[str, list[int]]()
     for rank in range(snapshot.world_size):
         shares.setdefault(snapshot.agent_of(rank) or memory.own, []).append(rank)
-    table, known = snapshot.entries | writing.records, {}
+    table = snapshot.entries | writing.records
+    known = {}
     for agent, inventory in memory.inventories.items():
         labels = [label for label in inventory.labels if label.name == snapshot.name]
         known[agent] = inventory._replace(labels=labels)
@@ -177,7 +180,8 @@ def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) 
     }
 
     def ask(agent: str) -> dict[int, Seal] | None:
-        contact, ranks = memory.inventories[agent].contact, shares[agent]
+        contact = memory.inventories[agent].contact
+        ranks = shares[agent]
         needed = [known[agent]] if snapshot.is_self_sufficient(agent, ranks) else [*known.values()]
         with contextlib.suppress(OSError), contextlib.closing(dial_peer(contact, security)) as line:
             line.tell("write", ranks=ranks, inventories=needed, **task)
@@ -192,7 +196,8 @@ def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) 
         descriptors.make_room_for(len(shares))
         with ThreadPoolExecutor(_MOST_HELPERS_AT_ONCE) as pool:
             answers = pool.map(ask, shares)
-            seals, left = writing.write(left), []
+            seals = writing.write(left)
+            left = []
             for ranks, answer in zip(shares.values(), answers, strict=True):
                 seals |= answer or {}
                 left += ranks if answer is None else []
@@ -217,7 +222,8 @@ def _help(order: Message, memory: Memory, folder: Folder) -> Message:
 
 
 def _rescue(order: Message, memory: Memory, security: Security) -> Message:
-    name, terms = Name(*order["name"]), order["rescue"]
+    name = Name(*order["name"])
+    terms = order["rescue"]
     memory.add(memory.call(memory.absent(at_most=name), SHORT_GREETING))
     is_safe = partial(rescue.survives_without_leavers, memory, name)
     if not terms["is_over"] and _with_what_is_left(memory, is_safe):
@@ -241,7 +247,8 @@ def _rescue(order: Message, memory: Memory, security: Security) -> Message:
 
 
 def _carry_out(order: Message) -> Message:
-    security, folder = Security.load(order["security"].encode()), Folder(order["directory"])
+    security = Security.load(order["security"].encode())
+    folder = Folder(order["directory"])
     with contextlib.closing(dial_agent(order["agent"])) as line:
         own = Inventory.read(line.ask("list")["inventory"])
     memory = Memory(order["agent"], own.contact.id, security, [own])

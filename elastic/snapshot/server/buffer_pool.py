@@ -25,7 +25,8 @@ class Buffer:
     """Shared memory that outlives a worker, and vanishes with the agent."""
 
     def __init__(self, number: int, capacity: int) -> None:
-        self.number, self.capacity = number, capacity
+        self.number = number
+        self.capacity = capacity
         # The shelf while it is a part, and whoever is writing or reading it.
         self.users = 1
         self.idle_commits = 0
@@ -47,12 +48,14 @@ class Shelf:
     """Any thread may call it."""
 
     def __init__(self) -> None:
-        self.committed, self.committed_step = NONE, 0
+        self.committed = NONE
+        self.committed_step = 0
         # No checkpoint is still to be written from this or an older one.
         self._saved = NONE
         self._parts: dict[tuple[Name, int], tuple[Label, Buffer]] = {}
         self._buffers: dict[int, Buffer] = {}
-        self._numbers, self._lock = itertools.count(), threading.RLock()
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
         # Apart, since it takes long, and what is free must be read after the last has been taken.
         self._allocating = threading.Lock()
 
@@ -70,7 +73,8 @@ class Shelf:
             fitting = [it for it in free if needed <= it.capacity <= 2 * (needed + _SLACK)]
             if fitting:
                 best = min(fitting, key=lambda it: (it.number not in preferred, it.capacity))
-                best.users, best.idle_commits = 1, 0
+                best.users = 1
+                best.idle_commits = 0
                 return best
         with self._allocating:
             capacity = needed + _SLACK
@@ -108,7 +112,8 @@ class Shelf:
         with self._lock:
             if name <= self.committed:
                 return False
-            self.committed, self.committed_step = name, step
+            self.committed = name
+            self.committed_step = step
             for buffer in self._buffers.values():
                 buffer.idle_commits += not buffer.users
             self._drop_old()

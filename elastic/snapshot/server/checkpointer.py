@@ -21,7 +21,10 @@ class Saver:
     def __init__(
         self, config: Config, shelf: Shelf, agent: str, on_saved: Callable[[int, str], None]
     ) -> None:
-        self._config, self._shelf, self._agent, self._on_saved = config, shelf, agent, on_saved
+        self._config = config
+        self._shelf = shelf
+        self._agent = agent
+        self._on_saved = on_saved
         self._security = config.meeting.security
         # That of another node, once the workers have told of it, if this one names no folder.
         self.policy = config.recovery
@@ -30,7 +33,8 @@ class Saver:
         self._saved = NONE
         # The newest that nodes have asked for on their way out, and what went wrong.
         self._last_wish = NONE, ""
-        self._leading, self._wishing = threading.Lock(), threading.Lock()
+        self._leading = threading.Lock()
+        self._wishing = threading.Lock()
         self.is_exiting = False
         self._is_closed = False
         self._scribes: set[ScribeProcess] = set()
@@ -61,7 +65,8 @@ class Saver:
     def hear(self, name: Name, is_stored: bool, seconds: float) -> None:
         self._shelf.saved(name)
         if is_stored:
-            self._saved, self.seconds = max(self._saved, name), seconds
+            self._saved = max(self._saved, name)
+            self.seconds = seconds
 
     def grant(self, name: Name, peers: list[Contact]) -> str:
         """Every node asks when it ends, and one try serves them all."""

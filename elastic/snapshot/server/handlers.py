@@ -62,7 +62,10 @@ class Shift:
 
 class Visit:
     def __init__(self, depot: "Depot", line: Line) -> None:
-        self._depot, self._line, self._shelf, self._shift = depot, line, depot.shelf, depot.shift
+        self._depot = depot
+        self._line = line
+        self._shelf = depot.shelf
+        self._shift = depot.shift
         self._opened: dict[tuple[Name, int], Buffer] = {}
         self._borrowed: Buffer | None = None
         self._courier: Courier | None = None
@@ -96,7 +99,8 @@ class Visit:
         }
 
     def _on_join(self) -> Message:
-        depot, shift = self._depot, self._shift
+        depot = self._depot
+        shift = self._shift
         depot.contact = depot.doors.contact_at(shift.address)
         return {
             "id": depot.contact.id,
@@ -122,7 +126,8 @@ class Visit:
         checkpoint: str | None,
         owed: Any,
     ) -> None:
-        depot, generation = self._depot, self._shift.generation
+        depot = self._depot
+        generation = self._shift.generation
         self._shift.skips_to = None
         # At the end every node may ask this one for the last checkpoint.
         descriptors.make_room_for(len(peers))
@@ -144,7 +149,8 @@ class Visit:
         self._shift.looping.add(self)
 
     def _on_status(self, waits: bool, step_time: float, pause: float) -> Message:
-        depot, shift = self._depot, self._shift
+        depot = self._depot
+        shift = self._shift
         is_done = self._delivery.done() or (waits and bool(self._delivery.result()))
         delivery = self._delivery.result() if is_done else Delivery()
         self._hand_over = delivery.seconds or self._hand_over
@@ -182,7 +188,9 @@ class Visit:
         return {}
 
     def _on_seal(self, label: list[Any], receivers: list[Any]) -> None:
-        sealed, buffer, self._borrowed = Label.read(label), self._borrowed, None
+        sealed = Label.read(label)
+        buffer = self._borrowed
+        self._borrowed = None
         if buffer is None:
             raise ValueError("nothing was borrowed")
         self._shelf.put(sealed, buffer)
@@ -268,7 +276,8 @@ class Visit:
     # Other agents
 
     def _on_copy(self, label: list[Any], committed: Any) -> Message:
-        copy, line = Label.read(label), self._line
+        copy = Label.read(label)
+        line = self._line
         if copy.name.generation != self._depot.shift.generation:
             return {"error": "it has gone on to another generation"}
         self._shelf.commit(Name(*committed[0]), committed[1])
@@ -288,12 +297,14 @@ class Visit:
         self._shelf.commit(Name(*name), step)
 
     def _on_save(self, name: Any) -> None:
-        depot, wanted = self._depot, Name(*name)
+        depot = self._depot
+        wanted = Name(*name)
         others = depot.others(wanted.generation)
         self._answer_in_time(lambda: {"trouble": depot.saver.grant(wanted, others)})
 
     def _on_rescue(self, name: Any, asker: str, is_over: bool, troubles: Any = ()) -> None:
-        rescuer, wanted = self._depot.rescuer, Name(*name)
+        rescuer = self._depot.rescuer
+        wanted = Name(*name)
         peers = self._depot.peers.get(wanted.generation, [])
         own = self._depot.contact.id
         self._answer_in_time(

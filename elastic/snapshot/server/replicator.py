@@ -20,7 +20,8 @@ class Delivery(NamedTuple):
 
 class Courier:
     def __init__(self, shelf: Shelf, security: Security) -> None:
-        self._shelf, self._security = shelf, security
+        self._shelf = shelf
+        self._security = security
         self._lines: dict[Contact, Line] = {}
         self._failed_base: tuple[Name, Delivery] | None = None
         self._thread = ThreadPoolExecutor(1, "courier")
@@ -48,7 +49,9 @@ class Courier:
         return delivery
 
     def _deliver(self, label: Label, buffer: Buffer, receivers: list[Contact]) -> Delivery:
-        shelf, began, worked = self._shelf, time.monotonic(), time.thread_time()
+        shelf = self._shelf
+        began = time.monotonic()
+        worked = time.thread_time()
         committed = shelf.committed, shelf.committed_step
         try:
             for contact in receivers:

@@ -87,12 +87,16 @@ class Depot:
     def __init__(
         self, config: Config, narrator: Narrator, on_commit: Callable[[int, float | None], None]
     ) -> None:
-        self.config, self._narrator, self._on_commit = config, narrator, on_commit
-        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self.config = config
+        self._narrator = narrator
+        self._on_commit = on_commit
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
         self.shelf, self.doors = Shelf(), Doors(config.meeting.security, self._serve)
         self.saver = Saver(config, self.shelf, self.doors.name, self.stored)
         self.rescuer = Rescuer(config, self.saver, time_left=self._time_left, run_id=self.run_id)
-        self.shift, self.setbacks = Shift(0, 0, "", ""), Setbacks()
+        self.shift = Shift(0, 0, "", "")
+        self.setbacks = Setbacks()
         self.contact = Contact("", "", 0)
         # By generation, for those whose snapshots may still be here.
         self.peers: dict[int, list[Contact]] = {}
@@ -146,7 +150,8 @@ class Depot:
 
     def leave(self) -> None:
         """The grace period begins."""
-        self.is_leaving, self._deadline = True, time.monotonic() + self.config.shutdown_timeout
+        self.is_leaving = True
+        self._deadline = time.monotonic() + self.config.shutdown_timeout
         self._release_claim()
         self._changed.set()
 
@@ -179,8 +184,11 @@ class Depot:
 
     async def hand_over(self) -> bool:
         """Has the workers finish their step and snapshot it. Returns whether they have."""
-        shift, grace, began = self.shift, self.config.shutdown_timeout, time.monotonic()
-        workers, ends = self.config.workers, shift.ends
+        shift = self.shift
+        grace = self.config.shutdown_timeout
+        began = time.monotonic()
+        workers = self.config.workers
+        ends = shift.ends
         # Those that are still starting may need what only this node has.
         if len(shift.looping) < workers and (ends or not shift.had_snapshot):
             return False
@@ -219,7 +227,8 @@ class Depot:
         """
         own = (it for it in self.shelf.labels() if not (it.is_copy or it.is_base))
         name = max((it.name for it in own), default=NONE)
-        directory, rescuer = self.saver.policy.directory, self.rescuer
+        directory = self.saver.policy.directory
+        rescuer = self.rescuer
         if self.shift.all_leave and not (directory or rescuer.folders):
             text = "every node is leaving, and with no --checkpoint-dir the state goes with them"
             self.say(text, once_for="all leave")
@@ -317,7 +326,8 @@ class Depot:
 
     def check_ending(self) -> None:
         """Of a script that has exited 0, which need not mean that its training is in storage."""
-        shift, directory = self.shift, self.saver.policy.directory
+        shift = self.shift
+        directory = self.saver.policy.directory
         if shift.skips_to is not None:
             raise UsageError(
                 f"the script ended before loop {shift.skips_to + 1} of job.steps, to which the "
@@ -390,7 +400,8 @@ class Depot:
 
     def while_saving(self, work: Callable[[], _T]) -> Future[_T]:
         """The agent waits for it before it exits."""
-        future, done = self.in_background(work), Future[None]()
+        future = self.in_background(work)
+        done = Future[None]()
         with self._queueing:
             self._saves = [*(save for save in self._saves if not save.done()), done]
         done.add_done_callback(lambda _: self.notify())
@@ -403,7 +414,8 @@ class Depot:
         return future
 
     def check_grace(self, step_time: float, hand_over: float) -> None:
-        grace, save = self.config.shutdown_timeout, self.saver.seconds
+        grace = self.config.shutdown_timeout
+        save = self.saver.seconds
         if step_time + hand_over + save > grace:
             costs = f"a step takes {seconds(step_time)}, a hand-over {seconds(hand_over)}"
             costs += f" and a checkpoint {seconds(save)}" * bool(save)

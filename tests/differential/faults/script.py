@@ -43,7 +43,8 @@ class Script:
         self.build_optimizer()
 
     def build_optimizer(self):
-        draw, parts = self.draw, self.parts
+        draw = self.draw
+        parts = self.parts
         trained = self.model[3] if draw.has("add_group") else self.model
         optimizer = parts.build_optimizer(trained.parameters(), draw.has("adam"))
         if draw.has("step_schedule") or draw.has("epoch_schedule"):
@@ -73,7 +74,8 @@ class Script:
                 break
 
     def train(self, place, own_state):
-        draw, state = self.draw, self.state
+        draw = self.draw
+        state = self.state
         state["loops"] += 1
         scale = 1 + random.random() if draw.has("noise") else 1
         if draw.has("epoch_schedule"):
@@ -93,7 +95,9 @@ class Script:
         return step
 
     def train_step(self, step, place, scale):
-        draw, parts, state = self.draw, self.parts, self.state
+        draw = self.draw
+        parts = self.parts
+        state = self.state
         period = 3 if draw.has("accumulate") else 1
         if state["steps"] == 3 and draw.has("thaw"):
             parts.set_trainable(self.model[0], True)

@@ -242,7 +242,8 @@ def test_a_node_that_goes_during_the_check_is_named(cluster, number):
 @pytest.mark.long
 def test_a_node_that_hangs_is_named_and_holds_nobody(cluster):
     conf = "heartbeat_timeout=3,join_timeout=15"
-    a, b = add(cluster, 2, 0, conf=conf), held_in_its_survey(cluster, 2, 1, conf=conf)
+    a = add(cluster, 2, 0, conf=conf)
+    b = held_in_its_survey(cluster, 2, 1, conf=conf)
     (checker,) = (it for it in b.descendants() if "elastic.launcher.preflight.node" in it.cmdline())
 
     checker.suspend()

@@ -218,9 +218,11 @@ def small_cgroup():
     lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
     paths = {controllers: path for _, controllers, path in lines}
     if "memory" in paths:
-        parent, limit = f"/sys/fs/cgroup/memory{paths['memory']}", "memory.limit_in_bytes"
+        parent = f"/sys/fs/cgroup/memory{paths['memory']}"
+        limit = "memory.limit_in_bytes"
     else:
-        parent, limit = "/sys/fs/cgroup", "memory.max"
+        parent = "/sys/fs/cgroup"
+        limit = "memory.max"
     group = Path(parent) / f"elastic-test-{os.getpid()}"
     group.mkdir()
     try:

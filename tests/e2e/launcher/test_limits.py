@@ -119,7 +119,8 @@ def test_a_launcher_names_the_limit_before_it_connects(cluster, flags, limit):
 
 @pytest.mark.long_except("daemon")
 def test_the_largest_message_of_a_real_node_fits_and_a_larger_is_refused(cluster, bystander):
-    name, last = "n" * MAX_NODE_NAME_BYTES, MAX_NODES * MAX_WORKERS_PER_NODE
+    name = "n" * MAX_NODE_NAME_BYTES
+    last = MAX_NODES * MAX_WORKERS_PER_NODE
     crash = Failure(name, last, MAX_WORKERS_PER_NODE, 2**22, -9, True, "", 1.0, True)
     first = replace(crash, traceback="🔥" * LONGEST_TRACEBACK)
     failures = (first, *[crash] * (MAX_WORKERS_PER_NODE - 1))

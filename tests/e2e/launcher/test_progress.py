@@ -86,7 +86,8 @@ def test_a_slow_node_is_named_under_ddp(cluster, backend):
 
 @pytest.mark.long
 def test_a_hung_job_resumes_from_its_snapshot_whose_age_shows(cluster):
-    daemon, script = Daemon(cluster), [cluster.write("train.py", KEPT)]
+    daemon = Daemon(cluster)
+    script = [cluster.write("train.py", KEPT)]
     node = daemon.add_node("job", "1:2", "--snapshot-every=5", script=script)
 
     node.wait_for(r"(?s)hung in phase 'evaluation' of step 11.*resuming at step \d+, from memory")

@@ -18,7 +18,8 @@ def seeming(cluster, **releases):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_downgraded_dependency_is_named_in_one_line(cluster, command):
-    program, env = [Path(sys.executable).with_name(command)], seeming(cluster, protobuf="3.20.3")
+    program = [Path(sys.executable).with_name(command)]
+    env = seeming(cluster, protobuf="3.20.3")
 
     refused = cluster.run("anything", program=program, env=env, code=2)
 

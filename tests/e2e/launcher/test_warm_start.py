@@ -48,7 +48,8 @@ def both_ways(cluster, *command, stdin=b"", env=None):
         fresh = cluster.launch("-u", *command, program=[sys.executable], stdin=text, env=env)
     with open(source) as text:
         warm = cluster.launch("--events=events.jsonl", *command, stdin=text, env=env)
-    fresh_code, warm_code = fresh.wait(), warm.wait()
+    fresh_code = fresh.wait()
+    warm_code = warm.wait()
     assert warm.stdout == fresh.stdout
     assert warm.stderr.partition("[elastic]")[0].partition("elastic-run:")[0] == fresh.stderr
     events = map(json.loads, (cluster.folder / "events.jsonl").read_text().splitlines())

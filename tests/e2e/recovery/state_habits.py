@@ -14,8 +14,11 @@ import numpy as np
 
 import elastic
 
-name, total, killed_in = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-ml, is_torch = importlib.import_module(name), name == "torch"
+name = sys.argv[1]
+total = int(sys.argv[2])
+killed_in = int(sys.argv[3])
+ml = importlib.import_module(name)
+is_torch = name == "torch"
 nn = ml.nn
 ml.set_default_dtype(ml.float64 if is_torch else "float64")
 job = elastic.init()
@@ -79,7 +82,8 @@ def clear(optimizer, *, to_zero=False):
 class Run:
     def __init__(self, habit, kind):
         """`kind` is plain, sharded, whole, fsdp or ddp on the job's mesh, or alone."""
-        self.habit, self.kind = habit, kind
+        self.habit = habit
+        self.kind = kind
         (ml.manual_seed if is_torch else ml.seed)(0)
         self.net = self.model = Net(is_sparse=habit == "accumulates_sparse")
         if habit in ("thaws", "adds_group") and kind != "sharded":
@@ -105,7 +109,8 @@ class Run:
         return ml.optimizer.Momentum(0.0625, 0.875, groups, weight_decay=0.125)
 
     def train(self, index, step=None):
-        habit, optimizer = self.habit, self.optimizer
+        habit = self.habit
+        optimizer = self.optimizer
         steps = index % 4 == 3 or not habit.startswith("accumulates")
         if habit in ("thaws", "adds_group") and index == 2:
             set_trains(self.net.backbone, True)

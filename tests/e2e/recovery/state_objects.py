@@ -14,8 +14,11 @@ import numpy as np
 
 import elastic
 
-name, total, killed_in = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-ml, is_torch = importlib.import_module(name), name == "torch"
+name = sys.argv[1]
+total = int(sys.argv[2])
+killed_in = int(sys.argv[3])
+ml = importlib.import_module(name)
+is_torch = name == "torch"
 job = elastic.init()
 
 

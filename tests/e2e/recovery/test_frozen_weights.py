@@ -98,7 +98,8 @@ def test_they_outlive_the_loss_of_a_node_and_then_the_leaving_of_one(cluster, me
 
 
 def test_checkpoints_share_them_and_open_as_any_other(cluster):
-    saved, script = cluster.folder / "saved", cluster.write("train.py", SCRIPT)
+    saved = cluster.folder / "saved"
+    script = cluster.write("train.py", SCRIPT)
     flags = ("--nproc-per-node", 2, *FOLDER, "--checkpoint-milestones", 2)
     cluster.run(*flags, script, "total=4")
     plain(cluster, "total=6", "seed=9")

@@ -103,7 +103,8 @@ def test_a_stopped_job_whose_folder_hangs_is_rescued_in_time(cluster, nodes):
 @pytest.mark.long
 def test_a_rescue_whose_first_place_hangs_goes_to_the_second(cluster):
     del cluster.environment["ELASTIC_RESCUE_DIR"]
-    first, second = cluster.folder / "elastic-rescue", cluster.folder / "state"
+    first = cluster.folder / "elastic-rescue"
+    second = cluster.folder / "state"
     env = storage(cluster, hangs=f"{first}/") | {"XDG_STATE_HOME": str(second)}
     node = cluster.launch(*learner(), env=env)
     train(cluster, 1)

@@ -23,7 +23,8 @@ from tests.support.learning import (
 
 def test_agents_write_every_n_steps_and_at_the_end_and_keep_a_few(cluster):
     flags = (*FOLDER, "--checkpoint-every", 5, "--checkpoint-keep", 2)
-    folder, script = cluster.folder / "saved", learner(settings="total = 12")
+    folder = cluster.folder / "saved"
+    script = learner(settings="total = 12")
 
     cluster.run("--local-nodes", 2, "--nproc-per-node", 2, *flags, *learner(settings="total = 7"))
     assert [step_in(folder / name) for name in checkpoints(folder)] == [5, 7]
@@ -134,7 +135,8 @@ def test_with_neither_memory_nor_storage_a_failure_ends_the_job(cluster):
 
 def test_with_no_launcher_a_variable_names_the_folder(cluster):
     batches = "data = dict(dataset=range(64), global_batch={}, micro_batch=2)"
-    folder, every = cluster.folder / "saved", {"ELASTIC_CHECKPOINT_EVERY": "2"}
+    folder = cluster.folder / "saved"
+    every = {"ELASTIC_CHECKPOINT_EVERY": "2"}
     notice = "index == 4 and os.kill(os.getpid(), signal.SIGTERM)"
 
     stopped = run_plain(cluster, 143, every, settings=batches.format(8), early=notice)

@@ -62,7 +62,8 @@ def test_a_failed_job_is_rescued_and_resumed_only_when_asked(cluster):
     failed = cluster.run(*flags, *learner(late=FAILS_IN_STEP_6), code=1)
 
     (checkpoint,) = rescues(cluster)
-    step, folder = step_in(checkpoint), checkpoint.parent
+    step = step_in(checkpoint)
+    folder = checkpoint.parent
     assert step in (5, 6)
     assert folder.parent == cluster.folder / "elastic-rescue"
     assert printed_flag(failed) == ["--checkpoint-dir", str(folder)]

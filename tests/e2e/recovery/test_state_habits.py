@@ -83,7 +83,8 @@ def test_what_only_rank_0_changes_is_kept_as_rank_0_has_it(cluster):
 
 
 def test_a_tensor_that_the_ranks_come_to_change_differently_is_refused(cluster):
-    before, late = "state['seen'] = np.zeros(9000)", "state['seen'][77] += (rank + 1) * (index > 3)"
+    before = "state['seen'] = np.zeros(9000)"
+    late = "state['seen'][77] += (rank + 1) * (index > 3)"
 
     node = cluster.run("--nproc-per-node", 2, *RESTARTS, *learner(before=before, late=late), code=1)
 
@@ -92,7 +93,8 @@ def test_a_tensor_that_the_ranks_come_to_change_differently_is_refused(cluster):
 
 
 def test_a_value_that_the_ranks_come_to_change_differently_is_refused_until_it_is_wrapped(cluster):
-    flags, settings = ("--nproc-per-node", 2, *EVERY_STEP, *FOLDER), "total = 8"
+    flags = ("--nproc-per-node", 2, *EVERY_STEP, *FOLDER)
+    settings = "total = 8"
     plain = {"before": "state['n'] = 0", "late": "state['n'] += 1 + rank * (index > 3)"}
     wrapped = {
         "before": "state['n'] = elastic.PerRank(0)",
@@ -261,7 +263,8 @@ python = others['python']
     cluster.run(*FOLDER, *learner(settings="total = 3", **hooks))
     node = cluster.run("--nproc-per-node", 2, *FOLDER, *learner(settings="total = 4", **hooks))
 
-    numpy, python = np.random.default_rng(0), random.Random(0)
+    numpy = np.random.default_rng(0)
+    python = random.Random(0)
     draws = [(numpy.integers(10**6), python.randrange(10**6)) for _ in range(4)]
     assert "drew {} {}\n".format(*draws[3]) in node.stdout
 

@@ -110,7 +110,8 @@ def test_a_milestone_is_written_even_if_the_node_that_was_writing_it_is_lost(clu
 
 
 def test_going_back_happens_once_and_skipped_batches_stay_skipped(cluster):
-    folder, every = cluster.folder / "saved", (*FOLDER, *EVERY_STEP, "--checkpoint-every", 2)
+    folder = cluster.folder / "saved"
+    every = (*FOLDER, *EVERY_STEP, "--checkpoint-every", 2)
     cluster.run(*every, "--checkpoint-keep", 9, *learner(settings="total = 6"))
     back = (*every, "--checkpoint-keep", 1, "--resume-from", 2)
 

@@ -189,7 +189,8 @@ def test_the_page_and_the_metrics_follow_real_jobs(cluster):
     waiting.wait_for("waiting for nodes")
 
     with browser_page() as page:
-        errors, requests = [], []
+        errors = []
+        requests = []
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))
         page.on("pageerror", errors.append)
         page.on("request", lambda request: requests.append(request.url))

@@ -242,7 +242,8 @@ def test_a_node_that_disagrees_is_refused_and_the_job_goes_on(cluster, start_etc
 
 
 def test_job_names_are_text_in_keys(cluster, start_etcd):
-    etcd, names = start_etcd(), ["a", "a/b", "a/record", "../a", "é %2F"]
+    etcd = start_etcd()
+    names = ["a", "a/b", "a/record", "../a", "é %2F"]
     jobs = [EtcdJob(cluster, etcd, "1:2", "--rdzv-conf=last_call_timeout=0", name=n) for n in names]
     nodes = [job.add_node(script=[PUPPET]) for job in jobs]
     generations = [cluster.wait_for_generation(1, name) for name in names]
@@ -302,7 +303,8 @@ def test_the_elected_host_demands_the_jobs_token_and_tls(cluster, start_etcd):
 def test_a_key_that_we_cannot_read_is_named_and_left_alone(
     cluster, start_etcd, key, value, message
 ):
-    job, key = EtcdJob(cluster, start_etcd(), "2"), f"/elastic/jobs/job/{key}"
+    job = EtcdJob(cluster, start_etcd(), "2")
+    key = f"/elastic/jobs/job/{key}"
     job.etcd.etcdctl("put", key, value)
 
     node = job.add_node()

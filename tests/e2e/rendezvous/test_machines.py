@@ -22,7 +22,8 @@ def on(cluster, machine):
 @pytest.mark.parametrize("family", ["address", "address6"])
 @pytest.mark.long_except("address6")
 def test_nodes_advertise_the_address_by_which_they_reach_the_endpoint(network, cluster, family):
-    home, away = network.machine(), network.machine()
+    home = network.machine()
+    away = network.machine()
     cluster.endpoint = f"[{home.address6}]:29400" if family == "address6" else home.address
     script = [cluster.write("train.py", ALL_REDUCE)]
 
@@ -38,7 +39,8 @@ def test_nodes_advertise_the_address_by_which_they_reach_the_endpoint(network, c
 
 
 def test_a_host_that_knows_itself_as_localhost_is_reached_at_its_real_address(network, cluster):
-    home, away = network.machine(), network.machine()
+    home = network.machine()
+    away = network.machine()
     cluster.endpoint = "localhost"
     cluster.add_node("2", "--node-rank=0", conf="is_host=1", **on(cluster, home))
     cluster.endpoint = home.address

@@ -423,7 +423,8 @@ def test_the_event_log_has_each_event_once_though_nodes_share_it(cluster):
         ("generation", None),
         ("end", None),
     ]
-    failure, last = events[5], events[8]
+    failure = events[5]
+    last = events[8]
     assert (failure["rank"], failure["exit_code"], failure["generation"]) == (2, 1, 2)
     assert failure["traceback"].endswith("KeyError: 'k'")
     assert last["reason"] == f"{a.name} was lost (connection closed)"

@@ -19,10 +19,8 @@ WAYS = {
 
 def set_up(network, cluster, start_etcd, count, nnodes, conf=QUICK, members=1):
     etcd = start_etcd(machines=[network.machine() for _ in range(members)])
-    job, machines = (
-        EtcdJob(cluster, etcd, nnodes, conf=conf),
-        [network.machine() for _ in range(count)],
-    )
+    job = EtcdJob(cluster, etcd, nnodes, conf=conf)
+    machines = [network.machine() for _ in range(count)]
     nodes = job.start(machines)
     return job, machines, nodes, job.trains(1)
 
@@ -167,7 +165,8 @@ def test_cutting_off_etcds_leader_and_then_restarting_etcd_stops_no_worker(
     network, cluster, start_etcd
 ):
     job, _, nodes, first = set_up(network, cluster, start_etcd, 3, "2:3", conf="", members=3)
-    etcd, leader = job.etcd, job.etcd.leader()
+    etcd = job.etcd
+    leader = job.etcd.leader()
 
     leader.machine.block()
     etcd.wait_healthy([member for member in etcd.members if member is not leader])

@@ -107,7 +107,8 @@ def test_workers_run_on_while_etcd_is_away_and_no_replica_leads(etcd, cluster):
 
 
 def test_a_record_of_a_newer_format_in_etcd_is_refused_and_left_alone(etcd, cluster):
-    key, record = "/elastic/daemon/jobs/new/record", '{"format":2}'
+    key = "/elastic/daemon/jobs/new/record"
+    record = '{"format":2}'
     etcd.etcdctl("put", key, record)
 
     refused = operate(cluster, "serve", "--listen", free_port(), "--etcd", etcd.endpoints, code=2)

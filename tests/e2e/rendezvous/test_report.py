@@ -72,11 +72,13 @@ def test_a_crash_a_killed_node_and_a_join(cluster):
 
     told = operate(cluster, "report", *files, "--output", "report.html").stderr
 
-    lost, goodput = accounts.steps_lost, f"{accounts.goodput:.1%}"
+    lost = accounts.steps_lost
+    goodput = f"{accounts.goodput:.1%}"
     summary = f"job: finished, 4 generations, 2 failures, {lost} steps lost, goodput {goodput}\n"
     assert told == summary
     with browser_page() as page:
-        troubles, fetched = [], []
+        troubles = []
+        fetched = []
         page.on("pageerror", lambda error: troubles.append(error))
         page.on("console", lambda message: troubles.append(message.text))
         page.on("request", lambda request: fetched.append(request.url))
@@ -110,7 +112,8 @@ def test_a_crash_a_killed_node_and_a_join(cluster):
 def test_a_hang_a_frozen_node_and_a_lost_coordinator_in_one_shared_file(cluster):
     flags = "--events=events.jsonl", "--snapshot-every=5", "--hang-timeout=2"
     script = learner(**STORY | {"early": "began = time.time(); at(1, 13) and hang()"})
-    conf, nodes = f"{TOGETHER},heartbeat_timeout=4", []
+    conf = f"{TOGETHER},heartbeat_timeout=4"
+    nodes = []
     for rank in range(4):
         ranked = "--rdzv-backend=c10d", f"--node-rank={rank}"
         nodes.append(cluster.add_node("2:4", *flags, *ranked, conf=conf, script=script))

@@ -23,7 +23,8 @@ class Guarded:
     """A job of one node, whose coordinator has been given `flags`."""
 
     def __init__(self, cluster, backend, *flags):
-        self.cluster, self._backend = cluster, f"--rdzv-backend={backend}"
+        self.cluster = cluster
+        self._backend = f"--rdzv-backend={backend}"
         self.daemon = Daemon(cluster, *flags) if backend == "daemon" else None
         self.node = self.add_node(*flags)
         self.first = cluster.wait_for_generation(1)
@@ -265,7 +266,8 @@ def loopback(*ports):
 
 @pytest.mark.root("network namespaces")
 def test_the_daemon_listens_on_loopback_unless_told_otherwise(network, cluster):
-    here, there = network.machine(), network.machine()
+    here = network.machine()
+    there = network.machine()
 
     daemon = serve(cluster, here, "--http=8080")
 
@@ -279,9 +281,11 @@ def test_the_daemon_listens_on_loopback_unless_told_otherwise(network, cluster):
 def test_off_loopback_the_daemon_wants_a_token_or_to_be_told_that_it_needs_none(
     network, cluster, tmp_path
 ):
-    here, there = network.machine(), network.machine()
+    here = network.machine()
+    there = network.machine()
     files = Certificates(tmp_path / "tls", [here.address])
-    tls, token = tls_flags(files, files), ["--token-file", cluster.write("token", TOKEN)]
+    tls = tls_flags(files, files)
+    token = ["--token-file", cluster.write("token", TOKEN)]
 
     for flags in [
         ["--listen=0.0.0.0"],
@@ -304,7 +308,8 @@ def test_off_loopback_the_daemon_wants_a_token_or_to_be_told_that_it_needs_none(
 
 @pytest.mark.root("network namespaces")
 def test_a_launcher_that_listens_off_loopback_with_no_token_warns_once(network, cluster):
-    here, there = network.machine(), network.machine()
+    here = network.machine()
+    there = network.machine()
     cluster.endpoint = here.address
     host, guest = (
         cluster.add_node("2", "--max-restarts=1", program=machine.command(*cluster.program))

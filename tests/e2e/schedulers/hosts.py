@@ -11,7 +11,8 @@ _ALONE = ("unshare", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--m
 
 class Hosts:
     def __init__(self, cluster, network):
-        self._cluster, self._network = cluster, network
+        self._cluster = cluster
+        self._network = network
         self._file = cluster.folder / "hosts"
         self._file.write_text("127.0.0.1 localhost\n")
         self.machines = {}

@@ -41,8 +41,11 @@ def pods_of(cluster, hosts, kind, name):
 
 class Pod:
     def __init__(self, cluster, hosts, workload, index):
-        self._cluster, self._hosts, self._index = cluster, hosts, index
-        owner, template = workload["metadata"]["name"], workload["spec"]["template"]
+        self._cluster = cluster
+        self._hosts = hosts
+        self._index = index
+        owner = workload["metadata"]["name"]
+        template = workload["spec"]["template"]
         self.name = f"{owner}-{index}"
         aliases = []
         if service := workload["spec"].get("serviceName"):

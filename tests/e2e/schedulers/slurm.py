@@ -49,7 +49,8 @@ class Slurm:
 
     def __init__(self, cluster, hosts, names=("gpu08", "gpu09", "gpu11"), names_resolve=True):
         assert _HOME.exists(), "Slurm is not in .venv/slurm. `make test` puts it there, for root."
-        self._cluster, self.hosts = cluster, hosts
+        self._cluster = cluster
+        self.hosts = hosts
         self.folder = folder = cluster.folder / "slurm"
         (folder / "state").mkdir(parents=True)
         self.hosts.add("head")
@@ -115,7 +116,9 @@ class Slurm:
 
 class BatchJob:
     def __init__(self, slurm, cluster, number):
-        self._slurm, self._cluster, self.number = slurm, cluster, number
+        self._slurm = slurm
+        self._cluster = cluster
+        self.number = number
         path = cluster.folder / f"slurm-{number}.out"
         self._path = path
         path.touch()

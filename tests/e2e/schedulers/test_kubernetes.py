@@ -144,7 +144,8 @@ def test_a_kubeflow_job_needs_no_flags_and_outlives_its_first_pod(cluster, hosts
         return hosts.launch(f"pod-{index}", ELASTIC_RUN, *learner(), env=variables)
 
     hosts.add("pod-0"), hosts.add("pod-1")
-    first, second = start(0), start(1)
+    first = start(0)
+    second = start(1)
     # DNS has a pod's name only once it runs.
     second.wait_for("pod-0.job")
     hosts.publish("pod-0", "pod-0.job")

@@ -223,7 +223,8 @@ def test_the_recipes_of_the_docs(cloud, left):
         assert changes == 1 and not re.search(r"169\.254|\.internal|https:", script)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            before, after = ask(False), ask(True)
+            before = ask(False)
+            after = ask(True)
         finally:
             server.shutdown()
 

@@ -36,7 +36,8 @@ def test_the_units_command_serves_with_its_token_and_stops_cleanly(cluster, host
     token = cluster.write("credentials/token", "secret")
     folders = {"STATE_DIRECTORY": "state", "CREDENTIALS_DIRECTORY": Path(token).parent}
     command = re.search(r"ExecStart=(.*)", INSTALLED.replace("\\\n", " "))[1]
-    head, other = hosts.add("head"), hosts.add("other")
+    head = hosts.add("head")
+    other = hosts.add("other")
 
     daemon = hosts.launch("head", *shlex.split(Template(command).substitute(folders)))
 

@@ -112,7 +112,9 @@ def test_it_ends_as_if_undisturbed_after_a_lost_node_a_join_and_a_requeue(cluste
     flags = ("--mesh=sharding=auto", "--snapshot-every=4", "--shutdown-timeout=200")
     flags += ("--checkpoint-dir=saved", "--checkpoint-milestones=20")
     how = {"script": command, "conf": "last_call_timeout=600"}
-    loss, join, preemption = gate(cluster, 3, 7), gate(cluster, 2, 11), gate(cluster, 4, 23)
+    loss = gate(cluster, 3, 7)
+    join = gate(cluster, 2, 11)
+    preemption = gate(cluster, 4, 23)
 
     nodes = cluster.start(3, "2:3", *flags, **how)
     node_at(cluster, loss).kill()
@@ -141,7 +143,8 @@ def test_it_ends_as_if_undisturbed_after_a_lost_node_a_join_and_a_requeue(cluste
 def test_in_bfloat16_a_spare_takes_over_from_rank_0_and_no_bit_changes(cluster, script):
     """On one mesh, since bfloat16 magnifies the rounding of sums in another order."""
     command = (script, "--steps=30", "--evaluate-every=5", "--bfloat16")
-    mesh, loss = "--mesh=sharding=2", gate(cluster, 2, 7)
+    mesh = "--mesh=sharding=2"
+    loss = gate(cluster, 2, 7)
     flags = (mesh, "--snapshot-every=4", "--checkpoint-dir=saved")
     nodes = cluster.start(3, "2:2", *flags, script=command)
     lost = node_at(cluster, loss)

@@ -107,7 +107,8 @@ def test_other_shards_are_refused_and_other_sizes_told_of(cluster, files):
         return run_plain(cluster, code, settings="total = 4", before=before).stderr
 
     run_plain(cluster, settings="total = 2", **HOOKS)
-    refusal, notice = again(1, shards=3), again(0, global_batch=4)
+    refusal = again(1, shards=3)
+    notice = again(0, global_batch=4)
 
     assert "Go on with shards=4" in refusal and "Traceback" not in refusal
     assert "shards was" not in refusal
@@ -141,7 +142,8 @@ def losses_in_one_process(files, steps):
 
 @pytest.mark.long
 def test_ranks_of_tp_and_pp_read_alike_through_a_kill_and_onto_another_mesh(cluster, files):
-    script, env = cluster.write("train.py", TRAINING), {"PYTHONPATH": ROOT}
+    script = cluster.write("train.py", TRAINING)
+    env = {"PYTHONPATH": ROOT}
     flags = (*FOLDER, "--snapshot-every=2", "--max-restarts=1", "--nproc-per-node=4")
 
     first = cluster.run(*flags, "--mesh=pp=2,tp=2", script, 6, env=env)

@@ -29,11 +29,13 @@ from elastic.collectives.group import Message
 from elastic.collectives.world import World
 from elastic.mesh import Mesh
 
-RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+RANK = int(os.environ.get("RANK", 0))
+SIZE = int(os.environ.get("WORLD_SIZE", 1))
 TIMEOUT = int(os.environ.get("TEST_DEADLINE", 120)) / 2
 framework = importlib.import_module(os.environ["TEST_TENSORS"])
 DTYPES = framework.DTYPES
-FLOAT32, INT64 = dtypes.BY_NAME["float32"], dtypes.BY_NAME["int64"]
+FLOAT32 = dtypes.BY_NAME["float32"]
+INT64 = dtypes.BY_NAME["int64"]
 UFUNCS = {
     "sum": np.add,
     "avg": np.add,
@@ -108,9 +110,14 @@ class Cases:
     """Each operation makes its call, and returns what waits for it and checks the outcome."""
 
     def __init__(self, group, device, seed, shapes=SHAPES + EMPTY, layouts=LAYOUTS):
-        self.group, self.device, self.shapes, self.layouts = group, device, shapes, layouts
-        self.rank, self.ranks = group.rank, range(group.size)
-        self.values, self.shared = np.random.default_rng([seed, *group.ranks]), random.Random(seed)
+        self.group = group
+        self.device = device
+        self.shapes = shapes
+        self.layouts = layouts
+        self.rank = group.rank
+        self.ranks = range(group.size)
+        self.values = np.random.default_rng([seed, *group.ranks])
+        self.shared = random.Random(seed)
         # Ranks need not agree on how their tensors lie in memory.
         self.own = random.Random(f"{seed} {self.rank}")
 
@@ -172,7 +179,8 @@ class Cases:
         return getattr(self, name)(dtype, *[op] * bool(op), blocking=blocking)
 
     def start_any(self, blocking=True):
-        name, dtype = self.shared.choice(REDUCING + MOVING), self.shared.choice(DTYPES)
+        name = self.shared.choice(REDUCING + MOVING)
+        dtype = self.shared.choice(DTYPES)
         op = self.shared.choice(ops_for(dtype)) if name in REDUCING else None
         return self.start(name, dtype, op, blocking)
 
@@ -185,7 +193,8 @@ class Cases:
         return self.checker(work, [tensor], [reduced(terms, op)], op)
 
     def reduce(self, dtype, op, **how):
-        terms, root = self.terms(dtype, op), self.shared.choice(self.ranks)
+        terms = self.terms(dtype, op)
+        root = self.shared.choice(self.ranks)
         work = self.group.reduce(tensor := self.tensor(terms[self.rank]), root, op, **how)
         if self.rank == root:
             return self.checker(work, [tensor], [reduced(terms, op)], op)
@@ -193,47 +202,53 @@ class Cases:
 
     def reduce_scatter(self, dtype, op, **how):
         shapes = self.part_shapes()
-        parts, junk = (
-            [self.parts(dtype, op, shapes) for _ in self.ranks],
-            self.parts(dtype, op, shapes),
-        )
-        inputs, output = self.tensors(parts[self.rank]), self.tensor(junk[self.rank])
+        parts = [self.parts(dtype, op, shapes) for _ in self.ranks]
+        junk = self.parts(dtype, op, shapes)
+        inputs = self.tensors(parts[self.rank])
+        output = self.tensor(junk[self.rank])
         work = self.group.reduce_scatter(output, inputs, op, **how)
         total = reduced([theirs[self.rank] for theirs in parts], op)
         return self.checker(work, [output, *inputs], [total, *parts[self.rank]], op)
 
     def broadcast(self, dtype, **how):
-        terms, root = self.terms(dtype, None), self.shared.choice(self.ranks)
+        terms = self.terms(dtype, None)
+        root = self.shared.choice(self.ranks)
         work = self.group.broadcast(tensor := self.tensor(terms[self.rank]), root, **how)
         return self.checker(work, [tensor], [terms[root]])
 
     def all_gather(self, dtype, **how):
         shapes = self.part_shapes()
-        parts, outputs = (
-            self.parts(dtype, None, shapes),
-            self.tensors(self.parts(dtype, None, shapes)),
-        )
+        parts = self.parts(dtype, None, shapes)
+        outputs = self.tensors(self.parts(dtype, None, shapes))
         work = self.group.all_gather(outputs, own := self.tensor(parts[self.rank]), **how)
         return self.checker(work, [own, *outputs], [parts[self.rank], *parts])
 
     def gather(self, dtype, **how):
-        shapes, root = self.part_shapes(), self.shared.choice(self.ranks)
-        parts, junk = self.parts(dtype, None, shapes), self.parts(dtype, None, shapes)
-        outputs, own = self.tensors(junk) * (self.rank == root), self.tensor(parts[self.rank])
+        shapes = self.part_shapes()
+        root = self.shared.choice(self.ranks)
+        parts = self.parts(dtype, None, shapes)
+        junk = self.parts(dtype, None, shapes)
+        outputs = self.tensors(junk) * (self.rank == root)
+        own = self.tensor(parts[self.rank])
         work = self.group.gather(outputs, own, root, **how)
         return self.checker(work, [own, *outputs], [parts[self.rank], *parts[: len(outputs)]])
 
     def scatter(self, dtype, **how):
-        shapes, root = self.part_shapes(), self.shared.choice(self.ranks)
-        parts, junk = self.parts(dtype, None, shapes), self.parts(dtype, None, shapes)
-        inputs, own = self.tensors(parts) * (self.rank == root), self.tensor(junk[self.rank])
+        shapes = self.part_shapes()
+        root = self.shared.choice(self.ranks)
+        parts = self.parts(dtype, None, shapes)
+        junk = self.parts(dtype, None, shapes)
+        inputs = self.tensors(parts) * (self.rank == root)
+        own = self.tensor(junk[self.rank])
         work = self.group.scatter(own, inputs, root, **how)
         return self.checker(work, [own, *inputs], [parts[self.rank], *parts[: len(inputs)]])
 
     def all_to_all(self, dtype, **how):
         parts = [self.parts(dtype) for _ in self.ranks]
-        given, taken = parts[self.rank], [theirs[self.rank] for theirs in parts]
-        inputs, outputs = self.tensors(given), self.tensors([np.zeros_like(it) for it in taken])
+        given = parts[self.rank]
+        taken = [theirs[self.rank] for theirs in parts]
+        inputs = self.tensors(given)
+        outputs = self.tensors([np.zeros_like(it) for it in taken])
         work = self.group.all_to_all(outputs, inputs, **how)
         return self.checker(work, outputs + inputs, taken + given)
 
@@ -303,7 +318,8 @@ def megabytes(world, device):
 
 
 def a_nan_wins_and_infinities_compare(world, device):
-    cases, special = Cases(world.along(), device, 5), [np.nan, -np.nan, np.inf, -np.inf, -2, 3]
+    cases = Cases(world.along(), device, 5)
+    special = [np.nan, -np.nan, np.inf, -np.inf, -2, 3]
     for name, op in itertools.product(("bfloat16", "float32", "float64"), ("min", "max", "sum")):
         terms = cases.values.choice(special, (SIZE, 200), p=[0.05, 0.05, 0.1, 0.1, 0.35, 0.35])
         terms = terms.astype(dtypes.BY_NAME[name].numpy)
@@ -312,7 +328,8 @@ def a_nan_wins_and_infinities_compare(world, device):
 
 
 def in_place(world, device):
-    group, whole = world.along(), tensor_of([RANK + 1] * 3 * SIZE, device)
+    group = world.along()
+    whole = tensor_of([RANK + 1] * 3 * SIZE, device)
     group.all_gather(parts := framework.split(whole, [(3,)] * SIZE), parts[RANK])
     assert whole.tolist() == [rank + 1 for rank in range(SIZE) for _ in range(3)]
     group.reduce_scatter(parts[RANK], parts)
@@ -333,7 +350,8 @@ def calls_under_way_together(world, device):
 
 def a_call_does_not_wait_for_a_late_rank(world, device):
     """The last rank comes only when the others are back from starting their calls."""
-    group, tensor = world.along(), tensor_of([1] * 3, device)
+    group = world.along()
+    tensor = tensor_of([1] * 3, device)
     side = world.group(range(SIZE), "side")
     if is_late := RANK == SIZE - 1:
         side.barrier()
@@ -358,8 +376,10 @@ def messages_find_their_tags(world, device):
 
 def a_message_needs_only_its_two_ranks(world, device):
     if RANK < 2 <= SIZE:
-        group, peer = world.group(range(SIZE), "that the others never make"), 1 - RANK
-        given, taken = tensor_of([RANK] * 3, device), tensor_of([-1] * 3, device)
+        group = world.group(range(SIZE), "that the others never make")
+        peer = 1 - RANK
+        given = tensor_of([RANK] * 3, device)
+        taken = tensor_of([-1] * 3, device)
         sent = group.send(given, peer, blocking=False)
         assert group.receive(taken, peer).result() == peer
         sent.result()
@@ -367,7 +387,9 @@ def a_message_needs_only_its_two_ranks(world, device):
 
 
 def receive_from_anyone(world, device):
-    group, tensor, senders = world.along(), tensor_of([RANK], device), []
+    group = world.along()
+    tensor = tensor_of([RANK], device)
+    senders = []
     refusal = None
     if RANK == 0:
         for peer in range(1, SIZE):
@@ -387,12 +409,15 @@ def receive_from_anyone(world, device):
 
 
 def hash_of_rounded_sums(world, device):
-    group, values, digest = world.along(), np.random.default_rng(9), hashlib.sha256()
+    group = world.along()
+    values = np.random.default_rng(9)
+    digest = hashlib.sha256()
     for name, count in itertools.product(("float32", "bfloat16"), (99, 9999, 300_001)):
         dtype = dtypes.BY_NAME[name].numpy
         terms = values.standard_normal((SIZE, count), np.float32).astype(dtype)
         group.all_reduce(tensor := tensor_of(terms[RANK], device, dtype))
-        found, exact = framework.numbers(tensor), terms.astype(float).sum(0)
+        found = framework.numbers(tensor)
+        exact = terms.astype(float).sum(0)
         assert np.allclose(found.astype(float), exact, float(ml_dtypes.finfo(dtype).eps), 1e-5)
         digest.update(found.tobytes())
     return digest.hexdigest()
@@ -454,7 +479,8 @@ def close_lets_calls_finish(world, device):
 
 
 def a_bad_call_leaves_the_group_usable(world, device):
-    group, tensor = world.along(), tensor_of([1, 1], device)
+    group = world.along()
+    tensor = tensor_of([1, 1], device)
     assert "xor is not defined for float32" in str(raised(group.all_reduce, tensor, "xor"))
     assert "the root must be from 0" in str(raised(group.broadcast, tensor, SIZE))
     assert "Use a dense tensor" in str(raised(group.all_reduce, framework.sparse()))
@@ -481,7 +507,8 @@ def a_message_that_does_not_fit_is_an_error(world, device):
 def a_timeout_names_who_never_came(world, device):
     hasty = make_world(world.backend, device, timeout=0.3)
     if RANK == 0 and SIZE > 1:
-        tensor, pair = tensor_of([1], device), functools.partial(hasty.group, [0, 1])
+        tensor = tensor_of([1], device)
+        pair = functools.partial(hasty.group, [0, 1])
         works = [pair("a").all_reduce(tensor, blocking=False)]
         works += [pair("b").receive(tensor_of([1], device), 1, blocking=False)]
         for error in [raised(work.result) for work in works]:

@@ -11,8 +11,11 @@ import torch.distributed as dist
 from elastic import dtypes
 from elastic.frameworks.torch.distributed.vendor import LIBRARIES
 
-NAME, DTYPES, UNSIGNED = "torch", list(dtypes.BY_NAME.values()), "uint16"
-_REAL, _worlds = dict(LIBRARIES), itertools.count()
+NAME = "torch"
+DTYPES = list(dtypes.BY_NAME.values())
+UNSIGNED = "uint16"
+_REAL = dict(LIBRARIES)
+_worlds = itertools.count()
 
 
 @functools.cache
@@ -62,8 +65,11 @@ def sparse():
 
 
 def unusual_tensors(world, device):
-    group, rank, size = world.along(), world.rank, world.mesh.world_size
-    whole, total = torch.zeros([size, 3], device=device), size * (size + 1) // 2
+    group = world.along()
+    rank = world.rank
+    size = world.mesh.world_size
+    whole = torch.zeros([size, 3], device=device)
+    total = size * (size + 1) // 2
     group.all_reduce(weight := torch.nn.Parameter(torch.full([2], rank + 1.0, device=device)))
     assert weight.tolist() == [total] * 2
     group.all_reduce(lazy := torch.full([2], (rank + 1) * 1j, device=device).conj())

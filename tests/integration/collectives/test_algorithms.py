@@ -52,17 +52,15 @@ def reduced(arrays, op, dtype):
 
 def random_call(seed, group):
     """Makes one call, and returns what it has given and what it should have."""
-    rng, size, rank = random.Random(seed), group.size, group.rank
-    name, dtype, root = (
-        rng.choice(CALLS),
-        rng.choice(list(dtypes.BY_NAME.values())),
-        rng.randrange(size),
-    )
-    op, scale, blocking = (
-        rng.choice(ops_for(dtype)),
-        rng.choice([1, 4, 30, 700]),
-        rng.random() < 0.7,
-    )
+    rng = random.Random(seed)
+    size = group.size
+    rank = group.rank
+    name = rng.choice(CALLS)
+    dtype = rng.choice(list(dtypes.BY_NAME.values()))
+    root = rng.randrange(size)
+    op = rng.choice(ops_for(dtype))
+    scale = rng.choice([1, 4, 30, 700])
+    blocking = rng.random() < 0.7
     lengths = [[rng.choice([0, rng.randint(1, scale)]) for _ in range(size)] for _ in range(size)]
     step = random.Random(seed + rank).choice([1, 1, 2])
 
@@ -75,30 +73,31 @@ def random_call(seed, group):
     def blank(length):
         return data(99, length)
 
-    everyone, length, row = range(size), rng.randint(0, scale), lengths[0]
+    everyone = range(size)
+    length = rng.randint(0, scale)
+    row = lengths[0]
     if name in ("all_reduce", "reduce"):
-        got, expected = (
-            [data(rank, length)],
-            [reduced([data(r, length) for r in everyone], op, dtype)],
-        )
+        got = [data(rank, length)]
+        expected = [reduced([data(r, length) for r in everyone], op, dtype)]
         if name == "reduce" and rank != root:
             expected = [data(rank, length)]
         arguments = (got[0], op) if name == "all_reduce" else (got[0], root, op)
     elif name == "reduce_scatter":
-        got, expected = (
-            [blank(row[rank])],
-            [reduced([data(r, row[rank], rank) for r in everyone], op, dtype)],
-        )
+        got = [blank(row[rank])]
+        expected = [reduced([data(r, row[rank], rank) for r in everyone], op, dtype)]
         arguments = got[0], [data(rank, row[r], r) for r in everyone], op
     elif name == "broadcast":
-        got, expected = [data(rank, length)], [data(root, length)]
+        got = [data(rank, length)]
+        expected = [data(root, length)]
         arguments = got[0], root
     elif name in ("all_gather", "gather"):
         holders = everyone if name == "all_gather" or rank == root else []
-        got, expected = [blank(row[r]) for r in holders], [data(r, row[r]) for r in holders]
+        got = [blank(row[r]) for r in holders]
+        expected = [data(r, row[r]) for r in holders]
         arguments = (got, data(rank, row[rank]), *[root] * (name == "gather"))
     elif name == "scatter":
-        got, expected = [blank(row[rank])], [data(root, row[rank], rank)]
+        got = [blank(row[rank])]
+        expected = [data(root, row[rank], rank)]
         arguments = got[0], [data(rank, row[r], r) for r in everyone], root
     else:
         got = [blank(lengths[r][rank]) for r in everyone]
@@ -155,7 +154,8 @@ def test_a_sum_has_the_same_bits_on_every_rank_and_run(transport, length):
 @pytest.mark.parametrize("name", ["bfloat16", "float16"])
 @pytest.mark.parametrize("length", [1, 30, 500])
 def test_narrow_floats_are_rounded_once(small_frames, name, length):
-    dtype, big = dtypes.BY_NAME[name].numpy, {"bfloat16": 256, "float16": 2048}[name]
+    dtype = dtypes.BY_NAME[name].numpy
+    big = {"bfloat16": 256, "float16": 2048}[name]
 
     def totals(group):
         # Added to the large one alone, each 1 would be lost.

@@ -105,9 +105,11 @@ def test_a_rank_that_fails_amid_any_operation_is_named_on_all(cluster, transport
     for worker in workers:
         worker.do(f"report(run_all({600 if how == signal.SIGKILL else 10}))")
 
-    kind, words = ("PeerLostError", "rank 2 at 127.0.0.1 has died")
+    kind = "PeerLostError"
+    words = "rank 2 at 127.0.0.1 has died"
     if how == signal.SIGSTOP:
-        kind, words = ("CollectiveTimeoutError", "rank 2: does not answer, so it is frozen")
+        kind = "CollectiveTimeoutError"
+        words = "rank 2: does not answer, so it is frozen"
     for outcomes in (worker.next_report() for worker in workers):
         assert len(outcomes) == 10
         for name, (error, blamed, text) in outcomes.items():

@@ -56,7 +56,8 @@ def test_any_two_different_calls_raise_on_all_ranks_and_show_each_ones(transport
     with Ranks(4, transport) as ranks:
         for seed, odd in enumerate(CALLS):
             rng = random.Random(seed)
-            usual, culprit = rng.choice(sorted(set(CALLS) - {odd})), rng.randrange(4)
+            usual = rng.choice(sorted(set(CALLS) - {odd}))
+            culprit = rng.randrange(4)
 
             errors = ranks.attempt(
                 ranks.groups(),
@@ -124,7 +125,8 @@ def test_a_timeout_names_a_rank_that_never_made_the_group_or_never_sent():
 @BOTH
 def test_abort_ends_every_call_on_every_rank_and_spares_other_groups(transport):
     with Ranks(3, transport) as ranks:
-        groups, others = ranks.groups("doomed"), ranks.groups("other")
+        groups = ranks.groups("doomed")
+        others = ranks.groups("other")
         ranks.run(groups, lambda group: group.barrier())
         a, b, c = groups
         works = [a.all_reduce(np.zeros(9_000_000), blocking=False) for _ in range(2)]
@@ -192,7 +194,8 @@ def test_calls_that_are_queued_on_one_strided_array_see_each_others_results():
 def test_a_receiver_that_is_slow_holds_the_sender_back(transport):
     with Ranks(2, transport) as ranks:
         sender, _ = ranks.groups(timeout=2)
-        frame, sent = np.zeros(FRAME_BYTES, np.uint8), 0
+        frame = np.zeros(FRAME_BYTES, np.uint8)
+        sent = 0
 
         with pytest.raises(CollectiveTimeoutError):
             for sent in range(1000):  # noqa: B007

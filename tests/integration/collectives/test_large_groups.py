@@ -82,7 +82,8 @@ def test_a_rank_that_never_makes_the_first_call_is_named(has_left):
 
 
 def test_finding_the_members_of_a_group_takes_each_line_of_the_mesh_once(monkeypatch):
-    lines, group = [], Mesh.group
+    lines = []
+    group = Mesh.group
     monkeypatch.setattr(Mesh, "group", lambda *given: lines.append(given) or group(*given))
     world = World(None, 13, Mesh(dp=4, sharding=256, tp=8))
 

@@ -28,7 +28,8 @@ has_no_device = pytest.mark.skipif(
 def pair(monkeypatch):
     """Two ranks in this process, with a group that has worked."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store, worlds = dist.HashStore(), []
+    store = dist.HashStore()
+    worlds = []
 
     def make(timeout=DEADLINE):
         groups = []

@@ -27,7 +27,8 @@ class Store(dict):
 class Ranks(contextlib.AbstractContextManager):
     def __init__(self, size, transport, odd_one=None, **settings):
         """`odd_one` has the settings in which the last rank differs."""
-        self.size, self.store = size, Store()
+        self.size = size
+        self.store = Store()
         every = [
             Settings(
                 node=NODES[transport](rank), spans_nodes=transport != "shared memory", **settings

@@ -23,7 +23,9 @@ def numbers(*shape, dtype=torch.float32):
 
 
 def collectives():
-    rank, size, found = dist.get_rank(), dist.get_world_size(), []
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    found = []
     for op in ("SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"):
         dist.all_reduce(data := numbers(5, dtype=torch.int64), getattr(dist.ReduceOp, op))
         found.append(data)
@@ -46,8 +48,11 @@ def collectives():
 
 
 def messages_and_objects():
-    rank, size = dist.get_rank(), dist.get_world_size()
-    got, after, before = torch.empty(4), (rank + 1) % size, (rank - 1) % size
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    got = torch.empty(4)
+    after = (rank + 1) % size
+    before = (rank - 1) % size
     both = [dist.P2POp(dist.isend, numbers(4), after), dist.P2POp(dist.irecv, got, before)]
     for work in dist.batch_isend_irecv(both):
         work.wait()
@@ -62,7 +67,8 @@ def messages_and_objects():
 
 
 def groups_and_dtensors():
-    odd, data = dist.new_group([1, 3]), numbers(3)
+    odd = dist.new_group([1, 3])
+    data = numbers(3)
     if dist.get_rank() % 2:
         dist.all_reduce(data, group=odd)
         dist.broadcast(data, src=3, group=odd)
@@ -114,7 +120,8 @@ def ddp_with_a_hook_that_waits_in_a_callback():
 
 
 def pipeline():
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     torch.manual_seed(rank)
     stage = PipelineStage(layer := nn.Linear(3, 3), rank, size, torch.device("cpu"))
     schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)

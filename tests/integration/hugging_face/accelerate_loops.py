@@ -11,7 +11,9 @@ from torch import nn
 
 import elastic
 
-STEPS, GLOBAL_BATCH, MAX_NORM = 6, 8, 0.5
+STEPS = 6
+GLOBAL_BATCH = 8
+MAX_NORM = 0.5
 torch.manual_seed(0)
 INPUTS = torch.randn(STEPS * GLOBAL_BATCH, 4)
 DATA = torch.utils.data.TensorDataset(INPUTS, INPUTS.sum(1, keepdim=True))

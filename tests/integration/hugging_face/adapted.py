@@ -42,7 +42,8 @@ def base_of(name, folder="."):
 
 def build(name):
     """The model, and the module that holds it in the state."""
-    base, config = base_of(name), CONFIGS.get(name, CONFIGS["lora"])()
+    base = base_of(name)
+    config = CONFIGS.get(name, CONFIGS["lora"])()
     if name == "injected":
         return inject_adapter_in_model(config, base), base
     model = get_peft_model(base, config)

@@ -63,8 +63,10 @@ def bytes_in(folder):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("model_of", [tiny, real])
 def test_it_ends_as_its_undisturbed_run_and_its_checkpoint_is_an_adapter(cluster, model_of):
-    folder, model = cluster.folder, model_of(cluster.folder / "tiny")
-    flags, env = ("--model", model, "--steps", 7, "--length", 16), {"OMP_NUM_THREADS": "1"}
+    folder = cluster.folder
+    model = model_of(cluster.folder / "tiny")
+    flags = ("--model", model, "--steps", 7, "--length", 16)
+    env = {"OMP_NUM_THREADS": "1"}
     script = (cluster.write("holding.py", HOLDING), EXAMPLE, *flags)
     keeping = ("--checkpoint-dir", "saved", "--checkpoint-every", 3, "--shutdown-timeout", 120)
     run_plain(cluster, EXAMPLE, *flags, "--output", "alone", env=env)

@@ -62,7 +62,8 @@ def let_go(cluster, generation):
 @pytest.mark.long
 def test_four_nodes_with_no_shared_disk_become_three_two_one_and_two(cluster, undisturbed):
     def add_node(disk):
-        script, conf = (JOB, "job", "--held", 1, 2, 3, 4), "last_call_timeout=600"
+        script = (JOB, "job", "--held", 1, 2, 3, 4)
+        conf = "last_call_timeout=600"
         return cluster.add_node("1:4", *SELDOM, script=script, conf=conf, env=HERE | {"DISK": disk})
 
     where = ("--endpoint", cluster.endpoint)

@@ -124,7 +124,8 @@ def test_it_resumes_and_ends_as_if_undisturbed(cluster, phrase, prelude, options
     for name in ("undisturbed", "killed"):
         cluster.run(*flags, script, name, *options, env=env)
 
-    killed, undisturbed = outcome(cluster, "killed"), outcome(cluster, "undisturbed")
+    killed = outcome(cluster, "killed")
+    undisturbed = outcome(cluster, "undisturbed")
     assert_same_weights(killed, undisturbed)
     # A run that starts again at step 0 would have those weights too.
     assert 0 < killed["calls"] < undisturbed["calls"]

@@ -14,8 +14,10 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback
 
 import elastic
 
-MICRO_BATCH, ACCUMULATION = 2, 5
-RANK, GENERATION = int(os.environ.get("RANK", 0)), int(os.environ.get("ELASTIC_GENERATION", 1))
+MICRO_BATCH = 2
+ACCUMULATION = 5
+RANK = int(os.environ.get("RANK", 0))
+GENERATION = int(os.environ.get("ELASTIC_GENERATION", 1))
 # They differ between releases of transformers.
 OPTIONS = {field.name for field in dataclasses.fields(TrainingArguments)}
 

@@ -36,7 +36,8 @@ def weights_of(model):
 
 def weights_after(start, steps):
     """Gradient descent with momentum on each step's samples, in NumPy."""
-    weights, velocity = np.array(start), 0
+    weights = np.array(start)
+    velocity = 0
     for samples in steps:
         inputs = np.c_[INPUTS[samples], np.ones(len(samples))]
         errors = inputs @ weights - INPUTS[samples].sum(-1)
@@ -219,7 +220,8 @@ def shares_its_generator_with_validation():
             if job.rank == 0:
                 list(validation)
 
-    found, expected = launch(run, *RESIZES)["step"], launch(plain)["epoch"]
+    found = launch(run, *RESIZES)["step"]
+    expected = launch(plain)["epoch"]
     assert list(itertools.chain(*found)) == list(itertools.chain(*expected))
 
 
@@ -278,7 +280,8 @@ def own_passes(style, size, global_batch=9):
         loader = kit.DataLoader(Points(), 3)
         if size is None:
             model, optimizer = kit.linear()
-            batches, count = list(loader), global_batch // 3
+            batches = list(loader)
+            count = global_batch // 3
             steps = [batches[start : start + count] for start in range(0, len(batches), count)]
         else:
             job = elastic.init()
@@ -394,7 +397,8 @@ def _zipped_in_job_epochs(job, state, loader):
 
 
 def _made_again_at_its_end(job, state, loader):
-    batches, epoch = iter(loader), 0
+    batches = iter(loader)
+    epoch = 0
     for _ in job.steps(16, state):
         try:
             yield [next(batches)]
@@ -429,7 +433,8 @@ def _sliced(job, state, loader):
 
 
 def _caught_up(job, state, loader):
-    batches, drawn = _endless(loader), 0
+    batches = _endless(loader)
+    drawn = 0
     for step in job.steps(16, state):
         while drawn < step.index:
             next(batches)
@@ -439,7 +444,8 @@ def _caught_up(job, state, loader):
 
 
 def _sampler_told(job, state, loader):
-    sampler, batches = From(), None
+    sampler = From()
+    batches = None
     loader = kit.with_sampler(loader.dataset, sampler)
     for step in job.steps(16, state):
         if batches is None or step.index % 7 == 0:

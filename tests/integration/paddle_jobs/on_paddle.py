@@ -15,7 +15,8 @@ from elastic.frameworks.paddle.distributed.libraries import LIBRARIES
 from tests.support.cluster import DEADLINE
 
 # Paddle has no kernels for wider unsigned integers, not even for the views that these cases make.
-NAME, UNSIGNED = "paddle", "uint8"
+NAME = "paddle"
+UNSIGNED = "uint8"
 DTYPES = [d for d in dtypes.BY_NAME.values() if d.paddle and d.name not in ("uint32", "uint64")]
 _THEIRS = {dtype: getattr(paddle.base.core.DataType, dtype.paddle.upper()) for dtype in DTYPES}
 _OURS = {theirs: ours for ours, theirs in _THEIRS.items()}
@@ -81,7 +82,9 @@ def sparse():
 
 
 def unusual_tensors(world, device):
-    group, rank, size = world.along(), world.rank, world.mesh.world_size
+    group = world.along()
+    rank = world.rank
+    size = world.mesh.world_size
     total = size * (size + 1) // 2
     with paddle.device.device(device):
         weight = paddle.create_parameter([2], "float32")

@@ -51,7 +51,8 @@ def test_a_llama_from_a_torch_mesh_has_its_logits_in_paddle_and_trains_on(cluste
 
     np.save("tokens", TOKENS)
     cluster.run("--nproc-per-node=4", "--mesh=sharding=2,tp=2", cluster.write("train.py", IN_TORCH))
-    tool, rules = Path(sys.executable).with_name("elastic-ckpt"), EXAMPLES / "rules"
+    tool = Path(sys.executable).with_name("elastic-ckpt")
+    rules = EXAMPLES / "rules"
     how = ("--to=elastic", f"--rules={rules}/llama-to-paddlenlp.toml")
     subprocess.run([tool, "convert", "in-torch", "for-paddle", *how], check=True)
 
@@ -64,7 +65,8 @@ def test_a_llama_from_a_torch_mesh_has_its_logits_in_paddle_and_trains_on(cluste
         )
         state = {"model": model, "optimizer": adamw if keeps_moments else None, "scheduler": rate}
         load("for-paddle", into=state)
-        logits, losses = model(paddle.to_tensor(TOKENS)).numpy(), []
+        logits = model(paddle.to_tensor(TOKENS)).numpy()
+        losses = []
         for step in range(5, 10):
             batch = TOKENS[Order(len(TOKENS), 8, 2).samples(step)]
             loss, _ = model(*map(paddle.to_tensor, (batch[:, :-1].copy(), batch[:, 1:].copy())))
@@ -75,7 +77,8 @@ def test_a_llama_from_a_torch_mesh_has_its_logits_in_paddle_and_trains_on(cluste
             losses.append(loss.item())
         return logits, losses
 
-    expected, (logits, losses) = np.load("expected.npz"), go_on(keeps_moments=True)
+    expected = np.load("expected.npz")
+    (logits, losses) = go_on(keeps_moments=True)
     np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
     assert losses == pytest.approx(expected["losses"], abs=1e-4)
     assert go_on(keeps_moments=False)[1] != pytest.approx(expected["losses"], abs=1e-2)
@@ -107,7 +110,8 @@ def test_adam_goes_back_and_forth_between_the_frameworks(tmp_path):
         return train(weight, paddle.optimizer.Adam(0.1, 0.8, 0.95, parameters=[weight]), steps)
 
     def train(weight, adam, steps):
-        state, path = {"weight": weight, "optimizer": adam}, tmp_path / "saved"
+        state = {"weight": weight, "optimizer": adam}
+        path = tmp_path / "saved"
         if steps[0]:
             load(path, into=state)
         for step in steps:

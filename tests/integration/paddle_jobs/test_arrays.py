@@ -48,7 +48,8 @@ def test_an_array_that_cannot_be_shared_is_copied_or_refused():
 
 def test_a_view_keeps_its_memory_after_paddle_has_let_go_and_no_longer():
     array = np.ones(3, np.float32)
-    memory, tensor = weakref.ref(array), from_numpy(array)
+    memory = weakref.ref(array)
+    tensor = from_numpy(array)
     view = to_numpy(tensor, FLOAT32)
 
     del array
@@ -62,7 +63,8 @@ def test_a_view_keeps_its_memory_after_paddle_has_let_go_and_no_longer():
     "cut", [lambda it: it.T, lambda it: it[1:, ::2], lambda it: it[::-1], lambda it: it[2]]
 )
 def test_a_view_is_saved_as_its_values_and_loaded_in_place(tmp_path, cut):
-    values, expected = np.arange(12, dtype=np.float32).reshape(3, 4), np.zeros((3, 4))
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    expected = np.zeros((3, 4))
     cut(expected)[...] = cut(values)
     room = paddle.zeros([3, 4])
 

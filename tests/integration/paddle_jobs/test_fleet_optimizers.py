@@ -66,7 +66,8 @@ def in_one_process(seed):
 @pytest.mark.parametrize("kind", ["mp", "sharding", "auto"])
 def test_training_goes_from_one_process_to_paddles_parallelism_and_back(cluster, kind):
     exec(textwrap.dedent(TRAINING), shared := {"paddle": paddle})
-    train, path = shared["train"], cluster.folder / "saved"
+    train = shared["train"]
+    path = cluster.folder / "saved"
     train(unbroken := in_one_process(0))
     save(unbroken, path)
 

@@ -9,7 +9,8 @@ from elastic.launcher.platform import devices, paddle_devices
 from elastic.launcher.platform.paddle_devices import PaddleDevices, Selection, installed_paddle
 from tests.unit.launcher.test_devices import FOUR_GPUS, Machine
 
-CUDA, XPU = "CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES"
+CUDA = "CUDA_VISIBLE_DEVICES"
+XPU = "XPU_VISIBLE_DEVICES"
 # What each build changes in the version file of the one for CPUs.
 BUILDS = {
     "cpu": ("", ""),

@@ -15,7 +15,8 @@ from elastic.net.address import MachineEndpoint, NetworkEndpoint
 PADDLES_PARSER = (installed_paddle() / "distributed/launch/context/args_envs.py").read_text()
 PADDLES_FLAGS = re.findall(r'"(--\w+)"', PADDLES_PARSER)
 # From the range that is kept for documentation, and never connected to.
-FAR, FARTHER = "203.0.113.71", "203.0.113.72"
+FAR = "203.0.113.71"
+FARTHER = "203.0.113.72"
 
 
 @pytest.fixture(autouse=True)

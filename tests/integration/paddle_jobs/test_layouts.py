@@ -59,7 +59,8 @@ def test_fleets_layers_hold_their_part_of_the_whole(job, tmp_path, is_own_group,
         "2.weight": ((12, 3), 0),
         "2.bias": ((3,), None),
     }
-    source, target = str(tmp_path / "source"), str(tmp_path / "target")
+    source = str(tmp_path / "source")
+    target = str(tmp_path / "target")
     save({"model": {name: whole(shape) for name, (shape, _) in cuts.items()}}, source)
 
     held = job.ask(f"reload_layers({source!r}, {target!r}, {is_own_group})")

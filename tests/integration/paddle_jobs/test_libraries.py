@@ -157,7 +157,8 @@ TRAINING = """
 
 @pytest.mark.long
 def test_a_job_on_custom_devices_trains_as_one_process_does(cluster):
-    script, env = cluster.write("train.py", TRAINING), plugin.build(cluster.folder)
+    script = cluster.write("train.py", TRAINING)
+    env = plugin.build(cluster.folder)
 
     cluster.run(script, "cpu")
     node = cluster.run("--nproc-per-node=4", "--mesh=sharding=2,tp=2", script, "custom", env=env)

@@ -75,7 +75,8 @@ def test_its_trainer_survives_a_join_and_a_kill(cluster):
 
 def test_we_open_what_it_saves_and_it_goes_on_from_our_export(cluster):
     unbroken = train_alone(cluster, "unbroken", 6)
-    saved, ours = cluster.folder / "unbroken/checkpoint-3", cluster.folder / "ours"
+    saved = cluster.folder / "unbroken/checkpoint-3"
+    ours = cluster.folder / "ours"
     exported = cluster.folder / "resumed/checkpoint-3"
     exported.parent.mkdir()
 
@@ -88,7 +89,8 @@ def test_we_open_what_it_saves_and_it_goes_on_from_our_export(cluster):
     (exported.parent / "latest").write_text(str(exported))
     resumed = train_alone(cluster, "resumed", 6)
 
-    state, moments = elastic.checkpoint.load(ours), tensors(saved, "optimizer")
+    state = elastic.checkpoint.load(ours)
+    moments = tensors(saved, "optimizer")
     np.testing.assert_equal(state["model"], tensors(saved, "model"))
     for name, held in state["optimizer"]["state"].items():
         np.testing.assert_equal(held["exp_avg"], moments[f"{name}/moment1_0"])

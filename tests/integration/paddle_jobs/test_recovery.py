@@ -109,7 +109,8 @@ def test_under_paddles_own_launcher_a_job_resumes_from_its_checkpoints(cluster):
         program = (sys.executable, "-m", "paddle.distributed.launch")
         return cluster.run(*flags, script, "ours", program=program, env=env).output
 
-    first, again = launch(), launch()
+    first = launch()
+    again = launch()
 
     assert first.count("same\n") == 1 and "nothing is left" not in first
     assert "nothing is left to train" in again and "same\n" in again
@@ -162,7 +163,8 @@ def test_the_example_keeps_its_loss_curve_from_three_nodes_to_two_and_four(clust
 
     assert [node.wait() for node in (host, kept, *new)] == [0] * 4
     monkeypatch.syspath_prepend(EXAMPLES)
-    expected, done = list(in_plain_paddle()), steps()
+    expected = list(in_plain_paddle())
+    done = steps()
     assert {int(step) for step, *_ in done} == set(range(STEPS)) and len(done) <= STEPS + 2
     assert sum(size == "4" for *_, size in done) >= 5
     for step, loss, _ in done:

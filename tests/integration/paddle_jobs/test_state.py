@@ -79,7 +79,8 @@ def test_moments_follow_the_names_when_two_layers_have_swapped_their_numbers(pat
     with unique_name.guard():
         first = state_of(0)
     with unique_name.guard():
-        late, early = nn.Linear(4, 4), nn.Linear(4, 4)
+        late = nn.Linear(4, 4)
+        early = nn.Linear(4, 4)
         model = nn.Sequential(early, nn.BatchNorm1D(4), late, nn.Linear(4, 1))
     second = {"model": model, "optimizer": optimizer.AdamW(parameters=model.parameters())}
     assert early.weight.name == first["model"][2].weight.name
@@ -157,7 +158,8 @@ def test_paddles_own_files_load_once_converted(path, tmp_path):
 def test_another_kind_of_optimizer_is_refused_and_nothing_changes(path):
     train(first := state_of(0, optimizer.Momentum))
     save(first, path)
-    second, untouched = state_of(1), state_of(1)
+    second = state_of(1)
+    untouched = state_of(1)
 
     with pytest.raises(MismatchError, match=r"0\.weight/exp_avg\n(.|\n)*0\.weight/momentum_buffer"):
         load(path, into=second)
@@ -194,7 +196,8 @@ def test_an_optimizer_with_its_own_state_dict_goes_through_that(path):
         def set_state_dict(self, state):
             self.count = state["count"]
 
-    first, second = state_of(0, Counting), state_of(1, Counting)
+    first = state_of(0, Counting)
+    second = state_of(1, Counting)
     first["optimizer"].count = 7
     save(first, path)
 
@@ -222,7 +225,8 @@ def test_wrappers_leave_no_trace_in_the_keys_and_ties_stay(path):
         return wrap(nn.LayerDict({"part": wrap(inner)}))
 
     with warnings.catch_warnings(action="ignore"):
-        first, second = build(0, paddle.DataParallel), build(1, lambda it: it)
+        first = build(0, paddle.DataParallel)
+        second = build(1, lambda it: it)
     save(first, path)
 
     load(path, into=second)
@@ -240,8 +244,10 @@ def test_paddles_own_master_weights(path, was_saved):
         adam = optimizer.AdamW(parameters=model.parameters(), multi_precision=multi_precision)
         return {"model": model, "optimizer": adam}
 
-    first, second = build(was_saved), build(True)
-    weight, block = first["model"].weight, paddle.base.default_main_program().global_block()
+    first = build(was_saved)
+    second = build(True)
+    weight = first["model"].weight
+    block = paddle.base.default_main_program().global_block()
     weight.set_value(paddle.full([2, 20], 3.0).astype("bfloat16"))
     with warnings.catch_warnings(action="ignore"):
         first["optimizer"]._create_accumulators(block, [weight])
@@ -261,7 +267,8 @@ def test_a_snapshot_has_paddles_generator_and_unpickles_nothing(monkeypatch):
     monkeypatch.delattr(pickle, "loads")
     generators = Generators("cpu")
     paddle.rand([3])
-    kept, drawn = generators.dump(), paddle.rand([3]).tolist()
+    kept = generators.dump()
+    drawn = paddle.rand([3]).tolist()
 
     generators.load(kept)
 

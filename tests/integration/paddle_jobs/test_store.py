@@ -31,7 +31,8 @@ def as_rank_one(monkeypatch):
 
 def test_our_client_and_paddles_see_the_same_keys():
     theirs = serve(port := free_port())
-    ours, large = StoreClient(("127.0.0.1", port), DEADLINE), bytes(range(256)) * 20_000
+    ours = StoreClient(("127.0.0.1", port), DEADLINE)
+    large = bytes(range(256)) * 20_000
 
     theirs.set("from them", "é")
     ours.set("from us", large)
@@ -100,7 +101,9 @@ SCRIPT = """
 @pytest.mark.parametrize("when", ["before", "after", "never"])
 @pytest.mark.parametrize("launcher", ["elastic-run", "paddle.distributed.launch"])
 def test_it_is_shared_with_init_parallel_env_under_either_launcher(cluster, launcher, when):
-    script, flags, how = cluster.write("train.py", SCRIPT), ["--nproc_per_node=2"], {}
+    script = cluster.write("train.py", SCRIPT)
+    flags = ["--nproc_per_node=2"]
+    how = {}
     if launcher.startswith("paddle"):
         flags += ["--host=127.0.0.1", f"--master=127.0.0.1:{free_port()}"]
         how = {"program": (sys.executable, "-m", launcher)}

@@ -24,7 +24,8 @@ AXES = {
 def topology_of(configs):
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = configs
-    order, degrees = strategy.hybrid_parallel_order, strategy.hybrid_configs
+    order = strategy.hybrid_parallel_order
+    degrees = strategy.hybrid_configs
     return CommunicateTopology([AXES[a][0] for a in order], [degrees[f"{a}_degree"] for a in order])
 
 

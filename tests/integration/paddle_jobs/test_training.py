@@ -150,7 +150,8 @@ def test_its_own_state_dict_resumes_on_the_same_mesh(on):
 
 
 def test_noise_and_dropout_are_the_same_on_any_mesh_and_fillers_change_no_buffer(on):
-    two, four = on("dp=2", cases.with_noise, 0), on("dp=4", cases.with_noise, 2)
+    two = on("dp=2", cases.with_noise, 0)
+    four = on("dp=4", cases.with_noise, 2)
 
     assert_all([losses for losses, *_ in two + four], two[0][0])
     assert all(is_untouched for _, is_untouched, *_ in two + four)

@@ -54,8 +54,12 @@ class Branching(nn.Layer):
 
     def __init__(self, recomputes=False):
         super().__init__()
-        self.first, self.side, self.unused = nn.Linear(4, 40), nn.Linear(40, 40), nn.Linear(4, 4)
-        self.middle, self.last, self.recomputes = nn.Linear(40, 40), nn.Linear(40, 1), recomputes
+        self.first = nn.Linear(4, 40)
+        self.side = nn.Linear(40, 40)
+        self.unused = nn.Linear(4, 4)
+        self.middle = nn.Linear(40, 40)
+        self.last = nn.Linear(40, 1)
+        self.recomputes = recomputes
         self.gain = self.create_parameter([], default_initializer=nn.initializer.Constant(1.0))
 
     def forward(self, points):
@@ -181,12 +185,15 @@ class Adapted(Branching):
 
 def with_paddles_habits(mesh, loop):
     """`minimize`, `_learning_rate`, and a `DataParallel` that the optimizer was not shown."""
-    running, plain = mesh and job_on(mesh), in_doubles(Adapted)
+    running = mesh and job_on(mesh)
+    plain = in_doubles(Adapted)
     plain.first.bias.stop_gradient = True
-    model, chosen = plain, optimizer.Momentum(parameters=plain.parameters())
+    model = plain
+    chosen = optimizer.Momentum(parameters=plain.parameters())
     if running:
         outer = paddle.DataParallel(plain, find_unused_parameters=True)
-        model, chosen = outer, elastic.ShardedOptimizer(plain, chosen)
+        model = outer
+        chosen = elastic.ShardedOptimizer(plain, chosen)
     chosen.set_lr_scheduler(optimizer.lr.StepDecay(0.01, 1, 0.5))
     for index in range(3):
         # Three micro-batches, so that one rank has a filler.
@@ -208,7 +215,8 @@ def with_norms(mesh, clip):
     """The weights after one step, and the norm. `ClipGradByNorm` has only float32 in Paddle."""
     running = mesh and job_on(mesh)
     paddle.seed(0)
-    model, points = Branching(), paddle.to_tensor(POINTS, "float32")
+    model = Branching()
+    points = paddle.to_tensor(POINTS, "float32")
     own = {"by norm": nn.ClipGradByNorm(0.1), "max": None if mesh else nn.ClipGradByGlobalNorm(0.1)}
     chosen = optimizer.SGD(1.0, model.parameters(), grad_clip=own[clip])
     if running:
@@ -225,10 +233,8 @@ def with_a_large_gradient(mesh):
     job_on(mesh)
     paddle.seed(0)
     model = nn.Linear(2000, 2000, bias_attr=False)
-    chosen, gradient = (
-        elastic.ShardedOptimizer(model, optimizer.SGD(parameters=[model.weight])),
-        paddle.randn([2000, 2000]),
-    )
+    chosen = elastic.ShardedOptimizer(model, optimizer.SGD(parameters=[model.weight]))
+    gradient = paddle.randn([2000, 2000])
     (model.weight * gradient).sum().backward()
     chosen.step()
     return chosen.grad_norm / np.linalg.norm(gradient.numpy().astype("float64"))
@@ -263,7 +269,8 @@ def cut_in_two(mesh, kind, path=None, steps=4):
     clip = nn.ClipGradByGlobalNorm(0.5) if kind == "Lamb" else None
     chosen = getattr(optimizer, kind)(0.05, parameters=model.parameters(), grad_clip=clip)
     chosen = elastic.ShardedOptimizer(model, chosen) if running and kind == "Lamb" else chosen
-    state, points = {"model": model, "optimizer": chosen}, paddle.to_tensor(POINTS)
+    state = {"model": model, "optimizer": chosen}
+    points = paddle.to_tensor(POINTS)
     if running and os.path.exists(path):
         elastic.checkpoint.load(path, into=state)
     for _ in range(steps):
@@ -319,10 +326,13 @@ class Products(nn.Layer):
 
 def in_bfloat16(mesh, level, master_grad, is_sharded):
     """Two rounds, of which only the first uses `idle`. The gradients, and what they must be."""
-    running, amp = job_on(mesh), sys.modules["paddle.amp.auto_cast"]
-    model, points = Products(), np.abs(POINTS[:16]).astype("float32")
+    running = job_on(mesh)
+    amp = sys.modules["paddle.amp.auto_cast"]
+    model = Products()
+    points = np.abs(POINTS[:16]).astype("float32")
     elastic.parallelize(model, running.mesh)
-    chosen, how = optimizer.SGD(1.0, model.parameters()), {"level": level, "dtype": "bfloat16"}
+    chosen = optimizer.SGD(1.0, model.parameters())
+    how = {"level": level, "dtype": "bfloat16"}
     # Paddle goes by the device's name.
     with mock.patch.object(amp, "_is_custom_device_bfloat16_supported", lambda: True):
         paddle.amp.decorate(model, chosen, master_grad=master_grad, **how)
@@ -349,7 +359,8 @@ def in_bfloat16(mesh, level, master_grad, is_sharded):
 
 
 def with_one_infinite_gradient(mesh):
-    running, model = job_on(mesh), in_doubles(lambda: nn.Linear(4, 40))
+    running = job_on(mesh)
+    model = in_doubles(lambda: nn.Linear(4, 40))
     chosen = elastic.ShardedOptimizer(model, optimizer.AdamW(parameters=model.parameters()))
     changed = []
     for scale in (np.inf if running.rank == 1 else 1.0, 1.0):
@@ -373,7 +384,8 @@ def moments_held(mesh):
 
 
 def through_its_own_state_dict(mesh):
-    running, points = job_on(mesh), paddle.to_tensor(POINTS)
+    running = job_on(mesh)
+    points = paddle.to_tensor(POINTS)
 
     def build():
         model = in_doubles(Branching)
@@ -386,7 +398,8 @@ def through_its_own_state_dict(mesh):
             chosen.optimizers[0]._learning_rate.step()
         return flat(model.parameters())
 
-    first, path = build(), f"rank-{running.rank}.pdopt"
+    first = build()
+    path = f"rank-{running.rank}.pdopt"
     train(*first)
     paddle.save(first[1].state_dict(), path)
     second = build()
@@ -409,7 +422,9 @@ class Noisy:
 class Dropping(nn.Layer):
     def __init__(self):
         super().__init__()
-        self.first, self.last, self.norm = nn.Linear(4, 9), nn.Linear(9, 1), nn.BatchNorm1D(9)
+        self.first = nn.Linear(4, 9)
+        self.last = nn.Linear(9, 1)
+        self.norm = nn.BatchNorm1D(9)
         self.words = nn.Embedding(5, 9, sparse=True)
         self.register_buffer("calls", paddle.zeros([], "int64"))
 
@@ -422,8 +437,10 @@ class Dropping(nn.Layer):
 
 def with_noise(mesh, loaders):
     """Three micro-batches, of which the last is short."""
-    running, model = job_on(mesh), in_doubles(Dropping)
-    chosen, losses = optimizer.SGD(0.01, model.parameters()), []
+    running = job_on(mesh)
+    model = in_doubles(Dropping)
+    chosen = optimizer.SGD(0.01, model.parameters())
+    losses = []
     paddle.seed(7)
     sizes = {"global_batch": 8, "micro_batch": 3, "loaders": loaders}
     for step in running.steps(5, dataset=Noisy(), **sizes):
@@ -460,7 +477,8 @@ def with_sparse_rows(mesh):
 
 def transposed(mesh):
     """A weight is not contiguous from the start, and again after a step."""
-    running, model = mesh and job_on(mesh), in_doubles(lambda: nn.Linear(4, 4))
+    running = mesh and job_on(mesh)
+    model = in_doubles(lambda: nn.Linear(4, 4))
     model.weight = nn.Parameter(paddle.to_tensor(POINTS[:4]).t())
     chosen = optimizer.SGD(0.1, model.parameters())
     chosen = elastic.ShardedOptimizer(model, chosen) if running else chosen
@@ -476,7 +494,8 @@ def transposed(mesh):
 
 def recurrent(mesh):
     """Paddle's LSTM has a buffer with no memory. One rank has only a filler."""
-    running, model = mesh and job_on(mesh), in_doubles(lambda: nn.LSTM(4, 3))
+    running = mesh and job_on(mesh)
+    model = in_doubles(lambda: nn.LSTM(4, 3))
     points = POINTS[:6].reshape(2, 3, 4)
     if running:
         (step,) = running.steps(1, dataset=points, global_batch=2, micro_batch=2, shuffle=False)
@@ -488,7 +507,8 @@ def recurrent(mesh):
 
 def with_a_batch_of_no_weight(mesh):
     """Its loss is the mean of nothing."""
-    running, model = mesh and job_on(mesh), in_doubles(lambda: nn.Linear(4, 1))
+    running = mesh and job_on(mesh)
+    model = in_doubles(lambda: nn.Linear(4, 1))
     points = np.abs(POINTS[:8]) * np.array([1, 1, -1, -1, 1, -1, 1, 1])[:, None]
 
     def mean(output, batch):
@@ -552,7 +572,8 @@ class _OwnClip(nn.ClipGradByGlobalNorm):
 def scaler():
     """Paddle turns one off that is made on a CPU."""
     made = paddle.amp.GradScaler()
-    made._enable, made._optimizer_states = True, defaultdict(lambda: {"state": OptimizerState.INIT})
+    made._enable = True
+    made._optimizer_states = defaultdict(lambda: {"state": OptimizerState.INIT})
     return made
 
 
@@ -574,7 +595,8 @@ def of_another_process():
 
 def mistake(code):
     """What the user is told."""
-    running, model = job_on("dp=2"), in_doubles(Branching)
+    running = job_on("dp=2")
+    model = in_doubles(Branching)
     (step,) = running.steps(1, dataset=POINTS, global_batch=4, micro_batch=2)
     adam = optimizer.Adam(parameters=model.parameters())
     names = {"job": running, "model": model, "step": step, "adam": adam}

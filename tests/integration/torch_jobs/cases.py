@@ -31,9 +31,11 @@ def flat(tensors):
 
 
 def groups(spec):
-    mesh, sums = job_on(spec).mesh, {}
+    mesh = job_on(spec).mesh
+    sums = {}
     for axes in (("tp",), ("pp",), ("pp", "tp"), ("dp",), ()):
-        ours, theirs = torch.tensor([2**mesh.rank]), torch.tensor([2**mesh.rank])
+        ours = torch.tensor([2**mesh.rank])
+        theirs = torch.tensor([2**mesh.rank])
         mesh.group(*axes).all_reduce(ours)
         dist.all_reduce(theirs, group=mesh.process_group(*axes))
         sums["+".join(axes)] = [int(ours), int(theirs)]
@@ -46,8 +48,11 @@ class Branching(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.side, self.unused = nn.Linear(4, 40), nn.Linear(40, 40), nn.Linear(4, 4)
-        self.last, self.gain = nn.Linear(40, 1), nn.Parameter(torch.tensor(1.0))
+        self.first = nn.Linear(4, 40)
+        self.side = nn.Linear(40, 40)
+        self.unused = nn.Linear(4, 4)
+        self.last = nn.Linear(40, 1)
+        self.gain = nn.Parameter(torch.tensor(1.0))
 
     def forward(self, points):
         hidden = self.first(points).tanh()
@@ -114,7 +119,8 @@ def one_matrix(mesh, save):
 
 def with_master_weights(mesh, steps, save, **options):
     """Each update is far too small for bfloat16 to hold."""
-    job, model = job_on(mesh), nn.Linear(40, 2, bias=False).bfloat16()
+    job = job_on(mesh)
+    model = nn.Linear(40, 2, bias=False).bfloat16()
     nn.init.ones_(model.weight)
     elastic.parallelize(model, job.mesh, **options)
     optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters(), lr=2**-12))
@@ -138,7 +144,8 @@ def with_one_infinite_gradient(mesh):
     model, optimizer, _ = state_on(mesh, recipe).values()
     found = []
     for step in steps_of(recipe):
-        before, hooks = [local_of(it).clone() for it in model.parameters()], []
+        before = [local_of(it).clone() for it in model.parameters()]
+        hooks = []
         if step.index == 0 and dist.get_rank() == dist.get_world_size() - 1:
             hooks.append(model.model.norm.weight.register_hook(lambda it: it / 0))
         step.forward_backward(model)
@@ -153,7 +160,8 @@ def held_elements(mesh, stage):
     """The state's share of the whole, and the most of the gradients that ever waited."""
     recipe = Recipe(settings={"num_hidden_layers": 8}, steps=1)
     model, optimizer, _ = state_on(mesh, recipe, stage).values()
-    total, waiting = sum(it.numel() for it in model.parameters()), []
+    total = sum(it.numel() for it in model.parameters())
+    waiting = []
 
     def count(_):
         staged = [it.staged for it in optimizer._gradients.reducer.buckets]
@@ -170,7 +178,9 @@ def held_elements(mesh, stage):
 
 
 def through_its_own_state_dict(mesh):
-    recipe, found, saved = Recipe(dtype="bfloat16", steps=4), [], None
+    recipe = Recipe(dtype="bfloat16", steps=4)
+    found = []
+    saved = None
     for resumes in (False, True):
         state = state_on(mesh, recipe)
         for name, value in saved.items() if resumes else ():
@@ -195,7 +205,8 @@ class Noisy(models.Sentences):
 def with_dropout(mesh, loaders=0):
     recipe = Recipe("own", {"dropout": 0.3}, "float64")
     model, optimizer, _ = state_on(mesh, recipe).values()
-    before, losses = torch.get_rng_state(), []
+    before = torch.get_rng_state()
+    losses = []
     sizes = {"global_batch": 9, "micro_batch": 2, "loaders": loaders}
     for step in elastic.init().steps(3, dataset=Noisy(), collate=models.pad, **sizes):
         losses.append(step.forward_backward(model, *recipe.loss).item())
@@ -206,7 +217,8 @@ def with_dropout(mesh, loaders=0):
 def dropout_masks(mesh):
     """Of each layer: inside the tensor-parallel region, and after it."""
     recipe = Recipe("own", {"dropout": 0.5}, global_batch=2, steps=1)
-    model, masks = state_on(mesh, recipe)["model"], {"inner": [], "outer": []}
+    model = state_on(mesh, recipe)["model"]
+    masks = {"inner": [], "outer": []}
     for name, module in model.named_modules():
         if isinstance(module, nn.Dropout):
             seen = masks[name.rpartition(".")[2].removesuffix("_dropout")]
@@ -229,7 +241,8 @@ def recomputed_gradients_agree(mesh):
 
 
 def batches_counted(mesh):
-    job, model = job_on(mesh), nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).double()
+    job = job_on(mesh)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).double()
     for step in job.steps(1, dataset=POINTS, global_batch=12, micro_batch=4):
         step.forward_backward(model, lambda output, _: output.square().mean())
     return int(model[1].num_batches_tracked), bool(model[1].running_mean.any())
@@ -237,7 +250,9 @@ def batches_counted(mesh):
 
 def most_activations_alive(mesh):
     recipe = Recipe(global_batch=8, micro_batch=1, steps=1)
-    model, alive, most = state_on(mesh, recipe)["model"], [], []
+    model = state_on(mesh, recipe)["model"]
+    alive = []
+    most = []
 
     def count(_, arguments, output):
         alive.append(weakref.ref(output.untyped_storage()))
@@ -250,7 +265,8 @@ def most_activations_alive(mesh):
 
 def from_meta(mesh, family, save, **options):
     """Returns the share of the weights that this rank holds, and a loss."""
-    job, recipe = job_on(mesh), Recipe(family, steps=1)
+    job = job_on(mesh)
+    recipe = Recipe(family, steps=1)
     with torch.device("meta"):
         model = recipe.model(seed=job.rank)
     whole = sum(it.numel() for it in model.parameters())
@@ -270,7 +286,8 @@ def logits_of(mesh):
 
 def experts_with_capacity(mesh, capacity):
     """Each of four tokens wants expert 3 first, and then the expert of its own number."""
-    job, model = job_on(mesh), nn.ModuleDict({"experts": models.Experts()})
+    job = job_on(mesh)
+    model = nn.ModuleDict({"experts": models.Experts()})
     with torch.no_grad():
         model.experts.weight.copy_(torch.eye(32) * 10.0 ** torch.arange(4)[:, None, None])
     elastic.parallelize(model, job.mesh, plan={"experts": "experts"}, expert_capacity=capacity)

@@ -15,7 +15,8 @@ from tests.integration.torch_jobs.training import Recipe, job_on
 
 
 def metrics(output, batch):
-    guesses, labels = output.logits[:, :-1].topk(20).indices, batch["labels"][:, 1:, None]
+    guesses = output.logits[:, :-1].topk(20).indices
+    labels = batch["labels"][:, 1:, None]
     hits = (guesses == labels).sum() / models.tokens(batch)
     return {"loss": models.ordinary_loss(output, batch), "top 20": hits, "one": 1}
 
@@ -76,7 +77,8 @@ def trained(mesh, wrapper, evaluates):
         model = DistributedDataParallel(model)
     else:
         elastic.parallelize(model, job.mesh, plan={"*": "layer"}, shard_parameters=True)
-    optimizer, drawn = torch.optim.SGD(model.parameters(), lr=0.1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    drawn = []
     for step in job.steps(3, dataset=POINTS, global_batch=8, micro_batch=4):
         for _ in range(2):
             step.forward_backward(model, squared)
@@ -98,7 +100,8 @@ def with_statistics_of_its_own(mesh):
 
 
 def of_a_copy(mesh):
-    job, model = job_on(mesh), Recipe().model()
+    job = job_on(mesh)
+    model = Recipe().model()
     whole = copy.deepcopy(model)
     elastic.parallelize(model, job.mesh)
     return [
@@ -108,7 +111,8 @@ def of_a_copy(mesh):
 
 
 def mistake(mesh, arguments):
-    job, model = job_on(mesh), nn.Linear(4, 2).double()
+    job = job_on(mesh)
+    model = nn.Linear(4, 2).double()
     given = {"dataset": POINTS[:4], "loss_fn": squared, "micro_batch": 2}
     given |= eval(f"dict({arguments})", globals() | {"rank": job.rank})
     return refusal(job.evaluate, model, **given), model.training, torch.is_grad_enabled()

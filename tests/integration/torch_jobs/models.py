@@ -100,9 +100,14 @@ class Experts(nn.Module):
 class Block(nn.Module):
     def __init__(self, dropout):
         super().__init__()
-        self.norm, self.qkv, self.attend = nn.LayerNorm(32), nn.Linear(32, 96, bias=False), Attend()
-        self.inner_dropout, self.outer_dropout = nn.Dropout(dropout), nn.Dropout(dropout)
-        self.out, self.router, self.experts = nn.Linear(32, 32), nn.Linear(32, 2), Experts()
+        self.norm = nn.LayerNorm(32)
+        self.qkv = nn.Linear(32, 96, bias=False)
+        self.attend = Attend()
+        self.inner_dropout = nn.Dropout(dropout)
+        self.outer_dropout = nn.Dropout(dropout)
+        self.out = nn.Linear(32, 32)
+        self.router = nn.Linear(32, 2)
+        self.experts = Experts()
 
     def forward(self, states):
         parts = self.qkv(self.norm(states)).chunk(3, -1)
@@ -120,9 +125,11 @@ class Own(nn.Module):
 
     def __init__(self, dropout=0.0, layers=3):
         super().__init__()
-        self.words, self.places = nn.Embedding(VOCABULARY, 32), nn.Embedding(16, 32)
+        self.words = nn.Embedding(VOCABULARY, 32)
+        self.places = nn.Embedding(16, 32)
         self.blocks = nn.ModuleList(Block(dropout) for _ in range(layers))
-        self.unused, self.head = nn.Linear(3, 3), nn.Linear(32, VOCABULARY)
+        self.unused = nn.Linear(3, 3)
+        self.head = nn.Linear(32, VOCABULARY)
         self.blocks[0].norm.bias.requires_grad_(False)
 
     def forward(self, input_ids, attention_mask=None):

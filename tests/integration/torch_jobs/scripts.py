@@ -16,7 +16,8 @@ from tests.integration.torch_jobs.cases import refusal
 from tests.integration.torch_jobs.training import Recipe, job_on, steps_of
 
 WORDS = torch.randint(11, (12, 5), generator=torch.Generator().manual_seed(0))
-GLOBAL_BATCH, MICRO_BATCH = 4, 2
+GLOBAL_BATCH = 4
+MICRO_BATCH = 2
 PLAN = {
     "words": "embedding",
     "blocks.*": "layer",
@@ -43,9 +44,13 @@ class Block(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(6, 16), nn.Linear(8, 6)
-        self.gain, self.attend, self.after = nn.Linear(2, 2), models.Attend(), nn.Identity()
-        self.router, self.experts = nn.Linear(6, 4), Experts()
+        self.up = nn.Linear(6, 16)
+        self.down = nn.Linear(8, 6)
+        self.gain = nn.Linear(2, 2)
+        self.attend = models.Attend()
+        self.after = nn.Identity()
+        self.router = nn.Linear(6, 4)
+        self.experts = Experts()
 
     def forward(self, states):
         halves = self.up(states).chunk(2, -1)
@@ -62,7 +67,8 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.head = nn.Embedding(11, 6), nn.Linear(6, 11)
+        self.words = nn.Embedding(11, 6)
+        self.head = nn.Linear(6, 11)
         self.blocks = nn.ModuleList(Block() for _ in range(2))
 
     def forward(self, words):
@@ -154,7 +160,8 @@ def gradient_hooks(when):
         for handle in handles:
             handle.remove()
 
-    script, handles = Script(before_step=lambda _: remove_the_second()), []
+    script = Script(before_step=lambda _: remove_the_second())
+    handles = []
     if when == "before":
         register()
     else:
@@ -269,7 +276,9 @@ class Noting(nn.Linear):
 
 class NotingNet(Net):
     def forward(self, words):
-        states, notes, norms = self.words(words), {}, []
+        states = self.words(words)
+        notes = {}
+        norms = []
         for block in self.blocks:
             states = block(states, notes, norms=norms)
         return self.head(states)
@@ -425,7 +434,8 @@ def late_balancing_loss(is_stored_late):
 
 
 def captured_features():
-    script, seen = Script(), []
+    script = Script()
+    seen = []
     script.model.blocks[0].up.register_forward_hook(lambda _, __, output: seen.append(output))
     script.loss_fn = lambda output, batch: squared(output, batch) + seen.pop().abs().max()
     return script
@@ -437,7 +447,9 @@ CALLS = 0
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.calls, self.lengths, self.total = 0, [], torch.zeros(())
+        self.calls = 0
+        self.lengths = []
+        self.total = torch.zeros(())
         self.generator = torch.Generator().manual_seed(0)
 
     def forward(self, states):
@@ -452,7 +464,8 @@ class Counting(nn.Module):
 def counters():
     global CALLS
     CALLS = 0
-    script, seen = Script(), []
+    script = Script()
+    seen = []
     counting = script.model.blocks[0].after = Counting()
     for module in (script.model, script.model.blocks[1], script.model.head):
         module.register_forward_hook(lambda *_: seen.append(1))
@@ -478,7 +491,8 @@ class Adapted(nn.Module):
 def adapters():
     script = Script()
     for block in script.model.blocks:
-        block.up, block.down = Adapted(block.up), Adapted(block.down)
+        block.up = Adapted(block.up)
+        block.down = Adapted(block.down)
     del script.plan["blocks.*.up"], script.plan["blocks.*.down"]
     script.plan |= dict.fromkeys(("blocks.*.up.base", "blocks.*.up.second"), "column:2")
     script.plan |= dict.fromkeys(("blocks.*.down.base", "blocks.*.down.first"), "row")

@@ -64,7 +64,8 @@ def _on_mesh(model, job, wrapper, recompute, compile, backend):
 
 
 def _backward_in_one_process(model, batches, loss_fn, scaler, autocast):
-    total, mean = sum(map(models.tokens, batches)), 0
+    total = sum(map(models.tokens, batches))
+    mean = 0
     for batch in filter(models.tokens, batches):
         with autocast():
             if loss_fn:
@@ -107,7 +108,8 @@ def trained(
     backend="aot_eager",
 ):
     """The losses and the scales. On a mesh, the state is saved as `end`."""
-    job, model = mesh and job_on(mesh), _built(family, dropout, recompute)
+    job = mesh and job_on(mesh)
+    model = _built(family, dropout, recompute)
     if job:
         if compile:
             torch.compiler.reset()
@@ -119,7 +121,9 @@ def trained(
     scaler = torch.amp.GradScaler("cpu", scale or 1, growth_interval=2, enabled=bool(scale))
     autocast = partial(torch.autocast, "cpu", dtype and getattr(torch, dtype), enabled=bool(dtype))
     loss = (models.ordinary_loss, models.tokens) if family == "own" else (None,)
-    data, losses, scales = models.Sentences(), [], []
+    data = models.Sentences()
+    losses = []
+    scales = []
     now = [0, overflows and (not job or job.rank == job.world_size - 1)]
     _overflow_in_some_steps(model, now)
     for step in (
@@ -153,7 +157,9 @@ def squared(output, batch):
 
 def with_a_huge_scale(mesh):
     """The norm, with no scaler and with one under which its square overflows."""
-    job, model, norms = job_on(mesh), nn.Linear(4, 4), []
+    job = job_on(mesh)
+    model = nn.Linear(4, 4)
+    norms = []
     optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters(), lr=0))
     for enabled in (False, True):
         scaler = torch.amp.GradScaler("cpu", 2.0**80, enabled=enabled)
@@ -167,7 +173,9 @@ def with_a_huge_scale(mesh):
 
 
 def mistakes(mesh):
-    job, model, scaler = job_on(mesh), nn.Linear(4, 4), torch.amp.GradScaler("cpu")
+    job = job_on(mesh)
+    model = nn.Linear(4, 4)
+    scaler = torch.amp.GradScaler("cpu")
     optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters()))
     (step,) = job.steps(1, dataset=POINTS.float(), **SIZES)
     step.forward_backward(model, lambda *given: scaler.scale(squared(*given)))

@@ -60,7 +60,9 @@ def test_clipping_never_sees_only_this_ranks_experts(ranks_for):
 
 def test_a_checkpoint_goes_from_one_mesh_to_another(ranks_for, tmp_path):
     ranks = ranks_for("dp=2")
-    losses, norms, saved = [], [], None
+    losses = []
+    norms = []
+    saved = None
 
     for steps, mesh in enumerate(["dp=2,ep=2", "tp=2", "sharding=2", "pp=2"], 1):
         recipe = Recipe("mixtral", steps=steps)

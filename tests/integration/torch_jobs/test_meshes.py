@@ -76,14 +76,16 @@ def test_fewer_micro_batches_than_stages_or_ranks(ranks_for, tmp_path, mesh):
     train(ranks_for, tmp_path, mesh, recipe)
 
 
-WHOLE, SHARDED = {}, {"shard_parameters": True}
+WHOLE = {}
+SHARDED = {"shard_parameters": True}
 
 
 @pytest.mark.long_except("llama-adamw")
 @pytest.mark.parametrize("optimizer", ["adamw", "Adafactor"])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_training_goes_on_from_one_mesh_to_the_next(ranks_for, tmp_path, family, optimizer):
-    recipe, ep = Recipe(family, optimizer=optimizer), ",ep=2" * (family == "mixtral")
+    recipe = Recipe(family, optimizer=optimizer)
+    ep = ",ep=2" * (family == "mixtral")
     meshes = [
         ("sharding=2,tp=2", WHOLE),
         (f"pp=2,sharding=2{ep}", WHOLE),
@@ -91,10 +93,14 @@ def test_training_goes_on_from_one_mesh_to_the_next(ranks_for, tmp_path, family,
         ("sp=2", WHOLE),
         (f"sharding=4{ep}", WHOLE),
     ]
-    losses, norms, saved = [], [], None
+    losses = []
+    norms = []
+    saved = None
     for number, (mesh, options) in enumerate(meshes, 1):
         so_far = replace(recipe, steps=4 * number)
         call = f"on_mesh({mesh!r}, {so_far!r}, '{number}', {saved!r}, **{options})"
-        result, saved = ranks_for(mesh).ask(call)[0], str(number)
-        losses, norms = losses + result["losses"], norms + result["norms"]
+        result = ranks_for(mesh).ask(call)[0]
+        saved = str(number)
+        losses = losses + result["losses"]
+        norms = norms + result["norms"]
     assert_agrees([{"losses": losses, "norms": norms}], tmp_path / saved, recipe)

@@ -60,7 +60,8 @@ def test_muon_sees_whole_matrices_however_they_are_cut(ranks_for, tmp_path, mesh
 def test_master_weights_keep_small_updates_across_meshes_and_yield_to_the_script(
     ranks_for, tmp_path
 ):
-    four, two = ranks_for("sharding=4"), ranks_for("sharding=2")
+    four = ranks_for("sharding=4")
+    two = ranks_for("sharding=2")
     assert four.ask("cases.with_master_weights('sharding=4', 5, 'saved')")[0] == [[1], [4]]
     two.ask("cases.with_master_weights('sharding=2', 5, 'saved', shard_parameters=True)")
 

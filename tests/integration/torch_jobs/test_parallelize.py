@@ -65,7 +65,8 @@ def test_weights_made_from_the_meta_device_do_not_depend_on_the_mesh(ranks_for, 
     cut = ranks_for("dp=4").ask(call)
     staged = ranks_for("dp=4").ask(f"cases.from_meta('pp=2,tp=2', {family!r}, 'staged')")
 
-    expected, built = load(tmp_path / "whole")["model"], Recipe(family).model().state_dict()
+    expected = load(tmp_path / "whole")["model"]
+    built = Recipe(family).model().state_dict()
     for name in ("cut", "staged"):
         np.testing.assert_equal(dict(load(tmp_path / name)["model"]), dict(expected))
     for name, values in expected.items():

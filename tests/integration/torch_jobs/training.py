@@ -67,14 +67,19 @@ def schedule(optimizer):
 
 def in_one_process(recipe):
     """Of ours, this uses only the order of the samples."""
-    model, data = recipe.model(), models.Sentences()
-    optimizers, losses, norms = recipe.optimizers(model), [], []
+    model = recipe.model()
+    data = models.Sentences()
+    optimizers = recipe.optimizers(model)
+    losses = []
+    norms = []
     schedulers = [schedule(it) for it in optimizers]
-    order, size = Order(len(data), recipe.global_batch, recipe.micro_batch), recipe.micro_batch
+    order = Order(len(data), recipe.global_batch, recipe.micro_batch)
+    size = recipe.micro_batch
     for step in range(recipe.steps):
         samples = [data[index] for index in order.samples(step)]
         batches = [models.pad(samples[at : at + size]) for at in range(0, len(samples), size)]
-        total, loss = sum(map(models.tokens, batches)), 0
+        total = sum(map(models.tokens, batches))
+        loss = 0
         for batch in filter(models.tokens, batches):
             if recipe.loss:
                 own = models.ordinary_loss(
@@ -122,7 +127,9 @@ def steps_of(recipe):
 
 
 def on_mesh(mesh, recipe, save, load=None, **options):
-    state, losses, norms = state_on(mesh, recipe, **options), [], []
+    state = state_on(mesh, recipe, **options)
+    losses = []
+    norms = []
     if load:
         elastic.checkpoint.load(load, into=state)
     first = state["scheduler"].last_epoch

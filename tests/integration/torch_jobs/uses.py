@@ -21,7 +21,8 @@ class LowRank(nn.Module):
     def __init__(self, base):
         super().__init__()
         self.base = base.requires_grad_(False)
-        self.down, self.up = nn.Linear(base.in_features, 2), nn.Linear(2, base.out_features)
+        self.down = nn.Linear(base.in_features, 2)
+        self.up = nn.Linear(2, base.out_features)
 
     def forward(self, states):
         return self.base(states) + self.up(self.down(states))
@@ -30,7 +31,8 @@ class LowRank(nn.Module):
 class Around(nn.Module):
     def __init__(self, inner):
         super().__init__()
-        self.inner, self.gain = inner, nn.Parameter(torch.tensor(2.0))
+        self.inner = inner
+        self.gain = nn.Parameter(torch.tensor(2.0))
 
     def forward(self, **batch):
         output = self.inner(**batch)
@@ -42,7 +44,8 @@ def variant(kind):
     """A model, and what its batches hold."""
     import transformers
 
-    model, columns = Recipe().model(), {"input_ids": WORDS, "labels": WORDS}
+    model = Recipe().model()
+    columns = {"input_ids": WORDS, "labels": WORDS}
     if kind == "classifier":
         model = transformers.LlamaForSequenceClassification(model.config)
         columns["labels"] = WORDS[:, 0] % 2
@@ -96,7 +99,8 @@ def norms_of_a_sequential(mesh, autocasts, **options):
     layers = [nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 8), nn.ReLU(inplace=True)]
     model = elastic.parallelize(nn.Sequential(*layers, nn.Linear(8, 1)), job.mesh, **options)
     optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters(), lr=0.1))
-    norms, sizes = [], {"global_batch": 8, "micro_batch": 2}
+    norms = []
+    sizes = {"global_batch": 8, "micro_batch": 2}
     with torch.autocast("cpu", enabled=autocasts):
         for step in job.steps(2, dataset=POINTS.float().view(-1, 2, 4), **sizes):
             step.forward_backward(model, lambda output, _: output.float().square().mean())
@@ -116,7 +120,8 @@ def compiled_gradients(mesh):
 
 
 def norm_under_autocast(mesh, **options):
-    job, recipe = job_on(mesh), Recipe(steps=1)
+    job = job_on(mesh)
+    recipe = Recipe(steps=1)
     model = elastic.parallelize(recipe.model(), job.mesh, **options)
     optimizer = elastic.ShardedOptimizer(model, recipe.optimizers(model))
     with torch.autocast("cpu"):
@@ -153,7 +158,8 @@ def two_models(mesh):
     """On one rank the second's gradients come first, and on the other they wait for a layer."""
     job = mesh and job_on(mesh)
     torch.manual_seed(0)
-    pair, states = [Optional().double(), Optional().double()], torch.randn(2, 50).double()
+    pair = [Optional().double(), Optional().double()]
+    states = torch.randn(2, 50).double()
     optimizers = [torch.optim.SGD(it.parameters(), lr=1) for it in pair]
     if job:
         optimizers = list(map(elastic.ShardedOptimizer, pair, optimizers))
@@ -190,7 +196,8 @@ class Scoring(nn.Linear):
 
 
 def gradient_with_nothing_to_score(mesh):
-    job, model = job_on(mesh), Scoring(4, 1).double()
+    job = job_on(mesh)
+    model = Scoring(4, 1).double()
 
     def counted(points):
         return (points[:, 0] > 1).sum()
@@ -206,7 +213,8 @@ def gradient_with_nothing_to_score(mesh):
 class Initialising(nn.Module):
     def __init__(self, flaw):
         super().__init__()
-        self.attention, self.last = nn.MultiheadAttention(8, 2), nn.Linear(8, 8)
+        self.attention = nn.MultiheadAttention(8, 2)
+        self.last = nn.Linear(8, 8)
         self.last.weight.decays = False
         self.register_buffer("places", torch.arange(3))
         if flaw == "buffer":
@@ -241,7 +249,8 @@ def with_weights(mesh, kind, save):
 
 
 def layers_left_wrapped(mesh):
-    job, recipe = job_on(mesh), Recipe(settings={"output_hidden_states": True}, steps=1)
+    job = job_on(mesh)
+    recipe = Recipe(settings={"output_hidden_states": True}, steps=1)
     model = elastic.parallelize(recipe.model(), job.mesh)
     before = [layer.forward for layer in model.model.layers]
     next(steps_of(recipe)).forward_backward(model)
@@ -249,7 +258,8 @@ def layers_left_wrapped(mesh):
 
 
 def norm_of_plain_clipping(mesh):
-    model, columns = Recipe("mixtral").model(), {"input_ids": WORDS, "labels": WORDS}
+    model = Recipe("mixtral").model()
+    columns = {"input_ids": WORDS, "labels": WORDS}
     model.config.output_router_logits = False
     if mesh:
         job = job_on(mesh)
@@ -262,7 +272,8 @@ def norm_of_plain_clipping(mesh):
 
 
 def mistake(mesh, kind):
-    job, model = job_on(mesh), Recipe().model()
+    job = job_on(mesh)
+    model = Recipe().model()
     if kind == "wrapped layer":
         model.model.layers[1] = checkpoint_wrapper(model.model.layers[1])
     elif kind == "wrapped experts":

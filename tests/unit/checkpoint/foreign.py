@@ -79,7 +79,8 @@ def flips(data, count, start=0, stop=None):
 
 def outcomes(module, source, file, versions):
     """What is read, or the error, with each version of one file."""
-    sound, found = file.read_bytes(), []
+    sound = file.read_bytes()
+    found = []
     for version in versions:
         file.write_bytes(version)
         try:

@@ -15,7 +15,9 @@ class Net(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.up, self.down, self.out = nn.Linear(5, 14), nn.Linear(14, 7), nn.Linear(7, 1)
+        self.up = nn.Linear(5, 14)
+        self.down = nn.Linear(14, 7)
+        self.out = nn.Linear(7, 1)
         self.unused = nn.Linear(1, 2)
 
     def forward(self, x):
@@ -24,7 +26,8 @@ class Net(nn.Module):
 
 def build(kind, seed):
     torch.manual_seed(seed)
-    model, size = Net(), dist.get_world_size() if dist.is_initialized() else 1
+    model = Net()
+    size = dist.get_world_size() if dist.is_initialized() else 1
     if "tp" in kind or kind == "hsdp":
         mesh = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("dp", "tp"))
     if "tp" in kind:

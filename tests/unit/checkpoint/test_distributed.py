@@ -53,7 +53,8 @@ def gather(world):
 
 
 def test_every_parallelism_opens_what_every_other_has_saved(world_of, tmp_path):
-    four, three = world_of(4), world_of(3)
+    four = world_of(4)
+    three = world_of(3)
     kinds = [
         (four, "fsdp+tp"),
         (three, "fsdp"),

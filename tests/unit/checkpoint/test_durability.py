@@ -161,7 +161,8 @@ def test_latest_passes_over_a_damaged_checkpoint_and_says_so(tmp_path, caplog, d
         save_all([state_of(step)] * 2, tmp_path / f"step-{step}")
     (tmp_path / "notes.txt").touch()
     assert latest(tmp_path) == str(tmp_path / "step-10")
-    (shard,), index = (tmp_path / "step-10").glob("rank-00001*"), tmp_path / "step-10/index.json"
+    (shard,) = (tmp_path / "step-10").glob("rank-00001*")
+    index = tmp_path / "step-10/index.json"
 
     {
         "bit": lambda: flip_a_bit(shard, 1000),
@@ -217,11 +218,14 @@ def test_keep_counts_good_checkpoints_of_like_name_and_spares_all_else(tmp_path)
 
 
 def test_a_background_save_holds_the_state_as_it_was(tmp_path, monkeypatch):
-    state, go, writing = state_of(1), threading.Event(), Place.writing
+    state = state_of(1)
+    go = threading.Event()
+    writing = Place.writing
     monkeypatch.setattr(Place, "writing", lambda self: go.wait(DEADLINE) and writing(self))
 
     future = save(state, tmp_path / "c", background=True)
-    state["a"][:], state["step"] = 2, 2
+    state["a"][:] = 2
+    state["step"] = 2
     assert not future.done() and not (tmp_path / "c").exists()
     go.set()
 
@@ -243,7 +247,9 @@ def test_a_background_save_ends_before_python_does_and_its_failure_fails_it(tmp_
 
 def test_later_calls_see_a_background_save_wherever_the_program_goes(tmp_path, monkeypatch):
     save(state_of(1), tmp_path / "run/step-1")
-    join, go, writing = threading.Thread.join, threading.Event(), Place.writing
+    join = threading.Thread.join
+    go = threading.Event()
+    writing = Place.writing
     monkeypatch.setattr(Place, "writing", lambda self: go.wait(DEADLINE) and writing(self))
     monkeypatch.setattr(threading.Thread, "join", lambda self: go.set() or join(self))
     monkeypatch.chdir(tmp_path)

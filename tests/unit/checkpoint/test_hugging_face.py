@@ -75,7 +75,8 @@ def test_a_folder_both_ways(tmp_path, read, monkeypatch, tied, shard_bytes):
         theirs := tmp_path / "theirs", max_shard_size=shard_bytes
     )
 
-    tensors, ours = read(theirs), tmp_path / "ours"
+    tensors = read(theirs)
+    ours = tmp_path / "ours"
     assert write(hugging_face, {"model": tensors}, ours) == []
 
     assert bits(tensors) == bits(model.state_dict())
@@ -103,7 +104,8 @@ def test_a_tie_that_transformers_does_not_know_loses_no_values(tmp_path, read):
     write(hugging_face, lazy(model.state_dict(keep_vars=True)), tmp_path / "m")
 
     reopened(model, tmp_path / "m")
-    tensors, prefix = read(tmp_path / "m"), "model.layers.0.mlp"
+    tensors = read(tmp_path / "m")
+    prefix = "model.layers.0.mlp"
     assert tensors[f"{prefix}.up_proj.weight"] is tensors[f"{prefix}.gate_proj.weight"]
 
 
@@ -196,7 +198,8 @@ def test_a_huge_declared_size_is_named(tmp_path, read):
 
 
 def test_damage_gives_an_error_that_names_a_file_or_the_right_data(sharded):
-    shard, index = sharded / "model-00001-of-00002.safetensors", sharded / INDEX
+    shard = sharded / "model-00001-of-00002.safetensors"
+    index = sharded / INDEX
     for file in (shard, index):
         # Safetensors has no checksums, so the bits of a tensor are left alone.
         data = file.read_bytes().rstrip(b"\n")

@@ -89,7 +89,10 @@ def test_a_rank_that_sends_its_whole_table_as_older_releases_did_is_named():
 
 class Store:
     def __init__(self):
-        self.values, self.lock, self.served, self.checks = {}, threading.Lock(), 0, 0
+        self.values = {}
+        self.lock = threading.Lock()
+        self.served = 0
+        self.checks = 0
 
     def set(self, key, value):
         self.values[key] = value
@@ -113,7 +116,8 @@ class Store:
 
 
 def test_the_store_does_not_serve_what_all_ranks_say_to_each_of_them_in_full():
-    store, said = Store(), [b"the same long answer" * 10] * 39 + [b"another"]
+    store = Store()
+    said = [b"the same long answer" * 10] * 39 + [b"another"]
 
     with ThreadPoolExecutor(40) as pool:
         heard = pool.map(

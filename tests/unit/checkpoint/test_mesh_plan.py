@@ -104,7 +104,8 @@ def test_each_rank_has_the_shards_that_torch_gives_it(mesh):
         assert theirs.keys() == ours.keys()
         for name, parameter in theirs.items():
             shard = parameter.to_local() if isinstance(parameter, DTensor) else parameter
-            expected, found = shard.detach().numpy(), local(ours[name], rank)
+            expected = shard.detach().numpy()
+            found = local(ours[name], rank)
             assert found.shape == expected.shape and (found == expected).all(), (name, rank)
 
 
@@ -140,7 +141,8 @@ def test_cutting_and_converting_commute(intermediate_size):
         ("Mixtral", "mixtral-unstack"),
         ("Llama", "llama-to-paddlenlp"),
     ]:
-        source, mesh = state_of(build(family, intermediate_size=intermediate_size)), Mesh(tp=2)
+        source = state_of(build(family, intermediate_size=intermediate_size))
+        mesh = Mesh(tp=2)
         cut_first = apply_rules(lay_out(source, mesh), example(name))["model"]
         cut_last = lay_out(apply_rules(source, example(name)), mesh)["model"]
         assert {n: t.layout for n, t in cut_first.items()} == {

@@ -27,7 +27,8 @@ def numbered(*shape, start=0, dtype=np.float32):
 
 def watched(array):
     """A lazy tensor, and the boxes that have been read from it."""
-    tensor, boxes = LazyTensor.of_array(array), []
+    tensor = LazyTensor.of_array(array)
+    boxes = []
     return replace(tensor, read=lambda box, out: (boxes.append(box), tensor.read(box, out))), boxes
 
 
@@ -90,7 +91,10 @@ def test_grouped_heads_interleave_by_key_value_head(dim):
     q, k, v = (numbered(heads * 3, 5, start=100 * i) for i, heads in enumerate([4, 2, 2]))
     expected = np.concatenate([q[:6], k[:3], v[:3], q[6:], k[3:], v[3:]])
     if dim:
-        q, k, v, expected = q.T, k.T, v.T, expected.T
+        q = q.T
+        k = k.T
+        v = v.T
+        expected = expected.T
     layout = Layout(TP, (Split(0, dim % 2),))
 
     fused = ops.fuse([replace(LazyTensor.of_array(x), layout=layout) for x in (q, k, v)], dim, 2)

@@ -27,7 +27,8 @@ def take_step(state, seed):
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, OwnAdamW])
 def test_moments_come_back_with_their_parameters_strides(tmp_path, kind):
-    unbroken, resumed = convolution(kind), convolution(kind)
+    unbroken = convolution(kind)
+    resumed = convolution(kind)
     take_step(unbroken, seed=1)
     save(unbroken, tmp_path / "saved")
 
@@ -46,7 +47,8 @@ def save_numbered(path):
 
 
 def test_a_numbered_optimizer_goes_on_where_it_was(tmp_path):
-    unbroken, resumed = save_numbered(tmp_path / "saved"), convolution(torch.optim.AdamW)
+    unbroken = save_numbered(tmp_path / "saved")
+    resumed = convolution(torch.optim.AdamW)
 
     load(tmp_path / "saved", into=resumed)
     take_step(unbroken, seed=2)

@@ -104,7 +104,8 @@ def test_bfloat16_weights_keep_their_float32_masters(paddle, tmp_path):
     state = read(tmp_path / "a.pdparams")
     through_ours(tmp_path / "a.pdparams", tmp_path / "b.pdparams")
 
-    weight, held = state["model"]["fc.weight"], state["optimizer"]["state"]
+    weight = state["model"]["fc.weight"]
+    held = state["optimizer"]["state"]
     assert bits(weight) == bits(saved["model"]["fc.weight"].view(ml_dtypes.bfloat16))
     master = saved["opt"]["master_weights"]["linear_0.w_0"]
     assert bits(held["fc.weight"]["master_weight"]) == bits(master)
@@ -115,7 +116,8 @@ def test_bfloat16_weights_keep_their_float32_masters(paddle, tmp_path):
 
 @pytest.mark.parametrize("how", [{}, MIXED], ids=str)
 def test_paddle_resumes_after_a_trip_through_the_unified_checkpoint(paddle, tmp_path, how):
-    steps, how = 0 if how else 2, how | {"scheduled": True}
+    steps = 0 if how else 2
+    how = how | {"scheduled": True}
     paddle.train(steps, save=tmp_path / "a", **how)
 
     paddle_side.write(unified, read(tmp_path / "a.pdparams"), tmp_path / "unified")
@@ -207,14 +209,16 @@ def test_torch_takes_paddles_next_steps_and_hands_back(paddle, tmp_path):
     # torch has carried Paddle's powers along, and they are now two steps behind.
     assert "beta1_pow_acc" in state["optimizer"]["state"]["fc.bias"]
     write(state, tmp_path / "b.pdparams")
-    resumed, whole = paddle.train(1, load=tmp_path / "b", **betas), paddle.train(6, **betas)
+    resumed = paddle.train(1, load=tmp_path / "b", **betas)
+    whole = paddle.train(6, **betas)
     assert_close(resumed["model"], whole["model"])
     power = "linear_0.w_0_beta2_pow_acc_0"
     assert bits(resumed["opt"][power]) == bits(whole["opt"][power])
 
 
 def test_a_wrong_guess_of_names_is_put_right_as_the_warning_says(paddle, tmp_path, caplog):
-    run, how = Torch(), {"beta1": 0.8, "beta2": 0.95, "layers_before": 2}
+    run = Torch()
+    how = {"beta1": 0.8, "beta2": 0.95, "layers_before": 2}
     write(run.train(3), tmp_path / "a.pdparams")
 
     assert "tensor.name = saved[key].name" in caplog.text
@@ -370,7 +374,8 @@ def test_a_large_tensor_is_never_whole_in_memory(tmp_path):
 
 def test_paddlenlps_folder(paddle, tmp_path):
     paddle.train(2, save=tmp_path / "a", scheduled=True)
-    state, folder = read(tmp_path / "a.pdparams"), tmp_path / "checkpoint-2"
+    state = read(tmp_path / "a.pdparams")
+    folder = tmp_path / "checkpoint-2"
     folder.mkdir()
 
     write(state, folder / "model_state.pdparams")

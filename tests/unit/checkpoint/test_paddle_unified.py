@@ -49,7 +49,8 @@ def sharded(tmp_path):
 
 
 def test_what_paddlenlps_trainer_saved():
-    state, moments = read(DATA / "trained"), stored(DATA / "trained", "optimizer")
+    state = read(DATA / "trained")
+    moments = stored(DATA / "trained", "optimizer")
 
     assert bits(state["model"]) == bits(stored(DATA / "trained", "model"))
     group = {"params": list(state["model"]), "betas": (0.9, 0.95)}
@@ -67,7 +68,8 @@ def test_bfloat16_and_master_weights_from_two_ranks():
 
     assert len(state["model"]) == 12
     for name, weight in state["model"].items():
-        held, is_norm = state["optimizer"]["state"][name], "norm" in name
+        held = state["optimizer"]["state"][name]
+        is_norm = "norm" in name
         assert weight.dtype == (np.float32 if is_norm else ml_dtypes.bfloat16)
         assert ("master_weight" in held) is not is_norm
         wide = weight if is_norm else weight.astype(np.float32) * np.float32(1.0001)
@@ -76,7 +78,8 @@ def test_bfloat16_and_master_weights_from_two_ranks():
 
 
 def test_with_no_model_weights_the_masters_stand_in():
-    state, whole = read(DATA / "masters_only"), read(DATA / "sharded")
+    state = read(DATA / "masters_only")
+    whole = read(DATA / "sharded")
 
     assert state["model"].keys() == whole["model"].keys()
     for name, weight in state["model"].items():
@@ -87,7 +90,10 @@ def test_with_no_model_weights_the_masters_stand_in():
 
 @pytest.mark.parametrize("name", ["trained", "sharded", "masters_only"])
 def test_a_trip_through_ours_gives_what_paddlenlp_wrote(tmp_path, name):
-    source, ours, back, counted = DATA / name, place(tmp_path / "ours"), tmp_path / "back", []
+    source = DATA / name
+    ours = place(tmp_path / "ours")
+    back = tmp_path / "back"
+    counted = []
     with ExitStack() as opened:
         offline.write_checkpoint(unified.read(place(source), opened), ours, world_size=3)
 

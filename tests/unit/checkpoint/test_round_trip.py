@@ -100,8 +100,11 @@ def deal(state, seed, world, blank=False):
 @pytest.mark.long_except("0")
 def test_any_state_on_any_mesh_opens_on_any_other(tmp_path, tiny_blocks, first):
     for seed in range(first, first + 100):
-        rng, path = random.Random(seed), tmp_path / str(seed)
-        state, before, after = {"root": random_state(rng)}, rng.randint(1, 6), rng.randint(1, 6)
+        rng = random.Random(seed)
+        path = tmp_path / str(seed)
+        state = {"root": random_state(rng)}
+        before = rng.randint(1, 6)
+        after = rng.randint(1, 6)
 
         save_all(deal(state, seed, before), path)
         load_all(path, loaded := deal(state, -seed, after, blank=True))
@@ -112,8 +115,11 @@ def test_any_state_on_any_mesh_opens_on_any_other(tmp_path, tiny_blocks, first):
 
 def test_one_process_writes_the_very_files_that_the_ranks_would(tmp_path, tiny_blocks):
     for seed in range(100):
-        rng, live, offline = random.Random(seed), tmp_path / f"a{seed}", tmp_path / f"b{seed}"
-        state, world = random_state(rng), rng.randint(1, 6)
+        rng = random.Random(seed)
+        live = tmp_path / f"a{seed}"
+        offline = tmp_path / f"b{seed}"
+        state = random_state(rng)
+        world = rng.randint(1, 6)
         save_all(deal(state, seed, world), live)
 
         with Reader(place(live)) as reader:
@@ -158,7 +164,8 @@ def format_1_whole():
 
 def format_1_rank(rank):
     """What wrote it."""
-    state, grid = format_1_whole(), Grid(("dp", "tp"), (2, 2), (0, 1, 2, 3))
+    state = format_1_whole()
+    grid = Grid(("dp", "tp"), (2, 2), (0, 1, 2, 3))
     whole = state["plain"]
     for name, layout in {
         "split": Layout(grid, (Split(1, 0), Split(0, 0))),
@@ -174,7 +181,8 @@ def format_1_rank(rank):
 
 
 def test_ties_views_and_the_program_s_own_containers_survive(tmp_path):
-    base, Pair = np.arange(12.0).reshape(3, 4), namedtuple("Pair", "a b")
+    base = np.arange(12.0).reshape(3, 4)
+    Pair = namedtuple("Pair", "a b")
     big_endian = base.astype(">f8")
     state = {
         "w": base,
@@ -187,7 +195,8 @@ def test_ties_views_and_the_program_s_own_containers_survive(tmp_path):
     save(state, tmp_path / "c")
 
     whole = load(tmp_path / "c")
-    history, transposed = [], np.zeros((3, 4)).T
+    history = []
+    transposed = np.zeros((3, 4)).T
     into = dict.fromkeys(state) | {"t": transposed, "log": history, "p": Pair(0, 0)}
     into["odd"] = np.zeros_like(big_endian)
     load(tmp_path / "c", into)

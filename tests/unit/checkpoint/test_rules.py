@@ -57,7 +57,8 @@ def state_of(model, optimizer=None):
 
 
 def trained(model):
-    optimizer, tokens = torch.optim.SGD(model.parameters(), 0.1, 0.9), torch.arange(20).view(2, 10)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    tokens = torch.arange(20).view(2, 10)
     for _ in range(2):
         optimizer.zero_grad()
         model(tokens, labels=tokens).loss.backward()
@@ -79,7 +80,8 @@ def tensor(*shape, start=0, dtype="float32"):
 
 
 def with_adam(dtype="float32", **shapes):
-    model, held = {}, {}
+    model = {}
+    held = {}
     for number, (name, shape) in enumerate(shapes.items()):
         model[name] = tensor(*shape, start=100 * number, dtype=dtype)
         held[name] = {"step": tensor(start=7)}
@@ -100,10 +102,12 @@ def rules(tmp_path):
 
 def test_llama_fused_is_phi3_with_the_same_training_ahead():
     """Phi-3 is LLaMA with fused weights, so its own steps show what the moments must be."""
-    llama, phi = build("Llama"), build("Phi3")
+    llama = build("Llama")
+    phi = build("Phi3")
     fused = apply_rules(state_of(llama), example("fuse"))["model"]
     phi.load_state_dict({name: torch.from_numpy(it.array()) for name, it in fused.items()})
-    source, expected = trained(llama), trained(phi)
+    source = trained(llama)
+    expected = trained(phi)
 
     fused = apply_rules(source, example("fuse"))
 
@@ -142,7 +146,8 @@ def test_llama_goes_to_paddlenlp_and_back(tied):
 
     there = apply_rules(source, example("llama-to-paddlenlp"), config)
 
-    model, key = there["model"], "layers.0.self_attn.k_proj.weight"
+    model = there["model"]
+    key = "layers.0.self_attn.k_proj.weight"
     assert (model[f"llama.{key}"].array() == source["model"][f"model.{key}"].array().T).all()
     assert there["optimizer"]["state"][f"llama.{key}"]["momentum_buffer"].shape == (24, 12)
     assert model["lm_head.weight"].shape == ((31, 24) if tied else (24, 31))
@@ -170,7 +175,8 @@ def test_a_split_takes_the_optimizer_along_and_leaves_the_source(rules):
 
     state = apply_rules(source, rules('[[rule]]\nsplit = "ab"\nto = ["a", "b"]\nratio = [2, 1]'))
 
-    names, held = ["first", "a", "b", "last"], state["optimizer"]["state"]
+    names = ["first", "a", "b", "last"]
+    held = state["optimizer"]["state"]
     assert list(state["model"]) == names
     assert state["optimizer"]["param_groups"] == [{"lr": 0.1, "params": names}]
     assert plain(held["b"]["master_weight"]) == ("float32", [[3108, 3109], [3110, 3111]])
@@ -214,7 +220,8 @@ def test_an_optimizer_that_has_not_stepped_gets_names_and_no_state(rules):
 
 def test_idle_experts_join_only_on_request(rules):
     source = with_adam(**{f"e.{number}": (1,) for number in range(3)})
-    held, text = source["optimizer"]["state"], '[[rule]]\nstack = "e.{n}"\nto = "e"\n'
+    held = source["optimizer"]["state"]
+    text = '[[rule]]\nstack = "e.{n}"\nto = "e"\n'
     held["e.2"]["step"] = tensor(start=9)
     with pytest.raises(CheckpointError, match=r"differ in the optimizer's step.*align_steps"):
         apply_rules(source, rules(text))
@@ -237,7 +244,8 @@ def dtypes_of(state, name):
 
 
 def test_a_cast_leaves_float32_state_unless_asked(rules):
-    source, text = with_adam(a=(2,), b=(2,)), '[[rule]]\ncast = "a"\nto = "bf16"\n'
+    source = with_adam(a=(2,), b=(2,))
+    text = '[[rule]]\ncast = "a"\nto = "bf16"\n'
     assert dtypes_of(apply_rules(source, rules(text)), "a") == {"weight": "bfloat16"}
     assert dtypes_of(apply_rules(source, rules(text)), "b") == {}
     asked = apply_rules(source, rules(text + 'also = ["exp_avg"]'))

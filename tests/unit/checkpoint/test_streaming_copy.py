@@ -20,7 +20,9 @@ def seen_finite(array, copy=streaming_copy.copy):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernel is for x86-64")
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 def test_finite_means_what_it_does_to_numpy(dtype):
-    rng, most, answers = random.Random(0), ml_dtypes.finfo(dtype).max, set()
+    rng = random.Random(0)
+    most = ml_dtypes.finfo(dtype).max
+    answers = set()
     for length in range(1, 40):
         array = np.ones(length, dtype)
         for place in range(length):
@@ -41,12 +43,14 @@ def test_it_vouches_for_nothing_that_it_has_not_looked_at():
 
 @pytest.mark.parametrize("name", [streaming_copy.LIBRARY.name, "missing.so"])
 def test_it_copies_its_bytes_and_no_others_at_any_alignment(name):
-    copy, rng = streaming_copy.load(streaming_copy.LIBRARY.with_name(name)), random.Random(0)
+    copy = streaming_copy.load(streaming_copy.LIBRARY.with_name(name))
+    rng = random.Random(0)
     source = np.frombuffer(rng.randbytes(5000), np.uint8)
     for size in [*range(200), 4096, 4097]:
         for into in (0, 16, rng.randrange(64)):
             out_of = rng.randrange(64)
-            target, expected = np.zeros_like(source), np.zeros_like(source)
+            target = np.zeros_like(source)
+            expected = np.zeros_like(source)
             expected[into:][:size] = source[out_of:][:size]
 
             copy(target.ctypes.data + into, source.ctypes.data + out_of, size, BY_NAME["uint8"])

@@ -234,7 +234,8 @@ def test_long_work_shows_a_bar_on_a_terminal_and_sigterm_leaves_nothing(ckpt, tm
     slow_disk = "import os, time; os.fsync = lambda _: time.sleep(0.3)"
     program = f"{slow_disk}\nfrom elastic.checkpoint.cli.main import main; exit(main())"
     save({"w": np.ones((500, 2))}, tmp_path / "rows")
-    before, (screen, terminal) = sorted(tmp_path.iterdir()), pty.openpty()
+    before = sorted(tmp_path.iterdir())
+    (screen, terminal) = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     command = [sys.executable, "-c", program, "reshard", "rows", "d", "--mesh=sharding=500"]
 

@@ -75,7 +75,8 @@ def test_a_fresh_process_goes_on_as_if_it_had_never_stopped(tmp_path, kind, step
 
 
 def test_moments_go_by_name_and_none_is_invented(tmp_path):
-    first, second = train(training(), 2), training(1, lambda p: OPTIMIZERS["AdamW"](list(p)[::-1]))
+    first = train(training(), 2)
+    second = training(1, lambda p: OPTIMIZERS["AdamW"](list(p)[::-1]))
     second["model"].unused.grad = torch.ones(2)
     second["optimizer"].step()
     save(first, tmp_path / "c")
@@ -90,7 +91,8 @@ def test_moments_go_by_name_and_none_is_invented(tmp_path):
 
 
 def test_keys_are_the_same_under_wrappers(tmp_path):
-    plain, wrapped = train(training(), 1), training(1)
+    plain = train(training(), 1)
+    wrapped = training(1)
     model = wrapped["model"]
     model.module[0] = checkpoint_wrapper(torch.compile(model.module[0]))
     model.module = torch.compile(checkpoint_wrapper(model.module))
@@ -100,14 +102,16 @@ def test_keys_are_the_same_under_wrappers(tmp_path):
     load(tmp_path / "plain", into=wrapped)
     save(wrapped, tmp_path / "wrapped")
 
-    one, other = load(tmp_path / "plain"), load(tmp_path / "wrapped")
+    one = load(tmp_path / "plain")
+    other = load(tmp_path / "wrapped")
     assert list(other["model"]) == list(plain["model"].state_dict())
     torch.testing.assert_close(other["model"], one["model"], rtol=0, atol=0)
     torch.testing.assert_close(other["optimizer"]["state"], one["optimizer"]["state"])
 
 
 def test_fp32_state_beside_bfloat16_parameters_stays_fp32(tmp_path):
-    first, second = train(training(), 1), training(1)
+    first = train(training(), 1)
+    second = training(1)
     for state in (first, second):
         state["model"].bfloat16()
     master = torch.randn(7, 4)
@@ -151,10 +155,12 @@ def test_strict_false_leaves_a_resized_layer_and_its_moments_alone(tmp_path):
 def test_two_modules_with_like_names_share_an_optimizer(tmp_path):
     def pair(seed):
         torch.manual_seed(seed)
-        a, b = nn.Linear(2, 2), nn.Linear(2, 2)
+        a = nn.Linear(2, 2)
+        b = nn.Linear(2, 2)
         return {"a": a, "b": b, "optimizer": torch.optim.Adam([*a.parameters(), *b.parameters()])}
 
-    first, second = pair(0), pair(1)
+    first = pair(0)
+    second = pair(1)
     first["b"](first["a"](torch.ones(2))).sum().backward()
     first["optimizer"].step()
     save(first, tmp_path / "c")
@@ -180,7 +186,8 @@ def test_extra_state_reaches_the_module(tmp_path):
         def set_extra_state(self, state):
             self.seen = state
 
-    first, second = Counting(), Counting()
+    first = Counting()
+    second = Counting()
     first.seen = {"tokens": 5, "scale": torch.ones(1)}
     save(first, tmp_path / "c")
 

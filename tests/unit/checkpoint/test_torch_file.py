@@ -93,7 +93,8 @@ def test_torch_loads_what_we_write(file, mmap):
 def test_any_box_of_any_view_is_read(file, read, monkeypatch, slab, gap):
     monkeypatch.setattr(file_range, "SLAB_BYTES", slab)
     monkeypatch.setattr(file_range, "_WIDE_GAP", gap)
-    base, waves = random_tensor(6, 8, 10), torch.randn(4, 3, dtype=torch.complex64)
+    base = random_tensor(6, 8, 10)
+    waves = torch.randn(4, 3, dtype=torch.complex64)
     views = [
         base,
         base.permute(2, 0, 1),
@@ -109,7 +110,8 @@ def test_any_box_of_any_view_is_read(file, read, monkeypatch, slab, gap):
     torch.save(views[:-2], file)
     torch.save(views[-2], conjugate := file.with_name("conjugate.pt"))
     torch.save(views[-1], negative := file.with_name("negative.pt"))
-    tensors, rng = [*read(file), read(conjugate), read(negative)], random.Random(0)
+    tensors = [*read(file), read(conjugate), read(negative)]
+    rng = random.Random(0)
 
     assert len(set(tensors)) == len(views)
     for view, tensor in zip(views, tensors, strict=True):
@@ -123,7 +125,8 @@ def test_any_box_of_any_view_is_read(file, read, monkeypatch, slab, gap):
 
 
 def test_parameters_and_torchs_own_values(file, read):
-    tagged, marked = torch.nn.Parameter(WEIGHT), WEIGHT[1:].clone()
+    tagged = torch.nn.Parameter(WEIGHT)
+    marked = WEIGHT[1:].clone()
     tagged.note = marked.note = "dropped"
     tensors = [torch.nn.Parameter(WEIGHT), tagged, marked]
     others = [WEIGHT.shape, torch.bfloat16, torch.device("cuda", 1), np.float32(2)]
@@ -144,7 +147,8 @@ def stepped(parameters):
 
 def test_an_optimizer_is_keyed_by_names_only_if_it_has_them(file, read):
     model = torch.nn.Linear(3, 2)
-    named, numbered = stepped(model.named_parameters()), stepped(model.parameters())
+    named = stepped(model.named_parameters())
+    numbered = stepped(model.parameters())
     torch.save({"named": named.state_dict(), "numbered": numbered.state_dict()}, file)
 
     state = read(file)
@@ -174,7 +178,8 @@ def test_a_torch_file_becomes_a_checkpoint_that_a_fresh_optimizer_loads(file, re
 
 
 def test_folders_of_older_transformers(tmp_path):
-    model, folder = SMALL["model"], place(tmp_path)
+    model = SMALL["model"]
+    folder = place(tmp_path)
     assert not save_file.matches(folder)
     files = {name: f"pytorch_model-0000{n}-of-00002.bin" for n, name in enumerate(model, 1)}
     for name, file in files.items():
@@ -323,7 +328,8 @@ def test_a_view_cannot_reach_past_its_storage(file, read):
 
 def test_damage_gives_an_error_that_names_the_file_or_the_right_data(file):
     torch.save(SMALL, file)
-    data, right = file.read_bytes(), bits(SMALL)
+    data = file.read_bytes()
+    right = bits(SMALL)
 
     cut = outcomes(save_file, file, file, truncations(data, 100))
     flipped = outcomes(save_file, file, file, flips(data, 1500))

@@ -30,7 +30,8 @@ def test_a_module_that_has_a_say_in_its_state_is_asked():
         def get_extra_state(self):
             return 1
 
-    hooked, patched = nn.Linear(2, 2), nn.Linear(2, 2)
+    hooked = nn.Linear(2, 2)
+    patched = nn.Linear(2, 2)
     hooked.register_state_dict_post_hook(lambda *_: None)
     patched.state_dict = dict
 

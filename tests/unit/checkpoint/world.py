@@ -14,7 +14,10 @@ from tests.support.cluster import DEADLINE
 
 class _ThreadRanks:
     def __init__(self, rank, board, barrier):
-        self.rank, self.size, self._board, self._barrier = rank, len(board), board, barrier
+        self.rank = rank
+        self.size = len(board)
+        self._board = board
+        self._barrier = barrier
 
     def all_gather(self, data, timeout):
         self._board[self.rank] = data
@@ -26,7 +29,8 @@ class _ThreadRanks:
 
 def on_ranks(size, work):
     """Each rank's result, or its exception."""
-    board, barrier = [b""] * size, threading.Barrier(size)
+    board = [b""] * size
+    barrier = threading.Barrier(size)
     with ThreadPoolExecutor(size) as pool:
         runs = [pool.submit(work, _ThreadRanks(rank, board, barrier)) for rank in range(size)]
     return [run.exception() or run.result() for run in runs]
@@ -64,7 +68,8 @@ def fingerprint(value):
 
 def random_array(rng, shape, dtype):
     """Of random bits, so with NaNs of every payload."""
-    dtype, count = np.dtype(dtype), int(np.prod(shape))
+    dtype = np.dtype(dtype)
+    count = int(np.prod(shape))
     data = np.frombuffer(bytearray(rng.randbytes(count * dtype.itemsize)), np.uint8)
     return (data % 2 if dtype == np.bool_ else data).view(dtype).reshape(shape)
 

@@ -16,10 +16,15 @@ class Simulated:
     """A hub whose nodes are healthy, but for what the arguments say by rank."""
 
     def __init__(self, size, slow=(), failing=(), deaf=(), own_folder=(), memory=(), clocks=()):
-        self.size, self.gone, self.rounds = size, {}, Counter()
+        self.size = size
+        self.gone = {}
+        self.rounds = Counter()
         self.clocks = dict.fromkeys(range(size), 0.0) | dict(clocks)
-        self.slow, self.failing, self.deaf = slow, failing, deaf
-        self.own_folder, self.memory = own_folder, dict(memory)
+        self.slow = slow
+        self.failing = failing
+        self.deaf = deaf
+        self.own_folder = own_folder
+        self.memory = dict(memory)
 
     def ask(self, request, tasks):
         self.rounds[request] += bool(tasks)

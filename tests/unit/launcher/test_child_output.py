@@ -37,7 +37,8 @@ def test_an_abort_is_told_by_its_reason_and_its_place():
 
 
 def test_the_pipe_and_its_thread_go_with_the_last_writer():
-    threads, files = set(threading.enumerate()), os.listdir("/proc/self/fd")
+    threads = set(threading.enumerate())
+    files = os.listdir("/proc/self/fd")
 
     with OutputTail() as output:
         (reader,) = set(threading.enumerate()) - threads

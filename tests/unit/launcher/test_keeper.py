@@ -4,7 +4,8 @@ from elastic.launcher.process import reaper, spawn_server
 
 
 def test_a_keeper_that_was_frozen_too_gives_the_agent_one_chance(monkeypatch):
-    clock, kills = SimpleNamespace(now=100.0), []
+    clock = SimpleNamespace(now=100.0)
+    kills = []
     monkeypatch.setattr(reaper, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(
         reaper.descendants, "kill_descendants", lambda _, spare: kills.append(spare)

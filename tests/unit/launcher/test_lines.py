@@ -4,7 +4,8 @@ from elastic.launcher.output.console import LineBuffer, Screen
 
 
 def shown(writes, terminal=False):
-    screen, buffers = Screen(terminal), {}
+    screen = Screen(terminal)
+    buffers = {}
     return b"".join(
         screen.render(who, b"[%s] " % who.encode(), ready)
         for who, data in writes
@@ -16,9 +17,11 @@ def test_lines_are_whole_however_the_bytes_are_cut_and_mixed():
     for seed in range(300):
         rng = random.Random(seed)
         lines = {w: [w.encode() * rng.randint(0, 9) + b"\n" for _ in range(5)] for w in "abc"}
-        rest, writes = {who: b"".join(lines[who]) for who in lines}, []
+        rest = {who: b"".join(lines[who]) for who in lines}
+        writes = []
         while waiting := [who for who in rest if rest[who]]:
-            who, size = rng.choice(waiting), rng.randint(1, 12)
+            who = rng.choice(waiting)
+            size = rng.randint(1, 12)
             writes.append((who, rest[who][:size]))
             rest[who] = rest[who][size:]
 

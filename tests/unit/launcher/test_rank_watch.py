@@ -20,7 +20,9 @@ class Rank:
     """A worker's side and its agent's, in one process."""
 
     def __init__(self, given=None):
-        self.now, self.watch, self.pulse = 0.0, RankWatch(0, HangLimits(given), 0.0), Pulse()
+        self.now = 0.0
+        self.watch = RankWatch(0, HangLimits(given), 0.0)
+        self.pulse = Pulse()
         self.cells = self.pulse._cells = self.watch.page.cells
         steps = (SimpleNamespace(index=index, global_index=index) for index in range(10**9))
         self.steps = self.pulse.loop(steps)
@@ -129,7 +131,8 @@ def test_a_rank_gets_longer_while_it_computes_unless_that_is_a_wait(make_rank, p
     rank = make_rank()
     rank.watch.process = process
     rank.step(1, 1, 0)
-    rank.cells[at.BLOCKED], began = waits, rank.now
+    rank.cells[at.BLOCKED] = waits
+    began = rank.now
 
     def compute():
         if 100 <= rank.now - began < 120:

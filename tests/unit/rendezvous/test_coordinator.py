@@ -36,7 +36,8 @@ class Job:
     def __init__(self, least, most, **settings):
         self.spec = JobSpec(least, most, **settings)
         self.coordinator = Coordinator(self.spec, "c", host_id="")
-        self.nodes, self.silent = {}, set()
+        self.nodes = {}
+        self.silent = set()
         self.now = 0.0
         self.messages = 0
 

@@ -91,7 +91,8 @@ def test_compaction_alone_is_no_change_and_hides_no_later_one(start_etcd):
 
     @with_client(etcd.settings())
     async def _(client):
-        watches, watch = asyncio.Queue(), client._watch
+        watches = asyncio.Queue()
+        watch = client._watch
         client._watch = lambda *what: (watches.put_nowait(what), watch(*what))[1]
         changed = await watching(client)
         compact(etcd)
@@ -138,7 +139,8 @@ def test_a_token_that_etcd_no_longer_takes_is_renewed(start_etcd):
 
 @pytest.fixture
 def logins(monkeypatch):
-    begun, log_in = [], Connection._log_in
+    begun = []
+    log_in = Connection._log_in
     monkeypatch.setattr(Connection, "_log_in", lambda self: (begun.append(self), log_in(self))[1])
     return begun
 
@@ -196,7 +198,8 @@ def test_one_candidate_wins_and_a_deposed_host_cannot_write(start_etcd):
 
 
 def test_the_largest_job_fits_a_stock_etcd(start_etcd):
-    etcd, most = start_etcd(), membership.MAX_WORKERS_PER_NODE
+    etcd = start_etcd()
+    most = membership.MAX_WORKERS_PER_NODE
     # Quotes are the worst case, since JSON doubles them.
     names = (
         f"{n:4}".ljust(membership.MAX_NODE_NAME_BYTES, '"') for n in range(membership.MAX_NODES)

@@ -26,7 +26,8 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
         locator = EtcdLocator(
             nowhere, "job", JobSpec(1, 2), ("a", "a"), None, Participant(), Security(), print
         )
-        etcd_has_failed, ask_etcd = asyncio.Event(), locator._ask_etcd
+        etcd_has_failed = asyncio.Event()
+        ask_etcd = locator._ask_etcd
 
         async def ask():
             try:
@@ -39,7 +40,8 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
                 await asyncio.Event().wait()
             return ROUTE
 
-        locator._ask_etcd, locator._handover._reach = ask, reach
+        locator._ask_etcd = ask
+        locator._handover._reach = reach
         locator._handover.successor = SUCCESSOR
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(locator.close)
@@ -57,8 +59,10 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
 
 def test_an_announcement_is_repeated_and_only_a_later_read_of_etcd_outdates_it():
     async def story():
-        last, new = Handover(Security(), None), Handover(Security(), None)
-        server, tries = RendezvousServer(Security()), []
+        last = Handover(Security(), None)
+        new = Handover(Security(), None)
+        server = RendezvousServer(Security())
+        tries = []
         hear = last._hear
 
         async def hear_the_second_time(data, context):

@@ -42,7 +42,8 @@ def test_a_newcomer_with_a_typo_waits_for_the_survivors_and_is_then_refused(offi
 
 
 def test_a_late_survivor_waits_out_a_save_and_brings_its_resize_back(office):
-    survivor, typos_stream = restart(office, gone_seats=(0, 1)), Stream(1)
+    survivor = restart(office, gone_seats=(0, 1))
+    typos_stream = Stream(1)
 
     async def story():
         job = office.admit(TYPO, typos_stream)

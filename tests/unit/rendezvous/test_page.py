@@ -29,7 +29,8 @@ def site():
 def page(browser, site):
     """Fails the test if the page logs an error, or asks anything of another origin."""
     page = browser.new_page()
-    page.errors, requests = [], []
+    page.errors = []
+    requests = []
     page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
     page.on("pageerror", lambda error: page.errors.append(str(error)))
     page.on("request", lambda request: requests.append(request.url))
@@ -117,7 +118,8 @@ def test_steps_and_a_slow_node_show(page, site):
 
 
 def test_news_of_another_job_leaves_the_reader_in_place(page, site):
-    large, small = made_up_job("large", Mesh(dp=512), workers=8), made_up_job("small")
+    large = made_up_job("large", Mesh(dp=512), workers=8)
+    small = made_up_job("small")
     show(page, site, large, small)
     page.get_by_role("heading", name="small").click()
     page.get_by_text("node-30", exact=True).select_text()

@@ -12,7 +12,8 @@ def test_survivors_keep_their_order_whatever_comes_and_goes():
     for seed in range(300):
         rng = random.Random(seed)
         spec = JobSpec(1, 6, mesh=rng.choice(["dp=auto", "tp=2"]))
-        nodes, seats = [], {}
+        nodes = []
+        seats = {}
         for turn in range(8):
             nodes = [n for n in nodes if rng.random() < 0.75]
             nodes += [node((turn, i), rng.randint(1, 3)) for i in range(rng.randint(0, 3))]

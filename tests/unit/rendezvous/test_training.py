@@ -85,9 +85,12 @@ def slow(job):
 
 
 def test_a_node_is_slow_only_once_and_while_it_is_steadily_so():
-    job, totals = running(), dict.fromkeys("abc", (0, 0.0))
-    even, uneven = {"a": 0.5, "b": 0.55, "c": 0.6}, {"a": 0.5, "b": 0.9, "c": 0.5}
-    record, messages = job.record, job.messages
+    job = running()
+    totals = dict.fromkeys("abc", (0, 0.0))
+    even = {"a": 0.5, "b": 0.55, "c": 0.6}
+    uneven = {"a": 0.5, "b": 0.9, "c": 0.5}
+    record = job.record
+    messages = job.messages
 
     for _ in range(5):
         assert run_steps(job, 6, even, totals) + run_steps(job, 5, uneven, totals) == 0
@@ -98,7 +101,8 @@ def test_a_node_is_slow_only_once_and_while_it_is_steadily_so():
 
 
 def test_a_node_is_compared_only_with_those_of_its_pipeline_stage():
-    job, totals = running("abcd", mesh="dp=2,pp=2"), dict.fromkeys("abcd", (0, 0.0))
+    job = running("abcd", mesh="dp=2,pp=2")
+    totals = dict.fromkeys("abcd", (0, 0.0))
 
     run_steps(job, 30, {"a": 0.3, "b": 0.6, "c": 0.3, "d": 0.9}, totals)
 
@@ -128,7 +132,8 @@ def test_only_steps_that_are_not_repeated_are_kept(resumed, kept):
 
 
 def test_the_newest_snapshot_counts_and_nonsense_does_not():
-    job, mark = running("ab"), SnapshotMark(40, time.time() - 100)
+    job = running("ab")
+    mark = SnapshotMark(40, time.time() - 100)
 
     report(job, "a", first_step=0, step=42, snapshot=mark)
     report(job, "b", first_step=0, step=42, snapshot=replace(mark, step=30, time=mark.time - 9))

@@ -175,7 +175,8 @@ def test_tls_turns_plain_clients_away(authority, caplog):
 
 
 def test_mutual_tls_wants_a_certificate_from_our_authority(authority):
-    friend, stranger = trusting(authority), trusting(authority)
+    friend = trusting(authority)
+    stranger = trusting(authority)
     authority.issue_cert("friend").configure_cert(friend)
     trustme.CA().issue_cert("stranger").configure_cert(stranger)
 

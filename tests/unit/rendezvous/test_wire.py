@@ -27,7 +27,8 @@ def example(kind, rng):
 def test_every_message_comes_back_as_it_was_sent():
     rng = random.Random(0)
     for _ in range(500):
-        up, down = example(messages.FromNode, rng), example(messages.ToNode, rng)
+        up = example(messages.FromNode, rng)
+        down = example(messages.ToNode, rng)
         assert codec.decode_from_node(codec.encode_from_node(up)) == up
         assert codec.decode_to_node(codec.encode_to_node(down)) == down
 

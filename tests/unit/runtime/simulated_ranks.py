@@ -19,14 +19,18 @@ def stream_of(dataset, rank=0, ranks=1, **options):
 
 class SimulatedJob:
     def __init__(self, dataset, **options):
-        self.dataset, self.options = dataset, options
+        self.dataset = dataset
+        self.options = options
         self.saved = None
         # For each step: its micro-batches by their seeds, its names, and the rounds of each rank.
-        self.batches, self.names, self.rounds = [], [], []
+        self.batches = []
+        self.names = []
+        self.rounds = []
 
     def run(self, steps, ranks=1, skips=(), **changes):
         course = Course(range(len(self.batches), len(self.batches) + steps), print, skips=skips)
-        states, loops = [], []
+        states = []
+        loops = []
         with contextlib.ExitStack() as stack:
             for rank in range(ranks):
                 data = stream_of(self.dataset, rank, ranks, **self.options | changes)

@@ -23,8 +23,10 @@ def test_each_epoch_uses_each_sample_once():
 
 def test_any_number_of_ranks_runs_the_same_micro_batches_in_equally_many_rounds():
     for order, rng in orders():
-        step, ranks = rng.randrange(50), rng.randint(1, 12)
-        alone, dealt = order.dealt(step, 0, 1), [order.dealt(step, r, ranks) for r in range(ranks)]
+        step = rng.randrange(50)
+        ranks = rng.randint(1, 12)
+        alone = order.dealt(step, 0, 1)
+        dealt = [order.dealt(step, r, ranks) for r in range(ranks)]
 
         assert [index for it in alone for index in it.samples] == order.samples(step)
         assert len({it.seed for it in alone}) == len(alone)

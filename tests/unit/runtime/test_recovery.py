@@ -25,7 +25,8 @@ from elastic.snapshot.persist.checkpoint_dir import Folder, Stamp, job_field
 from elastic.snapshot.server.buffer_pool import Shelf
 from elastic.snapshot.server.server import Setbacks
 
-NODES, WORKERS = 4, 2
+NODES = 4
+WORKERS = 2
 GRID = Grid(("dp", "sharding", "tp"), (2, 2, 2), tuple(range(8)))
 LAYOUTS = {
     "everywhere": Layout(GRID),
@@ -57,7 +58,8 @@ def survives(plan, lost):
 @pytest.mark.parametrize("replicas", [0, 1, 2])
 @pytest.mark.parametrize("leaving", [(), (3,)])
 def test_as_many_nodes_may_be_lost_as_there_are_replicas_beside_those_that_leave(replicas, leaving):
-    plan, staying = plan_for(LAYOUTS, replicas, leaving), set(range(NODES)) - set(leaving)
+    plan = plan_for(LAYOUTS, replicas, leaving)
+    staying = set(range(NODES)) - set(leaving)
 
     def losses(count):
         return [{*lost, *leaving} for lost in itertools.combinations(staying, count)]
@@ -92,7 +94,8 @@ def test_many_nodes_that_leave_at_once_send_to_all_that_stay_alike(leaving):
 
 
 def test_whether_a_snapshot_is_whole_is_asked_only_of_the_shards_of_lost_ranks(monkeypatch):
-    grid, ranks = Grid(("sharding", "tp"), (1024, 8), tuple(range(8192))), range(8192)
+    grid = Grid(("sharding", "tp"), (1024, 8), tuple(range(8192)))
+    ranks = range(8192)
     layouts = [Layout(grid), Layout(grid, (Split(1, 0),), Flat(0, 0, 1))]
     table = {(n,): Record(BY_NAME["int8"], (8, 1024), it, "") for n, it in enumerate(layouts)}
     peers = [Contact(str(node), "", 0) for node in range(1024)]
@@ -148,7 +151,8 @@ def test_a_generation_that_was_cut_off_neither_outranks_nor_prunes_a_later_one(t
 
     def save(era, step):
         progress = Progress("run", era, era, 0, step, None)
-        stamp, extras = Stamp.of(progress), Extras(job_field(progress))
+        stamp = Stamp.of(progress)
+        extras = Extras(job_field(progress))
         is_lacking = folder.lacks(progress)
         Saving({"step": step}, folder.at(stamp), ranks_of_call(True), extras=extras).finish()
         folder.prune(stamp, keep=1)
@@ -174,7 +178,8 @@ def test_a_new_rank_shares_the_generators_that_all_share_and_has_the_others_to_i
 
     first = begin(0)
     draw()
-    saved, next_of_first = first.dump(), draw()
+    saved = first.dump()
+    next_of_first = draw()
     begin(1)
     at_step_0 = draw()
 
@@ -187,7 +192,10 @@ def test_a_new_rank_shares_the_generators_that_all_share_and_has_the_others_to_i
 
 @pytest.mark.parametrize("step_time", [0.001, 0.05, 10])
 def test_snapshots_and_meetings_take_less_than_3_percent_and_not_far_less(step_time):
-    pace, pause, meeting, spent = Pace(read_policy({}, {}), 0), 0.02, 0.0005, 0.0
+    pace = Pace(read_policy({}, {}), 0)
+    pause = 0.02
+    meeting = 0.0005
+    spent = 0.0
     steps = 20_000
 
     while (step := pace.meeting) <= steps:
@@ -203,7 +211,10 @@ def test_snapshots_and_meetings_take_less_than_3_percent_and_not_far_less(step_t
 
 @pytest.mark.parametrize("fails_every", [10, 100, 10_000])
 def test_frequent_failures_bring_the_pace_that_loses_least(fails_every):
-    pace, setbacks, pause, step_time = Pace(read_policy({}, {}), 0), Setbacks(), 0.5, 0.01
+    pace = Pace(read_policy({}, {}), 0)
+    setbacks = Setbacks()
+    pause = 0.5
+    step_time = 0.01
     setbacks.watch(-1e6)
     for generation in range(1, 11):
         setbacks.watch(now := generation * fails_every)

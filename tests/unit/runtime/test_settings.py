@@ -76,7 +76,8 @@ class Script:
 @pytest.mark.parametrize(("rate", "length"), [(0.25, 16), (0.5, 24), (0.25, 24)])
 @pytest.mark.parametrize(("framework", "schedule"), SCHEDULES)
 def test_an_edited_schedule_goes_on_from_its_position(tmp_path, framework, schedule, rate, length):
-    first, edited = Script(framework, schedule, 0.5, 16), Script(framework, schedule, rate, length)
+    first = Script(framework, schedule, 0.5, 16)
+    edited = Script(framework, schedule, rate, length)
     first.rates(7)
 
     edited.resume(first, tmp_path / "saved")
@@ -131,7 +132,8 @@ def test_another_kind_of_global_numpy_generator_is_restored():
     np.random.set_bit_generator(np.random.PCG64(0))
     try:
         generators = Generators("cpu")
-        saved, expected = generators.dump(), np.random.random()
+        saved = generators.dump()
+        expected = np.random.random()
         generators.load(saved)
         assert np.random.random() == expected
     finally:

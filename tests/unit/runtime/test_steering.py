@@ -15,7 +15,8 @@ from elastic.snapshot.config import read_policy
 @pytest.mark.parametrize("seed", range(30))
 def test_steps_take_the_batches_that_are_left_in_order_however_often_the_job_resumes(seed):
     rng = random.Random(seed)
-    before, trained = (), []
+    before = ()
+    trained = []
     for _ in range(6):
         starts = [rng.randrange(80) for _ in range(rng.randrange(3))]
         given = skips.joined((start, start + rng.randrange(1, 6)) for start in starts)

@@ -103,7 +103,8 @@ def test_a_short_shard_is_not_used_more_than_a_long_one(tmp_path):
 def test_resuming_reads_one_window_again_for_each_shard(tmp_path, shuffle, pack, most):
     files = write_corpus(tmp_path, [2000] * 4)
     options = {"shards": 4, "global_batch": 8, "shuffle": shuffle, "pack": pack}
-    straight, resumed = Lines(files), Lines(files)
+    straight = Lines(files)
+    resumed = Lines(files)
     SimulatedJob(straight, **options).run(301)
     SimulatedJob(resumed, **options).run(300).run(1, ranks=4)
 
@@ -184,8 +185,10 @@ def test_skipped_batches_are_read_and_dropped_once(restart_at, loaders):
 
 @pytest.mark.parametrize("loaders", [1, 2, 9])
 def test_loaders_change_neither_samples_nor_positions_and_end_with_the_loop(tmp_path, loaders):
-    files, options = write_corpus(tmp_path, [20, 9, 31]), {"shards": 3, "pack": 9, "shuffle": 4}
-    lines, before = Lines(files), psutil.Process().children()
+    files = write_corpus(tmp_path, [20, 9, 31])
+    options = {"shards": 3, "pack": 9, "shuffle": 4}
+    lines = Lines(files)
+    before = psutil.Process().children()
     job = SimulatedJob(lines, loaders=loaders, **options).run(4).run(5)
 
     plain = SimulatedJob(Lines(files), **options).run(9)
@@ -219,7 +222,8 @@ class Hundred:
     """A stream with a state of its own."""
 
     def __init__(self, first=0, stride=1):
-        self.next, self.stride = first, stride
+        self.next = first
+        self.stride = stride
 
     def shard(self, shards, shard):
         return type(self)(shard, shards)

@@ -79,7 +79,8 @@ def assert_resumes_exactly(stream):
             part.set_epoch(epoch)
             yield from part
 
-    rng, job = random.Random(0), SimulatedJob(stream, global_batch=6, micro_batch=3, shuffle=False)
+    rng = random.Random(0)
+    job = SimulatedJob(stream, global_batch=6, micro_batch=3, shuffle=False)
     # As an earlier release began it, which took the stages that count rows too.
     with mock.patch("elastic.runtime.data.streams.sources.check_counts_no_rows"):
         job.run(1)
@@ -108,7 +109,8 @@ def test_so_does_every_pair_of_stages(load, first):
 
 
 def test_resuming_opens_no_finished_file_and_maps_no_earlier_window(tmp_path):
-    opened, mapped = [], []
+    opened = []
+    mapped = []
 
     def rows(files):
         for file in files:
@@ -133,7 +135,8 @@ def test_resuming_opens_no_finished_file_and_maps_no_earlier_window(tmp_path):
 # The last window begins in part-08. The state of `datasets` lags behind in files of one table.
 @pytest.mark.parametrize("kind, last_unused", [("text", 7), ("parquet", 7), ("json", 6)])
 def test_resuming_does_not_go_back_to_the_earlier_files(tmp_path, kind, last_unused):
-    stream, options = corpus_in(tmp_path, [10] * 10)(kind), {"shards": 1, "shuffle": 4}
+    stream = corpus_in(tmp_path, [10] * 10)(kind)
+    options = {"shards": 1, "shuffle": 4}
     straight = SimulatedJob(stream, **options).run(25)
     job = SimulatedJob(stream, **options).run(23)
     for file in tmp_path.glob(f"part-0[0-{last_unused}].*"):

@@ -16,17 +16,21 @@ def random_shape(rng):
 def random_layout(rng, shape, world, partial=True):
     """Over some or all of the ranks, in any order."""
     ranks = rng.sample(range(world), rng.choice([world, world, rng.randint(1, world)]))
-    sizes, left = [], len(ranks)
+    sizes = []
+    left = len(ranks)
     while left > 1 or not sizes:
         sizes.append(rng.choice([n for n in range(1, left + 1) if left % n == 0]))
         left //= sizes[-1]
     grid = Grid(tuple(f"a{axis}" for axis in range(len(sizes))), tuple(sizes), tuple(ranks))
 
-    splits, flat, terms = [], None, []
+    splits = []
+    flat = None
+    terms = []
     for axis in rng.sample(range(len(sizes)), len(sizes)):
         kind = rng.choice(["split", "split", "parts", "sizes", "flat", "partial", "replica"])
         if kind in ("split", "parts", "sizes") and shape:
-            dim, given = rng.randrange(len(shape)), {}
+            dim = rng.randrange(len(shape))
+            given = {}
             if kind != "split" and all(split.dim != dim for split in splits):
                 given[kind] = _divide(rng, shape[dim], sizes[axis] if kind == "sizes" else 3)
             splits.append(Split(axis, dim, **given))
@@ -44,7 +48,9 @@ def local_of(whole, layout, rank):
     at = np.unravel_index(layout.grid.ranks.index(rank), layout.grid.shape)
     places = torch.arange(whole.size).reshape(whole.shape)
     for split in layout.splits:
-        index, count, dim = at[split.axis], layout.grid.shape[split.axis], split.dim
+        index = at[split.axis]
+        count = layout.grid.shape[split.axis]
+        dim = split.dim
         if split.sizes:
             places = places.split(list(split.sizes), dim)[index]
         else:

@@ -22,7 +22,8 @@ def numbered(shape):
 
 def fetch(source, shape, held, target, rank):
     shard = target.shard(shape, rank)
-    out, reads = np.zeros(shard.shape, int), 0
+    out = np.zeros(shard.shape, int)
+    reads = 0
     for copy in plan("w", shape, source, [piece.box for piece in shard.pieces], rank):
         place = view_of(out, shard.pieces[copy.wanted].narrow(copy.piece.box))
         place[...] = view_of(held[copy.holder], copy.piece) + place * copy.add
@@ -38,7 +39,8 @@ def test_any_layout_gives_any_other_reading_each_element_once(listed):
         layout = random_layout(rng, shape, rng.randint(1, 12), partial=not listed)
         target = random_layout(rng, shape, rng.randint(1, 8))
         layout.check(shape)
-        whole, terms = numbered(shape), len(layout.term_steps)
+        whole = numbered(shape)
+        terms = len(layout.term_steps)
         held = {rank: local_of(whole, layout, rank) for rank in layout.grid.ranks}
         pieces = [(rank, piece) for rank in held for piece in layout.shard(shape, rank).pieces]
 
@@ -53,7 +55,8 @@ def test_any_layout_gives_any_other_reading_each_element_once(listed):
 
 def test_a_rank_reads_its_own_replica_and_others_take_turns():
     grid = Grid.of_mesh(Mesh(dp=4, tp=2))
-    layout, row = Layout(grid, (Split(4, 0),)), [Box((0,), (1,))]
+    layout = Layout(grid, (Split(4, 0),))
+    row = [Box((0,), (1,))]
 
     assert [plan("w", (2,), layout, row, rank)[0].holder for rank in (0, 2, 4, 6)] == [0, 2, 4, 6]
     for stride in (1, 4, 8):
@@ -92,7 +95,8 @@ def test_planning_visits_only_the_shards_that_it_needs(cut):
 def test_slabs_tile_a_box_in_order_and_within_their_budget():
     for seed in range(300):
         rng = random.Random(seed)
-        whole, most = numbered(random_shape(rng)), rng.randint(1, 40)
+        whole = numbered(random_shape(rng))
+        most = rng.randint(1, 40)
         box = Box.whole(whole.shape)
 
         slabs = [whole[slab.slices_in(box)].reshape(-1) for slab in box.slabs(most)]

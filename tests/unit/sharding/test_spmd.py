@@ -139,7 +139,8 @@ def check_on_shards(rule, operation, inferred):
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_shards_give_the_shards_of_the_whole_result(kind, direction):
-    rng, still_cut = random.Random(f"{kind} {direction}"), 0
+    rng = random.Random(f"{kind} {direction}")
+    still_cut = 0
     for _ in range(150):
         rule, shapes, operation = random_case(rng, kind)
         dim = getattr(rule, "dim", 0)
@@ -193,7 +194,8 @@ def test_a_flat_range_outlives_only_what_keeps_the_order_of_elements():
 
 
 def test_terms_are_added_up_first_unless_every_input_has_them():
-    terms, whole = spec((4,), partial=(0,)), spec((4,))
+    terms = spec((4,), partial=(0,))
+    whole = spec((4,))
     assert spmd.Concat().forward(terms, terms).outputs == (spec((8,), partial=(0,)),)
     assert spmd.Concat().forward(terms, whole).inputs == (whole, whole)
 

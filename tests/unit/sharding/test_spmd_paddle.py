@@ -20,7 +20,8 @@ CASES = 200
 
 def theirs_of(shape, mapping):
     attributes = TensorDistAttr()
-    attributes.process_mesh, attributes.dims_mapping = MESH, mapping
+    attributes.process_mesh = MESH
+    attributes.dims_mapping = mapping
     return DistTensorSpec(list(shape), attributes)
 
 
@@ -63,7 +64,8 @@ def some_of(rng, mapping):
 
 def both(name, rule, shapes, attributes, forward, given):
     """Ours, and the mappings of the inputs and outputs by us and by Paddle."""
-    outputs, paddle_rule = rule.shapes(*shapes), core.get_phi_spmd_rule(name)
+    outputs = rule.shapes(*shapes)
+    paddle_rule = core.get_phi_spmd_rule(name)
     blank = [[-1] * len(shape) for shape in shapes]
     inputs = list(map(theirs_of, shapes, given if forward else blank))
     inputs = inputs if name in ("concat", "stack") else inputs[0]
@@ -95,12 +97,14 @@ directions = pytest.mark.parametrize("forward", [True, False], ids=["forward", "
 @directions
 @pytest.mark.parametrize("name", ["split", "split_with_num"])
 def test_split(name, forward):
-    rng, fused = random.Random(name), 0
+    rng = random.Random(name)
+    fused = 0
     for _ in range(CASES):
         shape = random_shape(rng)
         dim = rng.randrange(-len(shape), len(shape))
         sections = rng.choice([(6, -1), (12, 6, shape[dim] - 18)] if name == "split" else [2, 3])
-        rule, mapping = spmd.Sections(sections, dim), random_mapping(rng, shape)
+        rule = spmd.Sections(sections, dim)
+        mapping = random_mapping(rng, shape)
         given = [mapping] if forward else [some_of(rng, mapping) for _ in rule.shapes(shape)]
         attributes = [list(sections) if name == "split" else sections, dim]
 
@@ -117,10 +121,12 @@ def test_split(name, forward):
 
 @directions
 def test_concat(forward):
-    rng, fused = random.Random(1), 0
+    rng = random.Random(1)
+    fused = 0
     for _ in range(CASES):
         shapes = [random_shape(rng)] * rng.randint(2, 3)
-        rank, mapping = len(shapes[0]), random_mapping(rng, shapes[0])
+        rank = len(shapes[0])
+        mapping = random_mapping(rng, shapes[0])
         dim = rng.randrange(-rank, rank)
         given = [mapping] * len(shapes) if forward else [mapping]
 
@@ -158,14 +164,16 @@ def test_transpose(forward):
     for _ in range(CASES):
         shape = random_shape(rng)
         dims = rng.sample(range(len(shape)), len(shape))
-        rule, given = spmd.Transpose(tuple(dims)), [random_mapping(rng, shape)]
+        rule = spmd.Transpose(tuple(dims))
+        given = [random_mapping(rng, shape)]
         _, ours, theirs = both("transpose", rule, [shape], [dims], forward, given)
         assert ours == theirs
 
 
 @directions
 def test_reshape(forward):
-    rng, moved = random.Random(4), 0
+    rng = random.Random(4)
+    moved = 0
     for _ in range(CASES):
         factors = [rng.choice([1, 2, 3, 4, 6, 6]) for _ in range(rng.randint(2, 5))]
         old, new = (_multiplied(rng, factors) for _ in range(2))
@@ -191,13 +199,16 @@ def _multiplied(rng, factors):
 
 @directions
 def test_slice(forward):
-    rng, kept = random.Random(5), 0
+    rng = random.Random(5)
+    kept = 0
     for _ in range(CASES):
         shape = random_shape(rng)
         dims = rng.sample(range(len(shape)), rng.randint(1, len(shape)))
-        starts, stops = [rng.choice([0, 6]) for _ in dims], [rng.choice([18, 99]) for _ in dims]
+        starts = [rng.choice([0, 6]) for _ in dims]
+        stops = [rng.choice([18, 99]) for _ in dims]
         rule = spmd.Slice(tuple(dims), tuple(starts), tuple(stops))
-        attributes, given = [dims, starts, stops, [1] * len(dims), []], [random_mapping(rng, shape)]
+        attributes = [dims, starts, stops, [1] * len(dims), []]
+        given = [random_mapping(rng, shape)]
 
         _, ours, theirs = both("slice", rule, [shape], attributes, forward, given)
 

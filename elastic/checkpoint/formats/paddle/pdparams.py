@@ -19,12 +19,14 @@ from elastic.checkpoint.storage.filesystem import Place, explained
 from elastic.formatting import listed
 
 # As PaddleNLP names them.
-_MODEL, _OPTIMIZER = "model_state.pdparams", "optimizer.pdopt"
+_MODEL = "model_state.pdparams"
+_OPTIMIZER = "optimizer.pdopt"
 _MODELS = (_MODEL, f"{_MODEL}.index.json", f"lora_{_MODEL}", f"prefix_{_MODEL}")
 SCHEDULER_FILE = "scheduler.pdparams"
 _OF_ONE_RANK = re.compile(r"model_state\.\w+\.pdparams|optimizer\.\w+\.pdopt")
 
-_MASTERS, _OF_MASTER = "master_weights", "_fp32_master"
+_MASTERS = "master_weights"
+_OF_MASTER = "_fp32_master"
 # After the owner's name. An optimizer that was given a name puts that first.
 _ACCUMULATOR = re.compile(
     rf"(?:{_OF_MASTER}_\d+)?_(?:(?:.*_)?({'|'.join(kind[:-2] for kind in OUR_KEYS)})|(\w+))_\d+"
@@ -50,7 +52,8 @@ def read(source: Place, opened: ExitStack) -> Any:
     # A script may have saved its optimizer in one dict with its model.
     found = {key: source for key, value in state.items() if _is_optimizer(value, loader)}
     if optimizer is not None and not found:
-        state["optimizer"], found = loader.load(optimizer), {"optimizer": optimizer}
+        state["optimizer"] = loader.load(optimizer)
+        found = {"optimizer": optimizer}
     elif optimizer is not None:
         log.warning("%s is not read, since %s holds an optimizer.", optimizer, params)
     models = [
@@ -65,7 +68,8 @@ def read(source: Place, opened: ExitStack) -> Any:
         state[key] = paddle_state.optimizer_of(training, file)
         if len(found) > 1:
             # The notes have room for one optimizer's.
-            state[key], training.settings = training.settings | state[key], {}
+            state[key] = training.settings | state[key]
+            training.settings = {}
     return state | paddle_state.notes_of(training)
 
 
@@ -135,7 +139,8 @@ def _take_apart(saved: object, file: Place, training: Training) -> None:
             owners[owner] = training.names[owner] = owner
         return owners[owner]
 
-    training.accumulators, training.masters = {}, {}
+    training.accumulators = {}
+    training.masters = {}
     for owner, master in masters.items():
         if not isinstance(owner, str) or not isinstance(master, LazyTensor):
             raise DamagedError.of(file, f"its master weight {owner!r} is not a named tensor")
@@ -152,7 +157,8 @@ def _take_apart(saved: object, file: Place, training: Training) -> None:
                 f"{file} has {key!r}, which is not one accumulator of one parameter. Move the file "
                 "away to convert the model alone."
             )
-        name, kind = parameter_of(found[0]), found[1]
+        name = parameter_of(found[0])
+        kind = found[1]
         training.accumulators.setdefault(name, {})[kind] = value
         if key != _usual_key(found[0], kind, name in training.masters):
             training.odd_keys[f"{name}/{kind}"] = key

@@ -93,7 +93,8 @@ def _join_slices(saved: dict[Any, Any]) -> None:
     """Under protocols 2 and 3, a tensor of a gigabyte or more is flattened and cut up."""
     for key, record in saved.pop(_SLICES, {}).items():
         slices = [saved.pop(name) for name in record["slices"]]
-        shape, dtype = read_shape(list(record["OriginShape"])), slices[0].dtype
+        shape = read_shape(list(record["OriginShape"]))
+        dtype = slices[0].dtype
         if any(
             not isinstance(s, LazyTensor) or (s.dtype, len(s.shape)) != (dtype, 1) for s in slices
         ):
@@ -108,7 +109,8 @@ def _joined(slices: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
     whole = Piece(Box.whole(shape), 0, tuple(step * dtype.size for step in strides_of(shape)))
 
     def fill(buffer: memoryview, offset: int) -> None:
-        rest, start = np.frombuffer(buffer, dtype.numpy), offset // dtype.size
+        rest = np.frombuffer(buffer, dtype.numpy)
+        start = offset // dtype.size
         for part in slices:
             if (length := min(part.shape[0] - start, len(rest))) > 0:
                 part.read(Box((start,), (length,)), rest[:length])

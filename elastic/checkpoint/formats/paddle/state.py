@@ -57,7 +57,8 @@ def internal_names(model: Mapping[str, LazyTensor], known: Mapping[str, str]) ->
     for path, tensors in layers.items():
         if "weight" in tensors and len(tensors["weight"].shape) > 2:
             convolved = len(tensors["weight"].shape) - 2
-        kind, layer = _class_of(path, tensors, convolved), ""
+        kind = _class_of(path, tensors, convolved)
+        layer = ""
         if path == "lm_head" and (family := _FAMILY.match(next(iter(model)))):
             kind = f"{family[1]}_lm_head"
         for slot, tensor in tensors.items():
@@ -120,12 +121,14 @@ class Reading(NamedTuple):
 def power_after(steps: int, beta: float, dtype: DType) -> float:
     """To the bit, as Paddle's own multiplications leave it."""
     factor: Any = dtype.numpy.type(beta)
-    power, left = factor, min(steps, _MOST_FACTORS)
+    power = factor
+    left = min(steps, _MOST_FACTORS)
     with np.errstate(all="ignore"):
         while left > 0 and power * factor != power:
             factors = np.full(min(left, _AT_ONCE) + 1, factor, dtype.numpy)
             factors[0] = power
-            power, left = np.multiply.accumulate(factors)[-1], left - _AT_ONCE
+            power = np.multiply.accumulate(factors)[-1]
+            left = left - _AT_ONCE
     return float(power)
 
 
@@ -145,7 +148,8 @@ def has_underflowed(power: float, dtype: DType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def read_powers(first: float, second: float, dtype: DType) -> Reading:
     # The larger has the beta nearer to one, and is the last to underflow.
-    larger, smaller = max(first, second), min(first, second)
+    larger = max(first, second)
+    smaller = min(first, second)
     if not (0 <= first < 1 and 0 <= second < 1) or has_underflowed(larger, dtype):
         return Reading()
     for beta in _BETAS:
@@ -182,7 +186,9 @@ _ACCUMULATORS = {key: accumulator for accumulator, key in OUR_KEYS.items()}
 MANY_STEPS = 1_000_000
 _DEFAULT_BETAS = (0.9, 0.999)
 
-_BFLOAT16, _UINT16, _FLOAT32 = BY_NAME["bfloat16"], BY_NAME["uint16"], BY_NAME["float32"]
+_BFLOAT16 = BY_NAME["bfloat16"]
+_UINT16 = BY_NAME["uint16"]
+_FLOAT32 = BY_NAME["float32"]
 # Paddle has these, but cannot make them from the NumPy arrays that its files go through.
 _NOT_LOADED = ("uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
 
@@ -373,7 +379,8 @@ def _take_optimizer(training: Training, at: Key, optimizer: dict[str, Any]) -> I
                 training.settings[SCHEDULER] = group[RATE]
                 yield (*at, "param_groups", number, RATE)
     yield from ((*at, key) for key in ("state", "param_groups") if not optimizer[key])
-    training.accumulators, assumed = {}, []
+    training.accumulators = {}
+    assumed = []
     for name, state in optimizer["state"].items():
         if not (name in training.model or name in training.names) or not isinstance(state, dict):
             continue
@@ -408,7 +415,9 @@ def _take_optimizer(training: Training, at: Key, optimizer: dict[str, Any]) -> I
 
 def new_powers(state: dict[str, Any], betas: Any) -> tuple[dict[str, LazyTensor], bool] | None:
     """Those that are not there as tensors, and whether their betas were assumed."""
-    steps, kept, dtype = _number(state.get("step")), _powers_in(state), _precision_of(state)
+    steps = _number(state.get("step"))
+    kept = _powers_in(state)
+    dtype = _precision_of(state)
     if steps is not None and not 0 <= steps < 2**63:
         raise CheckpointError(f"the optimizer has taken {steps} steps, which cannot be. Fix it.")
     stated = [_number(beta) for beta in betas] if isinstance(betas, list | tuple) else []

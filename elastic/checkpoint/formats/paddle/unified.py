@@ -21,7 +21,9 @@ from elastic.checkpoint.storage.filesystem import Place, explained
 from elastic.checkpoint.storage.safetensors import TensorFile
 
 _INDEX = ".safetensors.index.json"
-_OPTIMIZER, _MASTERS, _ADAPTER = "optimizer", "master_weights", "peft_model"
+_OPTIMIZER = "optimizer"
+_MASTERS = "master_weights"
+_ADAPTER = "peft_model"
 _MODELS = (f"model{_INDEX}", f"{_ADAPTER}{_INDEX}", "model.safetensors", f"{_ADAPTER}.safetensors")
 # Shards, indexes and the files of single ranks. A plain `optimizer.safetensors` could be anyone's.
 _TELLING = re.compile(
@@ -117,7 +119,8 @@ def _read_accumulators(index: Place, opened: ExitStack) -> dict[str, dict[str, L
 def _read_masters(
     folder: Place, names: list[str], training: Training, opened: ExitStack
 ) -> dict[str, LazyTensor]:
-    model, stepped = training.tensors, training.accumulators or {}
+    model = training.tensors
+    stepped = training.accumulators or {}
     has_narrow = any(_is_narrow(tensor) for name, tensor in model.items() if name in stepped)
     if has_narrow or any(name.startswith(_MASTERS) for name in names):
         masters = _read_set(folder / f"{_MASTERS}{_INDEX}", opened)

@@ -77,7 +77,8 @@ def head_of(file: Place) -> bytes:
 
 class _Stream(io.RawIOBase):
     def __init__(self, span: Span) -> None:
-        self._span, self._at = span, 0
+        self._span = span
+        self._at = 0
 
     def readable(self) -> bool:
         return True
@@ -108,7 +109,8 @@ def read_strided(fill: Fill, offset: int, strides: Shape, out: Array) -> None:
         return
     span = out.itemsize + sum((out.shape[dim] - 1) * step for step, dim in steps)
     step, dim = max(steps)
-    length, before = out.shape[dim], (slice(None),) * dim
+    length = out.shape[dim]
+    before = (slice(None),) * dim
     row = span - (length - 1) * step
     if span <= SLAB_BYTES and step - row < _WIDE_GAP:
         fill((buffer := np.empty(span, np.uint8)).data, offset)

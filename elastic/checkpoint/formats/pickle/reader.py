@@ -202,10 +202,12 @@ def _measure(value: object, known: dict[int, tuple[int, int]], most: int) -> tup
         # Whoever meets this is inside the value.
         known[id(value)] = 1, _DEEPEST
         children = value.values() if isinstance(value, dict) else value
-        count, depth = 1, 1
+        count = 1
+        depth = 1
         for child in children:
             below = _measure(child, known, most)
-            count, depth = count + below[0], max(depth, below[1] + 1)
+            count = count + below[0]
+            depth = max(depth, below[1] + 1)
         if depth > _DEEPEST or count > most:
             raise ValueError("a value contains itself, nests too deeply or repeats too often")
         known[id(value)] = count, depth
@@ -269,9 +271,13 @@ class _Machine:
         persistent_load: Callable[[Any], object] | None,
         span: Span | None,
     ) -> None:
-        self._file, self._where, self._allowed = file, where, allowed
-        self._persistent_load, self._span = persistent_load, span
-        start, self.size = file.tell(), file.seek(0, io.SEEK_END)
+        self._file = file
+        self._where = where
+        self._allowed = allowed
+        self._persistent_load = persistent_load
+        self._span = span
+        start = file.tell()
+        self.size = file.seek(0, io.SEEK_END)
         file.seek(start)
         self._stack: list[Any] = []
         self._marks: list[list[Any]] = []
@@ -331,7 +337,8 @@ class _Machine:
                 name = self._pop()
                 return self._find(self._pop(), name)
             case pickle.REDUCE | pickle.NEWOBJ:
-                arguments, function = self._pop(), self._pop()
+                arguments = self._pop()
+                function = self._pop()
                 if id(function) not in self._named or type(arguments) is not tuple:
                     raise ValueError("it calls what is not a function")
                 return self._finished(function(*arguments))
@@ -405,7 +412,8 @@ class _Machine:
         return self._stack.pop()
 
     def _pop_marked(self) -> list[Any]:
-        items, self._stack = self._stack, self._marks.pop()
+        items = self._stack
+        self._stack = self._marks.pop()
         return items
 
     def _payload(self, size: int) -> bytes | Span:

@@ -71,7 +71,8 @@ def dumps(value: object, of_tensor: Callable[[LazyTensor], object] | None = None
 
 
 def _parts(value: object) -> list[object]:
-    code, mark = _Code, _Code(pickle.MARK)
+    code = _Code
+    mark = _Code(pickle.MARK)
     match value:
         case np.generic():
             return [value.item()]

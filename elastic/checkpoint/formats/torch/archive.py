@@ -25,7 +25,9 @@ class Record:
 
     def __init__(self, archive: Span, info: zipfile.ZipInfo, has_checksum: bool) -> None:
         self.size = info.file_size
-        self._archive, self._info, self._has_checksum = archive, info, has_checksum
+        self._archive = archive
+        self._info = info
+        self._has_checksum = has_checksum
         self._data: Span | None = None
         self._checking = threading.Lock()
 
@@ -43,7 +45,9 @@ class Record:
         self._data.fill(out, offset)
 
     def _checked(self, whole: memoryview | None) -> Span:
-        file, name, start = self._archive.file, self._info.filename, self._info.header_offset
+        file = self._archive.file
+        name = self._info.filename
+        start = self._info.header_offset
         magic, *lengths = _HEADER.unpack(self._archive.read(start, _HEADER.size))
         if magic != MAGIC:
             raise DamagedError.of(file, f"{name!r} is not where its directory says")
@@ -101,7 +105,8 @@ def write_records(write: Write, records: Iterable[NewRecord]) -> int:
     sink: Any = _Sink(write)
     with zipfile.ZipFile(sink, "w") as archive:
         for name, size, chunks in records:
-            info, is_large = zipfile.ZipInfo(f"archive/{name}"), size >= _ZIP64_FROM
+            info = zipfile.ZipInfo(f"archive/{name}")
+            is_large = size >= _ZIP64_FROM
             # Aligned, so that a reader can map it. "FB" is torch's name for the padding.
             header = _HEADER.size + len(info.filename) + 4 + _ZIP64_FIELD_BYTES * is_large
             padding = -(sink.tell() + header) % _ALIGNMENT
@@ -118,7 +123,8 @@ class _Sink:
     """With no `seek`, so that `zipfile` puts each checksum after its record."""
 
     def __init__(self, write: Write) -> None:
-        self._write, self._size = write, 0
+        self._write = write
+        self._size = 0
 
     def write(self, data: bytes | memoryview) -> int:
         self._write(data)

@@ -161,7 +161,10 @@ class _OpenFile:
 
 class _Appender:
     def __init__(self, name: str, write: Write, progress: Callable[[int], object]) -> None:
-        self._name, self._write, self._progress, self._size = name, write, progress, 0
+        self._name = name
+        self._write = write
+        self._progress = progress
+        self._size = 0
 
     def value(self, value: object) -> Extent:
         length = save_file.save(value, self._write, self._progress)

@@ -96,7 +96,9 @@ def write(file: Place, items: Items) -> None:
     def new(kind: str, **fields: object) -> object:
         return Global(_METADATA, kind).new(fields)
 
-    size, kinds, places = Global("torch", "Size"), {}, {}
+    size = Global("torch", "Size")
+    kinds = {}
+    places = {}
     strided = Global("torch.serialization", "_get_layout")("torch.strided")
     contiguous = Global(_METADATA, "_MEM_FORMAT_ENCODING")(0)
     for path, item in items.items():
@@ -114,7 +116,8 @@ def write(file: Place, items: Items) -> None:
         kinds[name] = new(
             "TensorStorageMetadata", properties=properties, size=size(item.shape), chunks=chunks
         )
-    info, fields = Global(_FILESYSTEM, "_StorageInfo"), ("relative_path", "offset", "length")
+    info = Global(_FILESYSTEM, "_StorageInfo")
+    fields = ("relative_path", "offset", "length")
     save_id = _OUR_SAVE + secrets.token_hex(8)
     metadata = new(
         "Metadata",
@@ -142,7 +145,8 @@ def _items(file: Place, fields: dict[str, Any]) -> Items:
         offset = index.state.get("offset")
         places[_text(index.state["fqn"]), offset and read_shape(list(offset))] = extent
 
-    kinds, paths = fields["state_dict_metadata"], fields["planner_data"]
+    kinds = fields["state_dict_metadata"]
+    paths = fields["planner_data"]
     # Without the default planner's paths, the state was flat.
     paths = paths if isinstance(paths, dict) else {}
     items: Items = {}
@@ -159,7 +163,8 @@ def _items(file: Place, fields: dict[str, Any]) -> Items:
 
 
 def _chunked(name: str, fields: dict[str, Any], places: dict[Any, Extent]) -> Chunked:
-    traits, shape = fields["properties"].state, read_shape(list(fields["size"]))
+    traits = fields["properties"].state
+    shape = read_shape(list(fields["size"]))
     if not isinstance(dtype := traits["dtype" if isinstance(traits, dict) else 0], DType):
         raise ValueError(f"{name!r} has no dtype")
     chunks = []
@@ -205,7 +210,8 @@ def flattened(state: dict[Any, Any]) -> tuple[dict[str, tuple[Path, Any]], list[
     }
 
     def visit(key: Key, path: Path, value: Any) -> None:
-        count, reported = len(leaves), len(left_out)
+        count = len(leaves)
+        reported = len(left_out)
         if isinstance(value, dict):
             # `dcp.load` demands them for an optimizer that was made from `named_parameters()`.
             if id(value) in groups and _are_names(value.get("params")):
@@ -265,7 +271,8 @@ def _built(node: object) -> Any:
 
 def _as_optimizer(value: dict[str, Any]) -> dict[str, Any]:
     """Flattening drops the `state` of one that has not stepped, and makes text of its numbers."""
-    groups, state = value.get("param_groups"), value.get("state", {})
+    groups = value.get("param_groups")
+    state = value.get("state", {})
     if not (isinstance(groups, list) and groups and isinstance(state, dict)):
         return value
     if not all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups):

@@ -86,7 +86,8 @@ def save(value: object, write: Write, progress: Callable[[int], object]) -> int:
     keys: dict[LazyTensor, str] = {}
 
     def of_tensor(tensor: LazyTensor) -> object:
-        key, name = keys.setdefault(tensor, str(len(keys))), tensor.dtype.name
+        key = keys.setdefault(tensor, str(len(keys)))
+        name = tensor.dtype.name
         view = (
             0,
             tensor.shape,
@@ -118,7 +119,8 @@ class _Storage:
 
 class _Reader:
     def __init__(self, span: Span) -> None:
-        self._span, self._file = span, span.file
+        self._span = span
+        self._file = span.file
         self._storages: dict[str, _Storage] = {}
         # Known only after the pickle has been read.
         self._fills: dict[str, Fill] = {}
@@ -157,12 +159,15 @@ class _Reader:
         take = partial(pickles.load, stream, self._file, self._allowed, self._storage)
         if not has_old_magic(self._span.read(0, min(self._span.size, 32))):
             raise DamagedError.of(self._file, "it does not start as torch.save's files do")
-        _, version, system = take(), take(), take()
+        _ = take()
+        version = take()
+        system = take()
         if version != _OLD_VERSION:
             raise _too_new(self._file, int(version), _OLD_VERSION)
         if not system["little_endian"]:
             raise _big_endian(self._file)
-        value, keys = take(), take()
+        value = take()
+        keys = take()
         if sorted(keys) != sorted(self._storages):
             raise ValueError("it lists other storages than its tensors have")
         at = stream.tell()
@@ -222,10 +227,8 @@ class _Reader:
         if not is_typed or not all(type(n) is int and n >= 0 for n in (offset, *steps)):
             raise ValueError("a tensor has no storage, dtype, offset or strides")
         strides = tuple(s * dtype.size * (n > 1) for s, n in zip(steps, shape, strict=True))
-        whole, size = (
-            Piece(Box.whole(shape), offset * dtype.size, strides),
-            prod(shape) * dtype.size,
-        )
+        whole = Piece(Box.whole(shape), offset * dtype.size, strides)
+        size = prod(shape) * dtype.size
         reach = whole.offset + whole.span - 1 + dtype.size
         if size and (reach > storage.size or size > max(storage.size, _MOST_EXPANDED_BYTES)):
             raise ValueError(f"a tensor declares the shape {list(shape)} in {storage.size:,} bytes")

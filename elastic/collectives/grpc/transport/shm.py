@@ -54,7 +54,8 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 class Listener:
     def __init__(self, name: str, door: Door) -> None:
-        self._door, self._socket = door, _new_socket()
+        self._door = door
+        self._socket = _new_socket()
         self._socket.bind(f"\0{name}")
         self._socket.listen(4096)
         threading.Thread(target=self._accept, name="elastic-accept", daemon=True).start()
@@ -123,7 +124,8 @@ class _Outlet:
         self._socket = sock
         self._slots = _map(fd, mmap.PROT_READ | mmap.PROT_WRITE)
         self._inline = np.empty(_INLINE, np.uint8)
-        self._free, self._next = WINDOW, 0
+        self._free = WINDOW
+        self._next = 0
 
     def send(self, header: bytes, data: Array, check: Check) -> None:
         if len(data) > _INLINE:
@@ -143,7 +145,8 @@ class _Outlet:
             frame = b"".join((header, _PLACE.pack(_NO_SLOT, len(data)), data.data))
         else:
             frame = header + _PLACE.pack(self._next, len(data))
-            self._free, self._next = self._free - 1, (self._next + 1) % WINDOW
+            self._free = self._free - 1
+            self._next = (self._next + 1) % WINDOW
         while True:
             try:
                 self._socket.send(frame, socket.MSG_NOSIGNAL)
@@ -210,7 +213,8 @@ class _Line:
 
 
 def _dial(name: str, hello: Hello, fds: list[int], check: Check) -> socket.socket:
-    sock, reply = _new_socket(), bytearray(_LONGEST_MESSAGE)
+    sock = _new_socket()
+    reply = bytearray(_LONGEST_MESSAGE)
     try:
         _tick_every(sock, TICK)
         try:

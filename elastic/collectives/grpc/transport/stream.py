@@ -36,7 +36,8 @@ from elastic.net import channels
 from elastic.net.address import host_and_port, is_loopback
 from elastic.net.security import Security
 
-_SERVICE, _METHOD = "elastic.v1.Transport", "Open"
+_SERVICE = "elastic.v1.Transport"
+_METHOD = "Open"
 # So that the data behind a header is aligned for any dtype.
 _PADDING = bytes(-HEADER_BYTES % 16)
 _MOST_STREAMS = 16_384
@@ -78,10 +79,8 @@ def _is_ours(fd: int) -> bool:
     address = ctypes.create_string_buffer(128)
     for ask in (_libc.getsockname, _libc.getpeername):
         if ask(fd, address, ctypes.byref(ctypes.c_uint(len(address)))) == 0:
-            (family,), (port,) = (
-                struct.unpack_from("H", address),
-                struct.unpack_from("!2xH", address),
-            )
+            (family,) = struct.unpack_from("H", address)
+            (port,) = struct.unpack_from("!2xH", address)
             if family in (socket.AF_INET, socket.AF_INET6) and port in _ports:
                 return True
     return False
@@ -93,7 +92,8 @@ class _Queue:
     def __init__(self) -> None:
         self._items: deque[bytes] = deque()
         self._room = WINDOW * FRAME_BYTES
-        self._changed, self._closed = threading.Condition(threading.Lock()), False
+        self._changed = threading.Condition(threading.Lock())
+        self._closed = False
 
     def put(self, item: bytes, check: Check | None = None) -> None:
         while True:
@@ -158,7 +158,8 @@ class _Threads(ThreadPoolExecutor):
 
 class Server:
     def __init__(self, address: str, security: Security, door: Door) -> None:
-        self._door, self._security = door, security
+        self._door = door
+        self._security = security
         # Having freed one large block, glibc keeps frames' memory, and spares their page faults.
         np.empty(_LARGE_BLOCK, np.uint8)
         self._channels: dict[str, grpc.Channel] = {}
@@ -193,7 +194,8 @@ class Server:
             channel = self._channels.setdefault(peer.id, self._connect(peer))
         outgoing.put(json.dumps(hello).encode())
         open_stream: Any = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
-        call, answered = open_stream(iter(outgoing)), _Queue()
+        call = open_stream(iter(outgoing))
+        answered = _Queue()
         call.add_done_callback(lambda _: outgoing.close())
 
         def await_answer() -> None:
@@ -227,7 +229,8 @@ class Server:
         )
 
     def _connect(self, peer: Contact) -> grpc.Channel:
-        target, tls = host_and_port(peer.address, peer.port), self._security.tls
+        target = host_and_port(peer.address, peer.port)
+        tls = self._security.tls
         if tls is None:
             return grpc.insecure_channel(target, _OPTIONS)
         options = _OPTIONS + [("grpc.ssl_target_name_override", tls.server_name)] * bool(
@@ -262,7 +265,8 @@ class Server:
 
 class _Outlet:
     def __init__(self, outgoing: _Queue, call: Any) -> None:
-        self._outgoing, self._call = outgoing, call
+        self._outgoing = outgoing
+        self._call = call
         self._scratch = np.empty(FRAME_BYTES, np.uint8)
 
     def send(self, header: bytes, data: Array, check: Check) -> None:
@@ -282,7 +286,8 @@ class _Outlet:
 
 class _Inlet:
     def __init__(self, frames: _Queue, context: grpc.ServicerContext) -> None:
-        self._frames, self._context = frames, context
+        self._frames = frames
+        self._context = context
 
     def receive(self, check: Check) -> tuple[bytes, Array]:
         frame = self._frames.get(check)
@@ -295,7 +300,8 @@ class _Inlet:
 
 class _Line:
     def __init__(self, outgoing: _Queue, incoming: Iterator[bytes]) -> None:
-        self._outgoing, self._incoming = outgoing, incoming
+        self._outgoing = outgoing
+        self._incoming = incoming
 
     def send(self, message: bytes) -> None:
         self._outgoing.offer(message)

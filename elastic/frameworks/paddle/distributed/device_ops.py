@@ -29,7 +29,8 @@ BYTE = dtypes.BY_NAME["uint8"]
 
 class Memory:
     def __init__(self, device: str) -> None:
-        self.device, self.place = device, devices.place_of(device)
+        self.device = device
+        self.place = devices.place_of(device)
 
     def dtype_of(self, tensor: Tensor) -> DType:
         return dtype_of(tensor)
@@ -54,7 +55,8 @@ class Memory:
     def joined(self, parts: Sequence[Tensor]) -> Tensor | None:
         if not (filled := [part for part in parts if 0 not in part.shape]):
             return None
-        first, count = filled[0], 0
+        first = filled[0]
+        count = 0
         for part in filled:
             follows = part.data_ptr() == first.data_ptr() + count * first.element_size()
             if not (follows and part.is_contiguous() and _compat.shares_memory(part, first)):
@@ -83,7 +85,8 @@ def as_bytes(whole: Tensor) -> Tensor:
 
 class Streams:
     def __init__(self, device: str, has_streams: bool) -> None:
-        self._device, self._has_streams = device, has_streams
+        self._device = device
+        self._has_streams = has_streams
 
     def current(self) -> Stream:
         return None
@@ -132,8 +135,10 @@ class Arithmetic:
         self.is_native = wide.name in library.dtypes and asked in known
         self._divides = self.is_native and asked == "avg"
         self.op: Op = "sum" if self._divides else asked
-        self._dtype, self._on_the_wire = dtype, wide if self.is_native else dtype
-        self._memory, self._ranks = memory, ranks
+        self._dtype = dtype
+        self._on_the_wire = wide if self.is_native else dtype
+        self._memory = memory
+        self._ranks = ranks
 
     def encode(self, values: Tensor) -> Tensor:
         return _cast(values, self._on_the_wire)
@@ -148,7 +153,8 @@ class Arithmetic:
     def fold(self, terms: Tensor) -> Tensor:
         first, *others = to_numpy(on_host(terms), self._on_the_wire).reshape(self._ranks, -1)
         reduction = reduction_of(self.op, self._on_the_wire, self._ranks)
-        total, result = first.astype(reduction.wide), np.empty_like(first)
+        total = first.astype(reduction.wide)
+        result = np.empty_like(first)
         with np.errstate(all="ignore"):
             for term in others:
                 reduction.combine(total, term, total)

@@ -48,7 +48,8 @@ def make_group(
 ) -> Group:
     if backend == "grpc":
         return GrpcGroup(name, ranks, rank, store, timeout, PaddleHost())
-    library, memory = LIBRARIES[backend], Memory(devices.choose(device, backend))
+    library = LIBRARIES[backend]
+    memory = Memory(devices.choose(device, backend))
     kit = Kit(
         library.name,
         library.lacks,

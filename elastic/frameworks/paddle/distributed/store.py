@@ -104,7 +104,8 @@ def _serve(port: int) -> None:
 
 
 def _wait_for_all(store: "StoreClient | _OwnStore", timeout: float) -> None:
-    (rank, size), began = rank_and_size(), time.monotonic()
+    (rank, size) = rank_and_size()
+    began = time.monotonic()
     # Rank 0 may be in `init_parallel_env`, which counts those who have come.
     store.add("init/", 1)
     # Counted first, so that a rank that dies in between is never awaited past the deadline.

@@ -26,7 +26,8 @@ class StoreError(RuntimeError):
 class StoreClient:
     def __init__(self, address: tuple[str, int], timeout: float) -> None:
         """It waits that long for the store to listen, and for each answer."""
-        self._socket, self._lock = _dial(address, timeout), threading.Lock()
+        self._socket = _dial(address, timeout)
+        self._lock = threading.Lock()
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def set(self, key: str, value: str | bytes) -> None:

@@ -43,7 +43,8 @@ def _answer(connection: socket.socket, meeting: Meeting) -> bytes:
     command = Command(*struct.unpack("=i", read(connection, 4)))
     # Or Paddle's client would hold back the rest of its request for 40 ms.
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-    store, key = meeting.store, f"theirs{read_sized(connection).decode()}"
+    store = meeting.store
+    key = f"theirs{read_sized(connection).decode()}"
     match command:
         case Command.SET:
             store.set(key, read_sized(connection))

@@ -96,7 +96,9 @@ class Task:
     def __init__(
         self, theirs: Any = None, *kept: object, then: Callable[[], None] | None = None
     ) -> None:
-        self._theirs, self._kept, self._then = theirs, kept, then
+        self._theirs = theirs
+        self._kept = kept
+        self._then = then
         if theirs is not None:
             _under_way.append(self)
 
@@ -113,8 +115,11 @@ class Task:
 
 class Connection:
     def __init__(self, library: Library, memory: Memory, job_store: Any, meeting: Meeting) -> None:
-        self._library, self._memory, self._buffers = library, memory, Buffers(memory)
-        self._rank, self._size = meeting.rank, len(meeting.ranks)
+        self._library = library
+        self._memory = memory
+        self._buffers = Buffers(memory)
+        self._rank = meeting.rank
+        self._size = len(meeting.ranks)
         # Its groups insist on this, which a launcher for torch does not set.
         os.environ.setdefault("PADDLE_TRAINER_ID", str(meeting.ranks[meeting.rank]))
         kind, index = devices.parse(memory.device)
@@ -138,7 +143,8 @@ class Connection:
         return self._launch("all_gather_into_tensor", as_bytes(whole), as_bytes(part))
 
     def all_to_all(self, output: Tensor, data: Tensor, taken: list[int], given: list[int]) -> Task:
-        outputs, inputs = self._cut(output, taken), self._cut(data, given)
+        outputs = self._cut(output, taken)
+        inputs = self._cut(data, given)
         if not self._library.has_all_to_all:
             return self._scatter_in_turn(outputs, inputs)
         # Not every library takes an empty part, so such a part travels as one byte.
@@ -166,7 +172,8 @@ class Connection:
         return Task(None if blocks else theirs, self, arguments, then=then)
 
     def _cut(self, whole: Tensor, counts: list[int]) -> list[Tensor]:
-        nothing, size = self._memory.empty(0, BYTE), whole.element_size()
+        nothing = self._memory.empty(0, BYTE)
+        size = whole.element_size()
         starts = itertools.accumulate(counts, initial=0)
         return [
             view_of(whole, [count * size], BYTE, start) if count else nothing

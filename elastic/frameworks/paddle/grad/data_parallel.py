@@ -42,7 +42,8 @@ def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
 
 def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
     check_needs_no_cuts(mesh)
-    whole, device = Layout(Grid.of_mesh(mesh.sizes)), mesh.trainer.device
+    whole = Layout(Grid.of_mesh(mesh.sizes))
+    device = mesh.trainer.device
     for parameter, name in named.items():
         _check_is_plain(parameter, name, device)
     spreads = {}

@@ -142,11 +142,14 @@ class ShardedGradientPlaceholder(Intercepted):
         if order is not None:
             values = gradient.norms(order)
         elif name == "sum":
-            values, order = gradient.sums(), 1.0
+            values = gradient.sums()
+            order = 1.0
         elif name == "mean" and len(gradient.sources) == 1:
-            values, order = [gradient.sums()[0] / self.size], 1.0
+            values = [gradient.sums()[0] / self.size]
+            order = 1.0
         elif name == "max":
-            values, order = gradient.maxima(), math.inf
+            values = gradient.maxima()
+            order = math.inf
         else:
             gradient.refuse("reading its elements" if call.name == "array" else call.name)
         sources: Any = gradient.sources

@@ -174,7 +174,8 @@ def _watch_parameter(parameter: Tensor, model: "weakref.ref[nn.Layer]") -> None:
     """A script may call another method than `forward`, or a part of the model."""
     if parameter.is_floating_point() or parameter.is_complex():
         # A frozen one takes no hook, and may be thawed later.
-        is_frozen, parameter.stop_gradient = parameter.stop_gradient, False
+        is_frozen = parameter.stop_gradient
+        parameter.stop_gradient = False
         parameter.register_hook(partial(_on_gradient, model))
         parameter.stop_gradient = is_frozen
 

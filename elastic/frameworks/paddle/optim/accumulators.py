@@ -37,7 +37,8 @@ def state_of(optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
 
 def create(wrapper: Any, parameters: Iterable[Tensor]) -> None:
     """As their first step would, for those that have none yet."""
-    optimizer, wanted = innermost(wrapper), set(parameters)
+    optimizer = innermost(wrapper)
+    wanted = set(parameters)
     lacking = []
     for group in _compat.groups_of(optimizer):
         if new := [it for it in group["params"] if it in wanted and not state_of(optimizer, it)]:

@@ -93,7 +93,8 @@ class Piece(Portion):
         return {} if master is None else {MASTER_WEIGHT: master}
 
     def loaded(self, has_master: bool) -> None:
-        self.master, self._master_to_load = self._master_to_load if has_master else None, None
+        self.master = self._master_to_load if has_master else None
+        self._master_to_load = None
 
     def _shape_of_share(self) -> list[int]:
         cut = self._slice
@@ -135,7 +136,9 @@ class GatheredPiece(Piece):
     ) -> None:
         super().__init__(parameter, spread, bucket, index, mesh)
         gathering = Gathering(self, spread, mesh)
-        self._group, self._root, self._shards = gathering.group, gathering.root, gathering.shards
+        self._group = gathering.group
+        self._root = gathering.root
+        self._shards = gathering.shards
 
     def take_state(self, earlier: dict[str, Tensor], own: dict[str, Tensor]) -> None:
         raise Gathering.state_is_cut()

@@ -206,7 +206,8 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
     def _hand_over(self, optimizer: Any) -> None:
         """Its groups get the holders. Of any state that it has, each rank keeps its share."""
         accumulators.settle(optimizer)
-        earlier, groups = {}, _compat.groups_of(optimizer)
+        earlier = {}
+        groups = _compat.groups_of(optimizer)
         setattr(optimizer, GIVEN_GROUPS, [list(group["params"]) for group in groups])
         for group in groups:
             pieces = [self.pieces[it] for it in group["params"] if it in self.pieces]

@@ -84,7 +84,8 @@ def unfold(described: Sequence[Described], saved: object) -> Unfolded:
 
 
 def _unfold_to_save(described: Sequence[Described]) -> Unfolded:
-    state, groups = {}, []
+    state = {}
+    groups = []
     for wrapper, members in described:
         optimizer = accumulators.innermost(wrapper)
         for group, some in zip(_compat.groups_of(optimizer), members, strict=True):
@@ -115,7 +116,8 @@ class _Loading:
         return Unfolded({"state": self._wanted, "param_groups": None}, self._restore)
 
     def _add_optimizer(self, wrapper: Any, groups: list[list[Member]]) -> None:
-        saved, outer = self._saved, accumulators.draft_of(wrapper)
+        saved = self._saved
+        outer = accumulators.draft_of(wrapper)
         named = [[(saved.name_among(it.names), it) for it in group] for group in groups]
         everyone = [pair for group in named for pair in group]
         stepped = (it.seat.holder for name, it in everyone if it.seat and saved.state.get(name))

@@ -68,7 +68,8 @@ class Axis(Shares):
 
     def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
         """An all-to-all, with so many rows from and to each rank."""
-        there, back = partial(self._exchanged, taken, given), partial(self._exchanged, given, taken)
+        there = partial(self._exchanged, taken, given)
+        back = partial(self._exchanged, given, taken)
         return _moved(rows, there, back)
 
     def own_part(self, whole: Tensor, dim: int) -> Tensor:
@@ -82,7 +83,8 @@ class Axis(Shares):
         return values
 
     def _gathered(self, dim: int, length: int, part: Tensor) -> Tensor:
-        before, after = part.shape[: dim % part.ndim], part.shape[dim % part.ndim + 1 :]
+        before = part.shape[: dim % part.ndim]
+        after = part.shape[dim % part.ndim + 1 :]
         parts = [paddle.empty([*before, n, *after], part.dtype) for n in self.lengths(length)]
         self._group.all_gather(parts, part.contiguous())
         return paddle.concat(parts, dim)

@@ -53,7 +53,8 @@ def owners(roles: Roles, ep: int) -> dict[Tensor, int]:
 
 def apply(role: Role, ep: Axis | None, capacity: float | None) -> None:
     """While the weights are whole."""
-    layer, total = role.module, count_of(role)
+    layer = role.module
+    total = count_of(role)
     first, held = ep.own_range(total) if ep else (0, total)
     if is_listed(role):
         for number in {*range(total)} - {*range(first, first + held)}:
@@ -84,9 +85,11 @@ class _Experts:
         """Of shapes [tokens, width], [tokens, choices] and [tokens, choices]."""
         order, counts = self._admitted(chosen.t().flatten().astype("int64"))
         sources = order % states.shape[0]
-        rows, ranks = states.gather(sources), self.ep.size if self.ep else 1
+        rows = states.gather(sources)
+        ranks = self.ep.size if self.ep else 1
         if self.ep:
-            own, given = [self.total // ranks] * ranks, _sums(counts, ranks)
+            own = [self.total // ranks] * ranks
+            given = _sums(counts, ranks)
             counts = self.ep.exchange(counts, own, own)
             taken = _sums(counts, ranks)
             rows = self.ep.exchange(rows, taken, given)

@@ -28,7 +28,8 @@ class FirstValues:
     def __init__(
         self, model: nn.Layer, mesh: JobMesh, placings: Sequence[Placing], stored: Stored | None
     ) -> None:
-        self._mesh, self._placings = mesh, placings
+        self._mesh = mesh
+        self._placings = placings
         self._place = devices.place_of(mesh.trainer.device)
         self._buffers: dict[Tensor, list[str]] = {}
         saved = model.state_dict()
@@ -56,7 +57,9 @@ class FirstValues:
             self._fill(buffer, True, None)
 
     def _fill(self, tensor: Any, is_held: bool, layout: Layout | None) -> None:
-        mesh, source, whole = self._mesh, self._stored.get(tensor), tensor
+        mesh = self._mesh
+        source = self._stored.get(tensor)
+        whole = tensor
         if not (source or _is_lazy(tensor)):
             whole = tensor.detach().contiguous()
             if devices.device_of(whole) != mesh.trainer.device:

@@ -51,7 +51,8 @@ def _loss(
     if cuts.sp:
         labels = cuts.sp.own_part(labels, 1)
     with paddle.amp.auto_cast(False):
-        logits, labels = logits.flatten(0, -2), labels.flatten()
+        logits = logits.flatten(0, -2)
+        labels = labels.flatten()
         logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
         if cuts.tp and cuts.vocabulary:
             loss = _summed_cross_entropy(logits, labels, ignored, cuts.tp, cuts.vocabulary)

@@ -68,7 +68,8 @@ class _StandIn(nn.Layer):
         super().__init__()
         # The model's forward pass may read its layers' settings.
         vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
-        vars(self)["forward"], self._stands_for = forward, name
+        vars(self)["forward"] = forward
+        self._stands_for = name
         parameters = _compat.own_parameters(absent)
         for key, parameter in parameters.items():
             if parameter in held:

@@ -136,7 +136,8 @@ def _check_attention(attention: Role, roles: Roles, mesh: Mesh) -> None:
             f"{attention.name} has the role attention, so its projections need the roles column "
             "and row. sp exchanges tokens for heads there."
         )
-    width, counted = getattr(attention.module, "head_dim", None), heads.counted(attention)
+    width = getattr(attention.module, "head_dim", None)
+    counted = heads.counted(attention)
     sizes = [it.module.weight.shape[0] // (width or 1) for it in rows]
     if len(columns) == 1 or not width:
         # Otherwise a key-value head can go to several ranks.

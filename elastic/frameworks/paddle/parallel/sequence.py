@@ -20,7 +20,8 @@ from elastic.runtime.parallel.plan import Role, Roles
 def apply(model: nn.Layer, roles: Roles, cuts: Cuts) -> None:
     assert cuts.sp is not None
     model.register_forward_pre_hook(partial(_with_whole_gradients, cuts.sp), with_kwargs=True)
-    first, last = roles["layer"][0], roles["layer"][-1]
+    first = roles["layer"][0]
+    last = roles["layer"][-1]
     first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
     last.module.register_forward_post_hook(partial(_join, cuts, last.name))
     for attention in roles.distinct("attention"):
@@ -49,7 +50,8 @@ def _join(cuts: Cuts, name: str, _: nn.Layer, arguments: Any, output: Any) -> Te
 
 class _Attention:
     def __init__(self, attention: Role, roles: Roles, sp: SequenceAxis) -> None:
-        self._name, self._sp = attention.name, sp
+        self._name = attention.name
+        self._sp = sp
         self._width: int | None = getattr(attention.module, "head_dim", None)
         # Each rank's tokens, once a column has asked, and until the row.
         self._lengths: list[int] | None = None
@@ -64,7 +66,8 @@ class _Attention:
 
     def _to_heads(self, parts: int, _: nn.Layer, arguments: Any, states: Tensor) -> Tensor:
         """From [batch, own tokens, features] to [batch, tokens, own features]."""
-        sp, (batch, tokens, features) = self._sp, self._shape_of(states)
+        sp = self._sp
+        (batch, tokens, features) = self._shape_of(states)
         self._lengths = self._lengths or sp.lengths(sp.total(tokens))
         if self._width and (times := heads.repeats(features // parts // self._width, sp.size)) > 1:
             states = states.reshape([batch, tokens, -1, self._width]).repeat_interleave(times, 2)
@@ -77,7 +80,8 @@ class _Attention:
     def _to_tokens(self, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
         """The other way."""
         states = stages.input_of(arguments, keywords, self._name)
-        sp, (batch, tokens, _features) = self._sp, self._shape_of(states)
+        sp = self._sp
+        (batch, tokens, _features) = self._shape_of(states)
         lengths = sp.lengths(tokens)
         rows = sp.exchange(states.transpose([1, 0, 2]), [lengths[sp.rank]] * sp.size, lengths)
         rows = rows.reshape([sp.size, lengths[sp.rank], batch, -1]).transpose([2, 1, 0, 3])

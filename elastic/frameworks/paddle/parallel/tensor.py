@@ -74,7 +74,8 @@ def _column(
     layer: nn.Linear, cuts: Cuts, device: str, computed: set[str], fused: int, input: Tensor
 ) -> Tensor:
     assert cuts.tp is not None
-    weight, bias = layer.weight, layer.bias
+    weight = layer.weight
+    bias = layer.bias
     # `weight_norm` and the like need the whole, so their own parameters are not cut.
     if "weight" in computed:
         weight = own_features(cuts.tp.fan_out(weight), cuts.tp, dim=1, fused=fused)

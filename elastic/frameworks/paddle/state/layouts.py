@@ -58,7 +58,9 @@ def _split_evenly(ranks: tuple[int, ...], local: Shape, dim: int) -> tuple[Shape
 
 
 def _of_distributed(tensor: Any) -> tuple[Shape, Layout]:
-    mesh, shape, placements = tensor.process_mesh, tuple(tensor.shape), tensor.placements
+    mesh = tensor.process_mesh
+    shape = tuple(tensor.shape)
+    placements = tensor.placements
     partial = tuple(axis for axis, placement in enumerate(placements) if placement.is_partial())
     for axis in partial:
         if placements[axis].reduce_type() != paddle.distributed.ReduceType.kRedSum:
@@ -80,7 +82,8 @@ def _of_distributed(tensor: Any) -> tuple[Shape, Layout]:
 def _cut_of(axis: int, placement: Any, shape: Shape) -> tuple[int, int, int, Shape]:
     """Its turn among those that cut one dimension, and its split's axis, dimension and parts."""
     if isinstance(placement, paddle.distributed.Shard):
-        dim, factor = placement.get_dim() % len(shape), placement.get_split_factor()
+        dim = placement.get_dim() % len(shape)
+        factor = placement.get_split_factor()
         return 0, axis, dim, (shape[dim] // factor,) * factor if factor > 1 else ()
     # One with a `shard_order` comes back from a tensor with no methods of its own.
     if not (found := re.fullmatch(r"Shard\(dim=(\d+), shard_order=(\d+)\)", str(placement))):

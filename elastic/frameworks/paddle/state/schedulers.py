@@ -19,7 +19,8 @@ def unfold(scheduler: Any, saved: object) -> Unfolded:
 
     def restore(torchs: dict[str, Any]) -> None:
         # Paddle's schedules go on from these, and the rest of torch's state is its settings.
-        scheduler.last_epoch, scheduler.last_lr = torchs["last_epoch"], float(torchs["_last_lr"][0])
+        scheduler.last_epoch = torchs["last_epoch"]
+        scheduler.last_lr = float(torchs["_last_lr"][0])
         _set_left_out(scheduler, torchs)
 
     return Unfolded(dict.fromkeys(saved), restore)

@@ -51,7 +51,8 @@ class Objective:
 class _OwnLoss(Objective):
     def __init__(self, model: nn.Layer, cuts: Any) -> None:
         super().__init__(_given_loss)
-        self._cuts, is_causal = cuts, _is_kind(model, _CAUSAL)
+        self._cuts = cuts
+        is_causal = _is_kind(model, _CAUSAL)
         self._keywords = _with_next_tokens if is_causal else _as_dict
         if is_causal or _is_kind(model, _BY_TOKEN):
             self.weight = lambda batch: (self._keywords(batch)["labels"] != IGNORED).sum()
@@ -98,7 +99,8 @@ def _with_next_tokens(batch: Any) -> dict[str, Any]:
     """Unlike torch's, Paddle's language models take labels that are shifted already."""
     if "labels" in (batch := by_name(batch)):
         return dict(batch)
-    tokens, mask = batch["input_ids"].astype("int64"), batch.get("attention_mask")
+    tokens = batch["input_ids"].astype("int64")
+    mask = batch.get("attention_mask")
     ignored = paddle.full_like(tokens, IGNORED)
     if mask is not None and mask.shape == tokens.shape:
         tokens = paddle.where(mask.astype("bool"), tokens, ignored)

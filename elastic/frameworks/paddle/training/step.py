@@ -61,9 +61,14 @@ class Passes:
         shares: list[float],
         scale: float,
     ) -> None:
-        self.loaded, self.shares, self._scale = loaded, shares, scale
-        self._model, self._on_mesh, self._objective = model, on_mesh, objective
-        self._mesh, self._device = on_mesh.mesh, on_mesh.mesh.trainer.device
+        self.loaded = loaded
+        self.shares = shares
+        self._scale = scale
+        self._model = model
+        self._on_mesh = on_mesh
+        self._objective = objective
+        self._mesh = on_mesh.mesh
+        self._device = on_mesh.mesh.trainer.device
         self._sum = paddle.zeros([], "float64")
         self._pipeline = on_mesh.cuts.pipeline if on_mesh.cuts else None
         # Hooks that last for one backward pass.

@@ -55,7 +55,8 @@ def shared(mesh: JobMesh, model: nn.Module) -> Iterator[None]:
 
 class _Bundle:
     def __init__(self, mesh: JobMesh, model: nn.Module) -> None:
-        device, at = mesh.trainer.device, mesh.coordinates
+        device = mesh.trainer.device
+        at = mesh.coordinates
         # Ranks that agree in all of this compile the same graphs, and can run each other's.
         self.kind = _number(
             [(name, tuple(it.shape)) for name, it in model.named_parameters()],
@@ -77,7 +78,9 @@ class _Bundle:
 
 
 def _exchange(mesh: JobMesh, bundle: _Bundle) -> None:
-    group, device, packed = mesh.group(), mesh.trainer.device, bundle.read()
+    group = mesh.group()
+    device = mesh.trainer.device
+    packed = bundle.read()
     table = torch.zeros(group.size, 2, dtype=torch.int64, device=device)
     group.all_gather(list(table), table.new_tensor([bundle.kind, len(packed)]))
     offers = table.tolist()

@@ -42,7 +42,8 @@ class Memory:
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor | None:
         first = parts[0]
-        storage, end = first.untyped_storage().data_ptr(), first.storage_offset()
+        storage = first.untyped_storage().data_ptr()
+        end = first.storage_offset()
         for part in parts:
             is_plain = part.is_contiguous() and not (part.is_conj() or part.is_neg())
             follows = (part.untyped_storage().data_ptr(), part.storage_offset()) == (storage, end)
@@ -91,7 +92,8 @@ class Streams:
 
     def drain(self, check: Check) -> None:
         """Polls, since nothing could end a `synchronize`."""
-        event, began = self.mark(), time.monotonic()
+        event = self.mark()
+        began = time.monotonic()
         while not event.query():
             check()
             time.sleep(min((time.monotonic() - began) / 10, 0.01))
@@ -129,7 +131,9 @@ _COMBINE: dict[Op, Callable[..., Tensor]] = {
 class Arithmetic:
     def __init__(self, lacks: Lacks, asked: Op, of: DType, ranks: int) -> None:
         dtype = TO_TORCH[of]
-        self._dtype, self._ranks, self._averages = dtype, ranks, asked == "avg"
+        self._dtype = dtype
+        self._ranks = ranks
+        self._averages = asked == "avg"
         self._compares = asked in ("min", "max")
         self.op: Op = "sum" if self._averages else asked
         if dtype is torch.bool:

@@ -54,8 +54,10 @@ def make_group(
 ) -> Group:
     if backend == "grpc":
         return GrpcGroup(name, ranks, rank, store, timeout, TorchHost())
-    library, streams = LIBRARIES[backend], Streams(torch.device(device))
-    arithmetic, connect = partial(Arithmetic, library.lacks), partial(Connection, library)
+    library = LIBRARIES[backend]
+    streams = Streams(torch.device(device))
+    arithmetic = partial(Arithmetic, library.lacks)
+    connect = partial(Connection, library)
     kit = Kit(library.name, library.lacks, Memory(streams.device), streams, arithmetic, connect)
     return LibraryGroup(kit, name, ranks, rank, store, timeout)
 

@@ -17,7 +17,8 @@ class TorchHost:
         return dtype_of(tensor)
 
     def stage(self, tensor: torch.Tensor, is_read: bool, is_written: bool) -> Staged:
-        dtype, tensor = FROM_TORCH[tensor.dtype], _compat.awaited(tensor)
+        dtype = FROM_TORCH[tensor.dtype]
+        tensor = _compat.awaited(tensor)
         if is_packed_on_host(tensor):
             return to_numpy(tensor, dtype).reshape(-1), None, None
         tensor = tensor.detach()

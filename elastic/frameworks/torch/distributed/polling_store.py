@@ -13,7 +13,8 @@ class PollingStore(_Base):  # type: ignore[misc]
 
     def __init__(self, store: Any, poll: Callable[[Callable[[], bool]], None]) -> None:
         super().__init__()
-        self._store, self._poll = store, poll
+        self._store = store
+        self._poll = poll
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
         self._poll(lambda: self.check(keys))

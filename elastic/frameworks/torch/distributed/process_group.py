@@ -38,7 +38,8 @@ class _Work(_compat.PrivateWorkMethods, _BaseWork):  # type: ignore[misc]
     def __init__(self, futures: Sequence[Any], tensors: Sequence[Tensor]) -> None:
         """The futures end in order."""
         super().__init__()
-        self._futures, self._tensors = futures, list(tensors)
+        self._futures = futures
+        self._tensors = list(tensors)
         self._future: Any = None
 
     @never_compiled
@@ -84,13 +85,15 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
         if problem := _compat.problem("the grpc back end"):
             show_without_traceback()
             raise TrainingError(problem)
-        rank, size = options.group_rank, options.group_size
+        rank = options.group_rank
+        size = options.group_size
         super().__init__(rank, size)
         ranks = options.global_ranks_in_group or range(size)
         name = str(options.group_id) if options.global_ranks_in_group else "world"
         timeout = options.timeout.total_seconds()
         self.group = GrpcGroup(name, ranks, rank, options.store, timeout, TorchHost())
-        self._name, self._description = str(options.group_id), ""
+        self._name = str(options.group_id)
+        self._description = ""
 
     # What torch asks of any group
 
@@ -124,7 +127,8 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
 
     @never_compiled
     def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> _Work:
-        tensors, op = _listed(tensors), _op(opts)
+        tensors = _listed(tensors)
+        op = _op(opts)
         now = _blocks(opts)
         return _Work([self.group.all_reduce(t, op, blocking=now) for t in tensors], tensors)
 
@@ -132,7 +136,9 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
 
     @never_compiled
     def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = 0) -> _Work:
-        tensors, root, now = _listed(tensors), _root(opts), _blocks(opts)
+        tensors = _listed(tensors)
+        root = _root(opts)
+        now = _blocks(opts)
         return _Work([self.group.broadcast(t, root, blocking=now) for t in tensors], tensors)
 
     @never_compiled
@@ -193,7 +199,8 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, taken: list[int], given: list[int], opts: Any = None
     ) -> _Work:
-        outputs, inputs = self._rows(output, taken), self._rows(tensor, given)
+        outputs = self._rows(output, taken)
+        inputs = self._rows(tensor, given)
         return self._each(self.group.all_to_all, [outputs], [inputs], opts, [output])
 
     @never_compiled
@@ -226,7 +233,8 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
         result: Sequence[Tensor],
         *more: object,
     ) -> _Work:
-        now, pairs = _blocks(opts), zip(outputs, inputs, strict=True)
+        now = _blocks(opts)
+        pairs = zip(outputs, inputs, strict=True)
         return _Work([call(*pair, *more, blocking=now) for pair in pairs], result)
 
     def _parts(self, whole: Tensor, like: Tensor) -> Sequence[Tensor]:

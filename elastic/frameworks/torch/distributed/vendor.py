@@ -45,7 +45,8 @@ class Library:
             return kind(store, rank, len(ranks), timedelta(seconds=timeout))
         options = kind.Options()
         _compat.set_timeout(options, timedelta(seconds=timeout + _WATCHDOG_GRACE))
-        options.group_name, options.global_ranks_in_group = name, list(ranks)
+        options.group_name = name
+        options.global_ranks_in_group = list(ranks)
         return kind(store, rank, len(ranks), options)
 
     def stop(self, backend: Backend, gently: bool) -> None:

@@ -45,7 +45,8 @@ def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
 
 def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
     check_needs_no_cuts(mesh)
-    whole, device = Layout(Grid.of_mesh(mesh.sizes)), mesh.trainer.device
+    whole = Layout(Grid.of_mesh(mesh.sizes))
+    device = mesh.trainer.device
     spreads = {}
     for number, (parameter, name) in enumerate(named.items()):
         if parameter.device.type != device.type:

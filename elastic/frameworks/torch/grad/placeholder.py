@@ -74,7 +74,8 @@ class Placeholder(Tensor):
 
 
 def _serve(call: Call) -> Any:
-    name, subject = call.name, call.subject
+    name = call.name
+    subject = call.subject
     if call.keywords.get("out") is not None:
         _refuse(call)
     if name in ("cat", "concat", "concatenate"):

@@ -141,7 +141,8 @@ def _mark(tensor: Tensor, origin: _Origin) -> None:
 
 
 def _serve(call: Call) -> Any:
-    name, subject = call.name, call.subject
+    name = call.name
+    subject = call.subject
     origin: _Origin | None = vars(subject)[_ORIGIN] if isinstance(subject, _Tracked) else None
     if _may_be_manual_update(call):
         for given in call.operands(_Tracked)[:1]:

@@ -67,7 +67,8 @@ class Piece(Portion):
         return self._placeholder(share.shape) if is_copied else share
 
     def _placeholder(self, shape: tuple[int, ...]) -> Tensor:
-        dtype, device = self._bucket.kind.wide_dtype, self.parameter.device
+        dtype = self._bucket.kind.wide_dtype
+        device = self.parameter.device
         return torch.empty((), dtype=dtype, device=device).expand(shape)
 
     def _gradient(self) -> Tensor:
@@ -110,7 +111,9 @@ class GatheredPiece(Piece):
     ) -> None:
         super().__init__(parameter, spread, bucket, index, mesh)
         gathering = Gathering(self, spread, mesh)
-        self._group, self._root, self._shards = gathering.group, gathering.root, gathering.shards
+        self._group = gathering.group
+        self._root = gathering.root
+        self._shards = gathering.shards
 
     def share_of_state(self, state: dict[str, Any]) -> dict[str, Any]:
         raise Gathering.state_is_cut()

@@ -30,7 +30,8 @@ def scale_of(scaler: Any, mesh: JobMesh) -> float:
 
 class _Unscale:
     def __init__(self, scaler: Any, mesh: JobMesh) -> None:
-        self._scaler, self._mesh = scaler, mesh
+        self._scaler = scaler
+        self._mesh = mesh
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the scaler is on no mesh."""

@@ -58,7 +58,8 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         named = modules.named_parameters(model)
         sparse = _sparse_parameters(self.optimizers, on_mesh)
         self._share_out(on_mesh, named, given, stage, max_grad_norm, sparse)
-        members, reducer = self._members, self._gradients.reducer
+        members = self._members
+        reducer = self._gradients.reducer
         self.pieces: dict[Tensor, Piece] = {}
         for index, (parameter, member) in enumerate(members.items()):
             kind = GatheredPiece if member.is_whole and member.spread.is_cut else Piece
@@ -71,7 +72,8 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         self._is_made = False
         self._holds_shares = False
         optim.Optimizer.__init__(self, [{"params": []}], shared)
-        self._is_made, self.param_groups = True, groups
+        self._is_made = True
+        self.param_groups = groups
         self._hand_over()
         self.state = defaultdict(_refuse_state)
         for optimizer in self.optimizers:

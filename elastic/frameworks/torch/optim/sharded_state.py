@@ -65,7 +65,8 @@ def _unfold_to_load(sharded: ShardedOptimizer, saved: Any, names: Names) -> Unfo
     for optimizer, piece in _owned(sharded):
         if (name := name_of[piece.parameter]) in wanted:
             continue
-        kept, live = found.state.get(name) or {}, optimizer.state.get(piece.holder, {})
+        kept = found.state.get(name) or {}
+        live = optimizer.state.get(piece.holder, {})
         blanks = {
             key: _blank(piece, groups[piece.parameter], key, value, live.get(key))
             for key, value in kept.items()
@@ -120,7 +121,8 @@ def _blank(piece: AnyPiece, group: dict[str, Any], key: str, saved: Any, live: A
         return None
     follows = key in optimizers.MOMENTS or key == MASTER_WEIGHT
     follows = follows or (key != "step" and saved.shape == piece.shape != ())
-    shape, dtype = piece.holder.shape if follows else saved.shape, arrays.TO_TORCH[saved.dtype]
+    shape = piece.holder.shape if follows else saved.shape
+    dtype = arrays.TO_TORCH[saved.dtype]
     if not (isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (shape, dtype)):
         device = optimizers.device_of(key, group, piece.holder)
         live = torch.empty(shape, dtype=dtype, device=device)

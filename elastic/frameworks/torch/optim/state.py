@@ -118,11 +118,9 @@ def unfold_to_load(
     optimizer: torch.optim.Optimizer, names: ParameterNames, saved: Any, cast: bool
 ) -> Unfolded:
     """A fresh optimizer has no moments to load into, so they are made to the saved pattern."""
-    named, local, groups = (
-        names.of(parameters_of(optimizer)),
-        _local(optimizer),
-        optimizer.param_groups,
-    )
+    named = names.of(parameters_of(optimizer))
+    local = _local(optimizer)
+    groups = optimizer.param_groups
     if (found := Saved.read(saved)) is None:
         return mismatched()
     name_of = {parameter: found.name_among(names) for parameter, names in named.items()}
@@ -191,7 +189,8 @@ class Saved(SavedOptimizer):
         if not found:
             return number if number < len(saved) and not names else None
         first, *others = found
-        theirs, ours = _TELLING & saved[first].keys(), _TELLING & group.keys()
+        theirs = _TELLING & saved[first].keys()
+        ours = _TELLING & group.keys()
         if theirs and theirs != ours:
             raise CheckpointError(
                 f"the saved optimizer has {' and '.join(sorted(theirs))}, so it was no {kind}. "

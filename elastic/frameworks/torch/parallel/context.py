@@ -45,7 +45,8 @@ class Cuts:
         tokens = (targets != IGNORED).sum().clamp(min=1) / (self.sp.size if self.sp else 1)
         if self.sp:
             targets = self.sp.own_part(targets, 1)
-        logits, targets = output.logits.flatten(0, -2), targets.flatten()
+        logits = output.logits.flatten(0, -2)
+        targets = targets.flatten()
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.tp and self.vocabulary:
             loss = _summed_cross_entropy(logits, targets, self.tp, self.vocabulary)

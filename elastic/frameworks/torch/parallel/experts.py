@@ -50,7 +50,8 @@ def owners(roles: Roles, ep: int) -> dict[Tensor, int]:
 
 
 def apply(role: Role, ep: Axis | None, tp: Axis | None, capacity: float | None) -> None:
-    module, total = role.module, count_of(role)
+    module = role.module
+    total = count_of(role)
     tp = tp if is_gated(role) else None
     module.forward = _Experts(module, module.forward, total, ep, tp, capacity)
     if ep and isinstance(module, ExpertList):
@@ -70,9 +71,11 @@ class _Experts:
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Of shapes [tokens, width], [tokens, choices] and [tokens, choices]."""
-        tokens, weights = hidden_states, top_k_weights
+        tokens = hidden_states
+        weights = top_k_weights
         if self.tp:
-            tokens, weights = self.tp.fan_out(tokens), self.tp.fan_out(weights)
+            tokens = self.tp.fan_out(tokens)
+            weights = self.tp.fan_out(weights)
         if self.ep or self.capacity:
             output = self._routed(tokens, top_k_index, weights)
         else:
@@ -89,9 +92,11 @@ class _Experts:
             order = order[places - (counts.cumsum(0) - counts)[experts] < most]
             counts = counts.clamp(max=most)
         sources = order % max(len(tokens), 1)
-        rows, ranks = tokens[sources], self.ep.size if self.ep else 1
+        rows = tokens[sources]
+        ranks = self.ep.size if self.ep else 1
         if self.ep:
-            own, given = [self.total // ranks] * ranks, counts.view(ranks, -1).sum(1).tolist()
+            own = [self.total // ranks] * ranks
+            given = counts.view(ranks, -1).sum(1).tolist()
             counts = self.ep.exchange(counts, own, own)
             taken = counts.view(ranks, -1).sum(1).tolist()
             rows = self.ep.exchange(rows, taken, given)

@@ -36,7 +36,8 @@ _OF_ONE_EXPERT = {
 class TorchStored(Stored):
     def __init__(self, path: str | os.PathLike[str], model: nn.Module, opened: ExitStack) -> None:
         super().__init__(path, opened)
-        self._model, self._pretrained = model, pretrained_in(model)
+        self._model = model
+        self._pretrained = pretrained_in(model)
         self._prefix = prefix_of(self._pretrained, model) if self._pretrained else ""
         self._saved = {_usual(name): tensor for name, tensor in self._saved.items()}
 
@@ -63,7 +64,8 @@ class TorchStored(Stored):
         """The file may be of the `transformers` model alone, with a head or without."""
         yield name
         if self._pretrained and name.startswith(self._prefix):
-            own, base = name.removeprefix(self._prefix), f"{self._pretrained.base_model_prefix}."
+            own = name.removeprefix(self._prefix)
+            base = f"{self._pretrained.base_model_prefix}."
             yield from (own, base + own, own.removeprefix(base))
 
     def _stacked(self, name: str, shape: tuple[int, ...]) -> LazyTensor | None:
@@ -158,7 +160,8 @@ class Seeded:
             if child is not None:
                 _compat.own_children(twin)[key] = self._add_twin(prefix + key, child, pretrained)
         _replace_tensors(twin, partial(torch.empty_like, device="meta"))
-        self._twins[name], self._initialisers[name] = twin, _initialisers(twin, pretrained)
+        self._twins[name] = twin
+        self._initialisers[name] = _initialisers(twin, pretrained)
         return self._twins[name]
 
     def _initialised(self, owner: str, unset: int) -> dict[str, Tensor]:

@@ -163,7 +163,8 @@ class _FirstValues:
 
     def _agree(self) -> tuple[int, bool]:
         """On the model, on rank 0's seed, and on whether all have its values already."""
-        mesh, device = self._mesh, self._mesh.trainer.device
+        mesh = self._mesh
+        device = self._mesh.trainer.device
         described = repr([(names, it.shape, it.dtype, it.is_meta) for names, it, _ in self._all])
         # Drawn on every mesh, so that what the script draws next does not depend on it.
         seed = int(torch.randint(2**62, (), device="cpu"))

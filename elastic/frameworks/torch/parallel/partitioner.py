@@ -83,8 +83,11 @@ class Cutting:
         placings: list[Placing],
         fully_shards: bool,
     ) -> None:
-        self._model, self._mesh, self._roles = model, mesh, roles
-        self._device, self._stage = mesh.trainer.device, mesh.coordinates["pp"]
+        self._model = model
+        self._mesh = mesh
+        self._roles = roles
+        self._device = mesh.trainer.device
+        self._stage = mesh.coordinates["pp"]
         whole = _tied_across_units(model, roles) | _sparse_tables(model)
         self.spreads = {
             placing: placing.spread(
@@ -118,7 +121,10 @@ class Cutting:
         )
 
     def apply(self, stage_of: dict[str, int], capacity: float | None, record: CutModel) -> None:
-        model, mesh, roles, cuts = self._model, self._mesh, self._roles, self.cuts
+        model = self._model
+        mesh = self._mesh
+        roles = self._roles
+        cuts = self.cuts
         if cuts.tp or cuts.sp:
             transformers4.use_attention_interface(roles)
         unwrapped = transformers4.unwrap_layer_outputs(roles) if mesh.pp * mesh.sp > 1 else []
@@ -208,8 +214,11 @@ class Cutting:
                 self._dense_units.append(unit)
 
     def _allocate(self, placing: Placing, device_mesh: Any) -> nn.Parameter:
-        original, spread = placing.original, self.spreads[placing]
-        grid, axes, placements = spread.layout.grid, [], []
+        original = placing.original
+        spread = self.spreads[placing]
+        grid = spread.layout.grid
+        axes = []
+        placements = []
         splits = [it for it in spread.layout.splits if grid.names[it.axis] != "sharding"]
         for split in splits:
             axes.append(grid.names[split.axis])

@@ -55,7 +55,8 @@ class _StandIn(nn.Module):
         super().__init__()
         # The model's forward pass may read its layers' settings.
         vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
-        self.forward, self._stands_for = forward, name
+        self.forward = forward
+        self._stands_for = name
         self._elsewhere = {
             *_compat.own_children(absent),
             *_compat.own_parameters(absent),

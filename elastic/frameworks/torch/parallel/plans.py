@@ -40,7 +40,8 @@ def known_plan(model: nn.Module) -> Plan | None:
     """Also for the user's own module around such a model."""
     if (inner := pretrained_in(model)) is None or inner.config.model_type not in _KNOWN:
         return None
-    top, base = prefix_of(inner, model), prefix_of(inner.base_model, model)
+    top = prefix_of(inner, model)
+    base = prefix_of(inner.base_model, model)
     plan = {f"{base}layers.*.{name}": role for name, role in _IN_A_LAYER.items()}
     plan |= {f"{base}embed_tokens": "embedding", f"{base}layers.*": "layer", f"{base}norm": "last"}
     return plan | {f"{top}lm_head": "head", f"{top}score": "last"}

@@ -23,7 +23,8 @@ class Root:
     is_pretrained: bool
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        routers, pipeline = self.cuts.routers, self.cuts.pipeline
+        routers = self.cuts.routers
+        pipeline = self.cuts.pipeline
         if self.is_pretrained and (pipeline or self.cuts.sp):
             check_has_no_cache(keywords)
         if pipeline and not pipeline.stage.is_running:

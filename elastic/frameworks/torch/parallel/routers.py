@@ -13,7 +13,8 @@ from elastic.runtime.parallel.plan import Roles
 
 class Routers:
     def __init__(self, model: Any, roles: Roles, sp: Axis | None) -> None:
-        self._config, self._sp = model.config, sp
+        self._config = model.config
+        self._sp = sp
         self.coefficient: float = model.config.router_aux_loss_coef
         self._experts: int = roles["router"][0].module.get_parameter("weight").shape[0]
         # Only while the model runs, and not when activation checkpointing runs a layer again.
@@ -51,7 +52,8 @@ class Routers:
         """For each expert, how often it was chosen and its summed probability; and the tokens."""
         if (seen := self._logits) is None:
             return None
-        self._logits, mask = None, self._mask
+        self._logits = None
+        mask = self._mask
         if mask is not None and self._sp:
             mask = self._sp.own_part(mask, 1)
         sums = torch.zeros(2 * self._experts + 1, device=device) if earlier is None else earlier

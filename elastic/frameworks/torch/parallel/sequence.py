@@ -26,7 +26,8 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 def apply(model: nn.Module, roles: Roles, cuts: Cuts) -> None:
     assert cuts.sp is not None
     model.register_forward_pre_hook(partial(_with_whole_gradients, cuts.sp), with_kwargs=True)
-    first, last = roles["layer"][0], roles["layer"][-1]
+    first = roles["layer"][0]
+    last = roles["layer"][-1]
     first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
     last.module.register_forward_hook(partial(_join, cuts, last.name))
     for _, module, _ in roles["attention"]:
@@ -79,7 +80,8 @@ def _to_tokens(sp: Axis, states: Tensor, lengths: list[int]) -> Tensor:
 
 def _attend(forward: Callable[..., Tensor], sp: Axis, *arguments: Any, **keywords: Any) -> Tensor:
     """A user's own attention."""
-    states, others = arguments[:3], arguments[3:]
+    states = arguments[:3]
+    others = arguments[3:]
     if len(states) < 3 or not all(isinstance(it, Tensor) and it.ndim == 4 for it in states):
         raise TrainingError(
             "a module with the role attention takes query, key and value as its first arguments, "
@@ -95,7 +97,8 @@ def _intercept(module: Any, sp: Axis, tp: int) -> None:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_IMPLEMENTATION, _attend_for_transformers)
-    models_config, module.config = module.config, copy.copy(module.config)
+    models_config = module.config
+    module.config = copy.copy(module.config)
     hugging_face.set_attention_implementation(module.config, _IMPLEMENTATION)
     # With fewer key-value heads than ranks, each is given to several.
     own = models_config.num_attention_heads // module.num_key_value_groups // tp

@@ -25,7 +25,8 @@ class State:
     """A torch that we cannot use is refused only once the state holds something of its."""
 
     def __init__(self, state: object, cast: bool) -> None:
-        self._state, self._cast = state, cast
+        self._state = state
+        self._cast = cast
         self._buffers: set[int] = set()
         self._adapted: set[int] = set()
         self._lister = cache(modules.Listing)
@@ -84,7 +85,8 @@ class State:
     def _numbered_groups(self, optimizer: Any) -> numbered.Groups | None:
         """None for an optimizer that loads in a way of its own, and so knows its own numbers."""
         if _is_sharded(optimizer):
-            groups, names = optimizer.given, self._names_in_sharded(optimizer)
+            groups = optimizer.given
+            names = self._names_in_sharded(optimizer)
         elif optimizers.is_ordinary(optimizer):
             groups = [group["params"] for group in optimizer.param_groups]
             names = self._names.of(optimizers.parameters_of(optimizer))

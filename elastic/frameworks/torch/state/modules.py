@@ -115,11 +115,13 @@ def unfold(
     """Adds the ids of its buffers to `buffers`, and of its PEFT models' parameters to `adapted`."""
     own: dict[str, Any]
     if (listing := lister(module)).is_whole:
-        own, theirs = listing.state, None
+        own = listing.state
+        theirs = None
         buffers.update(listing.buffers)
         adapted.update(listing.adapted)
     else:
-        theirs, keys = module.state_dict(keep_vars=True), Keys(module)
+        theirs = module.state_dict(keep_vars=True)
+        keys = Keys(module)
         own = OrderedDict((keys.clean(key), value) for key, value in theirs.items())
         _note_tensors(module, buffers, adapted)
 
@@ -139,7 +141,8 @@ def unfold(
 
 def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -> None:
     """In one pass with no names, which `buffers()` would spend most of its time on."""
-    left, seen = [(root, False)], {id(root)}
+    left = [(root, False)]
+    seen = {id(root)}
     while left:
         module, is_adapted = left.pop()
         # Only there does "no gradient" mean "never changes". An average of weights has none either.

@@ -113,7 +113,8 @@ class _SchedulerSettings:
             return in_force
         if not edits:
             return in_force
-        state, groups = scheduler.state_dict(), scheduler.optimizer.param_groups
+        state = scheduler.state_dict()
+        groups = scheduler.optimizer.param_groups
         steps = _position_of(state) - _position_of(self._first_state)
         if self._first_state is None or steps < 0 or len(groups) != len(self._first_rates):
             # The optimizer's rates have been scaled already.

@@ -81,7 +81,9 @@ class _Memory:
 
 
 def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
-    local, shape, layout = local_of(tensor), tuple(tensor.shape), None
+    local = local_of(tensor)
+    shape = tuple(tensor.shape)
+    layout = None
     if local is not tensor:
         spec = _compat.spec_of(tensor)
         layout = _layout_of(spec.mesh, spec.placements, shape)
@@ -101,7 +103,8 @@ def glance(adapted: Container[int], tensor: torch.Tensor) -> Glanced:
     if (dtype := FROM_TORCH.get(local.dtype)) is None or local.is_nested:
         raise UnsupportedError(f"tensor of {local.dtype}")
     spec = None if local is tensor else _compat.spec_of(tensor)
-    kind, memory = (dtype, local.shape, local.layout, spec), _Memory(local, dtype)
+    kind = (dtype, local.shape, local.layout, spec)
+    memory = _Memory(local, dtype)
     if (is_trained := tensor.requires_grad) or id(tensor) not in adapted:
         return kind, memory, is_trained, None
     # Writing through `.data`, as merging an adapter does, shows only in the elements.
@@ -167,7 +170,8 @@ def _layout_of(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Layout:
                 raise UnsupportedError(f"DTensor that is {placement!r} (redistribute it first)")
             partial.insert(0, axis)
         elif not placement.is_replicate():
-            dim, factor = placement.dim % len(shape), int(getattr(placement, "split_factor", 1))
+            dim = placement.dim % len(shape)
+            factor = int(getattr(placement, "split_factor", 1))
             later = prod(grid.shape[a] for a, d, _ in cuts if d == dim)
             # This is how FSDP2 says that it cuts what tensor parallelism has left.
             if factor == later > 1:

@@ -22,7 +22,8 @@ class _UnwatchedLoader(DataLoader[list[Loaded]]):
 
 class _Steps(Dataset[list[Loaded]]):
     def __init__(self, dataset: Any, collate: Collate) -> None:
-        self._dataset, self._collate = dataset, collate
+        self._dataset = dataset
+        self._collate = collate
 
     def __getitem__(self, dealt: list[MicroBatch]) -> list[Loaded]:
         return [Loaded(self._load(micro_batch), micro_batch) for micro_batch in dealt]

@@ -27,9 +27,12 @@ class TorchEvaluator:
         found = OnMesh.find(model)
         cuts = found.cuts if found else None
         self._review = found.review if found else None
-        self._mesh, self._model, self._device = mesh, model, mesh.trainer.device
+        self._mesh = mesh
+        self._model = model
+        self._device = mesh.trainer.device
         self._objective = objective_of(model, cuts, loss_fn)
-        self._pipeline, self.weight = cuts and cuts.pipeline, self._objective.weight
+        self._pipeline = cuts and cuts.pipeline
+        self.weight = self._objective.weight
 
     def doubles(self, values: Sequence[float]) -> Tensor:
         return autograd.doubles(values, self._device)

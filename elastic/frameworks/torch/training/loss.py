@@ -26,7 +26,8 @@ class Objective:
     weight: WeightFunction | None = None
 
     def __init__(self, loss_fn: LossFunction, options: dict[str, Any]) -> None:
-        self.loss_fn, self._options = loss_fn, options
+        self.loss_fn = loss_fn
+        self._options = options
 
     def in_force(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -68,7 +69,8 @@ class _CutLoss(Objective):
 
     def __init__(self, options: dict[str, Any], cuts: Any) -> None:
         super().__init__(lambda output, batch: cuts.language_loss(output, _targets(batch)), options)
-        self.weight, self._cuts = _predicted_tokens, cuts
+        self.weight = _predicted_tokens
+        self._cuts = cuts
 
     def in_force(self) -> contextlib.AbstractContextManager[object]:
         return self._cuts.leaving_outputs_cut()  # type: ignore[no-any-return]
@@ -136,7 +138,8 @@ def _labelled_tokens(batch: Any) -> Any:
 def _with_labels(batch: Any) -> dict[str, Any]:
     if "labels" in (batch := by_name(batch)):
         return dict(batch)
-    labels, mask = batch["input_ids"], batch.get("attention_mask")
+    labels = batch["input_ids"]
+    mask = batch.get("attention_mask")
     is_padded = mask is not None and mask.shape == labels.shape
     return {**batch, "labels": labels.masked_fill(mask == 0, IGNORED) if is_padded else labels}
 

@@ -66,9 +66,14 @@ class Passes:
         shares: list[float],
         scale: float,
     ) -> None:
-        self.loaded, self.shares, self._scale = loaded, shares, scale
-        self._model, self._on_mesh, self._objective = model, on_mesh, objective
-        self._mesh, self._device = on_mesh.mesh, on_mesh.mesh.trainer.device
+        self.loaded = loaded
+        self.shares = shares
+        self._scale = scale
+        self._model = model
+        self._on_mesh = on_mesh
+        self._objective = objective
+        self._mesh = on_mesh.mesh
+        self._device = on_mesh.mesh.trainer.device
         self._sum = torch.zeros((), dtype=torch.float64, device=self._device)
         self._pipeline = on_mesh.cuts.pipeline if on_mesh.cuts else None
         # Hooks that last for one backward pass.

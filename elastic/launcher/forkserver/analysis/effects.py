@@ -148,7 +148,8 @@ def _call(call: ast.Call, scope: Scope, alone: bool) -> Iterator[Effect]:
 
 
 def _other_call(function: ast.expr, scope: Scope, alone: bool) -> Iterator[Effect]:
-    meaning, callee = scope.meaning(function), scope.dotted(function)
+    meaning = scope.meaning(function)
+    callee = scope.dotted(function)
     if isinstance(meaning, Definition):
         yield OwnCall(meaning, alone)
     elif callee.rpartition(".")[0] in _ENVIRONMENTS or "dotenv" in callee:

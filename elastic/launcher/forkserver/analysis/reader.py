@@ -83,7 +83,8 @@ class _Reader:
         package = name.rpartition(".")[0]
         spec = self._locate(name)[-1][1]
         if spec is not None and spec.submodule_search_locations is not None:
-            package, spec = name, self._locate(f"{name}.__main__")[-1][1]
+            package = name
+            spec = self._locate(f"{name}.__main__")[-1][1]
         if package:
             self._import(package, (), "-m", _Flow())
         if spec is not None and spec.origin:
@@ -97,7 +98,8 @@ class _Reader:
             return
         scope = Scope(path, package, name == "__main__", self._modules, ChainMap())
         scope.names.update(__file__=Data(path), __name__=Data(name))
-        self._modules[name], self.sources[path] = scope, stamp(path)
+        self._modules[name] = scope
+        self.sources[path] = stamp(path)
         try:
             with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(source := file.read())
@@ -199,9 +201,11 @@ class _Reader:
 
     def _follow_guarded(self, statements: Sequence[ast.stmt], scope: Scope, flow: _Flow) -> bool:
         """Whether one of them imports what is not there."""
-        earlier, self._failed = self._failed, False
+        earlier = self._failed
+        self._failed = False
         self._follow(statements, scope, replace(flow, guarded=True))
-        failed, self._failed = self._failed, earlier
+        failed = self._failed
+        self._failed = earlier
         return failed
 
     def _call(self, callee: Definition, where: str, flow: _Flow) -> None:

@@ -167,7 +167,8 @@ class WatchedIterator:
 
     def end_step(self, step: CurrentStep, state: object) -> None:
         """Refuses an iterator that later steps go on with, if a restart could not."""
-        history, position = self._history, self._position
+        history = self._history
+        position = self._position
         if position is None or history.step != step.serial:
             return
         if not history.began_at_start or history.draws < 0:

@@ -28,7 +28,8 @@ class Positions:
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         if state:
-            self.batch, self.given = state["batch"], state["given"]
+            self.batch = state["batch"]
+            self.given = state["given"]
             self.of_shard = state["positions"]
 
     def keep_only(self, own: range, shards: int) -> None:

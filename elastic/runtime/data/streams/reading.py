@@ -44,7 +44,8 @@ class Dealing:
 
     def draws(self, batch: int) -> list[Draw]:
         """The shards take turns, which go on from one global batch to the next."""
-        starts, draws = range(0, self.global_batch, self.micro_batch), []
+        starts = range(0, self.global_batch, self.micro_batch)
+        draws = []
         for number, start in enumerate(starts):
             shard = (batch * len(starts) + number) % self.shards
             readers = range(shard % self.ranks, self.ranks, self.shards)
@@ -91,7 +92,8 @@ def read(
                 opening = opening_of(recipe.source)
                 if rank == 0:
                     check_shards_differ(recipe.source)
-            samples, moved = {}, set()
+            samples = {}
+            moved = set()
             for batch in stretch:
                 for number, shard, size, runner in dealing.draws(batch):
                     if shard not in positions:

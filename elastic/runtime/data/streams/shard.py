@@ -53,11 +53,15 @@ class Windows:
         at: Window | None,
         taken: int,
     ) -> None:
-        self._source, self._shard, self._size, self._seed = source, shard, size, seed
+        self._source = source
+        self._shard = shard
+        self._size = size
+        self._seed = seed
         self._samples: list[Any] = []
         self._reading: Reading | None = None
         self._end: Any = None
-        self.window, self.taken = at or self._window_at(first_epoch, 0, None), taken
+        self.window = at or self._window_at(first_epoch, 0, None)
+        self.taken = taken
         self._read()
         if at and at.first != self.window.first:
             self.close()
@@ -91,7 +95,8 @@ class Windows:
         return Window(epoch, start, after, self._size, seed)
 
     def _read(self) -> None:
-        source, window = self._source, self.window
+        source = self._source
+        window = self.window
         # Each epoch moves on to the next part, so that a short one is not used more than the rest.
         part = (self._shard + window.epoch) % source.shards
         if self._reading is None:
@@ -185,7 +190,8 @@ class Recipe(NamedTuple):
 
 class Cursor:
     def __init__(self, recipe: Recipe, shard: int, position: str | None) -> None:
-        self._source, self._pack = recipe.source, recipe.pack
+        self._source = recipe.source
+        self._pack = recipe.pack
         fields = json.loads(position) if position else {}
         # How many tokens of the next document are in earlier samples. The rest is the buffer.
         self._packed: int = fields.pop("packed", 0)
@@ -219,12 +225,14 @@ class Cursor:
     def _next(self) -> Any:
         sample = self._windows.peek()
         self._windows.taken += 1
-        self._packed, self._tokens = 0, None
+        self._packed = 0
+        self._tokens = None
         return sample
 
     def _next_packed(self, length: int) -> Any:
         pieces: list[NDArray[np.int64]] = []
-        lacking, last_fruitful = length, self._windows.window.epoch
+        lacking = length
+        last_fruitful = self._windows.window.epoch
         while lacking:
             document = self._windows.peek()
             if self._tokens is None:
@@ -232,7 +240,8 @@ class Cursor:
             piece = self._tokens[:, self._packed : self._packed + lacking]
             if piece.size:
                 pieces.append(piece)
-                lacking, last_fruitful = lacking - piece.shape[1], self._windows.window.epoch
+                lacking = lacking - piece.shape[1]
+                last_fruitful = self._windows.window.epoch
             elif self._windows.window.epoch > last_fruitful + self._source.shards:
                 raise TrainingError(f"{self._source.name} has no tokens to pack in any sample.")
             self._packed += piece.shape[1]

@@ -110,7 +110,9 @@ Reading = Generator[tuple[Any, Callable[[], Any]], None, None]
 
 class Source(ABC):
     def __init__(self, stream: Any, shards: int) -> None:
-        self._stream, self.shards, self.name = stream, shards, _name_of(stream)
+        self._stream = stream
+        self.shards = shards
+        self.name = _name_of(stream)
 
     def check_start(self) -> None:
         """Refuses what a new job must not begin. One that has begun could not resume without it."""

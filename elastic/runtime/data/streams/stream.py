@@ -25,8 +25,10 @@ class Stream(Data):
         self, mesh: JobMesh, recipe: Recipe, dealing: Dealing, collate: Collate | None, loaders: int
     ) -> None:
         super().__init__(mesh)
-        self._recipe, self._dealing = recipe, dealing
-        self._collate, self._loaders = collate, loaders
+        self._recipe = recipe
+        self._dealing = dealing
+        self._collate = collate
+        self._loaders = loaders
         self._positions = Positions()
         self._filler: list[Any] = []
 
@@ -53,13 +55,16 @@ class Stream(Data):
         return WithPositions(state, self._positions)
 
     def steps(self, course: Course) -> Generator[Step, None, None]:
-        mesh, dealing, positions = self._mesh, self._dealing, self._positions
+        mesh = self._mesh
+        dealing = self._dealing
+        positions = self._positions
         positions.keep_only(dealing.shards_of(mesh.data_rank), dealing.shards)
         if positions.batch == 0:
             self._recipe.source.check_start()
         stretches = partial(_stretches, course, positions.batch)
         # Each has its own copy of the positions, and of what is to be read.
-        own, count = list(positions.of_shard.items()), self._loaders or 1
+        own = list(positions.of_shard.items())
+        count = self._loaders or 1
         readers = [
             reading.read(self._recipe, dealing, mesh.data_rank, dict(some), stretches())
             for turn in range(count)
@@ -90,12 +95,14 @@ class Stream(Data):
 
     def _share_of(self, stretch: range, reads: list[reading.Read]) -> Share:
         """The state is next kept when this step is done, so the positions move past it now."""
-        positions, samples = self._positions, dict[int, list[Any]]()
+        positions = self._positions
+        samples = dict[int, list[Any]]()
         for read in reads:
             samples |= read.samples
             positions.of_shard |= read.positions
         for batch in stretch:
-            draws, starts = self._dealing.draws(batch), []
+            draws = self._dealing.draws(batch)
+            starts = []
             for draw in draws:
                 starts.append(positions.given[draw.shard])
                 positions.given[draw.shard] += draw.size

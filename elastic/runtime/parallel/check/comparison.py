@@ -57,7 +57,8 @@ class Comparison:
 
     def problems_with_gradients(self) -> dict[str, str]:
         """By the name of a parameter or an input, the last in the model first, as in backward."""
-        expected, found = self._expected.gradients, self._found.gradients
+        expected = self._expected.gradients
+        found = self._found.gradients
         floor = self._floor * max(map(self._size, expected.values()), default=0.0)
         parts = {part.name: part for part in self._cut.parts.values()}
         differing = [
@@ -79,7 +80,8 @@ class Comparison:
         """By the factor that the gradient is off, which tells a sum from a mean."""
         owner = name.rpartition(".")[0]
         size = self._cut.cuts.tp.size
-        expected, found = self._expected.gradients[name], self._found.gradients[name]
+        expected = self._expected.gradients[name]
+        found = self._found.gradients[name]
         if is_headwise and not self._differ(expected * size, found):
             return f"It is not between a column and a row, so take the role headwise from {owner}."
         if is_headwise or self._differ(expected, found * size):

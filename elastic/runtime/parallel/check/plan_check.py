@@ -233,7 +233,8 @@ class PlanCheck:
 
     @contextlib.contextmanager
     def _sandbox(self) -> Iterator[None]:
-        cut, framework = self._cut, self._framework
+        cut = self._cut
+        framework = self._framework
         with contextlib.ExitStack() as undo:
             undo.callback(ObjectState(framework, {"model": cut.model}).restore)
             changed: list[tuple[object, str, object]] = [(self, "_is_running", True)]
@@ -341,7 +342,8 @@ class PlanCheck:
         while True:
             is_last = attempt == _ATTEMPTS - 1
             settings = replace(settings, attempt=attempt, traces=is_last)
-            expected, found = Outcome(), Outcome()
+            expected = Outcome()
+            found = Outcome()
             self._together(partial(trials.run, unit, settings, expected))
             error = _error_of(partial(trials.run, unit, replace(settings, is_cut=True), found))
             if self._largest(stage, _is_out_of_memory(error)):

@@ -221,7 +221,8 @@ class Trials:
         self, inputs: dict[str, Tensor], call: Call, settings: Settings, outcome: Outcome
     ) -> Iterator[None]:
         """Each layer gives its recorded result, and what it gets counts as a result."""
-        framework, cut = self._framework, self._cut
+        framework = self._framework
+        cut = self._cut
         sp = cut.cuts.sp if settings.is_cut else None
         given_to_layers: list[Tensor] = []
 
@@ -301,7 +302,8 @@ class Trials:
         self, unit: str, settings: Settings, call: Call, as_in_training: bool = False
     ) -> Iterator[dict[Part, Tensor]]:
         """Yields the leaves that stand for this rank's parts of the unit's parameters."""
-        framework, cut = self._framework, self._cut
+        framework = self._framework
+        cut = self._cut
         top = cut.layers[unit] if unit else cut.model
         state = ObjectState(framework, {"module": top, "call": call})
         with contextlib.ExitStack() as afterwards:
@@ -437,7 +439,8 @@ class Trials:
         gradient = self._framework.gradient_of(leaf)
         if not (settings.is_cut and gradient.is_floating_point()):
             return gradient
-        sp, tp = self._cut.cuts.sp, self._cut.cuts.tp
+        sp = self._cut.cuts.sp
+        tp = self._cut.cuts.tp
         if sp:
             gradient = sp.sum(gradient) / sp.size
         if tp and not (part and part.tp_cut):
@@ -483,7 +486,8 @@ def _note_side_output(outcome: Outcome, path: str, tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _python_generators_seeded() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(0)
     np.random.seed(0)
     try:

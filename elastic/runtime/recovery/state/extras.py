@@ -70,7 +70,8 @@ class ExtraState:
         earlier = dict(self._latest_frozen)
         self._note_frozen(contents)
         for name, value in contents.objects.items():
-            target, frozen = _reference_to(value), self._latest_frozen[name]
+            target = _reference_to(value)
+            frozen = self._latest_frozen[name]
             owner = self._owners.get(name)
             if owner is None or owner.target() is not target():
                 modes = {path: module.training for path, module in _modules_in(name, value)}
@@ -226,7 +227,8 @@ class ExtraState:
             self._per_rank.restore(_per_rank_state(contents), own, origin, rank)
 
     def _restore_parameters(self, contents: Contents, extra: dict[str, Any], rank: int) -> None:
-        frozen, first_frozen = set(extra["frozen"]), set(extra["first_frozen"])
+        frozen = set(extra["frozen"])
+        first_frozen = set(extra["first_frozen"])
         frozen_anew = set()
         for parameter in contents.parameters.values():
             first = self._owners.get(parameter.owner)
@@ -240,7 +242,8 @@ class ExtraState:
             if is_edited and is_frozen:
                 frozen_anew.add(id(parameter.tensor))
         self._note_frozen(contents)
-        to_train, to_eval = set(extra["to_train"]), set(extra["to_eval"])
+        to_train = set(extra["to_train"])
+        to_eval = set(extra["to_eval"])
         for path, module, began_training in self._modules_with_first_modes(contents):
             module.training = path in to_train or (began_training and path not in to_eval)
         GradientState(contents).restore(extra, rank, frozen_anew)
@@ -306,7 +309,8 @@ def _group_sizes(contents: Contents, name: str) -> list[int]:
 
 
 def _add_parameters(contents: Contents, name: str, added: dict[int, Any]) -> None:
-    optimizer, framework = contents.objects[name], contents.optimizers[name]
+    optimizer = contents.objects[name]
+    framework = contents.optimizers[name]
     by_name = {name: own.tensor for own in contents.parameters.values() for name in own.names}
     for number, saved in sorted(added.items()):
         groups = framework.groups_of(optimizer)

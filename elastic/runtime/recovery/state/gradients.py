@@ -55,7 +55,8 @@ class GradientState:
 
     def describe(self) -> tuple[dict[str, Any], bool]:
         """Returns what is kept of those that are not pending, and whether any is."""
-        zeroed, used_up = Names(), Names()
+        zeroed = Names()
+        used_up = Names()
         for parameter in self._plain:
             status = parameter.framework.gradient_status(parameter.tensor)
             if status is GradientStatus.PENDING:
@@ -92,7 +93,8 @@ class GradientState:
         for parameter in self._plain:
             if (name := parameter.names[0]) not in pending:
                 continue
-            tensor, framework = parameter.tensor, parameter.framework
+            tensor = parameter.tensor
+            framework = parameter.framework
             if not framework.autograd.has_gradient(tensor):
                 tensors[name] = self._like(parameter, framework.zeros(tensor))
                 continue
@@ -127,7 +129,8 @@ class GradientState:
 
     def restore(self, extra: dict[str, Any], rank: int, frozen_anew: set[int]) -> None:
         """`frozen_anew` has the ids of the parameters that an edit of the script has frozen."""
-        pending, zeroed = extra.get("pending", {}), set(extra["zeroed"])
+        pending = extra.get("pending", {})
+        zeroed = set(extra["zeroed"])
         for parameter in self._plain:
             name = parameter.name_in(pending) or parameter.name_in(zeroed)
             if name and id(parameter.tensor) not in frozen_anew:
@@ -141,7 +144,8 @@ class GradientState:
     def _restore_plain(
         self, parameter: Parameter, *, saved: LazyTensor | None, rows: list[str] | None, rank: int
     ) -> None:
-        tensor, framework = parameter.tensor, parameter.framework
+        tensor = parameter.tensor
+        framework = parameter.framework
         autograd = framework.autograd
         # In place if it has one, which may be a view of a buffer of the script's.
         has_dense = autograd.has_gradient(tensor) and framework.sparse_rows(tensor) is None

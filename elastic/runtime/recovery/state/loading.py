@@ -33,7 +33,8 @@ def load_into(
 
     Messages call the source `name`. Unless it `is_newest`, a later state is loaded after it.
     """
-    extra_state, extra = this_extra_state(), source.extra
+    extra_state = this_extra_state()
+    extra = source.extra
     with extra_state.with_added_parameters(state, extra, agreement.rank):
         _load_state(
             state,

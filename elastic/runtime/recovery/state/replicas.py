@@ -75,7 +75,8 @@ class ReplicaCheck:
 
     def compare(self, glance: Glance, replicas: Replicas, *, hash_all: bool) -> set[Key]:
         """Returns the tensors that must be taken from their first rank. Every rank calls it."""
-        is_first, self._has_compared = not self._has_compared, True
+        is_first = not self._has_compared
+        self._has_compared = True
         if not replicas.keys:
             return set()
         own = [key for keys in replicas.own.values() for key in keys]
@@ -141,5 +142,6 @@ def from_first_rank(table: Entries, keys: Container[Key]) -> Entries:
 
 def _quick_digests(glance: Glance, keys: Iterable[Key]) -> dict[Key, bytes]:
     """Weights and moments are large and change all over, so a sample serves for them."""
-    trained, tensors = set(glance.trained), glance.tensors
+    trained = set(glance.trained)
+    tensors = glance.tensors
     return {key: tensors[key].sample() if key in trained else tensors[key].digest() for key in keys}

@@ -91,7 +91,8 @@ def _states_in(data: bytes) -> dict[str, bytes]:
     states = {}
     while data:
         name, length, data = data.split(b" ", 2)
-        states[name.decode()], data = data[: int(length)], data[int(length) :]
+        states[name.decode()] = data[: int(length)]
+        data = data[int(length) :]
     return states
 
 

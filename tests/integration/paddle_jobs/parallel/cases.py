@@ -34,10 +34,8 @@ def elements(model):
 
 def evaluated(mesh, recipe):
     """The loss and the logits, from a model that is called directly."""
-    model, words = (
-        state_on(mesh, recipe)["model"] if mesh else recipe.model(),
-        paddle.to_tensor(WORDS),
-    )
+    model = state_on(mesh, recipe)["model"] if mesh else recipe.model()
+    words = paddle.to_tensor(WORDS)
     with paddle.no_grad():
         loss, logits = model(words, labels=words)
     return [loss.item(), *logits.flatten().tolist()]
@@ -45,8 +43,10 @@ def evaluated(mesh, recipe):
 
 def with_its_own_loop(mesh, save):
     """The script calls backward, and has a plain optimizer. With no mesh, it is plain Paddle."""
-    job, recipe = mesh and job_on(mesh), Recipe("own", dtype="float64")
-    model, words = recipe.model(), paddle.to_tensor(WORDS)
+    job = mesh and job_on(mesh)
+    recipe = Recipe("own", dtype="float64")
+    model = recipe.model()
+    words = paddle.to_tensor(WORDS)
     if job:
         elastic.parallelize(model, job.mesh, plan=recipe.plan)
     optimizer, _ = adamw(model)
@@ -62,7 +62,8 @@ def with_its_own_loop(mesh, save):
 def dropout_masks(mesh):
     """Of each layer: between a column and its row, and after them."""
     recipe = Recipe("own", {"dropout": 0.5}, global_batch=2, steps=1)
-    model, masks = state_on(mesh, recipe)["model"], {"inner": [], "outer": []}
+    model = state_on(mesh, recipe)["model"]
+    masks = {"inner": [], "outer": []}
 
     def note(seen, layer, arguments, output):
         seen.append(str((output == 0).flatten()[:64].tolist()))
@@ -84,7 +85,8 @@ def norm_with_dropout(mesh, reentrant):
 
 
 def order_of_passes(mesh):
-    recipe, seen = Recipe(settings={"num_hidden_layers": 4}, global_batch=5, micro_batch=1), []
+    recipe = Recipe(settings={"num_hidden_layers": 4}, global_batch=5, micro_batch=1)
+    seen = []
     model = state_on(mesh, recipe)["model"]
 
     def note(layer, arguments, output):
@@ -98,7 +100,8 @@ def order_of_passes(mesh):
 
 def widths_of_logits(mesh, family):
     """The length of a sequence, and then the tokens and the words that this rank scores."""
-    recipe, seen = Recipe(family, global_batch=1, micro_batch=1), []
+    recipe = Recipe(family, global_batch=1, micro_batch=1)
+    seen = []
     model = state_on(mesh, recipe)["model"]
     words, head = (
         (model.words, model.head) if family == "own" else (model.llama.embed_tokens, model.lm_head)
@@ -120,7 +123,8 @@ def pretrained_and_generated(mesh, folder):
         model.save_pretrained(folder, safe_serialization=True)
     model.eval()
     how = {"decode_strategy": "greedy_search"}
-    words, mask = paddle.to_tensor(WORDS), paddle.ones([1, 7], "int64")
+    words = paddle.to_tensor(WORDS)
+    mask = paddle.ones([1, 7], "int64")
     return model.generate(words, attention_mask=mask, max_new_tokens=5, **how)[0][0].tolist()
 
 
@@ -137,7 +141,8 @@ def built_lazily(mesh, recipe, save, **options):
 
 def experts_with_capacity(mesh, capacity):
     """Each of four tokens wants expert 3 first, and then the expert of its own number."""
-    job, model = job_on(mesh), nn.LayerDict({"experts": models.StackedExperts()})
+    job = job_on(mesh)
+    model = nn.LayerDict({"experts": models.StackedExperts()})
     powers = np.eye(32, dtype="float32") * np.float32([1, 10, 100, 1000])[:, None, None]
     model["experts"].weight.set_value(powers)
     elastic.parallelize(model, job.mesh, plan={"experts": "experts"}, expert_capacity=capacity)
@@ -147,7 +152,8 @@ def experts_with_capacity(mesh, capacity):
 
 def experts_that_nobody_chose(mesh):
     """All tokens go to expert 0. Returns their gradient, and the experts that have one."""
-    job, recipe = job_on(mesh), Recipe(settings={"num_experts": 4, "num_experts_per_tok": 1})
+    job = job_on(mesh)
+    recipe = Recipe(settings={"num_experts": 4, "num_experts_per_tok": 1})
     model = recipe.model().llama.layers[0].mlp
     model.gate.weight.set_value(np.tile(np.float32([1, 0, 0, 0]), (32, 1)))
     elastic.parallelize(model, job.mesh, plan={"experts": "experts"})

@@ -6,7 +6,8 @@ import paddle
 from elastic.frameworks.paddle.parallel.comm import Axis, SequenceAxis
 from tests.integration.paddle_jobs.parallel.training import job_on
 
-MESH, RANKS = "tp=4", range(4)
+MESH = "tp=4"
+RANKS = range(4)
 # The rows that each rank gives to each. Rank 2 gives none, and rank 3 takes none.
 GIVEN = [[1, 3, 2, 0], [0, 0, 1, 0], [0, 0, 0, 0], [2, 1, 0, 0]]
 
@@ -22,14 +23,16 @@ def loss_of(output, user):
 
 
 def fan_out(group):
-    own, whole = drawn([3, 2], 0), drawn([3, 2], 0)
+    own = drawn([3, 2], 0)
+    whole = drawn([3, 2], 0)
     loss_of(Axis(group).fan_out(own), group.rank).backward()
     sum(loss_of(whole, rank) for rank in RANKS).backward()
     return own, whole
 
 
 def summed(group):
-    own, terms = drawn([3, 2], 0, group.rank), [drawn([3, 2], 0, rank) for rank in RANKS]
+    own = drawn([3, 2], 0, group.rank)
+    terms = [drawn([3, 2], 0, rank) for rank in RANKS]
     loss_of(Axis(group).sum(own), 0).backward()
     loss_of(sum(terms), 0).backward()
     return own, terms[group.rank]
@@ -47,18 +50,18 @@ def _gather(axis, lengths, dim, users):
     shapes = [[3, 2, 2] for _ in RANKS]
     for shape, length in zip(shapes, lengths, strict=True):
         shape[dim] = length
-    own, parts = drawn(shapes[axis.rank], 0, axis.rank), [drawn(shapes[r], 0, r) for r in RANKS]
+    own = drawn(shapes[axis.rank], 0, axis.rank)
+    parts = [drawn(shapes[r], 0, r) for r in RANKS]
     loss_of(axis.gather(own, dim, sum(lengths)), users[axis.rank]).backward()
     sum(loss_of(paddle.concat(parts, dim), user) for user in set(users)).backward()
     return own, parts[axis.rank]
 
 
 def exchange(group):
-    rank, starts = group.rank, np.cumsum(GIVEN, axis=1) - GIVEN
-    own, rows = (
-        drawn([sum(GIVEN[rank]), 2], 0, rank),
-        [drawn([sum(GIVEN[r]), 2], 0, r) for r in RANKS],
-    )
+    rank = group.rank
+    starts = np.cumsum(GIVEN, axis=1) - GIVEN
+    own = drawn([sum(GIVEN[rank]), 2], 0, rank)
+    rows = [drawn([sum(GIVEN[r]), 2], 0, r) for r in RANKS]
     taken = [given[rank] for given in GIVEN]
     loss_of(Axis(group).exchange(own, taken, GIVEN[rank]), rank).backward()
     for taker in RANKS:

@@ -8,7 +8,9 @@ from paddle.nn import functional
 
 from examples.paddle_llama_model import LlamaConfig, LlamaForCausalLM
 
-VOCABULARY, WIDTH, IGNORED = 61, 32, -100
+VOCABULARY = 61
+WIDTH = 32
+IGNORED = -100
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 48}
 
 
@@ -75,8 +77,10 @@ class StackedExperts(nn.Layer):
 class Attention(nn.Layer):
     def __init__(self, dropout):
         super().__init__()
-        self.num_heads, self.inner_dropout = 4, nn.Dropout(dropout)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.num_heads = 4
+        self.inner_dropout = nn.Dropout(dropout)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
         self.query_norm = nn.LayerNorm(WIDTH // 4)
 
     def forward(self, states):
@@ -91,8 +95,10 @@ class Attention(nn.Layer):
 class Block(nn.Layer):
     def __init__(self, dropout):
         super().__init__()
-        self.attention, self.outer_dropout = Attention(dropout), nn.Dropout(dropout)
-        self.router, self.experts = nn.Linear(WIDTH, 4), StackedExperts()
+        self.attention = Attention(dropout)
+        self.outer_dropout = nn.Dropout(dropout)
+        self.router = nn.Linear(WIDTH, 4)
+        self.experts = StackedExperts()
 
     def forward(self, states, gain):
         states = states + gain * self.outer_dropout(self.attention(states))
@@ -105,10 +111,12 @@ class Own(nn.Layer):
 
     def __init__(self, layers=3, dropout=0.0, reentrant=None, repeats=1):
         super().__init__()
-        self.words, self.reentrant = nn.Embedding(VOCABULARY, WIDTH, padding_idx=40), reentrant
+        self.words = nn.Embedding(VOCABULARY, WIDTH, padding_idx=40)
+        self.reentrant = reentrant
         self.blocks = nn.LayerList([Block(dropout) for _ in range(layers)] * repeats)
         self.gain = self.create_parameter([1], default_initializer=nn.initializer.Constant(0.8))
-        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
         self.criterion = nn.CrossEntropyLoss()
 
     def forward(self, input_ids, labels=None):

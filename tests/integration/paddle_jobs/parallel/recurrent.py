@@ -8,7 +8,9 @@ import elastic
 from tests.integration.paddle_jobs.parallel.training import job_on
 
 SEQUENCES = np.random.default_rng(0).normal(size=(24, 5, 3)).astype(np.float32)
-STEPS, GLOBAL_BATCH, MICRO_BATCH = 4, 6, 2
+STEPS = 4
+GLOBAL_BATCH = 6
+MICRO_BATCH = 2
 
 
 class Recurrent(nn.Layer):

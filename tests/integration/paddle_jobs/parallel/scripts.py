@@ -14,7 +14,8 @@ from tests.integration.paddle_jobs.parallel import models
 from tests.integration.paddle_jobs.parallel.training import job_on
 
 POINTS = np.random.default_rng(0).normal(size=(12, 5, 6))
-GLOBAL_BATCH, MICRO_BATCH = 4, 2
+GLOBAL_BATCH = 4
+MICRO_BATCH = 2
 PLAN = {
     "blocks.*": "layer",
     "blocks.*.attention": "attention",
@@ -41,7 +42,9 @@ class Experts(nn.Layer):
 class Attention(nn.Layer):
     def __init__(self):
         super().__init__()
-        self.up, self.gain, self.down = nn.Linear(6, 16), nn.Linear(2, 2), nn.Linear(8, 6)
+        self.up = nn.Linear(6, 16)
+        self.gain = nn.Linear(2, 2)
+        self.down = nn.Linear(8, 6)
 
     def forward(self, states):
         halves = self.up(states).chunk(2, -1)
@@ -53,8 +56,10 @@ class Attention(nn.Layer):
 class Block(nn.Layer):
     def __init__(self):
         super().__init__()
-        self.attention, self.after = Attention(), nn.Identity()
-        self.router, self.experts = nn.Linear(6, 4), Experts()
+        self.attention = Attention()
+        self.after = nn.Identity()
+        self.router = nn.Linear(6, 4)
+        self.experts = Experts()
 
     def forward(self, states, balances):
         states = self.after(states + self.attention(states) / 4)
@@ -71,7 +76,8 @@ class Block(nn.Layer):
 class Net(nn.Layer):
     def __init__(self, balances=False):
         super().__init__()
-        self.blocks, self.head = nn.LayerList([Block(), Block()]), nn.Linear(6, 3)
+        self.blocks = nn.LayerList([Block(), Block()])
+        self.head = nn.Linear(6, 3)
         self.adds_balances = balances
 
     def forward(self, states):
@@ -245,7 +251,8 @@ class TokenNorm(nn.BatchNorm1D):
 
 
 def batch_statistics():
-    script, seen = Script(), []
+    script = Script()
+    seen = []
     norm = script.model.blocks[1].after = TokenNorm(6)
     norm.register_forward_post_hook(lambda *_: seen.append(1))
     script.report = lambda: [len(seen), *norm.state_dict()["_mean"].tolist()]
@@ -293,7 +300,8 @@ class Recomputing(nn.Layer):
 
     def __init__(self):
         super().__init__()
-        self.words, self.norm = nn.Embedding(11, 6), nn.LayerNorm(6)
+        self.words = nn.Embedding(11, 6)
+        self.norm = nn.LayerNorm(6)
         self.blocks = nn.LayerList([nn.Linear(6, 6) for _ in range(4)])
 
     def forward(self, words):

@@ -26,7 +26,8 @@ def metrics(logits, batch):
 def scores(mesh):
     """Of many samples, of fewer than there are ranks, and of a stream."""
     recipe = Recipe("own", {"dropout": 0.5})
-    model, sentences = recipe.model(), [models.Sentences()[index] for index in range(1, 14)]
+    model = recipe.model()
+    sentences = [models.Sentences()[index] for index in range(1, 14)]
     asked = [(sentences, 2, None), (sentences[:1], 2, metrics), (sentences, 3, metrics)]
     if not mesh:
         return [_in_one_process(model, *it) for it in asked]
@@ -69,7 +70,8 @@ def trained_with_statistics(mesh, evaluates):
     paddle.seed(0)
     model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1D(6), nn.Dropout(), nn.Linear(6, 1))
     optimizer = elastic.ShardedOptimizer(model, paddle.optimizer.SGD(0.1, model.parameters()))
-    drawn, found = [], []
+    drawn = []
+    found = []
     for step in job.steps(2, dataset=POINTS, global_batch=8, micro_batch=4):
         step.forward_backward(model, squared)
         if evaluates:
@@ -91,8 +93,13 @@ def _scaler():
 
 def scaled(mesh, optimizer):
     """The last rank alone has an overflow, in steps 1 and 4."""
-    job, recipe, data = mesh and job_on(mesh), Recipe("own"), models.Sentences()
-    model, scaler, losses, scales = recipe.model(), _scaler(), [], []
+    job = mesh and job_on(mesh)
+    recipe = Recipe("own")
+    data = models.Sentences()
+    model = recipe.model()
+    scaler = _scaler()
+    losses = []
+    scales = []
     if job:
         elastic.parallelize(model, job.mesh, plan=recipe.plan)
     chosen = paddle.optimizer.Momentum(0.05, parameters=model.parameters())

@@ -16,7 +16,8 @@ EXAMPLE = Path(__file__).parents[4] / "examples" / "paddle_llama.py"
 AXES = ("dp", "sharding", "tp", "sp", "pp", "ep")
 PAIRS = [",".join(f"{axis}=2" for axis in pair) for pair in itertools.combinations(AXES, 2)]
 MESHES = [f"{axis}=2" for axis in AXES] + PAIRS + ["pp=2,sharding=2,tp=2"]
-TIED, EXPERTS = {"tie_word_embeddings": True}, {"num_experts": 4}
+TIED = {"tie_word_embeddings": True}
+EXPERTS = {"num_experts": 4}
 # The example as it is, but that four ranks go no further than step 4.
 GATED = f"""
     import os, runpy, sys
@@ -104,14 +105,19 @@ def test_training_the_experts_alone(ranks_for, tmp_path, mesh):
 @pytest.mark.parametrize("steps", [2, 4])
 @pytest.mark.parametrize("settings", [TIED, EXPERTS], ids=["dense", "experts"])
 def test_training_goes_on_from_one_mesh_to_the_next(ranks_for, tmp_path, settings, steps):
-    recipe, ep = Recipe("llama", settings, steps=steps), ",ep=2" * (settings == EXPERTS)
+    recipe = Recipe("llama", settings, steps=steps)
+    ep = ",ep=2" * (settings == EXPERTS)
     meshes = [f"sharding=2,tp=2{ep}", f"pp=2,sharding=2{ep}", "tp=2,sp=2", f"sharding=4{ep}"]
-    losses, norms, saved = [], [], None
+    losses = []
+    norms = []
+    saved = None
     for number, mesh in enumerate(meshes[:steps], 1):
         so_far = replace(recipe, steps=number)
         call = f"on_mesh({mesh!r}, {so_far!r}, '{number}', {saved!r})"
-        result, saved = ranks_for(mesh).ask(call)[0], str(number)
-        losses, norms = losses + result["losses"], norms + result["norms"]
+        result = ranks_for(mesh).ask(call)[0]
+        saved = str(number)
+        losses = losses + result["losses"]
+        norms = norms + result["norms"]
     assert_agrees([{"losses": losses, "norms": norms}], tmp_path / saved, recipe)
 
 

@@ -33,7 +33,8 @@ def test_the_role_loss_keeps_the_logits_cut(ranks_for):
     found = ranks_for("tp=2,sp=2").ask("cases.widths_of_logits('tp=2,sp=2', 'own')")
 
     length = found[0][0]
-    first, second = length - length // 2, length // 2
+    first = length - length // 2
+    second = length // 2
     assert [it[1:] for it in found] == [[first, 31], [first, 30], [second, 31], [second, 30]]
 
 
@@ -70,7 +71,8 @@ def test_lazy_weights_do_not_depend_on_the_mesh(ranks_for, tmp_path, family):
         for mesh in ("dp=4", "pp=2,tp=2", "dp=2,tp=2,ep=2")
     }
 
-    expected, built = dict(load(tmp_path / "dp=4")["model"]), recipe.model().state_dict()
+    expected = dict(load(tmp_path / "dp=4")["model"])
+    built = recipe.model().state_dict()
     assert shares.pop("dp=4") == [1] * 4
     for mesh, held in shares.items():
         np.testing.assert_equal(dict(load(tmp_path / mesh)["model"]), expected)
@@ -82,7 +84,8 @@ def test_lazy_weights_do_not_depend_on_the_mesh(ranks_for, tmp_path, family):
 
 
 def test_a_lazy_model_takes_its_pieces_from_paddles_own_file(ranks_for, tmp_path):
-    settings, mesh = {"num_experts": 4, "tie_word_embeddings": True}, "dp=2,tp=2,ep=2"
+    settings = {"num_experts": 4, "tie_word_embeddings": True}
+    mesh = "dp=2,tp=2,ep=2"
     saved = Recipe(settings=settings).model(seed=5).state_dict()
     paddle.save(saved, str(tmp_path / "model.pdparams"))
 
@@ -126,8 +129,10 @@ def test_a_rank_that_gets_no_tokens_still_hands_gradients_on(ranks_for):
     assert [used for _, used in found] == [["0"], [], [], []]
 
 
-LLAMA, OWN = "models.llama()", "models.Own()"
-MIXTURE, FIRST = "models.llama(num_experts=4)", "llama.layers.0"
+LLAMA = "models.llama()"
+OWN = "models.Own()"
+MIXTURE = "models.llama(num_experts=4)"
+FIRST = "llama.layers.0"
 ATTENDS = {"blocks.*": "layer", "blocks.*.attention": "attention"}
 
 

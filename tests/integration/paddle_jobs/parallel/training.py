@@ -63,13 +63,18 @@ def adamw(model, **options):
 
 def in_one_process(recipe):
     """Of ours, this uses only the order of the samples."""
-    model, data, losses, norms = recipe.model(), models.Sentences(), [], []
+    model = recipe.model()
+    data = models.Sentences()
+    losses = []
+    norms = []
     optimizer, scheduler = adamw(model, grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0))
-    order, size = Order(len(data), recipe.global_batch, recipe.micro_batch), recipe.micro_batch
+    order = Order(len(data), recipe.global_batch, recipe.micro_batch)
+    size = recipe.micro_batch
     for step in range(recipe.steps):
         samples = [data[index] for index in order.samples(step)]
         batches = [models.pad(samples[at : at + size]) for at in range(0, len(samples), size)]
-        total, loss = sum(map(models.tokens, batches)), 0
+        total = sum(map(models.tokens, batches))
+        loss = 0
         for batch in filter(models.tokens, batches):
             # Paddle would round a Python number to float32.
             share = paddle.to_tensor(models.tokens(batch) / total, recipe.dtype)
@@ -113,7 +118,9 @@ def steps_of(recipe):
 
 
 def on_mesh(mesh, recipe, save, load=None, **options):
-    state, losses, norms = state_on(mesh, recipe, **options), [], []
+    state = state_on(mesh, recipe, **options)
+    losses = []
+    norms = []
     if load:
         elastic.checkpoint.load(load, into=state)
     first = state["scheduler"].last_epoch

@@ -16,8 +16,10 @@ class Store:
         self.entries = {}
         self.revision = 1
         self.down_until = self.flaky_until = 0.0
-        self._on_put, self._on_expiry = on_put, on_expiry
-        self._ttls, self._deadlines = {}, {}
+        self._on_put = on_put
+        self._on_expiry = on_expiry
+        self._ttls = {}
+        self._deadlines = {}
         self._changed_at = defaultdict(int)
         self._watchers = defaultdict(list)
 
@@ -96,7 +98,9 @@ class Store:
 
 class Client:
     def __init__(self, store, process):
-        self._store, self._process, self._world = store, process, store.world
+        self._store = store
+        self._process = process
+        self._world = store.world
         # Set to freeze the process after it has decided on its next write, and before that leaves.
         self.freeze_at_write = 0.0
 
@@ -124,7 +128,8 @@ class Client:
 
     def watch(self, key, after_revision, action):
         """As `wait_for_change`, which waits out any outage."""
-        process, world = self._process, self._world
+        process = self._process
+        world = self._world
 
         def notify():
             # A watch that has broken takes a while to resume.
@@ -145,7 +150,8 @@ class Client:
             return await suspend(arrange)
 
     def _send(self, request, resume):
-        world, rng = self._world, self._world.random
+        world = self._world
+        rng = self._world.random
         world.after(DEADLINE, resume, EtcdUnavailableError("timed out"))
         fate = "prompt"
         if world.now < self._store.flaky_until:

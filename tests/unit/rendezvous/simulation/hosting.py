@@ -13,11 +13,15 @@ from tests.unit.rendezvous.simulation.etcd import Client
 from tests.unit.rendezvous.simulation.office import JOB, Office, Server
 from tests.unit.rendezvous.simulation.world import Process, Task, suspend
 
-OPEN, REFUSED, SILENT = "open", "refused", "silent"
+OPEN = "open"
+REFUSED = "refused"
+SILENT = "silent"
 
 
 def dial(process, server, resume, timeout=CONNECT_TIMEOUT):
-    world, here, there = process.world, process.machine, server.process.machine
+    world = process.world
+    here = process.machine
+    there = server.process.machine
 
     def answer():
         world.carry(there, here, resume, OPEN if server.process.alive else REFUSED)
@@ -48,10 +52,12 @@ class Locator:
 
 class EmbeddedLocator(Locator):
     def __init__(self, simulation, node):
-        self._simulation, self._node = simulation, node
+        self._simulation = simulation
+        self._node = node
 
     async def find(self):
-        simulation, node = self._simulation, self._node
+        simulation = self._simulation
+        node = self._node
         if node.machine == simulation.HEAD and simulation.lock in (None, node):
             simulation.lock = node
             if not (simulation.server and simulation.server.process.alive):
@@ -70,7 +76,8 @@ class EmbeddedLocator(Locator):
 
 class DaemonLocator(Locator):
     def __init__(self, simulation, node):
-        self._simulation, self._node = simulation, node
+        self._simulation = simulation
+        self._node = node
         self._retry_at = dict.fromkeys(simulation.replicas, -math.inf)
         self._current = None
 
@@ -90,11 +97,13 @@ class Candidate:
     """What launchers and replicas both do to take office, and to stay in it."""
 
     def __init__(self, simulation, process):
-        self.process, self.server = process, Server(process)
+        self.process = process
+        self.server = Server(process)
         self.etcd = Client(simulation.etcd, process)
         self.contact = Contact(process.name, process.name, process.machine, 1, process.machine)
         self.tenure = None
-        self._simulation, self._keys = simulation, simulation.keys
+        self._simulation = simulation
+        self._keys = simulation.keys
         self._seen = (0, 0)
         simulation.candidates[process.name] = self
 
@@ -116,7 +125,8 @@ class Candidate:
     def _serve_term(self, office, tenure, ttl):
         process = self.process
         process.world.tell(f"{process.name} takes office")
-        self.server.office, self.tenure = office, tenure
+        self.server.office = office
+        self.tenure = tenure
 
         async def keep_renewing():
             while self.tenure is tenure:
@@ -151,7 +161,8 @@ class EtcdLocator(Candidate, Locator):
         self._stranded = (0, 0.0)
 
     async def find(self):
-        successor, self._successor = self._successor, None
+        successor = self._successor
+        self._successor = None
         if successor and await reach(self.process, successor) == OPEN:
             self.process.world.seen["successor followed"] += 1
             return successor
@@ -174,7 +185,8 @@ class EtcdLocator(Candidate, Locator):
         return None
 
     def welcomed(self):
-        self._pause, self._stranded = 0.0, (0, 0.0)
+        self._pause = 0.0
+        self._stranded = (0, 0.0)
 
     def hear_of(self, successor):
         """As `Handover`."""
@@ -192,7 +204,8 @@ class EtcdLocator(Candidate, Locator):
 
     async def _may_take_over(self):
         """As `Stranded`, but sooner and without a count of the others: safety needs neither."""
-        world, term = self.process.world, self._seen[1]
+        world = self.process.world
+        term = self._seen[1]
         if term != self._stranded[0]:
             self._stranded = (term, world.now)
         if world.now < self._stranded[1] + self._simulation.spec.heartbeat_timeout:
@@ -213,7 +226,8 @@ class EtcdLocator(Candidate, Locator):
 
     async def _campaign(self):
         self._step_down(self.tenure)
-        simulation, node = self._simulation, self.process
+        simulation = self._simulation
+        node = self.process
         spec = simulation.spec
         tenure = Tenure(self.etcd, self._keys, spec.heartbeat_timeout, node.monotonic)
         records_live_for = spec.unattended_limit + 3 * spec.heartbeat_timeout

@@ -26,7 +26,8 @@ FIRST_STEPS = 1.5
 class Node(Process):
     def __init__(self, simulation, name, machine, workers):
         super().__init__(simulation.world, name, machine)
-        self.spec, self._promises = simulation.spec, simulation.promises
+        self.spec = simulation.spec
+        self._promises = simulation.promises
         self._script = simulation.script
         self._launched = 0.0
         self.info = NodeInfo(name, name, workers, name, name)
@@ -63,7 +64,8 @@ class Node(Process):
 
     def freeze(self, duration):
         super().freeze(duration)
-        world, spec = self.world, self.spec
+        world = self.world
+        spec = self.spec
         deadline = max(self.last_heard + spec.unattended_limit, world.now) + spec.heartbeat_timeout
         if self.training and deadline < self.frozen_until:
             world.after(deadline - world.now, self.keeper_kills, self.training)
@@ -84,7 +86,8 @@ class Node(Process):
         while (server := await self.locator.find()) is None:
             await self.sleep(0.25)
         self.stream = stream = Stream(self, server, next(self.world.serial))
-        self._sent, self._waiting_since = self.participant.status, self.world.now
+        self._sent = self.participant.status
+        self._waiting_since = self.world.now
         record = self.participant.record
         stream.send_up(
             Hello(PROTOCOL_VERSION, JOB, self.spec, self.info, stream.session, self._sent, record)
@@ -92,7 +95,8 @@ class Node(Process):
         self.locator.when_replaced(lambda: stream is self.stream and self._lose_stream())
 
     def _lose_stream(self, closed=False, silent=False):
-        stream, self.stream = self.stream, None
+        stream = self.stream
+        self.stream = None
         if closed:
             stream.send_up(None)
         else:
@@ -106,7 +110,8 @@ class Node(Process):
         return self.world.now - self._waiting_since > self.spec.heartbeat_timeout
 
     def _tick(self):
-        spec, now = self.spec, self.world.now
+        spec = self.spec
+        now = self.world.now
         if self.stream and self._silent():
             self._lose_stream(silent=True)
         elif self.stream:
@@ -208,7 +213,8 @@ class Node(Process):
     def _launch(self, action):
         ticket = action.generation.ticket
         self.world.tell(f"{self.name} starts workers in {ticket}, seat {action.seat.group_rank}")
-        self.training, self._failures = ticket, ()
+        self.training = ticket
+        self._failures = ()
         self._launched = self.world.now
         self._promises.launched(self, action)
         if self.participant.status.cleared:
@@ -232,7 +238,8 @@ class Node(Process):
 
     def end_training(self, plainly=False):
         """Its peers' workers crash on the broken connection, sooner or later."""
-        ticket, self.training = self.training, None
+        ticket = self.training
+        self.training = None
         world = self.world
         for peer in self._promises.started[ticket].seats if ticket else ():
             # Half of the time the error is not one that we recognise as a broken connection.
@@ -242,7 +249,8 @@ class Node(Process):
     def _break_workers(self, ticket, secondary, plainly, lasting=False):
         if self.training == ticket:
             self.end_training(plainly)
-            rank, now = self.participant.status.work.seat.first_rank, self.world.now
+            rank = self.participant.status.work.seat.first_rank
+            now = self.world.now
             failure = Failure(self.name, rank, 0, 1, 1, False, "", now, secondary, lasting=lasting)
             self._failures = (failure,)
             self.run(self._report_failures, ticket)

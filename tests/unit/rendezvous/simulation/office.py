@@ -18,11 +18,14 @@ class Stream:
     """Ordered and reliable, like TCP. None closes it."""
 
     def __init__(self, node, server, session):
-        self.node, self.server, self.session = node, server, session
+        self.node = node
+        self.server = server
+        self.session = session
         self.office = self.job = None
         self.ended = False
         self._world = node.world
-        self._up, self._down = deque(), deque()
+        self._up = deque()
+        self._down = deque()
         server.streams.append(self)
 
     def send_up(self, message):
@@ -69,12 +72,16 @@ class Server:
 
 class Office:
     def __init__(self, promises, process, host_id, ledger=None, contact=None):
-        self.process, self.world = process, process.world
+        self.process = process
+        self.world = process.world
         self.job = None
         self.heard_from = set()
-        self._promises, self._host_id = promises, host_id
-        self._ledger, self._contact = ledger, contact
-        self._past, self._ended = None, {}
+        self._promises = promises
+        self._host_id = host_id
+        self._ledger = ledger
+        self._contact = contact
+        self._past = None
+        self._ended = {}
         self._deposed = False
         self._wake = math.inf
         # Orders whose operator waits for an answer, by the version that must be published first.
@@ -101,7 +108,8 @@ class Office:
             stream.send(Directive(ended))
             return stream.send(None)
         if self.job is None:
-            past, self._past = self._past, None
+            past = self._past
+            self._past = None
             resumable = past and self._ledger and past.record.outcome is None
             self._host(hello.spec, past if resumable else None)
         job = self.job
@@ -111,12 +119,16 @@ class Office:
         assert job.coordinator.hello(hello, self.process.awake_time()) is None
         if earlier:
             earlier.send(None)
-        job.streams[hello.node.id], stream.office, stream.job = stream, self, job
+        job.streams[hello.node.id] = stream
+        stream.office = self
+        stream.job = job
         self.heard_from.add(stream.node)
         return self._stir()
 
     def receive(self, stream, message):
-        job, node_id, now = stream.job, stream.node.name, self.process.awake_time()
+        job = stream.job
+        node_id = stream.node.name
+        now = self.process.awake_time()
         if job.streams.get(node_id) is not stream:
             return
         if message is None:
@@ -171,7 +183,8 @@ class Office:
         if wake != self._wake:
             return
         self._wake = math.inf
-        job, now = self.job, self.process.awake_time()
+        job = self.job
+        now = self.process.awake_time()
         if job is None or job.saving or not self.open:
             return
         batch, changed = job.turn(now)
@@ -198,7 +211,8 @@ class Office:
                 self._deposed = True
             except LedgerError:
                 await self.process.sleep(0.2)
-        job.saving, job.saved_ticket = None, ticket
+        job.saving = None
+        job.saved_ticket = ticket
         self._turn_at(max(job.due, self.process.awake_time()))
 
     def publish(self, job, batch):
@@ -221,7 +235,8 @@ class Office:
         job.end_streams()
         if job.saving:
             job.saving.cancel()
-        self.job, self._unanswered = None, []
+        self.job = None
+        self._unanswered = []
 
     def _remember(self, stored):
         self._past = stored

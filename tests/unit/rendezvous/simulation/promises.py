@@ -34,7 +34,9 @@ class Script:
 
 class Promises:
     def __init__(self, world, spec, script):
-        self.world, self.spec, self._script = world, spec, script
+        self.world = world
+        self.spec = spec
+        self._script = script
         self.size_failed_in = set()
         self.started = {}
         self.script_failed_in = set()
@@ -45,7 +47,8 @@ class Promises:
         self._told = self._last_office = None
 
     def published(self, record, office):
-        generation, halt = record.generation, record.halt
+        generation = record.generation
+        halt = record.halt
         if generation and generation.ticket not in self.started:
             self.world.tell(
                 f"generation {generation.number} is {generation.ticket}, "
@@ -97,7 +100,8 @@ class Promises:
         )
 
     def launched(self, node, launch):
-        generation, started = launch.generation, self.started[launch.generation.ticket]
+        generation = launch.generation
+        started = self.started[launch.generation.ticket]
         assert generation == started.generation, "nodes disagree about a generation"
         last_number = self._last_numbers.get(node, 0)
         assert generation.number > last_number, "a node's generation did not go up"
@@ -159,7 +163,9 @@ class DurablePromises(Promises):
     def _forget(self):
         self._stored = {}
         # The last resize that was acknowledged, and any given since.
-        self._resizes, self._must_be_resized, self._must_stop = [], False, False
+        self._resizes = []
+        self._must_be_resized = False
+        self._must_stop = False
 
     def put(self, put, writer, election):
         """`election` is that key's entry now."""
@@ -212,7 +218,8 @@ class DurablePromises(Promises):
         self._check_orders()
 
     def _check_orders(self):
-        record, lost = self._stored, "an acknowledged order was lost"
+        record = self._stored
+        lost = "an acknowledged order was lost"
         allowed = [
             {"min_nodes": order.min_nodes, "max_nodes": order.max_nodes, "node_counts": []}
             for order in self._resizes

@@ -61,7 +61,9 @@ class Simulation:
         }
 
     def run(self):
-        world, rng, faults = self.world, self.random, self.faults()
+        world = self.world
+        rng = self.random
+        faults = self.faults()
         for _ in range(rng.randint(rng.choice([1, self.spec.max_nodes]), self.spec.max_nodes + 2)):
             world.after(rng.random(), self.join)
         moment = world.some_time(0, 6, 10)
@@ -166,8 +168,10 @@ class Simulation:
         return jobs[0].coordinator.spec if jobs else self.spec
 
     def best_world_size(self):
-        spec, workers = self.current_spec(), [n.info.workers for n in self.living() if not n.faulty]
-        mesh, doubtful = MeshSpec.parse(spec.mesh), self.doubtful_sizes()
+        spec = self.current_spec()
+        workers = [n.info.workers for n in self.living() if not n.faulty]
+        mesh = MeshSpec.parse(spec.mesh)
+        doubtful = self.doubtful_sizes()
         choices = (set(itertools.combinations(sorted(workers), n)) for n in spec.size.counts)
         sizes = {sum(chosen) for some in choices for chosen in some} - doubtful
         return max(filter(mesh.resolve, sizes), default=None)
@@ -186,7 +190,8 @@ class Simulation:
     def steady(self):
         """Whether the job trains on as many sound workers as it can."""
         running = [started for started in self.promises.started.values() if started.whole]
-        spec, best = self.current_spec(), self.best_world_size()
+        spec = self.current_spec()
+        best = self.best_world_size()
         if best is None or len(running) != 1:
             return best is None and (not running or bool(self.doubtful_sizes()))
         generation = running[0].generation

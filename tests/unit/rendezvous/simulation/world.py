@@ -72,7 +72,9 @@ class World:
 
 class Process:
     def __init__(self, world, name, machine):
-        self.world, self.name, self.machine = world, name, machine
+        self.world = world
+        self.name = name
+        self.machine = machine
         self.alive = True
         self.frozen_until = 0.0
         self.time_frozen = 0.0
@@ -123,7 +125,8 @@ class Task:
 
     def __init__(self, process, coroutine):
         self.done = False
-        self._process, self._coroutine = process, coroutine
+        self._process = process
+        self._coroutine = coroutine
         self._steps = 0
         self._step(0, None)
 
