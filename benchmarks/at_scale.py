@@ -30,28 +30,28 @@ from elastic.checkpoint.state import flatten
 from elastic.checkpoint.state import tensors as live
 from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.storage import index, reader
-from elastic.checkpoint.storage.directory import Draft
-from elastic.checkpoint.storage.filesystem import Place
-from elastic.checkpoint.storage.safetensors import Outgoing, Seal
-from elastic.checkpoint.sync import Agreement, GroupRanks
+from elastic.checkpoint.storage.directory import StagedCheckpoint
+from elastic.checkpoint.storage.filesystem import StoragePath
+from elastic.checkpoint.storage.safetensors import FileDigest, TensorWrite
+from elastic.checkpoint.sync import GroupByteGather, RankSync
 from elastic.collectives.grpc.group import GrpcGroup
 from elastic.dtypes import Array
 from elastic.mesh import MeshSpec, fit
 from elastic.net.rpc import AGENT_VARIABLE
 from elastic.net.security import Security
 from elastic.runtime.recovery import context
-from elastic.runtime.recovery.controller import Votes
-from elastic.runtime.recovery.restore import Restoring
+from elastic.runtime.recovery.controller import StepSyncFlags
+from elastic.runtime.recovery.restore import Restorer
 from elastic.runtime.recovery.state.loading import load_into
-from elastic.runtime.recovery.state.rng import Generators
+from elastic.runtime.recovery.state.rng import RngState
 from elastic.snapshot.client import catalog
 from elastic.snapshot.client import writer as taking
-from elastic.snapshot.client.copy import Guard
-from elastic.snapshot.client.placement import Plan
+from elastic.snapshot.client.copy import FiniteChecker
+from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.config import read_policy
-from elastic.snapshot.metadata import DIALECT
+from elastic.snapshot.metadata import PROTOCOL_VERSION
 from elastic.snapshot.persist import writer
-from elastic.snapshot.persist.checkpoint_dir import Folder, Stamp
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId
 
 # Each with its stage.
 MESHES = {
@@ -93,10 +93,10 @@ def without_data() -> Iterator[None]:
     def write(held: Any, fill: live.Fill) -> None:
         fill(np.empty(held.shape, held.dtype.numpy))
 
-    def write_file(_: Place, tensors: Sequence[Outgoing]) -> Seal:
+    def write_file(_: StoragePath, tensors: Sequence[TensorWrite]) -> FileDigest:
         size = sum(len(chunk) for tensor in tensors for chunk in tensor.chunks())
         count("file bytes", size)
-        return Seal(size, "0" * 16)
+        return FileDigest(size, "0" * 16)
 
     def open_file(*_: object) -> object:
         def read(slot: object, piece: object, out: Array) -> None:
@@ -112,7 +112,7 @@ def without_data() -> Iterator[None]:
 
     hollow = {"read": lambda _: np.zeros(1), "copy_to": lambda *_: None, "write": write}
     with (
-        mock.patch.multiple(live._NumPyMemory, **cast(Any, hollow)),
+        mock.patch.multiple(live._NumPyAccess, **cast(Any, hollow)),
         mock.patch.object(writer, "write_file", write_file),
         mock.patch.object(reader, "TensorFile", open_file),
         mock.patch.object(taking, "_Buffer", map_buffer),
@@ -132,7 +132,7 @@ def in_a_new_process(dial: Callable[..., object]) -> Iterator[None]:
         yield
 
 
-def take_snapshots(results: Results, setting: Setting) -> Plan:
+def take_snapshots(results: Results, setting: Setting) -> PlacementPlan:
     size = setting.mesh.world_size
     rank = size // 2
     rounds = Ranks(setting).describing()
@@ -150,10 +150,10 @@ def take_snapshots(results: Results, setting: Setting) -> Plan:
     )
     nodes = [r // WORKERS for r in range(size)]
     peers = [*map(contact_of, range(setting.nodes))]
-    taker = taking.Taker(cast(Any, line), rank, nodes, peers, Guard(is_on=False))
+    taker = taking.SnapshotWriter(cast(Any, line), rank, nodes, peers, FiniteChecker(is_on=False))
     with flatten.paused():
         with measured(results, AGREE):
-            agreement = Agreement(Others(rank, size, rounds), "take a snapshot", 1)
+            agreement = RankSync(Others(rank, size, rounds), "take a snapshot", 1)
             taker.agree(Glance(state, rank, size), agreement, False, 1)
         for _ in range(2):
             with measured(results, TAKE):
@@ -178,7 +178,12 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
 
     def joined(asker: int) -> dict[str, Any]:
         inventory = left[asker // WORKERS]
-        past = {"had_stepped": True, "had_snapshot": True, "reached": 1000, "dialect": DIALECT}
+        past = {
+            "had_stepped": True,
+            "had_snapshot": True,
+            "reached": 1000,
+            "dialect": PROTOCOL_VERSION,
+        }
         own = {"id": inventory.contact.id, "first_rank": asker, "inventory": inventory}
         return own | past | {"run": PROGRESS.run, "policy": policy, "digests": {}}
 
@@ -200,11 +205,11 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
         trainee = Trainee(after, rank)
         state = trainee.blank_state()
         with measured(results, BEGIN):
-            ours = context.Team(trainee.mesh, 2, 1)
+            ours = context.RecoveryContext(trainee.mesh, 2, 1)
         with measured(results, RESTORE):
             agreement = ours.agreement("restore")
-            restoring = Restoring(agreement, ours.memory(), None, 2, print, None)
-            how: dict[str, Any] = {"generators": Generators("cpu"), "own_digests": {}}
+            restoring = Restorer(agreement, ours.memory(), None, 2, print, None)
+            how: dict[str, Any] = {"generators": RngState("cpu"), "own_digests": {}}
             restored = restoring.restore(
                 lambda source, name: load_into(state, source, name=name, agreement=agreement, **how)
             )
@@ -212,11 +217,13 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
 
 
 def save_and_load(results: Results, agents: Agents, after: Setting, scratch: str) -> None:
-    def memory_of(node: int) -> catalog.Memory:
-        return catalog.Memory("own", contact_of(node).id, Security(), [agents.inventories[node]])
+    def memory_of(node: int) -> catalog.SnapshotCatalog:
+        return catalog.SnapshotCatalog(
+            "own", contact_of(node).id, Security(), [agents.inventories[node]]
+        )
 
-    folder = Folder(scratch)
-    draft = Draft.begin(folder.at(Stamp.of(PROGRESS)))
+    folder = CheckpointDir(scratch)
+    draft = StagedCheckpoint.begin(folder.at(CheckpointId.of(PROGRESS)))
     with in_a_new_process(agents.dialler(0, None)), measured(results, LEAD):
         snapshot = writer._find(SNAPSHOT, leader := memory_of(0), folder)
         assert snapshot is not None
@@ -259,14 +266,14 @@ def measure_group(nodes: int) -> Results:
     with measured(results, "The first call"):
         (group := GrpcGroup("recovery", range(size), size - 1, Store())).barrier()
     with measured(results, "A meeting"):
-        Votes().greatest(group)
+        StepSyncFlags().greatest(group)
     with measured(results, "A round in which all agree"):
-        Agreement(GroupRanks(group), "agree", 1).gather(lambda: None)
+        RankSync(GroupByteGather(group), "agree", 1).gather(lambda: None)
     with (
-        mock.patch.object(GroupRanks, "_is_everywhere", lambda *_: False),
+        mock.patch.object(GroupByteGather, "_is_everywhere", lambda *_: False),
         measured(results, "A round in which they differ"),
     ):
-        Agreement(GroupRanks(group), "agree", 1).gather(lambda: "text" * 100)
+        RankSync(GroupByteGather(group), "agree", 1).gather(lambda: "text" * 100)
     return results
 
 

@@ -15,11 +15,11 @@ from elastic.collectives.world import World
 from elastic.dtypes import BY_NAME
 from elastic.mesh import Mesh
 from elastic.runtime.data.streams import positions
-from elastic.runtime.grad.buckets import Member, Reducer
-from elastic.runtime.grad.param_spec import Spread
-from elastic.runtime.grad.sharded_optimizer import Portion, replicated
+from elastic.runtime.grad.buckets import BucketEntry, Reducer
+from elastic.runtime.grad.param_spec import ParamSpec
+from elastic.runtime.grad.sharded_optimizer import ParamShard, replicated
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.parallel.placement import Placing
+from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
@@ -72,12 +72,12 @@ class Trainee:
         mesh.group("dp", "sharding")
         self.spreads = dict(_spreads(setting, setting.stage_of(rank)))
         members = [
-            Member(it, prod(_local_shape(it.layout, it.shape, rank)), "bfloat16", "float32")
+            BucketEntry(it, prod(_local_shape(it.layout, it.shape, rank)), "bfloat16", "float32")
             for it in self.spreads.values()
         ]
         self.reducer = Reducer(members, mesh, cast(Any, None), "gradients", 2)
         self._layouts = {
-            name: Portion(spread, self.reducer.bucket_of[index], index, mesh).layout
+            name: ParamShard(spread, self.reducer.bucket_of[index], index, mesh).layout
             for index, (name, spread) in enumerate(self.spreads.items())
         }
 
@@ -106,7 +106,7 @@ class Trainee:
         return Sharded(array, shape, layout) if layout else array
 
 
-def as_dtensor(spread: Spread, rank: int) -> Layout | None:
+def as_dtensor(spread: ParamSpec, rank: int) -> Layout | None:
     """A weight's device mesh has only the axes that cut it. If none does, it is a plain tensor."""
     grid = spread.layout.grid
     axes = spread.cut_axes
@@ -130,7 +130,7 @@ def _local_shape(layout: Layout, shape: Shape, rank: int) -> Shape:
     return shard.shape
 
 
-def _spreads(setting: Setting, stage: int) -> Iterator[tuple[str, Spread]]:
+def _spreads(setting: Setting, stage: int) -> Iterator[tuple[str, ParamSpec]]:
     listed = [("model.embed_tokens", 0, (_VOCABULARY, _WIDTH), 0)] + [
         (f"model.layers.{layer}.{name}", layer, *how)
         for layer in range(_LAYERS)
@@ -141,5 +141,5 @@ def _spreads(setting: Setting, stage: int) -> Iterator[tuple[str, Spread]]:
     for number, (name, layer, shape, dim) in enumerate(listed):
         if layer * setting.mesh.pp // _LAYERS == stage:
             cut = None if dim is None else (dim, 1)
-            placing = Placing(SimpleNamespace(shape=shape), number, [name], {stage}, cut)
+            placing = ParamPlacement(SimpleNamespace(shape=shape), number, [name], {stage}, cut)
             yield f"{name}.weight", placing.spread(setting.mesh, setting.stage == 3)

@@ -15,7 +15,7 @@ import numpy as np
 from elastic.collectives.grpc import group
 from elastic.collectives.grpc.peers import Peer
 from elastic.collectives.grpc.settings import Settings
-from elastic.collectives.grpc.transport.base import Contact
+from elastic.collectives.grpc.transport.base import PeerAddress
 from elastic.dtypes import Array
 
 # Of the step that is being measured.
@@ -54,7 +54,7 @@ class Store:
     def get(self, key: str) -> bytes:
         count("store requests")
         rank = key.rpartition("/")[2]
-        return json.dumps(Contact(rank, "one", rank, "127.0.0.1", 1)).encode()
+        return json.dumps(PeerAddress(rank, "one", rank, "127.0.0.1", 1)).encode()
 
 
 class _Echo:
@@ -76,7 +76,7 @@ def echoing_links() -> contextlib.AbstractContextManager[object]:
     echo = _Echo()
     station = SimpleNamespace(
         settings=Settings(),
-        contact=Contact("own", "one", "own", "127.0.0.1", 1),
+        contact=PeerAddress("own", "one", "own", "127.0.0.1", 1),
         by_rank={},
         join=lambda *_: None,
         peer=lambda _: Peer(),

@@ -9,29 +9,35 @@ from at_scale_model import WORKERS, Setting, Trainee, as_dtensor, stream_of
 from at_scale_network import Round, count
 from xxhash import xxh3_128_hexdigest
 
-from elastic.checkpoint.load_plan import Matching
+from elastic.checkpoint.load_plan import LoadPlan
 from elastic.checkpoint.save_plan import Sections
 from elastic.checkpoint.state import entries
-from elastic.checkpoint.state.entries import Entries, Record, Value
-from elastic.checkpoint.state.flatten import Survey
+from elastic.checkpoint.state.entries import Entries, TensorEntry, Value
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import Frameworks
 from elastic.net.rpc import Message
 from elastic.runtime.data.streams.positions import KEY as STREAM
-from elastic.snapshot.client.placement import Plan
-from elastic.snapshot.metadata import Contact, Inventory, Label, Name, Progress
+from elastic.snapshot.client.placement import PlacementPlan
+from elastic.snapshot.metadata import (
+    AgentAddress,
+    Inventory,
+    ShardMetadata,
+    SnapshotId,
+    TrainingProgress,
+)
 
-SNAPSHOT = Name(1, 2)
+SNAPSHOT = SnapshotId(1, 2)
 _ORDER = {"shards": 1024, "global_batch": 4096, "micro_batch": 1, "seed": 0, "shuffle": True}
-PROGRESS = Progress("5f3a9c015f3a9c01", 1, 1, 0, 1000, _ORDER, 123.456789, exempt=[])
+PROGRESS = TrainingProgress("5f3a9c015f3a9c01", 1, 1, 0, 1000, _ORDER, 123.456789, exempt=[])
 # A part is taken to have this much room for tensors, then for values, and then for generators.
 _TENSORS = 10**11
 _VALUES = 16 << 10
 _GENERATORS = 10 << 10
 
 
-def contact_of(node: int) -> Contact:
-    return Contact(f"{node:032}", "127.0.0.1", 40_000)
+def contact_of(node: int) -> AgentAddress:
+    return AgentAddress(f"{node:032}", "127.0.0.1", 40_000)
 
 
 class Ranks:
@@ -56,11 +62,11 @@ class Ranks:
             spreads = self._stages[stage].spreads.values()
             del state[STREAM]
             cut = {it.cut_axes: it for it in spreads if it.cut_axes}
-            return names_in(Survey(state, Frameworks()).shared), list(cut.values())
+            return names_in(FlatState(state, Frameworks()).shared), list(cut.values())
 
         @cache
         def of_stream(first_rank: int) -> list[list[str]]:
-            table = Survey({STREAM: stream_of(self._setting, first_rank)}, Frameworks()).shared
+            table = FlatState({STREAM: stream_of(self._setting, first_rank)}, Frameworks()).shared
             return names_in({key: entry for key, entry in table.items() if key})
 
         @cache
@@ -92,13 +98,13 @@ class Ranks:
     def loading(self, table: Entries, saved_at: float | None) -> list[Round]:
         """The rounds of `load_state`."""
 
-        def hollow(_: object, record: Record) -> LazyTensor:
+        def hollow(_: object, record: TensorEntry) -> LazyTensor:
             return LazyTensor(record.dtype, record.shape, lambda *_: None)
 
         saved = entries.nest(table, hollow, {})
         found: list[dict[str, Any]] = []
         for it in self._stages:
-            matching = Matching(it.blank_state(), saved, Frameworks(), it.rank, self._size, False)
+            matching = LoadPlan(it.blank_state(), saved, Frameworks(), it.rank, self._size, False)
             lists = ("missing", "misshapen", "skipped", "adoptable")
             own = {name: getattr(matching, name) for name in lists}
             found.append(own | {"saved": saved_at, "numbered": {}})
@@ -109,7 +115,7 @@ class Ranks:
 class Agents:
     """Each has its ranks' parts of two snapshots, and copies of those of the node before it."""
 
-    def __init__(self, plan: Plan, setting: Setting) -> None:
+    def __init__(self, plan: PlacementPlan, setting: Setting) -> None:
         self.plan = plan
         self._setting = setting
         self.inventories = list(map(self._inventory_of, range(setting.nodes)))
@@ -130,7 +136,7 @@ class Agents:
         return [lambda rank: values if rank == 0 else None, lambda rank: read.get(rank, [])]
 
     def dialler(self, own: int, lost: int | None) -> Callable[..., "_Line"]:
-        def dial(contact: Contact | str, *_: object) -> _Line:
+        def dial(contact: AgentAddress | str, *_: object) -> _Line:
             node = own if isinstance(contact, str) else int(contact.id)
             if node == lost:
                 raise ConnectionRefusedError
@@ -159,11 +165,13 @@ class Agents:
         head = len(self.plan.text)
         labels = []
         places = head, head, _TENSORS, _TENSORS + _VALUES, _TENSORS + _VALUES + _GENERATORS
-        for name in (Name(1, 1), SNAPSHOT):
+        for name in (SnapshotId(1, 1), SNAPSHOT):
             for owner in (node, (node - 1) % self._setting.nodes):
                 for rank in range(owner * WORKERS, (owner + 1) * WORKERS):
-                    labels.append(Label(name, rank, PROGRESS, *places, False, owner != node))
-        return Inventory(contact_of(node), labels, Name(1, 1), 999)
+                    labels.append(
+                        ShardMetadata(name, rank, PROGRESS, *places, False, owner != node)
+                    )
+        return Inventory(contact_of(node), labels, SnapshotId(1, 1), 999)
 
 
 class _Line:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from elastic.net.rpc import Line
+from elastic.net.rpc import RpcConnection
 
 _REQUESTS = 10_000
 _BUFFERS = 16
@@ -27,8 +27,10 @@ def gigabyte_between_agents() -> float:
     sent, taken = (memoryview(bytearray(b"x") * _BUFFER_BYTES) for _ in range(2))
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        contextlib.closing(Line(socket.create_connection(listener.getsockname(), 60))) as sender,
-        contextlib.closing(Line(listener.accept()[0])) as taker,
+        contextlib.closing(
+            RpcConnection(socket.create_connection(listener.getsockname(), 60))
+        ) as sender,
+        contextlib.closing(RpcConnection(listener.accept()[0])) as taker,
         ThreadPoolExecutor(1) as pool,
     ):
         taker.socket.settimeout(60)

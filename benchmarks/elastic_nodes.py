@@ -14,21 +14,21 @@ from elastic.net.address import DaemonEndpoint
 from elastic.net.probe import Route
 from elastic.net.security import Security
 from elastic.rendezvous.client.participant import Launch, Participant
-from elastic.rendezvous.client.resolver import DaemonLocator, Locator
+from elastic.rendezvous.client.resolver import DaemonResolver, Resolver
 from elastic.rendezvous.client.stream import RendezvousClient
-from elastic.rendezvous.etcd.resolver import EtcdLocator
+from elastic.rendezvous.etcd.resolver import EtcdResolver
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
     Directive,
+    ExitProgress,
     Halt,
     Hello,
+    JobEvent,
     JobSpec,
     NodeInfo,
-    Notice,
-    Progress,
     Proposal,
-    Store,
+    StoreAddress,
 )
 
 JOB = "benchmark"
@@ -55,12 +55,12 @@ class Node:
         self._announces_welcome = number == 0
         self._participant = participant = Participant()
         participant.warmed()
-        locator: Locator
+        locator: Resolver
         if isinstance(endpoint, DaemonEndpoint):
-            locator = DaemonLocator(endpoint)
+            locator = DaemonResolver(endpoint)
         else:
             node = (self._id, self._name)
-            locator = EtcdLocator(endpoint, JOB, spec, node, None, participant, Security(), print)
+            locator = EtcdResolver(endpoint, JOB, spec, node, None, participant, Security(), print)
         self.client = RendezvousClient(locator, Security(), self._hello, self._hear, self._trouble)
 
     def _hello(self, route: Route, session: int) -> Hello:
@@ -69,8 +69,8 @@ class Node:
         record = self._participant.record
         return Hello(PROTOCOL_VERSION, JOB, self._spec, node, session, status, record)
 
-    def _hear(self, message: Directive | Notice) -> None:
-        if isinstance(message, Notice):
+    def _hear(self, message: Directive | JobEvent) -> None:
+        if isinstance(message, JobEvent):
             return
         participant = self._participant
         if self._announces_welcome and participant.directive is None:
@@ -79,12 +79,12 @@ class Node:
         while action := participant.next_action():
             match action:
                 case Proposal():
-                    store = Store(action.seat.address, 29500, served=True)
+                    store = StoreAddress(action.seat.address, 29500, served=True)
                     participant.promise(action, store if action.opens_store else None)
                 case Launch():
                     self._on_launch(action)
                 case Halt():
-                    participant.report(Progress.RUNNING, (), stopped=True)
+                    participant.report(ExitProgress.RUNNING, (), stopped=True)
             self.client.publish(participant.status)
         self.client.publish(participant.status)
 

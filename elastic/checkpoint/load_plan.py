@@ -9,12 +9,12 @@ import numpy as np
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.entries import Record, nest
-from elastic.checkpoint.state.flatten import Survey, check_shard, unsupported
+from elastic.checkpoint.state.entries import TensorEntry, nest
+from elastic.checkpoint.state.flatten import FlatState, check_shard, unsupported
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.numbered import Groups
 from elastic.checkpoint.state.optimizer import SavedOptimizer
-from elastic.checkpoint.state.tensors import Frameworks, Held
+from elastic.checkpoint.state.tensors import Frameworks, LocalTensor
 from elastic.checkpoint.state.values import ByRank, Key, PerRank, UnsupportedError
 from elastic.formatting import count
 
@@ -22,11 +22,11 @@ from elastic.formatting import count
 Finish = Callable[[], Any]
 
 
-class Matching:
+class LoadPlan:
     def __init__(
         self, live: object, saved: object, frameworks: Frameworks, rank: int, size: int, cast: bool
     ) -> None:
-        self.fills: dict[Hashable, tuple[Held, LazyTensor, Key]] = {}
+        self.fills: dict[Hashable, tuple[LocalTensor, LazyTensor, Key]] = {}
         self.missing: list[str] = []
         self.misshapen: list[str] = []
         # Saved keys that this rank has no place for, and those of them that an object would take.
@@ -72,7 +72,9 @@ class Matching:
 
         return restore
 
-    def _match_tensor(self, key: Key, held: Held, saved: object, adopting: bool) -> Finish | None:
+    def _match_tensor(
+        self, key: Key, held: LocalTensor, saved: object, adopting: bool
+    ) -> Finish | None:
         if not isinstance(saved, LazyTensor) or saved.shape != held.shape:
             return self._misfit(key, _describe(held), saved)
         if saved.dtype is not held.dtype:
@@ -183,14 +185,14 @@ class Matching:
 
     def _put_optimizer(self, live: object, state: object) -> None:
         """That state goes by the parameters' names, which the optimizer's own methods do not."""
-        survey = Survey(state, self._frameworks)
+        survey = FlatState(state, self._frameworks)
 
-        def lazy(key: Key, record: Record) -> LazyTensor:
+        def lazy(key: Key, record: TensorEntry) -> LazyTensor:
             tensor = LazyTensor.of_array(survey.held[key].memory.read())
             return replace(tensor, framework=record.framework)
 
         saved = nest(survey.shared, lazy, {})
-        inner = Matching(live, saved, self._frameworks, self._rank, self._size, self._cast)
+        inner = LoadPlan(live, saved, self._frameworks, self._rank, self._size, self._cast)
         if problems := inner.missing + inner.misshapen:
             raise CheckpointError(f"a merged optimizer does not fit: {problems[0]}")
         for held, tensor, _ in inner.fills.values():
@@ -253,7 +255,7 @@ def _replace(live: Any, new: Any) -> Any:
 
 
 def _describe(saved: object) -> str:
-    if isinstance(saved, LazyTensor | Held):
+    if isinstance(saved, LazyTensor | LocalTensor):
         return f"{saved.dtype}{list(saved.shape)}"
     if isinstance(saved, ByRank):
         return f"a value for each of {count(saved.world_size, 'rank')}"

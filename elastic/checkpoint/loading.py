@@ -13,14 +13,14 @@ import numpy as np
 from elastic.checkpoint import background
 from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.load_plan import Matching, materialize
+from elastic.checkpoint.load_plan import LoadPlan, materialize
 from elastic.checkpoint.state import flatten, numbered, values
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.state.tensors import Fill, Frameworks, Held, ranks_of_call
+from elastic.checkpoint.state.tensors import Fill, Frameworks, LocalTensor, ranks_of_call
 from elastic.checkpoint.state.values import SCALARS
-from elastic.checkpoint.storage.filesystem import Place, place
-from elastic.checkpoint.storage.reader import Reader
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, Ranks
+from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.storage.reader import CheckpointReader
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 from elastic.dtypes import Array, DType
 from elastic.sharding.box import Box
 
@@ -93,7 +93,7 @@ def load(
     """
     background.wait()
     if into is _WHOLE:
-        with flatten.paused(), Reader(place(path)) as reader:
+        with flatten.paused(), CheckpointReader(place(path)) as reader:
             return materialize(reader.state, lambda _, array: array, {})
     if isinstance(into, SCALARS):
         raise CheckpointError(f"into={into!r} cannot be filled. Leave it out, or put it in a dict.")
@@ -106,8 +106,8 @@ def load(
 
 
 def load_on(
-    ranks: Ranks,
-    folder: Place,
+    ranks: ByteGather,
+    folder: StoragePath,
     into: object,
     strict: bool = True,
     cast: bool = False,
@@ -116,16 +116,16 @@ def load_on(
     with contextlib.ExitStack() as opened:
 
         def read() -> tuple[object, float]:
-            reader = opened.enter_context(Reader(folder))
+            reader = opened.enter_context(CheckpointReader(folder))
             return reader.state, reader.index.saved
 
-        agreement = Agreement(ranks, f"load {folder}", timeout)
+        agreement = RankSync(ranks, f"load {folder}", timeout)
         return load_state(agreement, str(folder), read, into, strict, cast, not folder.renames)
 
 
 @flatten.paused()
 def load_state(
-    agreement: Agreement,
+    agreement: RankSync,
     source: str,
     read: Callable[[], tuple[object, float | None]],
     into: object,
@@ -138,7 +138,7 @@ def load_state(
     rank = agreement.rank
     size = agreement.size
     times: list[float | None] = []
-    matchings: list[Matching] = []
+    matchings: list[LoadPlan] = []
 
     saved: object = None
 
@@ -155,7 +155,7 @@ def load_state(
         return match()
 
     def match() -> dict[str, Any]:
-        matchings.append(Matching(into, saved, Frameworks(into, cast), rank, size, cast))
+        matchings.append(LoadPlan(into, saved, Frameworks(into, cast), rank, size, cast))
         return findings()
 
     def findings() -> dict[str, Any]:
@@ -200,7 +200,7 @@ def load_state(
             vars(matching).clear()  # Its closures refer back to it, and hold every tensor.
 
 
-def _with_names(saved: object, matching: Matching, findings: list[dict[str, Any]]) -> object:
+def _with_names(saved: object, matching: LoadPlan, findings: list[dict[str, Any]]) -> object:
     """Keys each numbered optimizer by name, from what all ranks have in its groups."""
     for key, own in matching.numbered.items():
         reports = (finding["numbered"].get(values.name_of(key)) for finding in findings)
@@ -229,7 +229,7 @@ def _skipped_by_all(lists: list[list[str]]) -> list[str]:
     return found
 
 
-def _fill_all(fills: list[tuple[Held, LazyTensor]], ranks: Agreement, remote: bool) -> None:
+def _fill_all(fills: list[tuple[LocalTensor, LazyTensor]], ranks: RankSync, remote: bool) -> None:
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks.size) if ranks.size > 1 else 1
     threads = min(len(os.sched_getaffinity(0)) // neighbours, _MOST_THREADS)
     threads = _MOST_THREADS if remote else threads
@@ -246,7 +246,7 @@ def _fill_all(fills: list[tuple[Held, LazyTensor]], ranks: Agreement, remote: bo
         list(results)
 
 
-def fill_tensor(held: Held, saved: LazyTensor, rank: int) -> None:
+def fill_tensor(held: LocalTensor, saved: LazyTensor, rank: int) -> None:
     layout = held.layout
     shard = layout.shard(held.shape, rank) if layout else None
     if not saved.nbytes or (layout and not (shard and shard.pieces)):

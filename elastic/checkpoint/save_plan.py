@@ -13,9 +13,9 @@ from xxhash import xxh3_128_hexdigest
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import entries, values
-from elastic.checkpoint.state.entries import SPREAD, Branch, Entries, Entry, Record, Value
+from elastic.checkpoint.state.entries import SPREAD, Branch, Entries, Entry, TensorEntry, Value
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.sync import Agreement
+from elastic.checkpoint.sync import RankSync
 from elastic.formatting import count
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
@@ -63,7 +63,7 @@ class Sections:
 
 
 def exchange(
-    agreement: Agreement, describe: Callable[[], Entries]
+    agreement: RankSync, describe: Callable[[], Entries]
 ) -> tuple[list[list[int]], list[Description]]:
     """Every rank calls it. Returns the teams of ranks whose tables are equal, and what all have."""
     tables: list[Entries] = []
@@ -123,7 +123,7 @@ def _described(
         rows = zip(fields["grids"], variants[0][1], strict=True)
         table = entries.from_json(fields | {"grids": [g | {"ranks": pieces[n]} for g, n in rows]})
     # In the order in which `to_json` numbers them.
-    used = (it.layout.grid for it in table.values() if isinstance(it, Record) and it.layout)
+    used = (it.layout.grid for it in table.values() if isinstance(it, TensorEntry) and it.layout)
     grids = {}
     for number, grid in enumerate(dict.fromkeys(used)):
         firsts: dict[str, int] = {}
@@ -176,7 +176,7 @@ def merge(descriptions: Sequence[Description]) -> tuple[Entries, list[Key]]:
         for other, entry in offered[1:]:
             if _describe(entry) != _describe(first) or _differ(first, entry):
                 refuse(key, lowest.ranks[0], other.ranks[0], _describe(first), _describe(entry))
-        if isinstance(first, Record):
+        if isinstance(first, TensorEntry):
             record = merged[key] = _merge_tensor(key, offered, merged, grids)
             replicas = record.layout.replicas if record.layout else 1
             declared = first.layout.replicas if first.layout else 1
@@ -201,7 +201,7 @@ def refuse(key: Key, one: int, other: int, has: str = "", other_has: str = "") -
 
 def assign_writers(entries: Entries) -> None:
     """Sets each record's replica so that the bytes are spread."""
-    teams: dict[tuple[int, ...], list[Record]] = defaultdict(list)
+    teams: dict[tuple[int, ...], list[TensorEntry]] = defaultdict(list)
     for _, record in _stored(entries):
         assert record.layout is not None
         if record.layout.replicas > 1 and not record.is_buffer:
@@ -224,12 +224,14 @@ def share_of(entries: Entries, rank: int) -> list[Key]:
     ]
 
 
-def _stored(entries: Entries) -> list[tuple[Key, Record]]:
-    return [(key, it) for key, it in entries.items() if isinstance(it, Record) and it.tied is None]
+def _stored(entries: Entries) -> list[tuple[Key, TensorEntry]]:
+    return [
+        (key, it) for key, it in entries.items() if isinstance(it, TensorEntry) and it.tied is None
+    ]
 
 
-def _merge_tensor(key: Key, offered: list[_Offer], merged: Entries, grids: _Grids) -> Record:
-    records = [(it, entry) for it, entry in offered if isinstance(entry, Record)]
+def _merge_tensor(key: Key, offered: list[_Offer], merged: Entries, grids: _Grids) -> TensorEntry:
+    records = [(it, entry) for it, entry in offered if isinstance(entry, TensorEntry)]
     first = records[0][1]
     # Many tensors lie on the same grids, and finding their union takes time for every rank.
     where = tuple([(id(it), record.layout and record.layout.grid) for it, record in records])
@@ -237,13 +239,13 @@ def _merge_tensor(key: Key, offered: list[_Offer], merged: Entries, grids: _Grid
         grid = grids[where] = _whole_grid(key, records)
     tied = first.tied if all(record.tied == first.tied for _, record in records) else None
     target = merged.get(tied) if tied is not None else None
-    if not (isinstance(target, Record) and target.tied is None):
+    if not (isinstance(target, TensorEntry) and target.tied is None):
         tied = None
     layout = _moved(first.layout, grid)
-    return Record(first.dtype, first.shape, layout, first.framework, first.is_buffer, tied)
+    return TensorEntry(first.dtype, first.shape, layout, first.framework, first.is_buffer, tied)
 
 
-def _whole_grid(key: Key, records: list[tuple[Description, Record]]) -> Grid:
+def _whole_grid(key: Key, records: list[tuple[Description, TensorEntry]]) -> Grid:
     ranks = {rank for it, _ in records for rank in it.ranks}
     # Each with the lowest rank that has the tensor on it.
     firsts: dict[Grid, int] = {}
@@ -290,14 +292,19 @@ def _first_replicas(layout: Layout) -> tuple[int, ...]:
 
 
 def _differ(one: Entry, other: Entry) -> bool:
-    if isinstance(one, Record) and isinstance(other, Record) and one.layout and other.layout:
+    if (
+        isinstance(one, TensorEntry)
+        and isinstance(other, TensorEntry)
+        and one.layout
+        and other.layout
+    ):
         cuts = [(it.splits, it.flat, it.partial) for it in (one.layout, other.layout)]
         return cuts[0] != cuts[1]
     return False
 
 
 def _describe(entry: Entry) -> str:
-    if isinstance(entry, Record):
+    if isinstance(entry, TensorEntry):
         return f"{entry.dtype}{list(entry.shape)}" + f" ({entry.layout})" * bool(entry.layout)
     if isinstance(entry, Branch):
         if entry.kind in values.DICTS:

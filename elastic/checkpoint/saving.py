@@ -15,16 +15,16 @@ from elastic.checkpoint import save_plan
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.save_plan import Description
 from elastic.checkpoint.state import entries, flatten, values
-from elastic.checkpoint.state.entries import SPREAD, Entries, Record, Value
-from elastic.checkpoint.state.flatten import Survey
+from elastic.checkpoint.state.entries import SPREAD, Entries, TensorEntry, Value
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.tensors import Frameworks, ranks_of_call
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import directory
-from elastic.checkpoint.storage.directory import Draft
-from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.checkpoint.storage.directory import StagedCheckpoint
+from elastic.checkpoint.storage.filesystem import StoragePath, place
 from elastic.checkpoint.storage.index import Index
-from elastic.checkpoint.storage.safetensors import Outgoing, Seal, write_file
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, Ranks
+from elastic.checkpoint.storage.safetensors import FileDigest, TensorWrite, write_file
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 from elastic.dtypes import Array, as_bytes
 from elastic.formatting import name_ranks
 from elastic.sharding.box import Box
@@ -78,9 +78,9 @@ def save(
     ranks = ranks_of_call(alone)
     with flatten.paused():
         if not background:
-            Saving(state, place(path), ranks, timeout, keep).finish()
+            SaveOperation(state, place(path), ranks, timeout, keep).finish()
             return None
-        saving = Saving(state, place(path), ranks, timeout, keep)
+        saving = SaveOperation(state, place(path), ranks, timeout, keep)
         saving.copy_share()
     return behind.start(saving.finish)
 
@@ -90,7 +90,7 @@ class Extras(NamedTuple):
 
     job: dict[str, Any] | None = None
     # For this rank's file.
-    slots: Sequence[Outgoing] = ()
+    slots: Sequence[TensorWrite] = ()
     # The name of the frozen weights, and the keys of this rank's.
     frozen: str | None = None
     frozen_keys: Container[Key] = ()
@@ -104,21 +104,21 @@ class Extras(NamedTuple):
     replacements: Mapping[Key, Any] = {}
 
 
-class Saving:
-    _survey: Survey
+class SaveOperation:
+    _survey: FlatState
 
     def __init__(
         self,
         state: object,
-        target: Place,
-        ranks: Ranks,
+        target: StoragePath,
+        ranks: ByteGather,
         timeout: float = DEFAULT_TIMEOUT,
         keep: int | None = None,
         extras: Extras | None = None,
     ) -> None:
         """Does all but the writing. Nothing is in storage if this raises."""
         self._extras = extras or Extras()
-        self._agreement = agreement = Agreement(ranks, f"save {target}", timeout)
+        self._agreement = agreement = RankSync(ranks, f"save {target}", timeout)
         self._rank = ranks.rank
         self._keep = keep
         self._copies: dict[Key, Array] = {}
@@ -129,7 +129,7 @@ class Saving:
 
         def describe() -> Entries:
             behind.raise_unnoticed_failure()
-            self._survey = Survey(
+            self._survey = FlatState(
                 state,
                 Frameworks(state),
                 rank=ranks.rank,
@@ -142,14 +142,14 @@ class Saving:
 
         def own_and_draft() -> object:
             _check_has_all_parts(self._survey, tables, target, is_alone=ranks.size == 1)
-            draft = Draft.begin(target) if ranks.rank == 0 else None
+            draft = StagedCheckpoint.begin(target) if ranks.rank == 0 else None
             own = self._survey.own
             return own and entries.to_json(own), draft and (draft.token, draft.staged)
 
         _, tables = save_plan.exchange(agreement, describe)
         replies = agreement.gather(own_and_draft)
         tables += save_plan.of_each_rank(own for own, _ in replies)
-        self._draft = Draft(target, *replies[0][1])
+        self._draft = StagedCheckpoint(target, *replies[0][1])
         self._entries, assumed = save_plan.merge(tables)
         if assumed and self._extras.compare:
             self._extras.compare(self._entries, assumed)
@@ -176,9 +176,9 @@ class Saving:
             self._copies.clear()
         self._agreement.gather(lambda: self._commit(seals) if self._rank == 0 else None)
 
-    def _record(self, key: Key) -> Record:
+    def _record(self, key: Key) -> TensorEntry:
         record = self._entries[key]
-        assert isinstance(record, Record)
+        assert isinstance(record, TensorEntry)
         return record
 
     def _to_write(self, key: Key) -> Array:
@@ -197,7 +197,7 @@ class Saving:
     def _chunks(self, key: Key) -> Iterator[memoryview]:
         yield as_bytes(self._to_write(key))
 
-    def _write(self) -> Seal | None:
+    def _write(self) -> FileDigest | None:
         if self._copy_error:
             raise self._copy_error
         tensors = list(self._extras.slots)
@@ -206,7 +206,7 @@ class Saving:
             shard = record.written.shard(record.shape, self._rank)
             if shard and shard.pieces:
                 chunks = partial(self._chunks, key)
-                tensors.append(Outgoing(values.name_of(key), record.dtype, shard.shape, chunks))
+                tensors.append(TensorWrite(values.name_of(key), record.dtype, shard.shape, chunks))
         if tensors or self._rank == 0:
             self._draft.prepare()
         return write_file(self._draft.file_of(self._rank), tensors) if tensors else None
@@ -214,7 +214,9 @@ class Saving:
     def _commit(self, seals: list[Any]) -> None:
         draft = self._draft
         extras = self._extras
-        files = {r: (draft.file_of(r).name, Seal(*seal)) for r, seal in enumerate(seals) if seal}
+        files = {
+            r: (draft.file_of(r).name, FileDigest(*seal)) for r, seal in enumerate(seals) if seal
+        }
         finished = Index(time.time(), len(seals), files, self._entries, extras.job, extras.frozen)
         draft.commit(finished, extras.marks)
         try:
@@ -225,7 +227,7 @@ class Saving:
 
 
 def _check_has_all_parts(
-    survey: Survey, tables: list[Description], target: Place, *, is_alone: bool
+    survey: FlatState, tables: list[Description], target: StoragePath, *, is_alone: bool
 ) -> None:
     """Refuses to save a model or an optimizer without the ranks that have the rest of it."""
     for key, share in survey.shares().items():
@@ -244,7 +246,9 @@ def _check_has_all_parts(
             )
 
 
-def compare_replicas(agreement: Agreement, survey: Survey, table: Entries, keys: list[Key]) -> None:
+def compare_replicas(
+    agreement: RankSync, survey: FlatState, table: Entries, keys: list[Key]
+) -> None:
     """Refuses a tensor that counts as replicated, and is not."""
     mine: dict[str, dict[int, str]] = {}
 
@@ -252,7 +256,7 @@ def compare_replicas(agreement: Agreement, survey: Survey, table: Entries, keys:
         groups: dict[Layout, int] = {}
         for number, key in enumerate(keys):
             record = table[key]
-            assert isinstance(record, Record) and record.layout is not None
+            assert isinstance(record, TensorEntry) and record.layout is not None
             layout = record.layout
             group = groups.setdefault(layout, len(groups))
             if agreement.rank in layout.grid:

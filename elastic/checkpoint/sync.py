@@ -23,7 +23,7 @@ class AbsentError(Exception):
         self.ranks = ranks
 
 
-class Ranks(Protocol):
+class ByteGather(Protocol):
     """Made for one call. It must not disturb the training's collectives, on any thread."""
 
     @property
@@ -36,7 +36,7 @@ class Ranks(Protocol):
         """Raises `AbsentError`, or `ConnectionError`."""
 
 
-class Alone:
+class SingleRank:
     rank = 0
     size = 1
 
@@ -44,8 +44,8 @@ class Alone:
         return [data]
 
 
-class Agreement:
-    def __init__(self, ranks: Ranks, action: str, timeout: float) -> None:
+class RankSync:
+    def __init__(self, ranks: ByteGather, action: str, timeout: float) -> None:
         """`action` reads like "save /checkpoints/step-10"."""
         self.rank = ranks.rank
         self.size = ranks.size
@@ -146,7 +146,7 @@ _MOST_UNCOMPRESSED = 16
 _LARGEST_VALUE = 4 << 20
 
 
-class StoreRanks:
+class StoreByteGather:
     def __init__(
         self,
         store: Any,
@@ -275,7 +275,7 @@ _HEAD = 256
 _FEW_RANKS = 16
 
 
-class GroupRanks:
+class GroupByteGather:
     def __init__(self, group: Group) -> None:
         self.rank = group.rank
         self.size = group.size

@@ -58,7 +58,7 @@ class Message(NamedTuple):
     tag: int = 0
 
 
-class Trail(Protocol):
+class CallObserver(Protocol):
     """Hears of every call that this process makes, and of every wait for one."""
 
     def note(self, group: str, number: int, signature: Signature, peer: str = "") -> None: ...
@@ -75,7 +75,7 @@ class Group(ABC):
     collective calls in the same order; sends and receives are apart from that order.
     """
 
-    trail: ClassVar[Trail | None] = None
+    trail: ClassVar[CallObserver | None] = None
     # Gets the ranks and the tensor ahead of each all-reduce that sums, and may refuse it.
     check_sum: ClassVar[Callable[[Sequence[int], Tensor], None] | None] = None
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from elastic.errors import TrainingError
 from elastic.runtime.backend import check_framework
-from elastic.runtime.grad.sharded_optimizer import ShardedStep
+from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.job_mesh import JobMesh
 
 Model = TypeVar("Model")
@@ -50,7 +50,7 @@ def parallelize(
     return model
 
 
-class ShardedOptimizer(ShardedStep, _Either):  # type: ignore[misc]
+class ShardedOptimizer(ShardedOptimizerBase, _Either):  # type: ignore[misc]
     """`ShardedOptimizer(model, optimizers, *, stage=2, max_grad_norm=None, elementwise=None)`
 
     Runs the user's optimizers on this rank's share of the parameters. It changes them: their groups

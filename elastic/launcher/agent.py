@@ -12,16 +12,16 @@ from collections.abc import Coroutine
 
 from elastic.concurrency.threads import off_loop
 from elastic.formatting import seconds
-from elastic.launcher.config.node import Config
-from elastic.launcher.deadlines import Patience
+from elastic.launcher.config.node import LaunchConfig
+from elastic.launcher.deadlines import Deadlines
 from elastic.launcher.errors import BrokenNodeError, ExitCode, UsageError
-from elastic.launcher.health.quarantine import Probation
+from elastic.launcher.health.quarantine import QuarantineCheck
 from elastic.launcher.health.watchdog import Watchdog
 from elastic.launcher.output.console import Console
-from elastic.launcher.output.reporter import Narrator
-from elastic.launcher.output.worker_logs import Logs
-from elastic.launcher.platform.preemption import ReclaimWatch
-from elastic.launcher.process.spawner import Processes
+from elastic.launcher.output.reporter import StatusReporter
+from elastic.launcher.output.worker_logs import WorkerLogs
+from elastic.launcher.platform.preemption import PreemptionWatcher
+from elastic.launcher.process.spawner import ProcessSpawner
 from elastic.launcher.signals import handle_signals, is_passed_on
 from elastic.launcher.workers.env import gloo_interface
 from elastic.launcher.workers.failure import RestartRequests
@@ -32,25 +32,25 @@ from elastic.net.probe import Route
 from elastic.net.rpc import AGENT_VARIABLE
 from elastic.net.security import SettingsError
 from elastic.rendezvous.client.participant import Action, Launch, Participant
-from elastic.rendezvous.client.resolver import DaemonLocator, HostingError, Locator, RefusedError
+from elastic.rendezvous.client.resolver import DaemonResolver, HostingError, RefusedError, Resolver
 from elastic.rendezvous.client.stream import RendezvousClient
-from elastic.rendezvous.embedded.resolver import EmbeddedLocator
+from elastic.rendezvous.embedded.resolver import EmbeddedResolver
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol import ports
 from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
     Directive,
+    ExitProgress,
     Halt,
     Hello,
+    JobEvent,
     NodeInfo,
-    Notice,
     Outcome,
-    Progress,
     Proposal,
     SnapshotHolder,
     Urgency,
 )
-from elastic.snapshot.server.server import Depot
+from elastic.snapshot.server.server import SnapshotServer
 
 _EXIT_CODES = {
     Outcome.FINISHED: ExitCode.FINISHED,
@@ -60,15 +60,17 @@ _EXIT_CODES = {
 
 
 class Agent:
-    def __init__(self, config: Config, console: Console, signal_file: int | None = None) -> None:
+    def __init__(
+        self, config: LaunchConfig, console: Console, signal_file: int | None = None
+    ) -> None:
         """`--local-nodes` writes a stop signal to `signal_file` before it sends it to any node."""
         self._config = config
         self._console = console
         self._signal_file = signal_file
         self._id = secrets.token_hex(8)
         self._name = f"{socket.gethostname()[:64]}-{os.getpid()}"
-        self._narrator = Narrator(config, self._name, console)
-        self._logs = Logs(config, console)
+        self._narrator = StatusReporter(config, self._name, console)
+        self._logs = WorkerLogs(config, console)
         self._participant = Participant()
         self._changed = asyncio.Event()
         self._interfaces: dict[str, str | None] = {}
@@ -76,9 +78,9 @@ class Agent:
         self._stop_signal: int | None = None
         handle_signals(config, self._on_signal)
         self._watchdog = Watchdog(config, console, lambda: self._client.report_vitals())
-        self._depot = Depot(config, self._narrator, self._on_commit)
+        self._depot = SnapshotServer(config, self._narrator, self._on_commit)
         variables = {AGENT_VARIABLE: self._depot.doors.name}
-        self._processes = Processes(config, console.say, self._changed.set, variables)
+        self._processes = ProcessSpawner(config, console.say, self._changed.set, variables)
         self._store = StoreHost(config, self._processes)
         # One more than the workers', for Paddle's store.
         self._ports = WorkerPorts(config.workers + 1)
@@ -91,10 +93,10 @@ class Agent:
             self._changed.set,
             self._watchdog.vitals,
         )
-        self._patience = Patience(
+        self._patience = Deadlines(
             config, self._client, self._participant, self._narrator, self._processes
         )
-        self._probation = Probation(
+        self._probation = QuarantineCheck(
             config, self._processes, self._narrator.of_self, self._on_health
         )
 
@@ -102,7 +104,9 @@ class Agent:
         """Returns the exit code, or raises a `LauncherError`."""
         self._task = self._begin(self._warm_up())
         self._attending = self._begin(self._client.run())
-        watch = ReclaimWatch(self._config, self._processes, self._console.say, self._on_reclaim)
+        watch = PreemptionWatcher(
+            self._config, self._processes, self._console.say, self._on_reclaim
+        )
         self._watching = self._begin(watch.run())
         try:
             code = await self._follow()
@@ -177,21 +181,21 @@ class Agent:
         task.add_done_callback(lambda _: self._changed.set())
         return task
 
-    def _make_locator(self) -> Locator:
+    def _make_locator(self) -> Resolver:
         config = self._config
         say = self._console.say
         endpoint = config.meeting.endpoint
         security = config.meeting.security
         if isinstance(endpoint, DaemonEndpoint):
-            return DaemonLocator(endpoint)
+            return DaemonResolver(endpoint)
         if not isinstance(endpoint, EtcdSettings):
-            return EmbeddedLocator(endpoint, self._id, security, say)
+            return EmbeddedResolver(endpoint, self._id, security, say)
         # Late, since it brings a whole coordinator along.
-        from elastic.rendezvous.etcd.resolver import EtcdLocator
+        from elastic.rendezvous.etcd.resolver import EtcdResolver
 
         job = config.meeting.job
         node = (self._id, self._name)
-        return EtcdLocator(
+        return EtcdResolver(
             endpoint, job, config.spec, node, config.local_addr, self._participant, security, say
         )
 
@@ -272,7 +276,7 @@ class Agent:
 
     def _report(self, group: WorkerGroup, stopped: bool) -> None:
         self._watchdog.catch_up()
-        if stopped or group.progress is Progress.ALL_SUCCEEDED:
+        if stopped or group.progress is ExitProgress.ALL_SUCCEEDED:
             self._narrator.workers_ended()
         by_keeper = self._processes.killed_workers_of(group.generation.ticket)
         self._advertise_snapshots()
@@ -310,8 +314,8 @@ class Agent:
         status = participant.status
         return Hello(PROTOCOL_VERSION, job, config.spec, node, session, status, participant.record)
 
-    def _on_message(self, message: Directive | Notice) -> None:
-        if isinstance(message, Notice):
+    def _on_message(self, message: Directive | JobEvent) -> None:
+        if isinstance(message, JobEvent):
             self._narrator.notice(message)
         else:
             self._participant.receive(message)

@@ -10,7 +10,7 @@ from elastic.launcher.config.flags import parse_flags
 from elastic.launcher.errors import ExitCode, LauncherError
 
 if TYPE_CHECKING:
-    from elastic.launcher.config.node import Config
+    from elastic.launcher.config.node import LaunchConfig
 
 _PREFIX = "elastic-run: "
 
@@ -45,7 +45,7 @@ def guarded(run: Callable[[], int]) -> int:
         return code
 
 
-def launch(config: "Config", relay: int | None = None, signal_file: int | None = None) -> int:
+def launch(config: "LaunchConfig", relay: int | None = None, signal_file: int | None = None) -> int:
     import asyncio
 
     # If one of the three is closed, the next file that we open must not take its place.
@@ -57,7 +57,7 @@ def launch(config: "Config", relay: int | None = None, signal_file: int | None =
     return asyncio.run(_launch(config, relay, signal_file))
 
 
-async def _launch(config: "Config", relay: int | None, signal_file: int | None) -> int:
+async def _launch(config: "LaunchConfig", relay: int | None, signal_file: int | None) -> int:
     import asyncio
 
     from elastic.launcher.output.console import Console

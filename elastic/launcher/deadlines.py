@@ -4,16 +4,16 @@ import math
 import time
 
 from elastic.formatting import seconds
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import ExitCode, GaveUpError, LauncherError
-from elastic.launcher.output.reporter import Narrator
-from elastic.launcher.process.spawner import Processes
+from elastic.launcher.output.reporter import StatusReporter
+from elastic.launcher.process.spawner import ProcessSpawner
 from elastic.launcher.workers.group import WorkerGroup
 from elastic.net.address import DaemonEndpoint
 from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.client.stream import RendezvousClient
 from elastic.rendezvous.options import EtcdSettings
-from elastic.rendezvous.protocol.messages import Directive, Progress
+from elastic.rendezvous.protocol.messages import Directive, ExitProgress
 
 # A takeover is over before it is worth a line.
 _QUIET_TROUBLE = 2.0
@@ -25,14 +25,14 @@ class UnconfirmedFinishError(LauncherError):
     exit_code = ExitCode.FINISHED
 
 
-class Patience:
+class Deadlines:
     def __init__(
         self,
-        config: Config,
+        config: LaunchConfig,
         client: RendezvousClient,
         participant: Participant,
-        narrator: Narrator,
-        processes: Processes,
+        narrator: StatusReporter,
+        processes: ProcessSpawner,
     ) -> None:
         self._config = config
         self._client = client
@@ -64,7 +64,7 @@ class Patience:
         # No other node can take over a private job, so that may stay suspended.
         is_private = spec.max_nodes == 1 and not self._config.local_nodes
         if work and not work.stopped and not is_private:
-            ticket = "" if work.progress is Progress.ALL_SUCCEEDED else work.ticket
+            ticket = "" if work.progress is ExitProgress.ALL_SUCCEEDED else work.ticket
         if ticket != self._kept or now >= self._renew_at:
             # Always ahead: while we run, it is we who stop the workers, and more gently.
             limit = max(self._client.last_heard + spec.unattended_limit, now)

@@ -17,7 +17,7 @@ from collections import Counter
 
 from elastic.descriptors import memfd_create
 from elastic.formatting import count, listed
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import ExitCode
 from elastic.launcher.output.console import Console
 from elastic.launcher.process import descendants
@@ -25,7 +25,7 @@ from elastic.launcher.signals import handle_signals, is_passed_on
 
 
 class LocalNodes:
-    def __init__(self, config: Config, console: Console) -> None:
+    def __init__(self, config: LaunchConfig, console: Console) -> None:
         self._config = config
         self._console = console
         self._nodes: list[subprocess.Popen[bytes]] = []

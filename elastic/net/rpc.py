@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from elastic.net.security import Security
-from elastic.snapshot.metadata import Contact
+from elastic.snapshot.metadata import AgentAddress
 
 # Names the abstract socket on which a node's agent serves its workers.
 AGENT_VARIABLE = "ELASTIC_AGENT"
@@ -29,11 +29,11 @@ _LENGTH = struct.Struct("!I")
 _CHUNK = 4 << 20
 
 
-class RefusedError(ConnectionError):
+class RpcRefusedError(ConnectionError):
     """The other end has said why."""
 
 
-class Line:
+class RpcConnection:
     """Methods raise `OSError`. One thread may use it at a time, and a second may `tell`."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -52,7 +52,7 @@ class Line:
 
     def answer(self) -> Message:
         if "error" in (message := self.receive()):
-            raise RefusedError(message["error"])
+            raise RpcRefusedError(message["error"])
         return message
 
     def outlast(self, on_sign_of_life: Callable[[], None] = lambda: None) -> Message:
@@ -101,7 +101,7 @@ class Line:
         self.socket.close()
 
 
-def dial_agent(name: str) -> Line:
+def dial_agent(name: str) -> RpcConnection:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(f"\0{name}")
@@ -109,10 +109,12 @@ def dial_agent(name: str) -> Line:
         connection.close()
         raise
     connection.settimeout(LOCAL_TIMEOUT)
-    return Line(connection)
+    return RpcConnection(connection)
 
 
-def dial_peer(contact: Contact, security: Security, patience: float = SILENCE_TIMEOUT) -> Line:
+def dial_peer(
+    contact: AgentAddress, security: Security, patience: float = SILENCE_TIMEOUT
+) -> RpcConnection:
     connection = socket.create_connection((contact.address, contact.port), patience)
     try:
         if tls := security.tls:
@@ -121,7 +123,7 @@ def dial_peer(contact: Contact, security: Security, patience: float = SILENCE_TI
                 context.load_cert_chain(tls.cert, tls.key, password="")
             name = tls.server_name or contact.address
             connection = context.wrap_socket(connection, server_hostname=name)
-        line = Line(connection)
+        line = RpcConnection(connection)
         line.ask("greet", id=contact.id, token=security.token or "")
     except OSError:
         connection.close()
@@ -130,5 +132,5 @@ def dial_peer(contact: Contact, security: Security, patience: float = SILENCE_TI
     return line
 
 
-def trouble_with(contact: Contact, error: OSError) -> str:
+def trouble_with(contact: AgentAddress, error: OSError) -> str:
     return f"the agent at {contact.address} port {contact.port}: {error.strerror or error}"

@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable
 
 from elastic.net.address import is_loopback
-from elastic.net.rpc import LONG_GREETING, Line
+from elastic.net.rpc import LONG_GREETING, RpcConnection
 from elastic.net.security import Security
-from elastic.snapshot.metadata import Contact
+from elastic.snapshot.metadata import AgentAddress
 
 _LONGEST_GREETING = 16 << 10
 _MOST_STRANGERS = 512
@@ -22,9 +22,9 @@ _MOST_STRANGERS = 512
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
-class Doors:
+class RpcServer:
     def __init__(
-        self, security: Security, serve: Callable[[Line], None], known_id: str = ""
+        self, security: Security, serve: Callable[[RpcConnection], None], known_id: str = ""
     ) -> None:
         self.name = f"elastic-agent/{secrets.token_hex(8)}"
         self._id = known_id or secrets.token_hex(16)
@@ -39,13 +39,13 @@ class Doors:
         self._local = socket.create_server(f"\0{self.name}", family=socket.AF_UNIX, backlog=1024)
         self._watch(self._local)
 
-    def contact_at(self, address: str, port: int = 0) -> Contact:
+    def contact_at(self, address: str, port: int = 0) -> AgentAddress:
         """The port opens only now, so a script with no `job.steps` has none."""
         tls = self._security.tls
         bound = address if is_loopback(address) else ""
         if tls and not tls.cert:
             # Its workers cannot serve either, so the job has only this node.
-            return Contact(self._id, address, 0)
+            return AgentAddress(self._id, address, 0)
         with self._opening:
             if bound not in self._ports:
                 self._tls = tls.server_context() if tls else None
@@ -55,7 +55,7 @@ class Doors:
                     (bound, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
                 )
                 self._loop.call_soon_threadsafe(self._watch, listener)
-            return Contact(self._id, address, self._ports[bound].getsockname()[1])
+            return AgentAddress(self._id, address, self._ports[bound].getsockname()[1])
 
     def close(self) -> None:
         for listener in (self._local, *self._ports.values()):
@@ -85,17 +85,17 @@ class Doors:
             with contextlib.closing(line):
                 self._serve(line)
 
-    def _admit(self, connection: socket.socket) -> Line:
+    def _admit(self, connection: socket.socket) -> RpcConnection:
         if connection.family == socket.AF_UNIX:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             if struct.unpack("iII", credentials)[1] not in (os.geteuid(), 0):
                 raise PermissionError
-            return Line(connection)
+            return RpcConnection(connection)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
         connection.settimeout(LONG_GREETING)
-        line = Line(
+        line = RpcConnection(
             self._tls.wrap_socket(connection, server_side=True) if self._tls else connection
         )
         with contextlib.ExitStack() as refused:

@@ -24,7 +24,7 @@ WeightFunction = Callable[[Any], Any]
 Collate = Callable[[list[Any]], Any]
 
 
-class Loaded(NamedTuple):
+class LoadedMicroBatch(NamedTuple):
     batch: Any
     of: MicroBatch
 
@@ -41,7 +41,7 @@ class Evaluator(Protocol):
     def in_force(self, seed: int) -> AbstractContextManager[None]:
         """Eval mode and no gradients. Afterwards the model and the generators are as before."""
 
-    def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
+    def measure(self, loaded: LoadedMicroBatch, counts: bool) -> tuple[Any] | None:
         """What the loss function returns, or None on a pipeline stage before the last."""
 
 
@@ -70,7 +70,7 @@ class StateDicts(Protocol):
         """If the value is a module of which this rank has only a part."""
 
 
-class Trainer(Protocol):
+class Backend(Protocol):
     """One for the process. Making it joins the job."""
 
     framework: str
@@ -89,7 +89,7 @@ class Trainer(Protocol):
 
     def load(
         self, dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
-    ) -> Generator[list[Loaded], None, None]:
+    ) -> Generator[list[LoadedMicroBatch], None, None]:
         """Each step's micro-batches, which that many processes load ahead."""
 
     def watch_optimizers(self) -> None:
@@ -97,7 +97,7 @@ class Trainer(Protocol):
 
     def describe_loader(self, given: Any) -> "Loader": ...
 
-    def own_pass(self, mesh: "JobMesh", loaded: Loaded) -> AbstractContextManager[Any]:
+    def own_pass(self, mesh: "JobMesh", loaded: LoadedMicroBatch) -> AbstractContextManager[Any]:
         """Gives the batch on the device, and seeds the generators for the script's own passes."""
 
     def prepare_loader(self) -> None:
@@ -107,7 +107,7 @@ class Trainer(Protocol):
         self,
         mesh: "JobMesh",
         model: Any,
-        batches: list[Loaded],
+        batches: list[LoadedMicroBatch],
         loss_fn: LossFunction | None,
         weight: WeightFunction | None,
         scaler: Any,
@@ -130,13 +130,13 @@ def choose_framework(framework: str | None) -> str:
     return found[0]
 
 
-def start_trainer(framework: str, backend: str, device: Any, timeout: float) -> Trainer:
+def start_trainer(framework: str, backend: str, device: Any, timeout: float) -> Backend:
     module = importlib.import_module(f"elastic.frameworks.{framework}.backend")
-    trainer: Trainer = module.start(backend, device, timeout)
+    trainer: Backend = module.start(backend, device, timeout)
     return trainer
 
 
-def check_framework(of_model: str, trainer: Trainer) -> None:
+def check_framework(of_model: str, trainer: Backend) -> None:
     if of_model != trainer.framework:
         raise TrainingError(
             f"the model is {of_model}'s, and elastic.init() has chosen {trainer.framework}. Call "

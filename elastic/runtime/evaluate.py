@@ -8,7 +8,13 @@ from typing import Any
 
 from elastic.errors import TrainingError, check_count
 from elastic.formatting import listed
-from elastic.runtime.backend import Collate, Evaluator, Loaded, LossFunction, WeightFunction
+from elastic.runtime.backend import (
+    Collate,
+    Evaluator,
+    LoadedMicroBatch,
+    LossFunction,
+    WeightFunction,
+)
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import MicroBatch, derived
 from elastic.runtime.data.source import check_is_numbered
@@ -71,14 +77,14 @@ class _Dealer:
         self._collate = collate
         self.samples = 0
 
-    def indexed(self, dataset: Any, loaders: int) -> Generator[Loaded, None, None]:
+    def indexed(self, dataset: Any, loaders: int) -> Generator[LoadedMicroBatch, None, None]:
         dealt = self._dealt(len(dataset), self.samples // self._size)
         self.samples += len(dataset)
         rounds = self._mesh.trainer.load(dataset, self._collate, dealt, loaders)
         with contextlib.closing(rounds):
             yield from itertools.chain.from_iterable(rounds)
 
-    def streamed(self, dataset: Iterable[Any]) -> Generator[Loaded, None, None]:
+    def streamed(self, dataset: Iterable[Any]) -> Generator[LoadedMicroBatch, None, None]:
         stream = iter(dataset)
         most = _ROUNDS_AT_ONCE * self._mesh.data_size * self._size
         while True:

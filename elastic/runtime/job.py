@@ -30,7 +30,7 @@ from elastic.runtime.loop.control import EpochLoop, StepLoop
 from elastic.runtime.loop.iterator import LoopIterator
 from elastic.runtime.loop.step import Step
 from elastic.runtime.monitor.heartbeat import this_pulse
-from elastic.runtime.recovery.loop import Loops
+from elastic.runtime.recovery.loop import ResumableLoops
 
 
 class Job:
@@ -41,7 +41,7 @@ class Job:
         self.device = mesh.trainer.device
         self.backend = mesh.trainer.backend
         self.generation = int(os.environ.get("ELASTIC_GENERATION", 1))
-        self._loops = Loops(mesh, self.generation, timeout)
+        self._loops = ResumableLoops(mesh, self.generation, timeout)
         self._epochs: weakref.ref[EpochLoop] | None = None
 
     @property

@@ -6,13 +6,13 @@ from typing import Any
 
 from elastic.collectives.group import Group
 from elastic.collectives.world import World
-from elastic.runtime.backend import Trainer
+from elastic.runtime.backend import Backend
 from elastic.runtime.data.sampler import derived
 from elastic.sharding.grid import Grid
 
 
 class JobMesh:
-    def __init__(self, world: World, trainer: Trainer) -> None:
+    def __init__(self, world: World, trainer: Backend) -> None:
         self.world = world
         self.trainer = trainer
         self.sizes = world.mesh

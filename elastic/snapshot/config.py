@@ -31,7 +31,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
-class Policy:
+class RecoveryConfig:
     directory: str | None
     # One of these two is 0.
     checkpoint_steps: int
@@ -52,7 +52,7 @@ class Policy:
         return skips.parse(self.skip_batches) if self.skip_batches else ()
 
 
-def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> Policy:
+def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> RecoveryConfig:
     """`flags` are named as argparse names them."""
 
     def given(name: str, default: str) -> tuple[str, str]:
@@ -87,7 +87,7 @@ def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> 
             raise TrainingError(
                 f"{given(name, '')[0]} needs --checkpoint-dir, a folder to save to."
             )
-    return Policy(
+    return RecoveryConfig(
         *(directory or None, steps, seconds, keep, every, replicas, milestones),
         _read_origin(*given("resume_from", ""), has_folder=bool(directory)),
         _read_skips(*given("skip_batches", "")),

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 # Rises when workers and agents of one release cannot work with those of the last.
-DIALECT = 3
+PROTOCOL_VERSION = 3
 
 
-class Name(NamedTuple):
+class SnapshotId(NamedTuple):
     """A later snapshot has a greater one."""
 
     generation: int
     number: int
 
 
-NONE = Name(0, 0)
+NONE = SnapshotId(0, 0)
 
 
-class Wish(enum.IntEnum):
+class SaveRequest(enum.IntEnum):
     """For a checkpoint of one step, and of no other."""
 
     NONE = 0
@@ -42,7 +42,7 @@ class Boundary(NamedTuple):
     loop: int
     # Its name in the folder. None once only `numbers` are kept.
     checkpoint: str | None
-    snapshot: Name | None
+    snapshot: SnapshotId | None
     # The numbers in the state's own dict, encoded.
     numbers: dict[str, Any]
     # Otherwise it is kept only until the next boundary.
@@ -51,10 +51,10 @@ class Boundary(NamedTuple):
     @classmethod
     def read(cls, fields: Sequence[Any]) -> "Boundary":
         boundary = cls(*fields)
-        return boundary._replace(snapshot=boundary.snapshot and Name(*boundary.snapshot))
+        return boundary._replace(snapshot=boundary.snapshot and SnapshotId(*boundary.snapshot))
 
 
-class Progress(NamedTuple):
+class TrainingProgress(NamedTuple):
     """How far a state has been trained, and by whom."""
 
     run: str
@@ -77,7 +77,7 @@ class Progress(NamedTuple):
     exempt: Sequence[int] | None = None
     # The name of the frozen weights.
     frozen: str | None = None
-    wish: int = Wish.NONE
+    wish: int = SaveRequest.NONE
     # The configs of the state's PEFT models, which only `elastic-ckpt` reads.
     peft: Sequence[dict[str, Any]] = ()
     # The checkpoints that have fallen due and are not yet known to be written: a wish and a stamp.
@@ -105,12 +105,12 @@ class Progress(NamedTuple):
         return self.loop, self.step
 
 
-class Label(NamedTuple):
+class ShardMetadata(NamedTuple):
     """One rank's part of a snapshot: the plan, tensors, values and generators, end to end."""
 
-    name: Name
+    name: SnapshotId
     rank: int
-    progress: Progress
+    progress: TrainingProgress
     plan_size: int
     # From here on is what too few nodes hold, which is all that a peer's copy has.
     scarce_at: int
@@ -121,13 +121,13 @@ class Label(NamedTuple):
     to_save: bool
     is_copy: bool = False
     # The snapshot that has the frozen weights. That one names itself.
-    base: Name | None = None
+    base: SnapshotId | None = None
 
     @classmethod
-    def read(cls, fields: list[Any]) -> "Label":
+    def read(cls, fields: list[Any]) -> "ShardMetadata":
         name, rank, progress, *rest, base = fields
-        label = cls(Name(*name), rank, Progress(*progress), *rest)
-        return label._replace(base=base and Name(*base))
+        label = cls(SnapshotId(*name), rank, TrainingProgress(*progress), *rest)
+        return label._replace(base=base and SnapshotId(*base))
 
     @property
     def is_base(self) -> bool:
@@ -144,7 +144,7 @@ class Label(NamedTuple):
         return self.scarce_at if self.is_copy else 0
 
 
-class Contact(NamedTuple):
+class AgentAddress(NamedTuple):
     """Where an agent keeps snapshots. Only who knows the id is let in."""
 
     id: str
@@ -153,22 +153,22 @@ class Contact(NamedTuple):
 
 
 class Inventory(NamedTuple):
-    contact: Contact
-    labels: list[Label]
+    contact: AgentAddress
+    labels: list[ShardMetadata]
     # The newest snapshot that it knows to have been whole, and how many steps that had done.
-    committed: Name
+    committed: SnapshotId
     committed_step: int
     # The agent is on its way out, so nobody may count on what it holds.
     is_leaving: bool = False
 
     @classmethod
     def read(cls, fields: list[Any]) -> "Inventory":
-        labels = [Label.read(label) for label in fields[1]]
-        return cls(Contact(*fields[0]), labels, Name(*fields[2]), *fields[3:])
+        labels = [ShardMetadata.read(label) for label in fields[1]]
+        return cls(AgentAddress(*fields[0]), labels, SnapshotId(*fields[2]), *fields[3:])
 
     def packed(self) -> list[Any]:
         """For every rank of a job to read. What a snapshot's parts have in common is there once."""
-        snapshots: dict[Name, list[Any]] = {}
+        snapshots: dict[SnapshotId, list[Any]] = {}
         for it in sorted(self.labels, key=lambda it: it.is_copy):
             shared = snapshots.setdefault(it.name, [it.name, it.progress, it.base, []])
             shared[-1].append([it.rank, *it[3:-1]])
@@ -178,8 +178,10 @@ class Inventory(NamedTuple):
     def unpack(cls, fields: list[Any]) -> "Inventory":
         labels = []
         for name, progress, base, parts in fields[1]:
-            name = Name(*name)
-            progress = Progress(*progress)
-            base = base and Name(*base)
-            labels += [Label._make([name, rank, progress, *rest, base]) for rank, *rest in parts]
-        return cls(Contact(*fields[0]), labels, Name(*fields[2]), fields[3])
+            name = SnapshotId(*name)
+            progress = TrainingProgress(*progress)
+            base = base and SnapshotId(*base)
+            labels += [
+                ShardMetadata._make([name, rank, progress, *rest, base]) for rank, *rest in parts
+            ]
+        return cls(AgentAddress(*fields[0]), labels, SnapshotId(*fields[2]), fields[3])

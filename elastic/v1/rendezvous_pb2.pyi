@@ -19,23 +19,23 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTCOME_FAILED: _ClassVar[Outcome]
     OUTCOME_STOPPED: _ClassVar[Outcome]
 
-class Progress(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class ExitProgress(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    PROGRESS_UNSPECIFIED: _ClassVar[Progress]
-    PROGRESS_RUNNING: _ClassVar[Progress]
-    PROGRESS_SOME_SUCCEEDED: _ClassVar[Progress]
-    PROGRESS_ALL_SUCCEEDED: _ClassVar[Progress]
+    EXIT_PROGRESS_UNSPECIFIED: _ClassVar[ExitProgress]
+    EXIT_PROGRESS_RUNNING: _ClassVar[ExitProgress]
+    EXIT_PROGRESS_SOME_SUCCEEDED: _ClassVar[ExitProgress]
+    EXIT_PROGRESS_ALL_SUCCEEDED: _ClassVar[ExitProgress]
 
-class NoticeKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class JobEventKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    NOTICE_KIND_UNSPECIFIED: _ClassVar[NoticeKind]
-    NOTICE_KIND_JOIN: _ClassVar[NoticeKind]
-    NOTICE_KIND_LEAVE: _ClassVar[NoticeKind]
-    NOTICE_KIND_FAILURE: _ClassVar[NoticeKind]
-    NOTICE_KIND_GENERATION: _ClassVar[NoticeKind]
-    NOTICE_KIND_SET_ASIDE: _ClassVar[NoticeKind]
-    NOTICE_KIND_STRAGGLER: _ClassVar[NoticeKind]
-    NOTICE_KIND_SIZE_GIVEN_UP: _ClassVar[NoticeKind]
+    JOB_EVENT_KIND_UNSPECIFIED: _ClassVar[JobEventKind]
+    JOB_EVENT_KIND_JOIN: _ClassVar[JobEventKind]
+    JOB_EVENT_KIND_LEAVE: _ClassVar[JobEventKind]
+    JOB_EVENT_KIND_FAILURE: _ClassVar[JobEventKind]
+    JOB_EVENT_KIND_GENERATION: _ClassVar[JobEventKind]
+    JOB_EVENT_KIND_SET_ASIDE: _ClassVar[JobEventKind]
+    JOB_EVENT_KIND_STRAGGLER: _ClassVar[JobEventKind]
+    JOB_EVENT_KIND_SIZE_GIVEN_UP: _ClassVar[JobEventKind]
 URGENCY_UNSPECIFIED: Urgency
 URGENCY_PLANNED: Urgency
 URGENCY_BROKEN: Urgency
@@ -43,18 +43,18 @@ OUTCOME_UNSPECIFIED: Outcome
 OUTCOME_FINISHED: Outcome
 OUTCOME_FAILED: Outcome
 OUTCOME_STOPPED: Outcome
-PROGRESS_UNSPECIFIED: Progress
-PROGRESS_RUNNING: Progress
-PROGRESS_SOME_SUCCEEDED: Progress
-PROGRESS_ALL_SUCCEEDED: Progress
-NOTICE_KIND_UNSPECIFIED: NoticeKind
-NOTICE_KIND_JOIN: NoticeKind
-NOTICE_KIND_LEAVE: NoticeKind
-NOTICE_KIND_FAILURE: NoticeKind
-NOTICE_KIND_GENERATION: NoticeKind
-NOTICE_KIND_SET_ASIDE: NoticeKind
-NOTICE_KIND_STRAGGLER: NoticeKind
-NOTICE_KIND_SIZE_GIVEN_UP: NoticeKind
+EXIT_PROGRESS_UNSPECIFIED: ExitProgress
+EXIT_PROGRESS_RUNNING: ExitProgress
+EXIT_PROGRESS_SOME_SUCCEEDED: ExitProgress
+EXIT_PROGRESS_ALL_SUCCEEDED: ExitProgress
+JOB_EVENT_KIND_UNSPECIFIED: JobEventKind
+JOB_EVENT_KIND_JOIN: JobEventKind
+JOB_EVENT_KIND_LEAVE: JobEventKind
+JOB_EVENT_KIND_FAILURE: JobEventKind
+JOB_EVENT_KIND_GENERATION: JobEventKind
+JOB_EVENT_KIND_SET_ASIDE: JobEventKind
+JOB_EVENT_KIND_STRAGGLER: JobEventKind
+JOB_EVENT_KIND_SIZE_GIVEN_UP: JobEventKind
 
 class FromNode(_message.Message):
     __slots__ = ("hello", "status", "heartbeat")
@@ -74,11 +74,11 @@ class ToNode(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
     directive: Directive
-    notice: Notice
-    refusal: Refusal
+    notice: JobEvent
+    refusal: Rejection
     heartbeat: Heartbeat
-    dismissal: Dismissal
-    def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
+    dismissal: Reconnect
+    def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., notice: _Optional[_Union[JobEvent, _Mapping]] = ..., refusal: _Optional[_Union[Rejection, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., dismissal: _Optional[_Union[Reconnect, _Mapping]] = ...) -> None: ...
 
 class JobSpec(_message.Message):
     __slots__ = ("min_nodes", "max_nodes", "mesh", "max_restarts", "grow_interval", "last_call_timeout", "heartbeat_timeout", "grace_period", "healthy_period", "set_aside_after", "node_counts")
@@ -130,7 +130,7 @@ class NodeInfo(_message.Message):
     arguments: str
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., workers: _Optional[int] = ..., address: _Optional[str] = ..., endpoint_address: _Optional[str] = ..., role: _Optional[str] = ..., node_rank: _Optional[int] = ..., node_rank_is_exclusive: bool = ..., wants_events: bool = ..., arguments: _Optional[str] = ...) -> None: ...
 
-class Store(_message.Message):
+class StoreAddress(_message.Message):
     __slots__ = ("address", "port", "served")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
@@ -156,13 +156,13 @@ class Generation(_message.Message):
     nodes: int
     world_size: int
     mesh: str
-    store: Store
+    store: StoreAddress
     restart_count: int
     reason: str
     relaunched_at: int
-    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., nodes: _Optional[int] = ..., world_size: _Optional[int] = ..., mesh: _Optional[str] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., restart_count: _Optional[int] = ..., reason: _Optional[str] = ..., relaunched_at: _Optional[int] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., nodes: _Optional[int] = ..., world_size: _Optional[int] = ..., mesh: _Optional[str] = ..., store: _Optional[_Union[StoreAddress, _Mapping]] = ..., restart_count: _Optional[int] = ..., reason: _Optional[str] = ..., relaunched_at: _Optional[int] = ...) -> None: ...
 
-class Seat(_message.Message):
+class NodeAssignment(_message.Message):
     __slots__ = ("group_rank", "first_rank", "role_first_rank", "role_world_size", "address", "newcomer")
     GROUP_RANK_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -262,7 +262,7 @@ class SizeHistory(_message.Message):
     trained_workers: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, healthy_nodes: _Optional[int] = ..., healthy_workers: _Optional[int] = ..., last_workers: _Optional[int] = ..., trial_workers: _Optional[int] = ..., trial_failures: _Optional[int] = ..., trial_restarts: _Optional[int] = ..., given_up: _Optional[_Iterable[_Union[FailedSize, _Mapping]]] = ..., given_up_in_a_row: _Optional[int] = ..., trained_workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class SetAside(_message.Message):
+class QuarantineEntry(_message.Message):
     __slots__ = ("node_id", "reason", "ticket")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -272,17 +272,17 @@ class SetAside(_message.Message):
     ticket: str
     def __init__(self, node_id: _Optional[str] = ..., reason: _Optional[str] = ..., ticket: _Optional[str] = ...) -> None: ...
 
-class Suspects(_message.Message):
+class Quarantine(_message.Message):
     __slots__ = ("node_id", "strikes", "set_aside")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     STRIKES_FIELD_NUMBER: _ClassVar[int]
     SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
     node_id: str
     strikes: int
-    set_aside: _containers.RepeatedCompositeFieldContainer[SetAside]
-    def __init__(self, node_id: _Optional[str] = ..., strikes: _Optional[int] = ..., set_aside: _Optional[_Iterable[_Union[SetAside, _Mapping]]] = ...) -> None: ...
+    set_aside: _containers.RepeatedCompositeFieldContainer[QuarantineEntry]
+    def __init__(self, node_id: _Optional[str] = ..., strikes: _Optional[int] = ..., set_aside: _Optional[_Iterable[_Union[QuarantineEntry, _Mapping]]] = ...) -> None: ...
 
-class Tally(_message.Message):
+class GoodputTotals(_message.Message):
     __slots__ = ("began", "step", "kept", "step_time")
     BEGAN_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -294,7 +294,7 @@ class Tally(_message.Message):
     step_time: float
     def __init__(self, began: _Optional[float] = ..., step: _Optional[int] = ..., kept: _Optional[float] = ..., step_time: _Optional[float] = ...) -> None: ...
 
-class Record(_message.Message):
+class JobState(_message.Message):
     __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat", "tally", "has_snapshot", "sizes")
     RUN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -334,15 +334,15 @@ class Record(_message.Message):
     finished_seats: _containers.RepeatedScalarFieldContainer[int]
     some_stopped: bool
     coordinator: str
-    suspects: Suspects
+    suspects: Quarantine
     resized: Size
     stop_ordered: bool
     short_of_nodes: bool
     last_unfinished_seat: int
-    tally: Tally
+    tally: GoodputTotals
     has_snapshot: bool
     sizes: SizeHistory
-    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Suspects, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., has_snapshot: bool = ..., sizes: _Optional[_Union[SizeHistory, _Mapping]] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Quarantine, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[GoodputTotals, _Mapping]] = ..., has_snapshot: bool = ..., sizes: _Optional[_Union[SizeHistory, _Mapping]] = ...) -> None: ...
 
 class Proposal(_message.Message):
     __slots__ = ("number", "ticket", "seat")
@@ -351,10 +351,10 @@ class Proposal(_message.Message):
     SEAT_FIELD_NUMBER: _ClassVar[int]
     number: int
     ticket: str
-    seat: Seat
-    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ...) -> None: ...
+    seat: NodeAssignment
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[NodeAssignment, _Mapping]] = ...) -> None: ...
 
-class Promise(_message.Message):
+class ProposalAck(_message.Message):
     __slots__ = ("number", "ticket", "seat", "store", "first_port")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
@@ -363,12 +363,12 @@ class Promise(_message.Message):
     FIRST_PORT_FIELD_NUMBER: _ClassVar[int]
     number: int
     ticket: str
-    seat: Seat
-    store: Store
+    seat: NodeAssignment
+    store: StoreAddress
     first_port: int
-    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ..., first_port: _Optional[int] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[NodeAssignment, _Mapping]] = ..., store: _Optional[_Union[StoreAddress, _Mapping]] = ..., first_port: _Optional[int] = ...) -> None: ...
 
-class Work(_message.Message):
+class WorkerGroupStatus(_message.Message):
     __slots__ = ("ticket", "seat", "progress", "failures", "stopped")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
@@ -376,11 +376,11 @@ class Work(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
     ticket: str
-    seat: Seat
-    progress: Progress
+    seat: NodeAssignment
+    progress: ExitProgress
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     stopped: bool
-    def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., progress: _Optional[_Union[Progress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
+    def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[NodeAssignment, _Mapping]] = ..., progress: _Optional[_Union[ExitProgress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
 
 class SnapshotHolder(_message.Message):
     __slots__ = ("id", "address", "port")
@@ -404,13 +404,13 @@ class Status(_message.Message):
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     warm: bool
     leaving: str
-    promise: Promise
-    work: Work
+    promise: ProposalAck
+    work: WorkerGroupStatus
     cleared: str
     unhealthy: str
     has_snapshot: bool
     holder: SnapshotHolder
-    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[Promise, _Mapping]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ...) -> None: ...
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[ProposalAck, _Mapping]] = ..., work: _Optional[_Union[WorkerGroupStatus, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")
@@ -427,8 +427,8 @@ class Hello(_message.Message):
     node: NodeInfo
     session: int
     status: Status
-    record: Record
-    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., node: _Optional[_Union[NodeInfo, _Mapping]] = ..., session: _Optional[int] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., record: _Optional[_Union[Record, _Mapping]] = ...) -> None: ...
+    record: JobState
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., node: _Optional[_Union[NodeInfo, _Mapping]] = ..., session: _Optional[int] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., record: _Optional[_Union[JobState, _Mapping]] = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ("reason", "short_of_nodes")
@@ -438,7 +438,7 @@ class Wait(_message.Message):
     short_of_nodes: bool
     def __init__(self, reason: _Optional[str] = ..., short_of_nodes: bool = ...) -> None: ...
 
-class Accusation(_message.Message):
+class HangVerdict(_message.Message):
     __slots__ = ("rank", "moves", "witness")
     RANK_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
@@ -458,15 +458,15 @@ class Directive(_message.Message):
     ACCUSATION_FIELD_NUMBER: _ClassVar[int]
     PORTS_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
-    record: Record
-    seat: Seat
+    record: JobState
+    seat: NodeAssignment
     proposal: Proposal
     wait: Wait
     drain: bool
-    accusation: Accusation
+    accusation: HangVerdict
     ports: str
     holders: _containers.RepeatedCompositeFieldContainer[SnapshotHolder]
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., seat: _Optional[_Union[Seat, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[Accusation, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ...) -> None: ...
+    def __init__(self, record: _Optional[_Union[JobState, _Mapping]] = ..., seat: _Optional[_Union[NodeAssignment, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[HangVerdict, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "first_rank", "workers")
@@ -486,7 +486,7 @@ class Pause(_message.Message):
     forming: float
     def __init__(self, stopping: _Optional[float] = ..., forming: _Optional[float] = ...) -> None: ...
 
-class Notice(_message.Message):
+class JobEvent(_message.Message):
     __slots__ = ("id", "kind", "reason", "loud", "node", "generation", "members", "failure", "followers", "pause", "sent")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -500,7 +500,7 @@ class Notice(_message.Message):
     PAUSE_FIELD_NUMBER: _ClassVar[int]
     SENT_FIELD_NUMBER: _ClassVar[int]
     id: str
-    kind: NoticeKind
+    kind: JobEventKind
     reason: str
     loud: bool
     node: str
@@ -510,15 +510,15 @@ class Notice(_message.Message):
     followers: str
     pause: Pause
     sent: float
-    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[NoticeKind, str]] = ..., reason: _Optional[str] = ..., loud: bool = ..., node: _Optional[str] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., followers: _Optional[str] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., sent: _Optional[float] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[JobEventKind, str]] = ..., reason: _Optional[str] = ..., loud: bool = ..., node: _Optional[str] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., followers: _Optional[str] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., sent: _Optional[float] = ...) -> None: ...
 
-class Refusal(_message.Message):
+class Rejection(_message.Message):
     __slots__ = ("reason",)
     REASON_FIELD_NUMBER: _ClassVar[int]
     reason: str
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
-class Overdue(_message.Message):
+class StalledRank(_message.Message):
     __slots__ = ("rank", "moves", "place", "calls", "stopped", "holds_gil", "waiting", "outside")
     RANK_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
@@ -546,7 +546,7 @@ class SnapshotMark(_message.Message):
     time: float
     def __init__(self, step: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
 
-class Vitals(_message.Message):
+class ProgressReport(_message.Message):
     __slots__ = ("ticket", "launched", "first_step", "step", "steps", "seconds", "worked", "step_time", "snapshot", "overdue", "holds_from", "works_from", "witness")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     LAUNCHED_FIELD_NUMBER: _ClassVar[int]
@@ -570,21 +570,21 @@ class Vitals(_message.Message):
     worked: float
     step_time: float
     snapshot: SnapshotMark
-    overdue: Overdue
+    overdue: StalledRank
     holds_from: int
     works_from: int
     witness: str
-    def __init__(self, ticket: _Optional[str] = ..., launched: _Optional[float] = ..., first_step: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., seconds: _Optional[float] = ..., worked: _Optional[float] = ..., step_time: _Optional[float] = ..., snapshot: _Optional[_Union[SnapshotMark, _Mapping]] = ..., overdue: _Optional[_Union[Overdue, _Mapping]] = ..., holds_from: _Optional[int] = ..., works_from: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[str] = ..., launched: _Optional[float] = ..., first_step: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., seconds: _Optional[float] = ..., worked: _Optional[float] = ..., step_time: _Optional[float] = ..., snapshot: _Optional[_Union[SnapshotMark, _Mapping]] = ..., overdue: _Optional[_Union[StalledRank, _Mapping]] = ..., holds_from: _Optional[int] = ..., works_from: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("stall", "vitals")
     STALL_FIELD_NUMBER: _ClassVar[int]
     VITALS_FIELD_NUMBER: _ClassVar[int]
     stall: str
-    vitals: Vitals
-    def __init__(self, stall: _Optional[str] = ..., vitals: _Optional[_Union[Vitals, _Mapping]] = ...) -> None: ...
+    vitals: ProgressReport
+    def __init__(self, stall: _Optional[str] = ..., vitals: _Optional[_Union[ProgressReport, _Mapping]] = ...) -> None: ...
 
-class Dismissal(_message.Message):
+class Reconnect(_message.Message):
     __slots__ = ("reason",)
     REASON_FIELD_NUMBER: _ClassVar[int]
     reason: str
@@ -714,7 +714,7 @@ class Done(_message.Message):
     message: str
     def __init__(self, message: _Optional[str] = ...) -> None: ...
 
-class Contact(_message.Message):
+class LeaderAddress(_message.Message):
     __slots__ = ("id", "name", "address", "port", "machine")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -739,9 +739,9 @@ class StoredJob(_message.Message):
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     spec: JobSpec
-    record: Record
+    record: JobState
     updated: float
     generations: _containers.RepeatedCompositeFieldContainer[GenerationView]
-    host: Contact
+    host: LeaderAddress
     members: _containers.RepeatedCompositeFieldContainer[Member]
-    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., updated: _Optional[float] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., host: _Optional[_Union[Contact, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., record: _Optional[_Union[JobState, _Mapping]] = ..., updated: _Optional[float] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., host: _Optional[_Union[LeaderAddress, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...

@@ -118,8 +118,7 @@ class PerRank(Classifier):
 class Collectives(StandIns):
     root = 0
     tensor = torch.ones(2)
-    inputs = [torch.ones(2), torch.ones(2)]
-    outputs = [torch.ones(2), torch.ones(2)]
+    inputs, outputs = [torch.ones(2), torch.ones(2)], [torch.ones(2), torch.ones(2)]
 
     @property
     def group(self):

@@ -234,7 +234,7 @@ def _a_job():
             yield f"log generation_N/rank_R/ {path.name}"
     names = set(re.findall(r"\b[A-Z]\w+", output)) - _GIVEN.keys()
     yield from (f"worker's variable {name}" for name in names)
-    yield from (f"event {kind.name.lower()}" for kind in messages.NoticeKind)
+    yield from (f"event {kind.name.lower()}" for kind in messages.JobEventKind)
     for event in events:
         yield from (f"event {event['event']} {path}" for path in _paths(event))
 

@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from elastic.snapshot.metadata import Contact
-from elastic.snapshot.server.checkpointer import Saver
+from elastic.snapshot.metadata import AgentAddress
+from elastic.snapshot.server.checkpointer import Checkpointer
 from tests.project.test_benchmarks import run_benchmark
 from tests.support.cluster import DEADLINE
 
@@ -59,7 +59,7 @@ def test_the_store_takes_more_clients_than_the_usual_limit_of_open_files(cluster
 
 
 def test_agents_that_have_vanished_do_not_hold_up_the_news_for_the_others(monkeypatch):
-    peers = [Contact(str(node), "", 0) for node in range(200)]
+    peers = [AgentAddress(str(node), "", 0) for node in range(200)]
     told = []
     # Each of the first is given up on only once all of them are being waited for.
     vanished = threading.Barrier(20, timeout=DEADLINE)
@@ -72,6 +72,6 @@ def test_agents_that_have_vanished_do_not_hold_up_the_news_for_the_others(monkey
 
     monkeypatch.setattr("elastic.snapshot.server.checkpointer.dial_peer", dial)
 
-    Saver(mock.Mock(), None, "", print).tell_all(peers, "saved", {})
+    Checkpointer(mock.Mock(), None, "", print).tell_all(peers, "saved", {})
 
     assert sorted(told) == sorted(peers[20:])

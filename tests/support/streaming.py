@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 
 
 def write_corpus(folder, sizes, seed=0):
@@ -58,7 +58,7 @@ class Plain:
     @staticmethod
     def load(dataset, collate, steps, loaders):
         for dealt in steps:
-            yield [Loaded([dataset[at] for at in it.samples], it) for it in dealt]
+            yield [LoadedMicroBatch([dataset[at] for at in it.samples], it) for it in dealt]
 
     @staticmethod
     def forward_backward(mesh, model, batches, *_):

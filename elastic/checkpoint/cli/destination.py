@@ -11,7 +11,7 @@ from elastic.checkpoint.cli import sources
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle import pdparams
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
 
 _COPY_BYTES = 4 << 20
 # The files of a folder that make up a checkpoint, in any of the formats.
@@ -22,12 +22,12 @@ _WEIGHTS = re.compile(
 )
 
 
-def check(source: Place, target: Place, force: bool) -> None:
+def check(source: StoragePath, target: StoragePath, force: bool) -> None:
     for output in (target, *_partners(target)):
         _check_one(source, output, force)
 
 
-def _check_one(source: Place, target: Place, force: bool) -> None:
+def _check_one(source: StoragePath, target: StoragePath, force: bool) -> None:
     with explained("read", target):
         ours, theirs = (_resolved(it).rstrip("/") + "/" for it in (source, target))
         if ours.startswith(theirs):
@@ -39,7 +39,7 @@ def _check_one(source: Place, target: Place, force: bool) -> None:
 
 
 @contextlib.contextmanager
-def staged(target: Place, force: bool) -> Iterator[Place]:
+def staged(target: StoragePath, force: bool) -> Iterator[StoragePath]:
     """Where to write instead. What is made there or beside it is moved at the end."""
     if not target.renames:
         with explained("write", target):
@@ -52,7 +52,7 @@ def staged(target: Place, force: bool) -> Iterator[Place]:
                 raise
         return
     # Through a link, as `cp` writes.
-    target = Place(os.path.realpath(target.path)) if os.path.islink(target.path) else target
+    target = StoragePath(os.path.realpath(target.path)) if os.path.islink(target.path) else target
     stage = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
     with explained("write", target):
         stage.make_folder()
@@ -66,7 +66,7 @@ def staged(target: Place, force: bool) -> Iterator[Place]:
             stage.remove()
 
 
-def copy_into(folder: Place, files: list[Place]) -> None:
+def copy_into(folder: StoragePath, files: list[StoragePath]) -> None:
     buffer = memoryview(bytearray(_COPY_BYTES))
     for file in files:
         (copy := folder / file.name).remove()
@@ -77,7 +77,7 @@ def copy_into(folder: Place, files: list[Place]) -> None:
     folder.sync()
 
 
-def _files(source: Place) -> list[Place]:
+def _files(source: StoragePath) -> list[StoragePath]:
     """All that may be read with it."""
     if source.is_folder() or source.name.endswith(".index.json"):
         folder = source if source.is_folder() else source.parent
@@ -88,7 +88,7 @@ def _files(source: Place) -> list[Place]:
     ]
 
 
-def _remove_weights(target: Place) -> None:
+def _remove_weights(target: StoragePath) -> None:
     if not target.is_folder():
         for file in (target, *_partners(target)):
             file.remove()
@@ -97,19 +97,19 @@ def _remove_weights(target: Place) -> None:
         (target / name).remove()
 
 
-def _keep_others(old: Place, new: Place) -> None:
+def _keep_others(old: StoragePath, new: StoragePath) -> None:
     """Such as a tokenizer that was put beside an earlier export."""
     for name in set(old.names()) - set(new.names()):
         if not _WEIGHTS.fullmatch(name):
             shutil.copy2((old / name).path, (new / name).path, follow_symlinks=False)
 
 
-def _partners(target: Place) -> list[Place]:
+def _partners(target: StoragePath) -> list[StoragePath]:
     """Files beside it that are read as a part of it."""
     return [pdparams.partner_of(target)] if target.name.endswith(".pdparams") else []
 
 
-def _move_out(stage: Place, folder: Place, force: bool) -> None:
+def _move_out(stage: StoragePath, folder: StoragePath, force: bool) -> None:
     names = stage.names()
     for name in names:
         _check_free(folder / name, force)
@@ -135,7 +135,7 @@ def _move_out(stage: Place, folder: Place, force: bool) -> None:
         aside.remove()
 
 
-def _check_free(target: Place, force: bool) -> None:
+def _check_free(target: StoragePath, force: bool) -> None:
     if not target.exists() or (target.is_folder() and not target.names()):
         return
     if not force:
@@ -147,9 +147,9 @@ def _check_free(target: Place, force: bool) -> None:
         raise _holds_more(target)
 
 
-def _holds_more(folder: Place) -> CheckpointError:
+def _holds_more(folder: StoragePath) -> CheckpointError:
     return CheckpointError(f"{folder} holds more than a checkpoint. Name another destination.")
 
 
-def _resolved(place: Place) -> str:
+def _resolved(place: StoragePath) -> str:
     return os.path.realpath(place.path) if place.renames else str(place)

@@ -23,7 +23,7 @@ from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import peft
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.checkpoint.storage.filesystem import StoragePath, place
 from elastic.checkpoint.storage.reader import verify
 from elastic.command_parser import CommandParser
 from elastic.formatting import count, listed, printable, size
@@ -219,14 +219,14 @@ def _tell_of(left_out: list[Key], kind: str) -> None:
         print(f"elastic-ckpt: left out, since {kind} has no place for it: {names}", file=sys.stderr)
 
 
-def _restate_dtype(source: Source, folder: Place, dtype: str | None) -> None:
+def _restate_dtype(source: Source, folder: StoragePath, dtype: str | None) -> None:
     """`transformers` would cast the weights back to what the configuration says."""
     if dtype and source.place.is_folder() and (config := source.config()):
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
         (folder / "config.json").replace_with(json.dumps(config, indent=2).encode())
 
 
-def _writer_of(kind: str, target: Place) -> str:
+def _writer_of(kind: str, target: StoragePath) -> str:
     if kind != "paddle":
         return _WRITERS[kind]
     return "paddle.pdparams" if target.name.endswith(".pdparams") else "paddle.unified"

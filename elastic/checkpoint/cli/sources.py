@@ -11,11 +11,11 @@ from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import indexed, peft
 from elastic.checkpoint.formats.peft import Adapted, Adapter
 from elastic.checkpoint.state import discovery, values
-from elastic.checkpoint.state.entries import Record
+from elastic.checkpoint.state.entries import TensorEntry
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import Place, explained, place
-from elastic.checkpoint.storage.reader import Reader
+from elastic.checkpoint.storage.filesystem import StoragePath, explained, place
+from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.formatting import listed
 
 # The more particular first: a Unified Checkpoint is safetensors too.
@@ -32,13 +32,13 @@ _LONGEST_CONFIG = 64 << 20
 
 @dataclass(frozen=True)
 class Source:
-    place: Place
+    place: StoragePath
     format: str
     state: Any
     # If it is ours.
-    reader: Reader | None = None
+    reader: CheckpointReader | None = None
 
-    def companions(self) -> list[Place]:
+    def companions(self) -> list[StoragePath]:
         """A model's configuration and tokenizer, which travel with its weights."""
         if not self.place.is_folder():
             return []
@@ -58,7 +58,7 @@ class Source:
         return config if isinstance(config, dict) else None
 
 
-def open_source(source: Place, opened: ExitStack) -> Source:
+def open_source(source: StoragePath, opened: ExitStack) -> Source:
     with explained("read", source):
         if not source.exists():
             raise CheckpointError(f"{source} does not exist.")
@@ -67,12 +67,12 @@ def open_source(source: Place, opened: ExitStack) -> Source:
         if (name := format_of(source)) is None:
             raise CheckpointError(_unknown(source))
         if name == "elastic":
-            reader = opened.enter_context(Reader(source))
+            reader = opened.enter_context(CheckpointReader(source))
             return Source(source, name, reader.state, reader)
         return Source(source, _FORMATS[name], foreign(name).read(source, opened))
 
 
-def format_of(source: Place) -> str | None:
+def format_of(source: StoragePath) -> str | None:
     if source.is_folder() and (index.has_data_files(source) or (source / index.NAME).exists()):
         return "elastic"
     return next((name for name in _FORMATS if foreign(name).matches(source)), None)
@@ -82,7 +82,7 @@ def foreign(name: str) -> ModuleType:
     return importlib.import_module(f"elastic.checkpoint.formats.{name}")
 
 
-def _unknown(source: Place) -> str:
+def _unknown(source: StoragePath) -> str:
     names = source.names()[:1000] if source.is_folder() else []
     if inside := [name for name in names if index.saved_time(source / name) is not None]:
         return f"{source} is a folder of checkpoints. Name one, such as {source / inside[-1]}."
@@ -162,5 +162,7 @@ def _trained(source: Source, model: str) -> list[Any]:
     return [
         key[-1]
         for key, entry in source.reader.index.entries.items()
-        if isinstance(entry, Record) and not entry.is_buffer and values.name_of(key[:-1]) == model
+        if isinstance(entry, TensorEntry)
+        and not entry.is_buffer
+        and values.name_of(key[:-1]) == model
     ]

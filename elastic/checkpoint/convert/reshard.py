@@ -44,17 +44,19 @@ class Cut(NamedTuple):
     parts: Shape = ()
 
 
-class StrangerError(Exception):
+class UnknownModelError(Exception):
     """Says why a model is of no known family."""
 
 
-def plan(shapes: Mapping[str, Shape], is_interleaved: Callable[[str], bool]) -> dict[str, Cut]:
+def family_cuts(
+    shapes: Mapping[str, Shape], is_interleaved: Callable[[str], bool]
+) -> dict[str, Cut]:
     """Of the tensors that are cut. `is_interleaved` knows which QKV weights are fused by groups."""
     layered = {name: found for name in shapes if (found := _IN_LAYER.fullmatch(name))}
     widths = [shapes[name] for name, it in layered.items() if it[2] == "input_layernorm.weight"]
     roles = {name: _role(found[2]) for name, found in layered.items()}
     if not (widths and len(widths[0]) == 1 and "row" in roles.values()):
-        raise StrangerError(f"its names are not those of {NAMES}")
+        raise UnknownModelError(f"its names are not those of {NAMES}")
     (hidden,) = widths[0]
     # Paddle's weights are [in, out], which shows in any that is not square.
     is_paddle = any(
@@ -72,7 +74,7 @@ def plan(shapes: Mapping[str, Shape], is_interleaved: Callable[[str], bool]) -> 
             dim = usual if shape[3 - usual] == hidden else 3 - usual
             cuts[name] = _halves(name, shape, dim) if stacked[1] == "gate_up" else Cut(dim)
         elif len(shape) > (2 if role else 1):
-            raise StrangerError(f"{NAMES} has no {name} of shape {list(shape)}")
+            raise UnknownModelError(f"{NAMES} has no {name} of shape {list(shape)}")
         elif not shape:
             continue
         elif role == "column" or (role == "qkv" and (is_paddle or is_interleaved(name))):
@@ -85,7 +87,7 @@ def plan(shapes: Mapping[str, Shape], is_interleaved: Callable[[str], bool]) -> 
             queries = (shapes.get(f"{layer}self_attn.o_proj.weight") or (0,))[-1]
             keys, odd = divmod(shape[0] - queries, 2)
             if odd or min(queries, keys) < 1:
-                raise StrangerError(f"{name} {list(shape)} does not fit its layer's o_proj")
+                raise UnknownModelError(f"{name} {list(shape)} does not fit its layer's o_proj")
             cuts[name] = Cut(0, (queries, keys, keys))
     for name, shape in shapes.items():
         if shape and (found := _VOCABULARY.fullmatch(name)):
@@ -102,7 +104,7 @@ def _role(name: str) -> str | None:
 
 def _halves(name: str, shape: Shape, dim: int) -> Cut:
     if shape[dim] % 2:
-        raise StrangerError(f"{name} {list(shape)} has no two halves")
+        raise UnknownModelError(f"{name} {list(shape)} has no two halves")
     return Cut(dim, (shape[dim] // 2,) * 2)
 
 
@@ -202,8 +204,8 @@ def _tp_plan(tables: Sequence[Table], tp: int, rules: Rules, config: Config | No
     for table in sorted(tables, key=lambda table: len(table.named)):
         shapes = {name: it.value.shape for name, it in table.named.items()}
         try:
-            cuts = plan(shapes, lambda n: any(p.match(n) is not None for p in grouped))
-        except StrangerError as error:
+            cuts = family_cuts(shapes, lambda n: any(p.match(n) is not None for p in grouped))
+        except UnknownModelError as error:
             why = str(error)
             continue
         plan = {table.named[name].value: cut for name, cut in cuts.items()} | plan

@@ -12,7 +12,7 @@ from elastic.checkpoint.formats.pickle.file_range import head_of
 from elastic.checkpoint.state import discovery
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import Place
+from elastic.checkpoint.storage.filesystem import StoragePath
 
 _INDEX = "model.safetensors.index.json"
 _IN_FOLDER = ("model.safetensors", _INDEX, "adapter_model.safetensors")
@@ -23,7 +23,7 @@ _HEAD = "lm_head.weight"
 _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
 
 
-def matches(source: Place) -> bool:
+def matches(source: StoragePath) -> bool:
     if source.is_folder():
         return any(n in _IN_FOLDER or fnmatch(n, "model-*.safetensors") for n in source.names())
     if source.name.endswith((".safetensors", ".safetensors.index.json")):
@@ -31,7 +31,7 @@ def matches(source: Place) -> bool:
     return head_of(source)[4:10] == b'\0\0\0\0{"'
 
 
-def read(source: Place, opened: ExitStack) -> Any:
+def read(source: StoragePath, opened: ExitStack) -> Any:
     file = indexed.first_in(source, _IN_FOLDER, _INDEX)
     metadata: dict[str, str] = {}
     model = indexed.read_indexed(file, opened, metadata)
@@ -47,7 +47,7 @@ def read(source: Place, opened: ExitStack) -> Any:
     return {"model": model}
 
 
-def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
+def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
     key, model = discovery.the_model(state)
     tensors = {name: value for name, value in model.items() if indexed.can_hold(name, value)}
     left_out = [(*key, name) for name in model if name not in tensors]
@@ -78,7 +78,7 @@ def write(state: Any, destination: Place, progress: Callable[[int], object]) -> 
     return discovery.beside(state, key) + left_out
 
 
-def _recorded_ties(file: Place, metadata: dict[str, str]) -> dict[str, str]:
+def _recorded_ties(file: StoragePath, metadata: dict[str, str]) -> dict[str, str]:
     """Ours, and those of `safetensors.torch.save_model`, whose keys are the names themselves."""
     theirs = {name: first for name, first in metadata.items() if "." in name}
     try:
@@ -88,7 +88,7 @@ def _recorded_ties(file: Place, metadata: dict[str, str]) -> dict[str, str]:
     return {name: first for name, first in ties.items() if isinstance(first, str)}
 
 
-def _ties_its_head(folder: Place) -> bool:
+def _ties_its_head(folder: StoragePath) -> bool:
     if not (file := folder / "config.json").exists():
         return False
     match config := indexed.read_json(file):

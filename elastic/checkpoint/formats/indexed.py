@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import Place, explained
-from elastic.checkpoint.storage.safetensors import Outgoing, TensorFile, checked_size, write_file
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.safetensors import TensorFile, TensorWrite, checked_size, write_file
 
 SHARD_BYTES = 5 * 10**9
 _LONGEST_JSON = 256 << 20
@@ -17,7 +17,7 @@ _LONGEST_JSON = 256 << 20
 T = TypeVar("T")
 
 
-def read_json(file: Place) -> dict[str, Any]:
+def read_json(file: StoragePath) -> dict[str, Any]:
     """An index, with its other fields, or a config."""
     with explained("read", file):
         if (size := checked_size(file, None)) > _LONGEST_JSON:
@@ -33,11 +33,11 @@ def read_json(file: Place) -> dict[str, Any]:
 
 
 def read_indexed(
-    index_or_file: Place, opened: ExitStack, metadata: dict[str, str] | None = None
+    index_or_file: StoragePath, opened: ExitStack, metadata: dict[str, str] | None = None
 ) -> dict[str, LazyTensor]:
     """A name that ends in .json is an index. `metadata` is given that of each safetensors file."""
 
-    def read_file(place: Place) -> dict[str, LazyTensor]:
+    def read_file(place: StoragePath) -> dict[str, LazyTensor]:
         file = opened.enter_context(TensorFile(place))
         if metadata is not None:
             metadata.update(file.metadata)
@@ -47,7 +47,9 @@ def read_indexed(
     return follow_index(index_or_file, read_file) if is_index else read_file(index_or_file)
 
 
-def follow_index(index: Place, read_file: Callable[[Place], Mapping[str, T]]) -> dict[str, T]:
+def follow_index(
+    index: StoragePath, read_file: Callable[[StoragePath], Mapping[str, T]]
+) -> dict[str, T]:
     """What the index lists, in its order, and then whatever else its files hold."""
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
@@ -64,7 +66,7 @@ def follow_index(index: Place, read_file: Callable[[Place], Mapping[str, T]]) ->
     return found
 
 
-def first_in(source: Place, names: Sequence[str], otherwise: str) -> Place:
+def first_in(source: StoragePath, names: Sequence[str], otherwise: str) -> StoragePath:
     """The file to start from, which is the source itself unless that is a folder."""
     with explained("read", source):
         if not source.is_folder():
@@ -73,7 +75,7 @@ def first_in(source: Place, names: Sequence[str], otherwise: str) -> Place:
     return source / next((name for name in names if name in present), otherwise)
 
 
-def file_named_by(index: Place, name: str) -> Place:
+def file_named_by(index: StoragePath, name: str) -> StoragePath:
     try:
         name.encode()
         return index.parent / name
@@ -93,7 +95,7 @@ def can_hold(name: object, value: object) -> bool:
 
 def write_tensors(
     tensors: Mapping[str, LazyTensor],
-    file: Place,
+    file: StoragePath,
     progress: Callable[[int], object],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
@@ -103,13 +105,13 @@ def write_tensors(
         if not can_hold(name, tensor):
             raise CheckpointError(f"safetensors cannot hold {name}, of {tensor.dtype}. Cast it.")
         chunks = partial(counted_chunks, tensor, progress)
-        outgoing.append(Outgoing(name, tensor.dtype, tensor.shape, chunks))
+        outgoing.append(TensorWrite(name, tensor.dtype, tensor.shape, chunks))
     write_file(file, outgoing, metadata, checksums=False)
 
 
 def write_indexed(
     tensors: Mapping[str, LazyTensor],
-    folder: Place,
+    folder: StoragePath,
     stem: str,
     progress: Callable[[int], object],
     *,

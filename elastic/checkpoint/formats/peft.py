@@ -9,7 +9,7 @@ from typing import Any
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats import indexed
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
 from elastic.formatting import listed
 
 CONFIG = "adapter_config.json"
@@ -57,7 +57,9 @@ def adapters_of(model: Mapping[Any, object], adapted: Adapted) -> list[Adapter]:
     return found
 
 
-def write(adapters: list[Adapter], destination: Place, progress: Callable[[int], object]) -> None:
+def write(
+    adapters: list[Adapter], destination: StoragePath, progress: Callable[[int], object]
+) -> None:
     for adapter in adapters:
         # As PEFT does.
         folder = destination if adapter.name == "default" else destination / adapter.name

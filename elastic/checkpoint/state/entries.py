@@ -38,7 +38,7 @@ class Value(NamedTuple):
 
 
 @dataclass(slots=True)
-class Record:
+class TensorEntry:
     dtype: DType
     shape: Shape
     # None until the ranks have agreed on who holds a plain tensor.
@@ -60,7 +60,7 @@ class Record:
         return as_written(self.layout, self.replica)
 
 
-Entry = Branch | Value | Record
+Entry = Branch | Value | TensorEntry
 Entries = dict[Key, Entry]
 
 
@@ -81,7 +81,7 @@ def to_json(entries: Entries) -> dict[str, list[Any]]:
     rows = []
     for key, entry in entries.items():
         row: dict[str, Any] = {"key": [values.encode(step) for step in key]}
-        if isinstance(entry, Record):
+        if isinstance(entry, TensorEntry):
             row.update(type="tensor", dtype=entry.dtype.name, shape=entry.shape)
             row["framework"] = entry.framework
             if entry.layout is not None:
@@ -116,7 +116,7 @@ def from_json(table: dict[str, Any]) -> Entries:
         key = tuple(map(values.decode, row["key"]))
         kind = row["type"]
         if kind == "tensor":
-            entries[key] = Record(
+            entries[key] = TensorEntry(
                 dtypes.BY_NAME[row["dtype"]],
                 read_shape(row["shape"]),
                 layouts[row["layout"]] if "layout" in row else None,
@@ -137,14 +137,14 @@ def from_json(table: dict[str, Any]) -> Entries:
 
 
 def nest(
-    entries: Entries, tensor_of: Callable[[Key, Record], object], frozen: Mapping[str, object]
+    entries: Entries, tensor_of: Callable[[Key, TensorEntry], object], frozen: Mapping[str, object]
 ) -> Any:
     """The state itself. Raises as `from_json` does."""
     own = {key: entry for key, entry in entries.items() if not is_extra(key)}
     return _nest(own, tensor_of, frozen)
 
 
-def nest_extra(entries: Entries, tensor_of: Callable[[Key, Record], object]) -> dict[str, Any]:
+def nest_extra(entries: Entries, tensor_of: Callable[[Key, TensorEntry], object]) -> dict[str, Any]:
     """What `job.steps` has kept beside the state, which may be nothing."""
     extra = {key: entry for key, entry in entries.items() if is_extra(key)}
     root: dict[str, dict[str, Any]] = _nest({(): Branch("dict"), **extra}, tensor_of, {})
@@ -156,12 +156,12 @@ def is_extra(key: Key) -> bool:
 
 
 def _nest(
-    entries: Entries, tensor_of: Callable[[Key, Record], object], frozen: Mapping[str, object]
+    entries: Entries, tensor_of: Callable[[Key, TensorEntry], object], frozen: Mapping[str, object]
 ) -> Any:
     children: dict[Key, list[tuple[Any, object]]] = {}
     built: Any = None
     for key, entry in reversed(entries.items()):
-        if isinstance(entry, Record):
+        if isinstance(entry, TensorEntry):
             built = tensor_of(key, entry)
         elif isinstance(entry, Value):
             built = (

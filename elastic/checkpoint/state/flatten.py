@@ -7,9 +7,9 @@ from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.entries import Branch, Entries, Record, Value
+from elastic.checkpoint.state.entries import Branch, Entries, TensorEntry, Value
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.state.tensors import Frameworks, Held, Share
+from elastic.checkpoint.state.tensors import Frameworks, LocalTensor, Share
 from elastic.checkpoint.state.values import ByRank, Key, Names, PerRank, UnsupportedError
 from elastic.sharding.grid import LayoutError
 
@@ -32,7 +32,7 @@ def paused() -> Iterator[None]:
 _DEEPEST = 100
 
 
-class Survey:
+class FlatState:
     def __init__(
         self,
         state: object,
@@ -46,7 +46,7 @@ class Survey:
         # Apart, since what is under a `PerRank` would make every rank's table unique.
         self.shared: Entries = {}
         self.own: Entries = {}
-        self.held: dict[Key, Held] = {}
+        self.held: dict[Key, LocalTensor] = {}
         self.lazy: dict[Key, LazyTensor] = {}
         # The models, optimizers and state dicts that the program has given, unless in a `PerRank`.
         self._given: dict[Key, object] = {}
@@ -120,19 +120,19 @@ class Survey:
             self._given.setdefault(key, value)
 
     def _add_tensor(
-        self, key: Key, tensor: Held | LazyTensor, identity: Hashable, table: Entries
+        self, key: Key, tensor: LocalTensor | LazyTensor, identity: Hashable, table: Entries
     ) -> None:
         if table is self.own and tensor.layout is not None:
             raise UnsupportedError("sharded tensor inside a PerRank")
         # A rank's own tensor is never tied to one that all share.
         first = self._first_keys.setdefault((identity, table is self.own), key)
         tied = first if first != key else None
-        table[key] = Record(
+        table[key] = TensorEntry(
             tensor.dtype, tensor.shape, tensor.layout, tensor.framework, tensor.is_buffer, tied
         )
 
 
-def check_shard(key: Key, held: Held, rank: int) -> None:
+def check_shard(key: Key, held: LocalTensor, rank: int) -> None:
     shard = held.layout.shard(held.shape, rank) if held.layout else None
     if shard and shard.shape != held.memory.shape and (shard.pieces or 0 not in held.memory.shape):
         raise CheckpointError(

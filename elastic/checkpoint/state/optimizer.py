@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.tensors import Unfolded
+from elastic.checkpoint.state.tensors import StateHandle
 from elastic.checkpoint.state.values import Key, PerRank
 
 Group = dict[str, Any]
@@ -86,6 +86,6 @@ class SavedOptimizer:
         return name in self.group_of and isinstance(self.state.get(name), dict | None)
 
 
-def mismatched() -> Unfolded:
+def mismatched() -> StateHandle:
     """Beside what is no optimizer's state, so that the load reports it."""
-    return Unfolded({"state": {}, "param_groups": None}, lambda _: None)
+    return StateHandle({"state": {}, "param_groups": None}, lambda _: None)

@@ -1,6 +1,6 @@
 """A quick pass over a state: enough to copy it, and to tell whether its structure has changed.
 
-It visits what a `Survey` does, in a fraction of the time.
+It visits what a `FlatState` does, in a fraction of the time.
 """
 
 import time
@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.flatten import Survey
-from elastic.checkpoint.state.tensors import Fingerprint, Frameworks, Glancer, Memory
+from elastic.checkpoint.state.flatten import FlatState
+from elastic.checkpoint.state.tensors import Fingerprint, Frameworks, Glancer, TensorAccess
 from elastic.checkpoint.state.values import Key, Names, PerRank, UnsupportedError
 
 
@@ -17,7 +17,7 @@ class Glance:
     def __init__(self, state: object, rank: int, size: int) -> None:
         began = time.monotonic()
         self.structure: list[object] = []
-        self.tensors: dict[Key, Memory] = {}
+        self.tensors: dict[Key, TensorAccess] = {}
         self.values: list[tuple[Key, Any]] = []
         # Of `tensors`: parameters, and what is in a module or an optimizer.
         self.trained: list[Key] = []
@@ -44,8 +44,8 @@ class Glance:
         self.structure += extra
         self._visit([(values.EXTRA, name) for name in extra], extra.values())
 
-    def survey(self) -> Survey:
-        return Survey(
+    def survey(self) -> FlatState:
+        return FlatState(
             self.state,
             Frameworks(self.state),
             rank=self._rank,

@@ -13,18 +13,18 @@ from xxhash import xxh3_128_digest
 from elastic import dtypes
 from elastic.checkpoint.state.numbered import Groups
 from elastic.checkpoint.state.values import UnsupportedError
-from elastic.checkpoint.sync import Alone, Ranks
+from elastic.checkpoint.sync import ByteGather, SingleRank
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.framework import FRAMEWORKS
 from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
 
 Fill = Callable[[Array], None]
-# About how many elements `Memory.sample` takes.
+# About how many elements `TensorAccess.sample` takes.
 SAMPLES = 32
 
 
-class Memory(Protocol):
+class TensorAccess(Protocol):
     """This rank's part of a tensor."""
 
     @property
@@ -53,17 +53,17 @@ class Memory(Protocol):
 
 
 @dataclass(slots=True)
-class Held:
+class LocalTensor:
     dtype: DType
     shape: Shape
     # None for a plain tensor, which counts as replicated.
     layout: Layout | None
-    memory: Memory
+    memory: TensorAccess
     framework: str
     is_buffer: bool = False
 
 
-class Unfolded(NamedTuple):
+class StateHandle(NamedTuple):
     """An object's state, and how to hand a loaded one back."""
 
     state: Any
@@ -95,20 +95,20 @@ class Fingerprint(NamedTuple):
 
 # A tensor's kind, which is equal only for those that `hold` describes alike; its memory; whether it
 # is trained; and a frozen weight's fingerprint.
-Glanced = tuple[object, Memory, bool, Fingerprint | None]
+Glanced = tuple[object, TensorAccess, bool, Fingerprint | None]
 Glancer = Callable[[Any], Glanced]
 
 
 class Framework(Protocol):
     """Made for one call, from the whole state and whether dtypes may change."""
 
-    def hold(self, value: object) -> Held | None:
+    def hold(self, value: object) -> LocalTensor | None:
         """None if it is not a tensor of this framework. Raises `UnsupportedError`."""
 
     def glancer_for(self, kind: type) -> Glancer | None:
         """Quicker than `hold`, for a tensor of that class whose module has been unfolded."""
 
-    def unfold(self, value: object, saved: object) -> Unfolded | None:
+    def unfold(self, value: object, saved: object) -> StateHandle | None:
         """For modules and optimizers. On load, `saved` is their state with lazy tensors."""
 
     def share_of(self, value: object) -> Share | None:
@@ -116,7 +116,7 @@ class Framework(Protocol):
 
     def from_numpy(self, array: Array) -> object: ...
 
-    def ranks(self) -> Ranks | None: ...
+    def ranks(self) -> ByteGather | None: ...
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Frameworks:
             if name in sys.modules
         }
 
-    def hold(self, value: object) -> Held | None:
+    def hold(self, value: object) -> LocalTensor | None:
         for framework in self._loaded.values():
             if held := framework.hold(value):
                 return held
@@ -148,7 +148,7 @@ class Frameworks:
             dtype = dtypes.BY_NUMPY.get(value.dtype.newbyteorder("="))
             if dtype is None or isinstance(value, np.ma.MaskedArray):
                 raise UnsupportedError(f"NumPy {type(value).__name__} of dtype {value.dtype}")
-            return Held(dtype, value.shape, None, _NumPyMemory(value, dtype), "numpy")
+            return LocalTensor(dtype, value.shape, None, _NumPyAccess(value, dtype), "numpy")
         if isinstance(value, Sharded) and (held := self.hold(value.local)):
             value.layout.check(value.shape)
             held.shape = value.shape
@@ -174,12 +174,12 @@ class Frameworks:
             raise UnsupportedError(type(value).__name__)
         return (held.dtype, held.shape), held.memory, False, None
 
-    def unfold(self, value: Any, saved: object = None) -> Unfolded:
+    def unfold(self, value: Any, saved: object = None) -> StateHandle:
         for framework in self._loaded.values():
             if unfolded := framework.unfold(value, saved):
                 return unfolded
         if callable(getattr(value, "state_dict", None)):
-            return Unfolded(value.state_dict(), lambda state: value.load_state_dict(state), True)
+            return StateHandle(value.state_dict(), lambda state: value.load_state_dict(state), True)
         if unfolded := _unfold_generator(value):
             return unfolded
         raise UnsupportedError(f"{type(value).__module__}.{type(value).__qualname__}")
@@ -191,31 +191,31 @@ class Frameworks:
     def from_numpy(self, framework: str, array: Array) -> object:
         return self._loaded[framework].from_numpy(array) if framework in self._loaded else array
 
-    def ranks(self) -> Ranks:
-        return next(filter(None, (it.ranks() for it in self._loaded.values())), Alone())
+    def ranks(self) -> ByteGather:
+        return next(filter(None, (it.ranks() for it in self._loaded.values())), SingleRank())
 
 
-def ranks_of_call(alone: bool) -> Ranks:
-    return Alone() if alone else Frameworks().ranks()
+def ranks_of_call(alone: bool) -> ByteGather:
+    return SingleRank() if alone else Frameworks().ranks()
 
 
 def sample_of(array: Array) -> bytes:
     return array.flat[:: array.size // SAMPLES | 1].tobytes()
 
 
-def _unfold_generator(value: Any) -> Unfolded | None:
+def _unfold_generator(value: Any) -> StateHandle | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return Unfolded(bits.state, lambda state: setattr(bits, "state", state))
+        return StateHandle(bits.state, lambda state: setattr(bits, "state", state))
     if isinstance(value, random.Random):
-        return Unfolded(value.getstate(), value.setstate)
+        return StateHandle(value.getstate(), value.setstate)
     # As torch's and NumPy's older kind have.
     if all(callable(getattr(value, name, None)) for name in ("get_state", "set_state", "seed")):
-        return Unfolded(value.get_state(), value.set_state)
+        return StateHandle(value.get_state(), value.set_state)
     return None
 
 
-class _NumPyMemory(NamedTuple):
+class _NumPyAccess(NamedTuple):
     array: Array
     dtype: DType
 

@@ -13,11 +13,11 @@ from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.tensors import ranks_of_call
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import Place, explained, place
+from elastic.checkpoint.storage.filesystem import StoragePath, explained, place
 from elastic.checkpoint.storage.index import DATA_FILE, Index
-from elastic.checkpoint.storage.reader import Reader, verify
+from elastic.checkpoint.storage.reader import CheckpointReader, verify
 from elastic.checkpoint.storage.safetensors import checked_size
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, Ranks
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 
 # MERGED
 # A checkpoint on its way to storage. It appears whole, or not at all.
@@ -26,21 +26,21 @@ from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, Ranks
 STAGED = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
-class Draft:
+class StagedCheckpoint:
     """A new folder is filled under a hidden name, and renamed.
 
     An existing one, or one in an object store, is filled in place. Its files have new names, so
     the checkpoint that is there stays good until its index is replaced.
     """
 
-    def __init__(self, target: Place, token: str, staged: bool) -> None:
+    def __init__(self, target: StoragePath, token: str, staged: bool) -> None:
         self.target = target
         self.token = token
         self.staged = staged
         self.folder = target.parent / f".{target.name}.{token}.partial" if staged else target
 
     @classmethod
-    def begin(cls, target: Place) -> Self:
+    def begin(cls, target: StoragePath) -> Self:
         with explained("write", target):
             exists = target.exists()
             if exists and not target.is_folder():
@@ -51,7 +51,7 @@ class Draft:
                 )
         return cls(target, secrets.token_hex(4), target.renames and not exists)
 
-    def file_of(self, rank: int) -> Place:
+    def file_of(self, rank: int) -> StoragePath:
         return self.folder / f"rank-{rank:05}.{self.token}.safetensors"
 
     def prepare(self) -> None:
@@ -119,12 +119,14 @@ def latest(
     return latest_on(ranks_of_call(alone), place(folder), timeout)
 
 
-def latest_on(ranks: Ranks, folder: Place, timeout: float = DEFAULT_TIMEOUT) -> str | None:
-    agreement = Agreement(ranks, f"find the latest checkpoint in {folder}", timeout)
+def latest_on(
+    ranks: ByteGather, folder: StoragePath, timeout: float = DEFAULT_TIMEOUT
+) -> str | None:
+    agreement = RankSync(ranks, f"find the latest checkpoint in {folder}", timeout)
     names = agreement.gather(lambda: _candidates(folder) if ranks.rank == 0 else None)[0]
 
     def verify_my_share(name: str) -> None:
-        with Reader(folder / name) as reader:
+        with CheckpointReader(folder / name) as reader:
             for file, seal in reader.data_files[ranks.rank :: ranks.size]:
                 verify(file, seal)
 
@@ -142,7 +144,7 @@ def latest_on(ranks: Ranks, folder: Place, timeout: float = DEFAULT_TIMEOUT) -> 
     return None
 
 
-def prune(saved: Place, keep: int) -> None:
+def prune(saved: StoragePath, keep: int) -> None:
     """Of those whose names differ from `saved` only in the last number, so that `best` stays."""
     folder = saved.parent
     family = _family(saved.name)
@@ -163,7 +165,7 @@ def prune(saved: Place, keep: int) -> None:
             remove(folder / name)
 
 
-def _candidates(folder: Place) -> list[str]:
+def _candidates(folder: StoragePath) -> list[str]:
     names = _newest_first(folder)
     with explained("read", folder):
         if not names and index.saved_time(folder) is not None:
@@ -175,7 +177,7 @@ def _candidates(folder: Place) -> list[str]:
     return names
 
 
-def _newest_first(folder: Place) -> list[str]:
+def _newest_first(folder: StoragePath) -> list[str]:
     times = {}
     with explained("read", folder):
         for name in folder.names():
@@ -196,11 +198,11 @@ def _family(name: str) -> str:
     return re.sub(r"\d+(?=\D*$)", "0", name)
 
 
-def _is_unfinished(folder: Place) -> bool:
+def _is_unfinished(folder: StoragePath) -> bool:
     return index.has_data_files(folder) and not (folder / index.NAME).exists()
 
 
-def looks_whole(folder: Place) -> bool:
+def looks_whole(folder: StoragePath) -> bool:
     try:
         found = index.read_index(folder)
         parts = [(folder, found)]
@@ -215,7 +217,7 @@ def looks_whole(folder: Place) -> bool:
     return True
 
 
-def remove(folder: Place) -> None:
+def remove(folder: StoragePath) -> None:
     """The index first, so that no half is taken for a checkpoint. The user's own files stay."""
     if folder.renames and os.path.islink(folder.path):
         return

@@ -35,7 +35,7 @@ def note_progress() -> None:
         watcher()
 
 
-class Place:
+class StoragePath:
     """A local file or folder. Methods raise `OSError`."""
 
     # Whether a folder can be renamed at once.
@@ -47,7 +47,7 @@ class Place:
     def __str__(self) -> str:
         return self.path
 
-    def __truediv__(self, name: str) -> "Place":
+    def __truediv__(self, name: str) -> "StoragePath":
         """`name` may come from a file that we do not trust."""
         # Every walk through a folder comes here between one request and the next.
         note_progress()
@@ -60,12 +60,12 @@ class Place:
         return os.path.basename(self._absolute())
 
     @property
-    def parent(self) -> "Place":
+    def parent(self) -> "StoragePath":
         """As the user would write it, where that can be done."""
         head, tail = os.path.split(self.path)
         return self._at(head or "." if tail == self.name else os.path.dirname(self._absolute()))
 
-    def absolute(self) -> "Place":
+    def absolute(self) -> "StoragePath":
         return self._at(os.path.join(os.getcwd(), self.path)) if self.renames else self
 
     def is_folder(self) -> bool:
@@ -152,7 +152,7 @@ class Place:
             os.makedirs(self.path, exist_ok=True)
             self.parent.sync()
 
-    def move_to(self, other: "Place") -> None:
+    def move_to(self, other: "StoragePath") -> None:
         os.replace(self.path, other.path)
         other.parent.sync()
 
@@ -169,14 +169,14 @@ class Place:
             is_tree = self.is_folder() and not os.path.islink(self.path)
             (shutil.rmtree if is_tree else os.remove)(self.path)
 
-    def _at(self, path: str) -> "Place":
-        return Place(path)
+    def _at(self, path: str) -> "StoragePath":
+        return StoragePath(path)
 
     def _absolute(self) -> str:
         return os.path.abspath(self.path)
 
 
-class _RemotePlace(Place):
+class _RemotePath(StoragePath):
     renames = False
 
     def __init__(self, filesystem: Any, path: str) -> None:
@@ -253,8 +253,8 @@ class _RemotePlace(Place):
             if self.exists():
                 self._ask("rmdir" if self.is_folder() else "rm_file")
 
-    def _at(self, path: str) -> Place:
-        return _RemotePlace(self._filesystem, path)
+    def _at(self, path: str) -> StoragePath:
+        return _RemotePath(self._filesystem, path)
 
     def _absolute(self) -> str:
         return self.path
@@ -288,13 +288,13 @@ def _await_in_parts(fd: int, size: int) -> None:
         note_progress()
 
 
-def place(location: "str | os.PathLike[str]") -> Place:
+def place(location: "str | os.PathLike[str]") -> StoragePath:
     text = os.fspath(location).removeprefix("file://")
     if not text:
         raise CheckpointError("the checkpoint's path is empty. Name a folder or a URL.")
     if "://" not in text:
         try:
-            return Place(expand_home(text).rstrip("/") or "/")
+            return StoragePath(expand_home(text).rstrip("/") or "/")
         except PathError as error:
             raise CheckpointError(str(error)) from None
     import fsspec
@@ -304,11 +304,11 @@ def place(location: "str | os.PathLike[str]") -> Place:
     except (ImportError, ValueError) as error:
         advice = " Install elastic-run[s3]." * text.startswith("s3")
         raise CheckpointError(f"cannot open {text}: {str(error).rstrip('.')}.{advice}") from None
-    return _RemotePlace(filesystem, path.rstrip("/"))
+    return _RemotePath(filesystem, path.rstrip("/"))
 
 
 @contextlib.contextmanager
-def explained(action: str, where: Place) -> Iterator[None]:
+def explained(action: str, where: StoragePath) -> Iterator[None]:
     """An `OSError` becomes a sentence that names the file."""
     try:
         yield

@@ -11,9 +11,9 @@ from xxhash import xxh3_64_hexdigest
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state import entries, values
-from elastic.checkpoint.state.entries import SPREAD, Entries, Record
-from elastic.checkpoint.storage.filesystem import Place, explained
-from elastic.checkpoint.storage.safetensors import Seal
+from elastic.checkpoint.state.entries import SPREAD, Entries, TensorEntry
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.safetensors import FileDigest
 from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
 
@@ -36,7 +36,7 @@ class Index:
     saved: float
     world_size: int
     # By rank. One with nothing to write has none.
-    files: dict[int, tuple[str, Seal]]
+    files: dict[int, tuple[str, FileDigest]]
     entries: Entries
     # How far the training had got, if `job.steps` has written it.
     job: dict[str, Any] | None = None
@@ -59,7 +59,7 @@ class Index:
         return b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(rest).encode(), rest)
 
 
-def read_index(folder: Place) -> Index:
+def read_index(folder: StoragePath) -> Index:
     file = folder / NAME
     with explained("read", file):
         try:
@@ -83,20 +83,20 @@ def read_index(folder: Place) -> Index:
         raise invalid(folder, error) from None
 
 
-def frozen_beside(folder: Place, name: str) -> Place:
+def frozen_beside(folder: StoragePath, name: str) -> StoragePath:
     """Where a checkpoint in that folder has its frozen weights."""
     found = folder.parent / FROZEN / name
     if folder.renames and not found.exists() and os.path.islink(folder.path.rstrip("/")):
-        return Place(os.path.realpath(folder.path)).parent / FROZEN / name
+        return StoragePath(os.path.realpath(folder.path)).parent / FROZEN / name
     return found
 
 
-def invalid(folder: Place, error: Exception) -> DamagedError:
+def invalid(folder: StoragePath, error: Exception) -> DamagedError:
     why = f"it lacks {error}" if isinstance(error, KeyError) else f"it is not valid ({error})"
     return DamagedError.of(folder / NAME, why)
 
 
-def saved_time(folder: Place) -> float | None:
+def saved_time(folder: StoragePath) -> float | None:
     """Without reading the rest. None if there is no index of ours, or its head is damaged."""
     try:
         head = _HEAD.search((folder / NAME).read(200))
@@ -105,16 +105,16 @@ def saved_time(folder: Place) -> float | None:
         return None
 
 
-def has_data_files(folder: Place) -> bool:
+def has_data_files(folder: StoragePath) -> bool:
     return folder.is_folder() and any(map(DATA_FILE.fullmatch, folder.names()))
 
 
-def is_ours(folder: Place) -> bool:
+def is_ours(folder: StoragePath) -> bool:
     """Whether it is whole, damaged or unfinished."""
     return saved_time(folder) is not None or has_data_files(folder)
 
 
-def _absent(folder: Place) -> CheckpointError:
+def _absent(folder: StoragePath) -> CheckpointError:
     if not folder.exists():
         return CheckpointError(f"there is no checkpoint at {folder}: it does not exist.")
     if has_data_files(folder):
@@ -125,24 +125,24 @@ def _absent(folder: Place) -> CheckpointError:
     )
 
 
-def _from_json(folder: Place, fields: dict[str, Any]) -> Index:
+def _from_json(folder: StoragePath, fields: dict[str, Any]) -> Index:
     files = {}
     for row in fields["files"]:
         name = str(row["name"])
         if "/" in name or "\0" in name or name in ("", ".", ".."):
             raise ValueError(f"it names {name!r}, which is not a file of {folder}")
-        files[int(row["rank"])] = name, Seal(int(row["size"]), str(row["checksum"]))
+        files[int(row["rank"])] = name, FileDigest(int(row["size"]), str(row["checksum"]))
     table = entries.from_json(fields)
     room = sum(seal.size for _, seal in files.values())
     for key, record in table.items():
-        if not isinstance(record, Record):
+        if not isinstance(record, TensorEntry):
             continue
         if record.layout is None:
             raise ValueError(f"{values.shown(key)} has no layout")
         _check(record.layout, record.shape, record.replica)
         if record.tied is not None:
             first = table[record.tied]
-            if not isinstance(first, Record) or first.tied is not None:
+            if not isinstance(first, TensorEntry) or first.tied is not None:
                 raise ValueError(f"{values.shown(key)} is tied to no tensor")
         elif (room := room - record.nbytes) < 0:
             raise ValueError(f"{values.shown(key)} is declared larger than the files are")

@@ -9,23 +9,23 @@ from typing import Any, Self
 from elastic import descriptors
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.state import entries, values
-from elastic.checkpoint.state.entries import Record
+from elastic.checkpoint.state.entries import TensorEntry
 from elastic.checkpoint.state.lazy import LazyTensor, carry_out
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import Place, explained
-from elastic.checkpoint.storage.safetensors import Seal, TensorFile
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.safetensors import FileDigest, TensorFile
 from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece, Shape
 from elastic.sharding.layout import Layout
 from elastic.sharding.planner import Copy, GapError, plan
 
 
-class Reader:
-    def __init__(self, folder: Place) -> None:
+class CheckpointReader:
+    def __init__(self, folder: StoragePath) -> None:
         self.folder = folder
         self.index = index.read_index(folder)
-        self._frozen: Reader | None = _open_frozen(folder, self.index.frozen)
+        self._frozen: CheckpointReader | None = _open_frozen(folder, self.index.frozen)
         self._files: dict[int, TensorFile] = {}
         self._opening = threading.Lock()
         self._tensors: dict[Key, LazyTensor] = {}
@@ -58,14 +58,14 @@ class Reader:
             self._frozen.close()
 
     @property
-    def data_files(self) -> list[tuple[Place, Seal]]:
+    def data_files(self) -> list[tuple[StoragePath, FileDigest]]:
         own = [(self.folder / name, seal) for name, seal in self.index.files.values()]
         return own + (self._frozen.data_files if self._frozen else [])
 
-    def _tensor(self, key: Key, record: Record) -> LazyTensor:
+    def _tensor(self, key: Key, record: TensorEntry) -> LazyTensor:
         if record.tied is not None:
             first = self.index.entries[key := record.tied]
-            assert isinstance(first, Record)
+            assert isinstance(first, TensorEntry)
             record = first
         if (tensor := self._tensors.get(key)) is None:
             read = functools.partial(self._read, key, record)
@@ -74,7 +74,7 @@ class Reader:
             )
         return tensor
 
-    def _read(self, key: Key, record: Record, box: Box, out: Array) -> None:
+    def _read(self, key: Key, record: TensorEntry, box: Box, out: Array) -> None:
         name = values.name_of(key)
 
         def read(rank: int, piece: Piece, target: Array) -> None:
@@ -109,13 +109,15 @@ class Reader:
             return self._files[rank]
 
 
-def verify(file: Place, seal: Seal, progress: Callable[[int], object] = lambda _: None) -> None:
+def verify(
+    file: StoragePath, seal: FileDigest, progress: Callable[[int], object] = lambda _: None
+) -> None:
     """Every byte of one of a reader's `data_files`."""
     with TensorFile(file, seal) as opened:
         opened.verify(progress)
 
 
-def _open_frozen(folder: Place, name: str | None) -> Reader | None:
+def _open_frozen(folder: StoragePath, name: str | None) -> CheckpointReader | None:
     if name is None:
         return None
     frozen = index.frozen_beside(folder, name)
@@ -127,4 +129,4 @@ def _open_frozen(folder: Place, name: str | None) -> Reader | None:
             )
     if index.read_index(frozen).frozen:
         raise DamagedError.of(frozen / index.NAME, "it has frozen weights of its own")
-    return Reader(frozen)
+    return CheckpointReader(frozen)

@@ -17,7 +17,7 @@ from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 from elastic import dtypes
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.lazy import SLAB_BYTES, LazyTensor, view_of
-from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.sharding.box import Box, Piece, Shape
 
@@ -28,14 +28,14 @@ _LONGEST_HEADER = 100_000_000
 _MOST_DIMENSIONS = 32
 
 
-class Seal(NamedTuple):
+class FileDigest(NamedTuple):
     """What an index keeps of a file. The checksum is of its header and its table of checksums."""
 
     size: int
     checksum: str
 
 
-class Outgoing(NamedTuple):
+class TensorWrite(NamedTuple):
     name: str
     dtype: DType
     shape: Shape
@@ -51,11 +51,11 @@ class Slot(NamedTuple):
 
 
 def write_file(
-    file: Place,
-    tensors: Sequence[Outgoing],
+    file: StoragePath,
+    tensors: Sequence[TensorWrite],
     metadata: Mapping[str, str] | None = None,
     checksums: bool = True,
-) -> Seal:
+) -> FileDigest:
     # The widest first, so that each is aligned for a reader that maps the file.
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
     header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
@@ -83,7 +83,7 @@ def write_file(
             for chunk in _hashed(tensor.chunks(), table) if checksums else tensor.chunks():
                 write(chunk)
         write(bytes(table))
-    return Seal(len(head) + end, xxh3_64_hexdigest(head + table))
+    return FileDigest(len(head) + end, xxh3_64_hexdigest(head + table))
 
 
 def _hashed(chunks: Iterable[memoryview], table: bytearray) -> Iterator[memoryview]:
@@ -108,7 +108,7 @@ def _hashed(chunks: Iterable[memoryview], table: bytearray) -> Iterator[memoryvi
 class TensorFile:
     """With a seal, no byte is handed out before its block has been checked."""
 
-    def __init__(self, file: Place, seal: Seal | None = None) -> None:
+    def __init__(self, file: StoragePath, seal: FileDigest | None = None) -> None:
         self.file = file
         self.slots: dict[str, Slot] = {}
         self.metadata: dict[str, str] = {}
@@ -239,7 +239,7 @@ class TensorFile:
             raise DamagedError.of(self.file, f"it declares {end:,} bytes, and has {size:,}")
         return prefix + text
 
-    def _read_table(self, head: bytes, seal: Seal) -> None:
+    def _read_table(self, head: bytes, seal: FileDigest) -> None:
         slot = self.slots.pop(CHECKSUMS, None)
         if slot is not None and slot.size == 8 * slot.first_block:
             self._table = self._bytes(slot.start, slot.size)
@@ -247,7 +247,7 @@ class TensorFile:
             raise DamagedError.of(self.file, "the checksum of its header is wrong")
 
 
-def checked_size(file: Place, seal: Seal | None) -> int:
+def checked_size(file: StoragePath, seal: FileDigest | None) -> int:
     try:
         size = file.size()
     except FileNotFoundError:

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from elastic.collectives.group import Signature
 from elastic.collectives.grpc import rings, trees
 from elastic.collectives.grpc.reduction import Reduction, reduction_of
-from elastic.collectives.grpc.ring_links import Lane
+from elastic.collectives.grpc.ring_links import RingLinks
 from elastic.dtypes import Array
 
 # Of all ranks' data together: up to this, each may as well get all of it.
@@ -25,14 +25,14 @@ PART_BYTES = 4 << 10
 Arrays = Sequence[Array]
 
 
-def carry_out(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def carry_out(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     if lane.size > 1:
         _ALGORITHMS[signature.name](lane, signature, inputs, outputs)
     elif inputs and outputs:
         outputs[0][:] = inputs[0]
 
 
-def _all_reduce(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def _all_reduce(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     data = outputs[0]
     reduction = _reduction(lane, signature)
     if not _reduce_small(lane, data, reduction):
@@ -41,7 +41,7 @@ def _all_reduce(lane: Lane, signature: Signature, inputs: Arrays, outputs: Array
         rings.all_reduce(lane, parts, reduction)
 
 
-def _reduce_scatter(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def _reduce_scatter(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     reduction = _reduction(lane, signature)
     own = lane.ahead[0]
     if lane.size > 2 and sum(part.nbytes for part in inputs) <= TREE_BYTES:
@@ -52,7 +52,7 @@ def _reduce_scatter(lane: Lane, signature: Signature, inputs: Arrays, outputs: A
     rings.reduce_scatter(lane, [inputs[rank] for rank in lane.ahead], outputs[0], reduction)
 
 
-def _reduce_small(lane: Lane, data: Array, reduction: Reduction) -> bool:
+def _reduce_small(lane: RingLinks, data: Array, reduction: Reduction) -> bool:
     """In place, if it is small enough."""
     if data.nbytes * lane.size <= GATHER_BYTES:
         parts = trees.gather_all(lane, data, [len(data)] * lane.size)
@@ -72,7 +72,7 @@ def _reduce_small(lane: Lane, data: Array, reduction: Reduction) -> bool:
     return True
 
 
-def _all_gather(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def _all_gather(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     own = inputs[0]
     parts = [outputs[rank] for rank in lane.ahead]
     most = max(GATHER_BYTES, PART_BYTES * lane.size)
@@ -84,14 +84,14 @@ def _all_gather(lane: Lane, signature: Signature, inputs: Arrays, outputs: Array
         rings.all_gather(lane, parts, own, copy_own=not np.may_share_memory(own, parts[0]))
 
 
-def _broadcast(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def _broadcast(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     (data,) = inputs or outputs
     root = _root(lane, signature)
     trees.barrier(lane)
     (trees if data.nbytes <= TREE_BYTES else rings).broadcast(lane, data, root)
 
 
-def _reduce(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def _reduce(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     data = (outputs or inputs)[0]
     root = _root(lane, signature)
     trees.barrier(lane)
@@ -101,19 +101,19 @@ def _reduce(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -
         rings.reduce(lane, data, root, _reduction(lane, signature))
 
 
-def _gather(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def _gather(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     _deal(lane, {lane.ahead[_root(lane, signature)]: inputs[0]}, dict(enumerate(outputs)))
 
 
-def _scatter(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def _scatter(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     _deal(lane, dict(enumerate(inputs)), {lane.ahead[_root(lane, signature)]: outputs[0]})
 
 
-def _all_to_all(lane: Lane, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
+def _all_to_all(lane: RingLinks, signature: Signature, inputs: Arrays, outputs: Arrays) -> None:
     _deal(lane, dict(enumerate(inputs)), dict(enumerate(outputs)))
 
 
-def _deal(lane: Lane, sends: dict[int, Array], receives: dict[int, Array]) -> None:
+def _deal(lane: RingLinks, sends: dict[int, Array], receives: dict[int, Array]) -> None:
     """Only two ranks know each part's size, so all first check that those hashes cancel out."""
     own = lane.ahead[0]
     balance = 0
@@ -131,16 +131,16 @@ def _deal(lane: Lane, sends: dict[int, Array], receives: dict[int, Array]) -> No
         rings.swap(lane, step, sends.get(lane.ahead[step]), -step, receives.get(lane.ahead[-step]))
 
 
-def _reduction(lane: Lane, signature: Signature) -> Reduction:
+def _reduction(lane: RingLinks, signature: Signature) -> Reduction:
     return reduction_of(signature.op, signature.dtype, lane.size)
 
 
-def _root(lane: Lane, signature: Signature) -> int:
+def _root(lane: RingLinks, signature: Signature) -> int:
     assert signature.root is not None
     return lane.distance_to(signature.root)
 
 
-_ALGORITHMS: dict[str, Callable[[Lane, Signature, Arrays, Arrays], None]] = {
+_ALGORITHMS: dict[str, Callable[[RingLinks, Signature, Arrays, Arrays], None]] = {
     "all_reduce": _all_reduce,
     "reduce_scatter": _reduce_scatter,
     "all_gather": _all_gather,

@@ -10,13 +10,13 @@ from typing import NoReturn, Protocol
 from elastic.collectives import errors
 from elastic.collectives.errors import CollectiveError, PeerLostError
 from elastic.collectives.group import Group
-from elastic.collectives.grpc.peers import News, Station
+from elastic.collectives.grpc.peers import News, PeerManager
 from elastic.collectives.grpc.transport.base import (
     Check,
-    Contact,
-    Inlet,
-    Outlet,
+    PeerAddress,
+    RecvChannel,
     RefusedError,
+    SendChannel,
 )
 from elastic.concurrency import backoff
 
@@ -37,29 +37,29 @@ class Store(Protocol):
     def get(self, key: str, /) -> bytes: ...
 
 
-class Circle:
-    def __init__(self, group: Group, key: str, station: Station, store: Store) -> None:
+class Communicator:
+    def __init__(self, group: Group, key: str, station: PeerManager, store: Store) -> None:
         self.group = group
         self.key = key
         self.station = station
         self._store = store
         self.fault: News | None = None
-        self.contacts: dict[int, Contact] = {group.rank: station.contact}
+        self.contacts: dict[int, PeerAddress] = {group.rank: station.contact}
         # For news that is not a fault.
         self.on_news: Callable[[News, Callable[[News], None]], None] = lambda *_: None
-        self._outlets: list[Outlet] = []
+        self._outlets: list[SendChannel] = []
         store.set(self._key_of(group.rank), json.dumps(station.contact))
         station.join(key, self)
 
     # Reaching members
 
-    def find(self, rank: int) -> Contact | None:
+    def find(self, rank: int) -> PeerAddress | None:
         if rank not in self.contacts and self._store.check([key := self._key_of(rank)]):
-            self.contacts[rank] = Contact(*json.loads(self._store.get(key)))
+            self.contacts[rank] = PeerAddress(*json.loads(self._store.get(key)))
             self.station.by_rank[self.group.ranks[rank]] = self.contacts[rank]
         return self.contacts.get(rank)
 
-    def contact(self, rank: int, check: Check) -> Contact:
+    def contact(self, rank: int, check: Check) -> PeerAddress:
         began = time.monotonic()
         while True:
             # Known from another group. First, since it may make this one and then go.
@@ -76,7 +76,7 @@ class Circle:
             backoff.pause(min(max((time.monotonic() - began) / 10, 0.001), 0.05), self.group.size)
             check()
 
-    def watch(self, rank: int, check: Check) -> Contact:
+    def watch(self, rank: int, check: Check) -> PeerAddress:
         """From now on we hear if it dies, and of the faults that it knows."""
         contact = self.contact(rank, check)
         try:
@@ -85,7 +85,7 @@ class Circle:
             self._refused(rank, refusal)
         return contact
 
-    def outlet(self, rank: int, lane: str, check: Check) -> Outlet:
+    def outlet(self, rank: int, lane: str, check: Check) -> SendChannel:
         try:
             outlet = self.station.outlet_to(self.watch(rank, check), self.key, lane, check)
         except RefusedError as refusal:
@@ -95,7 +95,7 @@ class Circle:
             outlet.close()
         return outlet
 
-    def inlet(self, rank: int, lane: str, check: Check) -> Inlet:
+    def inlet(self, rank: int, lane: str, check: Check) -> RecvChannel:
         return self.station.inlet_from(self.watch(rank, check).id, self.key, lane, check)
 
     def close(self, patience: float) -> None:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from elastic import descriptors
 from elastic.collectives.errors import CallMismatchError, CollectiveTimeoutError
-from elastic.collectives.grpc.communicator import Circle
+from elastic.collectives.grpc.communicator import Communicator
 from elastic.collectives.grpc.peers import News
 from elastic.collectives.grpc.transport.base import RefusedError
 from elastic.formatting import name_ranks, seconds
@@ -22,8 +22,8 @@ _KINDS_SHOWN = 12
 _ASKED_AT_ONCE = 128
 
 
-class Inquest:
-    def __init__(self, circle: Circle) -> None:
+class FaultDiagnosis:
+    def __init__(self, circle: Communicator) -> None:
         self._circle = circle
         # The numbers of the last collective call that this rank has begun, and has finished.
         self.reached = self.finished = 0

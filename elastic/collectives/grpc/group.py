@@ -15,12 +15,12 @@ from xxhash import xxh3_64_hexdigest
 from elastic.collectives.errors import AbortedError, CollectiveError
 from elastic.collectives.group import Call, Group, Message, Tensor, Work
 from elastic.collectives.grpc import algorithms
-from elastic.collectives.grpc.communicator import Circle, Store
-from elastic.collectives.grpc.diagnosis import Inquest
-from elastic.collectives.grpc.host import Host, NumPyHost, Staged
-from elastic.collectives.grpc.p2p import Letter, Mail
-from elastic.collectives.grpc.peers import FAREWELL_TIMEOUT, Station
-from elastic.collectives.grpc.ring_links import Lane
+from elastic.collectives.grpc.communicator import Communicator, Store
+from elastic.collectives.grpc.diagnosis import FaultDiagnosis
+from elastic.collectives.grpc.host import HostStager, NumPyStager, Staged
+from elastic.collectives.grpc.p2p import P2POp, PointToPoint
+from elastic.collectives.grpc.peers import FAREWELL_TIMEOUT, PeerManager
+from elastic.collectives.grpc.ring_links import RingLinks
 from elastic.collectives.grpc.ring_order import form_ring
 from elastic.collectives.grpc.settings import Settings, read_settings
 from elastic.concurrency.threads import SerialExecutor
@@ -36,7 +36,7 @@ class Process:
     """A station, and the groups that use it."""
 
     def __init__(self, settings: Settings) -> None:
-        self.station = Station(settings)
+        self.station = PeerManager(settings)
         self.pid = os.getpid()
         self.groups: set[GrpcGroup] = set()
         # Members make their groups of one name and membership in the same order.
@@ -58,19 +58,22 @@ class GrpcGroup(Group):
         rank: int,
         store: Store,
         timeout: float = DEFAULT_TIMEOUT,
-        host: Host | None = None,
+        host: HostStager | None = None,
         process: Process | None = None,
     ) -> None:
         """It waits for nobody, and connects to nobody, until it is used."""
         super().__init__(name, ranks, rank)
         self.timeout = timeout
-        self._host = host or NumPyHost()
+        self._host = host or NumPyStager()
         self._process = process = process or this_process()
         key = xxh3_64_hexdigest(repr((name, self.ranks)).encode())
         process.made[key] += 1
-        self._circle = Circle(self, f"{key}/{process.made[key]}", process.station, store)
-        inquest = Inquest(self._circle)
-        self._lane, self._mail = Lane(self._circle, inquest), Mail(self._circle, inquest)
+        self._circle = Communicator(self, f"{key}/{process.made[key]}", process.station, store)
+        inquest = FaultDiagnosis(self._circle)
+        self._lane, self._mail = (
+            RingLinks(self._circle, inquest),
+            PointToPoint(self._circle, inquest),
+        )
         self._turns = SerialExecutor("elastic-collective")
         self._running = threading.Lock()
         self._closed = False
@@ -142,12 +145,12 @@ class GrpcGroup(Group):
         self._check_open()
         self._circle.check()
 
-        def letter(message: Message, is_read: bool) -> Letter:
+        def letter(message: Message, is_read: bool) -> P2POp:
             data, fetch, finish = self._host.stage(message.tensor, is_read, not is_read)
             if fetch:
                 fetch()
             dtype = self.dtype_of(message.tensor)
-            return Letter(message.peer, message.tag, dtype, data, self.timeout, finish)
+            return P2POp(message.peer, message.tag, dtype, data, self.timeout, finish)
 
         outgoing = [letter(message, is_read=True) for message in sends]
         incoming = [letter(message, is_read=False) for message in receives]

@@ -15,14 +15,14 @@ Move = Callable[[], object] | None
 Staged = tuple[Array, Move, Move]
 
 
-class Host(Protocol):
+class HostStager(Protocol):
     def dtype_of(self, tensor: Tensor) -> DType: ...
 
     def stage(self, tensor: Tensor, is_read: bool, is_written: bool) -> Staged:
         """On the caller's thread. What it returns is called on any."""
 
 
-class NumPyHost:
+class NumPyStager:
     def dtype_of(self, tensor: Tensor) -> DType:
         if not isinstance(tensor, np.ndarray) or tensor.dtype not in dtypes.BY_NUMPY:
             what = getattr(tensor, "dtype", "")

@@ -15,9 +15,15 @@ from functools import partial
 import numpy as np
 
 from elastic.collectives.errors import CallMismatchError, CollectiveError
-from elastic.collectives.grpc.communicator import Circle
-from elastic.collectives.grpc.diagnosis import Inquest
-from elastic.collectives.grpc.transport.base import FRAME_BYTES, Check, ClosedError, Inlet, Outlet
+from elastic.collectives.grpc.communicator import Communicator
+from elastic.collectives.grpc.diagnosis import FaultDiagnosis
+from elastic.collectives.grpc.transport.base import (
+    FRAME_BYTES,
+    Check,
+    ClosedError,
+    RecvChannel,
+    SendChannel,
+)
 from elastic.concurrency.threads import SerialExecutor
 from elastic.dtypes import BY_NAME, Array, DType
 from elastic.formatting import size
@@ -32,7 +38,7 @@ _DTYPES = list(BY_NAME.values())
 
 
 @dataclass(eq=False)
-class Letter:
+class P2POp:
     peer: int | None
     tag: int
     dtype: DType
@@ -50,22 +56,22 @@ class _UnwantedError(Exception):
     """No receive waits for that rank any more."""
 
 
-class Mail:
-    def __init__(self, circle: Circle, inquest: Inquest) -> None:
+class PointToPoint:
+    def __init__(self, circle: Communicator, inquest: FaultDiagnosis) -> None:
         self._circle = circle
         self._inquest = inquest
         self._own = circle.group.rank
         self._lock = threading.Lock()
-        self._waiting: list[Letter] = []
-        self._set_aside: list[Letter] = []
+        self._waiting: list[P2POp] = []
+        self._set_aside: list[P2POp] = []
         self._senders: dict[int, SerialExecutor] = defaultdict(
             partial(SerialExecutor, "elastic-send")
         )
         self._readers: dict[int, SerialExecutor] = defaultdict(
             partial(SerialExecutor, "elastic-receive")
         )
-        self._outlets: dict[int, Outlet] = {}
-        self._inlets: dict[int, Inlet] = {}
+        self._outlets: dict[int, SendChannel] = {}
+        self._inlets: dict[int, RecvChannel] = {}
         self._closed: set[int] = set()
 
     def sends_under_way(self) -> list[Future[int]]:
@@ -75,13 +81,13 @@ class Mail:
         self._outlets = {}
         self._inlets = {}
 
-    def send(self, letter: Letter) -> Future[int]:
+    def send(self, letter: P2POp) -> Future[int]:
         assert letter.peer is not None
         with self._lock:
             turns = self._senders[letter.peer]
         return turns.submit(partial(self._send, letter.peer, letter))
 
-    def receive(self, letter: Letter) -> Future[int]:
+    def receive(self, letter: P2POp) -> Future[int]:
         with self._lock:
             early = next((it for it in self._set_aside if _matches(letter, it.peer, it.tag)), None)
             (self._set_aside.remove if early else self._waiting.append)(early or letter)
@@ -92,10 +98,10 @@ class Mail:
             self._hand_over(early, letter)
         return letter.future
 
-    def _send(self, peer: int, letter: Letter) -> int:
+    def _send(self, peer: int, letter: P2POp) -> int:
         self._circle.check()
         if peer == self._own:
-            self._deliver(Letter(peer, letter.tag, letter.dtype, letter.data.copy()))
+            self._deliver(P2POp(peer, letter.tag, letter.dtype, letter.data.copy()))
             return peer
         data = letter.data.view(np.uint8)
         check = partial(self._check, letter, "a send", peer)
@@ -166,7 +172,7 @@ class Mail:
         self._circle.check()
         raise _UnwantedError
 
-    def _make_room(self, peer: int, tag: int, dtype: DType, nbytes: int) -> Letter:
+    def _make_room(self, peer: int, tag: int, dtype: DType, nbytes: int) -> P2POp:
         # One message is always let through, or any large one could block another's tag.
         held = sum(letter.data.nbytes + 1000 for letter in list(self._set_aside))
         if held > MOST_SET_ASIDE:
@@ -177,9 +183,9 @@ class Mail:
                 "receive in the order of sending."
             )
             circle.fail(CollectiveError, text, [peer])
-        return Letter(peer, tag, dtype, np.empty(nbytes // dtype.size, dtype.numpy))
+        return P2POp(peer, tag, dtype, np.empty(nbytes // dtype.size, dtype.numpy))
 
-    def _deliver(self, arrived: Letter) -> None:
+    def _deliver(self, arrived: P2POp) -> None:
         with self._lock:
             letter = next(
                 (it for it in self._waiting if _matches(it, arrived.peer, arrived.tag)), None
@@ -188,7 +194,7 @@ class Mail:
         if letter:
             self._hand_over(arrived, letter)
 
-    def _hand_over(self, arrived: Letter, letter: Letter) -> None:
+    def _hand_over(self, arrived: P2POp, letter: P2POp) -> None:
         assert arrived.peer is not None
         try:
             self._check_fit(arrived.peer, arrived.dtype, len(arrived.data), letter)
@@ -197,13 +203,13 @@ class Mail:
         except Exception as error:
             letter.future.set_exception(error)
 
-    def _take(self, peer: int, tag: int) -> Letter | None:
+    def _take(self, peer: int, tag: int) -> P2POp | None:
         with self._lock:
             if letter := next((it for it in self._waiting if _matches(it, peer, tag)), None):
                 self._waiting.remove(letter)
             return letter
 
-    def _oldest_for(self, peer: int) -> Letter | None:
+    def _oldest_for(self, peer: int) -> P2POp | None:
         asked = (None, peer) if peer != self._own or self._circle.group.size == 1 else (peer,)
         with self._lock:
             return next((letter for letter in self._waiting if letter.peer in asked), None)
@@ -215,25 +221,25 @@ class Mail:
         for letter in failed:
             letter.future.set_exception(error)
 
-    def _check_fit(self, peer: int, dtype: DType, count: int, letter: Letter) -> None:
+    def _check_fit(self, peer: int, dtype: DType, count: int, letter: P2POp) -> None:
         if (dtype, count) != (letter.dtype, len(letter.data)):
             circle = self._circle
             sent = f"{circle.name(peer)} sends {count} of {dtype}"
             text = f"{sent}, and {circle.name(self._own)} receives {letter}."
             circle.fail(CallMismatchError, text, [peer, self._own])
 
-    def _check(self, letter: Letter, verb: str, peer: int | None) -> None:
+    def _check(self, letter: P2POp, verb: str, peer: int | None) -> None:
         self._circle.check()
         if time.monotonic() > letter.posted + letter.timeout:
             what = f"{verb} by {self._circle.name(self._own)} of {letter}"
             self._inquest.on_timeout(0, what, letter.timeout, peer)
 
 
-def _matches(wanted: Letter, peer: int | None, tag: int) -> bool:
+def _matches(wanted: P2POp, peer: int | None, tag: int) -> bool:
     return wanted.tag == tag and wanted.peer in (None, peer)
 
 
-def _finish(letter: Letter, sender: int) -> None:
+def _finish(letter: P2POp, sender: int) -> None:
     if letter.finish:
         letter.finish()
     letter.future.set_result(sender)

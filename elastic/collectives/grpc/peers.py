@@ -17,11 +17,11 @@ from elastic.collectives.grpc.transport.base import (
     TICK,
     Check,
     ClosedError,
-    Contact,
+    ControlChannel,
     Hello,
-    Inlet,
-    Line,
-    Outlet,
+    PeerAddress,
+    RecvChannel,
+    SendChannel,
 )
 
 if TYPE_CHECKING:
@@ -46,22 +46,22 @@ class Member(Protocol):
 
 @dataclass
 class Peer:
-    lines: list[Line] = field(default_factory=list)
+    lines: list[ControlChannel] = field(default_factory=list)
     # "exited" or "died".
     gone: str = ""
     # The groups that it has closed.
     left: set[str] = field(default_factory=set)
 
 
-class Station:
+class PeerManager:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.changed = threading.Condition()
-        self.by_rank: dict[int, Contact] = {}
+        self.by_rank: dict[int, PeerAddress] = {}
         self._left: dict[str, News] = {}
         self._peers: dict[str, Peer] = {}
         self._members: dict[str, Member] = {}
-        self._inlets: dict[tuple[str, str, str], Inlet] = {}
+        self._inlets: dict[tuple[str, str, str], RecvChannel] = {}
         # By group, also for those that this process has yet to join.
         self._faults: dict[str, News] = {}
         self._dialling: dict[str, threading.Lock] = {}
@@ -76,7 +76,7 @@ class Station:
             self._server = stream.Server(settings.address, settings.security, self)
         self._listener = shm.Listener(name, self)
         port = self._server.port if self._server else 0
-        self.contact = Contact(own, settings.node or own, name, settings.address, port)
+        self.contact = PeerAddress(own, settings.node or own, name, settings.address, port)
 
     # For groups
 
@@ -100,7 +100,7 @@ class Station:
     def peer(self, process: str) -> Peer:
         return self._peers.setdefault(process, Peer())
 
-    def line_to(self, contact: Contact, check: Check) -> None:
+    def line_to(self, contact: PeerAddress, check: Check) -> None:
         """Makes sure of one, so that we hear of that process's end. Raises `RefusedError`."""
         peer = self.peer(contact.id)
         dialling = self._dialling.setdefault(contact.id, threading.Lock())
@@ -116,11 +116,11 @@ class Station:
             finally:
                 dialling.release()
 
-    def outlet_to(self, contact: Contact, group: str, lane: str, check: Check) -> Outlet:
-        outlet: Outlet = self._dial(contact, {"group": group, "lane": lane}, check, "outlet")
+    def outlet_to(self, contact: PeerAddress, group: str, lane: str, check: Check) -> SendChannel:
+        outlet: SendChannel = self._dial(contact, {"group": group, "lane": lane}, check, "outlet")
         return outlet
 
-    def inlet_from(self, process: str, group: str, lane: str, check: Check) -> Inlet:
+    def inlet_from(self, process: str, group: str, lane: str, check: Check) -> RecvChannel:
         peer = self.peer(process)
         while True:
             with self.changed:
@@ -190,7 +190,7 @@ class Station:
             return "another process has its address now"
         return None
 
-    def take_inlet(self, hello: Hello, inlet: Inlet) -> None:
+    def take_inlet(self, hello: Hello, inlet: RecvChannel) -> None:
         key = str(hello.get("group")), str(hello.get("lane")), hello["from"]
         with self.changed:
             if is_welcome := key[0] not in self._faults and key[0] not in self._left:
@@ -199,7 +199,7 @@ class Station:
         if not is_welcome:
             inlet.close()
 
-    def take_line(self, hello: Hello, line: Line) -> None:
+    def take_line(self, hello: Hello, line: ControlChannel) -> None:
         with self.changed:
             self.peer(hello["from"]).lines.append(line)
             earlier = [*self._faults.values()][-_REPEATED:] + [*self._left.values()][-_REPEATED:]
@@ -218,13 +218,13 @@ class Station:
         }
         return ours | {"from": self._id, "token": settings.security.token}
 
-    def _dial(self, contact: Contact, hello: Hello, check: Check, kind: str) -> Any:
+    def _dial(self, contact: PeerAddress, hello: Hello, check: Check, kind: str) -> Any:
         hello = self._introduction() | hello | {"to": contact.id}
         if contact.node == self.contact.node:
             return getattr(shm, f"dial_{kind}")(contact.socket, hello, check)
         return getattr(self._server, f"dial_{kind}")(contact, hello, check)
 
-    def _listen(self, process: str, line: Line) -> None:
+    def _listen(self, process: str, line: ControlChannel) -> None:
         peer = self.peer(process)
         with contextlib.suppress(ClosedError, ValueError, KeyError, TypeError):
             while (news := json.loads(line.receive()))["kind"] != "exited":

@@ -15,9 +15,14 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from elastic.collectives.group import Call, Signature
-from elastic.collectives.grpc.communicator import Circle
-from elastic.collectives.grpc.diagnosis import Inquest
-from elastic.collectives.grpc.transport.base import FRAME_BYTES, ClosedError, Inlet, Outlet
+from elastic.collectives.grpc.communicator import Communicator
+from elastic.collectives.grpc.diagnosis import FaultDiagnosis
+from elastic.collectives.grpc.transport.base import (
+    FRAME_BYTES,
+    ClosedError,
+    RecvChannel,
+    SendChannel,
+)
 from elastic.dtypes import Array
 
 _NAME = "collectives"
@@ -26,16 +31,16 @@ _NUMBER = struct.Struct("<Q")
 _LOCAL_FRAME_BYTES = 512 << 10
 
 
-class Lane:
-    def __init__(self, circle: Circle, inquest: Inquest) -> None:
+class RingLinks:
+    def __init__(self, circle: Communicator, inquest: FaultDiagnosis) -> None:
         self._circle = circle
         self._inquest = inquest
         self.size = circle.group.size
         # The ring: this rank and those after it. Empty until the first call.
         self.ahead: list[int] = []
         self.frame_bytes = FRAME_BYTES
-        self._outlets: dict[int, Outlet] = {}
-        self._inlets: dict[int, Inlet] = {}
+        self._outlets: dict[int, SendChannel] = {}
+        self._inlets: dict[int, RecvChannel] = {}
         self._number = 0
         self._signature = Signature("")
         self._header = b""
@@ -125,7 +130,7 @@ class Lane:
     def disagree(self) -> None:
         self._inquest.on_mismatch(self._number)
 
-    def _connect(self, rank: int) -> Outlet:
+    def _connect(self, rank: int) -> SendChannel:
         outlet = self._outlets[rank] = self._circle.outlet(rank, _NAME, self._check)
         return outlet
 

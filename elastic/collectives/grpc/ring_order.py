@@ -6,13 +6,13 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from elastic.collectives.grpc import trees
-from elastic.collectives.grpc.ring_links import Lane
+from elastic.collectives.grpc.ring_links import RingLinks
 
 # If the members of a larger group each asked the store about all, it would be asked size² times.
 MOST_LOOKED_UP = 16
 
 
-def form_ring(lane: Lane, own: int) -> None:
+def form_ring(lane: RingLinks, own: int) -> None:
     """At the start of the first call."""
     nodes: Sequence[Hashable]
     if lane.size <= MOST_LOOKED_UP:

@@ -7,26 +7,28 @@ frames, so no rank can finish before every rank's signature has been compared wi
 from collections.abc import Iterator, Sequence
 
 from elastic.collectives.grpc.reduction import Reduction
-from elastic.collectives.grpc.ring_links import Lane
+from elastic.collectives.grpc.ring_links import RingLinks
 from elastic.dtypes import Array
 
 # Frames that each rank has in flight. A link's window must exceed this, and the one being read.
 _DEPTH = 2
 
 
-def all_reduce(lane: Lane, parts: Sequence[Array], reduction: Reduction) -> None:
+def all_reduce(lane: RingLinks, parts: Sequence[Array], reduction: Reduction) -> None:
     """Each part is gathered as soon as it is reduced, while it is still in the cache."""
     for frames in _rounds(parts, lane.frame_bytes // reduction.wide.itemsize):
         _reduce_round(lane, parts, parts[0], frames, reduction, then_send=True)
         _gather_round(lane, parts, frames)
 
 
-def reduce_scatter(lane: Lane, parts: Sequence[Array], out: Array, reduction: Reduction) -> None:
+def reduce_scatter(
+    lane: RingLinks, parts: Sequence[Array], out: Array, reduction: Reduction
+) -> None:
     for frames in _rounds(parts, lane.frame_bytes // reduction.wide.itemsize):
         _reduce_round(lane, parts, out, frames, reduction, then_send=False)
 
 
-def all_gather(lane: Lane, parts: Sequence[Array], own: Array, copy_own: bool) -> None:
+def all_gather(lane: RingLinks, parts: Sequence[Array], own: Array, copy_own: bool) -> None:
     for frames in _rounds(parts, lane.frame_bytes // own.itemsize):
         for frame in frames:
             lane.send(1, own[frame])
@@ -35,7 +37,7 @@ def all_gather(lane: Lane, parts: Sequence[Array], own: Array, copy_own: bool) -
         _gather_round(lane, parts, frames)
 
 
-def broadcast(lane: Lane, data: Array, root: int) -> None:
+def broadcast(lane: RingLinks, data: Array, root: int) -> None:
     """Down a chain that starts at the root, which is that far ahead."""
     for frame in _frames(len(data), lane.frame_bytes // data.itemsize):
         if root:
@@ -44,7 +46,7 @@ def broadcast(lane: Lane, data: Array, root: int) -> None:
             lane.send(1, data[frame])
 
 
-def reduce(lane: Lane, data: Array, root: int, reduction: Reduction) -> None:
+def reduce(lane: RingLinks, data: Array, root: int, reduction: Reduction) -> None:
     """Down a chain that ends at the root."""
     first = lane.size - 1
     arriving = reduction.dtype if root == first - 1 else reduction.wide
@@ -58,7 +60,7 @@ def reduce(lane: Lane, data: Array, root: int, reduction: Reduction) -> None:
             reduction.combine_last(lane.receive(-1, arriving), own, own)
 
 
-def swap(lane: Lane, to: int, data: Array | None, source: int, out: Array | None) -> None:
+def swap(lane: RingLinks, to: int, data: Array | None, source: int, out: Array | None) -> None:
     """Straight to one rank and from another, by turns so that neither waits for ever."""
     sent, taken = (0 if side is None else side.nbytes for side in (data, out))
     for start in range(0, max(sent, taken), lane.frame_bytes):
@@ -70,7 +72,7 @@ def swap(lane: Lane, to: int, data: Array | None, source: int, out: Array | None
 
 
 def _reduce_round(
-    lane: Lane,
+    lane: RingLinks,
     parts: Sequence[Array],
     out: Array,
     frames: list[slice],
@@ -90,7 +92,7 @@ def _reduce_round(
             lane.send(1, done)
 
 
-def _gather_round(lane: Lane, parts: Sequence[Array], frames: list[slice]) -> None:
+def _gather_round(lane: RingLinks, parts: Sequence[Array], frames: list[slice]) -> None:
     for behind in range(1, lane.size):
         part = parts[-behind]
         for frame in frames:
@@ -99,7 +101,7 @@ def _gather_round(lane: Lane, parts: Sequence[Array], frames: list[slice]) -> No
                 lane.send(1, arrived)
 
 
-def _pass_on(lane: Lane, arrived: Array, own: Array, reduction: Reduction) -> None:
+def _pass_on(lane: RingLinks, arrived: Array, own: Array, reduction: Reduction) -> None:
     partial = lane.reserve(1, len(own), reduction.wide)
     reduction.combine(arrived, own, partial)
     lane.commit(1, partial)

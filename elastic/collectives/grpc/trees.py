@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from elastic.collectives.grpc.reduction import Reduction
-from elastic.collectives.grpc.ring_links import Lane
+from elastic.collectives.grpc.ring_links import RingLinks
 from elastic.dtypes import Array
 
 _NOTHING = np.empty(0, np.uint8)
 
 
-def barrier(lane: Lane) -> None:
+def barrier(lane: RingLinks) -> None:
     """Each rank hears of all, so none gets past it unless all have made the same call."""
     step = 1
     while step < lane.size:
@@ -20,7 +20,7 @@ def barrier(lane: Lane) -> None:
         step *= 2
 
 
-def gather_all(lane: Lane, own: Array, lengths: Sequence[int]) -> list[Array]:
+def gather_all(lane: RingLinks, own: Array, lengths: Sequence[int]) -> list[Array]:
     """Bruck's, along the barrier's paths. `lengths` and the result are by distance."""
     size = lane.size
     ends = [0]
@@ -45,7 +45,7 @@ def gather_all(lane: Lane, own: Array, lengths: Sequence[int]) -> list[Array]:
     return [known[ends[-ahead % size] : ends[-ahead % size + 1]] for ahead in range(size)]
 
 
-def broadcast(lane: Lane, data: Array, root: int) -> None:
+def broadcast(lane: RingLinks, data: Array, root: int) -> None:
     """One frame, down a binomial tree, from the rank that is `root` ahead."""
     parent, children = _family(lane, root)
     if parent:
@@ -54,7 +54,7 @@ def broadcast(lane: Lane, data: Array, root: int) -> None:
         lane.send(child, data)
 
 
-def reduce(lane: Lane, data: Array, root: int, reduction: Reduction, out: Array) -> None:
+def reduce(lane: RingLinks, data: Array, root: int, reduction: Reduction, out: Array) -> None:
     """Up that tree. Only the root's `out` is written."""
     parent, children = _family(lane, root)
     total = data.astype(reduction.wide)
@@ -66,7 +66,7 @@ def reduce(lane: Lane, data: Array, root: int, reduction: Reduction, out: Array)
         reduction.finish(total, out)
 
 
-def _family(lane: Lane, root: int) -> tuple[int, list[int]]:
+def _family(lane: RingLinks, root: int) -> tuple[int, list[int]]:
     """Distances to the parent, which is 0 for the root, and to the children."""
     place = -root % lane.size
     children = []

@@ -13,19 +13,19 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import MicroBatch, derived
-from elastic.runtime.data.source import Data
+from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop.step import Course, Share, Step
+from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
 
-class ElasticBatches(Data):
+class ElasticBatches(DataSource):
     """Unlike in an `Order`, each epoch begins with a new step, and may end with a short one."""
 
     # The rest of the epoch under way. Set by `steps`.
-    _loaded: Generator[list[Loaded], None, None]
+    _loaded: Generator[list[LoadedMicroBatch], None, None]
 
     def __init__(self, mesh: JobMesh, trainer: Any, loader: Any, global_batch: int) -> None:
         super().__init__(mesh)
@@ -50,9 +50,9 @@ class ElasticBatches(Data):
         self.rounds = -(-self.accumulation // mesh.data_size)
         self._shuffled: dict[int, list[int]] = {}
         # This rank's part of the last step, and how many micro-batches all ranks have in it.
-        self.current: tuple[list[Loaded], int] = [], 0
+        self.current: tuple[list[LoadedMicroBatch], int] = [], 0
         # While the loop lasts.
-        self.course: Course | None = None
+        self.course: LoopContext | None = None
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class ElasticBatches(Data):
         whole, rest = divmod(steps, self.steps_in_epoch)
         return whole + rest * self.accumulation / self._micro_batches
 
-    def steps(self, course: Course) -> Generator[Step, None, None]:
+    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
         # Further on than the course, if only one of Trainer's own checkpoints has been restored.
         indices = range(self._trainer.state.global_step, course.indices.stop)
         with patched(self, course=course):
@@ -78,10 +78,10 @@ class ElasticBatches(Data):
                 with contextlib.closing(self._loaded):
                     for index, number in numbers.items():
                         self.current = [], self.micro_batches_in(number)
-                        share = Share(self.current[0], partial(self._samples, number))
+                        share = LocalBatch(self.current[0], partial(self._samples, number))
                         yield Step(index, self._mesh, course, share)
 
-    def load_step(self) -> list[Loaded]:
+    def load_step(self) -> list[LoadedMicroBatch]:
         """Comes after the callbacks that precede a step, which may have changed the dataset."""
         batches, _ = self.current
         batches += next(self._loaded)
@@ -89,7 +89,7 @@ class ElasticBatches(Data):
 
     def _load_epoch(
         self, epoch: int, numbers: Iterable[int]
-    ) -> Generator[list[Loaded], None, None]:
+    ) -> Generator[list[LoadedMicroBatch], None, None]:
         """Forks the loader's workers anew, so that they have this epoch's dataset and collator."""
         # Accelerate does so in one process, and on several only for some samplers.
         if hasattr(self.dataset, "set_epoch"):

@@ -43,7 +43,7 @@ from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
 from elastic.frameworks.hugging_face.thawed import frozen_in_ddp, sum_thawed_gradients
 from elastic.frameworks.hugging_face.validation import check_optimizer, refuse
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job import Job
 
@@ -73,8 +73,8 @@ class TrainSession:
         self._has_steps = False
         self._has_stepped = False
         # What is left of the current step, and what is running. None is an idle slot.
-        self._slots = deque[Loaded | None]()
-        self._slot: Loaded | None = None
+        self._slots = deque[LoadedMicroBatch | None]()
+        self._slot: LoadedMicroBatch | None = None
         # How each of this rank's micro-batches in the step has changed counters and buffers.
         self._changes: list[tuple[Changes, NormUpdates]] = []
         self._is_epoch_complete = False
@@ -239,7 +239,7 @@ class TrainSession:
 
     # A step
 
-    def next_step(self) -> list[Loaded]:
+    def next_step(self) -> list[LoadedMicroBatch]:
         """Ends the step before, and gives this rank's part of the next, or nothing at the end.
 
         For a planned change it raises `SystemExit`.
@@ -259,7 +259,7 @@ class TrainSession:
         loaded, _ = self._batches.current
         self._slots = deque([None] * (self._batches.rounds - len(loaded)))
         self._slots.extend(
-            Loaded(batch, of) for batch, (_, of) in zip(batches, loaded, strict=True)
+            LoadedMicroBatch(batch, of) for batch, (_, of) in zip(batches, loaded, strict=True)
         )
         # The loop counts the tokens in what it sees, on all ranks at once.
         empty = _without_samples(batches[0])

@@ -18,7 +18,7 @@ from elastic.frameworks.paddle.training.evaluator import PaddleEvaluator
 from elastic.sharding.grid import Grid
 
 
-class PaddleTrainer:
+class PaddleBackend:
     framework = "paddle"
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
@@ -50,7 +50,7 @@ class PaddleTrainer:
         """The store is Paddle's, and ends with the process."""
 
 
-def start(backend: str, device: Any, timeout: float) -> PaddleTrainer:
+def start(backend: str, device: Any, timeout: float) -> PaddleBackend:
     if problem := _compat.problem("elastic.init()"):
         raise TrainingError(problem)
     if not paddle.in_dynamic_mode():
@@ -64,4 +64,4 @@ def start(backend: str, device: Any, timeout: float) -> PaddleTrainer:
     paddle.device.set_device(chosen)
     step_batches.watch_hooks()
     loaders.watch_loaders()
-    return PaddleTrainer(backend, chosen, timeout)
+    return PaddleBackend(backend, chosen, timeout)

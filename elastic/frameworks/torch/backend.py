@@ -23,7 +23,7 @@ from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.state.export import TorchStateDicts
 from elastic.frameworks.torch.training import batches, loaders, step, step_batches
 from elastic.frameworks.torch.training.evaluator import TorchEvaluator
-from elastic.runtime.backend import Loaded, LossFunction, WeightFunction
+from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.updates import note_training
 from elastic.sharding.grid import Grid
@@ -31,7 +31,7 @@ from elastic.sharding.grid import Grid
 _dist: Any = dist
 
 
-class TorchTrainer:
+class TorchBackend:
     framework = "torch"
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
@@ -62,7 +62,7 @@ class TorchTrainer:
         self,
         mesh: JobMesh,
         model: Any,
-        batches: list[Loaded],
+        batches: list[LoadedMicroBatch],
         loss_fn: LossFunction | None,
         weight: WeightFunction | None,
         scaler: Any,
@@ -104,7 +104,7 @@ class TorchTrainer:
             dist.destroy_process_group()
 
 
-def start(backend: str, device: Any, timeout: float) -> TorchTrainer:
+def start(backend: str, device: Any, timeout: float) -> TorchBackend:
     if problem := _compat.problem("elastic.init()"):
         raise TrainingError(problem)
     if dist.is_initialized() and backend == "auto" and dist.get_backend() in BACKENDS:
@@ -119,7 +119,7 @@ def start(backend: str, device: Any, timeout: float) -> TorchTrainer:
         torch.accelerator.set_device_index(chosen.index)
     sharing.watch()
     loaders.watch_loaders()
-    return TorchTrainer(backend, chosen, timeout)
+    return TorchBackend(backend, chosen, timeout)
 
 
 def _choose_device(given: Any, backend: str) -> torch.device:

@@ -15,7 +15,7 @@ from elastic.launcher.forkserver.sources import find_module, import_path
 
 
 @dataclass(frozen=True)
-class Command:
+class WorkerCommand:
     kind: Literal["script", "module", "program"]
     target: str
     arguments: tuple[str, ...]
@@ -48,7 +48,7 @@ class Command:
         return [*interpreter, self.target, *self.arguments_for(local_rank)]
 
 
-def read_command(flags: argparse.Namespace, environ: Mapping[str, str]) -> Command:
+def read_command(flags: argparse.Namespace, environ: Mapping[str, str]) -> WorkerCommand:
     target, *rest = flags.command
     arguments = tuple(rest)
     if flags.module and flags.no_python and not flags.run_path:
@@ -59,22 +59,22 @@ def read_command(flags: argparse.Namespace, environ: Mapping[str, str]) -> Comma
             if os.path.isfile(target):
                 fix = f"Make it executable (chmod +x), and name it as {os.path.join('.', target)}."
             raise UsageError(f"cannot run the program {target!r}. {fix}")
-        return Command("program", target, arguments)
+        return WorkerCommand("program", target, arguments)
 
     wanted = values.path("PYTHON_EXEC", environ.get("PYTHON_EXEC") or sys.executable)
     python = shutil.which(wanted, path=environ.get("PATH"))
     if python is None:
         raise UsageError(f"PYTHON_EXEC is {wanted!r}, which cannot be run. Correct or unset it.")
     if flags.module and not flags.run_path:
-        command = Command("module", target, arguments, python)
+        command = WorkerCommand("module", target, arguments, python)
         if python == sys.executable:
             _check_module(command)
         return command
     _check_script(target)
-    return Command("script", target, arguments, python)
+    return WorkerCommand("script", target, arguments, python)
 
 
-def _check_module(command: Command) -> None:
+def _check_module(command: WorkerCommand) -> None:
     # Only the top package: it may arrange for its submodules in ways that take running it.
     top = command.target.partition(".")[0]
     spec: importlib.machinery.ModuleSpec | None = find_module(

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 
 from elastic.errors import TrainingError
 from elastic.launcher.config import paddle_flags, values
-from elastic.launcher.config.command import Command, read_command
+from elastic.launcher.config.command import WorkerCommand, read_command
 from elastic.launcher.config.paddle import PaddleConfig, read_workers
 from elastic.launcher.config.rendezvous import (
-    Meeting,
     RendezvousConf,
+    RendezvousConfig,
     is_static,
     read_conf,
     read_meeting,
@@ -30,7 +30,7 @@ from elastic.net.security import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
 from elastic.rendezvous.coordinator.membership import MAX_NODES
 from elastic.rendezvous.protocol.messages import JobSpec
 from elastic.snapshot import config
-from elastic.snapshot.config import Policy, read_policy
+from elastic.snapshot.config import RecoveryConfig, read_policy
 
 
 def read_rescue_roots(flag: str | None, environ: Mapping[str, str]) -> tuple[str, ...]:
@@ -63,9 +63,9 @@ class LogConfig:
 
 
 @dataclass(frozen=True)
-class Config:
-    command: Command
-    meeting: Meeting
+class LaunchConfig:
+    command: WorkerCommand
+    meeting: RendezvousConfig
     spec: JobSpec
     workers: int
     role: str
@@ -86,7 +86,7 @@ class Config:
     abort_timeout: float
     # None if it is to be learned, and infinite if it is off.
     hang_timeout: float | None
-    recovery: Policy
+    recovery: RecoveryConfig
     # Where a rescue checkpoint may go, the best first. Empty with `--rescue-dir off`.
     rescue_roots: tuple[str, ...]
     logs: LogConfig
@@ -99,7 +99,7 @@ class Config:
     warning: str
 
 
-def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config:
+def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> LaunchConfig:
     _refuse_unsupported(flags)
     has_paddles_flags = paddle_flags.translate(flags, environ)
     warning = slurm.warning(flags, environ)
@@ -129,7 +129,7 @@ def read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> Config
     timeout = _read_shutdown_timeout(flags, environ)
     signals = values.signals("--signals-to-handle", flags.signals_to_handle or DEFAULT_SIGNALS)
     meeting = read_meeting(flags, conf, command, spec, environ)
-    return Config(
+    return LaunchConfig(
         command=command,
         meeting=replace(meeting, is_named=meeting.job == own_name),
         spec=spec,
@@ -208,7 +208,7 @@ def _read_spec(
     )
 
 
-def _read_recovery(flags: argparse.Namespace, environ: Mapping[str, str]) -> Policy:
+def _read_recovery(flags: argparse.Namespace, environ: Mapping[str, str]) -> RecoveryConfig:
     try:
         return read_policy(environ, vars(flags))
     except TrainingError as error:

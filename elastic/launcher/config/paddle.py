@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from elastic.launcher.config import values
-from elastic.launcher.config.command import Command
+from elastic.launcher.config.command import WorkerCommand
 from elastic.launcher.config.paddle_flags import DEVICE_FLAGS, given
 from elastic.launcher.errors import UsageError
 from elastic.launcher.forkserver.sources import find_levels, import_path
@@ -29,7 +29,10 @@ class PaddleConfig:
 
 
 def read_workers(
-    flags: argparse.Namespace, command: Command, has_paddles_flags: bool, environ: Mapping[str, str]
+    flags: argparse.Namespace,
+    command: WorkerCommand,
+    has_paddles_flags: bool,
+    environ: Mapping[str, str],
 ) -> tuple[int, PaddleConfig | None]:
     """How many this node has, and what they need if they may use Paddle."""
     package = installed_paddle()
@@ -63,7 +66,7 @@ def _named_devices(flags: argparse.Namespace) -> tuple[str, list[str]]:
     return used[0], named
 
 
-def _imports_paddle(command: Command) -> bool:
+def _imports_paddle(command: WorkerCommand) -> bool:
     path = command.target if command.kind == "script" else None
     if command.kind == "module":
         spec = find_levels(command.target, import_path(command.first_import_folder))[-1][1]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from elastic.launcher.config import values
-from elastic.launcher.config.command import Command
+from elastic.launcher.config.command import WorkerCommand
 from elastic.launcher.errors import UsageError
 from elastic.net.address import (
     DEFAULT_PORT,
@@ -121,7 +121,7 @@ Endpoint = NetworkEndpoint | MachineEndpoint | DaemonEndpoint | EtcdSettings
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RendezvousConfig:
     endpoint: Endpoint
     job: str
     # Why a node might wait alone, if its flags suggest a reason.
@@ -138,10 +138,10 @@ class Meeting:
 def read_meeting(
     flags: argparse.Namespace,
     conf: RendezvousConf,
-    command: Command,
+    command: WorkerCommand,
     spec: JobSpec,
     environ: Mapping[str, str],
-) -> Meeting:
+) -> RendezvousConfig:
     try:
         security = options.read_security(flags, environ)
         endpoint = None if flags.standalone else _read_endpoint(flags, conf, environ)
@@ -163,8 +163,8 @@ def is_static(flags: argparse.Namespace) -> bool:
 
 
 def _name_job(
-    flags: argparse.Namespace, command: Command, spec: JobSpec, endpoint: Endpoint | None
-) -> Meeting:
+    flags: argparse.Namespace, command: WorkerCommand, spec: JobSpec, endpoint: Endpoint | None
+) -> RendezvousConfig:
     job_id = flags.rdzv_id if flags.rdzv_id not in ("", "none") else None
     if job_id and len(job_id) > MAX_NAME_LENGTH:
         raise UsageError(f"--rdzv-id can have at most {MAX_NAME_LENGTH} characters. Shorten it.")
@@ -186,7 +186,7 @@ def _name_job(
             )
         unique = secrets.token_hex(8)
         static = is_static(flags) and flags.master_port and not flags.rdzv_endpoint
-        return Meeting(
+        return RendezvousConfig(
             MachineEndpoint(sockets + unique),
             job_id or f"{script}-{unique[:8]}",
             store_port=port if port and static and flags.local_nodes is None else 0,
@@ -198,10 +198,10 @@ def _name_job(
         job = job_id or f"{script}-{_digest(os.getcwd(), target, *command.arguments)[:8]}"
         same = "--rdzv-id" if job_id else "folder, script and arguments"
         advice = f"Nodes need the same {same}, and on other machines --rdzv-endpoint."
-        return Meeting(MachineEndpoint(sockets + _digest(job)[:32]), job, advice)
+        return RendezvousConfig(MachineEndpoint(sockets + _digest(job)[:32]), job, advice)
 
     if job_id:
-        return Meeting(endpoint, job_id)
+        return RendezvousConfig(endpoint, job_id)
     if not isinstance(endpoint, NetworkEndpoint):
         # Two people's `train.py` would become one job.
         flag = "--job_id" if flags.master else "--rdzv-id"
@@ -211,9 +211,9 @@ def _name_job(
         advice = "Nodes that run different scripts need one --rdzv-id."
         # Node rank 0 may be left out, so the arguments cannot be a part of the name.
         arguments = _digest(*command.arguments)[:16] if flags.node_rank is None else ""
-        return Meeting(endpoint, script, advice, arguments=arguments)
+        return RendezvousConfig(endpoint, script, advice, arguments=arguments)
     advice = "Nodes whose script or arguments differ need one --rdzv-id."
-    return Meeting(endpoint, f"{script}-{_digest(script, *command.arguments)[:8]}", advice)
+    return RendezvousConfig(endpoint, f"{script}-{_digest(script, *command.arguments)[:8]}", advice)
 
 
 def _read_endpoint(

@@ -64,7 +64,7 @@ class ImportPlan:
         return any(stamp(path) != earlier for path, earlier in self.sources.items())
 
 
-class Planner:
+class ImportPlanner:
     """Is told what the script does, in order. `certain` is false for what it may skip."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:

@@ -20,7 +20,7 @@ from elastic.descriptors import memfd_create
 from elastic.launcher.forkserver import rng
 from elastic.launcher.forkserver.sources import is_library
 from elastic.launcher.process import descendants
-from elastic.launcher.process.exits import Ending
+from elastic.launcher.process.exits import ProcessExit
 
 # MERGED
 # Libraries that note their rank at import, which a warm worker can put right afterwards.
@@ -147,7 +147,7 @@ class Preloader:
     def _summary(self, code: int, sizes_before: dict[int, int]) -> str:
         errors = self._output[2]
         printed = os.pread(errors, os.fstat(errors).st_size, sizes_before[errors])
-        return Ending(code, printed.decode(errors="replace")).summary()
+        return ProcessExit(code, printed.decode(errors="replace")).summary()
 
     def _try(self, planned: dict[str, Any]) -> str | None:
         """An empty objection is an import that fails, which is for the worker to report."""

@@ -11,10 +11,10 @@ from typing import IO, TYPE_CHECKING
 
 from elastic.descriptors import memfd_create
 from elastic.launcher.process import spawn_server
-from elastic.launcher.process.exits import KEPT_BYTES, Ending, OutputTail
+from elastic.launcher.process.exits import KEPT_BYTES, OutputTail, ProcessExit
 
 if TYPE_CHECKING:
-    from elastic.launcher.process.spawner import Child
+    from elastic.launcher.process.spawner import ChildProcess
 
 # New workers have the machine to themselves for this long.
 _HEAD_START = 2.0
@@ -24,7 +24,7 @@ _EXIT_TIMEOUT = 1.0
 
 @dataclass
 class _Standby:
-    child: "Child"
+    child: "ChildProcess"
     channel: socket.socket
     output: OutputTail
     # Its stderr during imports, which it prints once it is a worker.
@@ -34,20 +34,20 @@ class _Standby:
         self.channel.close()
         self.import_errors.close()
 
-    def ending(self) -> Ending:
+    def ending(self) -> ProcessExit:
         fd = self.import_errors.fileno()
         start = max(os.fstat(fd).st_size - KEPT_BYTES, 0)
         printed = os.pread(fd, KEPT_BYTES, start).decode(errors="replace")
-        return Ending(self.child.exit_code.result(), printed + self.output.text())
+        return ProcessExit(self.child.exit_code.result(), printed + self.output.text())
 
 
-class Standbys:
+class StandbyPool:
     def __init__(
         self,
         modules: Sequence[str],
         variables: Sequence[dict[str, str]],
         *,
-        fork: Callable[[spawn_server.Message, Sequence[int]], Awaitable["Child"]],
+        fork: Callable[[spawn_server.Message, Sequence[int]], Awaitable["ChildProcess"]],
         say: Callable[[str], None],
         timeout: float,
     ) -> None:
@@ -93,7 +93,7 @@ class Standbys:
 
     def wake(
         self, local_rank: int, request: spawn_server.Message, fds: Sequence[int]
-    ) -> "Child | None":
+    ) -> "ChildProcess | None":
         if (standby := self._waiting.get(local_rank)) is None:
             return None
         try:
@@ -160,7 +160,7 @@ class Standbys:
 
         standby.child.exit_code.add_done_callback(on_exit)
 
-    def _report_death(self, local_rank: int, ending: Ending) -> None:
+    def _report_death(self, local_rank: int, ending: ProcessExit) -> None:
         if ending.summary() != self._last_death:
             self._say(f"the standby for local rank {local_rank} {ending.report()}")
         self._last_death = ending.summary()

@@ -3,9 +3,9 @@
 import re
 
 from elastic.formatting import seconds
-from elastic.launcher.health.rank_monitor import RankWatch
+from elastic.launcher.health.rank_monitor import RankMonitor
 from elastic.runtime.monitor import progress_page as at
-from elastic.runtime.monitor.progress_page import Stage
+from elastic.runtime.monitor.progress_page import WorkerPhase
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) (0x[0-9a-f]+).*\n((?:  .*\n?)*)", re.M)
 _BELOW_THE_SCRIPT = re.compile(r'/elastic/launcher/forkserver/(entry|server)\.py"')
@@ -15,7 +15,7 @@ _OTHER_THREADS = 3
 _FRAMES_OF_OTHERS = 8
 
 
-def how_it_hung(watch: RankWatch) -> str:
+def how_it_hung(watch: RankMonitor) -> str:
     """To follow the rank's name."""
     if watch.stopped_for:
         return f"hung {_place(watch)}: stopped by a signal for {seconds(watch.stopped_for)}"
@@ -23,7 +23,7 @@ def how_it_hung(watch: RankWatch) -> str:
     return f"hung {_place(watch)}: no progress for {seconds(watch.still_for)}{why}"
 
 
-def what_it_does(watch: RankWatch) -> str:
+def what_it_does(watch: RankMonitor) -> str:
     if not watch.is_waiting:
         return f"rank {watch.rank} is {_place(watch)}"
     is_ours = watch.cells[at.BLOCKED] or watch.cells[at.AWAITED]
@@ -31,7 +31,7 @@ def what_it_does(watch: RankWatch) -> str:
     return f"rank {watch.rank} waits {_place(watch)}" + "".join(f", at {c}" for c in calls[-1:])
 
 
-def collectives(watch: RankWatch) -> list[str]:
+def collectives(watch: RankMonitor) -> list[str]:
     own = _section("Its last collectives:", watch.page.own_calls())
     if watch.has_answered:
         title = f"Its last collectives{' in its framework' * bool(own)}:"
@@ -57,26 +57,28 @@ def stacks(dump: str, loop_thread: int) -> list[str]:
     return lines or ["Its stack could not be read."]
 
 
-def advice(watch: RankWatch, is_learned: bool) -> list[str]:
+def advice(watch: RankMonitor, is_learned: bool) -> list[str]:
     if watch.stopped_for:
         return []
     if watch.cells[at.PHASE_TIMEOUT]:
         return ["If it was only slow, give the phase a longer timeout."]
     flag = "set --hang-timeout" if is_learned else "raise --hang-timeout"
-    if watch.cells[at.STAGE] != Stage.STEPPING:
+    if watch.cells[at.STAGE] != WorkerPhase.STEPPING:
         return [f"If it was only slow, {flag}."]
     return [f"If it was only slow, put the long work in `with job.phase(name)`, or {flag}."]
 
 
-def _place(watch: RankWatch) -> str:
+def _place(watch: RankMonitor) -> str:
     cells = watch.cells
     done = f"after step {int(cells[at.INDEX])}"
     place = {
-        Stage.OUTSIDE: "outside the loop",
-        Stage.KEEPING: "before its first step" if cells[at.IS_FIRST] else done,
-        Stage.LOADING: "loading its first data" if cells[at.IS_FIRST] else f"loading data {done}",
-        Stage.STEPPING: f"in step {int(cells[at.INDEX])}",
-        Stage.EVALUATING: "in job.evaluate",
+        WorkerPhase.OUTSIDE: "outside the loop",
+        WorkerPhase.KEEPING: "before its first step" if cells[at.IS_FIRST] else done,
+        WorkerPhase.LOADING: "loading its first data"
+        if cells[at.IS_FIRST]
+        else f"loading data {done}",
+        WorkerPhase.STEPPING: f"in step {int(cells[at.INDEX])}",
+        WorkerPhase.EVALUATING: "in job.evaluate",
     }.get(cells[at.STAGE], "")  # type: ignore[call-overload]
     if cells[at.PHASE_TIMEOUT]:
         return f"in phase {watch.page.line(at.PHASE_NAME)!r} {place.replace('in step', 'of step')}"

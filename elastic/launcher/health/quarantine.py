@@ -4,30 +4,30 @@ import asyncio
 from collections.abc import Callable
 
 from elastic.formatting import seconds
-from elastic.launcher.config.node import Config
-from elastic.launcher.process.spawner import Processes, run_errand
-from elastic.rendezvous.protocol.messages import SetAside
+from elastic.launcher.config.node import LaunchConfig
+from elastic.launcher.process.spawner import ProcessSpawner, run_errand
+from elastic.rendezvous.protocol.messages import QuarantineEntry
 
 _SHORTEST_RETRY = 1.0
 
 
-class Probation:
+class QuarantineCheck:
     def __init__(
         self,
-        config: Config,
-        processes: Processes,
+        config: LaunchConfig,
+        processes: ProcessSpawner,
         say: Callable[[str], None],
         report: Callable[[str, str], None],
     ) -> None:
-        """`report` takes the ticket of the `SetAside`, and what is still wrong, if anything."""
+        """`report` takes the quarantine's ticket, and what is still wrong, if anything."""
         self._config = config
         self._processes = processes
         self._say = say
         self._report = report
-        self._entry: SetAside | None = None
+        self._entry: QuarantineEntry | None = None
         self._task: asyncio.Task[None] | None = None
 
-    def follow(self, entry: SetAside | None) -> None:
+    def follow(self, entry: QuarantineEntry | None) -> None:
         if entry != self._entry:
             if self._task is not None:
                 self._task.cancel()

@@ -9,9 +9,9 @@ import psutil
 
 from elastic.descriptors import memfd_create
 from elastic.launcher.health.hang_limits import HangLimits
-from elastic.rendezvous.protocol.messages import Overdue
+from elastic.rendezvous.protocol.messages import StalledRank
 from elastic.runtime.monitor import progress_page as at
-from elastic.runtime.monitor.progress_page import Page, Stage
+from elastic.runtime.monitor.progress_page import ProgressPage, WorkerPhase
 
 # With no move and no call for this long, a rank is worth a closer look.
 _QUIET = 1.0
@@ -23,7 +23,7 @@ _BUSY_SHARE_OF_A_CORE = 0.02
 _tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
 
 
-class RankWatch:
+class RankMonitor:
     """Its times are the agent's, which stand still while the agent does."""
 
     def __init__(self, rank: int, limits: HangLimits, now: float) -> None:
@@ -31,10 +31,10 @@ class RankWatch:
         self._limits = limits
         self._files = memfd_create("elastic-progress"), memfd_create("elastic-stacks")
         os.ftruncate(self._files[0], at.SIZE)
-        self.page = Page(self._files[0])
+        self.page = ProgressPage(self._files[0])
         self.cells = self.page.read()
         self.process: psutil.Process | None = None
-        self.overdue: Overdue | None = None
+        self.overdue: StalledRank | None = None
         self.still_for = self.stopped_for = 0.0
         self.is_waiting = self.holds_gil = False
         self._restarts = 0
@@ -51,7 +51,7 @@ class RankWatch:
 
     @property
     def is_outside(self) -> bool:
-        return self.cells[at.STAGE] == Stage.OUTSIDE and not self.cells[at.PHASE_TIMEOUT]
+        return self.cells[at.STAGE] == WorkerPhase.OUTSIDE and not self.cells[at.PHASE_TIMEOUT]
 
     @property
     def is_stuck(self) -> bool:
@@ -68,9 +68,12 @@ class RankWatch:
         limits = self._limits
         if timeout := cells[at.PHASE_TIMEOUT]:
             return limits.for_phase(timeout)
-        if cells[at.STAGE] == Stage.OUTSIDE:
+        if cells[at.STAGE] == WorkerPhase.OUTSIDE:
             return math.inf
-        has_room = cells[at.IS_FIRST] or cells[at.STAGE] in (Stage.KEEPING, Stage.EVALUATING)
+        has_room = cells[at.IS_FIRST] or cells[at.STAGE] in (
+            WorkerPhase.KEEPING,
+            WorkerPhase.EVALUATING,
+        )
         return limits.with_room() if has_room else limits.for_step()
 
     @property
@@ -79,7 +82,7 @@ class RankWatch:
         if self.overdue:
             return None
         place = int(self.cells[at.PLACE])
-        between = self.cells[at.STAGE] in (Stage.OUTSIDE, Stage.KEEPING)
+        between = self.cells[at.STAGE] in (WorkerPhase.OUTSIDE, WorkerPhase.KEEPING)
         if (
             between
             and not self.cells[at.PHASE_TIMEOUT]
@@ -142,8 +145,8 @@ class RankWatch:
         is_known = self.holds_gil or self.has_answered
         return late >= (0 if is_known else _WITHOUT_ANSWER)
 
-    def _report(self) -> Overdue:
-        return Overdue(
+    def _report(self) -> StalledRank:
+        return StalledRank(
             rank=self.rank,
             moves=self._restarts,
             place=int(self.cells[at.PLACE]),
@@ -215,7 +218,7 @@ def _calls(cells: list[float]) -> float:
 
 
 def _is_plain_step(cells: list[float]) -> bool:
-    in_step = cells[at.STAGE] in (Stage.LOADING, Stage.STEPPING)
+    in_step = cells[at.STAGE] in (WorkerPhase.LOADING, WorkerPhase.STEPPING)
     return in_step and not (cells[at.IS_FIRST] or cells[at.PHASE_TIMEOUT])
 
 

@@ -13,14 +13,14 @@ from dataclasses import replace
 
 import psutil
 
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.health import hang_report
 from elastic.launcher.health.hang_limits import HangLimits
-from elastic.launcher.health.rank_monitor import RankWatch
+from elastic.launcher.health.rank_monitor import RankMonitor
 from elastic.launcher.output.console import Console
 from elastic.launcher.workers.group import WorkerGroup
-from elastic.rendezvous.protocol.messages import Accusation, SnapshotMark, Vitals
-from elastic.rendezvous.server.job_registry import AwakeClock
+from elastic.rendezvous.protocol.messages import HangVerdict, ProgressReport, SnapshotMark
+from elastic.rendezvous.server.job_registry import PauseAwareClock
 from elastic.runtime.monitor import progress_page as at
 
 # MERGED
@@ -31,7 +31,7 @@ from elastic.runtime.monitor import progress_page as at
 _RECENT = 5.0
 
 
-class Pace:
+class StepTimer:
     def __init__(self, ranks: int) -> None:
         # The node's finished steps, their seconds, and of those what its busiest rank worked.
         self.steps = 0
@@ -67,19 +67,19 @@ class Pace:
 
 
 class Watchdog:
-    def __init__(self, config: Config, console: Console, on_news: Callable[[], None]) -> None:
+    def __init__(self, config: LaunchConfig, console: Console, on_news: Callable[[], None]) -> None:
         """`on_news` is for vitals that should not wait for the next heartbeat."""
         self._workers = config.workers
         self._console = console
         self._on_news = on_news
         self._limits = HangLimits(config.hang_timeout)
-        self._clock = AwakeClock(longest_step=2 * self._limits.look_interval)
+        self._clock = PauseAwareClock(longest_step=2 * self._limits.look_interval)
         self._group: WorkerGroup | None = None
-        self._watches: list[RankWatch] = []
-        self._pace = Pace(0)
+        self._watches: list[RankMonitor] = []
+        self._pace = StepTimer(0)
         self._launched = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self._vitals: Vitals | None = None
+        self._vitals: ProgressReport | None = None
         self._snapshot: SnapshotMark | None = None
         # The greatest that the page of any earlier worker has had.
         self.reached = 0
@@ -88,7 +88,7 @@ class Watchdog:
         """For the status: the job's newest snapshot has that many steps, from that Unix time."""
         self._snapshot = SnapshotMark(steps, time.time() if taken is None else taken)
 
-    def vitals(self) -> Vitals | None:
+    def vitals(self) -> ProgressReport | None:
         """Of the last generation, also once it is over. None if its script has no job."""
         return self._vitals and replace(self._vitals, snapshot=self._snapshot)
 
@@ -97,10 +97,10 @@ class Watchdog:
         self.close()
         first = group.seat.first_rank
         now = self._clock.tick()
-        self._watches = [RankWatch(first + i, self._limits, now) for i in range(self._workers)]
+        self._watches = [RankMonitor(first + i, self._limits, now) for i in range(self._workers)]
         self._group = group
         self._vitals = None
-        self._pace = Pace(self._workers)
+        self._pace = StepTimer(self._workers)
         self._launched = time.time()
         self._keep_looking()
         return [watch.paths for watch in self._watches]
@@ -110,7 +110,7 @@ class Watchdog:
         self._look()
         self._on_news()
 
-    def hear(self, accusation: Accusation | None) -> None:
+    def hear(self, accusation: HangVerdict | None) -> None:
         if not (accusation and self._group and self._group.training):
             return
         self._look()
@@ -153,13 +153,13 @@ class Watchdog:
         if self._vitals or any(watch.cells[at.PID] or watch.overdue for watch in self._watches):
             self._vitals = self._sum_up(group, running if group.training else [])
 
-    def _sum_up(self, group: WorkerGroup, running: list[RankWatch]) -> Vitals:
+    def _sum_up(self, group: WorkerGroup, running: list[RankMonitor]) -> ProgressReport:
         pace = self._pace
         cells = self._watches[0].cells
         overdue = [watch.overdue for watch in running if watch.overdue]
         stuck = [watch for watch in running if watch.is_stuck and not watch.stopped_for]
         witness = max(stuck, key=lambda w: (w.is_waiting, w.cells[at.PLACE], w.rank), default=None)
-        return Vitals(
+        return ProgressReport(
             ticket=group.generation.ticket,
             launched=self._launched,
             first_step=int(cells[at.FIRST_INDEX]) if cells[at.HAS_STEPPED] else None,
@@ -174,7 +174,9 @@ class Watchdog:
             witness=hang_report.what_it_does(witness) if witness else "",
         )
 
-    def _condemn(self, group: WorkerGroup, local_rank: int, watch: RankWatch, witness: str) -> None:
+    def _condemn(
+        self, group: WorkerGroup, local_rank: int, watch: RankMonitor, witness: str
+    ) -> None:
         """Only now is its stack taken: the signal would wake a rank that sleeps."""
         thread = int(watch.cells[at.THREAD])
         rest = hang_report.collectives(watch)
@@ -189,7 +191,7 @@ class Watchdog:
         watch.kill_for_stacks()
 
 
-def _find_process(watch: RankWatch, started: int | None) -> None:
+def _find_process(watch: RankMonitor, started: int | None) -> None:
     """Under a wrapper script, the rank is a process below the one that was started."""
     pid = int(watch.cells[at.PID]) or started
     if pid and not (watch.process and watch.process.pid == pid):
@@ -204,5 +206,5 @@ def _least(places: Iterable[int | None]) -> int | None:
     return min((place for place in places if place is not None), default=None)
 
 
-def _gist(vitals: Vitals | None) -> object:
+def _gist(vitals: ProgressReport | None) -> object:
     return vitals and (vitals.overdue, vitals.holds_from is None, vitals.works_from is None)

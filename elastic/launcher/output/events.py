@@ -13,9 +13,9 @@ from typing import Any
 
 from elastic.launcher.errors import UsageError
 from elastic.launcher.output.console import Console
-from elastic.rendezvous.protocol.messages import Generation, Notice, NoticeKind
+from elastic.rendezvous.protocol.messages import Generation, JobEvent, JobEventKind
 from elastic.runtime.monitor import progress_page as at
-from elastic.runtime.monitor.progress_page import Page
+from elastic.runtime.monitor.progress_page import ProgressPage
 
 FORMAT_VERSION = 1
 _LOCK_TIMEOUT = 1.0
@@ -41,7 +41,7 @@ class EventLog:
         self._failed = False
         self._leads: deque[float] = deque(maxlen=_CLOCK_READINGS)
 
-    def notice(self, notice: Notice) -> None:
+    def notice(self, notice: JobEvent) -> None:
         if notice.sent:
             self._leads.append(time.time() - notice.sent)
         fields: dict[str, Any] = {"reason": notice.reason}
@@ -49,7 +49,7 @@ class EventLog:
             fields["node"] = notice.node
         if generation := notice.generation:
             fields["generation"] = generation.number
-        if generation and notice.kind is NoticeKind.GENERATION:
+        if generation and notice.kind is JobEventKind.GENERATION:
             fields |= {
                 "restart_count": generation.restart_count,
                 "world_size": generation.world_size,
@@ -138,7 +138,7 @@ class ProgressEvents:
         self._generation = generation
         self._loop = asyncio.get_running_loop()
         with open(paths.split()[0], "r+b", buffering=0) as file:
-            self._page = Page(file.fileno())
+            self._page = ProgressPage(file.fileno())
         self._timer = self._loop.call_later(_FIRST_INTERVAL, self._tick, 1)
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from elastic.formatting import count, seconds
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.output.console import Console
 from elastic.launcher.output.events import EventLog, ProgressEvents
 from elastic.mesh import MeshSpec
@@ -15,14 +15,14 @@ from elastic.rendezvous.protocol.messages import (
     Directive,
     Failure,
     Generation,
-    Notice,
+    JobEvent,
+    JobState,
     Outcome,
-    Record,
 )
 
 
-class Narrator:
-    def __init__(self, config: Config, node_name: str, console: Console) -> None:
+class StatusReporter:
+    def __init__(self, config: LaunchConfig, node_name: str, console: Console) -> None:
         self._config = config
         self._node_name = node_name
         self._console = console
@@ -30,7 +30,7 @@ class Narrator:
             EventLog(config.events, config.meeting.job, console) if config.events else None
         )
         self._progress: ProgressEvents | None = None
-        self._last = Directive(Record(run=""))
+        self._last = Directive(JobState(run=""))
         self._trouble: str | None = None
         self._failure: Failure | None = None
         self._heard: set[str] = set()
@@ -64,7 +64,7 @@ class Narrator:
             outcome = record.outcome.name.lower()
             self._events.write("end", f"{record.run}/end", outcome=outcome)
 
-    def notice(self, notice: Notice) -> None:
+    def notice(self, notice: JobEvent) -> None:
         if self._events:
             self._events.notice(notice)
         if notice.failure:
@@ -118,7 +118,7 @@ class Narrator:
         if failures:
             self._console.say(_describe(failures[0]))
 
-    def end(self, record: Record) -> None:
+    def end(self, record: JobState) -> None:
         if record.outcome is Outcome.STOPPED:
             self._say_once(f"{record.run}/stop", STOP_ORDER.reason)
         if record.outcome is not Outcome.FAILED:

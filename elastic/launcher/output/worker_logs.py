@@ -10,7 +10,7 @@ import tty
 import urllib.parse
 from pathlib import Path
 
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import UsageError
 from elastic.launcher.output.console import Console, LineBuffer
 
@@ -148,8 +148,8 @@ class WorkerStream:
                 file.close()
 
 
-class Logs:
-    def __init__(self, config: Config, console: Console) -> None:
+class WorkerLogs:
+    def __init__(self, config: LaunchConfig, console: Console) -> None:
         self._config = config
         self._console = console
         self._root: Path | None = None

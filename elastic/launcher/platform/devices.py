@@ -9,7 +9,7 @@ from pathlib import Path
 
 from elastic import cgroups
 from elastic.launcher.errors import UsageError
-from elastic.launcher.process.exits import Ending, run_probe
+from elastic.launcher.process.exits import ProcessExit, run_probe
 
 # Without persistence mode, the driver takes seconds to wake each GPU.
 NVIDIA_SMI_SECONDS = 30.0
@@ -135,12 +135,12 @@ def _cuda_entries(mask: str) -> list[str]:
     return entries if len(set(entries)) == len(entries) else []
 
 
-def _ask_nvidia_smi(environ: Mapping[str, str]) -> tuple[dict[str, list[str]], Ending]:
+def _ask_nvidia_smi(environ: Mapping[str, str]) -> tuple[dict[str, list[str]], ProcessExit]:
     """The UUID of each GPU that this process may open, with those of its MIG instances."""
     try:
         listing, ending = run_probe(["nvidia-smi", "-L"], NVIDIA_SMI_SECONDS, environ)
     except OSError:
-        return {}, Ending(0, "")
+        return {}, ProcessExit(0, "")
     except subprocess.TimeoutExpired:
         # Falling back to CPUs would hide a broken machine.
         raise UsageError(

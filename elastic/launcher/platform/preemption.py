@@ -13,10 +13,10 @@ from datetime import datetime
 from email.utils import parsedate_to_datetime
 
 from elastic.formatting import printable, seconds
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import BrokenNodeError
 from elastic.launcher.process.spawn_server import STOP_SIGNALS
-from elastic.launcher.process.spawner import Processes, run_errand
+from elastic.launcher.process.spawner import ProcessSpawner, run_errand
 
 _FILE_INTERVAL = 0.25
 _COMMAND_INTERVAL = 1.0
@@ -57,11 +57,11 @@ def time_left(notice: str, now: float) -> float:
     return max(min(left, default=math.inf), _LEAST_TIME)
 
 
-class ReclaimWatch:
+class PreemptionWatcher:
     def __init__(
         self,
-        config: Config,
-        processes: Processes,
+        config: LaunchConfig,
+        processes: ProcessSpawner,
         say: Callable[[str], None],
         on_notice: Callable[[str, float], None],
     ) -> None:

@@ -33,7 +33,7 @@ _HOST_LIST = re.compile(r"(?:[\w.-]|\[\d+(?:[-,]\d+)*\])+(?=,|$)")
 
 
 @dataclass(frozen=True)
-class Step:
+class SlurmStep:
     job: int
     number: int
     requeues: int
@@ -55,7 +55,7 @@ class Step:
         return _PORTS[(self.job + _STEP_STRIDE * self.number) % len(_PORTS)]
 
 
-def read_step(environ: Mapping[str, str]) -> Step | None:
+def read_step(environ: Mapping[str, str]) -> SlurmStep | None:
     """None unless srun has started this command, once for each task."""
 
     def number(name: str, default: str = "", least: int = 0) -> int:
@@ -67,7 +67,7 @@ def read_step(environ: Mapping[str, str]) -> Step | None:
     if number("SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP or _is_in_batch_script():
         return None
     first = first_host(environ["SLURM_STEP_NODELIST"])
-    return Step(
+    return SlurmStep(
         job=number("SLURM_JOB_ID"),
         number=number("SLURM_STEP_ID"),
         requeues=number("SLURM_RESTART_COUNT", "0"),
@@ -204,7 +204,7 @@ def _leaves_room(flags: argparse.Namespace, environ: Mapping[str, str]) -> bool:
     return flags.nnodes is not None or not _has_only_a_port(flags)
 
 
-def _fits(flags: argparse.Namespace, step: Step) -> bool:
+def _fits(flags: argparse.Namespace, step: SlurmStep) -> bool:
     """Whether the step's tasks are the nodes that the command has in mind."""
     if flags.nnodes is None:
         return step.tasks > 1 or not (flags.rdzv_endpoint or flags.master_addr)
@@ -224,7 +224,7 @@ def _fits(flags: argparse.Namespace, step: Step) -> bool:
     return True
 
 
-def _meet(flags: argparse.Namespace, step: Step, environ: Mapping[str, str]) -> None:
+def _meet(flags: argparse.Namespace, step: SlurmStep, environ: Mapping[str, str]) -> None:
     if flags.node_rank is None:
         # Slurm orders its tasks by the network's topology.
         flags.node_rank = str(step.task)
@@ -239,7 +239,7 @@ def _meet(flags: argparse.Namespace, step: Step, environ: Mapping[str, str]) -> 
         flags.rdzv_conf = f"is_host=1,{flags.rdzv_conf or ''}"
 
 
-def _own_gpus(step: Step, environ: Mapping[str, str]) -> tuple[int, dict[str, str]]:
+def _own_gpus(step: SlurmStep, environ: Mapping[str, str]) -> tuple[int, dict[str, str]]:
     """How many this task has, and the masks that keep it off the other tasks'."""
     on_machine = values.whole_number(
         "Slurm's SLURM_GPUS_ON_NODE", environ.get("SLURM_GPUS_ON_NODE") or "0"

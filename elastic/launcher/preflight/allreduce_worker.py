@@ -75,9 +75,9 @@ def with_grpc(name: str, store: Any, timeout: float) -> Library:
     from elastic.collectives.grpc.group import GrpcGroup
     from elastic.collectives.grpc.settings import read_settings
     from elastic.net.rpc import dial_peer
-    from elastic.snapshot.metadata import Contact
+    from elastic.snapshot.metadata import AgentAddress
 
-    line = dial_peer(Contact(*store), read_settings(os.environ).security)
+    line = dial_peer(AgentAddress(*store), read_settings(os.environ).security)
 
     class Store:
         def set(self, key: str, value: str) -> None:

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from elastic.descriptors import memfd_create
 from elastic.formatting import count, seconds
 from elastic.launcher.cli import launch
-from elastic.launcher.config.command import Command
-from elastic.launcher.config.node import Config, LogConfig, read_config
+from elastic.launcher.config.command import WorkerCommand
+from elastic.launcher.config.node import LaunchConfig, LogConfig, read_config
 from elastic.launcher.errors import ExitCode, GaveUpError, UsageError
-from elastic.launcher.preflight.config import Brief, Outcomes
+from elastic.launcher.preflight.config import CheckConfig, ResultFile
 from elastic.rendezvous.coordinator.membership import MAX_NAME_LENGTH
 from elastic.rendezvous.protocol.messages import CHECK_ROLE, JobSpec
 from elastic.snapshot.config import read_policy
@@ -31,9 +31,9 @@ _MOST_TASKS = 20
 
 def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
     config, problem = _read_config(flags, environ)
-    outcomes = Outcomes()
+    outcomes = ResultFile()
     is_given = _gives_join_timeout(flags)
-    brief = Brief(
+    brief = CheckConfig(
         events=f"/proc/{os.getpid()}/fd/{memfd_create('elastic-check-events')}",
         outcomes=outcomes.path,
         spec=config.spec,
@@ -79,7 +79,7 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
     return code
 
 
-def _read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> tuple[Config, str]:
+def _read_config(flags: argparse.Namespace, environ: Mapping[str, str]) -> tuple[LaunchConfig, str]:
     """A node that lacks its devices takes part, so that the table can name it."""
     given = vars(flags) | {"command": list(flags.command)}
     if not flags.command:
@@ -102,13 +102,13 @@ def _gives_join_timeout(flags: argparse.Namespace) -> bool:
     return bool(keys & {"join_timeout", "timeout"})
 
 
-def _as_check(config: Config, brief: Brief) -> Config:
+def _as_check(config: LaunchConfig, brief: CheckConfig) -> LaunchConfig:
     """It meets where the real job does, under another name, and writes none of its files."""
     job = config.meeting.job[: MAX_NAME_LENGTH - len(_SUFFIX)] + _SUFFIX
     module = ("-P", "-m", "elastic.launcher.preflight.node", brief.dump())
     return dataclasses.replace(
         config,
-        command=Command("program", sys.executable, module),
+        command=WorkerCommand("program", sys.executable, module),
         meeting=dataclasses.replace(config.meeting, job=job, store_port=0),
         # Whoever has come by the last call is checked, and a loss begins the check anew.
         spec=JobSpec(
@@ -140,7 +140,7 @@ def _as_check(config: Config, brief: Brief) -> Config:
 
 
 def _watch(
-    brief: Brief, outcomes: Outcomes, ended: threading.Event, overdue: threading.Event
+    brief: CheckConfig, outcomes: ResultFile, ended: threading.Event, overdue: threading.Event
 ) -> None:
     """A job ends only when every worker has, so one that hangs would hold all the launchers."""
     longest = 2 * brief.wait + _MOST_TASKS * (brief.longest_task + brief.silence)

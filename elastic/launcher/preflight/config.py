@@ -15,7 +15,7 @@ from elastic.rendezvous.protocol.messages import JobSpec
 # The file in which a node's check leaves its launcher what to print, and signs of life.
 
 
-class Outcome(NamedTuple):
+class CheckOutcome(NamedTuple):
     # From the first node, which has heard from all that it could. Or else only this node's view.
     is_verdict: bool
     generation: int
@@ -34,7 +34,7 @@ def keep_touching(path: str) -> None:
         time.sleep(1)
 
 
-class Outcomes:
+class ResultFile:
     """Each generation adds one, for each of `--local-nodes`."""
 
     def __init__(self) -> None:
@@ -44,17 +44,17 @@ class Outcomes:
     def touched(self) -> int:
         return os.fstat(self._fd).st_mtime_ns
 
-    def best(self) -> Outcome | None:
+    def best(self) -> CheckOutcome | None:
         found = []
         for line in os.pread(self._fd, os.fstat(self._fd).st_size, 0).splitlines():
             # It may be half written.
             with contextlib.suppress(ValueError):
-                found.append(Outcome(*json.loads(line)))
+                found.append(CheckOutcome(*json.loads(line)))
         return max(found, default=None)
 
 
 @dataclass(frozen=True)
-class Brief:
+class CheckConfig:
     # The launcher's files: the one that names the nodes, and the one for this node's outcome.
     events: str
     outcomes: str
@@ -97,6 +97,6 @@ class Brief:
         return json.dumps(dataclasses.asdict(self))
 
     @classmethod
-    def load(cls, text: str) -> "Brief":
+    def load(cls, text: str) -> "CheckConfig":
         fields = json.loads(text)
         return cls(**fields | {"spec": JobSpec(**fields["spec"])})

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from elastic import versions
 from elastic.formatting import count, listed, printable, seconds, size
 from elastic.launcher.preflight import pairing
-from elastic.launcher.preflight.config import Brief
-from elastic.launcher.preflight.probes import Facts
+from elastic.launcher.preflight.config import CheckConfig
+from elastic.launcher.preflight.probes import NodeInventory
 from elastic.mesh import MeshSpec, fit
 
 # MERGED
@@ -26,7 +26,7 @@ class NodeResults:
     name: str
     # Why it did not take part, or not to the end.
     absence: str = ""
-    facts: Facts | None = None
+    facts: NodeInventory | None = None
     clock: float = 0.0
     # By the rank that it dialled: why that failed, or nothing.
     dialled: dict[int, str] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class NodeResults:
 
 
 @dataclass
-class Results:
+class CheckResults:
     # By rank.
     nodes: list[NodeResults]
     # By name: how those went that had begun the check.
@@ -61,7 +61,7 @@ class Results:
     whole_speed: float = 0.0
     whole_trouble: str = ""
 
-    def surveyed(self) -> dict[int, Facts]:
+    def surveyed(self) -> dict[int, NodeInventory]:
         return {rank: node.facts for rank, node in enumerate(self.nodes) if node.facts}
 
     def broken_links(self) -> dict[tuple[int, int], str]:
@@ -94,7 +94,7 @@ _LOW_SPACE = 1e9
 _CLOCK_LIMIT = 1.0
 
 
-class Finding(NamedTuple):
+class Problem(NamedTuple):
     # The node's rank, or None if it is the cluster's.
     rank: int | None
     topic: str
@@ -102,7 +102,7 @@ class Finding(NamedTuple):
     is_fault: bool = True
 
 
-def find(results: Results, brief: Brief) -> list[Finding]:
+def find(results: CheckResults, brief: CheckConfig) -> list[Problem]:
     return [
         *_attendance(results, brief),
         *_network(results),
@@ -115,36 +115,36 @@ def find(results: Results, brief: Brief) -> list[Finding]:
     ]
 
 
-def _attendance(results: Results, brief: Brief) -> Iterator[Finding]:
+def _attendance(results: CheckResults, brief: CheckConfig) -> Iterator[Problem]:
     nodes = results.nodes
     spec = brief.spec
     surveyed = results.surveyed()
     for name, how in results.lost.items():
-        yield Finding(None, "lost", f"{name} {how} during the check")
+        yield Problem(None, "lost", f"{name} {how} during the check")
     absent = [rank for rank, node in enumerate(nodes) if node.absence]
     unheard = [rank for rank in absent if nodes[rank].absence.startswith("did not connect")]
     if len(unheard) == len(nodes) - 1 > 1:
         text = "no other node could connect to it. Check its firewall and its --local-addr"
-        yield Finding(0, "network", text)
+        yield Problem(0, "network", text)
         absent = []
     for rank in absent:
         advice = ". Check the firewalls of both, and whether it hangs" * (rank in unheard)
-        yield Finding(rank, "network" if advice else "no answer", nodes[rank].absence + advice)
+        yield Problem(rank, "network" if advice else "no answer", nodes[rank].absence + advice)
 
     came = len(nodes) + len(results.lost.keys() - {node.name for node in nodes})
     if came < spec.max_nodes:
         wanted = f"the {spec.min_nodes} needed" if came < spec.min_nodes else f"{spec.max_nodes}"
         text = f"only {count(came, 'node')} of {wanted} came within {seconds(brief.wait)}"
-        yield Finding(None, "missing", text + _missing(results, brief), came < spec.min_nodes)
+        yield Problem(None, "missing", text + _missing(results, brief), came < spec.min_nodes)
     workers = [facts.workers for facts in surveyed.values()]
     is_whole = len(workers) == len(nodes) >= spec.min_nodes
     mesh = MeshSpec.parse(spec.mesh)
     if is_whole and not any(fit(mesh, workers, least, most) for least, most in spec.size.ranges):
         text = f"--mesh {spec.mesh} needs {mesh.requirement()}, and these nodes cannot give that"
-        yield Finding(None, "mesh", text)
+        yield Problem(None, "mesh", text)
 
 
-def _missing(results: Results, brief: Brief) -> str:
+def _missing(results: CheckResults, brief: CheckConfig) -> str:
     ranks = {facts.node_rank for facts in results.surveyed().values()}
     if None not in ranks:
         unheard = [rank for rank in range(brief.spec.max_nodes) if rank not in ranks]
@@ -152,7 +152,7 @@ def _missing(results: Results, brief: Brief) -> str:
     return ". Those that came are in the table; with --node-rank, the missing ones are named"
 
 
-def _network(results: Results) -> Iterator[Finding]:
+def _network(results: CheckResults) -> Iterator[Problem]:
     nodes = results.nodes
     broken = results.broken_links()
     tried = results.links()
@@ -164,13 +164,13 @@ def _network(results: Results) -> Iterator[Finding]:
         cut_off.append({rank for rank in failed if failed[rank] == links[rank] > 1})
         for rank in sorted(cut_off[end]):
             text = f"{verb} of the other nodes ({errors[rank]}). Check its firewall"
-            yield Finding(rank, "network", text + " and its --local-addr" * end)
+            yield Problem(rank, "network", text + " and its --local-addr" * end)
     unreached: dict[tuple[int, str], list[str]] = defaultdict(list)
     for (rank, peer), error in broken.items():
         if rank not in cut_off[0] and peer not in cut_off[1]:
             unreached[rank, error].append(nodes[peer].name)
     for (rank, error), names in unreached.items():
-        yield Finding(rank, "network", f"cannot connect to {listed(names)} ({error})")
+        yield Problem(rank, "network", f"cannot connect to {listed(names)} ({error})")
 
 
 def _outliers(values: Mapping[int, str]) -> Iterator[tuple[int, str, str]]:
@@ -181,22 +181,22 @@ def _outliers(values: Mapping[int, str]) -> Iterator[tuple[int, str, str]]:
         yield from ((rank, value, others) for rank, value in values.items() if value != usual)
 
 
-def _software(results: Results) -> Iterator[Finding]:
+def _software(results: CheckResults) -> Iterator[Problem]:
     surveyed = results.surveyed()
     for rank, facts in surveyed.items():
-        yield from (Finding(rank, "set-up", problem) for problem in facts.problems)
+        yield from (Problem(rank, "set-up", problem) for problem in facts.problems)
     for name in dict.fromkeys(name for facts in surveyed.values() for name in facts.versions):
         by_rank = {rank: facts.versions.get(name, "none") for rank, facts in surveyed.items()}
         minors = {version.rpartition(".")[0] for version in by_rank.values()}
         matters = name.startswith(_MUST_MATCH) or (name == "Python" and len(minors) > 1)
         for rank, version, others in _outliers(by_rank):
             own = f"no {name.removeprefix('the ')}" if version == "none" else f"{name} {version}"
-            yield Finding(rank, "versions", f"has {own}, where {others}", matters)
+            yield Problem(rank, "versions", f"has {own}, where {others}", matters)
     for flag in dict.fromkeys(flag for facts in surveyed.values() for flag in facts.settings):
         values = {rank: facts.settings.get(flag, "none") for rank, facts in surveyed.items()}
         for rank, value, others in _outliers(values):
             text = f"has {flag} {value}, where {others}, so the job would refuse it"
-            yield Finding(rank, "flags", text)
+            yield Problem(rank, "flags", text)
     # Nodes may run different scripts, but not different ones of the same name.
     scripts: dict[str, dict[int, str]] = defaultdict(dict)
     for rank, facts in surveyed.items():
@@ -204,10 +204,10 @@ def _software(results: Results) -> Iterator[Finding]:
             scripts[facts.script[0]][rank] = facts.script[1]
     for name, digests in scripts.items():
         for rank, digest, others in _outliers(digests):
-            yield Finding(rank, "script", f"has another {name}: SHA-256 {digest}, where {others}")
+            yield Problem(rank, "script", f"has another {name}: SHA-256 {digest}, where {others}")
 
 
-def _old_releases(results: Results) -> Iterator[Finding]:
+def _old_releases(results: CheckResults) -> Iterator[Problem]:
     surveyed = results.surveyed()
     ranks_by_problem: dict[str, list[int]] = defaultdict(list)
     for rank, facts in surveyed.items():
@@ -219,12 +219,12 @@ def _old_releases(results: Results) -> Iterator[Finding]:
                 ranks_by_problem[problem].append(rank)
     for problem, ranks in ranks_by_problem.items():
         if len(ranks) == len(surveyed):
-            yield Finding(None, "versions", problem, is_fault=False)
+            yield Problem(None, "versions", problem, is_fault=False)
         else:
-            yield from (Finding(rank, "versions", problem, is_fault=False) for rank in ranks)
+            yield from (Problem(rank, "versions", problem, is_fault=False) for rank in ranks)
 
 
-def describe_devices(results: Results, rank: int) -> str:
+def describe_devices(results: CheckResults, rank: int) -> str:
     facts = results.nodes[rank].facts
     if facts is None or not facts.device_count:
         return "no device"
@@ -234,7 +234,7 @@ def describe_devices(results: Results, rank: int) -> str:
     return count(facts.device_count, kind)
 
 
-def _devices(results: Results, brief: Brief) -> Iterator[Finding]:
+def _devices(results: CheckResults, brief: CheckConfig) -> Iterator[Problem]:
     surveyed = results.surveyed()
     must_match = not brief.has_uneven_nodes
     described = {rank: describe_devices(results, rank) for rank in surveyed}
@@ -242,62 +242,62 @@ def _devices(results: Results, brief: Brief) -> Iterator[Finding]:
     by_size = sorted(surveyed, key=lambda rank: -surveyed[rank].device_count)
     for rank, own, others in _outliers({rank: described[rank] for rank in by_size}):
         advice = ". If that is meant, add --uneven-nodes" * must_match
-        yield Finding(rank, "devices", f"has {own}, where {others}{advice}", must_match)
+        yield Problem(rank, "devices", f"has {own}, where {others}{advice}", must_match)
     for rank, facts in surveyed.items():
         if 0 < facts.device_count < facts.workers:
             text = f"has {described[rank]} for {count(facts.workers, 'worker')}"
-            yield Finding(rank, "devices", text)
+            yield Problem(rank, "devices", text)
         if results.nodes[rank].has_busy_device:
             index, share = facts.fullest_device
             text = f"only {share:.0%} of GPU {index}'s memory is free. See what runs there"
-            yield Finding(rank, "devices", text)
+            yield Problem(rank, "devices", text)
 
 
-def _memory_and_clocks(results: Results, brief: Brief) -> Iterator[Finding]:
+def _memory_and_clocks(results: CheckResults, brief: CheckConfig) -> Iterator[Problem]:
     surveyed = results.surveyed()
     memory = {rank: facts.memory for rank, facts in surveyed.items() if facts.memory is not None}
     usual = statistics.median_high(memory.values() or [0])
     for rank, free in memory.items():
         if free < _LOW_MEMORY * usual:
             text = f"has {size(free)} of memory free, and the median node {size(usual)}"
-            yield Finding(rank, "memory", text, not brief.has_uneven_nodes)
+            yield Problem(rank, "memory", text, not brief.has_uneven_nodes)
     for rank, lead in clock_leads(results).items():
         if abs(lead) > _CLOCK_LIMIT:
             way = "ahead" if lead > 0 else "behind"
             text = f"its clock is {seconds(abs(lead))} {way}, so blame may go to the wrong rank"
-            yield Finding(rank, "clock", text, False)
+            yield Problem(rank, "clock", text, False)
 
 
-def clock_leads(results: Results) -> dict[int, float]:
+def clock_leads(results: CheckResults) -> dict[int, float]:
     """Over the median node's."""
     clocks = {rank: results.nodes[rank].clock for rank in results.surveyed()}
     usual = statistics.median_low(clocks.values() or [0])
     return {rank: clock - usual for rank, clock in clocks.items()}
 
 
-def _folder(results: Results) -> Iterator[Finding]:
+def _folder(results: CheckResults) -> Iterator[Problem]:
     nodes = {rank: it for rank, it in enumerate(results.nodes) if it.facts and not it.absence}
     if not any(node.has_folder for node in nodes.values()):
         return
     for rank, node in nodes.items():
         if not node.has_folder:
-            yield Finding(rank, "folder", "has no --checkpoint-dir, and others have", False)
+            yield Problem(rank, "folder", "has no --checkpoint-dir, and others have", False)
         elif node.folder_trouble:
-            yield Finding(rank, "folder", f"cannot use --checkpoint-dir: {node.folder_trouble}")
+            yield Problem(rank, "folder", f"cannot use --checkpoint-dir: {node.folder_trouble}")
         elif (free := node.free_space) is not None and free < results.newest_checkpoint:
             newest = f"its newest checkpoint takes {size(results.newest_checkpoint)}"
-            yield Finding(rank, "space", f"--checkpoint-dir has {size(free)} free, and {newest}")
+            yield Problem(rank, "space", f"--checkpoint-dir has {size(free)} free, and {newest}")
         elif free is not None and free < _LOW_SPACE:
-            yield Finding(rank, "space", f"--checkpoint-dir has only {size(free)} free", False)
+            yield Problem(rank, "space", f"--checkpoint-dir has only {size(free)} free", False)
 
     writers = [rank for rank, it in nodes.items() if it.has_folder and not it.folder_trouble]
     groups = _sharing({rank: nodes[rank].seen for rank in writers})
     if len(groups) > 1 and len(groups[0]) == 1:
         text = "--checkpoint-dir is not shared: no node finds another's files in it"
-        yield from (Finding(rank, "folder", text) for rank in writers)
+        yield from (Problem(rank, "folder", text) for rank in writers)
     elif len(groups) > 1:
         text = "--checkpoint-dir is not the folder that the other nodes share. Is it mounted?"
-        yield from (Finding(rank, "folder", text) for group in groups[1:] for rank in group)
+        yield from (Problem(rank, "folder", text) for group in groups[1:] for rank in group)
 
 
 def _sharing(seen: Mapping[int, list[int]]) -> list[list[int]]:
@@ -318,12 +318,12 @@ def _sharing(seen: Mapping[int, list[int]]) -> list[list[int]]:
     return sorted(groups, key=len, reverse=True)
 
 
-def _all_reduce(results: Results) -> Iterator[Finding]:
+def _all_reduce(results: CheckResults) -> Iterator[Problem]:
     nodes = results.nodes
     over = f"all-reduce over {results.backend}"
     for rank, node in enumerate(nodes):
         if node.own_trouble and not node.absence:
-            yield Finding(rank, "all-reduce", f"{over} fails on it alone: {node.own_trouble}")
+            yield Problem(rank, "all-reduce", f"{over} fails on it alone: {node.own_trouble}")
     speeds = {
         rank: it.speed for rank, it in enumerate(nodes) if it.speed is not None and not it.absence
     }
@@ -332,20 +332,20 @@ def _all_reduce(results: Results) -> Iterator[Finding]:
     for rank in pairing.suspects(speeds):
         troubles = [why for peer, why in nodes[rank].pair_troubles.items() if peer in speeds]
         if not speeds[rank] and troubles:
-            yield Finding(rank, "all-reduce", f"{over} fails with every partner: {troubles[0]}")
+            yield Problem(rank, "all-reduce", f"{over} fails with every partner: {troubles[0]}")
         elif speeds[rank] and judges_speed:
             own = size(speeds[rank])
             usual = size(pairing.typical(speeds))
             text = f"is slow: {own}/s in all-reduce with any partner, and the median node {usual}/s"
-            yield Finding(rank, "slow", text)
+            yield Problem(rank, "slow", text)
     for rank, speed in speeds.items():
         for peer, why in nodes[rank].pair_troubles.items():
             if speed and speeds.get(peer) and rank < peer:
-                yield Finding(rank, "all-reduce", f"{over} with {nodes[peer].name} fails: {why}")
+                yield Problem(rank, "all-reduce", f"{over} with {nodes[peer].name} fails: {why}")
     if results.whole_trouble and not any(nodes[rank].absence for rank in results.whole):
         rank_or_none = results.whole[0] if len(results.whole) == 1 else None
         text = f"{over} on {count(len(results.whole), 'node')} fails: {results.whole_trouble}"
-        yield Finding(rank_or_none, "all-reduce", text)
+        yield Problem(rank_or_none, "all-reduce", text)
 
 
 # MERGED
@@ -366,11 +366,11 @@ _LINES_FOR_A_NODE = 12
 
 
 class Table:
-    def __init__(self, results: Results, findings: list[Finding], brief: Brief) -> None:
+    def __init__(self, results: CheckResults, findings: list[Problem], brief: CheckConfig) -> None:
         self.passed = not any(finding.is_fault for finding in findings)
         self._results = results
         self._brief = brief
-        self._of_node: dict[int | None, list[Finding]] = defaultdict(list)
+        self._of_node: dict[int | None, list[Problem]] = defaultdict(list)
         for finding in findings:
             self._of_node[finding.rank].append(finding)
         self._rows = [self._row(rank) for rank in range(len(results.nodes))]
@@ -433,7 +433,7 @@ class Table:
             lines.append(f"All-reduce:  {speed} over {results.backend}, with {where}")
         return [printable(line) for line in lines]
 
-    def _lines(self, findings: list[Finding]) -> list[str]:
+    def _lines(self, findings: list[Problem]) -> list[str]:
         """Nodes that have the same trouble share a line."""
         names: dict[tuple[bool, str], list[str]] = defaultdict(list)
         for it in sorted(findings, key=lambda it: not it.is_fault):
@@ -447,7 +447,7 @@ class Table:
             for (is_fault, text), who in names.items()
         ]
 
-    def _conclude(self, findings: list[Finding]) -> str:
+    def _conclude(self, findings: list[Problem]) -> str:
         nodes = self._results.nodes
         if self.passed:
             return f"The check passed on {count(len(nodes), 'node')}."

@@ -18,13 +18,13 @@ from typing import Any
 from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
 from elastic.launcher.preflight import pairing
-from elastic.launcher.preflight.config import Brief
-from elastic.launcher.preflight.diagnosis import NodeResults, Results, Table, find
-from elastic.launcher.preflight.probes import Facts
-from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, Line, Message
-from elastic.net.rpc_server import Doors
+from elastic.launcher.preflight.config import CheckConfig
+from elastic.launcher.preflight.diagnosis import CheckResults, NodeResults, Table, find
+from elastic.launcher.preflight.probes import NodeInventory
+from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, Message, RpcConnection
+from elastic.net.rpc_server import RpcServer
 from elastic.net.security import Security
-from elastic.snapshot.metadata import Contact
+from elastic.snapshot.metadata import AgentAddress
 
 # MERGED
 # The first node's lines to all nodes, on which it gives out tasks.
@@ -36,9 +36,11 @@ HUB_ID = "elastic-check"
 _Tasks = queue.SimpleQueue[tuple[Message, Future[Message]]]
 
 
-def open_doors(security: Security, serve: Callable[[Line], None], known_id: str = "") -> Doors:
-    async def make() -> Doors:
-        return Doors(security, serve, known_id)
+def open_doors(
+    security: Security, serve: Callable[[RpcConnection], None], known_id: str = ""
+) -> RpcServer:
+    async def make() -> RpcServer:
+        return RpcServer(security, serve, known_id)
 
     loop = asyncio.new_event_loop()
     doors = loop.run_until_complete(make())
@@ -46,8 +48,10 @@ def open_doors(security: Security, serve: Callable[[Line], None], known_id: str 
     return doors
 
 
-class Hub:
-    def __init__(self, brief: Brief, size: int, contact: Contact, security: Security) -> None:
+class TaskDispatcher:
+    def __init__(
+        self, brief: CheckConfig, size: int, contact: AgentAddress, security: Security
+    ) -> None:
         self.size = size
         # By rank: how far its clock is ahead of ours, and why it no longer takes part.
         self.clocks: dict[int, float] = {}
@@ -58,10 +62,10 @@ class Hub:
         self._is_open = True
         open_doors(security, self._serve, HUB_ID).contact_at(contact.address, contact.port)
 
-    def own_line(self) -> Line:
+    def own_line(self) -> RpcConnection:
         ours, theirs = socket.socketpair()
-        in_thread(self._serve, Line(theirs))
-        return Line(ours)
+        in_thread(self._serve, RpcConnection(theirs))
+        return RpcConnection(ours)
 
     def gather(self) -> list[int]:
         """The ranks that have come in time."""
@@ -85,7 +89,7 @@ class Hub:
     def release(self) -> None:
         self._tasks[0].put(({"request": "end"}, Future()))
 
-    def _serve(self, line: Line) -> None:
+    def _serve(self, line: RpcConnection) -> None:
         line.socket.settimeout(self._brief.silence)
         while (hello := line.receive())["request"] == "time":
             line.send({"time": time.time()})
@@ -125,22 +129,22 @@ _SECOND_CHANCES = 2
 _MOST_OWN_RANKS = 8
 
 
-def lead(brief: Brief, hub: Hub, generation: int) -> None:
+def lead(brief: CheckConfig, hub: TaskDispatcher, generation: int) -> None:
     present = hub.gather()
     results = _who_is_here(brief, hub.size, generation)
-    Tests(hub, results).run(present)
+    CheckLeader(hub, results).run(present)
     table = Table(results, find(results, brief), brief)
     texts = {rank: table.for_all() if rank == 0 else table.for_node(rank) for rank in present}
     hub.ask("verdict", {rank: {"passed": table.passed, "text": it} for rank, it in texts.items()})
     hub.release()
 
 
-class Tests:
-    def __init__(self, hub: Hub, results: Results) -> None:
+class CheckLeader:
+    def __init__(self, hub: TaskDispatcher, results: CheckResults) -> None:
         self._hub = hub
         self._results = results
         self._nodes = results.nodes
-        self._facts: dict[int, Facts] = {}
+        self._facts: dict[int, NodeInventory] = {}
         self._names = (f"check-{number}" for number in itertools.count(1))
 
     def run(self, present: list[int]) -> None:
@@ -163,7 +167,7 @@ class Tests:
             node = self._nodes[rank]
             node.clock = self._hub.clocks[rank]
             try:
-                node.facts = self._facts[rank] = Facts(**answer)
+                node.facts = self._facts[rank] = NodeInventory(**answer)
             except TypeError:
                 other = "has another version of elastic-run"
                 node.absence = (
@@ -285,11 +289,11 @@ class Tests:
         return len({facts.machine for facts in self._facts.values()}) > 1
 
 
-def _backend_of(facts: Facts) -> str:
+def _backend_of(facts: NodeInventory) -> str:
     return _BACKENDS.get(facts.device_kind, "grpc") if facts.uses_torch else "grpc"
 
 
-def _who_is_here(brief: Brief, size: int, generation: int) -> Results:
+def _who_is_here(brief: CheckConfig, size: int, generation: int) -> CheckResults:
     """From the launcher's events, which have the names even of nodes that cannot reach this one."""
     deadline = time.monotonic() + brief.connect_timeout
     names = list[str]()
@@ -301,7 +305,7 @@ def _who_is_here(brief: Brief, size: int, generation: int) -> Results:
         if names or time.monotonic() > deadline:
             break
         time.sleep(0.05)
-    results = Results([NodeResults(it) for it in names or map("rank {}".format, range(size))])
+    results = CheckResults([NodeResults(it) for it in names or map("rank {}".format, range(size))])
     for event in events:
         if found := re.fullmatch(r"(.+?) ((was lost|is leaving) \(.*)", event.get("reason", "")):
             results.lost[found[1]] = found[2].replace("is leaving", "left", 1)

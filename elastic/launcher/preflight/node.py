@@ -19,13 +19,13 @@ from elastic.collectives.grpc.settings import read_settings
 from elastic.concurrency.threads import in_thread
 from elastic.formatting import printable, seconds
 from elastic.launcher.preflight import probes
-from elastic.launcher.preflight.config import Brief, Outcome, keep_touching
-from elastic.launcher.preflight.leader import HUB_ID, Hub, lead, open_doors
+from elastic.launcher.preflight.config import CheckConfig, CheckOutcome, keep_touching
+from elastic.launcher.preflight.leader import HUB_ID, TaskDispatcher, lead, open_doors
 from elastic.launcher.preflight.probes import AllReduce, FolderTest
 from elastic.net.address import host_and_port
-from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, Line, Message, dial_peer
+from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, Message, RpcConnection, dial_peer
 from elastic.net.security import Security
-from elastic.snapshot.metadata import Contact
+from elastic.snapshot.metadata import AgentAddress
 
 # MERGED
 # What the first node may ask of a node.
@@ -42,7 +42,7 @@ _NAMES = {
 
 
 class Tasks:
-    def __init__(self, brief: Brief, rank: int, size: int, security: Security) -> None:
+    def __init__(self, brief: CheckConfig, rank: int, size: int, security: Security) -> None:
         # For the message, should it hang.
         self.doing = ""
         self._brief = brief
@@ -74,7 +74,7 @@ class Tasks:
         return dataclasses.asdict(facts)
 
     def _reach_task(self, peers: list[Any]) -> Message:
-        def dial(contact: Contact) -> str:
+        def dial(contact: AgentAddress) -> str:
             try:
                 dial_peer(contact, self._security, self._brief.connect_timeout).close()
             except OSError as error:
@@ -82,7 +82,7 @@ class Tasks:
                 return "its name does not resolve" if is_unknown else _why(error)
             return ""
 
-        dialling = [in_thread(dial, Contact(*peer)) for peer in peers]
+        dialling = [in_thread(dial, AgentAddress(*peer)) for peer in peers]
         return {"errors": [future.result() for future in dialling]}
 
     def _write_task(self, mark: int, leads: bool) -> Message:
@@ -98,7 +98,7 @@ class Tasks:
     def _all_reduce_task(self, **fields: Any) -> Message:
         return self._all_reduce.run(**fields)
 
-    def _keep_store(self, line: Line) -> None:
+    def _keep_store(self, line: RpcConnection) -> None:
         """For the ranks of an all-reduce that has no framework."""
         while True:
             fields = line.receive()
@@ -115,21 +115,21 @@ def _why(error: OSError) -> str:
 _CLOCK_READINGS = 3
 
 
-def main(brief: Brief) -> None:
+def main(brief: CheckConfig) -> None:
     in_thread(keep_touching, brief.outcomes)
     rank, size, generation = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "ELASTIC_GENERATION")
     )
     # As a job of one node, for which TLS needs no certificate. The survey tells of that lack.
     security = read_settings({**os.environ, "GROUP_WORLD_SIZE": "1", "ELASTIC_TRANSPORT": ""})
-    first = Contact(HUB_ID, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    first = AgentAddress(HUB_ID, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     tasks = Tasks(brief, rank, size, security.security)
     where = f"the check's first node, at {host_and_port(first.address, first.port)}"
     trouble = f"cannot reach {where}"
     advice = "Check the firewalls, and that node's --local-addr."
     try:
         if rank == 0:
-            hub = Hub(brief, size, first, security.security)
+            hub = TaskDispatcher(brief, size, first, security.security)
             line = hub.own_line()
             in_thread(_lead_or_crash, brief, hub, generation)
         else:
@@ -138,17 +138,17 @@ def main(brief: Brief) -> None:
         advice = "Check that node."
         line.socket.settimeout(brief.silence)
         verdict = _serve(line, tasks, rank, brief)
-        outcome = Outcome(True, generation, rank == 0, verdict["passed"], verdict["text"])
+        outcome = CheckOutcome(True, generation, rank == 0, verdict["passed"], verdict["text"])
     except OSError as error:
         why = error.strerror or str(error)
         text = f"FAULT: {socket.gethostname()} {trouble}: {why}. {advice}"
-        outcome = Outcome(False, generation, False, False, printable(text))
+        outcome = CheckOutcome(False, generation, False, False, printable(text))
     finally:
         wait([in_thread(tasks.close)], brief.connect_timeout)
     outcome.leave_in(brief.outcomes)
 
 
-def _dial(brief: Brief, first: Contact, security: Security) -> Line:
+def _dial(brief: CheckConfig, first: AgentAddress, security: Security) -> RpcConnection:
     deadline = time.monotonic() + brief.gathering
     while True:
         try:
@@ -160,7 +160,7 @@ def _dial(brief: Brief, first: Contact, security: Security) -> Line:
             time.sleep(0.1)
 
 
-def _serve(line: Line, tasks: Tasks, rank: int, brief: Brief) -> Message:
+def _serve(line: RpcConnection, tasks: Tasks, rank: int, brief: CheckConfig) -> Message:
     """Returns the verdict."""
     readings = []
     for _ in range(_CLOCK_READINGS):
@@ -184,7 +184,7 @@ def _serve(line: Line, tasks: Tasks, rank: int, brief: Brief) -> Message:
     return fields
 
 
-def _lead_or_crash(brief: Brief, hub: Hub, generation: int) -> None:
+def _lead_or_crash(brief: CheckConfig, hub: TaskDispatcher, generation: int) -> None:
     """The hub's signs of life would outlast this thread, and keep every node waiting."""
     try:
         lead(brief, hub, generation)
@@ -199,6 +199,6 @@ if __name__ == "__main__":
     # The first node holds a connection to each.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    main(Brief.load(sys.argv[1]))
+    main(CheckConfig.load(sys.argv[1]))
     # Not waiting for a task that is stuck.
     os._exit(0)

@@ -19,18 +19,18 @@ from typing import Any
 
 from elastic import cgroups, installed
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.checkpoint.storage.filesystem import StoragePath, place
 from elastic.formatting import seconds
 from elastic.launcher.errors import UsageError
 from elastic.launcher.platform import devices
 from elastic.launcher.platform.paddle_devices import PaddleDevices, installed_paddle
-from elastic.launcher.preflight.config import Brief
-from elastic.launcher.process.exits import Ending, OutputTail, run_probe
+from elastic.launcher.preflight.config import CheckConfig
+from elastic.launcher.process.exits import OutputTail, ProcessExit, run_probe
 from elastic.net.address import is_loopback
 from elastic.net.machine import this_machine
 from elastic.net.rpc import Message
-from elastic.snapshot.metadata import Contact
-from elastic.snapshot.persist.checkpoint_dir import Stamp
+from elastic.snapshot.metadata import AgentAddress
+from elastic.snapshot.persist.checkpoint_dir import CheckpointId
 
 # MERGED
 # A node's test of `--checkpoint-dir`. Its files are hidden, and no job takes them for its own.
@@ -47,7 +47,7 @@ class FolderTest:
         self._rank = rank
         self._mark = 0
         self._prefix = f".elastic-check-{hashlib.sha256(os.fsencode(job)).hexdigest()[:8]}-"
-        self._place: Place | None = None
+        self._place: StoragePath | None = None
 
     def write(self, mark: int, leads: bool) -> Message:
         """`mark` is new for each check, so that a file left by an earlier one proves nothing."""
@@ -91,7 +91,7 @@ class FolderTest:
         if self._place:
             self._file_of(self._rank).remove()
 
-    def _file_of(self, rank: int) -> Place:
+    def _file_of(self, rank: int) -> StoragePath:
         assert self._place is not None
         return self._place / f"{self._prefix}{self._mark:x}-{rank:d}"
 
@@ -99,10 +99,12 @@ class FolderTest:
         return f"A test by elastic-run --check: {self._mark:x}-{rank:d}. Delete it.\n".encode()
 
     @staticmethod
-    def _newest_size(folder: Place) -> int:
+    def _newest_size(folder: StoragePath) -> int:
         # A running job may prune it meanwhile.
         with contextlib.suppress(OSError):
-            if folder.renames and (stamps := list(filter(None, map(Stamp.parse, folder.names())))):
+            if folder.renames and (
+                stamps := list(filter(None, map(CheckpointId.parse, folder.names())))
+            ):
                 newest = folder / max(stamps).name
                 return sum((newest / name).size() for name in newest.names())
         return 0
@@ -116,7 +118,7 @@ _RANK = str(Path(__file__).with_name("allreduce_worker.py"))
 
 
 class AllReduce:
-    def __init__(self, brief: Brief, address: str) -> None:
+    def __init__(self, brief: CheckConfig, address: str) -> None:
         self._brief = brief
         self._processes: list[subprocess.Popen[bytes]] = []
         # Bound but not listening, which keeps the port from everyone but torch's store.
@@ -154,7 +156,7 @@ class AllReduce:
                     return {"trouble": f"it did not finish in {seconds(0.9 * patience)}"}
                 time.sleep(0.02)
             telling = next((place for place, code in enumerate(codes) if code), 0)
-            return _answer(Ending(codes[telling] or 0, outputs[telling].text()))
+            return _answer(ProcessExit(codes[telling] or 0, outputs[telling].text()))
 
     def close(self) -> None:
         while self._processes:
@@ -163,7 +165,7 @@ class AllReduce:
                 process.wait(1)
 
 
-def _answer(ending: Ending) -> Message:
+def _answer(ending: ProcessExit) -> Message:
     for line in reversed(ending.output.splitlines()):
         with contextlib.suppress(ValueError):
             if line.startswith(('{"speed"', '{"trouble"')):
@@ -176,7 +178,7 @@ _GPU_FIELDS = "index,uuid,name,memory.total,memory.free,driver_version"
 
 
 @dataclass
-class Facts:
+class NodeInventory:
     contact: Any
     # Reserved for a framework's store.
     port: int
@@ -199,11 +201,11 @@ class Facts:
     problems: list[str] = field(default_factory=list)
 
 
-def survey(brief: Brief, contact: Contact, port: int) -> Facts:
+def survey(brief: CheckConfig, contact: AgentAddress, port: int) -> NodeInventory:
     spare = cgroups.spare_memory()
     spec = brief.spec
     memory = spare if math.isfinite(spare) else None
-    facts = Facts(contact, port, this_machine(), brief.node_rank, brief.workers, memory)
+    facts = NodeInventory(contact, port, this_machine(), brief.node_rank, brief.workers, memory)
     facts.settings = {
         "--nnodes": str(spec.size),
         "--mesh": spec.mesh,
@@ -237,7 +239,7 @@ def run(command: Sequence[str], timeout: float) -> tuple[str, str]:
     return output, ending.summary() if ending.code else ""
 
 
-def _find_versions(brief: Brief, facts: Facts) -> None:
+def _find_versions(brief: CheckConfig, facts: NodeInventory) -> None:
     facts.versions |= installed.find_versions("elastic-run")
     # The workers' Python need not be ours.
     output, trouble = run([brief.python, installed.__file__], brief.patience / 2)
@@ -247,7 +249,7 @@ def _find_versions(brief: Brief, facts: Facts) -> None:
         facts.problems.append(f"{brief.python} {trouble or 'did not list its packages'}")
 
 
-def _read_script(brief: Brief, facts: Facts) -> None:
+def _read_script(brief: CheckConfig, facts: NodeInventory) -> None:
     imports_torch = False
     # Not a pipe, which could be read only once.
     if brief.script and os.path.isfile(brief.script):
@@ -260,7 +262,7 @@ def _read_script(brief: Brief, facts: Facts) -> None:
         facts.problems.append(f"the script imports torch, which {brief.python} does not have")
 
 
-def _find_devices(brief: Brief, facts: Facts) -> None:
+def _find_devices(brief: CheckConfig, facts: NodeInventory) -> None:
     try:
         if gpus := devices.count_gpus(os.environ, Path("/")):
             facts.device_kind = "cuda"
@@ -280,7 +282,7 @@ def _find_devices(brief: Brief, facts: Facts) -> None:
         facts.problems.append(str(error).rstrip("."))
 
 
-def _ask_nvidia_smi(brief: Brief, facts: Facts) -> None:
+def _ask_nvidia_smi(brief: CheckConfig, facts: NodeInventory) -> None:
     query = ["nvidia-smi", f"--query-gpu={_GPU_FIELDS}", "--format=csv,noheader,nounits"]
     output, trouble = run(query, min(devices.NVIDIA_SMI_SECONDS, brief.patience / 4))
     if trouble and not trouble.startswith("cannot be run"):

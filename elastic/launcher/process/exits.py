@@ -24,7 +24,7 @@ _TRACEBACK = "Traceback (most recent call last)"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 
 
-class Ending(NamedTuple):
+class ProcessExit(NamedTuple):
     # Negative for a signal.
     code: int
     output: str
@@ -106,7 +106,7 @@ class OutputTail:
 
 class ProbeResult(NamedTuple):
     stdout: str
-    ending: Ending
+    ending: ProcessExit
 
 
 def run_probe(
@@ -130,4 +130,4 @@ def run_probe(
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(timeout=1)
     # Some, such as nvidia-smi, print their errors on stdout.
-    return ProbeResult(stdout.text(), Ending(code, stderr.text().strip() or stdout.text()))
+    return ProbeResult(stdout.text(), ProcessExit(code, stderr.text().strip() or stdout.text()))

@@ -21,14 +21,14 @@ from typing import TypeVar
 
 from elastic.concurrency.threads import off_loop
 from elastic.formatting import describe_exit_code, listed, seconds
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import BrokenNodeError
 from elastic.launcher.forkserver import entry
 from elastic.launcher.forkserver.analysis.reader import plan_imports
 from elastic.launcher.forkserver.import_plan import ImportPlan
-from elastic.launcher.forkserver.standby_pool import Standbys
+from elastic.launcher.forkserver.standby_pool import StandbyPool
 from elastic.launcher.process import descendants, spawn_server
-from elastic.launcher.process.exits import Ending, OutputTail
+from elastic.launcher.process.exits import OutputTail, ProcessExit
 from elastic.launcher.workers.env import local_rank_variables, node_environment, per_worker_names
 
 ANSWER_TIMEOUT = 60.0
@@ -44,18 +44,18 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Child:
+class ChildProcess:
     pid: int
     exit_code: asyncio.Future[int]
 
 
 @dataclass(frozen=True)
 class StoreServer:
-    child: Child
+    child: ChildProcess
     output: OutputTail
 
-    def ending(self) -> Ending:
-        return Ending(self.child.exit_code.result(), self.output.text())
+    def ending(self) -> ProcessExit:
+        return ProcessExit(self.child.exit_code.result(), self.output.text())
 
 
 class _SpawnerError(Exception):
@@ -73,7 +73,7 @@ class _Spawner:
     def __init__(
         self,
         channel: socket.socket,
-        children: dict[int, Child],
+        children: dict[int, ChildProcess],
         on_change: Callable[[], None],
     ) -> None:
         self.alive = True
@@ -144,7 +144,9 @@ class _Spawner:
         else:
             if pid := message.get("started"):
                 # Here, and not in the caller: the exit may be the very next message.
-                message["child"] = self._children[pid] = Child(pid, self._loop.create_future())
+                message["child"] = self._children[pid] = ChildProcess(
+                    pid, self._loop.create_future()
+                )
             self._answer(message)
         self._on_change()
 
@@ -153,10 +155,10 @@ class _Spawner:
             answer.set_result(message)
 
 
-class Processes:
+class ProcessSpawner:
     def __init__(
         self,
-        config: Config,
+        config: LaunchConfig,
         say: Callable[[str], None],
         on_change: Callable[[], None],
         variables: dict[str, str],
@@ -166,7 +168,7 @@ class Processes:
         self._config = config
         self._say = say
         self._environment = node_environment(config) | variables
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, ChildProcess] = {}
         self._commands: set[int] = set()
         self._on_change = on_change
         self._server: _Spawner | None = None
@@ -234,7 +236,7 @@ class Processes:
 
     async def start_worker(
         self, local_rank: int, variables: dict[str, str], output: Sequence[int], notes: int
-    ) -> Child:
+    ) -> ChildProcess:
         command = self._config.command
         request: spawn_server.Message = {"kind": "worker", "argv": command.argv(local_rank)}
         if self.warm:
@@ -247,7 +249,7 @@ class Processes:
         request["environment"] = self._environment | variables
         return await self._start(self._keeper, request, output)
 
-    async def start_command(self, argv: Sequence[str], output: int) -> Child:
+    async def start_command(self, argv: Sequence[str], output: int) -> ChildProcess:
         request = {"argv": list(argv), "environment": self._environment}
         child = await self._start(self._keeper, request, [output, output])
         self._commands.add(child.pid)
@@ -331,10 +333,10 @@ class Processes:
 
     async def _start(
         self, parent: _Spawner | None, request: spawn_server.Message, fds: Sequence[int]
-    ) -> Child:
+    ) -> ChildProcess:
         assert parent is not None
         try:
-            child: Child = (await parent.ask(request, fds))["child"]
+            child: ChildProcess = (await parent.ask(request, fds))["child"]
         except _SpawnerError as error:
             self.check()
             if isinstance(error, _SpawnerDiedError):
@@ -381,7 +383,7 @@ class Processes:
                 f"some imports are left to each worker, which slows restarts: {listed(reasons)}"
             )
 
-    def _watch_server(self, first: Child, output: OutputTail) -> None:
+    def _watch_server(self, first: ChildProcess, output: OutputTail) -> None:
         """Shows its error if it dies.
 
         With each import it moves to a new process, which the keeper adopts, and the last one exits
@@ -391,7 +393,9 @@ class Processes:
 
         def on_exit(pid: int, code: int) -> None:
             if code != 0 and self._server_pid in (0, pid) and not death.done():
-                self._say(f"the fork server (pid {pid}) {Ending(code, output.text()).report()}")
+                self._say(
+                    f"the fork server (pid {pid}) {ProcessExit(code, output.text()).report()}"
+                )
                 death.set_result(code)
 
         first.exit_code.add_done_callback(lambda code: on_exit(first.pid, code.result()))
@@ -401,11 +405,11 @@ class Processes:
         """Its channel closes before the keeper has its exit code."""
         await asyncio.wait([self._server_death], timeout=_EXIT_TIMEOUT)
 
-    def _make_standbys(self, modules: list[str]) -> Standbys:
+    def _make_standbys(self, modules: list[str]) -> StandbyPool:
         fork = functools.partial(self._start, self._server)
         ranks = range(self._config.workers if modules else 0)
         variables = [local_rank_variables(self._config, rank) for rank in ranks]
-        return Standbys(modules, variables, fork=fork, say=self._say, timeout=WARM_UP_TIMEOUT)
+        return StandbyPool(modules, variables, fork=fork, say=self._say, timeout=WARM_UP_TIMEOUT)
 
     async def _drop_server(self) -> None:
         self._server_death.cancel()
@@ -423,7 +427,9 @@ class Processes:
 # Running one of the user's commands for its exit code and its last words.
 
 
-async def run_errand(processes: Processes, command: Sequence[str], timeout: float) -> Ending | None:
+async def run_errand(
+    processes: ProcessSpawner, command: Sequence[str], timeout: float
+) -> ProcessExit | None:
     """None if it had to be killed."""
     with OutputTail() as output:
         child = await processes.start_command(command, output.sink)
@@ -432,4 +438,4 @@ async def run_errand(processes: Processes, command: Sequence[str], timeout: floa
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
-    return Ending(child.exit_code.result(), output.text()) if child.exit_code.done() else None
+    return ProcessExit(child.exit_code.result(), output.text()) if child.exit_code.done() else None

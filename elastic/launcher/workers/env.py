@@ -10,18 +10,18 @@ from typing import Any
 import psutil
 
 from elastic.descriptors import memfd_create
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.platform import devices
 from elastic.launcher.workers import paddle_env
 from elastic.net.address import is_loopback
 from elastic.net.security import SECURITY_VARIABLE, Security
-from elastic.rendezvous.protocol.messages import Generation, Seat, Store
+from elastic.rendezvous.protocol.messages import Generation, NodeAssignment, StoreAddress
 from elastic.runtime.monitor import progress_page
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-def node_environment(config: Config) -> dict[str, str]:
+def node_environment(config: LaunchConfig) -> dict[str, str]:
     """What is the same for every worker that this node will ever start."""
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
@@ -63,9 +63,9 @@ def _security_variables(security: Security) -> dict[str, str]:
 
 
 def worker_variables(
-    config: Config,
+    config: LaunchConfig,
     generation: Generation,
-    seat: Seat,
+    seat: NodeAssignment,
     local_rank: int,
     error_file: str,
     interface: str | None,
@@ -99,7 +99,7 @@ def worker_variables(
     return {name: str(value) for name, value in variables.items()}
 
 
-def local_rank_variables(config: Config, local_rank: int) -> dict[str, str]:
+def local_rank_variables(config: LaunchConfig, local_rank: int) -> dict[str, str]:
     """Those of a worker's that are the same in every generation."""
     variables = {"LOCAL_RANK": str(local_rank)}
     if config.virtual_local_rank:
@@ -107,10 +107,10 @@ def local_rank_variables(config: Config, local_rank: int) -> dict[str, str]:
     return variables | paddle_env.local_rank_variables(config, local_rank)
 
 
-def per_worker_names(config: Config) -> list[str]:
+def per_worker_names(config: LaunchConfig) -> list[str]:
     """The variables whose values are not known until a worker starts."""
-    generation = Generation(0, "", 0, 0, "", Store("", 0, False), 0, "")
-    seat = Seat(0, 0, 0, 0, "")
+    generation = Generation(0, "", 0, 0, "", StoreAddress("", 0, False), 0, "")
+    seat = NodeAssignment(0, 0, 0, 0, "")
     return list(worker_variables(config, generation, seat, 0, "", "any", "", [""]))
 
 

@@ -5,7 +5,7 @@ import re
 import signal
 import time
 
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 
 # MERGED
 # Paddle's exit code for "start me again", which spends no restart unless it comes in a loop.
@@ -18,7 +18,7 @@ _WORTHWHILE = 60.0
 
 
 class RestartRequests:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: LaunchConfig) -> None:
         self._is_known = config.paddle is not None
         self._in_a_row = 0
         self._started = 0.0

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from elastic import cgroups
-from elastic.launcher.config.node import Config
-from elastic.launcher.output.worker_logs import Logs, WorkerStream
+from elastic.launcher.config.node import LaunchConfig
+from elastic.launcher.output.worker_logs import WorkerLogs, WorkerStream
 from elastic.launcher.process import spawn_server
-from elastic.launcher.process.spawner import Child, Processes, StoreServer
+from elastic.launcher.process.spawner import ChildProcess, ProcessSpawner, StoreServer
 from elastic.launcher.workers import failure as post_mortem
 from elastic.launcher.workers.env import worker_variables
 from elastic.launcher.workers.failure import RestartRequests
-from elastic.rendezvous.protocol.messages import Failure, Generation, Progress, Seat
+from elastic.rendezvous.protocol.messages import ExitProgress, Failure, Generation, NodeAssignment
 
 # A worker that has raised, and is still there after this long, is stuck on its way out.
 SLOW_EXIT = 5.0
@@ -34,7 +34,7 @@ _STACK_TIMEOUT = 2.0
 @dataclass
 class _Worker:
     local_rank: int
-    child: Child
+    child: ChildProcess
     streams: tuple[WorkerStream, WorkerStream]
     notes: socket.socket
     error_file: str
@@ -49,11 +49,11 @@ class _Worker:
 class WorkerGroup:
     def __init__(
         self,
-        config: Config,
+        config: LaunchConfig,
         node_name: str,
-        processes: Processes,
+        processes: ProcessSpawner,
         generation: Generation,
-        seat: Seat,
+        seat: NodeAssignment,
         requests: RestartRequests,
         on_change: Callable[[], None],
     ) -> None:
@@ -69,18 +69,18 @@ class WorkerGroup:
         self.pages: list[str] = []
         # For each rank of the generation, if the workers may use Paddle.
         self.endpoints: list[str] = []
-        self._store: Child | None = None
+        self._store: ChildProcess | None = None
         self._oom_kills = cgroups.oom_kills()
         self._stopping = False
         self._kill_at = 0.0
         self._loop = asyncio.get_running_loop()
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> ExitProgress:
         succeeded = sum(worker.succeeded for worker in self._workers)
         if succeeded == self._config.workers:
-            return Progress.ALL_SUCCEEDED
-        return Progress.SOME_SUCCEEDED if succeeded else Progress.RUNNING
+            return ExitProgress.ALL_SUCCEEDED
+        return ExitProgress.SOME_SUCCEEDED if succeeded else ExitProgress.RUNNING
 
     @property
     def training(self) -> bool:
@@ -93,7 +93,7 @@ class WorkerGroup:
         return (*found[:1], *(replace(failure, traceback="") for failure in found[1:]))
 
     async def start(
-        self, logs: Logs, run: str, interface: str | None, store: StoreServer | None
+        self, logs: WorkerLogs, run: str, interface: str | None, store: StoreServer | None
     ) -> None:
         self._requests.workers_start()
         for local_rank in range(self._config.workers):
@@ -163,7 +163,7 @@ class WorkerGroup:
                 os.remove(worker.error_file)
 
     async def _start_worker(
-        self, local_rank: int, logs: Logs, run: str, interface: str | None
+        self, local_rank: int, logs: WorkerLogs, run: str, interface: str | None
     ) -> None:
         generation = self.generation
         rank = self.seat.first_rank + local_rank

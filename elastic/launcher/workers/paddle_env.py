@@ -4,14 +4,14 @@ import json
 import os
 from collections.abc import Sequence
 
-from elastic.launcher.config.node import Config
-from elastic.rendezvous.protocol.messages import Generation, Seat
+from elastic.launcher.config.node import LaunchConfig
+from elastic.rendezvous.protocol.messages import Generation, NodeAssignment
 
 # Linux starts no program that has a variable of 128 KiB.
 _LONGEST_VALUE = 100_000
 
 
-def node_variables(config: Config) -> tuple[dict[str, str], dict[str, str]]:
+def node_variables(config: LaunchConfig) -> tuple[dict[str, str], dict[str, str]]:
     """Those that give way to the user's, and those that do not."""
     if config.paddle is None:
         return {}, {}
@@ -30,7 +30,7 @@ def node_variables(config: Config) -> tuple[dict[str, str], dict[str, str]]:
     return defaults, fixed
 
 
-def local_rank_variables(config: Config, local_rank: int) -> dict[str, str]:
+def local_rank_variables(config: LaunchConfig, local_rank: int) -> dict[str, str]:
     if config.paddle is None:
         return {}
     variables = dict.fromkeys(("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"), str(local_rank))
@@ -43,7 +43,7 @@ def local_rank_variables(config: Config, local_rank: int) -> dict[str, str]:
 
 def worker_variables(
     generation: Generation,
-    seat: Seat,
+    seat: NodeAssignment,
     local_rank: int,
     endpoints: Sequence[str],
     scratch: str,

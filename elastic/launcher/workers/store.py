@@ -6,11 +6,11 @@ import signal
 import socket
 from collections import deque
 
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import BrokenNodeError, UsageError
-from elastic.launcher.process.spawner import Processes, StoreServer
+from elastic.launcher.process.spawner import ProcessSpawner, StoreServer
 from elastic.net.address import is_loopback
-from elastic.rendezvous.protocol.messages import Store
+from elastic.rendezvous.protocol.messages import StoreAddress
 
 # MERGED
 # The ports that this node sets aside for one generation's workers.
@@ -59,7 +59,7 @@ def _reserve(port: int, held: contextlib.ExitStack) -> int:
 
 
 class StoreHost:
-    def __init__(self, config: Config, processes: Processes) -> None:
+    def __init__(self, config: LaunchConfig, processes: ProcessSpawner) -> None:
         self.server: StoreServer | None = None
         self._port = config.meeting.store_port
         self._processes = processes
@@ -67,7 +67,7 @@ class StoreHost:
         # A straggler from an old generation must find nobody at its port.
         self._recent_ports: deque[int] = deque(maxlen=256)
 
-    async def open(self, address: str) -> Store:
+    async def open(self, address: str) -> StoreAddress:
         self.close()
         # The coordinator gives a loopback address only if every member is on this machine.
         private = is_loopback(address)
@@ -77,13 +77,13 @@ class StoreHost:
         if not (self._processes.warm and self._processes.serves_store):
             # Bound but not listening, which keeps the port from everyone but rank 0.
             self._reservation = listener
-            return Store(address, port, served=False)
+            return StoreAddress(address, port, served=False)
         with listener:
             # Already listening, since a client that is refused once backs off for a second.
             listener.listen(socket.SOMAXCONN)
             own = address if private else "127.0.0.1"
             self.server = await self._processes.start_store(listener, own)
-        return Store(address, port, served=True)
+        return StoreAddress(address, port, served=True)
 
     def close(self) -> None:
         if self._reservation is not None:

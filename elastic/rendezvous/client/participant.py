@@ -4,26 +4,26 @@ from dataclasses import dataclass, replace
 
 from elastic.rendezvous.protocol.messages import (
     Directive,
+    ExitProgress,
     Failure,
     Generation,
     Halt,
-    Progress,
-    Promise,
+    JobState,
+    NodeAssignment,
     Proposal,
-    Record,
-    Seat,
+    ProposalAck,
     SnapshotHolder,
     Status,
-    Store,
+    StoreAddress,
     Urgency,
-    Work,
+    WorkerGroupStatus,
 )
 
 
 @dataclass(frozen=True)
 class Launch:
     generation: Generation
-    seat: Seat
+    seat: NodeAssignment
     ports: str = ""
 
 
@@ -40,7 +40,7 @@ class Participant:
         self._own_halt: Halt | None = None
 
     @property
-    def record(self) -> Record | None:
+    def record(self) -> JobState | None:
         return self.directive.record if self.directive else None
 
     @property
@@ -58,7 +58,9 @@ class Participant:
         work = self.status.work
         if not (record and record.generation and work) or record.halt:
             return False
-        return work.ticket == record.generation.ticket and work.progress is Progress.ALL_SUCCEEDED
+        return (
+            work.ticket == record.generation.ticket and work.progress is ExitProgress.ALL_SUCCEEDED
+        )
 
     @property
     def finished_last(self) -> bool:
@@ -93,7 +95,7 @@ class Participant:
                 # A new coordinator has them only once it has heard from every member.
                 return None
             self._own_halt = None
-            self._update(work=Work(generation.ticket, seat, stopped=too_late))
+            self._update(work=WorkerGroupStatus(generation.ticket, seat, stopped=too_late))
             if not too_late:
                 return Launch(generation, seat, ports)
         if (
@@ -113,13 +115,13 @@ class Participant:
     def holds_snapshots(self, holder: SnapshotHolder) -> None:
         self._update(holder=holder)
 
-    def promise(self, proposal: Proposal, store: Store | None, first_port: int = 0) -> None:
+    def promise(self, proposal: Proposal, store: StoreAddress | None, first_port: int = 0) -> None:
         number = proposal.number
         ticket = proposal.ticket
         seat = proposal.seat
-        self._update(promise=Promise(number, ticket, seat, store, first_port))
+        self._update(promise=ProposalAck(number, ticket, seat, store, first_port))
 
-    def report(self, progress: Progress, failures: tuple[Failure, ...], stopped: bool) -> None:
+    def report(self, progress: ExitProgress, failures: tuple[Failure, ...], stopped: bool) -> None:
         assert self.status.work is not None
         work = replace(self.status.work, progress=progress, failures=failures, stopped=stopped)
         self._update(work=work)

@@ -26,7 +26,7 @@ class EndpointTakenError(UnreachableError):
     """Another program holds the endpoint on this machine."""
 
 
-class Locator:
+class Resolver:
     """Subclasses give `find`, and whichever of the rest they need."""
 
     def __init__(self, description: object) -> None:
@@ -50,7 +50,7 @@ class Locator:
         pass
 
 
-class DaemonLocator(Locator):
+class DaemonResolver(Resolver):
     """Replicas of the daemon, of which one leads."""
 
     # A node that loses the leader has one heartbeat timeout to find the next.

@@ -12,19 +12,19 @@ from elastic.formatting import seconds
 from elastic.net import channels
 from elastic.net.probe import Route, UnreachableError
 from elastic.net.security import Security
-from elastic.rendezvous.client.resolver import EndpointTakenError, Locator, RefusedError
+from elastic.rendezvous.client.resolver import EndpointTakenError, RefusedError, Resolver
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.protocol.messages import (
     Directive,
-    Dismissal,
     FromNode,
     Heartbeat,
     Hello,
-    Notice,
-    Refusal,
+    JobEvent,
+    ProgressReport,
+    Reconnect,
+    Rejection,
     Status,
     ToNode,
-    Vitals,
 )
 
 FAREWELL_TIMEOUT = 2.0
@@ -100,12 +100,12 @@ class RendezvousClient:
 
     def __init__(
         self,
-        locator: Locator,
+        locator: Resolver,
         security: Security,
         make_hello: Callable[[Route, int], Hello],
-        on_message: Callable[[Directive | Notice], None],
+        on_message: Callable[[Directive | JobEvent], None],
         on_trouble: Callable[[], None],
-        vitals: Callable[[], Vitals | None] = lambda: None,
+        vitals: Callable[[], ProgressReport | None] = lambda: None,
     ) -> None:
         # Why there is no coordinator, or None while there is one.
         self.trouble: str | None = self.CONNECTING
@@ -219,7 +219,7 @@ class RendezvousClient:
                 async with asyncio.timeout(beat + spec.heartbeat_interval - time.monotonic()):
                     message = await session.incoming.get()
             now = time.monotonic()
-            if isinstance(message, Refusal):
+            if isinstance(message, Rejection):
                 raise RefusedError(message.reason)
             # Even with a message in hand: if this process was frozen, its orders are stale.
             if now - heard > timeout and not _is_final(message):
@@ -229,7 +229,7 @@ class RendezvousClient:
                 session.outgoing.put_nowait(Heartbeat(vitals=self._vitals()))
             if message is None:
                 continue
-            if isinstance(message, Dismissal):
+            if isinstance(message, Reconnect):
                 raise _StandbyError(message.reason)
             if isinstance(message, Exception):
                 raise message

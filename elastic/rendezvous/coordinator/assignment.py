@@ -11,8 +11,8 @@ from elastic.net.address import is_loopback
 from elastic.rendezvous.protocol.messages import (
     FailedSize,
     JobSpec,
+    NodeAssignment,
     NodeInfo,
-    Seat,
     SizeHistory,
     Wait,
 )
@@ -21,14 +21,14 @@ NO_HISTORY = SizeHistory()
 
 
 @dataclass(frozen=True)
-class Seating:
+class RankAssignment:
     mesh: Mesh
     # In rank order.
     nodes: tuple[NodeInfo, ...]
     # The ids of the nodes that are no newcomers.
     veterans: Container[str]
 
-    def seats(self) -> dict[str, Seat]:
+    def seats(self) -> dict[str, NodeAssignment]:
         role_sizes: Counter[str] = Counter()
         for node in self.nodes:
             role_sizes[node.role] += node.workers
@@ -42,7 +42,7 @@ class Seating:
         for group_rank, node in enumerate(self.nodes):
             hidden = is_loopback(node.address) and is_loopback(node.endpoint_address)
             address = outside if outside and hidden else node.address
-            seats[node.id] = Seat(
+            seats[node.id] = NodeAssignment(
                 group_rank=group_rank,
                 first_rank=first_rank,
                 role_first_rank=role_ranks[node.role],
@@ -58,9 +58,9 @@ class Seating:
 def seat_nodes(
     spec: JobSpec,
     arrivals: Sequence[NodeInfo],
-    last_seats: Mapping[str, Seat],
+    last_seats: Mapping[str, NodeAssignment],
     sizes: SizeHistory = NO_HISTORY,
-) -> Seating | None:
+) -> RankAssignment | None:
     """The largest mesh that these nodes can form, and that the job has not given up.
 
     Survivors stay where they were if possible.
@@ -92,7 +92,7 @@ def seat_nodes(
     order = _fill_holes(chosen, {node: seat.group_rank for node, seat in last_seats.items()})
     order = [order[index] for index in tp_order(best.mesh, [node.workers for node in order])]
     order = _fill_holes(order, {n.id: n.node_rank for n in order if n.node_rank is not None})
-    return Seating(best.mesh, tuple(order), veterans)
+    return RankAssignment(best.mesh, tuple(order), veterans)
 
 
 def failure_of(
@@ -152,7 +152,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Hold:
+class Deferral:
     """Not yet. `wait` is what to tell the nodes, if it is worth a line."""
 
     wait: Wait | None = None
@@ -162,33 +162,33 @@ class Hold:
 def next_generation(
     spec: JobSpec,
     candidates: Sequence[Candidate],
-    last_seats: Mapping[str, Seat],
+    last_seats: Mapping[str, NodeAssignment],
     *,
     sizes: SizeHistory,
     last_call: bool,
     now: float,
-) -> Seating | Hold:
+) -> RankAssignment | Deferral:
     seating = seat_nodes(spec, _ready(candidates), last_seats, sizes)
     if seating is None:
         present = [candidate.node for candidate in candidates]
         if seat_nodes(spec, present, last_seats, sizes):
-            return Hold()
+            return Deferral()
         why = _why_given_up(seat_nodes(spec, present, last_seats), sizes)
         why = why or _shortfall(spec, present)
-        return Hold(Wait(f"waiting for nodes: {why}", short_of_nodes=True))
+        return Deferral(Wait(f"waiting for nodes: {why}", short_of_nodes=True))
     closes = _last_call_closes(spec, seating, candidates, last_seats)
-    return Hold(until=closes) if last_call and now < closes else seating
+    return Deferral(until=closes) if last_call and now < closes else seating
 
 
 def growth(
     spec: JobSpec,
     candidates: Sequence[Candidate],
-    seats: Mapping[str, Seat],
+    seats: Mapping[str, NodeAssignment],
     *,
     sizes: SizeHistory,
     running_since: float,
     now: float,
-) -> Seating | Hold:
+) -> RankAssignment | Deferral:
     """A larger generation than the one that holds `seats`, or why the spares stay spares."""
     if len(seats) >= spec.max_nodes:
         return spare(f"the job has its {count(spec.max_nodes, 'node')}")
@@ -199,25 +199,25 @@ def growth(
     seating = seat_nodes(spec, ready, seats, sizes)
     if seating is None or seating.mesh.world_size <= world_size:
         if any(candidate.ready_since is None for candidate in candidates):
-            return Hold()
+            return Deferral()
         why = _why_given_up(seat_nodes(spec, ready, seats), sizes)
         return spare(why or _why_no_larger(spec, len(seats), len(ready)))
     allowed = running_since + spec.grow_interval
     if now < allowed:
         return spare(f"the job grows at most every {seconds(spec.grow_interval)}", allowed)
     closes = _last_call_closes(spec, seating, candidates, seats)
-    return Hold(until=closes) if now < closes else seating
+    return Deferral(until=closes) if now < closes else seating
 
 
-def spare(why: str, until: float = math.inf) -> Hold:
-    return Hold(Wait(f"waiting as a spare: {why}"), until)
+def spare(why: str, until: float = math.inf) -> Deferral:
+    return Deferral(Wait(f"waiting as a spare: {why}"), until)
 
 
 def _ready(candidates: Sequence[Candidate]) -> list[NodeInfo]:
     return [candidate.node for candidate in candidates if candidate.ready_since is not None]
 
 
-def _why_given_up(seating: Seating | None, sizes: SizeHistory) -> str:
+def _why_given_up(seating: RankAssignment | None, sizes: SizeHistory) -> str:
     failed = seating and failure_of(seating.mesh.world_size, seating.nodes, sizes.given_up)
     return failed.reason if failed else ""
 
@@ -230,7 +230,10 @@ def _why_no_larger(spec: JobSpec, members: int, ready: int) -> str:
 
 
 def _last_call_closes(
-    spec: JobSpec, seating: Seating, candidates: Sequence[Candidate], seats: Mapping[str, Seat]
+    spec: JobSpec,
+    seating: RankAssignment,
+    candidates: Sequence[Candidate],
+    seats: Mapping[str, NodeAssignment],
 ) -> float:
     """Nodes that arrive together cost one restart: wait until all are warm and no more come."""
     newcomers = [c for c in candidates if c.node.id not in seats]

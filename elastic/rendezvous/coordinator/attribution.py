@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from elastic.rendezvous.coordinator import size_trial
-from elastic.rendezvous.coordinator.generation import Attendance
+from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.protocol.messages import (
-    Notice,
-    NoticeKind,
+    JobEvent,
+    JobEventKind,
+    JobState,
     Outcome,
-    Record,
-    SetAside,
-    Suspects,
+    Quarantine,
+    QuarantineEntry,
 )
 
 # The record that holds them goes to every node.
@@ -19,8 +19,8 @@ MOST_SET_ASIDE = 64
 
 
 def settle(
-    record: Record, attendance: Attendance, can_do_without: Callable[[str], bool]
-) -> tuple[Record, list[Notice]]:
+    record: JobState, attendance: GenerationState, can_do_without: Callable[[str], bool]
+) -> tuple[JobState, list[JobEvent]]:
     spec = attendance.spec
     halt = attendance.halt
     assert halt is not None
@@ -29,7 +29,7 @@ def settle(
     record = replace(record, halt=halt, settled=True, healthy_seconds=healthy, sizes=sizes)
     set_aside = record.suspects.set_aside
     if healthy >= spec.healthy_period:
-        record = replace(record, restarts_spent=0, suspects=Suspects(set_aside=set_aside))
+        record = replace(record, restarts_spent=0, suspects=Quarantine(set_aside=set_aside))
     if halt.blameless or (failure := attendance.failure_notice()) is None:
         return record, []
 
@@ -44,7 +44,7 @@ def settle(
     # A bad node, unlike a bad script, fails again and again while no other does.
     culprit = attendance.sole_culprit()
     earlier = record.suspects.strikes if culprit == record.suspects.node_id else 0
-    after = Suspects(culprit, earlier + 1 if culprit else 0, set_aside)
+    after = Quarantine(culprit, earlier + 1 if culprit else 0, set_aside)
     record = replace(record, restarts_spent=record.restarts_spent + 1, suspects=after)
     if not (culprit and 0 < spec.set_aside_after <= after.strikes and can_do_without(culprit)):
         return record, [failure]
@@ -53,6 +53,6 @@ def settle(
     times = "once" if after.strikes == 1 else f"{after.strikes} times in a row"
     reason = f"it failed {times} while no other node did; last, {failure.reason}"
     text = f"{failure.node} is set aside: {reason}"
-    notice = Notice(f"{ticket}/set-aside", NoticeKind.SET_ASIDE, text, True, failure.node)
-    set_aside = (*set_aside, SetAside(culprit, reason, ticket))[-MOST_SET_ASIDE:]
-    return replace(record, suspects=Suspects(set_aside=set_aside)), [failure, notice]
+    notice = JobEvent(f"{ticket}/set-aside", JobEventKind.SET_ASIDE, text, True, failure.node)
+    set_aside = (*set_aside, QuarantineEntry(culprit, reason, ticket))[-MOST_SET_ASIDE:]
+    return replace(record, suspects=Quarantine(set_aside=set_aside)), [failure, notice]

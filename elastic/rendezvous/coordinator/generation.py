@@ -5,37 +5,37 @@ from dataclasses import replace
 from typing import Self
 
 from elastic.formatting import describe_exit_code, name_ranks
-from elastic.rendezvous.coordinator.progress import Training
+from elastic.rendezvous.coordinator.progress import TrainingMonitor
 from elastic.rendezvous.protocol import ports
 from elastic.rendezvous.protocol.messages import (
+    ExitProgress,
     Failure,
     Generation,
     Halt,
+    JobEvent,
+    JobEventKind,
     JobSpec,
-    Notice,
-    NoticeKind,
+    JobState,
+    NodeAssignment,
     Pause,
-    Progress,
-    Promise,
-    Record,
-    Seat,
+    ProposalAck,
     Status,
     Urgency,
-    Work,
+    WorkerGroupStatus,
 )
 
 # A broken connection has a cause elsewhere. Stopping that rank at once could destroy the evidence.
 WAIT_FOR_FIRST_CAUSE = 1.0
 
 
-class Attendance:
+class GenerationState:
     def __init__(self, spec: JobSpec, generation: Generation, now: float) -> None:
         self.spec = spec
         self.generation = generation
         self.started = now
-        self.training = Training(generation)
+        self.training = TrainingMonitor(generation)
         # The members that are connected, by node id. The sets below hold group ranks.
-        self.seats: dict[str, Seat] = {}
+        self.seats: dict[str, NodeAssignment] = {}
         self.unheard: set[int] = set()
         self.finished: set[int] = set()
         self.stopped: set[int] = set()
@@ -56,7 +56,7 @@ class Attendance:
         self._all_ports = ""
 
     @classmethod
-    def resume(cls, spec: JobSpec, record: Record, generation: Generation, now: float) -> Self:
+    def resume(cls, spec: JobSpec, record: JobState, generation: Generation, now: float) -> Self:
         """Pick up a generation from an earlier coordinator. Members fill in the rest."""
         attendance = cls(spec, generation, now)
         attendance.gone = set(record.gone_seats)
@@ -83,12 +83,12 @@ class Attendance:
             "last_unfinished_seat": last,
         }
 
-    def claim(self, node_id: str, seat: Seat) -> None:
+    def claim(self, node_id: str, seat: NodeAssignment) -> None:
         if seat.group_rank in self.unheard:
             self.unheard.remove(seat.group_rank)
             self.seats[node_id] = seat
 
-    def note_ports(self, promise: Promise | None, workers: int) -> None:
+    def note_ports(self, promise: ProposalAck | None, workers: int) -> None:
         if promise and promise.first_port and promise.ticket == self.generation.ticket:
             self._ports[promise.seat.group_rank] = ports.entry(promise, workers)
 
@@ -129,7 +129,7 @@ class Attendance:
             self.halt = replace(self.halt, urgency=halt.urgency)
         return False
 
-    def report(self, name: str, work: Work, now: float) -> None:
+    def report(self, name: str, work: WorkerGroupStatus, now: float) -> None:
         """Take in a member's state, or a former member's word that it has stopped."""
         seat = work.seat.group_rank
         if work.stopped:
@@ -137,8 +137,8 @@ class Attendance:
             self._seen_stopping = True
         if seat in self.gone:
             return
-        self.finishing |= work.progress is not Progress.RUNNING
-        if work.progress is Progress.ALL_SUCCEEDED:
+        self.finishing |= work.progress is not ExitProgress.RUNNING
+        if work.progress is ExitProgress.ALL_SUCCEEDED:
             self.finished.add(seat)
         if work.failures:
             self._failures[seat] = work.failures
@@ -230,14 +230,14 @@ class Attendance:
         ]
         return next((node for node, seat in self.seats.items() if [seat.group_rank] == causes), "")
 
-    def failure_notice(self) -> Notice | None:
+    def failure_notice(self) -> JobEvent | None:
         if not (failures := self.failures()):
             return None
         first = failures[0]
         ranks = sorted(failure.rank for failure in failures[1:])
-        return Notice(
+        return JobEvent(
             f"{self.generation.ticket}/failure",
-            NoticeKind.FAILURE,
+            JobEventKind.FAILURE,
             f"rank {first.rank} on {first.node} {describe_exit(first)}",
             loud=True,
             node=first.node,

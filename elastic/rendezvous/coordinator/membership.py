@@ -11,11 +11,11 @@ from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
     Directive,
     Hello,
+    JobEvent,
+    JobEventKind,
     JobSpec,
+    JobState,
     NodeInfo,
-    Notice,
-    NoticeKind,
-    Record,
     Size,
     SnapshotHolder,
     Status,
@@ -80,7 +80,7 @@ def is_valid_size(size: Size) -> bool:
     return 1 <= size.min_nodes <= size.max_nodes <= MAX_NODES
 
 
-def _is_sound(record: Record) -> bool:
+def _is_sound(record: JobState) -> bool:
     """A node's record may be saved, and a daemon that cannot read one of them does not start."""
     generation = record.generation
     size = record.resized
@@ -159,12 +159,12 @@ class Node:
     last_seen: float
     ready_since: float | None = None
     drain: bool = False
-    join_notice: Notice | None = None
+    join_notice: JobEvent | None = None
     # The last one sent.
     directive: Directive | None = None
 
 
-class Roster:
+class NodeTable:
     def __init__(self, identity: str) -> None:
         self.nodes: dict[str, Node] = {}
         self.outbox: list[tuple[str, ToNode]] = []
@@ -186,7 +186,7 @@ class Roster:
         self.nodes[info.id] = node
         if announce:
             reason = f"{info.name} joined"
-            node.join_notice = Notice(self.unique(), NoticeKind.JOIN, reason, node=info.name)
+            node.join_notice = JobEvent(self.unique(), JobEventKind.JOIN, reason, node=info.name)
             self.notify(node.join_notice)
         return node
 
@@ -194,12 +194,12 @@ class Roster:
         del self.nodes[node_id]
         self._subscribers.discard(node_id)
 
-    def notify(self, notice: Notice) -> None:
+    def notify(self, notice: JobEvent) -> None:
         self.outbox += [
             (node, notice) for node in (self.nodes if notice.loud else self._subscribers)
         ]
 
-    def announce(self, generation: Notice, first: NodeInfo) -> None:
+    def announce(self, generation: JobEvent, first: NodeInfo) -> None:
         self.notify(generation)
         if first.role == CHECK_ROLE:
             self.outbox.append((first.id, generation))

@@ -13,14 +13,14 @@ from elastic.formatting import brief_seconds
 from elastic.mesh import MeshSpec
 from elastic.rendezvous.coordinator.membership import Node
 from elastic.rendezvous.protocol.messages import (
-    Accusation,
     Generation,
-    Notice,
-    NoticeKind,
-    Seat,
+    GoodputTotals,
+    HangVerdict,
+    JobEvent,
+    JobEventKind,
+    NodeAssignment,
+    ProgressReport,
     SnapshotMark,
-    Tally,
-    Vitals,
 )
 
 # MERGED
@@ -30,7 +30,7 @@ from elastic.rendezvous.protocol.messages import (
 # time: in a phase, say, or not yet in the loop.
 
 
-def accuse(nodes: Mapping[str, Vitals], is_whole: bool) -> tuple[str, Accusation] | None:
+def accuse(nodes: Mapping[str, ProgressReport], is_whole: bool) -> tuple[str, HangVerdict] | None:
     """The node of the rank that has hung, if one has. `is_whole`: every member has reported."""
     overdue = {node: vitals.overdue for node, vitals in nodes.items() if vitals.overdue}
     if not overdue:
@@ -41,7 +41,7 @@ def accuse(nodes: Mapping[str, Vitals], is_whole: bool) -> tuple[str, Accusation
         nodes, key=lambda other: (" waits " not in nodes[other].witness, other == node)
     )
     witness = next(filter(None, (nodes[other].witness for other in in_order)), "")
-    accusation = node, Accusation(suspect.rank, suspect.moves, witness)
+    accusation = node, HangVerdict(suspect.rank, suspect.moves, witness)
     if suspect.stopped:
         # Outside the loop it holds up nobody, until another rank is inside, or waits.
         return accusation if witness or not suspect.outside else None
@@ -71,13 +71,13 @@ _RATIO = 1.25
 _SHARE_OF_STEP = 0.15
 
 
-class Stragglers:
+class StragglerDetector:
     """Of one generation."""
 
     def __init__(self) -> None:
         # By node id: how much slower it is.
         self.slow: dict[str, str] = {}
-        self._start: Mapping[str, Vitals] = {}
+        self._start: Mapping[str, ProgressReport] = {}
         self._started = 0.0
         # Windows in a row that speak against what we hold of the node.
         self._against: dict[str, int] = {}
@@ -86,7 +86,7 @@ class Stragglers:
         return now >= self._started + SHORTEST_WINDOW
 
     def compare(
-        self, nodes: Mapping[str, Vitals], kinds: Mapping[str, Hashable], now: float
+        self, nodes: Mapping[str, ProgressReport], kinds: Mapping[str, Hashable], now: float
     ) -> list[str]:
         """Nodes of one kind have the same work to do. Returns those that are newly slow."""
         start = self._start
@@ -137,21 +137,21 @@ _NODES_PER_SECOND = 1024
 _STRAGGLERS_NAMED = 8
 
 
-class Training:
+class TrainingMonitor:
     def __init__(self, generation: Generation) -> None:
-        self.stragglers = Stragglers()
-        self.accused: tuple[str, Accusation] | None = None
+        self.stragglers = StragglerDetector()
+        self.accused: tuple[str, HangVerdict] | None = None
         self.snapshot: SnapshotMark | None = None
         # The most steps that a member has finished. None until one has begun a step.
         self.steps: int | None = None
         self._generation = generation
-        self._vitals: dict[str, Vitals] = {}
+        self._vitals: dict[str, ProgressReport] = {}
         self._overdue: set[str] = set()
         self._next_search = self._next_comparison = -math.inf
         self._stages: dict[str, frozenset[int]] = {}
         self._named: set[str] = set()
 
-    def take(self, node_id: str, vitals: Vitals) -> bool:
+    def take(self, node_id: str, vitals: ProgressReport) -> bool:
         """Returns whether it was a report on this generation."""
         times = (vitals.launched, vitals.seconds, vitals.worked, vitals.step_time)
         if not math.isfinite(sum(times) + (vitals.snapshot.time if vitals.snapshot else 0)):
@@ -166,7 +166,7 @@ class Training:
         (self._overdue.add if vitals.overdue else self._overdue.discard)(node_id)
         return True
 
-    def search(self, seats: Mapping[str, Seat], now: float) -> str | None:
+    def search(self, seats: Mapping[str, NodeAssignment], now: float) -> str | None:
         """Looks for a hung rank. Returns its node's id, if that node has yet to be told."""
         if not self._overdue:
             self.accused = None
@@ -179,12 +179,12 @@ class Training:
                 return self.accused[0]
         return None
 
-    def against(self, node_id: str) -> Accusation | None:
+    def against(self, node_id: str) -> HangVerdict | None:
         return self.accused[1] if self.accused and self.accused[0] == node_id else None
 
     def compare(
-        self, seats: Mapping[str, Seat], nodes: Mapping[str, Node], now: float
-    ) -> list[Notice]:
+        self, seats: Mapping[str, NodeAssignment], nodes: Mapping[str, Node], now: float
+    ) -> list[JobEvent]:
         """Looks for slow nodes. Each is announced once."""
         is_whole = len(self._vitals) == self._generation.nodes > 1
         if not (is_whole and self.stragglers.is_due(now)) or now < self._next_comparison:
@@ -201,10 +201,10 @@ class Training:
                 generation = self._generation
                 text = f"{name} is slower than the other nodes: it {self.stragglers.slow[node_id]}"
                 key = f"{generation.ticket}/straggler/{seats[node_id].group_rank}"
-                notices.append(Notice(key, NoticeKind.STRAGGLER, text, True, name, generation))
+                notices.append(JobEvent(key, JobEventKind.STRAGGLER, text, True, name, generation))
         return notices
 
-    def tally(self, earlier: Tally | None) -> Tally | None:
+    def tally(self, earlier: GoodputTotals | None) -> GoodputTotals | None:
         """`earlier` is of the generations before this one."""
         reports = [vitals for vitals in self._vitals.values() if vitals.first_step is not None]
         if not reports:
@@ -214,17 +214,19 @@ class Training:
         # The least, since a node that was ready early has spent its first step waiting.
         seconds = min(it.seconds + (now.steps - it.steps) * now.step_time for it in reports)
         if earlier is None:
-            return Tally(min(it.launched for it in reports), now.step, seconds, now.step_time)
+            return GoodputTotals(
+                min(it.launched for it in reports), now.step, seconds, now.step_time
+            )
         # Steps that are being repeated were not kept. Or the last report missed the last few.
         kept = earlier.kept + (now.first_step - earlier.step) * earlier.step_time
         kept = max(kept, 0.0) if now.first_step else 0.0
         step_time = now.step_time or earlier.step_time
-        return Tally(earlier.began, now.step, kept + seconds, step_time)
+        return GoodputTotals(earlier.began, now.step, kept + seconds, step_time)
 
-    def _of(self, seats: Mapping[str, Seat]) -> dict[str, Vitals]:
+    def _of(self, seats: Mapping[str, NodeAssignment]) -> dict[str, ProgressReport]:
         return {node: vitals for node, vitals in self._vitals.items() if node in seats}
 
-    def _stages_of(self, seat: Seat, workers: int) -> frozenset[int]:
+    def _stages_of(self, seat: NodeAssignment, workers: int) -> frozenset[int]:
         """A pipeline's stages differ in their work by design."""
         mesh = MeshSpec.parse(self._generation.mesh).resolve(self._generation.world_size)
         ranks = range(seat.first_rank, seat.first_rank + workers)

@@ -10,16 +10,16 @@ import signal
 from dataclasses import replace
 
 from elastic.formatting import count, printable
-from elastic.rendezvous.coordinator.generation import Attendance, describe_exit
+from elastic.rendezvous.coordinator.generation import GenerationState, describe_exit
 from elastic.rendezvous.protocol.messages import (
     FailedSize,
     Failure,
     Generation,
-    Notice,
-    NoticeKind,
-    Record,
+    JobEvent,
+    JobEventKind,
+    JobState,
+    Quarantine,
     SizeHistory,
-    Suspects,
 )
 
 # An optimizer allocates its state in the first step, so it is the second that runs out of memory.
@@ -44,7 +44,7 @@ def is_on_trial(sizes: SizeHistory, generation: Generation) -> bool:
     return sizes.healthy_workers not in (0, generation.world_size)
 
 
-def proof_due(record: Record, attendance: Attendance) -> float:
+def proof_due(record: JobState, attendance: GenerationState) -> float:
     """When the generation will have trained, or infinity if that would be no news."""
     sizes = record.sizes
     if not (is_on_trial(sizes, attendance.generation) or sizes.given_up_in_a_row):
@@ -87,7 +87,7 @@ def forgive(sizes: SizeHistory) -> SizeHistory:
     )
 
 
-def retry_due(sizes: SizeHistory, attendance: Attendance) -> float:
+def retry_due(sizes: SizeHistory, attendance: GenerationState) -> float:
     """When a job with no size left is to try them again: an outage may have made them fail."""
     failures = sizes.given_up_in_a_row * MOST_FAILURES_TO_GIVE_UP
     if sizes.given_up and 0 < failures <= attendance.spec.max_restarts:
@@ -95,7 +95,7 @@ def retry_due(sizes: SizeHistory, attendance: Attendance) -> float:
     return math.inf
 
 
-def conclude(record: Record, attendance: Attendance) -> SizeHistory:
+def conclude(record: JobState, attendance: GenerationState) -> SizeHistory:
     """The history once the generation has stopped, before any failure of it is counted."""
     sizes = record.sizes
     generation = attendance.generation
@@ -110,7 +110,7 @@ def conclude(record: Record, attendance: Attendance) -> SizeHistory:
     return replace(sizes, trial_workers=trial_workers, trial_failures=0, trial_restarts=0)
 
 
-def counts_against_size(record: Record, attendance: Attendance) -> bool:
+def counts_against_size(record: JobState, attendance: GenerationState) -> bool:
     """Whether the generation's failure does. If not, it is an ordinary one."""
     sizes = record.sizes
     failures = attendance.failures()
@@ -124,7 +124,7 @@ def counts_against_size(record: Record, attendance: Attendance) -> bool:
     return not (_was_killed(failures[0]) and can_restart)
 
 
-def count_failure(record: Record, attendance: Attendance) -> tuple[Record, list[Notice]]:
+def count_failure(record: JobState, attendance: GenerationState) -> tuple[JobState, list[JobEvent]]:
     """Try the size once more, or give it up."""
     sizes = record.sizes
     generation = attendance.generation
@@ -152,7 +152,7 @@ def count_failure(record: Record, attendance: Attendance) -> tuple[Record, list[
         record,
         sizes=after,
         restarts_spent=max(record.restarts_spent - sizes.trial_restarts, 0),
-        suspects=Suspects(set_aside=record.suspects.set_aside),
+        suspects=Quarantine(set_aside=record.suspects.set_aside),
     )
     # Any other failure has been shown in full already.
     error = failure.traceback if failure.lasting else _summarize(failure)
@@ -160,9 +160,9 @@ def count_failure(record: Record, attendance: Attendance) -> tuple[Record, list[
         f"the job gives up running on {size}, where it failed before it had trained. It goes on "
         f"with other nodes or waits for them, and spends no restart. The error was:\n{error}"
     )
-    notice = Notice(
+    notice = JobEvent(
         id=f"{generation.ticket}/size-given-up",
-        kind=NoticeKind.SIZE_GIVEN_UP,
+        kind=JobEventKind.SIZE_GIVEN_UP,
         reason=text,
         loud=True,
         generation=generation,
@@ -178,7 +178,7 @@ def _was_killed(failure: Failure) -> bool:
     return -failure.exit_code in _STOP_SIGNALS and not (failure.out_of_memory or failure.hang)
 
 
-def _suspects(attendance: Attendance) -> tuple[str, ...]:
+def _suspects(attendance: GenerationState) -> tuple[str, ...]:
     """The nodes that may be broken, if the fault is not the size's."""
     newcomers = tuple(node_id for node_id, seat in attendance.seats.items() if seat.newcomer)
     culprit = attendance.sole_culprit()

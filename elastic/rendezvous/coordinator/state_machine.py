@@ -10,35 +10,40 @@ from dataclasses import dataclass, replace
 
 from elastic.formatting import count, listed, seconds
 from elastic.rendezvous.coordinator import assignment, attribution, membership, size_trial
-from elastic.rendezvous.coordinator.assignment import Candidate, Hold, Seating, seat_nodes
-from elastic.rendezvous.coordinator.generation import Attendance
-from elastic.rendezvous.coordinator.membership import Node, Roster
+from elastic.rendezvous.coordinator.assignment import (
+    Candidate,
+    Deferral,
+    RankAssignment,
+    seat_nodes,
+)
+from elastic.rendezvous.coordinator.generation import GenerationState
+from elastic.rendezvous.coordinator.membership import Node, NodeTable
 from elastic.rendezvous.protocol.messages import (
     STOP_ORDER,
     Directive,
-    Dismissal,
     Generation,
+    GoodputTotals,
     Halt,
     Hello,
+    JobEvent,
+    JobEventKind,
     JobSpec,
+    JobState,
     Member,
-    Notice,
-    NoticeKind,
+    NodeAssignment,
     Outcome,
+    ProgressReport,
     Proposal,
-    Record,
-    Seat,
-    SetAside,
+    Quarantine,
+    QuarantineEntry,
+    Reconnect,
     Size,
     SizeHistory,
     Status,
-    Suspects,
-    Tally,
     ToNode,
     Urgency,
-    Vitals,
     Wait,
-    Work,
+    WorkerGroupStatus,
 )
 
 # A thousand arrivals must not each send a new count to every node.
@@ -50,8 +55,8 @@ LOUD_LOSSES_PER_GENERATION = 8
 class _Proposed:
     number: int
     ticket: str
-    seating: Seating
-    seats: dict[str, Seat]
+    seating: RankAssignment
+    seats: dict[str, NodeAssignment]
     awaited: set[str]
 
 
@@ -63,9 +68,9 @@ class Coordinator:
         launcher hosts for life, so that any earlier one is dead.
         """
         self.launched_spec = spec
-        self.record = Record(run=identity)
-        self.roster = Roster(identity)
-        self.attendance: Attendance | None = None
+        self.record = JobState(run=identity)
+        self.roster = NodeTable(identity)
+        self.attendance: GenerationState | None = None
         self.members: tuple[Member, ...] = ()
         self.wait: Wait | None = None
         # Whether the job has a past under this spec: it has started, or a survivor is here.
@@ -111,11 +116,11 @@ class Coordinator:
         return self.record.sizes if self.established else SizeHistory()
 
     @property
-    def seats(self) -> dict[str, Seat]:
+    def seats(self) -> dict[str, NodeAssignment]:
         return self.attendance.seats if self.attendance else {}
 
     @property
-    def running(self) -> Attendance | None:
+    def running(self) -> GenerationState | None:
         return None if self.record.settled else self.attendance
 
     @property
@@ -124,7 +129,7 @@ class Coordinator:
         return not self.roster.nodes and self.running is None
 
     @property
-    def tally(self) -> Tally | None:
+    def tally(self) -> GoodputTotals | None:
         if self.attendance is None or self.record.outcome is not None:
             return self.record.tally
         return self.attendance.training.tally(self.record.tally)
@@ -134,12 +139,12 @@ class Coordinator:
         self.roster.outbox = []
         return outbox
 
-    def set_aside(self) -> dict[str, SetAside]:
+    def set_aside(self) -> dict[str, QuarantineEntry]:
         return {entry.node_id: entry for entry in self.record.suspects.set_aside}
 
     # Events
 
-    def restore(self, record: Record, last_host_is_dead: bool, now: float) -> None:
+    def restore(self, record: JobState, last_host_is_dead: bool, now: float) -> None:
         """Carry on from storage, before any node's hello."""
         self._inherit(record, last_host_is_dead, now)
         self._restored = self._highest_number
@@ -192,7 +197,7 @@ class Coordinator:
     def heartbeat(self, node_id: str, now: float) -> None:
         self.roster.nodes[node_id].last_seen = now
 
-    def observe(self, node_id: str, vitals: Vitals, now: float) -> bool:
+    def observe(self, node_id: str, vitals: ProgressReport, now: float) -> bool:
         """Returns whether to `advance`: only for a hang, a slow node or a new size's steps."""
         attendance = self.attendance
         if attendance is None or not attendance.training.take(node_id, vitals):
@@ -230,7 +235,7 @@ class Coordinator:
             return math.inf
         next_expiry = self._evict_silent(now)
         self._release_set_aside()
-        hold = self._supervise(self.running, now) if self.running else Hold()
+        hold = self._supervise(self.running, now) if self.running else Deferral()
         if self.record.outcome is None and self.running is None:
             hold = self._form(now)
         next_update = self._set_wait(hold.wait, now)
@@ -249,7 +254,7 @@ class Coordinator:
         self, name: str, seat: int | None, how: str, urgency: Urgency, now: float
     ) -> None:
         reason = f"{name} {how}"
-        notice = Notice(self.roster.unique(), NoticeKind.LEAVE, reason, node=name)
+        notice = JobEvent(self.roster.unique(), JobEventKind.LEAVE, reason, node=name)
         if seat is not None and (attendance := self.running):
             # The halt's own reason is logged already.
             halts = attendance.depart(seat, reason, urgency, now)
@@ -276,11 +281,11 @@ class Coordinator:
         silent, next_expiry = self.roster.silent(timeout, now)
         for node in silent:
             self._remove(node, f"no heartbeat for {seconds(timeout)}", silently=True, now=now)
-            self.roster.outbox.append((node.info.id, Dismissal()))
+            self.roster.outbox.append((node.info.id, Reconnect()))
         return next_expiry
 
     def _release_set_aside(self) -> None:
-        def stays(entry: SetAside) -> bool:
+        def stays(entry: QuarantineEntry) -> bool:
             node = self.roster.nodes.get(entry.node_id)
             seated = self.running is not None and entry.node_id in self.seats
             return not (seated or (node and node.status.cleared == entry.ticket))
@@ -292,7 +297,7 @@ class Coordinator:
 
     # Carrying on from an earlier coordinator
 
-    def _inherit(self, record: Record, last_host_is_dead: bool, now: float) -> None:
+    def _inherit(self, record: JobState, last_host_is_dead: bool, now: float) -> None:
         generation = record.generation
         age = (generation.number if generation else 0, record.version)
         self._highest_number = max(self._highest_number, age[0])
@@ -311,7 +316,7 @@ class Coordinator:
             self._amend(**self._orders)
         if generation is None:
             return
-        self.attendance = attendance = Attendance.resume(self.spec, record, generation, now)
+        self.attendance = attendance = GenerationState.resume(self.spec, record, generation, now)
         if record.settled:
             # Survivors, and nodes that know of a later generation, need a moment to reconnect.
             self._form_after = now + self.spec.heartbeat_interval
@@ -325,7 +330,7 @@ class Coordinator:
             if work := self._claim_seat(node):
                 attendance.report(node.info.name, work, now)
 
-    def _claim_seat(self, node: Node) -> Work | None:
+    def _claim_seat(self, node: Node) -> WorkerGroupStatus | None:
         """Returns what the node is doing in the current generation, if it has a part in it."""
         attendance = self.attendance
         work = node.status.work
@@ -336,7 +341,7 @@ class Coordinator:
             if promise is None or promise.ticket != attendance.generation.ticket:
                 return None
             # It has not heard that the generation started, and if it has lost its seat never will.
-            work = Work(
+            work = WorkerGroupStatus(
                 promise.ticket, promise.seat, stopped=promise.seat.group_rank in attendance.gone
             )
         attendance.claim(node.info.id, work.seat)
@@ -345,11 +350,11 @@ class Coordinator:
 
     # The running generation
 
-    def _supervise(self, attendance: Attendance, now: float) -> Hold:
+    def _supervise(self, attendance: GenerationState, now: float) -> Deferral:
         wake = min(attendance.halt_on_failure(now), self._give_up_on_unheard(attendance, now))
         if attendance.succeeded:
             self._amend(outcome=Outcome.FINISHED, tally=self.tally)
-            return Hold()
+            return Deferral()
         spec = self.spec
         if self.record.stop_ordered:
             attendance.order_halt(STOP_ORDER, now)
@@ -364,23 +369,23 @@ class Coordinator:
 
         over_at = attendance.over_at()
         if self._host_is_leaving or over_at == math.inf:
-            return Hold(until=wake)
+            return Deferral(until=wake)
         if now < over_at and not self.record.stop_ordered:
             number = attendance.generation.number
             why = (
                 f"waiting for up to {seconds(spec.unattended_limit)}, until the silent nodes of "
                 f"generation {number} cannot be training; another --rdzv-id would start at once"
             )
-            return Hold(Wait(why), min(over_at, wake))
+            return Deferral(Wait(why), min(over_at, wake))
         attendance.settled_at = now
         settled, notices = attribution.settle(self.record, attendance, self._can_do_without)
         self._amend(**vars(replace(settled, tally=self.tally) if settled.outcome else settled))
         for notice in notices:
             self.roster.notify(notice)
         self._last_call = False
-        return Hold()
+        return Deferral()
 
-    def _record_proof(self, attendance: Attendance, now: float) -> float:
+    def _record_proof(self, attendance: GenerationState, now: float) -> float:
         """Note at once that a size has trained: a new coordinator could not tell."""
         due = size_trial.proof_due(self.record, attendance)
         if now < due:
@@ -388,7 +393,7 @@ class Coordinator:
         self._amend(sizes=size_trial.prove(self.record.sizes, attendance.generation))
         return math.inf
 
-    def _give_up_on_unheard(self, attendance: Attendance, now: float) -> float:
+    def _give_up_on_unheard(self, attendance: GenerationState, now: float) -> float:
         deadline = attendance.started + self.launched_spec.heartbeat_timeout
         if now < deadline:
             return deadline if attendance.unheard else math.inf
@@ -399,10 +404,10 @@ class Coordinator:
             attendance.vacate(seat, silently=True, now=now)
         return math.inf
 
-    def _consider_growth(self, attendance: Attendance, now: float) -> Hold:
+    def _consider_growth(self, attendance: GenerationState, now: float) -> Deferral:
         seats = attendance.seats
         if len(self.roster.nodes) == len(seats) or attendance.unheard or attendance.failures():
-            return Hold()
+            return Deferral()
         if attendance.finishing:
             return assignment.spare("the job is finishing")
         candidates = self._candidates(now, with_set_aside=False)
@@ -414,11 +419,11 @@ class Coordinator:
             running_since=attendance.started,
             now=now,
         )
-        if isinstance(larger, Hold):
+        if isinstance(larger, Deferral):
             return larger
         names = [node.name for node in larger.nodes if node.id not in seats]
         attendance.order_halt(Halt(f"{listed(names)} joined", Urgency.PLANNED, blameless=True), now)
-        return Hold()
+        return Deferral()
 
     def _can_do_without(self, node_id: str) -> bool:
         out = {node_id, *self.set_aside()}
@@ -431,7 +436,7 @@ class Coordinator:
 
     # The next generation
 
-    def _last_seats(self) -> dict[str, Seat]:
+    def _last_seats(self) -> dict[str, NodeAssignment]:
         """A member stays a newcomer only while the size that it came with keeps failing."""
         generation = self.record.generation
         halt = self.record.halt
@@ -452,19 +457,19 @@ class Coordinator:
         }
         return [c for c in self.roster.candidates(self.seats, now) if c.node.id not in out]
 
-    def _form(self, now: float) -> Hold:
+    def _form(self, now: float) -> Deferral:
         if self.record.stop_ordered:
             self._amend(outcome=Outcome.STOPPED, tally=self.tally)
-            return Hold()
+            return Deferral()
         if self._host_is_leaving:
-            return Hold()
+            return Deferral()
         if now < self._form_after:
-            return Hold(until=self._form_after)
+            return Deferral(until=self._form_after)
         if (proposed := self._proposed) and proposed.number > self._highest_number:
             if proposed.awaited:
-                return Hold()
+                return Deferral()
             self._start(proposed, now)
-            return Hold(until=now)
+            return Deferral(until=now)
 
         self._proposed = None
         # A doubtful node is better than no job.
@@ -478,17 +483,17 @@ class Coordinator:
                 last_call=self._last_call,
                 now=now,
             )
-            if not (isinstance(seating, Hold) and seating.wait):
+            if not (isinstance(seating, Deferral) and seating.wait):
                 break
-        if isinstance(seating, Hold):
+        if isinstance(seating, Deferral):
             self._last_call = True
             return self._retry_sizes(seating, now) if seating.wait else seating
         seats = seating.seats()
         number = self._highest_number + 1
         self._proposed = _Proposed(number, self.roster.unique(), seating, seats, set(seats))
-        return Hold()
+        return Deferral()
 
-    def _retry_sizes(self, hold: Hold, now: float) -> Hold:
+    def _retry_sizes(self, hold: Deferral, now: float) -> Deferral:
         """With no size left to run on, try again after a while those that have been given up."""
         if self.attendance is None:
             return hold
@@ -496,7 +501,7 @@ class Coordinator:
         if now < due:
             return replace(hold, until=min(hold.until, due))
         self._amend(sizes=replace(self.sizes, given_up=()))
-        return Hold(until=now)
+        return Deferral(until=now)
 
     def _start(self, proposed: _Proposed, now: float) -> None:
         nodes = proposed.seating.nodes
@@ -510,11 +515,11 @@ class Coordinator:
         if not self.established:
             # Launched anew after all its nodes had gone. Only the numbers go on.
             relaunched_at = proposed.number if last.generation else 0
-            last = Record(last.run)
+            last = JobState(last.run)
             self._amend(
                 restarts_spent=0,
                 healthy_seconds=0.0,
-                suspects=Suspects(),
+                suspects=Quarantine(),
                 has_snapshot=False,
                 sizes=SizeHistory(),
             )
@@ -529,7 +534,7 @@ class Coordinator:
             reason=last.halt.reason if last.halt else f"{count(len(nodes), 'node')} joined",
             relaunched_at=relaunched_at,
         )
-        self.attendance = Attendance(self.spec, generation, now)
+        self.attendance = GenerationState(self.spec, generation, now)
         self.attendance.seats = dict(seats)
         for node in nodes:
             self.attendance.note_ports(self.roster.nodes[node.id].status.promise, node.workers)
@@ -539,7 +544,9 @@ class Coordinator:
         self._started = self.established = True
         self._amend(generation=generation, halt=None, settled=False, tally=tally)
         self._release_set_aside()
-        notice = Notice(generation.ticket, NoticeKind.GENERATION, generation.reason, pause=pause)
+        notice = JobEvent(
+            generation.ticket, JobEventKind.GENERATION, generation.reason, pause=pause
+        )
         self.roster.announce(replace(notice, generation=generation, members=self.members), nodes[0])
 
     # Telling the nodes

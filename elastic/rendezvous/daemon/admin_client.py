@@ -25,7 +25,7 @@ from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.protocol.admin import Describe, Done, JobView, Overview
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.admin import Order, OrderError, describe_job
+from elastic.rendezvous.server.admin import AdminRequestError, Order, describe_job
 
 ANSWER_TIMEOUT = 15.0
 STATUS_TIMEOUT = 5.0
@@ -51,7 +51,9 @@ class _Survey:
     def absence(self, name: str) -> Exception:
         if self.problems:
             return UnreachableError("; ".join([f"job {name} was not found", *self.problems]))
-        return OrderError(f"there is no job {name}. `elastic-rendezvous status` lists the jobs.")
+        return AdminRequestError(
+            f"there is no job {name}. `elastic-rendezvous status` lists the jobs."
+        )
 
 
 async def describe(place: Place, security: Security, job: str | None) -> tuple[Overview, list[str]]:
@@ -72,7 +74,7 @@ async def give(order: Order, place: Place, security: Security) -> str:
         if job.name == order.job and job.state in status.LIVE_STATES
     }
     if len(hosts) > 1:
-        raise OrderError(
+        raise AdminRequestError(
             f"{len(hosts)} running jobs are named {order.job}, so none was touched. "
             "Name one coordinator with --endpoint, or signal that job's launchers."
         )
@@ -80,7 +82,7 @@ async def give(order: Order, place: Place, security: Security) -> str:
         known = survey.jobs(order.job)
         if survey.problems or not known:
             raise survey.absence(order.job)
-        raise OrderError(f"job {order.job} is not running: it is {known[0].state}.")
+        raise AdminRequestError(f"job {order.job} is not running: it is {known[0].state}.")
     (route,) = hosts.values()
     return (await _call(route, security, order, Done, ANSWER_TIMEOUT)).message
 
@@ -208,7 +210,7 @@ async def _call(
             code = error.code()
             codes = grpc.StatusCode
             if code in (codes.NOT_FOUND, codes.INVALID_ARGUMENT, codes.ABORTED):
-                raise OrderError(error.details()) from None
+                raise AdminRequestError(error.details()) from None
             why = (
                 error.details() if code == channels.STANDBY else channels.rejection(error, security)
             )

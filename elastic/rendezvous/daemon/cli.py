@@ -142,8 +142,8 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _report(flags: argparse.Namespace) -> int:
-    from elastic.rendezvous.report import render
-    from elastic.rendezvous.report.events import ReportError
+    from elastic.report import render
+    from elastic.report.events import ReportError
 
     try:
         lines = render.write(flags.events, flags.output)
@@ -239,7 +239,7 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
     from elastic.net.probe import UnreachableError
     from elastic.rendezvous.daemon import admin_client, status
     from elastic.rendezvous.protocol import admin
-    from elastic.rendezvous.server.admin import Order, OrderError
+    from elastic.rendezvous.server.admin import AdminRequestError, Order
 
     try:
         if flags.command == "status":
@@ -253,7 +253,7 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
         elif flags.command == "resize":
             order = admin.Resize(flags.job, **vars(_read_size(flags.size)))
         print(printable(asyncio.run(admin_client.give(order, place, security))), flush=True)
-    except OrderError as error:
+    except AdminRequestError as error:
         return _fail(error, REFUSED)
     except UnreachableError as error:
         return _fail(error, UNREACHABLE)

@@ -20,13 +20,13 @@ from elastic.rendezvous.daemon.sqlite import DataDir
 from elastic.rendezvous.daemon.web import serve_web
 from elastic.rendezvous.etcd import election
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
-from elastic.rendezvous.etcd.election import Keys, Tenure, first_of
+from elastic.rendezvous.etcd.election import Keys, LeaderLease, first_of
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.job_registry import Office, log
+from elastic.rendezvous.server.job_registry import JobRegistry, log
 from elastic.rendezvous.server.service import PortTakenError, RendezvousServer
-from elastic.rendezvous.server.storage import Contact
+from elastic.rendezvous.server.storage import LeaderAddress
 
 # MERGED
 # One of several daemons on one etcd: it leads, or it stands by to.
@@ -88,7 +88,7 @@ class Replica:
             await election.first_of(changed, _until_dead(leader))
             return
 
-        tenure = Tenure(self._etcd, self._keys, LEASE_TTL, time.monotonic)
+        tenure = LeaderLease(self._etcd, self._keys, LEASE_TTL, time.monotonic)
         try:
             if await tenure.campaign(contact, entry.revision if entry else 0):
                 await self._lead(tenure)
@@ -96,14 +96,14 @@ class Replica:
             await self._on_role(False)
             await tenure.resign()
 
-    async def _contact(self) -> Contact:
+    async def _contact(self) -> LeaderAddress:
         address, port = self._listening
         if address in ("0.0.0.0", "::"):
             address = await self._etcd.own_address()
-        return Contact(self._id, socket.gethostname(), address, port, this_machine())
+        return LeaderAddress(self._id, socket.gethostname(), address, port, this_machine())
 
-    async def _lead(self, tenure: Tenure) -> None:
-        office = Office("", tenure, keep_past_for=self._keep_past_for)
+    async def _lead(self, tenure: LeaderLease) -> None:
+        office = JobRegistry("", tenure, keep_past_for=self._keep_past_for)
 
         async def hold() -> None:
             office.restore(await tenure.load())
@@ -124,12 +124,12 @@ class Replica:
             log.info("standing by: %s", why)
 
 
-def _has_our_port(leader: Contact, us: Contact) -> bool:
+def _has_our_port(leader: LeaderAddress, us: LeaderAddress) -> bool:
     """Then it is ourselves, or the process that we were before a restart."""
     return (leader.machine, leader.address, leader.port) == (us.machine, us.address, us.port)
 
 
-async def _until_dead(leader: Contact) -> None:
+async def _until_dead(leader: LeaderAddress) -> None:
     """A connection that we hold open closes the moment its process dies."""
     if not election.can_dial(leader):
         await asyncio.Event().wait()
@@ -170,7 +170,7 @@ async def serve(config: DaemonConfig) -> None:
         office = None
         if isinstance(config.storage, Path):
             ledger = stack.enter_context(contextlib.closing(DataDir(config.storage)))
-            office = Office("", ledger, keep_past_for=config.keep_past_for)
+            office = JobRegistry("", ledger, keep_past_for=config.keep_past_for)
             office.restore(ledger.load())
             log.info("%s in %s", count(len(office.jobs), "running job"), config.storage)
         await on_role(office is not None)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from elastic.net.security import SettingsError
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.storage import FormatError, LedgerError, StoredJob
+from elastic.rendezvous.server.storage import FormatError, StorageError, StoredJob
 
 _SCHEMA_VERSION = 1
 
@@ -97,7 +97,7 @@ class DataDir:
         try:
             await loop.run_in_executor(self._writer, self._database.execute, statement, values)
         except sqlite3.Error as error:
-            raise LedgerError(f"{self._path}: {error}") from None
+            raise StorageError(f"{self._path}: {error}") from None
 
     def _unreadable(self, error: sqlite3.Error) -> FormatError:
         return FormatError(

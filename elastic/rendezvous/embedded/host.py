@@ -10,13 +10,13 @@ import signal
 import sys
 
 from elastic.net.security import Security
-from elastic.rendezvous.server.job_registry import Office
+from elastic.rendezvous.server.job_registry import JobRegistry
 from elastic.rendezvous.server.service import PortTakenError, RendezvousServer
 
 
 async def serve(address: str, host_id: str, security: Security) -> None:
     server = RendezvousServer(security)
-    holding = asyncio.create_task(server.hold(Office(host_id)))
+    holding = asyncio.create_task(server.hold(JobRegistry(host_id)))
     try:
         await server.start(address)
     except PortTakenError:

@@ -18,7 +18,7 @@ from elastic.rendezvous.client.resolver import (
     UNPROTECTED,
     EndpointTakenError,
     HostingError,
-    Locator,
+    Resolver,
 )
 
 HOST_START_TIMEOUT = 60.0
@@ -34,7 +34,7 @@ _TAKEN = "another program holds its port"
 _TAKEN_OR_TLS = f"{_TAKEN} (if that is elastic-rendezvous, check the --tls flags)"
 
 
-class EmbeddedLocator(Locator):
+class EmbeddedResolver(Resolver):
     def __init__(
         self,
         endpoint: NetworkEndpoint | MachineEndpoint,

@@ -16,7 +16,12 @@ from elastic.net.address import is_loopback
 from elastic.net.machine import this_machine
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError, Put
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.storage import Contact, DeposedError, LedgerError, StoredJob
+from elastic.rendezvous.server.storage import (
+    LeaderAddress,
+    LeadershipLostError,
+    StorageError,
+    StoredJob,
+)
 
 # We step down a little before etcd would depose us, since clocks run at different speeds.
 _TRUSTED_SHARE_OF_TTL = 0.95
@@ -46,7 +51,7 @@ class Keys:
         return f"{self._jobs}{_quote(job)}/members"
 
 
-class Tenure:
+class LeaderLease:
     """A `Ledger` in etcd. It has no loop and no sleep, so a simulation can drive it too."""
 
     def __init__(self, etcd: Etcd, keys: Keys, ttl: float, clock: Callable[[], float]) -> None:
@@ -62,7 +67,9 @@ class Tenure:
     def in_office(self) -> bool:
         return self._clock() < self._valid_until
 
-    async def campaign(self, contact: Contact, replacing: int, records_live_for: float = 0) -> bool:
+    async def campaign(
+        self, contact: LeaderAddress, replacing: int, records_live_for: float = 0
+    ) -> bool:
         """Win, if the election key still has the revision `replacing` (0 if there is none).
 
         With `records_live_for`, records expire that long after this host's last sign of life.
@@ -141,14 +148,14 @@ class Tenure:
                 entry, _ = await self._etcd.get(key)
                 if entry is None or entry.revision != expected:
                     self._valid_until = 0.0
-                    raise DeposedError
+                    raise LeadershipLostError
             entry, _ = await self._etcd.get(record_key)
         except EtcdUnavailableError as error:
-            raise LedgerError(f"etcd: {error}") from None
+            raise StorageError(f"etcd: {error}") from None
         except EtcdRefusedError as error:
-            raise LedgerError(str(error)) from None
+            raise StorageError(str(error)) from None
         self._record_revisions[record_key] = entry.revision if entry else 0
-        raise LedgerError("etcd's answer to an earlier write was lost")
+        raise StorageError("etcd's answer to an earlier write was lost")
 
 
 def _quote(job: str) -> str:
@@ -166,11 +173,11 @@ SHORTEST_LEASE = 2.0
 _T = TypeVar("_T")
 
 
-def can_dial(contact: Contact) -> bool:
+def can_dial(contact: LeaderAddress) -> bool:
     return not is_loopback(contact.address) or contact.machine == this_machine()
 
 
-async def is_dead(contact: Contact, timeout: float = 0.5) -> bool:
+async def is_dead(contact: LeaderAddress, timeout: float = 0.5) -> bool:
     """A candidate keeps its port for life, so a refusal is proof. Silence proves nothing."""
     try:
         if can_dial(contact):
@@ -193,7 +200,7 @@ async def first_of(*works: Coroutine[Any, Any, _T]) -> _T:
 
 
 async def serve_term(
-    holding: Coroutine[Any, Any, None], etcd: Etcd, keys: Keys, tenure: Tenure, ttl: float
+    holding: Coroutine[Any, Any, None], etcd: Etcd, keys: Keys, tenure: LeaderLease, ttl: float
 ) -> None:
     """Runs `holding` until the lease has lapsed or the election key has changed."""
 

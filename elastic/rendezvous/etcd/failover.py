@@ -20,9 +20,9 @@ from elastic.rendezvous.etcd.client import Etcd, Put
 from elastic.rendezvous.etcd.election import Keys
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.protocol.admin import Done
-from elastic.rendezvous.protocol.messages import JobSpec, Record, Work
+from elastic.rendezvous.protocol.messages import JobSpec, JobState, WorkerGroupStatus
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.storage import Contact
+from elastic.rendezvous.server.storage import LeaderAddress
 
 # MERGED
 # Nodes that reach etcd, and not a host that keeps renewing its lease.
@@ -35,13 +35,13 @@ from elastic.rendezvous.server.storage import Contact
 _PATIENCE = 2
 
 
-def is_deserted(record: Record) -> bool:
+def is_deserted(record: JobState) -> bool:
     """The host has lost every member, and must wait out the grace period unless one reports."""
     generation = None if record.settled or record.halt is None else record.generation
     return generation is not None and len(record.gone_seats) == generation.nodes
 
 
-def would_do_better(record: Record, work: Work | None) -> bool:
+def would_do_better(record: JobState, work: WorkerGroupStatus | None) -> bool:
     """Whether a node with this work could end the wait of the host that wrote `record`."""
     if record.generation and is_deserted(record):
         # Only a member can say that it has stopped. A spare would begin the same wait anew.
@@ -49,7 +49,7 @@ def would_do_better(record: Record, work: Work | None) -> bool:
     return record.short_of_nodes
 
 
-class Stranded:
+class UnreachableLeaderMonitor:
     def __init__(self, etcd: Etcd, keys: Keys, job: str, spec: JobSpec, node_id: str) -> None:
         self._etcd = etcd
         self._keys = keys
@@ -62,7 +62,7 @@ class Stranded:
     def reached(self) -> None:
         self._term = 0
 
-    async def may_take_over(self, term: int, work: Work | None) -> bool:
+    async def may_take_over(self, term: int, work: WorkerGroupStatus | None) -> bool:
         """Call after each failure to reach the host whose election key has the revision `term`."""
         now = time.monotonic()
         timeout = self._spec.heartbeat_timeout
@@ -91,14 +91,16 @@ _METHOD = "AnnounceHost"
 _RETRY = 0.25
 
 
-class Handover:
-    def __init__(self, security: Security, reach: Callable[[Contact], Awaitable[Route]]) -> None:
+class LeaderAnnouncer:
+    def __init__(
+        self, security: Security, reach: Callable[[LeaderAddress], Awaitable[Route]]
+    ) -> None:
         # Kept until etcd has given a newer answer, or it has failed us.
-        self.successor: Contact | None = None
+        self.successor: LeaderAddress | None = None
         self._security = security
         self._reach = reach
-        self._known: Contact | None = None
-        self._followed: Contact | None = None
+        self._known: LeaderAddress | None = None
+        self._followed: LeaderAddress | None = None
         self._announced = asyncio.Event()
 
     def serve_on(self, server: grpc.aio.Server) -> None:
@@ -106,7 +108,7 @@ class Handover:
         handler = grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: method})
         server.add_generic_rpc_handlers([handler])
 
-    async def announce(self, us: Contact, last: Contact, patience: float) -> None:
+    async def announce(self, us: LeaderAddress, last: LeaderAddress, patience: float) -> None:
         """Until the last host has heard, is known to be dead, or `patience` seconds are over."""
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
@@ -117,7 +119,7 @@ class Handover:
             except (probe.UnreachableError, grpc.aio.AioRpcError):
                 await asyncio.sleep(_RETRY)
 
-    def read_in_etcd(self, host: Contact | None, outdated: Contact | None) -> None:
+    def read_in_etcd(self, host: LeaderAddress | None, outdated: LeaderAddress | None) -> None:
         """`outdated` is the successor from before the read. One announced since may be newer."""
         self._known = host
         self._forget(outdated)
@@ -143,11 +145,11 @@ class Handover:
                 await self._announced.wait()
         return route
 
-    def _forget(self, successor: Contact | None) -> None:
+    def _forget(self, successor: LeaderAddress | None) -> None:
         if self.successor is successor:
             self.successor = None
 
-    async def _tell(self, us: Contact, last: Contact) -> None:
+    async def _tell(self, us: LeaderAddress, last: LeaderAddress) -> None:
         route = await probe.reach(last.address, last.port)
         async with channels.connect(route, self._security) as channel:
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
@@ -162,7 +164,7 @@ class Handover:
         if not self._security.accepts(channels.offered_token(context)):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
         try:
-            contact = codec.decode(Contact, data)
+            contact = codec.decode(LeaderAddress, data)
         except codec.WireError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         if contact != self._known and contact.address and 0 < contact.port < 1 << 16:

@@ -14,23 +14,23 @@ from elastic.net.machine import this_machine
 from elastic.net.probe import Route, UnreachableError
 from elastic.net.security import Security
 from elastic.rendezvous.client.participant import Participant
-from elastic.rendezvous.client.resolver import UNPROTECTED, Locator, RefusedError
+from elastic.rendezvous.client.resolver import UNPROTECTED, RefusedError, Resolver
 from elastic.rendezvous.etcd import election
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError
-from elastic.rendezvous.etcd.election import Keys, Tenure
-from elastic.rendezvous.etcd.failover import Handover, Stranded
+from elastic.rendezvous.etcd.election import Keys, LeaderLease
+from elastic.rendezvous.etcd.failover import LeaderAnnouncer, UnreachableLeaderMonitor
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol.messages import JobSpec
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.job_registry import Office
+from elastic.rendezvous.server.job_registry import JobRegistry
 from elastic.rendezvous.server.service import FAREWELL_TIMEOUT, RendezvousServer
-from elastic.rendezvous.server.storage import Contact, FormatError
+from elastic.rendezvous.server.storage import FormatError, LeaderAddress
 
 # An election takes a few writes to etcd's disk.
 _TURN = 0.1
 
 
-class EtcdLocator(Locator):
+class EtcdResolver(Resolver):
     def __init__(
         self,
         settings: EtcdSettings,
@@ -57,10 +57,10 @@ class EtcdLocator(Locator):
         self._seen = (0, 0)
         self._pause = 0.0
         self._server: RendezvousServer | None = None
-        self._contact: Contact | None = None
+        self._contact: LeaderAddress | None = None
         self._term: asyncio.Task[None] | None = None
-        self._handover = Handover(security, self._reach)
-        self._stranded = Stranded(self._etcd, self._keys, job, spec, node[0])
+        self._handover = LeaderAnnouncer(security, self._reach)
+        self._stranded = UnreachableLeaderMonitor(self._etcd, self._keys, job, spec, node[0])
 
     async def find(self) -> Route:
         try:
@@ -130,7 +130,7 @@ class EtcdLocator(Locator):
             await self._campaign()
         return None
 
-    async def _reach(self, host: Contact) -> Route:
+    async def _reach(self, host: LeaderAddress) -> Route:
         if not election.can_dial(host):
             raise RefusedError(
                 f"{host.name} hosts job {self._job} at {host.address}, which is its own loopback. "
@@ -180,7 +180,7 @@ class EtcdLocator(Locator):
             )
         spec = self._spec
         ttl = min(max(spec.heartbeat_timeout, election.SHORTEST_LEASE), spec.unattended_limit)
-        tenure = Tenure(self._etcd, self._keys, ttl, time.monotonic)
+        tenure = LeaderLease(self._etcd, self._keys, ttl, time.monotonic)
         # By then no worker of a host that has fallen silent can be running.
         records_live_for = spec.unattended_limit + 3 * spec.heartbeat_timeout
         server.standby = "its host is taking office"
@@ -193,7 +193,7 @@ class EtcdLocator(Locator):
             await tenure.resign()
             raise
         last = jobs[0].host if jobs else None
-        office = Office(contact.id, tenure, contact=contact, only_job=self._job)
+        office = JobRegistry(contact.id, tenure, contact=contact, only_job=self._job)
         is_dead = last is not None and await election.is_dead(last)
         office.restore(jobs, is_dead)
 
@@ -211,14 +211,14 @@ class EtcdLocator(Locator):
             election.serve_term(hold(), self._etcd, self._keys, tenure, ttl)
         )
 
-    async def _listen(self) -> tuple[RendezvousServer, Contact]:
+    async def _listen(self) -> tuple[RendezvousServer, LeaderAddress]:
         if self._server is None or self._contact is None:
             address = self._local_addr or await self._etcd.own_address()
             private = is_loopback(address)
             self._server = RendezvousServer(self._security)
             self._handover.serve_on(self._server.grpc)
             port = await self._server.start(host_and_port(address if private else "::", 0))
-            self._contact = Contact(*self._node, address, port, this_machine())
+            self._contact = LeaderAddress(*self._node, address, port, this_machine())
             if not (private or self._security.authenticates):
                 self._warn(UNPROTECTED.format(host_and_port(address, port)))
         return self._server, self._contact

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from google.protobuf import json_format
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
 from elastic.rendezvous.protocol import admin
-from elastic.rendezvous.protocol.messages import Directive, FromNode, Record, ToNode
+from elastic.rendezvous.protocol.messages import Directive, FromNode, JobState, ToNode
 from elastic.v1 import rendezvous_pb2
 
 SERVICE = "elastic.v1.Rendezvous"
@@ -44,7 +45,7 @@ def encode_to_node(message: ToNode) -> bytes:
 
 
 @functools.lru_cache(maxsize=8)
-def _encode_record(record: Record) -> bytes:
+def _encode_record(record: JobState) -> bytes:
     return _envelope(rendezvous_pb2.ToNode, directive={"record": _plain(record)})
 
 
@@ -99,7 +100,18 @@ def _proto(value: object) -> Message:
 
 
 def _encode(envelope: type[Message], message: object) -> bytes:
-    return _envelope(envelope, **{type(message).__name__.lower(): _plain(message)})
+    field = _body_fields(envelope.DESCRIPTOR)[type(message).__name__]
+    return _envelope(envelope, **{field: _plain(message)})
+
+
+@functools.cache
+def _body_fields(envelope: Descriptor) -> dict[str, str]:
+    """Maps the name of each kind of message to the envelope's field for it."""
+    return {
+        field.message_type.name: field.name
+        for field in envelope.fields
+        if field.message_type is not None
+    }
 
 
 def _envelope(kind: type[Message], **body: object) -> bytes:
@@ -124,7 +136,7 @@ def _decode(envelope: Message, kinds: Any, data: bytes) -> object:
         envelope.ParseFromString(data)
         body = envelope.WhichOneof("body")
         for kind in typing.get_args(kinds):
-            if kind.__name__.lower() == body:
+            if _body_fields(envelope.DESCRIPTOR)[kind.__name__] == body:
                 return _reader(kind)(getattr(envelope, body))
     except (DecodeError, ValueError) as error:
         raise WireError(f"malformed message: {error}") from None

@@ -2,7 +2,7 @@
 
 Each side sends its whole state whenever it changes: a node its `Status`, the coordinator a
 `Directive`. So a lost connection loses nothing, and the first message on a new one catches up.
-Only a `Notice` for an event log, and the ports that Paddle needs, grow with the number of nodes.
+Only a `JobEvent` for an event log, and the ports that Paddle needs, grow with the number of nodes.
 """
 
 import enum
@@ -93,7 +93,7 @@ class NodeInfo:
 
 
 @dataclass(frozen=True)
-class Store:
+class StoreAddress:
     """Where a generation's workers meet. Unless an agent serves it, rank 0 must."""
 
     address: str
@@ -109,7 +109,7 @@ class Generation:
     nodes: int
     world_size: int
     mesh: str
-    store: Store
+    store: StoreAddress
     restart_count: int
     reason: str
     # The number with which the job was last launched anew, after all its nodes had gone, or 0.
@@ -117,7 +117,7 @@ class Generation:
 
 
 @dataclass(frozen=True)
-class Seat:
+class NodeAssignment:
     """One node's place in a generation."""
 
     group_rank: int
@@ -212,7 +212,7 @@ class SizeHistory:
 
 
 @dataclass(frozen=True)
-class SetAside:
+class QuarantineEntry:
     node_id: str
     reason: str
     # Of the generation that it broke last. The node answers with this when it is fit to return.
@@ -220,15 +220,15 @@ class SetAside:
 
 
 @dataclass(frozen=True)
-class Suspects:
+class Quarantine:
     # The node of the latest failures, and how many in a row were its alone.
     node_id: str = ""
     strikes: int = 0
-    set_aside: tuple[SetAside, ...] = ()
+    set_aside: tuple[QuarantineEntry, ...] = ()
 
 
 @dataclass(frozen=True)
-class Tally:
+class GoodputTotals:
     """A job's training so far."""
 
     # Unix time at which the workers of its first step started.
@@ -241,7 +241,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Record:
+class JobState:
     """The job so far. Every node keeps a copy, from which a new coordinator carries on."""
 
     run: str
@@ -263,7 +263,7 @@ class Record:
     some_stopped: bool = False
     # The coordinator that wrote this version.
     coordinator: str = ""
-    suspects: Suspects = Suspects()
+    suspects: Quarantine = Quarantine()
     # An operator's orders.
     resized: Size | None = None
     stop_ordered: bool = False
@@ -272,7 +272,7 @@ class Record:
     # The workers of every seat but this one have exited 0.
     last_unfinished_seat: int | None = None
     # Of the generations before this one, or of all once there is an outcome.
-    tally: Tally | None = None
+    tally: GoodputTotals | None = None
     # So the job must never begin at step 0 again, even when all its members are new.
     has_snapshot: bool = False
     sizes: SizeHistory = SizeHistory()
@@ -284,7 +284,7 @@ class Proposal:
 
     number: int
     ticket: str
-    seat: Seat
+    seat: NodeAssignment
 
     @property
     def opens_store(self) -> bool:
@@ -292,29 +292,29 @@ class Proposal:
 
 
 @dataclass(frozen=True)
-class Promise:
+class ProposalAck:
     number: int
     ticket: str
     # A coordinator may commit the generation and die before it tells anyone.
-    seat: Seat
-    store: Store | None
+    seat: NodeAssignment
+    store: StoreAddress | None
     # Of its workers, which have one each. With it, the node asks for those of all members.
     first_port: int = 0
 
 
-class Progress(enum.Enum):
+class ExitProgress(enum.Enum):
     RUNNING = 1
     SOME_SUCCEEDED = 2
     ALL_SUCCEEDED = 3
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkerGroupStatus:
     """A node's workers in the last generation in which it had a seat."""
 
     ticket: str
-    seat: Seat
-    progress: Progress = Progress.RUNNING
+    seat: NodeAssignment
+    progress: ExitProgress = ExitProgress.RUNNING
     failures: tuple[Failure, ...] = ()
     stopped: bool = False
 
@@ -333,9 +333,9 @@ class Status:
     warm: bool = False
     # Why the node is on its way out, if it is.
     leaving: str = ""
-    promise: Promise | None = None
-    work: Work | None = None
-    # The `SetAside` whose cool-down and health command it has passed.
+    promise: ProposalAck | None = None
+    work: WorkerGroupStatus | None = None
+    # The `QuarantineEntry` whose cool-down and health command it has passed.
     cleared: str = ""
     # How its health command failed.
     unhealthy: str = ""
@@ -353,7 +353,7 @@ class Hello:
     # Counts this node's connections, so that a late hello cannot replace a newer one.
     session: int
     status: Status
-    record: Record | None
+    record: JobState | None
 
 
 @dataclass(frozen=True)
@@ -364,7 +364,7 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Accusation:
+class HangVerdict:
     """The job is waiting for this rank of the node's, unless it has moved since."""
 
     rank: int
@@ -374,19 +374,19 @@ class Accusation:
 
 @dataclass(frozen=True)
 class Directive:
-    record: Record
-    seat: Seat | None = None
+    record: JobState
+    seat: NodeAssignment | None = None
     proposal: Proposal | None = None
     wait: Wait | None = None
     drain: bool = False
-    accusation: Accusation | None = None
+    accusation: HangVerdict | None = None
     # As `ports.entry` writes them, for a member that has asked and has yet to start its workers.
     ports: str = ""
     # For the node of rank 0: launchers with no seat, which may hold the state.
     holders: tuple[SnapshotHolder, ...] = ()
 
 
-class NoticeKind(enum.Enum):
+class JobEventKind(enum.Enum):
     JOIN = 1
     LEAVE = 2
     FAILURE = 3
@@ -412,11 +412,11 @@ class Pause:
 
 
 @dataclass(frozen=True)
-class Notice:
+class JobEvent:
     """Something that happened, for logs. No decision depends on its arrival."""
 
     id: str
-    kind: NoticeKind
+    kind: JobEventKind
     reason: str
     # Shown on the console as well as in the event log.
     loud: bool = False
@@ -433,12 +433,12 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class Rejection:
     reason: str
 
 
 @dataclass(frozen=True)
-class Overdue:
+class StalledRank:
     """A rank that has made no progress within its limit. It may only be waiting for another."""
 
     rank: int
@@ -466,7 +466,7 @@ class SnapshotMark:
 
 
 @dataclass(frozen=True)
-class Vitals:
+class ProgressReport:
     """How a node's workers are doing, in totals for their generation."""
 
     ticket: str
@@ -483,7 +483,7 @@ class Vitals:
     # The job's newest, as far as this node knows.
     snapshot: SnapshotMark | None = None
     # Its likeliest to have hung.
-    overdue: Overdue | None = None
+    overdue: StalledRank | None = None
     # The earliest place at which a rank could be waiting for one of this node's that is not
     # overdue; and for one that is not waiting either.
     holds_from: int | None = None
@@ -497,15 +497,15 @@ class Heartbeat:
     # From a coordinator that is there and can decide nothing: why not.
     stall: str = ""
     # From a node whose script has a job. Not in its `Status`, where each change costs a turn.
-    vitals: Vitals | None = None
+    vitals: ProgressReport | None = None
 
 
 @dataclass(frozen=True)
-class Dismissal:
+class Reconnect:
     """Ends a node's stream. If the node is alive, it comes back as a new one."""
 
     reason: str = "it took this node for lost"
 
 
 FromNode = Hello | Status | Heartbeat
-ToNode = Directive | Notice | Refusal | Heartbeat | Dismissal
+ToNode = Directive | JobEvent | Rejection | Heartbeat | Reconnect

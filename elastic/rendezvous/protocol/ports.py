@@ -5,14 +5,14 @@ The list travels as one text with a word for each node, since every member gets 
 
 import re
 
-from elastic.rendezvous.protocol.messages import Promise
+from elastic.rendezvous.protocol.messages import ProposalAck
 
 _ENTRY = re.compile(r"([0-9]+)@(\S+):([0-9]+)\+([0-9]+)")
 # For a node that has offered no ports, or had left before a new coordinator could ask.
 NOWHERE = "0.0.0.0:0"
 
 
-def entry(promise: Promise, workers: int) -> str:
+def entry(promise: ProposalAck, workers: int) -> str:
     seat = promise.seat
     return f"{seat.first_rank}@{seat.address}:{promise.first_port}+{workers}"
 

@@ -113,7 +113,7 @@ def _node(node: Node, coordinator: Coordinator) -> NodeView:
 Order = Drain | Resize | Stop
 
 
-class OrderError(Exception):
+class AdminRequestError(Exception):
     """The message says why not, and nothing has changed."""
 
 
@@ -133,7 +133,7 @@ def _drain(order: Drain, coordinator: Coordinator) -> str:
     named = [node.info for node in nodes if order.node in (node.info.name, node.info.address)]
     if not named:
         names = difflib.get_close_matches(order.node, [n.info.name for n in nodes], 8, cutoff=0)
-        raise OrderError(
+        raise AdminRequestError(
             f"job {order.job} has no node {order.node}. It has {listed(names) or 'none'}."
         )
     for info in named:
@@ -147,7 +147,9 @@ def _drain(order: Drain, coordinator: Coordinator) -> str:
 def _resize(order: Resize, coordinator: Coordinator) -> str:
     size = Size(order.min_nodes, order.max_nodes, order.node_counts)
     if not is_valid_size(size):
-        raise OrderError(f"a size is MIN:MAX or a list, with 1 <= MIN <= MAX <= {MAX_NODES}.")
+        raise AdminRequestError(
+            f"a size is MIN:MAX or a list, with 1 <= MIN <= MAX <= {MAX_NODES}."
+        )
     spec = replace(coordinator.spec, **vars(size))
     present = [node.info for node in coordinator.roster.nodes.values()]
     fits_now = seat_nodes(spec, present, {}) is not None
@@ -157,7 +159,7 @@ def _resize(order: Resize, coordinator: Coordinator) -> str:
                 size.min_nodes, size.max_nodes, present[0].workers, only=size.node_counts
             )
     except MeshError as error:
-        raise OrderError(str(error)) from None
+        raise AdminRequestError(str(error)) from None
     coordinator.resize(size)
     then = "" if fits_now else ", and will wait for more nodes"
     return f"job {order.job} is resized to {size}{then}"

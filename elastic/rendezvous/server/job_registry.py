@@ -15,18 +15,24 @@ from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.protocol.admin import GenerationView, JobView, Overview
 from elastic.rendezvous.protocol.messages import (
     Directive,
-    Dismissal,
     FromNode,
     Heartbeat,
     Hello,
     JobSpec,
-    Record,
-    Refusal,
+    JobState,
+    Reconnect,
+    Rejection,
     Status,
     ToNode,
 )
 from elastic.rendezvous.server.admin import describe_job
-from elastic.rendezvous.server.storage import Contact, DeposedError, Ledger, LedgerError, StoredJob
+from elastic.rendezvous.server.storage import (
+    JobStorage,
+    LeaderAddress,
+    LeadershipLostError,
+    StorageError,
+    StoredJob,
+)
 
 # MERGED
 # One job on its host: a coordinator, its nodes' streams, and the rule that saving comes first.
@@ -40,7 +46,7 @@ _QUIET_STALL = 2.0
 
 
 @dataclass(eq=False)
-class Stream:
+class NodeStream:
     session: int
     # None ends the stream.
     outgoing: asyncio.Queue[ToNode | None] = field(default_factory=asyncio.Queue)
@@ -56,14 +62,14 @@ class Stream:
             self.on_end()
 
 
-Batch = list[tuple[Stream, ToNode]]
+Batch = list[tuple[NodeStream, ToNode]]
 
 
-class HostedJob:
+class JobSession:
     def __init__(self, coordinator: Coordinator, stored: StoredJob) -> None:
         self.coordinator = coordinator
         self.stored = stored
-        self.streams: dict[str, Stream] = {}
+        self.streams: dict[str, NodeStream] = {}
         self.due = -math.inf
         # While its record is being saved the job takes events, and decides nothing.
         self.saving: asyncio.Task[None] | None = None
@@ -86,7 +92,7 @@ class HostedJob:
         self.due = coordinator.advance(now)
         batch: Batch = []
         for node_id, message in coordinator.take_outbox():
-            if not isinstance(message, Dismissal):
+            if not isinstance(message, Reconnect):
                 if stream := self.streams.get(node_id):
                     batch.append((stream, message))
             elif stream := self.streams.pop(node_id, None):
@@ -124,7 +130,7 @@ class HostedJob:
 # The time that a host gives its coordinators.
 
 
-class AwakeClock:
+class PauseAwareClock:
     """Time that stands still while this process is frozen, starved or behind with its reading.
 
     A coordinator in that state has heard no heartbeats, which says nothing about the nodes that
@@ -156,18 +162,18 @@ _SHORT_TURN = 0.001
 _REST_PER_TURN = 4
 
 
-class Office:
+class JobRegistry:
     def __init__(
         self,
         host_id: str,
-        ledger: Ledger | None = None,
+        ledger: JobStorage | None = None,
         *,
-        contact: Contact | None = None,
+        contact: LeaderAddress | None = None,
         only_job: str | None = None,
         keep_past_for: float = math.inf,
     ) -> None:
         """`host_id` is the node whose launcher this is, and empty for the daemon."""
-        self.jobs: dict[str, HostedJob] = {}
+        self.jobs: dict[str, JobSession] = {}
         self._host_id = host_id
         self._ledger = ledger
         self._contact = contact
@@ -176,8 +182,8 @@ class Office:
         # Jobs that ended or were abandoned, oldest first.
         self._past: OrderedDict[str, StoredJob] = OrderedDict()
         # By job and run. A node that missed the end of its run must not start the job over.
-        self._ended: OrderedDict[tuple[str, str], Record] = OrderedDict()
-        self._clock = AwakeClock(longest_step=2 * _TICK)
+        self._ended: OrderedDict[tuple[str, str], JobState] = OrderedDict()
+        self._clock = PauseAwareClock(longest_step=2 * _TICK)
         self._stirred = asyncio.Event()
         self._deposed = False
         self._deleting: set[asyncio.Task[None]] = set()
@@ -227,7 +233,7 @@ class Office:
         past = [describe_job(job, None) for job in reversed(self._past.values())]
         return Overview((*sorted(live, key=lambda view: view.name), *past))
 
-    def _describe(self, job: HostedJob) -> JobView:
+    def _describe(self, job: JobSession) -> JobView:
         view = describe_job(job.stored, job.coordinator)
         if not (stall := job.stall(self._clock.now())):
             return view
@@ -237,32 +243,34 @@ class Office:
 
     # Nodes
 
-    def admit(self, hello: Hello, stream: Stream) -> HostedJob | ToNode:
+    def admit(self, hello: Hello, stream: NodeStream) -> JobSession | ToNode:
         """The node's job, or the one message that it gets instead."""
         if refusal := membership.malformed(hello):
-            return Refusal(refusal)
+            return Rejection(refusal)
         if self._only_job not in (None, hello.job):
-            return Dismissal("it hosts another job")
+            return Reconnect("it hosts another job")
         if hello.record and (ended := self._ended.get((hello.job, hello.record.run))):
             return Directive(ended)
         if hello.job not in self.jobs and len(self.jobs) >= membership.MAX_JOBS:
-            return Refusal(f"this coordinator has {membership.MAX_JOBS} jobs, which is the limit.")
-        if isinstance(job := self._job_for(hello), Dismissal):
+            return Rejection(
+                f"this coordinator has {membership.MAX_JOBS} jobs, which is the limit."
+            )
+        if isinstance(job := self._job_for(hello), Reconnect):
             return job
         earlier = job.streams.get(hello.node.id)
         if earlier and earlier.session > hello.session:
-            return Dismissal()
+            return Reconnect()
         with self._contained(job):
             if refusal := job.coordinator.hello(hello, self._clock.now()):
-                return Refusal(refusal)
+                return Rejection(refusal)
             if earlier:
                 earlier.send(None)
             job.streams[hello.node.id] = stream
             self.stir(job)
             return job
-        return Dismissal()
+        return Reconnect()
 
-    def receive(self, job: HostedJob, node_id: str, stream: Stream, message: FromNode) -> None:
+    def receive(self, job: JobSession, node_id: str, stream: NodeStream, message: FromNode) -> None:
         if job.streams.get(node_id) is not stream or not self.open:
             return
         if isinstance(message, Heartbeat):
@@ -278,7 +286,7 @@ class Office:
                 job.coordinator.update(node_id, message, self._clock.now())
             self.stir(job)
 
-    def hang_up(self, job: HostedJob, node_id: str, stream: Stream) -> None:
+    def hang_up(self, job: JobSession, node_id: str, stream: NodeStream) -> None:
         stream.send(None)
         if job.streams.get(node_id) is stream:
             del job.streams[node_id]
@@ -286,11 +294,11 @@ class Office:
                 job.coordinator.disconnect(node_id, self._clock.now())
             self.stir(job)
 
-    def stir(self, job: HostedJob) -> None:
+    def stir(self, job: JobSession) -> None:
         job.due = -math.inf
         self._stirred.set()
 
-    async def flush(self, job: HostedJob, timeout: float) -> bool:
+    async def flush(self, job: JobSession, timeout: float) -> bool:
         """Returns whether the coordinator's record, as it is now, was saved in time."""
         self.stir(job)
         version = job.coordinator.record.version
@@ -301,7 +309,7 @@ class Office:
                     await job.published.wait()
         return job.published_version >= version
 
-    def _job_for(self, hello: Hello) -> HostedJob | Dismissal:
+    def _job_for(self, hello: Hello) -> JobSession | Reconnect:
         job = self.jobs.get(hello.job)
         if job is None:
             past = self._past.pop(hello.job, None)
@@ -315,14 +323,14 @@ class Office:
         if job.streams and (coordinator.established or not is_survivor):
             return job
         if coordinator.running and coordinator.running.unheard:
-            return Dismissal("the job has other settings, and its nodes may yet come back")
+            return Reconnect("the job has other settings, and its nodes may yet come back")
         if job.saving:
-            return Dismissal(job.stall(self._clock.now()) or "the job's record is being saved")
+            return Reconnect(job.stall(self._clock.now()) or "the job's record is being saved")
         why = membership.disagreement(hello, coordinator.launched_spec, hello.spec)
-        self._drop(job, Refusal(why))
+        self._drop(job, Rejection(why))
         return self._host_for(hello, job.stored)
 
-    def _host_for(self, hello: Hello, earlier: StoredJob | None) -> HostedJob:
+    def _host_for(self, hello: Hello, earlier: StoredJob | None) -> JobSession:
         """Under this node's settings."""
         if earlier is None or self._ledger is None:
             return self._host(hello.job, hello.spec, None)
@@ -340,19 +348,19 @@ class Office:
 
     def _host(
         self, name: str, spec: JobSpec, earlier: StoredJob | None, last_host_is_dead: bool = False
-    ) -> HostedJob:
+    ) -> JobSession:
         identity = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
         coordinator = Coordinator(spec, identity, self._host_id, sole_host=self._ledger is None)
         stored = earlier or StoredJob(name, spec, coordinator.record, time.time())
         if earlier:
             coordinator.members = earlier.members
             coordinator.restore(earlier.record, last_host_is_dead, self._clock.now())
-        job = self.jobs[name] = HostedJob(
+        job = self.jobs[name] = JobSession(
             coordinator, replace(stored, spec=spec, host=self._contact)
         )
         return job
 
-    def _turn(self, job: HostedJob, now: float) -> None:
+    def _turn(self, job: JobSession, now: float) -> None:
         before = job.stored.record
         batch, changed = job.turn(now)
         if changed:
@@ -364,7 +372,7 @@ class Office:
         else:
             self._publish(job, batch)
 
-    async def _save(self, ledger: Ledger, job: HostedJob, batch: Batch) -> None:
+    async def _save(self, ledger: JobStorage, job: JobSession, batch: Batch) -> None:
         generation = job.stored.record.generation
         ticket = generation.ticket if generation else ""
         with self._contained(job):
@@ -372,9 +380,9 @@ class Office:
                 try:
                     await ledger.save(job.stored, with_members=ticket != job.saved_ticket)
                     break
-                except DeposedError:
+                except LeadershipLostError:
                     self._deposed = True
-                except LedgerError as error:
+                except StorageError as error:
                     if job.save_error != str(error):
                         job.save_error = str(error)
                         log.warning(
@@ -387,7 +395,7 @@ class Office:
                 self._publish(job, batch)
         self._stirred.set()
 
-    def _publish(self, job: HostedJob, batch: Batch) -> None:
+    def _publish(self, job: JobSession, batch: Batch) -> None:
         for stream, message in batch:
             stream.send(message)
         job.published_version = job.stored.record.version
@@ -396,7 +404,7 @@ class Office:
             self._drop(job)
             self._remember(job.stored)
 
-    def _drop(self, job: HostedJob, *last_words: ToNode) -> None:
+    def _drop(self, job: JobSession, *last_words: ToNode) -> None:
         job.end_streams(*last_words)
         if job.saving and job.saving is not asyncio.current_task():
             job.saving.cancel()
@@ -404,7 +412,7 @@ class Office:
             del self.jobs[job.stored.name]
 
     @contextlib.contextmanager
-    def _contained(self, job: HostedJob) -> Iterator[None]:
+    def _contained(self, job: JobSession) -> Iterator[None]:
         """Nonsense from one job's node must not reach the other jobs. Its own nodes reconnect."""
         try:
             yield
@@ -434,14 +442,14 @@ class Office:
                 )
                 task.add_done_callback(self._deleting.discard)
 
-    async def _delete(self, ledger: Ledger, name: str) -> None:
+    async def _delete(self, ledger: JobStorage, name: str) -> None:
         # If it fails, the next host finds the job as old as it is, and tries again.
-        with contextlib.suppress(LedgerError, DeposedError):
+        with contextlib.suppress(StorageError, LeadershipLostError):
             if name not in self.jobs:
                 await ledger.delete(name)
 
 
-def _log_change(job: StoredJob, before: Record) -> None:
+def _log_change(job: StoredJob, before: JobState) -> None:
     record = job.record
     if record.outcome is not None:
         log.info("job %r %s", job.name, record.outcome.name.lower())

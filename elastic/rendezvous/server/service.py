@@ -17,9 +17,9 @@ from elastic.net.security import Security
 from elastic.rendezvous.coordinator import membership
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.protocol.admin import Describe, Done, Overview
-from elastic.rendezvous.protocol.messages import Hello, Notice, Refusal
+from elastic.rendezvous.protocol.messages import Hello, JobEvent, Rejection
 from elastic.rendezvous.server import admin
-from elastic.rendezvous.server.job_registry import HostedJob, Office, Stream
+from elastic.rendezvous.server.job_registry import JobRegistry, JobSession, NodeStream
 
 HELLO_TIMEOUT = 30.0
 ORDER_TIMEOUT = 10.0
@@ -37,7 +37,7 @@ class RendezvousServer:
     def __init__(self, security: Security) -> None:
         # What a caller is told while there is no office.
         self.standby = "it is starting"
-        self._office: Office | None = None
+        self._office: JobRegistry | None = None
         self._security = security
         self.grpc = grpc.aio.server(
             options=[
@@ -81,7 +81,7 @@ class RendezvousServer:
         await self.grpc.start()
         return port
 
-    async def hold(self, office: Office) -> None:
+    async def hold(self, office: JobRegistry) -> None:
         """Serve an office until it is deposed, or this is cancelled."""
         self._office = office
         try:
@@ -99,7 +99,7 @@ class RendezvousServer:
         office = self._office
         return office.overview() if office and office.open else Overview((), self.standby)
 
-    async def _enter(self, context: _Context) -> Office:
+    async def _enter(self, context: _Context) -> JobRegistry:
         if not self._security.accepts(channels.offered_token(context)):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
         if self._office is None or not self._office.open:
@@ -119,7 +119,7 @@ class RendezvousServer:
                 await context.abort(grpc.StatusCode.NOT_FOUND, why)
             assert job is not None
             message = admin.carry_out(order, job.coordinator)
-        except (codec.WireError, admin.OrderError) as error:
+        except (codec.WireError, admin.AdminRequestError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         # An order that a restart could undo has not been given yet.
         if not await office.flush(job, ORDER_TIMEOUT):
@@ -129,14 +129,14 @@ class RendezvousServer:
     async def _attend(self, _: object, context: _Context) -> None:
         await self._enter(context)
         hello = await _read_hello(context)
-        if isinstance(hello, Refusal):
+        if isinstance(hello, Rejection):
             await context.write(codec.encode_to_node(hello))
             return
 
         office = await self._enter(context)
-        stream = Stream(hello.session)
+        stream = NodeStream(hello.session)
         job = office.admit(hello, stream)
-        if not isinstance(job, HostedJob):
+        if not isinstance(job, JobSession):
             await context.write(codec.encode_to_node(job))
             return
         listening = asyncio.create_task(_listen(office, job, hello.node.id, stream, context))
@@ -153,23 +153,23 @@ class RendezvousServer:
             office.hang_up(job, hello.node.id, stream)
 
 
-async def _read_hello(context: _Context) -> Hello | Refusal:
+async def _read_hello(context: _Context) -> Hello | Rejection:
     with contextlib.suppress(TimeoutError, codec.WireError):
         async with asyncio.timeout(HELLO_TIMEOUT):
             data = await context.read()
         if isinstance(data, bytes) and (version := codec.protocol_version_in(data)) is not None:
             if why := membership.other_protocol(version):
-                return Refusal(why)
+                return Rejection(why)
             if isinstance(hello := codec.decode_from_node(data), Hello):
                 return hello
     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream starts with a Hello")
     raise AssertionError("abort raises")
 
 
-async def _speak(stream: Stream, context: _Context) -> None:
+async def _speak(stream: NodeStream, context: _Context) -> None:
     try:
         while (message := await stream.outgoing.get()) is not None:
-            if isinstance(message, Notice):
+            if isinstance(message, JobEvent):
                 message = replace(message, sent=time.time())
             await context.write(codec.encode_to_node(message))
     except grpc.aio.BaseError:
@@ -177,7 +177,7 @@ async def _speak(stream: Stream, context: _Context) -> None:
 
 
 async def _listen(
-    office: Office, job: HostedJob, node_id: str, stream: Stream, context: _Context
+    office: JobRegistry, job: JobSession, node_id: str, stream: NodeStream, context: _Context
 ) -> None:
     try:
         while isinstance(data := await context.read(), bytes):

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.protocol.admin import GenerationView
-from elastic.rendezvous.protocol.messages import JobSpec, Member, Record
+from elastic.rendezvous.protocol.messages import JobSpec, JobState, Member
 
 FORMAT_VERSION = 1
 
@@ -15,16 +15,16 @@ class FormatError(ValueError):
     """Stored data that this version cannot read. It is never overwritten."""
 
 
-class LedgerError(Exception):
+class StorageError(Exception):
     """Storage that cannot be written now. Whether this write took effect is unknown."""
 
 
-class DeposedError(Exception):
+class LeadershipLostError(Exception):
     """Another host has taken over."""
 
 
 @dataclass(frozen=True)
-class Contact:
+class LeaderAddress:
     """Where an elected host listens."""
 
     id: str
@@ -39,16 +39,16 @@ class Contact:
 class StoredJob:
     name: str
     spec: JobSpec
-    record: Record
+    record: JobState
     # Unix time.
     updated: float
     generations: tuple[GenerationView, ...] = ()
-    host: Contact | None = None
+    host: LeaderAddress | None = None
     # Of the record's generation. Kept apart, since they are large and change less often.
     members: tuple[Member, ...] = ()
 
 
-class Ledger(Protocol):
+class JobStorage(Protocol):
     """Where a host commits its jobs. Nothing reaches a node before it is saved here."""
 
     async def save(self, job: StoredJob, with_members: bool) -> None: ...
@@ -59,7 +59,7 @@ class Ledger(Protocol):
         """False once another host may have been elected."""
 
 
-def dump(value: StoredJob | Contact) -> bytes:
+def dump(value: StoredJob | LeaderAddress) -> bytes:
     fields = codec.to_json(replace(value, members=()) if isinstance(value, StoredJob) else value)
     fields.pop("members", None)
     return _dump(fields)
@@ -74,9 +74,9 @@ def dump_mark() -> bytes:
     return _dump({})
 
 
-def load_contact(where: str, data: bytes) -> Contact:
+def load_contact(where: str, data: bytes) -> LeaderAddress:
     try:
-        contact = codec.from_json(Contact, _load(where, data))
+        contact = codec.from_json(LeaderAddress, _load(where, data))
     except codec.WireError as error:
         raise _damaged(where, error) from None
     if not (contact.address and 0 < contact.port < 1 << 16):

@@ -22,7 +22,7 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
+class GlobalBatchSampler:
     """Epochs lie end to end, each shuffled afresh, and a batch may hold the ends of two."""
 
     length: int
@@ -68,7 +68,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class WholeEpochs(Order):
+class WholeEpochs(GlobalBatchSampler):
     """Each epoch begins with a new step, and may end with a short one."""
 
     first_epoch: int = 0

@@ -5,10 +5,10 @@ from typing import Any
 
 from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop.step import Course, Step
+from elastic.runtime.loop.step import LoopContext, Step
 
 
-class Data:
+class DataSource:
     """As it is, none: the script loads its own."""
 
     def __init__(self, mesh: JobMesh) -> None:
@@ -28,7 +28,7 @@ class Data:
         """The script's state, and whatever of the data's must be kept with it."""
         return state
 
-    def steps(self, course: Course) -> Generator[Step, None, None]:
+    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
         """Called once the state has been restored."""
         yield from (Step(index, self._mesh, course, None) for index in course.indices)
 

@@ -14,14 +14,14 @@ from elastic.runtime.data.loaders.adapter import is_loader
 from elastic.runtime.data.loaders.distributed import DealtLoader
 from elastic.runtime.data.loaders.iterator_watch import WATCH
 from elastic.runtime.data.loaders.order import count_pass
-from elastic.runtime.data.sampler import Order, WholeEpochs, seed_in_epoch
-from elastic.runtime.data.source import Data, check_is_numbered
-from elastic.runtime.data.streams.reading import Dealing
-from elastic.runtime.data.streams.shard import Recipe
+from elastic.runtime.data.sampler import GlobalBatchSampler, WholeEpochs, seed_in_epoch
+from elastic.runtime.data.source import DataSource, check_is_numbered
+from elastic.runtime.data.streams.reading import StreamAssignment
+from elastic.runtime.data.streams.shard import StreamConfig
 from elastic.runtime.data.streams.sources import check_is_stream, has_state, source_of
 from elastic.runtime.data.streams.stream import Stream
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop.step import Course, Share, Step
+from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
 # How many samples of a stream are shuffled together, unless the script says. It may never change.
 _WINDOW = 256
@@ -38,10 +38,10 @@ class _OwnStep(Step):
         return super().batch_index
 
 
-class _OwnData(Data):
+class _OwnData(DataSource):
     """No dataset: the script loads its own, so it alone can leave out the skipped batches."""
 
-    def steps(self, course: Course) -> Generator[Step, None, None]:
+    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
         previous = None
         for index in course.indices:
             if previous and not previous.was_asked and course.follows_skip(index):
@@ -55,11 +55,11 @@ class _OwnData(Data):
             yield step
 
 
-class _Indexed(Data):
+class _Indexed(DataSource):
     def __init__(
         self,
         mesh: JobMesh,
-        order: Order,
+        order: GlobalBatchSampler,
         *,
         dataset: Any,
         collate: Collate | None,
@@ -89,7 +89,7 @@ class _Indexed(Data):
             "shuffle": order.shuffle,
         }
 
-    def steps(self, course: Course) -> Generator[Step, None, None]:
+    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
         mesh = self._mesh
         order = self._order
         numbers = map(course.batch_of, course.indices)
@@ -99,7 +99,7 @@ class _Indexed(Data):
             for index, batches in zip(course.indices, loaded, strict=True):
                 number = course.batch_of(index)
                 samples = partial(order.samples, number)
-                share = Share(batches, samples, order.micro_batches_in(number))
+                share = LocalBatch(batches, samples, order.micro_batches_in(number))
                 yield Step(index, mesh, course, share)
 
 
@@ -118,12 +118,12 @@ def data_of(
     loader: Any = None,
     epoch: int | None = None,
     is_one_pass: bool = False,
-) -> Data:
+) -> DataSource:
     """`loader` is what the script has given in place of a number of steps."""
     _guard_accelerate()
     WATCH.has_begun = True
     # From an integration, such as that with Hugging Face's Trainer.
-    if isinstance(dataset, Data):
+    if isinstance(dataset, DataSource):
         return dataset
     if loader is not None or is_loader(dataset):
         others = {"collate": collate, "shards": shards, "pack": pack, "loaders": loaders or None}
@@ -161,7 +161,7 @@ def data_of(
     check_count("seed", seed, least=0)
     if is_indexed:
         sizes = len(dataset), global_batch, micro_batch
-        order = Order(*sizes, seed=seed_in_epoch(seed, epoch), shuffle=bool(shuffle))
+        order = GlobalBatchSampler(*sizes, seed=seed_in_epoch(seed, epoch), shuffle=bool(shuffle))
         if is_one_pass:
             first = count_pass(f"dataset/{len(dataset)}") if epoch is None else epoch
             order = WholeEpochs(*sizes, seed=seed, shuffle=bool(shuffle), first_epoch=first)
@@ -178,8 +178,10 @@ def data_of(
         check_count("pack", pack)
     window = _WINDOW if shuffle is True else shuffle or 1
     check_count("shuffle", window)
-    recipe = Recipe(source_of(dataset, shards), window, seed, pack, epoch)
-    dealing = Dealing(shards, global_batch, micro_batch, seed_in_epoch(seed, epoch), mesh.data_size)
+    recipe = StreamConfig(source_of(dataset, shards), window, seed, pack, epoch)
+    dealing = StreamAssignment(
+        shards, global_batch, micro_batch, seed_in_epoch(seed, epoch), mesh.data_size
+    )
     return Stream(mesh, recipe, dealing, collate, loaders)
 
 

@@ -12,7 +12,7 @@ from elastic.checkpoint.state.values import UnsupportedError
 from elastic.collectives.group import Tensor
 from elastic.runtime.export.gathering import LocalState
 from elastic.runtime.export.part_shapes import PartShapes, Weight, shape_of, size_of
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class CutModel:
     def __init__(
         self,
         mesh: JobMesh,
-        spreads: dict[Tensor, Spread],
+        spreads: dict[Tensor, ParamSpec],
         *,
         tables: Tables,
         modules: list[str],
@@ -123,11 +123,11 @@ class CutModel:
         del _models[self.number]
 
 
-def has_cut_weights(mesh: JobMesh, spreads: Iterable[Spread]) -> bool:
+def has_cut_weights(mesh: JobMesh, spreads: Iterable[ParamSpec]) -> bool:
     return mesh.pp > 1 or any(spread.is_cut or spread.is_one_expert for spread in spreads)
 
 
-def _holders(mesh: JobMesh, spreads: Iterable[Spread]) -> Sequence[int]:
+def _holders(mesh: JobMesh, spreads: Iterable[ParamSpec]) -> Sequence[int]:
     axes = {"pp", "tp", "ep"}
     for spread in spreads:
         # The script's own FSDP2 may shard over any axes.

@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.sync import Agreement, Alone, StoreRanks
+from elastic.checkpoint.sync import RankSync, SingleRank, StoreByteGather
 from elastic.concurrency import backoff
 from elastic.dtypes import Array
 from elastic.runtime.export import cut_models
@@ -194,14 +194,14 @@ class SaveService:
                 key = f"fallback/{number}/from/{holder}/{chunks_from[holder]}"
                 move(key, data[start : start + _CHUNK_BYTES])
 
-        ranks = StoreRanks(
+        ranks = StoreByteGather(
             self._store,
             self._rank,
             self._size,
             name=f"fallback/{number}/calls",
             gives_up=self._has_lost_a_rank,
         )
-        agreement = Agreement(ranks, "save the whole weights", self._timeout)
+        agreement = RankSync(ranks, "save the whole weights", self._timeout)
         state_dicts = cut_models.registered()[-1].mesh.trainer.state_dicts
         from_numpy = state_dicts.from_numpy if self._rank == root else None
         return gather_state(describe, agreement, transfer=transfer, from_numpy=from_numpy)
@@ -277,7 +277,7 @@ def save_whole(model: CutModel, beside: str | None = None) -> str:
 def _gather_alone(model: CutModel) -> WholeState:
     return gather_state(
         model.weights,
-        Agreement(Alone(), "save the whole weights", timeout=0),
+        RankSync(SingleRank(), "save the whole weights", timeout=0),
         transfer=lambda data, holder: None,
         from_numpy=model.mesh.trainer.state_dicts.from_numpy,
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state.tensors import Frameworks
-from elastic.checkpoint.sync import AbsentError, Agreement, Alone, Ranks
+from elastic.checkpoint.sync import AbsentError, ByteGather, RankSync, SingleRank
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
 from elastic.formatting import name_ranks
@@ -21,13 +21,13 @@ _CALL = "job.full_state_dict"
 def full_state_dict(mesh: JobMesh, model: Any) -> dict[str, Any]:
     state_dicts = mesh.trainer.state_dicts
     local = state_dicts.local_state(model, mesh)
-    ranks = Alone() if _is_whole_everywhere(mesh, local) else _meet(mesh, local)
+    ranks = SingleRank() if _is_whole_everywhere(mesh, local) else _meet(mesh, local)
 
     def transfer(data: Array, holder: int) -> None:
         if ranks.size > 1:
             state_dicts.broadcast(data, holder, mesh)
 
-    agreement = Agreement(ranks, f"call {_CALL}", mesh.trainer.timeout)
+    agreement = RankSync(ranks, f"call {_CALL}", mesh.trainer.timeout)
     try:
         with this_pulse().phase(_CALL, None):
             whole = gather_state(
@@ -48,7 +48,7 @@ def _is_whole_everywhere(mesh: JobMesh, local: LocalState) -> bool:
     return not any(map(partial(is_shard, Frameworks()), local.tensors.values()))
 
 
-def _meet(mesh: JobMesh, local: LocalState) -> Ranks:
+def _meet(mesh: JobMesh, local: LocalState) -> ByteGather:
     patience = meeting.longest_patience(mesh)
     everyone = range(mesh.sizes.world_size)
     try:

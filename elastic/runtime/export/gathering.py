@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from elastic.checkpoint import save_plan
-from elastic.checkpoint.state.entries import Entries, Record
-from elastic.checkpoint.state.flatten import Survey
+from elastic.checkpoint.state.entries import Entries, TensorEntry
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.lazy import view_of
-from elastic.checkpoint.state.tensors import Frameworks, Held
-from elastic.checkpoint.sync import Agreement
+from elastic.checkpoint.state.tensors import Frameworks, LocalTensor
+from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array, as_bytes
 from elastic.runtime.export import whole_models
 from elastic.sharding.box import Box
@@ -48,7 +48,7 @@ class WholeState:
 
 def gather_state(
     describe: Callable[[], LocalState],
-    agreement: Agreement,
+    agreement: RankSync,
     *,
     transfer: Transfer,
     from_numpy: Callable[[Array], object] | None,
@@ -59,12 +59,12 @@ def gather_state(
     Raises `CheckpointError`, on all ranks, if one cannot describe its state.
     """
     local: LocalState
-    survey: Survey
+    survey: FlatState
 
     def survey_tensors() -> Entries:
         nonlocal local, survey
         local = describe()
-        survey = Survey(local.tensors, Frameworks(), agreement.rank, agreement.size)
+        survey = FlatState(local.tensors, Frameworks(), agreement.rank, agreement.size)
         return survey.shared
 
     _, tables = save_plan.exchange(agreement, survey_tensors)
@@ -76,7 +76,7 @@ def gather_state(
     values: dict[str, Any] = {}
     tensor_by_number: dict[str, Any] = {}
     for path, record in records.items():
-        if not isinstance(record, Record):
+        if not isinstance(record, TensorEntry):
             continue
         key = str(path[0])
         if record.tied:
@@ -104,7 +104,7 @@ def gather_state(
     return WholeState(ordered, metadata)
 
 
-def _receive(record: Record, own: Held | None, rank: int, transfer: Transfer) -> Array:
+def _receive(record: TensorEntry, own: LocalTensor | None, rank: int, transfer: Transfer) -> Array:
     """Assembles one tensor, and sends this rank's shard of it if that is needed."""
     layout = record.written
     whole = np.zeros(record.shape, record.dtype.numpy)
@@ -125,7 +125,7 @@ def _receive(record: Record, own: Held | None, rank: int, transfer: Transfer) ->
     return whole
 
 
-def _send(record: Record, own: Held | None, rank: int, transfer: Transfer) -> None:
+def _send(record: TensorEntry, own: LocalTensor | None, rank: int, transfer: Transfer) -> None:
     """Sends this rank's shard of one tensor, unless a lower rank has the same."""
     shard = record.written.shard(record.shape, rank)
     if own and shard and shard.pieces and record.nbytes:

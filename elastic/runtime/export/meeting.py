@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 
-from elastic.checkpoint.sync import Ranks, StoreRanks
+from elastic.checkpoint.sync import ByteGather, StoreByteGather
 from elastic.runtime.export import fallback_save
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import this_pulse
@@ -16,7 +16,7 @@ NOTICE_SECONDS = 10.0
 
 def meet(
     mesh: JobMesh, call: str, *, message: bytes, patience: float, among: Sequence[int]
-) -> tuple[Ranks, list[bytes]]:
+) -> tuple[ByteGather, list[bytes]]:
     """Waits for those ranks to make that call. Returns them, and each one's message.
 
     Raises `AbsentError` after `patience` seconds, or as soon as one is at the script's end.
@@ -30,7 +30,7 @@ def meet(
             log.warning("rank %d is waiting in %s, which every rank must call", mesh.rank, call)
         return fallback_save.is_any_exiting(among)
 
-    ranks = StoreRanks(
+    ranks = StoreByteGather(
         mesh.trainer.store,
         among.index(mesh.rank),
         len(among),

@@ -13,7 +13,7 @@ from math import prod
 from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.parallel.placement import Placing
+from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.sharding.box import Shape
 
 # What is being saved: each tensor's key, which is empty in a list, and its number of elements.
@@ -35,7 +35,7 @@ class Weight(NamedTuple):
 
 
 def absent_weights(
-    placings: Iterable[Placing], at: Mapping[str, int], trains: Callable[[Tensor], bool]
+    placings: Iterable[ParamPlacement], at: Mapping[str, int], trains: Callable[[Tensor], bool]
 ) -> list[Weight]:
     """Lists the parameters that the rank with those coordinates will not hold."""
     return [

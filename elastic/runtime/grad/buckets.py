@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from elastic.collectives.group import Tensor, Work
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding import partition
 
@@ -41,8 +41,8 @@ class Arithmetic(Protocol):
     def put(self, target: Tensor, source: Tensor, scale: float, add: bool) -> None: ...
 
 
-class Member(NamedTuple):
-    spread: Spread
+class BucketEntry(NamedTuple):
+    spread: ParamSpec
     # How many elements this rank holds.
     size: int
     dtype: Hashable
@@ -56,7 +56,7 @@ class Bucket:
     def __init__(
         self,
         plan: partition.Bucket,
-        members: Sequence[Member],
+        members: Sequence[BucketEntry],
         mesh: JobMesh,
         arithmetic: Arithmetic,
         purpose: str,
@@ -184,7 +184,7 @@ class Reducer:
 
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Sequence[BucketEntry],
         mesh: JobMesh,
         arithmetic: Arithmetic,
         purpose: str,
@@ -307,11 +307,11 @@ def _finish(work: Work | None, keep: Callable[[], None]) -> None:
     keep()
 
 
-def _scattered_axes(spread: Spread, shards: bool) -> list[str]:
+def _scattered_axes(spread: ParamSpec, shards: bool) -> list[str]:
     return ["sharding"] if shards and "sharding" in spread.summed_axes else []
 
 
-def _plans(members: Sequence[Member], shards: bool) -> list[partition.Bucket]:
+def _plans(members: Sequence[BucketEntry], shards: bool) -> list[partition.Bucket]:
     """In the order in which backward fills them."""
     kinds: dict[Hashable, list[int]] = defaultdict(list)
     for index in sorted(range(len(members)), key=lambda index: -members[index].spread.number):

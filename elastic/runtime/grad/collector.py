@@ -7,9 +7,9 @@ from typing import Any, NoReturn, Protocol
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
-from elastic.runtime.grad.buckets import Arithmetic, Member, Reducer
+from elastic.runtime.grad.buckets import Arithmetic, BucketEntry, Reducer
 from elastic.runtime.grad.model_norms import LocalGradient, ModelTotals
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import ZERO, Change, GradientView
 from elastic.runtime.job_mesh import JobMesh
 
@@ -20,7 +20,7 @@ class Autograd(Protocol):
     def arithmetic(self, device: Any, is_lent_out: bool) -> Arithmetic:
         """Buffers are lent out if parameters get views of them as their `grad`."""
 
-    def member_of(self, parameter: Tensor, spread: Spread, is_whole: bool) -> Member: ...
+    def member_of(self, parameter: Tensor, spread: ParamSpec, is_whole: bool) -> BucketEntry: ...
 
     def trains(self, parameter: Tensor) -> bool: ...
 
@@ -100,7 +100,7 @@ class _IncompleteGradient:
         )
 
 
-class Gradients:
+class GradCollector:
     """Takes each parameter's `grad` as soon as backward has made it.
 
     The passes are those of one `forward_backward`, or one that the script runs. Each is a round.
@@ -109,7 +109,7 @@ class Gradients:
     def __init__(
         self,
         autograd: Autograd,
-        members: dict[Tensor, Member],
+        members: dict[Tensor, BucketEntry],
         mesh: JobMesh,
         purpose: str,
         stage: int,
@@ -204,11 +204,11 @@ class Gradients:
         self.reducer.add(index, self._autograd.dense(gradient))
 
 
-class ReturnedGradients(Gradients):
+class AllReduceGrads(GradCollector):
     """For a plain optimizer, which finds them in `grad` again after the last round."""
 
     def __init__(
-        self, autograd: Autograd, spreads: dict[Tensor, Spread], mesh: JobMesh, count: int
+        self, autograd: Autograd, spreads: dict[Tensor, ParamSpec], mesh: JobMesh, count: int
     ) -> None:
         """`count` is how many parameters the whole model has."""
         members = {

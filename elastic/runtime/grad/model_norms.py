@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from elastic.collectives.group import Group, Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.barrier import poll, wait_for_ranks
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 
 # MERGED
@@ -139,7 +139,7 @@ class LocalGradient:
     """What this rank has in `grad` for a plain optimizer."""
 
     model_norms: "ModelNorms"
-    spread: Spread
+    spread: ParamSpec
     # Of the whole gradient, if the mesh cuts it and the script has at most scaled it since.
     norm: float | None = None
 
@@ -168,7 +168,7 @@ class LocalGradient:
 
 class ModelNorms:
     def __init__(
-        self, autograd: "Autograd", mesh: JobMesh, spreads: dict[Tensor, Spread], count: int
+        self, autograd: "Autograd", mesh: JobMesh, spreads: dict[Tensor, ParamSpec], count: int
     ) -> None:
         """`count` is how many parameters the whole model has."""
         self.mesh = mesh

@@ -29,7 +29,7 @@ Table = MutableMapping[Any, Any]
 NumberIn = Callable[[object], float | None]
 
 
-class Reach(enum.Enum):
+class UpdateDependence(enum.Enum):
     ELEMENT = enum.auto()
     PARAMETER = enum.auto()
     ALL_PARAMETERS = enum.auto()
@@ -38,7 +38,7 @@ class Reach(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeOutcome:
     """Of one trial."""
 
     # The watched elements, and the numbers in the groups, such as an estimate of the rate.
@@ -46,10 +46,10 @@ class Outcome:
     # The optimizer's other numbers, which may act only much later, or be only for a log.
     remembered: Array
 
-    def has_same_values(self, other: "Outcome") -> bool:
+    def has_same_values(self, other: "ProbeOutcome") -> bool:
         return np.array_equal(self.values, other.values, equal_nan=True)
 
-    def remembers_the_same(self, other: "Outcome") -> bool:
+    def remembers_the_same(self, other: "ProbeOutcome") -> bool:
         return np.array_equal(self.remembered, other.remembered, equal_nan=True)
 
 
@@ -83,17 +83,17 @@ def numbers_in(tables: Iterable[Table], number_in: NumberIn) -> list[float]:
 
 
 def check_may_step_some(
-    optimizer: object, reach: Reach, mesh: JobMesh, *, elementwise: bool | None = None
-) -> Reach:
+    optimizer: object, reach: UpdateDependence, mesh: JobMesh, *, elementwise: bool | None = None
+) -> UpdateDependence:
     """For a rank that steps only some of the parameters. Returns the reach to go by."""
     kind = type(optimizer).__name__
-    if reach is Reach.ALL_PARAMETERS:
+    if reach is UpdateDependence.ALL_PARAMETERS:
         raise TrainingError(
             f"{kind}'s update of one parameter depends on the others, as through a norm over all "
             f"of them, and on {mesh} a rank steps only some. Turn that off in the optimizer and "
             "clip by max_grad_norm or clip_grad_norm_, or use a mesh with only dp."
         )
-    if reach is not Reach.UNKNOWN:
+    if reach is not UpdateDependence.UNKNOWN:
         return reach
     declared = getattr(optimizer, "elementwise", None) if elementwise is None else elementwise
     if not isinstance(declared, bool):
@@ -104,4 +104,4 @@ def check_may_step_some(
             "by itself, and False if it looks at a whole parameter. If it does not, use a mesh "
             "with only dp."
         )
-    return Reach.ELEMENT if declared else Reach.PARAMETER
+    return UpdateDependence.ELEMENT if declared else UpdateDependence.PARAMETER

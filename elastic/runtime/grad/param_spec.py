@@ -9,7 +9,7 @@ from elastic.sharding.layout import Layout
 
 
 @dataclass(frozen=True)
-class Spread:
+class ParamSpec:
     # Its place in the whole model, whichever pipeline stage holds it.
     number: int
     shape: Shape

@@ -13,8 +13,8 @@ from elastic.collectives.group import Op, Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.barrier import wait_for_ranks
 from elastic.runtime.data.sampler import derived
-from elastic.runtime.grad.buckets import Member
-from elastic.runtime.grad.collector import Autograd, Gradients
+from elastic.runtime.grad.buckets import BucketEntry
+from elastic.runtime.grad.collector import Autograd, GradCollector
 from elastic.runtime.grad.model_norms import STAGE_AXES, ModelNorms
 from elastic.runtime.grad.views import ZERO, Change, GradientView, power_of, scale
 from elastic.runtime.job_mesh import JobMesh
@@ -26,7 +26,7 @@ _NEEDS_ALL_RANKS = (
 _DISCARDED = 1
 
 
-class Tally(NamedTuple):
+class GradStats(NamedTuple):
     """What the whole mesh knows of the gradients."""
 
     norm: float
@@ -89,11 +89,11 @@ class ShardedGradient:
             )
 
 
-class ShardedGradients(Gradients):
+class ShardedGradients(GradCollector):
     def __init__(
         self,
         autograd: Autograd,
-        members: dict[Tensor, Member],
+        members: dict[Tensor, BucketEntry],
         *,
         names: Mapping[Tensor, str],
         mesh: JobMesh,
@@ -149,7 +149,7 @@ class ShardedGradients(Gradients):
 
     # The optimizer's step
 
-    def tally(self) -> Tally:
+    def tally(self) -> GradStats:
         """Takes up the script's changes, and reduces what is left. Every rank calls it."""
         self.collect()
         for index in range(len(self.parameters)):
@@ -279,7 +279,7 @@ class ShardedGradients(Gradients):
 
     # Between the ranks
 
-    def _tally(self, reduces: bool) -> Tally:
+    def _tally(self, reduces: bool) -> GradStats:
         reducer = self.reducer
         count = self.model_norms.count
         while True:
@@ -298,7 +298,7 @@ class ShardedGradients(Gradients):
         self._show(reducer.used)
         for index in reducer.used if self._is_reduced else ():
             self.shown[index].norms[2.0] = math.sqrt(squares[numbers[index]])
-        return Tally(math.sqrt(sum(squares)), set(reducer.used))
+        return GradStats(math.sqrt(sum(squares)), set(reducer.used))
 
     def _own_columns(self, has_norms: bool) -> list[float]:
         """For each parameter of the whole model: whether it is used, its squares, its digest."""

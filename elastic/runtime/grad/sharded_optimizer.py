@@ -12,9 +12,9 @@ from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.data.sampler import derived
 from elastic.runtime.grad.buckets import Bucket
-from elastic.runtime.grad.param_spec import Spread
-from elastic.runtime.grad.sharded import Tally
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.param_spec import ParamSpec
+from elastic.runtime.grad.sharded import GradStats
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.grad.views import scale
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.grid import Grid
@@ -24,10 +24,10 @@ from elastic.sharding.layout import Flat, Layout
 # Which part of a parameter this rank's optimizer updates.
 
 
-class Portion:
+class ParamShard:
     """All that this rank holds of it, a slice of that, or nothing."""
 
-    def __init__(self, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh) -> None:
+    def __init__(self, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh) -> None:
         self.shape = spread.shape
         self._bucket = bucket
         self._index = index
@@ -54,13 +54,13 @@ class Portion:
         raise NotImplementedError
 
 
-class Gathering:
+class FullParamGather:
     """For a parameter that the mesh cuts, and an optimizer that must see it whole.
 
     One of the ranks that hold its parts gathers them, takes the step, and hands them back.
     """
 
-    def __init__(self, portion: Portion, spread: Spread, mesh: JobMesh) -> None:
+    def __init__(self, portion: ParamShard, spread: ParamSpec, mesh: JobMesh) -> None:
         """The portion becomes that rank's alone."""
         grid = portion.layout.grid
         axes = spread.cut_axes
@@ -96,14 +96,14 @@ def _own_part(grid: Grid, axes: Sequence[str], mesh: JobMesh) -> Grid:
 log = logging.getLogger(__name__)
 
 
-class ShardedStep:
+class ShardedOptimizerBase:
     """Reduces the gradients, has this rank's portions updated, and gathers the new weights."""
 
-    pieces: Mapping[Tensor, Portion]
+    pieces: Mapping[Tensor, ParamShard]
 
     def _share_out(
         self,
-        on_mesh: Reduction,
+        on_mesh: GradSync,
         named: Iterable[tuple[str, Tensor]],
         groups: Sequence[tuple[Sequence[Tensor], bool]],
         stage: int,
@@ -160,13 +160,13 @@ class ShardedStep:
     def _can_step_outside_model(self, parameter: Tensor) -> bool:
         return False
 
-    def _tally(self) -> Tally:
+    def _tally(self) -> GradStats:
         self._on_mesh.recover()
         norm, used = self._gradients.tally()
         autograd = self._on_mesh.autograd
         outside = map(autograd.own_gradient, filter(autograd.has_gradient, self.outside))
         squares = autograd.power_sums(list(outside), 2.0)
-        return Tally(math.sqrt(norm * norm + sum(squares)) if squares else norm, used)
+        return GradStats(math.sqrt(norm * norm + sum(squares)) if squares else norm, used)
 
     def _scale_gradients(self, factor: float) -> None:
         self._gradients.scale_all(factor)

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.barrier import wait_for_ranks
-from elastic.runtime.grad.buckets import Member
-from elastic.runtime.grad.collector import Autograd, Gradients, ReturnedGradients
+from elastic.runtime.grad.buckets import BucketEntry
+from elastic.runtime.grad.collector import AllReduceGrads, Autograd, GradCollector
 from elastic.runtime.grad.model_norms import ModelNorms
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
 from elastic.runtime.job_mesh import JobMesh
 
@@ -40,12 +40,12 @@ _LET_IT_END = "Let it end the worker: the job then restarts from its last snapsh
 _OUT_OF_STEP = f"{_CAUGHT}and the other ranks have not had one at the same place. {_LET_IT_END}"
 _CANNOT_GO_ON = f"{_CAUGHT}after which neither a pipeline nor FSDP2 can go on. {_LET_IT_END}"
 # The models whose passes an exception has ended, and whose ranks have not compared that yet.
-_interrupted: WeakKeyDictionary[JobMesh, list["Reduction"]] = WeakKeyDictionary()
+_interrupted: WeakKeyDictionary[JobMesh, list["GradSync"]] = WeakKeyDictionary()
 
 
-class Reduction:
+class GradSync:
     def __init__(
-        self, autograd: Autograd, mesh: JobMesh, spreads: dict[Tensor, Spread], parameters: int
+        self, autograd: Autograd, mesh: JobMesh, spreads: dict[Tensor, ParamSpec], parameters: int
     ) -> None:
         """`parameters` is how many the whole model has."""
         self.autograd = autograd
@@ -60,14 +60,14 @@ class Reduction:
         self.is_driven = False
         self._claimed: list[ShardedGradients] = []
         self._claims = itertools.count(1)
-        self._returned: ReturnedGradients | None = None
+        self._returned: AllReduceGrads | None = None
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copy of the model, such as an average of its weights, is on no mesh."""
         return type(None), ()
 
     def claim(
-        self, members: dict[Tensor, Member], names: Mapping[Tensor, str], stage: int
+        self, members: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         """From now on these are reduced for an optimizer, and no longer for an earlier one."""
         claimed = ShardedGradients(
@@ -147,7 +147,7 @@ class Reduction:
             gradients.drop_incomplete()
 
     @property
-    def _all(self) -> Sequence[Gradients]:
+    def _all(self) -> Sequence[GradCollector]:
         return [*self._claimed, *filter(None, [self._returned])]
 
     def _begin_passes(self) -> None:
@@ -193,7 +193,7 @@ class Reduction:
             self._returned.close()
         # Another stage may have some, and would wait for this one's tally.
         if spreads or self.mesh.pp > 1:
-            self._returned = ReturnedGradients(self.autograd, spreads, self.mesh, self.count)
+            self._returned = AllReduceGrads(self.autograd, spreads, self.mesh, self.count)
         else:
             self._returned = None
 

@@ -7,16 +7,16 @@ from collections.abc import Generator
 from elastic.errors import TrainingError
 from elastic.runtime.barrier import wait_for_ranks
 from elastic.runtime.data.loaders.iterator_watch import WATCH
-from elastic.runtime.data.source import Data
+from elastic.runtime.data.source import DataSource
 from elastic.runtime.grad.sync import check_interruptions
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop import step_batches
 from elastic.runtime.loop.script_variables import check_variables
-from elastic.runtime.loop.step import Course, Step
+from elastic.runtime.loop.step import LoopContext, Step
 from elastic.runtime.loop.unkept_objects import UnkeptObjects
 from elastic.runtime.loop.updates import UpdateMeter
 from elastic.runtime.monitor.heartbeat import this_pulse
-from elastic.runtime.recovery.loop import Loops
+from elastic.runtime.recovery.loop import ResumableLoops
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
 from elastic.snapshot.metadata import Finish
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class _Loop:
     """What a loop of steps and a loop of epochs have in common."""
 
-    def __init__(self, mesh: JobMesh, loops: Loops, state: object) -> None:
+    def __init__(self, mesh: JobMesh, loops: ResumableLoops, state: object) -> None:
         self.state = state
         self._mesh = mesh
         self._loops = loops
@@ -59,12 +59,14 @@ class _Loop:
         for advice in unkept.advice(is_last=is_last):
             self._tracker.say(advice)
 
-    def _run_steps(self, data: Data, total: int, epoch: int | None) -> Generator[Step, None, None]:
+    def _run_steps(
+        self, data: DataSource, total: int, epoch: int | None
+    ) -> Generator[Step, None, None]:
         """Yields the steps that are left. The caller keeps the state of the last one."""
         tracker = self._tracker
         first = tracker.epoch_start
         unkept = self._watch_unkept()
-        course = Course(
+        course = LoopContext(
             range(tracker.step - first, total),
             save=tracker.save,
             stop=self._stop,
@@ -151,7 +153,7 @@ class _Loop:
 class StepLoop(_Loop):
     """A call of `job.steps` outside `job.epochs`."""
 
-    def steps(self, data: Data, total: int) -> Generator[Step | None, None, None]:
+    def steps(self, data: DataSource, total: int) -> Generator[Step | None, None, None]:
         settings = StepSettings(data.kept_with(self.state), total, data.fields)
         tracker = self._start(settings)
         if tracker.finish is Finish.FOR_GOOD or tracker.step >= total:
@@ -182,7 +184,7 @@ class EpochLoop(_Loop):
     validation again has therefore run a step too, and the script's variables are all set.
     """
 
-    def __init__(self, mesh: JobMesh, loops: Loops, state: object) -> None:
+    def __init__(self, mesh: JobMesh, loops: ResumableLoops, state: object) -> None:
         super().__init__(mesh, loops, state)
         # The epoch that the script is in.
         self.epoch: int | None = None
@@ -226,7 +228,7 @@ class EpochLoop(_Loop):
         if not self._has_steps:
             self._tracker.begin(StepSettings(self.state))
 
-    def steps(self, data: Data, total: int) -> Generator[Step | None, None, None]:
+    def steps(self, data: DataSource, total: int) -> Generator[Step | None, None, None]:
         epoch = self.epoch
         if self._has_steps or epoch is None:
             raise TrainingError(

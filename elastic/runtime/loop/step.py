@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
-from elastic.runtime.backend import Loaded, LossFunction, WeightFunction
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step_batches import StepBatches, unscaled
 from elastic.runtime.loop.updates import note_training
@@ -18,7 +18,7 @@ from elastic.snapshot.skips import Skips, batch_of
 
 
 @dataclass(frozen=True)
-class Course:
+class LoopContext:
     # Counted from 0 in each epoch.
     indices: range
     save: Callable[[bool], None]
@@ -54,7 +54,9 @@ class Course:
 # What each of this rank's micro-batches counts for in the global batch.
 
 
-def shares_of(model: Reduction, loaded: list[Loaded], weight: WeightFunction | None) -> list[float]:
+def shares_of(
+    model: GradSync, loaded: list[LoadedMicroBatch], weight: WeightFunction | None
+) -> list[float]:
     mesh = model.mesh
     weights = [weight_of(one, weight) for one in loaded]
     total = model.autograd.doubles([sum(weights)], mesh.trainer.device)
@@ -63,7 +65,7 @@ def shares_of(model: Reduction, loaded: list[Loaded], weight: WeightFunction | N
     return [own and own / total.item() for own in weights]
 
 
-def experts_of(model: Reduction) -> set[Tensor]:
+def experts_of(model: GradSync) -> set[Tensor]:
     """Returns the parameters whose gradient also comes from other ranks' micro-batches."""
     if model.mesh.ep == 1:
         return set()
@@ -71,7 +73,7 @@ def experts_of(model: Reduction) -> set[Tensor]:
     return {parameter for parameter, spread in spreads if "ep" in spread.layout.grid.names}
 
 
-def weight_of(loaded: Loaded, weight: WeightFunction | None) -> float:
+def weight_of(loaded: LoadedMicroBatch, weight: WeightFunction | None) -> float:
     if loaded.of.is_filler:
         return 0.0
     return _checked(weight(loaded.batch)) if weight else float(len(loaded.of.samples))
@@ -89,10 +91,10 @@ def _checked(weight: Any) -> float:
     )
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """A rank's part of one global batch."""
 
-    batches: list[Loaded]
+    batches: list[LoadedMicroBatch]
     # Names the samples of all of it, when it is asked.
     samples: Callable[[], list[Any]]
     # How many micro-batches all ranks have together, less the fillers.
@@ -100,7 +102,9 @@ class Share(NamedTuple):
 
 
 class Step:
-    def __init__(self, index: int, mesh: JobMesh, course: Course, share: Share | None) -> None:
+    def __init__(
+        self, index: int, mesh: JobMesh, course: LoopContext, share: LocalBatch | None
+    ) -> None:
         self.index = index
         # Counts on through the epochs of `job.epochs`.
         self.global_index = course.first + index
@@ -156,7 +160,7 @@ class Step:
         with unscaled():
             return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
 
-    def _need_share(self, name: str) -> Share:
+    def _need_share(self, name: str) -> LocalBatch:
         if self._share is None:
             raise TrainingError(
                 f"step.{name} needs data. Give job.steps dataset= and global_batch=."

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from elastic.errors import TrainingError
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job_mesh import JobMesh
 
@@ -20,7 +20,7 @@ class StepBatches:
     # Of the step that is under way, once the script has asked for them.
     current: "StepBatches | None" = None
 
-    def __init__(self, mesh: JobMesh, loaded: list[Loaded], count: int) -> None:
+    def __init__(self, mesh: JobMesh, loaded: list[LoadedMicroBatch], count: int) -> None:
         """`count` is how many micro-batches all ranks have together, less the fillers."""
         self._mesh = mesh
         self._loaded = loaded

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from elastic.collectives.group import Signature, Work
 from elastic.runtime.monitor import progress_page as at
-from elastic.runtime.monitor.progress_page import Page
+from elastic.runtime.monitor.progress_page import ProgressPage
 
 # MERGED
 # A worker's thread that answers its agent, and watches the collectives that are not ours.
@@ -30,8 +30,8 @@ class Recorder(Protocol):
         """Oldest first, and whether any call is under way. Costly."""
 
 
-class Lookout:
-    def __init__(self, page: Page) -> None:
+class RecorderPoller:
+    def __init__(self, page: ProgressPage) -> None:
         self._page = page
         self._cells = page.cells
         self.recorder: Recorder | None = None
@@ -71,8 +71,8 @@ class Lookout:
             return False
 
 
-class CallTrail:
-    def __init__(self, page: Page) -> None:
+class FlightRecorder:
+    def __init__(self, page: ProgressPage) -> None:
         self._page = page
         self._cells = page.cells
         # The loop's. What other threads wait for holds up no step.
@@ -125,7 +125,7 @@ class CallTrail:
 
 
 class _Followed:
-    def __init__(self, work: Any, trail: CallTrail) -> None:
+    def __init__(self, work: Any, trail: FlightRecorder) -> None:
         self._work = work
         self._trail = trail
 

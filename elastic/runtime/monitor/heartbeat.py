@@ -16,8 +16,8 @@ from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 from elastic.runtime.loop.iterator import LoopIterator
 from elastic.runtime.monitor import progress_page as at
-from elastic.runtime.monitor.flight_recorder import CallTrail, Lookout
-from elastic.runtime.monitor.progress_page import Page, Stage
+from elastic.runtime.monitor.flight_recorder import FlightRecorder, RecorderPoller
+from elastic.runtime.monitor.progress_page import ProgressPage, WorkerPhase
 
 
 class _Indexed(Protocol):
@@ -27,21 +27,21 @@ class _Indexed(Protocol):
 _Step = TypeVar("_Step", bound=_Indexed)
 
 
-class Pulse:
+class ProgressReporter:
     def __init__(self) -> None:
         """With no agent, it writes to a page that nobody reads."""
         shared = _attach()
-        self._page = page = shared or Page()
+        self._page = page = shared or ProgressPage()
         self._cells = page.cells
-        self._trail = CallTrail(page)
-        self._lookout: Lookout | None = None
+        self._trail = FlightRecorder(page)
+        self._lookout: RecorderPoller | None = None
         self._phases: list[tuple[str, float]] = []
         self._loaded_in = self._sampled = 0.0
         self._left_at = math.inf
         self._follow_this_thread()
         if shared:
             Group.trail = self._trail
-            self._lookout = Lookout(page)
+            self._lookout = RecorderPoller(page)
             self._cells[at.PID] = os.getpid()
 
     def watch_framework(self, name: str) -> None:
@@ -60,7 +60,7 @@ class Pulse:
 
         def leave(is_break: bool) -> None:
             self._left_at = min(self._left_at, time.monotonic())
-            self._move(Stage.OUTSIDE)
+            self._move(WorkerPhase.OUTSIDE)
             on_leave(is_break)
 
         return LoopIterator(self._watch(steps), leave)
@@ -72,33 +72,33 @@ class Pulse:
         self._follow_this_thread()
         cells[at.IS_FIRST] = 1
         cells[at.ENTERED_AT] = cells[at.ENTERED_AT] or time.monotonic()
-        self._move(Stage.KEEPING)
+        self._move(WorkerPhase.KEEPING)
         place = cells[at.PLACE] = cells[at.PLACE] + 1
         try:
             with contextlib.closing(steps):
                 for step in steps:
                     if step is None:
-                        self._move(Stage.OUTSIDE)
+                        self._move(WorkerPhase.OUTSIDE)
                         yield None
                         continue
                     began = self._begin(step.global_index)
                     place = cells[at.PLACE]
                     yield step
-                    self._move(Stage.KEEPING)
+                    self._move(WorkerPhase.KEEPING)
                     self._finish(step.global_index, began)
         finally:
             # A loop that was left long ago may be collected in the middle of another.
             if cells[at.PLACE] == place:
-                self._move(Stage.OUTSIDE)
+                self._move(WorkerPhase.OUTSIDE)
 
     def loading(self, steps: Generator[_Step, None, None]) -> Generator[_Step, None, None]:
         """Inside `loop`: the wait for a step's data, which does count as part of it."""
         with contextlib.closing(steps):
             while True:
                 began = time.monotonic()
-                self._move(Stage.LOADING)
+                self._move(WorkerPhase.LOADING)
                 step = next(steps, None)
-                self._move(Stage.KEEPING)
+                self._move(WorkerPhase.KEEPING)
                 if step is None:
                     return
                 self._loaded_in = time.monotonic() - began
@@ -110,16 +110,16 @@ class Pulse:
         if self._phases:
             yield lambda: None
             return
-        before = Stage(int(self._cells[at.STAGE]))
-        self._move(Stage.EVALUATING)
+        before = WorkerPhase(int(self._cells[at.STAGE]))
+        self._move(WorkerPhase.EVALUATING)
         try:
-            yield functools.partial(self._move, Stage.EVALUATING)
+            yield functools.partial(self._move, WorkerPhase.EVALUATING)
         finally:
             self._move(before)
 
     def note_compiling(self) -> None:
         """The step that is under way gets a first step's room."""
-        if self._cells[at.STAGE] == Stage.STEPPING:
+        if self._cells[at.STAGE] == WorkerPhase.STEPPING:
             self._cells[at.IS_FIRST] = 1
 
     def note_reached(self, mark: int) -> None:
@@ -158,7 +158,7 @@ class Pulse:
         if not cells[at.HAS_STEPPED]:
             cells[at.FIRST_INDEX] = cells[at.NEXT_INDEX] = index
             cells[at.HAS_STEPPED] = 1
-        self._move(Stage.STEPPING)
+        self._move(WorkerPhase.STEPPING)
         cells[at.INDEX] = index
         cells[at.PLACE] += 1
         self._take_waited()
@@ -183,7 +183,7 @@ class Pulse:
         self._sampled = self._lookout.waited if self._lookout else 0.0
         return self._trail.take_waited() + self._sampled - before
 
-    def _move(self, stage: Stage) -> None:
+    def _move(self, stage: WorkerPhase) -> None:
         self._cells[at.MOVES] += 1
         self._cells[at.STAGE] = stage
 
@@ -193,15 +193,15 @@ class Pulse:
 
 
 @functools.cache
-def this_pulse() -> Pulse:
-    return Pulse()
+def this_pulse() -> ProgressReporter:
+    return ProgressReporter()
 
 
-def _attach() -> Page | None:
+def _attach() -> ProgressPage | None:
     try:
         page_path, stack_path = os.environ[at.VARIABLE].split()
         with open(page_path, "r+b", buffering=0) as file:
-            page = Page(file.fileno())
+            page = ProgressPage(file.fileno())
         # A program that the worker has started inherits the variable.
         if page.cells[at.PID]:
             return None

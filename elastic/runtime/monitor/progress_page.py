@@ -65,7 +65,7 @@ LIBRARY_LINES = range(OWN_LINES.stop, OWN_LINES.stop + REMEMBERED_CALLS)
 _LINE_BYTES = 256
 
 
-class Stage(enum.IntEnum):
+class WorkerPhase(enum.IntEnum):
     OUTSIDE = 0
     # In the loop and in no step: the runtime restores, snapshots or hands over state.
     KEEPING = 1
@@ -75,7 +75,7 @@ class Stage(enum.IntEnum):
     EVALUATING = 4
 
 
-class Page:
+class ProgressPage:
     def __init__(self, fd: int = -1) -> None:
         """With no file, nobody else sees it."""
         self._memory = mmap.mmap(fd, SIZE)

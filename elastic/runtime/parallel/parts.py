@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.framework import Axis
-from elastic.runtime.parallel.placement import Placing
+from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.sharding.box import Shape
 
 
 @dataclass(frozen=True)
 class Part:
-    """How one parameter is cut. Unlike a `Placing`, it does not keep the uncut weight alive."""
+    """How one parameter is cut. Unlike a `ParamPlacement`, it does not hold the uncut weight."""
 
     name: str
     number: int
@@ -33,7 +33,7 @@ class Part:
 
     @staticmethod
     def of(
-        placing: Placing,
+        placing: ParamPlacement,
         *,
         tp: Axis | None,
         sp: Axis | None,

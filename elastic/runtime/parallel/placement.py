@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.mesh import Mesh
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.parallel.plan import Module, Roles
 from elastic.runtime.parallel.stages import stage_of
 from elastic.sharding.grid import Grid
@@ -14,7 +14,7 @@ from elastic.sharding.layout import Layout, Split
 
 
 @dataclass(eq=False)
-class Placing:
+class ParamPlacement:
     """A tied parameter has one, with several names."""
 
     original: Tensor
@@ -34,7 +34,7 @@ class Placing:
     def is_held(self, at: Mapping[str, int]) -> bool:
         return at["pp"] in self.stages and self.owner in (None, at["ep"])
 
-    def spread(self, mesh: Mesh, fully_shards: bool = False) -> Spread:
+    def spread(self, mesh: Mesh, fully_shards: bool = False) -> ParamSpec:
         shape = tuple(self.original.shape)
         grid = Grid.of_stages(mesh, tuple(sorted(self.stages)), self.is_expert)
         axis = grid.names.index
@@ -49,7 +49,7 @@ class Placing:
         # Ranks of tp get equal gradients, but averaging keeps them so on any device.
         copies = mesh.dp * mesh.sharding * mesh.sp
         copies *= 1 if self.tp_cut or self.is_headwise else mesh.tp
-        spread = Spread(self.number, shape, Layout(grid, tuple(splits)), 1 / copies)
+        spread = ParamSpec(self.number, shape, Layout(grid, tuple(splits)), 1 / copies)
         if not (fully_shards and shape and (sharding := grid.size_of("sharding")) > 1):
             return spread
         layout = Layout(grid, (*splits, Split(axis("sharding"), 0)))
@@ -63,13 +63,13 @@ def placings_of(
     mesh: Mesh,
     stages: dict[str, int],
     tp_cuts: Mapping[str, tuple[int, int]],
-) -> list[Placing]:
+) -> list[ParamPlacement]:
     """`tp_cuts` go by the names of parameters."""
     headwise = {it for role in roles["headwise"] for it in role.module.parameters()}
     of_experts = {it for role in roles["experts"] for it in role.module.parameters()}
-    found: dict[Tensor, Placing] = {}
+    found: dict[Tensor, ParamPlacement] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        placing = found.setdefault(parameter, Placing(parameter, len(found)))
+        placing = found.setdefault(parameter, ParamPlacement(parameter, len(found)))
         if placing.names and placing.tp_cut != tp_cuts.get(name):
             raise TrainingError(
                 f"{name} is tied to {placing.names[0]}, so tp must cut both alike. Give them the "
@@ -85,9 +85,9 @@ def placings_of(
     return list(found.values())
 
 
-def check_share_no_memory(addresses: Mapping[Placing, int], fully_shards: bool) -> None:
+def check_share_no_memory(addresses: Mapping[ParamPlacement, int], fully_shards: bool) -> None:
     """Two parameters on one piece of memory are tied in one process, and no longer once cut."""
-    first_at: dict[int, Placing] = {}
+    first_at: dict[int, ParamPlacement] = {}
     for placing, address in addresses.items():
         first = first_at.setdefault(address, placing)
         if first is placing or not address or 0 in placing.original.shape:

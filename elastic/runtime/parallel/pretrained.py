@@ -15,7 +15,7 @@ from elastic.sharding.box import Shape
 log = logging.getLogger(__name__)
 
 
-class Stored:
+class PretrainedWeights:
     def __init__(self, path: str | os.PathLike[str], opened: ExitStack) -> None:
         from elastic.checkpoint.cli.sources import open_source
 

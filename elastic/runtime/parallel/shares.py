@@ -6,7 +6,7 @@ from elastic.errors import TrainingError
 from elastic.formatting import count
 
 
-class Shares:
+class ChunkSizes:
     def __init__(self, size: int, rank: int) -> None:
         self.size = size
         self.rank = rank
@@ -25,7 +25,7 @@ class Shares:
         return sum(lengths[: self.rank]), lengths[self.rank]
 
 
-class EvenShares(Shares):
+class EvenChunkSizes(ChunkSizes):
     """Of a sequence, since a layout's way would cut 9 tokens into 3, 3, 3 and none."""
 
     def lengths(self, length: int) -> list[int]:

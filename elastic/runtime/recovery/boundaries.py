@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.structure import Glance
-from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.checkpoint.storage.filesystem import StoragePath, place
 from elastic.errors import TrainingError
-from elastic.runtime.recovery.context import Team
+from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.kept_files import KeptFiles, this_kept_files
 from elastic.runtime.recovery.restore import Restored, load_checkpoint
 from elastic.runtime.recovery.state.loading import load_into
-from elastic.runtime.recovery.state.rng import Generators
+from elastic.runtime.recovery.state.rng import RngState
 from elastic.runtime.recovery.state_watch import StateWatch
-from elastic.snapshot.client.catalog import Memory
+from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.metadata import Boundary, Name, Progress
-from elastic.snapshot.persist.checkpoint_dir import Stamp, Stored
+from elastic.snapshot.metadata import Boundary, SnapshotId, TrainingProgress
+from elastic.snapshot.persist.checkpoint_dir import CheckpointId, StoredCheckpoint
 
 # Each boundary costs a snapshot's memory and a checkpoint's space, so only so many last.
 _MOST_LASTING = 3
@@ -43,7 +43,7 @@ class _LoopEnd(NamedTuple):
 
 
 class Boundaries:
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: RecoveryContext) -> None:
         self._team = team
         self.of_loops: list[Boundary] = []
         self._last_end: _LoopEnd | None = None
@@ -156,8 +156,8 @@ class Boundaries:
         loop: int,
         *,
         ahead: Restored,
-        memory: Memory,
-        copy: Callable[[Restored], Name | None],
+        memory: SnapshotCatalog,
+        copy: Callable[[Restored], SnapshotId | None],
     ) -> Boundary | None:
         """Loads the boundary that the state `ahead` has for that loop. All ranks call it.
 
@@ -189,18 +189,18 @@ class Boundaries:
             self._kept_files.restore()
 
     def _load(
-        self, state: object, boundary: Boundary, ahead: Restored, memory: Memory
+        self, state: object, boundary: Boundary, ahead: Restored, memory: SnapshotCatalog
     ) -> Restored | None:
         team = self._team
         agreement = team.agreement("restore the state")
 
-        def load(source: Snapshot | Stored, name: str) -> None:
+        def load(source: Snapshot | StoredCheckpoint, name: str) -> None:
             load_into(
                 state,
                 source,
                 name=name,
                 agreement=agreement,
-                generators=Generators(team.device),
+                generators=RngState(team.device),
                 own_digests=team.own_digests,
                 is_newest=False,
             )
@@ -225,7 +225,7 @@ class Boundaries:
                 team.say(f"passing over the checkpoint {origin}: {error}")
         return None
 
-    def _place_of(self, boundary: Boundary, ahead: Restored) -> Place | None:
+    def _place_of(self, boundary: Boundary, ahead: Restored) -> StoragePath | None:
         """Returns where its checkpoint is: beside the one that refers to it."""
         if boundary.checkpoint is None:
             return None
@@ -234,7 +234,7 @@ class Boundaries:
         return self._team.folder.place / boundary.checkpoint if self._team.folder else None
 
 
-def boundary_of(state: object, progress: Progress, snapshot: Name | None) -> Boundary:
+def boundary_of(state: object, progress: TrainingProgress, snapshot: SnapshotId | None) -> Boundary:
     """Describes a state that has just been kept, with that progress."""
     items = state.items() if isinstance(state, dict) else ()
     numbers: dict[str, Any] = {
@@ -242,14 +242,14 @@ def boundary_of(state: object, progress: Progress, snapshot: Name | None) -> Bou
         for key, value in items
         if isinstance(key, str) and isinstance(value, int | float)
     }
-    return Boundary(progress.loop, Stamp.of(progress).name, snapshot, numbers)
+    return Boundary(progress.loop, CheckpointId.of(progress).name, snapshot, numbers)
 
 
 def _released(boundary: Boundary) -> Boundary:
     return boundary if boundary.is_lasting else boundary._replace(checkpoint=None, snapshot=None)
 
 
-def _describe_lack(loop: int, boundary: Boundary | None, ahead: Progress) -> str:
+def _describe_lack(loop: int, boundary: Boundary | None, ahead: TrainingProgress) -> str:
     if ahead.loop == loop:
         code = f"the code at the top of epoch {ahead.epoch} uses the state that it began with"
     else:

@@ -11,20 +11,26 @@ from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import flatten
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, GroupRanks
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, GroupByteGather, RankSync
 from elastic.collectives.grpc.group import GrpcGroup, this_process
 from elastic.errors import TrainingError
-from elastic.net.rpc import AGENT_VARIABLE, Line, dial_agent
+from elastic.net.rpc import AGENT_VARIABLE, RpcConnection, dial_agent
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor import progress_page
 from elastic.runtime.recovery.state.replicas import ReplicaCheck
-from elastic.runtime.recovery.state.rng import Generators
-from elastic.snapshot.client.catalog import Memory
-from elastic.snapshot.client.copy import Guard
-from elastic.snapshot.config import Policy, read_policy, read_rescue_roots
-from elastic.snapshot.metadata import DIALECT, Contact, Inventory, Name, Progress
+from elastic.runtime.recovery.state.rng import RngState
+from elastic.snapshot.client.catalog import SnapshotCatalog
+from elastic.snapshot.client.copy import FiniteChecker
+from elastic.snapshot.config import RecoveryConfig, read_policy, read_rescue_roots
+from elastic.snapshot.metadata import (
+    PROTOCOL_VERSION,
+    AgentAddress,
+    Inventory,
+    SnapshotId,
+    TrainingProgress,
+)
 from elastic.snapshot.persist import rescue_folders
-from elastic.snapshot.persist.checkpoint_dir import Folder
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir
 from elastic.snapshot.persist.claim import FolderClaim
 
 
@@ -36,7 +42,7 @@ def is_kept() -> bool:
     return bool(policy.directory or policy.resume_from or policy.skip_batches)
 
 
-class Team:
+class RecoveryContext:
     @flatten.paused()
     def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
         """Every rank makes one, once."""
@@ -47,7 +53,7 @@ class Team:
         self.timeout = timeout
         # Its own, and on the host whatever the back end, so that a meeting waits for no device.
         self.group = GrpcGroup("recovery", range(self.size), self.rank, mesh.trainer.store, timeout)
-        self.ranks = GroupRanks(self.group)
+        self.ranks = GroupByteGather(self.group)
         self.replica_check = ReplicaCheck(self.group)
         self._agent = os.environ.get(AGENT_VARIABLE, "")
         self.line = dial(self._agent) if self._agent else None
@@ -60,16 +66,16 @@ class Team:
         # One rank speaks for each node.
         self._speaks = mine.get("first_rank", 0) == self.rank
         mine = mine if self._speaks else {"id": self._own_id}
-        if "inventory" in mine and mine.get("dialect") == DIALECT:
+        if "inventory" in mine and mine.get("dialect") == PROTOCOL_VERSION:
             mine["inventory"] = Inventory.read(mine["inventory"]).packed()
-        digests = Generators(self.device).digests()
+        digests = RngState(self.device).digests()
         if self.rank == 0:
             mine["digests"] = digests
             mine["script"] = _script_name()
         everyone = self.agreement("begin the loop").gather(lambda: mine)
         speakers = [it for it in everyone if "policy" in it]
 
-        if any(it.get("dialect") != DIALECT for it in speakers):
+        if any(it.get("dialect") != PROTOCOL_VERSION for it in speakers):
             raise TrainingError(
                 "the job's launchers and workers are of different releases of elastic-run. "
                 "Install one on all nodes, and start the job again."
@@ -79,15 +85,15 @@ class Team:
         # Of the generators that the script has seeded unlike rank 0's.
         self.own_digests = dict(digests.items() - speakers[0]["digests"].items())
         # Nodes may have been started with different flags, and must act alike.
-        policies = [Policy(**it["policy"]) for it in speakers]
+        policies = [RecoveryConfig(**it["policy"]) for it in speakers]
         self.policy = next((it for it in policies if it.directory), policies[0])
-        self.folder = Folder(own or self.policy.directory) if self.policy.directory else None
+        self.folder = CheckpointDir(own or self.policy.directory) if self.policy.directory else None
         # Where the state may go if there is no folder, or if that fails.
         self.rescue_folders: list[str] = speakers[0].get("rescue_folders", [])
-        self.guard = Guard(not self.policy.keeps_non_finite)
+        self.guard = FiniteChecker(not self.policy.keeps_non_finite)
         self.inventories = [Inventory.unpack(it["inventory"]) for it in speakers if self.line]
         self.peers = [inventory.contact for inventory in self.inventories]
-        self._holders = [Contact(*holder) for holder in speakers[0].get("holders", ())]
+        self._holders = [AgentAddress(*holder) for holder in speakers[0].get("holders", ())]
         numbers = {contact.id: node for node, contact in enumerate(self.peers)}
         self.nodes = [numbers.get(it.get("id"), 0) for it in everyone]
         # In an earlier generation, of which no node need be left.
@@ -101,7 +107,7 @@ class Team:
         self.has_trained = self.had_snapshot or any(it.labels for it in self.inventories)
         self._claim: FolderClaim | None = None
 
-    def claim_folder(self, start: Progress) -> None:
+    def claim_folder(self, start: TrainingProgress) -> None:
         """Every rank calls it before a loop's first step. Raises if a live job has the folder."""
         is_first_start = not self.has_trained
         self.has_trained = True
@@ -123,17 +129,17 @@ class Team:
         """On rank 0, why the job must leave the folder to another. Otherwise empty."""
         return str(self._claim.conflict or "") if self._claim else ""
 
-    def memory(self) -> Memory:
+    def memory(self) -> SnapshotCatalog:
         security = this_process().station.settings.security
-        return Memory(self._agent, self._own_id, security, self.inventories, self._holders)
+        return SnapshotCatalog(self._agent, self._own_id, security, self.inventories, self._holders)
 
-    def agreement(self, action: str) -> Agreement:
-        return Agreement(self.ranks, action, DEFAULT_TIMEOUT)
+    def agreement(self, action: str) -> RankSync:
+        return RankSync(self.ranks, action, DEFAULT_TIMEOUT)
 
     def from_rank_0(self, action: str, work: Callable[[], object]) -> Any:
         return self.agreement(action).gather(lambda: work() if self.rank == 0 else None)[0]
 
-    def owed(self, restored: Name) -> tuple[Name, int] | None:
+    def owed(self, restored: SnapshotId) -> tuple[SnapshotId, int] | None:
         """A snapshot that was wished for and may not be saved yet, if this rank is to see to it."""
         found = [
             (label.name, -node, label.progress.step)
@@ -147,10 +153,10 @@ class Team:
         name, node, step = max(found)
         return (name, step) if -node == self.nodes[self.rank] else None
 
-    def next_name(self) -> Name:
-        return Name(self.generation, next(self._numbers))
+    def next_name(self) -> SnapshotId:
+        return SnapshotId(self.generation, next(self._numbers))
 
-    def commit(self, name: Name, step: int, taken: float | None, to_save: bool) -> None:
+    def commit(self, name: SnapshotId, step: int, taken: float | None, to_save: bool) -> None:
         leads = self.rank == 0
         self.tell("commit", name=name, step=step, taken=taken, leads=leads, to_save=to_save)
 
@@ -179,7 +185,7 @@ def _without_agent() -> dict[str, Any]:
     policy = dataclasses.asdict(read_policy(os.environ, {}))
     run = secrets.token_hex(8)
     folders = rescue_folders.of_run(read_rescue_roots(None, os.environ), _script_name(), run)
-    return {"policy": policy, "run": run, "rescue_folders": folders, "dialect": DIALECT}
+    return {"policy": policy, "run": run, "rescue_folders": folders, "dialect": PROTOCOL_VERSION}
 
 
 def _script_name() -> str:
@@ -190,7 +196,7 @@ def _script_name() -> str:
     return rescue_folders.script_name(getattr(main, "__file__", None) or "python")
 
 
-def dial(agent: str) -> Line:
+def dial(agent: str) -> RpcConnection:
     try:
         return dial_agent(agent)
     except OSError as error:

@@ -13,25 +13,25 @@ from elastic.checkpoint.state.values import Key
 from elastic.collectives.group import Group
 from elastic.errors import StateLostError, TrainingError
 from elastic.formatting import count
-from elastic.runtime.recovery.context import Team
-from elastic.runtime.recovery.schedule import Pace, PendingCheckpoints, Wishes
-from elastic.runtime.recovery.sigterm import Sigterm
+from elastic.runtime.recovery.context import RecoveryContext
+from elastic.runtime.recovery.schedule import PendingCheckpoints, SaveRequests, SnapshotSchedule
+from elastic.runtime.recovery.sigterm import DeferredSigterm
 from elastic.runtime.recovery.state.extras import this_extra_state
-from elastic.runtime.recovery.state.rng import Generators
+from elastic.runtime.recovery.state.rng import RngState
 from elastic.snapshot import skips
 from elastic.snapshot.client import frozen
-from elastic.snapshot.client.copy import Finding
+from elastic.snapshot.client.copy import FiniteResult
 from elastic.snapshot.client.frozen import FrozenWeights
-from elastic.snapshot.client.writer import Taker
-from elastic.snapshot.metadata import Name, Progress, Wish
+from elastic.snapshot.client.writer import SnapshotWriter
+from elastic.snapshot.metadata import SaveRequest, SnapshotId, TrainingProgress
 from elastic.snapshot.persist import direct, rescue
-from elastic.snapshot.persist.checkpoint_dir import Folder, Stamp
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId
 
 # MERGED
 # What each rank brings to a meeting between two steps. All learn the greatest of each.
 
 
-class Votes(NamedTuple):
+class StepSyncFlags(NamedTuple):
     # The workers are to stop, and a node is to leave the job.
     stop: float = 0
     leaving: float = 0
@@ -49,7 +49,7 @@ class Votes(NamedTuple):
     not_finite: float = 0
     # The last snapshot refers to frozen weights that have turned out to be changed.
     stale: float = 0
-    # A `Wish`, and that a rank has had one that others had not.
+    # A `SaveRequest`, and that a rank has had one that others had not.
     wish: float = 0
     lone_wish: float = 0
     # A checkpoint is being written, and the time for the next has come.
@@ -65,11 +65,11 @@ class Votes(NamedTuple):
     # In a second, of those that have lately cost the job steps.
     failure_rate: float = 0
 
-    def greatest(self, group: Group) -> "Votes":
+    def greatest(self, group: Group) -> "StepSyncFlags":
         if group.size == 1:
             return self
         group.all_reduce(votes := np.array(self, np.float64), "max")
-        return Votes(*votes.tolist())
+        return StepSyncFlags(*votes.tolist())
 
 
 # One may be a lost node, which a new generation deals with.
@@ -79,21 +79,21 @@ _LONGEST_QUEUE = 600
 
 
 class _Taken(NamedTuple):
-    name: Name
+    name: SnapshotId
     step: int
     time: float
     to_save: bool
 
 
-class Keeping:
+class SnapshotController:
     def __init__(
         self,
-        team: Team,
+        team: RecoveryContext,
         state: object,
-        start: Progress,
+        start: TrainingProgress,
         weights: FrozenWeights,
-        wishes: Wishes,
-        sigterm: Sigterm,
+        wishes: SaveRequests,
+        sigterm: DeferredSigterm,
     ) -> None:
         """`start` has all of the loop's skips, and not only those that are passed."""
         self._team = team
@@ -103,25 +103,25 @@ class Keeping:
         self._frozen = weights
         self._wishes = wishes
         self._skips = skips.joined(start.skipped)
-        self._generators = Generators(team.device)
-        self._pace = Pace(team.policy, start.step)
+        self._generators = RngState(team.device)
+        self._pace = SnapshotSchedule(team.policy, start.step)
         self._pending = PendingCheckpoints(start.pending, wishes.porter)
         # Without --checkpoint-dir it becomes a rescue folder, should snapshots be given up.
         self._folder = team.folder
-        self._planned_bytes: dict[Taker, int] = {}
+        self._planned_bytes: dict[SnapshotWriter, int] = {}
         team.replica_check.begin(state, is_loaded=start.step > 0)
         # None where there are only checkpoints.
         self._taker = self._base_taker = None
         if team.line:
-            self._taker = Taker(team.line, team.rank, team.nodes, team.peers, team.guard)
-            self._base_taker = Taker(team.line, team.rank, team.nodes, team.peers, None)
+            self._taker = SnapshotWriter(team.line, team.rank, team.nodes, team.peers, team.guard)
+            self._base_taker = SnapshotWriter(team.line, team.rank, team.nodes, team.peers, None)
         # Until the first checkpoint is due for the loss of it, which any meeting may find.
         self._had_memory = self._taker is not None
         self._uncommitted: _Taken | None = None
         # The last snapshot that was whole, unless a later state is only in a checkpoint.
-        self.committed: Name | None = None
+        self.committed: SnapshotId | None = None
         # The snapshot that has the frozen weights.
-        self._base: Name | None = None
+        self._base: SnapshotId | None = None
         self._failures = self._plans = self._bases = 0
         self._is_leaving = False
         self._met = self._last_good = start.step
@@ -135,7 +135,7 @@ class Keeping:
         return self._taker is not None and self._taker.all_leave
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> TrainingProgress:
         return self._progress
 
     def update(self, state: object, **fields: Any) -> None:
@@ -153,7 +153,7 @@ class Keeping:
             return False
         self._step_time = (time.monotonic() - self._resumed) / max(step - self._met, 1)
         skipped = skips.passed(self._skips, step)
-        self._progress = self._progress._replace(step=step, skipped=skipped, wish=Wish.NONE)
+        self._progress = self._progress._replace(step=step, skipped=skipped, wish=SaveRequest.NONE)
         try:
             with flatten.paused():
                 votes = self._keep(step, is_boundary=is_boundary, is_last=is_last)
@@ -192,7 +192,7 @@ class Keeping:
         if self._taker and self._taker.check:
             self._taker.check.exception()
 
-    def _keep(self, step: int, *, is_boundary: bool, is_last: bool) -> Votes:
+    def _keep(self, step: int, *, is_boundary: bool, is_last: bool) -> StepSyncFlags:
         team = self._team
         pace = self._pace
         if (every := team.policy.milestones) and step % every == 0 and step > self._met:
@@ -213,9 +213,9 @@ class Keeping:
         to_save |= bool(team.folder) and (is_last or bool(votes.leaving or votes.wish))
         if votes.wish:
             self._progress = self._progress._replace(wish=int(votes.wish))
-            self._wishes.wish = Wish.NONE
+            self._wishes.wish = SaveRequest.NONE
         if to_save or is_late:
-            self._pending.add(Stamp.of(self._progress), keep=votes.wish == Wish.KEEP)
+            self._pending.add(CheckpointId.of(self._progress), keep=votes.wish == SaveRequest.KEEP)
         self._progress = self._progress._replace(pending=self._pending.listed)
 
         latest = votes
@@ -246,7 +246,7 @@ class Keeping:
 
     def _meet(
         self, looks: bool, waits: bool, hash_all: bool = False
-    ) -> tuple[Votes, Glance | None]:
+    ) -> tuple[StepSyncFlags, Glance | None]:
         """Commits the last snapshot, if all of it is in place."""
         team = self._team
         taker = self._taker
@@ -255,11 +255,11 @@ class Keeping:
         # Before the agent is asked, which knows of a part only once it has been checked.
         check = taker.check if taker and taken else None
         is_checking = check is not None and not (waits or check.done())
-        finding = check.result() if check and not is_checking else Finding([])
-        mine = Votes()
+        finding = check.result() if check and not is_checking else FiniteResult([])
+        mine = StepSyncFlags()
         if team.line:
             times = {"step_time": self._step_time, "pause": self._pause}
-            mine = Votes(**team.line.ask("status", waits=waits, **times))
+            mine = StepSyncFlags(**team.line.ask("status", waits=waits, **times))
         mine = mine._replace(pending=mine.pending or is_checking)
         asked = time.monotonic()
         glance = None
@@ -270,7 +270,7 @@ class Keeping:
         looked = time.monotonic()
         self._is_leaving = bool(mine.leaving or self._sigterm.has_come)
         cost = self._pause + finding.work + mine.snapshot_cost
-        now = Stamp.of(self._progress)
+        now = CheckpointId.of(self._progress)
         votes = mine._replace(
             stop=mine.stop or self._sigterm.has_come,
             leaving=self._is_leaving,
@@ -347,14 +347,22 @@ class Keeping:
                 return
 
     def _take(
-        self, taker: Taker, glance: Glance, votes: Votes, *, to_save: bool, is_hashed: bool
+        self,
+        taker: SnapshotWriter,
+        glance: Glance,
+        votes: StepSyncFlags,
+        *,
+        to_save: bool,
+        is_hashed: bool,
     ) -> None:
         team = self._team
         began = time.monotonic()
         is_changed = votes.changed
         if votes.gradients:
             this_extra_state().add_pending_gradients(glance, team.agreement("take a snapshot"))
-            is_changed = Votes(changed=not taker.has_plan_for(glance)).greatest(team.group).changed
+            is_changed = (
+                StepSyncFlags(changed=not taker.has_plan_for(glance)).greatest(team.group).changed
+            )
         if is_changed or votes.leaving:
             self._agree(taker, glance)
             # A cost only of a state whose structure keeps changing.
@@ -383,7 +391,7 @@ class Keeping:
         self._uncommitted = _Taken(name, progress.step, time.time(), to_save)
         self._pace.snapshot_taken(progress.step)
 
-    def _agree(self, taker: Taker, glance: Glance) -> None:
+    def _agree(self, taker: SnapshotWriter, glance: Glance) -> None:
         team = self._team
         agreement = team.agreement("take a snapshot")
         taker.agree(glance, agreement, self._is_leaving, team.policy.replicas)
@@ -428,7 +436,9 @@ class Keeping:
         else:
             team.say(f"{why}, and there is no --checkpoint-dir, so later steps are kept nowhere")
 
-    def _save(self, folder: Folder, *, must_succeed: bool, is_last_chance: bool = False) -> None:
+    def _save(
+        self, folder: CheckpointDir, *, must_succeed: bool, is_last_chance: bool = False
+    ) -> None:
         team = self._team
         step = self._progress.step
         began = time.monotonic()

@@ -16,22 +16,22 @@ from elastic.errors import StateLostError, TrainingError
 from elastic.formatting import count, listed
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
-from elastic.runtime.recovery.context import Team, is_kept
-from elastic.runtime.recovery.controller import Keeping
-from elastic.runtime.recovery.restore import Restored, Restoring
+from elastic.runtime.recovery.context import RecoveryContext, is_kept
+from elastic.runtime.recovery.controller import SnapshotController
+from elastic.runtime.recovery.restore import Restored, Restorer
 from elastic.runtime.recovery.run_id import find_run_id
-from elastic.runtime.recovery.schedule import Wishes
-from elastic.runtime.recovery.sigterm import Sigterm
+from elastic.runtime.recovery.schedule import SaveRequests
+from elastic.runtime.recovery.sigterm import DeferredSigterm
 from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.runtime.recovery.state.loading import load_into
-from elastic.runtime.recovery.state.rng import Generators
+from elastic.runtime.recovery.state.rng import RngState
 from elastic.runtime.recovery.tracker import ProgressTracker, SnapshotTracker, StepSettings
-from elastic.snapshot.client.catalog import Memory
+from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.metadata import Boundary, Finish, Name, Progress
+from elastic.snapshot.metadata import Boundary, Finish, SnapshotId, TrainingProgress
 from elastic.snapshot.persist import rescue
-from elastic.snapshot.persist.checkpoint_dir import Stored
+from elastic.snapshot.persist.checkpoint_dir import StoredCheckpoint
 from elastic.snapshot.persist.run_files import read_mark
 from elastic.snapshot.skips import joined, resumed, shown
 
@@ -54,7 +54,7 @@ class _Call(NamedTuple):
         return self.epochs is not None and self.settings.total is not None
 
 
-class Loops:
+class ResumableLoops:
     def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
         self._mesh = mesh
         self._generation = generation
@@ -63,7 +63,7 @@ class Loops:
         # Of the latest loop, whose state the script may want to free.
         self._tracker: weakref.ref[SnapshotTracker] | None = None
         # The job's newest state, while the script has yet to reach its place.
-        self._ahead: tuple[Restored, Memory] | None = None
+        self._ahead: tuple[Restored, SnapshotCatalog] | None = None
         # Known once it has.
         self._era: int | None = None
         # The last `--resume-from` that the state follows from, even if the flag has been dropped.
@@ -75,8 +75,8 @@ class Loops:
         return find_run_id(has_trained=has_trained)
 
     @functools.cached_property
-    def _team(self) -> Team:
-        return Team(self._mesh, self._generation, self._timeout)
+    def _team(self) -> RecoveryContext:
+        return RecoveryContext(self._mesh, self._generation, self._timeout)
 
     @functools.cached_property
     def _boundaries(self) -> Boundaries:
@@ -145,7 +145,7 @@ class Loops:
         return tracker
 
     def _replay(
-        self, call: _Call, tracker: SnapshotTracker, ahead: Restored, memory: Memory
+        self, call: _Call, tracker: SnapshotTracker, ahead: Restored, memory: SnapshotCatalog
     ) -> None:
         """Gives the code that follows the state which it ran on the first time."""
         team = self._team
@@ -171,7 +171,7 @@ class Loops:
             # The first epoch began with the state that the script has now.
             tracker.epoch_boundary = replay() if progress.epoch else None
 
-    def _copy(self, state: object, loaded: Restored) -> Name | None:
+    def _copy(self, state: object, loaded: Restored) -> SnapshotId | None:
         """Keeps a boundary that has just been loaded, since the nodes that had it may go."""
         team = self._team
         progress = loaded.progress
@@ -182,14 +182,14 @@ class Loops:
             progress = progress._replace(run=team.run)
         progress = progress._replace(is_boundary_copy=True)
         weights = _take_over(team, state, loaded)
-        wishes = Wishes(self._mesh.trainer.store, "", team.size, team.timeout, None)
-        keeping = Keeping(team, state, progress, weights, wishes, Sigterm())
+        wishes = SaveRequests(self._mesh.trainer.store, "", team.size, team.timeout, None)
+        keeping = SnapshotController(team, state, progress, weights, wishes, DeferredSigterm())
         keeping.copy_boundary()
         return keeping.committed
 
     def _prepare(
         self, call: _Call, restored: Restored | None, settings: StepSettings
-    ) -> tuple[Progress, FrozenWeights]:
+    ) -> tuple[TrainingProgress, FrozenWeights]:
         """Returns where a loop begins, having loaded its state if an epoch was under way."""
         team = self._team
         call = call._replace(settings=settings)
@@ -200,7 +200,9 @@ class Loops:
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
         assert self._era is not None
-        fresh = Progress(team.run, self._generation, self._era, call.loop, 0, settings.order)
+        fresh = TrainingProgress(
+            team.run, self._generation, self._era, call.loop, 0, settings.order
+        )
         if call.epochs is not None:
             fresh = fresh._replace(epoch=0)
         found = restored.progress if restored else fresh
@@ -226,7 +228,7 @@ class Loops:
         )
         return start, weights
 
-    def _restore_inside_epoch(self, call: _Call, expected: Progress) -> Restored:
+    def _restore_inside_epoch(self, call: _Call, expected: TrainingProgress) -> Restored:
         if not call.is_inside_epoch:
             raise TrainingError(
                 f"the saved state is from the middle of epoch {expected.epoch}, and the script "
@@ -264,7 +266,7 @@ class Loops:
         memory = team.memory()
         wanted = team.policy.resume_from
 
-        def load(source: Snapshot | Stored, name: str) -> None:
+        def load(source: Snapshot | StoredCheckpoint, name: str) -> None:
             _check_place(source.progress, name, call)
             if not _is_ahead(source.progress, call, team):
                 load_into(
@@ -272,12 +274,12 @@ class Loops:
                     source,
                     name=name,
                     agreement=agreement,
-                    generators=Generators(team.device),
+                    generators=RngState(team.device),
                     own_digests=team.own_digests,
                 )
 
         run = team.run if team.has_trained else None
-        restoring = Restoring(
+        restoring = Restorer(
             *(agreement, memory, team.folder, generation, team.say_once, wanted),
             run=run,
             find_rescue=lambda: rescue.find_own(team),
@@ -330,7 +332,7 @@ class Loops:
         committed = restoring.committed
         if restored and restored.checkpoint:
             # What is left in memory is of no more use, and is let go of.
-            committed = Name(generation, 0), restored.progress.step
+            committed = SnapshotId(generation, 0), restored.progress.step
         team.tell(
             "restored",
             peers=team.peers,
@@ -344,13 +346,13 @@ class Loops:
         return restored
 
 
-def _place(tracker: ProgressTracker, progress: Progress) -> None:
+def _place(tracker: ProgressTracker, progress: TrainingProgress) -> None:
     tracker.step = progress.step
     tracker.epoch = progress.epoch or 0
     tracker.epoch_start = progress.epoch_start
 
 
-def _is_ahead(progress: Progress, call: _Call, team: Team) -> bool:
+def _is_ahead(progress: TrainingProgress, call: _Call, team: RecoveryContext) -> bool:
     """Returns whether the script has more code to run before that state's place."""
     if progress.loop != call.loop:
         return progress.loop > call.loop
@@ -361,7 +363,7 @@ def _is_ahead(progress: Progress, call: _Call, team: Team) -> bool:
     return is_left_to_do and progress.step > progress.epoch_start
 
 
-def _finish_of(restored: Restored, team: Team) -> Finish:
+def _finish_of(restored: Restored, team: RecoveryContext) -> Finish:
     progress = restored.progress
     if restored.is_chosen or (progress.finish == Finish.FOR_LAUNCH and progress.run != team.run):
         return Finish.NOT_YET
@@ -376,7 +378,7 @@ def _is_over(restored: Restored | None, finish: Finish, call: _Call) -> bool:
     return (restored.progress.step if restored else 0) >= (call.settings.total or 0)
 
 
-def _check_place(progress: Progress, name: str, call: _Call) -> None:
+def _check_place(progress: TrainingProgress, name: str, call: _Call) -> None:
     if progress.loop < call.loop:
         unreadable = _describe_unreadable("a later loop")
         raise TrainingError(f"{name} is of loop {progress.loop + 1} of job.steps, but {unreadable}")
@@ -396,7 +398,7 @@ def _describe_unreadable(where: str) -> str:
     )
 
 
-def _check_total(restored: Restored, total: int | None, team: Team) -> None:
+def _check_total(restored: Restored, total: int | None, team: RecoveryContext) -> None:
     """Refuses a number of steps that follows the job's size, as a sharded loader's length does."""
     saved = restored.progress.total
     size = restored.world_size
@@ -419,7 +421,7 @@ def _check_total(restored: Restored, total: int | None, team: Team) -> None:
     )
 
 
-def _take_over(team: Team, state: object, restored: Restored | None) -> FrozenWeights:
+def _take_over(team: RecoveryContext, state: object, restored: Restored | None) -> FrozenWeights:
     """Carries on what is known of a restored state's tensors."""
     weights = FrozenWeights()
     if restored is None or restored.progress.exempt is None:
@@ -464,7 +466,7 @@ def _announcement(restored: Restored, loss: str | None, is_over: bool) -> str:
     return f"resuming at step {step}, from {source}"
 
 
-def _check_order(restored: Restored, now: dict[str, Any] | None, team: Team) -> None:
+def _check_order(restored: Restored, now: dict[str, Any] | None, team: RecoveryContext) -> None:
     """Says what an edit of the data's order does, and refuses a change that nobody has made."""
     progress = restored.progress
     saved = restored.progress.order

@@ -2,13 +2,13 @@
 
 from elastic.runtime.monitor import progress_page
 from elastic.runtime.monitor.heartbeat import this_pulse
-from elastic.snapshot.persist.run_files import Mark, Porter
+from elastic.snapshot.persist.run_files import CheckpointDirWatcher, Mark
 
 
-class Replays:
+class HighWaterMark:
     """Of one loop. The agent reads the mark from the page, and so has it when the worker dies."""
 
-    def __init__(self, loop: int, reached: Mark, porter: Porter | None) -> None:
+    def __init__(self, loop: int, reached: Mark, porter: CheckpointDirWatcher | None) -> None:
         self._loop = loop
         self._reached = reached
         self._porter = porter

@@ -9,43 +9,43 @@ from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import Place, place
-from elastic.checkpoint.sync import Agreement
+from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.sync import RankSync
 from elastic.errors import StateLostError
 from elastic.formatting import listed
 from elastic.net.rpc import LONG_GREETING
-from elastic.snapshot.client.catalog import Memory
+from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.metadata import NONE, Inventory, Name, Progress
+from elastic.snapshot.metadata import NONE, Inventory, SnapshotId, TrainingProgress
 from elastic.snapshot.persist import checkpoint_dir
-from elastic.snapshot.persist.checkpoint_dir import Folder, Stamp, Stored
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, StoredCheckpoint
 
 
 @dataclass(frozen=True)
 class Restored:
-    progress: Progress
+    progress: TrainingProgress
     frozen_keys: frozenset[Key]
     # Of the job that saved it.
     world_size: int
     # One of the two.
-    snapshot: Name | None = None
+    snapshot: SnapshotId | None = None
     checkpoint: str | None = None
     # By `--resume-from`.
     is_chosen: bool = False
 
 
-class Restoring:
+class Restorer:
     def __init__(
         self,
-        agreement: Agreement,
-        memory: Memory,
-        folder: Folder | None,
+        agreement: RankSync,
+        memory: SnapshotCatalog,
+        folder: CheckpointDir | None,
         generation: int,
         say: Callable[[str], None],
         resume_from: str | None,
         *,
         run: str | None = None,
-        find_rescue: Callable[[], Folder | None] = lambda: None,
+        find_rescue: Callable[[], CheckpointDir | None] = lambda: None,
     ) -> None:
         """`run` is None at a job's first start, when it may resume from any run's checkpoint."""
         self._run = run
@@ -57,13 +57,13 @@ class Restoring:
         self._generation = generation
         self._say = say
         # Newest first, if storage has been looked at.
-        self._stamps: list[Stamp] = []
+        self._stamps: list[CheckpointId] = []
         self._troubles: list[str] = []
         self.committed = memory.committed
         # Checkpoints in the folder that have not the names of a job's, if there are no others.
         self.strays: list[str] = []
 
-    def restore(self, load: Callable[[Snapshot | Stored, str], None]) -> Restored | None:
+    def restore(self, load: Callable[[Snapshot | StoredCheckpoint, str], None]) -> Restored | None:
         """Calls `load` with each source and its name, newest first, until one can be read."""
         memory = self._memory
         with contextlib.closing(memory):
@@ -99,10 +99,10 @@ class Restoring:
             return max(found.era + self._generation - found.generation, stored + 1)
         return max(stored, found.era if found else 0) + self._generation
 
-    def _attempt(self, load: Callable[[Snapshot | Stored, str], None]) -> Restored | None:
+    def _attempt(self, load: Callable[[Snapshot | StoredCheckpoint, str], None]) -> Restored | None:
         memory = self._memory
         snapshot = self._newest_snapshot()
-        is_latest = snapshot and snapshot.name >= Name(self._generation - 1, 0)
+        is_latest = snapshot and snapshot.name >= SnapshotId(self._generation - 1, 0)
         if not is_latest and (holders := memory.unasked_holders()):
             found = self._from_rank_0(lambda: memory.call(holders, LONG_GREETING))
             memory.add(map(Inventory.read, found))
@@ -114,7 +114,7 @@ class Restoring:
         self.committed = max(self.committed, memory.committed)
 
         # Storage may be slow, and is asked only if it could have something newer.
-        newest = max(self.committed[0], Name(self._generation - 1, 0))
+        newest = max(self.committed[0], SnapshotId(self._generation - 1, 0))
         is_current = snapshot is not None and snapshot.name >= newest
         if self._folder is None and not is_current:
             self._folder = self._find_rescue()
@@ -138,7 +138,9 @@ class Restoring:
         if folder and not is_current:
             if not (self._stamps or snapshot):
                 self.strays = self._from_rank_0(folder.strays)
-            newer = [it for it in self._stamps if not snapshot or it > Stamp.of(snapshot.progress)]
+            newer = [
+                it for it in self._stamps if not snapshot or it > CheckpointId.of(snapshot.progress)
+            ]
             damage = None
             for stamp in newer:
                 if self._run:
@@ -161,7 +163,9 @@ class Restoring:
         load(snapshot, f"the snapshot of step {snapshot.progress.step}")
         return Restored(snapshot.progress, snapshot.frozen_keys, snapshot.world_size, snapshot.name)
 
-    def _check_lineage(self, folder: Folder, stamp: Stamp, snapshot: Snapshot | None) -> None:
+    def _check_lineage(
+        self, folder: CheckpointDir, stamp: CheckpointId, snapshot: Snapshot | None
+    ) -> None:
         """Raises if another job has written that checkpoint since this one began."""
         assert self._run
         if snapshot and snapshot.progress.run == self._run:
@@ -171,7 +175,7 @@ class Restoring:
         if found_era is not None:
             folder.check_lineage(stamp, self._run, found_era)
 
-    def _go_back(self, wanted: str, load: Callable[[Stored, str], None]) -> Restored:
+    def _go_back(self, wanted: str, load: Callable[[StoredCheckpoint, str], None]) -> Restored:
         folder = self._folder
         origin = place(
             self._from_rank_0(lambda: str(checkpoint_dir.chosen(wanted, folder, self._stamps)))
@@ -181,17 +185,19 @@ class Restoring:
             self._from_rank_0(lambda: folder.keep(origin))
         return replace(restored, is_chosen=True)
 
-    def _look_into(self, folder: Folder) -> dict[int, list[Stamp]]:
+    def _look_into(self, folder: CheckpointDir) -> dict[int, list[CheckpointId]]:
         """By each node's first rank, since a folder that is not shared may be empty on rank 0's."""
         rank = self._agreement.rank
 
-        def look() -> list[Stamp] | None:
+        def look() -> list[CheckpointId] | None:
             if rank == 0 and not self._run:
                 folder.check_writable()
             return folder.stamps() if rank == 0 or os.environ.get("LOCAL_RANK") == "0" else None
 
         found = enumerate(self._agreement.gather(look))
-        return {rank: [Stamp(*it) for it in some] for rank, some in found if some is not None}
+        return {
+            rank: [CheckpointId(*it) for it in some] for rank, some in found if some is not None
+        }
 
     def _newest_snapshot(self) -> Snapshot | None:
         """Every rank finds the same, and the round is for one that fails."""
@@ -205,12 +211,12 @@ class Restoring:
 
 
 def load_checkpoint(
-    agreement: Agreement, origin: Place, load: Callable[[Stored, str], None]
+    agreement: RankSync, origin: StoragePath, load: Callable[[StoredCheckpoint, str], None]
 ) -> Restored:
     """Opens it on every rank, and calls `load` with it and its name."""
-    opened: list[Stored] = []
+    opened: list[StoredCheckpoint] = []
     try:
-        agreement.gather(lambda: opened.append(Stored(origin)))
+        agreement.gather(lambda: opened.append(StoredCheckpoint(origin)))
         found = opened[0]
         load(found, str(origin))
         return Restored(found.progress, found.frozen_keys, found.world_size, None, str(origin))
@@ -219,7 +225,7 @@ def load_checkpoint(
             stored.reader.close()
 
 
-def _check_seen_by_all(stamp: Stamp, seen: dict[int, list[Stamp]]) -> None:
+def _check_seen_by_all(stamp: CheckpointId, seen: dict[int, list[CheckpointId]]) -> None:
     if lacking := [rank for rank, stamps in seen.items() if stamp not in stamps]:
         holder = next(rank for rank in seen if rank not in lacking)
         raise CheckpointError(

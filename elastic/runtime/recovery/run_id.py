@@ -7,7 +7,7 @@ import secrets
 import time
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.checkpoint.storage.filesystem import StoragePath, place
 from elastic.errors import TrainingError
 from elastic.net.rpc import AGENT_VARIABLE
 from elastic.runtime.recovery.context import dial
@@ -56,7 +56,7 @@ def _from_folder(directory: str, proposed: str, has_trained: bool) -> str:
         return proposed
 
 
-def _read_patiently(folder: Place) -> str | None:
+def _read_patiently(folder: StoragePath) -> str | None:
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:

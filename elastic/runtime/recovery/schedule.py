@@ -9,10 +9,10 @@ from typing import Any
 
 from elastic.concurrency import backoff
 from elastic.errors import TrainingError
-from elastic.snapshot.config import Policy
-from elastic.snapshot.metadata import Wish
-from elastic.snapshot.persist.checkpoint_dir import Due, Stamp
-from elastic.snapshot.persist.run_files import Porter
+from elastic.snapshot.config import RecoveryConfig
+from elastic.snapshot.metadata import SaveRequest
+from elastic.snapshot.persist.checkpoint_dir import CheckpointId, DueCheckpoint
+from elastic.snapshot.persist.run_files import CheckpointDirWatcher
 
 # MERGED
 # `step.save`, which every rank may call, or only some.
@@ -24,9 +24,14 @@ _POLL = 0.002
 _GAVE_UP = 1 << 24
 
 
-class Wishes:
+class SaveRequests:
     def __init__(
-        self, store: Any, prefix: str, size: int, timeout: float, porter: Porter | None
+        self,
+        store: Any,
+        prefix: str,
+        size: int,
+        timeout: float,
+        porter: CheckpointDirWatcher | None,
     ) -> None:
         self.porter = porter
         self._store = store
@@ -34,17 +39,17 @@ class Wishes:
         self._size = size
         self._timeout = timeout
         # Until a checkpoint is begun for it.
-        self.wish = Wish.NONE
+        self.wish = SaveRequest.NONE
         # This rank has once asked where others have not.
         self.was_alone = False
         # Since the last meeting.
         self._is_new = False
 
     def ask(self, keep: bool) -> None:
-        self.wish = max(self.wish, Wish.KEEP if keep else Wish.SAVE)
+        self.wish = max(self.wish, SaveRequest.KEEP if keep else SaveRequest.SAVE)
         self._is_new = True
 
-    def at_meeting(self, now: Stamp, retry: Wish) -> Wish:
+    def at_meeting(self, now: CheckpointId, retry: SaveRequest) -> SaveRequest:
         """This rank's vote. `retry` is for a checkpoint that has failed."""
         if self.porter and self.porter.take_request(now):
             self.ask(keep=False)
@@ -97,12 +102,17 @@ _LONGEST_DELAY = 300.0
 class PendingCheckpoints:
     """Every rank has the same list. Only rank 0 has a porter, and votes on what has arrived."""
 
-    def __init__(self, inherited: Sequence[Sequence[int]], porter: Porter | None) -> None:
+    def __init__(
+        self, inherited: Sequence[Sequence[int]], porter: CheckpointDirWatcher | None
+    ) -> None:
         self._porter = porter
         # A later state serves for an earlier one, so only the latest of each kind counts.
-        self._due = {Wish(wish): Due(Wish(wish), Stamp(*stamp)) for wish, *stamp in inherited}
+        self._due = {
+            SaveRequest(wish): DueCheckpoint(SaveRequest(wish), CheckpointId(*stamp))
+            for wish, *stamp in inherited
+        }
         # When the job was first seen with no write under way that could serve each.
-        self._idle_since: dict[Due, float] = {}
+        self._idle_since: dict[DueCheckpoint, float] = {}
         self._retry_at = 0.0
         self._delay = _FIRST_DELAY
 
@@ -111,21 +121,21 @@ class PendingCheckpoints:
         """For `Progress.pending`."""
         return [[due.wish, *due.stamp] for due in self._due.values()]
 
-    def add(self, stamp: Stamp, keep: bool) -> None:
-        for wish in [Wish.SAVE, Wish.KEEP] if keep else [Wish.SAVE]:
-            self._due[wish] = Due(wish, stamp)
+    def add(self, stamp: CheckpointId, keep: bool) -> None:
+        for wish in [SaveRequest.SAVE, SaveRequest.KEEP] if keep else [SaveRequest.SAVE]:
+            self._due[wish] = DueCheckpoint(wish, stamp)
         self._publish()
 
     def arrived(self) -> int:
-        """The kinds that are in the folder, as a sum of `Wish`es."""
+        """The kinds that are in the folder, as a sum of `SaveRequest`es."""
         found = self._porter.last_look.found if self._porter else frozenset()
         return sum(due.wish for due in self._due.values() if due in found)
 
-    def to_retry(self) -> Wish:
+    def to_retry(self) -> SaveRequest:
         """The highest kind that is known to be missing, when it is time for another attempt."""
         now = time.monotonic()
         if self._porter is None or now < self._retry_at:
-            return Wish.NONE
+            return SaveRequest.NONE
         look = self._porter.last_look
         missing = [
             due.wish
@@ -133,12 +143,12 @@ class PendingCheckpoints:
             if due in look.missing and look.began > idle_since
         ]
         if not missing:
-            return Wish.NONE
+            return SaveRequest.NONE
         self._retry_at = now + self._delay
         self._delay = min(2 * self._delay, _LONGEST_DELAY)
         return max(missing)
 
-    def settle(self, now: Stamp, arrived: int, is_saving: bool) -> None:
+    def settle(self, now: CheckpointId, arrived: int, is_saving: bool) -> None:
         """Takes in a meeting's votes."""
         self._due = {wish: due for wish, due in self._due.items() if not wish & arrived}
         if arrived and not self._due:
@@ -165,8 +175,8 @@ _LONGEST_APART = 0.5
 _NEVER = 2**62
 
 
-class Pace:
-    def __init__(self, policy: Policy, start: int) -> None:
+class SnapshotSchedule:
+    def __init__(self, policy: RecoveryConfig, start: int) -> None:
         self._policy = policy
         self._start = start
         self._pauses: deque[float] = deque(maxlen=5)

@@ -6,7 +6,7 @@ import threading
 from typing import Self
 
 
-class Sigterm:
+class DeferredSigterm:
     def __init__(self) -> None:
         self.has_come = False
         self._pid = os.getpid()
@@ -16,9 +16,9 @@ class Sigterm:
         handler = signal.getsignal(signal.SIGTERM)
         # A script's own handler stays, unlike that of a loop which was left and is still held.
         earlier = getattr(handler, "__self__", None)
-        if is_main and (handler is signal.SIG_DFL or isinstance(earlier, Sigterm)):
+        if is_main and (handler is signal.SIG_DFL or isinstance(earlier, DeferredSigterm)):
             signal.signal(signal.SIGTERM, self._handle)
-            self.has_come |= isinstance(earlier, Sigterm) and earlier.has_come
+            self.has_come |= isinstance(earlier, DeferredSigterm) and earlier.has_come
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, Self
 
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
-from elastic.runtime.recovery.context import Team
-from elastic.runtime.recovery.controller import Keeping
-from elastic.runtime.recovery.replays import Replays
-from elastic.runtime.recovery.schedule import Wishes
-from elastic.runtime.recovery.sigterm import Sigterm
+from elastic.runtime.recovery.context import RecoveryContext
+from elastic.runtime.recovery.controller import SnapshotController
+from elastic.runtime.recovery.replays import HighWaterMark
+from elastic.runtime.recovery.schedule import SaveRequests
+from elastic.runtime.recovery.sigterm import DeferredSigterm
 from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.snapshot.client.frozen import FrozenWeights
-from elastic.snapshot.metadata import Boundary, Finish, Progress
-from elastic.snapshot.persist.run_files import Porter
+from elastic.snapshot.metadata import Boundary, Finish, TrainingProgress
+from elastic.snapshot.persist.run_files import CheckpointDirWatcher
 from elastic.snapshot.skips import Skips, joined
 
 
@@ -98,9 +98,9 @@ class SnapshotTracker(ProgressTracker):
         loop: int,
         *,
         mesh: JobMesh,
-        team: Team,
+        team: RecoveryContext,
         boundaries: Boundaries,
-        prepare: Callable[[StepSettings], tuple[Progress, FrozenWeights]],
+        prepare: Callable[[StepSettings], tuple[TrainingProgress, FrozenWeights]],
     ) -> None:
         """`prepare` loads the state if that is still to do, and says where the loop begins."""
         super().__init__()
@@ -114,7 +114,7 @@ class SnapshotTracker(ProgressTracker):
         # Once a later loop has begun, this one no longer speaks to the agent.
         self.is_superseded = False
         self._contexts = contextlib.ExitStack()
-        self._keeping: Keeping | None = None
+        self._keeping: SnapshotController | None = None
         self._settings = StepSettings(state)
         self._is_inside = False
 
@@ -136,7 +136,7 @@ class SnapshotTracker(ProgressTracker):
             self._open(*self._prepare(settings))
         self._update(total=settings.total, order=settings.order)
 
-    def _open(self, start: Progress, weights: FrozenWeights) -> None:
+    def _open(self, start: TrainingProgress, weights: FrozenWeights) -> None:
         team = self._team
         trainer = self._mesh.trainer
         self.step = start.step
@@ -145,15 +145,15 @@ class SnapshotTracker(ProgressTracker):
             # In an epoch a skipped batch is a step that is left out, so no later number shifts.
             start = start._replace(skipped=())
         team.claim_folder(start)
-        porter = Porter(team.folder) if team.folder and team.rank == 0 else None
+        porter = CheckpointDirWatcher(team.folder) if team.folder and team.rank == 0 else None
         if porter:
             self._contexts.callback(porter.close)
         prefix = f"save/{team.generation}/{start.loop}"
-        self._wishes = Wishes(trainer.store, prefix, team.size, team.timeout, porter)
-        self._replays = Replays(start.loop, team.reached, porter)
-        self._sigterm = self._contexts.enter_context(Sigterm())
+        self._wishes = SaveRequests(trainer.store, prefix, team.size, team.timeout, porter)
+        self._replays = HighWaterMark(start.loop, team.reached, porter)
+        self._sigterm = self._contexts.enter_context(DeferredSigterm())
         state = self._settings.state
-        self._keeping = Keeping(team, state, start, weights, self._wishes, self._sigterm)
+        self._keeping = SnapshotController(team, state, start, weights, self._wishes, self._sigterm)
         self.reenter()
 
     def save(self, keep: bool) -> None:
@@ -199,7 +199,7 @@ class SnapshotTracker(ProgressTracker):
             boundary = boundary_of(self._state, keeping.progress, keeping.committed)
             self._boundaries.end_loop(self._loop, self._state, boundary, may_go_on=is_break)
 
-    def _move_to_next_epoch(self) -> Keeping:
+    def _move_to_next_epoch(self) -> SnapshotController:
         self.epoch_boundary = None
         self._settings = StepSettings(self._state)
         return self._update(epoch=self.epoch, epoch_start=self.step, total=None)
@@ -239,7 +239,7 @@ class SnapshotTracker(ProgressTracker):
         self.step = max(each)
         self._replays.note(self.step)
 
-    def _update(self, **fields: Any) -> Keeping:
+    def _update(self, **fields: Any) -> SnapshotController:
         assert self._keeping is not None
         boundaries = [*self._boundaries.of_loops, *filter(None, [self.epoch_boundary])]
         self._keeping.update(self._settings.state, boundaries=boundaries, **fields)

@@ -16,8 +16,8 @@ from typing import Any, Protocol
 from xxhash import xxh3_64_intdigest
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.grad.sharded_optimizer import ShardedStep
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 
 
@@ -91,7 +91,7 @@ class Leaves:
         self.is_in_passes = False
         self.has_searched = False
         self.models_added = 0
-        self._models: weakref.WeakKeyDictionary[Reduction, Joined] = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakKeyDictionary[GradSync, Joined] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
         self._sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -104,7 +104,7 @@ class Leaves:
         self._reached: set[int] = set()
         self._is_watching = False
 
-    def add_model(self, model: Reduction, on_joined: Joined) -> None:
+    def add_model(self, model: GradSync, on_joined: Joined) -> None:
         """`on_joined` gets the tensors that the script puts in one optimizer with the model's."""
         self._models[model] = on_joined
         self.models_added += 1
@@ -114,7 +114,7 @@ class Leaves:
             self._sort(gc.get_objects())
         self._update()
 
-    def models(self) -> list[Reduction]:
+    def models(self) -> list[GradSync]:
         """Oldest first."""
         return list(self._models)
 
@@ -170,7 +170,7 @@ class Leaves:
         return _with_tensors(reached)
 
     def _note_optimizer(self, optimizer: Any) -> None:
-        if isinstance(optimizer, ShardedStep):
+        if isinstance(optimizer, ShardedOptimizerBase):
             self._sharded_optimizers.add(optimizer)
             return
         if optimizer not in self._optimizers:
@@ -190,9 +190,9 @@ class Leaves:
         return [tensor for group in self.objects.groups_of(optimizer) for tensor in group]
 
     def _sort(self, everything: list[Any]) -> None:
-        wanted = (ShardedStep, self.objects.optimizer_type, *self.objects.wrapper_types)
+        wanted = (ShardedOptimizerBase, self.objects.optimizer_type, *self.objects.wrapper_types)
         for found in instances_among(everything, wanted):
-            if isinstance(found, ShardedStep):
+            if isinstance(found, ShardedOptimizerBase):
                 self._sharded_optimizers.add(found)
             elif isinstance(found, self.objects.optimizer_type):
                 self._optimizers.setdefault(found, None)

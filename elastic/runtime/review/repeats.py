@@ -13,7 +13,7 @@ from typing import Protocol
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.plan import Module
@@ -254,7 +254,7 @@ class Repeats:
 
 
 @contextlib.contextmanager
-def unreduced(reduction: Reduction) -> Iterator[None]:
+def unreduced(reduction: GradSync) -> Iterator[None]:
     """Around a repeated forward pass, so that a gradient taken inside it starts no reduction."""
     reduction.is_driven = True
     try:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from elastic.collectives.group import Group, Tensor
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.review.operations import TensorOperations, combined, imbalance, raise_any
 
@@ -20,7 +20,7 @@ class Replicas:
     """A model's parameters, grouped by the ranks that must agree on them."""
 
     def __init__(
-        self, mesh: JobMesh, operations: TensorOperations, spreads: Mapping[Tensor, Spread]
+        self, mesh: JobMesh, operations: TensorOperations, spreads: Mapping[Tensor, ParamSpec]
     ) -> None:
         self._mesh = mesh
         self._operations = operations

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.grad.views import scale
 from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
@@ -87,7 +87,7 @@ class Review:
 
     def __init__(
         self,
-        reduction: Reduction,
+        reduction: GradSync,
         model: ReviewedModel,
         *,
         operations: TensorOperations,

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from elastic import descriptors
 from elastic.checkpoint.errors import CheckpointError
-from elastic.net.rpc import Line, dial_agent, dial_peer, trouble_with
+from elastic.net.rpc import RpcConnection, dial_agent, dial_peer, trouble_with
 from elastic.net.security import Security
-from elastic.snapshot.client.placement import Plan
+from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.metadata import NONE, Contact, Inventory, Label, Name
+from elastic.snapshot.metadata import NONE, AgentAddress, Inventory, ShardMetadata, SnapshotId
 
 # A round trip costs more than this many bytes do, and small reads mostly follow one another.
 _READ_AHEAD = 256 << 10
@@ -24,17 +24,17 @@ class _GoneError(Exception):
     pass
 
 
-class _Shelf:
+class _PeerReader:
     """One agent's. A part that has been opened stays there until this is closed."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: RpcConnection) -> None:
         self._line = line
         self._lock = threading.Lock()
         # None where the agent is another node's.
-        self._files: dict[tuple[Name, int], int | None] = {}
-        self._ahead: dict[tuple[Name, int], tuple[int, memoryview]] = {}
+        self._files: dict[tuple[SnapshotId, int], int | None] = {}
+        self._ahead: dict[tuple[SnapshotId, int], tuple[int, memoryview]] = {}
 
-    def open(self, label: Label) -> int | None:
+    def open(self, label: ShardMetadata) -> int | None:
         with self._lock:
             if (part := (label.name, label.rank)) not in self._files:
                 if not self._line.ask("open", name=label.name, rank=label.rank)["is_here"]:
@@ -42,7 +42,7 @@ class _Shelf:
                 self._files[part] = self._line.receive_file() if self._line.is_local else None
             return self._files[part]
 
-    def read(self, label: Label, offset: int, out: memoryview) -> None:
+    def read(self, label: ShardMetadata, offset: int, out: memoryview) -> None:
         if (fd := self.open(label)) is not None:
             while out:
                 got = os.preadv(fd, [out], offset - label.origin)
@@ -65,21 +65,21 @@ class _Shelf:
             if fd is not None:
                 os.close(fd)
 
-    def _fetch(self, label: Label, offset: int, out: memoryview) -> None:
+    def _fetch(self, label: ShardMetadata, offset: int, out: memoryview) -> None:
         with self._lock:
             start = offset - label.origin
             self._line.ask("read", name=label.name, rank=label.rank, start=start, size=len(out))
             self._line.read_into(out)
 
 
-class Memory:
+class SnapshotCatalog:
     def __init__(
         self,
         agent: str,
         own: str,
         security: Security,
         known: list[Inventory],
-        holders: Sequence[Contact] = (),
+        holders: Sequence[AgentAddress] = (),
     ) -> None:
         """`agent` names the socket of this node's agent, whose id is `own`.
 
@@ -92,25 +92,25 @@ class Memory:
         self.trouble: dict[str, str] = {}
         self._agent = agent
         self._security = security
-        self._shelves: dict[str, _Shelf] = {}
+        self._shelves: dict[str, _PeerReader] = {}
         self._dialling = threading.Lock()
-        self._plans: dict[Name, Plan] = {}
+        self._plans: dict[SnapshotId, PlacementPlan] = {}
 
     @property
-    def committed(self) -> tuple[Name, int]:
+    def committed(self) -> tuple[SnapshotId, int]:
         """And its step."""
         known = ((it.committed, it.committed_step) for it in self.inventories.values())
         return max(known, default=(NONE, 0))
 
     @property
-    def names(self) -> list[Name]:
+    def names(self) -> list[SnapshotId]:
         """Newest first."""
         labels = (label for it in self.inventories.values() for label in it.labels)
         return sorted(
             {it.name for it in labels if it.is_resumable and not it.is_copy}, reverse=True
         )
 
-    def whole(self, name: Name) -> Snapshot | None:
+    def whole(self, name: SnapshotId) -> Snapshot | None:
         """Returns that snapshot, if all of it can be had."""
         labels = (label for inventory in self.inventories.values() for label in inventory.labels)
         if not any(label.name == name and not label.is_copy for label in labels):
@@ -118,11 +118,11 @@ class Memory:
         snapshot = Snapshot(self, name)
         return snapshot if snapshot.is_covered else None
 
-    def newest_whole(self, at_most: Name | None = None) -> Snapshot | None:
+    def newest_whole(self, at_most: SnapshotId | None = None) -> Snapshot | None:
         found = (Snapshot(self, name) for name in self.names if not at_most or name <= at_most)
         return next((snapshot for snapshot in found if snapshot.is_covered), None)
 
-    def of_staying_nodes(self) -> "Memory":
+    def of_staying_nodes(self) -> "SnapshotCatalog":
         """Returns a view without the agents that are leaving. It shares the connections."""
         view = copy.copy(self)
         view.inventories = {
@@ -132,19 +132,19 @@ class Memory:
         }
         return view
 
-    def absent(self, at_most: Name | None = None) -> list[Contact]:
+    def absent(self, at_most: SnapshotId | None = None) -> list[AgentAddress]:
         """Agents that had a part in these snapshots, and may now be spares."""
         names = (name for name in self.names if not at_most or name <= at_most)
         peers = {it.id: it for name in names for it in Snapshot(self, name).plan.peers}
         return [contact for id, contact in peers.items() if id not in self.inventories]
 
-    def unasked_holders(self) -> list[Contact]:
+    def unasked_holders(self) -> list[AgentAddress]:
         return [contact for contact in self._holders if contact.id not in self.inventories]
 
-    def call(self, contacts: list[Contact], patience: float) -> list[Inventory]:
+    def call(self, contacts: list[AgentAddress], patience: float) -> list[Inventory]:
         """Of those that answer."""
 
-        def ask(contact: Contact) -> Inventory | None:
+        def ask(contact: AgentAddress) -> Inventory | None:
             with (
                 contextlib.suppress(OSError),
                 contextlib.closing(dial_peer(contact, self._security, patience)) as line,
@@ -167,22 +167,22 @@ class Memory:
             self.inventories[agent] = inventory._replace(labels=left)
         return self.inventories != before
 
-    def plan_in(self, agent: str, label: Label) -> Plan:
+    def plan_in(self, agent: str, label: ShardMetadata) -> PlacementPlan:
         if label.name not in self._plans:
             text = self.bytes_of(agent, label, 0, label.plan_size)
-            self._plans[label.name] = Plan.from_bytes(text)
+            self._plans[label.name] = PlacementPlan.from_bytes(text)
         return self._plans[label.name]
 
-    def bytes_of(self, agent: str, label: Label, start: int, stop: int) -> bytearray:
+    def bytes_of(self, agent: str, label: ShardMetadata, start: int, stop: int) -> bytearray:
         self.read(agent, label, start, memoryview(data := bytearray(stop - start)))
         return data
 
-    def read(self, agent: str, label: Label, offset: int, out: memoryview) -> None:
+    def read(self, agent: str, label: ShardMetadata, offset: int, out: memoryview) -> None:
         contact = self.inventories[agent].contact
         try:
             with self._dialling:
                 if agent not in self._shelves:
-                    self._shelves[agent] = _Shelf(self._dial(contact))
+                    self._shelves[agent] = _PeerReader(self._dial(contact))
             self._shelves[agent].read(label, offset, out)
         except _GoneError:
             # One that was kept only for a checkpoint goes when that is written.
@@ -196,11 +196,11 @@ class Memory:
         while self._shelves:
             self._shelves.popitem()[1].close()
 
-    def _dial(self, contact: Contact) -> Line:
+    def _dial(self, contact: AgentAddress) -> RpcConnection:
         descriptors.make_room_for(len(self._shelves))
         is_own = contact.id == self.own
         return dial_agent(self._agent) if is_own else dial_peer(contact, self._security)
 
 
-def _key_of(agent: str, label: Label) -> str:
+def _key_of(agent: str, label: ShardMetadata) -> str:
     return f"{agent}/{label.name}"

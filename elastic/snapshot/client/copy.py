@@ -14,7 +14,7 @@ from xxhash import xxh32_intdigest
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.sync import Agreement
+from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import BY_NAME, INFINITY, Array, DType
 
 # MERGED
@@ -26,14 +26,14 @@ _CHUNK_BYTES = 1 << 20
 _WORTH_A_THREAD = 4 << 20
 
 
-class Run(NamedTuple):
+class TensorSpan(NamedTuple):
     """Tensors of one dtype that lie side by side, so that one look serves for all."""
 
     whole: Array
     tensors: list[tuple[Key, Array]]
 
 
-class Finding(NamedTuple):
+class FiniteResult(NamedTuple):
     not_finite: list[Key]
     # Seconds of a core, beside the training.
     work: float = 0.0
@@ -41,7 +41,7 @@ class Finding(NamedTuple):
     is_stale: bool = False
 
 
-class Guard:
+class FiniteChecker:
     """One for the process. A tensor that is not finite to begin with, as a mask, is exempt."""
 
     def __init__(self, is_on: bool) -> None:
@@ -51,7 +51,7 @@ class Guard:
         self._watched: set[Key] = set()
         self._thread = ThreadPoolExecutor(1, "finite")
 
-    def begin(self, state: object, agreement: Agreement) -> None:
+    def begin(self, state: object, agreement: RankSync) -> None:
         """On a state that no checkpoint has told about. Every rank calls it."""
         found = []
         # What cannot be looked at before the first step, such as a lazy module, has no values.
@@ -75,21 +75,24 @@ class Guard:
         return [key for key, memory in tensors if key in watched and not is_finite(memory.read())]
 
     def check(
-        self, runs: list[Run], if_good: Callable[[], None], is_current: Callable[[], bool] | None
-    ) -> Future[Finding]:
+        self,
+        runs: list[TensorSpan],
+        if_good: Callable[[], None],
+        is_current: Callable[[], bool] | None,
+    ) -> Future[FiniteResult]:
         """Of a copy, so training need not wait for a large one, nor for a slow `is_current`."""
 
-        def look() -> Finding:
+        def look() -> FiniteResult:
             began = time.thread_time()
             found = _not_finite(runs)
             is_stale = is_current is not None and not is_current()
             if not (found or is_stale):
                 if_good()
-            return Finding(found, time.thread_time() - began, is_stale)
+            return FiniteResult(found, time.thread_time() - began, is_stale)
 
         if is_current or sum(run.whole.nbytes for run in runs) >= _WORTH_A_THREAD:
             return self._thread.submit(look)
-        done = Future[Finding]()
+        done = Future[FiniteResult]()
         done.set_result(look()._replace(work=0.0))
         return done
 
@@ -113,7 +116,7 @@ def is_finite(array: Array) -> bool:
     )
 
 
-def _not_finite(runs: Iterable[Run]) -> list[Key]:
+def _not_finite(runs: Iterable[TensorSpan]) -> list[Key]:
     suspects = (tensor for run in runs if not is_finite(run.whole) for tensor in run.tensors)
     return [key for key, array in suspects if not is_finite(array)]
 

@@ -11,7 +11,7 @@ from elastic.checkpoint.state import values
 from elastic.checkpoint.state.entries import Entries, Value
 from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.state.values import Key
-from elastic.snapshot.metadata import Progress
+from elastic.snapshot.metadata import TrainingProgress
 
 # Fewer bytes than this are hashed while training waits.
 _WORTH_A_THREAD = 4 << 20
@@ -65,7 +65,7 @@ class FrozenWeights:
 
         return are_unchanged if rest else None
 
-    def rename(self, glance: Glance, exist: bool, progress: Progress) -> None:
+    def rename(self, glance: Glance, exist: bool, progress: TrainingProgress) -> None:
         """Every rank calls it if they have changed on any."""
         moment = f"{progress.run}/{progress.era}/{progress.loop}/{progress.step}/{progress.epoch}"
         self.name = xxh3_64_hexdigest(moment.encode()) if exist else None

@@ -13,16 +13,16 @@ from math import prod
 from typing import NamedTuple, Self
 
 from elastic.checkpoint.state import entries
-from elastic.checkpoint.state.entries import Entries, Record
+from elastic.checkpoint.state.entries import Entries, TensorEntry
 from elastic.checkpoint.state.values import Key
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
-from elastic.snapshot.metadata import Contact
+from elastic.snapshot.metadata import AgentAddress
 
 _ALIGNMENT = 64
 
 
-class Custody(NamedTuple):
+class ShardHolders(NamedTuple):
     """Of one shard."""
 
     # The ranks that hold it, by node. The first replica comes first.
@@ -39,13 +39,13 @@ class Slots(NamedTuple):
     end: int
 
 
-class Plan:
+class PlacementPlan:
     def __init__(
         self,
         table: Entries,
         teams: list[list[int]],
         nodes: list[int],
-        peers: list[Contact],
+        peers: list[AgentAddress],
         leaving: list[int],
         replicas: int,
     ) -> None:
@@ -58,21 +58,25 @@ class Plan:
         self._replicas = replicas
         self._leaving = {node: number for number, node in enumerate(leaving)}
         self._staying = [node for node in range(len(peers)) if node not in self._leaving]
-        self._custodies: dict[tuple[Grid, tuple[int, ...], int, bool], Custody] = {}
+        self._custodies: dict[tuple[Grid, tuple[int, ...], int, bool], ShardHolders] = {}
         self._slots: dict[int, Slots] = {}
         self.tensors = {
             key: entry
             for key, entry in table.items()
-            if isinstance(entry, Record) and entry.tied is None and entry.nbytes
+            if isinstance(entry, TensorEntry) and entry.tied is None and entry.nbytes
         }
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray) -> Self:
         table, teams, nodes, peers, *rest = json.loads(data)
-        return cls(entries.from_json(table), teams, nodes, [Contact(*it) for it in peers], *rest)
+        return cls(
+            entries.from_json(table), teams, nodes, [AgentAddress(*it) for it in peers], *rest
+        )
 
-    def with_entries(self, table: Entries) -> "Plan":
-        return Plan(table, self.teams, self.nodes, self.peers, self.leaving, self._replicas)
+    def with_entries(self, table: Entries) -> "PlacementPlan":
+        return PlacementPlan(
+            table, self.teams, self.nodes, self.peers, self.leaving, self._replicas
+        )
 
     @cached_property
     def text(self) -> bytes:
@@ -85,7 +89,7 @@ class Plan:
         """Of the whole state's tensors, each counted once."""
         return sum(record.nbytes for record in self.tensors.values())
 
-    def receivers(self, node: int) -> list[Contact]:
+    def receivers(self, node: int) -> list[AgentAddress]:
         staying = self._staying
         if node in self._leaving:
             # By turns, or a run of nodes that leave would all send to the one after it.
@@ -96,7 +100,7 @@ class Plan:
             first = bisect.bisect(staying, node)
         return [self.peers[staying[at % len(staying)]] for at in range(first, first + count)]
 
-    def custody(self, record: Record, rank: int) -> Custody:
+    def custody(self, record: TensorEntry, rank: int) -> ShardHolders:
         """Of the shard that this rank holds."""
         layout = layout_of(record)
         key = layout.grid, layout.replica_axes, rank, record.is_buffer
@@ -112,10 +116,12 @@ class Plan:
             nodes = list(holders)[:1] if record.is_buffer else list(holders)
             staying = [node for node in nodes if node not in self._leaving]
             is_scarce = len(staying) < min(self._replicas + 1, len(self._staying))
-            self._custodies[key] = Custody(holders, (staying or nodes)[0] if is_scarce else None)
+            self._custodies[key] = ShardHolders(
+                holders, (staying or nodes)[0] if is_scarce else None
+            )
         return self._custodies[key]
 
-    def writer(self, key: Key, custody: Custody, node: int) -> int:
+    def writer(self, key: Key, custody: ShardHolders, node: int) -> int:
         ranks = custody.holders[node]
         return ranks[self._turns[key] % len(ranks)]
 
@@ -139,7 +145,9 @@ class Plan:
             self._slots[rank] = Slots(offsets, *ends[1:])
         return self._slots[rank]
 
-    def sources(self, custody: Custody, whole: Container[int], some: Container[int]) -> list[int]:
+    def sources(
+        self, custody: ShardHolders, whole: Container[int], some: Container[int]
+    ) -> list[int]:
         """The nodes whose copy of a shard is left, given the ranks whose parts are."""
         return [
             node
@@ -157,10 +165,12 @@ class Plan:
 
     def is_scarce_without(self, leaving: list[int]) -> bool:
         """Whether anything would have to be sent, if those nodes were to leave."""
-        plan = Plan(self.entries, self.teams, self.nodes, self.peers, leaving, self._replicas)
+        plan = PlacementPlan(
+            self.entries, self.teams, self.nodes, self.peers, leaving, self._replicas
+        )
         return any(it.sender is not None for it in plan._custodies_of(range(len(self.nodes))))
 
-    def _custodies_of(self, ranks: Sequence[int]) -> Iterator[Custody]:
+    def _custodies_of(self, ranks: Sequence[int]) -> Iterator[ShardHolders]:
         """Each only once."""
         # Many flat tensors lie on one grid, each on only a few of its ranks.
         kinds = {
@@ -184,6 +194,6 @@ class Plan:
         return turns
 
 
-def layout_of(record: Record) -> Layout:
+def layout_of(record: TensorEntry) -> Layout:
     assert record.layout is not None
     return record.layout

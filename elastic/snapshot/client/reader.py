@@ -8,29 +8,29 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from elastic.checkpoint.state import entries
-from elastic.checkpoint.state.entries import Record, Value
+from elastic.checkpoint.state.entries import TensorEntry, Value
 from elastic.checkpoint.state.lazy import SLAB_BYTES, LazyTensor, carry_out, view_of
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.sync import Agreement
+from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array, as_bytes
 from elastic.sharding.box import Box, Piece
 from elastic.sharding.planner import plan as plan_copies
 from elastic.snapshot.client import frozen
-from elastic.snapshot.client.placement import Custody, layout_of
-from elastic.snapshot.metadata import Label, Name
+from elastic.snapshot.client.placement import ShardHolders, layout_of
+from elastic.snapshot.metadata import ShardMetadata, SnapshotId
 
 if TYPE_CHECKING:
-    from elastic.snapshot.client.catalog import Memory
+    from elastic.snapshot.client.catalog import SnapshotCatalog
 
 _T = TypeVar("_T")
 
 
 class Snapshot:
-    def __init__(self, memory: "Memory", name: Name) -> None:
+    def __init__(self, memory: "SnapshotCatalog", name: SnapshotId) -> None:
         self.name = name
         self._memory = memory
         # By rank, the agents that have its part or a copy. Ours comes first, then the whole one.
-        self._parts: dict[int, list[tuple[str, Label]]] = {}
+        self._parts: dict[int, list[tuple[str, ShardMetadata]]] = {}
         found = [
             (agent, label)
             for agent, inventory in memory.inventories.items()
@@ -91,7 +91,7 @@ class Snapshot:
             table.update((keys[number], Value(value)) for number, value in pairs)
         return table
 
-    def share(self, agreement: Agreement) -> None:
+    def share(self, agreement: RankSync) -> None:
         """What all ranks need is read by one, or all would call on one agent. All call it."""
         first, *others = self._speakers
         rank = agreement.rank
@@ -122,7 +122,7 @@ class Snapshot:
     def tensors(self) -> dict[Key, LazyTensor]:
         found: dict[Key, LazyTensor] = {}
         for key, it in self.plan.entries.items():
-            if isinstance(it, Record):
+            if isinstance(it, TensorEntry):
                 read = functools.partial(self._read, key, it)
                 own = LazyTensor(it.dtype, it.shape, read, it.layout, it.framework, it.is_buffer)
                 found[key] = own if it.tied is None else found[it.tied]
@@ -163,7 +163,7 @@ class Snapshot:
         agent, label = self._parts[rank][0]
         return json.loads(self._memory.bytes_of(agent, label, label.values_at, label.generators_at))
 
-    def _read(self, key: Key, record: Record, box: Box, out: Array) -> None:
+    def _read(self, key: Key, record: TensorEntry, box: Box, out: Array) -> None:
         def read(holder: int, piece: Piece, target: Array) -> None:
             agent, label, start = self._locate(key, record, holder)
             size = target.itemsize
@@ -179,7 +179,7 @@ class Snapshot:
         firsts = entries.as_written(layout_of(record), 0)
         carry_out(plan_copies("", record.shape, firsts, [box]), box, out, read)
 
-    def _locate(self, key: Key, record: Record, holder: int) -> tuple[str, Label, int]:
+    def _locate(self, key: Key, record: TensorEntry, holder: int) -> tuple[str, ShardMetadata, int]:
         """The nearest copy of that rank's shard."""
         plan = self.plan
         custody = self.plan.custody(record, holder)
@@ -193,7 +193,7 @@ class Snapshot:
         agent, label = self._part_on(node, key, custody)
         return agent, label, label.plan_size + plan.slots(label.rank).offsets[key]
 
-    def _part_on(self, node: int, key: Key, custody: Custody) -> tuple[str, Label]:
+    def _part_on(self, node: int, key: Key, custody: ShardHolders) -> tuple[str, ShardMetadata]:
         """The one that node has put the shard in, or a copy of it."""
         parts = self._parts[self.plan.writer(key, custody, node)]
         return next(it for it in parts if node == custody.sender or not it[1].is_copy)

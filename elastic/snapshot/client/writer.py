@@ -14,16 +14,16 @@ import numpy as np
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.saving import compare_replicas
 from elastic.checkpoint.state import entries
-from elastic.checkpoint.state.entries import Entries, Entry, Record, Value
+from elastic.checkpoint.state.entries import Entries, Entry, TensorEntry, Value
 from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.sync import Agreement
+from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array
-from elastic.net.rpc import Line
+from elastic.net.rpc import RpcConnection
 from elastic.runtime.recovery.state.replicas import ReplicaCheck, Replicas, from_first_rank
-from elastic.snapshot.client.copy import Finding, Guard, Run
-from elastic.snapshot.client.placement import Plan
-from elastic.snapshot.metadata import Contact, Label, Name, Progress
+from elastic.snapshot.client.copy import FiniteChecker, FiniteResult, TensorSpan
+from elastic.snapshot.client.placement import PlacementPlan
+from elastic.snapshot.metadata import AgentAddress, ShardMetadata, SnapshotId, TrainingProgress
 
 
 class _Buffer:
@@ -34,22 +34,27 @@ class _Buffer:
             os.close(fd)
         # Or every data loader would start by copying its page tables.
         self.memory.madvise(mmap.MADV_DONTFORK)
-        self.plan: Plan | None = None
+        self.plan: PlacementPlan | None = None
         self.views: list[tuple[Key, Array, int]] = []
-        self.runs: list[Run] = []
+        self.runs: list[TensorSpan] = []
 
 
-class Taker:
-    plan: Plan
+class SnapshotWriter:
+    plan: PlacementPlan
     _assumed: Replicas
 
     def __init__(
-        self, line: Line, rank: int, nodes: list[int], peers: list[Contact], guard: Guard | None
+        self,
+        line: RpcConnection,
+        rank: int,
+        nodes: list[int],
+        peers: list[AgentAddress],
+        guard: FiniteChecker | None,
     ) -> None:
         """With no guard it takes frozen weights, which were finite or not before the training."""
         self._guard = guard
         # Of the last part, which is sealed only once it is known to be finite.
-        self.check: Future[Finding] | None = None
+        self.check: Future[FiniteResult] | None = None
         self._line = line
         self._rank = rank
         self._nodes = nodes
@@ -71,7 +76,7 @@ class Taker:
             tensors[key].identity() == tensors[first].identity() for key, first in self._ties
         )
 
-    def agree(self, glance: Glance, agreement: Agreement, is_leaving: bool, replicas: int) -> None:
+    def agree(self, glance: Glance, agreement: RankSync, is_leaving: bool, replicas: int) -> None:
         """Every rank calls it."""
         survey = glance.survey()
         is_first = self._structure is None
@@ -85,11 +90,13 @@ class Taker:
         self._assumed = Replicas(merged, assumed, self._rank)
         leaving = {self._nodes[rank] for rank, (_, leaves) in enumerate(replies) if leaves}
         teams = [*teams, *(list(it.ranks) for it in apart)] if self._guard else []
-        self.plan = Plan(merged, teams, self._nodes, self._peers, sorted(leaving), replicas)
+        self.plan = PlacementPlan(
+            merged, teams, self._nodes, self._peers, sorted(leaving), replicas
+        )
         self.plan.slots(self._rank)
         self._structure = glance.structure
         own = (survey.shared | survey.own).items()
-        self._ties = [(key, it.tied) for key, it in own if isinstance(it, Record) and it.tied]
+        self._ties = [(key, it.tied) for key, it in own if isinstance(it, TensorEntry) and it.tied]
         self._numbers = {key: number for number, key in enumerate(merged)}
         plain = (key for it in tables for key, entry in it.table.items() if _is_plain(entry))
         self._value_numbers = {key: number for number, key in enumerate(dict.fromkeys(plain))}
@@ -108,10 +115,10 @@ class Taker:
         self,
         glance: Glance,
         generators: bytes,
-        name: Name,
-        progress: Progress,
+        name: SnapshotId,
+        progress: TrainingProgress,
         to_save: bool,
-        base: Name | None,
+        base: SnapshotId | None,
         is_base_current: Callable[[], bool] | None = None,
     ) -> float | None:
         """Returns the seconds that it took to set a new buffer up, which later snapshots save.
@@ -147,7 +154,7 @@ class Taker:
         buffer.memory[values_at:size] = values + generators
 
         places = len(plan.text), scarce_at, values_at, generators_at, size
-        label = Label(name, self._rank, progress, *places, to_save, base=base)
+        label = ShardMetadata(name, self._rank, progress, *places, to_save, base=base)
         receivers = plan.receivers(self._nodes[self._rank])
         seal = partial(self._line.tell, "seal", label=label, receivers=receivers)
         if self._guard:
@@ -168,7 +175,7 @@ class Taker:
             views.append((key, view, view.ctypes.data))
         return views
 
-    def _runs(self, buffer: _Buffer, watched: set[Key]) -> list[Run]:
+    def _runs(self, buffer: _Buffer, watched: set[Key]) -> list[TensorSpan]:
         memory = buffer.memory
         plan = self.plan
         runs = []
@@ -186,7 +193,7 @@ class Taker:
                 memory[end:at] = bytes(at - end)
                 end = at + view.nbytes
             whole: Array = np.ndarray((end - start) // dtype.itemsize, dtype, memory, start)
-            runs.append(Run(whole, tensors))
+            runs.append(TensorSpan(whole, tensors))
         return runs
 
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.storage import directory, index
 from elastic.checkpoint.storage.directory import STAGED
-from elastic.checkpoint.storage.filesystem import Place, explained, place
-from elastic.checkpoint.storage.reader import Reader
-from elastic.checkpoint.storage.safetensors import Outgoing
+from elastic.checkpoint.storage.filesystem import StoragePath, explained, place
+from elastic.checkpoint.storage.reader import CheckpointReader
+from elastic.checkpoint.storage.safetensors import TensorWrite
 from elastic.dtypes import BY_NAME
 from elastic.formatting import listed
 from elastic.snapshot.client import frozen
-from elastic.snapshot.metadata import Boundary, Progress, Wish
+from elastic.snapshot.metadata import Boundary, SaveRequest, TrainingProgress
 from elastic.snapshot.persist.owner import Owner, read_owner
 
 # In each rank's file, and not in the index, so that it is no part of the user's state.
@@ -39,7 +39,7 @@ _PROBE_INTERVAL = 0.5
 _NAME = re.compile(r"(?:loop-([0-9]+)-)?(?:epoch-([0-9]+)-)?step-([0-9]+)-gen-([0-9]+)")
 
 
-class Stamp(NamedTuple):
+class CheckpointId(NamedTuple):
     era: int
     loop: int
     step: int
@@ -47,11 +47,11 @@ class Stamp(NamedTuple):
     epoch: int = 0
 
     @classmethod
-    def of(cls, progress: Progress) -> "Stamp":
+    def of(cls, progress: TrainingProgress) -> "CheckpointId":
         return cls(progress.era, *progress.place, progress.epoch or 0)
 
     @classmethod
-    def parse(cls, name: str) -> "Stamp | None":
+    def parse(cls, name: str) -> "CheckpointId | None":
         match = _NAME.fullmatch(name)
         if not match:
             return None
@@ -66,25 +66,25 @@ class Stamp(NamedTuple):
         return f"{loop}{epoch}step-{self.step:06}-gen-{self.era}"
 
 
-class Due(NamedTuple):
+class DueCheckpoint(NamedTuple):
     """A checkpoint that is wanted, of that stamp or a later one."""
 
-    wish: Wish
-    stamp: Stamp
+    wish: SaveRequest
+    stamp: CheckpointId
 
 
 class FolderInUseError(CheckpointError):
     """Another job has the folder."""
 
     @classmethod
-    def held_by(cls, owner: Owner, folder: Place) -> "FolderInUseError":
+    def held_by(cls, owner: Owner, folder: StoragePath) -> "FolderInUseError":
         return cls(
             f"another job ({owner}) is using {folder}. Give each job a --checkpoint-dir of its "
             "own, or end that job first."
         )
 
 
-class Folder:
+class CheckpointDir:
     def __init__(self, location: str) -> None:
         self.place = place(location)
 
@@ -107,10 +107,10 @@ class Folder:
             except OSError:
                 time.sleep(_PROBE_INTERVAL)
 
-    def stamps(self) -> list[Stamp]:
+    def stamps(self) -> list[CheckpointId]:
         """Of the finished checkpoints, newest first."""
         with explained("read", self.place):
-            found = filter(None, map(Stamp.parse, self.place.names()))
+            found = filter(None, map(CheckpointId.parse, self.place.names()))
             return sorted((it for it in found if (self.at(it) / index.NAME).exists()), reverse=True)
 
     def strays(self) -> list[str]:
@@ -121,10 +121,10 @@ class Folder:
             )
         found = []
         with explained("read", self.place):
-            names = sorted(self.place.names(), key=lambda name: not Stamp.parse(name))
+            names = sorted(self.place.names(), key=lambda name: not CheckpointId.parse(name))
             for name in names[:_MOST_LOOKED_INTO]:
                 child = self.place / name
-                is_own = bool(Stamp.parse(name))
+                is_own = bool(CheckpointId.parse(name))
                 with contextlib.suppress(*[OSError] * (not is_own)):
                     found += [name] * (not STAGED.fullmatch(name) and index.is_ours(child))
                 # An object store is filled in place, so there a first save may have been cut short.
@@ -136,13 +136,13 @@ class Folder:
                     )
         return found
 
-    def at(self, stamp: Stamp) -> Place:
+    def at(self, stamp: CheckpointId) -> StoragePath:
         return self.place / stamp.name
 
-    def lacks(self, progress: Progress) -> bool:
+    def lacks(self, progress: TrainingProgress) -> bool:
         """False too if a later generation has written here. Raises if another job has it."""
         newest = next(iter(self.stamps()), None)
-        if newest is not None and newest >= Stamp.of(progress):
+        if newest is not None and newest >= CheckpointId.of(progress):
             self.check_lineage(newest, progress.run, progress.era - progress.generation)
             return False
         with explained("read", self.place):
@@ -152,7 +152,7 @@ class Folder:
             raise FolderInUseError.held_by(owner, self.place)
         return True
 
-    def check_lineage(self, stamp: Stamp, run: str, found_era: int) -> None:
+    def check_lineage(self, stamp: CheckpointId, run: str, found_era: int) -> None:
         """Raises unless `run` wrote that checkpoint, or it is of an era that `run` found here."""
         if self._is_anothers(stamp, run, found_era):
             raise FolderInUseError(
@@ -166,27 +166,27 @@ class Folder:
             owner = read_owner(self.place)
         return owner.found_eras.get(run) if owner else None
 
-    def has(self, due: Due) -> bool:
+    def has(self, due: DueCheckpoint) -> bool:
         """Raises `OSError`."""
-        stamps = filter(None, map(Stamp.parse, self.place.names()))
-        needed = [index.NAME, KEEP] if due.wish == Wish.KEEP else [index.NAME]
+        stamps = filter(None, map(CheckpointId.parse, self.place.names()))
+        needed = [index.NAME, KEEP] if due.wish == SaveRequest.KEEP else [index.NAME]
         later = (self.at(stamp) for stamp in stamps if stamp >= due.stamp)
         return any(all((checkpoint / name).exists() for name in needed) for checkpoint in later)
 
-    def frozen_of(self, progress: Progress) -> Place:
+    def frozen_of(self, progress: TrainingProgress) -> StoragePath:
         assert progress.frozen
         return self.place / index.FROZEN / progress.frozen
 
-    def lacks_frozen(self, progress: Progress) -> bool:
+    def lacks_frozen(self, progress: TrainingProgress) -> bool:
         return bool(progress.frozen) and not directory.looks_whole(self.frozen_of(progress))
 
-    def keep(self, checkpoint: Place) -> None:
+    def keep(self, checkpoint: StoragePath) -> None:
         """If it is one of these."""
         if str(checkpoint.parent) == str(self.place):
             with explained("write in", checkpoint):
                 (checkpoint / KEEP).replace_with(b"")
 
-    def prune(self, saved: Stamp, keep: int) -> None:
+    def prune(self, saved: CheckpointId, keep: int) -> None:
         # If it cannot be read, nothing tells this job's checkpoints from another's.
         job = index.read_index(self.at(saved)).job
         assert job is not None
@@ -207,7 +207,7 @@ class Folder:
         with explained("prune", self.place):
             for name in self.place.names():
                 staged = STAGED.fullmatch(name)
-                stamp = Stamp.parse(staged[1] if staged else name)
+                stamp = CheckpointId.parse(staged[1] if staged else name)
                 if stamp and stamp < saved and staged:
                     (self.place / name).remove()
                 elif stamp and stamp < saved and stamp not in kept + spared:
@@ -218,14 +218,14 @@ class Folder:
                             (self.place / name / KEEP).remove()
             self._prune_frozen(saved)
 
-    def _boundaries_of(self, stamps: list[Stamp]) -> list[Stamp]:
+    def _boundaries_of(self, stamps: list[CheckpointId]) -> list[CheckpointId]:
         """Returns the earlier checkpoints that a job needs to resume from those."""
         jobs = filter(None, map(self._job_of, stamps))
         boundaries = (Boundary.read(fields) for job in jobs for fields in job.get("boundaries", ()))
-        needed = (Stamp.parse(boundary.checkpoint or "") for boundary in boundaries)
+        needed = (CheckpointId.parse(boundary.checkpoint or "") for boundary in boundaries)
         return list(filter(None, needed))
 
-    def _prune_frozen(self, saved: Stamp) -> None:
+    def _prune_frozen(self, saved: CheckpointId) -> None:
         """Newer ones stay, since the checkpoint that needs them may be on its way."""
         home = self.place / index.FROZEN
         names = home.names() if home.is_folder() else []
@@ -241,29 +241,29 @@ class Folder:
             elif name not in needed and (index.saved_time(home / name) or newest) < newest:
                 directory.remove(home / name)
 
-    def _is_anothers(self, stamp: Stamp, run: str, found_era: int) -> bool:
+    def _is_anothers(self, stamp: CheckpointId, run: str, found_era: int) -> bool:
         """Whether another run has written it, after that one had begun."""
         other = self._job_of(stamp) if stamp.era > found_era else None
         return other is not None and other.get("run") != run
 
-    def _script_of(self, stamp: Stamp) -> str | None:
+    def _script_of(self, stamp: CheckpointId) -> str | None:
         return (self._job_of(stamp) or {}).get("script")
 
-    def resumed_from(self, stamps: list[Stamp]) -> str | None:
+    def resumed_from(self, stamps: list[CheckpointId]) -> str | None:
         """As the first of them that can be read says."""
         return next(filter(None, map(self._job_of, stamps)), {}).get("resumed_from")
 
-    def _job_of(self, stamp: Stamp) -> dict[str, Any] | None:
+    def _job_of(self, stamp: CheckpointId) -> dict[str, Any] | None:
         with contextlib.suppress(CheckpointError):
             return index.read_index(self.at(stamp)).job
         return None
 
 
-class Stored:
+class StoredCheckpoint:
     """A checkpoint, with what a snapshot has too."""
 
-    def __init__(self, folder: Place) -> None:
-        self.reader = reader = Reader(folder)
+    def __init__(self, folder: StoragePath) -> None:
+        self.reader = reader = CheckpointReader(folder)
         self.world_size = reader.index.world_size
         self.frozen_keys = frozen.keys_in(reader.index.entries)
         if reader.index.job is None:
@@ -275,7 +275,7 @@ class Stored:
             job = reader.index.job
             fields = {name: job[name] for name in _FIELDS}
             fields |= {name: job[name] for name in _LATER_FIELDS if name in job}
-            self.progress = Progress(**fields, frozen=reader.index.frozen)
+            self.progress = TrainingProgress(**fields, frozen=reader.index.frozen)
         except (KeyError, TypeError) as error:
             raise DamagedError.of(folder / index.NAME, f"its job lacks {error}") from None
 
@@ -294,19 +294,19 @@ class Stored:
         return file.tensor(_GENERATORS).array().tobytes()
 
 
-def job_field(progress: Progress) -> dict[str, Any]:
+def job_field(progress: TrainingProgress) -> dict[str, Any]:
     fields = {name: getattr(progress, name) for name in _FIELDS + _LATER_FIELDS}
     return fields | ({"peft": progress.peft} if progress.peft else {})
 
 
-def marks_of(progress: Progress) -> list[str]:
-    return [KEEP] * (progress.wish == Wish.KEEP)
+def marks_of(progress: TrainingProgress) -> list[str]:
+    return [KEEP] * (progress.wish == SaveRequest.KEEP)
 
 
-def generators_slot(data: bytes | None) -> list[Outgoing]:
+def generators_slot(data: bytes | None) -> list[TensorWrite]:
     if data is None:
         return []
-    return [Outgoing(_GENERATORS, BY_NAME["uint8"], (len(data),), lambda: [memoryview(data)])]
+    return [TensorWrite(_GENERATORS, BY_NAME["uint8"], (len(data),), lambda: [memoryview(data)])]
 
 
 # MERGED
@@ -316,10 +316,10 @@ def generators_slot(data: bytes | None) -> list[Outgoing]:
 _MOST_LISTED = 20
 
 
-def chosen(text: str, folder: Folder | None, stamps: list[Stamp]) -> Place:
+def chosen(text: str, folder: CheckpointDir | None, stamps: list[CheckpointId]) -> StoragePath:
     """`text` is as `Policy.resume_from` has it, and `stamps` are the folder's, newest first."""
     name = re.sub(r"@[0-9]+$", "", text)
-    if not (name.isdecimal() or Stamp.parse(name)):
+    if not (name.isdecimal() or CheckpointId.parse(name)):
         return place(name)
     assert folder is not None
     for stamp in stamps:

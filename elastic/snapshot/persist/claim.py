@@ -26,8 +26,8 @@ import psutil
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.storage.filesystem import explained
 from elastic.net.rpc import AGENT_VARIABLE, dial_agent
-from elastic.snapshot.metadata import Progress
-from elastic.snapshot.persist.checkpoint_dir import Folder, FolderInUseError
+from elastic.snapshot.metadata import TrainingProgress
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, FolderInUseError
 from elastic.snapshot.persist.owner import Owner, read_owner, write_owner
 
 log = logging.getLogger("elastic.snapshot.persist.claim")
@@ -44,7 +44,9 @@ _EXIT_TIMEOUT = 1.0
 class FolderClaim:
     """Rank 0's, from its first step until it exits. Nobody waits for its thread."""
 
-    def __init__(self, folder: Folder, start: Progress, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: CheckpointDir, start: TrainingProgress, say: Callable[[str], None]
+    ) -> None:
         self._folder = folder
         self._say = say
         self._interval = _LOCAL_INTERVAL if folder.place.renames else _REMOTE_INTERVAL
@@ -125,9 +127,9 @@ class FolderClaim:
 class _LauncherClaim(FolderClaim):
     """Keeps a claim that rank 0 has made, and never makes one."""
 
-    def __init__(self, folder: Folder, run: str) -> None:
+    def __init__(self, folder: CheckpointDir, run: str) -> None:
         # The file has the era that counts.
-        start = Progress(run, generation=0, era=0, loop=0, step=0, order=None)
+        start = TrainingProgress(run, generation=0, era=0, loop=0, step=0, order=None)
         super().__init__(folder, start, lambda text: print(text, flush=True))
         self._us = replace(self._us, pid=os.getppid(), launcher_pid=os.getppid())
 
@@ -174,5 +176,5 @@ def _pid_space() -> str:
 
 if __name__ == "__main__":
     _order = json.loads(sys.stdin.readline())
-    _LauncherClaim(Folder(_order["directory"]), _order["run"]).hold_until_stdin_closes()
+    _LauncherClaim(CheckpointDir(_order["directory"]), _order["run"]).hold_until_stdin_closes()
     os._exit(0)

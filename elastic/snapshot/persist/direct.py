@@ -5,21 +5,21 @@ import logging
 import shlex
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.saving import Extras, Saving
+from elastic.checkpoint.saving import Extras, SaveOperation
 from elastic.checkpoint.state.entries import Entries
 from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.directory import Draft
-from elastic.checkpoint.storage.filesystem import Place
-from elastic.runtime.recovery.context import Team
+from elastic.checkpoint.storage.directory import StagedCheckpoint
+from elastic.checkpoint.storage.filesystem import StoragePath
+from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.state.replicas import Replicas, from_first_rank
 from elastic.snapshot.client import frozen
-from elastic.snapshot.metadata import Progress
+from elastic.snapshot.metadata import TrainingProgress
 from elastic.snapshot.persist import rescue, rescue_folders
 from elastic.snapshot.persist.checkpoint_dir import (
-    Folder,
-    Stamp,
+    CheckpointDir,
+    CheckpointId,
     generators_slot,
     job_field,
     marks_of,
@@ -32,13 +32,17 @@ _PATIENCE = 30.0
 _COPY_BYTES = 16 << 20
 
 
-def await_folder(team: Team, folder: Folder) -> None:
+def await_folder(team: RecoveryContext, folder: CheckpointDir) -> None:
     """Outwaits a short outage, before a checkpoint that no later one would make up for."""
     team.from_rank_0("save a checkpoint", lambda: folder.await_writable(_PATIENCE))
 
 
 def write_checkpoint(
-    team: Team, folder: Folder, glance: Glance, progress: Progress, generators: bytes
+    team: RecoveryContext,
+    folder: CheckpointDir,
+    glance: Glance,
+    progress: TrainingProgress,
+    generators: bytes,
 ) -> bool:
     """Every rank calls it. Returns whether it was needed."""
 
@@ -49,8 +53,8 @@ def write_checkpoint(
     if not is_lacking:
         return False
     if lacks_frozen:
-        Saving(frozen.state_of(glance), folder.frozen_of(progress), team.ranks).finish()
-    stamp = Stamp.of(progress)
+        SaveOperation(frozen.state_of(glance), folder.frozen_of(progress), team.ranks).finish()
+    stamp = CheckpointId.of(progress)
     slots = generators_slot(generators)
 
     def compare(table: Entries, assumed: list[Key]) -> None:
@@ -61,7 +65,7 @@ def write_checkpoint(
     extras = Extras(job_field(progress), slots, progress.frozen, glance.frozen, marks_of(progress))
     replacements = team.replica_check.values.compare(glance)
     extras = extras._replace(state=glance.extra, compare=compare, replacements=replacements)
-    Saving(glance.state, folder.at(stamp), team.ranks, extras=extras).finish()
+    SaveOperation(glance.state, folder.at(stamp), team.ranks, extras=extras).finish()
     if team.rank == 0:
         team.tell("stored", step=progress.step, path=str(folder.at(stamp)))
         with contextlib.suppress(CheckpointError, OSError):
@@ -70,7 +74,9 @@ def write_checkpoint(
     return True
 
 
-def write_rescue(team: Team, glance: Glance, progress: Progress, generators: bytes) -> None:
+def write_rescue(
+    team: RecoveryContext, glance: Glance, progress: TrainingProgress, generators: bytes
+) -> None:
     """Rescues the last state, which --checkpoint-dir has refused. Every rank calls it."""
     for folder in rescue.open_for_workers(team, state_bytes=0):
         try:
@@ -90,10 +96,12 @@ def write_rescue(team: Team, glance: Glance, progress: Progress, generators: byt
         return
 
 
-def _bring_boundaries(team: Team, progress: Progress, target: Folder) -> None:
+def _bring_boundaries(
+    team: RecoveryContext, progress: TrainingProgress, target: CheckpointDir
+) -> None:
     """Copies the earlier checkpoints that a launch needs to resume from that one."""
 
-    def bring(source: Folder) -> None:
+    def bring(source: CheckpointDir) -> None:
         for boundary in progress.kept_boundaries:
             assert boundary.checkpoint
             try:
@@ -106,14 +114,14 @@ def _bring_boundaries(team: Team, progress: Progress, target: Folder) -> None:
         team.from_rank_0("save a checkpoint", lambda: bring(source))
 
 
-def _copy(source: Place, target: Place) -> None:
+def _copy(source: StoragePath, target: StoragePath) -> None:
     """Copies a checkpoint to a local folder, with the frozen weights that it refers to."""
     if target.exists():
         return
     found = index.read_index(source)
     if found.frozen:
         _copy(*(place.parent / index.FROZEN / found.frozen for place in (source, target)))
-    draft = Draft.begin(target)
+    draft = StagedCheckpoint.begin(target)
     draft.prepare()
     buffer = memoryview(bytearray(_COPY_BYTES))
     try:

@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import asdict, dataclass
 
-from elastic.checkpoint.storage.filesystem import Place
+from elastic.checkpoint.storage.filesystem import StoragePath
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Owner:
         return run in runs and self.run in runs[runs.index(run) + 1 :]
 
 
-def read_owner(folder: Place) -> Owner | None:
+def read_owner(folder: StoragePath) -> Owner | None:
     """Returns None if the file is absent or damaged. Raises `OSError` if it cannot be read."""
     try:
         fields = json.loads((folder / _NAME).read(_LONGEST))
@@ -59,7 +59,7 @@ def read_owner(folder: Place) -> Owner | None:
         return None
 
 
-def write_owner(folder: Place, owner: Owner) -> None:
+def write_owner(folder: StoragePath, owner: Owner) -> None:
     runs = list(owner.found_eras)
     first_refused = runs.index(owner.run) + 1
     runs = runs[:first_refused] + runs[first_refused:][-_REFUSED_RUNS_REMEMBERED:]

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from elastic.checkpoint.errors import CheckpointError
 from elastic.formatting import seconds
 from elastic.net.rpc import Message
-from elastic.snapshot.client.catalog import Memory
+from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.metadata import Name
+from elastic.snapshot.metadata import SnapshotId
 from elastic.snapshot.persist import rescue_folders, run_files
-from elastic.snapshot.persist.checkpoint_dir import Folder
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir
 from elastic.snapshot.persist.rescue_folders import UnfitFolderError
 
 if TYPE_CHECKING:
-    from elastic.runtime.recovery.context import Team
+    from elastic.runtime.recovery.context import RecoveryContext
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _PROBE_ERROR = 2
 
 
-def survives_without_leavers(memory: Memory, name: Name) -> bool:
+def survives_without_leavers(memory: SnapshotCatalog, name: SnapshotId) -> bool:
     """Whether the nodes that stay hold a whole snapshot, or have gone on from that one.
 
     A node says that it is leaving before it asks this, so two cannot each count on the other.
@@ -38,18 +38,18 @@ def survives_without_leavers(memory: Memory, name: Name) -> bool:
 def write(
     snapshot: Snapshot,
     *,
-    memory: Memory,
+    memory: SnapshotCatalog,
     folders: list[str],
     time_left: float,
     run_id: str,
-    write_to: Callable[[Folder], object],
+    write_to: Callable[[CheckpointDir], object],
 ) -> Message:
     """Writes the snapshot to the first folder that it fits, and returns what `describe` does."""
     state_bytes = _bytes_to_write(snapshot, memory)
     nodes = sum(bool(inventory.labels) for inventory in memory.inventories.values())
     troubles = []
     for path in folders:
-        folder = Folder(path)
+        folder = CheckpointDir(path)
         try:
             if folder.lacks(snapshot.progress):
                 rescue_folders.check_room(path, state_bytes)
@@ -65,23 +65,23 @@ def write(
 
 def describe(path: str) -> Message:
     """Returns the step and path of the folder's newest checkpoint, and nothing if it has none."""
-    folder = Folder(path)
+    folder = CheckpointDir(path)
     for stamp in folder.stamps():
         return {"step": stamp.step, "path": str(folder.at(stamp))}
     return {}
 
 
-def find_own(team: "Team") -> Folder | None:
+def find_own(team: "RecoveryContext") -> CheckpointDir | None:
     """Returns the folder of this run's rescue, if rank 0 sees one. Every rank calls it."""
     if not team.had_snapshot:
         return None
     found = team.from_rank_0(
         "restore the state", lambda: rescue_folders.holding_a_rescue(team.rescue_folders)
     )
-    return Folder(found[0]) if found else None
+    return CheckpointDir(found[0]) if found else None
 
 
-def open_for_workers(team: "Team", state_bytes: int) -> Iterator[Folder]:
+def open_for_workers(team: "RecoveryContext", state_bytes: int) -> Iterator[CheckpointDir]:
     """Makes one folder after another that the state fits and all ranks see. All ranks call it."""
     agreement = team.agreement("save a checkpoint")
 
@@ -103,7 +103,7 @@ def open_for_workers(team: "Team", state_bytes: int) -> Iterator[Folder]:
             rescue_folders.remove_drafts(path)
         return False
 
-    return map(Folder, filter(is_usable, team.rescue_folders))
+    return map(CheckpointDir, filter(is_usable, team.rescue_folders))
 
 
 def used_first(folders: list[str]) -> list[str]:
@@ -111,7 +111,7 @@ def used_first(folders: list[str]) -> list[str]:
     return list(dict.fromkeys([*rescue_folders.holding_a_rescue(folders), *folders]))
 
 
-def _run_id_of(team: "Team") -> str:
+def _run_id_of(team: "RecoveryContext") -> str:
     if team.line:
         return str(team.line.ask("introduce")["run_id"])
     try:
@@ -121,7 +121,7 @@ def _run_id_of(team: "Team") -> str:
         return team.run
 
 
-def _bytes_to_write(snapshot: Snapshot, memory: Memory) -> int:
+def _bytes_to_write(snapshot: Snapshot, memory: SnapshotCatalog) -> int:
     """Of the snapshot, the end states of earlier loops that go with it, and frozen weights."""
     names = [boundary.snapshot for boundary in snapshot.progress.kept_boundaries]
     states = [snapshot, *filter(None, (memory.whole(name) for name in names if name))]

@@ -9,9 +9,9 @@ import time
 from typing import NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage.filesystem import Place, explained
-from elastic.snapshot.metadata import Wish
-from elastic.snapshot.persist.checkpoint_dir import Due, Folder, Stamp
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.snapshot.metadata import SaveRequest
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, DueCheckpoint
 from elastic.snapshot.persist.rescue_folders import RUN_ID
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _REMOTE_INTERVAL = 10.0
 Mark = tuple[int, int]
 
 
-def read_run_id(folder: Place) -> str | None:
+def read_run_id(folder: StoragePath) -> str | None:
     """Returns None if the folder is there and has no id."""
     file = folder / RUN_ID
     with explained("read the run's id from", file):
@@ -38,7 +38,7 @@ def read_run_id(folder: Place) -> str | None:
             return None
 
 
-def keep_run_id(folder: Place, proposed: str) -> str:
+def keep_run_id(folder: StoragePath, proposed: str) -> str:
     """Returns that of the first process to have asked."""
     file = folder / RUN_ID
     with explained("keep the run's id in", file):
@@ -48,50 +48,50 @@ def keep_run_id(folder: Place, proposed: str) -> str:
     return read_run_id(folder) or proposed
 
 
-def read_mark(folder: Place) -> Mark:
+def read_mark(folder: StoragePath) -> Mark:
     with contextlib.suppress(OSError, ValueError):
         loop, step = (folder / _REACHED).read(_LONGEST).split()
         return int(loop), int(step)
     return 0, 0
 
 
-class Look(NamedTuple):
+class CheckpointDirStatus(NamedTuple):
     """Which of the awaited checkpoints the folder had."""
 
     began: float = 0.0
-    found: frozenset[Due] = frozenset()
-    missing: frozenset[Due] = frozenset()
+    found: frozenset[DueCheckpoint] = frozenset()
+    missing: frozenset[DueCheckpoint] = frozenset()
 
 
 class _SaveRequest(NamedTuple):
     # Of the file `SAVE`, which may be touched again while a checkpoint is on its way.
     version: str
     # None until the job has taken it up.
-    due: Due | None = None
+    due: DueCheckpoint | None = None
 
 
-class Porter:
+class CheckpointDirWatcher:
     """On rank 0, during a loop. Storage may hang, so it has a thread, which nobody waits for."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: CheckpointDir) -> None:
         self._folder = folder
         # To be written, if the script cares about replays.
         self.mark: Mark | None = None
         self._written: Mark | None = None
-        self.awaited: frozenset[Due] = frozenset()
-        self.last_look = Look()
+        self.awaited: frozenset[DueCheckpoint] = frozenset()
+        self.last_look = CheckpointDirStatus()
         self._request: _SaveRequest | None = None
         self._request_lock = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._attend, name="porter", daemon=True)
         self._thread.start()
 
-    def take_request(self, now: Stamp) -> bool:
+    def take_request(self, now: CheckpointId) -> bool:
         """Whether a new `SAVE` is there. It is deleted once the folder has that stamp, or later."""
         with self._request_lock:
             if self._request is None or self._request.due:
                 return False
-            self._request = self._request._replace(due=Due(Wish.SAVE, now))
+            self._request = self._request._replace(due=DueCheckpoint(SaveRequest.SAVE, now))
             return True
 
     def close(self) -> None:
@@ -135,10 +135,10 @@ class Porter:
         began = time.monotonic()
         awaited = self.awaited
         found = frozenset(due for due in awaited if self._folder.has(due))
-        self.last_look = Look(began, found, awaited - found)
+        self.last_look = CheckpointDirStatus(began, found, awaited - found)
 
 
-def _create(file: Place, data: bytes) -> None:
+def _create(file: StoragePath, data: bytes) -> None:
     """Unless another process is quicker."""
     if not file.renames:
         file.replace_with(data)

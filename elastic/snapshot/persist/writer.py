@@ -22,11 +22,11 @@ from elastic import descriptors
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.entries import Entries, Record
+from elastic.checkpoint.state.entries import Entries, TensorEntry
 from elastic.checkpoint.storage import filesystem
-from elastic.checkpoint.storage.directory import Draft
+from elastic.checkpoint.storage.directory import StagedCheckpoint
 from elastic.checkpoint.storage.index import Index
-from elastic.checkpoint.storage.safetensors import Outgoing, Seal, write_file
+from elastic.checkpoint.storage.safetensors import FileDigest, TensorWrite, write_file
 from elastic.net.rpc import (
     LONG_GREETING,
     SHORT_GREETING,
@@ -35,14 +35,14 @@ from elastic.net.rpc import (
     dial_peer,
 )
 from elastic.net.security import Security
-from elastic.snapshot.client.catalog import Memory
+from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.placement import layout_of
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.metadata import NONE, Inventory, Name, Progress
+from elastic.snapshot.metadata import NONE, Inventory, SnapshotId, TrainingProgress
 from elastic.snapshot.persist import rescue
 from elastic.snapshot.persist.checkpoint_dir import (
-    Folder,
-    Stamp,
+    CheckpointDir,
+    CheckpointId,
     generators_slot,
     job_field,
     marks_of,
@@ -58,14 +58,14 @@ _PR_SET_PDEATHSIG = 1
 _T = TypeVar("_T")
 
 
-class _Writing:
-    def __init__(self, snapshot: Snapshot, draft: Draft) -> None:
+class _CheckpointWriter:
+    def __init__(self, snapshot: Snapshot, draft: StagedCheckpoint) -> None:
         self._snapshot = snapshot
         self._draft = draft
         # With no plain values, which other nodes hold and only the index needs.
         self.records: Entries = {}
         for key, record in snapshot.plan.entries.items():
-            if isinstance(record, Record):
+            if isinstance(record, TensorEntry):
                 # Reading adds the terms up.
                 layout = layout_of(record)
                 layout = dataclasses.replace(layout, partial=()) if layout.partial else layout
@@ -73,27 +73,27 @@ class _Writing:
         save_plan.assign_writers(self.records)
         self._tensors = snapshot.tensors
 
-    def write(self, ranks: list[int]) -> dict[int, Seal]:
+    def write(self, ranks: list[int]) -> dict[int, FileDigest]:
         with ThreadPoolExecutor(_MOST_FILES_AT_ONCE) as pool:
             return {
                 r: seal for r, seal in zip(ranks, pool.map(self._one, ranks), strict=True) if seal
             }
 
-    def _one(self, rank: int) -> Seal | None:
+    def _one(self, rank: int) -> FileDigest | None:
         outgoing = generators_slot(self._snapshot.generators(rank) or None)
         for key in save_plan.share_of(self.records, rank):
             record = self.records[key]
-            assert isinstance(record, Record)
+            assert isinstance(record, TensorEntry)
             if (shard := record.written.shard(record.shape, rank)) and shard.pieces:
                 chunks = partial(self._tensors[key].chunks, shard)
-                outgoing.append(Outgoing(values.name_of(key), record.dtype, shard.shape, chunks))
+                outgoing.append(TensorWrite(values.name_of(key), record.dtype, shard.shape, chunks))
         file = self._draft.file_of(rank)
         # An agent that was lost while it wrote may have left half of it.
         file.remove()
         return write_file(file, outgoing) if outgoing else None
 
 
-def _find(name: Name, memory: Memory, folder: Folder) -> Snapshot | None:
+def _find(name: SnapshotId, memory: SnapshotCatalog, folder: CheckpointDir) -> Snapshot | None:
     """The newest whole one up to that. None if the job has gone on, or storage has it."""
     own = [
         label
@@ -112,14 +112,16 @@ def _find(name: Name, memory: Memory, folder: Folder) -> Snapshot | None:
     raise CheckpointError("the nodes that are left do not hold all of the state.")
 
 
-def _lead(order: Message, memory: Memory, folder: Folder, security: Security) -> Message:
-    snapshot = _find(Name(*order["name"]), memory, folder)
+def _lead(
+    order: Message, memory: SnapshotCatalog, folder: CheckpointDir, security: Security
+) -> Message:
+    snapshot = _find(SnapshotId(*order["name"]), memory, folder)
     if snapshot and snapshot.progress.finish and "rescue" not in order:
         folder.await_writable(_LAST_PATIENCE)
     if snapshot is None or not folder.lacks(snapshot.progress):
         return {}
     progress = snapshot.progress
-    stamp = Stamp.of(progress)
+    stamp = CheckpointId.of(progress)
     draft, filled = _draft(snapshot, memory, folder, security)
     try:
         is_lacking = folder.lacks(progress)
@@ -138,7 +140,7 @@ def _lead(order: Message, memory: Memory, folder: Folder, security: Security) ->
 
 
 def _write_boundaries(
-    progress: Progress, memory: Memory, folder: Folder, security: Security
+    progress: TrainingProgress, memory: SnapshotCatalog, folder: CheckpointDir, security: Security
 ) -> None:
     """A launch that resumes from a checkpoint needs those that it refers to."""
     stored = {stamp.name for stamp in folder.stamps()}
@@ -151,20 +153,22 @@ def _write_boundaries(
 
 
 def _draft(
-    snapshot: Snapshot, memory: Memory, folder: Folder, security: Security
-) -> tuple[Draft, Index]:
+    snapshot: Snapshot, memory: SnapshotCatalog, folder: CheckpointDir, security: Security
+) -> tuple[StagedCheckpoint, Index]:
     """Writes all of a checkpoint but its index, and its frozen weights if they are not there."""
     progress = snapshot.progress
     if snapshot.base and folder.lacks_frozen(progress):
-        draft = Draft.begin(folder.frozen_of(progress))
+        draft = StagedCheckpoint.begin(folder.frozen_of(progress))
         draft.commit(_fill(draft, snapshot.base, memory, security))
-    draft = Draft.begin(folder.at(Stamp.of(progress)))
+    draft = StagedCheckpoint.begin(folder.at(CheckpointId.of(progress)))
     filled = _fill(draft, snapshot, memory, security)
     return draft, dataclasses.replace(filled, job=job_field(progress), frozen=progress.frozen)
 
 
-def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) -> Index:
-    writing = _Writing(snapshot, draft)
+def _fill(
+    draft: StagedCheckpoint, snapshot: Snapshot, memory: SnapshotCatalog, security: Security
+) -> Index:
+    writing = _CheckpointWriter(snapshot, draft)
     shares = dict[str, list[int]]()
     for rank in range(snapshot.world_size):
         shares.setdefault(snapshot.agent_of(rank) or memory.own, []).append(rank)
@@ -179,7 +183,7 @@ def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) 
         "target": str(draft.target),
     }
 
-    def ask(agent: str) -> dict[int, Seal] | None:
+    def ask(agent: str) -> dict[int, FileDigest] | None:
         contact = memory.inventories[agent].contact
         ranks = shares[agent]
         needed = [known[agent]] if snapshot.is_self_sufficient(agent, ranks) else [*known.values()]
@@ -187,7 +191,7 @@ def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) 
             line.tell("write", ranks=ranks, inventories=needed, **task)
             # That agent gives up on its own scribe, should its storage hang.
             seals = line.outlast(filesystem.note_progress)["seals"]
-            return {rank: Seal(*seal) for rank, seal in seals}
+            return {rank: FileDigest(*seal) for rank, seal in seals}
         return None
 
     try:
@@ -209,27 +213,29 @@ def _fill(draft: Draft, snapshot: Snapshot, memory: Memory, security: Security) 
     return Index(time.time(), snapshot.world_size, files, table)
 
 
-def _help(order: Message, memory: Memory, folder: Folder) -> Message:
+def _help(order: Message, memory: SnapshotCatalog, folder: CheckpointDir) -> Message:
     memory.add(map(Inventory.read, order["inventories"]))
-    snapshot = Snapshot(memory, Name(*order["name"]))
+    snapshot = Snapshot(memory, SnapshotId(*order["name"]))
     progress = snapshot.progress
-    target = folder.frozen_of(progress) if snapshot.is_base else folder.at(Stamp.of(progress))
-    draft = Draft(target, *order["draft"])
+    target = (
+        folder.frozen_of(progress) if snapshot.is_base else folder.at(CheckpointId.of(progress))
+    )
+    draft = StagedCheckpoint(target, *order["draft"])
     # Without a folder in common the leader writes it all, so that one node has it whole.
     if draft.folder.renames and not draft.folder.is_folder():
         return {"error": f"{folder.place} is not shared"}
-    return {"seals": list(_Writing(snapshot, draft).write(order["ranks"]).items())}
+    return {"seals": list(_CheckpointWriter(snapshot, draft).write(order["ranks"]).items())}
 
 
-def _rescue(order: Message, memory: Memory, security: Security) -> Message:
-    name = Name(*order["name"])
+def _rescue(order: Message, memory: SnapshotCatalog, security: Security) -> Message:
+    name = SnapshotId(*order["name"])
     terms = order["rescue"]
     memory.add(memory.call(memory.absent(at_most=name), SHORT_GREETING))
     is_safe = partial(rescue.survives_without_leavers, memory, name)
     if not terms["is_over"] and _with_what_is_left(memory, is_safe):
         return {"spared": [agent for agent, it in memory.inventories.items() if it.is_leaving]}
     folders = rescue.used_first(terms["folders"])
-    snapshot = _with_what_is_left(memory, lambda: _find(name, memory, Folder(folders[0])))
+    snapshot = _with_what_is_left(memory, lambda: _find(name, memory, CheckpointDir(folders[0])))
     if snapshot is None:
         return rescue.describe(folders[0])
     # So that those who have not answered are not waited for again.
@@ -248,10 +254,10 @@ def _rescue(order: Message, memory: Memory, security: Security) -> Message:
 
 def _carry_out(order: Message) -> Message:
     security = Security.load(order["security"].encode())
-    folder = Folder(order["directory"])
+    folder = CheckpointDir(order["directory"])
     with contextlib.closing(dial_agent(order["agent"])) as line:
         own = Inventory.read(line.ask("list")["inventory"])
-    memory = Memory(order["agent"], own.contact.id, security, [own])
+    memory = SnapshotCatalog(order["agent"], own.contact.id, security, [own])
     if "ranks" in order:
         return _help(order, memory, folder)
     if "rescue" in order:
@@ -259,7 +265,7 @@ def _carry_out(order: Message) -> Message:
     return _with_what_is_left(memory, lambda: _lead(order, memory, folder, security))
 
 
-def _with_what_is_left(memory: Memory, work: Callable[[], _T]) -> _T:
+def _with_what_is_left(memory: SnapshotCatalog, work: Callable[[], _T]) -> _T:
     while True:
         try:
             return work()

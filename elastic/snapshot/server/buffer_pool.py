@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 from elastic import cgroups
 from elastic.descriptors import memfd_create
 from elastic.formatting import size
-from elastic.snapshot.metadata import NONE, Label, Name
+from elastic.snapshot.metadata import NONE, ShardMetadata, SnapshotId
 
 # Values and generators vary a little in size.
 _SLACK = 64 << 10
@@ -44,7 +44,7 @@ class Buffer:
         os.close(self.fd)
 
 
-class Shelf:
+class BufferPool:
     """Any thread may call it."""
 
     def __init__(self) -> None:
@@ -52,14 +52,14 @@ class Shelf:
         self.committed_step = 0
         # No checkpoint is still to be written from this or an older one.
         self._saved = NONE
-        self._parts: dict[tuple[Name, int], tuple[Label, Buffer]] = {}
+        self._parts: dict[tuple[SnapshotId, int], tuple[ShardMetadata, Buffer]] = {}
         self._buffers: dict[int, Buffer] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         # Apart, since it takes long, and what is free must be read after the last has been taken.
         self._allocating = threading.Lock()
 
-    def labels(self) -> list[Label]:
+    def labels(self) -> list[ShardMetadata]:
         with self._lock:
             return [label for label, _ in self._parts.values()]
 
@@ -90,13 +90,13 @@ class Shelf:
                 self._buffers[buffer.number] = buffer
             return buffer
 
-    def put(self, label: Label, buffer: Buffer) -> None:
+    def put(self, label: ShardMetadata, buffer: Buffer) -> None:
         with self._lock:
             if replaced := self._parts.get((label.name, label.rank)):
                 replaced[1].users -= 1
             self._parts[label.name, label.rank] = label, buffer
 
-    def open(self, name: Name, rank: int) -> Buffer:
+    def open(self, name: SnapshotId, rank: int) -> Buffer:
         """It keeps its bytes until `release`. Raises `KeyError`."""
         with self._lock:
             buffer = self._parts[name, rank][1]
@@ -107,7 +107,7 @@ class Shelf:
         with self._lock:
             buffer.users -= 1
 
-    def commit(self, name: Name, step: int) -> bool:
+    def commit(self, name: SnapshotId, step: int) -> bool:
         """Returns whether that is news. Only this lets go of a snapshot that was whole."""
         with self._lock:
             if name <= self.committed:
@@ -121,29 +121,29 @@ class Shelf:
             self._close_free(2 if any(key[0] >= name for key in self._parts) else 0)
             return True
 
-    def saved(self, name: Name) -> None:
+    def saved(self, name: SnapshotId) -> None:
         with self._lock:
             self._saved = max(self._saved, name)
             self._drop_old()
 
-    def abandon(self, generation: int, rank: int, base: Name | None = None) -> None:
+    def abandon(self, generation: int, rank: int, base: SnapshotId | None = None) -> None:
         """That rank has begun another snapshot, so one that is not committed never will be.
 
         `base` has the frozen weights of the new one.
         """
         with self._lock:
-            floor = max(self.committed, Name(generation, 0))
+            floor = max(self.committed, SnapshotId(generation, 0))
 
-            def is_abandoned(label: Label) -> bool:
+            def is_abandoned(label: ShardMetadata) -> bool:
                 is_needed = label.name == base or label.progress.is_boundary_copy
                 return label.rank == rank and label.name > floor and not is_needed
 
             self._drop(is_abandoned)
 
-    def settle(self, generation: int, restored: Name | None) -> None:
+    def settle(self, generation: int, restored: SnapshotId | None) -> None:
         """A generation has made its choice among what the earlier ones left unfinished."""
         with self._lock:
-            first = Name(generation, 0)
+            first = SnapshotId(generation, 0)
             self._drop(lambda it: self.committed < it.name < first and it.name != restored)
 
     def close(self) -> None:
@@ -158,7 +158,7 @@ class Shelf:
         kept = sorted(waiting)[-_KEPT_FOR_SAVING:]
         self._drop(lambda it: it.name < self.committed and it.name not in kept)
 
-    def _drop(self, is_unwanted: Callable[[Label], bool]) -> None:
+    def _drop(self, is_unwanted: Callable[[ShardMetadata], bool]) -> None:
         """Boundaries and frozen weights stay for as long as a part that stays needs them."""
         labels = self.labels()
         staying = {it.name: it.progress for it in labels if not (it.is_base or is_unwanted(it))}

@@ -6,20 +6,24 @@ import threading
 import time
 from collections.abc import Callable
 
-from elastic.launcher.config.node import Config
-from elastic.net.rpc import SHORT_GREETING, Message, RefusedError, dial_peer
-from elastic.snapshot.metadata import NONE, Contact, Name
-from elastic.snapshot.server.buffer_pool import Shelf
-from elastic.snapshot.server.writer_process import ScribeProcess, stall_limit
+from elastic.launcher.config.node import LaunchConfig
+from elastic.net.rpc import SHORT_GREETING, Message, RpcRefusedError, dial_peer
+from elastic.snapshot.metadata import NONE, AgentAddress, SnapshotId
+from elastic.snapshot.server.buffer_pool import BufferPool
+from elastic.snapshot.server.writer_process import WriterProcess, stall_limit
 
 _TOLD_AT_ONCE = 64
 
 
-class Saver:
+class Checkpointer:
     """Its methods block."""
 
     def __init__(
-        self, config: Config, shelf: Shelf, agent: str, on_saved: Callable[[int, str], None]
+        self,
+        config: LaunchConfig,
+        shelf: BufferPool,
+        agent: str,
+        on_saved: Callable[[int, str], None],
     ) -> None:
         self._config = config
         self._shelf = shelf
@@ -37,17 +41,17 @@ class Saver:
         self._wishing = threading.Lock()
         self.is_exiting = False
         self._is_closed = False
-        self._scribes: set[ScribeProcess] = set()
+        self._scribes: set[WriterProcess] = set()
 
     @property
     def idle_seconds(self) -> float | None:
         """The longest that a scribe of this node has been without progress. None if none runs."""
         return max((scribe.idle_seconds for scribe in self._scribes.copy()), default=None)
 
-    def has_saved(self, name: Name) -> bool:
+    def has_saved(self, name: SnapshotId) -> bool:
         return name <= self._saved
 
-    def lead(self, name: Name, peers: list[Contact]) -> str:
+    def lead(self, name: SnapshotId, peers: list[AgentAddress]) -> str:
         """Of the newest whole snapshot up to that one. Returns what has gone wrong."""
         with self._leading:
             if name <= self._saved:
@@ -62,20 +66,20 @@ class Saver:
         self.tell_all(peers, "saved", news)
         return str(result.get("error", ""))
 
-    def hear(self, name: Name, is_stored: bool, seconds: float) -> None:
+    def hear(self, name: SnapshotId, is_stored: bool, seconds: float) -> None:
         self._shelf.saved(name)
         if is_stored:
             self._saved = max(self._saved, name)
             self.seconds = seconds
 
-    def grant(self, name: Name, peers: list[Contact]) -> str:
+    def grant(self, name: SnapshotId, peers: list[AgentAddress]) -> str:
         """Every node asks when it ends, and one try serves them all."""
         with self._wishing:
             if name > self._last_wish[0]:
                 self._last_wish = name, self.lead(name, peers)
             return self._last_wish[1]
 
-    def save_last(self, name: Name, peers: list[Contact], own: str) -> str:
+    def save_last(self, name: SnapshotId, peers: list[AgentAddress], own: str) -> str:
         """The first of that snapshot's agents that is still there leads."""
         answer = self.ask_earlier(
             peers,
@@ -90,7 +94,12 @@ class Saver:
         return self.grant(name, [contact for contact in peers if contact.id != own])
 
     def ask_earlier(
-        self, peers: list[Contact], *, own: str, request: Message, is_settled: Callable[[], bool]
+        self,
+        peers: list[AgentAddress],
+        *,
+        own: str,
+        request: Message,
+        is_settled: Callable[[], bool],
     ) -> Message | None:
         """Returns the answer of the first agent before this one that gives one."""
         for contact in peers:
@@ -104,7 +113,7 @@ class Saver:
                 return line.outlast()
         return None
 
-    def tell_all(self, peers: list[Contact], request: str, fields: Message) -> None:
+    def tell_all(self, peers: list[AgentAddress], request: str, fields: Message) -> None:
         """Several at a time, since each that has vanished takes seconds."""
         untold = iter(peers)
 
@@ -129,26 +138,26 @@ class Saver:
         rescue_folder: str | None = None,
         patience: Callable[[], float] = lambda: math.inf,
     ) -> Message:
-        """Raises `RefusedError` if this node cannot serve, so that the asker tries another.
+        """Raises `RpcRefusedError` if this node cannot serve, so that the asker tries another.
 
         `patience` may shorten the time for which the scribe may make no progress.
         """
         policy = self.policy
         if not (rescue_folder or policy.directory):
-            raise RefusedError("this node has no --checkpoint-dir")
+            raise RpcRefusedError("this node has no --checkpoint-dir")
         order = task | {"directory": policy.directory, "keep": policy.keep, "agent": self._agent}
         if rescue_folder:
             order |= {"directory": rescue_folder, "keep": 1, "is_private": True}
         order["security"] = self._security.dump().decode()
 
-        scribe = ScribeProcess(order, self._config.environment)
+        scribe = WriterProcess(order, self._config.environment)
         self._scribes.add(scribe)
         result = {}
         if not self._is_closed:
             result = scribe.run(lambda: min(self._patience_with(order), patience()))
         self._scribes.discard(scribe)
         if self._is_closed:
-            raise RefusedError("this node is exiting")
+            raise RpcRefusedError("this node is exiting")
         return result
 
     def close(self) -> None:

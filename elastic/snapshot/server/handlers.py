@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from elastic import descriptors
-from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, SILENCE_TIMEOUT, Line, Message
-from elastic.snapshot.config import Policy
-from elastic.snapshot.metadata import DIALECT, Contact, Label, Name
+from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, SILENCE_TIMEOUT, Message, RpcConnection
+from elastic.snapshot.config import RecoveryConfig
+from elastic.snapshot.metadata import PROTOCOL_VERSION, AgentAddress, ShardMetadata, SnapshotId
 from elastic.snapshot.server.buffer_pool import Buffer, ShortOfMemoryError
-from elastic.snapshot.server.replicator import Courier, Delivery
+from elastic.snapshot.server.replicator import ReplicationResult, Replicator
 
 if TYPE_CHECKING:
-    from elastic.snapshot.server.server import Depot
+    from elastic.snapshot.server.server import SnapshotServer
 
 _FROM_ANYONE = (
     *("list", "open", "read", "copy", "superseded", "save", "write", "saved"),
@@ -33,7 +33,7 @@ _SIGNAL_SPREAD = 2.0
 
 
 @dataclass
-class Shift:
+class WorkerGroupState:
     """One generation's workers on this node."""
 
     generation: int
@@ -45,8 +45,8 @@ class Shift:
     # As a page has it.
     reached: int = 0
     # Those in a loop of `job.steps`, and those of them that wait to be told to exit.
-    looping: set["Visit"] = field(default_factory=set)
-    parked: set["Visit"] = field(default_factory=set)
+    looping: set["RequestHandler"] = field(default_factory=set)
+    parked: set["RequestHandler"] = field(default_factory=set)
     # How often one has left a loop.
     ends: int = 0
     # The step in which the last loop was left, and the later loop that has yet to be restored.
@@ -60,16 +60,16 @@ class Shift:
     step_time: float = 0.0
 
 
-class Visit:
-    def __init__(self, depot: "Depot", line: Line) -> None:
+class RequestHandler:
+    def __init__(self, depot: "SnapshotServer", line: RpcConnection) -> None:
         self._depot = depot
         self._line = line
         self._shelf = depot.shelf
         self._shift = depot.shift
-        self._opened: dict[tuple[Name, int], Buffer] = {}
+        self._opened: dict[tuple[SnapshotId, int], Buffer] = {}
         self._borrowed: Buffer | None = None
-        self._courier: Courier | None = None
-        self._delivery = _done(Delivery())
+        self._courier: Replicator | None = None
+        self._delivery = _done(ReplicationResult())
         self._hand_over = 0.0
 
     def serve(self) -> None:
@@ -113,7 +113,7 @@ class Visit:
             "had_snapshot": shift.had_snapshot,
             "reached": shift.reached,
             "rescue_folders": depot.rescuer.folders,
-            "dialect": DIALECT,
+            "dialect": PROTOCOL_VERSION,
         }
 
     def _on_restored(
@@ -132,12 +132,12 @@ class Visit:
         # At the end every node may ask this one for the last checkpoint.
         descriptors.make_room_for(len(peers))
         if policy["directory"] and not depot.saver.policy.directory:
-            depot.saver.policy = Policy(**policy)
-        depot.peers = depot.peers | {generation: [Contact(*peer) for peer in peers]}
-        self._shelf.commit(Name(*committed[0]), committed[1])
-        self._shelf.settle(generation, name and Name(*name))
+            depot.saver.policy = RecoveryConfig(**policy)
+        depot.peers = depot.peers | {generation: [AgentAddress(*peer) for peer in peers]}
+        self._shelf.commit(SnapshotId(*committed[0]), committed[1])
+        self._shelf.settle(generation, name and SnapshotId(*name))
         if owed:
-            depot.begin_saving(Name(*owed[0]), owed[1])
+            depot.begin_saving(SnapshotId(*owed[0]), owed[1])
         if checkpoint and depot.rescuer.folder_of(checkpoint):
             depot.rescuer.may_exist = True
         if step is not None:
@@ -152,7 +152,7 @@ class Visit:
         depot = self._depot
         shift = self._shift
         is_done = self._delivery.done() or (waits and bool(self._delivery.result()))
-        delivery = self._delivery.result() if is_done else Delivery()
+        delivery = self._delivery.result() if is_done else ReplicationResult()
         self._hand_over = delivery.seconds or self._hand_over
         # The first step is often far slower than the rest.
         depot.check_grace(min(step_time, shift.step_time), pause + self._hand_over)
@@ -172,7 +172,7 @@ class Visit:
         self._on_discard(rank, base)
         self._borrowed = buffer = self._lend(size, mapped)
         if buffer is None:
-            self._delivery = _done(Delivery(is_short_of_memory=True))
+            self._delivery = _done(ReplicationResult(is_short_of_memory=True))
         self._line.send({"buffer": buffer and buffer.number, "kept": self._shelf.existing(mapped)})
         if buffer and buffer.number not in mapped:
             self._line.send_file(buffer.fd)
@@ -181,45 +181,47 @@ class Visit:
         if self._borrowed:
             self._shelf.release(self._borrowed)
         self._borrowed = None
-        self._shelf.abandon(self._shift.generation, rank, base and Name(*base))
+        self._shelf.abandon(self._shift.generation, rank, base and SnapshotId(*base))
 
     def _on_await_saves(self, timeout: float) -> Message:
         self._depot.await_saves(timeout)
         return {}
 
     def _on_seal(self, label: list[Any], receivers: list[Any]) -> None:
-        sealed = Label.read(label)
+        sealed = ShardMetadata.read(label)
         buffer = self._borrowed
         self._borrowed = None
         if buffer is None:
             raise ValueError("nothing was borrowed")
         self._shelf.put(sealed, buffer)
         if receivers:
-            self._delivery = self._send(sealed, [Contact(*it) for it in receivers])
+            self._delivery = self._send(sealed, [AgentAddress(*it) for it in receivers])
 
     def _on_hand_over(self, rank: int, names: list[Any], receiver: list[Any]) -> Message:
         """Moves that rank's parts of those snapshots, and of their frozen weights."""
         own = {it.name: it for it in self._shelf.labels() if it.rank == rank and not it.is_copy}
-        wanted = {Name(*name) for name in names if name} & own.keys()
+        wanted = {SnapshotId(*name) for name in names if name} & own.keys()
         bases = {own[name].base for name in wanted}
         # Frozen weights last, since the receiver keeps them only for a part that it has.
         for label in sorted(own.values(), key=lambda label: label.is_base):
             if label.name in wanted | bases:
-                self._send(label, [Contact(*receiver)], is_whole=True).result()
+                self._send(label, [AgentAddress(*receiver)], is_whole=True).result()
         return {}
 
     def _send(
-        self, label: Label, receivers: list[Contact], *, is_whole: bool = False
-    ) -> Future[Delivery]:
-        self._courier = self._courier or Courier(self._shelf, self._depot.config.meeting.security)
+        self, label: ShardMetadata, receivers: list[AgentAddress], *, is_whole: bool = False
+    ) -> Future[ReplicationResult]:
+        self._courier = self._courier or Replicator(
+            self._shelf, self._depot.config.meeting.security
+        )
         return self._courier.send(label._replace(is_copy=not is_whole), receivers)
 
     def _on_commit(
         self, name: Any, step: int, taken: float | None, leads: bool, to_save: bool
     ) -> None:
-        self._depot.commit(Name(*name), step, taken, leads)
+        self._depot.commit(SnapshotId(*name), step, taken, leads)
         if leads and to_save:
-            self._depot.begin_saving(Name(*name), step)
+            self._depot.begin_saving(SnapshotId(*name), step)
 
     def _on_stored(self, step: int, path: str) -> None:
         self._depot.stored(step, path)
@@ -256,7 +258,7 @@ class Visit:
         return {"inventory": self._depot.inventory()}
 
     def _on_open(self, name: Any, rank: int) -> None:
-        part = Name(*name), rank
+        part = SnapshotId(*name), rank
         try:
             buffer = self._opened[part] = self._opened.get(part) or self._shelf.open(*part)
         except KeyError:
@@ -267,7 +269,7 @@ class Visit:
             self._line.send_file(buffer.fd)
 
     def _on_read(self, name: Any, rank: int, start: int, size: int) -> None:
-        view = self._opened[Name(*name), rank].view
+        view = self._opened[SnapshotId(*name), rank].view
         if not 0 <= start <= start + size <= len(view):
             raise ValueError("past the end of the part")
         self._line.send({})
@@ -276,11 +278,11 @@ class Visit:
     # Other agents
 
     def _on_copy(self, label: list[Any], committed: Any) -> Message:
-        copy = Label.read(label)
+        copy = ShardMetadata.read(label)
         line = self._line
         if copy.name.generation != self._depot.shift.generation:
             return {"error": "it has gone on to another generation"}
-        self._shelf.commit(Name(*committed[0]), committed[1])
+        self._shelf.commit(SnapshotId(*committed[0]), committed[1])
         self._shelf.abandon(copy.name.generation, copy.rank, copy.base)
         self._borrowed = buffer = self._lend(size := copy.size - copy.origin, [])
         if buffer is None:
@@ -294,17 +296,17 @@ class Visit:
         return {}
 
     def _on_superseded(self, name: Any, step: int) -> None:
-        self._shelf.commit(Name(*name), step)
+        self._shelf.commit(SnapshotId(*name), step)
 
     def _on_save(self, name: Any) -> None:
         depot = self._depot
-        wanted = Name(*name)
+        wanted = SnapshotId(*name)
         others = depot.others(wanted.generation)
         self._answer_in_time(lambda: {"trouble": depot.saver.grant(wanted, others)})
 
     def _on_rescue(self, name: Any, asker: str, is_over: bool, troubles: Any = ()) -> None:
         rescuer = self._depot.rescuer
-        wanted = Name(*name)
+        wanted = SnapshotId(*name)
         peers = self._depot.peers.get(wanted.generation, [])
         own = self._depot.contact.id
         self._answer_in_time(
@@ -323,7 +325,7 @@ class Visit:
         self._answer_in_time(lambda: self._depot.saver.run_scribe(task, rescue_folder))
 
     def _on_saved(self, name: Any, is_stored: bool, seconds: float) -> None:
-        self._depot.saver.hear(Name(*name), is_stored, float(seconds))
+        self._depot.saver.hear(SnapshotId(*name), is_stored, float(seconds))
 
     def _answer_in_time(self, work: Callable[[], Message]) -> None:
         """With signs of life meanwhile, which tell slow storage from a lost node."""
@@ -345,7 +347,7 @@ class Visit:
             return None
 
 
-def _done(delivery: Delivery) -> Future[Delivery]:
-    future = Future[Delivery]()
+def _done(delivery: ReplicationResult) -> Future[ReplicationResult]:
+    future = Future[ReplicationResult]()
     future.set_result(delivery)
     return future

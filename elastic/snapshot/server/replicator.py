@@ -4,13 +4,13 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from elastic.net.rpc import Line, dial_peer, trouble_with
+from elastic.net.rpc import RpcConnection, dial_peer, trouble_with
 from elastic.net.security import Security
-from elastic.snapshot.metadata import Contact, Label, Name
-from elastic.snapshot.server.buffer_pool import Buffer, Shelf
+from elastic.snapshot.metadata import AgentAddress, ShardMetadata, SnapshotId
+from elastic.snapshot.server.buffer_pool import Buffer, BufferPool
 
 
-class Delivery(NamedTuple):
+class ReplicationResult(NamedTuple):
     seconds: float = 0.0
     # Of this node's cores. Taking in its neighbour's copy costs about the same again.
     work: float = 0.0
@@ -18,15 +18,17 @@ class Delivery(NamedTuple):
     is_short_of_memory: bool = False
 
 
-class Courier:
-    def __init__(self, shelf: Shelf, security: Security) -> None:
+class Replicator:
+    def __init__(self, shelf: BufferPool, security: Security) -> None:
         self._shelf = shelf
         self._security = security
-        self._lines: dict[Contact, Line] = {}
-        self._failed_base: tuple[Name, Delivery] | None = None
+        self._lines: dict[AgentAddress, RpcConnection] = {}
+        self._failed_base: tuple[SnapshotId, ReplicationResult] | None = None
         self._thread = ThreadPoolExecutor(1, "courier")
 
-    def send(self, label: Label, receivers: list[Contact]) -> Future[Delivery]:
+    def send(
+        self, label: ShardMetadata, receivers: list[AgentAddress]
+    ) -> Future[ReplicationResult]:
         """`label` is the one that they are to keep: of a copy, or of the whole part.
 
         If frozen weights have gone just before and failed to arrive, so does this.
@@ -39,7 +41,9 @@ class Courier:
         self._thread.submit(self._hang_up)
         self._thread.shutdown(wait=False)
 
-    def _in_turn(self, label: Label, buffer: Buffer, receivers: list[Contact]) -> Delivery:
+    def _in_turn(
+        self, label: ShardMetadata, buffer: Buffer, receivers: list[AgentAddress]
+    ) -> ReplicationResult:
         if (failed := self._failed_base) and failed[0] == label.base:
             self._shelf.release(buffer)
             return failed[1]
@@ -48,7 +52,9 @@ class Courier:
             self._failed_base = label.name, delivery
         return delivery
 
-    def _deliver(self, label: Label, buffer: Buffer, receivers: list[Contact]) -> Delivery:
+    def _deliver(
+        self, label: ShardMetadata, buffer: Buffer, receivers: list[AgentAddress]
+    ) -> ReplicationResult:
         shelf = self._shelf
         began = time.monotonic()
         worked = time.thread_time()
@@ -59,15 +65,15 @@ class Courier:
                     self._lines[contact] = dial_peer(contact, self._security)
                 line = self._lines[contact]
                 if line.ask("copy", label=label, committed=committed)["is_short"]:
-                    return Delivery(is_short_of_memory=True)
+                    return ReplicationResult(is_short_of_memory=True)
                 line.write(buffer.view[label.origin : label.size])
                 line.answer()
         except OSError as error:
             self._hang_up()
-            return Delivery(trouble=trouble_with(contact, error))
+            return ReplicationResult(trouble=trouble_with(contact, error))
         finally:
             shelf.release(buffer)
-        return Delivery(time.monotonic() - began, time.thread_time() - worked)
+        return ReplicationResult(time.monotonic() - began, time.thread_time() - worked)
 
     def _hang_up(self) -> None:
         while self._lines:

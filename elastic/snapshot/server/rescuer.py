@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from elastic.formatting import count, printable, seconds, size
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.process.exits import run_probe
-from elastic.net.rpc import SHORT_GREETING, Message, RefusedError
-from elastic.snapshot.metadata import NONE, Contact, Name
+from elastic.net.rpc import SHORT_GREETING, Message, RpcRefusedError
+from elastic.snapshot.metadata import NONE, AgentAddress, SnapshotId
 from elastic.snapshot.persist import rescue_folders
-from elastic.snapshot.server.checkpointer import Saver
+from elastic.snapshot.server.checkpointer import Checkpointer
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ class Rescuer:
 
     def __init__(
         self,
-        config: Config,
-        saver: Saver,
+        config: LaunchConfig,
+        saver: Checkpointer,
         *,
         time_left: Callable[[], float],
         run_id: Callable[[], str],
@@ -69,7 +69,7 @@ class Rescuer:
         # The newest snapshot that has been written, or that no node is left to try.
         self._tried = NONE
         # A snapshot, and the agents that it is known to survive without.
-        self._spared: tuple[Name, list[str]] = NONE, []
+        self._spared: tuple[SnapshotId, list[str]] = NONE, []
         self._lock = threading.Lock()
         # An earlier run's rescue, if it is this job's --checkpoint-dir.
         self._resumed: str | None = None
@@ -127,15 +127,17 @@ class Rescuer:
 
     # Writing one
 
-    def has_tried(self, name: Name) -> bool:
+    def has_tried(self, name: SnapshotId) -> bool:
         return name <= self._tried
 
-    def is_settled(self, name: Name, *, asker: str, is_over: bool) -> bool:
+    def is_settled(self, name: SnapshotId, *, asker: str, is_over: bool) -> bool:
         """Whether `request` would have nothing to do."""
         is_spared = not is_over and name == self._spared[0] and asker in self._spared[1]
         return is_spared or self.has_tried(name)
 
-    def request(self, name: Name, *, peers: list[Contact], own: str, is_over: bool) -> None:
+    def request(
+        self, name: SnapshotId, *, peers: list[AgentAddress], own: str, is_over: bool
+    ) -> None:
         """Asks the first of that snapshot's agents that is still there to `lead`. Blocks."""
         answer = self._saver.ask_earlier(
             peers,
@@ -152,9 +154,9 @@ class Rescuer:
 
     def lead(
         self,
-        name: Name,
+        name: SnapshotId,
         *,
-        peers: list[Contact],
+        peers: list[AgentAddress],
         own: str,
         asker: str,
         is_over: bool,
@@ -166,7 +168,7 @@ class Rescuer:
         Returns the arguments of `hear`.
         """
         if not self.folders:
-            raise RefusedError("this node has --rescue-dir off")
+            raise RpcRefusedError("this node has --rescue-dir off")
         with self._lock:
             if self.is_settled(name, asker=asker, is_over=is_over):
                 return self._outcome()
@@ -201,7 +203,7 @@ class Rescuer:
 
     def hear(self, tried: list[int], latest: list[object] | None, trouble: str) -> None:
         """Takes in what another node's `lead` has come to."""
-        if (name := Name(*tried)) > self._tried:
+        if (name := SnapshotId(*tried)) > self._tried:
             self._tried = name
             self.trouble = trouble
             self.latest = Rescue._make(latest) if latest else self.latest
@@ -210,7 +212,7 @@ class Rescuer:
         self.latest = Rescue(step, path, socket.gethostname())
         self.trouble = ""
 
-    def _write(self, name: Name, is_over: bool) -> Message:
+    def _write(self, name: SnapshotId, is_over: bool) -> Message:
         """Returns the scribe's result. That passes over a folder that fails, unless it hangs."""
         result: Message = {}
         for first in range(len(self.folders)):

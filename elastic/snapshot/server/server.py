@@ -13,24 +13,24 @@ from typing import TypeVar
 
 from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
-from elastic.launcher.config.node import Config
+from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import UsageError
-from elastic.launcher.output.reporter import Narrator
-from elastic.net.rpc import Line
-from elastic.net.rpc_server import Doors
+from elastic.launcher.output.reporter import StatusReporter
+from elastic.net.rpc import RpcConnection
+from elastic.net.rpc_server import RpcServer
 from elastic.rendezvous.protocol.messages import (
     Directive,
     Generation,
+    JobState,
+    NodeAssignment,
     Outcome,
-    Record,
-    Seat,
     Urgency,
 )
-from elastic.snapshot.metadata import NONE, Contact, Inventory, Name
-from elastic.snapshot.server.buffer_pool import Shelf
-from elastic.snapshot.server.checkpointer import Saver
+from elastic.snapshot.metadata import NONE, AgentAddress, Inventory, SnapshotId
+from elastic.snapshot.server.buffer_pool import BufferPool
+from elastic.snapshot.server.checkpointer import Checkpointer
 from elastic.snapshot.server.claim_process import ClaimProcess
-from elastic.snapshot.server.handlers import Shift, Visit
+from elastic.snapshot.server.handlers import RequestHandler, WorkerGroupState
 from elastic.snapshot.server.rescuer import Rescuer
 from elastic.snapshot.server.writer_process import stall_limit
 
@@ -41,7 +41,7 @@ from elastic.snapshot.server.writer_process import stall_limit
 _REMEMBERED = 8
 
 
-class Setbacks:
+class FailureRateEstimator:
     def __init__(self) -> None:
         # When it began to watch, and then each failure.
         self._times: deque[float] = deque(maxlen=_REMEMBERED + 1)
@@ -83,31 +83,34 @@ _MOST_CLAIMANTS = 8
 _T = TypeVar("_T")
 
 
-class Depot:
+class SnapshotServer:
     def __init__(
-        self, config: Config, narrator: Narrator, on_commit: Callable[[int, float | None], None]
+        self,
+        config: LaunchConfig,
+        narrator: StatusReporter,
+        on_commit: Callable[[int, float | None], None],
     ) -> None:
         self.config = config
         self._narrator = narrator
         self._on_commit = on_commit
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        self.shelf, self.doors = Shelf(), Doors(config.meeting.security, self._serve)
-        self.saver = Saver(config, self.shelf, self.doors.name, self.stored)
+        self.shelf, self.doors = BufferPool(), RpcServer(config.meeting.security, self._serve)
+        self.saver = Checkpointer(config, self.shelf, self.doors.name, self.stored)
         self.rescuer = Rescuer(config, self.saver, time_left=self._time_left, run_id=self.run_id)
-        self.shift = Shift(0, 0, "", "")
-        self.setbacks = Setbacks()
-        self.contact = Contact("", "", 0)
+        self.shift = WorkerGroupState(0, 0, "", "")
+        self.setbacks = FailureRateEstimator()
+        self.contact = AgentAddress("", "", 0)
         # By generation, for those whose snapshots may still be here.
-        self.peers: dict[int, list[Contact]] = {}
+        self.peers: dict[int, list[AgentAddress]] = {}
         # Launchers with no seat that may hold snapshots. Only the node of rank 0 is told.
-        self.holders: list[Contact] = []
+        self.holders: list[AgentAddress] = []
         self.is_leaving = False
         # `job.run_id`, once a worker has read it from the folder.
         self.known_run_id: str | None = None
         self._saves: list[Future[None]] = []
         # The snapshot being saved and the next, with their steps. A newer one replaces the next.
-        self._due: list[tuple[Name, int]] = []
+        self._due: list[tuple[SnapshotId, int]] = []
         self._queueing = threading.RLock()
         self._deadline: float | None = None
         self._said: set[str] = set()
@@ -118,19 +121,21 @@ class Depot:
 
     # For the agent
 
-    def follow(self, generation: Generation, seat: Seat, record: Record, reached: int) -> None:
+    def follow(
+        self, generation: Generation, seat: NodeAssignment, record: JobState, reached: int
+    ) -> None:
         past = bool(record.tally and record.tally.step), record.has_snapshot, reached
         # Under etcd or a daemon, a job that is launched anew keeps `run`, but may have been edited.
         run = f"{record.run}-{generation.relaunched_at}" if generation.relaunched_at else record.run
         if run != self.shift.run:
             self._release_claim()
-        self.shift = Shift(generation.number, seat.first_rank, seat.address, run, *past)
+        self.shift = WorkerGroupState(generation.number, seat.first_rank, seat.address, run, *past)
         self.rescuer.follow(run)
         self.setbacks.watch(time.monotonic())
 
     def hear(self, directive: Directive) -> None:
         record = directive.record
-        self.holders = [Contact(**vars(holder)) for holder in directive.holders]
+        self.holders = [AgentAddress(**vars(holder)) for holder in directive.holders]
         if record.generation and record.generation.number > self.shift.generation:
             # The job has gone on, so how this node's last workers ended says nothing of its end.
             self.shift.skips_to = None
@@ -268,8 +273,8 @@ class Depot:
 
     async def _rescue(
         self,
-        name: Name,
-        peers: list[Contact],
+        name: SnapshotId,
+        peers: list[AgentAddress],
         *,
         is_over: bool,
         is_needless: Callable[[], bool] = lambda: False,
@@ -367,10 +372,10 @@ class Depot:
             is_leaving=self.is_leaving or self.saver.is_exiting,
         )
 
-    def others(self, generation: int) -> list[Contact]:
+    def others(self, generation: int) -> list[AgentAddress]:
         return [it for it in self.peers.get(generation, ()) if it.id != self.contact.id]
 
-    def commit(self, name: Name, step: int, taken: float | None, leads: bool) -> None:
+    def commit(self, name: SnapshotId, step: int, taken: float | None, leads: bool) -> None:
         self.shelf.commit(name, step)
         self._call(self._on_commit, step, taken)
         self._call(self._release_claim_after, name.generation)
@@ -392,7 +397,7 @@ class Depot:
         self._call(self._release_claim_after, self.shift.generation)
         self.rescuer.may_exist = True
 
-    def begin_saving(self, name: Name, step: int) -> None:
+    def begin_saving(self, name: SnapshotId, step: int) -> None:
         with self._queueing:
             self._due[1:] = [(name, step)]
             if len(self._due) == 1:
@@ -474,8 +479,8 @@ class Depot:
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(callback, *arguments)
 
-    def _serve(self, line: Line) -> None:
-        Visit(self, line).serve()
+    def _serve(self, line: RpcConnection) -> None:
+        RequestHandler(self, line).serve()
 
     def _time_left(self) -> float:
         return math.inf if self._deadline is None else max(self._deadline - time.monotonic(), 0)

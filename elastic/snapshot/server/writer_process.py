@@ -10,7 +10,7 @@ from concurrent.futures import wait
 
 from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
-from elastic.launcher.process.exits import Ending, OutputTail
+from elastic.launcher.process.exits import OutputTail, ProcessExit
 from elastic.launcher.process.spawn_server import STOP_SIGNALS
 from elastic.net.rpc import Message
 
@@ -25,7 +25,7 @@ def stall_limit(shutdown_timeout: float) -> float:
     return max(4 * shutdown_timeout, _LEAST_STALL_LIMIT)
 
 
-class ScribeProcess:
+class WriterProcess:
     """The scribe prints an empty line whenever its work advances, and last its result."""
 
     def __init__(self, order: Message, environment: Mapping[str, str]) -> None:
@@ -82,7 +82,7 @@ class ScribeProcess:
                 self.idle_seconds = 0.0
                 if line.startswith(b"{"):
                     result = line
-        ending = Ending(process.wait(), errors.text())
+        ending = ProcessExit(process.wait(), errors.text())
         try:
             return dict(json.loads(result))
         except ValueError:

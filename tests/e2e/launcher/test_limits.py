@@ -29,24 +29,24 @@ from elastic.rendezvous.protocol.messages import (
     Failure,
     Generation,
     Heartbeat,
-    Record,
-    Refusal,
-    Seat,
-    SetAside,
+    JobState,
+    NodeAssignment,
+    Quarantine,
+    QuarantineEntry,
+    Rejection,
     Size,
     SizeHistory,
     Status,
-    Store,
-    Suspects,
-    Work,
+    StoreAddress,
+    WorkerGroupStatus,
 )
 from elastic.rendezvous.server import service
-from elastic.rendezvous.server.job_registry import MOST_QUEUED, HostedJob, Office, Stream
+from elastic.rendezvous.server.job_registry import MOST_QUEUED, JobRegistry, JobSession, NodeStream
 from elastic.v1.rendezvous_pb2 import FromNode
 from tests.support.cluster import DEADLINE, PUPPET
 from tests.support.daemon import Daemon, connect, hear, hello, is_undisturbed, jobs_in, operate, say
 
-GENERATION = Generation(1, "ticket", 2, 2, "dp=2", Store("127.0.0.1", 1, False), 0, "")
+GENERATION = Generation(1, "ticket", 2, 2, "dp=2", StoreAddress("127.0.0.1", 1, False), 0, "")
 
 
 @pytest.fixture(params=["daemon", "c10d"])
@@ -99,7 +99,7 @@ def test_each_limit_admits_its_value_and_names_itself_one_above(cluster, bystand
     for limit, make in cases.items():
         above, at = answers(cluster.endpoint, make(limit + 1), make(limit))
 
-        assert isinstance(above, Refusal) and str(limit) in above.reason
+        assert isinstance(above, Rejection) and str(limit) in above.reason
         assert isinstance(at, Directive)
 
 
@@ -124,12 +124,16 @@ def test_the_largest_message_of_a_real_node_fits_and_a_larger_is_refused(cluster
     crash = Failure(name, last, MAX_WORKERS_PER_NODE, 2**22, -9, True, "", 1.0, True)
     first = replace(crash, traceback="🔥" * LONGEST_TRACEBACK)
     failures = (first, *[crash] * (MAX_WORKERS_PER_NODE - 1))
-    work = Work("ticket", Seat(0, last, last, last, "127.0.0.1"), failures=failures)
+    work = WorkerGroupStatus(
+        "ticket", NodeAssignment(0, last, last, last, "127.0.0.1"), failures=failures
+    )
     seats = tuple(range(MAX_NODES))
-    suspects = Suspects(set_aside=(SetAside("i" * 16, "r" * 200, "t" * 32),) * MOST_SET_ASIDE)
+    suspects = Quarantine(
+        set_aside=(QuarantineEntry("i" * 16, "r" * 200, "t" * 32),) * MOST_SET_ASIDE
+    )
     failed = FailedSize(last, last, ("i" * 16,) * MOST_SUSPECTS, "🔥" * LONGEST_ERROR)
     sizes = SizeHistory(given_up=(failed,) * MOST_GIVEN_UP)
-    record = Record("run", gone_seats=seats, finished_seats=seats, suspects=suspects, sizes=sizes)
+    record = JobState("run", gone_seats=seats, finished_seats=seats, suspects=suspects, sizes=sizes)
     largest = hello("🔥" * MAX_NAME_LENGTH, name, status=Status(work=work), record=record)
     larger = hello("larger", status=Status(leaving="x" * MAX_MESSAGE_BYTES))
 
@@ -161,16 +165,16 @@ def test_a_full_daemon_refuses_a_new_job_and_still_serves_those_it_has(cluster):
 
 
 def test_a_full_job_refuses_a_new_node_and_lets_its_own_reconnect():
-    office = Office("")
+    office = JobRegistry("")
 
     def admit(job, name):
-        return office.admit(hello(job, name), Stream(1))
+        return office.admit(hello(job, name), NodeStream(1))
 
-    assert {type(admit("full", f"node-{i}")) for i in range(MAX_NODES)} == {HostedJob}
+    assert {type(admit("full", f"node-{i}")) for i in range(MAX_NODES)} == {JobSession}
 
     assert f"job full has {MAX_NODES} nodes, which is the limit" in admit("full", "more").reason
-    assert isinstance(admit("full", "node-0"), HostedJob)
-    assert isinstance(admit("other", "more"), HostedJob)
+    assert isinstance(admit("full", "node-0"), JobSession)
+    assert isinstance(admit("other", "more"), JobSession)
 
 
 # Clients that break the rules
@@ -219,15 +223,15 @@ def test_garbage_harms_no_job(cluster, bystander):
 
 
 NONSENSE = [
-    Record("", 1),
-    Record("", 1, GENERATION),
-    Record("run", 1, replace(GENERATION, nodes=2**32 - 1)),
-    Record("run", 1, replace(GENERATION, nodes=0)),
-    Record("run", 1, replace(GENERATION, mesh="\0", number=2**32 - 1, world_size=0)),
-    Record("run", 2**32 - 1, GENERATION, gone_seats=(7,), host_seat=9, host_id="x"),
-    Record("run", 1, GENERATION, settled=True, healthy_seconds=float("nan")),
-    Record("run", 1, GENERATION, resized=Size(0, 0)),
-    Record("run", 1, resized=Size(2**32 - 1, 1), stop_ordered=True),
+    JobState("", 1),
+    JobState("", 1, GENERATION),
+    JobState("run", 1, replace(GENERATION, nodes=2**32 - 1)),
+    JobState("run", 1, replace(GENERATION, nodes=0)),
+    JobState("run", 1, replace(GENERATION, mesh="\0", number=2**32 - 1, world_size=0)),
+    JobState("run", 2**32 - 1, GENERATION, gone_seats=(7,), host_seat=9, host_id="x"),
+    JobState("run", 1, GENERATION, settled=True, healthy_seconds=float("nan")),
+    JobState("run", 1, GENERATION, resized=Size(0, 0)),
+    JobState("run", 1, resized=Size(2**32 - 1, 1), stop_ordered=True),
 ]
 
 
@@ -250,7 +254,7 @@ def test_a_run_cannot_be_ended_from_another_job(cluster):
     (node,), first = daemon.start_job("a/b", "1:2", 1, conf="heartbeat_timeout=30")
     run = daemon.jobs()["a/b"]["run"]
 
-    answers(daemon.endpoint, hello("a", record=Record(run, 1, stop_ordered=True)))
+    answers(daemon.endpoint, hello("a", record=JobState(run, 1, stop_ordered=True)))
     daemon.wait_for_job("a", lambda job: job["state"] == "stopped")
     daemon.node.kill()
     daemon.start()
@@ -274,7 +278,7 @@ def test_slow_clients_hold_up_no_job(cluster, bystander):
             deaf = await say(channel, hello("deaf"))
             for version in range(1, 20):
                 # Each newer record is sent to the node that never reads.
-                news = Record("run", version * 100, suspects=Suspects("x" * 200_000))
+                news = JobState("run", version * 100, suspects=Quarantine("x" * 200_000))
                 await hear(await say(channel, hello("deaf", f"node-{version}", record=news)))
 
             cluster.add_node("1:2", "--rdzv-id=new", "--rdzv-backend=daemon")
@@ -291,7 +295,7 @@ def test_slow_clients_hold_up_no_job(cluster, bystander):
 
 
 def test_a_node_that_never_reads_is_not_queued_for_without_end():
-    stream = Stream(1)
+    stream = NodeStream(1)
 
     for _ in range(2 * MOST_QUEUED):
         stream.send(Heartbeat())
@@ -305,7 +309,7 @@ def test_a_client_that_says_nothing_is_dropped(monkeypatch):
 
     async def stay_mute():
         host = service.RendezvousServer(Security())
-        holding = asyncio.create_task(host.hold(Office("")))
+        holding = asyncio.create_task(host.hold(JobRegistry("")))
         port = host.grpc.add_insecure_port("127.0.0.1:0")
         await host.grpc.start()
         try:
@@ -330,7 +334,7 @@ def test_names_from_the_network_are_text_and_never_a_path(cluster):
     async def join():
         async with connect(daemon.endpoint) as channel:
             # Of what a coordinator sends, the name of the run is part of a folder's name.
-            odd = hello("../job", markup, record=Record("/../../../escaped", 1))
+            odd = hello("../job", markup, record=JobState("/../../../escaped", 1))
             odd = replace(
                 odd, spec=replace(odd.spec, min_nodes=1, max_restarts=3, last_call_timeout=0)
             )

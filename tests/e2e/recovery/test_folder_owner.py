@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
-from elastic.snapshot.metadata import Progress
-from elastic.snapshot.persist.checkpoint_dir import Folder, FolderInUseError
+from elastic.snapshot.metadata import TrainingProgress
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, FolderInUseError
 from elastic.snapshot.persist.claim import FolderClaim
 from tests.support.cluster import ELASTIC_RUN
 from tests.support.daemon import Daemon
@@ -140,7 +140,9 @@ def test_a_job_that_waits_for_nodes_keeps_its_folder_until_its_last_launcher_die
 @pytest.mark.long
 def test_no_number_of_refused_jobs_displaces_the_first(tmp_path):
     def claim(run):
-        claim = FolderClaim(Folder(str(tmp_path)), Progress(run, 1, 1, 0, 0, None), print)
+        claim = FolderClaim(
+            CheckpointDir(str(tmp_path)), TrainingProgress(run, 1, 1, 0, 0, None), print
+        )
         claim.acquire()
         return claim
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from elastic.net.rpc import RefusedError, dial_peer
+from elastic.net.rpc import RpcRefusedError, dial_peer
 from elastic.net.security import Security, Tls
-from elastic.snapshot.metadata import Contact
+from elastic.snapshot.metadata import AgentAddress
 from tests.support.certificates import Certificates
 from tests.support.cluster import read_events
 from tests.support.learning import (
@@ -166,7 +166,7 @@ def test_copies_go_behind_the_token_and_tls(cluster, tmp_path):
     tell_contact = "rank == 1 == index and print('contact', json.dumps(job._loops._team.peers[1]))"
     a, b = start(cluster, 2, "1:2", *flags, settings="import json", early=tell_contact)
     train(cluster, 1)
-    contact = Contact(*json.loads(b.wait_for("contact (.*)\n")[1]))
+    contact = AgentAddress(*json.loads(b.wait_for("contact (.*)\n")[1]))
     assert contact.port == snapshot_port(b)
 
     def ask(token="open sesame", tls=Tls(ours.ca, ours.cert, ours.key), id=contact.id):  # noqa: B008
@@ -176,7 +176,7 @@ def test_copies_go_behind_the_token_and_tls(cluster, tmp_path):
 
     assert ask()["inventory"]
     for wrong in ({"token": "open barley"}, {"token": None}, {"id": "another"}):
-        with pytest.raises(RefusedError):
+        with pytest.raises(RpcRefusedError):
             ask(**wrong)
     for tls in (None, Tls(ours.ca)):
         with pytest.raises(OSError):

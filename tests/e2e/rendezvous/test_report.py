@@ -8,8 +8,8 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from elastic.rendezvous.report.events import History, read_events
-from elastic.rendezvous.report.goodput import Accounts, Phase, Use
+from elastic.report.events import History, read_events
+from elastic.report.goodput import Accounts, Phase, Use
 from tests.support.browser import browser_page
 from tests.support.daemon import Daemon, operate
 from tests.support.learning import FOLDER, TOGETHER, finish, learner, start, steps_done, train

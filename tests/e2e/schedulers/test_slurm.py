@@ -12,7 +12,7 @@ import pytest
 
 import elastic
 from elastic.launcher.platform.slurm import first_host
-from elastic.rendezvous.report import render
+from elastic.report import render
 from tests.e2e.schedulers.slurm import Slurm
 from tests.support.daemon import ELASTIC_RENDEZVOUS
 from tests.support.learning import learner, no_step_was_repeated, step_in, steps_done, train

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from elastic.checkpoint.sync import GroupRanks
+from elastic.checkpoint.sync import GroupByteGather
 from elastic.collectives.errors import CallMismatchError, CollectiveTimeoutError, PeerLostError
 from elastic.collectives.world import World
 from elastic.mesh import Mesh
@@ -49,7 +49,7 @@ def test_uneven_parts_are_gathered_in_few_steps_of_many_frames(transport, monkey
 def test_ranks_that_all_say_the_same_gather_nothing():
     def talk(group):
         said = [b"same" * 100, b"odd" * 100 * (group.rank == 3)]
-        heard = [GroupRanks(group).all_gather(it, 0) for it in said]
+        heard = [GroupByteGather(group).all_gather(it, 0) for it in said]
         return heard, [call.split()[2].partition("(")[0] for call in group.recent_calls()]
 
     with Ranks(5, "shared memory") as ranks:

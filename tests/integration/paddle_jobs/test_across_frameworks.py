@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from elastic.checkpoint import load, save
-from elastic.runtime.data.sampler import Order
+from elastic.runtime.data.sampler import GlobalBatchSampler
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -68,7 +68,7 @@ def test_a_llama_from_a_torch_mesh_has_its_logits_in_paddle_and_trains_on(cluste
         logits = model(paddle.to_tensor(TOKENS)).numpy()
         losses = []
         for step in range(5, 10):
-            batch = TOKENS[Order(len(TOKENS), 8, 2).samples(step)]
+            batch = TOKENS[GlobalBatchSampler(len(TOKENS), 8, 2).samples(step)]
             loss, _ = model(*map(paddle.to_tensor, (batch[:, :-1].copy(), batch[:, 1:].copy())))
             loss.backward()
             adamw.step()

@@ -11,7 +11,7 @@ from elastic import dtypes
 from elastic.checkpoint import load, save
 from elastic.checkpoint.errors import CheckpointError
 from elastic.frameworks.paddle.arrays import TO_PADDLE, from_numpy, to_numpy
-from elastic.frameworks.paddle.distributed.host import PaddleHost
+from elastic.frameworks.paddle.distributed.host import PaddleStager
 
 FLOAT32 = dtypes.BY_NAME["float32"]
 
@@ -99,4 +99,4 @@ def test_a_tensor_without_plain_memory_is_refused_by_name(tmp_path, make, what):
     with pytest.raises(CheckpointError, match=f"odd.* is a .*{what}"):
         save({"odd": make()}, tmp_path / "saved")
     with pytest.raises(TypeError, match=f"a group cannot carry a .*{what}"):
-        PaddleHost().dtype_of(make())
+        PaddleStager().dtype_of(make())

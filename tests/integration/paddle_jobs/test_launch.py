@@ -10,7 +10,7 @@ import pytest
 
 from elastic.launcher.workers import paddle_env
 from elastic.launcher.workers.failure import MOST_IN_A_ROW
-from elastic.rendezvous.protocol.messages import Generation, Seat, Store
+from elastic.rendezvous.protocol.messages import Generation, NodeAssignment, StoreAddress
 from tests.support.cluster import PUPPET, read_events
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "paddle_ddp.py"
@@ -87,10 +87,10 @@ def test_a_list_of_endpoints_that_no_variable_holds_reaches_paddle_in_a_file(tmp
     from paddle.distributed import backup_env
 
     endpoints = [f"192.0.2.{rank % 250}:{30000 + rank}" for rank in range(8192)]
-    generation = Generation(1, "", 1024, 8192, "", Store("192.0.2.0", 1, False), 0, "")
+    generation = Generation(1, "", 1024, 8192, "", StoreAddress("192.0.2.0", 1, False), 0, "")
 
     variables = paddle_env.worker_variables(
-        generation, Seat(0, 0, 0, 0, ""), 0, endpoints, str(tmp_path)
+        generation, NodeAssignment(0, 0, 0, 0, ""), 0, endpoints, str(tmp_path)
     )
 
     monkeypatch.setattr(backup_env, "g_backup_envs", None)

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 
-from elastic.runtime.data.sampler import Order
+from elastic.runtime.data.sampler import GlobalBatchSampler
 from tests.support.cluster import free_port
 from tests.support.daemon import operate
 
@@ -128,7 +128,7 @@ def in_plain_paddle():
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
     adamw = paddle.optimizer.AdamW(rate, parameters=model.parameters(), grad_clip=clip)
     for step in range(STEPS):
-        batch = passages[Order(len(passages), 24, 6).samples(step)]
+        batch = passages[GlobalBatchSampler(len(passages), 24, 6).samples(step)]
         loss, _ = model(*map(paddle.to_tensor, (batch[:, :-1].copy(), batch[:, 1:].copy())))
         loss.backward()
         adamw.step()

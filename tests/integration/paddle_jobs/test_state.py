@@ -14,7 +14,7 @@ from paddle.optimizer import lr
 from paddle.utils import unique_name
 
 from elastic.checkpoint import CheckpointError, MismatchError, load, save
-from elastic.runtime.recovery.state.rng import Generators
+from elastic.runtime.recovery.state.rng import RngState
 from tests.integration.paddle_jobs.training_cases import POINTS, Narrow, flat
 
 
@@ -265,7 +265,7 @@ def test_paddles_own_master_weights(path, was_saved):
 
 def test_a_snapshot_has_paddles_generator_and_unpickles_nothing(monkeypatch):
     monkeypatch.delattr(pickle, "loads")
-    generators = Generators("cpu")
+    generators = RngState("cpu")
     paddle.rand([3])
     kept = generators.dump()
     drawn = paddle.rand([3]).tolist()

@@ -2,7 +2,7 @@
 
 import torch
 
-from elastic.frameworks.torch.parallel.comm import Axis, SequenceAxis
+from elastic.frameworks.torch.parallel.comm import AxisComm, SequenceAxisComm
 from tests.integration.torch_jobs.training import job_on
 
 
@@ -16,22 +16,22 @@ def drawn(shape, seed):
 
 
 def fan_out(device_mesh):
-    axis = Axis(device_mesh)
+    axis = AxisComm(device_mesh)
     return [drawn([3, 2], 0)], axis.fan_out, lambda inputs: inputs * axis.size
 
 
 def summed(device_mesh):
-    axis = Axis(device_mesh)
+    axis = AxisComm(device_mesh)
     terms = [drawn([3, 2], rank) for rank in range(axis.size)]
     return terms, axis.sum, lambda inputs: [sum(inputs)]
 
 
 def gather(device_mesh, length):
-    return _gather(Axis(device_mesh), length, outputs=1)
+    return _gather(AxisComm(device_mesh), length, outputs=1)
 
 
 def gather_sequence(device_mesh, length):
-    return _gather(SequenceAxis(device_mesh), length, outputs=device_mesh.size())
+    return _gather(SequenceAxisComm(device_mesh), length, outputs=device_mesh.size())
 
 
 def _gather(axis, length, outputs):
@@ -45,7 +45,7 @@ def _gather(axis, length, outputs):
 
 def exchange(device_mesh, given):
     """`given[a][b]` rows go from rank a to rank b."""
-    axis = Axis(device_mesh)
+    axis = AxisComm(device_mesh)
     rows = [drawn([sum(counts), 2], rank) for rank, counts in enumerate(given)]
     taken = [counts[axis.rank] for counts in given]
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import elastic
-from elastic.runtime.data.sampler import Order
+from elastic.runtime.data.sampler import GlobalBatchSampler
 from tests.integration.torch_jobs import models
 from tests.integration.torch_jobs.cases import POINTS, refusal
 from tests.integration.torch_jobs.training import Recipe, job_on
@@ -133,7 +133,10 @@ def trained(
             with autocast():
                 losses.append(step.forward_backward(model, *loss, scaler=scaler).item())
         else:
-            samples = [data[index] for index in Order(len(data), *SIZES.values()).samples(step)]
+            samples = [
+                data[index]
+                for index in GlobalBatchSampler(len(data), *SIZES.values()).samples(step)
+            ]
             batches = [models.pad(samples[at : at + 2]) for at in range(0, len(samples), 2)]
             losses.append(_backward_in_one_process(model, batches, loss[0], scaler, autocast))
         if optimizer == "unscaled first" or (not job and optimizer == "sharded"):

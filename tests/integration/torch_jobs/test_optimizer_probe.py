@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from elastic.frameworks.torch.optim.probe import reach_of
-from elastic.runtime.grad.optimizer_probe import Reach
+from elastic.runtime.grad.optimizer_probe import UpdateDependence
 
 pytestmark = pytest.mark.torch_stack
 
@@ -53,7 +53,9 @@ def test_the_verdict_follows_the_rule_and_the_trial_leaves_no_trace(rule, expect
     weights = copy.deepcopy(model.state_dict())
     generator = torch.get_rng_state()
 
-    assert reach_of(optimizer) is (Reach.ALL_PARAMETERS if expected else Reach.PARAMETER)
+    assert reach_of(optimizer) is (
+        UpdateDependence.ALL_PARAMETERS if expected else UpdateDependence.PARAMETER
+    )
 
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generator)
@@ -82,7 +84,10 @@ class GrowsItsRate(Custom):
 
 @pytest.mark.parametrize(
     ("kind", "expected"),
-    [(ClipsAfterWarmingUp, Reach.ALL_PARAMETERS), (GrowsItsRate, Reach.UNKNOWN)],
+    [
+        (ClipsAfterWarmingUp, UpdateDependence.ALL_PARAMETERS),
+        (GrowsItsRate, UpdateDependence.UNKNOWN),
+    ],
 )
 def test_an_optimizer_that_couples_parameters_only_later_does_not_pass(kind, expected):
     assert reach_of(kind(nn.Linear(3, 5).parameters())) is expected

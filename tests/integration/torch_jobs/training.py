@@ -7,7 +7,7 @@ import torch
 
 import elastic
 from elastic.runtime import job
-from elastic.runtime.data.sampler import Order
+from elastic.runtime.data.sampler import GlobalBatchSampler
 from elastic.runtime.grad import buckets
 from tests.integration.torch_jobs import models
 from tests.support.cluster import DEADLINE
@@ -73,7 +73,7 @@ def in_one_process(recipe):
     losses = []
     norms = []
     schedulers = [schedule(it) for it in optimizers]
-    order = Order(len(data), recipe.global_batch, recipe.micro_batch)
+    order = GlobalBatchSampler(len(data), recipe.global_batch, recipe.micro_batch)
     size = recipe.micro_batch
     for step in range(recipe.steps):
         samples = [data[index] for index in order.samples(step)]

@@ -18,7 +18,7 @@ from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import indexed
 from elastic.checkpoint.formats.torch import dcp
 from elastic.checkpoint.storage.filesystem import place
-from elastic.checkpoint.storage.reader import Reader
+from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
 from tests.support.cluster import DEADLINE
@@ -100,7 +100,7 @@ def test_torch_resumes_from_ours_on_two_ranks_and_on_one(two_ranks):
 
 def test_it_goes_through_our_format_to_an_optimizer_with_names(two_ranks, read, tmp_path):
     offline.write_checkpoint(read(two_ranks / "theirs"), place(tmp_path / "ours"), world_size=3)
-    with Reader(place(tmp_path / "ours")) as reader:
+    with CheckpointReader(place(tmp_path / "ours")) as reader:
         write(dcp, reader.state, tmp_path / "back")
     model, _ = job(3)
 

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from elastic.checkpoint import CheckpointError, DamagedError, latest, load, save
 from elastic.checkpoint.storage.directory import latest_on
-from elastic.checkpoint.storage.filesystem import Place, place
+from elastic.checkpoint.storage.filesystem import StoragePath, place
 from tests.support.cluster import DEADLINE
 from tests.unit.checkpoint.world import flip_a_bit, on_ranks, save_all, try_saving
 
@@ -220,8 +220,8 @@ def test_keep_counts_good_checkpoints_of_like_name_and_spares_all_else(tmp_path)
 def test_a_background_save_holds_the_state_as_it_was(tmp_path, monkeypatch):
     state = state_of(1)
     go = threading.Event()
-    writing = Place.writing
-    monkeypatch.setattr(Place, "writing", lambda self: go.wait(DEADLINE) and writing(self))
+    writing = StoragePath.writing
+    monkeypatch.setattr(StoragePath, "writing", lambda self: go.wait(DEADLINE) and writing(self))
 
     future = save(state, tmp_path / "c", background=True)
     state["a"][:] = 2
@@ -249,8 +249,8 @@ def test_later_calls_see_a_background_save_wherever_the_program_goes(tmp_path, m
     save(state_of(1), tmp_path / "run/step-1")
     join = threading.Thread.join
     go = threading.Event()
-    writing = Place.writing
-    monkeypatch.setattr(Place, "writing", lambda self: go.wait(DEADLINE) and writing(self))
+    writing = StoragePath.writing
+    monkeypatch.setattr(StoragePath, "writing", lambda self: go.wait(DEADLINE) and writing(self))
     monkeypatch.setattr(threading.Thread, "join", lambda self: go.set() or join(self))
     monkeypatch.chdir(tmp_path)
 

@@ -10,11 +10,11 @@ import pytest
 
 import elastic.checkpoint
 from elastic.checkpoint import CheckpointError, save_plan
-from elastic.checkpoint.saving import Saving
+from elastic.checkpoint.saving import SaveOperation
 from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.tensors import Sharded
 from elastic.checkpoint.storage.filesystem import place
-from elastic.checkpoint.sync import AbsentError, Agreement, StoreRanks
+from elastic.checkpoint.sync import AbsentError, RankSync, StoreByteGather
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 from tests.support.cluster import DEADLINE
@@ -43,7 +43,7 @@ def save_counting(size, path):
             return gathered
 
         counted = SimpleNamespace(rank=ranks.rank, size=size, all_gather=all_gather)
-        Saving(state_of(ranks.rank), place(path), counted).finish()
+        SaveOperation(state_of(ranks.rank), place(path), counted).finish()
         return sum(map(len, received))
 
     return on_ranks(size, save)[-1]
@@ -78,7 +78,7 @@ def test_ranks_whose_tables_differ_only_in_their_meshes_are_still_named(tmp_path
 
 def test_a_rank_that_sends_its_whole_table_as_older_releases_did_is_named():
     def describe(ranks):
-        agreement = Agreement(ranks, "save", DEADLINE)
+        agreement = RankSync(ranks, "save", DEADLINE)
         if ranks.rank == 1:
             return agreement.gather_distinct(lambda: entries.to_json({}))
         with pytest.raises(CheckpointError, match="rank 1 has an older release"):
@@ -121,7 +121,7 @@ def test_the_store_does_not_serve_what_all_ranks_say_to_each_of_them_in_full():
 
     with ThreadPoolExecutor(40) as pool:
         heard = pool.map(
-            lambda r: StoreRanks(store, r, 40).all_gather(said[r], DEADLINE), range(40)
+            lambda r: StoreByteGather(store, r, 40).all_gather(said[r], DEADLINE), range(40)
         )
 
     assert list(heard) == [said] * 40
@@ -133,7 +133,7 @@ def test_finding_who_is_absent_does_not_ask_the_store_about_each_rank():
     store.values = {f"elastic-checkpoint/1/1/{rank}": b"" for rank in {*range(8192)} - {77, 8191}}
 
     with pytest.raises(AbsentError) as caught:
-        StoreRanks(store, 0, 8192).all_gather(b"here", timeout=0)
+        StoreByteGather(store, 0, 8192).all_gather(b"here", timeout=0)
 
     assert caught.value.ranks == [77, 8191]
     assert store.checks < 300

@@ -20,7 +20,7 @@ from elastic.checkpoint.offline import write_checkpoint
 from elastic.checkpoint.state import discovery
 from elastic.checkpoint.state.values import ByRank
 from elastic.checkpoint.storage.filesystem import place
-from elastic.checkpoint.storage.reader import Reader
+from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.mesh import Mesh
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
@@ -177,7 +177,7 @@ def test_a_saved_plan_outlives_a_mesh_with_no_tp(tmp_path):
     source["model"]["w"] = replace(source["model"]["w"], layout=layout)
     write_checkpoint(lay_out(source, Mesh(sharding=5)), place(str(tmp_path / "a")), 5)
 
-    with Reader(place(str(tmp_path / "a"))) as reader:
+    with CheckpointReader(place(str(tmp_path / "a"))) as reader:
         state = lay_out(reader.state, Mesh(tp=2))
         assert plain(state) == plain(source)
 
@@ -268,7 +268,7 @@ def test_every_axis_at_once_is_written_and_read_back(tmp_path):
     source = trained(build("Mixtral", num_local_experts=4, tie_word_embeddings=True))
     mesh = Mesh(dp=2, pp=2, sharding=4, tp=2, ep=2)
     write_checkpoint(lay_out(source, mesh), place(str(tmp_path / "a")), mesh.world_size)
-    with Reader(place(str(tmp_path / "a"))) as reader:
+    with CheckpointReader(place(str(tmp_path / "a"))) as reader:
         assert plain(reader.state) == plain(source)
         model = reader.state["model"]
     assert model["lm_head.weight"] is model["model.embed_tokens.weight"]

@@ -18,7 +18,7 @@ from elastic.checkpoint.formats.paddle import state as paddle_state
 from elastic.checkpoint.formats.paddle.state import power_after, read_powers
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.storage.filesystem import place
-from elastic.checkpoint.storage.reader import Reader
+from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.sharding.box import Box
 from tests.unit.checkpoint import paddle_side
 from tests.unit.checkpoint.paddle_side import TOKENS, Paddle, bits, mapped
@@ -46,7 +46,7 @@ def through_ours(source, destination):
     ours = place(destination.parent / "ours")
     with ExitStack() as opened:
         offline.write_checkpoint(pdparams.read(place(source), opened), ours, world_size=2)
-    with Reader(ours) as reader:
+    with CheckpointReader(ours) as reader:
         return pdparams.write(reader.state, place(destination), lambda _: None)
 
 

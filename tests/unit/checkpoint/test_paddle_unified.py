@@ -14,7 +14,7 @@ from elastic.checkpoint import offline
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.paddle import pdparams, unified
 from elastic.checkpoint.storage.filesystem import place
-from elastic.checkpoint.storage.reader import Reader
+from elastic.checkpoint.storage.reader import CheckpointReader
 from tests.unit.checkpoint import paddle_side
 from tests.unit.checkpoint.paddle_side import bits
 
@@ -97,7 +97,7 @@ def test_a_trip_through_ours_gives_what_paddlenlp_wrote(tmp_path, name):
     with ExitStack() as opened:
         offline.write_checkpoint(unified.read(place(source), opened), ours, world_size=3)
 
-    with Reader(ours) as reader:
+    with CheckpointReader(ours) as reader:
         assert unified.write(reader.state, place(back), counted.append) == []
 
     for index in source.glob("*.index.json"):

@@ -12,7 +12,7 @@ import pytest
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.pickle import reader
-from elastic.checkpoint.formats.pickle.file_range import Span
+from elastic.checkpoint.formats.pickle.file_range import FileRange
 from elastic.checkpoint.storage.filesystem import place
 from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
@@ -53,7 +53,7 @@ def test_one_array_under_two_keys_stays_one():
 def test_a_large_array_stays_in_its_file(tmp_path, protocol, array):
     (file := tmp_path / "f").write_bytes(pickle.dumps([array, b"x" * 9000], protocol))
     with ExitStack() as opened:
-        span = Span.open(place(file), opened)
+        span = FileRange.open(place(file), opened)
         tensor, other = reader.load(span.stream(), file, {}, span=span)
 
         assert (tensor.array(Box((3, 5), (9, 11))) == array[3:12, 5:16]).all()

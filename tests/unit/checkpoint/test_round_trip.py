@@ -18,7 +18,7 @@ from elastic.checkpoint import CheckpointError, MismatchError, load, save
 from elastic.checkpoint.offline import write_checkpoint
 from elastic.checkpoint.state.tensors import Sharded
 from elastic.checkpoint.storage.filesystem import place
-from elastic.checkpoint.storage.reader import Reader
+from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split
 from tests.unit.checkpoint.world import fingerprint, load_all, random_array, save_all, try_saving
@@ -122,7 +122,7 @@ def test_one_process_writes_the_very_files_that_the_ranks_would(tmp_path, tiny_b
         world = rng.randint(1, 6)
         save_all(deal(state, seed, world), live)
 
-        with Reader(place(live)) as reader:
+        with CheckpointReader(place(live)) as reader:
             write_checkpoint(reader.state, place(offline), world)
 
         written = [{f.name[:10]: f.read_bytes() for f in p.glob("rank*")} for p in (live, offline)]

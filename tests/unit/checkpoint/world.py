@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from elastic.checkpoint.loading import load_on
-from elastic.checkpoint.saving import Saving
+from elastic.checkpoint.saving import SaveOperation
 from elastic.checkpoint.state.tensors import Sharded
 from elastic.checkpoint.storage.filesystem import place
 from tests.support.cluster import DEADLINE
@@ -37,7 +37,7 @@ def on_ranks(size, work):
 
 
 def try_saving(states, path):
-    return on_ranks(len(states), lambda r: Saving(states[r.rank], place(path), r).finish())
+    return on_ranks(len(states), lambda r: SaveOperation(states[r.rank], place(path), r).finish())
 
 
 def save_all(states, path):

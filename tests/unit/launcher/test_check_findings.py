@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from elastic.launcher.preflight import leader, pairing
-from elastic.launcher.preflight.config import Brief
-from elastic.launcher.preflight.diagnosis import NodeResults, Results, Table, find
-from elastic.launcher.preflight.probes import Facts
+from elastic.launcher.preflight.config import CheckConfig
+from elastic.launcher.preflight.diagnosis import CheckResults, NodeResults, Table, find
+from elastic.launcher.preflight.probes import NodeInventory
 from elastic.rendezvous.protocol.messages import JobSpec
 
 
@@ -34,7 +34,9 @@ class Simulated:
         return {rank: getattr(self, request)(rank, **task) for rank, task in tasks.items()}
 
     def survey(self, rank):
-        return vars(Facts(["", "host", rank], 1, str(rank), rank, 8, self.memory.get(rank, 1e12)))
+        return vars(
+            NodeInventory(["", "host", rank], 1, str(rank), rank, 8, self.memory.get(rank, 1e12))
+        )
 
     def reach(self, rank, peers):
         assert len(peers) <= pairing.MOST_PEERS
@@ -57,9 +59,11 @@ class Simulated:
 
     def check(self):
         spec = JobSpec(self.size, self.size)
-        brief = Brief("", "", spec, 8, None, False, "saved", "", None, False, [], 1, "", 30, 120)
-        results = Results([NodeResults(f"n{rank}") for rank in range(self.size)])
-        leader.Tests(self, results).run(list(range(self.size)))
+        brief = CheckConfig(
+            "", "", spec, 8, None, False, "saved", "", None, False, [], 1, "", 30, 120
+        )
+        results = CheckResults([NodeResults(f"n{rank}") for rank in range(self.size)])
+        leader.CheckLeader(self, results).run(list(range(self.size)))
         findings = find(results, brief)
         self.table = Table(results, findings, brief)
         return {(it.rank, it.topic) for it in findings}

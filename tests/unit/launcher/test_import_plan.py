@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from elastic.launcher.config.command import Command
+from elastic.launcher.config.command import WorkerCommand
 from elastic.launcher.forkserver.analysis.effects import WarningFilter
 from elastic.launcher.forkserver.analysis.reader import plan_imports
 
@@ -24,7 +24,7 @@ def plan(tmp_path, monkeypatch):
     def of(source, **modules):
         for name, text in {"train": PREAMBLE + textwrap.dedent(source), **modules}.items():
             (tmp_path / f"{name}.py").write_text(text)
-        return plan_imports(Command("script", str(tmp_path / "train.py"), ()), {})
+        return plan_imports(WorkerCommand("script", str(tmp_path / "train.py"), ()), {})
 
     return of
 
@@ -197,7 +197,7 @@ def test_inductor_is_warm_only_for_a_script_that_may_compile(plan, statement, wa
 def test_the_example_is_wholly_warm():
     script = Path(__file__).parents[3] / "examples" / "ddp.py"
 
-    found = plan_imports(Command("script", str(script), ()), {})
+    found = plan_imports(WorkerCommand("script", str(script), ()), {})
 
     assert {"transformers", "torch._dynamo", "transformers.modeling_utils"} <= set(modules(found))
     assert found.caveat == ""

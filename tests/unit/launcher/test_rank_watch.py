@@ -11,9 +11,9 @@ import pytest
 from elastic.errors import TrainingError
 from elastic.launcher.errors import UsageError
 from elastic.launcher.health.hang_limits import HangLimits, read_hang_timeout
-from elastic.launcher.health.rank_monitor import RankWatch
+from elastic.launcher.health.rank_monitor import RankMonitor
 from elastic.runtime.monitor import progress_page as at
-from elastic.runtime.monitor.heartbeat import Pulse
+from elastic.runtime.monitor.heartbeat import ProgressReporter
 
 
 class Rank:
@@ -21,8 +21,8 @@ class Rank:
 
     def __init__(self, given=None):
         self.now = 0.0
-        self.watch = RankWatch(0, HangLimits(given), 0.0)
-        self.pulse = Pulse()
+        self.watch = RankMonitor(0, HangLimits(given), 0.0)
+        self.pulse = ProgressReporter()
         self.cells = self.pulse._cells = self.watch.page.cells
         steps = (SimpleNamespace(index=index, global_index=index) for index in range(10**9))
         self.steps = self.pulse.loop(steps)
@@ -187,4 +187,4 @@ def test_a_bad_timeout_is_refused(value):
 )
 def test_a_bad_phase_is_refused(given):
     with pytest.raises(TrainingError, match="phase"):
-        Pulse().phase(*given)
+        ProgressReporter().phase(*given)

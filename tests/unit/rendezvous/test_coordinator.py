@@ -12,16 +12,16 @@ from elastic.rendezvous.etcd.failover import would_do_better
 from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
     Directive,
+    ExitProgress,
     Failure,
     Halt,
     Hello,
     JobSpec,
     NodeInfo,
     Outcome,
-    Progress,
     Proposal,
     Size,
-    Store,
+    StoreAddress,
 )
 
 
@@ -66,7 +66,7 @@ class Job:
 
     def fail(self, name, secondary=False):
         failure = Failure(name, 0, 0, 1, 1, False, "", self.now, secondary)
-        self.nodes[name].report(Progress.RUNNING, (failure,), stopped=False)
+        self.nodes[name].report(ExitProgress.RUNNING, (failure,), stopped=False)
         self.tell(name)
         self.settle()
 
@@ -107,7 +107,7 @@ class Job:
             node.leave("drained")
         match action := node.next_action():
             case Proposal():
-                node.promise(action, Store(name, 1, True))
+                node.promise(action, StoreAddress(name, 1, True))
             case Halt():
                 node.report(node.status.work.progress, node.status.work.failures, stopped=True)
         self.tell(name)
@@ -484,7 +484,7 @@ def test_only_the_last_node_to_finish_knows_by_itself_that_the_job_has():
 
     for name, node in job.nodes.items():
         assert not node.finished
-        node.report(Progress.ALL_SUCCEEDED, (), stopped=False)
+        node.report(ExitProgress.ALL_SUCCEEDED, (), stopped=False)
         assert (node.finished, node.finished_last) == (True, name == "c")
         job.tell(name)
         job.settle()

@@ -11,14 +11,14 @@ from elastic.rendezvous.coordinator import membership
 from elastic.rendezvous.etcd import client as etcd_client
 from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailableError, Put
 from elastic.rendezvous.etcd.connection import Connection
-from elastic.rendezvous.etcd.election import Keys, Tenure
-from elastic.rendezvous.protocol.messages import JobSpec, Member, Record
-from elastic.rendezvous.server.storage import Contact, DeposedError, StoredJob
+from elastic.rendezvous.etcd.election import Keys, LeaderLease
+from elastic.rendezvous.protocol.messages import JobSpec, JobState, Member
+from elastic.rendezvous.server.storage import LeaderAddress, LeadershipLostError, StoredJob
 from tests.support.cluster import DEADLINE
 
 KEY = "/elastic/key"
 KEYS = Keys.of_job("/elastic", "job")
-JOB = StoredJob("job", JobSpec(1, 2, "dp=auto", 0, 0.0), Record("run"), updated=1.0)
+JOB = StoredJob("job", JobSpec(1, 2, "dp=auto", 0, 0.0), JobState("run"), updated=1.0)
 
 
 def with_client(settings):
@@ -48,8 +48,8 @@ def compact(etcd):
 
 
 async def elect(client, name, replacing=0):
-    tenure = Tenure(client, KEYS, 60, time.monotonic)
-    won = await tenure.campaign(Contact(name, name, "127.0.0.1", 1, "machine"), replacing)
+    tenure = LeaderLease(client, KEYS, 60, time.monotonic)
+    won = await tenure.campaign(LeaderAddress(name, name, "127.0.0.1", 1, "machine"), replacing)
     return tenure if won else None
 
 
@@ -191,8 +191,8 @@ def test_one_candidate_wins_and_a_deposed_host_cannot_write(start_etcd):
         new = await elect(client, "new", replacing=old.revision)
 
         assert old.in_office()
-        with pytest.raises(DeposedError):
-            await old.save(StoredJob("job", JOB.spec, Record("stale"), 2.0), with_members=True)
+        with pytest.raises(LeadershipLostError):
+            await old.save(StoredJob("job", JOB.spec, JobState("stale"), 2.0), with_members=True)
         assert not old.in_office()
         assert await new.load() == [JOB]
 
@@ -205,7 +205,7 @@ def test_the_largest_job_fits_a_stock_etcd(start_etcd):
         f"{n:4}".ljust(membership.MAX_NODE_NAME_BYTES, '"') for n in range(membership.MAX_NODES)
     )
     members = tuple(Member(name, index * most, most) for index, name in enumerate(names))
-    record = Record("run", gone_seats=tuple(range(membership.MAX_NODES)))
+    record = JobState("run", gone_seats=tuple(range(membership.MAX_NODES)))
     job = StoredJob("job", JOB.spec, record, 1.0, members=members)
 
     @with_client(etcd.settings())

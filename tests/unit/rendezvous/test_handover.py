@@ -8,22 +8,22 @@ import pytest
 from elastic.net.probe import Route, UnreachableError
 from elastic.net.security import Security
 from elastic.rendezvous.client.participant import Participant
-from elastic.rendezvous.etcd.failover import Handover
-from elastic.rendezvous.etcd.resolver import EtcdLocator
+from elastic.rendezvous.etcd.failover import LeaderAnnouncer
+from elastic.rendezvous.etcd.resolver import EtcdResolver
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol.messages import JobSpec
 from elastic.rendezvous.server.service import RendezvousServer
-from elastic.rendezvous.server.storage import Contact
+from elastic.rendezvous.server.storage import LeaderAddress
 from tests.support.cluster import DEADLINE, free_port
 
-SUCCESSOR = Contact("new", "new", "127.0.0.1", 1, "machine")
+SUCCESSOR = LeaderAddress("new", "new", "127.0.0.1", 1, "machine")
 ROUTE = Route("the successor", "", "")
 
 
 def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints():
     async def story():
         nowhere = EtcdSettings((("127.0.0.1", free_port()),))
-        locator = EtcdLocator(
+        locator = EtcdResolver(
             nowhere, "job", JobSpec(1, 2), ("a", "a"), None, Participant(), Security(), print
         )
         etcd_has_failed = asyncio.Event()
@@ -59,8 +59,8 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
 
 def test_an_announcement_is_repeated_and_only_a_later_read_of_etcd_outdates_it():
     async def story():
-        last = Handover(Security(), None)
-        new = Handover(Security(), None)
+        last = LeaderAnnouncer(Security(), None)
+        new = LeaderAnnouncer(Security(), None)
         server = RendezvousServer(Security())
         tries = []
         hear = last._hear
@@ -74,7 +74,9 @@ def test_an_announcement_is_repeated_and_only_a_later_read_of_etcd_outdates_it()
         port = server.grpc.add_insecure_port("127.0.0.1:0")
         await server.grpc.start()
         try:
-            await new.announce(SUCCESSOR, Contact("old", "old", "127.0.0.1", port, ""), DEADLINE)
+            await new.announce(
+                SUCCESSOR, LeaderAddress("old", "old", "127.0.0.1", port, ""), DEADLINE
+            )
         finally:
             await server.stop()
 

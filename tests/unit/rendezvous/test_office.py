@@ -7,8 +7,8 @@ import pytest
 
 from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.daemon.sqlite import DataDir
-from elastic.rendezvous.protocol.messages import Dismissal, JobSpec, Refusal, Size
-from elastic.rendezvous.server.job_registry import HostedJob, Office, Stream
+from elastic.rendezvous.protocol.messages import JobSpec, Reconnect, Rejection, Size
+from elastic.rendezvous.server.job_registry import JobRegistry, JobSession, NodeStream
 from elastic.rendezvous.server.storage import StoredJob
 from tests.support.cluster import DEADLINE
 from tests.unit.rendezvous.test_coordinator import hello, running_job
@@ -20,7 +20,7 @@ TYPO = hello("typo", JobSpec(2, 5), Participant())
 @pytest.fixture
 def office(tmp_path):
     ledger = DataDir(tmp_path)
-    yield Office("", ledger)
+    yield JobRegistry("", ledger)
     ledger.close()
 
 
@@ -36,26 +36,26 @@ def restart(office, **changes):
 def test_a_newcomer_with_a_typo_waits_for_the_survivors_and_is_then_refused(office):
     survivor = restart(office)
 
-    assert isinstance(office.admit(TYPO, Stream(1)), Dismissal)
-    assert office.admit(survivor, Stream(1)).coordinator.record.resized == SIZE
-    assert isinstance(office.admit(TYPO, Stream(2)), Refusal)
+    assert isinstance(office.admit(TYPO, NodeStream(1)), Reconnect)
+    assert office.admit(survivor, NodeStream(1)).coordinator.record.resized == SIZE
+    assert isinstance(office.admit(TYPO, NodeStream(2)), Rejection)
 
 
 def test_a_late_survivor_waits_out_a_save_and_brings_its_resize_back(office):
     survivor = restart(office, gone_seats=(0, 1))
-    typos_stream = Stream(1)
+    typos_stream = NodeStream(1)
 
     async def story():
         job = office.admit(TYPO, typos_stream)
         assert job.coordinator.spec == TYPO.spec
         office._turn(job, 0.0)
 
-        assert isinstance(office.admit(survivor, Stream(1)), Dismissal)
+        assert isinstance(office.admit(survivor, NodeStream(1)), Reconnect)
         await asyncio.wait_for(job.saving, DEADLINE)
-        return office.admit(survivor, Stream(2))
+        return office.admit(survivor, NodeStream(2))
 
     job = asyncio.run(story())
 
-    assert isinstance(job, HostedJob)
+    assert isinstance(job, JobSession)
     assert (job.coordinator.launched_spec, job.coordinator.record.resized) == (survivor.spec, SIZE)
     assert typos_stream.ended

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from elastic.rendezvous.report import render
-from elastic.rendezvous.report.events import History, read_events
-from elastic.rendezvous.report.goodput import Accounts, Phase, Use
-from elastic.rendezvous.report.timeline import timeline
+from elastic.report import render
+from elastic.report.events import History, read_events
+from elastic.report.goodput import Accounts, Phase, Use
+from elastic.report.timeline import timeline
 from tests.support.daemon import operate
 
 RELEASED = Path(__file__).parents[2] / "data/events-0.1.jsonl"

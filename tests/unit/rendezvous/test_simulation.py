@@ -5,9 +5,9 @@ import pytest
 
 from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.coordinator import assignment, attribution, size_trial
-from elastic.rendezvous.coordinator.generation import Attendance
+from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.coordinator.state_machine import Coordinator
-from elastic.rendezvous.etcd.election import Tenure
+from elastic.rendezvous.etcd.election import LeaderLease
 from tests.unit.rendezvous.simulation import etcd, simulate
 from tests.unit.rendezvous.simulation.office import Office
 from tests.unit.rendezvous.simulation.promises import DurablePromises
@@ -72,11 +72,11 @@ def forget_promises(monkeypatch):
 
 def start_while_silent_nodes_may_train(monkeypatch):
     never = property(lambda self: None, lambda self, value: None)
-    monkeypatch.setattr(Attendance, "silent_since", never, raising=False)
+    monkeypatch.setattr(GenerationState, "silent_since", never, raising=False)
 
 
 def blame_before_everyone_has_answered(monkeypatch):
-    monkeypatch.setattr(Attendance, "over_at", lambda self: -math.inf)
+    monkeypatch.setattr(GenerationState, "over_at", lambda self: -math.inf)
 
 
 def never_evict(monkeypatch):
@@ -106,7 +106,7 @@ def seat_a_size_that_was_given_up(monkeypatch):
 
 
 def remove_the_fence(monkeypatch):
-    monkeypatch.setattr(Tenure, "fence", lambda self: {})
+    monkeypatch.setattr(LeaderLease, "fence", lambda self: {})
 
 
 def remove_the_fence_and_look_only_for_harm(monkeypatch):

@@ -9,17 +9,17 @@ from elastic.rendezvous.coordinator.assignment import seat_nodes
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.protocol.admin import Resize
 from elastic.rendezvous.protocol.messages import (
+    ExitProgress,
     FailedSize,
     Failure,
     JobSpec,
+    NodeAssignment,
     NodeInfo,
     Outcome,
-    Progress,
-    Seat,
+    ProgressReport,
     Size,
     SizeHistory,
     SnapshotHolder,
-    Vitals,
 )
 from elastic.rendezvous.server import admin, storage
 from tests.unit.rendezvous import test_coordinator
@@ -35,7 +35,7 @@ def running_job(least, most, nodes, max_restarts=1, **settings):
 def fail(job, *names, code=1, **traits):
     for name in names:
         failure = Failure(name, 0, 0, 1, code, False, f"Traceback\n{ERROR}", job.now, False)
-        job.nodes[name].report(Progress.RUNNING, (replace(failure, **traits),), stopped=False)
+        job.nodes[name].report(ExitProgress.RUNNING, (replace(failure, **traits),), stopped=False)
         job.tell(name)
     job.settle()
 
@@ -52,7 +52,9 @@ def run_script(job, works_on, failing=sorted, **traits):
 
 
 def take_steps(job, steps):
-    vitals = Vitals(job.record.generation.ticket, 0.0, first_step=0, step=steps, steps=steps)
+    vitals = ProgressReport(
+        job.record.generation.ticket, 0.0, first_step=0, step=steps, steps=steps
+    )
     if job.coordinator.observe(min(job.members), vitals, job.now):
         job.settle()
 
@@ -259,7 +261,10 @@ def test_a_resize_to_a_bad_size_goes_back_and_another_tries_again():
 def test_a_large_newcomer_does_not_keep_the_job_from_going_back():
     workers = {"a": 1, "b": 1, "c": 4}
     nodes = [NodeInfo(name, name, workers[name], name, name) for name in workers]
-    seats = {node.id: Seat(rank, 0, 0, 0, "", node.id == "c") for rank, node in enumerate(nodes)}
+    seats = {
+        node.id: NodeAssignment(rank, 0, 0, 0, "", node.id == "c")
+        for rank, node in enumerate(nodes)
+    }
     sizes = SizeHistory(2, 2, given_up=(FailedSize(3, 6, (), ""),))
 
     assert seat_nodes(JobSpec(2, 3), nodes, seats, sizes).nodes == tuple(nodes[:2])

@@ -5,7 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from elastic.rendezvous.protocol.messages import Overdue, Progress, SnapshotMark, Tally, Vitals
+from elastic.rendezvous.protocol.messages import (
+    ExitProgress,
+    GoodputTotals,
+    ProgressReport,
+    SnapshotMark,
+    StalledRank,
+)
 from elastic.rendezvous.server.admin import describe_job
 from elastic.rendezvous.server.storage import StoredJob
 from tests.unit.rendezvous.test_coordinator import Job
@@ -20,7 +26,7 @@ def running(names="abc", **settings):
 def report(job, name, **fields):
     """Returns whether that gave the coordinator something to do."""
     job.now += 0.01
-    vitals = Vitals(job.record.generation.ticket, **{"launched": 1000.0} | fields)
+    vitals = ProgressReport(job.record.generation.ticket, **{"launched": 1000.0} | fields)
     return job.coordinator.observe(name, vitals, job.now)
 
 
@@ -30,7 +36,7 @@ def accused(job):
 
 
 def overdue(rank, place=5, calls=10, **signs):
-    return {"overdue": Overdue(rank, 1, place, calls, **signs)}
+    return {"overdue": StalledRank(rank, 1, place, calls, **signs)}
 
 
 def view(job):
@@ -117,16 +123,18 @@ def test_only_steps_that_are_not_repeated_are_kept(resumed, kept):
 
     job.fail("a")
     report(job, "a", launched=2000.0)
-    assert job.coordinator.tally == job.record.tally == Tally(1000.0, 100, 200.0, 2.0)
+    assert job.coordinator.tally == job.record.tally == GoodputTotals(1000.0, 100, 200.0, 2.0)
 
     done = {"step": resumed + 5, "steps": 5, "seconds": 20.0, "step_time": 4.0}
     report(job, "a", launched=2000.0, first_step=resumed, **done)
     for name, node in job.nodes.items():
-        node.report(Progress.ALL_SUCCEEDED, (), stopped=False)
+        node.report(ExitProgress.ALL_SUCCEEDED, (), stopped=False)
         job.tell(name)
     job.settle()
 
-    assert job.coordinator.tally == job.record.tally == Tally(1000.0, resumed + 5, kept, 4.0)
+    assert (
+        job.coordinator.tally == job.record.tally == GoodputTotals(1000.0, resumed + 5, kept, 4.0)
+    )
     stored = StoredJob("job", job.spec, job.record, updated=2000.0)
     assert describe_job(stored, None).training.goodput == kept / 1000
 

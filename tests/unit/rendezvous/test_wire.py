@@ -41,9 +41,9 @@ def test_the_dataclasses_and_the_protos_have_the_same_fields():
 
 
 def test_text_that_is_not_utf8_still_travels():
-    sent = codec.encode_to_node(messages.Refusal("caf\udce9"))
+    sent = codec.encode_to_node(messages.Rejection("caf\udce9"))
 
-    assert codec.decode_to_node(sent) == messages.Refusal("caf\\udce9")
+    assert codec.decode_to_node(sent) == messages.Rejection("caf\\udce9")
 
 
 @pytest.mark.parametrize("data", [b"", b"\xff\xff", b"GET / HTTP/1.1\r\n", b"\x12\x02\x22\x00"])

@@ -5,7 +5,7 @@ import copy
 from types import SimpleNamespace
 
 from elastic.runtime.data.steps import data_of
-from elastic.runtime.loop.step import Course
+from elastic.runtime.loop.step import LoopContext
 from tests.support.streaming import Plain
 
 
@@ -28,7 +28,9 @@ class SimulatedJob:
         self.rounds = []
 
     def run(self, steps, ranks=1, skips=(), **changes):
-        course = Course(range(len(self.batches), len(self.batches) + steps), print, skips=skips)
+        course = LoopContext(
+            range(len(self.batches), len(self.batches) + steps), print, skips=skips
+        )
         states = []
         loops = []
         with contextlib.ExitStack() as stack:

@@ -2,14 +2,14 @@ import random
 import tracemalloc
 from collections import Counter
 
-from elastic.runtime.data.sampler import Order, WholeEpochs
+from elastic.runtime.data.sampler import GlobalBatchSampler, WholeEpochs
 
 
 def orders():
     for seed in range(150):
         rng = random.Random(seed)
         length = rng.choice([1, 2, 16, 17, rng.randint(1, 300)])
-        yield Order(length, rng.randint(1, 40), rng.randint(1, 9), seed), rng
+        yield GlobalBatchSampler(length, rng.randint(1, 40), rng.randint(1, 9), seed), rng
 
 
 def test_each_epoch_uses_each_sample_once():
@@ -54,7 +54,7 @@ def test_whole_epochs_have_the_same_orders_and_end_with_a_short_step():
 
 def test_a_billion_samples_need_no_memory_and_no_replay():
     tracemalloc.start()
-    samples = Order(10**9, 1000, 8).samples(987_654_321)
+    samples = GlobalBatchSampler(10**9, 1000, 8).samples(987_654_321)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
 
@@ -64,16 +64,18 @@ def test_a_billion_samples_need_no_memory_and_no_replay():
 
 
 def test_every_sample_is_as_likely_in_every_place():
-    seen = Counter(it for step in range(3000) for it in enumerate(Order(5, 5, 1).samples(step)))
+    seen = Counter(
+        it for step in range(3000) for it in enumerate(GlobalBatchSampler(5, 5, 1).samples(step))
+    )
     assert len(seen) == 25 and all(500 < times < 700 for times in seen.values())
 
 
 def test_without_shuffling_the_order_is_the_datasets():
-    assert Order(5, 4, 2, shuffle=False).samples(1) == [4, 0, 1, 2]
+    assert GlobalBatchSampler(5, 4, 2, shuffle=False).samples(1) == [4, 0, 1, 2]
 
 
 def test_the_order_is_the_one_that_stored_jobs_have_begun():
-    assert Order(1000, 5, 3, seed=7).dealt(400, 0, 1) == [
+    assert GlobalBatchSampler(1000, 5, 3, seed=7).dealt(400, 0, 1) == [
         ([712, 544, 108], 6595519286104948780, False),
         ([675, 52], 1853320462532599636, False),
     ]

@@ -10,20 +10,26 @@ import numpy as np
 import pytest
 
 from elastic import cgroups
-from elastic.checkpoint.saving import Extras, Saving
-from elastic.checkpoint.state.entries import Record
+from elastic.checkpoint.saving import Extras, SaveOperation
+from elastic.checkpoint.state.entries import TensorEntry
 from elastic.checkpoint.state.tensors import ranks_of_call
 from elastic.dtypes import BY_NAME
-from elastic.runtime.recovery.schedule import Pace
-from elastic.runtime.recovery.state.rng import Generators
+from elastic.runtime.recovery.schedule import SnapshotSchedule
+from elastic.runtime.recovery.state.rng import RngState
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split
-from elastic.snapshot.client.placement import Plan
+from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.config import read_policy
-from elastic.snapshot.metadata import Contact, Inventory, Label, Name, Progress
-from elastic.snapshot.persist.checkpoint_dir import Folder, Stamp, job_field
-from elastic.snapshot.server.buffer_pool import Shelf
-from elastic.snapshot.server.server import Setbacks
+from elastic.snapshot.metadata import (
+    AgentAddress,
+    Inventory,
+    ShardMetadata,
+    SnapshotId,
+    TrainingProgress,
+)
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, job_field
+from elastic.snapshot.server.buffer_pool import BufferPool
+from elastic.snapshot.server.server import FailureRateEstimator
 
 NODES = 4
 WORKERS = 2
@@ -38,11 +44,13 @@ LAYOUTS = {
 
 
 def plan_for(layouts, replicas, leaving=()):
-    table = {(name,): Record(BY_NAME["int8"], (8, 8), LAYOUTS[name], "numpy") for name in layouts}
-    peers = [Contact(str(node), "", 0) for node in range(NODES)]
+    table = {
+        (name,): TensorEntry(BY_NAME["int8"], (8, 8), LAYOUTS[name], "numpy") for name in layouts
+    }
+    peers = [AgentAddress(str(node), "", 0) for node in range(NODES)]
     nodes = [rank // WORKERS for rank in range(NODES * WORKERS)]
-    plan = Plan(table, [list(range(8))], nodes, peers, list(leaving), replicas)
-    return Plan.from_bytes(plan.text)
+    plan = PlacementPlan(table, [list(range(8))], nodes, peers, list(leaving), replicas)
+    return PlacementPlan.from_bytes(plan.text)
 
 
 def survives(plan, lost):
@@ -84,8 +92,8 @@ def test_only_what_too_few_nodes_hold_is_sent(layout, replicas, kept, sent):
 
 @pytest.mark.parametrize("leaving", [range(32, 64), range(0, 64, 2), range(8)])
 def test_many_nodes_that_leave_at_once_send_to_all_that_stay_alike(leaving):
-    peers = [Contact(str(node), "", 0) for node in range(64)]
-    plan = Plan({}, [], list(range(64)), peers, list(leaving), 1)
+    peers = [AgentAddress(str(node), "", 0) for node in range(64)]
+    plan = PlacementPlan({}, [], list(range(64)), peers, list(leaving), 1)
 
     receivers = [{int(peer.id) for peer in plan.receivers(node)} for node in leaving]
 
@@ -97,9 +105,9 @@ def test_whether_a_snapshot_is_whole_is_asked_only_of_the_shards_of_lost_ranks(m
     grid = Grid(("sharding", "tp"), (1024, 8), tuple(range(8192)))
     ranks = range(8192)
     layouts = [Layout(grid), Layout(grid, (Split(1, 0),), Flat(0, 0, 1))]
-    table = {(n,): Record(BY_NAME["int8"], (8, 1024), it, "") for n, it in enumerate(layouts)}
-    peers = [Contact(str(node), "", 0) for node in range(1024)]
-    plan = Plan(table, [list(ranks)], [rank // 8 for rank in ranks], peers, [], 1)
+    table = {(n,): TensorEntry(BY_NAME["int8"], (8, 1024), it, "") for n, it in enumerate(layouts)}
+    peers = [AgentAddress(str(node), "", 0) for node in range(1024)]
+    plan = PlacementPlan(table, [list(ranks)], [rank // 8 for rank in ranks], peers, [], 1)
     monkeypatch.setattr(plan, "sources", asked := mock.Mock(wraps=plan.sources))
 
     assert plan.is_covered(whole=ranks[8:], some=ranks)
@@ -108,13 +116,25 @@ def test_whether_a_snapshot_is_whole_is_asked_only_of_the_shards_of_lost_ranks(m
 
 
 def test_a_packed_inventory_has_the_progress_of_each_snapshot_once():
-    progress = Progress("a-run", 1, 1, 0, 5, None)
+    progress = TrainingProgress("a-run", 1, 1, 0, 5, None)
     labels = [
-        Label(Name(1, number), rank, progress, 1, 2, 3, 4, 5 + rank, False, rank >= 8, Name(1, 1))
+        ShardMetadata(
+            SnapshotId(1, number),
+            rank,
+            progress,
+            1,
+            2,
+            3,
+            4,
+            5 + rank,
+            False,
+            rank >= 8,
+            SnapshotId(1, 1),
+        )
         for number in (2, 3)
         for rank in range(16)
     ]
-    inventory = Inventory(Contact("id", "", 0), labels, Name(1, 2), 4)
+    inventory = Inventory(AgentAddress("id", "", 0), labels, SnapshotId(1, 2), 4)
 
     text = json.dumps(inventory.packed())
 
@@ -123,38 +143,40 @@ def test_a_packed_inventory_has_the_progress_of_each_snapshot_once():
 
 
 def test_a_buffer_is_used_again_only_after_a_newer_commit_and_its_last_reader():
-    shelf = Shelf()
+    shelf = BufferPool()
 
     def take(*name):
-        label = Label(Name(*name), 0, Progress("", 1, 1, 0, 0, None), 0, 0, 0, 0, 8, False)
+        label = ShardMetadata(
+            SnapshotId(*name), 0, TrainingProgress("", 1, 1, 0, 0, None), 0, 0, 0, 0, 8, False
+        )
         shelf.abandon(name[0], 0)
         shelf.put(label, buffer := shelf.lend(8))
         return buffer
 
     first = take(1, 1)
-    shelf.commit(Name(1, 1), 1)
+    shelf.commit(SnapshotId(1, 1), 1)
     unfinished = take(1, 2)
     assert take(1, 3) is unfinished is not first
-    shelf.settle(2, restored=Name(1, 3))
+    shelf.settle(2, restored=SnapshotId(1, 3))
     assert take(2, 1) not in (first, unfinished)
 
-    shelf.open(Name(1, 3), 0)
-    shelf.commit(Name(2, 1), 4)
+    shelf.open(SnapshotId(1, 3), 0)
+    shelf.commit(SnapshotId(2, 1), 4)
     assert take(2, 2) is first
-    shelf.commit(Name(2, 2), 5)
+    shelf.commit(SnapshotId(2, 2), 5)
     assert unfinished not in (shelf.lend(8), shelf.lend(8))
     shelf.close()
 
 
 def test_a_generation_that_was_cut_off_neither_outranks_nor_prunes_a_later_one(tmp_path):
-    folder = Folder(str(tmp_path))
+    folder = CheckpointDir(str(tmp_path))
 
     def save(era, step):
-        progress = Progress("run", era, era, 0, step, None)
-        stamp = Stamp.of(progress)
+        progress = TrainingProgress("run", era, era, 0, step, None)
+        stamp = CheckpointId.of(progress)
         extras = Extras(job_field(progress))
         is_lacking = folder.lacks(progress)
-        Saving({"step": step}, folder.at(stamp), ranks_of_call(True), extras=extras).finish()
+        SaveOperation({"step": step}, folder.at(stamp), ranks_of_call(True), extras=extras).finish()
         folder.prune(stamp, keep=1)
         return is_lacking
 
@@ -162,7 +184,7 @@ def test_a_generation_that_was_cut_off_neither_outranks_nor_prunes_a_later_one(t
     # As if it had looked a moment before the later one wrote.
     assert not save(era=1, step=20) and not save(era=1, step=30)
 
-    assert folder.stamps() == [Stamp(2, 0, 20), Stamp(1, 0, 30)]
+    assert folder.stamps() == [CheckpointId(2, 0, 20), CheckpointId(1, 0, 30)]
     assert save(era=2, step=25)
     assert [path.name for path in tmp_path.iterdir()] == ["step-000025-gen-2"]
 
@@ -171,7 +193,7 @@ def test_a_new_rank_shares_the_generators_that_all_share_and_has_the_others_to_i
     def begin(rank):
         random.seed(0)
         np.random.seed(rank)
-        return Generators("cpu")
+        return RngState("cpu")
 
     def draw():
         return random.random(), np.random.random()
@@ -192,7 +214,7 @@ def test_a_new_rank_shares_the_generators_that_all_share_and_has_the_others_to_i
 
 @pytest.mark.parametrize("step_time", [0.001, 0.05, 10])
 def test_snapshots_and_meetings_take_less_than_3_percent_and_not_far_less(step_time):
-    pace = Pace(read_policy({}, {}), 0)
+    pace = SnapshotSchedule(read_policy({}, {}), 0)
     pause = 0.02
     meeting = 0.0005
     spent = 0.0
@@ -211,8 +233,8 @@ def test_snapshots_and_meetings_take_less_than_3_percent_and_not_far_less(step_t
 
 @pytest.mark.parametrize("fails_every", [10, 100, 10_000])
 def test_frequent_failures_bring_the_pace_that_loses_least(fails_every):
-    pace = Pace(read_policy({}, {}), 0)
-    setbacks = Setbacks()
+    pace = SnapshotSchedule(read_policy({}, {}), 0)
+    setbacks = FailureRateEstimator()
     pause = 0.5
     step_time = 0.01
     setbacks.watch(-1e6)

@@ -10,7 +10,7 @@ import elastic
 from elastic.checkpoint.state.structure import Glance
 from elastic.errors import TrainingError
 from elastic.runtime.recovery.state.extras import ExtraState
-from elastic.runtime.recovery.state.rng import Generators
+from elastic.runtime.recovery.state.rng import RngState
 from elastic.runtime.recovery.state.settings import Origin
 
 TORCH = {
@@ -116,12 +116,12 @@ def test_a_rate_that_is_set_between_two_loops_can_be_edited(tmp_path):
 def test_a_generator_that_cannot_be_restored_is_named_and_does_not_repeat_itself(caplog):
     np.random.seed(0)
     at_step_0 = np.random.random()
-    saved = Generators("cpu").dump()
+    saved = RngState("cpu").dump()
     expected = random.random()
     np.random.seed(0)
 
     with caplog.at_level(logging.WARNING, "elastic"):
-        Generators("cpu").load(saved + b"numpy 3 odd")
+        RngState("cpu").load(saved + b"numpy 3 odd")
 
     assert "generator numpy cannot be restored" in caplog.text
     assert random.random() == expected and np.random.random() != at_step_0
@@ -131,7 +131,7 @@ def test_another_kind_of_global_numpy_generator_is_restored():
     usual = np.random.get_bit_generator()
     np.random.set_bit_generator(np.random.PCG64(0))
     try:
-        generators = Generators("cpu")
+        generators = RngState("cpu")
         saved = generators.dump()
         expected = np.random.random()
         generators.load(saved)

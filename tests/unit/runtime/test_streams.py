@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from elastic import TrainingError
-from elastic.runtime.loop.step import Course
+from elastic.runtime.loop.step import LoopContext
 from tests.support.streaming import Lines, as_bytes, unshuffled, write_corpus
 from tests.unit.runtime.simulated_ranks import SimulatedJob, stream_of
 
@@ -328,7 +328,7 @@ def test_skipping_is_refused_if_the_script_loads_its_data_by_the_step(reads_batc
     trained = []
 
     def train():
-        for step in data.steps(Course(range(4), print, skips=((2, 5),))):
+        for step in data.steps(LoopContext(range(4), print, skips=((2, 5),))):
             trained.append(step.batch_index if reads_batch_index else step.index)
 
     if reads_batch_index:

@@ -15,7 +15,7 @@ from elastic.checkpoint.formats.paddle.state import OUR_KEYS, SCHEDULER, Trainin
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
 from elastic.formatting import listed
 
 # As PaddleNLP names them.
@@ -34,13 +34,13 @@ _ACCUMULATOR = re.compile(
 _USUAL_OWNER = re.compile(r".+?\.[wb]_\d+(?=_)")
 
 
-def matches(source: Place) -> bool:
+def matches(source: StoragePath) -> bool:
     if source.is_folder():
         return any(name in _MODELS or _OF_ONE_RANK.fullmatch(name) for name in source.names())
     return source.name.endswith((".pdparams", ".pdopt", ".pdparams.index.json"))
 
 
-def read(source: Place, opened: ExitStack) -> Any:
+def read(source: StoragePath, opened: ExitStack) -> Any:
     with explained("read", source):
         params, optimizer = files_of(source)
     loader = Loader(opened)
@@ -73,7 +73,7 @@ def read(source: Place, opened: ExitStack) -> Any:
     return state | paddle_state.notes_of(training)
 
 
-def files_of(source: Place) -> tuple[Place | None, Place | None]:
+def files_of(source: StoragePath) -> tuple[StoragePath | None, StoragePath | None]:
     if source.is_folder():
         names = source.names()
         if of_ranks := [name for name in names if _OF_ONE_RANK.fullmatch(name)]:
@@ -94,12 +94,12 @@ def files_of(source: Place) -> tuple[Place | None, Place | None]:
     return params, _first_in(params.parent, beside)
 
 
-def _first_in(folder: Place, names: list[str]) -> Place | None:
+def _first_in(folder: StoragePath, names: list[str]) -> StoragePath | None:
     return next((folder / name for name in names if (folder / name).exists()), None)
 
 
-def _load_model(file: Place, loader: Loader) -> Any:
-    def load_shard(shard: Place) -> dict[str, Any]:
+def _load_model(file: StoragePath, loader: Loader) -> Any:
+    def load_shard(shard: StoragePath) -> dict[str, Any]:
         if not isinstance(saved := loader.load(shard), dict):
             raise DamagedError.of(shard, "it is not a state dict")
         return saved
@@ -127,7 +127,7 @@ def _all_of(models: list[dict[str, Any]]) -> dict[str, Any]:
     return merged if len(merged) == sum(map(len, models)) else {}
 
 
-def _take_apart(saved: object, file: Place, training: Training) -> None:
+def _take_apart(saved: object, file: StoragePath, training: Training) -> None:
     if not isinstance(saved, dict) or not isinstance(masters := saved.get(_MASTERS, {}), dict):
         raise DamagedError.of(file, "it is not an optimizer's state dict")
     owners = {name: key for key, name in reversed(training.names.items())}
@@ -188,13 +188,13 @@ def _usual_key(owner: str, kind: str, has_master: bool) -> str:
     return f"{owner}{_OF_MASTER}_0_{kind}" if has_master else f"{owner}_{kind}"
 
 
-def partner_of(params: Place) -> Place:
+def partner_of(params: StoragePath) -> StoragePath:
     """Where its optimizer goes."""
     stem = params.name.removesuffix(".pdparams")
     return params.parent / (_OPTIMIZER if params.name == _MODEL else f"{stem}.pdopt")
 
 
-def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
+def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
     training, taken = paddle_state.training_of(state)
     is_paddlenlps = destination.name == _MODEL
     optimizer = partner_of(destination)

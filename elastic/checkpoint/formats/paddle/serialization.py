@@ -18,9 +18,9 @@ from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.formats.indexed import counted_chunks, read_indexed
 from elastic.checkpoint.formats.paddle.state import from_stored, to_stored
 from elastic.checkpoint.formats.pickle import reader
-from elastic.checkpoint.formats.pickle.file_range import Span, read_strided
+from elastic.checkpoint.formats.pickle.file_range import FileRange, read_strided
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
 from elastic.checkpoint.storage.safetensors import read_shape
 from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece, strides_of
@@ -55,8 +55,8 @@ class Loader:
     names: dict[LazyTensor, str] = field(default_factory=dict)
     _by_name: dict[str, LazyTensor] = field(default_factory=dict)
 
-    def load(self, file: Place) -> Any:
-        span = Span.open(file, self.opened)
+    def load(self, file: StoragePath) -> Any:
+        span = FileRange.open(file, self.opened)
         # As with `paddle.save(..., safetensors=True)`.
         if span.size > 8 and span.read(6, 3) == b"\0\0{":
             return {name: from_stored(t) for name, t in read_indexed(file, self.opened).items()}
@@ -123,7 +123,7 @@ def _joined(slices: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
     return LazyTensor(dtype, shape, read)
 
 
-def save(state: Mapping[str, object], file: Place, progress: Callable[[int], object]) -> None:
+def save(state: Mapping[str, object], file: StoragePath, progress: Callable[[int], object]) -> None:
     """`state` holds `Named` tensors, dicts of them, and plain values."""
     if not any(map(_holds_named, state.values())):
         names = {key: value.name for key, value in state.items() if isinstance(value, Named)}

@@ -17,7 +17,7 @@ from elastic.checkpoint.formats.paddle.state import SCHEDULER, Training, from_st
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
 from elastic.checkpoint.storage.safetensors import TensorFile
 
 _INDEX = ".safetensors.index.json"
@@ -34,7 +34,7 @@ _UNMERGED = re.compile(rf"{_OPTIMIZER}\.\w+\.safetensors")
 _METADATA = {"format": "np"}
 
 
-def matches(source: Place) -> bool:
+def matches(source: StoragePath) -> bool:
     if source.is_folder():
         names = source.names()
         if any(map(_TELLING.fullmatch, names)):
@@ -57,7 +57,7 @@ def matches(source: Place) -> bool:
     return False
 
 
-def read(source: Place, opened: ExitStack) -> Any:
+def read(source: StoragePath, opened: ExitStack) -> Any:
     with explained("read", source):
         if not source.is_folder():
             # One set of files, which is also the way to the model of a save that we refuse.
@@ -83,7 +83,7 @@ def read(source: Place, opened: ExitStack) -> Any:
     return paddle_state.state_of(training, source, _steps_counted(source, names))
 
 
-def _optimizer_index(folder: Place, names: list[str]) -> dict[str, Any] | None:
+def _optimizer_index(folder: StoragePath, names: list[str]) -> dict[str, Any] | None:
     file = folder / f"{_OPTIMIZER}{_INDEX}"
     has_shards = any(name.startswith((f"{_OPTIMIZER}-", f"{_MASTERS}-")) for name in names)
     index = read_json(file) if file.name in names or has_shards else None
@@ -102,11 +102,11 @@ def _optimizer_index(folder: Place, names: list[str]) -> dict[str, Any] | None:
     return index
 
 
-def _read_set(index_or_file: Place, opened: ExitStack) -> dict[str, LazyTensor]:
+def _read_set(index_or_file: StoragePath, opened: ExitStack) -> dict[str, LazyTensor]:
     return {name: from_stored(t) for name, t in read_indexed(index_or_file, opened).items()}
 
 
-def _read_accumulators(index: Place, opened: ExitStack) -> dict[str, dict[str, LazyTensor]]:
+def _read_accumulators(index: StoragePath, opened: ExitStack) -> dict[str, dict[str, LazyTensor]]:
     found: dict[str, dict[str, LazyTensor]] = {}
     for key, tensor in _read_set(index, opened).items():
         name, _, kind = key.rpartition("/")
@@ -117,7 +117,7 @@ def _read_accumulators(index: Place, opened: ExitStack) -> dict[str, dict[str, L
 
 
 def _read_masters(
-    folder: Place, names: list[str], training: Training, opened: ExitStack
+    folder: StoragePath, names: list[str], training: Training, opened: ExitStack
 ) -> dict[str, LazyTensor]:
     model = training.tensors
     stepped = training.accumulators or {}
@@ -137,14 +137,14 @@ def _is_narrow(tensor: LazyTensor) -> bool:
     return tensor.dtype.is_floating and tensor.dtype.size < 4
 
 
-def _steps_counted(folder: Place, names: list[str]) -> int | None:
+def _steps_counted(folder: StoragePath, names: list[str]) -> int | None:
     if "trainer_state.json" not in names:
         return None
     steps = read_json(folder / "trainer_state.json").get("global_step")
     return steps if type(steps) is int and 0 <= steps < 2**63 else None
 
 
-def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
+def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
     training, taken = paddle_state.training_of(state, can_hold)
 
     def write_set(stem: str, tensors: Mapping[str, LazyTensor], **fields: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.state.lazy import SLAB_BYTES
-from elastic.checkpoint.storage.filesystem import Place, ReadAt, explained
+from elastic.checkpoint.storage.filesystem import ReadAt, StoragePath, explained
 from elastic.checkpoint.storage.safetensors import checked_size
 from elastic.dtypes import Array, as_bytes
 from elastic.sharding.box import Shape
@@ -23,21 +23,21 @@ _WIDE_GAP = 32 << 10
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
-    file: Place
+class FileRange:
+    file: StoragePath
     read_at: ReadAt
     start: int
     size: int
 
     @classmethod
-    def open(cls, file: Place, opened: contextlib.ExitStack) -> "Span":
+    def open(cls, file: StoragePath, opened: contextlib.ExitStack) -> "FileRange":
         with explained("read", file):
             size = checked_size(file, None)
             return cls(file, opened.enter_context(file.reading()), 0, size)
 
-    def part(self, offset: int, size: int) -> "Span":
+    def part(self, offset: int, size: int) -> "FileRange":
         self._check(offset, size)
-        return Span(self.file, self.read_at, self.start + offset, size)
+        return FileRange(self.file, self.read_at, self.start + offset, size)
 
     def fill(self, out: memoryview, offset: int) -> None:
         self._check(offset, len(out))
@@ -67,7 +67,7 @@ class Span:
             )
 
 
-def head_of(file: Place) -> bytes:
+def head_of(file: StoragePath) -> bytes:
     """Enough to tell a format by. Nothing, if it cannot be read."""
     try:
         return file.read(32)
@@ -76,7 +76,7 @@ def head_of(file: Place) -> bytes:
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: FileRange) -> None:
         self._span = span
         self._at = 0
 

@@ -18,7 +18,7 @@ import ml_dtypes
 import numpy as np
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
-from elastic.checkpoint.formats.pickle.file_range import Span, read_strided
+from elastic.checkpoint.formats.pickle.file_range import FileRange, read_strided
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.storage.safetensors import read_shape
 from elastic.dtypes import BY_NAME, BY_NUMPY, Array
@@ -41,7 +41,7 @@ class Stored:
     dtype: np.dtype[Any]
     shape: Shape
     is_fortran: bool
-    data: bytes | Span
+    data: bytes | FileRange
 
     def array(self) -> Array:
         assert isinstance(self.data, bytes)
@@ -83,10 +83,10 @@ def _dtype(code: object, *_: object) -> Unbuilt:
 def _stored(data: object, dtype: object, lengths: Any, is_fortran: bool) -> Stored:
     if isinstance(data, str):
         data = data.encode("utf-8", "surrogateescape")
-    if not isinstance(data, bytes | Span) or not isinstance(dtype, np.dtype):
+    if not isinstance(data, bytes | FileRange) or not isinstance(dtype, np.dtype):
         raise ValueError("an array holds something other than numbers")
     shape = read_shape(list(lengths))
-    size = data.size if isinstance(data, Span) else len(data)
+    size = data.size if isinstance(data, FileRange) else len(data)
     if size != prod(shape) * dtype.itemsize:
         raise ValueError(f"an array of {dtype} declares the shape {list(shape)} in {size:,} bytes")
     return Stored(dtype, shape, is_fortran, data)
@@ -160,7 +160,7 @@ def load(
     allowed: Allowed,
     persistent_load: Callable[[Any], object] | None = None,
     *,
-    span: Span | None = None,
+    span: FileRange | None = None,
 ) -> Any:
     """One pickle, from where the seekable `file` stands. `where` names it in errors.
 
@@ -269,7 +269,7 @@ class _Machine:
         where: object,
         allowed: Allowed,
         persistent_load: Callable[[Any], object] | None,
-        span: Span | None,
+        span: FileRange | None,
     ) -> None:
         self._file = file
         self._where = where
@@ -416,7 +416,7 @@ class _Machine:
         self._stack = self._marks.pop()
         return items
 
-    def _payload(self, size: int) -> bytes | Span:
+    def _payload(self, size: int) -> bytes | FileRange:
         self._check_left(size)
         if self._span is None or size < _LEFT_IN_FILE or not self._awaits_array_data():
             return self._take(size)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
-from elastic.checkpoint.formats.pickle.file_range import Span
+from elastic.checkpoint.formats.pickle.file_range import FileRange
 from elastic.checkpoint.state.lazy import SLAB_BYTES
 from elastic.checkpoint.storage.filesystem import Write
 
@@ -23,12 +23,12 @@ _ZIP64_FIELD_BYTES = 20
 class Record:
     """No byte is handed out before the checksum of the whole record has been checked."""
 
-    def __init__(self, archive: Span, info: zipfile.ZipInfo, has_checksum: bool) -> None:
+    def __init__(self, archive: FileRange, info: zipfile.ZipInfo, has_checksum: bool) -> None:
         self.size = info.file_size
         self._archive = archive
         self._info = info
         self._has_checksum = has_checksum
-        self._data: Span | None = None
+        self._data: FileRange | None = None
         self._checking = threading.Lock()
 
     def read(self) -> bytes:
@@ -44,7 +44,7 @@ class Record:
                     return
         self._data.fill(out, offset)
 
-    def _checked(self, whole: memoryview | None) -> Span:
+    def _checked(self, whole: memoryview | None) -> FileRange:
         file = self._archive.file
         name = self._info.filename
         start = self._info.header_offset
@@ -65,7 +65,7 @@ class Record:
         return data
 
 
-def read_records(archive: Span) -> dict[str, Record]:
+def read_records(archive: FileRange) -> dict[str, Record]:
     """By their names inside the folder."""
     try:
         with zipfile.ZipFile(archive.stream()) as directory:

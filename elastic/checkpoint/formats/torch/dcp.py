@@ -10,13 +10,13 @@ from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import indexed
-from elastic.checkpoint.formats.pickle.file_range import Span
+from elastic.checkpoint.formats.pickle.file_range import FileRange
 from elastic.checkpoint.formats.torch import dcp_metadata, save_file
 from elastic.checkpoint.formats.torch.dcp_metadata import NAME, Chunked, Extent, Items, flat_name
 from elastic.checkpoint.state import discovery
 from elastic.checkpoint.state.lazy import LazyTensor, carry_out
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import Place, Write, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, Write, explained
 from elastic.checkpoint.storage.safetensors import checked_size
 from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece
@@ -28,13 +28,13 @@ CHUNK_BYTES = 64 << 20
 _MOST_OPEN_FILES = 64
 
 
-def matches(source: Place) -> bool:
+def matches(source: StoragePath) -> bool:
     if not source.is_folder():
         return source.name == NAME
     return any(name == NAME or name.endswith(".distcp") for name in source.names())
 
 
-def read(source: Place, opened: ExitStack) -> Any:
+def read(source: StoragePath, opened: ExitStack) -> Any:
     metadata = source if source.name == NAME else source / NAME
     if not metadata.exists() and (metadata.parent / f"__0{NAME}").exists():
         raise CheckpointError(
@@ -59,7 +59,7 @@ def read(source: Place, opened: ExitStack) -> Any:
         raise DamagedError.of(metadata, error) from None
 
 
-def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
+def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
     if not isinstance(state, dict):
         raise CheckpointError(
             "a torch distributed checkpoint holds a dict, and the source is something else. "
@@ -88,10 +88,10 @@ def write(state: Any, destination: Place, progress: Callable[[int], object]) -> 
 
 
 class _Folder:
-    def __init__(self, metadata: Place, items: Items) -> None:
+    def __init__(self, metadata: StoragePath, items: Items) -> None:
         self._metadata = metadata
         self._open = functools.lru_cache(_MOST_OPEN_FILES)(_OpenFile)
-        self._files: dict[str, Span] = {}
+        self._files: dict[str, FileRange] = {}
         for item in items.values():
             for extent in dcp_metadata.extents(item):
                 self._span(extent)
@@ -136,12 +136,12 @@ class _Folder:
         why = f"it lacks {box} of {name}, in {item.dtype}, which {self._metadata} puts there"
         raise DamagedError.of(self._files[extent.file].file, why)
 
-    def _span(self, extent: Extent) -> Span:
+    def _span(self, extent: Extent) -> FileRange:
         if extent.file not in self._files:
             file = indexed.file_named_by(self._metadata, extent.file)
             with explained("read", file):
                 size = checked_size(file, None)
-            self._files[extent.file] = Span(
+            self._files[extent.file] = FileRange(
                 file, lambda buffer, offset: self._open(file).read_at(buffer, offset), 0, size
             )
         return self._files[extent.file].part(extent.offset, extent.length)
@@ -150,7 +150,7 @@ class _Folder:
 class _OpenFile:
     """Closed when the cache and the last thread that reads it have both let go."""
 
-    def __init__(self, file: Place) -> None:
+    def __init__(self, file: StoragePath) -> None:
         opened = ExitStack()
         self._read_at = opened.enter_context(file.reading())
         weakref.finalize(self, opened.close)

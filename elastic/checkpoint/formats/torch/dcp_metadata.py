@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.pickle import reader
-from elastic.checkpoint.formats.pickle.file_range import Span
+from elastic.checkpoint.formats.pickle.file_range import FileRange
 from elastic.checkpoint.formats.pickle.writer import Global, dumps
 from elastic.checkpoint.formats.torch.save_file import SHAPES_AND_DTYPES, name_parameters
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import Place, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explained
 from elastic.checkpoint.storage.safetensors import read_shape
 from elastic.dtypes import DType
 from elastic.sharding.box import Box, Shape
@@ -70,9 +70,9 @@ def extents(item: Chunked | Extent) -> list[Extent]:
     return [extent for _, extent in item.chunks] if isinstance(item, Chunked) else [item]
 
 
-def read(file: Place) -> Items:
+def read(file: StoragePath) -> Items:
     with ExitStack() as opened:
-        span = Span.open(file, opened)
+        span = FileRange.open(file, opened)
         metadata = reader.load(io.BytesIO(span.read(0, span.size)), file, _ALLOWED)
     try:
         fields = metadata.state
@@ -92,7 +92,7 @@ def read(file: Place) -> Items:
     return items
 
 
-def write(file: Place, items: Items) -> None:
+def write(file: StoragePath, items: Items) -> None:
     def new(kind: str, **fields: object) -> object:
         return Global(_METADATA, kind).new(fields)
 
@@ -131,7 +131,7 @@ def write(file: Place, items: Items) -> None:
         write_bytes(dumps(metadata))
 
 
-def _items(file: Place, fields: dict[str, Any]) -> Items:
+def _items(file: StoragePath, fields: dict[str, Any]) -> Items:
     places = {}
     for index, info in fields["storage_data"].items():
         if info.state.get("transform_descriptors"):

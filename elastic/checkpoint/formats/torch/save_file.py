@@ -16,14 +16,14 @@ from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import indexed
 from elastic.checkpoint.formats.indexed import counted_chunks
 from elastic.checkpoint.formats.pickle import reader as pickles
-from elastic.checkpoint.formats.pickle.file_range import Fill, Span, head_of, read_strided
+from elastic.checkpoint.formats.pickle.file_range import FileRange, Fill, head_of, read_strided
 from elastic.checkpoint.formats.pickle.writer import Global, Persistent, dumps
 from elastic.checkpoint.formats.torch import archive
 from elastic.checkpoint.formats.torch.archive import NewRecord
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key, Names
-from elastic.checkpoint.storage.filesystem import Place, Write, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, Write, explained
 from elastic.checkpoint.storage.safetensors import read_shape
 from elastic.dtypes import BY_NAME, Array, DType
 from elastic.sharding.box import Box, Piece, strides_of
@@ -71,7 +71,7 @@ _ALLOWED: pickles.Allowed = {
 }
 
 
-def load(span: Span) -> Any:
+def load(span: FileRange) -> Any:
     """Tensors that are the same view of one storage are one object."""
     reader = _Reader(span)
     try:
@@ -118,7 +118,7 @@ class _Storage:
 
 
 class _Reader:
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: FileRange) -> None:
         self._span = span
         self._file = span.file
         self._storages: dict[str, _Storage] = {}
@@ -253,14 +253,14 @@ def has_old_magic(head: bytes) -> bool:
     return head.startswith(b"\x80") and OLD_MAGIC.to_bytes(10, "little") in head[:32]
 
 
-def _too_new(file: Place, version: int, newest: int) -> CheckpointError:
+def _too_new(file: StoragePath, version: int, newest: int) -> CheckpointError:
     return CheckpointError(
         f"{file} has version {version} of torch's format, and {newest} is the newest known. "
         "Upgrade elastic-run."
     )
 
 
-def _big_endian(file: Place) -> CheckpointError:
+def _big_endian(file: StoragePath) -> CheckpointError:
     return CheckpointError(
         f"{file} was saved on a big-endian machine. Load it with torch here, and save it again."
     )
@@ -270,7 +270,7 @@ _INDEX = "pytorch_model.bin.index.json"
 _IN_FOLDER = ("pytorch_model.bin", _INDEX, "adapter_model.bin")
 
 
-def matches(source: Place) -> bool:
+def matches(source: StoragePath) -> bool:
     if source.is_folder():
         return any(n in _IN_FOLDER or fnmatch(n, "pytorch_model-*.bin") for n in source.names())
     if source.name.endswith((".pt", ".pth", ".bin", ".bin.index.json")):
@@ -279,21 +279,21 @@ def matches(source: Place) -> bool:
     return head.startswith(archive.MAGIC) or has_old_magic(head)
 
 
-def read(source: Place, opened: ExitStack) -> Any:
-    def read_shard(file: Place) -> dict[Any, Any]:
-        if not isinstance(shard := load(Span.open(file, opened)), dict):
+def read(source: StoragePath, opened: ExitStack) -> Any:
+    def read_shard(file: StoragePath) -> dict[Any, Any]:
+        if not isinstance(shard := load(FileRange.open(file, opened)), dict):
             raise DamagedError.of(file, "it is not a dict of tensors")
         return shard
 
     source = indexed.first_in(source, _IN_FOLDER, _INDEX)
     if source.name.endswith(".json"):
         return indexed.follow_index(source, read_shard)
-    state = load(Span.open(source, opened))
+    state = load(FileRange.open(source, opened))
     name_parameters(state)
     return state
 
 
-def write(state: Any, destination: Place, progress: Callable[[int], object]) -> list[Key]:
+def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
     with explained("write", destination), destination.writing() as write_bytes:
         save(state, write_bytes, progress)
     return []

@@ -25,7 +25,7 @@ class RefusedError(Exception):
     """The other end is there, and will not have us. The message says why."""
 
 
-class Contact(NamedTuple):
+class PeerAddress(NamedTuple):
     """How to reach one process."""
 
     # Random, so that a later process on the same port is not taken for it.
@@ -37,7 +37,7 @@ class Contact(NamedTuple):
     port: int
 
 
-class Outlet(Protocol):
+class SendChannel(Protocol):
     def send(self, header: bytes, data: Array, check: Check) -> None:
         """`data` is flat bytes, and free again on return."""
 
@@ -50,14 +50,14 @@ class Outlet(Protocol):
         """What has been sent still arrives, if it can in that time."""
 
 
-class Inlet(Protocol):
+class RecvChannel(Protocol):
     def receive(self, check: Check) -> tuple[bytes, Array]:
         """A header and flat bytes, which are valid until the next call."""
 
     def close(self) -> None: ...
 
 
-class Line(Protocol):
+class ControlChannel(Protocol):
     def send(self, message: bytes) -> None:
         """Never waits for the other end."""
 
@@ -67,11 +67,11 @@ class Line(Protocol):
     def close(self) -> None: ...
 
 
-class Door(Protocol):
+class Acceptor(Protocol):
     """Whom a transport tells of callers."""
 
     def refusal(self, hello: Hello) -> str | None: ...
 
-    def take_inlet(self, hello: Hello, inlet: Inlet) -> None: ...
+    def take_inlet(self, hello: Hello, inlet: RecvChannel) -> None: ...
 
-    def take_line(self, hello: Hello, line: Line) -> None: ...
+    def take_line(self, hello: Hello, line: ControlChannel) -> None: ...

@@ -22,9 +22,9 @@ from elastic.collectives.grpc.transport.base import (
     HEADER_BYTES,
     TICK,
     WINDOW,
+    Acceptor,
     Check,
     ClosedError,
-    Door,
     Hello,
     RefusedError,
 )
@@ -53,7 +53,7 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Listener:
-    def __init__(self, name: str, door: Door) -> None:
+    def __init__(self, name: str, door: Acceptor) -> None:
         self._door = door
         self._socket = _new_socket()
         self._socket.bind(f"\0{name}")
@@ -91,12 +91,12 @@ class Listener:
                 sock.send(refusal.encode())
                 sock.close()
             elif fds:
-                self._door.take_inlet(hello, _Inlet(sock, fds[0]))
+                self._door.take_inlet(hello, _RecvChannel(sock, fds[0]))
                 sock.send(_WELCOME)
             else:
                 # First, since taking it may send news at once.
                 sock.send(_WELCOME)
-                self._door.take_line(hello, _Line(sock))
+                self._door.take_line(hello, _ControlChannel(sock))
         except (OSError, ValueError, TypeError):
             sock.close()
         finally:
@@ -104,22 +104,22 @@ class Listener:
                 os.close(fd)
 
 
-def dial_line(name: str, hello: Hello, check: Check) -> "_Line":
+def dial_line(name: str, hello: Hello, check: Check) -> "_ControlChannel":
     sock = _dial(name, hello, [], check)
     _tick_every(sock, 0)
-    return _Line(sock)
+    return _ControlChannel(sock)
 
 
-def dial_outlet(name: str, hello: Hello, check: Check) -> "_Outlet":
+def dial_outlet(name: str, hello: Hello, check: Check) -> "_SendChannel":
     fd = memfd_create("elastic-collectives")
     try:
         os.ftruncate(fd, WINDOW * FRAME_BYTES)
-        return _Outlet(_dial(name, hello, [fd], check), fd)
+        return _SendChannel(_dial(name, hello, [fd], check), fd)
     finally:
         os.close(fd)
 
 
-class _Outlet:
+class _SendChannel:
     def __init__(self, sock: socket.socket, fd: int) -> None:
         self._socket = sock
         self._slots = _map(fd, mmap.PROT_READ | mmap.PROT_WRITE)
@@ -163,7 +163,7 @@ class _Outlet:
         self._socket.close()
 
 
-class _Inlet:
+class _RecvChannel:
     def __init__(self, sock: socket.socket, fd: int) -> None:
         self._socket = sock
         self._slots = _map(fd, mmap.PROT_READ)
@@ -192,7 +192,7 @@ class _Inlet:
         self._socket.close()
 
 
-class _Line:
+class _ControlChannel:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
 

@@ -24,11 +24,11 @@ from elastic.collectives.grpc.transport.base import (
     HEADER_BYTES,
     TICK,
     WINDOW,
+    Acceptor,
     Check,
     ClosedError,
-    Contact,
-    Door,
     Hello,
+    PeerAddress,
     RefusedError,
 )
 from elastic.dtypes import Array
@@ -157,7 +157,7 @@ class _Threads(ThreadPoolExecutor):
 
 
 class Server:
-    def __init__(self, address: str, security: Security, door: Door) -> None:
+    def __init__(self, address: str, security: Security, door: Acceptor) -> None:
         self._door = door
         self._security = security
         # Having freed one large block, glibc keeps frames' memory, and spares their page faults.
@@ -175,20 +175,20 @@ class Server:
         _ports.add(self.port)
         self._server.start()
 
-    def dial_line(self, peer: Contact, hello: Hello, check: Check) -> "_Line":
+    def dial_line(self, peer: PeerAddress, hello: Hello, check: Check) -> "_ControlChannel":
         outgoing = _Queue()
-        return _Line(outgoing, self._dial(peer, hello, outgoing, check))
+        return _ControlChannel(outgoing, self._dial(peer, hello, outgoing, check))
 
-    def dial_outlet(self, peer: Contact, hello: Hello, check: Check) -> "_Outlet":
+    def dial_outlet(self, peer: PeerAddress, hello: Hello, check: Check) -> "_SendChannel":
         outgoing = _Queue()
-        return _Outlet(outgoing, self._dial(peer, hello, outgoing, check))
+        return _SendChannel(outgoing, self._dial(peer, hello, outgoing, check))
 
     def close(self) -> None:
         self._server.stop(None).wait(1)
         for channel in self._channels.values():
             channel.close()
 
-    def _dial(self, peer: Contact, hello: Hello, outgoing: _Queue, check: Check) -> Any:
+    def _dial(self, peer: PeerAddress, hello: Hello, outgoing: _Queue, check: Check) -> Any:
         _ports.add(peer.port)
         if (channel := self._channels.get(peer.id)) is None:
             channel = self._channels.setdefault(peer.id, self._connect(peer))
@@ -214,7 +214,7 @@ class Server:
             raise
         return call
 
-    def _why_unreachable(self, peer: Contact, call: Any) -> str | None:
+    def _why_unreachable(self, peer: PeerAddress, call: Any) -> str | None:
         """Unless it has simply gone."""
         if why := channels.rejection(call, self._security):
             return why
@@ -228,7 +228,7 @@ class Server:
             else None
         )
 
-    def _connect(self, peer: Contact) -> grpc.Channel:
+    def _connect(self, peer: PeerAddress) -> grpc.Channel:
         target = host_and_port(peer.address, peer.port)
         tls = self._security.tls
         if tls is None:
@@ -249,11 +249,11 @@ class Server:
             outgoing = _Queue()
             outgoing.put(b"")
             context.add_callback(outgoing.close)
-            self._door.take_line(hello, _Line(outgoing, incoming))
+            self._door.take_line(hello, _ControlChannel(outgoing, incoming))
             yield from outgoing
         else:
             frames = _Queue()
-            self._door.take_inlet(hello, _Inlet(frames, context))
+            self._door.take_inlet(hello, _RecvChannel(frames, context))
             try:
                 yield b""
                 with contextlib.suppress(ClosedError, grpc.RpcError):
@@ -263,7 +263,7 @@ class Server:
                 frames.close()
 
 
-class _Outlet:
+class _SendChannel:
     def __init__(self, outgoing: _Queue, call: Any) -> None:
         self._outgoing = outgoing
         self._call = call
@@ -284,7 +284,7 @@ class _Outlet:
         self._call.cancel()
 
 
-class _Inlet:
+class _RecvChannel:
     def __init__(self, frames: _Queue, context: grpc.ServicerContext) -> None:
         self._frames = frames
         self._context = context
@@ -298,7 +298,7 @@ class _Inlet:
         self._context.cancel()
 
 
-class _Line:
+class _ControlChannel:
     def __init__(self, outgoing: _Queue, incoming: Iterator[bytes]) -> None:
         self._outgoing = outgoing
         self._incoming = incoming

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from elastic.collectives.vendor.backend import Folder, Meeting
+from elastic.collectives.vendor.backend import CommInitArgs, PrefixStore
 from elastic.frameworks.paddle.distributed import store_relay
 from elastic.frameworks.paddle.distributed.store_client import StoreClient
 
@@ -19,9 +19,9 @@ _TIMEOUT = 900.0
 
 
 def store_for_group(number: int) -> Any:
-    folder = Folder(_client(os.environ["PADDLE_MASTER"], os.getpid()), f"gloo/{number}")
+    folder = PrefixStore(_client(os.environ["PADDLE_MASTER"], os.getpid()), f"gloo/{number}")
     return store_relay.store_for(
-        Meeting(f"gloo {number}", [], 0, _TIMEOUT, folder, _poll, lambda: False)
+        CommInitArgs(f"gloo {number}", [], 0, _TIMEOUT, folder, _poll, lambda: False)
     )
 
 

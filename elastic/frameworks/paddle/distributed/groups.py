@@ -8,11 +8,11 @@ from paddle.version import full_version
 
 from elastic.collectives.group import Group
 from elastic.collectives.grpc.group import GrpcGroup
-from elastic.collectives.vendor.backend import Kit
-from elastic.collectives.vendor.group import LibraryGroup
+from elastic.collectives.vendor.backend import VendorBackend
+from elastic.collectives.vendor.group import VendorGroup
 from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.distributed.device_ops import Arithmetic, Memory, Streams
-from elastic.frameworks.paddle.distributed.host import PaddleHost
+from elastic.frameworks.paddle.distributed.host import PaddleStager
 from elastic.frameworks.paddle.distributed.libraries import LIBRARIES
 from elastic.frameworks.paddle.distributed.vendor import Alone, Connection, OneStreamGroup
 
@@ -47,10 +47,10 @@ def make_group(
     timeout: float,
 ) -> Group:
     if backend == "grpc":
-        return GrpcGroup(name, ranks, rank, store, timeout, PaddleHost())
+        return GrpcGroup(name, ranks, rank, store, timeout, PaddleStager())
     library = LIBRARIES[backend]
     memory = Memory(devices.choose(device, backend))
-    kit = Kit(
+    kit = VendorBackend(
         library.name,
         library.lacks,
         memory,
@@ -58,5 +58,5 @@ def make_group(
         partial(Arithmetic, library, memory),
         partial(Connection, library, memory, store) if len(ranks) > 1 else lambda _: Alone(memory),
     )
-    kind = LibraryGroup if library.has_streams else OneStreamGroup
+    kind = VendorGroup if library.has_streams else OneStreamGroup
     return kind(kit, name, ranks, rank, store, timeout)

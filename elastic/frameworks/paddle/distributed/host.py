@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from elastic.collectives.grpc.host import NumPyHost, Staged
+from elastic.collectives.grpc.host import NumPyStager, Staged
 from elastic.dtypes import DType
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.arrays import FROM_PADDLE, download, to_numpy, upload
 
 
-class PaddleHost:
+class PaddleStager:
     def dtype_of(self, tensor: Any) -> DType:
         return dtype_of(tensor)
 
     def stage(self, tensor: Tensor, is_read: bool, is_written: bool) -> Staged:
         dtype = FROM_PADDLE[tensor.dtype]
         if tensor.place.is_cpu_place():
-            return NumPyHost().stage(to_numpy(tensor, dtype), is_read, is_written)
+            return NumPyStager().stage(to_numpy(tensor, dtype), is_read, is_written)
         copy = np.empty(tensor.shape, dtype.numpy)
         fetch = partial(download, tensor, copy) if is_read else None
         return copy.reshape(-1), fetch, partial(upload, copy, tensor) if is_written else None

@@ -11,7 +11,7 @@ import paddle.distributed
 
 from elastic import descriptors
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Ranks, StoreRanks
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, StoreByteGather
 from elastic.concurrency import backoff
 from elastic.errors import TrainingError
 from elastic.formatting import name_ranks, seconds
@@ -42,7 +42,7 @@ def connect(timeout: float) -> Any:
     return store
 
 
-def ranks() -> Ranks | None:
+def ranks() -> ByteGather | None:
     """For a checkpoint, if this program has joined others, by `connect` or by Paddle's means."""
     rank, size = rank_and_size()
     if size == 1 or not (os.getpid() in _stores or paddle.distributed.is_initialized()):
@@ -50,7 +50,7 @@ def ranks() -> Ranks | None:
     if problem := _compat.problem("a checkpoint over Paddle's ranks"):
         raise CheckpointError(problem)
     try:
-        return StoreRanks(_open(DEFAULT_TIMEOUT), rank, size)
+        return StoreByteGather(_open(DEFAULT_TIMEOUT), rank, size)
     except TimeoutError as error:
         raise CheckpointError(str(error)) from None
 

@@ -10,7 +10,7 @@ import struct
 import threading
 from typing import Any
 
-from elastic.collectives.vendor.backend import Meeting
+from elastic.collectives.vendor.backend import CommInitArgs
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.distributed.store_client import (
     Command,
@@ -21,7 +21,7 @@ from elastic.frameworks.paddle.distributed.store_client import (
 )
 
 
-def store_for(meeting: Meeting) -> Any:
+def store_for(meeting: CommInitArgs) -> Any:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         store = _compat.store_client(*listener.getsockname())
         connection, _ = listener.accept()
@@ -31,7 +31,7 @@ def store_for(meeting: Meeting) -> Any:
     return store
 
 
-def _serve(connection: socket.socket, meeting: Meeting) -> None:
+def _serve(connection: socket.socket, meeting: CommInitArgs) -> None:
     # Hanging up makes Paddle's call raise.
     with connection, contextlib.suppress(OSError, RuntimeError):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -39,7 +39,7 @@ def _serve(connection: socket.socket, meeting: Meeting) -> None:
             connection.sendall(_answer(connection, meeting))
 
 
-def _answer(connection: socket.socket, meeting: Meeting) -> bytes:
+def _answer(connection: socket.socket, meeting: CommInitArgs) -> bytes:
     command = Command(*struct.unpack("=i", read(connection, 4)))
     # Or Paddle's client would hold back the rest of its request for 40 ms.
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)

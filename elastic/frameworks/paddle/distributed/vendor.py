@@ -13,14 +13,14 @@ from paddle import Tensor
 from elastic import dtypes
 from elastic.collectives.group import Message, Op, Work
 from elastic.collectives.grpc.group import GrpcGroup
-from elastic.collectives.vendor.backend import Kit, Meeting
-from elastic.collectives.vendor.group import LibraryGroup
+from elastic.collectives.vendor.backend import CommInitArgs, VendorBackend
+from elastic.collectives.vendor.group import VendorGroup
 from elastic.collectives.vendor.lowering import Buffers
 from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.arrays import view_of
 from elastic.frameworks.paddle.distributed import store_relay
 from elastic.frameworks.paddle.distributed.device_ops import BYTE, Memory, as_bytes
-from elastic.frameworks.paddle.distributed.host import PaddleHost
+from elastic.frameworks.paddle.distributed.host import PaddleStager
 from elastic.frameworks.paddle.distributed.libraries import Library
 from elastic.frameworks.paddle.distributed.stuck_threads import may_stick
 
@@ -34,11 +34,11 @@ from elastic.frameworks.paddle.distributed.stuck_threads import may_stick
 # Above any that Paddle gives to a script's own groups.
 _FIRST = 1 << 20
 
-_unmade: list[Meeting] = []
+_unmade: list[CommInitArgs] = []
 
 
 @contextlib.contextmanager
-def turn(meeting: Meeting, job_store: Any) -> Iterator[int]:
+def turn(meeting: CommInitArgs, job_store: Any) -> Iterator[int]:
     """The last member to come draws the number, so one that lacks a member will get a later one."""
     _unmade.append(meeting)
     try:
@@ -52,7 +52,7 @@ def turn(meeting: Meeting, job_store: Any) -> Iterator[int]:
         _unmade.remove(meeting)
 
 
-def _earliest(meeting: Meeting) -> float:
+def _earliest(meeting: CommInitArgs) -> float:
     """The least number that it can have, of those drawn so far."""
     if meeting.has_ended() or meeting.store.add("ready", 0) < len(meeting.ranks):
         return math.inf
@@ -65,12 +65,18 @@ def _earliest(meeting: Meeting) -> float:
 # Two ranks that sent to each other would each wait in their send. So messages go through the host.
 
 
-class OneStreamGroup(LibraryGroup):
+class OneStreamGroup(VendorGroup):
     def __init__(
-        self, kit: Kit, name: str, ranks: Sequence[int], rank: int, store: Any, timeout: float
+        self,
+        kit: VendorBackend,
+        name: str,
+        ranks: Sequence[int],
+        rank: int,
+        store: Any,
+        timeout: float,
     ) -> None:
         super().__init__(kit, name, ranks, rank, store, timeout)
-        self._messages = GrpcGroup(name, ranks, rank, store, timeout, PaddleHost())
+        self._messages = GrpcGroup(name, ranks, rank, store, timeout, PaddleStager())
         self._messages._recent = self._recent
 
     def abort(self, reason: str = "") -> None:
@@ -114,7 +120,9 @@ class Task:
 
 
 class Connection:
-    def __init__(self, library: Library, memory: Memory, job_store: Any, meeting: Meeting) -> None:
+    def __init__(
+        self, library: Library, memory: Memory, job_store: Any, meeting: CommInitArgs
+    ) -> None:
         self._library = library
         self._memory = memory
         self._buffers = Buffers(memory)

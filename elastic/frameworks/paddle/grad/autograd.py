@@ -12,9 +12,9 @@ from paddle import Tensor
 from elastic.frameworks.paddle import _compat, arrays, views
 from elastic.frameworks.paddle.grad import slots, totals
 from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
-from elastic.runtime.grad.buckets import Arithmetic, Member
+from elastic.runtime.grad.buckets import Arithmetic, BucketEntry
 from elastic.runtime.grad.model_norms import LocalGradient, ModelTotals
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import Change, GradientView
 
 _NARROW = (paddle.float16, paddle.bfloat16)
@@ -68,9 +68,9 @@ def arithmetic(device: str, is_lent_out: bool) -> Arithmetic:
     return _Arithmetic()
 
 
-def member_of(parameter: Tensor, spread: Spread, is_whole: bool) -> Member:
+def member_of(parameter: Tensor, spread: ParamSpec, is_whole: bool) -> BucketEntry:
     wide = paddle.float32 if parameter.dtype in _NARROW else parameter.dtype
-    return Member(spread, parameter.size, parameter.dtype, wide, is_whole)
+    return BucketEntry(spread, parameter.size, parameter.dtype, wide, is_whole)
 
 
 def trains(parameter: Tensor) -> bool:

@@ -4,10 +4,10 @@ from paddle import Tensor, nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat, devices, views
-from elastic.frameworks.paddle.grad.sync import OnMesh
+from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.state import layers
 from elastic.runtime.backend import check_framework
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sync import check_has_no_strangers, check_needs_no_cuts
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.grid import Grid
@@ -23,10 +23,10 @@ def check_is_layer(model: object, mesh: JobMesh) -> None:
     check_framework("paddle", mesh.trainer)
 
 
-def on_mesh_of(model: nn.Layer, mesh: JobMesh) -> OnMesh:
+def on_mesh_of(model: nn.Layer, mesh: JobMesh) -> PaddleGradSync:
     check_is_layer(model, mesh)
     named = {parameter: name for name, parameter in model.named_parameters()}
-    found = OnMesh.find(model)
+    found = PaddleGradSync.find(model)
     if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):
         found = _adopt(model, named, mesh)
     check_has_no_strangers(named, found.spreads)
@@ -40,7 +40,7 @@ def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
         mesh.group().broadcast(tensor.detach(), 0)
 
 
-def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
+def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> PaddleGradSync:
     check_needs_no_cuts(mesh)
     whole = Layout(Grid.of_mesh(mesh.sizes))
     device = mesh.trainer.device
@@ -50,11 +50,11 @@ def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
     for number, parameter in enumerate(named):
         views.pack(parameter)
         share_from_first_rank(parameter, mesh)
-        spreads[parameter] = Spread(number, tuple(parameter.shape), whole, 1 / mesh.data_size)
+        spreads[parameter] = ParamSpec(number, tuple(parameter.shape), whole, 1 / mesh.data_size)
     for buffer in model.buffers():
         if _compat.has_memory(buffer) and devices.device_of(buffer) == device:
             share_from_first_rank(buffer, mesh)
-    return OnMesh(layers.unwrapped(model), mesh, spreads, len(spreads))
+    return PaddleGradSync(layers.unwrapped(model), mesh, spreads, len(spreads))
 
 
 def _check_is_plain(parameter: Tensor, name: str, device: str) -> None:

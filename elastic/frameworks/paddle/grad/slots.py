@@ -18,7 +18,7 @@ from elastic.frameworks.paddle.grad import calls, tracked
 from elastic.frameworks.paddle.grad.placeholder import ShardedGradientPlaceholder
 from elastic.frameworks.paddle.grad.tracked import TrackedGradient
 from elastic.runtime.grad.model_norms import LocalGradient, ModelNorms
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import ZERO, GradientView
 
 # By the parameter's id. Its model keeps a slot alive: the collector could not see a cycle that
@@ -31,7 +31,7 @@ _suspensions = 0
 class Slot:
     parameter: Tensor
     name: str
-    spread: Spread
+    spread: ParamSpec
     model_norms: ModelNorms
     # Whether only an Embedding with sparse=True holds it.
     is_sparse_table: bool = False
@@ -48,7 +48,7 @@ class Slot:
         return self.was_sparse and self.spread.stages == 1
 
 
-def add(parameter: Tensor, *, name: str, spread: Spread, model_norms: ModelNorms) -> Slot:
+def add(parameter: Tensor, *, name: str, spread: ParamSpec, model_norms: ModelNorms) -> Slot:
     """The caller keeps it. A parameter that is adopted again keeps its slot."""
     slot = _slots.setdefault(id(parameter), Slot(parameter, name, spread, model_norms))
     slot.spread = spread

@@ -19,21 +19,21 @@ from elastic.frameworks.paddle.review.repeated_calls import ScriptsCall
 from elastic.frameworks.paddle.state import export, layers
 from elastic.frameworks.paddle.training import nested
 from elastic.runtime.export.part_shapes import Weight
-from elastic.runtime.grad.buckets import Member
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.buckets import BucketEntry
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 
 _ATTRIBUTE = "_elastic_on_mesh"
 
 
-class OnMesh(Reduction):
+class PaddleGradSync(GradSync):
     def __init__(
         self,
         model: nn.Layer,
         mesh: JobMesh,
-        spreads: dict[Tensor, Spread],
+        spreads: dict[Tensor, ParamSpec],
         parameters: int,
         *,
         absent: Sequence[Weight] = (),
@@ -68,9 +68,9 @@ class OnMesh(Reduction):
             self._watch_parameters()
 
     @staticmethod
-    def find(model: nn.Layer) -> "OnMesh | None":
+    def find(model: nn.Layer) -> "PaddleGradSync | None":
         """Through whatever has been wrapped around it."""
-        found: OnMesh | None = vars(layers.unwrapped(model)).get(_ATTRIBUTE)
+        found: PaddleGradSync | None = vars(layers.unwrapped(model)).get(_ATTRIBUTE)
         return found
 
     def take_over(self, wrapper: nn.Layer) -> None:
@@ -88,7 +88,7 @@ class OnMesh(Reduction):
         wrapper.grad_need_sync = False
 
     def claim(
-        self, members: dict[Tensor, Member], names: Mapping[Tensor, str], stage: int
+        self, members: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         # Each pass replaces the placeholders, so now one rank too must hear of them all.
         self._watch_parameters()
@@ -139,7 +139,7 @@ def _sparse_tables(model: nn.Layer) -> set[Tensor]:
     return set(model.parameters()) - dense
 
 
-def _make_cut_tables_dense(model: nn.Layer, spreads: dict[Tensor, Spread]) -> None:
+def _make_cut_tables_dense(model: nn.Layer, spreads: dict[Tensor, ParamSpec]) -> None:
     """The plan's check runs them on a reshaped whole, where a sparse gradient crashes Paddle."""
     cut = {parameter for parameter, spread in spreads.items() if spread.is_cut}
     for layer in model.sublayers(include_self=True):
@@ -148,13 +148,13 @@ def _make_cut_tables_dense(model: nn.Layer, spreads: dict[Tensor, Spread]) -> No
 
 
 def _watch_call(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
-    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    on_mesh: PaddleGradSync | None = vars(model).get(_ATTRIBUTE)
     if on_mesh and not on_mesh.is_driven and paddle.is_grad_enabled():
         on_mesh.review.begin_call(ScriptsCall(model, on_mesh, (arguments, keywords)))
 
 
 def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
-    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    on_mesh: PaddleGradSync | None = vars(model).get(_ATTRIBUTE)
     if on_mesh and not on_mesh.is_driven:
         for wrapper in _wrappers_running():
             on_mesh.take_over(wrapper)

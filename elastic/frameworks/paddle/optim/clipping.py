@@ -11,7 +11,7 @@ from elastic.errors import TrainingError
 from elastic.frameworks.paddle.grad import autograd, calls, slots, tracked
 from elastic.frameworks.paddle.grad.tracked import TrackedGradient
 from elastic.runtime.grad.model_norms import ModelNorms
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.grad.views import scale
 
 
@@ -26,7 +26,7 @@ def needs_whole_mesh(clip: object) -> bool:
     return True
 
 
-def clip_shards(on_mesh: Reduction, how: Any, parameters: Sequence[Tensor], groups: int) -> None:
+def clip_shards(on_mesh: GradSync, how: Any, parameters: Sequence[Tensor], groups: int) -> None:
     """Clips one of that many groups of a `ShardedOptimizer`. Every rank calls it."""
     clipped = [
         parameter

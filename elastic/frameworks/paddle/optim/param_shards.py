@@ -12,8 +12,8 @@ from elastic.checkpoint.state.tensors import Sharded
 from elastic.frameworks.paddle import _compat, arrays, views
 from elastic.frameworks.paddle.optim import accumulators
 from elastic.runtime.grad.buckets import Bucket
-from elastic.runtime.grad.param_spec import Spread
-from elastic.runtime.grad.sharded_optimizer import Gathering, Portion, replicated
+from elastic.runtime.grad.param_spec import ParamSpec
+from elastic.runtime.grad.sharded_optimizer import FullParamGather, ParamShard, replicated
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.box import Box
 
@@ -25,9 +25,9 @@ def is_holder(tensor: Tensor) -> bool:
     return hasattr(tensor, _HOLDER)
 
 
-class Piece(Portion):
+class PaddleParamShard(ParamShard):
     def __init__(
-        self, parameter: Tensor, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh
+        self, parameter: Tensor, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
         super().__init__(spread, bucket, index, mesh)
         self.parameter = parameter
@@ -130,18 +130,18 @@ class Piece(Portion):
         self.holder.clear_gradient(False)
 
 
-class GatheredPiece(Piece):
+class GatheredParamShard(PaddleParamShard):
     def __init__(
-        self, parameter: Tensor, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh
+        self, parameter: Tensor, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
         super().__init__(parameter, spread, bucket, index, mesh)
-        gathering = Gathering(self, spread, mesh)
+        gathering = FullParamGather(self, spread, mesh)
         self._group = gathering.group
         self._root = gathering.root
         self._shards = gathering.shards
 
     def take_state(self, earlier: dict[str, Tensor], own: dict[str, Tensor]) -> None:
-        raise Gathering.state_is_cut()
+        raise FullParamGather.state_is_cut()
 
     def prepare(self) -> None:
         if self._group:

@@ -18,9 +18,9 @@ from elastic.frameworks.paddle.grad.calls import number_in
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.grad.optimizer_probe import (
     SCALES,
-    Outcome,
-    Reach,
+    ProbeOutcome,
     Table,
+    UpdateDependence,
     numbers_in,
     step_early_and_late,
 )
@@ -47,29 +47,29 @@ def is_indifferent_to_sparse(optimizer: optim.Optimizer) -> bool:
     return _is_one_of(optimizer, _INDIFFERENT_TO_SPARSE)
 
 
-def reach_of(optimizer: optim.Optimizer, device: str) -> Reach:
+def reach_of(optimizer: optim.Optimizer, device: str) -> UpdateDependence:
     """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is."""
     if _is_one_of(optimizer, (*_ELEMENTWISE, "ASGD")):
-        return Reach.ELEMENT
+        return UpdateDependence.ELEMENT
     if _is_one_of(optimizer, ("Lamb",)):
-        return Reach.PARAMETER
+        return UpdateDependence.PARAMETER
     if isinstance(optimizer, optim.LBFGS):
-        return Reach.ALL_PARAMETERS
+        return UpdateDependence.ALL_PARAMETERS
     chosen = _chosen_of(optimizer)
     try:
         with paddle.utils.unique_name.guard(), seeds.seeded(0, device):
             trials = _pairs_of_trials(optimizer, chosen, slice(None), device)
             if not all(one.has_same_values(other) for one, other in trials):
-                return Reach.ALL_PARAMETERS
+                return UpdateDependence.ALL_PARAMETERS
             if not all(one.remembers_the_same(other) for one, other in trials):
-                return Reach.UNKNOWN
+                return UpdateDependence.UNKNOWN
             trials = _pairs_of_trials(optimizer, chosen, slice(1), device)
     except Exception as error:
         # An optimizer that needs a closure, or more than its parameters, cannot be tried.
         log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
-        return Reach.UNKNOWN
+        return UpdateDependence.UNKNOWN
     is_elementwise = all(one.has_same_values(other) for one, other in trials)
-    return Reach.ELEMENT if is_elementwise else Reach.PARAMETER
+    return UpdateDependence.ELEMENT if is_elementwise else UpdateDependence.PARAMETER
 
 
 def applies_grad_clip(optimizer: optim.Optimizer, device: str) -> bool:
@@ -112,10 +112,10 @@ def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
 
 def _pairs_of_trials(
     optimizer: Any, chosen: list[Tensor], kept: slice, device: str
-) -> list[list[Outcome]]:
+) -> list[list[ProbeOutcome]]:
     """For each stand-in, what becomes of those elements of it at both scales of all else."""
 
-    def trial(watched: int, scale: float) -> Outcome:
+    def trial(watched: int, scale: float) -> ProbeOutcome:
         seeds.reseed(0, device)
         return _trial(optimizer, chosen, watched=watched, kept=kept, scale=scale)
 
@@ -130,7 +130,7 @@ def _trial(
     kept: slice,
     scale: float,
     clip: Any = None,
-) -> Outcome:
+) -> ProbeOutcome:
     """Watches those elements of one stand-in through some steps. All others are scaled."""
     generator = np.random.default_rng(0)
     stand_ins = []
@@ -162,7 +162,7 @@ def _trial(
 
     step_early_and_late(step, tables, number_in)
     values = stand_ins[watched].numpy().ravel()[kept]
-    return Outcome(values, np.array(numbers_in(tables(), number_in)))
+    return ProbeOutcome(values, np.array(numbers_in(tables(), number_in)))
 
 
 def _stand_in(parameter: Tensor, values: Any, index: int) -> Any:

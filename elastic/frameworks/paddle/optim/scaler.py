@@ -7,7 +7,7 @@ import paddle
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
-from elastic.runtime.grad.sharded_optimizer import ShardedStep
+from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.job_mesh import JobMesh
 
 
@@ -30,7 +30,7 @@ def scale_of(scaler: Any, mesh: JobMesh) -> float:
 def _step(scaler: Any, method: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
     result = method(scaler, optimizer, *arguments, **keywords)
     # After an overflow the scaler has not called the optimizer's step, which does this.
-    if isinstance(optimizer, ShardedStep):
+    if isinstance(optimizer, ShardedOptimizerBase):
         optimizer._use_up()
     return result
 
@@ -38,7 +38,7 @@ def _step(scaler: Any, method: Any, optimizer: Any, *arguments: Any, **keywords:
 def _unscale(scaler: Any, mesh: JobMesh, optimizer: Any) -> None:
     if not scaler.is_enable():
         return
-    if isinstance(optimizer, ShardedStep):
+    if isinstance(optimizer, ShardedOptimizerBase):
         if not _compat.mark_as_unscaled(scaler, optimizer):
             raise TrainingError("these gradients are unscaled already. Call scaler.update() first.")
         overflowed = not optimizer._unscale(_compat.loss_scale(scaler))

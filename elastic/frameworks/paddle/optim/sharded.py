@@ -15,9 +15,13 @@ from elastic.frameworks import dispatch
 from elastic.frameworks.paddle import _compat, arrays, devices, views
 from elastic.frameworks.paddle.grad import slots
 from elastic.frameworks.paddle.grad.data_parallel import on_mesh_of
-from elastic.frameworks.paddle.grad.sync import OnMesh
+from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.optim import accumulators, clipping, probe, step_hooks
-from elastic.frameworks.paddle.optim.param_shards import GatheredPiece, Piece, is_holder
+from elastic.frameworks.paddle.optim.param_shards import (
+    GatheredParamShard,
+    PaddleParamShard,
+    is_holder,
+)
 from elastic.frameworks.paddle.optim.state import GIVEN_GROUPS, Described, Member, Whole
 from elastic.frameworks.paddle.state import layers, schedulers
 from elastic.runtime.export import cut_models
@@ -43,7 +47,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
             raise TrainingError(problem)
         self.optimizers = _listed(optimizers)
         check_settings(stage, max_grad_norm, "there is no stage 3 for Paddle")
-        found = OnMesh.find(model)
+        found = PaddleGradSync.find(model)
         on_mesh = on_mesh_of(model, found.mesh if found else init(framework="paddle").mesh)
         groups = [(it, group) for it in self.optimizers for group in _compat.groups_of(it)]
         # Those that a share is not enough for, by group.
@@ -55,9 +59,11 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
         # Where each parameter lies in its bucket's buffer.
         self._homes: dict[Tensor, Tensor] = {}
         self._share_out(on_mesh, layers.named_parameters(model), given, stage, max_grad_norm)
-        self.pieces: dict[Tensor, Piece] = {}
+        self.pieces: dict[Tensor, PaddleParamShard] = {}
         for index, (parameter, member) in enumerate(self._members.items()):
-            kind = GatheredPiece if member.is_whole and member.spread.is_cut else Piece
+            kind = (
+                GatheredParamShard if member.is_whole and member.spread.is_cut else PaddleParamShard
+            )
             bucket = self._gradients.reducer.bucket_of[index]
             self.pieces[parameter] = kind(parameter, member.spread, bucket, index, on_mesh.mesh)
         for optimizer in self.optimizers:
@@ -134,7 +140,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     load_state_dict = set_state_dict
 
-    def _owned(self) -> list[tuple[Any, Piece]]:
+    def _owned(self) -> list[tuple[Any, PaddleParamShard]]:
         pieces = {piece.holder: piece for piece in self.pieces.values()}
         return [
             (optimizer, pieces[holder])
@@ -267,7 +273,7 @@ def _move(parameter: Tensor, home: Tensor) -> None:
     _compat.use_memory(parameter, of=home)
 
 
-def _clips_of(optimizer: Any, on_mesh: OnMesh) -> list[Any]:
+def _clips_of(optimizer: Any, on_mesh: PaddleGradSync) -> list[Any]:
     """For each group, its `grad_clip` if that needs the whole mesh, or None."""
     default = _compat.default_clip(optimizer)
     given = [group.get("grad_clip", default) for group in _compat.groups_of(optimizer)]
@@ -277,7 +283,9 @@ def _clips_of(optimizer: Any, on_mesh: OnMesh) -> list[Any]:
     return clips
 
 
-def _check_optimizers(optimizers: list[Any], on_mesh: OnMesh, elementwise: bool | None) -> None:
+def _check_optimizers(
+    optimizers: list[Any], on_mesh: PaddleGradSync, elementwise: bool | None
+) -> None:
     """Refuses one that needs all the parameters, where no rank would step them all."""
     mesh = on_mesh.mesh
     is_cut = any(spread.is_cut for spread in on_mesh.spreads.values())

@@ -11,7 +11,7 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle.state import POWERS, RATE, new_powers
 from elastic.checkpoint.state.discovery import MASTER_WEIGHT
 from elastic.checkpoint.state.optimizer import ParameterNames, SavedOptimizer, mismatched
-from elastic.checkpoint.state.tensors import Sharded, Unfolded
+from elastic.checkpoint.state.tensors import Sharded, StateHandle
 from elastic.checkpoint.state.values import Names
 from elastic.frameworks.paddle import _compat, arrays
 from elastic.frameworks.paddle.optim import accumulators
@@ -74,7 +74,7 @@ def describe(wrapper: Any, names: ParameterNames) -> Described:
     )
 
 
-def unfold(described: Sequence[Described], saved: object) -> Unfolded:
+def unfold(described: Sequence[Described], saved: object) -> StateHandle:
     for wrapper, _ in described:
         accumulators.settle(wrapper)
     if saved is None:
@@ -83,7 +83,7 @@ def unfold(described: Sequence[Described], saved: object) -> Unfolded:
     return mismatched() if found is None else _Loading(described, found).unfolded()
 
 
-def _unfold_to_save(described: Sequence[Described]) -> Unfolded:
+def _unfold_to_save(described: Sequence[Described]) -> StateHandle:
     state = {}
     groups = []
     for wrapper, members in described:
@@ -97,7 +97,7 @@ def _unfold_to_save(described: Sequence[Described]) -> Unfolded:
             for names, seat, _ in some:
                 if seat and (held := _held(optimizer, seat, is_loading=False)):
                     state[names[0]] = {key: seat.placed(key, it) for key, it in held.items()}
-    return Unfolded({"state": state, "param_groups": groups}, lambda _: None)
+    return StateHandle({"state": state, "param_groups": groups}, lambda _: None)
 
 
 class _Loading:
@@ -112,8 +112,8 @@ class _Loading:
         for wrapper, groups in described:
             self._add_optimizer(wrapper, groups)
 
-    def unfolded(self) -> Unfolded:
-        return Unfolded({"state": self._wanted, "param_groups": None}, self._restore)
+    def unfolded(self) -> StateHandle:
+        return StateHandle({"state": self._wanted, "param_groups": None}, self._restore)
 
     def _add_optimizer(self, wrapper: Any, groups: list[list[Member]]) -> None:
         saved = self._saved

@@ -14,7 +14,7 @@ from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.grad import slots
 from elastic.frameworks.paddle.grad.slots import Slot
 from elastic.frameworks.paddle.optim import clipping, probe
-from elastic.runtime.grad.optimizer_probe import Reach, check_may_step_some
+from elastic.runtime.grad.optimizer_probe import UpdateDependence, check_may_step_some
 from elastic.runtime.loop.step_batches import check_may_step
 from elastic.runtime.loop.updates import note_training
 
@@ -88,7 +88,7 @@ def _check(optimizer: optim.Optimizer, own: list[Slot]) -> None:
         return
     reach = probe.reach_of(optimizer, norms.mesh.trainer.device)
     reach = check_may_step_some(optimizer, reach, norms.mesh)
-    if cut and reach is not Reach.ELEMENT:
+    if cut and reach is not UpdateDependence.ELEMENT:
         raise TrainingError(
             f"{type(optimizer).__name__} must see whole parameters, and {norms.mesh} has cut some. "
             "Wrap it in elastic.ShardedOptimizer, which gathers each for its step."

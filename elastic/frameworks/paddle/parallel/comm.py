@@ -14,7 +14,7 @@ from paddle.autograd import PyLayer
 
 from elastic.collectives.group import Group, Op
 from elastic.frameworks.paddle import _compat
-from elastic.runtime.parallel.shares import EvenShares, Shares
+from elastic.runtime.parallel.shares import ChunkSizes, EvenChunkSizes
 
 Move = Callable[[Tensor], Tensor]
 
@@ -41,7 +41,7 @@ def _moved(values: Tensor, there: Move, back: Move) -> Tensor:
     return moved
 
 
-class Axis(Shares):
+class AxisComm(ChunkSizes):
     def __init__(self, group: Group) -> None:
         super().__init__(group.size, group.rank)
         self._group = group
@@ -95,7 +95,7 @@ class Axis(Shares):
         return received
 
 
-class SequenceAxis(Axis, EvenShares):
+class SequenceAxisComm(AxisComm, EvenChunkSizes):
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """For each rank to use in its own way. Their gradients are summed."""
         return _moved(part, partial(self._gathered, dim, length), partial(self._scattered, dim))

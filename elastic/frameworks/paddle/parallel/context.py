@@ -12,17 +12,17 @@ from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
 
 if TYPE_CHECKING:
-    from elastic.frameworks.paddle.parallel.comm import Axis, SequenceAxis
+    from elastic.frameworks.paddle.parallel.comm import AxisComm, SequenceAxisComm
     from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline
 
 _MARK = "_elastic_cut"
 
 
 @dataclass(eq=False)
-class Cuts:
+class ParallelContext:
     # None where the mesh has size 1.
-    tp: "Axis | None"
-    sp: "SequenceAxis | None"
+    tp: "AxisComm | None"
+    sp: "SequenceAxisComm | None"
     # Of a head that tp has cut.
     vocabulary: int | None = None
     pipeline: "PaddlePipeline | None" = None
@@ -32,7 +32,7 @@ class Cuts:
     # The input of the latest columns, before and after `fan_out`.
     fanned_out: list[Tensor] = field(default_factory=list)
 
-    def __deepcopy__(self, _: object) -> "Cuts":
+    def __deepcopy__(self, _: object) -> "ParallelContext":
         return self
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from elastic.errors import TrainingError
-from elastic.frameworks.paddle.parallel.comm import Axis
+from elastic.frameworks.paddle.parallel.comm import AxisComm
 from elastic.runtime.parallel.plan import Role, Roles
 
 
@@ -51,7 +51,7 @@ def owners(roles: Roles, ep: int) -> dict[Tensor, int]:
     return found
 
 
-def apply(role: Role, ep: Axis | None, capacity: float | None) -> None:
+def apply(role: Role, ep: AxisComm | None, capacity: float | None) -> None:
     """While the weights are whole."""
     layer = role.module
     total = count_of(role)
@@ -78,7 +78,7 @@ class _Experts:
     total: int
     # The number by which `forward` knows this rank's first expert.
     first: int
-    ep: Axis | None
+    ep: AxisComm | None
     capacity: float | None
 
     def __call__(self, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

@@ -13,12 +13,12 @@ from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration
 from elastic.runtime.parallel.parts import Part
-from elastic.runtime.parallel.placement import Placing
+from elastic.runtime.parallel.placement import ParamPlacement
 
 _PROBES = "_elastic_hook_probes"
 
 
-def check_has_none_yet(placings: Sequence[Placing], sp: int) -> None:
+def check_has_none_yet(placings: Sequence[ParamPlacement], sp: int) -> None:
     """Paddle keeps hooks where nothing can wrap them, so an earlier one would get only a part."""
     for placing in placings:
         is_spread = placing.tp_cut or placing.is_expert

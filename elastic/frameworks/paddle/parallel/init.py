@@ -17,16 +17,20 @@ from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.data.sampler import derived
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import validate
-from elastic.runtime.parallel.placement import Placing
-from elastic.runtime.parallel.pretrained import Stored
+from elastic.runtime.parallel.placement import ParamPlacement
+from elastic.runtime.parallel.pretrained import PretrainedWeights
 from elastic.sharding.layout import Layout
 
 
-class FirstValues:
+class WeightInitializer:
     """Made while the model is whole. It refuses what it must before anything has changed."""
 
     def __init__(
-        self, model: nn.Layer, mesh: JobMesh, placings: Sequence[Placing], stored: Stored | None
+        self,
+        model: nn.Layer,
+        mesh: JobMesh,
+        placings: Sequence[ParamPlacement],
+        stored: PretrainedWeights | None,
     ) -> None:
         self._mesh = mesh
         self._placings = placings
@@ -85,7 +89,7 @@ class FirstValues:
         # Or a script's `initialize` would make it whole again.
         _compat.drop_initializer(tensor)
 
-    def _find(self, stored: Stored, model: nn.Layer) -> dict[Tensor, LazyTensor]:
+    def _find(self, stored: PretrainedWeights, model: nn.Layer) -> dict[Tensor, LazyTensor]:
         """Only a classifier's new head may be absent."""
         saved = model.state_dict()
         names = {it: names for it, names in self._names.items() if names[0] in saved}

@@ -8,8 +8,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from elastic.frameworks.paddle.parallel.comm import Axis
-from elastic.frameworks.paddle.parallel.context import Cuts
+from elastic.frameworks.paddle.parallel.comm import AxisComm
+from elastic.frameworks.paddle.parallel.context import ParallelContext
 from elastic.frameworks.paddle.parallel.tensor import in_own_vocabulary, zeroed_where
 from elastic.runtime.parallel.plan import Roles
 
@@ -31,14 +31,14 @@ def is_plain(criterion: Any) -> bool:
     return kind.__module__.startswith("paddlenlp.") and kind.__name__ in _OF_PADDLENLP
 
 
-def apply(roles: Roles, cuts: Cuts) -> None:
+def apply(roles: Roles, cuts: ParallelContext) -> None:
     for _, criterion, _ in roles["loss"]:
         criterion.forward = partial(_loss, criterion, criterion.forward, cuts)
         cuts.has_cut_loss = True
 
 
 def _loss(
-    criterion: Any, forward: Callable[..., Tensor], cuts: Cuts, *given: Any, **named: Any
+    criterion: Any, forward: Callable[..., Tensor], cuts: ParallelContext, *given: Any, **named: Any
 ) -> Tensor:
     """Its mean over sp is the mean over all the tokens."""
     if cuts.gathers_outputs:
@@ -63,7 +63,7 @@ def _loss(
 
 
 def _summed_cross_entropy(
-    logits: Tensor, labels: Tensor, ignored: int, tp: Axis, vocabulary: int
+    logits: Tensor, labels: Tensor, ignored: int, tp: AxisComm, vocabulary: int
 ) -> Tensor:
     """Only three numbers for each token pass between the ranks."""
     is_ignored = labels == ignored

@@ -9,13 +9,17 @@ from paddle import nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.grad.sync import OnMesh
+from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.parallel import experts, heads, hooks, loss, plans, sequence, tensor
 from elastic.frameworks.paddle.parallel.check import PaddleFramework
-from elastic.frameworks.paddle.parallel.comm import Axis, SequenceAxis
-from elastic.frameworks.paddle.parallel.context import Cuts, keep_marks_in_copies, layout_of
-from elastic.frameworks.paddle.parallel.init import FirstValues
-from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline, PaddleStage, Root
+from elastic.frameworks.paddle.parallel.comm import AxisComm, SequenceAxisComm
+from elastic.frameworks.paddle.parallel.context import (
+    ParallelContext,
+    keep_marks_in_copies,
+    layout_of,
+)
+from elastic.frameworks.paddle.parallel.init import WeightInitializer
+from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline, PaddleStage, RootForward
 from elastic.frameworks.paddle.parallel.plans import check_fit
 from elastic.runtime.export.part_shapes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
@@ -24,9 +28,9 @@ from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.plan_check import PlanCheck
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.parts import Part
-from elastic.runtime.parallel.placement import Placing, check_share_no_memory, placings_of
+from elastic.runtime.parallel.placement import ParamPlacement, check_share_no_memory, placings_of
 from elastic.runtime.parallel.plan import Plan, Role, Roles
-from elastic.runtime.parallel.pretrained import Stored
+from elastic.runtime.parallel.pretrained import PretrainedWeights
 from elastic.runtime.parallel.statistics import SharedStatistics
 
 Model = TypeVar("Model", bound=nn.Layer)
@@ -53,11 +57,11 @@ def parallelize(
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
     placings = _placings(model, roles, mesh, stage_of)
     held = {it.original: it.spread(mesh.sizes) for it in placings if it.is_held(mesh.coordinates)}
-    cuts = Cuts(
-        Axis(mesh.group("tp")) if mesh.tp > 1 else None,
-        SequenceAxis(mesh.group("sp")) if mesh.sp > 1 else None,
+    cuts = ParallelContext(
+        AxisComm(mesh.group("tp")) if mesh.tp > 1 else None,
+        SequenceAxisComm(mesh.group("sp")) if mesh.sp > 1 else None,
     )
-    ep = Axis(mesh.group("ep")) if mesh.ep > 1 else None
+    ep = AxisComm(mesh.group("ep")) if mesh.ep > 1 else None
     parts = {
         placing.original: Part.of(placing, tp=cuts.tp, sp=cuts.sp, ep=ep)
         for placing in placings
@@ -72,7 +76,9 @@ def parallelize(
     record = CutModel(framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in)
 
     with ExitStack() as opened:
-        first = FirstValues(model, mesh, placings, Stored(weights, opened) if weights else None)
+        first = WeightInitializer(
+            model, mesh, placings, PretrainedWeights(weights, opened) if weights else None
+        )
         with record.changes.recording(model):
             for role in roles.distinct("experts") if ep or expert_capacity else ():
                 experts.apply(role, ep, expert_capacity)
@@ -83,13 +89,13 @@ def parallelize(
             stage.watch_last_layer()
             cuts.pipeline = PaddlePipeline(stage, mesh)
             cuts.pipeline.after_run.append(SharedStatistics(framework, model, mesh, stage_of).share)
-            vars(model)["forward"] = Root(model.forward, cuts.pipeline)
+            vars(model)["forward"] = RootForward(model.forward, cuts.pipeline)
         first.fill()
 
     keep_marks_in_copies(model)
     if mesh.pp * mesh.sp > 1:
         model.register_forward_pre_hook(_without_cache, with_kwargs=True)
-    on_mesh = OnMesh(model, mesh, held, len(placings), absent=absent)
+    on_mesh = PaddleGradSync(model, mesh, held, len(placings), absent=absent)
     on_mesh.cuts = cuts
     registry = HookRegistry(mesh, framework)
     registry.report_to(on_mesh.review)
@@ -103,7 +109,7 @@ def parallelize(
 
 def _placings(
     model: nn.Layer, roles: Roles, mesh: JobMesh, stage_of: dict[str, int]
-) -> list[Placing]:
+) -> list[ParamPlacement]:
     dimensions = tensor.dimensions(roles) if mesh.tp > 1 else {}
     placings = placings_of(model, roles, mesh.sizes, stage_of, dimensions)
     owners = experts.owners(roles, mesh.ep) if mesh.ep > 1 else {}
@@ -124,7 +130,7 @@ def _listed_layers(model: nn.Layer) -> list[Role]:
     ]
 
 
-def _cut_layers(model: nn.Layer, roles: Roles, mesh: JobMesh, cuts: Cuts) -> None:
+def _cut_layers(model: nn.Layer, roles: Roles, mesh: JobMesh, cuts: ParallelContext) -> None:
     """Gives them the form that they have on this rank. The values come afterwards."""
     if cuts.tp:
         tensor.apply(roles, cuts, mesh.trainer.device)
@@ -155,7 +161,9 @@ def _check_arguments(model: object, mesh: object, shard_parameters: bool) -> Non
                 f"{name or 'the model'} is inside DataParallel. Give elastic.parallelize the "
                 "plain model. It does DataParallel's work."
             )
-        if OnMesh.find(layer) or any(map(layout_of, layer.parameters(include_sublayers=False))):
+        if PaddleGradSync.find(layer) or any(
+            map(layout_of, layer.parameters(include_sublayers=False))
+        ):
             raise TrainingError(
                 "the model is on the mesh already. Call elastic.parallelize first, and once."
             )

@@ -37,7 +37,7 @@ class PaddleStage(Stage):
             self._is_in_backward = False
 
     def _stand_in(self, name: str, absent: Any, forward: Forward, held: set[Tensor]) -> nn.Layer:
-        return _StandIn(name, absent, partial(PaddleStage._call, self, forward), held)
+        return _RemoteModuleStub(name, absent, partial(PaddleStage._call, self, forward), held)
 
     def _call(self, forward: Forward, /, *arguments: Any, **keywords: Any) -> Tensor:
         result: Tensor = forward(*arguments, **keywords)
@@ -63,7 +63,7 @@ class PaddleStage(Stage):
         return partial(_skip_embedding, embedding.weight.dtype, embedding.weight.shape[1])
 
 
-class _StandIn(nn.Layer):
+class _RemoteModuleStub(nn.Layer):
     def __init__(self, name: str, absent: Any, forward: Forward, held: set[Tensor]) -> None:
         super().__init__()
         # The model's forward pass may read its layers' settings.
@@ -131,7 +131,7 @@ class PaddlePipeline(Pipeline):
 
 
 @dataclass(eq=False)
-class Root:
+class RootForward:
     """The model's own forward pass, which ends early on a stage before the last."""
 
     # Under this name, `inspect.signature` finds it.

@@ -10,14 +10,14 @@ from paddle import Tensor, nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle.parallel import heads
-from elastic.frameworks.paddle.parallel.comm import SequenceAxis
-from elastic.frameworks.paddle.parallel.context import Cuts
+from elastic.frameworks.paddle.parallel.comm import SequenceAxisComm
+from elastic.frameworks.paddle.parallel.context import ParallelContext
 from elastic.frameworks.paddle.training import nested
 from elastic.runtime.parallel import stages
 from elastic.runtime.parallel.plan import Role, Roles
 
 
-def apply(model: nn.Layer, roles: Roles, cuts: Cuts) -> None:
+def apply(model: nn.Layer, roles: Roles, cuts: ParallelContext) -> None:
     assert cuts.sp is not None
     model.register_forward_pre_hook(partial(_with_whole_gradients, cuts.sp), with_kwargs=True)
     first = roles["layer"][0]
@@ -28,20 +28,20 @@ def apply(model: nn.Layer, roles: Roles, cuts: Cuts) -> None:
         _Attention(attention, roles, cuts.sp)
 
 
-def _with_whole_gradients(sp: SequenceAxis, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
+def _with_whole_gradients(sp: SequenceAxisComm, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
     """A script may ask for an input's gradient, as for a penalty. A rank has only its tokens'."""
     if all(given.stop_gradient for given in nested.tensors_in((arguments, keywords))):
         return None
     return nested.map_tensors(sp.with_mean_gradient, (arguments, keywords))
 
 
-def _cut(sp: SequenceAxis, name: str, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
+def _cut(sp: SequenceAxisComm, name: str, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
     whole = stages.input_of(arguments, keywords, name)
     sp.check_length(whole.shape[1])
     return stages.with_input(sp.own_part(whole, 1), arguments, keywords)
 
 
-def _join(cuts: Cuts, name: str, _: nn.Layer, arguments: Any, output: Any) -> Tensor:
+def _join(cuts: ParallelContext, name: str, _: nn.Layer, arguments: Any, output: Any) -> Tensor:
     part: Tensor = stages.checked(output, name)
     if not (cuts.sp and cuts.gathers_outputs):
         return part
@@ -49,7 +49,7 @@ def _join(cuts: Cuts, name: str, _: nn.Layer, arguments: Any, output: Any) -> Te
 
 
 class _Attention:
-    def __init__(self, attention: Role, roles: Roles, sp: SequenceAxis) -> None:
+    def __init__(self, attention: Role, roles: Roles, sp: SequenceAxisComm) -> None:
         self._name = attention.name
         self._sp = sp
         self._width: int | None = getattr(attention.module, "head_dim", None)

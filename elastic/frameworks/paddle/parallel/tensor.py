@@ -10,8 +10,8 @@ from paddle.nn import functional
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.parallel.comm import Axis
-from elastic.frameworks.paddle.parallel.context import Cuts
+from elastic.frameworks.paddle.parallel.comm import AxisComm
+from elastic.frameworks.paddle.parallel.context import ParallelContext
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.parallel import rng, validate
 from elastic.runtime.parallel.parts import own_features
@@ -42,7 +42,7 @@ def vocabulary_dim(head: Role, roles: Roles) -> int:
     return 0 if is_tied or getattr(head.module, "transpose_y", False) else 1
 
 
-def apply(roles: Roles, cuts: Cuts, device: str) -> None:
+def apply(roles: Roles, cuts: ParallelContext, device: str) -> None:
     """While the weights are whole."""
     assert cuts.tp is not None
     for _, layer, fused in roles["column"]:
@@ -58,7 +58,7 @@ def apply(roles: Roles, cuts: Cuts, device: str) -> None:
         head.module.forward = partial(_head, head.name, head.module.forward, cuts, words)
 
 
-def in_own_vocabulary(words: Tensor, tp: Axis, vocabulary: int) -> tuple[Tensor, Tensor]:
+def in_own_vocabulary(words: Tensor, tp: AxisComm, vocabulary: int) -> tuple[Tensor, Tensor]:
     """And which are another rank's. One that is nobody's stays out of range, and so raises."""
     start, length = tp.own_range(vocabulary)
     is_own = (words >= start) & (words < start + length)
@@ -71,7 +71,12 @@ def zeroed_where(is_zero: Tensor, values: Tensor) -> Tensor:
 
 
 def _column(
-    layer: nn.Linear, cuts: Cuts, device: str, computed: set[str], fused: int, input: Tensor
+    layer: nn.Linear,
+    cuts: ParallelContext,
+    device: str,
+    computed: set[str],
+    fused: int,
+    input: Tensor,
 ) -> Tensor:
     assert cuts.tp is not None
     weight = layer.weight
@@ -88,7 +93,9 @@ def _column(
     return functional.linear(cuts.fanned_out[1], weight, bias)
 
 
-def _row(layer: nn.Linear, cuts: Cuts, device: str, computed: set[str], input: Tensor) -> Tensor:
+def _row(
+    layer: nn.Linear, cuts: ParallelContext, device: str, computed: set[str], input: Tensor
+) -> Tensor:
     assert cuts.tp is not None
     cuts.fanned_out.clear()
     _reseed(rng.converged, device)
@@ -106,7 +113,7 @@ def _reseed(change: Callable[[int], int | None], device: str) -> None:
         generator.manual_seed(seed)
 
 
-def _embedding(layer: Any, tp: Axis, vocabulary: int, x: Tensor) -> Tensor:
+def _embedding(layer: Any, tp: AxisComm, vocabulary: int, x: Tensor) -> Tensor:
     places, is_zero = in_own_vocabulary(x, tp, vocabulary)
     if (padding := _compat.padding_index(layer)) is not None:
         # In Paddle, padding looks up zeros, whatever its row holds.
@@ -117,7 +124,7 @@ def _embedding(layer: Any, tp: Axis, vocabulary: int, x: Tensor) -> Tensor:
 def _head(
     name: str,
     forward: Callable[..., Tensor],
-    cuts: Cuts,
+    cuts: ParallelContext,
     vocabulary: int,
     states: Tensor,
     *arguments: Any,

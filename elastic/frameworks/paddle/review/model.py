@@ -12,7 +12,7 @@ from elastic.frameworks.paddle.review import operations
 from elastic.frameworks.paddle.review.embeddings import PaddleTable, renormalises
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state import layers
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.review.embeddings import OTHER_USE
 from elastic.runtime.review.review import Review
 from elastic.runtime.review.spectral_norms import SpectralNorm
@@ -24,7 +24,7 @@ _CHANGES_A_PART = (
 )
 
 
-def review_of(model: nn.Layer, reduction: Reduction) -> Review | None:
+def review_of(model: nn.Layer, reduction: GradSync) -> Review | None:
     """Returns None for a job of one rank, which needs none."""
     if reduction.mesh.sizes.world_size == 1:
         return None
@@ -32,7 +32,7 @@ def review_of(model: nn.Layer, reduction: Reduction) -> Review | None:
 
 
 class PaddleModel:
-    def __init__(self, model: nn.Layer, reduction: Reduction) -> None:
+    def __init__(self, model: nn.Layer, reduction: GradSync) -> None:
         self.problem: str | None = None
         self.is_thorough = True
         self._spreads = reduction.spreads
@@ -68,7 +68,7 @@ class PaddleModel:
         is_cut = self._spreads[parameter].is_cut
         return _CHANGES_A_PART.format(self.names[parameter]) if is_cut else None
 
-    def _find_tables(self, model: nn.Layer, reduction: Reduction) -> list[PaddleTable]:
+    def _find_tables(self, model: nn.Layer, reduction: GradSync) -> list[PaddleTable]:
         owners: dict[Tensor, list[nn.Layer]] = defaultdict(list)
         for layer in model.sublayers(include_self=True):
             for parameter in layer.parameters(include_sublayers=False):

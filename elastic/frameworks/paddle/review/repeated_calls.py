@@ -12,7 +12,7 @@ from elastic.frameworks.paddle.parallel.check import PaddleFramework
 from elastic.frameworks.paddle.state import layers
 from elastic.frameworks.paddle.training import nested, seeds
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 
@@ -21,7 +21,7 @@ class ScriptsCall:
     """A call of the model that the script has made itself, as the review's `Repeatable`."""
 
     def __init__(
-        self, model: nn.Layer, reduction: Reduction, call: tuple[Any, dict[str, Any]]
+        self, model: nn.Layer, reduction: GradSync, call: tuple[Any, dict[str, Any]]
     ) -> None:
         self._model = model
         self._reduction = reduction

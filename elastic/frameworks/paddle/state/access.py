@@ -10,8 +10,8 @@ from paddle.optimizer.lr import LRScheduler
 from elastic import dtypes
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state.optimizer import ParameterNames
-from elastic.checkpoint.state.tensors import Glancer, Held, Share, Unfolded
-from elastic.checkpoint.sync import Ranks
+from elastic.checkpoint.state.tensors import Glancer, LocalTensor, Share, StateHandle
+from elastic.checkpoint.sync import ByteGather
 from elastic.dtypes import Array
 from elastic.frameworks.paddle import _compat, arrays
 from elastic.frameworks.paddle.distributed import store
@@ -27,7 +27,7 @@ class State:
         self._state = state
         self._buffers: set[int] = set()
 
-    def hold(self, value: object) -> Held | None:
+    def hold(self, value: object) -> LocalTensor | None:
         if isinstance(value, Tensor):
             _check_paddle()
             return tensors.hold(value, id(value) in self._buffers)
@@ -39,7 +39,7 @@ class State:
             return tensors.glance
         return None
 
-    def unfold(self, value: Any, saved: object) -> Unfolded | None:
+    def unfold(self, value: Any, saved: object) -> StateHandle | None:
         if isinstance(value, nn.Layer):
             _check_paddle()
             return layers.unfold(value, self._buffers)
@@ -57,7 +57,7 @@ class State:
         if optimizer is not None or (
             hasattr(value, "set_state_dict") and not hasattr(value, "load_state_dict")
         ):
-            return Unfolded(value.state_dict(), value.set_state_dict, open_ended=True)
+            return StateHandle(value.state_dict(), value.set_state_dict, open_ended=True)
         return None
 
     def share_of(self, value: object) -> Share | None:
@@ -70,7 +70,7 @@ class State:
         is_known = dtypes.BY_NUMPY[array.dtype] in arrays.TO_PADDLE
         return arrays.from_numpy(array) if is_known else array
 
-    def ranks(self) -> Ranks | None:
+    def ranks(self) -> ByteGather | None:
         return store.ranks()
 
     @cached_property

@@ -23,7 +23,7 @@ from elastic.runtime.export import cut_models, guard, marks
 from elastic.runtime.export.cut_models import CutModel, Tables
 from elastic.runtime.export.gathering import LocalState, WholeState
 from elastic.runtime.export.part_shapes import Weight
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 
 _SAVERS = ("paddle:save",)
@@ -75,7 +75,7 @@ class PaddleStateDicts:
 
 
 def guard_saving(
-    model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, Spread], *, absent: Sequence[Weight]
+    model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, ParamSpec], *, absent: Sequence[Weight]
 ) -> None:
     """Makes it an error to save only this rank's part of the model, or of its optimizer."""
     if mesh.sharding == 1 and not cut_models.has_cut_weights(mesh, spreads.values()):
@@ -90,7 +90,7 @@ def guard_saving(
 def _guard(
     model: nn.Layer,
     mesh: JobMesh,
-    spreads: dict[Tensor, Spread],
+    spreads: dict[Tensor, ParamSpec],
     *,
     absent: Sequence[Weight] | None,
     holders: Sequence[int] | None,
@@ -176,7 +176,7 @@ def _is_elsewhere(layer: nn.Layer) -> bool:
     return hook is not None and hook.lacks_keys and not leads_to_stand_in
 
 
-def _is_list_of_own_experts(layer: nn.Layer, spreads: dict[Tensor, Spread]) -> bool:
+def _is_list_of_own_experts(layer: nn.Layer, spreads: dict[Tensor, ParamSpec]) -> bool:
     weights = layer.parameters() if isinstance(layer, nn.LayerList) else []
     are_own = (weight in spreads and spreads[weight].is_one_expert for weight in weights)
     return bool(weights) and all(are_own)

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from elastic.checkpoint.state.tensors import Unfolded
+from elastic.checkpoint.state.tensors import StateHandle
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.state import layouts
 
@@ -44,7 +44,7 @@ def put_back(owner: nn.Layer, name: str, buffer: Tensor) -> None:
         table[name] = buffer
 
 
-def unfold(layer: nn.Layer, buffer_ids: set[int]) -> Unfolded:
+def unfold(layer: nn.Layer, buffer_ids: set[int]) -> StateHandle:
     """Adds the ids of its buffers to `buffer_ids`."""
     layer = unwrapped(layer)
     entries = _entries(layer)
@@ -57,7 +57,7 @@ def unfold(layer: nn.Layer, buffer_ids: set[int]) -> Unfolded:
         if has_own_way or not all(id(value) in live for *_, value in entries):
             layer.set_state_dict({key: state[name] for name, key, _ in entries})
 
-    return Unfolded(OrderedDict((name, value) for name, _, value in entries), restore)
+    return StateHandle(OrderedDict((name, value) for name, _, value in entries), restore)
 
 
 def _entries(layer: nn.Layer) -> list[tuple[str, str, Any]]:

@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel import context
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
@@ -99,7 +99,7 @@ _grid_of = lru_cache(maxsize=64)(Grid)
 
 
 class FleetCut(NamedTuple):
-    spreads: dict[Tensor, Spread]
+    spreads: dict[Tensor, ParamSpec]
     # The ranks that have one copy of the model between them.
     holders: list[int]
     has_stages: bool
@@ -127,7 +127,7 @@ def cut_of(model: nn.Layer, rank: int) -> FleetCut | None:
         holders.update(layout.grid.ranks)
         # Equal numbers would say that parameters of different stages are tied.
         number = place * paddle.distributed.get_world_size() + rank if has_stages else place
-        spreads[parameter] = Spread(number, shape, layout, scale=None)
+        spreads[parameter] = ParamSpec(number, shape, layout, scale=None)
     return FleetCut(spreads, sorted(holders), has_stages) if len(holders) > 1 else None
 
 

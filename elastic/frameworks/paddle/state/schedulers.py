@@ -6,16 +6,16 @@ from typing import Any
 
 from paddle.optimizer.lr import LRScheduler
 
-from elastic.checkpoint.state.tensors import Unfolded
+from elastic.checkpoint.state.tensors import StateHandle
 from elastic.frameworks.paddle import _compat
 
 # Paddle's own state dict lacks these, so its warm restarts would begin again.
 _LEFT_OUT = ("T_cur", "T_i")
 
 
-def unfold(scheduler: Any, saved: object) -> Unfolded:
+def unfold(scheduler: Any, saved: object) -> StateHandle:
     if not (isinstance(saved, dict) and "last_epoch" in saved and saved.get("_last_lr")):
-        return Unfolded(_state_of(scheduler), partial(_set_state, scheduler))
+        return StateHandle(_state_of(scheduler), partial(_set_state, scheduler))
 
     def restore(torchs: dict[str, Any]) -> None:
         # Paddle's schedules go on from these, and the rest of torch's state is its settings.
@@ -23,7 +23,7 @@ def unfold(scheduler: Any, saved: object) -> Unfolded:
         scheduler.last_lr = float(torchs["_last_lr"][0])
         _set_left_out(scheduler, torchs)
 
-    return Unfolded(dict.fromkeys(saved), restore)
+    return StateHandle(dict.fromkeys(saved), restore)
 
 
 def rate_of(optimizer: Any) -> Any:

@@ -14,7 +14,7 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from elastic.checkpoint.state import values
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.optim import accumulators
-from elastic.runtime.grad.sharded_optimizer import ShardedStep
+from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.recovery.state.settings import Edit, Settings, Tunable, sample_functions
 
 # Beside what its `state_dict` has, the attributes of a scheduler that are no settings.
@@ -26,7 +26,7 @@ def tunables_in(objects: dict[str, object]) -> Iterator[tuple[str, Tunable]]:
     for name, value in objects.items():
         if isinstance(value, LRScheduler):
             schedulers.setdefault(id(value), (name, value))
-        given = vars(value)["optimizers"] if isinstance(value, ShardedStep) else [value]
+        given = vars(value)["optimizers"] if isinstance(value, ShardedOptimizerBase) else [value]
         for number, optimizer in enumerate(map(accumulators.innermost, given)):
             if optimizer is None:
                 continue

@@ -7,7 +7,7 @@ import numpy as np
 from paddle import Tensor
 from xxhash import xxh3_128_digest
 
-from elastic.checkpoint.state.tensors import SAMPLES, Fill, Glanced, Held, sample_of
+from elastic.checkpoint.state.tensors import SAMPLES, Fill, Glanced, LocalTensor, sample_of
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.frameworks.paddle import _compat
@@ -67,10 +67,10 @@ class _Memory(NamedTuple):
         _compat.mark_as_changed(self.tensor)
 
 
-def hold(tensor: Tensor, is_buffer: bool = False) -> Held:
+def hold(tensor: Tensor, is_buffer: bool = False) -> LocalTensor:
     memory = _memory_of(tensor)
     shape, layout = layout_of(tensor) or (memory.shape, None)
-    return Held(memory.dtype, shape, layout, memory, "paddle", is_buffer)
+    return LocalTensor(memory.dtype, shape, layout, memory, "paddle", is_buffer)
 
 
 def glance(tensor: Tensor) -> Glanced:

@@ -19,7 +19,7 @@ from paddle import Tensor
 from elastic.dtypes import BY_NUMPY, Array
 from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.training import nested, seeds
-from elastic.runtime.backend import Collate, Loaded
+from elastic.runtime.backend import Collate, LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded, samples_of
 from elastic.runtime.data.sampler import MicroBatch, derived
 from elastic.runtime.recovery import sigterm
@@ -33,8 +33,8 @@ class _Source(NamedTuple):
     # Gets the number of a loader's process, in that process.
     begin_worker: Callable[[int], None] | None
 
-    def load(self, dealt: list[MicroBatch]) -> list[Loaded]:
-        return [Loaded(self._load(micro_batch), micro_batch) for micro_batch in dealt]
+    def load(self, dealt: list[MicroBatch]) -> list[LoadedMicroBatch]:
+        return [LoadedMicroBatch(self._load(micro_batch), micro_batch) for micro_batch in dealt]
 
     def _load(self, micro_batch: MicroBatch) -> Any:
         seed = derived(micro_batch.seed, "data")
@@ -66,7 +66,7 @@ def load(
     *,
     steps_ahead: int = _STEPS_AHEAD,
     begin_worker: Callable[[int], None] | None = None,
-) -> Generator[list[Loaded], None, None]:
+) -> Generator[list[LoadedMicroBatch], None, None]:
     """Arrays become tensors, as in Paddle's `DataLoader`."""
     source = _Source(dataset, collate or _compat.collate, begin_worker)
     if loaders:
@@ -75,7 +75,10 @@ def load(
         loaded = (source.load(dealt) for dealt in steps)
     try:
         for step in loaded:
-            yield [Loaded(nested.mapped(_as_tensor, batch, np.ndarray), of) for batch, of in step]
+            yield [
+                LoadedMicroBatch(nested.mapped(_as_tensor, batch, np.ndarray), of)
+                for batch, of in step
+            ]
     finally:
         loaded.close()
 
@@ -98,7 +101,7 @@ def _as_tensor(array: Array) -> Any:
 
 def _ahead(
     source: _Source, steps: Iterable[list[MicroBatch]], *, loaders: int, steps_ahead: int
-) -> Generator[list[Loaded], None, None]:
+) -> Generator[list[LoadedMicroBatch], None, None]:
     """Not Paddle's `DataLoader`, which wants one array for each field, and /dev/shm."""
     forks = _Forks()
     pool = ProcessPoolExecutor(loaders, forks, initializer=_begin, initargs=(source, forks))
@@ -139,8 +142,11 @@ def _end_with_parent() -> None:
         os._exit(0)
 
 
-def _load_in_loader(dealt: list[MicroBatch]) -> list[Loaded]:
-    return [Loaded(nested.map_tensors(_as_array, batch), of) for batch, of in _source.load(dealt)]
+def _load_in_loader(dealt: list[MicroBatch]) -> list[LoadedMicroBatch]:
+    return [
+        LoadedMicroBatch(nested.map_tensors(_as_array, batch), of)
+        for batch, of in _source.load(dealt)
+    ]
 
 
 def _as_array(tensor: Tensor) -> Array:

@@ -10,11 +10,11 @@ from paddle import Tensor, nn
 from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.grad import autograd
 from elastic.frameworks.paddle.grad.data_parallel import check_is_layer
-from elastic.frameworks.paddle.grad.sync import OnMesh
+from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.state import layers
 from elastic.frameworks.paddle.training import batches, seeds
 from elastic.frameworks.paddle.training.loss import objective_of
-from elastic.runtime.backend import Loaded, LossFunction
+from elastic.runtime.backend import LoadedMicroBatch, LossFunction
 from elastic.runtime.job_mesh import JobMesh, seed_on
 
 
@@ -22,7 +22,7 @@ class PaddleEvaluator:
     def __init__(self, mesh: JobMesh, model: nn.Layer, loss_fn: LossFunction | None) -> None:
         check_is_layer(model, mesh)
         # One that is on no mesh, such as an average of the weights, runs as it is.
-        found = OnMesh.find(model)
+        found = PaddleGradSync.find(model)
         cuts = found.cuts if found else None
         self._review = found.review if found else None
         self._mesh = mesh
@@ -48,7 +48,7 @@ class PaddleEvaluator:
         if self._review:
             self._review.merge_tables()
 
-    def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
+    def measure(self, loaded: LoadedMicroBatch, counts: bool) -> tuple[Any] | None:
         batch = batches.on_device(loaded.batch, self._device)
 
         def run() -> Any:

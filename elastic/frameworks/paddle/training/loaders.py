@@ -9,7 +9,7 @@ from paddle.io import DataLoader, DistributedBatchSampler, IterableDataset
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import batches
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.loaders.adapter import Loader, length_of
 from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
 from elastic.runtime.data.sampler import MicroBatch
@@ -51,7 +51,7 @@ class PaddleLoader(Loader):
 
     def load(
         self, dataset: Any, steps: Iterable[list[MicroBatch]]
-    ) -> Generator[list[Loaded], None, None]:
+    ) -> Generator[list[LoadedMicroBatch], None, None]:
         given = self.given
         return batches.load(
             dataset,

@@ -10,14 +10,14 @@ from paddle import Tensor, nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle.grad.data_parallel import on_mesh_of
-from elastic.frameworks.paddle.grad.sync import OnMesh
+from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.optim import scaler as scaling
 from elastic.frameworks.paddle.parallel.check import PaddleFramework
 from elastic.frameworks.paddle.review import repeated_calls
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, nested, seeds
 from elastic.frameworks.paddle.training.loss import Objective, objective_of
-from elastic.runtime.backend import Loaded, LossFunction, WeightFunction
+from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop.step import experts_of, shares_of
@@ -28,7 +28,7 @@ from elastic.runtime.review.repeats import unreduced
 def forward_backward(
     mesh: JobMesh,
     model: nn.Layer,
-    loaded: list[Loaded],
+    loaded: list[LoadedMicroBatch],
     loss_fn: LossFunction | None,
     weight: WeightFunction | None,
     scaler: Any,
@@ -40,7 +40,9 @@ def forward_backward(
     on_mesh.recover()
     objective = objective_of(model, on_mesh.cuts, loss_fn)
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
-    passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
+    passes = MicroBatchRunner(
+        model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh)
+    )
     reviewed = on_mesh.review.of_passes(passes) if on_mesh.review else contextlib.nullcontext()
     with objective.in_force(), reviewed:
         iterating = on_mesh.review.iterating() if on_mesh.review else contextlib.nullcontext()
@@ -49,15 +51,15 @@ def forward_backward(
         return passes.finish()
 
 
-class Passes:
+class MicroBatchRunner:
     """The halves of each micro-batch, in whatever order a schedule wants them."""
 
     def __init__(
         self,
         model: nn.Layer,
-        on_mesh: OnMesh,
+        on_mesh: PaddleGradSync,
         objective: Objective,
-        loaded: list[Loaded],
+        loaded: list[LoadedMicroBatch],
         shares: list[float],
         scale: float,
     ) -> None:

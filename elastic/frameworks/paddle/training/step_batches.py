@@ -12,13 +12,13 @@ from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.optim import step_hooks
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, seeds
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop import step_batches
 
 
 @contextlib.contextmanager
-def own_pass(mesh: JobMesh, loaded: Loaded) -> Iterator[Any]:
+def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
     _watch_passes()
     device = mesh.trainer.device
     with seeds.seeded(seed_on(mesh, loaded.of.seed), device), LEAVES.in_turn(mesh):

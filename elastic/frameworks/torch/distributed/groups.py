@@ -8,11 +8,11 @@ import torch
 
 from elastic.collectives.group import Group
 from elastic.collectives.grpc.group import GrpcGroup
-from elastic.collectives.vendor.backend import Kit
-from elastic.collectives.vendor.group import LibraryGroup
+from elastic.collectives.vendor.backend import VendorBackend
+from elastic.collectives.vendor.group import VendorGroup
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.distributed.device_ops import Arithmetic, Memory, Streams
-from elastic.frameworks.torch.distributed.host import TorchHost
+from elastic.frameworks.torch.distributed.host import TorchStager
 from elastic.frameworks.torch.distributed.vendor import LIBRARIES, Connection
 
 _INSTALL = "Install {}, as https://pytorch.org/get-started/locally/ shows."
@@ -53,13 +53,15 @@ def make_group(
     timeout: float,
 ) -> Group:
     if backend == "grpc":
-        return GrpcGroup(name, ranks, rank, store, timeout, TorchHost())
+        return GrpcGroup(name, ranks, rank, store, timeout, TorchStager())
     library = LIBRARIES[backend]
     streams = Streams(torch.device(device))
     arithmetic = partial(Arithmetic, library.lacks)
     connect = partial(Connection, library)
-    kit = Kit(library.name, library.lacks, Memory(streams.device), streams, arithmetic, connect)
-    return LibraryGroup(kit, name, ranks, rank, store, timeout)
+    kit = VendorBackend(
+        library.name, library.lacks, Memory(streams.device), streams, arithmetic, connect
+    )
+    return VendorGroup(kit, name, ranks, rank, store, timeout)
 
 
 def _check_present(device: torch.device) -> None:

@@ -12,7 +12,7 @@ from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.arrays import FROM_TORCH, is_packed_on_host, to_numpy
 
 
-class TorchHost:
+class TorchStager:
     def dtype_of(self, tensor: Any) -> DType:
         return dtype_of(tensor)
 

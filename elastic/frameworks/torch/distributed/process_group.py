@@ -16,7 +16,7 @@ from elastic.collectives.grpc.group import GrpcGroup
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch._compat import never_compiled
-from elastic.frameworks.torch.distributed.host import TorchHost
+from elastic.frameworks.torch.distributed.host import TorchStager
 from elastic.runtime.excepthook import show_without_traceback
 
 _KINDS: Any = dist.ReduceOp.RedOpType
@@ -91,7 +91,7 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
         ranks = options.global_ranks_in_group or range(size)
         name = str(options.group_id) if options.global_ranks_in_group else "world"
         timeout = options.timeout.total_seconds()
-        self.group = GrpcGroup(name, ranks, rank, options.store, timeout, TorchHost())
+        self.group = GrpcGroup(name, ranks, rank, options.store, timeout, TorchStager())
         self._name = str(options.group_id)
         self._description = ""
 

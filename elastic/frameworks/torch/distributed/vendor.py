@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elastic.collectives.group import Op
-from elastic.collectives.vendor.backend import Lacks, Meeting
+from elastic.collectives.vendor.backend import CommInitArgs, Lacks
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.distributed.polling_store import PollingStore
 
@@ -101,7 +101,7 @@ _OPS: dict[Op, Any] = {
 
 
 class Connection:
-    def __init__(self, library: Library, meeting: Meeting) -> None:
+    def __init__(self, library: Library, meeting: CommInitArgs) -> None:
         # Kept here, since the library's reference does not keep its Python half alive.
         self._store: Any = PollingStore(meeting.store, meeting.poll)
         store = _dist.PrefixStore("", self._store)

@@ -13,9 +13,9 @@ from elastic.frameworks.torch.grad import totals, tracked
 from elastic.frameworks.torch.grad.placeholder import Placeholder
 from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.grad.buckets import Arithmetic, Member
+from elastic.runtime.grad.buckets import Arithmetic, BucketEntry
 from elastic.runtime.grad.model_norms import LocalGradient, ModelTotals
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import Change, GradientView
 
 
@@ -56,9 +56,9 @@ def arithmetic(device: torch.device, is_lent_out: bool) -> Arithmetic:
     return _Arithmetic(device, is_lent_out)
 
 
-def member_of(parameter: Tensor, spread: Spread, is_whole: bool) -> Member:
+def member_of(parameter: Tensor, spread: ParamSpec, is_whole: bool) -> BucketEntry:
     wide = torch.promote_types(parameter.dtype, torch.float32)
-    return Member(spread, local_of(parameter).numel(), parameter.dtype, wide, is_whole)
+    return BucketEntry(spread, local_of(parameter).numel(), parameter.dtype, wide, is_whole)
 
 
 def trains(parameter: Tensor) -> bool:

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic.errors import TrainingError
-from elastic.frameworks.torch.grad.sync import OnMesh
+from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.parallel import fsdp
 from elastic.frameworks.torch.state import modules, tensors
 from elastic.runtime.backend import check_framework
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sync import check_has_no_strangers, check_needs_no_cuts
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.grid import Grid
@@ -22,10 +22,10 @@ def check_is_module(model: object, mesh: JobMesh) -> None:
     check_framework("torch", mesh.trainer)
 
 
-def on_mesh_of(model: nn.Module, mesh: JobMesh) -> OnMesh:
+def on_mesh_of(model: nn.Module, mesh: JobMesh) -> TorchGradSync:
     check_is_module(model, mesh)
     named = {parameter: name for name, parameter in modules.named_parameters(model)}
-    found = OnMesh.find(model)
+    found = TorchGradSync.find(model)
     if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):
         found = _adopt(model, named, mesh)
     check_has_no_strangers(named, found.spreads)
@@ -43,7 +43,7 @@ def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
             mesh.group().broadcast(tensor.data, 0)
 
 
-def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
+def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> TorchGradSync:
     check_needs_no_cuts(mesh)
     whole = Layout(Grid.of_mesh(mesh.sizes))
     device = mesh.trainer.device
@@ -61,14 +61,14 @@ def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> OnMesh:
                     f"{name} is a DTensor on only some of the ranks, so its gradient cannot be "
                     "reduced here. Use FSDP2 over all of them, or elastic.parallelize."
                 )
-            spreads[parameter] = Spread(number, shape, layout, None, is_fully_sharded=True)
+            spreads[parameter] = ParamSpec(number, shape, layout, None, is_fully_sharded=True)
         else:
             share_from_first_rank(parameter, mesh)
-            spreads[parameter] = Spread(number, shape, whole, 1 / mesh.data_size)
+            spreads[parameter] = ParamSpec(number, shape, whole, 1 / mesh.data_size)
     for buffer in model.buffers():
         if tensors.local_of(buffer) is buffer and buffer.device.type == device.type:
             share_from_first_rank(buffer, mesh)
     fsdp.share_hooks(model)
     while inner := modules.wrapped(model):
         model = model.get_submodule(inner)
-    return OnMesh(model, mesh, spreads, len(spreads))
+    return TorchGradSync(model, mesh, spreads, len(spreads))

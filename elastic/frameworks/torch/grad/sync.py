@@ -16,21 +16,21 @@ from elastic.frameworks.torch.review.repeated_calls import ScriptsCall
 from elastic.frameworks.torch.state import export, modules
 from elastic.frameworks.torch.training import nested
 from elastic.runtime.export.part_shapes import Weight
-from elastic.runtime.grad.buckets import Member
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.buckets import BucketEntry
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 
 _ATTRIBUTE = "_elastic_on_mesh"
 
 
-class OnMesh(Reduction):
+class TorchGradSync(GradSync):
     def __init__(
         self,
         model: nn.Module,
         mesh: JobMesh,
-        spreads: dict[Tensor, Spread],
+        spreads: dict[Tensor, ParamSpec],
         parameters: int,
         *,
         absent: Sequence[Weight] = (),
@@ -51,15 +51,15 @@ class OnMesh(Reduction):
             self._watch_parameters()
 
     @staticmethod
-    def find(model: nn.Module) -> "OnMesh | None":
+    def find(model: nn.Module) -> "TorchGradSync | None":
         """Through whatever has been wrapped around it."""
         while (inner := modules.wrapped(model)) and not vars(model).get(_ATTRIBUTE):
             model = model.get_submodule(inner)
-        found: OnMesh | None = vars(model).get(_ATTRIBUTE)
+        found: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
         return found
 
     def claim(
-        self, members: dict[Tensor, Member], names: Mapping[Tensor, str], stage: int
+        self, members: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         if self.wrapper:
             self.wrapper.require_backward_grad_sync = False
@@ -100,7 +100,7 @@ class OnMesh(Reduction):
 class _BackwardEnd:
     """A callback for the end of a backward pass. After an exception, autograd drops it uncalled."""
 
-    def __init__(self, on_mesh: OnMesh) -> None:
+    def __init__(self, on_mesh: TorchGradSync) -> None:
         self._on_mesh = on_mesh
         self._is_called = False
 
@@ -114,19 +114,19 @@ class _BackwardEnd:
 
 
 def _watch_call(model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
-    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    on_mesh: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
     if on_mesh and not on_mesh.is_driven and torch.is_grad_enabled():
         _begin_call(model, on_mesh, (arguments, keywords))
 
 
 @_compat.never_compiled
-def _begin_call(model: nn.Module, on_mesh: OnMesh, call: tuple[Any, dict[str, Any]]) -> None:
+def _begin_call(model: nn.Module, on_mesh: TorchGradSync, call: tuple[Any, dict[str, Any]]) -> None:
     if not on_mesh.wrapper_reduces:
         on_mesh.review.begin_call(ScriptsCall(model, on_mesh, call))
 
 
 def _watch_backward(model: nn.Module, _: object, output: object) -> None:
-    on_mesh: OnMesh | None = vars(model).get(_ATTRIBUTE)
+    on_mesh: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
     if on_mesh and not on_mesh.is_driven:
         for leaf in nested.tensors_in(output):
             if leaf.grad_fn is not None:

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.grad.buckets import Bucket
-from elastic.runtime.grad.param_spec import Spread
-from elastic.runtime.grad.sharded_optimizer import Gathering, Portion, replicated
+from elastic.runtime.grad.param_spec import ParamSpec
+from elastic.runtime.grad.sharded_optimizer import FullParamGather, ParamShard, replicated
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.box import Box
 from elastic.sharding.grid import Grid
 
 
-class Piece(Portion):
+class TorchParamShard(ParamShard):
     def __init__(
-        self, parameter: Tensor, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh
+        self, parameter: Tensor, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
         super().__init__(spread, bucket, index, mesh)
         self.parameter = parameter
@@ -89,7 +89,7 @@ class Piece(Portion):
         self.holder.grad = gradient
 
 
-class OutsidePiece:
+class OutsideParamShard:
     """A parameter outside the shards, such as a loss's temperature. All ranks step it whole."""
 
     master = None
@@ -105,18 +105,18 @@ class OutsidePiece:
         """It has none."""
 
 
-class GatheredPiece(Piece):
+class GatheredParamShard(TorchParamShard):
     def __init__(
-        self, parameter: Tensor, spread: Spread, bucket: Bucket, index: int, mesh: JobMesh
+        self, parameter: Tensor, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
         super().__init__(parameter, spread, bucket, index, mesh)
-        gathering = Gathering(self, spread, mesh)
+        gathering = FullParamGather(self, spread, mesh)
         self._group = gathering.group
         self._root = gathering.root
         self._shards = gathering.shards
 
     def share_of_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        raise Gathering.state_is_cut()
+        raise FullParamGather.state_is_cut()
 
     def prepare(self) -> None:
         if self._group:

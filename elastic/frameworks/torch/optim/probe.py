@@ -18,9 +18,9 @@ from elastic.frameworks.torch.grad.calls import number_in
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.grad.optimizer_probe import (
     SCALES,
-    Outcome,
-    Reach,
+    ProbeOutcome,
     Table,
+    UpdateDependence,
     numbers_in,
     step_early_and_late,
 )
@@ -36,31 +36,31 @@ _PARAMETERS_PER_GROUP = 2
 _LONGEST_SIDE = 256
 
 
-def reach_of(optimizer: optim.Optimizer) -> Reach:
+def reach_of(optimizer: optim.Optimizer) -> UpdateDependence:
     """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is.
 
     It gives `PARAMETER` for an element-wise one too, since a DTensor serves either.
     """
     if isinstance(optimizer, optim.LBFGS):
-        return Reach.ALL_PARAMETERS
+        return UpdateDependence.ALL_PARAMETERS
     chosen = [
         parameter for group in optimizer.param_groups for parameter in _smallest_of(group["params"])
     ]
     if type(optimizer).__module__.startswith("torch.optim.") or not chosen:
-        return Reach.PARAMETER
-    reach = Reach.PARAMETER
+        return UpdateDependence.PARAMETER
+    reach = UpdateDependence.PARAMETER
     try:
         with seeds.seeded(0, chosen[0].device):
             for watched in range(len(chosen)):
                 one, other = (_trial(optimizer, chosen, watched, scale) for scale in SCALES)
                 if not one.has_same_values(other):
-                    return Reach.ALL_PARAMETERS
+                    return UpdateDependence.ALL_PARAMETERS
                 if not one.remembers_the_same(other):
-                    reach = Reach.UNKNOWN
+                    reach = UpdateDependence.UNKNOWN
     except Exception as error:
         # An optimizer that needs a closure, or more than its parameters, cannot be tried.
         log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
-        return Reach.UNKNOWN
+        return UpdateDependence.UNKNOWN
     return reach
 
 
@@ -73,7 +73,7 @@ def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
     return [parameter for alike in by_rank.values() for parameter in alike[:_PARAMETERS_PER_GROUP]]
 
 
-def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> Outcome:
+def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> ProbeOutcome:
     """Watches one stand-in through some steps, in which the others are scaled."""
     seeds.reseed(0, chosen[0].device)
     stand_ins = {parameter: _stand_in(parameter) for parameter in chosen}
@@ -109,7 +109,7 @@ def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> 
     step_early_and_late(step, tables, number_in)
     values = target.detach().flatten().cpu().numpy()
     remembered = numbers_in([*_shared_tables(twin), *_states_of(twin, [target])], number_in)
-    return Outcome(
+    return ProbeOutcome(
         np.append(values, numbers_in(twin.param_groups, number_in)), np.array(remembered)
     )
 

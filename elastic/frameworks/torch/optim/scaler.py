@@ -11,7 +11,7 @@ from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import tracked
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.grad.sharded_optimizer import ShardedStep
+from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.job_mesh import JobMesh
 
 
@@ -41,7 +41,7 @@ class _Unscale:
         self, optimizer: Any, inverse: Tensor, found: Tensor, allows_half: bool
     ) -> dict[torch.device, Tensor]:
         scaler = self._scaler
-        if isinstance(optimizer, ShardedStep):
+        if isinstance(optimizer, ShardedOptimizerBase):
             return {found.device: found.fill_(not optimizer._unscale(scaler.get_scale()))}
         given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         gradients = [parameter.grad for parameter in given if parameter.grad is not None]

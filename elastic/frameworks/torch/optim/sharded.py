@@ -13,8 +13,12 @@ from elastic.errors import TrainingError
 from elastic.frameworks import dispatch
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad.data_parallel import on_mesh_of
-from elastic.frameworks.torch.grad.sync import OnMesh
-from elastic.frameworks.torch.optim.param_shards import GatheredPiece, OutsidePiece, Piece
+from elastic.frameworks.torch.grad.sync import TorchGradSync
+from elastic.frameworks.torch.optim.param_shards import (
+    GatheredParamShard,
+    OutsideParamShard,
+    TorchParamShard,
+)
 from elastic.frameworks.torch.optim.probe import ELEMENTWISE, reach_of
 from elastic.frameworks.torch.state import modules
 from elastic.frameworks.torch.state.tensors import local_of
@@ -43,7 +47,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
     ) -> None:
         self.optimizers = _listed(optimizers)
         check_settings(stage, max_grad_norm, _THIRD_STAGE)
-        found = OnMesh.find(model) if isinstance(model, nn.Module) else None
+        found = TorchGradSync.find(model) if isinstance(model, nn.Module) else None
         on_mesh = on_mesh_of(model, found.mesh if found else init().mesh)
         groups = [group for it in self.optimizers for group in it.param_groups]
         # Where each parameter lies in its bucket's buffer.
@@ -60,12 +64,16 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         self._share_out(on_mesh, named, given, stage, max_grad_norm, sparse)
         members = self._members
         reducer = self._gradients.reducer
-        self.pieces: dict[Tensor, Piece] = {}
+        self.pieces: dict[Tensor, TorchParamShard] = {}
         for index, (parameter, member) in enumerate(members.items()):
-            kind = GatheredPiece if member.is_whole and member.spread.is_cut else Piece
+            kind = (
+                GatheredParamShard if member.is_whole and member.spread.is_cut else TorchParamShard
+            )
             bucket = reducer.bucket_of[index]
             self.pieces[parameter] = kind(parameter, member.spread, bucket, index, on_mesh.mesh)
-        self.outside_pieces = [OutsidePiece(parameter, on_mesh.mesh) for parameter in self.outside]
+        self.outside_pieces = [
+            OutsideParamShard(parameter, on_mesh.mesh) for parameter in self.outside
+        ]
 
         first, *others = (it.defaults for it in self.optimizers)
         shared = {key: value for key, value in first.items() if all(key in it for it in others)}
@@ -225,7 +233,7 @@ def _refuse_state() -> NoReturn:
     )
 
 
-def _sparse_parameters(optimizers: list[optim.Optimizer], on_mesh: OnMesh) -> list[Tensor]:
+def _sparse_parameters(optimizers: list[optim.Optimizer], on_mesh: TorchGradSync) -> list[Tensor]:
     """SparseAdam's, which every rank steps whole."""
     lazy = [optimizer for optimizer in optimizers if isinstance(optimizer, optim.SparseAdam)]
     groups = [group for optimizer in lazy for group in optimizer.param_groups]
@@ -239,7 +247,7 @@ def _sparse_parameters(optimizers: list[optim.Optimizer], on_mesh: OnMesh) -> li
     return parameters
 
 
-def _check_memory_is_own(model: nn.Module, on_mesh: OnMesh) -> None:
+def _check_memory_is_own(model: nn.Module, on_mesh: TorchGradSync) -> None:
     """Flat buffers and master weights would part two parameters that are on the same memory."""
     names: dict[int, str] = {}
     for name, parameter in model.named_parameters():
@@ -254,7 +262,7 @@ def _check_memory_is_own(model: nn.Module, on_mesh: OnMesh) -> None:
 
 
 def _check_optimizers(
-    optimizers: list[optim.Optimizer], on_mesh: OnMesh, elementwise: bool | None
+    optimizers: list[optim.Optimizer], on_mesh: TorchGradSync, elementwise: bool | None
 ) -> None:
     """Refuses one that needs all the parameters, where no rank would step them all."""
     mesh = on_mesh.mesh

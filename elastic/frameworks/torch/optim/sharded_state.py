@@ -9,18 +9,18 @@ from elastic.checkpoint.formats.paddle.state import POWERS
 from elastic.checkpoint.state.discovery import MASTER_WEIGHT
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.optimizer import mismatched
-from elastic.checkpoint.state.tensors import Sharded, Unfolded
+from elastic.checkpoint.state.tensors import Sharded, StateHandle
 from elastic.frameworks.torch import arrays
 from elastic.frameworks.torch.optim import state as optimizers
-from elastic.frameworks.torch.optim.param_shards import OutsidePiece, Piece
+from elastic.frameworks.torch.optim.param_shards import OutsideParamShard, TorchParamShard
 from elastic.frameworks.torch.optim.sharded import ShardedOptimizer
 from elastic.runtime.grad.sharded_optimizer import replicated
 
 Names = Mapping[torch.Tensor, list[str]]
-AnyPiece = Piece | OutsidePiece
+AnyPiece = TorchParamShard | OutsideParamShard
 
 
-def unfold(optimizer: torch.optim.Optimizer, saved: object, names: Names) -> Unfolded | None:
+def unfold(optimizer: torch.optim.Optimizer, saved: object, names: Names) -> StateHandle | None:
     if not isinstance(optimizer, ShardedOptimizer):
         return None
     if saved is None:
@@ -28,7 +28,7 @@ def unfold(optimizer: torch.optim.Optimizer, saved: object, names: Names) -> Unf
     return _unfold_to_load(optimizer, saved, names)
 
 
-def _unfold_to_save(sharded: ShardedOptimizer, names: Names) -> Unfolded:
+def _unfold_to_save(sharded: ShardedOptimizer, names: Names) -> StateHandle:
     state = {}
     for optimizer, piece in _owned(sharded):
         held = dict(optimizer.state.get(piece.holder, {}))
@@ -39,10 +39,10 @@ def _unfold_to_save(sharded: ShardedOptimizer, names: Names) -> Unfolded:
             state[name] = {key: _placed(piece, key, value) for key, value in held.items()}
     members = [[names[parameter][0] for parameter in given] for given in sharded.given]
     groups = optimizers.named_groups(sharded.param_groups, members)
-    return Unfolded({"state": state, "param_groups": groups}, lambda _: None)
+    return StateHandle({"state": state, "param_groups": groups}, lambda _: None)
 
 
-def _unfold_to_load(sharded: ShardedOptimizer, saved: Any, names: Names) -> Unfolded:
+def _unfold_to_load(sharded: ShardedOptimizer, saved: Any, names: Names) -> StateHandle:
     if (found := optimizers.Saved.read(saved)) is None:
         return mismatched()
     name_of = {it: found.name_among(names[it]) for given in sharded.given for it in given}
@@ -93,7 +93,7 @@ def _unfold_to_load(sharded: ShardedOptimizer, saved: Any, names: Names) -> Unfo
             for optimizer in sharded.optimizers:
                 optimizers.fill_in_defaults(optimizer)
 
-    return Unfolded({"state": wanted, "param_groups": None}, restore)
+    return StateHandle({"state": wanted, "param_groups": None}, restore)
 
 
 def _owned(sharded: ShardedOptimizer) -> list[tuple[torch.optim.Optimizer, AnyPiece]]:

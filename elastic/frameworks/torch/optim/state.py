@@ -13,7 +13,7 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle.state import MANY_STEPS, POWERS, RATE, steps_with
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.optimizer import Group, ParameterNames, SavedOptimizer, mismatched
-from elastic.checkpoint.state.tensors import Share, Unfolded
+from elastic.checkpoint.state.tensors import Share, StateHandle
 from elastic.checkpoint.state.values import Names
 from elastic.frameworks.torch import _compat, arrays
 from elastic.frameworks.torch.state import modules, tensors
@@ -63,12 +63,12 @@ def share_of(value: object) -> Share | None:
     return Share(ranks) if len(ranks) > 1 else None
 
 
-def unfold_by_its_own_methods(optimizer: torch.optim.Optimizer) -> Unfolded:
+def unfold_by_its_own_methods(optimizer: torch.optim.Optimizer) -> StateHandle:
     def restore(state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
         match_strides(optimizer)
 
-    return Unfolded(optimizer.state_dict(), restore, open_ended=True)
+    return StateHandle(optimizer.state_dict(), restore, open_ended=True)
 
 
 def match_strides(optimizer: torch.optim.Optimizer) -> None:
@@ -93,7 +93,7 @@ def laid_out_like(weights: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
     return state.new_empty_strided(state.shape, strides).copy_(state)
 
 
-def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> Unfolded:
+def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> StateHandle:
     named = names.of(parameters_of(optimizer))
     state = {
         named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named
@@ -103,7 +103,7 @@ def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> U
     whole = {"state": state, "param_groups": named_groups(groups, members)}
     if other := {k: v for k, v in _local(optimizer).state.items() if not torch.is_tensor(k)}:
         whole[_OTHER] = other
-    return Unfolded(whole, lambda _: None)
+    return StateHandle(whole, lambda _: None)
 
 
 def named_groups(groups: list[Group], members: list[list[str]]) -> list[Group]:
@@ -116,7 +116,7 @@ def named_groups(groups: list[Group], members: list[list[str]]) -> list[Group]:
 
 def unfold_to_load(
     optimizer: torch.optim.Optimizer, names: ParameterNames, saved: Any, cast: bool
-) -> Unfolded:
+) -> StateHandle:
     """A fresh optimizer has no moments to load into, so they are made to the saved pattern."""
     named = names.of(parameters_of(optimizer))
     local = _local(optimizer)
@@ -156,7 +156,7 @@ def unfold_to_load(
         match_strides(local)
 
     others = {_OTHER: None} if _OTHER in saved else {}
-    return Unfolded({"state": wanted, "param_groups": None} | others, restore)
+    return StateHandle({"state": wanted, "param_groups": None} | others, restore)
 
 
 class Saved(SavedOptimizer):

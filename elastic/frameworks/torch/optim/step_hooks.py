@@ -17,7 +17,7 @@ from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import tracked
 from elastic.frameworks.torch.optim.probe import ELEMENTWISE, reach_of
 from elastic.runtime.grad.model_norms import LocalGradient
-from elastic.runtime.grad.optimizer_probe import Reach, check_may_step_some
+from elastic.runtime.grad.optimizer_probe import UpdateDependence, check_may_step_some
 
 # For each optimizer that has stepped a cut model, whether it looks across parameters.
 _verdicts: weakref.WeakKeyDictionary[optim.Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -99,4 +99,4 @@ def _check(optimizer: optim.Optimizer, gradients: list[LocalGradient]) -> bool:
     reach = reach_of(optimizer)
     if norms.lacks_parameters:
         check_may_step_some(optimizer, reach, norms.mesh)
-    return reach is Reach.ALL_PARAMETERS
+    return reach is UpdateDependence.ALL_PARAMETERS

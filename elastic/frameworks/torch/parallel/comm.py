@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from elastic.runtime.parallel.shares import EvenShares, Shares
+from elastic.runtime.parallel.shares import ChunkSizes, EvenChunkSizes
 
 
-class Axis(Shares):
+class AxisComm(ChunkSizes):
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__(mesh.size(), mesh.get_local_rank())
         self.group = mesh.get_group()
@@ -52,7 +52,7 @@ class Axis(Shares):
         return whole.narrow(dim, *self.own_range(whole.shape[dim]))
 
 
-class SequenceAxis(Axis, EvenShares):
+class SequenceAxisComm(AxisComm, EvenChunkSizes):
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """For each rank to use in its own way. Their gradients are summed."""
         copies = torch.cat([part.transpose(0, dim)] * self.size)
@@ -68,19 +68,19 @@ class SequenceAxis(Axis, EvenShares):
 
 class _MeanGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, replicated: Tensor, axis: Axis) -> Tensor:
+    def forward(context: Any, replicated: Tensor, axis: AxisComm) -> Tensor:
         context.axis = axis
         return replicated.clone()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        axis: Axis = context.axis
+        axis: AxisComm = context.axis
         return axis.fan_out(axis.sum(gradient)) / axis.size, None
 
 
 class _FanOut(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, replicated: Tensor, axis: Axis) -> Tensor:
+    def forward(context: Any, replicated: Tensor, axis: AxisComm) -> Tensor:
         context.axis = axis
         return replicated.view_as(replicated)
 
@@ -91,7 +91,7 @@ class _FanOut(torch.autograd.Function):
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, term: Tensor, axis: Axis) -> Tensor:
+    def forward(context: Any, term: Tensor, axis: AxisComm) -> Tensor:
         context.axis = axis
         total = term.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=axis.group)
@@ -104,7 +104,7 @@ class _Sum(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, part: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+    def forward(context: Any, part: Tensor, axis: AxisComm, dim: int, length: int) -> Tensor:
         context.axis = axis
         context.dim = dim
         # gloo gathers only parts of one size, and the first rank's is the longest.
@@ -119,14 +119,14 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        axis: Axis = context.axis
+        axis: AxisComm = context.axis
         return axis.own_part(axis.fan_out(gradient), context.dim), None, None, None
 
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, rows: Tensor, axis: Axis, taken: list[int], given: list[int]
+        context: Any, rows: Tensor, axis: AxisComm, taken: list[int], given: list[int]
     ) -> Tensor:
         context.axis = axis
         context.taken = taken

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch.parallel.comm import Axis, SequenceAxis
+from elastic.frameworks.torch.parallel.comm import AxisComm, SequenceAxisComm
 from elastic.frameworks.torch.training.loss import IGNORED
 
 if TYPE_CHECKING:
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class Cuts:
+class ParallelContext:
     # None where the mesh has size 1.
-    tp: Axis | None
-    sp: SequenceAxis | None
+    tp: AxisComm | None
+    sp: SequenceAxisComm | None
     # Of a head that tp has cut.
     vocabulary: int | None = None
     pipeline: "TorchPipeline | None" = None
@@ -29,7 +29,7 @@ class Cuts:
     # The input of the latest columns, before and after `fan_out`.
     fanned_out: list[Tensor] = field(default_factory=list)
 
-    def __deepcopy__(self, _: object) -> "Cuts":
+    def __deepcopy__(self, _: object) -> "ParallelContext":
         return self
 
     @contextlib.contextmanager
@@ -58,7 +58,7 @@ class Cuts:
         return mean
 
 
-def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: Axis, vocabulary: int) -> Tensor:
+def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: AxisComm, vocabulary: int) -> Tensor:
     """Only three numbers for each token pass between the ranks."""
     counts = targets != IGNORED
     places, is_foreign = in_own_vocabulary(targets.where(counts, 0), tp, vocabulary)
@@ -69,7 +69,7 @@ def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: Axis, vocabulary:
     return losses.where(counts, 0).sum()
 
 
-def in_own_vocabulary(words: Tensor, tp: Axis, vocabulary: int) -> tuple[Tensor, Tensor]:
+def in_own_vocabulary(words: Tensor, tp: AxisComm, vocabulary: int) -> tuple[Tensor, Tensor]:
     """And which are another rank's. One that is nobody's stays out of range, and so raises."""
     start, length = tp.own_range(vocabulary)
     is_own = (start <= words) & (words < start + length)

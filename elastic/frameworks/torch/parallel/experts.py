@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.parallel.comm import Axis
+from elastic.frameworks.torch.parallel.comm import AxisComm
 from elastic.frameworks.torch.parallel.tensor import local
 from elastic.frameworks.torch.parallel.transformers4 import ExpertList
 from elastic.runtime.parallel.plan import Role, Roles
@@ -49,7 +49,7 @@ def owners(roles: Roles, ep: int) -> dict[Tensor, int]:
     }
 
 
-def apply(role: Role, ep: Axis | None, tp: Axis | None, capacity: float | None) -> None:
+def apply(role: Role, ep: AxisComm | None, tp: AxisComm | None, capacity: float | None) -> None:
     module = role.module
     total = count_of(role)
     tp = tp if is_gated(role) else None
@@ -65,8 +65,8 @@ class _Experts:
     module: nn.Module
     forward: Callable[[Tensor, Tensor, Tensor], Tensor]
     total: int
-    ep: Axis | None
-    tp: Axis | None
+    ep: AxisComm | None
+    tp: AxisComm | None
     capacity: float | None
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

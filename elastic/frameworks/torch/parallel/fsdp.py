@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.parallel.comm import Axis
+from elastic.frameworks.torch.parallel.comm import AxisComm
 
 _PHASES = ("runs {}", "starts backward in {}", "ends backward in {}", "has left {}")
 _FORWARD, _BACKWARD, _REDUCE, _END = range(len(_PHASES))
@@ -84,7 +84,7 @@ class Lockstep:
     gets zeros on the others.
     """
 
-    def __init__(self, model: nn.Module, units: Sequence[nn.Module], axis: Axis, device: Any):
+    def __init__(self, model: nn.Module, units: Sequence[nn.Module], axis: AxisComm, device: Any):
         names = {module: name for name, module in model.named_modules()}
         self._names = [names[unit] or "the model" for unit in units]
         self._axis = axis

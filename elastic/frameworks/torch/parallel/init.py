@@ -19,7 +19,7 @@ from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.pretrained import is_pretrained, prefix_of, pretrained_in
 from elastic.runtime.data.sampler import derived
-from elastic.runtime.parallel.pretrained import Stored
+from elastic.runtime.parallel.pretrained import PretrainedWeights
 
 # MERGED
 # First weights for a torch model, from a file that may spell their names otherwise.
@@ -33,7 +33,7 @@ _OF_ONE_EXPERT = {
 }
 
 
-class TorchStored(Stored):
+class TorchPretrainedWeights(PretrainedWeights):
     def __init__(self, path: str | os.PathLike[str], model: nn.Module, opened: ExitStack) -> None:
         super().__init__(path, opened)
         self._model = model
@@ -92,7 +92,7 @@ _CPU = torch.device("cpu")
 _META = torch.device("meta")
 
 
-class Seeded:
+class SeededInit:
     """It keeps a twin of the uncut model, in which one module at a time has real tensors."""
 
     def __init__(self, model: nn.Module, seed: int) -> None:

@@ -15,11 +15,11 @@ from elastic.dtypes import as_bytes
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat, arrays
 from elastic.frameworks.torch.grad.data_parallel import share_from_first_rank
-from elastic.frameworks.torch.grad.sync import OnMesh
+from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.parallel import parameters, plans, transformers4
 from elastic.frameworks.torch.parallel.check import TorchFramework
-from elastic.frameworks.torch.parallel.init import Seeded, TorchStored
-from elastic.frameworks.torch.parallel.partitioner import Cutting, placings_of
+from elastic.frameworks.torch.parallel.init import SeededInit, TorchPretrainedWeights
+from elastic.frameworks.torch.parallel.partitioner import ModelPartitioner, placings_of
 from elastic.frameworks.torch.parallel.plans import check_fit
 from elastic.frameworks.torch.parallel.transformers4 import ExpertList
 from elastic.frameworks.torch.state import modules, tensors
@@ -31,7 +31,7 @@ from elastic.runtime.parallel import stages, validate
 from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.plan_check import PlanCheck
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
-from elastic.runtime.parallel.placement import Placing
+from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.runtime.parallel.plan import Plan, Roles
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -80,9 +80,9 @@ def parallelize(
     record = CutModel(framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in)
 
     with ExitStack() as opened:
-        stored = TorchStored(weights, model, opened) if weights else None
-        first = _FirstValues(model, mesh, placings, stored)
-        cutting = Cutting(model, mesh, roles, placings, shard_parameters)
+        stored = TorchPretrainedWeights(weights, model, opened) if weights else None
+        first = _WeightInitializer(model, mesh, placings, stored)
+        cutting = ModelPartitioner(model, mesh, roles, placings, shard_parameters)
         cutting.apply(stage_of, expert_capacity, record)
         first.fill(model)
 
@@ -98,7 +98,7 @@ def parallelize(
         spreads[parameter] = cutting.spreads[placing]
         parts[parameter] = cutting.part_of(placing)
         parameters.hand_over(placing.original, parameter, parts[parameter], registry)
-    on_mesh = OnMesh(model, mesh, spreads, len(placings), absent=absent)
+    on_mesh = TorchGradSync(model, mesh, spreads, len(placings), absent=absent)
     on_mesh.cuts = cutting.cuts
     registry.report_to(on_mesh.review)
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
@@ -117,11 +117,15 @@ def _generate_in_step(model: nn.Module) -> None:
         pretrained.generate = partial(pretrained.generate, synced_gpus=True)
 
 
-class _FirstValues:
+class _WeightInitializer:
     """Made while the model is whole, to fill it once it is cut."""
 
     def __init__(
-        self, model: nn.Module, mesh: JobMesh, placings: list[Placing], stored: TorchStored | None
+        self,
+        model: nn.Module,
+        mesh: JobMesh,
+        placings: list[ParamPlacement],
+        stored: TorchPretrainedWeights | None,
     ) -> None:
         self._mesh = mesh
         buffers: dict[Tensor, list[str]] = {}
@@ -135,7 +139,7 @@ class _FirstValues:
         if stored:
             stored.check_absent([names[0] for names, _, found in self._all if not found], mesh.rank)
         seed, self._are_equal = self._agree()
-        self._seeded = Seeded(model, seed) if any(it.is_meta for _, it in named) else None
+        self._seeded = SeededInit(model, seed) if any(it.is_meta for _, it in named) else None
 
     def fill(self, model: nn.Module) -> None:
         mesh = self._mesh
@@ -213,7 +217,7 @@ def _check_arguments(model: object, mesh: object) -> None:
                 "elastic.parallelize the plain model. It does DDP's and FSDP's work, and "
                 "wrappers around its parts come after it."
             )
-    if OnMesh.find(model):
+    if TorchGradSync.find(model):
         raise TrainingError(
             "the model is on the mesh already. Call elastic.parallelize first, and once."
         )

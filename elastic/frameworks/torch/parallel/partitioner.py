@@ -20,10 +20,10 @@ from elastic.frameworks.torch.parallel import (
     tensor,
     transformers4,
 )
-from elastic.frameworks.torch.parallel.comm import Axis, SequenceAxis
-from elastic.frameworks.torch.parallel.context import Cuts
+from elastic.frameworks.torch.parallel.comm import AxisComm, SequenceAxisComm
+from elastic.frameworks.torch.parallel.context import ParallelContext
 from elastic.frameworks.torch.parallel.pipeline import TorchPipeline, TorchStage
-from elastic.frameworks.torch.parallel.root import Root
+from elastic.frameworks.torch.parallel.root import RootForward
 from elastic.frameworks.torch.parallel.routers import Routers
 from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.mesh import Mesh
@@ -31,7 +31,7 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import placement
 from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.parts import Part
-from elastic.runtime.parallel.placement import Placing
+from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.runtime.parallel.plan import Roles
 from elastic.runtime.parallel.statistics import SharedStatistics
 from elastic.sharding.box import strides_of
@@ -44,7 +44,7 @@ from elastic.sharding.layout import Layout
 
 def placings_of(
     model: nn.Module, roles: Roles, mesh: Mesh, stages: dict[str, int], fully_shards: bool
-) -> list[Placing]:
+) -> list[ParamPlacement]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if nn.parameter.is_lazy(parameter) or type(parameter) is not nn.Parameter:
             raise TrainingError(
@@ -74,13 +74,13 @@ def _tp_cuts(roles: Roles) -> dict[str, tuple[int, int]]:
     return cuts
 
 
-class Cutting:
+class ModelPartitioner:
     def __init__(
         self,
         model: nn.Module,
         mesh: JobMesh,
         roles: Roles,
-        placings: list[Placing],
+        placings: list[ParamPlacement],
         fully_shards: bool,
     ) -> None:
         self._model = model
@@ -107,17 +107,19 @@ class Cutting:
         self._dense = self._device_mesh(False, axes)
         self._of_experts = self._device_mesh(True, axes) if mesh.ep > 1 else None
         sp = self._device_mesh(False, ["sp"])
-        self.cuts = Cuts(Axis(self._dense["tp"]) if mesh.tp > 1 else None, sp and SequenceAxis(sp))
+        self.cuts = ParallelContext(
+            AxisComm(self._dense["tp"]) if mesh.tp > 1 else None, sp and SequenceAxisComm(sp)
+        )
 
-    def part_of(self, placing: Placing) -> Part:
+    def part_of(self, placing: ParamPlacement) -> Part:
         device_mesh: Any = self._of_experts if placing.is_expert else self._dense
         is_sharded = self.spreads[placing].is_fully_sharded
         return Part.of(
             placing,
             tp=self.cuts.tp,
             sp=self.cuts.sp,
-            ep=Axis(device_mesh["ep"]) if placing.is_expert else None,
-            sharding=Axis(device_mesh["sharding"]) if is_sharded else None,
+            ep=AxisComm(device_mesh["ep"]) if placing.is_expert else None,
+            sharding=AxisComm(device_mesh["sharding"]) if is_sharded else None,
         )
 
     def apply(self, stage_of: dict[str, int], capacity: float | None, record: CutModel) -> None:
@@ -152,12 +154,12 @@ class Cutting:
             if mesh.next_stage is not None:
                 transformers4.record_no_outputs(model)
         if cuts.pipeline or cuts.routers or cuts.sp:
-            model.forward = Root(model.forward, cuts, self._device, is_pretrained(model))
+            model.forward = RootForward(model.forward, cuts, self._device, is_pretrained(model))
         self._place_buffers()
         with record.fsdp_changes.recording(model, attributes=False):
             self._place_parameters()
         if self._dense_units and may_branch:
-            fsdp.Lockstep(model, self._dense_units, Axis(self._dense["sharding"]), self._device)
+            fsdp.Lockstep(model, self._dense_units, AxisComm(self._dense["sharding"]), self._device)
         if stage:
             stage.watch_last_layer()
         transformers4.wrap_layer_outputs(model, unwrapped)
@@ -165,7 +167,7 @@ class Cutting:
     def _cut_experts(self, capacity: float | None) -> list[Any]:
         """Returns what has taken the place of their `forward`."""
         routed = []
-        ep = self._of_experts and Axis(self._of_experts["ep"])
+        ep = self._of_experts and AxisComm(self._of_experts["ep"])
         for role in self._roles["experts"]:
             if ep or capacity or (self.cuts.tp and experts.is_gated(role)):
                 experts.apply(role, ep, self.cuts.tp, capacity)
@@ -176,7 +178,7 @@ class Cutting:
             if isinstance(module, transformers4.ExpertList):
                 device_mesh = self._of_experts if module in cut_by_ep else self._dense
                 if device_mesh and "sharding" in device_mesh.mesh_dim_names:
-                    module.sharding = Axis(device_mesh["sharding"])
+                    module.sharding = AxisComm(device_mesh["sharding"])
         return routed
 
     def _place_parameters(self) -> None:
@@ -213,7 +215,7 @@ class Cutting:
             if device_mesh is self._dense:
                 self._dense_units.append(unit)
 
-    def _allocate(self, placing: Placing, device_mesh: Any) -> nn.Parameter:
+    def _allocate(self, placing: ParamPlacement, device_mesh: Any) -> nn.Parameter:
         original = placing.original
         spread = self.spreads[placing]
         grid = spread.layout.grid
@@ -288,7 +290,7 @@ def _sparse_tables(model: nn.Module) -> set[Tensor]:
     return {parameter for table in tables for parameter in table.parameters()}
 
 
-def _fsdp_can_shard(placing: Placing, mesh: JobMesh) -> bool:
+def _fsdp_can_shard(placing: ParamPlacement, mesh: JobMesh) -> bool:
     """Before torch 2.8, it cuts the rows that tp has left only if they divide evenly."""
     if placing.tp_cut is None or placing.tp_cut[0] != 0 or _compat.is_at_least("2.8"):
         return True

@@ -25,7 +25,7 @@ class TorchStage(Stage):
     def _stand_in(
         self, name: str, absent: nn.Module, forward: Forward, held: set[Tensor]
     ) -> nn.Module:
-        return _StandIn(name, absent, forward, held)
+        return _RemoteModuleStub(name, absent, forward, held)
 
     def _forward_hooks_of(self, model: nn.Module) -> dict[int, Callable[..., Any]]:
         return _compat.forward_hooks(model)
@@ -50,7 +50,7 @@ class _NanLike(torch.autograd.Function):
         return None
 
 
-class _StandIn(nn.Module):
+class _RemoteModuleStub(nn.Module):
     def __init__(self, name: str, absent: nn.Module, forward: Forward, held: set[Tensor]) -> None:
         super().__init__()
         # The model's forward pass may read its layers' settings.

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from elastic.errors import TrainingError
-from elastic.frameworks.torch.parallel.context import Cuts
+from elastic.frameworks.torch.parallel.context import ParallelContext
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 
 
-def make_whole(model: nn.Module, cuts: Cuts, layers: int) -> None:
+def make_whole(model: nn.Module, cuts: ParallelContext, layers: int) -> None:
     """`layers` is how many the model has on all stages."""
     if pretrained := pretrained_in(model):
         pretrained.base_model.register_forward_hook(partial(_complete, cuts, layers))
@@ -50,7 +50,7 @@ class OnAnotherStage:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
 
 
-def _complete(cuts: Cuts, layers: int, base: Any, arguments: Any, output: Any) -> None:
+def _complete(cuts: ParallelContext, layers: int, base: Any, arguments: Any, output: Any) -> None:
     # The model's own loss reads neither, and an earlier stage has no output.
     if not (cuts.gathers_outputs and isinstance(output, MutableMapping)):
         return
@@ -66,13 +66,13 @@ def _complete(cuts: Cuts, layers: int, base: Any, arguments: Any, output: Any) -
         output["attentions"] = after_earlier_stages(attentions, total, "attentions")
 
 
-def _with_all_tokens(state: Any, tokens: int, cuts: Cuts) -> Any:
+def _with_all_tokens(state: Any, tokens: int, cuts: ParallelContext) -> Any:
     if cuts.sp and isinstance(state, Tensor) and state.shape[1] < tokens:
         return cuts.sp.gather(state, 1, tokens)
     return state
 
 
-def _with_all_heads(weights: Any, heads: int, cuts: Cuts) -> Any:
+def _with_all_heads(weights: Any, heads: int, cuts: ParallelContext) -> Any:
     """Of shape [batch, heads, tokens, tokens]. sp has cut the heads that tp had left."""
     for axis in (cuts.sp, cuts.tp):
         if axis and isinstance(weights, Tensor) and weights.shape[1] < heads:

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from elastic.frameworks.torch.parallel.context import Cuts
+from elastic.frameworks.torch.parallel.context import ParallelContext
 from elastic.runtime.parallel.stages import StageEnded
 from elastic.runtime.parallel.validate import check_has_no_cache
 
 
 @dataclass(eq=False)
-class Root:
+class RootForward:
     """In place of `forward` and not around the model, so that FSDP2's hooks see it end."""
 
     # Under this name, `inspect.signature` finds it.
     __wrapped__: Callable[..., Any]
-    cuts: Cuts
+    cuts: ParallelContext
     device: torch.device
     is_pretrained: bool
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic.frameworks.torch.parallel.comm import Axis
+from elastic.frameworks.torch.parallel.comm import AxisComm
 from elastic.frameworks.torch.parallel.recorded_outputs import after_earlier_stages
 from elastic.runtime.parallel.plan import Roles
 
 
 class Routers:
-    def __init__(self, model: Any, roles: Roles, sp: Axis | None) -> None:
+    def __init__(self, model: Any, roles: Roles, sp: AxisComm | None) -> None:
         self._config = model.config
         self._sp = sp
         self.coefficient: float = model.config.router_aux_loss_coef

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from elastic.errors import TrainingError
 from elastic.formatting import count, divisors
 from elastic.frameworks.hugging_face import _compat as hugging_face
-from elastic.frameworks.torch.parallel.comm import Axis, SequenceAxis
-from elastic.frameworks.torch.parallel.context import Cuts
+from elastic.frameworks.torch.parallel.comm import AxisComm, SequenceAxisComm
+from elastic.frameworks.torch.parallel.context import ParallelContext
 from elastic.frameworks.torch.training import nested
 from elastic.runtime.parallel import stages
 from elastic.runtime.parallel.plan import Roles
@@ -23,7 +23,7 @@ _IMPLEMENTATION = "elastic_sequence_parallel"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def apply(model: nn.Module, roles: Roles, cuts: Cuts) -> None:
+def apply(model: nn.Module, roles: Roles, cuts: ParallelContext) -> None:
     assert cuts.sp is not None
     model.register_forward_pre_hook(partial(_with_whole_gradients, cuts.sp), with_kwargs=True)
     first = roles["layer"][0]
@@ -38,7 +38,7 @@ def apply(model: nn.Module, roles: Roles, cuts: Cuts) -> None:
 
 
 def _with_whole_gradients(
-    sp: SequenceAxis, _: nn.Module, arguments: Any, keywords: Any
+    sp: SequenceAxisComm, _: nn.Module, arguments: Any, keywords: Any
 ) -> _Call | None:
     """A script may ask for an input's gradient, as for a penalty. A rank has only its tokens'."""
     if not any(given.requires_grad for given in nested.tensors_in((arguments, keywords))):
@@ -47,13 +47,13 @@ def _with_whole_gradients(
     return call
 
 
-def _cut(sp: SequenceAxis, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _Call:
+def _cut(sp: SequenceAxisComm, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _Call:
     whole = stages.input_of(arguments, keywords, name)
     sp.check_length(whole.shape[1])
     return stages.with_input(sp.own_part(whole, 1).contiguous(), arguments, keywords)
 
 
-def _join(cuts: Cuts, name: str, _: nn.Module, arguments: Any, output: Any) -> Tensor:
+def _join(cuts: ParallelContext, name: str, _: nn.Module, arguments: Any, output: Any) -> Tensor:
     part: Tensor = stages.checked(output, name)
     sp = cuts.sp
     if not (sp and cuts.gathers_outputs):
@@ -61,7 +61,7 @@ def _join(cuts: Cuts, name: str, _: nn.Module, arguments: Any, output: Any) -> T
     return sp.gather(part, 1, sp.total(part.shape[1], part.device))
 
 
-def _to_heads(sp: Axis, states: Tensor, lengths: list[int]) -> Tensor:
+def _to_heads(sp: AxisComm, states: Tensor, lengths: list[int]) -> Tensor:
     """From [batch, heads, own tokens, width] to [batch, own heads, tokens, width]."""
     if (heads := states.shape[1]) % sp.size:
         raise TrainingError(
@@ -72,13 +72,15 @@ def _to_heads(sp: Axis, states: Tensor, lengths: list[int]) -> Tensor:
     return sp.exchange(rows, lengths, [lengths[sp.rank]] * sp.size).permute(1, 2, 0, 3)
 
 
-def _to_tokens(sp: Axis, states: Tensor, lengths: list[int]) -> Tensor:
+def _to_tokens(sp: AxisComm, states: Tensor, lengths: list[int]) -> Tensor:
     """The other way."""
     rows = sp.exchange(states.permute(2, 0, 1, 3), [lengths[sp.rank]] * sp.size, lengths)
     return torch.unflatten(rows, 0, (sp.size, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2)
 
 
-def _attend(forward: Callable[..., Tensor], sp: Axis, *arguments: Any, **keywords: Any) -> Tensor:
+def _attend(
+    forward: Callable[..., Tensor], sp: AxisComm, *arguments: Any, **keywords: Any
+) -> Tensor:
     """A user's own attention."""
     states = arguments[:3]
     others = arguments[3:]
@@ -92,7 +94,7 @@ def _attend(forward: Callable[..., Tensor], sp: Axis, *arguments: Any, **keyword
     return _to_tokens(sp, output, lengths)
 
 
-def _intercept(module: Any, sp: Axis, tp: int) -> None:
+def _intercept(module: Any, sp: AxisComm, tp: int) -> None:
     """The model's own config stays, so that its masks suit the real implementation."""
     from transformers import AttentionInterface
 
@@ -109,7 +111,7 @@ def _intercept(module: Any, sp: Axis, tp: int) -> None:
 
 
 def _before_attention(
-    sp: Axis, repeats: int, config: Any, _: nn.Module, arguments: Any, keywords: Any
+    sp: AxisComm, repeats: int, config: Any, _: nn.Module, arguments: Any, keywords: Any
 ) -> _Call:
     angles = keywords["position_embeddings"]
     lengths = sp.lengths(angles[0].shape[1])

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from elastic.frameworks.torch.parallel.comm import Axis
-from elastic.frameworks.torch.parallel.context import Cuts, in_own_vocabulary
+from elastic.frameworks.torch.parallel.comm import AxisComm
+from elastic.frameworks.torch.parallel.context import ParallelContext, in_own_vocabulary
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.parallel import validate
 from elastic.runtime.parallel.parts import own_features
 from elastic.runtime.parallel.plan import Roles
 
 
-def apply(model: nn.Module, roles: Roles, cuts: Cuts) -> None:
+def apply(model: nn.Module, roles: Roles, cuts: ParallelContext) -> None:
     """While the weights are whole."""
     assert cuts.tp is not None
     for _, module, fused in roles["column"]:
@@ -71,7 +71,9 @@ def local(weight: Any) -> Any:
     return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
-def _own_weight(module: nn.Linear, tp: Axis, computed: set[str], dim: int, fused: int) -> Tensor:
+def _own_weight(
+    module: nn.Linear, tp: AxisComm, computed: set[str], dim: int, fused: int
+) -> Tensor:
     """As [out, in], cut along `dim`."""
     weight = module.weight if "weight" in computed else local(module.weight)
     if is_transposed(module):
@@ -82,7 +84,9 @@ def _own_weight(module: nn.Linear, tp: Axis, computed: set[str], dim: int, fused
     return weight
 
 
-def _column(module: nn.Linear, cuts: Cuts, computed: set[str], fused: int, input: Tensor) -> Tensor:
+def _column(
+    module: nn.Linear, cuts: ParallelContext, computed: set[str], fused: int, input: Tensor
+) -> Tensor:
     assert cuts.tp is not None
     weight = _own_weight(module, cuts.tp, computed, dim=0, fused=fused)
     bias = local(module.bias)
@@ -95,7 +99,7 @@ def _column(module: nn.Linear, cuts: Cuts, computed: set[str], fused: int, input
     return functional.linear(cuts.fanned_out[1], weight, bias)
 
 
-def _row(module: nn.Linear, cuts: Cuts, computed: set[str], input: Tensor) -> Tensor:
+def _row(module: nn.Linear, cuts: ParallelContext, computed: set[str], input: Tensor) -> Tensor:
     assert cuts.tp is not None
     cuts.fanned_out.clear()
     seeds.converge(input.device)
@@ -105,7 +109,7 @@ def _row(module: nn.Linear, cuts: Cuts, computed: set[str], input: Tensor) -> Te
     return output if bias is None else output + bias.to(output.dtype)
 
 
-def _embedding(module: nn.Embedding, cuts: Cuts, input: Tensor) -> Tensor:
+def _embedding(module: nn.Embedding, cuts: ParallelContext, input: Tensor) -> Tensor:
     assert cuts.tp is not None
     start, length = cuts.tp.own_range(module.num_embeddings)
     places, is_foreign = in_own_vocabulary(input, cuts.tp, module.num_embeddings)
@@ -120,7 +124,7 @@ def _embedding(module: nn.Embedding, cuts: Cuts, input: Tensor) -> Tensor:
     return rows
 
 
-def _head(module: nn.Linear, cuts: Cuts, input: Tensor) -> Tensor:
+def _head(module: nn.Linear, cuts: ParallelContext, input: Tensor) -> Tensor:
     assert cuts.tp is not None
     logits = functional.linear(cuts.tp.fan_out(input), local(module.weight), local(module.bias))
     return cuts.tp.gather(logits, -1, module.out_features) if cuts.gathers_outputs else logits

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic.frameworks.torch.parallel.comm import Axis
+from elastic.frameworks.torch.parallel.comm import AxisComm
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.parallel.plan import Roles
 
@@ -61,7 +61,7 @@ class ExpertList(nn.Module):
         for number, expert in enumerate(experts):
             self.add_module(str(number), expert)
         # The ranks among which FSDP2 shards these experts, if it does.
-        self.sharding: Axis | None = None
+        self.sharding: AxisComm | None = None
 
     def __len__(self) -> int:
         return len(list(self.children()))

@@ -15,7 +15,7 @@ from elastic.frameworks.torch.review.gathered import GatheredWatch
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.state import modules
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.review.embeddings import OTHER_USE
 from elastic.runtime.review.review import Review
 from elastic.runtime.review.spectral_norms import SpectralNorm
@@ -28,7 +28,7 @@ _CHANGES_A_COPY = (
 )
 
 
-def review_of(model: nn.Module, reduction: Reduction) -> Review | None:
+def review_of(model: nn.Module, reduction: GradSync) -> Review | None:
     """Returns None for a job of one rank, which needs none."""
     if reduction.mesh.sizes.world_size == 1:
         return None
@@ -36,7 +36,7 @@ def review_of(model: nn.Module, reduction: Reduction) -> Review | None:
 
 
 class TorchModel:
-    def __init__(self, model: nn.Module, reduction: Reduction) -> None:
+    def __init__(self, model: nn.Module, reduction: GradSync) -> None:
         self.problem: str | None = None
         self.is_thorough = True
         self.names: dict[Tensor, str] = {}
@@ -83,7 +83,7 @@ class TorchModel:
     def _report_copy(self, name: str) -> None:
         self.problem = self.problem or _CHANGES_A_COPY.format(name)
 
-    def _find_tables(self, model: nn.Module, reduction: Reduction) -> list[TorchTable]:
+    def _find_tables(self, model: nn.Module, reduction: GradSync) -> list[TorchTable]:
         owners: dict[Tensor, list[nn.Module]] = defaultdict(list)
         for module in model.modules():
             for parameter in module.parameters(recurse=False):

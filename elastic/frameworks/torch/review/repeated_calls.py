@@ -11,7 +11,7 @@ from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.parallel.check import TorchFramework
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 
@@ -20,7 +20,7 @@ class ScriptsCall:
     """A call of the model that the script has made itself, as the review's `Repeatable`."""
 
     def __init__(
-        self, model: nn.Module, reduction: Reduction, call: tuple[Any, dict[str, Any]]
+        self, model: nn.Module, reduction: GradSync, call: tuple[Any, dict[str, Any]]
     ) -> None:
         self._model = model
         self._reduction = reduction

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import numbered
 from elastic.checkpoint.state.optimizer import ParameterNames
-from elastic.checkpoint.state.tensors import Glancer, Held, Share, Unfolded
-from elastic.checkpoint.sync import Ranks, StoreRanks
+from elastic.checkpoint.state.tensors import Glancer, LocalTensor, Share, StateHandle
+from elastic.checkpoint.sync import ByteGather, StoreByteGather
 from elastic.dtypes import Array
 from elastic.frameworks.torch import _compat, arrays
 from elastic.frameworks.torch.optim import state as optimizers
@@ -31,7 +31,7 @@ class State:
         self._adapted: set[int] = set()
         self._lister = cache(modules.Listing)
 
-    def hold(self, value: object) -> Held | None:
+    def hold(self, value: object) -> LocalTensor | None:
         if isinstance(value, torch.Tensor):
             _check_torch()
             return tensors.hold(value, id(value) in self._buffers)
@@ -43,7 +43,7 @@ class State:
         _check_torch()
         return partial(tensors.glance, self._adapted)
 
-    def unfold(self, value: object, saved: object) -> Unfolded | None:
+    def unfold(self, value: object, saved: object) -> StateHandle | None:
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return None
         _check_torch()
@@ -53,7 +53,7 @@ class State:
         if isinstance(value, torch.nn.Module):
             return modules.unfold(value, self._buffers, self._adapted, self._lister)
         if numbered.is_numbered(saved) and (groups := self._numbered_groups(value)):
-            return Unfolded(None, lambda _: None, numbered=groups)
+            return StateHandle(None, lambda _: None, numbered=groups)
         if _is_sharded(value):
             # Late, since it brings the whole runtime along.
             from elastic.frameworks.torch.optim import sharded_state
@@ -103,10 +103,10 @@ class State:
     def from_numpy(self, array: Array) -> object:
         return arrays.from_numpy(array)
 
-    def ranks(self) -> Ranks | None:
+    def ranks(self) -> ByteGather | None:
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return None
-        return StoreRanks(_compat.default_store(), dist.get_rank(), dist.get_world_size())
+        return StoreByteGather(_compat.default_store(), dist.get_rank(), dist.get_world_size())
 
     @cached_property
     def _names(self) -> ParameterNames:

@@ -21,7 +21,7 @@ from elastic.runtime.export import cut_models, guard, marks
 from elastic.runtime.export.cut_models import CutModel, Tables
 from elastic.runtime.export.gathering import LocalState, WholeState
 from elastic.runtime.export.part_shapes import Weight
-from elastic.runtime.grad.param_spec import Spread
+from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 
 _SAVERS = (
@@ -89,7 +89,7 @@ class TorchStateDicts:
             layout = tensors.hold(parameter, is_buffer=False).layout if is_sharded else None
             # Saving the whole needs every rank, so all must see the model as cut.
             if layout and len(layout.grid.ranks) == mesh.sizes.world_size:
-                spreads[parameter] = Spread(number, tuple(parameter.shape), layout, scale=None)
+                spreads[parameter] = ParamSpec(number, tuple(parameter.shape), layout, scale=None)
         if cut_models.has_cut_weights(mesh, spreads.values()) and mesh.pp == 1:
             guard_saving(value, mesh, spreads, absent=())
 
@@ -100,7 +100,7 @@ class TorchStateDicts:
 
 
 def guard_saving(
-    model: nn.Module, mesh: JobMesh, spreads: dict[Tensor, Spread], *, absent: Sequence[Weight]
+    model: nn.Module, mesh: JobMesh, spreads: dict[Tensor, ParamSpec], *, absent: Sequence[Weight]
 ) -> None:
     """Makes it an error to save only this rank's part of the model, or of its optimizer."""
     if mesh.sharding == 1 and not cut_models.has_cut_weights(mesh, spreads.values()):
@@ -212,7 +212,7 @@ def _is_stand_in(module: nn.Module | None) -> bool:
     return module is not None and "_stands_for" in vars(module)
 
 
-def _has_own_experts(experts: nn.Module, spreads: dict[Tensor, Spread]) -> bool:
+def _has_own_experts(experts: nn.Module, spreads: dict[Tensor, ParamSpec]) -> bool:
     return any(
         weight in spreads and spreads[weight].is_one_expert for weight in experts.parameters()
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from elastic.checkpoint.state.tensors import Unfolded
+from elastic.checkpoint.state.tensors import StateHandle
 from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch import _compat
 
@@ -111,7 +111,7 @@ def named_parameters(
 
 def unfold(
     module: torch.nn.Module, buffers: set[int], adapted: set[int], lister: Lister
-) -> Unfolded:
+) -> StateHandle:
     """Adds the ids of its buffers to `buffers`, and of its PEFT models' parameters to `adapted`."""
     own: dict[str, Any]
     if (listing := lister(module)).is_whole:
@@ -136,7 +136,7 @@ def unfold(
             module.load_state_dict(whole)
 
     # A copy, since a load puts its values in what it is given.
-    return Unfolded(OrderedDict(own), restore)
+    return StateHandle(OrderedDict(own), restore)
 
 
 def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
-from elastic.checkpoint.state.tensors import SAMPLES, Fill, Fingerprint, Glanced, Held
+from elastic.checkpoint.state.tensors import SAMPLES, Fill, Fingerprint, Glanced, LocalTensor
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.frameworks.torch import _compat
@@ -80,7 +80,7 @@ class _Memory:
             tensor.copy_(staged)
 
 
-def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
+def hold(tensor: torch.Tensor, is_buffer: bool) -> LocalTensor:
     local = local_of(tensor)
     shape = tuple(tensor.shape)
     layout = None
@@ -94,7 +94,7 @@ def hold(tensor: torch.Tensor, is_buffer: bool) -> Held:
         raise UnsupportedError(f"tensor of {local.dtype} and {local.layout}")
     if hasattr(local, "__tensor_flatten__") or hasattr(local, "local_shards"):
         raise UnsupportedError(type(local).__name__)
-    return Held(dtype, shape, layout, _Memory(local, dtype), "torch", is_buffer)
+    return LocalTensor(dtype, shape, layout, _Memory(local, dtype), "torch", is_buffer)
 
 
 def glance(adapted: Container[int], tensor: torch.Tensor) -> Glanced:

@@ -7,26 +7,26 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from elastic.frameworks.torch.training import nested, seeds
-from elastic.runtime.backend import Collate, Loaded
+from elastic.runtime.backend import Collate, LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded, samples_of
 from elastic.runtime.data.sampler import MicroBatch, derived
 from elastic.runtime.recovery import sigterm
 
 
-class _UnwatchedLoader(DataLoader[list[Loaded]]):
+class _UnwatchedLoader(DataLoader[list[LoadedMicroBatch]]):
     """Its iterators are ours, and so need no position of their own in a snapshot."""
 
     def __iter__(self) -> Any:
         return super().__iter__()
 
 
-class _Steps(Dataset[list[Loaded]]):
+class _Steps(Dataset[list[LoadedMicroBatch]]):
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self._dataset = dataset
         self._collate = collate
 
-    def __getitem__(self, dealt: list[MicroBatch]) -> list[Loaded]:
-        return [Loaded(self._load(micro_batch), micro_batch) for micro_batch in dealt]
+    def __getitem__(self, dealt: list[MicroBatch]) -> list[LoadedMicroBatch]:
+        return [LoadedMicroBatch(self._load(micro_batch), micro_batch) for micro_batch in dealt]
 
     def _load(self, micro_batch: MicroBatch) -> Any:
         seed = derived(micro_batch.seed, "data")
@@ -41,7 +41,7 @@ def load(
     steps: Iterable[list[MicroBatch]],
     loaders: int,
     **options: Any,
-) -> Generator[list[Loaded], None, None]:
+) -> Generator[list[LoadedMicroBatch], None, None]:
     """`options` are those of a `DataLoader`."""
     source = _Steps(dataset, collate or default_collate)
     if not (loaders or options.get("pin_memory")):

@@ -12,11 +12,11 @@ from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compile import sharing
 from elastic.frameworks.torch.grad import autograd
 from elastic.frameworks.torch.grad.data_parallel import check_is_module
-from elastic.frameworks.torch.grad.sync import OnMesh
+from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.state import tensors
 from elastic.frameworks.torch.training import batches, seeds
 from elastic.frameworks.torch.training.loss import objective_of
-from elastic.runtime.backend import Loaded, LossFunction
+from elastic.runtime.backend import LoadedMicroBatch, LossFunction
 from elastic.runtime.job_mesh import JobMesh, seed_on
 
 
@@ -24,7 +24,7 @@ class TorchEvaluator:
     def __init__(self, mesh: JobMesh, model: nn.Module, loss_fn: LossFunction | None) -> None:
         check_is_module(model, mesh)
         # One that is on no mesh, such as an average of the weights, runs as it is.
-        found = OnMesh.find(model)
+        found = TorchGradSync.find(model)
         cuts = found.cuts if found else None
         self._review = found.review if found else None
         self._mesh = mesh
@@ -56,7 +56,7 @@ class TorchEvaluator:
         if self._review:
             self._review.merge_tables()
 
-    def measure(self, loaded: Loaded, counts: bool) -> tuple[Any] | None:
+    def measure(self, loaded: LoadedMicroBatch, counts: bool) -> tuple[Any] | None:
         batch = batches.on_device(loaded.batch, self._device)
         torch.clear_autocast_cache()
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 from elastic.errors import TrainingError
 from elastic.frameworks.torch.state.rng import wrap
 from elastic.frameworks.torch.training import batches
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.loaders.adapter import Loader
 from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
 from elastic.runtime.data.sampler import MicroBatch
@@ -58,7 +58,7 @@ class TorchLoader(Loader):
 
     def load(
         self, dataset: Any, steps: Iterable[list[MicroBatch]]
-    ) -> Generator[list[Loaded], None, None]:
+    ) -> Generator[list[LoadedMicroBatch], None, None]:
         given = self.given
         return batches.load(
             dataset,

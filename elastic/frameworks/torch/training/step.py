@@ -14,14 +14,14 @@ from elastic.errors import TrainingError
 from elastic.frameworks.torch.compile import sharing
 from elastic.frameworks.torch.compile import sharing as patience
 from elastic.frameworks.torch.grad.data_parallel import on_mesh_of
-from elastic.frameworks.torch.grad.sync import OnMesh
+from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.optim import scaler as scaling
 from elastic.frameworks.torch.parallel.check import TorchFramework
 from elastic.frameworks.torch.review import repeated_calls
 from elastic.frameworks.torch.training import batches, nested, seeds
 from elastic.frameworks.torch.training.evaluator import wrappers_kept
 from elastic.frameworks.torch.training.loss import Objective, objective_of
-from elastic.runtime.backend import Loaded, LossFunction, WeightFunction
+from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop.step import experts_of, shares_of
@@ -32,7 +32,7 @@ from elastic.runtime.review.repeats import unreduced
 def forward_backward(
     mesh: JobMesh,
     model: nn.Module,
-    loaded: list[Loaded],
+    loaded: list[LoadedMicroBatch],
     loss_fn: LossFunction | None,
     weight: WeightFunction | None,
     scaler: Any,
@@ -44,7 +44,9 @@ def forward_backward(
     on_mesh.recover()
     objective = objective_of(model, on_mesh.cuts, loss_fn)
     shares = shares_of(on_mesh, loaded, weight or objective.weight)
-    passes = Passes(model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh))
+    passes = MicroBatchRunner(
+        model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh)
+    )
     patience.watch()
     reviewed = on_mesh.review.of_passes(passes) if on_mesh.review else contextlib.nullcontext()
     with sharing.shared(mesh, model), objective.in_force(), reviewed:
@@ -54,15 +56,15 @@ def forward_backward(
         return passes.finish()
 
 
-class Passes:
+class MicroBatchRunner:
     """The halves of each micro-batch, in whatever order a schedule wants them."""
 
     def __init__(
         self,
         model: nn.Module,
-        on_mesh: OnMesh,
+        on_mesh: TorchGradSync,
         objective: Objective,
-        loaded: list[Loaded],
+        loaded: list[LoadedMicroBatch],
         shares: list[float],
         scale: float,
     ) -> None:

@@ -15,14 +15,14 @@ from elastic.frameworks.torch.grad.sync import note_gradient
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.training import batches, nested, seeds
 from elastic.frameworks.torch.training.step import leaves_of
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop import step_batches
 from elastic.runtime.parallel.framework import Hook, package_of
 
 
 @contextlib.contextmanager
-def own_pass(mesh: JobMesh, loaded: Loaded) -> Iterator[Any]:
+def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
     _watch_passes()
     device = mesh.trainer.device
     with seeds.seeded(seed_on(mesh, loaded.of.seed), device), LEAVES.in_turn(mesh):

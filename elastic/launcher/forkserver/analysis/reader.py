@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec
 
-from elastic.launcher.config.command import Command
+from elastic.launcher.config.command import WorkerCommand
 from elastic.launcher.forkserver.analysis.effects import Blind, Import, OwnCall, Unknown, effects_of
 from elastic.launcher.forkserver.analysis.scopes import Data, Definition, Named, Scope, own_nodes
-from elastic.launcher.forkserver.import_plan import ImportPlan, Planner
+from elastic.launcher.forkserver.import_plan import ImportPlan, ImportPlanner
 from elastic.launcher.forkserver.sources import find_levels, import_path, is_library, stamp
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
@@ -24,9 +24,9 @@ _MOST_FILES = 2_000
 _MOST_CALLS = 5_000
 
 
-def plan_imports(command: Command, environ: Mapping[str, str]) -> ImportPlan:
+def plan_imports(command: WorkerCommand, environ: Mapping[str, str]) -> ImportPlan:
     importlib.invalidate_caches()
-    planner = Planner(environ)
+    planner = ImportPlanner(environ)
     if _HAS_LAZY_IMPORTS and environ.get("PYTHON_LAZY_IMPORTS") == "all":
         planner.apply(Blind("makes every import lazy"), "PYTHON_LAZY_IMPORTS", certain=True)
     reader = _Reader(import_path(command.first_import_folder), planner)
@@ -55,7 +55,7 @@ class _Flow:
 
 
 class _Reader:
-    def __init__(self, path: list[str], planner: Planner) -> None:
+    def __init__(self, path: list[str], planner: ImportPlanner) -> None:
         self.sources: dict[str, tuple[int, int] | None] = {}
         self._path = path
         self._planner = planner

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sized
 from typing import Any
 
 from elastic.errors import TrainingError
-from elastic.runtime.backend import Loaded
+from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.loaders import rng
 from elastic.runtime.data.sampler import MicroBatch
 from elastic.runtime.recovery.state import rng as generators
@@ -54,7 +54,7 @@ class Loader(ABC):
     @abstractmethod
     def load(
         self, dataset: Any, steps: Iterable[list[MicroBatch]]
-    ) -> Generator[list[Loaded], None, None]:
+    ) -> Generator[list[LoadedMicroBatch], None, None]:
         """As `Trainer.load`, with this loader's collation and workers."""
 
     def start_sampler(self, is_first_pass: bool) -> Iterator[Any]:

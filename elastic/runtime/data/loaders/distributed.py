@@ -10,12 +10,12 @@ from elastic.errors import TrainingError, check_count
 from elastic.runtime.data.loaders.adapter import Loader, length_of
 from elastic.runtime.data.loaders.order import PassOrders, count_pass
 from elastic.runtime.data.sampler import deal, derived
-from elastic.runtime.data.source import Data
+from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop.step import Course, Share, Step
+from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
 
-class DealtLoader(Data):
+class DealtLoader(DataSource):
     """Its batches are the micro-batches. Each pass begins with a new step."""
 
     def __init__(
@@ -52,7 +52,7 @@ class DealtLoader(Data):
             "seed": self._seed,
         }
 
-    def steps(self, course: Course) -> Generator[Step, None, None]:
+    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
         orders = PassOrders(
             self._mesh,
             self._loader,
@@ -73,7 +73,7 @@ class DealtLoader(Data):
             yield from self._steps_of_pass(course, indices, number, batches)
 
     def _steps_of_pass(
-        self, course: Course, indices: list[int], number: int, batches: list[Any]
+        self, course: LoopContext, indices: list[int], number: int, batches: list[Any]
     ) -> Generator[Step, None, None]:
         mesh = self._mesh
         dataset = self._loader.dataset
@@ -97,7 +97,7 @@ class DealtLoader(Data):
         with contextlib.closing(self._loader.load(dataset, dealt)) as loaded:
             for index, own in zip(indices, loaded, strict=True):
                 of_step = batches_of(index)
-                share = Share(own, partial(_joined, of_step), len(of_step))
+                share = LocalBatch(own, partial(_joined, of_step), len(of_step))
                 yield Step(index, mesh, course, share)
 
 

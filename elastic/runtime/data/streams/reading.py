@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from elastic.runtime.data.sampler import derived
 from elastic.runtime.data.streams.shard import (
     Cursor,
-    Recipe,
+    StreamConfig,
     check_resumes,
     check_shards_differ,
     opening_of,
@@ -20,7 +20,7 @@ from elastic.runtime.data.streams.shard import (
 # A job resumes under a later release too, so a micro-batch's shard, size and seed may never change.
 
 
-class Draw(NamedTuple):
+class ShardRead(NamedTuple):
     """One micro-batch: the next samples of one shard."""
 
     number: int
@@ -31,7 +31,7 @@ class Draw(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dealing:
+class StreamAssignment:
     shards: int
     global_batch: int
     micro_batch: int
@@ -42,7 +42,7 @@ class Dealing:
         """Ranks that outnumber the shards read the same ones, and so send each other no data."""
         return range(rank % self.shards, self.shards, self.ranks)
 
-    def draws(self, batch: int) -> list[Draw]:
+    def draws(self, batch: int) -> list[ShardRead]:
         """The shards take turns, which go on from one global batch to the next."""
         starts = range(0, self.global_batch, self.micro_batch)
         draws = []
@@ -51,14 +51,14 @@ class Dealing:
             readers = range(shard % self.ranks, self.ranks, self.shards)
             rank = readers[number // self.shards % len(readers)]
             size = min(self.micro_batch, self.global_batch - start)
-            draws.append(Draw(number, shard, size, rank))
+            draws.append(ShardRead(number, shard, size, rank))
         return draws
 
     def seed_of(self, batch: int, number: int) -> int:
         return derived(self.seed, "micro-batch", batch, number)
 
 
-def rounds_for(draws: list[Draw]) -> int:
+def rounds_for(draws: list[ShardRead]) -> int:
     """How many micro-batches every rank runs, fillers included."""
     return max(Counter(draw.rank for draw in draws).values())
 
@@ -75,8 +75,8 @@ class Read(NamedTuple):
 
 
 def read(
-    recipe: Recipe,
-    dealing: Dealing,
+    recipe: StreamConfig,
+    dealing: StreamAssignment,
     rank: int,
     positions: dict[int, str | None],
     stretches: Iterable[range],

@@ -14,7 +14,7 @@ from elastic.errors import TrainingError
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import derived, seed_in_epoch
 from elastic.runtime.data.streams.fingerprint import fingerprint
-from elastic.runtime.data.streams.sources import Reading, Source
+from elastic.runtime.data.streams.sources import Reading, StreamSource
 
 # MERGED
 # One shard's samples without end, read and shuffled a window at a time.
@@ -44,7 +44,7 @@ class Window(NamedTuple):
 class Windows:
     def __init__(
         self,
-        source: Source,
+        source: StreamSource,
         shard: int,
         *,
         size: int,
@@ -112,7 +112,7 @@ class Windows:
         self._samples = [samples[at] for at in order]
 
 
-def check_resumes(source: Source, part: int) -> None:
+def check_resumes(source: StreamSource, part: int) -> None:
     """Tries it at once, since a fault would otherwise show only in a model that is worse."""
     straight = source.read(part, 0, None)
     first, after = _read_from(source, straight, 1, seed=0)
@@ -132,7 +132,7 @@ def check_resumes(source: Source, part: int) -> None:
         )
 
 
-def check_shards_differ(source: Source) -> None:
+def check_shards_differ(source: StreamSource) -> None:
     """Refuses samples that would be trained on once in each shard, which no loss would show."""
     if source.shards > 1 and _begin_alike(source.read(0, 0, None), source.read(1, 0, None)):
         raise TrainingError(
@@ -143,7 +143,7 @@ def check_shards_differ(source: Source) -> None:
         )
 
 
-def opening_of(source: Source) -> str:
+def opening_of(source: StreamSource) -> str:
     """Returns the fingerprint of the stream's first sample."""
     with contextlib.closing(source.read(0, 0, None)) as reading:
         samples, _ = _read_from(source, reading, 1, seed=0)
@@ -158,7 +158,9 @@ def _begin_alike(one: Reading, other: Reading) -> bool:
         return next(alike, False) and all(alike)
 
 
-def _read_from(source: Source, reading: Reading, size: int, seed: int) -> tuple[list[Any], Any]:
+def _read_from(
+    source: StreamSource, reading: Reading, size: int, seed: int
+) -> tuple[list[Any], Any]:
     """Also the position after them, unless the source has ended."""
     # So that a random augmentation is the same whoever reads it, and however often.
     with host_seeded(seed):
@@ -176,10 +178,10 @@ def _read_from(source: Source, reading: Reading, size: int, seed: int) -> tuple[
 _PACKED_KEYS = ("input_ids", "labels")
 
 
-class Recipe(NamedTuple):
+class StreamConfig(NamedTuple):
     """How samples are made of a source."""
 
-    source: Source
+    source: StreamSource
     # How many samples are shuffled together.
     window: int
     seed: int
@@ -189,7 +191,7 @@ class Recipe(NamedTuple):
 
 
 class Cursor:
-    def __init__(self, recipe: Recipe, shard: int, position: str | None) -> None:
+    def __init__(self, recipe: StreamConfig, shard: int, position: str | None) -> None:
         self._source = recipe.source
         self._pack = recipe.pack
         fields = json.loads(position) if position else {}

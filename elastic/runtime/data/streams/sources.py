@@ -108,7 +108,7 @@ _FUNCTION = (
 Reading = Generator[tuple[Any, Callable[[], Any]], None, None]
 
 
-class Source(ABC):
+class StreamSource(ABC):
     def __init__(self, stream: Any, shards: int) -> None:
         self._stream = stream
         self.shards = shards
@@ -124,7 +124,7 @@ class Source(ABC):
         """One of the `shards` parts of the data, after a position, or with None from its start."""
 
 
-class _Function(Source):
+class _Function(StreamSource):
     def read(self, part: int, epoch: int, position: Any) -> Reading:
         pairs = self._stream(part, self.shards, position)
         if not isinstance(pairs, Iterable):
@@ -138,7 +138,7 @@ class _Function(Source):
             yield pair[0], lambda: pair[1]  # noqa: B023
 
 
-class _Stateful(Source):
+class _Stateful(StreamSource):
     def read(self, part: int, epoch: int, position: Any) -> Reading:
         own = self._stream.shard(self.shards, part)
         if own is self._stream or not has_state(own):
@@ -158,7 +158,7 @@ def has_state(stream: object) -> bool:
     return not _lacking(stream)
 
 
-def source_of(stream: Any, shards: int) -> Source:
+def source_of(stream: Any, shards: int) -> StreamSource:
     check_is_stream(stream)
     if has_state(stream):
         check(stream, shards)

@@ -7,22 +7,27 @@ from functools import partial
 from typing import Any
 
 from elastic.errors import TrainingError
-from elastic.runtime.backend import Collate, Loaded
+from elastic.runtime.backend import Collate, LoadedMicroBatch
 from elastic.runtime.data import prefetch as loaders
 from elastic.runtime.data.sampler import MicroBatch
-from elastic.runtime.data.source import Data
+from elastic.runtime.data.source import DataSource
 from elastic.runtime.data.streams import reading
 from elastic.runtime.data.streams.positions import Positions, WithPositions
-from elastic.runtime.data.streams.reading import Dealing, Draw, rounds_for
-from elastic.runtime.data.streams.shard import Cursor, Recipe
+from elastic.runtime.data.streams.reading import ShardRead, StreamAssignment, rounds_for
+from elastic.runtime.data.streams.shard import Cursor, StreamConfig
 from elastic.runtime.first_rank import text_of_rank_0
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop.step import Course, Share, Step
+from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
 
-class Stream(Data):
+class Stream(DataSource):
     def __init__(
-        self, mesh: JobMesh, recipe: Recipe, dealing: Dealing, collate: Collate | None, loaders: int
+        self,
+        mesh: JobMesh,
+        recipe: StreamConfig,
+        dealing: StreamAssignment,
+        collate: Collate | None,
+        loaders: int,
     ) -> None:
         super().__init__(mesh)
         self._recipe = recipe
@@ -54,7 +59,7 @@ class Stream(Data):
             )
         return WithPositions(state, self._positions)
 
-    def steps(self, course: Course) -> Generator[Step, None, None]:
+    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
         mesh = self._mesh
         dealing = self._dealing
         positions = self._positions
@@ -93,7 +98,7 @@ class Stream(Data):
                 "them, and shuffle them with a fixed seed."
             )
 
-    def _share_of(self, stretch: range, reads: list[reading.Read]) -> Share:
+    def _share_of(self, stretch: range, reads: list[reading.Read]) -> LocalBatch:
         """The state is next kept when this step is done, so the positions move past it now."""
         positions = self._positions
         samples = dict[int, list[Any]]()
@@ -108,9 +113,11 @@ class Stream(Data):
                 positions.given[draw.shard] += draw.size
         positions.batch = stretch.stop
         loaded = self._load(stretch[-1], samples, rounds_for(draws))
-        return Share(loaded, partial(_names_of, draws, starts), len(draws))
+        return LocalBatch(loaded, partial(_names_of, draws, starts), len(draws))
 
-    def _load(self, batch: int, samples: dict[int, list[Any]], rounds: int) -> list[Loaded]:
+    def _load(
+        self, batch: int, samples: dict[int, list[Any]], rounds: int
+    ) -> list[LoadedMicroBatch]:
         turns = [(number, samples[number], False) for number in sorted(samples)]
         if len(turns) < rounds and not self._filler:
             self._filler = copy.deepcopy(turns[0][1] if turns else self._look_ahead())
@@ -132,13 +139,13 @@ class Stream(Data):
             return cursor.take(min(self._dealing.micro_batch, self._dealing.global_batch))
 
 
-def _stretches(course: Course, batch: int) -> Iterator[range]:
+def _stretches(course: LoopContext, batch: int) -> Iterator[range]:
     """For each step, the global batches that it reads. All but the last are skipped."""
     for wanted in map(course.batch_of, course.indices):
         yield range(batch, wanted + 1)
         batch = wanted + 1
 
 
-def _names_of(draws: list[Draw], starts: list[int]) -> list[tuple[int, int]]:
+def _names_of(draws: list[ShardRead], starts: list[int]) -> list[tuple[int, int]]:
     pairs = zip(draws, starts, strict=True)
     return [(draw.shard, start + at) for draw, start in pairs for at in range(draw.size)]

@@ -11,7 +11,7 @@ from typing import Any
 from elastic.collectives.errors import CollectiveError
 from elastic.collectives.group import Group, Tensor
 from elastic.errors import TrainingError
-from elastic.runtime.grad.sync import Reduction
+from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.parallel.check import comparison
 from elastic.runtime.parallel.check.comparison import Comparison
 from elastic.runtime.parallel.check.cut_model import CutModel
@@ -55,7 +55,7 @@ class CheckedForward:
 
 
 class PlanCheck:
-    def __init__(self, cut: CutModel, reduction: Reduction, *, compares: bool) -> None:
+    def __init__(self, cut: CutModel, reduction: GradSync, *, compares: bool) -> None:
         """From now on the model checks itself, at its first call of each kind.
 
         `compares` is false if the script has taken responsibility for the plan.

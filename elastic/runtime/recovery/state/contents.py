@@ -12,7 +12,7 @@ from elastic.checkpoint.state.values import Key
 from elastic.collectives.group import Tensor
 from elastic.framework import FRAMEWORKS
 from elastic.runtime.grad.collector import Autograd
-from elastic.runtime.grad.sharded_optimizer import ShardedStep
+from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.recovery.state.settings import Tunable
 
 # An optimizer's own dict, with its parameters under "params".
@@ -84,7 +84,7 @@ class Parameter(NamedTuple):
         return next((name for name in self.names if name in saved), None)
 
 
-class Contents:
+class StateContents:
     def __init__(self, state: object) -> None:
         self.state = state
         self.frameworks = [_framework(name) for name in FRAMEWORKS if name in sys.modules]
@@ -96,7 +96,9 @@ class Contents:
         # By the tensor's id.
         self.parameters: dict[int, Parameter] = {}
         self.optimizers: dict[str, Framework] = {}
-        self.sharded = [value for value in self.objects.values() if isinstance(value, ShardedStep)]
+        self.sharded = [
+            value for value in self.objects.values() if isinstance(value, ShardedOptimizerBase)
+        ]
         for framework in self.frameworks:
             self._add_models(framework)
             self._add_optimizers(framework)
@@ -113,7 +115,7 @@ class Contents:
     def _add_optimizers(self, framework: Framework) -> None:
         """Their model may be inside an object of the script's, and is then found only here."""
         for owner, value in self.objects.items():
-            if isinstance(value, ShardedStep):
+            if isinstance(value, ShardedOptimizerBase):
                 groups = value.given if value._on_mesh.autograd is framework.autograd else []
             elif groups := [group["params"] for group in framework.groups_of(value)]:
                 self.optimizers[owner] = framework

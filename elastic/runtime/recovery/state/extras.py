@@ -17,15 +17,15 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.state.values import Names, PerRank
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, Alone
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, RankSync, SingleRank
 from elastic.errors import TrainingError
 from elastic.formatting import count
-from elastic.runtime.recovery.state.contents import Contents
+from elastic.runtime.recovery.state.contents import StateContents
 from elastic.runtime.recovery.state.gradients import GradientState
 from elastic.runtime.recovery.state.outline import Outline
 from elastic.runtime.recovery.state.settings import Origin, SettingsRecord
 
-_ALONE = Agreement(Alone(), "take a snapshot", DEFAULT_TIMEOUT)
+_ALONE = RankSync(SingleRank(), "take a snapshot", DEFAULT_TIMEOUT)
 _PER_RANK_FLAGS = ("frozen", "to_train", "to_eval", "added")
 
 
@@ -61,7 +61,7 @@ class ExtraState:
     def begin_loop(self, state: object, run: str) -> None:
         """Notes what the script has set, before anything is loaded. Also for a skipped loop."""
         self.run = run
-        contents = Contents(state)
+        contents = StateContents(state)
         self._outline = Outline(state)
         if self._per_rank:
             self._per_rank.begin_loop(_per_rank_state(contents), run)
@@ -92,7 +92,7 @@ class ExtraState:
 
     def begin_steps(self, state: object) -> None:
         """In `job.epochs`, the code at the top of the epoch has run."""
-        contents = Contents(state)
+        contents = StateContents(state)
         self._outline.begin_steps(contents)
         if self._per_rank:
             self._per_rank.begin_steps(_per_rank_state(contents))
@@ -103,7 +103,7 @@ class ExtraState:
         if self._per_rank:
             self._per_rank.end_loop()
 
-    def _note_frozen(self, contents: Contents) -> Names:
+    def _note_frozen(self, contents: StateContents) -> Names:
         frozen = Names()
         self._latest_frozen |= {name: set() for name in contents.objects}
         for parameter in contents.parameters.values():
@@ -117,10 +117,10 @@ class ExtraState:
     def add_to(self, glance: Glance) -> bool:
         """All but the pending gradients. Returns whether this rank has any of those."""
         began = time.monotonic()
-        contents = Contents(glance.state)
+        contents = StateContents(glance.state)
         extra, has_pending = self._describe(contents)
         if self._per_rank and contents.per_rank:
-            own, _ = self._per_rank._describe(Contents(_per_rank_state(contents)))
+            own, _ = self._per_rank._describe(StateContents(_per_rank_state(contents)))
             assert self._per_rank._gradients is not None
             if own:
                 own |= self._per_rank._gradients.collect_pending(_ALONE)
@@ -130,7 +130,7 @@ class ExtraState:
         glance.seconds += time.monotonic() - began
         return has_pending
 
-    def _describe(self, contents: Contents) -> tuple[dict[str, Any], bool]:
+    def _describe(self, contents: StateContents) -> tuple[dict[str, Any], bool]:
         self._gradients = GradientState(contents)
         self._outline.follow(contents)
         reshaped = {"reshaped": Names(self._outline.reshaped)} if self._outline.reshaped else {}
@@ -147,25 +147,25 @@ class ExtraState:
         }
         return extra | gradients | reshaped, has_pending
 
-    def add_pending_gradients(self, glance: Glance, agreement: Agreement) -> None:
+    def add_pending_gradients(self, glance: Glance, agreement: RankSync) -> None:
         """After `add_to`. Every rank calls it, if that was true on any."""
         assert self._gradients is not None
         glance.add_extra(self._gradients.collect_pending(agreement))
 
-    def _modules_with_first_modes(self, contents: Contents) -> Iterator[tuple[str, Any, bool]]:
+    def _modules_with_first_modes(self, contents: StateContents) -> Iterator[tuple[str, Any, bool]]:
         for name in contents.objects.keys() & self._owners.keys():
             modes = self._owners[name].modes
             for path, module in _modules_in(name, contents.objects[name]):
                 yield path, module, modes.get(path, True)
 
-    def _changed_modes(self, contents: Contents) -> dict[str, Names]:
+    def _changed_modes(self, contents: StateContents) -> dict[str, Names]:
         changed = {"to_train": Names(), "to_eval": Names()}
         for path, module, first in self._modules_with_first_modes(contents):
             if module.training != first:
                 changed["to_train" if module.training else "to_eval"].append(path)
         return {key: Names(sorted(paths)) for key, paths in changed.items()}
 
-    def _added_parameters(self, contents: Contents) -> dict[str, dict[int, Any]]:
+    def _added_parameters(self, contents: StateContents) -> dict[str, dict[int, Any]]:
         """By optimizer and group."""
         added: dict[str, dict[int, Any]] = {}
         for name, framework in contents.optimizers.items():
@@ -188,7 +188,7 @@ class ExtraState:
         self, state: object, extra: dict[str, Any], rank: int
     ) -> Iterator[None]:
         """Around a load: gives the optimizers what the loop had added to them."""
-        contents = Contents(state)
+        contents = StateContents(state)
         for_own: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if self._per_rank and (saved := extra.get("per_rank")):
             own = saved.get(rank, saved.get(0, {}))
@@ -218,7 +218,7 @@ class ExtraState:
         """After the state has been loaded. Earlier releases have kept nothing beside it."""
         for name in self._current:
             self._settings[name].resume(extra.get("settings", {}).get(name), origin, says=rank == 0)
-        contents = Contents(state)
+        contents = StateContents(state)
         self._outline.reshaped |= dict.fromkeys(extra.get("reshaped", ()))
         if "frozen" in extra:
             self._restore_parameters(contents, extra, rank)
@@ -226,7 +226,9 @@ class ExtraState:
             own = _extra_of_rank(extra.get("per_rank", {}), origin, rank)
             self._per_rank.restore(_per_rank_state(contents), own, origin, rank)
 
-    def _restore_parameters(self, contents: Contents, extra: dict[str, Any], rank: int) -> None:
+    def _restore_parameters(
+        self, contents: StateContents, extra: dict[str, Any], rank: int
+    ) -> None:
         frozen = set(extra["frozen"])
         first_frozen = set(extra["first_frozen"])
         frozen_anew = set()
@@ -255,7 +257,7 @@ def this_extra_state() -> ExtraState:
     return ExtraState()
 
 
-def _per_rank_state(contents: Contents) -> dict[str, Any]:
+def _per_rank_state(contents: StateContents) -> dict[str, Any]:
     # Their own dicts, so that what is put there is the `PerRank`'s value.
     return {name: vars(holder) for name, holder in contents.per_rank.items()}
 
@@ -277,7 +279,7 @@ def _extra_of_rank(saved: dict[int, dict[str, Any]], origin: Origin, rank: int) 
     return first
 
 
-def _fit_functions(contents: Contents) -> None:
+def _fit_functions(contents: StateContents) -> None:
     """Gives each group that the loop has added the function of the last that it began with."""
     for value in contents.objects.values():
         for framework in contents.frameworks:
@@ -301,14 +303,14 @@ def _modules_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _modules_in(f"{path}.{name}", child)
 
 
-def _group_sizes(contents: Contents, name: str) -> list[int]:
+def _group_sizes(contents: StateContents, name: str) -> list[int]:
     if name not in contents.optimizers:
         return []
     groups = contents.optimizers[name].groups_of(contents.objects[name])
     return [len(group["params"]) for group in groups]
 
 
-def _add_parameters(contents: Contents, name: str, added: dict[int, Any]) -> None:
+def _add_parameters(contents: StateContents, name: str, added: dict[int, Any]) -> None:
     optimizer = contents.objects[name]
     framework = contents.optimizers[name]
     by_name = {name: own.tensor for own in contents.parameters.values() for name in own.names}

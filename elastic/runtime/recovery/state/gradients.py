@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.loading import fill_tensor
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.state.tensors import Frameworks, Held, Sharded
+from elastic.checkpoint.state.tensors import Frameworks, LocalTensor, Sharded
 from elastic.checkpoint.state.values import Names
-from elastic.checkpoint.sync import Agreement
+from elastic.checkpoint.sync import RankSync
 from elastic.collectives.group import Tensor
 from elastic.runtime.grad.sharded import ShardedGradient, ShardedGradients
-from elastic.runtime.grad.sharded_optimizer import Portion, ShardedStep
+from elastic.runtime.grad.sharded_optimizer import ParamShard, ShardedOptimizerBase
 from elastic.runtime.grad.views import ZERO
-from elastic.runtime.recovery.state.contents import Contents, GradientStatus, Parameter
+from elastic.runtime.recovery.state.contents import GradientStatus, Parameter, StateContents
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
@@ -25,7 +25,7 @@ from elastic.sharding.layout import Layout
 class _Slices(NamedTuple):
     """The gradients of one `ShardedOptimizer`."""
 
-    optimizer: ShardedStep
+    optimizer: ShardedOptimizerBase
     gradients: ShardedGradients
     parameters: list[Parameter]
 
@@ -33,7 +33,7 @@ class _Slices(NamedTuple):
         """A view of this rank's part of a reduced gradient, if it has one."""
         bucket = self.gradients.reducer.bucket_of[index]
         spread = self.gradients.members[index].spread
-        portion = Portion(spread, bucket, index, self.optimizer._on_mesh.mesh)
+        portion = ParamShard(spread, bucket, index, self.optimizer._on_mesh.mesh)
         shard = portion.layout.shard(spread.shape, rank)
         if not portion.is_owned or shard is None:
             return None
@@ -44,7 +44,7 @@ class _Slices(NamedTuple):
 class GradientState:
     """The gradients of a state's parameters on this rank, between two steps."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: StateContents) -> None:
         self._frameworks = Frameworks()
         self._sharded = list(_slices_in(contents))
         claimed = {id(own.tensor) for slices in self._sharded for own in slices.parameters}
@@ -73,7 +73,7 @@ class GradientState:
                 (used_up if gradient.is_used_up else zeroed).append(parameters[index].names[0])
         return {"zeroed": zeroed, "used_up": used_up}, has_pending
 
-    def collect_pending(self, agreement: Agreement) -> dict[str, Any]:
+    def collect_pending(self, agreement: RankSync) -> dict[str, Any]:
         """After `describe`. Every rank calls it, if any has pending ones."""
         tensors, rows = self._collect_plain(agreement)
         for slices in self._sharded:
@@ -84,7 +84,7 @@ class GradientState:
                     tensors[slices.parameters[index].names[0]] = placed
         return {"pending": tensors, "sparse_rows": rows}
 
-    def _collect_plain(self, agreement: Agreement) -> tuple[dict[str, Any], dict[str, Names]]:
+    def _collect_plain(self, agreement: RankSync) -> tuple[dict[str, Any], dict[str, Names]]:
         pending = set(self._pending)
         for _, theirs in agreement.gather_distinct(lambda: sorted(self._pending)):
             pending.update(theirs or ())
@@ -105,7 +105,7 @@ class GradientState:
             self._average_unreduced(tensors, agreement)
         return tensors, rows
 
-    def _average_unreduced(self, tensors: dict[str, Any], agreement: Agreement) -> None:
+    def _average_unreduced(self, tensors: dict[str, Any], agreement: RankSync) -> None:
         """Under DDP's `no_sync` each rank has its own. Their mean gives the same next step."""
         digests = {
             name: self._hold(tensor).memory.digest().hex()
@@ -191,13 +191,13 @@ class GradientState:
             local = parameter.framework.shaped(local, held.memory.shape)
         return Sharded(local, held.shape, held.layout) if held.layout else local
 
-    def _hold(self, tensor: object) -> Held:
+    def _hold(self, tensor: object) -> LocalTensor:
         held = self._frameworks.hold(tensor)
         assert held is not None
         return held
 
 
-def _slices_in(contents: Contents) -> Iterator[_Slices]:
+def _slices_in(contents: StateContents) -> Iterator[_Slices]:
     for optimizer in dict.fromkeys(contents.sharded):
         gradients = optimizer._gradients
         if not gradients.is_closed:

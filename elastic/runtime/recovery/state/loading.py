@@ -8,24 +8,24 @@ from typing import Any
 from elastic.checkpoint.loading import Mismatch, MismatchError, load_state
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.sync import Agreement
+from elastic.checkpoint.sync import RankSync
 from elastic.errors import TrainingError
 from elastic.formatting import count
 from elastic.runtime.data.streams import positions
 from elastic.runtime.recovery.state.extras import this_extra_state
-from elastic.runtime.recovery.state.rng import Generators
+from elastic.runtime.recovery.state.rng import RngState
 from elastic.runtime.recovery.state.settings import Origin
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.persist.checkpoint_dir import Stored
+from elastic.snapshot.persist.checkpoint_dir import StoredCheckpoint
 
 
 def load_into(
     state: object,
-    source: Snapshot | Stored,
+    source: Snapshot | StoredCheckpoint,
     *,
     name: str,
-    agreement: Agreement,
-    generators: Generators,
+    agreement: RankSync,
+    generators: RngState,
     own_digests: dict[str, int],
     is_newest: bool = True,
 ) -> None:
@@ -69,11 +69,11 @@ def load_into(
 
 def _load_state(
     state: object,
-    source: Snapshot | Stored,
+    source: Snapshot | StoredCheckpoint,
     *,
     name: str,
-    agreement: Agreement,
-    generators: Generators,
+    agreement: RankSync,
+    generators: RngState,
     own_digests: dict[str, int],
 ) -> None:
     def restore_generators() -> None:
@@ -82,7 +82,7 @@ def _load_state(
         elif other := next(filter(None, map(source.generators, range(source.world_size))), b""):
             generators.adopt(other, own_digests, source.progress.step)
 
-    is_far = isinstance(source, Stored) and not source.reader.folder.renames
+    is_far = isinstance(source, StoredCheckpoint) and not source.reader.folder.renames
     load = partial(load_state, agreement, name, lambda: (source.state, None), state)
     try:
         try:

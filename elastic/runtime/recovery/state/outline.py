@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import Key
-from elastic.runtime.grad.sharded_optimizer import ShardedStep
-from elastic.runtime.recovery.state.contents import Contents, is_model
+from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
+from elastic.runtime.recovery.state.contents import StateContents, is_model
 
 _DEEPEST = 100
 # The form of a plain value, in whose place anything loads, and that of an object.
@@ -47,7 +47,7 @@ class _Recipe(NamedTuple):
 class Outline:
     def __init__(self, state: object) -> None:
         self._forms = dict(_forms_in((), state))
-        self._recipes = _recipes_in(Contents(state))
+        self._recipes = _recipes_in(StateContents(state))
         # The names of the entries that have ever been added or reshaped, as an ordered set.
         self.reshaped: dict[str, None] = {}
         # As the latest steps began.
@@ -55,7 +55,7 @@ class Outline:
         # The schedulers that this epoch's code has made, which a restart runs again.
         self._remade: dict[str, _Recipe] = {}
 
-    def begin_steps(self, contents: Contents) -> None:
+    def begin_steps(self, contents: StateContents) -> None:
         earlier = self._latest
         self._latest = _recipes_in(contents)
         self._remade = {
@@ -64,7 +64,7 @@ class Outline:
             if name not in earlier or _first_identities(recipe) != _first_identities(earlier[name])
         }
 
-    def follow(self, contents: Contents) -> None:
+    def follow(self, contents: StateContents) -> None:
         """Notes what the loop has reshaped, and refuses what a restart could not rebuild."""
         for name, recipe in _recipes_in(contents).items():
             _check_recipe(name, recipe, first=self._recipes.get(name))
@@ -98,14 +98,14 @@ def _form_of(value: Any) -> Hashable:
     return _OBJECT
 
 
-def _recipes_in(contents: Contents) -> dict[str, _Recipe]:
+def _recipes_in(contents: StateContents) -> dict[str, _Recipe]:
     recipes = {}
     names = [name for parameter in contents.parameters.values() for name in parameter.names]
     for name, value in contents.entries.items():
         if is_model(value) or callable(getattr(value, "step", None)):
             frameworks = contents.frameworks
             groups = [group for framework in frameworks for group in framework.groups_of(value)]
-            if isinstance(value, ShardedStep):
+            if isinstance(value, ShardedOptimizerBase):
                 # Its groups are its own affair, and it takes no new ones.
                 groups = []
             functions = [own for framework in frameworks for own in framework.functions_of(value)]

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, GroupRanks
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, GroupByteGather, RankSync
 from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 
@@ -69,7 +69,7 @@ class ValueCheck:
             name: (value, digests[key], self._earlier.get(key), self._began.get(key))
             for name, (key, value) in own.items()
         }
-        agreement = Agreement(GroupRanks(self._group), "compare the state", DEFAULT_TIMEOUT)
+        agreement = RankSync(GroupByteGather(self._group), "compare the state", DEFAULT_TIMEOUT)
         firsts: dict[str, tuple[int, Any, int, int | None]] = {}
         replacements = {}
         for ranks, rows in agreement.gather_distinct(lambda: report):

@@ -15,10 +15,10 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.state import entries
-from elastic.checkpoint.state.entries import Entries, Record
+from elastic.checkpoint.state.entries import Entries, TensorEntry
 from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, Agreement, GroupRanks
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, GroupByteGather, RankSync
 from elastic.collectives.group import Group
 from elastic.runtime.recovery.state.plain_values import DIGESTS, ValueCheck
 from elastic.sharding.layout import Layout
@@ -35,7 +35,7 @@ class Replicas:
         by_layout: dict[Layout, list[Key]] = defaultdict(list)
         for key in self.keys:
             record = table[key]
-            assert isinstance(record, Record)
+            assert isinstance(record, TensorEntry)
             by_layout[layout_of(record)].append(key)
         # Each set of ranks that hold the same shards has a number. These are this rank's sets.
         self.own: dict[int, list[Key]] = {}
@@ -113,7 +113,7 @@ class ReplicaCheck:
                     rows.append((places[key], number, *hashes, quick[key] == earlier))
             return rows
 
-        agreement = Agreement(GroupRanks(self._group), "compare the state", DEFAULT_TIMEOUT)
+        agreement = RankSync(GroupByteGather(self._group), "compare the state", DEFAULT_TIMEOUT)
         firsts: dict[tuple[int, int], tuple[int, str, str]] = {}
         differing: set[Key] = set()
         for ranks, rows in agreement.gather_distinct(report):
@@ -136,7 +136,7 @@ def from_first_rank(table: Entries, keys: Container[Key]) -> Entries:
     return table | {
         key: dataclasses.replace(record, is_buffer=True)
         for key, record in table.items()
-        if isinstance(record, Record) and key in keys
+        if isinstance(record, TensorEntry) and key in keys
     }
 
 

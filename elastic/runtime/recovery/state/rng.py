@@ -43,7 +43,7 @@ def global_generators(device: Any) -> dict[str, Generator]:
     return found
 
 
-class Generators:
+class RngState:
     """They come with the positions of the rank's loaders, whose shuffles draw from them."""
 
     def __init__(self, device: Any) -> None:

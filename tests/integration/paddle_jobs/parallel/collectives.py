@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 
-from elastic.frameworks.paddle.parallel.comm import Axis, SequenceAxis
+from elastic.frameworks.paddle.parallel.comm import AxisComm, SequenceAxisComm
 from tests.integration.paddle_jobs.parallel.training import job_on
 
 MESH = "tp=4"
@@ -25,7 +25,7 @@ def loss_of(output, user):
 def fan_out(group):
     own = drawn([3, 2], 0)
     whole = drawn([3, 2], 0)
-    loss_of(Axis(group).fan_out(own), group.rank).backward()
+    loss_of(AxisComm(group).fan_out(own), group.rank).backward()
     sum(loss_of(whole, rank) for rank in RANKS).backward()
     return own, whole
 
@@ -33,17 +33,17 @@ def fan_out(group):
 def summed(group):
     own = drawn([3, 2], 0, group.rank)
     terms = [drawn([3, 2], 0, rank) for rank in RANKS]
-    loss_of(Axis(group).sum(own), 0).backward()
+    loss_of(AxisComm(group).sum(own), 0).backward()
     loss_of(sum(terms), 0).backward()
     return own, terms[group.rank]
 
 
 def gather(group, lengths, dim):
-    return _gather(Axis(group), lengths, dim, users=[0, 0, 0, 0])
+    return _gather(AxisComm(group), lengths, dim, users=[0, 0, 0, 0])
 
 
 def gather_sequence(group, lengths, dim):
-    return _gather(SequenceAxis(group), lengths, dim, users=RANKS)
+    return _gather(SequenceAxisComm(group), lengths, dim, users=RANKS)
 
 
 def _gather(axis, lengths, dim, users):
@@ -63,7 +63,7 @@ def exchange(group):
     own = drawn([sum(GIVEN[rank]), 2], 0, rank)
     rows = [drawn([sum(GIVEN[r]), 2], 0, r) for r in RANKS]
     taken = [given[rank] for given in GIVEN]
-    loss_of(Axis(group).exchange(own, taken, GIVEN[rank]), rank).backward()
+    loss_of(AxisComm(group).exchange(own, taken, GIVEN[rank]), rank).backward()
     for taker in RANKS:
         runs = [(giver, starts[giver][taker], GIVEN[giver][taker]) for giver in RANKS]
         if received := [rows[giver][start : start + n] for giver, start, n in runs if n]:

@@ -7,7 +7,7 @@ import paddle
 from paddle import nn
 
 import elastic
-from elastic.runtime.data.sampler import Order
+from elastic.runtime.data.sampler import GlobalBatchSampler
 from tests.integration.paddle_jobs.parallel import models
 from tests.integration.paddle_jobs.parallel.training import Recipe, job_on
 
@@ -117,7 +117,9 @@ def scaled(mesh, optimizer):
             if job:
                 losses.append(step.forward_backward(model, *recipe.loss, scaler=scaler).item())
             else:
-                samples = [data[index] for index in Order(len(data), 6, 2).samples(step)]
+                samples = [
+                    data[index] for index in GlobalBatchSampler(len(data), 6, 2).samples(step)
+                ]
                 # Not as one batch, since Paddle's mean counts the padding too.
                 batches = [models.pad(samples[at : at + 2]) for at in (0, 2, 4)]
                 parts = [model(**it)[0] * n for it in batches if (n := models.tokens(it))]

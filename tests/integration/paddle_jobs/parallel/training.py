@@ -8,7 +8,7 @@ import paddle
 
 import elastic
 from elastic.runtime import job
-from elastic.runtime.data.sampler import Order
+from elastic.runtime.data.sampler import GlobalBatchSampler
 from elastic.runtime.grad import buckets
 from tests.integration.paddle_jobs.parallel import models
 from tests.support.cluster import DEADLINE
@@ -68,7 +68,7 @@ def in_one_process(recipe):
     losses = []
     norms = []
     optimizer, scheduler = adamw(model, grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0))
-    order = Order(len(data), recipe.global_batch, recipe.micro_batch)
+    order = GlobalBatchSampler(len(data), recipe.global_batch, recipe.micro_batch)
     size = recipe.micro_batch
     for step in range(recipe.steps):
         samples = [data[index] for index in order.samples(step)]

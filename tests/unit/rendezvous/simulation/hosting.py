@@ -5,10 +5,10 @@ import math
 
 from elastic.net.probe import CONNECT_TIMEOUT
 from elastic.rendezvous.etcd.client import EtcdUnavailableError
-from elastic.rendezvous.etcd.election import Tenure
+from elastic.rendezvous.etcd.election import LeaderLease
 from elastic.rendezvous.etcd.failover import would_do_better
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.storage import Contact
+from elastic.rendezvous.server.storage import LeaderAddress
 from tests.unit.rendezvous.simulation.etcd import Client
 from tests.unit.rendezvous.simulation.office import JOB, Office, Server
 from tests.unit.rendezvous.simulation.world import Process, Task, suspend
@@ -100,7 +100,9 @@ class Candidate:
         self.process = process
         self.server = Server(process)
         self.etcd = Client(simulation.etcd, process)
-        self.contact = Contact(process.name, process.name, process.machine, 1, process.machine)
+        self.contact = LeaderAddress(
+            process.name, process.name, process.machine, 1, process.machine
+        )
         self.tenure = None
         self._simulation = simulation
         self._keys = simulation.keys
@@ -229,7 +231,7 @@ class EtcdLocator(Candidate, Locator):
         simulation = self._simulation
         node = self.process
         spec = simulation.spec
-        tenure = Tenure(self.etcd, self._keys, spec.heartbeat_timeout, node.monotonic)
+        tenure = LeaderLease(self.etcd, self._keys, spec.heartbeat_timeout, node.monotonic)
         records_live_for = spec.unattended_limit + 3 * spec.heartbeat_timeout
         if not await tenure.campaign(self.contact, self._seen[1], records_live_for):
             await tenure.resign()
@@ -269,7 +271,7 @@ class Replica(Candidate):
                 break
             if await self._wait_for_news(1):
                 return
-        tenure = Tenure(self.etcd, self._keys, self.TTL, self.process.monotonic)
+        tenure = LeaderLease(self.etcd, self._keys, self.TTL, self.process.monotonic)
         if await tenure.campaign(self.contact, self._seen[1]):
             office = Office(self._simulation.promises, self.process, "", tenure)
             office.restore(await tenure.load())

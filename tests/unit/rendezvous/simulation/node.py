@@ -4,16 +4,16 @@ from elastic.rendezvous.client.participant import Launch, Participant
 from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
     Directive,
-    Dismissal,
+    ExitProgress,
     Failure,
     Halt,
     Heartbeat,
     Hello,
     NodeInfo,
-    Progress,
+    ProgressReport,
     Proposal,
-    Store,
-    Vitals,
+    Reconnect,
+    StoreAddress,
 )
 from tests.unit.rendezvous.simulation.office import JOB, Stream
 from tests.unit.rendezvous.simulation.world import Process, Task
@@ -132,7 +132,7 @@ class Node(Process):
         is_whole = self._promises.started[self.training].whole
         if not is_whole or self.world.now < self._launched + FIRST_STEPS:
             return None
-        return Vitals(self.training, self._launched, first_step=0, step=2, steps=2)
+        return ProgressReport(self.training, self._launched, first_step=0, step=2, steps=2)
 
     def receive(self, stream, message):
         if stream is not self.stream:
@@ -140,7 +140,7 @@ class Node(Process):
         final = isinstance(message, Directive) and message.record.outcome
         if self._silent() and not final:
             self._lose_stream(silent=True)
-        elif message is None or isinstance(message, Dismissal):
+        elif message is None or isinstance(message, Reconnect):
             if self._trouble_since is None:
                 self.world.tell(f"{self.name}'s stream to {stream.server.process.name} ends")
             self._lose_stream(closed=True)
@@ -188,7 +188,7 @@ class Node(Process):
         elif isinstance(action, Launch):
             self._launch(action)
         elif isinstance(action, Proposal):
-            store = Store(self.name, 1, True) if action.opens_store else None
+            store = StoreAddress(self.name, 1, True) if action.opens_store else None
             self._perform(lambda: participant.promise(action, store, first_port=1000))
         elif isinstance(action, Halt):
             self.world.tell(f"{self.name} stops its workers: {action.reason}")
@@ -257,10 +257,10 @@ class Node(Process):
 
     def _report_failures(self, ticket):
         if self.participant.working and self.participant.status.work.ticket == ticket:
-            self.participant.report(Progress.RUNNING, self._failures, stopped=False)
+            self.participant.report(ExitProgress.RUNNING, self._failures, stopped=False)
             self.step()
 
     def succeed(self):
         self.training = None
-        self.participant.report(Progress.ALL_SUCCEEDED, (), stopped=False)
+        self.participant.report(ExitProgress.ALL_SUCCEEDED, (), stopped=False)
         self.step()

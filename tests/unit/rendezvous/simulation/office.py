@@ -7,8 +7,8 @@ from dataclasses import replace
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.protocol.messages import Directive, Heartbeat, Hello
 from elastic.rendezvous.server import admin
-from elastic.rendezvous.server.job_registry import HostedJob
-from elastic.rendezvous.server.storage import DeposedError, LedgerError, StoredJob
+from elastic.rendezvous.server.job_registry import JobSession
+from elastic.rendezvous.server.storage import LeadershipLostError, StorageError, StoredJob
 from tests.unit.rendezvous.simulation.world import Task
 
 JOB = "job"
@@ -150,7 +150,7 @@ class Office:
         coordinator = self.job.coordinator
         try:
             admin.carry_out(order, coordinator)
-        except admin.OrderError as error:
+        except admin.AdminRequestError as error:
             self.world.tell(f"the order is refused: {error}")
             return
         self._promises.order_given(order)
@@ -165,7 +165,7 @@ class Office:
         if earlier:
             coordinator.members = earlier.members
             coordinator.restore(earlier.record, last_host_is_dead, self.process.awake_time())
-        self.job = HostedJob(coordinator, replace(stored, host=self._contact))
+        self.job = JobSession(coordinator, replace(stored, host=self._contact))
         self._stir()
 
     def _stir(self):
@@ -207,9 +207,9 @@ class Office:
             try:
                 await self._ledger.save(job.stored, with_members=ticket != job.saved_ticket)
                 break
-            except DeposedError:
+            except LeadershipLostError:
                 self._deposed = True
-            except LedgerError:
+            except StorageError:
                 await self.process.sleep(0.2)
         job.saving = None
         job.saved_ticket = ticket

@@ -3,9 +3,9 @@
 from typing import Any
 
 from elastic.formatting import count, listed, printable
-from elastic.rendezvous.report.events import Event, Generation, History, Node
-from elastic.rendezvous.report.goodput import Accounts, Interruption, Phase, is_loss
-from elastic.rendezvous.report.wording import local, size_of
+from elastic.report.events import Event, Generation, History, Node
+from elastic.report.goodput import Accounts, Interruption, Phase, is_loss
+from elastic.report.wording import local, size_of
 
 # With more, nodes that had the same seats and no trouble share a row.
 _MOST_SINGLE_ROWS = 40

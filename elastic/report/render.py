@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from elastic.formatting import count, listed, printable
-from elastic.rendezvous.report.events import History, ReportError, read_events
-from elastic.rendezvous.report.goodput import Accounts, Interruption, Phase, Use, is_loss
-from elastic.rendezvous.report.timeline import timeline
-from elastic.rendezvous.report.wording import caveats, duration, local, percent, size_of
+from elastic.report.events import History, ReportError, read_events
+from elastic.report.goodput import Accounts, Interruption, Phase, Use, is_loss
+from elastic.report.timeline import timeline
+from elastic.report.wording import caveats, duration, local, percent, size_of
 
 # MERGED
 # HTML in which any plain string is text, whatever it looks like.

@@ -3,8 +3,8 @@
 from datetime import datetime
 
 from elastic.formatting import brief_seconds, count
-from elastic.rendezvous.report.events import Generation, History
-from elastic.rendezvous.report.goodput import Accounts, Use
+from elastic.report.events import Generation, History
+from elastic.report.goodput import Accounts, Use
 
 _WORTH_A_NOTE = 1.0
 

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from elastic.rendezvous.report.events import Generation, History
+from elastic.report.events import Generation, History
 
 
 class Phase(enum.Enum):
