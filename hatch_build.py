@@ -8,7 +8,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCE, LIBRARY = "elastic/snapshot/client/copy.c", "elastic/snapshot/client/libstreaming_copy.so"
+SOURCE, LIBRARY = "elastic/snapshot/client/copy.c", "elastic/snapshot/client/libcopy.so"
 
 
 class Kernel(BuildHookInterface[Any]):

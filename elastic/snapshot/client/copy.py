@@ -125,7 +125,7 @@ def _digest(key: Key) -> int:
     return xxh32_intdigest(values.name_of(key).encode())
 
 
-LIBRARY = Path(__file__).with_name("libstreaming_copy.so")
+LIBRARY = Path(__file__).with_name("libcopy.so")
 # Of as many elements as fill 8 bytes.
 _EXPONENTS = {
     name: sum(bits << at for at in range(0, 64, 8 * BY_NAME[name].size))
