@@ -37,7 +37,7 @@ def parallelize(
     """Changes the model in place, and returns it. Every rank calls it, with the same model."""
     framework = _framework_of(model, "elastic.parallelize", "job.mesh")
     if isinstance(mesh, JobMesh):
-        check_framework(framework, mesh.trainer)
+        check_framework(framework, mesh.backend)
     _module(framework, "parallel.parallelize").parallelize(
         model,
         mesh,

@@ -75,7 +75,7 @@ class Backend(Protocol):
 
     framework: str
     device: Any
-    backend: str
+    library: str
     store: Any
     # In seconds, of a wait for other ranks.
     timeout: float
@@ -130,15 +130,15 @@ def choose_framework(framework: str | None) -> str:
     return found[0]
 
 
-def start_trainer(framework: str, backend: str, device: Any, timeout: float) -> Backend:
+def start_backend(framework: str, backend: str, device: Any, timeout: float) -> Backend:
     module = importlib.import_module(f"elastic.frameworks.{framework}.backend")
-    trainer: Backend = module.start(backend, device, timeout)
-    return trainer
+    started: Backend = module.start(backend, device, timeout)
+    return started
 
 
-def check_framework(of_model: str, trainer: Backend) -> None:
-    if of_model != trainer.framework:
+def check_framework(of_model: str, backend: Backend) -> None:
+    if of_model != backend.framework:
         raise TrainingError(
-            f"the model is {of_model}'s, and elastic.init() has chosen {trainer.framework}. Call "
+            f"the model is {of_model}'s, and elastic.init() has chosen {backend.framework}. Call "
             f'elastic.init(framework="{of_model}").'
         )

@@ -32,7 +32,7 @@ def wait_for_ranks(
     """
     if len(ranks) == 1:
         return
-    store = mesh.trainer.store
+    store = mesh.backend.store
     key = f"barrier/{purpose}/{derived(0, *ranks)}"
     arrivals = store.add(key, 1)
     # The count runs on from one use to the next.

@@ -41,7 +41,7 @@ def evaluate(
     check_count("micro_batch", micro_batch)
     check_count("loaders", loaders, least=0)
     is_indexed = _is_indexed(dataset, loaders)
-    evaluator = mesh.trainer.evaluator(mesh, model, loss_fn)
+    evaluator = mesh.backend.evaluator(mesh, model, loss_fn)
     dealer = _Dealer(mesh, evaluator, micro_batch, collate)
     means = _Means(mesh, evaluator)
     # Before the watch begins, since a rank may come late from work of its own.
@@ -80,7 +80,7 @@ class _Dealer:
     def indexed(self, dataset: Any, loaders: int) -> Generator[LoadedMicroBatch, None, None]:
         dealt = self._dealt(len(dataset), self.samples // self._size)
         self.samples += len(dataset)
-        rounds = self._mesh.trainer.load(dataset, self._collate, dealt, loaders)
+        rounds = self._mesh.backend.load(dataset, self._collate, dealt, loaders)
         with contextlib.closing(rounds):
             yield from itertools.chain.from_iterable(rounds)
 

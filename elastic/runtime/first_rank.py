@@ -15,7 +15,7 @@ def text_of_rank_0(mesh: JobMesh, own: str, purpose: str) -> str:
     """Returns rank 0's `own`. Every rank calls it, and rank 0 waits for nobody."""
     if mesh.sizes.world_size == 1:
         return own
-    store = mesh.trainer.store
+    store = mesh.backend.store
     key = f"from-rank-0/{next(_CALL_NUMBERS)}"
     if mesh.rank == 0:
         store.set(key, own)

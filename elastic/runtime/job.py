@@ -18,7 +18,7 @@ from elastic.runtime.backend import (
     LossFunction,
     WeightFunction,
     choose_framework,
-    start_trainer,
+    start_backend,
 )
 from elastic.runtime.data.steps import data_of
 from elastic.runtime.evaluate import evaluate
@@ -38,8 +38,8 @@ class Job:
         self.mesh = mesh
         self.rank = mesh.rank
         self.world_size = mesh.sizes.world_size
-        self.device = mesh.trainer.device
-        self.backend = mesh.trainer.backend
+        self.device = mesh.backend.device
+        self.backend = mesh.backend.library
         self.generation = int(os.environ.get("ELASTIC_GENERATION", 1))
         self._loops = ResumableLoops(mesh, self.generation, timeout)
         self._epochs: weakref.ref[EpochLoop] | None = None
@@ -122,7 +122,7 @@ class Job:
         if state is not None:
             self._loops.stop_watching()
         for value in state.values() if isinstance(state, dict) else [state]:
-            self.mesh.trainer.state_dicts.guard_if_sharded(value, self.mesh)
+            self.mesh.backend.state_dicts.guard_if_sharded(value, self.mesh)
 
     def evaluate(
         self,
@@ -165,16 +165,16 @@ def init(
         logs.configure()
     except logs.LogLevelError as error:
         raise TrainingError(str(error)) from None
-    chosen = _job.mesh.trainer.framework if _job else choose_framework(framework)
+    chosen = _job.mesh.backend.framework if _job else choose_framework(framework)
     rank, world_size = _rank_and_size(chosen)
     sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto", world_size)
     if _job is None:
         with this_pulse().phase("elastic.init", None):
-            trainer = start_trainer(chosen, backend, device, timeout)
-        this_pulse().watch_framework(trainer.framework)
-        given = trainer.backend, str(trainer.device)
-        world = World(trainer.store, rank, sizes, *given, trainer.framework, timeout)
-        _job = Job(JobMesh(world, trainer), timeout)
+            started = start_backend(chosen, backend, device, timeout)
+        this_pulse().watch_framework(started.framework)
+        given = started.library, str(trainer.device)
+        world = World(started.store, rank, sizes, *given, trainer.framework, timeout)
+        _job = Job(JobMesh(world, started), timeout)
         atexit.register(_close, os.getpid(), _job.mesh)
     elif (mesh and sizes != _job.mesh.sizes) or backend not in ("auto", _job.backend):
         raise TrainingError(
@@ -214,6 +214,6 @@ def _resolve(text: str, world_size: int) -> Mesh:
 def _close(pid: int, mesh: JobMesh) -> None:
     if os.getpid() == pid:
         mesh.world.close()
-        mesh.trainer.close()
+        mesh.backend.close()
         # Last, so that a rank which waits for this one in a collective hears that it has left.
         fallback_save.stop_service()

@@ -12,9 +12,9 @@ from elastic.sharding.grid import Grid
 
 
 class JobMesh:
-    def __init__(self, world: World, trainer: Backend) -> None:
+    def __init__(self, world: World, backend: Backend) -> None:
         self.world = world
-        self.trainer = trainer
+        self.backend = backend
         self.sizes = world.mesh
         self.rank = world.rank
         sizes = world.mesh
@@ -50,13 +50,13 @@ class JobMesh:
 
     def process_group(self, *axes: str) -> Any:
         """The same ranks, for `torch.distributed`. Every rank must ask, in the same order."""
-        return self.trainer.process_group(self.world.ranks_along(*axes), "+".join(axes) or "world")
+        return self.backend.process_group(self.world.ranks_along(*axes), "+".join(axes) or "world")
 
     @cached_property
     def device_mesh(self) -> Any:
         """Of dp, pp, sharding, sp and tp. Every rank must ask."""
         grid = Grid.of_mesh(self.sizes)
-        return self.trainer.device_mesh(grid, grid.names)
+        return self.backend.device_mesh(grid, grid.names)
 
     def group_in(self, grid: Grid, axes: Sequence[str], purpose: str) -> Group | None:
         """None if this rank would be alone in it."""

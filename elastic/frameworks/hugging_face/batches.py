@@ -102,7 +102,7 @@ class ElasticBatches(DataSource):
             )
         loaders = self._trainer.args.dataloader_num_workers
         dealt = map(self._dealt, numbers)
-        yield from self._mesh.trainer.load(self.dataset, self._collate, dealt, loaders)
+        yield from self._mesh.backend.load(self.dataset, self._collate, dealt, loaders)
 
     def _dealt(self, number: int) -> list[MicroBatch]:
         samples = self._samples(number)

@@ -201,7 +201,7 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
             samples = [list(indices) for indices in loader.batch_sampler]
         numbers = range(self._job.rank, len(samples), self._job.world_size)
         dealt = ([MicroBatch(samples[number], derived(self._seed, number))] for number in numbers)
-        load = self._job.mesh.trainer.load
+        load = self._job.mesh.backend.load
         loaded = load(loader.dataset, loader.collate_fn, dealt, loader.num_workers)
         with contextlib.closing(loaded):
             for number, [(inputs, _)] in zip(numbers, loaded, strict=True):

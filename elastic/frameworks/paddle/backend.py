@@ -30,7 +30,7 @@ class PaddleBackend:
     state_dicts = PaddleStateDicts()
 
     def __init__(self, backend: str, device: str, timeout: float) -> None:
-        self.backend = backend
+        self.library = backend
         self.device = device
         self.store = store.connect(timeout)
         self.timeout = timeout

@@ -41,7 +41,7 @@ class TorchBackend:
     state_dicts = TorchStateDicts()
 
     def __init__(self, backend: str, device: torch.device, timeout: float) -> None:
-        self.backend = backend
+        self.library = backend
         self.device = device
         self._timeout = timedelta(seconds=timeout)
         self.timeout = timeout

@@ -94,7 +94,7 @@ class _Indexed(DataSource):
         order = self._order
         numbers = map(course.batch_of, course.indices)
         dealt = (order.dealt(number, mesh.data_rank, mesh.data_size) for number in numbers)
-        loaded = mesh.trainer.load(self._dataset, self._collate, dealt, self._loaders)
+        loaded = mesh.backend.load(self._dataset, self._collate, dealt, self._loaders)
         with contextlib.closing(loaded):
             for index, batches in zip(course.indices, loaded, strict=True):
                 number = course.batch_of(index)
@@ -133,7 +133,7 @@ def data_of(
         _check_loader(given, [name for name, value in others.items() if value is not None])
         return DealtLoader(
             mesh,
-            mesh.trainer.describe_loader(given),
+            mesh.backend.describe_loader(given),
             global_batch=global_batch,
             micro_batch=micro_batch,
             seed=seed,

@@ -56,10 +56,10 @@ class SaveService:
     """This rank's part in such saves. One for the process."""
 
     def __init__(self, mesh: JobMesh) -> None:
-        self._store = mesh.trainer.store
+        self._store = mesh.backend.store
         self._rank = mesh.rank
         self._size = mesh.sizes.world_size
-        self._timeout = mesh.trainer.timeout
+        self._timeout = mesh.backend.timeout
         self._next_request = 0
         self._has_failed = False
         # Whether the last `sys.exit` was for a failure. None if there has been none.
@@ -202,7 +202,7 @@ class SaveService:
             gives_up=self._has_lost_a_rank,
         )
         agreement = RankSync(ranks, "save the whole weights", self._timeout)
-        state_dicts = cut_models.registered()[-1].mesh.trainer.state_dicts
+        state_dicts = cut_models.registered()[-1].mesh.backend.state_dicts
         from_numpy = state_dicts.from_numpy if self._rank == root else None
         return gather_state(describe, agreement, transfer=transfer, from_numpy=from_numpy)
 
@@ -279,12 +279,12 @@ def _gather_alone(model: CutModel) -> WholeState:
         model.weights,
         RankSync(SingleRank(), "save the whole weights", timeout=0),
         transfer=lambda data, holder: None,
-        from_numpy=model.mesh.trainer.state_dicts.from_numpy,
+        from_numpy=model.mesh.backend.state_dicts.from_numpy,
     )
 
 
 def _write(model: CutModel, gather: Callable[[], WholeState], beside: Path) -> str:
-    state_dicts = model.mesh.trainer.state_dicts
+    state_dicts = model.mesh.backend.state_dicts
     try:
         weights = gather().values
         folder = beside.parent if os.access(beside.parent, os.W_OK) else Path.cwd()

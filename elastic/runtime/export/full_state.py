@@ -19,7 +19,7 @@ _CALL = "job.full_state_dict"
 
 
 def full_state_dict(mesh: JobMesh, model: Any) -> dict[str, Any]:
-    state_dicts = mesh.trainer.state_dicts
+    state_dicts = mesh.backend.state_dicts
     local = state_dicts.local_state(model, mesh)
     ranks = SingleRank() if _is_whole_everywhere(mesh, local) else _meet(mesh, local)
 
@@ -27,7 +27,7 @@ def full_state_dict(mesh: JobMesh, model: Any) -> dict[str, Any]:
         if ranks.size > 1:
             state_dicts.broadcast(data, holder, mesh)
 
-    agreement = RankSync(ranks, f"call {_CALL}", mesh.trainer.timeout)
+    agreement = RankSync(ranks, f"call {_CALL}", mesh.backend.timeout)
     try:
         with this_pulse().phase(_CALL, None):
             whole = gather_state(

@@ -106,7 +106,7 @@ def _save(name: str, saver: Function, /, *arguments: Any, **keywords: Any) -> An
 
 
 def _inspect(value: object) -> Inspection:
-    state_dicts = cut_models.registered()[-1].mesh.trainer.state_dicts
+    state_dicts = cut_models.registered()[-1].mesh.backend.state_dicts
     return Inspection(value, state_dicts)
 
 

@@ -31,7 +31,7 @@ def meet(
         return fallback_save.is_any_exiting(among)
 
     ranks = StoreByteGather(
-        mesh.trainer.store,
+        mesh.backend.store,
         among.index(mesh.rank),
         len(among),
         name=f"{call} among {len(among)} from {among[0]}",
@@ -45,4 +45,4 @@ def meet(
 
 def longest_patience(mesh: JobMesh) -> float:
     """Short enough to name the cause before the absent ranks' own collectives time out."""
-    return mesh.trainer.timeout / 2
+    return mesh.backend.timeout / 2

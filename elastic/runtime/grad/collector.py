@@ -119,7 +119,7 @@ class GradCollector:
         # Whether the passes under way have given this rank any gradient.
         self.has_new = False
         self._autograd = autograd
-        arithmetic = autograd.arithmetic(mesh.trainer.device, stage == 0)
+        arithmetic = autograd.arithmetic(mesh.backend.device, stage == 0)
         self.reducer = Reducer(list(members.values()), mesh, arithmetic, purpose, stage)
         self._incomplete: dict[Tensor, _IncompleteGradient] = {}
         self._unhooks = [
@@ -297,7 +297,7 @@ class AllReduceGrads(GradCollector):
                 uses[numbers[index]] = 1.0
                 dense[numbers[index]] = float(index in self._dense)
             own = [*uses, *dense, float(self.reducer.left_over()[0])]
-            sums = self._autograd.doubles(own, self._mesh.trainer.device)
+            sums = self._autograd.doubles(own, self._mesh.backend.device)
             self._mesh.group().all_reduce(sums)
             *totals, is_left = sums.tolist()
             if not is_left:
@@ -315,7 +315,7 @@ class AllReduceGrads(GradCollector):
         group = self._mesh.group_in(spread.layout.grid, spread.summed_axes, "sparse rows")
         if group is None:
             return sorted(rows)
-        device = self._mesh.trainer.device
+        device = self._mesh.backend.device
         longest = self._autograd.doubles([len(rows)], device)
         group.all_reduce(longest, "max")
         padded = [*rows] + [-1] * (int(longest.item()) + 1 - len(rows))

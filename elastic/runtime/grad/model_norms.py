@@ -83,7 +83,7 @@ class ModelTotals:
         if self.mesh.rank == self.ranks_with_gradients[0]:
             # It may also be a norm of other tensors.
             total = self._values[-1] if len(self._values) > known else None
-            self.mesh.trainer.store.set(key, json.dumps([self._serial_number, total]))
+            self.mesh.backend.store.set(key, json.dumps([self._serial_number, total]))
         return norm
 
     def check_sum(self, ranks: Collection[int], tensor: Tensor) -> None:
@@ -107,7 +107,7 @@ class ModelTotals:
             )
 
     def _receive(self, key: str) -> float | None:
-        store = self.mesh.trainer.store
+        store = self.mesh.backend.store
 
         # The keys are used again after the next passes, which need this rank.
         def is_current() -> bool:
@@ -209,7 +209,7 @@ class ModelNorms:
             squares[spread.number] = square / spread.stages
         flags = [0.0] * mesh.sizes.world_size
         flags[mesh.rank] = float(bool(self._own_numbers()))
-        sums = autograd.doubles(squares + flags, mesh.trainer.device)
+        sums = autograd.doubles(squares + flags, mesh.backend.device)
         mesh.group().all_reduce(sums)
         totals = sums.tolist()
 
@@ -301,7 +301,7 @@ class ModelNorms:
         wait_for_ranks(mesh, ranks, purpose=purpose, problem=problem)
         values = [own.get(number, 0.0) for number in range(self.count)]
         holders = [float(number in own) for number in range(self.count)]
-        sums = self._autograd.doubles(values + holders, mesh.trainer.device)
+        sums = self._autograd.doubles(values + holders, mesh.backend.device)
         mesh.world.group(ranks, "norms over the model").all_reduce(sums)
         totals = sums.tolist()
         pairs = zip(totals[: self.count], totals[self.count :], strict=True)

@@ -340,7 +340,7 @@ class ShardedGradients(GradCollector):
     def _all_reduce(self, own: list[float], axes: tuple[str, ...], op: Op) -> list[float]:
         if len(self._mesh.world.ranks_along(*axes)) == 1:
             return own
-        values = self._autograd.doubles(own, self._mesh.trainer.device)
+        values = self._autograd.doubles(own, self._mesh.backend.device)
         self._mesh.group(*axes).all_reduce(values, op)
         totals: list[float] = values.tolist()
         return totals

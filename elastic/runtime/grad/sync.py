@@ -208,7 +208,7 @@ class GradSync:
             own = [0.0]
             for gradients in self._all:
                 own += [gradients.reducer.scatters, gradients.has_new]
-            extremes = self.autograd.doubles(own + [-value for value in own], mesh.trainer.device)
+            extremes = self.autograd.doubles(own + [-value for value in own], mesh.backend.device)
             # Its own group, since some ranks may have got as far as a call on any other.
             mesh.world.group(ranks, "interrupted passes").all_reduce(extremes, "max")
             largest = extremes.tolist()

@@ -145,7 +145,7 @@ class _Loop:
             range(mesh.sizes.world_size),
             purpose=f"leave/{position}",
             problem=f"{problem}.",
-            seconds=mesh.trainer.timeout,
+            seconds=mesh.backend.timeout,
             on_delay=lambda: log.warning("%s. Until then it waits", problem),
         )
 

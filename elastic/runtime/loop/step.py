@@ -59,7 +59,7 @@ def shares_of(
 ) -> list[float]:
     mesh = model.mesh
     weights = [weight_of(one, weight) for one in loaded]
-    total = model.autograd.doubles([sum(weights)], mesh.trainer.device)
+    total = model.autograd.doubles([sum(weights)], mesh.backend.device)
     if mesh.data_size > 1:
         mesh.group("dp", "sharding").all_reduce(total)
     return [own and own / total.item() for own in weights]
@@ -158,7 +158,7 @@ class Step:
         batches = self._need_share("forward_backward").batches
         note_training()
         with unscaled():
-            return mesh.trainer.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
+            return mesh.backend.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
 
     def _need_share(self, name: str) -> LocalBatch:
         if self._share is None:

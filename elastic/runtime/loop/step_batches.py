@@ -43,7 +43,7 @@ class StepBatches:
                 self._turn = turn
                 with (
                     host_seeded(loaded.of.seed),
-                    self._mesh.trainer.own_pass(self._mesh, loaded) as batch,
+                    self._mesh.backend.own_pass(self._mesh, loaded) as batch,
                 ):
                     yield batch
         finally:

@@ -25,7 +25,7 @@ class UpdateMeter:
         self._state = state
         self._trains_by_hand = state is not None
         self._sample: Hashable = None
-        mesh.trainer.watch_optimizers()
+        mesh.backend.watch_optimizers()
 
     def reset(self) -> None:
         global has_trained

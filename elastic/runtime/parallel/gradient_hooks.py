@@ -64,7 +64,7 @@ class HookRegistry:
         self._counts[part.number, name] += 1
         key = f"{self._prefix}/{part.number}/{name}/{self._counts[part.number, name]}"
         if needs_gathering(part):
-            self.mesh.trainer.store.set(f"{key}/{self.mesh.rank}", "")
+            self.mesh.backend.store.set(f"{key}/{self.mesh.rank}", "")
         return Registration(self, part, hook, name, key)
 
     def is_shared(self, registration: "Registration") -> bool:
@@ -74,14 +74,14 @@ class HookRegistry:
             peers = [peer for rank in peers for peer in mesh.sizes.group(axis, rank)]
         keys = [f"{registration.key}/{peer}" for peer in peers]
         seconds = 0.0 if registration.name in self._unshared else _PATIENCE_SECONDS
-        if poll(lambda: mesh.trainer.store.check(keys), pollers=len(peers), seconds=seconds):
+        if poll(lambda: mesh.backend.store.check(keys), pollers=len(peers), seconds=seconds):
             return True
         self._unshared.add(registration.name)
         return False
 
     def add_own_stage(self, registration: "Registration") -> bool:
         """This stage has a term of the gradient. Returns whether another has said so already."""
-        store = self.mesh.trainer.store
+        store = self.mesh.backend.store
         own = self.mesh.coordinates["pp"]
         keys = {stage: f"{registration.key}/stage {stage}" for stage in registration.part.stages}
         store.set(keys.pop(own), "")

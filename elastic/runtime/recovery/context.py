@@ -49,10 +49,10 @@ class RecoveryContext:
         self.rank = mesh.rank
         self.size = mesh.sizes.world_size
         self.generation = generation
-        self.device = mesh.trainer.device
+        self.device = mesh.backend.device
         self.timeout = timeout
         # Its own, and on the host whatever the back end, so that a meeting waits for no device.
-        self.group = GrpcGroup("recovery", range(self.size), self.rank, mesh.trainer.store, timeout)
+        self.group = GrpcGroup("recovery", range(self.size), self.rank, mesh.backend.store, timeout)
         self.ranks = GroupByteGather(self.group)
         self.replica_check = ReplicaCheck(self.group)
         self._agent = os.environ.get(AGENT_VARIABLE, "")

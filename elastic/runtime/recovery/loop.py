@@ -182,7 +182,7 @@ class ResumableLoops:
             progress = progress._replace(run=team.run)
         progress = progress._replace(is_boundary_copy=True)
         weights = _take_over(team, state, loaded)
-        wishes = SaveRequests(self._mesh.trainer.store, "", team.size, team.timeout, None)
+        wishes = SaveRequests(self._mesh.backend.store, "", team.size, team.timeout, None)
         keeping = SnapshotController(team, state, progress, weights, wishes, DeferredSigterm())
         keeping.copy_boundary()
         return keeping.committed

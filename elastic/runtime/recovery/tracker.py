@@ -138,7 +138,7 @@ class SnapshotTracker(ProgressTracker):
 
     def _open(self, start: TrainingProgress, weights: FrozenWeights) -> None:
         team = self._team
-        trainer = self._mesh.trainer
+        backend = self._mesh.backend
         self.step = start.step
         self.skips = joined(start.skipped)
         if start.epoch is not None:
@@ -149,7 +149,7 @@ class SnapshotTracker(ProgressTracker):
         if porter:
             self._contexts.callback(porter.close)
         prefix = f"save/{team.generation}/{start.loop}"
-        self._wishes = SaveRequests(trainer.store, prefix, team.size, team.timeout, porter)
+        self._wishes = SaveRequests(backend.store, prefix, team.size, team.timeout, porter)
         self._replays = HighWaterMark(start.loop, team.reached, porter)
         self._sigterm = self._contexts.enter_context(DeferredSigterm())
         state = self._settings.state

@@ -28,7 +28,7 @@ class LossState:
 
     def __init__(self, mesh: JobMesh, operations: TensorOperations, passes: Rehearsable) -> None:
         self.changed: list[str] = []
-        self._device = mesh.trainer.device
+        self._device = mesh.backend.device
         self._operations = operations
         self._passes = passes
         self._written: list[Tensor] = []

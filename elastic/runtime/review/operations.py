@@ -77,7 +77,7 @@ def imbalance(checksum: int, place: int, replicas: int) -> float:
 def gather(mesh: JobMesh, operations: TensorOperations, value: object) -> list[Any]:
     """Returns every rank's value, which JSON must be able to hold. Every rank calls it."""
     group = mesh.group()
-    device = mesh.trainer.device
+    device = mesh.backend.device
     text = json.dumps(value).encode()
     longest = operations.doubles([len(text)], device)
     group.all_reduce(longest, "max")

@@ -45,7 +45,7 @@ class OutsideParameters:
         self._mesh = mesh
         self._operations = operations
         self._leaves = leaves
-        self._device = mesh.trainer.device
+        self._device = mesh.backend.device
         # In the same order on every rank. Not weak, since ranks collect garbage at other times.
         self._shared: dict[Leaf, Tensor] = {}
         # What `grad` held before the passes.

@@ -97,7 +97,7 @@ class Repeats:
         self._passes = passes
         self._changed = changed
         self._mesh = mesh
-        self._device = mesh.trainer.device
+        self._device = mesh.backend.device
         self._saved = self._copies()
 
     def are_settled(self) -> bool:

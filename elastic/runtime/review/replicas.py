@@ -57,7 +57,7 @@ class Replicas:
             imbalance(combined([checksums[parameter]]), group.rank, group.size)
             for parameter in parameters
         ]
-        sums = self._operations.doubles(terms, self._mesh.trainer.device)
+        sums = self._operations.doubles(terms, self._mesh.backend.device)
         group.all_reduce(sums)
         totals = zip(parameters, sums.tolist(), strict=True)
         return [parameter for parameter, total in totals if total]
@@ -70,7 +70,7 @@ def align(mesh: JobMesh, operations: TensorOperations, group: Group, tensor: Ten
     differently, which is no mistake of the script's. A weight that is not finite is left for
     recovery to find, which can go back to an earlier step.
     """
-    first = operations.copy(tensor, mesh.trainer.device)
+    first = operations.copy(tensor, mesh.backend.device)
     group.broadcast(first, 0)
     distance = operations.distance(tensor, first)
     if distance > rounding_error(operations, first):

@@ -228,7 +228,7 @@ class Review:
     @contextlib.contextmanager
     def tables_kept(self) -> Iterator[None]:
         """Around a filler, whose samples may be of another step, and so must renormalise no row."""
-        device = self._mesh.trainer.device
+        device = self._mesh.backend.device
         tensors = [tensor for table in self.model.tables for tensor in (table.weight, table.marks)]
         copies = [self._operations.copy(tensor, device) for tensor in tensors]
         yield
@@ -288,7 +288,7 @@ class Review:
                 self._autograd.change(parameter.grad, scale(factor))
 
     def _sum_over_ranks(self, loss: Tensor | None, own: _Findings) -> tuple[Tensor, _Findings]:
-        sums = self._operations.doubles([0.0, *map(float, own)], self._mesh.trainer.device)
+        sums = self._operations.doubles([0.0, *map(float, own)], self._mesh.backend.device)
         if loss is not None:
             sums[0] = loss
         self._mesh.group().all_reduce(sums)

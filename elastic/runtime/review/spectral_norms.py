@@ -127,7 +127,7 @@ class PowerIterations:
             return
         root = places.index(max(places))
         for vector in (vector for norm in self.followed for vector in norm.vectors()):
-            values = operations.copy(vector, mesh.trainer.device)
+            values = operations.copy(vector, mesh.backend.device)
             group.broadcast(values, root)
             operations.write(vector, values)
 

@@ -165,12 +165,12 @@ def main():
         step.forward_backward(model, lambda output, _: output.mean())
         optimizer.step()
     if job.rank == 0:
-        job.mesh.trainer.store.wait(["collected"])
+        job.mesh.backend.store.wait(["collected"])
         torch.save(model.state_dict(), "model.pt")
 
 main()
 import gc; gc.collect()
-elastic.init().mesh.trainer.store.set("collected", "")
+elastic.init().mesh.backend.store.set("collected", "")
 """
 
 

@@ -12,7 +12,7 @@ from tests.support.streaming import Plain
 def stream_of(dataset, rank=0, ranks=1, **options):
     # Ranks that take turns cannot wait for each other, so each is a world of its own.
     alone = SimpleNamespace(world_size=1)
-    mesh = SimpleNamespace(data_rank=rank, data_size=ranks, trainer=Plain, sizes=alone)
+    mesh = SimpleNamespace(data_rank=rank, data_size=ranks, backend=Plain, sizes=alone)
     given = {"global_batch": 4, "micro_batch": 2, "seed": 0, "shuffle": True, "collate": None}
     return data_of(mesh, dataset, **given | {"loaders": 0, "shards": 2, "pack": None} | options)
 

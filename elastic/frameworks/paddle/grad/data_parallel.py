@@ -20,7 +20,7 @@ def check_is_layer(model: object, mesh: JobMesh) -> None:
             f"the model must be a paddle.nn.Layer, not a {type(model).__name__}. For another "
             "framework's, give elastic.init its framework=."
         )
-    check_framework("paddle", mesh.trainer)
+    check_framework("paddle", mesh.backend)
 
 
 def on_mesh_of(model: nn.Layer, mesh: JobMesh) -> PaddleGradSync:
@@ -43,7 +43,7 @@ def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
 def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> PaddleGradSync:
     check_needs_no_cuts(mesh)
     whole = Layout(Grid.of_mesh(mesh.sizes))
-    device = mesh.trainer.device
+    device = mesh.backend.device
     for parameter, name in named.items():
         _check_is_plain(parameter, name, device)
     spreads = {}

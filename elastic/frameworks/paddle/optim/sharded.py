@@ -278,7 +278,7 @@ def _clips_of(optimizer: Any, on_mesh: PaddleGradSync) -> list[Any]:
     default = _compat.default_clip(optimizer)
     given = [group.get("grad_clip", default) for group in _compat.groups_of(optimizer)]
     clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in given]
-    if any(clips) and not probe.applies_grad_clip(optimizer, on_mesh.mesh.trainer.device):
+    if any(clips) and not probe.applies_grad_clip(optimizer, on_mesh.mesh.backend.device):
         return [None] * len(clips)
     return clips
 
@@ -292,7 +292,7 @@ def _check_optimizers(
     if mesh.sharding == 1 and not (is_cut or on_mesh.model_norms.lacks_parameters):
         return
     for optimizer in optimizers:
-        reach = probe.reach_of(optimizer, mesh.trainer.device)
+        reach = probe.reach_of(optimizer, mesh.backend.device)
         check_may_step_some(optimizer, reach, mesh, elementwise=elementwise)
 
 

@@ -86,7 +86,7 @@ def _check(optimizer: optim.Optimizer, own: list[Slot]) -> None:
         check_takes_dense(optimizer, slot, cause=str(norms.mesh))
     if optimizer in _checked or not (cut or norms.lacks_parameters):
         return
-    reach = probe.reach_of(optimizer, norms.mesh.trainer.device)
+    reach = probe.reach_of(optimizer, norms.mesh.backend.device)
     reach = check_may_step_some(optimizer, reach, norms.mesh)
     if cut and reach is not UpdateDependence.ELEMENT:
         raise TrainingError(

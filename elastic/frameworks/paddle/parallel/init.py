@@ -34,7 +34,7 @@ class WeightInitializer:
     ) -> None:
         self._mesh = mesh
         self._placings = placings
-        self._place = devices.place_of(mesh.trainer.device)
+        self._place = devices.place_of(mesh.backend.device)
         self._buffers: dict[Tensor, list[str]] = {}
         saved = model.state_dict()
         for name, buffer in model.named_buffers(remove_duplicate=False):
@@ -66,12 +66,12 @@ class WeightInitializer:
         whole = tensor
         if not (source or _is_lazy(tensor)):
             whole = tensor.detach().contiguous()
-            if devices.device_of(whole) != mesh.trainer.device:
+            if devices.device_of(whole) != mesh.backend.device:
                 whole = _compat.copy_to(whole, self._place)
             if mesh.sizes.world_size > 1:
                 mesh.group().broadcast(whole, 0)
         elif is_held and not source:
-            with seeds.seeded(derived(self._seed, self._names[tensor][0]), mesh.trainer.device):
+            with seeds.seeded(derived(self._seed, self._names[tensor][0]), mesh.backend.device):
                 tensor.initialize()
         if is_held and (source or layout):
             self._read(source or _in_memory(whole), tensor, layout)
@@ -112,7 +112,7 @@ class WeightInitializer:
         kinds, drawn = paddle.stack(everyone, 1).numpy().tolist()
         validate.check_alike(kinds, "under paddle.LazyGuard or outside it")
         if mesh.tp > 1:
-            seeds.reseed(drawn[mesh.sizes.group("tp", mesh.rank)[0]], mesh.trainer.device)
+            seeds.reseed(drawn[mesh.sizes.group("tp", mesh.rank)[0]], mesh.backend.device)
         return int(drawn[0])
 
 

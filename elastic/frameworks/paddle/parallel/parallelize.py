@@ -68,7 +68,7 @@ def parallelize(
         if placing.original in held
     }
     hooks.check_has_none_yet(placings, mesh.sp)
-    framework = PaddleFramework(mesh.trainer.device)
+    framework = PaddleFramework(mesh.backend.device)
     absent = absent_weights(placings, mesh.coordinates, framework.requires_grad)
     is_built_in = plan is None and known is not None
     # With no layers in the plan, the check would hold the whole model at once.
@@ -133,7 +133,7 @@ def _listed_layers(model: nn.Layer) -> list[Role]:
 def _cut_layers(model: nn.Layer, roles: Roles, mesh: JobMesh, cuts: ParallelContext) -> None:
     """Gives them the form that they have on this rank. The values come afterwards."""
     if cuts.tp:
-        tensor.apply(roles, cuts, mesh.trainer.device)
+        tensor.apply(roles, cuts, mesh.backend.device)
     if cuts.sp:
         sequence.apply(model, roles, cuts)
     if cuts.tp or cuts.sp:

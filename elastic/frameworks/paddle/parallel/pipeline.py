@@ -98,7 +98,7 @@ class PaddlePipeline(Pipeline):
             raise TrainingError(ONLY_A_STAGE.format("paddle"))
         # All stages draw once, so that they go on to sample the same tokens from the output.
         seed = int(paddle.randint(0, 2**31 - 1)[0])
-        with seeds.seeded(derived(seed, self._index), self._mesh.trainer.device):
+        with seeds.seeded(derived(seed, self._index), self._mesh.backend.device):
             return self._call_on_all_stages(model)
 
     def _empty(self, shape: list[int], dtype: DType) -> Tensor:

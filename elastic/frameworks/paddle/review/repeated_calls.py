@@ -25,7 +25,7 @@ class ScriptsCall:
     ) -> None:
         self._model = model
         self._reduction = reduction
-        self._device: str = reduction.mesh.trainer.device
+        self._device: str = reduction.mesh.backend.device
         self._call = nested.map_tensors(_without_history, call)
         self._autocast: dict[str, Any] = {"enable": paddle.amp.is_autocast_enabled()}
         if self._autocast["enable"]:

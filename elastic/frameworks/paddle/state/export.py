@@ -39,7 +39,7 @@ class PaddleStateDicts:
             raise TrainingError(
                 f"job.full_state_dict takes a paddle.nn.Layer, not a {type(model).__name__}."
             )
-        check_framework("paddle", mesh.trainer)
+        check_framework("paddle", mesh.backend)
         values = {str(key): value for key, value in layers.unfold(model, set()).state.items()}
         found = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         return LocalState(
@@ -51,7 +51,7 @@ class PaddleStateDicts:
         )
 
     def broadcast(self, data: Array, root: int, mesh: JobMesh) -> None:
-        on_device = _compat.copy_to(arrays.from_numpy(data), devices.place_of(mesh.trainer.device))
+        on_device = _compat.copy_to(arrays.from_numpy(data), devices.place_of(mesh.backend.device))
         mesh.group().broadcast(on_device, root)
         arrays.download(on_device, data)
 

@@ -27,7 +27,7 @@ class PaddleEvaluator:
         self._review = found.review if found else None
         self._mesh = mesh
         self._model = model
-        self._device = mesh.trainer.device
+        self._device = mesh.backend.device
         self._objective = objective_of(model, cuts, loss_fn)
         self._pipeline = cuts and cuts.pipeline
         self.weight = self._objective.weight
@@ -85,7 +85,7 @@ def _first_ranks_buffers(model: nn.Layer, mesh: JobMesh) -> Iterator[None]:
     ]
     try:
         for _, _, buffer, _ in kept if mesh.data_size > 1 else ():
-            if devices.device_of(buffer) == mesh.trainer.device:
+            if devices.device_of(buffer) == mesh.backend.device:
                 mesh.group("dp", "sharding").broadcast(_compat.alias(buffer), 0)
         yield
     finally:

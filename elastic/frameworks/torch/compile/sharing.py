@@ -50,12 +50,12 @@ def shared(mesh: JobMesh, model: nn.Module) -> Iterator[None]:
     yield
     if _bundle and _compat.has_unsaved_artifacts():
         with _being_optional():
-            _bundle.write(cache.pack(with_kernels=mesh.trainer.device.type == "cpu"))
+            _bundle.write(cache.pack(with_kernels=mesh.backend.device.type == "cpu"))
 
 
 class _Bundle:
     def __init__(self, mesh: JobMesh, model: nn.Module) -> None:
-        device = mesh.trainer.device
+        device = mesh.backend.device
         at = mesh.coordinates
         # Ranks that agree in all of this compile the same graphs, and can run each other's.
         self.kind = _number(
@@ -79,7 +79,7 @@ class _Bundle:
 
 def _exchange(mesh: JobMesh, bundle: _Bundle) -> None:
     group = mesh.group()
-    device = mesh.trainer.device
+    device = mesh.backend.device
     packed = bundle.read()
     table = torch.zeros(group.size, 2, dtype=torch.int64, device=device)
     group.all_gather(list(table), table.new_tensor([bundle.kind, len(packed)]))

@@ -19,7 +19,7 @@ from elastic.sharding.layout import Layout
 def check_is_module(model: object, mesh: JobMesh) -> None:
     if not isinstance(model, nn.Module):
         raise TrainingError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
-    check_framework("torch", mesh.trainer)
+    check_framework("torch", mesh.backend)
 
 
 def on_mesh_of(model: nn.Module, mesh: JobMesh) -> TorchGradSync:
@@ -46,7 +46,7 @@ def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
 def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> TorchGradSync:
     check_needs_no_cuts(mesh)
     whole = Layout(Grid.of_mesh(mesh.sizes))
-    device = mesh.trainer.device
+    device = mesh.backend.device
     spreads = {}
     for number, (parameter, name) in enumerate(named.items()):
         if parameter.device.type != device.type:

@@ -49,5 +49,5 @@ def _get_total_norm(original: Function, tensors: Any, *others: Any, **named: Any
 
 def _scalar(totals: ModelTotals, value: float) -> Tensor:
     """In float32 if that holds it, since the other stages' dtype is not known here."""
-    wide = torch.tensor(value, dtype=torch.float64, device=totals.mesh.trainer.device)
+    wide = torch.tensor(value, dtype=torch.float64, device=totals.mesh.backend.device)
     return wide.float() if wide.float() == wide else wide

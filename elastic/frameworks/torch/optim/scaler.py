@@ -25,7 +25,7 @@ def scale_of(scaler: Any, mesh: JobMesh) -> float:
         raise TrainingError(problem)
     _compat.replace_unscale_method(scaler, _Unscale(scaler, mesh))
     # On every rank, since a scaler that has scaled nothing refuses to step.
-    return float(scaler.scale(torch.ones((), dtype=torch.float32, device=mesh.trainer.device)))
+    return float(scaler.scale(torch.ones((), dtype=torch.float32, device=mesh.backend.device)))
 
 
 class _Unscale:

@@ -72,7 +72,7 @@ def parallelize(
     validate.check_capacity(expert_capacity, roles, mesh.sp)
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
     placings = placings_of(model, roles, mesh.sizes, stage_of, shard_parameters)
-    framework = TorchFramework(mesh.trainer.device)
+    framework = TorchFramework(mesh.backend.device)
     absent = absent_weights(placings, mesh.coordinates, framework.requires_grad)
     is_built_in = plan is None and known is not None
     # With no layers in the plan, the check would hold the whole model at once.
@@ -160,7 +160,7 @@ class _WeightInitializer:
     def _staged(self, values: Tensor, target: Tensor | None) -> Tensor:
         if target is not None and tensors.local_of(target) is target:
             return target.data if _is_same_memory(values, target) else target.data.copy_(values)
-        return values.to(self._mesh.trainer.device)
+        return values.to(self._mesh.backend.device)
 
     def _put(self, source: LazyTensor, target: Tensor) -> None:
         fill_tensor(tensors.hold(target, is_buffer=False), source, self._mesh.rank)
@@ -168,7 +168,7 @@ class _WeightInitializer:
     def _agree(self) -> tuple[int, bool]:
         """On the model, on rank 0's seed, and on whether all have its values already."""
         mesh = self._mesh
-        device = self._mesh.trainer.device
+        device = self._mesh.backend.device
         described = repr([(names, it.shape, it.dtype, it.is_meta) for names, it, _ in self._all])
         # Drawn on every mesh, so that what the script draws next does not depend on it.
         seed = int(torch.randint(2**62, (), device="cpu"))

@@ -86,7 +86,7 @@ class ModelPartitioner:
         self._model = model
         self._mesh = mesh
         self._roles = roles
-        self._device = mesh.trainer.device
+        self._device = mesh.backend.device
         self._stage = mesh.coordinates["pp"]
         whole = _tied_across_units(model, roles) | _sparse_tables(model)
         self.spreads = {
@@ -258,7 +258,7 @@ class ModelPartitioner:
         """Of those axes that are longer than 1, or None."""
         grid = Grid.of_stages(self._mesh.sizes, (self._stage,), of_experts)
         axes = [axis for axis in axes if grid.size_of(axis) > 1]
-        made: DeviceMesh | None = self._mesh.trainer.device_mesh(grid, axes) if axes else None
+        made: DeviceMesh | None = self._mesh.backend.device_mesh(grid, axes) if axes else None
         return made
 
 

@@ -87,7 +87,7 @@ class TorchPipeline(Pipeline):
             raise TrainingError(ONLY_A_STAGE.format("torch"))
         # All stages draw once, so that they go on to sample the same tokens from the output.
         seed = int(torch.randint(2**62, (), device="cpu"))
-        with seeds.seeded(derived(seed, self._index), self._mesh.trainer.device):
+        with seeds.seeded(derived(seed, self._index), self._mesh.backend.device):
             return self._call_on_all_stages(model)
 
     @contextlib.contextmanager
@@ -100,16 +100,16 @@ class TorchPipeline(Pipeline):
             self.router_sums = None
 
     def _empty(self, shape: list[int], dtype: DType) -> Tensor:
-        return torch.empty(shape, dtype=TO_TORCH[dtype], device=self._mesh.trainer.device)
+        return torch.empty(shape, dtype=TO_TORCH[dtype], device=self._mesh.backend.device)
 
     def _from_numpy(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._mesh.trainer.device)
+        return torch.from_numpy(array).to(self._mesh.backend.device)
 
     def _to_numpy(self, tensor: Tensor) -> Array:
         return tensor.cpu().numpy()
 
     def _detached(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self._mesh.trainer.device).contiguous()
+        return tensor.detach().to(self._mesh.backend.device).contiguous()
 
     def _tensors_in(self, output: Any) -> list[Tensor]:
         return nested.tensors_in(output)

@@ -24,7 +24,7 @@ class ScriptsCall:
     ) -> None:
         self._model = model
         self._reduction = reduction
-        self._device: torch.device = reduction.mesh.trainer.device
+        self._device: torch.device = reduction.mesh.backend.device
         self._call = nested.map_tensors(_without_history, call)
         kind = self._device.type
         self._autocast_dtype = torch.get_autocast_dtype(kind)

@@ -40,7 +40,7 @@ class TorchStateDicts:
             raise TrainingError(
                 f"job.full_state_dict takes a torch.nn.Module, not a {type(model).__name__}."
             )
-        check_framework("torch", mesh.trainer)
+        check_framework("torch", mesh.backend)
         keys = modules.Keys(model)
         state_dict = model.state_dict(keep_vars=True)
         values = {keys.clean(key): value for key, value in state_dict.items()}
@@ -64,7 +64,7 @@ class TorchStateDicts:
 
     def broadcast(self, data: Array, root: int, mesh: JobMesh) -> None:
         on_host = torch.from_numpy(data)
-        on_device = on_host.to(mesh.trainer.device)
+        on_device = on_host.to(mesh.backend.device)
         mesh.group().broadcast(on_device, root)
         on_host.copy_(on_device)
 

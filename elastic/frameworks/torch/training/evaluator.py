@@ -29,7 +29,7 @@ class TorchEvaluator:
         self._review = found.review if found else None
         self._mesh = mesh
         self._model = model
-        self._device = mesh.trainer.device
+        self._device = mesh.backend.device
         self._objective = objective_of(model, cuts, loss_fn)
         self._pipeline = cuts and cuts.pipeline
         self.weight = self._objective.weight
@@ -109,7 +109,7 @@ def _first_ranks_buffers(model: nn.Module, mesh: JobMesh) -> Iterator[None]:
     ]
     try:
         for _, _, buffer, _ in kept if mesh.data_size > 1 else ():
-            if tensors.local_of(buffer) is buffer and buffer.device == mesh.trainer.device:
+            if tensors.local_of(buffer) is buffer and buffer.device == mesh.backend.device:
                 mesh.group("dp", "sharding").broadcast(buffer.data, 0)
         yield
     finally:

@@ -75,7 +75,7 @@ class MicroBatchRunner:
         self._on_mesh = on_mesh
         self._objective = objective
         self._mesh = on_mesh.mesh
-        self._device = on_mesh.mesh.trainer.device
+        self._device = on_mesh.mesh.backend.device
         self._sum = torch.zeros((), dtype=torch.float64, device=self._device)
         self._pipeline = on_mesh.cuts.pipeline if on_mesh.cuts else None
         # Hooks that last for one backward pass.

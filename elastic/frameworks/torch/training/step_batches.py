@@ -24,7 +24,7 @@ from elastic.runtime.parallel.framework import Hook, package_of
 @contextlib.contextmanager
 def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
     _watch_passes()
-    device = mesh.trainer.device
+    device = mesh.backend.device
     with seeds.seeded(seed_on(mesh, loaded.of.seed), device), LEAVES.in_turn(mesh):
         yield batches.on_device(loaded.batch, device)
 

@@ -183,7 +183,7 @@ class PassOrders:
             yield fingerprint(self._draw(number, first_number))
 
         try:
-            with contextlib.closing(ahead([trial()], self._mesh.trainer.prepare_loader)) as child:
+            with contextlib.closing(ahead([trial()], self._mesh.backend.prepare_loader)) as child:
                 return next(child)[0]
         except (RuntimeError, OSError) as error:
             # As for a sampler that uses a device, which a forked process cannot.

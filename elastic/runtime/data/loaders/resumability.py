@@ -95,7 +95,7 @@ def try_sampler(loader: Loader, mesh: JobMesh) -> tuple[bool, bool]:
         yield fingerprint(orders[1]) != fingerprint(orders[2]), numbers[1] != numbers[2]
 
     try:
-        with contextlib.closing(ahead([trial()], mesh.trainer.prepare_loader)) as child:
+        with contextlib.closing(ahead([trial()], mesh.backend.prepare_loader)) as child:
             found: tuple[bool, bool] = next(child)[0]
             return found
     except Exception as error:

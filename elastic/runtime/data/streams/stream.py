@@ -78,7 +78,7 @@ class Stream(DataSource):
         with contextlib.ExitStack() as stack:
             reads: Iterator[list[reading.Read]]
             if self._loaders:
-                ahead = loaders.ahead(readers, mesh.trainer.prepare_loader)
+                ahead = loaders.ahead(readers, mesh.backend.prepare_loader)
                 reads = stack.enter_context(contextlib.closing(ahead))
             else:
                 reads = ([it] for it in stack.enter_context(contextlib.closing(readers[0])))
@@ -129,7 +129,7 @@ class Stream(DataSource):
             indices = list(range(len(dataset), len(dataset) + len(some)))
             dealt.append(MicroBatch(indices, self._dealing.seed_of(batch, number), is_filler))
             dataset += some
-        (loaded,) = self._mesh.trainer.load(dataset, self._collate, [dealt], 0)
+        (loaded,) = self._mesh.backend.load(dataset, self._collate, [dealt], 0)
         return loaded
 
     def _look_ahead(self) -> list[Any]:
