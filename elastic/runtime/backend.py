@@ -26,7 +26,7 @@ Collate = Callable[[list[Any]], Any]
 
 class LoadedMicroBatch(NamedTuple):
     batch: Any
-    of: MicroBatch
+    spec: MicroBatch
 
 
 class Evaluator(Protocol):

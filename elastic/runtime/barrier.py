@@ -6,7 +6,7 @@ from functools import partial
 
 from elastic.concurrency import backoff
 from elastic.errors import TrainingError
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.job_mesh import JobMesh
 
 # The ranks have just left the same backward pass, so they are seldom more than moments apart.
@@ -33,7 +33,7 @@ def wait_for_ranks(
     if len(ranks) == 1:
         return
     store = mesh.backend.store
-    key = f"barrier/{purpose}/{derived(0, *ranks)}"
+    key = f"barrier/{purpose}/{derive_seed(0, *ranks)}"
     arrivals = store.add(key, 1)
     # The count runs on from one use to the next.
     complete = -(-arrivals // len(ranks)) * len(ranks)

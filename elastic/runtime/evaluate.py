@@ -16,16 +16,16 @@ from elastic.runtime.backend import (
     WeightFunction,
 )
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.data.sampler import MicroBatch, derived
+from elastic.runtime.data.sampler import MicroBatch, derive_seed
 from elastic.runtime.data.source import check_is_numbered
 from elastic.runtime.data.streams.sources import is_split_by_node
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import weight_of
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 
 # Of a stream, ranks read so many rounds and then compare, which drains a pipeline.
 _ROUNDS_AT_ONCE = 16
-_SEED = derived(0, "evaluation")
+_SEED = derive_seed(0, "evaluation")
 
 
 def evaluate(
@@ -48,7 +48,7 @@ def evaluate(
     dealer.check_alike(len(dataset) if is_indexed else 0)
     loaded = dealer.indexed(dataset, loaders) if is_indexed else dealer.streamed(dataset)
     with (
-        this_pulse().evaluating() as progress,
+        progress_reporter().evaluating() as progress,
         # So that a stream which shuffles itself does so alike on every rank.
         host_seeded(_SEED),
         evaluator.in_force(_SEED),
@@ -109,10 +109,10 @@ class _Dealer:
         size = self._size
         total = -(-length // self._size)
         for first in range(0, total, self._mesh.data_size):
-            is_filler = first + self._mesh.data_rank >= total
-            number = first if is_filler else first + self._mesh.data_rank
+            is_padding = first + self._mesh.data_rank >= total
+            number = first if is_padding else first + self._mesh.data_rank
             samples = list(range(number * size, min(length, (number + 1) * size)))
-            yield [MicroBatch(samples, derived(_SEED, earlier + number), is_filler)]
+            yield [MicroBatch(samples, derive_seed(_SEED, earlier + number), is_padding)]
 
 
 class _Means:

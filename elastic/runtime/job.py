@@ -29,7 +29,7 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.control import EpochLoop, StepLoop
 from elastic.runtime.loop.iterator import LoopIterator
 from elastic.runtime.loop.step import Step
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.loop import ResumableLoops
 
 
@@ -106,13 +106,13 @@ class Job:
         if epochs is None:
             self._adopt(state)
             loop = StepLoop(self.mesh, self._loops, state)
-            return this_pulse().loop(loop.steps(data, total), loop.leave)
+            return progress_reporter().loop(loop.steps(data, total), loop.leave)
         if state is not None and state is not epochs.state:
             raise TrainingError(
                 "job.steps has a state of its own inside job.epochs. Give all of it to job.epochs."
             )
         self._loops.stop_watching()
-        return this_pulse().loop(epochs.steps(data, total), epochs.leave_steps)
+        return progress_reporter().loop(epochs.steps(data, total), epochs.leave_steps)
 
     def _current_epochs(self) -> EpochLoop | None:
         loop = self._epochs() if self._epochs else None
@@ -144,7 +144,7 @@ class Job:
 
     def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         """Long work, such as sampling, which has `timeout` seconds in place of a step's limit."""
-        return this_pulse().phase(name, timeout)
+        return progress_reporter().phase(name, timeout)
 
 
 _job: Job | None = None
@@ -169,11 +169,11 @@ def init(
     rank, world_size = _rank_and_size(chosen)
     sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto", world_size)
     if _job is None:
-        with this_pulse().phase("elastic.init", None):
+        with progress_reporter().phase("elastic.init", None):
             started = start_backend(chosen, backend, device, timeout)
-        this_pulse().watch_framework(started.framework)
-        given = started.library, str(trainer.device)
-        world = World(started.store, rank, sizes, *given, trainer.framework, timeout)
+        progress_reporter().watch_framework(started.framework)
+        given = started.library, str(started.device)
+        world = World(started.store, rank, sizes, *given, started.framework, timeout)
         _job = Job(JobMesh(world, started), timeout)
         atexit.register(_close, os.getpid(), _job.mesh)
     elif (mesh and sizes != _job.mesh.sizes) or backend not in ("auto", _job.backend):

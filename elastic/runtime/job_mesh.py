@@ -7,7 +7,7 @@ from typing import Any
 from elastic.collectives.group import Group
 from elastic.collectives.world import World
 from elastic.runtime.backend import Backend
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.sharding.grid import Grid
 
 
@@ -67,4 +67,4 @@ class JobMesh:
 
 def seed_on(mesh: JobMesh, seed: int) -> int:
     """Ranks that compute other parts of one micro-batch must draw other random numbers."""
-    return derived(seed, mesh.coordinates["pp"], mesh.coordinates["sp"])
+    return derive_seed(seed, mesh.coordinates["pp"], mesh.coordinates["sp"])

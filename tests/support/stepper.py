@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from elastic.collectives.grpc.group import GrpcGroup
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 
 rank = int(os.environ["RANK"])
 generation = int(os.environ["ELASTIC_GENERATION"])
@@ -72,7 +72,7 @@ def keep(steps):
         hook("between")
 
 
-pulse = this_pulse()
+pulse = progress_reporter()
 phase = pulse.phase
 group = GrpcGroup("world", range(int(os.environ["WORLD_SIZE"])), rank, Store())
 group.barrier()

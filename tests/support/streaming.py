@@ -83,5 +83,5 @@ def told_batches(*nodes):
 
 def tell_batches(step):
     for batch, of in step._share.batches:
-        if not of.is_filler:
+        if not of.is_padding:
             print(f"trains {step.index} on {','.join(as_bytes(it).hex() for it in batch)}.")

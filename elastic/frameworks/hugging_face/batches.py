@@ -15,7 +15,7 @@ from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.data.sampler import MicroBatch, derived
+from elastic.runtime.data.sampler import MicroBatch, derive_seed
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
@@ -114,8 +114,8 @@ class ElasticBatches(DataSource):
         return [
             MicroBatch(
                 samples[turn % total * size :][:size],
-                derived(self._trainer.args.seed, "micro-batch", number, turn % total),
-                is_filler=turn >= total,
+                derive_seed(self._trainer.args.seed, "micro-batch", number, turn % total),
+                is_padding=turn >= total,
             )
             for turn in range(rank, rounds * ranks, ranks)
         ]
@@ -125,7 +125,7 @@ class ElasticBatches(DataSource):
         if epoch not in self._shuffled:
             if hasattr(self._sampler, "set_epoch"):
                 self._sampler.set_epoch(epoch)
-            seed = derived(self._seed, "epoch", epoch)
+            seed = derive_seed(self._seed, "epoch", epoch)
             with host_seeded(seed), seeds.seeded(seed, torch.device("cpu")):
                 self._shuffled = {epoch: [*map(int, self._sampler)][: self._length]}
         return self._shuffled[epoch][step * self.global_batch : (step + 1) * self.global_batch]

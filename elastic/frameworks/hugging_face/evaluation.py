@@ -31,7 +31,7 @@ from elastic.frameworks.hugging_face.patching import patched, patched_class
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.data.sampler import MicroBatch, derived
+from elastic.runtime.data.sampler import MicroBatch, derive_seed
 from elastic.runtime.job import Job
 
 _CPU = torch.device("cpu")
@@ -83,7 +83,7 @@ class OwnLoops:
     def _batches_of(self, whole_loader: Any) -> Iterator[Any]:
         trainer = self._trainer
         stack = self._evaluations[-1]
-        seed = derived(trainer.args.seed, "evaluation", trainer.state.global_step)
+        seed = derive_seed(trainer.args.seed, "evaluation", trainer.state.global_step)
         stack.enter_context(host_seeded(seed))
         stack.enter_context(seeds.seeded(seed, self._job.device))
         if self._job.world_size > 1:
@@ -200,7 +200,9 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
         with self._seeded("order"):
             samples = [list(indices) for indices in loader.batch_sampler]
         numbers = range(self._job.rank, len(samples), self._job.world_size)
-        dealt = ([MicroBatch(samples[number], derived(self._seed, number))] for number in numbers)
+        dealt = (
+            [MicroBatch(samples[number], derive_seed(self._seed, number))] for number in numbers
+        )
         load = self._job.mesh.backend.load
         loaded = load(loader.dataset, loader.collate_fn, dealt, loader.num_workers)
         with contextlib.closing(loaded):
@@ -261,7 +263,7 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
     @contextlib.contextmanager
     def _seeded(self, purpose: int | str) -> Iterator[None]:
         """So that sampling, as in `generate`, does not depend on which rank has the batch."""
-        seed = derived(self._seed, purpose)
+        seed = derive_seed(self._seed, purpose)
         with host_seeded(seed), seeds.seeded(seed, self._job.device):
             yield
 

@@ -263,12 +263,12 @@ class TrainSession:
         )
         # The loop counts the tokens in what it sees, on all ranks at once.
         empty = _without_samples(batches[0])
-        return [slot.batch if slot and not slot.of.is_filler else empty for slot in self._slots]
+        return [slot.batch if slot and not slot.spec.is_padding else empty for slot in self._slots]
 
     @property
     def slot_counts(self) -> bool:
         """Whether the latest slot has samples of the step: it is neither idle nor a filler."""
-        return self._slot is not None and not self._slot.of.is_filler
+        return self._slot is not None and not self._slot.spec.is_padding
 
     @contextlib.contextmanager
     def as_one_process(self) -> Iterator[None]:
@@ -305,9 +305,9 @@ class TrainSession:
             return torch.zeros((), device=self._trainer.args.device)
         _, micro_batches = self._batches.current
         with (
-            host_seeded(slot.of.seed),
-            seeds.seeded(slot.of.seed, self._job.device),
-            self._weighted_backward(is_filler=slot.of.is_filler),
+            host_seeded(slot.spec.seed),
+            seeds.seeded(slot.spec.seed, self._job.device),
+            self._weighted_backward(is_padding=slot.spec.is_padding),
             self.as_one_process(),
             patched(self._trainer, current_gradient_accumulation_steps=micro_batches),
             one_process.running_micro_batch(self._trainer),
@@ -315,9 +315,9 @@ class TrainSession:
             self._counters.recording() as changes,
         ):
             # The loop has been shown no samples for a filler, so that it counts none.
-            loss = training_step(slot.batch if slot.of.is_filler else inputs)
+            loss = training_step(slot.batch if slot.spec.is_padding else inputs)
         if ranks > 1:
-            self._changes.append((Changes(), {}) if slot.of.is_filler else (changes, updates))
+            self._changes.append((Changes(), {}) if slot.spec.is_padding else (changes, updates))
         if not self._slots and ranks > 1:
             self._merge_changes()
             # DDP has taken the mean. A weight on the loss would round bfloat16 by the job's size.
@@ -325,7 +325,7 @@ class TrainSession:
                 if parameter.grad is not None:
                     parameter.grad.mul_(ranks)
             sum_thawed_gradients(self._frozen)
-        return loss * (0 if slot.of.is_filler else ranks)
+        return loss * (0 if slot.spec.is_padding else ranks)
 
     def _merge_changes(self) -> None:
         by_rank = [self._changes] * self._job.world_size
@@ -337,7 +337,7 @@ class TrainSession:
         self._buffers.merge([updates for _, updates in in_order])
 
     @contextlib.contextmanager
-    def _weighted_backward(self, *, is_filler: bool) -> Iterator[None]:
+    def _weighted_backward(self, *, is_padding: bool) -> Iterator[None]:
         accelerator = self._trainer.accelerator
         backward = accelerator.backward
         was_called = False
@@ -346,7 +346,7 @@ class TrainSession:
             nonlocal was_called
             was_called = True
             with one_process.allowing_torch_collectives():
-                backward(loss * 0 if is_filler else loss, **kwargs)
+                backward(loss * 0 if is_padding else loss, **kwargs)
 
         with patched(accelerator, backward=weighted):
             yield

@@ -163,7 +163,7 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             return super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[no-any-return]
         if not (loaded := session.next_step()):
             return [], None
-        real = [batch for batch, of in loaded if not of.is_filler]
+        real = [batch for batch, of in loaded if not of.is_padding]
         # A rank with only fillers must still learn whether there is something to count.
         counted = real or [loaded[0].batch]
         with session.as_one_process():

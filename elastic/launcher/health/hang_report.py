@@ -73,7 +73,7 @@ def _place(watch: RankMonitor) -> str:
     done = f"after step {int(cells[at.INDEX])}"
     place = {
         WorkerPhase.OUTSIDE: "outside the loop",
-        WorkerPhase.KEEPING: "before its first step" if cells[at.IS_FIRST] else done,
+        WorkerPhase.BETWEEN_STEPS: "before its first step" if cells[at.IS_FIRST] else done,
         WorkerPhase.LOADING: "loading its first data"
         if cells[at.IS_FIRST]
         else f"loading data {done}",

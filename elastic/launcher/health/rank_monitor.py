@@ -71,7 +71,7 @@ class RankMonitor:
         if cells[at.STAGE] == WorkerPhase.OUTSIDE:
             return math.inf
         has_room = cells[at.IS_FIRST] or cells[at.STAGE] in (
-            WorkerPhase.KEEPING,
+            WorkerPhase.BETWEEN_STEPS,
             WorkerPhase.EVALUATING,
         )
         return limits.with_room() if has_room else limits.for_step()
@@ -82,7 +82,7 @@ class RankMonitor:
         if self.overdue:
             return None
         place = int(self.cells[at.PLACE])
-        between = self.cells[at.STAGE] in (WorkerPhase.OUTSIDE, WorkerPhase.KEEPING)
+        between = self.cells[at.STAGE] in (WorkerPhase.OUTSIDE, WorkerPhase.BETWEEN_STEPS)
         if (
             between
             and not self.cells[at.PHASE_TIMEOUT]

@@ -18,7 +18,7 @@ class MicroBatch(NamedTuple):
     samples: list[int]
     seed: int
     # A rank that is short repeats a micro-batch, which then counts for nothing.
-    is_filler: bool = False
+    is_padding: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,18 @@ class GlobalBatchSampler:
         own = [
             MicroBatch(
                 samples[turn * size : (turn + 1) * size],
-                derived(self.seed, "micro-batch", step, number),
-                is_filler=rank >= total,
+                derive_seed(self.seed, "micro-batch", step, number),
+                is_padding=rank >= total,
             )
             for turn, number in enumerate(numbers)
         ]
-        return own + [own[-1]._replace(is_filler=True)] * (-(-total // ranks) - len(own))
+        return own + [own[-1]._replace(is_padding=True)] * (-(-total // ranks) - len(own))
 
     def _at(self, step: int, offsets: NDArray[np.int64]) -> list[int]:
         first_epoch, start = divmod(step * self.global_batch, self.length)
         epochs, places = np.divmod(offsets + start, self.length)
         for epoch in set(epochs.tolist()) if self.shuffle else ():
-            seed = derived(self.seed, "epoch", first_epoch + epoch)
+            seed = derive_seed(self.seed, "epoch", first_epoch + epoch)
             within = epochs == epoch
             places[within] = _permuted(places[within].astype(np.uint64), self.length, seed)
         found: list[int] = places.tolist()
@@ -82,7 +82,7 @@ class WholeEpochs(GlobalBatchSampler):
         span = self._span(step)
         places = np.arange(span.start, span.stop, dtype=np.uint64)
         if self.shuffle:
-            places = _permuted(places, self.length, derived(self.seed, "epoch", epoch))
+            places = _permuted(places, self.length, derive_seed(self.seed, "epoch", epoch))
         found: list[int] = places.tolist()
         return found
 
@@ -93,7 +93,7 @@ class WholeEpochs(GlobalBatchSampler):
         samples = self.samples(step)
         size = self.micro_batch
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-        seed = derived(self.seed, "pass", self.first_epoch, step)
+        seed = derive_seed(self.seed, "pass", self.first_epoch, step)
         return deal(batches, seed, rank=rank, ranks=ranks)
 
     def _span(self, step: int) -> range:
@@ -106,17 +106,17 @@ def deal(batches: Sequence[list[int]], seed: int, *, rank: int, ranks: int) -> l
     total = len(batches)
     rounds = -(-total // ranks)
     return [
-        MicroBatch(batches[turn % total], derived(seed, turn % total), is_filler=turn >= total)
+        MicroBatch(batches[turn % total], derive_seed(seed, turn % total), is_padding=turn >= total)
         for turn in range(rank, rounds * ranks, ranks)
     ]
 
 
 def seed_in_epoch(seed: int, epoch: int | None) -> int:
     """For a loop that starts again in each epoch of `job.epochs`."""
-    return seed if epoch is None else derived(seed, "job epoch", epoch)
+    return seed if epoch is None else derive_seed(seed, "job epoch", epoch)
 
 
-def derived(seed: int, *labels: int | str) -> int:
+def derive_seed(seed: int, *labels: int | str) -> int:
     """Another seed, of 63 bits."""
     return xxh3_64_intdigest("/".join(map(str, (seed, *labels))).encode()) >> 1
 
@@ -125,7 +125,7 @@ def _permuted(places: NDArray[np.uint64], length: int, seed: int) -> NDArray[np.
     """A Feistel network, which needs no table. What lands past the end goes through it again."""
     half = np.uint64(max(((length - 1).bit_length() + 1) // 2, 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    keys = [np.uint64(derived(seed, number)) for number in range(_ROUNDS)]
+    keys = [np.uint64(derive_seed(seed, number)) for number in range(_ROUNDS)]
     outside = np.ones(len(places), bool)
     while outside.any():
         left = places[outside] >> half

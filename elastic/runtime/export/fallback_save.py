@@ -31,7 +31,7 @@ from elastic.runtime.export import cut_models
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.export.gathering import LocalState, WholeState, gather_state
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 
 log = logging.getLogger(__name__)
 
@@ -265,7 +265,7 @@ def is_any_exiting(ranks: Sequence[int]) -> bool:
 def save_whole(model: CutModel, beside: str | None = None) -> str:
     """Writes the model's whole weights near the path `beside`. Returns a sentence on the result."""
     path = Path(beside or "model").absolute()
-    with this_pulse().phase("saving the whole weights", None):
+    with progress_reporter().phase("saving the whole weights", None):
         if not (_service and model.has_cut_weights):
             return _write(model, functools.partial(_gather_alone, model), path)
         try:

@@ -13,7 +13,7 @@ from elastic.runtime.export import cut_models, fallback_save, meeting
 from elastic.runtime.export.gathering import LocalState, gather_state
 from elastic.runtime.export.marks import is_shard
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 
 _CALL = "job.full_state_dict"
 
@@ -29,7 +29,7 @@ def full_state_dict(mesh: JobMesh, model: Any) -> dict[str, Any]:
 
     agreement = RankSync(ranks, f"call {_CALL}", mesh.backend.timeout)
     try:
-        with this_pulse().phase(_CALL, None):
+        with progress_reporter().phase(_CALL, None):
             whole = gather_state(
                 lambda: local, agreement, transfer=transfer, from_numpy=state_dicts.from_numpy
             )

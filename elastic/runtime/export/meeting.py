@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from elastic.checkpoint.sync import ByteGather, StoreByteGather
 from elastic.runtime.export import fallback_save
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def meet(
         name=f"{call} among {len(among)} from {among[0]}",
         gives_up=gives_up,
     )
-    with this_pulse().phase(f"waiting for all ranks to call {call}", None):
+    with progress_reporter().phase(f"waiting for all ranks to call {call}", None):
         messages = ranks.all_gather(message, patience)
     notice_at = None
     return ranks, messages

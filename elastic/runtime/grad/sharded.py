@@ -12,7 +12,7 @@ from typing import NamedTuple
 from elastic.collectives.group import Op, Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.barrier import wait_for_ranks
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.collector import Autograd, GradCollector
 from elastic.runtime.grad.model_norms import STAGE_AXES, ModelNorms
@@ -214,7 +214,7 @@ class ShardedGradients(GradCollector):
         if not gradient.is_used_up:
             for values in self.reducer.bucket_of[index].slices_of(index):
                 self._autograd.change(values, change)
-            self._digests[index] = derived(self._digests.get(index, 0), repr(change)) % 2**32
+            self._digests[index] = derive_seed(self._digests.get(index, 0), repr(change)) % 2**32
         self._note_change(gradient, change)
 
     def measure(self, order: float) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.grad.buckets import Bucket
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import GradStats
@@ -67,7 +67,7 @@ class FullParamGather:
         self.group = mesh.group_in(grid, axes, "whole parameters") if portion.is_owned else None
         holders = grid.through(mesh.rank, axes).ranks
         # By a hash, since like parameters come at regular distances.
-        self.root = derived(spread.number) % len(holders)
+        self.root = derive_seed(spread.number) % len(holders)
         portion.is_owned = self.group is not None and self.group.rank == self.root
         portion.layout = Layout(_own_part(grid, axes, mesh))
         self.shards = [

@@ -15,7 +15,7 @@ from elastic.runtime.loop.script_variables import check_variables
 from elastic.runtime.loop.step import LoopContext, Step
 from elastic.runtime.loop.unkept_objects import UnkeptObjects
 from elastic.runtime.loop.updates import UpdateMeter
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.loop import ResumableLoops
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
 from elastic.snapshot.metadata import Finish
@@ -77,7 +77,7 @@ class _Loop:
             first=first,
             left_out=() if epoch is None else tracker.skips,
         )
-        with contextlib.closing(this_pulse().loading(data.steps(course))) as steps:
+        with contextlib.closing(progress_reporter().loading(data.steps(course))) as steps:
             for step in steps:
                 if not course.is_left_out(step.index):
                     yield from self._run_step(step)

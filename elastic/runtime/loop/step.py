@@ -74,9 +74,9 @@ def experts_of(model: GradSync) -> set[Tensor]:
 
 
 def weight_of(loaded: LoadedMicroBatch, weight: WeightFunction | None) -> float:
-    if loaded.of.is_filler:
+    if loaded.spec.is_padding:
         return 0.0
-    return _checked(weight(loaded.batch)) if weight else float(len(loaded.of.samples))
+    return _checked(weight(loaded.batch)) if weight else float(len(loaded.spec.samples))
 
 
 def _checked(weight: Any) -> float:

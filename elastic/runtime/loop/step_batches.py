@@ -42,7 +42,7 @@ class StepBatches:
             for turn, loaded in enumerate(self._loaded):
                 self._turn = turn
                 with (
-                    host_seeded(loaded.of.seed),
+                    host_seeded(loaded.spec.seed),
                     self._mesh.backend.own_pass(self._mesh, loaded) as batch,
                 ):
                     yield batch
@@ -99,7 +99,7 @@ class StepBatches:
             # A loss of no micro-batch, such as a penalty, is the same on all ranks.
             return 1.0
         self._backward_passes += 1
-        return 0.0 if self._loaded[turn].of.is_filler else float(self._mesh.data_size)
+        return 0.0 if self._loaded[turn].spec.is_padding else float(self._mesh.data_size)
 
     def _refuse(self, what: str) -> NoReturn:
         raise TrainingError(

@@ -72,7 +72,7 @@ class ProgressReporter:
         self._follow_this_thread()
         cells[at.IS_FIRST] = 1
         cells[at.ENTERED_AT] = cells[at.ENTERED_AT] or time.monotonic()
-        self._move(WorkerPhase.KEEPING)
+        self._move(WorkerPhase.BETWEEN_STEPS)
         place = cells[at.PLACE] = cells[at.PLACE] + 1
         try:
             with contextlib.closing(steps):
@@ -84,7 +84,7 @@ class ProgressReporter:
                     began = self._begin(step.global_index)
                     place = cells[at.PLACE]
                     yield step
-                    self._move(WorkerPhase.KEEPING)
+                    self._move(WorkerPhase.BETWEEN_STEPS)
                     self._finish(step.global_index, began)
         finally:
             # A loop that was left long ago may be collected in the middle of another.
@@ -98,7 +98,7 @@ class ProgressReporter:
                 began = time.monotonic()
                 self._move(WorkerPhase.LOADING)
                 step = next(steps, None)
-                self._move(WorkerPhase.KEEPING)
+                self._move(WorkerPhase.BETWEEN_STEPS)
                 if step is None:
                     return
                 self._loaded_in = time.monotonic() - began
@@ -193,7 +193,7 @@ class ProgressReporter:
 
 
 @functools.cache
-def this_pulse() -> ProgressReporter:
+def progress_reporter() -> ProgressReporter:
     return ProgressReporter()
 
 

@@ -68,7 +68,7 @@ _LINE_BYTES = 256
 class WorkerPhase(enum.IntEnum):
     OUTSIDE = 0
     # In the loop and in no step: the runtime restores, snapshots or hands over state.
-    KEEPING = 1
+    BETWEEN_STEPS = 1
     LOADING = 2
     STEPPING = 3
     # In `job.evaluate`, inside the loop or not. Each micro-batch is a move.

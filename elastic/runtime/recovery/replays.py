@@ -1,7 +1,7 @@
 """How far any rank of a job has ever got, so that a step can say that it is done again."""
 
 from elastic.runtime.monitor import progress_page
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.snapshot.persist.run_files import CheckpointDirWatcher, Mark
 
 
@@ -21,6 +21,6 @@ class HighWaterMark:
 
     def note(self, steps_done: int) -> None:
         mark = max((self._loop, steps_done), self._reached)
-        this_pulse().note_reached(mark[0] * progress_page.STEPS_IN_A_LOOP + mark[1])
+        progress_reporter().note_reached(mark[0] * progress_page.STEPS_IN_A_LOOP + mark[1])
         if self._porter and self._is_of_interest:
             self._porter.mark = mark

@@ -159,9 +159,9 @@ class Review:
         """Around the loss function, for the first micro-batch."""
         return self._loss_state.watched() if self._loss_state else contextlib.nullcontext()
 
-    def begin_micro_batch(self, is_filler: bool) -> None:
+    def begin_micro_batch(self, is_padding: bool) -> None:
         if self._iterations:
-            self._iterations.begin_micro_batch(is_filler)
+            self._iterations.begin_micro_batch(is_padding)
 
     def finish_passes(self, loss: Tensor, passes: Repeatable) -> Tensor:
         """Returns the sum of all ranks' `loss`, a float64 scalar."""

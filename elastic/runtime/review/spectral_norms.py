@@ -92,7 +92,7 @@ class PowerIterations:
         self._expected = calls
         self._calls: Counter[SpectralNorm] = Counter()
         self._micro_batches = 0
-        self._is_filler = False
+        self._is_padding = False
         self.problem: str | None = None
 
     @property
@@ -107,10 +107,10 @@ class PowerIterations:
             yield
         self._check_calls()
 
-    def begin_micro_batch(self, is_filler: bool) -> None:
+    def begin_micro_batch(self, is_padding: bool) -> None:
         self._check_calls()
-        self._is_filler = is_filler
-        self._micro_batches += not is_filler
+        self._is_padding = is_padding
+        self._micro_batches += not is_padding
 
     def share_last_vectors(self) -> None:
         """Gives all data ranks those of the step's last micro-batch. Every rank calls it."""
@@ -132,7 +132,7 @@ class PowerIterations:
             operations.write(vector, values)
 
     def _calls_to_make(self, norm: SpectralNorm) -> int:
-        if self._is_filler:
+        if self._is_padding:
             return 0
         self._calls[norm] += 1
         if self._calls[norm] > 1:
@@ -142,7 +142,7 @@ class PowerIterations:
         return 1 + skipped * self._expected[norm]
 
     def _check_calls(self) -> None:
-        if self._micro_batches and not self._is_filler:
+        if self._micro_batches and not self._is_padding:
             for norm, expected in self._expected.items():
                 if self._calls[norm] != expected:
                     self.problem = _UNEVEN.format(norm.name)

@@ -50,7 +50,7 @@ class SimulatedJob:
 
     def _note(self, steps):
         shares = [step.forward_backward(None) for step in steps]
-        real = [(of.seed, batch) for share in shares for batch, of in share if not of.is_filler]
+        real = [(of.seed, batch) for share in shares for batch, of in share if not of.is_padding]
         assert len(dict(real)) == len(real) and all(batch for it in shares for batch, _ in it)
         assert all(step.samples == steps[0].samples for step in steps)
         (rounds,) = {len(share) for share in shares}

@@ -31,8 +31,8 @@ def test_any_number_of_ranks_runs_the_same_micro_batches_in_equally_many_rounds(
         assert [index for it in alone for index in it.samples] == order.samples(step)
         assert len({it.seed for it in alone}) == len(alone)
         assert {len(own) for own in dealt} == {-(-len(alone) // ranks)}
-        assert sorted(it for own in dealt for it in own if not it.is_filler) == sorted(alone)
-        assert all(it._replace(is_filler=False) in alone for own in dealt for it in own)
+        assert sorted(it for own in dealt for it in own if not it.is_padding) == sorted(alone)
+        assert all(it._replace(is_padding=False) in alone for own in dealt for it in own)
 
 
 def test_whole_epochs_have_the_same_orders_and_end_with_a_short_step():
@@ -46,7 +46,7 @@ def test_whole_epochs_have_the_same_orders_and_end_with_a_short_step():
         found = []
         for step in range(second.steps_in_epoch):
             turns = zip(*(second.dealt(step, rank, ranks) for rank in range(ranks)), strict=True)
-            batches = [batch for turn in turns for batch in turn if not batch.is_filler]
+            batches = [batch for turn in turns for batch in turn if not batch.is_padding]
             assert len(batches) == second.micro_batches_in(step)
             found += [index for batch in batches for index in batch.samples]
         assert found == expected[order.length : 2 * order.length]

@@ -14,7 +14,7 @@ from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.arrays import FROM_PADDLE, from_numpy, to_numpy
 from elastic.frameworks.paddle.parallel import context
 from elastic.frameworks.paddle.training import seeds
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import validate
 from elastic.runtime.parallel.placement import ParamPlacement
@@ -71,7 +71,7 @@ class WeightInitializer:
             if mesh.sizes.world_size > 1:
                 mesh.group().broadcast(whole, 0)
         elif is_held and not source:
-            with seeds.seeded(derived(self._seed, self._names[tensor][0]), mesh.backend.device):
+            with seeds.seeded(derive_seed(self._seed, self._names[tensor][0]), mesh.backend.device):
                 tensor.initialize()
         if is_held and (source or layout):
             self._read(source or _in_memory(whole), tensor, layout)

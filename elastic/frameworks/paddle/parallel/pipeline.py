@@ -15,7 +15,7 @@ from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.arrays import TO_PADDLE
 from elastic.frameworks.paddle.parallel.tensor import zeroed_where
 from elastic.frameworks.paddle.training import nested, seeds
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pipeline import Pipeline
 from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, StageEnded, check_is_here
 
@@ -98,7 +98,7 @@ class PaddlePipeline(Pipeline):
             raise TrainingError(ONLY_A_STAGE.format("paddle"))
         # All stages draw once, so that they go on to sample the same tokens from the output.
         seed = int(paddle.randint(0, 2**31 - 1)[0])
-        with seeds.seeded(derived(seed, self._index), self._mesh.backend.device):
+        with seeds.seeded(derive_seed(seed, self._index), self._mesh.backend.device):
             return self._call_on_all_stages(model)
 
     def _empty(self, shape: list[int], dtype: DType) -> Tensor:

@@ -21,7 +21,7 @@ from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.training import nested, seeds
 from elastic.runtime.backend import Collate, LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded, samples_of
-from elastic.runtime.data.sampler import MicroBatch, derived
+from elastic.runtime.data.sampler import MicroBatch, derive_seed
 from elastic.runtime.recovery import sigterm
 
 _STEPS_AHEAD = 2
@@ -37,7 +37,7 @@ class _Source(NamedTuple):
         return [LoadedMicroBatch(self._load(micro_batch), micro_batch) for micro_batch in dealt]
 
     def _load(self, micro_batch: MicroBatch) -> Any:
-        seed = derived(micro_batch.seed, "data")
+        seed = derive_seed(micro_batch.seed, "data")
         # So that a random augmentation is the same whoever loads it, and however often.
         with host_seeded(seed), seeds.seeded(seed, "cpu"):
             return self.collate(samples_of(self.dataset, micro_batch))

@@ -54,7 +54,7 @@ class PaddleEvaluator:
         def run() -> Any:
             return self._objective.run(self._model, batch)
 
-        with seeds.seeded(seed_on(self._mesh, loaded.of.seed), self._device):
+        with seeds.seeded(seed_on(self._mesh, loaded.spec.seed), self._device):
             output = self._pipeline.pass_on(run, counts) if self._pipeline else run()
             if self._pipeline and self._mesh.next_stage is not None:
                 return None

@@ -96,7 +96,7 @@ class MicroBatchRunner:
         """`finish` gets the number, the model's output and the batch."""
         batch, micro_batch = self.loaded[number]
         if self._on_mesh.review:
-            self._on_mesh.review.begin_micro_batch(micro_batch.is_filler)
+            self._on_mesh.review.begin_micro_batch(micro_batch.is_padding)
         batch = batches.on_device(batch, self._device)
         with (
             seeds.seeded(seed_on(self._mesh, micro_batch.seed), self._device),
@@ -124,7 +124,7 @@ class MicroBatchRunner:
 
     @contextlib.contextmanager
     def backward(self, number: int) -> Iterator[None]:
-        if self.loaded[number].of.is_filler:
+        if self.loaded[number].spec.is_padding:
             # A script's hook may make something of zeros, as by adding noise or normalising.
             own = self._on_mesh.spreads.keys() - experts_of(self._on_mesh)
             trained = filter(self._on_mesh.autograd.trains, own)
@@ -181,7 +181,7 @@ class MicroBatchRunner:
     @contextlib.contextmanager
     def _filler_undone(self, number: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self.loaded[number].of.is_filler:
+            if self.loaded[number].spec.is_padding:
                 stack.enter_context(repeated_calls.buffers_restored(self._model))
                 if self._on_mesh.review:
                     stack.enter_context(self._on_mesh.review.tables_kept())

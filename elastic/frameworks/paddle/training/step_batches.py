@@ -21,7 +21,7 @@ from elastic.runtime.loop import step_batches
 def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
     _watch_passes()
     device = mesh.backend.device
-    with seeds.seeded(seed_on(mesh, loaded.of.seed), device), LEAVES.in_turn(mesh):
+    with seeds.seeded(seed_on(mesh, loaded.spec.seed), device), LEAVES.in_turn(mesh):
         yield batches.on_device(loaded.batch, device)
 
 

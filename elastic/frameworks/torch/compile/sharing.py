@@ -19,7 +19,7 @@ from torch import nn
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compile import cache
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 
 # MERGED
 # A new shape may compile again in any step, which is no hang.
@@ -31,7 +31,7 @@ def watch() -> None:
 
 
 def _on_compile(*_: object) -> None:
-    this_pulse().note_compiling()
+    progress_reporter().note_compiling()
 
 
 log = logging.getLogger(__name__)

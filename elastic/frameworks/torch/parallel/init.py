@@ -18,7 +18,7 @@ from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.pretrained import is_pretrained, prefix_of, pretrained_in
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pretrained import PretrainedWeights
 
 # MERGED
@@ -185,7 +185,7 @@ class SeededInit:
         twin = self._twins[owner]
         steps = owner.split(".") if owner else []
         _replace_tensors(twin, blank)
-        with torch.no_grad(), device, seeds.seeded(derived(self._seed, owner), _CPU):
+        with torch.no_grad(), device, seeds.seeded(derive_seed(self._seed, owner), _CPU):
             # Its own first and then its ancestors', as when the model is built.
             for depth in reversed(range(len(steps) + 1)):
                 for initialise in self._initialisers[".".join(steps[:depth])]:

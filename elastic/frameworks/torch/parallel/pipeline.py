@@ -13,7 +13,7 @@ from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.arrays import TO_TORCH
 from elastic.frameworks.torch.training import nested, seeds
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pipeline import Pipeline
 from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, check_is_here
 
@@ -87,7 +87,7 @@ class TorchPipeline(Pipeline):
             raise TrainingError(ONLY_A_STAGE.format("torch"))
         # All stages draw once, so that they go on to sample the same tokens from the output.
         seed = int(torch.randint(2**62, (), device="cpu"))
-        with seeds.seeded(derived(seed, self._index), self._mesh.backend.device):
+        with seeds.seeded(derive_seed(seed, self._index), self._mesh.backend.device):
             return self._call_on_all_stages(model)
 
     @contextlib.contextmanager

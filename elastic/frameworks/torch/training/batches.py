@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.backend import Collate, LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded, samples_of
-from elastic.runtime.data.sampler import MicroBatch, derived
+from elastic.runtime.data.sampler import MicroBatch, derive_seed
 from elastic.runtime.recovery import sigterm
 
 
@@ -29,7 +29,7 @@ class _Steps(Dataset[list[LoadedMicroBatch]]):
         return [LoadedMicroBatch(self._load(micro_batch), micro_batch) for micro_batch in dealt]
 
     def _load(self, micro_batch: MicroBatch) -> Any:
-        seed = derived(micro_batch.seed, "data")
+        seed = derive_seed(micro_batch.seed, "data")
         # So that a random augmentation is the same whoever loads it, and however often.
         with host_seeded(seed), seeds.seeded(seed, torch.device("cpu")):
             return self._collate(samples_of(self._dataset, micro_batch))

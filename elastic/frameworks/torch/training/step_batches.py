@@ -25,7 +25,7 @@ from elastic.runtime.parallel.framework import Hook, package_of
 def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
     _watch_passes()
     device = mesh.backend.device
-    with seeds.seeded(seed_on(mesh, loaded.of.seed), device), LEAVES.in_turn(mesh):
+    with seeds.seeded(seed_on(mesh, loaded.spec.seed), device), LEAVES.in_turn(mesh):
         yield batches.on_device(loaded.batch, device)
 
 

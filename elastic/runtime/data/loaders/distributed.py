@@ -9,7 +9,7 @@ from typing import Any
 from elastic.errors import TrainingError, check_count
 from elastic.runtime.data.loaders.adapter import Loader, length_of
 from elastic.runtime.data.loaders.order import PassOrders, count_pass
-from elastic.runtime.data.sampler import deal, derived
+from elastic.runtime.data.sampler import deal, derive_seed
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
@@ -88,7 +88,7 @@ class DealtLoader(DataSource):
             return batches[start : start + self._batches_in_step]
 
         def seed_of(index: int) -> int:
-            return derived(self._seed, "pass", number, course.batch_of(index))
+            return derive_seed(self._seed, "pass", number, course.batch_of(index))
 
         dealt = (
             deal(batches_of(index), seed_of(index), rank=mesh.data_rank, ranks=mesh.data_size)

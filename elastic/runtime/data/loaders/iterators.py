@@ -44,7 +44,7 @@ from elastic.runtime.data.loaders.resumability import (
 )
 from elastic.runtime.data.streams.fingerprint import fingerprint
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.monitor.heartbeat import this_pulse
+from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.state_watch import parts_of
 
 # The launcher sets it if the number of nodes may change.
@@ -399,7 +399,7 @@ class WatchedIterator:
             rng.restore(self._generators, shuffle.own)
 
         self._inner = None
-        with rng.kept(host), WATCH.inside(), this_pulse().evaluating() as tick:
+        with rng.kept(host), WATCH.inside(), progress_reporter().evaluating() as tick:
             restore(position.at_iter)
             batches = self._iterator()
             if self._loader.is_lazy:

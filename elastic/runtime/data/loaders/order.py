@@ -14,7 +14,7 @@ from elastic.errors import TrainingError
 from elastic.runtime.data.loaders import rng, state
 from elastic.runtime.data.loaders.adapter import Loader
 from elastic.runtime.data.prefetch import ahead
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.data.streams.fingerprint import fingerprint
 from elastic.runtime.first_rank import text_of_rank_0
 from elastic.runtime.job_mesh import JobMesh
@@ -166,7 +166,7 @@ class PassOrders:
         # A script may count its epochs otherwise, and has then told the sampler.
         own_epochs = [sampler.epoch for sampler in loader.distributed_samplers]
         with (
-            rng.host_seeded(derived(self._seed, "epoch", number)),
+            rng.host_seeded(derive_seed(self._seed, "epoch", number)),
             loader.in_one_process(),
         ):
             loader.set_epoch(next(filter(None, own_epochs), number))

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.data.streams.shard import (
     Cursor,
     StreamConfig,
@@ -55,7 +55,7 @@ class StreamAssignment:
         return draws
 
     def seed_of(self, batch: int, number: int) -> int:
-        return derived(self.seed, "micro-batch", batch, number)
+        return derive_seed(self.seed, "micro-batch", batch, number)
 
 
 def rounds_for(draws: list[ShardRead]) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from elastic.checkpoint.state import values
 from elastic.errors import TrainingError
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.data.sampler import derived, seed_in_epoch
+from elastic.runtime.data.sampler import derive_seed, seed_in_epoch
 from elastic.runtime.data.streams.fingerprint import fingerprint
 from elastic.runtime.data.streams.sources import Reading, StreamSource
 
@@ -91,7 +91,7 @@ class Windows:
         self._reading = None
 
     def _window_at(self, epoch: int, start: int, after: Any) -> Window:
-        seed = derived(self._seed, "window", self._shard, epoch, start)
+        seed = derive_seed(self._seed, "window", self._shard, epoch, start)
         return Window(epoch, start, after, self._size, seed)
 
     def _read(self) -> None:
@@ -108,7 +108,7 @@ class Windows:
                 "shards some data, or use fewer."
             )
         self.window = window._replace(first=fingerprint(samples[:1]))
-        order = sorted(range(len(samples)), key=lambda at: derived(window.seed, at))
+        order = sorted(range(len(samples)), key=lambda at: derive_seed(window.seed, at))
         self._samples = [samples[at] for at in order]
 
 

@@ -125,9 +125,9 @@ class Stream(DataSource):
         turns += [(0, copy.deepcopy(self._filler), True) for _ in range(rounds - len(turns))]
         dataset: list[Any] = []
         dealt = []
-        for number, some, is_filler in turns:
+        for number, some, is_padding in turns:
             indices = list(range(len(dataset), len(dataset) + len(some)))
-            dealt.append(MicroBatch(indices, self._dealing.seed_of(batch, number), is_filler))
+            dealt.append(MicroBatch(indices, self._dealing.seed_of(batch, number), is_padding))
             dataset += some
         (loaded,) = self._mesh.backend.load(dataset, self._collate, [dealt], 0)
         return loaded

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.data.sampler import derived
+from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.check import side_outputs
 from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.object_state import ObjectState
@@ -366,7 +366,7 @@ class Trials:
         values = framework.copy(part.unsharded(shard), widens=settings.widens)
         if values.is_floating_point():
             places = [self._cut.mesh.coordinates[axis] for axis in part.cut_axes]
-            seed = derived(settings.attempt, part.number, *places)
+            seed = derive_seed(settings.attempt, part.number, *places)
             if self.trains(part.name) and not float(framework.finite(values).abs().sum()):
                 values = framework.noise(values, seed) * _STD_FOR_ZEROS
             elif settings.attempt:
