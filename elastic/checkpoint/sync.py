@@ -12,6 +12,7 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.collectives.group import Group
+from elastic.collectives.store import missing_keys
 from elastic.concurrency import backoff
 from elastic.formatting import name_ranks, seconds
 
@@ -194,7 +195,7 @@ class StoreByteGather:
             gathered = _split(self._get(f"{folder}/all"), self.size)
         else:
             store.set(f"{self._call}/abandoned", b"")
-            absent = backoff.missing(store.check, parts)
+            absent = missing_keys(store.check, parts)
             # If all came, the last has died before joining the parts.
             raise AbsentError(absent or [rank for rank in range(self.size) if rank != self.rank])
 

@@ -75,7 +75,7 @@ class Group(ABC):
     collective calls in the same order; sends and receives are apart from that order.
     """
 
-    trail: ClassVar[CallObserver | None] = None
+    observer: ClassVar[CallObserver | None] = None
     # Gets the ranks and the tensor ahead of each all-reduce that sums, and may refuse it.
     check_sum: ClassVar[Callable[[Sequence[int], Tensor], None] | None] = None
 
@@ -161,11 +161,11 @@ class Group(ABC):
                 what = Signature(verb, self.dtype_of(tensor), (tuple(tensor.shape),))
                 who = "anyone" if peer is None else f"rank {self.ranks[peer]}"
                 self._recent.append((0, what, f"with {who}, tag {tag}"))
-                if self.trail:
-                    self.trail.note(self.name, 0, what, f"with {who}")
+                if self.observer:
+                    self.observer.note(self.name, 0, what, f"with {who}")
         works = self._exchange(sends, receives)
-        if self.trail:
-            works = list(map(self.trail.follow, works))
+        if self.observer:
+            works = list(map(self.observer.follow, works))
         for work in works if blocking else ():
             work.result()
         return works
@@ -232,7 +232,7 @@ class Group(ABC):
             own = f"sending {sent} and receiving {taken} elements"
         call = Call(next(self._numbers), signature, inputs, outputs)
         self._recent.append((call.number, signature, own))
-        if (trail := self.trail) is None:
+        if (trail := self.observer) is None:
             return self._start(call, blocking)
         trail.note(self.name, call.number, signature)
         work: Work = trail.wait(self._start, call, blocking)

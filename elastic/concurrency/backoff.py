@@ -1,6 +1,5 @@
 """Polling and retrying, at intervals that grow."""
 
-import math
 import random
 import time
 from collections.abc import Callable
@@ -66,15 +65,3 @@ def wait_until(
 def pause(seconds: float, pollers: int) -> None:
     """For longer, if that many would otherwise flood the store."""
     time.sleep(max(seconds, pollers / _POLLS_A_SECOND))
-
-
-def missing(has_all: Callable[[list[str]], bool], keys: list[str]) -> list[int]:
-    """Returns the indices of the keys that a store lacks. It asks in runs, since most are there."""
-    run = max(math.isqrt(len(keys)), 1)
-    return [
-        index
-        for first in range(0, len(keys), run)
-        if not has_all(keys[first : first + run])
-        for index in range(first, min(first + run, len(keys)))
-        if not has_all([keys[index]])
-    ]

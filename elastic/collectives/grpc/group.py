@@ -36,6 +36,7 @@ class Process:
     """A station, and the groups that use it."""
 
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.station = PeerManager(settings)
         self.pid = os.getpid()
         self.groups: set[GrpcGroup] = set()

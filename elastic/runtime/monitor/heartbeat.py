@@ -40,7 +40,7 @@ class ProgressReporter:
         self._left_at = math.inf
         self._follow_this_thread()
         if shared:
-            Group.trail = self._trail
+            Group.observer = self._trail
             self._lookout = RecorderPoller(page)
             self._cells[at.PID] = os.getpid()
 

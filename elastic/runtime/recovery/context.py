@@ -130,7 +130,7 @@ class RecoveryContext:
         return str(self._claim.conflict or "") if self._claim else ""
 
     def memory(self) -> SnapshotCatalog:
-        security = this_process().station.settings.security
+        security = this_process().settings.security
         return SnapshotCatalog(self._agent, self._own_id, security, self.inventories, self._holders)
 
     def agreement(self, action: str) -> RankSync:

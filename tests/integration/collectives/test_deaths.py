@@ -156,6 +156,6 @@ def test_workers_use_the_jobs_token_and_tls_without_having_them_in_their_environ
 
     _, workers = start(cluster, "grpc", *tls, "--tls-mutual", ELASTIC_TOKEN="open sesame")
 
-    security = "groups['send']._process.station.settings.security"
+    security = "groups['send']._process.settings.security"
     assert workers[0].ask(f"[{security}.token, {security}.tls.mutual]") == ["open sesame", True]
     assert "sesame" not in str(workers[0].environment)
