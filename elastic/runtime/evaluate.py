@@ -20,7 +20,7 @@ from elastic.runtime.data.sampler import MicroBatch, derive_seed
 from elastic.runtime.data.source import check_is_numbered
 from elastic.runtime.data.streams.sources import is_split_by_node
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop.step import weight_of
+from elastic.runtime.loop.step import micro_batch_weight
 from elastic.runtime.monitor.heartbeat import progress_reporter
 
 # Of a stream, ranks read so many rounds and then compare, which drains a pipeline.
@@ -55,7 +55,7 @@ def evaluate(
         contextlib.closing(loaded),
     ):
         for one in loaded:
-            own = weight_of(one, weight or evaluator.weight)
+            own = micro_batch_weight(one, weight or evaluator.weight)
             if (found := evaluator.measure(one, counts=own > 0)) is not None:
                 means.add(found[0], own)
             progress()

@@ -30,7 +30,7 @@ from elastic.runtime.loop.control import EpochLoop, StepLoop
 from elastic.runtime.loop.iterator import LoopIterator
 from elastic.runtime.loop.step import Step
 from elastic.runtime.monitor.heartbeat import progress_reporter
-from elastic.runtime.recovery.loop import ResumableLoops
+from elastic.runtime.recovery.resume import ResumableLoops
 
 
 class Job:

@@ -82,6 +82,6 @@ def told_batches(*nodes):
 
 
 def tell_batches(step):
-    for batch, of in step._share.batches:
+    for batch, of in step._local_batch.batches:
         if not of.is_padding:
             print(f"trains {step.index} on {','.join(as_bytes(it).hex() for it in batch)}.")

@@ -52,7 +52,7 @@ class ElasticBatches(DataSource):
         # This rank's part of the last step, and how many micro-batches all ranks have in it.
         self.current: tuple[list[LoadedMicroBatch], int] = [], 0
         # While the loop lasts.
-        self.course: LoopContext | None = None
+        self.loop: LoopContext | None = None
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -68,18 +68,18 @@ class ElasticBatches(DataSource):
         whole, rest = divmod(steps, self.steps_in_epoch)
         return whole + rest * self.accumulation / self._micro_batches
 
-    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
-        # Further on than the course, if only one of Trainer's own checkpoints has been restored.
-        indices = range(self._trainer.state.global_step, course.indices.stop)
-        with patched(self, course=course):
+    def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
+        # Further on than the loop, if only one of Trainer's own checkpoints has been restored.
+        indices = range(self._trainer.state.global_step, loop.indices.stop)
+        with patched(self, loop=loop):
             for epoch, group in itertools.groupby(indices, lambda i: i // self.steps_in_epoch):
-                numbers = {index: course.batch_of(index) for index in group}
+                numbers = {index: loop.batch_of(index) for index in group}
                 self._loaded = self._load_epoch(epoch, numbers.values())
                 with contextlib.closing(self._loaded):
                     for index, number in numbers.items():
                         self.current = [], self.micro_batches_in(number)
                         share = LocalBatch(self.current[0], partial(self._samples, number))
-                        yield Step(index, self._mesh, course, share)
+                        yield Step(index, self._mesh, loop, share)
 
     def load_step(self) -> list[LoadedMicroBatch]:
         """Comes after the callbacks that precede a step, which may have changed the dataset."""

@@ -365,8 +365,8 @@ class TrainSession:
             self._finish()
 
     def check_finite(self) -> None:
-        if self._has_stepped and (course := self._batches.course):
-            course.check_finite(self._trainer.state.global_step)
+        if self._has_stepped and (loop := self._batches.loop):
+            loop.check_finite(self._trainer.state.global_step)
 
     # Ending
 
@@ -378,11 +378,11 @@ class TrainSession:
             holders = self._dirs.holders(best)
             if trainer.args.load_best_model_at_end and not self.snapshot.last_weights.is_set_aside:
                 self._load_best(best, holders)
-        if self._has_stepped and (course := self._batches.course):
+        if self._has_stepped and (loop := self._batches.loop):
             self.snapshot.note(is_epoch_over=self._is_epoch_complete)
             if state.global_step < state.max_steps:
                 # Any other callback may be stopping for now, as at a time limit.
-                course.stop(any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks)))
+                loop.stop(any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks)))
             next(self._steps, None)
         self._steps.close()
         if best and self._job.rank not in holders:

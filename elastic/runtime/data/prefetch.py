@@ -59,7 +59,7 @@ def _receive(pipe: Connection) -> Any:
 
 def _run(generator: Iterator[object], prepare: Callable[[], None], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    sigterm.leave_to_parent()
+    sigterm.ignore_unless_from_parent()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     ready = queue.Queue[bytes](_STEPS_AHEAD)
 

@@ -28,9 +28,9 @@ class DataSource:
         """The script's state, and whatever of the data's must be kept with it."""
         return state
 
-    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
+    def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
         """Called once the state has been restored."""
-        yield from (Step(index, self._mesh, course, None) for index in course.indices)
+        yield from (Step(index, self._mesh, loop, None) for index in loop.indices)
 
 
 def check_is_numbered(dataset: Any) -> None:

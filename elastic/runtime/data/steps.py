@@ -41,16 +41,16 @@ class _OwnStep(Step):
 class _OwnData(DataSource):
     """No dataset: the script loads its own, so it alone can leave out the skipped batches."""
 
-    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
+    def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
         previous = None
-        for index in course.indices:
-            if previous and not previous.was_asked and course.follows_skip(index):
+        for index in loop.indices:
+            if previous and not previous.was_asked and loop.follows_skip(index):
                 raise TrainingError(
                     "--skip-batches would have no effect: job.steps has no dataset=, and the "
                     "script does not read step.batch_index. Load each step's data by that number."
                 )
-            step = _OwnStep(index, self._mesh, course, None)
-            if not course.is_left_out(index):
+            step = _OwnStep(index, self._mesh, loop, None)
+            if not loop.is_left_out(index):
                 previous = step
             yield step
 
@@ -89,18 +89,18 @@ class _Indexed(DataSource):
             "shuffle": order.shuffle,
         }
 
-    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
+    def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
         mesh = self._mesh
         order = self._order
-        numbers = map(course.batch_of, course.indices)
+        numbers = map(loop.batch_of, loop.indices)
         dealt = (order.dealt(number, mesh.data_rank, mesh.data_size) for number in numbers)
         loaded = mesh.backend.load(self._dataset, self._collate, dealt, self._loaders)
         with contextlib.closing(loaded):
-            for index, batches in zip(course.indices, loaded, strict=True):
-                number = course.batch_of(index)
+            for index, batches in zip(loop.indices, loaded, strict=True):
+                number = loop.batch_of(index)
                 samples = partial(order.samples, number)
                 share = LocalBatch(batches, samples, order.micro_batches_in(number))
-                yield Step(index, mesh, course, share)
+                yield Step(index, mesh, loop, share)
 
 
 def data_of(

@@ -26,7 +26,7 @@ from elastic.runtime.wrapping import Function, is_wrapping, wrap_in_place
 
 # By the names of their modules: code that pickles for its caller.
 _SERIALIZERS = (
-    *(__name__, "elastic.runtime.export.marks", "elastic.runtime.recovery.kept_files"),
+    *(__name__, "elastic.runtime.export.marks", "elastic.runtime.recovery.file_rollback"),
     *("pickle", "copy", "torch.serialization", "paddle.framework.io"),
 )
 # Code that sends a part to another process, or writes it as one rank's share.

@@ -16,7 +16,7 @@ from elastic.runtime.loop.step import LoopContext, Step
 from elastic.runtime.loop.unkept_objects import UnkeptObjects
 from elastic.runtime.loop.updates import UpdateMeter
 from elastic.runtime.monitor.heartbeat import progress_reporter
-from elastic.runtime.recovery.loop import ResumableLoops
+from elastic.runtime.recovery.resume import ResumableLoops
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
 from elastic.snapshot.metadata import Finish
 
@@ -66,7 +66,7 @@ class _Loop:
         tracker = self._tracker
         first = tracker.epoch_start
         unkept = self._watch_unkept()
-        course = LoopContext(
+        loop = LoopContext(
             range(tracker.step - first, total),
             save=tracker.save,
             stop=self._stop,
@@ -77,9 +77,9 @@ class _Loop:
             first=first,
             left_out=() if epoch is None else tracker.skips,
         )
-        with contextlib.closing(progress_reporter().loading(data.steps(course))) as steps:
+        with contextlib.closing(progress_reporter().loading(data.steps(loop))) as steps:
             for step in steps:
-                if not course.is_left_out(step.index):
+                if not loop.is_left_out(step.index):
                     yield from self._run_step(step)
                 tracker.step = step.global_index + 1
                 self._name_unkept(unkept, is_last=step.index + 1 == total)

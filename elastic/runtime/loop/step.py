@@ -54,18 +54,18 @@ class LoopContext:
 # What each of this rank's micro-batches counts for in the global batch.
 
 
-def shares_of(
+def loss_fractions(
     model: GradSync, loaded: list[LoadedMicroBatch], weight: WeightFunction | None
 ) -> list[float]:
     mesh = model.mesh
-    weights = [weight_of(one, weight) for one in loaded]
+    weights = [micro_batch_weight(one, weight) for one in loaded]
     total = model.autograd.doubles([sum(weights)], mesh.backend.device)
     if mesh.data_size > 1:
         mesh.group("dp", "sharding").all_reduce(total)
     return [own and own / total.item() for own in weights]
 
 
-def experts_of(model: GradSync) -> set[Tensor]:
+def expert_parameters(model: GradSync) -> set[Tensor]:
     """Returns the parameters whose gradient also comes from other ranks' micro-batches."""
     if model.mesh.ep == 1:
         return set()
@@ -73,7 +73,7 @@ def experts_of(model: GradSync) -> set[Tensor]:
     return {parameter for parameter, spread in spreads if "ep" in spread.layout.grid.names}
 
 
-def weight_of(loaded: LoadedMicroBatch, weight: WeightFunction | None) -> float:
+def micro_batch_weight(loaded: LoadedMicroBatch, weight: WeightFunction | None) -> float:
     if loaded.spec.is_padding:
         return 0.0
     return _checked(weight(loaded.batch)) if weight else float(len(loaded.spec.samples))
@@ -103,47 +103,47 @@ class LocalBatch(NamedTuple):
 
 class Step:
     def __init__(
-        self, index: int, mesh: JobMesh, course: LoopContext, share: LocalBatch | None
+        self, index: int, mesh: JobMesh, loop: LoopContext, local_batch: LocalBatch | None
     ) -> None:
         self.index = index
         # Counts on through the epochs of `job.epochs`.
-        self.global_index = course.first + index
+        self.global_index = loop.first + index
         self._mesh = mesh
-        self._course = course
-        self._share = share
+        self._loop = loop
+        self._local_batch = local_batch
         self._batches: StepBatches | None = None
 
     @property
     def samples(self) -> list[Any]:
         """The global batch, as indices into the dataset, or of a stream as (shard, number)."""
-        return self._need_share("samples").samples()
+        return self._require_data("samples").samples()
 
     @property
     def batches(self) -> StepBatches:
         """This rank's micro-batches, for the script's own passes. Its `len()` is of all ranks'."""
         if self._batches is None:
-            share = self._need_share("batches")
-            self._batches = StepBatches(self._mesh, share.batches, share.micro_batches)
+            local_batch = self._require_data("batches")
+            self._batches = StepBatches(self._mesh, local_batch.batches, local_batch.micro_batches)
         StepBatches.current = self._batches
         return self._batches
 
     @property
     def batch_index(self) -> int:
         """Which global batch it trains on: its own index, until batches have been skipped."""
-        return self._course.batch_of(self.index)
+        return self._loop.batch_of(self.index)
 
     @property
     def is_replay(self) -> bool:
         """Whether the job had finished this step before, and has gone back."""
-        return self._course.is_replay(self.global_index)
+        return self._loop.is_replay(self.global_index)
 
     def save(self, keep: bool = False) -> None:
         """Asks for a checkpoint at the end of this step. With `keep`, it is never pruned."""
-        self._course.save(keep)
+        self._loop.save(keep)
 
     def stop(self) -> None:
         """Ends the training after this step, for good. Every rank calls it."""
-        self._course.stop(True)
+        self._loop.stop(True)
 
     def forward_backward(
         self,
@@ -155,14 +155,14 @@ class Step:
     ) -> Any:
         """Adds the gradients of the global batch's mean loss, which it returns on every rank."""
         mesh = self._mesh
-        batches = self._need_share("forward_backward").batches
+        batches = self._require_data("forward_backward").batches
         note_training()
         with unscaled():
             return mesh.backend.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
 
-    def _need_share(self, name: str) -> LocalBatch:
-        if self._share is None:
+    def _require_data(self, name: str) -> LocalBatch:
+        if self._local_batch is None:
             raise TrainingError(
                 f"step.{name} needs data. Give job.steps dataset= and global_batch=."
             )
-        return self._share
+        return self._local_batch

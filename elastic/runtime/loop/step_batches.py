@@ -56,7 +56,7 @@ class StepBatches:
         return list(self)[index]
 
     @property
-    def is_in_last_turn(self) -> bool:
+    def is_in_last_micro_batch(self) -> bool:
         return self._turn == len(self._loaded) - 1
 
     def check_may_step(self) -> None:
@@ -152,11 +152,11 @@ def check_may_step(*_: object) -> None:
         StepBatches.current.check_may_step()
 
 
-def is_in_last_turn() -> bool:
-    return StepBatches.current is not None and StepBatches.current.is_in_last_turn
+def is_in_last_micro_batch() -> bool:
+    return StepBatches.current is not None and StepBatches.current.is_in_last_micro_batch
 
 
-def synchronize_last_turn(wrapper: Any) -> None:
+def synchronize_last_micro_batch(wrapper: Any) -> None:
     """Makes that class's `no_sync` do nothing for this rank's last micro-batch.
 
     A script that compares its count with `len(step.batches)` finds the last only in one process.
@@ -165,6 +165,6 @@ def synchronize_last_turn(wrapper: Any) -> None:
 
     @functools.wraps(original)
     def no_sync(model: object) -> Any:
-        return contextlib.nullcontext() if is_in_last_turn() else original(model)
+        return contextlib.nullcontext() if is_in_last_micro_batch() else original(model)
 
     wrapper.no_sync = no_sync

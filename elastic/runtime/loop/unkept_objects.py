@@ -16,7 +16,7 @@ from elastic.checkpoint.state.tensors import Frameworks
 from elastic.checkpoint.state.values import PerRank
 from elastic.errors import TrainingError
 from elastic.runtime.recovery.state.contents import is_model
-from elastic.runtime.recovery.state_watch import parts_of
+from elastic.runtime.recovery.state_watch import objects_and_submodules
 
 log = logging.getLogger("elastic")
 
@@ -46,7 +46,7 @@ class UnkeptObjects:
         frame = _find_script_frame() if state is not None else None
         found = _script_objects(frame) if frame else {}
         self._filename = frame.f_code.co_filename if frame else ""
-        for part in parts_of(state):
+        for part in objects_and_submodules(state):
             found.pop(id(part), None)
         self._kept = _kept_ids(state) if found else set()
         self._watched: dict[str, tuple[weakref.ref[Any], _Fingerprint]] = {}
@@ -145,7 +145,7 @@ def _is_trained(value: object) -> bool:
 def _kept_ids(state: object) -> set[int]:
     """Returns the ids of what the state's objects hold, and so may save in their own way."""
     kept = set()
-    parts = list(parts_of(state))
+    parts = list(objects_and_submodules(state))
     parts += [used for part in parts for used in _used_by_state_dict(part)]
     for _, value in _walk("", parts, _DEPTH_IN_STATE, is_in_state=True):
         kept.add(id(value))

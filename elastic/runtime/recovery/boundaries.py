@@ -16,7 +16,7 @@ from elastic.checkpoint.state.structure import Glance
 from elastic.checkpoint.storage.filesystem import StoragePath, place
 from elastic.errors import TrainingError
 from elastic.runtime.recovery.context import RecoveryContext
-from elastic.runtime.recovery.kept_files import KeptFiles, this_kept_files
+from elastic.runtime.recovery.file_rollback import FileRollback, this_file_rollback
 from elastic.runtime.recovery.restore import Restored, load_checkpoint
 from elastic.runtime.recovery.state.loading import load_into
 from elastic.runtime.recovery.state.rng import RngState
@@ -50,7 +50,7 @@ class Boundaries:
         self._watch: StateWatch | None = None
         # Of the models that a skipped loop has left untrained, and that no later state has had.
         self._untrained: StateWatch | None = None
-        self._kept_files: KeptFiles | None = None
+        self._kept_files: FileRollback | None = None
 
     # As the script passes them for the first time
 
@@ -180,7 +180,7 @@ class Boundaries:
 
     def begin_replay(self) -> None:
         """The script is about to repeat the code after a boundary."""
-        self._kept_files = this_kept_files()
+        self._kept_files = this_file_rollback()
         self._kept_files.begin()
 
     def end_replay(self) -> None:

@@ -35,7 +35,7 @@ class DeferredSigterm:
             signal.raise_signal(number)
 
 
-def leave_to_parent(_: object = None) -> None:
+def ignore_unless_from_parent(_: object = None) -> None:
     """In a loader's process, which the step needs: only its worker's SIGTERM ends it."""
 
     def wait() -> None:

@@ -35,7 +35,7 @@ class StateWatch:
         self._allows_copies = allows_copies
         self._refusal = refusal
         self._restore = contextlib.ExitStack()
-        parts = list(parts_of(state))
+        parts = list(objects_and_submodules(state))
         # What happens to a bare tensor cannot be seen.
         self.has_bare_tensors = any(hasattr(type(part), "shape") for part in parts)
         stateful = [part for part in parts if _has_attributes(part, "state_dict", "__weakref__")]
@@ -55,7 +55,7 @@ class StateWatch:
 
     def models_outside(self, state: object) -> list[object]:
         """Returns those of its models that are still alive, and not in that state."""
-        later = set(map(id, parts_of(state)))
+        later = set(map(id, objects_and_submodules(state)))
         left = [reference for reference in self._models if id(reference()) not in later]
         if left:
             gc.collect()
@@ -114,15 +114,15 @@ def _is_model(value: object) -> bool:
     return hasattr(type(value), "named_parameters")
 
 
-def parts_of(value: Any) -> Iterator[object]:
+def objects_and_submodules(value: Any) -> Iterator[object]:
     """Yields the objects in a state, and the modules inside its models."""
     if isinstance(value, PerRank):
         value = value.value
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from parts_of(item)
+            yield from objects_and_submodules(item)
         return
     yield value
     if _is_model(value):
         for child in value.children():
-            yield from parts_of(child)
+            yield from objects_and_submodules(child)

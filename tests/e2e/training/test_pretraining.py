@@ -17,7 +17,7 @@ from tests.support.daemon import operate
 EXAMPLE = Path(__file__).parents[3] / "examples" / "pretrain.py"
 # Each rank tells what it trains on. Rank 0 stops at a gate, before it has logged that step.
 WATCH = """
-    for batch, of in step._share.batches:
+    for batch, of in step._local_batch.batches:
         if not of.is_padding:
             print(f"saw {step.index} {batch['input_ids'].byte().numpy().tobytes().hex()}.")
     if job.rank == 0 and os.path.exists(gate := f"gate-{job.world_size}-{step.index}"):

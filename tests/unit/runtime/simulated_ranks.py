@@ -28,9 +28,7 @@ class SimulatedJob:
         self.rounds = []
 
     def run(self, steps, ranks=1, skips=(), **changes):
-        course = LoopContext(
-            range(len(self.batches), len(self.batches) + steps), print, skips=skips
-        )
+        loop = LoopContext(range(len(self.batches), len(self.batches) + steps), print, skips=skips)
         states = []
         loops = []
         with contextlib.ExitStack() as stack:
@@ -38,7 +36,7 @@ class SimulatedJob:
                 data = stream_of(self.dataset, rank, ranks, **self.options | changes)
                 states.append(data.kept_with({})["elastic.stream"])
                 states[-1].load_state_dict(copy.deepcopy(self.saved))
-                loops.append(stack.enter_context(contextlib.closing(data.steps(course))))
+                loops.append(stack.enter_context(contextlib.closing(data.steps(loop))))
             for each in zip(*loops, strict=True):
                 self._note(each)
         self._save([state.state_dict() for state in states])

@@ -14,7 +14,7 @@ from elastic.frameworks.paddle.grad import autograd as gradients
 from elastic.frameworks.paddle.optim import accumulators
 from elastic.frameworks.paddle.optim.param_shards import is_holder
 from elastic.frameworks.paddle.state import layers, settings
-from elastic.runtime.recovery.state.contents import GradientStatus, Group
+from elastic.runtime.recovery.state.contents import GradientStatus, ParamGroup
 
 autograd = gradients
 tunables_in = settings.tunables_in
@@ -77,18 +77,18 @@ def parameters_in(value: object) -> Iterator[tuple[str | None, Tensor]]:
         yield None, value
 
 
-def groups_of(value: object) -> list[Group]:
+def groups_of(value: object) -> list[ParamGroup]:
     optimizer = accumulators.innermost(value)
     return _compat.groups_of(optimizer) if optimizer is not None else []
 
 
-def group_settings(group: Group) -> dict[str, Any]:
+def group_settings(group: ParamGroup) -> dict[str, Any]:
     return {
         key: value for key, value in group.items() if key != "params" and values.is_plain(value)
     }
 
 
-def add_group(optimizer: Any, parameters: list[Tensor], settings: Group) -> None:
+def add_group(optimizer: Any, parameters: list[Tensor], settings: ParamGroup) -> None:
     _compat.add_group(accumulators.innermost(optimizer), settings | {"params": parameters})
 
 

@@ -128,7 +128,7 @@ def _begin(source: _Source, forks: _Forks) -> None:
     global _source
     _source = source
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    sigterm.leave_to_parent()
+    sigterm.ignore_unless_from_parent()
     prepare_loader()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if source.begin_worker:

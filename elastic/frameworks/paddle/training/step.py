@@ -20,7 +20,7 @@ from elastic.frameworks.paddle.training.loss import Objective, objective_of
 from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job_mesh import JobMesh, seed_on
-from elastic.runtime.loop.step import experts_of, shares_of
+from elastic.runtime.loop.step import expert_parameters, loss_fractions
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 
@@ -39,7 +39,7 @@ def forward_backward(
     # Ahead of any collective, which a caught exception may have left out of step.
     on_mesh.recover()
     objective = objective_of(model, on_mesh.cuts, loss_fn)
-    shares = shares_of(on_mesh, loaded, weight or objective.weight)
+    shares = loss_fractions(on_mesh, loaded, weight or objective.weight)
     passes = MicroBatchRunner(
         model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh)
     )
@@ -126,7 +126,7 @@ class MicroBatchRunner:
     def backward(self, number: int) -> Iterator[None]:
         if self.loaded[number].spec.is_padding:
             # A script's hook may make something of zeros, as by adding noise or normalising.
-            own = self._on_mesh.spreads.keys() - experts_of(self._on_mesh)
+            own = self._on_mesh.spreads.keys() - expert_parameters(self._on_mesh)
             trained = filter(self._on_mesh.autograd.trains, own)
             self._hooks += [parameter.register_hook(_zeroed) for parameter in trained]
         with (
@@ -175,7 +175,7 @@ class MicroBatchRunner:
         """Returns all that a loss could reach, since Paddle's graph does not name its leaves."""
         if not LEAVES.has_searched:
             LEAVES.search()
-        leaves = {*self._on_mesh.spreads, *LEAVES.all().values()} - experts_of(self._on_mesh)
+        leaves = {*self._on_mesh.spreads, *LEAVES.all().values()} - expert_parameters(self._on_mesh)
         return [leaf for leaf in leaves if not leaf.stop_gradient]
 
     @contextlib.contextmanager

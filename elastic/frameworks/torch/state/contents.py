@@ -15,7 +15,7 @@ from elastic.frameworks.torch.grad import autograd as gradients
 from elastic.frameworks.torch.grad.placeholder import Placeholder
 from elastic.frameworks.torch.state import modules, settings
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.recovery.state.contents import GradientStatus, Group
+from elastic.runtime.recovery.state.contents import GradientStatus, ParamGroup
 
 autograd = gradients
 tunables_in = settings.tunables_in
@@ -35,15 +35,15 @@ def parameters_in(value: object) -> Iterator[tuple[str | None, Any]]:
         yield None, value
 
 
-def groups_of(value: object) -> list[Group]:
+def groups_of(value: object) -> list[ParamGroup]:
     return value.param_groups if isinstance(value, optim.Optimizer) else []
 
 
-def group_settings(group: Group) -> dict[str, Any]:
+def group_settings(group: ParamGroup) -> dict[str, Any]:
     return {"param_names": group["param_names"]} if "param_names" in group else {}
 
 
-def add_group(optimizer: Any, parameters: list[Tensor], settings: Group) -> None:
+def add_group(optimizer: Any, parameters: list[Tensor], settings: ParamGroup) -> None:
     names = settings.get("param_names")
     members = list(zip(names, parameters, strict=True)) if names else parameters
     optimizer.add_param_group({"params": members})

@@ -47,7 +47,7 @@ def load(
     if not (loaders or options.get("pin_memory")):
         yield from map(source.__getitem__, steps)
         return
-    options.setdefault("worker_init_fn", sigterm.leave_to_parent)
+    options.setdefault("worker_init_fn", sigterm.ignore_unless_from_parent)
     # With a generator of its own, since it would draw from the script's.
     yield from _UnwatchedLoader(
         source,

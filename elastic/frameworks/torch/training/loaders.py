@@ -114,7 +114,7 @@ def watch_loaders() -> None:
 
 
 def _begin_worker(dataset: Any, worker_init_fn: Any, worker: int) -> None:
-    sigterm.leave_to_parent()
+    sigterm.ignore_unless_from_parent()
     # A script's function looks for its own dataset there.
     object.__setattr__(get_worker_info(), "dataset", dataset)
     if worker_init_fn:

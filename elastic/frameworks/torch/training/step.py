@@ -24,7 +24,7 @@ from elastic.frameworks.torch.training.loss import Objective, objective_of
 from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job_mesh import JobMesh, seed_on
-from elastic.runtime.loop.step import experts_of, shares_of
+from elastic.runtime.loop.step import expert_parameters, loss_fractions
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 
@@ -43,7 +43,7 @@ def forward_backward(
     # Ahead of any collective, which a caught exception may have left out of step.
     on_mesh.recover()
     objective = objective_of(model, on_mesh.cuts, loss_fn)
-    shares = shares_of(on_mesh, loaded, weight or objective.weight)
+    shares = loss_fractions(on_mesh, loaded, weight or objective.weight)
     passes = MicroBatchRunner(
         model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh)
     )
@@ -127,7 +127,9 @@ class MicroBatchRunner:
                     leaf.register_hook(_zeroed)  # type: ignore[no-untyped-call]
             # The loss may also use a parameter directly, such as a temperature.
             if not loss.isfinite():
-                leaves = leaves_of(loss, has_experts=self._mesh.ep > 1) - experts_of(self._on_mesh)
+                leaves = leaves_of(loss, has_experts=self._mesh.ep > 1) - expert_parameters(
+                    self._on_mesh
+                )
                 self._hooks += [leaf.register_hook(_zeroed) for leaf in leaves]
         return loss * (share * self._scale)
 
@@ -135,7 +137,7 @@ class MicroBatchRunner:
     def backward(self, number: int) -> Iterator[None]:
         if self.loaded[number].spec.is_padding:
             # A script's hook may make something of zeros, as by adding noise or normalising.
-            own = self._on_mesh.spreads.keys() - experts_of(self._on_mesh)
+            own = self._on_mesh.spreads.keys() - expert_parameters(self._on_mesh)
             trained = filter(self._on_mesh.autograd.trains, own)
             self._hooks += [parameter.register_hook(_zeroed) for parameter in trained]
         with (

@@ -32,11 +32,11 @@ def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
 @functools.cache
 def _watch_passes() -> None:
     register_optimizer_step_pre_hook(step_batches.check_may_step)
-    step_batches.synchronize_last_turn(DistributedDataParallel)
+    step_batches.synchronize_last_micro_batch(DistributedDataParallel)
     _scale_backward()
     _unscale_hooks_of_activations()
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        _synchronize_last_turn_of(fsdp.FSDPModule)
+        _synchronize_last_micro_batch_of(fsdp.FSDPModule)
 
 
 def _scale_backward() -> None:
@@ -79,11 +79,13 @@ def _unscale_hooks_of_activations() -> None:
     torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
 
 
-def _synchronize_last_turn_of(fully_sharded: Any) -> None:
+def _synchronize_last_micro_batch_of(fully_sharded: Any) -> None:
     original = fully_sharded.set_requires_gradient_sync
 
     @functools.wraps(original)
     def set_sync(module: Any, requires_gradient_sync: bool, **keywords: Any) -> None:
-        original(module, requires_gradient_sync or step_batches.is_in_last_turn(), **keywords)
+        original(
+            module, requires_gradient_sync or step_batches.is_in_last_micro_batch(), **keywords
+        )
 
     fully_sharded.set_requires_gradient_sync = set_sync

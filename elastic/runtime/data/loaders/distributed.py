@@ -52,7 +52,7 @@ class DealtLoader(DataSource):
             "seed": self._seed,
         }
 
-    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
+    def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
         orders = PassOrders(
             self._mesh,
             self._loader,
@@ -60,20 +60,20 @@ class DealtLoader(DataSource):
             seed=self._seed,
             settings=repr(self.fields),
         )
-        first_pass = self._epoch * -(-course.indices.stop // self.length)
+        first_pass = self._epoch * -(-loop.indices.stop // self.length)
 
         def pass_of(index: int) -> int:
-            return first_pass + course.batch_of(index) // self.length
+            return first_pass + loop.batch_of(index) // self.length
 
         # One pass at a time, so that no worker's prefetching decides when the next is drawn.
-        for number, grouped in itertools.groupby(course.indices, pass_of):
+        for number, grouped in itertools.groupby(loop.indices, pass_of):
             indices = list(grouped)
             is_resumed = indices[0] > 0 and pass_of(indices[0] - 1) == number
             batches = orders.draw(number, is_resumed=is_resumed)
-            yield from self._steps_of_pass(course, indices, number, batches)
+            yield from self._steps_of_pass(loop, indices, number, batches)
 
     def _steps_of_pass(
-        self, course: LoopContext, indices: list[int], number: int, batches: list[Any]
+        self, loop: LoopContext, indices: list[int], number: int, batches: list[Any]
     ) -> Generator[Step, None, None]:
         mesh = self._mesh
         dataset = self._loader.dataset
@@ -84,11 +84,11 @@ class DealtLoader(DataSource):
             ]
 
         def batches_of(index: int) -> list[list[Any]]:
-            start = course.batch_of(index) % self.length * self._batches_in_step
+            start = loop.batch_of(index) % self.length * self._batches_in_step
             return batches[start : start + self._batches_in_step]
 
         def seed_of(index: int) -> int:
-            return derive_seed(self._seed, "pass", number, course.batch_of(index))
+            return derive_seed(self._seed, "pass", number, loop.batch_of(index))
 
         dealt = (
             deal(batches_of(index), seed_of(index), rank=mesh.data_rank, ranks=mesh.data_size)
@@ -98,7 +98,7 @@ class DealtLoader(DataSource):
             for index, own in zip(indices, loaded, strict=True):
                 of_step = batches_of(index)
                 share = LocalBatch(own, partial(_joined, of_step), len(of_step))
-                yield Step(index, mesh, course, share)
+                yield Step(index, mesh, loop, share)
 
 
 class _OneIndex(list[Any]):

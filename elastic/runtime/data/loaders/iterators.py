@@ -45,7 +45,7 @@ from elastic.runtime.data.loaders.resumability import (
 from elastic.runtime.data.streams.fingerprint import fingerprint
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import progress_reporter
-from elastic.runtime.recovery.state_watch import parts_of
+from elastic.runtime.recovery.state_watch import objects_and_submodules
 
 # The launcher sets it if the number of nodes may change.
 RESIZABLE_VARIABLE = "ELASTIC_RESIZABLE"
@@ -196,7 +196,7 @@ class WatchedIterator:
 
     def _examine(self, position: Position, mesh: JobMesh, state: object) -> None:
         loader = self._loader
-        kept = set(map(id, parts_of(state)))
+        kept = set(map(id, objects_and_submodules(state)))
         if not kept.isdisjoint(map(id, (loader.given, loader.dataset, *loader.samplers))):
             return
         if loader.has_custom_sampler and not loader.is_iterable:

@@ -59,14 +59,14 @@ class Stream(DataSource):
             )
         return WithPositions(state, self._positions)
 
-    def steps(self, course: LoopContext) -> Generator[Step, None, None]:
+    def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
         mesh = self._mesh
         dealing = self._dealing
         positions = self._positions
         positions.keep_only(dealing.shards_of(mesh.data_rank), dealing.shards)
         if positions.batch == 0:
             self._recipe.source.check_start()
-        stretches = partial(_stretches, course, positions.batch)
+        stretches = partial(_stretches, loop, positions.batch)
         # Each has its own copy of the positions, and of what is to be read.
         own = list(positions.of_shard.items())
         count = self._loaders or 1
@@ -82,11 +82,11 @@ class Stream(DataSource):
                 reads = stack.enter_context(contextlib.closing(ahead))
             else:
                 reads = ([it] for it in stack.enter_context(contextlib.closing(readers[0])))
-            for index, stretch in zip(course.indices, stretches(), strict=True):
+            for index, stretch in zip(loop.indices, stretches(), strict=True):
                 of_step = next(reads)
                 if stretch.start == 0:
                     self._check_same_on_all_ranks(of_step[0].opening)
-                yield Step(index, mesh, course, self._share_of(stretch, of_step))
+                yield Step(index, mesh, loop, self._share_of(stretch, of_step))
 
     def _check_same_on_all_ranks(self, opening: str | None) -> None:
         """Ranks that list the files in other orders would read some twice, and others never."""
@@ -139,9 +139,9 @@ class Stream(DataSource):
             return cursor.take(min(self._dealing.micro_batch, self._dealing.global_batch))
 
 
-def _stretches(course: LoopContext, batch: int) -> Iterator[range]:
+def _stretches(loop: LoopContext, batch: int) -> Iterator[range]:
     """For each step, the global batches that it reads. All but the last are skipped."""
-    for wanted in map(course.batch_of, course.indices):
+    for wanted in map(loop.batch_of, loop.indices):
         yield range(batch, wanted + 1)
         batch = wanted + 1
 

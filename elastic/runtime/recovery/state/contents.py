@@ -16,7 +16,7 @@ from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.recovery.state.settings import Tunable
 
 # An optimizer's own dict, with its parameters under "params".
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 _DEEPEST = 100
 
 
@@ -37,13 +37,13 @@ class Framework(Protocol):
     def parameters_in(self, value: object) -> Iterable[tuple[str | None, Tensor]]:
         """A model's with their names, or a lone parameter with None."""
 
-    def groups_of(self, value: object) -> list[Group]:
+    def groups_of(self, value: object) -> list[ParamGroup]:
         """An optimizer's own list."""
 
-    def group_settings(self, group: Group) -> dict[str, Any]:
+    def group_settings(self, group: ParamGroup) -> dict[str, Any]:
         """Those that loading the optimizer does not restore."""
 
-    def add_group(self, optimizer: Any, parameters: list[Tensor], settings: Group) -> None: ...
+    def add_group(self, optimizer: Any, parameters: list[Tensor], settings: ParamGroup) -> None: ...
 
     def tunables_in(self, objects: dict[str, object]) -> Iterable[tuple[str, Tunable]]:
         """By name, with each optimizer before its schedulers."""

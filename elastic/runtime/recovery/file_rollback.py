@@ -28,7 +28,7 @@ _NATIVE_SAVERS = (
 )
 
 
-class KeptFiles:
+class FileRollback:
     def __init__(self) -> None:
         # The process and the thread that run the script, while it repeats code.
         self._writer: tuple[int, int] | None = None
@@ -95,9 +95,9 @@ class KeptFiles:
 
 
 @functools.cache
-def this_kept_files() -> KeptFiles:
+def this_file_rollback() -> FileRollback:
     """One for the process, and only once it repeats code: an audit hook cannot be removed."""
-    return KeptFiles()
+    return FileRollback()
 
 
 def _link_of(path: Path) -> Path:
