@@ -17,8 +17,8 @@ from elastic.mesh import Mesh
 from elastic.runtime.data.streams import positions
 from elastic.runtime.grad.buckets import BucketEntry, Reducer
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.grad.sharded_optimizer import ParamShard, replicated
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.optim.sharded import ParamShard, replicated
 from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
@@ -109,7 +109,7 @@ class Trainee:
 def as_dtensor(spread: ParamSpec, rank: int) -> Layout | None:
     """A weight's device mesh has only the axes that cut it. If none does, it is a plain tensor."""
     grid = spread.layout.grid
-    axes = spread.cut_axes
+    axes = spread.sharded_axes
     if not axes:
         return None
     own = Grid(axes, tuple(map(grid.size_of, axes)), grid.through(rank, axes).ranks)

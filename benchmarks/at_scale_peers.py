@@ -61,7 +61,7 @@ class Ranks:
             state = self._stages[stage].state()
             spreads = self._stages[stage].spreads.values()
             del state[STREAM]
-            cut = {it.cut_axes: it for it in spreads if it.cut_axes}
+            cut = {it.sharded_axes: it for it in spreads if it.sharded_axes}
             return names_in(FlatState(state, Frameworks()).shared), list(cut.values())
 
         @cache

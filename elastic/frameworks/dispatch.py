@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from elastic.errors import TrainingError
 from elastic.runtime.backend import check_framework
-from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
 Model = TypeVar("Model")
 

@@ -124,14 +124,14 @@ class CutModel:
 
 
 def has_cut_weights(mesh: JobMesh, spreads: Iterable[ParamSpec]) -> bool:
-    return mesh.pp > 1 or any(spread.is_cut or spread.is_one_expert for spread in spreads)
+    return mesh.pp > 1 or any(spread.is_sharded or spread.is_one_expert for spread in spreads)
 
 
 def _holders(mesh: JobMesh, spreads: Iterable[ParamSpec]) -> Sequence[int]:
     axes = {"pp", "tp", "ep"}
     for spread in spreads:
         # The script's own FSDP2 may shard over any axes.
-        if spread.is_cut and spread.scale is None:
+        if spread.is_sharded and spread.scale is None:
             return mesh.world.ranks_along()
         if spread.is_fully_sharded:
             axes.add("sharding")

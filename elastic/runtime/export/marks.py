@@ -16,7 +16,7 @@ from elastic.runtime.backend import StateDicts
 from elastic.runtime.export import cut_models, whole_models
 from elastic.runtime.export.cut_models import CutModel
 from elastic.runtime.export.part_shapes import Saved, saved_in
-from elastic.runtime.grad.sharded_optimizer import place_of
+from elastic.runtime.optim.sharded import place_of
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import LayoutError
 

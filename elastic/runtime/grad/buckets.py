@@ -42,7 +42,7 @@ class Arithmetic(Protocol):
 
 
 class BucketEntry(NamedTuple):
-    spread: ParamSpec
+    spec: ParamSpec
     # How many elements this rank holds.
     size: int
     dtype: Hashable
@@ -56,7 +56,7 @@ class Bucket:
     def __init__(
         self,
         plan: partition.Bucket,
-        members: Sequence[BucketEntry],
+        entries: Sequence[BucketEntry],
         mesh: JobMesh,
         arithmetic: Arithmetic,
         purpose: str,
@@ -64,19 +64,19 @@ class Bucket:
     ) -> None:
         """The plan's indices are into `members`, and those in one plan are all of a kind."""
         self.plan = plan
-        self._members = members
+        self._entries = entries
         self._arithmetic = arithmetic
         self._mesh = mesh
-        self.kind = kind = members[next(iter(plan.starts))]
-        layout = kind.spread.layout
-        axes = kind.spread.summed_axes
-        scattered = _scattered_axes(kind.spread, shards)
-        self.sharers = mesh.group_in(layout.grid, scattered, f"{purpose}, scattered")
+        self.kind = kind = entries[next(iter(plan.starts))]
+        layout = kind.spec.layout
+        axes = kind.spec.summed_axes
+        scattered = _scattered_axes(kind.spec, shards)
+        self.shard_group = mesh.group_in(layout.grid, scattered, f"{purpose}, scattered")
         others = [axis for axis in axes if axis not in scattered]
         self._replicas = mesh.group_in(layout.grid, others, f"{purpose}, summed")
-        self.rank = self.sharers.rank if self.sharers else 0
+        self.rank = self.shard_group.rank if self.shard_group else 0
         # Whether this rank's share counts toward its stage's norm, which needs each element once.
-        self.is_first_replica = kind.spread.is_first_replica(mesh.rank, besides=scattered)
+        self.is_first_replica = kind.spec.is_first_replica(mesh.rank, besides=scattered)
         self.staged: Tensor | None = None
         self.fresh: Tensor | None = None
         self.total: Tensor | None = None
@@ -86,7 +86,7 @@ class Bucket:
         return [self._arithmetic.part(buffer, *ends) for ends in pairwise(self.plan.bounds)]
 
     def owned(self, index: int) -> tuple[int, int]:
-        return self.plan.owned(index, self._members[index].size, self.rank)
+        return self.plan.owned(index, self._entries[index].size, self.rank)
 
     def gradient_of(self, index: int) -> Tensor:
         """What this rank owns of it, once it is reduced."""
@@ -100,15 +100,15 @@ class Bucket:
         slices = [self._slice_of_share(share, index) for share in shares]
         if index in self._written:
             start = self.plan.starts[index]
-            stop = start + self._members[index].size
+            stop = start + self._entries[index].size
             slices.append(self._arithmetic.part(self.staged, start, stop))
         return slices
 
     def add(self, index: int, gradient: Tensor) -> None:
-        member = self._members[index]
+        entry = self._entries[index]
         start = self.plan.starts[index]
-        target = self._arithmetic.part(self._staging(), start, start + member.size)
-        scale = (member.spread.scale or 1.0) * self._mesh.gradient_factor
+        target = self._arithmetic.part(self._staging(), start, start + entry.size)
+        scale = (entry.spec.scale or 1.0) * self._mesh.gradient_factor
         self._arithmetic.put(target, gradient, scale, index in self._written)
         self._written.add(index)
 
@@ -117,7 +117,7 @@ class Bucket:
         staged = self._staging()
         end = 0
         for start, size in sorted(
-            (self.plan.starts[i], self._members[i].size) for i in self._written
+            (self.plan.starts[i], self._entries[i].size) for i in self._written
         ):
             if start > end:
                 self._arithmetic.clear(self._arithmetic.part(staged, end, start))
@@ -128,10 +128,10 @@ class Bucket:
 
         work = None
         share = staged
-        if self.sharers:
+        if self.shard_group:
             parts = self.parts(staged)
             share = self._arithmetic.empty(parts[self.rank].shape[0], self.kind.wide_dtype)
-            work = self.sharers.reduce_scatter(share, parts, blocking=False)
+            work = self.shard_group.reduce_scatter(share, parts, blocking=False)
 
         def keep() -> None:
             self.fresh = self._sum(self.fresh, share)
@@ -184,7 +184,7 @@ class Reducer:
 
     def __init__(
         self,
-        members: Sequence[BucketEntry],
+        entries: Sequence[BucketEntry],
         mesh: JobMesh,
         arithmetic: Arithmetic,
         purpose: str,
@@ -192,15 +192,15 @@ class Reducer:
     ) -> None:
         """Stage 0 shards nothing. Stage 1 scatters in the last round, and stage 2 in every one."""
         self.buckets = [
-            Bucket(plan, members, mesh, arithmetic, purpose, stage > 0)
-            for plan in _plans(members, stage > 0)
+            Bucket(plan, entries, mesh, arithmetic, purpose, stage > 0)
+            for plan in _plans(entries, stage > 0)
         ]
         self.bucket_of = {i: bucket for bucket in self.buckets for i in bucket.plan.starts}
         # Of which this rank has seen a gradient, or has heard of another rank's.
         self.used: set[int] = set()
         # How many it has started, by which ranks can tell that they are in step.
         self.scatters = 0
-        self._eager = [bucket for bucket in self.buckets if stage == 2 and bucket.sharers]
+        self._eager = [bucket for bucket in self.buckets if stage == 2 and bucket.shard_group]
         # With experts, the rank that we would wait for may be waiting for our tokens.
         self._may_wait = mesh.ep == 1
         self._is_last = False
@@ -295,7 +295,7 @@ class Reducer:
     def _finish_scatter(self) -> None:
         bucket, work, keep = self._scattering.popleft()
         _finish(work, keep)
-        if self._is_last and bucket.kind.spread.layout.grid.size_of("pp") > 1:
+        if self._is_last and bucket.kind.spec.layout.grid.size_of("pp") > 1:
             self._tied.append(bucket)
         elif self._is_last:
             self._summing.append(bucket.sum())
@@ -307,26 +307,24 @@ def _finish(work: Work | None, keep: Callable[[], None]) -> None:
     keep()
 
 
-def _scattered_axes(spread: ParamSpec, shards: bool) -> list[str]:
-    return ["sharding"] if shards and "sharding" in spread.summed_axes else []
+def _scattered_axes(spec: ParamSpec, shards: bool) -> list[str]:
+    return ["sharding"] if shards and "sharding" in spec.summed_axes else []
 
 
-def _plans(members: Sequence[BucketEntry], shards: bool) -> list[partition.Bucket]:
+def _plans(entries: Sequence[BucketEntry], shards: bool) -> list[partition.Bucket]:
     """In the order in which backward fills them."""
     kinds: dict[Hashable, list[int]] = defaultdict(list)
-    for index in sorted(range(len(members)), key=lambda index: -members[index].spread.number):
-        spread, _, dtype, _, is_whole = members[index]
-        kinds[spread.layout.grid, spread.cut_axes, spread.summed_axes, dtype, is_whole].append(
-            index
-        )
+    for index in sorted(range(len(entries)), key=lambda index: -entries[index].spec.number):
+        spec, _, dtype, _, is_whole = entries[index]
+        kinds[spec.layout.grid, spec.sharded_axes, spec.summed_axes, dtype, is_whole].append(index)
 
     plans = []
     for indices in kinds.values():
-        first = members[indices[0]]
-        grid = first.spread.layout.grid
-        ranks = grid.size_of("sharding") if _scattered_axes(first.spread, shards) else 1
+        first = entries[indices[0]]
+        grid = first.spec.layout.grid
+        ranks = grid.size_of("sharding") if _scattered_axes(first.spec, shards) else 1
         share_out = partition.by_whole_parameters if first.is_whole else partition.in_even_slices
         most = BUCKET_ELEMENTS * max(min(ranks, _MOST_RANKS_GROWN_FOR) // _RANKS_IN_A_BUCKET, 1)
-        for plan in share_out([members[i].spread.room for i in indices], ranks, most):
+        for plan in share_out([entries[i].spec.room for i in indices], ranks, most):
             plans.append(plan._replace(starts={indices[i]: at for i, at in plan.starts.items()}))
-    return sorted(plans, key=lambda plan: -min(members[i].spread.number for i in plan.starts))
+    return sorted(plans, key=lambda plan: -min(entries[i].spec.number for i in plan.starts))

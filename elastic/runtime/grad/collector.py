@@ -20,43 +20,43 @@ class Autograd(Protocol):
     def arithmetic(self, device: Any, is_lent_out: bool) -> Arithmetic:
         """Buffers are lent out if parameters get views of them as their `grad`."""
 
-    def member_of(self, parameter: Tensor, spread: ParamSpec, is_whole: bool) -> BucketEntry: ...
+    def bucket_entry(self, parameter: Tensor, spec: ParamSpec, is_whole: bool) -> BucketEntry: ...
 
-    def trains(self, parameter: Tensor) -> bool: ...
+    def requires_grad(self, parameter: Tensor) -> bool: ...
 
-    def watch(self, parameter: Tensor, call: Callable[[], None]) -> Callable[[], None]:
+    def after_accumulation(self, parameter: Tensor, call: Callable[[], None]) -> Callable[[], None]:
         """Calls whenever backward has added to its `grad`, until what this returns is called."""
 
     def has_gradient(self, parameter: Tensor) -> bool:
         """A placeholder counts."""
 
-    def own_gradient(self, parameter: Tensor) -> Tensor:
+    def local_gradient(self, parameter: Tensor) -> Tensor:
         """This rank's part of its `grad`, as a plain dense tensor."""
 
-    def pop(self, parameter: Tensor) -> Tensor | None:
+    def pop_gradient(self, parameter: Tensor) -> Tensor | None:
         """Its `grad`, which is None afterwards."""
 
     def dense(self, gradient: Tensor) -> Tensor:
         """This rank's part of what `pop` gave, as a plain dense tensor."""
 
-    def give(self, parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
+    def set_gradient(self, parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
         """Its `grad` becomes the sum of what `pop` gave and of part of a bucket."""
 
     def sparse_rows(self, gradient: Tensor) -> list[int] | None:
         """The rows that a sparse gradient from `pop` has, or None if it is dense."""
 
-    def give_rows(
+    def set_sparse_gradient(
         self, parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: list[int]
     ) -> None:
         """As `give`, but what it adds is sparse, with only those rows."""
 
-    def show(self, parameter: Tensor, view: GradientView) -> None:
+    def set_placeholder(self, parameter: Tensor, view: GradientView) -> None:
         """Its `grad` becomes a placeholder for the view."""
 
-    def shown(self, parameter: Tensor) -> GradientView | None:
+    def placeholder_view(self, parameter: Tensor) -> GradientView | None:
         """What its `grad` stands for, if that is a placeholder."""
 
-    def hide(self, parameter: Tensor) -> None:
+    def remove_placeholder(self, parameter: Tensor) -> None:
         """Removes the placeholder."""
 
     def track(self, parameter: Tensor, gradient: LocalGradient) -> None:
@@ -65,13 +65,13 @@ class Autograd(Protocol):
     def watch_totals(self, taken: ModelTotals) -> None:
         """From now on the framework's all-reduce and clipping go by the latest."""
 
-    def change(self, flat: Tensor, change: Change) -> None:
+    def apply_change(self, flat: Tensor, change: Change) -> None:
         """In place."""
 
     def power_sums(self, tensors: Sequence[Tensor], order: float) -> list[float]:
         """Of each, the sum of its absolute values to that power, or for infinity the largest."""
 
-    def doubles(self, values: Sequence[float], device: Any) -> Tensor: ...
+    def float64_tensor(self, values: Sequence[float], device: Any) -> Tensor: ...
 
 
 class _IncompleteGradient:
@@ -109,31 +109,33 @@ class GradCollector:
     def __init__(
         self,
         autograd: Autograd,
-        members: dict[Tensor, BucketEntry],
+        entries: dict[Tensor, BucketEntry],
         mesh: JobMesh,
         purpose: str,
         stage: int,
     ) -> None:
-        self.parameters = list(members)
+        self.parameters = list(entries)
         self.is_closed = False
         # Whether the passes under way have given this rank any gradient.
         self.has_new = False
         self._autograd = autograd
         arithmetic = autograd.arithmetic(mesh.backend.device, stage == 0)
-        self.reducer = Reducer(list(members.values()), mesh, arithmetic, purpose, stage)
+        self.reducer = Reducer(list(entries.values()), mesh, arithmetic, purpose, stage)
         self._incomplete: dict[Tensor, _IncompleteGradient] = {}
         self._unhooks = [
-            autograd.watch(parameter, partial(self._on_gradient, index))
-            for index, (parameter, member) in enumerate(members.items())
-            if not member.spread.is_fully_sharded
+            autograd.after_accumulation(parameter, partial(self._on_gradient, index))
+            for index, (parameter, entry) in enumerate(entries.items())
+            if not entry.spec.is_fully_sharded
         ]
 
     def begin_passes(self) -> None:
         self.has_new = False
 
     def begin_round(self, is_last: bool) -> None:
-        trains = self._autograd.trains
-        expected = [index for index, parameter in enumerate(self.parameters) if trains(parameter)]
+        requires_grad = self._autograd.requires_grad
+        expected = [
+            index for index, parameter in enumerate(self.parameters) if requires_grad(parameter)
+        ]
         self.reducer.begin_round(is_last, expected)
 
     def end_round(self) -> None:
@@ -147,25 +149,32 @@ class GradCollector:
     def interrupt(self) -> None:
         """An exception has ended the passes. It waits for no rank, since the job may be ending."""
         for parameter in self.parameters:
-            if self._autograd.pop(parameter) is not None:
+            if self._autograd.pop_gradient(parameter) is not None:
                 self.has_new = True
         if not self.has_new:
             self._restore_earlier()
             return
         for parameter in self.parameters:
             self._incomplete[parameter] = _IncompleteGradient()
-            self._autograd.show(parameter, GradientView((self._incomplete[parameter],)))
+            self._autograd.set_placeholder(parameter, GradientView((self._incomplete[parameter],)))
 
     def drop_incomplete(self) -> None:
         """After `interrupt`, and once the reducer has no call under way."""
         if not self._incomplete:
             return
-        shown = [parameter for parameter in self._incomplete if self._autograd.shown(parameter)]
+        shown = [
+            parameter
+            for parameter in self._incomplete
+            if self._autograd.placeholder_view(parameter)
+        ]
         for parameter in shown:
-            if self._autograd.trains(parameter) and not self._incomplete[parameter].is_zeroed:
+            if (
+                self._autograd.requires_grad(parameter)
+                and not self._incomplete[parameter].is_zeroed
+            ):
                 self._incomplete[parameter].refuse()
         for parameter in shown:
-            self._autograd.hide(parameter)
+            self._autograd.remove_placeholder(parameter)
         self._incomplete.clear()
         zeroed = set(shown)
         earlier = [index for index in self._earlier_indices() if self.parameters[index] in zeroed]
@@ -196,7 +205,7 @@ class GradCollector:
         self._take(index)
 
     def _take(self, index: int) -> None:
-        if (gradient := self._autograd.pop(self.parameters[index])) is not None:
+        if (gradient := self._autograd.pop_gradient(self.parameters[index])) is not None:
             self.has_new = True
             self._add(index, gradient)
 
@@ -208,17 +217,17 @@ class AllReduceGrads(GradCollector):
     """For a plain optimizer, which finds them in `grad` again after the last round."""
 
     def __init__(
-        self, autograd: Autograd, spreads: dict[Tensor, ParamSpec], mesh: JobMesh, count: int
+        self, autograd: Autograd, specs: dict[Tensor, ParamSpec], mesh: JobMesh, count: int
     ) -> None:
         """`count` is how many parameters the whole model has."""
-        members = {
-            parameter: autograd.member_of(parameter, spread, False)
-            for parameter, spread in spreads.items()
+        entries = {
+            parameter: autograd.bucket_entry(parameter, spec, False)
+            for parameter, spec in specs.items()
         }
-        super().__init__(autograd, members, mesh, "the model's gradients", stage=0)
+        super().__init__(autograd, entries, mesh, "the model's gradients", stage=0)
         self._mesh = mesh
         self._count = count
-        self._spreads = list(spreads.values())
+        self._specs = list(specs.values())
         self._earlier: dict[int, Tensor] = {}
         # Which gradients have come dense, and the rows of those that have come sparse.
         self._dense: set[int] = set()
@@ -229,7 +238,7 @@ class AllReduceGrads(GradCollector):
         super().begin_passes()
         # Those are reduced already.
         for index, parameter in enumerate(self.parameters):
-            if (gradient := self._autograd.pop(parameter)) is not None:
+            if (gradient := self._autograd.pop_gradient(parameter)) is not None:
                 self._earlier[index] = gradient
 
     def begin_round(self, is_last: bool) -> None:
@@ -248,9 +257,11 @@ class AllReduceGrads(GradCollector):
             earlier = self._earlier.pop(index, None)
             flat = self.reducer.bucket_of[index].gradient_of(index) if index in used else None
             if flat is None or index in dense:
-                self._autograd.give(parameter, earlier, flat)
+                self._autograd.set_gradient(parameter, earlier, flat)
             else:
-                self._autograd.give_rows(parameter, earlier, flat, self._rows_of_all_ranks(index))
+                self._autograd.set_sparse_gradient(
+                    parameter, earlier, flat, self._rows_of_all_ranks(index)
+                )
         self._forget()
 
     def interrupt(self) -> None:
@@ -260,7 +271,7 @@ class AllReduceGrads(GradCollector):
     def _restore_earlier(self) -> None:
         while self._earlier:
             index, gradient = self._earlier.popitem()
-            self._autograd.give(self.parameters[index], gradient, None)
+            self._autograd.set_gradient(self.parameters[index], gradient, None)
 
     def _earlier_indices(self) -> Iterable[int]:
         return self._earlier
@@ -289,7 +300,7 @@ class AllReduceGrads(GradCollector):
 
     def _tally(self) -> tuple[set[int], set[int]]:
         """Reduces what is left. Returns which gradients any rank has, and which any has dense."""
-        numbers = [spread.number for spread in self._spreads]
+        numbers = [spec.number for spec in self._specs]
         while True:
             uses = [0.0] * self._count
             dense = [0.0] * self._count
@@ -297,7 +308,7 @@ class AllReduceGrads(GradCollector):
                 uses[numbers[index]] = 1.0
                 dense[numbers[index]] = float(index in self._dense)
             own = [*uses, *dense, float(self.reducer.left_over()[0])]
-            sums = self._autograd.doubles(own, self._mesh.backend.device)
+            sums = self._autograd.float64_tensor(own, self._mesh.backend.device)
             self._mesh.group().all_reduce(sums)
             *totals, is_left = sums.tolist()
             if not is_left:
@@ -310,15 +321,15 @@ class AllReduceGrads(GradCollector):
 
     def _rows_of_all_ranks(self, index: int) -> list[int]:
         """A lazy optimizer steps a row that was looked up, even if its gradient is zero."""
-        spread = self._spreads[index]
+        spec = self._specs[index]
         rows = self._rows[index]
-        group = self._mesh.group_in(spread.layout.grid, spread.summed_axes, "sparse rows")
+        group = self._mesh.group_in(spec.layout.grid, spec.summed_axes, "sparse rows")
         if group is None:
             return sorted(rows)
         device = self._mesh.backend.device
-        longest = self._autograd.doubles([len(rows)], device)
+        longest = self._autograd.float64_tensor([len(rows)], device)
         group.all_reduce(longest, "max")
         padded = [*rows] + [-1] * (int(longest.item()) + 1 - len(rows))
-        parts = [self._autograd.doubles(padded, device) for _ in range(group.size)]
-        group.all_gather(parts, self._autograd.doubles(padded, device))
+        parts = [self._autograd.float64_tensor(padded, device) for _ in range(group.size)]
+        group.all_gather(parts, self._autograd.float64_tensor(padded, device))
         return sorted({int(row) for part in parts for row in part.tolist()} - {-1})

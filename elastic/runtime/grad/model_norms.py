@@ -139,7 +139,7 @@ class LocalGradient:
     """What this rank has in `grad` for a plain optimizer."""
 
     model_norms: "ModelNorms"
-    spread: ParamSpec
+    spec: ParamSpec
     # Of the whole gradient, if the mesh cuts it and the script has at most scaled it since.
     norm: float | None = None
 
@@ -147,7 +147,7 @@ class LocalGradient:
         """Replaces this rank's scalar by the largest among the ranks that have a part."""
         self.wait_for_other_parts()
         mesh = self.model_norms.mesh
-        if group := mesh.group_in(self.spread.layout.grid, self.spread.cut_axes, "norms"):
+        if group := mesh.group_in(self.spec.layout.grid, self.spec.sharded_axes, "norms"):
             group.all_reduce(own, "max")
         return own
 
@@ -156,7 +156,7 @@ class LocalGradient:
         mesh = self.model_norms.mesh
         wait_for_ranks(
             mesh,
-            self.spread.layout.grid.through(mesh.rank, self.spread.cut_axes).ranks,
+            self.spec.layout.grid.through(mesh.rank, self.spec.sharded_axes).ranks,
             purpose="reducing a cut gradient",
             problem=(
                 "reducing a cut gradient to one number needs every rank that has a part, unless it "
@@ -168,18 +168,16 @@ class LocalGradient:
 
 class ModelNorms:
     def __init__(
-        self, autograd: "Autograd", mesh: JobMesh, spreads: dict[Tensor, ParamSpec], count: int
+        self, autograd: "Autograd", mesh: JobMesh, specs: dict[Tensor, ParamSpec], count: int
     ) -> None:
         """`count` is how many parameters the whole model has."""
         self.mesh = mesh
         self.count = count
-        self.lacks_parameters = mesh.pp > 1 or any(
-            spread.is_one_expert for spread in spreads.values()
-        )
-        cuts = {spread.cut_axes for spread in spreads.values()}
+        self.lacks_parameters = mesh.pp > 1 or any(spec.is_one_expert for spec in specs.values())
+        cuts = {spec.sharded_axes for spec in specs.values()}
         self.is_only_fully_sharded = cuts == {("sharding",)} and mesh.pp * mesh.tp * mesh.ep == 1
         self._autograd = autograd
-        self._spreads = spreads
+        self._specs = specs
         self._totals: ModelTotals | None = None
         ModelTotals.latest = None
         # Each reading of gradients as plain values, whose use cannot be followed, and of which.
@@ -192,24 +190,24 @@ class ModelNorms:
         autograd = self._autograd
         mesh = self.mesh
         gradients = {
-            parameter: LocalGradient(self, self._spreads[parameter])
+            parameter: LocalGradient(self, self._specs[parameter])
             for parameter in plain
             if autograd.has_gradient(parameter)
         }
         counted = [
             parameter
             for parameter, own in gradients.items()
-            if (own.spread.is_cut or self.lacks_parameters)
-            and own.spread.is_first_replica(mesh.rank)
+            if (own.spec.is_sharded or self.lacks_parameters)
+            and own.spec.is_first_replica(mesh.rank)
         ]
-        parts = [autograd.own_gradient(parameter) for parameter in counted]
+        parts = [autograd.local_gradient(parameter) for parameter in counted]
         squares = [0.0] * self.count
         for parameter, square in zip(counted, autograd.power_sums(parts, 2.0), strict=True):
-            spread = self._spreads[parameter]
-            squares[spread.number] = square / spread.stages
+            spec = self._specs[parameter]
+            squares[spec.number] = square / spec.stages
         flags = [0.0] * mesh.sizes.world_size
         flags[mesh.rank] = float(bool(self._own_numbers()))
-        sums = autograd.doubles(squares + flags, mesh.backend.device)
+        sums = autograd.float64_tensor(squares + flags, mesh.backend.device)
         mesh.group().all_reduce(sums)
         totals = sums.tolist()
 
@@ -221,8 +219,8 @@ class ModelNorms:
             self._totals = ModelTotals(mesh, ranks)
             autograd.watch_totals(self._totals)
         for parameter, gradient in gradients.items():
-            if gradient.spread.is_cut:
-                gradient.norm = math.sqrt(totals[gradient.spread.number])
+            if gradient.spec.is_sharded:
+                gradient.norm = math.sqrt(totals[gradient.spec.number])
             autograd.track(parameter, gradient)
 
     def note_reading(self, numbers: Iterable[int | None]) -> object:
@@ -272,9 +270,9 @@ class ModelNorms:
 
     def covers_this_rank(self, numbers: Collection[int]) -> bool:
         return not any(
-            spread.number not in numbers and self._autograd.has_gradient(parameter)
+            spec.number not in numbers and self._autograd.has_gradient(parameter)
             # From the end, where a sum that is still growing has its gap.
-            for parameter, spread in reversed(self._spreads.items())
+            for parameter, spec in reversed(self._specs.items())
         )
 
     def gather(self, own: Mapping[int, float]) -> list[float]:
@@ -300,8 +298,8 @@ class ModelNorms:
             return [own[number] for number in sorted(own)]
         wait_for_ranks(mesh, ranks, purpose=purpose, problem=problem)
         values = [own.get(number, 0.0) for number in range(self.count)]
-        holders = [float(number in own) for number in range(self.count)]
-        sums = self._autograd.doubles(values + holders, mesh.backend.device)
+        proxies = [float(number in own) for number in range(self.count)]
+        sums = self._autograd.float64_tensor(values + proxies, mesh.backend.device)
         mesh.world.group(ranks, "norms over the model").all_reduce(sums)
         totals = sums.tolist()
         pairs = zip(totals[: self.count], totals[self.count :], strict=True)
@@ -315,6 +313,4 @@ class ModelNorms:
 
     def _own_numbers(self) -> set[int]:
         has_gradient = self._autograd.has_gradient
-        return {
-            spread.number for parameter, spread in self._spreads.items() if has_gradient(parameter)
-        }
+        return {spec.number for parameter, spec in self._specs.items() if has_gradient(parameter)}

@@ -26,13 +26,13 @@ class ParamSpec:
         return () if self.scale is None else tuple(names[a] for a in self.layout.replica_axes)
 
     @property
-    def cut_axes(self) -> tuple[str, ...]:
+    def sharded_axes(self) -> tuple[str, ...]:
         names = self.layout.grid.names
         return tuple(names[axis] for axis in sorted(split.axis for split in self.layout.splits))
 
     @property
-    def is_cut(self) -> bool:
-        return any(self.layout.grid.size_of(axis) > 1 for axis in self.cut_axes)
+    def is_sharded(self) -> bool:
+        return any(self.layout.grid.size_of(axis) > 1 for axis in self.sharded_axes)
 
     @property
     def is_one_expert(self) -> bool:

@@ -39,20 +39,20 @@ class ShardedGradient:
 
     def __init__(self, owner: "ShardedGradients", index: int) -> None:
         self.name = owner.names[index]
-        self.number = owner.members[index].spread.number
+        self.number = owner.entries[index].spec.number
         self.index = index
         self.model_norms = owner.model_norms
         self.version = 0
         # By order, those that are known.
         self.norms: dict[float, float] = {}
         # After the optimizer's step the values are gone, and only the known norms are left.
-        self.is_used_up = False
+        self.is_consumed = False
         self._owner = owner
 
     @property
     def is_pending(self) -> bool:
         """Whether backward has added to it since the optimizer's last step."""
-        return not self.is_used_up and self._owner.passes_since_step > 0
+        return not self.is_consumed and self._owner.passes_since_step > 0
 
     def norm(self, order: float) -> float:
         if order not in self.norms:
@@ -75,14 +75,14 @@ class ShardedGradient:
 
     def _check_has_values(self, wanted: str) -> None:
         self._check_is_shown()
-        if self.is_used_up:
+        if self.is_consumed:
             raise TrainingError(
                 f"ShardedOptimizer.step() has used up the gradient of {self.name}, so it is too "
                 f"late for {wanted}. Move that before the step."
             )
 
     def _check_is_shown(self) -> None:
-        if self._owner.shown.get(self.index) is not self:
+        if self._owner.placeholders.get(self.index) is not self:
             raise TrainingError(
                 f"this is an earlier gradient of {self.name}, which ShardedOptimizer no longer "
                 "has. Read the parameter's grad again after each backward pass."
@@ -93,7 +93,7 @@ class ShardedGradients(GradCollector):
     def __init__(
         self,
         autograd: Autograd,
-        members: dict[Tensor, BucketEntry],
+        entries: dict[Tensor, BucketEntry],
         *,
         names: Mapping[Tensor, str],
         mesh: JobMesh,
@@ -101,12 +101,12 @@ class ShardedGradients(GradCollector):
         purpose: str,
         stage: int,
     ) -> None:
-        super().__init__(autograd, members, mesh, purpose, stage)
-        self.members = list(members.values())
-        self.names = [names[parameter] for parameter in members]
+        super().__init__(autograd, entries, mesh, purpose, stage)
+        self.entries = list(entries.values())
+        self.names = [names[parameter] for parameter in entries]
         self.model_norms = model_norms
         # By index, the gradients that have a placeholder in `grad`.
-        self.shown: dict[int, ShardedGradient] = {}
+        self.placeholders: dict[int, ShardedGradient] = {}
         self.passes_since_step = 0
         self._mesh = mesh
         self._is_reduced = True
@@ -120,7 +120,7 @@ class ShardedGradients(GradCollector):
 
     def begin_passes(self) -> None:
         super().begin_passes()
-        self.collect()
+        self.apply_assignments()
         self._hide()
         self._own_squares.clear()
         self._used_earlier = set(self.reducer.used)
@@ -133,7 +133,7 @@ class ShardedGradients(GradCollector):
 
     def close(self) -> None:
         super().close()
-        self.collect()
+        self.apply_assignments()
         self._hide()
 
     def _restore_earlier(self) -> None:
@@ -149,11 +149,11 @@ class ShardedGradients(GradCollector):
 
     # The optimizer's step
 
-    def tally(self) -> GradStats:
+    def finalize(self) -> GradStats:
         """Takes up the script's changes, and reduces what is left. Every rank calls it."""
-        self.collect()
+        self.apply_assignments()
         for index in range(len(self.parameters)):
-            if index not in self.shown:
+            if index not in self.placeholders:
                 self._take(index)
         return self._tally(reduces=True)
 
@@ -161,24 +161,24 @@ class ShardedGradients(GradCollector):
         """After `tally`, on every rank."""
         for bucket in self.reducer.buckets:
             if bucket.total is not None:
-                self._autograd.change(bucket.total, scale(factor))
+                self._autograd.apply_change(bucket.total, scale(factor))
         for index in self.reducer.used:
-            self._note_change(self.shown[index], scale(factor))
+            self._note_change(self.placeholders[index], scale(factor))
 
     def forget_norms(self) -> None:
         """For when something else has changed the slices."""
         self._own_squares.clear()
-        for gradient in self.shown.values():
+        for gradient in self.placeholders.values():
             gradient.norms.clear()
 
     def use_up(self) -> None:
         self._forget()
         self._digests.clear()
         self.passes_since_step = 0
-        for gradient in self.shown.values():
-            gradient.is_used_up = True
+        for gradient in self.placeholders.values():
+            gradient.is_consumed = True
 
-    def start_from(self, *, live: set[int], used_up: set[int], passes: int) -> None:
+    def restore(self, *, live: set[int], used_up: set[int], passes: int) -> None:
         """As a saved state had them. The live ones are zeros, until their slices are filled."""
         self._hide()
         self.use_up()
@@ -186,13 +186,15 @@ class ShardedGradients(GradCollector):
         self.reducer.used = set(live)
         self.passes_since_step = passes
         for index in used_up - live:
-            self.shown[index].is_used_up = True
+            self.placeholders[index].is_consumed = True
 
     # What the script does
 
-    def collect(self) -> None:
+    def apply_assignments(self) -> None:
         """Takes up what the script has assigned to each `grad`, such as None."""
-        dropped = [gradient for gradient in self.shown.values() if not self._is_kept(gradient)]
+        dropped = [
+            gradient for gradient in self.placeholders.values() if not self._is_kept(gradient)
+        ]
         if self.reducer.used <= {gradient.index for gradient in dropped}:
             # Quicker than clearing each slice, and it frees their memory.
             self._forget()
@@ -200,27 +202,27 @@ class ShardedGradients(GradCollector):
             self._discard(gradient)
 
     def collect_one(self, gradient: ShardedGradient) -> None:
-        if self.shown.get(gradient.index) is gradient:
+        if self.placeholders.get(gradient.index) is gradient:
             self._is_kept(gradient)
 
     def change(self, gradient: ShardedGradient, change: Change) -> None:
         index = gradient.index
         if change == ZERO:
             # As in one process, the optimizer then steps the parameter even if no pass uses it.
-            gradient.is_used_up = False
+            gradient.is_consumed = False
             self.reducer.used.add(index)
         elif change.factor is None:
             self._reduce_on_all_ranks(f"a {change.kind} of gradients after several backward passes")
-        if not gradient.is_used_up:
+        if not gradient.is_consumed:
             for values in self.reducer.bucket_of[index].slices_of(index):
-                self._autograd.change(values, change)
+                self._autograd.apply_change(values, change)
             self._digests[index] = derive_seed(self._digests.get(index, 0), repr(change)) % 2**32
         self._note_change(gradient, change)
 
     def measure(self, order: float) -> None:
         """Finds that norm of all this stage's gradients. Every rank of the stage calls it."""
         self._reduce_on_all_ranks("a gradient's norm after several backward passes")
-        live = [gradient for gradient in self.shown.values() if not gradient.is_used_up]
+        live = [gradient for gradient in self.placeholders.values() if not gradient.is_consumed]
         unknown = {gradient.index: gradient for gradient in live if order not in gradient.norms}
         if not unknown:
             return
@@ -234,7 +236,7 @@ class ShardedGradients(GradCollector):
         )
         own = [0.0] * self.model_norms.count
         for index, power in self._own_powers(unknown, order).items():
-            own[self.members[index].spread.number] = power
+            own[self.entries[index].spec.number] = power
         is_maximum = math.isinf(order)
         totals = self._all_reduce(own, STAGE_AXES, "max" if is_maximum else "sum")
         for gradient in unknown.values():
@@ -242,18 +244,18 @@ class ShardedGradients(GradCollector):
             gradient.norms[order] = total if is_maximum else power_of(total, 1 / order)
 
     def _is_kept(self, gradient: ShardedGradient) -> bool:
-        view = self._autograd.shown(self.parameters[gradient.index])
+        view = self._autograd.placeholder_view(self.parameters[gradient.index])
         if view is not None:
             view.become_gradient(gradient)
         return view is not None
 
     def _discard(self, gradient: ShardedGradient) -> None:
         index = gradient.index
-        del self.shown[index]
-        if gradient.is_used_up:
+        del self.placeholders[index]
+        if gradient.is_consumed:
             return
         for values in self.reducer.bucket_of[index].slices_of(index):
-            self._autograd.change(values, ZERO)
+            self._autograd.apply_change(values, ZERO)
         self.reducer.used.discard(index)
         self._own_squares.pop(index, None)
         self._digests[index] = _DISCARDED
@@ -274,7 +276,7 @@ class ShardedGradients(GradCollector):
             ranks = self._mesh.world.ranks_along()
             problem = _NEEDS_ALL_RANKS.format(what)
             wait_for_ranks(self._mesh, ranks, purpose="reducing gradients", problem=problem)
-            self.collect()
+            self.apply_assignments()
             self._tally(reduces=True)
 
     # Between the ranks
@@ -293,24 +295,24 @@ class ShardedGradients(GradCollector):
             reducer.settle(bool(is_missed))
             self._own_squares.clear()
         self._is_reduced = not is_left
-        numbers = [member.spread.number for member in self.members]
+        numbers = [entry.spec.number for entry in self.entries]
         reducer.used = {index for index, number in enumerate(numbers) if uses[number]}
         self._show(reducer.used)
         for index in reducer.used if self._is_reduced else ():
-            self.shown[index].norms[2.0] = math.sqrt(squares[numbers[index]])
+            self.placeholders[index].norms[2.0] = math.sqrt(squares[numbers[index]])
         return GradStats(math.sqrt(sum(squares)), set(reducer.used))
 
     def _own_columns(self, has_norms: bool) -> list[float]:
         """For each parameter of the whole model: whether it is used, its squares, its digest."""
         uses, squares, digests = ([0.0] * self.model_norms.count for _ in range(3))
         if has_norms:
-            unknown = [i for i in range(len(self.members)) if i not in self._own_squares]
+            unknown = [i for i in range(len(self.entries)) if i not in self._own_squares]
             self._own_squares |= dict.fromkeys(unknown, 0.0) | self._own_powers(unknown, 2.0)
-        for index, member in enumerate(self.members):
-            number = member.spread.number
+        for index, entry in enumerate(self.entries):
+            number = entry.spec.number
             uses[number] = float(index in self.reducer.used)
             # Each stage that holds a tied weight counts it.
-            squares[number] = self._own_squares.get(index, 0.0) / member.spread.stages
+            squares[number] = self._own_squares.get(index, 0.0) / entry.spec.stages
             digests[number] = self._digests.get(index, 0)
         return uses + squares + digests
 
@@ -328,9 +330,9 @@ class ShardedGradients(GradCollector):
     def _check_changed_alike(self, sums: list[float]) -> None:
         digests = self._digests
         self._digests = {}
-        for index, member in enumerate(self.members):
-            holders = len(member.spread.layout.grid.ranks)
-            if sums[member.spread.number] != holders * digests.get(index, 0):
+        for index, entry in enumerate(self.entries):
+            proxies = len(entry.spec.layout.grid.ranks)
+            if sums[entry.spec.number] != proxies * digests.get(index, 0):
                 raise TrainingError(
                     f"the ranks have changed the gradient of {self.names[index]} in different "
                     "ways, and each holds only a part of it. Clip, scale or discard it alike on "
@@ -340,20 +342,22 @@ class ShardedGradients(GradCollector):
     def _all_reduce(self, own: list[float], axes: tuple[str, ...], op: Op) -> list[float]:
         if len(self._mesh.world.ranks_along(*axes)) == 1:
             return own
-        values = self._autograd.doubles(own, self._mesh.backend.device)
+        values = self._autograd.float64_tensor(own, self._mesh.backend.device)
         self._mesh.group(*axes).all_reduce(values, op)
         totals: list[float] = values.tolist()
         return totals
 
     def _show(self, indices: Iterable[int]) -> None:
         for index in indices:
-            if index not in self.shown:
-                self.shown[index] = ShardedGradient(self, index)
-                self._autograd.show(self.parameters[index], GradientView((self.shown[index],)))
+            if index not in self.placeholders:
+                self.placeholders[index] = ShardedGradient(self, index)
+                self._autograd.set_placeholder(
+                    self.parameters[index], GradientView((self.placeholders[index],))
+                )
 
     def _hide(self) -> None:
-        for index, gradient in self.shown.items():
+        for index, gradient in self.placeholders.items():
             # So that a copy which the script has kept is not taken for the next gradient's.
             gradient.version += 1
-            self._autograd.hide(self.parameters[index])
-        self.shown.clear()
+            self._autograd.remove_placeholder(self.parameters[index])
+        self.placeholders.clear()

@@ -45,19 +45,19 @@ _interrupted: WeakKeyDictionary[JobMesh, list["GradSync"]] = WeakKeyDictionary()
 
 class GradSync:
     def __init__(
-        self, autograd: Autograd, mesh: JobMesh, spreads: dict[Tensor, ParamSpec], parameters: int
+        self, autograd: Autograd, mesh: JobMesh, specs: dict[Tensor, ParamSpec], parameters: int
     ) -> None:
         """`parameters` is how many the whole model has."""
         self.autograd = autograd
         self.mesh = mesh
-        self.spreads = spreads
+        self.specs = specs
         self.count = parameters
-        self.model_norms = ModelNorms(autograd, mesh, spreads, parameters)
+        self.model_norms = ModelNorms(autograd, mesh, specs, parameters)
         # Set by `parallelize`, if it has cut the model.
-        self.cuts: Any = None
+        self.parallel_context: Any = None
         # Set by the framework's subclass, on a mesh of several ranks.
         self.review: Any = None
-        self.is_driven = False
+        self.in_passes = False
         self._claimed: list[ShardedGradients] = []
         self._claims = itertools.count(1)
         self._returned: AllReduceGrads | None = None
@@ -67,12 +67,12 @@ class GradSync:
         return type(None), ()
 
     def claim(
-        self, members: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
+        self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         """From now on these are reduced for an optimizer, and no longer for an earlier one."""
         claimed = ShardedGradients(
             self.autograd,
-            members,
+            entries,
             names=names,
             mesh=self.mesh,
             model_norms=self.model_norms,
@@ -94,13 +94,13 @@ class GradSync:
     def averaged_by_wrapper(self) -> list[Tensor]:
         """The parameters whose gradients the script's own DDP or FSDP2 alone reduces."""
         if self.wrapper_reduces:
-            return list(self.spreads)
+            return list(self.specs)
         claimed = {parameter for gradients in self._claimed for parameter in gradients.parameters}
-        wrapped = [parameter for parameter, spread in self.spreads.items() if spread.scale is None]
+        wrapped = [parameter for parameter, spec in self.specs.items() if spec.scale is None]
         return [parameter for parameter in wrapped if parameter not in claimed]
 
     @contextlib.contextmanager
-    def driven(self) -> Iterator[None]:
+    def managed_passes(self) -> Iterator[None]:
         """While `forward_backward` says where each round begins and ends."""
         self._begin_passes()
         try:
@@ -119,7 +119,7 @@ class GradSync:
 
     def begin_backward(self) -> bool:
         """For a script's own backward pass. If true, `end_backward` or `interrupt` must follow."""
-        if self.is_driven:
+        if self.in_passes:
             return False
         self._begin_passes()
         for claimed in self._claimed:
@@ -135,7 +135,7 @@ class GradSync:
 
     def interrupt(self) -> None:
         """An exception has ended the passes. If the script goes on, `recover` comes first."""
-        self.is_driven = False
+        self.in_passes = False
         _interrupted.setdefault(self.mesh, []).append(self)
         for gradients in self._all:
             gradients.interrupt()
@@ -155,7 +155,7 @@ class GradSync:
         self._update_returned()
         for gradients in self._all:
             gradients.begin_passes()
-        self.is_driven = True
+        self.in_passes = True
 
     def _end_round(self) -> None:
         for gradients in self._all:
@@ -164,13 +164,13 @@ class GradSync:
             gradients.end_round()
 
     def _end_passes(self, reduces: bool) -> None:
-        self.is_driven = False
+        self.in_passes = False
         for claimed in self._claimed:
             claimed.end_passes(reduces)
         if self._returned:
             self._returned.end_passes()
         plain = self._returned.parameters if self._returned else []
-        has_cut = any(self.spreads[parameter].is_cut for parameter in plain)
+        has_cut = any(self.specs[parameter].is_sharded for parameter in plain)
         if has_cut or self.model_norms.lacks_parameters:
             self.model_norms.measure(plain)
 
@@ -178,29 +178,29 @@ class GradSync:
         if self.mesh.sizes.world_size == 1:
             return
         claimed = {parameter for gradients in self._claimed for parameter in gradients.parameters}
-        spreads = {
-            parameter: spread
-            for parameter, spread in self.spreads.items()
-            if self.autograd.trains(parameter)
+        specs = {
+            parameter: spec
+            for parameter, spec in self.specs.items()
+            if self.autograd.requires_grad(parameter)
             and parameter not in claimed
-            and spread.scale is not None
+            and spec.scale is not None
         }
         if self.wrapper_reduces:
-            spreads = {}
-        if self._returned and set(self._returned.parameters) == set(spreads):
+            specs = {}
+        if self._returned and set(self._returned.parameters) == set(specs):
             return
         if self._returned:
             self._returned.close()
         # Another stage may have some, and would wait for this one's tally.
-        if spreads or self.mesh.pp > 1:
-            self._returned = AllReduceGrads(self.autograd, spreads, self.mesh, self.count)
+        if specs or self.mesh.pp > 1:
+            self._returned = AllReduceGrads(self.autograd, specs, self.mesh, self.count)
         else:
             self._returned = None
 
     def _end_interrupted_passes(self) -> None:
         """Waits for the collectives under way, if every rank has started the same ones."""
         mesh = self.mesh
-        if mesh.pp > 1 or any(spread.is_fully_sharded for spread in self.spreads.values()):
+        if mesh.pp > 1 or any(spec.is_fully_sharded for spec in self.specs.values()):
             raise TrainingError(_CANNOT_GO_ON)
         if mesh.sizes.world_size > 1:
             ranks = mesh.world.ranks_along()
@@ -208,7 +208,9 @@ class GradSync:
             own = [0.0]
             for gradients in self._all:
                 own += [gradients.reducer.scatters, gradients.has_new]
-            extremes = self.autograd.doubles(own + [-value for value in own], mesh.backend.device)
+            extremes = self.autograd.float64_tensor(
+                own + [-value for value in own], mesh.backend.device
+            )
             # Its own group, since some ranks may have got as far as a call on any other.
             mesh.world.group(ranks, "interrupted passes").all_reduce(extremes, "max")
             largest = extremes.tolist()

@@ -59,7 +59,7 @@ def loss_fractions(
 ) -> list[float]:
     mesh = model.mesh
     weights = [micro_batch_weight(one, weight) for one in loaded]
-    total = model.autograd.doubles([sum(weights)], mesh.backend.device)
+    total = model.autograd.float64_tensor([sum(weights)], mesh.backend.device)
     if mesh.data_size > 1:
         mesh.group("dp", "sharding").all_reduce(total)
     return [own and own / total.item() for own in weights]
@@ -69,7 +69,7 @@ def expert_parameters(model: GradSync) -> set[Tensor]:
     """Returns the parameters whose gradient also comes from other ranks' micro-batches."""
     if model.mesh.ep == 1:
         return set()
-    spreads = model.spreads.items()
+    spreads = model.specs.items()
     return {parameter for parameter, spread in spreads if "ep" in spread.layout.grid.names}
 
 

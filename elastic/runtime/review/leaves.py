@@ -16,9 +16,9 @@ from typing import Any, Protocol
 from xxhash import xxh3_64_intdigest
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
 
 class LiveObjects(Protocol):
@@ -151,7 +151,7 @@ class Leaves:
         models = [model for model in self._models if model.mesh is mesh]
         found = {id(tensor): tensor for model in models for tensor in model.averaged_by_wrapper}
         if self._wrappers:
-            on_mesh = {id(parameter) for model in self._models for parameter in model.spreads}
+            on_mesh = {id(parameter) for model in self._models for parameter in model.specs}
             for wrapper in self._wrappers:
                 averaged = self.objects.averaged_by(wrapper)
                 found |= {id(tensor): tensor for tensor in averaged if id(tensor) not in on_mesh}
@@ -182,7 +182,7 @@ class Leaves:
         keys = [id(tensor) for tensor in held if id(tensor) in self._leaves]
         outside = _with_tensors([self._leaves[key] for key in keys])
         for model, on_joined in list(self._models.items()):
-            if outside and any(tensor in model.spreads for tensor in held):
+            if outside and any(tensor in model.specs for tensor in held):
                 on_joined(outside)
                 return
 
@@ -204,7 +204,7 @@ class Leaves:
         return [sum(map(len, own)) for own in groups]
 
     def _update(self, found: Iterable[Tensor] = ()) -> None:
-        on_mesh = {id(parameter) for model in self._models for parameter in model.spreads}
+        on_mesh = {id(parameter) for model in self._models for parameter in model.specs}
         wrapped = {id(tensor) for wrapper in self._wrappers for tensor in wrapper.parameters()}
         reduced = on_mesh | wrapped
         for key, leaf in list(self._leaves.items()):
@@ -265,7 +265,7 @@ class Leaves:
 
     def _on_end_of_backward(self) -> None:
         # A pass through a model on the mesh ends with a review, which takes what was reached.
-        if not any(model.is_driven for model in self._models):
+        if not any(model.in_passes for model in self._models):
             self._reached.clear()
 
 

@@ -256,11 +256,11 @@ class Repeats:
 @contextlib.contextmanager
 def unreduced(reduction: GradSync) -> Iterator[None]:
     """Around a repeated forward pass, so that a gradient taken inside it starts no reduction."""
-    reduction.is_driven = True
+    reduction.in_passes = True
     try:
         yield
     finally:
-        reduction.is_driven = False
+        reduction.in_passes = False
 
 
 def record_checksums(

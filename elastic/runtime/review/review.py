@@ -94,7 +94,7 @@ class Review:
         leaves: Leaves,
     ) -> None:
         mesh = reduction.mesh
-        spreads = {parameter: reduction.spreads[parameter] for parameter in model.names}
+        spreads = {parameter: reduction.specs[parameter] for parameter in model.names}
         self.model = model
         self._mesh = mesh
         self._autograd = reduction.autograd
@@ -285,7 +285,7 @@ class Review:
         if factor != 1:
             averaged = self._leaves.averaged_by_wrappers(self._mesh)
             for parameter in filter(self._autograd.has_gradient, averaged):
-                self._autograd.change(parameter.grad, scale(factor))
+                self._autograd.apply_change(parameter.grad, scale(factor))
 
     def _sum_over_ranks(self, loss: Tensor | None, own: _Findings) -> tuple[Tensor, _Findings]:
         sums = self._operations.doubles([0.0, *map(float, own)], self._mesh.backend.device)

@@ -532,7 +532,7 @@ def is_freed(mesh):
     loss_of(model(points := paddle.to_tensor(POINTS)), points).backward()
     chosen.step()
     assert flat(copy.deepcopy(model).parameters()) == flat(model.parameters())
-    watched = weakref.ref(model), weakref.ref(chosen), weakref.ref(chosen._gradients)
+    watched = weakref.ref(model), weakref.ref(chosen), weakref.ref(chosen.sharded_grads)
     del model, chosen
     gc.collect()
     return [it() is None for it in watched]
@@ -557,8 +557,8 @@ def with_a_failure_in_backward(mesh):
     model = in_doubles(Branching)
     chosen = elastic.ShardedOptimizer(model, filtered(model))
     (step,) = elastic.init().steps(1, dataset=POINTS, global_batch=4, micro_batch=2)
-    for bucket in chosen._gradients.reducer.buckets:
-        bucket.sharers.abort("on purpose")
+    for bucket in chosen.sharded_grads.reducer.buckets:
+        bucket.shard_group.abort("on purpose")
     try:
         step.forward_backward(model, loss_of)
     except CollectiveError as error:

@@ -164,7 +164,7 @@ def held_elements(mesh, stage):
     waiting = []
 
     def count(_):
-        staged = [it.staged for it in optimizer._gradients.reducer.buckets]
+        staged = [it.staged for it in optimizer.sharded_grads.reducer.buckets]
         held = [it for it in (*staged, *(it.grad for it in model.parameters())) if it is not None]
         waiting.append(sum(it.numel() for it in held))
 

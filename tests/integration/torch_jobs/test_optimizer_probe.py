@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from elastic.frameworks.torch.optim.probe import reach_of
-from elastic.runtime.grad.optimizer_probe import UpdateDependence
+from elastic.frameworks.torch.optim.probe import update_dependence
+from elastic.runtime.optim.probe import UpdateDependence
 
 pytestmark = pytest.mark.torch_stack
 
@@ -53,7 +53,7 @@ def test_the_verdict_follows_the_rule_and_the_trial_leaves_no_trace(rule, expect
     weights = copy.deepcopy(model.state_dict())
     generator = torch.get_rng_state()
 
-    assert reach_of(optimizer) is (
+    assert update_dependence(optimizer) is (
         UpdateDependence.ALL_PARAMETERS if expected else UpdateDependence.PARAMETER
     )
 
@@ -90,4 +90,4 @@ class GrowsItsRate(Custom):
     ],
 )
 def test_an_optimizer_that_couples_parameters_only_later_does_not_pass(kind, expected):
-    assert reach_of(kind(nn.Linear(3, 5).parameters())) is expected
+    assert update_dependence(kind(nn.Linear(3, 5).parameters())) is expected

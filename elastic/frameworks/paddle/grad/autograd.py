@@ -68,12 +68,12 @@ def arithmetic(device: str, is_lent_out: bool) -> Arithmetic:
     return _Arithmetic()
 
 
-def member_of(parameter: Tensor, spread: ParamSpec, is_whole: bool) -> BucketEntry:
+def bucket_entry(parameter: Tensor, spec: ParamSpec, is_whole: bool) -> BucketEntry:
     wide = paddle.float32 if parameter.dtype in _NARROW else parameter.dtype
-    return BucketEntry(spread, parameter.size, parameter.dtype, wide, is_whole)
+    return BucketEntry(spec, parameter.size, parameter.dtype, wide, is_whole)
 
 
-def trains(parameter: Tensor) -> bool:
+def requires_grad(parameter: Tensor) -> bool:
     return not parameter.stop_gradient
 
 
@@ -82,7 +82,7 @@ class _Watchers(weakref.WeakSet[Callable[[], None]]):
         """A copy of the parameter is watched by nobody."""
 
 
-def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
+def after_accumulation(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
     """Weakly, since the collector cannot see what a parameter or its hooks hold."""
     watch_backward()
     if getattr(parameter, _ATTRIBUTE, None) is None:
@@ -100,16 +100,16 @@ def _tell(calls: Iterable[Callable[[], None]]) -> None:
 
 
 def has_gradient(parameter: Tensor) -> bool:
-    return shown(parameter) is not None or _compat.gradient_of(parameter) is not None
+    return placeholder_view(parameter) is not None or _compat.gradient_of(parameter) is not None
 
 
-def own_gradient(parameter: Tensor) -> Tensor:
+def local_gradient(parameter: Tensor) -> Tensor:
     gradient = _compat.gradient_of(parameter)
     assert gradient is not None
     return dense(_taken(gradient, parameter))
 
 
-def pop(parameter: Any) -> Tensor | _Sparse | None:
+def pop_gradient(parameter: Any) -> Tensor | _Sparse | None:
     slot = slots.find(parameter)
     if slot:
         slot.local = None
@@ -129,7 +129,7 @@ def dense(gradient: Tensor | _Sparse) -> Tensor:
     return zeros.index_add(paddle.to_tensor(gradient.rows, "int64"), 0, gradient.values)
 
 
-def give(parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor | None) -> None:
+def set_gradient(parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor | None) -> None:
     if flat is not None:
         _compat.set_gradient(parameter, _sum(parameter, earlier, flat))
     elif isinstance(earlier, _Sparse):
@@ -143,27 +143,27 @@ def sparse_rows(gradient: Tensor | _Sparse) -> list[int] | None:
     return gradient.rows if isinstance(gradient, _Sparse) else None
 
 
-def give_rows(
+def set_sparse_gradient(
     parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor, rows: list[int]
 ) -> None:
     if isinstance(earlier, Tensor):
-        give(parameter, earlier, flat)
+        set_gradient(parameter, earlier, flat)
         return
     rows = sorted({*rows, *earlier.rows}) if earlier else rows
     values = _sum(parameter, earlier, flat).index_select(paddle.to_tensor(rows, "int64"))
     _compat.set_sparse_gradient(parameter, rows, values)
 
 
-def show(parameter: Tensor, view: GradientView) -> None:
+def set_placeholder(parameter: Tensor, view: GradientView) -> None:
     _slot_in_use(parameter).view = view
 
 
-def shown(parameter: Tensor) -> GradientView | None:
+def placeholder_view(parameter: Tensor) -> GradientView | None:
     slot = slots.find(parameter)
     return slot.view if slot else None
 
 
-def hide(parameter: Tensor) -> None:
+def remove_placeholder(parameter: Tensor) -> None:
     if slot := slots.find(parameter):
         slot.view = None
 
@@ -176,7 +176,7 @@ def watch_totals(taken: ModelTotals) -> None:
     totals.watch(taken)
 
 
-def change(flat: Any, change: Change) -> None:
+def apply_change(flat: Any, change: Change) -> None:
     if change.factor is not None:
         scaled(flat, change.factor)
     elif change.kind == "zero":
@@ -197,7 +197,7 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.astype("float32") if tensor.dtype in _NARROW else tensor
 
 
-def doubles(values: Sequence[float], device: str) -> Tensor:
+def float64_tensor(values: Sequence[float], device: str) -> Tensor:
     return paddle.to_tensor(values, "float64")
 
 

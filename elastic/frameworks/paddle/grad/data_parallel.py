@@ -23,38 +23,38 @@ def check_is_layer(model: object, mesh: JobMesh) -> None:
     check_framework("paddle", mesh.backend)
 
 
-def on_mesh_of(model: nn.Layer, mesh: JobMesh) -> PaddleGradSync:
+def grad_sync_of(model: nn.Layer, mesh: JobMesh) -> PaddleGradSync:
     check_is_layer(model, mesh)
     named = {parameter: name for name, parameter in model.named_parameters()}
     found = PaddleGradSync.find(model)
-    if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):
-        found = _adopt(model, named, mesh)
-    check_has_no_strangers(named, found.spreads)
+    if found is None or (not found.parallel_context and not found.specs.keys() >= named.keys()):
+        found = wrap_data_parallel(model, named, mesh)
+    check_has_no_strangers(named, found.specs)
     for wrapper in filter(_compat.wrapped_attribute, model.sublayers(include_self=True)):
         found.take_over(wrapper)
     return found
 
 
-def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
+def broadcast_from_rank_0(tensor: Tensor, mesh: JobMesh) -> None:
     if mesh.sizes.world_size > 1:
         mesh.group().broadcast(tensor.detach(), 0)
 
 
-def _adopt(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> PaddleGradSync:
+def wrap_data_parallel(model: nn.Layer, named: dict[Tensor, str], mesh: JobMesh) -> PaddleGradSync:
     check_needs_no_cuts(mesh)
     whole = Layout(Grid.of_mesh(mesh.sizes))
     device = mesh.backend.device
     for parameter, name in named.items():
         _check_is_plain(parameter, name, device)
-    spreads = {}
+    specs = {}
     for number, parameter in enumerate(named):
         views.pack(parameter)
-        share_from_first_rank(parameter, mesh)
-        spreads[parameter] = ParamSpec(number, tuple(parameter.shape), whole, 1 / mesh.data_size)
+        broadcast_from_rank_0(parameter, mesh)
+        specs[parameter] = ParamSpec(number, tuple(parameter.shape), whole, 1 / mesh.data_size)
     for buffer in model.buffers():
         if _compat.has_memory(buffer) and devices.device_of(buffer) == device:
-            share_from_first_rank(buffer, mesh)
-    return PaddleGradSync(layers.unwrapped(model), mesh, spreads, len(spreads))
+            broadcast_from_rank_0(buffer, mesh)
+    return PaddleGradSync(layers.unwrapped(model), mesh, specs, len(specs))
 
 
 def _check_is_plain(parameter: Tensor, name: str, device: str) -> None:

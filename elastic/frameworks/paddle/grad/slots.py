@@ -31,7 +31,7 @@ _suspensions = 0
 class Slot:
     parameter: Tensor
     name: str
-    spread: ParamSpec
+    spec: ParamSpec
     model_norms: ModelNorms
     # Whether only an Embedding with sparse=True holds it.
     is_sparse_table: bool = False
@@ -43,15 +43,15 @@ class Slot:
     @property
     def loses_sparse_form(self) -> bool:
         """Whether one process would have a sparse gradient, if here it is cut or sharded."""
-        if self.spread.is_cut:
+        if self.spec.is_sharded:
             return self.is_sparse_table
-        return self.was_sparse and self.spread.stages == 1
+        return self.was_sparse and self.spec.stages == 1
 
 
-def add(parameter: Tensor, *, name: str, spread: ParamSpec, model_norms: ModelNorms) -> Slot:
+def add(parameter: Tensor, *, name: str, spec: ParamSpec, model_norms: ModelNorms) -> Slot:
     """The caller keeps it. A parameter that is adopted again keeps its slot."""
-    slot = _slots.setdefault(id(parameter), Slot(parameter, name, spread, model_norms))
-    slot.spread = spread
+    slot = _slots.setdefault(id(parameter), Slot(parameter, name, spec, model_norms))
+    slot.spec = spec
     slot.model_norms = model_norms
     return slot
 
@@ -119,7 +119,7 @@ def _clear_gradient(parameter: Any, *arguments: Any, **keywords: Any) -> None:
         slot.view = None
     if slot and slot.local:
         tracked.note_change(slot.local, 0.0)
-    if slot and slot.is_sparse_table and slot.spread.is_cut:
+    if slot and slot.is_sparse_table and slot.spec.is_sharded:
         arguments = (False,)
     clear: Callable[..., None] = Tensor.clear_gradient
     clear(parameter, *arguments, **keywords)

@@ -33,26 +33,26 @@ class PaddleGradSync(GradSync):
         self,
         model: nn.Layer,
         mesh: JobMesh,
-        spreads: dict[Tensor, ParamSpec],
+        specs: dict[Tensor, ParamSpec],
         parameters: int,
         *,
         absent: Sequence[Weight] = (),
     ) -> None:
         """`absent` are the parameters that only other ranks hold."""
-        super().__init__(autograd, mesh, spreads, parameters)
+        super().__init__(autograd, mesh, specs, parameters)
         names = {parameter: name for name, parameter in model.named_parameters()}
         self.slots = {
             parameter: slots.add(
                 parameter,
                 name=names.get(parameter, parameter.name),
-                spread=spread,
+                spec=spec,
                 model_norms=self.model_norms,
             )
-            for parameter, spread in spreads.items()
+            for parameter, spec in specs.items()
         }
         for table in _sparse_tables(model) & self.slots.keys():
-            self.slots[table].is_sparse_table = spreads[table].stages == 1
-        _make_cut_tables_dense(model, spreads)
+            self.slots[table].is_sparse_table = specs[table].stages == 1
+        _make_cut_tables_dense(model, specs)
         watch_backward()
         self.review = review_of(model, self)
         # A copy of a model has both the attribute and the hook.
@@ -61,7 +61,7 @@ class PaddleGradSync(GradSync):
             if self.review:
                 model.register_forward_pre_hook(_watch_call, prepend=True, with_kwargs=True)
         vars(model)[_ATTRIBUTE] = self
-        export.guard_saving(model, mesh, spreads, absent=absent)
+        export.guard_saving(model, mesh, specs, absent=absent)
         self._model = weakref.ref(model)
         self._watches_parameters = False
         if mesh.sizes.world_size > 1:
@@ -75,12 +75,12 @@ class PaddleGradSync(GradSync):
 
     def take_over(self, wrapper: nn.Layer) -> None:
         """Gradients are reduced once: here, where unused parameters and recomputation work."""
-        if self.cuts or not isinstance(wrapper, DataParallel):
+        if self.parallel_context or not isinstance(wrapper, DataParallel):
             raise TrainingError(
                 f"elastic.parallelize does the work of {type(wrapper).__name__} too. Use it, and "
                 "leave that out."
             )
-        if wrapper.grad_need_sync and not self.spreads.keys() >= set(wrapper.parameters()):
+        if wrapper.grad_need_sync and not self.specs.keys() >= set(wrapper.parameters()):
             raise TrainingError(
                 "this model is only a part of what DataParallel holds, and both would reduce its "
                 "gradients. Give ShardedOptimizer or forward_backward the whole."
@@ -88,11 +88,11 @@ class PaddleGradSync(GradSync):
         wrapper.grad_need_sync = False
 
     def claim(
-        self, members: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
+        self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         # Each pass replaces the placeholders, so now one rank too must hear of them all.
         self._watch_parameters()
-        return super().claim(members, names, stage)
+        return super().claim(entries, names, stage)
 
     def end_backward(self) -> None:
         super().end_backward()
@@ -113,7 +113,7 @@ class PaddleGradSync(GradSync):
             BACKWARD_END.on_failure(self._interrupt_unless_ended)
 
     def _interrupt_unless_ended(self) -> None:
-        if self.is_driven:
+        if self.in_passes:
             self.interrupt()
 
     def _end_passes(self, reduces: bool) -> None:
@@ -124,7 +124,7 @@ class PaddleGradSync(GradSync):
     def _watch_parameters(self) -> None:
         if not self._watches_parameters:
             self._watches_parameters = True
-            for parameter in self.spreads:
+            for parameter in self.specs:
                 _watch_parameter(parameter, self._model)
 
 
@@ -139,27 +139,27 @@ def _sparse_tables(model: nn.Layer) -> set[Tensor]:
     return set(model.parameters()) - dense
 
 
-def _make_cut_tables_dense(model: nn.Layer, spreads: dict[Tensor, ParamSpec]) -> None:
+def _make_cut_tables_dense(model: nn.Layer, specs: dict[Tensor, ParamSpec]) -> None:
     """The plan's check runs them on a reshaped whole, where a sparse gradient crashes Paddle."""
-    cut = {parameter for parameter, spread in spreads.items() if spread.is_cut}
+    cut = {parameter for parameter, spec in specs.items() if spec.is_sharded}
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, nn.Embedding) and cut & set(_compat.own_parameters(layer).values()):
             _compat.make_dense(layer)
 
 
 def _watch_call(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
-    on_mesh: PaddleGradSync | None = vars(model).get(_ATTRIBUTE)
-    if on_mesh and not on_mesh.is_driven and paddle.is_grad_enabled():
-        on_mesh.review.begin_call(ScriptsCall(model, on_mesh, (arguments, keywords)))
+    grad_sync: PaddleGradSync | None = vars(model).get(_ATTRIBUTE)
+    if grad_sync and not grad_sync.in_passes and paddle.is_grad_enabled():
+        grad_sync.review.begin_call(ScriptsCall(model, grad_sync, (arguments, keywords)))
 
 
 def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
-    on_mesh: PaddleGradSync | None = vars(model).get(_ATTRIBUTE)
-    if on_mesh and not on_mesh.is_driven:
+    grad_sync: PaddleGradSync | None = vars(model).get(_ATTRIBUTE)
+    if grad_sync and not grad_sync.in_passes:
         for wrapper in _wrappers_running():
-            on_mesh.take_over(wrapper)
+            grad_sync.take_over(wrapper)
         for result in nested.results_in(output):
-            result.register_hook(on_mesh.on_backward)
+            result.register_hook(grad_sync.on_backward)
 
 
 def _wrappers_running() -> Iterator[nn.Layer]:

@@ -61,7 +61,7 @@ class TrackedGradient(Intercepted, Tensor):
         if _may_be_manual_update(call):
             self.origins[0].model_norms.check_step()
         if call.name in _READINGS:
-            numbers = [origin.spread.number for origin in self.origins]
+            numbers = [origin.spec.number for origin in self.origins]
             self.origins[0].model_norms.note_reading(numbers)
         result = call.run()
         if not isinstance(result, Tensor) or call.is_in_place or call.name == "deepcopy":
@@ -73,7 +73,7 @@ class TrackedGradient(Intercepted, Tensor):
         if result.size < self.size:
             self._check_may_shrink(call)
             return result
-        origins = {origin.spread.number: origin for given in tracked for origin in given.origins}
+        origins = {origin.spec.number: origin for given in tracked for origin in given.origins}
         is_gradient = self.is_gradient and (call.name in _ALIASES or result is self.plain)
         return TrackedGradient(result, tuple(origins.values()), is_gradient)
 
@@ -81,7 +81,7 @@ class TrackedGradient(Intercepted, Tensor):
         """A position would mean another element on each rank. A mask would not."""
         is_all = index is Ellipsis or (isinstance(index, slice) and index == slice(None))
         is_mask = isinstance(index, Tensor) and index.dtype == paddle.bool
-        if any(origin.spread.is_cut for origin in self.origins) and not (is_all or is_mask):
+        if any(origin.spec.is_sharded for origin in self.origins) and not (is_all or is_mask):
             raise TrainingError(
                 f"on {self.origins[0].model_norms.mesh} this rank has only a part of this "
                 "gradient, so it cannot be indexed by position. Use a hook from register_hook, "
@@ -90,8 +90,8 @@ class TrackedGradient(Intercepted, Tensor):
 
     def _check_may_shrink(self, call: Call) -> None:
         """A sum along an axis, for one, would leave out the other ranks' parts."""
-        is_cut = any(origin.spread.is_cut for origin in self.origins)
-        if is_cut and call.name not in _ALIASES and call.name != "numel":
+        is_sharded = any(origin.spec.is_sharded for origin in self.origins)
+        if is_sharded and call.name not in _ALIASES and call.name != "numel":
             raise TrainingError(
                 f"on {self.origins[0].model_norms.mesh} this rank has only a part of this "
                 f"gradient, and cannot take this {call.name} of it. Use norm, sum, mean, max or "
@@ -108,26 +108,26 @@ class TrackedGradient(Intercepted, Tensor):
     def _reduce(self, call: Call) -> Any:
         local = self.origins[0]
         norms = local.model_norms
-        is_cut = any(origin.spread.is_cut for origin in self.origins)
+        is_sharded = any(origin.spec.is_sharded for origin in self.origins)
         if len(self.origins) > 1 and norms.lacks_parameters:
             raise norms.partial_norm_error()
-        if is_cut and (len(self.origins) > 1 or call.name in ("std", "var", "median")):
+        if is_sharded and (len(self.origins) > 1 or call.name in ("std", "var", "median")):
             raise TrainingError(
                 f"on {norms.mesh} this rank has only a part of some gradients, and cannot take "
                 f"this {call.name} of them. Take each gradient's norm or sum, and combine those."
             )
-        if not is_cut:
+        if not is_sharded:
             value = call.run()
         elif self.is_gradient and local.norm is not None and call.norm_order() == 2:
             value = gradient_values.scalar(local.norm, self.dtype)
         else:
             value = self._reduce_over_parts(call)
-        return gradient_values.of_one_gradient(value, local.spread.number, norms)
+        return gradient_values.of_one_gradient(value, local.spec.number, norms)
 
     def _reduce_over_parts(self, call: Call) -> Tensor:
         local = self.origins[0]
-        spread = local.spread
-        group = local.model_norms.mesh.group_in(spread.layout.grid, spread.cut_axes, "gradients")
+        spec = local.spec
+        group = local.model_norms.mesh.group_in(spec.layout.grid, spec.sharded_axes, "gradients")
         assert group is not None
         # A rank may have none of it, and Paddle has no maximum of nothing.
         own = call.run() if self.size else paddle.zeros([], self.dtype)

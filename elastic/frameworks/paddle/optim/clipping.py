@@ -26,24 +26,24 @@ def needs_whole_mesh(clip: object) -> bool:
     return True
 
 
-def clip_shards(on_mesh: GradSync, how: Any, parameters: Sequence[Tensor], groups: int) -> None:
+def clip_shards(grad_sync: GradSync, how: Any, parameters: Sequence[Tensor], groups: int) -> None:
     """Clips one of that many groups of a `ShardedOptimizer`. Every rank calls it."""
     clipped = [
         parameter
         for parameter in parameters
         if _is_clipped(parameter) and autograd.has_gradient(parameter)
     ]
-    views = [autograd.shown(parameter) for parameter in clipped]
+    views = [autograd.placeholder_view(parameter) for parameter in clipped]
     norms = {
         parameter: view.norms(2.0)[0] if view else _local_norm(parameter)
         for parameter, view in zip(clipped, views, strict=True)
     }
-    factors = _factors(how, norms, on_mesh.model_norms, groups)
+    factors = _factors(how, norms, grad_sync.model_norms, groups)
     for parameter, view in zip(clipped, views, strict=True):
         if view:
             view.change(scale(factors[parameter]))
         else:
-            autograd.scaled(autograd.own_gradient(parameter), factors[parameter])
+            autograd.scaled(autograd.local_gradient(parameter), factors[parameter])
 
 
 def clip_parts(
@@ -72,16 +72,16 @@ def _is_clipped(parameter: Tensor) -> bool:
 
 
 def _local_norm(parameter: Tensor) -> float:
-    return math.sqrt(autograd.power_sums([autograd.own_gradient(parameter)], 2.0)[0])
+    return math.sqrt(autograd.power_sums([autograd.local_gradient(parameter)], 2.0)[0])
 
 
 def _whole_norm(parameter: Tensor) -> float:
     slot = slots.find(parameter)
-    if not (slot and slot.local and slot.spread.is_cut):
+    if not (slot and slot.local and slot.spec.is_sharded):
         return _local_norm(parameter)
     if slot.local.norm is not None:
         return slot.local.norm
-    wide = autograd.widened(autograd.own_gradient(parameter))
+    wide = autograd.widened(autograd.local_gradient(parameter))
     return float(calls.plain_of(TrackedGradient(wide, (slot.local,)).norm()))
 
 
@@ -96,7 +96,7 @@ def _factors(
     outside = []
     for parameter, norm in norms.items():
         if slot := slots.find(parameter):
-            own[slot.spread.number] = norm
+            own[slot.spec.number] = norm
         else:
             outside.append(norm)
     of_model = list(own.values())

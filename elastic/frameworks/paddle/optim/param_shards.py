@@ -13,23 +13,23 @@ from elastic.frameworks.paddle import _compat, arrays, views
 from elastic.frameworks.paddle.optim import accumulators
 from elastic.runtime.grad.buckets import Bucket
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.grad.sharded_optimizer import FullParamGather, ParamShard, replicated
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.optim.sharded import FullParamGather, ParamShard, replicated
 from elastic.sharding.box import Box
 
 _Slices = tuple[slice, ...]
 _HOLDER = "_elastic_is_holder"
 
 
-def is_holder(tensor: Tensor) -> bool:
+def is_proxy(tensor: Tensor) -> bool:
     return hasattr(tensor, _HOLDER)
 
 
 class PaddleParamShard(ParamShard):
     def __init__(
-        self, parameter: Tensor, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
+        self, parameter: Tensor, spec: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
-        super().__init__(spread, bucket, index, mesh)
+        super().__init__(spec, bucket, index, mesh)
         self.parameter = parameter
         self.has_master = bucket.kind.wide_dtype != parameter.dtype
         # Made at the first step, so that weights which are loaded before it are not missed.
@@ -39,10 +39,10 @@ class PaddleParamShard(ParamShard):
         # Paddle's kernels skip an empty tensor, and this rank's powers of beta would fall behind.
         self._is_empty = 0 in shape
         # What stands for the parameter in the user's optimizer, whose filters go by its name.
-        self.holder: Any = _compat.new_parameter(
+        self.proxy: Any = _compat.new_parameter(
             [1] if self._is_empty else shape, bucket.kind.wide_dtype, name=parameter.name
         )
-        setattr(self.holder, _HOLDER, True)
+        setattr(self.proxy, _HOLDER, True)
         self._copy_marks()
 
     def share_of(self, like_parameter: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class PaddleParamShard(ParamShard):
         if self.is_owned:
             if not self._is_empty:
                 stepped = self.share_of(self.parameter) if self.master is None else self.master
-                views.catch_up(stepped, self.holder)
+                views.catch_up(stepped, self.proxy)
             if self.master is not None and not self._is_empty:
                 weights = self.share_of(self.parameter)
                 arrays.assign(weights, self.master.astype(weights.dtype))
@@ -88,7 +88,7 @@ class PaddleParamShard(ParamShard):
         master = self.master
         if is_loading and self.has_master:
             if master is None:
-                master = paddle.empty(self._shape_of_share(), self.holder.dtype)
+                master = paddle.empty(self._shape_of_share(), self.proxy.dtype)
             self._master_to_load = master
         return {} if master is None else {MASTER_WEIGHT: master}
 
@@ -102,12 +102,12 @@ class PaddleParamShard(ParamShard):
 
     def _follows(self, key: str, state: Tensor) -> bool:
         """Whether it has an element for each of the holder's."""
-        return state.shape == self.holder.shape and not accumulators.is_counter(key)
+        return state.shape == self.proxy.shape and not accumulators.is_counter(key)
 
     def _copy_marks(self) -> None:
         """Such as its own rate, regularizer and `need_clip`, which a script may change later."""
         marks = vars(self.parameter).items()
-        vars(self.holder).update((k, v) for k, v in marks if not k.startswith(("_", "main_grad")))
+        vars(self.proxy).update((k, v) for k, v in marks if not k.startswith(("_", "main_grad")))
 
     def _hold(self, weights: Tensor, gradient: Tensor) -> None:
         if self.has_master:
@@ -120,22 +120,22 @@ class PaddleParamShard(ParamShard):
         if self._is_empty:
             weights, gradient = (paddle.zeros([1], gradient.dtype) for _ in range(2))
         self._copy_marks()
-        _compat.use_memory(self.holder, of=weights)
-        _compat.set_gradient(self.holder, views.shaped(gradient, self.holder.shape))
+        _compat.use_memory(self.proxy, of=weights)
+        _compat.set_gradient(self.proxy, views.shaped(gradient, self.proxy.shape))
         # One that has been frozen may still have the zeros that `clear_grad` left.
-        self.holder.stop_gradient = self.parameter.stop_gradient
+        self.proxy.stop_gradient = self.parameter.stop_gradient
 
     def _let_go(self) -> None:
-        self.holder.stop_gradient = False
-        self.holder.clear_gradient(False)
+        self.proxy.stop_gradient = False
+        self.proxy.clear_gradient(False)
 
 
 class GatheredParamShard(PaddleParamShard):
     def __init__(
-        self, parameter: Tensor, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
+        self, parameter: Tensor, spec: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
-        super().__init__(parameter, spread, bucket, index, mesh)
-        gathering = FullParamGather(self, spread, mesh)
+        super().__init__(parameter, spec, bucket, index, mesh)
+        gathering = FullParamGather(self, spec, mesh)
         self._group = gathering.group
         self._root = gathering.root
         self._shards = gathering.shards
@@ -153,16 +153,16 @@ class GatheredParamShard(PaddleParamShard):
     def finish(self) -> None:
         if not self._group:
             return
-        parts = self._parts(self.holder.dtype)
+        parts = self._parts(self.proxy.dtype)
         for number, in_part, in_whole in self._boxes():
-            parts[number][in_part] = self.holder.detach()[in_whole]
+            parts[number][in_part] = self.proxy.detach()[in_whole]
         parts = [part.astype(self.parameter.dtype) for part in parts]
         self._group.scatter(self.share_of(self.parameter), parts, self._root)
         if self.is_owned:
             if self.master is not None:
-                views.catch_up(self.master, self.holder)
+                views.catch_up(self.master, self.proxy)
             self._let_go()
-            _compat.free_memory(self.holder)
+            _compat.free_memory(self.proxy)
 
     def _shape_of_share(self) -> list[int]:
         return list(self.shape)
@@ -172,7 +172,7 @@ class GatheredParamShard(PaddleParamShard):
         self._group.gather(parts := self._parts(local.dtype), local, self._root)
         if not self.is_owned:
             return None
-        whole = paddle.empty(self.shape, self.holder.dtype)
+        whole = paddle.empty(self.shape, self.proxy.dtype)
         for number, in_part, in_whole in self._boxes():
             whole[in_whole] = parts[number].astype(whole.dtype)[in_part]
         return whole.astype(local.dtype)

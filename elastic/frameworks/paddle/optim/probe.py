@@ -16,7 +16,7 @@ from paddle import optimizer as optim
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.grad.calls import number_in
 from elastic.frameworks.paddle.training import seeds
-from elastic.runtime.grad.optimizer_probe import (
+from elastic.runtime.optim.probe import (
     SCALES,
     ProbeOutcome,
     Table,
@@ -47,7 +47,7 @@ def is_indifferent_to_sparse(optimizer: optim.Optimizer) -> bool:
     return _is_one_of(optimizer, _INDIFFERENT_TO_SPARSE)
 
 
-def reach_of(optimizer: optim.Optimizer, device: str) -> UpdateDependence:
+def update_dependence(optimizer: optim.Optimizer, device: str) -> UpdateDependence:
     """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is."""
     if _is_one_of(optimizer, (*_ELEMENTWISE, "ASGD")):
         return UpdateDependence.ELEMENT
@@ -145,7 +145,7 @@ def _trial(
         gradients.append(generator.normal(size=shape) * factors)
     twin = _twin_of(optimizer, dict(zip(chosen, stand_ins, strict=False)), clip)
     for group in _compat.groups_of(twin):
-        if any(member is stand_ins[watched] for member in group["params"]):
+        if any(entry is stand_ins[watched] for entry in group["params"]):
             group["params"].append(stand_ins[-1])
     # For an optimizer that goes by signs, and so is blind to the scale.
     signs = [np.full(gradient.shape, -1.0 if scale < 1 else 1.0) for gradient in gradients]

@@ -7,8 +7,8 @@ import paddle
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
-from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
 
 def scale_of(scaler: Any, mesh: JobMesh) -> float:

@@ -14,21 +14,21 @@ from elastic.errors import TrainingError
 from elastic.frameworks import dispatch
 from elastic.frameworks.paddle import _compat, arrays, devices, views
 from elastic.frameworks.paddle.grad import slots
-from elastic.frameworks.paddle.grad.data_parallel import on_mesh_of
+from elastic.frameworks.paddle.grad.data_parallel import grad_sync_of
 from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.optim import accumulators, clipping, probe, step_hooks
 from elastic.frameworks.paddle.optim.param_shards import (
     GatheredParamShard,
     PaddleParamShard,
-    is_holder,
+    is_proxy,
 )
 from elastic.frameworks.paddle.optim.state import GIVEN_GROUPS, Described, Member, Whole
 from elastic.frameworks.paddle.state import layers, schedulers
 from elastic.runtime.export import cut_models
 from elastic.runtime.grad.buckets import Bucket
-from elastic.runtime.grad.optimizer_probe import check_may_step_some
-from elastic.runtime.grad.sharded_optimizer import check_settings, unknown_scaler
 from elastic.runtime.job import init
+from elastic.runtime.optim.probe import check_may_step_some
+from elastic.runtime.optim.sharded import check_settings, unknown_scaler
 
 
 class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
@@ -48,24 +48,26 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
         self.optimizers = _listed(optimizers)
         check_settings(stage, max_grad_norm, "there is no stage 3 for Paddle")
         found = PaddleGradSync.find(model)
-        on_mesh = on_mesh_of(model, found.mesh if found else init(framework="paddle").mesh)
+        grad_sync = grad_sync_of(model, found.mesh if found else init(framework="paddle").mesh)
         groups = [(it, group) for it in self.optimizers for group in _compat.groups_of(it)]
         # Those that a share is not enough for, by group.
-        self._clips = [clip for inner in self.optimizers for clip in _clips_of(inner, on_mesh)]
+        self._clips = [clip for inner in self.optimizers for clip in _clips_of(inner, grad_sync)]
         given = [(group["params"], _needs_whole(it, elementwise)) for it, group in groups]
-        _check_optimizers(self.optimizers, on_mesh, elementwise)
+        _check_optimizers(self.optimizers, grad_sync, elementwise)
         # By group.
         self._owners = [optimizer for optimizer, _ in groups]
         # Where each parameter lies in its bucket's buffer.
         self._homes: dict[Tensor, Tensor] = {}
-        self._share_out(on_mesh, layers.named_parameters(model), given, stage, max_grad_norm)
-        self.pieces: dict[Tensor, PaddleParamShard] = {}
-        for index, (parameter, member) in enumerate(self._members.items()):
+        self._share_out(grad_sync, layers.named_parameters(model), given, stage, max_grad_norm)
+        self.param_shards: dict[Tensor, PaddleParamShard] = {}
+        for index, (parameter, entry) in enumerate(self._entries.items()):
             kind = (
-                GatheredParamShard if member.is_whole and member.spread.is_cut else PaddleParamShard
+                GatheredParamShard if entry.is_whole and entry.spec.is_sharded else PaddleParamShard
             )
-            bucket = self._gradients.reducer.bucket_of[index]
-            self.pieces[parameter] = kind(parameter, member.spread, bucket, index, on_mesh.mesh)
+            bucket = self.sharded_grads.reducer.bucket_of[index]
+            self.param_shards[parameter] = kind(
+                parameter, entry.spec, bucket, index, grad_sync.mesh
+            )
         for optimizer in self.optimizers:
             self._hand_over(optimizer)
 
@@ -105,9 +107,9 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, which only the same rank of the same mesh can load."""
         state = {
-            self.names[piece.parameter][0]: held
-            for optimizer, piece in self._owned()
-            if (held := accumulators.state_of(optimizer, piece.holder) | piece.kept_apart(False))
+            self.names[shard.parameter][0]: held
+            for optimizer, shard in self._owned()
+            if (held := accumulators.state_of(optimizer, shard.proxy) | shard.kept_apart(False))
         }
         for index, (optimizer, parameter) in enumerate(self._owned_outside()):
             state[f"outside {index}"] = accumulators.state_of(optimizer, parameter)
@@ -117,20 +119,20 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_place(state_dict)
         saved = {
-            piece: state_dict["state"].get(self.names[piece.parameter][0], {})
-            for _, piece in self._owned()
+            shard: state_dict["state"].get(self.names[shard.parameter][0], {})
+            for _, shard in self._owned()
         }
         for optimizer, rate in zip(self.optimizers, state_dict["rates"], strict=True):
-            accumulators.create(optimizer, (piece.holder for piece in saved if saved[piece]))
+            accumulators.create(optimizer, (shard.proxy for shard in saved if saved[shard]))
             schedulers.set_rate(optimizer, rate)
-        for optimizer, piece in self._owned():
-            if not (state := saved[piece]):
-                _compat.forget_parameter(optimizer, piece.holder)
-            held = accumulators.state_of(optimizer, piece.holder) | piece.kept_apart(True)
+        for optimizer, shard in self._owned():
+            if not (state := saved[shard]):
+                _compat.forget_parameter(optimizer, shard.proxy)
+            held = accumulators.state_of(optimizer, shard.proxy) | shard.kept_apart(True)
             for key in held.keys() & state.keys():
                 if held[key].size:
                     held[key].set_value(state[key])
-            piece.loaded(MASTER_WEIGHT in state)
+            shard.loaded(MASTER_WEIGHT in state)
         for index, (optimizer, parameter) in enumerate(self._owned_outside()):
             _compat.forget_parameter(optimizer, parameter)
             if state := state_dict["state"].get(f"outside {index}"):
@@ -141,26 +143,26 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
     load_state_dict = set_state_dict
 
     def _owned(self) -> list[tuple[Any, PaddleParamShard]]:
-        pieces = {piece.holder: piece for piece in self.pieces.values()}
+        param_shards = {shard.proxy: shard for shard in self.param_shards.values()}
         return [
-            (optimizer, pieces[holder])
+            (optimizer, param_shards[proxy])
             for optimizer in self.optimizers
             for group in _compat.groups_of(optimizer)
-            for holder in group["params"]
-            if holder in pieces
+            for proxy in group["params"]
+            if proxy in param_shards
         ]
 
     def _owned_outside(self) -> list[tuple[Any, Tensor]]:
         return [
             (optimizer, parameter)
-            for optimizer, given in zip(self._owners, self.given, strict=True)
+            for optimizer, given in zip(self._owners, self.original_params, strict=True)
             for parameter in given
             if parameter not in self.names
         ]
 
     def _can_step_outside_model(self, parameter: Tensor) -> bool:
         is_plain = _compat.has_memory(parameter) and not parameter.is_dist()
-        return is_plain and not is_holder(parameter) and cut_models.owner_of(parameter) is None
+        return is_plain and not is_proxy(parameter) and cut_models.owner_of(parameter) is None
 
     def _clear_gradients_of(self, optimizer: Any, set_to_zero: bool = True) -> None:
         # A subclass may end its step with this, and means the holders' gradients.
@@ -170,19 +172,19 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
             for parameter in given:
                 if not parameter.stop_gradient:
                     parameter.clear_gradient(set_to_zero)
-        self._gradients.collect()
+        self.sharded_grads.apply_assignments()
 
     def _described_for_checkpoint(self, names: ParameterNames) -> list[Described]:
-        outside = names.of((parameter, None) for parameter in self.outside)
+        outside = names.of((parameter, None) for parameter in self.unsharded)
 
-        def member(parameter: Tensor) -> Member:
+        def entry(parameter: Tensor) -> Member:
             if parameter in outside:
                 return Member(outside[parameter], Whole(parameter), parameter.stop_gradient)
-            piece = self.pieces.get(parameter)
-            seat = piece if piece and piece.is_owned else None
-            return Member(self.names[parameter], seat, is_frozen=piece is None)
+            shard = self.param_shards.get(parameter)
+            seat = shard if shard and shard.is_owned else None
+            return Member(self.names[parameter], seat, is_frozen=shard is None)
 
-        groups = ([member(parameter) for parameter in given] for given in self.given)
+        groups = ([entry(parameter) for parameter in given] for given in self.original_params)
         return [
             Described(it, [next(groups) for _ in _compat.groups_of(it)]) for it in self.optimizers
         ]
@@ -190,9 +192,9 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
     def _clip(self, norm: float, used: set[int]) -> None:
         if self.max_grad_norm is not None and norm > self.max_grad_norm:
             self._scale_gradients(self.max_grad_norm / norm)
-        for how, given in zip(self._clips, self.given, strict=True):
+        for how, given in zip(self._clips, self.original_params, strict=True):
             if how:
-                clipping.clip_shards(self._on_mesh, how, given, groups=len(self.given))
+                clipping.clip_shards(self.grad_sync, how, given, groups=len(self.original_params))
 
     def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:
@@ -203,7 +205,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
         dtype: Any = bucket.kind.dtype
         buffer = paddle.zeros([bucket.plan.bounds[-1]], dtype)
         for index, start in bucket.plan.starts.items():
-            if size := (parameter := self._gradients.parameters[index]).size:
+            if size := (parameter := self.sharded_grads.parameters[index]).size:
                 home = views.shaped(views.part(buffer, start, start + size), parameter.shape)
                 self._homes[parameter] = home
                 _move(parameter, home)
@@ -216,25 +218,27 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
         groups = _compat.groups_of(optimizer)
         setattr(optimizer, GIVEN_GROUPS, [list(group["params"]) for group in groups])
         for group in groups:
-            pieces = [self.pieces[it] for it in group["params"] if it in self.pieces]
-            for piece in pieces:
-                if state := accumulators.state_of(optimizer, piece.parameter):
-                    earlier[piece] = state
+            param_shards = [
+                self.param_shards[it] for it in group["params"] if it in self.param_shards
+            ]
+            for shard in param_shards:
+                if state := accumulators.state_of(optimizer, shard.parameter):
+                    earlier[shard] = state
             outside = [parameter for parameter in group["params"] if parameter not in self.names]
             for parameter in filter(self.names.__contains__, group["params"]):
                 _compat.forget_parameter(optimizer, parameter)
-            group["params"] = [piece.holder for piece in pieces if piece.is_owned] + outside
+            group["params"] = [shard.proxy for shard in param_shards if shard.is_owned] + outside
             if clipping.needs_whole_mesh(group.get("grad_clip")):
                 group["grad_clip"] = None
         if clipping.needs_whole_mesh(_compat.default_clip(optimizer)):
             _compat.set_default_clip(optimizer, None)
         _compat.set_groups(optimizer, groups)
-        accumulators.create(optimizer, (piece.holder for piece in earlier if piece.is_owned))
-        for piece, state in earlier.items():
-            piece.take_state(state, accumulators.state_of(optimizer, piece.holder))
+        accumulators.create(optimizer, (shard.proxy for shard in earlier if shard.is_owned))
+        for shard, state in earlier.items():
+            shard.take_state(state, accumulators.state_of(optimizer, shard.proxy))
         # A rule may go by a parameter's shape or identity, which its holder lacks.
-        parameter_of = {piece.holder: parameter for parameter, piece in self.pieces.items()}
-        parameter_of |= {parameter: parameter for parameter in self.outside}
+        parameter_of = {shard.proxy: parameter for parameter, shard in self.param_shards.items()}
+        parameter_of |= {parameter: parameter for parameter in self.unsharded}
         _compat.redirect_rules(optimizer, parameter_of)
         for name in ("step", "minimize"):
             setattr(optimizer, name, partial(self._guarded, optimizer, getattr(optimizer, name)))
@@ -247,12 +251,12 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     def _check_unchanged(self) -> None:
         super()._check_unchanged()
-        for optimizer, given in zip(self._owners, self.given, strict=True):
+        for optimizer, given in zip(self._owners, self.original_params, strict=True):
             for slot in filter(None, map(slots.find, given)):
                 if not slot.parameter.stop_gradient:
                     step_hooks.check_takes_dense(optimizer, slot, cause="ShardedOptimizer")
-        for parameter, member in self._members.items():
-            if parameter.dtype != member.dtype:
+        for parameter, entry in self._entries.items():
+            if parameter.dtype != entry.dtype:
                 raise self._has_moved(parameter)
             views.pack(parameter)
         for parameter, home in self._homes.items():
@@ -273,27 +277,27 @@ def _move(parameter: Tensor, home: Tensor) -> None:
     _compat.use_memory(parameter, of=home)
 
 
-def _clips_of(optimizer: Any, on_mesh: PaddleGradSync) -> list[Any]:
+def _clips_of(optimizer: Any, grad_sync: PaddleGradSync) -> list[Any]:
     """For each group, its `grad_clip` if that needs the whole mesh, or None."""
     default = _compat.default_clip(optimizer)
     given = [group.get("grad_clip", default) for group in _compat.groups_of(optimizer)]
     clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in given]
-    if any(clips) and not probe.applies_grad_clip(optimizer, on_mesh.mesh.backend.device):
+    if any(clips) and not probe.applies_grad_clip(optimizer, grad_sync.mesh.backend.device):
         return [None] * len(clips)
     return clips
 
 
 def _check_optimizers(
-    optimizers: list[Any], on_mesh: PaddleGradSync, elementwise: bool | None
+    optimizers: list[Any], grad_sync: PaddleGradSync, elementwise: bool | None
 ) -> None:
     """Refuses one that needs all the parameters, where no rank would step them all."""
-    mesh = on_mesh.mesh
-    is_cut = any(spread.is_cut for spread in on_mesh.spreads.values())
-    if mesh.sharding == 1 and not (is_cut or on_mesh.model_norms.lacks_parameters):
+    mesh = grad_sync.mesh
+    is_sharded = any(spec.is_sharded for spec in grad_sync.specs.values())
+    if mesh.sharding == 1 and not (is_sharded or grad_sync.model_norms.lacks_parameters):
         return
     for optimizer in optimizers:
-        reach = probe.reach_of(optimizer, mesh.backend.device)
-        check_may_step_some(optimizer, reach, mesh, elementwise=elementwise)
+        dependence = probe.update_dependence(optimizer, mesh.backend.device)
+        check_may_step_some(optimizer, dependence, mesh, elementwise=elementwise)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -29,7 +29,7 @@ class Seat(Protocol):
     """A parameter's place in an optimizer."""
 
     # What the optimizer steps for it.
-    holder: Tensor
+    proxy: Tensor
 
     def placed(self, key: str, tensor: Tensor) -> Any:
         """One of its states, with its layout."""
@@ -120,7 +120,7 @@ class _Loading:
         outer = accumulators.draft_of(wrapper)
         named = [[(saved.name_among(it.names), it) for it in group] for group in groups]
         everyone = [pair for group in named for pair in group]
-        stepped = (it.seat.holder for name, it in everyone if it.seat and saved.state.get(name))
+        stepped = (it.seat.proxy for name, it in everyone if it.seat and saved.state.get(name))
         accumulators.create(outer, stepped)
         draft = accumulators.innermost(outer)
         for group, pairs in zip(_compat.groups_of(draft), named, strict=True):
@@ -157,14 +157,14 @@ class _Loading:
     def _restore(self, loaded: dict[str, Any]) -> None:
         for seat, draft, kept, powers in self._seats:
             if not kept:
-                _compat.forget_parameter(draft, seat.holder)
-            held = accumulators.state_of(draft, seat.holder)
+                _compat.forget_parameter(draft, seat.proxy)
+            held = accumulators.state_of(draft, seat.proxy)
             for key in held.keys() & powers.keys():
                 dtype = arrays.FROM_PADDLE[held[key].dtype].numpy
                 arrays.upload(np.array(powers[key].array(), dtype), tensors.local_of(held[key]))
             if MASTER_WEIGHT in held and MASTER_WEIGHT not in kept:
                 # It was made before the weights were loaded.
-                weights = tensors.local_of(seat.holder).astype("float32")
+                weights = tensors.local_of(seat.proxy).astype("float32")
                 arrays.assign(tensors.local_of(held[MASTER_WEIGHT]), weights)
             seat.loaded(MASTER_WEIGHT in kept)
         for optimizer, draft, source in self._drafts:
@@ -177,10 +177,10 @@ class Whole:
     """All that this rank has of a parameter."""
 
     def __init__(self, parameter: Tensor) -> None:
-        self.holder = parameter
+        self.proxy = parameter
 
     def placed(self, key: str, tensor: Tensor) -> Any:
-        parameter = self.holder
+        parameter = self.proxy
         # A distributed one has a layout of its own, and a plain one beside it is whole.
         if parameter.is_dist() or accumulators.is_counter(key) or tensor.shape != parameter.shape:
             return tensor
@@ -195,7 +195,7 @@ class Whole:
 
 
 def _held(optimizer: Any, seat: Seat, is_loading: bool) -> dict[str, Tensor]:
-    return accumulators.state_of(optimizer, seat.holder) | seat.kept_apart(is_loading)
+    return accumulators.state_of(optimizer, seat.proxy) | seat.kept_apart(is_loading)
 
 
 def _fits(blank: Any, saved: Any) -> bool:

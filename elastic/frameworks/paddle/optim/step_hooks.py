@@ -14,9 +14,9 @@ from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.grad import slots
 from elastic.frameworks.paddle.grad.slots import Slot
 from elastic.frameworks.paddle.optim import clipping, probe
-from elastic.runtime.grad.optimizer_probe import UpdateDependence, check_may_step_some
 from elastic.runtime.loop.step_batches import check_may_step
 from elastic.runtime.loop.updates import note_training
+from elastic.runtime.optim.probe import UpdateDependence, check_may_step_some
 
 _watched: weakref.WeakSet[type] = weakref.WeakSet()
 _checked: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
@@ -79,16 +79,16 @@ def _check(optimizer: optim.Optimizer, own: list[Slot]) -> None:
             # An incomplete gradient has its own error.
             slot.view.norms(2.0)
             slot.view.refuse(f"the step of a plain {type(optimizer).__name__}")
-    cut = [slot for slot in trained if slot.spread.is_cut]
+    cut = [slot for slot in trained if slot.spec.is_sharded]
     norms = own[0].model_norms
     norms.check_step()
     for slot in cut:
         check_takes_dense(optimizer, slot, cause=str(norms.mesh))
     if optimizer in _checked or not (cut or norms.lacks_parameters):
         return
-    reach = probe.reach_of(optimizer, norms.mesh.backend.device)
-    reach = check_may_step_some(optimizer, reach, norms.mesh)
-    if cut and reach is not UpdateDependence.ELEMENT:
+    dependence = probe.update_dependence(optimizer, norms.mesh.backend.device)
+    dependence = check_may_step_some(optimizer, dependence, norms.mesh)
+    if cut and dependence is not UpdateDependence.ELEMENT:
         raise TrainingError(
             f"{type(optimizer).__name__} must see whole parameters, and {norms.mesh} has cut some. "
             "Wrap it in elastic.ShardedOptimizer, which gathers each for its step."
@@ -104,7 +104,7 @@ def _watch_clips() -> None:
         # A stage that has no gradient in this group must still join the others.
         stepped = _parameters_of(_stepping[-1]) if _stepping else [pair[0] for pair in pairs]
         own = _slots_of(stepped)
-        is_partial = any(slot.spread.is_cut or slot.model_norms.lacks_parameters for slot in own)
+        is_partial = any(slot.spec.is_sharded or slot.model_norms.lacks_parameters for slot in own)
         if not (is_partial and clipping.needs_whole_mesh(how)):
             return as_paddle_does(how, pairs)
         groups = len(_compat.groups_of(_stepping[-1])) if _stepping else 1

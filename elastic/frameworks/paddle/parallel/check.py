@@ -129,7 +129,7 @@ class PaddleFramework:
         # Through a leaf, since what a hook raises would reach the script as an OSError.
         zero = paddle.zeros([], tensor.dtype)
         zero.stop_gradient = False
-        autograd.watch(zero, on_gradient)
+        autograd.after_accumulation(zero, on_gradient)
         return tensor + zero
 
     # Modes

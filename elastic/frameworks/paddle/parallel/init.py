@@ -55,7 +55,7 @@ class WeightInitializer:
         mesh = self._mesh
         for placing in self._placings:
             spread = placing.spread(mesh.sizes)
-            layout = spread.layout if spread.is_cut else None
+            layout = spread.layout if spread.is_sharded else None
             self._fill(placing.original, placing.is_held(mesh.coordinates), layout)
         for buffer in self._buffers:
             self._fill(buffer, True, None)

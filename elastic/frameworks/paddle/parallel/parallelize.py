@@ -96,7 +96,7 @@ def parallelize(
     if mesh.pp * mesh.sp > 1:
         model.register_forward_pre_hook(_without_cache, with_kwargs=True)
     on_mesh = PaddleGradSync(model, mesh, held, len(placings), absent=absent)
-    on_mesh.cuts = cuts
+    on_mesh.parallel_context = cuts
     registry = HookRegistry(mesh, framework)
     registry.report_to(on_mesh.review)
     hooks.show_whole_gradients(parts, registry)

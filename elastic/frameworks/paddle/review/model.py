@@ -35,12 +35,12 @@ class PaddleModel:
     def __init__(self, model: nn.Layer, reduction: GradSync) -> None:
         self.problem: str | None = None
         self.is_thorough = True
-        self._spreads = reduction.spreads
+        self._spreads = reduction.specs
         statistics = {buffer for _, _, buffer in layers.buffers(model)}
         self.names = {
             parameter: name
             for name, parameter in model.named_parameters()
-            if parameter in reduction.spreads and parameter not in statistics
+            if parameter in reduction.specs and parameter not in statistics
         }
         self.tables = self._find_tables(model, reduction)
         self.spectral_norms = list(_spectral_norms(model))
@@ -65,7 +65,7 @@ class PaddleModel:
             yield from model.named_sublayers(include_self=True)
 
     def problem_with_changing(self, parameter: Tensor) -> str | None:
-        is_cut = self._spreads[parameter].is_cut
+        is_cut = self._spreads[parameter].is_sharded
         return _CHANGES_A_PART.format(self.names[parameter]) if is_cut else None
 
     def _find_tables(self, model: nn.Layer, reduction: GradSync) -> list[PaddleTable]:
@@ -74,7 +74,7 @@ class PaddleModel:
             for parameter in layer.parameters(include_sublayers=False):
                 owners[parameter].append(layer)
         tables = []
-        for weight in sorted(self.names, key=lambda weight: reduction.spreads[weight].number):
+        for weight in sorted(self.names, key=lambda weight: reduction.specs[weight].number):
             embeddings = list(filter(renormalises, owners[weight]))
             if not embeddings:
                 continue

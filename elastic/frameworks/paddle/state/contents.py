@@ -12,13 +12,13 @@ from elastic.checkpoint.state import values
 from elastic.frameworks.paddle import _compat, views
 from elastic.frameworks.paddle.grad import autograd as gradients
 from elastic.frameworks.paddle.optim import accumulators
-from elastic.frameworks.paddle.optim.param_shards import is_holder
+from elastic.frameworks.paddle.optim.param_shards import is_proxy
 from elastic.frameworks.paddle.state import layers, settings
 from elastic.runtime.recovery.state.contents import GradientStatus, ParamGroup
 
 autograd = gradients
 tunables_in = settings.tunables_in
-own_gradient = gradients.own_gradient
+own_gradient = gradients.local_gradient
 shaped = views.shaped
 
 
@@ -50,9 +50,9 @@ class _StepLog:
 
     def _note_step(self, parameter: Tensor) -> None:
         key = id(parameter)
-        if not (parameter.stop_gradient or parameter.is_dist() or is_holder(parameter)):
+        if not (parameter.stop_gradient or parameter.is_dist() or is_proxy(parameter)):
             hook = self._hooks.setdefault(key, functools.partial(self._spent.discard, key))
-            gradients.watch(parameter, hook)
+            gradients.after_accumulation(parameter, hook)
             self._spent.add(key)
 
     def _logged(self, step: Callable[..., Any]) -> Callable[..., Any]:

@@ -113,7 +113,7 @@ def _guard(
         lacks_keys = any(map(_is_stand_in, layer.sublayers(include_self=True)))
         lacks_keys |= _is_list_of_own_experts(layer, spreads) or fleet_models.is_one_stage(layer)
         own = (spreads.get(parameter) for parameter in layer.parameters(include_sublayers=False))
-        is_cut = any(spread and spread.is_cut for spread in own)
+        is_cut = any(spread and spread.is_sharded for spread in own)
         if (lacks_keys or is_cut) and not _hook_of(layer):
             part = guard.part_of(cut_model, "model")
             layer.register_state_dict_hook(_MarkKeys(layer, part, lacks_keys))
@@ -126,7 +126,7 @@ def share_of(value: Any) -> Share | None:
     if isinstance(value, dict) and (found := marks.kind_of_dict(value)):
         model, _ = found
     elif hasattr(type(value), "_described_for_checkpoint"):
-        model = _model_of_partial_optimizer(value.given, is_sharded=True)
+        model = _model_of_partial_optimizer(value.original_params, is_sharded=True)
     elif (optimizer := accumulators.innermost(value)) is not None:
         model = _model_of_partial_optimizer(_groups_of(optimizer), is_sharded=False)
     return guard.share_of(model) if model else None

@@ -14,7 +14,7 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from elastic.checkpoint.state import values
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.optim import accumulators
-from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.recovery.state.settings import Edit, Settings, Tunable, sample_functions
 
 # Beside what its `state_dict` has, the attributes of a scheduler that are no settings.

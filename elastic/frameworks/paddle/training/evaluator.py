@@ -23,7 +23,7 @@ class PaddleEvaluator:
         check_is_layer(model, mesh)
         # One that is on no mesh, such as an average of the weights, runs as it is.
         found = PaddleGradSync.find(model)
-        cuts = found.cuts if found else None
+        cuts = found.parallel_context if found else None
         self._review = found.review if found else None
         self._mesh = mesh
         self._model = model
@@ -33,7 +33,7 @@ class PaddleEvaluator:
         self.weight = self._objective.weight
 
     def doubles(self, values: Sequence[float]) -> Tensor:
-        return autograd.doubles(values, self._device)
+        return autograd.float64_tensor(values, self._device)
 
     @contextlib.contextmanager
     def in_force(self, seed: int) -> Iterator[None]:

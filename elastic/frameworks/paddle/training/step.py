@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from elastic.errors import TrainingError
-from elastic.frameworks.paddle.grad.data_parallel import on_mesh_of
+from elastic.frameworks.paddle.grad.data_parallel import grad_sync_of
 from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.optim import scaler as scaling
 from elastic.frameworks.paddle.parallel.check import PaddleFramework
@@ -33,12 +33,12 @@ def forward_backward(
     weight: WeightFunction | None,
     scaler: Any,
 ) -> Tensor:
-    on_mesh = on_mesh_of(model, mesh)
+    on_mesh = grad_sync_of(model, mesh)
     if not paddle.is_grad_enabled():
         raise TrainingError("forward_backward needs gradients. Call it outside paddle.no_grad().")
     # Ahead of any collective, which a caught exception may have left out of step.
     on_mesh.recover()
-    objective = objective_of(model, on_mesh.cuts, loss_fn)
+    objective = objective_of(model, on_mesh.parallel_context, loss_fn)
     shares = loss_fractions(on_mesh, loaded, weight or objective.weight)
     passes = MicroBatchRunner(
         model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh)
@@ -46,7 +46,7 @@ def forward_backward(
     reviewed = on_mesh.review.of_passes(passes) if on_mesh.review else contextlib.nullcontext()
     with objective.in_force(), reviewed:
         iterating = on_mesh.review.iterating() if on_mesh.review else contextlib.nullcontext()
-        with on_mesh.driven(), iterating:
+        with on_mesh.managed_passes(), iterating:
             passes.run()
         return passes.finish()
 
@@ -72,7 +72,7 @@ class MicroBatchRunner:
         self._mesh = on_mesh.mesh
         self._device = on_mesh.mesh.backend.device
         self._sum = paddle.zeros([], "float64")
-        self._pipeline = on_mesh.cuts.pipeline if on_mesh.cuts else None
+        self._pipeline = on_mesh.parallel_context.pipeline if on_mesh.parallel_context else None
         # Hooks that last for one backward pass.
         self._hooks: list[Any] = []
 
@@ -126,8 +126,8 @@ class MicroBatchRunner:
     def backward(self, number: int) -> Iterator[None]:
         if self.loaded[number].spec.is_padding:
             # A script's hook may make something of zeros, as by adding noise or normalising.
-            own = self._on_mesh.spreads.keys() - expert_parameters(self._on_mesh)
-            trained = filter(self._on_mesh.autograd.trains, own)
+            own = self._on_mesh.specs.keys() - expert_parameters(self._on_mesh)
+            trained = filter(self._on_mesh.autograd.requires_grad, own)
             self._hooks += [parameter.register_hook(_zeroed) for parameter in trained]
         with (
             # Recomputation runs the forward pass again.
@@ -175,7 +175,7 @@ class MicroBatchRunner:
         """Returns all that a loss could reach, since Paddle's graph does not name its leaves."""
         if not LEAVES.has_searched:
             LEAVES.search()
-        leaves = {*self._on_mesh.spreads, *LEAVES.all().values()} - expert_parameters(self._on_mesh)
+        leaves = {*self._on_mesh.specs, *LEAVES.all().values()} - expert_parameters(self._on_mesh)
         return [leaf for leaf in leaves if not leaf.stop_gradient]
 
     @contextlib.contextmanager

@@ -56,16 +56,16 @@ def arithmetic(device: torch.device, is_lent_out: bool) -> Arithmetic:
     return _Arithmetic(device, is_lent_out)
 
 
-def member_of(parameter: Tensor, spread: ParamSpec, is_whole: bool) -> BucketEntry:
+def bucket_entry(parameter: Tensor, spec: ParamSpec, is_whole: bool) -> BucketEntry:
     wide = torch.promote_types(parameter.dtype, torch.float32)
-    return BucketEntry(spread, local_of(parameter).numel(), parameter.dtype, wide, is_whole)
+    return BucketEntry(spec, local_of(parameter).numel(), parameter.dtype, wide, is_whole)
 
 
-def trains(parameter: Tensor) -> bool:
+def requires_grad(parameter: Tensor) -> bool:
     return parameter.requires_grad
 
 
-def watch(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
+def after_accumulation(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
     remove: Callable[[], None] = parameter.register_post_accumulate_grad_hook(
         lambda _: call()
     ).remove
@@ -76,12 +76,12 @@ def has_gradient(parameter: Tensor) -> bool:
     return parameter.grad is not None
 
 
-def own_gradient(parameter: Tensor) -> Tensor:
+def local_gradient(parameter: Tensor) -> Tensor:
     assert parameter.grad is not None
     return dense(parameter.grad)
 
 
-def pop(parameter: Tensor) -> Tensor | None:
+def pop_gradient(parameter: Tensor) -> Tensor | None:
     if (gradient := parameter.grad) is not None:
         parameter.grad = None
         tracked.release(gradient)
@@ -93,7 +93,7 @@ def dense(gradient: Tensor) -> Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient
 
 
-def give(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
+def set_gradient(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
     if flat is None:
         parameter.grad = earlier
         return
@@ -111,7 +111,9 @@ def sparse_rows(gradient: Tensor) -> list[int] | None:
     return rows
 
 
-def give_rows(parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: list[int]) -> None:
+def set_sparse_gradient(
+    parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: list[int]
+) -> None:
     indices = torch.tensor(rows, dtype=torch.int64, device=flat.device)
     values = flat.view(parameter.shape)[indices].to(parameter.dtype)
     fresh = torch.sparse_coo_tensor(
@@ -120,11 +122,11 @@ def give_rows(parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: lis
     parameter.grad = fresh if earlier is None else earlier.add_(fresh)
 
 
-def show(parameter: Tensor, view: GradientView) -> None:
+def set_placeholder(parameter: Tensor, view: GradientView) -> None:
     parameter.grad = Placeholder(view, parameter)
 
 
-def shown(parameter: Tensor) -> GradientView | None:
+def placeholder_view(parameter: Tensor) -> GradientView | None:
     gradient = parameter.grad
     if not isinstance(gradient, Placeholder):
         return None
@@ -133,7 +135,7 @@ def shown(parameter: Tensor) -> GradientView | None:
     return gradient.gradient
 
 
-def hide(parameter: Tensor) -> None:
+def remove_placeholder(parameter: Tensor) -> None:
     if isinstance(parameter.grad, Placeholder):
         parameter.grad = None
 
@@ -148,7 +150,7 @@ def watch_totals(taken: ModelTotals) -> None:
     totals.watch(taken)
 
 
-def change(flat: Tensor, change: Change) -> None:
+def apply_change(flat: Tensor, change: Change) -> None:
     operations: dict[str, Callable[..., Tensor]] = {
         "zero": flat.zero_,
         "scale": flat.mul_,
@@ -165,7 +167,7 @@ def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
     return sums
 
 
-def doubles(values: Sequence[float], device: torch.device) -> Tensor:
+def float64_tensor(values: Sequence[float], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device=device)
 
 

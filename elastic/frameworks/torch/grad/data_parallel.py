@@ -22,32 +22,32 @@ def check_is_module(model: object, mesh: JobMesh) -> None:
     check_framework("torch", mesh.backend)
 
 
-def on_mesh_of(model: nn.Module, mesh: JobMesh) -> TorchGradSync:
+def grad_sync_of(model: nn.Module, mesh: JobMesh) -> TorchGradSync:
     check_is_module(model, mesh)
     named = {parameter: name for name, parameter in modules.named_parameters(model)}
     found = TorchGradSync.find(model)
-    if found is None or (not found.cuts and not found.spreads.keys() >= named.keys()):
-        found = _adopt(model, named, mesh)
-    check_has_no_strangers(named, found.spreads)
+    if found is None or (not found.parallel_context and not found.specs.keys() >= named.keys()):
+        found = wrap_data_parallel(model, named, mesh)
+    check_has_no_strangers(named, found.specs)
     if found.wrapper is None:
         wrappers = (it for it in model.modules() if isinstance(it, DistributedDataParallel))
         found.wrapper = next(wrappers, None)
-    if found.wrapper and found.cuts:
+    if found.wrapper and found.parallel_context:
         raise TrainingError("elastic.parallelize does DDP's work too. Leave DDP out.")
     return found
 
 
-def share_from_first_rank(tensor: Tensor, mesh: JobMesh) -> None:
+def broadcast_from_rank_0(tensor: Tensor, mesh: JobMesh) -> None:
     if mesh.sizes.world_size > 1:
         with torch.no_grad():
             mesh.group().broadcast(tensor.data, 0)
 
 
-def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> TorchGradSync:
+def wrap_data_parallel(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> TorchGradSync:
     check_needs_no_cuts(mesh)
     whole = Layout(Grid.of_mesh(mesh.sizes))
     device = mesh.backend.device
-    spreads = {}
+    specs = {}
     for number, (parameter, name) in enumerate(named.items()):
         if parameter.device.type != device.type:
             raise TrainingError(
@@ -61,14 +61,14 @@ def _adopt(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> TorchGr
                     f"{name} is a DTensor on only some of the ranks, so its gradient cannot be "
                     "reduced here. Use FSDP2 over all of them, or elastic.parallelize."
                 )
-            spreads[parameter] = ParamSpec(number, shape, layout, None, is_fully_sharded=True)
+            specs[parameter] = ParamSpec(number, shape, layout, None, is_fully_sharded=True)
         else:
-            share_from_first_rank(parameter, mesh)
-            spreads[parameter] = ParamSpec(number, shape, whole, 1 / mesh.data_size)
+            broadcast_from_rank_0(parameter, mesh)
+            specs[parameter] = ParamSpec(number, shape, whole, 1 / mesh.data_size)
     for buffer in model.buffers():
         if tensors.local_of(buffer) is buffer and buffer.device.type == device.type:
-            share_from_first_rank(buffer, mesh)
+            broadcast_from_rank_0(buffer, mesh)
     fsdp.share_hooks(model)
     while inner := modules.wrapped(model):
         model = model.get_submodule(inner)
-    return TorchGradSync(model, mesh, spreads, len(spreads))
+    return TorchGradSync(model, mesh, specs, len(specs))

@@ -11,8 +11,8 @@ from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import values as gradient_values
 from elastic.frameworks.torch.grad.calls import Call, number_in
 from elastic.runtime.grad import views
-from elastic.runtime.grad.sharded_optimizer import unknown_scaler
 from elastic.runtime.grad.views import ZERO, Change, GradientView
+from elastic.runtime.optim.sharded import unknown_scaler
 
 _ALIASES = {"data", "detach", "contiguous"}
 _RESHAPES = {"view", "reshape", "flatten", "ravel", "squeeze", "unsqueeze"}

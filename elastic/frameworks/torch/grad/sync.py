@@ -30,17 +30,17 @@ class TorchGradSync(GradSync):
         self,
         model: nn.Module,
         mesh: JobMesh,
-        spreads: dict[Tensor, ParamSpec],
+        specs: dict[Tensor, ParamSpec],
         parameters: int,
         *,
         absent: Sequence[Weight] = (),
     ) -> None:
         """`absent` are the parameters that only other ranks hold."""
-        super().__init__(autograd, mesh, spreads, parameters)
+        super().__init__(autograd, mesh, specs, parameters)
         self.wrapper: DistributedDataParallel | None = None
         self.review = review_of(model, self)
         vars(model)[_ATTRIBUTE] = self
-        export.guard_saving(model, mesh, spreads, absent=absent)
+        export.guard_saving(model, mesh, specs, absent=absent)
         if not _compat.has_forward_hook(model, _watch_backward):
             model.register_forward_hook(_watch_backward)
             if self.review:
@@ -59,13 +59,13 @@ class TorchGradSync(GradSync):
         return found
 
     def claim(
-        self, members: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
+        self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         if self.wrapper:
             self.wrapper.require_backward_grad_sync = False
         # Backward must not meet a placeholder, so now one rank too must hear of every pass.
         self._watch_parameters()
-        return super().claim(members, names, stage)
+        return super().claim(entries, names, stage)
 
     @property
     def wrapper_reduces(self) -> bool:
@@ -86,51 +86,53 @@ class TorchGradSync(GradSync):
         tracked.release_copies()
         super()._begin_passes()
         if self.review or self._claimed:
-            accumulation_hooks.watch(self.spreads)
+            accumulation_hooks.watch(self.specs)
 
     def _watch_parameters(self) -> None:
         if self._watches_parameters:
             return
         self._watches_parameters = True
-        for parameter, spread in self.spreads.items():
-            if not spread.is_fully_sharded:
+        for parameter, spec in self.specs.items():
+            if not spec.is_fully_sharded:
                 _watch_parameter(parameter, self._model)
 
 
 class _BackwardEnd:
     """A callback for the end of a backward pass. After an exception, autograd drops it uncalled."""
 
-    def __init__(self, on_mesh: TorchGradSync) -> None:
-        self._on_mesh = on_mesh
+    def __init__(self, grad_sync: TorchGradSync) -> None:
+        self.grad_sync = grad_sync
         self._is_called = False
 
     def __call__(self) -> None:
         self._is_called = True
-        self._on_mesh.end_backward()
+        self.grad_sync.end_backward()
 
     def __del__(self) -> None:
         if not self._is_called:
-            self._on_mesh.interrupt()
+            self.grad_sync.interrupt()
 
 
 def _watch_call(model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
-    on_mesh: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
-    if on_mesh and not on_mesh.is_driven and torch.is_grad_enabled():
-        _begin_call(model, on_mesh, (arguments, keywords))
+    grad_sync: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
+    if grad_sync and not grad_sync.in_passes and torch.is_grad_enabled():
+        _begin_call(model, grad_sync, (arguments, keywords))
 
 
 @_compat.never_compiled
-def _begin_call(model: nn.Module, on_mesh: TorchGradSync, call: tuple[Any, dict[str, Any]]) -> None:
-    if not on_mesh.wrapper_reduces:
-        on_mesh.review.begin_call(ScriptsCall(model, on_mesh, call))
+def _begin_call(
+    model: nn.Module, grad_sync: TorchGradSync, call: tuple[Any, dict[str, Any]]
+) -> None:
+    if not grad_sync.wrapper_reduces:
+        grad_sync.review.begin_call(ScriptsCall(model, grad_sync, call))
 
 
 def _watch_backward(model: nn.Module, _: object, output: object) -> None:
-    on_mesh: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
-    if on_mesh and not on_mesh.is_driven:
+    grad_sync: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
+    if grad_sync and not grad_sync.in_passes:
         for leaf in nested.tensors_in(output):
             if leaf.grad_fn is not None:
-                leaf.register_hook(on_mesh.on_backward)  # type: ignore[no-untyped-call]
+                leaf.register_hook(grad_sync.on_backward)  # type: ignore[no-untyped-call]
 
 
 def _watch_parameter(parameter: Any, model: "weakref.ref[nn.Module]") -> None:

@@ -166,7 +166,7 @@ def _serve(call: Call) -> Any:
         subject.copy_(call.arguments[1])
         return None
     if name in _READINGS or call.function.__name__ == "__float__":
-        numbers = [local.spread.number for local in origin.gradients]
+        numbers = [local.spec.number for local in origin.gradients]
         origin.gradients[0].model_norms.note_reading(numbers)
     if name == "data=" and origin.version is not None:
         origin.version = -1
@@ -203,7 +203,7 @@ def _run_and_mark(call: Call) -> Any:
     is_new = not any(result is tensor for tensor in given)
     if is_new and not isinstance(result, _Tracked | _WholeValue | values.GradientValues):
         origins = [vars(tensor)[_ORIGIN] for tensor in given if isinstance(tensor, _Tracked)]
-        gradients = {own.spread.number: own for origin in origins for own in origin.gradients}
+        gradients = {own.spec.number: own for origin in origins for own in origin.gradients}
         _mark(result, _Origin(tuple(gradients.values())))
     return result
 
@@ -214,22 +214,22 @@ def _reduce(call: Call, origin: _Origin) -> Any:
     norms = local.model_norms
     if len(origin.gradients) > 1 and norms.lacks_parameters:
         raise norms.partial_norm_error()
-    is_cut = local_of(subject) is not subject
+    is_sharded = local_of(subject) is not subject
     is_known = local.norm is not None and origin.version == version_of(subject)
-    if is_cut and is_known and call.norm_order() == 2:
+    if is_sharded and is_known and call.norm_order() == 2:
         dtype = call.keywords.get("dtype") or subject.dtype.to_real()
         value = torch.tensor(local.norm, dtype=torch.float64).to(subject.device, dtype)
-    elif is_cut and call.norm_order() == math.inf and origin.version is not None:
+    elif is_sharded and call.norm_order() == math.inf and origin.version is not None:
         # torch's own fails on a rank whose shard is empty.
         magnitudes = local_of(subject).detach().abs().flatten()
         value = local.largest(torch.cat([magnitudes, magnitudes.new_zeros(1)]).max())
-    elif is_cut:
+    elif is_sharded:
         local.wait_for_other_parts()
         value = _compat.awaited(call.run().full_tensor())
     else:
         value = call.run()
     if value.ndim:
         return value
-    if is_cut and norms.is_only_fully_sharded:
+    if is_sharded and norms.is_only_fully_sharded:
         return value.as_subclass(_WholeValue)
-    return values.of_one_gradient(value, local.spread.number, norms)
+    return values.of_one_gradient(value, local.spec.number, norms)

@@ -9,26 +9,26 @@ from torch import Tensor
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.grad.buckets import Bucket
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.grad.sharded_optimizer import FullParamGather, ParamShard, replicated
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.optim.sharded import FullParamGather, ParamShard, replicated
 from elastic.sharding.box import Box
 from elastic.sharding.grid import Grid
 
 
 class TorchParamShard(ParamShard):
     def __init__(
-        self, parameter: Tensor, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
+        self, parameter: Tensor, spec: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
-        super().__init__(spread, bucket, index, mesh)
+        super().__init__(spec, bucket, index, mesh)
         self.parameter = parameter
         self.has_master = bucket.kind.wide_dtype != parameter.dtype
         # Made at the first step, so that weights which are loaded before it are not missed.
         self.master: Tensor | None = None
         # What stands for the parameter in the user's optimizer.
-        self.holder = torch.nn.Parameter(self._first_holder())
+        self.proxy = torch.nn.Parameter(self._first_holder())
         # An optimizer may go by marks on a parameter, such as one for no weight decay.
         marks = vars(parameter).items()
-        vars(self.holder).update({key: mark for key, mark in marks if not key.startswith("_")})
+        vars(self.proxy).update({key: mark for key, mark in marks if not key.startswith("_")})
 
     def share_of(self, like_parameter: Tensor) -> Tensor:
         """Not `detach`, which would share the parameter's count of changes."""
@@ -36,7 +36,7 @@ class TorchParamShard(ParamShard):
         return local if self._slice is None else local.reshape(-1)[self._slice]
 
     def share_of_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        dtype = self.holder.dtype
+        dtype = self.proxy.dtype
         return {
             key: self.share_of(value).to(dtype, memory_format=torch.contiguous_format, copy=True)
             if isinstance(value, Tensor) and key != "step" and value.shape == self.shape
@@ -49,14 +49,14 @@ class TorchParamShard(ParamShard):
             self._hold(self.share_of(self.parameter), self._gradient())
 
     def finish(self) -> None:
-        self.holder.grad = None
+        self.proxy.grad = None
         if not self.is_owned:
             return
         weights = self.share_of(self.parameter)
-        if self.holder.data_ptr() != weights.data_ptr():
-            weights.copy_(self.holder)
+        if self.proxy.data_ptr() != weights.data_ptr():
+            weights.copy_(self.proxy)
         if not (self.has_master or weights.is_contiguous()):
-            self.holder.data = self._first_holder()
+            self.proxy.data = self._first_holder()
 
     def take_master(self, master: Tensor | None) -> None:
         self.master = master if self.has_master else None
@@ -85,8 +85,8 @@ class TorchParamShard(ParamShard):
             # values can tell, since a change through `data` is not counted.
             is_kept = self.master.to(weights.dtype) == weights
             torch.where(is_kept, self.master, weights, out=self.master)
-        self.holder.data = weights if self.master is None else self.master
-        self.holder.grad = gradient
+        self.proxy.data = weights if self.master is None else self.master
+        self.proxy.grad = gradient
 
 
 class OutsideParamShard:
@@ -97,7 +97,7 @@ class OutsideParamShard:
 
     def __init__(self, parameter: Tensor, mesh: JobMesh) -> None:
         self.parameter = parameter
-        self.holder = parameter
+        self.proxy = parameter
         self.shape = tuple(parameter.shape)
         self.layout = replicated(Grid.of_mesh(mesh.sizes))
 
@@ -107,10 +107,10 @@ class OutsideParamShard:
 
 class GatheredParamShard(TorchParamShard):
     def __init__(
-        self, parameter: Tensor, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
+        self, parameter: Tensor, spec: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh
     ) -> None:
-        super().__init__(parameter, spread, bucket, index, mesh)
-        gathering = FullParamGather(self, spread, mesh)
+        super().__init__(parameter, spec, bucket, index, mesh)
+        gathering = FullParamGather(self, spec, mesh)
         self._group = gathering.group
         self._root = gathering.root
         self._shards = gathering.shards
@@ -128,11 +128,11 @@ class GatheredParamShard(TorchParamShard):
     def finish(self) -> None:
         if not self._group:
             return
-        self.holder.grad, parts = None, self._parts(self.parameter.dtype)
-        for in_part, in_whole in self._pairs(parts, self.holder.data):
+        self.proxy.grad, parts = None, self._parts(self.parameter.dtype)
+        for in_part, in_whole in self._pairs(parts, self.proxy.data):
             in_part.copy_(in_whole)
         self._group.scatter(self.share_of(self.parameter), parts, self._root)
-        self.holder.data = self._first_holder()
+        self.proxy.data = self._first_holder()
 
     def _first_holder(self) -> Tensor:
         return self._placeholder(self.shape)

@@ -16,7 +16,7 @@ from torch import Tensor, nn, optim
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad.calls import number_in
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.grad.optimizer_probe import (
+from elastic.runtime.optim.probe import (
     SCALES,
     ProbeOutcome,
     Table,
@@ -36,7 +36,7 @@ _PARAMETERS_PER_GROUP = 2
 _LONGEST_SIDE = 256
 
 
-def reach_of(optimizer: optim.Optimizer) -> UpdateDependence:
+def update_dependence(optimizer: optim.Optimizer) -> UpdateDependence:
     """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is.
 
     It gives `PARAMETER` for an element-wise one too, since a DTensor serves either.
@@ -48,7 +48,7 @@ def reach_of(optimizer: optim.Optimizer) -> UpdateDependence:
     ]
     if type(optimizer).__module__.startswith("torch.optim.") or not chosen:
         return UpdateDependence.PARAMETER
-    reach = UpdateDependence.PARAMETER
+    dependence = UpdateDependence.PARAMETER
     try:
         with seeds.seeded(0, chosen[0].device):
             for watched in range(len(chosen)):
@@ -56,12 +56,12 @@ def reach_of(optimizer: optim.Optimizer) -> UpdateDependence:
                 if not one.has_same_values(other):
                     return UpdateDependence.ALL_PARAMETERS
                 if not one.remembers_the_same(other):
-                    reach = UpdateDependence.UNKNOWN
+                    dependence = UpdateDependence.UNKNOWN
     except Exception as error:
         # An optimizer that needs a closure, or more than its parameters, cannot be tried.
         log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
         return UpdateDependence.UNKNOWN
-    return reach
+    return dependence
 
 
 def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:

@@ -11,8 +11,8 @@ from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import tracked
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
 
 def scale_of(scaler: Any, mesh: JobMesh) -> float:
@@ -64,6 +64,6 @@ def _with_local_gradient(parameter: Tensor) -> Tensor:
     """torch cannot unscale a mix of DTensors and tensors."""
     if parameter.grad is None or (local := local_of(parameter.grad)) is parameter.grad:
         return parameter
-    holder = local.detach()
-    holder.grad = local.detach()
-    return holder
+    proxy = local.detach()
+    proxy.grad = local.detach()
+    return proxy

@@ -12,21 +12,21 @@ from torch import Tensor, nn, optim
 from elastic.errors import TrainingError
 from elastic.frameworks import dispatch
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.grad.data_parallel import on_mesh_of
+from elastic.frameworks.torch.grad.data_parallel import grad_sync_of
 from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.optim.param_shards import (
     GatheredParamShard,
     OutsideParamShard,
     TorchParamShard,
 )
-from elastic.frameworks.torch.optim.probe import ELEMENTWISE, reach_of
+from elastic.frameworks.torch.optim.probe import ELEMENTWISE, update_dependence
 from elastic.frameworks.torch.state import modules
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.export import cut_models
 from elastic.runtime.grad.buckets import Bucket
-from elastic.runtime.grad.optimizer_probe import check_may_step_some
-from elastic.runtime.grad.sharded_optimizer import check_settings, unknown_scaler
 from elastic.runtime.job import init
+from elastic.runtime.optim.probe import check_may_step_some
+from elastic.runtime.optim.sharded import check_settings, unknown_scaler
 
 _THIRD_STAGE = "for 3, give elastic.parallelize shard_parameters=True"
 
@@ -48,7 +48,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         self.optimizers = _listed(optimizers)
         check_settings(stage, max_grad_norm, _THIRD_STAGE)
         found = TorchGradSync.find(model) if isinstance(model, nn.Module) else None
-        on_mesh = on_mesh_of(model, found.mesh if found else init().mesh)
+        grad_sync = grad_sync_of(model, found.mesh if found else init().mesh)
         groups = [group for it in self.optimizers for group in it.param_groups]
         # Where each parameter lies in its bucket's buffer.
         self._homes: dict[Tensor, Tensor] = {}
@@ -57,22 +57,24 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
             for it in self.optimizers
             for group in it.param_groups
         ]
-        _check_optimizers(self.optimizers, on_mesh, elementwise)
-        _check_memory_is_own(model, on_mesh)
+        _check_optimizers(self.optimizers, grad_sync, elementwise)
+        _check_memory_is_own(model, grad_sync)
         named = modules.named_parameters(model)
-        sparse = _sparse_parameters(self.optimizers, on_mesh)
-        self._share_out(on_mesh, named, given, stage, max_grad_norm, sparse)
-        members = self._members
-        reducer = self._gradients.reducer
-        self.pieces: dict[Tensor, TorchParamShard] = {}
-        for index, (parameter, member) in enumerate(members.items()):
+        sparse = _sparse_parameters(self.optimizers, grad_sync)
+        self._share_out(grad_sync, named, given, stage, max_grad_norm, sparse)
+        entries = self._entries
+        reducer = self.sharded_grads.reducer
+        self.param_shards: dict[Tensor, TorchParamShard] = {}
+        for index, (parameter, entry) in enumerate(entries.items()):
             kind = (
-                GatheredParamShard if member.is_whole and member.spread.is_cut else TorchParamShard
+                GatheredParamShard if entry.is_whole and entry.spec.is_sharded else TorchParamShard
             )
             bucket = reducer.bucket_of[index]
-            self.pieces[parameter] = kind(parameter, member.spread, bucket, index, on_mesh.mesh)
-        self.outside_pieces = [
-            OutsideParamShard(parameter, on_mesh.mesh) for parameter in self.outside
+            self.param_shards[parameter] = kind(
+                parameter, entry.spec, bucket, index, grad_sync.mesh
+            )
+        self.unsharded_params = [
+            OutsideParamShard(parameter, grad_sync.mesh) for parameter in self.unsharded
         ]
 
         first, *others = (it.defaults for it in self.optimizers)
@@ -105,12 +107,12 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in itertools.chain(*self.given):
+        for parameter in itertools.chain(*self.original_params):
             if set_to_none:
                 parameter.grad = None
             elif parameter.grad is not None:
                 parameter.grad.zero_()
-        self._gradients.collect()
+        self.sharded_grads.apply_assignments()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._is_made:
@@ -118,28 +120,30 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share, which only the same rank of the same mesh can load."""
-        with self.holding_shares():
+        with self.using_proxies():
             states = [optimizer.state_dict() for optimizer in self.optimizers]
         return {
             "place": self._place,
             "optimizers": states,
-            "master_weights": [piece.master for piece in self.pieces.values()],
+            "master_weights": [shard.master for shard in self.param_shards.values()],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_place(state_dict)
-        with self.holding_shares():
+        with self.using_proxies():
             for optimizer, state in zip(self.optimizers, state_dict["optimizers"], strict=True):
                 optimizer.load_state_dict(state)
             self.param_groups = [group for inner in self.optimizers for group in inner.param_groups]
-        for piece, master in zip(self.pieces.values(), state_dict["master_weights"], strict=True):
-            piece.take_master(master if master is None else master.to(piece.holder, copy=True))
+        for shard, master in zip(
+            self.param_shards.values(), state_dict["master_weights"], strict=True
+        ):
+            shard.take_master(master if master is None else master.to(shard.proxy, copy=True))
 
     @contextlib.contextmanager
-    def holding_shares(self) -> Iterator[None]:
+    def using_proxies(self) -> Iterator[None]:
         """Inside it, the groups list what stands for this rank's shares, by which state is kept."""
-        for group, holders in zip(self.param_groups, self._holders, strict=True):
-            group["params"] = holders
+        for group, proxies in zip(self.param_groups, self._proxies, strict=True):
+            group["params"] = proxies
         self._holds_shares = True
         self._set_missing_state(dict)
         try:
@@ -147,7 +151,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         finally:
             self._holds_shares = False
             self._set_missing_state(_refuse_state)
-            for group, given in zip(self.param_groups, self.given, strict=True):
+            for group, given in zip(self.param_groups, self.original_params, strict=True):
                 group["params"] = list(given)
 
     def _can_step_outside_model(self, parameter: Tensor) -> bool:
@@ -159,12 +163,12 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
             self._scale_gradients(factor)
 
     def _step_optimizers(self) -> None:
-        with self.holding_shares():
+        with self.using_proxies():
             for optimizer in self.optimizers:
                 optimizer.step()
 
     def _flatten(self, bucket: Bucket) -> list[Tensor]:
-        parameters = self._gradients.parameters
+        parameters = self.sharded_grads.parameters
         first = local_of(parameters[next(iter(bucket.plan.starts))])
         buffer = first.new_zeros(bucket.plan.bounds[-1])
         for index, start in bucket.plan.starts.items():
@@ -176,22 +180,22 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
 
     def _hand_over(self) -> None:
         """Some optimizers have state from the start, and each rank keeps its share of that."""
-        self._holders: list[list[nn.Parameter]] = []
-        unsharded = set(self.outside)
+        self._proxies: list[list[nn.Parameter]] = []
+        unsharded = set(self.unsharded)
         for optimizer in self.optimizers:
             earlier = optimizer.state
             optimizer.state = defaultdict(_refuse_state)
             for group in optimizer.param_groups:
-                pieces = [self.pieces.get(parameter) for parameter in group["params"]]
-                owned = [piece for piece in pieces if piece and piece.is_owned]
+                param_shards = [self.param_shards.get(parameter) for parameter in group["params"]]
+                owned = [shard for shard in param_shards if shard and shard.is_owned]
                 outside = [parameter for parameter in group["params"] if parameter in unsharded]
-                self._holders.append([piece.holder for piece in owned] + outside)
+                self._proxies.append([shard.proxy for shard in owned] + outside)
                 for parameter in filter(earlier.get, outside):
                     optimizer.state[parameter] = earlier[parameter]
                 group.pop("param_names", None)
-                for piece in owned:
-                    if state := earlier.get(piece.parameter):
-                        optimizer.state[piece.holder] = piece.share_of_state(state)
+                for shard in owned:
+                    if state := earlier.get(shard.parameter):
+                        optimizer.state[shard.proxy] = shard.share_of_state(state)
 
     def _set_missing_state(self, make: Callable[[], Any]) -> None:
         for optimizer in self.optimizers:
@@ -207,13 +211,13 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
     def _check_unchanged(self) -> None:
         super()._check_unchanged()
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        if [len(group["params"]) for group in groups] != list(map(len, self.given)):
+        if [len(group["params"]) for group in groups] != list(map(len, self.original_params)):
             raise TrainingError(
                 "the optimizer's parameters have changed since the ShardedOptimizer was made. Give "
                 "it all that will ever train before you wrap it, and freeze afterwards."
             )
-        for parameter, member in self._members.items():
-            if parameter.dtype != member.dtype:
+        for parameter, entry in self._entries.items():
+            if parameter.dtype != entry.dtype:
                 raise self._has_moved(parameter)
         for parameter, home in self._homes.items():
             local = local_of(parameter)
@@ -233,26 +237,26 @@ def _refuse_state() -> NoReturn:
     )
 
 
-def _sparse_parameters(optimizers: list[optim.Optimizer], on_mesh: TorchGradSync) -> list[Tensor]:
+def _sparse_parameters(optimizers: list[optim.Optimizer], grad_sync: TorchGradSync) -> list[Tensor]:
     """SparseAdam's, which every rank steps whole."""
     lazy = [optimizer for optimizer in optimizers if isinstance(optimizer, optim.SparseAdam)]
     groups = [group for optimizer in lazy for group in optimizer.param_groups]
     parameters = [parameter for group in groups for parameter in group["params"]]
-    is_cut = any(local_of(parameter) is not parameter for parameter in parameters)
-    if lazy and (is_cut or on_mesh.model_norms.lacks_parameters):
+    is_sharded = any(local_of(parameter) is not parameter for parameter in parameters)
+    if lazy and (is_sharded or grad_sync.model_norms.lacks_parameters):
         raise TrainingError(
-            f"on {on_mesh.mesh}, ShardedOptimizer cannot take SparseAdam, whose tables every rank "
-            "must have whole. Leave it out of ShardedOptimizer, and step it yourself."
+            f"on {grad_sync.mesh}, ShardedOptimizer cannot take SparseAdam, whose tables every "
+            "rank must have whole. Leave it out of ShardedOptimizer, and step it yourself."
         )
     return parameters
 
 
-def _check_memory_is_own(model: nn.Module, on_mesh: TorchGradSync) -> None:
+def _check_memory_is_own(model: nn.Module, grad_sync: TorchGradSync) -> None:
     """Flat buffers and master weights would part two parameters that are on the same memory."""
     names: dict[int, str] = {}
     for name, parameter in model.named_parameters():
         local = local_of(parameter)
-        is_moved = on_mesh.mesh.sharding > 1 or local.element_size() < 4
+        is_moved = grad_sync.mesh.sharding > 1 or local.element_size() < 4
         if is_moved and local.numel() and names.setdefault(local.data_ptr(), name) != name:
             raise TrainingError(
                 f"{names[local.data_ptr()]} and {name} are two parameters on the same memory, "
@@ -262,15 +266,15 @@ def _check_memory_is_own(model: nn.Module, on_mesh: TorchGradSync) -> None:
 
 
 def _check_optimizers(
-    optimizers: list[optim.Optimizer], on_mesh: TorchGradSync, elementwise: bool | None
+    optimizers: list[optim.Optimizer], grad_sync: TorchGradSync, elementwise: bool | None
 ) -> None:
     """Refuses one that needs all the parameters, where no rank would step them all."""
-    mesh = on_mesh.mesh
-    is_cut = any(spread.is_cut for spread in on_mesh.spreads.values())
-    if mesh.sharding == 1 and not (is_cut or on_mesh.model_norms.lacks_parameters):
+    mesh = grad_sync.mesh
+    is_sharded = any(spec.is_sharded for spec in grad_sync.specs.values())
+    if mesh.sharding == 1 and not (is_sharded or grad_sync.model_norms.lacks_parameters):
         return
     for optimizer in optimizers:
-        check_may_step_some(optimizer, reach_of(optimizer), mesh, elementwise=elementwise)
+        check_may_step_some(optimizer, update_dependence(optimizer), mesh, elementwise=elementwise)
 
 
 def _listed(given: Any) -> list[optim.Optimizer]:

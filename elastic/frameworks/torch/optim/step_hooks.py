@@ -15,9 +15,9 @@ from torch.optim.optimizer import (
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import tracked
-from elastic.frameworks.torch.optim.probe import ELEMENTWISE, reach_of
+from elastic.frameworks.torch.optim.probe import ELEMENTWISE, update_dependence
 from elastic.runtime.grad.model_norms import LocalGradient
-from elastic.runtime.grad.optimizer_probe import UpdateDependence, check_may_step_some
+from elastic.runtime.optim.probe import UpdateDependence, check_may_step_some
 
 # For each optimizer that has stepped a cut model, whether it looks across parameters.
 _verdicts: weakref.WeakKeyDictionary[optim.Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -85,18 +85,18 @@ def _check(optimizer: optim.Optimizer, gradients: list[LocalGradient]) -> bool:
     """Returns whether it looks across parameters, or raises if it cannot train on the mesh."""
     kind = type(optimizer).__name__
     norms = gradients[0].model_norms
-    is_cut = any(gradient.spread.is_cut for gradient in gradients)
-    if is_cut and isinstance(optimizer, optim.SparseAdam | optim.LBFGS):
+    is_sharded = any(gradient.spec.is_sharded for gradient in gradients)
+    if is_sharded and isinstance(optimizer, optim.SparseAdam | optim.LBFGS):
         raise TrainingError(
             f"{kind} cannot step a parameter that {norms.mesh} has cut. Leave the parameter out of "
             "the plan, or use another optimizer."
         )
-    if is_cut and isinstance(optimizer, optim.Adafactor):
+    if is_sharded and isinstance(optimizer, optim.Adafactor):
         raise TrainingError(
             f"{kind} must see whole parameters, and {norms.mesh} has cut some. Wrap it in "
             "elastic.ShardedOptimizer, which gathers each for its step."
         )
-    reach = reach_of(optimizer)
+    dependence = update_dependence(optimizer)
     if norms.lacks_parameters:
-        check_may_step_some(optimizer, reach, norms.mesh)
-    return reach is UpdateDependence.ALL_PARAMETERS
+        check_may_step_some(optimizer, dependence, norms.mesh)
+    return dependence is UpdateDependence.ALL_PARAMETERS

@@ -14,7 +14,7 @@ from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.dtypes import as_bytes
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat, arrays
-from elastic.frameworks.torch.grad.data_parallel import share_from_first_rank
+from elastic.frameworks.torch.grad.data_parallel import broadcast_from_rank_0
 from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.parallel import parameters, plans, transformers4
 from elastic.frameworks.torch.parallel.check import TorchFramework
@@ -99,7 +99,7 @@ def parallelize(
         parts[parameter] = cutting.part_of(placing)
         parameters.hand_over(placing.original, parameter, parts[parameter], registry)
     on_mesh = TorchGradSync(model, mesh, spreads, len(placings), absent=absent)
-    on_mesh.cuts = cutting.cuts
+    on_mesh.parallel_context = cutting.cuts
     registry.report_to(on_mesh.review)
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
         listed = [module for module in model.modules() if isinstance(module, ExpertList)]
@@ -151,7 +151,7 @@ class _WeightInitializer:
             names, values, found = self._all.pop()
             target = next((own[name] for name in names if name in own), None)
             if found is None and not values.is_meta and not self._are_equal:
-                share_from_first_rank(values := self._staged(values, target), mesh)
+                broadcast_from_rank_0(values := self._staged(values, target), mesh)
             if self._seeded and target is not None and found is None and values.is_meta:
                 values = self._seeded.whole(names[0])
             if target is not None and (found or not _is_same_memory(values, target)):

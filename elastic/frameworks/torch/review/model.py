@@ -41,7 +41,7 @@ class TorchModel:
         self.is_thorough = True
         self.names: dict[Tensor, str] = {}
         for name, parameter in modules.named_parameters(model):
-            if parameter in reduction.spreads:
+            if parameter in reduction.specs:
                 self.names.setdefault(parameter, name)
         self.tables = self._find_tables(model, reduction)
         self.spectral_norms = list(_spectral_norms(model))
@@ -89,7 +89,7 @@ class TorchModel:
             for parameter in module.parameters(recurse=False):
                 owners[parameter].append(module)
         tables = []
-        for weight in sorted(self.names, key=lambda weight: reduction.spreads[weight].number):
+        for weight in sorted(self.names, key=lambda weight: reduction.specs[weight].number):
             embeddings = list(filter(renormalises, owners[weight]))
             if not embeddings or local_of(weight) is not weight:
                 continue

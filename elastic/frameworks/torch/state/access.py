@@ -79,13 +79,13 @@ class State:
         known: dict[torch.Tensor, list[str]] = getattr(optimizer, "names", {})
         if not getattr(optimizer, "outside", None):
             return known
-        given = (parameter for group in optimizer.given for parameter in group)
+        given = (parameter for group in optimizer.original_params for parameter in group)
         return self._names.of((parameter, known.get(parameter, [None])[0]) for parameter in given)
 
     def _numbered_groups(self, optimizer: Any) -> numbered.Groups | None:
         """None for an optimizer that loads in a way of its own, and so knows its own numbers."""
         if _is_sharded(optimizer):
-            groups = optimizer.given
+            groups = optimizer.original_params
             names = self._names_in_sharded(optimizer)
         elif optimizers.is_ordinary(optimizer):
             groups = [group["params"] for group in optimizer.param_groups]

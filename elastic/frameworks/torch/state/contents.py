@@ -74,7 +74,7 @@ def gradient_status(parameter: Tensor) -> GradientStatus:
 
 def own_gradient(parameter: Tensor) -> Tensor:
     with _compat.without_subclass_functions():
-        return gradients.own_gradient(parameter)
+        return gradients.local_gradient(parameter)
 
 
 def sparse_rows(parameter: Tensor) -> list[int] | None:

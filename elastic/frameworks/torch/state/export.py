@@ -123,7 +123,7 @@ def guard_saving(
         lacks_keys = any(map(_is_stand_in, module.modules())) if mesh.pp > 1 else False
         lacks_keys |= isinstance(module, ExpertList) and _has_own_experts(module, spreads)
         own = (spreads.get(parameter) for parameter in module.parameters(recurse=False))
-        is_cut = lacks_keys or any(spread and spread.is_cut for spread in own)
+        is_cut = lacks_keys or any(spread and spread.is_sharded for spread in own)
         is_hooked = any(isinstance(hook, _MarkKeys) for hook in _compat.state_dict_hooks(module))
         if is_cut and not is_hooked:
             part = guard.part_of(cut_model, "model")
@@ -252,7 +252,7 @@ def _tables_of(model: nn.Module, named: dict[str, nn.Module]) -> Tables:
 
 def _model_of_partial_optimizer(optimizer: torch.optim.Optimizer) -> CutModel | None:
     # A ShardedOptimizer lists its parameters apart, and shards the state of whole ones too.
-    given = getattr(optimizer, "given", None)
+    given = getattr(optimizer, "original_params", None)
     groups = given or [group["params"] for group in optimizer.param_groups]
     for parameter in (parameter for group in groups for parameter in group):
         model = cut_models.owner_of(parameter)

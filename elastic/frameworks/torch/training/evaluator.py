@@ -25,7 +25,7 @@ class TorchEvaluator:
         check_is_module(model, mesh)
         # One that is on no mesh, such as an average of the weights, runs as it is.
         found = TorchGradSync.find(model)
-        cuts = found.cuts if found else None
+        cuts = found.parallel_context if found else None
         self._review = found.review if found else None
         self._mesh = mesh
         self._model = model
@@ -35,7 +35,7 @@ class TorchEvaluator:
         self.weight = self._objective.weight
 
     def doubles(self, values: Sequence[float]) -> Tensor:
-        return autograd.doubles(values, self._device)
+        return autograd.float64_tensor(values, self._device)
 
     @contextlib.contextmanager
     def in_force(self, seed: int) -> Iterator[None]:

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from elastic.errors import TrainingError
 from elastic.frameworks.torch.compile import sharing
 from elastic.frameworks.torch.compile import sharing as patience
-from elastic.frameworks.torch.grad.data_parallel import on_mesh_of
+from elastic.frameworks.torch.grad.data_parallel import grad_sync_of
 from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.optim import scaler as scaling
 from elastic.frameworks.torch.parallel.check import TorchFramework
@@ -37,12 +37,12 @@ def forward_backward(
     weight: WeightFunction | None,
     scaler: Any,
 ) -> Tensor:
-    on_mesh = on_mesh_of(model, mesh)
+    on_mesh = grad_sync_of(model, mesh)
     if not torch.is_grad_enabled():
         raise TrainingError("forward_backward needs gradients. Call it outside torch.no_grad().")
     # Ahead of any collective, which a caught exception may have left out of step.
     on_mesh.recover()
-    objective = objective_of(model, on_mesh.cuts, loss_fn)
+    objective = objective_of(model, on_mesh.parallel_context, loss_fn)
     shares = loss_fractions(on_mesh, loaded, weight or objective.weight)
     passes = MicroBatchRunner(
         model, on_mesh, objective, loaded, shares, scaling.scale_of(scaler, mesh)
@@ -51,7 +51,7 @@ def forward_backward(
     reviewed = on_mesh.review.of_passes(passes) if on_mesh.review else contextlib.nullcontext()
     with sharing.shared(mesh, model), objective.in_force(), reviewed:
         iterating = on_mesh.review.iterating() if on_mesh.review else contextlib.nullcontext()
-        with on_mesh.driven(), iterating:
+        with on_mesh.managed_passes(), iterating:
             passes.run()
         return passes.finish()
 
@@ -77,7 +77,7 @@ class MicroBatchRunner:
         self._mesh = on_mesh.mesh
         self._device = on_mesh.mesh.backend.device
         self._sum = torch.zeros((), dtype=torch.float64, device=self._device)
-        self._pipeline = on_mesh.cuts.pipeline if on_mesh.cuts else None
+        self._pipeline = on_mesh.parallel_context.pipeline if on_mesh.parallel_context else None
         # Hooks that last for one backward pass.
         self._hooks: list[RemovableHandle] = []
 
@@ -137,8 +137,8 @@ class MicroBatchRunner:
     def backward(self, number: int) -> Iterator[None]:
         if self.loaded[number].spec.is_padding:
             # A script's hook may make something of zeros, as by adding noise or normalising.
-            own = self._on_mesh.spreads.keys() - expert_parameters(self._on_mesh)
-            trained = filter(self._on_mesh.autograd.trains, own)
+            own = self._on_mesh.specs.keys() - expert_parameters(self._on_mesh)
+            trained = filter(self._on_mesh.autograd.requires_grad, own)
             self._hooks += [parameter.register_hook(_zeroed) for parameter in trained]
         with (
             # Activation checkpointing runs the forward pass again.

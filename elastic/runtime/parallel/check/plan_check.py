@@ -89,7 +89,7 @@ class PlanCheck:
         return (
             self._framework.is_grad_enabled(),
             self._cut.model.training,
-            self._reduction.is_driven,
+            self._reduction.in_passes,
             self._cut.cuts.gathers_outputs,
         )
 
@@ -107,7 +107,7 @@ class PlanCheck:
         is_scheduled = bool(pipeline) and (pipeline.is_held or pipeline.is_running)
         can_check = not pipeline or pipeline.is_held or not (is_training or is_scheduled)
         # Sampling makes them differ only from the second call on. Training is spared the wait.
-        if not self._reduction.is_driven and (not is_training or (can_check and self._is_due())):
+        if not self._reduction.in_passes and (not is_training or (can_check and self._is_due())):
             self._check_inputs_are_equal(call, ("sp", "tp") if is_scheduled else ("pp", "sp", "tp"))
         if can_check and self._is_due():
             self._check(forward, call)
@@ -141,7 +141,7 @@ class PlanCheck:
 
     def _callers(self) -> Group:
         """Outside `forward_backward`, one data rank may call the model by itself."""
-        if self._reduction.is_driven or self._shares_weights():
+        if self._reduction.in_passes or self._shares_weights():
             return self._cut.mesh.group()
         return self._cut.mesh.group("pp", "sp", "tp")
 

@@ -12,7 +12,7 @@ from elastic.checkpoint.state.values import Key
 from elastic.collectives.group import Tensor
 from elastic.framework import FRAMEWORKS
 from elastic.runtime.grad.collector import Autograd
-from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.recovery.state.settings import Tunable
 
 # An optimizer's own dict, with its parameters under "params".
@@ -116,7 +116,9 @@ class StateContents:
         """Their model may be inside an object of the script's, and is then found only here."""
         for owner, value in self.objects.items():
             if isinstance(value, ShardedOptimizerBase):
-                groups = value.given if value._on_mesh.autograd is framework.autograd else []
+                groups = (
+                    value.original_params if value.grad_sync.autograd is framework.autograd else []
+                )
             elif groups := [group["params"] for group in framework.groups_of(value)]:
                 self.optimizers[owner] = framework
             for number, group in enumerate(groups):

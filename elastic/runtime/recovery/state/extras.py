@@ -107,7 +107,7 @@ class ExtraState:
         frozen = Names()
         self._latest_frozen |= {name: set() for name in contents.objects}
         for parameter in contents.parameters.values():
-            if not parameter.framework.autograd.trains(parameter.tensor):
+            if not parameter.framework.autograd.requires_grad(parameter.tensor):
                 frozen.append(parameter.names[0])
                 self._latest_frozen[parameter.owner].add(parameter.names[0])
         return frozen
@@ -239,7 +239,7 @@ class ExtraState:
             begins_frozen = parameter.names[0] in first.frozen
             is_edited = begins_frozen != bool(parameter.name_in(first_frozen))
             is_frozen = begins_frozen if is_edited else bool(parameter.name_in(frozen))
-            if parameter.framework.autograd.trains(parameter.tensor) == is_frozen:
+            if parameter.framework.autograd.requires_grad(parameter.tensor) == is_frozen:
                 parameter.framework.set_trains(parameter.tensor, not is_frozen)
             if is_edited and is_frozen:
                 frozen_anew.add(id(parameter.tensor))

@@ -15,8 +15,8 @@ from elastic.checkpoint.state.values import Names
 from elastic.checkpoint.sync import RankSync
 from elastic.collectives.group import Tensor
 from elastic.runtime.grad.sharded import ShardedGradient, ShardedGradients
-from elastic.runtime.grad.sharded_optimizer import ParamShard, ShardedOptimizerBase
 from elastic.runtime.grad.views import ZERO
+from elastic.runtime.optim.sharded import ParamShard, ShardedOptimizerBase
 from elastic.runtime.recovery.state.contents import GradientStatus, Parameter, StateContents
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
@@ -32,8 +32,8 @@ class _Slices(NamedTuple):
     def placed(self, index: int, rank: int) -> Sharded | None:
         """A view of this rank's part of a reduced gradient, if it has one."""
         bucket = self.gradients.reducer.bucket_of[index]
-        spread = self.gradients.members[index].spread
-        portion = ParamShard(spread, bucket, index, self.optimizer._on_mesh.mesh)
+        spread = self.gradients.entries[index].spec
+        portion = ParamShard(spread, bucket, index, self.optimizer.grad_sync.mesh)
         shard = portion.layout.shard(spread.shape, rank)
         if not portion.is_owned or shard is None:
             return None
@@ -67,10 +67,10 @@ class GradientState:
                 _check_has_no_slices(parameter)
         has_pending = bool(self._pending)
         for _, gradients, parameters in self._sharded:
-            gradients.collect()
+            gradients.apply_assignments()
             has_pending |= bool(gradients.passes_since_step and gradients.reducer.used)
-            for index, gradient in sorted(gradients.shown.items()):
-                (used_up if gradient.is_used_up else zeroed).append(parameters[index].names[0])
+            for index, gradient in sorted(gradients.placeholders.items()):
+                (used_up if gradient.is_consumed else zeroed).append(parameters[index].names[0])
         return {"zeroed": zeroed, "used_up": used_up}, has_pending
 
     def collect_pending(self, agreement: RankSync) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class GradientState:
         for slices in self._sharded:
             if not slices.gradients.passes_since_step:
                 continue
-            for index in sorted(slices.gradients.tally().used):
+            for index in sorted(slices.gradients.finalize().used):
                 if placed := slices.placed(index, agreement.rank):
                     tensors[slices.parameters[index].names[0]] = placed
         return {"pending": tensors, "sparse_rows": rows}
@@ -137,7 +137,7 @@ class GradientState:
                 rows = extra.get("sparse_rows", {}).get(name)
                 self._restore_plain(parameter, saved=pending.get(name), rows=rows, rank=rank)
             elif parameter.framework.gradient_status(parameter.tensor) is not GradientStatus.NONE:
-                parameter.framework.autograd.pop(parameter.tensor)
+                parameter.framework.autograd.pop_gradient(parameter.tensor)
         for slices in self._sharded:
             self._restore_slices(slices, extra, rank, frozen_anew)
 
@@ -154,14 +154,14 @@ class GradientState:
         if saved is not None:
             fill_tensor(self._hold(self._like(parameter, local)), saved, rank)
         elif is_in_place:
-            autograd.change(local, ZERO)
+            autograd.apply_change(local, ZERO)
         if is_in_place:
             return
-        autograd.pop(tensor)
+        autograd.pop_gradient(tensor)
         if rows is None:
-            autograd.give(tensor, None, local)
+            autograd.set_gradient(tensor, None, local)
         else:
-            autograd.give_rows(tensor, None, local, sorted(map(int, rows)))
+            autograd.set_sparse_gradient(tensor, None, local, sorted(map(int, rows)))
 
     def _restore_slices(
         self, slices: _Slices, extra: dict[str, Any], rank: int, frozen_anew: set[int]
@@ -174,7 +174,7 @@ class GradientState:
             }
 
         pending = extra.get("pending", {})
-        slices.gradients.start_from(
+        slices.gradients.restore(
             live=indices_in({*pending, *extra["zeroed"]}),
             used_up=indices_in(set(extra["used_up"])),
             passes=int(bool(pending)),
@@ -199,14 +199,14 @@ class GradientState:
 
 def _slices_in(contents: StateContents) -> Iterator[_Slices]:
     for optimizer in dict.fromkeys(contents.sharded):
-        gradients = optimizer._gradients
+        gradients = optimizer.sharded_grads
         if not gradients.is_closed:
             parameters = [contents.parameters[id(tensor)] for tensor in gradients.parameters]
             yield _Slices(optimizer, gradients, parameters)
 
 
 def _check_has_no_slices(parameter: Parameter) -> None:
-    view = parameter.framework.autograd.shown(parameter.tensor)
+    view = parameter.framework.autograd.placeholder_view(parameter.tensor)
     for source in view.sources if view else ():
         if isinstance(source, ShardedGradient) and source.is_pending:
             raise CheckpointError(

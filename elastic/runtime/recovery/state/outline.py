@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import Key
-from elastic.runtime.grad.sharded_optimizer import ShardedOptimizerBase
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.recovery.state.contents import StateContents, is_model
 
 _DEEPEST = 100

@@ -83,18 +83,22 @@ def numbers_in(tables: Iterable[Table], number_in: NumberIn) -> list[float]:
 
 
 def check_may_step_some(
-    optimizer: object, reach: UpdateDependence, mesh: JobMesh, *, elementwise: bool | None = None
+    optimizer: object,
+    dependence: UpdateDependence,
+    mesh: JobMesh,
+    *,
+    elementwise: bool | None = None,
 ) -> UpdateDependence:
     """For a rank that steps only some of the parameters. Returns the reach to go by."""
     kind = type(optimizer).__name__
-    if reach is UpdateDependence.ALL_PARAMETERS:
+    if dependence is UpdateDependence.ALL_PARAMETERS:
         raise TrainingError(
             f"{kind}'s update of one parameter depends on the others, as through a norm over all "
             f"of them, and on {mesh} a rank steps only some. Turn that off in the optimizer and "
             "clip by max_grad_norm or clip_grad_norm_, or use a mesh with only dp."
         )
-    if reach is not UpdateDependence.UNKNOWN:
-        return reach
+    if dependence is not UpdateDependence.UNKNOWN:
+        return dependence
     declared = getattr(optimizer, "elementwise", None) if elementwise is None else elementwise
     if not isinstance(declared, bool):
         raise TrainingError(

@@ -27,19 +27,19 @@ from elastic.sharding.layout import Flat, Layout
 class ParamShard:
     """All that this rank holds of it, a slice of that, or nothing."""
 
-    def __init__(self, spread: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh) -> None:
-        self.shape = spread.shape
+    def __init__(self, spec: ParamSpec, bucket: Bucket, index: int, mesh: JobMesh) -> None:
+        self.shape = spec.shape
         self._bucket = bucket
         self._index = index
         start, stop = (end - bucket.plan.starts[index] for end in bucket.owned(index))
         self._slice: slice | None = None
         # Of the holder, and of any state that has its shape.
-        self.layout = spread.layout
+        self.layout = spec.layout
         self.is_owned = True
-        if bucket.sharers and bucket.kind.is_whole:
+        if bucket.shard_group and bucket.kind.is_whole:
             self.is_owned = start < stop
             self.layout = replace(self.layout, grid=_own_part(self.layout.grid, ["sharding"], mesh))
-        elif bucket.sharers:
+        elif bucket.shard_group:
             self._slice = slice(start, stop) if start < stop else slice(0, 0)
             axis = self.layout.grid.names.index("sharding")
             flat = Flat(axis, bucket.plan.starts[index], bucket.plan.bounds[1])
@@ -60,19 +60,19 @@ class FullParamGather:
     One of the ranks that hold its parts gathers them, takes the step, and hands them back.
     """
 
-    def __init__(self, portion: ParamShard, spread: ParamSpec, mesh: JobMesh) -> None:
+    def __init__(self, shard: ParamShard, spec: ParamSpec, mesh: JobMesh) -> None:
         """The portion becomes that rank's alone."""
-        grid = portion.layout.grid
-        axes = spread.cut_axes
-        self.group = mesh.group_in(grid, axes, "whole parameters") if portion.is_owned else None
-        holders = grid.through(mesh.rank, axes).ranks
+        grid = shard.layout.grid
+        axes = spec.sharded_axes
+        self.group = mesh.group_in(grid, axes, "whole parameters") if shard.is_owned else None
+        proxies = grid.through(mesh.rank, axes).ranks
         # By a hash, since like parameters come at regular distances.
-        self.root = derive_seed(spread.number) % len(holders)
-        portion.is_owned = self.group is not None and self.group.rank == self.root
-        portion.layout = Layout(_own_part(grid, axes, mesh))
+        self.root = derive_seed(spec.number) % len(proxies)
+        shard.is_owned = self.group is not None and self.group.rank == self.root
+        shard.layout = Layout(_own_part(grid, axes, mesh))
         self.shards = [
-            spread.layout.shard_at(spread.shape, spread.layout.grid.coordinates(rank))
-            for rank in (holders if portion.is_owned else ())
+            spec.layout.shard_at(spec.shape, spec.layout.grid.coordinates(rank))
+            for rank in (proxies if shard.is_owned else ())
         ]
 
     @staticmethod
@@ -99,11 +99,11 @@ log = logging.getLogger(__name__)
 class ShardedOptimizerBase:
     """Reduces the gradients, has this rank's portions updated, and gathers the new weights."""
 
-    pieces: Mapping[Tensor, ParamShard]
+    param_shards: Mapping[Tensor, ParamShard]
 
     def _share_out(
         self,
-        on_mesh: GradSync,
+        grad_sync: GradSync,
         named: Iterable[tuple[str, Tensor]],
         groups: Sequence[tuple[Sequence[Tensor], bool]],
         stage: int,
@@ -114,7 +114,7 @@ class ShardedOptimizerBase:
 
         Those in `sparse` need their gradients to stay so, and are not sharded.
         """
-        self._on_mesh = on_mesh
+        self.grad_sync = grad_sync
         self.max_grad_norm = max_grad_norm
         # Of the last step, over the whole mesh and before clipping.
         self.grad_norm: float | None = None
@@ -122,29 +122,29 @@ class ShardedOptimizerBase:
         for name, parameter in named:
             self.names.setdefault(parameter, []).append(name)
         # Each group's parameters, as the user gave them.
-        self.given = [list(parameters) for parameters, _ in groups]
-        everything = [parameter for given in self.given for parameter in given]
+        self.original_params = [list(parameters) for parameters, _ in groups]
+        everything = [parameter for given in self.original_params for parameter in given]
         # Outside the shards, such as a loss's temperature. Their gradients are whole.
-        self.outside = [parameter for parameter in everything if parameter not in self.names]
+        self.unsharded = [parameter for parameter in everything if parameter not in self.names]
         self._check_parameters(everything)
-        self.outside += [parameter for parameter in sparse if parameter in self.names]
-        sharded = set(everything) - set(self.outside)
-        autograd = on_mesh.autograd
-        self._members = {
-            parameter: autograd.member_of(parameter, on_mesh.spreads[parameter], is_whole)
+        self.unsharded += [parameter for parameter in sparse if parameter in self.names]
+        sharded = set(everything) - set(self.unsharded)
+        autograd = grad_sync.autograd
+        self._entries = {
+            parameter: autograd.bucket_entry(parameter, grad_sync.specs[parameter], is_whole)
             for parameters, is_whole in groups
             for parameter in parameters
-            if autograd.trains(parameter) and parameter in sharded
+            if autograd.requires_grad(parameter) and parameter in sharded
         }
         self._frozen = [
             parameter
             for parameter in everything
-            if parameter in sharded and parameter not in self._members
+            if parameter in sharded and parameter not in self._entries
         ]
-        names = {parameter: self.names[parameter][0] for parameter in self._members}
-        self._gradients = on_mesh.claim(self._members, names, stage)
-        buckets = self._gradients.reducer.buckets
-        self._buffers = {bucket: self._flatten(bucket) for bucket in buckets if bucket.sharers}
+        names = {parameter: self.names[parameter][0] for parameter in self._entries}
+        self.sharded_grads = grad_sync.claim(self._entries, names, stage)
+        buckets = self.sharded_grads.reducer.buckets
+        self._buffers = {bucket: self._flatten(bucket) for bucket in buckets if bucket.shard_group}
         self._is_stepping = False
 
     def _flatten(self, bucket: Bucket) -> list[Tensor]:
@@ -161,18 +161,18 @@ class ShardedOptimizerBase:
         return False
 
     def _tally(self) -> GradStats:
-        self._on_mesh.recover()
-        norm, used = self._gradients.tally()
-        autograd = self._on_mesh.autograd
-        outside = map(autograd.own_gradient, filter(autograd.has_gradient, self.outside))
+        self.grad_sync.recover()
+        norm, used = self.sharded_grads.finalize()
+        autograd = self.grad_sync.autograd
+        outside = map(autograd.local_gradient, filter(autograd.has_gradient, self.unsharded))
         squares = autograd.power_sums(list(outside), 2.0)
         return GradStats(math.sqrt(norm * norm + sum(squares)) if squares else norm, used)
 
     def _scale_gradients(self, factor: float) -> None:
-        self._gradients.scale_all(factor)
-        autograd = self._on_mesh.autograd
-        for parameter in filter(autograd.has_gradient, self.outside):
-            autograd.change(parameter.grad, scale(factor))
+        self.sharded_grads.scale_all(factor)
+        autograd = self.grad_sync.autograd
+        for parameter in filter(autograd.has_gradient, self.unsharded):
+            autograd.apply_change(parameter.grad, scale(factor))
 
     def _unscale(self, loss_scale: float) -> bool:
         """For a gradient scaler: whether they are finite, on the whole mesh."""
@@ -180,50 +180,52 @@ class ShardedOptimizerBase:
         self._scale_gradients(1 / loss_scale)
         if not math.isfinite(self.grad_norm):
             # The squares of scaled gradients overflow long before those do.
-            self._gradients.forget_norms()
+            self.sharded_grads.forget_norms()
             self.grad_norm = self._tally().norm
         return math.isfinite(self.grad_norm)
 
     def _step(self) -> None:
-        self._on_mesh.model_norms.check_step()
+        self.grad_sync.model_norms.check_step()
         self.grad_norm, used = self._tally()
         if math.isfinite(self.grad_norm):
             self._clip(self.grad_norm, used)
             self._update(used)
-        elif self._on_mesh.mesh.rank == 0:
+        elif self.grad_sync.mesh.rank == 0:
             log.warning("a step is skipped, since its gradient's norm is %s", self.grad_norm)
         self._use_up()
 
     def _use_up(self) -> None:
-        self._gradients.use_up()
-        for parameter in self.outside:
-            self._on_mesh.autograd.pop(parameter)
+        self.sharded_grads.use_up()
+        for parameter in self.unsharded:
+            self.grad_sync.autograd.pop_gradient(parameter)
 
     def _update(self, used: set[int]) -> None:
-        pieces = [piece for index, piece in enumerate(self.pieces.values()) if index in used]
-        for piece in pieces:
-            piece.prepare()
+        param_shards = [
+            shard for index, shard in enumerate(self.param_shards.values()) if index in used
+        ]
+        for shard in param_shards:
+            shard.prepare()
         self._is_stepping = True
         try:
             self._step_optimizers()
         finally:
             self._is_stepping = False
-        for piece in pieces:
-            piece.finish()
+        for shard in param_shards:
+            shard.finish()
         works = [
-            bucket.sharers.all_gather(parts, parts[bucket.rank], blocking=False)
+            bucket.shard_group.all_gather(parts, parts[bucket.rank], blocking=False)
             for bucket, parts in self._buffers.items()
-            if bucket.sharers and not used.isdisjoint(bucket.plan.starts)
+            if bucket.shard_group and not used.isdisjoint(bucket.plan.starts)
         ]
         for work in works:
             work.result()
 
     @property
     def _place(self) -> str:
-        return place_of(self._on_mesh.mesh, self._on_mesh.mesh.rank)
+        return place_of(self.grad_sync.mesh, self.grad_sync.mesh.rank)
 
     def _check_place(self, state_dict: dict[str, Any]) -> None:
-        mesh = self._on_mesh.mesh
+        mesh = self.grad_sync.mesh
         # Replicas have the same share, unless ep spreads the experts over them.
         alike = (mesh.rank,) if mesh.sharding % mesh.ep else mesh.sizes.group("dp", mesh.rank)
         if state_dict.get("place") not in [place_of(mesh, rank) for rank in alike]:
@@ -234,8 +236,8 @@ class ShardedOptimizerBase:
 
     def _check_parameters(self, parameters: list[Tensor]) -> None:
         # A pipeline stage may have nothing that trains.
-        is_of_another_model = len(self.outside) == len(parameters) and self._on_mesh.mesh.pp == 1
-        for parameter in self.outside:
+        is_of_another_model = len(self.unsharded) == len(parameters) and self.grad_sync.mesh.pp == 1
+        for parameter in self.unsharded:
             if is_of_another_model or not self._can_step_outside_model(parameter):
                 raise TrainingError(
                     f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
@@ -256,9 +258,9 @@ class ShardedOptimizerBase:
             )
 
     def _check_unchanged(self) -> None:
-        if self._gradients.is_closed:
+        if self.sharded_grads.is_closed:
             raise TrainingError("a later ShardedOptimizer has taken over these parameters.")
-        if thawed := list(filter(self._on_mesh.autograd.trains, self._frozen)):
+        if thawed := list(filter(self.grad_sync.autograd.requires_grad, self._frozen)):
             raise TrainingError(
                 f"{self.names[thawed[0]][0]} was frozen when the ShardedOptimizer was made. Make "
                 "it while all that will ever train requires gradients, and freeze afterwards."

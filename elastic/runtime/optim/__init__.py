@@ -1,0 +1,1 @@
+"""Optimizers on a mesh: the part of `elastic.ShardedOptimizer` that needs no framework."""
