@@ -4,30 +4,18 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
+from elastic import options
 from elastic.errors import TrainingError
-from elastic.paths import PathError, expand_home
+from elastic.options import Option, OptionError
 from elastic.snapshot import skips
 from elastic.snapshot.persist.rescue_folders import default_roots
 
-# Each flag has a variable, such as ELASTIC_CHECKPOINT_DIR, which also works with no launcher.
-FLAGS = [
-    ("--checkpoint-dir", "DIR", "a folder or URL that all nodes share, to save to and resume from"),
-    ("--checkpoint-every", "N|TIME", "steps, or a time such as 90s, 10m or 2h (default 10m)"),
-    ("--checkpoint-keep", "N", "how many checkpoints to keep (default 3)"),
-    ("--checkpoint-milestones", "N", "also save every N steps, and never prune those"),
-    ("--rescue-dir", "DIR", "where an unfinished job with no folder leaves its state, or off"),
-    ("--resume-from", "STEP|PATH", "go back to that checkpoint, once"),
-    ("--skip-batches", "A:B[,...]", "leave out the global batches from A up to, but not, B"),
-    ("--non-finite", "stop|keep", "what to do with a state that has NaN or inf (default stop)"),
-    (
-        "--snapshot-every",
-        "N",
-        "steps between snapshots (default: as often as 3%% of the time allows)",
-    ),
-    ("--snapshot-replicas", "N", "how many nodes may be lost at once (default 1)"),
-]
-_UNITS = {"s": 1, "m": 60, "h": 3600}
+_MOST_STEPS = 10**15 - 1
+_STEP_OR_NAME = re.compile(
+    r"([0-9]{1,15}|(loop-[0-9]+-)?(epoch-[0-9]+-)?step-[0-9]+-gen-[0-9]+)(@[0-9]+)?"
+)
 
 
 @dataclass(frozen=True)
@@ -53,97 +41,132 @@ class RecoveryConfig:
 
 
 def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> RecoveryConfig:
-    """`flags` are named as argparse names them."""
-
-    def given(name: str, default: str) -> tuple[str, str]:
-        if (text := flags.get(name)) is not None:
-            return "--" + name.replace("_", "-"), text
-        variable = f"ELASTIC_{name.upper()}"
-        return variable, environ.get(variable) or default
-
-    def number(name: str, default: str, least: int, otherwise: str = "") -> int:
-        source, text = given(name, default)
-        if not re.fullmatch(r"[0-9]{1,15}", text) or int(text) < least:
-            raise TrainingError(
-                f"{source} must be a whole number, {least} or more{otherwise}, not {text!r}."
-            )
-        return int(text)
-
-    directory = _read_location(*given("checkpoint_dir", ""))
-    if flags.get("checkpoint_dir") is not None and not directory:
-        raise TrainingError("--checkpoint-dir is empty. Name a folder, or leave the flag out.")
-    time = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smh])", given("checkpoint_every", "10m")[1])
-    seconds = float(time[1]) * _UNITS[time[2]] if time else 0.0
-    steps = 0 if seconds else number("checkpoint_every", "", 1, ", or a time such as 10m")
-    every = number("snapshot_every", "", 1) if given("snapshot_every", "")[1] else 0
-    keep = number("checkpoint_keep", "3", 1)
-    replicas = number("snapshot_replicas", "1", 0)
-    has_milestones = given("checkpoint_milestones", "")[1]
-    milestones = number("checkpoint_milestones", "", 1) if has_milestones else 0
-    for name in (
-        () if directory else ("checkpoint_every", "checkpoint_keep", "checkpoint_milestones")
-    ):
-        if flags.get(name) is not None:
-            raise TrainingError(
-                f"{given(name, '')[0]} needs --checkpoint-dir, a folder to save to."
-            )
+    """Reads the settings from `flags`, named as argparse names them, or from their variables."""
+    try:
+        values = options.read_options(_RECOVERY_OPTIONS, flags, environ)
+    except OptionError as error:
+        raise TrainingError(str(error)) from None
+    if not values["checkpoint_dir"]:
+        _check_needs_no_directory(flags, values["resume_from"])
+    checkpoint_steps, checkpoint_seconds = values["checkpoint_every"]
     return RecoveryConfig(
-        *(directory or None, steps, seconds, keep, every, replicas, milestones),
-        _read_origin(*given("resume_from", ""), has_folder=bool(directory)),
-        _read_skips(*given("skip_batches", "")),
-        _read_non_finite(*given("non_finite", "stop")),
+        directory=values["checkpoint_dir"] or None,
+        checkpoint_steps=checkpoint_steps,
+        checkpoint_seconds=checkpoint_seconds,
+        keep=values["checkpoint_keep"],
+        snapshot_steps=values["snapshot_every"] or 0,
+        replicas=values["snapshot_replicas"],
+        milestones=values["checkpoint_milestones"] or 0,
+        resume_from=values["resume_from"] or None,
+        skip_batches=values["skip_batches"] or "",
+        keeps_non_finite=values["non_finite"] == "keep",
     )
 
 
 def read_rescue_roots(flag: str | None, environ: Mapping[str, str]) -> tuple[str, ...]:
     """Returns the folders under which a rescue checkpoint may go, the best first."""
-    source = "ELASTIC_RESCUE_DIR" if flag is None else "--rescue-dir"
-    text = environ.get(source) or None if flag is None else flag
-    if text is None:
-        return default_roots(environ)
-    if text == "off":
-        return ()
-    path = _read_location(source, text)
-    if not path or "://" in path:
+    try:
+        roots: tuple[str, ...] | None = _RESCUE_DIR.read({"rescue_dir": flag}, environ)
+    except OptionError as error:
+        raise TrainingError(str(error)) from None
+    return default_roots(environ) if roots is None else roots
+
+
+def _check_needs_no_directory(flags: Mapping[str, str | None], resume_from: str | None) -> None:
+    if flags.get("checkpoint_dir") is not None:
+        raise TrainingError("--checkpoint-dir is empty. Name a folder, or leave the flag out.")
+    for flag in ("--checkpoint-every", "--checkpoint-keep", "--checkpoint-milestones"):
+        if flags.get(options.attribute_name(flag)) is not None:
+            raise TrainingError(f"{flag} needs --checkpoint-dir, a folder to save to.")
+    if resume_from and _STEP_OR_NAME.fullmatch(resume_from):
         raise TrainingError(
-            f"{source} must be a folder or off, not {text!r}. For a URL, use --checkpoint-dir."
+            f"{_RESUME_FROM.source(flags)} {resume_from} needs --checkpoint-dir. "
+            "Or give a checkpoint's path."
         )
-    return (path,)
 
 
-def _read_location(source: str, text: str) -> str:
+def _parse_location(name: str, text: str) -> str:
     """Returns a URL as it is, and a path as an absolute one."""
     path = text.removeprefix("file://")
     if not path or "://" in path:
         return path
+    return os.path.abspath(options.path(name, path))
+
+
+def _parse_interval(name: str, text: str) -> tuple[int, float]:
+    """Returns steps and seconds, of which one is 0. Only a number with a unit is a time."""
     try:
-        return os.path.abspath(expand_home(path))
-    except PathError as error:
-        raise TrainingError(f"{source} {error}") from None
+        if not text.strip().endswith(("s", "m", "h")):
+            return _parse_count(name, text), 0.0
+        seconds = options.duration(name, text)
+    except OptionError:
+        seconds = 0.0
+    if not seconds:
+        raise OptionError(
+            f"{name} must be a whole number, 1 or more, or a time such as 10m, not {text!r}."
+        )
+    return 0, seconds
 
 
-def _read_origin(source: str, text: str, has_folder: bool) -> str | None:
-    if not text:
-        return None
-    name = r"(loop-[0-9]+-)?(epoch-[0-9]+-)?step-[0-9]+-gen-[0-9]+"
-    if not re.fullmatch(rf"([0-9]{{1,15}}|{name})(@[0-9]+)?", text):
-        return _read_location(source, text)
-    if not has_folder:
-        raise TrainingError(f"{source} {text} needs --checkpoint-dir. Or give a checkpoint's path.")
-    return text
+def _parse_rescue_roots(name: str, text: str) -> tuple[str, ...]:
+    if text == "off":
+        return ()
+    path = _parse_location(name, text)
+    if not path or "://" in path:
+        raise OptionError(
+            f"{name} must be a folder or off, not {text!r}. For a URL, use --checkpoint-dir."
+        )
+    return (path,)
 
 
-def _read_skips(source: str, text: str) -> str:
+def _parse_resume_from(name: str, text: str) -> str:
+    return text if _STEP_OR_NAME.fullmatch(text) else _parse_location(name, text)
+
+
+def _parse_skips(name: str, text: str) -> str:
     try:
         return text and skips.shown(skips.parse(text))
     except ValueError:
-        raise TrainingError(
-            f"{source} must be ranges such as 100:110 or 100:110,500:520, each from its first "
+        raise OptionError(
+            f"{name} must be ranges such as 100:110 or 100:110,500:520, each from its first "
             f"batch to the one after its last, not {text!r}."
         ) from None
 
 
-def _read_non_finite(source: str, text: str) -> bool:
-    if text not in ("stop", "keep"):
-        raise TrainingError(f"{source} must be stop or keep, not {text!r}.")
-    return text == "keep"
+def _parse_optional_count(name: str, text: str) -> int:
+    return _parse_count(name, text) if text else 0
+
+
+_parse_count = partial(options.whole_number, least=1, most=_MOST_STEPS)
+
+# The rows of the launcher's table of flags. Their variables also work with no launcher.
+# fmt: off
+_RESUME_FROM = Option(
+    "--resume-from", "STEP|PATH", "go back to that checkpoint, once",
+    _parse_resume_from, variable="ELASTIC_RESUME_FROM")
+_RESCUE_DIR = Option(
+    "--rescue-dir", "DIR", "where an unfinished job with no folder leaves its state, or off",
+    _parse_rescue_roots, default_help="./elastic-rescue", variable="ELASTIC_RESCUE_DIR")
+_RECOVERY_OPTIONS = (
+    Option("--checkpoint-dir", "DIR",
+           "a folder or URL that all nodes share, to save to and resume from",
+           _parse_location, variable="ELASTIC_CHECKPOINT_DIR"),
+    Option("--checkpoint-every", "N|TIME", "steps between checkpoints, or a time such as 90s or 2h",
+           _parse_interval, default="10m", variable="ELASTIC_CHECKPOINT_EVERY"),
+    Option("--checkpoint-keep", "N", "how many checkpoints to keep",
+           _parse_count, default="3", variable="ELASTIC_CHECKPOINT_KEEP"),
+    Option("--checkpoint-milestones", "N", "also save every N steps, and never prune those",
+           _parse_optional_count, variable="ELASTIC_CHECKPOINT_MILESTONES"),
+    _RESUME_FROM,
+    Option("--skip-batches", "A:B[,...]", "leave out the global batches from A up to, but not, B",
+           _parse_skips, variable="ELASTIC_SKIP_BATCHES"),
+    Option("--non-finite", "stop|keep", "what to do with a state that has NaN or inf",
+           options.one_of("stop", "keep"), default="stop", variable="ELASTIC_NON_FINITE"),
+    Option("--snapshot-every", "N", "steps between snapshots in memory",
+           _parse_optional_count, default_help="as often as 3% of the time allows",
+           variable="ELASTIC_SNAPSHOT_EVERY"),
+    Option("--snapshot-replicas", "N", "how many nodes may be lost at once",
+           options.whole_number, default="1", variable="ELASTIC_SNAPSHOT_REPLICAS"),
+)
+# fmt: on
+OPTIONS = (*_RECOVERY_OPTIONS, _RESCUE_DIR)

@@ -9,7 +9,9 @@ from elastic.command_parser import CommandParser
 from elastic.launcher.config import paddle_flags, values
 from elastic.launcher.errors import UsageError
 from elastic.rendezvous.options import ETCD_FLAGS, SECURITY_FLAGS
-from elastic.snapshot.config import FLAGS as RECOVERY_FLAGS
+from elastic.snapshot.config import OPTIONS
+
+RECOVERY_FLAGS = [(row.flag, row.placeholder, row.help) for row in OPTIONS]
 
 _EXIT_CODES = """\
 Every flag also has an underscore spelling and a variable: --nproc-per-node is PET_NPROC_PER_NODE.
