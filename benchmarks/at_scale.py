@@ -28,12 +28,12 @@ from at_scale_peers import PROGRESS, SNAPSHOT, Agents, Ranks, contact_of
 from elastic.checkpoint.loading import load_on
 from elastic.checkpoint.state import flatten
 from elastic.checkpoint.state import tensors as live
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.storage import index, reader
-from elastic.checkpoint.storage.directory import StagedCheckpoint
 from elastic.checkpoint.storage.filesystem import StoragePath
 from elastic.checkpoint.storage.safetensors import FileDigest, TensorWrite
 from elastic.checkpoint.sync import GroupByteGather, RankSync
+from elastic.checkpoint.writer import StagedCheckpoint
 from elastic.collectives.grpc.group import GrpcGroup
 from elastic.dtypes import Array
 from elastic.mesh import MeshSpec, fit
@@ -113,7 +113,7 @@ def without_data() -> Iterator[None]:
     hollow = {"read": lambda _: np.zeros(1), "copy_to": lambda *_: None, "write": write}
     with (
         mock.patch.multiple(live._NumPyAccess, **cast(Any, hollow)),
-        mock.patch.object(writer, "write_file", write_file),
+        mock.patch("elastic.checkpoint.writer.write_file", write_file),
         mock.patch.object(reader, "TensorFile", open_file),
         mock.patch.object(taking, "_Buffer", map_buffer),
     ):
@@ -151,13 +151,13 @@ def take_snapshots(results: Results, setting: Setting) -> PlacementPlan:
     nodes = [r // WORKERS for r in range(size)]
     peers = [*map(contact_of, range(setting.nodes))]
     taker = taking.SnapshotWriter(cast(Any, line), rank, nodes, peers, FiniteChecker(is_on=False))
-    with flatten.paused():
+    with flatten.gc_paused():
         with measured(results, AGREE):
             agreement = RankSync(Others(rank, size, rounds), "take a snapshot", 1)
-            taker.agree(Glance(state, rank, size), agreement, False, 1)
+            taker.agree(FlatState(state, rank, size), agreement, False, 1)
         for _ in range(2):
             with measured(results, TAKE):
-                glance = Glance(state, rank, size)
+                glance = FlatState(state, rank, size)
                 assert taker.has_plan_for(glance)
                 taker.take(glance, b"", SNAPSHOT, PROGRESS, False, None)
     # The first node has the most, since shards are cut as `torch.chunk` cuts them.

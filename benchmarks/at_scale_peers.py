@@ -62,11 +62,11 @@ class Ranks:
             spreads = self._stages[stage].spreads.values()
             del state[STREAM]
             cut = {it.sharded_axes: it for it in spreads if it.sharded_axes}
-            return names_in(FlatState(state, Frameworks()).shared), list(cut.values())
+            return names_in(FlatState(state).describe().shared), list(cut.values())
 
         @cache
         def of_stream(first_rank: int) -> list[list[str]]:
-            table = FlatState({STREAM: stream_of(self._setting, first_rank)}, Frameworks()).shared
+            table = FlatState({STREAM: stream_of(self._setting, first_rank)}).describe().shared
             return names_in({key: entry for key, entry in table.items() if key})
 
         @cache

@@ -46,7 +46,7 @@ class LoadPlan:
     def _match(self, key: Key, live: Any, saved: Any, adopting: bool) -> Finish | None:
         """None if what stands there stays."""
         try:
-            if held := self._frameworks.hold(live):
+            if held := self._frameworks.local_tensor(live):
                 return self._match_tensor(key, held, saved, adopting)
             if isinstance(live, PerRank):
                 return self._match_per_rank(key, live, saved)
@@ -58,7 +58,7 @@ class LoadPlan:
                 return lambda: _replace(live, self._make(saved))
             if isinstance(live, list | tuple):
                 return self._match_items(key, live, saved, adopting)
-            unfolded = self._frameworks.unfold(live, saved)
+            unfolded = self._frameworks.handle_of(live, saved)
         except UnsupportedError as error:
             raise unsupported(key, error) from None
         if unfolded.numbered is not None:
@@ -159,7 +159,7 @@ class LoadPlan:
 
     def _put_merged(self, live: Any, merged: Any) -> Any:
         """Fills `live` with what a merge function has given, and returns what takes its place."""
-        if self._frameworks.hold(live):
+        if self._frameworks.local_tensor(live):
             return live if self._copy_in_place(merged, live) else merged
         if isinstance(live, dict) and isinstance(merged, dict):
             items = {step: self._put_merged(live.get(step), new) for step, new in merged.items()}
@@ -174,21 +174,21 @@ class LoadPlan:
         if values.is_plain(live) or isinstance(live, dict | list | tuple):
             return merged
         # The function may have made a new object, such as a generator with a seed of its own.
-        state = self._frameworks.unfold(merged).state if type(merged) is type(live) else merged
+        state = self._frameworks.handle_of(merged).state if type(merged) is type(live) else merged
         is_optimizer = isinstance(state, dict) and SavedOptimizer.read(state) is not None
-        if is_optimizer and not self._frameworks.unfold(live).open_ended:
+        if is_optimizer and not self._frameworks.handle_of(live).open_ended:
             self._put_optimizer(live, state)
             return live
         load = getattr(live, "load_state_dict", None) or getattr(live, "set_state_dict", None)
-        (load or self._frameworks.unfold(live).restore)(state)
+        (load or self._frameworks.handle_of(live).restore)(state)
         return live
 
     def _put_optimizer(self, live: object, state: object) -> None:
         """That state goes by the parameters' names, which the optimizer's own methods do not."""
-        survey = FlatState(state, self._frameworks)
+        survey = FlatState(state, probe_tensors=False).describe()
 
         def lazy(key: Key, record: TensorEntry) -> LazyTensor:
-            tensor = LazyTensor.of_array(survey.held[key].memory.read())
+            tensor = LazyTensor.of_array(survey.tensors[key].memory.read())
             return replace(tensor, framework=record.framework)
 
         saved = nest(survey.shared, lazy, {})
@@ -200,8 +200,8 @@ class LoadPlan:
         inner.finish()
 
     def _copy_in_place(self, source: object, target: object) -> bool:
-        new = self._frameworks.hold(source)
-        old = self._frameworks.hold(target)
+        new = self._frameworks.local_tensor(source)
+        old = self._frameworks.local_tensor(target)
         if not (new and old and (new.dtype, new.shape) == (old.dtype, old.shape)):
             return False
         old.memory.write(partial(np.copyto, src=new.memory.read()))

@@ -18,7 +18,7 @@ from elastic.checkpoint.state import flatten, numbered, values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import Fill, Frameworks, LocalTensor, ranks_of_call
 from elastic.checkpoint.state.values import SCALARS
-from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 from elastic.dtypes import Array, DType
@@ -93,7 +93,7 @@ def load(
     """
     background.wait()
     if into is _WHOLE:
-        with flatten.paused(), CheckpointReader(place(path)) as reader:
+        with flatten.gc_paused(), CheckpointReader(storage_path(path)) as reader:
             return materialize(reader.state, lambda _, array: array, {})
     if isinstance(into, SCALARS):
         raise CheckpointError(f"into={into!r} cannot be filled. Leave it out, or put it in a dict.")
@@ -102,7 +102,7 @@ def load(
             "a value in a tuple cannot be replaced. Make `into` a list or a dict."
         )
     ranks = ranks_of_call(alone)
-    return load_on(ranks, place(path), into, strict, cast, timeout)
+    return load_on(ranks, storage_path(path), into, strict, cast, timeout)
 
 
 def load_on(
@@ -120,10 +120,10 @@ def load_on(
             return reader.state, reader.index.saved
 
         agreement = RankSync(ranks, f"load {folder}", timeout)
-        return load_state(agreement, str(folder), read, into, strict, cast, not folder.renames)
+        return load_state(agreement, str(folder), read, into, strict, cast, not folder.is_local)
 
 
-@flatten.paused()
+@flatten.gc_paused()
 def load_state(
     agreement: RankSync,
     source: str,

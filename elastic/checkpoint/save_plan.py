@@ -217,11 +217,11 @@ def assign_writers(entries: Entries) -> None:
                 heapq.heapreplace(loads, (load + record.nbytes, record.replica))
 
 
-def share_of(entries: Entries, rank: int) -> list[Key]:
-    """The tensors of which that rank writes its shard, once the writers are assigned."""
-    return [
-        key for key, record in _stored(entries) if record.nbytes and rank in record.written.grid
-    ]
+def tensors_written_by(entries: Entries, rank: int) -> dict[Key, TensorEntry]:
+    """Returns the tensors of which `rank` writes its shard, once the writers are assigned."""
+    return {
+        key: entry for key, entry in _stored(entries) if entry.nbytes and rank in entry.written.grid
+    }
 
 
 def _stored(entries: Entries) -> list[tuple[Key, TensorEntry]]:

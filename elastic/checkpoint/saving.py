@@ -1,9 +1,9 @@
 """`save`: the ranks agree on what there is, each writes its share, and rank 0 commits."""
 
 import os
-import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
@@ -16,19 +16,18 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.save_plan import Description
 from elastic.checkpoint.state import entries, flatten, values
 from elastic.checkpoint.state.entries import SPREAD, Entries, TensorEntry, Value
-from elastic.checkpoint.state.flatten import FlatState
-from elastic.checkpoint.state.tensors import Frameworks, ranks_of_call
+from elastic.checkpoint.state.flatten import FlatState, StateTable
+from elastic.checkpoint.state.tensors import Share, ranks_of_call
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import directory
-from elastic.checkpoint.storage.directory import StagedCheckpoint
-from elastic.checkpoint.storage.filesystem import StoragePath, place
-from elastic.checkpoint.storage.index import Index
-from elastic.checkpoint.storage.safetensors import FileDigest, TensorWrite, write_file
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
+from elastic.checkpoint.storage.safetensors import FileDigest, TensorWrite
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
+from elastic.checkpoint.writer import StagedCheckpoint
 from elastic.dtypes import Array, as_bytes
 from elastic.formatting import name_ranks
 from elastic.sharding.box import Box
-from elastic.sharding.layout import Layout
+from elastic.sharding.layout import Layout, Shard
 
 _Path = str | os.PathLike[str]
 
@@ -76,11 +75,11 @@ def save(
     # So that memory holds one copy at most, and no prune meets a save under way.
     behind.wait()
     ranks = ranks_of_call(alone)
-    with flatten.paused():
+    with flatten.gc_paused():
         if not background:
-            SaveOperation(state, place(path), ranks, timeout, keep).finish()
+            SaveOperation(state, storage_path(path), ranks, timeout, keep).finish()
             return None
-        saving = SaveOperation(state, place(path), ranks, timeout, keep)
+        saving = SaveOperation(state, storage_path(path), ranks, timeout, keep)
         saving.copy_share()
     return behind.start(saving.finish)
 
@@ -105,7 +104,8 @@ class Extras(NamedTuple):
 
 
 class SaveOperation:
-    _survey: FlatState
+    _survey: StateTable
+    _shares: dict[Key, Share]
 
     def __init__(
         self,
@@ -129,19 +129,15 @@ class SaveOperation:
 
         def describe() -> Entries:
             behind.raise_unnoticed_failure()
-            self._survey = FlatState(
-                state,
-                Frameworks(state),
-                rank=ranks.rank,
-                size=ranks.size,
-                frozen=self._extras.frozen_keys,
-                extra=self._extras.state,
-            )
+            flat = FlatState(state, ranks.rank, ranks.size, probe_tensors=False)
+            flat.add_extra(self._extras.state or {})
+            self._survey = flat.describe(self._extras.frozen_keys)
+            self._shares = flat.shares()
             replacements = self._extras.replacements.items()
             return self._survey.shared | {key: Value(encoded) for key, encoded in replacements}
 
         def own_and_draft() -> object:
-            _check_has_all_parts(self._survey, tables, target, is_alone=ranks.size == 1)
+            _check_has_all_parts(self._shares, tables, target, is_alone=ranks.size == 1)
             draft = StagedCheckpoint.begin(target) if ranks.rank == 0 else None
             own = self._survey.own
             return own and entries.to_json(own), draft and (draft.token, draft.staged)
@@ -156,7 +152,7 @@ class SaveOperation:
         elif assumed:
             compare_replicas(agreement, self._survey, self._entries, assumed)
         save_plan.assign_writers(self._entries)
-        self._share = save_plan.share_of(self._entries, ranks.rank)
+        self._share = save_plan.tensors_written_by(self._entries, ranks.rank)
 
     def copy_share(self) -> None:
         """After this the state may change. A failure waits for `finish`, which tells the others."""
@@ -164,7 +160,7 @@ class SaveOperation:
             self._copies = {key: np.array(self._to_write(key), order="C") for key in self._share}
         except Exception as error:
             self._copy_error = error
-        self._survey.held.clear()
+        self._survey.tensors.clear()
 
     def finish(self) -> None:
         try:
@@ -185,7 +181,7 @@ class SaveOperation:
         if key in self._copies:
             return self._copies[key]
         record = self._record(key)
-        array = self._survey.held[key].memory.read()
+        array = self._survey.tensors[key].memory.read()
         if record.replica != SPREAD:
             return array
         assert record.layout is not None
@@ -194,31 +190,24 @@ class SaveOperation:
         whole = Box.whole(array.shape)
         return array[shard.pieces[0].box.slices_in(whole)] if shard and shard.pieces else array[:0]
 
-    def _chunks(self, key: Key) -> Iterator[memoryview]:
+    def _chunks(self, key: Key, _: Shard) -> Iterator[memoryview]:
         yield as_bytes(self._to_write(key))
 
     def _write(self) -> FileDigest | None:
         if self._copy_error:
             raise self._copy_error
-        tensors = list(self._extras.slots)
-        for key in self._share:
-            record = self._record(key)
-            shard = record.written.shard(record.shape, self._rank)
-            if shard and shard.pieces:
-                chunks = partial(self._chunks, key)
-                tensors.append(TensorWrite(values.name_of(key), record.dtype, shard.shape, chunks))
-        if tensors or self._rank == 0:
+        if self._share or self._extras.slots or self._rank == 0:
             self._draft.prepare()
-        return write_file(self._draft.file_of(self._rank), tensors) if tensors else None
+        return self._draft.write_rank_file(
+            self._rank, self._entries, self._chunks, extra=self._extras.slots
+        )
 
     def _commit(self, seals: list[Any]) -> None:
         draft = self._draft
         extras = self._extras
-        files = {
-            r: (draft.file_of(r).name, FileDigest(*seal)) for r, seal in enumerate(seals) if seal
-        }
-        finished = Index(time.time(), len(seals), files, self._entries, extras.job, extras.frozen)
-        draft.commit(finished, extras.marks)
+        digests = {rank: FileDigest(*seal) for rank, seal in enumerate(seals) if seal}
+        finished = draft.index_of(digests, self._entries, len(seals))
+        draft.commit(replace(finished, job=extras.job, frozen=extras.frozen), extras.marks)
         try:
             if self._keep is not None:
                 directory.prune(draft.target, self._keep)
@@ -227,10 +216,10 @@ class SaveOperation:
 
 
 def _check_has_all_parts(
-    survey: FlatState, tables: list[Description], target: StoragePath, *, is_alone: bool
+    shares: dict[Key, Share], tables: list[Description], target: StoragePath, *, is_alone: bool
 ) -> None:
     """Refuses to save a model or an optimizer without the ranks that have the rest of it."""
-    for key, share in survey.shares().items():
+    for key, share in shares.items():
         name = values.shown(key)
         if is_alone:
             outcome = f" {share.save_whole(str(target))}" if share.save_whole else ""
@@ -247,7 +236,7 @@ def _check_has_all_parts(
 
 
 def compare_replicas(
-    agreement: RankSync, survey: FlatState, table: Entries, keys: list[Key]
+    agreement: RankSync, survey: StateTable, table: Entries, keys: list[Key]
 ) -> None:
     """Refuses a tensor that counts as replicated, and is not."""
     mine: dict[str, dict[int, str]] = {}
@@ -260,7 +249,7 @@ def compare_replicas(
             layout = record.layout
             group = groups.setdefault(layout, len(groups))
             if agreement.rank in layout.grid:
-                data = as_bytes(survey.held[key].memory.read())
+                data = as_bytes(survey.tensors[key].memory.read())
                 shard = f"{group}/{layout.first_replica(agreement.rank)}"
                 mine.setdefault(shard, {})[number] = xxh3_64(data).hexdigest()
         return {k: xxh3_64_hexdigest("".join(v.values()).encode()) for k, v in mine.items()}

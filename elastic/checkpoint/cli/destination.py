@@ -11,7 +11,7 @@ from elastic.checkpoint.cli import sources
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle import pdparams
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 
 _COPY_BYTES = 4 << 20
 # The files of a folder that make up a checkpoint, in any of the formats.
@@ -28,7 +28,7 @@ def check(source: StoragePath, target: StoragePath, force: bool) -> None:
 
 
 def _check_one(source: StoragePath, target: StoragePath, force: bool) -> None:
-    with explained("read", target):
+    with explain_os_errors("read", target):
         ours, theirs = (_resolved(it).rstrip("/") + "/" for it in (source, target))
         if ours.startswith(theirs):
             what = "the source" if ours == theirs else "a folder that holds the source"
@@ -41,8 +41,8 @@ def _check_one(source: StoragePath, target: StoragePath, force: bool) -> None:
 @contextlib.contextmanager
 def staged(target: StoragePath, force: bool) -> Iterator[StoragePath]:
     """Where to write instead. What is made there or beside it is moved at the end."""
-    if not target.renames:
-        with explained("write", target):
+    if not target.is_local:
+        with explain_os_errors("write", target):
             _remove_weights(target)
             try:
                 yield target
@@ -54,7 +54,7 @@ def staged(target: StoragePath, force: bool) -> Iterator[StoragePath]:
     # Through a link, as `cp` writes.
     target = StoragePath(os.path.realpath(target.path)) if os.path.islink(target.path) else target
     stage = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
-    with explained("write", target):
+    with explain_os_errors("write", target):
         stage.make_folder()
         try:
             yield stage / target.name
@@ -70,7 +70,7 @@ def copy_into(folder: StoragePath, files: list[StoragePath]) -> None:
     buffer = memoryview(bytearray(_COPY_BYTES))
     for file in files:
         (copy := folder / file.name).remove()
-        with explained("copy", file), file.reading() as read_at, copy.writing() as write:
+        with explain_os_errors("copy", file), file.reading() as read_at, copy.writing() as write:
             size = file.size()
             for offset in range(0, size, _COPY_BYTES):
                 write(buffer[: read_at(buffer[: size - offset], offset)])
@@ -152,4 +152,4 @@ def _holds_more(folder: StoragePath) -> CheckpointError:
 
 
 def _resolved(place: StoragePath) -> str:
-    return os.path.realpath(place.path) if place.renames else str(place)
+    return os.path.realpath(place.path) if place.is_local else str(place)

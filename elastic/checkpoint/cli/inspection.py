@@ -77,7 +77,7 @@ def as_tree(source: Source) -> str:
     rows = list(_rows(source.state))
     columns = [[row[c] for row in rows if len(row) > 2] for c in range(4)]
     widths = [min(max(map(len, column), default=0), _WIDEST_NAME) for column in columns]
-    lines = [f"{source.place}: {', '.join(facts)}"]
+    lines = [f"{source.path}: {', '.join(facts)}"]
     for row in rows:
         cells = [cell.ljust(width) for cell, width in zip(row[:-1], widths, strict=False)]
         lines.append("  ".join([*cells, row[-1]]).rstrip())

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from tqdm import tqdm
 
 from elastic import dtypes
-from elastic.checkpoint import offline
+from elastic.checkpoint import writer
 from elastic.checkpoint.cli import destination, inspection, sources
 from elastic.checkpoint.cli.sources import Source, foreign, open_source
 from elastic.checkpoint.convert import reshard, rules
@@ -23,7 +23,7 @@ from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import peft
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.checkpoint.storage.reader import verify
 from elastic.command_parser import CommandParser
 from elastic.formatting import count, listed, printable, size
@@ -115,13 +115,13 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _inspect(flags: argparse.Namespace, opened: ExitStack) -> int:
-    source = open_source(place(flags.path), opened)
+    source = open_source(storage_path(flags.path), opened)
     _say(inspection.as_json(source) if flags.json else inspection.as_tree(source))
     return ExitCode.DONE
 
 
 def _verify(flags: argparse.Namespace, opened: ExitStack) -> int:
-    source = open_source(place(flags.path), opened)
+    source = open_source(storage_path(flags.path), opened)
     damaged = 0
     with _progress(source.state) as progress:
         if source.reader is None:
@@ -139,12 +139,12 @@ def _verify(flags: argparse.Namespace, opened: ExitStack) -> int:
     verdict = (
         "is good" if source.reader else "can be read, as far as its format lets that be checked"
     )
-    _say(f"{source.place} {verdict}: {size(_bytes_in(source.state))}")
+    _say(f"{source.path} {verdict}: {size(_bytes_in(source.state))}")
     return ExitCode.DONE
 
 
 def _diff(flags: argparse.Namespace, opened: ExitStack) -> int:
-    one, other = (open_source(place(path), opened).state for path in (flags.a, flags.b))
+    one, other = (open_source(storage_path(path), opened).state for path in (flags.a, flags.b))
     with _progress(one) as progress:
         found = list(inspection.differences(one, other, progress))
     _say("\n".join([*found, count(len(found), "difference") if found else "identical"]))
@@ -175,23 +175,23 @@ def _convert(flags: argparse.Namespace, opened: ExitStack) -> int:
 
 def _prepare(flags: argparse.Namespace, opened: ExitStack) -> tuple[Source, Any, Any]:
     given = None if flags.rules is None else rules.read_rules(flags.rules)
-    source = open_source(place(flags.src), opened)
-    destination.check(source.place, place(flags.dst), flags.force)
+    source = open_source(storage_path(flags.src), opened)
+    destination.check(source.path, storage_path(flags.dst), flags.force)
     state = source.state if flags.select is None else _select(source.state, flags.select)
     return source, rules.apply_rules(state, given, source.config()) if given else state, given
 
 
 def _write(flags: argparse.Namespace, source: Source, state: Any, kind: str, world: int) -> int:
-    target = place(flags.dst)
+    target = storage_path(flags.dst)
     left_out = []
     with destination.staged(target, flags.force) as stage:
         whole = kind != "safetensors"
         before = set(stage.names())
-        with _progress(state if whole else discovery.the_model(state)[1]) as progress:
+        with _progress(state if whole else discovery.find_model(state)[1]) as progress:
             if kind == "elastic":
                 # Just before its source, so that `latest` prefers that.
                 saved = source.reader.index.saved - 0.001 if source.reader else None
-                offline.write_checkpoint(state, stage, world, saved, progress)
+                writer.write_checkpoint(state, stage, world, saved=saved, progress=progress)
             else:
                 left_out = foreign(_writer_of(kind, target)).write(state, stage, progress)
         if stage.is_folder():
@@ -205,7 +205,7 @@ def _write(flags: argparse.Namespace, source: Source, state: Any, kind: str, wor
 def _write_adapters(flags: argparse.Namespace, source: Source, state: Any) -> int:
     adapters, left_out = sources.find(source, state, flags.select, flags.adapter_config)
     with (
-        destination.staged(place(flags.dst), flags.force) as stage,
+        destination.staged(storage_path(flags.dst), flags.force) as stage,
         _progress([adapter.tensors for adapter in adapters]) as progress,
     ):
         peft.write(adapters, stage, progress)
@@ -221,7 +221,7 @@ def _tell_of(left_out: list[Key], kind: str) -> None:
 
 def _restate_dtype(source: Source, folder: StoragePath, dtype: str | None) -> None:
     """`transformers` would cast the weights back to what the configuration says."""
-    if dtype and source.place.is_folder() and (config := source.config()):
+    if dtype and source.path.is_folder() and (config := source.config()):
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
         (folder / "config.json").replace_with(json.dumps(config, indent=2).encode())
 

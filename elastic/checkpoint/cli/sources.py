@@ -14,7 +14,7 @@ from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.entries import TensorEntry
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import StoragePath, explained, place
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors, storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.formatting import listed
 
@@ -32,7 +32,7 @@ _LONGEST_CONFIG = 64 << 20
 
 @dataclass(frozen=True)
 class Source:
-    place: StoragePath
+    path: StoragePath
     format: str
     state: Any
     # If it is ours.
@@ -40,15 +40,15 @@ class Source:
 
     def companions(self) -> list[StoragePath]:
         """A model's configuration and tokenizer, which travel with its weights."""
-        if not self.place.is_folder():
+        if not self.path.is_folder():
             return []
-        names = [name for name in self.place.names() if name.endswith(_COMPANION_ENDINGS)]
-        files = [self.place / name for name in names if not name.endswith(index.NAME)]
+        names = [name for name in self.path.names() if name.endswith(_COMPANION_ENDINGS)]
+        files = [self.path / name for name in names if not name.endswith(index.NAME)]
         return [file for file in files if not file.is_folder() and not file.name.startswith(".")]
 
     def config(self) -> dict[str, Any] | None:
-        file = (self.place if self.place.is_folder() else self.place.parent) / "config.json"
-        with explained("read", file):
+        file = (self.path if self.path.is_folder() else self.path.parent) / "config.json"
+        with explain_os_errors("read", file):
             if not file.exists():
                 return None
             try:
@@ -59,7 +59,7 @@ class Source:
 
 
 def open_source(source: StoragePath, opened: ExitStack) -> Source:
-    with explained("read", source):
+    with explain_os_errors("read", source):
         if not source.exists():
             raise CheckpointError(f"{source} does not exist.")
         if source.name == index.NAME:
@@ -105,21 +105,21 @@ def find(
     if len(noted) > 1:
         names = listed([f"{it.key or 'the state'} at {it.prefix!r}" for it in noted])
         raise CheckpointError(f"the source has PEFT models in {names}. Choose one with --select.")
-    key, model = models[noted[0].key] if noted else discovery.the_model(state)
+    key, model = models[noted[0].key] if noted else discovery.find_model(state)
     if config_file is not None:
         adapted = _given(config_file, model, noted)
     elif noted:
         adapted = noted[0]
     else:
         raise CheckpointError(
-            f"{source.place} has no PEFT config, which only job.steps and elastic.attach store. "
+            f"{source.path} has no PEFT config, which only job.steps and elastic.attach store. "
             f"If it is of a PEFT model, give --adapter-config with an {peft.CONFIG}, as "
             'model.peft_config["default"].save_pretrained writes.'
         )
     adapters = peft.adapters_of(model, adapted)
     taken = {name for adapter in adapters for name in adapter.names}
     lost = [(*key, name) for name in _trained(source, _name(selected, key)) if name not in taken]
-    return adapters, lost + discovery.beside(state, key)
+    return adapters, lost + discovery.keys_outside(state, key)
 
 
 def _name(selected: str | None, key: Key) -> str:
@@ -139,11 +139,11 @@ def _noted(source: Source) -> list[Adapted]:
             for it in job.get("peft") or ()
         ]
     except index.MALFORMED as error:
-        raise index.invalid(source.place, error) from None
+        raise index.invalid(source.path, error) from None
 
 
 def _given(file: str, model: dict[Any, Any], noted: list[Adapted]) -> Adapted:
-    if not (found := place(file)).exists():
+    if not (found := storage_path(file)).exists():
         raise CheckpointError(f"--adapter-config {file} does not exist.")
     config = indexed.read_json(indexed.first_in(found, (), peft.CONFIG))
     if "peft_type" not in config:

@@ -48,7 +48,7 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
 
 
 def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
-    key, model = discovery.the_model(state)
+    key, model = discovery.find_model(state)
     tensors = {name: value for name, value in model.items() if indexed.can_hold(name, value)}
     left_out = [(*key, name) for name in model if name not in tensors]
 
@@ -75,7 +75,7 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
             always_index=False,
             shard_bytes=indexed.SHARD_BYTES,
         )
-    return discovery.beside(state, key) + left_out
+    return discovery.keys_outside(state, key) + left_out
 
 
 def _recorded_ties(file: StoragePath, metadata: dict[str, str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import TensorFile, TensorWrite, checked_size, write_file
 
 SHARD_BYTES = 5 * 10**9
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 def read_json(file: StoragePath) -> dict[str, Any]:
     """An index, with its other fields, or a config."""
-    with explained("read", file):
+    with explain_os_errors("read", file):
         if (size := checked_size(file, None)) > _LONGEST_JSON:
             raise DamagedError.of(file, f"it has {size:,} bytes, too many for its kind")
         text = file.read(size)
@@ -68,7 +68,7 @@ def follow_index(
 
 def first_in(source: StoragePath, names: Sequence[str], otherwise: str) -> StoragePath:
     """The file to start from, which is the source itself unless that is a folder."""
-    with explained("read", source):
+    with explain_os_errors("read", source):
         if not source.is_folder():
             return source
         present = source.names()
@@ -125,7 +125,7 @@ def write_indexed(
     `metadata` goes in each file, and `index_fields` beside the `weight_map`. Without
     `always_index`, what fits in one shard is just `STEM.safetensors`.
     """
-    with explained("write", folder):
+    with explain_os_errors("write", folder):
         folder.make_folder()
     shards = in_shards({name: tensor.nbytes for name, tensor in tensors.items()}, shard_bytes)
     if len(shards) == 1 and not always_index:
@@ -139,9 +139,9 @@ def write_indexed(
         total = sum(tensor.nbytes for tensor in tensors.values())
         fields = {"metadata": {"total_size": total}, "weight_map": weight_map}
         index = folder / f"{stem}.safetensors.index.json"
-        with explained("write", index), index.writing() as write:
+        with explain_os_errors("write", index), index.writing() as write:
             write(json.dumps(fields | dict(index_fields or {}), indent=2).encode() + b"\n")
-    with explained("write", folder):
+    with explain_os_errors("write", folder):
         folder.sync()
 
 

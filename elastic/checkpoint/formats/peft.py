@@ -9,7 +9,7 @@ from typing import Any
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats import indexed
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.formatting import listed
 
 CONFIG = "adapter_config.json"
@@ -63,13 +63,13 @@ def write(
     for adapter in adapters:
         # As PEFT does.
         folder = destination if adapter.name == "default" else destination / adapter.name
-        with explained("write", folder):
+        with explain_os_errors("write", folder):
             folder.make_folder()
             text = json.dumps(adapter.config, indent=2, sort_keys=True)
             (folder / CONFIG).replace_with(text.encode())
         file = folder / "adapter_model.safetensors"
         indexed.write_tensors(adapter.tensors, file, progress, {"format": "pt"})
-        with explained("write", folder):
+        with explain_os_errors("write", folder):
             folder.sync()
 
 

@@ -60,11 +60,11 @@ def models(state: object, key: Key = ()) -> Iterator[tuple[Key, dict[str, Any]]]
             yield from models(child, (*key, index))
 
 
-def the_model(state: object) -> tuple[Key, dict[str, Any]]:
+def find_model(state: object) -> tuple[Key, dict[str, Any]]:
     """For a format that holds one model."""
     for name in _USUAL_KEYS:
         if isinstance(state, dict) and isinstance(state.get(name), dict):
-            key, model = the_model(state[name]) if state[name] else ((), state[name])
+            key, model = find_model(state[name]) if state[name] else ((), state[name])
             return (name, *key), model
     found = list(models(state))
     if len(found) > 1:
@@ -75,7 +75,7 @@ def the_model(state: object) -> tuple[Key, dict[str, Any]]:
     return found[0] if found else ((), {})
 
 
-def beside(state: Any, key: Key) -> list[Key]:
+def keys_outside(state: Any, key: Key) -> list[Key]:
     """The topmost keys that do not lead to `key`."""
     found: list[Key] = []
     for depth, taken in enumerate(key):

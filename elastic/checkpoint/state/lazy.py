@@ -83,7 +83,7 @@ def view_of(buffer: Array, piece: Piece) -> Array:
     return np.ndarray(piece.box.shape, buffer.dtype, as_bytes(buffer), piece.offset * size, strides)
 
 
-def carry_out(
+def run_copies(
     copies: Iterable[Copy], box: Box, out: Array, read: Callable[[int, Piece, Array], None]
 ) -> None:
     """Fill `out`, which holds the one wanted box. `read` gets a holder's piece."""

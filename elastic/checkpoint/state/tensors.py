@@ -95,20 +95,20 @@ class Fingerprint(NamedTuple):
 
 # A tensor's kind, which is equal only for those that `hold` describes alike; its memory; whether it
 # is trained; and a frozen weight's fingerprint.
-Glanced = tuple[object, TensorAccess, bool, Fingerprint | None]
-Glancer = Callable[[Any], Glanced]
+TensorProbe = tuple[object, TensorAccess, bool, Fingerprint | None]
+TensorProber = Callable[[Any], TensorProbe]
 
 
 class Framework(Protocol):
     """Made for one call, from the whole state and whether dtypes may change."""
 
-    def hold(self, value: object) -> LocalTensor | None:
+    def local_tensor(self, value: object) -> LocalTensor | None:
         """None if it is not a tensor of this framework. Raises `UnsupportedError`."""
 
-    def glancer_for(self, kind: type) -> Glancer | None:
+    def prober_for(self, kind: type) -> TensorProber | None:
         """Quicker than `hold`, for a tensor of that class whose module has been unfolded."""
 
-    def unfold(self, value: object, saved: object) -> StateHandle | None:
+    def handle_of(self, value: object, saved: object) -> StateHandle | None:
         """For modules and optimizers. On load, `saved` is their state with lazy tensors."""
 
     def share_of(self, value: object) -> Share | None:
@@ -140,43 +140,43 @@ class Frameworks:
             if name in sys.modules
         }
 
-    def hold(self, value: object) -> LocalTensor | None:
+    def local_tensor(self, value: object) -> LocalTensor | None:
         for framework in self._loaded.values():
-            if held := framework.hold(value):
+            if held := framework.local_tensor(value):
                 return held
         if isinstance(value, np.ndarray):
             dtype = dtypes.BY_NUMPY.get(value.dtype.newbyteorder("="))
             if dtype is None or isinstance(value, np.ma.MaskedArray):
                 raise UnsupportedError(f"NumPy {type(value).__name__} of dtype {value.dtype}")
             return LocalTensor(dtype, value.shape, None, _NumPyAccess(value, dtype), "numpy")
-        if isinstance(value, Sharded) and (held := self.hold(value.local)):
+        if isinstance(value, Sharded) and (held := self.local_tensor(value.local)):
             value.layout.check(value.shape)
             held.shape = value.shape
             held.layout = value.layout
             return held
         return None
 
-    def glancer_for(self, kind: type) -> Glancer | None:
+    def prober_for(self, kind: type) -> TensorProber | None:
         """None if it is no class of tensors."""
         if issubclass(kind, Sharded):
             return self._glance_at_shard
         if issubclass(kind, np.ndarray):
             return self._glance_by_holding
-        return next(filter(None, (it.glancer_for(kind) for it in self._loaded.values())), None)
+        return next(filter(None, (it.prober_for(kind) for it in self._loaded.values())), None)
 
-    def _glance_at_shard(self, value: Sharded) -> Glanced:
-        glancer = self.glancer_for(type(value.local)) or self._glance_by_holding
+    def _glance_at_shard(self, value: Sharded) -> TensorProbe:
+        glancer = self.prober_for(type(value.local)) or self._glance_by_holding
         kind, memory, *_ = glancer(value.local)
         return (kind, value.shape, value.layout), memory, False, None
 
-    def _glance_by_holding(self, value: object) -> Glanced:
-        if not (held := self.hold(value)):
+    def _glance_by_holding(self, value: object) -> TensorProbe:
+        if not (held := self.local_tensor(value)):
             raise UnsupportedError(type(value).__name__)
         return (held.dtype, held.shape), held.memory, False, None
 
-    def unfold(self, value: Any, saved: object = None) -> StateHandle:
+    def handle_of(self, value: Any, saved: object = None) -> StateHandle:
         for framework in self._loaded.values():
-            if unfolded := framework.unfold(value, saved):
+            if unfolded := framework.handle_of(value, saved):
                 return unfolded
         if callable(getattr(value, "state_dict", None)):
             return StateHandle(value.state_dict(), lambda state: value.load_state_dict(state), True)

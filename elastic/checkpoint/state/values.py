@@ -20,6 +20,8 @@ DICTS: dict[str, type[dict[Any, Any]]] = {
 }
 # The first step of the keys of what `job.steps` keeps beside a state. Loading a state hides them.
 EXTRA = "__elastic__"
+# How deep a state may nest. Anything deeper most likely contains itself.
+MAX_DEPTH = 100
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.bool_, np.number)
 
 
@@ -87,7 +89,7 @@ def encode(value: object) -> Any:
             return {"set": sorted(map(encode, value), key=repr)}
         case dict():
             return {dict_kind(value): [[encode(k), encode(v)] for k, v in value.items()]}
-    raise UnsupportedError(f"{type(value).__module__}.{type(value).__qualname__}")
+    raise UnsupportedError(type_name(value))
 
 
 def decode(data: Any) -> Any:
@@ -108,6 +110,10 @@ def decode(data: Any) -> Any:
             (scalar,) = np.frombuffer(bytes.fromhex(body[1]), dtypes.BY_NAME[body[0]].numpy)
             return scalar
     return DICTS[kind](dict(decode(body)))
+
+
+def type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
 def name_of(key: Key) -> str:

@@ -4,107 +4,19 @@ import contextlib
 import math
 import os
 import re
-import secrets
-from collections.abc import Iterable
-from typing import Self
 
 from elastic.checkpoint import background
 from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.tensors import ranks_of_call
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import StoragePath, explained, place
-from elastic.checkpoint.storage.index import DATA_FILE, Index
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors, storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader, verify
 from elastic.checkpoint.storage.safetensors import checked_size
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 
-# MERGED
-# A checkpoint on its way to storage. It appears whole, or not at all.
-
-
+# The hidden name of a folder or file that is still being written. The group is its final name.
 STAGED = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
-
-
-class StagedCheckpoint:
-    """A new folder is filled under a hidden name, and renamed.
-
-    An existing one, or one in an object store, is filled in place. Its files have new names, so
-    the checkpoint that is there stays good until its index is replaced.
-    """
-
-    def __init__(self, target: StoragePath, token: str, staged: bool) -> None:
-        self.target = target
-        self.token = token
-        self.staged = staged
-        self.folder = target.parent / f".{target.name}.{token}.partial" if staged else target
-
-    @classmethod
-    def begin(cls, target: StoragePath) -> Self:
-        with explained("write", target):
-            exists = target.exists()
-            if exists and not target.is_folder():
-                raise CheckpointError(f"{target} is a file, and a checkpoint is a folder.")
-            if exists and not index.is_ours(target) and (target / index.NAME).exists():
-                raise CheckpointError(
-                    f"{target / index.NAME} is another program's. Save to another folder."
-                )
-        return cls(target, secrets.token_hex(4), target.renames and not exists)
-
-    def file_of(self, rank: int) -> StoragePath:
-        return self.folder / f"rank-{rank:05}.{self.token}.safetensors"
-
-    def prepare(self) -> None:
-        with explained("create", self.folder):
-            self.folder.make_folder()
-
-    def commit(self, finished: Index, marks: Iterable[str] = ()) -> None:
-        """`marks` name empty files, which appear with it."""
-        with explained("write", self.target):
-            present = set(self.folder.names())
-            if unseen := [
-                rank for rank, (name, _) in finished.files.items() if name not in present
-            ]:
-                self.discard()
-                raise CheckpointError(
-                    f"rank 0 cannot see the file that rank {unseen[0]} wrote in {self.target}. "
-                    "Save to a folder that all nodes share, or to a URL."
-                )
-            for mark in marks:
-                (self.folder / mark).replace_with(b"")
-            self.folder.sync()
-            try:
-                (self.folder / index.NAME).replace_with(finished.to_bytes())
-                if self.staged:
-                    self.folder.move_to(self.target)
-            except OSError:
-                # In place, the index may have been replaced after all.
-                if self.staged:
-                    self.discard()
-                raise
-        with contextlib.suppress(OSError):
-            self._remove_older()
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            if self.staged:
-                self.folder.remove()
-                return
-            for name in self.folder.names():
-                if (match := DATA_FILE.fullmatch(name)) and match[1] == self.token:
-                    (self.folder / name).remove()
-
-    def _remove_older(self) -> None:
-        """The checkpoint that was here, and what saves to this name left when they were killed."""
-        target = self.target
-        for name in target.names():
-            data = DATA_FILE.fullmatch(name)
-            staged = STAGED.fullmatch(name)
-            if (data and data[1] != self.token) or (staged and staged[1] == index.NAME):
-                (target / name).remove()
-        for name in target.parent.names() if target.renames else ():
-            if (staged := STAGED.fullmatch(name)) and staged[1] == target.name:
-                (target.parent / name).remove()
 
 
 def latest(
@@ -116,7 +28,7 @@ def latest(
     must not start over without a word.
     """
     background.wait()
-    return latest_on(ranks_of_call(alone), place(folder), timeout)
+    return latest_on(ranks_of_call(alone), storage_path(folder), timeout)
 
 
 def latest_on(
@@ -167,7 +79,7 @@ def prune(saved: StoragePath, keep: int) -> None:
 
 def _candidates(folder: StoragePath) -> list[str]:
     names = _newest_first(folder)
-    with explained("read", folder):
+    with explain_os_errors("read", folder):
         if not names and index.saved_time(folder) is not None:
             raise CheckpointError(f"{folder} is itself a checkpoint. Load it, or name its parent.")
         for name in sorted(set(folder.names()) - set(names)):
@@ -179,7 +91,7 @@ def _candidates(folder: StoragePath) -> list[str]:
 
 def _newest_first(folder: StoragePath) -> list[str]:
     times = {}
-    with explained("read", folder):
+    with explain_os_errors("read", folder):
         for name in folder.names():
             if STAGED.fullmatch(name):
                 continue
@@ -219,7 +131,7 @@ def looks_whole(folder: StoragePath) -> bool:
 
 def remove(folder: StoragePath) -> None:
     """The index first, so that no half is taken for a checkpoint. The user's own files stay."""
-    if folder.renames and os.path.islink(folder.path):
+    if folder.is_local and os.path.islink(folder.path):
         return
     (folder / index.NAME).remove()
     folder.sync()

@@ -39,7 +39,7 @@ class StoragePath:
     """A local file or folder. Methods raise `OSError`."""
 
     # Whether a folder can be renamed at once.
-    renames = True
+    is_local = True
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -66,7 +66,7 @@ class StoragePath:
         return self._at(head or "." if tail == self.name else os.path.dirname(self._absolute()))
 
     def absolute(self) -> "StoragePath":
-        return self._at(os.path.join(os.getcwd(), self.path)) if self.renames else self
+        return self._at(os.path.join(os.getcwd(), self.path)) if self.is_local else self
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
@@ -177,7 +177,7 @@ class StoragePath:
 
 
 class _RemotePath(StoragePath):
-    renames = False
+    is_local = False
 
     def __init__(self, filesystem: Any, path: str) -> None:
         super().__init__(path)
@@ -288,7 +288,7 @@ def _await_in_parts(fd: int, size: int) -> None:
         note_progress()
 
 
-def place(location: "str | os.PathLike[str]") -> StoragePath:
+def storage_path(location: "str | os.PathLike[str]") -> StoragePath:
     text = os.fspath(location).removeprefix("file://")
     if not text:
         raise CheckpointError("the checkpoint's path is empty. Name a folder or a URL.")
@@ -308,7 +308,7 @@ def place(location: "str | os.PathLike[str]") -> StoragePath:
 
 
 @contextlib.contextmanager
-def explained(action: str, where: StoragePath) -> Iterator[None]:
+def explain_os_errors(action: str, where: StoragePath) -> Iterator[None]:
     """An `OSError` becomes a sentence that names the file."""
     try:
         yield

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state import entries, values
 from elastic.checkpoint.state.entries import SPREAD, Entries, TensorEntry
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import FileDigest
 from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
@@ -61,7 +61,7 @@ class Index:
 
 def read_index(folder: StoragePath) -> Index:
     file = folder / NAME
-    with explained("read", file):
+    with explain_os_errors("read", file):
         try:
             data = file.read(_LONGEST)
         except (FileNotFoundError, NotADirectoryError):
@@ -86,7 +86,7 @@ def read_index(folder: StoragePath) -> Index:
 def frozen_beside(folder: StoragePath, name: str) -> StoragePath:
     """Where a checkpoint in that folder has its frozen weights."""
     found = folder.parent / FROZEN / name
-    if folder.renames and not found.exists() and os.path.islink(folder.path.rstrip("/")):
+    if folder.is_local and not found.exists() and os.path.islink(folder.path.rstrip("/")):
         return StoragePath(os.path.realpath(folder.path)).parent / FROZEN / name
     return found
 

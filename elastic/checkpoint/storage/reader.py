@@ -10,10 +10,10 @@ from elastic import descriptors
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.state import entries, values
 from elastic.checkpoint.state.entries import TensorEntry
-from elastic.checkpoint.state.lazy import LazyTensor, carry_out
+from elastic.checkpoint.state.lazy import LazyTensor, run_copies
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import FileDigest, TensorFile
 from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece, Shape
@@ -90,7 +90,7 @@ class CheckpointReader:
             copies, lengths = self._plan(record.layout, record.replica, record.shape, box)
         except GapError as gap:
             raise DamagedError.of(self.folder / index.NAME, GapError(name, gap.box)) from None
-        carry_out(copies, box, out, read)
+        run_copies(copies, box, out, read)
 
     def _make_plan(
         self, layout: Layout, replica: int, shape: Shape, box: Box
@@ -121,7 +121,7 @@ def _open_frozen(folder: StoragePath, name: str | None) -> CheckpointReader | No
     if name is None:
         return None
     frozen = index.frozen_beside(folder, name)
-    with explained("read", frozen):
+    with explain_os_errors("read", frozen):
         if not frozen.exists():
             raise DamagedError(
                 f"{folder} has its frozen weights in {frozen}, which does not exist. Copy "

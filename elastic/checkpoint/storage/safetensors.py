@@ -17,7 +17,7 @@ from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 from elastic import dtypes
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.lazy import SLAB_BYTES, LazyTensor, view_of
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.sharding.box import Box, Piece, Shape
 
@@ -77,7 +77,7 @@ def write_file(
     head = struct.pack("<Q", len(text)) + text
     table = bytearray()
 
-    with explained("write", file), file.writing() as write:
+    with explain_os_errors("write", file), file.writing() as write:
         write(head)
         for tensor in tensors:
             for chunk in _hashed(tensor.chunks(), table) if checksums else tensor.chunks():
@@ -114,7 +114,7 @@ class TensorFile:
         self.metadata: dict[str, str] = {}
         self._table: bytes | None = None
         self._scratch = threading.local()
-        with explained("read", file), contextlib.ExitStack() as opened:
+        with explain_os_errors("read", file), contextlib.ExitStack() as opened:
             size = checked_size(file, seal)
             self._read_at = opened.enter_context(file.reading())
             head = self._read_header(size)
@@ -201,7 +201,7 @@ class TensorFile:
         try:
             got = self._read_at(out, offset)
         except OSError:
-            with explained("read", self.file):
+            with explain_os_errors("read", self.file):
                 raise
         if got < len(out):
             raise DamagedError.of(self.file, f"it ends early, at byte {offset + got:,}")

@@ -10,7 +10,7 @@ import torch
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import Key
 from elastic.frameworks.hugging_face import _compat
-from elastic.frameworks.torch.state.modules import Keys
+from elastic.frameworks.torch.state.modules import KeyCleaner
 
 _DEEPEST = 8
 
@@ -46,7 +46,7 @@ def _describe(key: Key, root: torch.nn.Module) -> Iterator[dict[str, Any]]:
     for path, base, configs in bases.values():
         yield {
             "key": values.name_of(key),
-            "prefix": Keys(root).clean(f"{path}." if path else ""),
+            "prefix": KeyCleaner(root).clean(f"{path}." if path else ""),
             "configs": {name: _as_saved(config, base) for name, config in configs.items()},
             "embeddings": _changed_embeddings(base),
         }
@@ -76,5 +76,5 @@ def _changed_embeddings(base: Any) -> list[str]:
         if published and published.vocab_size != own.vocab_size:
             layers = base.get_input_embeddings(), base.get_output_embeddings()
             found = (path for path, module in base.named_modules() if module in layers)
-            return [Keys(base).clean(f"{path}.") for path in found]
+            return [KeyCleaner(base).clean(f"{path}.") for path in found]
     return []

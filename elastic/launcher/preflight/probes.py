@@ -19,7 +19,7 @@ from typing import Any
 
 from elastic import cgroups, installed
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.formatting import seconds
 from elastic.launcher.errors import UsageError
 from elastic.launcher.platform import devices
@@ -54,7 +54,7 @@ class FolderTest:
         if not self._directory:
             return {"has_none": True}
         try:
-            folder = place(self._directory)
+            folder = storage_path(self._directory)
         except CheckpointError as error:
             return {"trouble": str(error).rstrip(".")}
         self._place = folder
@@ -63,7 +63,7 @@ class FolderTest:
         # As a checkpoint is written: synced, and then renamed.
         self._file_of(self._rank).replace_with(self._content_of(self._rank).ljust(_SIZE))
         return {
-            "free": shutil.disk_usage(folder.path).free if folder.renames else None,
+            "free": shutil.disk_usage(folder.path).free if folder.is_local else None,
             "newest": self._newest_size(folder) if leads else 0,
         }
 
@@ -102,7 +102,7 @@ class FolderTest:
     def _newest_size(folder: StoragePath) -> int:
         # A running job may prune it meanwhile.
         with contextlib.suppress(OSError):
-            if folder.renames and (
+            if folder.is_local and (
                 stamps := list(filter(None, map(CheckpointId.parse, folder.names())))
             ):
                 newest = folder / max(stamps).name

@@ -168,7 +168,7 @@ def numbers_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 def _on_host(state: LocalState) -> LocalState:
     frameworks = Frameworks()
     for key, tensor in state.tensors.items():
-        if held := frameworks.hold(tensor):
+        if held := frameworks.local_tensor(tensor):
             array = held.memory.read()
             state.tensors[key] = Sharded(array, held.shape, held.layout) if held.layout else array
     return state

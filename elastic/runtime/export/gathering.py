@@ -11,9 +11,9 @@ import numpy as np
 
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.state.entries import Entries, TensorEntry
-from elastic.checkpoint.state.flatten import FlatState
+from elastic.checkpoint.state.flatten import FlatState, StateTable
 from elastic.checkpoint.state.lazy import view_of
-from elastic.checkpoint.state.tensors import Frameworks, LocalTensor
+from elastic.checkpoint.state.tensors import LocalTensor
 from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array, as_bytes
 from elastic.runtime.export import whole_models
@@ -59,12 +59,14 @@ def gather_state(
     Raises `CheckpointError`, on all ranks, if one cannot describe its state.
     """
     local: LocalState
-    survey: FlatState
+    survey: StateTable
 
     def survey_tensors() -> Entries:
         nonlocal local, survey
         local = describe()
-        survey = FlatState(local.tensors, Frameworks(), agreement.rank, agreement.size)
+        survey = FlatState(
+            local.tensors, agreement.rank, agreement.size, probe_tensors=False
+        ).describe()
         return survey.shared
 
     _, tables = save_plan.exchange(agreement, survey_tensors)
@@ -84,7 +86,7 @@ def gather_state(
         elif numbers.get(key) in tensor_by_number:
             values[key] = tensor_by_number[numbers[key]]
         else:
-            own = survey.held.get(path)
+            own = survey.tensors.get(path)
             if from_numpy:
                 values[key] = from_numpy(_receive(record, own, agreement.rank, transfer))
             else:

@@ -110,7 +110,7 @@ def partial_shapes(local: Shape, whole: Shape, lacks_keys: bool) -> tuple[Shape,
 def is_shard(frameworks: Frameworks, value: object) -> bool:
     """Whether it is a tensor whose type or marks say that it is cut."""
     try:
-        held = frameworks.hold(value)
+        held = frameworks.local_tensor(value)
     except (UnsupportedError, LayoutError, RuntimeError) as error:
         # Such as a sparse or a lazy one, which is still the script's to save.
         log.debug("a tensor that is being saved has no known layout: %s", error)

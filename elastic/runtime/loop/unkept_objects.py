@@ -203,7 +203,7 @@ def _samples(tensors: list[Any]) -> list[object]:
     samples: list[object] = []
     for tensor in tensors:
         try:
-            if held := frameworks.hold(tensor):
+            if held := frameworks.local_tensor(tensor):
                 samples.append(held.memory.sample())
         except Exception as error:
             # As on the meta device, or in a lazy module.

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Hashable
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.runtime.job_mesh import JobMesh
 
@@ -45,7 +45,7 @@ class UpdateMeter:
         """For a script with no optimizer, which shows only in its values."""
         # A lazy module has none yet, and a snapshot names whatever else is wrong.
         with contextlib.suppress(CheckpointError, UnsupportedError):
-            glance = Glance(self._state, self._mesh.rank, self._mesh.sizes.world_size)
+            glance = FlatState(self._state, self._mesh.rank, self._mesh.sizes.world_size)
             memories = list(glance.tensors.values())[-_SAMPLED_TENSORS:]
             return tuple(memory.sample() for memory in memories) or repr(glance.values)
         return ()

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import discovery
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.errors import TrainingError
 from elastic.formatting import listed
 from elastic.sharding.box import Shape
@@ -21,7 +21,7 @@ class PretrainedWeights:
 
         self._path = path
         try:
-            _, saved = discovery.the_model(open_source(place(path), opened).state)
+            _, saved = discovery.find_model(open_source(storage_path(path), opened).state)
         except CheckpointError as error:
             raise TrainingError(f"cannot take the weights from {path}: {error}") from None
         self._saved = {

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.structure import Glance
-from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.state.flatten import FlatState
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.errors import TrainingError
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.file_rollback import FileRollback, this_file_rollback
@@ -144,7 +144,7 @@ class Boundaries:
         return sum(boundary.is_lasting for boundary in self.of_loops)
 
     def _is_small(self, state: object) -> bool:
-        glance = Glance(state, self._team.rank, self._team.size)
+        glance = FlatState(state, self._team.rank, self._team.size)
         tensors: list[Any] = [*glance.tensors.values(), *glance.frozen.values()]
         return sum(math.prod(tensor.shape) for tensor in tensors) <= _SMALL_ELEMENTS
 
@@ -230,7 +230,7 @@ class Boundaries:
         if boundary.checkpoint is None:
             return None
         if ahead.checkpoint:
-            return place(ahead.checkpoint).parent / boundary.checkpoint
+            return storage_path(ahead.checkpoint).parent / boundary.checkpoint
         return self._team.folder.place / boundary.checkpoint if self._team.folder else None
 
 

@@ -43,7 +43,7 @@ def is_kept() -> bool:
 
 
 class RecoveryContext:
-    @flatten.paused()
+    @flatten.gc_paused()
     def __init__(self, mesh: JobMesh, generation: int, timeout: float) -> None:
         """Every rank makes one, once."""
         self.rank = mesh.rank

@@ -8,7 +8,7 @@ import numpy as np
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import flatten, values
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.collectives.group import Group
 from elastic.errors import StateLostError, TrainingError
@@ -155,7 +155,7 @@ class SnapshotController:
         skipped = skips.passed(self._skips, step)
         self._progress = self._progress._replace(step=step, skipped=skipped, wish=SaveRequest.NONE)
         try:
-            with flatten.paused():
+            with flatten.gc_paused():
                 votes = self._keep(step, is_boundary=is_boundary, is_last=is_last)
         except CheckpointError as error:
             raise TrainingError(str(error)) from None
@@ -181,7 +181,7 @@ class SnapshotController:
         try:
             # So that the last good snapshot is committed.
             self._meet(looks=False, waits=True)
-            found = team.guard.not_finite(Glance(self._state, team.rank, team.size))
+            found = team.guard.not_finite(FlatState(self._state, team.rank, team.size))
             if any(team.agreement("check the state").gather(lambda: bool(found))):
                 self._refuse(found, step)
         except CheckpointError as error:
@@ -246,7 +246,7 @@ class SnapshotController:
 
     def _meet(
         self, looks: bool, waits: bool, hash_all: bool = False
-    ) -> tuple[StepSyncFlags, Glance | None]:
+    ) -> tuple[StepSyncFlags, FlatState | None]:
         """Commits the last snapshot, if all of it is in place."""
         team = self._team
         taker = self._taker
@@ -264,7 +264,7 @@ class SnapshotController:
         asked = time.monotonic()
         glance = None
         if taker and looks and not mine.pending:
-            glance = Glance(self._state, team.rank, team.size)
+            glance = FlatState(self._state, team.rank, team.size)
             mine = mine._replace(gradients=this_extra_state().add_to(glance))
         has_thawed = glance is not None and self._frozen.have_changed(glance, hash_all=hash_all)
         looked = time.monotonic()
@@ -349,7 +349,7 @@ class SnapshotController:
     def _take(
         self,
         taker: SnapshotWriter,
-        glance: Glance,
+        glance: FlatState,
         votes: StepSyncFlags,
         *,
         to_save: bool,
@@ -391,7 +391,7 @@ class SnapshotController:
         self._uncommitted = _Taken(name, progress.step, time.time(), to_save)
         self._pace.snapshot_taken(progress.step)
 
-    def _agree(self, taker: SnapshotWriter, glance: Glance) -> None:
+    def _agree(self, taker: SnapshotWriter, glance: FlatState) -> None:
         team = self._team
         agreement = team.agreement("take a snapshot")
         taker.agree(glance, agreement, self._is_leaving, team.policy.replicas)
@@ -402,20 +402,20 @@ class SnapshotController:
             state_bytes = sum(self._planned_bytes.values())
             self._team.tell("sized", state_bytes=state_bytes, nodes=len(self._team.peers))
 
-    def _name_frozen(self, glance: Glance, exist: bool, have_changed: bool) -> None:
+    def _name_frozen(self, glance: FlatState, exist: bool, have_changed: bool) -> None:
         if have_changed:
             self._frozen.rename(glance, exist, self._progress)
             self._base = None
         self._progress = self._progress._replace(frozen=self._frozen.name)
 
-    def _take_base(self, glance: Glance, leaving: list[int]) -> bool:
+    def _take_base(self, glance: FlatState, leaving: list[int]) -> bool:
         """Unless the last one will do. Returns whether there was memory for it."""
         team = self._team
         taker = self._base_taker
         assert taker is not None
         if self._base and not (leaving and taker.plan.is_scarce_without(leaving)):
             return True
-        self._agree(taker, weights := Glance(frozen.state_of(glance), team.rank, team.size))
+        self._agree(taker, weights := FlatState(frozen.state_of(glance), team.rank, team.size))
         self._base = name = team.next_name()
         return taker.take(weights, b"", name, self._progress, False, name) is not None
 
@@ -442,10 +442,10 @@ class SnapshotController:
         team = self._team
         step = self._progress.step
         began = time.monotonic()
-        seen: list[tuple[Glance, list[Key]]] = []
+        seen: list[tuple[FlatState, list[Key]]] = []
 
         def look() -> tuple[bool, bool, bool, bool]:
-            glance = Glance(self._state, team.rank, team.size)
+            glance = FlatState(self._state, team.rank, team.size)
             has_gradients = this_extra_state().add_to(glance)
             seen.append((glance, team.guard.not_finite(glance)))
             have_changed = self._frozen.have_changed(glance, hash_all=True)

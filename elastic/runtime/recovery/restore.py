@@ -9,7 +9,7 @@ from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.checkpoint.sync import RankSync
 from elastic.errors import StateLostError
 from elastic.formatting import listed
@@ -177,7 +177,7 @@ class Restorer:
 
     def _go_back(self, wanted: str, load: Callable[[StoredCheckpoint, str], None]) -> Restored:
         folder = self._folder
-        origin = place(
+        origin = storage_path(
             self._from_rank_0(lambda: str(checkpoint_dir.chosen(wanted, folder, self._stamps)))
         )
         restored = load_checkpoint(self._agreement, origin, load)

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.state.structure import Glance
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.state.flatten import FlatState
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.errors import StateLostError, TrainingError
 from elastic.formatting import count, listed
 from elastic.runtime.job_mesh import JobMesh
@@ -177,7 +177,9 @@ class ResumableLoops:
         progress = loaded.progress
         team.replica_check.begin(state, is_loaded=True)
         if loaded.checkpoint:
-            if team.folder and str(place(loaded.checkpoint).parent) == str(team.folder.place):
+            if team.folder and str(storage_path(loaded.checkpoint).parent) == str(
+                team.folder.place
+            ):
                 return None
             progress = progress._replace(run=team.run)
         progress = progress._replace(is_boundary_copy=True)
@@ -429,7 +431,7 @@ def _take_over(team: RecoveryContext, state: object, restored: Restored | None) 
     else:
         team.guard.exempt = list(restored.progress.exempt)
     if restored and restored.progress.frozen:
-        glance = Glance(state, team.rank, team.size)
+        glance = FlatState(state, team.rank, team.size)
         weights.inherit(restored.progress.frozen, restored.frozen_keys, glance)
     return weights
 

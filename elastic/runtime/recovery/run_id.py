@@ -7,7 +7,7 @@ import secrets
 import time
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.errors import TrainingError
 from elastic.net.rpc import AGENT_VARIABLE
 from elastic.runtime.recovery.context import dial
@@ -46,7 +46,7 @@ def find_run_id(has_trained: bool) -> str:
 
 def _from_folder(directory: str, proposed: str, has_trained: bool) -> str:
     try:
-        folder = place(directory)
+        folder = storage_path(directory)
         stored = _read_patiently(folder) if has_trained else None
         return stored or run_files.keep_run_id(folder, proposed)
     except CheckpointError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from xxhash import xxh32_intdigest
 
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import BY_NAME, INFINITY, Array, DType
@@ -57,19 +57,19 @@ class FiniteChecker:
         # What cannot be looked at before the first step, such as a lazy module, has no values.
         with contextlib.suppress(Exception):
             self.exempt, earlier = [], set(self._watched)
-            glance = Glance(state, agreement.rank, agreement.size)
+            glance = FlatState(state, agreement.rank, agreement.size)
             found = [key for key in self.not_finite(glance) if key not in earlier]
             self._watched.difference_update(found)
         each = agreement.gather(lambda: list(map(_digest, found)))
         self.exempt = sorted({digest for some in each for digest in some})
 
-    def watched(self, glance: Glance) -> set[Key]:
+    def watched(self, glance: FlatState) -> set[Key]:
         exempt = set(self.exempt)
         keys = {key for key in glance.trained if not (exempt and _digest(key) in exempt)}
         self._watched |= keys
         return keys if self._is_on else set()
 
-    def not_finite(self, glance: Glance) -> list[Key]:
+    def not_finite(self, glance: FlatState) -> list[Key]:
         watched = self.watched(glance)
         tensors = glance.tensors.items()
         return [key for key, memory in tensors if key in watched and not is_finite(memory.read())]

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.entries import Entries, Value
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.snapshot.metadata import TrainingProgress
 
@@ -33,7 +33,7 @@ class FrozenWeights:
         # Hashed before each snapshot: all if they are few, else those that have changed before.
         self._hashed_first: set[Key] = set()
 
-    def inherit(self, name: str, stored: Container[Key], glance: Glance) -> None:
+    def inherit(self, name: str, stored: Container[Key], glance: FlatState) -> None:
         """Of a state just restored, whose source had those keys among the weights of that name."""
         is_alike = all(key in stored for key in glance.frozen) and not any(
             key in stored for key in glance.tensors
@@ -44,14 +44,14 @@ class FrozenWeights:
         else:
             self._stamps = None
 
-    def have_changed(self, glance: Glance, *, hash_all: bool) -> bool:
+    def have_changed(self, glance: FlatState, *, hash_all: bool) -> bool:
         """Without `hash_all`, only `background_check` makes sure that they have not."""
         if _stamps_of(glance) != self._stamps:
             return True
         keys = [key for key in glance.frozen if hash_all or key in self._hashed_first]
         return any(glance.fingerprints[key].digest() != self._digests[key] for key in keys)
 
-    def background_check(self, glance: Glance) -> Callable[[], bool] | None:
+    def background_check(self, glance: FlatState) -> Callable[[], bool] | None:
         """Returns a function that says whether the rest are unchanged, if there is a rest."""
         digests = self._digests
         fingerprints = glance.fingerprints
@@ -65,13 +65,13 @@ class FrozenWeights:
 
         return are_unchanged if rest else None
 
-    def rename(self, glance: Glance, exist: bool, progress: TrainingProgress) -> None:
+    def rename(self, glance: FlatState, exist: bool, progress: TrainingProgress) -> None:
         """Every rank calls it if they have changed on any."""
         moment = f"{progress.run}/{progress.era}/{progress.loop}/{progress.step}/{progress.epoch}"
         self.name = xxh3_64_hexdigest(moment.encode()) if exist else None
         self._remember(glance)
 
-    def _remember(self, glance: Glance) -> None:
+    def _remember(self, glance: FlatState) -> None:
         fingerprints = glance.fingerprints
         self._stamps = _stamps_of(glance)
         self._digests = {key: fingerprint.digest() for key, fingerprint in fingerprints.items()}
@@ -79,11 +79,11 @@ class FrozenWeights:
             self._hashed_first = set(fingerprints)
 
 
-def _stamps_of(glance: Glance) -> dict[Key, Hashable]:
+def _stamps_of(glance: FlatState) -> dict[Key, Hashable]:
     return {key: fingerprint.stamp for key, fingerprint in glance.fingerprints.items()}
 
 
-def state_of(glance: Glance) -> dict[str, object]:
+def state_of(glance: FlatState) -> dict[str, object]:
     return {values.name_of(key): tensor for key, tensor in glance.frozen.items()}
 
 

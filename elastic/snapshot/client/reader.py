@@ -9,7 +9,7 @@ import numpy as np
 
 from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.entries import TensorEntry, Value
-from elastic.checkpoint.state.lazy import SLAB_BYTES, LazyTensor, carry_out, view_of
+from elastic.checkpoint.state.lazy import SLAB_BYTES, LazyTensor, run_copies, view_of
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array, as_bytes
@@ -177,7 +177,7 @@ class Snapshot:
                 target[slab.slices_in(piece.box)] = view_of(span, part._replace(offset=0))
 
         firsts = entries.as_written(layout_of(record), 0)
-        carry_out(plan_copies("", record.shape, firsts, [box]), box, out, read)
+        run_copies(plan_copies("", record.shape, firsts, [box]), box, out, read)
 
     def _locate(self, key: Key, record: TensorEntry, holder: int) -> tuple[str, ShardMetadata, int]:
         """The nearest copy of that rank's shard."""

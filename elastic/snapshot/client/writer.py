@@ -15,7 +15,7 @@ from elastic.checkpoint import save_plan
 from elastic.checkpoint.saving import compare_replicas
 from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.entries import Entries, Entry, TensorEntry, Value
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array
@@ -70,15 +70,17 @@ class SnapshotWriter:
     def all_leave(self) -> bool:
         return len(self.plan.leaving) == len(self._peers)
 
-    def has_plan_for(self, glance: Glance) -> bool:
+    def has_plan_for(self, glance: FlatState) -> bool:
         tensors = glance.tensors
         return glance.structure == self._structure and all(
             tensors[key].identity() == tensors[first].identity() for key, first in self._ties
         )
 
-    def agree(self, glance: Glance, agreement: RankSync, is_leaving: bool, replicas: int) -> None:
+    def agree(
+        self, glance: FlatState, agreement: RankSync, is_leaving: bool, replicas: int
+    ) -> None:
         """Every rank calls it."""
-        survey = glance.survey()
+        survey = glance.describe()
         is_first = self._structure is None
         shared = _without_values(survey.shared)
         teams, tables = save_plan.exchange(agreement, lambda: shared)
@@ -101,7 +103,7 @@ class SnapshotWriter:
         plain = (key for it in tables for key, entry in it.table.items() if _is_plain(entry))
         self._value_numbers = {key: number for number, key in enumerate(dict.fromkeys(plain))}
 
-    def compare(self, glance: Glance, check: ReplicaCheck, *, hash_all: bool) -> None:
+    def compare(self, glance: FlatState, check: ReplicaCheck, *, hash_all: bool) -> None:
         """Before `take`, so that replicas which differ are not mixed. Every rank calls it."""
         # In every part, since any one of them may be all that is left.
         if firsts := check.values.compare(glance, self._value_numbers):
@@ -113,7 +115,7 @@ class SnapshotWriter:
 
     def take(
         self,
-        glance: Glance,
+        glance: FlatState,
         generators: bytes,
         name: SnapshotId,
         progress: TrainingProgress,
@@ -165,7 +167,7 @@ class SnapshotWriter:
             self._buffers.clear()
         return set_up
 
-    def _views(self, memory: mmap.mmap, glance: Glance) -> list[tuple[Key, Array, int]]:
+    def _views(self, memory: mmap.mmap, glance: FlatState) -> list[tuple[Key, Array, int]]:
         plan = self.plan
         views = []
         for key, offset in plan.slots(self._rank).offsets.items():

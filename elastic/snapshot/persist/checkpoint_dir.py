@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.storage import directory, index
 from elastic.checkpoint.storage.directory import STAGED
-from elastic.checkpoint.storage.filesystem import StoragePath, explained, place
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors, storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.checkpoint.storage.safetensors import TensorWrite
 from elastic.dtypes import BY_NAME
@@ -86,12 +86,12 @@ class FolderInUseError(CheckpointError):
 
 class CheckpointDir:
     def __init__(self, location: str) -> None:
-        self.place = place(location)
+        self.place = storage_path(location)
 
     def check_writable(self) -> None:
-        with explained("create", self.place):
+        with explain_os_errors("create", self.place):
             self.place.make_folder()
-        if self.place.renames and not os.access(self.place.path, os.W_OK | os.X_OK):
+        if self.place.is_local and not os.access(self.place.path, os.W_OK | os.X_OK):
             raise CheckpointError(f"cannot write in {self.place}. Name a folder that you own.")
 
     def await_writable(self, patience: float) -> None:
@@ -109,18 +109,18 @@ class CheckpointDir:
 
     def stamps(self) -> list[CheckpointId]:
         """Of the finished checkpoints, newest first."""
-        with explained("read", self.place):
+        with explain_os_errors("read", self.place):
             found = filter(None, map(CheckpointId.parse, self.place.names()))
             return sorted((it for it in found if (self.at(it) / index.NAME).exists()), reverse=True)
 
     def strays(self) -> list[str]:
         """With no `stamps`: the checkpoints that are here even so. Raises for a job's own."""
-        if self.place.renames and index.is_ours(self.place):
+        if self.place.is_local and index.is_ours(self.place):
             raise CheckpointError(
                 f"{self.place} is itself a checkpoint. Make its parent the --checkpoint-dir."
             )
         found = []
-        with explained("read", self.place):
+        with explain_os_errors("read", self.place):
             names = sorted(self.place.names(), key=lambda name: not CheckpointId.parse(name))
             for name in names[:_MOST_LOOKED_INTO]:
                 child = self.place / name
@@ -129,7 +129,7 @@ class CheckpointDir:
                     found += [name] * (not STAGED.fullmatch(name) and index.is_ours(child))
                 # An object store is filled in place, so there a first save may have been cut short.
                 is_incomplete = is_own and name in found and not (child / index.NAME).exists()
-                if is_incomplete and self.place.renames:
+                if is_incomplete and self.place.is_local:
                     raise CheckpointError(
                         f"{child} has no {index.NAME}, and there is no other checkpoint. Restore "
                         "that file, or remove the folder to start at step 0."
@@ -145,7 +145,7 @@ class CheckpointDir:
         if newest is not None and newest >= CheckpointId.of(progress):
             self.check_lineage(newest, progress.run, progress.era - progress.generation)
             return False
-        with explained("read", self.place):
+        with explain_os_errors("read", self.place):
             owner = read_owner(self.place)
         # A job on its way out may still add to the era from which its successor has begun.
         if owner and owner.run != progress.run and progress.era > owner.found_era:
@@ -162,7 +162,7 @@ class CheckpointDir:
 
     def found_era(self, run: str) -> int | None:
         """The highest era that was here when that run began to train, if it has."""
-        with explained("read", self.place):
+        with explain_os_errors("read", self.place):
             owner = read_owner(self.place)
         return owner.found_eras.get(run) if owner else None
 
@@ -183,7 +183,7 @@ class CheckpointDir:
     def keep(self, checkpoint: StoragePath) -> None:
         """If it is one of these."""
         if str(checkpoint.parent) == str(self.place):
-            with explained("write in", checkpoint):
+            with explain_os_errors("write in", checkpoint):
                 (checkpoint / KEEP).replace_with(b"")
 
     def prune(self, saved: CheckpointId, keep: int) -> None:
@@ -204,7 +204,7 @@ class CheckpointDir:
         # A damaged one must not take a good one's place.
         kept = [stamp for stamp in older if directory.looks_whole(self.at(stamp))][: keep - 1]
         kept += self._boundaries_of([saved, *kept, *spared])
-        with explained("prune", self.place):
+        with explain_os_errors("prune", self.place):
             for name in self.place.names():
                 staged = STAGED.fullmatch(name)
                 stamp = CheckpointId.parse(staged[1] if staged else name)
@@ -213,7 +213,7 @@ class CheckpointDir:
                 elif stamp and stamp < saved and stamp not in kept + spared:
                     with contextlib.suppress(FileNotFoundError):
                         directory.remove(self.place / name)
-                        if not self.place.renames:
+                        if not self.place.is_local:
                             # An unfinished milestone's.
                             (self.place / name / KEEP).remove()
             self._prune_frozen(saved)
@@ -320,7 +320,7 @@ def chosen(text: str, folder: CheckpointDir | None, stamps: list[CheckpointId]) 
     """`text` is as `Policy.resume_from` has it, and `stamps` are the folder's, newest first."""
     name = re.sub(r"@[0-9]+$", "", text)
     if not (name.isdecimal() or CheckpointId.parse(name)):
-        return place(name)
+        return storage_path(name)
     assert folder is not None
     for stamp in stamps:
         if stamp.step == int(name) if name.isdecimal() else stamp.name == name:

@@ -24,7 +24,7 @@ from pathlib import Path
 import psutil
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage.filesystem import explained
+from elastic.checkpoint.storage.filesystem import explain_os_errors
 from elastic.net.rpc import AGENT_VARIABLE, dial_agent
 from elastic.snapshot.metadata import TrainingProgress
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, FolderInUseError
@@ -49,7 +49,7 @@ class FolderClaim:
     ) -> None:
         self._folder = folder
         self._say = say
-        self._interval = _LOCAL_INTERVAL if folder.place.renames else _REMOTE_INTERVAL
+        self._interval = _LOCAL_INTERVAL if folder.place.is_local else _REMOTE_INTERVAL
         self._us = Owner(
             run=start.run,
             host=socket.gethostname(),
@@ -66,12 +66,12 @@ class FolderClaim:
     def acquire(self) -> None:
         """Takes the folder for a job that has yet to train. Raises if a live job has it."""
         place = self._folder.place
-        with explained("write in", place):
+        with explain_os_errors("write in", place):
             previous = read_owner(place)
             self._take_from(previous)
             if previous is None or previous.run == self._us.run:
                 return
-            deadline = time.monotonic() + (_LOCAL_GRACE if place.renames else _REMOTE_GRACE)
+            deadline = time.monotonic() + (_LOCAL_GRACE if place.is_local else _REMOTE_GRACE)
             while self._may_be_alive(previous) and time.monotonic() < deadline:
                 time.sleep(self._interval / 4)
                 self._defend()

@@ -7,11 +7,11 @@ import shlex
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.saving import Extras, SaveOperation
 from elastic.checkpoint.state.entries import Entries
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.directory import StagedCheckpoint
 from elastic.checkpoint.storage.filesystem import StoragePath
+from elastic.checkpoint.writer import StagedCheckpoint
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.state.replicas import Replicas, from_first_rank
 from elastic.snapshot.client import frozen
@@ -40,7 +40,7 @@ def await_folder(team: RecoveryContext, folder: CheckpointDir) -> None:
 def write_checkpoint(
     team: RecoveryContext,
     folder: CheckpointDir,
-    glance: Glance,
+    glance: FlatState,
     progress: TrainingProgress,
     generators: bytes,
 ) -> bool:
@@ -75,7 +75,7 @@ def write_checkpoint(
 
 
 def write_rescue(
-    team: RecoveryContext, glance: Glance, progress: TrainingProgress, generators: bytes
+    team: RecoveryContext, glance: FlatState, progress: TrainingProgress, generators: bytes
 ) -> None:
     """Rescues the last state, which --checkpoint-dir has refused. Every rank calls it."""
     for folder in rescue.open_for_workers(team, state_bytes=0):

@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.snapshot.metadata import SaveRequest
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, DueCheckpoint
 from elastic.snapshot.persist.rescue_folders import RUN_ID
@@ -29,11 +29,11 @@ Mark = tuple[int, int]
 def read_run_id(folder: StoragePath) -> str | None:
     """Returns None if the folder is there and has no id."""
     file = folder / RUN_ID
-    with explained("read the run's id from", file):
+    with explain_os_errors("read the run's id from", file):
         try:
             return file.read(_LONGEST).decode("utf-8-sig", "replace").strip() or None
         except FileNotFoundError:
-            if folder.renames and not folder.is_folder():
+            if folder.is_local and not folder.is_folder():
                 raise
             return None
 
@@ -41,7 +41,7 @@ def read_run_id(folder: StoragePath) -> str | None:
 def keep_run_id(folder: StoragePath, proposed: str) -> str:
     """Returns that of the first process to have asked."""
     file = folder / RUN_ID
-    with explained("keep the run's id in", file):
+    with explain_os_errors("keep the run's id in", file):
         if not file.exists():
             folder.make_folder()
             _create(file, f"{proposed}\n".encode(errors="replace"))
@@ -100,7 +100,7 @@ class CheckpointDirWatcher:
         self._thread.join(_LOCAL_INTERVAL if has_work else 0)
 
     def _attend(self) -> None:
-        interval = _LOCAL_INTERVAL if self._folder.place.renames else _REMOTE_INTERVAL
+        interval = _LOCAL_INTERVAL if self._folder.place.is_local else _REMOTE_INTERVAL
         is_closed = False
         while not is_closed:
             is_closed = self._closed.wait(interval)
@@ -140,7 +140,7 @@ class CheckpointDirWatcher:
 
 def _create(file: StoragePath, data: bytes) -> None:
     """Unless another process is quicker."""
-    if not file.renames:
+    if not file.is_local:
         file.replace_with(data)
         return
     draft = file.parent / f".{file.name}.{secrets.token_hex(4)}.partial"

@@ -21,12 +21,11 @@ from typing import Any, TypeVar
 from elastic import descriptors
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.state import values
 from elastic.checkpoint.state.entries import Entries, TensorEntry
 from elastic.checkpoint.storage import filesystem
-from elastic.checkpoint.storage.directory import StagedCheckpoint
 from elastic.checkpoint.storage.index import Index
-from elastic.checkpoint.storage.safetensors import FileDigest, TensorWrite, write_file
+from elastic.checkpoint.storage.safetensors import FileDigest
+from elastic.checkpoint.writer import StagedCheckpoint, summed
 from elastic.net.rpc import (
     LONG_GREETING,
     SHORT_GREETING,
@@ -66,10 +65,7 @@ class _CheckpointWriter:
         self.records: Entries = {}
         for key, record in snapshot.plan.entries.items():
             if isinstance(record, TensorEntry):
-                # Reading adds the terms up.
-                layout = layout_of(record)
-                layout = dataclasses.replace(layout, partial=()) if layout.partial else layout
-                self.records[key] = dataclasses.replace(record, layout=layout)
+                self.records[key] = dataclasses.replace(record, layout=summed(layout_of(record)))
         save_plan.assign_writers(self.records)
         self._tensors = snapshot.tensors
 
@@ -80,17 +76,14 @@ class _CheckpointWriter:
             }
 
     def _one(self, rank: int) -> FileDigest | None:
-        outgoing = generators_slot(self._snapshot.generators(rank) or None)
-        for key in save_plan.share_of(self.records, rank):
-            record = self.records[key]
-            assert isinstance(record, TensorEntry)
-            if (shard := record.written.shard(record.shape, rank)) and shard.pieces:
-                chunks = partial(self._tensors[key].chunks, shard)
-                outgoing.append(TensorWrite(values.name_of(key), record.dtype, shard.shape, chunks))
-        file = self._draft.file_of(rank)
         # An agent that was lost while it wrote may have left half of it.
-        file.remove()
-        return write_file(file, outgoing) if outgoing else None
+        self._draft.file_of(rank).remove()
+        return self._draft.write_rank_file(
+            rank,
+            self.records,
+            lambda key, shard: self._tensors[key].chunks(shard),
+            extra=generators_slot(self._snapshot.generators(rank) or None),
+        )
 
 
 def _find(name: SnapshotId, memory: SnapshotCatalog, folder: CheckpointDir) -> Snapshot | None:
@@ -209,8 +202,7 @@ def _fill(
     except BaseException:
         draft.discard()
         raise
-    files = {rank: (draft.file_of(rank).name, seals[rank]) for rank in sorted(seals)}
-    return Index(time.time(), snapshot.world_size, files, table)
+    return draft.index_of(seals, table, snapshot.world_size)
 
 
 def _help(order: Message, memory: SnapshotCatalog, folder: CheckpointDir) -> Message:
@@ -222,7 +214,7 @@ def _help(order: Message, memory: SnapshotCatalog, folder: CheckpointDir) -> Mes
     )
     draft = StagedCheckpoint(target, *order["draft"])
     # Without a folder in common the leader writes it all, so that one node has it whole.
-    if draft.folder.renames and not draft.folder.is_folder():
+    if draft.folder.is_local and not draft.folder.is_folder():
         return {"error": f"{folder.place} is not shared"}
     return {"seals": list(_CheckpointWriter(snapshot, draft).write(order["ranks"]).items())}
 

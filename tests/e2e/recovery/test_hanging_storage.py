@@ -18,9 +18,9 @@ IN_TIME = 3 * STALL_LIMIT + 30
 _STORAGE = f"""
 import contextlib, os, sys, time
 if "elastic.snapshot.persist.writer" in sys.orig_argv:
-    from elastic.checkpoint import storage
+    from elastic.checkpoint.storage.filesystem import StoragePath
 
-    writing = storage.Place.writing
+    writing = StoragePath.writing
 
     @contextlib.contextmanager
     def troubled(place):
@@ -30,7 +30,7 @@ if "elastic.snapshot.persist.writer" in sys.orig_argv:
                 open("pipe").close()
             yield lambda data: (time.sleep(float(os.environ["DELAY"])), write(data))
 
-    storage.Place.writing = troubled
+    StoragePath.writing = troubled
 elif sys.orig_argv[1].endswith("elastic-run") or "elastic.launcher.local_nodes" in sys.orig_argv:
     from elastic.snapshot.server import writer_process
 

@@ -8,7 +8,7 @@ import pytest
 
 import elastic
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from tests.support.daemon import Daemon
 from tests.support.learning import EVERY_STEP, FOLDER, TOGETHER, checkpoints
 from tests.support.staged import staged, take_seen, undisturbed
@@ -50,7 +50,7 @@ def saved_steps(cluster):
 
 def forget_boundaries(checkpoint):
     """Makes its index say what the first release's does."""
-    saved = index.read_index(place(checkpoint))
+    saved = index.read_index(storage_path(checkpoint))
     del saved.job["boundaries"]
     (checkpoint / index.NAME).write_bytes(saved.to_bytes())
 

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from elastic.checkpoint.formats.torch import dcp
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from tests.unit.checkpoint.foreign import bits, write
 
 COLUMNS = torch.arange(35.0).reshape(5, 7)
@@ -57,7 +57,7 @@ def main(folder, rank):
         torch.save(whole, folder / "whole.pt")
         dcp.CHUNK_BYTES = 48
         with ExitStack() as opened:
-            write(dcp, dcp.read(place(folder / "theirs"), opened), folder / "ours")
+            write(dcp, dcp.read(storage_path(folder / "theirs"), opened), folder / "ours")
     dist.barrier()
 
     fresh = job(2, mesh)

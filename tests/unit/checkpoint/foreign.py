@@ -8,7 +8,7 @@ import torch
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.dtypes import BY_NAME
 
 
@@ -57,11 +57,11 @@ def bits(value):
 
 def read_bits(module, source):
     with ExitStack() as opened:
-        return bits(module.read(place(source), opened))
+        return bits(module.read(storage_path(source), opened))
 
 
 def write(module, state, destination):
-    return module.write(state, place(destination), lambda _: None)
+    return module.write(state, storage_path(destination), lambda _: None)
 
 
 def truncations(data, count):

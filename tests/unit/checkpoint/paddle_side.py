@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 
 TOKENS = np.array([[1, 4, 2], [0, 3, 3]])
 
@@ -46,13 +46,13 @@ class Paddle:
 def read(module, path):
     """With every tensor as an array."""
     with ExitStack() as opened:
-        assert module.matches(place(path))
-        return mapped(module.read(place(path), opened), LazyTensor, LazyTensor.array)
+        assert module.matches(storage_path(path))
+        return mapped(module.read(storage_path(path), opened), LazyTensor, LazyTensor.array)
 
 
 def write(module, state, path):
     state = mapped(state, np.ndarray, LazyTensor.of_array)
-    return module.write(state, place(path), lambda _: None)
+    return module.write(state, storage_path(path), lambda _: None)
 
 
 def mapped(value, kind, change, made=None):

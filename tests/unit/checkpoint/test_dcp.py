@@ -13,11 +13,11 @@ import torch
 import torch.distributed.checkpoint as torch_dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from elastic.checkpoint import offline
+from elastic.checkpoint import writer
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats import indexed
 from elastic.checkpoint.formats.torch import dcp
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
@@ -51,7 +51,7 @@ STATE = {
 @pytest.fixture
 def read():
     with ExitStack() as opened:
-        yield lambda source: dcp.read(place(source), opened)
+        yield lambda source: dcp.read(storage_path(source), opened)
 
 
 @pytest.fixture
@@ -99,8 +99,10 @@ def test_torch_resumes_from_ours_on_two_ranks_and_on_one(two_ranks):
 
 
 def test_it_goes_through_our_format_to_an_optimizer_with_names(two_ranks, read, tmp_path):
-    offline.write_checkpoint(read(two_ranks / "theirs"), place(tmp_path / "ours"), world_size=3)
-    with CheckpointReader(place(tmp_path / "ours")) as reader:
+    writer.write_checkpoint(
+        read(two_ranks / "theirs"), storage_path(tmp_path / "ours"), world_size=3
+    )
+    with CheckpointReader(storage_path(tmp_path / "ours")) as reader:
         write(dcp, reader.state, tmp_path / "back")
     model, _ = job(3)
 
@@ -132,7 +134,7 @@ def test_every_dtype_and_nesting_is_written(tmp_path, monkeypatch):
 
 def test_tied_tensors_are_written_once(tmp_path, read):
     written = []
-    dcp.write(lazy({"a": WEIGHT, "b": WEIGHT}), place(tmp_path / "d"), written.append)
+    dcp.write(lazy({"a": WEIGHT, "b": WEIGHT}), storage_path(tmp_path / "d"), written.append)
 
     loaded = {"a": torch.zeros(6, 4), "b": torch.zeros(6, 4)}
     torch_dcp.load(loaded, checkpoint_id=tmp_path / "d")
@@ -188,7 +190,7 @@ def test_few_of_many_files_are_open_at_once(tmp_path, monkeypatch):
         return sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files())
 
     with ExitStack() as opened:
-        assert bits(dcp.read(place(tmp_path), opened)) == bits(STATE["dtypes"])
+        assert bits(dcp.read(storage_path(tmp_path), opened)) == bits(STATE["dtypes"])
         assert count_open() == 4
     assert count_open() == 0
 
@@ -196,17 +198,17 @@ def test_few_of_many_files_are_open_at_once(tmp_path, monkeypatch):
 def test_a_url_is_written_and_read(tmp_path):
     write(dcp, lazy(STATE), url := f"memory://{tmp_path.name}")
 
-    assert dcp.matches(place(url))
+    assert dcp.matches(storage_path(url))
     assert read_bits(dcp, url) == bits(STATE)
-    place(url).remove()
+    storage_path(url).remove()
 
 
 @pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])
 def test_a_missing_file_is_named(folder, read, name):
     (folder / name).unlink()
 
-    assert dcp.matches(place(folder))
-    assert not dcp.matches(place(folder.parent))
+    assert dcp.matches(storage_path(folder))
+    assert not dcp.matches(storage_path(folder.parent))
     with pytest.raises(DamagedError, match=f"{name} is missing"):
         read(folder)
 

@@ -162,7 +162,7 @@ def test_a_rank_that_fails_or_never_comes_is_named_and_the_next_save_works(
     assert len(load(tmp_path / "c")) == 4
 
     world.workers[2].do("""
-        elastic.checkpoint.saving.write_file = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+        elastic.checkpoint.writer.write_file = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
     """)
     # A busy disk could keep rank 1 as silent as rank 2.
     world.run("os.fsync = os.fstat")

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from elastic.checkpoint import CheckpointError, DamagedError, latest, load, save
 from elastic.checkpoint.storage.directory import latest_on
-from elastic.checkpoint.storage.filesystem import StoragePath, place
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from tests.support.cluster import DEADLINE
 from tests.unit.checkpoint.world import flip_a_bit, on_ranks, save_all, try_saving
 
@@ -171,7 +171,10 @@ def test_latest_passes_over_a_damaged_checkpoint_and_says_so(tmp_path, caplog, d
         "empty index": lambda: index.write_text(""),
     }[damage]()
 
-    assert on_ranks(3, lambda r: latest_on(r, place(tmp_path))) == [str(tmp_path / "step-9")] * 3
+    assert (
+        on_ranks(3, lambda r: latest_on(r, storage_path(tmp_path)))
+        == [str(tmp_path / "step-9")] * 3
+    )
     assert caplog.text.count("passing over the checkpoint") == 1
     assert (index if "index" in damage else shard).name in caplog.text
 

@@ -11,7 +11,7 @@ import transformers
 
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.formats import hugging_face, indexed
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.dtypes import BY_SAFETENSORS
 from tests.unit.checkpoint.foreign import (
     bits,
@@ -35,7 +35,7 @@ TENSORS |= {"0-d": random_tensor(), "empty/é": random_tensor(0, 3)}
 @pytest.fixture
 def read():
     with ExitStack() as opened:
-        yield lambda source: hugging_face.read(place(source), opened)["model"]
+        yield lambda source: hugging_face.read(storage_path(source), opened)["model"]
 
 
 @pytest.fixture
@@ -156,25 +156,27 @@ def test_sources_are_known_by_name_or_first_bytes(tmp_path, sharded):
     (tmp_path / "notes").write_text("{}")
 
     for source in (adapter, sharded, sharded / INDEX, tmp_path / "weights"):
-        assert hugging_face.matches(place(source))
+        assert hugging_face.matches(storage_path(source))
         assert read_bits(hugging_face, source) == bits({"model": SMALL})
-    assert not any(hugging_face.matches(place(tmp_path / name)) for name in ("", "notes", "absent"))
+    assert not any(
+        hugging_face.matches(storage_path(tmp_path / name)) for name in ("", "notes", "absent")
+    )
 
 
 def test_a_url_is_written_and_read(tmp_path, monkeypatch):
     monkeypatch.setattr(indexed, "SHARD_BYTES", 100)
     write(hugging_face, lazy(TENSORS), url := f"memory://{tmp_path.name}")
 
-    assert hugging_face.matches(place(url))
+    assert hugging_face.matches(storage_path(url))
     assert read_bits(hugging_face, url) == bits({"model": TENSORS})
-    place(url).remove()
+    storage_path(url).remove()
 
 
 @pytest.mark.parametrize("name", [INDEX, "model-00002-of-00002.safetensors"])
 def test_a_missing_file_is_named(sharded, read, name):
     (sharded / name).unlink()
 
-    assert hugging_face.matches(place(sharded))
+    assert hugging_face.matches(storage_path(sharded))
     with pytest.raises(DamagedError, match=f"{name} is missing"):
         read(sharded)
 

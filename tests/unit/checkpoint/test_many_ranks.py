@@ -13,7 +13,7 @@ from elastic.checkpoint import CheckpointError, save_plan
 from elastic.checkpoint.saving import SaveOperation
 from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.tensors import Sharded
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.sync import AbsentError, RankSync, StoreByteGather
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
@@ -43,7 +43,7 @@ def save_counting(size, path):
             return gathered
 
         counted = SimpleNamespace(rank=ranks.rank, size=size, all_gather=all_gather)
-        SaveOperation(state_of(ranks.rank), place(path), counted).finish()
+        SaveOperation(state_of(ranks.rank), storage_path(path), counted).finish()
         return sum(map(len, received))
 
     return on_ranks(size, save)[-1]

@@ -16,11 +16,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from elastic.checkpoint.convert.reshard import lay_out
 from elastic.checkpoint.convert.rules import apply_rules
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.offline import write_checkpoint
 from elastic.checkpoint.state import discovery
 from elastic.checkpoint.state.values import ByRank
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
+from elastic.checkpoint.writer import write_checkpoint
 from elastic.mesh import Mesh
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
@@ -175,9 +175,9 @@ def test_a_saved_plan_outlives_a_mesh_with_no_tp(tmp_path):
     source = with_adam(w=(6, 12), bias=(6,))
     layout = Layout(Grid(("mp",), (3,), (0, 1, 2)), (Split(0, 1, (9, 3)),))
     source["model"]["w"] = replace(source["model"]["w"], layout=layout)
-    write_checkpoint(lay_out(source, Mesh(sharding=5)), place(str(tmp_path / "a")), 5)
+    write_checkpoint(lay_out(source, Mesh(sharding=5)), storage_path(str(tmp_path / "a")), 5)
 
-    with CheckpointReader(place(str(tmp_path / "a"))) as reader:
+    with CheckpointReader(storage_path(str(tmp_path / "a"))) as reader:
         state = lay_out(reader.state, Mesh(tp=2))
         assert plain(state) == plain(source)
 
@@ -267,8 +267,8 @@ def test_experts_go_to_their_ep_coordinate_stacked_or_not(mesh):
 def test_every_axis_at_once_is_written_and_read_back(tmp_path):
     source = trained(build("Mixtral", num_local_experts=4, tie_word_embeddings=True))
     mesh = Mesh(dp=2, pp=2, sharding=4, tp=2, ep=2)
-    write_checkpoint(lay_out(source, mesh), place(str(tmp_path / "a")), mesh.world_size)
-    with CheckpointReader(place(str(tmp_path / "a"))) as reader:
+    write_checkpoint(lay_out(source, mesh), storage_path(str(tmp_path / "a")), mesh.world_size)
+    with CheckpointReader(storage_path(str(tmp_path / "a"))) as reader:
         assert plain(reader.state) == plain(source)
         model = reader.state["model"]
     assert model["lm_head.weight"] is model["model.embed_tokens.weight"]

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from elastic import dtypes
-from elastic.checkpoint import offline
+from elastic.checkpoint import writer
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.paddle import pdparams, unified
 from elastic.checkpoint.formats.paddle import state as paddle_state
 from elastic.checkpoint.formats.paddle.state import power_after, read_powers
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.sharding.box import Box
 from tests.unit.checkpoint import paddle_side
@@ -43,11 +43,11 @@ def write(state, path):
 
 
 def through_ours(source, destination):
-    ours = place(destination.parent / "ours")
+    ours = storage_path(destination.parent / "ours")
     with ExitStack() as opened:
-        offline.write_checkpoint(pdparams.read(place(source), opened), ours, world_size=2)
+        writer.write_checkpoint(pdparams.read(storage_path(source), opened), ours, world_size=2)
     with CheckpointReader(ours) as reader:
-        return pdparams.write(reader.state, place(destination), lambda _: None)
+        return pdparams.write(reader.state, storage_path(destination), lambda _: None)
 
 
 @pytest.mark.parametrize(
@@ -345,7 +345,7 @@ def test_a_big_parameter_that_paddle_has_sliced(paddle, tmp_path):
     assert b"big@@.3" in (tmp_path / "a.pdparams").read_bytes()
 
     with ExitStack() as opened:
-        model = pdparams.read(place(tmp_path / "a.pdparams"), opened)["model"]
+        model = pdparams.read(storage_path(tmp_path / "a.pdparams"), opened)["model"]
 
         assert model.keys() == {"big", "small"}
         assert bits(model["big"].array()) == bits(big.view(ml_dtypes.bfloat16))
@@ -358,9 +358,9 @@ def test_a_large_tensor_is_never_whole_in_memory(tmp_path):
     counted = []
     tracemalloc.start()
     try:
-        pdparams.write({"w": tensor}, place(tmp_path / "a.pdparams"), counted.append)
+        pdparams.write({"w": tensor}, storage_path(tmp_path / "a.pdparams"), counted.append)
         with ExitStack() as opened:
-            found = pdparams.read(place(tmp_path / "a.pdparams"), opened)["model"]["w"]
+            found = pdparams.read(storage_path(tmp_path / "a.pdparams"), opened)["model"]["w"]
             assert all(
                 bytes(a) == bytes(b) for a, b in zip(found.chunks(), tensor.chunks(), strict=True)
             )
@@ -386,7 +386,7 @@ def test_paddlenlps_folder(paddle, tmp_path):
         "scheduler.pdparams",
     ]
     assert paddle.load(folder / "scheduler.pdparams")["last_epoch"] == 2
-    assert not unified.matches(place(folder))
+    assert not unified.matches(storage_path(folder))
     assert bits(read(folder)) == bits(read(folder / "optimizer.pdopt")) == bits(state)
     (folder / "model_state.tp01.pdparams").touch()
     with pytest.raises(CheckpointError, match=r"single ranks \(model_state.tp01.pdparams\)"):

@@ -10,10 +10,10 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from elastic.checkpoint import offline
+from elastic.checkpoint import writer
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.paddle import pdparams, unified
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
 from tests.unit.checkpoint import paddle_side
 from tests.unit.checkpoint.paddle_side import bits
@@ -91,14 +91,14 @@ def test_with_no_model_weights_the_masters_stand_in():
 @pytest.mark.parametrize("name", ["trained", "sharded", "masters_only"])
 def test_a_trip_through_ours_gives_what_paddlenlp_wrote(tmp_path, name):
     source = DATA / name
-    ours = place(tmp_path / "ours")
+    ours = storage_path(tmp_path / "ours")
     back = tmp_path / "back"
     counted = []
     with ExitStack() as opened:
-        offline.write_checkpoint(unified.read(place(source), opened), ours, world_size=3)
+        writer.write_checkpoint(unified.read(storage_path(source), opened), ours, world_size=3)
 
     with CheckpointReader(ours) as reader:
-        assert unified.write(reader.state, place(back), counted.append) == []
+        assert unified.write(reader.state, storage_path(back), counted.append) == []
 
     for index in source.glob("*.index.json"):
         stem = index.name.partition(".")[0]
@@ -187,7 +187,7 @@ def test_hugging_faces_files_are_not_claimed(tmp_path, dtype, metadata):
     index.write_text(json.dumps({"weight_map": {"w": "model.safetensors"}}))
 
     for path in (tmp_path, index, tmp_path / "model.safetensors"):
-        assert not unified.matches(place(path))
+        assert not unified.matches(storage_path(path))
 
 
 @pytest.mark.parametrize("kind", ["unmerged", "quantised"])

@@ -13,7 +13,7 @@ import pytest
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.pickle import reader
 from elastic.checkpoint.formats.pickle.file_range import FileRange
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
 from tests.unit.checkpoint.foreign import Trap, flips, truncations
@@ -53,7 +53,7 @@ def test_one_array_under_two_keys_stays_one():
 def test_a_large_array_stays_in_its_file(tmp_path, protocol, array):
     (file := tmp_path / "f").write_bytes(pickle.dumps([array, b"x" * 9000], protocol))
     with ExitStack() as opened:
-        span = FileRange.open(place(file), opened)
+        span = FileRange.open(storage_path(file), opened)
         tensor, other = reader.load(span.stream(), file, {}, span=span)
 
         assert (tensor.array(Box((3, 5), (9, 11))) == array[3:12, 5:16]).all()

@@ -15,10 +15,10 @@ import torch
 import elastic
 from elastic import dtypes
 from elastic.checkpoint import CheckpointError, MismatchError, load, save
-from elastic.checkpoint.offline import write_checkpoint
 from elastic.checkpoint.state.tensors import Sharded
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
+from elastic.checkpoint.writer import write_checkpoint
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split
 from tests.unit.checkpoint.world import fingerprint, load_all, random_array, save_all, try_saving
@@ -122,8 +122,8 @@ def test_one_process_writes_the_very_files_that_the_ranks_would(tmp_path, tiny_b
         world = rng.randint(1, 6)
         save_all(deal(state, seed, world), live)
 
-        with CheckpointReader(place(live)) as reader:
-            write_checkpoint(reader.state, place(offline), world)
+        with CheckpointReader(storage_path(live)) as reader:
+            write_checkpoint(reader.state, storage_path(offline), world)
 
         written = [{f.name[:10]: f.read_bytes() for f in p.glob("rank*")} for p in (live, offline)]
         assert written[0] == written[1], seed

@@ -73,13 +73,14 @@ def test_overwriting_keeping_and_passing_over(s3, caplog):
 @pytest.mark.long
 def test_a_background_save_reaches_s3_though_python_is_exiting(s3):
     script = """
-import threading, time, numpy, elastic.checkpoint.saving as saving
-write = saving.write_file
+import threading, time, numpy
+from elastic.checkpoint import saving, writer
+write = writer.write_file
 def write_late(*arguments):
     while not threading._SHUTTING_DOWN:
         time.sleep(0.01)
     return write(*arguments)
-saving.write_file = write_late
+writer.write_file = write_late
 saving.save({"w": numpy.ones(1)}, "s3://bucket/c", background=True)
 """
     # A name, since resolving it is what needs a thread pool.

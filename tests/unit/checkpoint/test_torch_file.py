@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from elastic.checkpoint import load, offline
+from elastic.checkpoint import load, writer
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.pickle import file_range
 from elastic.checkpoint.formats.torch import archive, save_file
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
 from tests.unit.checkpoint.foreign import (
@@ -50,7 +50,7 @@ def file(tmp_path):
 @pytest.fixture
 def read():
     with ExitStack() as opened:
-        yield lambda source: save_file.read(place(source), opened)
+        yield lambda source: save_file.read(storage_path(source), opened)
 
 
 def repack(file, changes, compression=zipfile.ZIP_STORED):
@@ -78,7 +78,7 @@ def test_we_read_what_torch_saves(file, read, options):
 @pytest.mark.parametrize("mmap", [False, True])
 def test_torch_loads_what_we_write(file, mmap):
     written = []
-    assert save_file.write(lazy(STATE), place(file), written.append) == []
+    assert save_file.write(lazy(STATE), storage_path(file), written.append) == []
 
     state = torch.load(file, weights_only=True, mmap=mmap)
 
@@ -168,7 +168,7 @@ def test_an_optimizer_is_keyed_by_names_only_if_it_has_them(file, read):
 def test_a_torch_file_becomes_a_checkpoint_that_a_fresh_optimizer_loads(file, read, tmp_path):
     optimizer = stepped((model := torch.nn.Linear(3, 2)).named_parameters())
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
-    offline.write_checkpoint(read(file), place(tmp_path / "ours"))
+    writer.write_checkpoint(read(file), storage_path(tmp_path / "ours"))
 
     fresh = torch.optim.AdamW((other := torch.nn.Linear(3, 2)).named_parameters())
     load(tmp_path / "ours", {"model": other, "optimizer": fresh})
@@ -179,7 +179,7 @@ def test_a_torch_file_becomes_a_checkpoint_that_a_fresh_optimizer_loads(file, re
 
 def test_folders_of_older_transformers(tmp_path):
     model = SMALL["model"]
-    folder = place(tmp_path)
+    folder = storage_path(tmp_path)
     assert not save_file.matches(folder)
     files = {name: f"pytorch_model-0000{n}-of-00002.bin" for n, name in enumerate(model, 1)}
     for name, file in files.items():
@@ -205,7 +205,7 @@ def test_it_is_known_by_its_name_or_its_first_bytes(tmp_path):
     for name in ("empty.pth", "empty.txt"):
         (tmp_path / name).touch()
 
-    found = {file.name for file in tmp_path.iterdir() if save_file.matches(place(file))}
+    found = {file.name for file in tmp_path.iterdir() if save_file.matches(storage_path(file))}
 
     assert found == {"new.ckpt", "old.ckpt", "empty.pth"}
 
@@ -214,7 +214,7 @@ def test_a_url_is_written_and_read(tmp_path):
     write(save_file, lazy(STATE), url := f"memory://{tmp_path.name}.pt")
 
     assert read_bits(save_file, url) == bits(STATE)
-    place(url).remove()
+    storage_path(url).remove()
 
 
 def test_zip64_both_ways(file, monkeypatch):

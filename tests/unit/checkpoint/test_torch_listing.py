@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from elastic.frameworks.torch.state.modules import Listing
+from elastic.frameworks.torch.state.modules import ModuleListing
 
 
 def ids(pairs):
@@ -18,7 +18,7 @@ def test_it_lists_what_torch_does():
     model.register_buffer("cache", torch.ones(1), persistent=False)
     model.register_module("absent", None)
 
-    for listing in (Listing(model), Listing(nn.DataParallel(model))):
+    for listing in (ModuleListing(model), ModuleListing(nn.DataParallel(model))):
         assert listing.is_whole
         assert ids(listing.state.items()) == ids(model.state_dict(keep_vars=True).items())
         assert ids(listing.parameters) == ids(model.named_parameters(remove_duplicate=False))
@@ -35,4 +35,4 @@ def test_a_module_that_has_a_say_in_its_state_is_asked():
     hooked.register_state_dict_post_hook(lambda *_: None)
     patched.state_dict = dict
 
-    assert not any(Listing(nn.Sequential(it)).is_whole for it in (Extra(), hooked, patched))
+    assert not any(ModuleListing(nn.Sequential(it)).is_whole for it in (Extra(), hooked, patched))

@@ -8,7 +8,7 @@ import numpy as np
 from elastic.checkpoint.loading import load_on
 from elastic.checkpoint.saving import SaveOperation
 from elastic.checkpoint.state.tensors import Sharded
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from tests.support.cluster import DEADLINE
 
 
@@ -37,7 +37,9 @@ def on_ranks(size, work):
 
 
 def try_saving(states, path):
-    return on_ranks(len(states), lambda r: SaveOperation(states[r.rank], place(path), r).finish())
+    return on_ranks(
+        len(states), lambda r: SaveOperation(states[r.rank], storage_path(path), r).finish()
+    )
 
 
 def save_all(states, path):
@@ -46,7 +48,9 @@ def save_all(states, path):
 
 
 def load_all(path, states, **options):
-    results = on_ranks(len(states), lambda r: load_on(r, place(path), states[r.rank], **options))
+    results = on_ranks(
+        len(states), lambda r: load_on(r, storage_path(path), states[r.rank], **options)
+    )
     for result in results:
         if isinstance(result, Exception):
             raise result

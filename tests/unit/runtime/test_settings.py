@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import elastic
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.errors import TrainingError
 from elastic.runtime.recovery.state.extras import ExtraState
 from elastic.runtime.recovery.state.rng import RngState
@@ -63,7 +63,7 @@ class Script:
         return rates
 
     def resume(self, earlier, folder, *, sizes=(2, 2), is_this_launch=False):
-        glance = Glance(earlier.state, 0, 1)
+        glance = FlatState(earlier.state, 0, 1)
         earlier.extra_state.add_to(glance)
         elastic.checkpoint.save(earlier.state, folder)
         # Twice, as when the end of an earlier loop is loaded first.

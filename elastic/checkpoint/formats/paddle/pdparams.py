@@ -15,7 +15,7 @@ from elastic.checkpoint.formats.paddle.state import OUR_KEYS, SCHEDULER, Trainin
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.formatting import listed
 
 # As PaddleNLP names them.
@@ -41,7 +41,7 @@ def matches(source: StoragePath) -> bool:
 
 
 def read(source: StoragePath, opened: ExitStack) -> Any:
-    with explained("read", source):
+    with explain_os_errors("read", source):
         params, optimizer = files_of(source)
     loader = Loader(opened)
     saved = {} if params is None else _load_model(params, loader)
@@ -198,7 +198,7 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
     training, taken = paddle_state.training_of(state)
     is_paddlenlps = destination.name == _MODEL
     optimizer = partner_of(destination)
-    with explained("write", optimizer):
+    with explain_os_errors("write", optimizer):
         # An old one would pass for this model's.
         if optimizer.exists():
             raise CheckpointError(f"{optimizer} exists. Remove it, or choose another destination.")

@@ -20,7 +20,7 @@ from elastic.checkpoint.formats.paddle.state import from_stored, to_stored
 from elastic.checkpoint.formats.pickle import reader
 from elastic.checkpoint.formats.pickle.file_range import FileRange, read_strided
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import read_shape
 from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece, strides_of
@@ -129,7 +129,7 @@ def save(state: Mapping[str, object], file: StoragePath, progress: Callable[[int
         names = {key: value.name for key, value in state.items() if isinstance(value, Named)}
         state = {key: v.tensor if isinstance(v, Named) else v for key, v in state.items()}
         state = {**state, NAME_TABLE: names}
-    with explained("write", file), file.writing() as write:
+    with explain_os_errors("write", file), file.writing() as write:
         write(pickle.PROTO + b"\4")
         for part in _pickled(state, progress):
             write(part)

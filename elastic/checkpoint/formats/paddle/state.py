@@ -334,7 +334,7 @@ def training_of(
 ) -> tuple[Training, set[Key]]:
     """With the keys of all that it took. Of the model, it takes only the tensors."""
     notes = state[NOTES] if isinstance(state, dict) and _are_notes(state.get(NOTES)) else {}
-    at, model = discovery.the_model(
+    at, model = discovery.find_model(
         {k: v for k, v in state.items() if k != NOTES} if notes else state
     )
     training = Training(

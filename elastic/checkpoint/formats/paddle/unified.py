@@ -17,7 +17,7 @@ from elastic.checkpoint.formats.paddle.state import SCHEDULER, Training, from_st
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import TensorFile
 
 _INDEX = ".safetensors.index.json"
@@ -58,7 +58,7 @@ def matches(source: StoragePath) -> bool:
 
 
 def read(source: StoragePath, opened: ExitStack) -> Any:
-    with explained("read", source):
+    with explain_os_errors("read", source):
         if not source.is_folder():
             # One set of files, which is also the way to the model of a save that we refuse.
             return {"model": _read_set(source, opened)}

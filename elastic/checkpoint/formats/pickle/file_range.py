@@ -10,7 +10,7 @@ import numpy as np
 
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.state.lazy import SLAB_BYTES
-from elastic.checkpoint.storage.filesystem import ReadAt, StoragePath, explained
+from elastic.checkpoint.storage.filesystem import ReadAt, StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import checked_size
 from elastic.dtypes import Array, as_bytes
 from elastic.sharding.box import Shape
@@ -31,7 +31,7 @@ class FileRange:
 
     @classmethod
     def open(cls, file: StoragePath, opened: contextlib.ExitStack) -> "FileRange":
-        with explained("read", file):
+        with explain_os_errors("read", file):
             size = checked_size(file, None)
             return cls(file, opened.enter_context(file.reading()), 0, size)
 
@@ -44,7 +44,7 @@ class FileRange:
         try:
             got = self.read_at(out, self.start + offset)
         except OSError:
-            with explained("read", self.file):
+            with explain_os_errors("read", self.file):
                 raise
         if got < len(out):
             end = self.start + offset + got

@@ -14,9 +14,9 @@ from elastic.checkpoint.formats.pickle.file_range import FileRange
 from elastic.checkpoint.formats.torch import dcp_metadata, save_file
 from elastic.checkpoint.formats.torch.dcp_metadata import NAME, Chunked, Extent, Items, flat_name
 from elastic.checkpoint.state import discovery
-from elastic.checkpoint.state.lazy import LazyTensor, carry_out
+from elastic.checkpoint.state.lazy import LazyTensor, run_copies
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import StoragePath, Write, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, Write, explain_os_errors
 from elastic.checkpoint.storage.safetensors import checked_size
 from elastic.dtypes import Array
 from elastic.sharding.box import Box, Piece
@@ -71,11 +71,11 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
     }
     items: Items = {}
     written: dict[LazyTensor, Chunked] = {}
-    with explained("write", destination):
+    with explain_os_errors("write", destination):
         destination.make_folder()
         for number, names in enumerate(indexed.in_shards(sizes, indexed.SHARD_BYTES)):
             file = destination / f"__0_{number}.distcp"
-            with explained("write", file), file.writing() as write_bytes:
+            with explain_os_errors("write", file), file.writing() as write_bytes:
                 out = _Appender(file.name, write_bytes, progress)
                 for path, value in map(leaves.__getitem__, names):
                     if isinstance(value, LazyTensor):
@@ -117,7 +117,7 @@ class _Folder:
             chunks[number].read(Box(offsets, piece.box.shape), out)
 
         def read(box: Box, out: Array) -> None:
-            carry_out(plan(name, item.shape, listed, [box]), box, out, read_piece)
+            run_copies(plan(name, item.shape, listed, [box]), box, out, read_piece)
 
         try:
             plan(name, item.shape, listed, [Box.whole(item.shape)])
@@ -139,7 +139,7 @@ class _Folder:
     def _span(self, extent: Extent) -> FileRange:
         if extent.file not in self._files:
             file = indexed.file_named_by(self._metadata, extent.file)
-            with explained("read", file):
+            with explain_os_errors("read", file):
                 size = checked_size(file, None)
             self._files[extent.file] = FileRange(
                 file, lambda buffer, offset: self._open(file).read_at(buffer, offset), 0, size

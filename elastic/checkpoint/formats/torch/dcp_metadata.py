@@ -16,7 +16,7 @@ from elastic.checkpoint.formats.torch.save_file import SHAPES_AND_DTYPES, name_p
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
-from elastic.checkpoint.storage.filesystem import StoragePath, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import read_shape
 from elastic.dtypes import DType
 from elastic.sharding.box import Box, Shape
@@ -127,7 +127,7 @@ def write(file: StoragePath, items: Items) -> None:
         storage_meta=new("StorageMeta", save_id=save_id, modules=[]),
         version="1.0.0",
     )
-    with explained("write", file), file.writing() as write_bytes:
+    with explain_os_errors("write", file), file.writing() as write_bytes:
         write_bytes(dumps(metadata))
 
 

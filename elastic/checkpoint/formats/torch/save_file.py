@@ -23,7 +23,7 @@ from elastic.checkpoint.formats.torch.archive import NewRecord
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key, Names
-from elastic.checkpoint.storage.filesystem import StoragePath, Write, explained
+from elastic.checkpoint.storage.filesystem import StoragePath, Write, explain_os_errors
 from elastic.checkpoint.storage.safetensors import read_shape
 from elastic.dtypes import BY_NAME, Array, DType
 from elastic.sharding.box import Box, Piece, strides_of
@@ -294,7 +294,7 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
 
 
 def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
-    with explained("write", destination), destination.writing() as write_bytes:
+    with explain_os_errors("write", destination), destination.writing() as write_bytes:
         save(state, write_bytes, progress)
     return []
 

@@ -46,7 +46,7 @@ def create(wrapper: Any, parameters: Iterable[Tensor]) -> None:
     _compat.create_accumulators(wrapper, optimizer, lacking)
 
 
-def settle(wrapper: Any) -> None:
+def apply_pending_state(wrapper: Any) -> None:
     """Paddle's `set_state_dict` only puts the values aside, until a step needs them."""
     optimizer = innermost(wrapper)
     if aside := _compat.pending_state(optimizer):
@@ -76,13 +76,13 @@ def _check_names_fit(aside: dict[str, Any], parameters: list[Tensor], stems: set
         )
 
 
-def draft_of(wrapper: Any) -> Any:
+def shallow_copy(wrapper: Any) -> Any:
     """A copy with the same tensors, to which more can be added while the optimizer stays as is."""
     draft = object.__new__(type(wrapper))
     own = vars(draft)
     own.update(vars(wrapper))
     if name := _compat.inner_attribute(draft):
-        own[name] = draft_of(own[name])
+        own[name] = shallow_copy(own[name])
     else:
         _compat.unshare_state(draft)
     return draft

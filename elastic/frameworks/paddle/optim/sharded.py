@@ -22,7 +22,12 @@ from elastic.frameworks.paddle.optim.param_shards import (
     PaddleParamShard,
     is_proxy,
 )
-from elastic.frameworks.paddle.optim.state import GIVEN_GROUPS, Described, Member, Whole
+from elastic.frameworks.paddle.optim.state import (
+    GIVEN_GROUPS,
+    Member,
+    OptimizerDescription,
+    WholeParam,
+)
 from elastic.frameworks.paddle.state import layers, schedulers
 from elastic.runtime.export import cut_models
 from elastic.runtime.grad.buckets import Bucket
@@ -174,19 +179,20 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
                     parameter.clear_gradient(set_to_zero)
         self.sharded_grads.apply_assignments()
 
-    def _described_for_checkpoint(self, names: ParameterNames) -> list[Described]:
+    def _described_for_checkpoint(self, names: ParameterNames) -> list[OptimizerDescription]:
         outside = names.of((parameter, None) for parameter in self.unsharded)
 
         def entry(parameter: Tensor) -> Member:
             if parameter in outside:
-                return Member(outside[parameter], Whole(parameter), parameter.stop_gradient)
+                return Member(outside[parameter], WholeParam(parameter), parameter.stop_gradient)
             shard = self.param_shards.get(parameter)
             seat = shard if shard and shard.is_owned else None
             return Member(self.names[parameter], seat, is_frozen=shard is None)
 
         groups = ([entry(parameter) for parameter in given] for given in self.original_params)
         return [
-            Described(it, [next(groups) for _ in _compat.groups_of(it)]) for it in self.optimizers
+            OptimizerDescription(it, [next(groups) for _ in _compat.groups_of(it)])
+            for it in self.optimizers
         ]
 
     def _clip(self, norm: float, used: set[int]) -> None:
@@ -213,7 +219,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     def _hand_over(self, optimizer: Any) -> None:
         """Its groups get the holders. Of any state that it has, each rank keeps its share."""
-        accumulators.settle(optimizer)
+        accumulators.apply_pending_state(optimizer)
         earlier = {}
         groups = _compat.groups_of(optimizer)
         setattr(optimizer, GIVEN_GROUPS, [list(group["params"]) for group in groups])

@@ -25,7 +25,7 @@ _SPARE = ("step", MASTER_WEIGHT, *POWERS)
 GIVEN_GROUPS = "_elastic_given_groups"
 
 
-class Seat(Protocol):
+class ParamSlot(Protocol):
     """A parameter's place in an optimizer."""
 
     # What the optimizer steps for it.
@@ -43,11 +43,11 @@ class Seat(Protocol):
 class Member(NamedTuple):
     names: list[str]
     # None if this rank does not step it.
-    seat: Seat | None
+    seat: ParamSlot | None
     is_frozen: bool
 
 
-class Described(NamedTuple):
+class OptimizerDescription(NamedTuple):
     # With whatever fleet has wrapped around it.
     optimizer: Any
     groups: list[list[Member]]
@@ -62,28 +62,28 @@ def is_ordinary(optimizer: optim.Optimizer) -> bool:
     return type(optimizer).state_dict is optim.Optimizer.state_dict
 
 
-def describe(wrapper: Any, names: ParameterNames) -> Described:
+def describe(wrapper: Any, names: ParameterNames) -> OptimizerDescription:
     """An optimizer that steps the model's own parameters."""
     _check_can_be_described(wrapper)
     _check_sees_enough(accumulators.innermost(wrapper))
     groups = [group["params"] for group in _compat.groups_of(accumulators.innermost(wrapper))]
     named = names.of((parameter, None) for group in groups for parameter in group)
-    return Described(
+    return OptimizerDescription(
         wrapper,
-        [[Member(named[it], Whole(it), it.stop_gradient) for it in group] for group in groups],
+        [[Member(named[it], WholeParam(it), it.stop_gradient) for it in group] for group in groups],
     )
 
 
-def unfold(described: Sequence[Described], saved: object) -> StateHandle:
+def handle_of(described: Sequence[OptimizerDescription], saved: object) -> StateHandle:
     for wrapper, _ in described:
-        accumulators.settle(wrapper)
+        accumulators.apply_pending_state(wrapper)
     if saved is None:
         return _unfold_to_save(described)
     found = SavedOptimizer.read(saved)
     return mismatched() if found is None else _Loading(described, found).unfolded()
 
 
-def _unfold_to_save(described: Sequence[Described]) -> StateHandle:
+def _unfold_to_save(described: Sequence[OptimizerDescription]) -> StateHandle:
     state = {}
     groups = []
     for wrapper, members in described:
@@ -103,12 +103,12 @@ def _unfold_to_save(described: Sequence[Described]) -> StateHandle:
 class _Loading:
     """A fresh optimizer has no moments to load into, so a draft of it makes them."""
 
-    def __init__(self, described: Sequence[Described], saved: SavedOptimizer) -> None:
+    def __init__(self, described: Sequence[OptimizerDescription], saved: SavedOptimizer) -> None:
         self._saved = saved
         self._wanted: dict[str, Any] = {}
         self._drafts: list[tuple[Any, Any, int | None]] = []
         # Each with its optimizer's draft, what was saved for it, and powers to put in its place.
-        self._seats: list[tuple[Seat, Any, dict[str, Any], dict[str, Any]]] = []
+        self._seats: list[tuple[ParamSlot, Any, dict[str, Any], dict[str, Any]]] = []
         for wrapper, groups in described:
             self._add_optimizer(wrapper, groups)
 
@@ -117,7 +117,7 @@ class _Loading:
 
     def _add_optimizer(self, wrapper: Any, groups: list[list[Member]]) -> None:
         saved = self._saved
-        outer = accumulators.draft_of(wrapper)
+        outer = accumulators.shallow_copy(wrapper)
         named = [[(saved.name_among(it.names), it) for it in group] for group in groups]
         everyone = [pair for group in named for pair in group]
         stepped = (it.seat.proxy for name, it in everyone if it.seat and saved.state.get(name))
@@ -138,7 +138,7 @@ class _Loading:
         source = next(sources, 0 if saved.groups else None)
         self._drafts.append((accumulators.innermost(wrapper), draft, source))
 
-    def _add_seat(self, name: str, seat: Seat, draft: Any, betas: object) -> None:
+    def _add_seat(self, name: str, seat: ParamSlot, draft: Any, betas: object) -> None:
         kept = self._saved.state.get(name) or {}
         held = _held(draft, seat, is_loading=True) if kept else {}
         if MASTER_WEIGHT not in kept:
@@ -173,7 +173,7 @@ class _Loading:
                 schedulers.set_rate(optimizer, loaded["param_groups"][source].get(RATE))
 
 
-class Whole:
+class WholeParam:
     """All that this rank has of a parameter."""
 
     def __init__(self, parameter: Tensor) -> None:
@@ -194,7 +194,7 @@ class Whole:
         pass
 
 
-def _held(optimizer: Any, seat: Seat, is_loading: bool) -> dict[str, Tensor]:
+def _held(optimizer: Any, seat: ParamSlot, is_loading: bool) -> dict[str, Tensor]:
     return accumulators.state_of(optimizer, seat.proxy) | seat.kept_apart(is_loading)
 
 

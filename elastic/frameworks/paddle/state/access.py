@@ -10,7 +10,7 @@ from paddle.optimizer.lr import LRScheduler
 from elastic import dtypes
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state.optimizer import ParameterNames
-from elastic.checkpoint.state.tensors import Glancer, LocalTensor, Share, StateHandle
+from elastic.checkpoint.state.tensors import LocalTensor, Share, StateHandle, TensorProber
 from elastic.checkpoint.sync import ByteGather
 from elastic.dtypes import Array
 from elastic.frameworks.paddle import _compat, arrays
@@ -27,33 +27,33 @@ class State:
         self._state = state
         self._buffers: set[int] = set()
 
-    def hold(self, value: object) -> LocalTensor | None:
+    def local_tensor(self, value: object) -> LocalTensor | None:
         if isinstance(value, Tensor):
             _check_paddle()
-            return tensors.hold(value, id(value) in self._buffers)
+            return tensors.local_tensor(value, id(value) in self._buffers)
         return None
 
-    def glancer_for(self, kind: type) -> Glancer | None:
+    def prober_for(self, kind: type) -> TensorProber | None:
         if issubclass(kind, Tensor):
             _check_paddle()
-            return tensors.glance
+            return tensors.probe
         return None
 
-    def unfold(self, value: Any, saved: object) -> StateHandle | None:
+    def handle_of(self, value: Any, saved: object) -> StateHandle | None:
         if isinstance(value, nn.Layer):
             _check_paddle()
-            return layers.unfold(value, self._buffers)
+            return layers.handle_of(value, self._buffers)
         if isinstance(value, LRScheduler):
             _check_paddle()
-            return schedulers.unfold(value, saved)
+            return schedulers.handle_of(value, saved)
         # Not by its class, which would bring the whole runtime along.
         if hasattr(type(value), "_described_for_checkpoint"):
             _check_paddle()
-            return optimizers.unfold(value._described_for_checkpoint(self._names), saved)
+            return optimizers.handle_of(value._described_for_checkpoint(self._names), saved)
         optimizer = accumulators.innermost(value)
         if optimizer is not None and optimizers.is_ordinary(optimizer):
             _check_paddle()
-            return optimizers.unfold([optimizers.describe(value, self._names)], saved)
+            return optimizers.handle_of([optimizers.describe(value, self._names)], saved)
         if optimizer is not None or (
             hasattr(value, "set_state_dict") and not hasattr(value, "load_state_dict")
         ):

@@ -40,7 +40,7 @@ class PaddleStateDicts:
                 f"job.full_state_dict takes a paddle.nn.Layer, not a {type(model).__name__}."
             )
         check_framework("paddle", mesh.backend)
-        values = {str(key): value for key, value in layers.unfold(model, set()).state.items()}
+        values = {str(key): value for key, value in layers.handle_of(model, set()).state.items()}
         found = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         return LocalState(
             keys=list(values),
@@ -65,7 +65,7 @@ class PaddleStateDicts:
         """For a model that fleet has cut, whose script never puts it on the mesh."""
         if not isinstance(value, nn.Layer) or self.cut_model_of(value):
             return
-        if cut := fleet_models.cut_of(value, mesh.rank):
+        if cut := fleet_models.fleet_sharding_of(value, mesh.rank):
             absent = None if cut.has_stages else ()
             _guard(value, mesh, cut.spreads, absent=absent, holders=cut.holders)
 
@@ -226,7 +226,7 @@ def _own_shard(value: Any, parameter: Tensor, rank: int) -> Any:
     if layout is None or tuple(getattr(value, "shape", ())) != shape:
         return value
     is_tensor = isinstance(value, Tensor)
-    whole = LazyTensor.of_array(tensors.hold(value).memory.read() if is_tensor else value)
+    whole = LazyTensor.of_array(tensors.local_tensor(value).memory.read() if is_tensor else value)
     shard = layout.shard(shape, rank)
     assert shard is not None
     array = np.empty(shard.shape, whole.dtype.numpy)

@@ -44,7 +44,7 @@ def put_back(owner: nn.Layer, name: str, buffer: Tensor) -> None:
         table[name] = buffer
 
 
-def unfold(layer: nn.Layer, buffer_ids: set[int]) -> StateHandle:
+def handle_of(layer: nn.Layer, buffer_ids: set[int]) -> StateHandle:
     """Adds the ids of its buffers to `buffer_ids`."""
     layer = unwrapped(layer)
     entries = _entries(layer)

@@ -98,7 +98,7 @@ _grid_of = lru_cache(maxsize=64)(Grid)
 # How fleet's parallel layers and its `PipelineLayer` have spread a model over the ranks.
 
 
-class FleetCut(NamedTuple):
+class FleetSharding(NamedTuple):
     spreads: dict[Tensor, ParamSpec]
     # The ranks that have one copy of the model between them.
     holders: list[int]
@@ -111,7 +111,7 @@ def is_one_stage(layer: Any) -> bool:
     return is_pipeline and len(_stage_ranks()) > 1
 
 
-def cut_of(model: nn.Layer, rank: int) -> FleetCut | None:
+def fleet_sharding_of(model: nn.Layer, rank: int) -> FleetSharding | None:
     """Returns None if fleet has left this rank the whole model."""
     sublayers = model.sublayers(include_self=True)
     for layer in sublayers:
@@ -128,7 +128,7 @@ def cut_of(model: nn.Layer, rank: int) -> FleetCut | None:
         # Equal numbers would say that parameters of different stages are tied.
         number = place * paddle.distributed.get_world_size() + rank if has_stages else place
         spreads[parameter] = ParamSpec(number, shape, layout, scale=None)
-    return FleetCut(spreads, sorted(holders), has_stages) if len(holders) > 1 else None
+    return FleetSharding(spreads, sorted(holders), has_stages) if len(holders) > 1 else None
 
 
 def _stage_ranks() -> list[int]:

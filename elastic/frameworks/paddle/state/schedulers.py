@@ -13,7 +13,7 @@ from elastic.frameworks.paddle import _compat
 _LEFT_OUT = ("T_cur", "T_i")
 
 
-def unfold(scheduler: Any, saved: object) -> StateHandle:
+def handle_of(scheduler: Any, saved: object) -> StateHandle:
     if not (isinstance(saved, dict) and "last_epoch" in saved and saved.get("_last_lr")):
         return StateHandle(_state_of(scheduler), partial(_set_state, scheduler))
 

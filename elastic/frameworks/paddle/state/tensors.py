@@ -7,7 +7,7 @@ import numpy as np
 from paddle import Tensor
 from xxhash import xxh3_128_digest
 
-from elastic.checkpoint.state.tensors import SAMPLES, Fill, Glanced, LocalTensor, sample_of
+from elastic.checkpoint.state.tensors import SAMPLES, Fill, LocalTensor, TensorProbe, sample_of
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.frameworks.paddle import _compat
@@ -67,13 +67,13 @@ class _Memory(NamedTuple):
         _compat.mark_as_changed(self.tensor)
 
 
-def hold(tensor: Tensor, is_buffer: bool = False) -> LocalTensor:
+def local_tensor(tensor: Tensor, is_buffer: bool = False) -> LocalTensor:
     memory = _memory_of(tensor)
     shape, layout = layout_of(tensor) or (memory.shape, None)
     return LocalTensor(memory.dtype, shape, layout, memory, "paddle", is_buffer)
 
 
-def glance(tensor: Tensor) -> Glanced:
+def probe(tensor: Tensor) -> TensorProbe:
     memory = _memory_of(tensor)
     return (memory.dtype, memory.shape, layout_of(tensor)), memory, not tensor.stop_gradient, None
 

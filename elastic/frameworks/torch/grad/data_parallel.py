@@ -55,7 +55,7 @@ def wrap_data_parallel(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh
                 "elastic.parallelize(model, job.mesh), or model.to(job.device)."
             )
         shape = tuple(parameter.shape)
-        if layout := tensors.hold(parameter, is_buffer=False).layout:
+        if layout := tensors.local_tensor(parameter, is_buffer=False).layout:
             if len(layout.grid.ranks) < mesh.data_size:
                 raise TrainingError(
                     f"{name} is a DTensor on only some of the ranks, so its gradient cannot be "

@@ -43,7 +43,7 @@ def _unfold_to_save(sharded: ShardedOptimizer, names: Names) -> StateHandle:
 
 
 def _unfold_to_load(sharded: ShardedOptimizer, saved: Any, names: Names) -> StateHandle:
-    if (found := optimizers.Saved.read(saved)) is None:
+    if (found := optimizers.SavedTorchOptimizer.read(saved)) is None:
         return mismatched()
     name_of = {it: found.name_among(names[it]) for given in sharded.original_params for it in given}
     kinds = [type(it).__name__ for it in sharded.optimizers for _ in it.param_groups]

@@ -1,5 +1,6 @@
 """An optimizer's state, keyed by the names of its parameters."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 import torch
 
 from elastic import dtypes
-from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle.state import MANY_STEPS, POWERS, RATE, steps_with
 from elastic.checkpoint.state.lazy import LazyTensor
@@ -18,6 +18,8 @@ from elastic.checkpoint.state.values import Names
 from elastic.frameworks.torch import _compat, arrays
 from elastic.frameworks.torch.state import modules, tensors
 
+log = logging.getLogger(__name__)
+
 # States that always have their parameter's shape, and in torch its dtype.
 MOMENTS = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"),
@@ -26,12 +28,12 @@ MOMENTS = {
 # Which of these a group has tells one kind of optimizer from another.
 _TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "beta2_decay", "ns_steps"}
 # How a step is computed, which suits the device and not the training.
-OF_THIS_PROCESS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # What an optimizer keeps in its `state` under keys that are not parameters.
 _OTHER = "other_state"
 
 
-def names_in(state: object, lister: modules.Lister = modules.Listing) -> ParameterNames:
+def names_in(state: object, lister: modules.Lister = modules.ModuleListing) -> ParameterNames:
     return ParameterNames(state, partial(_tensors_in, lister), _identity, tensors.address_of)
 
 
@@ -63,7 +65,7 @@ def share_of(value: object) -> Share | None:
     return Share(ranks) if len(ranks) > 1 else None
 
 
-def unfold_by_its_own_methods(optimizer: torch.optim.Optimizer) -> StateHandle:
+def handle_by_own_methods(optimizer: torch.optim.Optimizer) -> StateHandle:
     def restore(state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
         match_strides(optimizer)
@@ -93,7 +95,7 @@ def laid_out_like(weights: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
     return state.new_empty_strided(state.shape, strides).copy_(state)
 
 
-def unfold_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> StateHandle:
+def handle_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> StateHandle:
     named = names.of(parameters_of(optimizer))
     state = {
         named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named
@@ -114,14 +116,14 @@ def named_groups(groups: list[Group], members: list[list[str]]) -> list[Group]:
     ]
 
 
-def unfold_to_load(
+def handle_to_load(
     optimizer: torch.optim.Optimizer, names: ParameterNames, saved: Any, cast: bool
 ) -> StateHandle:
     """A fresh optimizer has no moments to load into, so they are made to the saved pattern."""
     named = names.of(parameters_of(optimizer))
     local = _local(optimizer)
     groups = optimizer.param_groups
-    if (found := Saved.read(saved)) is None:
+    if (found := SavedTorchOptimizer.read(saved)) is None:
         return mismatched()
     name_of = {parameter: found.name_among(names) for parameter, names in named.items()}
     members = [[name_of[parameter] for parameter in group["params"]] for group in groups]
@@ -159,7 +161,7 @@ def unfold_to_load(
     return StateHandle({"state": wanted, "param_groups": None} | others, restore)
 
 
-class Saved(SavedOptimizer):
+class SavedTorchOptimizer(SavedOptimizer):
     def match_groups(
         self, groups: list[Group], kinds: list[str], members: list[list[str]]
     ) -> Callable[[list[Group]], None]:
@@ -177,7 +179,7 @@ class Saved(SavedOptimizer):
                     if isinstance(held := group.get(key), torch.Tensor):
                         is_shared = sum(other.get(key) is held for other in groups) > 1
                         group[key] = (held.clone() if is_shared else held).fill_(float(value))
-                    elif key not in (*OF_THIS_PROCESS, RATE):
+                    elif key not in (*LOCAL_OPTIONS, RATE):
                         group[key] = value
 
         return restore

@@ -163,7 +163,7 @@ class _WeightInitializer:
         return values.to(self._mesh.backend.device)
 
     def _put(self, source: LazyTensor, target: Tensor) -> None:
-        fill_tensor(tensors.hold(target, is_buffer=False), source, self._mesh.rank)
+        fill_tensor(tensors.local_tensor(target, is_buffer=False), source, self._mesh.rank)
 
     def _agree(self) -> tuple[int, bool]:
         """On the model, on rank 0's seed, and on whether all have its values already."""
@@ -200,7 +200,7 @@ def _is_plain_on_host(values: Tensor) -> bool:
 
 
 def _in_memory(whole: Tensor) -> LazyTensor:
-    return LazyTensor.of_array(tensors.hold(whole, is_buffer=False).memory.read())
+    return LazyTensor.of_array(tensors.local_tensor(whole, is_buffer=False).memory.read())
 
 
 def _is_same_memory(one: Tensor, other: Tensor) -> bool:

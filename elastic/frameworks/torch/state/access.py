@@ -10,7 +10,7 @@ import torch.distributed as dist
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import numbered
 from elastic.checkpoint.state.optimizer import ParameterNames
-from elastic.checkpoint.state.tensors import Glancer, LocalTensor, Share, StateHandle
+from elastic.checkpoint.state.tensors import LocalTensor, Share, StateHandle, TensorProber
 from elastic.checkpoint.sync import ByteGather, StoreByteGather
 from elastic.dtypes import Array
 from elastic.frameworks.torch import _compat, arrays
@@ -29,29 +29,29 @@ class State:
         self._cast = cast
         self._buffers: set[int] = set()
         self._adapted: set[int] = set()
-        self._lister = cache(modules.Listing)
+        self._lister = cache(modules.ModuleListing)
 
-    def hold(self, value: object) -> LocalTensor | None:
+    def local_tensor(self, value: object) -> LocalTensor | None:
         if isinstance(value, torch.Tensor):
             _check_torch()
-            return tensors.hold(value, id(value) in self._buffers)
+            return tensors.local_tensor(value, id(value) in self._buffers)
         return None
 
-    def glancer_for(self, kind: type) -> Glancer | None:
+    def prober_for(self, kind: type) -> TensorProber | None:
         if not issubclass(kind, torch.Tensor):
             return None
         _check_torch()
-        return partial(tensors.glance, self._adapted)
+        return partial(tensors.probe, self._adapted)
 
-    def unfold(self, value: object, saved: object) -> StateHandle | None:
+    def handle_of(self, value: object, saved: object) -> StateHandle | None:
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return None
         _check_torch()
         # Accelerate's wrapper would give one rank's share of it.
         if type(value).__name__ == "AcceleratedOptimizer" and _is_sharded(vars(value)["optimizer"]):
-            return self.unfold(vars(value)["optimizer"], saved)
+            return self.handle_of(vars(value)["optimizer"], saved)
         if isinstance(value, torch.nn.Module):
-            return modules.unfold(value, self._buffers, self._adapted, self._lister)
+            return modules.handle_of(value, self._buffers, self._adapted, self._lister)
         if numbered.is_numbered(saved) and (groups := self._numbered_groups(value)):
             return StateHandle(None, lambda _: None, numbered=groups)
         if _is_sharded(value):
@@ -62,10 +62,10 @@ class State:
                 return unfolded
         if not optimizers.is_ordinary(value):
             optimizers.check_has_places(value, saved)
-            return optimizers.unfold_by_its_own_methods(value)
+            return optimizers.handle_by_own_methods(value)
         if saved is None:
-            return optimizers.unfold_to_save(value, self._names)
-        return optimizers.unfold_to_load(value, self._names, saved, self._cast)
+            return optimizers.handle_to_save(value, self._names)
+        return optimizers.handle_to_load(value, self._names, saved, self._cast)
 
     def share_of(self, value: object) -> Share | None:
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer | dict):

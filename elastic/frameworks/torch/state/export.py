@@ -41,7 +41,7 @@ class TorchStateDicts:
                 f"job.full_state_dict takes a torch.nn.Module, not a {type(model).__name__}."
             )
         check_framework("torch", mesh.backend)
-        keys = modules.Keys(model)
+        keys = modules.KeyCleaner(model)
         state_dict = model.state_dict(keep_vars=True)
         values = {keys.clean(key): value for key, value in state_dict.items()}
         found = {key: value for key, value in values.items() if isinstance(value, Tensor)}
@@ -86,7 +86,7 @@ class TorchStateDicts:
         spreads = {}
         for number, parameter in enumerate(parameters):
             is_sharded = tensors.local_of(parameter) is not parameter and not parameter.is_meta
-            layout = tensors.hold(parameter, is_buffer=False).layout if is_sharded else None
+            layout = tensors.local_tensor(parameter, is_buffer=False).layout if is_sharded else None
             # Saving the whole needs every rank, so all must see the model as cut.
             if layout and len(layout.grid.ranks) == mesh.sizes.world_size:
                 spreads[parameter] = ParamSpec(number, tuple(parameter.shape), layout, scale=None)
@@ -200,10 +200,10 @@ class _TakeOwnPart(modules.MeshHook):
             return value
         if value.shape != parameter.shape:
             return value
-        whole = tensors.hold(value.detach().to("cpu", parameter.dtype), is_buffer=False)
+        whole = tensors.local_tensor(value.detach().to("cpu", parameter.dtype), is_buffer=False)
         shard = torch.empty_like(parameter, requires_grad=False)
         source = LazyTensor.of_array(whole.memory.read())
-        fill_tensor(tensors.hold(shard, is_buffer=False), source, self._rank)
+        fill_tensor(tensors.local_tensor(shard, is_buffer=False), source, self._rank)
         return shard
 
 

@@ -16,7 +16,7 @@ class MeshHook:
     """A state dict hook of a cut model, which changes nothing that a checkpoint saves or loads."""
 
 
-class Keys:
+class KeyCleaner:
     """Follows a key through the modules, so that a user's own `module` attribute stays in it."""
 
     def __init__(self, root: torch.nn.Module) -> None:
@@ -39,7 +39,7 @@ class Keys:
         return self._paths[path]
 
 
-class Listing:
+class ModuleListing:
     """What torch's own methods would list, in a fraction of their time, for every snapshot."""
 
     def __init__(self, root: torch.nn.Module) -> None:
@@ -91,16 +91,16 @@ def _traits_of(kind: type) -> tuple[bool, str | None]:
     return is_plain, next(filter(None, attributes), None)
 
 
-Lister = Callable[[torch.nn.Module], Listing]
+Lister = Callable[[torch.nn.Module], ModuleListing]
 
 
 def named_parameters(
-    module: torch.nn.Module, lister: Lister = Listing
+    module: torch.nn.Module, lister: Lister = ModuleListing
 ) -> Iterator[tuple[str, torch.Tensor]]:
     if (listing := lister(module)).is_whole:
         yield from listing.parameters
         return
-    keys = Keys(module)
+    keys = KeyCleaner(module)
     # After a forward pass with no backward, FSDP2 still has its whole parameters in place.
     for part in module.modules():
         if _compat.is_fully_sharded(part):
@@ -109,7 +109,7 @@ def named_parameters(
         yield keys.clean(name), parameter
 
 
-def unfold(
+def handle_of(
     module: torch.nn.Module, buffers: set[int], adapted: set[int], lister: Lister
 ) -> StateHandle:
     """Adds the ids of its buffers to `buffers`, and of its PEFT models' parameters to `adapted`."""
@@ -121,7 +121,7 @@ def unfold(
         adapted.update(listing.adapted)
     else:
         theirs = module.state_dict(keep_vars=True)
-        keys = Keys(module)
+        keys = KeyCleaner(module)
         own = OrderedDict((keys.clean(key), value) for key, value in theirs.items())
         _note_tensors(module, buffers, adapted)
 
@@ -131,7 +131,7 @@ def unfold(
         hooked = any(map(_has_own_load_hook, module.modules()))
         if hooked or not all(id(value) in live for value in own.values()):
             whole = module.state_dict(keep_vars=True) if theirs is None else theirs
-            keys = Keys(module)
+            keys = KeyCleaner(module)
             whole.update({key: state[keys.clean(key)] for key in whole})
             module.load_state_dict(whole)
 

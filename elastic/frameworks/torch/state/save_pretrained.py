@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats import peft
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.storage.filesystem import place
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch.state import tensors
@@ -64,7 +64,7 @@ def _save_adapters(
     if not is_main_process:
         return
     weights = {
-        key: LazyTensor.of_array(tensors.hold(value, is_buffer=False).memory.read())
+        key: LazyTensor.of_array(tensors.local_tensor(value, is_buffer=False).memory.read())
         for key, value in state_dict.items()
         if isinstance(value, Tensor)
     }
@@ -77,4 +77,4 @@ def _save_adapters(
         except CheckpointError as error:
             reason = str(error).partition(". ")[0]
             raise TrainingError(f"{reason}. {_USE_A_PLAIN_MODEL}") from None
-        peft.write(adapters, place(save_directory), progress=lambda _: None)
+        peft.write(adapters, storage_path(save_directory), progress=lambda _: None)

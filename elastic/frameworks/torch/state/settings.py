@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.optimizer import Group
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.optim.state import OF_THIS_PROCESS
+from elastic.frameworks.torch.optim.state import LOCAL_OPTIONS
 from elastic.runtime.recovery.state.settings import Edit, Settings, Tunable, sample_functions
 
 # What a scheduler's state has besides its settings.
@@ -65,7 +65,7 @@ class _OptimizerSettings:
             # Under a scheduler the rate says where that is, and `initial_lr` what the script set.
             own = group | {"lr": group["initial_lr"]} if "initial_lr" in group else group
             for key, value in own.items():
-                if key not in (*OF_THIS_PROCESS, "initial_lr"):
+                if key not in (*LOCAL_OPTIONS, "initial_lr"):
                     settings |= _leaves(f"{number}/{key}", value)
         return settings
 

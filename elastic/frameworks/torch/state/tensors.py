@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
-from elastic.checkpoint.state.tensors import SAMPLES, Fill, Fingerprint, Glanced, LocalTensor
+from elastic.checkpoint.state.tensors import SAMPLES, Fill, Fingerprint, LocalTensor, TensorProbe
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.frameworks.torch import _compat
@@ -80,7 +80,7 @@ class _Memory:
             tensor.copy_(staged)
 
 
-def hold(tensor: torch.Tensor, is_buffer: bool) -> LocalTensor:
+def local_tensor(tensor: torch.Tensor, is_buffer: bool) -> LocalTensor:
     local = local_of(tensor)
     shape = tuple(tensor.shape)
     layout = None
@@ -97,7 +97,7 @@ def hold(tensor: torch.Tensor, is_buffer: bool) -> LocalTensor:
     return LocalTensor(dtype, shape, layout, _Memory(local, dtype), "torch", is_buffer)
 
 
-def glance(adapted: Container[int], tensor: torch.Tensor) -> Glanced:
+def probe(adapted: Container[int], tensor: torch.Tensor) -> TensorProbe:
     """`adapted` has the ids of the parameters of PEFT models."""
     local = tensor if type(tensor) in _PLAIN else local_of(tensor)
     if (dtype := FROM_TORCH.get(local.dtype)) is None or local.is_nested:

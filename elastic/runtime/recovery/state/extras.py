@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Names, PerRank
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, RankSync, SingleRank
 from elastic.errors import TrainingError
@@ -114,7 +114,7 @@ class ExtraState:
 
     # Saving
 
-    def add_to(self, glance: Glance) -> bool:
+    def add_to(self, glance: FlatState) -> bool:
         """All but the pending gradients. Returns whether this rank has any of those."""
         began = time.monotonic()
         contents = StateContents(glance.state)
@@ -147,7 +147,7 @@ class ExtraState:
         }
         return extra | gradients | reshaped, has_pending
 
-    def add_pending_gradients(self, glance: Glance, agreement: RankSync) -> None:
+    def add_pending_gradients(self, glance: FlatState, agreement: RankSync) -> None:
         """After `add_to`. Every rank calls it, if that was true on any."""
         assert self._gradients is not None
         glance.add_extra(self._gradients.collect_pending(agreement))

@@ -192,7 +192,7 @@ class GradientState:
         return Sharded(local, held.shape, held.layout) if held.layout else local
 
     def _hold(self, tensor: object) -> LocalTensor:
-        held = self._frameworks.hold(tensor)
+        held = self._frameworks.local_tensor(tensor)
         assert held is not None
         return held
 

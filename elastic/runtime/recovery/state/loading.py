@@ -82,7 +82,7 @@ def _load_state(
         elif other := next(filter(None, map(source.generators, range(source.world_size))), b""):
             generators.adopt(other, own_digests, source.progress.step)
 
-    is_far = isinstance(source, StoredCheckpoint) and not source.reader.folder.renames
+    is_far = isinstance(source, StoredCheckpoint) and not source.reader.folder.is_local
     load = partial(load_state, agreement, name, lambda: (source.state, None), state)
     try:
         try:

@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from elastic.checkpoint.state import values
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, GroupByteGather, RankSync
 from elastic.collectives.group import Group
@@ -30,12 +30,14 @@ class ValueCheck:
         self._earlier: dict[Key, int] = {}
         self._began: dict[Key, int] = {}
 
-    def begin(self, glance: Glance, *, is_loaded: bool) -> None:
+    def begin(self, glance: FlatState, *, is_loaded: bool) -> None:
         self._began = _digests_of(glance)
         if is_loaded:
             self._earlier = dict(self._began)
 
-    def compare(self, glance: Glance, numbers: Mapping[Key, int] | None = None) -> dict[Key, Any]:
+    def compare(
+        self, glance: FlatState, numbers: Mapping[Key, int] | None = None
+    ) -> dict[Key, Any]:
         """Returns the first rank's encoded values where this rank's differ. Every rank calls it.
 
         With `numbers`, a place for each value that any rank has, equal ones cost one all-reduce.
@@ -62,7 +64,7 @@ class ValueCheck:
         return {key for key in digests if key in numbers and is_unequal[numbers[key]]}
 
     def _settle(
-        self, glance: Glance, digests: dict[Key, int], suspects: Container[Key]
+        self, glance: FlatState, digests: dict[Key, int], suspects: Container[Key]
     ) -> dict[Key, Any]:
         own = {values.name_of(key): (key, value) for key, value in glance.values if key in suspects}
         report = {
@@ -91,7 +93,7 @@ class ValueCheck:
         return replacements
 
 
-def _digests_of(glance: Glance) -> dict[Key, int]:
+def _digests_of(glance: FlatState) -> dict[Key, int]:
     return {key: xxh3_64_intdigest(repr(value).encode()) % DIGESTS for key, value in glance.values}
 
 

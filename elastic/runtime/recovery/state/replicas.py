@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.entries import Entries, TensorEntry
-from elastic.checkpoint.state.structure import Glance
+from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, GroupByteGather, RankSync
 from elastic.collectives.group import Group
@@ -63,7 +63,7 @@ class ReplicaCheck:
         if self._group.size == 1:
             return
         try:
-            glance = Glance(state, self._group.rank, self._group.size)
+            glance = FlatState(state, self._group.rank, self._group.size)
         except Exception as error:
             # As with a lazy module. The first snapshot reports whatever is still wrong by then.
             log.debug("the state cannot be read before the first step: %s", error)
@@ -73,7 +73,7 @@ class ReplicaCheck:
         self.values.begin(glance, is_loaded=is_loaded)
         self._earlier |= _quick_digests(glance, glance.tensors.keys() - self._earlier.keys())
 
-    def compare(self, glance: Glance, replicas: Replicas, *, hash_all: bool) -> set[Key]:
+    def compare(self, glance: FlatState, replicas: Replicas, *, hash_all: bool) -> set[Key]:
         """Returns the tensors that must be taken from their first rank. Every rank calls it."""
         is_first = not self._has_compared
         self._has_compared = True
@@ -140,7 +140,7 @@ def from_first_rank(table: Entries, keys: Container[Key]) -> Entries:
     }
 
 
-def _quick_digests(glance: Glance, keys: Iterable[Key]) -> dict[Key, bytes]:
+def _quick_digests(glance: FlatState, keys: Iterable[Key]) -> dict[Key, bytes]:
     """Weights and moments are large and change all over, so a sample serves for them."""
     trained = set(glance.trained)
     tensors = glance.tensors
