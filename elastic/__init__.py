@@ -2,6 +2,8 @@
 
 import importlib
 
+from elastic import framework
+
 # Not `typing`'s, which the launcher's helpers would then wait for.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
     from elastic.errors import TrainingError
     from elastic.frameworks.dispatch import ShardedOptimizer, parallelize
     from elastic.frameworks.hugging_face.attach import attach
+    from elastic.frameworks.plugin import Plugin
     from elastic.runtime.job import init
 
 __all__ = [
@@ -32,8 +35,24 @@ _HOMES = {
 }
 
 
+def _load_torch_plugin() -> "Plugin":
+    from elastic.frameworks.torch import plugin
+
+    return plugin
+
+
+def _load_paddle_plugin() -> "Plugin":
+    from elastic.frameworks.paddle import plugin
+
+    return plugin
+
+
+framework.register("torch", _load_torch_plugin)
+framework.register("paddle", _load_paddle_plugin)
+
+
 def __getattr__(name: str) -> object:
-    """Late, since the launcher needs none of it."""
+    """Imports a public name on first use, since the launcher needs none of them."""
     if name not in __all__:
         raise AttributeError(f"module 'elastic' has no attribute {name!r}")
     # A script must be able to catch what this raises.

@@ -1,33 +1,65 @@
-"""What the core asks of a training framework, which it never imports itself."""
+"""The registry of training frameworks, through which the core reaches one without importing it.
 
-import importlib
-import socket
+Each framework has a plugin, `frameworks/NAME/plugin.py`, which `elastic/__init__.py` registers and
+which is imported on first use. A layer declares the part of a plugin that it calls as a protocol,
+in its own types. `elastic.frameworks.plugin.Plugin` joins those parts into the whole interface.
+"""
+
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 
+# Every process of ours imports this module, and the launcher's helpers must not wait for `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+    from collections.abc import Callable
+    from typing import Protocol
+else:
+    Protocol = object
+
+# As their packages are named. `elastic.init` prefers the first.
 FRAMEWORKS = ("torch", "paddle")
 
-
-@dataclass(frozen=True)
-class Adapter:
-    # Give the framework's global generators the fresh seeds that a new process would have.
-    reseed: Callable[[], None]
-    # The state of those generators, to tell whether something has seeded or used them.
-    generator_state: Callable[[], bytes]
-    # Serve the store at which workers meet, on a listening socket, until killed.
-    serve_store: Callable[[socket.socket, str], None] | None
-    # Called in a warm worker, before the script.
-    prepare_worker: Callable[[], None] = lambda: None
-    # Why workers cannot be forked with this release, if they cannot.
-    warm_start_problem: str | None = None
+_loaders: dict[str, Callable[[], ProcessPlugin]] = {}
 
 
-def loaded_adapters() -> list[Adapter]:
-    """The adapter of each framework that this process has already imported."""
-    return [adapter_of(name) for name in FRAMEWORKS if name in sys.modules]
+class ProcessPlugin(Protocol):
+    """What the fork server asks of a framework."""
+
+    @property
+    def warm_start_problem(self) -> str | None:
+        """Why workers cannot be forked with this release, if they cannot."""
+
+    @property
+    def serve_store(self) -> Callable[[socket.socket, str], None] | None:
+        """Serves the job's store on a listening socket, until killed. None if rank 0 serves it."""
+
+    def reseed(self) -> None:
+        """Gives the global generators the fresh seeds that a new process would have."""
+
+    def generator_state(self) -> bytes:
+        """Returns the state of those generators, which shows whether they have been used."""
+
+    def prepare_worker(self) -> None:
+        """Prepares a forked worker, before its script runs."""
 
 
-def adapter_of(framework: str) -> Adapter:
-    adapter: Adapter = importlib.import_module(f"elastic.frameworks.{framework}.adapter").ADAPTER
-    return adapter
+def register(framework: str, load: Callable[[], ProcessPlugin]) -> None:
+    """Registers the function that imports a framework's plugin."""
+    _loaders[framework] = load
+
+
+def plugin_of(framework: str) -> ProcessPlugin:
+    """Returns a framework's plugin, which imports the framework. Cast it to the part you need."""
+    return _loaders[framework]()
+
+
+def imported_frameworks() -> list[str]:
+    """Returns the frameworks that this process has already imported."""
+    return [name for name in FRAMEWORKS if name in sys.modules]
+
+
+def imported_plugins() -> list[ProcessPlugin]:
+    """Returns the plugin of each framework that this process has already imported."""
+    return [plugin_of(name) for name in imported_frameworks()]

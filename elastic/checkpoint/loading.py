@@ -10,6 +10,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from elastic import membership
 from elastic.checkpoint import background
 from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
@@ -230,7 +231,7 @@ def _skipped_by_all(lists: list[list[str]]) -> list[str]:
 
 
 def _fill_all(fills: list[tuple[LocalTensor, LazyTensor]], ranks: RankSync, remote: bool) -> None:
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks.size) if ranks.size > 1 else 1
+    neighbours = (membership.current().local_world_size or ranks.size) if ranks.size > 1 else 1
     threads = min(len(os.sched_getaffinity(0)) // neighbours, _MOST_THREADS)
     threads = _MOST_THREADS if remote else threads
     if threads < 2:

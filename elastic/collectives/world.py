@@ -1,19 +1,43 @@
 """A rank's groups, on the back end that suits its device."""
 
-import importlib
 import itertools
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 from elastic.collectives.group import Group
 from elastic.collectives.grpc.group import DEFAULT_TIMEOUT, GrpcGroup
+from elastic.framework import plugin_of
 from elastic.mesh import Mesh
 
 BACKENDS = ("auto", "grpc", "gloo", "nccl", "xccl", "bkcl")
 _FOR_DEVICE = {"cpu": "grpc", "cuda": "nccl", "xpu": "xccl"}
 # Paddle's XPU is Kunlunxin's, not Intel's, and its xccl serves every device that a plug-in adds.
 _FOR_PADDLE_DEVICE = {"cpu": "grpc", "gpu": "nccl", "xpu": "bkcl"}
+
+
+class GroupFactory(Protocol):
+    """Makes groups that carry a framework's tensors."""
+
+    def check_backend(self, backend: str, device: str) -> None:
+        """Raises `ValueError` if that back end cannot serve that device here."""
+
+    def make_group(
+        self,
+        backend: str,
+        device: str,
+        name: str,
+        ranks: Sequence[int],
+        rank: int,
+        store: Any,
+        timeout: float,
+    ) -> Group: ...
+
+
+class GroupPlugin(Protocol):
+    """What collectives ask of a framework's plugin."""
+
+    def group_factory(self) -> GroupFactory: ...
 
 
 class World:
@@ -37,11 +61,11 @@ class World:
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._ranks_along: dict[tuple[str, ...], tuple[int, ...]] = {}
         self._lock = threading.Lock()
-        self._adapter = framework and importlib.import_module(
-            f"elastic.frameworks.{framework}.distributed.groups"
+        self._factory = (
+            cast(GroupPlugin, plugin_of(framework)).group_factory() if framework else None
         )
-        if self._adapter:
-            self._adapter.check_backend(self.backend, device)
+        if self._factory:
+            self._factory.check_backend(self.backend, device)
         elif self.backend != "grpc":
             raise ValueError(f"the back end {self.backend} needs a framework. NumPy has only grpc.")
 
@@ -71,8 +95,8 @@ class World:
             if (name, members) not in self._groups:
                 given = (name, members, members.index(self.rank), self._store, self._timeout)
                 self._groups[name, members] = (
-                    self._adapter.make_group(self.backend, self._device, *given)
-                    if self._adapter
+                    self._factory.make_group(self.backend, self._device, *given)
+                    if self._factory
                     else GrpcGroup(*given)
                 )
             return self._groups[name, members]

@@ -1,16 +1,16 @@
 """What a job asks of the framework that trains."""
 
-import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
-from elastic.framework import FRAMEWORKS
+from elastic.framework import FRAMEWORKS, imported_plugins, plugin_of
 from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.monitor.flight_recorder import Recorder
 from elastic.sharding.grid import Grid
 
 if TYPE_CHECKING:
@@ -115,7 +115,23 @@ class Backend(Protocol):
 
     def evaluator(self, mesh: "JobMesh", model: Any, loss_fn: LossFunction | None) -> Evaluator: ...
 
+    def call_recorder(self) -> Recorder | None:
+        """Returns the framework's record of the collectives that it makes without us, if any."""
+
     def close(self) -> None: ...
+
+
+class BackendPlugin(Protocol):
+    """What a job asks of a framework's plugin."""
+
+    def start_backend(self, library: str, device: Any, timeout: float) -> Backend:
+        """Joins the job. `library` is the `backend=` of `elastic.init`."""
+
+    def guard_libraries(self) -> None:
+        """Keeps libraries that count the workers themselves from changing what a step does."""
+
+    def peft_models(self, state: object) -> list[dict[str, Any]]:
+        """Describes the PEFT models in the state, for a checkpoint's metadata."""
 
 
 def choose_framework(framework: str | None) -> str:
@@ -131,9 +147,12 @@ def choose_framework(framework: str | None) -> str:
 
 
 def start_backend(framework: str, backend: str, device: Any, timeout: float) -> Backend:
-    module = importlib.import_module(f"elastic.frameworks.{framework}.backend")
-    started: Backend = module.start(backend, device, timeout)
-    return started
+    return cast(BackendPlugin, plugin_of(framework)).start_backend(backend, device, timeout)
+
+
+def backend_plugins() -> list[BackendPlugin]:
+    """Returns the plugin of each framework that the script has imported."""
+    return cast(list[BackendPlugin], imported_plugins())
 
 
 def check_framework(of_model: str, backend: Backend) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from elastic import logs
+from elastic import logs, membership
 from elastic.collectives.grpc.group import DEFAULT_TIMEOUT
 from elastic.collectives.world import World
 from elastic.errors import TrainingError, check_count
 from elastic.formatting import count
+from elastic.membership import Membership
 from elastic.mesh import Mesh, MeshError, MeshSpec
 from elastic.runtime.backend import (
     Collate,
@@ -40,7 +41,7 @@ class Job:
         self.world_size = mesh.sizes.world_size
         self.device = mesh.backend.device
         self.backend = mesh.backend.library
-        self.generation = int(os.environ.get("ELASTIC_GENERATION", 1))
+        self.generation = membership.current().generation
         self._loops = ResumableLoops(mesh, self.generation, timeout)
         self._epochs: weakref.ref[EpochLoop] | None = None
 
@@ -166,14 +167,15 @@ def init(
     except logs.LogLevelError as error:
         raise TrainingError(str(error)) from None
     chosen = _job.mesh.backend.framework if _job else choose_framework(framework)
-    rank, world_size = _rank_and_size(chosen)
-    sizes = _resolve(mesh or os.environ.get("ELASTIC_MESH") or "dp=auto", world_size)
+    member = membership.current() if _job else Membership.from_environment(os.environ, chosen)
+    sizes = _resolve(mesh or member.mesh, member.world_size)
     if _job is None:
         with progress_reporter().phase("elastic.init", None):
             started = start_backend(chosen, backend, device, timeout)
-        progress_reporter().watch_framework(started.framework)
+        progress_reporter().watch_framework(started.call_recorder)
         given = started.library, str(started.device)
-        world = World(started.store, rank, sizes, *given, started.framework, timeout)
+        world = World(started.store, member.rank, sizes, *given, started.framework, timeout)
+        membership.join(member)
         _job = Job(JobMesh(world, started), timeout)
         atexit.register(_close, os.getpid(), _job.mesh)
     elif (mesh and sizes != _job.mesh.sizes) or backend not in ("auto", _job.backend):
@@ -186,15 +188,6 @@ def init(
             f"elastic.init() has already chosen {chosen}. Name the framework in the first call."
         )
     return _job
-
-
-def _rank_and_size(framework: str) -> tuple[int, int]:
-    """A cluster may set Paddle's variables for each node, whatever runs there."""
-    is_paddles = framework == "paddle" and "PADDLE_TRAINERS_NUM" in os.environ
-    rank, size = (
-        ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM") if is_paddles else ("RANK", "WORLD_SIZE")
-    )
-    return int(os.environ.get(rank) or 0), int(os.environ.get(size) or 1)
 
 
 def _resolve(text: str, world_size: int) -> Mesh:

@@ -1,8 +1,7 @@
 """What a checkpoint asks of the tensors and objects in a running program, whatever made them."""
 
-import importlib
 import random
-import sys
+import typing
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +14,7 @@ from elastic.checkpoint.state.numbered import Groups
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.checkpoint.sync import ByteGather, SingleRank
 from elastic.dtypes import Array, DType, as_bytes
-from elastic.framework import FRAMEWORKS
+from elastic.framework import imported_frameworks, plugin_of
 from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
 
@@ -128,16 +127,20 @@ class Sharded:
     layout: Layout
 
 
+class CheckpointPlugin(Protocol):
+    """What checkpoints ask of a framework's plugin."""
+
+    def state_access(self, state: object, cast: bool) -> Framework:
+        """Returns access to the framework's tensors and objects in that state."""
+
+
 class Frameworks:
     """NumPy, and each framework that the program has imported."""
 
     def __init__(self, state: object = None, cast: bool = False) -> None:
         self._loaded: dict[str, Framework] = {
-            name: importlib.import_module(f"elastic.frameworks.{name}.state.access").State(
-                state, cast
-            )
-            for name in FRAMEWORKS
-            if name in sys.modules
+            name: typing.cast(CheckpointPlugin, plugin_of(name)).state_access(state, cast)
+            for name in imported_frameworks()
         }
 
     def local_tensor(self, value: object) -> LocalTensor | None:

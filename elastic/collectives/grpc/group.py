@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from elastic import membership
 from elastic.collectives.errors import AbortedError, CollectiveError
 from elastic.collectives.group import Call, Group, Message, Tensor, Work
 from elastic.collectives.grpc import algorithms
@@ -173,6 +174,6 @@ def this_process() -> Process:
     global _process
     with _starting:
         if _process is None or _process.pid != os.getpid():
-            _process = Process(read_settings(os.environ.copy()))
+            _process = Process(read_settings(os.environ.copy(), membership.current()))
             atexit.register(_process.close)
         return _process

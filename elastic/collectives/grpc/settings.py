@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from elastic.collectives.errors import CollectiveError
+from elastic.membership import Membership
 from elastic.net.machine import this_machine
 from elastic.net.security import (
     SECURITY_VARIABLE,
@@ -29,21 +30,21 @@ class Settings:
     security: Security = field(default_factory=Security)
 
 
-def read_settings(environ: Mapping[str, str]) -> Settings:
+def read_settings(environ: Mapping[str, str], member: Membership) -> Settings:
     transport = environ.get(TRANSPORT_VARIABLE) or "auto"
     if transport not in ("auto", "grpc"):
         raise ValueError(f"{TRANSPORT_VARIABLE} must be auto or grpc, not {transport!r}.")
-    one_node = transport == "auto" and environ.get("GROUP_WORLD_SIZE") == "1"
+    one_node = transport == "auto" and member.nodes == 1
     security = _read_security(environ)
     if security.tls and not security.tls.cert and not one_node:
         raise CollectiveError(
             "workers serve each other, so TLS needs --tls-cert and --tls-key too."
         )
     return Settings(
-        job=environ.get("TORCHELASTIC_RUN_ID", ""),
-        generation=environ.get("ELASTIC_GENERATION", ""),
-        node=f"{this_machine()}/{environ.get('GROUP_RANK', '')}" if transport == "auto" else "",
-        address=environ.get("ELASTIC_NODE_ADDRESS") or _address_toward(environ.get("MASTER_ADDR")),
+        job=member.job_name,
+        generation=str(member.generation),
+        node=f"{this_machine()}/{member.node_rank}" if transport == "auto" else "",
+        address=member.node_address or _address_toward(member.store_host),
         spans_nodes=not one_node,
         security=security,
     )

@@ -46,6 +46,9 @@ class PaddleBackend:
         ranks = np.reshape(grid.through(store.rank_and_size()[0], axes).ranks, shape)
         return paddle.distributed.ProcessMesh(ranks, list(axes))
 
+    def call_recorder(self) -> None:
+        """Paddle keeps no record of its collectives."""
+
     def close(self) -> None:
         """The store is Paddle's, and ends with the process."""
 

@@ -8,6 +8,8 @@ import paddle
 from paddle import Tensor
 from paddle.version import full_version
 
+from elastic import membership
+
 INSTALL = "Install {}, as https://www.paddlepaddle.org.cn/en/install/quick shows."
 BUILDS = {"gpu": "a CUDA build of Paddle", "xpu": "an XPU build of Paddle"}
 
@@ -93,5 +95,5 @@ def _name_of_place(place: Any) -> str:
 
 def _own_index(kind: str) -> int:
     selected = os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]
-    local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("PADDLE_LOCAL_RANK")
+    local_rank = membership.current("paddle").local_rank
     return int(selected or local_rank or 0)

@@ -1,10 +1,10 @@
 """The job's mesh, for scripts that use Paddle's `fleet`."""
 
-import os
 from typing import Any
 
 import paddle.distributed
 
+from elastic import membership
 from elastic.errors import TrainingError
 from elastic.formatting import count
 from elastic.mesh import Mesh, MeshSpec
@@ -29,7 +29,7 @@ def hybrid_configs(mesh: JobMesh | Mesh | None = None) -> dict[str, Any]:
 
 
 def _launchers_mesh() -> Mesh:
-    spec = MeshSpec.parse(os.environ.get("ELASTIC_MESH") or "dp=auto")
+    spec = MeshSpec.parse(membership.current("paddle").mesh)
     if (mesh := spec.resolve(size := paddle.distributed.get_world_size())) is None:
         raise TrainingError(
             f"ELASTIC_MESH needs {spec.requirement()}, and this job has {count(size, 'worker')}. "

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from elastic import descriptors
+from elastic import descriptors, membership
 from elastic.collectives.world import BACKENDS, choose_backend
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
@@ -26,6 +25,7 @@ from elastic.frameworks.torch.training.evaluator import TorchEvaluator
 from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.updates import note_training
+from elastic.runtime.monitor.flight_recorder import Recorder
 from elastic.sharding.grid import Grid
 
 _dist: Any = dist
@@ -47,14 +47,15 @@ class TorchBackend:
         self.timeout = timeout
         self._groups: dict[str, Any] = {}
         meta_changes.start_counting()
+        member = membership.current()
         self._owns_default_group = not dist.is_initialized()
-        if self._owns_default_group and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        if self._owns_default_group and member.world_size == 1:
             alone = {"store": _dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(backend, timeout=self._timeout, **alone)
         elif self._owns_default_group:
-            if os.environ.get("RANK") == "0":
+            if member.rank == 0:
                 # It serves the store, if its launcher does not.
-                descriptors.make_room_for(int(os.environ["WORLD_SIZE"]))
+                descriptors.make_room_for(member.world_size)
             dist.init_process_group(backend, timeout=self._timeout)
         self.store = _dist.PrefixStore("elastic", _compat.default_store())
 
@@ -99,6 +100,12 @@ class TorchBackend:
         ranks = ranks.view([grid.size_of(axis) for axis in axes])
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(axes))
 
+    def call_recorder(self) -> Recorder:
+        # Late, since only a worker that has an agent needs it.
+        from elastic.frameworks.torch.distributed import flight_recorder
+
+        return flight_recorder
+
     def close(self) -> None:
         if self._owns_default_group and dist.is_initialized():
             dist.destroy_process_group()
@@ -132,4 +139,4 @@ def _choose_device(given: Any, backend: str) -> torch.device:
         raise ValueError(f"torch knows no device {given!r}. Use cpu, cuda or xpu.") from None
     if device.type == "cpu" or device.index is not None:
         return device
-    return torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device(device.type, membership.current().local_rank or 0)

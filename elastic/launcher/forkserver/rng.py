@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from elastic.framework import FRAMEWORKS, adapter_of, loaded_adapters
+from elastic.framework import FRAMEWORKS, imported_plugins, plugin_of
 
 _OWNERS = ("random", "numpy.random", *FRAMEWORKS)
 # It draws an id for links, which workers may share. Paddle imports it, through httpx.
@@ -18,8 +18,8 @@ def reseed() -> None:
     # Python reseeds `random` by itself after a fork.
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    for adapter in loaded_adapters():
-        adapter.reseed()
+    for plugin in imported_plugins():
+        plugin.reseed()
 
 
 @contextlib.contextmanager
@@ -74,4 +74,4 @@ def _state(owner: str) -> object:
     if owner == "numpy.random":
         _, key, *position = sys.modules[owner].get_state()
         return key.tobytes(), position
-    return adapter_of(owner).generator_state()
+    return plugin_of(owner).generator_state()

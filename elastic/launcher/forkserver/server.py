@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from elastic import descriptors
-from elastic.framework import loaded_adapters
+from elastic.framework import imported_plugins
 from elastic.launcher.forkserver import preload, rng, standby
 from elastic.launcher.forkserver.preload import Preloader
 from elastic.launcher.process import spawn_server
@@ -44,11 +44,11 @@ def main() -> None:
 
     preloader = Preloader(setup["per_worker"])
     objections, for_standbys = _preload(setup["imports"], preloader)
-    for adapter in loaded_adapters():
-        if adapter.warm_start_problem:
-            spawn_server.send(channel, {"error": adapter.warm_start_problem})
+    for plugin in imported_plugins():
+        if plugin.warm_start_problem:
+            spawn_server.send(channel, {"error": plugin.warm_start_problem})
             os._exit(0)
-    serve_store = next((a.serve_store for a in loaded_adapters() if a.serve_store), None)
+    serve_store = next((a.serve_store for a in imported_plugins() if a.serve_store), None)
     # Or each worker's first collection would copy every page that it shares with us.
     gc.freeze()
     ready = {"pid": os.getpid(), "serves_store": bool(serve_store), "objections": objections}
@@ -124,8 +124,8 @@ def _become_worker(request: spawn_server.Message) -> None:
     sys.orig_argv[:] = request["argv"]
     rng.reseed()
     preload.restate()
-    for adapter in loaded_adapters():
-        adapter.prepare_worker()
+    for plugin in imported_plugins():
+        plugin.prepare_worker()
     spawn_server.accept_signals()
 
 

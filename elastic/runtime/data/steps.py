@@ -1,15 +1,13 @@
 """The data of `job.steps`: each step with this rank's part of the global batch."""
 
 import contextlib
-import importlib
-import sys
 from collections.abc import Generator
 from functools import partial
 from typing import Any
 
 from elastic.errors import TrainingError, check_count
 from elastic.formatting import listed
-from elastic.runtime.backend import Collate
+from elastic.runtime.backend import Collate, backend_plugins
 from elastic.runtime.data.loaders.adapter import is_loader
 from elastic.runtime.data.loaders.distributed import DealtLoader
 from elastic.runtime.data.loaders.iterator_watch import WATCH
@@ -120,7 +118,8 @@ def data_of(
     is_one_pass: bool = False,
 ) -> DataSource:
     """`loader` is what the script has given in place of a number of steps."""
-    _guard_accelerate()
+    for plugin in backend_plugins():
+        plugin.guard_libraries()
     WATCH.has_begun = True
     # From an integration, such as that with Hugging Face's Trainer.
     if isinstance(dataset, DataSource):
@@ -183,13 +182,6 @@ def data_of(
         shards, global_batch, micro_batch, seed_in_epoch(seed, epoch), mesh.data_size
     )
     return Stream(mesh, recipe, dealing, collate, loaders)
-
-
-def _guard_accelerate() -> None:
-    """Accelerate counts the workers itself, which must not change what a step does."""
-    if "accelerate.scheduler" in sys.modules:
-        guards = importlib.import_module("elastic.frameworks.hugging_face.accelerate_loop")
-        guards.guard()
 
 
 def _check_loader(loader: object, other_arguments: list[str]) -> None:

@@ -3,8 +3,6 @@
 import contextlib
 import faulthandler
 import functools
-import importlib
-import importlib.util
 import math
 import os
 import threading
@@ -16,7 +14,7 @@ from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 from elastic.runtime.loop.iterator import LoopIterator
 from elastic.runtime.monitor import progress_page as at
-from elastic.runtime.monitor.flight_recorder import FlightRecorder, RecorderPoller
+from elastic.runtime.monitor.flight_recorder import FlightRecorder, Recorder, RecorderPoller
 from elastic.runtime.monitor.progress_page import ProgressPage, WorkerPhase
 
 
@@ -44,12 +42,10 @@ class ProgressReporter:
             self._lookout = RecorderPoller(page)
             self._cells[at.PID] = os.getpid()
 
-    def watch_framework(self, name: str) -> None:
+    def watch_framework(self, get_recorder: Callable[[], Recorder | None]) -> None:
         """For the collectives that it makes without us."""
-        module = f"elastic.frameworks.{name}.distributed.flight_recorder"
-        # Paddle keeps no record of them.
-        if self._lookout and importlib.util.find_spec(module):
-            self._lookout.recorder = importlib.import_module(module)
+        if self._lookout:
+            self._lookout.recorder = get_recorder()
 
     def loop(
         self,

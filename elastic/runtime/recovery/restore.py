@@ -1,12 +1,12 @@
 """Finding the newest state that can be had, and loading it. All ranks do so together."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from elastic import membership
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
@@ -192,7 +192,7 @@ class Restorer:
         def look() -> list[CheckpointId] | None:
             if rank == 0 and not self._run:
                 folder.check_writable()
-            return folder.stamps() if rank == 0 or os.environ.get("LOCAL_RANK") == "0" else None
+            return folder.stamps() if rank == 0 or membership.current().local_rank == 0 else None
 
         found = enumerate(self._agreement.gather(look))
         return {

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import importlib
 import math
-import sys
 import weakref
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.errors import StateLostError, TrainingError
 from elastic.formatting import count, listed
+from elastic.runtime.backend import backend_plugins
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
 from elastic.runtime.recovery.context import RecoveryContext, is_kept
@@ -437,9 +436,7 @@ def _take_over(team: RecoveryContext, state: object, restored: Restored | None) 
 
 
 def _peft_models(state: object) -> Any:
-    if "peft" not in sys.modules:
-        return ()
-    return importlib.import_module("elastic.frameworks.hugging_face.peft_configs").described(state)
+    return [model for plugin in backend_plugins() for model in plugin.peft_models(state)]
 
 
 def _check_is_live(state: object) -> None:

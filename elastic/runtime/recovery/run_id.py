@@ -6,6 +6,7 @@ import os
 import secrets
 import time
 
+from elastic import membership
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.errors import TrainingError
@@ -23,7 +24,7 @@ _POLL = 0.5
 
 def find_run_id(has_trained: bool) -> str:
     """Any rank may ask, alone. Once the job has trained, the folder cannot make this fail."""
-    name = os.environ.get("TORCHELASTIC_RUN_ID") or secrets.token_hex(8)
+    name = membership.current().job_name or secrets.token_hex(8)
     agent = os.environ.get(AGENT_VARIABLE)
     if not agent:
         directory = read_policy(os.environ, {}).directory

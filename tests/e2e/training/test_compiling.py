@@ -112,7 +112,7 @@ def test_only_builds_that_have_died_are_discarded(tmp_path, monkeypatch):
         (tmp_path / f"ab/{name}.main.so").touch()
 
     with filelock.FileLock(tmp_path / "locks/alive.lock"):
-        cache.mend()
+        cache.remove_unfinished_builds()
 
     left = sorted(path.name for path in (tmp_path / "ab").iterdir())
     assert left == ["alive.main.so", "alive.main_CxxBuild", "done.main.so"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle.distributed
 
-from elastic import descriptors
+from elastic import descriptors, membership
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, StoreByteGather
 from elastic.concurrency import backoff
@@ -25,9 +25,8 @@ _opening = threading.Lock()
 
 
 def rank_and_size() -> tuple[int, int]:
-    if "PADDLE_TRAINERS_NUM" in os.environ:
-        return int(os.environ.get("PADDLE_TRAINER_ID", 0)), int(os.environ["PADDLE_TRAINERS_NUM"])
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    member = membership.current("paddle")
+    return member.rank, member.world_size
 
 
 def connect(timeout: float) -> Any:

@@ -32,7 +32,7 @@ def _usual_folder() -> Path:
     return Path(tempfile.gettempdir(), f"torchinductor_{user}")
 
 
-def mend() -> None:
+def remove_unfinished_builds() -> None:
     """Inductor builds in place, and would trust for ever what a killed compiler left half done."""
     for root, depth in ((folder(), "??/"), (_usual_folder() / "precompiled_headers", "")):
         with contextlib.suppress(OSError):

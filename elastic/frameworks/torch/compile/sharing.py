@@ -6,7 +6,6 @@ Each worker leaves a bundle beside its node's cache, where the next generation f
 import contextlib
 import hashlib
 import logging
-import os
 import re
 import zipfile
 from collections import defaultdict
@@ -16,6 +15,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from elastic import membership
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compile import cache
 from elastic.runtime.job_mesh import JobMesh
@@ -42,8 +42,8 @@ _bundle: "_Bundle | None" = None
 def shared(mesh: JobMesh, model: nn.Module) -> Iterator[None]:
     """Around whatever may compile. Every rank enters it, and the first time they all meet."""
     global _bundle
-    if _bundle is None and "ELASTIC_LAUNCHER" in os.environ:
-        cache.mend()
+    if _bundle is None and membership.current().has_launcher:
+        cache.remove_unfinished_builds()
         _bundle = _Bundle(mesh, model)
         if mesh.data_size > 1:
             _exchange(mesh, _bundle)
@@ -65,7 +65,7 @@ class _Bundle:
         )
         # The job is not in the name, so that each new one does not leave another copy.
         self._path = cache.folder() / "elastic" / f"{self.kind:016x}"
-        self._job = b"%016x" % _number(os.environ.get("TORCHELASTIC_RUN_ID"))
+        self._job = b"%016x" % _number(membership.current().job_name)
 
     def read(self) -> bytes:
         with contextlib.suppress(OSError), open(self._path, "rb") as file:

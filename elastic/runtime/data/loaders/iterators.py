@@ -17,7 +17,6 @@ import gc
 import inspect
 import itertools
 import linecache
-import os
 import sys
 import threading
 import weakref
@@ -25,6 +24,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
+from elastic import membership
 from elastic.errors import TrainingError
 from elastic.runtime.data.loaders import rng
 from elastic.runtime.data.loaders.adapter import Loader, length_of
@@ -204,7 +204,7 @@ class WatchedIterator:
             if is_stateful:
                 may_be_told = is_counted and self.is_made_in_step
                 self._refuse(position, describe_stateful(loader), may_be_positioned=may_be_told)
-        if not os.environ.get(RESIZABLE_VARIABLE) or mesh.rank:
+        if not membership.current().is_resizable or mesh.rank:
             return
         if loader.distributed_samplers or loader.batch_of_all_ranks is None:
             print(

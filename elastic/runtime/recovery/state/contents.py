@@ -2,15 +2,13 @@
 
 import enum
 import functools
-import importlib
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import Key
 from elastic.collectives.group import Tensor
-from elastic.framework import FRAMEWORKS
+from elastic.framework import imported_frameworks, plugin_of
 from elastic.runtime.grad.collector import Autograd
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.recovery.state.settings import Tunable
@@ -72,6 +70,12 @@ class Framework(Protocol):
         """A view."""
 
 
+class ContentsPlugin(Protocol):
+    """What `StateContents` asks of a framework's plugin."""
+
+    def state_contents(self) -> Framework: ...
+
+
 class Parameter(NamedTuple):
     tensor: Tensor
     # A tied one has several. They do not depend on the mesh.
@@ -87,7 +91,7 @@ class Parameter(NamedTuple):
 class StateContents:
     def __init__(self, state: object) -> None:
         self.state = state
-        self.frameworks = [_framework(name) for name in FRAMEWORKS if name in sys.modules]
+        self.frameworks = [_framework(name) for name in imported_frameworks()]
         found = dict(_objects_in((), state))
         # What is inside these is one rank's alone, and not among `objects`.
         self.per_rank = {name: it for name, it in found.items() if isinstance(it, values.PerRank)}
@@ -130,8 +134,7 @@ class StateContents:
 
 @functools.cache
 def _framework(name: str) -> Framework:
-    framework: Framework = importlib.import_module(f"elastic.frameworks.{name}.state.contents")
-    return framework
+    return cast(ContentsPlugin, plugin_of(name)).state_contents()
 
 
 def is_model(value: object) -> bool:

@@ -1,18 +1,16 @@
 """The global random generators of one rank."""
 
-import importlib
 import json
 import logging
 import random
 import struct
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from elastic.framework import FRAMEWORKS
+from elastic.framework import imported_plugins
 from elastic.runtime.data.loaders import state as positions
 
 log = logging.getLogger(__name__)
@@ -28,6 +26,13 @@ class Generator(NamedTuple):
     seed: Callable[[int], object]
 
 
+class RngPlugin(Protocol):
+    """What the random state asks of a framework's plugin."""
+
+    def global_generators(self, device: Any) -> dict[str, Generator]:
+        """Returns the framework's generators for the host and that device, by name."""
+
+
 def global_generators(device: Any) -> dict[str, Generator]:
     found = {"random": Generator(_get_python, _set_python, random.seed)}
     # A script may have put another kind in its place, which has another state.
@@ -36,10 +41,8 @@ def global_generators(device: Any) -> dict[str, Generator]:
         found["numpy"] = Generator(_get_numpy, _set_numpy, np.random.seed)
     else:
         found[f"numpy/{kind}"] = Generator(_get_any_numpy, _set_any_numpy, np.random.seed)
-    for name in FRAMEWORKS:
-        if name in sys.modules:
-            module = importlib.import_module(f"elastic.frameworks.{name}.state.rng")
-            found |= module.generators(device)
+    for plugin in imported_plugins():
+        found |= cast(RngPlugin, plugin).global_generators(device)
     return found
 
 

@@ -1,0 +1,131 @@
+"""torch's implementation of `elastic.frameworks.plugin.Plugin`, which documents each function.
+
+The fork server imports this module, so each part is imported only when it is asked for.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed
+
+from elastic import versions
+
+if TYPE_CHECKING:
+    from elastic.checkpoint.state import tensors
+    from elastic.collectives.world import GroupFactory
+    from elastic.runtime.backend import Backend
+    from elastic.runtime.recovery.state import contents, rng
+
+log = logging.getLogger(__name__)
+
+
+def _serve_store(listener: socket.socket, address: str) -> None:
+    port = listener.getsockname()[1]
+    open_store = functools.partial(
+        torch.distributed.TCPStore,  # type: ignore[attr-defined]
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    try:
+        _store = open_store()
+    except RuntimeError as error:
+        # The libuv server takes no open socket before torch 2.8, and some builds lack it.
+        # The older server speaks the same protocol.
+        log.debug("serving the store without libuv: %s", error)
+        _store = open_store(use_libuv=False)
+    while True:
+        signal.pause()
+
+
+serve_store = _serve_store if torch.distributed.is_available() else None
+warm_start_problem = versions.TORCH_FOR_WARM_STARTS.problem(torch.__version__, "a warm start")
+
+
+def reseed() -> None:
+    # Not torch.seed(), which would also queue a seed for every device.
+    torch.default_generator.seed()
+
+
+def generator_state() -> bytes:
+    return bytes(torch.default_generator.get_state().tolist())
+
+
+def prepare_worker() -> None:
+    # The fork server imports that module only for a script that may compile.
+    if "elastic.frameworks.torch.compile.preloaded" in sys.modules:
+        from elastic.frameworks.torch.compile import cache
+
+        cache.remove_unfinished_builds()
+
+
+def group_factory() -> GroupFactory:
+    from elastic.frameworks.torch.distributed import groups
+
+    return groups
+
+
+def state_access(state: object, cast: bool) -> tensors.Framework:
+    from elastic.frameworks.torch.state.access import State
+
+    return State(state, cast)
+
+
+def state_contents() -> contents.Framework:
+    from elastic.frameworks.torch.state import contents
+
+    return contents
+
+
+def global_generators(device: Any) -> dict[str, rng.Generator]:
+    from elastic.frameworks.torch.state.rng import generators
+
+    return generators(device)
+
+
+def start_backend(library: str, device: Any, timeout: float) -> Backend:
+    from elastic.frameworks.torch.backend import start
+
+    return start(library, device, timeout)
+
+
+def is_model(value: object) -> bool:
+    return isinstance(value, torch.nn.Module)
+
+
+def parallelizer() -> Callable[..., object]:
+    from elastic.frameworks.torch.parallel.parallelize import parallelize
+
+    return parallelize
+
+
+def sharded_optimizer_class() -> type:
+    from elastic.frameworks.torch.optim.sharded import ShardedOptimizer
+
+    return ShardedOptimizer
+
+
+def guard_libraries() -> None:
+    # Accelerate counts the workers itself, which must not change what a step does.
+    if "accelerate.scheduler" in sys.modules:
+        from elastic.frameworks.hugging_face import accelerate_loop
+
+        accelerate_loop.guard()
+
+
+def peft_models(state: object) -> list[dict[str, Any]]:
+    if "peft" not in sys.modules:
+        return []
+    from elastic.frameworks.hugging_face import peft_configs
+
+    return peft_configs.described(state)
