@@ -54,14 +54,29 @@ class Node:
         self._tell = tell
         self._announces_welcome = number == 0
         self._participant = participant = Participant()
-        participant.warmed()
+        participant.mark_warm()
         locator: Resolver
         if isinstance(endpoint, DaemonEndpoint):
             locator = DaemonResolver(endpoint)
         else:
-            node = (self._id, self._name)
-            locator = EtcdResolver(endpoint, JOB, spec, node, None, participant, Security(), print)
-        self.client = RendezvousClient(locator, Security(), self._hello, self._hear, self._trouble)
+            locator = EtcdResolver(
+                endpoint,
+                job=JOB,
+                spec=spec,
+                node_id=self._id,
+                node_name=self._name,
+                local_addr=None,
+                participant=participant,
+                security=Security(),
+                warn=print,
+            )
+        self.client = RendezvousClient(
+            locator,
+            Security(),
+            make_hello=self._hello,
+            on_message=self._hear,
+            on_change=self._trouble,
+        )
 
     def _hello(self, route: Route, session: int) -> Hello:
         node = NodeInfo(self._id, self._name, WORKERS, route.own_address, route.endpoint_address)
@@ -79,8 +94,8 @@ class Node:
         while action := participant.next_action():
             match action:
                 case Proposal():
-                    store = StoreAddress(action.seat.address, 29500, served=True)
-                    participant.promise(action, store if action.opens_store else None)
+                    store = StoreAddress(action.assignment.address, 29500, served=True)
+                    participant.acknowledge(action, store if action.opens_store else None)
                 case Launch():
                     self._on_launch(action)
                 case Halt():
@@ -90,7 +105,7 @@ class Node:
 
     def _trouble(self) -> None:
         if self.client.ever_connected:
-            self._tell(MissError(f"a node lost its coordinator: {self.client.trouble}"))
+            self._tell(MissError(f"a node lost its coordinator: {self.client.last_error}"))
 
 
 def live(endpoint: Endpoint, spec: JobSpec, pipe: Connection, numbers: range) -> None:
@@ -106,7 +121,7 @@ async def _live(endpoint: Endpoint, spec: JobSpec, pipe: Connection, numbers: ra
     def on_launch(launch: Launch) -> None:
         generation = launch.generation
         given = ranks[generation.number]
-        given.append(launch.seat.group_rank)
+        given.append(launch.assignment.group_rank)
         if len(given) == len(numbers):
             pipe.send(Seated(generation.number, generation.nodes, tuple(given), time.monotonic()))
 

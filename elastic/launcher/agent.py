@@ -77,7 +77,7 @@ class Agent:
         self._group: WorkerGroup | None = None
         self._stop_signal: int | None = None
         handle_signals(config, self._on_signal)
-        self._watchdog = Watchdog(config, console, lambda: self._client.report_vitals())
+        self._watchdog = Watchdog(config, console, lambda: self._client.send_progress())
         self._depot = SnapshotServer(config, self._narrator, self._on_commit)
         variables = {AGENT_VARIABLE: self._depot.doors.name}
         self._processes = ProcessSpawner(config, console.say, self._changed.set, variables)
@@ -88,10 +88,10 @@ class Agent:
         self._client: RendezvousClient = RendezvousClient(
             self._make_locator(),
             config.meeting.security,
-            self._hello,
-            self._on_message,
-            self._changed.set,
-            self._watchdog.vitals,
+            make_hello=self._hello,
+            on_message=self._on_message,
+            on_change=self._changed.set,
+            progress=self._watchdog.vitals,
         )
         self._patience = Deadlines(
             config, self._client, self._participant, self._narrator, self._processes
@@ -193,26 +193,36 @@ class Agent:
         # Late, since it brings a whole coordinator along.
         from elastic.rendezvous.etcd.resolver import EtcdResolver
 
-        job = config.meeting.job
-        node = (self._id, self._name)
         return EtcdResolver(
-            endpoint, job, config.spec, node, config.local_addr, self._participant, security, say
+            endpoint,
+            job=config.meeting.job,
+            spec=config.spec,
+            node_id=self._id,
+            node_name=self._name,
+            local_addr=config.local_addr,
+            participant=self._participant,
+            security=security,
+            warn=say,
         )
 
     # Actions
 
     async def _warm_up(self) -> None:
         await self._processes.warm_up()
-        self._participant.warmed()
+        self._participant.mark_warm()
 
     async def _perform(self, action: Action) -> None:
         match action:
             case Proposal():
                 self._store.close()
                 await self._processes.warm_up()
-                store = await self._store.open(action.seat.address) if action.opens_store else None
+                store = (
+                    await self._store.open(action.assignment.address)
+                    if action.opens_store
+                    else None
+                )
                 first_port = self._ports.renew() + 1 if self._config.paddle else 0
-                self._participant.promise(action, store, first_port)
+                self._participant.acknowledge(action, store, first_port)
             case Launch(generation, seat, entries):
                 assert self._participant.record is not None
                 run = self._participant.record.run
@@ -235,12 +245,12 @@ class Agent:
         config = self._config
         group = self._group
         assert group is not None
-        if self._client.trouble is not None and self._stop_signal is None:
+        if self._client.last_error is not None and self._stop_signal is None:
             self._console.say(f"stopping the workers: {halt.reason}")
         grace = config.shutdown_timeout
         if halt.urgency is Urgency.BROKEN:
             grace = config.abort_timeout
-            if self._client.trouble is not None:
+            if self._client.last_error is not None:
                 # The coordinator counts on them being gone by then.
                 grace = min(grace, config.spec.heartbeat_timeout)
         on_its_way = b"" if self._signal_file is None else os.pread(self._signal_file, 1, 0)
@@ -285,7 +295,7 @@ class Agent:
     def _advertise_snapshots(self) -> None:
         """A later generation may have no member that knows of this node."""
         if self._depot.shelf.labels():
-            self._participant.holds_snapshots(SnapshotHolder(*self._depot.contact))
+            self._participant.set_snapshot_holder(SnapshotHolder(*self._depot.contact))
 
     async def _interface(self, address: str) -> str | None:
         if address not in self._interfaces:
@@ -321,7 +331,7 @@ class Agent:
             self._participant.receive(message)
             self._narrator.directive(message)
             self._depot.hear(message)
-            self._watchdog.hear(message.accusation)
+            self._watchdog.hear(message.hang)
             set_aside = message.record.suspects.set_aside
             self._probation.follow(next((e for e in set_aside if e.node_id == self._id), None))
             if message.drain and self._stop_signal is None:
@@ -329,14 +339,14 @@ class Agent:
             self._changed.set()
 
     def _on_health(self, ticket: str, problem: str) -> None:
-        self._participant.checked_health(ticket, problem)
+        self._participant.report_health(ticket, problem)
         self._changed.set()
 
     def _on_commit(self, step: int, taken: float | None) -> None:
         if taken is not None:
             self._watchdog.snapshot_committed(step, taken)
         if not self._participant.status.has_snapshot:
-            self._participant.kept_state()
+            self._participant.mark_has_snapshot()
             self._advertise_snapshots()
             self._changed.set()
 

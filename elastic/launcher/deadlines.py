@@ -50,7 +50,7 @@ class Deadlines:
         training = group is not None and group.training
         if self._kept and self._processes.killed_workers_of(self._kept):
             self._narrator.overdue(self._kept)
-            self._participant.outlast_grace()
+            self._participant.on_grace_expired()
         if self._client.stall:
             self._narrator.stall(self._client.stall, training)
         return min(self._check_grace(training, now), self._check_join_timeout(group, training, now))
@@ -58,7 +58,7 @@ class Deadlines:
     def renew_keepers_deadline(self) -> float:
         """It enforces the grace period if this process is frozen. Returns when to renew again."""
         spec = self._config.spec
-        work = self._participant.status.work
+        work = self._participant.status.worker_group
         now = time.monotonic()
         ticket = ""
         # No other node can take over a private job, so that may stay suspended.
@@ -78,25 +78,28 @@ class Deadlines:
         client = self._client
         spec = self._config.spec
         deadline = math.inf
-        if client.trouble is None:
+        if client.last_error is None:
             return deadline
-        if now < client.trouble_since + _QUIET_TROUBLE or client.trouble == client.CONNECTING:
-            deadline = max(client.trouble_since + _QUIET_TROUBLE, now + 0.1)
+        if (
+            now < client.disconnected_since + _QUIET_TROUBLE
+            or client.last_error == client.CONNECTING
+        ):
+            deadline = max(client.disconnected_since + _QUIET_TROUBLE, now + 0.1)
         elif not client.stall:
-            self._narrator.trouble(client.trouble, training)
+            self._narrator.trouble(client.last_error, training)
         # After a long freeze of its own, a node gets one chance to reconnect first.
         limit = max(
             client.last_heard + spec.unattended_limit,
-            client.trouble_since + spec.heartbeat_timeout,
+            client.disconnected_since + spec.heartbeat_timeout,
         )
         if training and now >= limit:
-            self._participant.outlast_grace()
+            self._participant.on_grace_expired()
         elif training:
             deadline = min(deadline, limit)
         return deadline
 
     def _check_join_timeout(self, group: WorkerGroup | None, training: bool, now: float) -> float:
-        trouble = self._client.stall or self._client.trouble
+        trouble = self._client.stall or self._client.last_error
         directive = self._participant.directive
         wait = directive.wait if directive else None
         if training or (directive and trouble is None and _job_is_running(directive)):
@@ -119,10 +122,10 @@ class Deadlines:
         if client.stall:
             why = client.stall
             advice = "Check the space and health of etcd, or the daemon's disk."
-        elif client.trouble is not None:
+        elif client.last_error is not None:
             servers = {EtcdSettings: "etcd", DaemonEndpoint: "the daemon"}
             server = servers.get(type(meeting.endpoint), "a launcher")
-            why = f"cannot reach the coordinator at {meeting.endpoint}: {client.trouble}"
+            why = f"cannot reach the coordinator at {meeting.endpoint}: {client.last_error}"
             advice = (
                 f"Check the address, that {server} runs on that machine, and that no firewall is "
                 "between."

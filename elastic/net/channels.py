@@ -44,7 +44,7 @@ def connect(route: Route, security: Security) -> grpc.aio.Channel:
     return grpc.aio.secure_channel(route.target, credentials, options=options)
 
 
-def credentials(security: Security) -> tuple[tuple[str, bytes], ...]:
+def token_metadata(security: Security) -> tuple[tuple[str, bytes], ...]:
     return () if security.token is None else ((_TOKEN_KEY, security.token.encode()),)
 
 
@@ -53,7 +53,7 @@ def offered_token(context: grpc.aio.ServicerContext[Any, Any]) -> bytes | None:
     return token if isinstance(token, bytes) else None
 
 
-def rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:
+def explain_rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:
     """Why trying again will not help, and what will; None if it may."""
     code = error.code()
     details = error.details() or ""
@@ -77,7 +77,7 @@ def rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:
     return None
 
 
-def no_answer(route: Route, security: Security) -> str:
+def explain_no_answer(route: Route, security: Security) -> str:
     """A server that refuses a handshake often just closes the connection."""
     guess = "it may want another --tls-cert" if security.tls else "if it uses TLS, give --tls-ca"
     if route.target.startswith("unix"):

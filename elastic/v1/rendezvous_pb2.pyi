@@ -67,18 +67,18 @@ class FromNode(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class ToNode(_message.Message):
-    __slots__ = ("directive", "notice", "refusal", "heartbeat", "dismissal")
+    __slots__ = ("directive", "event", "rejection", "heartbeat", "reconnect")
     DIRECTIVE_FIELD_NUMBER: _ClassVar[int]
-    NOTICE_FIELD_NUMBER: _ClassVar[int]
-    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    EVENT_FIELD_NUMBER: _ClassVar[int]
+    REJECTION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
-    DISMISSAL_FIELD_NUMBER: _ClassVar[int]
+    RECONNECT_FIELD_NUMBER: _ClassVar[int]
     directive: Directive
-    notice: JobEvent
-    refusal: Rejection
+    event: JobEvent
+    rejection: Rejection
     heartbeat: Heartbeat
-    dismissal: Reconnect
-    def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., notice: _Optional[_Union[JobEvent, _Mapping]] = ..., refusal: _Optional[_Union[Rejection, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., dismissal: _Optional[_Union[Reconnect, _Mapping]] = ...) -> None: ...
+    reconnect: Reconnect
+    def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., event: _Optional[_Union[JobEvent, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., reconnect: _Optional[_Union[Reconnect, _Mapping]] = ...) -> None: ...
 
 class JobSpec(_message.Message):
     __slots__ = ("min_nodes", "max_nodes", "mesh", "max_restarts", "grow_interval", "last_call_timeout", "heartbeat_timeout", "grace_period", "healthy_period", "set_aside_after", "node_counts")
@@ -345,42 +345,42 @@ class JobState(_message.Message):
     def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Quarantine, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[GoodputTotals, _Mapping]] = ..., has_snapshot: bool = ..., sizes: _Optional[_Union[SizeHistory, _Mapping]] = ...) -> None: ...
 
 class Proposal(_message.Message):
-    __slots__ = ("number", "ticket", "seat")
+    __slots__ = ("number", "ticket", "assignment")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
-    SEAT_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     number: int
     ticket: str
-    seat: NodeAssignment
-    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[NodeAssignment, _Mapping]] = ...) -> None: ...
+    assignment: NodeAssignment
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., assignment: _Optional[_Union[NodeAssignment, _Mapping]] = ...) -> None: ...
 
 class ProposalAck(_message.Message):
-    __slots__ = ("number", "ticket", "seat", "store", "first_port")
+    __slots__ = ("number", "ticket", "assignment", "store", "first_port")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
-    SEAT_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     FIRST_PORT_FIELD_NUMBER: _ClassVar[int]
     number: int
     ticket: str
-    seat: NodeAssignment
+    assignment: NodeAssignment
     store: StoreAddress
     first_port: int
-    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., seat: _Optional[_Union[NodeAssignment, _Mapping]] = ..., store: _Optional[_Union[StoreAddress, _Mapping]] = ..., first_port: _Optional[int] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., assignment: _Optional[_Union[NodeAssignment, _Mapping]] = ..., store: _Optional[_Union[StoreAddress, _Mapping]] = ..., first_port: _Optional[int] = ...) -> None: ...
 
 class WorkerGroupStatus(_message.Message):
-    __slots__ = ("ticket", "seat", "progress", "failures", "stopped")
+    __slots__ = ("ticket", "assignment", "progress", "failures", "stopped")
     TICKET_FIELD_NUMBER: _ClassVar[int]
-    SEAT_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
     ticket: str
-    seat: NodeAssignment
+    assignment: NodeAssignment
     progress: ExitProgress
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     stopped: bool
-    def __init__(self, ticket: _Optional[str] = ..., seat: _Optional[_Union[NodeAssignment, _Mapping]] = ..., progress: _Optional[_Union[ExitProgress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
+    def __init__(self, ticket: _Optional[str] = ..., assignment: _Optional[_Union[NodeAssignment, _Mapping]] = ..., progress: _Optional[_Union[ExitProgress, str]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., stopped: bool = ...) -> None: ...
 
 class SnapshotHolder(_message.Message):
     __slots__ = ("id", "address", "port")
@@ -393,24 +393,24 @@ class SnapshotHolder(_message.Message):
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("warm", "leaving", "promise", "work", "cleared", "unhealthy", "has_snapshot", "holder")
+    __slots__ = ("warm", "leaving", "ack", "worker_group", "cleared", "unhealthy", "has_snapshot", "holder")
     WARM_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
-    PROMISE_FIELD_NUMBER: _ClassVar[int]
-    WORK_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    WORKER_GROUP_FIELD_NUMBER: _ClassVar[int]
     CLEARED_FIELD_NUMBER: _ClassVar[int]
     UNHEALTHY_FIELD_NUMBER: _ClassVar[int]
     HAS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     warm: bool
     leaving: str
-    promise: ProposalAck
-    work: WorkerGroupStatus
+    ack: ProposalAck
+    worker_group: WorkerGroupStatus
     cleared: str
     unhealthy: str
     has_snapshot: bool
     holder: SnapshotHolder
-    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., promise: _Optional[_Union[ProposalAck, _Mapping]] = ..., work: _Optional[_Union[WorkerGroupStatus, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ...) -> None: ...
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., ack: _Optional[_Union[ProposalAck, _Mapping]] = ..., worker_group: _Optional[_Union[WorkerGroupStatus, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")
@@ -449,24 +449,24 @@ class HangVerdict(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., moves: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("record", "seat", "proposal", "wait", "drain", "accusation", "ports", "holders")
+    __slots__ = ("record", "assignment", "proposal", "wait", "drain", "hang", "ports", "holders")
     RECORD_FIELD_NUMBER: _ClassVar[int]
-    SEAT_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     PROPOSAL_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     DRAIN_FIELD_NUMBER: _ClassVar[int]
-    ACCUSATION_FIELD_NUMBER: _ClassVar[int]
+    HANG_FIELD_NUMBER: _ClassVar[int]
     PORTS_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     record: JobState
-    seat: NodeAssignment
+    assignment: NodeAssignment
     proposal: Proposal
     wait: Wait
     drain: bool
-    accusation: HangVerdict
+    hang: HangVerdict
     ports: str
     holders: _containers.RepeatedCompositeFieldContainer[SnapshotHolder]
-    def __init__(self, record: _Optional[_Union[JobState, _Mapping]] = ..., seat: _Optional[_Union[NodeAssignment, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., accusation: _Optional[_Union[HangVerdict, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ...) -> None: ...
+    def __init__(self, record: _Optional[_Union[JobState, _Mapping]] = ..., assignment: _Optional[_Union[NodeAssignment, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., hang: _Optional[_Union[HangVerdict, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "first_rank", "workers")
@@ -577,12 +577,12 @@ class ProgressReport(_message.Message):
     def __init__(self, ticket: _Optional[str] = ..., launched: _Optional[float] = ..., first_step: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., seconds: _Optional[float] = ..., worked: _Optional[float] = ..., step_time: _Optional[float] = ..., snapshot: _Optional[_Union[SnapshotMark, _Mapping]] = ..., overdue: _Optional[_Union[StalledRank, _Mapping]] = ..., holds_from: _Optional[int] = ..., works_from: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("stall", "vitals")
+    __slots__ = ("stall", "progress")
     STALL_FIELD_NUMBER: _ClassVar[int]
-    VITALS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     stall: str
-    vitals: ProgressReport
-    def __init__(self, stall: _Optional[str] = ..., vitals: _Optional[_Union[ProgressReport, _Mapping]] = ...) -> None: ...
+    progress: ProgressReport
+    def __init__(self, stall: _Optional[str] = ..., progress: _Optional[_Union[ProgressReport, _Mapping]] = ...) -> None: ...
 
 class Reconnect(_message.Message):
     __slots__ = ("reason",)

@@ -75,7 +75,7 @@ def programs():
 def read_surface():
     """One line for each thing. A line with parentheses is a signature."""
     parts = [_python, _commands, _vocabulary, _exit_codes, _variables]
-    parts += [_a_job, _inspection, _daemon, _wire]
+    parts += [_a_job, _inspection, _daemon, _stored_records]
     return sorted({line for part in parts for line in part()})
 
 
@@ -265,16 +265,15 @@ def _daemon():
             yield f"metric {family.type} {{{','.join(sorted(sample.labels))}}} {sample.name}"
 
 
-def _wire():
-    """Stored records have these fields by name, and messages by number."""
-    file = rendezvous_pb2.DESCRIPTOR
-    for message in file.message_types_by_name.values():
-        for field in message.fields:
-            yield f"wire {message.name}.{field.name} = {field.number}, of type {field.type}"
-    for enum in file.enum_types_by_name.values():
-        yield from (f"wire {enum.name}.{it.name} = {it.number}" for it in enum.values)
-    for service in file.services_by_name.values():
-        yield from (f"wire {method.full_name}" for method in service.methods)
+def _stored_records(message=rendezvous_pb2.StoredJob.DESCRIPTOR, path="job"):
+    """The JSON in etcd and in --data-dir has these fields, and these values of enums, by name."""
+    for field in message.fields:
+        name = f"{path}.{field.name}"
+        yield f"stored {name}, of type {field.type}"
+        if field.message_type:
+            yield from _stored_records(field.message_type, name)
+        if field.enum_type:
+            yield from (f"stored {name} {value.name}" for value in field.enum_type.values)
 
 
 def _paths(value):
@@ -355,7 +354,7 @@ def undocumented(lines):
 
 def _name_to_show(line):
     match name_of(line).removesuffix(" VALUE").split():
-        case ["wire", *_] | [_, "exit", *_] | ["route", "/"]:
+        case ["stored", *_] | [_, "exit", *_] | ["route", "/"]:
             return None
         case ["route" | "log", *_, name] | [_, name, "needs", *_] | [_, _, "--dtype" as name, _]:
             return name

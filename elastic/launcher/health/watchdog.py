@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import psutil
 
+from elastic.concurrency.clock import PauseAwareClock
 from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.health import hang_report
 from elastic.launcher.health.hang_limits import HangLimits
@@ -20,7 +21,6 @@ from elastic.launcher.health.rank_monitor import RankMonitor
 from elastic.launcher.output.console import Console
 from elastic.launcher.workers.group import WorkerGroup
 from elastic.rendezvous.protocol.messages import HangVerdict, ProgressReport, SnapshotMark
-from elastic.rendezvous.server.job_registry import PauseAwareClock
 from elastic.runtime.monitor import progress_page as at
 
 # MERGED

@@ -58,7 +58,7 @@ class StatusReporter:
             if directive.wait.short_of_nodes:
                 limit = seconds(self._config.conf.join_timeout)
                 self._console.say(f"{reason} (job {self._config.meeting.job}, for up to {limit})")
-            elif directive.seat is None:
+            elif directive.assignment is None:
                 self.of_self(f"is {reason}")
         if record.outcome and self._events:
             outcome = record.outcome.name.lower()

@@ -23,7 +23,7 @@ from elastic.rendezvous.protocol.messages import (
 @dataclass(frozen=True)
 class Launch:
     generation: Generation
-    seat: NodeAssignment
+    assignment: NodeAssignment
     ports: str = ""
 
 
@@ -45,7 +45,7 @@ class Participant:
 
     @property
     def working(self) -> bool:
-        return self.status.work is not None and not self.status.work.stopped
+        return self.status.worker_group is not None and not self.status.worker_group.stopped
 
     @property
     def leaving(self) -> bool:
@@ -55,7 +55,7 @@ class Participant:
     def finished(self) -> bool:
         """This node's workers have all exited 0, and as far as it knows will not run again."""
         record = self.record
-        work = self.status.work
+        work = self.status.worker_group
         if not (record and record.generation and work) or record.halt:
             return False
         return (
@@ -66,8 +66,8 @@ class Participant:
     def finished_last(self) -> bool:
         """So the job has finished, whether or not a coordinator is there to say so."""
         record = self.record
-        work = self.status.work
-        is_last = record and work and record.last_unfinished_seat == work.seat.group_rank
+        work = self.status.worker_group
+        is_last = record and work and record.last_unfinished_seat == work.assignment.group_rank
         return self.finished and bool(is_last)
 
     def receive(self, directive: Directive) -> None:
@@ -77,9 +77,9 @@ class Participant:
         if self.directive is None:
             return None
         record = self.directive.record
-        seat = self.directive.seat
+        seat = self.directive.assignment
         proposal = self.directive.proposal
-        work = self.status.work
+        work = self.status.worker_group
         generation = record.generation
         seated_anew = seat and generation and (work is None or work.ticket != generation.ticket)
 
@@ -87,7 +87,7 @@ class Participant:
             if seat is None or seated_anew:
                 return Halt("the job went on without this node", Urgency.BROKEN, blameless=True)
             return record.halt or self._own_halt
-        promise = self.status.promise
+        promise = self.status.ack
         ports = self.directive.ports
         if seat and generation and seated_anew:
             too_late = record.halt is not None or self.leaving
@@ -95,7 +95,7 @@ class Participant:
                 # A new coordinator has them only once it has heard from every member.
                 return None
             self._own_halt = None
-            self._update(work=WorkerGroupStatus(generation.ticket, seat, stopped=too_late))
+            self._update(worker_group=WorkerGroupStatus(generation.ticket, seat, stopped=too_late))
             if not too_late:
                 return Launch(generation, seat, ports)
         if (
@@ -106,34 +106,38 @@ class Participant:
             return proposal
         return None
 
-    def warmed(self) -> None:
+    def mark_warm(self) -> None:
         self._update(warm=True)
 
-    def kept_state(self) -> None:
+    def mark_has_snapshot(self) -> None:
         self._update(has_snapshot=True)
 
-    def holds_snapshots(self, holder: SnapshotHolder) -> None:
+    def set_snapshot_holder(self, holder: SnapshotHolder) -> None:
         self._update(holder=holder)
 
-    def promise(self, proposal: Proposal, store: StoreAddress | None, first_port: int = 0) -> None:
+    def acknowledge(
+        self, proposal: Proposal, store: StoreAddress | None, first_port: int = 0
+    ) -> None:
         number = proposal.number
         ticket = proposal.ticket
-        seat = proposal.seat
-        self._update(promise=ProposalAck(number, ticket, seat, store, first_port))
+        seat = proposal.assignment
+        self._update(ack=ProposalAck(number, ticket, seat, store, first_port))
 
     def report(self, progress: ExitProgress, failures: tuple[Failure, ...], stopped: bool) -> None:
-        assert self.status.work is not None
-        work = replace(self.status.work, progress=progress, failures=failures, stopped=stopped)
-        self._update(work=work)
+        assert self.status.worker_group is not None
+        work = replace(
+            self.status.worker_group, progress=progress, failures=failures, stopped=stopped
+        )
+        self._update(worker_group=work)
 
-    def checked_health(self, ticket: str, problem: str) -> None:
+    def report_health(self, ticket: str, problem: str) -> None:
         self._update(cleared="" if problem else ticket, unhealthy=problem)
 
     def leave(self, why: str) -> None:
         self._update(leaving=why)
         self._own_halt = Halt("this node was told to stop", Urgency.PLANNED, blameless=True)
 
-    def outlast_grace(self) -> None:
+    def on_grace_expired(self) -> None:
         """The coordinator has been away so long that it may replace this generation."""
         reason = "the coordinator has been away for the whole grace period"
         self._own_halt = self._own_halt or Halt(reason, Urgency.BROKEN, blameless=True)

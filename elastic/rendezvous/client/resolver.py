@@ -40,10 +40,10 @@ class Resolver:
         """Returns if the coordinator that was last found is known to have a successor."""
         await asyncio.Event().wait()
 
-    def welcomed(self, by_daemon: bool) -> None:
+    def on_connected(self, by_daemon: bool) -> None:
         """What was last found has answered."""
 
-    def disappointed(self, silent: bool) -> None:
+    def on_failure(self, silent: bool) -> None:
         """What was last found did not answer as a coordinator, or no longer does."""
 
     async def close(self) -> None:
@@ -70,10 +70,10 @@ class DaemonResolver(Resolver):
             try:
                 return await probe.reach(*address, timeout=timeout)
             except UnreachableError as error:
-                self.disappointed(silent=not isinstance(error, probe.PortClosedError))
+                self.on_failure(silent=not isinstance(error, probe.PortClosedError))
                 errors.append(error)
         raise errors[0]
 
-    def disappointed(self, silent: bool) -> None:
+    def on_failure(self, silent: bool) -> None:
         # A frozen replica still accepts connections, and each try costs a heartbeat timeout.
         self._retry_at[self._current] = time.monotonic() + self._SHUN_SILENT_FOR * silent

@@ -55,7 +55,7 @@ class _Session:
         self._channel = channels.connect(route, security)
         self._call: grpc.aio.StreamStreamCall[bytes, bytes] = self._channel.stream_stream(
             f"/{codec.SERVICE}/{codec.METHOD}"
-        )(metadata=channels.credentials(security))
+        )(metadata=channels.token_metadata(security))
         self.incoming: asyncio.Queue[ToNode | Exception] = asyncio.Queue()
         # None says goodbye.
         self.outgoing: asyncio.Queue[FromNode | None] = asyncio.Queue()
@@ -80,7 +80,7 @@ class _Session:
         except grpc.aio.AioRpcError as failure:
             if failure.code() == channels.STANDBY:
                 error = _StandbyError(failure.details())
-            elif why := channels.rejection(failure, self._security):
+            elif why := channels.explain_rejection(failure, self._security):
                 error = _RejectedError(why)
         except codec.WireError as failure:
             error = _RejectedError(f"{failure}. Install the same version everywhere")
@@ -100,25 +100,26 @@ class RendezvousClient:
 
     def __init__(
         self,
-        locator: Resolver,
+        resolver: Resolver,
         security: Security,
+        *,
         make_hello: Callable[[Route, int], Hello],
         on_message: Callable[[Directive | JobEvent], None],
-        on_trouble: Callable[[], None],
-        vitals: Callable[[], ProgressReport | None] = lambda: None,
+        on_change: Callable[[], None],
+        progress: Callable[[], ProgressReport | None] = lambda: None,
     ) -> None:
         # Why there is no coordinator, or None while there is one.
-        self.trouble: str | None = self.CONNECTING
-        self.trouble_since = self.last_heard = time.monotonic()
+        self.last_error: str | None = self.CONNECTING
+        self.disconnected_since = self.last_heard = time.monotonic()
         # Why the coordinator, though it answers, decides nothing.
         self.stall = ""
         self.ever_connected = False
-        self._locator = locator
+        self._locator = resolver
         self._security = security
         self._make_hello = make_hello
         self._on_message = on_message
-        self._on_trouble = on_trouble
-        self._vitals = vitals
+        self._on_trouble = on_change
+        self._vitals = progress
         self._session: _Session | None = None
         self._sessions = 0
         self._sent: Status | None = None
@@ -132,10 +133,10 @@ class RendezvousClient:
             self._sent = status
             self._session.outgoing.put_nowait(status)
 
-    def report_vitals(self) -> None:
+    def send_progress(self) -> None:
         """Ahead of the next heartbeat, which would carry them."""
         if self._session is not None and (vitals := self._vitals()):
-            self._session.outgoing.put_nowait(Heartbeat(vitals=vitals))
+            self._session.outgoing.put_nowait(Heartbeat(progress=vitals))
 
     async def run(self) -> None:
         """Returns when the job has ended. Raises `RefusedError`."""
@@ -146,7 +147,7 @@ class RendezvousClient:
             except UnreachableError as error:
                 self._note(error)
             # Quick at first, while a new host comes up.
-            away = time.monotonic() - self.trouble_since
+            away = time.monotonic() - self.disconnected_since
             await asyncio.sleep(min(max(away / 20, 0.01), 0.25))
 
     async def close(self) -> None:
@@ -160,9 +161,9 @@ class RendezvousClient:
 
     def _note(self, error: UnreachableError) -> None:
         now = time.monotonic()
-        if self.trouble is None:
-            self.trouble_since = now
-        self.trouble = str(error)
+        if self.last_error is None:
+            self.disconnected_since = now
+        self.last_error = str(error)
         self.stall = ""
         if isinstance(error, _RejectedError) and not self.ever_connected:
             raise self._unusable(str(error))
@@ -183,7 +184,7 @@ class RendezvousClient:
         hello = self._make_hello(route, self._sessions)
         session = self._session = _Session(route, self._security, hello)
         self._sent = hello.status
-        self.report_vitals()
+        self.send_progress()
         replaced = asyncio.create_task(self._locator.replaced())
         news = _StandbyError("another host has been elected")
         replaced.add_done_callback(lambda _: session.incoming.put_nowait(news))
@@ -195,13 +196,13 @@ class RendezvousClient:
                 self._quiet.append(session)
             else:
                 await session.close()
-            explained = self.trouble is None or isinstance(error, _StandbyError | _RejectedError)
+            explained = self.last_error is None or isinstance(error, _StandbyError | _RejectedError)
             try:
-                self._locator.disappointed(silent=isinstance(error, _SilenceError))
+                self._locator.on_failure(silent=isinstance(error, _SilenceError))
             except EndpointTakenError:
                 if not explained:
                     raise
-            unexplained = UnreachableError(channels.no_answer(route, self._security))
+            unexplained = UnreachableError(channels.explain_no_answer(route, self._security))
             raise (error if explained else unexplained) from None
         finally:
             if replaced.done() and not replaced.cancelled():
@@ -226,7 +227,7 @@ class RendezvousClient:
                 raise _SilenceError(f"no heartbeat for {seconds(timeout)}")
             if now >= beat + spec.heartbeat_interval:
                 beat = now
-                session.outgoing.put_nowait(Heartbeat(vitals=self._vitals()))
+                session.outgoing.put_nowait(Heartbeat(progress=self._vitals()))
             if message is None:
                 continue
             if isinstance(message, Reconnect):
@@ -239,10 +240,10 @@ class RendezvousClient:
             heard = now
             timeout = spec.heartbeat_timeout
             if isinstance(message, Directive):
-                self.trouble = None
+                self.last_error = None
                 self.stall = ""
                 self.ever_connected = True
-                self._locator.welcomed(by_daemon=not message.record.host_id)
+                self._locator.on_connected(by_daemon=not message.record.host_id)
             if not isinstance(message, Heartbeat):
                 self._on_message(message)
             elif message.stall != self.stall:

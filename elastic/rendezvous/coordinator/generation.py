@@ -90,11 +90,11 @@ class GenerationState:
 
     def note_ports(self, promise: ProposalAck | None, workers: int) -> None:
         if promise and promise.first_port and promise.ticket == self.generation.ticket:
-            self._ports[promise.seat.group_rank] = ports.entry(promise, workers)
+            self._ports[promise.assignment.group_rank] = ports.entry(promise, workers)
 
     def ports_for(self, status: Status) -> str:
-        promise = status.promise
-        work = status.work
+        promise = status.ack
+        work = status.worker_group
         ticket = self.generation.ticket
         asks = promise and promise.first_port and promise.ticket == ticket
         if not asks or (work and work.ticket == ticket) or self.unheard or self.halt:
@@ -131,7 +131,7 @@ class GenerationState:
 
     def report(self, name: str, work: WorkerGroupStatus, now: float) -> None:
         """Take in a member's state, or a former member's word that it has stopped."""
-        seat = work.seat.group_rank
+        seat = work.assignment.group_rank
         if work.stopped:
             self.stopped.add(seat)
             self._seen_stopping = True

@@ -216,7 +216,7 @@ class NodeTable:
     def holders(self, seated: Container[str]) -> tuple[SnapshotHolder, ...]:
         """The launchers with no seat that may hold snapshots, the latest members first."""
         unseated = [node.status for node_id, node in self.nodes.items() if node_id not in seated]
-        unseated.sort(key=lambda status: status.promise.number if status.promise else 0)
+        unseated.sort(key=lambda status: status.ack.number if status.ack else 0)
         found = [status.holder for status in unseated[::-1] if status.holder and not status.leaving]
         return tuple(found[:MOST_HOLDERS])
 
@@ -224,7 +224,7 @@ class NodeTable:
         candidates = []
         for node_id, node in self.nodes.items():
             status = node.status
-            idle = status.work is None or status.work.stopped or node_id in seated
+            idle = status.worker_group is None or status.worker_group.stopped or node_id in seated
             if not (status.warm and idle):
                 node.ready_since = None
             elif node.ready_since is None:

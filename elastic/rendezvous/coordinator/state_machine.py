@@ -176,7 +176,7 @@ class Coordinator:
         is_new_holder = status.holder != node.status.holder
         node.status = status
         node.last_seen = now
-        if promise := status.promise:
+        if promise := status.ack:
             if self._proposed and promise.ticket == self._proposed.ticket:
                 self._proposed.awaited.discard(node_id)
             elif not promise.ticket.startswith(f"{self._identity}/"):
@@ -333,8 +333,8 @@ class Coordinator:
     def _claim_seat(self, node: Node) -> WorkerGroupStatus | None:
         """Returns what the node is doing in the current generation, if it has a part in it."""
         attendance = self.attendance
-        work = node.status.work
-        promise = node.status.promise
+        work = node.status.worker_group
+        promise = node.status.ack
         if attendance is None:
             return None
         if work is None or work.ticket != attendance.generation.ticket:
@@ -342,9 +342,11 @@ class Coordinator:
                 return None
             # It has not heard that the generation started, and if it has lost its seat never will.
             work = WorkerGroupStatus(
-                promise.ticket, promise.seat, stopped=promise.seat.group_rank in attendance.gone
+                promise.ticket,
+                promise.assignment,
+                stopped=promise.assignment.group_rank in attendance.gone,
             )
-        attendance.claim(node.info.id, work.seat)
+        attendance.claim(node.info.id, work.assignment)
         attendance.note_ports(promise, node.info.workers)
         return work
 
@@ -507,7 +509,7 @@ class Coordinator:
         nodes = proposed.seating.nodes
         seats = proposed.seats
         last = self.record
-        promise = self.roster.nodes[nodes[0].id].status.promise
+        promise = self.roster.nodes[nodes[0].id].status.ack
         assert promise is not None and promise.store is not None
         tally = self.tally if self.established else None
         pause = self.attendance.pause_until(now) if self.established and self.attendance else None
@@ -537,7 +539,7 @@ class Coordinator:
         self.attendance = GenerationState(self.spec, generation, now)
         self.attendance.seats = dict(seats)
         for node in nodes:
-            self.attendance.note_ports(self.roster.nodes[node.id].status.promise, node.workers)
+            self.attendance.note_ports(self.roster.nodes[node.id].status.ack, node.workers)
         self.members = tuple(Member(n.name, seats[n.id].first_rank, n.workers) for n in nodes)
         self._highest_number = proposed.number
         self._proposed = None
@@ -616,11 +618,11 @@ class Coordinator:
             leads = running and seat and seat.group_rank == 0
             directive = Directive(
                 record=self.record,
-                seat=seat,
+                assignment=seat,
                 proposal=proposal,
                 wait=wait,
                 drain=node.drain,
-                accusation=accusation,
+                hang=accusation,
                 ports=ports,
                 holders=self.roster.holders(seats) if leads else (),
             )

@@ -204,7 +204,7 @@ async def _call(
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
         try:
             data = await call(
-                codec.encode(request), timeout=timeout, metadata=channels.credentials(security)
+                codec.encode(request), timeout=timeout, metadata=channels.token_metadata(security)
             )
         except grpc.aio.AioRpcError as error:
             code = error.code()
@@ -212,7 +212,9 @@ async def _call(
             if code in (codes.NOT_FOUND, codes.INVALID_ARGUMENT, codes.ABORTED):
                 raise AdminRequestError(error.details()) from None
             why = (
-                error.details() if code == channels.STANDBY else channels.rejection(error, security)
+                error.details()
+                if code == channels.STANDBY
+                else channels.explain_rejection(error, security)
             )
-            raise UnreachableError(why or channels.no_answer(route, security)) from None
+            raise UnreachableError(why or channels.explain_no_answer(route, security)) from None
     return codec.decode(reply, data)

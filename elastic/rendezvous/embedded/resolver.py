@@ -69,11 +69,11 @@ class EmbeddedResolver(Resolver):
                 raise
             raise EndpointTakenError(_TAKEN) from None
 
-    def welcomed(self, by_daemon: bool) -> None:
+    def on_connected(self, by_daemon: bool) -> None:
         # Its port must be free for it when it restarts.
         self._may_host &= not by_daemon
 
-    def disappointed(self, silent: bool) -> None:
+    def on_failure(self, silent: bool) -> None:
         # The endpoint is on this machine, and yet no launcher here hosts it.
         if self._listen_address is not None and self._lock is None and self._take_lock():
             self._release_lock()

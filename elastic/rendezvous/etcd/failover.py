@@ -124,7 +124,7 @@ class LeaderAnnouncer:
         self._known = host
         self._forget(outdated)
 
-    def disappointed(self) -> None:
+    def on_failure(self) -> None:
         self._forget(self._followed)
 
     async def try_successor(self) -> Route | None:
@@ -157,7 +157,7 @@ class LeaderAnnouncer:
             await call(
                 codec.encode(us),
                 timeout=probe.CONNECT_TIMEOUT,
-                metadata=channels.credentials(self._security),
+                metadata=channels.token_metadata(self._security),
             )
 
     async def _hear(self, data: bytes, context: grpc.aio.ServicerContext[Any, Any]) -> bytes:

@@ -34,21 +34,22 @@ class EtcdResolver(Resolver):
     def __init__(
         self,
         settings: EtcdSettings,
+        *,
         job: str,
         spec: JobSpec,
-        node: tuple[str, str],
+        node_id: str,
+        node_name: str,
         local_addr: str | None,
         participant: Participant,
         security: Security,
         warn: Callable[[str], None],
     ) -> None:
-        """`node` is this node's id and name."""
         super().__init__(settings)
         self._etcd = Etcd(settings)
         self._keys = Keys.of_job(settings.prefix, job)
         self._job = job
         self._spec = spec
-        self._node = node
+        self._node = (node_id, node_name)
         self._local_addr = local_addr
         self._participant = participant
         self._security = security
@@ -60,7 +61,7 @@ class EtcdResolver(Resolver):
         self._contact: LeaderAddress | None = None
         self._term: asyncio.Task[None] | None = None
         self._handover = LeaderAnnouncer(security, self._reach)
-        self._stranded = UnreachableLeaderMonitor(self._etcd, self._keys, job, spec, node[0])
+        self._stranded = UnreachableLeaderMonitor(self._etcd, self._keys, job, spec, node_id)
 
     async def find(self) -> Route:
         try:
@@ -76,12 +77,12 @@ class EtcdResolver(Resolver):
     async def replaced(self) -> None:
         await self._etcd.wait_for_change(self._keys.election, *self._seen)
 
-    def welcomed(self, by_daemon: bool) -> None:
+    def on_connected(self, by_daemon: bool) -> None:
         self._pause = 0.0
         self._stranded.reached()
 
-    def disappointed(self, silent: bool) -> None:
-        self._handover.disappointed()
+    def on_failure(self, silent: bool) -> None:
+        self._handover.on_failure()
         # The first retry is at once. Later ones leave etcd in peace, unless it has news.
         self._pause = min(2 * self._pause + 0.001, 1.0)
 
@@ -123,7 +124,7 @@ class EtcdResolver(Resolver):
             except probe.PortClosedError:
                 pass
             except UnreachableError:
-                work = self._participant.status.work
+                work = self._participant.status.worker_group
                 if not await self._stranded.may_take_over(self._seen[1], work):
                     raise
         if ours or not await self._wait_for_news(self._turn()):
@@ -150,12 +151,12 @@ class EtcdResolver(Resolver):
     def _turn(self) -> float:
         """How long to let others go first, so that a thousand nodes do not all write at once."""
         record = self._participant.record
-        work = self._participant.status.work
+        work = self._participant.status.worker_group
         if record is None:
             return 0.0
         if work is None or record.generation is None or work.ticket != record.generation.ticket:
             return _TURN * (1 + 4 * math.sqrt(random.random()))
-        place = work.seat.group_rank
+        place = work.assignment.group_rank
         place -= record.host_seat is not None and record.host_seat < place
         return _TURN * math.log2(1 + place)
 

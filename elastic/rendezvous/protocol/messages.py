@@ -284,11 +284,11 @@ class Proposal:
 
     number: int
     ticket: str
-    seat: NodeAssignment
+    assignment: NodeAssignment
 
     @property
     def opens_store(self) -> bool:
-        return self.seat.group_rank == 0
+        return self.assignment.group_rank == 0
 
 
 @dataclass(frozen=True)
@@ -296,7 +296,7 @@ class ProposalAck:
     number: int
     ticket: str
     # A coordinator may commit the generation and die before it tells anyone.
-    seat: NodeAssignment
+    assignment: NodeAssignment
     store: StoreAddress | None
     # Of its workers, which have one each. With it, the node asks for those of all members.
     first_port: int = 0
@@ -313,7 +313,7 @@ class WorkerGroupStatus:
     """A node's workers in the last generation in which it had a seat."""
 
     ticket: str
-    seat: NodeAssignment
+    assignment: NodeAssignment
     progress: ExitProgress = ExitProgress.RUNNING
     failures: tuple[Failure, ...] = ()
     stopped: bool = False
@@ -333,8 +333,8 @@ class Status:
     warm: bool = False
     # Why the node is on its way out, if it is.
     leaving: str = ""
-    promise: ProposalAck | None = None
-    work: WorkerGroupStatus | None = None
+    ack: ProposalAck | None = None
+    worker_group: WorkerGroupStatus | None = None
     # The `QuarantineEntry` whose cool-down and health command it has passed.
     cleared: str = ""
     # How its health command failed.
@@ -375,11 +375,11 @@ class HangVerdict:
 @dataclass(frozen=True)
 class Directive:
     record: JobState
-    seat: NodeAssignment | None = None
+    assignment: NodeAssignment | None = None
     proposal: Proposal | None = None
     wait: Wait | None = None
     drain: bool = False
-    accusation: HangVerdict | None = None
+    hang: HangVerdict | None = None
     # As `ports.entry` writes them, for a member that has asked and has yet to start its workers.
     ports: str = ""
     # For the node of rank 0: launchers with no seat, which may hold the state.
@@ -497,7 +497,7 @@ class Heartbeat:
     # From a coordinator that is there and can decide nothing: why not.
     stall: str = ""
     # From a node whose script has a job. Not in its `Status`, where each change costs a turn.
-    vitals: ProgressReport | None = None
+    progress: ProgressReport | None = None
 
 
 @dataclass(frozen=True)

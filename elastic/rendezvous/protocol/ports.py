@@ -13,7 +13,7 @@ NOWHERE = "0.0.0.0:0"
 
 
 def entry(promise: ProposalAck, workers: int) -> str:
-    seat = promise.seat
+    seat = promise.assignment
     return f"{seat.first_rank}@{seat.address}:{promise.first_port}+{workers}"
 
 

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from elastic.concurrency.clock import PauseAwareClock
 from elastic.rendezvous.coordinator import membership
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.protocol.admin import GenerationView, JobView, Overview
@@ -124,31 +125,6 @@ class JobSession:
             _, stream = self.streams.popitem()
             for message in (*last_words, None):
                 stream.send(message)
-
-
-# MERGED
-# The time that a host gives its coordinators.
-
-
-class PauseAwareClock:
-    """Time that stands still while this process is frozen, starved or behind with its reading.
-
-    A coordinator in that state has heard no heartbeats, which says nothing about the nodes that
-    sent them. The event loop proves that it keeps up by calling `tick`.
-    """
-
-    def __init__(self, longest_step: float) -> None:
-        self._longest_step = longest_step
-        self._at_tick = 0.0
-        self._ticked = time.monotonic()
-
-    def now(self) -> float:
-        return self._at_tick + min(time.monotonic() - self._ticked, self._longest_step)
-
-    def tick(self) -> float:
-        self._at_tick = self.now()
-        self._ticked = time.monotonic()
-        return self._at_tick
 
 
 log = logging.getLogger(__name__)
@@ -275,9 +251,9 @@ class JobRegistry:
             return
         if isinstance(message, Heartbeat):
             job.coordinator.heartbeat(node_id, self._clock.now())
-            if message.vitals:
+            if message.progress:
                 with self._contained(job):
-                    if job.coordinator.observe(node_id, message.vitals, self._clock.now()):
+                    if job.coordinator.observe(node_id, message.progress, self._clock.now()):
                         self.stir(job)
             if stream.outgoing.empty():
                 stream.send(Heartbeat(job.stall(self._clock.now())))

@@ -143,7 +143,7 @@ class SnapshotServer:
         is_broken = record.halt is not None and record.halt.urgency is Urgency.BROKEN
         if is_broken and self.shift.step_time:
             self.setbacks.note(self.shift.generation, time.monotonic())
-        if directive.seat is None or is_broken:
+        if directive.assignment is None or is_broken:
             self.give_up_in(0)
         elif record.halt and record.some_stopped:
             self.give_up_in(_PARKING_SPREAD)

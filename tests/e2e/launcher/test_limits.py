@@ -134,7 +134,7 @@ def test_the_largest_message_of_a_real_node_fits_and_a_larger_is_refused(cluster
     failed = FailedSize(last, last, ("i" * 16,) * MOST_SUSPECTS, "🔥" * LONGEST_ERROR)
     sizes = SizeHistory(given_up=(failed,) * MOST_GIVEN_UP)
     record = JobState("run", gone_seats=seats, finished_seats=seats, suspects=suspects, sizes=sizes)
-    largest = hello("🔥" * MAX_NAME_LENGTH, name, status=Status(work=work), record=record)
+    largest = hello("🔥" * MAX_NAME_LENGTH, name, status=Status(worker_group=work), record=record)
     larger = hello("larger", status=Status(leaving="x" * MAX_MESSAGE_BYTES))
 
     fits, refused = answers(cluster.endpoint, largest, larger)

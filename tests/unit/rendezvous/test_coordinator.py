@@ -57,7 +57,7 @@ class Job:
         for name in names:
             node = self.nodes[name] = Participant()
             if warm:
-                node.warmed()
+                node.mark_warm()
             assert self.coordinator.hello(hello(name, self.spec, node), self.now) is None
             self.settle()
 
@@ -75,7 +75,7 @@ class Job:
             self.fail(name)
 
     def check_health(self, name, problem=""):
-        self.nodes[name].checked_health(self.coordinator.set_aside()[name].ticket, problem)
+        self.nodes[name].report_health(self.coordinator.set_aside()[name].ticket, problem)
         self.tell(name)
         self.settle()
 
@@ -107,9 +107,13 @@ class Job:
             node.leave("drained")
         match action := node.next_action():
             case Proposal():
-                node.promise(action, StoreAddress(name, 1, True))
+                node.acknowledge(action, StoreAddress(name, 1, True))
             case Halt():
-                node.report(node.status.work.progress, node.status.work.failures, stopped=True)
+                node.report(
+                    node.status.worker_group.progress,
+                    node.status.worker_group.failures,
+                    stopped=True,
+                )
         self.tell(name)
 
 
@@ -144,7 +148,7 @@ def test_the_job_trains_on_until_a_newcomer_is_warm():
 
     job.wait(300)
     assert (job.number, job.record.halt) == (1, None)
-    job.nodes["b"].warmed()
+    job.nodes["b"].mark_warm()
     job.tell("b")
     job.settle()
     assert (job.number, job.record.generation.reason) == (2, "b joined")
@@ -438,7 +442,7 @@ def test_a_host_may_be_deposed_only_while_it_is_short_of_nodes():
     assert would_do_better(job.record, None)
     job.join("b", warm=False)
     assert not would_do_better(job.record, None)
-    job.nodes["b"].warmed()
+    job.nodes["b"].mark_warm()
     job.tell("b")
     job.wait(29)
     assert (job.number, would_do_better(job.record, None)) == (0, False)
@@ -450,7 +454,7 @@ def test_a_host_may_be_deposed_only_while_it_is_short_of_nodes():
 
 def test_a_member_may_depose_a_host_that_has_lost_every_member_and_a_spare_may_not():
     job = running_job(2, 2, ["a", "b", "spare"])
-    work = job.nodes["a"].status.work
+    work = job.nodes["a"].status.worker_group
     job.silent.add("a")
     job.wait(1)
     job.silent.add("b")

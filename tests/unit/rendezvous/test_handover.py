@@ -24,7 +24,15 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
     async def story():
         nowhere = EtcdSettings((("127.0.0.1", free_port()),))
         locator = EtcdResolver(
-            nowhere, "job", JobSpec(1, 2), ("a", "a"), None, Participant(), Security(), print
+            nowhere,
+            job="job",
+            spec=JobSpec(1, 2),
+            node_id="a",
+            node_name="a",
+            local_addr=None,
+            participant=Participant(),
+            security=Security(),
+            warn=print,
         )
         etcd_has_failed = asyncio.Event()
         ask_etcd = locator._ask_etcd
@@ -46,10 +54,10 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(locator.close)
             # By its own coordinator, which has stepped down.
-            locator.disappointed(silent=False)
+            locator.on_failure(silent=False)
             assert await locator.find() == ROUTE
 
-            locator.disappointed(silent=False)
+            locator.on_failure(silent=False)
             locator._pause = 0
             with pytest.raises(UnreachableError, match="connection refused"):
                 await locator.find()

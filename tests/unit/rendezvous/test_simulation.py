@@ -90,7 +90,7 @@ def never_set_aside(monkeypatch):
 
 
 def never_end_a_cool_down(monkeypatch):
-    monkeypatch.setattr(Participant, "checked_health", lambda *_: None)
+    monkeypatch.setattr(Participant, "report_health", lambda *_: None)
 
 
 def never_give_up_a_size(monkeypatch):

@@ -321,7 +321,7 @@ def test_a_resize_takes_a_list():
 def test_rank_0_hears_of_the_launchers_with_no_seat_that_hold_snapshots():
     job = running_job(1, 1, "ab", max_restarts=10)
     holder = SnapshotHolder("secret", "a", 1)
-    job.nodes["a"].holds_snapshots(holder)
+    job.nodes["a"].set_snapshot_holder(holder)
 
     job.set_aside("a")
 

@@ -32,7 +32,7 @@ def report(job, name, **fields):
 
 def accused(job):
     job.settle()
-    return {name: n.directive.accusation for name, n in job.nodes.items() if n.directive.accusation}
+    return {name: n.directive.hang for name, n in job.nodes.items() if n.directive.hang}
 
 
 def overdue(rank, place=5, calls=10, **signs):

@@ -216,7 +216,7 @@ class Server:
 
     def _why_unreachable(self, peer: PeerAddress, call: Any) -> str | None:
         """Unless it has simply gone."""
-        if why := channels.rejection(call, self._security):
+        if why := channels.explain_rejection(call, self._security):
             return why
         details = (call.details() or "").lower()
         cause = next(

@@ -40,10 +40,10 @@ class Locator:
     def when_replaced(self, action):
         pass
 
-    def welcomed(self):
+    def on_connected(self):
         pass
 
-    def disappointed(self, silent):
+    def on_failure(self, silent):
         pass
 
     def close(self):
@@ -86,10 +86,10 @@ class DaemonLocator(Locator):
             server = self._simulation.replicas[self._current].server
             if (answer := await reach(self._node, server, timeout=1)) == OPEN:
                 return server
-            self.disappointed(answer == SILENT)
+            self.on_failure(answer == SILENT)
         return None
 
-    def disappointed(self, silent):
+    def on_failure(self, silent):
         self._retry_at[self._current] = self._node.world.now + 10 * silent
 
 
@@ -186,7 +186,7 @@ class EtcdLocator(Candidate, Locator):
                     await self._campaign()
         return None
 
-    def welcomed(self):
+    def on_connected(self):
         self._pause = 0.0
         self._stranded = (0, 0.0)
 
@@ -194,7 +194,7 @@ class EtcdLocator(Candidate, Locator):
         """As `Handover`."""
         self._successor = successor
 
-    def disappointed(self, silent):
+    def on_failure(self, silent):
         self._pause = min(2 * self._pause + 0.001, 1.0)
 
     def close(self):
@@ -214,7 +214,9 @@ class EtcdLocator(Candidate, Locator):
             return False
         entry, _ = await self.etcd.get(self._keys.record(JOB))
         record = entry and storage.load_job("", entry.value, None).record
-        if record is None or not would_do_better(record, self.process.participant.status.work):
+        if record is None or not would_do_better(
+            record, self.process.participant.status.worker_group
+        ):
             return False
         world.seen["live host challenged"] += 1
         return True

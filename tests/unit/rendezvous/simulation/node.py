@@ -46,7 +46,7 @@ class Node(Process):
 
     def start(self, locator, warm_up):
         self.locator = locator
-        self.after(warm_up, self._finish, self.participant.warmed)
+        self.after(warm_up, self._finish, self.participant.mark_warm)
         self.after(self.spec.heartbeat_interval, self._tick)
         Task(self, self._connect(1e-6))
 
@@ -76,7 +76,7 @@ class Node(Process):
             self.world.seen["workers of a frozen launcher killed"] += 1
             self._promises.script_failed_in.add(ticket)
             self.end_training()
-            self.participant.outlast_grace()
+            self.participant.on_grace_expired()
             self.run(self.step)
 
     # The client
@@ -103,7 +103,7 @@ class Node(Process):
             self._quiet.append(stream)
         if self._trouble_since is None:
             self._trouble_since = self.world.now
-        self.locator.disappointed(silent)
+        self.locator.on_failure(silent)
         Task(self, self._connect(0.01 + self.world.some_time(0, 0.3)))
 
     def _silent(self):
@@ -115,14 +115,14 @@ class Node(Process):
         if self.stream and self._silent():
             self._lose_stream(silent=True)
         elif self.stream:
-            self.stream.send_up(Heartbeat(vitals=self._vitals()))
+            self.stream.send_up(Heartbeat(progress=self._vitals()))
         if self.training and self._trouble_since is not None:
             grace_ends = self.last_heard + spec.unattended_limit
             if now >= max(grace_ends, self._trouble_since + spec.heartbeat_timeout):
                 self.world.seen["grace period outlasted"] += 1
                 # A `Work` cannot say so, and the peers' crashes pass for the script's.
                 self._promises.script_failed_in.add(self.training)
-                self.participant.outlast_grace()
+                self.participant.on_grace_expired()
                 self.step()
         self.after(spec.heartbeat_interval, self._tick)
 
@@ -155,7 +155,7 @@ class Node(Process):
 
     def _follow(self, directive):
         self._trouble_since = None
-        self.locator.welcomed()
+        self.locator.on_connected()
         self.participant.receive(directive)
         set_aside = directive.record.suspects.set_aside
         entry = next((entry for entry in set_aside if entry.node_id == self.name), None)
@@ -170,7 +170,7 @@ class Node(Process):
     def _check_health(self, entry):
         if entry == self._probation:
             self.world.tell(f"{self.name} {'fails' if self.faulty else 'passes'} its health check")
-            self.participant.checked_health(entry.ticket, "it is faulty" * self.faulty)
+            self.participant.report_health(entry.ticket, "it is faulty" * self.faulty)
             if self.faulty:
                 self.after(COOL_DOWN, self._check_health, entry)
             self.step()
@@ -189,11 +189,11 @@ class Node(Process):
             self._launch(action)
         elif isinstance(action, Proposal):
             store = StoreAddress(self.name, 1, True) if action.opens_store else None
-            self._perform(lambda: participant.promise(action, store, first_port=1000))
+            self._perform(lambda: participant.acknowledge(action, store, first_port=1000))
         elif isinstance(action, Halt):
             self.world.tell(f"{self.name} stops its workers: {action.reason}")
             self.end_training()
-            progress = participant.status.work.progress
+            progress = participant.status.worker_group.progress
             self._perform(lambda: participant.report(progress, self._failures, stopped=True))
 
     def _perform(self, result):
@@ -212,7 +212,7 @@ class Node(Process):
 
     def _launch(self, action):
         ticket = action.generation.ticket
-        self.world.tell(f"{self.name} starts workers in {ticket}, seat {action.seat.group_rank}")
+        self.world.tell(f"{self.name} starts workers in {ticket} as {action.assignment.group_rank}")
         self.training = ticket
         self._failures = ()
         self._launched = self.world.now
@@ -249,14 +249,14 @@ class Node(Process):
     def _break_workers(self, ticket, secondary, plainly, lasting=False):
         if self.training == ticket:
             self.end_training(plainly)
-            rank = self.participant.status.work.seat.first_rank
+            rank = self.participant.status.worker_group.assignment.first_rank
             now = self.world.now
             failure = Failure(self.name, rank, 0, 1, 1, False, "", now, secondary, lasting=lasting)
             self._failures = (failure,)
             self.run(self._report_failures, ticket)
 
     def _report_failures(self, ticket):
-        if self.participant.working and self.participant.status.work.ticket == ticket:
+        if self.participant.working and self.participant.status.worker_group.ticket == ticket:
             self.participant.report(ExitProgress.RUNNING, self._failures, stopped=False)
             self.step()
 

@@ -137,7 +137,7 @@ class Office:
             self._stir()
         elif self.open and isinstance(message, Heartbeat):
             job.coordinator.heartbeat(node_id, now)
-            if message.vitals and job.coordinator.observe(node_id, message.vitals, now):
+            if message.progress and job.coordinator.observe(node_id, message.progress, now):
                 self._stir()
             stream.send(Heartbeat())
         elif self.open:

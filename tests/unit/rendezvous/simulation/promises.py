@@ -106,7 +106,7 @@ class Promises:
         last_number = self._last_numbers.get(node, 0)
         assert generation.number > last_number, "a node's generation did not go up"
         self._last_numbers[node] = generation.number
-        started.seats[node] = launch.seat
+        started.seats[node] = launch.assignment
         endpoints = ports.endpoints(launch.ports, generation.world_size)
         for member, seat in started.seats.items():
             own = [f"{seat.address}:{1000 + local}" for local in range(member.info.workers)]
