@@ -7,7 +7,6 @@ go to stdout.
 
 import argparse
 import contextlib
-import dataclasses
 import mmap
 import os
 import sys
@@ -46,10 +45,10 @@ from elastic.runtime.recovery.state.loading import load_into
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.snapshot.client import catalog
 from elastic.snapshot.client import writer as taking
-from elastic.snapshot.client.copy import FiniteChecker
+from elastic.snapshot.client.agent import BufferGrant, NodeInfo
+from elastic.snapshot.client.finite import FiniteChecker
 from elastic.snapshot.client.placement import PlacementPlan
-from elastic.snapshot.config import read_policy
-from elastic.snapshot.metadata import PROTOCOL_VERSION
+from elastic.snapshot.config import read_recovery_config
 from elastic.snapshot.persist import writer
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId
 
@@ -142,24 +141,30 @@ def take_snapshots(results: Results, setting: Setting) -> PlacementPlan:
     buckets = trainee.reducer.buckets
     results[START]["slices"] = sum(len(it.plan.bounds) - 1 for it in buckets)
 
-    lent = {"buffer": 0, "kept": [0]}
-    line = SimpleNamespace(
-        ask=lambda *_, mapped, **__: lent | {"kept": mapped},
-        tell=lambda *_, **__: None,
-        receive_file=lambda: 20 << 30,
-    )
+    def acquire_buffer(*, mapped: list[int], **_: object) -> BufferGrant:
+        # `map_buffer` takes the file's number for its size.
+        return BufferGrant(0, None if mapped else 20 << 30, mapped)
+
+    line = SimpleNamespace(acquire_buffer=acquire_buffer, seal=lambda *_: None)
     nodes = [r // WORKERS for r in range(size)]
     peers = [*map(contact_of, range(setting.nodes))]
     taker = taking.SnapshotWriter(cast(Any, line), rank, nodes, peers, FiniteChecker(is_on=False))
     with flatten.gc_paused():
         with measured(results, AGREE):
             agreement = RankSync(Others(rank, size, rounds), "take a snapshot", 1)
-            taker.agree(FlatState(state, rank, size), agreement, False, 1)
+            taker.make_plan(FlatState(state, rank, size), agreement, False, 1)
         for _ in range(2):
             with measured(results, TAKE):
                 glance = FlatState(state, rank, size)
                 assert taker.has_plan_for(glance)
-                taker.take(glance, b"", SNAPSHOT, PROGRESS, False, None)
+                taker.take(
+                    glance,
+                    generators=b"",
+                    snapshot=SNAPSHOT,
+                    progress=PROGRESS,
+                    to_save=False,
+                    base=None,
+                )
     # The first node has the most, since shards are cut as `torch.chunk` cuts them.
     slots = [taker.plan.slots(rank) for rank in range(WORKERS)]
     results[TAKE]["plan"] = len(taker.plan.text)
@@ -176,27 +181,29 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
     rank = lost * WORKERS
     spares = left[after.nodes :]
 
-    def joined(asker: int) -> dict[str, Any]:
-        inventory = left[asker // WORKERS]
-        past = {
-            "had_stepped": True,
-            "had_snapshot": True,
-            "reached": 1000,
-            "dialect": PROTOCOL_VERSION,
-        }
-        own = {"id": inventory.contact.id, "first_rank": asker, "inventory": inventory}
-        return own | past | {"run": PROGRESS.run, "policy": policy, "digests": {}}
+    def joined(asker: int) -> NodeInfo:
+        return NodeInfo(
+            run=PROGRESS.run,
+            config=config,
+            rescue_folders=[],
+            first_rank=asker,
+            inventory=left[asker // WORKERS],
+            had_stepped=True,
+            had_snapshot=True,
+            reached=1000,
+        )
 
     def begun(asker: int) -> object:
+        node = joined(asker)
         if asker % WORKERS:
-            return {"id": left[asker // WORKERS].contact.id}
-        return joined(asker) | {"inventory": left[asker // WORKERS].packed()}
+            return {"id": node.agent_id}
+        return {"id": node.agent_id, "node": node.to_json(), "digests": {}, "script": "train.py"}
 
-    policy = dataclasses.asdict(read_policy({}, {}))
+    config = read_recovery_config({}, {})
     calls = [only_from(0, spares), None] * bool(spares)
     rounds = [begun, None, *calls, *agents.sharing(size)]
     others = Others(rank, size, rounds + Ranks(after).loading(agents.plan.entries, None))
-    line = SimpleNamespace(ask=lambda _: joined(rank))
+    line = SimpleNamespace(join=lambda: joined(rank))
     with (
         in_a_new_process(agents.dialler(lost + 1, lost)),
         mock.patch.multiple(context, dial=lambda _: line, GroupRanks=lambda _: others),
@@ -223,7 +230,7 @@ def save_and_load(results: Results, agents: Agents, after: Setting, scratch: str
         )
 
     folder = CheckpointDir(scratch)
-    draft = StagedCheckpoint.begin(folder.at(CheckpointId.of(PROGRESS)))
+    draft = StagedCheckpoint.begin(folder.path_of(CheckpointId.of(PROGRESS)))
     with in_a_new_process(agents.dialler(0, None)), measured(results, LEAD):
         snapshot = writer._find(SNAPSHOT, leader := memory_of(0), folder)
         assert snapshot is not None

@@ -16,16 +16,10 @@ from elastic.checkpoint.state.entries import Entries, TensorEntry, Value
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import Frameworks
-from elastic.net.rpc import Message
+from elastic.net.rpc import AgentAddress, Message
 from elastic.runtime.data.streams.positions import KEY as STREAM
 from elastic.snapshot.client.placement import PlacementPlan
-from elastic.snapshot.metadata import (
-    AgentAddress,
-    Inventory,
-    ShardMetadata,
-    SnapshotId,
-    TrainingProgress,
-)
+from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId, TrainingProgress
 
 SNAPSHOT = SnapshotId(1, 2)
 _ORDER = {"shards": 1024, "global_batch": 4096, "micro_batch": 1, "seed": 0, "shuffle": True}
@@ -168,9 +162,7 @@ class Agents:
         for name in (SnapshotId(1, 1), SNAPSHOT):
             for owner in (node, (node - 1) % self._setting.nodes):
                 for rank in range(owner * WORKERS, (owner + 1) * WORKERS):
-                    labels.append(
-                        ShardMetadata(name, rank, PROGRESS, *places, False, owner != node)
-                    )
+                    labels.append(PartMetadata(name, rank, PROGRESS, *places, False, owner != node))
         return Inventory(contact_of(node), labels, SnapshotId(1, 1), 999)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Coroutine
 from elastic.concurrency.threads import off_loop
 from elastic.formatting import seconds
 from elastic.launcher.config.node import LaunchConfig
+from elastic.launcher.config.snapshots import snapshot_server_config
 from elastic.launcher.deadlines import Deadlines
 from elastic.launcher.errors import BrokenNodeError, ExitCode, UsageError
 from elastic.launcher.health.quarantine import QuarantineCheck
@@ -78,8 +79,13 @@ class Agent:
         self._stop_signal: int | None = None
         handle_signals(config, self._on_signal)
         self._watchdog = Watchdog(config, console, lambda: self._client.send_progress())
-        self._depot = SnapshotServer(config, self._narrator, self._on_commit)
-        variables = {AGENT_VARIABLE: self._depot.doors.name}
+        self._depot = SnapshotServer(
+            snapshot_server_config(config),
+            say=self._narrator.say,
+            event=self._narrator.event,
+            on_commit=self._on_commit,
+        )
+        variables = {AGENT_VARIABLE: self._depot.socket_name}
         self._processes = ProcessSpawner(config, console.say, self._changed.set, variables)
         self._store = StoreHost(config, self._processes)
         # One more than the workers', for Paddle's store.
@@ -133,7 +139,9 @@ class Agent:
         if trouble and code == ExitCode.FINISHED:
             raise BrokenNodeError("the job has finished, but --checkpoint-dir lacks its last step.")
         if code == ExitCode.FINISHED:
-            self._depot.check_ending()
+            mistake = self._depot.check_ending()
+            if mistake:
+                raise UsageError(mistake)
         return code
 
     async def _follow(self) -> int:
@@ -235,7 +243,7 @@ class Agent:
                 group.pages = self._watchdog.follow(group)
                 self._narrator.workers_start(generation, group.pages[0])
                 record = self._participant.record
-                self._depot.follow(generation, seat, record, self._watchdog.reached)
+                self._depot.start_generation(generation, seat, record, self._watchdog.reached)
                 interface = await self._interface(seat.address)
                 await group.start(self._logs, run, interface, self._store.server)
             case Halt():
@@ -259,13 +267,13 @@ class Agent:
         if number in config.time_limit_signals:
             number = signal.SIGTERM
         if on_its_way and not depot.is_leaving:
-            depot.leave()
+            depot.begin_leaving()
         if halt.urgency is Urgency.PLANNED and await depot.hand_over():
             # They exit by themselves, as soon as their exits no longer count as failures.
             number = 0
             grace = config.abort_timeout
-            asyncio.get_running_loop().call_soon(depot.shift.released.set)
-        elif depot.shift.looping:
+            asyncio.get_running_loop().call_soon(depot.release_workers)
+        elif depot.has_workers_in_loop:
             # They would take a signal as leave to finish the step.
             number = signal.SIGKILL
             grace = 0
@@ -275,8 +283,8 @@ class Agent:
             await group.stop(number, grace)
         finally:
             saving.cancel()
-        depot.shift.released.set()
-        if depot.shift.all_leave:
+        depot.release_workers()
+        if depot.all_nodes_leave:
             # Spares would otherwise begin before there is a checkpoint to begin from.
             await depot.save_last()
         self._store.close()
@@ -294,8 +302,8 @@ class Agent:
 
     def _advertise_snapshots(self) -> None:
         """A later generation may have no member that knows of this node."""
-        if self._depot.shelf.labels():
-            self._participant.set_snapshot_holder(SnapshotHolder(*self._depot.contact))
+        if self._depot.holds_snapshots:
+            self._participant.set_snapshot_holder(SnapshotHolder(*self._depot.address))
 
     async def _interface(self, address: str) -> str | None:
         if address not in self._interfaces:
@@ -330,7 +338,7 @@ class Agent:
         else:
             self._participant.receive(message)
             self._narrator.directive(message)
-            self._depot.hear(message)
+            self._depot.on_directive(message)
             self._watchdog.hear(message.hang)
             set_aside = message.record.suspects.set_aside
             self._probation.follow(next((e for e in set_aside if e.node_id == self._id), None))
@@ -353,7 +361,7 @@ class Agent:
     def _on_workers(self) -> None:
         assert self._group is not None
         self._report(self._group, stopped=False)
-        self._depot.give_up_in(0)
+        self._depot.abandon_hand_over_in(0)
         self._changed.set()
 
     def _on_signal(self, number: signal.Signals) -> None:
@@ -364,7 +372,7 @@ class Agent:
         elif self._stop_signal is None:
             self._leave(number, number.name)
         elif number == signal.SIGINT:
-            self._depot.hurry()
+            self._depot.end_grace_period()
             self._processes.stop_waiting_in(0)
             self._kill_workers()
         self._changed.set()
@@ -373,7 +381,7 @@ class Agent:
         if self._stop_signal is None:
             grace = min(self._config.shutdown_timeout, time_left)
             self._config = dataclasses.replace(self._config, shutdown_timeout=grace)
-            self._depot.config = self._config
+            self._depot.set_shutdown_timeout(grace)
             self._leave(signal.SIGTERM, f"{source}; within {seconds(grace)}")
             self._changed.set()
 
@@ -383,7 +391,7 @@ class Agent:
 
     def _leave(self, stop_signal: int, why: str) -> None:
         self._stop_signal = stop_signal
-        self._depot.leave()
+        self._depot.begin_leaving()
         # A hand-over takes part of the time, and exit handlers would get all of it anew.
         asyncio.get_running_loop().call_later(self._config.shutdown_timeout, self._kill_workers)
         # The other half may be needed for a checkpoint.

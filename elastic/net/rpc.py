@@ -10,16 +10,15 @@ import ssl
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from elastic.net.security import Security
-from elastic.snapshot.metadata import AgentAddress
 
 # Names the abstract socket on which a node's agent serves its workers.
 AGENT_VARIABLE = "ELASTIC_AGENT"
 # For an agent that may have gone, where giving up on it costs little; and where that loses steps.
-SHORT_GREETING = 3.0
-LONG_GREETING = 10.0
+SHORT_CONNECT_TIMEOUT = 3.0
+LONG_CONNECT_TIMEOUT = 10.0
 SILENCE_TIMEOUT = 20.0
 SIGN_OF_LIFE_INTERVAL = 1.0
 LOCAL_TIMEOUT = 600.0
@@ -27,6 +26,14 @@ LOCAL_TIMEOUT = 600.0
 Message = dict[str, Any]
 _LENGTH = struct.Struct("!I")
 _CHUNK = 4 << 20
+
+
+class AgentAddress(NamedTuple):
+    """Where an agent keeps snapshots. Only who knows the id is let in."""
+
+    id: str
+    address: str
+    port: int
 
 
 class RpcRefusedError(ConnectionError):

@@ -12,9 +12,8 @@ import threading
 from collections.abc import Callable
 
 from elastic.net.address import is_loopback
-from elastic.net.rpc import LONG_GREETING, RpcConnection
+from elastic.net.rpc import LONG_CONNECT_TIMEOUT, AgentAddress, RpcConnection
 from elastic.net.security import Security
-from elastic.snapshot.metadata import AgentAddress
 
 _LONGEST_GREETING = 16 << 10
 _MOST_STRANGERS = 512
@@ -94,7 +93,7 @@ class RpcServer:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
-        connection.settimeout(LONG_GREETING)
+        connection.settimeout(LONG_CONNECT_TIMEOUT)
         line = RpcConnection(
             self._tls.wrap_socket(connection, server_side=True) if self._tls else connection
         )

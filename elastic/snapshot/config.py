@@ -40,7 +40,9 @@ class RecoveryConfig:
         return skips.parse(self.skip_batches) if self.skip_batches else ()
 
 
-def read_policy(environ: Mapping[str, str], flags: Mapping[str, str | None]) -> RecoveryConfig:
+def read_recovery_config(
+    environ: Mapping[str, str], flags: Mapping[str, str | None]
+) -> RecoveryConfig:
     """Reads the settings from `flags`, named as argparse names them, or from their variables."""
     try:
         values = options.read_options(_RECOVERY_OPTIONS, flags, environ)
@@ -125,7 +127,7 @@ def _parse_resume_from(name: str, text: str) -> str:
 
 def _parse_skips(name: str, text: str) -> str:
     try:
-        return text and skips.shown(skips.parse(text))
+        return text and skips.to_text(skips.parse(text))
     except ValueError:
         raise OptionError(
             f"{name} must be ranges such as 100:110 or 100:110,500:520, each from its first "

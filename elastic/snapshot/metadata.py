@@ -4,6 +4,8 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from elastic.net.rpc import AgentAddress
+
 # Rises when workers and agents of one release cannot work with those of the last.
 PROTOCOL_VERSION = 3
 
@@ -15,7 +17,7 @@ class SnapshotId(NamedTuple):
     number: int
 
 
-NONE = SnapshotId(0, 0)
+NO_SNAPSHOT = SnapshotId(0, 0)
 
 
 class SaveRequest(enum.IntEnum):
@@ -77,7 +79,7 @@ class TrainingProgress(NamedTuple):
     exempt: Sequence[int] | None = None
     # The name of the frozen weights.
     frozen: str | None = None
-    wish: int = SaveRequest.NONE
+    save_request: int = SaveRequest.NONE
     # The configs of the state's PEFT models, which only `elastic-ckpt` reads.
     peft: Sequence[dict[str, Any]] = ()
     # The checkpoints that have fallen due and are not yet known to be written: a wish and a stamp.
@@ -101,14 +103,14 @@ class TrainingProgress(NamedTuple):
         return [boundary for boundary in boundaries if boundary.checkpoint]
 
     @property
-    def place(self) -> tuple[int, int]:
+    def position(self) -> tuple[int, int]:
         return self.loop, self.step
 
 
-class ShardMetadata(NamedTuple):
+class PartMetadata(NamedTuple):
     """One rank's part of a snapshot: the plan, tensors, values and generators, end to end."""
 
-    name: SnapshotId
+    snapshot: SnapshotId
     rank: int
     progress: TrainingProgress
     plan_size: int
@@ -124,14 +126,14 @@ class ShardMetadata(NamedTuple):
     base: SnapshotId | None = None
 
     @classmethod
-    def read(cls, fields: list[Any]) -> "ShardMetadata":
+    def read(cls, fields: list[Any]) -> "PartMetadata":
         name, rank, progress, *rest, base = fields
         label = cls(SnapshotId(*name), rank, TrainingProgress(*progress), *rest)
         return label._replace(base=base and SnapshotId(*base))
 
     @property
     def is_base(self) -> bool:
-        return self.base == self.name
+        return self.base == self.snapshot
 
     @property
     def is_resumable(self) -> bool:
@@ -144,17 +146,9 @@ class ShardMetadata(NamedTuple):
         return self.scarce_at if self.is_copy else 0
 
 
-class AgentAddress(NamedTuple):
-    """Where an agent keeps snapshots. Only who knows the id is let in."""
-
-    id: str
-    address: str
-    port: int
-
-
 class Inventory(NamedTuple):
-    contact: AgentAddress
-    labels: list[ShardMetadata]
+    agent: AgentAddress
+    parts: list[PartMetadata]
     # The newest snapshot that it knows to have been whole, and how many steps that had done.
     committed: SnapshotId
     committed_step: int
@@ -163,25 +157,25 @@ class Inventory(NamedTuple):
 
     @classmethod
     def read(cls, fields: list[Any]) -> "Inventory":
-        labels = [ShardMetadata.read(label) for label in fields[1]]
+        labels = [PartMetadata.read(label) for label in fields[1]]
         return cls(AgentAddress(*fields[0]), labels, SnapshotId(*fields[2]), *fields[3:])
 
-    def packed(self) -> list[Any]:
+    def to_json(self) -> list[Any]:
         """For every rank of a job to read. What a snapshot's parts have in common is there once."""
         snapshots: dict[SnapshotId, list[Any]] = {}
-        for it in sorted(self.labels, key=lambda it: it.is_copy):
-            shared = snapshots.setdefault(it.name, [it.name, it.progress, it.base, []])
+        for it in sorted(self.parts, key=lambda it: it.is_copy):
+            shared = snapshots.setdefault(it.snapshot, [it.snapshot, it.progress, it.base, []])
             shared[-1].append([it.rank, *it[3:-1]])
-        return [self.contact, list(snapshots.values()), self.committed, self.committed_step]
+        return [self.agent, list(snapshots.values()), self.committed, self.committed_step]
 
     @classmethod
-    def unpack(cls, fields: list[Any]) -> "Inventory":
+    def from_json(cls, fields: list[Any]) -> "Inventory":
         labels = []
         for name, progress, base, parts in fields[1]:
             name = SnapshotId(*name)
             progress = TrainingProgress(*progress)
             base = base and SnapshotId(*base)
             labels += [
-                ShardMetadata._make([name, rank, progress, *rest, base]) for rank, *rest in parts
+                PartMetadata._make([name, rank, progress, *rest, base]) for rank, *rest in parts
             ]
         return cls(AgentAddress(*fields[0]), labels, SnapshotId(*fields[2]), fields[3])

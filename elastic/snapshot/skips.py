@@ -13,14 +13,14 @@ def parse(text: str) -> Skips:
     ranges = [(int(match[1]), int(match[2])) for match in found if match]
     if len(ranges) < len(found) or any(start >= stop for start, stop in ranges):
         raise ValueError(text)
-    return joined(ranges)
+    return merge(ranges)
 
 
-def shown(skips: Skips) -> str:
+def to_text(skips: Skips) -> str:
     return ",".join(f"{start}:{stop}" for start, stop in skips)
 
 
-def joined(ranges: Iterable[Sequence[int]]) -> Skips:
+def merge(ranges: Iterable[Sequence[int]]) -> Skips:
     found: list[tuple[int, int]] = []
     for start, stop in sorted(map(tuple, ranges)):
         if found and start <= found[-1][1]:
@@ -42,7 +42,7 @@ def passed(skips: Skips, steps_done: int) -> Skips:
     return tuple(it for it in skips if it[0] < last)
 
 
-def resumed(before: Skips, steps_done: int, given: Skips) -> tuple[Skips, Skips]:
+def resume(before: Skips, steps_done: int, given: Skips) -> tuple[Skips, Skips]:
     """The skips of a loop that has passed those `before`, and what of `given` comes too late."""
     ahead = batch_of(steps_done - 1, before) + 1
     coming = [(max(start, ahead), stop) for start, stop in given if stop > ahead]
@@ -51,4 +51,4 @@ def resumed(before: Skips, steps_done: int, given: Skips) -> tuple[Skips, Skips]
         for start, stop in given
         if start < ahead and not any(a <= start and min(stop, ahead) <= b for a, b in before)
     ]
-    return joined([*before, *coming]), tuple(late)
+    return merge([*before, *coming]), tuple(late)

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from elastic.snapshot.metadata import AgentAddress
+from elastic.net.rpc import AgentAddress
 from elastic.snapshot.server.checkpointer import Checkpointer
 from tests.project.test_benchmarks import run_benchmark
 from tests.support.cluster import DEADLINE

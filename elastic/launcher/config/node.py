@@ -30,7 +30,7 @@ from elastic.net.security import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
 from elastic.rendezvous.coordinator.membership import MAX_NODES
 from elastic.rendezvous.protocol.messages import JobSpec
 from elastic.snapshot import config
-from elastic.snapshot.config import RecoveryConfig, read_policy
+from elastic.snapshot.config import RecoveryConfig, read_recovery_config
 
 
 def read_rescue_roots(flag: str | None, environ: Mapping[str, str]) -> tuple[str, ...]:
@@ -210,7 +210,7 @@ def _read_spec(
 
 def _read_recovery(flags: argparse.Namespace, environ: Mapping[str, str]) -> RecoveryConfig:
     try:
-        return read_policy(environ, vars(flags))
+        return read_recovery_config(environ, vars(flags))
     except TrainingError as error:
         raise UsageError(str(error)) from None
 

@@ -16,11 +16,11 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from elastic.concurrency.exits import ProcessExit
 from elastic.descriptors import memfd_create
 from elastic.launcher.forkserver import rng
 from elastic.launcher.forkserver.sources import is_library
 from elastic.launcher.process import descendants
-from elastic.launcher.process.exits import ProcessExit
 
 # MERGED
 # Libraries that note their rank at import, which a warm worker can put right afterwards.

@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING
 
+from elastic.concurrency.exits import KEPT_BYTES, OutputTail, ProcessExit
 from elastic.descriptors import memfd_create
 from elastic.launcher.process import spawn_server
-from elastic.launcher.process.exits import KEPT_BYTES, OutputTail, ProcessExit
 
 if TYPE_CHECKING:
     from elastic.launcher.process.spawner import ChildProcess

@@ -8,8 +8,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from elastic import cgroups
+from elastic.concurrency.exits import ProcessExit, run_probe
 from elastic.launcher.errors import UsageError
-from elastic.launcher.process.exits import ProcessExit, run_probe
 
 # Without persistence mode, the driver takes seconds to wake each GPU.
 NVIDIA_SMI_SECONDS = 30.0

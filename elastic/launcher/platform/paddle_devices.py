@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from elastic.concurrency.exits import run_probe
 from elastic.formatting import count
 from elastic.launcher.errors import UsageError
 from elastic.launcher.platform import devices
-from elastic.launcher.process.exits import run_probe
 
 PLUGIN_SECONDS = 120.0
 

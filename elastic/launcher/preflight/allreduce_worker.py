@@ -74,8 +74,7 @@ def with_grpc(name: str, store: Any, timeout: float) -> Library:
 
     from elastic.collectives.grpc.group import GrpcGroup
     from elastic.collectives.grpc.settings import read_settings
-    from elastic.net.rpc import dial_peer
-    from elastic.snapshot.metadata import AgentAddress
+    from elastic.net.rpc import AgentAddress, dial_peer
 
     line = dial_peer(AgentAddress(*store), read_settings(os.environ).security)
 

@@ -19,7 +19,7 @@ from elastic.launcher.errors import ExitCode, GaveUpError, UsageError
 from elastic.launcher.preflight.config import CheckConfig, ResultFile
 from elastic.rendezvous.coordinator.membership import MAX_NAME_LENGTH
 from elastic.rendezvous.protocol.messages import CHECK_ROLE, JobSpec
-from elastic.snapshot.config import read_policy
+from elastic.snapshot.config import read_recovery_config
 
 FAULT_FOUND = 1
 _SUFFIX = ":check"
@@ -127,7 +127,7 @@ def _as_check(config: LaunchConfig, brief: CheckConfig) -> LaunchConfig:
         virtual_local_rank=False,
         shutdown_timeout=min(config.shutdown_timeout, config.abort_timeout),
         hang_timeout=math.inf,
-        recovery=read_policy({}, {}),
+        recovery=read_recovery_config({}, {}),
         logs=LogConfig(None, (0,), (3,), ((), ()), "[check] "),
         events=brief.events,
         paddle=None,

@@ -21,10 +21,9 @@ from elastic.launcher.preflight import pairing
 from elastic.launcher.preflight.config import CheckConfig
 from elastic.launcher.preflight.diagnosis import CheckResults, NodeResults, Table, find
 from elastic.launcher.preflight.probes import NodeInventory
-from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, Message, RpcConnection
+from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, AgentAddress, Message, RpcConnection
 from elastic.net.rpc_server import RpcServer
 from elastic.net.security import Security
-from elastic.snapshot.metadata import AgentAddress
 
 # MERGED
 # The first node's lines to all nodes, on which it gives out tasks.

@@ -23,9 +23,8 @@ from elastic.launcher.preflight.config import CheckConfig, CheckOutcome, keep_to
 from elastic.launcher.preflight.leader import HUB_ID, TaskDispatcher, lead, open_doors
 from elastic.launcher.preflight.probes import AllReduce, FolderTest
 from elastic.net.address import host_and_port
-from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, Message, RpcConnection, dial_peer
+from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, AgentAddress, Message, RpcConnection, dial_peer
 from elastic.net.security import Security
-from elastic.snapshot.metadata import AgentAddress
 
 # MERGED
 # What the first node may ask of a node.

@@ -20,16 +20,15 @@ from typing import Any
 from elastic import cgroups, installed
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
+from elastic.concurrency.exits import OutputTail, ProcessExit, run_probe
 from elastic.formatting import seconds
 from elastic.launcher.errors import UsageError
 from elastic.launcher.platform import devices
 from elastic.launcher.platform.paddle_devices import PaddleDevices, installed_paddle
 from elastic.launcher.preflight.config import CheckConfig
-from elastic.launcher.process.exits import OutputTail, ProcessExit, run_probe
 from elastic.net.address import is_loopback
 from elastic.net.machine import this_machine
-from elastic.net.rpc import Message
-from elastic.snapshot.metadata import AgentAddress
+from elastic.net.rpc import AgentAddress, Message
 from elastic.snapshot.persist.checkpoint_dir import CheckpointId
 
 # MERGED

@@ -19,6 +19,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from elastic.concurrency.exits import OutputTail, ProcessExit
 from elastic.concurrency.threads import off_loop
 from elastic.formatting import describe_exit_code, listed, seconds
 from elastic.launcher.config.node import LaunchConfig
@@ -28,7 +29,6 @@ from elastic.launcher.forkserver.analysis.reader import plan_imports
 from elastic.launcher.forkserver.import_plan import ImportPlan
 from elastic.launcher.forkserver.standby_pool import StandbyPool
 from elastic.launcher.process import descendants, spawn_server
-from elastic.launcher.process.exits import OutputTail, ProcessExit
 from elastic.launcher.workers.env import local_rank_variables, node_environment, per_worker_names
 
 ANSWER_TIMEOUT = 60.0

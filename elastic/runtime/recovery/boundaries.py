@@ -231,7 +231,7 @@ class Boundaries:
             return None
         if ahead.checkpoint:
             return storage_path(ahead.checkpoint).parent / boundary.checkpoint
-        return self._team.folder.place / boundary.checkpoint if self._team.folder else None
+        return self._team.folder.root / boundary.checkpoint if self._team.folder else None
 
 
 def boundary_of(state: object, progress: TrainingProgress, snapshot: SnapshotId | None) -> Boundary:

@@ -1,7 +1,6 @@
 """The ranks that keep a state together, and this rank's agent if it has one."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import secrets
@@ -14,18 +13,16 @@ from elastic.checkpoint.state import flatten
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, GroupByteGather, RankSync
 from elastic.collectives.grpc.group import GrpcGroup, this_process
 from elastic.errors import TrainingError
-from elastic.net.rpc import AGENT_VARIABLE, RpcConnection, dial_agent
+from elastic.net.rpc import AGENT_VARIABLE
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor import progress_page
-from elastic.runtime.recovery.state.replicas import ReplicaCheck
 from elastic.runtime.recovery.state.rng import RngState
+from elastic.snapshot.client.agent import AgentClient, NodeInfo
 from elastic.snapshot.client.catalog import SnapshotCatalog
-from elastic.snapshot.client.copy import FiniteChecker
-from elastic.snapshot.config import RecoveryConfig, read_policy, read_rescue_roots
+from elastic.snapshot.client.finite import FiniteChecker
+from elastic.snapshot.client.replicas import ReplicaCheck
+from elastic.snapshot.config import read_recovery_config, read_rescue_roots
 from elastic.snapshot.metadata import (
-    PROTOCOL_VERSION,
-    AgentAddress,
-    Inventory,
     SnapshotId,
     TrainingProgress,
 )
@@ -38,7 +35,7 @@ def is_kept() -> bool:
     """Whether a state has anywhere to go, or to come from."""
     if os.environ.get(AGENT_VARIABLE):
         return True
-    policy = read_policy(os.environ, {})
+    policy = read_recovery_config(os.environ, {})
     return bool(policy.directory or policy.resume_from or policy.skip_batches)
 
 
@@ -55,56 +52,49 @@ class RecoveryContext:
         self.group = GrpcGroup("recovery", range(self.size), self.rank, mesh.backend.store, timeout)
         self.ranks = GroupByteGather(self.group)
         self.replica_check = ReplicaCheck(self.group)
-        self._agent = os.environ.get(AGENT_VARIABLE, "")
-        self.line = dial(self._agent) if self._agent else None
+        self._socket_name = os.environ.get(AGENT_VARIABLE, "")
+        self.agent = dial(self._socket_name) if self._socket_name else None
         self._numbers = itertools.count(1)
         self._said = set[str]()
 
-        mine: dict[str, Any] = self.line.ask("join") if self.line else _without_agent()
-        own: str | None = mine["policy"]["directory"]
-        self._own_id: str = mine.get("id", "")
+        node = self.agent.join() if self.agent else _without_agent()
+        own = node.config.directory
+        self._own_id = node.agent_id
         # One rank speaks for each node.
-        self._speaks = mine.get("first_rank", 0) == self.rank
-        mine = mine if self._speaks else {"id": self._own_id}
-        if "inventory" in mine and mine.get("dialect") == PROTOCOL_VERSION:
-            mine["inventory"] = Inventory.read(mine["inventory"]).packed()
+        self._speaks = node.first_rank == self.rank
+        mine: dict[str, Any] = {"id": self._own_id}
+        if self._speaks:
+            mine["node"] = node.to_json()
         digests = RngState(self.device).digests()
         if self.rank == 0:
             mine["digests"] = digests
             mine["script"] = _script_name()
         everyone = self.agreement("begin the loop").gather(lambda: mine)
-        speakers = [it for it in everyone if "policy" in it]
+        speakers = [NodeInfo.from_json(rank["node"]) for rank in everyone if "node" in rank]
 
-        if any(it.get("dialect") != PROTOCOL_VERSION for it in speakers):
-            raise TrainingError(
-                "the job's launchers and workers are of different releases of elastic-run. "
-                "Install one on all nodes, and start the job again."
-            )
-        self.run: str = speakers[0]["run"]
-        self.script: str = speakers[0]["script"]
+        self.run = speakers[0].run
+        self.script: str = everyone[0]["script"]
         # Of the generators that the script has seeded unlike rank 0's.
-        self.own_digests = dict(digests.items() - speakers[0]["digests"].items())
+        self.own_digests = dict(digests.items() - everyone[0]["digests"].items())
         # Nodes may have been started with different flags, and must act alike.
-        policies = [RecoveryConfig(**it["policy"]) for it in speakers]
+        policies = [it.config for it in speakers]
         self.policy = next((it for it in policies if it.directory), policies[0])
         self.folder = CheckpointDir(own or self.policy.directory) if self.policy.directory else None
         # Where the state may go if there is no folder, or if that fails.
-        self.rescue_folders: list[str] = speakers[0].get("rescue_folders", [])
+        self.rescue_folders = speakers[0].rescue_folders
         self.guard = FiniteChecker(not self.policy.keeps_non_finite)
-        self.inventories = [Inventory.unpack(it["inventory"]) for it in speakers if self.line]
-        self.peers = [inventory.contact for inventory in self.inventories]
-        self._holders = [AgentAddress(*holder) for holder in speakers[0].get("holders", ())]
+        self.inventories = [it.inventory for it in speakers if it.inventory]
+        self.peers = [inventory.agent for inventory in self.inventories]
+        self._holders = speakers[0].holders
         numbers = {contact.id: node for node, contact in enumerate(self.peers)}
         self.nodes = [numbers.get(it.get("id"), 0) for it in everyone]
         # In an earlier generation, of which no node need be left.
-        self.had_stepped = any(it.get("had_stepped") for it in speakers)
-        self.had_snapshot = any(it.get("had_snapshot") for it in speakers)
-        loop, step = divmod(
-            max(it.get("reached", 0) for it in speakers), progress_page.STEPS_IN_A_LOOP
-        )
+        self.had_stepped = any(it.had_stepped for it in speakers)
+        self.had_snapshot = any(it.had_snapshot for it in speakers)
+        loop, step = divmod(max(it.reached for it in speakers), progress_page.STEPS_IN_A_LOOP)
         self.reached = loop, step
         # Otherwise the job has nothing to lose yet, and a folder that will not do is refused.
-        self.has_trained = self.had_snapshot or any(it.labels for it in self.inventories)
+        self.has_trained = self.had_snapshot or any(it.parts for it in self.inventories)
         self._claim: FolderClaim | None = None
 
     def claim_folder(self, start: TrainingProgress) -> None:
@@ -131,7 +121,9 @@ class RecoveryContext:
 
     def memory(self) -> SnapshotCatalog:
         security = this_process().settings.security
-        return SnapshotCatalog(self._agent, self._own_id, security, self.inventories, self._holders)
+        return SnapshotCatalog(
+            self._socket_name, self._own_id, security, self.inventories, self._holders
+        )
 
     def agreement(self, action: str) -> RankSync:
         return RankSync(self.ranks, action, DEFAULT_TIMEOUT)
@@ -142,11 +134,11 @@ class RecoveryContext:
     def owed(self, restored: SnapshotId) -> tuple[SnapshotId, int] | None:
         """A snapshot that was wished for and may not be saved yet, if this rank is to see to it."""
         found = [
-            (label.name, -node, label.progress.step)
+            (label.snapshot, -node, label.progress.step)
             for node, inventory in enumerate(self.inventories)
-            for label in inventory.labels
-            if label.to_save and label.progress.wish and not label.is_copy
-            if label.name <= restored
+            for label in inventory.parts
+            if label.to_save and label.progress.save_request and not label.is_copy
+            if label.snapshot <= restored
         ]
         if not (found and self._speaks):
             return None
@@ -157,16 +149,14 @@ class RecoveryContext:
         return SnapshotId(self.generation, next(self._numbers))
 
     def commit(self, name: SnapshotId, step: int, taken: float | None, to_save: bool) -> None:
-        leads = self.rank == 0
-        self.tell("commit", name=name, step=step, taken=taken, leads=leads, to_save=to_save)
-
-    def tell(self, request: str, **fields: object) -> None:
-        if self.line:
-            self.line.tell(request, **fields)
+        if self.agent:
+            self.agent.commit(
+                name, step=step, taken_at=taken, leads=self.rank == 0, to_save=to_save
+            )
 
     def say(self, text: str) -> None:
-        if self._speaks and self.line:
-            self.line.tell("say", text=text)
+        if self._speaks and self.agent:
+            self.agent.say(text)
         elif self._speaks:
             print(f"[elastic] {text}", file=sys.stderr)
 
@@ -178,14 +168,15 @@ class RecoveryContext:
     def leave_loop(self, left_in: int | None = None) -> None:
         """`left_in` is the step that a `break` or an exception has ended."""
         with contextlib.suppress(OSError):
-            self.tell("end", left_in=left_in)
+            if self.agent:
+                self.agent.end_loop(left_in)
 
 
-def _without_agent() -> dict[str, Any]:
-    policy = dataclasses.asdict(read_policy(os.environ, {}))
+def _without_agent() -> NodeInfo:
+    config = read_recovery_config(os.environ, {})
     run = secrets.token_hex(8)
     folders = rescue_folders.of_run(read_rescue_roots(None, os.environ), _script_name(), run)
-    return {"policy": policy, "run": run, "rescue_folders": folders, "dialect": PROTOCOL_VERSION}
+    return NodeInfo(run, config, folders)
 
 
 def _script_name() -> str:
@@ -196,9 +187,9 @@ def _script_name() -> str:
     return rescue_folders.script_name(getattr(main, "__file__", None) or "python")
 
 
-def dial(agent: str) -> RpcConnection:
+def dial(agent: str) -> AgentClient:
     try:
-        return dial_agent(agent)
+        return AgentClient.connect(agent)
     except OSError as error:
         raise TrainingError(
             f"cannot reach this node's launcher, which keeps the snapshots: {error.strerror}. "

@@ -13,6 +13,7 @@ from elastic.checkpoint.state.values import Key
 from elastic.collectives.group import Group
 from elastic.errors import StateLostError, TrainingError
 from elastic.formatting import count
+from elastic.runtime.recovery import direct_save
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.schedule import PendingCheckpoints, SaveRequests, SnapshotSchedule
 from elastic.runtime.recovery.sigterm import DeferredSigterm
@@ -20,11 +21,10 @@ from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.snapshot import skips
 from elastic.snapshot.client import frozen
-from elastic.snapshot.client.copy import FiniteResult
+from elastic.snapshot.client.finite import FiniteResult
 from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.client.writer import SnapshotWriter
 from elastic.snapshot.metadata import SaveRequest, SnapshotId, TrainingProgress
-from elastic.snapshot.persist import direct, rescue
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId
 
 # MERGED
@@ -102,7 +102,7 @@ class SnapshotController:
         self._sigterm = sigterm
         self._frozen = weights
         self._wishes = wishes
-        self._skips = skips.joined(start.skipped)
+        self._skips = skips.merge(start.skipped)
         self._generators = RngState(team.device)
         self._pace = SnapshotSchedule(team.policy, start.step)
         self._pending = PendingCheckpoints(start.pending, wishes.porter)
@@ -112,9 +112,9 @@ class SnapshotController:
         team.replica_check.begin(state, is_loaded=start.step > 0)
         # None where there are only checkpoints.
         self._taker = self._base_taker = None
-        if team.line:
-            self._taker = SnapshotWriter(team.line, team.rank, team.nodes, team.peers, team.guard)
-            self._base_taker = SnapshotWriter(team.line, team.rank, team.nodes, team.peers, None)
+        if team.agent:
+            self._taker = SnapshotWriter(team.agent, team.rank, team.nodes, team.peers, team.guard)
+            self._base_taker = SnapshotWriter(team.agent, team.rank, team.nodes, team.peers, None)
         # Until the first checkpoint is due for the loss of it, which any meeting may find.
         self._had_memory = self._taker is not None
         self._uncommitted: _Taken | None = None
@@ -153,7 +153,9 @@ class SnapshotController:
             return False
         self._step_time = (time.monotonic() - self._resumed) / max(step - self._met, 1)
         skipped = skips.passed(self._skips, step)
-        self._progress = self._progress._replace(step=step, skipped=skipped, wish=SaveRequest.NONE)
+        self._progress = self._progress._replace(
+            step=step, skipped=skipped, save_request=SaveRequest.NONE
+        )
         try:
             with flatten.gc_paused():
                 votes = self._keep(step, is_boundary=is_boundary, is_last=is_last)
@@ -212,7 +214,7 @@ class SnapshotController:
             team.say_once("a checkpoint takes longer than --checkpoint-every, so some come late")
         to_save |= bool(team.folder) and (is_last or bool(votes.leaving or votes.wish))
         if votes.wish:
-            self._progress = self._progress._replace(wish=int(votes.wish))
+            self._progress = self._progress._replace(save_request=int(votes.wish))
             self._wishes.wish = SaveRequest.NONE
         if to_save or is_late:
             self._pending.add(CheckpointId.of(self._progress), keep=votes.wish == SaveRequest.KEEP)
@@ -238,7 +240,7 @@ class SnapshotController:
         if votes.displaced:
             # Only now, so that this step is in a snapshot or a rescue.
             conflict = team.from_rank_0("keep the state", lambda: team.conflict)
-            raise StateLostError(conflict) if team.line else TrainingError(conflict)
+            raise StateLostError(conflict) if team.agent else TrainingError(conflict)
         if to_save:
             pace.checkpoint_begun(step)
             self._saved = time.monotonic()
@@ -257,9 +259,20 @@ class SnapshotController:
         is_checking = check is not None and not (waits or check.done())
         finding = check.result() if check and not is_checking else FiniteResult([])
         mine = StepSyncFlags()
-        if team.line:
-            times = {"step_time": self._step_time, "pause": self._pause}
-            mine = StepSyncFlags(**team.line.ask("status", waits=waits, **times))
+        if team.agent:
+            status = team.agent.status(
+                wait_for_replication=waits, step_time=self._step_time, pause=self._pause
+            )
+            mine = StepSyncFlags(
+                stop=status.stop,
+                leaving=status.leaving,
+                pending=status.replication_pending,
+                failed=status.replication_failed,
+                short=status.short_of_memory,
+                saving=status.saving,
+                snapshot_cost=status.snapshot_cost,
+                failure_rate=status.failure_rate,
+            )
         mine = mine._replace(pending=mine.pending or is_checking)
         asked = time.monotonic()
         glance = None
@@ -323,16 +336,17 @@ class SnapshotController:
             return
 
         def send() -> None:
-            if team.line and team.nodes[team.rank] in leaving:
+            if team.agent and team.nodes[team.rank] in leaving:
                 receiver = staying[team.nodes[team.rank] % len(staying)]
-                team.line.ask("hand_over", rank=team.rank, names=names, receiver=receiver)
+                team.agent.hand_over(team.rank, list(filter(None, names)), receiver)
 
         team.agreement("hand over the state").gather(send)
 
     def _discard(self, taken: _Taken) -> None:
         """Gives up a snapshot that is not committed, and makes the next one due."""
         self.close()
-        self._team.tell("discard", rank=self._team.rank)
+        if self._team.agent:
+            self._team.agent.discard(self._team.rank)
         self._uncommitted = None
         self._base = None
         self._pace.snapshot = taken.step
@@ -340,8 +354,8 @@ class SnapshotController:
     def _outwait_checkpoint(self) -> None:
         """Or one that was wished for could be replaced by a later one, while it waits its turn."""
         for _second in range(_LONGEST_QUEUE):
-            if self._team.line:
-                self._team.line.ask("await_saves", timeout=1)
+            if self._team.agent:
+                self._team.agent.wait_for_saves(timeout=1)
             votes, _ = self._meet(looks=False, waits=True)
             if votes.stop or not votes.saving:
                 return
@@ -369,7 +383,7 @@ class SnapshotController:
             if (plans := self._plans + 1) <= 2:
                 self._plans = plans
                 began = time.monotonic()
-        taker.compare(glance, team.replica_check, hash_all=is_hashed)
+        taker.compare_replicas(glance, team.replica_check, hash_all=is_hashed)
         self._name_frozen(glance, bool(votes.frozen), bool(votes.thawed))
         unsaved = 0.0 if to_save else began - self._saved
         progress = self._progress._replace(unsaved=unsaved)
@@ -386,7 +400,15 @@ class SnapshotController:
             generators = self._generators.dump()
             # Renaming them has hashed them too.
             check = None if is_hashed or votes.thawed else self._frozen.background_check(glance)
-            set_up = taker.take(glance, generators, name, progress, to_save, self._base, check)
+            set_up = taker.take(
+                glance,
+                generators=generators,
+                snapshot=name,
+                progress=progress,
+                to_save=to_save,
+                base=self._base,
+                is_base_current=check,
+            )
         self._pause = glance.seconds + time.monotonic() - began - (set_up or 0.0)
         self._uncommitted = _Taken(name, progress.step, time.time(), to_save)
         self._pace.snapshot_taken(progress.step)
@@ -394,13 +416,13 @@ class SnapshotController:
     def _agree(self, taker: SnapshotWriter, glance: FlatState) -> None:
         team = self._team
         agreement = team.agreement("take a snapshot")
-        taker.agree(glance, agreement, self._is_leaving, team.policy.replicas)
+        taker.make_plan(glance, agreement, self._is_leaving, team.policy.replicas)
         has_grown = taker.plan.nbytes > self._planned_bytes.get(taker, 0)
         if has_grown:
             self._planned_bytes[taker] = taker.plan.nbytes
-        if has_grown and self._team.rank == 0:
+        if has_grown and team.rank == 0 and team.agent:
             state_bytes = sum(self._planned_bytes.values())
-            self._team.tell("sized", state_bytes=state_bytes, nodes=len(self._team.peers))
+            team.agent.report_state_size(state_bytes, len(team.peers))
 
     def _name_frozen(self, glance: FlatState, exist: bool, have_changed: bool) -> None:
         if have_changed:
@@ -417,21 +439,34 @@ class SnapshotController:
             return True
         self._agree(taker, weights := FlatState(frozen.state_of(glance), team.rank, team.size))
         self._base = name = team.next_name()
-        return taker.take(weights, b"", name, self._progress, False, name) is not None
+        return (
+            taker.take(
+                weights,
+                generators=b"",
+                snapshot=name,
+                progress=self._progress,
+                to_save=False,
+                base=name,
+            )
+            is not None
+        )
 
     def _give_up_on_memory(self, why: str) -> None:
         team = self._team
         self._taker = None
         self.committed = None
         if team.folder:
-            team.say(f"{why}, so the workers write checkpoints to {team.folder.place} themselves")
+            team.say(f"{why}, so the workers write checkpoints to {team.folder.root} themselves")
             return
-        team.tell("unkept")
-        self._folder = next(rescue.open_for_workers(team, sum(self._planned_bytes.values())), None)
+        if team.agent:
+            team.agent.report_snapshots_off()
+        self._folder = next(
+            direct_save.open_rescue_folders(team, sum(self._planned_bytes.values())), None
+        )
         if self._folder:
             team.say(
                 f"{why}, and there is no --checkpoint-dir, so until the job has finished the "
-                f"workers keep a rescue checkpoint in {self._folder.place}"
+                f"workers keep a rescue checkpoint in {self._folder.root}"
             )
         else:
             team.say(f"{why}, and there is no --checkpoint-dir, so later steps are kept nowhere")
@@ -463,13 +498,15 @@ class SnapshotController:
             self._name_frozen(glance, exist, have_changed)
             generators = self._generators.dump()
             if must_succeed:
-                direct.await_folder(team, folder)
+                direct_save.await_folder(team, folder)
             try:
-                if not direct.write_checkpoint(team, folder, glance, self._progress, generators):
+                if not direct_save.write_checkpoint(
+                    team, folder, glance, self._progress, generators
+                ):
                     return
             except CheckpointError:
                 if is_last_chance and team.folder:
-                    direct.write_rescue(team, glance, self._progress, generators)
+                    direct_save.write_rescue(team, glance, self._progress, generators)
                 raise
         except CheckpointError as error:
             if must_succeed:
@@ -493,6 +530,6 @@ class SnapshotController:
         raise TrainingError(
             f"{what} NaN or inf after {count(step, 'step')}, so that state is not kept. The last "
             f"good one is of step {good}. Run the job again with --skip-batches "
-            f"{skips.shown((span,))}, or with a lower learning rate in the script. If they are "
+            f"{skips.to_text((span,))}, or with a lower learning rate in the script. If they are "
             "meant, use --non-finite keep."
         )

@@ -13,10 +13,10 @@ from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.checkpoint.sync import RankSync
 from elastic.errors import StateLostError
 from elastic.formatting import listed
-from elastic.net.rpc import LONG_GREETING
+from elastic.net.rpc import LONG_CONNECT_TIMEOUT
 from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.metadata import NONE, Inventory, SnapshotId, TrainingProgress
+from elastic.snapshot.metadata import NO_SNAPSHOT, Inventory, SnapshotId, TrainingProgress
 from elastic.snapshot.persist import checkpoint_dir
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, StoredCheckpoint
 
@@ -71,7 +71,7 @@ class Restorer:
                 try:
                     return self._attempt(load)
                 except CheckpointError as error:
-                    each = self._agreement.gather(lambda: memory.trouble)
+                    each = self._agreement.gather(lambda: memory.errors)
                     lost = {id: why for found in each for id, why in found.items()}
                     if not memory.forget(lost):
                         raise StateLostError(str(error)) from None
@@ -80,9 +80,9 @@ class Restorer:
     def describe_loss(self, had_snapshot: bool) -> str | None:
         """For when memory has not served. None if it was never meant to."""
         name, step = self.committed
-        if name == NONE and not had_snapshot:
+        if name == NO_SNAPSHOT and not had_snapshot:
             return None
-        what = f"the state of step {step}" if name != NONE else "the state"
+        what = f"the state of step {step}" if name != NO_SNAPSHOT else "the state"
         why = f" (cannot read from {listed(self._troubles)})" * bool(self._troubles)
         return f"the nodes that are left do not hold all of {what}{why}"
 
@@ -104,11 +104,15 @@ class Restorer:
         snapshot = self._newest_snapshot()
         is_latest = snapshot and snapshot.name >= SnapshotId(self._generation - 1, 0)
         if not is_latest and (holders := memory.unasked_holders()):
-            found = self._from_rank_0(lambda: memory.call(holders, LONG_GREETING))
+            found = self._from_rank_0(
+                lambda: memory.fetch_inventories(holders, LONG_CONNECT_TIMEOUT)
+            )
             memory.add(map(Inventory.read, found))
             snapshot = self._newest_snapshot() if found else snapshot
-        if not (snapshot and snapshot.name >= memory.committed[0]) and memory.names:
-            found = self._from_rank_0(lambda: memory.call(memory.absent(), LONG_GREETING))
+        if not (snapshot and snapshot.name >= memory.committed[0]) and memory.snapshot_ids:
+            found = self._from_rank_0(
+                lambda: memory.fetch_inventories(memory.absent_agents(), LONG_CONNECT_TIMEOUT)
+            )
             memory.add(map(Inventory.read, found))
             snapshot = self._newest_snapshot() if found else snapshot
         self.committed = max(self.committed, memory.committed)
@@ -146,17 +150,15 @@ class Restorer:
                 if self._run:
                     self._from_rank_0(partial(self._check_lineage, folder, stamp, snapshot))
                 try:
-                    return load_checkpoint(self._agreement, folder.at(stamp), load)
+                    return load_checkpoint(self._agreement, folder.path_of(stamp), load)
                 except CheckpointError as error:
                     if snapshot is None and not isinstance(error, DamagedError):
                         _check_seen_by_all(stamp, seen)
                         raise
                     damage = damage or error
-                    self._say(f"passing over the checkpoint {folder.at(stamp)}: {error}")
+                    self._say(f"passing over the checkpoint {folder.path_of(stamp)}: {error}")
             if damage and not snapshot:
-                raise DamagedError(
-                    f"no checkpoint in {folder.place} is good. Of the last, {damage}"
-                )
+                raise DamagedError(f"no checkpoint in {folder.root} is good. Of the last, {damage}")
         if snapshot is None:
             return None
         snapshot.share(self._agreement)
@@ -178,7 +180,9 @@ class Restorer:
     def _go_back(self, wanted: str, load: Callable[[StoredCheckpoint, str], None]) -> Restored:
         folder = self._folder
         origin = storage_path(
-            self._from_rank_0(lambda: str(checkpoint_dir.chosen(wanted, folder, self._stamps)))
+            self._from_rank_0(
+                lambda: str(checkpoint_dir.resolve_resume_from(wanted, folder, self._stamps))
+            )
         )
         restored = load_checkpoint(self._agreement, origin, load)
         if folder:
@@ -192,7 +196,9 @@ class Restorer:
         def look() -> list[CheckpointId] | None:
             if rank == 0 and not self._run:
                 folder.check_writable()
-            return folder.stamps() if rank == 0 or membership.current().local_rank == 0 else None
+            return (
+                folder.checkpoints() if rank == 0 or membership.current().local_rank == 0 else None
+            )
 
         found = enumerate(self._agreement.gather(look))
         return {
@@ -202,7 +208,7 @@ class Restorer:
     def _newest_snapshot(self) -> Snapshot | None:
         """Every rank finds the same, and the round is for one that fails."""
         found: list[Snapshot | None] = []
-        if self._memory.names:
+        if self._memory.snapshot_ids:
             self._agreement.gather(lambda: found.append(self._memory.newest_whole()))
         return found[0] if found else None
 

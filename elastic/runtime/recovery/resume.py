@@ -1,6 +1,5 @@
 """A process's loops of `job.steps` and `job.epochs`: each begins where the job had got to."""
 
-import dataclasses
 import functools
 import math
 import weakref
@@ -14,6 +13,7 @@ from elastic.errors import StateLostError, TrainingError
 from elastic.formatting import count, listed
 from elastic.runtime.backend import backend_plugins
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.recovery import direct_save
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
 from elastic.runtime.recovery.context import RecoveryContext, is_kept
 from elastic.runtime.recovery.controller import SnapshotController
@@ -29,10 +29,9 @@ from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.client.reader import Snapshot
 from elastic.snapshot.metadata import Boundary, Finish, SnapshotId, TrainingProgress
-from elastic.snapshot.persist import rescue
 from elastic.snapshot.persist.checkpoint_dir import StoredCheckpoint
 from elastic.snapshot.persist.run_files import read_mark
-from elastic.snapshot.skips import joined, resumed, shown
+from elastic.snapshot.skips import merge, resume, to_text
 
 _SHOWN = {
     "length": "the dataset's length",
@@ -150,7 +149,8 @@ class ResumableLoops:
         team = self._team
         state = call.settings.state
         progress = ahead.progress
-        team.tell("skip", to=progress.loop)
+        if team.agent:
+            team.agent.skip_to_loop(progress.loop)
 
         def replay() -> Boundary | None:
             copy = partial(self._copy, state)
@@ -176,9 +176,7 @@ class ResumableLoops:
         progress = loaded.progress
         team.replica_check.begin(state, is_loaded=True)
         if loaded.checkpoint:
-            if team.folder and str(storage_path(loaded.checkpoint).parent) == str(
-                team.folder.place
-            ):
+            if team.folder and str(storage_path(loaded.checkpoint).parent) == str(team.folder.root):
                 return None
             progress = progress._replace(run=team.run)
         progress = progress._replace(is_boundary_copy=True)
@@ -209,10 +207,10 @@ class ResumableLoops:
         found = restored.progress if restored else fresh
         if restored:
             _check_order(restored, fresh.order, team)
-        skips, late = resumed(joined(found.skipped), found.step, team.policy.skips)
+        skips, late = resume(merge(found.skipped), found.step, team.policy.skips)
         if late and found.epoch is None:
             team.say(
-                f"the batches {shown(late)} are in the state of step {found.step} already. To go "
+                f"the batches {to_text(late)} are in the state of step {found.step} already. To go "
                 "back before them, give --resume-from too"
             )
         start = fresh._replace(
@@ -283,7 +281,7 @@ class ResumableLoops:
         restoring = Restorer(
             *(agreement, memory, team.folder, generation, team.say_once, wanted),
             run=run,
-            find_rescue=lambda: rescue.find_own(team),
+            find_rescue=lambda: direct_save.find_rescue(team),
         )
         restored = restoring.restore(load)
         self._ahead = None
@@ -295,7 +293,7 @@ class ResumableLoops:
 
         loss = restoring.describe_loss(team.had_snapshot)
         if restored is None and loss:
-            where = f" in {team.folder.place}" if team.folder else ""
+            where = f" in {team.folder.root}" if team.folder else ""
             raise StateLostError(
                 f"{loss}, and there is no checkpoint{where} to fall back on. To ride out such a "
                 "loss, raise --snapshot-replicas, or give a --checkpoint-dir that all nodes share."
@@ -304,7 +302,7 @@ class ResumableLoops:
             team.say(
                 f"training starts at step 0, since job.steps resumes only from checkpoints that "
                 f"it has written and named, and not from {listed(restoring.strays)} in "
-                f"{team.folder.place}"
+                f"{team.folder.root}"
             )
         elif restored is None and team.had_stepped:
             team.say("no snapshot had been taken yet, so training starts again at step 0")
@@ -326,7 +324,7 @@ class ResumableLoops:
                     "@ and a new number at its end"
                 )
         if (folder := team.folder) and not (restored and restored.snapshot):
-            stored = team.from_rank_0("restore the state", lambda: read_mark(folder.place))
+            stored = team.from_rank_0("restore the state", lambda: read_mark(folder.root))
             team.reached = max(team.reached, restoring.newest_stored, (stored[0], stored[1]))
         self._era = restoring.era_for(team.run, restored)
         self._resumed_from = wanted or (restored.progress.resumed_from if restored else None)
@@ -334,16 +332,17 @@ class ResumableLoops:
         if restored and restored.checkpoint:
             # What is left in memory is of no more use, and is let go of.
             committed = SnapshotId(generation, 0), restored.progress.step
-        team.tell(
-            "restored",
-            peers=team.peers,
-            policy=dataclasses.asdict(team.policy),
-            committed=committed,
-            name=restored and restored.snapshot,
-            step=restored and restored.progress.step,
-            checkpoint=restored and restored.checkpoint,
-            owed=restored and restored.snapshot and team.owed(restored.snapshot),
-        )
+        if team.agent:
+            snapshot = restored.snapshot if restored else None
+            team.agent.report_restored(
+                peers=team.peers,
+                config=team.policy,
+                committed=committed,
+                snapshot=snapshot,
+                checkpoint=restored.checkpoint if restored else None,
+                step=restored.progress.step if restored else None,
+                owed=team.owed(snapshot) if snapshot else None,
+            )
         return restored
 
 

@@ -12,7 +12,7 @@ from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.errors import TrainingError
 from elastic.net.rpc import AGENT_VARIABLE
 from elastic.runtime.recovery.context import dial
-from elastic.snapshot.config import read_policy
+from elastic.snapshot.config import read_recovery_config
 from elastic.snapshot.persist import run_files
 
 log = logging.getLogger(__name__)
@@ -27,21 +27,21 @@ def find_run_id(has_trained: bool) -> str:
     name = membership.current().job_name or secrets.token_hex(8)
     agent = os.environ.get(AGENT_VARIABLE)
     if not agent:
-        directory = read_policy(os.environ, {}).directory
+        directory = read_recovery_config(os.environ, {}).directory
         # What torchrun calls every job that has no name.
         proposed = secrets.token_hex(8) if name == "none" else name
         return _from_folder(directory, proposed, has_trained) if directory else name
 
-    with contextlib.closing(dial(agent)) as line:
-        answer = line.ask("introduce")
-        if not answer["directory"]:
-            return str(answer["run_id"])
-        if answer["known_id"]:
-            return str(answer["known_id"])
-        has_trained = has_trained or answer["had_snapshot"]
-        run_id = _from_folder(answer["directory"], answer["run_id"], has_trained)
+    with contextlib.closing(dial(agent)) as client:
+        answer = client.run_identity()
+        if not answer.directory:
+            return answer.run_id
+        if answer.known_id:
+            return answer.known_id
+        has_trained = has_trained or answer.had_snapshot
+        run_id = _from_folder(answer.directory, answer.run_id, has_trained)
         # So that this node's later workers need no storage for it.
-        line.ask("introduce", known_id=run_id)
+        client.run_identity(known_id=run_id)
         return run_id
 
 

@@ -119,7 +119,7 @@ class PendingCheckpoints:
     @property
     def listed(self) -> list[list[int]]:
         """For `Progress.pending`."""
-        return [[due.wish, *due.stamp] for due in self._due.values()]
+        return [[due.request, *due.id] for due in self._due.values()]
 
     def add(self, stamp: CheckpointId, keep: bool) -> None:
         for wish in [SaveRequest.SAVE, SaveRequest.KEEP] if keep else [SaveRequest.SAVE]:
@@ -128,17 +128,17 @@ class PendingCheckpoints:
 
     def arrived(self) -> int:
         """The kinds that are in the folder, as a sum of `SaveRequest`es."""
-        found = self._porter.last_look.found if self._porter else frozenset()
-        return sum(due.wish for due in self._due.values() if due in found)
+        found = self._porter.status.found if self._porter else frozenset()
+        return sum(due.request for due in self._due.values() if due in found)
 
     def to_retry(self) -> SaveRequest:
         """The highest kind that is known to be missing, when it is time for another attempt."""
         now = time.monotonic()
         if self._porter is None or now < self._retry_at:
             return SaveRequest.NONE
-        look = self._porter.last_look
+        look = self._porter.status
         missing = [
-            due.wish
+            due.request
             for due, idle_since in self._idle_since.items()
             if due in look.missing and look.began > idle_since
         ]
@@ -156,7 +156,7 @@ class PendingCheckpoints:
             self._delay = _FIRST_DELAY
         for due in self._due.values():
             # One of this very step may not have been begun yet.
-            if not is_saving and due.stamp < now:
+            if not is_saving and due.id < now:
                 self._idle_since.setdefault(due, time.monotonic())
         self._publish()
 

@@ -19,7 +19,7 @@ from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.metadata import Boundary, Finish, TrainingProgress
 from elastic.snapshot.persist.run_files import CheckpointDirWatcher
-from elastic.snapshot.skips import Skips, joined
+from elastic.snapshot.skips import Skips, merge
 
 
 class StepSettings(NamedTuple):
@@ -140,7 +140,7 @@ class SnapshotTracker(ProgressTracker):
         team = self._team
         backend = self._mesh.backend
         self.step = start.step
-        self.skips = joined(start.skipped)
+        self.skips = merge(start.skipped)
         if start.epoch is not None:
             # In an epoch a skipped batch is a step that is left out, so no later number shifts.
             start = start._replace(skipped=())
@@ -224,7 +224,8 @@ class SnapshotTracker(ProgressTracker):
         if self._keeping:
             self._update(finish=Finish.NOT_YET)
             self._is_inside = True
-            self._team.tell("begin")
+            if self._team.agent:
+                self._team.agent.begin_loop()
 
     def _leave(self, left_in: int | None) -> None:
         assert self._keeping is not None
@@ -248,12 +249,11 @@ class SnapshotTracker(ProgressTracker):
     def _exit(self) -> None:
         """The code after the loop must not run, since the training is not over."""
         assert self._keeping is not None
-        if line := self._team.line:
-            # An exit that the agent has not asked for is a failure. It has the deadlines.
-            line.socket.settimeout(None)
-            is_signalled = self._sigterm.has_come
-            answer = line.ask("park", is_signalled=is_signalled, all_leave=self._keeping.all_leave)
-            if not answer["is_released"]:
+        if agent := self._team.agent:
+            is_released = agent.wait_for_release(
+                is_signalled=self._sigterm.has_come, all_leave=self._keeping.all_leave
+            )
+            if not is_released:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGTERM)
         # Not `raise`: this tells the exit handlers that no rank is to be waited for.

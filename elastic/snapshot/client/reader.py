@@ -17,7 +17,7 @@ from elastic.sharding.box import Box, Piece
 from elastic.sharding.planner import plan as plan_copies
 from elastic.snapshot.client import frozen
 from elastic.snapshot.client.placement import ShardHolders, layout_of
-from elastic.snapshot.metadata import ShardMetadata, SnapshotId
+from elastic.snapshot.metadata import PartMetadata, SnapshotId
 
 if TYPE_CHECKING:
     from elastic.snapshot.client.catalog import SnapshotCatalog
@@ -30,12 +30,12 @@ class Snapshot:
         self.name = name
         self._memory = memory
         # By rank, the agents that have its part or a copy. Ours comes first, then the whole one.
-        self._parts: dict[int, list[tuple[str, ShardMetadata]]] = {}
+        self._parts: dict[int, list[tuple[str, PartMetadata]]] = {}
         found = [
             (agent, label)
             for agent, inventory in memory.inventories.items()
-            for label in inventory.labels
-            if label.name == name
+            for label in inventory.parts
+            if label.snapshot == name
         ]
         found.sort(key=lambda it: (it[0] != memory.own, it[1].is_copy))
         for agent, label in found:
@@ -62,8 +62,8 @@ class Snapshot:
     @functools.cached_property
     def base(self) -> "Snapshot | None":
         """That of its frozen weights."""
-        labels = (label for it in self._memory.inventories.values() for label in it.labels)
-        is_here = any(label.name == self._base_name and not label.is_copy for label in labels)
+        labels = (label for it in self._memory.inventories.values() for label in it.parts)
+        is_here = any(label.snapshot == self._base_name and not label.is_copy for label in labels)
         return Snapshot(self._memory, self._base_name) if self._base_name and is_here else None
 
     @property
@@ -179,7 +179,7 @@ class Snapshot:
         firsts = entries.as_written(layout_of(record), 0)
         run_copies(plan_copies("", record.shape, firsts, [box]), box, out, read)
 
-    def _locate(self, key: Key, record: TensorEntry, holder: int) -> tuple[str, ShardMetadata, int]:
+    def _locate(self, key: Key, record: TensorEntry, holder: int) -> tuple[str, PartMetadata, int]:
         """The nearest copy of that rank's shard."""
         plan = self.plan
         custody = self.plan.custody(record, holder)
@@ -193,7 +193,7 @@ class Snapshot:
         agent, label = self._part_on(node, key, custody)
         return agent, label, label.plan_size + plan.slots(label.rank).offsets[key]
 
-    def _part_on(self, node: int, key: Key, custody: ShardHolders) -> tuple[str, ShardMetadata]:
+    def _part_on(self, node: int, key: Key, custody: ShardHolders) -> tuple[str, PartMetadata]:
         """The one that node has put the shard in, or a copy of it."""
         parts = self._parts[self.plan.writer(key, custody, node)]
         return next(it for it in parts if node == custody.sender or not it[1].is_copy)

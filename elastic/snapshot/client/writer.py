@@ -19,11 +19,12 @@ from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array
-from elastic.net.rpc import RpcConnection
-from elastic.runtime.recovery.state.replicas import ReplicaCheck, Replicas, from_first_rank
-from elastic.snapshot.client.copy import FiniteChecker, FiniteResult, TensorSpan
+from elastic.net.rpc import AgentAddress
+from elastic.snapshot.client.agent import AgentClient
+from elastic.snapshot.client.finite import FiniteChecker, FiniteResult, TensorSpan
 from elastic.snapshot.client.placement import PlacementPlan
-from elastic.snapshot.metadata import AgentAddress, ShardMetadata, SnapshotId, TrainingProgress
+from elastic.snapshot.client.replicas import ReplicaCheck, Replicas, from_first_rank
+from elastic.snapshot.metadata import PartMetadata, SnapshotId, TrainingProgress
 
 
 class _Buffer:
@@ -45,7 +46,7 @@ class SnapshotWriter:
 
     def __init__(
         self,
-        line: RpcConnection,
+        agent: AgentClient,
         rank: int,
         nodes: list[int],
         peers: list[AgentAddress],
@@ -55,7 +56,7 @@ class SnapshotWriter:
         self._guard = guard
         # Of the last part, which is sealed only once it is known to be finite.
         self.check: Future[FiniteResult] | None = None
-        self._line = line
+        self._agent = agent
         self._rank = rank
         self._nodes = nodes
         self._peers = peers
@@ -76,7 +77,7 @@ class SnapshotWriter:
             tensors[key].identity() == tensors[first].identity() for key, first in self._ties
         )
 
-    def agree(
+    def make_plan(
         self, glance: FlatState, agreement: RankSync, is_leaving: bool, replicas: int
     ) -> None:
         """Every rank calls it."""
@@ -103,7 +104,7 @@ class SnapshotWriter:
         plain = (key for it in tables for key, entry in it.table.items() if _is_plain(entry))
         self._value_numbers = {key: number for number, key in enumerate(dict.fromkeys(plain))}
 
-    def compare(self, glance: FlatState, check: ReplicaCheck, *, hash_all: bool) -> None:
+    def compare_replicas(self, glance: FlatState, check: ReplicaCheck, *, hash_all: bool) -> None:
         """Before `take`, so that replicas which differ are not mixed. Every rank calls it."""
         # In every part, since any one of them may be all that is left.
         if firsts := check.values.compare(glance, self._value_numbers):
@@ -116,8 +117,9 @@ class SnapshotWriter:
     def take(
         self,
         glance: FlatState,
+        *,
         generators: bytes,
-        name: SnapshotId,
+        snapshot: SnapshotId,
         progress: TrainingProgress,
         to_save: bool,
         base: SnapshotId | None,
@@ -138,13 +140,13 @@ class SnapshotWriter:
         began = time.monotonic()
         set_up = 0.0
         self.check, mapped = None, list(self._buffers)
-        lent = self._line.ask("borrow", rank=self._rank, size=size, mapped=mapped, base=base)
-        self._buffers = {number: self._buffers[number] for number in lent["kept"]}
-        if lent["buffer"] is None:
+        lent = self._agent.acquire_buffer(rank=self._rank, size=size, mapped=mapped, base=base)
+        self._buffers = {number: self._buffers[number] for number in lent.kept}
+        if lent.number is None:
             return None
-        if lent["buffer"] not in self._buffers:
-            self._buffers[lent["buffer"]] = _Buffer(self._line.receive_file())
-        buffer = self._buffers[lent["buffer"]]
+        if lent.fd is not None:
+            self._buffers[lent.number] = _Buffer(lent.fd)
+        buffer = self._buffers[lent.number]
         if buffer.plan is not plan:
             buffer.plan, buffer.views = plan, self._views(buffer.memory, glance)
             buffer.runs = self._runs(buffer, self._guard.watched(glance)) if self._guard else []
@@ -156,9 +158,9 @@ class SnapshotWriter:
         buffer.memory[values_at:size] = values + generators
 
         places = len(plan.text), scarce_at, values_at, generators_at, size
-        label = ShardMetadata(name, self._rank, progress, *places, to_save, base=base)
+        label = PartMetadata(snapshot, self._rank, progress, *places, to_save, base=base)
         receivers = plan.receivers(self._nodes[self._rank])
-        seal = partial(self._line.tell, "seal", label=label, receivers=receivers)
+        seal = partial(self._agent.seal, label, receivers)
         if self._guard:
             runs = [run for run in buffer.runs if any(key in unchecked for key, _ in run.tensors)]
             self.check = self._guard.check(runs, seal, is_base_current)

@@ -48,7 +48,7 @@ class CheckpointId(NamedTuple):
 
     @classmethod
     def of(cls, progress: TrainingProgress) -> "CheckpointId":
-        return cls(progress.era, *progress.place, progress.epoch or 0)
+        return cls(progress.era, *progress.position, progress.epoch or 0)
 
     @classmethod
     def parse(cls, name: str) -> "CheckpointId | None":
@@ -69,8 +69,8 @@ class CheckpointId(NamedTuple):
 class DueCheckpoint(NamedTuple):
     """A checkpoint that is wanted, of that stamp or a later one."""
 
-    wish: SaveRequest
-    stamp: CheckpointId
+    request: SaveRequest
+    id: CheckpointId
 
 
 class FolderInUseError(CheckpointError):
@@ -86,136 +86,138 @@ class FolderInUseError(CheckpointError):
 
 class CheckpointDir:
     def __init__(self, location: str) -> None:
-        self.place = storage_path(location)
+        self.root = storage_path(location)
 
     def check_writable(self) -> None:
-        with explain_os_errors("create", self.place):
-            self.place.make_folder()
-        if self.place.is_local and not os.access(self.place.path, os.W_OK | os.X_OK):
-            raise CheckpointError(f"cannot write in {self.place}. Name a folder that you own.")
+        with explain_os_errors("create", self.root):
+            self.root.make_folder()
+        if self.root.is_local and not os.access(self.root.path, os.W_OK | os.X_OK):
+            raise CheckpointError(f"cannot write in {self.root}. Name a folder that you own.")
 
-    def await_writable(self, patience: float) -> None:
+    def wait_until_writable(self, patience: float) -> None:
         """Returns once a file can be written here, or after that many seconds."""
         deadline = time.monotonic() + patience
-        probe = self.place / f".probe.{secrets.token_hex(4)}.partial"
+        probe = self.root / f".probe.{secrets.token_hex(4)}.partial"
         while time.monotonic() < deadline:
             try:
-                self.place.make_folder()
+                self.root.make_folder()
                 probe.replace_with(b"\n")
                 probe.remove()
                 return
             except OSError:
                 time.sleep(_PROBE_INTERVAL)
 
-    def stamps(self) -> list[CheckpointId]:
+    def checkpoints(self) -> list[CheckpointId]:
         """Of the finished checkpoints, newest first."""
-        with explain_os_errors("read", self.place):
-            found = filter(None, map(CheckpointId.parse, self.place.names()))
-            return sorted((it for it in found if (self.at(it) / index.NAME).exists()), reverse=True)
+        with explain_os_errors("read", self.root):
+            found = filter(None, map(CheckpointId.parse, self.root.names()))
+            return sorted(
+                (it for it in found if (self.path_of(it) / index.NAME).exists()), reverse=True
+            )
 
     def strays(self) -> list[str]:
         """With no `stamps`: the checkpoints that are here even so. Raises for a job's own."""
-        if self.place.is_local and index.is_ours(self.place):
+        if self.root.is_local and index.is_ours(self.root):
             raise CheckpointError(
-                f"{self.place} is itself a checkpoint. Make its parent the --checkpoint-dir."
+                f"{self.root} is itself a checkpoint. Make its parent the --checkpoint-dir."
             )
         found = []
-        with explain_os_errors("read", self.place):
-            names = sorted(self.place.names(), key=lambda name: not CheckpointId.parse(name))
+        with explain_os_errors("read", self.root):
+            names = sorted(self.root.names(), key=lambda name: not CheckpointId.parse(name))
             for name in names[:_MOST_LOOKED_INTO]:
-                child = self.place / name
+                child = self.root / name
                 is_own = bool(CheckpointId.parse(name))
                 with contextlib.suppress(*[OSError] * (not is_own)):
                     found += [name] * (not STAGED.fullmatch(name) and index.is_ours(child))
                 # An object store is filled in place, so there a first save may have been cut short.
                 is_incomplete = is_own and name in found and not (child / index.NAME).exists()
-                if is_incomplete and self.place.is_local:
+                if is_incomplete and self.root.is_local:
                     raise CheckpointError(
                         f"{child} has no {index.NAME}, and there is no other checkpoint. Restore "
                         "that file, or remove the folder to start at step 0."
                     )
         return found
 
-    def at(self, stamp: CheckpointId) -> StoragePath:
-        return self.place / stamp.name
+    def path_of(self, stamp: CheckpointId) -> StoragePath:
+        return self.root / stamp.name
 
     def lacks(self, progress: TrainingProgress) -> bool:
         """False too if a later generation has written here. Raises if another job has it."""
-        newest = next(iter(self.stamps()), None)
+        newest = next(iter(self.checkpoints()), None)
         if newest is not None and newest >= CheckpointId.of(progress):
             self.check_lineage(newest, progress.run, progress.era - progress.generation)
             return False
-        with explain_os_errors("read", self.place):
-            owner = read_owner(self.place)
+        with explain_os_errors("read", self.root):
+            owner = read_owner(self.root)
         # A job on its way out may still add to the era from which its successor has begun.
         if owner and owner.run != progress.run and progress.era > owner.found_era:
-            raise FolderInUseError.held_by(owner, self.place)
+            raise FolderInUseError.held_by(owner, self.root)
         return True
 
     def check_lineage(self, stamp: CheckpointId, run: str, found_era: int) -> None:
         """Raises unless `run` wrote that checkpoint, or it is of an era that `run` found here."""
         if self._is_anothers(stamp, run, found_era):
             raise FolderInUseError(
-                f"another job has written {stamp.name} to {self.place} since this one began. "
+                f"another job has written {stamp.name} to {self.root} since this one began. "
                 "Give each job a --checkpoint-dir of its own."
             )
 
     def found_era(self, run: str) -> int | None:
         """The highest era that was here when that run began to train, if it has."""
-        with explain_os_errors("read", self.place):
-            owner = read_owner(self.place)
+        with explain_os_errors("read", self.root):
+            owner = read_owner(self.root)
         return owner.found_eras.get(run) if owner else None
 
     def has(self, due: DueCheckpoint) -> bool:
         """Raises `OSError`."""
-        stamps = filter(None, map(CheckpointId.parse, self.place.names()))
-        needed = [index.NAME, KEEP] if due.wish == SaveRequest.KEEP else [index.NAME]
-        later = (self.at(stamp) for stamp in stamps if stamp >= due.stamp)
+        stamps = filter(None, map(CheckpointId.parse, self.root.names()))
+        needed = [index.NAME, KEEP] if due.request == SaveRequest.KEEP else [index.NAME]
+        later = (self.path_of(stamp) for stamp in stamps if stamp >= due.id)
         return any(all((checkpoint / name).exists() for name in needed) for checkpoint in later)
 
     def frozen_of(self, progress: TrainingProgress) -> StoragePath:
         assert progress.frozen
-        return self.place / index.FROZEN / progress.frozen
+        return self.root / index.FROZEN / progress.frozen
 
     def lacks_frozen(self, progress: TrainingProgress) -> bool:
         return bool(progress.frozen) and not directory.looks_whole(self.frozen_of(progress))
 
     def keep(self, checkpoint: StoragePath) -> None:
         """If it is one of these."""
-        if str(checkpoint.parent) == str(self.place):
+        if str(checkpoint.parent) == str(self.root):
             with explain_os_errors("write in", checkpoint):
                 (checkpoint / KEEP).replace_with(b"")
 
     def prune(self, saved: CheckpointId, keep: int) -> None:
         # If it cannot be read, nothing tells this job's checkpoints from another's.
-        job = index.read_index(self.at(saved)).job
+        job = index.read_index(self.path_of(saved)).job
         assert job is not None
         run = job["run"]
         found_era = job["era"] - job["generation"]
-        older = [stamp for stamp in self.stamps() if stamp < saved]
+        older = [stamp for stamp in self.checkpoints() if stamp < saved]
         spared = [
             stamp
             for stamp in older
-            if (self.at(stamp) / KEEP).exists()
+            if (self.path_of(stamp) / KEEP).exists()
             or self._is_anothers(stamp, run, found_era)
             or self._script_of(stamp) not in (None, job.get("script"))
         ]
         older = [stamp for stamp in older if stamp not in spared]
         # A damaged one must not take a good one's place.
-        kept = [stamp for stamp in older if directory.looks_whole(self.at(stamp))][: keep - 1]
+        kept = [stamp for stamp in older if directory.looks_whole(self.path_of(stamp))][: keep - 1]
         kept += self._boundaries_of([saved, *kept, *spared])
-        with explain_os_errors("prune", self.place):
-            for name in self.place.names():
+        with explain_os_errors("prune", self.root):
+            for name in self.root.names():
                 staged = STAGED.fullmatch(name)
                 stamp = CheckpointId.parse(staged[1] if staged else name)
                 if stamp and stamp < saved and staged:
-                    (self.place / name).remove()
+                    (self.root / name).remove()
                 elif stamp and stamp < saved and stamp not in kept + spared:
                     with contextlib.suppress(FileNotFoundError):
-                        directory.remove(self.place / name)
-                        if not self.place.is_local:
+                        directory.remove(self.root / name)
+                        if not self.root.is_local:
                             # An unfinished milestone's.
-                            (self.place / name / KEEP).remove()
+                            (self.root / name / KEEP).remove()
             self._prune_frozen(saved)
 
     def _boundaries_of(self, stamps: list[CheckpointId]) -> list[CheckpointId]:
@@ -227,12 +229,12 @@ class CheckpointDir:
 
     def _prune_frozen(self, saved: CheckpointId) -> None:
         """Newer ones stay, since the checkpoint that needs them may be on its way."""
-        home = self.place / index.FROZEN
+        home = self.root / index.FROZEN
         names = home.names() if home.is_folder() else []
-        if len(names) < 2 or not (own := index.read_index(self.at(saved)).frozen):
+        if len(names) < 2 or not (own := index.read_index(self.path_of(saved)).frozen):
             return
         # Under any name, since the user may have copied one.
-        there = [self.place / name for name in self.place.names()]
+        there = [self.root / name for name in self.root.names()]
         needed = {index.read_index(it).frozen for it in there if index.saved_time(it) is not None}
         newest = index.saved_time(home / own) or 0.0
         for name in names:
@@ -255,7 +257,7 @@ class CheckpointDir:
 
     def _job_of(self, stamp: CheckpointId) -> dict[str, Any] | None:
         with contextlib.suppress(CheckpointError):
-            return index.read_index(self.at(stamp)).job
+            return index.read_index(self.path_of(stamp)).job
         return None
 
 
@@ -300,7 +302,7 @@ def job_field(progress: TrainingProgress) -> dict[str, Any]:
 
 
 def marks_of(progress: TrainingProgress) -> list[str]:
-    return [KEEP] * (progress.wish == SaveRequest.KEEP)
+    return [KEEP] * (progress.save_request == SaveRequest.KEEP)
 
 
 def generators_slot(data: bytes | None) -> list[TensorWrite]:
@@ -316,7 +318,9 @@ def generators_slot(data: bytes | None) -> list[TensorWrite]:
 _MOST_LISTED = 20
 
 
-def chosen(text: str, folder: CheckpointDir | None, stamps: list[CheckpointId]) -> StoragePath:
+def resolve_resume_from(
+    text: str, folder: CheckpointDir | None, stamps: list[CheckpointId]
+) -> StoragePath:
     """`text` is as `Policy.resume_from` has it, and `stamps` are the folder's, newest first."""
     name = re.sub(r"@[0-9]+$", "", text)
     if not (name.isdecimal() or CheckpointId.parse(name)):
@@ -324,7 +328,7 @@ def chosen(text: str, folder: CheckpointDir | None, stamps: list[CheckpointId]) 
     assert folder is not None
     for stamp in stamps:
         if stamp.step == int(name) if name.isdecimal() else stamp.name == name:
-            return folder.at(stamp)
+            return folder.path_of(stamp)
     steps = [str(step) for step in sorted({stamp.step for stamp in stamps})[-_MOST_LISTED:]]
     has = f"It has those of step {listed(steps)}" if steps else "It has none at all"
-    raise CheckpointError(f"--resume-from {text} names no checkpoint in {folder.place}. {has}.")
+    raise CheckpointError(f"--resume-from {text} names no checkpoint in {folder.root}. {has}.")

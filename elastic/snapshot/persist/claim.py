@@ -49,7 +49,7 @@ class FolderClaim:
     ) -> None:
         self._folder = folder
         self._say = say
-        self._interval = _LOCAL_INTERVAL if folder.place.is_local else _REMOTE_INTERVAL
+        self._interval = _LOCAL_INTERVAL if folder.root.is_local else _REMOTE_INTERVAL
         self._us = Owner(
             run=start.run,
             host=socket.gethostname(),
@@ -65,7 +65,7 @@ class FolderClaim:
 
     def acquire(self) -> None:
         """Takes the folder for a job that has yet to train. Raises if a live job has it."""
-        place = self._folder.place
+        place = self._folder.root
         with explain_os_errors("write in", place):
             previous = read_owner(place)
             self._take_from(previous)
@@ -87,18 +87,18 @@ class FolderClaim:
             except FolderInUseError as error:
                 self.conflict = error
             except (OSError, CheckpointError) as error:
-                log.debug("cannot check who owns %s: %s", self._folder.place, error)
+                log.debug("cannot check who owns %s: %s", self._folder.root, error)
             self._released.wait(self._interval)
 
     def _defend(self) -> None:
-        owner = read_owner(self._folder.place)
+        owner = read_owner(self._folder.root)
         if owner is None or not self._is_written:
             self._take_from(owner)
         else:
             self._answer(owner)
 
     def _answer(self, owner: Owner) -> None:
-        place = self._folder.place
+        place = self._folder.root
         if owner.began_after(self._us.run):
             self._take_from(owner)
             self._say(f"another job ({owner}) has started in {place}, and is told to stop")
@@ -112,9 +112,9 @@ class FolderClaim:
             found_eras.setdefault(run, self._us.found_eras[run])
             self._us = replace(self._us, found_eras=found_eras)
         if previous and previous.run != run:
-            for newest in self._folder.stamps()[:1]:
+            for newest in self._folder.checkpoints()[:1]:
                 self._folder.check_lineage(newest, run, self._us.found_eras[run])
-        write_owner(self._folder.place, self._us)
+        write_owner(self._folder.root, self._us)
         self._is_written = True
 
     def _may_be_alive(self, owner: Owner) -> bool:
@@ -141,7 +141,7 @@ class _LauncherClaim(FolderClaim):
         watcher.join(_EXIT_TIMEOUT)
 
     def _defend(self) -> None:
-        owner = read_owner(self._folder.place)
+        owner = read_owner(self._folder.root)
         if owner is None or self._us.run not in owner.found_eras:
             return
         self._answer(owner)

@@ -4,8 +4,7 @@ The scribe writes one from a snapshot. Where there are no snapshots, the workers
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.formatting import seconds
@@ -13,12 +12,9 @@ from elastic.net.rpc import Message
 from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.reader import Snapshot
 from elastic.snapshot.metadata import SnapshotId
-from elastic.snapshot.persist import rescue_folders, run_files
+from elastic.snapshot.persist import rescue_folders
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir
 from elastic.snapshot.persist.rescue_folders import UnfitFolderError
-
-if TYPE_CHECKING:
-    from elastic.runtime.recovery.context import RecoveryContext
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +42,7 @@ def write(
 ) -> Message:
     """Writes the snapshot to the first folder that it fits, and returns what `describe` does."""
     state_bytes = _bytes_to_write(snapshot, memory)
-    nodes = sum(bool(inventory.labels) for inventory in memory.inventories.values())
+    nodes = sum(bool(inventory.parts) for inventory in memory.inventories.values())
     troubles = []
     for path in folders:
         folder = CheckpointDir(path)
@@ -66,59 +62,14 @@ def write(
 def describe(path: str) -> Message:
     """Returns the step and path of the folder's newest checkpoint, and nothing if it has none."""
     folder = CheckpointDir(path)
-    for stamp in folder.stamps():
-        return {"step": stamp.step, "path": str(folder.at(stamp))}
+    for stamp in folder.checkpoints():
+        return {"step": stamp.step, "path": str(folder.path_of(stamp))}
     return {}
-
-
-def find_own(team: "RecoveryContext") -> CheckpointDir | None:
-    """Returns the folder of this run's rescue, if rank 0 sees one. Every rank calls it."""
-    if not team.had_snapshot:
-        return None
-    found = team.from_rank_0(
-        "restore the state", lambda: rescue_folders.holding_a_rescue(team.rescue_folders)
-    )
-    return CheckpointDir(found[0]) if found else None
-
-
-def open_for_workers(team: "RecoveryContext", state_bytes: int) -> Iterator[CheckpointDir]:
-    """Makes one folder after another that the state fits and all ranks see. All ranks call it."""
-    agreement = team.agreement("save a checkpoint")
-
-    def make(path: str) -> bool:
-        try:
-            rescue_folders.check_room(path, state_bytes)
-            rescue_folders.create(path, _run_id_of(team))
-        except OSError as error:
-            log.debug("no rescue in %s: %s", path, error)
-            return False
-        return True
-
-    def is_usable(path: str) -> bool:
-        if not any(agreement.gather(lambda: team.rank == 0 and make(path))):
-            return False
-        if all(agreement.gather(lambda: rescue_folders.is_marked(path))):
-            return True
-        if team.rank == 0:
-            rescue_folders.remove_drafts(path)
-        return False
-
-    return map(CheckpointDir, filter(is_usable, team.rescue_folders))
 
 
 def used_first(folders: list[str]) -> list[str]:
     """So that a later state replaces the rescue that is there."""
     return list(dict.fromkeys([*rescue_folders.holding_a_rescue(folders), *folders]))
-
-
-def _run_id_of(team: "RecoveryContext") -> str:
-    if team.line:
-        return str(team.line.ask("introduce")["run_id"])
-    try:
-        return (team.folder and run_files.read_run_id(team.folder.place)) or team.run
-    except CheckpointError as error:
-        log.debug("the rescue gets a new run id: %s", error)
-        return team.run
 
 
 def _bytes_to_write(snapshot: Snapshot, memory: SnapshotCatalog) -> int:

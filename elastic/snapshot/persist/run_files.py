@@ -79,7 +79,7 @@ class CheckpointDirWatcher:
         self.mark: Mark | None = None
         self._written: Mark | None = None
         self.awaited: frozenset[DueCheckpoint] = frozenset()
-        self.last_look = CheckpointDirStatus()
+        self.status = CheckpointDirStatus()
         self._request: _SaveRequest | None = None
         self._request_lock = threading.Lock()
         self._closed = threading.Event()
@@ -100,7 +100,7 @@ class CheckpointDirWatcher:
         self._thread.join(_LOCAL_INTERVAL if has_work else 0)
 
     def _attend(self) -> None:
-        interval = _LOCAL_INTERVAL if self._folder.place.is_local else _REMOTE_INTERVAL
+        interval = _LOCAL_INTERVAL if self._folder.root.is_local else _REMOTE_INTERVAL
         is_closed = False
         while not is_closed:
             is_closed = self._closed.wait(interval)
@@ -108,15 +108,15 @@ class CheckpointDirWatcher:
                 try:
                     chore()
                 except (OSError, CheckpointError) as error:
-                    log.debug("cannot use %s for now: %s", self._folder.place, error)
+                    log.debug("cannot use %s for now: %s", self._folder.root, error)
 
     def _write_mark(self) -> None:
         if (mark := self.mark) and mark != self._written:
-            (self._folder.place / _REACHED).replace_with(b"%d %d\n" % mark)
+            (self._folder.root / _REACHED).replace_with(b"%d %d\n" % mark)
             self._written = mark
 
     def _check_request(self) -> None:
-        file = self._folder.place / _SAVE
+        file = self._folder.root / _SAVE
         request = self._request
         is_served = request and request.due and self._folder.has(request.due)
         version = file.version() if file.exists() and not file.is_folder() else None
@@ -135,7 +135,7 @@ class CheckpointDirWatcher:
         began = time.monotonic()
         awaited = self.awaited
         found = frozenset(due for due in awaited if self._folder.has(due))
-        self.last_look = CheckpointDirStatus(began, found, awaited - found)
+        self.status = CheckpointDirStatus(began, found, awaited - found)
 
 
 def _create(file: StoragePath, data: bytes) -> None:

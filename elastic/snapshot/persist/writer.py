@@ -27,8 +27,8 @@ from elastic.checkpoint.storage.index import Index
 from elastic.checkpoint.storage.safetensors import FileDigest
 from elastic.checkpoint.writer import StagedCheckpoint, summed
 from elastic.net.rpc import (
-    LONG_GREETING,
-    SHORT_GREETING,
+    LONG_CONNECT_TIMEOUT,
+    SHORT_CONNECT_TIMEOUT,
     Message,
     dial_agent,
     dial_peer,
@@ -37,7 +37,7 @@ from elastic.net.security import Security
 from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.placement import layout_of
 from elastic.snapshot.client.reader import Snapshot
-from elastic.snapshot.metadata import NONE, Inventory, SnapshotId, TrainingProgress
+from elastic.snapshot.metadata import NO_SNAPSHOT, Inventory, SnapshotId, TrainingProgress
 from elastic.snapshot.persist import rescue
 from elastic.snapshot.persist.checkpoint_dir import (
     CheckpointDir,
@@ -90,16 +90,16 @@ def _find(name: SnapshotId, memory: SnapshotCatalog, folder: CheckpointDir) -> S
     """The newest whole one up to that. None if the job has gone on, or storage has it."""
     own = [
         label
-        for label in memory.inventories[memory.own].labels
-        if label.name <= name and label.is_resumable
+        for label in memory.inventories[memory.own].parts
+        if label.snapshot <= name and label.is_resumable
     ]
-    own.sort(key=lambda label: label.name)
-    for patience in (SHORT_GREETING, LONG_GREETING):
-        memory.add(memory.call(memory.absent(at_most=name), patience))
+    own.sort(key=lambda label: label.snapshot)
+    for patience in (SHORT_CONNECT_TIMEOUT, LONG_CONNECT_TIMEOUT):
+        memory.add(memory.fetch_inventories(memory.absent_agents(at_most=name), patience))
         if snapshot := memory.newest_whole(at_most=name):
             return snapshot
         # No later checkpoint is sure to make up for one that was wished for.
-        has_gone_on = memory.committed[0] > name and not (own and own[-1].progress.wish)
+        has_gone_on = memory.committed[0] > name and not (own and own[-1].progress.save_request)
         if has_gone_on or not (own and folder.lacks(own[-1].progress)):
             return None
     raise CheckpointError("the nodes that are left do not hold all of the state.")
@@ -110,7 +110,7 @@ def _lead(
 ) -> Message:
     snapshot = _find(SnapshotId(*order["name"]), memory, folder)
     if snapshot and snapshot.progress.finish and "rescue" not in order:
-        folder.await_writable(_LAST_PATIENCE)
+        folder.wait_until_writable(_LAST_PATIENCE)
     if snapshot is None or not folder.lacks(snapshot.progress):
         return {}
     progress = snapshot.progress
@@ -136,7 +136,7 @@ def _write_boundaries(
     progress: TrainingProgress, memory: SnapshotCatalog, folder: CheckpointDir, security: Security
 ) -> None:
     """A launch that resumes from a checkpoint needs those that it refers to."""
-    stored = {stamp.name for stamp in folder.stamps()}
+    stored = {stamp.name for stamp in folder.checkpoints()}
     for boundary in progress.kept_boundaries:
         if boundary.checkpoint in stored or boundary.snapshot is None:
             continue
@@ -153,7 +153,7 @@ def _draft(
     if snapshot.base and folder.lacks_frozen(progress):
         draft = StagedCheckpoint.begin(folder.frozen_of(progress))
         draft.commit(_fill(draft, snapshot.base, memory, security))
-    draft = StagedCheckpoint.begin(folder.at(CheckpointId.of(progress)))
+    draft = StagedCheckpoint.begin(folder.path_of(CheckpointId.of(progress)))
     filled = _fill(draft, snapshot, memory, security)
     return draft, dataclasses.replace(filled, job=job_field(progress), frozen=progress.frozen)
 
@@ -168,8 +168,8 @@ def _fill(
     table = snapshot.entries | writing.records
     known = {}
     for agent, inventory in memory.inventories.items():
-        labels = [label for label in inventory.labels if label.name == snapshot.name]
-        known[agent] = inventory._replace(labels=labels)
+        labels = [label for label in inventory.parts if label.snapshot == snapshot.name]
+        known[agent] = inventory._replace(parts=labels)
     task = {
         "name": snapshot.name,
         "draft": (draft.token, draft.staged),
@@ -177,7 +177,7 @@ def _fill(
     }
 
     def ask(agent: str) -> dict[int, FileDigest] | None:
-        contact = memory.inventories[agent].contact
+        contact = memory.inventories[agent].agent
         ranks = shares[agent]
         needed = [known[agent]] if snapshot.is_self_sufficient(agent, ranks) else [*known.values()]
         with contextlib.suppress(OSError), contextlib.closing(dial_peer(contact, security)) as line:
@@ -210,19 +210,21 @@ def _help(order: Message, memory: SnapshotCatalog, folder: CheckpointDir) -> Mes
     snapshot = Snapshot(memory, SnapshotId(*order["name"]))
     progress = snapshot.progress
     target = (
-        folder.frozen_of(progress) if snapshot.is_base else folder.at(CheckpointId.of(progress))
+        folder.frozen_of(progress)
+        if snapshot.is_base
+        else folder.path_of(CheckpointId.of(progress))
     )
     draft = StagedCheckpoint(target, *order["draft"])
     # Without a folder in common the leader writes it all, so that one node has it whole.
     if draft.folder.is_local and not draft.folder.is_folder():
-        return {"error": f"{folder.place} is not shared"}
+        return {"error": f"{folder.root} is not shared"}
     return {"seals": list(_CheckpointWriter(snapshot, draft).write(order["ranks"]).items())}
 
 
 def _rescue(order: Message, memory: SnapshotCatalog, security: Security) -> Message:
     name = SnapshotId(*order["name"])
     terms = order["rescue"]
-    memory.add(memory.call(memory.absent(at_most=name), SHORT_GREETING))
+    memory.add(memory.fetch_inventories(memory.absent_agents(at_most=name), SHORT_CONNECT_TIMEOUT))
     is_safe = partial(rescue.survives_without_leavers, memory, name)
     if not terms["is_over"] and _with_what_is_left(memory, is_safe):
         return {"spared": [agent for agent, it in memory.inventories.items() if it.is_leaving]}
@@ -231,7 +233,9 @@ def _rescue(order: Message, memory: SnapshotCatalog, security: Security) -> Mess
     if snapshot is None:
         return rescue.describe(folders[0])
     # So that those who have not answered are not waited for again.
-    memory.add(Inventory(contact, [], NONE, 0) for contact in memory.absent(at_most=name))
+    memory.add(
+        Inventory(contact, [], NO_SNAPSHOT, 0) for contact in memory.absent_agents(at_most=name)
+    )
     return rescue.write(
         snapshot,
         memory=memory,
@@ -249,7 +253,7 @@ def _carry_out(order: Message) -> Message:
     folder = CheckpointDir(order["directory"])
     with contextlib.closing(dial_agent(order["agent"])) as line:
         own = Inventory.read(line.ask("list")["inventory"])
-    memory = SnapshotCatalog(order["agent"], own.contact.id, security, [own])
+    memory = SnapshotCatalog(order["agent"], own.agent.id, security, [own])
     if "ranks" in order:
         return _help(order, memory, folder)
     if "rescue" in order:
@@ -263,7 +267,7 @@ def _with_what_is_left(memory: SnapshotCatalog, work: Callable[[], _T]) -> _T:
             return work()
         except CheckpointError:
             # Another node may have a copy of what the lost one had.
-            if not memory.forget(memory.trouble):
+            if not memory.forget(memory.errors):
                 raise
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 from elastic import cgroups
 from elastic.descriptors import memfd_create
 from elastic.formatting import size
-from elastic.snapshot.metadata import NONE, ShardMetadata, SnapshotId
+from elastic.snapshot.metadata import NO_SNAPSHOT, PartMetadata, SnapshotId
 
 # Values and generators vary a little in size.
 _SLACK = 64 << 10
@@ -48,18 +48,18 @@ class BufferPool:
     """Any thread may call it."""
 
     def __init__(self) -> None:
-        self.committed = NONE
+        self.committed = NO_SNAPSHOT
         self.committed_step = 0
         # No checkpoint is still to be written from this or an older one.
-        self._saved = NONE
-        self._parts: dict[tuple[SnapshotId, int], tuple[ShardMetadata, Buffer]] = {}
+        self._saved = NO_SNAPSHOT
+        self._parts: dict[tuple[SnapshotId, int], tuple[PartMetadata, Buffer]] = {}
         self._buffers: dict[int, Buffer] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         # Apart, since it takes long, and what is free must be read after the last has been taken.
         self._allocating = threading.Lock()
 
-    def labels(self) -> list[ShardMetadata]:
+    def labels(self) -> list[PartMetadata]:
         with self._lock:
             return [label for label, _ in self._parts.values()]
 
@@ -90,11 +90,11 @@ class BufferPool:
                 self._buffers[buffer.number] = buffer
             return buffer
 
-    def put(self, label: ShardMetadata, buffer: Buffer) -> None:
+    def put(self, label: PartMetadata, buffer: Buffer) -> None:
         with self._lock:
-            if replaced := self._parts.get((label.name, label.rank)):
+            if replaced := self._parts.get((label.snapshot, label.rank)):
                 replaced[1].users -= 1
-            self._parts[label.name, label.rank] = label, buffer
+            self._parts[label.snapshot, label.rank] = label, buffer
 
     def open(self, name: SnapshotId, rank: int) -> Buffer:
         """It keeps its bytes until `release`. Raises `KeyError`."""
@@ -134,9 +134,9 @@ class BufferPool:
         with self._lock:
             floor = max(self.committed, SnapshotId(generation, 0))
 
-            def is_abandoned(label: ShardMetadata) -> bool:
-                is_needed = label.name == base or label.progress.is_boundary_copy
-                return label.rank == rank and label.name > floor and not is_needed
+            def is_abandoned(label: PartMetadata) -> bool:
+                is_needed = label.snapshot == base or label.progress.is_boundary_copy
+                return label.rank == rank and label.snapshot > floor and not is_needed
 
             self._drop(is_abandoned)
 
@@ -144,7 +144,7 @@ class BufferPool:
         """A generation has made its choice among what the earlier ones left unfinished."""
         with self._lock:
             first = SnapshotId(generation, 0)
-            self._drop(lambda it: self.committed < it.name < first and it.name != restored)
+            self._drop(lambda it: self.committed < it.snapshot < first and it.snapshot != restored)
 
     def close(self) -> None:
         with self._lock:
@@ -153,24 +153,26 @@ class BufferPool:
 
     def _drop_old(self) -> None:
         waiting = {
-            it.name for it, _ in self._parts.values() if it.to_save and it.name > self._saved
+            it.snapshot
+            for it, _ in self._parts.values()
+            if it.to_save and it.snapshot > self._saved
         }
         kept = sorted(waiting)[-_KEPT_FOR_SAVING:]
-        self._drop(lambda it: it.name < self.committed and it.name not in kept)
+        self._drop(lambda it: it.snapshot < self.committed and it.snapshot not in kept)
 
-    def _drop(self, is_unwanted: Callable[[ShardMetadata], bool]) -> None:
+    def _drop(self, is_unwanted: Callable[[PartMetadata], bool]) -> None:
         """Boundaries and frozen weights stay for as long as a part that stays needs them."""
         labels = self.labels()
-        staying = {it.name: it.progress for it in labels if not (it.is_base or is_unwanted(it))}
+        staying = {it.snapshot: it.progress for it in labels if not (it.is_base or is_unwanted(it))}
         boundaries = {
             boundary.snapshot
             for progress in staying.values()
             for boundary in progress.kept_boundaries
         }
-        bases = {it.base for it in labels if it.name in staying or it.name in boundaries}
+        bases = {it.base for it in labels if it.snapshot in staying or it.snapshot in boundaries}
         needed = boundaries | bases
         for key, (label, buffer) in list(self._parts.items()):
-            if is_unwanted(label) and label.name not in needed:
+            if is_unwanted(label) and label.snapshot not in needed:
                 del self._parts[key]
                 buffer.users -= 1
 

@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from elastic.launcher.config.node import LaunchConfig
-from elastic.net.rpc import SHORT_GREETING, Message, RpcRefusedError, dial_peer
-from elastic.snapshot.metadata import NONE, AgentAddress, SnapshotId
+from elastic.net.rpc import SHORT_CONNECT_TIMEOUT, AgentAddress, Message, RpcRefusedError, dial_peer
+from elastic.snapshot.metadata import NO_SNAPSHOT, SnapshotId
 from elastic.snapshot.server.buffer_pool import BufferPool
+from elastic.snapshot.server.config import ServerConfig
 from elastic.snapshot.server.writer_process import WriterProcess, stall_limit
 
 _TOLD_AT_ONCE = 64
@@ -20,7 +20,7 @@ class Checkpointer:
 
     def __init__(
         self,
-        config: LaunchConfig,
+        config: ServerConfig,
         shelf: BufferPool,
         agent: str,
         on_saved: Callable[[int, str], None],
@@ -29,14 +29,14 @@ class Checkpointer:
         self._shelf = shelf
         self._agent = agent
         self._on_saved = on_saved
-        self._security = config.meeting.security
+        self._security = config.security
         # That of another node, once the workers have told of it, if this one names no folder.
         self.policy = config.recovery
         # How long the last one took.
         self.seconds = 0.0
-        self._saved = NONE
+        self._saved = NO_SNAPSHOT
         # The newest that nodes have asked for on their way out, and what went wrong.
-        self._last_wish = NONE, ""
+        self._last_wish = NO_SNAPSHOT, ""
         self._leading = threading.Lock()
         self._wishing = threading.Lock()
         self.is_exiting = False
@@ -107,7 +107,9 @@ class Checkpointer:
                 break
             with (
                 contextlib.suppress(OSError),
-                contextlib.closing(dial_peer(contact, self._security, SHORT_GREETING)) as line,
+                contextlib.closing(
+                    dial_peer(contact, self._security, SHORT_CONNECT_TIMEOUT)
+                ) as line,
             ):
                 line.send(request)
                 return line.outlast()
@@ -121,7 +123,9 @@ class Checkpointer:
             for contact in untold:
                 with (
                     contextlib.suppress(OSError),
-                    contextlib.closing(dial_peer(contact, self._security, SHORT_GREETING)) as line,
+                    contextlib.closing(
+                        dial_peer(contact, self._security, SHORT_CONNECT_TIMEOUT)
+                    ) as line,
                 ):
                     line.tell(request, **fields)
 
@@ -150,7 +154,7 @@ class Checkpointer:
             order |= {"directory": rescue_folder, "keep": 1, "is_private": True}
         order["security"] = self._security.dump().decode()
 
-        scribe = WriterProcess(order, self._config.environment)
+        scribe = WriterProcess(order, self._config)
         self._scribes.add(scribe)
         result = {}
         if not self._is_closed:

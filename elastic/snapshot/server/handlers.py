@@ -10,9 +10,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from elastic import descriptors
-from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, SILENCE_TIMEOUT, Message, RpcConnection
+from elastic.net.rpc import (
+    SIGN_OF_LIFE_INTERVAL,
+    SILENCE_TIMEOUT,
+    AgentAddress,
+    Message,
+    RpcConnection,
+)
 from elastic.snapshot.config import RecoveryConfig
-from elastic.snapshot.metadata import PROTOCOL_VERSION, AgentAddress, ShardMetadata, SnapshotId
+from elastic.snapshot.metadata import PROTOCOL_VERSION, PartMetadata, SnapshotId
 from elastic.snapshot.server.buffer_pool import Buffer, ShortOfMemoryError
 from elastic.snapshot.server.replicator import ReplicationResult, Replicator
 
@@ -188,7 +194,7 @@ class RequestHandler:
         return {}
 
     def _on_seal(self, label: list[Any], receivers: list[Any]) -> None:
-        sealed = ShardMetadata.read(label)
+        sealed = PartMetadata.read(label)
         buffer = self._borrowed
         self._borrowed = None
         if buffer is None:
@@ -199,21 +205,19 @@ class RequestHandler:
 
     def _on_hand_over(self, rank: int, names: list[Any], receiver: list[Any]) -> Message:
         """Moves that rank's parts of those snapshots, and of their frozen weights."""
-        own = {it.name: it for it in self._shelf.labels() if it.rank == rank and not it.is_copy}
+        own = {it.snapshot: it for it in self._shelf.labels() if it.rank == rank and not it.is_copy}
         wanted = {SnapshotId(*name) for name in names if name} & own.keys()
         bases = {own[name].base for name in wanted}
         # Frozen weights last, since the receiver keeps them only for a part that it has.
         for label in sorted(own.values(), key=lambda label: label.is_base):
-            if label.name in wanted | bases:
+            if label.snapshot in wanted | bases:
                 self._send(label, [AgentAddress(*receiver)], is_whole=True).result()
         return {}
 
     def _send(
-        self, label: ShardMetadata, receivers: list[AgentAddress], *, is_whole: bool = False
+        self, label: PartMetadata, receivers: list[AgentAddress], *, is_whole: bool = False
     ) -> Future[ReplicationResult]:
-        self._courier = self._courier or Replicator(
-            self._shelf, self._depot.config.meeting.security
-        )
+        self._courier = self._courier or Replicator(self._shelf, self._depot.config.security)
         return self._courier.send(label._replace(is_copy=not is_whole), receivers)
 
     def _on_commit(
@@ -278,12 +282,12 @@ class RequestHandler:
     # Other agents
 
     def _on_copy(self, label: list[Any], committed: Any) -> Message:
-        copy = ShardMetadata.read(label)
+        copy = PartMetadata.read(label)
         line = self._line
-        if copy.name.generation != self._depot.shift.generation:
+        if copy.snapshot.generation != self._depot.shift.generation:
             return {"error": "it has gone on to another generation"}
         self._shelf.commit(SnapshotId(*committed[0]), committed[1])
-        self._shelf.abandon(copy.name.generation, copy.rank, copy.base)
+        self._shelf.abandon(copy.snapshot.generation, copy.rank, copy.base)
         self._borrowed = buffer = self._lend(size := copy.size - copy.origin, [])
         if buffer is None:
             return {"is_short": True}

@@ -4,9 +4,9 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from elastic.net.rpc import RpcConnection, dial_peer, trouble_with
+from elastic.net.rpc import AgentAddress, RpcConnection, dial_peer, trouble_with
 from elastic.net.security import Security
-from elastic.snapshot.metadata import AgentAddress, ShardMetadata, SnapshotId
+from elastic.snapshot.metadata import PartMetadata, SnapshotId
 from elastic.snapshot.server.buffer_pool import Buffer, BufferPool
 
 
@@ -26,14 +26,12 @@ class Replicator:
         self._failed_base: tuple[SnapshotId, ReplicationResult] | None = None
         self._thread = ThreadPoolExecutor(1, "courier")
 
-    def send(
-        self, label: ShardMetadata, receivers: list[AgentAddress]
-    ) -> Future[ReplicationResult]:
+    def send(self, label: PartMetadata, receivers: list[AgentAddress]) -> Future[ReplicationResult]:
         """`label` is the one that they are to keep: of a copy, or of the whole part.
 
         If frozen weights have gone just before and failed to arrive, so does this.
         """
-        buffer = self._shelf.open(label.name, label.rank)
+        buffer = self._shelf.open(label.snapshot, label.rank)
         return self._thread.submit(self._in_turn, label, buffer, receivers)
 
     def close(self) -> None:
@@ -42,18 +40,18 @@ class Replicator:
         self._thread.shutdown(wait=False)
 
     def _in_turn(
-        self, label: ShardMetadata, buffer: Buffer, receivers: list[AgentAddress]
+        self, label: PartMetadata, buffer: Buffer, receivers: list[AgentAddress]
     ) -> ReplicationResult:
         if (failed := self._failed_base) and failed[0] == label.base:
             self._shelf.release(buffer)
             return failed[1]
         delivery = self._deliver(label, buffer, receivers)
         if label.is_base and (delivery.trouble or delivery.is_short_of_memory):
-            self._failed_base = label.name, delivery
+            self._failed_base = label.snapshot, delivery
         return delivery
 
     def _deliver(
-        self, label: ShardMetadata, buffer: Buffer, receivers: list[AgentAddress]
+        self, label: PartMetadata, buffer: Buffer, receivers: list[AgentAddress]
     ) -> ReplicationResult:
         shelf = self._shelf
         began = time.monotonic()

@@ -12,20 +12,20 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from elastic.concurrency.exits import run_probe
 from elastic.formatting import count, printable, seconds, size
-from elastic.launcher.config.node import LaunchConfig
-from elastic.launcher.process.exits import run_probe
-from elastic.net.rpc import SHORT_GREETING, Message, RpcRefusedError
-from elastic.snapshot.metadata import NONE, AgentAddress, SnapshotId
+from elastic.net.rpc import SHORT_CONNECT_TIMEOUT, AgentAddress, Message, RpcRefusedError
+from elastic.snapshot.metadata import NO_SNAPSHOT, SnapshotId
 from elastic.snapshot.persist import rescue_folders
 from elastic.snapshot.server.checkpointer import Checkpointer
+from elastic.snapshot.server.config import ServerConfig
 
 log = logging.getLogger(__name__)
 
 # What fails on so many nodes would fail on the rest too.
 _MOST_LEADERS = 4
 # In seconds. A scribe shows no progress while it starts, and waits twice for nodes that are gone.
-_LEAST_PATIENCE = 2 * SHORT_GREETING + 1
+_LEAST_PATIENCE = 2 * SHORT_CONNECT_TIMEOUT + 1
 
 
 class Rescue(NamedTuple):
@@ -44,7 +44,7 @@ class Rescuer:
 
     def __init__(
         self,
-        config: LaunchConfig,
+        config: ServerConfig,
         saver: Checkpointer,
         *,
         time_left: Callable[[], float],
@@ -54,7 +54,7 @@ class Rescuer:
         self._saver = saver
         self._time_left = time_left
         self._run_id = run_id
-        self._script = rescue_folders.script_name(config.command.target)
+        self._script = rescue_folders.script_name(config.script)
         # Those that this run's rescue may go to, the best first. None of them need exist.
         self.folders: list[str] = []
         self.latest: Rescue | None = None
@@ -67,9 +67,9 @@ class Rescuer:
         # How long one is expected to take.
         self.seconds = 0.0
         # The newest snapshot that has been written, or that no node is left to try.
-        self._tried = NONE
+        self._tried = NO_SNAPSHOT
         # A snapshot, and the agents that it is known to survive without.
-        self._spared: tuple[SnapshotId, list[str]] = NONE, []
+        self._spared: tuple[SnapshotId, list[str]] = NO_SNAPSHOT, []
         self._lock = threading.Lock()
         # An earlier run's rescue, if it is this job's --checkpoint-dir.
         self._resumed: str | None = None
@@ -250,7 +250,7 @@ class Rescuer:
                 "With a --checkpoint-dir, the state is saved as training goes"
             )
         if rescue := self.latest:
-            has_other_machines = self._config.spec.max_nodes > (self._config.local_nodes or 1)
+            has_other_machines = self._config.has_other_machines
             copy = "copy that folder to each node that does not share its disk, and "
             lines.append(
                 f"the state of step {rescue.step} is in a rescue checkpoint on "

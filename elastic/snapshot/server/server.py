@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import math
 import threading
@@ -13,10 +14,7 @@ from typing import TypeVar
 
 from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
-from elastic.launcher.config.node import LaunchConfig
-from elastic.launcher.errors import UsageError
-from elastic.launcher.output.reporter import StatusReporter
-from elastic.net.rpc import RpcConnection
+from elastic.net.rpc import AgentAddress, RpcConnection
 from elastic.net.rpc_server import RpcServer
 from elastic.rendezvous.protocol.messages import (
     Directive,
@@ -26,10 +24,11 @@ from elastic.rendezvous.protocol.messages import (
     Outcome,
     Urgency,
 )
-from elastic.snapshot.metadata import NONE, AgentAddress, Inventory, SnapshotId
+from elastic.snapshot.metadata import NO_SNAPSHOT, Inventory, SnapshotId
 from elastic.snapshot.server.buffer_pool import BufferPool
 from elastic.snapshot.server.checkpointer import Checkpointer
 from elastic.snapshot.server.claim_process import ClaimProcess
+from elastic.snapshot.server.config import ServerConfig
 from elastic.snapshot.server.handlers import RequestHandler, WorkerGroupState
 from elastic.snapshot.server.rescuer import Rescuer
 from elastic.snapshot.server.writer_process import stall_limit
@@ -86,16 +85,19 @@ _T = TypeVar("_T")
 class SnapshotServer:
     def __init__(
         self,
-        config: LaunchConfig,
-        narrator: StatusReporter,
+        config: ServerConfig,
+        *,
+        say: Callable[[str], None],
+        event: Callable[[str, str, dict[str, object]], None],
         on_commit: Callable[[int, float | None], None],
     ) -> None:
         self.config = config
-        self._narrator = narrator
+        self._say = say
+        self._event = event
         self._on_commit = on_commit
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        self.shelf, self.doors = BufferPool(), RpcServer(config.meeting.security, self._serve)
+        self.shelf, self.doors = BufferPool(), RpcServer(config.security, self._serve)
         self.saver = Checkpointer(config, self.shelf, self.doors.name, self.stored)
         self.rescuer = Rescuer(config, self.saver, time_left=self._time_left, run_id=self.run_id)
         self.shift = WorkerGroupState(0, 0, "", "")
@@ -121,7 +123,33 @@ class SnapshotServer:
 
     # For the agent
 
-    def follow(
+    @property
+    def socket_name(self) -> str:
+        return self.doors.name
+
+    @property
+    def address(self) -> AgentAddress:
+        return self.contact
+
+    @property
+    def holds_snapshots(self) -> bool:
+        return bool(self.shelf.labels())
+
+    @property
+    def has_workers_in_loop(self) -> bool:
+        return bool(self.shift.looping)
+
+    @property
+    def all_nodes_leave(self) -> bool:
+        return self.shift.all_leave
+
+    def release_workers(self) -> None:
+        self.shift.released.set()
+
+    def set_shutdown_timeout(self, timeout: float) -> None:
+        self.config = dataclasses.replace(self.config, shutdown_timeout=timeout)
+
+    def start_generation(
         self, generation: Generation, seat: NodeAssignment, record: JobState, reached: int
     ) -> None:
         past = bool(record.tally and record.tally.step), record.has_snapshot, reached
@@ -133,7 +161,7 @@ class SnapshotServer:
         self.rescuer.follow(run)
         self.setbacks.watch(time.monotonic())
 
-    def hear(self, directive: Directive) -> None:
+    def on_directive(self, directive: Directive) -> None:
         record = directive.record
         self.holders = [AgentAddress(**vars(holder)) for holder in directive.holders]
         if record.generation and record.generation.number > self.shift.generation:
@@ -144,23 +172,23 @@ class SnapshotServer:
         if is_broken and self.shift.step_time:
             self.setbacks.note(self.shift.generation, time.monotonic())
         if directive.assignment is None or is_broken:
-            self.give_up_in(0)
+            self.abandon_hand_over_in(0)
         elif record.halt and record.some_stopped:
-            self.give_up_in(_PARKING_SPREAD)
+            self.abandon_hand_over_in(_PARKING_SPREAD)
 
-    def give_up_in(self, delay: float) -> None:
+    def abandon_hand_over_in(self, delay: float) -> None:
         """On the hand-over of the workers that are running."""
         self.shift.hopeless_at = min(self.shift.hopeless_at, time.monotonic() + delay)
         self._changed.set()
 
-    def leave(self) -> None:
+    def begin_leaving(self) -> None:
         """The grace period begins."""
         self.is_leaving = True
         self._deadline = time.monotonic() + self.config.shutdown_timeout
         self._release_claim()
         self._changed.set()
 
-    def hurry(self) -> None:
+    def end_grace_period(self) -> None:
         self._deadline = 0.0
         self._changed.set()
 
@@ -213,7 +241,7 @@ class SnapshotServer:
             lambda: min(deadline(), shift.hopeless_at),
         )
         if len(shift.parked) < workers and 0 < deadline() <= time.monotonic():
-            self._narrator.say("the step did not finish in time, so the last snapshot serves")
+            self._say("the step did not finish in time, so the last snapshot serves")
         return len(shift.parked) == workers
 
     async def save_early(self) -> None:
@@ -231,13 +259,13 @@ class SnapshotServer:
         Returns why that folder lacks it. With no `outcome`, the job may go on without this node.
         """
         own = (it for it in self.shelf.labels() if not (it.is_copy or it.is_base))
-        name = max((it.name for it in own), default=NONE)
+        name = max((it.snapshot for it in own), default=NO_SNAPSHOT)
         directory = self.saver.policy.directory
         rescuer = self.rescuer
         if self.shift.all_leave and not (directory or rescuer.folders):
             text = "every node is leaving, and with no --checkpoint-dir the state goes with them"
             self.say(text, once_for="all leave")
-        if name == NONE:
+        if name == NO_SNAPSHOT:
             return ""
         peers = self.peers.get(name.generation, [])
         is_over = outcome is not None or self.shift.all_leave
@@ -311,7 +339,7 @@ class SnapshotServer:
 
         await self._briefly(self._mention, _LOOK_TIMEOUT)
         if trouble:
-            self._narrator.say(f"the last checkpoint is missing: {trouble}")
+            self._say(f"the last checkpoint is missing: {trouble}")
         if trouble or outcome is not Outcome.FINISHED:
             self._report_rescue()
         else:
@@ -324,28 +352,29 @@ class SnapshotServer:
 
     def _report_rescue(self) -> None:
         for line in self.rescuer.report():
-            self._narrator.say(line)
+            self._say(line)
         if rescue := self.rescuer.latest:
             fields = rescue._asdict() | {"checkpoint_dir": rescue.folder}
-            self._narrator.event("rescue", f"{self.shift.run}/rescue/{rescue.path}", fields)
+            self._event("rescue", f"{self.shift.run}/rescue/{rescue.path}", fields)
 
-    def check_ending(self) -> None:
+    def check_ending(self) -> str:
         """Of a script that has exited 0, which need not mean that its training is in storage."""
         shift = self.shift
         directory = self.saver.policy.directory
         if shift.skips_to is not None:
-            raise UsageError(
+            return (
                 f"the script ended before loop {shift.skips_to + 1} of job.steps, to which the "
                 "saved state belongs, so nothing was restored or trained. Run the script that "
                 "saved it, or give this one another --checkpoint-dir."
             )
         if directory and shift.left_in is not None:
-            self._narrator.say(
+            self._say(
                 f"the loop was left in step {shift.left_in}, so the last checkpoint is of an "
                 "earlier snapshot, from which the job would train on if it were run again"
             )
         elif directory and shift.generation and not self.contact.id:
-            self._narrator.say(f"the script gave job.steps no state, so none is in {directory}")
+            self._say(f"the script gave job.steps no state, so none is in {directory}")
+        return ""
 
     # For visits, on their threads
 
@@ -358,15 +387,17 @@ class SnapshotServer:
 
     def run_id(self) -> str:
         """Returns `job.run_id`, as far as this node knows what the folder has."""
-        meeting = self.config.meeting
-        proposed = meeting.job if meeting.is_named else f"{meeting.job}-{self.shift.run[-8:]}"
+        config = self.config
+        proposed = (
+            config.job_name if config.is_job_named else f"{config.job_name}-{self.shift.run[-8:]}"
+        )
         return self.known_run_id or proposed
 
     def inventory(self) -> Inventory:
         shelf = self.shelf
         return Inventory(
-            contact=self.contact,
-            labels=shelf.labels(),
+            agent=self.contact,
+            parts=shelf.labels(),
             committed=shelf.committed,
             committed_step=shelf.committed_step,
             is_leaving=self.is_leaving or self.saver.is_exiting,
@@ -441,12 +472,12 @@ class SnapshotServer:
             self.event("checkpoint", f"checkpoint/{path}", step=step, path=path)
 
     def event(self, kind: str, key: str, **fields: object) -> None:
-        self._call(self._narrator.event, kind, f"{self.shift.run}/{key}", fields)
+        self._call(self._event, kind, f"{self.shift.run}/{key}", fields)
 
     def say(self, text: str, once_for: str = "") -> None:
         if once_for not in self._said:
             self._said.update(filter(None, [once_for]))
-            self._call(self._narrator.say, text)
+            self._call(self._say, text)
 
     def notify(self) -> None:
         self._call(self._changed.set)

@@ -5,14 +5,14 @@ import json
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import wait
 
+from elastic.concurrency.exits import OutputTail, ProcessExit
 from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
-from elastic.launcher.process.exits import OutputTail, ProcessExit
-from elastic.launcher.process.spawn_server import STOP_SIGNALS
 from elastic.net.rpc import Message
+from elastic.snapshot.server.config import ServerConfig
 
 _COMMAND = (sys.executable, "-P", "-X", "faulthandler", "-m", "elastic.snapshot.persist.writer")
 _TICK = 0.5
@@ -28,9 +28,10 @@ def stall_limit(shutdown_timeout: float) -> float:
 class WriterProcess:
     """The scribe prints an empty line whenever its work advances, and last its result."""
 
-    def __init__(self, order: Message, environment: Mapping[str, str]) -> None:
+    def __init__(self, order: Message, config: ServerConfig) -> None:
         self._order = order
-        self._environment = {**environment, "OPENBLAS_NUM_THREADS": "1"}
+        self._signals = config.stop_signals
+        self._environment = {**config.environment, "OPENBLAS_NUM_THREADS": "1"}
         self._process: subprocess.Popen[bytes] | None = None
         self._is_killed = False
         # Counted in ticks and not by the clock, so that a suspended job's pause is left out.
@@ -56,7 +57,7 @@ class WriterProcess:
 
     def _communicate(self) -> Message:
         # It inherits this thread's mask, and must outlast a signal to every process of the job.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         try:
             with OutputTail() as errors:
                 self._process = process = subprocess.Popen(

@@ -13,7 +13,7 @@ from elastic.launcher.config.flags import parse_flags
 from elastic.launcher.config.node import read_config
 from elastic.launcher.errors import UsageError
 from elastic.rendezvous.daemon import cli as rendezvous
-from elastic.snapshot.config import read_policy
+from elastic.snapshot.config import read_recovery_config
 from tests.project.public_surface import programs
 
 # A new placeholder goes either here or in `command_parser.PATH_PLACEHOLDERS`.
@@ -134,7 +134,7 @@ def test_checkpoints_in_a_folder_named_tilde_are_never_passed_over(home):
     with pytest.raises(UsageError, match=advice):
         config_of("--checkpoint-dir=~/run", "~/train.py")
     with pytest.raises(TrainingError, match=advice):
-        read_policy({"ELASTIC_CHECKPOINT_DIR": "~/run"}, {})
+        read_recovery_config({"ELASTIC_CHECKPOINT_DIR": "~/run"}, {})
 
     assert checkpoint.load(checkpoint.latest("./~/run")) == {"step": 7}
     (home.parent / "~/run").rename(home / "run")

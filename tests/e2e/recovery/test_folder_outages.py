@@ -12,11 +12,11 @@ from tests.support.learning import EVERY_STEP, FOLDER, finish, learner, step_in,
 BREAKS = "(os.rename('saved', 'away'), Path('saved').touch())"
 # The agent's answer after the snapshot of step 500 says that its copy has failed.
 FAILS_ONE_COPY = """
-from elastic.net.rpc import RpcConnection
-def ask(line, request, ask=RpcConnection.ask, **fields):
-    answer = ask(line, request, **fields)
-    return answer | {"failed": True} if request == "status" and index == 500 else answer
-RpcConnection.ask = ask
+from elastic.snapshot.client.agent import AgentClient
+def status(agent, status=AgentClient.status, **fields):
+    answer = status(agent, **fields)
+    return answer._replace(replication_failed=True) if index == 500 else answer
+AgentClient.status = status
 """
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from elastic.net.rpc import RpcRefusedError, dial_peer
+from elastic.net.rpc import AgentAddress, RpcRefusedError, dial_peer
 from elastic.net.security import Security, Tls
-from elastic.snapshot.metadata import AgentAddress
 from tests.support.certificates import Certificates
 from tests.support.cluster import read_events
 from tests.support.learning import (

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
+from elastic.concurrency.exits import KEPT_BYTES, OutputTail, run_probe
 from elastic.launcher.errors import UsageError
 from elastic.launcher.platform.paddle_devices import PaddleDevices
-from elastic.launcher.process.exits import KEPT_BYTES, OutputTail, run_probe
 from tests.support.cluster import DEADLINE
 
 NO_CORE = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"

@@ -14,19 +14,14 @@ from elastic.checkpoint.saving import Extras, SaveOperation
 from elastic.checkpoint.state.entries import TensorEntry
 from elastic.checkpoint.state.tensors import ranks_of_call
 from elastic.dtypes import BY_NAME
+from elastic.net.rpc import AgentAddress
 from elastic.runtime.recovery.schedule import SnapshotSchedule
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split
 from elastic.snapshot.client.placement import PlacementPlan
-from elastic.snapshot.config import read_policy
-from elastic.snapshot.metadata import (
-    AgentAddress,
-    Inventory,
-    ShardMetadata,
-    SnapshotId,
-    TrainingProgress,
-)
+from elastic.snapshot.config import read_recovery_config
+from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId, TrainingProgress
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, job_field
 from elastic.snapshot.server.buffer_pool import BufferPool
 from elastic.snapshot.server.server import FailureRateEstimator
@@ -118,7 +113,7 @@ def test_whether_a_snapshot_is_whole_is_asked_only_of_the_shards_of_lost_ranks(m
 def test_a_packed_inventory_has_the_progress_of_each_snapshot_once():
     progress = TrainingProgress("a-run", 1, 1, 0, 5, None)
     labels = [
-        ShardMetadata(
+        PartMetadata(
             SnapshotId(1, number),
             rank,
             progress,
@@ -136,9 +131,9 @@ def test_a_packed_inventory_has_the_progress_of_each_snapshot_once():
     ]
     inventory = Inventory(AgentAddress("id", "", 0), labels, SnapshotId(1, 2), 4)
 
-    text = json.dumps(inventory.packed())
+    text = json.dumps(inventory.to_json())
 
-    assert json.dumps(Inventory.unpack(json.loads(text))) == json.dumps(inventory)
+    assert json.dumps(Inventory.from_json(json.loads(text))) == json.dumps(inventory)
     assert text.count("a-run") == 2
 
 
@@ -146,7 +141,7 @@ def test_a_buffer_is_used_again_only_after_a_newer_commit_and_its_last_reader():
     shelf = BufferPool()
 
     def take(*name):
-        label = ShardMetadata(
+        label = PartMetadata(
             SnapshotId(*name), 0, TrainingProgress("", 1, 1, 0, 0, None), 0, 0, 0, 0, 8, False
         )
         shelf.abandon(name[0], 0)
@@ -176,7 +171,9 @@ def test_a_generation_that_was_cut_off_neither_outranks_nor_prunes_a_later_one(t
         stamp = CheckpointId.of(progress)
         extras = Extras(job_field(progress))
         is_lacking = folder.lacks(progress)
-        SaveOperation({"step": step}, folder.at(stamp), ranks_of_call(True), extras=extras).finish()
+        SaveOperation(
+            {"step": step}, folder.path_of(stamp), ranks_of_call(True), extras=extras
+        ).finish()
         folder.prune(stamp, keep=1)
         return is_lacking
 
@@ -184,7 +181,7 @@ def test_a_generation_that_was_cut_off_neither_outranks_nor_prunes_a_later_one(t
     # As if it had looked a moment before the later one wrote.
     assert not save(era=1, step=20) and not save(era=1, step=30)
 
-    assert folder.stamps() == [CheckpointId(2, 0, 20), CheckpointId(1, 0, 30)]
+    assert folder.checkpoints() == [CheckpointId(2, 0, 20), CheckpointId(1, 0, 30)]
     assert save(era=2, step=25)
     assert [path.name for path in tmp_path.iterdir()] == ["step-000025-gen-2"]
 
@@ -214,7 +211,7 @@ def test_a_new_rank_shares_the_generators_that_all_share_and_has_the_others_to_i
 
 @pytest.mark.parametrize("step_time", [0.001, 0.05, 10])
 def test_snapshots_and_meetings_take_less_than_3_percent_and_not_far_less(step_time):
-    pace = SnapshotSchedule(read_policy({}, {}), 0)
+    pace = SnapshotSchedule(read_recovery_config({}, {}), 0)
     pause = 0.02
     meeting = 0.0005
     spent = 0.0
@@ -233,7 +230,7 @@ def test_snapshots_and_meetings_take_less_than_3_percent_and_not_far_less(step_t
 
 @pytest.mark.parametrize("fails_every", [10, 100, 10_000])
 def test_frequent_failures_bring_the_pace_that_loses_least(fails_every):
-    pace = SnapshotSchedule(read_policy({}, {}), 0)
+    pace = SnapshotSchedule(read_recovery_config({}, {}), 0)
     setbacks = FailureRateEstimator()
     pause = 0.5
     step_time = 0.01

@@ -8,8 +8,8 @@ import pytest
 
 from elastic import TrainingError
 from elastic.snapshot import skips
-from elastic.snapshot.client.copy import is_finite
-from elastic.snapshot.config import read_policy
+from elastic.snapshot.client.finite import is_finite
+from elastic.snapshot.config import read_recovery_config
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -19,9 +19,9 @@ def test_steps_take_the_batches_that_are_left_in_order_however_often_the_job_res
     trained = []
     for _ in range(6):
         starts = [rng.randrange(80) for _ in range(rng.randrange(3))]
-        given = skips.joined((start, start + rng.randrange(1, 6)) for start in starts)
+        given = skips.merge((start, start + rng.randrange(1, 6)) for start in starts)
         named = {batch for start, stop in given for batch in range(start, stop)}
-        now, late = skips.resumed(before, len(trained), given)
+        now, late = skips.resume(before, len(trained), given)
         expected = [b for b in range(max(trained, default=-1) + 1, 200) if b not in named]
         too_late = {batch for start, stop in late for batch in range(start, stop)}
         assert named & set(trained) <= too_late <= named
@@ -46,7 +46,7 @@ def test_steps_take_the_batches_that_are_left_in_order_however_often_the_job_res
 )
 def test_a_bad_flag_is_named(flag, text, message):
     with pytest.raises(TrainingError, match=f"--{flag.replace('_', '-')} .*{message}"):
-        read_policy({}, {flag: text})
+        read_recovery_config({}, {flag: text})
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,9 @@ from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, GroupByteGather, RankSync
 from elastic.collectives.group import Group
-from elastic.runtime.recovery.state.plain_values import DIGESTS, ValueCheck
 from elastic.sharding.layout import Layout
 from elastic.snapshot.client.placement import layout_of
+from elastic.snapshot.client.plain_values import DIGESTS, ValueCheck
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shlex
+from collections.abc import Iterator
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.saving import Extras, SaveOperation
@@ -13,10 +14,10 @@ from elastic.checkpoint.storage import index
 from elastic.checkpoint.storage.filesystem import StoragePath
 from elastic.checkpoint.writer import StagedCheckpoint
 from elastic.runtime.recovery.context import RecoveryContext
-from elastic.runtime.recovery.state.replicas import Replicas, from_first_rank
 from elastic.snapshot.client import frozen
+from elastic.snapshot.client.replicas import Replicas, from_first_rank
 from elastic.snapshot.metadata import TrainingProgress
-from elastic.snapshot.persist import rescue, rescue_folders
+from elastic.snapshot.persist import rescue_folders, run_files
 from elastic.snapshot.persist.checkpoint_dir import (
     CheckpointDir,
     CheckpointId,
@@ -34,7 +35,7 @@ _COPY_BYTES = 16 << 20
 
 def await_folder(team: RecoveryContext, folder: CheckpointDir) -> None:
     """Outwaits a short outage, before a checkpoint that no later one would make up for."""
-    team.from_rank_0("save a checkpoint", lambda: folder.await_writable(_PATIENCE))
+    team.from_rank_0("save a checkpoint", lambda: folder.wait_until_writable(_PATIENCE))
 
 
 def write_checkpoint(
@@ -65,32 +66,78 @@ def write_checkpoint(
     extras = Extras(job_field(progress), slots, progress.frozen, glance.frozen, marks_of(progress))
     replacements = team.replica_check.values.compare(glance)
     extras = extras._replace(state=glance.extra, compare=compare, replacements=replacements)
-    SaveOperation(glance.state, folder.at(stamp), team.ranks, extras=extras).finish()
+    SaveOperation(glance.state, folder.path_of(stamp), team.ranks, extras=extras).finish()
     if team.rank == 0:
-        team.tell("stored", step=progress.step, path=str(folder.at(stamp)))
+        if team.agent:
+            team.agent.report_checkpoint(progress.step, str(folder.path_of(stamp)))
         with contextlib.suppress(CheckpointError, OSError):
             # A rescue is only ever its newest state.
             folder.prune(stamp, team.policy.keep if folder is team.folder else 1)
     return True
 
 
+def find_rescue(team: RecoveryContext) -> CheckpointDir | None:
+    """Returns the folder of this run's rescue, if rank 0 sees one. Every rank calls it."""
+    if not team.had_snapshot:
+        return None
+    found = team.from_rank_0(
+        "restore the state", lambda: rescue_folders.holding_a_rescue(team.rescue_folders)
+    )
+    return CheckpointDir(found[0]) if found else None
+
+
+def open_rescue_folders(team: RecoveryContext, state_bytes: int) -> Iterator[CheckpointDir]:
+    """Makes one folder after another that the state fits and all ranks see. All ranks call it."""
+    agreement = team.agreement("save a checkpoint")
+
+    def make(path: str) -> bool:
+        try:
+            rescue_folders.check_room(path, state_bytes)
+            rescue_folders.create(path, _run_id_of(team))
+        except OSError as error:
+            log.debug("no rescue in %s: %s", path, error)
+            return False
+        return True
+
+    def is_usable(path: str) -> bool:
+        if not any(agreement.gather(lambda: team.rank == 0 and make(path))):
+            return False
+        if all(agreement.gather(lambda: rescue_folders.is_marked(path))):
+            return True
+        if team.rank == 0:
+            rescue_folders.remove_drafts(path)
+        return False
+
+    return map(CheckpointDir, filter(is_usable, team.rescue_folders))
+
+
+def _run_id_of(team: RecoveryContext) -> str:
+    if team.agent:
+        return team.agent.run_identity().run_id
+    try:
+        return (team.folder and run_files.read_run_id(team.folder.root)) or team.run
+    except CheckpointError as error:
+        log.debug("the rescue gets a new run id: %s", error)
+        return team.run
+
+
 def write_rescue(
     team: RecoveryContext, glance: FlatState, progress: TrainingProgress, generators: bytes
 ) -> None:
     """Rescues the last state, which --checkpoint-dir has refused. Every rank calls it."""
-    for folder in rescue.open_for_workers(team, state_bytes=0):
+    for folder in open_rescue_folders(team, state_bytes=0):
         try:
             write_checkpoint(team, folder, glance, progress, generators)
         except CheckpointError as error:
-            team.say(f"no rescue checkpoint could be written in {folder.place}: {error}")
+            team.say(f"no rescue checkpoint could be written in {folder.root}: {error}")
             if team.rank == 0:
-                rescue_folders.remove_drafts(folder.place.path)
+                rescue_folders.remove_drafts(folder.root.path)
             continue
         # A launcher says so itself, when it exits.
-        if not team.line:
+        if not team.agent:
             team.say(
-                f"the state of step {progress.step} is in a rescue checkpoint in {folder.place}. "
-                f"To resume, run again with ELASTIC_CHECKPOINT_DIR={shlex.quote(folder.place.path)}"
+                f"the state of step {progress.step} is in a rescue checkpoint in {folder.root}. "
+                f"To resume, run again with ELASTIC_CHECKPOINT_DIR={shlex.quote(folder.root.path)}"
             )
         _bring_boundaries(team, progress, folder)
         return
@@ -105,7 +152,7 @@ def _bring_boundaries(
         for boundary in progress.kept_boundaries:
             assert boundary.checkpoint
             try:
-                _copy(source.place / boundary.checkpoint, target.place / boundary.checkpoint)
+                _copy(source.root / boundary.checkpoint, target.root / boundary.checkpoint)
             except (CheckpointError, OSError) as error:
                 log.warning("The rescue checkpoint lacks %s: %s", boundary.checkpoint, error)
 

@@ -1,0 +1,22 @@
+"""Derives the snapshot server's settings from the launcher's."""
+
+from elastic.launcher.config.node import LaunchConfig
+from elastic.launcher.process.spawn_server import STOP_SIGNALS
+from elastic.snapshot.server.config import ServerConfig
+
+
+def snapshot_server_config(config: LaunchConfig) -> ServerConfig:
+    """Picks out what the snapshot server needs, since it imports nothing of the launcher."""
+    return ServerConfig(
+        recovery=config.recovery,
+        security=config.meeting.security,
+        environment=config.environment,
+        stop_signals=STOP_SIGNALS,
+        shutdown_timeout=config.shutdown_timeout,
+        workers=config.workers,
+        rescue_roots=config.rescue_roots,
+        script=config.command.target,
+        job_name=config.meeting.job,
+        is_job_named=config.meeting.is_named,
+        has_other_machines=config.spec.max_nodes > (config.local_nodes or 1),
+    )
