@@ -4,15 +4,13 @@ An `Option` is one row of a table of flags. A parser is a function `parse(name, 
 the value, or raises `OptionError`. `name` is the flag or variable to blame in the message.
 """
 
+import argparse
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elastic.paths import PathError, expand_home
-
-if TYPE_CHECKING:
-    import argparse
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _TRUE = ("1", "true", "t", "yes", "y")
@@ -130,7 +128,7 @@ class Option:
     def shown_default(self) -> str:
         return self.default_help or self.default or ""
 
-    def add_to(self, group: "argparse._ActionsContainer", preset: str | bool | None = None) -> None:
+    def add_to(self, group: argparse._ActionsContainer, preset: str | bool | None = None) -> None:
         """Adds the flag to an argparse parser or group, which leaves its value as text.
 
         `preset` is what the parser gives if the flag is not typed.

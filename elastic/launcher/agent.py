@@ -93,7 +93,7 @@ class Agent:
         self._requests = RestartRequests(config)
         self._client: RendezvousClient = RendezvousClient(
             self._make_locator(),
-            config.meeting.security,
+            config.rendezvous.security,
             make_hello=self._hello,
             on_message=self._on_message,
             on_change=self._changed.set,
@@ -192,8 +192,8 @@ class Agent:
     def _make_locator(self) -> Resolver:
         config = self._config
         say = self._console.say
-        endpoint = config.meeting.endpoint
-        security = config.meeting.security
+        endpoint = config.rendezvous.endpoint
+        security = config.rendezvous.security
         if isinstance(endpoint, DaemonEndpoint):
             return DaemonResolver(endpoint)
         if not isinstance(endpoint, EtcdSettings):
@@ -203,11 +203,11 @@ class Agent:
 
         return EtcdResolver(
             endpoint,
-            job=config.meeting.job,
+            job=config.rendezvous.job,
             spec=config.spec,
             node_id=self._id,
             node_name=self._name,
-            local_addr=config.local_addr,
+            local_addr=config.flags.local_addr,
             participant=self._participant,
             security=security,
             warn=say,
@@ -320,15 +320,15 @@ class Agent:
             id=self._id,
             name=self._name,
             workers=config.workers,
-            address=config.local_addr or route.own_address,
+            address=config.flags.local_addr or route.own_address,
             endpoint_address=route.endpoint_address,
-            role=config.role,
-            node_rank=config.node_rank,
-            node_rank_is_exclusive=config.node_rank_is_exclusive,
-            wants_events=config.events is not None,
-            arguments=config.meeting.arguments,
+            role=config.flags.role,
+            node_rank=config.flags.node_rank,
+            node_rank_is_exclusive=config.flags.is_static,
+            wants_events=config.flags.events is not None,
+            arguments=config.rendezvous.arguments,
         )
-        job = config.meeting.job
+        job = config.rendezvous.job
         status = participant.status
         return Hello(PROTOCOL_VERSION, job, config.spec, node, session, status, participant.record)
 

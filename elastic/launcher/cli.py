@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from elastic.launcher.config.flags import parse_flags
+from elastic.launcher.config.command_line import parse_flags
 from elastic.launcher.errors import ExitCode, LauncherError
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ async def _launch(config: "LaunchConfig", relay: int | None, signal_file: int | 
     if config.warning:
         console.say(config.warning)
     try:
-        if config.local_nodes and relay is None:
+        if config.flags.local_nodes and relay is None:
             from elastic.launcher.local_nodes import LocalNodes
 
             code = await LocalNodes(config, console).run()

@@ -62,7 +62,7 @@ class Deadlines:
         now = time.monotonic()
         ticket = ""
         # No other node can take over a private job, so that may stay suspended.
-        is_private = spec.max_nodes == 1 and not self._config.local_nodes
+        is_private = spec.max_nodes == 1 and not self._config.flags.local_nodes
         if work and not work.stopped and not is_private:
             ticket = "" if work.progress is ExitProgress.ALL_SUCCEEDED else work.ticket
         if ticket != self._kept or now >= self._renew_at:
@@ -106,7 +106,7 @@ class Deadlines:
             self._waiting_since = None
         elif trouble is not None or (wait and wait.short_of_nodes):
             self._waiting_since = self._waiting_since or now
-            if now < (deadline := self._waiting_since + self._config.conf.join_timeout):
+            if now < (deadline := self._waiting_since + self._config.flags.rdzv_conf.join_timeout):
                 return deadline
             if trouble != self._client.CONNECTING:
                 if group and trouble:
@@ -116,8 +116,8 @@ class Deadlines:
 
     def _give_up(self, waiting_for: str) -> LauncherError:
         client = self._client
-        meeting = self._config.meeting
-        waited = seconds(self._config.conf.join_timeout)
+        meeting = self._config.rendezvous
+        waited = seconds(self._config.flags.rdzv_conf.join_timeout)
         longer = "--rdzv-conf join_timeout=SECONDS waits longer."
         if client.stall:
             why = client.stall

@@ -35,7 +35,7 @@ class LocalNodes:
 
     async def run(self) -> int:
         handle_signals(self._config, self._on_signal)
-        channels = [self._start(index) for index in range(self._config.local_nodes or 0)]
+        channels = [self._start(index) for index in range(self._config.flags.local_nodes or 0)]
         pids = [node.pid for node in self._nodes]
         self._console.say(f"started {count(len(pids), 'node')}, with pid {listed(pids)}")
         codes = await asyncio.gather(*map(self._follow, range(len(channels)), channels))
@@ -61,8 +61,9 @@ class LocalNodes:
 
     async def _follow(self, index: int, channel: socket.socket) -> int:
         config = self._config
-        if config.node_rank is not None:
-            config = dataclasses.replace(config, node_rank=config.node_rank + index)
+        if config.flags.node_rank is not None:
+            flags = dataclasses.replace(config.flags, node_rank=config.flags.node_rank + index)
+            config = dataclasses.replace(config, flags=flags)
         reader, writer = await asyncio.open_unix_connection(sock=channel, limit=1 << 24)
         writer.write(pickle.dumps(config))
         said: Counter[bytes] = Counter()

@@ -1,4 +1,4 @@
-"""The flags for TLS, the token and etcd, which `elastic-run` and `elastic-rendezvous` share."""
+"""Reads the flags for TLS, the token and etcd, which the launcher and the daemon share."""
 
 import argparse
 import os
@@ -14,10 +14,7 @@ from elastic.net.security import (
     Tls,
     read_secret,
 )
-
-# MERGED
-# How to reach an etcd cluster.
-
+from elastic.options import Option
 
 DEFAULT_PORT = 2379
 DEFAULT_PREFIX = "/elastic"
@@ -25,6 +22,8 @@ DEFAULT_PREFIX = "/elastic"
 
 @dataclass(frozen=True)
 class EtcdSettings:
+    """How to reach an etcd cluster."""
+
     endpoints: tuple[tuple[str, int], ...]
     prefix: str = DEFAULT_PREFIX
     tls: Tls | None = None
@@ -35,38 +34,41 @@ class EtcdSettings:
         return "etcd " + ",".join(host_and_port(*endpoint) for endpoint in self.endpoints)
 
 
-# (flag, placeholder, help). No placeholder makes a switch.
-SECURITY_FLAGS = [
-    ("--token-file", "FILE", f"the shared token (default: ${TOKEN_VARIABLE})"),
-    ("--tls-ca", "FILE", "use TLS, and trust the certificates that this authority signs"),
-    ("--tls-cert", "FILE", "our own certificate, to serve with and for mutual TLS"),
-    ("--tls-key", "FILE", "its key"),
-    ("--tls-mutual", "", "when serving, demand a certificate that --tls-ca has signed"),
-    ("--tls-server-name", "NAME", "the name to expect in the coordinator's certificate"),
-]
-ETCD_FLAGS = [
-    ("--etcd-prefix", "KEY", f"where our keys go (default {DEFAULT_PREFIX})"),
-    ("--etcd-user", "NAME", "log in to etcd as this user"),
-    ("--etcd-password-file", "FILE", f"the user's password (default: ${ETCD_PASSWORD_VARIABLE})"),
-    ("--etcd-ca", "FILE", "use TLS to etcd, and trust this authority"),
-    ("--etcd-cert", "FILE", "our client certificate for etcd"),
-    ("--etcd-key", "FILE", "its key"),
-]
+# fmt: off
+SECURITY_OPTIONS = (
+    Option("--token-file", "FILE", "the shared token", default_help=f"${TOKEN_VARIABLE}"),
+    Option("--tls-ca", "FILE", "use TLS, and trust the certificates that this authority signs"),
+    Option("--tls-cert", "FILE", "our own certificate, to serve with and for mutual TLS"),
+    Option("--tls-key", "FILE", "the key of --tls-cert"),
+    Option("--tls-mutual", "", "when serving, demand a certificate that --tls-ca has signed"),
+    Option("--tls-server-name", "NAME", "the name to expect in the coordinator's certificate"),
+)
+ETCD_OPTIONS = (
+    Option("--etcd-prefix", "KEY", "where our keys go", default=DEFAULT_PREFIX),
+    Option("--etcd-user", "NAME", "log in to etcd as this user"),
+    Option("--etcd-password-file", "FILE", "the user's password",
+           default_help=f"${ETCD_PASSWORD_VARIABLE}"),
+    Option("--etcd-ca", "FILE", "use TLS to etcd, and trust this authority"),
+    Option("--etcd-cert", "FILE", "our client certificate for etcd"),
+    Option("--etcd-key", "FILE", "the key of --etcd-cert"),
+)
+# fmt: on
 
 
 def read_security(flags: argparse.Namespace, environ: Mapping[str, str]) -> Security:
+    """Reads the token and the TLS settings, or raises a `SettingsError`."""
     # An unset shell variable must not turn protection off.
-    for flag, _, _ in SECURITY_FLAGS:
-        if getattr(flags, flag[2:].replace("-", "_")) == "":
-            raise SettingsError(f"{flag} is empty. Give it a value, or leave it out.")
+    for option in SECURITY_OPTIONS:
+        if getattr(flags, option.name) == "":
+            raise SettingsError(f"{option.flag} is empty. Give it a value, or leave it out.")
     token = read_secret(flags.token_file, environ.get(TOKEN_VARIABLE), TOKEN_VARIABLE)
     tls = _read_tls(
         "--tls",
-        flags.tls_ca,
-        flags.tls_cert,
-        flags.tls_key,
-        flags.tls_mutual,
-        flags.tls_server_name,
+        ca=flags.tls_ca,
+        cert=flags.tls_cert,
+        key=flags.tls_key,
+        mutual=flags.tls_mutual,
+        server_name=flags.tls_server_name,
     )
     if flags.tls_mutual and not (tls and tls.ca and tls.cert):
         raise SettingsError("--tls-mutual needs --tls-ca, --tls-cert and --tls-key.")
@@ -76,35 +78,50 @@ def read_security(flags: argparse.Namespace, environ: Mapping[str, str]) -> Secu
 def read_etcd(
     flag: str, text: str, flags: argparse.Namespace, environ: Mapping[str, str]
 ) -> EtcdSettings:
-    """`text` is a list of endpoints, with or without the scheme that etcd's own tools print."""
+    """Reads how to reach etcd, or raises a `SettingsError`.
+
+    `text` is the value of `flag`: endpoints, with or without the scheme that etcd's tools print.
+    """
     urls = [url.strip().rstrip("/") for url in text.split(",")]
-    secure = {url.startswith("https://") for url in urls if "://" in url}
-    tls = _read_tls("--etcd", flags.etcd_ca, flags.etcd_cert, flags.etcd_key)
-    if len(secure | ({True} if tls else set())) > 1:
+    tls = _read_tls("--etcd", ca=flags.etcd_ca, cert=flags.etcd_cert, key=flags.etcd_key)
+    if tls is None and any(url.startswith("https://") for url in urls):
+        tls = Tls()
+    if tls and any("://" in url and not url.startswith("https://") for url in urls):
         raise SettingsError(f"{flag} has an http:// endpoint beside TLS. Use https:// for all.")
-    bare = ",".join(url.removeprefix("https://").removeprefix("http://") for url in urls)
-    variable = environ.get(ETCD_PASSWORD_VARIABLE)
-    password = read_secret(flags.etcd_password_file, variable, ETCD_PASSWORD_VARIABLE)
-    user = flags.etcd_user or None
-    if user and ":" in user:
+    user, password = _read_etcd_login(flags, environ)
+    addresses = ",".join(url.removeprefix("https://").removeprefix("http://") for url in urls)
+    return EtcdSettings(
+        endpoints=read_addresses(flag, addresses, DEFAULT_PORT),
+        prefix=(flags.etcd_prefix or DEFAULT_PREFIX).rstrip("/"),
+        tls=tls,
+        user=user,
+        password=password,
+    )
+
+
+def _read_etcd_login(
+    flags: argparse.Namespace, environ: Mapping[str, str]
+) -> tuple[str | None, str | None]:
+    """Returns the user and the password, or neither."""
+    from_variable = environ.get(ETCD_PASSWORD_VARIABLE)
+    password = read_secret(flags.etcd_password_file, from_variable, ETCD_PASSWORD_VARIABLE)
+    user = flags.etcd_user
+    if not user:
+        if flags.etcd_password_file:
+            raise SettingsError("--etcd-password-file needs --etcd-user.")
+        return None, None
+    if ":" in user:
         raise SettingsError(
             "--etcd-user takes only the name, since a command line is visible to all. "
             f"Put the password in --etcd-password-file or {ETCD_PASSWORD_VARIABLE}."
         )
-    if user and password is None:
+    if password is None:
         raise SettingsError(f"--etcd-user needs --etcd-password-file or {ETCD_PASSWORD_VARIABLE}.")
-    if flags.etcd_password_file and not user:
-        raise SettingsError("--etcd-password-file needs --etcd-user.")
-    return EtcdSettings(
-        read_addresses(flag, bare, DEFAULT_PORT),
-        (flags.etcd_prefix or DEFAULT_PREFIX).rstrip("/"),
-        tls or (Tls() if True in secure else None),
-        user,
-        password if user else None,
-    )
+    return user, password
 
 
 def read_addresses(flag: str, text: str, default_port: int) -> tuple[tuple[str, int], ...]:
+    """Parses a list of `HOST[:PORT]`, and drops those that repeat."""
     if "@" in text:
         raise SettingsError(f"{flag} cannot hold a user or a password. See --help for their flags.")
     try:
@@ -116,6 +133,7 @@ def read_addresses(flag: str, text: str, default_port: int) -> tuple[tuple[str, 
 
 def _read_tls(
     prefix: str,
+    *,
     ca: str | None,
     cert: str | None,
     key: str | None,
@@ -127,6 +145,7 @@ def _read_tls(
     if bool(cert) != bool(key):
         raise SettingsError(f"{prefix}-cert and {prefix}-key go together. Give both.")
     ca, cert, key = (os.path.abspath(path) if path else None for path in (ca, cert, key))
-    tls = Tls(ca, cert, key, mutual, server_name or None)
+    tls = Tls(ca=ca, cert=cert, key=key, mutual=mutual, server_name=server_name or None)
+    # Raises if a file cannot be used.
     tls.server_context()
     return tls

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from elastic.checkpoint.cli import main as ckpt
-from elastic.launcher.config.flags import parse_flags
+from elastic.launcher.config.command_line import parse_flags
 from elastic.rendezvous.daemon import cli as rendezvous
 from tests.docs.enrolment import FOREIGN_FLAGS, LONG, NOT_RUN, RUN
 from tests.docs.pages import BLOCKS, PAGES, PROGRAMS, ROOT, our_command

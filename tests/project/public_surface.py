@@ -21,9 +21,8 @@ from elastic.checkpoint.cli import main as ckpt
 from elastic.checkpoint.convert import rules_parser
 from elastic.collectives import world
 from elastic.launcher import errors
-from elastic.launcher.config import flags
+from elastic.launcher.config import command_line, rdzv_conf
 from elastic.launcher.config import node as config
-from elastic.launcher.config import rendezvous as conf
 from elastic.rendezvous.daemon import cli as rendezvous
 from elastic.rendezvous.daemon import metrics, status, web
 from elastic.rendezvous.protocol import admin, messages
@@ -64,7 +63,7 @@ _FUNCTIONS = ("elastic.frameworks.paddle.fleet.hybrid_configs",)
 
 def programs():
     """The real parser of each program and subcommand."""
-    found = {"elastic-run": flags._build_parser({})}
+    found = {"elastic-run": command_line.build_parser({})}
     for parser in (ckpt._build_parser(), rendezvous._build_parser()):
         (commands,) = (it for it in parser._actions if isinstance(it, argparse._SubParsersAction))
         found[parser.prog] = parser
@@ -160,7 +159,7 @@ def _commands():
                 values = [""] if action.nargs == 0 else action.choices or ["VALUE"]
                 yield from (f"{name} {flag} {value}".strip() for value in values)
         yield f"{name} needs {' '.join(needed) or 'nothing'}" if " " in name else name
-    for key in (*conf._DOCUMENTED, *conf._UNUSED, *conf._ETCD_FLAGS, "protocol"):
+    for key in rdzv_conf.ALL_KEYS:
         yield f"elastic-run --rdzv-conf {key}"
 
 
@@ -204,7 +203,7 @@ class _Asked(UserDict):
 def _variables():
     """Those whose names are put together from a flag's, and those that the source spells out."""
     asked = _Asked()
-    config.read_config(flags.parse_flags([__file__], asked), asked)
+    config.read_config(command_line.parse_flags([__file__], asked), asked)
     for path in Path(elastic.__file__).parent.rglob("*.py"):
         asked.names.update(re.findall(r'"([A-Z_]+)"', path.read_text()))
     yield from (f"variable {name}" for name in asked.names if OUR_VARIABLE.fullmatch(name))

@@ -1,21 +1,22 @@
-"""What each worker runs."""
+"""Decides what each worker runs, and checks that it can be run."""
 
-import argparse
-import importlib.machinery
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from elastic.launcher.config import values
+from elastic import options
+from elastic.launcher.config.flags import Flags
 from elastic.launcher.errors import UsageError
 from elastic.launcher.forkserver.sources import find_module, import_path
 
 
 @dataclass(frozen=True)
 class WorkerCommand:
+    """A script, a module or any program, with its arguments."""
+
     kind: Literal["script", "module", "program"]
     target: str
     arguments: tuple[str, ...]
@@ -23,6 +24,7 @@ class WorkerCommand:
 
     @property
     def can_start_warm(self) -> bool:
+        """Whether the fork server can run it."""
         if self.kind == "program" or self.python != sys.executable:
             return False
         # Python also runs folders, archives and bytecode. Those are left to it.
@@ -37,9 +39,11 @@ class WorkerCommand:
         return os.path.dirname(os.path.realpath(self.target))
 
     def arguments_for(self, local_rank: int) -> list[str]:
+        """Returns the arguments with torchrun's `${local_rank}` filled in."""
         return [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]
 
     def argv(self, local_rank: int) -> list[str]:
+        """Returns the command line of a worker that starts cold."""
         interpreter = {
             "script": [self.python, "-u"],
             "module": [self.python, "-u", "-m"],
@@ -48,9 +52,10 @@ class WorkerCommand:
         return [*interpreter, self.target, *self.arguments_for(local_rank)]
 
 
-def read_command(flags: argparse.Namespace, environ: Mapping[str, str]) -> WorkerCommand:
-    target, *rest = flags.command
-    arguments = tuple(rest)
+def read_command(flags: Flags, words: Sequence[str], environ: Mapping[str, str]) -> WorkerCommand:
+    """Makes the command from `words`, which are the script and its arguments."""
+    target = words[0]
+    arguments = tuple(words[1:])
     if flags.module and flags.no_python and not flags.run_path:
         raise UsageError("-m runs a Python module and --no-python any program. Give only one.")
     if flags.no_python and not flags.run_path:
@@ -61,7 +66,7 @@ def read_command(flags: argparse.Namespace, environ: Mapping[str, str]) -> Worke
             raise UsageError(f"cannot run the program {target!r}. {fix}")
         return WorkerCommand("program", target, arguments)
 
-    wanted = values.path("PYTHON_EXEC", environ.get("PYTHON_EXEC") or sys.executable)
+    wanted = options.path("PYTHON_EXEC", environ.get("PYTHON_EXEC") or sys.executable)
     python = shutil.which(wanted, path=environ.get("PATH"))
     if python is None:
         raise UsageError(f"PYTHON_EXEC is {wanted!r}, which cannot be run. Correct or unset it.")
@@ -77,9 +82,7 @@ def read_command(flags: argparse.Namespace, environ: Mapping[str, str]) -> Worke
 def _check_module(command: WorkerCommand) -> None:
     # Only the top package: it may arrange for its submodules in ways that take running it.
     top = command.target.partition(".")[0]
-    spec: importlib.machinery.ModuleSpec | None = find_module(
-        top, import_path(command.first_import_folder)
-    )
+    spec = find_module(top, import_path(command.first_import_folder))
     if spec is None or command.target.endswith(".py"):
         raise UsageError(
             f"there is no module named {command.target!r} here. "

@@ -1,192 +1,194 @@
-"""The command line as typed: torchrun's flags, Paddle's and ours, each with its `PET_` variable."""
+"""The table of `elastic-run`'s flags.
 
-import argparse
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
-
-from elastic.command_parser import CommandParser
-from elastic.launcher.config import paddle_flags, values
-from elastic.launcher.errors import UsageError
-from elastic.rendezvous.options import ETCD_FLAGS, SECURITY_FLAGS
-from elastic.snapshot.config import OPTIONS
-
-RECOVERY_FLAGS = [(row.flag, row.placeholder, row.help) for row in OPTIONS]
-
-_EXIT_CODES = """\
-Every flag also has an underscore spelling and a variable: --nproc-per-node is PET_NPROC_PER_NODE.
-
-exit codes:
-  0 finished   1 the script failed   2 bad usage   3 gave up waiting for nodes
-  4 this node broke   128+N told to stop by signal N (143 too for drain and stop)
+To add a flag, add a field to `Flags`, and use it as `config.flags.NAME`. The field gives the flag
+its name, its `PET_` variable, its line in `--help` and its row in `docs/reference/flags.md`. Then
+run `python -m tests.project.flags_page` and `python -m tests.project.public_surface`.
 """
+# The calls in `Flags` make fields, and not shared defaults.
+# ruff: noqa: RUF009
 
-_NUMBERS = re.compile("[0-9,]+")
+import dataclasses
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-# (flags, placeholder, help). No placeholder makes a switch, and no help hides the flag.
-_Flag = tuple[str, str, str]
-_GROUPS: dict[str, list[_Flag]] = {
-    "size": [
-        ("--nnodes", "MIN:MAX", "how many nodes the job runs on, or a list: 2,4,8 (default 1)"),
-        ("--nproc-per-node", "N", "workers on this node: a number, auto, cpu, gpu, xpu or custom"),
-        ("--mesh", "SPEC", "sizes of dp, pp, sharding, sp, tp and ep (default dp=auto)"),
-        ("--uneven-nodes", "", "do not assume that other nodes have as many workers as this one"),
-        ("--local-nodes", "N", "start N nodes on this machine"),
-        ("--grow-interval", "SECONDS", "least time before a restart to grow, or never (default 0)"),
-    ],
-    "rendezvous": [
-        ("--rdzv-endpoint", "HOST:PORT,...", "where nodes meet (default: on this machine only)"),
-        ("--rdzv-id", "NAME", "the job's name (default: made from the script and its arguments)"),
-        ("--rdzv-backend", "NAME", "etcd, daemon, or embedded: static (default) or c10d"),
-        ("--rdzv-conf", "KEY=VALUE,...", "join_timeout, last_call_timeout, heartbeat_timeout, ..."),
-        ("--standalone", "", "a private job that no other launcher can join"),
-        ("--local-addr", "ADDRESS", "the address at which other nodes reach this one"),
-        ("--node-rank", "N", "this node's place in the order of ranks"),
-        ("--master-addr", "HOST", "the endpoint's host, for a static job"),
-        ("--master-port", "PORT", "the endpoint's port, for a static job (default 29500)"),
-    ],
-    "restarts": [
-        ("--max-restarts", "N", "script failures to ride out (default 0, or 3 with MIN:MAX)"),
-        ("--start-method", "METHOD", "forkserver (default), or spawn for a new interpreter"),
-        ("--signals-to-handle", "SIG,...", "signals to pass on (default TERM, INT, HUP and QUIT)"),
-        ("--shutdown-timeout", "SECONDS", "how long workers get to stop (default 30)"),
-        ("--hang-timeout", "SECONDS", "the longest step of job.steps: auto (default), or off"),
-        ("--health-command", "COMMAND", "must exit 0 before a node that was set aside returns"),
-        ("--notice-file", "FILE", "leave the job as on SIGTERM once this file exists"),
-        ("--notice-command", "COMMAND", "is run every second; leave the job once it exits 0"),
-        ("--monitor-interval", "SECONDS", "accepted and unused: exits are seen at once"),
-    ],
-    "the state of job.steps": RECOVERY_FLAGS,
-    "what to run": [
-        ("-m --module", "", "SCRIPT is a module, as for python -m"),
-        ("--no-python", "", "SCRIPT is any program"),
-        ("--run-path", "", "SCRIPT is a Python script, whatever the other flags say"),
-        ("--role", "NAME", "the workers' ROLE_NAME"),
-        ("--virtual-local-rank", "", "each worker sees only its own GPU, and LOCAL_RANK=0"),
-        ("--check", "", "test the nodes, their network and --checkpoint-dir, and run no script"),
-        ("--numa-binding", "MODE", ""),
-    ],
-    "logs": [
-        ("--log-dir", "DIR", "also write each rank's output to files under DIR"),
-        ("-r --redirects", "STREAMS", "to files only: 1 stdout, 2 stderr, 3 both, or 0:1,1:3"),
-        ("-t --tee", "STREAMS", "to files and the console"),
-        ("--local-ranks-filter", "N,...", "show only these local ranks on the console"),
-        ("--duplicate-stdout-filters", "TEXT,...", "copy matching lines to filtered_stdout.log"),
-        ("--duplicate-stderr-filters", "TEXT,...", "copy matching lines to filtered_stderr.log"),
-        ("--events", "FILE", "append joins, leaves, failures and generations as JSON Lines"),
-        ("--logs-specs", "NAME", ""),
-        ("--event-log-handler", "NAME", ""),
-    ],
-    "security": SECURITY_FLAGS,
-    "etcd": ETCD_FLAGS,
-    "as for paddle.distributed.launch": paddle_flags.FLAGS,
+from elastic.launcher.config import paddle_flags, parsers
+from elastic.launcher.config.parsers import StreamMasks
+from elastic.launcher.config.rdzv_conf import RendezvousConf, parse_rdzv_conf
+from elastic.mesh import MeshSpec
+from elastic.options import Option, comma_list, duration, read_options, whole_number
+from elastic.rendezvous.coordinator.membership import MAX_NODES
+from elastic.rendezvous.options import ETCD_OPTIONS, SECURITY_OPTIONS
+from elastic.rendezvous.protocol.messages import Size
+from elastic.snapshot.config import OPTIONS as RECOVERY_OPTIONS
+
+DEFAULT_MASTER_PORT = 29500
+DEFAULT_SHUTDOWN_TIMEOUT = 30.0
+# After a crash or a loss there is no step to finish, and a worker may be stuck in a collective.
+DEFAULT_ABORT_TIMEOUT = 5.0
+DEFAULT_ELASTIC_RESTARTS = 3
+_MOST_LOCAL_NODES = 1024
+
+
+def _row(group: str, *arguments: Any, **settings: Any) -> Any:
+    """Makes a field of `Flags`, from the arguments that `Option` takes after the flag."""
+    return dataclasses.field(metadata={"group": group, "arguments": arguments, "more": settings})
+
+
+_size = partial(_row, "size")
+_rendezvous = partial(_row, "rendezvous")
+_restarts = partial(_row, "restarts")
+_program = partial(_row, "what to run")
+_logs = partial(_row, "logs")
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The parsed value of each flag.
+
+    A row is a placeholder (empty for a switch), the help, a parser, and any keywords of `Option`.
+    """
+
+    # fmt: off
+    nnodes: Size | None = _size(
+        "MIN:MAX", "how many nodes the job runs on: a number, a range, or a list such as 2,4,8",
+        parsers.job_size, default_help="1")
+    nproc_per_node: str | None = _size(
+        "N", "workers on this node: a number, auto, cpu, gpu, xpu or custom", default_help="1")
+    mesh: MeshSpec = _size(
+        "SPEC", "sizes of dp, pp, sharding, sp, tp and ep", parsers.mesh, default="dp=auto")
+    uneven_nodes: bool = _size(
+        "", "do not assume that other nodes have as many workers as this one")
+    local_nodes: int | None = _size(
+        "N", "start N nodes on this machine",
+        partial(whole_number, least=1, most=_MOST_LOCAL_NODES))
+    grow_interval: float = _size(
+        "SECONDS", "least time before a restart to grow, or never",
+        parsers.duration_or_never, default="0", may_be_empty=True)
+
+    rdzv_endpoint: str | None = _rendezvous(
+        "HOST:PORT,...", "where nodes meet", default_help="on this machine only")
+    rdzv_id: str | None = _rendezvous(
+        "NAME", "the job's name",
+        parsers.job_name, default_help="made from the script and its arguments")
+    rdzv_backend: str = _rendezvous(
+        "NAME", "etcd, daemon, or static or c10d for the embedded coordinator", default="static")
+    rdzv_conf: RendezvousConf = _rendezvous(
+        "KEY=VALUE,...", "join_timeout, last_call_timeout, heartbeat_timeout and other keys",
+        parse_rdzv_conf, default="")
+    standalone: bool = _rendezvous(
+        "", "a private job that no other launcher can join")
+    local_addr: str | None = _rendezvous(
+        "ADDRESS", "the address at which other nodes reach this one",
+        parsers.host, may_be_empty=True)
+    node_rank: int | None = _rendezvous(
+        "N", "this node's place in the order of ranks", partial(whole_number, most=MAX_NODES))
+    master_addr: str | None = _rendezvous(
+        "HOST", "the endpoint's host, for a static job")
+    master_port: int | None = _rendezvous(
+        "PORT", "the endpoint's port, for a static job",
+        partial(whole_number, most=65535), default_help=str(DEFAULT_MASTER_PORT), may_be_empty=True)
+
+    max_restarts: int | None = _restarts(
+        "N", "failures of the script that the job rides out",
+        parsers.restart_count, default_help=f"0, or {DEFAULT_ELASTIC_RESTARTS} with MIN:MAX")
+    start_method: str = _restarts(
+        "METHOD", "forkserver for warm starts, or spawn for a new interpreter for each worker",
+        parsers.start_method, default="forkserver")
+    signals_to_handle: tuple[signal.Signals, ...] = _restarts(
+        "SIG,...", "signals to pass on to the workers",
+        parsers.signals, default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", may_be_empty=True)
+    shutdown_timeout: float | None = _restarts(
+        "SECONDS", "how long workers get to stop before SIGKILL",
+        duration, variable="TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
+        default_help=f"{DEFAULT_SHUTDOWN_TIMEOUT:g}, or {DEFAULT_ABORT_TIMEOUT:g} after a failure")
+    # None if it is to be learned, and infinite if it is off.
+    hang_timeout: float | None = _restarts(
+        "SECONDS", "the longest step of job.steps, auto to learn it, or off",
+        parsers.hang_timeout, default="auto")
+    health_command: tuple[str, ...] = _restarts(
+        "COMMAND", "must exit 0 before a node that was set aside returns",
+        parsers.command, default="")
+    notice_file: str | None = _restarts(
+        "FILE", "leave the job as on SIGTERM once this file exists",
+        parsers.future_file, may_be_empty=True)
+    notice_command: tuple[str, ...] = _restarts(
+        "COMMAND", "is run every second; leave the job once it exits 0",
+        parsers.command, default="")
+    monitor_interval: float | None = _restarts(
+        "SECONDS", "accepted and unused: exits are seen at once", duration)
+
+    module: bool = _program(
+        "", "SCRIPT is a module, as for python -m", short="-m")
+    no_python: bool = _program(
+        "", "SCRIPT is any program")
+    run_path: bool = _program(
+        "", "SCRIPT is a Python script, whatever the other flags say")
+    role: str = _program(
+        "NAME", "the workers' ROLE_NAME", default="default", may_be_empty=True)
+    virtual_local_rank: bool = _program(
+        "", "each worker sees only its own GPU, and LOCAL_RANK=0")
+    check: bool = _program(
+        "", "test the nodes, their network and --checkpoint-dir, and run no script")
+    numa_binding: None = _program(
+        "MODE", "refused: bind in the script, or in a numactl wrapper",
+        parsers.unsupported("Bind in the script with os.sched_setaffinity, "
+                            "or run a numactl wrapper with --no-python."), hidden=True)
+
+    log_dir: str | None = _logs(
+        "DIR", "also write each rank's output to files under DIR", may_be_empty=True)
+    redirects: StreamMasks = _logs(
+        "STREAMS", "to files only: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:1,1:3",
+        parsers.stream_masks, default="0", short="-r", may_be_empty=True)
+    tee: StreamMasks = _logs(
+        "STREAMS", "to files and the console, in the same form",
+        parsers.stream_masks, default="0", short="-t", may_be_empty=True)
+    local_ranks_filter: frozenset[int] = _logs(
+        "N,...", "show only these local ranks on the console", parsers.ranks, default="")
+    duplicate_stdout_filters: tuple[str, ...] = _logs(
+        "TEXT,...", "copy matching lines to filtered_stdout.log", comma_list, default="")
+    duplicate_stderr_filters: tuple[str, ...] = _logs(
+        "TEXT,...", "copy matching lines to filtered_stderr.log", comma_list, default="")
+    events: str | None = _logs(
+        "FILE", "append joins, leaves, failures and generations as JSON Lines", may_be_empty=True)
+    logs_specs: None = _logs(
+        "NAME", "refused, unless it is default: use --log-dir, --redirects and --tee",
+        parsers.unsupported("Use --log-dir, --redirects and --tee.", "default"), hidden=True)
+    event_log_handler: None = _logs(
+        "NAME", "refused, unless it is null: use --events",
+        parsers.unsupported("Use --events FILE.", "null"), hidden=True)
+    # fmt: on
+
+    @property
+    def is_static(self) -> bool:
+        """Whether nodes have fixed ranks, as with torchrun's `static` back end."""
+        return self.rdzv_backend == "static"
+
+
+def _own_groups() -> dict[str, list[Option]]:
+    groups: dict[str, list[Option]] = {}
+    for field in dataclasses.fields(Flags):
+        flag = "--" + field.name.replace("_", "-")
+        option = Option(flag, *field.metadata["arguments"], **field.metadata["more"])
+        groups.setdefault(field.metadata["group"], []).append(option)
+    return groups
+
+
+_OWN_GROUPS = _own_groups()
+# Every flag, by its heading in the help. The rows that are not in `Flags` are beside the code that
+# reads them, which also runs without a launcher or, for Paddle's, rewrites them as ours.
+GROUPS: dict[str, list[Option]] = {
+    **_OWN_GROUPS,
+    "the state of job.steps": list(RECOVERY_OPTIONS),
+    "security": list(SECURITY_OPTIONS),
+    "etcd": list(ETCD_OPTIONS),
+    "as for paddle.distributed.launch": list(paddle_flags.OPTIONS),
 }
-_NOT_TORCHRUNS = (
-    *("--notice-file", "--notice-command"),
-    *("--mesh", "--uneven-nodes", "--local-nodes", "--grow-interval", "--events"),
-    *("--hang-timeout", "--health-command"),
-    *(flag for flag, _, _ in RECOVERY_FLAGS + SECURITY_FLAGS + ETCD_FLAGS + paddle_flags.FLAGS),
-    *("--check", "--version"),
-)
 
 
-class _Parser(CommandParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See elastic-run --help.")
-
-
-def parse_flags(argv: Sequence[str], environ: Mapping[str, str]) -> argparse.Namespace:
-    """Values stay text, and are None when not given. `command` is the script and its arguments."""
-    own, command = _split(argv)
-    flags = _build_parser(environ).parse_args(own)
-    if not (command or flags.check):
-        raise UsageError("no script was given. Usage: elastic-run [FLAGS] SCRIPT [ARGS...]")
-    # What follows the script is the script's to read.
-    script = [values.path("the script", word) for word in command[:1]]
-    flags.command = script + command[1:]
-    return flags
-
-
-def _build_parser(environ: Mapping[str, str]) -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="elastic-run",
-        usage="elastic-run [FLAGS] SCRIPT [ARGS...]",
-        description="Run a training script on nodes that come and go. "
-        "Takes torchrun's flags, and Paddle's.",
-        epilog=_EXIT_CODES,
-        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 38, 110),
-        allow_abbrev=False,
-    )
-    parser.add_version_flag()
-    for title, flags in _GROUPS.items():
-        group = parser.add_argument_group(title)
-        for names, placeholder, text in flags:
-            variable = "PET_" + names.split()[-1][2:].replace("-", "_").upper()
-            default = environ.get(variable) or None
-            options: dict[str, Any] = (
-                {"metavar": placeholder, "default": default}
-                if placeholder
-                else {"action": "store_true", "default": _switch(variable, default)}
-            )
-            group.add_argument(*names.split(), help=text or argparse.SUPPRESS, **options)
-    return parser
-
-
-def _switch(variable: str, value: str | None) -> bool:
-    word = (value or "0").strip().lower()
-    if word not in ("true", "false") and not word.isdecimal():
-        raise UsageError(f"{variable} must be 0 or 1, not {value!r}.")
-    return word == "true" or (word != "false" and int(word) != 0)
-
-
-def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Cut at the script, so that argparse never sees an argument that is the script's."""
-    takes_value = {"-h": False, "--help": False, "--version": False}
-    for flags in _GROUPS.values():
-        for names, placeholder, _ in flags:
-            takes_value |= dict.fromkeys(names.split(), bool(placeholder))
-
-    own: list[str] = []
-    rest = list(argv)
-    while rest and rest[0].startswith("-"):
-        word = rest.pop(0)
-        if word == "--":
-            break
-        if word.startswith("--"):
-            name, equals, value = word.partition("=")
-            name = _spell_out(name, list(takes_value))
-        else:
-            name = word[:2]
-            equals = word[2:]
-            value = word[2:].removeprefix("=")
-            if name not in takes_value:
-                raise UsageError(f"unknown flag {word}. See elastic-run --help.")
-        if takes_value[name] and not equals:
-            if not rest or rest[0].startswith("--"):
-                raise UsageError(f"{name} needs a value. See elastic-run --help.")
-            equals = "="
-            value = rest.pop(0)
-        # The shell has cut `--nnodes 2, 4, 8` into words.
-        while name == "--nnodes" and value.endswith(",") and rest and _NUMBERS.fullmatch(rest[0]):
-            value += rest.pop(0)
-        own.append(f"{name}={value}" if equals else name)
-    return own, rest
-
-
-def _spell_out(typed: str, known: list[str]) -> str:
-    """Like torchrun, take underscores and any abbreviation that fits one flag."""
-    name = typed.replace("_", "-")
-    if name in known:
-        return name
-    matches = [flag for flag in known if flag.startswith(name)]
-    # An abbreviation that works with torchrun must not trip on a flag that only we have.
-    matches = [flag for flag in matches if flag not in _NOT_TORCHRUNS] or matches
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise UsageError(f"{typed} could be {' or '.join(matches)}. Write it in full.")
-    import difflib
-
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-    hint = f"Did you mean {close[0]}?" if close else "A flag for the script goes after the script."
-    raise UsageError(f"unknown flag {typed}. {hint}")
+def read_flags(typed: Mapping[str, Any], environ: Mapping[str, str]) -> Flags:
+    """Parses the text of each flag in `typed`, and fills in the defaults."""
+    own = [option for group in _OWN_GROUPS.values() for option in group]
+    return Flags(**read_options(own, typed, environ))

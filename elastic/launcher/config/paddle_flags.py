@@ -1,54 +1,63 @@
-"""The flags and variables of `paddle.distributed.launch`, and which of ours each stands for."""
+"""Rewrites the flags and variables of `paddle.distributed.launch` as ours, while still text."""
 
 import argparse
 import shutil
 import socket
 from collections.abc import Mapping
 
-from elastic.launcher.config import values
+from elastic import options
 from elastic.launcher.errors import UsageError
+from elastic.options import Option, attribute_name
 
+DEVICE_FLAGS = ("--devices", "--gpus", "--xpus", "--npus")
+
+_DEFAULT_START_PORT = "6070"
+_LOG_LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARNING", "WARN", "INFO", "DEBUG", "NOTSET")
+_USE_PADDLES = "Use python -m paddle.distributed.launch for that."
+_PARAMETER_SERVER_FLAGS = (
+    *("--servers", "--server-num", "--trainers", "--trainer-num", "--workers", "--worker-num"),
+    *("--heter-workers", "--heter-worker-num", "--heter-devices", "--gloo-port", "--with-gloo"),
+)
+_TUNER_FLAGS = ("--auto-parallel-config", "--auto-tuner-json")
+# Each flag that is refused, with the reason.
 _REFUSED = {
-    "is for parameter servers, which elastic-run does not start": (
-        *("--servers", "--server-num", "--trainers", "--trainer-num", "--workers", "--worker-num"),
-        *("--heter-workers", "--heter-worker-num", "--heter-devices", "--gloo-port", "--with-gloo"),
+    **dict.fromkeys(
+        _PARAMETER_SERVER_FLAGS, "is for parameter servers, which elastic-run does not start"
     ),
-    "is for Paddle's tuners, which elastic-run does not run": (
-        "--auto-parallel-config",
-        "--auto-tuner-json",
-    ),
+    **dict.fromkeys(_TUNER_FLAGS, "is for Paddle's tuners, which elastic-run does not run"),
 }
+# Each flag that is refused when it is true, with what to do instead.
 _MUST_BE_OFF = {
     "--legacy": "Leave it out.",
     "--sort-ip": "Give each node a --rank.",
     "--auto-cluster-config": "Leave it out.",
 }
-FLAGS = [
-    ("--master", "HOST:PORT", "where nodes meet; with etcd:// in front, in etcd"),
-    ("--job-id", "NAME", "the job's name"),
-    ("--rank", "N", "this node's place in the order of ranks, or -1 for any"),
-    ("--host", "ADDRESS", "the address at which other nodes reach this one"),
-    ("--ips", "ADDRESS,...", "all the nodes, in order; they meet on the first"),
-    ("--start-port", "PORT", "where they do so (default 6070)"),
-    ("--devices", "N,...", "a worker for each of these; also --gpus, --xpus and --npus"),
-    ("--max-restart", "N", "the same as --max-restarts"),
-    ("--elastic-level", "LEVEL", "without that: -1 and 0 mean no restarts, and 1 means three"),
-    ("--elastic-timeout", "SECONDS", "how long MIN nodes wait for more"),
-    ("--log-overwrite", "BOOL", "empty the workerlog files of --log-dir first"),
-    ("--log-level", "LEVEL", "accepted and unused: the log is quiet until something happens"),
-    *((flag, "N,...", "") for flag in ("--gpus", "--xpus", "--npus")),
-    *((flag, "VALUE", "") for flag in ("--run-mode", "--enable-gpu-log", *_MUST_BE_OFF)),
-    *((flag, "VALUE", "") for flags in _REFUSED.values() for flag in flags),
-]
-DEVICE_FLAGS = ("--devices", "--gpus", "--xpus", "--npus")
-
-_START_PORT = 6070
-_INSTEAD = "Use python -m paddle.distributed.launch for that."
-_LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARNING", "WARN", "INFO", "DEBUG", "NOTSET")
-# Each is given by PADDLE_ and its name, unless the command has it or one of the others.
-_FROM_VARIABLES = {
-    "--master": ("--ips", "--rdzv-endpoint", "--rdzv-backend", "--master-addr", "--standalone"),
-    "--ips": ("--master", "--rdzv-endpoint", "--rdzv-backend", "--master-addr", "--standalone"),
+# fmt: off
+OPTIONS = (
+    Option("--master", "HOST:PORT", "where nodes meet; with etcd:// in front, in etcd"),
+    Option("--job-id", "NAME", "the job's name"),
+    Option("--rank", "N", "this node's place in the order of ranks, or -1 for any"),
+    Option("--host", "ADDRESS", "the address at which other nodes reach this one"),
+    Option("--ips", "ADDRESS,...", "all the nodes, in order; they meet on the first"),
+    Option("--start-port", "PORT", "the port on which they do so", default=_DEFAULT_START_PORT),
+    Option("--devices", "N,...", "a worker for each of these; also --gpus, --xpus and --npus"),
+    Option("--max-restart", "N", "the same as --max-restarts"),
+    Option("--elastic-level", "LEVEL", "without that: -1 and 0 mean no restarts, 1 means three"),
+    Option("--elastic-timeout", "SECONDS", "how long MIN nodes wait for more"),
+    Option("--log-overwrite", "BOOL", "empty the workerlog files of --log-dir first"),
+    Option("--log-level", "LEVEL", "accepted and unused: the log is quiet until something happens"),
+    *(Option(flag, "N,...", "the same as --devices", hidden=True) for flag in DEVICE_FLAGS[1:]),
+    Option("--run-mode", "VALUE", "refused, unless it is collective", hidden=True),
+    Option("--enable-gpu-log", "VALUE", "accepted and unused", hidden=True),
+    *(Option(flag, "VALUE", "refused, unless it is false", hidden=True) for flag in _MUST_BE_OFF),
+    *(Option(flag, "VALUE", f"refused: it {why}", hidden=True) for flag, why in _REFUSED.items()),
+)
+# fmt: on
+_ENDPOINT_FLAGS = ("--rdzv-endpoint", "--rdzv-backend", "--master-addr", "--standalone")
+# Each flag that has a `PADDLE_` variable, with the other flags that outrank that variable.
+_OUTRANKED_BY: dict[str, tuple[str, ...]] = {
+    "--master": ("--ips", *_ENDPOINT_FLAGS),
+    "--ips": ("--master", *_ENDPOINT_FLAGS),
     "--devices": DEVICE_FLAGS,
     "--job-id": ("--rdzv-id",),
     "--rank": ("--node-rank",),
@@ -56,133 +65,141 @@ _FROM_VARIABLES = {
     **dict.fromkeys(("--nnodes", "--nproc-per-node", "--log-dir", "--log-overwrite"), ()),
     **dict.fromkeys(("--run-mode", "--elastic-level", "--elastic-timeout", "--start-port"), ()),
 }
+VARIABLES = {flag: f"PADDLE_{attribute_name(flag).upper()}" for flag in _OUTRANKED_BY}
 
 
-def translate(flags: argparse.Namespace, environ: Mapping[str, str]) -> bool:
-    """Sets our own flags. Returns whether the command is one that only Paddle's launcher takes."""
-    _take_variables(flags, environ)
+def translate(typed: argparse.Namespace, environ: Mapping[str, str]) -> bool:
+    """Sets the text of our own flags. Returns whether only Paddle's launcher takes this command."""
+    _take_variables(typed, environ)
     # torchrun takes --max-restart too, as an abbreviation.
-    _same(flags, "--max-restart", "--max-restarts")
-    if all(given(flags, flag) is None for flag, _, _ in FLAGS if flag != "--max-restart"):
+    _copy_flag(typed, "--max-restart", "--max-restarts")
+    only_paddles = [option.flag for option in OPTIONS if option.flag != "--max-restart"]
+    if all(text_of(typed, flag) is None for flag in only_paddles):
         return False
 
-    _refuse(flags)
-    if (flags.rank or "").strip() == "-1":
-        flags.rank = None
-    elif flags.rank is not None:
-        values.whole_number("--rank", flags.rank)
-    if flags.master:
-        _read_master(flags)
-    elif flags.ips:
-        _read_ips(flags)
-    _same(flags, "--job-id", "--rdzv-id")
-    _same(flags, "--rank", "--node-rank")
-    _same(flags, "--host", "--local-addr")
-    flags.local_addr = flags.local_addr or environ.get("POD_IP")
-    _read_elasticity(flags)
+    _refuse_unsupported(typed)
+    if typed.rank is not None:
+        if typed.rank.strip() == "-1":
+            typed.rank = None
+        else:
+            options.whole_number("--rank", typed.rank)
+    if typed.master:
+        _translate_master(typed)
+    elif typed.ips:
+        _translate_ips(typed)
+    _copy_flag(typed, "--job-id", "--rdzv-id")
+    _copy_flag(typed, "--rank", "--node-rank")
+    _copy_flag(typed, "--host", "--local-addr")
+    typed.local_addr = typed.local_addr or environ.get("POD_IP")
+    _translate_elasticity(typed)
     # Paddle's launcher runs anything else as a program.
-    target = flags.command[0]
-    if not (flags.module or target.endswith(".py")):
-        flags.no_python |= bool(shutil.which(target, path=environ.get("PATH")))
+    target = typed.command[0]
+    if not (typed.module or target.endswith(".py")):
+        typed.no_python |= bool(shutil.which(target, path=environ.get("PATH")))
     return True
 
 
-def given(flags: argparse.Namespace, flag: str) -> str | None:
-    value: str | None = getattr(flags, _attribute(flag))
-    return value
+def text_of(typed: argparse.Namespace, flag: str) -> str | None:
+    """Returns what was typed for the flag."""
+    text: str | None = getattr(typed, attribute_name(flag))
+    return text
 
 
-def _attribute(flag: str) -> str:
-    return flag[2:].replace("-", "_")
+def _paddle_spelling(flag: str) -> str:
+    return f"--{attribute_name(flag)}"
 
 
-def _paddles(flag: str) -> str:
-    """As its users spell it."""
-    return f"--{_attribute(flag)}"
-
-
-def _take_variables(flags: argparse.Namespace, environ: Mapping[str, str]) -> None:
+def _take_variables(typed: argparse.Namespace, environ: Mapping[str, str]) -> None:
     # In a worker, they describe the job that it belongs to.
     if "PADDLE_GLOBAL_RANK" in environ:
         return
-    typed = argparse.Namespace(**vars(flags))
-    for flag, others in _FROM_VARIABLES.items():
-        variable = f"PADDLE_{_attribute(flag).upper()}"
-        value = environ.get(variable)
-        if value and not any(given(typed, name) for name in (flag, *others)):
+    original = argparse.Namespace(**vars(typed))
+    for flag, variable in VARIABLES.items():
+        text = environ.get(variable)
+        is_outranked = any(text_of(original, other) for other in (flag, *_OUTRANKED_BY[flag]))
+        if text and not is_outranked:
             if flag == "--log-dir":
-                value = values.path(variable, value)
-            setattr(flags, _attribute(flag), value)
+                text = options.path(variable, text)
+            setattr(typed, attribute_name(flag), text)
 
 
-def _same(flags: argparse.Namespace, flag: str, ours: str, value: str | None = None) -> None:
-    if value := value or given(flags, flag):
-        if given(flags, ours) not in (None, value):
-            raise UsageError(f"{_paddles(flag)} and {ours} disagree. Give only one.")
-        setattr(flags, _attribute(ours), value)
+def _copy_flag(typed: argparse.Namespace, flag: str, ours: str) -> None:
+    text = text_of(typed, flag)
+    if text:
+        _set_flag(typed, ours, text, because_of=flag)
 
 
-def _refuse(flags: argparse.Namespace) -> None:
-    for why, names in _REFUSED.items():
-        for flag in names:
-            if given(flags, flag) is not None:
-                raise UsageError(f"{_paddles(flag)} {why}. {_INSTEAD}")
-    if flags.run_mode not in (None, "collective"):
+def _set_flag(typed: argparse.Namespace, ours: str, text: str, *, because_of: str) -> None:
+    if text_of(typed, ours) not in (None, text):
+        raise UsageError(f"{_paddle_spelling(because_of)} and {ours} disagree. Give only one.")
+    setattr(typed, attribute_name(ours), text)
+
+
+def _refuse_unsupported(typed: argparse.Namespace) -> None:
+    for flag, why in _REFUSED.items():
+        if text_of(typed, flag) is not None:
+            raise UsageError(f"{_paddle_spelling(flag)} {why}. {_USE_PADDLES}")
+    if typed.run_mode not in (None, "collective"):
         raise UsageError(
-            f"--run_mode {flags.run_mode} is not supported: elastic-run starts collective jobs, "
-            f"and no parameter servers. {_INSTEAD}"
+            f"--run_mode {typed.run_mode} is not supported: elastic-run starts collective jobs, "
+            f"and no parameter servers. {_USE_PADDLES}"
         )
     for flag, instead in _MUST_BE_OFF.items():
-        if values.truth(_paddles(flag), given(flags, flag) or "0"):
-            raise UsageError(f"{_paddles(flag)} is not supported. {instead}")
-    if flags.log_level is not None and flags.log_level.upper() not in _LEVELS:
-        raise UsageError(f"--log_level must be a level such as INFO, not {flags.log_level!r}.")
+        if options.boolean(_paddle_spelling(flag), text_of(typed, flag) or "0"):
+            raise UsageError(f"{_paddle_spelling(flag)} is not supported. {instead}")
+    if typed.log_level is not None and typed.log_level.upper() not in _LOG_LEVELS:
+        raise UsageError(f"--log_level must be a level such as INFO, not {typed.log_level!r}.")
 
 
-def _read_master(flags: argparse.Namespace) -> None:
-    address = flags.master.removeprefix("etcd://").removeprefix("http://")
-    if flags.master.startswith("etcd://"):
-        _same(flags, "--master", "--rdzv-backend", "etcd")
+def _translate_master(typed: argparse.Namespace) -> None:
+    address = typed.master.removeprefix("etcd://").removeprefix("http://")
+    if typed.master.startswith("etcd://"):
+        _set_flag(typed, "--rdzv-backend", "etcd", because_of="--master")
     elif "://" in address:
-        raise UsageError(f"--master must be HOST:PORT or etcd://HOST:PORT, not {flags.master!r}.")
+        raise UsageError(f"--master must be HOST:PORT or etcd://HOST:PORT, not {typed.master!r}.")
     if not address:
-        raise UsageError(f"--master {flags.master} has no address. Add HOST:PORT.")
-    _same(flags, "--master", "--rdzv-endpoint", address)
+        raise UsageError(f"--master {typed.master} has no address. Add HOST:PORT.")
+    _set_flag(typed, "--rdzv-endpoint", address, because_of="--master")
 
 
-def _read_ips(flags: argparse.Namespace) -> None:
-    hosts = [host.strip() for host in flags.ips.split(",")]
+def _translate_ips(typed: argparse.Namespace) -> None:
+    hosts = [host.strip() for host in typed.ips.split(",")]
     if not all(hosts) or len(set(hosts)) < len(hosts):
-        raise UsageError(f"--ips must name each node once, between commas, not {flags.ips!r}.")
-    port = values.whole_number("--start_port", flags.start_port or str(_START_PORT), 1, 65535)
-    _same(flags, "--ips", "--nnodes", str(len(hosts)))
-    _same(flags, "--ips", "--rdzv-endpoint", f"{hosts[0]}:{port}")
-    if flags.rank is not None:
+        raise UsageError(f"--ips must name each node once, between commas, not {typed.ips!r}.")
+    port_text = typed.start_port or _DEFAULT_START_PORT
+    port = options.whole_number("--start_port", port_text, least=1, most=65535)
+    _set_flag(typed, "--nnodes", str(len(hosts)), because_of="--ips")
+    _set_flag(typed, "--rdzv-endpoint", f"{hosts[0]}:{port}", because_of="--ips")
+    if typed.rank is not None:
         return
-    own = [flags.host] if flags.host else list(filter(_is_here, hosts))
+    own = [typed.host] if typed.host else [host for host in hosts if _is_own_address(host)]
     if len(own) != 1 or own[0] not in hosts:
         raise UsageError(
-            f"cannot tell which of --ips {flags.ips} this node is. Give it as --host, "
+            f"cannot tell which of --ips {typed.ips} this node is. Give it as --host, "
             "or its place in the list as --rank."
         )
-    flags.host = own[0]
-    flags.rank = str(hosts.index(own[0]))
+    typed.host = own[0]
+    typed.rank = str(hosts.index(own[0]))
 
 
-def _is_here(host: str) -> bool:
+def _is_own_address(host: str) -> bool:
     with socket.socket() as probe:
         try:
             probe.bind((host, 0))
+        # The second is for a name that cannot be encoded.
         except (OSError, TypeError):
             return False
     return True
 
 
-def _read_elasticity(flags: argparse.Namespace) -> None:
-    if flags.elastic_level is not None:
-        if (level := flags.elastic_level.strip()) not in ("-1", "0", "1", "2"):
-            raise UsageError(f"--elastic_level must be -1, 0 or 1, not {flags.elastic_level!r}.")
-        flags.max_restarts = flags.max_restarts or ("3" if int(level) > 0 else "0")
-    if flags.elastic_timeout is not None:
-        wait = values.duration("--elastic_timeout", flags.elastic_timeout)
-        flags.rdzv_conf = f"last_call_timeout={wait},{flags.rdzv_conf or ''}"
+def _translate_elasticity(typed: argparse.Namespace) -> None:
+    if typed.elastic_level is not None:
+        level = typed.elastic_level.strip()
+        if level not in ("-1", "0", "1", "2"):
+            raise UsageError(f"--elastic_level must be -1, 0 or 1, not {typed.elastic_level!r}.")
+        if not typed.max_restarts:
+            typed.max_restarts = "3" if int(level) > 0 else "0"
+    if typed.elastic_timeout is not None:
+        wait = options.duration("--elastic_timeout", typed.elastic_timeout)
+        # In front, so that the user's own key outranks it.
+        typed.rdzv_conf = f"last_call_timeout={wait},{typed.rdzv_conf or ''}"

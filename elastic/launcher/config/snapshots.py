@@ -9,14 +9,14 @@ def snapshot_server_config(config: LaunchConfig) -> ServerConfig:
     """Picks out what the snapshot server needs, since it imports nothing of the launcher."""
     return ServerConfig(
         recovery=config.recovery,
-        security=config.meeting.security,
+        security=config.rendezvous.security,
         environment=config.environment,
         stop_signals=STOP_SIGNALS,
         shutdown_timeout=config.shutdown_timeout,
         workers=config.workers,
         rescue_roots=config.rescue_roots,
         script=config.command.target,
-        job_name=config.meeting.job,
-        is_job_named=config.meeting.is_named,
-        has_other_machines=config.spec.max_nodes > (config.local_nodes or 1),
+        job_name=config.rendezvous.job,
+        is_job_named=config.rendezvous.is_named,
+        has_other_machines=config.spec.max_nodes > (config.flags.local_nodes or 1),
     )

@@ -2,8 +2,6 @@
 
 import math
 
-from elastic.launcher.errors import UsageError
-
 # Of a step's limit, for a first step and for the runtime's work on state. And of the longest step
 # so far, for the learned limit.
 ROOM = 10
@@ -41,18 +39,3 @@ class HangLimits:
 
     def while_stopped(self, step_time: float) -> float:
         return self.given or max(STOPPED, ROOM * step_time)
-
-
-def read_hang_timeout(text: str | None) -> float | None:
-    word = "auto" if text is None else text.strip().lower()
-    if word in ("auto", "off"):
-        return None if word == "auto" else math.inf
-    try:
-        value = float(word)
-    except ValueError:
-        value = math.nan
-    if not 1 <= value < math.inf:
-        raise UsageError(
-            f"--hang-timeout must be auto, off, or a number of seconds, 1 or more, not {text!r}."
-        )
-    return value

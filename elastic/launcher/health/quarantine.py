@@ -39,7 +39,7 @@ class QuarantineCheck:
             self._task.result()
 
     async def _serve(self, ticket: str) -> None:
-        cool_down = self._config.conf.cool_down
+        cool_down = self._config.flags.rdzv_conf.cool_down
         said = ""
         await asyncio.sleep(cool_down)
         while problem := await self._examine():
@@ -52,10 +52,10 @@ class QuarantineCheck:
         self._say("is no longer set aside")
 
     async def _examine(self) -> str:
-        if not self._config.health_command:
+        if not self._config.flags.health_command:
             return ""
-        timeout = self._config.conf.health_timeout
-        ending = await run_errand(self._processes, self._config.health_command, timeout)
+        timeout = self._config.flags.rdzv_conf.health_timeout
+        ending = await run_errand(self._processes, self._config.flags.health_command, timeout)
         if ending is None:
             return f"its health command did not end in {seconds(timeout)}"
         return f"its health command {ending.summary()}" if ending.code else ""

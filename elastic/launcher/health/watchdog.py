@@ -72,7 +72,7 @@ class Watchdog:
         self._workers = config.workers
         self._console = console
         self._on_news = on_news
-        self._limits = HangLimits(config.hang_timeout)
+        self._limits = HangLimits(config.flags.hang_timeout)
         self._clock = PauseAwareClock(longest_step=2 * self._limits.look_interval)
         self._group: WorkerGroup | None = None
         self._watches: list[RankMonitor] = []

@@ -27,7 +27,9 @@ class StatusReporter:
         self._node_name = node_name
         self._console = console
         self._events = (
-            EventLog(config.events, config.meeting.job, console) if config.events else None
+            EventLog(config.flags.events, config.rendezvous.job, console)
+            if config.flags.events
+            else None
         )
         self._progress: ProgressEvents | None = None
         self._last = Directive(JobState(run=""))
@@ -56,8 +58,10 @@ class StatusReporter:
         if directive.wait and directive.wait != last.wait:
             reason = directive.wait.reason
             if directive.wait.short_of_nodes:
-                limit = seconds(self._config.conf.join_timeout)
-                self._console.say(f"{reason} (job {self._config.meeting.job}, for up to {limit})")
+                limit = seconds(self._config.flags.rdzv_conf.join_timeout)
+                self._console.say(
+                    f"{reason} (job {self._config.rendezvous.job}, for up to {limit})"
+                )
             elif directive.assignment is None:
                 self.of_self(f"is {reason}")
         if record.outcome and self._events:
@@ -89,7 +93,7 @@ class StatusReporter:
 
     def trouble(self, why: str, workers_run_on: bool) -> None:
         then = f"the workers run on for up to {seconds(self._config.spec.unattended_limit)}"
-        why = f"cannot reach the coordinator at {self._config.meeting.endpoint}: {why}"
+        why = f"cannot reach the coordinator at {self._config.rendezvous.endpoint}: {why}"
         self._say_trouble(why, then if workers_run_on else None)
 
     def stall(self, why: str, workers_run_on: bool) -> None:
@@ -151,7 +155,7 @@ class StatusReporter:
         if spent := self._last.record.restarts_spent:
             line += f"; {spent} of {count(config.spec.max_restarts, 'restart')} spent"
         self._console.say(line)
-        endpoint = config.meeting.endpoint
+        endpoint = config.rendezvous.endpoint
         embedded = bool(self._last.record.host_id)
         if first and embedded and isinstance(endpoint, NetworkEndpoint) and not endpoint.private:
             self._console.say(
@@ -162,7 +166,7 @@ class StatusReporter:
     def _say_trouble(self, why: str, then: str | None) -> None:
         if why != self._trouble:
             self._trouble = why
-            then = then or f"waiting for up to {seconds(self._config.conf.join_timeout)}"
+            then = then or f"waiting for up to {seconds(self._config.flags.rdzv_conf.join_timeout)}"
             self._console.say(f"{why}; {then}")
 
     def _say_once(self, key: str, text: str) -> None:

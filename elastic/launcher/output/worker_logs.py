@@ -177,7 +177,7 @@ class WorkerLogs:
         files = []
         filtered = None
         if self._root is not None:
-            run_folder = f"{_file_name(self._config.meeting.job)}_{_file_name(run)}"
+            run_folder = f"{_file_name(self._config.rendezvous.job)}_{_file_name(run)}"
             folder = self._root / run_folder / f"generation_{generation}"
             if logs.to_file[local_rank] & fd:
                 files.append(LogFile(folder / f"rank_{rank}" / f"{name}.log", self._console))
@@ -185,7 +185,7 @@ class WorkerLogs:
             if texts := logs.filters[fd - 1]:
                 filtered = LogFile(folder / f"filtered_{name}.log", self._console), texts
         prefix = string.Template(logs.prefix_template).safe_substitute(
-            role_name=self._config.role, rank=rank, local_rank=local_rank
+            role_name=self._config.flags.role, rank=rank, local_rank=local_rank
         )
         shown = logs.to_console[local_rank] & fd
         return WorkerStream(
@@ -196,7 +196,7 @@ class WorkerLogs:
         """Where Paddle's launcher puts both streams of all of a worker's lives."""
         if not ((paddle := self._config.paddle) and paddle.is_certain):
             return []
-        path = root / f"workerlog.{rank if self._config.local_nodes else local_rank}"
+        path = root / f"workerlog.{rank if self._config.flags.local_nodes else local_rank}"
         return [LogFile(path, self._console)]
 
 

@@ -75,11 +75,11 @@ class PreemptionWatcher:
 
     async def run(self) -> None:
         ended = threading.Event()
-        if path := self._config.notice_file:
+        if path := self._config.flags.notice_file:
             # On a thread that nobody waits for, since a network filesystem may hang.
             threading.Thread(target=self._watch_file, args=(path, ended), daemon=True).start()
         try:
-            if self._config.notice_command:
+            if self._config.flags.notice_command:
                 await self._watch_command()
             await asyncio.Event().wait()
         finally:
@@ -103,7 +103,7 @@ class PreemptionWatcher:
     async def _watch_command(self) -> None:
         while True:
             try:
-                command = self._config.notice_command
+                command = self._config.flags.notice_command
                 ending = await run_errand(self._processes, command, _COMMAND_TIMEOUT)
             except BrokenNodeError:
                 self._warn("could not be started")

@@ -1,7 +1,10 @@
-"""Under srun, the flags that a command leaves out come from its allocation."""
+"""Under `srun`, fills in the flags that a command leaves out from Slurm's allocation.
+
+It works on the flags' text, before they are parsed.
+"""
 
 import argparse
-import contextlib
+import logging
 import os
 import re
 import signal
@@ -12,15 +15,14 @@ from dataclasses import dataclass
 
 import psutil
 
-from elastic.launcher.config import values
-from elastic.launcher.config.paddle_flags import DEVICE_FLAGS, given
+from elastic.launcher.config.paddle_flags import DEVICE_FLAGS, text_of
+from elastic.launcher.config.parsers import job_size
 from elastic.launcher.errors import UsageError
 from elastic.launcher.process.spawn_server import USER_SIGNALS
 from elastic.net.address import host_and_port, is_loopback, split_host_and_port
+from elastic.options import whole_number
 
-# MERGED
-# What Slurm's variables say about the job step that this launcher is a task of.
-
+_log = logging.getLogger(__name__)
 
 # From here up, step ids stand for the batch script, salloc's shell and the like.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -30,10 +32,16 @@ _PORTS = range(20000, 29000)
 _STEP_STRIDE = 4001
 _SCONTROL_SECONDS = 30.0
 _HOST_LIST = re.compile(r"(?:[\w.-]|\[\d+(?:[-,]\d+)*\])+(?=,|$)")
+_STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
+_CUDA = "CUDA_VISIBLE_DEVICES"
+_ROCR = "ROCR_VISIBLE_DEVICES"
+_MASKS = (_CUDA, _ROCR, "ZE_AFFINITY_MASK")
 
 
 @dataclass(frozen=True)
 class SlurmStep:
+    """The job step of which this launcher is a task."""
+
     job: int
     number: int
     requeues: int
@@ -47,26 +55,83 @@ class SlurmStep:
 
     @property
     def name(self) -> str:
+        name = f"slurm-{self.job}.{self.number}"
         # Or a daemon would wait for the nodes that the job had before it was requeued.
-        return f"slurm-{self.job}.{self.number}" + f"-{self.requeues}" * bool(self.requeues)
+        return f"{name}-{self.requeues}" if self.requeues else name
 
     @property
     def port(self) -> int:
         return _PORTS[(self.job + _STEP_STRIDE * self.number) % len(_PORTS)]
 
 
+def fill_in(
+    typed: argparse.Namespace, environ: Mapping[str, str]
+) -> tuple[argparse.Namespace, Mapping[str, str]]:
+    """Returns the flags in full, and the variables with this task's share of the GPUs."""
+    step = read_step(environ) if _leaves_something_out(typed, environ) else None
+    if step is None or not _tasks_are_the_nodes(typed, step):
+        return typed, environ
+    _log.debug("taking the missing flags from %s", step)
+    filled = argparse.Namespace(**vars(typed))
+    if filled.nnodes is None:
+        filled.nnodes = str(step.tasks)
+    if not _has_name(filled):
+        filled.rdzv_id = step.name
+    if step.tasks > 1:
+        _fill_in_rendezvous(filled, step, environ)
+    if not any(text_of(filled, flag) for flag in DEVICE_FLAGS):
+        gpus, masks = _own_gpus(step, environ)
+        environ = {**environ, **masks}
+        if gpus and filled.nproc_per_node is None:
+            filled.nproc_per_node = str(gpus)
+    return filled, environ
+
+
+def warning(typed: argparse.Namespace, environ: Mapping[str, str]) -> str:
+    """Returns a warning if the command seems meant for all the job's machines, but joins none."""
+    machines = environ.get("SLURM_JOB_NUM_NODES", "")
+    if typed.nnodes is not None or not machines.isdecimal() or machines == "1":
+        return ""
+    if _leaves_something_out(typed, environ) and read_step(environ) is None:
+        return (
+            f"this Slurm job has {machines} machines, and the command runs only on this one. "
+            "To use them all, put srun in front of it"
+        )
+    if _has_only_a_port(typed) and not _is_separate_job(typed, environ):
+        return (
+            f"this Slurm job has {machines} machines, but with --master-port and no --nnodes each "
+            "command is a job of its own. To make them one, add --nnodes; if not, --standalone"
+        )
+    return ""
+
+
+def time_limit_signals(
+    handled: Collection[signal.Signals], environ: Mapping[str, str]
+) -> tuple[signal.Signals, ...]:
+    """Returns the signals that sbatch's --signal may send, and that would kill the launcher."""
+    if not environ.get("SLURM_JOB_ID"):
+        return ()
+    return tuple(
+        number
+        for number in USER_SIGNALS
+        if number not in handled and signal.getsignal(number) != signal.SIG_IGN
+    )
+
+
+# What Slurm says
+
+
 def read_step(environ: Mapping[str, str]) -> SlurmStep | None:
-    """None unless srun has started this command, once for each task."""
+    """Reads the step from its variables. Returns None unless srun has started this command."""
 
     def number(name: str, default: str = "", least: int = 0) -> int:
-        return values.whole_number(f"Slurm's {name}", environ.get(name, default), least, 2**32)
+        return whole_number(f"Slurm's {name}", environ.get(name, default), least=least, most=2**32)
 
-    needed = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")
-    if not all(map(environ.get, needed)) or _is_typed_in_a_task(environ):
+    if not all(environ.get(name) for name in _STEP_VARIABLES) or _is_in_interactive_shell(environ):
         return None
     if number("SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP or _is_in_batch_script():
         return None
-    first = first_host(environ["SLURM_STEP_NODELIST"])
+    first_machine = first_host(environ["SLURM_STEP_NODELIST"])
     return SlurmStep(
         job=number("SLURM_JOB_ID"),
         number=number("SLURM_STEP_ID"),
@@ -74,16 +139,17 @@ def read_step(environ: Mapping[str, str]) -> SlurmStep | None:
         tasks=number("SLURM_STEP_NUM_TASKS", least=1),
         task=number("SLURM_PROCID"),
         machines=number("SLURM_STEP_NUM_NODES", least=1),
-        first_machine=first,
-        is_on_first_machine=environ.get("SLURMD_NODENAME") == first,
+        first_machine=first_machine,
+        is_on_first_machine=environ.get("SLURMD_NODENAME") == first_machine,
         local_tasks=environ.get("SLURM_GTIDS", "").count(",") + 1,
         local_task=number("SLURM_LOCALID", "0"),
     )
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as `rack[1-2]-gpu[008-011,14],login`."""
-    if (match := _HOST_LIST.match(hosts)) is None:
+    """Returns the first host of a list such as `rack[1-2]-gpu[008-011,14],login`."""
+    match = _HOST_LIST.match(hosts)
+    if match is None:
         raise UsageError(
             f"Slurm's SLURM_STEP_NODELIST is {hosts!r}, which is not a list of hosts. "
             "Give --nnodes and --rdzv-endpoint."
@@ -91,8 +157,8 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", match[0])
 
 
-def address_of(machine: str, environ: Mapping[str, str]) -> str:
-    """Slurm's name for a machine need not be a host name, as is common in clouds."""
+def _address_of(machine: str, environ: Mapping[str, str]) -> str:
+    """Finds a machine's address. In clouds, Slurm's name for it is often not a host name."""
     try:
         socket.getaddrinfo(machine, None)
     except (OSError, UnicodeError):
@@ -109,23 +175,27 @@ def _ask_scontrol(machine: str, environ: Mapping[str, str]) -> str | None:
             capture_output=True,
             timeout=_SCONTROL_SECONDS,
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, subprocess.TimeoutExpired) as error:
+        _log.debug("scontrol gave no address for %s: %s", machine, error)
         return None
-    found = re.search(rb"\bNodeAddr=([\w.:-]+)", answer.stdout)
-    return found[1].decode() if found else None
+    match = re.search(rb"\bNodeAddr=([\w.:-]+)", answer.stdout)
+    return match[1].decode() if match else None
 
 
 def _is_in_batch_script() -> bool:
-    """One that a task has submitted inherits that task's variables."""
-    with contextlib.suppress(psutil.Error):
+    """Looks at our parents, since a script that a task has submitted inherits its variables."""
+    try:
         for parent in psutil.Process().parents():
-            if (title := " ".join(parent.cmdline()).strip()).startswith("slurmstepd: "):
+            title = " ".join(parent.cmdline()).strip()
+            if title.startswith("slurmstepd: "):
                 return title.endswith(".batch]")
+    except psutil.Error as error:
+        _log.debug("cannot tell whether this is a batch script: %s", error)
     return False
 
 
-def _is_typed_in_a_task(environ: Mapping[str, str]) -> bool:
-    """In the shell of `srun --pty bash`, whose other tasks run no such command."""
+def _is_in_interactive_shell(environ: Mapping[str, str]) -> bool:
+    """Detects the shell of `srun --pty bash`, whose other tasks run no such command."""
     if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
     # The tasks of an srun that is typed there inherit the variable, but not the terminal.
@@ -136,147 +206,96 @@ def _is_typed_in_a_task(environ: Mapping[str, str]) -> bool:
     return True
 
 
-_CUDA = "CUDA_VISIBLE_DEVICES"
-_ROCR = "ROCR_VISIBLE_DEVICES"
-_MASKS = (_CUDA, _ROCR, "ZE_AFFINITY_MASK")
-
-
-def time_limit_signals(
-    listed: Collection[signal.Signals], environ: Mapping[str, str]
-) -> tuple[signal.Signals, ...]:
-    """Those that sbatch's --signal may send, and that would otherwise just kill the launcher."""
-    return tuple(
-        number
-        for number in USER_SIGNALS
-        if environ.get("SLURM_JOB_ID")
-        and number not in listed
-        and signal.getsignal(number) != signal.SIG_IGN
-    )
-
-
-def fill_in(
-    typed: argparse.Namespace, environ: Mapping[str, str]
-) -> tuple[argparse.Namespace, Mapping[str, str]]:
-    """The flags in full, and the variables with this task's share of the GPUs."""
-    step = read_step(environ) if _leaves_room(typed, environ) else None
-    if step is None or not _fits(typed, step):
-        return typed, environ
-    flags = argparse.Namespace(**vars(typed))
-    flags.nnodes = str(step.tasks) if flags.nnodes is None else flags.nnodes
-    if not _has_name(flags):
-        flags.rdzv_id = step.name
-    if step.tasks > 1:
-        _meet(flags, step, environ)
-    if not any(given(flags, flag) for flag in DEVICE_FLAGS):
-        gpus, masks = _own_gpus(step, environ)
-        environ = {**environ, **masks}
-        if gpus and flags.nproc_per_node is None:
-            flags.nproc_per_node = str(gpus)
-    return flags, environ
-
-
-def warning(flags: argparse.Namespace, environ: Mapping[str, str]) -> str:
-    """If the command seems meant for all of the job's machines, and does not join them."""
-    machines = environ.get("SLURM_JOB_NUM_NODES", "")
-    if flags.nnodes is not None or not machines.isdecimal() or machines == "1":
-        return ""
-    if _leaves_room(flags, environ) and read_step(environ) is None:
-        return (
-            f"this Slurm job has {machines} machines, and the command runs only on this one. "
-            "To use them all, put srun in front of it"
-        )
-    if _has_only_a_port(flags) and not _is_apart(flags, environ):
-        return (
-            f"this Slurm job has {machines} machines, but with --master-port and no --nnodes each "
-            "command is a job of its own. To make them one, add --nnodes; if not, --standalone"
-        )
-    return ""
-
-
-def _leaves_room(flags: argparse.Namespace, environ: Mapping[str, str]) -> bool:
-    """A command that is private, or that says it all, means what it would anywhere else."""
-    if _is_apart(flags, environ):
-        return False
-    if _has_server(flags):
-        return flags.nnodes is None or not _has_name(flags)
-    if endpoint := flags.rdzv_endpoint or flags.master_addr:
-        return flags.nnodes is None and not _is_private(endpoint)
-    return flags.nnodes is not None or not _has_only_a_port(flags)
-
-
-def _fits(flags: argparse.Namespace, step: SlurmStep) -> bool:
-    """Whether the step's tasks are the nodes that the command has in mind."""
-    if flags.nnodes is None:
-        return step.tasks > 1 or not (flags.rdzv_endpoint or flags.master_addr)
-    size = values.job_size(flags.nnodes)
-    least = size.min_nodes
-    most = size.max_nodes
-    if _has_server(flags):
-        return most > 1 and least <= step.tasks
-    # With no endpoint, launchers meet on their own machine, and there may be enough there.
-    if step.machines == 1 or most <= step.tasks // step.machines:
-        return False
-    if least > step.tasks:
-        raise UsageError(
-            f"--nnodes {flags.nnodes} needs {least} nodes, but srun has started {step.tasks}. "
-            "Leave --nnodes out, or give --rdzv-endpoint if other nodes are to join."
-        )
-    return True
-
-
-def _meet(flags: argparse.Namespace, step: SlurmStep, environ: Mapping[str, str]) -> None:
-    if flags.node_rank is None:
-        # Slurm orders its tasks by the network's topology.
-        flags.node_rank = str(step.task)
-        # With static, a spare's rank would be refused, and rank 0 would host any endpoint.
-        if flags.rdzv_backend in (None, "static"):
-            flags.rdzv_backend = "c10d"
-    if step.machines == 1 or flags.rdzv_endpoint or flags.master_addr or _has_server(flags):
-        return
-    port = values.whole_number("--master-port", flags.master_port or str(step.port), 1, 65535)
-    flags.rdzv_endpoint = host_and_port(address_of(step.first_machine, environ), port)
-    if step.is_on_first_machine:
-        flags.rdzv_conf = f"is_host=1,{flags.rdzv_conf or ''}"
-
-
 def _own_gpus(step: SlurmStep, environ: Mapping[str, str]) -> tuple[int, dict[str, str]]:
-    """How many this task has, and the masks that keep it off the other tasks'."""
-    on_machine = values.whole_number(
-        "Slurm's SLURM_GPUS_ON_NODE", environ.get("SLURM_GPUS_ON_NODE") or "0"
-    )
+    """Returns how many GPUs this task has, and the masks that keep it off the other tasks'."""
+    text = environ.get("SLURM_GPUS_ON_NODE") or "0"
+    on_machine = whole_number("Slurm's SLURM_GPUS_ON_NODE", text)
     masks = {name: environ[name].split(",") for name in _MASKS if environ.get(name)}
     if not (on_machine and masks):
         return on_machine // step.local_tasks, {}
-    seen = min(map(len, masks.values()))
+    visible = min(len(mask) for mask in masks.values())
     # Slurm shows each task all of them, or with binding those near it, or only its own.
-    sharers = 1 if environ.get("SLURM_GPUS_PER_TASK") else step.local_tasks * seen // on_machine
-    if min(sharers, step.local_tasks) <= 1:
-        return seen, {}
-    first, end = (seen * (step.local_task % sharers + i) // sharers for i in (0, 1))
-    end = max(end, first + 1)
+    sharing_tasks = step.local_tasks * visible // on_machine
+    if environ.get("SLURM_GPUS_PER_TASK") or sharing_tasks <= 1 or step.local_tasks == 1:
+        return visible, {}
+    index = step.local_task % sharing_tasks
+    first = visible * index // sharing_tasks
+    end = max(visible * (index + 1) // sharing_tasks, first + 1)
     if _CUDA in masks:
         # On AMD, CUDA's list indexes into this one.
         masks.pop(_ROCR, None)
     return end - first, {name: ",".join(mask[first:end]) for name, mask in masks.items()}
 
 
-def _is_apart(flags: argparse.Namespace, environ: Mapping[str, str]) -> bool:
+# What the command says
+
+
+def _leaves_something_out(typed: argparse.Namespace, environ: Mapping[str, str]) -> bool:
+    """A command that is private, or that says it all, means what it would anywhere else."""
+    if _is_separate_job(typed, environ):
+        return False
+    if _has_server(typed):
+        return typed.nnodes is None or not _has_name(typed)
+    endpoint = typed.rdzv_endpoint or typed.master_addr
+    if endpoint:
+        return typed.nnodes is None and not _is_private(endpoint)
+    return typed.nnodes is not None or not _has_only_a_port(typed)
+
+
+def _tasks_are_the_nodes(typed: argparse.Namespace, step: SlurmStep) -> bool:
+    """Whether the step's tasks are the nodes that the command has in mind."""
+    if typed.nnodes is None:
+        return step.tasks > 1 or not (typed.rdzv_endpoint or typed.master_addr)
+    size = job_size("--nnodes", typed.nnodes)
+    if _has_server(typed):
+        return size.max_nodes > 1 and size.min_nodes <= step.tasks
+    # With no endpoint, launchers meet on their own machine, and there may be enough there.
+    if step.machines == 1 or size.max_nodes <= step.tasks // step.machines:
+        return False
+    if size.min_nodes > step.tasks:
+        raise UsageError(
+            f"--nnodes {typed.nnodes} needs {size.min_nodes} nodes, but srun has started "
+            f"{step.tasks}. Leave --nnodes out, or give --rdzv-endpoint if other nodes are to join."
+        )
+    return True
+
+
+def _fill_in_rendezvous(
+    typed: argparse.Namespace, step: SlurmStep, environ: Mapping[str, str]
+) -> None:
+    if typed.node_rank is None:
+        # Slurm orders its tasks by the network's topology.
+        typed.node_rank = str(step.task)
+        # With static, a spare's rank would be refused, and rank 0 would host any endpoint.
+        if typed.rdzv_backend in (None, "static"):
+            typed.rdzv_backend = "c10d"
+    if step.machines == 1 or typed.rdzv_endpoint or typed.master_addr or _has_server(typed):
+        return
+    port = whole_number("--master-port", typed.master_port or str(step.port), least=1, most=65535)
+    typed.rdzv_endpoint = host_and_port(_address_of(step.first_machine, environ), port)
+    if step.is_on_first_machine:
+        # In front, so that the user's own key outranks it.
+        typed.rdzv_conf = f"is_host=1,{typed.rdzv_conf or ''}"
+
+
+def _is_separate_job(typed: argparse.Namespace, environ: Mapping[str, str]) -> bool:
     # In a worker, the variables describe the launcher above it.
-    return bool(flags.standalone or flags.local_nodes or "ELASTIC_LAUNCHER" in environ)
+    return bool(typed.standalone or typed.local_nodes or "ELASTIC_LAUNCHER" in environ)
 
 
-def _has_name(flags: argparse.Namespace) -> bool:
-    return flags.rdzv_id not in (None, "", "none")
+def _has_name(typed: argparse.Namespace) -> bool:
+    return typed.rdzv_id not in (None, "", "none")
 
 
-def _has_only_a_port(flags: argparse.Namespace) -> bool:
-    """Which is how torchrun's users keep several jobs on one machine apart."""
-    return bool(flags.master_port) and not (flags.rdzv_endpoint or flags.master_addr)
+def _has_only_a_port(typed: argparse.Namespace) -> bool:
+    """That is how torchrun's users keep several jobs on one machine apart."""
+    return bool(typed.master_port) and not (typed.rdzv_endpoint or typed.master_addr)
 
 
-def _has_server(flags: argparse.Namespace) -> bool:
-    is_embedded = flags.rdzv_backend in (None, "static", "c10d")
-    return not is_embedded or "," in (flags.rdzv_endpoint or "")
+def _has_server(typed: argparse.Namespace) -> bool:
+    """Whether the command names etcd or a daemon, and not an embedded coordinator."""
+    is_embedded = typed.rdzv_backend in (None, "static", "c10d")
+    return not is_embedded or "," in (typed.rdzv_endpoint or "")
 
 
 def _is_private(endpoint: str) -> bool:

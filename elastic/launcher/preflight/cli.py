@@ -38,20 +38,23 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
         outcomes=outcomes.path,
         spec=config.spec,
         workers=config.workers,
-        node_rank=None if config.local_nodes else config.node_rank,
+        node_rank=None if config.flags.local_nodes else config.flags.node_rank,
         has_uneven_nodes=bool(flags.uneven_nodes),
         directory=config.recovery.directory,
         python=config.command.python,
         script=config.command.target if flags.command and config.command.kind == "script" else None,
         is_paddles=bool(config.paddle and config.paddle.is_certain),
-        health_command=list(config.health_command),
-        health_timeout=config.conf.health_timeout,
+        health_command=list(config.flags.health_command),
+        health_timeout=config.flags.rdzv_conf.health_timeout,
         problem=problem,
-        wait=config.conf.join_timeout if is_given else _WAIT,
+        wait=config.flags.rdzv_conf.join_timeout if is_given else _WAIT,
         # The job's own limit is for a step, and may be far too short for importing a framework.
-        patience=max(_PATIENCE, 0 if config.hang_timeout == math.inf else config.hang_timeout or 0),
+        patience=max(
+            _PATIENCE,
+            0 if config.flags.hang_timeout == math.inf else config.flags.hang_timeout or 0,
+        ),
     )
-    if config.spec.max_nodes > (config.local_nodes or 1):
+    if config.spec.max_nodes > (config.flags.local_nodes or 1):
         print(
             f"[elastic] the check begins with {count(config.spec.max_nodes, 'node')}, or when no "
             f"other has come for {seconds(brief.wait)}",
@@ -104,12 +107,22 @@ def _gives_join_timeout(flags: argparse.Namespace) -> bool:
 
 def _as_check(config: LaunchConfig, brief: CheckConfig) -> LaunchConfig:
     """It meets where the real job does, under another name, and writes none of its files."""
-    job = config.meeting.job[: MAX_NAME_LENGTH - len(_SUFFIX)] + _SUFFIX
+    job = config.rendezvous.job[: MAX_NAME_LENGTH - len(_SUFFIX)] + _SUFFIX
     module = ("-P", "-m", "elastic.launcher.preflight.node", brief.dump())
+    flags = dataclasses.replace(
+        config.flags,
+        role=CHECK_ROLE,
+        rdzv_conf=dataclasses.replace(config.flags.rdzv_conf, join_timeout=brief.wait),
+        health_command=(),
+        virtual_local_rank=False,
+        hang_timeout=math.inf,
+        events=brief.events,
+    )
     return dataclasses.replace(
         config,
+        flags=flags,
         command=WorkerCommand("program", sys.executable, module),
-        meeting=dataclasses.replace(config.meeting, job=job, store_port=0),
+        rendezvous=dataclasses.replace(config.rendezvous, job=job, store_port=0),
         # Whoever has come by the last call is checked, and a loss begins the check anew.
         spec=JobSpec(
             min_nodes=1,
@@ -120,16 +133,10 @@ def _as_check(config: LaunchConfig, brief: CheckConfig) -> LaunchConfig:
             set_aside_after=0,
         ),
         workers=1,
-        role=CHECK_ROLE,
-        conf=dataclasses.replace(config.conf, join_timeout=brief.wait),
-        health_command=(),
         warm=False,
-        virtual_local_rank=False,
         shutdown_timeout=min(config.shutdown_timeout, config.abort_timeout),
-        hang_timeout=math.inf,
         recovery=read_recovery_config({}, {}),
         logs=LogConfig(None, (0,), (3,), ((), ()), "[check] "),
-        events=brief.events,
         paddle=None,
         environment={
             name: value

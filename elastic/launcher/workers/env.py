@@ -28,7 +28,7 @@ def node_environment(config: LaunchConfig) -> dict[str, str]:
         # So that a crash in native code leaves a traceback for the failure report.
         "PYTHONFAULTHANDLER": "1",
     }
-    if config.workers * (config.local_nodes or 1) > 1:
+    if config.workers * (config.flags.local_nodes or 1) > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     if config.spec.min_nodes < config.spec.max_nodes:
         defaults["ELASTIC_RESIZABLE"] = "1"
@@ -39,12 +39,14 @@ def node_environment(config: LaunchConfig) -> dict[str, str]:
         **config.environment,
         **paddles,
         "ELASTIC_LAUNCHER": "1",
-        **_security_variables(config.meeting.security),
+        **_security_variables(config.rendezvous.security),
         "LOCAL_WORLD_SIZE": str(config.workers),
-        "ROLE_NAME": config.role,
+        "ROLE_NAME": config.flags.role,
         "TORCHELASTIC_MAX_RESTARTS": str(config.spec.max_restarts),
-        "TORCHELASTIC_RUN_ID": config.meeting.job,
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in config.signals),
+        "TORCHELASTIC_RUN_ID": config.rendezvous.job,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(
+            number.name for number in config.flags.signals_to_handle
+        ),
     }
 
 
@@ -102,7 +104,7 @@ def worker_variables(
 def local_rank_variables(config: LaunchConfig, local_rank: int) -> dict[str, str]:
     """Those of a worker's that are the same in every generation."""
     variables = {"LOCAL_RANK": str(local_rank)}
-    if config.virtual_local_rank:
+    if config.flags.virtual_local_rank:
         variables |= devices.virtual_rank_environment(local_rank, config.environment)
     return variables | paddle_env.local_rank_variables(config, local_rank)
 

@@ -35,7 +35,7 @@ def local_rank_variables(config: LaunchConfig, local_rank: int) -> dict[str, str
         return {}
     variables = dict.fromkeys(("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"), str(local_rank))
     if (devices := config.paddle.devices).by_worker:
-        sees_one = config.virtual_local_rank and devices.kind == "gpu"
+        sees_one = config.flags.virtual_local_rank and devices.kind == "gpu"
         place = "0" if sees_one else devices.by_worker[local_rank]
         variables[f"FLAGS_selected_{devices.kind}s"] = place
     return variables

@@ -61,7 +61,7 @@ def _reserve(port: int, held: contextlib.ExitStack) -> int:
 class StoreHost:
     def __init__(self, config: LaunchConfig, processes: ProcessSpawner) -> None:
         self.server: StoreServer | None = None
-        self._port = config.meeting.store_port
+        self._port = config.rendezvous.store_port
         self._processes = processes
         self._reservation: socket.socket | None = None
         # A straggler from an old generation must find nobody at its port.

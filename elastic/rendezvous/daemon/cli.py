@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from elastic.command_parser import CommandParser
 from elastic.formatting import printable
@@ -99,13 +99,10 @@ def _build_parser() -> argparse.ArgumentParser:
             metavar="HOST:PORT,...",
             help=use if name == "serve" else "find the jobs in this etcd",
         )
-        for title, flags in [("security", options.SECURITY_FLAGS), ("etcd", options.ETCD_FLAGS)]:
+        for title, rows in [("security", options.SECURITY_OPTIONS), ("etcd", options.ETCD_OPTIONS)]:
             group = sub.add_argument_group(title)
-            for flag, placeholder, text in flags:
-                how: dict[str, Any] = (
-                    {"metavar": placeholder} if placeholder else {"action": "store_true"}
-                )
-                group.add_argument(flag, help=text, **how)
+            for option in rows:
+                option.add_to(group)
         return sub
 
     add = command("serve", "run the daemon").add_argument

@@ -9,7 +9,7 @@ import pytest
 
 from elastic import checkpoint
 from elastic.errors import TrainingError
-from elastic.launcher.config.flags import parse_flags
+from elastic.launcher.config.command_line import parse_flags
 from elastic.launcher.config.node import read_config
 from elastic.launcher.errors import UsageError
 from elastic.rendezvous.daemon import cli as rendezvous
@@ -100,8 +100,11 @@ def test_paths_inside_a_value_are_expanded(home):
 
     config = config_of(conf, "--notice-command=test -e ~/notice -o ~x", "~/train.py")
 
-    assert config.conf.etcd_flags == {"etcd_ca": f"{home}/ca.pem", "etcd_prefix": "~/keys"}
-    assert config.notice_command == ("test", "-e", f"{home}/notice", "-o", "~x")
+    assert config.flags.rdzv_conf.etcd_flags == {
+        "etcd_ca": f"{home}/ca.pem",
+        "etcd_prefix": "~/keys",
+    }
+    assert config.flags.notice_command == ("test", "-e", f"{home}/notice", "-o", "~x")
 
 
 def test_a_checkpoint_is_saved_found_and_loaded_at_home(home):

@@ -11,8 +11,8 @@ import stat
 import pytest
 
 import elastic
-from elastic.launcher.config.node import read_rescue_roots
-from elastic.launcher.errors import UsageError
+from elastic.errors import TrainingError
+from elastic.snapshot.config import read_rescue_roots
 from elastic.snapshot.persist import rescue, rescue_folders
 from tests.support.cluster import read_events
 from tests.support.daemon import Daemon
@@ -361,5 +361,5 @@ def test_the_flag_outranks_the_variable_and_both_take_off_and_a_tilde(tmp_path, 
     assert read_rescue_roots("off", at_home) == ()
     assert read_rescue_roots(None, {})[1].startswith(f"{tmp_path}/.local/state/elastic-rescue/")
     for bad in ("", "s3://bucket/run"):
-        with pytest.raises(UsageError, match="--rescue-dir must be a folder or off"):
+        with pytest.raises(TrainingError, match="--rescue-dir must be a folder or off"):
             read_rescue_roots(bad, {})

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import elastic
-from elastic.launcher.config.flags import parse_flags
+from elastic.launcher.config.command_line import parse_flags
 from tests.e2e.schedulers.hosts import first_process
 from tests.e2e.schedulers.pods import MANIFESTS, ROOT, manifest, pods_of
 from tests.support.cluster import DEADLINE, ELASTIC_RUN, PUPPET

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import elastic
-from elastic.launcher.config.flags import parse_flags
+from elastic.launcher.config.command_line import parse_flags
 from elastic.launcher.config.node import read_config
 from elastic.launcher.errors import UsageError
 from elastic.launcher.platform.slurm import first_host
@@ -95,8 +95,8 @@ def test_only_what_is_left_out_is_filled_in(flags, nnodes, endpoint, job, worker
     read = config(flags, TASK)
 
     assert (read.spec.min_nodes, read.spec.max_nodes) == nnodes
-    assert (read.meeting.endpoint, read.meeting.job, read.workers) == (endpoint, job, workers)
-    assert read.node_rank == 1 and not read.warning
+    assert (read.rendezvous.endpoint, read.rendezvous.job, read.workers) == (endpoint, job, workers)
+    assert read.flags.node_rank == 1 and not read.warning
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from elastic.launcher.config import paddle
-from elastic.launcher.config.flags import parse_flags
+from elastic.launcher.config.command_line import parse_flags
 from elastic.launcher.config.node import read_config
 from elastic.launcher.errors import UsageError
 from elastic.launcher.platform.paddle_devices import installed_paddle
@@ -70,7 +70,7 @@ def test_what_paddles_flags_stand_for(paddles, ours):
 
 
 def test_the_master_need_not_be_rank_0():
-    endpoint = config("--nnodes 2 --master head:1 --rank 0 train.py").meeting.endpoint
+    endpoint = config("--nnodes 2 --master head:1 --rank 0 train.py").rendezvous.endpoint
 
     assert endpoint == NetworkEndpoint("head", 1, is_host=None)
 
@@ -90,17 +90,17 @@ OPERATORS = {
 def test_paddles_variables_stand_in_for_flags():
     read = config("train.py", **OPERATORS)
 
-    assert (read.meeting.endpoint, read.meeting.job) == (NetworkEndpoint("head", 1), "a")
-    assert (read.spec.max_nodes, read.local_addr) == (4, FAR)
-    typed = config("--rdzv-endpoint other:2 --rdzv-id b train.py", **OPERATORS).meeting
+    assert (read.rendezvous.endpoint, read.rendezvous.job) == (NetworkEndpoint("head", 1), "a")
+    assert (read.spec.max_nodes, read.flags.local_addr) == (4, FAR)
+    typed = config("--rdzv-endpoint other:2 --rdzv-id b train.py", **OPERATORS).rendezvous
     assert (typed.endpoint.host, typed.job) == ("other", "b")
 
 
 def test_a_launcher_that_a_worker_starts_has_a_job_of_its_own():
     read = config("train.py", **OPERATORS, PADDLE_GLOBAL_RANK="0")
 
-    assert isinstance(read.meeting.endpoint, MachineEndpoint)
-    assert (read.spec.max_nodes, read.local_addr) == (1, None)
+    assert isinstance(read.rendezvous.endpoint, MachineEndpoint)
+    assert (read.spec.max_nodes, read.flags.local_addr) == (1, None)
 
 
 def test_what_is_not_python_is_run_as_a_program():

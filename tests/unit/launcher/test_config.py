@@ -4,7 +4,8 @@ import shlex
 import pytest
 from torch.distributed.run import get_args_parser
 
-from elastic.launcher.config.flags import parse_flags
+from elastic.launcher.config.command_line import TORCHRUN_FLAGS as ABBREVIATED_FIRST
+from elastic.launcher.config.command_line import parse_flags
 from elastic.launcher.config.node import read_config
 from elastic.launcher.errors import UsageError
 from elastic.net.address import DaemonEndpoint, MachineEndpoint, NetworkEndpoint
@@ -31,6 +32,23 @@ def test_every_spelling_and_variable_of_torchruns_flags_is_known(action):
     for spelling in action.option_strings:
         assert getattr(parse_flags([spelling, *value, "x"], {}), action.dest) == expected
     assert getattr(parse_flags(["x"], {f"PET_{action.dest.upper()}": "1"}), action.dest) == expected
+
+
+def test_torchruns_flags_come_first_for_an_abbreviation():
+    names = {"--" + action.dest.replace("_", "-") for action in TORCHRUN_FLAGS}
+
+    assert names <= ABBREVIATED_FIRST
+
+
+def test_a_time_with_a_unit_works_for_every_duration():
+    flags = "--grow-interval 10m --shutdown-timeout 1m --hang-timeout 2h --monitor-interval 5s"
+    conf = "--rdzv-conf join_timeout=1h,grace_period=2m --elastic_timeout 3m"
+
+    read = config(f"--nnodes 2 {flags} {conf} train.py")
+
+    assert (read.spec.grow_interval, read.shutdown_timeout) == (600, 60)
+    assert (read.flags.hang_timeout, read.flags.rdzv_conf.join_timeout) == (7200, 3600)
+    assert (read.spec.grace_period, read.spec.last_call_timeout) == (120, 180)
 
 
 def test_a_flag_beats_its_variable():
@@ -72,7 +90,7 @@ def test_torchruns_timeouts_carry_over():
 
     read = config(f"--nnodes 2 --rdzv-conf '{conf}' --grow-interval never train.py")
 
-    assert (read.conf.join_timeout, read.spec.heartbeat_timeout) == (9, 8)
+    assert (read.flags.rdzv_conf.join_timeout, read.spec.heartbeat_timeout) == (9, 8)
     assert read.spec.grow_interval == math.inf
     assert config("train.py", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="7").shutdown_timeout == 7
 
@@ -89,24 +107,24 @@ def test_torchruns_timeouts_carry_over():
     ],
 )
 def test_where_nodes_meet(flags, endpoint):
-    assert config(f"--nnodes 2 {flags} train.py").meeting.endpoint == endpoint
+    assert config(f"--nnodes 2 {flags} train.py").rendezvous.endpoint == endpoint
 
 
 def test_a_job_with_no_id_is_named_by_its_script_and_arguments(tmp_path):
-    meeting = config("--nnodes 2 train.py a b").meeting
+    rendezvous = config("--nnodes 2 train.py a b").rendezvous
 
-    assert isinstance(meeting.endpoint, MachineEndpoint)
-    assert config(f"--nnodes 2 --nproc-per-node 3 {tmp_path}/train.py a b").meeting == meeting
-    assert config("--nnodes 2 train.py 'a b'").meeting.endpoint != meeting.endpoint
+    assert isinstance(rendezvous.endpoint, MachineEndpoint)
+    assert config(f"--nnodes 2 --nproc-per-node 3 {tmp_path}/train.py a b").rendezvous == rendezvous
+    assert config("--nnodes 2 train.py 'a b'").rendezvous.endpoint != rendezvous.endpoint
 
 
 @pytest.mark.parametrize("command", ["-m json.tool", "{}/train.py --config=run.yaml"])
 def test_one_command_in_two_folders_is_two_jobs(tmp_path, monkeypatch, command):
-    here = config(f"--nnodes 2 {command.format(tmp_path)}").meeting
+    here = config(f"--nnodes 2 {command.format(tmp_path)}").rendezvous
     (tmp_path / "other").mkdir()
     monkeypatch.chdir(tmp_path / "other")
 
-    assert config(f"--nnodes 2 {command.format(tmp_path)}").meeting.endpoint != here.endpoint
+    assert config(f"--nnodes 2 {command.format(tmp_path)}").rendezvous.endpoint != here.endpoint
 
 
 @pytest.mark.parametrize("backend", ["etcd", "etcd-v2"])
@@ -115,7 +133,7 @@ def test_torchruns_etcd_settings_carry_over(backend):
 
     etcd = config(f"--nnodes 2 {flags} --rdzv-conf etcd_prefix=/x,protocol=https train.py")
 
-    settings = etcd.meeting.endpoint
+    settings = etcd.rendezvous.endpoint
     assert settings.endpoints == (("a", 2379), ("b", 1), ("::1", 2))
     assert (settings.prefix, settings.tls) == ("/x", Tls())
 
@@ -128,9 +146,9 @@ def test_torchruns_etcd_settings_carry_over(backend):
     ],
 )
 def test_a_list_of_endpoints_means_replicas_of_the_daemon(flags, addresses):
-    meeting = config(f"--nnodes 2 --rdzv-id job {flags} train.py").meeting
+    rendezvous = config(f"--nnodes 2 --rdzv-id job {flags} train.py").rendezvous
 
-    assert meeting.endpoint == DaemonEndpoint(tuple(addresses))
+    assert rendezvous.endpoint == DaemonEndpoint(tuple(addresses))
 
 
 @pytest.mark.parametrize(

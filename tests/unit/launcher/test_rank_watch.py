@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 from elastic.errors import TrainingError
-from elastic.launcher.errors import UsageError
-from elastic.launcher.health.hang_limits import HangLimits, read_hang_timeout
+from elastic.launcher.config import parsers
+from elastic.launcher.health.hang_limits import HangLimits
 from elastic.launcher.health.rank_monitor import RankMonitor
+from elastic.options import OptionError
 from elastic.runtime.monitor import progress_page as at
 from elastic.runtime.monitor.heartbeat import ProgressReporter
 
@@ -178,8 +179,8 @@ def test_a_wait_for_another_ranks_phase_teaches_nothing(make_rank):
 
 @pytest.mark.parametrize("value", ["0", "0.5", "soon", "inf", "nan"])
 def test_a_bad_timeout_is_refused(value):
-    with pytest.raises(UsageError, match="must be auto, off, or a number of seconds"):
-        read_hang_timeout(value)
+    with pytest.raises(OptionError, match="must be auto, off, or a number of seconds"):
+        parsers.hang_timeout("--hang-timeout", value)
 
 
 @pytest.mark.parametrize(
