@@ -1,22 +1,24 @@
-"""Why a call has failed. After any of these, its group is of no more use."""
+"""The errors of a collective call. After any of them, its group can no longer be used."""
 
 
 class CollectiveError(RuntimeError):
+    """A call of a group has failed."""
+
     # The job's ranks that are to blame, if that is known.
     ranks: tuple[int, ...] = ()
 
 
 class PeerLostError(CollectiveError):
-    pass
+    """A member has died, exited or closed the group while others still need it."""
 
 
 class CallMismatchError(CollectiveError):
-    pass
+    """The members made different calls, or a message does not fit its receive."""
 
 
 class CollectiveTimeoutError(CollectiveError):
-    pass
+    """A call did not finish within the group's timeout."""
 
 
 class AbortedError(CollectiveError):
-    pass
+    """A member has aborted the group."""

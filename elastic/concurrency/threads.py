@@ -19,11 +19,16 @@ _T = TypeVar("_T")
 _IDLE_SECONDS = 5.0
 
 
+def start_thread(work: Callable[..., object], *arguments: object, name: str | None = None) -> None:
+    """Runs `work(*arguments)` on a thread that nobody waits for. An error in it is printed."""
+    threading.Thread(target=work, args=arguments, name=name, daemon=True).start()
+
+
 def in_thread(work: Callable[..., _T], *arguments: object, name: str | None = None) -> Future[_T]:
-    """Runs `work(*arguments)` on a thread of its own."""
+    """Runs `work(*arguments)` on a thread of its own. The future has its result or error."""
     future: Future[_T] = _running_future()
     job = functools.partial(work, *arguments)
-    threading.Thread(target=_run, args=(job, future), name=name, daemon=True).start()
+    start_thread(_run, job, future, name=name)
     return future
 
 
@@ -57,7 +62,7 @@ class SerialExecutor:
             self._jobs.put((job, future))
             if not self._has_thread:
                 self._has_thread = True
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                start_thread(self._work, name=self._name)
         return future
 
     def _work(self) -> None:

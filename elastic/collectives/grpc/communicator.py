@@ -2,33 +2,34 @@
 
 import contextlib
 import json
-import threading
 import time
 from collections.abc import Callable
 from typing import NoReturn, Protocol
 
-from elastic.collectives import errors
 from elastic.collectives.errors import CollectiveError, PeerLostError
-from elastic.collectives.group import Group
-from elastic.collectives.grpc.peers import News, PeerManager
+from elastic.collectives.faults import Fault, FaultState
+from elastic.collectives.group import Check, Group
+from elastic.collectives.grpc.peers import ControlMessage, PeerManager, Reply
 from elastic.collectives.grpc.transport.base import (
-    Check,
     PeerAddress,
     RecvChannel,
     RefusedError,
     SendChannel,
 )
-from elastic.concurrency import backoff
+from elastic.concurrency.backoff import Backoff
+from elastic.concurrency.threads import start_thread
 
-# A rank that exits without a goodbye may have done its part of the call that others are ending.
+# A rank that ends without saying so may have done its part of the call that others are finishing.
 _DEATH_GRACE = 0.25
-# For its line to tell us why a link has closed.
-_VERDICT_TIMEOUT = 5.0
+# How long to wait for a peer's control channel to say why its data channel has closed.
+_CAUSE_TIMEOUT = 5.0
+# So that a fault fits in one control message.
 _LONGEST_TEXT = 4000
+_MAX_BLAMED = 1000
 
 
-class Store(Protocol):
-    """As torch's stores are."""
+class AddressStore(Protocol):
+    """The part of a `Store` that members need in order to publish their addresses."""
 
     def set(self, key: str, value: str, /) -> object: ...
 
@@ -37,138 +38,143 @@ class Store(Protocol):
     def get(self, key: str, /) -> bytes: ...
 
 
-class Communicator:
-    def __init__(self, group: Group, key: str, station: PeerManager, store: Store) -> None:
-        self.group = group
+class Communicator(FaultState):
+    """Finds a group's members in the store, opens channels to them, and shares their fault."""
+
+    def __init__(self, group: Group, *, key: str, peers: PeerManager, store: AddressStore) -> None:
+        super().__init__(group)
         self.key = key
-        self.station = station
+        self.peers = peers
         self._store = store
-        self.fault: News | None = None
-        self.contacts: dict[int, PeerAddress] = {group.rank: station.contact}
-        # For news that is not a fault.
-        self.on_news: Callable[[News, Callable[[News], None]], None] = lambda *_: None
-        self._outlets: list[SendChannel] = []
-        store.set(self._key_of(group.rank), json.dumps(station.contact))
-        station.join(key, self)
+        # Of the members that have been looked up so far.
+        self.addresses: dict[int, PeerAddress] = {group.rank: peers.address}
+        # `FaultDiagnosis` replaces it.
+        self.query_handler: Callable[[ControlMessage, Reply], None] = lambda message, reply: None
+        self._send_channels: list[SendChannel] = []
+        store.set(self._address_key(group.rank), json.dumps(peers.address))
+        peers.join(key, self)
 
     # Reaching members
 
-    def find(self, rank: int) -> PeerAddress | None:
-        if rank not in self.contacts and self._store.check([key := self._key_of(rank)]):
-            self.contacts[rank] = PeerAddress(*json.loads(self._store.get(key)))
-            self.station.by_rank[self.group.ranks[rank]] = self.contacts[rank]
-        return self.contacts.get(rank)
+    def look_up(self, rank: int) -> PeerAddress | None:
+        """Returns a member's address, or None if it has not made the group yet."""
+        key = self._address_key(rank)
+        if rank not in self.addresses and self._store.check([key]):
+            address = PeerAddress(*json.loads(self._store.get(key)))
+            self.addresses[rank] = address
+            self.peers.known_addresses[self.group.ranks[rank]] = address
+        return self.addresses.get(rank)
 
-    def contact(self, rank: int, check: Check) -> PeerAddress:
-        began = time.monotonic()
+    def wait_for_address(self, rank: int, check: Check) -> PeerAddress:
+        """Waits for a member to make the group. Fails the group if that member has ended."""
+        backoff = Backoff(pollers=self.group.size)
         while True:
-            # Known from another group. First, since it may make this one and then go.
-            known = self.station.by_rank.get(self.group.ranks[rank])
-            gone = self.station.peer(known.id).gone if known else ""
+            # Known from another group. Read first, since it may make this one and then end.
+            known = self.peers.known_addresses.get(self.group.ranks[rank])
+            ended = self.peers.peer(known.id).ended if known else None
             try:
-                if contact := self.find(rank):
-                    return contact
+                address = self.look_up(rank)
             except RuntimeError as error:
-                why = str(error).partition("\n")[0]
-                self.fail(PeerLostError, f"the store on rank 0's node has gone ({why}).", [])
-            if gone:
-                self.fail(PeerLostError, f"{self.name(rank)} has {gone} before making it.", [rank])
-            backoff.pause(min(max((time.monotonic() - began) / 10, 0.001), 0.05), self.group.size)
+                reason = str(error).partition("\n")[0]
+                self.fail(PeerLostError, f"the store on rank 0's node has gone ({reason}).")
+            if address:
+                return address
+            if ended:
+                self.fail(PeerLostError, f"{self.name(rank)} has {ended} before making it.", [rank])
+            backoff.sleep()
             check()
 
     def watch(self, rank: int, check: Check) -> PeerAddress:
-        """From now on we hear if it dies, and of the faults that it knows."""
-        contact = self.contact(rank, check)
+        """Connects to a member, so that we learn of its death and of the faults that it knows."""
+        address = self.wait_for_address(rank, check)
         try:
-            self.station.line_to(contact, check)
+            self.peers.connect(address, check)
         except RefusedError as refusal:
-            self._refused(rank, refusal)
-        return contact
+            self._fail_refused(rank, refusal)
+        return address
 
-    def outlet(self, rank: int, lane: str, check: Check) -> SendChannel:
+    def open_send_channel(self, rank: int, purpose: str, check: Check) -> SendChannel:
+        """Opens a data channel to a member. A fault closes it."""
+        address = self.watch(rank, check)
         try:
-            outlet = self.station.outlet_to(self.watch(rank, check), self.key, lane, check)
+            channel = self.peers.open_send_channel(
+                address, group=self.key, purpose=purpose, check=check
+            )
         except RefusedError as refusal:
-            self._refused(rank, refusal)
-        self._outlets.append(outlet)
+            self._fail_refused(rank, refusal)
+        self._send_channels.append(channel)
         if self.fault:
-            outlet.close()
-        return outlet
+            channel.close()
+        return channel
 
-    def inlet(self, rank: int, lane: str, check: Check) -> RecvChannel:
-        return self.station.inlet_from(self.watch(rank, check).id, self.key, lane, check)
+    def accept_recv_channel(self, rank: int, purpose: str, check: Check) -> RecvChannel:
+        """Waits for a member to open a data channel to us."""
+        peer_id = self.watch(rank, check).id
+        return self.peers.accept_recv_channel(peer_id, group=self.key, purpose=purpose, check=check)
 
-    def close(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
-        while self._outlets:
-            self._outlets.pop().close(max(deadline - time.monotonic(), 0))
-        self.station.leave(self.key)
+    def close(self, timeout: float) -> None:
+        """Leaves the group, after waiting that long for what it has sent to arrive."""
+        deadline = time.monotonic() + timeout
+        while self._send_channels:
+            self._send_channels.pop().close(max(deadline - time.monotonic(), 0))
+        self.peers.leave(self.key)
 
     # Faults
 
-    def check(self) -> None:
-        if fault := self.fault:
-            kind = getattr(errors, str(fault["error"]), CollectiveError)
-            raise self.group.error(kind, fault["text"], fault["ranks"])
+    def fail_closed(self, rank: int) -> NoReturn:
+        """Finds out why a data channel with a member has closed, and fails the group."""
+        peer = self.peers.peer(self.addresses[rank].id)
 
-    def declare(self, kind: type[CollectiveError], text: str, blamed: list[int]) -> None:
-        """Every member's calls then raise it, unless they have an earlier fault."""
-        ranks = [self.group.ranks[rank] for rank in blamed[:1000]]
-        fault = {"error": kind.__name__, "text": text[:_LONGEST_TEXT], "ranks": ranks}
-        self.station.spread({"kind": "fault", "group": self.key} | fault)
+        def is_cause_known() -> bool:
+            has_left = self.key in peer.closed_groups
+            return bool(self.peers.fault_of(self.key) or peer.ended or has_left)
 
-    def fail(self, kind: type[CollectiveError], text: str, blamed: list[int]) -> NoReturn:
-        self.declare(kind, text, blamed)
-        # Another thread's fault may have come first, and be on its way to `hear`.
-        self.fault = self.fault or self.station.fault_of(self.key)
-        self.check()
-        raise AssertionError
+        with self.peers.changed:
+            self.peers.changed.wait_for(is_cause_known, _CAUSE_TIMEOUT)
+        if peer.ended == "exited":
+            text = f"{self.name(rank)} has exited, and others still need it."
+        elif self.key in peer.closed_groups:
+            text = f"{self.name(rank)} has closed the group, and others still need it."
+        else:
+            text = self._describe_death(rank)
+        self.fail(PeerLostError, text, [rank])
 
-    def explain_closed(self, rank: int) -> NoReturn:
-        """For a `ClosedError` on a link with that member."""
-        station = self.station
-        peer = station.peer(self.contacts[rank].id)
-        with station.changed:
-            station.changed.wait_for(
-                lambda: station.fault_of(self.key) or peer.gone or self.key in peer.left,
-                _VERDICT_TIMEOUT,
-            )
-        if peer.gone != "exited" and self.key not in peer.left:
-            self.fail(PeerLostError, self._death_of(rank), [rank])
-        how = "has exited" if peer.gone == "exited" else "has closed the group"
-        self.fail(PeerLostError, f"{self.name(rank)} {how}, and others still need it.", [rank])
+    def on_fault(self, fault: Fault) -> None:
+        """Records the fault, and closes the data channels, which wakes whoever waits on them."""
+        self.fault = fault
+        for channel in list(self._send_channels):
+            channel.close()
+        self.peers.close_recv_channels(self.key)
 
-    def name(self, rank: int) -> str:
-        return f"rank {self.group.ranks[rank]}"
+    def on_query(self, message: ControlMessage, reply: Reply) -> None:
+        self.query_handler(message, reply)
 
-    def hear(self, news: News, reply: Callable[[News], None]) -> None:
-        if news["kind"] != "fault":
-            self.on_news(news, reply)
+    def on_peer_died(self, peer_id: str) -> None:
+        """Fails the group shortly, if that process was still a member."""
+        if self.key in self.peers.peer(peer_id).closed_groups:
             return
-        self.fault = news
-        # Which wakes whoever waits on them.
-        for outlet in list(self._outlets):
-            outlet.close()
-        self.station.drop_inlets(self.key)
+        for rank, address in list(self.addresses.items()):
+            if address.id == peer_id:
+                # No thread can start once Python is shutting down.
+                with contextlib.suppress(RuntimeError):
+                    start_thread(self._declare_dead, rank)
 
-    def lose(self, peer: str) -> None:
-        if self.key in self.station.peer(peer).left:
-            return
-        for rank in [rank for rank, contact in list(self.contacts.items()) if contact.id == peer]:
-            fault = (PeerLostError, self._death_of(rank), [rank])
-            timer = threading.Timer(_DEATH_GRACE, self.declare, fault)
-            timer.daemon = True
-            with contextlib.suppress(RuntimeError):
-                timer.start()
+    def _publish(self, fault: Fault) -> None:
+        shortened = Fault(fault.error, fault.text[:_LONGEST_TEXT], fault.ranks[:_MAX_BLAMED])
+        self.peers.spread_fault(self.key, shortened)
+        # Another thread's fault may have come first, and still be on its way to `on_fault`.
+        self.fault = self.peers.fault_of(self.key)
 
-    def _death_of(self, rank: int) -> str:
-        return f"{self.name(rank)} at {self.contacts[rank].address} has died (connection closed)."
+    def _declare_dead(self, rank: int) -> None:
+        time.sleep(_DEATH_GRACE)
+        self.declare(PeerLostError, self._describe_death(rank), [rank])
 
-    def _refused(self, rank: int, refusal: Exception) -> NoReturn:
-        ours = self.name(self.group.rank)
-        self.fail(
-            CollectiveError, f"{ours} cannot connect to {self.name(rank)}: {refusal}.", [rank]
-        )
+    def _describe_death(self, rank: int) -> str:
+        return f"{self.name(rank)} at {self.addresses[rank].host} has died (connection closed)."
 
-    def _key_of(self, rank: int) -> str:
+    def _fail_refused(self, rank: int, refusal: RefusedError) -> NoReturn:
+        text = f"{self.name(self.group.rank)} cannot connect to {self.name(rank)}: {refusal}."
+        self.fail(CollectiveError, text, [rank])
+
+    def _address_key(self, rank: int) -> str:
         return f"elastic-collectives/{self.key}/{rank}"

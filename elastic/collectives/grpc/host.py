@@ -1,4 +1,4 @@
-"""Tensors as flat arrays in host memory, which is all that links carry."""
+"""Tensors as flat arrays in host memory, which is all that channels carry."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,19 +10,24 @@ from elastic import dtypes
 from elastic.collectives.group import Tensor
 from elastic.dtypes import Array, DType
 
-Move = Callable[[], object] | None
-# The array and, if that is a copy, what fills it from the tensor and what puts it back.
-Staged = tuple[Array, Move, Move]
+Copy = Callable[[], object]
+# The flat array and, if that is a copy, what fills it from the tensor and what writes it back.
+Staged = tuple[Array, Copy | None, Copy | None]
 
 
 class HostStager(Protocol):
-    def dtype_of(self, tensor: Tensor) -> DType: ...
+    """Presents one framework's tensors as arrays in host memory."""
+
+    def dtype_of(self, tensor: Tensor) -> DType:
+        """Returns a tensor's dtype. Raises `TypeError` for what cannot be staged."""
 
     def stage(self, tensor: Tensor, is_read: bool, is_written: bool) -> Staged:
-        """On the caller's thread. What it returns is called on any."""
+        """Stages a tensor, on the caller's thread. The copies may then run on any thread."""
 
 
 class NumPyStager:
+    """Stages NumPy arrays, and copies only those that are not contiguous."""
+
     def dtype_of(self, tensor: Tensor) -> DType:
         if not isinstance(tensor, np.ndarray) or tensor.dtype not in dtypes.BY_NUMPY:
             what = getattr(tensor, "dtype", "")
@@ -36,4 +41,5 @@ class NumPyStager:
             return tensor.reshape(-1), None, None
         copy = np.empty(tensor.shape, tensor.dtype)
         fetch = partial(np.copyto, copy, tensor) if is_read else None
-        return copy.reshape(-1), fetch, partial(np.copyto, tensor, copy) if is_written else None
+        write_back = partial(np.copyto, tensor, copy) if is_written else None
+        return copy.reshape(-1), fetch, write_back

@@ -1,245 +1,233 @@
 """Sends and receives. Messages from one rank with one tag arrive in order.
 
-A rank's link is read only while a receive is waiting for it, so an eager sender is held back.
+Each peer has a thread that sends to it and one that reads from it. A channel is read only while a
+receive is waiting for that peer, so an eager sender is held back.
 """
 
 import struct
-import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from elastic.collectives.errors import CallMismatchError, CollectiveError
+from elastic.collectives.group import Check
 from elastic.collectives.grpc.communicator import Communicator
 from elastic.collectives.grpc.diagnosis import FaultDiagnosis
+from elastic.collectives.grpc.host import Copy
 from elastic.collectives.grpc.transport.base import (
     FRAME_BYTES,
-    Check,
     ClosedError,
     RecvChannel,
     SendChannel,
 )
+from elastic.collectives.matching import DTYPES, MessageMatcher, P2POp
+from elastic.concurrency.backoff import Backoff
 from elastic.concurrency.threads import SerialExecutor
-from elastic.dtypes import BY_NAME, Array, DType
-from elastic.formatting import size
+from elastic.dtypes import DType
 
 # Of messages that stand ahead of the one whose tag is wanted.
-MOST_SET_ASIDE = 256 << 20
+MAX_UNEXPECTED_BYTES = 256 << 20
 
-_LANE = "mail"
-# Tag, bytes, and the dtype's place in the table.
+_PURPOSE = "p2p"
+# On every frame: the tag, the bytes of the whole message, and the index of its dtype.
 _HEADER = struct.Struct("<qQQ")
-_DTYPES = list(BY_NAME.values())
+# The least time in which the rest of an unexpected message may arrive.
+_UNEXPECTED_TIMEOUT = 60.0
 
 
-@dataclass(eq=False)
-class P2POp:
-    peer: int | None
-    tag: int
-    dtype: DType
-    data: Array
+@dataclass(eq=False, kw_only=True)
+class HostP2POp(P2POp):
+    """A send or a receive whose data is a NumPy array."""
+
     timeout: float = 0.0
-    finish: Callable[[], object] | None = None
-    posted: float = field(default_factory=time.monotonic)
-    future: Future[int] = field(default_factory=Future)
-
-    def __str__(self) -> str:
-        return f"{len(self.data)} of {self.dtype} with tag {self.tag}"
+    # For a receive into a copy of its tensor.
+    write_back: Copy | None = None
+    posted_at: float = field(default_factory=time.monotonic)
 
 
-class _UnwantedError(Exception):
-    """No receive waits for that rank any more."""
+class _StopReadingError(Exception):
+    """No receive needs that peer any more."""
 
 
 class PointToPoint:
-    def __init__(self, circle: Communicator, inquest: FaultDiagnosis) -> None:
-        self._circle = circle
-        self._inquest = inquest
-        self._own = circle.group.rank
-        self._lock = threading.Lock()
-        self._waiting: list[P2POp] = []
-        self._set_aside: list[P2POp] = []
-        self._senders: dict[int, SerialExecutor] = defaultdict(
-            partial(SerialExecutor, "elastic-send")
-        )
-        self._readers: dict[int, SerialExecutor] = defaultdict(
-            partial(SerialExecutor, "elastic-receive")
-        )
-        self._outlets: dict[int, SendChannel] = {}
-        self._inlets: dict[int, RecvChannel] = {}
-        self._closed: set[int] = set()
+    """Carries out one group's sends and receives."""
 
-    def sends_under_way(self) -> list[Future[int]]:
-        return [turns.last for turns in list(self._senders.values()) if turns.last]
+    def __init__(self, communicator: Communicator, diagnosis: FaultDiagnosis) -> None:
+        self._communicator = communicator
+        self._diagnosis = diagnosis
+        self._rank = communicator.group.rank
+        self._size = communicator.group.size
+        self._matcher = MessageMatcher[HostP2POp](communicator, MAX_UNEXPECTED_BYTES)
+        # All by peer.
+        self._senders: dict[int, SerialExecutor] = {}
+        self._readers: dict[int, SerialExecutor] = {}
+        self._send_channels: dict[int, SendChannel] = {}
+        self._recv_channels: dict[int, RecvChannel] = {}
+        self._closed_peers: set[int] = set()
 
-    def drop_links(self) -> None:
-        self._outlets = {}
-        self._inlets = {}
+    def send(self, send: HostP2POp) -> Future[int]:
+        """Starts a send, behind earlier ones to the same peer."""
+        assert send.peer is not None
+        sender = _executor_for(send.peer, self._senders, "elastic-send")
+        return sender.submit(partial(self._send, send.peer, send))
 
-    def send(self, letter: P2POp) -> Future[int]:
-        assert letter.peer is not None
-        with self._lock:
-            turns = self._senders[letter.peer]
-        return turns.submit(partial(self._send, letter.peer, letter))
+    def receive(self, receive: HostP2POp) -> Future[int]:
+        """Starts a receive, or completes it at once if its message is here."""
+        message = self._matcher.post(receive)
+        if message:
+            self._copy_into(receive, message)
+        else:
+            peers = range(self._size) if receive.peer is None else [receive.peer]
+            for peer in peers:
+                reader = _executor_for(peer, self._readers, "elastic-receive")
+                reader.submit(partial(self._read_while_wanted, peer))
+        return receive.future
 
-    def receive(self, letter: P2POp) -> Future[int]:
-        with self._lock:
-            early = next((it for it in self._set_aside if _matches(letter, it.peer, it.tag)), None)
-            (self._set_aside.remove if early else self._waiting.append)(early or letter)
-            peers = range(self._circle.group.size) if letter.peer is None else [letter.peer]
-            for peer in () if early else peers:
-                self._readers[peer].submit(partial(self._read, peer))
-        if early:
-            self._hand_over(early, letter)
-        return letter.future
+    def last_sends(self) -> list[Future[int]]:
+        """Returns the last send to each peer. Once those are done, all are."""
+        return [sender.last for sender in list(self._senders.values()) if sender.last]
 
-    def _send(self, peer: int, letter: P2POp) -> int:
-        self._circle.check()
-        if peer == self._own:
-            self._deliver(P2POp(peer, letter.tag, letter.dtype, letter.data.copy()))
+    def drop_channels(self) -> None:
+        """Lets go of the channels, and so of their memory."""
+        self._send_channels = {}
+        self._recv_channels = {}
+
+    def _send(self, peer: int, send: HostP2POp) -> int:
+        self._communicator.check()
+        if peer == self._rank:
+            self._deliver(HostP2POp(peer, send.tag, send.dtype, send.data.copy()))
             return peer
-        data = letter.data.view(np.uint8)
-        check = partial(self._check, letter, "a send", peer)
-        header = _HEADER.pack(letter.tag, len(data), _DTYPES.index(letter.dtype))
+        data = send.data.view(np.uint8)
+        check = partial(self._check, send, "a send", peer)
+        header = _HEADER.pack(send.tag, len(data), DTYPES.index(send.dtype))
         try:
-            if peer not in self._outlets:
-                self._outlets[peer] = self._circle.outlet(peer, _LANE, check)
+            channel = self._send_channels.get(peer)
+            if channel is None:
+                channel = self._communicator.open_send_channel(peer, _PURPOSE, check)
+                self._send_channels[peer] = channel
+            # An empty message is a frame too.
             for start in range(0, max(len(data), 1), FRAME_BYTES):
-                self._outlets[peer].send(header, data[start : start + FRAME_BYTES], check)
+                channel.send(header, data[start : start + FRAME_BYTES], check)
         except ClosedError:
-            self._circle.explain_closed(peer)
+            self._communicator.fail_closed(peer)
         return peer
 
-    def _read(self, peer: int) -> None:
+    def _read_while_wanted(self, peer: int) -> None:
         def check() -> None:
-            if (letter := self._oldest_for(peer)) is None:
-                raise _UnwantedError
-            self._check(letter, "a receive", letter.peer)
+            receive = self._oldest_receive_from(peer)
+            if receive is None:
+                raise _StopReadingError
+            self._check(receive, "a receive", receive.peer)
 
         try:
-            while self._oldest_for(peer):
+            if peer == self._rank:
+                self._watch_deadline(check)
+            while self._oldest_receive_from(peer):
                 check()
-                if peer == self._own:
-                    time.sleep(0.01)  # It has no link, and only its deadline to watch.
-                else:
-                    self._read_one(peer, check)
-        except _UnwantedError:
+                self._read_message(peer, check)
+        except _StopReadingError:
             pass
         except Exception as error:
-            self._fail_waiting(error)
+            # Whoever waits for a receive raises it.
+            for receive in self._matcher.take_all_receives():
+                receive.future.set_exception(error)
 
-    def _read_one(self, peer: int, check: Check) -> None:
-        taken = None
+    def _watch_deadline(self, check: Check) -> None:
+        """Polls until `check` raises. A receive from this rank itself has no channel to read."""
+        backoff = Backoff(longest=0.01)
+        while True:
+            check()
+            backoff.sleep()
+
+    def _read_message(self, peer: int, check: Check) -> None:
+        """Reads a peer's next message: straight into its receive, if that has been posted."""
+        receive = None
         try:
-            if peer not in self._inlets:
-                self._inlets[peer] = self._circle.inlet(peer, _LANE, check)
-            header, frame = self._inlets[peer].receive(check)
-            tag, nbytes, kind = _HEADER.unpack(header)
-            dtype = _DTYPES[kind]
-            timeout = getattr(self._oldest_for(peer), "timeout", 0.0)
-            if taken := self._take(peer, tag):
-                self._check_fit(peer, dtype, nbytes // dtype.size, taken)
-            letter = taken or self._make_room(peer, tag, dtype, nbytes)
-            letter.timeout = letter.timeout or max(timeout, 60)
-            data = letter.data.view(np.uint8)
-            rest = partial(self._check, letter, "a receive", peer)
+            channel = self._recv_channels.get(peer)
+            if channel is None:
+                channel = self._communicator.accept_recv_channel(peer, _PURPOSE, check)
+                self._recv_channels[peer] = channel
+            header, frame = channel.receive(check)
+            tag, nbytes, dtype_index = _HEADER.unpack(header)
+            dtype = DTYPES[dtype_index]
+            count = nbytes // dtype.size
+
+            receive = self._matcher.take_receive(peer, tag)
+            if receive:
+                self._matcher.check_fit(receive, sender=peer, dtype=dtype, count=count)
+            target = receive or self._allocate(peer, tag=tag, dtype=dtype, count=count)
+            data = target.data.view(np.uint8)
             data[: len(frame)] = frame
+            check_rest = partial(self._check, target, "a receive", peer)
             for start in range(FRAME_BYTES, nbytes, FRAME_BYTES):
-                data[start : start + FRAME_BYTES] = self._inlets[peer].receive(rest)[1]
-            if taken:
-                _finish(taken, peer)
+                _, frame = channel.receive(check_rest)
+                data[start : start + FRAME_BYTES] = frame
+
+            if receive:
+                _complete(receive, peer)
             else:
-                self._deliver(letter)
+                self._deliver(target)
         except BaseException as error:
-            if taken and not taken.future.done():
-                with self._lock:
-                    self._waiting.append(taken)
+            if receive and not receive.future.done():
+                # So that it fails with the others.
+                self._matcher.put_back(receive)
             if isinstance(error, ClosedError):
-                self._on_closed(peer, amid=taken is not None)
+                self._on_closed(peer, is_mid_message=receive is not None)
             raise
 
-    def _on_closed(self, peer: int, amid: bool) -> None:
-        """A receive from anyone can do without those who have finished."""
-        self._closed.add(peer)
-        needed = any(letter.peer == peer for letter in list(self._waiting))
-        if amid or needed or len(self._closed) == self._circle.group.size - 1:
-            self._circle.explain_closed(peer)
-        self._circle.check()
-        raise _UnwantedError
+    def _on_closed(self, peer: int, *, is_mid_message: bool) -> None:
+        """Fails the group, unless only a receive from anyone waits, and others may still send."""
+        self._closed_peers.add(peer)
+        is_needed = is_mid_message or self._matcher.oldest_receive(peer) is not None
+        if is_needed or len(self._closed_peers) == self._size - 1:
+            self._communicator.fail_closed(peer)
+        self._communicator.check()
+        raise _StopReadingError
 
-    def _make_room(self, peer: int, tag: int, dtype: DType, nbytes: int) -> P2POp:
-        # One message is always let through, or any large one could block another's tag.
-        held = sum(letter.data.nbytes + 1000 for letter in list(self._set_aside))
-        if held > MOST_SET_ASIDE:
-            circle = self._circle
-            text = (
-                f"{circle.name(self._own)} holds {size(held)} of messages that it has not asked "
-                f"for, and {circle.name(peer)} sends more, with tag {tag}. Check the tags, or "
-                "receive in the order of sending."
-            )
-            circle.fail(CollectiveError, text, [peer])
-        return P2POp(peer, tag, dtype, np.empty(nbytes // dtype.size, dtype.numpy))
+    def _allocate(self, peer: int, *, tag: int, dtype: DType, count: int) -> HostP2POp:
+        """Makes room for an unexpected message."""
+        self._matcher.check_room(peer, tag)
+        behind = self._oldest_receive_from(peer)
+        timeout = max(behind.timeout if behind else 0.0, _UNEXPECTED_TIMEOUT)
+        return HostP2POp(peer, tag, dtype, np.empty(count, dtype.numpy), timeout=timeout)
 
-    def _deliver(self, arrived: P2POp) -> None:
-        with self._lock:
-            letter = next(
-                (it for it in self._waiting if _matches(it, arrived.peer, arrived.tag)), None
-            )
-            (self._waiting.remove if letter else self._set_aside.append)(letter or arrived)
-        if letter:
-            self._hand_over(arrived, letter)
+    def _deliver(self, message: HostP2POp) -> None:
+        receive = self._matcher.deliver(message)
+        if receive:
+            self._copy_into(receive, message)
 
-    def _hand_over(self, arrived: P2POp, letter: P2POp) -> None:
-        assert arrived.peer is not None
+    def _copy_into(self, receive: HostP2POp, message: HostP2POp) -> None:
+        assert message.peer is not None
         try:
-            self._check_fit(arrived.peer, arrived.dtype, len(arrived.data), letter)
-            letter.data[:] = arrived.data
-            _finish(letter, arrived.peer)
+            self._matcher.check_fit(
+                receive, sender=message.peer, dtype=message.dtype, count=len(message.data)
+            )
+            receive.data[:] = message.data
+            _complete(receive, message.peer)
         except Exception as error:
-            letter.future.set_exception(error)
+            receive.future.set_exception(error)
 
-    def _take(self, peer: int, tag: int) -> P2POp | None:
-        with self._lock:
-            if letter := next((it for it in self._waiting if _matches(it, peer, tag)), None):
-                self._waiting.remove(letter)
-            return letter
+    def _oldest_receive_from(self, peer: int) -> HostP2POp | None:
+        if peer == self._rank and self._size > 1:
+            # The other peers' readers keep the deadline of a receive from anyone.
+            return self._matcher.oldest_receive(peer)
+        return self._matcher.oldest_receive(peer, None)
 
-    def _oldest_for(self, peer: int) -> P2POp | None:
-        asked = (None, peer) if peer != self._own or self._circle.group.size == 1 else (peer,)
-        with self._lock:
-            return next((letter for letter in self._waiting if letter.peer in asked), None)
-
-    def _fail_waiting(self, error: Exception) -> None:
-        with self._lock:
-            failed = self._waiting
-            self._waiting = []
-        for letter in failed:
-            letter.future.set_exception(error)
-
-    def _check_fit(self, peer: int, dtype: DType, count: int, letter: P2POp) -> None:
-        if (dtype, count) != (letter.dtype, len(letter.data)):
-            circle = self._circle
-            sent = f"{circle.name(peer)} sends {count} of {dtype}"
-            text = f"{sent}, and {circle.name(self._own)} receives {letter}."
-            circle.fail(CallMismatchError, text, [peer, self._own])
-
-    def _check(self, letter: P2POp, verb: str, peer: int | None) -> None:
-        self._circle.check()
-        if time.monotonic() > letter.posted + letter.timeout:
-            what = f"{verb} by {self._circle.name(self._own)} of {letter}"
-            self._inquest.on_timeout(0, what, letter.timeout, peer)
+    def _check(self, op: HostP2POp, kind: str, peer: int | None) -> None:
+        self._communicator.check()
+        if time.monotonic() > op.posted_at + op.timeout:
+            what = f"{kind} by {self._communicator.name(self._rank)} of {op}"
+            self._diagnosis.fail_timeout(what, number=0, timeout=op.timeout, peer=peer)
 
 
-def _matches(wanted: P2POp, peer: int | None, tag: int) -> bool:
-    return wanted.tag == tag and wanted.peer in (None, peer)
+def _executor_for(peer: int, executors: dict[int, SerialExecutor], name: str) -> SerialExecutor:
+    # `setdefault` is atomic, so two threads that both find none still get the same one.
+    return executors.get(peer) or executors.setdefault(peer, SerialExecutor(name))
 
 
-def _finish(letter: P2POp, sender: int) -> None:
-    if letter.finish:
-        letter.finish()
-    letter.future.set_result(sender)
+def _complete(receive: HostP2POp, sender: int) -> None:
+    if receive.write_back:
+        receive.write_back()
+    receive.future.set_result(sender)

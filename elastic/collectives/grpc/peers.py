@@ -1,256 +1,354 @@
-"""One process's presence among its peers: it lets them in, and keeps a line to each that it uses.
+"""One process's connections to its peers, which all of its groups share.
 
-Lines are read in the background, so news of a failure travels even through a rank that is busy.
+It keeps a control channel to each peer that it uses, and reads those in the background. So word of
+a fault travels even through a rank that is busy, and a closed channel shows that a peer has died.
+
+A control message is a JSON object, whose `kind` is one of:
+
+    fault       a group has failed; whoever first hears of it tells all of its own peers
+    left        the sender has closed a group
+    exited      the sender is exiting normally
+    ask         what is this rank doing in a group? See `diagnosis`
+    answer      the reply to that
 """
 
-import contextlib
 import json
+import logging
 import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+from elastic.collectives.faults import Fault
+from elastic.collectives.group import Check
 from elastic.collectives.grpc.settings import Settings
-from elastic.collectives.grpc.transport import shm
 from elastic.collectives.grpc.transport.base import (
     TICK,
-    Check,
     ClosedError,
     ControlChannel,
     Hello,
     PeerAddress,
     RecvChannel,
     SendChannel,
+    Transport,
 )
+from elastic.collectives.grpc.transport.shm import ShmTransport
+from elastic.concurrency.threads import start_thread
 
-if TYPE_CHECKING:
-    from elastic.collectives.grpc.transport.stream import Server
+logger = logging.getLogger(__name__)
 
 PROTOCOL_VERSION = 1
-FAREWELL_TIMEOUT = 2.0
-# Of each kind of news, for a peer that connects later.
-_REPEATED = 32
+# How long an exiting process waits for its peers to read its last messages.
+EXIT_TIMEOUT = 2.0
+# How many faults, and how many closed groups, a peer that connects later is told of.
+_REPLAYED = 32
+_LONGEST_QUOTE = 80
 
-News = dict[str, Any]
+ControlMessage = dict[str, Any]
+Reply = Callable[[ControlMessage], None]
 
 
-class Member(Protocol):
-    """A group, as its station sees it."""
+class GroupListener(Protocol):
+    """What a group is told by its process's `PeerManager`, on any thread."""
 
-    def hear(self, news: News, reply: Callable[[News], None]) -> None: ...
+    def on_fault(self, fault: Fault) -> None: ...
 
-    def lose(self, peer: str) -> None:
-        """That process has died, and may not be one of the group."""
+    def on_query(self, message: ControlMessage, reply: Reply) -> None:
+        """Handles an `ask` or an `answer`."""
+
+    def on_peer_died(self, peer_id: str) -> None:
+        """Handles the death of a process, which may not be a member."""
 
 
 @dataclass
 class Peer:
-    lines: list[ControlChannel] = field(default_factory=list)
-    # "exited" or "died".
-    gone: str = ""
-    # The groups that it has closed.
-    left: set[str] = field(default_factory=set)
+    """What is known of another process."""
+
+    # There are two if both sides connected at once.
+    control_channels: list[ControlChannel] = field(default_factory=list)
+    ended: Literal["exited", "died", None] = None
+    closed_groups: set[str] = field(default_factory=set)
+
+
+class _ChannelKey(NamedTuple):
+    group: str
+    # A group's collectives and its sends have channels of their own.
+    purpose: str
+    sender: str
 
 
 class PeerManager:
+    """Accepts and opens connections, and spreads faults. A `group` here is a group's key."""
+
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self._settings = settings
+        # Guards the tables, and is notified when a channel, a fault or a peer's end arrives.
         self.changed = threading.Condition()
-        self.by_rank: dict[int, PeerAddress] = {}
-        self._left: dict[str, News] = {}
+        # By rank in the job, as found by any group.
+        self.known_addresses: dict[int, PeerAddress] = {}
         self._peers: dict[str, Peer] = {}
-        self._members: dict[str, Member] = {}
-        self._inlets: dict[tuple[str, str, str], RecvChannel] = {}
-        # By group, also for those that this process has yet to join.
-        self._faults: dict[str, News] = {}
-        self._dialling: dict[str, threading.Lock] = {}
-        self._closing = False
-        self._id = own = secrets.token_hex(16)
-        name = f"elastic-collectives/{secrets.token_hex(8)}"
-        self._server: Server | None = None
+        self._connect_locks: dict[str, threading.Lock] = {}
+        self._recv_channels: dict[_ChannelKey, RecvChannel] = {}
+        self._listeners: dict[str, GroupListener] = {}
+        # An ordered set.
+        self._closed_groups: dict[str, None] = {}
+        # Also of groups that this process has yet to join.
+        self._faults: dict[str, Fault] = {}
+        self._is_closing = False
+        self._id = secrets.token_hex(16)
+
+        self._remote: Transport | None = None
+        port = 0
         if settings.spans_nodes:
             # Late, since gRPC's threads are of no use to a job on one node.
-            from elastic.collectives.grpc.transport import stream
+            from elastic.collectives.grpc.transport.stream import GrpcTransport
 
-            self._server = stream.Server(settings.address, settings.security, self)
-        self._listener = shm.Listener(name, self)
-        port = self._server.port if self._server else 0
-        self.contact = PeerAddress(own, settings.node or own, name, settings.address, port)
+            remote = GrpcTransport(settings.address, settings.security, self)
+            self._remote = remote
+            port = remote.port
+        socket_name = f"elastic-collectives/{secrets.token_hex(8)}"
+        self._local = ShmTransport(socket_name, self)
+        self.address = PeerAddress(
+            id=self._id,
+            node=settings.node or self._id,
+            socket=socket_name,
+            host=settings.address,
+            port=port,
+        )
 
     # For groups
 
-    def join(self, group: str, member: Member) -> None:
+    def join(self, group: str, listener: GroupListener) -> None:
+        """Registers a group, and tells it of a fault that has arrived ahead of it."""
         with self.changed:
-            if not self._members:
-                self.by_rank.clear()  # A new world may have other ranks.
-            self._members[group], fault = member, self._faults.get(group)
+            if not self._listeners:
+                # A new world may have other ranks.
+                self.known_addresses.clear()
+            self._listeners[group] = listener
+            fault = self._faults.get(group)
         if fault:
-            member.hear(fault, lambda _: None)
+            listener.on_fault(fault)
 
     def leave(self, group: str) -> None:
+        """Unregisters a group, and tells every peer."""
         with self.changed:
-            self._members.pop(group, None)
-            self.tell_all(self._left.setdefault(group, {"kind": "left", "group": group}))
-        self.drop_inlets(group)
+            self._listeners.pop(group, None)
+            self._closed_groups[group] = None
+            self._send_to_all(_left_message(group))
+        self.close_recv_channels(group)
 
-    def fault_of(self, group: str) -> News | None:
+    def fault_of(self, group: str) -> Fault | None:
         return self._faults.get(group)
 
-    def peer(self, process: str) -> Peer:
-        return self._peers.setdefault(process, Peer())
+    def peer(self, peer_id: str) -> Peer:
+        return self._peers.setdefault(peer_id, Peer())
 
-    def line_to(self, contact: PeerAddress, check: Check) -> None:
-        """Makes sure of one, so that we hear of that process's end. Raises `RefusedError`."""
-        peer = self.peer(contact.id)
-        dialling = self._dialling.setdefault(contact.id, threading.Lock())
-        while not (peer.lines or peer.gone):
-            if not dialling.acquire(timeout=TICK):
+    def connect(self, address: PeerAddress, check: Check) -> None:
+        """Opens a control channel to a process, unless there is one. Raises `RefusedError`."""
+        peer = self.peer(address.id)
+        lock = self._connect_locks.setdefault(address.id, threading.Lock())
+        while not (peer.control_channels or peer.ended):
+            if not lock.acquire(timeout=TICK):
                 check()
                 continue
             try:
-                if not peer.lines:
-                    self.take_line({"from": contact.id}, self._dial(contact, {}, check, "line"))
+                if not peer.control_channels:
+                    transport = self._transport_to(address)
+                    channel = transport.open_control_channel(address, self._hello(address), check)
+                    self.add_control_channel({"from": address.id}, channel)
             except ClosedError:
-                self._on_end(contact.id)
+                self._on_disconnect(address.id)
             finally:
-                dialling.release()
+                lock.release()
 
-    def outlet_to(self, contact: PeerAddress, group: str, lane: str, check: Check) -> SendChannel:
-        outlet: SendChannel = self._dial(contact, {"group": group, "lane": lane}, check, "outlet")
-        return outlet
+    def open_send_channel(
+        self, address: PeerAddress, *, group: str, purpose: str, check: Check
+    ) -> SendChannel:
+        """Opens a data channel to a process. Raises `ClosedError` or `RefusedError`."""
+        hello = self._hello(address) | {"group": group, "lane": purpose}
+        return self._transport_to(address).open_send_channel(address, hello, check)
 
-    def inlet_from(self, process: str, group: str, lane: str, check: Check) -> RecvChannel:
-        peer = self.peer(process)
+    def accept_recv_channel(
+        self, peer_id: str, *, group: str, purpose: str, check: Check
+    ) -> RecvChannel:
+        """Waits for a process to open a data channel. Raises `ClosedError` if it never will."""
+        peer = self.peer(peer_id)
         while True:
             with self.changed:
-                if inlet := self._inlets.get((group, lane, process)):
-                    return inlet
-                # It is welcomed only once it is in the table, so none is still on its way.
-                if peer.gone or group in peer.left or group in self._faults:
+                channel = self._recv_channels.get(_ChannelKey(group, purpose, peer_id))
+                if channel:
+                    return channel
+                # A sender goes on only once its channel is in the table, so none is on its way.
+                if peer.ended or group in peer.closed_groups or group in self._faults:
                     raise ClosedError
                 self.changed.wait(TICK)
             check()
 
-    def drop_inlets(self, group: str) -> None:
+    def close_recv_channels(self, group: str) -> None:
         with self.changed:
-            dropped = [self._inlets.pop(key) for key in list(self._inlets) if key[0] == group]
-        for inlet in dropped:
-            inlet.close()
+            keys = [key for key in self._recv_channels if key.group == group]
+            channels = [self._recv_channels.pop(key) for key in keys]
+        for channel in channels:
+            channel.close()
 
-    def tell(self, process: str, news: News) -> None:
-        for line in self.peer(process).lines[:1]:
-            line.send(json.dumps(news).encode())
+    def send(self, peer_id: str, message: ControlMessage) -> None:
+        """Sends a control message, if there is a channel to that process."""
+        # A slice, since another thread may remove the channel.
+        for channel in self.peer(peer_id).control_channels[:1]:
+            channel.send(_encode(message))
 
-    def tell_all(self, news: News) -> None:
-        """On every line, so that it comes before the end of each."""
-        data = json.dumps(news).encode()
-        for peer in list(self._peers.values()):
-            for line in list(peer.lines):
-                line.send(data)
-
-    def spread(self, fault: News) -> None:
-        """The first fault of a group is the one that counts."""
+    def spread_fault(self, group: str, fault: Fault) -> None:
+        """Tells every peer and our own group of a fault, unless that group has an earlier one."""
         with self.changed:
-            if self._faults.setdefault(fault["group"], fault) is not fault:
+            if group in self._faults:
                 return
-            member = self._members.get(fault["group"])
-            self.tell_all(fault)
-        if member:
-            member.hear(fault, lambda _: None)
+            self._faults[group] = fault
+            listener = self._listeners.get(group)
+            self._send_to_all(_fault_message(group, fault))
+        if listener:
+            listener.on_fault(fault)
         with self.changed:
             self.changed.notify_all()
 
     def close(self) -> None:
-        self._closing = True
-        self.tell_all({"kind": "exited"})
-        # They hang up once they have read it.
+        """Tells every peer that this process exits, so that none takes that for its death."""
+        self._is_closing = True
+        self._send_to_all({"kind": "exited"})
+        # A peer closes its channel once it has read that.
         with self.changed:
-            peers = self._peers.values()
-            self.changed.wait_for(lambda: not any(p.lines for p in peers), FAREWELL_TIMEOUT)
-        for line in [line for peer in list(peers) for line in peer.lines]:
-            line.close()
-        for group in {key[0] for key in list(self._inlets)}:
-            self.drop_inlets(group)
-        self._listener.close()
-        if self._server:
-            self._server.close()
+            self.changed.wait_for(lambda: not self._control_channels(), EXIT_TIMEOUT)
+        for channel in self._control_channels():
+            channel.close()
+        for group in {key.group for key in list(self._recv_channels)}:
+            self.close_recv_channels(group)
+        self._local.close()
+        if self._remote:
+            self._remote.close()
 
     # For transports
 
-    def refusal(self, hello: Hello) -> str | None:
-        settings = self.settings
+    def reason_to_refuse(self, hello: Hello) -> str | None:
+        """Says why a caller is not of this job and generation, or returns None if it is."""
         token = str(hello.get("token") or "")
-        if not settings.security.accepts(token.encode(errors="replace")):
+        if not self._settings.security.accepts(token.encode(errors="replace")):
             return "the token is wrong or missing"
-        for name, ours in self._introduction().items():
-            if name not in ("from", "token") and hello.get(name) != ours:
-                return f"its {name} is {ours!r}, and ours is {str(hello.get(name))[:80]!r}"
+        for name, ours in self._job_identity().items():
+            theirs = hello.get(name)
+            if theirs != ours:
+                # The caller shows this, so "its" is this process.
+                return f"its {name} is {ours!r}, and ours is {str(theirs)[:_LONGEST_QUOTE]!r}"
         if hello.get("to") != self._id or not isinstance(hello.get("from"), str):
             return "another process has its address now"
         return None
 
-    def take_inlet(self, hello: Hello, inlet: RecvChannel) -> None:
-        key = str(hello.get("group")), str(hello.get("lane")), hello["from"]
+    def add_recv_channel(self, hello: Hello, channel: RecvChannel) -> None:
+        """Keeps a data channel for its group, or closes it if that group has ended."""
+        key = _ChannelKey(str(hello.get("group")), str(hello.get("lane")), hello["from"])
         with self.changed:
-            if is_welcome := key[0] not in self._faults and key[0] not in self._left:
-                self._inlets[key] = inlet
+            if key.group not in self._faults and key.group not in self._closed_groups:
+                self._recv_channels[key] = channel
                 self.changed.notify_all()
-        if not is_welcome:
-            inlet.close()
+                return
+        channel.close()
 
-    def take_line(self, hello: Hello, line: ControlChannel) -> None:
+    def add_control_channel(self, hello: Hello, channel: ControlChannel) -> None:
+        """Tells a new peer what it has missed, and starts to read its messages."""
+        peer_id = hello["from"]
         with self.changed:
-            self.peer(hello["from"]).lines.append(line)
-            earlier = [*self._faults.values()][-_REPEATED:] + [*self._left.values()][-_REPEATED:]
-            for news in earlier + [{"kind": "exited"}] * self._closing:
-                line.send(json.dumps(news).encode())
-        listening = threading.Thread(target=self._listen, args=[hello["from"], line], daemon=True)
-        listening.name = "elastic-line"
-        listening.start()
+            self.peer(peer_id).control_channels.append(channel)
+            for group, fault in list(self._faults.items())[-_REPLAYED:]:
+                channel.send(_encode(_fault_message(group, fault)))
+            for group in list(self._closed_groups)[-_REPLAYED:]:
+                channel.send(_encode(_left_message(group)))
+            if self._is_closing:
+                channel.send(_encode({"kind": "exited"}))
+        start_thread(self._read_messages, peer_id, channel, name="elastic-control")
 
-    def _introduction(self) -> Hello:
-        settings = self.settings
-        ours = {
+    def _job_identity(self) -> Hello:
+        return {
             "protocol": PROTOCOL_VERSION,
-            "job": settings.job,
-            "generation": settings.generation,
+            "job": self._settings.job,
+            "generation": self._settings.generation,
         }
-        return ours | {"from": self._id, "token": settings.security.token}
 
-    def _dial(self, contact: PeerAddress, hello: Hello, check: Check, kind: str) -> Any:
-        hello = self._introduction() | hello | {"to": contact.id}
-        if contact.node == self.contact.node:
-            return getattr(shm, f"dial_{kind}")(contact.socket, hello, check)
-        return getattr(self._server, f"dial_{kind}")(contact, hello, check)
+    def _hello(self, address: PeerAddress) -> Hello:
+        token = self._settings.security.token
+        return self._job_identity() | {"from": self._id, "to": address.id, "token": token}
 
-    def _listen(self, process: str, line: ControlChannel) -> None:
-        peer = self.peer(process)
-        with contextlib.suppress(ClosedError, ValueError, KeyError, TypeError):
-            while (news := json.loads(line.receive()))["kind"] != "exited":
-                if news["kind"] == "fault":
-                    self.spread(news)
-                elif news["kind"] == "left":
-                    with self.changed:
-                        peer.left.add(news["group"])
-                        self.changed.notify_all()
-                elif member := self._members.get(news["group"]):
-                    member.hear(news, lambda reply: line.send(json.dumps(reply).encode()))
-                elif news["kind"] == "ask":
-                    line.send(json.dumps(news | {"kind": "answer", "reached": 0}).encode())
-            peer.gone = "exited"
-        line.close()
+    def _transport_to(self, address: PeerAddress) -> Transport:
+        if address.node == self.address.node:
+            return self._local
+        assert self._remote, "a job of one node has a peer on another"
+        return self._remote
+
+    def _control_channels(self) -> list[ControlChannel]:
+        peers = list(self._peers.values())
+        return [channel for peer in peers for channel in list(peer.control_channels)]
+
+    def _send_to_all(self, message: ControlMessage) -> None:
+        """Sends on every channel, so that the message comes before the end of each."""
+        data = _encode(message)
+        for channel in self._control_channels():
+            channel.send(data)
+
+    def _read_messages(self, peer_id: str, channel: ControlChannel) -> None:
+        peer = self.peer(peer_id)
+
+        def reply(message: ControlMessage) -> None:
+            channel.send(_encode(message))
+
+        try:
+            while True:
+                message = json.loads(channel.receive())
+                if message["kind"] == "exited":
+                    peer.ended = "exited"
+                    break
+                self._handle(peer, message, reply)
+        except ClosedError:
+            logger.debug("the control channel to process %s has closed", peer_id)
+        finally:
+            channel.close()
+            with self.changed:
+                peer.control_channels.remove(channel)
+            self._on_disconnect(peer_id)
+
+    def _handle(self, peer: Peer, message: ControlMessage, reply: Reply) -> None:
+        group = message["group"]
+        listener = self._listeners.get(group)
+        if message["kind"] == "fault":
+            self.spread_fault(group, Fault(message["error"], message["text"], message["ranks"]))
+        elif message["kind"] == "left":
+            with self.changed:
+                peer.closed_groups.add(group)
+                self.changed.notify_all()
+        elif listener:
+            listener.on_query(message, reply)
+        elif message["kind"] == "ask":
+            reply(message | {"kind": "answer", "reached": 0})
+
+    def _on_disconnect(self, peer_id: str) -> None:
+        peer = self.peer(peer_id)
         with self.changed:
-            peer.lines.remove(line)
-        self._on_end(process)
-
-    def _on_end(self, process: str) -> None:
-        peer = self.peer(process)
-        with self.changed:
-            # Another line may yet have its goodbye.
-            died = not (peer.gone or peer.lines)
-            peer.gone = "died" if died else peer.gone
-            members = list(self._members.values())
+            # While another channel is open, its `exited` may yet come.
+            has_died = not (peer.ended or peer.control_channels)
+            if has_died:
+                peer.ended = "died"
+            listeners = list(self._listeners.values())
             self.changed.notify_all()
-        for member in members if died and not self._closing else ():
-            member.lose(process)
+        if has_died and not self._is_closing:
+            logger.debug("process %s has died", peer_id)
+            for listener in listeners:
+                listener.on_peer_died(peer_id)
+
+
+def _fault_message(group: str, fault: Fault) -> ControlMessage:
+    return {"kind": "fault", "group": group, **fault._asdict()}
+
+
+def _left_message(group: str) -> ControlMessage:
+    return {"kind": "left", "group": group}
+
+
+def _encode(message: ControlMessage) -> bytes:
+    return json.dumps(message).encode()

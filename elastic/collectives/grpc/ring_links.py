@@ -1,4 +1,4 @@
-"""The links of a group's collectives, as an algorithm sees them: by distance around a ring.
+"""The channels of a group's collectives, as an algorithm sees them: by distance around a ring.
 
 Every frame carries its call's number and signature, so no rank takes in data of another call.
 """
@@ -9,7 +9,7 @@ import struct
 import time
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from xxhash import xxh3_128_digest
@@ -25,122 +25,147 @@ from elastic.collectives.grpc.transport.base import (
 )
 from elastic.dtypes import Array
 
-_NAME = "collectives"
+_PURPOSE = "collectives"
 _NUMBER = struct.Struct("<Q")
 # A frame in shared memory should still be in the cache when it is read.
 _LOCAL_FRAME_BYTES = 512 << 10
 
 
 class RingLinks:
-    def __init__(self, circle: Communicator, inquest: FaultDiagnosis) -> None:
-        self._circle = circle
-        self._inquest = inquest
-        self.size = circle.group.size
-        # The ring: this rank and those after it. Empty until the first call.
-        self.ahead: list[int] = []
+    """Sends and receives the frames of one call at a time. A channel opens on its first use."""
+
+    def __init__(self, communicator: Communicator, diagnosis: FaultDiagnosis) -> None:
+        self._communicator = communicator
+        self._diagnosis = diagnosis
+        self.rank = communicator.group.rank
+        self.size = communicator.group.size
+        # The rank at each distance: ours at 0, the previous one at -1. Empty until the first call.
+        self.ring: list[int] = []
         self.frame_bytes = FRAME_BYTES
-        self._outlets: dict[int, SendChannel] = {}
-        self._inlets: dict[int, RecvChannel] = {}
+        self._send_channels: dict[int, SendChannel] = {}
+        self._recv_channels: dict[int, RecvChannel] = {}
+        # The current call.
         self._number = 0
         self._signature = Signature("")
         self._header = b""
-        self._timeout = self._deadline = math.inf
+        self._timeout = math.inf
+        self._deadline = math.inf
         self._waiting_for: int | None = None
 
-    def begin(self, call: Call, timeout: float) -> None:
-        self._circle.check()
-        self._number = self._inquest.reached = call.number
+    def begin_call(self, call: Call, timeout: float) -> None:
+        self._communicator.check()
+        self._diagnosis.last_begun = call.number
+        self._number = call.number
         self._signature = call.signature
         self._header = _NUMBER.pack(call.number) + _digest(call.signature)
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
 
-    def end(self) -> None:
-        self._inquest.finished = self._number
+    def end_call(self) -> None:
+        self._diagnosis.last_finished = self._number
 
     def node_of(self, rank: int) -> str:
+        """Returns a member's node, once that member has made the group."""
         self._waiting_for = rank
-        return self._circle.contact(rank, self._check).node
+        return self._communicator.wait_for_address(rank, self._check).node
 
     @contextlib.contextmanager
-    def in_order_of_rank(self) -> Iterator[None]:
-        """A ring for finding the real one. Its frames belong to no call."""
-        own = self._circle.group.rank
+    def ring_by_rank(self) -> Iterator[None]:
+        """Provides a ring on which to find the real one. Its frames belong to no call."""
         header = self._header
-        self.ahead = [*range(own, self.size), *range(own)]
+        self.ring = [*range(self.rank, self.size), *range(self.rank)]
         self._header = bytes(len(header))
         try:
             yield
         finally:
-            self.ahead = []
+            self.ring = []
             self._header = header
 
-    def set_ring(self, ring: list[int], is_on_one_node: bool) -> None:
-        own = ring.index(self._circle.group.rank)
-        self.ahead = ring[own:] + ring[:own]
+    def set_ring(self, ring: list[int], *, is_on_one_node: bool) -> None:
+        """Fixes the order, and watches both neighbours so that a fault reaches every member."""
+        position = ring.index(self.rank)
+        self.ring = ring[position:] + ring[:position]
         self.frame_bytes = _LOCAL_FRAME_BYTES if is_on_one_node else FRAME_BYTES
-        for rank in {self.ahead[1 % self.size], self.ahead[-1]} - {self.ahead[0]}:
+        neighbours = {self.ring[1 % self.size], self.ring[-1]} - {self.rank}
+        for rank in neighbours:
             self._waiting_for = rank
-            self._circle.watch(rank, self._check)
+            self._communicator.watch(rank, self._check)
 
-    def drop_links(self) -> None:
-        self._outlets = {}
-        self._inlets = {}
+    def drop_channels(self) -> None:
+        """Lets go of the channels, and so of their memory."""
+        self._send_channels = {}
+        self._recv_channels = {}
 
     def distance_to(self, rank: int) -> int:
-        return self.ahead.index(rank)
+        return self.ring.index(rank)
 
     def send(self, distance: int, data: Array) -> None:
-        """`data` is flat, and at most a frame."""
-        rank = self._waiting_for = self.ahead[distance]
+        """Sends a flat array of at most `frame_bytes`."""
+        rank = self.ring[distance]
+        self._waiting_for = rank
         try:
-            outlet = self._outlets.get(rank) or self._connect(rank)
-            outlet.send(self._header, data.view(np.uint8), self._check)
+            channel = self._send_channels.get(rank) or self._open_send_channel(rank)
+            channel.send(self._header, data.view(np.uint8), self._check)
         except ClosedError:
-            self._circle.explain_closed(rank)
+            self._communicator.fail_closed(rank)
 
     def reserve(self, distance: int, count: int, dtype: np.dtype[Any]) -> Array:
-        rank = self._waiting_for = self.ahead[distance]
+        """Returns the next frame's memory, to fill and then `commit`."""
+        rank = self.ring[distance]
+        self._waiting_for = rank
         try:
-            outlet = self._outlets.get(rank) or self._connect(rank)
-            return outlet.reserve(count * dtype.itemsize, self._check).view(dtype)
+            channel = self._send_channels.get(rank) or self._open_send_channel(rank)
+            return channel.reserve(count * dtype.itemsize, self._check).view(dtype)
         except ClosedError:
-            self._circle.explain_closed(rank)
+            self._communicator.fail_closed(rank)
 
     def commit(self, distance: int, data: Array) -> None:
-        rank = self.ahead[distance]
+        """Sends what `reserve` has returned."""
+        rank = self.ring[distance]
         try:
-            self._outlets[rank].commit(self._header, data.view(np.uint8), self._check)
+            self._send_channels[rank].commit(self._header, data.view(np.uint8), self._check)
         except ClosedError:
-            self._circle.explain_closed(rank)
+            self._communicator.fail_closed(rank)
 
     def receive(self, distance: int, dtype: np.dtype[Any]) -> Array:
-        """Valid until the next receive from there."""
-        rank = self._waiting_for = self.ahead[distance]
+        """Returns the next frame, which is valid until the next receive from that rank."""
+        rank = self.ring[distance]
+        self._waiting_for = rank
         try:
-            if (inlet := self._inlets.get(rank)) is None:
-                inlet = self._inlets[rank] = self._circle.inlet(rank, _NAME, self._check)
-            header, data = inlet.receive(self._check)
+            channel = self._recv_channels.get(rank) or self._accept_recv_channel(rank)
+            header, data = channel.receive(self._check)
         except ClosedError:
-            self._circle.explain_closed(rank)
+            self._communicator.fail_closed(rank)
         if header != self._header:
-            self.disagree()
+            self.fail_mismatch()
         return data.view(dtype)
 
-    def disagree(self) -> None:
-        self._inquest.on_mismatch(self._number)
+    def fail_mismatch(self) -> NoReturn:
+        """Fails the group, because its members disagree on the current call."""
+        self._diagnosis.fail_mismatch(self._number)
 
-    def _connect(self, rank: int) -> SendChannel:
-        outlet = self._outlets[rank] = self._circle.outlet(rank, _NAME, self._check)
-        return outlet
+    def _open_send_channel(self, rank: int) -> SendChannel:
+        channel = self._communicator.open_send_channel(rank, _PURPOSE, self._check)
+        self._send_channels[rank] = channel
+        return channel
+
+    def _accept_recv_channel(self, rank: int) -> RecvChannel:
+        channel = self._communicator.accept_recv_channel(rank, _PURPOSE, self._check)
+        self._recv_channels[rank] = channel
+        return channel
 
     def _check(self) -> None:
-        self._circle.check()
+        self._communicator.check()
         if time.monotonic() > self._deadline:
-            what = str(self._signature)
-            self._inquest.on_timeout(self._number, what, self._timeout, self._waiting_for)
+            self._diagnosis.fail_timeout(
+                str(self._signature),
+                number=self._number,
+                timeout=self._timeout,
+                peer=self._waiting_for,
+            )
 
 
 @lru_cache(maxsize=4096)
 def _digest(signature: Signature) -> bytes:
+    # With the shapes, since the text leaves out all but the first few.
     return xxh3_128_digest(repr((str(signature), signature.shapes)).encode())

@@ -1,4 +1,7 @@
-"""Algorithms for small buffers, in a logarithmic number of steps."""
+"""Algorithms for small buffers, in a logarithmic number of steps.
+
+A `root` is a distance around the ring, and so is 0 on the root itself.
+"""
 
 from collections.abc import Sequence
 
@@ -8,21 +11,21 @@ from elastic.collectives.grpc.reduction import Reduction
 from elastic.collectives.grpc.ring_links import RingLinks
 from elastic.dtypes import Array
 
-_NOTHING = np.empty(0, np.uint8)
+_EMPTY = np.empty(0, np.uint8)
 
 
-def barrier(lane: RingLinks) -> None:
-    """Each rank hears of all, so none gets past it unless all have made the same call."""
+def barrier(links: RingLinks) -> None:
+    """Runs a dissemination barrier. No rank passes it unless all have made the same call."""
     step = 1
-    while step < lane.size:
-        lane.send(step, _NOTHING)
-        lane.receive(-step, _NOTHING.dtype)
+    while step < links.size:
+        links.send(step, _EMPTY)
+        links.receive(-step, _EMPTY.dtype)
         step *= 2
 
 
-def gather_all(lane: RingLinks, own: Array, lengths: Sequence[int]) -> list[Array]:
-    """Bruck's, along the barrier's paths. `lengths` and the result are by distance."""
-    size = lane.size
+def gather_all(links: RingLinks, own: Array, lengths: Sequence[int]) -> list[Array]:
+    """Runs Bruck's all-gather, on the barrier's channels. Lengths and parts are by distance."""
+    size = links.size
     ends = [0]
     # Ours first, and then those ever further behind.
     for behind in range(size):
@@ -30,48 +33,49 @@ def gather_all(lane: RingLinks, own: Array, lengths: Sequence[int]) -> list[Arra
     known = np.empty(ends[-1], own.dtype)
     known[: len(own)] = own
     step = 1
-    most = lane.frame_bytes // own.itemsize
+    frame_length = links.frame_bytes // own.itemsize
     while step < size:
         count = min(step, size - step)
         sent = known[: ends[count]]
-        taken = known[ends[step] : ends[step + count]]
-        # By turns, or all would wait to send. An empty message is a frame too.
-        for start in range(0, max(len(sent), len(taken), 1), most):
+        received = known[ends[step] : ends[step + count]]
+        # Frames alternate, or all would wait to send. An empty message is a frame too.
+        for start in range(0, max(len(sent), len(received), 1), frame_length):
             if start < max(len(sent), 1):
-                lane.send(step, sent[start : start + most])
-            if start < max(len(taken), 1):
-                taken[start : start + most] = lane.receive(-step, own.dtype)
+                links.send(step, sent[start : start + frame_length])
+            if start < max(len(received), 1):
+                received[start : start + frame_length] = links.receive(-step, own.dtype)
         step *= 2
-    return [known[ends[-ahead % size] : ends[-ahead % size + 1]] for ahead in range(size)]
+    positions = [-distance % size for distance in range(size)]
+    return [known[ends[position] : ends[position + 1]] for position in positions]
 
 
-def broadcast(lane: RingLinks, data: Array, root: int) -> None:
-    """One frame, down a binomial tree, from the rank that is `root` ahead."""
-    parent, children = _family(lane, root)
+def broadcast(links: RingLinks, data: Array, root: int) -> None:
+    """Sends one frame down a binomial tree."""
+    parent, children = _tree_neighbours(links, root)
     if parent:
-        data[:] = lane.receive(parent, data.dtype)
+        data[:] = links.receive(parent, data.dtype)
     for child in reversed(children):
-        lane.send(child, data)
+        links.send(child, data)
 
 
-def reduce(lane: RingLinks, data: Array, root: int, reduction: Reduction, out: Array) -> None:
-    """Up that tree. Only the root's `out` is written."""
-    parent, children = _family(lane, root)
-    total = data.astype(reduction.wide)
+def reduce(links: RingLinks, data: Array, root: int, *, reduction: Reduction) -> None:
+    """Reduces one frame up a binomial tree. Only the root's `data` is written."""
+    parent, children = _tree_neighbours(links, root)
+    total = data.astype(reduction.accumulator)
     for child in children:
-        reduction.combine(total, lane.receive(child, reduction.wide), total)
+        reduction.combine(total, links.receive(child, reduction.accumulator), total)
     if parent:
-        lane.send(parent, total)
+        links.send(parent, total)
     else:
-        reduction.finish(total, out)
+        reduction.finish(total, data)
 
 
-def _family(lane: RingLinks, root: int) -> tuple[int, list[int]]:
-    """Distances to the parent, which is 0 for the root, and to the children."""
-    place = -root % lane.size
+def _tree_neighbours(links: RingLinks, root: int) -> tuple[int, list[int]]:
+    """Returns the distances to the parent, which is 0 for the root, and to the children."""
+    position = -root % links.size
     children = []
     step = 1
-    while not place & step and place + step < lane.size:
+    while not position & step and position + step < links.size:
         children.append(step)
         step *= 2
-    return -(place & -place), children
+    return -(position & -position), children

@@ -14,8 +14,8 @@ INSTALL = "Install {}, as https://www.paddlepaddle.org.cn/en/install/quick shows
 BUILDS = {"gpu": "a CUDA build of Paddle", "xpu": "an XPU build of Paddle"}
 
 
-def choose(device: Any, backend: str) -> str:
-    """This worker's device, by its full name. `device` may be a kind, a name, a place or None."""
+def choose(device: object, backend: str) -> str:
+    """Returns the full name of this worker's device, from a kind, a name, a place or None."""
     if device is None:
         kinds = [kind for kind in accelerators() if count(kind) and backend != "gloo"]
         device = kinds[0] if kinds else "cpu"
@@ -26,6 +26,7 @@ def choose(device: Any, backend: str) -> str:
 
 
 def parse(device: str) -> tuple[str, int | None]:
+    """Splits a device's name into its kind and its index. `cuda` stands for `gpu`."""
     found = re.fullmatch(r"(\w+)(?::(\d+))?", device)
     kind = found[1].replace("cuda", "gpu") if found else ""
     known = dict.fromkeys(["cpu", *BUILDS, *custom_kinds()])
@@ -38,11 +39,15 @@ def parse(device: str) -> tuple[str, int | None]:
 
 
 def check_present(device: str) -> None:
+    """Raises a `ValueError` that says what to do, unless this node has the device."""
     kind, index = parse(device)
     if kind == "cpu":
         return
-    if not (found := count(kind)):
-        needed = "the device's driver" + (f" and {BUILDS[kind]}" if kind in BUILDS else "")
+    found = count(kind)
+    if not found:
+        needed = "the device's driver"
+        if kind in BUILDS:
+            needed += f" and {BUILDS[kind]}"
         raise ValueError(f"Paddle {full_version} finds no {kind} device. {INSTALL.format(needed)}")
     if (index or 0) >= found:
         raise ValueError(
@@ -52,19 +57,22 @@ def check_present(device: str) -> None:
 
 
 def accelerators() -> list[str]:
-    """The kinds that this build can use, in the order in which Paddle prefers them."""
-    built = {
-        "gpu": paddle.device.is_compiled_with_cuda(),
-        "xpu": paddle.device.is_compiled_with_xpu(),
-    }
-    return [*filter(built.get, built), *custom_kinds()]
+    """Returns the kinds that this build can use, in the order in which Paddle prefers them."""
+    kinds = []
+    if paddle.device.is_compiled_with_cuda():
+        kinds.append("gpu")
+    if paddle.device.is_compiled_with_xpu():
+        kinds.append("xpu")
+    return kinds + custom_kinds()
 
 
 def custom_kinds() -> list[str]:
+    """Returns the kinds of device that plug-ins add."""
     return list(paddle.device.get_all_custom_device_type() or ())
 
 
 def count(kind: str) -> int:
+    """Returns how many devices of a kind this process can see."""
     if kind not in accelerators():
         return 0
     if kind == "gpu":
@@ -77,23 +85,28 @@ def count(kind: str) -> int:
 
 
 def place_of(device: str) -> Any:
+    """Returns Paddle's `Place` for a device's name."""
     kind, index = parse(device)
     if kind == "cpu":
         return paddle.CPUPlace()
-    if kind in BUILDS:
-        return (paddle.CUDAPlace if kind == "gpu" else paddle.device.XPUPlace)(index or 0)
+    if kind == "gpu":
+        return paddle.CUDAPlace(index or 0)
+    if kind == "xpu":
+        return paddle.device.XPUPlace(index or 0)
     return paddle.CustomPlace(kind, index or 0)  # type: ignore[attr-defined]
 
 
 def device_of(tensor: Tensor) -> str:
+    """Returns the name of a tensor's device."""
     return _name_of_place(tensor.place)
 
 
-def _name_of_place(place: Any) -> str:
+def _name_of_place(place: object) -> str:
     return str(place).removeprefix("Place(").removesuffix(")")
 
 
 def _own_index(kind: str) -> int:
+    """Returns the index of the device that the launcher has given this worker."""
     selected = os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]
     local_rank = membership.current("paddle").local_rank
     return int(selected or local_rank or 0)

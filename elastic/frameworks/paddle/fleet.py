@@ -12,7 +12,7 @@ from elastic.runtime.job_mesh import JobMesh
 
 
 def hybrid_configs(mesh: JobMesh | Mesh | None = None) -> dict[str, Any]:
-    """For `strategy.hybrid_configs`. Without a mesh, of the one that the launcher has formed.
+    """Returns a mesh as `strategy.hybrid_configs`. The default is the launcher's mesh.
 
     `ep` is left out: it adds no ranks, and fleet would lay them all out differently for it.
     """
@@ -30,7 +30,9 @@ def hybrid_configs(mesh: JobMesh | Mesh | None = None) -> dict[str, Any]:
 
 def _launchers_mesh() -> Mesh:
     spec = MeshSpec.parse(membership.current("paddle").mesh)
-    if (mesh := spec.resolve(size := paddle.distributed.get_world_size())) is None:
+    size = paddle.distributed.get_world_size()
+    mesh = spec.resolve(size)
+    if mesh is None:
         raise TrainingError(
             f"ELASTIC_MESH needs {spec.requirement()}, and this job has {count(size, 'worker')}. "
             f"Start it with `elastic-run --mesh {spec}`."

@@ -13,7 +13,7 @@ from typing import Any
 
 from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.distributed import gloo_groups
+from elastic.frameworks.paddle.distributed import store_relay
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def prepare() -> None:
     if _compat.has(_compat.STORES):
         _compat.around_opening_global_store(_connect_promptly)
         if _compat.has(_compat.NEW_GROUPS):
-            _compat.choose_stores_of_new_groups(_keep_gloo_groups_apart)
+            _compat.choose_stores_of_new_groups(_keep_store_relay_apart)
     # Python does not know of Paddle's handler, which prints a C++ trace and can hang doing so.
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -40,9 +40,9 @@ def _is_rank_0() -> bool:
     return os.environ.get("PADDLE_TRAINER_ID", "0") == "0"
 
 
-def _keep_gloo_groups_apart(backend: str, group_id: int | None, store: Any) -> Any:
+def _keep_store_relay_apart(backend: str, group_id: int | None, store: Any) -> Any:
     if backend == "gloo" and group_id and "PADDLE_MASTER" in os.environ:
-        return gloo_groups.store_for_group(group_id)
+        return store_relay.store_for_group(group_id)
     return store
 
 

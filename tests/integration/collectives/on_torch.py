@@ -29,7 +29,9 @@ def job_store():
 
 def imitate(backend, model):
     if backend in LIBRARIES:
-        LIBRARIES[backend] = dataclasses.replace(_REAL[backend], lacks=_REAL[model].lacks)
+        LIBRARIES[backend] = dataclasses.replace(
+            _REAL[backend], capabilities=_REAL[model].capabilities
+        )
 
 
 def tensor(array, device, layout):

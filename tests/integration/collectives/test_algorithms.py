@@ -23,7 +23,7 @@ def small_frames(monkeypatch):
         "ring_links.FRAME_BYTES": 512,
         "ring_links._LOCAL_FRAME_BYTES": 256,
         "p2p.FRAME_BYTES": 512,
-        "transport.shm._INLINE": 64,
+        "transport.shm._INLINE_BYTES": 64,
         "algorithms.GATHER_BYTES": 96,
         "algorithms.TREE_BYTES": 128,
         "algorithms.PART_BYTES": 16,
@@ -184,11 +184,11 @@ def test_groups_that_overlap_work_at_once(transport):
 def test_a_rank_connects_only_to_the_peers_that_it_uses():
     with Ranks(8, "shared memory") as ranks:
         groups = ranks.groups()
-        assert not any(process.station._peers for process in ranks.processes)
+        assert not any(process.peers._peers for process in ranks.processes)
 
         ranks.run(groups, lambda group: group.all_reduce(np.ones(100_000)))
 
-        assert [len(process.station._peers) for process in ranks.processes] == [2] * 8
+        assert [len(process.peers._peers) for process in ranks.processes] == [2] * 8
 
 
 @pytest.mark.parametrize("transport", ["shared memory", "grpc"])

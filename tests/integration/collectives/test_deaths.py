@@ -59,7 +59,7 @@ RANK = """
         return outcomes
 
     def fail_amid_each_call(how):
-        from elastic.collectives.grpc.transport import shm as shared_memory, stream as grpc_streams
+        from elastic.collectives.grpc.transport import shm, stream
         arrived = threading.Barrier(len(CALLS), lambda: os.kill(os.getpid(), how))
         def stopping(send):
             def after_a_frame(self, header, data, check):
@@ -68,8 +68,8 @@ RANK = """
                     arrived.wait()
                     threading.Event().wait()
             return after_a_frame
-        shared_memory._Outlet.commit = stopping(shared_memory._Outlet.commit)
-        remote = grpc_streams._Outlet
+        shm._SendChannel.commit = stopping(shm._SendChannel.commit)
+        remote = stream._SendChannel
         remote.send = remote.commit = stopping(remote.send)
         CALLS["barrier"] = lambda g: (arrived.wait(), threading.Event().wait())
         run_all(600)

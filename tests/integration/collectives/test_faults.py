@@ -205,7 +205,7 @@ def test_a_receiver_that_is_slow_holds_the_sender_back(transport):
 
 
 def test_messages_that_nobody_asks_for_do_not_fill_the_memory(monkeypatch):
-    monkeypatch.setattr("elastic.collectives.grpc.p2p.MOST_SET_ASIDE", 10_000)
+    monkeypatch.setattr("elastic.collectives.grpc.p2p.MAX_UNEXPECTED_BYTES", 10_000)
     with Ranks(2, "shared memory") as ranks:
         a, b = ranks.groups()
         for _ in range(3):
@@ -234,7 +234,7 @@ def test_a_stranger_is_refused(transport, odd_one, why):
         with pytest.raises(CollectiveError, match=f"rank 1 cannot connect to rank 0: {why}"):
             stranger.send(np.zeros(1), 0)
 
-        assert ours._circle.fault is None and not ranks.processes[0].station._inlets
+        assert ours._communicator.fault is None and not ranks.processes[0].peers._recv_channels
 
 
 def test_tls_is_used_and_a_peer_without_it_gets_nowhere(tmp_path):
@@ -242,7 +242,7 @@ def test_tls_is_used_and_a_peer_without_it_gets_nowhere(tmp_path):
     security = Security("sesame", Tls(files.ca, files.cert, files.key, mutual=True))
 
     with Ranks(3, "grpc", {"security": Security("sesame")}, security=security) as ranks:
-        port = ranks.processes[0].station.contact.port
+        port = ranks.processes[0].peers.address.port
         with socket.create_connection(("127.0.0.1", port)) as garbage:
             garbage.sendall(random.Random(0).randbytes(10_000))
         ranks.run(ranks.groups("secure", [0, 1]), lambda group: group.all_reduce(np.ones(1)))

@@ -12,14 +12,14 @@ from tests.integration.collectives.threads import NODES, Ranks
 
 @pytest.fixture(autouse=True)
 def few_are_many(monkeypatch):
-    monkeypatch.setattr("elastic.collectives.grpc.ring_order.MOST_LOOKED_UP", 2)
+    monkeypatch.setattr("elastic.collectives.grpc.algorithms.MAX_LOOKED_UP", 2)
     monkeypatch.setattr("elastic.checkpoint.sync._FEW_RANKS", 2)
 
 
 def test_the_ring_leaves_each_node_once_though_no_member_looks_up_all():
     def add_up(group):
         group.all_reduce(data := np.full(100_000, group.rank, np.int32))
-        return set(data), group._lane.ahead, len(group._circle.contacts)
+        return set(data), group._links.ring, len(group._communicator.addresses)
 
     with Ranks(12, "mixed") as ranks:
         sums, rings, known = zip(*ranks.run(ranks.groups(), add_up), strict=True)

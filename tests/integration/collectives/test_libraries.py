@@ -34,7 +34,7 @@ def pair(monkeypatch):
     def make(timeout=DEADLINE):
         groups = []
         for rank in range(2):
-            monkeypatch.setattr("elastic.collectives.vendor.group._made", Counter())
+            monkeypatch.setattr("elastic.collectives.vendor.group._groups_made", Counter())
             worlds.append(World(store, rank, Mesh(dp=2), "gloo", "cpu", "torch", timeout))
             groups.append(worlds[-1].along())
         for work in [group.barrier(blocking=False) for group in groups]:
@@ -101,7 +101,7 @@ def test_a_timeout_in_the_library_is_ours_and_shows_the_call(pair):
 
 
 def test_messages_that_nobody_asks_for_do_not_pile_up(pair, monkeypatch):
-    monkeypatch.setattr(p2p, "MOST_SET_ASIDE", 100_000)
+    monkeypatch.setattr(p2p, "MAX_UNEXPECTED_BYTES", 100_000)
     first, second = pair()
 
     first.exchange([Message(torch.ones(10_000), 1, tag=7)] * 9, [], blocking=False)

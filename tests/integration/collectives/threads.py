@@ -1,4 +1,4 @@
-"""Ranks as threads, each with a station of its own, on real sockets and real shared memory."""
+"""Ranks as threads, each with a `Process` of its own, on real sockets and real shared memory."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor

@@ -29,7 +29,9 @@ def job_store():
 
 def imitate(backend, model):
     if backend in LIBRARIES:
-        like = {name: getattr(_REAL[model], name) for name in ("lacks", "dtypes", "has_streams")}
+        like = {
+            name: getattr(_REAL[model], name) for name in ("capabilities", "dtypes", "has_streams")
+        }
         LIBRARIES[backend] = dataclasses.replace(_REAL[backend], **like)
 
 

@@ -1,1 +1,1 @@
-"""The channels that carry bytes between two ranks."""
+"""The channels that carry bytes between two ranks: `shm` inside a node, `stream` between nodes."""

@@ -1,19 +1,19 @@
-"""What a transport provides: one-way links for data, and two-way lines for news."""
+"""What a transport provides: one-way channels for data, and two-way ones for control messages."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from elastic.collectives.group import Check
 from elastic.dtypes import Array
 
-# The most that a frame carries, and how many frames a link takes before its sender must wait.
+# The most data that a frame carries.
 FRAME_BYTES = 1 << 20
+# How many frames a channel takes before its sender must wait.
 WINDOW = 4
 HEADER_BYTES = 24
-# How often a blocked call looks at its deadline. A failure does not wait for that.
+# How often a blocked call looks at its deadline, in seconds. A failure does not wait for that.
 TICK = 0.1
 
-# Called while waiting. It raises to end the wait.
-Check = Callable[[], None]
+# The JSON object that opens a connection: who calls whom, and for a data channel, its purpose.
 Hello = dict[str, Any]
 
 
@@ -22,7 +22,7 @@ class ClosedError(Exception):
 
 
 class RefusedError(Exception):
-    """The other end is there, and will not have us. The message says why."""
+    """The other end is there, and rejects the connection. The message says why."""
 
 
 class PeerAddress(NamedTuple):
@@ -31,47 +31,67 @@ class PeerAddress(NamedTuple):
     # Random, so that a later process on the same port is not taken for it.
     id: str
     node: str
+    # The name of its Unix socket.
     socket: str
-    address: str
+    host: str
     # 0 if it has no gRPC server, because its job has one node.
     port: int
 
 
 class SendChannel(Protocol):
+    """The sending end of an ordered stream of frames."""
+
     def send(self, header: bytes, data: Array, check: Check) -> None:
-        """`data` is flat bytes, and free again on return."""
+        """Sends a frame. `data` is flat bytes, and may be reused on return."""
 
     def reserve(self, size: int, check: Check) -> Array:
-        """Bytes to fill and then `commit`, which can spare a copy."""
+        """Returns bytes to fill and then `commit`, which can save a copy."""
 
-    def commit(self, header: bytes, data: Array, check: Check) -> None: ...
+    def commit(self, header: bytes, data: Array, check: Check) -> None:
+        """Sends what `reserve` has returned."""
 
-    def close(self, patience: float = 0) -> None:
-        """What has been sent still arrives, if it can in that time."""
+    def close(self, timeout: float = 0) -> None:
+        """Closes the channel. What has been sent still arrives, if it can in that time."""
 
 
 class RecvChannel(Protocol):
+    """The receiving end of an ordered stream of frames."""
+
     def receive(self, check: Check) -> tuple[bytes, Array]:
-        """A header and flat bytes, which are valid until the next call."""
+        """Returns the next frame's header and flat bytes, which are valid until the next call."""
 
     def close(self) -> None: ...
 
 
 class ControlChannel(Protocol):
+    """A two-way stream of short messages. It closes when the other process dies."""
+
     def send(self, message: bytes) -> None:
-        """Never waits for the other end."""
+        """Sends a message, or drops it rather than wait for the other end."""
 
     def receive(self) -> bytes:
-        """Raises `ClosedError`."""
+        """Waits for the next message. Raises `ClosedError` when there will be none."""
 
     def close(self) -> None: ...
 
 
 class Acceptor(Protocol):
-    """Whom a transport tells of callers."""
+    """Decides on the connections that other processes open, and takes them over."""
 
-    def refusal(self, hello: Hello) -> str | None: ...
+    def reason_to_refuse(self, hello: Hello) -> str | None: ...
 
-    def take_inlet(self, hello: Hello, inlet: RecvChannel) -> None: ...
+    def add_recv_channel(self, hello: Hello, channel: RecvChannel) -> None: ...
 
-    def take_line(self, hello: Hello, line: ControlChannel) -> None: ...
+    def add_control_channel(self, hello: Hello, channel: ControlChannel) -> None: ...
+
+
+class Transport(Protocol):
+    """Listens for an `Acceptor`, and connects. That raises `ClosedError` or `RefusedError`."""
+
+    def open_control_channel(
+        self, peer: PeerAddress, hello: Hello, check: Check
+    ) -> ControlChannel: ...
+
+    def open_send_channel(self, peer: PeerAddress, hello: Hello, check: Check) -> SendChannel: ...
+
+    def close(self) -> None: ...

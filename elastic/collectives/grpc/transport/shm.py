@@ -1,4 +1,4 @@
-"""Links inside a node: data in anonymous shared memory, announced over a Unix socket.
+"""Channels inside a node: data in anonymous shared memory, announced over a Unix socket.
 
 The socket wakes the reader without spinning, orders the memory accesses, and closes when its
 process dies. Neither has a name in any filesystem, so SIGKILL leaves nothing behind.
@@ -7,44 +7,53 @@ process dies. Neither has a name in any filesystem, so SIGKILL leaves nothing be
 import contextlib
 import errno
 import json
+import logging
 import mmap
 import os
 import socket
 import struct
-import threading
 import time
 import weakref
 
 import numpy as np
 
+from elastic.collectives.group import Check
 from elastic.collectives.grpc.transport.base import (
     FRAME_BYTES,
     HEADER_BYTES,
     TICK,
     WINDOW,
     Acceptor,
-    Check,
     ClosedError,
     Hello,
+    PeerAddress,
     RefusedError,
 )
+from elastic.concurrency.threads import start_thread
 from elastic.descriptors import memfd_create
 from elastic.dtypes import Array
 
+logger = logging.getLogger(__name__)
+
 # Up to this size, data goes through the socket itself.
-_INLINE = 8 << 10
-_PLACE = struct.Struct("<ii")
-_PREFIX = HEADER_BYTES + _PLACE.size
+_INLINE_BYTES = 8 << 10
+# Follows the header: the slot of shared memory that holds the data, and the size of the data.
+_LOCATION = struct.Struct("<ii")
+_PREFIX_BYTES = HEADER_BYTES + _LOCATION.size
 _NO_SLOT = -1
 _LONGEST_MESSAGE = 64 << 10
 _HELLO_TIMEOUT = 10.0
-_WELCOME = b"\0"
+_ACCEPTED = b"\0"
+_SLOT_IS_FREE = b"\0"
+_BACKLOG = 4096
+# Process, user and group.
+_CREDENTIALS = struct.Struct("3i")
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A data loader that held them open would hide its parent's death."""
+    """Closes our sockets in a forked child. A data loader's would hide its parent's death."""
     for sock in list(_sockets):
         sock.close()
 
@@ -52,101 +61,113 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-class Listener:
-    def __init__(self, name: str, door: Acceptor) -> None:
-        self._door = door
+class ShmTransport:
+    """Listens on an abstract Unix socket, and connects to those of the node's other processes."""
+
+    def __init__(self, name: str, acceptor: Acceptor) -> None:
+        self._acceptor = acceptor
         self._socket = _new_socket()
         self._socket.bind(f"\0{name}")
-        self._socket.listen(4096)
-        threading.Thread(target=self._accept, name="elastic-accept", daemon=True).start()
+        self._socket.listen(_BACKLOG)
+        start_thread(self._accept, name="elastic-accept")
+
+    def open_control_channel(
+        self, peer: PeerAddress, hello: Hello, check: Check
+    ) -> "_ControlChannel":
+        sock = _connect(peer.socket, hello, fds=[], check=check)
+        _set_timeout(sock, 0)
+        return _ControlChannel(sock)
+
+    def open_send_channel(self, peer: PeerAddress, hello: Hello, check: Check) -> "_SendChannel":
+        fd = memfd_create("elastic-collectives")
+        try:
+            os.ftruncate(fd, WINDOW * FRAME_BYTES)
+            return _SendChannel(_connect(peer.socket, hello, fds=[fd], check=check), fd)
+        finally:
+            os.close(fd)
 
     def close(self) -> None:
-        _hang_up(self._socket)
+        _shut_down(self._socket)
 
     def _accept(self) -> None:
         with self._socket:
             while True:
                 try:
-                    _sockets.add(sock := self._socket.accept()[0])
+                    sock, _ = self._socket.accept()
                 except OSError as error:
                     if error.errno in (errno.EINVAL, errno.EBADF):
                         return
-                    # Out of descriptors, perhaps. Hanging up would pass for our death.
+                    # Out of descriptors, perhaps. Closing the socket would look like our death.
+                    logger.debug("cannot accept a connection for now: %s", error)
                     time.sleep(TICK)
                 else:
-                    threading.Thread(target=self._greet, args=[sock], daemon=True).start()
+                    _sockets.add(sock)
+                    start_thread(self._handshake, sock)
 
-    def _greet(self, sock: socket.socket) -> None:
+    def _handshake(self, sock: socket.socket) -> None:
+        """Reads a caller's hello. With shared memory attached, it opens a data channel."""
         fds: list[int] = []
         try:
             sock.settimeout(_HELLO_TIMEOUT)
             data, fds, _, _ = socket.recv_fds(sock, _LONGEST_MESSAGE, 1)
             sock.settimeout(None)
             hello = dict(json.loads(data))
-            _, user, _ = struct.unpack(
-                "3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            )
-            refusal = self._door.refusal(hello) if user == os.getuid() else "it is another user's"
+            refusal = self._reason_to_refuse(sock, hello)
             if refusal:
                 sock.send(refusal.encode())
                 sock.close()
             elif fds:
-                self._door.take_inlet(hello, _RecvChannel(sock, fds[0]))
-                sock.send(_WELCOME)
+                self._acceptor.add_recv_channel(hello, _RecvChannel(sock, fds[0]))
+                sock.send(_ACCEPTED)
             else:
-                # First, since taking it may send news at once.
-                sock.send(_WELCOME)
-                self._door.take_line(hello, _ControlChannel(sock))
-        except (OSError, ValueError, TypeError):
+                # First, since the acceptor may send control messages at once.
+                sock.send(_ACCEPTED)
+                self._acceptor.add_control_channel(hello, _ControlChannel(sock))
+        except (OSError, ValueError, TypeError) as error:
+            logger.debug("dropping a connection whose handshake has failed: %r", error)
             sock.close()
         finally:
             for fd in fds:
                 os.close(fd)
 
-
-def dial_line(name: str, hello: Hello, check: Check) -> "_ControlChannel":
-    sock = _dial(name, hello, [], check)
-    _tick_every(sock, 0)
-    return _ControlChannel(sock)
-
-
-def dial_outlet(name: str, hello: Hello, check: Check) -> "_SendChannel":
-    fd = memfd_create("elastic-collectives")
-    try:
-        os.ftruncate(fd, WINDOW * FRAME_BYTES)
-        return _SendChannel(_dial(name, hello, [fd], check), fd)
-    finally:
-        os.close(fd)
+    def _reason_to_refuse(self, sock: socket.socket, hello: Hello) -> str | None:
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        _, user, _ = _CREDENTIALS.unpack(credentials)
+        if user != os.getuid():
+            return "it is another user's"
+        return self._acceptor.reason_to_refuse(hello)
 
 
 class _SendChannel:
+    """Writes frames to a ring of `WINDOW` slots, which the receiver frees one by one."""
+
     def __init__(self, sock: socket.socket, fd: int) -> None:
         self._socket = sock
-        self._slots = _map(fd, mmap.PROT_READ | mmap.PROT_WRITE)
-        self._inline = np.empty(_INLINE, np.uint8)
-        self._free = WINDOW
-        self._next = 0
+        self._slots = _map_slots(fd, mmap.PROT_READ | mmap.PROT_WRITE)
+        self._inline = np.empty(_INLINE_BYTES, np.uint8)
+        self._free_slots = WINDOW
+        self._next_slot = 0
 
     def send(self, header: bytes, data: Array, check: Check) -> None:
-        if len(data) > _INLINE:
+        if len(data) > _INLINE_BYTES:
             self.reserve(len(data), check)[:] = data
         self.commit(header, data, check)
 
     def reserve(self, size: int, check: Check) -> Array:
-        if size <= _INLINE:
+        if size <= _INLINE_BYTES:
             return self._inline[:size]
-        while not self._free:
+        while not self._free_slots:
             _receive_into(self._socket, bytearray(1), check)
-            self._free += 1
-        return self._slots[self._next][:size]
+            self._free_slots += 1
+        return self._slots[self._next_slot][:size]
 
     def commit(self, header: bytes, data: Array, check: Check) -> None:
-        if len(data) <= _INLINE:
-            frame = b"".join((header, _PLACE.pack(_NO_SLOT, len(data)), data.data))
+        if len(data) <= _INLINE_BYTES:
+            frame = b"".join((header, _LOCATION.pack(_NO_SLOT, len(data)), data.data))
         else:
-            frame = header + _PLACE.pack(self._next, len(data))
-            self._free = self._free - 1
-            self._next = (self._next + 1) % WINDOW
+            frame = header + _LOCATION.pack(self._next_slot, len(data))
+            self._free_slots -= 1
+            self._next_slot = (self._next_slot + 1) % WINDOW
         while True:
             try:
                 self._socket.send(frame, socket.MSG_NOSIGNAL)
@@ -156,37 +177,40 @@ class _SendChannel:
             except OSError:
                 raise ClosedError from None
 
-    def close(self, patience: float = 0) -> None:
-        _hang_up(self._socket)
+    def close(self, timeout: float = 0) -> None:
+        _shut_down(self._socket)
 
     def __del__(self) -> None:
         self._socket.close()
 
 
 class _RecvChannel:
+    """Reads frames in place, and frees each one's slot when it is asked for the next."""
+
     def __init__(self, sock: socket.socket, fd: int) -> None:
         self._socket = sock
-        self._slots = _map(fd, mmap.PROT_READ)
-        self._frame = bytearray(_PREFIX + _INLINE)
-        self._inline = np.frombuffer(self._frame, np.uint8)[_PREFIX:]
+        self._slots = _map_slots(fd, mmap.PROT_READ)
+        self._frame = bytearray(_PREFIX_BYTES + _INLINE_BYTES)
+        self._inline = np.frombuffer(self._frame, np.uint8)[_PREFIX_BYTES:]
         self._holds_slot = False
-        _tick_every(sock, TICK)
+        _set_timeout(sock, TICK)
 
     def receive(self, check: Check) -> tuple[bytes, Array]:
         if self._holds_slot:
             self._holds_slot = False
+            # Not `contextlib.suppress`, which would cost time for each frame.
             try:  # noqa: SIM105
-                self._socket.send(b"\0", socket.MSG_NOSIGNAL)
+                self._socket.send(_SLOT_IS_FREE, socket.MSG_NOSIGNAL)
             except OSError:
                 pass  # It has gone, and what it sent is still to be read.
         _receive_into(self._socket, self._frame, check)
-        slot, size = _PLACE.unpack_from(self._frame, HEADER_BYTES)
+        slot, size = _LOCATION.unpack_from(self._frame, HEADER_BYTES)
         self._holds_slot = slot != _NO_SLOT
         data = self._slots[slot] if self._holds_slot else self._inline
         return bytes(self._frame[:HEADER_BYTES]), data[:size]
 
     def close(self) -> None:
-        _hang_up(self._socket)
+        _shut_down(self._socket)
 
     def __del__(self) -> None:
         self._socket.close()
@@ -206,23 +230,24 @@ class _ControlChannel:
         return bytes(buffer[: _receive_into(self._socket, buffer, lambda: None)])
 
     def close(self) -> None:
-        _hang_up(self._socket)
+        _shut_down(self._socket)
 
     def __del__(self) -> None:
         self._socket.close()
 
 
-def _dial(name: str, hello: Hello, fds: list[int], check: Check) -> socket.socket:
+def _connect(name: str, hello: Hello, *, fds: list[int], check: Check) -> socket.socket:
     sock = _new_socket()
     reply = bytearray(_LONGEST_MESSAGE)
     try:
-        _tick_every(sock, TICK)
+        _set_timeout(sock, TICK)
         try:
             sock.connect(f"\0{name}")
             socket.send_fds(sock, [json.dumps(hello).encode()], fds)
         except (ConnectionError, FileNotFoundError):
             raise ClosedError from None
-        if (answer := reply[: _receive_into(sock, reply, check)]) != _WELCOME:
+        answer = reply[: _receive_into(sock, reply, check)]
+        if answer != _ACCEPTED:
             raise RefusedError(answer.decode(errors="replace"))
     except BaseException:
         sock.close()
@@ -231,9 +256,11 @@ def _dial(name: str, hello: Hello, fds: list[int], check: Check) -> socket.socke
 
 
 def _receive_into(sock: socket.socket, buffer: bytearray, check: Check) -> int:
+    """Waits for one message, and returns its size. Calls `check` at each timeout."""
     while True:
         try:
-            if size := sock.recv_into(buffer):
+            size = sock.recv_into(buffer)
+            if size:
                 return size
         except BlockingIOError:
             check()
@@ -247,23 +274,24 @@ def _receive_into(sock: socket.socket, buffer: bytearray, check: Check) -> int:
 
 
 def _new_socket() -> socket.socket:
-    _sockets.add(sock := socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    _sockets.add(sock)
     sock.settimeout(None)
     return sock
 
 
-def _tick_every(sock: socket.socket, interval: float) -> None:
-    """In the kernel, since Python's own timeout costs a second system call each time."""
+def _set_timeout(sock: socket.socket, interval: float) -> None:
+    """Sets the kernel's timeout, since Python's costs a second system call. 0 is none."""
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(interval * 1e6)))
 
 
-def _map(fd: int, protection: int) -> list[Array]:
+def _map_slots(fd: int, protection: int) -> list[Array]:
     memory = mmap.mmap(fd, WINDOW * FRAME_BYTES, prot=protection)
     return list(np.frombuffer(memory, np.uint8).reshape(WINDOW, FRAME_BYTES))
 
 
-def _hang_up(sock: socket.socket) -> None:
-    """Wakes whoever waits on it. Closing is left to the last user, lest its number be reused."""
+def _shut_down(sock: socket.socket) -> None:
+    """Wakes whoever waits on a socket. Its last user closes it, so its number is not reused."""
     with contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)

@@ -1,16 +1,18 @@
-"""Links between nodes: one gRPC stream each, of raw bytes that protobuf never sees."""
+"""Channels between nodes: one gRPC stream each, of raw bytes that protobuf never sees."""
 
 import contextlib
 import ctypes
 import json
+import logging
 import os
 import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 # With it, gRPC stops its threads around each fork, such as a data loader's, and may not recover.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -19,30 +21,40 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import grpc
 import numpy as np
 
+from elastic.collectives.group import Check
 from elastic.collectives.grpc.transport.base import (
     FRAME_BYTES,
     HEADER_BYTES,
     TICK,
     WINDOW,
     Acceptor,
-    Check,
     ClosedError,
     Hello,
     PeerAddress,
     RefusedError,
 )
+from elastic.concurrency.threads import in_thread, start_thread
 from elastic.dtypes import Array
 from elastic.net import channels
 from elastic.net.address import host_and_port, is_loopback
 from elastic.net.security import Security
 
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+# What a stream-stream call returns: a `grpc.Call`, a `grpc.Future` and an iterator of responses.
+_Call = Any
+
 _SERVICE = "elastic.v1.Transport"
 _METHOD = "Open"
 # So that the data behind a header is aligned for any dtype.
 _PADDING = bytes(-HEADER_BYTES % 16)
-_MOST_STREAMS = 16_384
-_COST_OF_AN_ITEM = 100
-_LARGE_BLOCK = 30 << 20
+_MAX_STREAMS = 16_384
+_ITEM_OVERHEAD_BYTES = 100
+_LARGE_BLOCK_BYTES = 30 << 20
+_ACCEPTED = b""
+# In gRPC's words for a failed connection. Any others mean that the process has simply gone.
+_UNREACHABLE = ("no route", "unreachable", "timed out", "resol")
 _OPTIONS: list[tuple[str, object]] = [
     ("grpc.max_receive_message_length", 2 * FRAME_BYTES),
     # A fixed window is what bounds the memory behind a slow receiver.
@@ -58,27 +70,28 @@ _OPTIONS: list[tuple[str, object]] = [
     ("grpc.so_reuseport", 0),
 ]
 
+# Ours and our peers'. They tell gRPC's sockets from the process's others.
 _ports: set[int] = set()
 _libc = ctypes.CDLL(None)
 
 
 def _close_in_child() -> None:
-    """A data loader that held them open would hide its parent's death."""
+    """Closes gRPC's sockets in a forked child. A data loader's would hide its parent's death."""
     if not _ports:
         return
-    nothing = os.open(os.devnull, os.O_RDWR)
+    null = os.open(os.devnull, os.O_RDWR)
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             if _is_ours(fd):
-                os.dup2(nothing, fd, inheritable=False)
-    os.close(nothing)
+                os.dup2(null, fd, inheritable=False)
+    os.close(null)
 
 
 def _is_ours(fd: int) -> bool:
     # Not through `socket.socket`, which could change its mode for the parent too.
     address = ctypes.create_string_buffer(128)
-    for ask in (_libc.getsockname, _libc.getpeername):
-        if ask(fd, address, ctypes.byref(ctypes.c_uint(len(address)))) == 0:
+    for get_name in (_libc.getsockname, _libc.getpeername):
+        if get_name(fd, address, ctypes.byref(ctypes.c_uint(len(address)))) == 0:
             (family,) = struct.unpack_from("H", address)
             (port,) = struct.unpack_from("!2xH", address)
             if family in (socket.AF_INET, socket.AF_INET6) and port in _ports:
@@ -86,8 +99,11 @@ def _is_ours(fd: int) -> bool:
     return False
 
 
+os.register_at_fork(after_in_child=_close_in_child)
+
+
 class _Queue:
-    """Holds about a window's bytes, and either end may close it."""
+    """A queue that holds about a window's bytes, and that either end may close."""
 
     def __init__(self) -> None:
         self._items: deque[bytes] = deque()
@@ -99,12 +115,12 @@ class _Queue:
         while True:
             with self._changed:
                 if self._room <= 0 and not self._closed:
-                    self._changed.wait(check and TICK)
+                    self._changed.wait(TICK if check else None)
                 if self._closed:
                     raise ClosedError
                 if self._room > 0:
                     self._items.append(item)
-                    self._room -= len(item) + _COST_OF_AN_ITEM
+                    self._room -= len(item) + _ITEM_OVERHEAD_BYTES
                     self._changed.notify_all()
                     return
             if check:
@@ -114,10 +130,10 @@ class _Queue:
         while True:
             with self._changed:
                 if not (self._items or self._closed):
-                    self._changed.wait(check and TICK)
+                    self._changed.wait(TICK if check else None)
                 if self._items:
                     self._changed.notify_all()
-                    self._room += len(self._items[0]) + _COST_OF_AN_ITEM
+                    self._room += len(self._items[0]) + _ITEM_OVERHEAD_BYTES
                     return self._items.popleft()
                 if self._closed:
                     raise ClosedError
@@ -125,6 +141,7 @@ class _Queue:
                 check()
 
     def offer(self, item: bytes) -> None:
+        """Puts an item if there is room, and else drops it."""
         if self._room > 0:
             with contextlib.suppress(ClosedError):
                 self.put(item)
@@ -140,122 +157,134 @@ class _Queue:
                 yield self.get()
 
 
-class _Threads(ThreadPoolExecutor):
-    """A stream lives as long as its group, and Python would join a pool's threads before atexit."""
+class _ThreadPerStream(ThreadPoolExecutor):
+    """Serves each stream on a daemon thread.
 
-    def submit(self, work: Any, /, *arguments: Any, **options: Any) -> Any:
-        future: Any = Future()
+    A stream lives as long as its group, but Python joins a pool's threads before `atexit`.
+    """
 
-        def run() -> None:
-            try:
-                future.set_result(work(*arguments, **options))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, name="elastic-stream", daemon=True).start()
-        return future
+    def submit(self, work: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:
+        return in_thread(partial(work, *arguments, **options), name="elastic-stream")
 
 
-class Server:
-    def __init__(self, address: str, security: Security, door: Acceptor) -> None:
-        self._door = door
+class GrpcTransport:
+    """Runs this process's gRPC server, and connects to those of other processes."""
+
+    def __init__(self, address: str, security: Security, acceptor: Acceptor) -> None:
+        self._acceptor = acceptor
         self._security = security
         # Having freed one large block, glibc keeps frames' memory, and spares their page faults.
-        np.empty(_LARGE_BLOCK, np.uint8)
+        np.empty(_LARGE_BLOCK_BYTES, np.uint8)
         self._channels: dict[str, grpc.Channel] = {}
         self._server = grpc.server(
-            _Threads(), options=_OPTIONS, maximum_concurrent_rpcs=_MOST_STREAMS
+            _ThreadPerStream(), options=_OPTIONS, maximum_concurrent_rpcs=_MAX_STREAMS
         )
-        method: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(self._serve)
+        # Not a generated stub, since protobuf would copy each frame twice more.
+        method: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(
+            self._serve
+        )
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: method})]
         )
-        everywhere = address if is_loopback(address) else "::"
-        self.port = channels.listen(self._server, host_and_port(everywhere, 0), security)
+        interface = address if is_loopback(address) else "::"
+        self.port = channels.listen(self._server, host_and_port(interface, 0), security)
         _ports.add(self.port)
         self._server.start()
 
-    def dial_line(self, peer: PeerAddress, hello: Hello, check: Check) -> "_ControlChannel":
+    def open_control_channel(
+        self, peer: PeerAddress, hello: Hello, check: Check
+    ) -> "_ControlChannel":
         outgoing = _Queue()
-        return _ControlChannel(outgoing, self._dial(peer, hello, outgoing, check))
+        call = self._open_stream(peer, hello, outgoing=outgoing, check=check)
+        return _ControlChannel(outgoing, call)
 
-    def dial_outlet(self, peer: PeerAddress, hello: Hello, check: Check) -> "_SendChannel":
+    def open_send_channel(self, peer: PeerAddress, hello: Hello, check: Check) -> "_SendChannel":
         outgoing = _Queue()
-        return _SendChannel(outgoing, self._dial(peer, hello, outgoing, check))
+        call = self._open_stream(peer, hello, outgoing=outgoing, check=check)
+        return _SendChannel(outgoing, call)
 
     def close(self) -> None:
         self._server.stop(None).wait(1)
         for channel in self._channels.values():
             channel.close()
 
-    def _dial(self, peer: PeerAddress, hello: Hello, outgoing: _Queue, check: Check) -> Any:
+    def _open_stream(
+        self, peer: PeerAddress, hello: Hello, *, outgoing: _Queue, check: Check
+    ) -> _Call:
+        """Opens a stream that sends what is put in `outgoing`, and waits for the peer's answer."""
         _ports.add(peer.port)
-        if (channel := self._channels.get(peer.id)) is None:
-            channel = self._channels.setdefault(peer.id, self._connect(peer))
+        channel = self._channels.get(peer.id)
+        if channel is None:
+            channel = self._channels.setdefault(peer.id, self._make_channel(peer))
         outgoing.put(json.dumps(hello).encode())
-        open_stream: Any = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
+        open_stream: Callable[..., _Call] = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
         call = open_stream(iter(outgoing))
-        answered = _Queue()
         call.add_done_callback(lambda _: outgoing.close())
+        answers = _Queue()
 
-        def await_answer() -> None:
+        # On a thread, since `next` has no timeout with which to keep calling `check`.
+        def read_answer() -> None:
             with contextlib.suppress(grpc.RpcError, StopIteration):
-                answered.put(next(call))
-            answered.close()
+                answers.put(next(call))
+            answers.close()
 
-        threading.Thread(target=await_answer, daemon=True).start()
+        start_thread(read_answer)
         try:
-            if answer := answered.get(check):
+            answer = answers.get(check)
+            if answer != _ACCEPTED:
                 raise RefusedError(answer.decode(errors="replace"))
-        except BaseException as error:
+        except ClosedError:
             call.cancel()
-            if isinstance(error, ClosedError) and (why := self._why_unreachable(peer, call)):
-                raise RefusedError(why) from None
+            reason = self._why_unreachable(peer, call)
+            if reason:
+                raise RefusedError(reason) from None
+            raise
+        except BaseException:
+            call.cancel()
             raise
         return call
 
-    def _why_unreachable(self, peer: PeerAddress, call: Any) -> str | None:
-        """Unless it has simply gone."""
-        if why := channels.explain_rejection(call, self._security):
-            return why
+    def _why_unreachable(self, peer: PeerAddress, call: _Call) -> str | None:
+        """Says why a stream did not open, or returns None if the peer has simply gone."""
+        rejection = channels.rejection(call, self._security)
+        if rejection:
+            return rejection
         details = (call.details() or "").lower()
-        cause = next(
-            (w for w in ("no route", "unreachable", "timed out", "resol") if w in details), ""
-        )
-        return (
-            f"{host_and_port(peer.address, peer.port)} cannot be reached ({details})"
-            if cause
-            else None
-        )
+        if any(words in details for words in _UNREACHABLE):
+            return f"{host_and_port(peer.host, peer.port)} cannot be reached ({details})"
+        return None
 
-    def _connect(self, peer: PeerAddress) -> grpc.Channel:
-        target = host_and_port(peer.address, peer.port)
+    def _make_channel(self, peer: PeerAddress) -> grpc.Channel:
+        target = host_and_port(peer.host, peer.port)
         tls = self._security.tls
         if tls is None:
             return grpc.insecure_channel(target, _OPTIONS)
-        options = _OPTIONS + [("grpc.ssl_target_name_override", tls.server_name)] * bool(
-            tls.server_name
-        )
+        options = list(_OPTIONS)
+        if tls.server_name:
+            options.append(("grpc.ssl_target_name_override", tls.server_name))
         return grpc.secure_channel(target, grpc.ssl_channel_credentials(*tls.read()), options)
 
     def _serve(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        """Serves a peer's stream for as long as it lives. Its first message is the hello."""
         try:
             hello = dict(json.loads(next(incoming)))
-        except (ValueError, TypeError, StopIteration, RecursionError, grpc.RpcError):
+        except (ValueError, TypeError, StopIteration, RecursionError, grpc.RpcError) as error:
+            logger.debug("dropping a stream with no valid hello: %r", error)
             return
-        if refusal := self._door.refusal(hello):
+        refusal = self._acceptor.reason_to_refuse(hello)
+        if refusal:
             yield refusal.encode()
         elif hello.get("lane") is None:
             outgoing = _Queue()
-            outgoing.put(b"")
+            outgoing.put(_ACCEPTED)
             context.add_callback(outgoing.close)
-            self._door.take_line(hello, _ControlChannel(outgoing, incoming))
+            self._acceptor.add_control_channel(hello, _ControlChannel(outgoing, incoming))
             yield from outgoing
         else:
             frames = _Queue()
-            self._door.take_inlet(hello, _RecvChannel(frames, context))
+            self._acceptor.add_recv_channel(hello, _RecvChannel(frames, context))
             try:
-                yield b""
+                yield _ACCEPTED
                 with contextlib.suppress(ClosedError, grpc.RpcError):
                     for frame in incoming:
                         frames.put(frame)
@@ -264,7 +293,7 @@ class Server:
 
 
 class _SendChannel:
-    def __init__(self, outgoing: _Queue, call: Any) -> None:
+    def __init__(self, outgoing: _Queue, call: _Call) -> None:
         self._outgoing = outgoing
         self._call = call
         self._scratch = np.empty(FRAME_BYTES, np.uint8)
@@ -277,10 +306,10 @@ class _SendChannel:
     def reserve(self, size: int, check: Check) -> Array:
         return self._scratch[:size]
 
-    def close(self, patience: float = 0) -> None:
+    def close(self, timeout: float = 0) -> None:
         self._outgoing.close()
         with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
-            self._call.exception(patience)
+            self._call.exception(timeout)
         self._call.cancel()
 
 
@@ -314,6 +343,3 @@ class _ControlChannel:
 
     def close(self) -> None:
         self._outgoing.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)

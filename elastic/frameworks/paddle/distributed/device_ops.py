@@ -1,33 +1,29 @@
-"""Any reduction of any dtype: by the library where it is sure to be right, and else by NumPy."""
+"""Paddle's memory, streams and arithmetic on a device. `vendor.backend` has the contracts."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from elastic import dtypes
-from elastic.collectives.group import Op, Shape
+from elastic.collectives.group import Check, Op, Shape
 from elastic.collectives.grpc.reduction import reduction_of
-from elastic.collectives.vendor.backend import Check, Event, Stream
+from elastic.collectives.vendor.backend import Event, Stream, Task, poll_device
 from elastic.dtypes import Array, DType
 from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.arrays import TO_PADDLE, on_host, to_numpy
 from elastic.frameworks.paddle.distributed.host import dtype_of
 from elastic.frameworks.paddle.distributed.libraries import Library
 
-# MERGED
-# Paddle's tensors on a group's device. It uses few kernels, since a device may lack any.
-
-
 BYTE = dtypes.BY_NAME["uint8"]
 
 
 class Memory:
+    """Paddle's tensors on a group's device. It uses few kernels, since a device may lack any."""
+
     def __init__(self, device: str) -> None:
         self.device = device
         self.place = devices.place_of(device)
@@ -46,14 +42,15 @@ class Memory:
         return arrays.view_of(words, [count], dtype)
 
     def integers(self, values: list[int]) -> Tensor:
-        return self.holding(np.array(values, np.int64))
+        return self.from_numpy(np.array(values, np.int64))
 
-    def holding(self, array: Array) -> Tensor:
+    def from_numpy(self, array: Array) -> Tensor:
         tensor = arrays.from_numpy(array)
         return tensor if self.device == "cpu" else _compat.copy_to(tensor, self.place)
 
-    def joined(self, parts: Sequence[Tensor]) -> Tensor | None:
-        if not (filled := [part for part in parts if 0 not in part.shape]):
+    def flat_view(self, parts: Sequence[Tensor]) -> Tensor | None:
+        filled = [part for part in parts if 0 not in part.shape]
+        if not filled:
             return None
         first = filled[0]
         count = 0
@@ -73,17 +70,17 @@ class Memory:
 
 
 def as_bytes(whole: Tensor) -> Tensor:
+    """Views a flat tensor as bytes."""
     return arrays.view_of(whole, [len(whole) * whole.element_size()], BYTE)
 
 
-# MERGED
-# Order on a device, where all of a process's threads share one current stream.
-#
-# That stream is put behind a call only once the call is done. Or a message that another thread has
-# yet to launch would wait behind it, while the call's peers wait for the message.
-
-
 class Streams:
+    """Orders work on a device, where all of a process's threads share one current stream.
+
+    That stream is put behind a call only once the call is done. Otherwise a message that another
+    thread has yet to launch would wait behind it, while the call's peers wait for the message.
+    """
+
     def __init__(self, device: str, has_streams: bool) -> None:
         self._device = device
         self._has_streams = has_streams
@@ -91,34 +88,31 @@ class Streams:
     def current(self) -> Stream:
         return None
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         return None
 
-    def follow(self, event: Event) -> None:
+    def wait_event(self, event: Event) -> None:
         pass
 
-    def follow_task(self, task: Any, check: Check) -> None:
-        began = time.monotonic()
-        while not task.is_completed():
-            check()
-            time.sleep(min((time.monotonic() - began) / 10, 0.01))
+    def wait_task(self, task: Task, check: Check) -> None:
+        poll_device(task.is_completed, check)
         task.wait()
 
-    def drain(self, check: Check) -> None:
+    def synchronize(self, check: Check) -> None:
         # A library with streams of its own has been waited for already.
         if not self._has_streams:
             paddle.device.current_stream(devices.place_of(self._device)).synchronize()
 
     @contextlib.contextmanager
-    def unrecorded(self) -> Iterator[None]:
+    def no_grad(self) -> Iterator[None]:
         is_mixed = paddle.amp.is_autocast_enabled()
         with paddle.amp.auto_cast(False) if is_mixed else contextlib.nullcontext():
             yield
 
-    def back_on(self, stream: Stream) -> contextlib.AbstractContextManager[None]:
-        return self.unrecorded()
+    def on_stream(self, stream: Stream) -> contextlib.AbstractContextManager[None]:
+        return self.no_grad()
 
-    def aside(self, stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    def side_stream(self, stream: Stream | None) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
 
@@ -126,40 +120,41 @@ _HALVES = ("float16", "bfloat16")
 
 
 class Arithmetic:
-    def __init__(
-        self, library: Library, memory: Memory, asked: Op, dtype: DType, ranks: int
-    ) -> None:
+    """Reduces with the library where that is sure to be right, and otherwise with NumPy."""
+
+    def __init__(self, library: Library, memory: Memory, op: Op, dtype: DType, ranks: int) -> None:
         wide = dtypes.BY_NAME["float32"] if dtype.name in _HALVES else dtype
         # A library's min and max would drop a NaN.
-        known = ("sum", "product", *(["avg"] if dtype.is_floating else ["min", "max"]))
-        self.is_native = wide.name in library.dtypes and asked in known
-        self._divides = self.is_native and asked == "avg"
-        self.op: Op = "sum" if self._divides else asked
+        trusted = ["sum", "product"]
+        trusted += ["avg"] if dtype.is_floating else ["min", "max"]
+        self.is_native = wide.name in library.dtypes and op in trusted
+        self._divides = self.is_native and op == "avg"
+        self.op: Op = "sum" if self._divides else op
         self._dtype = dtype
-        self._on_the_wire = wide if self.is_native else dtype
+        self._wire_dtype = wide if self.is_native else dtype
         self._memory = memory
         self._ranks = ranks
 
     def encode(self, values: Tensor) -> Tensor:
-        return _cast(values, self._on_the_wire)
+        return _cast(values, self._wire_dtype)
 
     def decode(self, total: Tensor) -> Tensor:
         if self._divides:
             # By a tensor, since Paddle would multiply by a number's inverse, which is not exact.
-            ranks = self._memory.holding(np.full(1, self._ranks, self._on_the_wire.numpy))
+            ranks = self._memory.from_numpy(np.full(1, self._ranks, self._wire_dtype.numpy))
             total = paddle.divide(total, ranks)
         return _cast(total, self._dtype)
 
     def fold(self, terms: Tensor) -> Tensor:
-        first, *others = to_numpy(on_host(terms), self._on_the_wire).reshape(self._ranks, -1)
-        reduction = reduction_of(self.op, self._on_the_wire, self._ranks)
-        total = first.astype(reduction.wide)
+        first, *others = to_numpy(on_host(terms), self._wire_dtype).reshape(self._ranks, -1)
+        reduction = reduction_of(self.op, self._wire_dtype, self._ranks)
+        total = first.astype(reduction.accumulator)
         result = np.empty_like(first)
         with np.errstate(all="ignore"):
             for term in others:
                 reduction.combine(total, term, total)
             reduction.finish(total, result)
-        return self._memory.holding(result)
+        return self._memory.from_numpy(result)
 
 
 def _cast(values: Tensor, dtype: DType) -> Tensor:

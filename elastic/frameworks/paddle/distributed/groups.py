@@ -2,38 +2,30 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from paddle.version import full_version
 
 from elastic.collectives.group import Group
 from elastic.collectives.grpc.group import GrpcGroup
-from elastic.collectives.vendor.backend import VendorBackend
+from elastic.collectives.store import Store
+from elastic.collectives.vendor.backend import CommInitArgs, VendorBackend
 from elastic.collectives.vendor.group import VendorGroup
 from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.distributed.device_ops import Arithmetic, Memory, Streams
 from elastic.frameworks.paddle.distributed.host import PaddleStager
-from elastic.frameworks.paddle.distributed.libraries import LIBRARIES
-from elastic.frameworks.paddle.distributed.vendor import Alone, Connection, OneStreamGroup
+from elastic.frameworks.paddle.distributed.libraries import LIBRARIES, Library
+from elastic.frameworks.paddle.distributed.vendor import (
+    Connection,
+    OneStreamGroup,
+    SingleRankConnection,
+)
 
 
 def check_backend(backend: str, device: str) -> None:
+    """Raises a `ValueError` that says what to do, unless the back end can run on the device."""
     kind, _ = devices.parse(device)
-    if library := LIBRARIES.get(backend):
-        if not library.is_installed:
-            raise ValueError(
-                f"the back end {backend} is not in Paddle {full_version}. "
-                + devices.INSTALL.format(library.comes_with)
-            )
-        if problem := _compat.problem("a back end other than grpc"):
-            raise ValueError(problem)
-        wanted = None if kind in devices.custom_kinds() else kind
-        if library.device != wanted:
-            suited = [it.name for it in LIBRARIES.values() if it.device == wanted]
-            raise ValueError(
-                f"the back end {backend} is for {library.device or 'custom'} devices, not "
-                f"{device}. Use such a device, or the back end {' or '.join([*suited, 'grpc'])}."
-            )
+    if backend in LIBRARIES:
+        _check_library(LIBRARIES[backend], device, kind)
     devices.check_present(device)
 
 
@@ -43,20 +35,45 @@ def make_group(
     name: str,
     ranks: Sequence[int],
     rank: int,
-    store: Any,
+    store: Store,
     timeout: float,
 ) -> Group:
+    """Makes a group on a back end that `check_backend` has passed."""
     if backend == "grpc":
-        return GrpcGroup(name, ranks, rank, store, timeout, PaddleStager())
+        return GrpcGroup(name, ranks, rank, store=store, timeout=timeout, stager=PaddleStager())
     library = LIBRARIES[backend]
     memory = Memory(devices.choose(device, backend))
-    kit = VendorBackend(
-        library.name,
-        library.lacks,
-        memory,
-        Streams(memory.device, library.has_streams),
-        partial(Arithmetic, library, memory),
-        partial(Connection, library, memory, store) if len(ranks) > 1 else lambda _: Alone(memory),
+
+    def connect(arguments: CommInitArgs) -> Connection | SingleRankConnection:
+        if len(ranks) == 1:
+            return SingleRankConnection(memory)
+        return Connection(library, arguments, memory=memory, job_store=store)
+
+    vendor = VendorBackend(
+        name=library.name,
+        capabilities=library.capabilities,
+        memory=memory,
+        streams=Streams(memory.device, library.has_streams),
+        arithmetic=partial(Arithmetic, library, memory),
+        connect=connect,
     )
-    kind = VendorGroup if library.has_streams else OneStreamGroup
-    return kind(kit, name, ranks, rank, store, timeout)
+    group_class = VendorGroup if library.has_streams else OneStreamGroup
+    return group_class(name, ranks, rank, store=store, timeout=timeout, backend=vendor)
+
+
+def _check_library(library: Library, device: str, kind: str) -> None:
+    if not library.is_installed:
+        raise ValueError(
+            f"the back end {library.name} is not in Paddle {full_version}. "
+            + devices.INSTALL.format(library.comes_with)
+        )
+    problem = _compat.problem("a back end other than grpc")
+    if problem:
+        raise ValueError(problem)
+    wanted = None if kind in devices.custom_kinds() else kind
+    if library.device != wanted:
+        suitable = [other.name for other in LIBRARIES.values() if other.device == wanted]
+        raise ValueError(
+            f"the back end {library.name} is for {library.device or 'custom'} devices, not "
+            f"{device}. Use such a device, or the back end {' or '.join([*suitable, 'grpc'])}."
+        )

@@ -1,7 +1,6 @@
 """Paddle's tensors in host memory, for the `grpc` back end."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -13,7 +12,9 @@ from elastic.frameworks.paddle.arrays import FROM_PADDLE, download, to_numpy, up
 
 
 class PaddleStager:
-    def dtype_of(self, tensor: Any) -> DType:
+    """Views a contiguous host tensor in place, and copies any other."""
+
+    def dtype_of(self, tensor: object) -> DType:
         return dtype_of(tensor)
 
     def stage(self, tensor: Tensor, is_read: bool, is_written: bool) -> Staged:
@@ -22,18 +23,20 @@ class PaddleStager:
             return NumPyStager().stage(to_numpy(tensor, dtype), is_read, is_written)
         copy = np.empty(tensor.shape, dtype.numpy)
         fetch = partial(download, tensor, copy) if is_read else None
-        return copy.reshape(-1), fetch, partial(upload, copy, tensor) if is_written else None
+        write_back = partial(upload, copy, tensor) if is_written else None
+        return copy.reshape(-1), fetch, write_back
 
 
-def dtype_of(tensor: Any) -> DType:
+def dtype_of(tensor: object) -> DType:
+    """Returns a dense tensor's dtype. Raises `TypeError` for anything else."""
     if not isinstance(tensor, Tensor):
         what = str(type(tensor))
     elif not tensor.is_dense():
         what = "distributed tensor" if tensor.is_dist() else "sparse tensor"
     elif not (_compat.has_memory(tensor) or 0 in tensor.shape):
         what = "tensor that has no memory yet"
-    elif dtype := FROM_PADDLE.get(tensor.dtype):
-        return dtype
+    elif tensor.dtype in FROM_PADDLE:
+        return FROM_PADDLE[tensor.dtype]
     else:
         what = f"tensor of {tensor.dtype}"
     raise TypeError(f"a group cannot carry a {what}. Use a dense tensor.")

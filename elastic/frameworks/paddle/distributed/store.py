@@ -5,32 +5,33 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import paddle.distributed
 
 from elastic import descriptors, membership
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, StoreByteGather
-from elastic.concurrency import backoff
+from elastic.collectives.store import Store, missing_keys
+from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.errors import TrainingError
 from elastic.formatting import name_ranks, seconds
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.distributed.store_client import StoreClient, StoreError
 
 # By process, since a forked child cannot share a connection.
-_stores: dict[int, "StoreClient | _OwnStore"] = {}
+_stores: dict[int, Store] = {}
 _joined: set[int] = set()
 _opening = threading.Lock()
 
 
 def rank_and_size() -> tuple[int, int]:
+    """Returns this worker's rank and the world size, from Paddle's variables or else torch's."""
     member = membership.current("paddle")
     return member.rank, member.world_size
 
 
-def connect(timeout: float) -> Any:
-    """Every rank calls it, and waits for the others. A second call returns the same store."""
+def connect(timeout: float) -> Store:
+    """Returns the job's store, once every rank has called this. A second call does not wait."""
     store = _open(timeout)
     if os.getpid() not in _joined:
         try:
@@ -42,11 +43,15 @@ def connect(timeout: float) -> Any:
 
 
 def ranks() -> ByteGather | None:
-    """For a checkpoint, if this program has joined others, by `connect` or by Paddle's means."""
+    """Returns a checkpoint's way to the other ranks, if this program has joined them.
+
+    It may have done so by `connect`, or by Paddle's own means.
+    """
     rank, size = rank_and_size()
     if size == 1 or not (os.getpid() in _stores or paddle.distributed.is_initialized()):
         return None
-    if problem := _compat.problem("a checkpoint over Paddle's ranks"):
+    problem = _compat.problem("a checkpoint over Paddle's ranks")
+    if problem:
         raise CheckpointError(problem)
     try:
         return StoreByteGather(_open(DEFAULT_TIMEOUT), rank, size)
@@ -54,15 +59,17 @@ def ranks() -> ByteGather | None:
         raise CheckpointError(str(error)) from None
 
 
-def _open(timeout: float) -> "StoreClient | _OwnStore":
+def _open(timeout: float) -> Store:
     with _opening:
         if os.getpid() not in _stores:
             rank, size = rank_and_size()
-            _stores[os.getpid()] = _reach(rank, timeout) if size > 1 else _OwnStore()
+            _stores[os.getpid()] = (
+                _connect_to_rank_zero(rank, timeout) if size > 1 else _LocalStore()
+            )
         return _stores[os.getpid()]
 
 
-def _reach(rank: int, timeout: float) -> StoreClient:
+def _connect_to_rank_zero(rank: int, timeout: float) -> StoreClient:
     host, port = _address()
     if rank == 0:
         _serve(port)
@@ -76,10 +83,12 @@ def _reach(rank: int, timeout: float) -> StoreClient:
 
 
 def _address() -> tuple[str, int]:
-    """Where Paddle would look, or else where torch would."""
+    """Returns the store's address: where Paddle would look, or else where torch would."""
     get = os.environ.get
     endpoint = get("PADDLE_MASTER") or get("PADDLE_TRAINER_ENDPOINTS", "").partition(",")[0]
-    host, _, port = (endpoint or f"{get('MASTER_ADDR', '')}:{get('MASTER_PORT')}").rpartition(":")
+    if not endpoint:
+        endpoint = f"{get('MASTER_ADDR', '')}:{get('MASTER_PORT')}"
+    host, _, port = endpoint.rpartition(":")
     if not (host and port.isdigit()):
         raise TrainingError(
             f"this is one of {rank_and_size()[1]} workers, but PADDLE_MASTER does not say at which "
@@ -89,44 +98,48 @@ def _address() -> tuple[str, int]:
 
 
 def _serve(port: int) -> None:
-    """Told of the other ranks, Paddle would wait for them, holding the interpreter's lock."""
+    """Starts Paddle's global store, on rank 0."""
     descriptors.make_room_for(rank_and_size()[1])
-    alone = {"PADDLE_MASTER": f"127.0.0.1:{port}", "PADDLE_TRAINER_ID": "0"}
-    with _variables(**alone, PADDLE_TRAINERS_NUM="0"):
+    # Told of the other ranks, Paddle would wait for them, holding the interpreter's lock.
+    endpoint = f"127.0.0.1:{port}"
+    with _environment(PADDLE_MASTER=endpoint, PADDLE_TRAINER_ID="0", PADDLE_TRAINERS_NUM="0"):
         try:
             _compat.open_global_store()
         except Exception as error:
-            why = " ".join(str(error).split())
+            # Paddle's C++ errors arrive as several types.
+            reason = " ".join(str(error).split())
             raise ConnectionError(
-                f"rank 0 cannot open Paddle's store on port {port}: {why}"
+                f"rank 0 cannot open Paddle's store on port {port}: {reason}"
             ) from None
 
 
-def _wait_for_all(store: "StoreClient | _OwnStore", timeout: float) -> None:
-    (rank, size) = rank_and_size()
-    began = time.monotonic()
+def _wait_for_all(store: Store, timeout: float) -> None:
+    rank, size = rank_and_size()
+    deadline = time.monotonic() + timeout
     # Rank 0 may be in `init_parallel_env`, which counts those who have come.
     store.add("init/", 1)
     # Counted first, so that a rank that dies in between is never awaited past the deadline.
     store.add("elastic/came", 1)
     store.set(f"elastic/came/{rank}", "")
+    backoff = Backoff(growth=1.05, pollers=size)
     while store.add("elastic/came", 0) < size:
-        if (waited := time.monotonic() - began) > timeout:
-            absent = [other for other in range(size) if not store.check([f"elastic/came/{other}"])]
+        if time.monotonic() > deadline:
+            absent = missing_keys(store.check, [f"elastic/came/{other}" for other in range(size)])
             if absent:
                 raise TimeoutError(
                     f"{name_ranks(absent)} did not come within {seconds(timeout)}. Every rank must "
                     "call elastic.init()."
                 )
-        backoff.pause(min(max(waited / 20, 0.001), 0.05), size)
+        backoff.sleep()
     # Or rank 0 might exit, and take the store along, while others still ask it.
     store.add("elastic/met", 1)
-    while rank == 0 and store.add("elastic/met", 0) < size and time.monotonic() - began < timeout:
-        time.sleep(0.001)
+    if rank == 0:
+        wait_until(lambda: store.add("elastic/met", 0) >= size, deadline - time.monotonic())
 
 
 @contextlib.contextmanager
-def _variables(**values: str) -> Iterator[None]:
+def _environment(**values: str) -> Iterator[None]:
+    """Sets environment variables for the length of a block."""
     earlier = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
@@ -137,8 +150,8 @@ def _variables(**values: str) -> Iterator[None]:
         os.environ.update(earlier)
 
 
-class _OwnStore:
-    """For a job of one, which needs no port."""
+class _LocalStore:
+    """The store of a job of one worker, which needs no port."""
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
@@ -152,7 +165,8 @@ class _OwnStore:
 
     def add(self, key: str, amount: int) -> int:
         with self._lock:
-            self.set(key, str(total := int(self._values.get(key, 0)) + amount))
+            total = int(self._values.get(key, 0)) + amount
+            self.set(key, str(total))
         return total
 
     def check(self, keys: list[str]) -> bool:

@@ -10,54 +10,76 @@ import threading
 import time
 from enum import IntEnum
 
+from elastic.concurrency.backoff import Backoff
+
 
 class Command(IntEnum):
-    ADD, GET, CHECK, SET, WAIT = range(5)
+    ADD = 0
+    GET = 1
+    CHECK = 2
+    SET = 3
+    WAIT = 4
 
 
 class Reply(IntEnum):
-    WAITING, STOP_WAIT, READY, NOT_READY = range(4)
+    WAITING = 0
+    STOP_WAIT = 1
+    READY = 2
+    NOT_READY = 3
+
+
+# A command or a reply, a counter, and the length that goes ahead of a key or a value.
+CODE = struct.Struct("=i")
+COUNTER = struct.Struct("=q")
+_LENGTH = struct.Struct("=Q")
 
 
 class StoreError(RuntimeError):
-    pass
+    """The store cannot be reached, or has stopped answering."""
 
 
 class StoreClient:
+    """One connection, which any thread may use. After an error, every request fails."""
+
     def __init__(self, address: tuple[str, int], timeout: float) -> None:
         """It waits that long for the store to listen, and for each answer."""
-        self._socket = _dial(address, timeout)
+        self._socket = _connect(address, timeout)
         self._lock = threading.Lock()
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def set(self, key: str, value: str | bytes) -> None:
         data = value.encode() if isinstance(value, str) else value
-        self._ask(Command.SET, key, sized(data), 0)
+        self._request(Command.SET, key, with_length(data), reply_size=0)
 
     def get(self, key: str) -> bytes:
-        """Of a key that is there."""
-        return self._ask(Command.GET, key, b"", None)
+        """Returns the value of a key that exists."""
+        return self._request(Command.GET, key, reply_size=None)
 
     def add(self, key: str, amount: int) -> int:
-        (total,) = struct.unpack("=q", self._ask(Command.ADD, key, struct.pack("=q", amount), 8))
+        reply = self._request(Command.ADD, key, COUNTER.pack(amount), reply_size=COUNTER.size)
+        (total,) = COUNTER.unpack(reply)
         return int(total)
 
     def check(self, keys: list[str]) -> bool:
-        ready = struct.pack("=i", Reply.READY)
-        return all(self._ask(Command.CHECK, key, b"", 4) == ready for key in keys)
+        ready = CODE.pack(Reply.READY)
+        return all(self._request(Command.CHECK, key, reply_size=CODE.size) == ready for key in keys)
 
     def delete_key(self, key: str) -> bool:
-        """The store cannot forget a key, so this only frees its value."""
+        """Frees a key's value. Paddle's store cannot forget the key itself."""
         self.set(key, "0")
         return True
 
-    def _ask(self, command: Command, key: str, argument: bytes, length: int | None) -> bytes:
-        """`length` is the answer's, or None if the answer says it."""
-        request = struct.pack("=i", command) + sized(f"/{key}".encode()) + argument
+    def _request(
+        self, command: Command, key: str, argument: bytes = b"", *, reply_size: int | None
+    ) -> bytes:
+        """Sends a request and reads the reply, which gives its own size if `reply_size` is None."""
+        request = CODE.pack(command) + with_length(f"/{key}".encode()) + argument
         with self._lock:
             try:
                 self._socket.sendall(request)
-                return read_sized(self._socket) if length is None else read(self._socket, length)
+                if reply_size is None:
+                    return read_with_length(self._socket)
+                return read(self._socket, reply_size)
             except BaseException as error:
                 # The rest of this answer would be taken for the next.
                 self._socket.close()
@@ -66,25 +88,32 @@ class StoreClient:
                 raise
 
 
-def sized(data: bytes) -> bytes:
-    return struct.pack("=Q", len(data)) + data
+def with_length(data: bytes) -> bytes:
+    """Encodes a key or a value."""
+    return _LENGTH.pack(len(data)) + data
 
 
-def read_sized(connection: socket.socket) -> bytes:
-    return read(connection, *struct.unpack("=Q", read(connection, 8)))
+def read_with_length(connection: socket.socket) -> bytes:
+    """Reads a key or a value."""
+    (length,) = _LENGTH.unpack(read(connection, _LENGTH.size))
+    return read(connection, length)
 
 
 def read(connection: socket.socket, length: int) -> bytes:
-    rest = data = memoryview(bytearray(length))
+    """Reads exactly that many bytes."""
+    data = memoryview(bytearray(length))
+    rest = data
     while rest:
-        if not (taken := connection.recv_into(rest)):
+        received = connection.recv_into(rest)
+        if not received:
             raise ConnectionError("connection closed")
-        rest = rest[taken:]
+        rest = rest[received:]
     return bytes(data)
 
 
-def _dial(address: tuple[str, int], timeout: float) -> socket.socket:
-    began = time.monotonic()
+def _connect(address: tuple[str, int], timeout: float) -> socket.socket:
+    deadline = time.monotonic() + timeout
+    backoff = Backoff(growth=1.05)
     while True:
         try:
             connection = socket.create_connection(address, timeout)
@@ -93,6 +122,6 @@ def _dial(address: tuple[str, int], timeout: float) -> socket.socket:
                 return connection
             connection.close()
         except OSError as error:
-            if time.monotonic() - began > timeout:
+            if time.monotonic() > deadline:
                 raise StoreError(error.strerror or str(error)) from None
-        time.sleep(min(max((time.monotonic() - began) / 20, 0.001), 0.05))
+        backoff.sleep()

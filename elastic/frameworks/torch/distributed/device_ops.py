@@ -1,7 +1,6 @@
-"""Any reduction of any dtype, as one of 8-, 32- or 64-bit integers, or of float32 or float64."""
+"""torch's memory, streams and arithmetic on a device. `vendor.backend` has the contracts."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
@@ -9,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elastic.collectives.group import Op, Shape
-from elastic.collectives.vendor.backend import Check, Event, Lacks, Stream
+from elastic.collectives.group import Check, Op, Shape
+from elastic.collectives.vendor.backend import Capabilities, Event, Stream, Task, poll_device
 from elastic.dtypes import DType
 from elastic.frameworks.torch.arrays import TO_TORCH
 from elastic.frameworks.torch.distributed.host import dtype_of
 
-# MERGED
-# torch's tensors on a group's device.
-
 
 class Memory:
+    """torch's tensors on a group's device."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -40,7 +38,7 @@ class Memory:
     def integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
 
-    def joined(self, parts: Sequence[Tensor]) -> Tensor | None:
+    def flat_view(self, parts: Sequence[Tensor]) -> Tensor | None:
         first = parts[0]
         storage = first.untyped_storage().data_ptr()
         end = first.storage_offset()
@@ -59,12 +57,11 @@ class Memory:
         target.copy_(source)
 
 
-# MERGED
-# Order on a device. `torch.cpu` has streams and events that do nothing, so gloo runs this too.
-
-
 class Streams:
+    """Orders work on a device. `torch.cpu` has streams that do nothing, so gloo uses it too."""
+
     def __init__(self, device: torch.device) -> None:
+        # Such as `torch.cuda`.
         self._module: Any = getattr(torch, device.type)
         # Without an index it would mean another device on each thread.
         if device.type == "cpu":
@@ -76,37 +73,32 @@ class Streams:
     def current(self) -> Stream:
         return self._module.current_stream(self.device)
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         event = self._module.Event()
         event.record(self.current())
         return event
 
-    def follow(self, event: Event) -> None:
+    def wait_event(self, event: Event) -> None:
         event.wait(self.current())
 
-    def follow_task(self, task: Any, check: Check) -> None:
+    def wait_task(self, task: Task, check: Check) -> None:
         task.wait()
 
-    def unrecorded(self) -> contextlib.AbstractContextManager[object]:
+    def no_grad(self) -> contextlib.AbstractContextManager[object]:
         return torch.inference_mode()
 
-    def drain(self, check: Check) -> None:
-        """Polls, since nothing could end a `synchronize`."""
-        event = self.mark()
-        began = time.monotonic()
-        while not event.query():
-            check()
-            time.sleep(min((time.monotonic() - began) / 10, 0.01))
+    def synchronize(self, check: Check) -> None:
+        poll_device(self.record_event().query, check)
 
     @contextlib.contextmanager
-    def back_on(self, stream: Stream) -> Iterator[None]:
+    def on_stream(self, stream: Stream) -> Iterator[None]:
         with self._module.stream(stream), torch.inference_mode():
             yield
         if stream != self.current():
             self.current().wait_stream(stream)
 
     @contextlib.contextmanager
-    def aside(self, stream: Stream | None) -> Iterator[Stream]:
+    def side_stream(self, stream: Stream | None) -> Iterator[Stream]:
         self._module.set_device(self.device)
         stream = self._module.Stream() if stream is None else stream
         with self._module.stream(stream), torch.inference_mode():
@@ -129,36 +121,43 @@ _COMBINE: dict[Op, Callable[..., Tensor]] = {
 
 
 class Arithmetic:
-    def __init__(self, lacks: Lacks, asked: Op, of: DType, ranks: int) -> None:
-        dtype = TO_TORCH[of]
+    """Expresses any reduction as one of 8-, 32- or 64-bit integers, float32 or float64."""
+
+    def __init__(self, capabilities: Capabilities, op: Op, our_dtype: DType, ranks: int) -> None:
+        dtype = TO_TORCH[our_dtype]
         self._dtype = dtype
         self._ranks = ranks
-        self._averages = asked == "avg"
-        self._compares = asked in ("min", "max")
-        self.op: Op = "sum" if self._averages else asked
+        self._averages = op == "avg"
+        self._compares = op in ("min", "max")
+        self.op: Op = "sum" if self._averages else op
         if dtype is torch.bool:
-            self.op = _FOR_BOOL.get(asked, asked)
-        self._wide = torch.float64 if dtype is torch.float64 else torch.float32
-        self.is_native = self.op == "sum" if dtype.is_complex else self.op not in lacks.reductions
+            self.op = _FOR_BOOL.get(op, op)
+        self._float_dtype = torch.float64 if dtype is torch.float64 else torch.float32
+        if dtype.is_complex:
+            self.is_native = self.op == "sum"
+        else:
+            self.is_native = capabilities.bitwise_reductions or self.op not in ("and", "or", "xor")
 
     def encode(self, values: Tensor) -> Tensor:
         if self._dtype is torch.bool:
             return values.view(torch.uint8)
         if self._dtype.is_floating_point:
-            values = values.to(self._wide)
-            return self._in_order(values) if self._compares else values
-        if signed := _SIGNED.get(self._dtype):
-            values = self._shifted(values.view(signed))
+            values = values.to(self._float_dtype)
+            return self._as_ordered_integers(values) if self._compares else values
+        if self._dtype in _SIGNED:
+            values = self._flip_sign_bit(values.view(_SIGNED[self._dtype]))
         return values.int() if values.dtype is torch.int16 else values
 
     def decode(self, total: Tensor) -> Tensor:
         if self._dtype is torch.bool:
             return total.bitwise_and_(1).view(torch.bool)
-        if signed := _SIGNED.get(self._dtype):
-            return self._shifted(total.to(signed)).view(self._dtype)
+        if self._dtype in _SIGNED:
+            return self._flip_sign_bit(total.to(_SIGNED[self._dtype])).view(self._dtype)
         if self._dtype.is_floating_point and self._compares:
-            total = _flip_negatives(total).view(self._wide)
-        return (total.div_(self._ranks) if self._averages else total).to(self._dtype)
+            total = _flip_negatives(total).view(self._float_dtype)
+        if self._averages:
+            total.div_(self._ranks)
+        return total.to(self._dtype)
 
     def fold(self, terms: Tensor) -> Tensor:
         total, *others = terms.view(self._ranks, len(terms) // self._ranks).unbind()
@@ -166,14 +165,16 @@ class Arithmetic:
             _COMBINE[self.op](total, term, out=total)
         return total
 
-    def _shifted(self, values: Tensor) -> Tensor:
-        """Without its top bit flipped, a large unsigned number would compare as negative."""
+    def _flip_sign_bit(self, values: Tensor) -> Tensor:
+        """Prepares unsigned numbers for min or max, where large ones would count as negative."""
         return values ^ torch.iinfo(values.dtype).min if self._compares else values
 
-    def _in_order(self, values: Tensor) -> Tensor:
-        """As integers that compare alike, where a NaN wins. A library would drop it."""
-        keys = _flip_negatives(values.view(_SAME_WIDTH[self._wide]))
-        return keys.masked_fill_(values.isnan(), getattr(torch.iinfo(keys.dtype), self.op))
+    def _as_ordered_integers(self, values: Tensor) -> Tensor:
+        """Maps floats to integers of the same order. A NaN wins, where a library would drop it."""
+        keys = _flip_negatives(values.view(_SAME_WIDTH[self._float_dtype]))
+        limits = torch.iinfo(keys.dtype)
+        winner = limits.min if self.op == "min" else limits.max
+        return keys.masked_fill_(values.isnan(), winner)
 
 
 def _flip_negatives(bits: Tensor) -> Tensor:

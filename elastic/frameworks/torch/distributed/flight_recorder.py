@@ -6,30 +6,41 @@ from typing import Any
 from elastic.frameworks.torch import _compat
 
 _DUMPS = _compat.flight_recorders()
+_LONGEST_INPUTS = 120
 
 
 def counts() -> tuple[int, int]:
-    groups = [group for found in _read("pg_status", False) for group in found.values()]
-    made, ended = (
-        sum(max(int(group.get(key, 0)), 0) for group in groups)
-        for key in ("last_enqueued_collective", "last_completed_collective")
-    )
-    return made, ended
+    """Returns how many collectives have been enqueued, and how many completed, in all groups."""
+    enqueued = 0
+    completed = 0
+    for status_by_group in _read("pg_status", with_entries=False):
+        for status in status_by_group.values():
+            # They are -1 before a group's first call.
+            enqueued += max(int(status.get("last_enqueued_collective", 0)), 0)
+            completed += max(int(status.get("last_completed_collective", 0)), 0)
+    return enqueued, completed
 
 
 def last_calls(most: int) -> tuple[list[str], bool]:
-    entries = [entry for found in _read("entries", True) for entry in found]
+    """Describes the last calls, oldest first, and says whether any is still under way."""
+    entries = [entry for recorded in _read("entries", with_entries=True) for entry in recorded]
     entries.sort(key=lambda entry: entry["time_created_ns"])
-    return list(map(_describe, entries[-most:])), not all(entry["retired"] for entry in entries)
+    is_busy = not all(entry["retired"] for entry in entries)
+    return [_describe(entry) for entry in entries[-most:]], is_busy
 
 
-def _read(key: str, with_entries: bool) -> list[Any]:
-    return [found for dump in _DUMPS if (found := json.loads(dump(with_entries, False)).get(key))]
+def _read(key: str, *, with_entries: bool) -> list[Any]:
+    """Returns one field of each library's recorder, where that is not empty."""
+    only_active = False
+    values = [json.loads(dump(with_entries, only_active)).get(key) for dump in _DUMPS]
+    return [value for value in values if value]
 
 
 def _describe(entry: dict[str, Any]) -> str:
     tensors = zip(entry["input_dtypes"], entry["input_sizes"], strict=False)
-    given = " ".join(f"{dtype.lower()}{shape}" for dtype, shape in tensors)[:120]
+    inputs = " ".join(f"{dtype.lower()}{shape}" for dtype, shape in tensors)[:_LONGEST_INPUTS]
     name, description = entry["process_group"]
     group = {"default_pg": "world", "undefined": name, "": name}.get(description, description)
-    return f"{entry['profiling_name']}({given}) in group {group}, call {entry['collective_seq_id']}"
+    return (
+        f"{entry['profiling_name']}({inputs}) in group {group}, call {entry['collective_seq_id']}"
+    )

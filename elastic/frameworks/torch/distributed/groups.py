@@ -2,45 +2,34 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
 from elastic.collectives.group import Group
 from elastic.collectives.grpc.group import GrpcGroup
+from elastic.collectives.store import Store
 from elastic.collectives.vendor.backend import VendorBackend
 from elastic.collectives.vendor.group import VendorGroup
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.distributed.device_ops import Arithmetic, Memory, Streams
 from elastic.frameworks.torch.distributed.host import TorchStager
-from elastic.frameworks.torch.distributed.vendor import LIBRARIES, Connection
+from elastic.frameworks.torch.distributed.vendor import LIBRARIES, Connection, Library
 
 _INSTALL = "Install {}, as https://pytorch.org/get-started/locally/ shows."
 
 
 def check_backend(backend: str, device: str) -> None:
+    """Raises a `ValueError` that says what to do, unless the back end can run on the device."""
     try:
-        found = torch.device(device)
+        parsed = torch.device(device)
     except RuntimeError:
         raise ValueError(f"torch knows no device {device!r}. Use cpu, cuda:N or xpu:N.") from None
     if backend == "bkcl":
         raise ValueError("the back end bkcl is Paddle's. With torch, use nccl, xccl, gloo or grpc.")
-    if library := LIBRARIES.get(backend):
-        if problem := _compat.problem("a back end other than grpc"):
-            raise ValueError(problem)
-        if not library.is_installed:
-            raise ValueError(
-                f"the back end {backend} is not in torch {torch.__version__}. "
-                + _INSTALL.format(library.comes_with)
-            )
-        if found.type != library.device:
-            suited = [it.name for it in LIBRARIES.values() if it.device == found.type]
-            raise ValueError(
-                f"the back end {backend} is for {library.device} devices, not {device}. "
-                f"Use such a device, or the back end {' or '.join([*suited, 'grpc'])}."
-            )
-    if found.type != "cpu":
-        _check_present(found)
+    if backend in LIBRARIES:
+        _check_library(LIBRARIES[backend], parsed)
+    if parsed.type != "cpu":
+        _check_present(parsed)
 
 
 def make_group(
@@ -49,27 +38,52 @@ def make_group(
     name: str,
     ranks: Sequence[int],
     rank: int,
-    store: Any,
+    store: Store,
     timeout: float,
 ) -> Group:
+    """Makes a group on a back end that `check_backend` has passed."""
     if backend == "grpc":
-        return GrpcGroup(name, ranks, rank, store, timeout, TorchStager())
+        return GrpcGroup(name, ranks, rank, store=store, timeout=timeout, stager=TorchStager())
     library = LIBRARIES[backend]
     streams = Streams(torch.device(device))
-    arithmetic = partial(Arithmetic, library.lacks)
-    connect = partial(Connection, library)
-    kit = VendorBackend(
-        library.name, library.lacks, Memory(streams.device), streams, arithmetic, connect
+    vendor = VendorBackend(
+        name=library.name,
+        capabilities=library.capabilities,
+        memory=Memory(streams.device),
+        streams=streams,
+        arithmetic=partial(Arithmetic, library.capabilities),
+        connect=partial(Connection, library),
     )
-    return VendorGroup(kit, name, ranks, rank, store, timeout)
+    return VendorGroup(name, ranks, rank, store=store, timeout=timeout, backend=vendor)
+
+
+def _libraries_for(device: torch.device) -> list[Library]:
+    return [library for library in LIBRARIES.values() if library.device == device.type]
+
+
+def _check_library(library: Library, device: torch.device) -> None:
+    problem = _compat.problem("a back end other than grpc")
+    if problem:
+        raise ValueError(problem)
+    if not library.is_installed:
+        raise ValueError(
+            f"the back end {library.name} is not in torch {torch.__version__}. "
+            + _INSTALL.format(library.comes_with)
+        )
+    if device.type != library.device:
+        suitable = [other.name for other in _libraries_for(device)]
+        raise ValueError(
+            f"the back end {library.name} is for {library.device} devices, not {device}. "
+            f"Use such a device, or the back end {' or '.join([*suitable, 'grpc'])}."
+        )
 
 
 def _check_present(device: torch.device) -> None:
     module = getattr(torch, device.type, None)
     count = module.device_count() if module and hasattr(module, "device_count") else 0
     if not count:
-        builds = (it.comes_with for it in LIBRARIES.values() if it.device == device.type)
-        build = next(builds, "a build of torch for it")
+        libraries = _libraries_for(device)
+        build = libraries[0].comes_with if libraries else "a build of torch for it"
         raise ValueError(
             f"torch {torch.__version__} finds no {device.type} device. "
             + _INSTALL.format(f"the device's driver and {build}")

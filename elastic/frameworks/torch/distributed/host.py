@@ -2,7 +2,6 @@
 
 import contextlib
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -13,7 +12,9 @@ from elastic.frameworks.torch.arrays import FROM_TORCH, is_packed_on_host, to_nu
 
 
 class TorchStager:
-    def dtype_of(self, tensor: Any) -> DType:
+    """Views a packed host tensor in place, and copies any other."""
+
+    def dtype_of(self, tensor: object) -> DType:
         return dtype_of(tensor)
 
     def stage(self, tensor: torch.Tensor, is_read: bool, is_written: bool) -> Staged:
@@ -34,13 +35,16 @@ class TorchStager:
                 target.copy_(source)
 
         fetch = partial(move, tensor, copy) if is_read else None
-        put_back = partial(move, copy, tensor) if is_written else None
-        return to_numpy(copy, dtype).reshape(-1), fetch, put_back
+        write_back = partial(move, copy, tensor) if is_written else None
+        return to_numpy(copy, dtype).reshape(-1), fetch, write_back
 
 
-def dtype_of(tensor: Any) -> DType:
-    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
-    if is_dense and (dtype := FROM_TORCH.get(tensor.dtype)):
-        return dtype
-    what = f"{tensor.layout} tensor of {tensor.dtype}" if torch.is_tensor(tensor) else type(tensor)
+def dtype_of(tensor: object) -> DType:
+    """Returns a dense tensor's dtype. Raises `TypeError` for anything else."""
+    if not isinstance(tensor, torch.Tensor):
+        what = str(type(tensor))
+    elif tensor.layout is torch.strided and tensor.dtype in FROM_TORCH:
+        return FROM_TORCH[tensor.dtype]
+    else:
+        what = f"{tensor.layout} tensor of {tensor.dtype}"
     raise TypeError(f"a group cannot carry a {what}. Use a dense tensor.")

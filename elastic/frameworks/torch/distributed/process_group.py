@@ -1,9 +1,9 @@
 """The `torch.distributed` back end `grpc`."""
 
 import concurrent.futures
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elastic.collectives.errors import CollectiveTimeoutError
-from elastic.collectives.group import Op
+from elastic.collectives.group import Op, Work
 from elastic.collectives.grpc.group import GrpcGroup
+from elastic.concurrency.threads import start_thread
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch._compat import never_compiled
@@ -30,13 +31,17 @@ _OPS: dict[Any, Op] = {
     _KINDS.BOR: "or",
     _KINDS.BXOR: "xor",
 }
+# torch's stubs do not allow for subclasses in Python.
 _Base: Any = dist.ProcessGroup
 _BaseWork: Any = dist.Work
+# One of torch's `AllreduceOptions` and the like. Some callers pass a bare op or root, or nothing.
+_Options = Any
 
 
 class _Work(_compat.PrivateWorkMethods, _BaseWork):  # type: ignore[misc]
+    """torch's `Work`, over the futures of one or more calls, which end in order."""
+
     def __init__(self, futures: Sequence[Any], tensors: Sequence[Tensor]) -> None:
-        """The futures end in order."""
         super().__init__()
         self._futures = futures
         self._tensors = list(tensors)
@@ -58,7 +63,8 @@ class _Work(_compat.PrivateWorkMethods, _BaseWork):  # type: ignore[misc]
         return self.is_completed() and self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return next((e for f in self._futures if f.done() and (e := f.exception())), None)
+        errors = (future.exception() for future in self._futures if future.done())
+        return next((error for error in errors if error is not None), None)
 
     def result(self) -> list[Tensor]:
         return self._tensors
@@ -70,19 +76,25 @@ class _Work(_compat.PrivateWorkMethods, _BaseWork):  # type: ignore[misc]
         if self._future is None:
             ended: Any = torch.futures.Future()
             # Only an error raised in a callback is an error to C++ too, and so to DDP.
-            self._future = ended.then(lambda _: self.wait() and self._tensors)
+            self._future = ended.then(self._wait_for_tensors)
             if self.is_completed():
                 ended.set_result(None)
             else:
                 # Not on the group's thread: a callback, such as PowerSGD's, may wait for a call.
-                tell = threading.Thread(target=ended.set_result, args=[None], daemon=True)
-                self._futures[-1].add_done_callback(lambda _: tell.start())
+                self._futures[-1].add_done_callback(lambda _: start_thread(ended.set_result, None))
         return self._future
+
+    def _wait_for_tensors(self, ended: object) -> list[Tensor]:
+        self.wait()
+        return self._tensors
 
 
 class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc]
+    """torch's `ProcessGroup` over a `GrpcGroup`. The methods' names are torch's."""
+
     def __init__(self, options: Any) -> None:
-        if problem := _compat.problem("the grpc back end"):
+        problem = _compat.problem("the grpc back end")
+        if problem:
             show_without_traceback()
             raise TrainingError(problem)
         rank = options.group_rank
@@ -91,7 +103,9 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
         ranks = options.global_ranks_in_group or range(size)
         name = str(options.group_id) if options.global_ranks_in_group else "world"
         timeout = options.timeout.total_seconds()
-        self.group = GrpcGroup(name, ranks, rank, options.store, timeout, TorchStager())
+        self.group = GrpcGroup(
+            name, ranks, rank, store=options.store, timeout=timeout, stager=TorchStager()
+        )
         self._name = str(options.group_id)
         self._description = ""
 
@@ -126,86 +140,110 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
     # Collectives. DDP calls them inside a compiled forward pass, where dynamo would trace them.
 
     @never_compiled
-    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> _Work:
-        tensors = _listed(tensors)
+    def allreduce(self, tensors: Tensor | list[Tensor], opts: _Options = None) -> _Work:
+        tensors = _as_list(tensors)
         op = _op(opts)
-        now = _blocks(opts)
-        return _Work([self.group.all_reduce(t, op, blocking=now) for t in tensors], tensors)
+        blocking = _is_blocking(opts)
+        return _Work(
+            [self.group.all_reduce(tensor, op, blocking=blocking) for tensor in tensors], tensors
+        )
 
     allreduce_coalesced = allreduce
 
     @never_compiled
-    def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = 0) -> _Work:
-        tensors = _listed(tensors)
+    def broadcast(self, tensors: Tensor | list[Tensor], opts: _Options = 0) -> _Work:
+        tensors = _as_list(tensors)
         root = _root(opts)
-        now = _blocks(opts)
-        return _Work([self.group.broadcast(t, root, blocking=now) for t in tensors], tensors)
+        blocking = _is_blocking(opts)
+        return _Work(
+            [self.group.broadcast(tensor, root, blocking=blocking) for tensor in tensors], tensors
+        )
 
     @never_compiled
-    def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:
-        work = self.group.reduce(tensors[0], opts.rootRank, _op(opts), blocking=_blocks(opts))
+    def reduce(self, tensors: list[Tensor], opts: _Options) -> _Work:
+        work = self.group.reduce(tensors[0], opts.rootRank, _op(opts), blocking=_is_blocking(opts))
         return _Work([work], tensors)
 
     @never_compiled
-    def allgather(self, outputs: list[Any], inputs: Any, opts: Any = None) -> _Work:
+    def allgather(
+        self, outputs: list[Any], inputs: Tensor | list[Tensor], opts: _Options = None
+    ) -> _Work:
         lists = [outputs] if isinstance(inputs, Tensor) else outputs
-        return self._each(self.group.all_gather, lists, _listed(inputs), opts, lists[0])
+        return self._each(
+            self.group.all_gather, lists, _as_list(inputs), opts=opts, result=lists[0]
+        )
 
     @never_compiled
-    def allgather_coalesced(self, outputs: list[Any], inputs: list[Any], opts: Any = None) -> _Work:
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: _Options = None
+    ) -> _Work:
         by_input = [list(parts) for parts in zip(*outputs, strict=True)]
-        return self._each(self.group.all_gather, by_input, inputs, opts, [])
+        return self._each(self.group.all_gather, by_input, inputs, opts=opts, result=[])
 
     @never_compiled
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: _Options = None) -> _Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     @never_compiled
     def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: _Options = None
     ) -> _Work:
-        parts = [self._parts(whole, like=part) for whole, part in zip(outputs, inputs, strict=True)]
-        return self._each(self.group.all_gather, parts, inputs, opts, outputs)
+        parts = [
+            self._split_like(whole, like=part) for whole, part in zip(outputs, inputs, strict=True)
+        ]
+        return self._each(self.group.all_gather, parts, inputs, opts=opts, result=outputs)
 
     @never_compiled
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[Any], opts: Any = None) -> _Work:
-        return self._each(self.group.reduce_scatter, outputs, inputs, opts, outputs, _op(opts))
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Options = None
+    ) -> _Work:
+        call = partial(self.group.reduce_scatter, op=_op(opts))
+        return self._each(call, outputs, inputs, opts=opts, result=outputs)
 
     @never_compiled
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Work:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: _Options = None) -> _Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     @never_compiled
     def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: _Options = None
     ) -> _Work:
-        parts = [self._parts(whole, like=part) for whole, part in zip(inputs, outputs, strict=True)]
+        parts = [
+            self._split_like(whole, like=part) for whole, part in zip(inputs, outputs, strict=True)
+        ]
         return self.reduce_scatter(outputs, parts, opts)
 
     @never_compiled
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> _Work:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: _Options) -> _Work:
         parts = outputs[0] if outputs else []
-        return self._each(self.group.gather, [parts], inputs, opts, parts, opts.rootRank)
+        call = partial(self.group.gather, root=opts.rootRank)
+        return self._each(call, [parts], inputs, opts=opts, result=parts)
 
     @never_compiled
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> _Work:
-        return self._each(self.group.scatter, outputs, inputs or [[]], opts, outputs, opts.rootRank)
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Options) -> _Work:
+        call = partial(self.group.scatter, root=opts.rootRank)
+        return self._each(call, outputs, inputs or [[]], opts=opts, result=outputs)
 
     @never_compiled
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> _Work:
-        return self._each(self.group.all_to_all, [outputs], [inputs], opts, outputs)
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: _Options = None) -> _Work:
+        return self._each(self.group.all_to_all, [outputs], [inputs], opts=opts, result=outputs)
 
     @never_compiled
     def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, taken: list[int], given: list[int], opts: Any = None
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_rows: list[int],
+        input_rows: list[int],
+        opts: _Options = None,
     ) -> _Work:
-        outputs = self._rows(output, taken)
-        inputs = self._rows(tensor, given)
-        return self._each(self.group.all_to_all, [outputs], [inputs], opts, [output])
+        outputs = self._split_rows(output, output_rows)
+        inputs = self._split_rows(tensor, input_rows)
+        return self._each(self.group.all_to_all, [outputs], [inputs], opts=opts, result=[output])
 
     @never_compiled
-    def barrier(self, opts: Any = None) -> _Work:
-        return _Work([self.group.barrier(blocking=_blocks(opts))], [])
+    def barrier(self, opts: _Options = None) -> _Work:
+        return _Work([self.group.barrier(blocking=_is_blocking(opts))], [])
 
     @never_compiled
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> _Work:
@@ -226,18 +264,20 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
 
     def _each(
         self,
-        call: Callable[..., Any],
-        outputs: Sequence[Any],
-        inputs: Sequence[Any],
-        opts: Any,
+        call: Callable[..., Work],
+        outputs: Sequence[object],
+        inputs: Sequence[object],
+        *,
+        opts: _Options,
         result: Sequence[Tensor],
-        *more: object,
     ) -> _Work:
-        now = _blocks(opts)
+        """Makes one call for each output and input, as a coalesced collective needs."""
+        blocking = _is_blocking(opts)
         pairs = zip(outputs, inputs, strict=True)
-        return _Work([call(*pair, *more, blocking=now) for pair in pairs], result)
+        return _Work([call(*pair, blocking=blocking) for pair in pairs], result)
 
-    def _parts(self, whole: Tensor, like: Tensor) -> Sequence[Tensor]:
+    def _split_like(self, whole: Tensor, like: Tensor) -> Sequence[Tensor]:
+        """Splits a tensor into a view for each rank."""
         size = self.group.size
         if whole.numel() != size * like.numel():
             raise ValueError(
@@ -245,29 +285,33 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
             )
         if whole.is_contiguous():
             return whole.detach().view(size, *like.shape).unbind()
-        return self._rows(whole, [])
+        return self._split_rows(whole, [])
 
-    def _rows(self, whole: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    def _split_rows(self, whole: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+        """Splits a tensor's rows among the ranks: equally, if `lengths` is empty."""
         size = self.group.size
         if not lengths and len(whole) % size:
             raise ValueError(f"{len(whole)} rows do not divide among {size} ranks. Give the sizes.")
         return whole.detach().split_with_sizes(lengths or [len(whole) // size] * size)
 
 
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+def _as_list(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-def _blocks(opts: Any) -> bool:
+def _is_blocking(opts: _Options) -> bool:
     return not getattr(opts, "asyncOp", True)
 
 
-def _root(opts: Any) -> int:
+def _root(opts: _Options) -> int:
     return int(getattr(opts, "rootRank", opts))
 
 
-def _op(opts: Any) -> Op:
+def _op(opts: _Options) -> Op:
     op = getattr(opts, "reduceOp", opts)
-    if (found := "sum" if op is None else _OPS.get(getattr(op, "op", op))) is None:
+    if op is None:
+        return "sum"
+    kind = getattr(op, "op", op)
+    if kind not in _OPS:
         raise ValueError("the grpc back end has no PREMUL_SUM. Scale the tensor, and use SUM.")
-    return found
+    return _OPS[kind]

@@ -1,34 +1,49 @@
-"""All that differs between the libraries. What every one of them lacks is not listed."""
+"""torch's NCCL, XCCL and gloo, behind the `Connection` of `collectives.vendor`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
-import torch.distributed
 import torch.distributed as dist
 from torch import Tensor
 
 from elastic.collectives.group import Op
-from elastic.collectives.vendor.backend import CommInitArgs, Lacks
+from elastic.collectives.vendor.backend import Capabilities, CommInitArgs
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.distributed.polling_store import PollingStore
 
-# One of torch's `ProcessGroupNCCL`, `ProcessGroupXCCL` and `ProcessGroupGloo`.
-Backend = Any
+# torch's stubs leave out much of it.
+_dist: Any = torch.distributed
+# A `ProcessGroupNCCL`, `ProcessGroupXCCL` or `ProcessGroupGloo`, and one of its works.
+TorchGroup = Any
+TorchWork = Any
+
 # NCCL's watchdog ends the process, so where we keep a deadline ourselves, ours must come first.
 _WATCHDOG_GRACE = 10.0
+_NO_TIMEOUT = timedelta(days=365)
+_OPS: dict[Op, object] = {
+    "sum": dist.ReduceOp.SUM,
+    "product": dist.ReduceOp.PRODUCT,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+    "and": dist.ReduceOp.BAND,
+    "or": dist.ReduceOp.BOR,
+    "xor": dist.ReduceOp.BXOR,
+}
 
 
 @dataclass(frozen=True)
 class Library:
+    """All that differs between the libraries."""
+
     name: str
     device: str
     torch_class: str
+    # What to install in order to get it.
     comes_with: str
-    lacks: Lacks
+    capabilities: Capabilities
     # What ends the calls that it has under way, if anything does.
     stopped_by: Literal["abort", "timeout", None]
 
@@ -36,108 +51,142 @@ class Library:
     def is_installed(self) -> bool:
         return hasattr(dist, self.torch_class)
 
-    def construct(
-        self, store: Any, name: str, ranks: Sequence[int], rank: int, timeout: float
-    ) -> Backend:
-        """gloo waits here for the other members, and the others in their first call."""
-        kind = getattr(dist, self.torch_class)
+    def construct(self, store: object, arguments: CommInitArgs) -> TorchGroup:
+        """Makes a group. gloo waits for the members here, and the others in their first call."""
+        group_class = getattr(dist, self.torch_class)
+        size = len(arguments.ranks)
         if self.name == "gloo":
-            return kind(store, rank, len(ranks), timedelta(seconds=timeout))
-        options = kind.Options()
-        _compat.set_timeout(options, timedelta(seconds=timeout + _WATCHDOG_GRACE))
-        options.group_name = name
-        options.global_ranks_in_group = list(ranks)
-        return kind(store, rank, len(ranks), options)
+            return group_class(store, arguments.rank, size, timedelta(seconds=arguments.timeout))
+        options = group_class.Options()
+        _compat.set_timeout(options, timedelta(seconds=arguments.timeout + _WATCHDOG_GRACE))
+        options.group_name = arguments.name
+        options.global_ranks_in_group = list(arguments.ranks)
+        return group_class(store, arguments.rank, size, options)
 
-    def stop(self, backend: Backend, gently: bool) -> None:
+    def stop(self, group: TorchGroup, *, graceful: bool) -> None:
+        """Destroys a group, as far as this library can."""
         if self.stopped_by == "timeout":
-            _time_out(backend)
-        elif gently:
-            backend.shutdown()
+            _provoke_timeout(group)
+        elif graceful:
+            group.shutdown()
         elif self.stopped_by == "abort":
-            backend.abort()
+            group.abort()
 
 
-def _time_out(backend: Backend) -> None:
-    """gloo's `abort` does nothing, but a timeout closes every connection of one interface."""
-    peers = [rank for rank in range(backend.size()) if rank != backend.rank()]
-    for interface in range(_compat.count_interfaces(backend)):
+def _provoke_timeout(group: TorchGroup) -> None:
+    """Stops gloo. Its `abort` does nothing, but a timeout closes an interface's connections."""
+    peers = [rank for rank in range(group.size()) if rank != group.rank()]
+    for interface in range(_compat.count_interfaces(group)):
         # A connection that is already closed raises before it can time out.
         for peer in peers:
             with suppress(RuntimeError):
-                never = backend.recv([torch.empty(1, device="cpu")], peer, interface)
+                never = group.recv([torch.empty(1, device="cpu")], peer, interface)
                 never.wait(timedelta(milliseconds=1))
 
 
-_ON_A_DEVICE = Lacks(reductions=("and", "or", "xor"), idle_receives=True)
-# Its own reduce-scatter is a whole all-reduce, and cannot say whether it is done.
-_GLOO = Lacks(reduce_scatter=True)
+_ON_A_DEVICE = Capabilities(bitwise_reductions=False, idle_receives=False)
 
 LIBRARIES = {
-    library.name: library
-    for library in (
-        Library("nccl", "cuda", "ProcessGroupNCCL", "a CUDA build of torch", _ON_A_DEVICE, "abort"),
-        Library("xccl", "xpu", "ProcessGroupXCCL", "an XPU build of torch", _ON_A_DEVICE, None),
-        Library("gloo", "cpu", "ProcessGroupGloo", "a build of torch with gloo", _GLOO, "timeout"),
-    )
+    "nccl": Library(
+        name="nccl",
+        device="cuda",
+        torch_class="ProcessGroupNCCL",
+        comes_with="a CUDA build of torch",
+        capabilities=_ON_A_DEVICE,
+        stopped_by="abort",
+    ),
+    "xccl": Library(
+        name="xccl",
+        device="xpu",
+        torch_class="ProcessGroupXCCL",
+        comes_with="an XPU build of torch",
+        capabilities=_ON_A_DEVICE,
+        stopped_by=None,
+    ),
+    "gloo": Library(
+        name="gloo",
+        device="cpu",
+        torch_class="ProcessGroupGloo",
+        comes_with="a build of torch with gloo",
+        # Its own reduce-scatter is a whole all-reduce, and cannot say whether it is done.
+        capabilities=Capabilities(reduce_scatter=False),
+        stopped_by="timeout",
+    ),
 }
 
 
-# MERGED
-# One of torch's own groups. What is only moved goes as bytes.
+class PollingStore(_dist.Store):  # type: ignore[misc]
+    """The store as a library gets it, whose waits poll and end with the group.
 
+    A wait in a `TCPStore` holds its one connection, so groups made together would deadlock.
+    """
 
-_dist: Any = torch.distributed
-_NO_TIMEOUT = timedelta(days=365)
-_OPS: dict[Op, Any] = {
-    "sum": _dist.ReduceOp.SUM,
-    "product": _dist.ReduceOp.PRODUCT,
-    "min": _dist.ReduceOp.MIN,
-    "max": _dist.ReduceOp.MAX,
-    "and": _dist.ReduceOp.BAND,
-    "or": _dist.ReduceOp.BOR,
-    "xor": _dist.ReduceOp.BXOR,
-}
+    def __init__(self, arguments: CommInitArgs) -> None:
+        super().__init__()
+        self._store = arguments.store
+        self._poll = arguments.poll
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        self._poll(lambda: self.check(keys))
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._store.check(keys)
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def add(self, key: str, amount: int) -> int:
+        return self._store.add(key, amount)
+
+    def delete_key(self, key: str) -> bool:
+        return self._store.delete_key(key)
 
 
 class Connection:
-    def __init__(self, library: Library, meeting: CommInitArgs) -> None:
-        # Kept here, since the library's reference does not keep its Python half alive.
-        self._store: Any = PollingStore(meeting.store, meeting.poll)
-        store = _dist.PrefixStore("", self._store)
+    """One of torch's own groups. Data that is only moved, and not reduced, goes as bytes."""
+
+    def __init__(self, library: Library, arguments: CommInitArgs) -> None:
         self._library = library
-        self._backend = library.construct(
-            store, meeting.name, meeting.ranks, meeting.rank, meeting.timeout
+        # Kept here, since the library's reference does not keep its Python half alive.
+        self._store = PollingStore(arguments)
+        self._group = library.construct(_dist.PrefixStore("", self._store), arguments)
+
+    def broadcast(self, data: Tensor, root: int, *, no_timeout: bool = False) -> TorchWork:
+        options = _options(_dist.BroadcastOptions, rootRank=root)
+        if no_timeout:
+            options.timeout = _NO_TIMEOUT
+        return self._group.broadcast([_bytes(data)], options)
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> TorchWork:
+        return _compat.all_gather_single(self._group, _bytes(whole), _bytes(part))
+
+    def all_to_all(
+        self, output: Tensor, data: Tensor, *, output_counts: list[int], input_counts: list[int]
+    ) -> TorchWork:
+        output_sizes = [count * data.element_size() for count in output_counts]
+        input_sizes = [count * data.element_size() for count in input_counts]
+        return self._group.alltoall_base(
+            _bytes(output), _bytes(data), output_sizes, input_sizes, _dist.AllToAllOptions()
         )
 
-    def broadcast(self, data: Tensor, root: int, patiently: bool = False) -> Any:
-        options = _options(_dist.BroadcastOptions, rootRank=root)
-        if patiently:
-            options.timeout = _NO_TIMEOUT
-        return self._backend.broadcast([_bytes(data)], options)
-
-    def all_gather(self, whole: Tensor, part: Tensor) -> Any:
-        return _compat.all_gather_single(self._backend, _bytes(whole), _bytes(part))
-
-    def all_to_all(self, output: Tensor, data: Tensor, taken: list[int], given: list[int]) -> Any:
-        sizes = [[count * data.element_size() for count in counts] for counts in (taken, given)]
-        options = _dist.AllToAllOptions()
-        return self._backend.alltoall_base(_bytes(output), _bytes(data), *sizes, options)
-
-    def all_reduce(self, data: Tensor, op: Op) -> Any:
+    def all_reduce(self, data: Tensor, op: Op) -> TorchWork:
         options = _options(_dist.AllreduceOptions, reduceOp=_OPS[op])
-        return self._backend.allreduce([_real(data)], options)
+        return self._group.allreduce([_real(data)], options)
 
-    def reduce(self, data: Tensor, op: Op, root: int) -> Any:
+    def reduce(self, data: Tensor, op: Op, root: int) -> TorchWork:
         options = _options(_dist.ReduceOptions, reduceOp=_OPS[op], rootRank=root)
-        return self._backend.reduce([_real(data)], options)
+        return self._group.reduce([_real(data)], options)
 
-    def reduce_scatter(self, total: Tensor, terms: Tensor, op: Op) -> Any:
+    def reduce_scatter(self, total: Tensor, terms: Tensor, op: Op) -> TorchWork:
         options = _options(_dist.ReduceScatterOptions, reduceOp=_OPS[op])
-        return _compat.reduce_scatter_single(self._backend, _real(total), _real(terms), options)
+        return _compat.reduce_scatter_single(self._group, _real(total), _real(terms), options)
 
-    def stop(self, gently: bool) -> None:
-        self._library.stop(self._backend, gently)
+    def stop(self, *, graceful: bool) -> None:
+        self._library.stop(self._group, graceful=graceful)
 
 
 def _bytes(whole: Tensor) -> Tensor:
