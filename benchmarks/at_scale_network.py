@@ -74,17 +74,16 @@ class _Echo:
 
 def echoing_links() -> contextlib.AbstractContextManager[object]:
     echo = _Echo()
-    station = SimpleNamespace(
-        settings=Settings(),
-        contact=PeerAddress("own", "one", "own", "127.0.0.1", 1),
-        by_rank={},
+    peers = SimpleNamespace(
+        address=PeerAddress("own", "one", "own", "127.0.0.1", 1),
+        known_addresses={},
         join=lambda *_: None,
         peer=lambda _: Peer(),
-        line_to=lambda *_: None,
-        outlet_to=lambda *_: echo,
-        inlet_from=lambda *_: echo,
+        connect=lambda *_: None,
+        open_send_channel=lambda *_, **__: echo,
+        accept_recv_channel=lambda *_, **__: echo,
     )
-    with mock.patch.object(group, "Station", lambda _: station):
+    with mock.patch.object(group, "PeerManager", lambda _: peers):
         return mock.patch.object(group, "_process", group.Process(Settings()))
 
 

@@ -1,14 +1,18 @@
 """A rank's groups, on the back end that suits its device."""
 
 import itertools
+import logging
 import threading
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from elastic.collectives.group import Group
 from elastic.collectives.grpc.group import DEFAULT_TIMEOUT, GrpcGroup
+from elastic.collectives.store import Store
 from elastic.framework import plugin_of
 from elastic.mesh import Mesh
+
+logger = logging.getLogger(__name__)
 
 BACKENDS = ("auto", "grpc", "gloo", "nccl", "xccl", "bkcl")
 _FOR_DEVICE = {"cpu": "grpc", "cuda": "nccl", "xpu": "xccl"}
@@ -26,10 +30,11 @@ class GroupFactory(Protocol):
         self,
         backend: str,
         device: str,
+        *,
         name: str,
         ranks: Sequence[int],
         rank: int,
-        store: Any,
+        store: Store,
         timeout: float,
     ) -> Group: ...
 
@@ -41,9 +46,11 @@ class GroupPlugin(Protocol):
 
 
 class World:
+    """Makes one rank's groups on demand, and keeps them."""
+
     def __init__(
         self,
-        store: Any,
+        store: Store,
         rank: int,
         mesh: Mesh,
         backend: str = "auto",
@@ -70,10 +77,11 @@ class World:
             raise ValueError(f"the back end {self.backend} needs a framework. NumPy has only grpc.")
 
     def along(self, *axes: str) -> Group:
-        """The ranks that differ from this one only on those axes; with none, all ranks."""
+        """Returns the group of `ranks_along` those axes."""
         return self.group(self.ranks_along(*axes), "+".join(axes) or "world")
 
     def ranks_along(self, *axes: str) -> tuple[int, ...]:
+        """Returns the ranks that differ from this one only on those axes. With none, all ranks."""
         if axes in self._ranks_along:
             return self._ranks_along[axes]
         ranks = {self.rank} if axes else set(range(self.mesh.world_size))
@@ -87,35 +95,51 @@ class World:
         return self._ranks_along.setdefault(axes, tuple(sorted(ranks)))
 
     def group(self, ranks: Sequence[int], name: str) -> Group:
-        """Only its members call this. The same name and ranks give the same group."""
+        """Returns the group with that name and those ranks. Only its members call this."""
         members = tuple(ranks)
         if self.rank not in members or len(set(members)) < len(members):
             raise ValueError(f"a group needs this rank, {self.rank}, and no rank twice: {members}.")
         with self._lock:
             if (name, members) not in self._groups:
-                given = (name, members, members.index(self.rank), self._store, self._timeout)
-                self._groups[name, members] = (
-                    self._factory.make_group(self.backend, self._device, *given)
-                    if self._factory
-                    else GrpcGroup(*given)
-                )
+                self._groups[name, members] = self._make_group(name, members)
             return self._groups[name, members]
 
     def abort(self, reason: str = "") -> None:
+        """Aborts every group."""
         for group in list(self._groups.values()):
             group.abort(reason)
 
     def close(self) -> None:
+        """Closes every group, the newest first."""
         while self._groups:
-            self._groups.popitem()[1].close()
+            _, group = self._groups.popitem()
+            group.close()
+
+    def _make_group(self, name: str, ranks: tuple[int, ...]) -> Group:
+        logger.debug("making the %s group %s, of %d ranks", self.backend, name, len(ranks))
+        rank = ranks.index(self.rank)
+        if self._factory is None:
+            return GrpcGroup(name, ranks, rank, store=self._store, timeout=self._timeout)
+        return self._factory.make_group(
+            self.backend,
+            self._device,
+            name=name,
+            ranks=ranks,
+            rank=rank,
+            store=self._store,
+            timeout=self._timeout,
+        )
 
 
 def choose_backend(backend: str, device: str, framework: str | None = None) -> str:
+    """Checks a back end's name, and resolves `auto` by the device."""
     if backend not in BACKENDS:
         raise ValueError(f"there is no back end {backend!r}. Use {', '.join(BACKENDS)}.")
+    if backend != "auto":
+        return backend
     kind = device.partition(":")[0]
-    if backend == "auto" and framework == "paddle":
+    if framework == "paddle":
         return _FOR_PADDLE_DEVICE.get(kind, "xccl")
-    if backend == "auto" and kind not in _FOR_DEVICE:
+    if kind not in _FOR_DEVICE:
         raise ValueError(f"no back end is known for the device {device}. Name one, such as grpc.")
-    return _FOR_DEVICE[kind] if backend == "auto" else backend
+    return _FOR_DEVICE[kind]

@@ -1,6 +1,6 @@
-"""What a worker knows of its job, from its launcher's variables."""
+"""The settings of the `grpc` back end, which come from the worker's launcher."""
 
-import contextlib
+import logging
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,21 +16,29 @@ from elastic.net.security import (
     read_secret,
 )
 
+logger = logging.getLogger(__name__)
+
 TRANSPORT_VARIABLE = "ELASTIC_TRANSPORT"
+_ANY_PORT = 9
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Who a process is, and how its peers reach it. They must have its job and generation."""
+
     job: str = ""
     generation: str = ""
     # Processes with the same one share memory. With none, a process shares with nobody.
     node: str = ""
+    # Where other nodes reach this process.
     address: str = "127.0.0.1"
+    # If not, it starts no gRPC server.
     spans_nodes: bool = True
     security: Security = field(default_factory=Security)
 
 
 def read_settings(environ: Mapping[str, str], member: Membership) -> Settings:
+    """Derives the settings from a worker's membership and its variables."""
     transport = environ.get(TRANSPORT_VARIABLE) or "auto"
     if transport not in ("auto", "grpc"):
         raise ValueError(f"{TRANSPORT_VARIABLE} must be auto or grpc, not {transport!r}.")
@@ -51,7 +59,8 @@ def read_settings(environ: Mapping[str, str], member: Membership) -> Settings:
 
 
 def _read_security(environ: Mapping[str, str]) -> Security:
-    if not (path := environ.get(SECURITY_VARIABLE)):
+    path = environ.get(SECURITY_VARIABLE)
+    if not path:
         return Security(read_secret(None, environ.get(TOKEN_VARIABLE), TOKEN_VARIABLE))
     try:
         return Security.load(Path(path).read_bytes())
@@ -62,12 +71,17 @@ def _read_security(environ: Mapping[str, str]) -> Security:
         ) from None
 
 
-def _address_toward(master: str | None) -> str:
-    """Connecting a datagram socket picks a route, and sends nothing."""
-    for host in filter(None, [master, socket.gethostname()]):
-        with contextlib.suppress(OSError):
-            found = sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM), key=lambda f: f[0])
-            with socket.socket(found[0][0], socket.SOCK_DGRAM) as probe:
-                probe.connect(found[0][4])
+def _address_toward(store_host: str | None) -> str:
+    """Returns this machine's address on its route to the store, or else to its own name."""
+    for host in filter(None, [store_host, socket.gethostname()]):
+        try:
+            candidates = socket.getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)
+            # IPv4 first.
+            family, *_, address = min(candidates, key=lambda candidate: candidate[0])
+            # Connecting a datagram socket picks a route, and sends nothing.
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(address)
                 return str(probe.getsockname()[0])
+        except OSError as error:
+            logger.debug("no route to %s: %s", host, error)
     return "127.0.0.1"

@@ -246,7 +246,7 @@ class GrpcTransport:
 
     def _why_unreachable(self, peer: PeerAddress, call: _Call) -> str | None:
         """Says why a stream did not open, or returns None if the peer has simply gone."""
-        rejection = channels.rejection(call, self._security)
+        rejection = channels.explain_rejection(call, self._security)
         if rejection:
             return rejection
         details = (call.details() or "").lower()

@@ -32,6 +32,7 @@ def check_backend(backend: str, device: str) -> None:
 def make_group(
     backend: str,
     device: str,
+    *,
     name: str,
     ranks: Sequence[int],
     rank: int,

@@ -195,7 +195,7 @@ class GrpcProcessGroup(_compat.PrivateGroupMethods, _Base):  # type: ignore[misc
 
     @never_compiled
     def reduce_scatter(
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Options = None
+        self, outputs: list[Tensor], inputs: list[Sequence[Tensor]], opts: _Options = None
     ) -> _Work:
         call = partial(self.group.reduce_scatter, op=_op(opts))
         return self._each(call, outputs, inputs, opts=opts, result=outputs)
@@ -304,7 +304,7 @@ def _is_blocking(opts: _Options) -> bool:
 
 
 def _root(opts: _Options) -> int:
-    return int(getattr(opts, "rootRank", opts))
+    return opts if isinstance(opts, int) else int(opts.rootRank)
 
 
 def _op(opts: _Options) -> Op:
