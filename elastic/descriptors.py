@@ -23,8 +23,9 @@ def memfd_create(name: str) -> int:
 
 
 def make_room_for(count: int) -> None:
-    """Raises the limit on open files, which on most systems is only 1,024."""
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if count > allowed // 2:
+    """Raises the limit on open files, often only 1,024, if `count` more would come near it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if count > soft // 2:
+        # If this fails, the error comes when the descriptors run out, if they do.
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(allowed + count, most), most))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))

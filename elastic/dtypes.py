@@ -17,6 +17,8 @@ INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "flo
 
 @dataclass(frozen=True, eq=False)
 class DType:
+    """An element type. There is one object for each, so they compare by identity."""
+
     # Ours, NumPy's (with ml_dtypes) and torch's.
     name: str
     # None if it has no such type.
@@ -36,7 +38,7 @@ class DType:
         return "float" in self.name
 
     def cast(self, array: Array, to: "DType") -> Array:
-        """Rounds as torch does, which goes through float32 to reach a narrower type."""
+        """Converts an array, and rounds as torch does: through float32, to a narrower type."""
         with np.errstate(all="ignore"):
             if self.is_floating and to.is_floating and to.size < 4:
                 array = array.astype(np.float32, copy=False)
@@ -73,23 +75,24 @@ BY_NAME = {
 }
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in BY_NAME.values() if dtype.safetensors}
 BY_NUMPY = {dtype.numpy: dtype for dtype in BY_NAME.values()}
+# By size, a type that the array interface can name.
 _SAME_WIDTH = {1: "|u1", 2: "=u2", 4: "=u4", 8: "=u8", 16: "=c16"}
 
 
 def as_bytes(array: Array) -> memoryview:
-    """A view if the array is contiguous. The buffer protocol itself knows no bfloat16."""
+    """Returns an array's bytes, uncopied if contiguous. The buffer protocol knows no bfloat16."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def array_at(
     address: int, shape: Sequence[int], strides: Sequence[int] | None, dtype: DType, owner: object
 ) -> Array:
-    """A view of memory that `owner` keeps, and that keeps `owner`. Strides count elements."""
+    """Views memory that `owner` holds, and keeps `owner` alive. Strides count elements."""
     interface = {
         "version": 3,
         "data": (address, False),
         "typestr": _SAME_WIDTH[dtype.size],
         "shape": tuple(shape),
-        "strides": None if strides is None else tuple(n * dtype.size for n in strides),
+        "strides": None if strides is None else tuple(stride * dtype.size for stride in strides),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype.numpy)

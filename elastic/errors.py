@@ -2,7 +2,7 @@
 
 
 class TrainingError(RuntimeError):
-    """The message is written for the user."""
+    """A mistake in the script or its settings. The message is written for the user."""
 
     # By this name the launcher knows it, and spends no restart on it.
     __module__ = "elastic"
@@ -13,5 +13,6 @@ class StateLostError(TrainingError):
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
+    """Raises `TrainingError` unless an argument is a whole number of at least `least`."""
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise TrainingError(f"{name} cannot be {value!r}. Use a whole number of {least} or more.")

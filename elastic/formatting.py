@@ -4,32 +4,36 @@ import signal
 from collections.abc import Sequence
 
 _LISTED_IN_FULL = 8
+_LARGEST_DIVISOR = 4096
 
 
 def count(number: int, noun: str) -> str:
+    """Formats `1 node`, or `2 nodes`."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def listed(items: Sequence[object]) -> str:
-    """`a, b and c`, cut short so that a line about a thousand nodes stays a line."""
+    """Formats `a, b and c`, cut short so that a line about a thousand nodes stays a line."""
     words = [str(item) for item in items[:_LISTED_IN_FULL]]
     if len(items) > _LISTED_IN_FULL:
         words.append(f"{len(items) - _LISTED_IN_FULL} more")
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return _join(words, "and")
 
 
 def divisors(number: int) -> str:
-    """`1, 2 or 4`."""
-    *others, last = (str(size) for size in range(1, min(number, 4096) + 1) if not number % size)
-    return f"{', '.join(others)} or {last}" if others else last
+    """Formats a number's divisors, as in `1, 2 or 4`."""
+    candidates = range(1, min(number, _LARGEST_DIVISOR) + 1)
+    return _join([str(divisor) for divisor in candidates if number % divisor == 0], "or")
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+    """Formats `rank 3`, or `ranks 3 and 5`."""
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {listed(ranks)}"
 
 
 def describe_exit_code(code: int) -> str:
-    """`exited with code 1`, or for a negative one `was killed by SIGKILL`."""
+    """Formats `exited with code 1`, or for a negative code `was killed by SIGKILL`."""
     if code >= 0:
         return f"exited with code {code}"
     try:
@@ -39,24 +43,36 @@ def describe_exit_code(code: int) -> str:
 
 
 def printable(text: str) -> str:
-    """A name from elsewhere must not steer the terminal, or start a line of its own."""
+    """Escapes control characters, so that a name from elsewhere cannot steer the terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def seconds(duration: float) -> str:
+    """Formats a duration to a tenth of a second."""
     return f"{round(duration, 1):g} s"
 
 
 def brief_seconds(duration: float) -> str:
-    """To three figures, for what may take well under a second."""
-    return f"{duration * 1000:.3g} ms" if duration < 0.9995 else f"{float(f'{duration:.3g}'):g} s"
+    """Formats a duration to three figures, for what may take well under a second."""
+    if duration < 0.9995:
+        return f"{duration * 1000:.3g} ms"
+    # In two steps, or 1,234 would come out as 1.23e+03.
+    rounded = float(f"{duration:.3g}")
+    return f"{rounded:g} s"
 
 
 def size(nbytes: float) -> str:
+    """Formats a number of bytes in decimal units, as in `1.5 GB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
     return f"{nbytes:,.1f} TB"
+
+
+def _join(words: list[str], conjunction: str) -> str:
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}"

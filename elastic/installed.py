@@ -20,25 +20,28 @@ COMPARED = (
 
 
 def find_versions(pattern: str) -> dict[str, str]:
-    """The version of each distribution whose name matches. The first on the path is imported.
+    """Returns the version of each distribution whose name matches: of the first on the path.
 
     Every command asks at its start, and importing `importlib.metadata` would take far longer.
     """
     found: dict[str, str] = {}
     for folder in sys.path:
         for name, record in _records_in(folder or ".", re.compile(pattern)):
-            if name not in found and (version := _read_version(record)):
+            if name in found:
+                continue
+            version = _read_version(record)
+            if version:
                 found[name] = version
     return found
 
 
 def describe_stack(pattern: str) -> dict[str, str]:
-    """Python's version, and then those of `find_versions`."""
+    """Returns Python's version, and then those of `find_versions`."""
     return {"Python": sys.version.split()[0], **dict(sorted(find_versions(pattern).items()))}
 
 
 def _records_in(folder: str, wanted: re.Pattern[str]) -> list[tuple[str, str]]:
-    """The newest first, since installing with pip over conda may leave an earlier one behind."""
+    """Returns the name and the metadata's path of each wanted distribution, the newest first."""
     records = []
     try:
         for entry in os.listdir(folder):
@@ -47,6 +50,7 @@ def _records_in(folder: str, wanted: re.Pattern[str]) -> list[tuple[str, str]]:
                 name = stem.partition("-")[0].lower().replace("_", "-")
                 if wanted.fullmatch(name):
                     records.append((name, os.path.join(folder, entry)))
+        # Installing with pip over conda may leave an earlier record behind.
         return sorted(records, key=lambda record: os.lstat(record[1]).st_mtime, reverse=True)
     except OSError:
         # Python passes over such an entry of its path too.

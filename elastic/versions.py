@@ -17,12 +17,14 @@ Probes = Mapping[str, Callable[[], object]]
 
 
 class Requirement(NamedTuple):
+    """The releases of a package that a feature works with."""
+
     package: str
     oldest: str
     newest_tested: str
 
     def problem(self, installed: str, feature: str, probes: Probes | None = None) -> str | None:
-        """One line that says why `feature` cannot run on this version, or None if it can."""
+        """Says in one line why `feature` cannot run on this version, or returns None if it can."""
         if not self.is_met_by(installed):
             return (
                 f"{feature} needs {self.package} {self.oldest} or later, and {installed} is "
@@ -64,16 +66,17 @@ CORE_DEPENDENCIES = {
 
 @functools.cache
 def dependency_problem() -> str | None:
-    """One line if any of the core dependencies is missing or too old."""
+    """Says in one line which core dependency is missing or too old, or returns None."""
     names = "|".join(requirement.package for requirement in CORE_DEPENDENCIES.values())
     found = distributions.find_versions(names)
     for module, requirement in CORE_DEPENDENCIES.items():
         package = requirement.package
         oldest = requirement.oldest
         if package in found:
-            if problem := requirement.problem(found[package], "Elastic"):
+            problem = requirement.problem(found[package], "Elastic")
+            if problem:
                 return problem
-        # One that no installer has recorded is tried.
+        # A package that no installer has recorded gets the benefit of the doubt.
         elif not _is_importable(module):
             return (
                 f"Elastic needs {package} {oldest} or later, and none is installed. "
@@ -83,7 +86,7 @@ def dependency_problem() -> str | None:
 
 
 def version_text() -> str:
-    """What `--version` prints: a line each for us, Python and the installed frameworks."""
+    """Returns what `--version` prints: a line each for us, Python and the installed frameworks."""
     ours = distributions.find_versions("elastic-run").get("elastic-run", "(not installed)")
     stack = {"elastic-run": ours} | distributions.describe_stack(distributions.FRAMEWORKS)
     return "\n".join(f"{name} {version}" for name, version in stack.items())

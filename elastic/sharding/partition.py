@@ -1,4 +1,4 @@
-"""Sharing out parameters: into buckets, a bucket over ranks, and layers over pipeline stages."""
+"""Divides parameters into buckets, a bucket among ranks, and layers among pipeline stages."""
 
 import heapq
 import itertools
@@ -19,33 +19,39 @@ class Bucket(NamedTuple):
     bounds: tuple[int, ...]
 
     def owned(self, index: int, size: int, rank: int) -> tuple[int, int]:
-        """The range of the buffer in which `rank` owns a parameter's elements."""
+        """Returns the range of the buffer in which `rank` owns a parameter's elements."""
         low, high = self.bounds[rank : rank + 2]
         start = self.starts[index]
         return min(max(start, low), high), min(max(start + size, low), high)
 
 
-def in_even_slices(sizes: Sequence[int], ranks: int, most: int) -> list[Bucket]:
-    """Slices cut through parameters. A bucket holds `most` elements, or one larger parameter."""
+def in_even_slices(sizes: Sequence[int], ranks: int, bucket_size: int) -> list[Bucket]:
+    """Gives each rank an equal slice of each bucket, cutting through parameters.
+
+    A bucket holds up to `bucket_size` elements, or one larger parameter.
+    """
     buckets = []
-    for members in _runs(sizes, most):
-        *starts, end = itertools.accumulate((_aligned(sizes[i]) for i in members), initial=0)
+    for members in _bucket_members(sizes, bucket_size):
+        lengths = [_aligned(sizes[index]) for index in members]
+        *starts, end = itertools.accumulate(lengths, initial=0)
         step = max(_aligned(-(-end // ranks)), ALIGNMENT)
         bounds = tuple(rank * step for rank in range(ranks + 1))
         buckets.append(Bucket(dict(zip(members, starts, strict=True)), bounds))
     return buckets
 
 
-def by_whole_parameters(sizes: Sequence[int], ranks: int, most: int) -> list[Bucket]:
-    """The largest go first, each to the rank that has the least."""
+def by_whole_parameters(sizes: Sequence[int], ranks: int, bucket_size: int) -> list[Bucket]:
+    """Gives each parameter to one rank, so that all ranks own about as many elements."""
+    # The largest go first, each to the rank that has the least.
     loads = [(0, rank) for rank in range(ranks)]
     owners = {}
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        load, owners[index] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[index], owners[index]))
+        load, owner = loads[0]
+        owners[index] = owner
+        heapq.heapreplace(loads, (load + sizes[index], owner))
 
     buckets = []
-    for members in _runs(sizes, most):
+    for members in _bucket_members(sizes, bucket_size):
         starts = {}
         lengths = [0] * ranks
         end = 0
@@ -58,10 +64,11 @@ def by_whole_parameters(sizes: Sequence[int], ranks: int, most: int) -> list[Buc
 
 
 def into_stages(costs: Sequence[int], stages: int) -> list[int]:
-    """Each layer's stage. The dearest stage costs as little as it can, and the rest are even."""
+    """Returns each layer's stage. The costliest stage is as cheap as can be, and the rest even."""
     sums = list(itertools.accumulate(costs, initial=0))
 
     def cheapest(join: Callable[[float, int], float]) -> tuple[float, list[int]]:
+        # For the first `end` layers on the stages so far: the least cost, and each layer's stage.
         best: dict[int, tuple[float, list[int]]] = {0: (0, [])}
         for stage in range(stages):
             best = {
@@ -75,14 +82,15 @@ def into_stages(costs: Sequence[int], stages: int) -> list[int]:
         return best[len(costs)]
 
     limit, _ = cheapest(max)
-    return cheapest(lambda before, cost: before + cost**2 if cost <= limit else math.inf)[1]
+    _, stage_of_layer = cheapest(lambda total, cost: total + cost**2 if cost <= limit else math.inf)
+    return stage_of_layer
 
 
-def _runs(sizes: Sequence[int], most: int) -> Iterator[range]:
+def _bucket_members(sizes: Sequence[int], bucket_size: int) -> Iterator[range]:
     first = 0
     held = 0
     for index, size in enumerate(sizes):
-        if index > first and held + size > most:
+        if index > first and held + size > bucket_size:
             yield range(first, index)
             first = index
             held = 0

@@ -1,4 +1,4 @@
-"""From the pieces that exist to the boxes that are wanted: who copies what."""
+"""Plans the copies that fill the wanted boxes of a tensor from the shards that exist."""
 
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
@@ -6,17 +6,21 @@ from typing import NamedTuple
 from elastic.sharding.box import Box, Piece, Shape
 from elastic.sharding.layout import Layout
 
-# For what follows no rule: each piece, with its holder. They may repeat and overlap.
+# For a tensor that follows no `Layout`: each piece, with its holder. They may repeat and overlap.
 Listed = Sequence[tuple[int, Piece]]
 
 
 class GapError(ValueError):
+    """No rank that is present holds a part that is wanted."""
+
     def __init__(self, name: str, box: Box) -> None:
         super().__init__(f"no piece holds {box} of {name}")
         self.box = box
 
 
 class Copy(NamedTuple):
+    """A piece to read from a holder's buffer into a wanted box."""
+
     # An index into the wanted boxes.
     wanted: int
     holder: int
@@ -33,16 +37,16 @@ def plan(
     reader: int = 0,
     present: Container[int] | None = None,
 ) -> list[Copy]:
-    """Each wanted element is read once: from the reader itself, or from a replica picked by turns.
+    """Returns copies that read each wanted element once: from `reader` itself, or any replica.
 
     Only the ranks in `present` are read from, if it is given. Raises `GapError`.
     """
     copies = []
     for index, box in enumerate(wanted):
         if isinstance(source, Layout):
-            found = _from_layout(source, shape, box, reader, present)
+            found = _from_layout(source, shape, box, reader=reader, present=present)
         else:
-            found = _from_list(source, box, reader, present)
+            found = _from_list(source, box, reader=reader, present=present)
         for holder, piece, add in found:
             if holder is None:
                 raise GapError(name, piece.box)
@@ -50,52 +54,76 @@ def plan(
     return copies
 
 
+# The holder (None for a gap), its piece, and whether that is to be added.
 _Found = Iterator[tuple[int | None, Piece, bool]]
 
 
 def _from_layout(
-    layout: Layout, shape: Shape, box: Box, reader: int, present: Container[int] | None
+    layout: Layout, shape: Shape, box: Box, *, reader: int, present: Container[int] | None
 ) -> _Found:
     grid = layout.grid
     replicas = layout.replica_steps
-    own = replicas[layout.replica_of(reader)] if reader in grid else 0
-    for at in layout.meeting(shape, box):
-        pieces = [
-            piece.narrow(shared)
-            for piece in layout.shard_at(shape, at).pieces
-            if (shared := piece.box.intersect(box))
-        ]
-        for step in layout.term_steps if pieces else ():
-            place = grid.place(at) + step
-            holder: int | None = reader
-            if grid.ranks[place + own] != reader or not (present is None or reader in present):
-                turns = range(first := _turn(reader, place), first + len(replicas))
-                holders = (grid.ranks[place + replicas[n % len(replicas)]] for n in turns)
-                holder = next((h for h in holders if present is None or h in present), None)
+    own_replica = replicas[layout.replica_of(reader)] if reader in grid else 0
+
+    def choose_holder(place: int) -> int | None:
+        if grid.ranks[place + own_replica] == reader and _is_present(reader, present):
+            return reader
+        first = _spread(reader, place)
+        for number in range(first, first + len(replicas)):
+            holder = grid.ranks[place + replicas[number % len(replicas)]]
+            if _is_present(holder, present):
+                return holder
+        return None
+
+    for coordinates in layout.overlapping(shape, box):
+        pieces = []
+        for piece in layout.shard_at(shape, coordinates).pieces:
+            overlap = piece.box.intersect(box)
+            if overlap:
+                pieces.append(piece.narrow(overlap))
+        if not pieces:
+            continue
+        for term_step in layout.term_steps:
+            holder = choose_holder(grid.place(coordinates) + term_step)
             for piece in pieces:
-                yield holder, piece, step > 0
+                yield holder, piece, term_step > 0
 
 
-def _from_list(listed: Listed, box: Box, reader: int, present: Container[int] | None) -> _Found:
-    replicas: dict[Box, dict[int, Piece]] = {}
+def _from_list(listed: Listed, box: Box, *, reader: int, present: Container[int] | None) -> _Found:
+    pieces_by_overlap: dict[Box, dict[int, Piece]] = {}
     for holder, piece in listed:
-        if (present is None or holder in present) and (shared := piece.box.intersect(box)):
-            replicas.setdefault(shared, {})[holder] = piece
-    # In this order a regular tiling leaves only a few boxes open at a time.
-    open_boxes = [box] if box.size else []
-    for number, shared in enumerate(sorted(replicas)):
-        held = replicas[shared]
-        holder = reader if reader in held else list(held)[_turn(reader, number) % len(held)]
-        before = open_boxes
-        open_boxes = []
-        for hole in before:
-            if filled := hole.intersect(shared):
-                yield holder, held[holder].narrow(filled), False
-            open_boxes += hole.without(filled) if filled else [hole]
-    for hole in open_boxes:
+        overlap = piece.box.intersect(box)
+        if overlap and _is_present(holder, present):
+            pieces_by_overlap.setdefault(overlap, {})[holder] = piece
+
+    holes = [box] if box.size else []
+    # In this order, a regular tiling leaves only a few holes at a time.
+    for number, overlap in enumerate(sorted(pieces_by_overlap)):
+        replicas = pieces_by_overlap[overlap]
+        if reader in replicas:
+            holder = reader
+        else:
+            holder = list(replicas)[_spread(reader, number) % len(replicas)]
+        remaining: list[Box] = []
+        for hole in holes:
+            filled = hole.intersect(overlap)
+            if filled:
+                yield holder, replicas[holder].narrow(filled), False
+                remaining += hole.without(filled)
+            else:
+                remaining.append(hole)
+        holes = remaining
+    for hole in holes:
         yield None, Piece.packed(hole), False
 
 
-def _turn(reader: int, shard: int) -> int:
-    """Mixed, since the readers of one shard are often a multiple of the replicas apart."""
+def _is_present(rank: int, present: Container[int] | None) -> bool:
+    return present is None or rank in present
+
+
+def _spread(reader: int, shard: int) -> int:
+    """Hashes a reader and a shard, so that the reads of a shard are spread over its replicas.
+
+    A plain remainder would not do: its readers are often a multiple of the replicas apart.
+    """
     return (reader * 0x9E3779B1 + shard * 0x85EBCA6B) % 2**32 >> 12

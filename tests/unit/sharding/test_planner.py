@@ -89,7 +89,7 @@ def test_listed_pieces_may_overlap_and_their_gap_is_named():
 def test_planning_visits_only_the_shards_that_it_needs(cut):
     layout = Layout(Grid.of_ranks(range(1024)), **cut)
 
-    assert list(layout.meeting((4096, 16), Box((2002, 0), (4, 16)))) == [(500,), (501,)]
+    assert list(layout.overlapping((4096, 16), Box((2002, 0), (4, 16)))) == [(500,), (501,)]
 
 
 def test_slabs_tile_a_box_in_order_and_within_their_budget():
