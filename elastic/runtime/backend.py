@@ -1,4 +1,4 @@
-"""What a job asks of the framework that trains."""
+"""The `Backend` interface: what a running job asks of the framework that it trains with."""
 
 import importlib.util
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
+from elastic.collectives.store import Store
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
 from elastic.framework import FRAMEWORKS, imported_plugins, plugin_of
@@ -19,12 +20,16 @@ if TYPE_CHECKING:
     from elastic.runtime.export.gathering import LocalState, WholeState
     from elastic.runtime.job_mesh import JobMesh
 
+# Takes the model's output and the batch.
 LossFunction = Callable[[Any, Any], Any]
+# Takes a batch, and returns how many things its loss is the mean of.
 WeightFunction = Callable[[Any], Any]
 Collate = Callable[[list[Any]], Any]
 
 
 class LoadedMicroBatch(NamedTuple):
+    """A micro-batch's collated samples, and which they are."""
+
     batch: Any
     spec: MicroBatch
 
@@ -32,17 +37,18 @@ class LoadedMicroBatch(NamedTuple):
 class Evaluator(Protocol):
     """A model's forward passes for one `job.evaluate`."""
 
-    # Of the model's own loss. None counts samples.
-    weight: WeightFunction | None
+    @property
+    def weight(self) -> WeightFunction | None:
+        """What the model's own loss is the mean of. None counts samples."""
 
-    def doubles(self, values: Sequence[float]) -> Any:
-        """As a tensor that the mesh's groups carry."""
+    def float64_tensor(self, values: Sequence[float]) -> Any:
+        """Returns the values as a tensor that the mesh's groups carry."""
 
-    def in_force(self, seed: int) -> AbstractContextManager[None]:
-        """Eval mode and no gradients. Afterwards the model and the generators are as before."""
+    def evaluating(self, seed: int) -> AbstractContextManager[None]:
+        """Sets eval mode and no gradients. Afterwards the model and generators are as before."""
 
     def measure(self, loaded: LoadedMicroBatch, counts: bool) -> tuple[Any] | None:
-        """What the loss function returns, or None on a pipeline stage before the last."""
+        """Returns `(loss_fn(...),)` for a micro-batch, or None before the last pipeline stage."""
 
 
 class StateDicts(Protocol):
@@ -71,54 +77,66 @@ class StateDicts(Protocol):
 
 
 class Backend(Protocol):
-    """One for the process. Making it joins the job."""
+    """A framework, once this process has joined the job with it. It is `mesh.backend`."""
 
+    # "torch" or "paddle".
     framework: str
+    # In the framework's own form.
     device: Any
+    # What carries the collectives, such as "nccl". It is the `backend=` of `elastic.init`.
     library: str
-    store: Any
     # In seconds, of a wait for other ranks.
     timeout: float
 
     @property
+    def store(self) -> Store: ...
+
+    @property
     def state_dicts(self) -> StateDicts: ...
 
-    def process_group(self, ranks: Sequence[int], name: str) -> Any: ...
+    def process_group(self, ranks: Sequence[int], name: str) -> Any:
+        """Returns the framework's own group of those ranks."""
 
-    def device_mesh(self, grid: Grid, axes: Sequence[str]) -> Any: ...
+    def device_mesh(self, grid: Grid, axes: Sequence[str]) -> Any:
+        """Returns the framework's own mesh over those axes, through this rank."""
 
     def load(
         self, dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
     ) -> Generator[list[LoadedMicroBatch], None, None]:
-        """Each step's micro-batches, which that many processes load ahead."""
+        """Yields each step's micro-batches, which that many processes load ahead."""
 
     def watch_optimizers(self) -> None:
         """Has each optimizer's step call `updates.note_training` from now on."""
 
-    def describe_loader(self, given: Any) -> "Loader": ...
+    def describe_loader(self, given: Any) -> "Loader":
+        """Wraps a script's `DataLoader`, or refuses another framework's."""
 
     def own_pass(self, mesh: "JobMesh", loaded: LoadedMicroBatch) -> AbstractContextManager[Any]:
         """Gives the batch on the device, and seeds the generators for the script's own passes."""
 
     def prepare_loader(self) -> None:
-        """In a process that has been forked to load data."""
+        """Prepares a process that has been forked to load data."""
 
     def forward_backward(
         self,
         mesh: "JobMesh",
         model: Any,
-        batches: list[LoadedMicroBatch],
+        loaded: list[LoadedMicroBatch],
+        *,
         loss_fn: LossFunction | None,
         weight: WeightFunction | None,
         scaler: Any,
-    ) -> Any: ...
+    ) -> Any:
+        """Adds the gradients of the global batch's mean loss, and returns that loss."""
 
-    def evaluator(self, mesh: "JobMesh", model: Any, loss_fn: LossFunction | None) -> Evaluator: ...
+    def evaluator(self, mesh: "JobMesh", model: Any, loss_fn: LossFunction | None) -> Evaluator:
+        """Returns what runs the model for one `job.evaluate`."""
 
     def call_recorder(self) -> Recorder | None:
         """Returns the framework's record of the collectives that it makes without us, if any."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Leaves the job, as the process exits."""
 
 
 class BackendPlugin(Protocol):
@@ -135,6 +153,7 @@ class BackendPlugin(Protocol):
 
 
 def choose_framework(framework: str | None) -> str:
+    """Returns the framework that is named, or else imported, or else installed."""
     if framework not in (None, *FRAMEWORKS):
         raise TrainingError(f"there is no framework {framework!r}. Use {' or '.join(FRAMEWORKS)}.")
     names = [framework] if framework else FRAMEWORKS
@@ -146,8 +165,9 @@ def choose_framework(framework: str | None) -> str:
     return found[0]
 
 
-def start_backend(framework: str, backend: str, device: Any, timeout: float) -> Backend:
-    return cast(BackendPlugin, plugin_of(framework)).start_backend(backend, device, timeout)
+def start_backend(framework: str, *, library: str, device: Any, timeout: float) -> Backend:
+    """Joins the job with that framework. Every rank calls it."""
+    return cast(BackendPlugin, plugin_of(framework)).start_backend(library, device, timeout)
 
 
 def backend_plugins() -> list[BackendPlugin]:
@@ -156,6 +176,7 @@ def backend_plugins() -> list[BackendPlugin]:
 
 
 def check_framework(of_model: str, backend: Backend) -> None:
+    """Refuses a model of another framework than the job's."""
     if of_model != backend.framework:
         raise TrainingError(
             f"the model is {of_model}'s, and elastic.init() has chosen {backend.framework}. Call "

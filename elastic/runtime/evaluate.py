@@ -16,9 +16,9 @@ from elastic.runtime.backend import (
     WeightFunction,
 )
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.data.sampler import MicroBatch, derive_seed
+from elastic.runtime.data.sampler import MicroBatch, ceil_div, derive_seed
 from elastic.runtime.data.source import check_is_numbered
-from elastic.runtime.data.streams.sources import is_split_by_node
+from elastic.runtime.data.streams.hugging_face import is_split_by_node
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import micro_batch_weight
 from elastic.runtime.monitor.heartbeat import progress_reporter
@@ -27,174 +27,194 @@ from elastic.runtime.monitor.heartbeat import progress_reporter
 _ROUNDS_AT_ONCE = 16
 _SEED = derive_seed(0, "evaluation")
 
+# A key of the dict that `loss_fn` returns, or None for a lone number.
+_Metric = str | None
+
 
 def evaluate(
     mesh: JobMesh,
     model: Any,
     dataset: Any,
+    *,
     loss_fn: LossFunction | None,
     weight: WeightFunction | None,
     micro_batch: int,
     collate: Collate | None,
     loaders: int,
 ) -> float | dict[str, float]:
+    """Returns the weighted mean of `loss_fn` over the dataset, on every rank."""
     check_count("micro_batch", micro_batch)
     check_count("loaders", loaders, least=0)
-    is_indexed = _is_indexed(dataset, loaders)
+    is_indexed = _check_dataset(dataset, loaders)
     evaluator = mesh.backend.evaluator(mesh, model, loss_fn)
-    dealer = _Dealer(mesh, evaluator, micro_batch, collate)
+    reader = _DatasetReader(mesh, evaluator, micro_batch=micro_batch, collate=collate)
     means = _Means(mesh, evaluator)
-    # Before the watch begins, since a rank may come late from work of its own.
-    dealer.check_alike(len(dataset) if is_indexed else 0)
-    loaded = dealer.indexed(dataset, loaders) if is_indexed else dealer.streamed(dataset)
+    # Before the time limit begins, since a rank may come late from work of its own.
+    reader.check_same_count(len(dataset) if is_indexed else 0)
+    batches = reader.read_indexed(dataset, loaders) if is_indexed else reader.read_stream(dataset)
     with (
-        progress_reporter().evaluating() as progress,
+        progress_reporter().evaluating() as note_progress,
         # So that a stream which shuffles itself does so alike on every rank.
         host_seeded(_SEED),
-        evaluator.in_force(_SEED),
-        contextlib.closing(loaded),
+        evaluator.evaluating(_SEED),
+        contextlib.closing(batches),
     ):
-        for one in loaded:
-            own = micro_batch_weight(one, weight or evaluator.weight)
-            if (found := evaluator.measure(one, counts=own > 0)) is not None:
-                means.add(found[0], own)
-            progress()
-        if not dealer.samples:
+        for loaded in batches:
+            batch_weight = micro_batch_weight(loaded, weight or evaluator.weight)
+            measured = evaluator.measure(loaded, counts=batch_weight > 0)
+            if measured is not None:
+                means.add(measured[0], batch_weight)
+            note_progress()
+        if not reader.samples:
             hint = "" if is_indexed else " A generator can be read only once, so make a new one."
             raise TrainingError(f"the dataset is empty.{hint}")
-        return means.of_all_ranks()
+        return means.all_reduce()
 
 
-class _Dealer:
-    """Micro-batches go to the data ranks in turn, and all of those run equally many."""
+class _DatasetReader:
+    """Gives micro-batches to the data ranks in turn, padded so that all run equally many."""
 
     def __init__(
-        self, mesh: JobMesh, evaluator: Evaluator, size: int, collate: Collate | None
+        self, mesh: JobMesh, evaluator: Evaluator, *, micro_batch: int, collate: Collate | None
     ) -> None:
         self._mesh = mesh
         self._evaluator = evaluator
-        self._size = size
+        self._micro_batch = micro_batch
         self._collate = collate
+        # How many have been read, by all ranks.
         self.samples = 0
 
-    def indexed(self, dataset: Any, loaders: int) -> Generator[LoadedMicroBatch, None, None]:
-        dealt = self._dealt(len(dataset), self.samples // self._size)
+    def read_indexed(self, dataset: Any, loaders: int) -> Generator[LoadedMicroBatch, None, None]:
+        specs = self._rounds(len(dataset), earlier_batches=self.samples // self._micro_batch)
         self.samples += len(dataset)
-        rounds = self._mesh.backend.load(dataset, self._collate, dealt, loaders)
+        rounds = self._mesh.backend.load(dataset, self._collate, specs, loaders)
         with contextlib.closing(rounds):
             yield from itertools.chain.from_iterable(rounds)
 
-    def streamed(self, dataset: Iterable[Any]) -> Generator[LoadedMicroBatch, None, None]:
+    def read_stream(self, dataset: Iterable[Any]) -> Generator[LoadedMicroBatch, None, None]:
         stream = iter(dataset)
-        most = _ROUNDS_AT_ONCE * self._mesh.data_size * self._size
+        window_size = _ROUNDS_AT_ONCE * self._mesh.data_size * self._micro_batch
         while True:
-            window = list(itertools.islice(stream, most))
-            self.check_alike(self.samples + len(window))
-            yield from self.indexed(window, loaders=0)
-            if len(window) < most:
+            window = list(itertools.islice(stream, window_size))
+            self.check_same_count(self.samples + len(window))
+            yield from self.read_indexed(window, loaders=0)
+            if len(window) < window_size:
                 return
 
-    def check_alike(self, samples: int) -> None:
-        if self._mesh.sizes.world_size > 1:
-            self._mesh.group().all_reduce(
-                ends := self._evaluator.doubles([samples, -samples]), "max"
+    def check_same_count(self, samples: int) -> None:
+        """Refuses a dataset of which the ranks have different numbers of samples."""
+        if self._mesh.sizes.world_size == 1:
+            return
+        extremes = self._evaluator.float64_tensor([samples, -samples])
+        self._mesh.group().all_reduce(extremes, "max")
+        most = int(extremes[0])
+        least = -int(extremes[1])
+        if most != least:
+            raise TrainingError(
+                f"job.evaluate has found {least} samples on one rank and {most} on another. "
+                "Give every rank the whole dataset, which is shared out here."
             )
-            if (most := int(ends[0])) != (least := -int(ends[1])):
-                raise TrainingError(
-                    f"job.evaluate has found {least} samples on one rank and {most} on another. "
-                    "Give every rank the whole dataset, which is shared out here."
-                )
 
-    def _dealt(self, length: int, earlier: int) -> Iterator[list[MicroBatch]]:
-        size = self._size
-        total = -(-length // self._size)
+    def _rounds(self, length: int, earlier_batches: int) -> Iterator[list[MicroBatch]]:
+        size = self._micro_batch
+        total = ceil_div(length, size)
         for first in range(0, total, self._mesh.data_size):
             is_padding = first + self._mesh.data_rank >= total
             number = first if is_padding else first + self._mesh.data_rank
             samples = list(range(number * size, min(length, (number + 1) * size)))
-            yield [MicroBatch(samples, derive_seed(_SEED, earlier + number), is_padding)]
+            yield [MicroBatch(samples, derive_seed(_SEED, earlier_batches + number), is_padding)]
 
 
 class _Means:
-    """Ranks that share a micro-batch all add it, and its weight too, which leaves the mean."""
+    """Weighted sums. Ranks that share a micro-batch all add it and its weight, which cancels."""
 
     def __init__(self, mesh: JobMesh, evaluator: Evaluator) -> None:
         self._mesh = mesh
-        self._doubles = evaluator.doubles
-        # A lone number has no name.
-        self._sums: dict[str | None, float] = {}
+        self._tensor = evaluator.float64_tensor
+        self._sums: dict[_Metric, float] = {}
         self._weight = 0.0
 
     def add(self, result: Any, weight: float) -> None:
-        values = _numbers_in(result)
-        self._sums = self._sums or dict.fromkeys(values, 0.0)
+        values = _metrics_in(result)
+        if not self._sums:
+            self._sums = dict.fromkeys(values, 0.0)
         if values.keys() != self._sums.keys():
-            raise _other_names(self._sums)
+            raise _metrics_differ(self._sums)
         # A mean over nothing is NaN, even times zero.
-        for name, value in values.items() if weight else ():
-            self._sums[name] += value * weight
-        self._weight += weight
+        if weight:
+            for name, value in values.items():
+                self._sums[name] += value * weight
+            self._weight += weight
 
-    def of_all_ranks(self) -> float | dict[str, float]:
+    def all_reduce(self) -> float | dict[str, float]:
+        """Returns the means over all ranks."""
         names = self._names_of_last_rank()
-        is_odd = bool(self._sums) and self._sums.keys() != set(names)
-        found = [*(self._sums.get(name, 0.0) for name in names), self._weight, float(is_odd)]
+        has_other_names = bool(self._sums) and self._sums.keys() != set(names)
+        terms = [self._sums.get(name, 0.0) for name in names]
+        terms += [self._weight, float(has_other_names)]
         if self._mesh.sizes.world_size > 1:
-            self._mesh.group().all_reduce(totals := self._doubles(found))
-            found = totals.tolist()
-        *sums, weight, odd_ranks = found
-        if odd_ranks:
-            raise _other_names(names)
+            totals = self._tensor(terms)
+            self._mesh.group().all_reduce(totals)
+            terms = totals.tolist()
+        *sums, weight, ranks_with_other_names = terms
+        if ranks_with_other_names:
+            raise _metrics_differ(names)
         if not weight:
             raise TrainingError(
                 "nothing in the dataset has any weight, so there is no mean. Check its labels, "
                 "and weight(batch)."
             )
-        means = {name: it / weight for name, it in zip(names, sums, strict=True)}
-        return means.get(None, means)  # type: ignore[arg-type]
+        if names == [None]:
+            return sums[0] / weight
+        return {str(name): total / weight for name, total in zip(names, sums, strict=True)}
 
-    def _names_of_last_rank(self) -> list[str | None]:
-        """It is on the last pipeline stage, and the others have seen no result."""
-        if not (last := self._mesh.sizes.world_size - 1):
+    def _names_of_last_rank(self) -> list[_Metric]:
+        """Returns the last rank's names, since earlier pipeline stages have seen no result."""
+        last = self._mesh.sizes.world_size - 1
+        if last == 0:
             return list(self._sums)
         group = self._mesh.group()
         text = json.dumps(list(self._sums)).encode()
-        group.broadcast(length := self._doubles([len(text)]), last)
+        length = self._tensor([len(text)])
+        group.broadcast(length, last)
         size = int(length[0])
-        group.broadcast(codes := self._doubles(list(text.ljust(size)[:size])), last)
-        names: list[str | None] = json.loads(bytes(map(int, codes.tolist())))
+        codes = self._tensor(list(text.ljust(size)[:size]))
+        group.broadcast(codes, last)
+        names: list[_Metric] = json.loads(bytes(map(int, codes.tolist())))
         return names
 
 
-def _numbers_in(result: Any) -> dict[str | None, float]:
-    is_named = isinstance(result, Mapping)
-    if is_named and not (result and all(isinstance(name, str) for name in result)):
+def _metrics_in(result: Any) -> dict[_Metric, float]:
+    if not isinstance(result, Mapping):
+        return {None: _as_number(result, None)}
+    if not (result and all(isinstance(name, str) for name in result)):
         raise TrainingError(f"loss_fn gave a dict with the keys {list(result)}. Use names.")
-    named = result if is_named else {None: result}
-    return {name: _number(value, name) for name, value in named.items()}
+    return {name: _as_number(value, name) for name, value in result.items()}
 
 
-def _number(value: Any, name: str | None) -> float:
+def _as_number(value: Any, name: _Metric) -> float:
     if isinstance(value, int | float):
         return float(value)
     shape = getattr(value, "shape", None)
     if shape is not None and all(length == 1 for length in shape):
         return float(value.item())
     what = type(value).__name__ if shape is None else f"shape {list(shape)}"
+    where = f" for {name!r}" if name else ""
     raise TrainingError(
-        f"loss_fn gave {what}{f' for {name!r}' if name else ''}. For job.evaluate it returns one "
-        "number, the micro-batch's mean, or a dict of such numbers."
+        f"loss_fn gave {what}{where}. For job.evaluate it returns one number, the micro-batch's "
+        "mean, or a dict of such numbers."
     )
 
 
-def _other_names(names: Iterable[str | None]) -> TrainingError:
+def _metrics_differ(names: Iterable[_Metric]) -> TrainingError:
     given = listed([name or "a lone number" for name in names])
     return TrainingError(
         f"loss_fn gave {given} for one micro-batch, and not for another. Give the same each time."
     )
 
 
-def _is_indexed(dataset: Any, loaders: int) -> bool:
+def _check_dataset(dataset: Any, loaders: int) -> bool:
+    """Refuses what cannot be evaluated. Returns whether the dataset is indexed, or a stream."""
     kinds = {kind.__name__ for kind in type(dataset).__mro__}
     if "DataLoader" in kinds:
         raise TrainingError("job.evaluate makes the batches itself. Give it the loader's dataset.")

@@ -1,6 +1,7 @@
 """`elastic.init`, and the job that it returns."""
 
 import atexit
+import logging
 import os
 import weakref
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,7 @@ from elastic.runtime.backend import (
     choose_framework,
     start_backend,
 )
-from elastic.runtime.data.steps import data_of
+from elastic.runtime.data.steps import DataOptions, data_of
 from elastic.runtime.evaluate import evaluate
 from elastic.runtime.excepthook import show_without_traceback
 from elastic.runtime.export import fallback_save
@@ -33,8 +34,12 @@ from elastic.runtime.loop.step import Step
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.resume import ResumableLoops
 
+log = logging.getLogger(__name__)
+
 
 class Job:
+    """This rank's view of the training job: its mesh, its loops, and evaluation."""
+
     def __init__(self, mesh: JobMesh, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.mesh = mesh
         self.rank = mesh.rank
@@ -51,7 +56,7 @@ class Job:
         return self._loops.run_id
 
     def epochs(self, total: int, state: Any = None) -> Iterator[int]:
-        """The epochs up to `total` that the job has yet to do. `state` is restored, and kept."""
+        """Yields the epochs up to `total` that are left. It restores `state`, and keeps it."""
         check_count("the number of epochs", total, least=0)
         if self._current_epochs():
             raise TrainingError("job.epochs cannot run inside another loop of job.epochs.")
@@ -75,16 +80,16 @@ class Job:
         shards: int | None = None,
         pack: int | None = None,
     ) -> Iterator[Step]:
-        """The steps that the job has yet to do. `state` is restored, and kept.
+        """Yields the steps that are left. It restores `state`, and keeps it.
 
         `total` is a number of steps, or a loader. Without it there is one pass over `dataset`.
         """
         epochs = self._current_epochs()
-        is_loader = isinstance(total, Iterable) and not isinstance(total, str)
-        is_loader = is_loader and not hasattr(total, "shape")
-        data = data_of(
-            self.mesh,
-            dataset,
+        # A tensor or an array is iterable too, and is taken for a number.
+        is_number = isinstance(total, str) or hasattr(total, "shape")
+        is_loader = isinstance(total, Iterable) and not is_number
+        options = DataOptions(
+            dataset=dataset,
             global_batch=global_batch,
             micro_batch=micro_batch,
             seed=seed,
@@ -93,6 +98,10 @@ class Job:
             loaders=loaders,
             shards=shards,
             pack=pack,
+        )
+        data = data_of(
+            self.mesh,
+            options,
             loader=total if is_loader else None,
             epoch=epochs.epoch if epochs else None,
             is_one_pass=total is None,
@@ -120,9 +129,11 @@ class Job:
         return loop if loop and loop.epoch is not None else None
 
     def _adopt(self, state: Any) -> None:
+        """Takes over the state for a new loop."""
         if state is not None:
             self._loops.stop_watching()
-        for value in state.values() if isinstance(state, dict) else [state]:
+        values = state.values() if isinstance(state, dict) else [state]
+        for value in values:
             self.mesh.backend.state_dicts.guard_if_sharded(value, self.mesh)
 
     def evaluate(
@@ -136,15 +147,24 @@ class Job:
         collate: Collate | None = None,
         loaders: int = 0,
     ) -> Any:
-        """The dataset's mean loss as a float, or a dict if `loss_fn` gives one. All ranks call."""
-        return evaluate(self.mesh, model, dataset, loss_fn, weight, micro_batch, collate, loaders)
+        """Returns the dataset's mean loss, or a dict if `loss_fn` gives one. All ranks call it."""
+        return evaluate(
+            self.mesh,
+            model,
+            dataset,
+            loss_fn=loss_fn,
+            weight=weight,
+            micro_batch=micro_batch,
+            collate=collate,
+            loaders=loaders,
+        )
 
     def full_state_dict(self, model: Any) -> dict[str, Any]:
         """Returns the state dict of the uncut model, on the host. Every rank calls it."""
         return full_state_dict(self.mesh, model)
 
     def phase(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
-        """Long work, such as sampling, which has `timeout` seconds in place of a step's limit."""
+        """Gives long work, such as sampling, `timeout` seconds in place of a step's limit."""
         return progress_reporter().phase(name, timeout)
 
 
@@ -166,36 +186,59 @@ def init(
         logs.configure()
     except logs.LogLevelError as error:
         raise TrainingError(str(error)) from None
-    chosen = _job.mesh.backend.framework if _job else choose_framework(framework)
-    member = membership.current() if _job else Membership.from_environment(os.environ, chosen)
-    sizes = _resolve(mesh or member.mesh, member.world_size)
     if _job is None:
-        with progress_reporter().phase("elastic.init", None):
-            started = start_backend(chosen, backend, device, timeout)
-        progress_reporter().watch_framework(started.call_recorder)
-        given = started.library, str(started.device)
-        world = World(started.store, member.rank, sizes, *given, started.framework, timeout)
-        membership.join(member)
-        _job = Job(JobMesh(world, started), timeout)
-        atexit.register(_close, os.getpid(), _job.mesh)
-    elif (mesh and sizes != _job.mesh.sizes) or backend not in ("auto", _job.backend):
-        raise TrainingError(
-            f"elastic.init() has already chosen the mesh {_job.mesh} and the back end "
-            f"{_job.backend}. Call it once, or with no arguments."
-        )
-    elif framework not in (None, chosen):
-        raise TrainingError(
-            f"elastic.init() has already chosen {chosen}. Name the framework in the first call."
-        )
+        framework = choose_framework(framework)
+        _job = _join(framework, mesh=mesh, library=backend, device=device, timeout=timeout)
+    else:
+        _check_same_choices(_job, mesh=mesh, library=backend, framework=framework)
     return _job
 
 
-def _resolve(text: str, world_size: int) -> Mesh:
+def _join(framework: str, *, mesh: str | None, library: str, device: Any, timeout: float) -> Job:
+    member = Membership.from_environment(os.environ, framework)
+    sizes = _resolve_mesh(mesh or member.mesh, member.world_size)
+    log.debug("joining with %s on the mesh %s, as %s", framework, sizes.describe(), member)
+    with progress_reporter().phase("elastic.init", None):
+        backend = start_backend(framework, library=library, device=device, timeout=timeout)
+    log.debug("joined, on the device %s with the back end %s", backend.device, backend.library)
+    membership.join(member)
+    progress_reporter().watch_framework(backend.call_recorder)
+    world = World(
+        backend.store,
+        member.rank,
+        sizes,
+        backend=backend.library,
+        device=str(backend.device),
+        framework=framework,
+        timeout=timeout,
+    )
+    job = Job(JobMesh(world, backend), timeout)
+    atexit.register(_close, os.getpid(), job.mesh)
+    return job
+
+
+def _check_same_choices(job: Job, *, mesh: str | None, library: str, framework: str | None) -> None:
+    """Refuses a second `elastic.init` that asks for something else than the first."""
+    is_other_mesh = mesh and _resolve_mesh(mesh, job.world_size) != job.mesh.sizes
+    if is_other_mesh or library not in ("auto", job.backend):
+        raise TrainingError(
+            f"elastic.init() has already chosen the mesh {job.mesh} and the back end "
+            f"{job.backend}. Call it once, or with no arguments."
+        )
+    chosen = job.mesh.backend.framework
+    if framework not in (None, chosen):
+        raise TrainingError(
+            f"elastic.init() has already chosen {chosen}. Name the framework in the first call."
+        )
+
+
+def _resolve_mesh(text: str, world_size: int) -> Mesh:
     try:
         spec = MeshSpec.parse(text)
     except MeshError as error:
         raise TrainingError(str(error).removeprefix("--")) from None
-    if (sizes := spec.resolve(world_size)) is None:
+    sizes = spec.resolve(world_size)
+    if sizes is None:
         raise TrainingError(
             f"the mesh {spec} needs {spec.requirement()}, and this job has "
             f"{count(world_size, 'worker')}. Start it with `elastic-run --mesh {spec}`, which "
@@ -205,6 +248,7 @@ def _resolve(text: str, world_size: int) -> Mesh:
 
 
 def _close(pid: int, mesh: JobMesh) -> None:
+    # A forked child inherits the exit handlers.
     if os.getpid() == pid:
         mesh.world.close()
         mesh.backend.close()

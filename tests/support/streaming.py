@@ -53,7 +53,7 @@ def unshuffled(files, steps, shards, global_batch, micro_batch, pack=None):
 
 
 class Plain:
-    """A trainer with no framework, whose `forward_backward` returns the rank's micro-batches."""
+    """A backend with no framework, whose `forward_backward` returns the rank's micro-batches."""
 
     @staticmethod
     def load(dataset, collate, steps, loaders):
@@ -61,7 +61,7 @@ class Plain:
             yield [LoadedMicroBatch([dataset[at] for at in it.samples], it) for it in dealt]
 
     @staticmethod
-    def forward_backward(mesh, model, batches, *_):
+    def forward_backward(mesh, model, batches, **_):
         return batches
 
     @staticmethod

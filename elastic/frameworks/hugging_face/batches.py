@@ -59,7 +59,7 @@ class ElasticBatches(DataSource):
         sizes = {"global_batch": self.global_batch, "micro_batch": self._micro_batch}
         return {"length": self._length, **sizes, "seed": self._seed}
 
-    def micro_batches_in(self, number: int) -> int:
+    def count_micro_batches(self, number: int) -> int:
         before = number % self.steps_in_epoch * self.accumulation
         return min(self.accumulation, self._micro_batches - before)
 
@@ -77,7 +77,7 @@ class ElasticBatches(DataSource):
                 self._loaded = self._load_epoch(epoch, numbers.values())
                 with contextlib.closing(self._loaded):
                     for index, number in numbers.items():
-                        self.current = [], self.micro_batches_in(number)
+                        self.current = [], self.count_micro_batches(number)
                         share = LocalBatch(self.current[0], partial(self._samples, number))
                         yield Step(index, self._mesh, loop, share)
 
@@ -109,7 +109,7 @@ class ElasticBatches(DataSource):
         size = self._micro_batch
         rank = self._mesh.data_rank
         ranks = self._mesh.data_size
-        total = self.micro_batches_in(number)
+        total = self.count_micro_batches(number)
         rounds = -(-total // ranks)
         return [
             MicroBatch(

@@ -1,4 +1,4 @@
-"""Paddle, as a job sees it."""
+"""Paddle's implementation of `Backend`, which documents each method."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,24 +13,43 @@ from elastic.frameworks.paddle.distributed import store
 from elastic.frameworks.paddle.distributed.groups import check_backend
 from elastic.frameworks.paddle.optim import step_hooks
 from elastic.frameworks.paddle.state.export import PaddleStateDicts
-from elastic.frameworks.paddle.training import batches, loaders, step, step_batches
-from elastic.frameworks.paddle.training.evaluator import PaddleEvaluator
+from elastic.frameworks.paddle.training import batches, loaders, passes, step_batches
 from elastic.sharding.grid import Grid
 
 
+def start(library: str, device: Any, timeout: float) -> "PaddleBackend":
+    """Chooses the device and the library of collectives, and joins the job."""
+    if problem := _compat.problem("elastic.init()"):
+        raise TrainingError(problem)
+    if not paddle.in_dynamic_mode():
+        raise TrainingError("elastic.init() is for dygraph. Leave out paddle.enable_static().")
+    try:
+        device = devices.choose(device, library)
+        library = choose_backend(library, device, "paddle")
+        check_backend(library, device)
+    except ValueError as error:
+        raise TrainingError(str(error)) from None
+    paddle.device.set_device(device)
+    step_batches.watch_hooks()
+    loaders.watch_loaders()
+    return PaddleBackend(library, device, timeout)
+
+
 class PaddleBackend:
+    """Trains with Paddle, whose own store it shares with `paddle.distributed`."""
+
     framework = "paddle"
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
     prepare_loader = staticmethod(batches.prepare_loader)
-    forward_backward = staticmethod(step.forward_backward)
+    forward_backward = staticmethod(passes.forward_backward)
     watch_optimizers = staticmethod(step_hooks.watch_steps)
-    evaluator = PaddleEvaluator
+    evaluator = passes.PaddleEvaluator
     state_dicts = PaddleStateDicts()
 
-    def __init__(self, backend: str, device: str, timeout: float) -> None:
-        self.library = backend
+    def __init__(self, library: str, device: str, timeout: float) -> None:
+        self.library = library
         self.device = device
         self.store = store.connect(timeout)
         self.timeout = timeout
@@ -51,20 +70,3 @@ class PaddleBackend:
 
     def close(self) -> None:
         """The store is Paddle's, and ends with the process."""
-
-
-def start(backend: str, device: Any, timeout: float) -> PaddleBackend:
-    if problem := _compat.problem("elastic.init()"):
-        raise TrainingError(problem)
-    if not paddle.in_dynamic_mode():
-        raise TrainingError("elastic.init() is for dygraph. Leave out paddle.enable_static().")
-    try:
-        chosen = devices.choose(device, backend)
-        backend = choose_backend(backend, chosen, "paddle")
-        check_backend(backend, chosen)
-    except ValueError as error:
-        raise TrainingError(str(error)) from None
-    paddle.device.set_device(chosen)
-    step_batches.watch_hooks()
-    loaders.watch_loaders()
-    return PaddleBackend(backend, chosen, timeout)

@@ -1,7 +1,8 @@
-"""torch, as a job sees it."""
+"""torch's implementation of `Backend`, which documents each method."""
 
 import contextlib
 import functools
+import logging
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -20,50 +21,68 @@ from elastic.frameworks.torch.compile import sharing
 from elastic.frameworks.torch.distributed.groups import check_backend
 from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.state.export import TorchStateDicts
-from elastic.frameworks.torch.training import batches, loaders, step, step_batches
-from elastic.frameworks.torch.training.evaluator import TorchEvaluator
+from elastic.frameworks.torch.training import batches, loaders, passes, step_batches
 from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.updates import note_training
 from elastic.runtime.monitor.flight_recorder import Recorder
 from elastic.sharding.grid import Grid
 
+log = logging.getLogger(__name__)
+
+# torch's stubs lack the stores.
 _dist: Any = dist
 
 
+def start(library: str, device: Any, timeout: float) -> "TorchBackend":
+    """Chooses the device and the library of collectives, and joins the job."""
+    if problem := _compat.problem("elastic.init()"):
+        raise TrainingError(problem)
+    if dist.is_initialized() and library == "auto" and dist.get_backend() in BACKENDS:
+        library = dist.get_backend()
+    try:
+        device = _choose_device(device, library)
+        library = choose_backend(library, str(device))
+        check_backend(library, str(device))
+    except ValueError as error:
+        raise TrainingError(str(error)) from None
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    sharing.report_compilations()
+    loaders.watch_loaders()
+    return TorchBackend(library, device, timeout)
+
+
 class TorchBackend:
+    """Trains with torch, on the script's default process group or on one of its own."""
+
     framework = "torch"
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
     prepare_loader = staticmethod(batches.prepare_loader)
-    evaluator = TorchEvaluator
+    evaluator = passes.TorchEvaluator
     state_dicts = TorchStateDicts()
 
-    def __init__(self, backend: str, device: torch.device, timeout: float) -> None:
-        self.library = backend
+    def __init__(self, library: str, device: torch.device, timeout: float) -> None:
+        self.library = library
         self.device = device
-        self._timeout = timedelta(seconds=timeout)
         self.timeout = timeout
         self._groups: dict[str, Any] = {}
         meta_changes.start_counting()
-        member = membership.current()
         self._owns_default_group = not dist.is_initialized()
-        if self._owns_default_group and member.world_size == 1:
-            alone = {"store": _dist.HashStore(), "rank": 0, "world_size": 1}
-            dist.init_process_group(backend, timeout=self._timeout, **alone)
-        elif self._owns_default_group:
-            if member.rank == 0:
-                # It serves the store, if its launcher does not.
-                descriptors.make_room_for(member.world_size)
-            dist.init_process_group(backend, timeout=self._timeout)
+        if self._owns_default_group:
+            _init_default_group(library, timedelta(seconds=timeout))
+        else:
+            log.debug("using the script's own default process group")
         self.store = _dist.PrefixStore("elastic", _compat.default_store())
 
     def forward_backward(
         self,
         mesh: JobMesh,
         model: Any,
-        batches: list[LoadedMicroBatch],
+        loaded: list[LoadedMicroBatch],
+        *,
         loss_fn: LossFunction | None,
         weight: WeightFunction | None,
         scaler: Any,
@@ -74,7 +93,9 @@ class TorchBackend:
                 from elastic.frameworks.hugging_face import accelerate_loop
 
                 stack.enter_context(accelerate_loop.running_passes(model))
-            return step.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
+            return passes.forward_backward(
+                mesh, model, loaded, loss_fn=loss_fn, weight=weight, scaler=scaler
+            )
 
     @staticmethod
     @functools.cache
@@ -83,9 +104,10 @@ class TorchBackend:
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         if name not in self._groups:
+            timeout = timedelta(seconds=self.timeout)
             # torch names such a group by how many there are, so all ranks must make equally many.
             self._groups[name] = dist.new_group(
-                list(ranks), self._timeout, use_local_synchronization=True, group_desc=name
+                list(ranks), timeout, use_local_synchronization=True, group_desc=name
             )
         return self._groups[name]
 
@@ -111,28 +133,22 @@ class TorchBackend:
             dist.destroy_process_group()
 
 
-def start(backend: str, device: Any, timeout: float) -> TorchBackend:
-    if problem := _compat.problem("elastic.init()"):
-        raise TrainingError(problem)
-    if dist.is_initialized() and backend == "auto" and dist.get_backend() in BACKENDS:
-        backend = dist.get_backend()
-    try:
-        chosen = _choose_device(device, backend)
-        backend = choose_backend(backend, str(chosen))
-        check_backend(backend, str(chosen))
-    except ValueError as error:
-        raise TrainingError(str(error)) from None
-    if chosen.type != "cpu":
-        torch.accelerator.set_device_index(chosen.index)
-    sharing.watch()
-    loaders.watch_loaders()
-    return TorchBackend(backend, chosen, timeout)
+def _init_default_group(library: str, timeout: timedelta) -> None:
+    member = membership.current()
+    if member.world_size == 1:
+        store = _dist.HashStore()
+        dist.init_process_group(library, timeout=timeout, store=store, rank=0, world_size=1)
+        return
+    if member.rank == 0:
+        # It serves the store, if its launcher does not.
+        descriptors.make_room_for(member.world_size)
+    dist.init_process_group(library, timeout=timeout)
 
 
-def _choose_device(given: Any, backend: str) -> torch.device:
+def _choose_device(given: Any, library: str) -> torch.device:
     if given is None:
-        found = torch.accelerator.is_available() and backend != "gloo"
-        given = torch.accelerator.current_accelerator() if found else "cpu"
+        uses_accelerator = torch.accelerator.is_available() and library != "gloo"
+        given = torch.accelerator.current_accelerator() if uses_accelerator else "cpu"
     try:
         device = torch.device(given)
     except (RuntimeError, TypeError):

@@ -9,14 +9,14 @@ from elastic.runtime.loop.step import LoopContext, Step
 
 
 class DataSource:
-    """As it is, none: the script loads its own."""
+    """The data of one call of `job.steps`. This base class gives steps that have none."""
 
     def __init__(self, mesh: JobMesh) -> None:
         self._mesh = mesh
 
     @property
     def length(self) -> int | None:
-        """The steps of one pass over it, if it ends."""
+        """The number of steps in one pass over the data, if it ends."""
         return None
 
     @property
@@ -25,16 +25,17 @@ class DataSource:
         return None
 
     def kept_with(self, state: object) -> object:
-        """The script's state, and whatever of the data's must be kept with it."""
+        """Returns the script's state, with whatever of the data's must be saved beside it."""
         return state
 
     def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
-        """Called once the state has been restored."""
-        yield from (Step(index, self._mesh, loop, None) for index in loop.indices)
+        """Yields the loop's remaining steps. It is called once the state has been restored."""
+        for index in loop.indices:
+            yield Step(index, self._mesh, loop, None)
 
 
 def check_is_numbered(dataset: Any) -> None:
-    """What `load_dataset` returns with no `split=` has a length and is indexed, but by name."""
+    """Refuses a dataset that is indexed by name, as `load_dataset` gives with no `split=`."""
     if isinstance(dataset, Mapping) and dataset:
         try:
             dataset[0]

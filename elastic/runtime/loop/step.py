@@ -158,7 +158,9 @@ class Step:
         batches = self._require_data("forward_backward").batches
         note_training()
         with unscaled():
-            return mesh.backend.forward_backward(mesh, model, batches, loss_fn, weight, scaler)
+            return mesh.backend.forward_backward(
+                mesh, model, batches, loss_fn=loss_fn, weight=weight, scaler=scaler
+            )
 
     def _require_data(self, name: str) -> LocalBatch:
         if self._local_batch is None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from types import SimpleNamespace
 
-from elastic.runtime.data.steps import data_of
+from elastic.runtime.data.steps import DataOptions, data_of
 from elastic.runtime.loop.step import LoopContext
 from tests.support.streaming import Plain
 
@@ -13,8 +13,9 @@ def stream_of(dataset, rank=0, ranks=1, **options):
     # Ranks that take turns cannot wait for each other, so each is a world of its own.
     alone = SimpleNamespace(world_size=1)
     mesh = SimpleNamespace(data_rank=rank, data_size=ranks, backend=Plain, sizes=alone)
-    given = {"global_batch": 4, "micro_batch": 2, "seed": 0, "shuffle": True, "collate": None}
-    return data_of(mesh, dataset, **given | {"loaders": 0, "shards": 2, "pack": None} | options)
+    epoch = options.pop("epoch", None)
+    options = {"global_batch": 4, "micro_batch": 2, "shards": 2} | options
+    return data_of(mesh, DataOptions(dataset=dataset, **options), epoch=epoch)
 
 
 class SimulatedJob:

@@ -25,8 +25,8 @@ def test_any_number_of_ranks_runs_the_same_micro_batches_in_equally_many_rounds(
     for order, rng in orders():
         step = rng.randrange(50)
         ranks = rng.randint(1, 12)
-        alone = order.dealt(step, 0, 1)
-        dealt = [order.dealt(step, r, ranks) for r in range(ranks)]
+        alone = order.micro_batches(step, 0, 1)
+        dealt = [order.micro_batches(step, r, ranks) for r in range(ranks)]
 
         assert [index for it in alone for index in it.samples] == order.samples(step)
         assert len({it.seed for it in alone}) == len(alone)
@@ -45,9 +45,11 @@ def test_whole_epochs_have_the_same_orders_and_end_with_a_short_step():
 
         found = []
         for step in range(second.steps_in_epoch):
-            turns = zip(*(second.dealt(step, rank, ranks) for rank in range(ranks)), strict=True)
+            turns = zip(
+                *(second.micro_batches(step, rank, ranks) for rank in range(ranks)), strict=True
+            )
             batches = [batch for turn in turns for batch in turn if not batch.is_padding]
-            assert len(batches) == second.micro_batches_in(step)
+            assert len(batches) == second.count_micro_batches(step)
             found += [index for batch in batches for index in batch.samples]
         assert found == expected[order.length : 2 * order.length]
 
@@ -75,7 +77,7 @@ def test_without_shuffling_the_order_is_the_datasets():
 
 
 def test_the_order_is_the_one_that_stored_jobs_have_begun():
-    assert GlobalBatchSampler(1000, 5, 3, seed=7).dealt(400, 0, 1) == [
+    assert GlobalBatchSampler(1000, 5, 3, seed=7).micro_batches(400, 0, 1) == [
         ([712, 544, 108], 6595519286104948780, False),
         ([675, 52], 1853320462532599636, False),
     ]

@@ -82,7 +82,7 @@ def assert_resumes_exactly(stream):
     rng = random.Random(0)
     job = SimulatedJob(stream, global_batch=6, micro_batch=3, shuffle=False)
     # As an earlier release began it, which took the stages that count rows too.
-    with mock.patch("elastic.runtime.data.streams.sources.check_counts_no_rows"):
+    with mock.patch("elastic.runtime.data.streams.hugging_face.check_counts_no_rows"):
         job.run(1)
     while len(job.batches) < 16:
         job.run(rng.randint(1, 3))
@@ -195,4 +195,13 @@ def test_a_stage_that_counts_rows_needs_one_shard(load, stage):
 
 def test_an_evaluation_refuses_one_nodes_part_of_a_stream(load):
     with pytest.raises(TrainingError, match=r"Give job\.evaluate the whole stream"):
-        evaluate(None, None, split_dataset_by_node(load(), 0, 2), None, None, 1, None, 0)
+        evaluate(
+            None,
+            None,
+            split_dataset_by_node(load(), 0, 2),
+            loss_fn=None,
+            weight=None,
+            micro_batch=1,
+            collate=None,
+            loaders=0,
+        )

@@ -59,7 +59,7 @@ class PaddleLoader(Loader):
             steps,
             given.num_workers,
             steps_ahead=given.prefetch_factor,
-            begin_worker=partial(_begin_worker, given),
+            init_worker=partial(_begin_worker, given),
         )
 
 

@@ -1,4 +1,4 @@
-"""What is minimised: the user's `loss_fn`, or the loss that a model gives for its `labels`."""
+"""Chooses a Paddle model's objective: the script's `loss_fn`, or its loss for its `labels`."""
 
 import contextlib
 import inspect
@@ -6,65 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import paddle
-from paddle import Tensor, nn
+from paddle import nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle.state import layers
-from elastic.runtime.backend import LossFunction, WeightFunction
-from elastic.runtime.data.batches import arguments_of, by_name
-
-IGNORED = -100
-# PaddleNLP says what a model is for in the name of its class.
-_CAUSAL = ("ForCausalLM", "LMHeadModel")
-_BY_TOKEN = ("ForMaskedLM", "ForConditionalGeneration", "ForTokenClassification")
-
-
-class Objective:
-    """The user's."""
-
-    # None counts samples.
-    weight: WeightFunction | None = None
-
-    def __init__(self, loss_fn: LossFunction) -> None:
-        self.loss_fn = loss_fn
-
-    def in_force(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
-
-    def run(self, model: nn.Layer, batch: Any) -> Any:
-        arguments, keywords = arguments_of(batch)
-        return model(*arguments, **keywords)
-
-    def measure(self, output: Any, batch: Any) -> Any:
-        return self.loss_fn(output, batch)
-
-    def loss(self, output: Any, batch: Any) -> Tensor:
-        loss = self.measure(output, batch)
-        if not isinstance(loss, Tensor) or loss.size != 1:
-            what = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TrainingError(
-                f"the loss must be a tensor with one value, the micro-batch's mean, not {what}."
-            )
-        return loss.reshape([]) if loss.ndim else loss
+from elastic.runtime.backend import LossFunction
+from elastic.runtime.data.batches import token_batch
+from elastic.runtime.objective import (
+    CAUSAL_MODELS,
+    IGNORED,
+    PER_TOKEN_MODELS,
+    Objective,
+    is_kind,
+)
 
 
-class _OwnLoss(Objective):
-    def __init__(self, model: nn.Layer, cuts: Any) -> None:
-        super().__init__(_given_loss)
-        self._cuts = cuts
-        is_causal = _is_kind(model, _CAUSAL)
-        self._keywords = _with_next_tokens if is_causal else _as_dict
-        if is_causal or _is_kind(model, _BY_TOKEN):
-            self.weight = lambda batch: (self._keywords(batch)["labels"] != IGNORED).sum()
-
-    def in_force(self) -> contextlib.AbstractContextManager[object]:
-        return self._cuts.leaving_outputs_cut() if self._cuts else super().in_force()
-
-    def run(self, model: nn.Layer, batch: Any) -> Any:
-        return model(**self._keywords(batch))
-
-
-def objective_of(model: nn.Layer, cuts: Any, loss_fn: LossFunction | None) -> Objective:
+def objective_of(model: nn.Layer, parallel_context: Any, loss_fn: LossFunction | None) -> Objective:
+    """Returns the objective for `loss_fn`, or with None for the model's own loss."""
     if loss_fn is not None:
         return Objective(loss_fn)
     model = layers.unwrapped(model)
@@ -73,17 +31,34 @@ def objective_of(model: nn.Layer, cuts: Any, loss_fn: LossFunction | None) -> Ob
             "the model needs loss_fn(output, batch), since it takes no labels and so has no loss "
             "of its own."
         )
-    return _OwnLoss(model, cuts)
+    return _ModelLoss(model, parallel_context)
 
 
-def _is_kind(model: nn.Layer, endings: tuple[str, ...]) -> bool:
-    return any(kind.__name__.endswith(endings) for kind in type(model).__mro__)
+class _ModelLoss(Objective):
+    """The loss that the model computes itself."""
+
+    def __init__(self, model: nn.Layer, parallel_context: Any) -> None:
+        super().__init__(_returned_loss)
+        self._parallel_context = parallel_context
+        is_causal = is_kind(model, CAUSAL_MODELS)
+        self._keywords_of = _with_next_tokens if is_causal else _as_dict
+        if is_causal or is_kind(model, PER_TOKEN_MODELS):
+            self.weight = lambda batch: (self._keywords_of(batch)["labels"] != IGNORED).sum()
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        context = self._parallel_context
+        return context.leaving_outputs_cut() if context else super().active()
+
+    def run(self, model: nn.Layer, batch: Any) -> Any:
+        return model(**self._keywords_of(batch))
 
 
-def _given_loss(output: Any, batch: Any) -> Any:
+def _returned_loss(output: Any, batch: Any) -> Any:
     if isinstance(output, Mapping):
         return output.get("loss")
-    return output[0] if isinstance(output, tuple | list) else getattr(output, "loss", output)
+    if isinstance(output, tuple | list):
+        return output[0]
+    return getattr(output, "loss", output)
 
 
 def _as_dict(batch: Any) -> dict[str, Any]:
@@ -96,12 +71,14 @@ def _as_dict(batch: Any) -> dict[str, Any]:
 
 
 def _with_next_tokens(batch: Any) -> dict[str, Any]:
-    """Unlike torch's, Paddle's language models take labels that are shifted already."""
-    if "labels" in (batch := by_name(batch)):
-        return dict(batch)
-    tokens = batch["input_ids"].astype("int64")
-    mask = batch.get("attention_mask")
+    """Returns a language model's batch, with labels made from its tokens if it has none."""
+    fields = token_batch(batch)
+    if "labels" in fields:
+        return fields
+    tokens = fields["input_ids"].astype("int64")
+    mask = fields.get("attention_mask")
     ignored = paddle.full_like(tokens, IGNORED)
     if mask is not None and mask.shape == tokens.shape:
         tokens = paddle.where(mask.astype("bool"), tokens, ignored)
-    return {**batch, "labels": paddle.concat([tokens[..., 1:], ignored[..., :1]], axis=-1)}
+    # Unlike torch's, Paddle's language models take labels that are shifted already.
+    return {**fields, "labels": paddle.concat([tokens[..., 1:], ignored[..., :1]], axis=-1)}

@@ -21,21 +21,21 @@ from elastic.frameworks.torch.compile import cache
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import progress_reporter
 
-# MERGED
-# A new shape may compile again in any step, which is no hang.
+log = logging.getLogger(__name__)
+
+_bundle: "_Bundle | None" = None
 
 
-def watch() -> None:
-    """It may be called again: dynamo is imported late, and its `reset` drops callbacks."""
+def report_compilations() -> None:
+    """Tells hang detection of each compilation, since a new shape may compile in any step.
+
+    It may be called again: dynamo is imported late, and its `reset` drops callbacks.
+    """
     _compat.call_before_compiling(_on_compile)
 
 
 def _on_compile(*_: object) -> None:
     progress_reporter().note_compiling()
-
-
-log = logging.getLogger(__name__)
-_bundle: "_Bundle | None" = None
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from elastic.frameworks.torch.parallel.comm import AxisComm, SequenceAxisComm
-from elastic.frameworks.torch.training.loss import IGNORED
+from elastic.runtime.objective import IGNORED
 
 if TYPE_CHECKING:
     from elastic.frameworks.torch.parallel.pipeline import TorchPipeline

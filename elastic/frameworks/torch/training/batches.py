@@ -1,15 +1,16 @@
-"""Loading micro-batches, and handing one to a model."""
+"""Loads micro-batches, and moves one to the device."""
 
 from collections.abc import Generator, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.backend import Collate, LoadedMicroBatch
-from elastic.runtime.data.batches import host_seeded, samples_of
-from elastic.runtime.data.sampler import MicroBatch, derive_seed
+from elastic.runtime.data.batches import StepDataset
+from elastic.runtime.data.sampler import MicroBatch
 from elastic.runtime.recovery import sigterm
 
 
@@ -20,21 +21,6 @@ class _UnwatchedLoader(DataLoader[list[LoadedMicroBatch]]):
         return super().__iter__()
 
 
-class _Steps(Dataset[list[LoadedMicroBatch]]):
-    def __init__(self, dataset: Any, collate: Collate) -> None:
-        self._dataset = dataset
-        self._collate = collate
-
-    def __getitem__(self, dealt: list[MicroBatch]) -> list[LoadedMicroBatch]:
-        return [LoadedMicroBatch(self._load(micro_batch), micro_batch) for micro_batch in dealt]
-
-    def _load(self, micro_batch: MicroBatch) -> Any:
-        seed = derive_seed(micro_batch.seed, "data")
-        # So that a random augmentation is the same whoever loads it, and however often.
-        with host_seeded(seed), seeds.seeded(seed, torch.device("cpu")):
-            return self._collate(samples_of(self._dataset, micro_batch))
-
-
 def load(
     dataset: Any,
     collate: Collate | None,
@@ -42,30 +28,41 @@ def load(
     loaders: int,
     **options: Any,
 ) -> Generator[list[LoadedMicroBatch], None, None]:
-    """`options` are those of a `DataLoader`."""
-    source = _Steps(dataset, collate or default_collate)
+    """Implements `Backend.load`. `options` are those of a `DataLoader`.
+
+    It prefetches with torch's own `DataLoader`, since scripts count on its shared memory, pinning
+    and `get_worker_info`.
+    """
+    seeded = partial(seeds.seeded, device=torch.device("cpu"))
+    source: Any = StepDataset(dataset, collate or default_collate, seeded)
     if not (loaders or options.get("pin_memory")):
-        yield from map(source.__getitem__, steps)
+        yield from (source[specs] for specs in steps)
         return
     options.setdefault("worker_init_fn", sigterm.ignore_unless_from_parent)
-    # With a generator of its own, since it would draw from the script's.
     yield from _UnwatchedLoader(
         source,
         batch_size=None,
         sampler=steps,
         num_workers=loaders,
         collate_fn=list,
+        # Or it would draw from the script's.
         generator=torch.Generator(),
         **options,
     )
 
 
 def prepare_loader() -> None:
-    # OpenMP's threads have not come along, and would be waited for.
+    """Implements `Backend.prepare_loader`."""
+    # OpenMP's threads have not survived the fork, and would be waited for.
     torch.set_num_threads(1)
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
+    """Returns the batch with everything that has a `to` method moved to the device."""
     if device.type == "cpu":
         return batch
-    return nested.mapped(lambda it: it.to(device), batch, lambda it: callable(getattr(it, "to", 0)))
+    return nested.map_leaves(lambda leaf: leaf.to(device), batch, _is_movable)
+
+
+def _is_movable(value: object) -> bool:
+    return callable(getattr(value, "to", None))

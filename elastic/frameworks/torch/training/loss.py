@@ -1,4 +1,4 @@
-"""What is minimised: the user's `loss_fn`, or a `transformers` model's own loss."""
+"""Chooses a torch model's objective: the script's `loss_fn`, or a `transformers` model's loss."""
 
 import contextlib
 import inspect
@@ -11,104 +11,87 @@ from torch import Tensor, nn
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch.state import modules
-from elastic.frameworks.torch.training.pretrained import CAUSAL, is_kind, pretrained_in
-from elastic.runtime.backend import LossFunction, WeightFunction
-from elastic.runtime.data.batches import arguments_of, by_name
-
-IGNORED = -100
-_BY_TOKEN = ("ForMaskedLM", "ForConditionalGeneration", "ForTokenClassification")
-
-
-class Objective:
-    """The user's."""
-
-    # None counts samples.
-    weight: WeightFunction | None = None
-
-    def __init__(self, loss_fn: LossFunction, options: dict[str, Any]) -> None:
-        self.loss_fn = loss_fn
-        self._options = options
-
-    def in_force(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
-
-    def run(self, model: nn.Module, batch: Any) -> Any:
-        arguments, keywords = arguments_of(batch)
-        return model(*arguments, **self._options | keywords)
-
-    def measure(self, output: Any, batch: Any) -> Any:
-        return self.loss_fn(output, batch)
-
-    def loss(self, output: Any, batch: Any) -> Tensor:
-        loss = self.measure(output, batch)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            what = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TrainingError(
-                f"the loss must be a tensor with one value, the micro-batch's mean, not {what}."
-            )
-        return loss.reshape(())
+from elastic.frameworks.torch.training.pretrained import pretrained_in
+from elastic.runtime.backend import LossFunction
+from elastic.runtime.data.batches import token_batch
+from elastic.runtime.objective import (
+    CAUSAL_MODELS,
+    IGNORED,
+    PER_TOKEN_MODELS,
+    Objective,
+    is_kind,
+)
 
 
-class _OwnLoss(Objective):
-    """The model computes it, from its whole output."""
+def objective_of(
+    model: nn.Module, parallel_context: Any, loss_fn: LossFunction | None
+) -> Objective:
+    """Returns the objective for `loss_fn`, or with None for the model's own loss."""
+    pretrained = pretrained_in(model)
+    while name := modules.wrapped(model):
+        model = model.get_submodule(name)
+    is_causal = pretrained is model and is_kind(pretrained, CAUSAL_MODELS)
+    # A cache of keys and values would only take memory, and hide packed sequences from the mask.
+    options = {"use_cache": False} if is_causal and _takes_use_cache(pretrained) else {}
+    if loss_fn is not None:
+        return Objective(loss_fn, options)
+    if pretrained is None:
+        raise TrainingError(
+            "the model needs loss_fn(output, batch), since it is not one of transformers' and so "
+            "has no loss of its own."
+        )
+    is_split = parallel_context and (parallel_context.tp or parallel_context.sp)
+    if is_causal and is_split and _has_the_usual_loss(pretrained, parallel_context):
+        return _ParallelLoss(options, parallel_context)
+    return _ModelLoss(options, pretrained)
 
-    def __init__(self, options: dict[str, Any], inner: nn.Module) -> None:
-        super().__init__(_given_loss, options)
-        self._is_causal = is_kind(inner, CAUSAL)
+
+class _ModelLoss(Objective):
+    """The loss that the model computes itself, from its whole output."""
+
+    def __init__(self, options: dict[str, Any], pretrained: nn.Module) -> None:
+        super().__init__(_returned_loss, options)
+        self._is_causal = is_kind(pretrained, CAUSAL_MODELS)
         if self._is_causal:
-            self.weight = _predicted_tokens
-        elif is_kind(inner, _BY_TOKEN):
-            self.weight = _labelled_tokens
+            self.weight = _count_predicted_tokens
+        elif is_kind(pretrained, PER_TOKEN_MODELS):
+            self.weight = _count_labelled_tokens
 
     def run(self, model: nn.Module, batch: Any) -> Any:
-        return model(**self._options | (_with_labels if self._is_causal else _as_dict)(batch))
+        keywords = _with_labels(batch) if self._is_causal else _as_dict(batch)
+        return model(**self._options | keywords)
 
 
-class _CutLoss(Objective):
-    """Each rank scores its own tokens against its own part of the vocabulary."""
+class _ParallelLoss(Objective):
+    """Cross-entropy in which each rank scores its own tokens on its shard of the vocabulary."""
 
-    def __init__(self, options: dict[str, Any], cuts: Any) -> None:
-        super().__init__(lambda output, batch: cuts.language_loss(output, _targets(batch)), options)
-        self.weight = _predicted_tokens
-        self._cuts = cuts
+    def __init__(self, options: dict[str, Any], parallel_context: Any) -> None:
+        def loss_fn(output: Any, batch: Any) -> Any:
+            return parallel_context.language_loss(output, _targets(batch))
 
-    def in_force(self) -> contextlib.AbstractContextManager[object]:
-        return self._cuts.leaving_outputs_cut()  # type: ignore[no-any-return]
+        super().__init__(loss_fn, options)
+        self.weight = _count_predicted_tokens
+        self._parallel_context = parallel_context
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        return self._parallel_context.leaving_outputs_cut()  # type: ignore[no-any-return]
 
     def run(self, model: nn.Module, batch: Any) -> Any:
         return super().run(model, _with_labels(batch))
 
 
-def objective_of(model: nn.Module, cuts: Any, loss_fn: LossFunction | None) -> Objective:
-    inner = pretrained_in(model)
-    while name := modules.wrapped(model):
-        model = model.get_submodule(name)
-    is_causal = inner is model and is_kind(inner, CAUSAL)
-    # A cache of keys and values would only take memory, and hide packed sequences from the mask.
-    options = {"use_cache": False} if is_causal and _takes_use_cache(inner) else {}
-    if loss_fn is not None:
-        return Objective(loss_fn, options)
-    if inner is None:
-        raise TrainingError(
-            "the model needs loss_fn(output, batch), since it is not one of transformers' and so "
-            "has no loss of its own."
-        )
-    if is_causal and cuts and (cuts.tp or cuts.sp) and _has_the_usual_loss(inner, cuts):
-        return _CutLoss(options, cuts)
-    return _OwnLoss(options, inner)
-
-
-def _has_the_usual_loss(model: Any, cuts: Any) -> bool:
+def _has_the_usual_loss(model: Any, parallel_context: Any) -> bool:
     return (
         type(model).forward.__module__.startswith("transformers.")
         and not hugging_face.has_custom_loss(model)
-        and (cuts.routers is not None or not hasattr(model, "router_aux_loss_coef"))
+        and (parallel_context.routers is not None or not hasattr(model, "router_aux_loss_coef"))
     )
 
 
 def _takes_use_cache(model: nn.Module) -> bool:
-    taken = inspect.signature(type(model).forward).parameters
-    return "use_cache" in taken or any(it.kind is it.VAR_KEYWORD for it in taken.values())
+    parameters = inspect.signature(type(model).forward).parameters
+    kinds = {parameter.kind for parameter in parameters.values()}
+    return "use_cache" in parameters or inspect.Parameter.VAR_KEYWORD in kinds
 
 
 def _as_dict(batch: Any) -> dict[str, Any]:
@@ -120,8 +103,9 @@ def _as_dict(batch: Any) -> dict[str, Any]:
     return dict(batch)
 
 
-def _given_loss(output: Any, batch: Any) -> Any:
-    if (loss := getattr(output, "loss", None)) is None:
+def _returned_loss(output: Any, batch: Any) -> Any:
+    loss = getattr(output, "loss", None)
+    if loss is None:
         raise TrainingError(
             "the model has returned no loss. Put labels in the batch, or give a "
             "loss_fn(output, batch)."
@@ -129,29 +113,32 @@ def _given_loss(output: Any, batch: Any) -> Any:
     return loss
 
 
-def _labelled_tokens(batch: Any) -> Any:
-    # With no labels there is no loss either, which says so.
-    labels = _as_dict(batch).get("labels")
-    return 1 if labels is None else (labels != IGNORED).sum()
-
-
 def _with_labels(batch: Any) -> dict[str, Any]:
-    if "labels" in (batch := by_name(batch)):
-        return dict(batch)
-    labels = batch["input_ids"]
-    mask = batch.get("attention_mask")
-    is_padded = mask is not None and mask.shape == labels.shape
-    return {**batch, "labels": labels.masked_fill(mask == 0, IGNORED) if is_padded else labels}
+    """Returns a language model's batch, with its unmasked tokens as labels if it has none."""
+    fields = token_batch(batch)
+    if "labels" in fields:
+        return fields
+    labels = fields["input_ids"]
+    mask = fields.get("attention_mask")
+    if mask is not None and mask.shape == labels.shape:
+        labels = labels.masked_fill(mask == 0, IGNORED)
+    return {**fields, "labels": labels}
 
 
 def _targets(batch: Any) -> Tensor:
-    """At each position, the token that comes next."""
-    batch = _with_labels(batch)
-    given: Tensor | None = batch.get("shift_labels")
-    if given is not None:
-        return given
-    return torch.nn.functional.pad(batch["labels"][..., 1:], (0, 1), value=IGNORED)
+    """Returns, for each position, the token that comes next."""
+    fields = _with_labels(batch)
+    shifted: Tensor | None = fields.get("shift_labels")
+    if shifted is not None:
+        return shifted
+    return torch.nn.functional.pad(fields["labels"][..., 1:], (0, 1), value=IGNORED)
 
 
-def _predicted_tokens(batch: Any) -> Tensor:
+def _count_predicted_tokens(batch: Any) -> Tensor:
     return (_targets(batch) != IGNORED).sum()
+
+
+def _count_labelled_tokens(batch: Any) -> Tensor | int:
+    labels: Tensor | None = _as_dict(batch).get("labels")
+    # With no labels there is no loss either, which says so.
+    return 1 if labels is None else (labels != IGNORED).sum()

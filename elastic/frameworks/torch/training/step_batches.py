@@ -14,7 +14,7 @@ from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad.sync import note_gradient
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.training import batches, nested, seeds
-from elastic.frameworks.torch.training.step import leaves_of
+from elastic.frameworks.torch.training.passes import leaves_of
 from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop import step_batches

@@ -9,13 +9,13 @@ from typing import Any
 from elastic.errors import TrainingError, check_count
 from elastic.runtime.data.loaders.adapter import Loader, length_of
 from elastic.runtime.data.loaders.order import PassOrders, count_pass
-from elastic.runtime.data.sampler import deal, derive_seed
+from elastic.runtime.data.sampler import derive_seed, round_robin
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
 
-class DealtLoader(DataSource):
+class DistributedLoader(DataSource):
     """Its batches are the micro-batches. Each pass begins with a new step."""
 
     def __init__(
@@ -91,7 +91,9 @@ class DealtLoader(DataSource):
             return derive_seed(self._seed, "pass", number, loop.batch_of(index))
 
         dealt = (
-            deal(batches_of(index), seed_of(index), rank=mesh.data_rank, ranks=mesh.data_size)
+            round_robin(
+                batches_of(index), seed_of(index), rank=mesh.data_rank, ranks=mesh.data_size
+            )
             for index in indices
         )
         with contextlib.closing(self._loader.load(dataset, dealt)) as loaded:

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from elastic.errors import TrainingError
+from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng
 from elastic.runtime.data.loaders import state as positions
 from elastic.runtime.data.loaders.adapter import Loader, length_of
 from elastic.runtime.data.loaders.resumability import ReadAhead, describe_resize
-from elastic.runtime.data.streams.fingerprint import fingerprint
 from elastic.runtime.job_mesh import JobMesh
 
 if TYPE_CHECKING:

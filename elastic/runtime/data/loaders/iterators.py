@@ -26,6 +26,7 @@ from typing import Any, Self
 
 from elastic import membership
 from elastic.errors import TrainingError
+from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng
 from elastic.runtime.data.loaders.adapter import Loader, length_of
 from elastic.runtime.data.loaders.iterator_watch import (
@@ -42,7 +43,6 @@ from elastic.runtime.data.loaders.resumability import (
     describe_stateful,
     try_sampler,
 )
-from elastic.runtime.data.streams.fingerprint import fingerprint
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.state_watch import objects_and_submodules

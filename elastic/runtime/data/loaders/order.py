@@ -1,22 +1,20 @@
 """The order of each pass over a loader: one process's, on every rank and after any restart."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from elastic.errors import TrainingError
+from elastic.runtime.barrier import broadcast_text
+from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng, state
 from elastic.runtime.data.loaders.adapter import Loader
-from elastic.runtime.data.prefetch import ahead
+from elastic.runtime.data.prefetch import try_in_child
 from elastic.runtime.data.sampler import derive_seed
-from elastic.runtime.data.streams.fingerprint import fingerprint
-from elastic.runtime.first_rank import text_of_rank_0
 from elastic.runtime.job_mesh import JobMesh
 
 _log = logging.getLogger(__name__)
@@ -157,7 +155,7 @@ class PassOrders:
     def _agree_on(self, states: list[str]) -> list[str]:
         """Rank 0's count, since it may validate alone with the same generator."""
         agreed: list[str] = json.loads(
-            text_of_rank_0(self._mesh, json.dumps(states), "begun to read its loader")
+            broadcast_text(self._mesh, json.dumps(states), "begun to read its loader")
         )
         return agreed
 
@@ -179,16 +177,10 @@ class PassOrders:
         if self._mesh.sizes.world_size > 1 or not self._loader.has_custom_sampler:
             return None
 
-        def trial() -> Iterator[str]:
-            yield fingerprint(self._draw(number, first_number))
+        def trial() -> str:
+            return fingerprint(self._draw(number, first_number))
 
-        try:
-            with contextlib.closing(ahead([trial()], self._mesh.backend.prepare_loader)) as child:
-                return next(child)[0]
-        except (RuntimeError, OSError) as error:
-            # As for a sampler that uses a device, which a forked process cannot.
-            _log.debug("the sampler could not be tried in another process: %s", error)
-            return None
+        return try_in_child(trial, self._mesh.backend.prepare_loader)
 
     def _check_length(self, found: int) -> None:
         if found != self._batches:
@@ -206,7 +198,7 @@ class PassOrders:
                 "resume. Have it draw from the global generators or from one that it holds, or "
                 "seed it by set_epoch."
             )
-        if text_of_rank_0(self._mesh, order, "drawn its loader's order") != order:
+        if broadcast_text(self._mesh, order, "drawn its loader's order") != order:
             raise TrainingError(
                 f"{self._sampler_name} gives other batches on rank {self._mesh.rank} than on rank "
                 "0. Give every rank the sampler of one process, over the whole dataset, with no "

@@ -1,21 +1,17 @@
 """Why an iterator that a script draws from could not be brought back to its place."""
 
-import contextlib
 import inspect
 import itertools
-import logging
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from types import FrameType
 
+from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng
 from elastic.runtime.data.loaders.adapter import Loader
-from elastic.runtime.data.prefetch import ahead
-from elastic.runtime.data.streams.fingerprint import fingerprint
+from elastic.runtime.data.prefetch import try_in_child
 from elastic.runtime.job_mesh import JobMesh
-
-_log = logging.getLogger(__name__)
 
 FIX = "Give the loader to job.steps, as in job.steps(loader, state, global_batch=...)"
 READS_AHEAD = (
@@ -80,7 +76,7 @@ def try_sampler(loader: Loader, mesh: JobMesh) -> tuple[bool, bool]:
     process, which leaves the sampler as it is.
     """
 
-    def trial() -> Iterator[tuple[bool, bool]]:
+    def trial() -> tuple[bool, bool]:
         generators = [*rng.of_host(), *loader.own_generators()]
         epoch = loader.epoch
         orders = []
@@ -92,16 +88,9 @@ def try_sampler(loader: Loader, mesh: JobMesh) -> tuple[bool, bool]:
             with rng.kept(generators):
                 orders.append(list(itertools.islice(loader.index_sampler, _TRIAL_BATCHES)))
             numbers.append(loader.sampler_numbers)
-        yield fingerprint(orders[1]) != fingerprint(orders[2]), numbers[1] != numbers[2]
+        return fingerprint(orders[1]) != fingerprint(orders[2]), numbers[1] != numbers[2]
 
-    try:
-        with contextlib.closing(ahead([trial()], mesh.backend.prepare_loader)) as child:
-            found: tuple[bool, bool] = next(child)[0]
-            return found
-    except Exception as error:
-        # As for a sampler that uses a device, which a forked process cannot.
-        _log.debug("the sampler could not be tried in another process: %s", error)
-        return False, False
+    return try_in_child(trial, mesh.backend.prepare_loader) or (False, False)
 
 
 def describe_stateful(loader: Loader) -> str:

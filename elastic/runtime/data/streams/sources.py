@@ -1,102 +1,16 @@
 """The two kinds of stream that a script may give, behind one interface."""
 
 import inspect
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
+from elastic.checkpoint.state import values
 from elastic.errors import TrainingError
-from elastic.formatting import count, listed
-
-# MERGED
-# What a `datasets.IterableDataset` can be made of that its `state_dict()` does not bring back.
-
-
-def check(stream: Any, shards: int) -> None:
-    if not hasattr(stream, "_ex_iterable"):
-        return
-    if is_split_by_node(stream):
-        raise TrainingError(
-            "split_dataset_by_node() ties a stream to one number of ranks. Give job.steps the "
-            "whole stream: it deals out the data."
-        )
-    for stage in _stages(stream._ex_iterable):
-        if shards > 1 and _adds_column(stage):
-            raise TrainingError(
-                "add_column() counts rows from 0 in each shard, so they would get the values of "
-                "other rows. Put the column in the files, or work it out from the row in map()."
-            )
-        if fault := _fault_of(stage):
-            raise TrainingError(f"this IterableDataset would not resume exactly: {fault}")
-    if stream.num_shards < shards:
-        raise TrainingError(
-            f"this IterableDataset has {count(stream.num_shards, 'file')} or other sources, too "
-            f"few for shards={shards}. Use fewer shards or more files; reshard() cuts Parquet "
-            "files, and to_iterable_dataset() takes num_shards=."
-        )
-
-
-def is_split_by_node(stream: Any) -> bool:
-    return bool(getattr(stream, "_distributed", None))
-
-
-def check_counts_no_rows(stream: Any) -> None:
-    """Refuses the stages that count rows, since each shard would count its own."""
-    stages = _stages(stream._ex_iterable) if hasattr(stream, "_ex_iterable") else ()
-    for stage in stages:
-        if getattr(stage, "split_when_sharding", False):
-            raise TrainingError(
-                "skip(n) and take(n) divide n among the shards, so they would not mean the "
-                "stream's first n samples, and held-out samples would be trained on. Leave out "
-                "whole files, or use shards=1."
-            )
-        if getattr(stage, "with_indices", False):
-            raise TrainingError(
-                "with_indices=True counts rows from 0 in each shard, so they would get the "
-                "numbers of other rows. Put the number in the files, or use shards=1."
-            )
-
-
-def _adds_column(stage: Any) -> bool:
-    function = getattr(getattr(stage, "function", None), "func", None)
-    return getattr(function, "__name__", None) == "add_column_fn"
-
-
-def _stages(stage: Any) -> Iterator[Any]:
-    yield stage
-    inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    for each in inner or getattr(stage, "ex_iterables", []):
-        yield from _stages(each)
-
-
-def _fault_of(stage: Any) -> str | None:
-    kind = type(stage).__name__
-    if kind == "BufferShuffledExamplesIterable":
-        return (
-            "its state lacks the samples in the buffer of shuffle(). Leave that out, and give "
-            f"job.steps shuffle={stage.buffer_size}."
-        )
-    if kind == "RandomlyCyclingMultiSourcesExamplesIterable" and not _is_seeded(stage.generator):
-        return "interleave_datasets() draws another order in each process. Give it seed=."
-    # A shard with only the Arrow parts is then read a table at a time, and its state runs ahead.
-    if kind == "FormattedExamplesIterable" and any(map(_joins_rows_to_tables, _stages(stage))):
-        return (
-            "it loses samples after concatenate_datasets() of parts of which only some have been "
-            "through map() or filter(). Call map() on the other parts too, before they are joined."
-        )
-    return None
-
-
-def _is_seeded(generator: Any) -> bool:
-    # Given no seed, NumPy takes 128 bits from the system.
-    entropy = generator.bit_generator.seed_seq.entropy
-    return not isinstance(entropy, int) or entropy < 2**64
-
-
-def _joins_rows_to_tables(stage: Any) -> bool:
-    is_joint = type(stage).__name__ == "VerticallyConcatenatedMultiSourcesExamplesIterable"
-    return is_joint and len({bool(part.iter_arrow) for part in stage.ex_iterables}) > 1
-
+from elastic.formatting import listed
+from elastic.runtime.data.batches import host_seeded
+from elastic.runtime.data.streams import hugging_face
 
 _METHODS = ("__iter__", "shard", "state_dict", "load_state_dict")
 _FUNCTION = (
@@ -105,10 +19,12 @@ _FUNCTION = (
 )
 
 # Each sample, and how to ask for the position after it, which holds until the next is read.
-Reading = Generator[tuple[Any, Callable[[], Any]], None, None]
+SampleReader = Generator[tuple[Any, Callable[[], Any]], None, None]
 
 
 class StreamSource(ABC):
+    """A script's stream, which is read in `shards` parts."""
+
     def __init__(self, stream: Any, shards: int) -> None:
         self._stream = stream
         self.shards = shards
@@ -117,15 +33,34 @@ class StreamSource(ABC):
     def check_start(self) -> None:
         """Refuses what a new job must not begin. One that has begun could not resume without it."""
         if self.shards > 1:
-            check_counts_no_rows(self._stream)
+            hugging_face.check_counts_no_rows(self._stream)
 
     @abstractmethod
-    def read(self, part: int, epoch: int, position: Any) -> Reading:
-        """One of the `shards` parts of the data, after a position, or with None from its start."""
+    def open(self, part: int, epoch: int = 0, position: Any = None) -> SampleReader:
+        """Opens one part of the data, after a position, or with None at its start."""
+
+    def take(self, reader: SampleReader, count: int, *, seed: int) -> tuple[list[Any], Any]:
+        """Returns the next samples, and the encoded position after them unless the part ended."""
+        # So that a random augmentation is the same whoever reads it, and however often.
+        with host_seeded(seed):
+            pairs = list(itertools.islice(reader, count))
+        samples = [sample for sample, _ in pairs]
+        if len(samples) < count:
+            return samples, None
+        _, get_position = pairs[-1]
+        try:
+            return samples, values.encode(get_position())
+        except values.UnsupportedError as error:
+            raise TrainingError(
+                f"a position of {self.name} holds a {error}, which cannot be kept. Use numbers, "
+                "strings, bytes, and lists, tuples and dicts of them."
+            ) from None
 
 
-class _Function(StreamSource):
-    def read(self, part: int, epoch: int, position: Any) -> Reading:
+class _FunctionSource(StreamSource):
+    """A generator function, which yields each sample with its position."""
+
+    def open(self, part: int, epoch: int = 0, position: Any = None) -> SampleReader:
         pairs = self._stream(part, self.shards, position)
         if not isinstance(pairs, Iterable):
             raise TrainingError(f"{self.name} has returned {pairs!r:.60}. It must be {_FUNCTION}.")
@@ -138,10 +73,12 @@ class _Function(StreamSource):
             yield pair[0], lambda: pair[1]  # noqa: B023
 
 
-class _Stateful(StreamSource):
-    def read(self, part: int, epoch: int, position: Any) -> Reading:
+class _StatefulSource(StreamSource):
+    """An iterable with `shard` and `state_dict`, such as a `datasets.IterableDataset`."""
+
+    def open(self, part: int, epoch: int = 0, position: Any = None) -> SampleReader:
         own = self._stream.shard(self.shards, part)
-        if own is self._stream or not has_state(own):
+        if own is self._stream or not is_stateful(own):
             raise TrainingError(
                 f"shard(shards, shard) of {self.name} must return a new stream of its kind, "
                 "since a rank reads several at once."
@@ -154,20 +91,22 @@ class _Stateful(StreamSource):
             yield sample, own.state_dict
 
 
-def has_state(stream: object) -> bool:
-    return not _lacking(stream)
+def is_stateful(stream: object) -> bool:
+    """Returns whether the stream is an iterable that can shard itself, and save its position."""
+    return not _missing_methods(stream)
 
 
 def source_of(stream: Any, shards: int) -> StreamSource:
-    check_is_stream(stream)
-    if has_state(stream):
-        check(stream, shards)
-        return _Stateful(stream, shards)
-    return _Function(stream, shards)
+    """Wraps a stream that has passed `check_is_stream`."""
+    if is_stateful(stream):
+        hugging_face.check_resumable(stream, shards)
+        return _StatefulSource(stream, shards)
+    return _FunctionSource(stream, shards)
 
 
 def check_is_stream(stream: Any) -> None:
-    if has_state(stream):
+    """Refuses a dataset that is neither kind of stream."""
+    if is_stateful(stream):
         return
     name = _name_of(stream)
     if inspect.isgenerator(stream):
@@ -178,10 +117,10 @@ def check_is_stream(stream: Any) -> None:
     if isinstance(stream, type):
         raise TrainingError(f"the dataset is the class {stream.__name__}. Give an instance of it.")
     if not callable(stream):
+        missing = listed([f"{method}()" for method in _missing_methods(stream)])
         raise TrainingError(
             f"a dataset must have a length and be indexed, or be a stream that can resume, and "
-            f"{name} lacks {listed([f'{it}()' for it in _lacking(stream)])}. Add that, or "
-            f"give job.steps {_FUNCTION}."
+            f"{name} lacks {missing}. Add that, or give job.steps {_FUNCTION}."
         )
     try:
         inspect.signature(stream).bind(0, 1, None)
@@ -194,7 +133,7 @@ def check_is_stream(stream: Any) -> None:
         ) from None
 
 
-def _lacking(stream: object) -> list[str]:
+def _missing_methods(stream: object) -> list[str]:
     # Of its type, so that a class which is given in place of an instance lacks them all.
     return [name for name in _METHODS if not callable(getattr(type(stream), name, None))]
 

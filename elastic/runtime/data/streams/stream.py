@@ -2,51 +2,62 @@
 
 import contextlib
 import copy
+from collections import Counter
 from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
 from elastic.errors import TrainingError
 from elastic.runtime.backend import Collate, LoadedMicroBatch
-from elastic.runtime.data import prefetch as loaders
+from elastic.runtime.barrier import broadcast_text
+from elastic.runtime.data.prefetch import prefetch
 from elastic.runtime.data.sampler import MicroBatch
 from elastic.runtime.data.source import DataSource
-from elastic.runtime.data.streams import reading
 from elastic.runtime.data.streams.positions import Positions, WithPositions
-from elastic.runtime.data.streams.reading import ShardRead, StreamAssignment, rounds_for
+from elastic.runtime.data.streams.reading import (
+    ShardRead,
+    StepSamples,
+    StreamAssignment,
+    read_steps,
+)
 from elastic.runtime.data.streams.shard import Cursor, StreamConfig
-from elastic.runtime.first_rank import text_of_rank_0
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
+# A loader reads a whole window at once, and these cover for it meanwhile.
+_STEPS_AHEAD = 8
+
 
 class Stream(DataSource):
+    """Reads this rank's shards, and keeps their positions beside the script's state."""
+
     def __init__(
         self,
         mesh: JobMesh,
-        recipe: StreamConfig,
-        dealing: StreamAssignment,
+        config: StreamConfig,
+        assignment: StreamAssignment,
+        *,
         collate: Collate | None,
         loaders: int,
     ) -> None:
         super().__init__(mesh)
-        self._recipe = recipe
-        self._dealing = dealing
+        self._config = config
+        self._assignment = assignment
         self._collate = collate
         self._loaders = loaders
         self._positions = Positions()
-        self._filler: list[Any] = []
+        # The samples that this rank runs, with no weight, when it has fewer than another.
+        self._padding: list[Any] = []
 
     @property
     def fields(self) -> dict[str, Any]:
-        dealing = self._dealing
         return {
-            "shards": dealing.shards,
-            "global_batch": dealing.global_batch,
-            "micro_batch": dealing.micro_batch,
-            "seed": self._recipe.seed,
-            "shuffle": self._recipe.window,
-            "pack": self._recipe.pack,
+            "shards": self._assignment.shards,
+            "global_batch": self._assignment.global_batch,
+            "micro_batch": self._assignment.micro_batch,
+            "seed": self._config.seed,
+            "shuffle": self._config.window,
+            "pack": self._config.pack,
         }
 
     def kept_with(self, state: object) -> object:
@@ -61,91 +72,110 @@ class Stream(DataSource):
 
     def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
         mesh = self._mesh
-        dealing = self._dealing
         positions = self._positions
-        positions.keep_only(dealing.shards_of(mesh.data_rank), dealing.shards)
+        positions.keep_only(self._assignment.shards_of(mesh.data_rank), self._assignment.shards)
         if positions.batch == 0:
-            self._recipe.source.check_start()
-        stretches = partial(_stretches, loop, positions.batch)
-        # Each has its own copy of the positions, and of what is to be read.
-        own = list(positions.of_shard.items())
-        count = self._loaders or 1
-        readers = [
-            reading.read(self._recipe, dealing, mesh.data_rank, dict(some), stretches())
-            for turn in range(count)
-            if (some := own[turn::count])
-        ]
-        with contextlib.ExitStack() as stack:
-            reads: Iterator[list[reading.Read]]
-            if self._loaders:
-                ahead = loaders.ahead(readers, mesh.backend.prepare_loader)
-                reads = stack.enter_context(contextlib.closing(ahead))
-            else:
-                reads = ([it] for it in stack.enter_context(contextlib.closing(readers[0])))
-            for index, stretch in zip(loop.indices, stretches(), strict=True):
-                of_step = next(reads)
-                if stretch.start == 0:
-                    self._check_same_on_all_ranks(of_step[0].opening)
-                yield Step(index, mesh, loop, self._share_of(stretch, of_step))
+            self._config.source.check_start()
+        readers = self._make_readers(loop)
+        if self._loaders:
+            results = prefetch(readers, mesh.backend.prepare_loader, depth=_STEPS_AHEAD)
+        else:
+            results = readers[0]
+        batch_ranges = _batch_ranges(loop, positions.batch)
+        with contextlib.closing(results):
+            for index, batches in zip(loop.indices, batch_ranges, strict=True):
+                parts = [next(results) for _ in readers]
+                if batches.start == 0:
+                    self._check_same_on_all_ranks(parts[0].first_sample)
+                yield Step(index, mesh, loop, self._advance(batches, parts))
 
-    def _check_same_on_all_ranks(self, opening: str | None) -> None:
-        """Ranks that list the files in other orders would read some twice, and others never."""
+    def _make_readers(self, loop: LoopContext) -> list[Generator[StepSamples, None, None]]:
+        """Divides this rank's shards among its loaders. Each gets a copy of their positions."""
+        shards = list(self._positions.of_shard.items())
+        count = min(self._loaders or 1, len(shards))
+        return [
+            read_steps(
+                self._config,
+                self._assignment,
+                rank=self._mesh.data_rank,
+                positions=dict(shards[reader::count]),
+                batch_ranges=_batch_ranges(loop, self._positions.batch),
+            )
+            for reader in range(count)
+        ]
+
+    def _check_same_on_all_ranks(self, first_sample: str | None) -> None:
+        """Refuses files in other orders, of which some would be read twice, and others never."""
         mesh = self._mesh
-        if text_of_rank_0(mesh, str(opening), "begun its stream") != str(opening):
+        if broadcast_text(mesh, str(first_sample), "begun its stream") != str(first_sample):
             raise TrainingError(
-                f"{self._recipe.source.name} begins with another sample on rank {mesh.rank} than "
+                f"{self._config.source.name} begins with another sample on rank {mesh.rank} than "
                 "on rank 0. Give every rank the whole stream, with its files in one order: sort "
                 "them, and shuffle them with a fixed seed."
             )
 
-    def _share_of(self, stretch: range, reads: list[reading.Read]) -> LocalBatch:
-        """The state is next kept when this step is done, so the positions move past it now."""
+    def _advance(self, batches: range, parts: list[StepSamples]) -> LocalBatch:
+        """Moves the positions past a step, and returns this rank's part of it.
+
+        They move before the step runs, since the state is next saved when it is done.
+        """
         positions = self._positions
-        samples = dict[int, list[Any]]()
-        for read in reads:
-            samples |= read.samples
-            positions.of_shard |= read.positions
-        for batch in stretch:
-            draws = self._dealing.draws(batch)
+        samples: dict[int, list[Any]] = {}
+        for part in parts:
+            samples |= part.samples
+            positions.of_shard |= part.positions
+        for batch in batches:
+            reads = self._assignment.reads(batch)
             starts = []
-            for draw in draws:
-                starts.append(positions.given[draw.shard])
-                positions.given[draw.shard] += draw.size
-        positions.batch = stretch.stop
-        loaded = self._load(stretch[-1], samples, rounds_for(draws))
-        return LocalBatch(loaded, partial(_names_of, draws, starts), len(draws))
+            for read in reads:
+                starts.append(positions.given[read.shard])
+                positions.given[read.shard] += read.size
+        positions.batch = batches.stop
+        # From here on, `reads` and `starts` are of the last batch, which is the one trained on.
+        rounds = max(Counter(read.rank for read in reads).values())
+        loaded = self._load(batches[-1], samples, rounds)
+        return LocalBatch(loaded, partial(_sample_names, reads, starts), len(reads))
 
     def _load(
         self, batch: int, samples: dict[int, list[Any]], rounds: int
     ) -> list[LoadedMicroBatch]:
-        turns = [(number, samples[number], False) for number in sorted(samples)]
-        if len(turns) < rounds and not self._filler:
-            self._filler = copy.deepcopy(turns[0][1] if turns else self._look_ahead())
-        # Copies, since collate may change what it is given.
-        turns += [(0, copy.deepcopy(self._filler), True) for _ in range(rounds - len(turns))]
+        """Collates this rank's micro-batches, padded to the `rounds` that every rank runs."""
         dataset: list[Any] = []
-        dealt = []
-        for number, some, is_padding in turns:
-            indices = list(range(len(dataset), len(dataset) + len(some)))
-            dealt.append(MicroBatch(indices, self._dealing.seed_of(batch, number), is_padding))
-            dataset += some
-        (loaded,) = self._mesh.backend.load(dataset, self._collate, [dealt], 0)
+        specs: list[MicroBatch] = []
+
+        def add(number: int, added: list[Any], *, is_padding: bool) -> None:
+            indices = list(range(len(dataset), len(dataset) + len(added)))
+            specs.append(MicroBatch(indices, self._assignment.seed_of(batch, number), is_padding))
+            dataset.extend(added)
+
+        for number in sorted(samples):
+            add(number, samples[number], is_padding=False)
+        # Copies, since collate may change what it is given.
+        if len(specs) < rounds and not self._padding:
+            self._padding = copy.deepcopy(samples[min(samples)] if samples else self._look_ahead())
+        while len(specs) < rounds:
+            add(0, copy.deepcopy(self._padding), is_padding=True)
+        (loaded,) = self._mesh.backend.load(dataset, self._collate, [specs], loaders=0)
         return loaded
 
     def _look_ahead(self) -> list[Any]:
-        """For a rank that has no micro-batch of its own to repeat. No shard moves."""
+        """Returns samples for a rank that has none of its own to repeat. No shard moves."""
         shard, position = next(iter(self._positions.of_shard.items()))
-        with contextlib.closing(Cursor(self._recipe, shard, position)) as cursor:
-            return cursor.take(min(self._dealing.micro_batch, self._dealing.global_batch))
+        with contextlib.closing(Cursor(self._config, shard, position)) as cursor:
+            return cursor.take(min(self._assignment.micro_batch, self._assignment.global_batch))
 
 
-def _stretches(loop: LoopContext, batch: int) -> Iterator[range]:
-    """For each step, the global batches that it reads. All but the last are skipped."""
-    for wanted in map(loop.batch_of, loop.indices):
-        yield range(batch, wanted + 1)
-        batch = wanted + 1
+def _batch_ranges(loop: LoopContext, next_batch: int) -> Iterator[range]:
+    """Yields, for each step, the global batches that it reads. All but the last are skipped."""
+    for trained in map(loop.batch_of, loop.indices):
+        yield range(next_batch, trained + 1)
+        next_batch = trained + 1
 
 
-def _names_of(draws: list[ShardRead], starts: list[int]) -> list[tuple[int, int]]:
-    pairs = zip(draws, starts, strict=True)
-    return [(draw.shard, start + at) for draw, start in pairs for at in range(draw.size)]
+def _sample_names(reads: list[ShardRead], starts: list[int]) -> list[tuple[int, int]]:
+    """Returns each sample of a global batch as its shard, and its number in that shard."""
+    return [
+        (read.shard, start + offset)
+        for read, start in zip(reads, starts, strict=True)
+        for offset in range(read.size)
+    ]

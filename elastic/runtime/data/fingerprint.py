@@ -1,6 +1,5 @@
-"""A number by which a sample is known again, in another process too."""
+"""Hashes a sample, or an order of samples, so that another process can recognise it."""
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,12 +8,13 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 
-def fingerprint(sample: Any) -> str:
+def fingerprint(sample: object) -> str:
+    """Returns a hash of the texts, bytes and numbers in a value. Checkpoints hold such hashes."""
     return xxh3_64_hexdigest(b"\0".join(_contents(sample)))
 
 
 def _contents(value: Any) -> Iterator[bytes]:
-    """Nothing of an object that it does not know, whose text might hold its address."""
+    """Yields nothing for an object of another kind, whose text might hold its address."""
     if isinstance(value, str):
         yield value.encode(errors="replace")
     elif isinstance(value, bytes | bytearray):
@@ -29,6 +29,10 @@ def _contents(value: Any) -> Iterator[bytes]:
         for item in value:
             yield from _contents(item)
     else:
-        with contextlib.suppress(TypeError, ValueError, RuntimeError):
-            if not (array := np.asarray(value)).dtype.hasobject:
-                yield array.tobytes()
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError):
+            # As for a tensor on a device.
+            return
+        if not array.dtype.hasobject:
+            yield array.tobytes()
