@@ -4,11 +4,28 @@ A page is run only once it is listed, since a recipe may call a scheduler or a c
 """
 
 RUN = [
-    *("README.md", "quick-start.md", "torchrun.md", "paddle-launch.md", "launcher.md"),
-    *("training.md", "recovery.md", "steering.md", "pretraining.md", "compiling.md", "hangs.md"),
-    *("hugging-face.md", "paddle.md", "mesh.md", "parallelize.md", "paddle-parallelize.md"),
-    *("collectives.md", "checkpoints.md", "elastic-ckpt.md", "conversion-rules.md"),
-    *("paddle-formats.md", "daemon.md", "etcd.md", "security.md", "report.md", "epochs.md"),
+    "README.md",
+    "tutorial.md",
+    "torchrun.md",
+    "paddle-launch.md",
+    "training.md",
+    "recovery.md",
+    "epochs.md",
+    "steering.md",
+    "streams.md",
+    "compiling.md",
+    "hugging-face.md",
+    "parallelism.md",
+    "paddle.md",
+    "checkpoints.md",
+    "converting.md",
+    "troubleshooting.md",
+    "daemon.md",
+    "etcd.md",
+    "security.md",
+    "launcher.md",
+    "collectives.md",
+    "formats.md",
 ]
 
 # Only with --long, for their cost.
@@ -21,7 +38,7 @@ NOT_RUN = {
         "README.md",
         "make demo",
     ): "CI is `make test`; tests/e2e/training/test_training.py runs the demo",
-    ("quick-start.md", "pip install"): "tests/project/test_packaging.py installs the package",
+    ("tutorial.md", "pip install"): "tests/project/test_packaging.py installs the package",
     ("versions.md", "--version"): "it starts no job; tests/stacks/test_launcher.py runs it",
     **{
         (
@@ -33,7 +50,7 @@ NOT_RUN = {
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",
     (
-        "check.md",
+        "troubleshooting.md",
         "--check",
     ): "it is a transcript; tests/e2e/launcher/test_check.py runs the command",
     ("daemon.md", "systemctl"): "tests/e2e/schedulers/test_systemd.py runs the unit's command",

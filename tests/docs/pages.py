@@ -70,7 +70,7 @@ class Page:
         return {f"{it}-{n}" if n else it for it, n in zip(found, numbers, strict=True)}
 
 
-PAGES = [Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]]
+PAGES = [Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]]
 BLOCKS = [block for page in PAGES for block in page.blocks]
 
 

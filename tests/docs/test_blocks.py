@@ -93,9 +93,9 @@ def test_its_rules_can_be_read(block, tmp_path):
 
 
 @pytest.mark.long
-def test_the_quick_start_goes_as_it_is_told(cluster):
-    cluster.write("train.py", find_block("quick-start.md", "elastic.init").text)
-    (command,) = find_block("quick-start.md", "OMP_NUM_THREADS").commands()
+def test_the_tutorial_goes_as_it_is_told(cluster):
+    cluster.write("train.py", find_block("tutorial.md", "elastic.init").text)
+    (command,) = find_block("tutorial.md", "OMP_NUM_THREADS").commands()
     variable, _, *words = command.split()
 
     def add_node():

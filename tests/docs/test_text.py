@@ -44,7 +44,7 @@ def test_the_readme_links_to_every_page():
     readme, *manual = PAGES
     linked = {link.partition("#")[0] for link in readme.links()}
 
-    assert {f"docs/{page}" for page in manual} - linked == set()
+    assert {str(page.path.relative_to(ROOT)) for page in manual} - linked == set()
 
 
 @each_page

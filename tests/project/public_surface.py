@@ -34,7 +34,7 @@ from tests.support.cluster import DEADLINE, read_events
 PINS = Path(__file__).with_suffix(".txt")
 PIN = "python -m tests.project.public_surface"
 HEADER = f"""\
-# What later versions must keep: docs/public-surface.md. `{PIN}` adds to it.
+# What later versions must keep: docs/reference/public-surface.md. `{PIN}` adds to it.
 # Remove or change no line by hand. `internal` marks a name that can be reached, and is not public.
 """
 INTERNAL = "internal "

@@ -7,7 +7,7 @@ from tests.stacks.table import STACKS
 
 
 def test_the_manual_has_a_row_for_each_stack_with_its_versions():
-    page = (ROOT / "docs" / "versions.md").read_text()
+    page = (ROOT / "docs/reference/versions.md").read_text()
     rows = dict(re.findall(r"^\| `([\w.-]+)` (\|.*)$", page, re.MULTILINE))
 
     assert rows.keys() == STACKS.keys()

@@ -185,7 +185,7 @@ def test_without_srun_it_runs_on_one_machine_and_says_so(cluster, slurm, where):
 
 
 def batch_script_of_the_docs(command):
-    script = re.search(r"(?s)#!/bin/bash\n(.*?)```", (ROOT / "docs/slurm.md").read_text())[1]
+    script = re.search(r"(?s)#!/bin/bash\n(.*?)```", (ROOT / "docs/guides/slurm.md").read_text())[1]
     script, changes = re.subn(r"elastic-run .*train\.py", lambda _: command, script)
     assert changes == 1
     return script

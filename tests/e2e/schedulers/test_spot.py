@@ -210,7 +210,7 @@ class Metadata(BaseHTTPRequestHandler):
 @pytest.mark.skipif(not shutil.which("curl") and not os.getenv("CI"), reason="needs curl")
 @pytest.mark.parametrize(("cloud", "left"), [("AWS", 120), ("Google Cloud", 25), ("Azure", 30)])
 def test_the_recipes_of_the_docs(cloud, left):
-    page = (Path(__file__).parents[3] / "docs/spot.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/spot.md").read_text()
     recipe = re.search(rf"(?s)### {cloud}\n.*?```sh\n(.*?)```", page)[1]
 
     def ask(is_reclaimed):

@@ -392,7 +392,7 @@ def test_a_file_from_windows_reads_the_same(rules, encoding):
 
 
 def test_the_manuals_example_runs(rules):
-    text = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/conversion-rules.md").read_text(), re.S)[
+    text = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/guides/converting.md").read_text(), re.S)[
         0
     ]
     model = apply_rules(state_of(build("Llama")), rules(text), SIZES)["model"]
