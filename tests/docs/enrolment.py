@@ -60,4 +60,4 @@ NOT_RUN = {
 }
 
 # Flags that a page's prose names, and that are another program's, as {"page.md": ["--flag"]}.
-FOREIGN_FLAGS = {"architecture.md": ["--long-share"], "slurm.md": ["--no-kill", "--signal"]}
+FOREIGN_FLAGS = {"slurm.md": ["--no-kill", "--signal"]}

@@ -157,7 +157,9 @@ def test_an_interleaved_weight_is_cut_as_one(rules):  # noqa: F811
 
 
 def test_a_rules_file_comes_before_the_checkpoints_plan(rules):  # noqa: F811
-    manual = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/guides/converting.md").read_text(), re.S)
+    manual = re.findall(
+        r"```toml\n(.*?)```", (ROOT / "docs/guides/converting.md").read_text(), re.S
+    )
     source = lay_out(state_of(build("Llama", attention_bias=True)), Mesh(tp=2))
     given = rules(manual[1].replace("[32, 8, 8]", '["num_attention_heads", 2, 2]'))
 
