@@ -38,8 +38,8 @@ from elastic.dtypes import Array
 from elastic.mesh import MeshSpec, fit
 from elastic.net.rpc import AGENT_VARIABLE
 from elastic.net.security import Security
-from elastic.runtime.recovery import context
-from elastic.runtime.recovery.controller import StepSyncFlags
+from elastic.runtime.recovery import context, step_sync
+from elastic.runtime.recovery.decisions.actions import StepSyncFlags
 from elastic.runtime.recovery.restore import Restorer
 from elastic.runtime.recovery.state.loading import load_into
 from elastic.runtime.recovery.state.rng import RngState
@@ -206,7 +206,7 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
     line = SimpleNamespace(join=lambda: joined(rank))
     with (
         in_a_new_process(agents.dialler(lost + 1, lost)),
-        mock.patch.multiple(context, dial=lambda _: line, GroupRanks=lambda _: others),
+        mock.patch.multiple(context, connect_to_agent=lambda _: line, GroupRanks=lambda _: others),
         mock.patch.dict(os.environ, {AGENT_VARIABLE: "own"}),
     ):
         trainee = Trainee(after, rank)
@@ -214,11 +214,14 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
         with measured(results, BEGIN):
             ours = context.RecoveryContext(trainee.mesh, 2, 1)
         with measured(results, RESTORE):
-            agreement = ours.agreement("restore")
-            restoring = Restorer(agreement, ours.memory(), None, 2, print, None)
-            how: dict[str, Any] = {"generators": RngState("cpu"), "own_digests": {}}
-            restored = restoring.restore(
-                lambda source, name: load_into(state, source, name=name, agreement=agreement, **how)
+            restorer = Restorer(ours)
+            how: dict[str, Any] = {
+                "ranks": restorer.ranks,
+                "rng": RngState("cpu"),
+                "own_digests": {},
+            }
+            restored = restorer.restore(
+                lambda source, name: load_into(state, source, name=name, **how)
             )
     assert restored and restored.snapshot == SNAPSHOT and not others.rounds
 
@@ -273,7 +276,7 @@ def measure_group(nodes: int) -> Results:
     with measured(results, "The first call"):
         (group := GrpcGroup("recovery", range(size), size - 1, Store())).barrier()
     with measured(results, "A meeting"):
-        StepSyncFlags().greatest(group)
+        step_sync.all_reduce(StepSyncFlags(), group)
     with measured(results, "A round in which all agree"):
         RankSync(GroupByteGather(group), "agree", 1).gather(lambda: None)
     with (

@@ -14,7 +14,7 @@ from elastic.runtime.loop import step_batches
 from elastic.runtime.loop.script_variables import check_variables
 from elastic.runtime.loop.step import LoopContext, Step
 from elastic.runtime.loop.unkept_objects import UnkeptObjects
-from elastic.runtime.loop.updates import UpdateMeter
+from elastic.runtime.loop.updates import UpdateDetector
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.resume import ResumableLoops
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
@@ -36,28 +36,30 @@ class _Loop:
         self._finish = Finish.FOR_LAUNCH
         # The step that the script is in.
         self._step: Step | None = None
-        self._meter = UpdateMeter(mesh, None)
+        self._updates = UpdateDetector(mesh, None)
+        # A `for` over it has ended early. The script may still go on with another.
         self._was_left = False
 
     def _start(self, settings: StepSettings, epochs: int | None = None) -> ProgressTracker:
+        """Restores the state, and returns a tracker that stands where the loop goes on."""
         self._tracker = self._loops.start(settings, epochs=epochs)
-        if self._tracker.is_keeping:
-            self._meter = UpdateMeter(self._mesh, self.state)
+        if self._tracker.keeps_state:
+            self._updates = UpdateDetector(self._mesh, self.state)
             self._check_variables()
         return self._tracker
 
     def _check_variables(self, *, is_in_epoch: bool = False) -> None:
         for advice in check_variables(self.state, is_in_epoch=is_in_epoch):
             if self._loops.is_first_start:
-                self._tracker.say(advice)
+                self._tracker.warn(advice)
 
     def _watch_unkept(self) -> UnkeptObjects:
-        is_watching = self._tracker.is_keeping and self._mesh.rank == 0
+        is_watching = self._tracker.keeps_state and self._mesh.rank == 0
         return UnkeptObjects(self.state if is_watching else None)
 
-    def _name_unkept(self, unkept: UnkeptObjects, *, is_last: bool) -> None:
+    def _warn_of_unkept(self, unkept: UnkeptObjects, *, is_last: bool) -> None:
         for advice in unkept.advice(is_last=is_last):
-            self._tracker.say(advice)
+            self._tracker.warn(advice)
 
     def _run_steps(
         self, data: DataSource, total: int, epoch: int | None
@@ -82,15 +84,16 @@ class _Loop:
                 if not loop.is_left_out(step.index):
                     yield from self._run_step(step)
                 tracker.step = step.global_index + 1
-                self._name_unkept(unkept, is_last=step.index + 1 == total)
-                if self._is_stopped or step.index + 1 == total:
+                is_last = step.index + 1 == total
+                self._warn_of_unkept(unkept, is_last=is_last)
+                if self._is_stopped or is_last:
                     return
                 tracker.end_step()
 
     def _run_step(self, step: Step) -> Generator[Step, None, None]:
-        self._meter.reset()
+        self._updates.reset()
         self._step = step
-        is_kept = self._tracker.is_keeping
+        is_kept = self._tracker.keeps_state
         with (
             WATCH.in_step(self._mesh, index=step.index, state=self.state, is_kept=is_kept),
             step_batches.in_step(),
@@ -112,28 +115,30 @@ class _Loop:
             self._finish = Finish.FOR_GOOD
 
     def _count_left_step(self) -> None:
-        """A `break` may stand before a step's work or after it."""
-        if self._step and self._meter.has_changed():
+        """Counts the step that a `break` has left if it had trained, which it need not have."""
+        if self._step and self._updates.has_changed():
             self._tracker.step = self._step.global_index + 1
 
     def _end(self, position: int) -> None:
         if self._is_stopped:
-            self._meet("step.stop()", position)
+            self._wait_for_all_to_leave("step.stop()", position)
         self._tracker.end_loop(self._finish)
 
     def _end_by_break(self, position: int) -> None:
-        """Runs while Python closes an iterator, where an exception would reach nobody."""
-        if not self._tracker.is_keeping:
+        """Ends the loop while Python closes an iterator, where an exception would reach nobody."""
+        if not self._tracker.keeps_state:
             return
         try:
             check_interruptions(self._mesh)
-            self._meet("break", position)
+            self._wait_for_all_to_leave("break", position)
             self._tracker.end_loop(self._finish, is_break=True)
         except Exception as error:
+            # Python would print it as ignored. The traceback is for a fault of our own.
+            log.debug("the loop cannot be ended at the break", exc_info=True)
             self._tracker.abandon(str(error))
 
-    def _meet(self, cause: str, position: int) -> None:
-        """So that a rank which leaves alone hears why, and starts no collective."""
+    def _wait_for_all_to_leave(self, cause: str, position: int) -> None:
+        """Waits for the other ranks, so that one which leaves alone hears why and does not hang."""
         mesh = self._mesh
         problem = (
             f"rank {mesh.rank} has left the loop by {cause}, and the others have not followed. "
@@ -154,6 +159,7 @@ class StepLoop(_Loop):
     """A call of `job.steps` outside `job.epochs`."""
 
     def steps(self, data: DataSource, total: int) -> Generator[Step | None, None, None]:
+        """Yields the steps that are left, and None to end one `for` early."""
         settings = StepSettings(data.kept_with(self.state), total, data.fields)
         tracker = self._start(settings)
         if tracker.finish is Finish.FOR_GOOD or tracker.step >= total:
@@ -167,6 +173,7 @@ class StepLoop(_Loop):
             self._end(tracker.step)
 
     def leave(self, is_break: bool) -> None:
+        """Handles a `for` that has ended early, by `break` or by an exception."""
         if self._step is None:
             return
         self._was_left = True
@@ -188,11 +195,13 @@ class EpochLoop(_Loop):
         super().__init__(mesh, loops, state)
         # The epoch that the script is in.
         self.epoch: int | None = None
+        # Whether this epoch has called `job.steps`, and has run all of its steps.
         self._has_steps = False
         self._has_all_steps = False
-        self._has_checked_steps = False
+        self._has_checked_variables = False
 
     def epochs(self, total: int) -> Generator[int | None, None, None]:
+        """Yields the epochs that are left, and None to end one `for` early."""
         settings = StepSettings(self.state)
         tracker = self._start(settings, epochs=total)
         if tracker.finish is Finish.FOR_GOOD or tracker.epoch >= total:
@@ -216,7 +225,7 @@ class EpochLoop(_Loop):
         self._has_steps = False
         self._has_all_steps = False
         self._step = None
-        self._meter.reset()
+        self._updates.reset()
         self.epoch = epoch
         unkept = self._watch_unkept()
         try:
@@ -224,11 +233,12 @@ class EpochLoop(_Loop):
         finally:
             self.epoch = None
         self._reenter()
-        self._name_unkept(unkept, is_last=True)
+        self._warn_of_unkept(unkept, is_last=True)
         if not self._has_steps:
             self._tracker.begin(StepSettings(self.state))
 
     def steps(self, data: DataSource, total: int) -> Generator[Step | None, None, None]:
+        """Yields the steps that are left of the present epoch."""
         epoch = self.epoch
         if self._has_steps or epoch is None:
             raise TrainingError(
@@ -236,8 +246,8 @@ class EpochLoop(_Loop):
                 "and give two phases an epoch each."
             )
         self._has_steps = True
-        if self._tracker.is_keeping and not self._has_checked_steps:
-            self._has_checked_steps = True
+        if self._tracker.keeps_state and not self._has_checked_variables:
+            self._has_checked_variables = True
             self._check_variables(is_in_epoch=True)
         self._tracker.begin(StepSettings(data.kept_with(self.state), total, data.fields))
         with contextlib.closing(self._run_steps(data, total, epoch)) as steps:
@@ -251,9 +261,11 @@ class EpochLoop(_Loop):
         self._has_all_steps = True
 
     def leave_steps(self, is_break: bool) -> None:
+        """Handles a `for` over one epoch's steps that has ended early."""
         self._count_left_step()
 
     def leave(self, is_break: bool) -> None:
+        """Handles a `for` over the epochs that has ended early, by `break` or by an exception."""
         epoch = self.epoch
         self.epoch = None
         if epoch is None:
@@ -264,7 +276,7 @@ class EpochLoop(_Loop):
         if not (is_break and is_loaded):
             tracker.abandon()
             return
-        has_own_steps = not self._has_steps and self._meter.has_changed()
+        has_own_steps = not self._has_steps and self._updates.has_changed()
         if self._has_all_steps or self._is_stopped or has_own_steps:
             tracker.epoch = epoch + 1
         self._end_by_break(epoch)

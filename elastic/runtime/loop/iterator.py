@@ -33,7 +33,9 @@ class LoopIterator(Generic[_Item]):
     def __iter__(self) -> Generator[_Item, None, None]:
         consumers = _consumers_of(inspect.currentframe())
         # Not `yield from`, which would end the items too. A later `for` may go on with them.
-        while (item := next(self._items, None)) is not None:
+        for item in self._items:
+            if item is None:
+                return
             try:
                 yield item
             except GeneratorExit:
@@ -54,11 +56,16 @@ def _consumers_of(frame: FrameType | None) -> list[CodeType]:
 
 
 def _is_closed_by_break(frame: FrameType | None, consumers: list[CodeType]) -> bool:
-    """A generator gets no word of why it is closed, but its consumer's instruction shows it."""
-    while frame and (frame := frame.f_back) and frame.f_code in consumers:
+    """Returns whether `break` or `return` is closing the generator of that frame.
+
+    A generator gets no word of why it is closed, but its consumer's instruction shows it.
+    """
+    frame = frame.f_back if frame else None
+    while frame and frame.f_code in consumers:
         instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
         if not (_is_generator(frame) and instruction in _CLOSES_GENERATOR):
             return instruction in _DROPS_ITERATOR
+        frame = frame.f_back
     return False
 
 

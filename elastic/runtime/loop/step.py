@@ -1,5 +1,6 @@
-"""One step of `job.steps`, as the script gets it."""
+"""One step of `job.steps` as the script gets it, and the weights of its micro-batches."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,19 +14,20 @@ from elastic.runtime.loop.step_batches import StepBatches, unscaled
 from elastic.runtime.loop.updates import note_training
 from elastic.snapshot.skips import Skips, batch_of
 
-# MERGED
-# What one loop of `job.steps` has yet to do, and how its steps reach those who keep the state.
-
 
 @dataclass(frozen=True)
 class LoopContext:
+    """Tells a data source which steps a loop has left, and connects each step to that loop."""
+
     # Counted from 0 in each epoch.
     indices: range
+    # Takes whether the checkpoint is never to be pruned.
     save: Callable[[bool], None]
     # Takes whether it is for good, and not only for this launch.
     stop: Callable[[bool], None] = lambda _: None
     # Takes a step's global index.
     is_replay: Callable[[int], bool] = lambda _: False
+    # Outside `job.epochs`: the batches that are skipped. Later steps move up in the data.
     skips: Skips = ()
     # For a checkpoint that another library writes after that many steps. Every rank calls it.
     check_finite: Callable[[int], None] = lambda _: None
@@ -37,71 +39,35 @@ class LoopContext:
     left_out: Skips = ()
 
     def is_left_out(self, index: int) -> bool:
+        """Returns whether the script does not get that step at all."""
         return any(start <= self.first + index < stop for start, stop in self.left_out)
 
     def follows_skip(self, index: int) -> bool:
-        """Whether this loop has skipped a batch by that step."""
-        here = self.first + index
-        has_left_out = any(start <= here and stop > self.first for start, stop in self.left_out)
+        """Returns whether this loop has skipped a batch by that step."""
+        global_index = self.first + index
+        has_left_out = any(
+            start <= global_index and stop > self.first for start, stop in self.left_out
+        )
         return has_left_out or self.batch_of(index) != index
 
     def batch_of(self, index: int) -> int:
-        """The number of the global batch that a step trains on. It is greater after a skip."""
+        """Returns the number of the global batch that a step trains on. A skip makes it greater."""
         return batch_of(index, self.skips)
-
-
-# MERGED
-# What each of this rank's micro-batches counts for in the global batch.
-
-
-def loss_fractions(
-    model: GradSync, loaded: list[LoadedMicroBatch], weight: WeightFunction | None
-) -> list[float]:
-    mesh = model.mesh
-    weights = [micro_batch_weight(one, weight) for one in loaded]
-    total = model.autograd.float64_tensor([sum(weights)], mesh.backend.device)
-    if mesh.data_size > 1:
-        mesh.group("dp", "sharding").all_reduce(total)
-    return [own and own / total.item() for own in weights]
-
-
-def expert_parameters(model: GradSync) -> set[Tensor]:
-    """Returns the parameters whose gradient also comes from other ranks' micro-batches."""
-    if model.mesh.ep == 1:
-        return set()
-    spreads = model.specs.items()
-    return {parameter for parameter, spread in spreads if "ep" in spread.layout.grid.names}
-
-
-def micro_batch_weight(loaded: LoadedMicroBatch, weight: WeightFunction | None) -> float:
-    if loaded.spec.is_padding:
-        return 0.0
-    return _checked(weight(loaded.batch)) if weight else float(len(loaded.spec.samples))
-
-
-def _checked(weight: Any) -> float:
-    try:
-        if 0 <= float(weight) < float("inf"):
-            return float(weight)
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise TrainingError(
-        f"weight(batch) gave {weight!r}. It must be one number: how many things the loss is "
-        "the mean of."
-    )
 
 
 class LocalBatch(NamedTuple):
     """A rank's part of one global batch."""
 
     batches: list[LoadedMicroBatch]
-    # Names the samples of all of it, when it is asked.
+    # Lists the samples of the whole global batch.
     samples: Callable[[], list[Any]]
-    # How many micro-batches all ranks have together, less the fillers.
+    # How many micro-batches all ranks have together, not counting padding.
     micro_batches: int = 1
 
 
 class Step:
+    """What the script gets for one optimizer step: its index, its data, and controls."""
+
     def __init__(
         self, index: int, mesh: JobMesh, loop: LoopContext, local_batch: LocalBatch | None
     ) -> None:
@@ -168,3 +134,42 @@ class Step:
                 f"step.{name} needs data. Give job.steps dataset= and global_batch=."
             )
         return self._local_batch
+
+
+def loss_fractions(
+    grad_sync: GradSync, micro_batches: list[LoadedMicroBatch], weight: WeightFunction | None
+) -> list[float]:
+    """Returns each of this rank's micro-batches' fraction of the global batch's mean loss."""
+    mesh = grad_sync.mesh
+    weights = [micro_batch_weight(micro_batch, weight) for micro_batch in micro_batches]
+    total = grad_sync.autograd.float64_tensor([sum(weights)], mesh.backend.device)
+    if mesh.data_size > 1:
+        mesh.group("dp", "sharding").all_reduce(total)
+    return [own / total.item() if own else 0.0 for own in weights]
+
+
+def micro_batch_weight(micro_batch: LoadedMicroBatch, weight: WeightFunction | None) -> float:
+    """Returns how many things a micro-batch's loss is the mean of: by default, its samples."""
+    if micro_batch.spec.is_padding:
+        return 0.0
+    if weight is None:
+        return float(len(micro_batch.spec.samples))
+    given = weight(micro_batch.batch)
+    try:
+        number = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise TrainingError(
+            f"weight(batch) gave {given!r}. It must be one number: how many things the loss is "
+            "the mean of."
+        )
+    return number
+
+
+def expert_parameters(grad_sync: GradSync) -> set[Tensor]:
+    """Returns the parameters whose gradient also comes from other ranks' micro-batches."""
+    if grad_sync.mesh.ep == 1:
+        return set()
+    specs = grad_sync.specs.items()
+    return {parameter for parameter, spec in specs if "ep" in spec.layout.grid.names}

@@ -2,7 +2,7 @@
 
 In one process the gradients of a step's micro-batches add up, each times whatever the script has
 multiplied its loss by. Ranks average theirs instead. So each backward pass is multiplied by the
-number of data ranks, and a filler's by zero, and `len()` is that of one process.
+number of data ranks, and a padding micro-batch's by zero, and `len()` is that of one process.
 """
 
 import contextlib
@@ -17,51 +17,56 @@ from elastic.runtime.job_mesh import JobMesh
 
 
 class StepBatches:
+    """Iterates over this rank's micro-batches, and scales the script's backward passes."""
+
     # Of the step that is under way, once the script has asked for them.
     current: "StepBatches | None" = None
 
-    def __init__(self, mesh: JobMesh, loaded: list[LoadedMicroBatch], count: int) -> None:
-        """`count` is how many micro-batches all ranks have together, less the fillers."""
+    def __init__(
+        self, mesh: JobMesh, micro_batches: list[LoadedMicroBatch], global_count: int
+    ) -> None:
+        """`global_count` counts all ranks' micro-batches together, without padding."""
         self._mesh = mesh
-        self._loaded = loaded
-        self._count = count
+        self._micro_batches = micro_batches
+        self._global_count = global_count
         # Which of this rank's micro-batches the script is working on.
-        self._turn: int | None = None
+        self._index: int | None = None
         self._backward_passes = 0
+        # The script has iterated once without a backward pass.
         self._was_only_read = False
         self._is_in_backward = False
         # Of the backward pass that is running.
         self.scale = 1.0
 
     def __len__(self) -> int:
-        return self._count
+        return self._global_count
 
     def __iter__(self) -> Iterator[Any]:
         passes_before = self._backward_passes
         try:
-            for turn, loaded in enumerate(self._loaded):
-                self._turn = turn
+            for index, micro_batch in enumerate(self._micro_batches):
+                self._index = index
                 with (
-                    host_seeded(loaded.spec.seed),
-                    self._mesh.backend.own_pass(self._mesh, loaded) as batch,
+                    host_seeded(micro_batch.spec.seed),
+                    self._mesh.backend.own_pass(self._mesh, micro_batch) as batch,
                 ):
                     yield batch
         finally:
-            self._turn = None
+            self._index = None
             self._was_only_read |= self._backward_passes == passes_before
 
     def __getitem__(self, index: int) -> Any:
-        if self._count > 1:
+        if self._global_count > 1:
             self._refuse("takes a micro-batch out of step.batches by its number")
         return list(self)[index]
 
     @property
     def is_in_last_micro_batch(self) -> bool:
-        return self._turn == len(self._loaded) - 1
+        return self._index == len(self._micro_batches) - 1
 
     def check_may_step(self) -> None:
-        """Before an optimizer steps."""
-        if self._count > 1 and self._turn is not None:
+        """Refuses an optimizer step inside the loop over the micro-batches."""
+        if self._global_count > 1 and self._index is not None:
             raise TrainingError(
                 "the optimizer steps inside the loop over step.batches, whose micro-batches run "
                 "on several ranks at once. Step it after that loop. For a step after each of the "
@@ -70,7 +75,7 @@ class StepBatches:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[float]:
-        """Around a backward pass of the script's. Gives what to multiply its loss by."""
+        """Wraps a backward pass of the script's, and yields what to multiply its loss by."""
         # One inside another, as of activation checkpointing, gets gradients that are scaled.
         if self._is_in_backward:
             yield 1.0
@@ -84,35 +89,39 @@ class StepBatches:
 
     @contextlib.contextmanager
     def unscaled(self) -> Iterator[None]:
-        before = self._is_in_backward
+        """Leaves the backward passes inside it as they are."""
+        was_in_backward = self._is_in_backward
         self._is_in_backward = True
         try:
             yield
         finally:
-            self._is_in_backward = before
+            self._is_in_backward = was_in_backward
 
     def _scale(self) -> float:
-        turn = 0 if self._count == 1 else self._turn
-        if self._count > 1 and self._was_only_read:
+        """Returns what to multiply the loss by, for a backward pass that begins now."""
+        if self._global_count > 1 and self._was_only_read:
             self._refuse("has gone through step.batches once before it calls backward")
-        if turn is None:
+        index = 0 if self._global_count == 1 else self._index
+        if index is None:
             # A loss of no micro-batch, such as a penalty, is the same on all ranks.
             return 1.0
         self._backward_passes += 1
-        return 0.0 if self._loaded[turn].spec.is_padding else float(self._mesh.data_size)
+        if self._micro_batches[index].spec.is_padding:
+            return 0.0
+        return float(self._mesh.data_size)
 
     def _refuse(self, what: str) -> NoReturn:
         raise TrainingError(
-            f"the script {what}. A rank has only some of the step's {self._count} micro-batches, "
-            "so the result would depend on the job's size. Run each one's forward and backward "
-            "pass inside one `for batch in step.batches`, or use step.forward_backward, whose "
-            "weight= averages by tokens."
+            f"the script {what}. A rank has only some of the step's {self._global_count} "
+            "micro-batches, so the result would depend on the job's size. Run each one's forward "
+            "and backward pass inside one `for batch in step.batches`, or use "
+            "step.forward_backward, whose weight= averages by tokens."
         )
 
 
 @contextlib.contextmanager
 def in_step() -> Iterator[None]:
-    """Around the script's code for one step, beyond which no backward pass is scaled."""
+    """Wraps the script's code for one step, beyond which no backward pass is scaled."""
     StepBatches.current = None
     try:
         yield
@@ -121,12 +130,13 @@ def in_step() -> Iterator[None]:
 
 
 def backward_scale() -> contextlib.AbstractContextManager[float]:
+    """Wraps any backward pass, and yields what to multiply its loss by."""
     batches = StepBatches.current
     return batches.backward() if batches else contextlib.nullcontext(1.0)
 
 
 def unscaled() -> contextlib.AbstractContextManager[None]:
-    """Around `forward_backward`, which weights its micro-batches itself."""
+    """Wraps `forward_backward`, which weights its micro-batches itself."""
     batches = StepBatches.current
     return batches.unscaled() if batches else contextlib.nullcontext()
 
@@ -141,18 +151,22 @@ class UnscaledHook:
         scale = StepBatches.current.scale if StepBatches.current else 1.0
         if scale == 1 or gradient is None:
             return self._hook(gradient)
-        own = gradient / (scale or 1.0)
-        changed = self._hook(own)
-        # A hook that returns nothing may have worked in place.
-        return (own if changed is None else changed) * scale
+        unscaled_gradient = gradient / (scale or 1.0)
+        replacement = self._hook(unscaled_gradient)
+        if replacement is None:
+            # The hook may have worked in place.
+            return unscaled_gradient * scale
+        return replacement * scale
 
 
 def check_may_step(*_: object) -> None:
+    """Refuses an optimizer step inside a loop over `step.batches`. It is an optimizer's hook."""
     if StepBatches.current:
         StepBatches.current.check_may_step()
 
 
 def is_in_last_micro_batch() -> bool:
+    """Returns whether the script is working on this rank's last micro-batch of a step."""
     return StepBatches.current is not None and StepBatches.current.is_in_last_micro_batch
 
 

@@ -17,23 +17,28 @@ from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.errors import TrainingError
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.file_rollback import FileRollback, this_file_rollback
-from elastic.runtime.recovery.restore import Restored, load_checkpoint
+from elastic.runtime.recovery.restore import (
+    Restored,
+    Source,
+    load_checkpoint,
+    load_snapshot,
+    on_all_ranks,
+)
 from elastic.runtime.recovery.state.loading import load_into
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.runtime.recovery.state_watch import StateWatch
 from elastic.snapshot.client.catalog import SnapshotCatalog
-from elastic.snapshot.client.reader import Snapshot
 from elastic.snapshot.metadata import Boundary, SnapshotId, TrainingProgress
-from elastic.snapshot.persist.checkpoint_dir import CheckpointId, StoredCheckpoint
+from elastic.snapshot.persist.checkpoint_dir import CheckpointId
 
 # Each boundary costs a snapshot's memory and a checkpoint's space, so only so many last.
-_MOST_LASTING = 3
-_MOST_LASTING_IF_SMALL = 100
+_MAX_LASTING = 3
+_MAX_LASTING_IF_SMALL = 100
 _SMALL_ELEMENTS = 500_000
 
 
 class _LoopEnd(NamedTuple):
-    """Of the last loop. It becomes a boundary only if another loop follows."""
+    """How the last loop has ended. It becomes a boundary only if another loop follows."""
 
     loop: int
     # None if the loop was left in the middle of a step.
@@ -43,28 +48,34 @@ class _LoopEnd(NamedTuple):
 
 
 class Boundaries:
-    def __init__(self, team: RecoveryContext) -> None:
-        self._team = team
+    """Keeps the boundaries of a process's loops, and loads them again in a restart."""
+
+    def __init__(self, context: RecoveryContext) -> None:
+        self._context = context
+        # The ends of the earlier loops, in order.
         self.of_loops: list[Boundary] = []
         self._last_end: _LoopEnd | None = None
+        # Notices whether the code after a loop uses its state.
         self._watch: StateWatch | None = None
         # Of the models that a skipped loop has left untrained, and that no later state has had.
         self._untrained: StateWatch | None = None
-        self._kept_files: FileRollback | None = None
+        self._file_rollback: FileRollback | None = None
 
     # As the script passes them for the first time
 
     def end_loop(
         self, loop: int, state: object, boundary: Boundary | None, *, may_go_on: bool = False
     ) -> None:
+        """Notes a loop's end, and watches its state if a restart might not get that back."""
         self.reopen_loop()
-        is_lasting = boundary is not None and self._count_lasting() < _MOST_LASTING
+        is_lasting = boundary is not None and self._count_lasting() < _MAX_LASTING
         is_small = boundary is not None and not is_lasting and self._is_small(state)
         self._last_end = _LoopEnd(loop, boundary, is_lasting, is_small)
         if may_go_on or not is_lasting:
             self._watch = StateWatch(state)
 
     def check_may_reopen(self) -> None:
+        """Refuses to go on with a loop whose state the script has used since it left."""
         if self._last_end and self._watch and self._watch.was_used:
             raise TrainingError(
                 "the script leaves a loop of job.steps, uses the state, and then goes on with the "
@@ -73,7 +84,7 @@ class Boundaries:
             )
 
     def reopen_loop(self) -> None:
-        """The script goes on with a loop that it had left."""
+        """Forgets the last loop's end, since the script goes on with that loop."""
         self.stop_watching()
         self._last_end = None
         self._watch = None
@@ -93,17 +104,18 @@ class Boundaries:
             return
         self._guard_untrained(None, state)
         is_lasting = watch is None or end.is_lasting or self._may_last(end, watch, state)
-        released = (_released(boundary) for boundary in self.of_loops)
-        self.of_loops = [it for it in released if it.checkpoint or it.numbers]
+        released = map(_released, self.of_loops)
+        self.of_loops = [each for each in released if each.checkpoint or each.numbers]
         if end.boundary:
             self.of_loops.append(end.boundary._replace(is_lasting=is_lasting))
 
     def _may_last(self, end: _LoopEnd, watch: StateWatch, state: object) -> bool:
+        """Returns whether one more boundary is small enough to keep. Raises if it is needed."""
         was_used = watch.was_used or watch.has_bare_tensors
         mine = (end.is_small, was_used, bool(watch.models_outside(state)))
-        each = self._team.agreement("begin the loop").gather(lambda: mine)
+        each = self._context.rank_sync("begin the loop").gather(lambda: mine)
         is_small, was_used_on, has_left_models = zip(*each, strict=True)
-        if all(is_small) and self._count_lasting() < _MOST_LASTING_IF_SMALL:
+        if all(is_small) and self._count_lasting() < _MAX_LASTING_IF_SMALL:
             return True
         loop = f"loop {end.loop + 1} of job.steps"
         if end.boundary is None:
@@ -122,14 +134,17 @@ class Boundaries:
                 f"code again. {fix}."
             )
         if any(has_left_models):
-            self._team.say(
+            self._context.say(
                 f"{cause}, and the next loop's state lacks its model. After a restart, a use of "
                 "that model will be refused. If the script needs it, keep it in the state"
             )
         return False
 
     def _guard_untrained(self, skipped: StateWatch | None, state: object) -> None:
-        """`skipped` has watched the state of a loop whose end could not be loaded."""
+        """Refuses any later use of the models that a skipped loop has left untrained.
+
+        `skipped` has watched the state of a loop whose end could not be loaded.
+        """
         watches = [watch for watch in (skipped, self._untrained) if watch]
         models = [model for watch in watches for model in watch.models_outside(state)]
         if self._untrained:
@@ -144,8 +159,8 @@ class Boundaries:
         return sum(boundary.is_lasting for boundary in self.of_loops)
 
     def _is_small(self, state: object) -> bool:
-        glance = FlatState(state, self._team.rank, self._team.size)
-        tensors: list[Any] = [*glance.tensors.values(), *glance.frozen.values()]
+        flat = FlatState(state, self._context.rank, self._context.size)
+        tensors: list[Any] = [*flat.tensors.values(), *flat.frozen.values()]
         return sum(math.prod(tensor.shape) for tensor in tensors) <= _SMALL_ELEMENTS
 
     # In a restart
@@ -156,7 +171,7 @@ class Boundaries:
         loop: int,
         *,
         ahead: Restored,
-        memory: SnapshotCatalog,
+        catalog: SnapshotCatalog,
         copy: Callable[[Restored], SnapshotId | None],
     ) -> Boundary | None:
         """Loads the boundary that the state `ahead` has for that loop. All ranks call it.
@@ -165,73 +180,76 @@ class Boundaries:
         """
         boundaries = map(Boundary.read, ahead.progress.boundaries)
         boundary = next((found for found in boundaries if found.loop == loop), None)
-        if boundary and (loaded := self._load(state, boundary, ahead, memory)):
-            return boundary._replace(snapshot=copy(loaded))
-        if boundary and isinstance(state, dict):
-            state.update({key: values.decode(data) for key, data in boundary.numbers.items()})
-        lack = _describe_lack(loop, boundary, ahead.progress)
+        if boundary:
+            loaded = self._load(state, boundary, ahead=ahead, catalog=catalog)
+            if loaded:
+                return boundary._replace(snapshot=copy(loaded))
+            if isinstance(state, dict):
+                state.update({key: values.decode(data) for key, data in boundary.numbers.items()})
+
+        # That is no fault until the script uses the state.
+        problem = _describe_missing(loop, boundary, ahead.progress)
         is_lost = bool(boundary and boundary.checkpoint)
-        self._watch = watch = StateWatch(state, refusal=lack, allows_copies=not is_lost)
+        watch = StateWatch(state, refusal=problem, allows_copies=not is_lost)
+        self._watch = watch
         if is_lost and watch.has_bare_tensors and not (watch.has_models or ahead.is_chosen):
             # Nothing would show a use of its bare tensors.
             step = ahead.progress.step
-            raise TrainingError(f"{lack} If it does not use it, give --resume-from {step}.")
-        return boundary and boundary._replace(snapshot=None)
+            raise TrainingError(f"{problem} If it does not use it, give --resume-from {step}.")
+        return boundary._replace(snapshot=None) if boundary else None
 
     def begin_replay(self) -> None:
-        """The script is about to repeat the code after a boundary."""
-        self._kept_files = this_file_rollback()
-        self._kept_files.begin()
+        """Protects the script's files while it repeats the code after a boundary."""
+        self._file_rollback = this_file_rollback()
+        self._file_rollback.begin()
 
     def end_replay(self) -> None:
-        """All ranks have reached their next loop."""
-        if self._kept_files:
-            self._kept_files.restore()
+        """Puts those files back, once all ranks have reached their next loop."""
+        if self._file_rollback:
+            self._file_rollback.restore()
 
     def _load(
-        self, state: object, boundary: Boundary, ahead: Restored, memory: SnapshotCatalog
+        self, state: object, boundary: Boundary, *, ahead: Restored, catalog: SnapshotCatalog
     ) -> Restored | None:
-        team = self._team
-        agreement = team.agreement("restore the state")
+        """Loads a boundary from memory, or else from storage. Returns None if neither has it."""
+        context = self._context
+        ranks = context.rank_sync("restore the state")
 
-        def load(source: Snapshot | StoredCheckpoint, name: str) -> None:
+        def load(source: Source, name: str) -> None:
             load_into(
                 state,
                 source,
                 name=name,
-                agreement=agreement,
-                generators=RngState(team.device),
-                own_digests=team.own_digests,
+                ranks=ranks,
+                rng=RngState(context.device),
+                own_digests=context.own_digests,
                 is_newest=False,
             )
 
-        name = boundary.snapshot if ahead.progress.run == team.run else None
-        snapshots: list[Snapshot | None] = []
-        if name:
+        snapshot_id = boundary.snapshot if ahead.progress.run == context.run else None
+        if snapshot_id:
             try:
-                with contextlib.closing(memory):
-                    agreement.gather(lambda: snapshots.append(memory.whole(name)))
-                    if snapshot := snapshots[0]:
-                        snapshot.share(agreement)
-                        load(snapshot, name=f"the snapshot of step {snapshot.progress.step}")
-                        size = snapshot.world_size
-                        return Restored(snapshot.progress, snapshot.frozen_keys, size, name)
+                with contextlib.closing(catalog):
+                    snapshot = on_all_ranks(ranks, lambda: catalog.whole(snapshot_id))
+                    if snapshot:
+                        return load_snapshot(ranks, snapshot, load)
             except CheckpointError as error:
-                team.say(f"passing over the snapshot of {boundary.checkpoint}: {error}")
-        if origin := self._place_of(boundary, ahead):
+                context.say(f"passing over the snapshot of {boundary.checkpoint}: {error}")
+        path = self._path_of(boundary, ahead)
+        if path:
             try:
-                return load_checkpoint(agreement, origin, load)
+                return load_checkpoint(ranks, path, load)
             except CheckpointError as error:
-                team.say(f"passing over the checkpoint {origin}: {error}")
+                context.say(f"passing over the checkpoint {path}: {error}")
         return None
 
-    def _place_of(self, boundary: Boundary, ahead: Restored) -> StoragePath | None:
+    def _path_of(self, boundary: Boundary, ahead: Restored) -> StoragePath | None:
         """Returns where its checkpoint is: beside the one that refers to it."""
         if boundary.checkpoint is None:
             return None
         if ahead.checkpoint:
             return storage_path(ahead.checkpoint).parent / boundary.checkpoint
-        return self._team.folder.root / boundary.checkpoint if self._team.folder else None
+        return self._context.folder.root / boundary.checkpoint if self._context.folder else None
 
 
 def boundary_of(state: object, progress: TrainingProgress, snapshot: SnapshotId | None) -> Boundary:
@@ -246,10 +264,11 @@ def boundary_of(state: object, progress: TrainingProgress, snapshot: SnapshotId 
 
 
 def _released(boundary: Boundary) -> Boundary:
+    """Lets go of a boundary that does not last, all but its numbers."""
     return boundary if boundary.is_lasting else boundary._replace(checkpoint=None, snapshot=None)
 
 
-def _describe_lack(loop: int, boundary: Boundary | None, ahead: TrainingProgress) -> str:
+def _describe_missing(loop: int, boundary: Boundary | None, ahead: TrainingProgress) -> str:
     if ahead.loop == loop:
         code = f"the code at the top of epoch {ahead.epoch} uses the state that it began with"
     else:

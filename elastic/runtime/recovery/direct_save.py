@@ -1,6 +1,8 @@
-"""A checkpoint that the workers write themselves, where there are no snapshots to write it from."""
+"""Checkpoints that the workers write themselves, where there are no snapshots to write from.
 
-import contextlib
+All ranks call each of these functions together.
+"""
+
 import logging
 import shlex
 from collections.abc import Iterator
@@ -14,7 +16,10 @@ from elastic.checkpoint.storage import index
 from elastic.checkpoint.storage.filesystem import StoragePath
 from elastic.checkpoint.writer import StagedCheckpoint
 from elastic.runtime.recovery.context import RecoveryContext
+from elastic.runtime.recovery.state.extras import this_extra_state
+from elastic.runtime.recovery.state.rng import RngState
 from elastic.snapshot.client import frozen
+from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.client.replicas import Replicas, from_first_rank
 from elastic.snapshot.metadata import TrainingProgress
 from elastic.snapshot.persist import rescue_folders, run_files
@@ -26,125 +31,178 @@ from elastic.snapshot.persist.checkpoint_dir import (
     marks_of,
 )
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # In seconds.
-_PATIENCE = 30.0
+_OUTAGE_TIMEOUT = 30.0
 _COPY_BYTES = 16 << 20
+_ACTION = "save a checkpoint"
 
 
-def await_folder(team: RecoveryContext, folder: CheckpointDir) -> None:
-    """Outwaits a short outage, before a checkpoint that no later one would make up for."""
-    team.from_rank_0("save a checkpoint", lambda: folder.wait_until_writable(_PATIENCE))
+def inspect_state(context: RecoveryContext, state: object) -> tuple[FlatState, list[Key] | None]:
+    """Walks the state. If any rank's has NaN or inf, it also returns which of this rank's have."""
+    found: list[tuple[FlatState, list[Key]]] = []
+
+    def inspect() -> tuple[bool, bool]:
+        flat = FlatState(state, context.rank, context.size)
+        has_gradients = this_extra_state().add_to(flat)
+        not_finite = context.finite_checker.not_finite(flat)
+        found.append((flat, not_finite))
+        return bool(not_finite), has_gradients
+
+    is_not_finite, has_gradients = zip(*context.rank_sync(_ACTION).gather(inspect), strict=True)
+    flat, not_finite = found[0]
+    if any(is_not_finite):
+        return flat, not_finite
+    if any(has_gradients):
+        this_extra_state().add_pending_gradients(flat, context.rank_sync(_ACTION))
+    return flat, None
 
 
-def write_checkpoint(
-    team: RecoveryContext,
+def name_frozen(
+    context: RecoveryContext, flat: FlatState, weights: FrozenWeights, progress: TrainingProgress
+) -> TrainingProgress:
+    """Returns the progress with the name of the frozen weights, a new one if they changed."""
+    each = context.rank_sync(_ACTION).gather(
+        lambda: (bool(flat.frozen), weights.have_changed(flat, hash_all=True))
+    )
+    has_frozen, has_changed = zip(*each, strict=True)
+    if any(has_changed):
+        weights.rename(flat, any(has_frozen), progress)
+    return progress._replace(frozen=weights.name)
+
+
+def save(
+    context: RecoveryContext,
     folder: CheckpointDir,
-    glance: FlatState,
+    *,
+    flat: FlatState,
     progress: TrainingProgress,
-    generators: bytes,
+    outlasts_outage: bool,
+    rescues: bool,
 ) -> bool:
-    """Every rank calls it. Returns whether it was needed."""
+    """Writes a checkpoint. Returns False if the folder has that state already, or a later one.
+
+    If it fails and `rescues`, it writes to a rescue folder before it raises.
+    """
+    if outlasts_outage:
+        context.from_rank_0(_ACTION, lambda: folder.wait_until_writable(_OUTAGE_TIMEOUT))
+    try:
+        return _write_checkpoint(context, folder, flat=flat, progress=progress)
+    except CheckpointError:
+        if rescues:
+            _write_rescue(context, flat, progress)
+        raise
+
+
+def _write_checkpoint(
+    context: RecoveryContext, folder: CheckpointDir, *, flat: FlatState, progress: TrainingProgress
+) -> bool:
+    generators = RngState(context.device).dump()
 
     def look() -> tuple[bool, bool]:
         return folder.lacks(progress), folder.lacks_frozen(progress)
 
-    is_lacking, lacks_frozen = team.from_rank_0("save a checkpoint", look)
+    is_lacking, lacks_frozen = context.from_rank_0(_ACTION, look)
     if not is_lacking:
         return False
     if lacks_frozen:
-        SaveOperation(frozen.state_of(glance), folder.frozen_of(progress), team.ranks).finish()
-    stamp = CheckpointId.of(progress)
+        SaveOperation(
+            frozen.state_of(flat), folder.frozen_of(progress), context.byte_gather
+        ).finish()
+    checkpoint_id = CheckpointId.of(progress)
     slots = generators_slot(generators)
 
     def compare(table: Entries, assumed: list[Key]) -> None:
-        replicas = Replicas(table, assumed, team.rank)
-        keys = team.replica_check.compare(glance, replicas, hash_all=True)
+        replicas = Replicas(table, assumed, context.rank)
+        keys = context.replica_check.compare(flat, replicas, hash_all=True)
         table.update(from_first_rank(table, keys))
 
-    extras = Extras(job_field(progress), slots, progress.frozen, glance.frozen, marks_of(progress))
-    replacements = team.replica_check.values.compare(glance)
-    extras = extras._replace(state=glance.extra, compare=compare, replacements=replacements)
-    SaveOperation(glance.state, folder.path_of(stamp), team.ranks, extras=extras).finish()
-    if team.rank == 0:
-        if team.agent:
-            team.agent.report_checkpoint(progress.step, str(folder.path_of(stamp)))
-        with contextlib.suppress(CheckpointError, OSError):
-            # A rescue is only ever its newest state.
-            folder.prune(stamp, team.policy.keep if folder is team.folder else 1)
+    extras = Extras(job_field(progress), slots, progress.frozen, flat.frozen, marks_of(progress))
+    replacements = context.replica_check.values.compare(flat)
+    extras = extras._replace(state=flat.extra, compare=compare, replacements=replacements)
+    SaveOperation(
+        flat.state, folder.path_of(checkpoint_id), context.byte_gather, extras=extras
+    ).finish()
+    if context.rank == 0:
+        if context.agent:
+            context.agent.report_checkpoint(progress.step, str(folder.path_of(checkpoint_id)))
+        # A rescue is only ever its newest state.
+        keep = context.config.keep if folder is context.folder else 1
+        try:
+            folder.prune(checkpoint_id, keep)
+        except (CheckpointError, OSError) as error:
+            log.debug("cannot prune %s for now: %s", folder.root, error)
     return True
 
 
-def find_rescue(team: RecoveryContext) -> CheckpointDir | None:
-    """Returns the folder of this run's rescue, if rank 0 sees one. Every rank calls it."""
-    if not team.had_snapshot:
+def find_rescue(context: RecoveryContext) -> CheckpointDir | None:
+    """Returns the folder of this run's rescue, if rank 0 sees one."""
+    if not context.had_snapshot:
         return None
-    found = team.from_rank_0(
-        "restore the state", lambda: rescue_folders.holding_a_rescue(team.rescue_folders)
+    found = context.from_rank_0(
+        "restore the state", lambda: rescue_folders.holding_a_rescue(context.rescue_folders)
     )
     return CheckpointDir(found[0]) if found else None
 
 
-def open_rescue_folders(team: RecoveryContext, state_bytes: int) -> Iterator[CheckpointDir]:
-    """Makes one folder after another that the state fits and all ranks see. All ranks call it."""
-    agreement = team.agreement("save a checkpoint")
+def open_rescue_folders(context: RecoveryContext, state_bytes: int) -> Iterator[CheckpointDir]:
+    """Makes one folder after another that the state fits and all ranks see."""
+    ranks = context.rank_sync(_ACTION)
 
     def make(path: str) -> bool:
         try:
             rescue_folders.check_room(path, state_bytes)
-            rescue_folders.create(path, _run_id_of(team))
+            rescue_folders.create(path, _run_id_of(context))
         except OSError as error:
             log.debug("no rescue in %s: %s", path, error)
             return False
         return True
 
     def is_usable(path: str) -> bool:
-        if not any(agreement.gather(lambda: team.rank == 0 and make(path))):
+        if not any(ranks.gather(lambda: context.rank == 0 and make(path))):
             return False
-        if all(agreement.gather(lambda: rescue_folders.is_marked(path))):
+        if all(ranks.gather(lambda: rescue_folders.is_marked(path))):
             return True
-        if team.rank == 0:
+        if context.rank == 0:
             rescue_folders.remove_drafts(path)
         return False
 
-    return map(CheckpointDir, filter(is_usable, team.rescue_folders))
+    return map(CheckpointDir, filter(is_usable, context.rescue_folders))
 
 
-def _run_id_of(team: RecoveryContext) -> str:
-    if team.agent:
-        return team.agent.run_identity().run_id
+def _run_id_of(context: RecoveryContext) -> str:
+    if context.agent:
+        return context.agent.run_identity().run_id
     try:
-        return (team.folder and run_files.read_run_id(team.folder.root)) or team.run
+        return (context.folder and run_files.read_run_id(context.folder.root)) or context.run
     except CheckpointError as error:
         log.debug("the rescue gets a new run id: %s", error)
-        return team.run
+        return context.run
 
 
-def write_rescue(
-    team: RecoveryContext, glance: FlatState, progress: TrainingProgress, generators: bytes
-) -> None:
-    """Rescues the last state, which --checkpoint-dir has refused. Every rank calls it."""
-    for folder in open_rescue_folders(team, state_bytes=0):
+def _write_rescue(context: RecoveryContext, flat: FlatState, progress: TrainingProgress) -> None:
+    """Rescues the last state, which --checkpoint-dir has refused."""
+    for folder in open_rescue_folders(context, state_bytes=0):
         try:
-            write_checkpoint(team, folder, glance, progress, generators)
+            _write_checkpoint(context, folder, flat=flat, progress=progress)
         except CheckpointError as error:
-            team.say(f"no rescue checkpoint could be written in {folder.root}: {error}")
-            if team.rank == 0:
+            context.say(f"no rescue checkpoint could be written in {folder.root}: {error}")
+            if context.rank == 0:
                 rescue_folders.remove_drafts(folder.root.path)
             continue
         # A launcher says so itself, when it exits.
-        if not team.agent:
-            team.say(
+        if not context.agent:
+            context.say(
                 f"the state of step {progress.step} is in a rescue checkpoint in {folder.root}. "
                 f"To resume, run again with ELASTIC_CHECKPOINT_DIR={shlex.quote(folder.root.path)}"
             )
-        _bring_boundaries(team, progress, folder)
+        _bring_boundaries(context, progress, folder)
         return
 
 
 def _bring_boundaries(
-    team: RecoveryContext, progress: TrainingProgress, target: CheckpointDir
+    context: RecoveryContext, progress: TrainingProgress, target: CheckpointDir
 ) -> None:
     """Copies the earlier checkpoints that a launch needs to resume from that one."""
 
@@ -156,9 +214,10 @@ def _bring_boundaries(
             except (CheckpointError, OSError) as error:
                 log.warning("The rescue checkpoint lacks %s: %s", boundary.checkpoint, error)
 
-    if source := team.folder:
+    source = context.folder
+    if source:
         # The others wait, since torchrun kills every worker once one has failed.
-        team.from_rank_0("save a checkpoint", lambda: bring(source))
+        context.from_rank_0(_ACTION, lambda: bring(source))
 
 
 def _copy(source: StoragePath, target: StoragePath) -> None:
@@ -167,16 +226,18 @@ def _copy(source: StoragePath, target: StoragePath) -> None:
         return
     found = index.read_index(source)
     if found.frozen:
-        _copy(*(place.parent / index.FROZEN / found.frozen for place in (source, target)))
-    draft = StagedCheckpoint.begin(target)
-    draft.prepare()
+        _copy(
+            source.parent / index.FROZEN / found.frozen, target.parent / index.FROZEN / found.frozen
+        )
+    staged = StagedCheckpoint.begin(target)
+    staged.prepare()
     buffer = memoryview(bytearray(_COPY_BYTES))
     try:
-        for name, _seal in found.files.values():
-            with (source / name).reading() as read_at, (draft.folder / name).writing() as write:
+        for name, _digest in found.files.values():
+            with (source / name).reading() as read_at, (staged.folder / name).writing() as write:
                 for offset in range(0, (source / name).size(), len(buffer)):
                     write(buffer[: read_at(buffer, offset)])
-        (draft.folder / index.NAME).replace_with(found.to_bytes())
-        draft.folder.move_to(target)
+        (staged.folder / index.NAME).replace_with(found.to_bytes())
+        staged.folder.move_to(target)
     finally:
-        draft.discard()
+        staged.discard()

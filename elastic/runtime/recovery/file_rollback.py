@@ -23,12 +23,16 @@ log = logging.getLogger(__name__)
 
 # These open their files outside Python, where no audit event is raised.
 _NATIVE_SAVERS = (
-    *("torch:save", "safetensors.numpy:save_file"),
-    *("safetensors.torch:save_file", "safetensors.torch:save_model"),
+    "torch:save",
+    "safetensors.numpy:save_file",
+    "safetensors.torch:save_file",
+    "safetensors.torch:save_model",
 )
 
 
 class FileRollback:
+    """Backs up the files that the script changes after `begin`, until `restore`."""
+
     def __init__(self) -> None:
         # The process and the thread that run the script, while it repeats code.
         self._writer: tuple[int, int] | None = None
@@ -40,10 +44,11 @@ class FileRollback:
         atexit.register(self.restore)
 
     def begin(self) -> None:
+        """Starts to back up what the calling thread replaces or removes."""
         self._writer = os.getpid(), threading.get_ident()
 
     def restore(self) -> None:
-        """Once no rank reads what the repeated code has written."""
+        """Puts the backups back. No rank may still read what the repeated code has written."""
         if self._writer is None or self._writer[0] != os.getpid():
             return
         self._writer = None
@@ -53,28 +58,28 @@ class FileRollback:
             # Another rank may have been quicker.
             with contextlib.suppress(FileNotFoundError):
                 if str(path) not in still_open:
-                    _link_of(path).replace(path)
+                    _backup_of(path).replace(path)
                 # A rename does nothing if both are the same file.
-                _link_of(path).unlink()
+                _backup_of(path).unlink()
 
     def _save(self, saver: Function, /, *arguments: Any, **keywords: Any) -> Any:
         for argument in (*arguments[1:2], keywords.get("f"), keywords.get("filename")):
-            self._keep(argument, is_rewritten=True)
+            self._back_up(argument, is_rewritten=True)
         return saver(*arguments, **keywords)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._writer is None:
             return
         if event == "open" and arguments[2] & os.O_TRUNC:
-            self._keep(arguments[0], is_rewritten=True)
+            self._back_up(arguments[0], is_rewritten=True)
         # The last ones are folders that the paths are relative to, or -1.
         elif event == "os.rename" and arguments[2:] == (-1, -1):
-            self._keep(arguments[0], is_rewritten=False)
-            self._keep(arguments[1], is_rewritten=False)
+            self._back_up(arguments[0], is_rewritten=False)
+            self._back_up(arguments[1], is_rewritten=False)
         elif event == "os.remove" and arguments[1] == -1:
-            self._keep(arguments[0], is_rewritten=False)
+            self._back_up(arguments[0], is_rewritten=False)
 
-    def _keep(self, given: object, *, is_rewritten: bool) -> None:
+    def _back_up(self, given: object, *, is_rewritten: bool) -> None:
         writer = self._writer
         if writer != (os.getpid(), threading.get_ident()):
             return
@@ -87,7 +92,7 @@ class FileRollback:
         # What follows raises events too.
         self._writer = None
         try:
-            _set_aside(path, is_rewritten=is_rewritten)
+            _make_backup(path, is_rewritten=is_rewritten)
         except OSError as error:
             log.debug("%s cannot be kept as it is: %s", path, error)
         finally:
@@ -96,25 +101,25 @@ class FileRollback:
 
 @functools.cache
 def this_file_rollback() -> FileRollback:
-    """One for the process, and only once it repeats code: an audit hook cannot be removed."""
+    """Returns the process's one. Call it only to repeat code: an audit hook cannot be removed."""
     return FileRollback()
 
 
-def _link_of(path: Path) -> Path:
+def _backup_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.before-restart")
 
 
-def _set_aside(path: Path, *, is_rewritten: bool) -> None:
+def _make_backup(path: Path, *, is_rewritten: bool) -> None:
     # An empty file may be a lock, which must stay the same file.
     if not (path.is_file() and path.stat().st_size):
         return
     try:
-        os.link(path, _link_of(path))
+        os.link(path, _backup_of(path))
     except FileExistsError:
         # Of another rank, or of a restart that was cut short. Being older, it is the right one.
         pass
     except OSError:
         # A filesystem with no links.
-        shutil.copy2(path, _link_of(path))
-    if is_rewritten and path.samefile(_link_of(path)):
+        shutil.copy2(path, _backup_of(path))
+    if is_rewritten and path.samefile(_backup_of(path)):
         path.unlink()

@@ -1,10 +1,14 @@
-"""Finding the newest state that can be had, and loading it. All ranks do so together."""
+"""Finds the newest state that can be read, in memory or in storage, and loads it.
+
+All ranks do so together.
+"""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from elastic import membership
 from elastic.checkpoint.errors import CheckpointError, DamagedError
@@ -13,16 +17,27 @@ from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.checkpoint.sync import RankSync
 from elastic.errors import StateLostError
 from elastic.formatting import listed
-from elastic.net.rpc import LONG_CONNECT_TIMEOUT
-from elastic.snapshot.client.catalog import SnapshotCatalog
+from elastic.net.rpc import LONG_CONNECT_TIMEOUT, AgentAddress
+from elastic.runtime.recovery import direct_save
+from elastic.runtime.recovery.context import RecoveryContext
 from elastic.snapshot.client.reader import Snapshot
 from elastic.snapshot.metadata import NO_SNAPSHOT, Inventory, SnapshotId, TrainingProgress
 from elastic.snapshot.persist import checkpoint_dir
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, StoredCheckpoint
 
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+
+Source = Snapshot | StoredCheckpoint
+# Loads a source into the script's state. It also takes what messages call that source.
+Loader = Callable[[Source, str], None]
+
 
 @dataclass(frozen=True)
 class Restored:
+    """What has been loaded, and from where."""
+
     progress: TrainingProgress
     frozen_keys: frozenset[Key]
     # Of the job that saved it.
@@ -35,206 +50,264 @@ class Restored:
 
 
 class Restorer:
-    def __init__(
-        self,
-        agreement: RankSync,
-        memory: SnapshotCatalog,
-        folder: CheckpointDir | None,
-        generation: int,
-        say: Callable[[str], None],
-        resume_from: str | None,
-        *,
-        run: str | None = None,
-        find_rescue: Callable[[], CheckpointDir | None] = lambda: None,
-    ) -> None:
-        """`run` is None at a job's first start, when it may resume from any run's checkpoint."""
-        self._run = run
-        self._find_rescue = find_rescue
-        self._resume_from = resume_from
-        self._agreement = agreement
-        self._memory = memory
-        self._folder = folder
-        self._generation = generation
-        self._say = say
-        # Newest first, if storage has been looked at.
-        self._stamps: list[CheckpointId] = []
-        self._troubles: list[str] = []
-        self.committed = memory.committed
+    """One search for the job's newest state. It leaves nothing behind, so another may follow."""
+
+    def __init__(self, context: RecoveryContext) -> None:
+        self._context = context
+        self.ranks = context.rank_sync("restore the state")
+        self.catalog = context.snapshot_catalog()
+        # The newest snapshot that is known to have been whole, and its step.
+        self.committed = self.catalog.committed
         # Checkpoints in the folder that have not the names of a job's, if there are no others.
         self.strays: list[str] = []
+        self._folder = context.folder
+        # Newest first, if storage has been listed.
+        self._stored: list[CheckpointId] = []
+        self._read_errors: list[str] = []
 
-    def restore(self, load: Callable[[Snapshot | StoredCheckpoint, str], None]) -> Restored | None:
-        """Calls `load` with each source and its name, newest first, until one can be read."""
-        memory = self._memory
-        with contextlib.closing(memory):
+    def restore(self, load: Loader) -> Restored | None:
+        """Calls `load` with each source, newest first, until one can be read."""
+        catalog = self.catalog
+        with contextlib.closing(catalog):
             while True:
                 try:
                     return self._attempt(load)
                 except CheckpointError as error:
-                    each = self._agreement.gather(lambda: memory.errors)
-                    lost = {id: why for found in each for id, why in found.items()}
-                    if not memory.forget(lost):
+                    each = self.ranks.gather(lambda: catalog.errors)
+                    lost = {source: why for errors in each for source, why in errors.items()}
+                    if not catalog.forget(lost):
                         raise StateLostError(str(error)) from None
-                    self._troubles = sorted(filter(None, lost.values()))
+                    log.debug("trying again without %s: %s", sorted(lost), error)
+                    self._read_errors = sorted(filter(None, lost.values()))
 
-    def describe_loss(self, had_snapshot: bool) -> str | None:
-        """For when memory has not served. None if it was never meant to."""
-        name, step = self.committed
-        if name == NO_SNAPSHOT and not had_snapshot:
+    def describe_loss(self) -> str | None:
+        """Says why memory has not served. Returns None if it was never meant to."""
+        snapshot, step = self.committed
+        if snapshot == NO_SNAPSHOT and not self._context.had_snapshot:
             return None
-        what = f"the state of step {step}" if name != NO_SNAPSHOT else "the state"
-        why = f" (cannot read from {listed(self._troubles)})" * bool(self._troubles)
+        what = "the state" if snapshot == NO_SNAPSHOT else f"the state of step {step}"
+        why = f" (cannot read from {listed(self._read_errors)})" if self._read_errors else ""
         return f"the nodes that are left do not hold all of {what}{why}"
 
     @property
     def newest_stored(self) -> tuple[int, int]:
-        """The loop and step that it has, if storage has been looked at."""
-        return self._stamps[0][1:3] if self._stamps else (0, 0)
+        """The loop and step of the newest checkpoint, if storage has been listed."""
+        return (self._stored[0].loop, self._stored[0].step) if self._stored else (0, 0)
 
-    def era_for(self, run: str, restored: Restored | None) -> int:
-        """Above that of any generation that may still be writing to the folder."""
-        stored = self._stamps[0].era if self._stamps else 0
-        found = restored and restored.progress
-        if found and found.run == run and found.generation < self._generation:
-            return max(found.era + self._generation - found.generation, stored + 1)
-        return max(stored, found.era if found else 0) + self._generation
+    def era_after(self, restored: Restored | None) -> int:
+        """Returns this generation's era: above that of any that may still write to the folder."""
+        generation = self._context.generation
+        stored_era = self._stored[0].era if self._stored else 0
+        if restored is None:
+            return stored_era + generation
+        saved = restored.progress
+        if saved.run == self._context.run and saved.generation < generation:
+            return max(saved.era + generation - saved.generation, stored_era + 1)
+        return max(stored_era, saved.era) + generation
 
-    def _attempt(self, load: Callable[[Snapshot | StoredCheckpoint, str], None]) -> Restored | None:
-        memory = self._memory
-        snapshot = self._newest_snapshot()
-        is_latest = snapshot and snapshot.name >= SnapshotId(self._generation - 1, 0)
-        if not is_latest and (holders := memory.unasked_holders()):
-            found = self._from_rank_0(
-                lambda: memory.fetch_inventories(holders, LONG_CONNECT_TIMEOUT)
-            )
-            memory.add(map(Inventory.read, found))
-            snapshot = self._newest_snapshot() if found else snapshot
-        if not (snapshot and snapshot.name >= memory.committed[0]) and memory.snapshot_ids:
-            found = self._from_rank_0(
-                lambda: memory.fetch_inventories(memory.absent_agents(), LONG_CONNECT_TIMEOUT)
-            )
-            memory.add(map(Inventory.read, found))
-            snapshot = self._newest_snapshot() if found else snapshot
-        self.committed = max(self.committed, memory.committed)
-
-        # Storage may be slow, and is asked only if it could have something newer.
-        newest = max(self.committed[0], SnapshotId(self._generation - 1, 0))
-        is_current = snapshot is not None and snapshot.name >= newest
+    def _attempt(self, load: Loader) -> Restored | None:
+        snapshot = self._search_memory()
+        self.committed = max(self.committed, self.catalog.committed)
+        # Storage may be slow, and is listed only if it could have something newer.
+        is_current = _is_at_least(snapshot, max(self.committed[0], self._last_generation))
         if self._folder is None and not is_current:
-            self._folder = self._find_rescue()
-        wanted = self._resume_from
+            self._folder = direct_save.find_rescue(self._context)
         folder = self._folder
-        is_obeyed = not wanted or bool(snapshot and snapshot.progress.resumed_from == wanted)
-        try:
-            seen = self._look_into(folder) if folder and not (is_current and is_obeyed) else {}
-        except CheckpointError as error:
-            if snapshot is None or not is_obeyed:
-                raise
-            seen = {}
-            self._say(f"going on from memory, with no look at the checkpoints: {error}")
-        self._stamps = sorted({it for some in seen.values() for it in some}, reverse=True)
-        if wanted and not is_obeyed:
-            if not folder or self._from_rank_0(lambda: folder.resumed_from(self._stamps)) != wanted:
-                return self._go_back(wanted, load)
+
+        resume_from = self._context.config.resume_from
+        if snapshot and snapshot.progress.resumed_from == resume_from:
+            resume_from = None
+        listings = {}
+        if folder and (resume_from or not is_current):
+            listings = self._list_folder(folder, may_fail=bool(snapshot and not resume_from))
+        self._stored = sorted(set().union(*listings.values()), reverse=True)
+
+        if resume_from:
+            if not self._has_gone_back(resume_from):
+                return self._go_back(resume_from, load)
             # What is in memory may be of the training that was given up.
             snapshot = None
             is_current = False
         if folder and not is_current:
-            if not (self._stamps or snapshot):
-                self.strays = self._from_rank_0(folder.strays)
-            newer = [
-                it for it in self._stamps if not snapshot or it > CheckpointId.of(snapshot.progress)
-            ]
-            damage = None
-            for stamp in newer:
-                if self._run:
-                    self._from_rank_0(partial(self._check_lineage, folder, stamp, snapshot))
-                try:
-                    return load_checkpoint(self._agreement, folder.path_of(stamp), load)
-                except CheckpointError as error:
-                    if snapshot is None and not isinstance(error, DamagedError):
-                        _check_seen_by_all(stamp, seen)
-                        raise
-                    damage = damage or error
-                    self._say(f"passing over the checkpoint {folder.path_of(stamp)}: {error}")
-            if damage and not snapshot:
-                raise DamagedError(f"no checkpoint in {folder.root} is good. Of the last, {damage}")
-        if snapshot is None:
+            restored = self._load_newer_checkpoint(folder, load, snapshot=snapshot, seen=listings)
+            if restored:
+                return restored
+        return load_snapshot(self.ranks, snapshot, load) if snapshot else None
+
+    # Memory
+
+    @property
+    def _last_generation(self) -> SnapshotId:
+        """Every snapshot of the generation before this one has a greater id."""
+        return SnapshotId(self._context.generation - 1, 0)
+
+    def _search_memory(self) -> Snapshot | None:
+        """Returns the newest whole snapshot. It asks agents outside the generation if need be."""
+        catalog = self.catalog
+        snapshot = self._newest_whole()
+        holders = catalog.unasked_holders()
+        if holders and not _is_at_least(snapshot, self._last_generation):
+            has_learnt = self._ask_agents(lambda: holders)
+            snapshot = self._newest_whole() if has_learnt else snapshot
+        if catalog.snapshot_ids and not _is_at_least(snapshot, catalog.committed[0]):
+            has_learnt = self._ask_agents(catalog.absent_agents)
+            snapshot = self._newest_whole() if has_learnt else snapshot
+        log.debug("the newest whole snapshot is %s", snapshot and snapshot.name)
+        return snapshot
+
+    def _newest_whole(self) -> Snapshot | None:
+        if not self.catalog.snapshot_ids:
             return None
-        snapshot.share(self._agreement)
-        load(snapshot, f"the snapshot of step {snapshot.progress.step}")
-        return Restored(snapshot.progress, snapshot.frozen_keys, snapshot.world_size, snapshot.name)
+        return on_all_ranks(self.ranks, self.catalog.newest_whole)
 
-    def _check_lineage(
-        self, folder: CheckpointDir, stamp: CheckpointId, snapshot: Snapshot | None
-    ) -> None:
-        """Raises if another job has written that checkpoint since this one began."""
-        assert self._run
-        if snapshot and snapshot.progress.run == self._run:
-            found_era: int | None = snapshot.progress.era - snapshot.progress.generation
-        else:
-            found_era = folder.found_era(self._run)
-        if found_era is not None:
-            folder.check_lineage(stamp, self._run, found_era)
+    def _ask_agents(self, agents: Callable[[], list[AgentAddress]]) -> bool:
+        """Has rank 0 ask those agents what they hold. Returns whether any has answered."""
+        catalog = self.catalog
+        found = self._from_rank_0(lambda: catalog.fetch_inventories(agents(), LONG_CONNECT_TIMEOUT))
+        catalog.add(map(Inventory.read, found))
+        return bool(found)
 
-    def _go_back(self, wanted: str, load: Callable[[StoredCheckpoint, str], None]) -> Restored:
-        folder = self._folder
-        origin = storage_path(
-            self._from_rank_0(
-                lambda: str(checkpoint_dir.resolve_resume_from(wanted, folder, self._stamps))
-            )
-        )
-        restored = load_checkpoint(self._agreement, origin, load)
-        if folder:
-            self._from_rank_0(lambda: folder.keep(origin))
-        return replace(restored, is_chosen=True)
+    # Storage
 
-    def _look_into(self, folder: CheckpointDir) -> dict[int, list[CheckpointId]]:
-        """By each node's first rank, since a folder that is not shared may be empty on rank 0's."""
-        rank = self._agreement.rank
+    def _list_folder(
+        self, folder: CheckpointDir, *, may_fail: bool
+    ) -> dict[int, list[CheckpointId]]:
+        """Lists it on each node's first rank, since one that is not shared may differ by node."""
+        context = self._context
 
-        def look() -> list[CheckpointId] | None:
-            if rank == 0 and not self._run:
+        def list_checkpoints() -> list[CheckpointId] | None:
+            if context.rank == 0 and not context.has_trained:
                 folder.check_writable()
-            return (
-                folder.checkpoints() if rank == 0 or membership.current().local_rank == 0 else None
-            )
+            is_first_on_node = context.rank == 0 or membership.current().local_rank == 0
+            return folder.checkpoints() if is_first_on_node else None
 
-        found = enumerate(self._agreement.gather(look))
+        try:
+            each = self.ranks.gather(list_checkpoints)
+        except CheckpointError as error:
+            if not may_fail:
+                raise
+            context.say_once(f"going on from memory, with no look at the checkpoints: {error}")
+            return {}
         return {
-            rank: [CheckpointId(*it) for it in some] for rank, some in found if some is not None
+            rank: [CheckpointId(*fields) for fields in listing]
+            for rank, listing in enumerate(each)
+            if listing is not None
         }
 
-    def _newest_snapshot(self) -> Snapshot | None:
-        """Every rank finds the same, and the round is for one that fails."""
-        found: list[Snapshot | None] = []
-        if self._memory.snapshot_ids:
-            self._agreement.gather(lambda: found.append(self._memory.newest_whole()))
-        return found[0] if found else None
+    def _load_newer_checkpoint(
+        self,
+        folder: CheckpointDir,
+        load: Loader,
+        *,
+        snapshot: Snapshot | None,
+        seen: dict[int, list[CheckpointId]],
+    ) -> Restored | None:
+        """Loads the newest good checkpoint, unless the snapshot is at least as new."""
+        candidates = self._stored
+        if snapshot:
+            in_memory = CheckpointId.of(snapshot.progress)
+            candidates = [checkpoint for checkpoint in candidates if checkpoint > in_memory]
+        elif not candidates:
+            self.strays = self._from_rank_0(folder.strays)
+        first_error = None
+        for checkpoint in candidates:
+            # At its first start, a job may resume from any run's checkpoint.
+            if self._context.has_trained:
+                self._from_rank_0(partial(self._check_lineage, folder, checkpoint, snapshot))
+            path = folder.path_of(checkpoint)
+            try:
+                return load_checkpoint(self.ranks, path, load)
+            except CheckpointError as error:
+                if snapshot is None and not isinstance(error, DamagedError):
+                    _check_seen_by_all(checkpoint, seen)
+                    raise
+                first_error = first_error or error
+                self._context.say_once(f"passing over the checkpoint {path}: {error}")
+        if first_error and not snapshot:
+            raise DamagedError(
+                f"no checkpoint in {folder.root} is good. Of the last, {first_error}"
+            )
+        return None
+
+    def _check_lineage(
+        self, folder: CheckpointDir, checkpoint: CheckpointId, snapshot: Snapshot | None
+    ) -> None:
+        """Raises if another job has written that checkpoint since this one began."""
+        run = self._context.run
+        if snapshot and snapshot.progress.run == run:
+            found_era: int | None = snapshot.progress.era - snapshot.progress.generation
+        else:
+            found_era = folder.found_era(run)
+        if found_era is not None:
+            folder.check_lineage(checkpoint, run, found_era)
+
+    def _has_gone_back(self, resume_from: str) -> bool:
+        """Returns whether the newest checkpoint already follows from that `--resume-from`."""
+        folder = self._folder
+        if folder is None:
+            return False
+        obeyed: str | None = self._from_rank_0(lambda: folder.resumed_from(self._stored))
+        return obeyed == resume_from
+
+    def _go_back(self, resume_from: str, load: Loader) -> Restored:
+        """Loads the checkpoint that `--resume-from` names, and keeps it from being pruned."""
+        folder = self._folder
+        location = self._from_rank_0(
+            lambda: str(checkpoint_dir.resolve_resume_from(resume_from, folder, self._stored))
+        )
+        path = storage_path(location)
+        restored = load_checkpoint(self.ranks, path, load)
+        if folder:
+            self._from_rank_0(lambda: folder.keep(path))
+        return replace(restored, is_chosen=True)
 
     def _from_rank_0(self, work: Callable[[], object]) -> Any:
-        return self._agreement.gather(lambda: work() if self._agreement.rank == 0 else None)[0]
+        return self._context.from_rank_0("restore the state", work)
 
 
-def load_checkpoint(
-    agreement: RankSync, origin: StoragePath, load: Callable[[StoredCheckpoint, str], None]
-) -> Restored:
-    """Opens it on every rank, and calls `load` with it and its name."""
-    opened: list[StoredCheckpoint] = []
-    try:
-        agreement.gather(lambda: opened.append(StoredCheckpoint(origin)))
-        found = opened[0]
-        load(found, str(origin))
-        return Restored(found.progress, found.frozen_keys, found.world_size, None, str(origin))
-    finally:
-        for stored in opened:
-            stored.reader.close()
+def on_all_ranks(ranks: RankSync, work: Callable[[], _T]) -> _T:
+    """Returns this rank's own result of `work`. If that raises on any rank, this does on all."""
+    results: list[_T] = []
+    ranks.gather(lambda: results.append(work()))
+    return results[0]
 
 
-def _check_seen_by_all(stamp: CheckpointId, seen: dict[int, list[CheckpointId]]) -> None:
-    if lacking := [rank for rank, stamps in seen.items() if stamp not in stamps]:
+def load_snapshot(ranks: RankSync, snapshot: Snapshot, load: Loader) -> Restored:
+    """Calls `load` with a snapshot that every rank has found."""
+    log.debug("loading %s", snapshot.name)
+    snapshot.share(ranks)
+    load(snapshot, f"the snapshot of step {snapshot.progress.step}")
+    return Restored(
+        snapshot.progress, snapshot.frozen_keys, snapshot.world_size, snapshot=snapshot.name
+    )
+
+
+def load_checkpoint(ranks: RankSync, path: StoragePath, load: Loader) -> Restored:
+    """Opens a checkpoint on every rank, and calls `load` with it."""
+    log.debug("loading %s", path)
+    with contextlib.ExitStack() as stack:
+
+        def open_checkpoint() -> StoredCheckpoint:
+            checkpoint = StoredCheckpoint(path)
+            stack.callback(checkpoint.reader.close)
+            return checkpoint
+
+        stored = on_all_ranks(ranks, open_checkpoint)
+        load(stored, str(path))
+        return Restored(
+            stored.progress, stored.frozen_keys, stored.world_size, checkpoint=str(path)
+        )
+
+
+def _is_at_least(snapshot: Snapshot | None, snapshot_id: SnapshotId) -> bool:
+    return snapshot is not None and snapshot.name >= snapshot_id
+
+
+def _check_seen_by_all(checkpoint: CheckpointId, seen: dict[int, list[CheckpointId]]) -> None:
+    lacking = [rank for rank, listing in seen.items() if checkpoint not in listing]
+    if lacking:
         holder = next(rank for rank in seen if rank not in lacking)
         raise CheckpointError(
-            f"rank {holder} has {stamp.name} in its --checkpoint-dir, and rank {lacking[0]} has "
-            "not. Copy it to every node, or name a folder that all nodes share."
+            f"rank {holder} has {checkpoint.name} in its --checkpoint-dir, and rank {lacking[0]} "
+            "has not. Copy it to every node, or name a folder that all nodes share."
         )

@@ -1,29 +1,32 @@
-"""One name for a training, through its generations and its requeues."""
+"""`job.run_id`: one name for a training, through its generations and its requeues."""
 
 import contextlib
 import logging
 import os
 import secrets
-import time
 
 from elastic import membership
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
+from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.errors import TrainingError
 from elastic.net.rpc import AGENT_VARIABLE
-from elastic.runtime.recovery.context import dial
+from elastic.runtime.recovery.context import connect_to_agent
 from elastic.snapshot.config import read_recovery_config
 from elastic.snapshot.persist import run_files
 
 log = logging.getLogger(__name__)
 
 # In seconds, for which a job that has trained waits for a folder that it cannot read.
-_PATIENCE = 30.0
-_POLL = 0.5
+_OUTAGE_TIMEOUT = 30.0
+_POLL_INTERVAL = 0.5
 
 
 def find_run_id(has_trained: bool) -> str:
-    """Any rank may ask, alone. Once the job has trained, the folder cannot make this fail."""
+    """Returns the id. Any rank may ask, alone.
+
+    Once the job has trained, the folder cannot make this fail.
+    """
     name = membership.current().job_name or secrets.token_hex(8)
     agent = os.environ.get(AGENT_VARIABLE)
     if not agent:
@@ -32,14 +35,14 @@ def find_run_id(has_trained: bool) -> str:
         proposed = secrets.token_hex(8) if name == "none" else name
         return _from_folder(directory, proposed, has_trained) if directory else name
 
-    with contextlib.closing(dial(agent)) as client:
-        answer = client.run_identity()
-        if not answer.directory:
-            return answer.run_id
-        if answer.known_id:
-            return answer.known_id
-        has_trained = has_trained or answer.had_snapshot
-        run_id = _from_folder(answer.directory, answer.run_id, has_trained)
+    with contextlib.closing(connect_to_agent(agent)) as client:
+        identity = client.run_identity()
+        if not identity.directory:
+            return identity.run_id
+        if identity.known_id:
+            return identity.known_id
+        has_trained = has_trained or identity.had_snapshot
+        run_id = _from_folder(identity.directory, identity.run_id, has_trained)
         # So that this node's later workers need no storage for it.
         client.run_identity(known_id=run_id)
         return run_id
@@ -48,7 +51,7 @@ def find_run_id(has_trained: bool) -> str:
 def _from_folder(directory: str, proposed: str, has_trained: bool) -> str:
     try:
         folder = storage_path(directory)
-        stored = _read_patiently(folder) if has_trained else None
+        stored = _read_through_outage(folder) if has_trained else None
         return stored or run_files.keep_run_id(folder, proposed)
     except CheckpointError as error:
         if not has_trained:
@@ -57,12 +60,14 @@ def _from_folder(directory: str, proposed: str, has_trained: bool) -> str:
         return proposed
 
 
-def _read_patiently(folder: StoragePath) -> str | None:
-    deadline = time.monotonic() + _PATIENCE
-    while True:
+def _read_through_outage(folder: StoragePath) -> str | None:
+    def is_readable() -> bool:
         try:
-            return run_files.read_run_id(folder)
-        except CheckpointError:
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(_POLL)
+            run_files.read_run_id(folder)
+        except CheckpointError as error:
+            log.debug("waiting for the folder: %s", error)
+            return False
+        return True
+
+    wait_until(is_readable, _OUTAGE_TIMEOUT, Backoff(_POLL_INTERVAL, _POLL_INTERVAL))
+    return run_files.read_run_id(folder)

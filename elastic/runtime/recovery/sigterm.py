@@ -1,4 +1,4 @@
-"""SIGTERM to a worker in its loop, as a scheduler sends to every process, lets the step finish."""
+"""Lets a worker finish its step after a SIGTERM, which a scheduler sends to every process."""
 
 import os
 import signal
@@ -7,8 +7,10 @@ from typing import Self
 
 
 class DeferredSigterm:
+    """Only notes a SIGTERM while it is entered, and raises it again on the way out."""
+
     def __init__(self) -> None:
-        self.has_come = False
+        self.is_received = False
         self._pid = os.getpid()
 
     def __enter__(self) -> Self:
@@ -18,25 +20,26 @@ class DeferredSigterm:
         earlier = getattr(handler, "__self__", None)
         if is_main and (handler is signal.SIG_DFL or isinstance(earlier, DeferredSigterm)):
             signal.signal(signal.SIGTERM, self._handle)
-            self.has_come |= isinstance(earlier, DeferredSigterm) and earlier.has_come
+            self.is_received |= isinstance(earlier, DeferredSigterm) and earlier.is_received
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if self.has_come and kind is not SystemExit:
+            if self.is_received and kind is not SystemExit:
                 signal.raise_signal(signal.SIGTERM)
 
     def _handle(self, number: int, _: object) -> None:
-        self.has_come = True
+        self.is_received = True
+        # A forked child has inherited the handler, and has no step to finish.
         if os.getpid() != self._pid:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
 
 def ignore_unless_from_parent(_: object = None) -> None:
-    """In a loader's process, which the step needs: only its worker's SIGTERM ends it."""
+    """Keeps a loader's process, which the step needs, alive until its worker sends SIGTERM."""
 
     def wait() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():

@@ -13,6 +13,7 @@ from typing import Any
 from elastic.checkpoint.state.values import PerRank
 from elastic.errors import TrainingError
 from elastic.framework import FRAMEWORKS
+from elastic.runtime.recovery.state.contents import is_model
 
 # These run a model, or write its weights.
 _EFFECTS = ("__call__", "save_pretrained")
@@ -35,22 +36,26 @@ class StateWatch:
         self._allows_copies = allows_copies
         self._refusal = refusal
         self._restore = contextlib.ExitStack()
-        parts = list(objects_and_submodules(state))
+        objects = list(objects_and_submodules(state))
         # What happens to a bare tensor cannot be seen.
-        self.has_bare_tensors = any(hasattr(type(part), "shape") for part in parts)
-        stateful = [part for part in parts if _has_attributes(part, "state_dict", "__weakref__")]
+        self.has_bare_tensors = any(hasattr(type(value), "shape") for value in objects)
+        stateful = [
+            value for value in objects if _has_attributes(value, "state_dict", "__weakref__")
+        ]
         # Weakly, since the script may free them, and a new object may then get the same id.
-        self._watched = weakref.WeakValueDictionary({id(part): part for part in stateful})
-        self._models = [weakref.ref(part) for part in stateful if _is_model(part)]
-        for kind in set(map(type, stateful)):
-            for name in _EFFECTS + _COPIES + (() if refusal else _ACCESSES):
-                self._wrap(kind, name)
+        self._watched = weakref.WeakValueDictionary({id(value): value for value in stateful})
+        self._models = [weakref.ref(value) for value in stateful if is_model(value)]
+        methods = _EFFECTS + _COPIES if refusal else _EFFECTS + _COPIES + _ACCESSES
+        for cls in set(map(type, stateful)):
+            for name in methods:
+                self._wrap(cls, name)
 
     @property
     def has_models(self) -> bool:
         return bool(self._models)
 
     def stop(self) -> None:
+        """Puts the original methods back."""
         self._restore.close()
 
     def models_outside(self, state: object) -> list[object]:
@@ -62,10 +67,11 @@ class StateWatch:
         models = (reference() for reference in left)
         return [model for model in models if model is not None]
 
-    def _wrap(self, kind: type, name: str) -> None:
-        if not any(name in vars(base) for base in kind.__mro__):
+    def _wrap(self, cls: type, name: str) -> None:
+        """Replaces a method of a class with one that notes a use of a watched instance."""
+        if not any(name in vars(base) for base in cls.__mro__):
             return
-        method: Callable[..., Any] = getattr(kind, name)
+        method: Callable[..., Any] = getattr(cls, name)
 
         @functools.wraps(method)
         def watched(instance: object, *arguments: Any, **keywords: Any) -> Any:
@@ -80,13 +86,14 @@ class StateWatch:
                 self._note_use()
             return result
 
-        if name in vars(kind):
-            self._restore.callback(setattr, kind, name, vars(kind)[name])
+        if name in vars(cls):
+            self._restore.callback(setattr, cls, name, vars(cls)[name])
         else:
-            self._restore.callback(delattr, kind, name)
-        setattr(kind, name, watched)
+            self._restore.callback(delattr, cls, name)
+        setattr(cls, name, watched)
 
     def _refuse_saving(self) -> None:
+        """Makes each framework's `save` count as a use, now that a copy of the state exists."""
         for framework in filter(None, map(sys.modules.get, FRAMEWORKS)):
             self._restore.callback(setattr, framework, "save", framework.save)
             vars(framework)["save"] = self._note_use
@@ -110,19 +117,16 @@ def _has_attributes(value: object, *names: str) -> bool:
     return all(hasattr(type(value), name) for name in names)
 
 
-def _is_model(value: object) -> bool:
-    return hasattr(type(value), "named_parameters")
-
-
 def objects_and_submodules(value: Any) -> Iterator[object]:
     """Yields the objects in a state, and the modules inside its models."""
     if isinstance(value, PerRank):
         value = value.value
     if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        items = value.values() if isinstance(value, Mapping) else value
+        for item in items:
             yield from objects_and_submodules(item)
         return
     yield value
-    if _is_model(value):
+    if is_model(value):
         for child in value.children():
             yield from objects_and_submodules(child)

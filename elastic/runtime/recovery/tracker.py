@@ -1,25 +1,27 @@
-"""Where one loop of `job.steps` or `job.epochs` stands, and the keeping of its state as it goes."""
+"""Follows one loop of `job.steps` or `job.epochs`, and has its state kept as it goes."""
 
 import contextlib
 import functools
+import logging
 import signal
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
-from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.monitor import progress_page
+from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.controller import SnapshotController
-from elastic.runtime.recovery.replays import HighWaterMark
-from elastic.runtime.recovery.schedule import SaveRequests
 from elastic.runtime.recovery.sigterm import DeferredSigterm
 from elastic.runtime.recovery.state.extras import this_extra_state
+from elastic.snapshot import skips
 from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.metadata import Boundary, Finish, TrainingProgress
-from elastic.snapshot.persist.run_files import CheckpointDirWatcher
-from elastic.snapshot.skips import Skips, merge
+from elastic.snapshot.persist.run_files import CheckpointDirWatcher, Mark
+
+log = logging.getLogger(__name__)
 
 
 class StepSettings(NamedTuple):
@@ -28,22 +30,24 @@ class StepSettings(NamedTuple):
     # With whatever its data keeps there.
     state: object
     total: int | None = None
+    # What decides the order of the data, such as its length and the global batch.
     order: dict[str, Any] | None = None
 
 
 class ProgressTracker:
     """Only counts, for a loop that has no state or nowhere to keep it."""
 
-    is_keeping = False
+    keeps_state = False
 
-    def __init__(self, lack: str = "--checkpoint-dir") -> None:
-        self._lack = lack
+    def __init__(self, missing: str = "--checkpoint-dir") -> None:
+        """`missing` is what `step.save()` would need."""
+        self._missing = missing
         # How many steps and epochs are done, and how many steps those epochs had.
         self.step = 0
         self.epoch = 0
         self.epoch_start = 0
         self.finish = Finish.NOT_YET
-        self.skips: Skips = ()
+        self.skips: skips.Skips = ()
 
     def __enter__(self) -> Self:
         return self
@@ -56,66 +60,99 @@ class ProgressTracker:
     ) -> None:
         pass
 
+    def move_to(self, progress: TrainingProgress) -> None:
+        """Goes on from a saved state's step and epoch."""
+        self.step = progress.step
+        self.epoch = progress.epoch or 0
+        self.epoch_start = progress.epoch_start
+
     def begin(self, settings: StepSettings) -> None:
-        """Before a loop's first step, and again in each epoch."""
+        """Prepares for a loop's first step, and again for each epoch's."""
 
     def save(self, keep: bool) -> None:
-        _tell_of_useless_save(self._lack)
+        """Asks for a checkpoint of the present step."""
+        _warn_of_useless_save(self._missing)
 
-    def say(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         """Gives advice on keeping the state, once."""
 
     def is_replay(self, step: int) -> bool:
+        """Returns whether the job had finished that step before."""
         return False
 
     def check_finite(self, step: int) -> None:
-        pass
+        """Refuses a state with NaN or inf."""
 
     def end_step(self) -> None:
-        """For a planned change it raises `SystemExit`, as the next two do."""
+        """Keeps the state if that is due. For a planned change it raises `SystemExit`."""
 
     def end_epoch(self) -> None:
-        pass
+        """Keeps the state that the next epoch begins with. It may raise `SystemExit` too."""
 
     def end_loop(self, finish: Finish, *, is_break: bool = False) -> None:
-        pass
+        """Writes the last checkpoint. Unless it `is_break`, it may raise `SystemExit` too."""
 
     def abandon(self, problem: str | None = None) -> None:
-        """The script has left the loop in the middle of a step, which must not be kept."""
+        """Leaves the loop in the middle of a step, which must not be kept."""
 
     def reenter(self) -> None:
-        """The script goes on with a loop that it had left."""
+        """Goes on with a loop that the script had left."""
+
+
+class HighWaterMark:
+    """The furthest step that any rank of the job has ever finished, for `step.is_replay`."""
+
+    def __init__(self, loop: int, reached: Mark, watcher: CheckpointDirWatcher | None) -> None:
+        self._loop = loop
+        self._reached = reached
+        self._watcher = watcher
+        # It is written to storage only for a script that asks.
+        self._was_asked = False
+        self.note(0)
+
+    def is_replay(self, index: int) -> bool:
+        self._was_asked = True
+        return (self._loop, index) < self._reached
+
+    def note(self, steps_done: int) -> None:
+        """Puts the mark on the progress page, where the agent finds it when the worker dies."""
+        loop, step = max((self._loop, steps_done), self._reached)
+        progress_reporter().note_reached(loop * progress_page.STEPS_IN_A_LOOP + step)
+        if self._watcher and self._was_asked:
+            self._watcher.mark = loop, step
 
 
 class SnapshotTracker(ProgressTracker):
     """Keeps the state in snapshots and checkpoints."""
 
-    is_keeping = True
+    keeps_state = True
+    # These are there from the first `begin` on.
+    _controller: SnapshotController
+    _mark: HighWaterMark
 
     def __init__(
         self,
+        context: RecoveryContext,
         state: object,
-        loop: int,
         *,
-        mesh: JobMesh,
-        team: RecoveryContext,
+        loop: int,
         boundaries: Boundaries,
         prepare: Callable[[StepSettings], tuple[TrainingProgress, FrozenWeights]],
     ) -> None:
         """`prepare` loads the state if that is still to do, and says where the loop begins."""
         super().__init__()
-        self._state = state
-        self._loop = loop
-        self._mesh = mesh
-        self._team = team
-        self._boundaries = boundaries
-        self._prepare = prepare
+        # The state with which the present epoch began.
         self.epoch_boundary: Boundary | None = None
         # Once a later loop has begun, this one no longer speaks to the agent.
         self.is_superseded = False
-        self._contexts = contextlib.ExitStack()
-        self._keeping: SnapshotController | None = None
-        self._settings = StepSettings(state)
+        self._context = context
+        self._state = state
+        self._loop = loop
+        self._boundaries = boundaries
+        self._prepare = prepare
+        self._sigterm = DeferredSigterm()
+        self._exit_stack = contextlib.ExitStack()
+        self._has_begun = False
         self._is_inside = False
 
     def __exit__(
@@ -127,93 +164,98 @@ class SnapshotTracker(ProgressTracker):
         try:
             self.abandon(is_planned=kind is SystemExit)
         finally:
-            self._contexts.__exit__(kind, error, traceback)
+            self._exit_stack.__exit__(kind, error, traceback)
 
     def begin(self, settings: StepSettings) -> None:
-        self._settings = settings
         this_extra_state().begin_steps(settings.state)
-        if self._keeping is None:
-            self._open(*self._prepare(settings))
-        self._update(total=settings.total, order=settings.order)
+        if not self._has_begun:
+            self._open(settings)
+        self._controller.state = settings.state
+        self._update_progress(total=settings.total, order=settings.order)
 
-    def _open(self, start: TrainingProgress, weights: FrozenWeights) -> None:
-        team = self._team
-        backend = self._mesh.backend
+    def _open(self, settings: StepSettings) -> None:
+        context = self._context
+        start, frozen_weights = self._prepare(settings)
         self.step = start.step
-        self.skips = merge(start.skipped)
+        self.skips = skips.merge(start.skipped)
         if start.epoch is not None:
             # In an epoch a skipped batch is a step that is left out, so no later number shifts.
             start = start._replace(skipped=())
-        team.claim_folder(start)
-        porter = CheckpointDirWatcher(team.folder) if team.folder and team.rank == 0 else None
-        if porter:
-            self._contexts.callback(porter.close)
-        prefix = f"save/{team.generation}/{start.loop}"
-        self._wishes = SaveRequests(backend.store, prefix, team.size, team.timeout, porter)
-        self._replays = HighWaterMark(start.loop, team.reached, porter)
-        self._sigterm = self._contexts.enter_context(DeferredSigterm())
-        state = self._settings.state
-        self._keeping = SnapshotController(team, state, start, weights, self._wishes, self._sigterm)
+        context.claim_folder(start)
+        watcher = None
+        if context.folder and context.rank == 0:
+            watcher = CheckpointDirWatcher(context.folder)
+            self._exit_stack.callback(watcher.close)
+        self._mark = HighWaterMark(start.loop, context.reached, watcher)
+        self._exit_stack.enter_context(self._sigterm)
+        self._controller = SnapshotController(
+            context,
+            settings.state,
+            start,
+            frozen_weights=frozen_weights,
+            sigterm=self._sigterm,
+            watcher=watcher,
+        )
+        self._has_begun = True
         self.reenter()
 
     def save(self, keep: bool) -> None:
-        if self._team.folder:
-            self._wishes.ask(keep)
+        if self._context.folder:
+            self._controller.machine.request_save(keep=keep)
         else:
             super().save(keep)
 
-    def say(self, text: str) -> None:
-        self._team.say_once(text)
+    def warn(self, text: str) -> None:
+        self._context.say_once(text)
 
     def is_replay(self, step: int) -> bool:
-        return self._replays.is_replay(step)
+        return self._mark.is_replay(step)
 
     def check_finite(self, step: int) -> None:
-        self._update().check_finite(step)
+        self._update_progress()
+        self._controller.check_finite(step)
 
     def end_step(self) -> None:
-        assert self._keeping is not None
-        self._replays.note(self.step)
-        if self._keeping.after(self.step):
-            self._exit()
+        self._mark.note(self.step)
+        must_stop = self._controller.end_step(self.step)
+        if must_stop:
+            self._exit_worker()
 
     def end_epoch(self) -> None:
         self._agree_on_step()
         self.epoch_start = self.step
-        keeping = self._move_to_next_epoch()
-        must_exit = keeping.after(self.step, is_boundary=True)
-        self.epoch_boundary = boundary_of(self._state, keeping.progress, keeping.committed)
-        if must_exit:
-            self._exit()
+        self._move_to_next_epoch()
+        must_stop = self._controller.end_step(self.step, is_boundary=True)
+        self.epoch_boundary = self._latest_boundary()
+        if must_stop:
+            self._exit_worker()
 
     def end_loop(self, finish: Finish, *, is_break: bool = False) -> None:
         self._agree_on_step()
-        keeping = self._update(finish=finish)
-        if keeping.progress.epoch not in (None, self.epoch):
+        self._update_progress(finish=finish)
+        if self._controller.machine.progress.epoch not in (None, self.epoch):
             self._move_to_next_epoch()
+        must_stop = self._controller.end_step(self.step, is_last=True)
         # An exit could not leave the `break`, which Python runs while it closes an iterator.
-        if keeping.after(self.step, is_last=True) and not is_break:
-            self._exit()
+        if must_stop and not is_break:
+            self._exit_worker()
         self._leave(left_in=None)
         if not self.is_superseded:
-            boundary = boundary_of(self._state, keeping.progress, keeping.committed)
+            boundary = self._latest_boundary()
             self._boundaries.end_loop(self._loop, self._state, boundary, may_go_on=is_break)
-
-    def _move_to_next_epoch(self) -> SnapshotController:
-        self.epoch_boundary = None
-        self._settings = StepSettings(self._state)
-        return self._update(epoch=self.epoch, epoch_start=self.step, total=None)
 
     def abandon(self, problem: str | None = None, *, is_planned: bool = False) -> None:
         if not self._is_inside or self.is_superseded:
             return
-        with contextlib.suppress(OSError):
+        try:
             if problem:
-                self._team.say(f"the state at the break is not kept: {problem}")
-            elif self._wishes.wish and not is_planned:
-                self._team.say(
+                self._context.say(f"the state at the break is not kept: {problem}")
+            elif self._controller.machine.save_request and not is_planned:
+                self._context.say(
                     f"step.save() has written nothing, since step {self.step} did not end"
                 )
+        except OSError as error:
+            log.debug("the agent is gone: %s", error)
         self._leave(left_in=None if is_planned else self.step)
         self._boundaries.end_loop(self._loop, self._state, None)
 
@@ -221,37 +263,49 @@ class SnapshotTracker(ProgressTracker):
         if not self.is_superseded:
             self._boundaries.check_may_reopen()
             self._boundaries.reopen_loop()
-        if self._keeping:
-            self._update(finish=Finish.NOT_YET)
-            self._is_inside = True
-            if self._team.agent:
-                self._team.agent.begin_loop()
+        if not self._has_begun:
+            return
+        self._update_progress(finish=Finish.NOT_YET)
+        self._is_inside = True
+        if self._context.agent:
+            self._context.agent.begin_loop()
 
     def _leave(self, left_in: int | None) -> None:
-        assert self._keeping is not None
         self._is_inside = False
-        self._keeping.close()
+        self._controller.wait_for_check()
         this_extra_state().end_loop()
-        self._team.leave_loop(left_in)
+        self._context.leave_loop(left_in)
+
+    def _move_to_next_epoch(self) -> None:
+        self.epoch_boundary = None
+        # Without what the last epoch's data kept there.
+        self._controller.state = self._state
+        self._update_progress(epoch=self.epoch, epoch_start=self.step, total=None)
+
+    def _latest_boundary(self) -> Boundary:
+        machine = self._controller.machine
+        return boundary_of(self._state, machine.progress, machine.committed)
 
     def _agree_on_step(self) -> None:
-        """After a `break`, a rank with nothing to update may not know that the step was done."""
-        each = self._team.agreement("end the loop").gather(lambda: self.step)
+        """Takes the furthest rank's step, since at a `break` one may have had nothing to update."""
+        each = self._context.rank_sync("end the loop").gather(lambda: self.step)
         self.step = max(each)
-        self._replays.note(self.step)
+        self._mark.note(self.step)
 
-    def _update(self, **fields: Any) -> SnapshotController:
-        assert self._keeping is not None
-        boundaries = [*self._boundaries.of_loops, *filter(None, [self.epoch_boundary])]
-        self._keeping.update(self._settings.state, boundaries=boundaries, **fields)
-        return self._keeping
+    def _update_progress(self, **fields: Any) -> None:
+        """Sets fields of the `TrainingProgress` that later snapshots have, and its boundaries."""
+        boundaries = list(self._boundaries.of_loops)
+        if self.epoch_boundary:
+            boundaries.append(self.epoch_boundary)
+        machine = self._controller.machine
+        machine.progress = machine.progress._replace(boundaries=boundaries, **fields)
 
-    def _exit(self) -> None:
-        """The code after the loop must not run, since the training is not over."""
-        assert self._keeping is not None
-        if agent := self._team.agent:
+    def _exit_worker(self) -> NoReturn:
+        """Exits once the agent allows it. The code after the loop must not run yet."""
+        agent = self._context.agent
+        if agent:
             is_released = agent.wait_for_release(
-                is_signalled=self._sigterm.has_come, all_leave=self._keeping.all_leave
+                is_signalled=self._sigterm.is_received, all_leave=self._controller.all_leave
             )
             if not is_released:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -261,5 +315,5 @@ class SnapshotTracker(ProgressTracker):
 
 
 @functools.cache
-def _tell_of_useless_save(lack: str) -> None:
-    print(f"[elastic] step.save() does nothing without {lack}", file=sys.stderr)
+def _warn_of_useless_save(missing: str) -> None:
+    print(f"[elastic] step.save() does nothing without {missing}", file=sys.stderr)

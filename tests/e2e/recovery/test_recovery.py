@@ -162,8 +162,8 @@ def test_copies_go_behind_the_token_and_tls(cluster, tmp_path):
     ours = Certificates(tmp_path / "ours")
     flags = ["--tls-ca", ours.ca, "--tls-cert", ours.cert, "--tls-key", ours.key, "--tls-mutual"]
     flags += ["--token-file", cluster.write("token", "open sesame"), *EVERY_STEP]
-    tell_contact = "rank == 1 == index and print('contact', json.dumps(job._loops._team.peers[1]))"
-    a, b = start(cluster, 2, "1:2", *flags, settings="import json", early=tell_contact)
+    tell_peer = "rank == 1 == index and print('contact', json.dumps(job._loops._context.peers[1]))"
+    a, b = start(cluster, 2, "1:2", *flags, settings="import json", early=tell_peer)
     train(cluster, 1)
     contact = AgentAddress(*json.loads(b.wait_for("contact (.*)\n")[1]))
     assert contact.port == snapshot_port(b)

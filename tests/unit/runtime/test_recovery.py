@@ -15,12 +15,11 @@ from elastic.checkpoint.state.entries import TensorEntry
 from elastic.checkpoint.state.tensors import ranks_of_call
 from elastic.dtypes import BY_NAME
 from elastic.net.rpc import AgentAddress
-from elastic.runtime.recovery.schedule import SnapshotSchedule
+from elastic.runtime.recovery.decisions.schedule import Intervals, SnapshotSchedule
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split
 from elastic.snapshot.client.placement import PlacementPlan
-from elastic.snapshot.config import read_recovery_config
 from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId, TrainingProgress
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, job_field
 from elastic.snapshot.server.buffer_pool import BufferPool
@@ -210,27 +209,27 @@ def test_a_new_rank_shares_the_generators_that_all_share_and_has_the_others_to_i
 
 
 @pytest.mark.parametrize("step_time", [0.001, 0.05, 10])
-def test_snapshots_and_meetings_take_less_than_3_percent_and_not_far_less(step_time):
-    pace = SnapshotSchedule(read_recovery_config({}, {}), 0)
+def test_snapshots_and_syncs_take_less_than_3_percent_and_not_far_less(step_time):
+    schedule = SnapshotSchedule(Intervals(), 0)
     pause = 0.02
-    meeting = 0.0005
+    sync_cost = 0.0005
     spent = 0.0
     steps = 20_000
 
-    while (step := pace.meeting) <= steps:
-        spent += meeting
-        if step >= pace.snapshot:
+    while (step := schedule.next_sync) <= steps:
+        spent += sync_cost
+        if step >= schedule.next_snapshot:
             spent += pause
-            pace.snapshot_taken(step)
-        pace.plan(step, step_time, pause, meeting)
-        assert (pace.meeting - step) * step_time <= max(0.5, step_time)
+            schedule.snapshot_taken(step)
+        schedule.plan(step, step_time=step_time, snapshot_cost=pause, sync_cost=sync_cost)
+        assert (schedule.next_sync - step) * step_time <= max(0.5, step_time)
 
     assert min(0.015, pause / step_time) <= spent / (steps * step_time) <= 0.03
 
 
 @pytest.mark.parametrize("fails_every", [10, 100, 10_000])
 def test_frequent_failures_bring_the_pace_that_loses_least(fails_every):
-    pace = SnapshotSchedule(read_recovery_config({}, {}), 0)
+    schedule = SnapshotSchedule(Intervals(), 0)
     setbacks = FailureRateEstimator()
     pause = 0.5
     step_time = 0.01
@@ -241,15 +240,19 @@ def test_frequent_failures_bring_the_pace_that_loses_least(fails_every):
         setbacks.note(generation, now)
         setbacks.note(generation, now + 0.1)
 
-    pace.plan(1, step_time, pause, 0, setbacks.rate(now))
-    hurried = pace.snapshot
-    pace.plan(2, step_time, 0, 0, setbacks.rate(now + 1e6))
+    schedule.plan(
+        1, step_time=step_time, snapshot_cost=pause, sync_cost=0, failure_rate=setbacks.rate(now)
+    )
+    hurried = schedule.next_snapshot
+    schedule.plan(
+        2, step_time=step_time, snapshot_cost=0, sync_cost=0, failure_rate=setbacks.rate(now + 1e6)
+    )
 
     def lost(steps):
         return pause / (steps * step_time) + steps * step_time / 2 / fails_every
 
-    assert pace.snapshot * step_time == pytest.approx(pause / 0.02, rel=0.01)
-    assert abs(hurried - min(range(1, pace.snapshot + 1), key=lost)) <= 1
+    assert schedule.next_snapshot * step_time == pytest.approx(pause / 0.02, rel=0.01)
+    assert abs(hurried - min(range(1, schedule.next_snapshot + 1), key=lost)) <= 1
 
 
 def test_spare_memory_is_the_tightest_limit_less_what_cannot_be_reclaimed(tmp_path):

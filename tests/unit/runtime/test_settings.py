@@ -63,14 +63,14 @@ class Script:
         return rates
 
     def resume(self, earlier, folder, *, sizes=(2, 2), is_this_launch=False):
-        glance = FlatState(earlier.state, 0, 1)
-        earlier.extra_state.add_to(glance)
+        flat = FlatState(earlier.state, 0, 1)
+        earlier.extra_state.add_to(flat)
         elastic.checkpoint.save(earlier.state, folder)
         # Twice, as when the end of an earlier loop is loaded first.
         for _ in range(2):
             elastic.checkpoint.load(folder, self.state)
             origin = Origin("it", *sizes, is_this_launch, is_newest=True)
-            self.extra_state.restore(self.state, glance.extra, origin, rank=0)
+            self.extra_state.restore(self.state, flat.extra, origin=origin, rank=0)
 
 
 @pytest.mark.parametrize(("rate", "length"), [(0.25, 16), (0.5, 24), (0.25, 24)])

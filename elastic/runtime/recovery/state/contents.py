@@ -1,8 +1,8 @@
-"""The parameters, optimizers and schedulers in a script's state, and what is asked of them."""
+"""Finds the parameters, optimizers and schedulers in a script's state."""
 
 import enum
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from elastic.checkpoint.state import values
@@ -15,10 +15,13 @@ from elastic.runtime.recovery.state.settings import Tunable
 
 # An optimizer's own dict, with its parameters under "params".
 ParamGroup = dict[str, Any]
-_DEEPEST = 100
+# A state that contains itself is walked no further.
+MAX_DEPTH = 100
 
 
 class GradientStatus(enum.Enum):
+    """What a parameter's gradient means for the next step."""
+
     NONE = enum.auto()
     # It is zero, or has been stepped with. Once zeroed, it keeps an idle parameter stepping.
     SPENT = enum.auto()
@@ -27,47 +30,47 @@ class GradientStatus(enum.Enum):
 
 
 class Framework(Protocol):
-    """The module `contents` of a framework. It gives nothing for another's objects."""
+    """Inspects one framework's objects, and returns nothing for another's."""
 
     @property
     def autograd(self) -> Autograd: ...
 
     def parameters_in(self, value: object) -> Iterable[tuple[str | None, Tensor]]:
-        """A model's with their names, or a lone parameter with None."""
+        """Returns a model's parameters with their names, or a lone parameter with None."""
 
     def groups_of(self, value: object) -> list[ParamGroup]:
-        """An optimizer's own list."""
+        """Returns an optimizer's own list of parameter groups."""
 
     def group_settings(self, group: ParamGroup) -> dict[str, Any]:
-        """Those that loading the optimizer does not restore."""
+        """Returns the group's settings that loading the optimizer does not restore."""
 
     def add_group(self, optimizer: Any, parameters: list[Tensor], settings: ParamGroup) -> None: ...
 
     def tunables_in(self, objects: dict[str, object]) -> Iterable[tuple[str, Tunable]]:
-        """By name, with each optimizer before its schedulers."""
+        """Returns the optimizers and schedulers by name, each optimizer before its schedulers."""
 
     def functions_of(self, value: object) -> list[list[object]]:
-        """A scheduler's own lists of a function for each group, which its state does not hold."""
+        """Returns a scheduler's own lists of one function per group, which its state lacks."""
 
     def set_trains(self, parameter: Tensor, trains: bool) -> None: ...
 
     def watch_steps(self) -> None:
-        """From now on `gradient_status` knows which gradients an optimizer has stepped with."""
+        """Lets `gradient_status` know from now on which gradients have been stepped with."""
 
     def gradient_status(self, parameter: Tensor) -> GradientStatus:
-        """NONE for a `ShardedOptimizer`'s placeholder."""
+        """Returns NONE for a `ShardedOptimizer`'s placeholder too."""
 
     def own_gradient(self, parameter: Tensor) -> Tensor:
-        """This rank's part of its gradient, as a plain dense tensor."""
+        """Returns this rank's shard of the gradient, as a plain dense tensor."""
 
     def sparse_rows(self, parameter: Tensor) -> list[int] | None:
-        """The rows that its gradient has, or None if that is dense."""
+        """Returns the rows that the gradient has, or None if it is dense."""
 
     def zeros(self, parameter: Tensor) -> Tensor:
-        """Flat, and as many as this rank holds of it."""
+        """Returns flat zeros, as many as this rank holds of the parameter."""
 
     def shaped(self, flat: Tensor, shape: Sequence[int]) -> Tensor:
-        """A view."""
+        """Returns a view in that shape."""
 
 
 class ContentsPlugin(Protocol):
@@ -77,6 +80,8 @@ class ContentsPlugin(Protocol):
 
 
 class Parameter(NamedTuple):
+    """A parameter of the state, and where it was found."""
+
     tensor: Tensor
     # A tied one has several. They do not depend on the mesh.
     names: list[str]
@@ -84,17 +89,23 @@ class Parameter(NamedTuple):
     owner: str
     framework: Framework
 
-    def name_in(self, saved: Any) -> str | None:
+    def name_in(self, saved: Container[str]) -> str | None:
+        """Returns the first of its names that is among those, if any."""
         return next((name for name in self.names if name in saved), None)
 
 
 class StateContents:
+    """The objects in a state by name, with their parameters and optimizers."""
+
     def __init__(self, state: object) -> None:
         self.state = state
         self.frameworks = [_framework(name) for name in imported_frameworks()]
         found = dict(_objects_in((), state))
         # What is inside these is one rank's alone, and not among `objects`.
-        self.per_rank = {name: it for name, it in found.items() if isinstance(it, values.PerRank)}
+        self.per_rank = {
+            name: value for name, value in found.items() if isinstance(value, values.PerRank)
+        }
+        # What the state's containers hold, and then also the parts of the script's own objects.
         self.entries = found if self.frameworks else {}
         self.objects = self.entries | _held_by(self.entries)
         # By the tensor's id.
@@ -111,24 +122,26 @@ class StateContents:
         for owner, value in self.objects.items():
             for name, tensor in framework.parameters_in(value):
                 full_name = owner if name is None else f"{owner}/{name}"
-                if known := self.parameters.get(id(tensor)):
+                known = self.parameters.get(id(tensor))
+                if known:
                     known.names.append(full_name)
                 else:
                     self.parameters[id(tensor)] = Parameter(tensor, [full_name], owner, framework)
 
     def _add_optimizers(self, framework: Framework) -> None:
-        """Their model may be inside an object of the script's, and is then found only here."""
+        """Also adds their parameters, whose model may be hidden in an object of the script's."""
         for owner, value in self.objects.items():
             if isinstance(value, ShardedOptimizerBase):
-                groups = (
-                    value.original_params if value.grad_sync.autograd is framework.autograd else []
-                )
-            elif groups := [group["params"] for group in framework.groups_of(value)]:
-                self.optimizers[owner] = framework
-            for number, group in enumerate(groups):
-                for place, tensor in enumerate(group):
+                is_ours = value.grad_sync.autograd is framework.autograd
+                groups = value.original_params if is_ours else []
+            else:
+                groups = [group["params"] for group in framework.groups_of(value)]
+                if groups:
+                    self.optimizers[owner] = framework
+            for group_index, group in enumerate(groups):
+                for index, tensor in enumerate(group):
                     if id(tensor) not in self.parameters:
-                        names = [f"{owner}/{number}/{place}"]
+                        names = [f"{owner}/{group_index}/{index}"]
                         self.parameters[id(tensor)] = Parameter(tensor, names, owner, framework)
 
 
@@ -138,6 +151,7 @@ def _framework(name: str) -> Framework:
 
 
 def is_model(value: object) -> bool:
+    """Returns whether that is a torch module or a Paddle layer."""
     return hasattr(type(value), "named_parameters")
 
 
@@ -160,9 +174,11 @@ def _held_by(objects: dict[str, object]) -> dict[str, object]:
 
 
 def _objects_in(key: Key, value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, dict | list | tuple):
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if not isinstance(child, values.SCALARS) and len(key) < _DEEPEST:
-                yield from _objects_in((*key, step), child)
-    else:
+    """Yields whatever is neither a container nor a scalar, with its name."""
+    if not isinstance(value, dict | list | tuple):
         yield values.name_of(key), value
+        return
+    children = value.items() if isinstance(value, dict) else enumerate(value)
+    for child_key, child in children:
+        if not isinstance(child, values.SCALARS) and len(key) < MAX_DEPTH:
+            yield from _objects_in((*key, child_key), child)

@@ -29,7 +29,7 @@ _ALONE = RankSync(SingleRank(), "take a snapshot", DEFAULT_TIMEOUT)
 _PER_RANK_FLAGS = ("frozen", "to_train", "to_eval", "added")
 
 
-class _Owner(NamedTuple):
+class _InitialSetup(NamedTuple):
     """One of the state's objects, as the script has set it up outside its loops."""
 
     # Gives the object while it lives, and None for a tensor, which a script may replace.
@@ -43,16 +43,18 @@ class _Owner(NamedTuple):
 
 
 class ExtraState:
+    """Saves and restores it, and remembers how the script had set its objects up."""
+
     def __init__(self, *, is_per_rank: bool = False) -> None:
         # Names the launch.
         self.run: str | None = None
-        self._owners: dict[str, _Owner] = {}
+        self._initial: dict[str, _InitialSetup] = {}
         # The parameters that were frozen at the last snapshot or load, by their owner.
         self._latest_frozen: dict[str, set[str]] = {}
         self._settings: dict[str, SettingsRecord] = {}
         # Those of `_settings` that the present loop's state has.
-        self._current: list[str] = []
-        # Of the last glance.
+        self._current_settings: list[str] = []
+        # Of the last `add_to`.
         self._gradients: GradientState | None = None
         self._outline = Outline(None)
         # The same for the objects inside `PerRank`, of which each rank keeps its own.
@@ -67,31 +69,40 @@ class ExtraState:
             self._per_rank.begin_loop(_per_rank_state(contents), run)
         for framework in {parameter.framework for parameter in contents.parameters.values()}:
             framework.watch_steps()
-        earlier = dict(self._latest_frozen)
+        self._note_setup(contents)
+        self._note_settings(contents)
+
+    def _note_setup(self, contents: StateContents) -> None:
+        earlier_frozen = dict(self._latest_frozen)
         self._note_frozen(contents)
         for name, value in contents.objects.items():
             target = _reference_to(value)
             frozen = self._latest_frozen[name]
-            owner = self._owners.get(name)
-            if owner is None or owner.target() is not target():
-                modes = {path: module.training for path, module in _modules_in(name, value)}
-                self._owners[name] = _Owner(
-                    target, set(frozen), _group_sizes(contents, name), modes
+            initial = self._initial.get(name)
+            if initial is None or initial.target() is not target():
+                self._initial[name] = _InitialSetup(
+                    target,
+                    frozen=set(frozen),
+                    group_sizes=_group_sizes(contents, name),
+                    modes={path: module.training for path, module in _modules_in(name, value)},
                 )
             else:
-                owner.frozen.difference_update(earlier[name] - frozen)
-                owner.frozen.update(frozen - earlier[name])
-        self._current = []
+                # Only what the code between two loops has frozen or thawed.
+                initial.frozen.difference_update(earlier_frozen[name] - frozen)
+                initial.frozen.update(frozen - earlier_frozen[name])
+
+    def _note_settings(self, contents: StateContents) -> None:
+        self._current_settings = []
         for framework in contents.frameworks:
             for name, tunable in framework.tunables_in(contents.objects):
                 known = self._settings.get(name)
                 if known is None or known.tunable.target is not tunable.target:
                     self._settings[name] = SettingsRecord(name, tunable)
                 self._settings[name].begin_loop()
-                self._current.append(name)
+                self._current_settings.append(name)
 
     def begin_steps(self, state: object) -> None:
-        """In `job.epochs`, the code at the top of the epoch has run."""
+        """Notes what the code at the top of an epoch has made."""
         contents = StateContents(state)
         self._outline.begin_steps(contents)
         if self._per_rank:
@@ -104,6 +115,7 @@ class ExtraState:
             self._per_rank.end_loop()
 
     def _note_frozen(self, contents: StateContents) -> Names:
+        """Remembers which parameters are frozen now, and returns their names."""
         frozen = Names()
         self._latest_frozen |= {name: set() for name in contents.objects}
         for parameter in contents.parameters.values():
@@ -114,10 +126,10 @@ class ExtraState:
 
     # Saving
 
-    def add_to(self, glance: FlatState) -> bool:
-        """All but the pending gradients. Returns whether this rank has any of those."""
+    def add_to(self, flat: FlatState) -> bool:
+        """Adds all but the pending gradients. Returns whether this rank has any of those."""
         began = time.monotonic()
-        contents = StateContents(glance.state)
+        contents = StateContents(flat.state)
         extra, has_pending = self._describe(contents)
         if self._per_rank and contents.per_rank:
             own, _ = self._per_rank._describe(StateContents(_per_rank_state(contents)))
@@ -126,35 +138,35 @@ class ExtraState:
                 own |= self._per_rank._gradients.collect_pending(_ALONE)
                 extra["per_rank"] = PerRank(own)
         if extra:
-            glance.add_extra(extra)
-        glance.seconds += time.monotonic() - began
+            flat.add_extra(extra)
+        flat.seconds += time.monotonic() - began
         return has_pending
 
     def _describe(self, contents: StateContents) -> tuple[dict[str, Any], bool]:
         self._gradients = GradientState(contents)
-        self._outline.follow(contents)
+        self._outline.check(contents)
         reshaped = {"reshaped": Names(self._outline.reshaped)} if self._outline.reshaped else {}
-        if not (contents.parameters or self._current):
+        if not (contents.parameters or self._current_settings):
             return reshaped, False
         gradients, has_pending = self._gradients.describe()
-        firsts = [self._owners[name] for name in contents.objects if name in self._owners]
+        initials = [self._initial[name] for name in contents.objects if name in self._initial]
         extra = {
             "frozen": self._note_frozen(contents),
-            "first_frozen": Names(name for first in firsts for name in sorted(first.frozen)),
+            "first_frozen": Names(name for initial in initials for name in sorted(initial.frozen)),
             **self._changed_modes(contents),
             "added": self._added_parameters(contents),
-            "settings": {name: self._settings[name].to_save() for name in self._current},
+            "settings": {name: self._settings[name].to_save() for name in self._current_settings},
         }
         return extra | gradients | reshaped, has_pending
 
-    def add_pending_gradients(self, glance: FlatState, agreement: RankSync) -> None:
-        """After `add_to`. Every rank calls it, if that was true on any."""
+    def add_pending_gradients(self, flat: FlatState, ranks: RankSync) -> None:
+        """Adds the rest after `add_to`. Every rank calls it, if that has returned True on any."""
         assert self._gradients is not None
-        glance.add_extra(self._gradients.collect_pending(agreement))
+        flat.add_extra(self._gradients.collect_pending(ranks))
 
     def _modules_with_first_modes(self, contents: StateContents) -> Iterator[tuple[str, Any, bool]]:
-        for name in contents.objects.keys() & self._owners.keys():
-            modes = self._owners[name].modes
+        for name in contents.objects.keys() & self._initial.keys():
+            modes = self._initial[name].modes
             for path, module in _modules_in(name, contents.objects[name]):
                 yield path, module, modes.get(path, True)
 
@@ -166,12 +178,12 @@ class ExtraState:
         return {key: Names(sorted(paths)) for key, paths in changed.items()}
 
     def _added_parameters(self, contents: StateContents) -> dict[str, dict[int, Any]]:
-        """By optimizer and group."""
+        """Returns the parameters that the loop has added, by optimizer and group."""
         added: dict[str, dict[int, Any]] = {}
         for name, framework in contents.optimizers.items():
-            if name not in self._owners:
+            if name not in self._initial:
                 continue
-            sizes = self._owners[name].group_sizes
+            sizes = self._initial[name].group_sizes
             for number, group in enumerate(framework.groups_of(contents.objects[name])):
                 is_new = number >= len(sizes)
                 tensors = group["params"] if is_new else group["params"][sizes[number] :]
@@ -187,22 +199,25 @@ class ExtraState:
     def with_added_parameters(
         self, state: object, extra: dict[str, Any], rank: int
     ) -> Iterator[None]:
-        """Around a load: gives the optimizers what the loop had added to them."""
+        """Gives the optimizers what the loop had added to them, and undoes it if the load fails."""
         contents = StateContents(state)
-        for_own: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if self._per_rank and (saved := extra.get("per_rank")):
+        per_rank_context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        saved = extra.get("per_rank")
+        if self._per_rank and saved:
             own = saved.get(rank, saved.get(0, {}))
             for name, holder in contents.per_rank.items():
                 if values.name_of((name, "value")) in own.get("reshaped", ()):
                     holder.value = None
-            for_own = self._per_rank.with_added_parameters(_per_rank_state(contents), own, rank)
+            per_rank_context = self._per_rank.with_added_parameters(
+                _per_rank_state(contents), own, rank
+            )
         sizes = {name: _group_sizes(contents, name) for name in contents.optimizers}
         for name, groups in extra.get("added", {}).items():
             if name in contents.optimizers:
                 _add_parameters(contents, name, groups)
         _fit_functions(contents)
         try:
-            with for_own:
+            with per_rank_context:
                 yield
         except CheckpointError:
             # An older state, which is tried next, may not have them.
@@ -214,46 +229,49 @@ class ExtraState:
             _fit_functions(contents)
             raise
 
-    def restore(self, state: object, extra: dict[str, Any], origin: Origin, rank: int) -> None:
-        """After the state has been loaded. Earlier releases have kept nothing beside it."""
-        for name in self._current:
-            self._settings[name].resume(extra.get("settings", {}).get(name), origin, says=rank == 0)
+    def restore(self, state: object, extra: dict[str, Any], *, origin: Origin, rank: int) -> None:
+        """Restores what was kept beside a state that has just been loaded, if anything was."""
+        for name in self._current_settings:
+            self._settings[name].resume(
+                extra.get("settings", {}).get(name), origin, warns=rank == 0
+            )
         contents = StateContents(state)
         self._outline.reshaped |= dict.fromkeys(extra.get("reshaped", ()))
         if "frozen" in extra:
             self._restore_parameters(contents, extra, rank)
         if self._per_rank and contents.per_rank:
             own = _extra_of_rank(extra.get("per_rank", {}), origin, rank)
-            self._per_rank.restore(_per_rank_state(contents), own, origin, rank)
+            self._per_rank.restore(_per_rank_state(contents), own, origin=origin, rank=rank)
 
     def _restore_parameters(
         self, contents: StateContents, extra: dict[str, Any], rank: int
     ) -> None:
         frozen = set(extra["frozen"])
         first_frozen = set(extra["first_frozen"])
-        frozen_anew = set()
+        newly_frozen = set()
         for parameter in contents.parameters.values():
-            first = self._owners.get(parameter.owner)
-            if first is None:
+            initial = self._initial.get(parameter.owner)
+            if initial is None:
                 continue  # The load has just put it in the state.
-            begins_frozen = parameter.names[0] in first.frozen
+            begins_frozen = parameter.names[0] in initial.frozen
+            # If the script has been edited to freeze or thaw it, that counts over what was saved.
             is_edited = begins_frozen != bool(parameter.name_in(first_frozen))
             is_frozen = begins_frozen if is_edited else bool(parameter.name_in(frozen))
             if parameter.framework.autograd.requires_grad(parameter.tensor) == is_frozen:
                 parameter.framework.set_trains(parameter.tensor, not is_frozen)
             if is_edited and is_frozen:
-                frozen_anew.add(id(parameter.tensor))
+                newly_frozen.add(id(parameter.tensor))
         self._note_frozen(contents)
         to_train = set(extra["to_train"])
         to_eval = set(extra["to_eval"])
         for path, module, began_training in self._modules_with_first_modes(contents):
             module.training = path in to_train or (began_training and path not in to_eval)
-        GradientState(contents).restore(extra, rank, frozen_anew)
+        GradientState(contents).restore(extra, rank, newly_frozen)
 
 
 @functools.cache
 def this_extra_state() -> ExtraState:
-    """One for the process, which sees the script's objects before anything is loaded into them."""
+    """Returns the process's one, which sees the script's objects before anything is loaded."""
     return ExtraState()
 
 
@@ -263,7 +281,10 @@ def _per_rank_state(contents: StateContents) -> dict[str, Any]:
 
 
 def _extra_of_rank(saved: dict[int, dict[str, Any]], origin: Origin, rank: int) -> dict[str, Any]:
-    """On another size the script merges the values, so what is beside them must need no merging."""
+    """Returns what was kept beside this rank's `PerRank` values.
+
+    On another size the script merges the values, so what is beside them must need no merging.
+    """
     if origin.size == origin.size_now or not saved:
         return saved.get(rank, {})
     first = saved[min(saved)]
@@ -285,7 +306,8 @@ def _fit_functions(contents: StateContents) -> None:
         for framework in contents.frameworks:
             for functions in framework.functions_of(value):
                 # Paddle's schedulers know no optimizer, and have one function for all groups.
-                if optimizer := vars(value).get("optimizer"):
+                optimizer = vars(value).get("optimizer")
+                if optimizer:
                     groups = len(framework.groups_of(optimizer))
                     functions[:] = (functions + functions[-1:] * groups)[:groups]
 
@@ -311,6 +333,7 @@ def _group_sizes(contents: StateContents, name: str) -> list[int]:
 
 
 def _add_parameters(contents: StateContents, name: str, added: dict[int, Any]) -> None:
+    """Adds the saved parameters and groups that an optimizer lacks."""
     optimizer = contents.objects[name]
     framework = contents.optimizers[name]
     by_name = {name: own.tensor for own in contents.parameters.values() for name in own.names}

@@ -4,7 +4,7 @@ Only pending ones are copied. Of the others it is kept that they exist, since an
 idle parameter whose gradient has been zeroed, and leaves one alone that has none.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
@@ -22,33 +22,33 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
 
-class _Slices(NamedTuple):
+class _ShardedGrads(NamedTuple):
     """The gradients of one `ShardedOptimizer`."""
 
     optimizer: ShardedOptimizerBase
     gradients: ShardedGradients
     parameters: list[Parameter]
 
-    def placed(self, index: int, rank: int) -> Sharded | None:
-        """A view of this rank's part of a reduced gradient, if it has one."""
+    def local_shard(self, index: int, rank: int) -> Sharded | None:
+        """Returns a view of this rank's part of a reduced gradient, if it has one."""
         bucket = self.gradients.reducer.bucket_of[index]
-        spread = self.gradients.entries[index].spec
-        portion = ParamShard(spread, bucket, index, self.optimizer.grad_sync.mesh)
-        shard = portion.layout.shard(spread.shape, rank)
-        if not portion.is_owned or shard is None:
+        spec = self.gradients.entries[index].spec
+        param_shard = ParamShard(spec, bucket, index, self.optimizer.grad_sync.mesh)
+        shard = param_shard.layout.shard(spec.shape, rank)
+        if not param_shard.is_owned or shard is None:
             return None
         local = self.parameters[index].framework.shaped(bucket.gradient_of(index), shard.shape)
-        return Sharded(local, spread.shape, portion.layout)
+        return Sharded(local, spec.shape, param_shard.layout)
 
 
 class GradientState:
-    """The gradients of a state's parameters on this rank, between two steps."""
+    """Saves and restores the gradients of a state's parameters on this rank."""
 
     def __init__(self, contents: StateContents) -> None:
         self._frameworks = Frameworks()
-        self._sharded = list(_slices_in(contents))
-        claimed = {id(own.tensor) for slices in self._sharded for own in slices.parameters}
-        self._plain = [own for key, own in contents.parameters.items() if key not in claimed]
+        self._sharded = list(_sharded_grads_in(contents))
+        claimed = {id(own.tensor) for sharded in self._sharded for own in sharded.parameters}
+        self._unsharded = [own for key, own in contents.parameters.items() if key not in claimed]
         self._pending: set[str] = set()
 
     # Saving
@@ -57,67 +57,74 @@ class GradientState:
         """Returns what is kept of those that are not pending, and whether any is."""
         zeroed = Names()
         used_up = Names()
-        for parameter in self._plain:
+        for parameter in self._unsharded:
             status = parameter.framework.gradient_status(parameter.tensor)
             if status is GradientStatus.PENDING:
                 self._pending.add(parameter.names[0])
             elif status is GradientStatus.SPENT:
                 zeroed.append(parameter.names[0])
             else:
-                _check_has_no_slices(parameter)
+                _check_has_no_sharded_gradient(parameter)
         has_pending = bool(self._pending)
         for _, gradients, parameters in self._sharded:
             gradients.apply_assignments()
             has_pending |= bool(gradients.passes_since_step and gradients.reducer.used)
             for index, gradient in sorted(gradients.placeholders.items()):
-                (used_up if gradient.is_consumed else zeroed).append(parameters[index].names[0])
+                names = used_up if gradient.is_consumed else zeroed
+                names.append(parameters[index].names[0])
         return {"zeroed": zeroed, "used_up": used_up}, has_pending
 
-    def collect_pending(self, agreement: RankSync) -> dict[str, Any]:
-        """After `describe`. Every rank calls it, if any has pending ones."""
-        tensors, rows = self._collect_plain(agreement)
-        for slices in self._sharded:
-            if not slices.gradients.passes_since_step:
+    def collect_pending(self, ranks: RankSync) -> dict[str, Any]:
+        """Returns the pending gradients. All ranks call it after `describe`, if any has some."""
+        tensors, rows = self._collect_unsharded(ranks)
+        for sharded in self._sharded:
+            if not sharded.gradients.passes_since_step:
                 continue
-            for index in sorted(slices.gradients.finalize().used):
-                if placed := slices.placed(index, agreement.rank):
-                    tensors[slices.parameters[index].names[0]] = placed
+            for index in sorted(sharded.gradients.finalize().used):
+                local_shard = sharded.local_shard(index, ranks.rank)
+                if local_shard:
+                    tensors[sharded.parameters[index].names[0]] = local_shard
         return {"pending": tensors, "sparse_rows": rows}
 
-    def _collect_plain(self, agreement: RankSync) -> tuple[dict[str, Any], dict[str, Names]]:
+    def _collect_unsharded(self, ranks: RankSync) -> tuple[dict[str, Any], dict[str, Names]]:
         pending = set(self._pending)
-        for _, theirs in agreement.gather_distinct(lambda: sorted(self._pending)):
+        for _, theirs in ranks.gather_distinct(lambda: sorted(self._pending)):
             pending.update(theirs or ())
         tensors: dict[str, Any] = {}
         rows: dict[str, Names] = {}
-        for parameter in self._plain:
-            if (name := parameter.names[0]) not in pending:
+        for parameter in self._unsharded:
+            name = parameter.names[0]
+            if name not in pending:
                 continue
             tensor = parameter.tensor
             framework = parameter.framework
             if not framework.autograd.has_gradient(tensor):
-                tensors[name] = self._like(parameter, framework.zeros(tensor))
+                tensors[name] = self._as_parameter(parameter, framework.zeros(tensor))
                 continue
-            tensors[name] = self._like(parameter, framework.own_gradient(tensor))
-            if (own_rows := framework.sparse_rows(tensor)) is not None:
+            tensors[name] = self._as_parameter(parameter, framework.own_gradient(tensor))
+            own_rows = framework.sparse_rows(tensor)
+            if own_rows is not None:
                 rows[name] = Names(map(str, own_rows))
-        if pending and agreement.size > 1:
-            self._average_unreduced(tensors, agreement)
+        if pending and ranks.size > 1:
+            self._average_unreduced(tensors, ranks)
         return tensors, rows
 
-    def _average_unreduced(self, tensors: dict[str, Any], agreement: RankSync) -> None:
-        """Under DDP's `no_sync` each rank has its own. Their mean gives the same next step."""
+    def _average_unreduced(self, tensors: dict[str, Any], ranks: RankSync) -> None:
+        """Saves the mean of gradients that differ between ranks, as under DDP's `no_sync`.
+
+        It gives the same next step.
+        """
         digests = {
-            name: self._hold(tensor).memory.digest().hex()
+            name: self._local_tensor(tensor).memory.digest().hex()
             for name, tensor in tensors.items()
             if not isinstance(tensor, Sharded)
         }
         holders: dict[str, list[int]] = {name: [] for name in digests}
         differing = set()
-        for ranks, theirs in agreement.gather_distinct(lambda: digests):
+        for same_ranks, theirs in ranks.gather_distinct(lambda: digests):
             for name, digest in (digests if theirs is None else theirs).items():
                 if name in digests:
-                    holders[name] += ranks
+                    holders[name] += same_ranks
                     if digest != digests[name]:
                         differing.add(name)
         for name in differing:
@@ -127,21 +134,24 @@ class GradientState:
 
     # Restoring
 
-    def restore(self, extra: dict[str, Any], rank: int, frozen_anew: set[int]) -> None:
-        """`frozen_anew` has the ids of the parameters that an edit of the script has frozen."""
+    def restore(self, extra: dict[str, Any], rank: int, newly_frozen: set[int]) -> None:
+        """Puts the saved gradients back.
+
+        `newly_frozen` has the ids of the parameters that an edit of the script has frozen.
+        """
         pending = extra.get("pending", {})
         zeroed = set(extra["zeroed"])
-        for parameter in self._plain:
+        for parameter in self._unsharded:
             name = parameter.name_in(pending) or parameter.name_in(zeroed)
-            if name and id(parameter.tensor) not in frozen_anew:
+            if name and id(parameter.tensor) not in newly_frozen:
                 rows = extra.get("sparse_rows", {}).get(name)
-                self._restore_plain(parameter, saved=pending.get(name), rows=rows, rank=rank)
+                self._restore_unsharded(parameter, saved=pending.get(name), rows=rows, rank=rank)
             elif parameter.framework.gradient_status(parameter.tensor) is not GradientStatus.NONE:
                 parameter.framework.autograd.pop_gradient(parameter.tensor)
-        for slices in self._sharded:
-            self._restore_slices(slices, extra, rank, frozen_anew)
+        for sharded in self._sharded:
+            self._restore_sharded(sharded, extra=extra, rank=rank, newly_frozen=newly_frozen)
 
-    def _restore_plain(
+    def _restore_unsharded(
         self, parameter: Parameter, *, saved: LazyTensor | None, rows: list[str] | None, rank: int
     ) -> None:
         tensor = parameter.tensor
@@ -152,7 +162,7 @@ class GradientState:
         is_in_place = has_dense and rows is None
         local = framework.own_gradient(tensor) if is_in_place else framework.zeros(tensor)
         if saved is not None:
-            fill_tensor(self._hold(self._like(parameter, local)), saved, rank)
+            fill_tensor(self._local_tensor(self._as_parameter(parameter, local)), saved, rank)
         elif is_in_place:
             autograd.apply_change(local, ZERO)
         if is_in_place:
@@ -163,49 +173,54 @@ class GradientState:
         else:
             autograd.set_sparse_gradient(tensor, None, local, sorted(map(int, rows)))
 
-    def _restore_slices(
-        self, slices: _Slices, extra: dict[str, Any], rank: int, frozen_anew: set[int]
+    def _restore_sharded(
+        self, sharded: _ShardedGrads, *, extra: dict[str, Any], rank: int, newly_frozen: set[int]
     ) -> None:
-        def indices_in(names: object) -> set[int]:
+        def indices_in(names: Container[str]) -> set[int]:
             return {
                 index
-                for index, parameter in enumerate(slices.parameters)
-                if parameter.name_in(names) and id(parameter.tensor) not in frozen_anew
+                for index, parameter in enumerate(sharded.parameters)
+                if parameter.name_in(names) and id(parameter.tensor) not in newly_frozen
             }
 
         pending = extra.get("pending", {})
-        slices.gradients.restore(
+        sharded.gradients.restore(
             live=indices_in({*pending, *extra["zeroed"]}),
             used_up=indices_in(set(extra["used_up"])),
             passes=int(bool(pending)),
         )
         for index in indices_in(pending):
-            if placed := slices.placed(index, rank):
-                saved = pending[slices.parameters[index].name_in(pending)]
-                fill_tensor(self._hold(placed), saved, rank)
+            local_shard = sharded.local_shard(index, rank)
+            if local_shard:
+                saved = pending[sharded.parameters[index].name_in(pending)]
+                fill_tensor(self._local_tensor(local_shard), saved, rank)
 
-    def _like(self, parameter: Parameter, local: Tensor) -> Any:
-        """This rank's elements of a gradient, in the shape and layout of its parameter."""
-        held = self._hold(parameter.tensor)
-        if tuple(local.shape) != held.memory.shape:
-            local = parameter.framework.shaped(local, held.memory.shape)
-        return Sharded(local, held.shape, held.layout) if held.layout else local
+    def _as_parameter(self, parameter: Parameter, local: Tensor) -> Any:
+        """Gives this rank's elements of a gradient the shape and layout of its parameter."""
+        local_tensor = self._local_tensor(parameter.tensor)
+        if tuple(local.shape) != local_tensor.memory.shape:
+            local = parameter.framework.shaped(local, local_tensor.memory.shape)
+        return (
+            Sharded(local, local_tensor.shape, local_tensor.layout)
+            if local_tensor.layout
+            else local
+        )
 
-    def _hold(self, tensor: object) -> LocalTensor:
-        held = self._frameworks.local_tensor(tensor)
-        assert held is not None
-        return held
+    def _local_tensor(self, tensor: object) -> LocalTensor:
+        local_tensor = self._frameworks.local_tensor(tensor)
+        assert local_tensor is not None
+        return local_tensor
 
 
-def _slices_in(contents: StateContents) -> Iterator[_Slices]:
+def _sharded_grads_in(contents: StateContents) -> Iterator[_ShardedGrads]:
     for optimizer in dict.fromkeys(contents.sharded):
         gradients = optimizer.sharded_grads
         if not gradients.is_closed:
             parameters = [contents.parameters[id(tensor)] for tensor in gradients.parameters]
-            yield _Slices(optimizer, gradients, parameters)
+            yield _ShardedGrads(optimizer, gradients, parameters)
 
 
-def _check_has_no_slices(parameter: Parameter) -> None:
+def _check_has_no_sharded_gradient(parameter: Parameter) -> None:
     view = parameter.framework.autograd.placeholder_view(parameter.tensor)
     for source in view.sources if view else ():
         if isinstance(source, ShardedGradient) and source.is_pending:

@@ -1,4 +1,4 @@
-"""Filling a script's state from a snapshot or a checkpoint. All ranks do so together."""
+"""Fills a script's state from a snapshot or a checkpoint. All ranks do so together."""
 
 import contextlib
 from collections.abc import Container, Iterable, Iterator
@@ -24,8 +24,8 @@ def load_into(
     source: Snapshot | StoredCheckpoint,
     *,
     name: str,
-    agreement: RankSync,
-    generators: RngState,
+    ranks: RankSync,
+    rng: RngState,
     own_digests: dict[str, int],
     is_newest: bool = True,
 ) -> None:
@@ -35,13 +35,13 @@ def load_into(
     """
     extra_state = this_extra_state()
     extra = source.extra
-    with extra_state.with_added_parameters(state, extra, agreement.rank):
+    with extra_state.with_added_parameters(state, extra, ranks.rank):
         _load_state(
             state,
             source,
             name=name,
-            agreement=agreement,
-            generators=generators,
+            ranks=ranks,
+            rng=rng,
             own_digests=own_digests,
         )
     if isinstance(state, dict) and not isinstance(state, positions.WithPositions):
@@ -50,21 +50,22 @@ def load_into(
     origin = Origin(
         name,
         size=source.world_size,
-        size_now=agreement.size,
+        size_now=ranks.size,
         is_this_launch=source.progress.run == extra_state.run,
         is_newest=is_newest,
     )
 
     def restore_extra() -> str | None:
         try:
-            extra_state.restore(state, extra, origin, agreement.rank)
-        except TrainingError as refusal:
-            return str(refusal)
+            extra_state.restore(state, extra, origin=origin, rank=ranks.rank)
+        except TrainingError as error:
+            return str(error)
         return None
 
-    refusals = agreement.gather(restore_extra) if extra else [restore_extra()]
-    if refusal := next(filter(None, refusals), None):
-        raise TrainingError(refusal)
+    refusals = ranks.gather(restore_extra) if extra else [restore_extra()]
+    for refusal in refusals:
+        if refusal:
+            raise TrainingError(refusal)
 
 
 def _load_state(
@@ -72,33 +73,38 @@ def _load_state(
     source: Snapshot | StoredCheckpoint,
     *,
     name: str,
-    agreement: RankSync,
-    generators: RngState,
+    ranks: RankSync,
+    rng: RngState,
     own_digests: dict[str, int],
 ) -> None:
     def restore_generators() -> None:
-        if own := source.generators(agreement.rank):
-            generators.load(own)
-        elif other := next(filter(None, map(source.generators, range(source.world_size))), b""):
-            generators.adopt(other, own_digests, source.progress.step)
+        own = source.generators(ranks.rank)
+        if own:
+            rng.load(own)
+            return
+        each = map(source.generators, range(source.world_size))
+        other = next(filter(None, each), None)
+        if other:
+            rng.adopt(other, own_digests, source.progress.step)
 
-    is_far = isinstance(source, StoredCheckpoint) and not source.reader.folder.is_local
-    load = partial(load_state, agreement, name, lambda: (source.state, None), state)
+    is_remote = isinstance(source, StoredCheckpoint) and not source.reader.folder.is_local
+    load = partial(load_state, ranks, name, lambda: (source.state, None), state)
     try:
         try:
-            load(remote=is_far, then=restore_generators)
+            load(remote=is_remote, then=restore_generators)
         except MismatchError as error:
             reshaped = set(source.extra.get("reshaped", ()))
             if not reshaped and (error.mismatch.missing or error.mismatch.misshapen):
                 raise
             unexpected = set(error.mismatch.unexpected)
-            with _room_for(_additions((), state, source.state, unexpected, reshaped=reshaped)):
-                load(remote=is_far, then=restore_generators)
+            places = _additions((), state, source.state, unexpected=unexpected, reshaped=reshaped)
+            with _placeholders_at(places):
+                load(remote=is_remote, then=restore_generators)
     except MismatchError as error:
-        if source.world_size != agreement.size and _is_only_for_want_of_merging(error.mismatch):
+        if source.world_size != ranks.size and _only_lacks_merge_functions(error.mismatch):
             raise TrainingError(
                 f"{name} is of {count(source.world_size, 'rank')}, and the job now has "
-                f"{agreement.size}.\n{error.mismatch}\nOr fix the job's size with --nnodes."
+                f"{ranks.size}.\n{error.mismatch}\nOr fix the job's size with --nnodes."
             ) from None
         advice = "Give this job another --checkpoint-dir; nothing there has been changed."
         if isinstance(source, Snapshot):
@@ -108,43 +114,49 @@ def _load_state(
         ) from None
 
 
-def _is_only_for_want_of_merging(mismatch: Mismatch) -> bool:
+def _only_lacks_merge_functions(mismatch: Mismatch) -> bool:
     lines = mismatch.misshapen
-    return bool(lines) and not mismatch.missing and all("merge function" in it for it in lines)
+    return bool(lines) and not mismatch.missing and all("merge function" in line for line in lines)
 
 
 @contextlib.contextmanager
-def _room_for(places: Iterable[tuple[dict[Any, Any], object]]) -> Iterator[None]:
+def _placeholders_at(places: Iterable[tuple[dict[Any, Any], object]]) -> Iterator[None]:
     """Puts placeholders in the script's own dicts, which a load replaces with whatever it has."""
     # An older state, which is tried next, may need them as they were.
     with contextlib.ExitStack() as undo:
-        for holder, step in list(places):
-            if isinstance(old := holder.get(step), list):
+        for holder, key in list(places):
+            old = holder.get(key)
+            if isinstance(old, list):
                 # In place, since the script may hold it by another name.
                 undo.callback(old.extend, list(old))
                 old.clear()
                 continue
-            if step in holder:
-                undo.callback(holder.update, {step: old})
+            if key in holder:
+                undo.callback(holder.update, {key: old})
             else:
-                undo.callback(holder.pop, step)
-            holder[step] = None
+                undo.callback(holder.pop, key)
+            holder[key] = None
         yield
         undo.pop_all()
 
 
 def _additions(
-    key: Key, live: object, saved: object, unexpected: Container[str], *, reshaped: Container[str]
+    path: Key, live: object, saved: object, *, unexpected: Container[str], reshaped: Container[str]
 ) -> Iterator[tuple[dict[Any, Any], object]]:
     """Yields where the loop had added or reshaped something, which a new process builds without."""
-    if isinstance(live, dict) and isinstance(saved, dict):
-        for step, child in saved.items():
-            # A tensor with no place is the mark of another model, except where nothing has one.
-            may_be_added = values.is_plain(child) or bool(key and not live)
-            below = (*key, step)
-            if values.name_of(below) in reshaped:
-                yield live, step
-            elif step in live:
-                yield from _additions(below, live[step], child, unexpected, reshaped=reshaped)
-            elif may_be_added and values.name_of(below) in unexpected:
-                yield live, step
+    if not (isinstance(live, dict) and isinstance(saved, dict)):
+        return
+    is_empty_subdict = bool(path) and not live
+    for key, child in saved.items():
+        child_path = (*path, key)
+        name = values.name_of(child_path)
+        # A tensor with no place is the mark of another model, except in an empty dict.
+        may_be_added = values.is_plain(child) or is_empty_subdict
+        if name in reshaped:
+            yield live, key
+        elif key in live:
+            yield from _additions(
+                child_path, live[key], child, unexpected=unexpected, reshaped=reshaped
+            )
+        elif may_be_added and name in unexpected:
+            yield live, key

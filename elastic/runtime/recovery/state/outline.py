@@ -13,9 +13,8 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import Key
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
-from elastic.runtime.recovery.state.contents import StateContents, is_model
+from elastic.runtime.recovery.state.contents import MAX_DEPTH, StateContents, is_model
 
-_DEEPEST = 100
 # The form of a plain value, in whose place anything loads, and that of an object.
 _PLAIN = "plain"
 _OBJECT = "object"
@@ -32,7 +31,7 @@ class _Function(NamedTuple):
         return self.identity == other.identity or self.definition == other.definition
 
 
-class _Recipe(NamedTuple):
+class _Construction(NamedTuple):
     """How the script has made a model, an optimizer or a scheduler."""
 
     kind: type
@@ -45,47 +44,54 @@ class _Recipe(NamedTuple):
 
 
 class Outline:
+    """Remembers the structure of a state at the start of its loop, and checks later ones."""
+
     def __init__(self, state: object) -> None:
         self._forms = dict(_forms_in((), state))
-        self._recipes = _recipes_in(StateContents(state))
+        self._constructions = _constructions_in(StateContents(state))
         # The names of the entries that have ever been added or reshaped, as an ordered set.
         self.reshaped: dict[str, None] = {}
         # As the latest steps began.
-        self._latest = self._recipes
+        self._latest = self._constructions
         # The schedulers that this epoch's code has made, which a restart runs again.
-        self._remade: dict[str, _Recipe] = {}
+        self._remade: dict[str, _Construction] = {}
 
     def begin_steps(self, contents: StateContents) -> None:
+        """Notes the schedulers that the code at the top of an epoch has made anew."""
         earlier = self._latest
-        self._latest = _recipes_in(contents)
+        self._latest = _constructions_in(contents)
         self._remade = {
-            name: recipe
-            for name, recipe in self._latest.items()
-            if name not in earlier or _first_identities(recipe) != _first_identities(earlier[name])
+            name: construction
+            for name, construction in self._latest.items()
+            if name not in earlier
+            or _first_identities(construction) != _first_identities(earlier[name])
         }
 
-    def follow(self, contents: StateContents) -> None:
+    def check(self, contents: StateContents) -> None:
         """Notes what the loop has reshaped, and refuses what a restart could not rebuild."""
-        for name, recipe in _recipes_in(contents).items():
-            _check_recipe(name, recipe, first=self._recipes.get(name))
-            if on_restart := self._remade.get(name) or self._recipes.get(name):
-                _check_functions(name, recipe, on_restart=on_restart)
+        for name, construction in _constructions_in(contents).items():
+            _check_construction(name, construction, first=self._constructions.get(name))
+            on_restart = self._remade.get(name) or self._constructions.get(name)
+            if on_restart:
+                _check_functions(name, construction, on_restart=on_restart)
         for key, form in _forms_in((), contents.state):
             first = self._forms.get(key)
             is_in_first_dict = self._forms.get(key[:-1]) is dict
             is_new = first is None and is_in_first_dict and form not in (_PLAIN, _OBJECT)
-            if is_new or (first not in (None, form, _PLAIN, _OBJECT) and form != _OBJECT):
+            is_reshaped = first not in (None, form, _PLAIN, _OBJECT) and form != _OBJECT
+            if is_new or is_reshaped:
                 self.reshaped[values.name_of(key)] = None
 
 
 def _forms_in(key: Key, value: Any) -> Iterator[tuple[Key, Hashable]]:
     yield key, _form_of(value)
-    if isinstance(value, dict) and len(key) < _DEEPEST:
-        for step, child in value.items():
-            yield from _forms_in((*key, step), child)
+    if isinstance(value, dict) and len(key) < MAX_DEPTH:
+        for child_key, child in value.items():
+            yield from _forms_in((*key, child_key), child)
 
 
 def _form_of(value: Any) -> Hashable:
+    """Returns what must be alike for a saved value to load into this one."""
     if isinstance(value, dict):
         return dict
     if values.is_plain(value):
@@ -98,24 +104,26 @@ def _form_of(value: Any) -> Hashable:
     return _OBJECT
 
 
-def _recipes_in(contents: StateContents) -> dict[str, _Recipe]:
-    recipes = {}
-    names = [name for parameter in contents.parameters.values() for name in parameter.names]
+def _constructions_in(contents: StateContents) -> dict[str, _Construction]:
+    constructions = {}
+    all_names = [name for parameter in contents.parameters.values() for name in parameter.names]
     for name, value in contents.entries.items():
-        if is_model(value) or callable(getattr(value, "step", None)):
-            frameworks = contents.frameworks
-            groups = [group for framework in frameworks for group in framework.groups_of(value)]
-            if isinstance(value, ShardedOptimizerBase):
-                # Its groups are its own affair, and it takes no new ones.
-                groups = []
-            functions = [own for framework in frameworks for own in framework.functions_of(value)]
-            recipes[name] = _Recipe(
-                type(value),
-                parameters={own for own in names if own.startswith(f"{name}/")},
-                groups=[list(map(id, group["params"] or ())) for group in groups],
-                functions=[list(map(_describe_function, own)) for own in functions],
-            )
-    return recipes
+        if not (is_model(value) or callable(getattr(value, "step", None))):
+            continue
+        groups = []
+        function_lists = []
+        for framework in contents.frameworks:
+            function_lists += framework.functions_of(value)
+            # A sharded optimizer makes its own groups, and takes no new ones.
+            if not isinstance(value, ShardedOptimizerBase):
+                groups += framework.groups_of(value)
+        constructions[name] = _Construction(
+            type(value),
+            parameters={own for own in all_names if own.startswith(f"{name}/")},
+            groups=[list(map(id, group["params"] or ())) for group in groups],
+            functions=[list(map(_describe_function, functions)) for functions in function_lists],
+        )
+    return constructions
 
 
 def _describe_function(function: Any) -> _Function:
@@ -133,30 +141,34 @@ def _describe_function(function: Any) -> _Function:
     return _Function(identity, [code, *filter(values.is_plain, bound)])
 
 
-def _first_identities(recipe: _Recipe) -> list[object]:
-    return [function.identity for functions in recipe.functions for function in functions[:1]]
+def _first_identities(construction: _Construction) -> list[object]:
+    return [function.identity for functions in construction.functions for function in functions[:1]]
 
 
-def _check_recipe(name: str, recipe: _Recipe, *, first: _Recipe | None) -> None:
-    kind = recipe.kind.__name__
+def _check_construction(
+    name: str, construction: _Construction, *, first: _Construction | None
+) -> None:
+    """Refuses an object that a restart, which makes only `first`, could not load into."""
+    kind = construction.kind.__name__
     if first is None:
         # A scheduler that each epoch makes anew is there again by the time its state is loaded.
-        if recipe.groups or hasattr(recipe.kind, "named_parameters"):
+        if construction.groups or hasattr(construction.kind, "named_parameters"):
             raise CheckpointError(
                 f"the loop has put a {kind} in the state as {name}, and a restart could not make "
                 "one to load into. Make it before the loop, and put it in the state there."
             )
         return
-    if hasattr(recipe.kind, "named_parameters"):
-        if changed := sorted(recipe.parameters ^ first.parameters):
+    if hasattr(construction.kind, "named_parameters"):
+        changed = sorted(construction.parameters ^ first.parameters)
+        if changed:
             raise CheckpointError(
                 f"the loop has added or removed {changed[0]}, so a restart could not load {name} "
                 "into the model that the script begins with. Change the model before the loop, or "
                 "between two loops of job.steps."
             )
         return
-    pairs = zip(first.groups, recipe.groups, strict=False)
-    has_first_parameters = len(recipe.groups) >= len(first.groups) and all(
+    pairs = zip(first.groups, construction.groups, strict=False)
+    has_first_parameters = len(construction.groups) >= len(first.groups) and all(
         now[: len(earlier)] == earlier for earlier, now in pairs
     )
     if kind != first.kind.__name__ or not has_first_parameters:
@@ -168,8 +180,9 @@ def _check_recipe(name: str, recipe: _Recipe, *, first: _Recipe | None) -> None:
         )
 
 
-def _check_functions(name: str, recipe: _Recipe, *, on_restart: _Recipe) -> None:
-    for earlier, now in zip(on_restart.functions, recipe.functions, strict=False):
+def _check_functions(name: str, construction: _Construction, *, on_restart: _Construction) -> None:
+    """Refuses a scheduler whose functions a restart would not make."""
+    for earlier, now in zip(on_restart.functions, construction.functions, strict=False):
         # A restart gives each added group the last of them.
         if not all(map(_Function.is_like, now, earlier + earlier[-1:] * len(now))):
             raise CheckpointError(

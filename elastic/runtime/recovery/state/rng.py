@@ -1,4 +1,4 @@
-"""The global random generators of one rank."""
+"""Saves and restores the global random generators of one rank."""
 
 import json
 import logging
@@ -16,11 +16,15 @@ from elastic.runtime.data.loaders import state as positions
 log = logging.getLogger(__name__)
 
 _LOADERS = "loaders"
+_SEEDS = 2**32
+# The Mersenne Twister's words and position, and a cached Gaussian. Checkpoints hold these layouts.
 _PYTHON = struct.Struct("<625I?d")
 _NUMPY = struct.Struct("<2496si?d")
 
 
 class Generator(NamedTuple):
+    """Reads, writes and seeds one random generator."""
+
     get: Callable[[], bytes]
     set: Callable[[bytes], object]
     seed: Callable[[int], object]
@@ -34,6 +38,7 @@ class RngPlugin(Protocol):
 
 
 def global_generators(device: Any) -> dict[str, Generator]:
+    """Returns those of Python, NumPy and the imported frameworks, by name."""
     found = {"random": Generator(_get_python, _set_python, random.seed)}
     # A script may have put another kind in its place, which has another state.
     kind = np.random.get_state(legacy=False)["bit_generator"]
@@ -47,47 +52,52 @@ def global_generators(device: Any) -> dict[str, Generator]:
 
 
 class RngState:
-    """They come with the positions of the rank's loaders, whose shuffles draw from them."""
+    """The global generators, and the positions of the loaders whose shuffles draw from them."""
 
     def __init__(self, device: Any) -> None:
-        self._all = global_generators(device)
+        self._generators = global_generators(device)
 
     def dump(self) -> bytes:
-        states = [(name, generator.get()) for name, generator in self._all.items()]
+        """Returns all their states, each after its name and length."""
+        states = [(name, generator.get()) for name, generator in self._generators.items()]
         states.append((_LOADERS, positions.dump()))
-        return b"".join(b"%s %d %s" % (name.encode(), len(it), it) for name, it in states)
+        return b"".join(b"%s %d %s" % (name.encode(), len(state), state) for name, state in states)
 
     def digests(self) -> dict[str, int]:
-        return {name: xxh3_64_intdigest(it.get()) for name, it in self._all.items()}
+        """Returns a hash of each generator's state, by which ranks compare their seeds."""
+        return {
+            name: xxh3_64_intdigest(generator.get()) for name, generator in self._generators.items()
+        }
 
     def load(self, data: bytes) -> None:
-        """One that cannot go on gets a new seed, so that it does not repeat step 0's numbers."""
+        """Restores a `dump`. A generator that cannot be gets a new seed, not to repeat step 0."""
         states = _states_in(data)
-        if loaders := states.pop(_LOADERS, None):
+        loaders = states.pop(_LOADERS, None)
+        if loaders:
             positions.load(loaders)
-        failures = {name: "none was saved" for name in self._all if name not in states}
+        failures = {name: "none was saved" for name in self._generators if name not in states}
         for name, state in states.items():
-            if name not in self._all:
+            if name not in self._generators:
                 log.warning("the saved generator %s is left out: this process has none", name)
                 continue
             try:
-                self._all[name].set(state)
+                self._generators[name].set(state)
             except (RuntimeError, ValueError, TypeError, struct.error) as error:
                 # Another release of a framework may keep another state.
                 failures[name] = str(error)
         for name, why in failures.items():
-            self._all[name].seed(xxh3_64_intdigest(name.encode() + data) % 2**32)
+            self._generators[name].seed(xxh3_64_intdigest(name.encode() + data) % _SEEDS)
             log.warning("the generator %s cannot be restored, so it gets a new seed: %s", name, why)
 
     def adopt(self, data: bytes, own_digests: dict[str, int], step: int) -> None:
-        """For a rank with no state of its own: `data` is another rank's.
+        """Restores another rank's `dump`, on a rank that has none of its own.
 
         `own_digests` has the generators that the script had seeded unlike rank 0's. Those start
         anew, so that they do not repeat what they gave at step 0. The rest stay like the others.
         """
         self.load(data)
         for name, digest in own_digests.items():
-            self._all[name].seed(xxh3_64_intdigest(b"%d" % step, digest) % 2**32)
+            self._generators[name].seed(xxh3_64_intdigest(b"%d" % step, digest) % _SEEDS)
 
 
 def _states_in(data: bytes) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""Telling a setting that the user has edited, such as a learning rate, from one that has run on.
+"""Tells a setting that the user has edited, such as a learning rate, from one that has run on.
 
 A saved state records what the script had set before its loop began. A later launch compares
 that with what the script sets now.
@@ -25,12 +25,14 @@ _TRIED_STEPS = (1, 3, 10, 100, 1000, 10_000, 100_000)
 
 
 class Edit(NamedTuple):
+    """A setting that the user has changed between two launches."""
+
     # What the training has gone by so far.
     old: Any
     new: Any
 
     def scaled(self, rate: float) -> float:
-        """A rate that has come from the old one, as it would be had it come from the new."""
+        """Returns a rate derived from the old setting as it would be from the new one."""
         if not self.old or rate in (self.old, self.new):
             return float(self.new)
         return float(rate * self.new / self.old)
@@ -44,10 +46,13 @@ class Tunable(Protocol):
         """The script's object, which it does not keep alive."""
 
     def read(self) -> Settings:
-        """Its settings, as plain values, without what says how far a schedule has got."""
+        """Returns its settings as plain values, without how far a schedule has got."""
 
     def resume(self, in_force: Settings, edits: Mapping[str, Edit]) -> Settings:
-        """After a load. `in_force` includes the edits. Returns the settings that now count."""
+        """Applies settings after a load, and returns those that now count.
+
+        `in_force` includes the edits.
+        """
 
 
 class Origin(NamedTuple):
@@ -62,7 +67,7 @@ class Origin(NamedTuple):
 
 
 class SettingsRecord:
-    """Of one optimizer or scheduler."""
+    """Follows the settings of one optimizer or scheduler, and applies edits after a load."""
 
     def __init__(self, name: str, tunable: Tunable) -> None:
         self.name = name
@@ -80,67 +85,76 @@ class SettingsRecord:
         now = self.tunable.read()
         names = [*_differences(now, self._latest), *(now.keys() - self._latest.keys())]
         self._latest = now
-        if changes := {name: now[name] for name in sorted(names)}:
+        changes = {name: now[name] for name in sorted(names)}
+        if changes:
             self._script |= changes
             self._in_force |= changes
             self._text = _encode(script=self._script, in_force=self._in_force)
 
     def to_save(self) -> str:
+        """Returns the record that a snapshot holds."""
         self._latest = self.tunable.read()
         return self._text
 
-    def resume(self, saved: str | None, origin: Origin, *, says: bool) -> None:
-        """After the object has been loaded. Earlier releases have saved no record."""
+    def resume(self, saved: str | None, origin: Origin, *, warns: bool) -> None:
+        """Applies edits to the object that has just been loaded. `saved` may be missing."""
         if saved is not None:
-            script, in_force = values.decode(json.loads(saved))
-            self._apply_edits(script, in_force, origin, says=says)
+            saved_script, in_force = values.decode(json.loads(saved))
+            self._apply_edits(saved_script, in_force, origin, warns=warns)
         self._latest = self.tunable.read()
 
     def _apply_edits(
-        self, script: Settings, in_force: Settings, origin: Origin, *, says: bool
+        self, saved_script: Settings, in_force: Settings, origin: Origin, *, warns: bool
     ) -> None:
-        first = self._script
+        """`saved_script` and `in_force` are those of the job that has saved the state."""
+        current = self._script
         is_resized = origin.size != origin.size_now
-        edited = [] if origin.is_this_launch else _differences(first, script)
+        edited = [] if origin.is_this_launch else _differences(current, saved_script)
         if is_resized:
             # A script that is back at the size on which it began has not been edited.
-            edited = [name for name in edited if name in _differences(first, in_force)]
+            edited = [name for name in edited if name in _differences(current, in_force)]
             if edited and origin.is_newest:
-                raise self._refusal(edited, script, origin)
-            if origin.is_this_launch and _FACTORS in _differences(first, in_force):
-                raise self._function_refusal(origin)
-        edits = {name: Edit(in_force.get(name, script[name]), first[name]) for name in edited}
-        in_force = first | in_force | {name: first[name] for name in edited}
+                raise self._ambiguity_error(edited, saved_script, origin)
+            if origin.is_this_launch and _FACTORS in _differences(current, in_force):
+                raise self._function_error(origin)
+        edits = {
+            name: Edit(in_force.get(name, saved_script[name]), current[name]) for name in edited
+        }
+        in_force = current | in_force | {name: current[name] for name in edited}
         self._in_force = self.tunable.resume(in_force, edits)
-        if edited and says and origin.is_newest:
-            log.warning("%s, which counts from here on", self._changes(edited, script))
+        if edited and warns and origin.is_newest:
+            log.warning("%s, which counts from here on", self._describe_edits(edited, saved_script))
         # An edit that is made while the job runs is left for the next launch to find.
         is_unseen = origin.is_this_launch and not is_resized
-        self._text = _encode(script=script if is_unseen else first, in_force=self._in_force)
+        self._text = _encode(script=saved_script if is_unseen else current, in_force=self._in_force)
 
-    def _changes(self, edited: list[str], script: Settings) -> str:
-        first = self._script
+    def _describe_edits(self, edited: list[str], saved_script: Settings) -> str:
+        current = self._script
         changes = [
             f"the function of {self.name} has changed"
             if name == _FACTORS
-            else f"{self.name}/{name} was {script[name]} and is now {first[name]}"
+            else f"{self.name}/{name} was {saved_script[name]} and is now {current[name]}"
             for name in edited[:_MOST_SHOWN]
         ]
-        if more := len(edited[_MOST_SHOWN:]):
+        more = len(edited[_MOST_SHOWN:])
+        if more:
             changes.append(f"{count(more, 'other setting')} changed")
         return listed(changes)
 
-    def _refusal(self, edited: list[str], script: Settings, origin: Origin) -> TrainingError:
+    def _ambiguity_error(
+        self, edited: list[str], saved_script: Settings, origin: Origin
+    ) -> TrainingError:
         ranks = count(origin.size, "rank")
+        edits = self._describe_edits(edited, saved_script)
         return TrainingError(
-            f"{self._changes(edited, script)}. {origin.name} is of {ranks} and the job now has "
+            f"{edits}. {origin.name} is of {ranks} and the job now has "
             f"{origin.size_now}, so that may be an edit, or may follow from the size. To go on as "
             "before, have the script set the earlier value on any size. To train with the new one, "
             f"change one thing at a time: resume on {ranks}, or here with the earlier value, until "
             "a checkpoint has been written."
         )
 
-    def _function_refusal(self, origin: Origin) -> TrainingError:
+    def _function_error(self, origin: Origin) -> TrainingError:
         return TrainingError(
             f"the function of {self.name} gives other rates on {count(origin.size_now, 'rank')} "
             f"than on {origin.size}, and a function cannot be saved. Count the schedule's steps "
@@ -157,7 +171,10 @@ def sample_functions(functions: Iterable[Any]) -> Settings:
 
 
 def _seems_pure(function: Any) -> bool:
-    """An object that can be called may count its calls, and its state is saved anyway."""
+    """Returns whether calling it changes nothing.
+
+    An object that can be called may count its calls, and its state is saved anyway.
+    """
     function = getattr(function, "func", function)
     if not inspect.isfunction(function):
         return False
@@ -170,12 +187,13 @@ def _factor(function: Any, step: int) -> str | None:
         # Rounded, since two machines' cosines may differ in the last bit.
         return f"{float(function(step)):.9g}"
     except Exception as error:
+        # It is the script's function, which may raise anything past the end of its schedule.
         log.debug("a scheduler's function has no value at step %d: %s", step, error)
         return None
 
 
 def _differences(now: Settings, saved: Settings) -> list[str]:
-    """A setting that only one of them has is of another release of the framework."""
+    """Returns the settings that differ. One that only a side has is of another release."""
     shared = [name for name in now if name in saved]
     return [name for name in shared if values.encode(now[name]) != values.encode(saved[name])]
 
