@@ -96,7 +96,7 @@ def draw():
 
 show_without_traceback()
 hook("settings")
-trainer = SimpleNamespace(device="cpu", backend="grpc", store=Store(), timeout=600)
+trainer = SimpleNamespace(device="cpu", library="grpc", store=Store(), timeout=600)
 trainer.state_dicts = SimpleNamespace(guard_if_sharded=lambda value, mesh: None)
 trainer.watch_optimizers = lambda: None
 trainer.load = lambda dataset, collate, steps, loaders: ([] for _ in steps)
