@@ -44,7 +44,7 @@ def read_settings(environ: Mapping[str, str], member: Membership | None = None) 
     if transport not in ("auto", "grpc"):
         raise ValueError(f"{TRANSPORT_VARIABLE} must be auto or grpc, not {transport!r}.")
     one_node = transport == "auto" and member.nodes == 1
-    security = _read_security(environ)
+    security = read_security(environ)
     if security.tls and not security.tls.cert and not one_node:
         raise CollectiveError(
             "workers serve each other, so TLS needs --tls-cert and --tls-key too."
@@ -59,7 +59,8 @@ def read_settings(environ: Mapping[str, str], member: Membership | None = None) 
     )
 
 
-def _read_security(environ: Mapping[str, str]) -> Security:
+def read_security(environ: Mapping[str, str]) -> Security:
+    """Returns the job's token and TLS files, as the worker's launcher has passed them on."""
     path = environ.get(SECURITY_VARIABLE)
     if not path:
         return Security(read_secret(None, environ.get(TOKEN_VARIABLE), TOKEN_VARIABLE))

@@ -73,10 +73,10 @@ def with_grpc(name: str, store: Any, timeout: float) -> Library:
     import numpy as np
 
     from elastic.collectives.grpc.group import GrpcGroup
-    from elastic.collectives.grpc.settings import read_settings
+    from elastic.collectives.grpc.settings import read_security
     from elastic.net.rpc import AgentAddress, dial_peer
 
-    line = dial_peer(AgentAddress(*store), read_settings(os.environ).security)
+    line = dial_peer(AgentAddress(*store), read_security(os.environ))
 
     class Store:
         def set(self, key: str, value: str) -> None:

@@ -15,7 +15,7 @@ import traceback
 from concurrent.futures import wait
 from typing import Any
 
-from elastic.collectives.grpc.settings import read_settings
+from elastic.collectives.grpc.settings import read_security
 from elastic.concurrency.threads import in_thread
 from elastic.formatting import printable, seconds
 from elastic.launcher.preflight import probes
@@ -119,20 +119,19 @@ def main(brief: CheckConfig) -> None:
     rank, size, generation = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "ELASTIC_GENERATION")
     )
-    # As a job of one node, for which TLS needs no certificate. The survey tells of that lack.
-    security = read_settings({**os.environ, "GROUP_WORLD_SIZE": "1", "ELASTIC_TRANSPORT": ""})
+    security = read_security(os.environ)
     first = AgentAddress(HUB_ID, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    tasks = Tasks(brief, rank, size, security.security)
+    tasks = Tasks(brief, rank, size, security)
     where = f"the check's first node, at {host_and_port(first.address, first.port)}"
     trouble = f"cannot reach {where}"
     advice = "Check the firewalls, and that node's --local-addr."
     try:
         if rank == 0:
-            hub = TaskDispatcher(brief, size, first, security.security)
+            hub = TaskDispatcher(brief, size, first, security)
             line = hub.own_line()
             in_thread(_lead_or_crash, brief, hub, generation)
         else:
-            line = _dial(brief, first, security.security)
+            line = _dial(brief, first, security)
         trouble = f"has lost {where}"
         advice = "Check that node."
         line.socket.settimeout(brief.silence)
