@@ -44,8 +44,14 @@ def measured(results: dict[str, dict[str, float]], step: str) -> Iterator[None]:
 class Store:
     """Every rank has been there."""
 
-    def set(self, key: str, value: str) -> None:
+    def set(self, key: str, value: str | bytes) -> None:
         count("store requests")
+
+    def add(self, key: str, amount: int) -> int:
+        raise NotImplementedError
+
+    def delete_key(self, key: str) -> bool:
+        raise NotImplementedError
 
     def check(self, keys: list[str]) -> bool:
         count("store requests")

@@ -1,1 +1,1 @@
-"""Background threads, and waiting with a backoff."""
+"""Background threads, waiting with a backoff, clocks, and the output of child processes."""

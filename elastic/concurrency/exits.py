@@ -1,4 +1,4 @@
-"""Keeping what a child process prints, so that its own error can be shown if it fails."""
+"""Keeps the end of what a child process prints, to say why it has failed."""
 
 import contextlib
 import os
@@ -9,11 +9,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
+from elastic.concurrency.threads import start_thread
 from elastic.formatting import describe_exit_code
 
-# MERGED
-# How a process of ours ended, in its own words.
-
+# Of the end of a child's output.
+KEPT_BYTES = 256 << 10
+# The most that a pipe can hold.
+_READ_BYTES = 1 << 20
 
 _LONGEST_LINE = 300
 _REPORTED_LINES = 30
@@ -25,18 +27,20 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 
 
 class ProcessExit(NamedTuple):
+    """How a child process ended, and the end of its output."""
+
     # Negative for a signal.
     code: int
     output: str
 
     def summary(self) -> str:
-        """One line, such as `exited with code 1 (KeyError: 'x', at train.py:3)`."""
-        how = describe_exit_code(self.code)
+        """Returns one line, such as `exited with code 1 (KeyError: 'x', at train.py:3)`."""
+        status = describe_exit_code(self.code)
         cause = _cause_in(self.output)
-        return f"{how} ({cause})" if cause else how
+        return f"{status} ({cause})" if cause else status
 
     def report(self) -> str:
-        """How it ended, and then its traceback or its last lines."""
+        """Returns how it ended, and then its traceback or its last lines."""
         before, crash, stack = self.output.partition(_CRASH)
         lines = before.strip().splitlines()[-_REPORTED_LINES:]
         if crash:
@@ -47,20 +51,18 @@ class ProcessExit(NamedTuple):
 
 
 def _cause_in(output: str) -> str:
+    """Returns the last line of the output, with the innermost frame if there is a stack."""
     before, crash, stack = output.partition(_CRASH)
     cause = before.strip().rpartition("\n")[2].strip()[:_LONGEST_LINE]
     if crash:
         # This kind of stack has its innermost frame first.
         frames = _FRAME.findall(stack)[:1]
+    elif _TRACEBACK in before:
+        frames = _FRAME.findall(before)[-1:]
     else:
-        frames = _FRAME.findall(before)[-1:] if _TRACEBACK in before else []
+        frames = []
     places = [f"at {path}:{line}" for path, line in frames]
     return ", ".join(filter(None, [cause, *places]))
-
-
-KEPT_BYTES = 256 << 10
-
-_FULL_PIPE = 1 << 20
 
 
 class OutputTail:
@@ -75,7 +77,7 @@ class OutputTail:
         self._kept = b""
         self._is_open = True
         self._lock = threading.Lock()
-        threading.Thread(target=self._follow, name="child output", daemon=True).start()
+        start_thread(self._read_until_closed, name="child output")
 
     def __enter__(self) -> Self:
         return self
@@ -84,11 +86,11 @@ class OutputTail:
         os.close(self.sink)
 
     def text(self) -> str:
-        """Up to what the child has written by now."""
+        """Returns the end of what the child has written so far."""
         self._read()
         return self._kept.decode(errors="replace")
 
-    def _follow(self) -> None:
+    def _read_until_closed(self) -> None:
         readable = select.poll()
         readable.register(self._source, select.POLLIN)
         while self._is_open:
@@ -99,12 +101,14 @@ class OutputTail:
     def _read(self) -> None:
         with self._lock, contextlib.suppress(BlockingIOError):
             if self._is_open:
-                data = os.read(self._source, _FULL_PIPE)
+                data = os.read(self._source, _READ_BYTES)
                 self._kept = (self._kept + data)[-KEPT_BYTES:]
                 self._is_open = bool(data)
 
 
 class ProbeResult(NamedTuple):
+    """What a command printed, and how it ended."""
+
     stdout: str
     ending: ProcessExit
 

@@ -15,7 +15,8 @@ def main():
         sys.exit(f"make test-gpu: {sys.executable} has no torch. {REMEDY}")
     build = f"torch {torch.__version__} of {sys.executable}"
     libraries = {"cuda": "NCCL", "xpu": "XCCL"}
-    found = {kind: count for kind in libraries if (count := getattr(torch, kind).device_count())}
+    counts = {kind: getattr(torch, kind).device_count() for kind in libraries}
+    found = {kind: count for kind, count in counts.items() if count}
     if not found:
         sys.exit(f"make test-gpu: {build} finds no CUDA or XPU device. {REMEDY}")
     for kind, count in found.items():

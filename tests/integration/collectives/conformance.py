@@ -11,9 +11,9 @@ import itertools
 import os
 import random
 import threading
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +27,7 @@ from elastic.collectives.errors import (
 )
 from elastic.collectives.group import Message
 from elastic.collectives.world import World
+from elastic.concurrency.backoff import wait_until
 from elastic.mesh import Mesh
 
 RANK = int(os.environ.get("RANK", 0))
@@ -106,6 +107,13 @@ def raised(call, *arguments, **options):
     raise AssertionError("the call did not raise")
 
 
+class Envelope(NamedTuple):
+    sender: int
+    receiver: int
+    tag: int
+    array: np.ndarray
+
+
 class Cases:
     """Each operation makes its call, and returns what waits for it and checks the outcome."""
 
@@ -118,7 +126,7 @@ class Cases:
         self.ranks = range(group.size)
         self.values = np.random.default_rng([seed, *group.ranks])
         self.shared = random.Random(seed)
-        # Ranks need not agree on how their tensors lie in memory.
+        # Ranks need not agree on options their tensors lie in memory.
         self.own = random.Random(f"{seed} {self.rank}")
 
     def draw(self, dtype, shape, op=None):
@@ -176,7 +184,8 @@ class Cases:
         return check
 
     def start(self, name, dtype, op=None, blocking=True):
-        return getattr(self, name)(dtype, *[op] * bool(op), blocking=blocking)
+        arguments = [dtype, op] if op else [dtype]
+        return getattr(self, name)(*arguments, blocking=blocking)
 
     def start_any(self, blocking=True):
         name = self.shared.choice(REDUCING + MOVING)
@@ -187,94 +196,100 @@ class Cases:
     def terms(self, dtype, op):
         return self.parts(dtype, op, [self.shared.choice(self.shapes)] * len(self.ranks))
 
-    def all_reduce(self, dtype, op, **how):
+    def all_reduce(self, dtype, op, **options):
         terms = self.terms(dtype, op)
-        work = self.group.all_reduce(tensor := self.tensor(terms[self.rank]), op, **how)
+        tensor = self.tensor(terms[self.rank])
+        work = self.group.all_reduce(tensor, op, **options)
         return self.checker(work, [tensor], [reduced(terms, op)], op)
 
-    def reduce(self, dtype, op, **how):
+    def reduce(self, dtype, op, **options):
         terms = self.terms(dtype, op)
         root = self.shared.choice(self.ranks)
-        work = self.group.reduce(tensor := self.tensor(terms[self.rank]), root, op, **how)
+        tensor = self.tensor(terms[self.rank])
+        work = self.group.reduce(tensor, root, op, **options)
         if self.rank == root:
             return self.checker(work, [tensor], [reduced(terms, op)], op)
         return self.checker(work, [tensor], [terms[self.rank]])
 
-    def reduce_scatter(self, dtype, op, **how):
+    def reduce_scatter(self, dtype, op, **options):
         shapes = self.part_shapes()
         parts = [self.parts(dtype, op, shapes) for _ in self.ranks]
         junk = self.parts(dtype, op, shapes)
         inputs = self.tensors(parts[self.rank])
         output = self.tensor(junk[self.rank])
-        work = self.group.reduce_scatter(output, inputs, op, **how)
+        work = self.group.reduce_scatter(output, inputs, op, **options)
         total = reduced([theirs[self.rank] for theirs in parts], op)
         return self.checker(work, [output, *inputs], [total, *parts[self.rank]], op)
 
-    def broadcast(self, dtype, **how):
+    def broadcast(self, dtype, **options):
         terms = self.terms(dtype, None)
         root = self.shared.choice(self.ranks)
-        work = self.group.broadcast(tensor := self.tensor(terms[self.rank]), root, **how)
+        tensor = self.tensor(terms[self.rank])
+        work = self.group.broadcast(tensor, root, **options)
         return self.checker(work, [tensor], [terms[root]])
 
-    def all_gather(self, dtype, **how):
+    def all_gather(self, dtype, **options):
         shapes = self.part_shapes()
         parts = self.parts(dtype, None, shapes)
         outputs = self.tensors(self.parts(dtype, None, shapes))
-        work = self.group.all_gather(outputs, own := self.tensor(parts[self.rank]), **how)
+        own = self.tensor(parts[self.rank])
+        work = self.group.all_gather(outputs, own, **options)
         return self.checker(work, [own, *outputs], [parts[self.rank], *parts])
 
-    def gather(self, dtype, **how):
+    def gather(self, dtype, **options):
         shapes = self.part_shapes()
         root = self.shared.choice(self.ranks)
         parts = self.parts(dtype, None, shapes)
         junk = self.parts(dtype, None, shapes)
-        outputs = self.tensors(junk) * (self.rank == root)
+        outputs = self.tensors(junk) if self.rank == root else []
         own = self.tensor(parts[self.rank])
-        work = self.group.gather(outputs, own, root, **how)
+        work = self.group.gather(outputs, own, root, **options)
         return self.checker(work, [own, *outputs], [parts[self.rank], *parts[: len(outputs)]])
 
-    def scatter(self, dtype, **how):
+    def scatter(self, dtype, **options):
         shapes = self.part_shapes()
         root = self.shared.choice(self.ranks)
         parts = self.parts(dtype, None, shapes)
         junk = self.parts(dtype, None, shapes)
-        inputs = self.tensors(parts) * (self.rank == root)
+        inputs = self.tensors(parts) if self.rank == root else []
         own = self.tensor(junk[self.rank])
-        work = self.group.scatter(own, inputs, root, **how)
+        work = self.group.scatter(own, inputs, root, **options)
         return self.checker(work, [own, *inputs], [parts[self.rank], *parts[: len(inputs)]])
 
-    def all_to_all(self, dtype, **how):
+    def all_to_all(self, dtype, **options):
         parts = [self.parts(dtype) for _ in self.ranks]
-        given = parts[self.rank]
-        taken = [theirs[self.rank] for theirs in parts]
-        inputs = self.tensors(given)
-        outputs = self.tensors([np.zeros_like(it) for it in taken])
-        work = self.group.all_to_all(outputs, inputs, **how)
-        return self.checker(work, outputs + inputs, taken + given)
+        sent_values = parts[self.rank]
+        received_values = [theirs[self.rank] for theirs in parts]
+        inputs = self.tensors(sent_values)
+        outputs = self.tensors([np.zeros_like(part) for part in received_values])
+        work = self.group.all_to_all(outputs, inputs, **options)
+        return self.checker(work, outputs + inputs, received_values + sent_values)
 
-    def exchange(self, dtype, tags, **how):
+    def exchange(self, dtype, tags, **options):
         """Everyone to everyone and to itself. Only the order within a tag is kept."""
-        letters = [
-            (sender, receiver, tag, self.draw(dtype, self.shared.choice(self.shapes)))
+        envelopes = [
+            Envelope(sender, receiver, tag, self.draw(dtype, self.shared.choice(self.shapes)))
             for sender, receiver, tag in itertools.product(self.ranks, self.ranks, tags)
         ]
         sends = [
             Message(self.tensor(array), receiver, tag)
-            for sender, receiver, tag, array in letters
+            for sender, receiver, tag, array in envelopes
             if sender == self.rank
         ]
         order = {tag: self.own.random() for tag in tags}
-        wanted = sorted((it for it in letters if it[1] == self.rank), key=lambda it: order[it[2]])
+        incoming = [envelope for envelope in envelopes if envelope.receiver == self.rank]
+        incoming.sort(key=lambda envelope: order[envelope.tag])
         receives = [
             Message(self.tensor(np.zeros_like(array)), sender, tag)
-            for sender, _, tag, array in wanted
+            for sender, _, tag, array in incoming
         ]
-        works = self.group.exchange(sends, receives, **how)
+        works = self.group.exchange(sends, receives, **options)
 
         def check():
             senders = [work.result() for work in works][len(sends) :]
             assert senders == [message.peer for message in receives]
-            self.checker(works[-1], [it.tensor for it in receives], [it[3] for it in wanted])()
+            tensors = [message.tensor for message in receives]
+            self.checker(works[-1], tensors, [envelope.array for envelope in incoming])()
 
         return check
 
@@ -323,14 +338,16 @@ def a_nan_wins_and_infinities_compare(world, device):
     for name, op in itertools.product(("bfloat16", "float32", "float64"), ("min", "max", "sum")):
         terms = cases.values.choice(special, (SIZE, 200), p=[0.05, 0.05, 0.1, 0.1, 0.35, 0.35])
         terms = terms.astype(dtypes.BY_NAME[name].numpy)
-        work = cases.group.all_reduce(tensor := cases.tensor(terms[RANK]), op)
+        tensor = cases.tensor(terms[RANK])
+        work = cases.group.all_reduce(tensor, op)
         cases.checker(work, [tensor], [reduced(terms, op)], op)()
 
 
 def in_place(world, device):
     group = world.along()
     whole = tensor_of([RANK + 1] * 3 * SIZE, device)
-    group.all_gather(parts := framework.split(whole, [(3,)] * SIZE), parts[RANK])
+    parts = framework.split(whole, [(3,)] * SIZE)
+    group.all_gather(parts, parts[RANK])
     assert whole.tolist() == [rank + 1 for rank in range(SIZE) for _ in range(3)]
     group.reduce_scatter(parts[RANK], parts)
     assert parts[RANK].tolist() == [SIZE * (RANK + 1)] * 3
@@ -353,16 +370,14 @@ def a_call_does_not_wait_for_a_late_rank(world, device):
     group = world.along()
     tensor = tensor_of([1] * 3, device)
     side = world.group(range(SIZE), "side")
-    if is_late := RANK == SIZE - 1:
+    is_late = RANK == SIZE - 1
+    if is_late:
         side.barrier()
     works = [group.barrier(blocking=False), group.all_reduce(tensor, blocking=False)]
     if not is_late:
         assert not any(work.done() for work in works)
         side.barrier()
-    deadline = time.monotonic() + TIMEOUT
-    while not all(work.done() for work in works):
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
+    assert wait_until(lambda: all(work.done() for work in works), TIMEOUT)
     works[1].result()
     assert tensor.tolist() == [SIZE] * 3
 
@@ -378,12 +393,12 @@ def a_message_needs_only_its_two_ranks(world, device):
     if RANK < 2 <= SIZE:
         group = world.group(range(SIZE), "that the others never make")
         peer = 1 - RANK
-        given = tensor_of([RANK] * 3, device)
-        taken = tensor_of([-1] * 3, device)
-        sent = group.send(given, peer, blocking=False)
-        assert group.receive(taken, peer).result() == peer
+        sent_values = tensor_of([RANK] * 3, device)
+        received_values = tensor_of([-1] * 3, device)
+        sent = group.send(sent_values, peer, blocking=False)
+        assert group.receive(received_values, peer).result() == peer
         sent.result()
-        assert taken.tolist() == [peer] * 3
+        assert received_values.tolist() == [peer] * 3
 
 
 def receive_from_anyone(world, device):
@@ -415,7 +430,8 @@ def hash_of_rounded_sums(world, device):
     for name, count in itertools.product(("float32", "bfloat16"), (99, 9999, 300_001)):
         dtype = dtypes.BY_NAME[name].numpy
         terms = values.standard_normal((SIZE, count), np.float32).astype(dtype)
-        group.all_reduce(tensor := tensor_of(terms[RANK], device, dtype))
+        tensor = tensor_of(terms[RANK], device, dtype)
+        group.all_reduce(tensor)
         found = framework.numbers(tensor)
         exact = terms.astype(float).sum(0)
         assert np.allclose(found.astype(float), exact, float(ml_dtypes.finfo(dtype).eps), 1e-5)
@@ -462,7 +478,8 @@ def abort_ends_calls_now_and_later(world, device):
         for group in (used, new):
             works = [group.barrier(blocking=False)]
             works += [group.receive(tensor_of([0], device), 1, blocking=False)]
-            (aborting := threading.Thread(target=group.abort, args=["enough"])).start()
+            aborting = threading.Thread(target=group.abort, args=["enough"])
+            aborting.start()
             for error in [*(raised(work.result) for work in works), raised(group.barrier)]:
                 assert (type(error), error.ranks) == (AbortedError, (0,)), error
                 assert "rank 0 has aborted the group: enough" in str(error)
@@ -505,16 +522,16 @@ def a_message_that_does_not_fit_is_an_error(world, device):
 
 
 def a_timeout_names_who_never_came(world, device):
-    hasty = make_world(world.backend, device, timeout=0.3)
+    impatient = make_world(world.backend, device, timeout=0.3)
     if RANK == 0 and SIZE > 1:
         tensor = tensor_of([1], device)
-        pair = functools.partial(hasty.group, [0, 1])
+        pair = functools.partial(impatient.group, [0, 1])
         works = [pair("a").all_reduce(tensor, blocking=False)]
         works += [pair("b").receive(tensor_of([1], device), 1, blocking=False)]
         for error in [raised(work.result) for work in works]:
             assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,)), error
     world.along().barrier()
-    hasty.close()
+    impatient.close()
 
 
 def error_of(call, *arguments):

@@ -72,9 +72,11 @@ def unusual_tensors(world, device):
     size = world.mesh.world_size
     whole = torch.zeros([size, 3], device=device)
     total = size * (size + 1) // 2
-    group.all_reduce(weight := torch.nn.Parameter(torch.full([2], rank + 1.0, device=device)))
+    weight = torch.nn.Parameter(torch.full([2], rank + 1.0, device=device))
+    group.all_reduce(weight)
     assert weight.tolist() == [total] * 2
-    group.all_reduce(lazy := torch.full([2], (rank + 1) * 1j, device=device).conj())
+    lazy = torch.full([2], (rank + 1) * 1j, device=device).conj()
+    group.all_reduce(lazy)
     assert lazy.resolve_conj().tolist() == [total * -1j] * 2
     group.all_gather(whole.unbind(), torch.tensor(7.0 + rank, device=device).expand(3))
     assert whole[:, 2].tolist() == list(range(7, 7 + size))

@@ -94,7 +94,8 @@ def random_call(seed, group):
         holders = everyone if name == "all_gather" or rank == root else []
         got = [blank(row[r]) for r in holders]
         expected = [data(r, row[r]) for r in holders]
-        arguments = (got, data(rank, row[rank]), *[root] * (name == "gather"))
+        own = data(rank, row[rank])
+        arguments = (got, own, root) if name == "gather" else (got, own)
     elif name == "scatter":
         got = [blank(row[rank])]
         expected = [data(root, row[rank], rank)]
@@ -124,7 +125,7 @@ def random_call(seed, group):
     "5-mixed",
 )
 def test_any_call_gives_what_numpy_does(small_frames, transport, size):
-    def rank_life(group):
+    def run_rank(group):
         calls = [random_call(1000 * size + number, group) for number in range(150)]
         for works, got, expected, what in calls:
             for work in works:
@@ -132,7 +133,7 @@ def test_any_call_gives_what_numpy_does(small_frames, transport, size):
             assert [a.tobytes() for a in got] == [a.tobytes() for a in expected], what
 
     with Ranks(size, transport) as ranks:
-        ranks.run(ranks.groups(), rank_life)
+        ranks.run(ranks.groups(), run_rank)
 
 
 @pytest.mark.parametrize("transport", NODES)
@@ -141,7 +142,8 @@ def test_a_sum_has_the_same_bits_on_every_rank_and_run(transport, length):
     terms = np.random.default_rng(0).standard_normal((5, length), np.float32)
 
     def total(group):
-        group.all_reduce(data := terms[group.rank].copy())
+        data = terms[group.rank].copy()
+        group.all_reduce(data)
         return data
 
     with Ranks(5, transport) as ranks:
@@ -160,8 +162,10 @@ def test_narrow_floats_are_rounded_once(small_frames, name, length):
     def totals(group):
         # Added to the large one alone, each 1 would be lost.
         own = np.where(np.arange(length) % 5 == group.rank, big, 1).astype(dtype)
-        group.reduce_scatter(part := np.empty_like(own), [own] * 5)
-        group.reduce(at_root := own.copy(), 0)
+        part = np.empty_like(own)
+        group.reduce_scatter(part, [own] * 5)
+        at_root = own.copy()
+        group.reduce(at_root, 0)
         group.all_reduce(own)
         return {*own.tolist(), *part.tolist(), *(at_root.tolist() if group.rank == 0 else [])}
 
@@ -173,7 +177,8 @@ def test_narrow_floats_are_rounded_once(small_frames, name, length):
 def test_groups_that_overlap_work_at_once(transport):
     def repeat(group):
         for _ in range(20):
-            group.all_reduce(data := np.full(100_000, float(group.ranks[group.rank])))
+            data = np.full(100_000, float(group.ranks[group.rank]))
+            group.all_reduce(data)
             assert (data == sum(group.ranks)).all()
 
     with Ranks(3, transport) as ranks:
@@ -208,7 +213,8 @@ def test_tags_may_be_taken_in_any_order_and_from_anyone(transport):
             (1, 1, 600_000),
             (None, 1, 600_000),
         ]:
-            sender = a.receive(data := np.empty(length, int), peer, tag).result()
+            data = np.empty(length, int)
+            sender = a.receive(data, peer, tag).result()
             got.append((sender, *set(data.tolist())))
 
         assert got == [(1, 1), (2, 7), (1, 0), (1, 2)]
@@ -218,14 +224,17 @@ def test_tags_may_be_taken_in_any_order_and_from_anyone(transport):
 @pytest.mark.long
 @pytest.mark.parametrize("transport", ["shared memory", "grpc"])
 def test_buffers_over_2_gib(transport):
-    def rank_life(group):
+    def run_rank(group):
         data = np.full(2**31 + 4099, 1 + group.rank, np.uint8)
         data[-1] = 10
         group.all_reduce(data)
         assert (data[:-1].min(), data[:-1].max(), data[-1]) == (3, 3, 20)
         data[-1] = group.rank
-        (group.receive if group.rank else group.send)(data, 1 - group.rank)
+        if group.rank == 0:
+            group.send(data, 1)
+        else:
+            group.receive(data, 0)
         assert data[-1] == 0
 
     with Ranks(2, transport) as ranks:
-        ranks.run(ranks.groups(), rank_life)
+        ranks.run(ranks.groups(), run_rank)

@@ -116,7 +116,7 @@ def test_a_rank_that_fails_amid_any_operation_is_named_on_all(cluster, transport
             assert (error, blamed) == (kind, [2]) and words in text, (name, text)
 
 
-def test_news_of_a_death_passes_through_ranks_that_are_busy_elsewhere(cluster):
+def test_a_fault_spreads_through_ranks_that_are_busy_elsewhere(cluster):
     node, workers = start(cluster, "grpc")
     node.signal(signal.SIGSTOP)
     workers[0].run("work = groups['send'].receive(big(), 1, blocking=False)")

@@ -174,7 +174,8 @@ def test_messages_outlive_their_sender_and_a_later_group_does_not_wait_for_it(tr
         ranks.processes.pop().close()
 
         for number in range(20):
-            ours.receive(got := np.zeros(1, int), 1)
+            got = np.zeros(1, int)
+            ours.receive(got, 1)
             assert got == number
         with pytest.raises(PeerLostError, match="rank 1 has exited before making it"):
             GrpcGroup("later", [0, 1], 0, ranks.store, process=ranks.processes[0]).barrier()
@@ -225,14 +226,14 @@ def test_messages_that_nobody_asks_for_do_not_fill_the_memory(monkeypatch):
         ({"security": Security()}, "the token is wrong or missing"),
     ],
 )
-def test_a_stranger_is_refused(transport, odd_one, why):
+def test_a_process_of_another_job_or_with_a_wrong_token_is_refused(transport, odd_one, why):
     with Ranks(
         2, transport, odd_one, job="job", generation="2", security=Security("sesame")
     ) as ranks:
-        ours, stranger = ranks.groups()
+        ours, outsider = ranks.groups()
 
         with pytest.raises(CollectiveError, match=f"rank 1 cannot connect to rank 0: {why}"):
-            stranger.send(np.zeros(1), 0)
+            outsider.send(np.zeros(1), 0)
 
         assert ours._communicator.fault is None and not ranks.processes[0].peers._recv_channels
 

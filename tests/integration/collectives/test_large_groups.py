@@ -18,7 +18,8 @@ def few_are_many(monkeypatch):
 
 def test_the_ring_leaves_each_node_once_though_no_member_looks_up_all():
     def add_up(group):
-        group.all_reduce(data := np.full(100_000, group.rank, np.int32))
+        data = np.full(100_000, group.rank, np.int32)
+        group.all_reduce(data)
         return set(data), group._links.ring, len(group._communicator.addresses)
 
     with Ranks(12, "mixed") as ranks:
@@ -39,22 +40,23 @@ def test_uneven_parts_are_gathered_in_few_steps_of_many_frames(transport, monkey
     wanted = [np.arange(length, dtype=np.int16) for length in (0, 6000, 1, 0, 256)]
 
     def gather(group):
-        group.all_gather(parts := [np.empty_like(it) for it in wanted], wanted[group.rank])
+        parts = [np.empty_like(part) for part in wanted]
+        group.all_gather(parts, wanted[group.rank])
         return all(map(np.array_equal, parts, wanted))
 
     with Ranks(5, transport) as ranks:
         assert all(ranks.run(ranks.groups(), gather))
 
 
-def test_ranks_that_all_say_the_same_gather_nothing():
-    def talk(group):
-        said = [b"same" * 100, b"odd" * 100 * (group.rank == 3)]
-        heard = [GroupByteGather(group).all_gather(it, 0) for it in said]
-        return heard, [call.split()[2].partition("(")[0] for call in group.recent_calls()]
+def test_ranks_with_the_same_bytes_need_no_all_gather():
+    def gather_twice(group):
+        payloads = [b"same" * 100, b"odd" * 100 * (group.rank == 3)]
+        gathered = [GroupByteGather(group).all_gather(data, 0) for data in payloads]
+        return gathered, [call.split()[2].partition("(")[0] for call in group.recent_calls()]
 
     with Ranks(5, "shared memory") as ranks:
-        for heard, calls in ranks.run(ranks.groups(), talk):
-            assert heard == [[b"same" * 100] * 5, [b"", b"", b"", b"odd" * 100, b""]]
+        for gathered, calls in ranks.run(ranks.groups(), gather_twice):
+            assert gathered == [[b"same" * 100] * 5, [b"", b"", b"", b"odd" * 100, b""]]
             assert calls == ["all_reduce", "all_reduce", "all_gather", "all_gather"]
 
 
@@ -65,7 +67,7 @@ def test_a_rank_that_differs_in_the_first_call_is_named():
     with Ranks(5, "shared memory") as ranks:
         errors = ranks.attempt(ranks.groups(), call)
 
-    assert {(type(it), it.ranks) for it in errors} == {(CallMismatchError, (3,))}
+    assert {(type(error), error.ranks) for error in errors} == {(CallMismatchError, (3,))}
 
 
 @pytest.mark.parametrize("has_left", [False, True])
@@ -78,7 +80,7 @@ def test_a_rank_that_never_makes_the_first_call_is_named(has_left):
         errors = ranks.attempt(groups, lambda group: group.barrier())
 
     kind = PeerLostError if has_left else CollectiveTimeoutError
-    assert {(type(it), it.ranks) for it in errors} == {(kind, (3,))}
+    assert {(type(error), error.ranks) for error in errors} == {(kind, (3,))}
 
 
 def test_finding_the_members_of_a_group_takes_each_line_of_the_mesh_once(monkeypatch):

@@ -27,21 +27,32 @@ def collectives():
     size = dist.get_world_size()
     found = []
     for op in ("SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"):
-        dist.all_reduce(data := numbers(5, dtype=torch.int64), getattr(dist.ReduceOp, op))
+        data = numbers(5, dtype=torch.int64)
+        dist.all_reduce(data, getattr(dist.ReduceOp, op))
         found.append(data)
-    dist.all_reduce(data := numbers(70_000), async_op=True).get_future().wait()
-    dist.all_reduce(complexes := numbers(3, dtype=torch.complex64))
-    dist.reduce(reduced := numbers(6), dst=1)
-    dist.broadcast(sent := numbers(2, 3, dtype=torch.bfloat16), src=2)
-    dist.all_gather(gathered := [torch.empty(3) for _ in range(size)], numbers(3))
-    all_gather_single(joined := torch.empty(size * 2, 3), numbers(2, 3))
-    reduce_scatter_single(part := torch.empty(2), numbers(size * 2))
-    dist.gather(numbers(2), at_root := [torch.empty(2) for _ in range(size)] * (rank == 0) or None)
-    dist.scatter(mine := torch.empty(2), list(numbers(size, 2)) if rank == 3 else None, src=3)
+    data = numbers(70_000)
+    dist.all_reduce(data, async_op=True).get_future().wait()
+    complexes = numbers(3, dtype=torch.complex64)
+    dist.all_reduce(complexes)
+    reduced = numbers(6)
+    dist.reduce(reduced, dst=1)
+    sent = numbers(2, 3, dtype=torch.bfloat16)
+    dist.broadcast(sent, src=2)
+    gathered = [torch.empty(3) for _ in range(size)]
+    dist.all_gather(gathered, numbers(3))
+    joined = torch.empty(size * 2, 3)
+    all_gather_single(joined, numbers(2, 3))
+    part = torch.empty(2)
+    reduce_scatter_single(part, numbers(size * 2))
+    at_root = [torch.empty(2) for _ in range(size)] * (rank == 0) or None
+    dist.gather(numbers(2), at_root)
+    mine = torch.empty(2)
+    dist.scatter(mine, list(numbers(size, 2)) if rank == 3 else None, src=3)
     uneven = torch.empty(rank * size, 2)
     dist.all_to_all_single(uneven, numbers(6, 2), [rank] * size, list(range(size)))
     dist.barrier()
-    dist.broadcast(resized := torch.ones(2), 0)
+    resized = torch.ones(2)
+    dist.broadcast(resized, 0)
     found.append(resized.resize_(100)[:2])
     found += [data.sum(), torch.view_as_real(complexes), reduced * (rank == 1), sent, *gathered]
     return [tensor.tolist() for tensor in [*found, joined, part, *(at_root or []), mine, uneven]]
@@ -59,10 +70,14 @@ def messages_and_objects():
     sender = dist.recv(torch.empty(1), tag=5) if rank == 0 else None
     if rank == 2:
         dist.send(numbers(1), 0, tag=5)
-    dist.all_gather_object(everyone := [None] * size, {"rank": "x" * rank})
-    dist.broadcast_object_list(shared := [rank, [rank]], src=1)
-    dist.scatter_object_list(own := [None], list("abcd") if rank == 0 else None)
-    dist.gather_object(rank, at_root := [None] * size if rank == 0 else None)
+    everyone = [None] * size
+    dist.all_gather_object(everyone, {"rank": "x" * rank})
+    shared = [rank, [rank]]
+    dist.broadcast_object_list(shared, src=1)
+    own = [None]
+    dist.scatter_object_list(own, list("abcd") if rank == 0 else None)
+    at_root = [None] * size if rank == 0 else None
+    dist.gather_object(rank, at_root)
     return [got.tolist(), sender, everyone, shared, own, at_root]
 
 
@@ -123,7 +138,8 @@ def pipeline():
     rank = dist.get_rank()
     size = dist.get_world_size()
     torch.manual_seed(rank)
-    stage = PipelineStage(layer := nn.Linear(3, 3), rank, size, torch.device("cpu"))
+    layer = nn.Linear(3, 3)
+    stage = PipelineStage(layer, rank, size, torch.device("cpu"))
     schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
     for _ in range(2):
         schedule.step(

@@ -45,8 +45,8 @@ def ranks(request, kept_jobs):
     backend, device = SETUPS[request.param]
     if not request.param.startswith("gpu-"):
         job = kept_jobs.get(start_on_the_plugin)
-    elif count := devices.count(device):
-        job = kept_jobs.get(start, min(count, 4))
+    elif devices.count(device):
+        job = kept_jobs.get(start, min(devices.count(device), 4))
     else:
         pytest.skip(f"Paddle finds no {device} device")
     return Ranks(job, backend, device, backend.endswith(("grpc", "bkcl")))

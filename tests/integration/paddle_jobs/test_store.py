@@ -30,7 +30,8 @@ def as_rank_one(monkeypatch):
 
 
 def test_our_client_and_paddles_see_the_same_keys():
-    theirs = serve(port := free_port())
+    port = free_port()
+    theirs = serve(port)
     ours = StoreClient(("127.0.0.1", port), DEADLINE)
     large = bytes(range(256)) * 20_000
 

@@ -15,10 +15,10 @@ def cases():
         yield sizes, rng.randint(1, 9), rng.choice([1, 500, 10**6])
 
 
-@pytest.mark.parametrize("share_out", [partition.in_even_slices, partition.by_whole_parameters])
-def test_every_element_has_one_place_and_one_owner(share_out):
+@pytest.mark.parametrize("make_buckets", [partition.in_even_slices, partition.by_whole_parameters])
+def test_every_element_has_one_place_and_one_owner(make_buckets):
     for sizes, ranks, most in cases():
-        buckets = share_out(sizes, ranks, most)
+        buckets = make_buckets(sizes, ranks, most)
         assert sorted(i for bucket in buckets for i in bucket.starts) == list(range(len(sizes)))
         for bucket in buckets:
             assert len(bucket.starts) == 1 or sum(sizes[i] for i in bucket.starts) <= most
@@ -28,7 +28,7 @@ def test_every_element_has_one_place_and_one_owner(share_out):
                 assert [*itertools.chain(*owned)] == [*range(start, start + sizes[index])]
                 assert start % partition.ALIGNMENT == 0
                 places += itertools.chain(*owned)
-                if share_out is partition.by_whole_parameters:
+                if make_buckets is partition.by_whole_parameters:
                     assert sum(map(bool, owned)) == bool(sizes[index])
             assert len(set(places)) == len(places)
 
@@ -42,7 +42,7 @@ def test_whole_parameters_are_balanced_over_all_the_buckets():
         assert max(loads) - min(loads) <= max(sizes, default=0)
 
 
-def test_the_dearest_stage_is_as_cheap_as_any_cut_makes_it():
+def test_the_costliest_stage_is_as_cheap_as_any_partition_makes_it():
     for seed in range(200):
         rng = random.Random(seed)
         costs = [rng.choice([0, 5, 5, rng.randrange(40)]) for _ in range(rng.randint(1, 8))]
@@ -58,7 +58,7 @@ def test_the_dearest_stage_is_as_cheap_as_any_cut_makes_it():
         assert max(sum(c for c, s in pairs if s == stage) for stage in range(count)) == best
 
 
-def test_a_dear_last_layer_leaves_the_others_even():
+def test_a_costly_last_layer_leaves_the_others_even():
     assert partition.into_stages([1] * 6 + [9], 4) == [0, 0, 1, 1, 2, 2, 3]
 
 

@@ -119,7 +119,7 @@ def check_on_shards(rule, operation, inferred):
         for number, (shape, _) in enumerate(inferred.inputs)
     ]
     expected = operation(*wholes)
-    assert [spec.shape for spec in inferred.outputs] == [it.shape for it in expected]
+    assert [spec.shape for spec in inferred.outputs] == [array.shape for array in expected]
     first = inferred.inputs[0].layout
     for shape, layout in (*inferred.inputs, *inferred.outputs):
         layout.check(shape)
@@ -128,7 +128,8 @@ def check_on_shards(rule, operation, inferred):
     assert not (first.partial and isinstance(rule, spmd.Cast))
     for rank in first.grid.ranks:
         shards = [
-            local_of(w, it.layout, rank) for w, it in zip(wholes, inferred.inputs, strict=True)
+            local_of(whole, spec.layout, rank)
+            for whole, spec in zip(wholes, inferred.inputs, strict=True)
         ]
         results = on_shards(rule, operation, shards, inferred.outputs, rank)
         for result, whole, spec in zip(results, expected, inferred.outputs, strict=True):

@@ -82,7 +82,7 @@ def both(name, rule, shapes, attributes, forward, given):
 
 
 def without(dims, mappings):
-    return [[-1 if d in dims else axis for d, axis in enumerate(it)] for it in mappings]
+    return [[-1 if d in dims else axis for d, axis in enumerate(mapping)] for mapping in mappings]
 
 
 def check_reverse_join(ours, theirs, wanted, dim):
@@ -110,7 +110,7 @@ def test_split(name, forward):
 
         inferred, ours, theirs = both(name, rule, [shape], attributes, forward, given)
 
-        # Paddle has no layout for a weight that is cut part by part, so it gathers the dimension.
+        # Paddle has no layout for a weight that is split part by part, so it gathers the dimension.
         assert without({dim % len(shape)}, ours) == theirs
         if ours != theirs:
             (cut,) = (c for c in inferred.inputs[0].layout.splits if c.dim == dim % len(shape))
@@ -138,7 +138,7 @@ def test_concat(forward):
             # As for split. Paddle may move the axis to another dimension instead of gathering it.
             (cut,) = (c for c in inferred.outputs[0].layout.splits if c.dim == dim % rank)
             assert cut.parts == tuple(shape[dim] for shape in shapes)
-            assert ours[:-1] == given and all(it[dim] == -1 for it in theirs)
+            assert ours[:-1] == given and all(mapping[dim] == -1 for mapping in theirs)
             fused += 1
     assert bool(fused) == forward
 
@@ -184,7 +184,9 @@ def test_reshape(forward):
         _, ours, theirs = both("reshape", rule, [tuple(old)], [new], forward, given)
         if ours != theirs:
             # Of two dimensions that merge, we gather the inner. Paddle moves its axis to the outer.
-            assert ours == [[e[0] if isinstance(e, list) else e for e in it] for it in theirs]
+            assert ours == [
+                [e[0] if isinstance(e, list) else e for e in mapping] for mapping in theirs
+            ]
             # Given that choice, we agree with what it makes of it.
             again = rule.forward(Spec(tuple(old), ours_of(theirs[0])))
             assert list(map(mapping_of, (*again.inputs, *again.outputs))) == theirs
