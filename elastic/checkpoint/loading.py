@@ -1,21 +1,22 @@
-"""`load`: whole, or onto whatever layout a state has."""
+"""`load`: reads a checkpoint whole, or into a live state of whatever layout."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, overload
+from typing import Any, TypedDict, overload
 
 import numpy as np
 
 from elastic import membership
 from elastic.checkpoint import background
-from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.load_plan import LoadPlan, materialize
-from elastic.checkpoint.state import flatten, numbered, values
+from elastic.checkpoint.load_plan import LoadPlan, TensorFill, materialize
+from elastic.checkpoint.state import numbered, values
+from elastic.checkpoint.state.flatten import gc_paused
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import Fill, Frameworks, LocalTensor, ranks_of_call
 from elastic.checkpoint.state.values import SCALARS
@@ -25,16 +26,20 @@ from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 from elastic.dtypes import Array, DType
 from elastic.sharding.box import Box
 
+log = logging.getLogger(__name__)
+
 _Path = str | os.PathLike[str]
+# The default of `into`, since None is a state that a script may pass by mistake.
 _WHOLE: Any = object()
-_KEYS_IN_A_MESSAGE = 20
-_MOST_THREADS = 8
-_WORTH_A_THREAD = 1 << 20
+_MAX_KEYS_SHOWN = 20
+_MAX_THREADS = 8
+# A smaller tensor takes less time to read than to hand to a thread.
+_MIN_BYTES_FOR_THREAD = 1 << 20
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    """The same on every rank, and false if there is none."""
+    """The keys in which a state and a checkpoint differ. The same on all ranks; false if none."""
 
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
@@ -51,14 +56,16 @@ class Mismatch:
             ("unexpected, since no rank has a place for them", self.unexpected),
             ("misshapen", self.misshapen),
         ]:
-            more = len(keys) - _KEYS_IN_A_MESSAGE
-            lines += [f"  {title}:"] * bool(keys) + [f"    {k}" for k in keys[:_KEYS_IN_A_MESSAGE]]
-            lines += [f"    and {more} more"] * (more > 0)
+            if keys:
+                lines.append(f"  {title}:")
+            lines += [f"    {key}" for key in keys[:_MAX_KEYS_SHOWN]]
+            if len(keys) > _MAX_KEYS_SHOWN:
+                lines.append(f"    and {len(keys) - _MAX_KEYS_SHOWN} more")
         return "\n".join(lines)
 
 
 class MismatchError(CheckpointError):
-    """The state has not been changed."""
+    """A strict load has found that the checkpoint does not fit. The state is unchanged."""
 
     mismatch = Mismatch()
 
@@ -88,13 +95,13 @@ def load(
     alone: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Any:
-    """Fill `into` in place, on every rank unless `alone`. Without it, return the whole state.
+    """Fills `into` in place, on every rank unless `alone`. Without it, returns the whole state.
 
     With `cast`, floating-point tensors take the dtype that they have in `into`.
     """
     background.wait()
     if into is _WHOLE:
-        with flatten.gc_paused(), CheckpointReader(storage_path(path)) as reader:
+        with gc_paused(), CheckpointReader(storage_path(path)) as reader:
             return materialize(reader.state, lambda _, array: array, {})
     if isinstance(into, SCALARS):
         raise CheckpointError(f"into={into!r} cannot be filled. Leave it out, or put it in a dict.")
@@ -103,30 +110,51 @@ def load(
             "a value in a tuple cannot be replaced. Make `into` a list or a dict."
         )
     ranks = ranks_of_call(alone)
-    return load_on(ranks, storage_path(path), into, strict, cast, timeout)
+    return load_on(ranks, storage_path(path), into, strict=strict, cast=cast, timeout=timeout)
 
 
 def load_on(
     ranks: ByteGather,
     folder: StoragePath,
     into: object,
+    *,
     strict: bool = True,
     cast: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Mismatch:
+    """Does what `load` does, among the given ranks."""
     with contextlib.ExitStack() as opened:
 
         def read() -> tuple[object, float]:
             reader = opened.enter_context(CheckpointReader(folder))
             return reader.state, reader.index.saved
 
-        agreement = RankSync(ranks, f"load {folder}", timeout)
-        return load_state(agreement, str(folder), read, into, strict, cast, not folder.is_local)
+        return load_state(
+            RankSync(ranks, f"load {folder}", timeout),
+            str(folder),
+            read,
+            into=into,
+            strict=strict,
+            cast=cast,
+            remote=not folder.is_local,
+        )
 
 
-@flatten.gc_paused()
+class _Report(TypedDict):
+    """What one rank tells the others of its `LoadPlan`."""
+
+    missing: list[str]
+    misshapen: list[str]
+    skipped: list[str]
+    adoptable: list[str]
+    # When the checkpoint that it sees was saved.
+    saved: float | None
+    numbered: dict[str, numbered.Groups]
+
+
+@gc_paused()
 def load_state(
-    agreement: RankSync,
+    sync: RankSync,
     source: str,
     read: Callable[[], tuple[object, float | None]],
     into: object,
@@ -135,138 +163,178 @@ def load_state(
     remote: bool = False,
     then: Callable[[], None] = lambda: None,
 ) -> Mismatch:
-    """`read` gives a state of lazy tensors, and when it was saved. `then` follows the filling."""
-    rank = agreement.rank
-    size = agreement.size
-    times: list[float | None] = []
-    matchings: list[LoadPlan] = []
+    """Fills `into` from a checkpoint or a snapshot. No rank changes it until all have a plan.
 
+    `read` returns a state of lazy tensors, and when it was saved. `source` names it in messages.
+    `then` runs after the filling, and its error too reaches every rank.
+    """
     saved: object = None
+    saved_time: float | None = None
+    plan: LoadPlan | None = None
 
-    def read_and_match() -> dict[str, Any]:
+    def make_plan() -> _Report:
+        nonlocal plan
+        plan = LoadPlan(
+            into, saved, Frameworks(into, cast), rank=sync.rank, size=sync.size, cast=cast
+        )
+        return _report(plan, saved_time)
+
+    def read_and_plan() -> _Report:
+        nonlocal saved, saved_time
+        saved, saved_time = read()
+        return make_plan()
+
+    def name_parameters_and_plan(reports: list[_Report]) -> _Report:
         nonlocal saved
-        saved, time = read()
-        times.append(time)
-        return match()
+        assert plan is not None
+        saved = _with_parameter_names(saved, plan, reports)
+        plan.release()
+        return make_plan()
 
-    def name_and_match(found: list[dict[str, Any]]) -> dict[str, Any]:
-        nonlocal saved
-        saved = _with_names(saved, matchings[0], found)
-        vars(matchings.pop()).clear()
-        return match()
+    def gather_reports(work: Callable[[], _Report]) -> list[_Report]:
+        replies = sync.gather_distinct(work)
+        assert plan is not None
+        return [theirs or _report(plan, saved_time) for _, theirs in replies]
 
-    def match() -> dict[str, Any]:
-        matchings.append(LoadPlan(into, saved, Frameworks(into, cast), rank, size, cast))
-        return findings()
-
-    def findings() -> dict[str, Any]:
-        lists = ("missing", "misshapen", "skipped", "adoptable")
-        found = {name: getattr(matchings[0], name) for name in lists}
-        groups = {values.name_of(key): own for key, own in matchings[0].numbered.items()}
-        return found | {"saved": times[0], "numbered": groups}
-
-    def gather_findings(work: Callable[[], object]) -> list[dict[str, Any]]:
-        return [theirs or findings() for _, theirs in agreement.gather_distinct(work)]
-
-    def fill() -> None:
-        _fill_all([fill[:2] for fill in matchings[0].fills.values()], agreement, remote)
-        matchings[0].finish()
+    def fill(unclaimed: list[str]) -> None:
+        assert plan is not None
+        plan.unclaimed.update(unclaimed)
+        _fill_all(list(plan.fills.values()), sync, remote=remote)
+        plan.finish()
         then()
 
     try:
-        found = gather_findings(read_and_match)
-        if any(finding.get("numbered") for finding in found):
-            found = gather_findings(partial(name_and_match, found))
-        if len({finding["saved"] for finding in found}) > 1:
+        reports = gather_reports(read_and_plan)
+        if any(report["numbered"] for report in reports):
+            log.debug("%s has optimizers with numbered parameters: naming them", source)
+            reports = gather_reports(partial(name_parameters_and_plan, reports))
+        if len({report["saved"] for report in reports}) > 1:
             raise CheckpointError(
                 f"the ranks see different checkpoints at {source}. It is being replaced, or the "
                 "nodes do not share that folder."
             )
-        unclaimed = _skipped_by_all([finding["skipped"] for finding in found])
-        matchings[0].unclaimed.update(unclaimed)
-        adopted = set(_union(found, "adoptable"))
-        unexpected = tuple(name for name in unclaimed if name not in adopted)
-        mismatch = Mismatch(_union(found, "missing"), unexpected, _union(found, "misshapen"))
+        unclaimed = _skipped_by_all([report["skipped"] for report in reports])
+        mismatch = _mismatch(reports, unclaimed)
         if mismatch and strict:
             advice = "Nothing was loaded. With strict=False, what fits is."
             error = MismatchError(f"{source} does not fit the state.\n{mismatch}\n{advice}")
             error.mismatch = mismatch
             raise error
-        if mismatch and rank == 0:
+        if mismatch and sync.rank == 0:
             log.warning("%s is loaded only in part.\n%s", source, mismatch)
-        agreement.gather(fill)
+        sync.gather(partial(fill, unclaimed))
         return mismatch
     finally:
-        for matching in matchings:
-            vars(matching).clear()  # Its closures refer back to it, and hold every tensor.
+        if plan is not None:
+            plan.release()
 
 
-def _with_names(saved: object, matching: LoadPlan, findings: list[dict[str, Any]]) -> object:
+def _report(plan: LoadPlan, saved_time: float | None) -> _Report:
+    return _Report(
+        missing=plan.missing,
+        misshapen=plan.misshapen,
+        skipped=plan.skipped,
+        adoptable=plan.adoptable,
+        saved=saved_time,
+        numbered={values.name_of(key): groups for key, groups in plan.numbered.items()},
+    )
+
+
+def _with_parameter_names(saved: object, plan: LoadPlan, reports: list[_Report]) -> object:
     """Keys each numbered optimizer by name, from what all ranks have in its groups."""
-    for key, own in matching.numbered.items():
-        reports = (finding["numbered"].get(values.name_of(key)) for finding in findings)
-        others = [
-            [[numbered.Member(*member) for member in group] for group in groups]
-            for groups in reports
-            if groups is not None
-        ]
-        saved = numbered.with_names(saved, key, values.shown(key), [own, *others])
+    for key, own_groups in plan.numbered.items():
+        each_ranks_groups = [own_groups]
+        for report in reports:
+            groups = report["numbered"].get(values.name_of(key))
+            if groups is not None:
+                # JSON has made lists of the members.
+                parsed = [[numbered.Member(*member) for member in group] for group in groups]
+                each_ranks_groups.append(parsed)
+        saved = numbered.with_names(saved, key, values.shown(key), each_ranks_groups)
     return saved
 
 
-def _union(findings: list[dict[str, Any]], kind: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for finding in findings for name in finding[kind]))
+def _mismatch(reports: list[_Report], unclaimed: list[str]) -> Mismatch:
+    adopted = set(_union(report["adoptable"] for report in reports))
+    return Mismatch(
+        missing=_union(report["missing"] for report in reports),
+        unexpected=tuple(name for name in unclaimed if name not in adopted),
+        misshapen=_union(report["misshapen"] for report in reports),
+    )
 
 
-def _skipped_by_all(lists: list[list[str]]) -> list[str]:
-    """A rank that skips a key skips all that is below it."""
-    sets = [set(names) for names in lists]
-    found = []
-    for name in dict.fromkeys(name for names in lists for name in names):
+def _union(lists: Iterable[list[str]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for names in lists for name in names))
+
+
+def _skipped_by_all(skipped_by_rank: list[list[str]]) -> list[str]:
+    """Returns the saved keys that no rank loads. A rank that skips a key skips all below it."""
+    skipped_sets = [set(names) for names in skipped_by_rank]
+    unclaimed = []
+    for name in _union(skipped_by_rank):
         steps = name.split("/")
-        above = {"/".join(steps[:depth]) for depth in range(1, len(steps) + 1)}
-        if not any(above.isdisjoint(names) for names in sets):
-            found.append(name)
-    return found
+        with_ancestors = {"/".join(steps[:depth]) for depth in range(1, len(steps) + 1)}
+        if all(with_ancestors & skipped for skipped in skipped_sets):
+            unclaimed.append(name)
+    return unclaimed
 
 
-def _fill_all(fills: list[tuple[LocalTensor, LazyTensor]], ranks: RankSync, remote: bool) -> None:
-    neighbours = (membership.current().local_world_size or ranks.size) if ranks.size > 1 else 1
-    threads = min(len(os.sched_getaffinity(0)) // neighbours, _MOST_THREADS)
-    threads = _MOST_THREADS if remote else threads
+def _fill_all(fills: list[TensorFill], sync: RankSync, *, remote: bool) -> None:
+    def run(fill: TensorFill) -> None:
+        fill_tensor(fill.target, fill.source, sync.rank)
+
+    # Remote reads mostly wait, so they need no cores.
+    threads = _MAX_THREADS if remote else min(_cores_per_rank(sync.size), _MAX_THREADS)
+    log.debug("filling %d tensors on %d threads", len(fills), max(threads, 1))
     if threads < 2:
-        for held, saved in fills:
-            fill_tensor(held, saved, ranks.rank)
+        for fill in fills:
+            run(fill)
         return
+    large = [fill for fill in fills if fill.source.nbytes >= _MIN_BYTES_FOR_THREAD]
     with ThreadPoolExecutor(threads) as pool:
-        large = [(held, saved) for held, saved in fills if saved.nbytes >= _WORTH_A_THREAD]
-        results = pool.map(lambda pair: fill_tensor(pair[0], pair[1], ranks.rank), large)
-        for held, saved in fills:
-            if saved.nbytes < _WORTH_A_THREAD:
-                fill_tensor(held, saved, ranks.rank)
+        results = pool.map(run, large)
+        for fill in fills:
+            if fill.source.nbytes < _MIN_BYTES_FOR_THREAD:
+                run(fill)
+        # Raises the first of the threads' errors.
         list(results)
 
 
-def fill_tensor(held: LocalTensor, saved: LazyTensor, rank: int) -> None:
-    layout = held.layout
-    shard = layout.shard(held.shape, rank) if layout else None
-    if not saved.nbytes or (layout and not (shard and shard.pieces)):
+def _cores_per_rank(world_size: int) -> int:
+    cores = len(os.sched_getaffinity(0))
+    if world_size == 1:
+        return cores
+    return cores // (membership.current().local_world_size or world_size)
+
+
+def fill_tensor(target: LocalTensor, saved: LazyTensor, rank: int) -> None:
+    """Reads this rank's shard of `saved` into `target`, and casts it if the dtypes differ."""
+    if not saved.nbytes:
         return
-
-    read = partial(saved.read_shard, shard) if shard else partial(saved.read, Box.whole(held.shape))
-    if layout and layout.partial and not layout.holds_first_term(rank):
-        held.memory.write(_fill_with_nothing)
-    elif saved.dtype is held.dtype:
-        held.memory.write(read)
+    layout = target.layout
+    read: Fill
+    if layout is None:
+        read = partial(saved.read, Box.whole(target.shape))
     else:
-        held.memory.write(partial(_fill_with_cast, read, saved.dtype, held.dtype))
+        shard = layout.shard(target.shape, rank)
+        if not (shard and shard.pieces):
+            return
+        read = partial(saved.read_shard, shard)
+
+    if layout and layout.partial and not layout.holds_first_term(rank):
+        target.memory.write(_fill_with_negative_zero)
+    elif saved.dtype is target.dtype:
+        target.memory.write(read)
+    else:
+        target.memory.write(partial(_fill_with_cast, read, saved.dtype, target.dtype))
 
 
-def _fill_with_nothing(out: Array) -> None:
-    # Adding negative zero changes no bit, not even of a zero.
+def _fill_with_negative_zero(out: Array) -> None:
+    # The other terms of a partial sum. Adding negative zero changes no bit, not even of a zero.
     out[...] = complex(-0.0, -0.0) if out.dtype.kind == "c" else -0.0
 
 
 def _fill_with_cast(read: Fill, saved: DType, wanted: DType, out: Array) -> None:
-    read(staged := np.empty(out.shape, saved.numpy))
+    staged = np.empty(out.shape, saved.numpy)
+    read(staged)
     out[...] = saved.cast(staged, wanted)

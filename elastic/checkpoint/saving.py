@@ -1,22 +1,22 @@
-"""`save`: the ranks agree on what there is, each writes its share, and rank 0 commits."""
+"""`save`: the ranks agree on what there is, each writes its shards, and rank 0 commits."""
 
+import logging
 import os
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, NoReturn, overload
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest
 
-from elastic.checkpoint import background as behind
+from elastic.checkpoint import background as background_saves
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.save_plan import Description
-from elastic.checkpoint.state import entries, flatten, values
+from elastic.checkpoint.state import entries, values
 from elastic.checkpoint.state.entries import SPREAD, Entries, TensorEntry, Value
-from elastic.checkpoint.state.flatten import FlatState, StateTable
+from elastic.checkpoint.state.flatten import FlatState, StateTable, gc_paused
 from elastic.checkpoint.state.tensors import Share, ranks_of_call
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import directory
@@ -27,7 +27,9 @@ from elastic.checkpoint.writer import StagedCheckpoint
 from elastic.dtypes import Array, as_bytes
 from elastic.formatting import name_ranks
 from elastic.sharding.box import Box
-from elastic.sharding.layout import Layout, Shard
+from elastic.sharding.layout import Layout
+
+log = logging.getLogger(__name__)
 
 _Path = str | os.PathLike[str]
 
@@ -65,35 +67,36 @@ def save(
     alone: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Future[None] | None:
-    """Write `state` to the folder or URL `path`. Every rank calls it, unless `alone`.
+    """Writes `state` to the folder or URL `path`. Every rank calls it, unless `alone`.
 
-    With `background` it returns once this rank's share is copied, and the future tells the rest.
+    With `background` it returns once this rank's shards are copied, and the future tells the rest.
     With `keep`, only that many checkpoints of like name stay beside it.
     """
     if keep is not None and keep < 1:
         raise CheckpointError(f"keep={keep} would keep nothing. Use 1 or more, or None for all.")
     # So that memory holds one copy at most, and no prune meets a save under way.
-    behind.wait()
+    background_saves.wait()
     ranks = ranks_of_call(alone)
-    with flatten.gc_paused():
+    with gc_paused():
+        operation = SaveOperation(state, storage_path(path), ranks, timeout=timeout, keep=keep)
         if not background:
-            SaveOperation(state, storage_path(path), ranks, timeout, keep).finish()
+            operation.finish()
             return None
-        saving = SaveOperation(state, storage_path(path), ranks, timeout, keep)
-        saving.copy_share()
-    return behind.start(saving.finish)
+        operation.copy_shards()
+    return background_saves.start(operation.finish)
 
 
 class Extras(NamedTuple):
-    """What a job's checkpoint has beside its state."""
+    """What a checkpoint of `job.steps` has beside the script's state."""
 
+    # The index's `job` field.
     job: dict[str, Any] | None = None
-    # For this rank's file.
+    # More tensors for this rank's file.
     slots: Sequence[TensorWrite] = ()
     # The name of the frozen weights, and the keys of this rank's.
     frozen: str | None = None
     frozen_keys: Container[Key] = ()
-    # Empty files in its folder.
+    # Empty files to put in its folder.
     marks: Sequence[str] = ()
     # Saved under `values.EXTRA`.
     state: dict[str, Any] | None = None
@@ -104,7 +107,13 @@ class Extras(NamedTuple):
 
 
 class SaveOperation:
-    _survey: StateTable
+    """One rank's side of one save. Every rank makes one, and calls `finish`.
+
+    Making it agrees with the other ranks on the entries, and on who writes which. Nothing is in
+    storage if that raises.
+    """
+
+    _table: StateTable
     _shares: dict[Key, Share]
 
     def __init__(
@@ -112,111 +121,123 @@ class SaveOperation:
         state: object,
         target: StoragePath,
         ranks: ByteGather,
+        *,
         timeout: float = DEFAULT_TIMEOUT,
         keep: int | None = None,
         extras: Extras | None = None,
     ) -> None:
-        """Does all but the writing. Nothing is in storage if this raises."""
-        self._extras = extras or Extras()
-        self._agreement = agreement = RankSync(ranks, f"save {target}", timeout)
+        self._sync = RankSync(ranks, f"save {target}", timeout)
         self._rank = ranks.rank
         self._keep = keep
+        self._extras = extras or Extras()
         self._copies: dict[Key, Array] = {}
         self._copy_error: Exception | None = None
-
-        # The program may change its folder before a background save ends.
+        # The script may change its working directory before a background save ends.
         target = target.absolute()
 
-        def describe() -> Entries:
-            behind.raise_unnoticed_failure()
-            flat = FlatState(state, ranks.rank, ranks.size, probe_tensors=False)
-            flat.add_extra(self._extras.state or {})
-            self._survey = flat.describe(self._extras.frozen_keys)
-            self._shares = flat.shares()
-            replacements = self._extras.replacements.items()
-            return self._survey.shared | {key: Value(encoded) for key, encoded in replacements}
+        _, descriptions = save_plan.exchange(self._sync, lambda: self._describe(state))
+        replies = self._sync.gather(lambda: self._begin(target, descriptions))
+        _, (token, staged) = replies[0]
+        self._checkpoint = StagedCheckpoint(target, token, staged)
+        descriptions += save_plan.of_each_rank(own for own, _ in replies)
 
-        def own_and_draft() -> object:
-            _check_has_all_parts(self._shares, tables, target, is_alone=ranks.size == 1)
-            draft = StagedCheckpoint.begin(target) if ranks.rank == 0 else None
-            own = self._survey.own
-            return own and entries.to_json(own), draft and (draft.token, draft.staged)
-
-        _, tables = save_plan.exchange(agreement, describe)
-        replies = agreement.gather(own_and_draft)
-        tables += save_plan.of_each_rank(own for own, _ in replies)
-        self._draft = StagedCheckpoint(target, *replies[0][1])
-        self._entries, assumed = save_plan.merge(tables)
-        if assumed and self._extras.compare:
-            self._extras.compare(self._entries, assumed)
-        elif assumed:
-            compare_replicas(agreement, self._survey, self._entries, assumed)
+        self._entries, assumed_replicated = save_plan.merge(descriptions)
+        if assumed_replicated and self._extras.compare:
+            self._extras.compare(self._entries, assumed_replicated)
+        elif assumed_replicated:
+            compare_replicas(self._sync, self._table, self._entries, assumed_replicated)
         save_plan.assign_writers(self._entries)
-        self._share = save_plan.tensors_written_by(self._entries, ranks.rank)
+        self._to_write = save_plan.tensors_written_by(self._entries, self._rank)
+        log.debug("rank %d writes %d tensors of %s", self._rank, len(self._to_write), target)
 
-    def copy_share(self) -> None:
-        """After this the state may change. A failure waits for `finish`, which tells the others."""
+    def copy_shards(self) -> None:
+        """Copies what this rank will write, so that the state may change before `finish`."""
         try:
-            self._copies = {key: np.array(self._to_write(key), order="C") for key in self._share}
+            self._copies = {key: np.array(self._shard(key), order="C") for key in self._to_write}
         except Exception as error:
+            # `finish` raises it, and so tells the other ranks.
             self._copy_error = error
-        self._survey.tensors.clear()
+        self._table.tensors.clear()
 
     def finish(self) -> None:
+        """Writes this rank's file. Once all ranks have, rank 0 commits the checkpoint."""
         try:
-            seals = self._agreement.gather(self._write)
+            digests = self._sync.gather(self._write)
         except BaseException:
-            self._draft.discard()
+            self._checkpoint.discard()
             raise
         finally:
             self._copies.clear()
-        self._agreement.gather(lambda: self._commit(seals) if self._rank == 0 else None)
+        self._sync.gather(lambda: self._commit(digests) if self._rank == 0 else None)
 
-    def _record(self, key: Key) -> TensorEntry:
-        record = self._entries[key]
-        assert isinstance(record, TensorEntry)
-        return record
+    def _describe(self, state: object) -> Entries:
+        background_saves.raise_unnoticed_failure()
+        flat = FlatState(state, self._rank, self._sync.size, probe_tensors=False)
+        flat.add_extra(self._extras.state or {})
+        self._table = flat.describe(self._extras.frozen_keys)
+        self._shares = flat.shares()
+        replaced = {key: Value(encoded) for key, encoded in self._extras.replacements.items()}
+        return self._table.shared | replaced
 
-    def _to_write(self, key: Key) -> Array:
+    def _begin(
+        self, target: StoragePath, descriptions: list[Description]
+    ) -> tuple[dict[str, Any], tuple[str, bool] | None]:
+        """Returns this rank's `PerRank` entries and, on rank 0, where the files will go."""
+        _check_has_all_parts(self._shares, descriptions, target, is_alone=self._sync.size == 1)
+        own = entries.to_json(self._table.own) if self._table.own else {}
+        if self._rank != 0:
+            return own, None
+        checkpoint = StagedCheckpoint.begin(target)
+        return own, (checkpoint.token, checkpoint.staged)
+
+    def _shard(self, key: Key) -> Array:
+        """Returns what this rank writes of a tensor."""
         if key in self._copies:
             return self._copies[key]
-        record = self._record(key)
-        array = self._survey.tensors[key].memory.read()
-        if record.replica != SPREAD:
-            return array
-        assert record.layout is not None
-        rows = Layout(record.layout.grid, entries.spreading(record.layout))
-        shard = rows.shard(array.shape, self._rank)
-        whole = Box.whole(array.shape)
-        return array[shard.pieces[0].box.slices_in(whole)] if shard and shard.pieces else array[:0]
-
-    def _chunks(self, key: Key, _: Shard) -> Iterator[memoryview]:
-        yield as_bytes(self._to_write(key))
+        entry = self._to_write[key]
+        local = self._table.tensors[key].memory.read()
+        if entry.replica != SPREAD:
+            return local
+        # Each replica writes some of the rows.
+        assert entry.layout is not None
+        by_rows = Layout(entry.layout.grid, entries.spreading(entry.layout))
+        rows = by_rows.shard(local.shape, self._rank)
+        if not (rows and rows.pieces):
+            return local[:0]
+        return local[rows.pieces[0].box.slices_in(Box.whole(local.shape))]
 
     def _write(self) -> FileDigest | None:
         if self._copy_error:
             raise self._copy_error
-        if self._share or self._extras.slots or self._rank == 0:
-            self._draft.prepare()
-        return self._draft.write_rank_file(
-            self._rank, self._entries, self._chunks, extra=self._extras.slots
+        if self._to_write or self._extras.slots or self._rank == 0:
+            self._checkpoint.prepare()
+        return self._checkpoint.write_rank_file(
+            self._rank,
+            self._entries,
+            lambda key, _: [as_bytes(self._shard(key))],
+            extra=self._extras.slots,
         )
 
-    def _commit(self, seals: list[Any]) -> None:
-        draft = self._draft
+    def _commit(self, replies: list[Any]) -> None:
+        checkpoint = self._checkpoint
         extras = self._extras
-        digests = {rank: FileDigest(*seal) for rank, seal in enumerate(seals) if seal}
-        finished = draft.index_of(digests, self._entries, len(seals))
-        draft.commit(replace(finished, job=extras.job, frozen=extras.frozen), extras.marks)
+        digests = {rank: FileDigest(*reply) for rank, reply in enumerate(replies) if reply}
+        index = checkpoint.index_of(digests, self._entries, world_size=len(replies))
+        checkpoint.commit(replace(index, job=extras.job, frozen=extras.frozen), extras.marks)
+        if self._keep is None:
+            return
         try:
-            if self._keep is not None:
-                directory.prune(draft.target, self._keep)
+            directory.prune(checkpoint.target, self._keep)
         except (OSError, CheckpointError) as error:
-            behind.log.warning("%s is saved, but older ones remain: %s", draft.target, error)
+            log.warning("%s is saved, but older ones remain: %s", checkpoint.target, error)
 
 
 def _check_has_all_parts(
-    shares: dict[Key, Share], tables: list[Description], target: StoragePath, *, is_alone: bool
+    shares: dict[Key, Share],
+    descriptions: list[Description],
+    target: StoragePath,
+    *,
+    is_alone: bool,
 ) -> None:
     """Refuses to save a model or an optimizer without the ranks that have the rest of it."""
     for key, share in shares.items():
@@ -227,39 +248,52 @@ def _check_has_all_parts(
                 f"{name} is spread over {name_ranks(share.ranks)}, so alone=True would save only "
                 f"this rank's part of it. Call save on every rank, without alone.{outcome}"
             )
-        holders = {rank for table in tables if key in table.table for rank in table.ranks}
-        if absent := [rank for rank in share.ranks if rank not in holders]:
+        holders: set[int] = set()
+        for description in descriptions:
+            if key in description.table:
+                holders.update(description.ranks)
+        absent = [rank for rank in share.ranks if rank not in holders]
+        if absent:
             raise CheckpointError(
                 f"a part of {name} is on {name_ranks(absent)}, whose state lacks it. Put it in "
                 "the state of every rank, under one key."
             )
 
 
-def compare_replicas(
-    agreement: RankSync, survey: StateTable, table: Entries, keys: list[Key]
-) -> None:
-    """Refuses a tensor that counts as replicated, and is not."""
-    mine: dict[str, dict[int, str]] = {}
+def compare_replicas(sync: RankSync, table: StateTable, merged: Entries, keys: list[Key]) -> None:
+    """Refuses a tensor that counts as replicated, and is not. Every rank calls it.
 
-    def digest() -> dict[str, str]:
-        groups: dict[Layout, int] = {}
+    The ranks that should hold the same shards send one digest for all of them. Only if two differ
+    do they send one for each tensor, to name it.
+    """
+    # For each set of replicas that this rank is in: each tensor's digest, by its index in `keys`.
+    tensor_digests: dict[str, dict[int, str]] = {}
+
+    def digest_by_replica_set() -> dict[str, str]:
+        layout_numbers: dict[Layout, int] = {}
         for number, key in enumerate(keys):
-            record = table[key]
-            assert isinstance(record, TensorEntry) and record.layout is not None
-            layout = record.layout
-            group = groups.setdefault(layout, len(groups))
-            if agreement.rank in layout.grid:
-                data = as_bytes(survey.tensors[key].memory.read())
-                shard = f"{group}/{layout.first_replica(agreement.rank)}"
-                mine.setdefault(shard, {})[number] = xxh3_64(data).hexdigest()
-        return {k: xxh3_64_hexdigest("".join(v.values()).encode()) for k, v in mine.items()}
+            entry = merged[key]
+            assert isinstance(entry, TensorEntry) and entry.layout is not None
+            layout = entry.layout
+            layout_number = layout_numbers.setdefault(layout, len(layout_numbers))
+            if sync.rank in layout.grid:
+                replica_set = f"{layout_number}/{layout.first_replica(sync.rank)}"
+                data = as_bytes(table.tensors[key].memory.read())
+                tensor_digests.setdefault(replica_set, {})[number] = xxh3_64_hexdigest(data)
+        return {
+            replica_set: xxh3_64_hexdigest("".join(digests.values()).encode())
+            for replica_set, digests in tensor_digests.items()
+        }
 
-    firsts: dict[str, tuple[int, str]] = {}
-    for rank, digests in enumerate(agreement.gather(digest)):
-        for shard, found in digests.items():
-            first, expected = firsts.setdefault(shard, (rank, found))
-            if found != expected:
-                both = agreement.rank in (first, rank)
-                each = agreement.gather(partial(dict, mine[shard] if both else {}))
-                number = next(n for n in each[first] if each[first][n] != each[rank][n])
-                save_plan.refuse(keys[int(number)], first, rank)
+    def refuse(replica_set: str, one: int, other: int) -> NoReturn:
+        mine = tensor_digests[replica_set] if sync.rank in (one, other) else {}
+        gathered = sync.gather(lambda: mine)
+        number = next(n for n in gathered[one] if gathered[one][n] != gathered[other][n])
+        save_plan.refuse(keys[int(number)], one, other)
+
+    first_seen: dict[str, tuple[int, str]] = {}
+    for rank, digests in enumerate(sync.gather(digest_by_replica_set)):
+        for replica_set, digest in digests.items():
+            first_rank, expected = first_seen.setdefault(replica_set, (rank, digest))
+            if digest != expected:
+                refuse(replica_set, first_rank, rank)

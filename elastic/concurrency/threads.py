@@ -24,11 +24,16 @@ def start_thread(work: Callable[..., object], *arguments: object, name: str | No
     threading.Thread(target=work, args=arguments, name=name, daemon=True).start()
 
 
-def in_thread(work: Callable[..., _T], *arguments: object, name: str | None = None) -> Future[_T]:
-    """Runs `work(*arguments)` on a thread of its own. The future has its result or error."""
+def in_thread(
+    work: Callable[..., _T], *arguments: object, name: str | None = None, daemon: bool = True
+) -> Future[_T]:
+    """Runs `work(*arguments)` on a thread of its own. The future has its result or error.
+
+    Without `daemon`, the process waits for it at exit.
+    """
     future: Future[_T] = _running_future()
     job = functools.partial(work, *arguments)
-    start_thread(_run, job, future, name=name)
+    threading.Thread(target=_run, args=(job, future), name=name, daemon=daemon).start()
     return future
 
 

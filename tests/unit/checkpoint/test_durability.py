@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -250,11 +251,12 @@ def test_a_background_save_ends_before_python_does_and_its_failure_fails_it(tmp_
 
 def test_later_calls_see_a_background_save_wherever_the_program_goes(tmp_path, monkeypatch):
     save(state_of(1), tmp_path / "run/step-1")
-    join = threading.Thread.join
+    result = Future.result
     go = threading.Event()
     writing = StoragePath.writing
     monkeypatch.setattr(StoragePath, "writing", lambda self: go.wait(DEADLINE) and writing(self))
-    monkeypatch.setattr(threading.Thread, "join", lambda self: go.set() or join(self))
+    # The save goes on only once something waits for it.
+    monkeypatch.setattr(Future, "result", lambda self: go.set() or result(self))
     monkeypatch.chdir(tmp_path)
 
     save(state_of(2), "run/step-2", background=True)

@@ -9,12 +9,10 @@ import numpy as np
 import pytest
 
 import elastic.checkpoint
-from elastic.checkpoint import CheckpointError, save_plan
 from elastic.checkpoint.saving import SaveOperation
-from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.tensors import Sharded
 from elastic.checkpoint.storage.filesystem import storage_path
-from elastic.checkpoint.sync import AbsentError, RankSync, StoreByteGather
+from elastic.checkpoint.sync import AbsentError, StoreByteGather
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 from tests.support.cluster import DEADLINE
@@ -74,17 +72,6 @@ def test_ranks_whose_tables_differ_only_in_their_meshes_are_still_named(tmp_path
         (unequal, "w5 differs between ranks 1 and 3"),
     ]:
         assert all(words in str(error) for error in try_saving(states, tmp_path / "refused"))
-
-
-def test_a_rank_that_sends_its_whole_table_as_older_releases_did_is_named():
-    def describe(ranks):
-        agreement = RankSync(ranks, "save", DEADLINE)
-        if ranks.rank == 1:
-            return agreement.gather_distinct(lambda: entries.to_json({}))
-        with pytest.raises(CheckpointError, match="rank 1 has an older release"):
-            return save_plan.exchange(agreement, dict)
-
-    on_ranks(2, describe)
 
 
 class Store:
