@@ -10,4 +10,5 @@ class DamagedError(CheckpointError):
 
     @classmethod
     def of(cls, file: object, why: object) -> "DamagedError":
+        """Builds the usual message for a damaged file."""
         return cls(f"{file} is damaged: {why}. Restore it, or use an earlier checkpoint.")

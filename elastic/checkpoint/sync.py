@@ -1,4 +1,8 @@
-"""How the ranks of one save or load agree, and learn of each other's failures."""
+"""How the ranks of one save or load exchange results, and learn of each other's failures.
+
+`RankSync` does that on any `ByteGather`, an all-gather of bytes. `StoreByteGather` goes through
+the job's store, and `GroupByteGather` through a group of `elastic.collectives`.
+"""
 
 import json
 import struct
@@ -12,20 +16,31 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.collectives.group import Group
-from elastic.collectives.store import missing_keys
-from elastic.concurrency import backoff
+from elastic.collectives.store import Store, missing_keys
+from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.formatting import name_ranks, seconds
 
 DEFAULT_TIMEOUT = 600.0
 
+# Up to this many ranks, it does not pay to use the fact that most send the same.
+_FEW_RANKS = 16
+# TCPStore refuses a value over 8 MiB.
+_MAX_VALUE_BYTES = 4 << 20
+_CHUNK_COUNT = struct.Struct("<I")
+_LENGTH_BYTES = 8
+# Most messages fit in this, with their length, and so need one collective.
+_HEAD_BYTES = 256
+
 
 class AbsentError(Exception):
+    """Some ranks did not join an all-gather in time."""
+
     def __init__(self, ranks: list[int]) -> None:
         self.ranks = ranks
 
 
 class ByteGather(Protocol):
-    """Made for one call. It must not disturb the training's collectives, on any thread."""
+    """The ranks of one call. It must not disturb the training's collectives, on any thread."""
 
     @property
     def rank(self) -> int: ...
@@ -34,10 +49,12 @@ class ByteGather(Protocol):
     def size(self) -> int: ...
 
     def all_gather(self, data: bytes, timeout: float) -> list[bytes]:
-        """Raises `AbsentError`, or `ConnectionError`."""
+        """Returns each rank's data. Raises `AbsentError`, or `ConnectionError`."""
 
 
 class SingleRank:
+    """The `ByteGather` of a process that acts alone."""
+
     rank = 0
     size = 1
 
@@ -46,6 +63,8 @@ class SingleRank:
 
 
 class RankSync:
+    """Runs the steps of one save or load on all ranks, so that all succeed or all raise."""
+
     def __init__(self, ranks: ByteGather, action: str, timeout: float) -> None:
         """`action` reads like "save /checkpoints/step-10"."""
         self.rank = ranks.rank
@@ -56,9 +75,9 @@ class RankSync:
         self._rounds = 0
 
     def gather(self, work: Callable[[], object]) -> list[Any]:
-        """Each rank's result, through JSON. If `work` raises on any, this does on all.
+        """Runs `work`, and returns each rank's result. If it raises on any, this does on all.
 
-        Equal results may be one object.
+        Results travel as JSON, and equal ones may be one object.
         """
         failure = None
         try:
@@ -69,18 +88,23 @@ class RankSync:
         try:
             replies = self._exchange(reply)
         except CheckpointError:
+            # This rank's own failure says more than that the others have gone.
             if failure is None:
                 raise
         if failure is not None:
             raise failure
-        if failed := [rank for rank, reply in enumerate(replies) if "error" in reply]:
+        failed = [rank for rank, reply in enumerate(replies) if "error" in reply]
+        if failed:
             first = replies[failed[0]]
             kind = DamagedError if first["damaged"] else CheckpointError
             raise kind(f"{name_ranks(failed)} failed to {self._action}: {first['error']}")
         return [reply["result"] for reply in replies]
 
     def gather_distinct(self, work: Callable[[], object]) -> list[tuple[list[int], Any]]:
-        """Each distinct result with its ranks, or None for ours. Only one of them sends it."""
+        """Like `gather`, but a result that several ranks have is sent once.
+
+        Returns each distinct result with its ranks. This rank's own result comes as None.
+        """
         mine = ""
 
         def digest() -> str:
@@ -88,14 +112,17 @@ class RankSync:
             mine = json.dumps(work(), separators=(",", ":"))
             return xxh3_128_hexdigest(mine.encode())
 
-        groups: dict[str, list[int]] = {}
-        for rank, found in enumerate(self.gather(digest)):
-            groups.setdefault(found, []).append(rank)
-        teams = list(groups.values())
-        texts = []
-        if len(teams) > 1:
-            texts = self.gather(lambda: mine * any(team[0] == self.rank for team in teams))
-        return [(t, None if self.rank in t else json.loads(texts[t[0]])) for t in teams]
+        by_digest: dict[str, list[int]] = {}
+        for rank, its_digest in enumerate(self.gather(digest)):
+            by_digest.setdefault(its_digest, []).append(rank)
+        groups = list(by_digest.values())
+        if len(groups) == 1:
+            return [(groups[0], None)]
+        is_sender = any(ranks[0] == self.rank for ranks in groups)
+        texts = self.gather(lambda: mine if is_sender else "")
+        return [
+            (ranks, None if self.rank in ranks else json.loads(texts[ranks[0]])) for ranks in groups
+        ]
 
     def _exchange(self, reply: dict[str, object]) -> list[Any]:
         self._rounds += 1
@@ -134,23 +161,17 @@ class RankSync:
         return wrapped
 
 
-# MERGED
-# An all-gather through the job's store.
-#
-# A collective could not say who is missing, nor run on a thread beside the training's own.
-
-
-_LONGEST_PAUSE = 0.05
-# Every rank fetches all the parts, and those of many ranks are mostly the same.
-_MOST_UNCOMPRESSED = 16
-# TCPStore refuses a value over 8 MiB.
-_LARGEST_VALUE = 4 << 20
-
-
 class StoreByteGather:
+    """An all-gather through the job's store.
+
+    A collective could not say who is missing, nor run on a thread beside the training's own. It
+    polls, since the store's own wait would hold its connection against other threads, and ignore
+    Ctrl-C.
+    """
+
     def __init__(
         self,
-        store: Any,
+        store: Store,
         rank: int,
         size: int,
         *,
@@ -176,40 +197,48 @@ class StoreByteGather:
             raise ConnectionError(f"the store on rank 0's node has gone ({why}).") from None
 
     def _next_call(self) -> str:
-        """A rank that missed a call which the others gave up on falls back into step here."""
+        """Returns the prefix of this call's keys. It skips calls that the others gave up on."""
         while True:
             number = self._store.add(f"{self._name}/of/{self.rank}", 1)
             call = f"{self._name}/{number}"
             if not self._store.check([f"{call}/abandoned"]):
                 return call
 
-    def _gather(self, folder: str, data: bytes, deadline: float) -> list[bytes]:
-        """The last to come joins the parts, so the store sees a few messages for each rank."""
+    def _gather(self, prefix: str, data: bytes, deadline: float) -> list[bytes]:
+        # The last to come joins the parts, so the store sees a few messages for each rank.
         store = self._store
-        parts = [f"{folder}/{rank}" for rank in range(self.size)]
-        self._put(parts[self.rank], data)
-        if store.add(f"{folder}/came", 1) == self.size:
-            gathered = [self._get(part) for part in parts]
-            self._put(f"{folder}/all", _join(gathered))
-        elif self._await(f"{folder}/all", deadline):
-            gathered = _split(self._get(f"{folder}/all"), self.size)
+        part_keys = [f"{prefix}/{rank}" for rank in range(self.size)]
+        self._put(part_keys[self.rank], data)
+        is_last = store.add(f"{prefix}/came", 1) == self.size
+        if is_last:
+            gathered = [self._get(key) for key in part_keys]
+            self._put(f"{prefix}/all", _join(gathered))
         else:
-            store.set(f"{self._call}/abandoned", b"")
-            absent = missing_keys(store.check, parts)
-            # If all came, the last has died before joining the parts.
-            raise AbsentError(absent or [rank for rank in range(self.size) if rank != self.rank])
+            has_come = self._wait_for(f"{prefix}/all", deadline)
+            if not has_come:
+                store.set(f"{self._call}/abandoned", b"")
+                # If all came, the last has died before joining the parts.
+                others = [rank for rank in range(self.size) if rank != self.rank]
+                raise AbsentError(missing_keys(store.check, part_keys) or others)
+            gathered = _split(self._get(f"{prefix}/all"), self.size)
 
-        self._delete(parts[self.rank])
-        store.add(f"{folder}/left", 1)
-        # Rank 0's process may serve the store, so it must not exit while others still read.
-        if self.rank == 0 and _poll(lambda: store.add(f"{folder}/left", 0) == self.size, deadline):
-            self._delete(f"{folder}/all")
-            store.delete_key(f"{folder}/came")
-            store.delete_key(f"{folder}/left")
+        self._delete(part_keys[self.rank])
+        store.add(f"{prefix}/left", 1)
+        if self.rank == 0:
+            self._clean_up(prefix, deadline)
         return gathered
 
-    def _await(self, key: str, deadline: float) -> bool:
-        """Returns whether the key has come."""
+    def _clean_up(self, prefix: str, deadline: float) -> None:
+        # Rank 0's process may serve the store, so it must not exit while others still read.
+        store = self._store
+        all_have_left = _poll(lambda: store.add(f"{prefix}/left", 0) == self.size, deadline)
+        if all_have_left:
+            self._delete(f"{prefix}/all")
+            store.delete_key(f"{prefix}/came")
+            store.delete_key(f"{prefix}/left")
+
+    def _wait_for(self, key: str, deadline: float) -> bool:
+        """Waits for a key, and returns whether it has come."""
         has_come = False
 
         def is_over() -> bool:
@@ -219,82 +248,84 @@ class StoreByteGather:
             has_come = self._store.check([key])
             return has_come or is_hopeless
 
-        _poll(is_over, deadline, self.size)
+        _poll(is_over, deadline, pollers=self.size)
         return has_come
 
     def _put(self, key: str, data: bytes) -> None:
-        first, *rest = (
-            data[at : at + _LARGEST_VALUE] for at in range(0, len(data), _LARGEST_VALUE)
-        )
-        for number, chunk in enumerate(rest):
-            self._store.set(f"{key}+{number}", chunk)
-        self._store.set(key, struct.pack("<I", len(rest)) + first)
+        """Stores data of any length. The key itself is set last, and counts the further chunks."""
+        starts = range(_MAX_VALUE_BYTES, len(data), _MAX_VALUE_BYTES)
+        for number, start in enumerate(starts):
+            self._store.set(f"{key}+{number}", data[start : start + _MAX_VALUE_BYTES])
+        self._store.set(key, _CHUNK_COUNT.pack(len(starts)) + data[:_MAX_VALUE_BYTES])
 
     def _get(self, key: str) -> bytes:
         head = self._store.get(key)
-        rest = (self._store.get(f"{key}+{n}") for n in range(struct.unpack_from("<I", head)[0]))
-        return b"".join([head[4:], *rest])
+        (further_chunks,) = _CHUNK_COUNT.unpack_from(head)
+        rest = [self._store.get(f"{key}+{number}") for number in range(further_chunks)]
+        return b"".join([head[_CHUNK_COUNT.size :], *rest])
 
     def _delete(self, key: str) -> None:
         self._store.delete_key(key)
         number = 0
-        while self._store.check([f"{key}+{number}"]) and self._store.delete_key(f"{key}+{number}"):
+        while self._store.check([f"{key}+{number}"]):
+            # Some stores cannot delete.
+            was_deleted = self._store.delete_key(f"{key}+{number}")
+            if not was_deleted:
+                return
             number += 1
 
 
 def _join(parts: list[bytes]) -> bytes:
-    joined = b"".join([struct.pack(f"<{len(parts)}Q", *map(len, parts)), *parts])
-    return zlib.compress(joined, 1) if len(parts) > _MOST_UNCOMPRESSED else joined
+    lengths = struct.pack(f"<{len(parts)}Q", *map(len, parts))
+    joined = b"".join([lengths, *parts])
+    # Every rank fetches all the parts, and those of many ranks are mostly the same.
+    return zlib.compress(joined, 1) if len(parts) > _FEW_RANKS else joined
 
 
 def _split(joined: bytes, count: int) -> list[bytes]:
-    joined = zlib.decompress(joined) if count > _MOST_UNCOMPRESSED else joined
+    if count > _FEW_RANKS:
+        joined = zlib.decompress(joined)
     parts = []
-    at = 8 * count
+    start = _LENGTH_BYTES * count
     for length in struct.unpack_from(f"<{count}Q", joined):
-        parts.append(joined[at : (at := at + length)])
+        parts.append(joined[start : start + length])
+        start += length
     return parts
 
 
-def _poll(ready: Callable[[], bool], deadline: float, pollers: int = 1) -> bool:
-    """The store's own wait would hold its connection against other threads, and ignore Ctrl-C."""
-    began = time.monotonic()
-    while not ready():
-        if (now := time.monotonic()) > deadline:
-            return False
-        backoff.pause(min(max((now - began) / 20, 0.0002), _LONGEST_PAUSE), pollers)
-    return True
-
-
-# MERGED
-# An all-gather of bytes on a group, which unlike a store sees a rank's death at once.
-
-
-# Most messages fit, with their length, and so need one call.
-_HEAD = 256
-# Among more ranks it pays to ask first whether all say the same, as they mostly do.
-_FEW_RANKS = 16
+def _poll(is_ready: Callable[[], bool], deadline: float, pollers: int = 1) -> bool:
+    backoff = Backoff(first=0.0002, growth=1.05, pollers=pollers)
+    return wait_until(is_ready, deadline - time.monotonic(), backoff)
 
 
 class GroupByteGather:
+    """An all-gather on a group, which unlike a store sees a rank's death at once."""
+
     def __init__(self, group: Group) -> None:
         self.rank = group.rank
         self.size = group.size
         self._group = group
 
     def all_gather(self, data: bytes, timeout: float) -> list[bytes]:
-        """The group's own timeout holds."""
+        """Ignores `timeout`: the group's own holds."""
         if self.size > _FEW_RANKS and self._is_everywhere(data):
             return [data] * self.size
-        data = len(data).to_bytes(8) + data
-        heads = self._gather(data[:_HEAD].ljust(_HEAD), [_HEAD] * self.size)
-        ends = [8 + int.from_bytes(head[:8]) for head in heads]
-        rests = self._gather(data[_HEAD:], [max(end - _HEAD, 0) for end in ends])
-        return [(head + rest)[8:end] for head, rest, end in zip(heads, rests, ends, strict=True)]
+        message = len(data).to_bytes(_LENGTH_BYTES) + data
+        own_head = message[:_HEAD_BYTES].ljust(_HEAD_BYTES)
+        heads = self._gather(own_head, [_HEAD_BYTES] * self.size)
+        ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES]) for head in heads]
+        rests = self._gather(message[_HEAD_BYTES:], [max(end - _HEAD_BYTES, 0) for end in ends])
+        return [
+            (head + rest)[_LENGTH_BYTES:end]
+            for head, rest, end in zip(heads, rests, ends, strict=True)
+        ]
 
     def _is_everywhere(self, data: bytes) -> bool:
+        """Returns whether all ranks have the same data, for the price of one small all-reduce."""
         digest = np.frombuffer(xxh3_128_digest(data), np.int64)
-        self._group.all_reduce(bits := np.stack([digest, ~digest]), "or")
+        bits = np.stack([digest, ~digest])
+        self._group.all_reduce(bits, "or")
+        # The digests differ if some rank has a bit set, and another has it clear.
         return not (bits[0] & bits[1]).any()
 
     def _gather(self, data: bytes, sizes: list[int]) -> list[bytes]:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from elastic.checkpoint.convert.rules import read_rules
+from elastic.checkpoint.convert.rules_parser import read_rules
 from tests.docs import stage
 from tests.docs.enrolment import LONG, NOT_RUN, RUN
 from tests.docs.pages import BLOCKS, ROOT, find_block

@@ -1,1 +1,1 @@
-"""`elastic-ckpt`."""
+"""`elastic-ckpt`, which inspects, compares, reshards and converts checkpoints of any format."""

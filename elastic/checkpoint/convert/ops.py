@@ -1,4 +1,8 @@
-"""Operations on lazy tensors. Each reads only what a box needs, and raises `LayoutError`."""
+"""Operations on lazy tensors, which read only what the box that is asked for needs.
+
+Each result has the layout that `elastic.sharding.spmd` derives. They raise `LayoutError` for
+shapes that do not fit.
+"""
 
 import bisect
 import itertools
@@ -18,6 +22,7 @@ from elastic.sharding.layout import Layout, Split
 
 _Read = Callable[[Box, Array], None]
 
+# What a transpose reads at once, and what all of them keep between reads.
 _BAND_BYTES = 32 << 20
 _KEPT_BYTES = 4 * _BAND_BYTES
 # Rows that are turned into columns together, while they are in the cache.
@@ -25,15 +30,18 @@ _TILE = 64
 
 
 def split(tensor: LazyTensor, sections: int | Shape, dim: int = 0) -> list[LazyTensor]:
+    """Splits a dimension into that many equal sections, or sections of those lengths."""
     rule = spmd.Sections(sections, dim)
     lengths = [shape[dim] for shape in rule.shapes(tensor.shape)]
     dim = dim % len(tensor.shape)
     whole = Box.whole(tensor.shape)
-    places = zip(itertools.accumulate([0, *lengths]), lengths, strict=False)
-    return _outputs(rule, [tensor], [_window(tensor, whole.along(dim, *at)) for at in places])
+    starts = itertools.accumulate([0, *lengths[:-1]])
+    boxes = [whole.along(dim, start, length) for start, length in zip(starts, lengths, strict=True)]
+    return _outputs(rule, [tensor], [tensor.window(box).read for box in boxes])
 
 
 def concat(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    """Joins tensors along a dimension that they have."""
     rule = spmd.Concat(dim)
     (shape,) = rule.shapes(*(tensor.shape for tensor in tensors))
     dim %= len(shape)
@@ -53,6 +61,7 @@ def concat(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
 
 
 def stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    """Joins tensors along a new dimension."""
     rule = spmd.Stack(dim)
     (shape,) = rule.shapes(*(tensor.shape for tensor in tensors))
     dim %= len(shape)
@@ -66,6 +75,7 @@ def stack(tensors: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
 
 
 def unstack(tensor: LazyTensor, dim: int = 0) -> list[LazyTensor]:
+    """Undoes `stack`."""
     dim = spmd.dim_of(dim, len(tensor.shape))
 
     def reader(index: int) -> _Read:
@@ -80,62 +90,71 @@ def unstack(tensor: LazyTensor, dim: int = 0) -> list[LazyTensor]:
 
 
 def transpose(tensor: LazyTensor, dims: Shape) -> LazyTensor:
+    """Permutes the dimensions."""
     rule = spmd.Transpose(dims)
     order = rule.order(len(tensor.shape))
-    back = tuple(map(order.index, range(len(order))))
+    inverse = tuple(map(order.index, range(len(order))))
 
     def read(box: Box, out: Array) -> None:
-        source = Box(*(tuple(side[dim] for dim in back) for side in box))
-        target = out.transpose(back)
+        source = Box(*(tuple(side[dim] for dim in inverse) for side in box))
+        target = out.transpose(inverse)
+        # If the last dimension stays last, rows stay rows, and can be read directly.
         if not order or order[-1] == len(order) - 1:
             tensor.read(source, target)
             return
         for slab in source.slabs(_BAND_BYTES // tensor.dtype.size):
-            found = np.moveaxis(_bands.read(tensor, slab), order[-1], 0)
+            found = np.moveaxis(_band_cache.read(tensor, slab), order[-1], 0)
             wanted = np.moveaxis(target[slab.slices_in(source)], order[-1], 0)
             step = max(_TILE, _TILE**3 * len(found) // found.size // 16)
-            for at in range(0, len(found), step):
-                wanted[at : at + step] = found[at : at + step]
+            for row in range(0, len(found), step):
+                wanted[row : row + step] = found[row : row + step]
 
     return _outputs(rule, [tensor], [read])[0]
 
 
 def reshape(tensor: LazyTensor, shape: Shape) -> LazyTensor:
+    """Gives the same elements another shape."""
     rule = spmd.Reshape(shape)
-    old = tensor.shape
-    (new,) = rule.shapes(tensor.shape)
-    groups = list(spmd.regrouped(old, new)) if prod(old) else []
+    old_shape = tensor.shape
+    (new_shape,) = rule.shapes(old_shape)
+    # Runs of old and of new dimensions that have the same elements. Each is reshaped by itself.
+    groups = list(spmd.regrouped(old_shape, new_shape)) if prod(old_shape) else []
 
-    def fill(box: Box, out: Array) -> None:
-        grouped = out.reshape([prod(_of(box.shape, dims)) for _, dims in groups])
-        each = [
-            _same_elements(_of(old, was), _of(new, now), Box(*(_of(side, now) for side in box)))
-            for was, now in groups
-        ]
-        for found in itertools.product(*each):
-            source = Box(*(sum((part[side] for _, part in found), ()) for side in (0, 1)))
-            part = grouped[tuple(at for at, _ in found)] if found else grouped
+    def read_contiguous(box: Box, out: Array) -> None:
+        flat_groups = out.reshape([prod(_of(box.shape, new_dims)) for _, new_dims in groups])
+        parts_by_group = []
+        for old_dims, new_dims in groups:
+            wanted = Box(_of(box.offsets, new_dims), _of(box.shape, new_dims))
+            parts = _same_elements(_of(old_shape, old_dims), _of(new_shape, new_dims), wanted)
+            parts_by_group.append(parts)
+        for combination in itertools.product(*parts_by_group):
+            offsets = tuple(offset for _, part in combination for offset in part.offsets)
+            lengths = tuple(length for _, part in combination for length in part.shape)
+            ranges = tuple(flat_range for flat_range, _ in combination)
+            target = flat_groups[ranges] if ranges else flat_groups
             # Dividing dimensions never copies.
-            tensor.read(source, part.reshape(source.shape))
+            tensor.read(Box(offsets, lengths), target.reshape(lengths))
 
     def read(box: Box, out: Array) -> None:
         if out.flags.c_contiguous and out.size:
-            fill(box, out)
+            read_contiguous(box, out)
             return
         for slab in box.slabs(SLAB_BYTES // out.itemsize):
-            fill(slab, packed := np.empty(slab.shape, out.dtype))
-            out[slab.slices_in(box)] = packed
+            staged = np.empty(slab.shape, out.dtype)
+            read_contiguous(slab, staged)
+            out[slab.slices_in(box)] = staged
 
     return _outputs(rule, [tensor], [read])[0]
 
 
 def take(tensor: LazyTensor, dims: Shape, starts: Shape, stops: Shape) -> LazyTensor:
-    """A slice."""
+    """Slices each of `dims` from its start to its stop."""
     rule = spmd.Slice(dims, starts, stops)
-    return _outputs(rule, [tensor], [_window(tensor, rule.box(tensor.shape))])[0]
+    return _outputs(rule, [tensor], [tensor.window(rule.box(tensor.shape)).read])[0]
 
 
 def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    """Converts the elements. Returns the tensor itself if it has that dtype."""
     if dtype is tensor.dtype:
         return tensor
 
@@ -147,7 +166,7 @@ def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
 
 
 def fuse(tensors: Sequence[LazyTensor], dim: int = 0, groups: int = 1) -> LazyTensor:
-    """With groups, interleaved: each tensor's first group, then each one's second, and so on."""
+    """Concatenates by groups: each tensor's first group, then each one's second, and so on."""
     if groups == 1:
         return concat(tensors, dim)
     (shape,) = spmd.Concat(dim).shapes(*(tensor.shape for tensor in tensors))
@@ -156,12 +175,12 @@ def fuse(tensors: Sequence[LazyTensor], dim: int = 0, groups: int = 1) -> LazyTe
 
 
 def unfuse(tensor: LazyTensor, lengths: Shape, dim: int = 0, groups: int = 1) -> list[LazyTensor]:
-    """Undoes `fuse`. Pieces are cut over the axis that the fused dimension was."""
+    """Undoes `fuse`. Pieces are sharded over the axis that the fused dimension was."""
     shapes = spmd.Sections(lengths, dim).shapes(tensor.shape)
     dim %= len(tensor.shape)
     lengths = tuple(shape[dim] for shape in shapes)
     if groups == 1:
-        return split(_cut_by_parts(tensor, dim, lengths), lengths, dim)
+        return split(_sharded_by_parts(tensor, dim, lengths), lengths, dim)
     if any(length % groups for length in lengths):
         raise LayoutError(f"lengths {list(lengths)} do not all divide into {groups} groups")
     pieces = split(_grouped(tensor, dim, groups), tuple(n // groups for n in lengths), dim + 1)
@@ -175,26 +194,34 @@ def _grouped(tensor: LazyTensor, dim: int, groups: int) -> LazyTensor:
     return reshape(tensor, (*shape[:dim], groups, shape[dim] // groups, *shape[dim + 1 :]))
 
 
-def _cut_by_parts(tensor: LazyTensor, dim: int, parts: Shape) -> LazyTensor:
-    """A lazy tensor takes any layout for free, so a split need not cost it its plan."""
+def _sharded_by_parts(tensor: LazyTensor, dim: int, parts: Shape) -> LazyTensor:
+    """Shards each part of `dim` by itself, so that the pieces of a split stay sharded.
+
+    A lazy tensor takes any layout for free.
+    """
     layout = tensor.layout
-    first = next((cut for cut in layout.splits if cut.dim == dim), None) if layout else None
-    if layout is None or first is None or first.parts:
+    if layout is None:
         return tensor
-    cuts = (*(cut for cut in layout.splits if cut.dim != dim), Split(first.axis, dim, parts))
-    return replace(tensor, layout=Layout(layout.grid, cuts))
+    first = next((each for each in layout.splits if each.dim == dim), None)
+    if first is None or first.parts:
+        return tensor
+    others = [each for each in layout.splits if each.dim != dim]
+    return replace(tensor, layout=Layout(layout.grid, (*others, Split(first.axis, dim, parts))))
 
 
 def _outputs(
     rule: spmd.Rule, inputs: Sequence[LazyTensor], reads: Sequence[_Read]
 ) -> list[LazyTensor]:
+    """Makes an operation's results, with the shapes and layouts that its rule gives them."""
     first = inputs[0]
     shapes = rule.shapes(*(tensor.shape for tensor in inputs))
-    if odd := next((tensor for tensor in inputs if tensor.dtype is not first.dtype), None):
-        raise LayoutError(f"one is {first.dtype} and another is {odd.dtype}")
+    for tensor in inputs:
+        if tensor.dtype is not first.dtype:
+            raise LayoutError(f"one is {first.dtype} and another is {tensor.dtype}")
     layouts: list[Layout | None] = [None] * len(shapes)
-    if given := next((tensor.layout for tensor in inputs if tensor.layout), None):
-        specs = (spmd.Spec(it.shape, it.layout or Layout(given.grid)) for it in inputs)
+    known = next((tensor.layout for tensor in inputs if tensor.layout), None)
+    if known:
+        specs = (spmd.Spec(tensor.shape, tensor.layout or Layout(known.grid)) for tensor in inputs)
         layouts = [layout for _, layout in rule.forward(*specs).outputs]
     return [
         replace(first, shape=shape, read=read, layout=layout)
@@ -202,33 +229,26 @@ def _outputs(
     ]
 
 
-def _window(tensor: LazyTensor, window: Box) -> _Read:
-    def read(box: Box, out: Array) -> None:
-        offsets = tuple(a + b for a, b in zip(window.offsets, box.offsets, strict=True))
-        tensor.read(Box(offsets, box.shape), out)
-
-    return read
-
-
 def _of(shape: Shape, dims: range) -> Shape:
     return shape[dims.start : dims.stop]
 
 
 def _same_elements(old: Shape, new: Shape, box: Box) -> Iterator[tuple[slice, Box]]:
-    """Boxes of the old shape that make up a box of the new, each with its range of that box."""
+    """Yields the boxes of the old shape that make up a box of the new, with their flat ranges."""
     # From this dimension on, the box is one unbroken run.
     last = max((dim for dim, length in enumerate(new) if box.shape[dim] < length), default=0)
     piece = Piece.packed(Box.whole(new)).narrow(box)
     run = prod(box.shape[last:])
-    at = 0
+    position = 0
     for index in itertools.product(*map(range, box.shape[:last])):
         start = piece.offset + sum(i * step for i, step in zip(index, piece.strides, strict=False))
         for found in boxes_of_range(old, start, start + run):
-            yield slice(at, at := at + found.size), found
+            yield slice(position, position + found.size), found
+            position += found.size
 
 
-class _Bands:
-    """Reading a few columns costs a pass over all rows, so the columns after them are kept."""
+class _BandCache:
+    """Reads ahead for transposes: a few columns cost a pass over all rows, as many more would."""
 
     def __init__(self) -> None:
         self._kept: list[tuple[LazyTensor, Box, Array]] = []
@@ -240,6 +260,7 @@ class _Bands:
         with self._lock:
             for index, (source, band, array) in enumerate(self._kept):
                 if source is tensor and band.intersect(box) == box:
+                    # Once its last columns have been read, a band is of no more use.
                     if start + width == band.offsets[-1] + band.shape[-1]:
                         del self._kept[index]
                     return array[box.slices_in(band)]
@@ -256,4 +277,4 @@ class _Bands:
 
 
 # Shared, so that its memory is bounded however many tensors and threads there are.
-_bands = _Bands()
+_band_cache = _BandCache()

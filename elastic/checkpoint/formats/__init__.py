@@ -1,1 +1,5 @@
-"""Other programs' checkpoints. Each module has `matches`, `read` and `write`."""
+"""Other programs' checkpoint formats, read and written with no framework installed.
+
+`source.open_source` finds a path's format by looking at it. Each format's module has the three
+functions of `source.Format`.
+"""

@@ -1,7 +1,7 @@
-"""Finding the model and the optimizers in a saved state, for tools that must tell them apart."""
+"""Finds the model and the optimizers in a saved state, for tools that must tell them apart."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
@@ -10,11 +10,11 @@ from elastic.checkpoint.state.values import ByRank, Key
 
 # In an optimizer's state for one parameter.
 MASTER_WEIGHT = "master_weight"
-_USUAL_KEYS = ("model", "state_dict", "model_state_dict", "module")
+_USUAL_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "module")
 
 
 def leaves(state: object, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Tensors, plain values and empty dicts, in order."""
+    """Yields each tensor, plain value and empty dict with its key, in order."""
     if isinstance(state, dict) and state:
         for step, child in state.items():
             yield from leaves(child, (*key, step))
@@ -26,11 +26,17 @@ def leaves(state: object, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def tensors(state: object) -> Iterator[tuple[Key, LazyTensor]]:
+    """Yields each tensor with its key. A tied one comes under each of its keys."""
     return ((key, leaf) for key, leaf in leaves(state) if isinstance(leaf, LazyTensor))
 
 
-def is_optimizer(value: object) -> bool:
-    """As `{"state": {parameter: {"exp_avg": ...}}, "param_groups": [{"params": [...]}]}`."""
+def distinct_tensors(state: object) -> set[LazyTensor]:
+    """Returns its tensors, a tied one only once."""
+    return {tensor for _, tensor in tensors(state)}
+
+
+def is_optimizer(value: object) -> TypeGuard[dict[str, Any]]:
+    """Returns whether it is like `{"state": {name: {...}}, "param_groups": [{...}]}`."""
     return (
         isinstance(value, dict)
         and isinstance(value.get("state"), dict)
@@ -39,32 +45,31 @@ def is_optimizer(value: object) -> bool:
 
 
 def optimizers(state: object, key: Key = ()) -> Iterator[tuple[Key, dict[str, Any]]]:
+    """Yields each optimizer's state dict with its key, but for those under a `ByRank`."""
     if is_optimizer(state):
-        yield key, state  # type: ignore[misc]
-    elif isinstance(state, dict | list | tuple) and not isinstance(state, ByRank):
-        for step, child in state.items() if isinstance(state, dict) else enumerate(state):
+        yield key, state
+    elif not isinstance(state, ByRank):
+        for step, child in values.children(state):
             yield from optimizers(child, (*key, step))
 
 
 def models(state: object, key: Key = ()) -> Iterator[tuple[Key, dict[str, Any]]]:
-    """Each dict outside the optimizers that has tensors directly under names, outermost first."""
+    """Yields each dict outside the optimizers that has tensors under names, outermost first."""
     if is_optimizer(state) or isinstance(state, ByRank):
         return
-    if isinstance(state, dict):
-        if any(isinstance(k, str) and isinstance(v, LazyTensor) for k, v in state.items()):
-            yield key, state
-        for step, child in state.items():
-            yield from models(child, (*key, step))
-    elif isinstance(state, list | tuple):
-        for index, child in enumerate(state):
-            yield from models(child, (*key, index))
+    if isinstance(state, dict) and _has_named_tensor(state):
+        yield key, state
+    for step, child in values.children(state):
+        yield from models(child, (*key, step))
 
 
 def find_model(state: object) -> tuple[Key, dict[str, Any]]:
-    """For a format that holds one model."""
-    for name in _USUAL_KEYS:
+    """Returns the one model to write in a format that holds no more, with its key."""
+    for name in _USUAL_MODEL_KEYS:
         if isinstance(state, dict) and isinstance(state.get(name), dict):
-            key, model = find_model(state[name]) if state[name] else ((), state[name])
+            if not state[name]:
+                return (name,), state[name]
+            key, model = find_model(state[name])
             return (name, *key), model
     found = list(models(state))
     if len(found) > 1:
@@ -76,16 +81,21 @@ def find_model(state: object) -> tuple[Key, dict[str, Any]]:
 
 
 def keys_outside(state: Any, key: Key) -> list[Key]:
-    """The topmost keys that do not lead to `key`."""
-    found: list[Key] = []
+    """Returns the topmost keys that do not lead to `key`: what is lost if only that is kept."""
+    outside: list[Key] = []
     for depth, taken in enumerate(key):
-        steps = state if isinstance(state, dict) else range(len(state))
-        found += [(*key[:depth], step) for step in steps if step != taken]
+        outside += [(*key[:depth], step) for step, _ in values.children(state) if step != taken]
         state = state[taken]
-    return found
+    return outside
+
+
+def _has_named_tensor(state: dict[Any, Any]) -> bool:
+    return any(
+        isinstance(name, str) and isinstance(value, LazyTensor) for name, value in state.items()
+    )
 
 
 def _has_tensor(value: object) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, LazyTensor)
+    if isinstance(value, LazyTensor):
+        return True
+    return any(_has_tensor(child) for _, child in values.children(value))

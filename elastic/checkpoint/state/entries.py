@@ -21,6 +21,8 @@ SPREAD = -1
 
 
 class Branch(NamedTuple):
+    """A container. What it contains has entries of its own."""
+
     # One of `values.DICTS`, or list, tuple or per_rank.
     kind: str
     # Of a list or tuple; of per_rank, the world size.
@@ -28,9 +30,12 @@ class Branch(NamedTuple):
 
 
 class Value(NamedTuple):
-    # `values.encode` has made it. "names" is a list that ranks add to, and "frozen" stands for the
-    # tensor of that name among the frozen weights.
+    """A plain value."""
+
+    # What `values.encode` has made of it.
     encoded: Any
+    # "names" is a list that each rank adds to. "frozen" stands for the tensor of that name among
+    # the frozen weights.
     kind: str = "value"
 
     def __str__(self) -> str:
@@ -39,6 +44,8 @@ class Value(NamedTuple):
 
 @dataclass(slots=True)
 class TensorEntry:
+    """A tensor: its whole shape, how it is sharded, and which ranks write it."""
+
     dtype: DType
     shape: Shape
     # None until the ranks have agreed on who holds a plain tensor.
@@ -47,6 +54,7 @@ class TensorEntry:
     is_buffer: bool = False
     # The earlier key whose bytes it shares.
     tied: Key | None = None
+    # The replica that writes it, or `SPREAD`.
     replica: int = 0
 
     @property
@@ -55,7 +63,7 @@ class TensorEntry:
 
     @property
     def written(self) -> Layout:
-        """With no replicas, so that each shard is in the file of its rank."""
+        """Its layout in the files. That has no replicas: each shard is in one rank's file."""
         assert self.layout is not None
         return as_written(self.layout, self.replica)
 
@@ -66,18 +74,20 @@ Entries = dict[Key, Entry]
 
 @lru_cache(maxsize=4096)
 def as_written(layout: Layout, replica: int) -> Layout:
+    """Returns the layout that a tensor has in the files, if that replica has written it."""
     if replica != SPREAD:
         return layout.only_replica(replica)
     return replace(layout, splits=(*layout.splits, *spreading(layout)))
 
 
 def spreading(layout: Layout) -> tuple[Split, ...]:
+    """Returns the splits that divide a shard's rows among its replicas."""
     return tuple(Split(axis, 0) for axis in layout.replica_axes)
 
 
 def to_json(entries: Entries) -> dict[str, list[Any]]:
-    grids: dict[Grid, int] = {}
-    layouts: dict[Layout, int] = {}
+    """Returns the `grids`, `layouts` and `entries` of an index. Each refers to the one before."""
+    layout_numbers: dict[Layout, int] = {}
     rows = []
     for key, entry in entries.items():
         row: dict[str, Any] = {"key": [values.encode(step) for step in key]}
@@ -85,7 +95,7 @@ def to_json(entries: Entries) -> dict[str, list[Any]]:
             row.update(type="tensor", dtype=entry.dtype.name, shape=entry.shape)
             row["framework"] = entry.framework
             if entry.layout is not None:
-                row["layout"] = layouts.setdefault(entry.layout, len(layouts))
+                row["layout"] = layout_numbers.setdefault(entry.layout, len(layout_numbers))
             if entry.replica:
                 row["replica"] = entry.replica
             if entry.is_buffer:
@@ -99,13 +109,20 @@ def to_json(entries: Entries) -> dict[str, list[Any]]:
             if entry.kind not in values.DICTS:
                 row["length"] = entry.length
         rows.append(row)
-    layout_rows = [_layout_to_json(it, grids.setdefault(it.grid, len(grids))) for it in layouts]
-    grid_rows = [{"names": g.names, "shape": g.shape, "ranks": g.ranks} for g in grids]
+
+    grid_numbers: dict[Grid, int] = {}
+    layout_rows = []
+    for layout in layout_numbers:
+        grid_number = grid_numbers.setdefault(layout.grid, len(grid_numbers))
+        layout_rows.append(_layout_to_json(layout, grid_number))
+    grid_rows = [
+        {"names": grid.names, "shape": grid.shape, "ranks": grid.ranks} for grid in grid_numbers
+    ]
     return {"grids": grid_rows, "layouts": layout_rows, "entries": rows}
 
 
 def from_json(table: dict[str, Any]) -> Entries:
-    """Raises `ValueError`, `TypeError` or `LookupError`."""
+    """Undoes `to_json`. Raises `ValueError`, `TypeError` or `LookupError`."""
     grids = [
         Grid(tuple(map(str, row["names"])), _numbers(row["shape"]), _numbers(row["ranks"]))
         for row in table["grids"]
@@ -117,20 +134,21 @@ def from_json(table: dict[str, Any]) -> Entries:
         kind = row["type"]
         if kind == "tensor":
             entries[key] = TensorEntry(
-                dtypes.BY_NAME[row["dtype"]],
-                read_shape(row["shape"]),
-                layouts[row["layout"]] if "layout" in row else None,
-                str(row["framework"]),
-                "buffer" in row,
-                tuple(map(values.decode, row["tied"])) if "tied" in row else None,
-                int(row.get("replica", 0)),
+                dtype=dtypes.BY_NAME[row["dtype"]],
+                shape=read_shape(row["shape"]),
+                layout=layouts[row["layout"]] if "layout" in row else None,
+                framework=str(row["framework"]),
+                is_buffer="buffer" in row,
+                tied=tuple(map(values.decode, row["tied"])) if "tied" in row else None,
+                replica=int(row.get("replica", 0)),
             )
         elif kind in ("value", "names", "frozen"):
             entries[key] = Value(row["value"], kind)
         elif kind in values.DICTS:
             entries[key] = Branch(kind)
         elif kind in ("list", "tuple", "per_rank"):
-            entries[key] = Branch(kind, *_numbers([row["length"]]))
+            (length,) = _numbers([row["length"]])
+            entries[key] = Branch(kind, length)
         else:
             raise ValueError(f"{kind!r} is not a type of entry")
     return entries
@@ -139,13 +157,13 @@ def from_json(table: dict[str, Any]) -> Entries:
 def nest(
     entries: Entries, tensor_of: Callable[[Key, TensorEntry], object], frozen: Mapping[str, object]
 ) -> Any:
-    """The state itself. Raises as `from_json` does."""
+    """Builds the script's nested state from its entries. Raises as `from_json` does."""
     own = {key: entry for key, entry in entries.items() if not is_extra(key)}
     return _nest(own, tensor_of, frozen)
 
 
 def nest_extra(entries: Entries, tensor_of: Callable[[Key, TensorEntry], object]) -> dict[str, Any]:
-    """What `job.steps` has kept beside the state, which may be nothing."""
+    """Builds what `job.steps` has kept beside the state, which may be nothing."""
     extra = {key: entry for key, entry in entries.items() if is_extra(key)}
     root: dict[str, dict[str, Any]] = _nest({(): Branch("dict"), **extra}, tensor_of, {})
     return root.get(values.EXTRA, {})
@@ -160,13 +178,14 @@ def _nest(
 ) -> Any:
     children: dict[Key, list[tuple[Any, object]]] = {}
     built: Any = None
+    # Backwards, so that a container's children are built before it.
     for key, entry in reversed(entries.items()):
         if isinstance(entry, TensorEntry):
             built = tensor_of(key, entry)
+        elif isinstance(entry, Value) and entry.kind == "frozen":
+            built = frozen[entry.encoded]
         elif isinstance(entry, Value):
-            built = (
-                frozen[entry.encoded] if entry.kind == "frozen" else values.decode(entry.encoded)
-            )
+            built = values.decode(entry.encoded)
         else:
             built = _container(entry, dict(reversed(children.pop(key, []))))
         if key:
@@ -183,27 +202,34 @@ def _container(branch: Branch, items: dict[Any, object]) -> object:
         by_rank = ByRank(sorted(items.items()))
         by_rank.world_size = branch.length
         return by_rank
-    return (tuple if branch.kind == "tuple" else list)(items[i] for i in range(branch.length))
+    in_order = [items[index] for index in range(branch.length)]
+    return tuple(in_order) if branch.kind == "tuple" else in_order
 
 
-def _layout_to_json(layout: Layout, grid: int) -> dict[str, Any]:
+def _layout_to_json(layout: Layout, grid_number: int) -> dict[str, Any]:
     splits = [
-        {"axis": s.axis, "dim": s.dim}
-        | {name: given for name, given in (("parts", s.parts), ("sizes", s.sizes)) if given}
-        for s in layout.splits
+        {"axis": split.axis, "dim": split.dim} | _non_empty(parts=split.parts, sizes=split.sizes)
+        for split in layout.splits
     ]
-    row = {"splits": splits, "flat": layout.flat and vars(layout.flat), "partial": layout.partial}
-    return {"grid": grid} | {name: given for name, given in row.items() if given}
+    flat = vars(layout.flat) if layout.flat else None
+    return {"grid": grid_number} | _non_empty(splits=splits, flat=flat, partial=layout.partial)
+
+
+def _non_empty(**fields: object) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
 
 
 def _layout_from_json(row: dict[str, Any], grid: Grid) -> Layout:
     splits = []
     for split in row.get("splits", ()):
         axis, dim = _numbers([split["axis"], split["dim"]])
-        splits.append(Split(axis, dim, *(_numbers(split.get(n, ())) for n in ("parts", "sizes"))))
-    flat = row.get("flat")
-    flat = Flat(*_numbers([flat["axis"], flat["start"], flat["step"]])) if flat else None
-    return Layout(grid, tuple(splits), flat, _numbers(row.get("partial", ())))
+        parts = _numbers(split.get("parts", ()))
+        sizes = _numbers(split.get("sizes", ()))
+        splits.append(Split(axis, dim, parts=parts, sizes=sizes))
+    flat = None
+    if row.get("flat"):
+        flat = Flat(*_numbers([row["flat"][name] for name in ("axis", "start", "step")]))
+    return Layout(grid, tuple(splits), flat=flat, partial=_numbers(row.get("partial", ())))
 
 
 def _numbers(items: Any) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ SLAB_BYTES = 4 << 20
 
 @dataclass(eq=False, slots=True)
 class LazyTensor:
-    """One object under two keys is a tied tensor."""
+    """A tensor whose elements are read on demand. One object under two keys is a tied tensor."""
 
     dtype: DType
     shape: Shape
@@ -30,6 +30,7 @@ class LazyTensor:
 
     @classmethod
     def of_array(cls, array: Array) -> "LazyTensor":
+        """Wraps an array, without copying it."""
         whole = Box.whole(array.shape)
 
         def read(box: Box, out: Array) -> None:
@@ -42,19 +43,30 @@ class LazyTensor:
         return prod(self.shape) * self.dtype.size
 
     def array(self, box: Box | None = None) -> Array:
+        """Reads a box, or the whole tensor, into a new array."""
         box = Box.whole(self.shape) if box is None else box
         out = np.empty(box.shape, self.dtype.numpy)
         if out.size:
             self.read(box, out)
         return out
 
+    def window(self, window: Box) -> "LazyTensor":
+        """Returns a box of it as a tensor of its own, with no layout."""
+
+        def read(box: Box, out: Array) -> None:
+            offsets = tuple(a + b for a, b in zip(window.offsets, box.offsets, strict=True))
+            self.read(Box(offsets, box.shape), out)
+
+        return LazyTensor(self.dtype, window.shape, read)
+
     def equals(self, other: "LazyTensor") -> bool:
+        """Compares bit for bit, by reading both."""
         if (self.dtype, self.shape) != (other.dtype, other.shape):
             return False
         return all(bytes(a) == bytes(b) for a, b in zip(self.chunks(), other.chunks(), strict=True))
 
     def read_shard(self, shard: Shard, out: Array) -> None:
-        """`out` is contiguous, and has the shard's shape."""
+        """Reads a shard into `out`, which is contiguous and has the shard's shape."""
         if len(shard.pieces) == 1 and shard.pieces[0].box.shape == out.shape:
             self.read(shard.pieces[0].box, out)
             return
@@ -62,22 +74,24 @@ class LazyTensor:
             self.read(piece.box, view_of(out, piece))
 
     def chunks(self, shard: Shard | None = None) -> Iterator[memoryview]:
-        """The bytes of a shard, or of the whole, in order. Each is valid until the next."""
+        """Yields the bytes of a shard, or of the whole, in order. Each is valid until the next."""
         shard = shard or Shard(self.shape, (Piece.packed(Box.whole(self.shape)),))
         local = Box.whole(shard.shape)
-        most = SLAB_BYTES // self.dtype.size
-        buffer = np.empty(min(local.size, most), self.dtype.numpy)
+        slab_elements = SLAB_BYTES // self.dtype.size
+        buffer = np.empty(min(local.size, slab_elements), self.dtype.numpy)
         start = 0
-        for slab in local.slabs(most):
+        for slab in local.slabs(slab_elements):
             stop = start + slab.size
             for piece in shard.pieces:
                 for part in _within(piece, start, stop):
-                    self.read(part.box, view_of(buffer, part._replace(offset=part.offset - start)))
+                    in_buffer = part._replace(offset=part.offset - start)
+                    self.read(part.box, view_of(buffer, in_buffer))
             yield as_bytes(buffer[: slab.size])
             start = stop
 
 
 def view_of(buffer: Array, piece: Piece) -> Array:
+    """Returns the elements of a flat buffer that a piece describes, in the piece's shape."""
     size = buffer.itemsize
     strides = tuple(step * size for step in piece.strides)
     return np.ndarray(piece.box.shape, buffer.dtype, as_bytes(buffer), piece.offset * size, strides)
@@ -86,7 +100,7 @@ def view_of(buffer: Array, piece: Piece) -> Array:
 def run_copies(
     copies: Iterable[Copy], box: Box, out: Array, read: Callable[[int, Piece, Array], None]
 ) -> None:
-    """Fill `out`, which holds the one wanted box. `read` gets a holder's piece."""
+    """Runs the planner's copies into `out`, which holds `box`. `read` reads a holder's piece."""
     for _, holder, piece, add in copies:
         target = out if piece.box == box else out[piece.box.slices_in(box)]
         if not add:
@@ -99,7 +113,7 @@ def run_copies(
 
 
 def _within(piece: Piece, start: int, stop: int) -> Iterator[Piece]:
-    """The parts of a piece that lie in a range of its buffer."""
+    """Yields the parts of a piece that lie in a range of its buffer."""
     end = piece.offset + piece.span
     if end <= start or stop <= piece.offset:
         return
@@ -112,8 +126,10 @@ def _within(piece: Piece, start: int, stop: int) -> Iterator[Piece]:
     length = box.shape[dim]
     # The rows that hold its two ends may be cut. Those between them are whole.
     first, last = (min(max((at - piece.offset) // step, 0), length - 1) for at in (start, stop - 1))
-    rows = [(first, 1), (first + 1, last - first - 1), (last, int(last > first))]
-    for row, count in rows:
+    runs = [(first, 1)]
+    if last > first:
+        runs += [(first + 1, last - first - 1), (last, 1)]
+    for row, count in runs:
         if count > 0:
             part = piece.narrow(box.along(dim, box.offsets[dim] + row, count))
             yield from _within(part, start, stop)

@@ -11,49 +11,53 @@ from xxhash import xxh3_128_digest
 
 from elastic import dtypes
 from elastic.checkpoint.state.numbered import Groups
-from elastic.checkpoint.state.values import UnsupportedError
+from elastic.checkpoint.state.values import UnsupportedError, type_name
 from elastic.checkpoint.sync import ByteGather, SingleRank
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.framework import imported_frameworks, plugin_of
 from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
 
+# Writes values into the contiguous array that it is given.
 Fill = Callable[[Array], None]
 # About how many elements `TensorAccess.sample` takes.
 SAMPLES = 32
 
 
 class TensorAccess(Protocol):
-    """This rank's part of a tensor."""
+    """Reads and writes this rank's part of a tensor, on whatever device."""
 
     @property
     def shape(self) -> Shape: ...
 
     def identity(self) -> Hashable:
-        """Equal for tensors that are the same elements in memory."""
+        """Returns a value that is equal for tensors that are the same elements in memory."""
 
     def read(self) -> Array:
-        """On the host, in any order, and a view if it can be."""
+        """Returns its elements on the host, with any strides, and as a view if it can."""
 
     def copy_to(self, out: Array, address: int) -> bool:
-        """`out` is contiguous, has its shape and dtype, and lies at that address.
+        """Copies it to `out`, which is contiguous, of its shape and dtype, and at `address`.
 
         Returns whether it has seen on the way that all elements are finite.
         """
 
     def digest(self) -> bytes:
-        """A hash of all elements."""
+        """Hashes all elements."""
 
     def sample(self) -> bytes:
-        """A few elements, which are quick to get. Replicas give the same ones."""
+        """Returns a few elements, quickly. Replicas give the same ones."""
 
     def write(self, fill: Fill) -> None:
-        """`fill` gets a contiguous array."""
+        """Sets its elements to what `fill` writes."""
 
 
 @dataclass(slots=True)
 class LocalTensor:
+    """A live tensor of any framework, of which this rank may have only a shard."""
+
     dtype: DType
+    # Of the whole tensor.
     shape: Shape
     # None for a plain tensor, which counts as replicated.
     layout: Layout | None
@@ -67,7 +71,7 @@ class StateHandle(NamedTuple):
 
     state: Any
     restore: Callable[[Any], object]
-    # Whether it takes saved keys that it does not have yet.
+    # Whether it takes saved keys that it does not have yet, as any `load_state_dict` may.
     open_ended: bool = False
     # The live optimizer's groups, in place of a state, if the saved one has numbers for names.
     numbered: Groups | None = None
@@ -85,37 +89,40 @@ class Share(NamedTuple):
 class Fingerprint(NamedTuple):
     """Tells whether a frozen weight has changed."""
 
-    # Quick to get, and another one after most changes.
+    # Quick to get, and different after most changes.
     stamp: Hashable
     # Reads every byte, on any thread.
     digest: Callable[[], bytes]
     nbytes: int
 
 
-# A tensor's kind, which is equal only for those that `hold` describes alike; its memory; whether it
-# is trained; and a frozen weight's fingerprint.
+# What a snapshot needs of each tensor, as a plain tuple for speed: a signature that is equal only
+# for tensors with equal `LocalTensor`s, its memory, whether it trains, and a frozen weight's
+# fingerprint.
 TensorProbe = tuple[object, TensorAccess, bool, Fingerprint | None]
 TensorProber = Callable[[Any], TensorProbe]
 
 
 class Framework(Protocol):
-    """Made for one call, from the whole state and whether dtypes may change."""
+    """One framework's view of a state. It is made for one save, load or snapshot."""
 
     def local_tensor(self, value: object) -> LocalTensor | None:
-        """None if it is not a tensor of this framework. Raises `UnsupportedError`."""
+        """Returns None if it is not a tensor of this framework. Raises `UnsupportedError`."""
 
     def prober_for(self, kind: type) -> TensorProber | None:
-        """Quicker than `hold`, for a tensor of that class whose module has been unfolded."""
+        """Returns a quicker `local_tensor` for a class of tensors, and None for other classes."""
 
     def handle_of(self, value: object, saved: object) -> StateHandle | None:
-        """For modules and optimizers. On load, `saved` is their state with lazy tensors."""
+        """Opens a module or an optimizer. On load, `saved` is its state with lazy tensors."""
 
     def share_of(self, value: object) -> Share | None:
-        """For modules, optimizers and their state dicts. None if it is whole."""
+        """Says who has the rest of a module, an optimizer or its state dict, if anyone does."""
 
-    def from_numpy(self, array: Array) -> object: ...
+    def from_numpy(self, array: Array) -> object:
+        """Returns the array as a tensor on the CPU."""
 
-    def ranks(self) -> ByteGather | None: ...
+    def ranks(self) -> ByteGather | None:
+        """Returns the ranks of its default process group, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +142,7 @@ class CheckpointPlugin(Protocol):
 
 
 class Frameworks:
-    """NumPy, and each framework that the program has imported."""
+    """A `Framework` that asks each one that the script has imported, and knows NumPy itself."""
 
     def __init__(self, state: object = None, cast: bool = False) -> None:
         self._loaded: dict[str, Framework] = {
@@ -145,74 +152,94 @@ class Frameworks:
 
     def local_tensor(self, value: object) -> LocalTensor | None:
         for framework in self._loaded.values():
-            if held := framework.local_tensor(value):
-                return held
+            tensor = framework.local_tensor(value)
+            if tensor:
+                return tensor
         if isinstance(value, np.ndarray):
             dtype = dtypes.BY_NUMPY.get(value.dtype.newbyteorder("="))
             if dtype is None or isinstance(value, np.ma.MaskedArray):
                 raise UnsupportedError(f"NumPy {type(value).__name__} of dtype {value.dtype}")
-            return LocalTensor(dtype, value.shape, None, _NumPyAccess(value, dtype), "numpy")
-        if isinstance(value, Sharded) and (held := self.local_tensor(value.local)):
+            memory = _NumPyAccess(value, dtype)
+            return LocalTensor(dtype, value.shape, layout=None, memory=memory, framework="numpy")
+        if not isinstance(value, Sharded):
+            return None
+        tensor = self.local_tensor(value.local)
+        if tensor:
             value.layout.check(value.shape)
-            held.shape = value.shape
-            held.layout = value.layout
-            return held
-        return None
+            tensor.shape = value.shape
+            tensor.layout = value.layout
+        return tensor
 
     def prober_for(self, kind: type) -> TensorProber | None:
-        """None if it is no class of tensors."""
         if issubclass(kind, Sharded):
-            return self._glance_at_shard
+            return self._probe_shard
         if issubclass(kind, np.ndarray):
-            return self._glance_by_holding
-        return next(filter(None, (it.prober_for(kind) for it in self._loaded.values())), None)
+            return self._probe_array
+        probers = (framework.prober_for(kind) for framework in self._loaded.values())
+        return next(filter(None, probers), None)
 
-    def _glance_at_shard(self, value: Sharded) -> TensorProbe:
-        glancer = self.prober_for(type(value.local)) or self._glance_by_holding
-        kind, memory, *_ = glancer(value.local)
-        return (kind, value.shape, value.layout), memory, False, None
+    def _probe_shard(self, value: Sharded) -> TensorProbe:
+        probe = self.prober_for(type(value.local)) or self._probe_array
+        signature, memory, _, _ = probe(value.local)
+        return (signature, value.shape, value.layout), memory, False, None
 
-    def _glance_by_holding(self, value: object) -> TensorProbe:
-        if not (held := self.local_tensor(value)):
-            raise UnsupportedError(type(value).__name__)
-        return (held.dtype, held.shape), held.memory, False, None
+    def _probe_array(self, value: object) -> TensorProbe:
+        tensor = self.local_tensor(value)
+        if not tensor:
+            raise UnsupportedError(type_name(value))
+        return (tensor.dtype, tensor.shape), tensor.memory, False, None
 
     def handle_of(self, value: Any, saved: object = None) -> StateHandle:
+        """Also opens a random generator, or anything with a `state_dict`. Raises otherwise."""
         for framework in self._loaded.values():
-            if unfolded := framework.handle_of(value, saved):
-                return unfolded
+            handle = framework.handle_of(value, saved)
+            if handle:
+                return handle
         if callable(getattr(value, "state_dict", None)):
-            return StateHandle(value.state_dict(), lambda state: value.load_state_dict(state), True)
-        if unfolded := _unfold_generator(value):
-            return unfolded
-        raise UnsupportedError(f"{type(value).__module__}.{type(value).__qualname__}")
+            # Looked up late, since an object that is only saved needs no `load_state_dict`.
+            return StateHandle(
+                value.state_dict(), lambda state: value.load_state_dict(state), open_ended=True
+            )
+        handle = _handle_of_generator(value)
+        if handle is None:
+            raise UnsupportedError(type_name(value))
+        return handle
 
     def share_of(self, value: object) -> Share | None:
         shares = (framework.share_of(value) for framework in self._loaded.values())
         return next(filter(None, shares), None)
 
     def from_numpy(self, framework: str, array: Array) -> object:
+        """Returns the array itself if the script has not imported that framework."""
         return self._loaded[framework].from_numpy(array) if framework in self._loaded else array
 
     def ranks(self) -> ByteGather:
-        return next(filter(None, (it.ranks() for it in self._loaded.values())), SingleRank())
+        groups = (framework.ranks() for framework in self._loaded.values())
+        return next(filter(None, groups), SingleRank())
 
 
 def ranks_of_call(alone: bool) -> ByteGather:
+    """Returns the ranks that take part in a call of `save`, `load` or `latest`."""
     return SingleRank() if alone else Frameworks().ranks()
 
 
 def sample_of(array: Array) -> bytes:
-    return array.flat[:: array.size // SAMPLES | 1].tobytes()
+    """Returns about `SAMPLES` of its elements, evenly spaced."""
+    return array.flat[:: sampling_step(array.size)].tobytes()
 
 
-def _unfold_generator(value: Any) -> StateHandle | None:
+def sampling_step(length: int) -> int:
+    # Odd, so that the samples of a matrix do not all fall in one column.
+    return length // SAMPLES | 1
+
+
+def _handle_of_generator(value: Any) -> StateHandle | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return StateHandle(bits.state, lambda state: setattr(bits, "state", state))
     if isinstance(value, random.Random):
         return StateHandle(value.getstate(), value.setstate)
-    # As torch's and NumPy's older kind have.
+    # As torch's generator and NumPy's `RandomState` have.
     if all(callable(getattr(value, name, None)) for name in ("get_state", "set_state", "seed")):
         return StateHandle(value.get_state(), value.set_state)
     return None
@@ -249,5 +276,6 @@ class _NumPyAccess(NamedTuple):
         if array.flags.c_contiguous and array.flags.writeable and array.dtype.isnative:
             fill(array)
         else:
-            fill(staged := np.empty(array.shape, self.dtype.numpy))
+            staged = np.empty(array.shape, self.dtype.numpy)
+            fill(staged)
             array[...] = staged

@@ -1,9 +1,9 @@
-"""Keys and plain values, to JSON and back without loss."""
+"""The keys of a state, and its plain values: to JSON and back without loss."""
 
 import base64
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from elastic import dtypes
 
+# The way from the root of a state to a value. Each step is a dict's key or a list's index.
 Key = tuple[Hashable, ...]
 
 DICTS: dict[str, type[dict[Any, Any]]] = {
@@ -47,11 +48,18 @@ class Names(list[str]):
 
 
 class UnsupportedError(TypeError):
-    pass
+    """A checkpoint cannot hold some value. The message reads like "sparse tensor"."""
+
+
+def children(value: object) -> Iterable[tuple[Any, Any]]:
+    """Returns the steps and items of a dict, list or tuple, and nothing for any other value."""
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
 def is_plain(value: object) -> bool:
-    """Whether it has only scalars in it, however deep."""
+    """Returns whether it has only scalars in it, however deep."""
     if isinstance(value, list | tuple | set):
         return not isinstance(value, Names) and all(map(is_plain, value))
     if isinstance(value, dict):
@@ -60,10 +68,12 @@ def is_plain(value: object) -> bool:
 
 
 def dict_kind(value: dict[Any, Any]) -> str:
+    """Returns the name in `DICTS` of its class, or of the nearest base."""
     return next(name for name, kind in DICTS.items() if isinstance(value, kind))
 
 
 def encode(value: object) -> Any:
+    """Turns a plain value into what `json` can write. Raises `UnsupportedError`."""
     if value is None or type(value) in (str, int, bool):
         return value
     if _is_numpy_scalar(value):
@@ -93,7 +103,7 @@ def encode(value: object) -> Any:
 
 
 def decode(data: Any) -> Any:
-    """Raises `ValueError`, `TypeError` or `KeyError`."""
+    """Undoes `encode`. Raises `ValueError`, `TypeError` or `KeyError`."""
     if type(data) is not dict:
         return [decode(item) for item in data] if type(data) is list else data
     ((kind, body),) = data.items()
@@ -104,8 +114,10 @@ def decode(data: Any) -> Any:
             return complex(*decode(body))
         case "bytes":
             return base64.b64decode(body, validate=True)
-        case "tuple" | "set":
-            return (tuple if kind == "tuple" else set)(decode(body))
+        case "tuple":
+            return tuple(decode(body))
+        case "set":
+            return set(decode(body))
         case "numpy":
             (scalar,) = np.frombuffer(bytes.fromhex(body[1]), dtypes.BY_NAME[body[0]].numpy)
             return scalar
@@ -117,11 +129,12 @@ def type_name(value: object) -> str:
 
 
 def name_of(key: Key) -> str:
-    """As in `optimizer/param_groups/#0/lr`. Two keys never share a name."""
+    """Returns a name such as `optimizer/param_groups/#0/lr`. Two keys never share one."""
     return "/".join(map(_name_of_step, key))
 
 
 def shown(key: Key) -> str:
+    """Returns a key's name for a message, where the root needs one too."""
     return name_of(key) or "the state"
 
 
@@ -130,7 +143,9 @@ def _name_of_step(step: Hashable) -> str:
         return "#" + _escape(repr(step.item() if isinstance(step, np.generic) else step))
     text = _escape(step)
     # Safetensors keeps `__metadata__` for itself, and we keep `__checksums__`.
-    return f"%{ord(text[0]):02X}{text[1:]}" if text.startswith(("#", "__")) else text or "%"
+    if text.startswith(("#", "__")):
+        return f"%{ord(text[0]):02X}{text[1:]}"
+    return text or "%"
 
 
 def _escape(text: str) -> str:

@@ -1,12 +1,13 @@
 """Checkpoints side by side in one folder: the latest good one, and keeping the last few."""
 
 import contextlib
+import logging
 import math
 import os
 import re
+from functools import partial
 
 from elastic.checkpoint import background
-from elastic.checkpoint.background import log
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.tensors import ranks_of_call
 from elastic.checkpoint.storage import index
@@ -15,6 +16,8 @@ from elastic.checkpoint.storage.reader import CheckpointReader, verify
 from elastic.checkpoint.storage.safetensors import checked_size
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 
+log = logging.getLogger(__name__)
+
 # The hidden name of a folder or file that is still being written. The group is its final name.
 STAGED = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
@@ -22,7 +25,7 @@ STAGED = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
 def latest(
     folder: "str | os.PathLike[str]", *, alone: bool = False, timeout: float = DEFAULT_TIMEOUT
 ) -> str | None:
-    """The last checkpoint saved in `folder` whose every byte is good, or None if it has none.
+    """Returns the last checkpoint saved in `folder` whose every byte is good, or None.
 
     Every rank calls it, and they share the reading. If all are damaged it raises, since a job
     must not start over without a word.
@@ -34,46 +37,52 @@ def latest(
 def latest_on(
     ranks: ByteGather, folder: StoragePath, timeout: float = DEFAULT_TIMEOUT
 ) -> str | None:
-    agreement = RankSync(ranks, f"find the latest checkpoint in {folder}", timeout)
-    names = agreement.gather(lambda: _candidates(folder) if ranks.rank == 0 else None)[0]
+    """Does what `latest` does, among the given ranks."""
+    sync = RankSync(ranks, f"find the latest checkpoint in {folder}", timeout)
+    names = sync.gather(lambda: _candidates(folder) if ranks.rank == 0 else None)[0]
 
-    def verify_my_share(name: str) -> None:
+    def verify_own_files(name: str) -> None:
         with CheckpointReader(folder / name) as reader:
-            for file, seal in reader.data_files[ranks.rank :: ranks.size]:
-                verify(file, seal)
+            for file, digest in reader.data_files[ranks.rank :: ranks.size]:
+                verify(file, digest)
 
     first_error = None
     for name in names:
         try:
-            agreement.gather(lambda: verify_my_share(name))  # noqa: B023
-            return str(folder / name)
+            sync.gather(partial(verify_own_files, name))
         except DamagedError as error:
             first_error = first_error or error
             if ranks.rank == 0:
                 log.warning("passing over the checkpoint %s: %s", folder / name, error)
+        else:
+            log.debug("the latest good checkpoint is %s", folder / name)
+            return str(folder / name)
     if first_error:
         raise DamagedError(f"no checkpoint in {folder} is good. Of the latest, {first_error}")
     return None
 
 
 def prune(saved: StoragePath, keep: int) -> None:
-    """Of those whose names differ from `saved` only in the last number, so that `best` stays."""
+    """Removes all but `keep` of a series, of which `saved` is the newest, and unfinished saves.
+
+    The names of a series differ only in their last number, so a checkpoint called `best` stays.
+    """
     folder = saved.parent
-    family = _family(saved.name)
+    series = _series_of(saved.name)
     kept = 1
     for name in _newest_first(folder):
-        if name == saved.name or _family(name) != family:
+        if name == saved.name or _series_of(name) != series:
             continue
-        # A damaged one must not take a good one's place.
-        if kept < keep:
-            kept += looks_whole(folder / name)
-        else:
+        if kept >= keep:
             remove(folder / name)
+        elif looks_whole(folder / name):
+            # A damaged one must not take a good one's place.
+            kept += 1
     for name in folder.names():
         staged = STAGED.fullmatch(name)
-        if staged and _family(staged[1]) == family:
+        if staged and _series_of(staged[1]) == series:
             (folder / name).remove()
-        elif _family(name) == family and _is_unfinished(folder / name):
+        elif _series_of(name) == series and _is_unfinished(folder / name):
             remove(folder / name)
 
 
@@ -95,18 +104,27 @@ def _newest_first(folder: StoragePath) -> list[str]:
         for name in folder.names():
             if STAGED.fullmatch(name):
                 continue
-            child = folder / name
-            # Such as lost+found, which only root may enter.
-            with contextlib.suppress(*[PermissionError] * (name == "lost+found")):
-                if (saved := index.saved_time(child)) is not None:
-                    times[name] = saved
-                elif index.has_data_files(child) and (child / index.NAME).exists():
-                    # Its time is lost. First, so that it is reported.
-                    times[name] = math.inf
+            try:
+                saved = _saved_time(folder / name)
+            except PermissionError:
+                # Only root may enter that.
+                if name == "lost+found":
+                    continue
+                raise
+            if saved is not None:
+                times[name] = saved
     return sorted(times, key=lambda name: (times[name], len(name), name), reverse=True)
 
 
-def _family(name: str) -> str:
+def _saved_time(folder: StoragePath) -> float | None:
+    saved = index.saved_time(folder)
+    if saved is None and index.has_data_files(folder) and (folder / index.NAME).exists():
+        # Its time is lost. It counts as the newest, so that it is reported.
+        return math.inf
+    return saved
+
+
+def _series_of(name: str) -> str:
     return re.sub(r"\d+(?=\D*$)", "0", name)
 
 
@@ -115,24 +133,28 @@ def _is_unfinished(folder: StoragePath) -> bool:
 
 
 def looks_whole(folder: StoragePath) -> bool:
+    """Returns whether its index is good and its files have their sizes, without reading them."""
     try:
         found = index.read_index(folder)
         parts = [(folder, found)]
         if found.frozen:
             frozen = index.frozen_beside(folder, found.frozen)
             parts.append((frozen, index.read_index(frozen)))
-        for holder, listed in parts:
-            for name, seal in listed.files.values():
-                checked_size(holder / name, seal)
-    except CheckpointError:
+        for part, its_index in parts:
+            for name, digest in its_index.files.values():
+                checked_size(part / name, digest)
+    except CheckpointError as error:
+        log.debug("%s is not whole: %s", folder, error)
         return False
     return True
 
 
 def remove(folder: StoragePath) -> None:
-    """The index first, so that no half is taken for a checkpoint. The user's own files stay."""
+    """Removes a checkpoint, unless it is a link. The user's own files in it stay."""
     if folder.is_local and os.path.islink(folder.path):
         return
+    log.debug("removing the checkpoint %s", folder)
+    # The index goes first, so that no half is taken for a checkpoint.
     (folder / index.NAME).remove()
     folder.sync()
     for name in folder.names():

@@ -8,16 +8,25 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.paths import PathError, expand_home
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 Write = Callable[[bytes | memoryview], object]
 # Fills a buffer from an offset, and returns how much it got. Threads may share it.
 ReadAt = Callable[[memoryview, int], int]
 
+_FILE_BUFFER_BYTES = 256 << 10
+# The disk is asked to start writing whenever this much more has been written.
 _WRITE_BEHIND = 16 << 20
+# A remote read fetches at least this much.
+_READ_AHEAD = 2 << 20
+_OBJECT_STORES = ("s3", "gs", "gcs", "abfs")
+# Flags of sync_file_range(2).
 _START_WRITING = 2
 _WRITE_AND_WAIT = 7
 _UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP, errno.EPERM)
@@ -26,19 +35,20 @@ _progress_watchers: list[Callable[[], None]] = []
 
 
 def watch_progress(watcher: Callable[[], None]) -> None:
-    """Has it called, on any thread, whenever storage has done something for this process."""
+    """Calls `watcher`, on any thread, whenever storage has done something for this process."""
     _progress_watchers.append(watcher)
 
 
 def note_progress() -> None:
+    """Tells the watchers that storage is not hanging."""
     for watcher in _progress_watchers:
         watcher()
 
 
 class StoragePath:
-    """A local file or folder. Methods raise `OSError`."""
+    """A local file or folder, and the base of remote ones. Methods raise `OSError`."""
 
-    # Whether a folder can be renamed at once.
+    # Only a local folder can be renamed atomically, or be a link.
     is_local = True
 
     def __init__(self, path: str) -> None:
@@ -48,7 +58,7 @@ class StoragePath:
         return self.path
 
     def __truediv__(self, name: str) -> "StoragePath":
-        """`name` may come from a file that we do not trust."""
+        """Returns a direct child. `name` may come from a file that we do not trust."""
         # Every walk through a folder comes here between one request and the next.
         note_progress()
         if name in ("", ".", "..") or "/" in name or "\0" in name:
@@ -61,9 +71,12 @@ class StoragePath:
 
     @property
     def parent(self) -> "StoragePath":
-        """As the user would write it, where that can be done."""
+        """The folder that it is in, written as the user would, where that can be done."""
         head, tail = os.path.split(self.path)
-        return self._at(head or "." if tail == self.name else os.path.dirname(self._absolute()))
+        if tail != self.name:
+            # Such as "." or "..".
+            return self._at(os.path.dirname(self._absolute()))
+        return self._at(head or ".")
 
     def absolute(self) -> "StoragePath":
         return self._at(os.path.join(os.getcwd(), self.path)) if self.is_local else self
@@ -78,30 +91,35 @@ class StoragePath:
         return os.stat(self.path).st_size
 
     def version(self) -> str:
-        """Changes when the file is written or touched."""
+        """Returns a text that changes when the file is written or touched."""
         status = os.lstat(self.path)
         return f"{status.st_ino}/{status.st_mtime_ns}"
 
     def names(self) -> list[str]:
-        """Of what is in it, which is nothing if it does not exist."""
+        """Lists a folder, sorted. One that does not exist is empty."""
         try:
             return sorted(os.listdir(self.path))
         except FileNotFoundError:
             return []
 
     def read(self, most: int) -> bytes:
+        """Reads up to `most` bytes from the start."""
         with self.reading() as read_at:
             data = memoryview(bytearray(min(self.size(), most)))
             return bytes(data[: read_at(data, 0)])
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[ReadAt]:
+        """Opens the file, for reads at any offset."""
         # Without the flag, a named pipe would hold us for ever.
         fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
 
         def read_at(buffer: memoryview, offset: int) -> int:
             done = os.preadv(fd, [buffer], offset)
-            while done < len(buffer) and (got := os.preadv(fd, [buffer[done:]], offset + done)):
+            while done < len(buffer):
+                got = os.preadv(fd, [buffer[done:]], offset + done)
+                if not got:
+                    break
                 done += got
             return done
 
@@ -114,9 +132,11 @@ class StoragePath:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Write]:
-        """A new file, which is durable at the end, as its name is after the folder's `sync`."""
-        with open(self.path, "xb", buffering=1 << 18) as file:
-            started = written = 0
+        """Creates the file. It is durable at the end, and its name after the folder's `sync`."""
+        with open(self.path, "xb", buffering=_FILE_BUFFER_BYTES) as file:
+            written = 0
+            # Up to here, the disk has been asked to write.
+            started = 0
 
             def write(data: bytes | memoryview) -> None:
                 nonlocal started, written
@@ -132,19 +152,19 @@ class StoragePath:
             yield write
             file.flush()
             if _progress_watchers:
-                _await_in_parts(file.fileno(), started)
+                _sync_in_parts(file.fileno(), started)
             os.fsync(file.fileno())
             note_progress()
 
     def replace_with(self, data: bytes) -> None:
-        """At once, and durably."""
-        draft = self.parent / f".{self.name}.{secrets.token_hex(4)}.partial"
+        """Sets the file's contents, atomically and durably."""
+        staged = self.parent / f".{self.name}.{secrets.token_hex(4)}.partial"
         try:
-            with draft.writing() as write:
+            with staged.writing() as write:
                 write(data)
-            draft.move_to(self)
+            staged.move_to(self)
         finally:
-            draft.remove()
+            staged.remove()
 
     def make_folder(self) -> None:
         if not self.is_folder():
@@ -157,6 +177,7 @@ class StoragePath:
         other.parent.sync()
 
     def sync(self) -> None:
+        """Makes the names in a folder durable."""
         fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         # Some network filesystems cannot sync a folder, and need not.
         with contextlib.suppress(OSError):
@@ -164,10 +185,12 @@ class StoragePath:
         os.close(fd)
 
     def remove(self) -> None:
-        """With all that is in it, if it exists."""
+        """Removes a file, or a folder with all that is in it, if it exists."""
         with contextlib.suppress(FileNotFoundError):
-            is_tree = self.is_folder() and not os.path.islink(self.path)
-            (shutil.rmtree if is_tree else os.remove)(self.path)
+            if self.is_folder() and not os.path.islink(self.path):
+                shutil.rmtree(self.path)
+            else:
+                os.remove(self.path)
 
     def _at(self, path: str) -> "StoragePath":
         return StoragePath(path)
@@ -177,9 +200,11 @@ class StoragePath:
 
 
 class _RemotePath(StoragePath):
+    """A path on one of fsspec's filesystems."""
+
     is_local = False
 
-    def __init__(self, filesystem: Any, path: str) -> None:
+    def __init__(self, filesystem: "AbstractFileSystem", path: str) -> None:
         super().__init__(path)
         self._filesystem = filesystem
 
@@ -187,20 +212,20 @@ class _RemotePath(StoragePath):
         return str(self._filesystem.unstrip_protocol(self.path))
 
     def is_folder(self) -> bool:
-        return bool(self._ask("isdir"))
+        return bool(self._call("isdir"))
 
     def exists(self) -> bool:
-        return bool(self._ask("exists"))
+        return bool(self._call("exists"))
 
     def size(self) -> int:
-        return int(self._ask("size"))
+        return int(self._call("size"))
 
     def version(self) -> str:
-        return str(self._ask("ukey"))
+        return str(self._call("ukey"))
 
     def names(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
-            paths = {path.rstrip("/") for path in self._ask("ls", detail=False)} - {self.path}
+            paths = {path.rstrip("/") for path in self._call("ls", detail=False)} - {self.path}
             return sorted(map(os.path.basename, paths))
         return []
 
@@ -215,8 +240,11 @@ class _RemotePath(StoragePath):
             if not buffer:
                 return 0
             if not start <= offset <= start + len(data) - len(buffer):
-                end = offset + max(len(buffer), 2 << 20)
-                start, data = window = offset, self._ask("cat_file", start=offset, end=end)
+                end = offset + max(len(buffer), _READ_AHEAD)
+                start = offset
+                data = self._call("cat_file", start=start, end=end)
+                # In one assignment, since threads share it.
+                window = (start, data)
             part = memoryview(data)[offset - start :][: len(buffer)]
             buffer[: len(part)] = part
             return len(part)
@@ -235,23 +263,27 @@ class _RemotePath(StoragePath):
         note_progress()
 
     def replace_with(self, data: bytes) -> None:
-        self._ask("pipe_file", data)
+        self._call("pipe_file", data)
 
     def make_folder(self) -> None:
         # For an object store, `makedirs` would try to create the bucket.
-        if not {"s3", "gs", "gcs", "abfs"} & {str(self).partition("://")[0]}:
-            self._ask("makedirs", exist_ok=True)
+        if str(self).partition("://")[0] not in _OBJECT_STORES:
+            self._call("makedirs", exist_ok=True)
 
     def sync(self) -> None:
         pass
 
     def remove(self) -> None:
         # Not `rm`, which takes a name with * or [ for a pattern.
-        for name in self.names() if self.is_folder() else ():
-            (self / name).remove()
-        with contextlib.suppress(OSError) if self.is_folder() else contextlib.nullcontext():
-            if self.exists():
-                self._ask("rmdir" if self.is_folder() else "rm_file")
+        if self.is_folder():
+            for name in self.names():
+                (self / name).remove()
+        # In an object store, a folder has gone with its last file.
+        if self.is_folder():
+            with contextlib.suppress(OSError):
+                self._call("rmdir")
+        elif self.exists():
+            self._call("rm_file")
 
     def _at(self, path: str) -> StoragePath:
         return _RemotePath(self._filesystem, path)
@@ -259,7 +291,7 @@ class _RemotePath(StoragePath):
     def _absolute(self) -> str:
         return self.path
 
-    def _ask(self, method: str, *arguments: object, **options: object) -> Any:
+    def _call(self, method: str, *arguments: object, **options: object) -> Any:
         with self._errors():
             # Other ranks write here too.
             self._filesystem.invalidate_cache()
@@ -267,6 +299,7 @@ class _RemotePath(StoragePath):
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
+        """Turns the many errors of fsspec's back ends into `OSError`."""
         try:
             yield
         except (OSError, CheckpointError):
@@ -275,7 +308,7 @@ class _RemotePath(StoragePath):
             raise OSError(0, f"{type(error).__name__}: {error}", str(self)) from error
 
 
-def _await_in_parts(fd: int, size: int) -> None:
+def _sync_in_parts(fd: int, size: int) -> None:
     """Waits for the disk part by part, since one `fsync` of gigabytes looks like a hang."""
     if _sync_file_range is None:
         return
@@ -283,12 +316,14 @@ def _await_in_parts(fd: int, size: int) -> None:
         span = map(ctypes.c_int64, (start, _WRITE_BEHIND))
         has_failed = _sync_file_range(fd, *span, _WRITE_AND_WAIT) != 0
         # The kernel reports a failed write only once, so `fsync` would not.
-        if has_failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+        code = ctypes.get_errno()
+        if has_failed and code not in _UNSUPPORTED:
             raise OSError(code, os.strerror(code))
         note_progress()
 
 
 def storage_path(location: "str | os.PathLike[str]") -> StoragePath:
+    """Parses a path or URL as the user has typed it. Raises `CheckpointError`."""
     text = os.fspath(location).removeprefix("file://")
     if not text:
         raise CheckpointError("the checkpoint's path is empty. Name a folder or a URL.")
@@ -297,19 +332,20 @@ def storage_path(location: "str | os.PathLike[str]") -> StoragePath:
             return StoragePath(expand_home(text).rstrip("/") or "/")
         except PathError as error:
             raise CheckpointError(str(error)) from None
+    # Late, since it is slow to import, and most jobs use a folder.
     import fsspec
 
     try:
         filesystem, path = fsspec.core.url_to_fs(text)
     except (ImportError, ValueError) as error:
-        advice = " Install elastic-run[s3]." * text.startswith("s3")
+        advice = " Install elastic-run[s3]." if text.startswith("s3") else ""
         raise CheckpointError(f"cannot open {text}: {str(error).rstrip('.')}.{advice}") from None
     return _RemotePath(filesystem, path.rstrip("/"))
 
 
 @contextlib.contextmanager
 def explain_os_errors(action: str, where: StoragePath) -> Iterator[None]:
-    """An `OSError` becomes a sentence that names the file."""
+    """Turns an `OSError` into a `CheckpointError` that names the action and the file."""
     try:
         yield
     except OSError as error:

@@ -22,16 +22,22 @@ FORMAT = "elastic-checkpoint"
 VERSION = 2
 # Beside the checkpoints, with a folder for each set of weights that they share.
 FROZEN = "frozen"
+# The group is the token of the save that wrote it.
 DATA_FILE = re.compile(r"rank-\d+\.([0-9a-f]{8})\.safetensors")
+# What parsing raises, on JSON that has another form than we expect.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
 
-_LONGEST = 1 << 30
+_MAX_BYTES = 1 << 30
+# Enough for the checksum, the format and the time.
+_HEAD_BYTES = 200
 _CHECKSUM = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
 _HEAD = re.compile(rb'"format":"%s","version":(\d{1,9}),"saved":([0-9.]+),' % FORMAT.encode())
 
 
 @dataclass(frozen=True)
 class Index:
+    """All that a checkpoint says of itself. docs/checkpoint-format.md has the JSON."""
+
     # Unix time.
     saved: float
     world_size: int
@@ -45,25 +51,36 @@ class Index:
 
     @property
     def version(self) -> int:
-        """The lowest that can say it, so that earlier releases read all that they can."""
+        """The lowest format version that can hold it, so that earlier releases read the most."""
         return 2 if self.frozen else 1
 
     def to_bytes(self) -> bytes:
-        head = {"format": FORMAT, "version": self.version, "saved": round(self.saved, 6)}
-        files = [{"rank": r, "name": n, **seal._asdict()} for r, (n, seal) in self.files.items()]
-        fields = {**head, "world_size": self.world_size, "files": files}
-        fields |= {"job": self.job} if self.job else {}
-        fields |= {"frozen": self.frozen} if self.frozen else {}
+        """Returns the file's contents, which begin with the checksum of the rest."""
+        fields: dict[str, Any] = {
+            "format": FORMAT,
+            "version": self.version,
+            "saved": round(self.saved, 6),
+            "world_size": self.world_size,
+            "files": [
+                {"rank": rank, "name": name, **digest._asdict()}
+                for rank, (name, digest) in self.files.items()
+            ],
+        }
+        if self.job:
+            fields["job"] = self.job
+        if self.frozen:
+            fields["frozen"] = self.frozen
         text = json.dumps(fields | entries.to_json(self.entries), separators=(",", ":"))
-        rest = text[1:].encode() + b"\n"
+        rest = text.removeprefix("{").encode() + b"\n"
         return b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(rest).encode(), rest)
 
 
 def read_index(folder: StoragePath) -> Index:
+    """Reads and checks a checkpoint's index."""
     file = folder / NAME
     with explain_os_errors("read", file):
         try:
-            data = file.read(_LONGEST)
+            data = file.read(_MAX_BYTES)
         except (FileNotFoundError, NotADirectoryError):
             raise _absent(folder) from None
     try:
@@ -84,7 +101,7 @@ def read_index(folder: StoragePath) -> Index:
 
 
 def frozen_beside(folder: StoragePath, name: str) -> StoragePath:
-    """Where a checkpoint in that folder has its frozen weights."""
+    """Returns where a checkpoint has its frozen weights, following a link to it if need be."""
     found = folder.parent / FROZEN / name
     if folder.is_local and not found.exists() and os.path.islink(folder.path.rstrip("/")):
         return StoragePath(os.path.realpath(folder.path)).parent / FROZEN / name
@@ -92,14 +109,15 @@ def frozen_beside(folder: StoragePath, name: str) -> StoragePath:
 
 
 def invalid(folder: StoragePath, error: Exception) -> DamagedError:
+    """Turns one of the `MALFORMED` errors into the error for a damaged index."""
     why = f"it lacks {error}" if isinstance(error, KeyError) else f"it is not valid ({error})"
     return DamagedError.of(folder / NAME, why)
 
 
 def saved_time(folder: StoragePath) -> float | None:
-    """Without reading the rest. None if there is no index of ours, or its head is damaged."""
+    """Reads only when it was saved. None if there is no index of ours, or its head is damaged."""
     try:
-        head = _HEAD.search((folder / NAME).read(200))
+        head = _HEAD.search((folder / NAME).read(_HEAD_BYTES))
         return float(head[2]) if head else None
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
@@ -110,7 +128,7 @@ def has_data_files(folder: StoragePath) -> bool:
 
 
 def is_ours(folder: StoragePath) -> bool:
-    """Whether it is whole, damaged or unfinished."""
+    """Returns whether it is one of our checkpoints, be it whole, damaged or unfinished."""
     return saved_time(folder) is not None or has_data_files(folder)
 
 
@@ -133,27 +151,41 @@ def _from_json(folder: StoragePath, fields: dict[str, Any]) -> Index:
             raise ValueError(f"it names {name!r}, which is not a file of {folder}")
         files[int(row["rank"])] = name, FileDigest(int(row["size"]), str(row["checksum"]))
     table = entries.from_json(fields)
-    room = sum(seal.size for _, seal in files.values())
-    for key, record in table.items():
-        if not isinstance(record, TensorEntry):
+    _check_tensors(table, stored_bytes=sum(digest.size for _, digest in files.values()))
+    frozen = fields.get("frozen")
+    if frozen is not None and not re.fullmatch("[0-9a-f]{16}", frozen):
+        raise ValueError(f"{frozen!r} is no name of frozen weights")
+    return Index(
+        saved=float(fields["saved"]),
+        world_size=int(fields["world_size"]),
+        files=files,
+        entries=table,
+        job=fields.get("job"),
+        frozen=frozen,
+    )
+
+
+def _check_tensors(table: Entries, stored_bytes: int) -> None:
+    declared_bytes = 0
+    for key, entry in table.items():
+        if not isinstance(entry, TensorEntry):
             continue
-        if record.layout is None:
+        if entry.layout is None:
             raise ValueError(f"{values.shown(key)} has no layout")
-        _check(record.layout, record.shape, record.replica)
-        if record.tied is not None:
-            first = table[record.tied]
+        _check_layout(entry.layout, entry.shape, entry.replica)
+        if entry.tied is not None:
+            first = table[entry.tied]
             if not isinstance(first, TensorEntry) or first.tied is not None:
                 raise ValueError(f"{values.shown(key)} is tied to no tensor")
-        elif (room := room - record.nbytes) < 0:
+            continue
+        declared_bytes += entry.nbytes
+        if declared_bytes > stored_bytes:
             raise ValueError(f"{values.shown(key)} is declared larger than the files are")
-    if (frozen := fields.get("frozen")) is not None and not re.fullmatch("[0-9a-f]{16}", frozen):
-        raise ValueError(f"{frozen!r} is no name of frozen weights")
-    head = float(fields["saved"]), int(fields["world_size"])
-    return Index(*head, files, table, fields.get("job"), frozen)
 
 
 @lru_cache(maxsize=4096)
-def _check(layout: Layout, shape: Shape, replica: int) -> None:
+def _check_layout(layout: Layout, shape: Shape, replica: int) -> None:
     layout.check(shape)
-    if not (0 <= replica < layout.replicas or (replica == SPREAD and shape and not layout.flat)):
+    is_spread = replica == SPREAD and shape and not layout.flat
+    if not (is_spread or 0 <= replica < layout.replicas):
         raise ValueError(f"there is no replica {replica}")

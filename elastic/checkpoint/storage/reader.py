@@ -22,6 +22,8 @@ from elastic.sharding.planner import Copy, GapError, plan
 
 
 class CheckpointReader:
+    """An open checkpoint. `state` is the script's, and `extra` what `job.steps` has added."""
+
     def __init__(self, folder: StoragePath) -> None:
         self.folder = folder
         self.index = index.read_index(folder)
@@ -59,35 +61,41 @@ class CheckpointReader:
 
     @property
     def data_files(self) -> list[tuple[StoragePath, FileDigest]]:
-        own = [(self.folder / name, seal) for name, seal in self.index.files.values()]
+        """Its rank files, and those of its frozen weights."""
+        own = [(self.folder / name, digest) for name, digest in self.index.files.values()]
         return own + (self._frozen.data_files if self._frozen else [])
 
-    def _tensor(self, key: Key, record: TensorEntry) -> LazyTensor:
-        if record.tied is not None:
-            first = self.index.entries[key := record.tied]
+    def _tensor(self, key: Key, entry: TensorEntry) -> LazyTensor:
+        if entry.tied is not None:
+            key = entry.tied
+            first = self.index.entries[key]
             assert isinstance(first, TensorEntry)
-            record = first
-        if (tensor := self._tensors.get(key)) is None:
-            read = functools.partial(self._read, key, record)
-            tensor = self._tensors[key] = LazyTensor(
-                record.dtype, record.shape, read, record.layout, record.framework, record.is_buffer
+            entry = first
+        if key not in self._tensors:
+            self._tensors[key] = LazyTensor(
+                dtype=entry.dtype,
+                shape=entry.shape,
+                read=functools.partial(self._read, key, entry),
+                layout=entry.layout,
+                framework=entry.framework,
+                is_buffer=entry.is_buffer,
             )
-        return tensor
+        return self._tensors[key]
 
-    def _read(self, key: Key, record: TensorEntry, box: Box, out: Array) -> None:
+    def _read(self, key: Key, entry: TensorEntry, box: Box, out: Array) -> None:
         name = values.name_of(key)
 
         def read(rank: int, piece: Piece, target: Array) -> None:
             file = self._files.get(rank) or self.file_of(rank)
             slot = file.slots.get(name)
-            if slot is None or slot.size != lengths[rank] * record.dtype.size:
+            if slot is None or slot.size != lengths[rank] * entry.dtype.size:
                 raise DamagedError.of(
                     file.file, f"it lacks the shard of {name} that it should have"
                 )
             file.read(slot, piece, target)
 
         try:
-            copies, lengths = self._plan(record.layout, record.replica, record.shape, box)
+            copies, lengths = self._plan(entry.layout, entry.replica, entry.shape, box)
         except GapError as gap:
             raise DamagedError.of(self.folder / index.NAME, GapError(name, gap.box)) from None
         run_copies(copies, box, out, read)
@@ -95,25 +103,26 @@ class CheckpointReader:
     def _make_plan(
         self, layout: Layout, replica: int, shape: Shape, box: Box
     ) -> tuple[list[Copy], dict[int, int]]:
-        """And how many elements each of its holders should have."""
+        """Returns the copies that fill a box, and how many elements each file should have."""
         written = entries.as_written(layout, replica)
         copies = plan("", shape, written, [box], present=self.index.files)
         shards = {copy.holder: written.shard(shape, copy.holder) for copy in copies}
         return copies, {rank: prod(shard.shape) for rank, shard in shards.items() if shard}
 
     def file_of(self, rank: int) -> TensorFile:
+        """Returns a rank's file, which is opened on first use."""
         with self._opening:
             if rank not in self._files:
-                name, seal = self.index.files[rank]
-                self._files[rank] = TensorFile(self.folder / name, seal)
+                name, digest = self.index.files[rank]
+                self._files[rank] = TensorFile(self.folder / name, digest)
             return self._files[rank]
 
 
 def verify(
-    file: StoragePath, seal: FileDigest, progress: Callable[[int], object] = lambda _: None
+    file: StoragePath, digest: FileDigest, progress: Callable[[int], object] = lambda _: None
 ) -> None:
-    """Every byte of one of a reader's `data_files`."""
-    with TensorFile(file, seal) as opened:
+    """Checks every byte of one of a reader's `data_files`. Raises `DamagedError`."""
+    with TensorFile(file, digest) as opened:
         opened.verify(progress)
 
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 class PretrainedWeights:
     def __init__(self, path: str | os.PathLike[str], opened: ExitStack) -> None:
-        from elastic.checkpoint.cli.sources import open_source
+        from elastic.checkpoint.formats.source import open_source
 
         self._path = path
         try:

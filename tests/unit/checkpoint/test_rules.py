@@ -8,7 +8,8 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
-from elastic.checkpoint.convert.rules import apply_rules, cast_model, read_rules
+from elastic.checkpoint.convert.rules import apply_rules, cast_model
+from elastic.checkpoint.convert.rules_parser import read_rules
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import ByRank
@@ -373,6 +374,7 @@ def test_optimizer_state_that_cannot_follow_is_an_error(rules, change, message):
         ('[[rule]]\nstack = "a"\nto = "b"', "one for the number"),
         ('[[rule]]\ncast = "a"\nto = "int8"', "one of float8"),
         (b"# caf\xe9", "not text in UTF-8"),
+        (FUSE.encode("utf-16"), "not text in UTF-8"),
     ],
 )
 def test_a_bad_file_says_where_and_why(rules, text, message):
@@ -385,9 +387,8 @@ def test_a_missing_file_is_named(tmp_path):
         read_rules(str(tmp_path / "absent.toml"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_from_windows_reads_the_same(rules, encoding):
-    found = rules(FUSE.replace("\n", "\r\n").encode(encoding))
+def test_a_file_from_windows_reads_the_same(rules):
+    found = rules(FUSE.replace("\n", "\r\n").encode("utf-8-sig"))
     assert apply_rules({"a": tensor(1), "b": tensor(2)}, found)["ab"].shape == (3,)
 
 
