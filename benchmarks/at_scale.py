@@ -43,6 +43,7 @@ from elastic.runtime.recovery.decisions.actions import StepSyncFlags
 from elastic.runtime.recovery.restore import Restorer
 from elastic.runtime.recovery.state.loading import load_into
 from elastic.runtime.recovery.state.rng import RngState
+from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client import catalog
 from elastic.snapshot.client import writer as taking
 from elastic.snapshot.client.agent import BufferGrant, NodeInfo
@@ -50,7 +51,7 @@ from elastic.snapshot.client.finite import FiniteChecker
 from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.config import read_recovery_config
 from elastic.snapshot.persist import writer
-from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir
 
 # Each with its stage.
 MESHES = {

@@ -29,7 +29,7 @@ from elastic.launcher.preflight.config import CheckConfig
 from elastic.net.address import is_loopback
 from elastic.net.machine import this_machine
 from elastic.net.rpc import AgentAddress, Message
-from elastic.snapshot.persist.checkpoint_dir import CheckpointId
+from elastic.snapshot.checkpoint_id import CheckpointId
 
 # MERGED
 # A node's test of `--checkpoint-dir`. Its files are hidden, and no job takes them for its own.

@@ -27,9 +27,9 @@ from elastic.runtime.recovery.restore import (
 from elastic.runtime.recovery.state.loading import load_into
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.runtime.recovery.state_watch import StateWatch
+from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.metadata import Boundary, SnapshotId, TrainingProgress
-from elastic.snapshot.persist.checkpoint_dir import CheckpointId
 
 # Each boundary costs a snapshot's memory and a checkpoint's space, so only so many last.
 _MAX_LASTING = 3

@@ -18,6 +18,7 @@ from elastic.checkpoint.writer import StagedCheckpoint
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.runtime.recovery.state.rng import RngState
+from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client import frozen
 from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.client.replicas import Replicas, from_first_rank
@@ -25,7 +26,6 @@ from elastic.snapshot.metadata import TrainingProgress
 from elastic.snapshot.persist import rescue_folders, run_files
 from elastic.snapshot.persist.checkpoint_dir import (
     CheckpointDir,
-    CheckpointId,
     generators_slot,
     job_field,
     marks_of,

@@ -20,10 +20,11 @@ from elastic.formatting import listed
 from elastic.net.rpc import LONG_CONNECT_TIMEOUT, AgentAddress
 from elastic.runtime.recovery import direct_save
 from elastic.runtime.recovery.context import RecoveryContext
+from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client.reader import Snapshot
 from elastic.snapshot.metadata import NO_SNAPSHOT, Inventory, SnapshotId, TrainingProgress
 from elastic.snapshot.persist import checkpoint_dir
-from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, StoredCheckpoint
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, StoredCheckpoint
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.storage import directory, index
@@ -19,6 +19,7 @@ from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.checkpoint.storage.safetensors import TensorWrite
 from elastic.dtypes import BY_NAME
 from elastic.formatting import listed
+from elastic.snapshot.checkpoint_id import CheckpointId, DueCheckpoint
 from elastic.snapshot.client import frozen
 from elastic.snapshot.metadata import Boundary, SaveRequest, TrainingProgress
 from elastic.snapshot.persist.owner import Owner, read_owner
@@ -36,41 +37,6 @@ KEEP = "KEEP"
 # A job may be pointed at a folder that holds much else.
 _MOST_LOOKED_INTO = 100
 _PROBE_INTERVAL = 0.5
-_NAME = re.compile(r"(?:loop-([0-9]+)-)?(?:epoch-([0-9]+)-)?step-([0-9]+)-gen-([0-9]+)")
-
-
-class CheckpointId(NamedTuple):
-    era: int
-    loop: int
-    step: int
-    # How many are done. It orders the states of one step, such as before and after validation.
-    epoch: int = 0
-
-    @classmethod
-    def of(cls, progress: TrainingProgress) -> "CheckpointId":
-        return cls(progress.era, *progress.position, progress.epoch or 0)
-
-    @classmethod
-    def parse(cls, name: str) -> "CheckpointId | None":
-        match = _NAME.fullmatch(name)
-        if not match:
-            return None
-        loop, epoch, step, era = match.groups()
-        stamp = cls(int(era), int(loop or 1) - 1, int(step), int(epoch or 0))
-        return stamp if stamp.name == name else None
-
-    @property
-    def name(self) -> str:
-        loop = f"loop-{self.loop + 1}-" if self.loop else ""
-        epoch = f"epoch-{self.epoch}-" if self.epoch else ""
-        return f"{loop}{epoch}step-{self.step:06}-gen-{self.era}"
-
-
-class DueCheckpoint(NamedTuple):
-    """A checkpoint that is wanted, of that stamp or a later one."""
-
-    request: SaveRequest
-    id: CheckpointId
 
 
 class FolderInUseError(CheckpointError):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
+from elastic.snapshot.checkpoint_id import CheckpointDirStatus, CheckpointId, DueCheckpoint
 from elastic.snapshot.metadata import SaveRequest
-from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, DueCheckpoint
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir
 from elastic.snapshot.persist.rescue_folders import RUN_ID
 
 log = logging.getLogger(__name__)
@@ -53,14 +54,6 @@ def read_mark(folder: StoragePath) -> Mark:
         loop, step = (folder / _REACHED).read(_LONGEST).split()
         return int(loop), int(step)
     return 0, 0
-
-
-class CheckpointDirStatus(NamedTuple):
-    """Which of the awaited checkpoints the folder had."""
-
-    began: float = 0.0
-    found: frozenset[DueCheckpoint] = frozenset()
-    missing: frozenset[DueCheckpoint] = frozenset()
 
 
 class _SaveRequest(NamedTuple):

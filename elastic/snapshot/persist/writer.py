@@ -34,6 +34,7 @@ from elastic.net.rpc import (
     dial_peer,
 )
 from elastic.net.security import Security
+from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.placement import layout_of
 from elastic.snapshot.client.reader import Snapshot
@@ -41,7 +42,6 @@ from elastic.snapshot.metadata import NO_SNAPSHOT, Inventory, SnapshotId, Traini
 from elastic.snapshot.persist import rescue
 from elastic.snapshot.persist.checkpoint_dir import (
     CheckpointDir,
-    CheckpointId,
     generators_slot,
     job_field,
     marks_of,

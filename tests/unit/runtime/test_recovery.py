@@ -19,9 +19,10 @@ from elastic.runtime.recovery.decisions.schedule import Intervals, SnapshotSched
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split
+from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId, TrainingProgress
-from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, CheckpointId, job_field
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir, job_field
 from elastic.snapshot.server.buffer_pool import BufferPool
 from elastic.snapshot.server.server import FailureRateEstimator
 

@@ -5,9 +5,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from elastic.snapshot.checkpoint_id import CheckpointDirStatus, CheckpointId
 from elastic.snapshot.metadata import SnapshotId, TrainingProgress
-from elastic.snapshot.persist.checkpoint_dir import CheckpointId
-from elastic.snapshot.persist.run_files import CheckpointDirStatus
 
 _Result = TypeVar("_Result")
 

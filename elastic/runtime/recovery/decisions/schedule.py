@@ -6,9 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from elastic.snapshot.checkpoint_id import CheckpointDirStatus, CheckpointId, DueCheckpoint
 from elastic.snapshot.metadata import SaveRequest
-from elastic.snapshot.persist.checkpoint_dir import CheckpointId, DueCheckpoint
-from elastic.snapshot.persist.run_files import CheckpointDirStatus
 
 # Of the training's time. The rest of the 3% is for what cannot be timed, such as cold caches.
 _SNAPSHOT_SHARE = 0.02
@@ -136,7 +135,7 @@ class PendingCheckpoints:
 
     def arrived(self, folder: CheckpointDirStatus) -> int:
         """Returns the kinds that the folder has, as a sum of `SaveRequest`s."""
-        return sum(kind for kind, _ in self.due & folder.found)
+        return sum(due.request for due in self.due & folder.found)
 
     def retry(self, folder: CheckpointDirStatus, now: float) -> SaveRequest:
         """Returns the highest kind that is known to be missing, if it is time to try again."""
@@ -151,7 +150,7 @@ class PendingCheckpoints:
             return SaveRequest.NONE
         self._retry_at = now + self._retry_delay
         self._retry_delay = min(2 * self._retry_delay, _MAX_RETRY_DELAY)
-        return max(kind for kind, _ in missing)
+        return max(due.request for due in missing)
 
     def update(self, position: CheckpointId, *, arrived: int, is_saving: bool, now: float) -> None:
         """Takes in the flags of a sync at that position."""
@@ -163,7 +162,7 @@ class PendingCheckpoints:
         self._idle_since = {due: at for due, at in self._idle_since.items() if due in still_due}
         if is_saving:
             return
-        for kind, due_at in still_due:
+        for due in still_due:
             # One of this very step may not have been begun yet.
-            if due_at < position:
-                self._idle_since.setdefault(DueCheckpoint(kind, due_at), now)
+            if due.id < position:
+                self._idle_since.setdefault(due, now)

@@ -44,8 +44,8 @@ from elastic.runtime.recovery.decisions.schedule import (
     SnapshotSchedule,
 )
 from elastic.snapshot import skips
+from elastic.snapshot.checkpoint_id import CheckpointId, DueCheckpoint
 from elastic.snapshot.metadata import SaveRequest, SnapshotId, TrainingProgress
-from elastic.snapshot.persist.checkpoint_dir import CheckpointId, DueCheckpoint
 
 log = logging.getLogger(__name__)
 
