@@ -1,6 +1,7 @@
 """Names a job's checkpoints, and says which are due. It does no I/O."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from elastic.snapshot.metadata import SaveRequest, TrainingProgress
@@ -52,3 +53,18 @@ class CheckpointDirStatus(NamedTuple):
     began: float = 0.0
     found: frozenset[DueCheckpoint] = frozenset()
     missing: frozenset[DueCheckpoint] = frozenset()
+
+
+def is_milestone(progress: TrainingProgress, folder_has: Callable[[DueCheckpoint], bool]) -> bool:
+    """Returns whether a checkpoint with that progress, about to be committed, is never pruned.
+
+    It also stands in for an earlier milestone that the folder lacks. That one can no longer be
+    written once this is there, and the loop may end before the workers ask for another.
+    """
+    if progress.save_request == SaveRequest.KEEP:
+        return True
+    return any(
+        not folder_has(DueCheckpoint(SaveRequest.KEEP, CheckpointId(*fields)))
+        for request, *fields in progress.pending
+        if request == SaveRequest.KEEP
+    )

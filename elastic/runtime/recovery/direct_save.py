@@ -100,17 +100,18 @@ def _write_checkpoint(
 ) -> bool:
     generators = RngState(context.device).dump()
 
-    def look() -> tuple[bool, bool]:
-        return folder.lacks(progress), folder.lacks_frozen(progress)
+    def look() -> tuple[bool, bool, list[str]]:
+        marks = folder.marks_for(progress) if folder is context.folder else marks_of(progress)
+        return folder.lacks(progress), folder.lacks_frozen(progress), marks
 
-    is_lacking, lacks_frozen = context.from_rank_0(_ACTION, look)
+    is_lacking, lacks_frozen, marks = context.from_rank_0(_ACTION, look)
     if not is_lacking:
         return False
     if lacks_frozen:
-        SaveOperation(
-            frozen.state_of(flat), folder.frozen_of(progress), context.byte_gather
-        ).finish()
+        weights = frozen.state_of(flat)
+        SaveOperation(weights, folder.frozen_of(progress), context.byte_gather).finish()
     checkpoint_id = CheckpointId.of(progress)
+    path = folder.path_of(checkpoint_id)
     slots = generators_slot(generators)
 
     def compare(table: Entries, assumed: list[Key]) -> None:
@@ -118,15 +119,13 @@ def _write_checkpoint(
         keys = context.replica_check.compare(flat, replicas, hash_all=True)
         table.update(from_first_rank(table, keys))
 
-    extras = Extras(job_field(progress), slots, progress.frozen, flat.frozen, marks_of(progress))
+    extras = Extras(job_field(progress), slots, progress.frozen, flat.frozen, marks)
     replacements = context.replica_check.values.compare(flat)
     extras = extras._replace(state=flat.extra, compare=compare, replacements=replacements)
-    SaveOperation(
-        flat.state, folder.path_of(checkpoint_id), context.byte_gather, extras=extras
-    ).finish()
+    SaveOperation(flat.state, path, context.byte_gather, extras=extras).finish()
     if context.rank == 0:
         if context.agent:
-            context.agent.report_checkpoint(progress.step, str(folder.path_of(checkpoint_id)))
+            context.agent.report_checkpoint(progress.step, str(path))
         # A rescue is only ever its newest state.
         keep = context.config.keep if folder is context.folder else 1
         try:

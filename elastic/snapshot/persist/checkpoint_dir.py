@@ -19,7 +19,7 @@ from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.checkpoint.storage.safetensors import TensorWrite
 from elastic.dtypes import BY_NAME
 from elastic.formatting import listed
-from elastic.snapshot.checkpoint_id import CheckpointId, DueCheckpoint
+from elastic.snapshot.checkpoint_id import CheckpointId, DueCheckpoint, is_milestone
 from elastic.snapshot.client import frozen
 from elastic.snapshot.metadata import Boundary, SaveRequest, TrainingProgress
 from elastic.snapshot.persist.owner import Owner, read_owner
@@ -140,6 +140,11 @@ class CheckpointDir:
         needed = [index.NAME, KEEP] if due.request == SaveRequest.KEEP else [index.NAME]
         later = (self.path_of(stamp) for stamp in stamps if stamp >= due.id)
         return any(all((checkpoint / name).exists() for name in needed) for checkpoint in later)
+
+    def marks_for(self, progress: TrainingProgress) -> list[str]:
+        """Returns the empty files that the next checkpoint gets, if this is --checkpoint-dir."""
+        with explain_os_errors("read", self.root):
+            return [KEEP] if is_milestone(progress, self.has) else []
 
     def frozen_of(self, progress: TrainingProgress) -> StoragePath:
         assert progress.frozen

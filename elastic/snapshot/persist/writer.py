@@ -118,13 +118,14 @@ def _lead(
     draft, filled = _draft(snapshot, memory, folder, security)
     try:
         is_lacking = folder.lacks(progress)
+        marks = marks_of(progress) if "rescue" in order else folder.marks_for(progress)
     except BaseException:
         draft.discard()
         raise
     if not is_lacking:
         draft.discard()
         return {}
-    draft.commit(filled, marks_of(progress))
+    draft.commit(filled, marks)
     with contextlib.suppress(CheckpointError, OSError):
         # Afterwards, since a node that is leaving may have time for only one checkpoint.
         _write_boundaries(progress, memory, folder, security)

@@ -6,7 +6,16 @@ import sys
 import pytest
 
 from tests.support.cluster import ELASTIC_RUN
-from tests.support.learning import EVERY_STEP, FOLDER, finish, learner, step_in, steps_done, train
+from tests.support.learning import (
+    EVERY_STEP,
+    FOLDER,
+    finish,
+    learner,
+    run_plain,
+    step_in,
+    steps_done,
+    train,
+)
 
 # Unlike a folder's mode, this stops root too: nothing in it can be read, listed or written.
 BREAKS = "(os.rename('saved', 'away'), Path('saved').touch())"
@@ -113,3 +122,16 @@ def test_the_last_checkpoint_outwaits_an_outage(cluster, program):
     cluster.run(*script, program=[program], env={"ELASTIC_CHECKPOINT_DIR": "saved"})
 
     assert step_in(cluster.folder / "saved" / "step-000003-gen-1") == 3
+
+
+def test_the_last_checkpoint_stands_in_for_a_milestone_that_there_was_no_time_to_retry(cluster):
+    early = f"""
+if index == 2: {BREAKS}; step.save(keep=True)
+if index == 3: os.remove('saved'); os.rename('away', 'saved')
+"""
+
+    node = run_plain(cluster, settings="step_time = 0; total = 4", early=early)
+
+    assert "no checkpoint of step 3" in node.stderr
+    (mark,) = (cluster.folder / "saved").glob("step-*/KEEP")
+    assert step_in(mark.parent) == 4
