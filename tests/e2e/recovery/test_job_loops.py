@@ -142,3 +142,24 @@ def test_a_spare_whose_workers_failed_between_two_loops_ends_with_the_job(cluste
     b.wait_for("waiting as a spare: .*AssertionError")
 
     finish(cluster, a, b)
+
+
+def test_a_process_that_has_trained_can_restore_again_as_a_later_generation(cluster):
+    run_plain(cluster, settings="total = 3")
+    late = """
+if index == 5:
+    from elastic.runtime.recovery.context import RecoveryContext
+    from elastic.runtime.recovery.resume_checks import LoopCall
+    from elastic.runtime.recovery.resume_point import ResumePoint
+    from elastic.runtime.recovery.tracker import StepSettings
+    resume_point = ResumePoint(RecoveryContext(job.mesh, generation=2, timeout=60))
+    restored = resume_point.load_if_reached(LoopCall(0, StepSettings(state, total), None))
+    elastic.checkpoint.save(state, "again")
+    print("restored", restored.progress.step)
+    sys.exit()
+"""
+
+    node = run_plain(cluster, settings="import elastic; total = 9", late=late)
+
+    assert "restored 3" in node.stdout
+    assert step_in(cluster.folder / "again") == 3
