@@ -18,7 +18,7 @@ from elastic.runtime.data.streams import positions
 from elastic.runtime.grad.buckets import BucketEntry, Reducer
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.optim.sharded import ParamShard, replicated
+from elastic.runtime.optim.param_shards import ParamShard, replicated
 from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
@@ -75,7 +75,9 @@ class Trainee:
             BucketEntry(it, prod(_local_shape(it.layout, it.shape, rank)), "bfloat16", "float32")
             for it in self.spreads.values()
         ]
-        self.reducer = Reducer(members, mesh, cast(Any, None), "gradients", 2)
+        self.reducer = Reducer(
+            members, mesh=mesh, ops=cast(Any, None), purpose="gradients", stage=2
+        )
         self._layouts = {
             name: ParamShard(spread, self.reducer.bucket_of[index], index, mesh).layout
             for index, (name, spread) in enumerate(self.spreads.items())

@@ -379,6 +379,11 @@ def groups_of(optimizer: Any) -> list[Group]:
     return groups if _has_groups(optimizer) else [{"params": groups}]
 
 
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """Returns the parameters of all its groups."""
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"] or ()]
+
+
 def add_group(optimizer: Any, group: Group) -> None:
     optimizer._add_param_group(group)
 

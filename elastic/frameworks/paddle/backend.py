@@ -11,9 +11,10 @@ from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.distributed import store
 from elastic.frameworks.paddle.distributed.groups import check_backend
-from elastic.frameworks.paddle.optim import step_hooks
+from elastic.frameworks.paddle.optim import plain, step_hooks
 from elastic.frameworks.paddle.state.export import PaddleStateDicts
 from elastic.frameworks.paddle.training import batches, loaders, passes, step_batches
+from elastic.runtime.loop.updates import note_training
 from elastic.sharding.grid import Grid
 
 
@@ -44,7 +45,6 @@ class PaddleBackend:
     own_pass = staticmethod(step_batches.own_pass)
     prepare_loader = staticmethod(batches.prepare_loader)
     forward_backward = staticmethod(passes.forward_backward)
-    watch_optimizers = staticmethod(step_hooks.watch_steps)
     evaluator = passes.PaddleEvaluator
     state_dicts = PaddleStateDicts()
 
@@ -53,6 +53,10 @@ class PaddleBackend:
         self.device = device
         self.store = store.connect(timeout)
         self.timeout = timeout
+
+    def watch_optimizers(self) -> None:
+        step_hooks.before_step(note_training)
+        plain.watch_steps()
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         raise TrainingError(

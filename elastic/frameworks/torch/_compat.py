@@ -54,7 +54,7 @@ DTENSORS = {
 # what `Module.to` and dynamo ask about each gradient.
 FOREACH_PREFIX = "_foreach_"
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
-PRIVATE_DESCRIPTIONS = (SHALLOW_COPY_CHECK, "_is_view", "_base", "_version")
+PRIVATE_METADATA = (SHALLOW_COPY_CHECK, "_is_view", "_base", "_version")
 
 
 def new_without_storage(kind: type, size: Any, dtype: torch.dtype, device: torch.device) -> Any:

@@ -1,7 +1,6 @@
 """torch's implementation of `Backend`, which documents each method."""
 
 import contextlib
-import functools
 import logging
 import sys
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from elastic import descriptors, membership
 from elastic.collectives.world import BACKENDS, choose_backend
@@ -19,6 +17,7 @@ from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compile import sharing
 from elastic.frameworks.torch.distributed.groups import check_backend
+from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.state.export import TorchStateDicts
 from elastic.frameworks.torch.training import batches, loaders, passes, step_batches
@@ -98,9 +97,8 @@ class TorchBackend:
             )
 
     @staticmethod
-    @functools.cache
     def watch_optimizers() -> None:
-        register_optimizer_step_post_hook(note_training)
+        step_hooks.after_step(note_training)
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         if name not in self._groups:

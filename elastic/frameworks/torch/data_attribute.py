@@ -1,9 +1,9 @@
-"""A parameter's `data`, through which a script can change it without torch's counting the change.
+"""Watches a parameter's `data`, through which a script can change it without a new version.
 
-torch has no hook for it, so it is replaced in a class. Other tensors of that class are as before.
+torch has no hook for it, so the property is replaced in the tensor's class. Other tensors of that
+class behave as before.
 """
 
-import contextlib
 import functools
 import inspect
 from typing import Any
@@ -14,31 +14,32 @@ from torch import Tensor
 from elastic.errors import TrainingError
 from elastic.frameworks.torch.state.tensors import identity_of, local_of
 
-_CUT_NAME = "_elastic_cut_name"
+# Attributes that mark a tensor.
+_SHARDED_NAME = "_elastic_sharded_name"
 _IS_COUNTED = "_elastic_counts_changes"
-_DATA: Any = Tensor.data
+_TORCHS_DATA: Any = Tensor.data
 
 
 def refuse_assignment(parameter: Tensor, name: str) -> None:
-    """For a DTensor, which would keep its old values."""
-    vars(parameter)[_CUT_NAME] = name
-    _replace_in(type(parameter))
+    """Makes assigning to a DTensor's `data` raise, since it would keep its old values."""
+    vars(parameter)[_SHARDED_NAME] = name
+    _patch(type(parameter))
 
 
 def count_changes(parameter: Tensor) -> None:
     """Makes changes through `data` add to its version, until `stop_counting`."""
     vars(parameter)[_IS_COUNTED] = True
-    _replace_in(type(parameter))
+    _patch(type(parameter))
 
 
 def stop_counting(parameter: Tensor) -> None:
-    with contextlib.suppress(KeyError):
-        del vars(parameter)[_IS_COUNTED]
+    """Undoes `count_changes`."""
+    vars(parameter).pop(_IS_COUNTED, None)
 
 
 def count_changes_on_meta() -> None:
     """Does as `count_changes` for every parameter on the meta device."""
-    _replace_in(torch.nn.Parameter)
+    _patch(torch.nn.Parameter)
 
 
 class _DataProperty(property):
@@ -47,36 +48,38 @@ class _DataProperty(property):
 
 
 @functools.cache
-def _replace_in(kind: Any) -> None:
-    kind.data = _DataProperty(_get_data, _set_data)
+def _patch(tensor_class: Any) -> None:
+    tensor_class.data = _DataProperty(_get_data, _set_data)
 
 
 def _get_data(tensor: Tensor) -> Any:
-    if (tensor.is_meta or _IS_COUNTED in vars(tensor)) and not torch.nn.parameter.is_lazy(tensor):
-        # The same, except that it shares the tensor's count of changes.
+    is_counted = tensor.is_meta or _IS_COUNTED in vars(tensor)
+    if is_counted and not torch.nn.parameter.is_lazy(tensor):
+        # The same as `data`, except that it shares the tensor's version.
         return tensor.detach()
-    return _DATA.__get__(tensor)
+    return _TORCHS_DATA.__get__(tensor)
 
 
 def _set_data(tensor: Tensor, values: Tensor) -> None:
-    name = vars(tensor).get(_CUT_NAME)
+    name = vars(tensor).get(_SHARDED_NAME)
     if name and identity_of(local_of(values)) != identity_of(local_of(tensor)):
         raise TrainingError(
             f"assigning to {name}.data has no effect on a parameter that is cut over ranks. Change "
             "it in place, as with copy_()."
         )
-    if tensor.is_meta and _has_new_values(tensor, values) and _is_scripts_assignment():
+    if tensor.is_meta and _has_new_values(tensor, values) and _is_assigned_by_script():
         torch.autograd.graph.increment_version(tensor)
-    _DATA.__set__(tensor, values)
+    _TORCHS_DATA.__set__(tensor, values)
 
 
-def _is_scripts_assignment() -> bool:
-    """Not a library's own, as in `Module.to` or `resize_token_embeddings`."""
+def _is_assigned_by_script() -> bool:
+    """Returns False for a library's assignment, as in `Module.to` or `resize_token_embeddings`."""
+    # Above this function and `_set_data`.
     caller = inspect.stack(context=0)[2].frame.f_globals.get("__name__", "")
     return not caller.startswith(("torch.", "transformers."))
 
 
 def _has_new_values(tensor: Tensor, values: Tensor) -> bool:
-    """A cast or another memory format is taken to keep the values."""
+    """Returns False for a cast or another memory format, which are taken to keep the values."""
     is_alike = values.dtype == tensor.dtype and values.stride() == tensor.stride()
     return is_alike and values.untyped_storage() is not tensor.untyped_storage()

@@ -1,9 +1,11 @@
-"""Gradients, reduced in buckets while backward runs. It knows no framework.
+"""Reduces gradients in flat buckets while backward runs.
 
-A gradient is added to its bucket's `staged` buffer. A reduce-scatter over `sharding` leaves each
-rank its share in `fresh`, and an all-reduce over the other replicas moves that to `total`.
+A gradient moves through three buffers of its bucket. It is added to `staged`. A reduce-scatter over
+`sharding` leaves each rank its shard in `scattered`, and an all-reduce over the other replicas adds
+that to `reduced`.
 """
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import pairwise
@@ -15,316 +17,404 @@ from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding import partition
 
+log = logging.getLogger(__name__)
+
+# The framework's own.
+DType = Any
+
 BUCKET_ELEMENTS = 4 << 20
-# Over more ranks than the first a bucket grows, or each one's slice would cost more to handle than
-# to send. Over more than the second, memory counts for more.
-_RANKS_IN_A_BUCKET = 32
-_MOST_RANKS_GROWN_FOR = 1024
-_MOST_UNDER_WAY = 2
+# Over more ranks than this a bucket grows, or each one's shard would cost more to handle than to
+# send.
+_RANKS_PER_BUCKET = 32
+# Over more ranks than this it stops growing, since memory counts for more.
+_MAX_RANKS_GROWN_FOR = 1024
+_MAX_SCATTERS_IN_FLIGHT = 2
+
 # The reducers that one backward pass feeds, such as those of two models. They take turns.
-_in_round: WeakKeyDictionary[JobMesh, list["Reducer"]] = WeakKeyDictionary()
+_active_reducers: WeakKeyDictionary[JobMesh, list["Reducer"]] = WeakKeyDictionary()
 
 
-class Arithmetic(Protocol):
-    """On flat tensors."""
+class BufferOps(Protocol):
+    """Allocates and fills a framework's flat tensors."""
 
-    def part(self, buffer: Tensor, start: int, stop: int) -> Tensor:
-        """A view, which may be empty."""
+    def view(self, buffer: Tensor, start: int, stop: int) -> Tensor:
+        """Returns a view, which may be empty."""
 
-    def empty(self, size: int, dtype: Any) -> Tensor: ...
+    def empty(self, size: int, dtype: DType) -> Tensor:
+        """Allocates a buffer."""
 
     def release(self, buffer: Tensor) -> None:
-        """Nothing will use what `empty` gave any more."""
+        """Takes back a buffer from `empty`, which nothing will use any more."""
 
-    def clear(self, target: Tensor) -> None: ...
+    def zero(self, target: Tensor) -> None:
+        """Fills it with zeros."""
 
-    def put(self, target: Tensor, source: Tensor, scale: float, add: bool) -> None: ...
+    def put(self, target: Tensor, source: Tensor, *, scale: float, add: bool) -> None:
+        """Copies `source * scale` to the target, or adds it."""
 
 
 class BucketEntry(NamedTuple):
+    """What a bucket knows of one parameter."""
+
     spec: ParamSpec
     # How many elements this rank holds.
     size: int
-    dtype: Hashable
+    dtype: DType
     # That of its gradient's sum, which is float32 at least.
-    wide_dtype: Any
-    # Whether its owner must have all of it.
+    wide_dtype: DType
+    # Whether one rank must own all of it, since its optimizer is not element-wise.
     is_whole: bool = False
 
 
+class _Collective(NamedTuple):
+    """A bucket's collective that is in flight."""
+
+    # None if this rank is alone in the group.
+    work: Work | None = None
+    on_done: Callable[[], None] = lambda: None
+
+    def wait(self) -> None:
+        if self.work:
+            self.work.result()
+        self.on_done()
+
+
 class Bucket:
+    """Holds the gradients of several parameters, which one collective reduces together."""
+
     def __init__(
         self,
         plan: partition.Bucket,
         entries: Sequence[BucketEntry],
+        *,
         mesh: JobMesh,
-        arithmetic: Arithmetic,
+        ops: BufferOps,
         purpose: str,
-        shards: bool,
+        scatters: bool,
     ) -> None:
-        """The plan's indices are into `members`, and those in one plan are all of a kind."""
+        """The plan's indices are into `entries`."""
         self.plan = plan
-        self._entries = entries
-        self._arithmetic = arithmetic
+        self.entries = entries
+        self._ops = ops
         self._mesh = mesh
-        self.kind = kind = entries[next(iter(plan.starts))]
-        layout = kind.spec.layout
-        axes = kind.spec.summed_axes
-        scattered = _scattered_axes(kind.spec, shards)
-        self.shard_group = mesh.group_in(layout.grid, scattered, f"{purpose}, scattered")
-        others = [axis for axis in axes if axis not in scattered]
-        self._replicas = mesh.group_in(layout.grid, others, f"{purpose}, summed")
-        self.rank = self.shard_group.rank if self.shard_group else 0
-        # Whether this rank's share counts toward its stage's norm, which needs each element once.
-        self.is_first_replica = kind.spec.is_first_replica(mesh.rank, besides=scattered)
-        self.staged: Tensor | None = None
-        self.fresh: Tensor | None = None
-        self.total: Tensor | None = None
-        self._written: set[int] = set()
 
-    def parts(self, buffer: Tensor) -> list[Tensor]:
-        return [self._arithmetic.part(buffer, *ends) for ends in pairwise(self.plan.bounds)]
+        # All entries of one plan agree in these.
+        first = entries[next(iter(plan.starts))]
+        self.dtype = first.dtype
+        self.wide_dtype = first.wide_dtype
+        self.is_whole = first.is_whole
+        # Whether several pipeline stages hold its parameters.
+        self.is_tied = first.spec.stages > 1
+
+        grid = first.spec.layout.grid
+        scatter_axes = _scatter_axes(first.spec, scatters)
+        replica_axes = [axis for axis in first.spec.summed_axes if axis not in scatter_axes]
+        self.shard_group = mesh.group_in(grid, scatter_axes, f"{purpose}, scattered")
+        self._replica_group = mesh.group_in(grid, replica_axes, f"{purpose}, summed")
+        # In `shard_group`.
+        self.rank = self.shard_group.rank if self.shard_group else 0
+        # Whether this rank's shard counts toward its stage's norm, which needs each element once.
+        self.is_first_replica = first.spec.is_first_replica(mesh.rank, besides=scatter_axes)
+
+        self.staged: Tensor | None = None
+        self.scattered: Tensor | None = None
+        self.reduced: Tensor | None = None
+        self._staged_indices: set[int] = set()
+
+    def split(self, buffer: Tensor) -> list[Tensor]:
+        """Splits a buffer of the bucket's size into a view for each rank of `shard_group`."""
+        return [self._ops.view(buffer, start, stop) for start, stop in pairwise(self.plan.bounds)]
 
     def owned(self, index: int) -> tuple[int, int]:
-        return self.plan.owned(index, self._entries[index].size, self.rank)
+        """Returns where this rank's shard of an entry starts and stops in the bucket."""
+        return self.plan.owned(index, self.entries[index].size, self.rank)
 
     def gradient_of(self, index: int) -> Tensor:
-        """What this rank owns of it, once it is reduced."""
-        if self.total is None:
-            self.total = self._zero_share()
-        return self._slice_of_share(self.total, index)
+        """Returns this rank's shard of an entry's reduced gradient, as a flat view."""
+        if self.reduced is None:
+            self.reduced = self._zero_shard()
+        return self._view_in_shard(self.reduced, index)
 
     def slices_of(self, index: int) -> list[Tensor]:
-        """All that this rank has of the gradient, reduced or not. No call may be under way."""
-        shares = [share for share in (self.fresh, self.total) if share is not None]
-        slices = [self._slice_of_share(share, index) for share in shares]
-        if index in self._written:
-            start = self.plan.starts[index]
-            stop = start + self._entries[index].size
-            slices.append(self._arithmetic.part(self.staged, start, stop))
+        """Returns all that this rank has of a gradient, reduced or not.
+
+        No collective may be in flight.
+        """
+        shards = [shard for shard in (self.scattered, self.reduced) if shard is not None]
+        slices = [self._view_in_shard(shard, index) for shard in shards]
+        if index in self._staged_indices:
+            slices.append(self._staged_view(index))
         return slices
 
     def add(self, index: int, gradient: Tensor) -> None:
-        entry = self._entries[index]
-        start = self.plan.starts[index]
-        target = self._arithmetic.part(self._staging(), start, start + entry.size)
-        scale = (entry.spec.scale or 1.0) * self._mesh.gradient_factor
-        self._arithmetic.put(target, gradient, scale, index in self._written)
-        self._written.add(index)
+        """Stages one backward pass's gradient, scaled so that the sum over ranks is the mean."""
+        scale = (self.entries[index].spec.scale or 1.0) * self._mesh.gradient_factor
+        is_staged = index in self._staged_indices
+        self._ops.put(self._staged_view(index), gradient, scale=scale, add=is_staged)
+        self._staged_indices.add(index)
 
-    def scatter(self) -> tuple[Work | None, Callable[[], None]]:
-        """The call that it has started, and what to do when that has ended."""
-        staged = self._staging()
-        end = 0
-        for start, size in sorted(
-            (self.plan.starts[i], self._entries[i].size) for i in self._written
-        ):
-            if start > end:
-                self._arithmetic.clear(self._arithmetic.part(staged, end, start))
-            end = start + size
-        self._arithmetic.clear(self._arithmetic.part(staged, end, self.plan.bounds[-1]))
+    def start_reduce_scatter(self) -> _Collective:
+        """Starts to move `staged` into `scattered`."""
+        staged = self._staging_buffer()
+        self._zero_gaps(staged)
         self.staged = None
-        self._written = set()
+        self._staged_indices = set()
 
         work = None
-        share = staged
+        shard = staged
         if self.shard_group:
-            parts = self.parts(staged)
-            share = self._arithmetic.empty(parts[self.rank].shape[0], self.kind.wide_dtype)
-            work = self.shard_group.reduce_scatter(share, parts, blocking=False)
+            parts = self.split(staged)
+            shard = self._ops.empty(parts[self.rank].shape[0], self.wide_dtype)
+            work = self.shard_group.reduce_scatter(shard, parts, blocking=False)
 
-        def keep() -> None:
-            self.fresh = self._sum(self.fresh, share)
-            if share is not staged:
-                self._arithmetic.release(staged)
+        def on_done() -> None:
+            self.scattered = self._accumulate(self.scattered, shard)
+            if shard is not staged:
+                self._ops.release(staged)
 
-        return work, keep
+        return _Collective(work, on_done)
 
-    def sum(self) -> tuple[Work | None, Callable[[], None]]:
-        share = self._zero_share() if self.fresh is None else self.fresh
-        self.fresh = None
+    def start_all_reduce(self) -> _Collective:
+        """Starts to move `scattered` into `reduced`."""
+        shard = self._zero_shard() if self.scattered is None else self.scattered
+        self.scattered = None
 
-        def keep() -> None:
-            self.total = self._sum(self.total, share)
+        work = None
+        if self._replica_group:
+            work = self._replica_group.all_reduce(shard, blocking=False)
 
-        replicas = self._replicas
-        return replicas.all_reduce(share, blocking=False) if replicas else None, keep
+        def on_done() -> None:
+            self.reduced = self._accumulate(self.reduced, shard)
 
-    def forget(self) -> None:
-        if self.total is not None:
-            self._arithmetic.release(self.total)
-        self.staged = self.fresh = self.total = None
-        self._written = set()
+        return _Collective(work, on_done)
 
-    def _slice_of_share(self, share: Tensor, index: int) -> Tensor:
-        start, stop = (end - self.plan.bounds[self.rank] for end in self.owned(index))
-        return self._arithmetic.part(share, start, stop)
+    def clear(self) -> None:
+        """Drops all gradients."""
+        if self.reduced is not None:
+            self._ops.release(self.reduced)
+        self.staged = None
+        self.scattered = None
+        self.reduced = None
+        self._staged_indices = set()
 
-    def _zero_share(self) -> Tensor:
-        size = self.plan.bounds[self.rank + 1] - self.plan.bounds[self.rank]
-        share = self._arithmetic.empty(size, self.kind.wide_dtype)
-        self._arithmetic.clear(share)
-        return share
-
-    def _staging(self) -> Tensor:
+    def _staging_buffer(self) -> Tensor:
         if self.staged is None:
-            self.staged = self._arithmetic.empty(self.plan.bounds[-1], self.kind.wide_dtype)
+            self.staged = self._ops.empty(self.plan.bounds[-1], self.wide_dtype)
         return self.staged
 
-    def _sum(self, earlier: Tensor | None, share: Tensor) -> Tensor:
-        if earlier is None:
-            return share
-        self._arithmetic.put(earlier, share, 1.0, add=True)
-        self._arithmetic.release(share)
-        return earlier
+    def _staged_view(self, index: int) -> Tensor:
+        start = self.plan.starts[index]
+        return self._ops.view(self._staging_buffer(), start, start + self.entries[index].size)
+
+    def _zero_gaps(self, staged: Tensor) -> None:
+        """Zeroes the padding, and the entries that have had no gradient."""
+        written = [(self.plan.starts[i], self.entries[i].size) for i in self._staged_indices]
+        end = 0
+        for start, size in sorted(written):
+            if start > end:
+                self._ops.zero(self._ops.view(staged, end, start))
+            end = start + size
+        self._ops.zero(self._ops.view(staged, end, self.plan.bounds[-1]))
+
+    def _view_in_shard(self, shard: Tensor, index: int) -> Tensor:
+        start, stop = self.owned(index)
+        offset = self.plan.bounds[self.rank]
+        return self._ops.view(shard, start - offset, stop - offset)
+
+    def _zero_shard(self) -> Tensor:
+        size = self.plan.bounds[self.rank + 1] - self.plan.bounds[self.rank]
+        shard = self._ops.empty(size, self.wide_dtype)
+        self._ops.zero(shard)
+        return shard
+
+    def _accumulate(self, total: Tensor | None, shard: Tensor) -> Tensor:
+        if total is None:
+            return shard
+        self._ops.put(total, shard, scale=1.0, add=True)
+        self._ops.release(shard)
+        return total
 
 
 class Reducer:
-    """Every rank starts the same calls in the same order, whichever gradients it has seen."""
+    """Decides when each bucket's collectives start.
+
+    Every rank starts the same ones in the same order, whichever gradients it has seen.
+    """
 
     def __init__(
         self,
         entries: Sequence[BucketEntry],
+        *,
         mesh: JobMesh,
-        arithmetic: Arithmetic,
+        ops: BufferOps,
         purpose: str,
         stage: int,
     ) -> None:
         """Stage 0 shards nothing. Stage 1 scatters in the last round, and stage 2 in every one."""
+        scatters = stage > 0
         self.buckets = [
-            Bucket(plan, entries, mesh, arithmetic, purpose, stage > 0)
-            for plan in _plans(entries, stage > 0)
+            Bucket(plan, entries, mesh=mesh, ops=ops, purpose=purpose, scatters=scatters)
+            for plan in _plan_buckets(entries, scatters)
         ]
-        self.bucket_of = {i: bucket for bucket in self.buckets for i in bucket.plan.starts}
-        # Of which this rank has seen a gradient, or has heard of another rank's.
+        log.debug("%s: %d parameters in %d buckets", purpose, len(entries), len(self.buckets))
+        self.bucket_of = {index: bucket for bucket in self.buckets for index in bucket.plan.starts}
+        # The entries of which this rank has seen a gradient, or has heard of another rank's.
         self.used: set[int] = set()
-        # How many it has started, by which ranks can tell that they are in step.
-        self.scatters = 0
+        # By comparing this, ranks can tell that they are in step.
+        self.scatters_started = 0
+
+        # The buckets that are scattered in every round.
         self._eager = [bucket for bucket in self.buckets if stage == 2 and bucket.shard_group]
         # With experts, the rank that we would wait for may be waiting for our tokens.
         self._may_wait = mesh.ep == 1
-        self._is_last = False
-        self._in_round = _in_round.setdefault(mesh, [])
-        self._due: deque[tuple[Bucket, set[int]]] = deque()
-        self._scattering: deque[tuple[Bucket, Work | None, Callable[[], None]]] = deque()
-        self._summing: list[tuple[Work | None, Callable[[], None]]] = []
-        # Those that several pipeline stages hold.
-        self._tied: list[Bucket] = []
-        self._awaited: dict[Bucket, set[int]] = {}
+        self._active = _active_reducers.setdefault(mesh, [])
+        self._is_last_round = False
+        # The buckets that this round has yet to scatter, in order.
+        self._due: deque[Bucket] = deque()
+        # For each bucket of this round, the entries whose gradients have not come yet.
+        self._missing: dict[Bucket, set[int]] = {}
+        self._scatters: deque[tuple[Bucket, _Collective]] = deque()
+        self._all_reduces: deque[_Collective] = deque()
+        # Their all-reduce includes other pipeline stages, so it waits for `finish`.
+        self._tied: deque[Bucket] = deque()
 
     def begin_round(self, is_last: bool, expected: Iterable[int]) -> None:
-        """A round is one backward pass. A bucket leaves once its `expected` gradients have come."""
-        self._is_last = is_last
-        self._awaited = {bucket: set() for bucket in (self.buckets if is_last else self._eager)}
+        """Begins a backward pass. A bucket is sent once its `expected` gradients have come."""
+        self._is_last_round = is_last
+        self._due = deque(self.buckets if is_last else self._eager)
+        self._missing = {bucket: set() for bucket in self._due}
         for index in expected:
-            self._awaited.get(self.bucket_of[index], set()).add(index)
-        self._due = deque(self._awaited.items())
-        if self not in self._in_round:
-            self._in_round.append(self)
+            bucket = self.bucket_of[index]
+            if bucket in self._missing:
+                self._missing[bucket].add(index)
+        if self not in self._active:
+            self._active.append(self)
 
     def add(self, index: int, gradient: Tensor) -> None:
+        """Stages a gradient, and sends the buckets that are full and next in line."""
         bucket = self.bucket_of[index]
         bucket.add(index, gradient)
         self.used.add(index)
-        self._awaited.get(bucket, set()).discard(index)
-        for reducer in self._in_round:
-            while reducer._due and not reducer._due[0][1]:
-                reducer._scatter_next()
+        if bucket in self._missing:
+            self._missing[bucket].discard(index)
+        for reducer in self._active:
+            while reducer._due and not reducer._missing[reducer._due[0]]:
+                reducer._start_next_scatter()
             if reducer._due:
                 break
 
     def end_round(self) -> None:
-        """It ends the others' too, since some rank may have started their calls already."""
-        for reducer in self._in_round:
+        """Sends the remaining buckets, and waits for their reduce-scatters.
+
+        It ends the other reducers' rounds too, since some rank may have started their collectives.
+        """
+        for reducer in self._active:
             while reducer._due:
-                reducer._scatter_next()
-        while self._in_round:
-            reducer = self._in_round.pop(0)
-            while reducer._scattering:
-                reducer._finish_scatter()
+                reducer._start_next_scatter()
+        while self._active:
+            self._active.pop(0)._wait_for_scatters()
 
     def finish(self) -> None:
-        """After the last round, and after its gradients have gone to the earlier stages."""
+        """Waits for the all-reduces. The last round's gradients must have reached all stages."""
         while self._tied:
-            self._summing.append(self._tied.pop(0).sum())
-        while self._summing:
-            _finish(*self._summing.pop(0))
+            self._all_reduces.append(self._tied.popleft().start_all_reduce())
+        while self._all_reduces:
+            self._all_reduces.popleft().wait()
 
     def abandon_round(self) -> None:
-        """Starts no more of its calls, and waits for those under way."""
+        """Starts no more of the round's collectives, and waits for those in flight."""
         self._due.clear()
-        self._is_last = False
-        if self in self._in_round:
-            self._in_round.remove(self)
-        while self._scattering:
-            self._finish_scatter()
+        self._is_last_round = False
+        if self in self._active:
+            self._active.remove(self)
+        self._wait_for_scatters()
         self.finish()
 
-    def left_over(self) -> tuple[bool, bool]:
-        """Whether anything is not yet reduced, and whether any of that missed its own round."""
-        return (
-            any(b.staged is not None or b.fresh is not None for b in self.buckets),
-            any(bucket.staged is not None for bucket in self._eager),
+    @property
+    def has_unreduced(self) -> bool:
+        """Whether this rank has a gradient that has not been through both collectives."""
+        return any(
+            bucket.staged is not None or bucket.scattered is not None for bucket in self.buckets
         )
 
-    def settle(self, anyone_missed: bool) -> None:
-        """For when some rank has something left over."""
-        self.begin_round(True, ())
-        if not anyone_missed:
-            self._scattering += [(bucket, None, lambda: None) for bucket in self._eager]
-            self._due = deque(due for due in self._due if due[0] not in self._eager)
+    @property
+    def has_late(self) -> bool:
+        """Whether a gradient came after its bucket was scattered for that round."""
+        return any(bucket.staged is not None for bucket in self._eager)
+
+    def reduce_remaining(self, any_rank_has_late: bool) -> None:
+        """Runs an extra round, for when some rank `has_unreduced`. Every rank calls it."""
+        self.begin_round(is_last=True, expected=())
+        if not any_rank_has_late:
+            # The eager buckets have nothing to scatter, and need only their all-reduce.
+            self._scatters.extend((bucket, _Collective()) for bucket in self._eager)
+            self._due = deque(bucket for bucket in self._due if bucket not in self._eager)
         self.end_round()
         self.finish()
 
-    def forget(self) -> None:
+    def clear(self) -> None:
+        """Drops all gradients."""
         self.used.clear()
         for bucket in self.buckets:
-            bucket.forget()
+            bucket.clear()
 
-    def _scatter_next(self) -> None:
-        bucket, _ = self._due.popleft()
-        self.scatters += 1
-        self._scattering.append((bucket, *bucket.scatter()))
+    def _start_next_scatter(self) -> None:
+        bucket = self._due.popleft()
+        self.scatters_started += 1
+        self._scatters.append((bucket, bucket.start_reduce_scatter()))
+        while self._should_finish_oldest_scatter():
+            self._finish_oldest_scatter()
+
+    def _should_finish_oldest_scatter(self) -> bool:
         # Never by what happens to be done, which would differ between ranks.
-        while self._scattering and (
-            self._scattering[0][1] is None
-            or (self._may_wait and len(self._scattering) > _MOST_UNDER_WAY)
-        ):
-            self._finish_scatter()
+        if not self._scatters:
+            return False
+        _, oldest = self._scatters[0]
+        if oldest.work is None:
+            return True
+        return self._may_wait and len(self._scatters) > _MAX_SCATTERS_IN_FLIGHT
 
-    def _finish_scatter(self) -> None:
-        bucket, work, keep = self._scattering.popleft()
-        _finish(work, keep)
-        if self._is_last and bucket.kind.spec.layout.grid.size_of("pp") > 1:
+    def _finish_oldest_scatter(self) -> None:
+        bucket, scatter = self._scatters.popleft()
+        scatter.wait()
+        if not self._is_last_round:
+            return
+        if bucket.is_tied:
             self._tied.append(bucket)
-        elif self._is_last:
-            self._summing.append(bucket.sum())
+        else:
+            self._all_reduces.append(bucket.start_all_reduce())
+
+    def _wait_for_scatters(self) -> None:
+        while self._scatters:
+            self._finish_oldest_scatter()
 
 
-def _finish(work: Work | None, keep: Callable[[], None]) -> None:
-    if work:
-        work.result()
-    keep()
+def _scatter_axes(spec: ParamSpec, scatters: bool) -> list[str]:
+    return ["sharding"] if scatters and "sharding" in spec.summed_axes else []
 
 
-def _scattered_axes(spec: ParamSpec, shards: bool) -> list[str]:
-    return ["sharding"] if shards and "sharding" in spec.summed_axes else []
-
-
-def _plans(entries: Sequence[BucketEntry], shards: bool) -> list[partition.Bucket]:
-    """In the order in which backward fills them."""
-    kinds: dict[Hashable, list[int]] = defaultdict(list)
-    for index in sorted(range(len(entries)), key=lambda index: -entries[index].spec.number):
-        spec, _, dtype, _, is_whole = entries[index]
-        kinds[spec.layout.grid, spec.sharded_axes, spec.summed_axes, dtype, is_whole].append(index)
+def _plan_buckets(entries: Sequence[BucketEntry], scatters: bool) -> list[partition.Bucket]:
+    """Groups like entries into buckets, in the order in which backward fills them."""
+    last_first = sorted(range(len(entries)), key=lambda index: -entries[index].spec.number)
+    by_kind: dict[Hashable, list[int]] = defaultdict(list)
+    for index in last_first:
+        entry = entries[index]
+        spec = entry.spec
+        kind = (spec.layout.grid, spec.sharded_axes, spec.summed_axes, entry.dtype, entry.is_whole)
+        by_kind[kind].append(index)
 
     plans = []
-    for indices in kinds.values():
+    for indices in by_kind.values():
         first = entries[indices[0]]
-        grid = first.spec.layout.grid
-        ranks = grid.size_of("sharding") if _scattered_axes(first.spec, shards) else 1
-        share_out = partition.by_whole_parameters if first.is_whole else partition.in_even_slices
-        most = BUCKET_ELEMENTS * max(min(ranks, _MOST_RANKS_GROWN_FOR) // _RANKS_IN_A_BUCKET, 1)
-        for plan in share_out([entries[i].spec.room for i in indices], ranks, most):
-            plans.append(plan._replace(starts={indices[i]: at for i, at in plan.starts.items()}))
+        ranks = 1
+        if _scatter_axes(first.spec, scatters):
+            ranks = first.spec.layout.grid.size_of("sharding")
+        growth = max(min(ranks, _MAX_RANKS_GROWN_FOR) // _RANKS_PER_BUCKET, 1)
+        sizes = [entries[index].spec.max_local_size for index in indices]
+        divide = partition.by_whole_parameters if first.is_whole else partition.in_even_slices
+        for plan in divide(sizes, ranks, BUCKET_ELEMENTS * growth):
+            starts = {indices[position]: start for position, start in plan.starts.items()}
+            plans.append(plan._replace(starts=starts))
+
+    # A bucket is full when backward has reached its earliest parameter.
     return sorted(plans, key=lambda plan: -min(entries[i].spec.number for i in plan.starts))

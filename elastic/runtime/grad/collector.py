@@ -1,77 +1,22 @@
-"""Handing a framework's gradients to a reducer, and back to a plain optimizer."""
+"""Moves gradients from `p.grad` into buckets, and for a plain optimizer back again."""
 
+import abc
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
-from elastic.runtime.grad.buckets import Arithmetic, BucketEntry, Reducer
-from elastic.runtime.grad.model_norms import LocalGradient, ModelTotals
+from elastic.runtime.grad.autograd import Autograd
+from elastic.runtime.grad.buckets import BucketEntry, Reducer
+from elastic.runtime.grad.model_norms import ModelNorms
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import ZERO, Change, GradientView
 from elastic.runtime.job_mesh import JobMesh
 
-
-class Autograd(Protocol):
-    """A framework's parameters, and their `grad`."""
-
-    def arithmetic(self, device: Any, is_lent_out: bool) -> Arithmetic:
-        """Buffers are lent out if parameters get views of them as their `grad`."""
-
-    def bucket_entry(self, parameter: Tensor, spec: ParamSpec, is_whole: bool) -> BucketEntry: ...
-
-    def requires_grad(self, parameter: Tensor) -> bool: ...
-
-    def after_accumulation(self, parameter: Tensor, call: Callable[[], None]) -> Callable[[], None]:
-        """Calls whenever backward has added to its `grad`, until what this returns is called."""
-
-    def has_gradient(self, parameter: Tensor) -> bool:
-        """A placeholder counts."""
-
-    def local_gradient(self, parameter: Tensor) -> Tensor:
-        """This rank's part of its `grad`, as a plain dense tensor."""
-
-    def pop_gradient(self, parameter: Tensor) -> Tensor | None:
-        """Its `grad`, which is None afterwards."""
-
-    def dense(self, gradient: Tensor) -> Tensor:
-        """This rank's part of what `pop` gave, as a plain dense tensor."""
-
-    def set_gradient(self, parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
-        """Its `grad` becomes the sum of what `pop` gave and of part of a bucket."""
-
-    def sparse_rows(self, gradient: Tensor) -> list[int] | None:
-        """The rows that a sparse gradient from `pop` has, or None if it is dense."""
-
-    def set_sparse_gradient(
-        self, parameter: Tensor, earlier: Tensor | None, flat: Tensor, rows: list[int]
-    ) -> None:
-        """As `give`, but what it adds is sparse, with only those rows."""
-
-    def set_placeholder(self, parameter: Tensor, view: GradientView) -> None:
-        """Its `grad` becomes a placeholder for the view."""
-
-    def placeholder_view(self, parameter: Tensor) -> GradientView | None:
-        """What its `grad` stands for, if that is a placeholder."""
-
-    def remove_placeholder(self, parameter: Tensor) -> None:
-        """Removes the placeholder."""
-
-    def track(self, parameter: Tensor, gradient: LocalGradient) -> None:
-        """Until the next pass, norms that the script takes of its `grad` are the whole model's."""
-
-    def watch_totals(self, taken: ModelTotals) -> None:
-        """From now on the framework's all-reduce and clipping go by the latest."""
-
-    def apply_change(self, flat: Tensor, change: Change) -> None:
-        """In place."""
-
-    def power_sums(self, tensors: Sequence[Tensor], order: float) -> list[float]:
-        """Of each, the sum of its absolute values to that power, or for infinity the largest."""
-
-    def float64_tensor(self, values: Sequence[float], device: Any) -> Tensor: ...
+# Pads the ranks' lists of rows to one length.
+_NO_ROW = -1
 
 
 class _IncompleteGradient:
@@ -82,6 +27,10 @@ class _IncompleteGradient:
     version = 0
     is_zeroed = False
 
+    @property
+    def model_norms(self) -> ModelNorms:
+        self.refuse()
+
     def norm(self, order: float) -> float:
         self.refuse()
 
@@ -90,7 +39,7 @@ class _IncompleteGradient:
             self.refuse()
         self.is_zeroed = True
 
-    def collect(self) -> None:
+    def apply_assignment(self) -> None:
         pass
 
     def refuse(self) -> NoReturn:
@@ -100,113 +49,130 @@ class _IncompleteGradient:
         )
 
 
-class GradCollector:
-    """Takes each parameter's `grad` as soon as backward has made it.
+class GradCollector(abc.ABC):
+    """Hands each parameter's `grad` to a `Reducer` as soon as backward has made it.
 
-    The passes are those of one `forward_backward`, or one that the script runs. Each is a round.
+    Its `GradSync` calls `begin_passes`, then `begin_round`, `sweep` and `end_round` for each
+    backward pass, and then the subclass's `end_passes`.
     """
 
     def __init__(
         self,
         autograd: Autograd,
         entries: dict[Tensor, BucketEntry],
+        *,
         mesh: JobMesh,
         purpose: str,
         stage: int,
     ) -> None:
+        # An `index` is a position in these two lists.
         self.parameters = list(entries)
+        self.entries = list(entries.values())
         self.is_closed = False
         # Whether the passes under way have given this rank any gradient.
-        self.has_new = False
+        self.has_new_gradients = False
+        # At stage 0 the parameters get views of the buckets as their `grad`.
+        ops = autograd.buffer_ops(mesh.backend.device, may_reuse=stage > 0)
+        self.reducer = Reducer(self.entries, mesh=mesh, ops=ops, purpose=purpose, stage=stage)
         self._autograd = autograd
-        arithmetic = autograd.arithmetic(mesh.backend.device, stage == 0)
-        self.reducer = Reducer(list(entries.values()), mesh, arithmetic, purpose, stage)
+        self._mesh = mesh
         self._incomplete: dict[Tensor, _IncompleteGradient] = {}
-        self._unhooks = [
+        self._hook_removers = [
             autograd.after_accumulation(parameter, partial(self._on_gradient, index))
             for index, (parameter, entry) in enumerate(entries.items())
             if not entry.spec.is_fully_sharded
         ]
 
     def begin_passes(self) -> None:
-        self.has_new = False
+        """Prepares for the backward passes of one step."""
+        self.has_new_gradients = False
 
     def begin_round(self, is_last: bool) -> None:
-        requires_grad = self._autograd.requires_grad
+        """Prepares for one backward pass."""
         expected = [
-            index for index, parameter in enumerate(self.parameters) if requires_grad(parameter)
+            index
+            for index, parameter in enumerate(self.parameters)
+            if self._autograd.requires_grad(parameter)
         ]
         self.reducer.begin_round(is_last, expected)
 
-    def end_round(self) -> None:
-        self.reducer.end_round()
-
     def sweep(self) -> None:
-        """For the gradients that came by no hook."""
+        """Takes the gradients that came by no hook, such as FSDP2's."""
         for index in range(len(self.parameters)):
             self._take(index)
 
+    def end_round(self) -> None:
+        """Sends what is left of one backward pass."""
+        self.reducer.end_round()
+
     def interrupt(self) -> None:
-        """An exception has ended the passes. It waits for no rank, since the job may be ending."""
+        """Marks the gradients as incomplete, after an exception has ended the passes.
+
+        It waits for no rank, since the job may be ending.
+        """
         for parameter in self.parameters:
             if self._autograd.pop_gradient(parameter) is not None:
-                self.has_new = True
-        if not self.has_new:
+                self.has_new_gradients = True
+        if not self.has_new_gradients:
             self._restore_earlier()
             return
         for parameter in self.parameters:
-            self._incomplete[parameter] = _IncompleteGradient()
-            self._autograd.set_placeholder(parameter, GradientView((self._incomplete[parameter],)))
+            incomplete = _IncompleteGradient()
+            self._incomplete[parameter] = incomplete
+            self._autograd.set_placeholder(parameter, GradientView((incomplete,)))
 
     def drop_incomplete(self) -> None:
-        """After `interrupt`, and once the reducer has no call under way."""
+        """Drops the gradients that `interrupt` has marked. Raises if the script has kept any.
+
+        The reducer must have no collective in flight.
+        """
         if not self._incomplete:
             return
-        shown = [
-            parameter
-            for parameter in self._incomplete
-            if self._autograd.placeholder_view(parameter)
-        ]
-        for parameter in shown:
-            if (
-                self._autograd.requires_grad(parameter)
-                and not self._incomplete[parameter].is_zeroed
-            ):
-                self._incomplete[parameter].refuse()
-        for parameter in shown:
-            self._autograd.remove_placeholder(parameter)
+        autograd = self._autograd
+        # The script has set the others to None.
+        remaining = set(filter(autograd.placeholder_view, self._incomplete))
+        for parameter in remaining:
+            incomplete = self._incomplete[parameter]
+            if autograd.requires_grad(parameter) and not incomplete.is_zeroed:
+                incomplete.refuse()
+        for parameter in remaining:
+            autograd.remove_placeholder(parameter)
         self._incomplete.clear()
-        zeroed = set(shown)
-        earlier = [index for index in self._earlier_indices() if self.parameters[index] in zeroed]
-        self._forget_all_but_zeros(earlier)
+        zeroed = [index for index in self._earlier_indices() if self.parameters[index] in remaining]
+        self._clear_to_zeros(zeroed)
 
     def close(self) -> None:
+        """Removes the hooks, for another collector to take over."""
         self.is_closed = True
-        while self._unhooks:
-            self._unhooks.pop()()
+        while self._hook_removers:
+            remove = self._hook_removers.pop()
+            remove()
 
+    @abc.abstractmethod
     def _restore_earlier(self) -> None:
         """Gives `grad` back what it had before the passes."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def _earlier_indices(self) -> Iterable[int]:
-        """Of the parameters that had a gradient before the passes."""
-        raise NotImplementedError
+        """Returns the parameters that had a gradient before the passes."""
 
-    def _forget(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _clear(self) -> None:
+        """Drops all gradients."""
 
-    def _forget_all_but_zeros(self, indices: list[int]) -> None:
-        """An optimizer steps a parameter whose gradient is zero, even if no pass uses it."""
-        self._forget()
+    def _clear_to_zeros(self, indices: list[int]) -> None:
+        """Drops all gradients, and leaves zeros for those parameters."""
+        self._clear()
+        # An optimizer steps a parameter whose gradient is zero, even if no pass uses it.
         self.reducer.used.update(indices)
 
     def _on_gradient(self, index: int) -> None:
         self._take(index)
 
     def _take(self, index: int) -> None:
-        if (gradient := self._autograd.pop_gradient(self.parameters[index])) is not None:
-            self.has_new = True
+        gradient = self._autograd.pop_gradient(self.parameters[index])
+        if gradient is not None:
+            self.has_new_gradients = True
             self._add(index, gradient)
 
     def _add(self, index: int, gradient: Tensor) -> None:
@@ -214,31 +180,30 @@ class GradCollector:
 
 
 class AllReduceGrads(GradCollector):
-    """For a plain optimizer, which finds them in `grad` again after the last round."""
+    """All-reduces the gradients of a plain optimizer, which finds them in `grad` again."""
 
     def __init__(
-        self, autograd: Autograd, specs: dict[Tensor, ParamSpec], mesh: JobMesh, count: int
+        self, autograd: Autograd, specs: dict[Tensor, ParamSpec], *, mesh: JobMesh, num_params: int
     ) -> None:
-        """`count` is how many parameters the whole model has."""
+        """`num_params` is how many parameters the whole model has."""
         entries = {
-            parameter: autograd.bucket_entry(parameter, spec, False)
+            parameter: autograd.bucket_entry(parameter, spec, is_whole=False)
             for parameter, spec in specs.items()
         }
-        super().__init__(autograd, entries, mesh, "the model's gradients", stage=0)
-        self._mesh = mesh
-        self._count = count
-        self._specs = list(specs.values())
+        super().__init__(autograd, entries, mesh=mesh, purpose="the model's gradients", stage=0)
+        self._num_params = num_params
+        # By index, what `grad` had before the passes. Those are reduced already.
         self._earlier: dict[int, Tensor] = {}
         # Which gradients have come dense, and the rows of those that have come sparse.
         self._dense: set[int] = set()
-        self._rows: dict[int, set[int]] = defaultdict(set)
+        self._sparse_rows: dict[int, set[int]] = defaultdict(set)
         self._in_round = False
 
     def begin_passes(self) -> None:
         super().begin_passes()
-        # Those are reduced already.
         for index, parameter in enumerate(self.parameters):
-            if (gradient := self._autograd.pop_gradient(parameter)) is not None:
+            gradient = self._autograd.pop_gradient(parameter)
+            if gradient is not None:
                 self._earlier[index] = gradient
 
     def begin_round(self, is_last: bool) -> None:
@@ -250,19 +215,18 @@ class AllReduceGrads(GradCollector):
         super().end_round()
 
     def end_passes(self) -> None:
-        """Every rank calls it."""
+        """Finishes the reduction, and adds the result to each `grad`. Every rank calls it."""
         self.reducer.finish()
-        used, dense = self._tally()
+        used, dense = self._agree_on_used()
         for index, parameter in enumerate(self.parameters):
             earlier = self._earlier.pop(index, None)
             flat = self.reducer.bucket_of[index].gradient_of(index) if index in used else None
             if flat is None or index in dense:
                 self._autograd.set_gradient(parameter, earlier, flat)
             else:
-                self._autograd.set_sparse_gradient(
-                    parameter, earlier, flat, self._rows_of_all_ranks(index)
-                )
-        self._forget()
+                rows = self._rows_of_all_ranks(index)
+                self._autograd.set_sparse_gradient(parameter, earlier, flat, rows=rows)
+        self._clear()
 
     def interrupt(self) -> None:
         self._in_round = False
@@ -276,60 +240,64 @@ class AllReduceGrads(GradCollector):
     def _earlier_indices(self) -> Iterable[int]:
         return self._earlier
 
-    def _forget_all_but_zeros(self, indices: list[int]) -> None:
-        dense = {i for i in indices if self._autograd.sparse_rows(self._earlier[i]) is None}
-        super()._forget_all_but_zeros(indices)
-        self._dense = dense
-
-    def _forget(self) -> None:
-        self.reducer.forget()
+    def _clear(self) -> None:
+        self.reducer.clear()
         self._earlier.clear()
         self._dense.clear()
-        self._rows.clear()
+        self._sparse_rows.clear()
+
+    def _clear_to_zeros(self, indices: list[int]) -> None:
+        dense = {i for i in indices if self._autograd.sparse_rows(self._earlier[i]) is None}
+        super()._clear_to_zeros(indices)
+        self._dense = dense
 
     def _on_gradient(self, index: int) -> None:
         if self._in_round:
             self._take(index)
 
     def _add(self, index: int, gradient: Tensor) -> None:
-        if (rows := self._autograd.sparse_rows(gradient)) is None:
+        rows = self._autograd.sparse_rows(gradient)
+        if rows is None:
             self._dense.add(index)
         else:
-            self._rows[index].update(rows)
+            self._sparse_rows[index].update(rows)
         super()._add(index, gradient)
 
-    def _tally(self) -> tuple[set[int], set[int]]:
+    def _agree_on_used(self) -> tuple[set[int], set[int]]:
         """Reduces what is left. Returns which gradients any rank has, and which any has dense."""
-        numbers = [spec.number for spec in self._specs]
+        numbers = [entry.spec.number for entry in self.entries]
         while True:
-            uses = [0.0] * self._count
-            dense = [0.0] * self._count
+            uses = [0.0] * self._num_params
+            dense = [0.0] * self._num_params
             for index in self.reducer.used:
                 uses[numbers[index]] = 1.0
                 dense[numbers[index]] = float(index in self._dense)
-            own = [*uses, *dense, float(self.reducer.left_over()[0])]
-            sums = self._autograd.float64_tensor(own, self._mesh.backend.device)
+            local = [*uses, *dense, float(self.reducer.has_unreduced)]
+            sums = self._autograd.float64_tensor(local, self._mesh.backend.device)
             self._mesh.group().all_reduce(sums)
-            *totals, is_left = sums.tolist()
-            if not is_left:
+            *totals, any_unreduced = sums.tolist()
+            if not any_unreduced:
                 break
-            self.reducer.settle(anyone_missed=False)
+            self.reducer.reduce_remaining(any_rank_has_late=False)
+        uses = totals[: self._num_params]
+        dense = totals[self._num_params :]
         return (
-            {index for index, number in enumerate(numbers) if totals[number]},
-            {index for index, number in enumerate(numbers) if totals[self._count + number]},
+            {index for index, number in enumerate(numbers) if uses[number]},
+            {index for index, number in enumerate(numbers) if dense[number]},
         )
 
     def _rows_of_all_ranks(self, index: int) -> list[int]:
-        """A lazy optimizer steps a row that was looked up, even if its gradient is zero."""
-        spec = self._specs[index]
-        rows = self._rows[index]
+        """Returns the rows of a sparse gradient that any replica has looked up."""
+        # The values cannot tell: a lazy optimizer steps such a row even if its gradient is zero.
+        spec = self.entries[index].spec
+        rows = self._sparse_rows[index]
         group = self._mesh.group_in(spec.layout.grid, spec.summed_axes, "sparse rows")
         if group is None:
             return sorted(rows)
-        device = self._mesh.backend.device
-        longest = self._autograd.float64_tensor([len(rows)], device)
+        tensor_of = partial(self._autograd.float64_tensor, device=self._mesh.backend.device)
+        longest = tensor_of([len(rows)])
         group.all_reduce(longest, "max")
-        padded = [*rows] + [-1] * (int(longest.item()) + 1 - len(rows))
-        parts = [self._autograd.float64_tensor(padded, device) for _ in range(group.size)]
-        group.all_gather(parts, self._autograd.float64_tensor(padded, device))
-        return sorted({int(row) for part in parts for row in part.tolist()} - {-1})
+        padded = [*rows] + [_NO_ROW] * (int(longest.item()) + 1 - len(rows))
+        parts = [tensor_of(padded) for _ in range(group.size)]
+        group.all_gather(parts, tensor_of(padded))
+        return sorted({int(row) for part in parts for row in part.tolist()} - {_NO_ROW})

@@ -1,7 +1,8 @@
-"""Who reduces which of a model's gradients, and when."""
+"""Decides which collector reduces which of a model's gradients, and tells each when."""
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,85 +10,82 @@ from weakref import WeakKeyDictionary
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.barrier import wait_for_ranks
+from elastic.runtime.grad.autograd import Autograd
 from elastic.runtime.grad.buckets import BucketEntry
-from elastic.runtime.grad.collector import AllReduceGrads, Autograd, GradCollector
+from elastic.runtime.grad.collector import AllReduceGrads, GradCollector
 from elastic.runtime.grad.model_norms import ModelNorms
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
 from elastic.runtime.job_mesh import JobMesh
 
-# MERGED
-# When a model that `parallelize` has not seen, or has seen in part, cannot train on the mesh.
+log = logging.getLogger(__name__)
 
-
-def check_needs_no_cuts(mesh: JobMesh) -> None:
-    if mesh.data_size < mesh.sizes.world_size or mesh.ep > 1:
-        raise TrainingError(
-            f"the mesh {mesh} needs the model cut. Pass it through elastic.parallelize(model, "
-            "job.mesh), after any other change to it."
-        )
-
-
-def check_has_no_strangers(names: Mapping[Any, str], placed: Container[Any]) -> None:
-    if strangers := [name for parameter, name in names.items() if parameter not in placed]:
-        raise TrainingError(
-            f"{strangers[0]} was added to the model after elastic.parallelize. Call that last."
-        )
-
+# The attribute of a model that holds its `GradSync`.
+MODEL_ATTRIBUTE = "_elastic_grad_sync"
 
 _CAUGHT = "the script has caught an exception from a forward or backward pass, "
 _LET_IT_END = "Let it end the worker: the job then restarts from its last snapshot."
 _OUT_OF_STEP = f"{_CAUGHT}and the other ranks have not had one at the same place. {_LET_IT_END}"
 _CANNOT_GO_ON = f"{_CAUGHT}after which neither a pipeline nor FSDP2 can go on. {_LET_IT_END}"
+
 # The models whose passes an exception has ended, and whose ranks have not compared that yet.
 _interrupted: WeakKeyDictionary[JobMesh, list["GradSync"]] = WeakKeyDictionary()
 
 
 class GradSync:
+    """Synchronizes one model's gradients over the mesh.
+
+    It has a `ShardedGradients` for each `ShardedOptimizer`, and one `AllReduceGrads` for the other
+    parameters. `forward_backward` drives it through `managed_passes` and `round`. For a script's
+    own `backward`, the framework's subclass calls `begin_backward` and `end_backward` from hooks.
+    """
+
     def __init__(
-        self, autograd: Autograd, mesh: JobMesh, specs: dict[Tensor, ParamSpec], parameters: int
+        self, autograd: Autograd, specs: dict[Tensor, ParamSpec], *, mesh: JobMesh, num_params: int
     ) -> None:
-        """`parameters` is how many the whole model has."""
+        """`specs` has this rank's parameters, and `num_params` counts the whole model's."""
         self.autograd = autograd
         self.mesh = mesh
         self.specs = specs
-        self.count = parameters
-        self.model_norms = ModelNorms(autograd, mesh, specs, parameters)
-        # Set by `parallelize`, if it has cut the model.
+        self.num_params = num_params
+        self.model_norms = ModelNorms(autograd, specs, mesh=mesh, num_params=num_params)
+        # The framework's `ParallelContext`, which `parallelize` sets.
         self.parallel_context: Any = None
-        # Set by the framework's subclass, on a mesh of several ranks.
+        # The model's `Review`, which the framework's subclass sets on a mesh of several ranks.
         self.review: Any = None
+        # True from the beginning of the passes to their end, whoever runs them.
         self.in_passes = False
-        self._claimed: list[ShardedGradients] = []
-        self._claims = itertools.count(1)
-        self._returned: AllReduceGrads | None = None
+        self._sharded: list[ShardedGradients] = []
+        self._optimizer_numbers = itertools.count(1)
+        self._plain: AllReduceGrads | None = None
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A copy of the model, such as an average of its weights, is on no mesh."""
+        """Copies as None: a copy of the model, such as an average of its weights, is on no mesh."""
         return type(None), ()
 
-    def claim(
+    def shard_gradients(
         self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
-        """From now on these are reduced for an optimizer, and no longer for an earlier one."""
-        claimed = ShardedGradients(
+        """Reduces these gradients for a new `ShardedOptimizer`, and no more for an earlier one."""
+        sharded = ShardedGradients(
             self.autograd,
             entries,
             names=names,
-            mesh=self.mesh,
             model_norms=self.model_norms,
-            purpose=f"gradients {next(self._claims)}",
+            purpose=f"gradients {next(self._optimizer_numbers)}",
             stage=stage,
         )
-        for earlier in self._claimed:
-            if not set(earlier.parameters).isdisjoint(claimed.parameters):
+        for earlier in self._sharded:
+            if not entries.keys().isdisjoint(earlier.parameters):
+                log.debug("a new ShardedOptimizer takes over the parameters of an earlier one")
                 earlier.close()
-        self._claimed = [earlier for earlier in self._claimed if not earlier.is_closed] + [claimed]
-        return claimed
+        self._sharded = [earlier for earlier in self._sharded if not earlier.is_closed]
+        self._sharded.append(sharded)
+        return sharded
 
     @property
     def wrapper_reduces(self) -> bool:
-        """Whether the framework's own data-parallel wrapper sees to the gradients."""
+        """Whether the framework's own data-parallel wrapper reduces the gradients."""
         return False
 
     @property
@@ -95,134 +93,179 @@ class GradSync:
         """The parameters whose gradients the script's own DDP or FSDP2 alone reduces."""
         if self.wrapper_reduces:
             return list(self.specs)
-        claimed = {parameter for gradients in self._claimed for parameter in gradients.parameters}
-        wrapped = [parameter for parameter, spec in self.specs.items() if spec.scale is None]
-        return [parameter for parameter in wrapped if parameter not in claimed]
+        return [parameter for parameter, spec in self._plain_specs().items() if spec.scale is None]
+
+    def covers(self, parameters: Mapping[Tensor, str]) -> bool:
+        """Returns False if a data-parallel model has gained parameters, and needs a new one."""
+        return bool(self.parallel_context) or self.specs.keys() >= parameters.keys()
+
+    # Passes that `forward_backward` runs
 
     @contextlib.contextmanager
     def managed_passes(self) -> Iterator[None]:
-        """While `forward_backward` says where each round begins and ends."""
+        """Surrounds all passes of one step. Each backward pass among them must be in a `round`."""
         self._begin_passes()
         try:
             yield
         except BaseException:
             self.interrupt()
             raise
-        self._end_passes(reduces=True)
+        self._end_passes(reduce_now=True)
 
     @contextlib.contextmanager
     def round(self, is_last: bool) -> Iterator[None]:
-        for gradients in self._all:
-            gradients.begin_round(is_last)
+        """Surrounds one backward pass."""
+        for collector in self._collectors:
+            collector.begin_round(is_last)
         yield
         self._end_round()
 
+    # A pass that the script runs
+
     def begin_backward(self) -> bool:
-        """For a script's own backward pass. If true, `end_backward` or `interrupt` must follow."""
+        """Begins passes of one round, unless some are under way.
+
+        If it returns True, `end_backward` or `interrupt` must follow.
+        """
         if self.in_passes:
             return False
         self._begin_passes()
-        for claimed in self._claimed:
+        for sharded in self._sharded:
             # Most steps have one pass, whose norms are then known. Further ones wait for the step.
-            claimed.begin_round(is_last=not claimed.passes_since_step)
-        if self._returned:
-            self._returned.begin_round(is_last=True)
+            sharded.begin_round(is_last=not sharded.passes_since_step)
+        if self._plain:
+            self._plain.begin_round(is_last=True)
         return True
 
     def end_backward(self) -> None:
+        """Ends what `begin_backward` began."""
         self._end_round()
-        self._end_passes(reduces=False)
+        self._end_passes(reduce_now=False)
+
+    # Exceptions
 
     def interrupt(self) -> None:
-        """An exception has ended the passes. If the script goes on, `recover` comes first."""
+        """Notes that an exception has ended the passes. Only `recover` may come next."""
+        log.debug("an exception has ended the passes")
         self.in_passes = False
         _interrupted.setdefault(self.mesh, []).append(self)
-        for gradients in self._all:
-            gradients.interrupt()
+        for collector in self._collectors:
+            collector.interrupt()
 
     def recover(self) -> None:
-        """Before any more work on the gradients, in case the script has caught an exception."""
+        """Cleans up after any exception that the script has caught, or raises if it cannot."""
         check_interruptions(self.mesh)
-        for gradients in self._all:
-            gradients.drop_incomplete()
+        for collector in self._collectors:
+            collector.drop_incomplete()
+
+    def _abandon_passes(self) -> None:
+        """Waits for the collectives in flight, if every rank has started the same ones."""
+        if self.mesh.pp > 1 or any(spec.is_fully_sharded for spec in self.specs.values()):
+            raise TrainingError(_CANNOT_GO_ON)
+        if self.mesh.sizes.world_size > 1:
+            self._check_ranks_stopped_alike()
+        for collector in self._collectors:
+            collector.reducer.abandon_round()
+
+    def _check_ranks_stopped_alike(self) -> None:
+        mesh = self.mesh
+        ranks = mesh.world.ranks_along()
+        wait_for_ranks(mesh, ranks, purpose="interrupted passes", problem=_OUT_OF_STEP)
+        progress = [0.0]
+        for collector in self._collectors:
+            progress += [collector.reducer.scatters_started, collector.has_new_gradients]
+        # With the negated values, one all-reduce gives both the maxima and the minima.
+        negated = [-value for value in progress]
+        extremes = self.autograd.float64_tensor(progress + negated, mesh.backend.device)
+        # Its own group, since some ranks may have got as far as a collective on any other.
+        mesh.world.group(ranks, "interrupted passes").all_reduce(extremes, "max")
+        values = extremes.tolist()
+        maxima = values[: len(progress)]
+        minima = [-value for value in values[len(progress) :]]
+        if maxima != minima:
+            raise TrainingError(_OUT_OF_STEP)
+
+    # Both kinds of passes
 
     @property
-    def _all(self) -> Sequence[GradCollector]:
-        return [*self._claimed, *filter(None, [self._returned])]
+    def _collectors(self) -> Sequence[GradCollector]:
+        return [*self._sharded, self._plain] if self._plain else self._sharded
 
     def _begin_passes(self) -> None:
         self.recover()
-        self._update_returned()
-        for gradients in self._all:
-            gradients.begin_passes()
+        self._update_plain_collector()
+        for collector in self._collectors:
+            collector.begin_passes()
         self.in_passes = True
 
     def _end_round(self) -> None:
-        for gradients in self._all:
-            gradients.sweep()
-        for gradients in self._all:
-            gradients.end_round()
+        # Ending one collector's round ends those of all, so they all sweep first.
+        for collector in self._collectors:
+            collector.sweep()
+        for collector in self._collectors:
+            collector.end_round()
 
-    def _end_passes(self, reduces: bool) -> None:
+    def _end_passes(self, reduce_now: bool) -> None:
         self.in_passes = False
-        for claimed in self._claimed:
-            claimed.end_passes(reduces)
-        if self._returned:
-            self._returned.end_passes()
-        plain = self._returned.parameters if self._returned else []
-        has_cut = any(self.specs[parameter].is_sharded for parameter in plain)
-        if has_cut or self.model_norms.lacks_parameters:
+        for sharded in self._sharded:
+            sharded.end_passes(reduce_now)
+        if self._plain:
+            self._plain.end_passes()
+        plain = self._plain.parameters if self._plain else []
+        has_sharded = any(self.specs[parameter].is_sharded for parameter in plain)
+        if has_sharded or self.model_norms.lacks_parameters:
             self.model_norms.measure(plain)
 
-    def _update_returned(self) -> None:
+    def _plain_specs(self) -> dict[Tensor, ParamSpec]:
+        """Returns the parameters that no `ShardedOptimizer` has."""
+        taken = {parameter for sharded in self._sharded for parameter in sharded.parameters}
+        return {parameter: spec for parameter, spec in self.specs.items() if parameter not in taken}
+
+    def _update_plain_collector(self) -> None:
+        """Makes a new one if its parameters have changed, as by freezing or a new optimizer."""
         if self.mesh.sizes.world_size == 1:
             return
-        claimed = {parameter for gradients in self._claimed for parameter in gradients.parameters}
-        specs = {
-            parameter: spec
-            for parameter, spec in self.specs.items()
-            if self.autograd.requires_grad(parameter)
-            and parameter not in claimed
-            and spec.scale is not None
-        }
-        if self.wrapper_reduces:
-            specs = {}
-        if self._returned and set(self._returned.parameters) == set(specs):
-            return
-        if self._returned:
-            self._returned.close()
-        # Another stage may have some, and would wait for this one's tally.
+        specs = {}
+        if not self.wrapper_reduces:
+            specs = {
+                parameter: spec
+                for parameter, spec in self._plain_specs().items()
+                if self.autograd.requires_grad(parameter) and spec.scale is not None
+            }
+        if self._plain:
+            if set(self._plain.parameters) == set(specs):
+                return
+            self._plain.close()
+            self._plain = None
+        # Another stage may have some, and would wait for this one when the passes end.
         if specs or self.mesh.pp > 1:
-            self._returned = AllReduceGrads(self.autograd, specs, self.mesh, self.count)
-        else:
-            self._returned = None
-
-    def _end_interrupted_passes(self) -> None:
-        """Waits for the collectives under way, if every rank has started the same ones."""
-        mesh = self.mesh
-        if mesh.pp > 1 or any(spec.is_fully_sharded for spec in self.specs.values()):
-            raise TrainingError(_CANNOT_GO_ON)
-        if mesh.sizes.world_size > 1:
-            ranks = mesh.world.ranks_along()
-            wait_for_ranks(mesh, ranks, purpose="interrupted passes", problem=_OUT_OF_STEP)
-            own = [0.0]
-            for gradients in self._all:
-                own += [gradients.reducer.scatters, gradients.has_new]
-            extremes = self.autograd.float64_tensor(
-                own + [-value for value in own], mesh.backend.device
+            self._plain = AllReduceGrads(
+                self.autograd, specs, mesh=self.mesh, num_params=self.num_params
             )
-            # Its own group, since some ranks may have got as far as a call on any other.
-            mesh.world.group(ranks, "interrupted passes").all_reduce(extremes, "max")
-            largest = extremes.tolist()
-            if largest[: len(own)] != [-value for value in largest[len(own) :]]:
-                raise TrainingError(_OUT_OF_STEP)
-        for gradients in self._all:
-            gradients.reducer.abandon_round()
 
 
 def check_interruptions(mesh: JobMesh) -> None:
-    """Refuses to go on if the script has caught an exception that left the ranks out of step."""
+    """Raises if the script has caught an exception that left the ranks out of step."""
     waiting = _interrupted.get(mesh, [])
     while waiting:
-        waiting[0]._end_interrupted_passes()
+        # It stays in the list if this raises, so that the script cannot go on by catching that.
+        waiting[0]._abandon_passes()
         del waiting[0]
+
+
+def check_is_data_parallel(mesh: JobMesh) -> None:
+    """Raises unless a model that `parallelize` has not seen can train on the mesh."""
+    if mesh.data_size < mesh.sizes.world_size or mesh.ep > 1:
+        raise TrainingError(
+            f"the mesh {mesh} needs the model cut. Pass it through elastic.parallelize(model, "
+            "job.mesh), after any other change to it."
+        )
+
+
+def check_no_new_parameters(names: Mapping[Tensor, str], known: Container[Tensor]) -> None:
+    """Raises if the model has gained a parameter since `parallelize`."""
+    for parameter, name in names.items():
+        if parameter not in known:
+            raise TrainingError(
+                f"{name} was added to the model after elastic.parallelize. Call that last."
+            )

@@ -1,27 +1,30 @@
-"""Paddle's parameters and gradients, as the runtime's `Autograd`."""
+"""Implements `elastic.runtime.grad.autograd.Autograd` for Paddle. That documents each function."""
 
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 from paddle import Tensor
 
 from elastic.frameworks.paddle import _compat, arrays, views
-from elastic.frameworks.paddle.grad import slots, totals
+from elastic.frameworks.paddle.grad import slots
+from elastic.frameworks.paddle.grad.totals import patch_for_totals
 from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
-from elastic.runtime.grad.buckets import Arithmetic, BucketEntry
-from elastic.runtime.grad.model_norms import LocalGradient, ModelTotals
+from elastic.runtime.grad.buckets import BucketEntry, BufferOps, DType
+from elastic.runtime.grad.model_norms import LocalGradient
+from elastic.runtime.grad.model_totals import ModelTotals
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import Change, GradientView
 
-_NARROW = (paddle.float16, paddle.bfloat16)
-_ATTRIBUTE = "_elastic_watchers"
+_16_BIT_DTYPES = (paddle.float16, paddle.bfloat16)
+# The attribute of a parameter that holds its `_Hooks`.
+_HOOKS = "_elastic_accumulation_hooks"
 
 
-class _Sparse(NamedTuple):
+class _SparseGradient(NamedTuple):
     """A sparse embedding's gradient, which outlasts the clearing of Paddle's own."""
 
     # A row may come several times.
@@ -30,73 +33,84 @@ class _Sparse(NamedTuple):
     shape: list[int]
 
 
-class _Arithmetic:
-    """Paddle's allocator keeps its blocks, so buffers need no reuse here."""
+# What `pop_gradient` returns.
+_Gradient: TypeAlias = Tensor | _SparseGradient
 
-    part = staticmethod(views.part)
 
-    def empty(self, size: int, dtype: Any) -> Tensor:
+# Buckets
+
+
+class _BufferOps:
+    view = staticmethod(views.part)
+
+    def empty(self, size: int, dtype: DType) -> Tensor:
         return paddle.empty([size], dtype)
 
     def release(self, buffer: Tensor) -> None:
-        pass
+        """Does nothing, since Paddle's allocator keeps its blocks."""
 
-    def clear(self, target: Tensor) -> None:
-        views.change(target, lambda it: it.zero_())
+    def zero(self, target: Tensor) -> None:
+        views.change(target, lambda view: view.zero_())
 
-    def put(self, target: Any, source: Tensor, scale: float, add: bool) -> None:
+    def put(self, target: Any, source: Tensor, *, scale: float, add: bool) -> None:
         if not target.size:
             return
         source = views.shaped(source, target.shape)
-        source = source if source.dtype == target.dtype else source.astype(target.dtype)
+        if source.dtype != target.dtype:
+            source = source.astype(target.dtype)
         if add:
-            term = source if scale == 1 else scaled(source.clone(), scale)
-            views.change(target, lambda it: it.add_(term))
+            term = source if scale == 1 else scale_in_place(source.clone(), scale)
+            views.change(target, lambda view: view.add_(term))
         else:
             target.copy_(source, False)
-            scaled(target, scale)
+            scale_in_place(target, scale)
 
 
-def scaled(tensor: Tensor, factor: float) -> Tensor:
-    """In place."""
-    if factor != 1:
-        views.change(tensor, lambda it: it.scale_(factor))
-    return tensor
-
-
-def arithmetic(device: str, is_lent_out: bool) -> Arithmetic:
-    return _Arithmetic()
+def buffer_ops(device: str, may_reuse: bool) -> BufferOps:
+    return _BufferOps()
 
 
 def bucket_entry(parameter: Tensor, spec: ParamSpec, is_whole: bool) -> BucketEntry:
-    wide = paddle.float32 if parameter.dtype in _NARROW else parameter.dtype
-    return BucketEntry(spec, parameter.size, parameter.dtype, wide, is_whole)
+    dtype = parameter.dtype
+    wide_dtype = paddle.float32 if dtype in _16_BIT_DTYPES else dtype
+    return BucketEntry(
+        spec, size=parameter.size, dtype=dtype, wide_dtype=wide_dtype, is_whole=is_whole
+    )
+
+
+# Hooks
+
+
+class _Hooks(weakref.WeakSet[Callable[[], None]]):
+    """Holds a parameter's hooks weakly, since Python's collector cannot see what it holds."""
+
+    def __deepcopy__(self, _: object) -> None:
+        """Copies as None: a copy of the parameter has no hooks."""
+
+
+def after_accumulation(parameter: Tensor, hook: Callable[[], None]) -> Callable[[], None]:
+    """Adds the hook, which lasts only while the caller keeps it or the returned function."""
+    watch_backward()
+    hooks = getattr(parameter, _HOOKS, None)
+    if hooks is None:
+        hooks = _Hooks()
+        setattr(parameter, _HOOKS, hooks)
+        # Only one for all of ours, since Paddle has no way to remove it.
+        _compat.after_accumulation(parameter, partial(_run_hooks, hooks))
+    hooks.add(hook)
+    return partial(hooks.discard, hook)
+
+
+def _run_hooks(hooks: Iterable[Callable[[], None]]) -> None:
+    for hook in tuple(hooks):
+        BACKWARD_END.run_in_hook(hook)
+
+
+# Reading and writing `grad`
 
 
 def requires_grad(parameter: Tensor) -> bool:
     return not parameter.stop_gradient
-
-
-class _Watchers(weakref.WeakSet[Callable[[], None]]):
-    def __deepcopy__(self, _: object) -> None:
-        """A copy of the parameter is watched by nobody."""
-
-
-def after_accumulation(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
-    """Weakly, since the collector cannot see what a parameter or its hooks hold."""
-    watch_backward()
-    if getattr(parameter, _ATTRIBUTE, None) is None:
-        # Only one, since Paddle has no way to remove it.
-        setattr(parameter, _ATTRIBUTE, _Watchers())
-        _compat.after_accumulation(parameter, partial(_tell, getattr(parameter, _ATTRIBUTE)))
-    calls = getattr(parameter, _ATTRIBUTE)
-    calls.add(call)
-    return partial(calls.discard, call)
-
-
-def _tell(calls: Iterable[Callable[[], None]]) -> None:
-    for call in tuple(calls):
-        BACKWARD_END.run_in_hook(call)
 
 
 def has_gradient(parameter: Tensor) -> bool:
@@ -106,56 +120,76 @@ def has_gradient(parameter: Tensor) -> bool:
 def local_gradient(parameter: Tensor) -> Tensor:
     gradient = _compat.gradient_of(parameter)
     assert gradient is not None
-    return dense(_taken(gradient, parameter))
+    return dense(_detached(gradient, parameter))
 
 
-def pop_gradient(parameter: Any) -> Tensor | _Sparse | None:
+def pop_gradient(parameter: Any) -> _Gradient | None:
     slot = slots.find(parameter)
     if slot:
         slot.local = None
-    if (gradient := _compat.gradient_of(parameter)) is None:
+    gradient = _compat.gradient_of(parameter)
+    if gradient is None:
         return None
-    taken = _taken(gradient, parameter)
-    if slot and isinstance(taken, _Sparse):
+    detached = _detached(gradient, parameter)
+    if slot and isinstance(detached, _SparseGradient):
         slot.was_sparse = True
     Tensor.clear_gradient(parameter, False)
-    return taken
+    return detached
 
 
-def dense(gradient: Tensor | _Sparse) -> Tensor:
-    if not isinstance(gradient, _Sparse):
+def dense(gradient: _Gradient) -> Tensor:
+    if not isinstance(gradient, _SparseGradient):
         return gradient
     zeros = paddle.zeros(gradient.shape, gradient.values.dtype)
     return zeros.index_add(paddle.to_tensor(gradient.rows, "int64"), 0, gradient.values)
 
 
-def set_gradient(parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor | None) -> None:
+def sparse_rows(gradient: _Gradient) -> list[int] | None:
+    return gradient.rows if isinstance(gradient, _SparseGradient) else None
+
+
+def set_gradient(parameter: Tensor, earlier: _Gradient | None, flat: Tensor | None) -> None:
     if flat is not None:
         _compat.set_gradient(parameter, _sum(parameter, earlier, flat))
-    elif isinstance(earlier, _Sparse):
+    elif isinstance(earlier, _SparseGradient):
         _compat.set_sparse_gradient(parameter, earlier.rows, earlier.values)
     elif earlier is not None:
         # With `master_grad`, Paddle has made it wider.
         _compat.set_gradient(parameter, earlier.astype(parameter.dtype))
 
 
-def sparse_rows(gradient: Tensor | _Sparse) -> list[int] | None:
-    return gradient.rows if isinstance(gradient, _Sparse) else None
-
-
 def set_sparse_gradient(
-    parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor, rows: list[int]
+    parameter: Tensor, earlier: _Gradient | None, flat: Tensor, rows: list[int]
 ) -> None:
     if isinstance(earlier, Tensor):
         set_gradient(parameter, earlier, flat)
         return
-    rows = sorted({*rows, *earlier.rows}) if earlier else rows
+    if earlier:
+        rows = sorted({*rows, *earlier.rows})
     values = _sum(parameter, earlier, flat).index_select(paddle.to_tensor(rows, "int64"))
     _compat.set_sparse_gradient(parameter, rows, values)
 
 
+def _detached(gradient: Tensor, parameter: Tensor) -> _Gradient:
+    """Returns the gradient in a form that survives `clear_gradient`, which `detach` would not."""
+    if gradient.is_selected_rows():
+        rows, values = _compat.rows_and_values(gradient)
+        return _SparseGradient(rows, values, parameter.shape)
+    return views.shaped(gradient.contiguous(), gradient.shape)
+
+
+def _sum(parameter: Tensor, earlier: _Gradient | None, flat: Tensor) -> Tensor:
+    if earlier is not None:
+        # In the wider type, since a CPU cannot add the 16-bit ones.
+        flat = flat + views.shaped(dense(earlier), flat.shape).astype(flat.dtype)
+    return views.shaped(flat, parameter.shape).astype(parameter.dtype)
+
+
+# Placeholders and tracked gradients
+
+
 def set_placeholder(parameter: Tensor, view: GradientView) -> None:
-    _slot_in_use(parameter).view = view
+    slots.activate(parameter).view = view
 
 
 def placeholder_view(parameter: Tensor) -> GradientView | None:
@@ -164,21 +198,25 @@ def placeholder_view(parameter: Tensor) -> GradientView | None:
 
 
 def remove_placeholder(parameter: Tensor) -> None:
-    if slot := slots.find(parameter):
+    slot = slots.find(parameter)
+    if slot:
         slot.view = None
 
 
 def track(parameter: Tensor, gradient: LocalGradient) -> None:
-    _slot_in_use(parameter).local = gradient
+    slots.activate(parameter).local = gradient
 
 
-def watch_totals(taken: ModelTotals) -> None:
-    totals.watch(taken)
+def watch_totals(totals: ModelTotals) -> None:
+    patch_for_totals(totals)
+
+
+# Arithmetic
 
 
 def apply_change(flat: Any, change: Change) -> None:
     if change.factor is not None:
-        scaled(flat, change.factor)
+        scale_in_place(flat, change.factor)
     elif change.kind == "zero":
         views.change(flat, Tensor.zero_)
     elif flat.size:
@@ -186,40 +224,27 @@ def apply_change(flat: Any, change: Change) -> None:
         arrays.assign(flat, flat.clip(*change.arguments))
 
 
-def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
-    if not tensors:
-        return []
-    sums: Any = paddle.stack([_power_sum(widened(tensor), order) for tensor in tensors]).tolist()
-    return list(sums)
+def scale_in_place(tensor: Tensor, factor: float) -> Tensor:
+    """Multiplies the tensor, and returns it."""
+    if factor != 1:
+        views.change(tensor, lambda view: view.scale_(factor))
+    return tensor
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.astype("float32") if tensor.dtype in _NARROW else tensor
+    """Returns a 16-bit tensor in float32, and any other as it is."""
+    return tensor.astype("float32") if tensor.dtype in _16_BIT_DTYPES else tensor
 
 
 def float64_tensor(values: Sequence[float], device: str) -> Tensor:
     return paddle.to_tensor(values, "float64")
 
 
-def _slot_in_use(parameter: Tensor) -> slots.Slot:
-    slots.install()
-    slot = slots.find(parameter)
-    assert slot is not None
-    return slot
-
-
-def _taken(gradient: Tensor, parameter: Tensor) -> Tensor | _Sparse:
-    if gradient.is_selected_rows():
-        return _Sparse(*_compat.rows_and_values(gradient), parameter.shape)
-    # Not `detach`, which would be cleared with it.
-    return views.shaped(gradient.contiguous(), gradient.shape)
-
-
-def _sum(parameter: Tensor, earlier: Tensor | _Sparse | None, flat: Tensor) -> Tensor:
-    if earlier is not None:
-        # In the wider type, since a CPU cannot add the narrow ones.
-        flat = flat + views.shaped(dense(earlier), flat.shape).astype(flat.dtype)
-    return views.shaped(flat, parameter.shape).astype(parameter.dtype)
+def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
+    if not tensors:
+        return []
+    sums: Any = paddle.stack([_power_sum(widened(tensor), order) for tensor in tensors]).tolist()
+    return list(sums)
 
 
 def _power_sum(tensor: Tensor, order: float) -> Tensor:

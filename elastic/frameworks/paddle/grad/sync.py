@@ -1,4 +1,4 @@
-"""A model's place on the mesh, and the hooks that tell of its backward passes."""
+"""Attaches a `GradSync` to a Paddle model, with the hooks that tell it of each backward pass."""
 
 import inspect
 import weakref
@@ -12,7 +12,7 @@ from paddle import DataParallel, Tensor, nn
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.grad import autograd, slots
-from elastic.frameworks.paddle.optim import step_hooks
+from elastic.frameworks.paddle.optim import plain
 from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.review.model import review_of
 from elastic.frameworks.paddle.review.repeated_calls import ScriptsCall
@@ -22,25 +22,26 @@ from elastic.runtime.export.part_shapes import Weight
 from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
-from elastic.runtime.grad.sync import GradSync
+from elastic.runtime.grad.sync import MODEL_ATTRIBUTE, GradSync
 from elastic.runtime.job_mesh import JobMesh
-
-_ATTRIBUTE = "_elastic_on_mesh"
 
 
 class PaddleGradSync(GradSync):
+    """Learns of a script's own backward pass from hooks on the model's outputs and parameters."""
+
     def __init__(
         self,
         model: nn.Layer,
         mesh: JobMesh,
         specs: dict[Tensor, ParamSpec],
-        parameters: int,
+        num_params: int,
         *,
         absent: Sequence[Weight] = (),
     ) -> None:
-        """`absent` are the parameters that only other ranks hold."""
-        super().__init__(autograd, mesh, specs, parameters)
+        """Attaches itself to the model. `absent` are the parameters that only other ranks hold."""
+        super().__init__(autograd, specs, mesh=mesh, num_params=num_params)
         names = {parameter: name for name, parameter in model.named_parameters()}
+        # This keeps them alive.
         self.slots = {
             parameter: slots.add(
                 parameter,
@@ -52,29 +53,31 @@ class PaddleGradSync(GradSync):
         }
         for table in _sparse_tables(model) & self.slots.keys():
             self.slots[table].is_sparse_table = specs[table].stages == 1
-        _make_cut_tables_dense(model, specs)
+        _make_sharded_tables_dense(model, specs)
         watch_backward()
         self.review = review_of(model, self)
-        # A copy of a model has both the attribute and the hook.
-        if _ATTRIBUTE not in vars(model):
-            model.register_forward_post_hook(_watch_backward)
+        # A copy of a model has both the attribute and the hooks.
+        if MODEL_ATTRIBUTE not in vars(model):
+            model.register_forward_post_hook(_after_forward)
             if self.review:
-                model.register_forward_pre_hook(_watch_call, prepend=True, with_kwargs=True)
-        vars(model)[_ATTRIBUTE] = self
+                model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
+        vars(model)[MODEL_ATTRIBUTE] = self
         export.guard_saving(model, mesh, specs, absent=absent)
         self._model = weakref.ref(model)
-        self._watches_parameters = False
+        self._has_hooked_parameters = False
         if mesh.sizes.world_size > 1:
-            self._watch_parameters()
+            self._hook_parameters()
 
     @staticmethod
     def find(model: nn.Layer) -> "PaddleGradSync | None":
-        """Through whatever has been wrapped around it."""
-        found: PaddleGradSync | None = vars(layers.unwrapped(model)).get(_ATTRIBUTE)
-        return found
+        """Returns the model's, through whatever has been wrapped around it."""
+        return _attached_to(layers.unwrapped(model))
 
     def take_over(self, wrapper: nn.Layer) -> None:
-        """Gradients are reduced once: here, where unused parameters and recomputation work."""
+        """Turns a `DataParallel`'s own reduction off, and refuses any other wrapper.
+
+        Gradients are reduced once: here, where unused parameters and recomputation work.
+        """
         if self.parallel_context or not isinstance(wrapper, DataParallel):
             raise TrainingError(
                 f"elastic.parallelize does the work of {type(wrapper).__name__} too. Use it, and "
@@ -87,12 +90,17 @@ class PaddleGradSync(GradSync):
             )
         wrapper.grad_need_sync = False
 
-    def claim(
+    def shard_gradients(
         self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
-        # Each pass replaces the placeholders, so now one rank too must hear of them all.
-        self._watch_parameters()
-        return super().claim(entries, names, stage)
+        # Each pass replaces the placeholders, so now even a job of one rank needs the hooks.
+        self._hook_parameters()
+        return super().shard_gradients(entries, names, stage)
+
+    def on_backward(self, _: Tensor) -> None:
+        """Joins the backward pass that is running. It is a tensor hook."""
+        if BACKWARD_END.is_running:
+            BACKWARD_END.run_in_hook(self._join_backward)
 
     def end_backward(self) -> None:
         super().end_backward()
@@ -101,11 +109,8 @@ class PaddleGradSync(GradSync):
 
     def interrupt(self) -> None:
         super().interrupt()
-        step_hooks.watch_steps()
-
-    def on_backward(self, _: Tensor) -> None:
-        if BACKWARD_END.is_running:
-            BACKWARD_END.run_in_hook(self._join_backward)
+        # So that a plain optimizer refuses the incomplete gradients.
+        plain.watch_steps()
 
     def _join_backward(self) -> None:
         if self.begin_backward():
@@ -116,20 +121,28 @@ class PaddleGradSync(GradSync):
         if self.in_passes:
             self.interrupt()
 
-    def _end_passes(self, reduces: bool) -> None:
-        super()._end_passes(reduces)
+    def _end_passes(self, reduce_now: bool) -> None:
+        super()._end_passes(reduce_now)
         if self.mesh.pp * self.mesh.tp * self.mesh.ep > 1:
-            step_hooks.watch_steps()
+            plain.watch_steps()
 
-    def _watch_parameters(self) -> None:
-        if not self._watches_parameters:
-            self._watches_parameters = True
-            for parameter in self.specs:
-                _watch_parameter(parameter, self._model)
+    def _hook_parameters(self) -> None:
+        """Catches the passes of a script that calls another method than `forward`, or a part."""
+        if self._has_hooked_parameters:
+            return
+        self._has_hooked_parameters = True
+        for parameter in self.specs:
+            if parameter.is_floating_point() or parameter.is_complex():
+                # A frozen one takes no hook, and may be unfrozen later.
+                is_frozen = parameter.stop_gradient
+                parameter.stop_gradient = False
+                parameter.register_hook(partial(_note_gradient, self._model))
+                parameter.stop_gradient = is_frozen
 
 
 def _sparse_tables(model: nn.Layer) -> set[Tensor]:
-    """Not those that another layer shares, since its dense gradient is added to theirs."""
+    """Returns the parameters that only embeddings with `sparse=True` hold."""
+    # Another layer that shares a table adds its dense gradient to the embedding's.
     dense = {
         parameter
         for layer in model.sublayers(include_self=True)
@@ -139,47 +152,44 @@ def _sparse_tables(model: nn.Layer) -> set[Tensor]:
     return set(model.parameters()) - dense
 
 
-def _make_cut_tables_dense(model: nn.Layer, specs: dict[Tensor, ParamSpec]) -> None:
-    """The plan's check runs them on a reshaped whole, where a sparse gradient crashes Paddle."""
-    cut = {parameter for parameter, spec in specs.items() if spec.is_sharded}
+def _make_sharded_tables_dense(model: nn.Layer, specs: dict[Tensor, ParamSpec]) -> None:
+    # The plan's check runs them on a reshaped whole, where a sparse gradient crashes Paddle.
+    sharded = {parameter for parameter, spec in specs.items() if spec.is_sharded}
     for layer in model.sublayers(include_self=True):
-        if isinstance(layer, nn.Embedding) and cut & set(_compat.own_parameters(layer).values()):
+        if isinstance(layer, nn.Embedding) and sharded & {*_compat.own_parameters(layer).values()}:
             _compat.make_dense(layer)
 
 
-def _watch_call(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
-    grad_sync: PaddleGradSync | None = vars(model).get(_ATTRIBUTE)
+def _attached_to(model: nn.Layer) -> PaddleGradSync | None:
+    grad_sync: PaddleGradSync | None = vars(model).get(MODEL_ATTRIBUTE)
+    return grad_sync
+
+
+def _before_forward(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
+    grad_sync = _attached_to(model)
     if grad_sync and not grad_sync.in_passes and paddle.is_grad_enabled():
         grad_sync.review.begin_call(ScriptsCall(model, grad_sync, (arguments, keywords)))
 
 
-def _watch_backward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
-    grad_sync: PaddleGradSync | None = vars(model).get(_ATTRIBUTE)
+def _after_forward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
+    grad_sync = _attached_to(model)
     if grad_sync and not grad_sync.in_passes:
-        for wrapper in _wrappers_running():
+        for wrapper in _wrappers_on_stack():
             grad_sync.take_over(wrapper)
         for result in nested.results_in(output):
             result.register_hook(grad_sync.on_backward)
 
 
-def _wrappers_running() -> Iterator[nn.Layer]:
-    """`DataParallel` leaves no trace on its layer, so one that we were not shown is found so."""
+def _wrappers_on_stack() -> Iterator[nn.Layer]:
+    """Yields each `DataParallel` whose `forward` is running. It leaves no trace on its layer."""
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame:
         if frame.f_code is DataParallel.forward.__code__:
             yield frame.f_locals["self"]
+        frame = frame.f_back
 
 
-def _watch_parameter(parameter: Tensor, model: "weakref.ref[nn.Layer]") -> None:
-    """A script may call another method than `forward`, or a part of the model."""
-    if parameter.is_floating_point() or parameter.is_complex():
-        # A frozen one takes no hook, and may be thawed later.
-        is_frozen = parameter.stop_gradient
-        parameter.stop_gradient = False
-        parameter.register_hook(partial(_on_gradient, model))
-        parameter.stop_gradient = is_frozen
-
-
-def _on_gradient(model: "weakref.ref[nn.Layer]", gradient: Tensor) -> None:
-    if (alive := model()) is not None:
-        vars(alive)[_ATTRIBUTE].on_backward(gradient)
+def _note_gradient(model_ref: "weakref.ref[nn.Layer]", gradient: Tensor) -> None:
+    model = model_ref()
+    if model is not None:
+        vars(model)[MODEL_ATTRIBUTE].on_backward(gradient)

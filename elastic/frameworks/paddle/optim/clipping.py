@@ -1,21 +1,23 @@
-"""An optimizer's own `grad_clip`, by norms over the whole mesh and not over one rank's share."""
+"""Applies an optimizer's `grad_clip` by norms over the whole mesh, and not one rank's shards."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import paddle
 from paddle import Tensor, nn
 
 from elastic.errors import TrainingError
-from elastic.frameworks.paddle.grad import autograd, calls, slots, tracked
+from elastic.frameworks.paddle.grad import autograd, calls, slots
 from elastic.frameworks.paddle.grad.tracked import TrackedGradient
 from elastic.runtime.grad.model_norms import ModelNorms
-from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.grad.views import scale
+
+NormClip: TypeAlias = nn.ClipGradByGlobalNorm | nn.ClipGradByNorm
 
 
 def needs_whole_mesh(clip: object) -> bool:
+    """Returns whether a `grad_clip` goes by norms. Raises for one of the script's own class."""
     if clip is None or type(clip) is nn.ClipGradByValue:
         return False
     if type(clip) not in (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm):
@@ -26,45 +28,46 @@ def needs_whole_mesh(clip: object) -> bool:
     return True
 
 
-def clip_shards(grad_sync: GradSync, how: Any, parameters: Sequence[Tensor], groups: int) -> None:
-    """Clips one of that many groups of a `ShardedOptimizer`. Every rank calls it."""
-    clipped = [
-        parameter
+def clip_sharded(
+    clip: NormClip, parameters: Sequence[Tensor], model_norms: ModelNorms, *, num_groups: int
+) -> None:
+    """Clips one parameter group of a `ShardedOptimizer`. Every rank calls it."""
+    views = {
+        parameter: autograd.placeholder_view(parameter)
         for parameter in parameters
         if _is_clipped(parameter) and autograd.has_gradient(parameter)
-    ]
-    views = [autograd.placeholder_view(parameter) for parameter in clipped]
-    norms = {
-        parameter: view.norms(2.0)[0] if view else _local_norm(parameter)
-        for parameter, view in zip(clipped, views, strict=True)
     }
-    factors = _factors(how, norms, grad_sync.model_norms, groups)
-    for parameter, view in zip(clipped, views, strict=True):
+    norms = {
+        parameter: view.norm(2.0) if view else _local_norm(parameter)
+        for parameter, view in views.items()
+    }
+    factors = _factors(clip, norms, model_norms, num_groups=num_groups)
+    for parameter, view in views.items():
         if view:
             view.change(scale(factors[parameter]))
         else:
-            autograd.scaled(autograd.local_gradient(parameter), factors[parameter])
+            autograd.scale_in_place(autograd.local_gradient(parameter), factors[parameter])
 
 
-def clip_parts(
-    how: Any, pairs: list[tuple[Tensor, Tensor]], model_norms: ModelNorms, groups: int
+def clip_plain(
+    clip: NormClip, pairs: list[tuple[Tensor, Tensor]], model_norms: ModelNorms, *, num_groups: int
 ) -> list[tuple[Tensor, Tensor]]:
-    """Does the work of `how(pairs)`, for one of that many groups of a plain optimizer."""
-    used = {parameter: gradient for parameter, gradient in pairs if gradient is not None}
-    norms = {parameter: _whole_norm(parameter) for parameter in used if _is_clipped(parameter)}
-    for parameter, factor in _factors(how, norms, model_norms, groups).items():
+    """Does the work of `clip(pairs)`, for one parameter group of a plain optimizer."""
+    gradients = {parameter: gradient for parameter, gradient in pairs if gradient is not None}
+    norms = {parameter: _whole_norm(parameter) for parameter in gradients if _is_clipped(parameter)}
+    for parameter, factor in _factors(clip, norms, model_norms, num_groups=num_groups).items():
         if factor == 1:
             continue
-        gradient = used[parameter]
-        slot = slots.find(parameter)
+        gradient = gradients[parameter]
         # As in Paddle, which changes `grad` itself only in this case.
-        if type(how) is nn.ClipGradByGlobalNorm and gradient.is_dense() and gradient.ndim:
-            autograd.scaled(gradient, factor)
-            if slot and slot.local:
-                tracked.note_change(slot.local, factor)
+        if type(clip) is nn.ClipGradByGlobalNorm and gradient.is_dense() and gradient.ndim:
+            autograd.scale_in_place(gradient, factor)
+            slot = slots.find(parameter)
+            if slot:
+                slot.note_change(factor)
         else:
-            used[parameter] = paddle.scale(gradient, factor)
-    return list(used.items())
+            gradients[parameter] = paddle.scale(gradient, factor)
+    return list(gradients.items())
 
 
 def _is_clipped(parameter: Tensor) -> bool:
@@ -72,7 +75,8 @@ def _is_clipped(parameter: Tensor) -> bool:
 
 
 def _local_norm(parameter: Tensor) -> float:
-    return math.sqrt(autograd.power_sums([autograd.local_gradient(parameter)], 2.0)[0])
+    (squares,) = autograd.power_sums([autograd.local_gradient(parameter)], 2.0)
+    return math.sqrt(squares)
 
 
 def _whole_norm(parameter: Tensor) -> float:
@@ -86,28 +90,31 @@ def _whole_norm(parameter: Tensor) -> float:
 
 
 def _factors(
-    how: Any, norms: dict[Tensor, float], model_norms: ModelNorms, groups: int
+    clip: NormClip, norms: dict[Tensor, float], model_norms: ModelNorms, *, num_groups: int
 ) -> dict[Tensor, float]:
-    """From the norm of each of this rank's gradients in a group, returns what to scale it by."""
-    most = how.clip_norm
-    if type(how) is nn.ClipGradByNorm:
-        return {parameter: most / max(norm, most) for parameter, norm in norms.items()}
-    own = {}
-    outside = []
+    """Takes the norm of each of this rank's gradients in a group, and returns its factor."""
+    max_norm = clip.clip_norm
+    if type(clip) is nn.ClipGradByNorm:
+        return {parameter: max_norm / max(norm, max_norm) for parameter, norm in norms.items()}
+
+    by_number = {}
+    outside_model = []
     for parameter, norm in norms.items():
-        if slot := slots.find(parameter):
-            own[slot.spec.number] = norm
+        slot = slots.find(parameter)
+        if slot:
+            by_number[slot.spec.number] = norm
         else:
-            outside.append(norm)
-    of_model = list(own.values())
+            outside_model.append(norm)
+    of_model = list(by_number.values())
     if model_norms.lacks_parameters:
         of_model = model_norms.gather_selection(
-            own,
+            by_number,
             # The ranks can pair their groups only by their order, so the counts must agree.
-            purpose=f"clipping one of {groups} groups to {most}",
+            purpose=f"clipping one of {num_groups} groups to {max_norm}",
             problem=(
                 f"on {model_norms.mesh} ClipGradByGlobalNorm needs every rank, and the others have "
                 "not joined in. Give all ranks the same optimizers and groups, even empty ones."
             ),
         )
-    return dict.fromkeys(norms, most / max(math.hypot(*of_model, *outside), most))
+    total = math.hypot(*of_model, *outside_model)
+    return dict.fromkeys(norms, max_norm / max(total, max_norm))

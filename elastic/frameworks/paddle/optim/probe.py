@@ -1,11 +1,12 @@
-"""Finding out by trial what an optimizer's update of one element depends on.
+"""Runs the trials of `elastic.runtime.optim.probe` on a Paddle optimizer.
 
-A subclass may take a norm of a whole parameter, as LARS does, or one over all its parameters.
+Paddle has no DTensor to serve an optimizer that takes a norm of a whole parameter, as LARS does.
+So a second set of trials, which watches only one element, tells those from the element-wise ones.
 """
 
 import copy
 import logging
-from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,21 @@ import paddle
 from paddle import Tensor
 from paddle import optimizer as optim
 
+from elastic.dtypes import Array
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.grad.calls import number_in
+from elastic.frameworks.paddle.grad.calls import as_number
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.optim.probe import (
+    FALLBACK_RATE,
+    MAX_SIDE,
     SCALES,
-    ProbeOutcome,
     Table,
+    TrialOutcome,
     UpdateDependence,
+    compare_trials,
     numbers_in,
+    public_attributes,
+    sample_parameters,
     step_early_and_late,
 )
 
@@ -34,122 +41,110 @@ _ELEMENTWISE = (
 )
 # These step alike whether a gradient is sparse or dense.
 _INDIFFERENT_TO_SPARSE = ("SGD", "Momentum", "Adagrad", "Lamb")
-_PARAMETERS_PER_GROUP = 2
-_LONGEST_SIDE = 256
+# Which elements of the watched stand-in a trial watches.
+_ALL_ELEMENTS = slice(None)
+_FIRST_ELEMENT = slice(1)
 
 
 def can_take_slices(optimizer: optim.Optimizer) -> bool:
-    """Not a subclass, which may go by a parameter's shape."""
-    return _is_one_of(optimizer, _ELEMENTWISE)
+    """Returns whether it can step flat slices. A subclass may go by a parameter's shape."""
+    return _is_exactly(optimizer, _ELEMENTWISE)
 
 
 def is_indifferent_to_sparse(optimizer: optim.Optimizer) -> bool:
-    return _is_one_of(optimizer, _INDIFFERENT_TO_SPARSE)
+    """Returns whether it steps alike on a sparse gradient and on its dense form."""
+    return _is_exactly(optimizer, _INDIFFERENT_TO_SPARSE)
 
 
 def update_dependence(optimizer: optim.Optimizer, device: str) -> UpdateDependence:
     """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is."""
-    if _is_one_of(optimizer, (*_ELEMENTWISE, "ASGD")):
+    if _is_exactly(optimizer, (*_ELEMENTWISE, "ASGD")):
         return UpdateDependence.ELEMENT
-    if _is_one_of(optimizer, ("Lamb",)):
+    if _is_exactly(optimizer, ("Lamb",)):
         return UpdateDependence.PARAMETER
     if isinstance(optimizer, optim.LBFGS):
         return UpdateDependence.ALL_PARAMETERS
-    chosen = _chosen_of(optimizer)
+    samples = _samples_of(optimizer)
+
+    def judge(elements: slice) -> UpdateDependence:
+        def trial(watched: int, scale: float) -> TrialOutcome:
+            seeds.reseed(0, device)
+            return _trial(optimizer, samples, watched=watched, elements=elements, scale=scale)
+
+        pairs = [[trial(watched, scale) for scale in SCALES] for watched in range(len(samples))]
+        return compare_trials(pairs)
+
     try:
         with paddle.utils.unique_name.guard(), seeds.seeded(0, device):
-            trials = _pairs_of_trials(optimizer, chosen, slice(None), device)
-            if not all(one.has_same_values(other) for one, other in trials):
-                return UpdateDependence.ALL_PARAMETERS
-            if not all(one.remembers_the_same(other) for one, other in trials):
-                return UpdateDependence.UNKNOWN
-            trials = _pairs_of_trials(optimizer, chosen, slice(1), device)
-    except Exception as error:
-        # An optimizer that needs a closure, or more than its parameters, cannot be tried.
-        log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
+            dependence = judge(_ALL_ELEMENTS)
+            if dependence is not UpdateDependence.PARAMETER:
+                return dependence
+            # Now the rest of its own parameter is among "all others" too.
+            depends_on_rest = judge(_FIRST_ELEMENT) is UpdateDependence.ALL_PARAMETERS
+    except Exception:
+        # This is the script's code, which may need a closure, or more than its parameters.
+        log.debug("%s could not be tried on stand-ins", type(optimizer).__name__, exc_info=True)
         return UpdateDependence.UNKNOWN
-    is_elementwise = all(one.has_same_values(other) for one, other in trials)
-    return UpdateDependence.ELEMENT if is_elementwise else UpdateDependence.PARAMETER
+    return UpdateDependence.PARAMETER if depends_on_rest else UpdateDependence.ELEMENT
 
 
 def applies_grad_clip(optimizer: optim.Optimizer, device: str) -> bool:
-    """A subclass with its own `step` may leave that out."""
+    """Returns whether its step calls its `grad_clip`. A subclass's own step may leave that out."""
     if type(optimizer).step.__module__.startswith("paddle."):
         return True
     calls = []
 
-    def clip(pairs: Any) -> Any:
+    def clip(pairs: object) -> object:
         calls.append(pairs)
         return pairs
 
-    chosen = _chosen_of(optimizer)
+    samples = _samples_of(optimizer)
     try:
         with paddle.utils.unique_name.guard(), seeds.seeded(0, device):
-            _trial(optimizer, chosen, watched=0, kept=slice(None), scale=1.0, clip=clip)
-    except Exception as error:
-        log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
+            _trial(optimizer, samples, watched=0, elements=_ALL_ELEMENTS, scale=1.0, clip=clip)
+    except Exception:
+        log.debug("%s could not be tried on stand-ins", type(optimizer).__name__, exc_info=True)
         return True
     return bool(calls)
 
 
-def _is_one_of(optimizer: optim.Optimizer, names: tuple[str, ...]) -> bool:
-    return any(type(optimizer) is getattr(optim, name, None) for name in names)
+def _is_exactly(optimizer: optim.Optimizer, class_names: tuple[str, ...]) -> bool:
+    return any(type(optimizer) is getattr(optim, name, None) for name in class_names)
 
 
-def _chosen_of(optimizer: optim.Optimizer) -> list[Tensor]:
+def _samples_of(optimizer: optim.Optimizer) -> list[Tensor]:
     groups = _compat.groups_of(optimizer)
-    return [parameter for group in groups for parameter in _smallest_of(group["params"])]
-
-
-def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
-    """Of each number of dimensions, since optimizers treat matrices and vectors differently."""
-    by_rank: dict[int, list[Tensor]] = defaultdict(list)
-    for parameter in sorted(parameters, key=lambda parameter: parameter.size):
-        if not parameter.stop_gradient:
-            by_rank[parameter.ndim].append(parameter)
-    return [parameter for alike in by_rank.values() for parameter in alike[:_PARAMETERS_PER_GROUP]]
-
-
-def _pairs_of_trials(
-    optimizer: Any, chosen: list[Tensor], kept: slice, device: str
-) -> list[list[ProbeOutcome]]:
-    """For each stand-in, what becomes of those elements of it at both scales of all else."""
-
-    def trial(watched: int, scale: float) -> ProbeOutcome:
-        seeds.reseed(0, device)
-        return _trial(optimizer, chosen, watched=watched, kept=kept, scale=scale)
-
-    return [[trial(watched, scale) for scale in SCALES] for watched in range(len(chosen))]
+    return sample_parameters(groups, can_step=lambda parameter: not parameter.stop_gradient)
 
 
 def _trial(
-    optimizer: Any,
-    chosen: list[Tensor],
+    optimizer: optim.Optimizer,
+    samples: list[Tensor],
     *,
     watched: int,
-    kept: slice,
+    elements: slice,
     scale: float,
-    clip: Any = None,
-) -> ProbeOutcome:
-    """Watches those elements of one stand-in through some steps. All others are scaled."""
+    clip: Callable[[object], object] | None = None,
+) -> TrialOutcome:
+    """Watches those elements of one sample's stand-in through some steps. All others are scaled."""
     generator = np.random.default_rng(0)
     stand_ins = []
     gradients = []
     # With one more, since this rank may have only one.
-    for index, parameter in enumerate([*chosen, chosen[watched]]):
-        shape = [min(max(side, 2), _LONGEST_SIDE) for side in parameter.shape]
+    for index, parameter in enumerate([*samples, samples[watched]]):
+        shape = [min(max(side, 2), MAX_SIDE) for side in parameter.shape]
         factors = np.full(shape, scale)
         if index == watched:
-            factors.reshape(-1)[kept] = 1.0
+            factors.reshape(-1)[elements] = 1.0
         stand_ins.append(_stand_in(parameter, generator.normal(size=shape) * factors, index))
         gradients.append(generator.normal(size=shape) * factors)
-    twin = _twin_of(optimizer, dict(zip(chosen, stand_ins, strict=False)), clip)
+    twin = _copy_with_stand_ins(optimizer, dict(zip(samples, stand_ins, strict=False)), clip)
     for group in _compat.groups_of(twin):
-        if any(entry is stand_ins[watched] for entry in group["params"]):
+        if any(parameter is stand_ins[watched] for parameter in group["params"]):
             group["params"].append(stand_ins[-1])
     # For an optimizer that goes by signs, and so is blind to the scale.
     signs = [np.full(gradient.shape, -1.0 if scale < 1 else 1.0) for gradient in gradients]
-    signs[watched].reshape(-1)[kept] = 1.0
+    signs[watched].reshape(-1)[elements] = 1.0
 
     def step() -> None:
         for stand_in, gradient, sign in zip(stand_ins, gradients, signs, strict=True):
@@ -160,25 +155,31 @@ def _trial(
     def tables() -> list[Table]:
         return [vars(twin), *_compat.groups_of(twin)]
 
-    step_early_and_late(step, tables, number_in)
-    values = stand_ins[watched].numpy().ravel()[kept]
-    return ProbeOutcome(values, np.array(numbers_in(tables(), number_in)))
+    step_early_and_late(step, tables, as_number)
+    return TrialOutcome(
+        values=stand_ins[watched].numpy().ravel()[elements],
+        remembered=np.array(numbers_in(tables(), as_number)),
+    )
 
 
-def _stand_in(parameter: Tensor, values: Any, index: int) -> Any:
+def _stand_in(parameter: Tensor, values: Array, index: int) -> Tensor:
     dtype = paddle.float64 if parameter.dtype == paddle.float64 else paddle.float32
-    made = _compat.new_parameter(list(values.shape), dtype, name=f"{parameter.name}.{index}")
-    _compat.use_memory(made, of=paddle.to_tensor(values, dtype))
-    vars(made).update({key: mark for key, mark in vars(parameter).items() if key[0] != "_"})
-    return made
+    name = f"{parameter.name}.{index}"
+    stand_in: Tensor = _compat.new_parameter(list(values.shape), dtype, name=name)
+    _compat.use_memory(stand_in, of=paddle.to_tensor(values, dtype))
+    vars(stand_in).update(public_attributes(parameter))
+    return stand_in
 
 
-def _twin_of(optimizer: Any, stand_ins: dict[Tensor, Tensor], clip: Any) -> Any:
-    """A deep copy with only the stand-ins, no state, and `clip` as its `grad_clip`."""
+def _copy_with_stand_ins(
+    optimizer: optim.Optimizer, stand_ins: dict[Tensor, Tensor], clip: object
+) -> optim.Optimizer:
+    """Returns a deep copy with only the stand-ins, no state, and `clip` as its `grad_clip`."""
     twin = object.__new__(type(optimizer))
+    # By id, what `deepcopy` puts in an object's place.
     memo: dict[int, Any] = {id(optimizer): twin}
-    for group in _compat.groups_of(optimizer):
-        memo |= {id(parameter): stand_ins.get(parameter) for parameter in group["params"]}
+    for parameter in _compat.parameters_of(optimizer):
+        memo[id(parameter)] = stand_ins.get(parameter)
     vars(twin).update(copy.deepcopy(_compat.settings_without_state(optimizer), memo))
     groups = _compat.groups_of(twin)
     for group in groups:
@@ -187,7 +188,6 @@ def _twin_of(optimizer: Any, stand_ins: dict[Tensor, Tensor], clip: Any) -> Any:
             group["grad_clip"] = clip
     _compat.set_groups(twin, groups)
     _compat.set_default_clip(twin, clip)
-    # A schedule may begin at zero.
     if not twin.get_lr():
-        twin.set_lr_scheduler(optim.lr.ExponentialDecay(1e-3, gamma=0.5))
+        twin.set_lr_scheduler(optim.lr.ExponentialDecay(FALLBACK_RATE, gamma=0.5))
     return twin

@@ -1,9 +1,11 @@
-"""Paddle's `GradScaler` on a mesh, where a rank sees only some of the gradients, or none."""
+"""Makes Paddle's `GradScaler` work where a rank sees only some of the gradients, or none."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import paddle
+from paddle.amp import GradScaler
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
@@ -11,8 +13,8 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
 
-def scale_of(scaler: Any, mesh: JobMesh) -> float:
-    """From now on the scaler looks for an overflow on the whole mesh."""
+def scale_of(scaler: GradScaler | None, mesh: JobMesh) -> float:
+    """Returns the loss scale, and makes the scaler look for an overflow on the whole mesh."""
     if scaler is None:
         return 1.0
     if problem := _compat.problem("scaler="):
@@ -27,24 +29,27 @@ def scale_of(scaler: Any, mesh: JobMesh) -> float:
     return float(scaler.scale(paddle.ones([1], "float32")).sum())
 
 
-def _step(scaler: Any, method: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
-    result = method(scaler, optimizer, *arguments, **keywords)
+def _step(
+    scaler: GradScaler, method: Callable[..., Any], optimizer: object, *args: Any, **kwargs: Any
+) -> Any:
+    result = method(scaler, optimizer, *args, **kwargs)
     # After an overflow the scaler has not called the optimizer's step, which does this.
     if isinstance(optimizer, ShardedOptimizerBase):
-        optimizer._use_up()
+        optimizer.consume_gradients()
     return result
 
 
-def _unscale(scaler: Any, mesh: JobMesh, optimizer: Any) -> None:
+def _unscale(scaler: GradScaler, mesh: JobMesh, optimizer: object) -> None:
     if not scaler.is_enable():
         return
     if isinstance(optimizer, ShardedOptimizerBase):
         if not _compat.mark_as_unscaled(scaler, optimizer):
             raise TrainingError("these gradients are unscaled already. Call scaler.update() first.")
-        overflowed = not optimizer._unscale(_compat.loss_scale(scaler))
-        _compat.set_overflow(scaler, paddle.to_tensor([overflowed]))
+        is_finite = optimizer.unscale_gradients(_compat.loss_scale(scaler))
+        _compat.set_overflow(scaler, paddle.to_tensor([not is_finite]))
         return
-    found = _compat.unscale_as_paddle_does(scaler, optimizer)
+    found_inf = _compat.unscale_as_paddle_does(scaler, optimizer)
     if mesh.sizes.world_size > 1:
-        mesh.group().all_reduce(anywhere := found.astype("int32"), "max")
-        _compat.set_overflow(scaler, anywhere.astype("bool"))
+        on_any_rank = found_inf.astype("int32")
+        mesh.group().all_reduce(on_any_rank, "max")
+        _compat.set_overflow(scaler, on_any_rank.astype("bool"))

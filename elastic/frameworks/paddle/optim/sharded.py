@@ -16,7 +16,7 @@ from elastic.frameworks.paddle import _compat, arrays, devices, views
 from elastic.frameworks.paddle.grad import slots
 from elastic.frameworks.paddle.grad.data_parallel import grad_sync_of
 from elastic.frameworks.paddle.grad.sync import PaddleGradSync
-from elastic.frameworks.paddle.optim import accumulators, clipping, probe, step_hooks
+from elastic.frameworks.paddle.optim import accumulators, clipping, plain, probe
 from elastic.frameworks.paddle.optim.param_shards import (
     GatheredParamShard,
     PaddleParamShard,
@@ -32,11 +32,20 @@ from elastic.frameworks.paddle.state import layers, schedulers
 from elastic.runtime.export import cut_models
 from elastic.runtime.grad.buckets import Bucket
 from elastic.runtime.job import init
-from elastic.runtime.optim.probe import check_may_step_some
-from elastic.runtime.optim.sharded import check_settings, unknown_scaler
+from elastic.runtime.optim.sharded import (
+    ParamGroup,
+    check_optimizers,
+    check_settings,
+    unknown_scaler_error,
+)
 
 
 class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
+    """Runs Paddle optimizers on this rank's shards of the parameters.
+
+    From then on their groups list the shards' proxies, and no longer the model's parameters.
+    """
+
     framework = "paddle"
 
     def __init__(
@@ -50,264 +59,301 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
     ) -> None:
         if problem := _compat.problem("ShardedOptimizer"):
             raise TrainingError(problem)
-        self.optimizers = _listed(optimizers)
+        self.optimizers = _as_optimizer_list(optimizers)
         check_settings(stage, max_grad_norm, "there is no stage 3 for Paddle")
-        found = PaddleGradSync.find(model)
-        grad_sync = grad_sync_of(model, found.mesh if found else init(framework="paddle").mesh)
-        groups = [(it, group) for it in self.optimizers for group in _compat.groups_of(it)]
-        # Those that a share is not enough for, by group.
-        self._clips = [clip for inner in self.optimizers for clip in _clips_of(inner, grad_sync)]
-        given = [(group["params"], _needs_whole(it, elementwise)) for it, group in groups]
-        _check_optimizers(self.optimizers, grad_sync, elementwise)
-        # By group.
-        self._owners = [optimizer for optimizer, _ in groups]
-        # Where each parameter lies in its bucket's buffer.
-        self._homes: dict[Tensor, Tensor] = {}
-        self._share_out(grad_sync, layers.named_parameters(model), given, stage, max_grad_norm)
-        self.param_shards: dict[Tensor, PaddleParamShard] = {}
-        for index, (parameter, entry) in enumerate(self._entries.items()):
-            kind = (
-                GatheredParamShard if entry.is_whole and entry.spec.is_sharded else PaddleParamShard
-            )
-            bucket = self.sharded_grads.reducer.bucket_of[index]
-            self.param_shards[parameter] = kind(
-                parameter, entry.spec, bucket, index, grad_sync.mesh
-            )
+        existing = PaddleGradSync.find(model)
+        mesh = existing.mesh if existing else init(framework="paddle").mesh
+        grad_sync = grad_sync_of(model, mesh)
+        device = mesh.backend.device
+
+        groups = []
+        # By group: its optimizer, and its `grad_clip` if we must apply that in its place.
+        self._group_optimizers: list[optim.Optimizer] = []
+        self._group_clips: list[clipping.NormClip | None] = []
         for optimizer in self.optimizers:
-            self._hand_over(optimizer)
+            self._group_clips += _norm_clips_of(optimizer, device)
+            for group in _compat.groups_of(optimizer):
+                groups.append(ParamGroup(group["params"], _needs_whole(optimizer, elementwise)))
+                self._group_optimizers.append(optimizer)
+        check_optimizers(
+            self.optimizers,
+            grad_sync,
+            probe=partial(probe.update_dependence, device=device),
+            elementwise=elementwise,
+        )
+
+        self._init_sharding(
+            grad_sync,
+            named_parameters=layers.named_parameters(model),
+            groups=groups,
+            stage=stage,
+            max_grad_norm=max_grad_norm,
+        )
+        self.param_shards: dict[Tensor, PaddleParamShard] = self._make_shards(
+            PaddleParamShard, GatheredParamShard
+        )
+        for optimizer in self.optimizers:
+            self._swap_in_proxies(optimizer)
+            self._guard_methods(optimizer)
 
     def step(self) -> None:
-        """Every rank calls it. It uses the gradients up, and skips if any of them is not finite."""
+        """Updates the weights, unless a gradient is not finite, and uses the gradients up.
+
+        Every rank calls it.
+        """
         self._check_unchanged()
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             self._step()
 
     def minimize(self, loss: Tensor) -> tuple[list[Any], list[Any]]:
-        """As in dygraph, it follows `backward`. There are no operators or gradients to return."""
+        """Steps after `backward`, as in dygraph. There are no operators or gradients to return."""
         self.step()
         return [], []
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
-        """As in Paddle, zeros keep an idle parameter stepping. Here they take no memory."""
+        """Clears the gradients. Zeros keep an idle parameter stepping, and here take no memory."""
         for optimizer in self.optimizers:
             self._clear_gradients_of(optimizer, set_to_zero)
 
     clear_gradients = clear_grad
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Does as `clear_grad`, with torch's name and default."""
         self.clear_grad(not set_to_none)
 
     def get_lr(self) -> float:
-        """That of the first optimizer."""
+        """Returns the first optimizer's learning rate."""
         return float(self.optimizers[0].get_lr())
 
     def set_lr(self, value: float) -> None:
+        """Sets the learning rate of all the optimizers."""
         for optimizer in self.optimizers:
             optimizer.set_lr(value)
 
     def set_lr_scheduler(self, scheduler: optim.lr.LRScheduler) -> None:
+        """Sets the scheduler of all the optimizers."""
         for optimizer in self.optimizers:
             optimizer.set_lr_scheduler(scheduler)
 
+    # Saving and loading
+
     def state_dict(self) -> dict[str, Any]:
-        """This rank's share, which only the same rank of the same mesh can load."""
-        state = {
-            self.names[shard.parameter][0]: held
-            for optimizer, shard in self._owned()
-            if (held := accumulators.state_of(optimizer, shard.proxy) | shard.kept_apart(False))
-        }
-        for index, (optimizer, parameter) in enumerate(self._owned_outside()):
-            state[f"outside {index}"] = accumulators.state_of(optimizer, parameter)
+        """Returns this rank's shards, which only the same rank of the same mesh can load."""
+        state = {}
+        for optimizer, shard in self._owned_shards():
+            entries = _state_of(optimizer, shard, is_loading=False)
+            if entries:
+                state[self.names[shard.parameter][0]] = entries
+        for key, optimizer, parameter in self._outside_model():
+            state[key] = accumulators.state_of(optimizer, parameter)
         rates = [schedulers.rate_of(optimizer) for optimizer in self.optimizers]
         return {"place": self._place, "state": state, "rates": rates}
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads what `state_dict` returned on this rank, or on one of its replicas."""
         self._check_place(state_dict)
         saved = {
             shard: state_dict["state"].get(self.names[shard.parameter][0], {})
-            for _, shard in self._owned()
+            for _, shard in self._owned_shards()
         }
         for optimizer, rate in zip(self.optimizers, state_dict["rates"], strict=True):
             accumulators.create(optimizer, (shard.proxy for shard in saved if saved[shard]))
             schedulers.set_rate(optimizer, rate)
-        for optimizer, shard in self._owned():
-            if not (state := saved[shard]):
+
+        for optimizer, shard in self._owned_shards():
+            state = saved[shard]
+            if not state:
                 _compat.forget_parameter(optimizer, shard.proxy)
-            held = accumulators.state_of(optimizer, shard.proxy) | shard.kept_apart(True)
-            for key in held.keys() & state.keys():
-                if held[key].size:
-                    held[key].set_value(state[key])
+            targets = _state_of(optimizer, shard, is_loading=True)
+            for key in targets.keys() & state.keys():
+                if targets[key].size:
+                    targets[key].set_value(state[key])
             shard.loaded(MASTER_WEIGHT in state)
-        for index, (optimizer, parameter) in enumerate(self._owned_outside()):
+
+        for key, optimizer, parameter in self._outside_model():
             _compat.forget_parameter(optimizer, parameter)
-            if state := state_dict["state"].get(f"outside {index}"):
+            state = state_dict["state"].get(key)
+            if state:
                 accumulators.create(optimizer, [parameter])
-                for key, target in accumulators.state_of(optimizer, parameter).items():
-                    target.set_value(state[key])
+                for name, target in accumulators.state_of(optimizer, parameter).items():
+                    target.set_value(state[name])
 
     load_state_dict = set_state_dict
 
-    def _owned(self) -> list[tuple[Any, PaddleParamShard]]:
-        param_shards = {shard.proxy: shard for shard in self.param_shards.values()}
-        return [
-            (optimizer, param_shards[proxy])
-            for optimizer in self.optimizers
-            for group in _compat.groups_of(optimizer)
-            for proxy in group["params"]
-            if proxy in param_shards
-        ]
-
-    def _owned_outside(self) -> list[tuple[Any, Tensor]]:
-        return [
-            (optimizer, parameter)
-            for optimizer, given in zip(self._owners, self.original_params, strict=True)
-            for parameter in given
-            if parameter not in self.names
-        ]
-
-    def _can_step_outside_model(self, parameter: Tensor) -> bool:
-        is_plain = _compat.has_memory(parameter) and not parameter.is_dist()
-        return is_plain and not is_proxy(parameter) and cut_models.owner_of(parameter) is None
-
-    def _clear_gradients_of(self, optimizer: Any, set_to_zero: bool = True) -> None:
-        # A subclass may end its step with this, and means the holders' gradients.
-        if self._is_stepping:
-            return
-        for given in getattr(optimizer, GIVEN_GROUPS):
-            for parameter in given:
-                if not parameter.stop_gradient:
-                    parameter.clear_gradient(set_to_zero)
-        self.sharded_grads.apply_assignments()
-
     def _described_for_checkpoint(self, names: ParameterNames) -> list[OptimizerDescription]:
-        outside = names.of((parameter, None) for parameter in self.unsharded)
+        """Describes each optimizer's groups by the model's parameters, for `state.py`."""
+        outside_names = names.of((parameter, None) for parameter in self.unsharded)
 
-        def entry(parameter: Tensor) -> Member:
-            if parameter in outside:
-                return Member(outside[parameter], WholeParam(parameter), parameter.stop_gradient)
+        def member(parameter: Tensor) -> Member:
+            if parameter in outside_names:
+                is_frozen = parameter.stop_gradient
+                return Member(outside_names[parameter], WholeParam(parameter), is_frozen)
             shard = self.param_shards.get(parameter)
-            seat = shard if shard and shard.is_owned else None
-            return Member(self.names[parameter], seat, is_frozen=shard is None)
+            owned = shard if shard and shard.is_owned else None
+            return Member(self.names[parameter], owned, is_frozen=shard is None)
 
-        groups = ([entry(parameter) for parameter in given] for given in self.original_params)
+        descriptions = []
+        for optimizer in self.optimizers:
+            groups = [list(map(member, group)) for group in getattr(optimizer, GIVEN_GROUPS)]
+            descriptions.append(OptimizerDescription(optimizer, groups))
+        return descriptions
+
+    def _owned_shards(self) -> list[tuple[optim.Optimizer, PaddleParamShard]]:
+        """Returns each shard that this rank steps, after its optimizer."""
+        by_proxy = {shard.proxy: shard for shard in self.param_shards.values()}
         return [
-            OptimizerDescription(it, [next(groups) for _ in _compat.groups_of(it)])
-            for it in self.optimizers
+            (optimizer, by_proxy[proxy])
+            for optimizer in self.optimizers
+            for proxy in _compat.parameters_of(optimizer)
+            if proxy in by_proxy
         ]
 
-    def _clip(self, norm: float, used: set[int]) -> None:
+    def _outside_model(self) -> list[tuple[str, optim.Optimizer, Tensor]]:
+        """Returns each parameter that is not the model's, after its saved key and its optimizer."""
+        found: list[tuple[str, optim.Optimizer, Tensor]] = []
+        for optimizer, group in zip(self._group_optimizers, self.original_params, strict=True):
+            for parameter in group:
+                if parameter not in self.names:
+                    found.append((f"outside {len(found)}", optimizer, parameter))
+        return found
+
+    # For `ShardedOptimizerBase`
+
+    def _flatten_weights(self, bucket: Bucket) -> Tensor:
+        buffer = paddle.zeros([bucket.plan.bounds[-1]], bucket.dtype)
+        for index, start in bucket.plan.starts.items():
+            parameter = self.sharded_grads.parameters[index]
+            if parameter.size:
+                flat = views.part(buffer, start, start + parameter.size)
+                self._flat_views[parameter] = views.shaped(flat, parameter.shape)
+                _move_into(parameter, self._flat_views[parameter])
+        return buffer
+
+    def _clip(self, norm: float) -> None:
         if self.max_grad_norm is not None and norm > self.max_grad_norm:
             self._scale_gradients(self.max_grad_norm / norm)
-        for how, given in zip(self._clips, self.original_params, strict=True):
-            if how:
-                clipping.clip_shards(self.grad_sync, how, given, groups=len(self.original_params))
+        model_norms = self.grad_sync.model_norms
+        num_groups = len(self.original_params)
+        for clip, group in zip(self._group_clips, self.original_params, strict=True):
+            if clip:
+                clipping.clip_sharded(clip, group, model_norms, num_groups=num_groups)
 
     def _step_optimizers(self) -> None:
         for optimizer in self.optimizers:
             if _compat.can_step(optimizer):
                 optimizer.step()
 
-    def _flatten(self, bucket: Bucket) -> list[Tensor]:
-        dtype: Any = bucket.kind.dtype
-        buffer = paddle.zeros([bucket.plan.bounds[-1]], dtype)
-        for index, start in bucket.plan.starts.items():
-            if size := (parameter := self.sharded_grads.parameters[index]).size:
-                home = views.shaped(views.part(buffer, start, start + size), parameter.shape)
-                self._homes[parameter] = home
-                _move(parameter, home)
-        return bucket.parts(buffer)
+    def _can_step_outside_model(self, parameter: Tensor) -> bool:
+        is_plain = _compat.has_memory(parameter) and not parameter.is_dist()
+        return is_plain and not is_proxy(parameter) and cut_models.owner_of(parameter) is None
 
-    def _hand_over(self, optimizer: Any) -> None:
-        """Its groups get the holders. Of any state that it has, each rank keeps its share."""
+    def _check_unchanged(self) -> None:
+        super()._check_unchanged()
+        for optimizer, group in zip(self._group_optimizers, self.original_params, strict=True):
+            for slot in map(slots.find, group):
+                if slot and not slot.parameter.stop_gradient:
+                    plain.check_takes_dense(optimizer, slot, cause="ShardedOptimizer")
+        for parameter in self.param_shards:
+            views.pack(parameter)
+        for parameter, flat_view in self._flat_views.items():
+            if parameter.data_ptr() == flat_view.data_ptr():
+                continue
+            is_on_other_device = devices.device_of(parameter) != devices.device_of(flat_view)
+            if parameter.shape != flat_view.shape or is_on_other_device:
+                raise self._moved_error(parameter)
+            # Some of Paddle's ways to set a value give the parameter other memory.
+            _move_into(parameter, flat_view)
+
+    # The wrapped optimizers
+
+    def _swap_in_proxies(self, optimizer: optim.Optimizer) -> None:
+        """Puts the proxies in its groups. Of any state that it has, each rank keeps its shard."""
         accumulators.apply_pending_state(optimizer)
-        earlier = {}
         groups = _compat.groups_of(optimizer)
         setattr(optimizer, GIVEN_GROUPS, [list(group["params"]) for group in groups])
+        old_states = {}
         for group in groups:
-            param_shards = [
-                self.param_shards[it] for it in group["params"] if it in self.param_shards
-            ]
-            for shard in param_shards:
-                if state := accumulators.state_of(optimizer, shard.parameter):
-                    earlier[shard] = state
-            outside = [parameter for parameter in group["params"] if parameter not in self.names]
-            for parameter in filter(self.names.__contains__, group["params"]):
-                _compat.forget_parameter(optimizer, parameter)
-            group["params"] = [shard.proxy for shard in param_shards if shard.is_owned] + outside
+            parameters = group["params"]
+            shards = [self.param_shards[p] for p in parameters if p in self.param_shards]
+            for shard in shards:
+                state = accumulators.state_of(optimizer, shard.parameter)
+                if state:
+                    old_states[shard] = state
+            outside_model = []
+            for parameter in parameters:
+                if parameter in self.names:
+                    _compat.forget_parameter(optimizer, parameter)
+                else:
+                    outside_model.append(parameter)
+            group["params"] = [shard.proxy for shard in shards if shard.is_owned] + outside_model
+            # `_clip` does its work from now on.
             if clipping.needs_whole_mesh(group.get("grad_clip")):
                 group["grad_clip"] = None
         if clipping.needs_whole_mesh(_compat.default_clip(optimizer)):
             _compat.set_default_clip(optimizer, None)
         _compat.set_groups(optimizer, groups)
-        accumulators.create(optimizer, (shard.proxy for shard in earlier if shard.is_owned))
-        for shard, state in earlier.items():
-            shard.take_state(state, accumulators.state_of(optimizer, shard.proxy))
-        # A rule may go by a parameter's shape or identity, which its holder lacks.
+
+        accumulators.create(optimizer, (shard.proxy for shard in old_states if shard.is_owned))
+        for shard, state in old_states.items():
+            shard.copy_state(state, accumulators.state_of(optimizer, shard.proxy))
+
+        # A rule may go by a parameter's shape or identity, which its proxy lacks.
         parameter_of = {shard.proxy: parameter for parameter, shard in self.param_shards.items()}
         parameter_of |= {parameter: parameter for parameter in self.unsharded}
         _compat.redirect_rules(optimizer, parameter_of)
+
+    def _guard_methods(self, optimizer: optim.Optimizer) -> None:
+        """Makes it refuse to step by itself, and clear the model's gradients, not the proxies'."""
         for name in ("step", "minimize"):
-            setattr(optimizer, name, partial(self._guarded, optimizer, getattr(optimizer, name)))
+            method = getattr(optimizer, name)
+            setattr(optimizer, name, partial(self._guarded_step, optimizer, method))
         for name in ("clear_grad", "clear_gradients"):
             setattr(optimizer, name, partial(self._clear_gradients_of, optimizer))
 
-    def _guarded(self, optimizer: Any, call: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def _guarded_step(
+        self, optimizer: optim.Optimizer, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         self._check_is_stepping(optimizer)
-        return call(*given, **named)
+        return method(*args, **kwargs)
 
-    def _check_unchanged(self) -> None:
-        super()._check_unchanged()
-        for optimizer, given in zip(self._owners, self.original_params, strict=True):
-            for slot in filter(None, map(slots.find, given)):
-                if not slot.parameter.stop_gradient:
-                    step_hooks.check_takes_dense(optimizer, slot, cause="ShardedOptimizer")
-        for parameter, entry in self._entries.items():
-            if parameter.dtype != entry.dtype:
-                raise self._has_moved(parameter)
-            views.pack(parameter)
-        for parameter, home in self._homes.items():
-            # Some of Paddle's ways to set a value give the parameter other memory.
-            if parameter.data_ptr() != home.data_ptr():
-                is_elsewhere = devices.device_of(parameter) != devices.device_of(home)
-                if parameter.shape != home.shape or is_elsewhere:
-                    raise self._has_moved(parameter)
-                _move(parameter, home)
+    def _clear_gradients_of(self, optimizer: optim.Optimizer, set_to_zero: bool = True) -> None:
+        # A subclass may end its step with this, and means the proxies' gradients.
+        if self._is_stepping:
+            return
+        for group in getattr(optimizer, GIVEN_GROUPS):
+            for parameter in group:
+                if not parameter.stop_gradient:
+                    parameter.clear_gradient(set_to_zero)
+        self.sharded_grads.apply_assignments()
 
     def _refuse_scaler(self) -> NoReturn:
-        raise unknown_scaler()
+        raise unknown_scaler_error()
 
 
-def _move(parameter: Tensor, home: Tensor) -> None:
+def _state_of(
+    optimizer: optim.Optimizer, shard: PaddleParamShard, is_loading: bool
+) -> dict[str, Tensor]:
+    return accumulators.state_of(optimizer, shard.proxy) | shard.kept_apart(is_loading)
+
+
+def _move_into(parameter: Tensor, flat_view: Tensor) -> None:
     views.pack(parameter)
-    arrays.assign(home, parameter)
-    _compat.use_memory(parameter, of=home)
+    arrays.assign(flat_view, parameter)
+    _compat.use_memory(parameter, of=flat_view)
 
 
-def _clips_of(optimizer: Any, grad_sync: PaddleGradSync) -> list[Any]:
-    """For each group, its `grad_clip` if that needs the whole mesh, or None."""
+def _norm_clips_of(optimizer: optim.Optimizer, device: str) -> list[clipping.NormClip | None]:
+    """Returns each group's `grad_clip` if that needs the whole mesh, and otherwise None."""
     default = _compat.default_clip(optimizer)
-    given = [group.get("grad_clip", default) for group in _compat.groups_of(optimizer)]
-    clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in given]
-    if any(clips) and not probe.applies_grad_clip(optimizer, grad_sync.mesh.backend.device):
+    clips = [group.get("grad_clip", default) for group in _compat.groups_of(optimizer)]
+    norm_clips = [clip if clipping.needs_whole_mesh(clip) else None for clip in clips]
+    if any(norm_clips) and not probe.applies_grad_clip(optimizer, device):
         return [None] * len(clips)
-    return clips
+    return norm_clips
 
 
-def _check_optimizers(
-    optimizers: list[Any], grad_sync: PaddleGradSync, elementwise: bool | None
-) -> None:
-    """Refuses one that needs all the parameters, where no rank would step them all."""
-    mesh = grad_sync.mesh
-    is_sharded = any(spec.is_sharded for spec in grad_sync.specs.values())
-    if mesh.sharding == 1 and not (is_sharded or grad_sync.model_norms.lacks_parameters):
-        return
-    for optimizer in optimizers:
-        dependence = probe.update_dependence(optimizer, mesh.backend.device)
-        check_may_step_some(optimizer, dependence, mesh, elementwise=elementwise)
-
-
-def _listed(given: Any) -> list[Any]:
-    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+def _as_optimizer_list(argument: Any) -> list[optim.Optimizer]:
+    optimizers = list(argument) if isinstance(argument, list | tuple) else [argument]
     for optimizer in optimizers:
         if accumulators.innermost(optimizer) not in (None, optimizer):
             raise TrainingError(
@@ -316,7 +362,7 @@ def _listed(given: Any) -> list[Any]:
             )
         if isinstance(optimizer, optim.LBFGS):
             raise TrainingError("LBFGS cannot work on shares. Use another optimizer.")
-    if not optimizers or not all(isinstance(it, optim.Optimizer) for it in optimizers):
+    if not optimizers or not all(isinstance(value, optim.Optimizer) for value in optimizers):
         raise TrainingError(
             "ShardedOptimizer takes the model, and then an optimizer or a list of them, such as "
             "paddle.optimizer.AdamW(parameters=model.parameters())."
@@ -325,4 +371,6 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _needs_whole(optimizer: optim.Optimizer, elementwise: bool | None) -> bool:
-    return not (probe.can_take_slices(optimizer) if elementwise is None else elementwise)
+    if elementwise is not None:
+        return not elementwise
+    return not probe.can_take_slices(optimizer)

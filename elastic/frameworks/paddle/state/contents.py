@@ -11,7 +11,7 @@ from paddle import optimizer as optim
 from elastic.checkpoint.state import values
 from elastic.frameworks.paddle import _compat, views
 from elastic.frameworks.paddle.grad import autograd as gradients
-from elastic.frameworks.paddle.optim import accumulators
+from elastic.frameworks.paddle.optim import accumulators, step_hooks
 from elastic.frameworks.paddle.optim.param_shards import is_proxy
 from elastic.frameworks.paddle.state import layers, settings
 from elastic.runtime.recovery.state.contents import GradientStatus, ParamGroup
@@ -30,16 +30,6 @@ class _StepLog:
         self._spent: set[int] = set()
         # By the same ids. A parameter holds its hook only weakly.
         self._hooks: dict[int, Callable[[], None]] = {}
-        self._watched: set[type] = set()
-
-    def watch(self, kind: type[Any]) -> None:
-        """A subclass's `step` need not call its base's."""
-        if kind not in self._watched:
-            self._watched.add(kind)
-            for name in vars(kind).keys() & {"step", "minimize"}:
-                setattr(kind, name, self._logged(getattr(kind, name)))
-        for subclass in kind.__subclasses__():
-            self.watch(subclass)
 
     def forget(self) -> None:
         """For a new loop, whose parameters may have the ids of ones that are gone."""
@@ -48,23 +38,14 @@ class _StepLog:
     def is_spent(self, parameter: Tensor) -> bool:
         return id(parameter) in self._spent
 
-    def _note_step(self, parameter: Tensor) -> None:
-        key = id(parameter)
-        if not (parameter.stop_gradient or parameter.is_dist() or is_proxy(parameter)):
+    def note_step(self, optimizer: optim.Optimizer) -> None:
+        for parameter in _compat.parameters_of(optimizer):
+            if parameter.stop_gradient or parameter.is_dist() or is_proxy(parameter):
+                continue
+            key = id(parameter)
             hook = self._hooks.setdefault(key, functools.partial(self._spent.discard, key))
             gradients.after_accumulation(parameter, hook)
             self._spent.add(key)
-
-    def _logged(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(step)
-        def logged_step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
-            result = step(optimizer, *arguments, **keywords)
-            for group in _compat.groups_of(optimizer):
-                for parameter in group["params"] or ():
-                    self._note_step(parameter)
-            return result
-
-        return logged_step
 
 
 _step_log = functools.cache(_StepLog)
@@ -102,7 +83,7 @@ def set_trains(parameter: Tensor, trains: bool) -> None:
 
 
 def watch_steps() -> None:
-    _step_log().watch(optim.Optimizer)
+    step_hooks.after_step(_step_log().note_step)
     _step_log().forget()
 
 

@@ -41,7 +41,7 @@ def watch_hooks() -> None:
 
 @functools.cache
 def _watch_passes() -> None:
-    step_hooks.watch_steps()
+    step_hooks.before_step(step_batches.check_may_step)
     step_batches.synchronize_last_micro_batch(paddle.DataParallel)
     _compat.around_backward(_scaled_backward)
 

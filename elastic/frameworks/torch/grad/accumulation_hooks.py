@@ -1,4 +1,4 @@
-"""A script's hooks from `register_post_accumulate_grad_hook`.
+"""Checks a script's hooks from `register_post_accumulate_grad_hook`.
 
 In one process such a hook finds the sum of the micro-batches so far in `grad`. Here each one's
 gradient is taken away to be reduced, so a change that the hook makes must come to the same on the
@@ -20,17 +20,19 @@ from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.gradient_hooks import is_additive
 
 
-def watch(parameters: Iterable[Tensor]) -> None:
-    """Wraps the hooks that are new, and puts them ahead of ours, which empty `grad`."""
+def check_new_hooks(parameters: Iterable[Tensor]) -> None:
+    """Wraps the script's new hooks in a check, and puts them ahead of ours, which empty `grad`."""
     for parameter in parameters:
-        table = _compat.post_accumulate_hooks(parameter) or {}
-        new = [key for key, hook in table.items() if not _is_known(hook)]
+        hooks = _compat.post_accumulate_hooks(parameter) or {}
+        new = [key for key, hook in hooks.items() if not _is_known(hook)]
+        if not new:
+            continue
         for key in new:
-            table[key] = _CheckedHook(table[key])
+            hooks[key] = _CheckedHook(hooks[key])
         # Autograd goes by the order of insertion, whatever `move_to_end` says.
-        for key in list(table) if new else ():
-            if not isinstance(table[key], _CheckedHook):
-                table[key] = table.pop(key)
+        for key in list(hooks):
+            if not isinstance(hooks[key], _CheckedHook):
+                hooks[key] = hooks.pop(key)
 
 
 def changes_gradient(hook: Hook, parameter: Tensor) -> bool:
@@ -44,24 +46,29 @@ def changes_gradient(hook: Hook, parameter: Tensor) -> bool:
         # A plain tensor's `data` cannot be watched.
         gradient.__class__ = nn.Parameter
     data_attribute.count_changes(gradient)
-    before = _state_of(gradient)
+    before = _write_marker(gradient)
     try:
         hook(parameter)
-        return parameter.grad is not gradient or _state_of(gradient) != before
+        return parameter.grad is not gradient or _write_marker(gradient) != before
     finally:
         data_attribute.stop_counting(gradient)
         if is_plain:
             gradient.__class__ = Tensor
 
 
-def run_on_values(hook: Hook, sparse: Tensor, values: Tensor) -> Tensor:
-    """Returns what a hook makes of a coalesced gradient that has those values, in the same rows."""
-    given = _with_values(sparse, values)
-    changed = hook(given)
-    return _values_of(given if changed is None else changed)
+def run_on_values(hook: Hook, template: Tensor, values: Tensor) -> Tensor:
+    """Returns the values that a hook makes of a gradient like `template` that has those values.
+
+    A sparse template must be coalesced.
+    """
+    gradient = _with_values(template, values)
+    changed = hook(gradient)
+    return _values_of(gradient if changed is None else changed)
 
 
 class _CheckedHook:
+    """Runs a script's hook. The first time that it changes a gradient, tries it on random ones."""
+
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
         self._is_checked = False
@@ -75,13 +82,14 @@ class _CheckedHook:
             return
         self._is_checked = True
         # One that steps an optimizer must not get noise. The review compares the replicas.
-        if parameter.grad is not None and _compat.version_of(parameter) == version:
+        has_stepped = _compat.version_of(parameter) != version
+        if parameter.grad is not None and not has_stepped:
             self._check(parameter, parameter.grad)
 
     def _check(self, parameter: Tensor, gradient: Tensor) -> None:
-        form = gradient.coalesce() if gradient.is_sparse else gradient
-        like = _values_of(form)
-        run = partial(run_on_values, partial(self._run_on, parameter), form)
+        template = gradient.coalesce() if gradient.is_sparse else gradient
+        like = _values_of(template)
+        run = partial(run_on_values, partial(self._run_on, parameter), template)
         framework = TorchFramework(like.device)
         is_right = is_additive(framework, self._hook, run=run, like=like, sees_sum=True)
         parameter.grad = gradient
@@ -101,12 +109,13 @@ class _CheckedHook:
 
 
 def _is_known(hook: Hook) -> bool:
-    """A `partial` of ours is a hook of the script's that `parallelize` has moved."""
+    # Only functions count as ours: a `partial` is a hook of the script's that `parallelize` moved.
     is_ours = isinstance(hook, types.FunctionType) and package_of(hook) == "elastic"
     return is_ours or isinstance(hook, _CheckedHook)
 
 
-def _state_of(gradient: Tensor) -> tuple[int, int, int]:
+def _write_marker(gradient: Tensor) -> tuple[int, int, int]:
+    """Returns a value that any write to the gradient changes."""
     local = local_of(gradient)
     address = 0 if local.is_sparse else local.data_ptr()
     return _compat.version_of(gradient), _compat.version_of(local), address
@@ -117,11 +126,11 @@ def _values_of(gradient: Tensor) -> Tensor:
     return local.coalesce().values() if local.is_sparse else local
 
 
-def _with_values(gradient: Tensor, values: Tensor) -> Tensor:
-    if gradient.is_sparse:
+def _with_values(template: Tensor, values: Tensor) -> Tensor:
+    if template.is_sparse:
         return torch.sparse_coo_tensor(
-            gradient.indices(), values, gradient.shape, is_coalesced=True, check_invariants=False
+            template.indices(), values, template.shape, is_coalesced=True, check_invariants=False
         )
-    copy = torch.empty_like(gradient)
+    copy = torch.empty_like(template)
     local_of(copy).detach().copy_(values)
     return copy

@@ -1,4 +1,4 @@
-"""torch's parameters and gradients, as the runtime's `Autograd`."""
+"""Implements `elastic.runtime.grad.autograd.Autograd` for torch. That documents each function."""
 
 import math
 from collections import defaultdict
@@ -9,40 +9,48 @@ import torch
 from torch import Tensor
 
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.grad import totals, tracked
+from elastic.frameworks.torch.grad import tracked
 from elastic.frameworks.torch.grad.placeholder import Placeholder
-from elastic.frameworks.torch.optim import step_hooks
+from elastic.frameworks.torch.grad.totals import patch_for_totals
+from elastic.frameworks.torch.optim import plain
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.grad.buckets import Arithmetic, BucketEntry
-from elastic.runtime.grad.model_norms import LocalGradient, ModelTotals
+from elastic.runtime.grad.buckets import BucketEntry, BufferOps
+from elastic.runtime.grad.model_norms import LocalGradient
+from elastic.runtime.grad.model_totals import ModelTotals
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import Change, GradientView
 
+# Buckets
 
-class _Arithmetic:
-    def __init__(self, device: torch.device, is_lent_out: bool) -> None:
+
+class _BufferOps:
+    def __init__(self, device: torch.device, may_reuse: bool) -> None:
         self._device = device
         # New host memory costs a fault for each page. A device's allocator keeps its blocks.
-        self._reuses = device.type == "cpu" and not is_lent_out
-        self._spare: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+        self._reuses = may_reuse and device.type == "cpu"
+        # By capacity, which is a power of two, and dtype.
+        self._free: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
 
-    def part(self, buffer: Tensor, start: int, stop: int) -> Tensor:
+    def view(self, buffer: Tensor, start: int, stop: int) -> Tensor:
         return buffer[start:stop]
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         if not self._reuses:
             return torch.empty(size, dtype=dtype, device=self._device)
-        spare = self._spare[room := 1 << size.bit_length(), dtype]
-        return (spare.pop() if spare else torch.empty(room, dtype=dtype, device="cpu"))[:size]
+        capacity = 1 << size.bit_length()
+        free = self._free[capacity, dtype]
+        block = free.pop() if free else torch.empty(capacity, dtype=dtype, device="cpu")
+        return block[:size]
 
     def release(self, buffer: Tensor) -> None:
-        if self._reuses and (whole := _compat.base_of(buffer)) is not None:
-            self._spare[len(whole), whole.dtype].append(whole)
+        block = _compat.base_of(buffer) if self._reuses else None
+        if block is not None:
+            self._free[len(block), block.dtype].append(block)
 
-    def clear(self, target: Tensor) -> None:
+    def zero(self, target: Tensor) -> None:
         target.zero_()
 
-    def put(self, target: Tensor, source: Tensor, scale: float, add: bool) -> None:
+    def put(self, target: Tensor, source: Tensor, *, scale: float, add: bool) -> None:
         target = target.view(source.shape)
         if add:
             target.add_(source, alpha=scale)
@@ -52,23 +60,30 @@ class _Arithmetic:
             target.copy_(source).mul_(scale)
 
 
-def arithmetic(device: torch.device, is_lent_out: bool) -> Arithmetic:
-    return _Arithmetic(device, is_lent_out)
+def buffer_ops(device: torch.device, may_reuse: bool) -> BufferOps:
+    return _BufferOps(device, may_reuse)
 
 
 def bucket_entry(parameter: Tensor, spec: ParamSpec, is_whole: bool) -> BucketEntry:
-    wide = torch.promote_types(parameter.dtype, torch.float32)
-    return BucketEntry(spec, local_of(parameter).numel(), parameter.dtype, wide, is_whole)
+    return BucketEntry(
+        spec,
+        size=local_of(parameter).numel(),
+        dtype=parameter.dtype,
+        wide_dtype=torch.promote_types(parameter.dtype, torch.float32),
+        is_whole=is_whole,
+    )
+
+
+# Reading and writing `grad`
 
 
 def requires_grad(parameter: Tensor) -> bool:
     return parameter.requires_grad
 
 
-def after_accumulation(parameter: Any, call: Callable[[], None]) -> Callable[[], None]:
-    remove: Callable[[], None] = parameter.register_post_accumulate_grad_hook(
-        lambda _: call()
-    ).remove
+def after_accumulation(parameter: Any, hook: Callable[[], None]) -> Callable[[], None]:
+    handle = parameter.register_post_accumulate_grad_hook(lambda _: hook())
+    remove: Callable[[], None] = handle.remove
     return remove
 
 
@@ -82,7 +97,8 @@ def local_gradient(parameter: Tensor) -> Tensor:
 
 
 def pop_gradient(parameter: Tensor) -> Tensor | None:
-    if (gradient := parameter.grad) is not None:
+    gradient = parameter.grad
+    if gradient is not None:
         parameter.grad = None
         tracked.release(gradient)
     return gradient
@@ -93,6 +109,13 @@ def dense(gradient: Tensor) -> Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient
 
 
+def sparse_rows(gradient: Tensor) -> list[int] | None:
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        return None
+    rows: list[int] = gradient.coalesce().indices()[0].tolist()
+    return rows
+
+
 def set_gradient(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None) -> None:
     if flat is None:
         parameter.grad = earlier
@@ -100,15 +123,10 @@ def set_gradient(parameter: Tensor, earlier: Tensor | None, flat: Tensor | None)
     fresh = _shaped_like(parameter, flat.to(parameter.dtype))
     if earlier is None:
         parameter.grad = fresh
+    elif earlier.is_sparse:
+        parameter.grad = fresh.add_(earlier)
     else:
-        parameter.grad = fresh.add_(earlier) if earlier.is_sparse else earlier.add_(fresh)
-
-
-def sparse_rows(gradient: Tensor) -> list[int] | None:
-    if not gradient.is_sparse or gradient.sparse_dim() != 1:
-        return None
-    rows: list[int] = gradient.coalesce().indices()[0].tolist()
-    return rows
+        parameter.grad = earlier.add_(fresh)
 
 
 def set_sparse_gradient(
@@ -122,6 +140,28 @@ def set_sparse_gradient(
     parameter.grad = fresh if earlier is None else earlier.add_(fresh)
 
 
+def _shaped_like(parameter: Any, flat: Tensor) -> Tensor:
+    """Returns the elements with the parameter's strides, and as a DTensor if that is one."""
+    weights = local_of(parameter)
+    local = flat.view(weights.shape)
+    if not weights.is_contiguous():
+        # As autograd lays it out. A fused optimizer pairs the elements by their addresses.
+        local = torch.empty_like(weights).copy_(local)
+    if weights is parameter:
+        return local
+    dtensor: Tensor = parameter.from_local(
+        local,
+        parameter.device_mesh,
+        parameter.placements,
+        shape=parameter.shape,
+        stride=parameter.stride(),
+    )
+    return dtensor
+
+
+# Placeholders and tracked gradients
+
+
 def set_placeholder(parameter: Tensor, view: GradientView) -> None:
     parameter.grad = Placeholder(view, parameter)
 
@@ -131,8 +171,8 @@ def placeholder_view(parameter: Tensor) -> GradientView | None:
     if not isinstance(gradient, Placeholder):
         return None
     if gradient.test:
-        gradient.gradient.refuse(f"assignment of {gradient.test}")
-    return gradient.gradient
+        gradient.gradient_view.refuse(f"assignment of {gradient.test}")
+    return gradient.gradient_view
 
 
 def remove_placeholder(parameter: Tensor) -> None:
@@ -142,12 +182,15 @@ def remove_placeholder(parameter: Tensor) -> None:
 
 def track(parameter: Tensor, gradient: LocalGradient) -> None:
     assert parameter.grad is not None
-    step_hooks.watch_steps()
+    plain.watch_steps()
     tracked.track(parameter.grad, gradient)
 
 
-def watch_totals(taken: ModelTotals) -> None:
-    totals.watch(taken)
+def watch_totals(totals: ModelTotals) -> None:
+    patch_for_totals(totals)
+
+
+# Arithmetic
 
 
 def apply_change(flat: Tensor, change: Change) -> None:
@@ -160,15 +203,15 @@ def apply_change(flat: Tensor, change: Change) -> None:
     operations[change.kind](*change.arguments)
 
 
+def float64_tensor(values: Sequence[float], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=device)
+
+
 def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
     if not tensors:
         return []
     sums: list[float] = torch.stack([_power_sum(tensor, order) for tensor in tensors]).tolist()
     return sums
-
-
-def float64_tensor(values: Sequence[float], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device=device)
 
 
 def _power_sum(tensor: Tensor, order: float) -> Tensor:
@@ -178,18 +221,3 @@ def _power_sum(tensor: Tensor, order: float) -> Tensor:
     if math.isinf(order):
         return flat.abs().max()
     return flat.abs().double().pow(order).sum()
-
-
-def _shaped_like(parameter: Any, flat: Tensor) -> Tensor:
-    weights = local_of(parameter)
-    local = flat.view(weights.shape)
-    if not weights.is_contiguous():
-        # As autograd lays it out. A fused optimizer pairs the elements by their addresses.
-        local = torch.empty_like(weights).copy_(local)
-    if weights is parameter:
-        return local
-    whole = {"shape": parameter.shape, "stride": parameter.stride()}
-    wrapped: Tensor = parameter.from_local(
-        local, parameter.device_mesh, parameter.placements, **whole
-    )
-    return wrapped

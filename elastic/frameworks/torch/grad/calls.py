@@ -1,5 +1,6 @@
-"""Reading a call that torch hands to a tensor subclass's `__torch_function__`."""
+"""Decodes a call that torch hands to a tensor subclass's `__torch_function__`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from elastic.frameworks.torch import _compat
 
-Kind = TypeVar("Kind")
+Operand = TypeVar("Operand")
 
 # Other names of the same operation.
 _SYNONYMS = {
@@ -27,26 +28,29 @@ _SYNONYMS = {
     "negative": "neg",
     "amax": "max",
 }
-# With the tests such as `is_cuda`, these say nothing of the values. torch.compile asks for many.
-_DESCRIPTIONS = {
+# Like `is_cuda` and its kind, these say nothing of the values. torch.compile asks for many.
+_METADATA = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "hash", "dtype"),
     *("element_size", "itemsize", "nbytes", "layout", "names", "device", "get_device"),
     *("stride", "storage_offset", "untyped_storage", "grad", "grad_fn", "grad_dtype"),
     *("requires_grad", "requires_grad_", "requires_grad=", "retains_grad", "detach_"),
-    *_compat.PRIVATE_DESCRIPTIONS,
+    *_compat.PRIVATE_METADATA,
 }
+# For each function that takes a norm, what it calls the order.
 _ORDER_KEYWORDS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}
 
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a torch function, method, operator or property."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
     @property
     def name(self) -> str:
-        """One for the method, the function and the operator. `mul_` is in place, `data=` sets."""
+        """One name for the method, function and operator. `mul_` is in place, `data=` assigns."""
         name: str = self.function.__name__
         if name in ("__get__", "__set__"):
             attribute: str = self.function.__self__.__name__  # type: ignore[attr-defined]
@@ -59,12 +63,14 @@ class Call:
 
     @property
     def is_foreach(self) -> bool:
+        """Whether it works on a list of tensors."""
         return self.function.__name__.startswith(_compat.FOREACH_PREFIX)
 
     @property
-    def is_description(self) -> bool:
+    def is_metadata(self) -> bool:
+        """Whether it only asks about the tensor, and not about its values."""
         name = self.name
-        return name in _DESCRIPTIONS or name.startswith("is_")
+        return name in _METADATA or name.startswith("is_")
 
     @property
     def needs_plain_tensor(self) -> bool:
@@ -73,43 +79,23 @@ class Call:
 
     @property
     def subject(self) -> Any:
+        """Its first argument."""
         return self.argument(0, "input")
 
-    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+    def argument(self, position: int, keyword: str) -> Any:
+        """Returns an argument, however it was passed, or None."""
         if position < len(self.arguments):
             return self.arguments[position]
-        return self.keywords.get(keyword, default)
+        return self.keywords.get(keyword)
 
-    def operands(self, kind: type[Kind]) -> list[Kind]:
-        """Its arguments of that class, also those inside lists."""
+    def operands(self, kind: type[Operand]) -> list[Operand]:
+        """Returns its arguments of that class, also those inside lists."""
         leaves: list[object] = []
         _compat.tree_map(leaves.append, (self.arguments, self.keywords))
         return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
-    def run_on_plain_subject(self) -> Any:
-        """For what `needs_plain_tensor`."""
-        with _compat.without_subclass_functions():
-            # A gradient is a view of a bucket, and torch cannot deep-copy a DTensor of such a view.
-            plain = self.subject.detach().clone()
-            return self.function(plain, *self.arguments[1:], **self.keywords)
-
-    def one_for_each(self) -> list["Call"]:
-        """Splits a foreach operation into a call for each of its tensors."""
-        is_norm = self.name == "norm"
-        function = torch.linalg.vector_norm if is_norm else getattr(Tensor, self.name, None)
-        if function is None:
-            return []
-        calls = []
-        for index in range(len(self.arguments[0])):
-            own = [
-                given[index] if isinstance(given, list | tuple) else given
-                for given in self.arguments
-            ]
-            calls.append(Call(function, tuple(own), self.keywords))
-        return calls
-
     def norm_order(self) -> float | None:
-        """None unless it is a vector norm of all the elements."""
+        """Returns the order, or None unless it is a vector norm of all the elements."""
         if self.name not in _ORDER_KEYWORDS or self.argument(2, "dim") is not None:
             return None
         order = self.argument(1, _ORDER_KEYWORDS[self.name])
@@ -117,29 +103,56 @@ class Call:
             return None
         if order is None or order == "fro":
             return 2.0
-        is_of_matrix = self.name == "linalg_norm" and self.subject.ndim != 1
-        return None if is_of_matrix else float(order)
+        is_matrix_norm = self.name == "linalg_norm" and self.subject.ndim != 1
+        return None if is_matrix_norm else float(order)
 
     def factor(self) -> float | None:
-        """What it multiplies by, or None unless it is a product or quotient with one number."""
-        kind = self.name.removesuffix("_")
-        if kind == "neg":
+        """Returns what it multiplies by, or None unless it scales by one number."""
+        operation = self.name.removesuffix("_")
+        if operation == "neg":
             return -1.0
-        if kind not in ("mul", "div") or self.keywords.get("rounding_mode"):
+        if operation not in ("mul", "div") or self.keywords.get("rounding_mode"):
             return None
-        number = number_in(self.argument(1, "other"))
-        if number is None or kind == "mul":
+        number = as_number(self.argument(1, "other"))
+        if number is None or operation == "mul":
             return number
-        return 1 / number if number else float("inf")
+        return 1 / number if number else math.inf
 
     def run(self) -> Any:
-        """As for plain tensors."""
+        """Runs it as for plain tensors."""
         with _compat.without_subclass_functions():
             return self.function(*self.arguments, **self.keywords)
 
+    def run_on(self, subject: object) -> Any:
+        """Runs it with another first argument."""
+        return self.function(subject, *self.arguments[1:], **self.keywords)
 
-def number_in(value: object) -> float | None:
-    """Of a Python number, or a real tensor with one element."""
+    def run_on_plain_copy(self) -> Any:
+        """Runs a call that `needs_plain_tensor`."""
+        with _compat.without_subclass_functions():
+            # A gradient is a view of a bucket, and torch cannot deep-copy a DTensor of such a view.
+            return self.run_on(self.subject.detach().clone())
+
+    def run_per_tensor(self) -> list[Any] | None:
+        """Runs a foreach operation on one tensor at a time. Returns None if no method does that."""
+        if self.name == "norm":
+            function = torch.linalg.vector_norm
+        else:
+            function = getattr(Tensor, self.name, None)
+        if function is None:
+            return None
+        results = []
+        for index in range(len(self.arguments[0])):
+            arguments = [
+                argument[index] if isinstance(argument, list | tuple) else argument
+                for argument in self.arguments
+            ]
+            results.append(function(*arguments, **self.keywords))
+        return results
+
+
+def as_number(value: object) -> float | None:
+    """Returns the value of a Python number or a real tensor with one element, or else None."""
     if isinstance(value, Tensor):
         with _compat.without_subclass_functions():
             is_number = value.numel() == 1 and not value.is_complex()

@@ -1,4 +1,6 @@
-"""Putting a model on the mesh whole, for data parallelism: a plain one, or under DDP or FSDP2."""
+"""Sets a model up for data parallelism alone: a plain one, or one under DDP or FSDP2."""
+
+import logging
 
 import torch
 from torch import Tensor, nn
@@ -10,65 +12,79 @@ from elastic.frameworks.torch.parallel import fsdp
 from elastic.frameworks.torch.state import modules, tensors
 from elastic.runtime.backend import check_framework
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.grad.sync import check_has_no_strangers, check_needs_no_cuts
+from elastic.runtime.grad.sync import check_is_data_parallel, check_no_new_parameters
 from elastic.runtime.job_mesh import JobMesh
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
-
-def check_is_module(model: object, mesh: JobMesh) -> None:
-    if not isinstance(model, nn.Module):
-        raise TrainingError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
-    check_framework("torch", mesh.backend)
+log = logging.getLogger(__name__)
 
 
 def grad_sync_of(model: nn.Module, mesh: JobMesh) -> TorchGradSync:
+    """Returns the model's `GradSync`. A model that has none is set up for data parallelism."""
     check_is_module(model, mesh)
-    named = {parameter: name for name, parameter in modules.named_parameters(model)}
-    found = TorchGradSync.find(model)
-    if found is None or (not found.parallel_context and not found.specs.keys() >= named.keys()):
-        found = wrap_data_parallel(model, named, mesh)
-    check_has_no_strangers(named, found.specs)
-    if found.wrapper is None:
-        wrappers = (it for it in model.modules() if isinstance(it, DistributedDataParallel))
-        found.wrapper = next(wrappers, None)
-    if found.wrapper and found.parallel_context:
+    names = {parameter: name for name, parameter in modules.named_parameters(model)}
+    grad_sync = TorchGradSync.find(model)
+    if grad_sync is None or not grad_sync.covers(names):
+        grad_sync = wrap_data_parallel(model, names, mesh)
+    check_no_new_parameters(names, grad_sync.specs)
+    if grad_sync.wrapper is None:
+        grad_sync.wrapper = _find_ddp(model)
+    if grad_sync.wrapper and grad_sync.parallel_context:
         raise TrainingError("elastic.parallelize does DDP's work too. Leave DDP out.")
-    return found
+    return grad_sync
 
 
-def broadcast_from_rank_0(tensor: Tensor, mesh: JobMesh) -> None:
-    if mesh.sizes.world_size > 1:
-        with torch.no_grad():
-            mesh.group().broadcast(tensor.data, 0)
-
-
-def wrap_data_parallel(model: nn.Module, named: dict[Tensor, str], mesh: JobMesh) -> TorchGradSync:
-    check_needs_no_cuts(mesh)
-    whole = Layout(Grid.of_mesh(mesh.sizes))
+def wrap_data_parallel(model: nn.Module, names: dict[Tensor, str], mesh: JobMesh) -> TorchGradSync:
+    """Gives every rank rank 0's weights and buffers, and attaches a `GradSync`, as DDP would."""
+    check_is_data_parallel(mesh)
+    log.debug("setting up %s for data parallelism on %s", type(model).__name__, mesh)
+    replicated = Layout(Grid.of_mesh(mesh.sizes))
     device = mesh.backend.device
     specs = {}
-    for number, (parameter, name) in enumerate(named.items()):
+    for number, (parameter, name) in enumerate(names.items()):
         if parameter.device.type != device.type:
             raise TrainingError(
                 f"{name} is on {parameter.device}, and the job runs on {device}. Use "
                 "elastic.parallelize(model, job.mesh), or model.to(job.device)."
             )
         shape = tuple(parameter.shape)
-        if layout := tensors.local_tensor(parameter, is_buffer=False).layout:
-            if len(layout.grid.ranks) < mesh.data_size:
-                raise TrainingError(
-                    f"{name} is a DTensor on only some of the ranks, so its gradient cannot be "
-                    "reduced here. Use FSDP2 over all of them, or elastic.parallelize."
-                )
-            specs[parameter] = ParamSpec(number, shape, layout, None, is_fully_sharded=True)
-        else:
+        layout = tensors.local_tensor(parameter, is_buffer=False).layout
+        if layout is None:
             broadcast_from_rank_0(parameter, mesh)
-            specs[parameter] = ParamSpec(number, shape, whole, 1 / mesh.data_size)
+            specs[parameter] = ParamSpec(number, shape, replicated, scale=1 / mesh.data_size)
+        elif len(layout.grid.ranks) >= mesh.data_size:
+            specs[parameter] = ParamSpec(number, shape, layout, scale=None, is_fully_sharded=True)
+        else:
+            raise TrainingError(
+                f"{name} is a DTensor on only some of the ranks, so its gradient cannot be "
+                "reduced here. Use FSDP2 over all of them, or elastic.parallelize."
+            )
     for buffer in model.buffers():
         if tensors.local_of(buffer) is buffer and buffer.device.type == device.type:
             broadcast_from_rank_0(buffer, mesh)
     fsdp.share_hooks(model)
     while inner := modules.wrapped(model):
         model = model.get_submodule(inner)
-    return TorchGradSync(model, mesh, specs, len(specs))
+    return TorchGradSync(model, mesh, specs, num_params=len(specs))
+
+
+def check_is_module(model: object, mesh: JobMesh) -> None:
+    """Raises unless both the model and the job are torch's."""
+    if not isinstance(model, nn.Module):
+        raise TrainingError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
+    check_framework("torch", mesh.backend)
+
+
+def broadcast_from_rank_0(tensor: Tensor, mesh: JobMesh) -> None:
+    """Gives the tensor rank 0's values on every rank."""
+    if mesh.sizes.world_size > 1:
+        with torch.no_grad():
+            mesh.group().broadcast(tensor.data, 0)
+
+
+def _find_ddp(model: nn.Module) -> DistributedDataParallel | None:
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            return module
+    return None

@@ -1,4 +1,4 @@
-"""A model's place on the mesh, and the hooks that tell of its backward passes."""
+"""Attaches a `GradSync` to a torch model, with the hooks that tell it of each backward pass."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -19,57 +19,66 @@ from elastic.runtime.export.part_shapes import Weight
 from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
-from elastic.runtime.grad.sync import GradSync
+from elastic.runtime.grad.sync import MODEL_ATTRIBUTE, GradSync
 from elastic.runtime.job_mesh import JobMesh
-
-_ATTRIBUTE = "_elastic_on_mesh"
 
 
 class TorchGradSync(GradSync):
+    """Learns of a script's own backward pass from hooks on the model's outputs and parameters."""
+
     def __init__(
         self,
         model: nn.Module,
         mesh: JobMesh,
         specs: dict[Tensor, ParamSpec],
-        parameters: int,
+        num_params: int,
         *,
         absent: Sequence[Weight] = (),
     ) -> None:
-        """`absent` are the parameters that only other ranks hold."""
-        super().__init__(autograd, mesh, specs, parameters)
+        """Attaches itself to the model. `absent` are the parameters that only other ranks hold."""
+        super().__init__(autograd, specs, mesh=mesh, num_params=num_params)
+        # The script's own, if it has one.
         self.wrapper: DistributedDataParallel | None = None
         self.review = review_of(model, self)
-        vars(model)[_ATTRIBUTE] = self
+        vars(model)[MODEL_ATTRIBUTE] = self
         export.guard_saving(model, mesh, specs, absent=absent)
-        if not _compat.has_forward_hook(model, _watch_backward):
-            model.register_forward_hook(_watch_backward)
+        if not _compat.has_forward_hook(model, _after_forward):
+            model.register_forward_hook(_after_forward)
             if self.review:
-                model.register_forward_pre_hook(_watch_call, prepend=True, with_kwargs=True)
+                model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
         self._model = weakref.ref(model)
-        self._watches_parameters = False
+        self._has_hooked_parameters = False
         if mesh.sizes.world_size > 1:
-            self._watch_parameters()
+            self._hook_parameters()
 
     @staticmethod
     def find(model: nn.Module) -> "TorchGradSync | None":
-        """Through whatever has been wrapped around it."""
-        while (inner := modules.wrapped(model)) and not vars(model).get(_ATTRIBUTE):
+        """Returns the model's, through whatever has been wrapped around it."""
+        while not _attached_to(model):
+            inner = modules.wrapped(model)
+            if not inner:
+                return None
             model = model.get_submodule(inner)
-        found: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
-        return found
+        return _attached_to(model)
 
-    def claim(
+    def shard_gradients(
         self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         if self.wrapper:
             self.wrapper.require_backward_grad_sync = False
-        # Backward must not meet a placeholder, so now one rank too must hear of every pass.
-        self._watch_parameters()
-        return super().claim(entries, names, stage)
+        # Backward must not meet a placeholder, so now even a job of one rank needs the hooks.
+        self._hook_parameters()
+        return super().shard_gradients(entries, names, stage)
 
     @property
     def wrapper_reduces(self) -> bool:
-        return self.wrapper is not None and not self._claimed
+        return self.wrapper is not None and not self._sharded
+
+    def on_backward(self, _: Tensor) -> None:
+        """Joins the backward pass that is running. It is a tensor hook."""
+        if self.begin_backward():
+            # Queued twice, to run after FSDP2's own callback, which hands over the last gradients.
+            _compat.after_backward(partial(_compat.after_backward, _BackwardEnd(self)))
 
     def end_backward(self) -> None:
         super().end_backward()
@@ -77,73 +86,72 @@ class TorchGradSync(GradSync):
         if self.review and not self.wrapper_reduces:
             self.review.finish_backward()
 
-    def on_backward(self, _: Tensor) -> None:
-        if self.begin_backward():
-            # Behind FSDP's own, which hands over the last gradients.
-            _compat.after_backward(partial(_compat.after_backward, _BackwardEnd(self)))
-
     def _begin_passes(self) -> None:
         tracked.release_copies()
         super()._begin_passes()
-        if self.review or self._claimed:
-            accumulation_hooks.watch(self.specs)
+        if self.review or self._sharded:
+            accumulation_hooks.check_new_hooks(self.specs)
 
-    def _watch_parameters(self) -> None:
-        if self._watches_parameters:
+    def _hook_parameters(self) -> None:
+        """Catches the passes of a script that calls another method than `forward`, or a part."""
+        if self._has_hooked_parameters:
             return
-        self._watches_parameters = True
+        self._has_hooked_parameters = True
         for parameter, spec in self.specs.items():
-            if not spec.is_fully_sharded:
-                _watch_parameter(parameter, self._model)
+            is_differentiable = parameter.is_floating_point() or parameter.is_complex()
+            if is_differentiable and not spec.is_fully_sharded:
+                # A frozen one takes no hook, and may be unfrozen later.
+                requires_grad = parameter.requires_grad
+                parameter.requires_grad_(True)
+                parameter.register_hook(partial(note_gradient, self._model))
+                parameter.requires_grad_(requires_grad)
 
 
 class _BackwardEnd:
     """A callback for the end of a backward pass. After an exception, autograd drops it uncalled."""
 
     def __init__(self, grad_sync: TorchGradSync) -> None:
-        self.grad_sync = grad_sync
+        self._grad_sync = grad_sync
         self._is_called = False
 
     def __call__(self) -> None:
         self._is_called = True
-        self.grad_sync.end_backward()
+        self._grad_sync.end_backward()
 
     def __del__(self) -> None:
         if not self._is_called:
-            self.grad_sync.interrupt()
+            self._grad_sync.interrupt()
 
 
-def _watch_call(model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
-    grad_sync: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
+def note_gradient(model_ref: "weakref.ref[nn.Module]", gradient: Tensor) -> None:
+    """Tells the model's present `GradSync` that backward has reached one of its parameters."""
+    model = model_ref()
+    if model is not None:
+        vars(model)[MODEL_ATTRIBUTE].on_backward(gradient)
+
+
+def _attached_to(model: nn.Module) -> TorchGradSync | None:
+    grad_sync: TorchGradSync | None = vars(model).get(MODEL_ATTRIBUTE)
+    return grad_sync
+
+
+def _before_forward(model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+    grad_sync = _attached_to(model)
     if grad_sync and not grad_sync.in_passes and torch.is_grad_enabled():
-        _begin_call(model, grad_sync, (arguments, keywords))
+        _begin_review(model, grad_sync, (arguments, keywords))
 
 
 @_compat.never_compiled
-def _begin_call(
+def _begin_review(
     model: nn.Module, grad_sync: TorchGradSync, call: tuple[Any, dict[str, Any]]
 ) -> None:
     if not grad_sync.wrapper_reduces:
         grad_sync.review.begin_call(ScriptsCall(model, grad_sync, call))
 
 
-def _watch_backward(model: nn.Module, _: object, output: object) -> None:
-    grad_sync: TorchGradSync | None = vars(model).get(_ATTRIBUTE)
+def _after_forward(model: nn.Module, _: object, output: object) -> None:
+    grad_sync = _attached_to(model)
     if grad_sync and not grad_sync.in_passes:
-        for leaf in nested.tensors_in(output):
-            if leaf.grad_fn is not None:
-                leaf.register_hook(grad_sync.on_backward)  # type: ignore[no-untyped-call]
-
-
-def _watch_parameter(parameter: Any, model: "weakref.ref[nn.Module]") -> None:
-    """A script may call another method than `forward`, or a part of the model."""
-    if parameter.is_floating_point() or parameter.is_complex():
-        # A frozen one takes no hook, and may be thawed later.
-        trains = parameter.requires_grad
-        parameter.requires_grad_().register_hook(partial(note_gradient, model))
-        parameter.requires_grad_(trains)
-
-
-def note_gradient(model: "weakref.ref[nn.Module]", gradient: Tensor) -> None:
-    if (alive := model()) is not None:
-        vars(alive)[_ATTRIBUTE].on_backward(gradient)
+        for tensor in nested.tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(grad_sync.on_backward)  # type: ignore[no-untyped-call]

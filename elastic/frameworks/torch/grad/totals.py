@@ -1,18 +1,18 @@
-"""torch's functions that must know of `ModelTotals`."""
+"""Makes torch's `all_reduce` and `clip_grad_norm_` go by `ModelTotals`."""
 
-import functools
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from elastic.runtime.grad import model_norms
-from elastic.runtime.grad.model_norms import ModelTotals
+from elastic.runtime.grad.model_totals import ModelTotals, check_sum
 from elastic.runtime.wrapping import Function, wrap_in_place
 
 
-def watch(totals: ModelTotals) -> None:
+def patch_for_totals(totals: ModelTotals) -> None:
+    """Wraps those of torch's functions that could go wrong on this mesh."""
     if totals.mesh.pp > 1:
         wrap_in_place(dist.all_reduce, _all_reduce)
     if totals.has_idle_ranks:
@@ -23,31 +23,32 @@ def watch(totals: ModelTotals) -> None:
 def _all_reduce(
     original: Function,
     tensor: Tensor,
-    op: Any = dist.ReduceOp.SUM,
-    group: Any = None,
-    *others: Any,
-    **named: Any,
+    op: object = dist.ReduceOp.SUM,
+    group: object = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    is_member = group is None or isinstance(group, dist.ProcessGroup)
-    if is_member and op == dist.ReduceOp.SUM and tensor.numel() == 1:
-        model_norms.check_sum(dist.get_process_group_ranks(group or dist.group.WORLD), tensor)
-    return original(tensor, op, group, *others, **named)
+    checked = dist.group.WORLD if group is None else group
+    # A rank that is not in the group has only a marker for it.
+    if isinstance(checked, dist.ProcessGroup) and op == dist.ReduceOp.SUM and tensor.numel() == 1:
+        check_sum(dist.get_process_group_ranks(checked), tensor)
+    return original(tensor, op, group, *args, **kwargs)
 
 
-def _get_total_norm(original: Function, tensors: Any, *others: Any, **named: Any) -> Any:
+def _get_total_norm(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     totals = ModelTotals.latest
     if totals is None:
-        return original(tensors, *others, **named)
-    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    return totals.share(
-        functools.partial(original, listed, *others, **named),
-        functools.partial(_scalar, totals),
+        return original(tensors, *args, **kwargs)
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    return totals.broadcast_norm(
+        take_norm=partial(original, tensors, *args, **kwargs),
+        from_received=partial(_scalar, device=totals.mesh.backend.device),
         # The gradients of a model with stages are all of our subclasses.
-        has_own=any(type(tensor) is not Tensor for tensor in listed),
+        has_gradients=any(type(tensor) is not Tensor for tensor in tensors),
     )
 
 
-def _scalar(totals: ModelTotals, value: float) -> Tensor:
-    """In float32 if that holds it, since the other stages' dtype is not known here."""
-    wide = torch.tensor(value, dtype=torch.float64, device=totals.mesh.backend.device)
+def _scalar(value: float, device: torch.device) -> Tensor:
+    """Returns it in float32 if that holds it, since the other stages' dtype is not known here."""
+    wide = torch.tensor(value, dtype=torch.float64, device=device)
     return wide.float() if wide.float() == wide else wide

@@ -1,12 +1,7 @@
-"""Finding out by trial whether an optimizer's update of one parameter depends on the others.
-
-Such an optimizer, like LAMB with a global norm or Prodigy, would see only one rank's parameters.
-"""
+"""Runs the trials of `elastic.runtime.optim.probe` on a torch optimizer."""
 
 import copy
-import functools
 import logging
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -14,14 +9,19 @@ import torch
 from torch import Tensor, nn, optim
 
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.grad.calls import number_in
+from elastic.frameworks.torch.grad.calls import as_number
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.optim.probe import (
+    FALLBACK_RATE,
+    MAX_SIDE,
     SCALES,
-    ProbeOutcome,
     Table,
+    TrialOutcome,
     UpdateDependence,
+    compare_trials,
     numbers_in,
+    public_attributes,
+    sample_parameters,
     step_early_and_late,
 )
 
@@ -32,60 +32,49 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
-_PARAMETERS_PER_GROUP = 2
-_LONGEST_SIDE = 256
 
 
 def update_dependence(optimizer: optim.Optimizer) -> UpdateDependence:
     """Steps copies of the optimizer on stand-ins. The optimizer itself is left as it is.
 
-    It gives `PARAMETER` for an element-wise one too, since a DTensor serves either.
+    It returns `PARAMETER` for an element-wise one too, since a DTensor serves either.
     """
     if isinstance(optimizer, optim.LBFGS):
         return UpdateDependence.ALL_PARAMETERS
-    chosen = [
-        parameter for group in optimizer.param_groups for parameter in _smallest_of(group["params"])
-    ]
-    if type(optimizer).__module__.startswith("torch.optim.") or not chosen:
+    samples = sample_parameters(optimizer.param_groups, _can_step)
+    if type(optimizer).__module__.startswith("torch.optim.") or not samples:
         return UpdateDependence.PARAMETER
-    dependence = UpdateDependence.PARAMETER
     try:
-        with seeds.seeded(0, chosen[0].device):
-            for watched in range(len(chosen)):
-                one, other = (_trial(optimizer, chosen, watched, scale) for scale in SCALES)
-                if not one.has_same_values(other):
-                    return UpdateDependence.ALL_PARAMETERS
-                if not one.remembers_the_same(other):
-                    dependence = UpdateDependence.UNKNOWN
-    except Exception as error:
-        # An optimizer that needs a closure, or more than its parameters, cannot be tried.
-        log.debug("%s could not be tried on stand-ins: %r", type(optimizer).__name__, error)
+        with seeds.seeded(0, samples[0].device):
+            return compare_trials(
+                [_trial(optimizer, samples, watched=watched, scale=scale) for scale in SCALES]
+                for watched in range(len(samples))
+            )
+    except Exception:
+        # This is the script's code, which may need a closure, or more than its parameters.
+        log.debug("%s could not be tried on stand-ins", type(optimizer).__name__, exc_info=True)
         return UpdateDependence.UNKNOWN
-    return dependence
 
 
-def _smallest_of(parameters: list[Tensor]) -> list[Tensor]:
-    """Of each number of dimensions, since optimizers treat matrices and vectors differently."""
-    by_rank: dict[int, list[Tensor]] = defaultdict(list)
-    for parameter in sorted(parameters, key=Tensor.numel):
-        if parameter.requires_grad and parameter.numel():
-            by_rank[parameter.ndim].append(parameter)
-    return [parameter for alike in by_rank.values() for parameter in alike[:_PARAMETERS_PER_GROUP]]
+def _can_step(parameter: Tensor) -> bool:
+    return parameter.requires_grad and parameter.numel() > 0
 
 
-def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> ProbeOutcome:
-    """Watches one stand-in through some steps, in which the others are scaled."""
-    seeds.reseed(0, chosen[0].device)
-    stand_ins = {parameter: _stand_in(parameter) for parameter in chosen}
-    twin = _twin_of(optimizer, stand_ins)
+def _trial(
+    optimizer: optim.Optimizer, samples: list[Tensor], *, watched: int, scale: float
+) -> TrialOutcome:
+    """Watches the stand-in for one sample through some steps, in which the others are scaled."""
+    seeds.reseed(0, samples[0].device)
+    stand_ins = {parameter: _stand_in(parameter) for parameter in samples}
+    twin = _copy_with_stand_ins(optimizer, stand_ins)
     parameters = list(stand_ins.values())
     target = parameters[watched]
     if len(parameters) == 1:
         # Other ranks have more.
-        parameters.append(_stand_in(chosen[0]))
-        next(group for group in twin.param_groups if group["params"])["params"].append(
-            parameters[1]
-        )
+        extra = _stand_in(samples[0])
+        parameters.append(extra)
+        group = next(group for group in twin.param_groups if group["params"])
+        group["params"].append(extra)
     gradients = [torch.randn_like(parameter) for parameter in parameters]
     for parameter, gradient in zip(parameters, gradients, strict=True):
         if parameter is not target:
@@ -106,55 +95,61 @@ def _trial(optimizer: Any, chosen: list[Tensor], watched: int, scale: float) -> 
     def tables() -> list[Table]:
         return [*twin.param_groups, *_shared_tables(twin), *_states_of(twin, parameters)]
 
-    step_early_and_late(step, tables, number_in)
-    values = target.detach().flatten().cpu().numpy()
-    remembered = numbers_in([*_shared_tables(twin), *_states_of(twin, [target])], number_in)
-    return ProbeOutcome(
-        np.append(values, numbers_in(twin.param_groups, number_in)), np.array(remembered)
+    step_early_and_late(step, tables, as_number)
+    elements = target.detach().flatten().cpu().numpy()
+    remembered = numbers_in([*_shared_tables(twin), *_states_of(twin, [target])], as_number)
+    return TrialOutcome(
+        values=np.append(elements, numbers_in(twin.param_groups, as_number)),
+        remembered=np.array(remembered),
     )
 
 
-def _shared_tables(optimizer: Any) -> list[Table]:
-    """Its attributes, and its state that is of no parameter."""
-    named = [value for key, value in optimizer.state.items() if not isinstance(key, Tensor)]
-    return [
-        vars(optimizer),
-        optimizer.state,
-        *(value for value in named if isinstance(value, dict)),
+def _shared_tables(optimizer: optim.Optimizer) -> list[Table]:
+    """Returns the optimizer's attributes, and its state that is of no parameter."""
+    named_state = [
+        value
+        for key, value in optimizer.state.items()
+        if not isinstance(key, Tensor) and isinstance(value, dict)
     ]
+    return [vars(optimizer), optimizer.state, *named_state]
 
 
-def _states_of(optimizer: Any, parameters: list[nn.Parameter]) -> list[Table]:
+def _states_of(optimizer: optim.Optimizer, parameters: list[nn.Parameter]) -> list[Table]:
     return [optimizer.state[parameter] for parameter in parameters if parameter in optimizer.state]
 
 
 def _stand_in(parameter: Tensor) -> nn.Parameter:
-    shape = [min(side, _LONGEST_SIDE) for side in parameter.shape]
+    shape = [min(side, MAX_SIDE) for side in parameter.shape]
     dtype = torch.promote_types(parameter.dtype, torch.float32)
-    made = nn.Parameter(torch.randn(shape, dtype=dtype, device=parameter.device))
-    vars(made).update({key: mark for key, mark in vars(parameter).items() if key[0] != "_"})
-    return made
+    stand_in = nn.Parameter(torch.randn(shape, dtype=dtype, device=parameter.device))
+    vars(stand_in).update(public_attributes(parameter))
+    return stand_in
 
 
-def _twin_of(optimizer: Any, stand_ins: dict[Tensor, nn.Parameter]) -> Any:
-    """A deep copy with only the stand-ins. `deepcopy` itself would drop its own attributes."""
+def _copy_with_stand_ins(
+    optimizer: optim.Optimizer, stand_ins: dict[Tensor, nn.Parameter]
+) -> optim.Optimizer:
+    """Returns a deep copy of the optimizer that has only the stand-ins, and none of its hooks."""
+    # By id, what `deepcopy` puts in an object's place.
     memo: dict[int, Any] = {}
-    unused = functools.partial(nn.Parameter, requires_grad=False)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            made = stand_ins[parameter] if parameter in stand_ins else unused(torch.empty(0))
-            memo[id(parameter)] = made
+            replacement = stand_ins.get(parameter)
+            if replacement is None:
+                replacement = nn.Parameter(torch.empty(0), requires_grad=False)
+            memo[id(parameter)] = replacement
             # Some have state from the start.
             for value in optimizer.state.get(parameter, {}).values():
                 if isinstance(value, Tensor) and value.shape == parameter.shape:
-                    memo[id(value)] = torch.zeros_like(made)
+                    memo[id(value)] = torch.zeros_like(replacement)
+
+    # `deepcopy` of the optimizer itself would drop a subclass's own attributes.
     twin = object.__new__(type(optimizer))
     memo[id(optimizer)] = twin
     attributes = {key: value for key, value in vars(optimizer).items() if key != "step"}
     vars(twin).update(copy.deepcopy(_compat.without_optimizer_hooks(attributes), memo))
     for group in twin.param_groups:
         group["params"][:] = [parameter for parameter in group["params"] if parameter.requires_grad]
-        # A schedule may begin at zero.
         if isinstance(group.get("lr"), float | int) and not group["lr"]:
-            group["lr"] = group.get("initial_lr") or 1e-3
+            group["lr"] = group.get("initial_lr") or FALLBACK_RATE
     return twin

@@ -1,11 +1,11 @@
-"""torch's `GradScaler` on a mesh, where a rank sees only some of the gradients, or none."""
+"""Makes torch's `GradScaler` work where a rank sees only some of the gradients, or none."""
 
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
@@ -15,54 +15,65 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
 
-def scale_of(scaler: Any, mesh: JobMesh) -> float:
-    """From now on the scaler looks for an overflow on the whole mesh."""
+def scale_of(scaler: object, mesh: JobMesh) -> float:
+    """Returns the loss scale, and makes the scaler look for an overflow on the whole mesh."""
     if scaler is None:
         return 1.0
     if not isinstance(scaler, torch.amp.GradScaler):
         raise TrainingError(f"scaler= takes a torch.amp.GradScaler, not a {type(scaler).__name__}.")
     if problem := _compat.problem("scaler="):
         raise TrainingError(problem)
-    _compat.replace_unscale_method(scaler, _Unscale(scaler, mesh))
+    _compat.replace_unscale_method(scaler, _UnscaleOnMesh(scaler, mesh))
     # On every rank, since a scaler that has scaled nothing refuses to step.
     return float(scaler.scale(torch.ones((), dtype=torch.float32, device=mesh.backend.device)))
 
 
-class _Unscale:
-    def __init__(self, scaler: Any, mesh: JobMesh) -> None:
+class _UnscaleOnMesh:
+    """Stands in for the scaler's method that divides gradients and reports an overflow."""
+
+    def __init__(self, scaler: torch.amp.GradScaler, mesh: JobMesh) -> None:
         self._scaler = scaler
         self._mesh = mesh
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the scaler is on no mesh."""
+        """Copies as torch's own method: a copy of the scaler is on no mesh."""
         return partial, (_compat.unscale_method(self._scaler), self._scaler)
 
     def __call__(
-        self, optimizer: Any, inverse: Tensor, found: Tensor, allows_half: bool
+        self, optimizer: optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
         scaler = self._scaler
         if isinstance(optimizer, ShardedOptimizerBase):
-            return {found.device: found.fill_(not optimizer._unscale(scaler.get_scale()))}
-        given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        gradients = [parameter.grad for parameter in given if parameter.grad is not None]
-        versions = list(map(tracked.version_of, gradients))
+            is_finite = optimizer.unscale_gradients(scaler.get_scale())
+            return {found_inf.device: found_inf.fill_(not is_finite)}
+
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        versions = [tracked.version_of(gradient) for gradient in gradients]
         tracked.suspend()
-        parameters = list(map(_with_local_gradient, given))
-        own = SimpleNamespace(param_groups=[{"params": parameters}])
-        flags = _compat.unscale_method(scaler)(scaler, own, inverse, found, allows_half)
-        factor = float(inverse)
+        # torch cannot unscale a mix of DTensors and tensors.
+        local_group = {"params": [_with_local_gradient(parameter) for parameter in parameters]}
+        local_optimizer = SimpleNamespace(param_groups=[local_group])
+        unscale = _compat.unscale_method(scaler)
+        by_device = unscale(scaler, local_optimizer, inv_scale, found_inf, allow_fp16)
+        factor = float(inv_scale)
         for gradient, version in zip(gradients, versions, strict=True):
             tracked.note_scaled(gradient, factor, version)
         tracked.resume()
-        found = sum((flag.to(found.device) for flag in flags.values()), found).reshape(1)
+
+        flags = [flag.to(found_inf.device) for flag in by_device.values()]
+        found_inf = sum(flags, found_inf).reshape(1)
         if self._mesh.sizes.world_size > 1:
-            self._mesh.group().all_reduce(found, "max")
-        return {found.device: found.reshape(())}
+            self._mesh.group().all_reduce(found_inf, "max")
+        return {found_inf.device: found_inf.reshape(())}
 
 
 def _with_local_gradient(parameter: Tensor) -> Tensor:
-    """torch cannot unscale a mix of DTensors and tensors."""
-    if parameter.grad is None or (local := local_of(parameter.grad)) is parameter.grad:
+    """Returns the parameter, or for a DTensor a plain tensor whose `grad` is this rank's shard."""
+    if parameter.grad is None:
+        return parameter
+    local = local_of(parameter.grad)
+    if local is parameter.grad:
         return parameter
     proxy = local.detach()
     proxy.grad = local.detach()

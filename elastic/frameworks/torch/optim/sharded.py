@@ -14,25 +14,31 @@ from elastic.frameworks import dispatch
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad.data_parallel import grad_sync_of
 from elastic.frameworks.torch.grad.sync import TorchGradSync
-from elastic.frameworks.torch.optim.param_shards import (
-    GatheredParamShard,
-    OutsideParamShard,
-    TorchParamShard,
-)
+from elastic.frameworks.torch.optim.param_shards import GatheredParamShard, TorchParamShard
 from elastic.frameworks.torch.optim.probe import ELEMENTWISE, update_dependence
 from elastic.frameworks.torch.state import modules
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.export import cut_models
 from elastic.runtime.grad.buckets import Bucket
 from elastic.runtime.job import init
-from elastic.runtime.optim.probe import check_may_step_some
-from elastic.runtime.optim.sharded import check_settings, unknown_scaler
+from elastic.runtime.optim.sharded import (
+    ParamGroup,
+    check_optimizers,
+    check_settings,
+    unknown_scaler_error,
+)
 
-_THIRD_STAGE = "for 3, give elastic.parallelize shard_parameters=True"
+_STAGE_3_ADVICE = "for 3, give elastic.parallelize shard_parameters=True"
+# As in `clip_grad_norm_`.
+_CLIP_EPSILON = 1e-6
 
 
 class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.Optimizer):
-    """The optimizers' groups are also its own. Only while they step do they hold the shares."""
+    """Runs torch optimizers on this rank's shards of the parameters.
+
+    Their groups are also its own, so a scheduler may be given either. The groups list the model's
+    parameters, except inside `using_proxies`.
+    """
 
     framework = "torch"
 
@@ -45,58 +51,53 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         max_grad_norm: float | None = None,
         elementwise: bool | None = None,
     ) -> None:
-        self.optimizers = _listed(optimizers)
-        check_settings(stage, max_grad_norm, _THIRD_STAGE)
-        found = TorchGradSync.find(model) if isinstance(model, nn.Module) else None
-        grad_sync = grad_sync_of(model, found.mesh if found else init().mesh)
-        groups = [group for it in self.optimizers for group in it.param_groups]
-        # Where each parameter lies in its bucket's buffer.
-        self._homes: dict[Tensor, Tensor] = {}
-        given = [
-            (group["params"], _needs_whole(it, elementwise))
-            for it in self.optimizers
-            for group in it.param_groups
-        ]
-        _check_optimizers(self.optimizers, grad_sync, elementwise)
-        _check_memory_is_own(model, grad_sync)
-        named = modules.named_parameters(model)
-        sparse = _sparse_parameters(self.optimizers, grad_sync)
-        self._share_out(grad_sync, named, given, stage, max_grad_norm, sparse)
-        entries = self._entries
-        reducer = self.sharded_grads.reducer
-        self.param_shards: dict[Tensor, TorchParamShard] = {}
-        for index, (parameter, entry) in enumerate(entries.items()):
-            kind = (
-                GatheredParamShard if entry.is_whole and entry.spec.is_sharded else TorchParamShard
-            )
-            bucket = reducer.bucket_of[index]
-            self.param_shards[parameter] = kind(
-                parameter, entry.spec, bucket, index, grad_sync.mesh
-            )
-        self.unsharded_params = [
-            OutsideParamShard(parameter, grad_sync.mesh) for parameter in self.unsharded
-        ]
+        self.optimizers = _as_optimizer_list(optimizers)
+        check_settings(stage, max_grad_norm, _STAGE_3_ADVICE)
+        existing = TorchGradSync.find(model) if isinstance(model, nn.Module) else None
+        grad_sync = grad_sync_of(model, existing.mesh if existing else init().mesh)
+        check_optimizers(
+            self.optimizers, grad_sync, probe=update_dependence, elementwise=elementwise
+        )
+        _check_no_shared_memory(model, grad_sync)
 
-        first, *others = (it.defaults for it in self.optimizers)
-        shared = {key: value for key, value in first.items() if all(key in it for it in others)}
-        self._is_made = False
-        self._holds_shares = False
-        optim.Optimizer.__init__(self, [{"params": []}], shared)
-        self._is_made = True
-        self.param_groups = groups
-        self._hand_over()
+        groups = [
+            ParamGroup(group["params"], _needs_whole(optimizer, elementwise))
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+        ]
+        self._init_sharding(
+            grad_sync,
+            named_parameters=modules.named_parameters(model),
+            groups=groups,
+            stage=stage,
+            max_grad_norm=max_grad_norm,
+            sparse=_sparse_parameters(self.optimizers, grad_sync),
+        )
+        self.param_shards: dict[Tensor, TorchParamShard] = self._make_shards(
+            TorchParamShard, GatheredParamShard
+        )
+
+        self._is_initialized = False
+        self._uses_proxies = False
+        # It calls `add_param_group`, and refuses an empty list.
+        optim.Optimizer.__init__(self, [{"params": []}], _common_defaults(self.optimizers))
+        self._is_initialized = True
+        self.param_groups = self._inner_groups()
         self.state = defaultdict(_refuse_state)
+        # By group, what its optimizer steps.
+        self._proxies: list[list[Tensor]] = []
         for optimizer in self.optimizers:
-            optimizer.register_step_pre_hook(self._check_is_stepping)
-            optimizer.register_state_dict_pre_hook(self._check_holds_shares)
-            optimizer.register_load_state_dict_pre_hook(self._check_holds_shares)
+            self._take_over(optimizer)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Every rank calls it. It uses the gradients up, and skips if any of them is not finite."""
+        """Updates the weights, unless a gradient is not finite, and uses the gradients up.
+
+        Every rank calls it.
+        """
         # A scaler that has checked no gradient leaves an empty sum here.
         if isinstance(vars(self).get("found_inf"), int):
             del self.found_inf, self.grad_scale
-            raise unknown_scaler()
+            raise unknown_scaler_error()
         loss = None
         if closure:
             with torch.enable_grad():
@@ -107,6 +108,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discards the gradients, or sets them to zero."""
         for parameter in itertools.chain(*self.original_params):
             if set_to_none:
                 parameter.grad = None
@@ -115,11 +117,12 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         self.sharded_grads.apply_assignments()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._is_made:
+        """Refuses, since the buckets have been planned."""
+        if self._is_initialized:
             raise TrainingError("add the group to your optimizer before you wrap it.")
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's share, which only the same rank of the same mesh can load."""
+        """Returns this rank's shards, which only the same rank of the same mesh can load."""
         with self.using_proxies():
             states = [optimizer.state_dict() for optimizer in self.optimizers]
         return {
@@ -129,37 +132,50 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads what `state_dict` returned on this rank, or on one of its replicas."""
         self._check_place(state_dict)
         with self.using_proxies():
             for optimizer, state in zip(self.optimizers, state_dict["optimizers"], strict=True):
                 optimizer.load_state_dict(state)
-            self.param_groups = [group for inner in self.optimizers for group in inner.param_groups]
-        for shard, master in zip(
-            self.param_shards.values(), state_dict["master_weights"], strict=True
-        ):
-            shard.take_master(master if master is None else master.to(shard.proxy, copy=True))
+            # Loading has replaced them.
+            self.param_groups = self._inner_groups()
+        masters = state_dict["master_weights"]
+        for shard, master in zip(self.param_shards.values(), masters, strict=True):
+            shard.set_master(None if master is None else master.to(shard.proxy, copy=True))
 
     @contextlib.contextmanager
     def using_proxies(self) -> Iterator[None]:
-        """Inside it, the groups list what stands for this rank's shares, by which state is kept."""
+        """Makes the groups list the proxies, by which the optimizers keep their state."""
         for group, proxies in zip(self.param_groups, self._proxies, strict=True):
             group["params"] = proxies
-        self._holds_shares = True
-        self._set_missing_state(dict)
+        self._uses_proxies = True
+        self._set_state_factory(dict)
         try:
             yield
         finally:
-            self._holds_shares = False
-            self._set_missing_state(_refuse_state)
-            for group, given in zip(self.param_groups, self.original_params, strict=True):
-                group["params"] = list(given)
+            self._uses_proxies = False
+            self._set_state_factory(_refuse_state)
+            for group, parameters in zip(self.param_groups, self.original_params, strict=True):
+                group["params"] = list(parameters)
 
-    def _can_step_outside_model(self, parameter: Tensor) -> bool:
-        is_plain = type(parameter) in (Tensor, nn.Parameter) and not parameter.is_meta
-        return is_plain and cut_models.owner_of(parameter) is None
+    # For `ShardedOptimizerBase`
 
-    def _clip(self, norm: float, used: set[int]) -> None:
-        if self.max_grad_norm is not None and (factor := self.max_grad_norm / (norm + 1e-6)) < 1:
+    def _flatten_weights(self, bucket: Bucket) -> Tensor:
+        parameters = self.sharded_grads.parameters
+        first = local_of(parameters[next(iter(bucket.plan.starts))])
+        buffer = first.new_zeros(bucket.plan.bounds[-1])
+        for index, start in bucket.plan.starts.items():
+            local = local_of(parameters[index])
+            flat_view = buffer[start : start + local.numel()].view(local.shape)
+            self._flat_views[parameters[index]] = flat_view
+            local.data = flat_view.copy_(local.data)
+        return buffer
+
+    def _clip(self, norm: float) -> None:
+        if self.max_grad_norm is None:
+            return
+        factor = self.max_grad_norm / (norm + _CLIP_EPSILON)
+        if factor < 1:
             self._scale_gradients(factor)
 
     def _step_optimizers(self) -> None:
@@ -167,66 +183,67 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
             for optimizer in self.optimizers:
                 optimizer.step()
 
-    def _flatten(self, bucket: Bucket) -> list[Tensor]:
-        parameters = self.sharded_grads.parameters
-        first = local_of(parameters[next(iter(bucket.plan.starts))])
-        buffer = first.new_zeros(bucket.plan.bounds[-1])
-        for index, start in bucket.plan.starts.items():
-            local = local_of(parameters[index])
-            home = buffer[start : start + local.numel()].view(local.shape)
-            self._homes[parameters[index]] = home
-            local.data = home.copy_(local.data)
-        return bucket.parts(buffer)
-
-    def _hand_over(self) -> None:
-        """Some optimizers have state from the start, and each rank keeps its share of that."""
-        self._proxies: list[list[nn.Parameter]] = []
-        unsharded = set(self.unsharded)
-        for optimizer in self.optimizers:
-            earlier = optimizer.state
-            optimizer.state = defaultdict(_refuse_state)
-            for group in optimizer.param_groups:
-                param_shards = [self.param_shards.get(parameter) for parameter in group["params"]]
-                owned = [shard for shard in param_shards if shard and shard.is_owned]
-                outside = [parameter for parameter in group["params"] if parameter in unsharded]
-                self._proxies.append([shard.proxy for shard in owned] + outside)
-                for parameter in filter(earlier.get, outside):
-                    optimizer.state[parameter] = earlier[parameter]
-                group.pop("param_names", None)
-                for shard in owned:
-                    if state := earlier.get(shard.parameter):
-                        optimizer.state[shard.proxy] = shard.share_of_state(state)
-
-    def _set_missing_state(self, make: Callable[[], Any]) -> None:
-        for optimizer in self.optimizers:
-            optimizer.state.default_factory = make
-
-    def _check_holds_shares(self, optimizer: object, *_: object) -> None:
-        if not self._holds_shares:
-            raise TrainingError(
-                f"{type(optimizer).__name__} has only this rank's share of its state. Save and "
-                "load the ShardedOptimizer around it, with elastic.checkpoint."
-            )
+    def _can_step_outside_model(self, parameter: Tensor) -> bool:
+        is_plain = type(parameter) in (Tensor, nn.Parameter) and not parameter.is_meta
+        return is_plain and cut_models.owner_of(parameter) is None
 
     def _check_unchanged(self) -> None:
         super()._check_unchanged()
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        if [len(group["params"]) for group in groups] != list(map(len, self.original_params)):
+        sizes = [len(group["params"]) for group in self._inner_groups()]
+        if sizes != [len(parameters) for parameters in self.original_params]:
             raise TrainingError(
                 "the optimizer's parameters have changed since the ShardedOptimizer was made. Give "
                 "it all that will ever train before you wrap it, and freeze afterwards."
             )
-        for parameter, entry in self._entries.items():
-            if parameter.dtype != entry.dtype:
-                raise self._has_moved(parameter)
-        for parameter, home in self._homes.items():
+        for parameter, flat_view in self._flat_views.items():
             local = local_of(parameter)
-            if local.data_ptr() == home.data_ptr() and local.stride() == home.stride():
+            if local.data_ptr() == flat_view.data_ptr() and local.stride() == flat_view.stride():
                 continue
-            if (local.shape, local.device) != (home.shape, home.device):
-                raise self._has_moved(parameter)
-            # As after `p.data = p.data.clamp(...)`.
-            local.data = home.copy_(local.data.clone())
+            if local.shape != flat_view.shape or local.device != flat_view.device:
+                raise self._moved_error(parameter)
+            # It has only got other memory, as by `p.data = p.data.clamp(...)`.
+            local.data = flat_view.copy_(local.data.clone())
+
+    # The wrapped optimizers
+
+    def _inner_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _take_over(self, optimizer: optim.Optimizer) -> None:
+        """Lists the optimizer's proxies, and guards it against being used by itself.
+
+        Some optimizers have state from the start, and each rank keeps its shard of that.
+        """
+        old_state = optimizer.state
+        optimizer.state = defaultdict(_refuse_state)
+        all_unsharded = set(self.unsharded)
+        for group in optimizer.param_groups:
+            shards = [self.param_shards.get(parameter) for parameter in group["params"]]
+            owned = [shard for shard in shards if shard and shard.is_owned]
+            unsharded = [parameter for parameter in group["params"] if parameter in all_unsharded]
+            self._proxies.append([*(shard.proxy for shard in owned), *unsharded])
+            group.pop("param_names", None)
+            for parameter in unsharded:
+                if old_state.get(parameter):
+                    optimizer.state[parameter] = old_state[parameter]
+            for shard in owned:
+                if old_state.get(shard.parameter):
+                    optimizer.state[shard.proxy] = shard.shard_of_state(old_state[shard.parameter])
+        optimizer.register_step_pre_hook(self._check_is_stepping)
+        optimizer.register_state_dict_pre_hook(self._check_uses_proxies)
+        optimizer.register_load_state_dict_pre_hook(self._check_uses_proxies)
+
+    def _set_state_factory(self, factory: Callable[[], object]) -> None:
+        """Sets what the optimizers do when they look up a parameter that has no state."""
+        for optimizer in self.optimizers:
+            optimizer.state.default_factory = factory
+
+    def _check_uses_proxies(self, optimizer: object, *_: object) -> None:
+        if not self._uses_proxies:
+            raise TrainingError(
+                f"{type(optimizer).__name__} has only this rank's share of its state. Save and "
+                "load the ShardedOptimizer around it, with elastic.checkpoint."
+            )
 
 
 def _refuse_state() -> NoReturn:
@@ -237,13 +254,45 @@ def _refuse_state() -> NoReturn:
     )
 
 
+def _as_optimizer_list(argument: Any) -> list[optim.Optimizer]:
+    optimizers = list(argument) if isinstance(argument, list | tuple) else [argument]
+    if not optimizers or not all(isinstance(value, optim.Optimizer) for value in optimizers):
+        raise TrainingError(
+            "ShardedOptimizer takes the model, and then an optimizer or a list of them, such as "
+            "torch.optim.AdamW(model.parameters())."
+        )
+    for optimizer in optimizers:
+        if isinstance(optimizer, optim.LBFGS):
+            raise TrainingError(
+                f"{type(optimizer).__name__} cannot work on shares. Leave it out of "
+                "ShardedOptimizer, and step it yourself."
+            )
+    return optimizers
+
+
+def _common_defaults(optimizers: list[optim.Optimizer]) -> dict[str, Any]:
+    """Returns the first optimizer's defaults for the settings that all of them have."""
+    return {
+        key: value
+        for key, value in optimizers[0].defaults.items()
+        if all(key in optimizer.defaults for optimizer in optimizers)
+    }
+
+
+def _needs_whole(optimizer: optim.Optimizer, elementwise: bool | None) -> bool:
+    if elementwise is not None:
+        return not elementwise
+    # Not `isinstance`, since a subclass may look at a whole tensor.
+    return type(optimizer) not in ELEMENTWISE
+
+
 def _sparse_parameters(optimizers: list[optim.Optimizer], grad_sync: TorchGradSync) -> list[Tensor]:
-    """SparseAdam's, which every rank steps whole."""
-    lazy = [optimizer for optimizer in optimizers if isinstance(optimizer, optim.SparseAdam)]
-    groups = [group for optimizer in lazy for group in optimizer.param_groups]
+    """Returns SparseAdam's parameters, which every rank steps whole."""
+    sparse = [optimizer for optimizer in optimizers if isinstance(optimizer, optim.SparseAdam)]
+    groups = [group for optimizer in sparse for group in optimizer.param_groups]
     parameters = [parameter for group in groups for parameter in group["params"]]
-    is_sharded = any(local_of(parameter) is not parameter for parameter in parameters)
-    if lazy and (is_sharded or grad_sync.model_norms.lacks_parameters):
+    has_sharded = any(local_of(parameter) is not parameter for parameter in parameters)
+    if sparse and (has_sharded or grad_sync.model_norms.lacks_parameters):
         raise TrainingError(
             f"on {grad_sync.mesh}, ShardedOptimizer cannot take SparseAdam, whose tables every "
             "rank must have whole. Leave it out of ShardedOptimizer, and step it yourself."
@@ -251,49 +300,18 @@ def _sparse_parameters(optimizers: list[optim.Optimizer], grad_sync: TorchGradSy
     return parameters
 
 
-def _check_memory_is_own(model: nn.Module, grad_sync: TorchGradSync) -> None:
-    """Flat buffers and master weights would part two parameters that are on the same memory."""
-    names: dict[int, str] = {}
+def _check_no_shared_memory(model: nn.Module, grad_sync: TorchGradSync) -> None:
+    """Raises for two parameters on one memory, which flat buffers or master weights would part."""
+    name_at: dict[int, str] = {}
     for name, parameter in model.named_parameters():
         local = local_of(parameter)
-        is_moved = grad_sync.mesh.sharding > 1 or local.element_size() < 4
-        if is_moved and local.numel() and names.setdefault(local.data_ptr(), name) != name:
+        gets_master = local.element_size() < torch.float32.itemsize
+        if not local.numel() or not (grad_sync.mesh.sharding > 1 or gets_master):
+            continue
+        first_name = name_at.setdefault(local.data_ptr(), name)
+        if first_name != name:
             raise TrainingError(
-                f"{names[local.data_ptr()]} and {name} are two parameters on the same memory, "
+                f"{first_name} and {name} are two parameters on the same memory, "
                 "which they cannot keep under ShardedOptimizer. Tie them by making them one, as in "
                 "head.weight = embedding.weight."
             )
-
-
-def _check_optimizers(
-    optimizers: list[optim.Optimizer], grad_sync: TorchGradSync, elementwise: bool | None
-) -> None:
-    """Refuses one that needs all the parameters, where no rank would step them all."""
-    mesh = grad_sync.mesh
-    is_sharded = any(spec.is_sharded for spec in grad_sync.specs.values())
-    if mesh.sharding == 1 and not (is_sharded or grad_sync.model_norms.lacks_parameters):
-        return
-    for optimizer in optimizers:
-        check_may_step_some(optimizer, update_dependence(optimizer), mesh, elementwise=elementwise)
-
-
-def _listed(given: Any) -> list[optim.Optimizer]:
-    optimizers = list(given) if isinstance(given, list | tuple) else [given]
-    if not optimizers or not all(isinstance(it, optim.Optimizer) for it in optimizers):
-        raise TrainingError(
-            "ShardedOptimizer takes the model, and then an optimizer or a list of them, such as "
-            "torch.optim.AdamW(model.parameters())."
-        )
-    for optimizer in optimizers:
-        if isinstance(optimizer, optim.LBFGS):
-            kind = type(optimizer).__name__
-            raise TrainingError(
-                f"{kind} cannot work on shares. Leave it out of ShardedOptimizer, and step it "
-                "yourself."
-            )
-    return optimizers
-
-
-def _needs_whole(optimizer: optim.Optimizer, elementwise: bool | None) -> bool:
-    # Not a subclass, which may look at a whole tensor.
-    return not (type(optimizer) in ELEMENTWISE if elementwise is None else elementwise)

@@ -1,9 +1,10 @@
-"""A `ShardedOptimizer`'s state, in the form that a plain optimizer's has in a checkpoint."""
+"""Saves and loads a `ShardedOptimizer`'s state in the form that a plain optimizer's has."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor, optim
 
 from elastic.checkpoint.formats.paddle.state import POWERS
 from elastic.checkpoint.state.discovery import MASTER_WEIGHT
@@ -12,118 +13,137 @@ from elastic.checkpoint.state.optimizer import mismatched
 from elastic.checkpoint.state.tensors import Sharded, StateHandle
 from elastic.frameworks.torch import arrays
 from elastic.frameworks.torch.optim import state as optimizers
-from elastic.frameworks.torch.optim.param_shards import OutsideParamShard, TorchParamShard
+from elastic.frameworks.torch.optim.param_shards import TorchParamShard, UnshardedParam
 from elastic.frameworks.torch.optim.sharded import ShardedOptimizer
-from elastic.runtime.optim.sharded import replicated
+from elastic.runtime.optim.param_shards import replicated
 
-Names = Mapping[torch.Tensor, list[str]]
-AnyPiece = TorchParamShard | OutsideParamShard
+# Each parameter's names in the state that is being saved or loaded.
+Names = Mapping[Tensor, list[str]]
+Shard = TorchParamShard | UnshardedParam
 
 
-def unfold(optimizer: torch.optim.Optimizer, saved: object, names: Names) -> StateHandle | None:
+def unfold(optimizer: optim.Optimizer, saved: object, names: Names) -> StateHandle | None:
+    """Returns the state to save, or to load `saved` into. Returns None for a plain optimizer."""
     if not isinstance(optimizer, ShardedOptimizer):
         return None
     if saved is None:
-        return _unfold_to_save(optimizer, names)
-    return _unfold_to_load(optimizer, saved, names)
+        return _handle_for_saving(optimizer, names)
+    return _handle_for_loading(optimizer, saved, names)
 
 
-def _unfold_to_save(sharded: ShardedOptimizer, names: Names) -> StateHandle:
+def _handle_for_saving(sharded: ShardedOptimizer, names: Names) -> StateHandle:
     state = {}
-    for optimizer, shard in _owned(sharded):
-        held = dict(optimizer.state.get(shard.proxy, {}))
+    for optimizer, _, shard in _owned_shards(sharded):
+        entries = dict(optimizer.state.get(shard.proxy, {}))
         if shard.master is not None:
-            held[MASTER_WEIGHT] = shard.master
-        if held:
+            entries[MASTER_WEIGHT] = shard.master
+        if entries:
             name = names[shard.parameter][0]
-            state[name] = {key: _placed(shard, key, value) for key, value in held.items()}
-    entries = [[names[parameter][0] for parameter in given] for given in sharded.original_params]
-    groups = optimizers.named_groups(sharded.param_groups, entries)
+            state[name] = {key: _with_layout(shard, key, value) for key, value in entries.items()}
+    members = [[names[parameter][0] for parameter in group] for group in sharded.original_params]
+    groups = optimizers.named_groups(sharded.param_groups, members)
     return StateHandle({"state": state, "param_groups": groups}, lambda _: None)
 
 
-def _unfold_to_load(sharded: ShardedOptimizer, saved: Any, names: Names) -> StateHandle:
-    if (found := optimizers.SavedTorchOptimizer.read(saved)) is None:
+def _handle_for_loading(sharded: ShardedOptimizer, saved: object, names: Names) -> StateHandle:
+    found = optimizers.SavedTorchOptimizer.read(saved)
+    if found is None:
         return mismatched()
-    name_of = {it: found.name_among(names[it]) for given in sharded.original_params for it in given}
-    kinds = [type(it).__name__ for it in sharded.optimizers for _ in it.param_groups]
-    entries = [[name_of[parameter] for parameter in given] for given in sharded.original_params]
-    restore_groups = found.match_groups(sharded.param_groups, kinds, entries)
+    name_of = {
+        parameter: found.name_among(names[parameter])
+        for group in sharded.original_params
+        for parameter in group
+    }
+    kinds = [type(inner).__name__ for inner in sharded.optimizers for _ in inner.param_groups]
+    members = [[name_of[parameter] for parameter in group] for group in sharded.original_params]
+    restore_groups = found.match_groups(sharded.param_groups, kinds, members)
 
-    wanted: dict[str, Any] = {name: {} for name in name_of.values() if not found.has(name)}
-    stepped = {*sharded.param_shards, *sharded.unsharded}
+    # By name, what to load into. Asking for one that was not saved has it reported as missing.
+    targets: dict[str, Any] = {name: {} for name in name_of.values() if not found.has(name)}
     # What a parameter had before it was frozen is of no use now.
+    stepped = {*sharded.param_shards, *sharded.unsharded}
     for parameter, name in name_of.items():
         if parameter not in stepped and name in found.state:
-            wanted.setdefault(name, None)
-    groups = {
-        parameter: group
-        for group, given in zip(sharded.param_groups, sharded.original_params, strict=True)
-        for parameter in given
-    }
+            targets.setdefault(name, None)
+
     fitting = []
-    for optimizer, shard in _owned(sharded):
-        if (name := name_of[shard.parameter]) in wanted:
+    for optimizer, group, shard in _owned_shards(sharded):
+        name = name_of[shard.parameter]
+        if name in targets:
             continue
-        kept = found.state.get(name) or {}
-        live = optimizer.state.get(shard.proxy, {})
-        blanks = {
-            key: _blank(shard, groups[shard.parameter], key, value, live.get(key))
-            for key, value in kept.items()
+        saved_state = found.state.get(name) or {}
+        live_state = optimizer.state.get(shard.proxy, {})
+        shard_targets = {
+            key: _load_target(shard, group=group, key=key, saved=value, live=live_state.get(key))
+            for key, value in saved_state.items()
         }
         if name in found.state:
-            wanted[name] = blanks
-        if all(optimizers.fits(blanks[key], kept[key]) for key in kept):
+            targets[name] = shard_targets
+        if all(optimizers.fits(shard_targets[key], saved_state[key]) for key in saved_state):
             fitting.append((optimizer, shard))
 
     def restore(loaded: dict[str, Any]) -> None:
         for optimizer, shard in fitting:
-            state = loaded["state"].get(name_of[shard.parameter], {})
-            state = {k: v.local if isinstance(v, Sharded) else v for k, v in state.items()}
-            shard.take_master(state.pop(MASTER_WEIGHT, None))
-            optimizer.state[shard.proxy] = {
-                key: value.to(shard.proxy.dtype) if key in optimizers.MOMENTS else value
-                for key, value in state.items()
-                if value is not None
-            }
-            if not optimizer.state[shard.proxy]:
-                del optimizer.state[shard.proxy]
+            _set_state(optimizer, shard, loaded["state"].get(name_of[shard.parameter], {}))
         restore_groups(loaded["param_groups"])
         with sharded.using_proxies():
             for optimizer in sharded.optimizers:
                 optimizers.fill_in_defaults(optimizer)
 
-    return StateHandle({"state": wanted, "param_groups": None}, restore)
+    return StateHandle({"state": targets, "param_groups": None}, restore)
 
 
-def _owned(sharded: ShardedOptimizer) -> list[tuple[torch.optim.Optimizer, AnyPiece]]:
+def _owned_shards(sharded: ShardedOptimizer) -> list[tuple[optim.Optimizer, dict[str, Any], Shard]]:
+    """Returns each shard that this rank steps, after its optimizer and its group."""
     owners = {
-        parameter: optimizer
+        parameter: (optimizer, group)
         for optimizer in sharded.optimizers
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
-    param_shards: list[AnyPiece] = [*sharded.param_shards.values(), *sharded.unsharded_params]
-    return [(owners[shard.parameter], shard) for shard in param_shards if shard.is_owned]
+    shards: list[Shard] = list(sharded.param_shards.values())
+    shards += [UnshardedParam(parameter, sharded.grad_sync.mesh) for parameter in sharded.unsharded]
+    return [(*owners[shard.parameter], shard) for shard in shards if shard.is_owned]
 
 
-def _placed(shard: AnyPiece, key: str, value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
+def _with_layout(shard: Shard, key: str, value: object) -> object:
+    """Says of one entry of a shard's state which part of the whole it is."""
+    if not isinstance(value, Tensor):
         return value
     if key != "step" and value.shape == shard.proxy.shape:
         return Sharded(value, shard.shape, shard.layout)
     return Sharded(value, tuple(value.shape), replicated(shard.layout.grid))
 
 
-def _blank(shard: AnyPiece, group: dict[str, Any], key: str, saved: Any, live: Any) -> Any:
-    """What to load one state into. None takes whatever was saved."""
+def _load_target(
+    shard: Shard, *, group: dict[str, Any], key: str, saved: object, live: object
+) -> Sharded | Tensor | None:
+    """Returns what to load one entry of a shard's state into. None takes whatever was saved."""
     if not isinstance(saved, LazyTensor) or key in POWERS:
         return None
-    follows = key in optimizers.MOMENTS or key == MASTER_WEIGHT
-    follows = follows or (key != "step" and saved.shape == shard.shape != ())
-    shape = shard.proxy.shape if follows else saved.shape
+    has_parameters_shape = key != "step" and saved.shape == shard.shape and shard.shape != ()
+    is_per_element = key in optimizers.MOMENTS or key == MASTER_WEIGHT or has_parameters_shape
+    shape = shard.proxy.shape if is_per_element else saved.shape
     dtype = arrays.TO_TORCH[saved.dtype]
-    if not (isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (shape, dtype)):
+    if isinstance(live, Tensor) and live.shape == shape and live.dtype == dtype:
+        target = live
+    else:
         device = optimizers.device_of(key, group, shard.proxy)
-        live = torch.empty(shape, dtype=dtype, device=device)
-    return Sharded(live, shard.shape, shard.layout) if follows else live
+        target = torch.empty(shape, dtype=dtype, device=device)
+    return Sharded(target, shard.shape, shard.layout) if is_per_element else target
+
+
+def _set_state(optimizer: optim.Optimizer, shard: Shard, loaded: dict[str, Any]) -> None:
+    entries = {
+        key: value.local if isinstance(value, Sharded) else value for key, value in loaded.items()
+    }
+    shard.set_master(entries.pop(MASTER_WEIGHT, None))
+    state = {
+        key: value.to(shard.proxy.dtype) if key in optimizers.MOMENTS else value
+        for key, value in entries.items()
+        if value is not None
+    }
+    if state:
+        optimizer.state[shard.proxy] = state
+    else:
+        optimizer.state.pop(shard.proxy, None)

@@ -1,18 +1,17 @@
 """torch's parameters, gradients and optimizers, as `job.steps` keeps them beside a state."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import TensorWeakRef
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import autograd as gradients
 from elastic.frameworks.torch.grad.placeholder import Placeholder
+from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.state import modules, settings
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.recovery.state.contents import GradientStatus, ParamGroup
@@ -53,9 +52,8 @@ def set_trains(parameter: Tensor, trains: bool) -> None:
     parameter.requires_grad_(trains)
 
 
-@functools.cache
 def watch_steps() -> None:
-    register_optimizer_step_post_hook(_note_step)
+    step_hooks.after_step(_note_step)
 
 
 def gradient_status(parameter: Tensor) -> GradientStatus:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad.sync import note_gradient
+from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.training import batches, nested, seeds
 from elastic.frameworks.torch.training.passes import leaves_of
@@ -31,7 +31,7 @@ def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
 
 @functools.cache
 def _watch_passes() -> None:
-    register_optimizer_step_pre_hook(step_batches.check_may_step)
+    step_hooks.before_step(step_batches.check_may_step)
     step_batches.synchronize_last_micro_batch(DistributedDataParallel)
     _scale_backward()
     _unscale_hooks_of_activations()

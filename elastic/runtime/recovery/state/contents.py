@@ -9,7 +9,7 @@ from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import Key
 from elastic.collectives.group import Tensor
 from elastic.framework import imported_frameworks, plugin_of
-from elastic.runtime.grad.collector import Autograd
+from elastic.runtime.grad.autograd import Autograd
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.recovery.state.settings import Tunable
 

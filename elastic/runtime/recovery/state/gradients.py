@@ -16,7 +16,8 @@ from elastic.checkpoint.sync import RankSync
 from elastic.collectives.group import Tensor
 from elastic.runtime.grad.sharded import ShardedGradient, ShardedGradients
 from elastic.runtime.grad.views import ZERO
-from elastic.runtime.optim.sharded import ParamShard, ShardedOptimizerBase
+from elastic.runtime.optim.param_shards import ParamShard
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.recovery.state.contents import GradientStatus, Parameter, StateContents
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
