@@ -1,4 +1,4 @@
-"""A node's side of the protocol, as pure as the coordinator's: directives in, one action out."""
+"""Decides what a node does, as purely as the coordinator: directives in, one action out."""
 
 from dataclasses import dataclass, replace
 
@@ -22,8 +22,11 @@ from elastic.rendezvous.protocol.messages import (
 
 @dataclass(frozen=True)
 class Launch:
+    """The action of starting workers."""
+
     generation: Generation
     assignment: NodeAssignment
+    # As in `Directive`.
     ports: str = ""
 
 
@@ -32,11 +35,15 @@ Action = Launch | Halt | Proposal
 
 
 class Participant:
-    """Its agent carries out `next_action`, one at a time, and reports each as done."""
+    """Keeps a node's `Status`, and turns the coordinator's latest directive into an action.
+
+    The agent carries out `next_action`, one at a time, and reports each as done.
+    """
 
     def __init__(self) -> None:
         self.status = Status()
         self.directive: Directive | None = None
+        # This node's own reason to stop its workers, with no word from the coordinator.
         self._own_halt: Halt | None = None
 
     @property
@@ -45,7 +52,9 @@ class Participant:
 
     @property
     def working(self) -> bool:
-        return self.status.worker_group is not None and not self.status.worker_group.stopped
+        """Whether it has started workers, and has not reported them as stopped."""
+        group = self.status.worker_group
+        return group is not None and not group.stopped
 
     @property
     def leaving(self) -> bool:
@@ -53,94 +62,102 @@ class Participant:
 
     @property
     def finished(self) -> bool:
-        """This node's workers have all exited 0, and as far as it knows will not run again."""
+        """Whether its workers have all exited 0, and as far as it knows will not run again."""
         record = self.record
-        work = self.status.worker_group
-        if not (record and record.generation and work) or record.halt:
+        group = self.status.worker_group
+        if not (record and record.generation and group) or record.halt:
             return False
-        return (
-            work.ticket == record.generation.ticket and work.progress is ExitProgress.ALL_SUCCEEDED
-        )
+        is_current = group.ticket == record.generation.ticket
+        return is_current and group.progress is ExitProgress.ALL_SUCCEEDED
 
     @property
     def finished_last(self) -> bool:
-        """So the job has finished, whether or not a coordinator is there to say so."""
+        """Whether the job has finished with it, even if no coordinator is there to say so."""
         record = self.record
-        work = self.status.worker_group
-        is_last = record and work and record.last_unfinished_seat == work.assignment.group_rank
-        return self.finished and bool(is_last)
+        group = self.status.worker_group
+        if not (record and group and self.finished):
+            return False
+        return record.last_unfinished_seat == group.assignment.group_rank
 
     def receive(self, directive: Directive) -> None:
         self.directive = directive
 
     def next_action(self) -> Action | None:
-        if self.directive is None:
+        """Returns what to do now. A `Launch` is returned once, and counts as begun."""
+        directive = self.directive
+        if directive is None:
             return None
-        record = self.directive.record
-        seat = self.directive.assignment
-        proposal = self.directive.proposal
-        work = self.status.worker_group
+        record = directive.record
         generation = record.generation
-        seated_anew = seat and generation and (work is None or work.ticket != generation.ticket)
+        assignment = directive.assignment
+        group = self.status.worker_group
+        ack = self.status.ack
+        is_new = generation is not None and (group is None or group.ticket != generation.ticket)
 
         if self.working:
-            if seat is None or seated_anew:
+            if assignment is None or is_new:
                 return Halt("the job went on without this node", Urgency.BROKEN, blameless=True)
             return record.halt or self._own_halt
-        promise = self.status.ack
-        ports = self.directive.ports
-        if seat and generation and seated_anew:
+
+        if assignment and generation and is_new:
             too_late = record.halt is not None or self.leaving
-            if promise and promise.first_port and not (ports or too_late):
+            awaits_ports = ack is not None and ack.first_port != 0 and not directive.ports
+            if awaits_ports and not too_late:
                 # A new coordinator has them only once it has heard from every member.
                 return None
             self._own_halt = None
-            self._update(worker_group=WorkerGroupStatus(generation.ticket, seat, stopped=too_late))
+            group = WorkerGroupStatus(generation.ticket, assignment, stopped=too_late)
+            self.status = replace(self.status, worker_group=group)
             if not too_late:
-                return Launch(generation, seat, ports)
-        if (
-            proposal
-            and not self.status.leaving
-            and not (promise and promise.ticket == proposal.ticket)
-        ):
-            return proposal
-        return None
+                return Launch(generation, assignment, directive.ports)
+
+        proposal = directive.proposal
+        if proposal is None or self.leaving or (ack and ack.ticket == proposal.ticket):
+            return None
+        return proposal
+
+    # What the agent reports
 
     def mark_warm(self) -> None:
-        self._update(warm=True)
+        self.status = replace(self.status, warm=True)
 
     def mark_has_snapshot(self) -> None:
-        self._update(has_snapshot=True)
+        self.status = replace(self.status, has_snapshot=True)
 
     def set_snapshot_holder(self, holder: SnapshotHolder) -> None:
-        self._update(holder=holder)
+        self.status = replace(self.status, holder=holder)
 
     def acknowledge(
         self, proposal: Proposal, store: StoreAddress | None, first_port: int = 0
     ) -> None:
-        number = proposal.number
-        ticket = proposal.ticket
-        seat = proposal.assignment
-        self._update(ack=ProposalAck(number, ticket, seat, store, first_port))
+        """Promises to take part in a generation. Its first node also says where the store is."""
+        ack = ProposalAck(
+            number=proposal.number,
+            ticket=proposal.ticket,
+            assignment=proposal.assignment,
+            store=store,
+            first_port=first_port,
+        )
+        self.status = replace(self.status, ack=ack)
 
     def report(self, progress: ExitProgress, failures: tuple[Failure, ...], stopped: bool) -> None:
-        assert self.status.worker_group is not None
-        work = replace(
-            self.status.worker_group, progress=progress, failures=failures, stopped=stopped
-        )
-        self._update(worker_group=work)
+        """Records the state of the workers."""
+        group = self.status.worker_group
+        assert group is not None
+        group = replace(group, progress=progress, failures=failures, stopped=stopped)
+        self.status = replace(self.status, worker_group=group)
 
     def report_health(self, ticket: str, problem: str) -> None:
-        self._update(cleared="" if problem else ticket, unhealthy=problem)
+        """Records the result of the health check for the `QuarantineEntry` with this ticket."""
+        self.status = replace(self.status, cleared="" if problem else ticket, unhealthy=problem)
 
     def leave(self, why: str) -> None:
-        self._update(leaving=why)
+        """Begins to leave the job, which stops the workers first."""
+        self.status = replace(self.status, leaving=why)
         self._own_halt = Halt("this node was told to stop", Urgency.PLANNED, blameless=True)
 
     def on_grace_expired(self) -> None:
-        """The coordinator has been away so long that it may replace this generation."""
-        reason = "the coordinator has been away for the whole grace period"
-        self._own_halt = self._own_halt or Halt(reason, Urgency.BROKEN, blameless=True)
-
-    def _update(self, **changes: object) -> None:
-        self.status = replace(self.status, **changes)  # type: ignore[arg-type]
+        """Stops the workers: the coordinator has been away so long that it may replace them."""
+        if self._own_halt is None:
+            reason = "the coordinator has been away for the whole grace period"
+            self._own_halt = Halt(reason, Urgency.BROKEN, blameless=True)

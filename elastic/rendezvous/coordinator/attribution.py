@@ -1,5 +1,6 @@
-"""What a generation's end costs the job: a restart, a node, a size, or its life."""
+"""Decides what the end of a generation costs: a restart, a node, a size, or the job."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,45 +15,79 @@ from elastic.rendezvous.protocol.messages import (
     QuarantineEntry,
 )
 
+_log = logging.getLogger(__name__)
+
 # The record that holds them goes to every node.
 MOST_SET_ASIDE = 64
 
 
-def settle(
-    record: JobState, attendance: GenerationState, can_do_without: Callable[[str], bool]
+def attribute_failure(
+    record: JobState, ended: GenerationState, can_do_without: Callable[[str], bool]
 ) -> tuple[JobState, list[JobEvent]]:
-    spec = attendance.spec
-    halt = attendance.halt
+    """Returns the record after a generation that has stopped everywhere, and events to publish.
+
+    `can_do_without` tells whether the job could go on without the node that has this id.
+    """
+    spec = ended.spec
+    halt = ended.halt
     assert halt is not None
-    healthy = record.healthy_seconds + attendance.halted_at - attendance.started
-    sizes = size_trial.conclude(record, attendance)
-    record = replace(record, halt=halt, settled=True, healthy_seconds=healthy, sizes=sizes)
-    set_aside = record.suspects.set_aside
-    if healthy >= spec.healthy_period:
-        record = replace(record, restarts_spent=0, suspects=Quarantine(set_aside=set_aside))
-    if halt.blameless or (failure := attendance.failure_notice()) is None:
+    healthy_seconds = record.healthy_seconds + ended.halted_at - ended.started
+    sizes = size_trial.conclude(record, ended)
+    record = replace(record, halt=halt, settled=True, healthy_seconds=healthy_seconds, sizes=sizes)
+    if healthy_seconds >= spec.healthy_period:
+        no_strikes = Quarantine(set_aside=record.suspects.set_aside)
+        record = replace(record, restarts_spent=0, suspects=no_strikes)
+    failure_event = None if halt.blameless else ended.failure_event()
+    if failure_event is None:
         return record, []
 
-    record = replace(record, halt=replace(halt, reason=failure.reason), healthy_seconds=0.0)
-    if size_trial.counts_against_size(record, attendance):
-        record, notices = size_trial.count_failure(record, attendance)
-        return record, [failure, *notices]
-    if record.restarts_spent >= spec.max_restarts or (failure.failure and failure.failure.lasting):
-        return replace(record, outcome=Outcome.FAILED), [failure]
-    if sizes.trial_workers:
-        record = replace(record, sizes=replace(sizes, trial_restarts=sizes.trial_restarts + 1))
-    # A bad node, unlike a bad script, fails again and again while no other does.
-    culprit = attendance.sole_culprit()
-    earlier = record.suspects.strikes if culprit == record.suspects.node_id else 0
-    after = Quarantine(culprit, earlier + 1 if culprit else 0, set_aside)
-    record = replace(record, restarts_spent=record.restarts_spent + 1, suspects=after)
-    if not (culprit and 0 < spec.set_aside_after <= after.strikes and can_do_without(culprit)):
-        return record, [failure]
+    record = replace(record, halt=replace(halt, reason=failure_event.reason), healthy_seconds=0.0)
+    if size_trial.counts_against_size(record, ended):
+        _log.debug("counted against the size: %s", failure_event.reason)
+        record, events = size_trial.count_failure(record, ended)
+        return record, [failure_event, *events]
+    if record.restarts_spent >= spec.max_restarts or ended.failures()[0].lasting:
+        _log.debug("the job fails: %s", failure_event.reason)
+        return replace(record, outcome=Outcome.FAILED), [failure_event]
 
-    ticket = attendance.generation.ticket
-    times = "once" if after.strikes == 1 else f"{after.strikes} times in a row"
+    _log.debug("a restart is spent: %s", failure_event.reason)
+    if sizes.trial_workers:
+        sizes = replace(sizes, trial_restarts=sizes.trial_restarts + 1)
+    quarantine = _add_strike(record.suspects, ended.sole_culprit())
+    record = replace(
+        record, restarts_spent=record.restarts_spent + 1, sizes=sizes, suspects=quarantine
+    )
+    has_struck_out = quarantine.node_id and 0 < spec.set_aside_after <= quarantine.strikes
+    if not (has_struck_out and can_do_without(quarantine.node_id)):
+        return record, [failure_event]
+    quarantine, event = _set_aside(quarantine, failure_event, ended.generation.ticket)
+    return replace(record, suspects=quarantine), [failure_event, event]
+
+
+def _add_strike(quarantine: Quarantine, culprit: str) -> Quarantine:
+    """Counts failures in a row. A bad node, unlike a bad script, fails while no other does."""
+    if not culprit:
+        strikes = 0
+    elif culprit == quarantine.node_id:
+        strikes = quarantine.strikes + 1
+    else:
+        strikes = 1
+    return replace(quarantine, node_id=culprit, strikes=strikes)
+
+
+def _set_aside(
+    quarantine: Quarantine, failure: JobEvent, ticket: str
+) -> tuple[Quarantine, JobEvent]:
+    """Sets aside the node that has the strikes."""
+    times = "once" if quarantine.strikes == 1 else f"{quarantine.strikes} times in a row"
     reason = f"it failed {times} while no other node did; last, {failure.reason}"
-    text = f"{failure.node} is set aside: {reason}"
-    notice = JobEvent(f"{ticket}/set-aside", JobEventKind.SET_ASIDE, text, True, failure.node)
-    set_aside = (*set_aside, QuarantineEntry(culprit, reason, ticket))[-MOST_SET_ASIDE:]
-    return replace(record, suspects=Quarantine(set_aside=set_aside)), [failure, notice]
+    entries = (*quarantine.set_aside, QuarantineEntry(quarantine.node_id, reason, ticket))
+    event = JobEvent(
+        id=f"{ticket}/set-aside",
+        kind=JobEventKind.SET_ASIDE,
+        reason=f"{failure.node} is set aside: {reason}",
+        loud=True,
+        node=failure.node,
+    )
+    _log.debug("%s", event.reason)
+    return Quarantine(set_aside=entries[-MOST_SET_ASIDE:]), event

@@ -1,5 +1,6 @@
-"""One generation from start to end: who is still in it, and what stopped it."""
+"""Follows one generation from start to end: who is still in it, and what stopped it."""
 
+import logging
 import math
 from dataclasses import replace
 from typing import Self
@@ -24,104 +25,174 @@ from elastic.rendezvous.protocol.messages import (
     WorkerGroupStatus,
 )
 
+_log = logging.getLogger(__name__)
+
 # A broken connection has a cause elsewhere. Stopping that rank at once could destroy the evidence.
 WAIT_FOR_FIRST_CAUSE = 1.0
 
 
 class GenerationState:
+    """What the coordinator knows of one generation's members."""
+
     def __init__(self, spec: JobSpec, generation: Generation, now: float) -> None:
         self.spec = spec
         self.generation = generation
         self.started = now
         self.training = TrainingMonitor(generation)
-        # The members that are connected, by node id. The sets below hold group ranks.
-        self.seats: dict[str, NodeAssignment] = {}
+        # The members that are connected, by node id.
+        self.assignments: dict[str, NodeAssignment] = {}
+        self.host_group_rank: int | None = None
+
+        # Group ranks: of the members that have yet to connect to a new coordinator, of those whose
+        # workers have all exited 0, of those whose workers have stopped, and of the lost ones.
         self.unheard: set[int] = set()
         self.finished: set[int] = set()
         self.stopped: set[int] = set()
         self.gone: set[int] = set()
-        self.host_seat: int | None = None
         self.departures = 0
+        # A worker has exited 0.
         self.finishing = False
+        # A member is known to have stopped, so the others cannot be training.
+        self.some_stopped = False
+        # When a member was last lost without proof that its workers have ended.
+        self.silent_since: float | None = None
+
         self.halt: Halt | None = None
         self.halted_at = math.inf
         self.settled_at: float | None = None
-        self.silent_since: float | None = None
-        self._excuse: Halt | None = None
+        # The departure of a member that had finished, which may explain the others' failures.
+        self._possible_cause: Halt | None = None
         self._store_is_gone = False
-        self._seen_stopping = False
         self._failures: dict[int, tuple[Failure, ...]] = {}
         self._first_failure_at = math.inf
+
         self._ports: dict[int, str] = {}
         self._all_ports = ""
 
     @classmethod
-    def resume(cls, spec: JobSpec, record: JobState, generation: Generation, now: float) -> Self:
-        """Pick up a generation from an earlier coordinator. Members fill in the rest."""
-        attendance = cls(spec, generation, now)
-        attendance.gone = set(record.gone_seats)
-        attendance.finished = set(record.finished_seats)
-        attendance.finishing = bool(record.finished_seats)
-        attendance.unheard = set(range(generation.nodes)) - attendance.gone
-        attendance.silent_since = now if record.gone_seats else None
-        attendance._seen_stopping = record.some_stopped
+    def resume(cls, spec: JobSpec, record: JobState, now: float) -> Self:
+        """Picks up the generation in an earlier coordinator's record. Members fill in the rest."""
+        assert record.generation is not None
+        state = cls(spec, record.generation, now)
+        state.gone = set(record.gone_seats)
+        state.finished = set(record.finished_seats)
+        state.finishing = bool(record.finished_seats)
+        state.unheard = set(range(record.generation.nodes)) - state.gone
+        state.silent_since = now if record.gone_seats else None
+        state.some_stopped = record.some_stopped
         if record.halt:
-            attendance.order_halt(record.halt, now)
-        return attendance
+            state.order_halt(record.halt, now)
+        return state
 
-    def summary(self) -> dict[str, object]:
-        """This generation's fields of the record."""
-        seats = range(self.generation.nodes)
-        last = None
-        if len(self.finished) == len(seats) - 1:
-            last = next(seat for seat in seats if seat not in self.finished)
+    def record_fields(self) -> dict[str, object]:
+        """Returns the fields of the job's record from which `resume` carries on."""
+        group_ranks = range(self.generation.nodes)
+        last_unfinished = None
+        if len(self.finished) == len(group_ranks) - 1:
+            last_unfinished = next(rank for rank in group_ranks if rank not in self.finished)
+        # Any other member that has finished can tell a new coordinator so itself.
+        may_be_absent = {*self.gone, self.host_group_rank}
         return {
             "halt": self.halt,
             "gone_seats": tuple(sorted(self.gone)),
-            "finished_seats": tuple(sorted(self.finished & {*self.gone, self.host_seat})),
+            "finished_seats": tuple(sorted(self.finished & may_be_absent)),
             "some_stopped": self.some_stopped,
-            "last_unfinished_seat": last,
+            "last_unfinished_seat": last_unfinished,
         }
-
-    def claim(self, node_id: str, seat: NodeAssignment) -> None:
-        if seat.group_rank in self.unheard:
-            self.unheard.remove(seat.group_rank)
-            self.seats[node_id] = seat
-
-    def note_ports(self, promise: ProposalAck | None, workers: int) -> None:
-        if promise and promise.first_port and promise.ticket == self.generation.ticket:
-            self._ports[promise.assignment.group_rank] = ports.entry(promise, workers)
-
-    def ports_for(self, status: Status) -> str:
-        promise = status.ack
-        work = status.worker_group
-        ticket = self.generation.ticket
-        asks = promise and promise.first_port and promise.ticket == ticket
-        if not asks or (work and work.ticket == ticket) or self.unheard or self.halt:
-            return ""
-        self._all_ports = self._all_ports or " ".join(self._ports.values())
-        return self._all_ports
-
-    @property
-    def some_stopped(self) -> bool:
-        return self._seen_stopping
 
     @property
     def succeeded(self) -> bool:
         return len(self.finished) == self.generation.nodes
 
     @property
-    def deserted(self) -> bool:
+    def all_gone(self) -> bool:
         return len(self.gone) == self.generation.nodes
 
+    # Members
+
+    def mark_reconnected(self, node_id: str, assignment: NodeAssignment) -> None:
+        """Takes back a member that has come to a new coordinator in time."""
+        if assignment.group_rank in self.unheard:
+            self.unheard.remove(assignment.group_rank)
+            self.assignments[node_id] = assignment
+
+    def mark_gone(self, group_rank: int, silently: bool, now: float) -> None:
+        self.unheard.discard(group_rank)
+        self.gone.add(group_rank)
+        if silently:
+            self.silent_since = now
+
+    def mark_dead(self, group_rank: int, now: float) -> None:
+        """Notes that a member's launcher is known to be dead, and its workers with it."""
+        self.mark_gone(group_rank, silently=False, now=now)
+        self.some_stopped = True
+
+    def report(self, name: str, group: WorkerGroupStatus, now: float) -> None:
+        """Takes in the state of a member's workers, or a former member's word that they stopped."""
+        group_rank = group.assignment.group_rank
+        if group.stopped:
+            self.stopped.add(group_rank)
+            self.some_stopped = True
+        if group_rank in self.gone:
+            return
+        if group.progress is not ExitProgress.RUNNING:
+            self.finishing = True
+        if group.progress is ExitProgress.ALL_SUCCEEDED:
+            self.finished.add(group_rank)
+        if group.failures:
+            self._failures[group_rank] = group.failures
+            self._first_failure_at = min(self._first_failure_at, now)
+            if any(failure.asks_restart for failure in group.failures):
+                self._grant_restart(now)
+        elif group.stopped and self.halt is None and group_rank not in self.finished:
+            reason = f"{name} stopped its workers while the coordinator was away"
+            self.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
+
+    def on_departure(self, group_rank: int, halt: Halt, now: float) -> bool:
+        """Handles a member that is going or gone. Returns as `order_halt` does."""
+        self.departures += 1
+        if group_rank not in self.finished:
+            return self.order_halt(halt, now)
+        # Its workers may have exited 0 only because they were preempted, which breaks their peers.
+        if self._possible_cause is None:
+            self._possible_cause = replace(halt, urgency=Urgency.BROKEN)
+        if group_rank == 0:
+            # The store went with it, which may break a slower node in any way.
+            self._store_is_gone = True
+        return self._reconsider_blame(now)
+
+    # Ports, for Paddle
+
+    def note_ports(self, ack: ProposalAck | None, workers: int) -> None:
+        if ack and self._asks_for_ports(ack):
+            self._ports[ack.assignment.group_rank] = ports.entry(ack, workers)
+
+    def ports_for(self, status: Status) -> str:
+        """Returns all members' ports, if this one has asked and has yet to start its workers."""
+        if not (status.ack and self._asks_for_ports(status.ack)):
+            return ""
+        group = status.worker_group
+        has_started = group is not None and group.ticket == self.generation.ticket
+        if has_started or self.unheard or self.halt:
+            return ""
+        if not self._all_ports:
+            self._all_ports = " ".join(self._ports.values())
+        return self._all_ports
+
+    def _asks_for_ports(self, ack: ProposalAck) -> bool:
+        return ack.first_port != 0 and ack.ticket == self.generation.ticket
+
+    # Halting
+
     def order_halt(self, halt: Halt, now: float) -> bool:
-        """Returns whether this is now the reason why the workers stop."""
+        """Has the workers stop. Returns whether `halt` is now the reason why they do."""
         if self.halt is None:
+            _log.debug("halting generation %d: %s", self.generation.number, halt.reason)
             self.halted_at = now
             self.halt = halt
             return True
         if halt.blameless and not self.halt.blameless:
-            # The failures that we saw first were its effect.
+            _log.debug("the failures that came first were an effect of this: %s", halt.reason)
             self.halt = replace(halt, urgency=self.halt.urgency)
             return True
         if halt.urgency is Urgency.BROKEN:
@@ -129,116 +200,86 @@ class GenerationState:
             self.halt = replace(self.halt, urgency=halt.urgency)
         return False
 
-    def report(self, name: str, work: WorkerGroupStatus, now: float) -> None:
-        """Take in a member's state, or a former member's word that it has stopped."""
-        seat = work.assignment.group_rank
-        if work.stopped:
-            self.stopped.add(seat)
-            self._seen_stopping = True
-        if seat in self.gone:
-            return
-        self.finishing |= work.progress is not ExitProgress.RUNNING
-        if work.progress is ExitProgress.ALL_SUCCEEDED:
-            self.finished.add(seat)
-        if work.failures:
-            self._failures[seat] = work.failures
-            self._first_failure_at = min(self._first_failure_at, now)
-            if any(failure.asks_restart for failure in work.failures):
-                self._grant_restart(now)
-        elif work.stopped and self.halt is None and seat not in self.finished:
-            reason = f"{name} stopped its workers while the coordinator was away"
-            self.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
-
-    def depart(self, seat: int, reason: str, urgency: Urgency, now: float) -> bool:
-        """A member is going or gone. Returns as `order_halt` does."""
-        if seat not in self.finished:
-            return self.order_halt(Halt(reason, urgency, blameless=True), now)
-        # Its workers may have exited 0 only because they were preempted, which breaks their peers.
-        self._excuse = self._excuse or Halt(reason, Urgency.BROKEN, blameless=True)
-        # The store went with it, which may break a slower node in any way.
-        self._store_is_gone |= seat == 0
-        return self._reconsider_blame(now)
+    def halt_on_failure(self, now: float) -> float:
+        """Stops the workers if one has failed. Returns when to look again."""
+        failures = self.failures()
+        if self.halt is not None or not failures:
+            return math.inf
+        deadline = self._first_failure_at + WAIT_FOR_FIRST_CAUSE
+        cause_may_follow = failures[0].secondary and len(failures) < self.generation.world_size
+        if cause_may_follow and now < deadline:
+            return deadline
+        # It names no rank: a slower node may yet report an earlier failure.
+        self.order_halt(Halt("a worker failed", Urgency.BROKEN, blameless=False), now)
+        self._reconsider_blame(now)
+        return math.inf
 
     def _grant_restart(self, now: float) -> None:
-        """Unless the request is only its answer to another rank's failure."""
-        if (first := self.failures()[0]).asks_restart:
+        """Restarts for free, unless the request is only an answer to another rank's failure."""
+        first = self.failures()[0]
+        if first.asks_restart:
             reason = f"rank {first.rank} on {first.node} asked for a restart"
             self.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
 
     def _reconsider_blame(self, now: float) -> bool:
-        if self._excuse is None or self.halt is None:
+        """Blames a finished member's departure for the failures, if it explains them."""
+        if self._possible_cause is None or self.halt is None:
             return False
         if self._store_is_gone or all(failure.secondary for failure in self.failures()):
-            return self.order_halt(self._excuse, now)
+            return self.order_halt(self._possible_cause, now)
         return False
 
-    def vacate(self, seat: int, silently: bool, now: float) -> None:
-        self.unheard.discard(seat)
-        self.gone.add(seat)
-        if silently:
-            self.silent_since = now
-
-    def bury(self, seat: int, now: float) -> None:
-        """Its launcher is known to be dead, and its workers with it."""
-        self.vacate(seat, silently=False, now=now)
-        self._seen_stopping = True
-
-    def halt_on_failure(self, now: float) -> float:
-        """Stop the workers if one has failed. Returns when to look again."""
-        failures = self.failures()
-        if self.halt is not None or not failures:
-            return math.inf
-        first = failures[0]
-        patience = self._first_failure_at + WAIT_FOR_FIRST_CAUSE
-        if first.secondary and now < patience and len(failures) < self.generation.world_size:
-            return patience
-        # It names no rank: a slower node may yet report an earlier failure.
-        reason = "a worker failed"
-        self.order_halt(Halt(reason, Urgency.BROKEN, blameless=False), now)
-        self._reconsider_blame(now)
-        return math.inf
-
     def over_at(self) -> float:
-        """When the next generation may start.
+        """Returns when the next generation may start.
 
         Blame waits for every member, since a survivor's crash often arrives before its cause.
         And a silent member may still be training, unless a peer that it needs has stopped.
         """
         if self.halt is None or len(self.stopped | self.gone) < self.generation.nodes:
             return math.inf
-        if self.silent_since is None or self._seen_stopping:
+        if self.silent_since is None or self.some_stopped:
             return -math.inf
         # Even if a member's connection closed: what cut the others off may have reset it.
         return self.silent_since + self.spec.unattended_limit + self.spec.heartbeat_timeout
 
     def pause_until(self, now: float) -> Pause | None:
+        """Returns how the time since the halt was spent."""
         if self.halt is None:
             return None
         # If an earlier coordinator has settled it, we know only the time since we took over.
-        settled = self.halted_at if self.settled_at is None else self.settled_at
-        return Pause(settled - self.halted_at, now - settled)
+        settled_at = self.halted_at if self.settled_at is None else self.settled_at
+        return Pause(stopping=settled_at - self.halted_at, forming=now - settled_at)
+
+    # Failures
 
     def failures(self) -> list[Failure]:
-        """The first cause first."""
-        every = [failure for failures in self._failures.values() for failure in failures]
-        return sorted(every, key=Failure.order)
+        """Returns every worker's failure, the likeliest first cause first."""
+        failures = [failure for of_node in self._failures.values() for failure in of_node]
+        return sorted(failures, key=Failure.order)
 
     def sole_culprit(self) -> str:
-        """The id of the one node whose failure is not a broken connection, if just one has such."""
+        """Returns the id of the only node whose failure is not a broken connection, or ""."""
         causes = [
-            seat for seat, found in self._failures.items() if any(not f.secondary for f in found)
+            group_rank
+            for group_rank, failures in self._failures.items()
+            if not all(failure.secondary for failure in failures)
         ]
-        return next((node for node, seat in self.seats.items() if [seat.group_rank] == causes), "")
+        for node_id, assignment in self.assignments.items():
+            if causes == [assignment.group_rank]:
+                return node_id
+        return ""
 
-    def failure_notice(self) -> JobEvent | None:
-        if not (failures := self.failures()):
+    def failure_event(self) -> JobEvent | None:
+        """Returns the event that names the first cause, if a worker has failed."""
+        failures = self.failures()
+        if not failures:
             return None
-        first = failures[0]
-        ranks = sorted(failure.rank for failure in failures[1:])
+        first, *followers = failures
+        ranks = sorted(failure.rank for failure in followers)
         return JobEvent(
-            f"{self.generation.ticket}/failure",
-            JobEventKind.FAILURE,
-            f"rank {first.rank} on {first.node} {describe_exit(first)}",
+            id=f"{self.generation.ticket}/failure",
+            kind=JobEventKind.FAILURE,
+            reason=f"rank {first.rank} on {first.node} {describe_exit(first)}",
             loud=True,
             node=first.node,
             generation=self.generation,
@@ -248,6 +289,7 @@ class GenerationState:
 
 
 def describe_exit(failure: Failure) -> str:
+    """Says how a worker ended, as in `exited with code 1`."""
     if failure.hang:
         return failure.hang
     if failure.out_of_memory:

@@ -1,10 +1,11 @@
-"""Giving up a size on which the job fails before it has trained.
+"""Gives up a size on which the job fails before it has trained.
 
 Every size but the healthy one is on trial until the job has trained on it. Failures there count
-against the size, and not against `--max-restarts` or a node. Seating then avoids what is given up.
-A failure may have any cause, so it takes as many as would end a job on its healthy size.
+against the size, and not against `--max-restarts` or a node. Later generations avoid what is given
+up. A failure may have any cause, so it takes as many as would end a job on its healthy size.
 """
 
+import logging
 import math
 import signal
 from dataclasses import replace
@@ -22,8 +23,10 @@ from elastic.rendezvous.protocol.messages import (
     SizeHistory,
 )
 
+_log = logging.getLogger(__name__)
+
 # An optimizer allocates its state in the first step, so it is the second that runs out of memory.
-STEPS_OF_PROOF = 2
+STEPS_TO_PASS = 2
 # One failure may be bad luck. The most is what the default --max-restarts comes to.
 LEAST_FAILURES_TO_GIVE_UP = 2
 MOST_FAILURES_TO_GIVE_UP = 4
@@ -41,34 +44,36 @@ _STOP_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def is_on_trial(sizes: SizeHistory, generation: Generation) -> bool:
+    """Tells whether the generation has another size than the last on which the job trained."""
     return sizes.healthy_workers not in (0, generation.world_size)
 
 
-def proof_due(record: JobState, attendance: GenerationState) -> float:
-    """When the generation will have trained, or infinity if that would be no news."""
+def passes_at(record: JobState, state: GenerationState) -> float:
+    """Returns when the generation counts as having trained, or infinity if that changes nothing."""
     sizes = record.sizes
-    if not (is_on_trial(sizes, attendance.generation) or sizes.given_up_in_a_row):
+    if not (is_on_trial(sizes, state.generation) or sizes.given_up_in_a_row):
         return math.inf
-    steps = attendance.training.steps
+    steps = state.training.steps
     if steps is None and record.tally is None:
         # A script without `job.steps` shows nothing but that it stays alive.
-        return attendance.started + attendance.spec.healthy_period
-    return -math.inf if (steps or 0) >= STEPS_OF_PROOF else math.inf
+        return state.started + state.spec.healthy_period
+    return -math.inf if (steps or 0) >= STEPS_TO_PASS else math.inf
 
 
-def prove(sizes: SizeHistory, generation: Generation) -> SizeHistory:
-    """Make the generation's size the healthy one, and try again those that had trained before."""
+def mark_healthy(sizes: SizeHistory, generation: Generation) -> SizeHistory:
+    """Makes the generation's size the healthy one, and allows again those that trained before."""
     workers = generation.world_size
+    _log.debug("the job has trained on %d workers", workers)
     given_up = [
         failed
         for failed in sizes.given_up
-        if not any(_covers(failed, size) for size in (workers, *sizes.trained_workers))
+        if not any(failed.covers(size) for size in (workers, *sizes.trained_workers))
     ]
     # A size has to train again to earn a further trial, or the job would swing between two.
     trained = [
         size
         for size in sizes.trained_workers
-        if size != workers and not any(_covers(failed, size) for failed in sizes.given_up)
+        if size != workers and not any(failed.covers(size) for failed in sizes.given_up)
     ]
     return SizeHistory(
         healthy_nodes=generation.nodes,
@@ -78,7 +83,8 @@ def prove(sizes: SizeHistory, generation: Generation) -> SizeHistory:
     )
 
 
-def forgive(sizes: SizeHistory) -> SizeHistory:
+def forget_failures(sizes: SizeHistory) -> SizeHistory:
+    """Returns the history without its trial, and without the sizes that were given up."""
     return SizeHistory(
         healthy_nodes=sizes.healthy_nodes,
         healthy_workers=sizes.healthy_workers,
@@ -87,22 +93,22 @@ def forgive(sizes: SizeHistory) -> SizeHistory:
     )
 
 
-def retry_due(sizes: SizeHistory, attendance: GenerationState) -> float:
-    """When a job with no size left is to try them again: an outage may have made them fail."""
+def retry_at(sizes: SizeHistory, state: GenerationState) -> float:
+    """Returns when a job with no size left tries them again: an outage may have made them fail."""
     failures = sizes.given_up_in_a_row * MOST_FAILURES_TO_GIVE_UP
-    if sizes.given_up and 0 < failures <= attendance.spec.max_restarts:
-        return attendance.halted_at + RETRY_DELAY
+    if sizes.given_up and 0 < failures <= state.spec.max_restarts:
+        return state.halted_at + RETRY_DELAY
     return math.inf
 
 
-def conclude(record: JobState, attendance: GenerationState) -> SizeHistory:
-    """The history once the generation has stopped, before any failure of it is counted."""
+def conclude(record: JobState, state: GenerationState) -> SizeHistory:
+    """Returns the history once the generation has stopped, before any failure of it is counted."""
     sizes = record.sizes
-    generation = attendance.generation
+    generation = state.generation
     workers = generation.world_size
-    if not sizes.healthy_workers or proof_due(record, attendance) <= attendance.halted_at:
-        return prove(sizes, generation)
-    if attendance.halt and attendance.halt.blameless:
+    if not sizes.healthy_workers or passes_at(record, state) <= state.halted_at:
+        return mark_healthy(sizes, generation)
+    if state.halt and state.halt.blameless:
         sizes = replace(sizes, last_workers=workers)
     trial_workers = workers if is_on_trial(sizes, generation) else 0
     if trial_workers == sizes.trial_workers:
@@ -110,41 +116,45 @@ def conclude(record: JobState, attendance: GenerationState) -> SizeHistory:
     return replace(sizes, trial_workers=trial_workers, trial_failures=0, trial_restarts=0)
 
 
-def counts_against_size(record: JobState, attendance: GenerationState) -> bool:
-    """Whether the generation's failure does. If not, it is an ordinary one."""
+def counts_against_size(record: JobState, state: GenerationState) -> bool:
+    """Tells whether the generation's failure counts against its size, or is an ordinary one."""
     sizes = record.sizes
-    failures = attendance.failures()
+    failures = state.failures()
     if not sizes.trial_workers:
         return False
     if any(failure.state_lost for failure in failures):
         # After a loss it is gone. After a join it may only be out of the newcomer's reach.
         return sizes.trial_workers > sizes.healthy_workers
     # A kill says nothing about the size, but may be for want of memory and must not end the job.
-    can_restart = record.restarts_spent < attendance.spec.max_restarts
+    can_restart = record.restarts_spent < state.spec.max_restarts
     return not (_was_killed(failures[0]) and can_restart)
 
 
-def count_failure(record: JobState, attendance: GenerationState) -> tuple[JobState, list[JobEvent]]:
-    """Try the size once more, or give it up."""
+def count_failure(record: JobState, state: GenerationState) -> tuple[JobState, list[JobEvent]]:
+    """Counts a failure against the size on trial, which is tried once more or given up."""
     sizes = record.sizes
-    generation = attendance.generation
-    failure = attendance.failures()[0]
+    generation = state.generation
+    failure = state.failures()[0]
     failures = sizes.trial_failures + sizes.trial_restarts + 1
-    limit = max(attendance.spec.max_restarts + 1, LEAST_FAILURES_TO_GIVE_UP)
+    limit = max(state.spec.max_restarts + 1, LEAST_FAILURES_TO_GIVE_UP)
     if not failure.lasting and failures < min(limit, MOST_FAILURES_TO_GIVE_UP):
         return replace(record, sizes=replace(sizes, trial_failures=sizes.trial_failures + 1)), []
 
     workers = generation.world_size
     size = _describe_size(generation.nodes, workers)
     reason = f"the script fails on {size} ({_summarize(failure)})"
+    _log.debug("giving up a size: %s", reason)
     in_a_row = sizes.given_up_in_a_row + 1
-    failed = FailedSize(workers, workers, _suspects(attendance), reason)
+    failed = FailedSize(
+        min_workers=workers, max_workers=workers, suspects=_suspects(state), reason=reason
+    )
     if sizes.given_up and in_a_row >= SIZES_TRIED_SINGLY:
         # Other nodes get no further try, unless it has been the same ones each time.
         suspects = failed.suspects if failed.suspects == sizes.given_up[-1].suspects else ()
-        failed = FailedSize(_likely_size_below(sizes, workers) + 1, workers, suspects, reason)
+        min_workers = _likely_size_below(sizes, workers) + 1
+        failed = replace(failed, min_workers=min_workers, suspects=suspects)
     after = replace(
-        forgive(sizes),
+        forget_failures(sizes),
         given_up=(*sizes.given_up, failed)[-MOST_GIVEN_UP:],
         given_up_in_a_row=in_a_row,
     )
@@ -160,36 +170,33 @@ def count_failure(record: JobState, attendance: GenerationState) -> tuple[JobSta
         f"the job gives up running on {size}, where it failed before it had trained. It goes on "
         f"with other nodes or waits for them, and spends no restart. The error was:\n{error}"
     )
-    notice = JobEvent(
+    event = JobEvent(
         id=f"{generation.ticket}/size-given-up",
         kind=JobEventKind.SIZE_GIVEN_UP,
         reason=text,
         loud=True,
         generation=generation,
     )
-    return record, [notice]
-
-
-def _covers(failed: FailedSize, workers: int) -> bool:
-    return failed.min_workers <= workers <= failed.max_workers
+    return record, [event]
 
 
 def _was_killed(failure: Failure) -> bool:
     return -failure.exit_code in _STOP_SIGNALS and not (failure.out_of_memory or failure.hang)
 
 
-def _suspects(attendance: GenerationState) -> tuple[str, ...]:
-    """The nodes that may be broken, if the fault is not the size's."""
-    newcomers = tuple(node_id for node_id, seat in attendance.seats.items() if seat.newcomer)
-    culprit = attendance.sole_culprit()
+def _suspects(state: GenerationState) -> tuple[str, ...]:
+    """Returns the nodes that may be broken, if the fault is not the size's."""
+    newcomers = tuple(node_id for node_id, ranks in state.assignments.items() if ranks.newcomer)
+    culprit = state.sole_culprit()
     # All ranks raise a lasting error together, so it is chance which of them is heard.
-    if culprit in newcomers or (culprit and not attendance.failures()[0].lasting):
+    if culprit in newcomers or (culprit and not state.failures()[0].lasting):
         return (culprit,)
     return newcomers if len(newcomers) <= MOST_SUSPECTS else ()
 
 
 def _likely_size_below(sizes: SizeHistory, workers: int) -> int:
-    """A batch that one world size divides is divided by its divisors too. Else try half."""
+    """Guesses the next smaller size that works: a divisor of one that did, or else half."""
+    # A batch that one world size divides is divided by its divisors too.
     good = [size for size in (sizes.healthy_workers, sizes.last_workers) if size]
     half = workers // 2
     smaller = range(workers - 1, half, -1)

@@ -1,23 +1,22 @@
 """The state machine that decides one job's membership. It has no socket, thread or clock.
 
-Its host feeds it events, calls `advance` after them and at the time that it returns, stores
-`record` if it has storage, and then delivers what `take_outbox` gives. A generation is proposed,
-promised by every member, started, halted and settled, and then the next is proposed.
+Its host feeds it events, calls `advance` after them and at the time that `advance` returns, saves
+`record` if it has storage, and then delivers what `take_outbox` gives.
+
+A generation is proposed, acknowledged by every member, started, halted and settled (it has stopped
+everywhere, and its failure is attributed). Then the next is proposed.
 """
 
+import logging
 import math
 from dataclasses import dataclass, replace
 
 from elastic.formatting import count, listed, seconds
-from elastic.rendezvous.coordinator import assignment, attribution, membership, size_trial
-from elastic.rendezvous.coordinator.assignment import (
-    Candidate,
-    Deferral,
-    RankAssignment,
-    seat_nodes,
-)
+from elastic.rendezvous.coordinator import attribution, membership, scheduling, size_trial
+from elastic.rendezvous.coordinator.assignment import RankAssignment, assign_ranks
 from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.coordinator.membership import Node, NodeTable
+from elastic.rendezvous.coordinator.scheduling import Candidate, Deferral
 from elastic.rendezvous.protocol.messages import (
     STOP_ORDER,
     Directive,
@@ -46,478 +45,565 @@ from elastic.rendezvous.protocol.messages import (
     WorkerGroupStatus,
 )
 
-# A thousand arrivals must not each send a new count to every node.
+_log = logging.getLogger(__name__)
+
+# A thousand arrivals must not each send a new count to every node. So the reason for a wait is
+# updated once in this many seconds, and in a larger job that much less often.
 WAIT_UPDATE_INTERVAL = 0.5
+_NODES_PER_WAIT_UPDATE = 32
 LOUD_LOSSES_PER_GENERATION = 8
 
 
 @dataclass(frozen=True)
-class _Proposed:
+class _ProposedGeneration:
     number: int
     ticket: str
-    seating: RankAssignment
-    seats: dict[str, NodeAssignment]
+    ranks: RankAssignment
+    # By node id.
+    assignments: dict[str, NodeAssignment]
+    # The ids of the nodes that have yet to acknowledge it.
     awaited: set[str]
 
 
 class Coordinator:
-    def __init__(self, spec: JobSpec, identity: str, host_id: str, sole_host: bool = True) -> None:
-        """`identity` is unique to this coordinator, and names the run if it is the job's first.
+    """Decides which nodes run one job's workers, and when those start and stop.
 
-        `host_id` is the node whose launcher hosts it, if one does. `sole_host` says that a
-        launcher hosts for life, so that any earlier one is dead.
-        """
+    `identity` is unique to this coordinator, and names the run if it is the job's first.
+    `host_id` is the node whose launcher hosts it, if one does. `sole_host` says that a launcher
+    hosts for life, so that any earlier one is dead.
+    """
+
+    def __init__(self, spec: JobSpec, identity: str, host_id: str, sole_host: bool = True) -> None:
         self.launched_spec = spec
         self.record = JobState(run=identity)
-        self.roster = NodeTable(identity)
-        self.attendance: GenerationState | None = None
+        self.table = NodeTable(identity)
+        # The latest generation, even if it has ended, and its members in rank order.
+        self.current: GenerationState | None = None
         self.members: tuple[Member, ...] = ()
+        # What the nodes that run no workers are told.
         self.wait: Wait | None = None
         # Whether the job has a past under this spec: it has started, or a survivor is here.
         self.established = False
+
         self._identity = identity
         self._host_id = host_id
         self._sole_host = sole_host
-        self._proposed: _Proposed | None = None
-        self._highest_number = 0
-        # The generation and version of the newest record that we have carried on from.
-        self._inherited = (0, 0)
-        # The generation that storage had, if it had the job.
-        self._restored: int | None = None
-        # Fields of the record that an operator has set here, which no inherited record knows of.
-        self._orders: dict[str, object] = {}
-        self._started = False
-        self._form_after = -math.inf
-        self._last_call = True
         # If so, settling and forming are left to the next host, which would only have to redo them.
         self._host_is_leaving = False
-        self._wait_changed = -math.inf
-        self._broadcast: object = None
+
+        # The generation number and version of the newest record that we have carried on from.
+        self._inherited = (0, 0)
+        # The generation number that storage had, if it had the job.
+        self._restored_number: int | None = None
+        # Fields of the record that an operator has set here, which no inherited record knows of.
+        self._admin_changes: dict[str, object] = {}
+
+        self._proposed: _ProposedGeneration | None = None
+        self._highest_number = 0
+        self._has_started_one = False
+        self._form_after = -math.inf
+        self._wants_last_call = True
+
+        self._wait_changed_at = -math.inf
+        # What all nodes' directives had in common when they were last sent.
+        self._last_broadcast: object = None
         self._owed_a_directive: list[str] = []
         self._holders_changed = False
 
     @property
     def spec(self) -> JobSpec:
         """The settings in force. If a resize has led to a size that fails, the job may go back."""
-        spec = self._ordered_spec
+        spec = self._resized_spec
         sizes = self.sizes
         if self.record.resized and sizes.given_up and sizes.healthy_nodes not in spec.size.counts:
-            return replace(spec, **vars(Size.of([*spec.size.counts, sizes.healthy_nodes])))
+            return spec.with_size(Size.of([*spec.size.counts, sizes.healthy_nodes]))
         return spec
 
     @property
-    def _ordered_spec(self) -> JobSpec:
+    def _resized_spec(self) -> JobSpec:
         size = self.record.resized
-        return replace(self.launched_spec, **vars(size)) if size else self.launched_spec
+        return self.launched_spec.with_size(size) if size else self.launched_spec
 
     @property
     def sizes(self) -> SizeHistory:
-        """A job that is launched anew may have another script, so it tries every size again."""
+        """The sizes tried so far. A job launched anew may have another script, so it has none."""
         return self.record.sizes if self.established else SizeHistory()
 
     @property
-    def seats(self) -> dict[str, NodeAssignment]:
-        return self.attendance.seats if self.attendance else {}
+    def assignments(self) -> dict[str, NodeAssignment]:
+        """The connected members of the latest generation, by node id."""
+        return self.current.assignments if self.current else {}
 
     @property
     def running(self) -> GenerationState | None:
-        return None if self.record.settled else self.attendance
+        """The latest generation, unless it is known to have stopped everywhere."""
+        return None if self.record.settled else self.current
 
     @property
     def abandoned(self) -> bool:
-        """No node is left, and none that went silent can still be running."""
-        return not self.roster.nodes and self.running is None
+        """Whether no node is left, and none that went silent can still be running."""
+        return not self.table.nodes and self.running is None
 
     @property
-    def tally(self) -> GoodputTotals | None:
-        if self.attendance is None or self.record.outcome is not None:
+    def totals(self) -> GoodputTotals | None:
+        """The job's training so far, with that of the latest generation."""
+        if self.current is None or self.record.outcome is not None:
             return self.record.tally
-        return self.attendance.training.tally(self.record.tally)
+        return self.current.training.add_to(self.record.tally)
+
+    def quarantined(self) -> dict[str, QuarantineEntry]:
+        """Returns the nodes that are set aside, by id."""
+        return {entry.node_id: entry for entry in self.record.suspects.set_aside}
 
     def take_outbox(self) -> list[tuple[str, ToNode]]:
-        outbox = self.roster.outbox
-        self.roster.outbox = []
+        """Returns the messages to deliver, each with its node's id, and forgets them."""
+        outbox = self.table.outbox
+        self.table.outbox = []
         return outbox
-
-    def set_aside(self) -> dict[str, QuarantineEntry]:
-        return {entry.node_id: entry for entry in self.record.suspects.set_aside}
 
     # Events
 
     def restore(self, record: JobState, last_host_is_dead: bool, now: float) -> None:
-        """Carry on from storage, before any node's hello."""
+        """Carries on from storage. Call it before any node's hello."""
         self._inherit(record, last_host_is_dead, now)
-        self._restored = self._highest_number
+        self._restored_number = self._highest_number
 
     def hello(self, hello: Hello, now: float) -> str | None:
-        """Admit a node, or return why not."""
-        nodes = self.roster.nodes
-        record = hello.record
+        """Admits a node, or returns why not."""
+        nodes = self.table.nodes
         present = (node.info for node in nodes.values())
-        if refusal := membership.conflict(hello, [self.launched_spec, self._ordered_spec], present):
-            return refusal
-        if (node := nodes.get(hello.node.id)) is None:
+        specs = [self.launched_spec, self._resized_spec]
+        if rejection := membership.find_conflict(hello, specs, present):
+            return rejection
+
+        record = hello.record
+        is_from_predecessor = record is not None and record.coordinator != self._identity
+        node = nodes.get(hello.node.id)
+        if node is None:
             if len(nodes) >= membership.MAX_NODES:
                 return f"job {hello.job} has {membership.MAX_NODES} nodes, which is the limit."
-            carrying_on = record is not None and record.coordinator != self._identity
-            node = self.roster.add(hello.node, self._started or not carrying_on, now)
-        node.directive = None
+            # A node that only follows the job to a new coordinator has not joined anew.
+            announce = self._has_started_one or not is_from_predecessor
+            node = self.table.add(hello.node, announce, now)
+            _log.debug("admitted %s", hello.node.name)
+        node.last_directive = None
         self._owed_a_directive.append(hello.node.id)
         if record is not None:
-            self.established |= record.generation is not None
-            if record.coordinator != self._identity:
+            if record.generation is not None:
+                self.established = True
+            if is_from_predecessor:
                 self._inherit(record, self._sole_host, now)
         self.update(hello.node.id, hello.status, now)
         return None
 
     def update(self, node_id: str, status: Status, now: float) -> None:
-        node = self.roster.nodes[node_id]
-        started_leaving = status.leaving and not node.status.leaving
-        is_new_holder = status.holder != node.status.holder
+        """Takes in a node's new status."""
+        node = self.table.nodes[node_id]
+        before = node.status
         node.status = status
         node.last_seen = now
-        if promise := status.ack:
-            if self._proposed and promise.ticket == self._proposed.ticket:
+        if ack := status.ack:
+            if self._proposed and ack.ticket == self._proposed.ticket:
                 self._proposed.awaited.discard(node_id)
-            elif not promise.ticket.startswith(f"{self._identity}/"):
+            elif not ack.ticket.startswith(f"{self._identity}/"):
                 # An earlier coordinator may have started that generation somewhere.
-                self._highest_number = max(self._highest_number, promise.number)
+                self._highest_number = max(self._highest_number, ack.number)
         if status.has_snapshot and not self.record.has_snapshot:
             self._amend(has_snapshot=True)
         if node_id == self._host_id:
             self._host_is_leaving = bool(status.leaving)
-        work = self._claim_seat(node)
-        self._holders_changed |= is_new_holder and node_id not in self.seats
-        if started_leaving:
+
+        group = self._reclaim_assignment(node)
+        if status.holder != before.holder and node_id not in self.assignments:
+            self._holders_changed = True
+        if status.leaving and not before.leaving:
             why = status.leaving[: membership.MAX_NAME_LENGTH]
-            self._announce_leave(node, f"is leaving ({why})", Urgency.PLANNED, now)
-        if work and self.attendance:
-            self.attendance.report(node.info.name, work, now)
+            self._on_leave(node, how=f"is leaving ({why})", urgency=Urgency.PLANNED, now=now)
+        if group and self.current:
+            self.current.report(node.info.name, group, now)
 
     def heartbeat(self, node_id: str, now: float) -> None:
-        self.roster.nodes[node_id].last_seen = now
+        self.table.nodes[node_id].last_seen = now
 
-    def observe(self, node_id: str, vitals: ProgressReport, now: float) -> bool:
-        """Returns whether to `advance`: only for a hang, a slow node or a new size's steps."""
-        attendance = self.attendance
-        if attendance is None or not attendance.training.take(node_id, vitals):
+    def observe(self, node_id: str, report: ProgressReport, now: float) -> bool:
+        """Takes in a node's progress.
+
+        Returns whether to `advance`: only for a hang, a slow node or a new size's first steps.
+        """
+        current = self.current
+        if current is None:
             return False
-        if attendance.halt or node_id not in attendance.seats:
+        is_about_current = current.training.record(node_id, report)
+        if not is_about_current or current.halt or node_id not in current.assignments:
             return False
-        notices = attendance.training.compare(attendance.seats, self.roster.nodes, now)
-        for notice in notices:
-            self.roster.notify(notice)
-        if accused := attendance.training.search(attendance.seats, now):
-            self._owed_a_directive.append(accused)
-        has_passed_trial = size_trial.proof_due(self.record, attendance) <= now
-        return bool(notices or accused or has_passed_trial)
+        events = current.training.find_stragglers(current.assignments, self.table.nodes, now)
+        for event in events:
+            self.table.publish(event)
+        hung_node = current.training.find_hang(current.assignments, now)
+        if hung_node:
+            self._owed_a_directive.append(hung_node)
+        has_passed_trial = size_trial.passes_at(self.record, current) <= now
+        return bool(events or hung_node or has_passed_trial)
 
     def disconnect(self, node_id: str, now: float) -> None:
-        self._remove(self.roster.nodes[node_id], "connection closed", silently=False, now=now)
+        """Removes a node whose stream has closed."""
+        self._remove(self.table.nodes[node_id], "connection closed", silently=False, now=now)
 
     def drain(self, node_id: str) -> None:
-        self.roster.nodes[node_id].drain = True
+        """Tells a node to stop its workers and leave."""
+        self.table.nodes[node_id].drain = True
         self._owed_a_directive.append(node_id)
 
     def resize(self, size: Size) -> None:
-        """Also has the job try again the sizes that it has given up."""
-        self._orders["resized"] = size
-        self._amend(**self._orders, sizes=size_trial.forgive(self.record.sizes))
+        """Changes `--nnodes`, and has the job try again the sizes that it has given up."""
+        self._admin_changes["resized"] = size
+        self._amend(**self._admin_changes, sizes=size_trial.forget_failures(self.record.sizes))
         self._proposed = None
 
     def stop(self) -> None:
-        self._orders["stop_ordered"] = True
-        self._amend(**self._orders)
+        """Ends the job once its workers have stopped."""
+        self._admin_changes["stop_ordered"] = True
+        self._amend(**self._admin_changes)
 
     def advance(self, now: float) -> float:
-        """Make every decision that is due. Returns when the next may be."""
+        """Makes every decision that is due. Returns when the next may be."""
         if self.record.outcome is not None:
             return math.inf
         next_expiry = self._evict_silent(now)
-        self._release_set_aside()
-        hold = self._supervise(self.running, now) if self.running else Deferral()
+        self._release_from_quarantine()
+        deferral = Deferral()
+        if self.running:
+            deferral = self._supervise(self.running, now)
         if self.record.outcome is None and self.running is None:
-            hold = self._form(now)
-        next_update = self._set_wait(hold.wait, now)
+            deferral = self._form_next(now)
+        next_wait_update = self._set_wait(deferral.wait, now)
+        self._refresh_record()
         self._send_directives()
-        return min(next_expiry, hold.until, next_update)
+        return min(next_expiry, deferral.until, next_wait_update)
 
-    # Going
+    # Nodes that go
 
-    def _announce_leave(self, node: Node, how: str, urgency: Urgency, now: float) -> None:
-        seat = self.seats.get(node.info.id)
-        self._announce_loss(node.info.name, seat.group_rank if seat else None, how, urgency, now)
-        if self._proposed and node.info.id in self._proposed.seats:
+    def _on_leave(self, node: Node, *, how: str, urgency: Urgency, now: float) -> None:
+        assignment = self.assignments.get(node.info.id)
+        group_rank = assignment.group_rank if assignment else None
+        self._announce_leave(node.info.name, group_rank, how=how, urgency=urgency, now=now)
+        if self._proposed and node.info.id in self._proposed.assignments:
             self._proposed = None
 
-    def _announce_loss(
-        self, name: str, seat: int | None, how: str, urgency: Urgency, now: float
+    def _announce_leave(
+        self, name: str, group_rank: int | None, *, how: str, urgency: Urgency, now: float
     ) -> None:
+        """Publishes the event, and halts the running generation if the node is a member of it."""
         reason = f"{name} {how}"
-        notice = JobEvent(self.roster.unique(), JobEventKind.LEAVE, reason, node=name)
-        if seat is not None and (attendance := self.running):
-            # The halt's own reason is logged already.
-            halts = attendance.depart(seat, reason, urgency, now)
-            attendance.departures += 1
-            notice = replace(
-                notice,
+        _log.debug("%s", reason)
+        event = JobEvent(self.table.new_id(), JobEventKind.LEAVE, reason, node=name)
+        running = self.running
+        if running and group_rank is not None:
+            halt = Halt(reason, urgency, blameless=True)
+            is_cause_of_halt = running.on_departure(group_rank, halt, now)
+            event = replace(
+                event,
                 # Two coordinators can see the same loss, and the event log wants it once.
-                id=f"{attendance.generation.ticket}/leave/{seat}",
-                loud=not halts and attendance.departures <= LOUD_LOSSES_PER_GENERATION,
+                id=f"{running.generation.ticket}/leave/{group_rank}",
+                # The halt's own reason is on the console already.
+                loud=not is_cause_of_halt and running.departures <= LOUD_LOSSES_PER_GENERATION,
             )
-        self.roster.notify(notice)
+        self.table.publish(event)
 
-    def _remove(self, node: Node, why: str, silently: bool, now: float) -> None:
+    def _remove(self, node: Node, why: str, *, silently: bool, now: float) -> None:
         node_id = node.info.id
-        self.roster.remove(node_id)
-        self._host_is_leaving |= node_id == self._host_id and not silently
+        self.table.remove(node_id)
+        if node_id == self._host_id and not silently:
+            self._host_is_leaving = True
         if not node.status.leaving:
-            self._announce_leave(node, f"was lost ({why})", Urgency.BROKEN, now)
-        if self.attendance and (seat := self.attendance.seats.pop(node_id, None)):
-            self.attendance.vacate(seat.group_rank, silently, now)
+            self._on_leave(node, how=f"was lost ({why})", urgency=Urgency.BROKEN, now=now)
+        if self.current and node_id in self.current.assignments:
+            assignment = self.current.assignments.pop(node_id)
+            self.current.mark_gone(assignment.group_rank, silently, now)
 
     def _evict_silent(self, now: float) -> float:
+        """Removes the nodes whose heartbeats have stopped. Returns when to look again."""
         timeout = self.launched_spec.heartbeat_timeout
-        silent, next_expiry = self.roster.silent(timeout, now)
+        silent, next_expiry = self.table.find_silent(timeout, now)
         for node in silent:
             self._remove(node, f"no heartbeat for {seconds(timeout)}", silently=True, now=now)
-            self.roster.outbox.append((node.info.id, Reconnect()))
+            self.table.outbox.append((node.info.id, Reconnect()))
         return next_expiry
 
-    def _release_set_aside(self) -> None:
-        def stays(entry: QuarantineEntry) -> bool:
-            node = self.roster.nodes.get(entry.node_id)
-            seated = self.running is not None and entry.node_id in self.seats
-            return not (seated or (node and node.status.cleared == entry.ticket))
-
-        if (suspects := self.record.suspects).set_aside:
-            self._amend(
-                suspects=replace(suspects, set_aside=tuple(filter(stays, suspects.set_aside)))
-            )
+    def _release_from_quarantine(self) -> None:
+        """Releases the nodes that have passed their health check, or that the job has needed."""
+        quarantine = self.record.suspects
+        if not quarantine.set_aside:
+            return
+        staying = []
+        for entry in quarantine.set_aside:
+            node = self.table.nodes.get(entry.node_id)
+            is_member = self.running is not None and entry.node_id in self.assignments
+            is_cleared = node is not None and node.status.cleared == entry.ticket
+            if is_member or is_cleared:
+                _log.debug("node %s is no longer set aside", entry.node_id)
+            else:
+                staying.append(entry)
+        self._amend(suspects=replace(quarantine, set_aside=tuple(staying)))
 
     # Carrying on from an earlier coordinator
 
     def _inherit(self, record: JobState, last_host_is_dead: bool, now: float) -> None:
+        """Adopts an earlier coordinator's record, if it is the newest that we have seen."""
         generation = record.generation
-        age = (generation.number if generation else 0, record.version)
-        self._highest_number = max(self._highest_number, age[0])
-        if self._started or age <= self._inherited or record.outcome:
+        number = generation.number if generation else 0
+        age = (number, record.version)
+        self._highest_number = max(self._highest_number, number)
+        if self._has_started_one or age <= self._inherited or record.outcome:
             return
-        if self._restored is not None:
+        if self._restored_number is not None:
             # Nodes hear only what was saved, so they know better only if storage has gone back.
-            if record.run != self.record.run or age[0] <= self._restored:
+            if record.run != self.record.run or number <= self._restored_number:
                 return
             record = replace(record, version=max(record.version, self.record.version + 1))
             self.members = ()
+        _log.debug("carrying on from generation %d, version %d", number, record.version)
         self._inherited = age
         self.record = record
         self._proposed = None
-        if self._orders:
-            self._amend(**self._orders)
+        if self._admin_changes:
+            self._amend(**self._admin_changes)
         if generation is None:
             return
-        self.attendance = attendance = GenerationState.resume(self.spec, record, generation, now)
+
+        current = GenerationState.resume(self.spec, record, now)
+        self.current = current
         if record.settled:
             # Survivors, and nodes that know of a later generation, need a moment to reconnect.
             self._form_after = now + self.spec.heartbeat_interval
         if last_host_is_dead and record.host_id != self._host_id:
             if record.host_name:
                 how = "was lost (connection closed)"
-                self._announce_loss(record.host_name, record.host_seat, how, Urgency.BROKEN, now)
+                self._announce_leave(
+                    record.host_name, record.host_seat, how=how, urgency=Urgency.BROKEN, now=now
+                )
             if record.host_seat is not None:
-                attendance.bury(record.host_seat, now)
-        for node in self.roster.nodes.values():
-            if work := self._claim_seat(node):
-                attendance.report(node.info.name, work, now)
+                current.mark_dead(record.host_seat, now)
+        for node in self.table.nodes.values():
+            if group := self._reclaim_assignment(node):
+                current.report(node.info.name, group, now)
 
-    def _claim_seat(self, node: Node) -> WorkerGroupStatus | None:
-        """Returns what the node is doing in the current generation, if it has a part in it."""
-        attendance = self.attendance
-        work = node.status.worker_group
-        promise = node.status.ack
-        if attendance is None:
+    def _reclaim_assignment(self, node: Node) -> WorkerGroupStatus | None:
+        """Gives a member of the latest generation its ranks back, and returns its workers' state.
+
+        Returns None for a node that has no part in that generation.
+        """
+        current = self.current
+        if current is None:
             return None
-        if work is None or work.ticket != attendance.generation.ticket:
-            if promise is None or promise.ticket != attendance.generation.ticket:
+        ticket = current.generation.ticket
+        group = node.status.worker_group
+        ack = node.status.ack
+        if group is None or group.ticket != ticket:
+            if ack is None or ack.ticket != ticket:
                 return None
-            # It has not heard that the generation started, and if it has lost its seat never will.
-            work = WorkerGroupStatus(
-                promise.ticket,
-                promise.assignment,
-                stopped=promise.assignment.group_rank in attendance.gone,
-            )
-        attendance.claim(node.info.id, work.assignment)
-        attendance.note_ports(promise, node.info.workers)
-        return work
+            # It has not heard that the generation started, and if it counts as gone it never will.
+            is_gone = ack.assignment.group_rank in current.gone
+            group = WorkerGroupStatus(ticket, ack.assignment, stopped=is_gone)
+        current.mark_reconnected(node.info.id, group.assignment)
+        current.note_ports(ack, node.info.workers)
+        return group
 
     # The running generation
 
-    def _supervise(self, attendance: GenerationState, now: float) -> Deferral:
-        wake = min(attendance.halt_on_failure(now), self._give_up_on_unheard(attendance, now))
-        if attendance.succeeded:
-            self._amend(outcome=Outcome.FINISHED, tally=self.tally)
+    def _supervise(self, running: GenerationState, now: float) -> Deferral:
+        """Halts the generation if it has to stop, and settles it once it has."""
+        wake_at = running.halt_on_failure(now)
+        wake_at = min(wake_at, self._give_up_on_unheard(running, now))
+        if running.succeeded:
+            _log.debug("all workers have exited 0")
+            self._amend(outcome=Outcome.FINISHED, tally=self.totals)
             return Deferral()
-        spec = self.spec
-        if self.record.stop_ordered:
-            attendance.order_halt(STOP_ORDER, now)
-        elif attendance.halt is None and not attendance.finishing:  # noqa: SIM102
-            if attendance.generation.nodes not in spec.size.counts:
-                reason = f"an operator resized the job to {spec.size}"
-                attendance.order_halt(Halt(reason, Urgency.PLANNED, blameless=True), now)
-        if attendance.halt is None:
-            wake = min(wake, self._record_proof(attendance, now))
-            hold = self._consider_growth(attendance, now)
-            return replace(hold, until=min(hold.until, wake))
+        self._halt_for_operator(running, now)
+        if running.halt is None:
+            wake_at = min(wake_at, self._note_passed_trial(running, now))
+            deferral = self._consider_growth(running, now)
+            return replace(deferral, until=min(deferral.until, wake_at))
 
-        over_at = attendance.over_at()
+        over_at = running.over_at()
         if self._host_is_leaving or over_at == math.inf:
-            return Deferral(until=wake)
+            return Deferral(until=wake_at)
         if now < over_at and not self.record.stop_ordered:
-            number = attendance.generation.number
             why = (
-                f"waiting for up to {seconds(spec.unattended_limit)}, until the silent nodes of "
-                f"generation {number} cannot be training; another --rdzv-id would start at once"
+                f"waiting for up to {seconds(self.spec.unattended_limit)}, until the silent nodes "
+                f"of generation {running.generation.number} cannot be training; "
+                "another --rdzv-id would start at once"
             )
-            return Deferral(Wait(why), min(over_at, wake))
-        attendance.settled_at = now
-        settled, notices = attribution.settle(self.record, attendance, self._can_do_without)
-        self._amend(**vars(replace(settled, tally=self.tally) if settled.outcome else settled))
-        for notice in notices:
-            self.roster.notify(notice)
-        self._last_call = False
+            return Deferral(Wait(why), min(over_at, wake_at))
+        self._settle(running, now)
         return Deferral()
 
-    def _record_proof(self, attendance: GenerationState, now: float) -> float:
-        """Note at once that a size has trained: a new coordinator could not tell."""
-        due = size_trial.proof_due(self.record, attendance)
+    def _halt_for_operator(self, running: GenerationState, now: float) -> None:
+        if self.record.stop_ordered:
+            running.order_halt(STOP_ORDER, now)
+            return
+        if running.halt is not None or running.finishing:
+            return
+        size = self.spec.size
+        if running.generation.nodes not in size.counts:
+            reason = f"an operator resized the job to {size}"
+            running.order_halt(Halt(reason, Urgency.PLANNED, blameless=True), now)
+
+    def _settle(self, running: GenerationState, now: float) -> None:
+        _log.debug("generation %d has stopped everywhere", running.generation.number)
+        running.settled_at = now
+        record, events = attribution.attribute_failure(self.record, running, self._can_do_without)
+        if record.outcome:
+            record = replace(record, tally=self.totals)
+        self._amend(**vars(record))
+        for event in events:
+            self.table.publish(event)
+        self._wants_last_call = False
+
+    def _note_passed_trial(self, running: GenerationState, now: float) -> float:
+        """Records at once that a size has trained, which a new coordinator could not tell.
+
+        Returns when to look again.
+        """
+        due = size_trial.passes_at(self.record, running)
         if now < due:
             return due
-        self._amend(sizes=size_trial.prove(self.record.sizes, attendance.generation))
+        self._amend(sizes=size_trial.mark_healthy(self.record.sizes, running.generation))
         return math.inf
 
-    def _give_up_on_unheard(self, attendance: GenerationState, now: float) -> float:
-        deadline = attendance.started + self.launched_spec.heartbeat_timeout
+    def _give_up_on_unheard(self, running: GenerationState, now: float) -> float:
+        """Drops the members that have not come to a new coordinator. Returns when to look again."""
+        deadline = running.started + self.launched_spec.heartbeat_timeout
         if now < deadline:
-            return deadline if attendance.unheard else math.inf
-        for seat in sorted(attendance.unheard):
-            known = seat < len(self.members)
-            name = self.members[seat].name if known else f"the node of group rank {seat}"
-            self._announce_loss(name, seat, "was lost (it did not reconnect)", Urgency.BROKEN, now)
-            attendance.vacate(seat, silently=True, now=now)
+            return deadline if running.unheard else math.inf
+        for group_rank in sorted(running.unheard):
+            if group_rank < len(self.members):
+                name = self.members[group_rank].name
+            else:
+                name = f"the node of group rank {group_rank}"
+            how = "was lost (it did not reconnect)"
+            self._announce_leave(name, group_rank, how=how, urgency=Urgency.BROKEN, now=now)
+            running.mark_gone(group_rank, silently=True, now=now)
         return math.inf
 
-    def _consider_growth(self, attendance: GenerationState, now: float) -> Deferral:
-        seats = attendance.seats
-        if len(self.roster.nodes) == len(seats) or attendance.unheard or attendance.failures():
+    def _consider_growth(self, running: GenerationState, now: float) -> Deferral:
+        """Halts the generation if the spares make a larger one possible."""
+        has_spares = len(self.table.nodes) != len(running.assignments)
+        if not has_spares or running.unheard or running.failures():
             return Deferral()
-        if attendance.finishing:
-            return assignment.spare("the job is finishing")
-        candidates = self._candidates(now, with_set_aside=False)
-        larger = assignment.growth(
+        if running.finishing:
+            return scheduling.wait_as_spare("the job is finishing")
+        larger = scheduling.plan_growth(
             self.spec,
-            candidates,
-            self._last_seats(),
+            self._candidates(now, with_quarantined=False),
+            self._previous_assignments(),
             sizes=self.sizes,
-            running_since=attendance.started,
+            running_since=running.started,
             now=now,
         )
         if isinstance(larger, Deferral):
             return larger
-        names = [node.name for node in larger.nodes if node.id not in seats]
-        attendance.order_halt(Halt(f"{listed(names)} joined", Urgency.PLANNED, blameless=True), now)
+        names = [node.name for node in larger.nodes if node.id not in running.assignments]
+        running.order_halt(Halt(f"{listed(names)} joined", Urgency.PLANNED, blameless=True), now)
         return Deferral()
 
     def _can_do_without(self, node_id: str) -> bool:
-        out = {node_id, *self.set_aside()}
+        excluded = {node_id, *self.quarantined()}
         others = [
-            n.info
-            for n in self.roster.nodes.values()
-            if n.info.id not in out and not n.status.leaving
+            node.info
+            for node in self.table.nodes.values()
+            if node.info.id not in excluded and not node.status.leaving
         ]
-        return seat_nodes(self.spec, others, {}, self.sizes) is not None
+        return assign_ranks(self.spec, others, {}, self.sizes) is not None
 
     # The next generation
 
-    def _last_seats(self) -> dict[str, NodeAssignment]:
-        """A member stays a newcomer only while the size that it came with keeps failing."""
+    def _previous_assignments(self) -> dict[str, NodeAssignment]:
+        """Returns the last generation's ranks, which survivors keep if they can."""
         generation = self.record.generation
         halt = self.record.halt
         has_failed = halt is not None and not halt.blameless
+        # A member stays a newcomer only while the size that it came with keeps failing.
         if generation and has_failed and size_trial.is_on_trial(self.sizes, generation):
-            return self.seats
+            return self.assignments
         return {
-            node_id: replace(seat, newcomer=False) if seat.newcomer else seat
-            for node_id, seat in self.seats.items()
+            node_id: replace(assignment, newcomer=False) if assignment.newcomer else assignment
+            for node_id, assignment in self.assignments.items()
         }
 
-    def _candidates(self, now: float, with_set_aside: bool) -> list[Candidate]:
-        nodes = self.roster.nodes
-        out = {
-            node_id
-            for node_id in self.set_aside().keys() & nodes.keys()
-            if not with_set_aside or nodes[node_id].status.unhealthy
-        }
-        return [c for c in self.roster.candidates(self.seats, now) if c.node.id not in out]
+    def _candidates(self, now: float, with_quarantined: bool) -> list[Candidate]:
+        nodes = self.table.nodes
+        excluded = self.quarantined().keys() & nodes.keys()
+        if with_quarantined:
+            excluded = {node_id for node_id in excluded if nodes[node_id].status.unhealthy}
+        candidates = self.table.candidates(self.assignments, now)
+        return [candidate for candidate in candidates if candidate.node.id not in excluded]
 
-    def _form(self, now: float) -> Deferral:
+    def _form_next(self, now: float) -> Deferral:
+        """Proposes a generation, or starts the one that all its members have acknowledged."""
         if self.record.stop_ordered:
-            self._amend(outcome=Outcome.STOPPED, tally=self.tally)
+            self._amend(outcome=Outcome.STOPPED, tally=self.totals)
             return Deferral()
         if self._host_is_leaving:
             return Deferral()
         if now < self._form_after:
             return Deferral(until=self._form_after)
-        if (proposed := self._proposed) and proposed.number > self._highest_number:
+        proposed = self._proposed
+        if proposed and proposed.number > self._highest_number:
             if proposed.awaited:
                 return Deferral()
             self._start(proposed, now)
             return Deferral(until=now)
 
         self._proposed = None
-        # A doubtful node is better than no job.
-        for with_set_aside in (False, True) if self.record.suspects.set_aside else (False,):
-            candidates = self._candidates(now, with_set_aside)
-            seating = assignment.next_generation(
-                self.spec,
-                candidates,
-                self._last_seats(),
-                sizes=self.sizes,
-                last_call=self._last_call,
-                now=now,
-            )
-            if not (isinstance(seating, Deferral) and seating.wait):
-                break
-        if isinstance(seating, Deferral):
-            self._last_call = True
-            return self._retry_sizes(seating, now) if seating.wait else seating
-        seats = seating.seats()
-        number = self._highest_number + 1
-        self._proposed = _Proposed(number, self.roster.unique(), seating, seats, set(seats))
+        plan = self._plan_next(now, with_quarantined=False)
+        if isinstance(plan, Deferral) and plan.wait and self.record.suspects.set_aside:
+            # A doubtful node is better than no job.
+            plan = self._plan_next(now, with_quarantined=True)
+        if isinstance(plan, Deferral):
+            self._wants_last_call = True
+            return self._retry_sizes(plan, now) if plan.wait else plan
+        assignments = plan.by_node()
+        self._proposed = _ProposedGeneration(
+            number=self._highest_number + 1,
+            ticket=self.table.new_id(),
+            ranks=plan,
+            assignments=assignments,
+            awaited=set(assignments),
+        )
+        _log.debug("proposing generation %d on %d nodes", self._proposed.number, len(assignments))
         return Deferral()
 
-    def _retry_sizes(self, hold: Deferral, now: float) -> Deferral:
-        """With no size left to run on, try again after a while those that have been given up."""
-        if self.attendance is None:
-            return hold
-        due = size_trial.retry_due(self.sizes, self.attendance)
+    def _plan_next(self, now: float, with_quarantined: bool) -> RankAssignment | Deferral:
+        return scheduling.plan_generation(
+            self.spec,
+            self._candidates(now, with_quarantined),
+            self._previous_assignments(),
+            sizes=self.sizes,
+            last_call=self._wants_last_call,
+            now=now,
+        )
+
+    def _retry_sizes(self, deferral: Deferral, now: float) -> Deferral:
+        """With no size left to run on, tries again after a while those that have been given up."""
+        if self.current is None:
+            return deferral
+        due = size_trial.retry_at(self.sizes, self.current)
         if now < due:
-            return replace(hold, until=min(hold.until, due))
+            return replace(deferral, until=min(deferral.until, due))
+        _log.debug("no size is left, so those that were given up are tried again")
         self._amend(sizes=replace(self.sizes, given_up=()))
         return Deferral(until=now)
 
-    def _start(self, proposed: _Proposed, now: float) -> None:
-        nodes = proposed.seating.nodes
-        seats = proposed.seats
-        last = self.record
-        promise = self.roster.nodes[nodes[0].id].status.ack
-        assert promise is not None and promise.store is not None
-        tally = self.tally if self.established else None
-        pause = self.attendance.pause_until(now) if self.established and self.attendance else None
-        relaunched_at = last.generation.relaunched_at if last.generation else 0
-        if not self.established:
-            # Launched anew after all its nodes had gone. Only the numbers go on.
-            relaunched_at = proposed.number if last.generation else 0
-            last = JobState(last.run)
+    def _start(self, proposed: _ProposedGeneration, now: float) -> None:
+        nodes = proposed.ranks.nodes
+        totals = None
+        pause = None
+        if self.established:
+            totals = self.totals
+            pause = self.current.pause_until(now) if self.current else None
+        else:
+            # Launched anew after all its nodes had gone. Only the generations' numbers go on.
             self._amend(
                 restarts_spent=0,
                 healthy_seconds=0.0,
@@ -525,107 +611,153 @@ class Coordinator:
                 has_snapshot=False,
                 sizes=SizeHistory(),
             )
-        generation = Generation(
+        generation = self._describe_generation(proposed)
+        _log.debug("starting generation %d: %s", generation.number, generation.reason)
+
+        self.current = GenerationState(self.spec, generation, now)
+        self.current.assignments = dict(proposed.assignments)
+        for node in nodes:
+            self.current.note_ports(self.table.nodes[node.id].status.ack, node.workers)
+        self.members = tuple(
+            Member(node.name, proposed.assignments[node.id].first_rank, node.workers)
+            for node in nodes
+        )
+        self._highest_number = proposed.number
+        self._proposed = None
+        self._has_started_one = True
+        self.established = True
+        self._amend(generation=generation, halt=None, settled=False, tally=totals)
+        self._release_from_quarantine()
+        event = JobEvent(
+            id=generation.ticket,
+            kind=JobEventKind.GENERATION,
+            reason=generation.reason,
+            generation=generation,
+            members=self.members,
+            pause=pause,
+        )
+        self.table.publish_generation(event, first_node=nodes[0])
+
+    def _describe_generation(self, proposed: _ProposedGeneration) -> Generation:
+        nodes = proposed.ranks.nodes
+        previous = self.record.generation
+        restart_count = 0
+        relaunched_at = 0
+        if previous and self.established:
+            restart_count = previous.restart_count + 1
+            relaunched_at = previous.relaunched_at
+        elif previous:
+            relaunched_at = proposed.number
+        reason = f"{count(len(nodes), 'node')} joined"
+        if self.record.halt and self.established:
+            reason = self.record.halt.reason
+
+        first_id = nodes[0].id
+        ack = self.table.nodes[first_id].status.ack
+        assert ack is not None and ack.store is not None
+        return Generation(
             number=proposed.number,
             ticket=proposed.ticket,
             nodes=len(nodes),
-            world_size=proposed.seating.mesh.world_size,
-            mesh=str(proposed.seating.mesh),
-            store=replace(promise.store, address=seats[nodes[0].id].address),
-            restart_count=last.generation.restart_count + 1 if last.generation else 0,
-            reason=last.halt.reason if last.halt else f"{count(len(nodes), 'node')} joined",
+            world_size=proposed.ranks.mesh.world_size,
+            mesh=str(proposed.ranks.mesh),
+            store=replace(ack.store, address=proposed.assignments[first_id].address),
+            restart_count=restart_count,
+            reason=reason,
             relaunched_at=relaunched_at,
         )
-        self.attendance = GenerationState(self.spec, generation, now)
-        self.attendance.seats = dict(seats)
-        for node in nodes:
-            self.attendance.note_ports(self.roster.nodes[node.id].status.ack, node.workers)
-        self.members = tuple(Member(n.name, seats[n.id].first_rank, n.workers) for n in nodes)
-        self._highest_number = proposed.number
-        self._proposed = None
-        self._started = self.established = True
-        self._amend(generation=generation, halt=None, settled=False, tally=tally)
-        self._release_set_aside()
-        notice = JobEvent(
-            generation.ticket, JobEventKind.GENERATION, generation.reason, pause=pause
-        )
-        self.roster.announce(replace(notice, generation=generation, members=self.members), nodes[0])
 
     # Telling the nodes
 
     def _amend(self, **changes: object) -> None:
+        """Sets fields of the record, and raises its version if that changes any."""
         changes["coordinator"] = self._identity
         if any(getattr(self.record, name) != value for name, value in changes.items()):
-            self.record = replace(self.record, **changes | {"version": self.record.version + 1})  # type: ignore[arg-type]
+            changes["version"] = self.record.version + 1
+            self.record = replace(self.record, **changes)  # type: ignore[arg-type]
 
     def _set_wait(self, wait: Wait | None, now: float) -> float:
+        """Changes what waiting nodes are told. If it is too soon for that, returns when to."""
         if wait == self.wait:
             return math.inf
-        # Each update goes to every node, so a larger job gets them less often.
-        due = self._wait_changed + WAIT_UPDATE_INTERVAL * max(1, len(self.roster.nodes) / 32)
+        slowdown = max(1, len(self.table.nodes) / _NODES_PER_WAIT_UPDATE)
+        due = self._wait_changed_at + WAIT_UPDATE_INTERVAL * slowdown
         if wait and self.wait and now < due:
             return due
+        _log.debug("%s", wait.reason if wait else "no longer waiting")
         self.wait = wait
-        self._wait_changed = now
+        self._wait_changed_at = now
         return math.inf
 
-    def _update_record(self) -> None:
-        attendance = self.attendance
-        host = self.roster.nodes.get(self._host_id)
-        if attendance and self._host_id in attendance.seats:
-            attendance.host_seat = attendance.seats[self._host_id].group_rank
+    def _refresh_record(self) -> None:
+        """Puts into the record what a successor needs to know of the host and the generation."""
+        current = self.current
+        host = self.table.nodes.get(self._host_id)
+        if current and self._host_id in current.assignments:
+            current.host_group_rank = current.assignments[self._host_id].group_rank
         self._amend(
             host_id=self._host_id,
             host_name=host.info.name if host and not host.status.leaving else "",
-            host_seat=attendance.host_seat if attendance else None,
+            host_seat=current.host_group_rank if current else None,
             short_of_nodes=self.wait is not None and self.wait.short_of_nodes,
         )
-        if attendance := self.running:
+        if running := self.running:
             # Not for each loss after the halt: a mass exit would send each node a record per node.
-            told = (self.record.halt, self.record.some_stopped)
-            is_news = told != (attendance.halt, attendance.some_stopped)
-            if attendance.halt is None or is_news or attendance.deserted:
-                self._amend(**attendance.summary())
+            published = (self.record.halt, self.record.some_stopped)
+            has_changed = published != (running.halt, running.some_stopped)
+            if running.halt is None or has_changed or running.all_gone:
+                self._amend(**running.record_fields())
 
     def _send_directives(self) -> None:
-        self._update_record()
-        nodes = self.roster.nodes
-        seats = self.seats
-        proposed = self._proposed
-        # Most turns change nothing for most nodes, and must not cost time for each.
+        """Queues a directive for each node whose own has changed."""
+        nodes = self.table.nodes
         running = self.running
+        proposed_ticket = self._proposed.ticket if self._proposed else None
         all_heard = running and not running.unheard
-        broadcast = (self.record, proposed and proposed.ticket, self.wait, all_heard)
-        affected = self._owed_a_directive if broadcast == self._broadcast else nodes
-        if self._holders_changed:
-            affected = nodes
-        self._broadcast = broadcast
+        broadcast = (self.record, proposed_ticket, self.wait, all_heard)
+        # Most turns change nothing for most nodes, and must not cost time for each.
+        affects_all = broadcast != self._last_broadcast or self._holders_changed
+        affected = nodes if affects_all else self._owed_a_directive
+        self._last_broadcast = broadcast
         self._owed_a_directive = []
         self._holders_changed = False
-        set_aside = self.set_aside()
+
+        quarantined = self.quarantined()
         for node_id in affected:
-            if (node := nodes.get(node_id)) is None:
+            node = nodes.get(node_id)
+            if node is None:
                 continue
-            seat = seats.get(node_id)
-            proposal = None
-            if proposed and (offered := proposed.seats.get(node_id)):
-                proposal = Proposal(proposed.number, proposed.ticket, offered)
-            wait = None if running and seat else self.wait
-            if node_id in set_aside and not (wait and wait.short_of_nodes):
-                wait = None
-            accusation = running.training.against(node_id) if running else None
-            ports = running.ports_for(node.status) if running and seat else ""
-            leads = running and seat and seat.group_rank == 0
-            directive = Directive(
-                record=self.record,
-                assignment=seat,
-                proposal=proposal,
-                wait=wait,
-                drain=node.drain,
-                hang=accusation,
-                ports=ports,
-                holders=self.roster.holders(seats) if leads else (),
-            )
-            if directive != node.directive:
-                node.directive = directive
-                self.roster.outbox.append((node_id, directive))
+            directive = self._directive_for(node, is_quarantined=node_id in quarantined)
+            if directive != node.last_directive:
+                node.last_directive = directive
+                self.table.outbox.append((node_id, directive))
+
+    def _directive_for(self, node: Node, is_quarantined: bool) -> Directive:
+        node_id = node.info.id
+        running = self.running
+        assignment = self.assignments.get(node_id)
+
+        proposal = None
+        proposed = self._proposed
+        if proposed and node_id in proposed.assignments:
+            proposal = Proposal(proposed.number, proposed.ticket, proposed.assignments[node_id])
+
+        wait = self.wait
+        if is_quarantined and wait and not wait.short_of_nodes:
+            wait = None
+        ports = ""
+        is_first_node = False
+        if running and assignment:
+            wait = None
+            ports = running.ports_for(node.status)
+            is_first_node = assignment.group_rank == 0
+        return Directive(
+            record=self.record,
+            assignment=assignment,
+            proposal=proposal,
+            wait=wait,
+            drain=node.drain,
+            hang=running.training.hang_on(node_id) if running else None,
+            ports=ports,
+            holders=self.table.snapshot_holders(self.assignments) if is_first_node else (),
+        )

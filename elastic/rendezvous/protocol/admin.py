@@ -1,9 +1,9 @@
-"""What an operator sees of jobs, and asks of them. `protos/` mirrors these field by field."""
+"""Defines what an operator sees of jobs and asks of them. `protos/` mirrors it field by field."""
 
 from dataclasses import dataclass
 
 JOB_STATES = ("waiting", "running", "restarting", "finished", "failed", "stopped", "abandoned")
-# A warm node with no seat is a "spare" while a generation runs, and "waiting" while none does.
+# A warm node with no ranks is a "spare" while a generation runs, and "waiting" while none does.
 # A node is "missing" while a new coordinator waits to hear from it.
 NODE_STATES = (
     "member",
@@ -25,7 +25,7 @@ class NodeView:
     state: str
     # Why it is a spare, leaving or set aside.
     reason: str = ""
-    # None unless it has a seat in the job's current generation.
+    # None unless it is a member of the job's current generation.
     first_rank: int | None = None
     # It is steadily slower than the other members, and `reason` says by how much.
     slow: bool = False
@@ -67,7 +67,7 @@ class JobView:
     restart_count: int
     restarts_spent: int
     max_restarts: int
-    # Those with a seat first, in rank order.
+    # Members first, in rank order.
     nodes: tuple[NodeView, ...]
     # The latest hundred, oldest first. The last is the current one.
     generations: tuple[GenerationView, ...]
@@ -79,6 +79,8 @@ class JobView:
 
 @dataclass(frozen=True)
 class Overview:
+    """The answer to `Describe`."""
+
     jobs: tuple[JobView, ...]
     # Set on a replica that does not lead, and so has no jobs: why, or who leads.
     standby: str = ""
@@ -86,17 +88,21 @@ class Overview:
 
 @dataclass(frozen=True)
 class Describe:
-    pass
+    """Asks for every job."""
 
 
 @dataclass(frozen=True)
 class Drain:
+    """Has a node stop its workers and leave."""
+
     job: str
     node: str
 
 
 @dataclass(frozen=True)
 class Resize:
+    """Changes a job's `--nnodes`."""
+
     job: str
     min_nodes: int
     max_nodes: int
@@ -105,9 +111,17 @@ class Resize:
 
 @dataclass(frozen=True)
 class Stop:
+    """Stops a job's workers, and ends it."""
+
     job: str
 
 
 @dataclass(frozen=True)
 class Done:
+    """The answer to a request that was carried out."""
+
     message: str
+
+
+# The requests that change a job.
+AdminRequest = Drain | Resize | Stop

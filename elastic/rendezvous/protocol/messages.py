@@ -1,13 +1,16 @@
-"""What a node and the coordinator tell each other. `protos/` mirrors these field by field.
+"""Defines what a node and the coordinator tell each other. `protos/` mirrors it field by field.
 
 Each side sends its whole state whenever it changes: a node its `Status`, the coordinator a
 `Directive`. So a lost connection loses nothing, and the first message on a new one catches up.
 Only a `JobEvent` for an event log, and the ports that Paddle needs, grow with the number of nodes.
+
+`JobSpec`, `JobState` and all that they hold are also stored, as JSON, so their fields keep their
+names. In those names a *seat* is a group rank, and a node that is *set aside* is in quarantine.
 """
 
 import enum
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 PROTOCOL_VERSION = 1
@@ -26,7 +29,7 @@ class Size:
 
     @classmethod
     def of(cls, counts: Iterable[int]) -> Self:
-        """A list with no gaps equals its range, so that nodes may write it either way."""
+        """Makes a size from a list. One with no gaps equals its range, so either may be written."""
         ordered = tuple(sorted(set(counts)))
         has_gaps = len(ordered) <= ordered[-1] - ordered[0]
         return cls(ordered[0], ordered[-1], ordered if has_gaps else ())
@@ -37,7 +40,7 @@ class Size:
 
     @property
     def ranges(self) -> list[tuple[int, int]]:
-        """The same, as pairs of the least and the most."""
+        """The allowed counts, as pairs of the least and the most."""
         return [(count, count) for count in self.node_counts] or [(self.min_nodes, self.max_nodes)]
 
     def __str__(self) -> str:
@@ -66,6 +69,11 @@ class JobSpec:
     def size(self) -> Size:
         return Size(self.min_nodes, self.max_nodes, self.node_counts)
 
+    def with_size(self, size: Size) -> Self:
+        return replace(
+            self, min_nodes=size.min_nodes, max_nodes=size.max_nodes, node_counts=size.node_counts
+        )
+
     @property
     def heartbeat_interval(self) -> float:
         return min(self.heartbeat_timeout / 5, 5.0)
@@ -78,6 +86,8 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """What does not change about a node."""
+
     id: str
     name: str
     workers: int
@@ -103,14 +113,17 @@ class StoreAddress:
 
 @dataclass(frozen=True)
 class Generation:
+    """One start of the job's workers, on a fixed set of nodes."""
+
     number: int
-    # Unique across coordinators, which numbers are not when every node of a job is replaced.
+    # Its id. Unique across coordinators, which numbers are not when every node is replaced.
     ticket: str
     nodes: int
     world_size: int
     mesh: str
     store: StoreAddress
     restart_count: int
+    # Why it was started.
     reason: str
     # The number with which the job was last launched anew, after all its nodes had gone, or 0.
     relaunched_at: int = 0
@@ -118,7 +131,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class NodeAssignment:
-    """One node's place in a generation."""
+    """One node's ranks in a generation."""
 
     group_rank: int
     first_rank: int
@@ -131,6 +144,8 @@ class NodeAssignment:
 
 @dataclass(frozen=True)
 class Failure:
+    """A worker that has exited with an error, or was killed."""
+
     node: str
     rank: int
     local_rank: int
@@ -152,12 +167,14 @@ class Failure:
     state_lost: bool = False
 
     def order(self) -> tuple[bool, bool, float, int]:
-        """The likeliest first cause sorts first."""
+        """Returns a key by which the likeliest first cause sorts first."""
         return not self.hang, self.secondary, self.time, self.rank
 
 
 class Urgency(enum.Enum):
+    # The workers may finish their step.
     PLANNED = 1
+    # A peer is gone, so no step can finish.
     BROKEN = 2
 
 
@@ -191,6 +208,9 @@ class FailedSize:
     # One line, with the error.
     reason: str
 
+    def covers(self, world_size: int) -> bool:
+        return self.min_workers <= world_size <= self.max_workers
+
 
 @dataclass(frozen=True)
 class SizeHistory:
@@ -213,6 +233,8 @@ class SizeHistory:
 
 @dataclass(frozen=True)
 class QuarantineEntry:
+    """A node that is set aside, because it kept failing while no other did."""
+
     node_id: str
     reason: str
     # Of the generation that it broke last. The node answers with this when it is fit to return.
@@ -221,6 +243,8 @@ class QuarantineEntry:
 
 @dataclass(frozen=True)
 class Quarantine:
+    """The nodes that are set aside, and the one that may be next."""
+
     # The node of the latest failures, and how many in a row were its alone.
     node_id: str = ""
     strikes: int = 0
@@ -244,7 +268,9 @@ class GoodputTotals:
 class JobState:
     """The job so far. Every node keeps a copy, from which a new coordinator carries on."""
 
+    # Names this run of the job, from its first coordinator until its outcome.
     run: str
+    # Goes up with each change.
     version: int = 0
     generation: Generation | None = None
     halt: Halt | None = None
@@ -252,12 +278,15 @@ class JobState:
     settled: bool = False
     outcome: Outcome | None = None
     restarts_spent: int = 0
+    # Since the last failure.
     healthy_seconds: float = 0.0
+    # The node that hosts the coordinator, and its group rank. The daemon has none.
     host_id: str = ""
     host_name: str = ""
     host_seat: int | None = None
+    # The group ranks of the members that are lost.
     gone_seats: tuple[int, ...] = ()
-    # Of the seats that may not be there to say so themselves, those whose workers exited 0.
+    # Of the members that may not be there to say so themselves, those whose workers exited 0.
     finished_seats: tuple[int, ...] = ()
     # A member is known to have stopped, so the others cannot be training.
     some_stopped: bool = False
@@ -269,7 +298,7 @@ class JobState:
     stop_ordered: bool = False
     # The host cannot form a generation from the nodes that reach it.
     short_of_nodes: bool = False
-    # The workers of every seat but this one have exited 0.
+    # The workers of every member but this one have exited 0.
     last_unfinished_seat: int | None = None
     # Of the generations before this one, or of all once there is an outcome.
     tally: GoodputTotals | None = None
@@ -280,7 +309,7 @@ class JobState:
 
 @dataclass(frozen=True)
 class Proposal:
-    """A generation that starts once every member has promised to take part."""
+    """A generation that starts once every member has acknowledged it."""
 
     number: int
     ticket: str
@@ -293,6 +322,8 @@ class Proposal:
 
 @dataclass(frozen=True)
 class ProposalAck:
+    """A node's promise to take part in a proposed generation."""
+
     number: int
     ticket: str
     # A coordinator may commit the generation and die before it tells anyone.
@@ -303,6 +334,8 @@ class ProposalAck:
 
 
 class ExitProgress(enum.Enum):
+    """How many of a node's workers have exited 0."""
+
     RUNNING = 1
     SOME_SUCCEEDED = 2
     ALL_SUCCEEDED = 3
@@ -310,7 +343,7 @@ class ExitProgress(enum.Enum):
 
 @dataclass(frozen=True)
 class WorkerGroupStatus:
-    """A node's workers in the last generation in which it had a seat."""
+    """A node's workers in the last generation of which it was a member."""
 
     ticket: str
     assignment: NodeAssignment
@@ -330,9 +363,13 @@ class SnapshotHolder:
 
 @dataclass(frozen=True)
 class Status:
+    """A node's whole state."""
+
+    # It can start workers.
     warm: bool = False
     # Why the node is on its way out, if it is.
     leaving: str = ""
+    # The last proposal that it has acknowledged.
     ack: ProposalAck | None = None
     worker_group: WorkerGroupStatus | None = None
     # The `QuarantineEntry` whose cool-down and health command it has passed.
@@ -346,6 +383,8 @@ class Status:
 
 @dataclass(frozen=True)
 class Hello:
+    """The first message on a node's stream."""
+
     protocol_version: int
     job: str
     spec: JobSpec
@@ -358,6 +397,8 @@ class Hello:
 
 @dataclass(frozen=True)
 class Wait:
+    """Why a node runs no workers for now."""
+
     reason: str
     # Only a job that cannot start for lack of nodes runs down the join timeout.
     short_of_nodes: bool = False
@@ -369,11 +410,14 @@ class HangVerdict:
 
     rank: int
     moves: int
+    # What another rank is doing meanwhile.
     witness: str
 
 
 @dataclass(frozen=True)
 class Directive:
+    """All that the coordinator has to say to one node."""
+
     record: JobState
     assignment: NodeAssignment | None = None
     proposal: Proposal | None = None
@@ -382,7 +426,7 @@ class Directive:
     hang: HangVerdict | None = None
     # As `ports.entry` writes them, for a member that has asked and has yet to start its workers.
     ports: str = ""
-    # For the node of rank 0: launchers with no seat, which may hold the state.
+    # For the node of rank 0: launchers that are no members, and may hold the state.
     holders: tuple[SnapshotHolder, ...] = ()
 
 
@@ -398,6 +442,8 @@ class JobEventKind(enum.Enum):
 
 @dataclass(frozen=True)
 class Member:
+    """A node of a generation, as logs and operators see it."""
+
     name: str
     first_rank: int
     workers: int
@@ -434,6 +480,8 @@ class JobEvent:
 
 @dataclass(frozen=True)
 class Rejection:
+    """Why a node may not join. Trying again will not help."""
+
     reason: str
 
 
@@ -453,13 +501,15 @@ class StalledRank:
     outside: bool = False
 
     def order(self) -> tuple[int, ...]:
-        """The rank that the others are likeliest to be waiting for sorts first."""
+        """Returns a key by which the rank that others likeliest wait for sorts first."""
         signs = (not self.stopped, self.outside, not self.holds_gil, self.waiting)
         return *signs, self.place, self.calls, self.rank
 
 
 @dataclass(frozen=True)
 class SnapshotMark:
+    """A committed snapshot."""
+
     step: int
     # Unix time.
     time: float
@@ -494,6 +544,8 @@ class ProgressReport:
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """A sign of life, in either direction."""
+
     # From a coordinator that is there and can decide nothing: why not.
     stall: str = ""
     # From a node whose script has a job. Not in its `Status`, where each change costs a turn.

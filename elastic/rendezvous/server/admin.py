@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from elastic.formatting import listed
 from elastic.mesh import MeshError, MeshSpec
-from elastic.rendezvous.coordinator.assignment import seat_nodes
+from elastic.rendezvous.coordinator.assignment import assign_ranks
 from elastic.rendezvous.coordinator.membership import MAX_NODES, Node, is_valid_size
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.protocol.admin import Drain, JobView, NodeView, Resize, Stop, TrainingView
@@ -42,13 +42,13 @@ def describe_job(job: StoredJob, coordinator: Coordinator | None) -> JobView:
 
 
 def _training(job: StoredJob, coordinator: Coordinator | None) -> TrainingView | None:
-    tally = coordinator.tally if coordinator else job.record.tally
+    tally = coordinator.totals if coordinator else job.record.tally
     if tally is None or not math.isfinite(tally.began + tally.kept + tally.step_time):
         return None
     now = time.time() if coordinator else job.updated
     # The clocks are those of two machines.
     goodput = tally.kept / max(now - tally.began, tally.kept) if tally.kept > 0 else 0.0
-    attendance = coordinator.attendance if coordinator else None
+    attendance = coordinator.current if coordinator else None
     if not (snapshot := attendance.training.snapshot if attendance else None):
         return TrainingView(tally.step, tally.step_time, goodput)
     age = max(now - snapshot.time, 0.0)
@@ -70,7 +70,7 @@ def _state(job: StoredJob, coordinator: Coordinator | None) -> tuple[str, str]:
 
 
 def _nodes(coordinator: Coordinator) -> tuple[NodeView, ...]:
-    views = [_node(node, coordinator) for node in coordinator.roster.nodes.values()]
+    views = [_node(node, coordinator) for node in coordinator.table.nodes.values()]
     unheard = coordinator.running.unheard if coordinator.running else set()
     views += [
         NodeView(member.name, "", member.workers, "missing", "", member.first_rank)
@@ -84,14 +84,14 @@ def _node(node: Node, coordinator: Coordinator) -> NodeView:
     info = node.info
     status = node.status
     running = coordinator.running
-    seat = running.seats.get(info.id) if running else None
+    seat = running.assignments.get(info.id) if running else None
     if status.leaving or node.drain:
         state = "leaving"
         reason = status.leaving or "drained"
     elif running and seat:
         state = "finished" if seat.group_rank in running.finished else "member"
         reason = ""
-    elif entry := coordinator.set_aside().get(info.id):
+    elif entry := coordinator.quarantined().get(info.id):
         state = "set-aside"
         reason = "; ".join(filter(None, [entry.reason, status.unhealthy]))
     elif not status.warm:
@@ -129,7 +129,7 @@ def carry_out(order: Order, coordinator: Coordinator) -> str:
 
 
 def _drain(order: Drain, coordinator: Coordinator) -> str:
-    nodes = coordinator.roster.nodes.values()
+    nodes = coordinator.table.nodes.values()
     named = [node.info for node in nodes if order.node in (node.info.name, node.info.address)]
     if not named:
         names = difflib.get_close_matches(order.node, [n.info.name for n in nodes], 8, cutoff=0)
@@ -139,7 +139,7 @@ def _drain(order: Drain, coordinator: Coordinator) -> str:
     for info in named:
         coordinator.drain(info.id)
     staying = [node.info for node in nodes if not (node.drain or node.status.leaving)]
-    short = seat_nodes(coordinator.spec, staying, {}, coordinator.sizes) is None
+    short = assign_ranks(coordinator.spec, staying, {}, coordinator.sizes) is None
     then = "; the job will wait for more nodes" if short else ""
     return f"draining {listed([info.name for info in named])}{then}"
 
@@ -151,8 +151,8 @@ def _resize(order: Resize, coordinator: Coordinator) -> str:
             f"a size is MIN:MAX or a list, with 1 <= MIN <= MAX <= {MAX_NODES}."
         )
     spec = replace(coordinator.spec, **vars(size))
-    present = [node.info for node in coordinator.roster.nodes.values()]
-    fits_now = seat_nodes(spec, present, {}) is not None
+    present = [node.info for node in coordinator.table.nodes.values()]
+    fits_now = assign_ranks(spec, present, {}) is not None
     try:
         if present and not fits_now:
             MeshSpec.parse(spec.mesh).check_fits(

@@ -221,7 +221,7 @@ class JobRegistry:
 
     def admit(self, hello: Hello, stream: NodeStream) -> JobSession | ToNode:
         """The node's job, or the one message that it gets instead."""
-        if refusal := membership.malformed(hello):
+        if refusal := membership.find_malformed(hello):
             return Rejection(refusal)
         if self._only_job not in (None, hello.job):
             return Reconnect("it hosts another job")
@@ -302,7 +302,7 @@ class JobRegistry:
             return Reconnect("the job has other settings, and its nodes may yet come back")
         if job.saving:
             return Reconnect(job.stall(self._clock.now()) or "the job's record is being saved")
-        why = membership.disagreement(hello, coordinator.launched_spec, hello.spec)
+        why = membership.explain_disagreement(hello, coordinator.launched_spec, hello.spec)
         self._drop(job, Rejection(why))
         return self._host_for(hello, job.stored)
 

@@ -158,7 +158,7 @@ async def _read_hello(context: _Context) -> Hello | Rejection:
         async with asyncio.timeout(HELLO_TIMEOUT):
             data = await context.read()
         if isinstance(data, bytes) and (version := codec.protocol_version_in(data)) is not None:
-            if why := membership.other_protocol(version):
+            if why := membership.check_protocol_version(version):
                 return Rejection(why)
             if isinstance(hello := codec.decode_from_node(data), Hello):
                 return hello

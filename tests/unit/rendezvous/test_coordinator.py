@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from elastic.rendezvous.client.participant import Participant
-from elastic.rendezvous.coordinator.membership import malformed
+from elastic.rendezvous.coordinator.membership import find_malformed
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.etcd.failover import would_do_better
 from elastic.rendezvous.protocol.messages import (
@@ -51,7 +51,7 @@ class Job:
 
     @property
     def members(self):
-        return set(self.coordinator.seats) if self.coordinator.running else set()
+        return set(self.coordinator.assignments) if self.coordinator.running else set()
 
     def join(self, *names, warm=True):
         for name in names:
@@ -75,7 +75,7 @@ class Job:
             self.fail(name)
 
     def check_health(self, name, problem=""):
-        self.nodes[name].report_health(self.coordinator.set_aside()[name].ticket, problem)
+        self.nodes[name].report_health(self.coordinator.quarantined()[name].ticket, problem)
         self.tell(name)
         self.settle()
 
@@ -263,7 +263,7 @@ def test_a_node_that_fails_twice_in_a_row_is_set_aside():
     job.wait(60)
 
     assert job.members == {"a", "c"}
-    assert "failed 2 times in a row" in job.coordinator.set_aside()["b"].reason
+    assert "failed 2 times in a row" in job.coordinator.quarantined()["b"].reason
 
 
 def test_nodes_that_take_turns_to_fail_are_not_set_aside():
@@ -285,7 +285,7 @@ def test_a_node_is_not_set_aside_if_it_is_needed_or_that_is_turned_off(least, se
     for _ in range(4):
         job.fail("b")
 
-    assert (job.members, job.coordinator.set_aside()) == ({"a", "b"}, {})
+    assert (job.members, job.coordinator.quarantined()) == ({"a", "b"}, {})
 
 
 def test_a_long_healthy_run_clears_a_strike():
@@ -307,7 +307,7 @@ def test_a_node_returns_once_it_is_healthy():
     assert job.members == {"a"}
     job.check_health("b")
 
-    assert (job.members, job.coordinator.set_aside()) == ({"a", "b"}, {})
+    assert (job.members, job.coordinator.quarantined()) == ({"a", "b"}, {})
 
 
 def test_an_old_clean_bill_of_health_does_not_count_again():
@@ -336,12 +336,12 @@ def test_a_node_set_aside_is_recalled_in_need_unless_it_is_unhealthy(problem, me
 
 def test_a_drained_member_gives_its_seat_to_a_spare_at_no_cost():
     job = running_job(2, 2, "abc")
-    seat = job.coordinator.seats["a"].group_rank
+    seat = job.coordinator.assignments["a"].group_rank
 
     job.coordinator.drain("a")
     job.settle()
 
-    assert (job.number, job.coordinator.seats["c"].group_rank) == (2, seat)
+    assert (job.number, job.coordinator.assignments["c"].group_rank) == (2, seat)
     assert job.record.generation.reason == "a is leaving (drained)"
     assert job.record.restarts_spent == 0
 
@@ -390,7 +390,7 @@ def test_a_stop_waits_for_every_members_workers():
     job.coordinator.stop()
     job.settle()
     assert (job.nodes["a"].working, job.record.outcome) == (False, None)
-    job.obey("b", job.coordinator.roster.nodes["b"].directive)
+    job.obey("b", job.coordinator.table.nodes["b"].directive)
     job.settle()
 
     assert (job.nodes["b"].working, job.record.outcome) == (False, Outcome.STOPPED)
@@ -508,5 +508,5 @@ def test_only_the_last_node_to_finish_knows_by_itself_that_the_job_has():
 def test_a_malformed_hello_is_refused(change, reason):
     good = hello("a", JobSpec(1, 2), Participant())
 
-    assert malformed(good) is None
-    assert reason in malformed(replace(good, **change))
+    assert find_malformed(good) is None
+    assert reason in find_malformed(replace(good, **change))

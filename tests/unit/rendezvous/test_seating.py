@@ -1,6 +1,6 @@
 import random
 
-from elastic.rendezvous.coordinator.assignment import seat_nodes
+from elastic.rendezvous.coordinator.assignment import assign_ranks
 from elastic.rendezvous.protocol.messages import JobSpec, NodeInfo
 
 
@@ -18,15 +18,15 @@ def test_survivors_keep_their_order_whatever_comes_and_goes():
             nodes = [n for n in nodes if rng.random() < 0.75]
             nodes += [node((turn, i), rng.randint(1, 3)) for i in range(rng.randint(0, 3))]
             rng.shuffle(nodes)
-            if seating := seat_nodes(spec, nodes, seats):
+            if seating := assign_ranks(spec, nodes, seats):
                 before = [seats[n.id].group_rank for n in seating.nodes if n.id in seats]
                 assert before == sorted(before), seed
-                seats = seating.seats()
+                seats = seating.by_node()
 
 
 def test_newcomers_fill_the_holes_before_they_extend_the_job():
     a, b, c, d, x, y, z = map(node, "abcdxyz")
-    seats = seat_nodes(JobSpec(1, 9), [a, b, c, d], {}).seats()
+    seats = assign_ranks(JobSpec(1, 9), [a, b, c, d], {}).by_node()
 
-    assert seat_nodes(JobSpec(1, 9), [b, d, x, y, z], seats).nodes == (x, b, y, d, z)
-    assert seat_nodes(JobSpec(1, 9), [b, d, x], seats).nodes == (x, b, d)
+    assert assign_ranks(JobSpec(1, 9), [b, d, x, y, z], seats).nodes == (x, b, y, d, z)
+    assert assign_ranks(JobSpec(1, 9), [b, d, x], seats).nodes == (x, b, d)

@@ -85,8 +85,10 @@ def never_evict(monkeypatch):
 
 
 def never_set_aside(monkeypatch):
-    settle = attribution.settle
-    monkeypatch.setattr(attribution, "settle", lambda *past: settle(*past[:2], lambda node: False))
+    settle = attribution.attribute_failure
+    monkeypatch.setattr(
+        attribution, "attribute_failure", lambda *past: settle(*past[:2], lambda node: False)
+    )
 
 
 def never_end_a_cool_down(monkeypatch):
@@ -102,7 +104,7 @@ def give_up_a_size_at_once(monkeypatch):
 
 
 def seat_a_size_that_was_given_up(monkeypatch):
-    monkeypatch.setattr(assignment, "failure_of", lambda *_: None)
+    monkeypatch.setattr(assignment, "find_failed_size", lambda *_: None)
 
 
 def remove_the_fence(monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from elastic.rendezvous.client.participant import Participant
-from elastic.rendezvous.coordinator.assignment import seat_nodes
+from elastic.rendezvous.coordinator.assignment import assign_ranks
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.protocol.admin import Resize
 from elastic.rendezvous.protocol.messages import (
@@ -72,7 +72,7 @@ def test_a_bad_size_is_given_up_at_no_cost_and_the_newcomer_waits(failing, max_r
 
     assert run_script(job, {2}, failing) == [3] * tries
     assert job.members == {"a", "b"}
-    assert (job.record.restarts_spent, job.coordinator.set_aside()) == (0, {})
+    assert (job.record.restarts_spent, job.coordinator.quarantined()) == (0, {})
     assert ERROR in wait_of(job, "c").reason
 
 
@@ -267,7 +267,7 @@ def test_a_large_newcomer_does_not_keep_the_job_from_going_back():
     }
     sizes = SizeHistory(2, 2, given_up=(FailedSize(3, 6, (), ""),))
 
-    assert seat_nodes(JobSpec(2, 3), nodes, seats, sizes).nodes == tuple(nodes[:2])
+    assert assign_ranks(JobSpec(2, 3), nodes, seats, sizes).nodes == tuple(nodes[:2])
 
 
 @pytest.mark.parametrize("failures_before", [1, 2])

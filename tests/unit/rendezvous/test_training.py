@@ -123,7 +123,7 @@ def test_only_steps_that_are_not_repeated_are_kept(resumed, kept):
 
     job.fail("a")
     report(job, "a", launched=2000.0)
-    assert job.coordinator.tally == job.record.tally == GoodputTotals(1000.0, 100, 200.0, 2.0)
+    assert job.coordinator.totals == job.record.tally == GoodputTotals(1000.0, 100, 200.0, 2.0)
 
     done = {"step": resumed + 5, "steps": 5, "seconds": 20.0, "step_time": 4.0}
     report(job, "a", launched=2000.0, first_step=resumed, **done)
@@ -133,7 +133,7 @@ def test_only_steps_that_are_not_repeated_are_kept(resumed, kept):
     job.settle()
 
     assert (
-        job.coordinator.tally == job.record.tally == GoodputTotals(1000.0, resumed + 5, kept, 4.0)
+        job.coordinator.totals == job.record.tally == GoodputTotals(1000.0, resumed + 5, kept, 4.0)
     )
     stored = StoredJob("job", job.spec, job.record, updated=2000.0)
     assert describe_job(stored, None).training.goodput == kept / 1000
