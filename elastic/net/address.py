@@ -1,4 +1,4 @@
-"""Where a job's nodes meet."""
+"""Parses and formats addresses, and defines the kinds of rendezvous endpoint."""
 
 import ipaddress
 import re
@@ -6,10 +6,22 @@ from dataclasses import dataclass
 
 # torchrun's, so that firewall rules carry over.
 DEFAULT_PORT = 29400
+_HIGHEST_PORT = 65535
+
+_HOST_AND_PORT = re.compile(
+    r"""
+    (?: \[ (?P<ipv6> [0-9A-Fa-f:.]+ (?:%[\w.-]+)? ) \] | (?P<name> [\w.-]+ ) )
+    (?: : (?P<port> [0-9]+ ) )?
+    """,
+    re.VERBOSE,
+)
+_SYNTAX_ADVICE = "write it as HOST:PORT, or [ADDRESS]:PORT for IPv6"
 
 
 @dataclass(frozen=True)
 class NetworkEndpoint:
+    """A host and port at which one of the job's launchers runs the coordinator."""
+
     host: str
     port: int
     # None: any launcher for which `host` is local may host. Otherwise this one must, or must not.
@@ -34,6 +46,8 @@ class MachineEndpoint:
 
 @dataclass(frozen=True)
 class DaemonEndpoint:
+    """The hosts and ports of the replicas of `elastic-rendezvous serve`."""
+
     addresses: tuple[tuple[str, int], ...]
 
     def __str__(self) -> str:
@@ -41,6 +55,7 @@ class DaemonEndpoint:
 
 
 def machine_socket_prefix(uid: int) -> str:
+    """Returns how the names of this user's `MachineEndpoint`s begin."""
     return f"elastic/{uid}/"
 
 
@@ -51,14 +66,14 @@ def split_host_and_port(text: str, default_port: int) -> tuple[str, int]:
         try:
             return str(ipaddress.IPv6Address(text)), default_port
         except ValueError:
-            raise ValueError("write it as HOST:PORT, or [ADDRESS]:PORT for IPv6") from None
-    match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]+))(?::([0-9]+))?", text)
+            raise ValueError(_SYNTAX_ADVICE) from None
+    match = _HOST_AND_PORT.fullmatch(text)
     if match is None:
-        raise ValueError("write it as HOST:PORT, or [ADDRESS]:PORT for IPv6")
-    port = int(match[3]) if match[3] else default_port
-    if port > 65535:
-        raise ValueError("a port is at most 65535")
-    host = match[1] or match[2]
+        raise ValueError(_SYNTAX_ADVICE)
+    port = int(match["port"]) if match["port"] else default_port
+    if port > _HIGHEST_PORT:
+        raise ValueError(f"a port is at most {_HIGHEST_PORT}")
+    host = match["ipv6"] or match["name"]
     try:
         host.encode("idna")
     except UnicodeError:
@@ -67,11 +82,12 @@ def split_host_and_port(text: str, default_port: int) -> tuple[str, int]:
 
 
 def host_and_port(host: str, port: int) -> str:
+    """Joins the two, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: a machine's own name often resolves to loopback, and is not."""
+    """Judges by spelling alone: a machine's own name often resolves to loopback, and is not."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""gRPC's ends of a connection, with the job's TLS and token."""
+"""Opens gRPC ports and channels with the job's TLS and token, and explains their failures."""
 
 import re
 from typing import Any
@@ -21,40 +21,55 @@ _OPTIONS: list[tuple[str, object]] = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", 256 << 20),
 ]
+# Patterns in the details of gRPC's error, and what each means. The first match counts.
+_TLS_FAILURES = [
+    ("CERTIFICATE_VERIFY_FAILED", "its certificate is expired or not signed by --tls-ca"),
+    ("(?i)peer name|hostname", "its certificate is for another name. Give --tls-server-name"),
+    ("WRONG_VERSION_NUMBER", "it does not use TLS. Leave out the --tls flags, or turn it on"),
+    ("ALERT_", "it refuses this client's certificate. Check --tls-cert and --tls-key"),
+]
 
 
 def listen(server: grpc.aio.Server | grpc.Server, address: str, security: Security) -> int:
+    """Adds a port to a server, and returns its number."""
     # A Unix socket has no wire to listen in on.
     if security.tls is None or address.startswith("unix"):
         return server.add_insecure_port(address)
     ca, key, cert = security.tls.read()
     assert key is not None and cert is not None
     mutual = security.tls.mutual
-    credentials = grpc.ssl_server_credentials([(key, cert)], ca if mutual else None, mutual)
+    credentials = grpc.ssl_server_credentials(
+        [(key, cert)], root_certificates=ca if mutual else None, require_client_auth=mutual
+    )
     return server.add_secure_port(address, credentials)
 
 
 def connect(route: Route, security: Security) -> grpc.aio.Channel:
+    """Opens a channel. Each call on it must also carry `token_metadata`."""
     if security.tls is None or route.target.startswith("unix"):
         return grpc.aio.insecure_channel(route.target, options=_OPTIONS)
     # The target is an address by now, and the certificate is for the name that was dialled.
     name = security.tls.server_name or route.dialled
-    options = [*_OPTIONS, ("grpc.ssl_target_name_override", f"[{name}]" if ":" in name else name)]
+    if ":" in name:
+        name = f"[{name}]"
+    options = [*_OPTIONS, ("grpc.ssl_target_name_override", name)]
     credentials = grpc.ssl_channel_credentials(*security.tls.read())
     return grpc.aio.secure_channel(route.target, credentials, options=options)
 
 
 def token_metadata(security: Security) -> tuple[tuple[str, bytes], ...]:
+    """Returns the metadata that carries the job's token, if it has one."""
     return () if security.token is None else ((_TOKEN_KEY, security.token.encode()),)
 
 
 def offered_token(context: grpc.aio.ServicerContext[Any, Any]) -> bytes | None:
+    """Returns the token that a caller has sent."""
     token = dict(context.invocation_metadata() or ()).get(_TOKEN_KEY)
     return token if isinstance(token, bytes) else None
 
 
 def explain_rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:
-    """Why trying again will not help, and what will; None if it may."""
+    """Says why trying again will not help, and what will. Returns None if it may."""
     code = error.code()
     details = error.details() or ""
     if code == grpc.StatusCode.UNAUTHENTICATED:
@@ -66,20 +81,18 @@ def explain_rejection(error: grpc.aio.AioRpcError, security: Security) -> str | 
         return f"a message was too large for it ({details})"
     if security.tls is None:
         return None
-    for pattern, why in [
-        ("CERTIFICATE_VERIFY_FAILED", "its certificate is expired or not signed by --tls-ca"),
-        ("(?i)peer name|hostname", "its certificate is for another name. Give --tls-server-name"),
-        ("WRONG_VERSION_NUMBER", "it does not use TLS. Leave out the --tls flags, or turn it on"),
-        ("ALERT_", "it refuses this client's certificate. Check --tls-cert and --tls-key"),
-    ]:
+    for pattern, why in _TLS_FAILURES:
         if re.search(pattern, details):
             return why
     return None
 
 
 def explain_no_answer(route: Route, security: Security) -> str:
-    """A server that refuses a handshake often just closes the connection."""
-    guess = "it may want another --tls-cert" if security.tls else "if it uses TLS, give --tls-ca"
+    """Guesses why a port says nothing. A server that refuses a handshake often just hangs up."""
     if route.target.startswith("unix"):
         guess = "the launcher that hosts it may be frozen"
+    elif security.tls:
+        guess = "it may want another --tls-cert"
+    else:
+        guess = "if it uses TLS, give --tls-ca"
     return f"it accepts connections, but no coordinator answers ({guess})"

@@ -1,4 +1,4 @@
-"""Which machine this is."""
+"""Identifies this machine. It is apart from `address`, which pure code imports."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def this_machine() -> str:
-    """The same for two processes exactly when they share a loopback."""
+    """Returns an id that is the same for two processes exactly when they share a loopback."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"

@@ -1,4 +1,4 @@
-"""Trying an address with a plain socket, which gives exact errors and our own address."""
+"""Tries an address with a plain socket, which gives exact errors and our own address."""
 
 import asyncio
 import errno
@@ -24,7 +24,9 @@ class PortClosedError(UnreachableError):
 class Route:
     """A way to a coordinator that has just accepted a connection."""
 
+    # As gRPC writes it.
     target: str
+    # The IP addresses at our end of that connection, and at the other.
     own_address: str
     endpoint_address: str
     # The name or address as it was given.
@@ -32,10 +34,13 @@ class Route:
 
 
 async def resolve(host: str) -> list[str]:
-    """IPv4 first, so that every launcher picks the same address to listen on."""
+    """Returns a host's addresses, IPv4 first, so that every launcher picks the same one."""
     try:
         try:
-            found = socket.getaddrinfo(host, None, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
+            # An address needs no look-up, and so no thread.
+            found = socket.getaddrinfo(
+                host, None, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
+            )
         except socket.gaierror:
             async with asyncio.timeout(RESOLVE_TIMEOUT):
                 loop = asyncio.get_running_loop()
@@ -43,12 +48,14 @@ async def resolve(host: str) -> list[str]:
     except OSError as error:
         why = error.strerror or "timed out"
         raise UnreachableError(f"its name does not resolve ({why})") from None
-    return [str(info[4][0]) for info in sorted(found, key=lambda info: info[0])]
+    by_family = sorted(found, key=lambda info: info[0])
+    return [str(socket_address[0]) for *_, socket_address in by_family]
 
 
 async def reach(
     host: str, port: int, addresses: list[str] | None = None, timeout: float = CONNECT_TIMEOUT
 ) -> Route:
+    """Returns a route to the first of a host's addresses that accepts a connection."""
     errors = []
     for address in addresses or await resolve(host):
         family, scheme = (socket.AF_INET6, "ipv6") if ":" in address else (socket.AF_INET, "ipv4")
@@ -57,17 +64,19 @@ async def reach(
         except UnreachableError as error:
             errors.append(error)
         else:
-            return Route(f"{scheme}:{host_and_port(peer, port)}", own, peer, host)
+            target = f"{scheme}:{host_and_port(peer, port)}"
+            return Route(target, own_address=own, endpoint_address=peer, dialled=host)
     raise errors[0]
 
 
 async def reach_socket(name: str) -> Route:
+    """Returns a route to an abstract Unix socket, if it accepts a connection."""
     await _connect(socket.AF_UNIX, f"\0{name}", CONNECT_TIMEOUT)
     return Route(f"unix-abstract:{name}", "127.0.0.1", "127.0.0.1")
 
 
 async def _connect(family: int, address: str | tuple[str, int], timeout: float) -> tuple[str, str]:
-    """Our address and the peer's, on a connection that is closed again."""
+    """Connects and hangs up again. Returns our address and the peer's."""
     try:
         with socket.socket(family) as probe:
             probe.setblocking(False)

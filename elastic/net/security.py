@@ -1,8 +1,9 @@
-"""TLS and the shared token, the same for every port that we open or connect to."""
+"""Holds the TLS settings and the shared token, for every port that we open or connect to."""
 
 import hashlib
 import hmac
 import json
+import os
 import ssl
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,6 +13,8 @@ TOKEN_VARIABLE = "ELASTIC_TOKEN"
 SECURITY_VARIABLE = "ELASTIC_SECURITY"
 ETCD_PASSWORD_VARIABLE = "ELASTIC_ETCD_PASSWORD"
 _LONGEST_SECRET = 1024
+# So that a wrong path, such as a device's, is not read for ever.
+_MOST_BYTES_READ = 4 << 20
 
 
 class SettingsError(ValueError):
@@ -31,12 +34,12 @@ class Tls:
     server_name: str | None = None
 
     def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
-        """Roots, key and certificate. Read at each use, so that renewed files are picked up."""
+        """Reads the roots, key and certificate. Call it at each use, to pick up renewed files."""
         ca, key, cert = (_read(path) if path else None for path in (self.ca, self.key, self.cert))
         return ca, key, cert
 
     def server_context(self) -> ssl.SSLContext:
-        """Also the check of the files: gRPC would say only that it failed."""
+        """Builds a server's context, and so checks the files: gRPC would not say what is wrong."""
         self.read()
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
@@ -59,47 +62,53 @@ class Tls:
 
 @dataclass(frozen=True)
 class Security:
+    """How one job protects its ports."""
+
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
 
     @property
     def authenticates(self) -> bool:
+        """Whether a stranger is kept out."""
         return self.token is not None or (self.tls is not None and self.tls.mutual)
 
     def dump(self) -> bytes:
-        """One line, with the token in it, for a process of our own."""
+        """Serializes to one line, with the token in it, for a process of our own."""
         return json.dumps(asdict(self)).encode()
 
     @classmethod
     def load(cls, data: bytes) -> "Security":
         fields = json.loads(data)
-        return cls(fields["token"], fields["tls"] and Tls(**fields["tls"]))
+        tls = Tls(**fields["tls"]) if fields["tls"] else None
+        return cls(fields["token"], tls)
 
     def accepts(self, offered: bytes | None) -> bool:
+        """Checks a caller's token, in constant time."""
         if self.token is None:
             return True
         # Digests, so that the time taken does not tell the token's length either.
-        ours, theirs = (hashlib.sha256(t).digest() for t in (self.token.encode(), offered or b""))
+        ours = hashlib.sha256(self.token.encode()).digest()
+        theirs = hashlib.sha256(offered or b"").digest()
         return hmac.compare_digest(ours, theirs)
 
 
 def read_secret(path: str | None, from_environment: str | None, name: str) -> str | None:
-    """From a file, or else from a variable, less the white space that editors and `echo` add."""
-    if path is None and not from_environment:
+    """Reads a file, or else the variable `name`, less the white space that editors add."""
+    if path is not None:
+        data = _read(path)
+    elif from_environment:
+        data = os.fsencode(from_environment)
+    else:
         return None
-    data = _read(path) if path is not None else str(from_environment).encode(errors="replace")
     source = path or name
-    try:
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        secret = data.decode("utf-16" if utf16 else "utf-8-sig").strip()
-    except UnicodeDecodeError:
-        secret = "\0"
+    # Bytes that are not UTF-8 become characters that are not printable.
+    secret = data.decode("utf-8-sig", errors="surrogateescape").strip()
     if not secret:
         raise SettingsError(f"{source} is empty. Put the secret in it, on one line.")
     if len(secret) > _LONGEST_SECRET or not secret.isprintable():
         raise SettingsError(
             f"{source} must be one line of text, of at most {_LONGEST_SECRET} characters. "
-            "`openssl rand -hex 32` makes a good one."
+            "Save it as UTF-8. `openssl rand -hex 32` makes a good one."
         )
     return secret
 
@@ -107,6 +116,6 @@ def read_secret(path: str | None, from_environment: str | None, name: str) -> st
 def _read(path: str) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            return file.read(1 << 22)
+            return file.read(_MOST_BYTES_READ)
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}. Check the path.") from None

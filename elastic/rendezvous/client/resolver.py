@@ -1,5 +1,9 @@
-"""How a node finds its coordinator, whoever hosts it."""
+"""Defines how a node finds its coordinator, and finds it among the daemon's replicas.
 
+The other two resolvers can also host a coordinator, and are in `embedded/` and `etcd/`.
+"""
+
+import abc
 import asyncio
 import math
 import time
@@ -8,10 +12,15 @@ from elastic.net import probe
 from elastic.net.address import DaemonEndpoint
 from elastic.net.probe import Route, UnreachableError
 
-UNPROTECTED = (
+UNPROTECTED_WARNING = (
     "the coordinator listens on {} with no token, so anyone who can reach it can join or stop "
     "the job; set ELASTIC_TOKEN or --token-file on every node"
 )
+
+# A node that loses the leader has one heartbeat timeout to find the next.
+_REPLICA_CONNECT_TIMEOUT = 1.0
+# A frozen replica still accepts connections, and each try costs a heartbeat timeout.
+_SILENT_REPLICA_PENALTY = 10.0
 
 
 class RefusedError(Exception):
@@ -26,36 +35,32 @@ class EndpointTakenError(UnreachableError):
     """Another program holds the endpoint on this machine."""
 
 
-class Resolver:
-    """Subclasses give `find`, and whichever of the rest they need."""
+class Resolver(abc.ABC):
+    """Finds a job's coordinator. Subclasses give `find`, and whichever of the rest they need."""
 
-    def __init__(self, description: object) -> None:
-        self.description = str(description)
+    def __init__(self, endpoint: object) -> None:
+        self.description = str(endpoint)
 
+    @abc.abstractmethod
     async def find(self) -> Route:
-        """Raises `UnreachableError`, `RefusedError` or `HostingError`."""
-        raise NotImplementedError
+        """Returns a route to try. Raises `UnreachableError`, `RefusedError` or `HostingError`."""
 
-    async def replaced(self) -> None:
+    async def wait_until_replaced(self) -> None:
         """Returns if the coordinator that was last found is known to have a successor."""
         await asyncio.Event().wait()
 
-    def on_connected(self, by_daemon: bool) -> None:
-        """What was last found has answered."""
+    def on_connected(self, by_daemon: bool) -> None:  # noqa: B027
+        """Is told that what was last found has answered."""
 
-    def on_failure(self, silent: bool) -> None:
-        """What was last found did not answer as a coordinator, or no longer does."""
+    def on_failure(self, silent: bool) -> None:  # noqa: B027
+        """Is told that what was last found did not answer as a coordinator, or no longer does."""
 
-    async def close(self) -> None:
-        pass
+    async def close(self) -> None:  # noqa: B027
+        """Stops the coordinator that this node hosts, if it hosts one."""
 
 
 class DaemonResolver(Resolver):
-    """Replicas of the daemon, of which one leads."""
-
-    # A node that loses the leader has one heartbeat timeout to find the next.
-    _CONNECT_TIMEOUT = 1.0
-    _SHUN_SILENT_FOR = 10.0
+    """Tries the daemon's replicas, of which one leads. The one that failed last is tried last."""
 
     def __init__(self, endpoint: DaemonEndpoint) -> None:
         super().__init__(endpoint)
@@ -64,7 +69,7 @@ class DaemonResolver(Resolver):
 
     async def find(self) -> Route:
         errors = []
-        timeout = self._CONNECT_TIMEOUT if len(self._retry_at) > 1 else probe.CONNECT_TIMEOUT
+        timeout = _REPLICA_CONNECT_TIMEOUT if len(self._retry_at) > 1 else probe.CONNECT_TIMEOUT
         for address in sorted(self._retry_at, key=self._retry_at.__getitem__):
             self._current = address
             try:
@@ -75,5 +80,5 @@ class DaemonResolver(Resolver):
         raise errors[0]
 
     def on_failure(self, silent: bool) -> None:
-        # A frozen replica still accepts connections, and each try costs a heartbeat timeout.
-        self._retry_at[self._current] = time.monotonic() + self._SHUN_SILENT_FOR * silent
+        penalty = _SILENT_REPLICA_PENALTY if silent else 0.0
+        self._retry_at[self._current] = time.monotonic() + penalty

@@ -1,13 +1,15 @@
-"""A node's stream to its coordinator, kept open through every failure of either."""
+"""Keeps a node's stream to its coordinator open, through every failure of either."""
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
 
 import grpc
 
+from elastic.concurrency.backoff import Backoff
 from elastic.formatting import seconds
 from elastic.net import channels
 from elastic.net.probe import Route, UnreachableError
@@ -20,6 +22,7 @@ from elastic.rendezvous.protocol.messages import (
     Heartbeat,
     Hello,
     JobEvent,
+    JobSpec,
     ProgressReport,
     Reconnect,
     Rejection,
@@ -27,16 +30,19 @@ from elastic.rendezvous.protocol.messages import (
     ToNode,
 )
 
-FAREWELL_TIMEOUT = 2.0
+_log = logging.getLogger(__name__)
+
+_CLOSE_TIMEOUT = 2.0
 _LONGEST_FIRST_ANSWER = 30.0
 # A whole job connects at once, and nodes that gave up and queued again would keep the queue full.
 _QUEUE_TIME_PER_NODE = 0.02
 # A host that has just died can hold its port for a moment longer than its lock.
-_STRANGER_PATIENCE = 1.0
+_ENDPOINT_TAKEN_TIMEOUT = 1.0
+_MOST_QUIET_STREAMS = 8
 
 
 class _SilenceError(UnreachableError):
-    pass
+    """The stream is open, and nothing comes."""
 
 
 class _StandbyError(UnreachableError):
@@ -47,17 +53,18 @@ class _RejectedError(UnreachableError):
     """Final for a newcomer. A running job waits instead, since the fault may be the server's."""
 
 
-class _Session:
+class _Stream:
     """One stream. Its reads are never cancelled, because that would close it."""
 
     def __init__(self, route: Route, security: Security, hello: Hello) -> None:
         self._security = security
         self._channel = channels.connect(route, security)
-        self._call: grpc.aio.StreamStreamCall[bytes, bytes] = self._channel.stream_stream(
-            f"/{codec.SERVICE}/{codec.METHOD}"
-        )(metadata=channels.token_metadata(security))
+        method: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
+        method = self._channel.stream_stream(f"/{codec.SERVICE}/{codec.METHOD}")
+        self._call = method(metadata=channels.token_metadata(security))
+        # An exception is the last item.
         self.incoming: asyncio.Queue[ToNode | Exception] = asyncio.Queue()
-        # None says goodbye.
+        # None ends the stream.
         self.outgoing: asyncio.Queue[FromNode | None] = asyncio.Queue()
         self.outgoing.put_nowait(hello)
         self.reading = asyncio.create_task(self._read())
@@ -82,6 +89,8 @@ class _Session:
                 error = _StandbyError(failure.details())
             elif why := channels.explain_rejection(failure, self._security):
                 error = _RejectedError(why)
+            else:
+                _log.debug("the stream has failed: %s: %s", failure.code(), failure.details())
         except codec.WireError as failure:
             error = _RejectedError(f"{failure}. Install the same version everywhere")
         self.incoming.put_nowait(error)
@@ -95,7 +104,13 @@ class _Session:
 
 
 class RendezvousClient:
-    # The trouble until the first attempt has ended.
+    """Connects to the coordinator again and again, until the job has ended.
+
+    `make_hello` is given the route and the number of the connection. `on_change` is called after
+    each failed attempt, and when `stall` changes. `progress` gives what a heartbeat carries.
+    """
+
+    # The value of `last_error` until the first attempt has ended.
     CONNECTING = "connecting"
 
     def __init__(
@@ -110,124 +125,146 @@ class RendezvousClient:
     ) -> None:
         # Why there is no coordinator, or None while there is one.
         self.last_error: str | None = self.CONNECTING
-        self.disconnected_since = self.last_heard = time.monotonic()
+        self.disconnected_since = time.monotonic()
+        self.last_heard = self.disconnected_since
         # Why the coordinator, though it answers, decides nothing.
         self.stall = ""
         self.ever_connected = False
-        self._locator = resolver
+        self._resolver = resolver
         self._security = security
         self._make_hello = make_hello
         self._on_message = on_message
-        self._on_trouble = on_change
-        self._vitals = progress
-        self._session: _Session | None = None
-        self._sessions = 0
-        self._sent: Status | None = None
+        self._on_change = on_change
+        self._progress = progress
+        self._stream: _Stream | None = None
+        self._connections = 0
+        self._sent_status: Status | None = None
+        # Quick at first, while a new host comes up.
+        self._backoff = Backoff(first=0.01, longest=0.25, growth=1.05)
         # Streams that went quiet stay open until a new one works. A coordinator that was merely
         # paused would take their closing for this node's death.
-        self._quiet: deque[_Session] = deque()
-        self._stranger_since: float | None = None
+        self._quiet_streams: deque[_Stream] = deque()
+        self._endpoint_taken_since: float | None = None
 
     def publish(self, status: Status) -> None:
-        if self._session is not None and status != self._sent:
-            self._sent = status
-            self._session.outgoing.put_nowait(status)
+        """Sends the node's status, if it has changed. With no stream, the next hello carries it."""
+        if self._stream is not None and status != self._sent_status:
+            self._sent_status = status
+            self._stream.outgoing.put_nowait(status)
 
     def send_progress(self) -> None:
-        """Ahead of the next heartbeat, which would carry them."""
-        if self._session is not None and (vitals := self._vitals()):
-            self._session.outgoing.put_nowait(Heartbeat(progress=vitals))
+        """Sends the workers' progress now, ahead of the next heartbeat."""
+        if self._stream is None:
+            return
+        if report := self._progress():
+            self._stream.outgoing.put_nowait(Heartbeat(progress=report))
 
     async def run(self) -> None:
-        """Returns when the job has ended. Raises `RefusedError`."""
+        """Returns when the job has ended. Raises `RefusedError` or `HostingError`."""
         while True:
             try:
-                await self._attend(await self._locator.find())
+                route = await self._resolver.find()
+                await self._connect(route)
                 return
             except UnreachableError as error:
-                self._note(error)
-            # Quick at first, while a new host comes up.
-            away = time.monotonic() - self.disconnected_since
-            await asyncio.sleep(min(max(away / 20, 0.01), 0.25))
+                self._record_error(error)
+            await asyncio.sleep(self._backoff.next_delay())
 
     async def close(self) -> None:
-        """Call after `run` is cancelled. The last status reaches the coordinator if it can."""
-        if self._session is not None:
-            self._session.outgoing.put_nowait(None)
-            await asyncio.wait([self._session.reading], timeout=FAREWELL_TIMEOUT)
-            self._quiet.append(self._session)
-        await self._close_quiet()
-        await self._locator.close()
+        """Lets the last status reach the coordinator if it can. Call it once `run` is cancelled."""
+        if self._stream is not None:
+            self._stream.outgoing.put_nowait(None)
+            await asyncio.wait([self._stream.reading], timeout=_CLOSE_TIMEOUT)
+            self._quiet_streams.append(self._stream)
+        await self._close_quiet_streams()
+        await self._resolver.close()
 
-    def _note(self, error: UnreachableError) -> None:
+    def _record_error(self, error: UnreachableError) -> None:
+        """Notes a failed attempt. Raises `RefusedError` if further ones would be in vain."""
         now = time.monotonic()
         if self.last_error is None:
             self.disconnected_since = now
+            self._backoff.reset()
+        if self.last_error != str(error):
+            _log.debug("no coordinator at %s: %s", self._resolver.description, error)
         self.last_error = str(error)
         self.stall = ""
         if isinstance(error, _RejectedError) and not self.ever_connected:
             raise self._unusable(str(error))
         if self.ever_connected or not isinstance(error, EndpointTakenError):
-            self._stranger_since = None
-        elif self._stranger_since is None:
-            self._stranger_since = now
-        elif now - self._stranger_since > _STRANGER_PATIENCE:
+            self._endpoint_taken_since = None
+        elif self._endpoint_taken_since is None:
+            self._endpoint_taken_since = now
+        elif now - self._endpoint_taken_since > _ENDPOINT_TAKEN_TIMEOUT:
             raise self._unusable(f"{error}. Stop that program, or give every node another port")
-        self._on_trouble()
+        self._on_change()
 
     def _unusable(self, why: str) -> RefusedError:
-        where = self._locator.description
+        where = self._resolver.description
         return RefusedError(f"cannot use {where} as the rendezvous endpoint: {why}.")
 
-    async def _attend(self, route: Route) -> None:
-        self._sessions += 1
-        hello = self._make_hello(route, self._sessions)
-        session = self._session = _Session(route, self._security, hello)
-        self._sent = hello.status
+    async def _connect(self, route: Route) -> None:
+        """Opens one stream, and follows it until the job ends. Raises `UnreachableError`."""
+        self._connections += 1
+        hello = self._make_hello(route, self._connections)
+        stream = _Stream(route, self._security, hello)
+        self._stream = stream
+        self._sent_status = hello.status
         self.send_progress()
-        replaced = asyncio.create_task(self._locator.replaced())
-        news = _StandbyError("another host has been elected")
-        replaced.add_done_callback(lambda _: session.incoming.put_nowait(news))
+
+        replaced = asyncio.create_task(self._resolver.wait_until_replaced())
+        replaced_error = _StandbyError("another host has been elected")
+        replaced.add_done_callback(lambda _: stream.incoming.put_nowait(replaced_error))
         try:
-            await self._converse(session, hello)
+            await self._exchange(stream, hello.spec)
         except UnreachableError as error:
-            self._session = None
-            if session.connected and not session.reading.done() and len(self._quiet) < 8:
-                self._quiet.append(session)
-            else:
-                await session.close()
-            explained = self.last_error is None or isinstance(error, _StandbyError | _RejectedError)
-            try:
-                self._locator.on_failure(silent=isinstance(error, _SilenceError))
-            except EndpointTakenError:
-                if not explained:
-                    raise
-            unexplained = UnreachableError(channels.explain_no_answer(route, self._security))
-            raise (error if explained else unexplained) from None
+            await self._retire(stream)
+            raise self._report_failure(error, route) from None
         finally:
             if replaced.done() and not replaced.cancelled():
                 replaced.exception()  # Whatever it was, `find` meets it again.
             replaced.cancel()
 
-    async def _converse(self, session: _Session, hello: Hello) -> None:
-        spec = hello.spec
+    async def _retire(self, stream: _Stream) -> None:
+        self._stream = None
+        is_open = stream.connected and not stream.reading.done()
+        if is_open and len(self._quiet_streams) < _MOST_QUIET_STREAMS:
+            self._quiet_streams.append(stream)
+        else:
+            await stream.close()
+
+    def _report_failure(self, error: UnreachableError, route: Route) -> UnreachableError:
+        """Tells the resolver of a failed stream, and returns the error that explains it best."""
+        fallback = UnreachableError(channels.explain_no_answer(route, self._security))
+        try:
+            self._resolver.on_failure(silent=isinstance(error, _SilenceError))
+        except EndpointTakenError as taken:
+            fallback = taken
+        # The error speaks for itself if a coordinator has answered, or a server has said why not.
+        if self.last_error is None or isinstance(error, _StandbyError | _RejectedError):
+            return error
+        return fallback
+
+    async def _exchange(self, stream: _Stream, spec: JobSpec) -> None:
+        """Sends heartbeats and passes on what comes, until the job has an outcome."""
         timeout = min(spec.heartbeat_timeout, _LONGEST_FIRST_ANSWER)
         timeout += _QUEUE_TIME_PER_NODE * spec.max_nodes
-        heard = beat = time.monotonic()
+        heard_at = time.monotonic()
+        next_heartbeat = heard_at + spec.heartbeat_interval
         while True:
             message: ToNode | Exception | None = None
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(beat + spec.heartbeat_interval - time.monotonic()):
-                    message = await session.incoming.get()
+                async with asyncio.timeout(next_heartbeat - time.monotonic()):
+                    message = await stream.incoming.get()
             now = time.monotonic()
             if isinstance(message, Rejection):
                 raise RefusedError(message.reason)
-            # Even with a message in hand: if this process was frozen, its orders are stale.
-            if now - heard > timeout and not _is_final(message):
+            # Even with a message in hand: if this process was frozen, that message is stale.
+            if now - heard_at > timeout and not _is_final(message):
                 raise _SilenceError(f"no heartbeat for {seconds(timeout)}")
-            if now >= beat + spec.heartbeat_interval:
-                beat = now
-                session.outgoing.put_nowait(Heartbeat(progress=self._vitals()))
+            if now >= next_heartbeat:
+                next_heartbeat = now + spec.heartbeat_interval
+                stream.outgoing.put_nowait(Heartbeat(progress=self._progress()))
             if message is None:
                 continue
             if isinstance(message, Reconnect):
@@ -236,26 +273,32 @@ class RendezvousClient:
                 raise message
 
             # A late first answer may have been long on its way, and promises no more time for that.
-            self.last_heard = min(now, heard + spec.heartbeat_timeout)
-            heard = now
+            self.last_heard = min(now, heard_at + spec.heartbeat_timeout)
+            heard_at = now
             timeout = spec.heartbeat_timeout
-            if isinstance(message, Directive):
-                self.last_error = None
-                self.stall = ""
-                self.ever_connected = True
-                self._locator.on_connected(by_daemon=not message.record.host_id)
-            if not isinstance(message, Heartbeat):
-                self._on_message(message)
-            elif message.stall != self.stall:
-                self.stall = message.stall
-                self._on_trouble()
+            self._deliver(message)
             if _is_final(message):
                 return
-            await self._close_quiet()
+            await self._close_quiet_streams()
 
-    async def _close_quiet(self) -> None:
-        while self._quiet:
-            await self._quiet.pop().close()
+    def _deliver(self, message: Directive | JobEvent | Heartbeat) -> None:
+        if isinstance(message, Heartbeat):
+            if message.stall != self.stall:
+                self.stall = message.stall
+                self._on_change()
+            return
+        if isinstance(message, Directive):
+            if self.last_error is not None:
+                _log.debug("connected to the coordinator at %s", self._resolver.description)
+            self.last_error = None
+            self.stall = ""
+            self.ever_connected = True
+            self._resolver.on_connected(by_daemon=not message.record.host_id)
+        self._on_message(message)
+
+    async def _close_quiet_streams(self) -> None:
+        while self._quiet_streams:
+            await self._quiet_streams.pop().close()
 
 
 def _is_final(message: object) -> bool:

@@ -236,7 +236,8 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
     from elastic.net.probe import UnreachableError
     from elastic.rendezvous.daemon import admin_client, status
     from elastic.rendezvous.protocol import admin
-    from elastic.rendezvous.server.admin import AdminRequestError, Order
+    from elastic.rendezvous.protocol.admin import AdminRequest
+    from elastic.rendezvous.server.admin import AdminRequestError
 
     try:
         if flags.command == "status":
@@ -244,12 +245,12 @@ def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings |
             text = status.as_json(overview) if flags.json else status.as_table(overview, flags.job)
             print(text.rstrip("\n"), flush=True)
             return _fail("; ".join(problems), UNREACHABLE) if problems else 0
-        order: Order = admin.Stop(flags.job)
+        request: AdminRequest = admin.Stop(flags.job)
         if flags.command == "drain":
-            order = admin.Drain(flags.job, flags.node)
+            request = admin.Drain(flags.job, flags.node)
         elif flags.command == "resize":
-            order = admin.Resize(flags.job, **vars(_read_size(flags.size)))
-        print(printable(asyncio.run(admin_client.give(order, place, security))), flush=True)
+            request = admin.Resize(flags.job, **vars(_read_size(flags.size)))
+        print(printable(asyncio.run(admin_client.give(request, place, security))), flush=True)
     except AdminRequestError as error:
         return _fail(error, REFUSED)
     except UnreachableError as error:

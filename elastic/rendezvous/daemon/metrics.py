@@ -1,4 +1,4 @@
-"""An overview as Prometheus metrics. No series is per node: nodes come and go by the thousand."""
+"""Exports an overview to Prometheus. No series is per node: nodes come and go by the thousand."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -60,6 +60,7 @@ _GAUGES: dict[str, tuple[str, Callable[[JobView], float | None]]] = {
 
 
 def render(overview: Overview) -> bytes:
+    """Returns the body of `/metrics`."""
     registry = CollectorRegistry()
     registry.register(_OverviewCollector(overview))
     return generate_latest(registry)
@@ -81,7 +82,8 @@ class _OverviewCollector(Collector):
         for name, (meaning, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(name, meaning, labels=[_JOB])
             for job in jobs:
-                if (value := read(job)) is not None:
+                value = read(job)
+                if value is not None:
                     gauge.add_metric([job.name], value)
             yield gauge
 
@@ -94,7 +96,7 @@ class _OverviewCollector(Collector):
 
 
 def _by_state(jobs: tuple[JobView, ...]) -> list[Metric]:
-    """Every state has its series even at 0, so that an alert need not test for absence."""
+    """Counts by state. Each has its series even at 0, so that no alert need test for absence."""
     totals = GaugeMetricFamily("elastic_jobs", "Jobs in each state.", labels=["state"])
     states = GaugeMetricFamily(
         "elastic_job_state", "1 for the job's state, and 0 for the others.", labels=[_JOB, "state"]

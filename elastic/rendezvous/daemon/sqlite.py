@@ -1,21 +1,23 @@
-"""The records of a daemon that runs alone, in SQLite."""
+"""Keeps the jobs of a daemon that runs alone in SQLite."""
 
 import asyncio
+import concurrent.futures
 import fcntl
 import os
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from elastic.concurrency.threads import SerialExecutor
 from elastic.net.security import SettingsError
+from elastic.rendezvous.protocol.stored import StoredJob
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.storage import FormatError, StorageError, StoredJob
+from elastic.rendezvous.server.storage import FormatError, StorageError
 
 _SCHEMA_VERSION = 1
 
 
 class DataDir:
-    """A `Ledger`."""
+    """A `JobStorage` in `--data-dir`, which it locks against other daemons."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "jobs.sqlite"
@@ -38,9 +40,10 @@ class DataDir:
         except sqlite3.Error as error:
             raise self._unreadable(error) from None
         # One thread, so that writes keep their order and a slow disk delays no heartbeat.
-        self._writer = ThreadPoolExecutor(1)
+        self._writer = SerialExecutor("sqlite")
 
     def load(self) -> list[StoredJob]:
+        """Reads every job. Raises `FormatError`."""
         try:
             rows = self._database.execute(
                 "SELECT name, CAST(record AS BLOB), CAST(members AS BLOB) FROM jobs"
@@ -64,11 +67,12 @@ class DataDir:
     async def delete(self, name: str) -> None:
         await self._write("DELETE FROM jobs WHERE name = ?", name)
 
-    def in_office(self) -> bool:
+    def is_leader(self) -> bool:
         return True
 
     def close(self) -> None:
-        self._writer.shutdown()
+        if self._writer.last is not None:
+            concurrent.futures.wait([self._writer.last])
         self._database.close()
         os.close(self._lock)
 
@@ -93,9 +97,9 @@ class DataDir:
         return database
 
     async def _write(self, statement: str, *values: str | None) -> None:
-        loop = asyncio.get_running_loop()
+        written = self._writer.submit(lambda: self._database.execute(statement, values))
         try:
-            await loop.run_in_executor(self._writer, self._database.execute, statement, values)
+            await asyncio.wrap_future(written)
         except sqlite3.Error as error:
             raise StorageError(f"{self._path}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""The daemon's read-only HTTP port: the status page, its JSON and the metrics."""
+"""Serves the daemon's read-only HTTP port: the status page, its JSON and the metrics."""
 
 import asyncio
 import base64
@@ -23,6 +23,7 @@ FIRST_REQUEST_DEADLINE = 10.0
 NEXT_REQUEST_DEADLINE = 75.0
 # The jobs' own connections draw on the same file descriptors.
 MOST_CONNECTIONS = 256
+_ACCEPT_RETRY = 0.1
 
 _ASSETS = {
     "/": ("index.html", "text/html"),
@@ -46,13 +47,13 @@ _HEADERS = {
 
 _log = logging.getLogger(__name__)
 # aiohttp logs a traceback for each malformed request, and quotes it, token and all.
-_silence = logging.Logger("silence", logging.CRITICAL + 1)
+_silent_logger = logging.Logger("silence", logging.CRITICAL + 1)
 
 
 async def serve_web(
     host: str, port: int, overview: Callable[[], Overview], security: Security
-) -> "Web":
-    """Raises OSError if it cannot listen there."""
+) -> "WebServer":
+    """Starts serving. Raises `OSError` if it cannot listen there."""
     found = await asyncio.get_running_loop().getaddrinfo(
         host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
     )
@@ -61,14 +62,14 @@ async def serve_web(
     everywhere = address[0] == "::" and socket.has_dualstack_ipv6()
     listener = socket.create_server(address, family=family, dualstack_ipv6=everywhere)
     try:
-        return Web(listener, overview, security)
+        return WebServer(listener, overview, security)
     except BaseException:
         listener.close()
         raise
 
 
 class _Routes:
-    """Who may ask, and what they are told."""
+    """Checks who may ask, and answers them."""
 
     def __init__(self, overview: Callable[[], Overview], security: Security, local: bool) -> None:
         self._overview = overview
@@ -110,12 +111,19 @@ class _Routes:
 
 
 class _Connection(web.RequestHandler):
+    """aiohttp's handler of one client, with a deadline."""
+
     def __init__(self, server: web.Server) -> None:
         loop = asyncio.get_running_loop()
         super().__init__(
-            server, loop=loop, logger=_silence, access_log=_silence, auto_decompress=False
+            server,
+            loop=loop,
+            logger=_silent_logger,
+            access_log=_silent_logger,
+            auto_decompress=False,
         )
         self.deadline = asyncio.timeout(FIRST_REQUEST_DEADLINE)
+        # It has made a request that we accepted.
         self.served = False
         self.lost = asyncio.Event()
 
@@ -124,7 +132,7 @@ class _Connection(web.RequestHandler):
         self.lost.set()
 
 
-class Web:
+class WebServer:
     """Accepts clients itself, since aiohttp bounds neither their number nor a request's time."""
 
     def __init__(
@@ -152,23 +160,25 @@ class Web:
         while True:
             try:
                 client, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError:
+            except OSError as error:
                 # Out of descriptors, most likely. Trying again at once would spin.
-                await asyncio.sleep(0.1)
+                _log.debug("cannot accept an HTTP client: %s", error)
+                await asyncio.sleep(_ACCEPT_RETRY)
                 continue
             # A cancelled task stays listed for a few turns of the loop.
             staying = [task for task in self._clients if not task.cancelling()]
             if len(staying) >= MOST_CONNECTIONS:
                 # Turning the newcomer away would let idle clients lock everyone out.
-                min(staying, key=lambda task: self._clients[task].served).cancel()
+                oldest_unserved = min(staying, key=lambda task: self._clients[task].served)
+                oldest_unserved.cancel()
             connection = _Connection(self._server)
-            task = asyncio.create_task(self._attend(client, connection))
+            task = asyncio.create_task(self._serve_client(client, connection))
             self._clients[task] = connection
             task.add_done_callback(self._clients.pop)
             # `sock_accept` does not yield while clients queue, and the jobs share this loop.
             await asyncio.sleep(0)
 
-    async def _attend(self, client: socket.socket, connection: _Connection) -> None:
+    async def _serve_client(self, client: socket.socket, connection: _Connection) -> None:
         # A failed handshake and a missed deadline are both an OSError.
         with contextlib.suppress(OSError):
             async with connection.deadline:
@@ -215,6 +225,7 @@ def _names_loopback(header: str) -> bool:
 
 
 def _offered_token(request: web.BaseRequest) -> bytes | None:
+    """Returns a Bearer token, or the password of Basic authentication."""
     header = request.headers.get("Authorization", "").encode(errors="surrogateescape")
     scheme, _, value = header.partition(b" ")
     if scheme.lower() == b"bearer":

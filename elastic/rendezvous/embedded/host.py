@@ -1,7 +1,8 @@
-"""The embedded coordinator's process: `python -m elastic.rendezvous.embedded.host ADDRESS HOST_ID`.
+"""Runs the embedded coordinator: `python -m elastic.rendezvous.embedded.host ADDRESS HOST_ID`.
 
 It is not a thread of the launcher, so that a frozen launcher is one lost node and not a lost
-coordinator. It reads its secrets from standard input, and lives for as long as that is open.
+coordinator. It reads a line of secrets from standard input, and writes a line to standard output
+once it listens. A further byte of input stops it gracefully, and the end of input at once.
 """
 
 import asyncio
@@ -9,37 +10,47 @@ import os
 import signal
 import sys
 
+from elastic import logs
 from elastic.net.security import Security
 from elastic.rendezvous.server.job_registry import JobRegistry
 from elastic.rendezvous.server.service import PortTakenError, RendezvousServer
 
+_STDIN = 0
+_STDOUT = 1
 
-async def serve(address: str, host_id: str, security: Security) -> None:
+
+def main() -> None:
+    # A scheduler signals every process of a job. This one has to outlive the others.
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
+    logs.configure()
+    with open(_STDIN, "rb", buffering=0, closefd=False) as launcher:
+        secrets = launcher.readline()
+    if secrets:
+        address, host_id = sys.argv[1:]
+        asyncio.run(_serve(address, host_id, Security.load(secrets)))
+
+
+async def _serve(address: str, host_id: str, security: Security) -> None:
     server = RendezvousServer(security)
-    holding = asyncio.create_task(server.hold(JobRegistry(host_id)))
+    serving = asyncio.create_task(server.serve(JobRegistry(host_id)))
     try:
         await server.start(address)
     except PortTakenError:
         return
-    os.write(1, b"listening\n")
+    os.write(_STDOUT, b"listening\n")
 
     def read_launcher() -> None:
-        if not os.read(0, 1):
+        if not os.read(_STDIN, 1):
             # The launcher was killed. Every moment that we keep the port delays the next host.
             os._exit(0)
-        holding.cancel()
+        serving.cancel()
 
-    asyncio.get_running_loop().add_reader(0, read_launcher)
-    await asyncio.wait([holding])
+    asyncio.get_running_loop().add_reader(_STDIN, read_launcher)
+    await asyncio.wait([serving])
     await server.stop()
     os._exit(0)
 
 
 if __name__ == "__main__":
-    # A scheduler signals every process of a job. This one has to see the others out.
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
-        signal.signal(signal.Signals[name], signal.SIG_IGN)
-    with open(0, "rb", buffering=0, closefd=False) as launcher:
-        secrets = launcher.readline()
-    if secrets:
-        asyncio.run(serve(sys.argv[1], sys.argv[2], Security.load(secrets)))
+    main()

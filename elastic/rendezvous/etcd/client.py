@@ -1,4 +1,4 @@
-"""The little of etcd's v3 API that we need, over any number of endpoints.
+"""Calls the little of etcd's v3 API that we need, over any number of endpoints.
 
 It takes only the generated stubs from etcd-sdk-python, whose own client is threaded and does
 not renew tokens.
@@ -6,9 +6,9 @@ not renew tokens.
 
 import asyncio
 import contextlib
+import logging
 import math
 import os
-import random
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,29 +17,32 @@ from typing import Any
 import grpc
 from pyetcd import etcdrpc
 
+from elastic.concurrency.backoff import Backoff
 from elastic.rendezvous.etcd.connection import (
+    CONNECTION_LOST,
     DEADLINE,
     Connection,
     EtcdRefusedError,
     EtcdUnavailableError,
     GoneError,
-    Login,
-    Metadata,
     Result,
     WrongServerError,
 )
+from elastic.rendezvous.etcd.login import Login, Metadata
 from elastic.rendezvous.options import EtcdSettings
 
 __all__ = ["Entry", "Etcd", "EtcdRefusedError", "EtcdUnavailableError", "Put"]
 
+_log = logging.getLogger(__name__)
+
 # etcd pages by count, and a page of the largest values must still arrive within the deadline.
-_PAGE = 8
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 0.5
+_KEYS_PER_PAGE = 8
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A key as it was read."""
+
     key: str
     value: bytes
     # Of the last write to this key: etcd's mod_revision.
@@ -49,13 +52,18 @@ class Entry:
 
 @dataclass(frozen=True)
 class Put:
+    """A write. With a lease, the key expires with it."""
+
     key: str
     value: bytes
     lease: int = 0
 
 
 class Etcd:
-    """A call tries each endpoint in turn, from the last that worked. Any may be cancelled."""
+    """A client. Each call tries the endpoints in turn, from the last that worked.
+
+    Calls raise `EtcdUnavailableError` or `EtcdRefusedError`, and any may be cancelled.
+    """
 
     def __init__(self, settings: EtcdSettings) -> None:
         self._settings = settings
@@ -67,12 +75,13 @@ class Etcd:
     # Keys
 
     async def get(self, key: str) -> tuple[Entry | None, int]:
-        """A linearizable read, and the revision of the whole store at that read."""
+        """Reads a key linearizably. Also returns the revision of the whole store at that read."""
         reply = await self._range(key=key.encode())
-        return _entry(reply.kvs[0]) if reply.kvs else None, reply.header.revision
+        entry = _entry(reply.kvs[0]) if reply.kvs else None
+        return entry, reply.header.revision
 
     async def get_prefix(self, prefix: str) -> list[Entry]:
-        """In the order of their keys, and all as of one revision."""
+        """Reads the keys with this prefix, in order, and all as of one revision."""
         while True:
             # If that revision is compacted between two pages, start again from a newer one.
             with contextlib.suppress(GoneError):
@@ -80,15 +89,18 @@ class Etcd:
 
     async def count(self, prefix: str) -> int:
         start = prefix.encode()
-        return int((await self._range(key=start, range_end=_end(start), count_only=True)).count)
+        reply = await self._range(key=start, range_end=_range_end(start), count_only=True)
+        return int(reply.count)
 
     async def _read_pages(self, prefix: bytes) -> list[Entry]:
         start = prefix or b"\0"
-        end = _end(prefix)
+        end = _range_end(prefix)
         revision = 0
         entries: list[Entry] = []
         while True:
-            page = await self._range(key=start, range_end=end, limit=_PAGE, revision=revision)
+            page = await self._range(
+                key=start, range_end=end, limit=_KEYS_PER_PAGE, revision=revision
+            )
             entries += map(_entry, page.kvs)
             if not page.more:
                 return entries
@@ -97,12 +109,12 @@ class Etcd:
 
     async def _range(self, **fields: bytes | int) -> Any:
         request = etcdrpc.RangeRequest(**fields)
-        return await self._call(lambda c, m: c.kv.Range(request, metadata=m, timeout=DEADLINE))
+        return await self._call_unary(lambda member: member.kv.Range, request)
 
     async def commit(
         self, guards: Mapping[str, int], puts: Sequence[Put] = (), deletes: Sequence[str] = ()
     ) -> int | None:
-        """One transaction, applied only if each guard's key has that revision (0: is absent).
+        """Applies one transaction, only if each guard's key has that revision (0: is absent).
 
         Returns the new revision, or None if a guard failed or a put's lease no longer exists.
         A try whose reply is lost is repeated, so None or an error can also mean that an earlier
@@ -119,7 +131,7 @@ class Etcd:
         for key in deletes:
             request.success.add(request_delete_range=etcdrpc.DeleteRangeRequest(key=key.encode()))
         try:
-            reply = await self._call(lambda c, m: c.kv.Txn(request, metadata=m, timeout=DEADLINE))
+            reply = await self._call_unary(lambda member: member.kv.Txn, request)
         except GoneError:
             return None
         return int(reply.header.revision) if reply.succeeded else None
@@ -127,15 +139,13 @@ class Etcd:
     # Leases
 
     async def grant(self, ttl: float) -> int:
-        """A new lease. etcd counts whole seconds, and by default gives at least 2."""
+        """Creates a lease. etcd counts whole seconds, and by default gives at least 2."""
         request = etcdrpc.LeaseGrantRequest(TTL=math.ceil(ttl))
-        reply = await self._call(
-            lambda c, m: c.lease.LeaseGrant(request, metadata=m, timeout=DEADLINE)
-        )
+        reply = await self._call_unary(lambda member: member.lease.LeaseGrant, request)
         return int(reply.ID)
 
     async def renew(self, lease: int) -> float:
-        """The seconds that the lease now has, or 0 if it is gone."""
+        """Renews a lease. Returns the seconds that it now has, or 0 if it is gone."""
 
         async def keep_alive(connection: Connection, metadata: Metadata) -> float:
             request = etcdrpc.LeaseKeepAliveRequest(ID=lease)
@@ -151,12 +161,10 @@ class Etcd:
             return 0.0
 
     async def revoke(self, lease: int) -> None:
-        """Deletes its keys too. A lease that is already gone is no error."""
+        """Ends a lease, and deletes its keys. One that is already gone is no error."""
         request = etcdrpc.LeaseRevokeRequest(ID=lease)
         with contextlib.suppress(GoneError):
-            await self._call(
-                lambda c, m: c.lease.LeaseRevoke(request, metadata=m, timeout=DEADLINE)
-            )
+            await self._call_unary(lambda member: member.lease.LeaseRevoke, request)
 
     # Watching
 
@@ -167,30 +175,31 @@ class Etcd:
         any outage. Only a key that came and went again within compacted history goes unnoticed.
         """
         compacted = False
-        pause = _FIRST_PAUSE
+        # With jitter, so that the nodes of a large job do not all come back at once.
+        backoff = Backoff(first=0.05, longest=0.5, growth=2, jitter=True)
         while True:
-            with contextlib.suppress(EtcdUnavailableError):
+            try:
                 # This also finds a member that works, and renews the token: a watch with an
                 # expired one is only told that it has no permission.
-                entry, now = await self.get(key)
-                if (entry.revision if entry else 0) != seen_revision:
+                entry, store_revision = await self.get(key)
+                key_revision = entry.revision if entry else 0
+                if key_revision != seen_revision:
                     return
                 # For an absent key, only the history tells whether it was there meanwhile.
                 # The store's revision goes back when etcd is restored from a snapshot.
-                if entry or compacted or now < after_revision:
-                    after_revision = now
+                if entry or compacted or store_revision < after_revision:
+                    after_revision = store_revision
                     compacted = False
-                try:
-                    if await self._watch(key, after_revision):
-                        return
-                except GoneError:
-                    compacted = True
-            # At random, so that the nodes of a large job do not all come back at once.
-            await asyncio.sleep(random.uniform(pause / 2, pause))
-            pause = min(pause * 2, _LONGEST_PAUSE)
+                if await self._watch(key, after_revision):
+                    return
+            except GoneError:
+                compacted = True
+            except EtcdUnavailableError as error:
+                _log.debug("cannot watch %s: %s", key, error)
+            await asyncio.sleep(backoff.next_delay())
 
     async def _watch(self, key: str, after_revision: int) -> bool:
-        """Whether the key changed before the stream ended."""
+        """Watches on one stream. Returns whether the key changed before the stream ended."""
         create = etcdrpc.WatchCreateRequest(key=key.encode(), start_revision=after_revision + 1)
 
         async def follow(connection: Connection, metadata: Metadata) -> bool:
@@ -204,8 +213,9 @@ class Etcd:
                 return reading.done() and reading.result()
             finally:
                 retired.cancel()
-                if not reading.cancel() and not reading.cancelled():
+                if reading.done() and not reading.cancelled():
                     reading.exception()  # Or asyncio would log it as never retrieved.
+                reading.cancel()
                 stream.cancel()
 
         return await self._connection(self._current).call(follow)
@@ -213,7 +223,7 @@ class Etcd:
     # Endpoints
 
     async def own_address(self) -> str:
-        """The local IP by which this machine reaches the endpoint in use."""
+        """Returns the local IP by which this machine reaches the endpoint in use."""
 
         async def dial(index: int) -> str:
             # A real connection, since a name may have addresses on which etcd does not listen.
@@ -232,11 +242,20 @@ class Etcd:
         return await self._on_any_endpoint(dial)
 
     async def close(self) -> None:
-        """Calls under way end by their deadline. Later ones, and watches, are refused."""
+        """Closes the client. Calls under way end by their deadline. Later ones are refused."""
         self._closed = True
         await self._login.close()
         while self._connections:
-            await self._connections.popitem()[1].retire()
+            _, connection = self._connections.popitem()
+            await connection.retire()
+
+    async def _call_unary(self, method_of: Callable[[Connection], Any], request: object) -> Any:
+        """Calls a method of etcd's stubs, which have no types."""
+
+        def call(connection: Connection, metadata: Metadata) -> Any:
+            return method_of(connection)(request, metadata=metadata, timeout=DEADLINE)
+
+        return await self._call(call)
 
     async def _call(self, request: Callable[[Connection, Metadata], Awaitable[Result]]) -> Result:
         async def attempt(index: int) -> Result:
@@ -246,7 +265,7 @@ class Etcd:
                 return await connection.call(request)
             except EtcdUnavailableError as error:
                 # An old connection may have died unnoticed, in an outage that is now over.
-                if not was_open or str(error) != "connection lost":
+                if not was_open or str(error) != CONNECTION_LOST:
                     raise
             return await self._connection(index).call(request)
 
@@ -257,7 +276,8 @@ class Etcd:
         count = len(self._settings.endpoints)
         reasons: list[str] = []
         wrong: list[WrongServerError] = []
-        for index in ((first + step) % count for step in range(count)):
+        for step in range(count):
+            index = (first + step) % count
             try:
                 result = await attempt(index)
             except EtcdUnavailableError as error:
@@ -282,13 +302,15 @@ class Etcd:
         return self._connections[index]
 
 
-def _end(prefix: bytes) -> bytes:
+def _range_end(prefix: bytes) -> bytes:
+    """Returns the first key that is beyond all with this prefix."""
     # UTF-8 has no byte 0xff, so nothing carries. To etcd, a zero byte is "no bound".
     return prefix[:-1] + bytes([prefix[-1] + 1]) if prefix else b"\0"
 
 
 def _entry(pair: Any) -> Entry:
-    return Entry(pair.key.decode(errors="replace"), pair.value, pair.mod_revision, pair.lease)
+    key = pair.key.decode(errors="replace")
+    return Entry(key, pair.value, revision=pair.mod_revision, lease=pair.lease)
 
 
 async def _first_event(stream: "grpc.aio.UnaryStreamCall[Any, Any]") -> bool:

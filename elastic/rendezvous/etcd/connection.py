@@ -1,12 +1,8 @@
-"""One connection to one member of etcd, and what its failures mean."""
+"""Connects to one member of etcd, and explains its failures."""
 
 import asyncio
 import contextlib
-import math
-import random
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -15,79 +11,8 @@ from pyetcd import etcdrpc
 
 from elastic.net.address import host_and_port
 from elastic.net.security import SettingsError, Tls
+from elastic.rendezvous.etcd.login import Login, Metadata
 from elastic.rendezvous.options import EtcdSettings
-
-# MERGED
-# A client's token, and the logins that get it one.
-#
-# Each login costs etcd a bcrypt hash, which it finishes even if the caller has given up. A whole
-# job logs in at once, so callers that timed out and tried again would keep it busy for ever.
-
-
-Metadata = tuple[tuple[str, str], ...]
-
-_FIRST_PAUSE = 1.0
-_LONGEST_PAUSE = 16.0
-# A wrong password, and a server that sheds load.
-_COSTLY = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
-
-
-@dataclass
-class _Attempt:
-    task: asyncio.Task[Metadata]
-    # Until then, its failure is the answer to every caller.
-    stands_until: float = -math.inf
-
-
-class Login:
-    """It outlives connections, since every member of etcd takes the same token."""
-
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._metadata: Metadata | None = None
-        # By member, so that one that hangs holds up no other.
-        self._attempts: dict[str, _Attempt] = {}
-        self._pause = _FIRST_PAUSE
-
-    async def metadata(self, member: str, log_in: Callable[[], Awaitable[Metadata]]) -> Metadata:
-        """Raises `TimeoutError` after `patience`, and the login goes on for the next caller."""
-        if self._metadata is not None:
-            return self._metadata
-        attempt = self._attempts.get(member)
-        if attempt is None or (attempt.task.done() and time.monotonic() >= attempt.stands_until):
-            task = asyncio.create_task(self._attempt(member, log_in))
-            # Or asyncio would log a failure that no caller has waited for.
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            attempt = self._attempts[member] = _Attempt(task)
-        await asyncio.wait([attempt.task], timeout=self._patience)
-        if not attempt.task.done() or attempt.task.cancelled():
-            raise TimeoutError
-        return attempt.task.result()
-
-    def expired(self, metadata: Metadata) -> None:
-        # Another call may have renewed it already.
-        if self._metadata is metadata:
-            self._metadata = None
-
-    async def close(self) -> None:
-        tasks = [attempt.task for attempt in self._attempts.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _attempt(self, member: str, log_in: Callable[[], Awaitable[Metadata]]) -> Metadata:
-        began = time.monotonic()
-        try:
-            self._metadata = metadata = await log_in()
-        except grpc.aio.AioRpcError as failure:
-            # A member that is simply down may be tried again at once.
-            if (now := time.monotonic()) > began + self._patience or failure.code() in _COSTLY:
-                self._attempts[member].stands_until = now + self._pause * random.uniform(0.5, 1)
-                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-            raise
-        self._pause = _FIRST_PAUSE
-        return metadata
-
 
 # For each endpoint. A lease of 5 s that is renewed every second outlives two silent ones.
 DEADLINE = 1.5
@@ -136,6 +61,10 @@ _REASONS = [
     ("alert", "the TLS handshake failed; check --etcd-cert and --etcd-key"),
 ]
 
+CONNECTION_LOST = "connection lost"
+# Of the token, within one call.
+_MOST_RENEWALS = 2
+
 Result = TypeVar("Result")
 
 
@@ -160,7 +89,7 @@ class GoneError(Exception):
 
 
 class Connection:
-    """Never reused after a failure: a new channel has no back-off to wait out."""
+    """A channel that is never reused after a failure: a new one has no back-off to wait out."""
 
     def __init__(self, settings: EtcdSettings, endpoint: tuple[str, int], login: Login) -> None:
         self._settings = settings
@@ -186,7 +115,7 @@ class Connection:
         )
 
     async def call(self, request: Callable[["Connection", Metadata], Awaitable[Result]]) -> Result:
-        """Logs in as needed, and turns gRPC's errors into ours."""
+        """Makes a request, logging in as needed, and turns gRPC's errors into ours."""
         async with self._in_use():
             try:
                 result = await self._call_logged_in(request)
@@ -202,6 +131,7 @@ class Connection:
             raise error
 
     async def retire(self) -> None:
+        """Closes the channel once its last call has ended."""
         async with self._in_use():
             self.retired.set()
 
@@ -221,7 +151,7 @@ class Connection:
     ) -> Result:
         if not self._settings.user:
             return await request(self, (_REQUIRE_LEADER,))
-        renewals = 2
+        renewals = _MOST_RENEWALS
         while True:
             metadata = await self._login.metadata(self._address, self._log_in)
             try:
@@ -229,7 +159,7 @@ class Connection:
             except grpc.aio.AioRpcError as failure:
                 has_token = len(metadata) > 1
                 curable = _STALE_TOKEN if has_token else _NO_TOKEN
-                if not renewals or not _says(failure, *curable):
+                if not renewals or not _mentions(failure, *curable):
                     raise
             renewals -= 1
             self._login.expired(metadata)
@@ -248,59 +178,63 @@ class Connection:
                 # Only a member that has the request is worth the long wait.
                 if not reply.done() and self._channel.get_state() != grpc.ChannelConnectivity.READY:
                     raise TimeoutError
-                return (_REQUIRE_LEADER, ("token", (await reply).token))
+                answer = await reply
+                return (_REQUIRE_LEADER, ("token", answer.token))
             except grpc.aio.AioRpcError as failure:
-                if not _says(failure, "authentication is not enabled"):
+                if not _mentions(failure, "authentication is not enabled"):
                     raise
                 return (_REQUIRE_LEADER,)
             finally:
                 reply.cancel()
 
     def _explain(self, failure: grpc.aio.AioRpcError) -> Exception:
+        """Returns our error for one of gRPC's, with advice if waiting will not help."""
         code = failure.code()
         etcd = f"etcd at {self._address}"
         user = self._settings.user
-        if _says(failure, "lease not found", "required revision"):
+        if _mentions(failure, "lease not found", "required revision"):
             return GoneError()
-        if _says(failure, "authentication failed", "user name not found"):
+        if _mentions(failure, "authentication failed", "user name not found"):
             return EtcdRefusedError(
                 f"{etcd} does not accept the user {user!r} with this password. "
                 "Check --etcd-user and --etcd-password-file."
             )
-        if _says(failure, "user name is empty"):
+        if _mentions(failure, "user name is empty"):
             return EtcdRefusedError(
                 f"{etcd} wants a user and a password. Give --etcd-user and --etcd-password-file."
             )
-        if _says(failure, "etcdserver: permission denied"):
+        if _mentions(failure, "etcdserver: permission denied"):
             who = f"the user {user!r}" if user else "the user that --etcd-cert names"
             return EtcdRefusedError(
                 f"{etcd} does not let {who} use the keys under {self._settings.prefix}. "
                 "Grant it readwrite on that prefix, or choose another with --etcd-prefix."
             )
-        if _says(failure, "request is too large", "larger than max"):
+        if _mentions(failure, "request is too large", "larger than max"):
             return EtcdRefusedError(
                 f"{etcd} refused a request as too large. "
                 "Raise its --max-request-bytes, which is 1.5 MiB by default."
             )
-        if _says(failure, "certificate_verify_failed"):
+        if _mentions(failure, "certificate_verify_failed"):
             return WrongServerError(
                 "certificate not trusted",
                 f"the certificate of {etcd} is not trusted, or has expired. "
                 "Give the authority that signed it with --etcd-ca.",
             )
-        if _says(failure, "hostname verification", "not in peer certificate"):
+        if _mentions(failure, "hostname verification", "not in peer certificate"):
             return WrongServerError(
                 "certificate is for another name",
                 f"the certificate of {etcd} is for another name. "
                 "Write the endpoint with a name or an address that the certificate lists.",
             )
-        if code == grpc.StatusCode.UNIMPLEMENTED or _says(failure, "http1.x", "expected settings"):
+        if code == grpc.StatusCode.UNIMPLEMENTED or _mentions(
+            failure, "http1.x", "expected settings"
+        ):
             return WrongServerError(
                 "not an etcd v3 server",
                 f"{self._address} is not an etcd v3 server. "
                 "Give the client port of etcd 3.4 or later, which is usually 2379.",
             )
-        if code == grpc.StatusCode.INVALID_ARGUMENT and not _says(failure, *_STALE_TOKEN):
+        if code == grpc.StatusCode.INVALID_ARGUMENT and not _mentions(failure, *_STALE_TOKEN):
             return EtcdRefusedError(
                 f"{etcd} refused a request ({failure.details()}). Check its limits and its log."
             )
@@ -308,19 +242,19 @@ class Connection:
 
     def _reason(self, failure: grpc.aio.AioRpcError) -> str:
         for words, reason in _REASONS:
-            if _says(failure, words):
+            if _mentions(failure, words):
                 return reason
         if self.has_answered:
-            return "connection lost"
+            return CONNECTION_LOST
         # A server that wants TLS, or a client certificate, often just hangs up.
         if self._settings.tls is None:
             return "connection closed; if it uses TLS, give --etcd-ca"
-        if _says(failure, "handshake"):
+        if _mentions(failure, "handshake"):
             return "the TLS handshake failed; check that the server uses TLS"
         return "connection closed; check --etcd-cert and --etcd-key"
 
 
-def _says(failure: grpc.aio.AioRpcError, *phrases: str) -> bool:
+def _mentions(failure: grpc.aio.AioRpcError, *phrases: str) -> bool:
     details = (failure.details() or "").lower()
     return any(phrase in details for phrase in phrases)
 
@@ -336,6 +270,7 @@ def _open_channel(address: str, tls: Tls | None) -> grpc.aio.Channel:
     except SettingsError as error:
         raise EtcdRefusedError(str(error)) from None
     # A certificate's file may hold its key too.
-    credentials = grpc.ssl_channel_credentials(ca, (key or cert) if cert else None, cert)
+    private_key = (key or cert) if cert else None
+    credentials = grpc.ssl_channel_credentials(ca, private_key, cert)
     name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
     return grpc.aio.secure_channel(target, credentials, options=[*_CHANNEL_OPTIONS, *name])

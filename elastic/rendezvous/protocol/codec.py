@@ -1,28 +1,59 @@
-"""Messages to protobuf bytes and back. Fields are matched by name, and enums by value."""
+"""Converts the protocol's dataclasses to protobuf bytes or JSON, and back.
+
+The coordinator is pure because it sees only frozen dataclasses. The tables below bind each message
+to its proto; within a message, fields are matched by name and enums by value.
+
+gRPC is handed bytes, and not generated stubs, so that the job's record is encoded once for all
+nodes, and so that a hello of another protocol version can still be answered.
+"""
 
 import dataclasses
 import enum
 import functools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from google.protobuf import json_format
-from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
-from elastic.rendezvous.protocol import admin
-from elastic.rendezvous.protocol.messages import Directive, FromNode, JobState, ToNode
-from elastic.v1 import rendezvous_pb2
+from elastic.rendezvous.protocol import admin, messages, stored
+from elastic.rendezvous.protocol.messages import Directive, FromNode, JobState, ToNode, wire_text
+from elastic.v1 import rendezvous_pb2 as pb
 
 SERVICE = "elastic.v1.Rendezvous"
 METHOD = "Attend"
 OPERATOR_SERVICE = "elastic.v1.Operator"
-OPERATOR_METHODS = {
+OPERATOR_METHODS: dict[type[admin.Describe | admin.AdminRequest], str] = {
     admin.Describe: "DescribeJobs",
     admin.Drain: "DrainNode",
     admin.Resize: "ResizeJob",
     admin.Stop: "StopJob",
+}
+
+# The messages on a node's stream, and the field of the envelope that carries each.
+FROM_NODE_FIELDS: dict[type, str] = {
+    messages.Hello: "hello",
+    messages.Status: "status",
+    messages.Heartbeat: "heartbeat",
+}
+TO_NODE_FIELDS: dict[type, str] = {
+    messages.Directive: "directive",
+    messages.JobEvent: "event",
+    messages.Rejection: "rejection",
+    messages.Heartbeat: "heartbeat",
+    messages.Reconnect: "reconnect",
+}
+# The messages that travel, or are stored, with no envelope.
+PROTOS: dict[type, type[Message]] = {
+    admin.Describe: pb.Describe,
+    admin.Drain: pb.Drain,
+    admin.Resize: pb.Resize,
+    admin.Stop: pb.Stop,
+    admin.Overview: pb.Overview,
+    admin.Done: pb.Done,
+    stored.LeaderAddress: pb.LeaderAddress,
+    stored.StoredJob: pb.StoredJob,
 }
 
 _T = TypeVar("_T")
@@ -33,133 +64,136 @@ class WireError(ValueError):
 
 
 def encode_from_node(message: FromNode) -> bytes:
-    return _encode(rendezvous_pb2.FromNode, message)
+    field = FROM_NODE_FIELDS[type(message)]
+    return pb.FromNode(**{field: _to_plain(message)}).SerializeToString()
+
+
+def decode_from_node(data: bytes) -> FromNode:
+    return typing.cast(FromNode, _open_envelope(pb.FromNode, FROM_NODE_FIELDS, data))
 
 
 def encode_to_node(message: ToNode) -> bytes:
     if not isinstance(message, Directive):
-        return _encode(rendezvous_pb2.ToNode, message)
+        field = TO_NODE_FIELDS[type(message)]
+        return pb.ToNode(**{field: _to_plain(message)}).SerializeToString()
     # Protobuf merges messages that follow one another, so all nodes share the record's bytes.
-    own = {k: _plain(v) for k, v in vars(message).items() if v is not None and k != "record"}
-    return _encode_record(message.record) + _envelope(rendezvous_pb2.ToNode, directive=own)
+    rest = pb.ToNode(directive=_fields_of(message, omit="record"))
+    return _encode_record(message.record) + rest.SerializeToString()
 
 
 @functools.lru_cache(maxsize=8)
 def _encode_record(record: JobState) -> bytes:
-    return _envelope(rendezvous_pb2.ToNode, directive={"record": _plain(record)})
-
-
-def decode_from_node(data: bytes) -> FromNode:
-    return typing.cast(FromNode, _decode(rendezvous_pb2.FromNode(), FromNode, data))
-
-
-def protocol_version_in(data: bytes) -> int | None:
-    """Of a hello, which need not be one that this version can read."""
-    try:
-        message = rendezvous_pb2.FromNode.FromString(data)
-    except DecodeError:
-        return None
-    return message.hello.protocol_version if message.HasField("hello") else None
+    return pb.ToNode(directive={"record": _to_plain(record)}).SerializeToString()
 
 
 def decode_to_node(data: bytes) -> ToNode:
-    return typing.cast(ToNode, _decode(rendezvous_pb2.ToNode(), ToNode, data))
+    return typing.cast(ToNode, _open_envelope(pb.ToNode, TO_NODE_FIELDS, data))
 
 
-def encode(value: object) -> bytes:
-    return _proto(value).SerializeToString()
+def protocol_version_in(data: bytes) -> int | None:
+    """Returns the version of a hello, even one that this version cannot read; else None."""
+    try:
+        envelope = pb.FromNode.FromString(data)
+    except DecodeError:
+        return None
+    return envelope.hello.protocol_version if envelope.HasField("hello") else None
+
+
+def encode(message: object) -> bytes:
+    """Encodes a message of a class in `PROTOS`."""
+    return _to_proto(message).SerializeToString()
 
 
 def decode(kind: type[_T], data: bytes) -> _T:
+    """Decodes a message of a class in `PROTOS`."""
     try:
-        return typing.cast(_T, _reader(kind)(_proto_class(kind).FromString(data)))  # type: ignore[arg-type]
+        return _from_proto(kind, PROTOS[kind].FromString(data))
     except (DecodeError, ValueError) as error:
         raise WireError(f"malformed message: {error}") from None
 
 
-def to_json(value: object) -> dict[str, Any]:
+def to_json(message: object) -> dict[str, Any]:
+    """Turns a message of a class in `PROTOS` into what `json` can write."""
     return json_format.MessageToDict(
-        _proto(value), preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+        _to_proto(message),
+        preserving_proto_field_name=True,
+        always_print_fields_with_no_presence=True,
     )
 
 
 def from_json(kind: type[_T], fields: dict[str, Any]) -> _T:
+    """Reverses `to_json`. Fields that a later version has added are ignored."""
     try:
-        proto = json_format.ParseDict(fields, _proto_class(kind)(), ignore_unknown_fields=True)
+        proto = json_format.ParseDict(fields, PROTOS[kind](), ignore_unknown_fields=True)
     except json_format.ParseError as error:
         raise WireError(str(error)) from None
     return decode(kind, proto.SerializeToString())
 
 
-def _proto_class(kind: type) -> type[Message]:
-    return typing.cast(type[Message], getattr(rendezvous_pb2, kind.__name__))
+def _to_proto(message: object) -> Message:
+    return PROTOS[type(message)](**_fields_of(message))
 
 
-def _proto(value: object) -> Message:
-    return _proto_class(type(value))(**_plain(value))
-
-
-def _encode(envelope: type[Message], message: object) -> bytes:
-    field = _body_fields(envelope.DESCRIPTOR)[type(message).__name__]
-    return _envelope(envelope, **{field: _plain(message)})
-
-
-@functools.cache
-def _body_fields(envelope: Descriptor) -> dict[str, str]:
-    """Maps the name of each kind of message to the envelope's field for it."""
-    return {
-        field.message_type.name: field.name
-        for field in envelope.fields
-        if field.message_type is not None
-    }
-
-
-def _envelope(kind: type[Message], **body: object) -> bytes:
-    return kind(**body).SerializeToString()
-
-
-def _plain(value: Any) -> Any:
+def _to_plain(value: object) -> Any:
+    """Turns a value into the dicts, lists and scalars that a proto's constructor takes."""
     if type(value) in (int, bool, float):
         return value
     if isinstance(value, str):
-        # Arguments and file names can hold bytes that are not UTF-8, which protobuf refuses.
-        return value.encode(errors="backslashreplace").decode()
+        return wire_text(value)
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [_to_plain(item) for item in value]
     if isinstance(value, enum.Enum):
         return value.value
-    return {name: _plain(field) for name, field in vars(value).items() if field is not None}
+    return _fields_of(value)
 
 
-def _decode(envelope: Message, kinds: Any, data: bytes) -> object:
+def _fields_of(message: object, omit: str = "") -> dict[str, Any]:
+    return {
+        name: _to_plain(value)
+        for name, value in vars(message).items()
+        if value is not None and name != omit
+    }
+
+
+def _open_envelope(proto: type[Message], fields: Mapping[type, str], data: bytes) -> object:
     try:
-        envelope.ParseFromString(data)
+        envelope = proto.FromString(data)
         body = envelope.WhichOneof("body")
-        for kind in typing.get_args(kinds):
-            if _body_fields(envelope.DESCRIPTOR)[kind.__name__] == body:
-                return _reader(kind)(getattr(envelope, body))
+        for kind, field in fields.items():
+            if field == body:
+                return _from_proto(kind, getattr(envelope, field))
     except (DecodeError, ValueError) as error:
         raise WireError(f"malformed message: {error}") from None
     raise WireError("message of an unknown kind")
 
 
+def _from_proto(kind: type[_T], proto: Message) -> _T:
+    return typing.cast(_T, _make_reader(kind)(proto))  # type: ignore[arg-type]
+
+
 @functools.cache
-def _reader(kind: Any) -> Callable[[Any], Any]:
-    """The function that turns a protobuf value into a `kind`."""
-    if typing.get_origin(kind) is tuple:
-        read_item = _reader(typing.get_args(kind)[0])
+def _make_reader(hint: Any) -> Callable[[Any], object]:
+    """Makes the function that turns a protobuf value into one of this type."""
+    if typing.get_origin(hint) is tuple:
+        read_item = _make_reader(typing.get_args(hint)[0])
         return lambda items: tuple(map(read_item, items))
-    if not dataclasses.is_dataclass(kind):
-        return typing.cast(Callable[[Any], Any], kind)
+    # A scalar type or an enum converts by being called, and a dataclass is built so.
+    build: Callable[..., object] = hint
+    if not dataclasses.is_dataclass(hint):
+        return build
 
     fields = []
-    for name, hint in typing.get_type_hints(kind).items():
-        optional = type(None) in typing.get_args(hint)
-        fields.append((name, optional, _reader(typing.get_args(hint)[0] if optional else hint)))
-    build = typing.cast(Callable[..., Any], kind)
-    return lambda proto: build(
-        *[
-            None if optional and not proto.HasField(name) else read(getattr(proto, name))
-            for name, optional, read in fields
+    for name, field_hint in typing.get_type_hints(hint).items():
+        options = typing.get_args(field_hint)
+        is_optional = type(None) in options
+        read_field = _make_reader(options[0] if is_optional else field_hint)
+        fields.append((name, is_optional, read_field))
+
+    def read(proto: Message) -> object:
+        values = [
+            None if is_optional and not proto.HasField(name) else read_field(getattr(proto, name))
+            for name, is_optional, read_field in fields
         ]
-    )
+        return build(*values)
+
+    return read

@@ -18,6 +18,11 @@ PROTOCOL_VERSION = 1
 CHECK_ROLE = "elastic-check"
 
 
+def wire_text(text: str) -> str:
+    """Escapes the bytes that are not UTF-8 in an argument or a file name, as protobuf requires."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 @dataclass(frozen=True)
 class Size:
     """The value of `--nnodes`."""

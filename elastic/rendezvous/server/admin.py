@@ -1,28 +1,39 @@
-"""An operator's orders to a job: checked, and then given to its coordinator."""
+"""Answers an operator: describes a job, and checks and applies the requests that change one."""
 
 import difflib
 import math
 import time
-from dataclasses import replace
 
 from elastic.formatting import listed
 from elastic.mesh import MeshError, MeshSpec
 from elastic.rendezvous.coordinator.assignment import assign_ranks
 from elastic.rendezvous.coordinator.membership import MAX_NODES, Node, is_valid_size
+from elastic.rendezvous.coordinator.scheduling import SPARE_PREFIX
 from elastic.rendezvous.coordinator.state_machine import Coordinator
-from elastic.rendezvous.protocol.admin import Drain, JobView, NodeView, Resize, Stop, TrainingView
-from elastic.rendezvous.protocol.messages import Outcome, Size
-from elastic.rendezvous.server.storage import StoredJob
+from elastic.rendezvous.protocol.admin import (
+    AdminRequest,
+    Drain,
+    JobView,
+    NodeView,
+    Resize,
+    Stop,
+    TrainingView,
+)
+from elastic.rendezvous.protocol.messages import JobState, Outcome, Size
+from elastic.rendezvous.protocol.stored import StoredJob
 
-# MERGED
-# From a coordinator's state to what an operator sees.
+_MOST_NAMES_SUGGESTED = 8
+
+
+class AdminRequestError(Exception):
+    """A request is refused, and nothing has changed. The message says why."""
 
 
 def describe_job(job: StoredJob, coordinator: Coordinator | None) -> JobView:
-    """With no coordinator, the job is over or all its nodes have gone."""
+    """Builds what `status` shows. With no coordinator, the job is over or its nodes have gone."""
     record = coordinator.record if coordinator else job.record
-    size = record.resized or job.spec
-    state, reason = _state(job, coordinator)
+    size = record.resized or job.spec.size
+    state, reason = _job_state(record, coordinator)
     return JobView(
         name=job.name,
         run=record.run,
@@ -35,131 +46,152 @@ def describe_job(job: StoredJob, coordinator: Coordinator | None) -> JobView:
         restart_count=record.generation.restart_count if record.generation else 0,
         restarts_spent=record.restarts_spent,
         max_restarts=job.spec.max_restarts,
-        nodes=_nodes(coordinator) if coordinator else (),
+        nodes=_describe_nodes(coordinator) if coordinator else (),
         generations=job.generations,
-        training=_training(job, coordinator),
+        training=_describe_training(job, coordinator),
     )
 
 
-def _training(job: StoredJob, coordinator: Coordinator | None) -> TrainingView | None:
-    tally = coordinator.totals if coordinator else job.record.tally
-    if tally is None or not math.isfinite(tally.began + tally.kept + tally.step_time):
-        return None
-    now = time.time() if coordinator else job.updated
-    # The clocks are those of two machines.
-    goodput = tally.kept / max(now - tally.began, tally.kept) if tally.kept > 0 else 0.0
-    attendance = coordinator.current if coordinator else None
-    if not (snapshot := attendance.training.snapshot if attendance else None):
-        return TrainingView(tally.step, tally.step_time, goodput)
-    age = max(now - snapshot.time, 0.0)
-    return TrainingView(tally.step, tally.step_time, goodput, snapshot.step, age)
-
-
-def _state(job: StoredJob, coordinator: Coordinator | None) -> tuple[str, str]:
-    record = coordinator.record if coordinator else job.record
+def _job_state(record: JobState, coordinator: Coordinator | None) -> tuple[str, str]:
+    """Returns one of `JOB_STATES`, and the reason for it."""
     cause = record.halt.reason if record.halt else ""
+    if record.outcome is Outcome.FAILED:
+        return "failed", cause
     if record.outcome is not None:
-        return record.outcome.name.lower(), cause if record.outcome is Outcome.FAILED else ""
+        return record.outcome.name.lower(), ""
     if coordinator is None:
         return "abandoned", "all its nodes have gone"
     if coordinator.running and record.halt is None:
         return "running", ""
     if coordinator.wait:
         return "waiting", coordinator.wait.reason
-    return ("restarting", cause) if cause else ("waiting", "its nodes are getting ready")
+    if cause:
+        return "restarting", cause
+    return "waiting", "its nodes are getting ready"
 
 
-def _nodes(coordinator: Coordinator) -> tuple[NodeView, ...]:
-    views = [_node(node, coordinator) for node in coordinator.table.nodes.values()]
+def _describe_training(job: StoredJob, coordinator: Coordinator | None) -> TrainingView | None:
+    totals = coordinator.totals if coordinator else job.record.tally
+    if totals is None or not math.isfinite(totals.began + totals.kept + totals.step_time):
+        return None
+    now = time.time() if coordinator else job.updated
+    # The clocks are those of two machines, so the time kept may seem the longer.
+    wall_time = max(now - totals.began, totals.kept)
+    snapshot = None
+    if coordinator and coordinator.current:
+        snapshot = coordinator.current.training.snapshot
+    return TrainingView(
+        step=totals.step,
+        step_time=totals.step_time,
+        goodput=totals.kept / wall_time if totals.kept > 0 else 0.0,
+        snapshot_step=snapshot.step if snapshot else None,
+        snapshot_age=max(now - snapshot.time, 0.0) if snapshot else None,
+    )
+
+
+def _describe_nodes(coordinator: Coordinator) -> tuple[NodeView, ...]:
+    views = [_describe_node(node, coordinator) for node in coordinator.table.nodes.values()]
     unheard = coordinator.running.unheard if coordinator.running else set()
     views += [
-        NodeView(member.name, "", member.workers, "missing", "", member.first_rank)
-        for seat, member in enumerate(coordinator.members)
-        if seat in unheard
+        NodeView(
+            name=member.name,
+            address="",
+            workers=member.workers,
+            state="missing",
+            first_rank=member.first_rank,
+        )
+        for group_rank, member in enumerate(coordinator.members)
+        if group_rank in unheard
     ]
-    return tuple(sorted(views, key=lambda view: (view.first_rank is None, view.first_rank or 0)))
+    views.sort(key=lambda view: math.inf if view.first_rank is None else view.first_rank)
+    return tuple(views)
 
 
-def _node(node: Node, coordinator: Coordinator) -> NodeView:
+def _describe_node(node: Node, coordinator: Coordinator) -> NodeView:
     info = node.info
+    running = coordinator.running
+    assignment = running.assignments.get(info.id) if running else None
+    state, reason = _node_state(node, coordinator)
+    slowness = None
+    if running and state == "member":
+        slowness = running.training.stragglers.slow.get(info.id)
+    return NodeView(
+        name=info.name,
+        address=info.address,
+        workers=info.workers,
+        state=state,
+        reason=f"slow: it {slowness}" if slowness else reason,
+        first_rank=assignment.first_rank if assignment else None,
+        slow=bool(slowness),
+    )
+
+
+def _node_state(node: Node, coordinator: Coordinator) -> tuple[str, str]:
+    """Returns one of `NODE_STATES`, and the reason for it."""
     status = node.status
     running = coordinator.running
-    seat = running.assignments.get(info.id) if running else None
     if status.leaving or node.drain:
-        state = "leaving"
-        reason = status.leaving or "drained"
-    elif running and seat:
-        state = "finished" if seat.group_rank in running.finished else "member"
-        reason = ""
-    elif entry := coordinator.quarantined().get(info.id):
-        state = "set-aside"
-        reason = "; ".join(filter(None, [entry.reason, status.unhealthy]))
-    elif not status.warm:
-        state = "warming"
-        reason = ""
-    elif not running:
-        state = "waiting"
-        reason = ""
-    else:
-        wait = coordinator.wait
-        state = "spare"
-        reason = wait.reason.removeprefix("waiting as a spare: ") if wait else ""
-    first_rank = seat.first_rank if seat else None
-    slow = running.training.stragglers.slow.get(info.id) if running and state == "member" else None
-    reason = f"slow: it {slow}" if slow else reason
-    return NodeView(info.name, info.address, info.workers, state, reason, first_rank, bool(slow))
+        return "leaving", status.leaving or "drained"
+    if running and node.info.id in running.assignments:
+        has_finished = running.assignments[node.info.id].group_rank in running.finished
+        return ("finished" if has_finished else "member"), ""
+    if entry := coordinator.quarantined().get(node.info.id):
+        return "set-aside", "; ".join(filter(None, [entry.reason, status.unhealthy]))
+    if not status.warm:
+        return "warming", ""
+    if not running:
+        return "waiting", ""
+    reason = coordinator.wait.reason if coordinator.wait else ""
+    return "spare", reason.removeprefix(SPARE_PREFIX)
 
 
-Order = Drain | Resize | Stop
-
-
-class AdminRequestError(Exception):
-    """The message says why not, and nothing has changed."""
-
-
-def carry_out(order: Order, coordinator: Coordinator) -> str:
-    match order:
+def apply_request(request: AdminRequest, coordinator: Coordinator) -> str:
+    """Changes the job, and returns a line for the operator. Raises `AdminRequestError`."""
+    match request:
         case Drain():
-            return _drain(order, coordinator)
+            return _drain(request, coordinator)
         case Resize():
-            return _resize(order, coordinator)
+            return _resize(request, coordinator)
         case Stop():
             coordinator.stop()
-            return f"job {order.job} is stopping"
+            return f"job {request.job} is stopping"
 
 
-def _drain(order: Drain, coordinator: Coordinator) -> str:
+def _drain(request: Drain, coordinator: Coordinator) -> str:
     nodes = coordinator.table.nodes.values()
-    named = [node.info for node in nodes if order.node in (node.info.name, node.info.address)]
+    named = [node.info for node in nodes if request.node in (node.info.name, node.info.address)]
     if not named:
-        names = difflib.get_close_matches(order.node, [n.info.name for n in nodes], 8, cutoff=0)
+        names = [node.info.name for node in nodes]
+        closest = difflib.get_close_matches(request.node, names, _MOST_NAMES_SUGGESTED, cutoff=0)
         raise AdminRequestError(
-            f"job {order.job} has no node {order.node}. It has {listed(names) or 'none'}."
+            f"job {request.job} has no node {request.node}. It has {listed(closest) or 'none'}."
         )
     for info in named:
         coordinator.drain(info.id)
+    answer = f"draining {listed([info.name for info in named])}"
     staying = [node.info for node in nodes if not (node.drain or node.status.leaving)]
-    short = assign_ranks(coordinator.spec, staying, {}, coordinator.sizes) is None
-    then = "; the job will wait for more nodes" if short else ""
-    return f"draining {listed([info.name for info in named])}{then}"
+    if assign_ranks(coordinator.spec, staying, {}, coordinator.sizes) is None:
+        answer += "; the job will wait for more nodes"
+    return answer
 
 
-def _resize(order: Resize, coordinator: Coordinator) -> str:
-    size = Size(order.min_nodes, order.max_nodes, order.node_counts)
+def _resize(request: Resize, coordinator: Coordinator) -> str:
+    size = Size(request.min_nodes, request.max_nodes, request.node_counts)
     if not is_valid_size(size):
         raise AdminRequestError(
             f"a size is MIN:MAX or a list, with 1 <= MIN <= MAX <= {MAX_NODES}."
         )
-    spec = replace(coordinator.spec, **vars(size))
+    spec = coordinator.spec.with_size(size)
     present = [node.info for node in coordinator.table.nodes.values()]
     fits_now = assign_ranks(spec, present, {}) is not None
-    try:
-        if present and not fits_now:
+    if present and not fits_now:
+        # More nodes like the first must be able to form the mesh.
+        try:
             MeshSpec.parse(spec.mesh).check_fits(
                 size.min_nodes, size.max_nodes, present[0].workers, only=size.node_counts
             )
-    except MeshError as error:
-        raise AdminRequestError(str(error)) from None
+        except MeshError as error:
+            raise AdminRequestError(str(error)) from None
     coordinator.resize(size)
-    then = "" if fits_now else ", and will wait for more nodes"
-    return f"job {order.job} is resized to {size}{then}"
+    answer = f"job {request.job} is resized to {size}"
+    return answer if fits_now else f"{answer}, and will wait for more nodes"

@@ -1,13 +1,13 @@
-"""The gRPC server in front of an office: nodes' streams, operators' orders, and health."""
+"""Serves a `JobRegistry` over gRPC: a stream for each node, and operators' requests."""
 
 import asyncio
-import contextlib
 import functools
 import gc
+import logging
 import resource
 import time
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import grpc
 
@@ -16,28 +16,35 @@ from elastic.net import channels
 from elastic.net.security import Security
 from elastic.rendezvous.coordinator import membership
 from elastic.rendezvous.protocol import codec
-from elastic.rendezvous.protocol.admin import Describe, Done, Overview
-from elastic.rendezvous.protocol.messages import Hello, JobEvent, Rejection
+from elastic.rendezvous.protocol.admin import AdminRequest, Describe, Done, Overview
+from elastic.rendezvous.protocol.messages import FromNode, Hello, JobEvent, Rejection
 from elastic.rendezvous.server import admin
-from elastic.rendezvous.server.job_registry import JobRegistry, JobSession, NodeStream
+from elastic.rendezvous.server.job_registry import JobRegistry
+from elastic.rendezvous.server.session import JobSession, NodeStream
+
+_log = logging.getLogger(__name__)
 
 HELLO_TIMEOUT = 30.0
-ORDER_TIMEOUT = 10.0
-FAREWELL_TIMEOUT = 2.0
+# For an operator's request to be saved.
+REQUEST_TIMEOUT = 10.0
+# For the last saves and messages, as the server stops.
+SHUTDOWN_TIMEOUT = 2.0
 _OBJECTS_PER_COLLECTION = 50_000
 
-_Context = grpc.aio.ServicerContext[Any, Any]
+_Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class PortTakenError(OSError):
-    pass
+    """The server cannot listen on its address."""
 
 
 class RendezvousServer:
+    """A port that outlives registries. While it has none, it tells callers why."""
+
     def __init__(self, security: Security) -> None:
-        # What a caller is told while there is no office.
+        # What a caller is told while there is no registry.
         self.standby = "it is starting"
-        self._office: JobRegistry | None = None
+        self._registry: JobRegistry | None = None
         self._security = security
         self.grpc = grpc.aio.server(
             options=[
@@ -52,11 +59,13 @@ class RendezvousServer:
                 channels.NO_BANDWIDTH_PROBES,
             ]
         )
-        for_nodes: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            codec.METHOD: grpc.stream_stream_rpc_method_handler(self._attend)
+        for_nodes: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            codec.METHOD: grpc.stream_stream_rpc_method_handler(self._handle_node)
         }
-        for_operators: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            method: grpc.unary_unary_rpc_method_handler(functools.partial(self._operate, kind))
+        for_operators: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            method: grpc.unary_unary_rpc_method_handler(
+                functools.partial(self._handle_operator, kind)
+            )
             for kind, method in codec.OPERATOR_METHODS.items()
         }
         self.grpc.add_generic_rpc_handlers(
@@ -67,8 +76,8 @@ class RendezvousServer:
         )
 
     async def start(self, address: str) -> int:
-        """Listen on a gRPC address. Returns the port."""
-        # One descriptor for each node. The keeper has been started, so workers keep their limit.
+        """Listens on a gRPC address. Returns the port."""
+        # One descriptor for each node. The reaper has been started, so workers keep their limit.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         # Each message to all nodes leaves objects in flight for each. At Python's usual pace they
@@ -81,92 +90,105 @@ class RendezvousServer:
         await self.grpc.start()
         return port
 
-    async def hold(self, office: JobRegistry) -> None:
-        """Serve an office until it is deposed, or this is cancelled."""
-        self._office = office
+    async def serve(self, registry: JobRegistry) -> None:
+        """Serves a registry until it no longer leads, or this is cancelled."""
+        self._registry = registry
         try:
-            await office.run()
+            await registry.run()
         finally:
-            self._office = None
+            self._registry = None
             self.standby = "it has stepped down"
-            await office.close(FAREWELL_TIMEOUT)
+            await registry.close(SHUTDOWN_TIMEOUT)
 
     async def stop(self) -> None:
-        """Let what is already queued, such as a job's outcome, reach the nodes."""
-        await self.grpc.stop(FAREWELL_TIMEOUT)
+        """Stops, and lets what is already queued, such as a job's outcome, reach the nodes."""
+        await self.grpc.stop(SHUTDOWN_TIMEOUT)
 
     def overview(self) -> Overview:
-        office = self._office
-        return office.overview() if office and office.open else Overview((), self.standby)
+        registry = self._registry
+        if registry and registry.is_leader:
+            return registry.overview()
+        return Overview((), self.standby)
 
-    async def _enter(self, context: _Context) -> JobRegistry:
+    async def _authorize(self, context: _Context) -> JobRegistry:
+        """Returns the registry, or aborts a call that has no token or has come to a standby."""
         if not self._security.accepts(channels.offered_token(context)):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
-        if self._office is None or not self._office.open:
+        if self._registry is None or not self._registry.is_leader:
             await context.abort(channels.STANDBY, self.standby)
-        assert self._office is not None
-        return self._office
+        assert self._registry is not None
+        return self._registry
 
-    async def _operate(self, kind: Any, data: bytes, context: _Context) -> bytes:
-        office = await self._enter(context)
+    async def _handle_operator(
+        self, kind: type[Describe | AdminRequest], data: bytes, context: _Context
+    ) -> bytes:
+        registry = await self._authorize(context)
         try:
-            order = codec.decode(kind, data)
-            if isinstance(order, Describe):
-                return codec.encode(office.overview())
-            if (job := office.jobs.get(order.job)) is None:
-                known = listed(sorted(office.jobs)) or "none"
-                why = f"no job {order.job} is running. Running jobs: {known}."
+            request = codec.decode(kind, data)
+            if isinstance(request, Describe):
+                return codec.encode(registry.overview())
+            job = registry.jobs.get(request.job)
+            if job is None:
+                known = listed(sorted(registry.jobs)) or "none"
+                why = f"no job {request.job} is running. Running jobs: {known}."
                 await context.abort(grpc.StatusCode.NOT_FOUND, why)
             assert job is not None
-            message = admin.carry_out(order, job.coordinator)
+            message = admin.apply_request(request, job.coordinator)
         except (codec.WireError, admin.AdminRequestError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        # An order that a restart could undo has not been given yet.
-        if not await office.flush(job, ORDER_TIMEOUT):
+        # A request that a restart could undo has not been carried out yet.
+        if not await registry.flush(job, REQUEST_TIMEOUT):
             await context.abort(grpc.StatusCode.ABORTED, "the order could not be saved yet.")
         return codec.encode(Done(message))
 
-    async def _attend(self, _: object, context: _Context) -> None:
-        await self._enter(context)
+    async def _handle_node(self, _: object, context: _Context) -> None:
+        await self._authorize(context)
         hello = await _read_hello(context)
         if isinstance(hello, Rejection):
             await context.write(codec.encode_to_node(hello))
             return
 
-        office = await self._enter(context)
+        registry = await self._authorize(context)
         stream = NodeStream(hello.session)
-        job = office.admit(hello, stream)
+        job = registry.admit(hello, stream)
         if not isinstance(job, JobSession):
+            _log.debug("not admitting %r to job %r: %.200r", hello.node.name, hello.job, job)
             await context.write(codec.encode_to_node(job))
             return
-        listening = asyncio.create_task(_listen(office, job, hello.node.id, stream, context))
-        speaking = asyncio.create_task(_speak(stream, context))
+        receive = functools.partial(registry.receive, job, hello.node.id, stream)
+        disconnect = functools.partial(registry.disconnect, job, hello.node.id, stream)
+        reading = asyncio.create_task(_read_messages(context, receive, disconnect))
+        writing = asyncio.create_task(_write_messages(stream, context))
         # A node that has stopped reading would keep the writer waiting for ever.
-        stream.on_end = lambda: asyncio.get_running_loop().call_later(
-            HELLO_TIMEOUT, speaking.cancel
-        )
+        loop = asyncio.get_running_loop()
+        stream.on_end = lambda: loop.call_later(HELLO_TIMEOUT, writing.cancel)
         try:
-            await asyncio.wait([speaking])
+            await asyncio.wait([writing])
         finally:
-            listening.cancel()
-            speaking.cancel()
-            office.hang_up(job, hello.node.id, stream)
+            reading.cancel()
+            writing.cancel()
+            disconnect()
 
 
 async def _read_hello(context: _Context) -> Hello | Rejection:
-    with contextlib.suppress(TimeoutError, codec.WireError):
+    """Reads a stream's first message, and aborts the call unless that is a hello."""
+    try:
         async with asyncio.timeout(HELLO_TIMEOUT):
             data = await context.read()
-        if isinstance(data, bytes) and (version := codec.protocol_version_in(data)) is not None:
+        version = codec.protocol_version_in(data) if isinstance(data, bytes) else None
+        if version is not None:
             if why := membership.check_protocol_version(version):
                 return Rejection(why)
-            if isinstance(hello := codec.decode_from_node(data), Hello):
-                return hello
+            hello = codec.decode_from_node(data)
+            assert isinstance(hello, Hello)
+            return hello
+    except (TimeoutError, codec.WireError) as error:
+        _log.debug("a stream has sent no hello: %r", error)
     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream starts with a Hello")
     raise AssertionError("abort raises")
 
 
-async def _speak(stream: NodeStream, context: _Context) -> None:
+async def _write_messages(stream: NodeStream, context: _Context) -> None:
     try:
         while (message := await stream.outgoing.get()) is not None:
             if isinstance(message, JobEvent):
@@ -176,13 +198,13 @@ async def _speak(stream: NodeStream, context: _Context) -> None:
         pass  # The node went away in the middle of a write.
 
 
-async def _listen(
-    office: JobRegistry, job: JobSession, node_id: str, stream: NodeStream, context: _Context
+async def _read_messages(
+    context: _Context, receive: Callable[[FromNode], None], disconnect: Callable[[], None]
 ) -> None:
     try:
         while isinstance(data := await context.read(), bytes):
-            office.receive(job, node_id, stream, codec.decode_from_node(data))
-    except (codec.WireError, grpc.aio.BaseError):
-        pass  # Either way this stream is over.
+            receive(codec.decode_from_node(data))
+    except (codec.WireError, grpc.aio.BaseError) as error:
+        _log.debug("a node's stream has failed: %r", error)
     finally:
-        office.hang_up(job, node_id, stream)
+        disconnect()

@@ -1,12 +1,11 @@
-"""A job as it is kept in etcd or SQLite: JSON, with a format version."""
+"""Defines what a host needs of storage, and the format kept there: JSON, with a version."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 from elastic.rendezvous.protocol import codec
-from elastic.rendezvous.protocol.admin import GenerationView
-from elastic.rendezvous.protocol.messages import JobSpec, JobState, Member
+from elastic.rendezvous.protocol.stored import LeaderAddress, StoredJob
 
 FORMAT_VERSION = 1
 
@@ -23,68 +22,51 @@ class LeadershipLostError(Exception):
     """Another host has taken over."""
 
 
-@dataclass(frozen=True)
-class LeaderAddress:
-    """Where an elected host listens."""
-
-    id: str
-    name: str
-    address: str
-    port: int
-    # Tells whose loopback a loopback address is.
-    machine: str
-
-
-@dataclass(frozen=True)
-class StoredJob:
-    name: str
-    spec: JobSpec
-    record: JobState
-    # Unix time.
-    updated: float
-    generations: tuple[GenerationView, ...] = ()
-    host: LeaderAddress | None = None
-    # Of the record's generation. Kept apart, since they are large and change less often.
-    members: tuple[Member, ...] = ()
-
-
 class JobStorage(Protocol):
     """Where a host commits its jobs. Nothing reaches a node before it is saved here."""
 
-    async def save(self, job: StoredJob, with_members: bool) -> None: ...
+    async def save(self, job: StoredJob, with_members: bool) -> None:
+        """Writes a job durably. Raises `StorageError` or `LeadershipLostError`."""
 
-    async def delete(self, name: str) -> None: ...
+    async def delete(self, name: str) -> None:
+        """Removes a job. Raises as `save` does."""
 
-    def in_office(self) -> bool:
-        """False once another host may have been elected."""
+    def is_leader(self) -> bool:
+        """Returns False once another host may have been elected."""
 
 
 def dump(value: StoredJob | LeaderAddress) -> bytes:
-    fields = codec.to_json(replace(value, members=()) if isinstance(value, StoredJob) else value)
+    """Serializes an address, or a job without its members."""
+    if isinstance(value, StoredJob):
+        value = replace(value, members=())
+    fields = codec.to_json(value)
     fields.pop("members", None)
     return _dump(fields)
 
 
 def dump_members(job: StoredJob) -> bytes:
+    """Serializes a job's members compactly. Their ranks follow from their order."""
     return _dump({"names_and_workers": [[member.name, member.workers] for member in job.members]})
 
 
 def dump_mark() -> bytes:
-    """The value of a key that says everything by being there."""
+    """Returns the value of a key that says everything by being there."""
     return _dump({})
 
 
-def load_contact(where: str, data: bytes) -> LeaderAddress:
+def load_leader_address(where: str, data: bytes) -> LeaderAddress:
+    """Reads an address. `where` names its place, for a `FormatError`."""
     try:
-        contact = codec.from_json(LeaderAddress, _load(where, data))
+        address = codec.from_json(LeaderAddress, _load(where, data))
     except codec.WireError as error:
         raise _damaged(where, error) from None
-    if not (contact.address and 0 < contact.port < 1 << 16):
+    if not address.is_complete:
         raise _damaged(where, "it names no address and port")
-    return contact
+    return address
 
 
 def load_job(where: str, record: bytes, members: bytes | None) -> StoredJob:
+    """Reads what `dump` and `dump_members` wrote. `where` names its place, for a `FormatError`."""
     fields = _load(where, record)
     pairs = _load(where, members).get("names_and_workers", []) if members else []
     try:

@@ -41,7 +41,8 @@ from elastic.rendezvous.protocol.messages import (
     WorkerGroupStatus,
 )
 from elastic.rendezvous.server import service
-from elastic.rendezvous.server.job_registry import MOST_QUEUED, JobRegistry, JobSession, NodeStream
+from elastic.rendezvous.server.job_registry import JobRegistry
+from elastic.rendezvous.server.session import MOST_QUEUED, JobSession, NodeStream
 from elastic.v1.rendezvous_pb2 import FromNode
 from tests.support.cluster import DEADLINE, PUPPET
 from tests.support.daemon import Daemon, connect, hear, hello, is_undisturbed, jobs_in, operate, say
@@ -165,10 +166,10 @@ def test_a_full_daemon_refuses_a_new_job_and_still_serves_those_it_has(cluster):
 
 
 def test_a_full_job_refuses_a_new_node_and_lets_its_own_reconnect():
-    office = JobRegistry("")
+    registry = JobRegistry("")
 
     def admit(job, name):
-        return office.admit(hello(job, name), NodeStream(1))
+        return registry.admit(hello(job, name), NodeStream(1))
 
     assert {type(admit("full", f"node-{i}")) for i in range(MAX_NODES)} == {JobSession}
 

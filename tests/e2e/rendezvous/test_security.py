@@ -8,7 +8,7 @@ import grpc
 import psutil
 import pytest
 
-from elastic.net.security import read_secret
+from elastic.net.security import SettingsError, read_secret
 from elastic.rendezvous.protocol import codec
 from tests.support.certificates import Certificates
 from tests.support.cluster import DEADLINE, PUPPET, free_port, wait_until_gone
@@ -158,14 +158,20 @@ def test_the_token_shows_nowhere(cluster, backend, source):
         f"{TOKEN}\r\n".encode(),
         f"\n  {TOKEN}\t\n\n".encode(),
         TOKEN.encode("utf-8-sig"),
-        f"{TOKEN}\r\n".encode("utf-16"),
     ],
-    ids=["crlf", "spaces", "bom", "utf-16"],
+    ids=["crlf", "spaces", "bom"],
 )
 def test_a_token_is_the_same_whatever_editor_saved_it(tmp_path, data):
     (tmp_path / "token").write_bytes(data)
 
     assert read_secret(str(tmp_path / "token"), WRONG, "ELASTIC_TOKEN") == TOKEN
+
+
+def test_a_token_that_is_not_utf8_is_refused(tmp_path):
+    (tmp_path / "token").write_bytes(f"{TOKEN}\r\n".encode("utf-16"))
+
+    with pytest.raises(SettingsError, match="Save it as UTF-8"):
+        read_secret(str(tmp_path / "token"), None, "ELASTIC_TOKEN")
 
 
 def test_settings_that_would_not_protect_are_refused(cluster, ours, theirs):

@@ -8,7 +8,7 @@ import pytest
 from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.coordinator.membership import find_malformed
 from elastic.rendezvous.coordinator.state_machine import Coordinator
-from elastic.rendezvous.etcd.failover import would_do_better
+from elastic.rendezvous.etcd.failover import could_end_wait
 from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
     Directive,
@@ -390,7 +390,7 @@ def test_a_stop_waits_for_every_members_workers():
     job.coordinator.stop()
     job.settle()
     assert (job.nodes["a"].working, job.record.outcome) == (False, None)
-    job.obey("b", job.coordinator.table.nodes["b"].directive)
+    job.obey("b", job.coordinator.table.nodes["b"].last_directive)
     job.settle()
 
     assert (job.nodes["b"].working, job.record.outcome) == (False, Outcome.STOPPED)
@@ -439,17 +439,17 @@ def test_a_host_may_be_deposed_only_while_it_is_short_of_nodes():
     job = Job(2, 4, last_call_timeout=30)
 
     job.join("a")
-    assert would_do_better(job.record, None)
+    assert could_end_wait(job.record, None)
     job.join("b", warm=False)
-    assert not would_do_better(job.record, None)
+    assert not could_end_wait(job.record, None)
     job.nodes["b"].mark_warm()
     job.tell("b")
     job.wait(29)
-    assert (job.number, would_do_better(job.record, None)) == (0, False)
+    assert (job.number, could_end_wait(job.record, None)) == (0, False)
     job.wait(1)
-    assert (job.number, would_do_better(job.record, None)) == (1, False)
+    assert (job.number, could_end_wait(job.record, None)) == (1, False)
     job.kill("b")
-    assert would_do_better(job.record, None)
+    assert could_end_wait(job.record, None)
 
 
 def test_a_member_may_depose_a_host_that_has_lost_every_member_and_a_spare_may_not():
@@ -460,10 +460,10 @@ def test_a_member_may_depose_a_host_that_has_lost_every_member_and_a_spare_may_n
     job.silent.add("b")
 
     job.wait(4.5)
-    assert job.record.halt and not would_do_better(job.record, work)
+    assert job.record.halt and not could_end_wait(job.record, work)
     job.wait(1)
-    assert would_do_better(job.record, work)
-    assert not would_do_better(job.record, None)
+    assert could_end_wait(job.record, work)
+    assert not could_end_wait(job.record, None)
 
 
 @pytest.mark.parametrize(("run", "number"), [("c", 2), ("another run", 1)])

@@ -13,7 +13,8 @@ from elastic.rendezvous.etcd.client import Etcd, EtcdRefusedError, EtcdUnavailab
 from elastic.rendezvous.etcd.connection import Connection
 from elastic.rendezvous.etcd.election import Keys, LeaderLease
 from elastic.rendezvous.protocol.messages import JobSpec, JobState, Member
-from elastic.rendezvous.server.storage import LeaderAddress, LeadershipLostError, StoredJob
+from elastic.rendezvous.protocol.stored import LeaderAddress, StoredJob
+from elastic.rendezvous.server.storage import LeadershipLostError
 from tests.support.cluster import DEADLINE
 
 KEY = "/elastic/key"
@@ -169,7 +170,8 @@ def test_one_login_outlasts_impatient_calls_and_their_connections(start_etcd, mo
 def test_a_wrong_password_is_not_sent_again_at_once(start_etcd, monkeypatch, logins):
     etcd = start_etcd()
     etcd.enable_auth("trainer", "sesame")
-    monkeypatch.setattr("elastic.rendezvous.etcd.connection._FIRST_PAUSE", 2 * DEADLINE)
+    monkeypatch.setattr("elastic.rendezvous.etcd.login._FIRST_PAUSE", 2 * DEADLINE)
+    monkeypatch.setattr("elastic.rendezvous.etcd.login._LONGEST_PAUSE", 2 * DEADLINE)
     monkeypatch.setattr(etcd_client, "DEADLINE", DEADLINE)
 
     @with_client(etcd.settings(password="barley"))
@@ -190,10 +192,10 @@ def test_one_candidate_wins_and_a_deposed_host_cannot_write(start_etcd):
         await old.save(JOB, with_members=True)
         new = await elect(client, "new", replacing=old.revision)
 
-        assert old.in_office()
+        assert old.is_leader()
         with pytest.raises(LeadershipLostError):
             await old.save(StoredJob("job", JOB.spec, JobState("stale"), 2.0), with_members=True)
-        assert not old.in_office()
+        assert not old.is_leader()
         assert await new.load() == [JOB]
 
 

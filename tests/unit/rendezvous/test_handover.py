@@ -12,8 +12,8 @@ from elastic.rendezvous.etcd.failover import LeaderAnnouncer
 from elastic.rendezvous.etcd.resolver import EtcdResolver
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol.messages import JobSpec
+from elastic.rendezvous.protocol.stored import LeaderAddress
 from elastic.rendezvous.server.service import RendezvousServer
-from elastic.rendezvous.server.storage import LeaderAddress
 from tests.support.cluster import DEADLINE, free_port
 
 SUCCESSOR = LeaderAddress("new", "new", "127.0.0.1", 1, "machine")
@@ -49,8 +49,8 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
             return ROUTE
 
         locator._ask_etcd = ask
-        locator._handover._reach = reach
-        locator._handover.successor = SUCCESSOR
+        locator._announcer._reach = reach
+        locator._announcer.successor = SUCCESSOR
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(locator.close)
             # By its own coordinator, which has stepped down.
@@ -58,7 +58,7 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
             assert await locator.find() == ROUTE
 
             locator.on_failure(silent=False)
-            locator._pause = 0
+            locator._retry_delay = 0
             with pytest.raises(UnreachableError, match="connection refused"):
                 await locator.find()
 
@@ -71,13 +71,13 @@ def test_an_announcement_is_repeated_and_only_a_later_read_of_etcd_outdates_it()
         new = LeaderAnnouncer(Security(), None)
         server = RendezvousServer(Security())
         tries = []
-        hear = last._hear
+        hear = last._on_announcement
 
         async def hear_the_second_time(data, context):
             tries.append(data)
             return await hear(data if len(tries) > 1 else b"\xff", context)
 
-        last._hear = hear_the_second_time
+        last._on_announcement = hear_the_second_time
         last.serve_on(server.grpc)
         port = server.grpc.add_insecure_port("127.0.0.1:0")
         await server.grpc.start()
@@ -88,9 +88,9 @@ def test_an_announcement_is_repeated_and_only_a_later_read_of_etcd_outdates_it()
         finally:
             await server.stop()
 
-        last.read_in_etcd(None, outdated=None)
+        last.on_etcd_read(None, outdated=None)
         assert last.successor == SUCCESSOR
-        last.read_in_etcd(None, outdated=last.successor)
+        last.on_etcd_read(None, outdated=last.successor)
         assert last.successor is None
 
     asyncio.run(story())

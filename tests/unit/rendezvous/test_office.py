@@ -8,8 +8,9 @@ import pytest
 from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.daemon.sqlite import DataDir
 from elastic.rendezvous.protocol.messages import JobSpec, Reconnect, Rejection, Size
-from elastic.rendezvous.server.job_registry import JobRegistry, JobSession, NodeStream
-from elastic.rendezvous.server.storage import StoredJob
+from elastic.rendezvous.protocol.stored import StoredJob
+from elastic.rendezvous.server.job_registry import JobRegistry
+from elastic.rendezvous.server.session import JobSession, NodeStream
 from tests.support.cluster import DEADLINE
 from tests.unit.rendezvous.test_coordinator import hello, running_job
 
@@ -48,7 +49,7 @@ def test_a_late_survivor_waits_out_a_save_and_brings_its_resize_back(office):
     async def story():
         job = office.admit(TYPO, typos_stream)
         assert job.coordinator.spec == TYPO.spec
-        office._turn(job, 0.0)
+        office._advance(job, 0.0)
 
         assert isinstance(office.admit(survivor, NodeStream(1)), Reconnect)
         await asyncio.wait_for(job.saving, DEADLINE)

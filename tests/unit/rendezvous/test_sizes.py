@@ -21,6 +21,7 @@ from elastic.rendezvous.protocol.messages import (
     SizeHistory,
     SnapshotHolder,
 )
+from elastic.rendezvous.protocol.stored import StoredJob
 from elastic.rendezvous.server import admin, storage
 from tests.unit.rendezvous import test_coordinator
 from tests.unit.rendezvous.test_coordinator import hello
@@ -277,7 +278,7 @@ def test_a_new_coordinator_carries_on_from_the_stored_record(failures_before):
     for _ in range(failures_before):
         fail(job, *"abc")
 
-    data = storage.dump(storage.StoredJob("job", job.spec, job.record, 0.0))
+    data = storage.dump(StoredJob("job", job.spec, job.record, 0.0))
     job.coordinator = Coordinator(job.spec, "successor", host_id="", sole_host=False)
     job.coordinator.restore(storage.load_job("a key", data, None).record, False, job.now)
     for name in "cba":
@@ -312,7 +313,7 @@ def test_a_node_with_another_list_is_refused():
 def test_a_resize_takes_a_list():
     job = running_job(1, 3, "abc")
 
-    answer = admin.carry_out(Resize("job", 2, 4, (2, 4)), job.coordinator)
+    answer = admin.apply_request(Resize("job", 2, 4, (2, 4)), job.coordinator)
     job.wait(3)
 
     assert (answer, len(job.members)) == ("job job is resized to 2,4", 2)

@@ -12,8 +12,8 @@ from elastic.rendezvous.protocol.messages import (
     SnapshotMark,
     StalledRank,
 )
+from elastic.rendezvous.protocol.stored import StoredJob
 from elastic.rendezvous.server.admin import describe_job
-from elastic.rendezvous.server.storage import StoredJob
 from tests.unit.rendezvous.test_coordinator import Job
 
 

@@ -5,8 +5,7 @@ import typing
 
 import pytest
 
-from elastic.rendezvous.protocol import admin, codec, messages
-from elastic.rendezvous.server import storage
+from elastic.rendezvous.protocol import codec, messages
 from elastic.v1 import rendezvous_pb2
 
 
@@ -33,11 +32,33 @@ def test_every_message_comes_back_as_it_was_sent():
         assert codec.decode_to_node(codec.encode_to_node(down)) == down
 
 
+def bindings(hint, proto):
+    """Each dataclass within a type, with the proto that stands in its place."""
+    for argument in typing.get_args(hint):
+        yield from bindings(argument, proto)
+    if dataclasses.is_dataclass(hint):
+        yield hint, proto
+        for name, field_hint in typing.get_type_hints(hint).items():
+            yield from bindings(field_hint, proto.fields_by_name[name].message_type)
+
+
 def test_the_dataclasses_and_the_protos_have_the_same_fields():
-    for name, proto in rendezvous_pb2.DESCRIPTOR.message_types_by_name.items():
-        if not proto.oneofs_by_name.get("body"):
-            fields = dataclasses.fields((vars(messages) | vars(admin) | vars(storage))[name])
-            assert [field.name for field in fields] == [field.name for field in proto.fields]
+    roots = [(kind, proto.DESCRIPTOR) for kind, proto in codec.PROTOS.items()]
+    for envelope, fields in [
+        (rendezvous_pb2.FromNode.DESCRIPTOR, codec.FROM_NODE_FIELDS),
+        (rendezvous_pb2.ToNode.DESCRIPTOR, codec.TO_NODE_FIELDS),
+    ]:
+        assert list(fields.values()) == [field.name for field in envelope.fields]
+        roots += [(kind, envelope.fields_by_name[fields[kind]].message_type) for kind in fields]
+
+    unbound = set(rendezvous_pb2.DESCRIPTOR.message_types_by_name)
+    for root in roots:
+        for kind, proto in bindings(*root):
+            names = [field.name for field in dataclasses.fields(kind)]
+            assert names == [field.name for field in proto.fields]
+            unbound.discard(proto.name)
+
+    assert unbound == {"FromNode", "ToNode"}
 
 
 def test_text_that_is_not_utf8_still_travels():

@@ -6,9 +6,9 @@ import math
 from elastic.net.probe import CONNECT_TIMEOUT
 from elastic.rendezvous.etcd.client import EtcdUnavailableError
 from elastic.rendezvous.etcd.election import LeaderLease
-from elastic.rendezvous.etcd.failover import would_do_better
+from elastic.rendezvous.etcd.failover import could_end_wait
+from elastic.rendezvous.protocol.stored import LeaderAddress
 from elastic.rendezvous.server import storage
-from elastic.rendezvous.server.storage import LeaderAddress
 from tests.unit.rendezvous.simulation.etcd import Client
 from tests.unit.rendezvous.simulation.office import JOB, Office, Server
 from tests.unit.rendezvous.simulation.world import Process, Task, suspend
@@ -112,7 +112,9 @@ class Candidate:
     async def _read_election(self):
         entry, revision = await self.etcd.get(self._keys.election)
         self._seen = (revision, entry.revision if entry else 0)
-        return entry and self._simulation.candidates[storage.load_contact("", entry.value).id]
+        return (
+            entry and self._simulation.candidates[storage.load_leader_address("", entry.value).id]
+        )
 
     def when_replaced(self, action):
         self.etcd.watch(self._keys.election, self._seen[0], action)
@@ -137,7 +139,7 @@ class Candidate:
                     await tenure.renew()
 
         def look_at_the_clock():
-            if office.open:
+            if office.is_leader:
                 process.after(0.5, look_at_the_clock)
             else:
                 self._step_down(tenure)
@@ -214,7 +216,7 @@ class EtcdLocator(Candidate, Locator):
             return False
         entry, _ = await self.etcd.get(self._keys.record(JOB))
         record = entry and storage.load_job("", entry.value, None).record
-        if record is None or not would_do_better(
+        if record is None or not could_end_wait(
             record, self.process.participant.status.worker_group
         ):
             return False

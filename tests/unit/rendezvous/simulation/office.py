@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.protocol.messages import Directive, Heartbeat, Hello
+from elastic.rendezvous.protocol.stored import StoredJob
 from elastic.rendezvous.server import admin
-from elastic.rendezvous.server.job_registry import JobSession
-from elastic.rendezvous.server.storage import LeadershipLostError, StorageError, StoredJob
+from elastic.rendezvous.server.session import JobSession
+from elastic.rendezvous.server.storage import LeadershipLostError, StorageError
 from tests.unit.rendezvous.simulation.world import Task
 
 JOB = "job"
@@ -40,6 +41,9 @@ class Stream:
             node = self.node
             self._world.carry(self.server.process.machine, node.machine, node.run, self._reach_node)
 
+    def end(self):
+        self.send(None)
+
     def _reach_server(self):
         self.server.receive(self, self._up.popleft())
 
@@ -59,7 +63,7 @@ class Server:
         if not isinstance(message, Hello):
             if stream.job:
                 stream.office.receive(stream, message)
-        elif self.office and self.office.open:
+        elif self.office and self.office.is_leader:
             self.office.admit(message, stream)
         else:
             stream.send(None)
@@ -88,8 +92,8 @@ class Office:
         self._unanswered = []
 
     @property
-    def open(self):
-        return not self._deposed and (self._ledger is None or self._ledger.in_office())
+    def is_leader(self):
+        return not self._deposed and (self._ledger is None or self._ledger.is_leader())
 
     def restore(self, jobs, last_host_is_dead=False):
         for stored in jobs:
@@ -135,21 +139,21 @@ class Office:
             del job.streams[node_id]
             job.coordinator.disconnect(node_id, now)
             self._stir()
-        elif self.open and isinstance(message, Heartbeat):
+        elif self.is_leader and isinstance(message, Heartbeat):
             job.coordinator.heartbeat(node_id, now)
             if message.progress and job.coordinator.observe(node_id, message.progress, now):
                 self._stir()
             stream.send(Heartbeat())
-        elif self.open:
+        elif self.is_leader:
             job.coordinator.update(node_id, message, now)
             self._stir()
 
     def operate(self, order):
-        if not (self.open and self.job):
+        if not (self.is_leader and self.job):
             return
         coordinator = self.job.coordinator
         try:
-            admin.carry_out(order, coordinator)
+            admin.apply_request(order, coordinator)
         except admin.AdminRequestError as error:
             self.world.tell(f"the order is refused: {error}")
             return
@@ -185,9 +189,9 @@ class Office:
         self._wake = math.inf
         job = self.job
         now = self.process.awake_time()
-        if job is None or job.saving or not self.open:
+        if job is None or job.saving or not self.is_leader:
             return
-        batch, changed = job.turn(now)
+        batch, changed = job.advance(now)
         assert job.due >= now, "the coordinator asks to be woken in the past"
         self._turn_at(job.due)
         if changed and self._ledger:
@@ -197,13 +201,13 @@ class Office:
 
     async def save_and_publish(self, job, batch):
         await self.save(job)
-        if self.open:
+        if self.is_leader:
             self.publish(job, batch)
 
     async def save(self, job):
         generation = job.stored.record.generation
         ticket = generation.ticket if generation else ""
-        while self.open:
+        while self.is_leader:
             try:
                 await self._ledger.save(job.stored, with_members=ticket != job.saved_ticket)
                 break

@@ -164,7 +164,7 @@ class Simulation:
     # Afterwards
 
     def current_spec(self):
-        jobs = [office.job for office in self.offices() if office.job and office.open]
+        jobs = [office.job for office in self.offices() if office.job and office.is_leader]
         return jobs[0].coordinator.spec if jobs else self.spec
 
     def best_world_size(self):
@@ -179,7 +179,7 @@ class Simulation:
     def doubtful_sizes(self):
         """Those that are given up, for all nodes or for one that is still here."""
         living = {node.name for node in self.living()}
-        jobs = [office.job for office in self.offices() if office.job and office.open]
+        jobs = [office.job for office in self.offices() if office.job and office.is_leader]
         return {
             world_size
             for failed in (jobs[0].coordinator.sizes.given_up if jobs else ())
