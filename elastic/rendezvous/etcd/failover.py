@@ -44,7 +44,7 @@ def has_lost_all_members(record: JobState) -> bool:
 
 
 def could_end_wait(record: JobState, group: WorkerGroupStatus | None) -> bool:
-    """Tells whether a node with these workers could end the wait of the host that wrote `record`."""
+    """Tells whether a node with these workers could end the wait that `record` shows."""
     if record.generation and has_lost_all_members(record):
         # Only a member can say that it has stopped. A spare would begin the same wait anew.
         return group is not None and group.ticket == record.generation.ticket
