@@ -1,15 +1,15 @@
-"""Where a job's time went: in each interruption, and in all."""
+"""Works out where a job's time went: in each interruption, and in all."""
 
 import enum
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from elastic.report.events import Generation, History
+from elastic.report.history import Generation, History, clamp
 
 
 class Phase(enum.Enum):
-    """Of a recovery, in order."""
+    """The parts of a recovery, in order."""
 
     NOTICING = "noticing"
     STOPPING = "stopping the workers"
@@ -24,7 +24,7 @@ class Phase(enum.Enum):
 
 
 class Use(enum.Enum):
-    """Of the job's time. Each second has one."""
+    """What the job's time is used for. Each second has one use."""
 
     KEPT = "Steps that were kept"
     RUNNING = "Workers running"
@@ -43,22 +43,30 @@ class Use(enum.Enum):
 
 @dataclass
 class Interruption:
+    """A failure or a planned change, and what it cost."""
+
+    # The one that it ended, and the one that followed.
     generation: Generation
     successor: Generation | None
-    # From its last finished step on.
+    # When the generation finished its last step.
     began: float
     phases: dict[Phase, float] = field(default_factory=dict)
-    # Until the job was launched again, if it was.
+    # The seconds until the job was launched again, if it was.
     away: float | None = None
     steps_lost: int | None = None
     seconds_lost: float = 0.0
+
+    @property
+    def is_recovery(self) -> bool:
+        """Whether the job went on within the same launch."""
+        return self.successor is not None and self.away is None
 
     @property
     def cause(self) -> str:
         generation = self.generation
         if generation.failure:
             return str(generation.failure["reason"])
-        if self.successor and self.away is None:
+        if self.successor and self.is_recovery:
             return str(self.successor.event["reason"])
         if generation.outcome in ("finished", "stopped") or not generation.leaves:
             return f"the job {generation.outcome or 'ended, with no word of why'}"
@@ -66,7 +74,7 @@ class Interruption:
 
     @property
     def is_failure(self) -> bool:
-        """Or else it was planned."""
+        """Whether it was not planned."""
         generation = self.generation
         reasons = [self.cause, *(leave["reason"] for leave in generation.leaves)]
         vanished = self.away is not None and not (generation.leaves or generation.end)
@@ -78,11 +86,12 @@ class Interruption:
 
 
 def is_loss(reason: str) -> bool:
+    """Tells from the coordinator's words whether a node went without notice."""
     return " was lost (" in reason or " stopped its workers while " in reason
 
 
 @dataclass
-class _Stretch:
+class _StepRange:
     """A generation's finished steps, less those that have been lost since."""
 
     first: int
@@ -93,17 +102,19 @@ class _Stretch:
 
 
 @dataclass
-class _Course:
-    """A generation's moments in order: in its loop, at its first step, and past its last."""
+class _LoopTimes:
+    """When a generation entered its loop, began and finished its first step, and ended its last."""
 
     entered: float
     began: float
     first_finished: float
     finished: float
-    stretch: _Stretch | None = None
+    steps: _StepRange | None = None
 
 
-class Accounts:
+class TimeBreakdown:
+    """Gives each second of a job's history a `Use`, and lists its interruptions."""
+
     def __init__(self, history: History) -> None:
         generations = history.generations
         self.has_steps = any(generation.progress for generation in generations)
@@ -112,27 +123,31 @@ class Accounts:
         self.steps_lost = 0
         # The steps finished in the end.
         self.step: int | None = None
-        # Those that may yet be lost.
-        self._stretches: list[_Stretch] = []
-        self._resumed_at = _next_first_steps(generations)
-        last: tuple[Generation, _Course | None] | None = None
-        for place, generation in enumerate(generations):
-            limit = generations[place + 1].start if place + 1 < len(generations) else math.inf
-            course = self._course_of(generation, self._resumed_at[place + 1], limit)
-            interruption = self._interrupt(*last, generation) if last else None
-            self._begin(generation, course, interruption)
-            self._run(generation, course)
-            last = generation, course
-        if last:
-            self._end(*last)
+        # The steps that count as kept so far, and may yet be lost.
+        self._kept: list[_StepRange] = []
+
+        resume_steps = _next_first_steps(generations)
+        loop = None
+        for index, generation in enumerate(generations):
+            interruption = None
+            if index > 0:
+                interruption = self._add_interruption(generations[index - 1], loop, generation)
+            is_last = index + 1 == len(generations)
+            limit = math.inf if is_last else generations[index + 1].start
+            loop = self._loop_times(generation, resume_steps[index + 1], limit)
+            self._add_start(generation, loop, interruption)
+            self._add_training(generation, loop)
+            if is_last:
+                self._add_end(generation, loop)
 
     @property
     def total(self) -> float:
-        return sum(it for use, it in self.uses.items() if use.counts_for_goodput)
+        """The seconds that count for goodput."""
+        return sum(seconds for use, seconds in self.uses.items() if use.counts_for_goodput)
 
     @property
     def failures(self) -> int:
-        return sum(it.is_failure for it in self.interruptions)
+        return sum(interruption.is_failure for interruption in self.interruptions)
 
     @property
     def goodput(self) -> float | None:
@@ -141,157 +156,173 @@ class Accounts:
     def share(self, use: Use) -> float | None:
         return self.uses.get(use, 0.0) / self.total if self.total else None
 
-    def _course_of(
+    def _loop_times(
         self, generation: Generation, resumed_at: int | None, limit: float
-    ) -> _Course | None:
-        """None if what its workers did is not known."""
-        start = generation.start
+    ) -> _LoopTimes | None:
+        """Returns what a generation's workers did, or None if that is not known.
+
+        `resumed_at` is the step at which the job next began, and `limit` the next one's start.
+        """
+        if generation.progress:
+            return _read_progress(generation, resumed_at, limit)
+        # They never came to the loop, unless only nodes with other files saw them there.
+        stood_still = resumed_at is None or resumed_at <= (self.step or 0)
+        ran_well = generation.resume or generation.outcome == "finished"
+        if not self.has_steps or not stood_still or ran_well:
+            return None
         halt = generation.halt
-        if not generation.progress:
-            # They never came to the loop, unless only nodes with other files saw them there.
-            stood_still = resumed_at is None or resumed_at <= (self.step or 0)
-            ended_well = generation.resume or generation.outcome == "finished"
-            is_known = self.has_steps and stood_still and not ended_well
-            return _Course(halt, halt, halt, halt) if is_known else None
-        last = generation.progress[-1]
-        # Clocks may be off, and the order must hold all the same.
-        entered = max(start, min(last["entered"] or halt, limit))
-        began = max(entered, min(last["first_began"] or halt, limit))
-        first_finished = max(began, min(last["first_finished"] or 0, limit))
-        finished = max(first_finished, min(last["last_finished"] or 0, limit))
-        course = _Course(entered, began, first_finished, finished)
-        if not last["steps"] or last["step"] is None:
-            return course
+        return _LoopTimes(entered=halt, began=halt, first_finished=halt, finished=halt)
 
-        steps = last["steps"]
-        in_loop = course.finished - course.began
-        seconds = min(max(last["step_seconds"], 0), in_loop)
-        first_took = min(course.first_finished - course.began, seconds)
-        step_time = (seconds - first_took) / (steps - 1) if steps > 1 else seconds
-        # With several loops, it may be below 0.
-        course.stretch = _Stretch(last["step"] - steps, last["step"], seconds, step_time)
-        if not last["final"] and (unseen := (resumed_at or 0) - last["step"]) > 0:
-            # Its writers were killed, and the job is known to have got further than they said.
-            more = min(unseen * step_time, limit - course.finished)
-            course.finished += more
-            course.stretch.stop += unseen
-            course.stretch.seconds += more
-        return course
-
-    def _interrupt(
-        self, generation: Generation, course: _Course | None, successor: Generation
+    def _add_interruption(
+        self, generation: Generation, loop: _LoopTimes | None, successor: Generation
     ) -> Interruption:
-        began = course.finished if course else generation.halt
-        it = Interruption(generation, successor, began)
-        self.interruptions.append(it)
+        """Accounts for the time from a generation's last step to its successor's start."""
+        began = loop.finished if loop else generation.halt
+        interruption = Interruption(generation, successor, began)
+        self.interruptions.append(interruption)
         if successor.is_launch:
-            over = self._close_launch(generation, course)
-            it.began = over
-            it.away = successor.start - over
-            self.uses[Use.AWAY] += it.away
-            return it
-        marks = {Phase.NOTICING: generation.halt}
-        if (forming := successor.event["forming"]) is None:
-            marks[Phase.REFORMING] = successor.start
-        else:
-            marks |= {Phase.STOPPING: successor.start - forming, Phase.FORMING: successor.start}
-        for phase, moment in marks.items():
-            # After a planned halt the steps go on for a while.
-            moment = max(min(moment, successor.start), began)
-            it.phases[phase] = moment - began
-            began = moment
-        self.uses[Use.RECOVERING] += it.seconds
-        return it
+            interruption.began = self._close_launch(generation, loop)
+            interruption.away = successor.start - interruption.began
+            self.uses[Use.AWAY] += interruption.away
+            return interruption
 
-    def _begin(
-        self, generation: Generation, course: _Course | None, after: Interruption | None
+        phase_ends = {Phase.NOTICING: generation.halt}
+        forming = successor.event["forming"]
+        if forming is None:
+            phase_ends[Phase.REFORMING] = successor.start
+        else:
+            phase_ends[Phase.STOPPING] = successor.start - forming
+            phase_ends[Phase.FORMING] = successor.start
+        for phase, end in phase_ends.items():
+            # After a planned halt the steps go on for a while.
+            ended = max(min(end, successor.start), began)
+            interruption.phases[phase] = ended - began
+            began = ended
+        self.uses[Use.RECOVERING] += interruption.seconds
+        return interruption
+
+    def _add_start(
+        self, generation: Generation, loop: _LoopTimes | None, interruption: Interruption | None
     ) -> None:
+        """Accounts for the time until a generation's first step, and for the steps it repeats."""
         phases = {}
-        if course:
-            phases[Phase.STARTING] = course.entered - generation.start
-            phases[Phase.RESTORING] = course.began - course.entered
+        if loop:
+            phases[Phase.STARTING] = loop.entered - generation.start
+            phases[Phase.RESTORING] = loop.began - loop.entered
         elif generation.resume:
             phases[Phase.RESUMING] = _running_from(generation) - generation.start
-        use = Use.RECOVERING if after and after.away is None else Use.STARTING
+        use = Use.RECOVERING if interruption and interruption.is_recovery else Use.STARTING
         self.uses[use] += sum(phases.values())
-        if after is None:
+        if interruption is None:
             return
-        after.phases |= phases
-        if course and course.stretch:
-            after.phases[Phase.FIRST_STEP] = course.first_finished - course.began
-        first_step = _first_step(generation)
-        if after.generation.outcome == "finished" and not first_step:
+
+        interruption.phases |= phases
+        if loop and loop.steps:
+            interruption.phases[Phase.FIRST_STEP] = loop.first_finished - loop.began
+        first_step = generation.first_step
+        if interruption.generation.outcome == "finished" and not first_step:
             # Another training, under the same name.
-            self._stretches = []
+            self._kept = []
             self.step = None
         elif first_step is not None and self.step is not None:
-            self._go_back(first_step, after)
+            self._roll_back(first_step, interruption)
 
-    def _go_back(self, step: int, interruption: Interruption) -> None:
-        steps = 0
-        seconds = 0.0
-        while self._stretches and (last := self._stretches[-1]).stop > step:
-            lost = last.stop - max(last.first, step)
-            spent = last.seconds if last.first >= step else min(lost * last.step_time, last.seconds)
-            steps = steps + lost
-            seconds = seconds + spent
-            last.stop = last.stop - lost
-            last.seconds = last.seconds - spent
-            if last.stop <= last.first:
-                self._stretches.pop()
-        interruption.steps_lost = steps
-        interruption.seconds_lost = seconds
-        self.steps_lost = self.steps_lost + steps
+    def _roll_back(self, step: int, interruption: Interruption) -> None:
+        """Counts the steps from `step` on as lost."""
+        steps_lost = 0
+        seconds_lost = 0.0
+        while self._kept and self._kept[-1].stop > step:
+            newest = self._kept[-1]
+            steps = newest.stop - max(newest.first, step)
+            seconds = newest.seconds
+            if newest.first < step:
+                seconds = min(steps * newest.step_time, seconds)
+            steps_lost += steps
+            seconds_lost += seconds
+            newest.stop -= steps
+            newest.seconds -= seconds
+            if newest.stop <= newest.first:
+                self._kept.pop()
+        interruption.steps_lost = steps_lost
+        interruption.seconds_lost = seconds_lost
+        self.steps_lost += steps_lost
         self.step = step
-        self.uses[Use.KEPT] -= seconds
-        self.uses[Use.LOST] += seconds
+        self.uses[Use.KEPT] -= seconds_lost
+        self.uses[Use.LOST] += seconds_lost
 
-    def _run(self, generation: Generation, course: _Course | None) -> None:
-        if course is None:
+    def _add_training(self, generation: Generation, loop: _LoopTimes | None) -> None:
+        """Accounts for the time from a generation's first step to its last."""
+        if loop is None:
             use = Use.UNRECORDED if self.has_steps else Use.RUNNING
             self.uses[use] += generation.halt - _running_from(generation)
             self.step = None
-        elif stretch := course.stretch:
-            if stretch.first < (_first_step(generation) or 0):
-                # It has gone on to another loop, which counts from 0 again.
-                self._stretches = []
-                stretch.first = 0
-            self._stretches.append(stretch)
-            self.step = stretch.stop
-            self.uses[Use.KEPT] += stretch.seconds
-            self.uses[Use.BETWEEN] += course.finished - course.began - stretch.seconds
-        else:
-            self.step = self.step if self.step is not None else _first_step(generation)
-            self.uses[Use.BETWEEN] += course.finished - course.began
+            return
+        in_loop = loop.finished - loop.began
+        steps = loop.steps
+        if steps is None:
+            if self.step is None:
+                self.step = generation.first_step
+            self.uses[Use.BETWEEN] += in_loop
+            return
+        if steps.first < (generation.first_step or 0):
+            # It has gone on to another loop, which counts from 0 again.
+            self._kept = []
+            steps.first = 0
+        self._kept.append(steps)
+        self.step = steps.stop
+        self.uses[Use.KEPT] += steps.seconds
+        self.uses[Use.BETWEEN] += in_loop - steps.seconds
 
-    def _end(self, generation: Generation, course: _Course | None) -> None:
-        over = self._close_launch(generation, course)
+    def _add_end(self, generation: Generation, loop: _LoopTimes | None) -> None:
+        over = self._close_launch(generation, loop)
         if generation.outcome != "finished" and (generation.failure or generation.leaves):
             self.interruptions.append(Interruption(generation, None, min(generation.halt, over)))
 
-    def _close_launch(self, generation: Generation, course: _Course | None) -> float:
-        """Returns when it was over."""
-        finished = course.finished if course else generation.halt
+    def _close_launch(self, generation: Generation, loop: _LoopTimes | None) -> float:
+        """Accounts for the time after a launch's last step. Returns when the launch was over."""
+        finished = loop.finished if loop else generation.halt
         over = max(generation.over, finished)
         self.uses[Use.ENDING] += over - finished
         return over
 
 
+def _read_progress(generation: Generation, resumed_at: int | None, limit: float) -> _LoopTimes:
+    last = generation.progress[-1]
+    # Clocks may be off, and the order must hold all the same.
+    entered = clamp(last["entered"] or generation.halt, generation.start, limit)
+    began = clamp(last["first_began"] or generation.halt, entered, limit)
+    first_finished = clamp(last["first_finished"] or 0, began, limit)
+    finished = clamp(last["last_finished"] or 0, first_finished, limit)
+    loop = _LoopTimes(entered, began, first_finished=first_finished, finished=finished)
+    count = last["steps"]
+    stop = last["step"]
+    if not count or stop is None:
+        return loop
+
+    seconds = clamp(last["step_seconds"], 0, finished - began)
+    first_took = min(first_finished - began, seconds)
+    step_time = (seconds - first_took) / (count - 1) if count > 1 else seconds
+    # With several loops, `first` may be below 0.
+    loop.steps = _StepRange(first=stop - count, stop=stop, seconds=seconds, step_time=step_time)
+    unreported = (resumed_at or 0) - stop
+    if unreported > 0 and not last["final"]:
+        # Its writers were killed, and the job is known to have got further than they said.
+        extra = min(unreported * step_time, limit - finished)
+        loop.finished += extra
+        loop.steps.stop += unreported
+        loop.steps.seconds += extra
+    return loop
+
+
 def _running_from(generation: Generation) -> float:
     resumed = generation.resume.time if generation.resume else generation.start
-    return min(max(resumed, generation.start), generation.halt)
-
-
-def _first_step(generation: Generation) -> int | None:
-    if generation.resume:
-        return int(generation.resume["step"])
-    return generation.progress[-1]["first_step"] if generation.progress else None
+    return clamp(resumed, generation.start, generation.halt)
 
 
 def _next_first_steps(generations: list[Generation]) -> list[int | None]:
-    """For each place, the step at which the first generation from there on began, if one did."""
+    """Lists, for each index, the first step of the first generation from there on that has one."""
     steps: list[int | None] = [None]
     for generation in reversed(generations):
-        own = _first_step(generation)
+        own = generation.first_step
         steps.append(steps[-1] if own is None else own)
     return steps[::-1]

@@ -1,84 +1,94 @@
-"""What `timeline.js` draws, as plain data. Times are seconds from the job's first event."""
+"""Builds the data that `templates/timeline.js` draws. Times are seconds from the first event."""
 
+from datetime import datetime
 from typing import Any
 
-from elastic.formatting import count, listed, printable
-from elastic.report.events import Event, Generation, History, Node
-from elastic.report.goodput import Accounts, Interruption, Phase, is_loss
-from elastic.report.wording import local, size_of
+from elastic.formatting import count, listed
+from elastic.report.events import Event
+from elastic.report.goodput import Interruption, Phase, TimeBreakdown, is_loss
+from elastic.report.history import Generation, History, Node, Span
 
-# With more, nodes that had the same seats and no trouble share a row.
+# With more, nodes that were members at the same times and did not fail share a row.
 _MOST_SINGLE_ROWS = 40
 _MOST_POINTS = 20_000
 
 
-def timeline(history: History, accounts: Accounts) -> dict[str, Any]:
+def local_time(time: float) -> datetime:
+    return datetime.fromtimestamp(time).astimezone()
+
+
+def timeline(history: History, breakdown: TimeBreakdown) -> dict[str, Any]:
+    """Returns the chart's data, for JSON. The script reads the inner lists by position."""
+
     def at(time: float) -> float:
         return round(time - history.first, 3)
 
-    def spans(pairs: list[tuple[float, float]]) -> list[list[float]]:
+    def spans(pairs: list[Span]) -> list[list[float]]:
         return [[at(start), at(end)] for start, end in pairs]
 
-    places = {generation: place for place, generation in enumerate(history.generations)}
-    stride = 1 + sum(len(it.progress) for it in history.generations) // _MOST_POINTS
-    offset = local(history.first).utcoffset()
+    def row(nodes: list[Node]) -> dict[str, object]:
+        first = nodes[0]
+        return {
+            "name": first.name if len(nodes) == 1 else count(len(nodes), "node"),
+            "names": listed([node.name for node in nodes]),
+            "present": spans(first.present),
+            "member": spans(first.member),
+            "marks": [[at(mark.time), _kind_of(mark), mark["reason"]] for mark in first.marks],
+        }
+
+    def band(generation: Generation) -> list[object]:
+        times = [at(generation.start), at(generation.halt)]
+        return [*times, generation.number, generation.size, generation.event["reason"]]
+
+    def pause(interruption: Interruption) -> list[object]:
+        end = _end_of(interruption, history)
+        index = indices[interruption.generation]
+        return [at(interruption.began), at(end), index, _colour_of(interruption)]
+
+    generations = history.generations
+    indices = {generation: index for index, generation in enumerate(generations)}
+    stride = 1 + sum(len(generation.progress) for generation in generations) // _MOST_POINTS
+    utc_offset = local_time(history.first).utcoffset()
     return {
-        "origin": history.first + (offset.total_seconds() if offset else 0),
+        "origin": history.first + (utc_offset.total_seconds() if utc_offset else 0),
         "length": at(history.last),
-        "generations": [
-            [at(it.start), at(it.halt), it.number, printable(size_of(it)), _cause(it)]
-            for it in history.generations
-        ],
-        "pauses": [
-            [at(it.began), at(_end_of(it, history)), places[it.generation], _colour_of(it)]
-            for it in accounts.interruptions
-        ],
+        "generations": [band(generation) for generation in generations],
+        "pauses": [pause(interruption) for interruption in breakdown.interruptions],
         "steps": [
-            [[at(time), step] for time, step in _curve(generation, stride)]
-            for generation in history.generations
+            [[at(time), step] for time, step in _step_curve(generation, stride)]
+            for generation in generations
             if generation.progress
         ],
         "checkpoints": [
-            [at(it.time), it["step"], printable(it["path"])] for it in history.of_kind("checkpoint")
+            [at(event.time), event["step"], event["path"]]
+            for event in history.of_kind("checkpoint")
         ],
-        "rows": [
-            {
-                "name": printable(group[0].name) if len(group) == 1 else count(len(group), "node"),
-                "names": printable(listed([node.name for node in group])),
-                "present": spans(group[0].present),
-                "seated": spans(group[0].seated),
-                "marks": [
-                    [at(it.time), _kind_of(it), printable(it["reason"])] for it in group[0].marks
-                ],
-            }
-            for group in _rows(history.nodes())
-        ],
+        "rows": [row(nodes) for nodes in _group_into_rows(history.nodes())],
     }
 
 
-def _end_of(it: Interruption, history: History) -> float:
-    """Where the curve of steps goes on."""
-    if it.successor is None:
+def _end_of(interruption: Interruption, history: History) -> float:
+    """Returns where the curve of steps goes on."""
+    if interruption.successor is None:
         return history.last
-    return it.began + (it.away or 0) + it.seconds - it.phases.get(Phase.FIRST_STEP, 0)
+    first_step = interruption.phases.get(Phase.FIRST_STEP, 0)
+    return interruption.began + (interruption.away or 0) + interruption.seconds - first_step
 
 
-def _colour_of(it: Interruption) -> str:
-    return "away" if it.away is not None else "bad" if it.is_failure else "planned"
+def _colour_of(interruption: Interruption) -> str:
+    if interruption.away is not None:
+        return "away"
+    return "bad" if interruption.is_failure else "planned"
 
 
-def _cause(generation: Generation) -> str:
-    return printable(generation.event["reason"])
-
-
-def _curve(generation: Generation, stride: int) -> list[tuple[float, int]]:
+def _step_curve(generation: Generation, stride: int) -> list[tuple[float, int]]:
     last = generation.progress[-1]
     if last["first_step"] is None or last["first_began"] is None:
         return []
     points = [
-        (it["last_finished"], it["step"])
-        for it in [*generation.progress[:-1:stride], last]
-        if it["last_finished"] is not None and it["step"] is not None
+        (event["last_finished"], event["step"])
+        for event in [*generation.progress[:-1:stride], last]
+        if event["last_finished"] is not None and event["step"] is not None
     ]
     return [(last["first_began"], last["first_step"]), *points]
 
@@ -87,11 +97,12 @@ def _kind_of(mark: Event) -> str:
     return "lost" if mark.kind == "leave" and is_loss(mark["reason"]) else mark.kind
 
 
-def _rows(nodes: list[Node]) -> list[list[Node]]:
-    groups: dict[object, list[Node]] = {}
+def _group_into_rows(nodes: list[Node]) -> list[list[Node]]:
+    rows: dict[object, list[Node]] = {}
     for node in nodes:
         kinds = [_kind_of(mark) for mark in node.marks]
-        is_single = len(nodes) <= _MOST_SINGLE_ROWS or any(kind != "leave" for kind in kinds)
-        groups.setdefault(node.name if is_single else (*node.seated, *kinds), []).append(node)
-    # The crowds first, or they would be lost among the rest.
-    return sorted(groups.values(), key=lambda group: len(group) == 1)
+        has_own_row = len(nodes) <= _MOST_SINGLE_ROWS or any(kind != "leave" for kind in kinds)
+        key = node.name if has_own_row else (*node.member, *kinds)
+        rows.setdefault(key, []).append(node)
+    # The shared rows first, or they would be lost among the rest.
+    return sorted(rows.values(), key=lambda row: len(row) == 1)

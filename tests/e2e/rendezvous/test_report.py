@@ -8,8 +8,9 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from elastic.report.events import History, read_events
-from elastic.report.goodput import Accounts, Phase, Use
+from elastic.report.events import read_events
+from elastic.report.goodput import Phase, TimeBreakdown, Use
+from elastic.report.history import History
 from tests.support.browser import browser_page
 from tests.support.daemon import Daemon, operate
 from tests.support.learning import FOLDER, TOGETHER, finish, learner, start, steps_done, train
@@ -31,7 +32,7 @@ STORY = {"settings": "step_time = 0.03", "early": FAULTS, "late": DIARY}
 
 def accounts_of(*paths):
     ((name, events),) = read_events([str(path) for path in paths]).by_job.items()
-    return Accounts(History(name, events.values()))
+    return TimeBreakdown(History(name, events.values()))
 
 
 def diary(cluster):
@@ -54,9 +55,9 @@ def test_a_crash_a_killed_node_and_a_join(cluster):
     files = sorted(cluster.folder.glob("events-*"))
     steps = diary(cluster)
 
-    accounts = accounts_of(*files)
+    breakdown = accounts_of(*files)
 
-    assert [it.is_failure for it in accounts.interruptions] == [True, True, False]
+    assert [it.is_failure for it in breakdown.interruptions] == [True, True, False]
     # Any node that stayed knows it all, and this one's times are those of the diary's rank.
     for number, it in enumerate(accounts_of(files[0]).interruptions, 1):
         last = [step for step in steps if step[0] == number][-1]
@@ -65,15 +66,15 @@ def test_a_crash_a_killed_node_and_a_join(cluster):
         assert it.seconds == pytest.approx(first[3] - last[3], abs=0.15)
         assert it.phases.keys() == set(Phase) - {Phase.REFORMING, Phase.RESUMING}
     kept = {index: end - began for _, index, began, end in steps}
-    assert accounts.steps_lost == len(steps) - len(kept) > 0
+    assert breakdown.steps_lost == len(steps) - len(kept) > 0
     # A step that the script breaks out of has not finished.
-    assert accounts.step == len(kept) - 1
-    assert accounts.uses[Use.KEPT] == pytest.approx(sum(kept.values()), rel=0.25)
+    assert breakdown.step == len(kept) - 1
+    assert breakdown.uses[Use.KEPT] == pytest.approx(sum(kept.values()), rel=0.25)
 
     told = operate(cluster, "report", *files, "--output", "report.html").stderr
 
-    lost = accounts.steps_lost
-    goodput = f"{accounts.goodput:.1%}"
+    lost = breakdown.steps_lost
+    goodput = f"{breakdown.goodput:.1%}"
     summary = f"job: finished, 4 generations, 2 failures, {lost} steps lost, goodput {goodput}\n"
     assert told == summary
     with browser_page() as page:
@@ -132,16 +133,16 @@ def test_a_hang_a_frozen_node_and_a_lost_coordinator_in_one_shared_file(cluster)
     train(cluster, 4, 12)
     finish(cluster, a, b)
 
-    accounts = accounts_of(cluster.folder / "events.jsonl")
+    breakdown = accounts_of(cluster.folder / "events.jsonl")
 
-    hang, freeze, loss = accounts.interruptions
+    hang, freeze, loss = breakdown.interruptions
     assert hang.is_failure and freeze.is_failure and loss.is_failure
     assert f"rank 1 on {a.name}" in hang.cause and hang.phases[Phase.NOTICING] > 1.5
     assert frozen.name in freeze.cause and freeze.phases[Phase.NOTICING] > 2
     assert host.name in loss.cause
     # A kill may come between a step's end in the script, and in the loop.
     done = steps_done(cluster)
-    assert accounts.steps_lost == pytest.approx(len(done) - len(set(done)), abs=2)
+    assert breakdown.steps_lost == pytest.approx(len(done) - len(set(done)), abs=2)
     operate(cluster, "report", "events.jsonl", "-o", "report.html")
 
 
@@ -159,13 +160,13 @@ def test_a_job_that_is_stopped_launched_again_and_fails(cluster):
     nodes = [daemon.add_node("job", 2, *flags, script=crash) for _ in range(2)]
     assert [node.wait() for node in nodes] == [1, 1]
 
-    accounts = accounts_of(cluster.folder / "events.jsonl")
+    breakdown = accounts_of(cluster.folder / "events.jsonl")
 
-    stop, failure = accounts.interruptions
+    stop, failure = breakdown.interruptions
     assert (stop.is_failure, stop.steps_lost) == (False, 0)
-    assert "is leaving (SIGTERM)" in stop.cause and stop.away == accounts.uses[Use.AWAY] > 0
+    assert "is leaving (SIGTERM)" in stop.cause and stop.away == breakdown.uses[Use.AWAY] > 0
     assert failure.is_failure and failure.successor is None
-    assert accounts.step == done + 5
+    assert breakdown.step == done + 5
     told = operate(cluster, "report", "events.jsonl", "-o", "report.html").stderr
     assert told.startswith("job: failed, 2 generations, 1 failure, 0 steps lost")
     assert "ZeroDivisionError" in (cluster.folder / "report.html").read_text()

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from elastic.report import render
-from elastic.report.events import History, read_events
-from elastic.report.goodput import Accounts, Phase, Use
+from elastic.report.events import read_events
+from elastic.report.goodput import Phase, TimeBreakdown, Use
+from elastic.report.history import History
 from elastic.report.timeline import timeline
 from tests.support.daemon import operate
 
@@ -58,7 +59,7 @@ def write(path, events):
 def read(*paths):
     ((name, events),) = read_events(paths).by_job.items()
     history = History(name, events.values())
-    return history, Accounts(history)
+    return history, TimeBreakdown(history)
 
 
 def ahead(events, seconds, **changes):
@@ -66,14 +67,14 @@ def ahead(events, seconds, **changes):
 
 
 def test_every_second_has_one_use(tmp_path):
-    _, accounts = read(write(tmp_path / "events", STORY))
+    _, breakdown = read(write(tmp_path / "events", STORY))
 
-    (loss,) = accounts.interruptions
+    (loss,) = breakdown.interruptions
     assert list(loss.phases.values()) == [10, 2, 3, 4, 1, 1]
     assert (loss.steps_lost, loss.seconds_lost, loss.is_failure) == (10, 10, True)
     uses = {Use.STARTING: 5, Use.KEPT: 100, Use.LOST: 10, Use.RECOVERING: 20, Use.ENDING: 5}
-    assert {use: spent for use, spent in accounts.uses.items() if spent} == uses
-    assert accounts.goodput == 100 / 140
+    assert {use: spent for use, spent in breakdown.uses.items() if spent} == uses
+    assert breakdown.goodput == 100 / 140
 
 
 @pytest.mark.parametrize("skew", [3600, None])
@@ -82,10 +83,10 @@ def test_files_from_nodes_whose_clocks_differ_tell_one_story(tmp_path, skew, ord
     first = write(tmp_path / "first", ahead(STORY[:6], 0, skew=skew and 0))
     second = write(tmp_path / "second", ahead(STORY[4:], 3600, skew=skew))
 
-    history, accounts = read(*[first, second][::order])
+    history, breakdown = read(*[first, second][::order])
 
     assert [it.number for it in history.generations] == [1, 2]
-    assert (accounts.goodput, accounts.steps_lost) == (100 / 140, 10)
+    assert (breakdown.goodput, breakdown.steps_lost) == (100 / 140, 10)
 
 
 def test_a_killed_job_is_known_to_have_reached_the_step_that_it_resumes_at(tmp_path):
@@ -97,10 +98,10 @@ def test_a_killed_job_is_known_to_have_reached_the_step_that_it_resumes_at(tmp_p
         progress(1005, 2, 80, 100),
     ]
 
-    _, accounts = read(write(tmp_path / "events", events))
+    _, breakdown = read(write(tmp_path / "events", events))
 
-    assert (accounts.uses[Use.KEPT], accounts.uses[Use.AWAY], accounts.total) == (100, 915, 110)
-    assert [it.is_failure for it in accounts.interruptions] == [True]
+    assert (breakdown.uses[Use.KEPT], breakdown.uses[Use.AWAY], breakdown.total) == (100, 915, 110)
+    assert [it.is_failure for it in breakdown.interruptions] == [True]
 
 
 def test_the_released_versions_events_give_all_but_the_steps(tmp_path):

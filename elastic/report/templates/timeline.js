@@ -180,8 +180,8 @@ class Timeline {
       const name = row.name.length > letters ? `${row.name.slice(0, letters - 9)}…${row.name.slice(-8)}` : row.name;
       add(svg, "text", { x: 0, y: y + 4, class: "name" }, name).tip = row.names;
       for (const span of row.present) this.box(svg, span, y - 1, 2, "present");
-      for (const span of row.seated) {
-        const box = this.box(svg, span, y - 5, 10, "seated");
+      for (const span of row.member) {
+        const box = this.box(svg, span, y - 5, 10, "member");
         if (box) box.tip = row.names;
       }
     });
