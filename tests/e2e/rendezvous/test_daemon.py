@@ -118,14 +118,14 @@ def test_sigterm_ends_the_daemon_and_no_job(cluster):
 def test_a_second_daemon_gets_neither_the_folder_nor_the_ports(cluster):
     daemon = Daemon(cluster)
 
-    def refusal(folder, *flags):
+    def rejection(folder, *flags):
         words = ["serve", "--data-dir", folder, "--listen", free_port(), *flags]
         return operate(cluster, *words, code=2).stderr
 
-    assert "another daemon is using" in refusal(daemon.data_dir)
-    assert "in use. Give another --listen" in refusal("other", "--listen", daemon.port)
-    assert "in use. Give another --http" in refusal("other", "--http", daemon.http_port)
-    assert "cannot use --data-dir" in refusal(cluster.write("file", ""))
+    assert "another daemon is using" in rejection(daemon.data_dir)
+    assert "in use. Give another --listen" in rejection("other", "--listen", daemon.port)
+    assert "in use. Give another --http" in rejection("other", "--http", daemon.http_port)
+    assert "cannot use --data-dir" in rejection(cluster.write("file", ""))
     assert daemon.jobs() == {}
 
 

@@ -74,7 +74,7 @@ def test_a_host_that_is_told_to_stop_hands_over(cluster, start_etcd):
 
 
 @pytest.mark.long
-def test_losing_a_host_that_has_no_seat_stops_no_worker(cluster, start_etcd):
+def test_losing_a_host_that_is_a_spare_stops_no_worker(cluster, start_etcd):
     job = EtcdJob(cluster, start_etcd(), "2", "--mesh=tp=4", "--uneven-nodes")
     (host,) = job.start(1)
     members = [job.add_node("--nproc-per-node=2") for _ in range(2)]

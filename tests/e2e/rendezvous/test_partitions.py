@@ -73,7 +73,7 @@ def test_a_host_that_only_etcd_can_reach_does_not_hold_the_job_hostage(
 
 
 @pytest.mark.long
-def test_a_host_with_no_seat_that_only_etcd_can_reach_does_not_either(network, cluster, start_etcd):
+def test_a_spare_host_that_only_etcd_can_reach_does_not_either(network, cluster, start_etcd):
     etcd = start_etcd(machines=[network.machine()])
     job = EtcdJob(cluster, etcd, "2", "--mesh=tp=4", "--uneven-nodes", conf="heartbeat_timeout=2")
     aside, *machines = [network.machine() for _ in range(3)]

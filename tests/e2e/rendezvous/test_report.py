@@ -57,7 +57,7 @@ def test_a_crash_a_killed_node_and_a_join(cluster):
 
     breakdown = accounts_of(*files)
 
-    assert [it.is_failure for it in breakdown.interruptions] == [True, True, False]
+    assert [each.is_failure for each in breakdown.interruptions] == [True, True, False]
     # Any node that stayed knows it all, and this one's times are those of the diary's rank.
     for number, it in enumerate(accounts_of(files[0]).interruptions, 1):
         last = [step for step in steps if step[0] == number][-1]
@@ -86,7 +86,7 @@ def test_a_crash_a_killed_node_and_a_join(cluster):
         page.goto(url := (cluster.folder / "report.html").as_uri())
 
         expect(page.locator("[data-figure=Goodput]")).to_contain_text(goodput)
-        expect(page.locator("svg .name")).to_have_text([it.name for it in (a, b, c, d)])
+        expect(page.locator("svg .name")).to_have_text([node.name for node in (a, b, c, d)])
         expect(page.locator("svg .generation")).to_have_count(4)
         crash, loss, join = page.locator(".interruptions > li").all()
         expect(crash).to_contain_text(f"rank 1 on {b.name}")

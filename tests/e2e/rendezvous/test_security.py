@@ -32,7 +32,7 @@ class Guarded:
     def add_node(self, *flags, **options):
         return self.cluster.add_node("1:2", self._backend, *flags, **options)
 
-    def refusal(self, *flags, **options):
+    def rejection(self, *flags, **options):
         """What a launcher says that cannot join, and knows that waiting will not help."""
         node = self.add_node(*flags, **options)
         assert node.wait() == 2
@@ -89,8 +89,8 @@ def bearer(token):
 def test_only_those_with_the_token_join_see_or_steer(cluster, backend):
     job = Guarded(cluster, backend, "--token-file", cluster.write("token", f"{TOKEN}\n"))
 
-    assert "it wants a token. Give the job's token in --token-file" in job.refusal()
-    assert "the token is wrong" in job.refusal(env={"ELASTIC_TOKEN": TOKEN[:-1]})
+    assert "it wants a token. Give the job's token in --token-file" in job.rejection()
+    assert "the token is wrong" in job.rejection(env={"ELASTIC_TOKEN": TOKEN[:-1]})
     assert "it wants a token" in job.operate("stop", "job", code=3).stderr
     # The command asks for the status first, so it never gets as far as these.
     with grpc.insecure_channel(cluster.endpoint, [("grpc.enable_http_proxy", 0)]) as channel:
@@ -205,8 +205,8 @@ def test_tls_is_spoken_only_with_a_coordinator_that_the_authority_vouches_for(
 ):
     job = Guarded(cluster, backend, *tls_flags(ours, ours))
 
-    assert "not signed by --tls-ca" in job.refusal(*tls_flags(theirs))
-    assert "for another name" in job.refusal(*tls_flags(ours), "--tls-server-name=elsewhere")
+    assert "not signed by --tls-ca" in job.rejection(*tls_flags(theirs))
+    assert "for another name" in job.rejection(*tls_flags(ours), "--tls-server-name=elsewhere")
     assert "not signed by" in job.operate("stop", "job", *tls_flags(theirs), code=3).stderr
     assert "if it uses TLS, give --tls-ca" in job.operate("stop", "job", code=3).stderr
     plain = job.add_node(conf="join_timeout=0.5")
@@ -224,7 +224,7 @@ def test_tls_is_spoken_only_with_a_coordinator_that_the_authority_vouches_for(
 def test_a_client_that_wants_tls_never_falls_back_to_plain_text(cluster, backend, ours):
     job = Guarded(cluster, backend)
 
-    assert "it does not use TLS" in job.refusal(*tls_flags(ours))
+    assert "it does not use TLS" in job.rejection(*tls_flags(ours))
     assert "does not use TLS" in job.operate("stop", "job", *tls_flags(ours), code=3).stderr
     assert is_undisturbed(cluster, job.first)
 

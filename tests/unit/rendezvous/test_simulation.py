@@ -9,8 +9,8 @@ from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.etcd.election import LeaderLease
 from tests.unit.rendezvous.simulation import etcd, simulate
-from tests.unit.rendezvous.simulation.office import Office
-from tests.unit.rendezvous.simulation.promises import DurablePromises
+from tests.unit.rendezvous.simulation.invariants import DurableInvariants
+from tests.unit.rendezvous.simulation.server import Registry
 from tests.unit.rendezvous.simulation.world import Task
 
 BATCH = 500
@@ -42,7 +42,7 @@ REACHED_WITH_ETCD = REACHED | {
         for first in range(0, LONG_SCHEDULES, BATCH)
     ],
 )
-def test_no_schedule_of_faults_breaks_a_promise(mode, first):
+def test_no_schedule_of_faults_breaks_an_invariant(mode, first):
     reached = Counter()
     for seed in range(first, first + BATCH):
         reached.update(simulate(mode, seed).world.seen.keys())
@@ -53,7 +53,7 @@ def test_no_schedule_of_faults_breaks_a_promise(mode, first):
 
 @pytest.mark.long_except("etcd")
 @pytest.mark.parametrize("mode", ["etcd", "daemon"])
-def test_no_schedule_of_the_first_few_breaks_a_promise(mode):
+def test_no_schedule_of_the_first_few_breaks_an_invariant(mode):
     stories = [simulate(mode, seed).world.seen for seed in range(150)]
 
     assert set(REACHED_WITH_ETCD) <= {what for seen in stories for what in seen}
@@ -65,7 +65,7 @@ def test_a_seed_tells_the_same_story_every_time(mode):
         assert simulate(mode, seed).world.story == simulate(mode, seed).world.story
 
 
-def forget_promises(monkeypatch):
+def forget_acknowledgements(monkeypatch):
     forgetful = property(lambda self: 0, lambda self, value: None)
     monkeypatch.setattr(Coordinator, "_highest_number", forgetful, raising=False)
 
@@ -103,7 +103,7 @@ def give_up_a_size_at_once(monkeypatch):
     monkeypatch.setattr(size_trial, "MOST_FAILURES_TO_GIVE_UP", 1)
 
 
-def seat_a_size_that_was_given_up(monkeypatch):
+def form_a_size_that_was_given_up(monkeypatch):
     monkeypatch.setattr(assignment, "find_failed_size", lambda *_: None)
 
 
@@ -113,7 +113,7 @@ def remove_the_fence(monkeypatch):
 
 def remove_the_fence_and_look_only_for_harm(monkeypatch):
     remove_the_fence(monkeypatch)
-    monkeypatch.setattr(DurablePromises, "check_writer", lambda *_: None)
+    monkeypatch.setattr(DurableInvariants, "check_writer", lambda *_: None)
 
 
 def let_a_late_write_undo_a_newer_one(monkeypatch):
@@ -131,7 +131,7 @@ def publish_before_saving(monkeypatch):
         Task(self.process, self.save(job))
         self.publish(job, batch)
 
-    monkeypatch.setattr(Office, "save_and_publish", hastily)
+    monkeypatch.setattr(Registry, "save_and_publish", hastily)
 
 
 # Where to begin the search for a bug that few schedules show. This only saves time.
@@ -141,7 +141,7 @@ LIKELY_SEEDS = {("etcd", start_while_silent_nodes_may_train): 769}
 @pytest.mark.parametrize(
     ("mode", "bug", "symptom"),
     [
-        ("embedded", forget_promises, "a number was used twice"),
+        ("embedded", forget_acknowledgements, "a number was used twice"),
         ("embedded", start_while_silent_nodes_may_train, "two generations are training at once"),
         ("embedded", blame_before_everyone_has_answered, "spent a restart"),
         ("embedded", never_evict, "is not training on them"),
@@ -149,7 +149,7 @@ LIKELY_SEEDS = {("etcd", start_while_silent_nodes_may_train): 769}
         ("embedded", never_end_a_cool_down, "is not training on them"),
         ("embedded", never_give_up_a_size, "a bad size"),
         ("embedded", give_up_a_size_at_once, "one unlucky failure"),
-        ("embedded", seat_a_size_that_was_given_up, "was tried again"),
+        ("embedded", form_a_size_that_was_given_up, "was tried again"),
         ("etcd", start_while_silent_nodes_may_train, "two generations are training at once"),
         ("etcd", remove_the_fence, "a deposed host wrote to etcd"),
         ("daemon", remove_the_fence, "a deposed host wrote to etcd"),

@@ -3,7 +3,7 @@
 import { Mesh } from "./mesh.js";
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 10000;
+const FETCH_TIMEOUT_MS = 10000;
 const LIVE = ["waiting", "running", "restarting"];
 const OPEN_AT_FIRST = 3;
 const NODES_PER_PAGE = 64;
@@ -21,7 +21,7 @@ let skew = 0;
 const byId = (id) => document.getElementById(id);
 const number = (value) => value.toLocaleString("en");
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
-const isSeated = (node) => node.first_rank !== null;
+const isMember = (node) => node.first_rank !== null;
 const nnodes = (job) => job.node_counts.join(",") || `${job.min_nodes}:${job.max_nodes}`;
 const stateOf = (node) => (node.slow ? "slow" : node.state);
 const span = (first, size) => (size > 1 ? `${first}–${first + size - 1}` : `${first}`);
@@ -101,25 +101,25 @@ function moment(milliseconds) {
   });
 }
 
-// The seated nodes in rank order, with a stand-in for ranks whose node has gone.
-function seatsOf(job, worldSize) {
-  const seats = [];
+// The members in rank order, with a stand-in for ranks whose node has gone.
+function membersOf(job, worldSize) {
+  const members = [];
   let next = 0;
   const fillTo = (rank) => {
     if (rank <= next) return;
-    seats.push({ name: "no node", state: "vacant", first_rank: next, workers: rank - next });
+    members.push({ name: "no node", state: "vacant", first_rank: next, workers: rank - next });
   };
-  for (const node of job.nodes.filter(isSeated)) {
+  for (const node of job.nodes.filter(isMember)) {
     fillTo(node.first_rank);
-    seats.push(node);
+    members.push(node);
     next = node.first_rank + node.workers;
   }
-  if (seats.length) fillTo(worldSize);
-  return seats;
+  if (members.length) fillTo(worldSize);
+  return members;
 }
 
 function matches(node, query) {
-  const offset = /^\d+$/.test(query) && isSeated(node) ? Number(query) - node.first_rank : -1;
+  const offset = /^\d+$/.test(query) && isMember(node) ? Number(query) - node.first_rank : -1;
   if (offset >= 0 && offset < node.workers) return true;
   if (/^\d+$/.test(query)) return false;
   return `${node.name} ${node.address ?? ""} ${node.state} ${stateOf(node)}`.toLowerCase().includes(query);
@@ -160,8 +160,8 @@ class Nodes {
     const mesh = new Mesh(current?.mesh ?? "");
     const axis = mesh.axes.includes(this.chosenAxis) ? this.chosenAxis : mesh.fastestAxis;
     const query = this.find.value.trim().toLowerCase();
-    const all = current ? seatsOf(job, current.world_size) : [];
-    const seats = all.filter((node) => matches(node, query));
+    const all = current ? membersOf(job, current.world_size) : [];
+    const members = all.filter((node) => matches(node, query));
 
     draw(this.axes, [mesh, axis], () => [
       element("span", "dim", "colour groups of"),
@@ -175,13 +175,13 @@ class Nodes {
     this.find.hidden = !job.nodes.length;
 
     const widest = job.nodes.reduce((most, node) => Math.max(most, node.workers), 1);
-    const shown = this.paginate(seats, Math.min(NODES_PER_PAGE, Math.ceil(RANKS_PER_PAGE / widest)));
+    const shown = this.paginate(members, Math.min(NODES_PER_PAGE, Math.ceil(RANKS_PER_PAGE / widest)));
     const digits = String((current?.world_size ?? 1) - 1).length;
     this.grid.style.setProperty("--columns", Math.min(widest, 4));
     this.grid.style.setProperty("--digits", Math.max(digits, 2));
 
     let absence = "No node of the mesh matches.";
-    if (!all.length) absence = current ? "No node has a seat." : "No generation has started yet.";
+    if (!all.length) absence = current ? "No node is a member." : "No generation has started yet.";
     draw(this.grid, [mesh, axis, shown, absence], () => {
       this.hint = `Point at a rank for its coordinates and its ${axis} group.`;
       this.point(null);
@@ -193,23 +193,23 @@ class Nodes {
     draw(this.others, others, () => explanations(others));
   }
 
-  paginate(seats, size) {
+  paginate(members, size) {
     const pages = [];
-    for (let at = 0; at < seats.length; at += size) pages.push(seats.slice(at, at + size));
+    for (let at = 0; at < members.length; at += size) pages.push(members.slice(at, at + size));
     this.page = Math.max(0, Math.min(this.page, pages.length - 1));
     const labels = pages.map((page) => ({
       ranks: `${page[0].first_rank}–${page.at(-1).first_rank + page.at(-1).workers - 1}`,
-      troubled: page.some((node) => !["member", "finished"].includes(stateOf(node))),
+      attention: page.some((node) => !["member", "finished"].includes(stateOf(node))),
     }));
     this.pages.hidden = pages.length < 2;
-    draw(this.pages, [labels, this.page, seats.length], () => {
+    draw(this.pages, [labels, this.page, members.length], () => {
       if (pages.length < 2) return [];
-      const tiles = labels.map(({ ranks, troubled }, page) => {
+      const tiles = labels.map(({ ranks, attention }, page) => {
         const tile = button("", page === this.page, () => this.change({ page }));
-        tile.classList.toggle("troubled", troubled);
+        tile.classList.toggle("attention", attention);
         return titled(tile, `ranks ${ranks}`);
       });
-      const nodes = `${pages[this.page].length} of ${count(seats.length, "node")}`;
+      const nodes = `${pages[this.page].length} of ${count(members.length, "node")}`;
       return [...tiles, element("p", "dim", `Showing ranks ${labels[this.page].ranks}: ${nodes}`)];
     });
     return pages[this.page] ?? [];
@@ -247,7 +247,7 @@ function cell(rank, mesh, axis) {
   return titled(made, `rank ${rank}: ${mesh.axes.map((each) => `${each}=${at[each]}`).join(" ")}`);
 }
 
-// One row for all the nodes that share a state and a reason. Spares go last: they are no news.
+// One row for all the nodes that share a state and a reason. Spares go last: they need no attention.
 function explanations(nodes) {
   const groups = new Map();
   for (const node of nodes.toSorted((a, b) => (a.state === "spare") - (b.state === "spare"))) {
@@ -332,7 +332,7 @@ class Panel {
     const current = job.generations.at(-1);
     const fields = [
       ["generation", current?.number ?? "–", ""],
-      ["nodes", job.nodes.filter(isSeated).length, `of ${nnodes(job)}`],
+      ["nodes", job.nodes.filter(isMember).length, `of ${nnodes(job)}`],
       ["spares", job.nodes.filter((node) => node.state === "spare").length, ""],
       ["mesh", current ? String(new Mesh(current.mesh)) : job.mesh_spec, ""],
       ["restarts", job.restart_count, `(${job.restarts_spent}/${job.max_restarts} spent)`],
@@ -421,7 +421,7 @@ let heard = null;
 async function refresh() {
   const response = await fetch(new URL("status.json", location.href), {
     headers: tag ? { "If-None-Match": tag } : {},
-    signal: AbortSignal.timeout(PATIENCE_MS),
+    signal: AbortSignal.timeout(FETCH_TIMEOUT_MS),
   });
   const ahead = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
   const text = await response.text();

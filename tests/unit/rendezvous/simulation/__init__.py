@@ -1,7 +1,7 @@
 """A job under a seeded schedule of faults.
 
-The coordinator, the participants, `HostedJob` and `Tenure` are real. The network, the clock, etcd,
-the workers and the asyncio code around those parts are simulated. To read the story of a seed:
+The coordinator, the participants, `JobSession` and `LeaderLease` are real. The network, the clock,
+etcd, the workers and the asyncio code around those parts are simulated. To read a seed's story:
 
     python -m tests.unit.rendezvous.simulation [embedded|etcd|daemon] SEED
 """

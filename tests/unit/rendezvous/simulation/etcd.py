@@ -24,7 +24,7 @@ class Store:
         self._watchers = defaultdict(list)
 
     def go_down(self, duration):
-        self.down_until = max(self.down_until, self.world.trouble_for(duration))
+        self.down_until = max(self.down_until, self.world.fault_until(duration))
         # A new leader gives every lease its full time again.
         for lease, ttl in self._ttls.items():
             self._deadlines[lease] = self.down_until + ttl

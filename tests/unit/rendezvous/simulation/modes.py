@@ -2,15 +2,15 @@
 
 from elastic.rendezvous.etcd.election import Keys
 from tests.unit.rendezvous.simulation import etcd
-from tests.unit.rendezvous.simulation.hosting import (
-    DaemonLocator,
-    EmbeddedLocator,
-    EtcdLocator,
+from tests.unit.rendezvous.simulation.invariants import DurableInvariants
+from tests.unit.rendezvous.simulation.resolvers import (
+    DaemonResolver,
+    EmbeddedResolver,
+    EtcdResolver,
     Replica,
 )
-from tests.unit.rendezvous.simulation.office import JOB
-from tests.unit.rendezvous.simulation.promises import DurablePromises
 from tests.unit.rendezvous.simulation.schedule import Simulation
+from tests.unit.rendezvous.simulation.server import JOB
 
 
 class Embedded(Simulation):
@@ -29,11 +29,11 @@ class Embedded(Simulation):
         # Only if the host is a spare can a whole generation be cut off from it.
         return 6 if node.machine == self.HEAD and not self.share_on_head else super().warm_up(node)
 
-    def locator(self, node):
-        return EmbeddedLocator(self, node)
+    def resolver(self, node):
+        return EmbeddedResolver(self, node)
 
-    def offices(self):
-        return [self.server.office] if self.server and self.server.process.alive else []
+    def registries(self):
+        return [self.server.registry] if self.server and self.server.process.alive else []
 
     def partition(self):
         remote = [node.machine for node in self.living() if node.machine != self.HEAD]
@@ -48,7 +48,7 @@ class Embedded(Simulation):
                 self.world.cut(self.HEAD, machine, duration)
 
     def crash_host(self):
-        if self.offices():
+        if self.registries():
             self.world.tell("the coordinator's process is killed")
             self.server.kill()
 
@@ -60,15 +60,15 @@ class Embedded(Simulation):
 
 
 class Durable(Simulation):
-    promises_class = DurablePromises
+    invariants_class = DurableInvariants
 
     def __init__(self, seed):
         super().__init__(seed)
-        self.etcd = etcd.Store(self.world, self._on_put, self.promises.expired)
+        self.etcd = etcd.Store(self.world, self._on_put, self.invariants.expired)
         self.candidates = {}
 
     def _on_put(self, put, writer):
-        self.promises.put(put, writer, self.etcd.entries.get(self.keys.election))
+        self.invariants.put(put, writer, self.etcd.entries.get(self.keys.election))
 
     def faults(self):
         return super().faults() | {
@@ -89,10 +89,10 @@ class Durable(Simulation):
         return name
 
     def hosts(self):
-        return [host for host in self.candidates.values() if host.tenure and host.process.alive]
+        return [host for host in self.candidates.values() if host.lease and host.process.alive]
 
-    def offices(self):
-        return [host.server.office for host in self.hosts()]
+    def registries(self):
+        return [host.server.registry for host in self.hosts()]
 
     def calm_down(self):
         for candidate in self.candidates.values():
@@ -164,14 +164,14 @@ class Durable(Simulation):
     def upset_etcd(self):
         duration = self.duration()
         self.world.tell(f"etcd loses and delays requests and replies for {duration:.1f} s")
-        self.etcd.flaky_until = max(self.etcd.flaky_until, self.world.trouble_for(duration))
+        self.etcd.flaky_until = max(self.etcd.flaky_until, self.world.fault_until(duration))
 
 
 class Etcd(Durable):
     keys = Keys.of_job("/elastic", JOB)
 
-    def locator(self, node):
-        return EtcdLocator(self, node)
+    def resolver(self, node):
+        return EtcdResolver(self, node)
 
     def crash_host(self):
         if node := self.pick("is killed", [host.process for host in self.hosts()]):
@@ -190,15 +190,15 @@ class Daemon(Durable):
     def start_replica(self, machine):
         self.replicas[machine] = Replica(self, machine)
 
-    def locator(self, node):
-        return DaemonLocator(self, node)
+    def resolver(self, node):
+        return DaemonResolver(self, node)
 
     def crash_host(self):
         for host in self.hosts():
             away = self.duration()
             self.world.tell(f"{host.process.name} is killed, and restarted in {away:.1f} s")
             host.server.kill()
-            self.world.trouble_for(away)
+            self.world.fault_until(away)
             self.world.after(away, self.start_replica, host.process.machine)
 
 

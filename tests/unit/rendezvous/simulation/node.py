@@ -1,4 +1,4 @@
-"""A launcher and its workers, as in client.py, and the agent, patience, keeper and probation."""
+"""A launcher and its workers: its client, agent, deadlines, reaper and quarantine check."""
 
 from elastic.rendezvous.client.participant import Launch, Participant
 from elastic.rendezvous.protocol.messages import (
@@ -15,7 +15,7 @@ from elastic.rendezvous.protocol.messages import (
     Reconnect,
     StoreAddress,
 )
-from tests.unit.rendezvous.simulation.office import JOB, Stream
+from tests.unit.rendezvous.simulation.server import JOB, Stream
 from tests.unit.rendezvous.simulation.world import Process, Task
 
 COOL_DOWN = 3.0
@@ -27,7 +27,7 @@ class Node(Process):
     def __init__(self, simulation, name, machine, workers):
         super().__init__(simulation.world, name, machine)
         self.spec = simulation.spec
-        self._promises = simulation.promises
+        self._invariants = simulation.invariants
         self._script = simulation.script
         self._launched = 0.0
         self.info = NodeInfo(name, name, workers, name, name)
@@ -38,14 +38,14 @@ class Node(Process):
         # Its workers always fail, and so does its health command.
         self.faulty = False
         self.last_heard = self.world.now
-        self._trouble_since = self._waiting_since = self.world.now
+        self._disconnected_since = self._waiting_since = self.world.now
         self._quiet = []
-        self._sent = self._probation = None
+        self._sent = self._quarantine_entry = None
         self._busy = False
         self._failures = ()
 
-    def start(self, locator, warm_up):
-        self.locator = locator
+    def start(self, resolver, warm_up):
+        self.resolver = resolver
         self.after(warm_up, self._finish, self.participant.mark_warm)
         self.after(self.spec.heartbeat_interval, self._tick)
         Task(self, self._connect(1e-6))
@@ -55,7 +55,7 @@ class Node(Process):
         self.end_training()
         for stream in filter(None, [self.stream, *self._quiet]):
             stream.send_up(None)
-        self.locator.close()
+        self.resolver.close()
 
     def leave(self, why):
         if not self.participant.leaving:
@@ -68,13 +68,13 @@ class Node(Process):
         spec = self.spec
         deadline = max(self.last_heard + spec.unattended_limit, world.now) + spec.heartbeat_timeout
         if self.training and deadline < self.frozen_until:
-            world.after(deadline - world.now, self.keeper_kills, self.training)
+            world.after(deadline - world.now, self.reaper_kills, self.training)
 
-    def keeper_kills(self, ticket):
+    def reaper_kills(self, ticket):
         if self.training == ticket:
-            self.world.tell(f"{self.name}'s keeper kills its workers")
+            self.world.tell(f"{self.name}'s reaper kills its workers")
             self.world.seen["workers of a frozen launcher killed"] += 1
-            self._promises.script_failed_in.add(ticket)
+            self._invariants.script_failed_in.add(ticket)
             self.end_training()
             self.participant.on_grace_expired()
             self.run(self.step)
@@ -83,7 +83,7 @@ class Node(Process):
 
     async def _connect(self, pause):
         await self.sleep(pause)
-        while (server := await self.locator.find()) is None:
+        while (server := await self.resolver.find()) is None:
             await self.sleep(0.25)
         self.stream = stream = Stream(self, server, next(self.world.serial))
         self._sent = self.participant.status
@@ -92,7 +92,7 @@ class Node(Process):
         stream.send_up(
             Hello(PROTOCOL_VERSION, JOB, self.spec, self.info, stream.session, self._sent, record)
         )
-        self.locator.when_replaced(lambda: stream is self.stream and self._lose_stream())
+        self.resolver.when_replaced(lambda: stream is self.stream and self._lose_stream())
 
     def _lose_stream(self, closed=False, silent=False):
         stream = self.stream
@@ -101,9 +101,9 @@ class Node(Process):
             stream.send_up(None)
         else:
             self._quiet.append(stream)
-        if self._trouble_since is None:
-            self._trouble_since = self.world.now
-        self.locator.on_failure(silent)
+        if self._disconnected_since is None:
+            self._disconnected_since = self.world.now
+        self.resolver.on_failure(silent)
         Task(self, self._connect(0.01 + self.world.some_time(0, 0.3)))
 
     def _silent(self):
@@ -115,21 +115,21 @@ class Node(Process):
         if self.stream and self._silent():
             self._lose_stream(silent=True)
         elif self.stream:
-            self.stream.send_up(Heartbeat(progress=self._vitals()))
-        if self.training and self._trouble_since is not None:
+            self.stream.send_up(Heartbeat(progress=self._progress()))
+        if self.training and self._disconnected_since is not None:
             grace_ends = self.last_heard + spec.unattended_limit
-            if now >= max(grace_ends, self._trouble_since + spec.heartbeat_timeout):
+            if now >= max(grace_ends, self._disconnected_since + spec.heartbeat_timeout):
                 self.world.seen["grace period outlasted"] += 1
-                # A `Work` cannot say so, and the peers' crashes pass for the script's.
-                self._promises.script_failed_in.add(self.training)
+                # Its status cannot say so, and the peers' crashes pass for the script's.
+                self._invariants.script_failed_in.add(self.training)
                 self.participant.on_grace_expired()
                 self.step()
         self.after(spec.heartbeat_interval, self._tick)
 
-    def _vitals(self):
+    def _progress(self):
         if not (self.training and self._script.reports_steps):
             return None
-        is_whole = self._promises.started[self.training].whole
+        is_whole = self._invariants.started[self.training].whole
         if not is_whole or self.world.now < self._launched + FIRST_STEPS:
             return None
         return ProgressReport(self.training, self._launched, first_step=0, step=2, steps=2)
@@ -141,7 +141,7 @@ class Node(Process):
         if self._silent() and not final:
             self._lose_stream(silent=True)
         elif message is None or isinstance(message, Reconnect):
-            if self._trouble_since is None:
+            if self._disconnected_since is None:
                 self.world.tell(f"{self.name}'s stream to {stream.server.process.name} ends")
             self._lose_stream(closed=True)
         else:
@@ -154,21 +154,21 @@ class Node(Process):
     # The agent
 
     def _follow(self, directive):
-        self._trouble_since = None
-        self.locator.on_connected()
+        self._disconnected_since = None
+        self.resolver.on_connected()
         self.participant.receive(directive)
         set_aside = directive.record.suspects.set_aside
         entry = next((entry for entry in set_aside if entry.node_id == self.name), None)
-        if entry and entry != self._probation:
+        if entry and entry != self._quarantine_entry:
             self.world.seen["node set aside"] += 1
             self.after(COOL_DOWN, self._check_health, entry)
-        self._probation = entry
+        self._quarantine_entry = entry
         if directive.drain and not self.participant.leaving:
             self.participant.leave("drained")
         self.step()
 
     def _check_health(self, entry):
-        if entry == self._probation:
+        if entry == self._quarantine_entry:
             self.world.tell(f"{self.name} {'fails' if self.faulty else 'passes'} its health check")
             self.participant.report_health(entry.ticket, "it is faulty" * self.faulty)
             if self.faulty:
@@ -216,7 +216,7 @@ class Node(Process):
         self.training = ticket
         self._failures = ()
         self._launched = self.world.now
-        self._promises.launched(self, action)
+        self._invariants.launched(self, action)
         if self.participant.status.cleared:
             self.world.seen["node trained again after its cool-down"] += 1
         if self.faulty:
@@ -227,13 +227,13 @@ class Node(Process):
     def _fail_for_size(self, ticket):
         if self.training == ticket:
             self.world.tell(f"{self.name} cannot run on this size")
-            self._promises.size_failed_in.add(ticket)
+            self._invariants.size_failed_in.add(ticket)
             self._break_workers(ticket, False, True, lasting=self._script.errors_are_lasting)
 
     def crash_workers(self, ticket):
         if self.training == ticket:
             self.world.tell(f"{self.name} has a worker crash")
-            self._promises.script_failed_in.add(ticket)
+            self._invariants.script_failed_in.add(ticket)
             self._break_workers(ticket, secondary=False, plainly=self.faulty)
 
     def end_training(self, plainly=False):
@@ -241,7 +241,7 @@ class Node(Process):
         ticket = self.training
         self.training = None
         world = self.world
-        for peer in self._promises.started[ticket].seats if ticket else ():
+        for peer in self._invariants.started[ticket].assignments if ticket else ():
             # Half of the time the error is not one that we recognise as a broken connection.
             secondary = plainly or world.random.random() < 0.5
             world.after(world.some_time(0.05), peer._break_workers, ticket, secondary, plainly)

@@ -7,16 +7,16 @@ from dataclasses import replace
 from elastic.mesh import MeshSpec
 from elastic.rendezvous.protocol.admin import Drain, Resize, Stop
 from elastic.rendezvous.protocol.messages import JobSpec, Size
+from tests.unit.rendezvous.simulation.invariants import Invariants, Script
 from tests.unit.rendezvous.simulation.node import Node
-from tests.unit.rendezvous.simulation.office import JOB
-from tests.unit.rendezvous.simulation.promises import Promises, Script
+from tests.unit.rendezvous.simulation.server import JOB
 from tests.unit.rendezvous.simulation.world import World
 
 
 class Simulation:
-    """A mode gives `place`, `locator`, `offices`, `partition`, `isolate` and `crash_host`."""
+    """A mode gives `place`, `resolver`, `registries`, `partition`, `isolate` and `crash_host`."""
 
-    promises_class = Promises
+    invariants_class = Invariants
 
     def __init__(self, seed):
         self.world = World(seed)
@@ -40,7 +40,7 @@ class Simulation:
             errors_are_lasting=rng.random() < 0.5,
         )
         self.nodes = []
-        self.promises = self.promises_class(self.world, self.spec, self.script)
+        self.invariants = self.invariants_class(self.world, self.spec, self.script)
         self.world.tell(self.spec)
         self.world.tell(self.script)
 
@@ -102,7 +102,7 @@ class Simulation:
         node = Node(self, name, machine or self.place(name), self.random.choice(self.sizes))
         self.nodes.append(node)
         self.world.tell(f"{name} joins from {node.machine} with {node.info.workers} workers")
-        node.start(self.locator(node), self.warm_up(node))
+        node.start(self.resolver(node), self.warm_up(node))
 
     def crash(self):
         if node := self.pick("is killed", self.living()):
@@ -119,11 +119,12 @@ class Simulation:
 
     def go_faulty(self):
         # Two that fail together look like a bad script.
-        if not any(node.faulty for node in self.living()):  # noqa: SIM102
-            if node := self.pick("will always fail", self.living()):
-                node.faulty = True
-                if node.training:
-                    node.crash_workers(node.training)
+        if any(node.faulty for node in self.living()):
+            return
+        if node := self.pick("will always fail", self.living()):
+            node.faulty = True
+            if node.training:
+                node.crash_workers(node.training)
 
     def repair(self, node):
         self.world.tell(f"{node.name} is repaired")
@@ -139,7 +140,7 @@ class Simulation:
     def reset_connection(self):
         # Alone in its generation, a node whose connection closes is taken for dead.
         def has_peers(node):
-            return not node.training or self.promises.started[node.training].generation.nodes > 1
+            return not node.training or self.invariants.started[node.training].generation.nodes > 1
 
         connected = [node for node in self.living() if node.stream and has_peers(node)]
         if node := self.pick("has its connection reset", connected):
@@ -157,14 +158,16 @@ class Simulation:
         self.order(Stop(JOB))
 
     def order(self, order):
-        for office in self.offices():
-            self.world.tell(f"{office.process.name} is sent {order}")
-            office.process.run(office.operate, order)
+        for registry in self.registries():
+            self.world.tell(f"{registry.process.name} is sent {order}")
+            registry.process.run(registry.operate, order)
 
     # Afterwards
 
     def current_spec(self):
-        jobs = [office.job for office in self.offices() if office.job and office.is_leader]
+        jobs = [
+            registry.job for registry in self.registries() if registry.job and registry.is_leader
+        ]
         return jobs[0].coordinator.spec if jobs else self.spec
 
     def best_world_size(self):
@@ -179,7 +182,9 @@ class Simulation:
     def doubtful_sizes(self):
         """Those that are given up, for all nodes or for one that is still here."""
         living = {node.name for node in self.living()}
-        jobs = [office.job for office in self.offices() if office.job and office.is_leader]
+        jobs = [
+            registry.job for registry in self.registries() if registry.job and registry.is_leader
+        ]
         return {
             world_size
             for failed in (jobs[0].coordinator.sizes.given_up if jobs else ())
@@ -189,7 +194,7 @@ class Simulation:
 
     def steady(self):
         """Whether the job trains on as many sound workers as it can."""
-        running = [started for started in self.promises.started.values() if started.whole]
+        running = [started for started in self.invariants.started.values() if started.whole]
         spec = self.current_spec()
         best = self.best_world_size()
         if best is None or len(running) != 1:
@@ -197,7 +202,7 @@ class Simulation:
         generation = running[0].generation
         may_grow = generation.nodes < spec.max_nodes and spec.grow_interval < math.inf
         return (
-            not any(node.faulty for node in running[0].seats)
+            not any(node.faulty for node in running[0].assignments)
             and generation.nodes in spec.size.counts
             and generation.world_size not in self.script.bad_sizes
             and (not may_grow or generation.world_size >= best)
@@ -210,9 +215,9 @@ class Simulation:
             for node in self.living():
                 if node.faulty and self.best_world_size() is None:
                     self.repair(node)
-            generations = len(self.promises.started)
+            generations = len(self.invariants.started)
             self.world.run_until(self.world.now + 3)
-            is_at_rest = self.steady() and len(self.promises.started) == generations
+            is_at_rest = self.steady() and len(self.invariants.started) == generations
             steady_for = steady_for + 1 if is_at_rest else 0
             if steady_for == 4:
                 return

@@ -39,14 +39,14 @@ class World:
     def some_time(self, *scales):
         return self.random.choice(scales) * self.random.random()
 
-    def trouble_for(self, duration):
+    def fault_until(self, duration):
         """Returns when it ends."""
         self.calm_at = max(self.calm_at, self.now + duration)
         return self.now + duration
 
     def cut(self, source, target, duration):
         if source != target:
-            until = self.trouble_for(duration)
+            until = self.fault_until(duration)
             self._cuts[source, target] = max(self._cuts.get((source, target), 0), until)
 
     def unplug(self, machine):
@@ -85,11 +85,11 @@ class Process:
         world = self.world
         if self.frozen_until <= world.now:
             world.tell(f"{self.name} is frozen for {duration:.1f} s")
-            self.frozen_until = world.trouble_for(duration)
+            self.frozen_until = world.fault_until(duration)
             self.time_frozen += duration
 
     def awake_time(self):
-        """As `AwakeClock`."""
+        """As `PauseAwareClock`."""
         return max(self.world.now, self.frozen_until) - self.time_frozen
 
     def monotonic(self):

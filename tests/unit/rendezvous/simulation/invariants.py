@@ -10,18 +10,20 @@ from elastic.rendezvous.protocol.messages import Generation, Outcome, Size
 
 @dataclass
 class Started:
+    """A generation that some host has published."""
+
     generation: Generation
     run: str
-    office: object
+    registry: object
     # How many times etcd had let the record expire by then.
     era: int
-    seats: dict = field(default_factory=dict)
+    assignments: dict = field(default_factory=dict)
 
     @property
     def whole(self):
         """Whether it can take a step, for which it needs every member."""
         ticket = self.generation.ticket
-        return sum(node.training == ticket for node in self.seats) == self.generation.nodes
+        return sum(node.training == ticket for node in self.assignments) == self.generation.nodes
 
 
 @dataclass
@@ -32,7 +34,9 @@ class Script:
     errors_are_lasting: bool
 
 
-class Promises:
+class Invariants:
+    """Is told what hosts publish and what nodes launch, and asserts that it is safe."""
+
     def __init__(self, world, spec, script):
         self.world = world
         self.spec = spec
@@ -44,9 +48,9 @@ class Promises:
         self.era = 0
         self._last_numbers = {}
         self._sizes = {spec.size}
-        self._told = self._last_office = None
+        self._told = self._last_registry = None
 
-    def published(self, record, office):
+    def published(self, record, registry):
         generation = record.generation
         halt = record.halt
         if generation and generation.ticket not in self.started:
@@ -54,20 +58,21 @@ class Promises:
                 f"generation {generation.number} is {generation.ticket}, "
                 f"on {generation.nodes} nodes: {generation.reason}"
             )
-            new = Started(generation, record.run, office, self.era)
+            new = Started(generation, record.run, registry, self.era)
             for old in self.started.values():
                 if old.run == new.run and self.must_know_of(new, old):
                     assert old.generation.number < generation.number, "a number was used twice"
-            if self._last_office not in (None, office):
+            if self._last_registry not in (None, registry):
                 self.world.seen["generation started after a failover"] += 1
-            self._last_office = office
+            self._last_registry = registry
             assert any(generation.nodes in size.counts for size in self._sizes)
             if not record.sizes.healthy_workers:
                 # A job that begins on a bad size has none to go back to.
                 self._script.bad_sizes.discard(generation.world_size)
             self._check_not_given_up(generation, record.sizes)
             self.started[generation.ticket] = new
-        if halt and self._told != (told := (generation.ticket, halt.reason, record.settled)):
+        told = (generation.ticket, halt.reason, record.settled) if halt else self._told
+        if told != self._told:
             self._told = told
             self.world.tell(f"{told[0]} is {'settled' if record.settled else 'halted'}: {told[1]}")
         if record.outcome:
@@ -106,19 +111,19 @@ class Promises:
         last_number = self._last_numbers.get(node, 0)
         assert generation.number > last_number, "a node's generation did not go up"
         self._last_numbers[node] = generation.number
-        started.seats[node] = launch.assignment
+        started.assignments[node] = launch.assignment
         endpoints = ports.endpoints(launch.ports, generation.world_size)
-        for member, seat in started.seats.items():
-            own = [f"{seat.address}:{1000 + local}" for local in range(member.info.workers)]
-            listed = endpoints[seat.first_rank :][: len(own)]
+        for member, assignment in started.assignments.items():
+            own = [f"{assignment.address}:{1000 + local}" for local in range(member.info.workers)]
+            listed = endpoints[assignment.first_rank :][: len(own)]
             assert listed == own or (member is not node and set(listed) == {ports.NOWHERE})
         ranks = [
-            seat.first_rank + local
-            for member, seat in started.seats.items()
+            assignment.first_rank + local
+            for member, assignment in started.assignments.items()
             for local in range(member.info.workers)
         ]
         assert len(ranks) == len(set(ranks)), "a rank was given twice"
-        if len(started.seats) == generation.nodes:
+        if len(started.assignments) == generation.nodes:
             assert sorted(ranks) == list(range(generation.world_size)), "a rank is missing"
         for old in self.started.values() if started.whole else ():
             if old is not started and old.whole and self.must_outlast(started, old):
@@ -133,14 +138,16 @@ class Promises:
 
     def must_know_of(self, later, earlier):
         """The embedded coordinator has no storage: it knows what the nodes have told it."""
-        office = later.office
-        return office is earlier.office or bool(earlier.seats.keys() & office.heard_from)
+        registry = later.registry
+        return registry is earlier.registry or bool(
+            earlier.assignments.keys() & registry.heard_from
+        )
 
     def must_outlast(self, later, earlier):
-        return later.office is earlier.office and earlier.run not in self.ended_runs
+        return later.registry is earlier.registry and earlier.run not in self.ended_runs
 
 
-class DurablePromises(Promises):
+class DurableInvariants(Invariants):
     """With a record in etcd, a host has no excuse for not knowing."""
 
     def __init__(self, world, spec, script):

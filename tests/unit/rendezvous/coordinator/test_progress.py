@@ -1,4 +1,4 @@
-"""What the coordinator makes of its nodes' vitals, on a simulated clock."""
+"""What the coordinator makes of its nodes' progress reports, on a simulated clock."""
 
 import time
 from dataclasses import replace
@@ -14,7 +14,7 @@ from elastic.rendezvous.protocol.messages import (
 )
 from elastic.rendezvous.protocol.stored import StoredJob
 from elastic.rendezvous.server.admin import describe_job
-from tests.unit.rendezvous.test_coordinator import Job
+from tests.unit.rendezvous.coordinator.harness import Job
 
 
 def running(names="abc", **settings):
@@ -26,11 +26,11 @@ def running(names="abc", **settings):
 def report(job, name, **fields):
     """Returns whether that gave the coordinator something to do."""
     job.now += 0.01
-    vitals = ProgressReport(job.record.generation.ticket, **{"launched": 1000.0} | fields)
-    return job.coordinator.observe(name, vitals, job.now)
+    progress_report = ProgressReport(job.record.generation.ticket, **{"launched": 1000.0} | fields)
+    return job.coordinator.observe(name, progress_report, job.now)
 
 
-def accused(job):
+def hung(job):
     job.settle()
     return {name: n.directive.hang for name, n in job.nodes.items() if n.directive.hang}
 
@@ -65,25 +65,25 @@ WAITS = overdue(0, waiting=True)
         pytest.param({}, overdue(1, stopped=True, outside=True), None, id="nobody waits for it"),
     ],
 )
-def test_only_the_rank_that_the_others_wait_for_is_accused(a, b, culprit):
+def test_only_the_rank_that_the_others_wait_for_has_hung(a, b, culprit):
     job = running("ab")
 
     report(job, "a", **a)
     if b is not None:
         report(job, "b", **b)
 
-    assert list(accused(job)) == ([culprit] if culprit else [])
+    assert list(hung(job)) == ([culprit] if culprit else [])
 
 
 def run_steps(job, seconds, work, totals):
     """One step a second, of which each node works its share."""
-    stirred = 0
+    woken = 0
     for _ in range(seconds):
         job.wait(1)
         for name, share in work.items():
             steps, worked = totals[name] = totals[name][0] + 1, totals[name][1] + share
-            stirred += report(job, name, first_step=0, steps=steps, seconds=steps, worked=worked)
-    return stirred
+            woken += report(job, name, first_step=0, steps=steps, seconds=steps, worked=worked)
+    return woken
 
 
 def slow(job):

@@ -23,14 +23,14 @@ from elastic.rendezvous.protocol.messages import (
 )
 from elastic.rendezvous.protocol.stored import StoredJob
 from elastic.rendezvous.server import admin, storage
-from tests.unit.rendezvous import test_coordinator
-from tests.unit.rendezvous.test_coordinator import hello
+from tests.unit.rendezvous.coordinator import harness
+from tests.unit.rendezvous.coordinator.harness import hello
 
 ERROR = "AssertionError: 40 % 3"
 
 
 def running_job(least, most, nodes, max_restarts=1, **settings):
-    return test_coordinator.running_job(least, most, nodes, max_restarts=max_restarts, **settings)
+    return harness.running_job(least, most, nodes, max_restarts=max_restarts, **settings)
 
 
 def fail(job, *names, code=1, **traits):
@@ -53,10 +53,10 @@ def run_script(job, works_on, failing=sorted, **traits):
 
 
 def take_steps(job, steps):
-    vitals = ProgressReport(
+    progress_report = ProgressReport(
         job.record.generation.ticket, 0.0, first_step=0, step=steps, steps=steps
     )
-    if job.coordinator.observe(min(job.members), vitals, job.now):
+    if job.coordinator.observe(min(job.members), progress_report, job.now):
         job.settle()
 
 
@@ -262,13 +262,13 @@ def test_a_resize_to_a_bad_size_goes_back_and_another_tries_again():
 def test_a_large_newcomer_does_not_keep_the_job_from_going_back():
     workers = {"a": 1, "b": 1, "c": 4}
     nodes = [NodeInfo(name, name, workers[name], name, name) for name in workers]
-    seats = {
+    assignments = {
         node.id: NodeAssignment(rank, 0, 0, 0, "", node.id == "c")
         for rank, node in enumerate(nodes)
     }
     sizes = SizeHistory(2, 2, given_up=(FailedSize(3, 6, (), ""),))
 
-    assert assign_ranks(JobSpec(2, 3), nodes, seats, sizes).nodes == tuple(nodes[:2])
+    assert assign_ranks(JobSpec(2, 3), nodes, assignments, sizes).nodes == tuple(nodes[:2])
 
 
 @pytest.mark.parametrize("failures_before", [1, 2])
@@ -319,7 +319,7 @@ def test_a_resize_takes_a_list():
     assert (answer, len(job.members)) == ("job job is resized to 2,4", 2)
 
 
-def test_rank_0_hears_of_the_launchers_with_no_seat_that_hold_snapshots():
+def test_rank_0_hears_of_the_spares_that_hold_snapshots():
     job = running_job(1, 1, "ab", max_restarts=10)
     holder = SnapshotHolder("secret", "a", 1)
     job.nodes["a"].set_snapshot_holder(holder)

@@ -23,7 +23,7 @@ ROUTE = Route("the successor", "", "")
 def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints():
     async def story():
         nowhere = EtcdSettings((("127.0.0.1", free_port()),))
-        locator = EtcdResolver(
+        resolver = EtcdResolver(
             nowhere,
             job="job",
             spec=JobSpec(1, 2),
@@ -35,7 +35,7 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
             warn=print,
         )
         etcd_has_failed = asyncio.Event()
-        ask_etcd = locator._ask_etcd
+        ask_etcd = resolver._ask_etcd
 
         async def ask():
             try:
@@ -48,19 +48,19 @@ def test_the_successor_is_followed_however_fast_etcd_fails_until_it_disappoints(
                 await asyncio.Event().wait()
             return ROUTE
 
-        locator._ask_etcd = ask
-        locator._announcer._reach = reach
-        locator._announcer.successor = SUCCESSOR
+        resolver._ask_etcd = ask
+        resolver._announcer._reach = reach
+        resolver._announcer.successor = SUCCESSOR
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(locator.close)
+            stack.push_async_callback(resolver.close)
             # By its own coordinator, which has stepped down.
-            locator.on_failure(silent=False)
-            assert await locator.find() == ROUTE
+            resolver.on_failure(silent=False)
+            assert await resolver.find() == ROUTE
 
-            locator.on_failure(silent=False)
-            locator._retry_delay = 0
+            resolver.on_failure(silent=False)
+            resolver._retry_delay = 0
             with pytest.raises(UnreachableError, match="connection refused"):
-                await locator.find()
+                await resolver.find()
 
     asyncio.run(asyncio.wait_for(story(), DEADLINE))
 

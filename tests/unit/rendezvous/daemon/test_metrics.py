@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from elastic.mesh import Mesh
 from elastic.rendezvous.daemon.metrics import render
 from elastic.rendezvous.protocol.admin import Overview
-from tests.unit.rendezvous.test_table import SLOW, SPARE, STARTED, TRAINING, made_up_job
+from tests.unit.rendezvous.daemon.made_up import SLOW, SPARE, STARTED, TRAINING, made_up_job
 
 
 def scrape(*jobs, standby=""):

@@ -16,7 +16,7 @@ from elastic.net.security import Security, Tls
 from elastic.rendezvous.daemon import metrics, web
 from elastic.rendezvous.daemon.status import as_json
 from elastic.rendezvous.protocol.admin import Overview
-from tests.unit.rendezvous.test_table import made_up_job
+from tests.unit.rendezvous.daemon.made_up import made_up_job
 
 TOKEN = "s3cret:é"
 GUARDED = ["/", "/page.js", "/mesh.js", "/page.css", "/icon.svg", "/status.json", "/metrics"]

@@ -1,4 +1,4 @@
-"""A host, as in server.py and office.py."""
+"""A host, as in `server/service.py` and `server/job_registry.py`."""
 
 import math
 from collections import deque
@@ -22,7 +22,7 @@ class Stream:
         self.node = node
         self.server = server
         self.session = session
-        self.office = self.job = None
+        self.registry = self.job = None
         self.ended = False
         self._world = node.world
         self._up = deque()
@@ -56,15 +56,15 @@ class Server:
 
     def __init__(self, process):
         self.process = process
-        self.office = None
+        self.registry = None
         self.streams = []
 
     def receive(self, stream, message):
         if not isinstance(message, Hello):
             if stream.job:
-                stream.office.receive(stream, message)
-        elif self.office and self.office.is_leader:
-            self.office.admit(message, stream)
+                stream.registry.receive(stream, message)
+        elif self.registry and self.registry.is_leader:
+            self.registry.admit(message, stream)
         else:
             stream.send(None)
 
@@ -74,31 +74,31 @@ class Server:
             stream.send(None)
 
 
-class Office:
-    def __init__(self, promises, process, host_id, ledger=None, contact=None):
+class Registry:
+    def __init__(self, invariants, process, host_id, storage=None, address=None):
         self.process = process
         self.world = process.world
         self.job = None
         self.heard_from = set()
-        self._promises = promises
+        self._invariants = invariants
         self._host_id = host_id
-        self._ledger = ledger
-        self._contact = contact
+        self._storage = storage
+        self._address = address
         self._past = None
         self._ended = {}
         self._deposed = False
-        self._wake = math.inf
+        self._wake_at = math.inf
         # Orders whose operator waits for an answer, by the version that must be published first.
         self._unanswered = []
 
     @property
     def is_leader(self):
-        return not self._deposed and (self._ledger is None or self._ledger.is_leader())
+        return not self._deposed and (self._storage is None or self._storage.is_leader())
 
     def restore(self, jobs, last_host_is_dead=False):
         for stored in jobs:
             if stored.record.outcome is None:
-                self._host(stored.spec, stored, last_host_is_dead)
+                self._start_session(stored.spec, stored, last_host_is_dead)
             else:
                 self._remember(stored)
 
@@ -114,8 +114,8 @@ class Office:
         if self.job is None:
             past = self._past
             self._past = None
-            resumable = past and self._ledger and past.record.outcome is None
-            self._host(hello.spec, past if resumable else None)
+            resumable = past and self._storage and past.record.outcome is None
+            self._start_session(hello.spec, past if resumable else None)
         job = self.job
         earlier = job.streams.get(hello.node.id)
         if earlier and earlier.session > hello.session:
@@ -124,10 +124,10 @@ class Office:
         if earlier:
             earlier.send(None)
         job.streams[hello.node.id] = stream
-        stream.office = self
+        stream.registry = self
         stream.job = job
         self.heard_from.add(stream.node)
-        return self._stir()
+        return self._wake()
 
     def receive(self, stream, message):
         job = stream.job
@@ -138,15 +138,15 @@ class Office:
         if message is None:
             del job.streams[node_id]
             job.coordinator.disconnect(node_id, now)
-            self._stir()
+            self._wake()
         elif self.is_leader and isinstance(message, Heartbeat):
             job.coordinator.heartbeat(node_id, now)
             if message.progress and job.coordinator.observe(node_id, message.progress, now):
-                self._stir()
+                self._wake()
             stream.send(Heartbeat())
         elif self.is_leader:
             job.coordinator.update(node_id, message, now)
-            self._stir()
+            self._wake()
 
     def operate(self, order):
         if not (self.is_leader and self.job):
@@ -157,44 +157,44 @@ class Office:
         except admin.AdminRequestError as error:
             self.world.tell(f"the order is refused: {error}")
             return
-        self._promises.order_given(order)
+        self._invariants.order_given(order)
         self._unanswered.append((coordinator.record.version, order))
         self._answer(self.job)
-        self._stir()
+        self._wake()
 
-    def _host(self, spec, earlier, last_host_is_dead=False):
+    def _start_session(self, spec, earlier, last_host_is_dead=False):
         identity = f"{self.process.name}#{next(self.world.serial)}"
-        coordinator = Coordinator(spec, identity, self._host_id, sole_host=self._ledger is None)
+        coordinator = Coordinator(spec, identity, self._host_id, sole_host=self._storage is None)
         stored = earlier or StoredJob(JOB, spec, coordinator.record, 0.0)
         if earlier:
             coordinator.members = earlier.members
             coordinator.restore(earlier.record, last_host_is_dead, self.process.awake_time())
-        self.job = JobSession(coordinator, replace(stored, host=self._contact))
-        self._stir()
+        self.job = JobSession(coordinator, replace(stored, host=self._address))
+        self._wake()
 
-    def _stir(self):
+    def _wake(self):
         if self.job:
             self.job.due = -math.inf
         # Events that come close together share a turn.
-        self._turn_at(self.process.awake_time() + self.world.some_time(0, 0, 0.01))
+        self._advance_at(self.process.awake_time() + self.world.some_time(0, 0, 0.01))
 
-    def _turn_at(self, wake):
-        if wake < self._wake:
-            self._wake = wake
-            self.process.after(wake - self.process.awake_time() + 1e-9, self._turn, wake)
+    def _advance_at(self, wake_at):
+        if wake_at < self._wake_at:
+            self._wake_at = wake_at
+            self.process.after(wake_at - self.process.awake_time() + 1e-9, self._advance, wake_at)
 
-    def _turn(self, wake):
-        if wake != self._wake:
+    def _advance(self, wake_at):
+        if wake_at != self._wake_at:
             return
-        self._wake = math.inf
+        self._wake_at = math.inf
         job = self.job
         now = self.process.awake_time()
         if job is None or job.saving or not self.is_leader:
             return
         batch, changed = job.advance(now)
         assert job.due >= now, "the coordinator asks to be woken in the past"
-        self._turn_at(job.due)
-        if changed and self._ledger:
+        self._advance_at(job.due)
+        if changed and self._storage:
             job.saving = Task(self.process, self.save_and_publish(job, batch))
         else:
             self.publish(job, batch)
@@ -209,7 +209,7 @@ class Office:
         ticket = generation.ticket if generation else ""
         while self.is_leader:
             try:
-                await self._ledger.save(job.stored, with_members=ticket != job.saved_ticket)
+                await self._storage.save(job.stored, with_members=ticket != job.saved_ticket)
                 break
             except LeadershipLostError:
                 self._deposed = True
@@ -217,12 +217,12 @@ class Office:
                 await self.process.sleep(0.2)
         job.saving = None
         job.saved_ticket = ticket
-        self._turn_at(max(job.due, self.process.awake_time()))
+        self._advance_at(max(job.due, self.process.awake_time()))
 
     def publish(self, job, batch):
         record = job.stored.record
         if record.version != job.published_version:
-            self._promises.published(record, self)
+            self._invariants.published(record, self)
         for stream, message in batch:
             stream.send(message)
         job.published_version = record.version
@@ -233,7 +233,7 @@ class Office:
 
     def _answer(self, job):
         while self._unanswered and self._unanswered[0][0] <= job.published_version:
-            self._promises.order_acknowledged(self._unanswered.pop(0)[1])
+            self._invariants.order_acknowledged(self._unanswered.pop(0)[1])
 
     def _drop(self, job):
         job.end_streams()

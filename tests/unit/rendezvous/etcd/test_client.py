@@ -1,4 +1,4 @@
-"""Our client and a host's tenure, against a real etcd."""
+"""Our client and a host's lease, against a real etcd."""
 
 import asyncio
 import contextlib
@@ -49,9 +49,9 @@ def compact(etcd):
 
 
 async def elect(client, name, replacing=0):
-    tenure = LeaderLease(client, KEYS, 60, time.monotonic)
-    won = await tenure.campaign(LeaderAddress(name, name, "127.0.0.1", 1, "machine"), replacing)
-    return tenure if won else None
+    lease = LeaderLease(client, KEYS, 60, time.monotonic)
+    won = await lease.campaign(LeaderAddress(name, name, "127.0.0.1", 1, "machine"), replacing)
+    return lease if won else None
 
 
 @pytest.mark.parametrize("compacted", [False, True], ids=["with history", "compacted"])
@@ -212,6 +212,6 @@ def test_the_largest_job_fits_a_stock_etcd(start_etcd):
 
     @with_client(etcd.settings())
     async def _(client):
-        tenure = await elect(client, "host")
-        await tenure.save(job, with_members=True)
-        assert await tenure.load() == [job]
+        lease = await elect(client, "host")
+        await lease.save(job, with_members=True)
+        assert await lease.load() == [job]

@@ -52,7 +52,7 @@ STORY = [
 
 
 def write(path, events):
-    path.write_text("".join(json.dumps(it) + "\n" for it in events))
+    path.write_text("".join(json.dumps(line) + "\n" for line in events))
     return str(path)
 
 
@@ -63,7 +63,10 @@ def read(*paths):
 
 
 def ahead(events, seconds, **changes):
-    return [it | {n: it[n] + seconds for n in MOMENTS if n in it} | changes for it in events]
+    return [
+        line | {name: line[name] + seconds for name in MOMENTS if name in line} | changes
+        for line in events
+    ]
 
 
 def test_every_second_has_one_use(tmp_path):
@@ -85,7 +88,7 @@ def test_files_from_nodes_whose_clocks_differ_tell_one_story(tmp_path, skew, ord
 
     history, breakdown = read(*[first, second][::order])
 
-    assert [it.number for it in history.generations] == [1, 2]
+    assert [each.number for each in history.generations] == [1, 2]
     assert (breakdown.goodput, breakdown.steps_lost) == (100 / 140, 10)
 
 
@@ -101,7 +104,7 @@ def test_a_killed_job_is_known_to_have_reached_the_step_that_it_resumes_at(tmp_p
     _, breakdown = read(write(tmp_path / "events", events))
 
     assert (breakdown.uses[Use.KEPT], breakdown.uses[Use.AWAY], breakdown.total) == (100, 915, 110)
-    assert [it.is_failure for it in breakdown.interruptions] == [True]
+    assert [each.is_failure for each in breakdown.interruptions] == [True]
 
 
 def test_the_released_versions_events_give_all_but_the_steps(tmp_path):
@@ -110,12 +113,12 @@ def test_the_released_versions_events_give_all_but_the_steps(tmp_path):
     assert lines == ["job: finished, 4 generations, 2 failures"]
     text = (tmp_path / "page").read_text()
     assert "An earlier version" in text and "ValueError: a bad batch" in text
-    for it in read(str(RELEASED))[1].interruptions:
-        assert it.phases[Phase.RESUMING] > 0 and it.steps_lost is None
+    for interruption in read(str(RELEASED))[1].interruptions:
+        assert interruption.phases[Phase.RESUMING] > 0 and interruption.steps_lost is None
 
 
 def test_torn_lines_are_left_out_and_later_kinds_are_passed_over(tmp_path):
-    lines = [json.dumps(it) for it in [*STORY[:-1], event(136, "of the future"), STORY[-1]]]
+    lines = [json.dumps(line) for line in [*STORY[:-1], event(136, "of the future"), STORY[-1]]]
     (path := tmp_path / "events").write_text("\n".join([lines[0][:30], *lines])[:-9])
 
     assert render.write([str(path)], str(tmp_path / "page")) == [
@@ -129,7 +132,7 @@ def test_users_text_stays_text_and_jobs_stay_apart(tmp_path):
     texts = ("job", "node", "reason", "mesh", "source", "outcome", "traceback", "path")
     failure = event(56, "failure", generation=1, node="", reason="", traceback="")
     events = [*STORY, failure, event(50, "checkpoint", step=40, path="")]
-    other = [it | {name: text for name in texts if name in it} for it in events]
+    other = [line | {name: text for name in texts if name in line} for line in events]
 
     lines = render.write([write(tmp_path / "events", STORY + other)], str(tmp_path / "page"))
 
@@ -143,11 +146,10 @@ def test_no_mangled_file_gives_a_traceback_or_negative_time(tmp_path):
     chance = random.Random(0)
     odd = [None, 0, -1, 3, 1e10, 1e300, float("nan"), EPOCH + 60, "", [], [{}], True]
     for _ in range(300):
-        events = [dict(it) for it in chance.sample(STORY, chance.randint(1, len(STORY)))]
-        for it in chance.choices(events, k=3):
-            it[chance.choice([name for name in it if name not in ("version", "job")])] = (
-                chance.choice(odd)
-            )
+        events = [dict(line) for line in chance.sample(STORY, chance.randint(1, len(STORY)))]
+        for line in chance.choices(events, k=3):
+            names = [name for name in line if name not in ("version", "job")]
+            line[chance.choice(names)] = chance.choice(odd)
         path = write(tmp_path / "events", [STORY[0], *events])
 
         render.write([path], str(tmp_path / "page"))
@@ -155,7 +157,7 @@ def test_no_mangled_file_gives_a_traceback_or_negative_time(tmp_path):
         assert min(read(path)[1].uses.values(), default=0) >= -1e-6, events
 
 
-def test_of_a_thousand_nodes_only_those_with_trouble_have_a_row(tmp_path):
+def test_of_a_thousand_nodes_only_those_that_failed_have_a_row(tmp_path):
     nodes = [f"gpu{number}-1" for number in range(1024)]
     events = [
         generation(0, 1, nodes),

@@ -1,4 +1,4 @@
-"""Finding a host or becoming it, as in embedded.py, locator.py, etcd/locator.py and replica.py."""
+"""Finds a host or becomes it, as the three real resolvers and the daemon's `Replica` do."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ from elastic.rendezvous.etcd.failover import could_end_wait
 from elastic.rendezvous.protocol.stored import LeaderAddress
 from elastic.rendezvous.server import storage
 from tests.unit.rendezvous.simulation.etcd import Client
-from tests.unit.rendezvous.simulation.office import JOB, Office, Server
+from tests.unit.rendezvous.simulation.server import JOB, Registry, Server
 from tests.unit.rendezvous.simulation.world import Process, Task, suspend
 
 OPEN = "open"
@@ -34,7 +34,7 @@ async def reach(process, server, timeout=CONNECT_TIMEOUT):
     return await suspend(lambda resume: dial(process, server, resume, timeout))
 
 
-class Locator:
+class Resolver:
     """`find` gives a server, or None for now."""
 
     def when_replaced(self, action):
@@ -50,7 +50,7 @@ class Locator:
         pass
 
 
-class EmbeddedLocator(Locator):
+class EmbeddedResolver(Resolver):
     def __init__(self, simulation, node):
         self._simulation = simulation
         self._node = node
@@ -64,7 +64,7 @@ class EmbeddedLocator(Locator):
                 node.world.tell(f"{node.name} hosts")
                 process = Process(node.world, f"{node.name}'s host", node.machine)
                 simulation.server = Server(process)
-                simulation.server.office = Office(simulation.promises, process, node.name)
+                simulation.server.registry = Registry(simulation.invariants, process, node.name)
         server = simulation.server
         return server if server and await reach(node, server) == OPEN else None
 
@@ -74,7 +74,7 @@ class EmbeddedLocator(Locator):
             self._simulation.server.kill()
 
 
-class DaemonLocator(Locator):
+class DaemonResolver(Resolver):
     def __init__(self, simulation, node):
         self._simulation = simulation
         self._node = node
@@ -94,16 +94,16 @@ class DaemonLocator(Locator):
 
 
 class Candidate:
-    """What launchers and replicas both do to take office, and to stay in it."""
+    """What launchers and replicas both do to become the leader, and to stay it."""
 
     def __init__(self, simulation, process):
         self.process = process
         self.server = Server(process)
         self.etcd = Client(simulation.etcd, process)
-        self.contact = LeaderAddress(
+        self.address = LeaderAddress(
             process.name, process.name, process.machine, 1, process.machine
         )
-        self.tenure = None
+        self.lease = None
         self._simulation = simulation
         self._keys = simulation.keys
         self._seen = (0, 0)
@@ -119,50 +119,50 @@ class Candidate:
     def when_replaced(self, action):
         self.etcd.watch(self._keys.election, self._seen[0], action)
 
-    async def _wait_for_news(self, timeout):
+    async def _replaced_within(self, timeout):
         def arrange(resume):
             self.process.world.after(timeout, resume, False)
             self.when_replaced(lambda: resume(True))
 
         return await suspend(arrange)
 
-    def _serve_term(self, office, tenure, ttl):
+    def _serve_term(self, registry, lease, ttl):
         process = self.process
-        process.world.tell(f"{process.name} takes office")
-        self.server.office = office
-        self.tenure = tenure
+        process.world.tell(f"{process.name} becomes the leader")
+        self.server.registry = registry
+        self.lease = lease
 
         async def keep_renewing():
-            while self.tenure is tenure:
+            while self.lease is lease:
                 await process.sleep(ttl / 5)
                 with contextlib.suppress(EtcdUnavailableError):
-                    await tenure.renew()
+                    await lease.renew()
 
         def look_at_the_clock():
-            if office.is_leader:
+            if registry.is_leader:
                 process.after(0.5, look_at_the_clock)
             else:
-                self._step_down(tenure)
+                self._step_down(lease)
 
         Task(process, keep_renewing())
-        self.etcd.watch(self._keys.election, tenure.revision, lambda: self._step_down(tenure))
+        self.etcd.watch(self._keys.election, lease.revision, lambda: self._step_down(lease))
         look_at_the_clock()
 
-    def _step_down(self, tenure):
-        if tenure is not None and self.tenure is tenure:
+    def _step_down(self, lease):
+        if lease is not None and self.lease is lease:
             self.process.world.tell(f"{self.process.name} steps down")
-            self.server.office.close()
-            self.server.office = self.tenure = None
-            Task(self.process, tenure.resign())
+            self.server.registry.close()
+            self.server.registry = self.lease = None
+            Task(self.process, lease.resign())
 
 
-class EtcdLocator(Candidate, Locator):
+class EtcdResolver(Candidate, Resolver):
     def __init__(self, simulation, node):
         super().__init__(simulation, node)
-        self._pause = 0.0
+        self._retry_delay = 0.0
         self._successor = None
         # The term whose host does not answer, and since when.
-        self._stranded = (0, 0.0)
+        self._unreachable_since = (0, 0.0)
 
     async def find(self):
         successor = self._successor
@@ -171,12 +171,12 @@ class EtcdLocator(Candidate, Locator):
             self.process.world.seen["successor followed"] += 1
             return successor
         with contextlib.suppress(EtcdUnavailableError):
-            if self._pause:
-                await self._wait_for_news(self._pause)
+            if self._retry_delay:
+                await self._replaced_within(self._retry_delay)
             while True:
                 host = await self._read_election()
                 self._successor = None
-                if host and not (host is self and self.tenure is None):
+                if host and not (host is self and self.lease is None):
                     answer = await self._reach_unless_replaced(host.server)
                     if answer == OPEN:
                         return host.server
@@ -184,35 +184,35 @@ class EtcdLocator(Candidate, Locator):
                         continue
                     if answer == SILENT and not await self._may_take_over():
                         return None
-                if host is self or not await self._wait_for_news(self._turn()):
+                if host is self or not await self._replaced_within(self._campaign_delay()):
                     await self._campaign()
         return None
 
     def on_connected(self):
-        self._pause = 0.0
-        self._stranded = (0, 0.0)
+        self._retry_delay = 0.0
+        self._unreachable_since = (0, 0.0)
 
-    def hear_of(self, successor):
-        """As `Handover`."""
+    def on_announcement(self, successor):
+        """As `LeaderAnnouncer`."""
         self._successor = successor
 
     def on_failure(self, silent):
-        self._pause = min(2 * self._pause + 0.001, 1.0)
+        self._retry_delay = min(2 * self._retry_delay + 0.001, 1.0)
 
     def close(self):
         self.server.kill()
 
-    def _turn(self):
+    def _campaign_delay(self):
         """Any order of candidates, and often a tie."""
         return self.process.world.some_time(0, 0.3)
 
     async def _may_take_over(self):
-        """As `Stranded`, but sooner and without a count of the others: safety needs neither."""
+        """As `UnreachableLeaderMonitor`, but sooner and with no count: safety needs neither."""
         world = self.process.world
         term = self._seen[1]
-        if term != self._stranded[0]:
-            self._stranded = (term, world.now)
-        if world.now < self._stranded[1] + self._simulation.spec.heartbeat_timeout:
+        if term != self._unreachable_since[0]:
+            self._unreachable_since = (term, world.now)
+        if world.now < self._unreachable_since[1] + self._simulation.spec.heartbeat_timeout:
             return False
         entry, _ = await self.etcd.get(self._keys.record(JOB))
         record = entry and storage.load_job("", entry.value, None).record
@@ -231,24 +231,26 @@ class EtcdLocator(Candidate, Locator):
         return await suspend(arrange)
 
     async def _campaign(self):
-        self._step_down(self.tenure)
+        self._step_down(self.lease)
         simulation = self._simulation
         node = self.process
         spec = simulation.spec
-        tenure = LeaderLease(self.etcd, self._keys, spec.heartbeat_timeout, node.monotonic)
+        lease = LeaderLease(self.etcd, self._keys, spec.heartbeat_timeout, node.monotonic)
         records_live_for = spec.unattended_limit + 3 * spec.heartbeat_timeout
-        if not await tenure.campaign(self.contact, self._seen[1], records_live_for):
-            await tenure.resign()
+        if not await lease.campaign(self.address, self._seen[1], records_live_for):
+            await lease.resign()
             return
-        jobs = await tenure.load()
+        jobs = await lease.load()
         last = simulation.candidates[jobs[0].host.id] if jobs else None
         last_is_dead = last is not None and await reach(node, last.server, timeout=0.5) == REFUSED
         if last not in (None, self):
             there = last.process
-            node.world.carry(node.machine, there.machine, there.run, last.hear_of, self.server)
-        office = Office(simulation.promises, node, node.name, tenure, self.contact)
-        office.restore(jobs, last_is_dead)
-        self._serve_term(office, tenure, spec.heartbeat_timeout)
+            node.world.carry(
+                node.machine, there.machine, there.run, last.on_announcement, self.server
+            )
+        registry = Registry(simulation.invariants, node, node.name, lease, self.address)
+        registry.restore(jobs, last_is_dead)
+        self._serve_term(registry, lease, spec.heartbeat_timeout)
 
 
 class Replica(Candidate):
@@ -273,13 +275,13 @@ class Replica(Candidate):
             server = self._simulation.replicas[leader.process.machine].server
             if await reach(self.process, server, timeout=0.5) == REFUSED:
                 break
-            if await self._wait_for_news(1):
+            if await self._replaced_within(1):
                 return
-        tenure = LeaderLease(self.etcd, self._keys, self.TTL, self.process.monotonic)
-        if await tenure.campaign(self.contact, self._seen[1]):
-            office = Office(self._simulation.promises, self.process, "", tenure)
-            office.restore(await tenure.load())
-            self._serve_term(office, tenure, self.TTL)
-            while self.tenure:
+        lease = LeaderLease(self.etcd, self._keys, self.TTL, self.process.monotonic)
+        if await lease.campaign(self.address, self._seen[1]):
+            registry = Registry(self._simulation.invariants, self.process, "", lease)
+            registry.restore(await lease.load())
+            self._serve_term(registry, lease, self.TTL)
+            while self.lease:
                 await self.process.sleep(1)
-        await tenure.resign()
+        await lease.resign()
