@@ -81,7 +81,7 @@ class GenerationState:
         state.silent_since = now if record.gone_seats else None
         state.some_stopped = record.some_stopped
         if record.halt:
-            state.order_halt(record.halt, now)
+            state.order_halt(record.halt, now - record.retry_waited)
         return state
 
     def record_fields(self) -> dict[str, object]:

@@ -32,6 +32,8 @@ LEAST_FAILURES_TO_GIVE_UP = 2
 MOST_FAILURES_TO_GIVE_UP = 4
 # In seconds, from giving up the last size to trying them again.
 RETRY_DELAY = 60.0
+# The record is told how much of that has passed in steps of so many seconds.
+RETRY_WAIT_STEP = 10
 # After this many in a row, the sizes just below the one that has failed are not tried one by one.
 SIZES_TRIED_SINGLY = 3
 # The record that holds these goes to every node.

@@ -589,8 +589,13 @@ class Coordinator:
         if self.current is None:
             return deferral
         due = size_trial.retry_at(self.sizes, self.current)
+        if due == math.inf:
+            return deferral
         if now < due:
-            return replace(deferral, until=min(deferral.until, due))
+            step = size_trial.RETRY_WAIT_STEP
+            waited = int((now - self.current.halted_at) // step) * step
+            self._amend(retry_waited=waited)
+            return replace(deferral, until=min(deferral.until, due, now + step))
         _log.debug("no size is left, so those that were given up are tried again")
         self._amend(sizes=replace(self.sizes, given_up=()))
         return Deferral(until=now)
@@ -626,7 +631,7 @@ class Coordinator:
         self._proposed = None
         self._has_started_one = True
         self.established = True
-        self._amend(generation=generation, halt=None, settled=False, tally=totals)
+        self._amend(generation=generation, halt=None, settled=False, tally=totals, retry_waited=0)
         self._release_from_quarantine()
         event = JobEvent(
             id=generation.ticket,

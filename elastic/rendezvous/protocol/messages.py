@@ -310,6 +310,9 @@ class JobState:
     # So the job must never begin at step 0 again, even when all its members are new.
     has_snapshot: bool = False
     sizes: SizeHistory = SizeHistory()
+    # With no size left: the seconds since the halt, roughly, so that a new coordinator does not
+    # begin the wait for their retry anew.
+    retry_waited: int = 0
 
 
 @dataclass(frozen=True)

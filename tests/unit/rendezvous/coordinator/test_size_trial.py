@@ -60,6 +60,15 @@ def take_steps(job, steps):
         job.settle()
 
 
+def fail_over(job, identity):
+    """A new coordinator carries on from the stored record, and the nodes come to it."""
+    data = storage.dump(StoredJob("job", job.spec, job.record, 0.0))
+    job.coordinator = Coordinator(job.spec, identity, host_id="", sole_host=False)
+    job.coordinator.restore(storage.load_job("a key", data, None).record, False, job.now)
+    for name in reversed(job.nodes):
+        job.coordinator.hello(hello(name, job.spec, job.nodes[name]), job.now)
+
+
 def wait_of(job, name):
     return job.nodes[name].directive.wait
 
@@ -241,6 +250,20 @@ def test_a_job_with_no_size_left_tries_again_while_its_restarts_allow(outages, m
     assert (job.members, job.record.outcome) == (members, None)
 
 
+def test_a_failover_does_not_begin_the_wait_for_that_retry_anew():
+    job = running_job(3, 4, "abcd", max_restarts=10)
+    job.kill("d")
+    run_script(job, set())
+
+    for successor in ("second", "third"):
+        job.wait(25)
+        fail_over(job, successor)
+    assert job.members == set()
+
+    job.wait(20)
+    assert (job.members, job.record.retry_waited) == (set("abc"), 0)
+
+
 def test_a_large_job_does_not_try_every_smaller_size():
     job = running_job(1, 32, [f"n{index}" for index in range(32)])
 
@@ -278,11 +301,7 @@ def test_a_new_coordinator_carries_on_from_the_stored_record(failures_before):
     for _ in range(failures_before):
         fail(job, *"abc")
 
-    data = storage.dump(StoredJob("job", job.spec, job.record, 0.0))
-    job.coordinator = Coordinator(job.spec, "successor", host_id="", sole_host=False)
-    job.coordinator.restore(storage.load_job("a key", data, None).record, False, job.now)
-    for name in "cba":
-        job.coordinator.hello(hello(name, job.spec, job.nodes[name]), job.now)
+    fail_over(job, "successor")
 
     assert run_script(job, {2}) == [3] * (2 - failures_before)
     assert job.members == {"a", "b"}
