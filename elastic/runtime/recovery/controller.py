@@ -57,11 +57,12 @@ class SnapshotController:
         self._flat: FlatState | None = None
         # When the last snapshot was taken, by the wall clock.
         self._taken_at = 0.0
-        # In seconds: how long the last snapshot or checkpoint has stalled the training, what the
-        # last sync has cost, and what the present one has so far.
+        # The seconds for which the last snapshot or checkpoint has stalled the training.
         self._pause = 0.0
+        # What the last sync has cost, and when the present one began. Neither counts waiting for a
+        # snapshot or walking the state, which are that snapshot's cost.
         self._sync_cost = 0.0
-        self._status_cost = 0.0
+        self._sync_began = 0.0
         context.replica_check.begin(state, is_loaded=start.step > 0)
         config = context.config
         intervals = Intervals(
@@ -180,7 +181,7 @@ class SnapshotController:
 
     def _observe(self, action: actions.Observe) -> actions.Observation:
         context = self._context
-        began = time.monotonic()
+        self._sync_began = time.monotonic()
         # Before the agent is asked, which knows of a part only once it has been checked.
         checked = self._result_of_check(action)
         status = AgentStatus()
@@ -188,7 +189,8 @@ class SnapshotController:
             status = context.agent.status(
                 wait_for_replication=action.wait, step_time=action.step_time, pause=self._pause
             )
-        self._status_cost = 0.0 if action.wait else time.monotonic() - began
+        if action.wait:
+            self._sync_began = time.monotonic()
 
         has_sigterm = self._sigterm is not None and self._sigterm.is_received
         flags = StepSyncFlags(
@@ -210,7 +212,9 @@ class SnapshotController:
         if self._snapshotter:
             self._snapshotter.is_leaving = bool(flags.leaving)
         if action.inspect_state and not flags.in_flight:
+            began = time.monotonic()
             flags = self._inspect_state(flags, hash_all=action.hash_all)
+            self._sync_began += time.monotonic() - began
 
         if self._watcher is None:
             return actions.Observation(flags)
@@ -240,9 +244,8 @@ class SnapshotController:
         )
 
     def _all_reduce(self, flags: StepSyncFlags) -> StepSyncFlags:
-        began = time.monotonic()
         reduced = step_sync.all_reduce(flags, self._context.group)
-        self._sync_cost = self._status_cost + time.monotonic() - began
+        self._sync_cost = time.monotonic() - self._sync_began
         return reduced
 
     # Keeping the state

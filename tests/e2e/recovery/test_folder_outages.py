@@ -82,7 +82,7 @@ def test_a_periodic_checkpoint_whose_copy_fails_is_made_up_for(cluster):
 
 @pytest.mark.long
 def test_a_save_request_outlives_the_node_that_was_serving_it(cluster):
-    # Its scribe says that it has begun, and waits as long as the node lives.
+    # Its checkpoint writer says that it has begun, and waits as long as the node lives.
     stall = """
         import os, sys
         if "elastic.snapshot.persist.writer" in sys.orig_argv:

@@ -29,7 +29,7 @@ def build(seed):
     layers = (torch.nn.Linear(width, width), torch.nn.Tanh(), torch.nn.Linear(width, width))
     config = peft.LoraConfig(r=2, target_modules=["0", "2"])
     model = elastic.parallelize(peft.get_peft_model(torch.nn.Sequential(*layers), config), job.mesh)
-    trained = [it for it in model.parameters() if it.requires_grad]
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     return model, elastic.ShardedOptimizer(model, torch.optim.AdamW(trained, 0.01))
 
 def at(generation, index):
@@ -106,7 +106,8 @@ def test_checkpoints_share_them_and_open_as_any_other(cluster):
 
     *steps, last = sorted(saved.glob("step-*"))
     (frozen,) = (saved / "frozen").iterdir()
-    assert len(steps) == 2 and all(size_of(it) < FROZEN_BYTES / 10 for it in [*steps, last])
+    assert len(steps) == 2
+    assert all(size_of(checkpoint) < FROZEN_BYTES / 10 for checkpoint in [*steps, last])
     assert FROZEN_BYTES < size_of(frozen) < 1.1 * FROZEN_BYTES
     assert json.loads((last / "index.json").read_text())["version"] == 2
     assert Path(elastic.checkpoint.latest(saved)) == last
@@ -124,7 +125,7 @@ def test_checkpoints_share_them_and_open_as_any_other(cluster):
     cluster.run("reshard", last, "whole", "--mesh", "dp=1", program=ELASTIC_CKPT)
     assert size_of(cluster.folder / "whole") > FROZEN_BYTES
     some = np.asarray(loaded).tobytes()[4096:4104]
-    (file,) = [it for it in frozen.glob("*.safetensors") if some in it.read_bytes()]
+    (file,) = [path for path in frozen.glob("*.safetensors") if some in path.read_bytes()]
     file.write_bytes(file.read_bytes().replace(some, bytes(8)))
     assert file.name in cluster.run("verify", last, program=ELASTIC_CKPT, code=3).output
 

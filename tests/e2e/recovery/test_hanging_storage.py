@@ -14,7 +14,7 @@ STALL_LIMIT = 6
 # Two writes may each stall on a helper and then on the leader, and the machine may be busy.
 IN_TIME = 3 * STALL_LIMIT + 30
 
-# The scribe's writes wait on a named pipe that nobody opens, or are slow.
+# The checkpoint writer's writes wait on a named pipe that nobody opens, or are slow.
 _STORAGE = f"""
 import contextlib, os, sys, time
 if "elastic.snapshot.persist.writer" in sys.orig_argv:
@@ -26,7 +26,7 @@ if "elastic.snapshot.persist.writer" in sys.orig_argv:
     def troubled(place):
         with writing(place) as write:
             if os.environ["HANGS"] in place.path:
-                open(f"scribe-{{os.getpid()}}", "w").close()
+                open(f"writer-{{os.getpid()}}", "w").close()
                 open("pipe").close()
             yield lambda data: (time.sleep(float(os.environ["DELAY"])), write(data))
 
@@ -44,11 +44,11 @@ def storage(cluster, hangs="no such path", delay=0):
     return {"PYTHONPATH": str(cluster.folder / "site"), "HANGS": hangs, "DELAY": str(delay)}
 
 
-def hanging_scribe(cluster):
+def hanging_writer(cluster):
     (file, *_) = cluster.wait_until(
-        lambda: list(cluster.folder.glob("scribe-*")), "a write that hangs", recheck=0.02
+        lambda: list(cluster.folder.glob("writer-*")), "a write that hangs", recheck=0.02
     )
-    return psutil.Process(int(file.name.removeprefix("scribe-")))
+    return psutil.Process(int(file.name.removeprefix("writer-")))
 
 
 def exit_code_in_time(node):
@@ -64,7 +64,7 @@ def test_a_finished_job_gives_up_on_a_folder_that_hangs_and_is_rescued(cluster, 
     flags = (*FOLDER, "--local-nodes", nodes, "--shutdown-timeout=1", "--rescue-dir=rescues")
     env = storage(cluster, hangs="/saved/")
     node = cluster.launch(*flags, *learner(settings="total = 3"), env=env)
-    hanging_scribe(cluster)
+    hanging_writer(cluster)
 
     assert exit_code_in_time(node) == 4
     assert f"made no progress for {STALL_LIMIT} s" in node.stderr
@@ -128,16 +128,16 @@ def test_slow_storage_gets_its_checkpoint_however_long_that_takes(cluster):
 
 
 @pytest.mark.long
-def test_a_stopped_scribe_does_not_outlive_a_launcher_that_is_killed(cluster):
+def test_a_stopped_writer_does_not_outlive_a_launcher_that_is_killed(cluster):
     flags = (*FOLDER, *EVERY_STEP, "--checkpoint-every=1")
     node = cluster.launch(*flags, *learner(), env=storage(cluster, hangs="/saved/"))
-    scribe = hanging_scribe(cluster)
-    scribe.suspend()
+    writer = hanging_writer(cluster)
+    writer.suspend()
 
     node.kill()
 
-    psutil.wait_procs([scribe], IN_TIME)
-    assert not scribe.is_running()
+    psutil.wait_procs([writer], IN_TIME)
+    assert not writer.is_running()
 
 
 @pytest.mark.long

@@ -42,7 +42,7 @@ def newest(cluster):
     path = elastic.checkpoint.latest(cluster.folder / "saved")
     weights = elastic.checkpoint.load(path)["model"]
     assert np.isinf(np.asarray(weights.pop("mask"))).all()
-    is_finite = all(np.isfinite(np.asarray(it)).all() for it in weights.values())
+    is_finite = all(np.isfinite(np.asarray(weight)).all() for weight in weights.values())
     return int(re.search(r"step-(\d+)", str(path))[1]), is_finite
 
 

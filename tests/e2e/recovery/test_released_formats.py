@@ -20,7 +20,8 @@ job, total, seed = elastic.init(), *map(int, sys.argv[1:])
 torch.manual_seed(seed)
 config = peft.LoraConfig(r=1, target_modules=["0"])
 model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(3, 2)), config)
-optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], 0.1)
+trained = [weight for weight in model.parameters() if weight.requires_grad]
+optimizer = torch.optim.AdamW(trained, 0.1)
 for step in job.steps(total, {"model": model, "optimizer": optimizer}):
     loss = model(torch.eye(3)).square().mean()
     loss.backward()

@@ -50,7 +50,7 @@ def test_it_is_set_aside_for_failures_in_a_row_and_taken_back_if_the_job_needs_i
 
 
 @pytest.mark.long
-def test_it_keeps_its_seat_while_min_needs_it(cluster):
+def test_it_stays_a_member_while_the_minimum_needs_it(cluster):
     daemon, _, bad = start_pair(cluster, conf="set_aside_after=1", min_nodes=2)
 
     assert fail(cluster, 1, bad).on(bad)

@@ -31,7 +31,7 @@ def test_a_kill_keeps_accumulated_gradients_and_an_added_group(cluster):
 
 @pytest.mark.long
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
-def test_pending_gradients_go_from_one_cut_of_the_model_to_another(cluster, framework):
+def test_pending_gradients_go_from_one_sharding_of_the_model_to_another(cluster, framework):
     cases = ("accumulates:plain", "accumulates:sharded", "accumulates:whole", "thaws:sharded")
 
     for mesh, total in (("tp=2", 6), ("pp=2", 10), ("sharding=2", 12)):

@@ -18,7 +18,7 @@ from tests.support.learning import (
     train,
 )
 
-# So that the ranks meet only now and then.
+# So that the ranks sync only now and then.
 QUICK = "step_time = 0; total = 400"
 TELLS = "rank == 0 and print('saw', index, step.batch_index, step.is_replay)"
 NAMES = "print('run', job.run_id)"
@@ -87,7 +87,7 @@ def test_milestones_outlast_pruning_and_a_finished_run_can_be_extended(cluster, 
 
 
 def test_a_milestone_is_written_even_if_the_node_that_was_writing_it_is_lost(cluster):
-    # Its scribe waits as long as the node lives, as it would on storage that hangs.
+    # Its checkpoint writer waits as long as the node lives, as it would on storage that hangs.
     stall = """
         import os, sys
         if "elastic.snapshot.persist.writer" in sys.orig_argv:

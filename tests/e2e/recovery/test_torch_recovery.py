@@ -48,8 +48,9 @@ def train(step, model, optimizer, schedule, scaler):
     schedule.step()
 
 def ending(state):
-    weights = [getattr(it, "_local_tensor", it).tolist() for it in state["model"].parameters()]
-    buffers = [it.tolist() for it in state["model"].buffers() if job.rank == 0]
+    parameters = state["model"].parameters()
+    weights = [getattr(weight, "_local_tensor", weight).tolist() for weight in parameters]
+    buffers = [buffer.tolist() for buffer in state["model"].buffers() if job.rank == 0]
     return weights, buffers, state["scaler"].get_scale(), torch.rand(3).tolist()
 
 data = {"dataset": torch.arange(160.0).view(32, 5).sin(), "global_batch": 8, "micro_batch": 4}

@@ -56,9 +56,9 @@ def test_an_example_has_one_loss_curve_under_python_and_on_a_mesh(cluster, scrip
 @pytest.mark.long
 def test_it_works_under_torchrun(cluster):
     command = EXAMPLES / "llama.py", "--steps=4"
-    meeting = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    rendezvous = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     environment = {"ELASTIC_MESH": "sharding=2", "TMPDIR": str(cluster.folder)}
-    theirs = cluster.run(*meeting, *command, program=TORCHRUN, env=environment)
+    theirs = cluster.run(*rendezvous, *command, program=TORCHRUN, env=environment)
 
     assert "sharding=2" in theirs.stdout and len(losses(theirs)) == 4
     assert losses(theirs) == pytest.approx(losses(cluster.run(*command)), abs=1e-4)

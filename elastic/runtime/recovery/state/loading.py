@@ -1,7 +1,7 @@
 """Fills a script's state from a snapshot or a checkpoint. All ranks do so together."""
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -35,15 +35,19 @@ def load_into(
     """
     extra_state = this_extra_state()
     extra = source.extra
+
+    def restore_rng() -> None:
+        own = source.generators(ranks.rank)
+        if own:
+            rng.load(own)
+            return
+        each = map(source.generators, range(source.world_size))
+        other = next(filter(None, each), None)
+        if other:
+            rng.adopt(other, own_digests, source.progress.step)
+
     with extra_state.with_added_parameters(state, extra, ranks.rank):
-        _load_state(
-            state,
-            source,
-            name=name,
-            ranks=ranks,
-            rng=rng,
-            own_digests=own_digests,
-        )
+        _load_state(state, source, name=name, ranks=ranks, then=restore_rng)
     if isinstance(state, dict) and not isinstance(state, positions.WithPositions):
         # Of a stream that the script has left for good.
         state.pop(positions.KEY, None)
@@ -74,24 +78,14 @@ def _load_state(
     *,
     name: str,
     ranks: RankSync,
-    rng: RngState,
-    own_digests: dict[str, int],
+    then: Callable[[], None],
 ) -> None:
-    def restore_generators() -> None:
-        own = source.generators(ranks.rank)
-        if own:
-            rng.load(own)
-            return
-        each = map(source.generators, range(source.world_size))
-        other = next(filter(None, each), None)
-        if other:
-            rng.adopt(other, own_digests, source.progress.step)
-
+    """Loads the state itself, with room for what the loop had added to it, and calls `then`."""
     is_remote = isinstance(source, StoredCheckpoint) and not source.reader.folder.is_local
     load = partial(load_state, ranks, name, lambda: (source.state, None), state)
     try:
         try:
-            load(remote=is_remote, then=restore_generators)
+            load(remote=is_remote, then=then)
         except MismatchError as error:
             reshaped = set(source.extra.get("reshaped", ()))
             if not reshaped and (error.mismatch.missing or error.mismatch.misshapen):
@@ -99,7 +93,7 @@ def _load_state(
             unexpected = set(error.mismatch.unexpected)
             places = _additions((), state, source.state, unexpected=unexpected, reshaped=reshaped)
             with _placeholders_at(places):
-                load(remote=is_remote, then=restore_generators)
+                load(remote=is_remote, then=then)
     except MismatchError as error:
         if source.world_size != ranks.size and _only_lacks_merge_functions(error.mismatch):
             raise TrainingError(
