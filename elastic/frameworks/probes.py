@@ -8,14 +8,14 @@ from elastic.versions import Probes
 
 
 def attributes(owner: str, *names: str) -> Probes:
-    """Of a module or a class. `owner` is "module" or "module:Class". Probes import it."""
+    """Returns probes for attributes of "module" or "module:Class", which they import."""
     return {_label(owner, name): functools.partial(_get, owner, name) for name in names}
 
 
 def mentions(owner: str, *names: str) -> Probes:
-    """For an instance's attributes, and for hooks: some method of the class must use the name.
+    """Returns probes for an instance's attributes, or hooks, which some method must use.
 
-    This reads the class's code, since making an instance may be slow or have side effects.
+    They read the class's code, since making an instance may be slow or have side effects.
     """
     return {_label(owner, name): functools.partial(find_mention, owner, name) for name in names}
 

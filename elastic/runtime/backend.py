@@ -15,7 +15,7 @@ from elastic.runtime.monitor.flight_recorder import Recorder
 from elastic.sharding.grid import Grid
 
 if TYPE_CHECKING:
-    from elastic.runtime.data.loaders.adapter import Loader
+    from elastic.runtime.data.loaders.adapter import LoaderAdapter
     from elastic.runtime.export.cut_models import CutModel
     from elastic.runtime.export.gathering import LocalState, WholeState
     from elastic.runtime.job_mesh import JobMesh
@@ -108,7 +108,7 @@ class Backend(Protocol):
     def watch_optimizers(self) -> None:
         """Has each optimizer's step call `updates.note_training` from now on."""
 
-    def describe_loader(self, given: Any) -> "Loader":
+    def describe_loader(self, given: Any) -> "LoaderAdapter":
         """Wraps a script's `DataLoader`, or refuses another framework's."""
 
     def own_pass(self, mesh: "JobMesh", loaded: LoadedMicroBatch) -> AbstractContextManager[Any]:

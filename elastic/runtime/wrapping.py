@@ -1,4 +1,4 @@
-"""Wrapping a library's function for all who hold it, such as a script that has imported it."""
+"""Wraps a library's function for all who hold it, such as a script that has imported it."""
 
 import functools
 import sys
@@ -24,13 +24,14 @@ _wrapped: set[tuple[Function, Function]] = set()
 
 
 def wrap_in_place(function: Any, wrapper: Function) -> None:
-    """From now on the function calls `wrapper`, with a copy of itself as it was in front.
+    """Makes the function call `wrapper(original, ...)`, where `original` is a copy of it.
 
     Several wrappers may be put on one function. Each counts once, whatever `partial` has bound.
     """
     if not isinstance(function, FunctionType):
         function = _replace_in_all_modules(function)
-    pair = function, wrapper.func if isinstance(wrapper, functools.partial) else wrapper
+    unbound = wrapper.func if isinstance(wrapper, functools.partial) else wrapper
+    pair = function, unbound
     if pair in _wrapped:
         return
     _wrapped.add(pair)
@@ -48,12 +49,12 @@ def wrap_in_place(function: Any, wrapper: Function) -> None:
 
 
 def is_wrapping(frame: FrameType) -> bool:
-    """Whether the frame is only there because a function has been wrapped."""
+    """Returns whether the frame is only there because a function has been wrapped."""
     return frame.f_code.co_filename in (_TRAMPOLINE_FILE, __file__)
 
 
 def _replace_in_all_modules(native: Function) -> Function:
-    """Native code cannot be changed, so a Python function that calls it takes its place."""
+    """Puts a Python function in the place of a native one, whose code cannot be changed."""
 
     @functools.wraps(native)
     def replacement(*arguments: Any, **keywords: Any) -> Any:
@@ -71,6 +72,7 @@ def _replace_in_all_modules(native: Function) -> Function:
 
 @functools.cache
 def _trampoline(cells: int) -> CodeType:
+    """Returns code with that many free variables, which only calls the wrapper."""
     scope: dict[str, Any] = {}
     source = _TRAMPOLINE.format(cells=", ".join(f"cell{index}" for index in range(cells)))
     exec(compile(source, _TRAMPOLINE_FILE, "exec"), scope)

@@ -1,1 +1,1 @@
-"""A worker's side of hang detection."""
+"""A worker's side of hang detection: it reports its progress, and its agent decides."""

@@ -1,4 +1,8 @@
-"""A worker's collectives as its page shows them: the last few, and the time spent waiting."""
+"""Records a worker's last few collectives on its progress page, and the time spent in them.
+
+`FlightRecorder` is told of the calls that go through our groups. `RecorderPoller` asks the
+framework about the calls that it makes without us.
+"""
 
 import threading
 import time
@@ -8,135 +12,89 @@ from threading import get_ident
 from typing import Any, Protocol
 
 from elastic.collectives.group import Signature, Work
-from elastic.runtime.monitor import progress_page as at
+from elastic.runtime.monitor import progress_page as cell
 from elastic.runtime.monitor.progress_page import ProgressPage
 
-# MERGED
-# A worker's thread that answers its agent, and watches the collectives that are not ours.
-
-
-_INTERVAL = 0.2
+_IDLE_INTERVAL = 0.2
 # A library does not say how long it kept its caller waiting, so that is sampled.
 _SAMPLE_INTERVAL = 0.05
 
 
-class Recorder(Protocol):
-    """What a framework remembers of the collectives that it makes without us."""
-
-    def counts(self) -> tuple[int, int]:
-        """How many calls have been made, and about how many have ended. Cheap."""
-
-    def last_calls(self, most: int) -> tuple[list[str], bool]:
-        """Oldest first, and whether any call is under way. Costly."""
-
-
-class RecorderPoller:
-    def __init__(self, page: ProgressPage) -> None:
-        self._page = page
-        self._cells = page.cells
-        self.recorder: Recorder | None = None
-        # Seconds for which the loop's thread has waited for the library.
-        self.waited = 0.0
-        self._shown = (0, 0)
-        threading.Thread(target=self._run, name="elastic-lookout", daemon=True).start()
-
-    def _run(self) -> None:
-        cells = self._cells
-        counts = (0, 0)
-        while True:
-            interval = _SAMPLE_INTERVAL if counts[0] else _INTERVAL
-            time.sleep(interval)
-            asked = cells[at.ASKED]
-            if self.recorder:
-                cells[at.LIBRARY_CALLS], ended = counts = self.recorder.counts()
-                if ended < counts[0] and not cells[at.BLOCKED] and self._loop_sleeps():
-                    self.waited += interval
-                if asked != cells[at.ANSWERED] and counts != self._shown:
-                    self._shown = counts
-                    self._show(*self.recorder.last_calls(at.REMEMBERED_CALLS))
-            cells[at.ANSWERED] = asked
-
-    def _show(self, calls: list[str], under_way: bool) -> None:
-        for line, text in zip(at.LIBRARY_LINES, calls + [""] * at.REMEMBERED_CALLS, strict=False):
-            self._page.write_line(line, text.encode(errors="replace"))
-        self._cells[at.LIBRARY_WAITS] = under_way
-
-    def _loop_sleeps(self) -> bool:
-        try:
-            with open(
-                f"/proc/self/task/{int(self._cells[at.TASK])}/stat", "rb", buffering=0
-            ) as file:
-                return file.read(256).rpartition(b") ")[2].startswith(b"S")
-        except OSError:
-            return False
-
-
 class FlightRecorder:
+    """Implements `CallObserver`. It is on the path of every collective, so it must be cheap."""
+
     def __init__(self, page: ProgressPage) -> None:
         self._page = page
         self._cells = page.cells
-        # The loop's. What other threads wait for holds up no step.
-        self.thread = get_ident()
-        self._waited = self._last_awaited = 0.0
-        self._awaited: set[object] = set()
+        # What other threads than the loop's wait for holds up no step.
+        self.loop_thread = get_ident()
+        self._blocked_seconds = 0.0
+        self._callback_seconds = 0.0
+        self._pending_callbacks: set[object] = set()
 
     def note(self, group: str, number: int, signature: Signature, peer: str = "") -> None:
-        calls = int(self._cells[at.CALLS])
+        """Writes a call over the oldest one on the page."""
+        calls = int(self._cells[cell.CALLS])
         text = _describe(group, signature, peer)
-        line = at.OWN_LINES[calls % at.REMEMBERED_CALLS]
+        line = cell.OWN_LINES[calls % cell.REMEMBERED_CALLS]
         self._page.write_line(line, b"%b, call %d" % (text, number) if number else text)
-        self._cells[at.CALLS] = calls + 1
+        self._cells[cell.CALLS] = calls + 1
 
     def wait(self, function: Callable[..., Any], *arguments: object) -> Any:
-        if get_ident() != self.thread:
+        """Calls a function that may wait for other ranks, and counts the time."""
+        if get_ident() != self.loop_thread:
             return function(*arguments)
         began = time.monotonic()
-        self._cells[at.BLOCKED] = 1
+        self._cells[cell.BLOCKED] = 1
         try:
             return function(*arguments)
         finally:
-            self._cells[at.BLOCKED] = 0
-            self._waited += time.monotonic() - began
+            self._cells[cell.BLOCKED] = 0
+            self._blocked_seconds += time.monotonic() - began
 
     def follow(self, work: Work) -> Work:
-        return _Followed(work, self)
+        """Wraps an asynchronous call, so that waits for it are counted too."""
+        return _RecordedWork(work, self)
 
-    def awaited_elsewhere(self, work: Any) -> None:
-        """DDP waits in C++. All that we see is that it wants to hear of each bucket's end."""
+    def note_callback(self, work: Any) -> None:
+        """Counts the time until a call ends, since someone has asked to hear of that.
+
+        DDP waits in C++. All that we see is that it wants to hear of each bucket's end.
+        """
         began = time.monotonic()
         token = object()
 
         def end(_: object) -> None:
-            self._awaited.discard(token)
-            self._cells[at.AWAITED] = len(self._awaited)
+            self._pending_callbacks.discard(token)
+            self._cells[cell.AWAITED] = len(self._pending_callbacks)
             # Only the last bucket counts, since backward runs on beside the others.
-            self._last_awaited = time.monotonic() - began
+            self._callback_seconds = time.monotonic() - began
 
-        self._awaited.add(token)
-        self._cells[at.AWAITED] = len(self._awaited)
+        self._pending_callbacks.add(token)
+        self._cells[cell.AWAITED] = len(self._pending_callbacks)
         work.add_done_callback(end)
 
     def take_waited(self) -> float:
-        """The seconds since this was last called."""
-        waited = self._waited + self._last_awaited
-        self._waited = 0.0
-        self._last_awaited = 0.0
+        """Returns the seconds that have been spent waiting since this was last called."""
+        waited = self._blocked_seconds + self._callback_seconds
+        self._blocked_seconds = 0.0
+        self._callback_seconds = 0.0
         return waited
 
 
-class _Followed:
-    def __init__(self, work: Any, trail: FlightRecorder) -> None:
+class _RecordedWork:
+    def __init__(self, work: Any, recorder: FlightRecorder) -> None:
         self._work = work
-        self._trail = trail
+        self._recorder = recorder
 
     def result(self, *timeout: float | None) -> Any:
-        return self._trail.wait(self._work.result, *timeout)
+        return self._recorder.wait(self._work.result, *timeout)
 
     def done(self) -> bool:
         return bool(self._work.done())
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        self._trail.awaited_elsewhere(self._work)
+        self._recorder.note_callback(self._work)
         self._work.add_done_callback(callback)
 
     def __getattr__(self, name: str) -> Any:
@@ -145,4 +103,69 @@ class _Followed:
 
 @lru_cache(maxsize=4096)
 def _describe(group: str, signature: Signature, peer: str) -> bytes:
-    return f"{signature}{f' {peer}' * bool(peer)} in group {group}".encode(errors="replace")
+    call = f"{signature} {peer}" if peer else str(signature)
+    return f"{call} in group {group}".encode(errors="replace")
+
+
+class Recorder(Protocol):
+    """What a framework remembers of the collectives that it makes without us."""
+
+    def counts(self) -> tuple[int, int]:
+        """Returns how many calls have been made, and about how many have ended. Cheap."""
+
+    def last_calls(self, most: int) -> tuple[list[str], bool]:
+        """Returns the last calls, oldest first, and whether any is under way. Costly."""
+
+
+class RecorderPoller:
+    """A thread that polls the framework's recorder, and shows the agent that the GIL can be had."""
+
+    def __init__(self, page: ProgressPage) -> None:
+        self._page = page
+        self._cells = page.cells
+        self.recorder: Recorder | None = None
+        # Seconds for which the loop's thread has waited for the framework's library.
+        self.waited = 0.0
+        self._counts = (0, 0)
+        self._shown_counts = (0, 0)
+        # Not `in_thread`, whose future nobody would read: an error here should be printed.
+        threading.Thread(target=self._run, name="elastic-monitor", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            made, _ = self._counts
+            interval = _SAMPLE_INTERVAL if made else _IDLE_INTERVAL
+            time.sleep(interval)
+            asked = self._cells[cell.ASKED]
+            if self.recorder:
+                self._sample(self.recorder, interval)
+                if asked != self._cells[cell.ANSWERED]:
+                    self._show_calls(self.recorder)
+            self._cells[cell.ANSWERED] = asked
+
+    def _sample(self, recorder: Recorder, interval: float) -> None:
+        self._counts = recorder.counts()
+        made, ended = self._counts
+        self._cells[cell.LIBRARY_CALLS] = made
+        if ended < made and not self._cells[cell.BLOCKED] and self._is_loop_asleep():
+            self.waited += interval
+
+    def _show_calls(self, recorder: Recorder) -> None:
+        if self._counts == self._shown_counts:
+            return
+        self._shown_counts = self._counts
+        calls, is_under_way = recorder.last_calls(cell.REMEMBERED_CALLS)
+        padded = calls + [""] * cell.REMEMBERED_CALLS
+        for line, text in zip(cell.LIBRARY_LINES, padded, strict=False):
+            self._page.write_line(line, text.encode(errors="replace"))
+        self._cells[cell.LIBRARY_WAITS] = is_under_way
+
+    def _is_loop_asleep(self) -> bool:
+        task = int(self._cells[cell.TASK])
+        try:
+            with open(f"/proc/self/task/{task}/stat", "rb", buffering=0) as file:
+                state = file.read(256).rpartition(b") ")[2]
+        except OSError:
+            # The loop's thread has ended.
+            return False
+        return state.startswith(b"S")

@@ -1,8 +1,9 @@
-"""A worker's side of finding hangs: it keeps its page up to date, and decides nothing."""
+"""Keeps a worker's progress page up to date, as it goes through its loops, steps and phases."""
 
 import contextlib
 import faulthandler
 import functools
+import logging
 import math
 import os
 import threading
@@ -13,9 +14,11 @@ from typing import Protocol, TypeVar
 from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 from elastic.runtime.loop.iterator import LoopIterator
-from elastic.runtime.monitor import progress_page as at
+from elastic.runtime.monitor import progress_page as cell
 from elastic.runtime.monitor.flight_recorder import FlightRecorder, Recorder, RecorderPoller
 from elastic.runtime.monitor.progress_page import ProgressPage, WorkerPhase
+
+log = logging.getLogger(__name__)
 
 
 class _Indexed(Protocol):
@@ -25,103 +28,82 @@ class _Indexed(Protocol):
 _Step = TypeVar("_Step", bound=_Indexed)
 
 
+@functools.cache
+def progress_reporter() -> "ProgressReporter":
+    """Returns this process's reporter."""
+    return ProgressReporter()
+
+
 class ProgressReporter:
+    """Writes what the worker is doing to its page. With no agent, nobody reads that page."""
+
     def __init__(self) -> None:
-        """With no agent, it writes to a page that nobody reads."""
-        shared = _attach()
-        self._page = page = shared or ProgressPage()
-        self._cells = page.cells
-        self._trail = FlightRecorder(page)
-        self._lookout: RecorderPoller | None = None
+        agents_page = _open_agents_page()
+        self._page = agents_page or ProgressPage()
+        self._cells = self._page.cells
+        self._recorder = FlightRecorder(self._page)
+        self._poller: RecorderPoller | None = None
+        # The name and the timeout of each `job.phase` that the script is in.
         self._phases: list[tuple[str, float]] = []
-        self._loaded_in = self._sampled = 0.0
+        # How long the next step's data took to load.
+        self._loading_seconds = 0.0
+        # The poller's count of waiting, as far as it has been added to steps.
+        self._polled_seconds = 0.0
+        # When the script left the loop, if that was in this step.
         self._left_at = math.inf
         self._follow_this_thread()
-        if shared:
-            Group.observer = self._trail
-            self._lookout = RecorderPoller(page)
-            self._cells[at.PID] = os.getpid()
+        if agents_page:
+            Group.observer = self._recorder
+            self._poller = RecorderPoller(agents_page)
+            self._cells[cell.PID] = os.getpid()
 
     def watch_framework(self, get_recorder: Callable[[], Recorder | None]) -> None:
-        """For the collectives that it makes without us."""
-        if self._lookout:
-            self._lookout.recorder = get_recorder()
+        """Also reports the collectives that the framework makes without us."""
+        if self._poller:
+            self._poller.recorder = get_recorder()
 
     def loop(
         self,
         steps: Generator[_Step | None, None, None],
         on_leave: Callable[[bool], None] = lambda is_break: None,
     ) -> LoopIterator[_Step]:
-        """The steps as the script gets them. What `steps` does between them is no part of them."""
+        """Returns the steps for the script. What `steps` does between them is no part of them."""
 
         def leave(is_break: bool) -> None:
             self._left_at = min(self._left_at, time.monotonic())
-            self._move(WorkerPhase.OUTSIDE)
+            self._enter(WorkerPhase.OUTSIDE)
             on_leave(is_break)
 
-        return LoopIterator(self._watch(steps), leave)
-
-    def _watch(
-        self, steps: Generator[_Step | None, None, None]
-    ) -> Generator[_Step | None, None, None]:
-        cells = self._cells
-        self._follow_this_thread()
-        cells[at.IS_FIRST] = 1
-        cells[at.ENTERED_AT] = cells[at.ENTERED_AT] or time.monotonic()
-        self._move(WorkerPhase.BETWEEN_STEPS)
-        place = cells[at.PLACE] = cells[at.PLACE] + 1
-        try:
-            with contextlib.closing(steps):
-                for step in steps:
-                    if step is None:
-                        self._move(WorkerPhase.OUTSIDE)
-                        yield None
-                        continue
-                    began = self._begin(step.global_index)
-                    place = cells[at.PLACE]
-                    yield step
-                    self._move(WorkerPhase.BETWEEN_STEPS)
-                    self._finish(step.global_index, began)
-        finally:
-            # A loop that was left long ago may be collected in the middle of another.
-            if cells[at.PLACE] == place:
-                self._move(WorkerPhase.OUTSIDE)
+        return LoopIterator(self._timed(steps), leave)
 
     def loading(self, steps: Generator[_Step, None, None]) -> Generator[_Step, None, None]:
-        """Inside `loop`: the wait for a step's data, which does count as part of it."""
+        """Inside `loop`, times the wait for each step's data, which does count as part of it."""
         with contextlib.closing(steps):
             while True:
                 began = time.monotonic()
-                self._move(WorkerPhase.LOADING)
+                self._enter(WorkerPhase.LOADING)
                 step = next(steps, None)
-                self._move(WorkerPhase.BETWEEN_STEPS)
+                self._enter(WorkerPhase.BETWEEN_STEPS)
                 if step is None:
                     return
-                self._loaded_in = time.monotonic() - began
+                self._loading_seconds = time.monotonic() - began
                 yield step
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[Callable[[], None]]:
-        """Its limit starts afresh with each call of what this gives. A phase keeps its own."""
+        """Gives a function that restarts the time limit. Inside a `phase`, that one's holds."""
         if self._phases:
             yield lambda: None
             return
-        before = WorkerPhase(int(self._cells[at.STAGE]))
-        self._move(WorkerPhase.EVALUATING)
+        before = WorkerPhase(int(self._cells[cell.STAGE]))
+        self._enter(WorkerPhase.EVALUATING)
         try:
-            yield functools.partial(self._move, WorkerPhase.EVALUATING)
+            yield functools.partial(self._enter, WorkerPhase.EVALUATING)
         finally:
-            self._move(before)
-
-    def note_compiling(self) -> None:
-        """The step that is under way gets a first step's room."""
-        if self._cells[at.STAGE] == WorkerPhase.STEPPING:
-            self._cells[at.IS_FIRST] = 1
-
-    def note_reached(self, mark: int) -> None:
-        self._cells[at.REACHED] = mark
+            self._enter(before)
 
     def phase(self, name: str, timeout: float | None) -> contextlib.AbstractContextManager[None]:
+        """Implements `job.phase`."""
         if not isinstance(name, str) or not name:
             raise TrainingError(f'a phase needs a name, such as "evaluation", not {name!r}.')
         is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
@@ -131,6 +113,80 @@ class ProgressReporter:
                 "None for no limit."
             )
         return self._phase(name, timeout or math.inf)
+
+    def note_compiling(self) -> None:
+        """Gives the step that is under way the longer limit of a first step."""
+        if self._cells[cell.STAGE] == WorkerPhase.STEPPING:
+            self._cells[cell.IS_FIRST] = 1
+
+    def note_reached(self, mark: int) -> None:
+        """Reports the furthest that the job is known to have got."""
+        self._cells[cell.REACHED] = mark
+
+    def _timed(
+        self, steps: Generator[_Step | None, None, None]
+    ) -> Generator[_Step | None, None, None]:
+        cells = self._cells
+        self._follow_this_thread()
+        cells[cell.IS_FIRST] = 1
+        if not cells[cell.ENTERED_AT]:
+            cells[cell.ENTERED_AT] = time.monotonic()
+        self._enter(WorkerPhase.BETWEEN_STEPS)
+        cells[cell.PLACE] += 1
+        place = cells[cell.PLACE]
+        try:
+            with contextlib.closing(steps):
+                for step in steps:
+                    if step is None:
+                        self._enter(WorkerPhase.OUTSIDE)
+                        yield None
+                        continue
+                    began = self._begin_step(step.global_index)
+                    place = cells[cell.PLACE]
+                    yield step
+                    self._enter(WorkerPhase.BETWEEN_STEPS)
+                    self._finish_step(step.global_index, began)
+        finally:
+            # A loop that was left long ago may be collected in the middle of another.
+            if cells[cell.PLACE] == place:
+                self._enter(WorkerPhase.OUTSIDE)
+
+    def _begin_step(self, index: int) -> float:
+        """Returns when the step began, which is when its data began to load."""
+        cells = self._cells
+        if not cells[cell.HAS_STEPPED]:
+            cells[cell.FIRST_INDEX] = index
+            cells[cell.NEXT_INDEX] = index
+            cells[cell.HAS_STEPPED] = 1
+        self._enter(WorkerPhase.STEPPING)
+        cells[cell.INDEX] = index
+        cells[cell.PLACE] += 1
+        # Waits between steps are no part of this one.
+        self._take_waited()
+        self._left_at = math.inf
+        began = time.monotonic() - self._loading_seconds
+        self._loading_seconds = 0.0
+        if not cells[cell.FIRST_BEGAN_AT]:
+            cells[cell.FIRST_BEGAN_AT] = began
+        return began
+
+    def _finish_step(self, index: int, began: float) -> None:
+        cells = self._cells
+        finished = min(time.monotonic(), self._left_at)
+        seconds = finished - began
+        cells[cell.FINISHED_AT] = finished
+        if not cells[cell.FIRST_FINISHED_AT]:
+            cells[cell.FIRST_FINISHED_AT] = finished
+        cells[cell.SECONDS] += seconds
+        cells[cell.WAITED] += min(self._take_waited(), seconds)
+        cells[cell.NEXT_INDEX] = index + 1
+        cells[cell.IS_FIRST] = 0
+        cells[cell.FINISHED] += 1
+
+    def _take_waited(self) -> float:
+        before = self._polled_seconds
+        self._polled_seconds = self._poller.waited if self._poller else 0.0
+        return self._recorder.take_waited() + self._polled_seconds - before
 
     @contextlib.contextmanager
     def _phase(self, name: str, timeout: float) -> Iterator[None]:
@@ -145,65 +201,36 @@ class ProgressReporter:
     def _show_phase(self) -> None:
         name, timeout = self._phases[-1] if self._phases else ("", 0.0)
         # First, or the agent could hold the time spent so far against the new limit.
-        self._cells[at.MOVES] += 1
-        self._page.write_line(at.PHASE_NAME, name.encode(errors="replace"))
-        self._cells[at.PHASE_TIMEOUT] = timeout
+        self._cells[cell.MOVES] += 1
+        self._page.write_line(cell.PHASE_NAME, name.encode(errors="replace"))
+        self._cells[cell.PHASE_TIMEOUT] = timeout
 
-    def _begin(self, index: int) -> float:
-        cells = self._cells
-        if not cells[at.HAS_STEPPED]:
-            cells[at.FIRST_INDEX] = cells[at.NEXT_INDEX] = index
-            cells[at.HAS_STEPPED] = 1
-        self._move(WorkerPhase.STEPPING)
-        cells[at.INDEX] = index
-        cells[at.PLACE] += 1
-        self._take_waited()
-        self._left_at = math.inf
-        began = time.monotonic() - self._loaded_in
-        self._loaded_in = 0.0
-        cells[at.FIRST_BEGAN_AT] = cells[at.FIRST_BEGAN_AT] or began
-        return began
-
-    def _finish(self, index: int, began: float) -> None:
-        cells = self._cells
-        seconds = min(time.monotonic(), self._left_at) - began
-        cells[at.FINISHED_AT] = began + seconds
-        cells[at.FIRST_FINISHED_AT] = cells[at.FIRST_FINISHED_AT] or began + seconds
-        cells[at.SECONDS] += seconds
-        cells[at.WAITED] += min(self._take_waited(), seconds)
-        cells[at.NEXT_INDEX], cells[at.IS_FIRST] = index + 1, 0
-        cells[at.FINISHED] += 1
-
-    def _take_waited(self) -> float:
-        before = self._sampled
-        self._sampled = self._lookout.waited if self._lookout else 0.0
-        return self._trail.take_waited() + self._sampled - before
-
-    def _move(self, stage: WorkerPhase) -> None:
-        self._cells[at.MOVES] += 1
-        self._cells[at.STAGE] = stage
+    def _enter(self, phase: WorkerPhase) -> None:
+        self._cells[cell.MOVES] += 1
+        self._cells[cell.STAGE] = phase
 
     def _follow_this_thread(self) -> None:
-        self._cells[at.THREAD] = self._trail.thread = threading.get_ident()
-        self._cells[at.TASK] = threading.get_native_id()
+        self._recorder.loop_thread = threading.get_ident()
+        self._cells[cell.THREAD] = threading.get_ident()
+        self._cells[cell.TASK] = threading.get_native_id()
 
 
-@functools.cache
-def progress_reporter() -> ProgressReporter:
-    return ProgressReporter()
-
-
-def _attach() -> ProgressPage | None:
+def _open_agents_page() -> ProgressPage | None:
+    """Returns the page that the agent has made for this worker, and lets it ask for stacks."""
+    paths = os.environ.get(cell.VARIABLE)
+    if not paths:
+        return None
     try:
-        page_path, stack_path = os.environ[at.VARIABLE].split()
+        page_path, stack_path = paths.split()
         with open(page_path, "r+b", buffering=0) as file:
             page = ProgressPage(file.fileno())
         # A program that the worker has started inherits the variable.
-        if page.cells[at.PID]:
+        if page.cells[cell.PID]:
             return None
         stacks = os.open(stack_path, os.O_WRONLY | os.O_APPEND)
-    except (KeyError, ValueError, OSError):
+    except (ValueError, OSError) as error:
+        log.debug("the agent cannot watch this worker for hangs: %s", error)
         return None
     # Its handler needs no GIL.
-    faulthandler.register(at.STACK_SIGNAL, stacks, all_threads=True, chain=True)
+    faulthandler.register(cell.STACK_SIGNAL, stacks, all_threads=True, chain=True)
     return page

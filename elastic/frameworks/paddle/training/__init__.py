@@ -1,1 +1,1 @@
-"""A step's batches, passes and loss, in Paddle."""
+"""Paddle's part in a step: loading batches, the loss, and the passes."""

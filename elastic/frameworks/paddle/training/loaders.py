@@ -1,4 +1,4 @@
-"""A script's `paddle.io.DataLoader`."""
+"""Adapts a script's `paddle.io.DataLoader`."""
 
 from collections.abc import Generator, Iterable
 from functools import partial
@@ -10,20 +10,22 @@ from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import batches
 from elastic.runtime.backend import LoadedMicroBatch
-from elastic.runtime.data.loaders.adapter import Loader, length_of
+from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
 from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
 from elastic.runtime.data.sampler import MicroBatch
 
 
-class PaddleLoader(Loader):
+class PaddleLoader(LoaderAdapter):
+    """Implements `LoaderAdapter` for Paddle's `DataLoader`."""
+
     distributed_sampler = DistributedBatchSampler
     rank_attributes = ("nranks", "local_rank")
 
-    def __init__(self, given: Any) -> None:
-        sampler = given.batch_sampler
+    def __init__(self, original: Any) -> None:
+        sampler = original.batch_sampler
         if sampler is None:
-            sampler = range(length_of(given.dataset) or 0)
-        super().__init__(given, sampler)
+            sampler = range(length_of(original.dataset) or 0)
+        super().__init__(original, sampler)
 
     @property
     def is_iterable(self) -> bool:
@@ -31,19 +33,18 @@ class PaddleLoader(Loader):
 
     @property
     def is_lazy(self) -> bool:
-        """A thread reads ahead, even with no workers."""
+        # A thread reads ahead, even with no workers.
         return False
 
     def check_is_plain(self) -> None:
-        kind = type(self.given)
+        kind = type(self.original)
         if kind.__iter__ is not DataLoader.__iter__:
             raise TrainingError(
                 f"{kind.__name__} has an __iter__ of its own, which job.steps would leave out. "
                 "Give it a paddle.io.DataLoader, and change the batches in collate_fn."
             )
-        if any(
-            getattr(sampler, "generator", None) for sampler in self.samplers if _is_paddles(sampler)
-        ):
+        own_samplers = filter(_is_paddles, self.samplers)
+        if any(getattr(sampler, "generator", None) for sampler in own_samplers):
             raise TrainingError(
                 "the loader's RandomSampler takes its indices from generator=, which cannot be "
                 "wound back after a restart. Leave that out, or write a sampler that yields them."
@@ -52,27 +53,29 @@ class PaddleLoader(Loader):
     def load(
         self, dataset: Any, steps: Iterable[list[MicroBatch]]
     ) -> Generator[list[LoadedMicroBatch], None, None]:
-        given = self.given
+        original = self.original
         return batches.load(
             dataset,
-            given.collate_fn or (_compat.collate if self.is_batched else _as_it_is),
+            original.collate_fn or (_compat.collate if self.is_batched else _identity),
             steps,
-            given.num_workers,
-            steps_ahead=given.prefetch_factor,
-            init_worker=partial(_begin_worker, given),
+            original.num_workers,
+            steps_ahead=original.prefetch_factor,
+            init_worker=partial(_init_worker, original),
         )
 
 
-def describe_loader(given: Any) -> Loader:
-    if not isinstance(given, DataLoader):
+def describe_loader(original: Any) -> LoaderAdapter:
+    """Implements `Backend.describe_loader`."""
+    if not isinstance(original, DataLoader):
         raise TrainingError(
             "the loader is not Paddle's, and elastic.init() has chosen Paddle. Give job.steps a "
             'paddle.io.DataLoader, or call elastic.init(framework="torch").'
         )
-    return PaddleLoader(given)
+    return PaddleLoader(original)
 
 
 def watch_loaders() -> None:
+    """Watches the iterators that the script makes of its loaders from now on."""
     guard_earlier_iterators(DataLoader)
     watch_iterators(DataLoader, PaddleLoader)
 
@@ -81,11 +84,13 @@ def _is_paddles(sampler: object) -> bool:
     return type(sampler).__module__.startswith("paddle.")
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-def _begin_worker(given: Any, worker: int) -> None:
-    _compat.set_worker_info(id=worker, num_workers=given.num_workers, dataset=given.dataset, seed=0)
-    if given.worker_init_fn:
-        given.worker_init_fn(worker)
+def _init_worker(original: Any, worker: int) -> None:
+    _compat.set_worker_info(
+        id=worker, num_workers=original.num_workers, dataset=original.dataset, seed=0
+    )
+    if original.worker_init_fn:
+        original.worker_init_fn(worker)

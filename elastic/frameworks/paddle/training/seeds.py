@@ -1,4 +1,4 @@
-"""Random state that follows the data and the mesh, and not the process."""
+"""Seeds Paddle's generators, so that random numbers follow the data and not the process."""
 
 import contextlib
 import functools
@@ -10,7 +10,10 @@ from elastic.frameworks.paddle import _compat, devices
 
 @functools.cache
 def generators(device: str) -> dict[str, Any]:
-    """By the kind of device. Not through `paddle.seed`, which would wake every device."""
+    """Returns the generators of the host and of that device, by the kind of device.
+
+    `paddle.seed` would not do, since it wakes every device.
+    """
     kind, index = devices.parse(device)
     found = {"cpu": _compat.cpu_generator()}
     if kind != "cpu":
@@ -20,7 +23,7 @@ def generators(device: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def seeded(seed: int, device: str) -> Iterator[None]:
-    """The script's own stream goes on afterwards as if nothing had been drawn."""
+    """Seeds the generators, and restores them afterwards, as if nothing had been drawn."""
     before = [(generator, generator.get_state()) for generator in generators(device).values()]
     reseed(seed, device)
     try:
@@ -31,5 +34,6 @@ def seeded(seed: int, device: str) -> Iterator[None]:
 
 
 def reseed(seed: int, device: str) -> None:
+    """Seeds the generators of the host and of that device."""
     for generator in generators(device).values():
         generator.manual_seed(seed)

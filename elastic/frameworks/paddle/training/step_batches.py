@@ -19,6 +19,7 @@ from elastic.runtime.loop import step_batches
 
 @contextlib.contextmanager
 def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
+    """Implements `Backend.own_pass`."""
     _watch_passes()
     device = mesh.backend.device
     with seeds.seeded(seed_on(mesh, loaded.spec.seed), device), LEAVES.in_turn(mesh):
@@ -27,7 +28,7 @@ def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
 
 @functools.cache
 def watch_hooks() -> None:
-    """From the job's start, since a hook cannot be reached once it is registered."""
+    """Wraps gradient hooks from the job's start, since one cannot be reached once registered."""
     original = Tensor.register_hook
 
     @functools.wraps(original)
@@ -41,6 +42,7 @@ def watch_hooks() -> None:
 
 @functools.cache
 def _watch_passes() -> None:
+    """Patches the framework, once, so that the script's passes give one process's gradient."""
     step_hooks.before_step(step_batches.check_may_step)
     step_batches.synchronize_last_micro_batch(paddle.DataParallel)
     _compat.around_backward(_scaled_backward)

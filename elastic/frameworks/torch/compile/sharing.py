@@ -1,4 +1,4 @@
-"""A node that is new to the job gets what its peers have compiled, or all would wait for it.
+"""Gives a node that is new to the job what its peers have compiled, or all would wait for it.
 
 Each worker leaves a bundle beside its node's cache, where the next generation finds it.
 """
@@ -9,8 +9,9 @@ import logging
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -40,7 +41,7 @@ def _on_compile(*_: object) -> None:
 
 @contextlib.contextmanager
 def shared(mesh: JobMesh, model: nn.Module) -> Iterator[None]:
-    """Around whatever may compile. Every rank enters it, and the first time they all meet."""
+    """Shares what is compiled inside it. Every rank enters, and the first time is a collective."""
     global _bundle
     if _bundle is None and membership.current().has_launcher:
         cache.remove_unfinished_builds()
@@ -49,32 +50,44 @@ def shared(mesh: JobMesh, model: nn.Module) -> Iterator[None]:
             _exchange(mesh, _bundle)
     yield
     if _bundle and _compat.has_unsaved_artifacts():
-        with _being_optional():
+        with _warn_on_failure():
             _bundle.write(cache.pack(with_kernels=mesh.backend.device.type == "cpu"))
 
 
 class _Bundle:
+    """The file with what this rank has compiled, which begins with a hash of its job's name."""
+
     def __init__(self, mesh: JobMesh, model: nn.Module) -> None:
         device = mesh.backend.device
-        at = mesh.coordinates
         # Ranks that agree in all of this compile the same graphs, and can run each other's.
-        self.kind = _number(
-            [(name, tuple(it.shape)) for name, it in model.named_parameters()],
-            [(at[axis], getattr(mesh, axis)) for axis in ("pp", "sp", "tp")],
-            (torch.__version__, device, _processor() if device.type == "cpu" else None),
+        self.key = _hash(
+            [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()],
+            [(mesh.coordinates[axis], getattr(mesh, axis)) for axis in ("pp", "sp", "tp")],
+            (torch.__version__, device, _cpu_features() if device.type == "cpu" else None),
         )
         # The job is not in the name, so that each new one does not leave another copy.
-        self._path = cache.folder() / "elastic" / f"{self.kind:016x}"
-        self._job = b"%016x" % _number(membership.current().job_name)
+        self._path = cache.folder() / "elastic" / f"{self.key:016x}"
+        self._header = b"%016x" % _hash(membership.current().job_name)
 
     def read(self) -> bytes:
-        with contextlib.suppress(OSError), open(self._path, "rb") as file:
-            if file.read(len(self._job)) == self._job:
-                return file.read()
-        return b""
+        """Returns what this job has left here, which may be nothing."""
+        try:
+            with open(self._path, "rb") as file:
+                is_of_this_job = file.read(len(self._header)) == self._header
+                return file.read() if is_of_this_job else b""
+        except OSError as error:
+            log.debug("this node has nothing compiled: %s", error)
+            return b""
 
     def write(self, packed: bytes) -> None:
-        cache.write(self._path, self._job + packed)
+        cache.write_atomically(self._path, self._header + packed)
+
+
+class _Offer(NamedTuple):
+    """What a rank has: the key of its bundle, and that one's size, which may be 0."""
+
+    key: int
+    size: int
 
 
 def _exchange(mesh: JobMesh, bundle: _Bundle) -> None:
@@ -82,46 +95,52 @@ def _exchange(mesh: JobMesh, bundle: _Bundle) -> None:
     device = mesh.backend.device
     packed = bundle.read()
     table = torch.zeros(group.size, 2, dtype=torch.int64, device=device)
-    group.all_gather(list(table), table.new_tensor([bundle.kind, len(packed)]))
-    offers = table.tolist()
-    donors = _donors(offers)
-    if takers := [taker for taker, donor in donors.items() if donor == group.rank]:
+    group.all_gather(list(table), table.new_tensor([bundle.key, len(packed)]))
+    offers = [_Offer(*row) for row in table.tolist()]
+    senders = _choose_senders(offers)
+    receivers = [receiver for receiver, sender in senders.items() if sender == group.rank]
+    if receivers:
         content = torch.frombuffer(bytearray(packed), dtype=torch.uint8).to(device)
-        for taker in takers:
-            group.send(content, taker)
-    elif (donor := donors.get(group.rank)) is not None:
-        content = torch.empty(offers[donor][1], dtype=torch.uint8, device=device)
-        group.receive(content, donor)
-        with _being_optional():
-            cache.unpack(packed := content.cpu().numpy().tobytes())
+        for receiver in receivers:
+            group.send(content, receiver)
+    elif group.rank in senders:
+        sender = senders[group.rank]
+        log.debug("taking %d compiled bytes from rank %d", offers[sender].size, sender)
+        content = torch.empty(offers[sender].size, dtype=torch.uint8, device=device)
+        group.receive(content, sender)
+        packed = content.cpu().numpy().tobytes()
+        with _warn_on_failure():
+            cache.unpack(packed)
             bundle.write(packed)
 
 
-def _donors(offers: Sequence[Sequence[int]]) -> dict[int, int]:
-    """From each rank's kind and its bundle's size: for each that has none, one to give it."""
+def _choose_senders(offers: list[_Offer]) -> dict[int, int]:
+    """Returns, for each rank that has no bundle, a rank that can give it one."""
     holders = defaultdict(list)
-    for rank, (kind, size) in enumerate(offers):
-        if size:
-            holders[kind].append(rank)
-    return {
-        rank: holders[kind][rank % len(holders[kind])]
-        for rank, (kind, size) in enumerate(offers)
-        if not size and kind in holders
-    }
+    for rank, offer in enumerate(offers):
+        if offer.size:
+            holders[offer.key].append(rank)
+    senders = {}
+    for rank, offer in enumerate(offers):
+        candidates = holders[offer.key]
+        if candidates and not offer.size:
+            senders[rank] = candidates[rank % len(candidates)]
+    return senders
 
 
 @contextlib.contextmanager
-def _being_optional() -> Iterator[None]:
+def _warn_on_failure() -> Iterator[None]:
     try:
         yield
     except (OSError, zipfile.BadZipFile) as error:
         log.warning("a node that joins may have to compile afresh: %s", error)
 
 
-def _processor() -> list[str]:
-    """Kernels are built with -march=native."""
+def _cpu_features() -> list[str]:
+    """Returns the processor's flags, since kernels are built with -march=native."""
     return re.findall(r"(?m)^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text())[:1]
 
 
-def _number(*parts: object) -> int:
+def _hash(*parts: object) -> int:
+    """Returns a hash that fits an int64."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")

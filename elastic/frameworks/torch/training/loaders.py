@@ -1,4 +1,4 @@
-"""A script's `torch.utils.data.DataLoader`."""
+"""Adapts a script's `torch.utils.data.DataLoader`."""
 
 import sys
 from collections.abc import Generator, Iterable, Iterator
@@ -12,20 +12,22 @@ from elastic.errors import TrainingError
 from elastic.frameworks.torch.state.rng import wrap
 from elastic.frameworks.torch.training import batches
 from elastic.runtime.backend import LoadedMicroBatch
-from elastic.runtime.data.loaders.adapter import Loader
+from elastic.runtime.data.loaders.adapter import LoaderAdapter
 from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
 from elastic.runtime.data.sampler import MicroBatch
 from elastic.runtime.recovery import sigterm
 from elastic.runtime.recovery.state import rng
 
 
-class TorchLoader(Loader):
+class TorchLoader(LoaderAdapter):
+    """Implements `LoaderAdapter` for torch's `DataLoader`."""
+
     distributed_sampler = DistributedSampler
     rank_attributes = ("num_replicas", "rank")
 
-    def __init__(self, given: Any) -> None:
-        batch_sampler = given.batch_sampler
-        super().__init__(given, given.sampler if batch_sampler is None else batch_sampler)
+    def __init__(self, original: Any) -> None:
+        batch_sampler = original.batch_sampler
+        super().__init__(original, original.sampler if batch_sampler is None else batch_sampler)
 
     @property
     def is_iterable(self) -> bool:
@@ -33,10 +35,10 @@ class TorchLoader(Loader):
 
     @property
     def is_lazy(self) -> bool:
-        return not self.given.num_workers
+        return not self.original.num_workers
 
     def check_is_plain(self) -> None:
-        kind = type(self.given)
+        kind = type(self.original)
         if kind.__iter__ is not DataLoader.__iter__:
             raise TrainingError(
                 f"{kind.__name__} has an __iter__ of its own, which job.steps would leave out. "
@@ -44,12 +46,12 @@ class TorchLoader(Loader):
             )
 
     def start_sampler(self, is_first_pass: bool) -> Iterator[Any]:
-        given = self.given
+        original = self.original
         indices = iter(self.index_sampler)
-        if is_first_pass or not given.persistent_workers:
+        if is_first_pass or not original.persistent_workers:
             # The workers' seed.
-            torch.empty((), dtype=torch.int64).random_(generator=given.generator)
-            if given.num_workers:
+            torch.empty((), dtype=torch.int64).random_(generator=original.generator)
+            if original.num_workers:
                 indices = iter(self.index_sampler)
         return indices
 
@@ -59,22 +61,22 @@ class TorchLoader(Loader):
     def load(
         self, dataset: Any, steps: Iterable[list[MicroBatch]]
     ) -> Generator[list[LoadedMicroBatch], None, None]:
-        given = self.given
+        original = self.original
         return batches.load(
             dataset,
-            given.collate_fn,
+            original.collate_fn,
             steps,
-            given.num_workers,
-            pin_memory=given.pin_memory,
-            prefetch_factor=given.prefetch_factor,
-            timeout=given.timeout,
-            multiprocessing_context=given.multiprocessing_context,
-            worker_init_fn=partial(_begin_worker, self.dataset, given.worker_init_fn),
+            original.num_workers,
+            pin_memory=original.pin_memory,
+            prefetch_factor=original.prefetch_factor,
+            timeout=original.timeout,
+            multiprocessing_context=original.multiprocessing_context,
+            worker_init_fn=partial(_init_worker, self.dataset, original.worker_init_fn),
         )
 
 
 class AccelerateLoader(TorchLoader):
-    """What `accelerator.prepare` makes of one."""
+    """Adapts what `accelerator.prepare` makes of a `DataLoader`."""
 
     @property
     def is_lazy(self) -> bool:
@@ -82,10 +84,10 @@ class AccelerateLoader(TorchLoader):
 
     @property
     def epoch(self) -> int:
-        return int(self.given.iteration)
+        return int(self.original.iteration)
 
     def set_epoch(self, epoch: int) -> None:
-        self.given.set_epoch(epoch)
+        self.original.set_epoch(epoch)
 
     def check_is_plain(self) -> None:
         raise TrainingError(
@@ -94,18 +96,20 @@ class AccelerateLoader(TorchLoader):
         )
 
 
-def describe_loader(given: Any) -> Loader:
-    if type(given).__module__.startswith("accelerate."):
-        return AccelerateLoader(given)
-    if not isinstance(given, DataLoader):
+def describe_loader(original: Any) -> LoaderAdapter:
+    """Implements `Backend.describe_loader`."""
+    if type(original).__module__.startswith("accelerate."):
+        return AccelerateLoader(original)
+    if not isinstance(original, DataLoader):
         raise TrainingError(
             "the loader is not torch's, and elastic.init() has chosen torch. Give job.steps a "
             'torch.utils.data.DataLoader, or call elastic.init(framework="paddle").'
         )
-    return TorchLoader(given)
+    return TorchLoader(original)
 
 
 def watch_loaders() -> None:
+    """Watches the iterators that the script makes of its loaders from now on."""
     guard_earlier_iterators(DataLoader)
     watch_iterators(DataLoader, TorchLoader)
     if accelerate := sys.modules.get("accelerate.data_loader"):
@@ -113,7 +117,7 @@ def watch_loaders() -> None:
         watch_iterators(accelerate.DataLoaderShard, AccelerateLoader)
 
 
-def _begin_worker(dataset: Any, worker_init_fn: Any, worker: int) -> None:
+def _init_worker(dataset: Any, worker_init_fn: Any, worker: int) -> None:
     sigterm.ignore_unless_from_parent()
     # A script's function looks for its own dataset there.
     object.__setattr__(get_worker_info(), "dataset", dataset)

@@ -1,4 +1,4 @@
-"""Random state that follows the data and the mesh, and not the process."""
+"""Seeds torch's generators, so that random numbers follow the data and not the process."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from elastic.runtime.parallel import rng
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
+    """Returns the generators of the host and of that device."""
     if device.type == "cpu":
         return [torch.default_generator]
     own = torch.get_device_module(device).default_generators[device.index]
@@ -18,7 +19,7 @@ def generators(device: torch.device) -> list[torch.Generator]:
 
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """The script's own stream goes on afterwards as if nothing had been drawn."""
+    """Seeds the generators, and restores them afterwards, as if nothing had been drawn."""
     before = [(generator, generator.get_state()) for generator in generators(device)]
     reseed(seed, device)
     try:
@@ -29,6 +30,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def reseed(seed: int, device: torch.device) -> None:
+    """Seeds the generators of the host and of that device."""
     for generator in generators(device):
         generator.manual_seed(seed)
 
@@ -36,13 +38,15 @@ def reseed(seed: int, device: torch.device) -> None:
 # Or torch.compile would take each seed for a constant, and compile again for the next.
 @_compat.never_compiled
 def diverge(rank: int, device: torch.device) -> None:
-    """Where activations become sharded, each rank of a group draws its own numbers."""
-    if (seed := rng.diverged(torch.default_generator.initial_seed(), rank)) is not None:
+    """Gives each rank of a group its own random numbers, where activations become sharded."""
+    seed = rng.diverged(torch.default_generator.initial_seed(), rank)
+    if seed is not None:
         reseed(seed, device)
 
 
 @_compat.never_compiled
 def converge(device: torch.device) -> None:
-    """Where they are replicated again, all draw the same."""
-    if (seed := rng.converged(torch.default_generator.initial_seed())) is not None:
+    """Gives them all the same numbers again, where activations are replicated again."""
+    seed = rng.converged(torch.default_generator.initial_seed())
+    if seed is not None:
         reseed(seed, device)

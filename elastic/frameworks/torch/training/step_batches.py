@@ -23,6 +23,7 @@ from elastic.runtime.parallel.framework import Hook, package_of
 
 @contextlib.contextmanager
 def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
+    """Implements `Backend.own_pass`."""
     _watch_passes()
     device = mesh.backend.device
     with seeds.seeded(seed_on(mesh, loaded.spec.seed), device), LEAVES.in_turn(mesh):
@@ -31,6 +32,7 @@ def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
 
 @functools.cache
 def _watch_passes() -> None:
+    """Patches the framework, once, so that the script's passes give one process's gradient."""
     step_hooks.before_step(step_batches.check_may_step)
     step_batches.synchronize_last_micro_batch(DistributedDataParallel)
     _scale_backward()
@@ -40,6 +42,7 @@ def _watch_passes() -> None:
 
 
 def _scale_backward() -> None:
+    """Makes each backward pass scale its loss by the micro-batch's share."""
     original = torch.autograd.backward
 
     @functools.wraps(original)
@@ -55,6 +58,7 @@ def _scale_backward() -> None:
 
 
 def _unscale_hooks(losses: Any) -> None:
+    """Hides that scale from the script's hooks on the leaves that the losses reach."""
     for loss in nested.tensors_in(losses):
         for leaf in leaves_of(loss, has_experts=False):
             table = _compat.gradient_hooks(leaf) or {}
@@ -66,7 +70,10 @@ def _unscale_hooks(losses: Any) -> None:
 
 
 def _unscale_hooks_of_activations() -> None:
-    """The graph leads to no tensor but its leaves, so these are wrapped as they are registered."""
+    """Hides it from hooks on activations too.
+
+    The graph leads to no tensor but its leaves, so these are wrapped as they are registered.
+    """
     original: Any = torch.Tensor.register_hook
 
     @functools.wraps(original)
@@ -80,6 +87,7 @@ def _unscale_hooks_of_activations() -> None:
 
 
 def _synchronize_last_micro_batch_of(fully_sharded: Any) -> None:
+    """Makes FSDP2 reduce in this rank's last micro-batch, whatever the script asks for."""
     original = fully_sharded.set_requires_gradient_sync
 
     @functools.wraps(original)

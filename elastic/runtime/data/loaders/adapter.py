@@ -1,4 +1,4 @@
-"""A script's `DataLoader`, of either framework."""
+"""Wraps a script's `DataLoader`, of either framework, and looks into its samplers."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -7,6 +7,7 @@ from typing import Any
 
 from elastic.errors import TrainingError
 from elastic.runtime.backend import LoadedMicroBatch
+from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng
 from elastic.runtime.data.sampler import MicroBatch
 from elastic.runtime.recovery.state import rng as generators
@@ -14,27 +15,33 @@ from elastic.runtime.recovery.state import rng as generators
 # The attributes in which one sampler holds another.
 _INNER_SAMPLERS = ("batch_sampler", "sampler")
 # Attributes of samplers that follow the epoch or the job's size, and so are no position.
-_NOT_POSITIONS = {"epoch", "num_samples", "total_size", "num_replicas", "rank", "world_size"}
-_NOT_POSITIONS |= {"nranks", "local_rank", "num_processes", "process_index", "batch_size"}
+_NOT_POSITIONS = {
+    *("epoch", "num_samples", "total_size", "batch_size"),
+    *("num_replicas", "nranks", "world_size", "num_processes"),
+    *("rank", "local_rank", "process_index"),
+}
 
 
 def is_loader(value: object) -> bool:
-    """By the names of its classes, which needs no import."""
+    """Returns whether the value is a `DataLoader`, by its classes' names, with no import."""
     return any(kind.__name__ in ("DataLoader", "DataLoaderAdapter") for kind in type(value).__mro__)
 
 
-class Loader(ABC):
+class LoaderAdapter(ABC):
+    """What we need of a script's `DataLoader`. Each framework has a subclass."""
+
     # Set by the framework's subclass: its distributed sampler, and that one's attributes for the
     # number of ranks and for the rank.
     distributed_sampler: type
     rank_attributes: tuple[str, str]
 
-    def __init__(self, given: Any, index_sampler: Iterable[Any]) -> None:
-        self.given = given
-        self.dataset = given.dataset
+    def __init__(self, original: Any, index_sampler: Iterable[Any]) -> None:
+        self.original = original
+        self.dataset = original.dataset
         # Yields what each batch is loaded from: a list of indices, or without batching one index.
         self.index_sampler = index_sampler
-        self.is_batched = given.batch_sampler is not None
+        self.is_batched = original.batch_sampler is not None
+        # From the outermost in.
         self.samplers = list(_nested_samplers(index_sampler))
 
     @property
@@ -55,20 +62,22 @@ class Loader(ABC):
     def load(
         self, dataset: Any, steps: Iterable[list[MicroBatch]]
     ) -> Generator[list[LoadedMicroBatch], None, None]:
-        """As `Trainer.load`, with this loader's collation and workers."""
+        """Does as `Backend.load`, with this loader's collation and workers."""
 
     def start_sampler(self, is_first_pass: bool) -> Iterator[Any]:
-        """Draws from the loader's own generators what `iter(loader)` would."""
+        """Starts a pass, and draws from the loader's own generators what `iter(loader)` would."""
         return iter(self.index_sampler)
 
     def wrap_generator(self, value: object) -> generators.Generator | None:
+        """Returns access to the value's state, if it is a random generator."""
         return rng.wrap(value)
 
     @property
     def name(self) -> str:
-        """The same in every process that makes this loader, on any number of ranks."""
+        """A name that is the same in every process that makes this loader, on any size."""
         kinds = [type(part).__name__ for part in (self.dataset, *self.samplers)]
-        return f"{'/'.join(kinds)}/{None if self.is_iterable else length_of(self.dataset)}"
+        length = None if self.is_iterable else length_of(self.dataset)
+        return f"{'/'.join(kinds)}/{length}"
 
     @property
     def batch_size(self) -> int | None:
@@ -92,7 +101,7 @@ class Loader(ABC):
 
     @property
     def sampler_numbers(self) -> list[tuple[str, int]]:
-        """Those by which a script might tell its sampler or its dataset where to begin."""
+        """The attributes by which a script might tell a sampler or dataset where to begin."""
         return [
             (name, value)
             for part in (self.dataset, *self.samplers)
@@ -100,28 +109,38 @@ class Loader(ABC):
             if type(value) is int and name not in _NOT_POSITIONS
         ]
 
+    def settings_fingerprint(self) -> str:
+        """Returns a fingerprint of all by which a script might tell the loader where to begin."""
+        settings: list[object] = [self.name, self.sampler_numbers]
+        if not self.distributed_samplers:
+            settings.append(self.batch_size)
+            settings.append(None if self.is_iterable else length_of(self.samplers[-1]))
+        return fingerprint(repr(settings))
+
     @property
     def has_custom_sampler(self) -> bool:
-        """The frameworks' own samplers have no state but that of their generators."""
-        homes = {type(sampler).__module__.partition(".")[0] for sampler in self.samplers}
-        return not homes <= {"torch", "paddle", "builtins", "numpy"}
+        """Whether a sampler is not a framework's own, whose only state is its generators'."""
+        packages = {type(sampler).__module__.partition(".")[0] for sampler in self.samplers}
+        return not packages <= {"torch", "paddle", "builtins", "numpy"}
 
     def own_generators(self) -> list[generators.Generator]:
-        """Returns those that the loader and its samplers hold."""
-        holders = self.given, *self.samplers
+        """Returns the random generators that the loader and its samplers hold."""
+        holders = self.original, *self.samplers
         values = {
             id(value): value for holder in holders for value in attributes_of(holder).values()
         }
-        return [wrapped for value in values.values() if (wrapped := self.wrap_generator(value))]
+        wrapped = map(self.wrap_generator, values.values())
+        return [generator for generator in wrapped if generator]
 
     @property
     def epoch(self) -> int | None:
         """What `set_epoch` has last been given, if a sampler has it and shows that."""
-        told = [sampler for sampler in self.samplers if hasattr(sampler, "set_epoch")]
-        epochs = (getattr(sampler, "epoch", None) for sampler in told)
+        settable = [sampler for sampler in self.samplers if hasattr(sampler, "set_epoch")]
+        epochs = (getattr(sampler, "epoch", None) for sampler in settable)
         return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
 
     def set_epoch(self, epoch: int) -> None:
+        """Tells the epoch to each sampler that takes it."""
         # From the inside out, since an outer one may read what it holds.
         for sampler in reversed(self.samplers):
             if hasattr(sampler, "set_epoch"):
@@ -129,7 +148,7 @@ class Loader(ABC):
 
     @contextlib.contextmanager
     def in_one_process(self) -> Iterator[None]:
-        """Inside it, each distributed sampler gives all samples."""
+        """Makes each distributed sampler give all samples, as it would in one process."""
         size_attribute, rank_attribute = self.rank_attributes
         with contextlib.ExitStack() as stack:
             for sampler in self.distributed_samplers:
@@ -158,6 +177,7 @@ class Loader(ABC):
 
 
 def length_of(value: object) -> int | None:
+    """Returns `len(value)`, or None if it has none."""
     try:
         return len(value) if isinstance(value, Sized) else None
     except (TypeError, ValueError, NotImplementedError, RuntimeError):

@@ -7,21 +7,24 @@ from functools import partial
 from typing import Any
 
 from elastic.errors import TrainingError, check_count
-from elastic.runtime.data.loaders.adapter import Loader, length_of
-from elastic.runtime.data.loaders.order import PassOrders, count_pass
-from elastic.runtime.data.sampler import derive_seed, round_robin
+from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
+from elastic.runtime.data.loaders.order import PassSampler, count_pass
+from elastic.runtime.data.sampler import ceil_div, derive_seed, round_robin
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
 
 class DistributedLoader(DataSource):
-    """Its batches are the micro-batches. Each pass begins with a new step."""
+    """Divides a loader's batches among the data ranks, as the micro-batches of its steps.
+
+    Each pass over the loader begins with a new step.
+    """
 
     def __init__(
         self,
         mesh: JobMesh,
-        loader: Loader,
+        loader: LoaderAdapter,
         *,
         global_batch: int | None,
         micro_batch: int | None,
@@ -40,7 +43,7 @@ class DistributedLoader(DataSource):
 
     @property
     def length(self) -> int:
-        return -(-self._batches // self._batches_in_step)
+        return ceil_div(self._batches, self._batches_in_step)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -53,14 +56,14 @@ class DistributedLoader(DataSource):
         }
 
     def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
-        orders = PassOrders(
+        sampler = PassSampler(
             self._mesh,
             self._loader,
             batches=self._batches,
             seed=self._seed,
             settings=repr(self.fields),
         )
-        first_pass = self._epoch * -(-loop.indices.stop // self.length)
+        first_pass = self._epoch * ceil_div(loop.indices.stop, self.length)
 
         def pass_of(index: int) -> int:
             return first_pass + loop.batch_of(index) // self.length
@@ -69,11 +72,11 @@ class DistributedLoader(DataSource):
         for number, grouped in itertools.groupby(loop.indices, pass_of):
             indices = list(grouped)
             is_resumed = indices[0] > 0 and pass_of(indices[0] - 1) == number
-            batches = orders.draw(number, is_resumed=is_resumed)
-            yield from self._steps_of_pass(loop, indices, number, batches)
+            batches = sampler.draw(number, is_resumed=is_resumed)
+            yield from self._steps_of_pass(loop, indices, number=number, batches=batches)
 
     def _steps_of_pass(
-        self, loop: LoopContext, indices: list[int], number: int, batches: list[Any]
+        self, loop: LoopContext, indices: list[int], *, number: int, batches: list[Any]
     ) -> Generator[Step, None, None]:
         mesh = self._mesh
         dataset = self._loader.dataset
@@ -90,17 +93,17 @@ class DistributedLoader(DataSource):
         def seed_of(index: int) -> int:
             return derive_seed(self._seed, "pass", number, loop.batch_of(index))
 
-        dealt = (
+        specs = (
             round_robin(
                 batches_of(index), seed_of(index), rank=mesh.data_rank, ranks=mesh.data_size
             )
             for index in indices
         )
-        with contextlib.closing(self._loader.load(dataset, dealt)) as loaded:
+        with contextlib.closing(self._loader.load(dataset, specs)) as loaded:
             for index, own in zip(indices, loaded, strict=True):
                 of_step = batches_of(index)
-                share = LocalBatch(own, partial(_joined, of_step), len(of_step))
-                yield Step(index, mesh, loop, share)
+                local_batch = LocalBatch(own, partial(_joined, of_step), len(of_step))
+                yield Step(index, mesh, loop, local_batch)
 
 
 class _OneIndex(list[Any]):
@@ -121,7 +124,8 @@ def _joined(batches: list[list[Any]]) -> list[Any]:
     return [index for batch in batches for index in batch]
 
 
-def _count_batches(loader: Loader) -> int:
+def _count_batches(loader: LoaderAdapter) -> int:
+    """Returns how many batches one process gets in a pass, or refuses the loader."""
     if loader.is_iterable:
         raise TrainingError(
             f"the loader's {type(loader.dataset).__name__} is an IterableDataset, which a "
@@ -144,7 +148,7 @@ def _count_batches(loader: Loader) -> int:
 
 
 def _batch_sizes(
-    loader: Loader, global_batch: int | None, micro_batch: int | None
+    loader: LoaderAdapter, global_batch: int | None, micro_batch: int | None
 ) -> tuple[int, int]:
     """Returns the global batch and the micro-batch."""
     size = loader.batch_size
@@ -168,6 +172,6 @@ def _batch_sizes(
     if global_batch % size:
         raise TrainingError(
             f"global_batch is {global_batch}, which is no multiple of the loader's batch size, "
-            f"{size}. Use one such as {-(-global_batch // size) * size}."
+            f"{size}. Use one such as {ceil_div(global_batch, size) * size}."
         )
     return global_batch, size

@@ -1,4 +1,4 @@
-"""Where the iterators that a script draws from stand: as a snapshot saves it, and after a restart.
+"""Tracks the positions of the iterators that a script draws from, for snapshots and restarts.
 
 It decides which saved position a new iterator stands for. `iterators` brings that one there.
 """
@@ -6,48 +6,55 @@ It decides which saved position a new iterator stands for. `iterators` brings th
 import contextlib
 import dataclasses
 import itertools
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from elastic.errors import TrainingError
 from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng
-from elastic.runtime.data.loaders import state as positions
-from elastic.runtime.data.loaders.adapter import Loader, length_of
-from elastic.runtime.data.loaders.resumability import ReadAhead, describe_resize
+from elastic.runtime.data.loaders import state as saved_state
+from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
+from elastic.runtime.data.loaders.resumability import ReadAheadDetector, describe_resize
 from elastic.runtime.job_mesh import JobMesh
 
-if TYPE_CHECKING:
-    from elastic.runtime.data.loaders.iterators import WatchedIterator
+log = logging.getLogger(__name__)
 
 
-class Shuffle(NamedTuple):
-    """The states of the generators at one moment."""
+class RngStates(NamedTuple):
+    """The states, at one moment, of the generators that a shuffle may draw from."""
 
     host: list[str]
+    # Of those that the loader and its samplers hold.
     own: list[str]
 
 
 @dataclass
 class Position:
-    """Of the iterator that the steps have last drawn from, of one loader. A snapshot holds it."""
+    """Where the iterator stands that the steps have last drawn from, of one loader.
+
+    Snapshots and checkpoints hold it, by the names of its fields.
+    """
 
     # Fingerprints of the loader's settings, at its first pass and at this one.
     settings: list[str]
     # The same, of only the numbers in its samplers.
     numbers: list[str]
+    # The loader's name, its dataset's class, and how many samples all ranks draw at a time.
     name: str
     dataset: str
     batch: int | None
     # The fingerprint of its own generators before the first pass.
     initial: str
     epoch: int | None
-    at_iter: Shuffle
-    at_first_draw: Shuffle
+    # A shuffle draws its seed at one of these two moments.
+    at_iter: RngStates
+    at_first_draw: RngStates
     is_made_in_step: bool
+    # How many batches this pass has given.
     drawn: int = 0
     # The most that one step has drawn from this loader.
     most_draws: int = 1
@@ -69,16 +76,55 @@ class Position:
     rank: int = 0
     data_size: int = 1
 
+    def inherit(self, earlier: "Position") -> None:
+        """Takes over what an earlier pass has shown of how the script uses the loader."""
+        self.initial = earlier.initial
+        self.most_draws = earlier.most_draws
+        self.is_continued = earlier.is_continued
+        self.shortened_to = earlier.shortened_to
+        self.is_irregular = earlier.is_irregular
+        self.obstacle = earlier.obstacle
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurrentStep:
+    """The step that the script is in."""
+
+    mesh: JobMesh
+    # Counts this process's steps, over all loops.
+    serial: int
+    index: int
+    # Whether its loop has a state that snapshots keep.
+    is_kept: bool
+    thread: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where in the script an iterator has been made."""
+
+    is_in_step: bool
+    is_before_loops: bool
+    # Whether the script has wrapped it in `itertools.islice`, and so may position it itself.
+    is_sliced: bool
+    # The serial number of the next step at that time.
+    next_serial: int
+
+
+class _Iterator(Protocol):
+    def end_step(self, step: CurrentStep, state: object) -> None: ...
+
 
 @dataclass
-class History:
-    """Of one loader in this process. It must not keep the loader alive."""
+class LoaderHistory:
+    """What this process has seen of one loader. It must not keep the loader alive."""
 
-    describe: Callable[[Any], Loader]
+    adapt: Callable[[Any], LoaderAdapter]
+    # The fingerprint of its own generators before the first pass.
     initial: str
     position: Position | None = None
-    iterator: "weakref.ref[WatchedIterator] | None" = None
-    # The step that last drew from it, and how often.
+    iterator: weakref.ref[_Iterator] | None = None
+    # The serial number of the step that last drew from it, and how often that did.
     step: int = -1
     draws: int = 0
     # After a restart, a script that counts its passes in a local variable counts from the start.
@@ -86,54 +132,57 @@ class History:
     counted_epoch: tuple[int, int] | None = None
     # False once a restart has left the positioning to the script.
     began_at_start: bool = True
-    read_ahead: ReadAhead = field(default_factory=ReadAhead)
+    read_ahead: ReadAheadDetector = field(default_factory=ReadAheadDetector)
     is_examined: bool = False
     # After how many batches a restart has gone on with a pass, while nothing said whether the
     # script meant to begin a new one.
     guessed_at: int | None = None
 
-    def count_draws(self) -> None:
+    def update_most_draws(self) -> None:
         if self.position:
             self.position.most_draws = max(self.position.most_draws, self.draws)
 
 
-@dataclass(frozen=True)
-class CurrentStep:
-    mesh: JobMesh
-    # Counts this process's steps, over all loops.
-    serial: int
-    index: int
-    is_kept: bool
-    thread: int
-
-
 class IteratorWatch:
+    """Knows the step that is under way, each loader's history, and the restored positions."""
+
     def __init__(self) -> None:
-        self.histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
+        # By the script's loader.
+        self.histories: weakref.WeakKeyDictionary[Any, LoaderHistory] = weakref.WeakKeyDictionary()
         self.step: CurrentStep | None = None
+        # Whether the script has called `job.steps`, and whether a state has been restored.
         self.has_begun = False
         self.has_restored = False
         # While one iterator of ours runs, any that it makes are its own business.
-        self.is_inside = False
+        self.is_suspended = False
+        # Of a draw in another thread, whose end would leave the loop waiting for it.
+        self.refusal: TrainingError | None = None
+        # The restored positions that no iterator has taken yet.
         self._saved: list[Position] = []
         self._serials = itertools.count()
         self._last_step: CurrentStep | None = None
         # The first step after a restore.
         self._resumed_step: CurrentStep | None = None
-        # Of a draw in another thread, whose end would leave the loop waiting for it.
-        self.refusal: TrainingError | None = None
         # Whether that step has drawn from a loader that matches no saved one.
         self._is_positioned_by_script = False
 
     @contextlib.contextmanager
     def in_step(self, mesh: JobMesh, *, index: int, state: object, is_kept: bool) -> Iterator[None]:
-        step = CurrentStep(mesh, next(self._serials), index, is_kept, threading.get_ident())
-        self.step = self._last_step = step
+        """Surrounds a step. At its end, it refuses an iterator that could not be resumed."""
+        step = CurrentStep(
+            mesh=mesh,
+            serial=next(self._serials),
+            index=index,
+            is_kept=is_kept,
+            thread=threading.get_ident(),
+        )
+        self.step = step
+        self._last_step = step
         if self.has_restored and self._resumed_step is None:
             self._resumed_step = step
         try:
             yield
-            self._review(step, state)
+            self._end_step(step, state)
         finally:
             # A loop that was left long ago may be collected in the middle of another.
             if self.step is step:
@@ -142,39 +191,58 @@ class IteratorWatch:
             if step is self._resumed_step and self._is_positioned_by_script:
                 self._saved.clear()
 
-    def _review(self, step: CurrentStep, state: object) -> None:
-        """At the end of a step, before it is kept."""
+    def _end_step(self, step: CurrentStep, state: object) -> None:
         if self.refusal:
             raise self.refusal
+        if not step.is_kept:
+            return
         for history in list(self.histories.values()):
             iterator = history.iterator() if history.iterator else None
-            if iterator is not None and step.is_kept:
+            if iterator is not None:
                 iterator.end_step(step, state)
 
-    @property
-    def next_serial(self) -> int:
-        return self._last_step.serial + 1 if self._last_step else 0
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Leaves the iterators that are made inside it unwatched."""
+        before = self.is_suspended
+        self.is_suspended = True
+        try:
+            yield
+        finally:
+            self.is_suspended = before
 
-    def dump(self) -> list[Any]:
-        found = list(self._saved)
-        for given, history in list(self.histories.items()):
+    def origin_now(self, *, is_sliced: bool) -> Origin:
+        """Returns the origin of an iterator that the script is making."""
+        return Origin(
+            is_in_step=self.step is not None,
+            is_before_loops=not (self.has_begun or self.has_restored),
+            is_sliced=is_sliced,
+            next_serial=self._last_step.serial + 1 if self._last_step else 0,
+        )
+
+    def dump(self) -> list[dict[str, Any]]:
+        """Returns the positions for a snapshot."""
+        positions = list(self._saved)
+        for original, history in list(self.histories.items()):
             if history.position and self._last_step:
-                found.append(_for_snapshot(history, history.describe(given), self._last_step.mesh))
-        return [vars(position) for position in found]
+                loader = history.adapt(original)
+                positions.append(_position_now(history, loader, self._last_step.mesh))
+        return [vars(position) for position in positions]
 
-    def load(self, saved: list[Any]) -> None:
+    def load(self, saved: list[dict[str, Any]]) -> None:
+        """Takes a snapshot's positions, for the iterators that the script has or will make."""
         self.has_restored = True
         self._resumed_step = None
         self._saved = []
         for fields in saved:
-            shuffles = {name: Shuffle(*fields[name]) for name in ("at_iter", "at_first_draw")}
-            self._saved.append(Position(**(fields | shuffles)))
-        for given, history in list(self.histories.items()):
-            self.restore_generators(history.describe(given), history)
+            states = {name: RngStates(*fields[name]) for name in ("at_iter", "at_first_draw")}
+            self._saved.append(Position(**(fields | states)))
+        for original, history in list(self.histories.items()):
+            self.restore_generators(history.adapt(original), history)
 
-    def restore_generators(self, loader: Loader, history: History) -> None:
-        """Between two passes, so that the next has the order that it would have had."""
-        position = self.find_saved(settings_of(loader))
+    def restore_generators(self, loader: LoaderAdapter, history: LoaderHistory) -> None:
+        """Between two passes, gives the next one the order that it would have had."""
+        position = self.find_saved(loader.settings_fingerprint())
         if position is None or position.initial != history.initial:
             return
         # An iterator for each loop may be dropped before its end.
@@ -187,88 +255,78 @@ class IteratorWatch:
             loader.set_epoch(epoch)
 
     def find_saved(self, settings: str) -> Position | None:
+        """Returns the restored position of the loader with that fingerprint, if any."""
         return next((position for position in self._saved if settings in position.settings), None)
 
-    def take_saved(self, iterator: "WatchedIterator") -> Position | None:
-        """Returns the position of the saved iterator that this one stands for, if any."""
-        position = self.find_saved(iterator.settings)
+    def take_saved(self, settings: str, *, epoch: int | None, origin: Origin) -> Position | None:
+        """Returns the position of the saved iterator that a new one stands for, if any."""
+        position = self.find_saved(settings)
         resumed = self._resumed_step
         if position is None or resumed is None:
             self._is_positioned_by_script |= self.step is resumed
             return None
         self._saved.remove(position)
-        if (iterator.epoch or 0) > (position.epoch or 0):
+        if (epoch or 0) > (position.epoch or 0):
             return None
-        if position.obstacle and not iterator.is_sliced:
+        if position.obstacle and not origin.is_sliced:
             raise TrainingError(position.obstacle)
-        if not iterator.is_made_in_step:
-            is_of_this_loop = resumed.index > 0 or iterator.is_made_before_loops
-            is_of_this_loop &= iterator.made_at <= resumed.serial
-            return position if position.is_held and is_of_this_loop else None
-        if position.is_at_end or (position.is_held and iterator.is_sliced):
-            return position
-        # If the saved one was made before the loop, the script has that again, and now drops it.
-        goes_on = position.is_held and position.is_made_in_step and not position.is_irregular
-        # Otherwise a script that discards batches might be given too few to discard.
-        return position if goes_on and position.drawn >= position.most_draws else None
+        is_match = _stands_for(origin, position, resumed)
+        log.debug("%s had drawn %d; resuming it: %s", position.name, position.drawn, is_match)
+        return position if is_match else None
 
-    def check_size(self, loader: Loader, mesh: JobMesh) -> None:
+    def check_size(self, loader: LoaderAdapter, mesh: JobMesh) -> None:
         """Refuses a loader whose batches are not those that it had on the saved size."""
         dataset = type(loader.dataset).__name__
-        saved = [position for position in self._saved if position.dataset == dataset]
-        # If the dataset is cut up by rank, its length has changed too.
-        same = [position for position in saved if position.name == loader.name] or saved
+        of_dataset = [position for position in self._saved if position.dataset == dataset]
+        of_loader = [position for position in of_dataset if position.name == loader.name]
+        # If the dataset is split by rank, its length has changed too, and so has the name.
         resized = [
             position
-            for position in same
+            for position in of_loader or of_dataset
             if position.is_continued and position.data_size != mesh.data_size
         ]
         if not resized:
             return
         numbers = fingerprint(repr(loader.sampler_numbers))
-        is_told = all(numbers not in position.numbers for position in resized)
-        if loader.has_custom_sampler and is_told:
+        has_new_numbers = all(numbers not in position.numbers for position in resized)
+        if loader.has_custom_sampler and has_new_numbers:
             # The script has set its position, and so answers for it.
             return
-        batches = [position.batch for position in same if position.name == loader.name]
-        if loader.batch_of_all_ranks is None or loader.batch_of_all_ranks not in batches:
+        saved_batches = [position.batch for position in of_loader]
+        if loader.batch_of_all_ranks is None or loader.batch_of_all_ranks not in saved_batches:
             raise TrainingError(
                 describe_resize(loader, saved_batch=resized[0].batch, data_size=mesh.data_size)
             )
 
-    @contextlib.contextmanager
-    def inside(self) -> Iterator[None]:
-        before = self.is_inside
-        self.is_inside = True
-        try:
-            yield
-        finally:
-            self.is_inside = before
+
+WATCH = IteratorWatch()
+saved_state.SECTIONS["iterators"] = WATCH
 
 
-WATCH = positions.SECTIONS["iterators"] = IteratorWatch()
+def _stands_for(origin: Origin, saved: Position, resumed: CurrentStep) -> bool:
+    """Returns whether a new iterator goes on from the saved position, or begins a new pass."""
+    if not origin.is_in_step:
+        is_mid_loop = resumed.index > 0 or origin.is_before_loops
+        return saved.is_held and is_mid_loop and origin.next_serial <= resumed.serial
+    if saved.is_at_end or (saved.is_held and origin.is_sliced):
+        return True
+    # If the saved one was made before the loop, the script has that again, and now drops it.
+    goes_on = saved.is_held and saved.is_made_in_step and not saved.is_irregular
+    # Otherwise a script that discards batches might be given too few to discard.
+    return goes_on and saved.drawn >= saved.most_draws
 
 
-def _for_snapshot(history: History, loader: Loader, mesh: JobMesh) -> Position:
-    history.count_draws()
+def _position_now(history: LoaderHistory, loader: LoaderAdapter, mesh: JobMesh) -> Position:
+    history.update_most_draws()
     assert history.position is not None and history.iterator is not None
     position = history.position
     short_end = None if position.is_irregular else position.shortened_to
     return dataclasses.replace(
         position,
         is_held=history.iterator() is not None,
-        is_at_end=position.drawn in (length_of(loader.given), short_end),
+        is_at_end=position.drawn in (length_of(loader.original), short_end),
         epoch_now=loader.epoch,
         own_now=rng.capture(loader.own_generators()),
         rank=mesh.rank,
         data_size=mesh.data_size,
     )
-
-
-def settings_of(loader: Loader) -> str:
-    """Returns a fingerprint of all by which a script might tell a loader where to begin."""
-    settings: list[object] = [loader.name, loader.sampler_numbers]
-    if not loader.distributed_samplers:
-        settings.append(loader.batch_size)
-        settings.append(None if loader.is_iterable else length_of(loader.samplers[-1]))
-    return fingerprint(repr(settings))

@@ -1,4 +1,4 @@
-"""The order of each pass over a loader: one process's, on every rank and after any restart."""
+"""Draws the order of each pass over a loader: that of one process, on any rank and restart."""
 
 import dataclasses
 import itertools
@@ -12,17 +12,17 @@ from elastic.errors import TrainingError
 from elastic.runtime.barrier import broadcast_text
 from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng, state
-from elastic.runtime.data.loaders.adapter import Loader
+from elastic.runtime.data.loaders.adapter import LoaderAdapter
 from elastic.runtime.data.prefetch import try_in_child
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.job_mesh import JobMesh
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class LastPass:
-    """Of one sampler. A snapshot holds it."""
+    """A sampler's latest pass. Snapshots and checkpoints hold it, by the names of its fields."""
 
     loader_name: str
     number: int
@@ -39,7 +39,7 @@ class LastPass:
 
 
 class _Drawn(NamedTuple):
-    loader: Loader
+    loader: LoaderAdapter
     last: LastPass
 
 
@@ -50,18 +50,21 @@ class PassHistory:
         self.drawn: dict[str, _Drawn] = {}
         self.restored: dict[str, LastPass] = {}
 
-    def dump(self) -> list[Any]:
+    def dump(self) -> list[dict[str, Any]]:
         passes = dict(self.restored)
         for name, (loader, last) in self.drawn.items():
             now = rng.capture(loader.own_generators())
             passes[name] = dataclasses.replace(last, now=now)
         return [vars(last) for last in passes.values()]
 
-    def load(self, saved: list[Any]) -> None:
+    def load(self, saved: list[dict[str, Any]]) -> None:
         self.restored = {fields["loader_name"]: LastPass(**fields) for fields in saved}
 
 
-HISTORY = state.SECTIONS["passes"] = PassHistory()
+HISTORY = PassHistory()
+state.SECTIONS["passes"] = HISTORY
+
+# By the name of the data.
 _loops: Counter[str] = Counter()
 
 
@@ -75,9 +78,11 @@ def count_pass(data_name: str) -> int:
     return _loops[data_name] - 1
 
 
-class PassOrders:
+class PassSampler:
+    """Draws a whole pass's batches from a loader's sampler, and checks that they can resume."""
+
     def __init__(
-        self, mesh: JobMesh, loader: Loader, *, batches: int, seed: int, settings: str
+        self, mesh: JobMesh, loader: LoaderAdapter, *, batches: int, seed: int, settings: str
     ) -> None:
         self._mesh = mesh
         self._loader = loader
@@ -91,21 +96,25 @@ class PassOrders:
         generators = loader.own_generators()
         saved = HISTORY.restored.pop(loader.name, None)
         initial = fingerprint(rng.capture(generators))
+        # The saved pass, if the state is from the middle of this one.
         resumed = saved if saved and is_resumed and saved.number == number else None
         earlier = self._earlier_pass()
         if saved and not earlier and (resumed or _is_same_sampler(saved, initial)):
+            log.debug("bringing %s up to its saved pass %d", loader.name, saved.number)
             earlier = saved
             self._catch_up(saved, is_resumed=resumed is not None)
         first_number = earlier.first_number if earlier else number
 
-        before = self._agree_on(rng.capture(generators))
-        trial = None if HISTORY.drawn.get(loader.name) else self._try_in_child(number, first_number)
+        before = self._states_of_rank_0(rng.capture(generators))
+        is_first_draw = loader.name not in HISTORY.drawn
+        trial = self._try_in_child(number, first_number) if is_first_draw else None
+        # Only rank 0's generators move on, since only they count.
         with rng.kept(generators if self._mesh.rank else []):
             rng.restore(generators, before)
             batches = self._draw(number, first_number)
         order = fingerprint(batches)
         self._check_length(len(batches))
-        self._check_repeats(order, trial)
+        self._check_same_everywhere(order, trial)
         if resumed and resumed.settings == self._settings and resumed.order != order:
             raise TrainingError(
                 f"{self._sampler_name} gives other batches than it gave before the restart, so "
@@ -147,16 +156,16 @@ class PassOrders:
         """Brings a new process's sampler to where the saved one was."""
         if self._loader.has_custom_sampler:
             # It may count its passes, or shuffle a list in place.
-            for number in range(saved.first_number, saved.number + (0 if is_resumed else 1)):
+            stop = saved.number if is_resumed else saved.number + 1
+            for number in range(saved.first_number, stop):
                 self._draw(number, saved.first_number)
         states = saved.before if is_resumed else saved.now
         rng.restore(self._loader.own_generators(), states)
 
-    def _agree_on(self, states: list[str]) -> list[str]:
-        """Rank 0's count, since it may validate alone with the same generator."""
-        agreed: list[str] = json.loads(
-            broadcast_text(self._mesh, json.dumps(states), "begun to read its loader")
-        )
+    def _states_of_rank_0(self, states: list[str]) -> list[str]:
+        """Returns rank 0's states, since it may have validated alone with the same generator."""
+        text = broadcast_text(self._mesh, json.dumps(states), "begun to read its loader")
+        agreed: list[str] = json.loads(text)
         return agreed
 
     def _draw(self, number: int, first_number: int) -> list[Any]:
@@ -164,7 +173,7 @@ class PassOrders:
         # A script may count its epochs otherwise, and has then told the sampler.
         own_epochs = [sampler.epoch for sampler in loader.distributed_samplers]
         with (
-            rng.host_seeded(derive_seed(self._seed, "epoch", number)),
+            rng.globals_seeded(derive_seed(self._seed, "epoch", number)),
             loader.in_one_process(),
         ):
             loader.set_epoch(next(filter(None, own_epochs), number))
@@ -191,7 +200,7 @@ class PassOrders:
                 "set_epoch before job.steps."
             )
 
-    def _check_repeats(self, order: str, trial: str | None) -> None:
+    def _check_same_everywhere(self, order: str, trial: str | None) -> None:
         if trial not in (None, order):
             raise TrainingError(
                 f"{self._sampler_name} gives another order in each process, so it could not "
@@ -207,16 +216,20 @@ class PassOrders:
 
 
 def _is_same_sampler(saved: LastPass, initial: str) -> bool:
-    """Whether the script kept one sampler through its passes, and has not seeded this one anew."""
+    """Returns whether the script kept one sampler through its passes, not seeded anew."""
     is_kept = saved.first_number == 0 or saved.first_number < saved.number
     return is_kept and saved.initial == initial
 
 
 def _copied(batch: Any) -> Any:
-    """A sampler may refill one list, or yield tensors."""
-    if isinstance(batch, list):
-        return [_copied(index) for index in batch] if batch and _is_array(batch[0]) else batch[:]
-    return batch.tolist() if _is_array(batch) else batch
+    """Returns a batch as a new list, since a sampler may refill one list, or yield tensors."""
+    if _is_array(batch):
+        return batch.tolist()
+    if not isinstance(batch, list):
+        return batch
+    if batch and _is_array(batch[0]):
+        return [_copied(index) for index in batch]
+    return batch[:]
 
 
 def _is_array(value: object) -> bool:

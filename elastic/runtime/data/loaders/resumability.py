@@ -1,4 +1,4 @@
-"""Why an iterator that a script draws from could not be brought back to its place."""
+"""Finds and words the reasons why a script's own iterator could not be resumed."""
 
 import inspect
 import itertools
@@ -9,7 +9,7 @@ from types import FrameType
 
 from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng
-from elastic.runtime.data.loaders.adapter import Loader
+from elastic.runtime.data.loaders.adapter import LoaderAdapter
 from elastic.runtime.data.prefetch import try_in_child
 from elastic.runtime.job_mesh import JobMesh
 
@@ -20,10 +20,12 @@ READS_AHEAD = (
 )
 # A trial pass over a longer sampler, or an endless one, is cut short.
 _TRIAL_BATCHES = 100_000
+# A wrapper that reads ahead draws more in the first of these than in the second.
+_STEPS_COMPARED = 2
 _SET_UP = ("__init__", "__iter__")
 
 
-class ReadAhead:
+class ReadAheadDetector:
     """Notices a wrapper that draws batches before the step that uses them.
 
     It draws in a thread, or while it is set up, or more in its first step than in its second.
@@ -35,41 +37,54 @@ class ReadAhead:
         self._steps: list[Counter[Hashable]] = [Counter()]
 
     def note_draw(self, frame: FrameType | None, *, loop_thread: int) -> None:
+        """Notes a draw from the loader, made by that frame."""
         self._is_evident |= threading.get_ident() != loop_thread
-        if len(self._steps) > 2 or frame is None:
+        if self._has_counted or frame is None:
             return
-        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
-        for caller in frame, frame.f_back:
-            self._is_evident |= bool(caller and _is_set_up(caller) and not is_generator)
-        call = None
-        while frame.f_back:
-            if frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__":
-                call = frame.f_back.f_code, frame.f_back.f_lasti
-            frame = frame.f_back
-        if call:
+        if not _is_generator(frame):
+            self._is_evident |= _is_set_up(frame) or _is_set_up(frame.f_back)
+        if call := _outermost_wrapper_call(frame):
             self._steps[-1][call] += 1
 
     def end_step(self) -> None:
-        if len(self._steps) <= 2:
+        if not self._has_counted:
             self._steps.append(Counter())
 
     def stop_counting(self) -> None:
-        """The script has drawn more in order to find its place."""
-        self._steps = [Counter(), Counter(), Counter()]
+        """Gives up comparing steps, since the script has drawn more in order to find its place."""
+        self._steps = [Counter() for _ in range(_STEPS_COMPARED + 1)]
+
+    @property
+    def _has_counted(self) -> bool:
+        return len(self._steps) > _STEPS_COMPARED
 
     @property
     def is_found(self) -> bool:
-        if self._is_evident or len(self._steps) <= 2:
+        if self._is_evident or not self._has_counted:
             return self._is_evident
         first, second, _ = self._steps
         return any(first[call] > draws for call, draws in second.items())
 
 
-def _is_set_up(frame: FrameType) -> bool:
-    return frame.f_code.co_name in _SET_UP and not frame.f_code.co_flags & inspect.CO_GENERATOR
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
-def try_sampler(loader: Loader, mesh: JobMesh) -> tuple[bool, bool]:
+def _is_set_up(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_code.co_name in _SET_UP and not _is_generator(frame)
+
+
+def _outermost_wrapper_call(frame: FrameType) -> Hashable | None:
+    """Returns the place in the code that has advanced the outermost iterator on the stack."""
+    call = None
+    while frame.f_back:
+        if _is_generator(frame) or frame.f_code.co_name == "__next__":
+            call = frame.f_back.f_code, frame.f_back.f_lasti
+        frame = frame.f_back
+    return call
+
+
+def try_sampler(loader: LoaderAdapter, mesh: JobMesh) -> tuple[bool, bool]:
     """Returns whether a pass's order depends on earlier passes, and whether a number shows it.
 
     Generators and the epoch do not count, since a restart sets those. It is tried in a child
@@ -77,7 +92,7 @@ def try_sampler(loader: Loader, mesh: JobMesh) -> tuple[bool, bool]:
     """
 
     def trial() -> tuple[bool, bool]:
-        generators = [*rng.of_host(), *loader.own_generators()]
+        generators = [*rng.host_generators(), *loader.own_generators()]
         epoch = loader.epoch
         orders = []
         numbers = []
@@ -93,7 +108,8 @@ def try_sampler(loader: Loader, mesh: JobMesh) -> tuple[bool, bool]:
     return try_in_child(trial, mesh.backend.prepare_loader) or (False, False)
 
 
-def describe_stateful(loader: Loader) -> str:
+def describe_stateful(loader: LoaderAdapter) -> str:
+    """Returns the refusal of a sampler whose order depends on its earlier passes."""
     return (
         f"the order that the loader's {type(loader.samplers[-1]).__name__} gives does not follow "
         f"from its generators and its epoch, so a restart would change it. {FIX}, or have the "
@@ -101,7 +117,8 @@ def describe_stateful(loader: Loader) -> str:
     )
 
 
-def describe_resize(loader: Loader, *, saved_batch: int | None, data_size: int) -> str:
+def describe_resize(loader: LoaderAdapter, *, saved_batch: int | None, data_size: int) -> str:
+    """Returns the refusal of a loader that has other batches on this size."""
     problem = "the script draws from its own loader, which has other batches on another number of "
     if not (saved_batch and loader.distributed_samplers):
         return f"{problem}data ranks. {FIX}, or run on one size only."

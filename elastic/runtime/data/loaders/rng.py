@@ -1,4 +1,4 @@
-"""The states of the generators that a shuffle may draw from, as text."""
+"""Saves and restores, as text, the random generators that a shuffle may draw from."""
 
 import base64
 import contextlib
@@ -11,13 +11,13 @@ import numpy as np
 from elastic.runtime.recovery.state.rng import Generator, global_generators
 
 
-def of_host() -> list[Generator]:
+def host_generators() -> list[Generator]:
     """Returns the global generators of Python, NumPy and the framework's CPU."""
     return list(global_generators("cpu").values())
 
 
 def wrap(value: object) -> Generator | None:
-    """Returns None unless the value is a generator of Python's or NumPy's."""
+    """Returns access to the state of a generator of Python's or NumPy's, and else None."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return _wrap_python(value)
     if isinstance(value, np.random.RandomState):
@@ -36,11 +36,12 @@ def wrap(value: object) -> Generator | None:
 
 
 def capture(generators: Sequence[Generator]) -> list[str]:
+    """Returns the generators' states."""
     return [base64.b64encode(generator.get()).decode() for generator in generators]
 
 
 def restore(generators: Sequence[Generator], states: Sequence[str]) -> None:
-    """Does nothing if the states are of other generators, as after an edit of the script."""
+    """Sets the states, unless they are of other generators, as after an edit of the script."""
     if len(generators) == len(states):
         for generator, state in zip(generators, states, strict=True):
             generator.set(base64.b64decode(state))
@@ -48,7 +49,7 @@ def restore(generators: Sequence[Generator], states: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def kept(generators: Sequence[Generator]) -> Iterator[None]:
-    """Afterwards they go on as if nothing had been drawn."""
+    """Restores the generators afterwards, as if nothing had been drawn."""
     before = capture(generators)
     try:
         yield
@@ -57,8 +58,9 @@ def kept(generators: Sequence[Generator]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def host_seeded(seed: int) -> Iterator[None]:
-    generators = of_host()
+def globals_seeded(seed: int) -> Iterator[None]:
+    """Seeds all global generators on the host, and restores them afterwards."""
+    generators = host_generators()
     with kept(generators):
         for generator in generators:
             generator.seed(seed % 2**32)

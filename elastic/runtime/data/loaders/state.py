@@ -9,20 +9,25 @@ from typing import Any, Protocol
 
 
 class Section(Protocol):
-    def dump(self) -> list[Any]:
+    """One kind of record."""
+
+    def dump(self) -> list[dict[str, Any]]:
         """Returns plain values, for JSON."""
 
-    def load(self, saved: list[Any]) -> None: ...
+    def load(self, saved: list[dict[str, Any]]) -> None: ...
 
 
+# By their stored names. The modules that keep them add them.
 SECTIONS: dict[str, Section] = {}
 
 
 def dump() -> bytes:
+    """Returns all the records, for a snapshot."""
     return json.dumps({name: section.dump() for name, section in SECTIONS.items()}).encode()
 
 
 def load(data: bytes) -> None:
+    """Restores what `dump` has returned."""
     saved = json.loads(data)
     for name, section in SECTIONS.items():
         section.load(saved.get(name, []))
