@@ -96,11 +96,11 @@ def draw():
 
 show_without_traceback()
 hook("settings")
-trainer = SimpleNamespace(device="cpu", library="grpc", store=Store(), timeout=600)
-trainer.state_dicts = SimpleNamespace(guard_if_sharded=lambda value, mesh: None)
-trainer.watch_optimizers = lambda: None
-trainer.load = lambda dataset, collate, steps, loaders: ([] for _ in steps)
-job = Job(JobMesh(World(trainer.store, rank, MeshSpec.parse("dp=auto").resolve(size)), trainer))
+backend = SimpleNamespace(device="cpu", library="grpc", store=Store(), timeout=600)
+backend.state_dicts = SimpleNamespace(guard_if_sharded=lambda value, mesh: None)
+backend.watch_optimizers = lambda: None
+backend.load = lambda dataset, collate, steps, loaders: ([] for _ in steps)
+job = Job(JobMesh(World(backend.store, rank, MeshSpec.parse("dp=auto").resolve(size)), backend))
 
 layout = Layout(Grid.of_ranks(range(size)), (Split(0, 0),) * is_sharded)
 chunk = -(-rows // size)

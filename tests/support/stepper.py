@@ -72,12 +72,12 @@ def keep(steps):
         hook("between")
 
 
-pulse = progress_reporter()
-phase = pulse.phase
+reporter = progress_reporter()
+phase = reporter.phase
 group = GrpcGroup("world", range(int(os.environ["WORLD_SIZE"])), rank, Store())
 group.barrier()
 hook("before")
-for step in pulse.loop(keep(pulse.loading(load()))):
+for step in reporter.loop(keep(reporter.loading(load()))):
     index = step.index
     hook("early")
     finish = np.array([os.path.exists("finish")], np.int32)

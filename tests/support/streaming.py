@@ -42,7 +42,9 @@ def unshuffled(files, steps, shards, global_batch, micro_batch, pack=None):
 
     def samples_of(shard):
         parts = (files[part % shards :: shards] for part in itertools.count(shard))
-        lines = (line for part in parts for it in part for line in it.read_bytes().splitlines(True))
+        lines = (
+            line for part in parts for file in part for line in file.read_bytes().splitlines(True)
+        )
         tokens = itertools.chain.from_iterable(lines)
         while True:
             yield bytes(itertools.islice(tokens, pack)) if pack else next(lines)
@@ -57,8 +59,8 @@ class Plain:
 
     @staticmethod
     def load(dataset, collate, steps, loaders):
-        for dealt in steps:
-            yield [LoadedMicroBatch([dataset[at] for at in it.samples], it) for it in dealt]
+        for specs in steps:
+            yield [LoadedMicroBatch([dataset[at] for at in spec.samples], spec) for spec in specs]
 
     @staticmethod
     def forward_backward(mesh, model, batches, **_):
@@ -76,12 +78,14 @@ def as_bytes(sample):
 def told_batches(*nodes):
     """For each step, every micro-batch that a rank has printed with `tell_batches`."""
     found = defaultdict(set)
-    for step, text in re.findall(r"trains (\d+) on (\S+)\.", "".join(it.stdout for it in nodes)):
+    for step, text in re.findall(
+        r"trains (\d+) on (\S+)\.", "".join(node.stdout for node in nodes)
+    ):
         found[int(step)].add(tuple(map(bytes.fromhex, text.split(","))))
     return [found[step] for step in range(len(found))]
 
 
 def tell_batches(step):
-    for batch, of in step._local_batch.batches:
-        if not of.is_padding:
-            print(f"trains {step.index} on {','.join(as_bytes(it).hex() for it in batch)}.")
+    for batch, spec in step._local_batch.batches:
+        if not spec.is_padding:
+            print(f"trains {step.index} on {','.join(as_bytes(sample).hex() for sample in batch)}.")

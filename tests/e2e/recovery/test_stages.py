@@ -412,7 +412,7 @@ def test_a_step_that_an_error_has_cut_short_is_never_kept(cluster):
 @pytest.mark.long
 def test_a_stop_on_one_rank_alone_is_refused(cluster):
     body = """
-        trainer.timeout = 1
+        backend.timeout = 1
         for step in job.steps(6, state):
             update()
             rank == 0 and step.stop()

@@ -83,7 +83,7 @@ KILLS_ITS_LINKER = """
 
     def die_with_half_a_kernel(words, **options):
         done = run(words, **options)
-        for word in filter(lambda it: it.endswith(".main.so"), map(str, words)):
+        for word in filter(lambda text: text.endswith(".main.so"), map(str, words)):
             os.truncate(word, 100)
             os.kill(os.getpid(), signal.SIGKILL)
         return done

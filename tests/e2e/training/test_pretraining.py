@@ -17,8 +17,8 @@ from tests.support.daemon import operate
 EXAMPLE = Path(__file__).parents[3] / "examples" / "pretrain.py"
 # Each rank tells what it trains on. Rank 0 stops at a gate, before it has logged that step.
 WATCH = """
-    for batch, of in step._local_batch.batches:
-        if not of.is_padding:
+    for batch, spec in step._local_batch.batches:
+        if not spec.is_padding:
             print(f"saw {step.index} {batch['input_ids'].byte().numpy().tobytes().hex()}.")
     if job.rank == 0 and os.path.exists(gate := f"gate-{job.world_size}-{step.index}"):
         print(f"at {gate}, pid {os.getpid()}.")
@@ -42,7 +42,7 @@ def gate(cluster, ranks, step):
 
 def node_at(cluster, gate):
     def find():
-        return next((it for it in cluster.nodes if f"at {gate.name}," in it.stdout), None)
+        return next((node for node in cluster.nodes if f"at {gate.name}," in node.stdout), None)
 
     return cluster.wait_until(find, gate.name)
 
@@ -50,7 +50,7 @@ def node_at(cluster, gate):
 def samples(*nodes):
     """A replay that had other samples would add to its step's."""
     found = defaultdict(set)
-    for step, tokens in re.findall(r"saw (\d+) (\w+)\.", "".join(it.stdout for it in nodes)):
+    for step, tokens in re.findall(r"saw (\d+) (\w+)\.", "".join(node.stdout for node in nodes)):
         found[int(step)].add(tokens)
     return found
 
@@ -62,8 +62,8 @@ def curves(folder):
     found = {}
     for tag in tags["tensors"]:
         events = reader.Tensors(run, tag)
-        found[tag] = {it.step: make_ndarray(it.tensor_proto).item() for it in events}
-        assert [it.step for it in events] == sorted(found[tag]), "a step is shown twice"
+        found[tag] = {event.step: make_ndarray(event.tensor_proto).item() for event in events}
+        assert [event.step for event in events] == sorted(found[tag]), "a step is shown twice"
     return found
 
 
@@ -77,7 +77,7 @@ def test_the_step_in_which_rank_0_dies_is_shown_once_like_the_others(cluster, sc
     flags = ("--nproc-per-node=2", "--max-restarts=1", "--snapshot-every=3")
     node = cluster.launch(*flags, script, "--steps=6", "--evaluate-every=4")
     node_at(cluster, stop)
-    (rank_0,) = [it for it in node.descendants() if f"pid {it.pid}." in node.stdout]
+    (rank_0,) = [child for child in node.descendants() if f"pid {child.pid}." in node.stdout]
     stop.unlink()
 
     rank_0.kill()
@@ -93,12 +93,12 @@ def test_the_step_in_which_rank_0_dies_is_shown_once_like_the_others(cluster, sc
 def assert_ends_alike(cluster, nodes, undisturbed, tolerance):
     """Returns the curves of the disturbed run."""
     assert samples(*nodes) == samples(undisturbed) and len(samples(undisturbed)) == 30
-    shown, expected = (curves(cluster.folder / it) for it in ("runs", "runs-undisturbed"))
+    shown, expected = (curves(cluster.folder / name) for name in ("runs", "runs-undisturbed"))
     assert list(shown["loss"]) == list(range(30))
     for tag in ("loss", "held_out"):
         assert shown[tag] == pytest.approx(expected[tag], abs=tolerance, rel=0)
     assert expected["held_out"][29] < expected["held_out"][4] - 0.5
-    found, wanted = (load(latest(cluster.folder / it)) for it in ("saved", "saved-undisturbed"))
+    found, wanted = (load(latest(cluster.folder / name)) for name in ("saved", "saved-undisturbed"))
     assert found["elastic.stream"] == wanted["elastic.stream"]
     for name, weights in wanted["model"].items():
         assert np.abs(found["model"][name] - weights).max() <= tolerance, name

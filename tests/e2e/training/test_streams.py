@@ -24,7 +24,7 @@ SIZES = {"shards": 4, "global_batch": 7, "micro_batch": 2, "pack": 11}
 ON_A_STREAM = f"""
 sys.path.insert(0, {ROOT!r})
 from tests.support.streaming import Lines, Plain, tell_batches
-trainer.load, trainer.prepare_loader = Plain.load, Plain.prepare_loader
+backend.load, backend.prepare_loader = Plain.load, Plain.prepare_loader
 data = {SIZES} | dict(dataset=Lines(Path().glob("part-*")), shuffle=False)
 """
 HOOKS = {"before": ON_A_STREAM, "early": "tell_batches(step)"}
@@ -44,7 +44,7 @@ TRAINING = f"""
     data = {SIZES} | dict(dataset=Lines(Path().glob("part-*")), shuffle=False, loaders=1)
 
     def collate(rows):
-        return models.pad([(torch.from_numpy(it) % models.VOCABULARY, True) for it in rows])
+        return models.pad([(torch.from_numpy(row) % models.VOCABULARY, True) for row in rows])
 
     for step in job.steps(int(sys.argv[1]), state, collate=collate, **data):
         loss = step.forward_backward(model, models.ordinary_loss)
@@ -88,7 +88,7 @@ def test_more_ranks_than_shards_resume_from_a_checkpoint_and_read_only_what_they
 
     assert told_batches(first, second) == expected(files, 41)
     # Lines have six bytes or more, and a rank packs 22.
-    assert [int(it) <= 5 for it in re.findall(r"read (\d+)", second.stdout)] == [True] * 5
+    assert [int(lines) <= 5 for lines in re.findall(r"read (\d+)", second.stdout)] == [True] * 5
 
 
 @pytest.mark.long
@@ -131,7 +131,7 @@ def losses_in_one_process(files, steps):
     for step in unshuffled(files, steps, **SIZES):
         loss = 0
         for rows in step:
-            batch = models.pad([(torch.tensor([*it]) % models.VOCABULARY, True) for it in rows])
+            batch = models.pad([(torch.tensor([*row]) % models.VOCABULARY, True) for row in rows])
             own = models.ordinary_loss(model(batch["input_ids"], batch["attention_mask"]), batch)
             loss += own * len(rows) / SIZES["global_batch"]
         loss.backward()
@@ -159,7 +159,7 @@ def test_ranks_of_tp_and_pp_read_alike_through_a_kill_and_onto_another_mesh(clus
 
 def test_a_job_resumes_in_a_loop_that_follows_one_on_a_stream(cluster, files):
     for total in (2, 3):
-        after = f"print('then', [it.index for it in job.steps({total}, state)])"
+        after = f"print('then', [step.index for step in job.steps({total}, state)])"
         node = run_plain(cluster, settings="total = 2", before=ON_A_STREAM, after=after)
 
     assert "then [2]" in node.stdout

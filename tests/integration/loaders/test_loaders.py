@@ -90,7 +90,7 @@ def test_a_stream_starts_again_in_each_epoch(ask):
 @pytest.mark.long
 @pytest.mark.parametrize("mesh", ["dp=2,tp=2", "dp=2,pp=2"])
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
-def test_a_loader_serves_a_cut_model(ask, framework, mesh):
+def test_a_loader_serves_a_parallelized_model(ask, framework, mesh):
     ask(f"has_plain_weights_on({mesh!r})", framework)
 
 

@@ -26,13 +26,15 @@ def test_any_number_of_ranks_runs_the_same_micro_batches_in_equally_many_rounds(
         step = rng.randrange(50)
         ranks = rng.randint(1, 12)
         alone = order.micro_batches(step, 0, 1)
-        dealt = [order.micro_batches(step, r, ranks) for r in range(ranks)]
+        of_ranks = [order.micro_batches(step, r, ranks) for r in range(ranks)]
 
-        assert [index for it in alone for index in it.samples] == order.samples(step)
-        assert len({it.seed for it in alone}) == len(alone)
-        assert {len(own) for own in dealt} == {-(-len(alone) // ranks)}
-        assert sorted(it for own in dealt for it in own if not it.is_padding) == sorted(alone)
-        assert all(it._replace(is_padding=False) in alone for own in dealt for it in own)
+        assert [index for spec in alone for index in spec.samples] == order.samples(step)
+        assert len({spec.seed for spec in alone}) == len(alone)
+        assert {len(own) for own in of_ranks} == {-(-len(alone) // ranks)}
+        assert sorted(spec for own in of_ranks for spec in own if not spec.is_padding) == sorted(
+            alone
+        )
+        assert all(spec._replace(is_padding=False) in alone for own in of_ranks for spec in own)
 
 
 def test_whole_epochs_have_the_same_orders_and_end_with_a_short_step():
@@ -67,7 +69,9 @@ def test_a_billion_samples_need_no_memory_and_no_replay():
 
 def test_every_sample_is_as_likely_in_every_place():
     seen = Counter(
-        it for step in range(3000) for it in enumerate(GlobalBatchSampler(5, 5, 1).samples(step))
+        pair
+        for step in range(3000)
+        for pair in enumerate(GlobalBatchSampler(5, 5, 1).samples(step))
     )
     assert len(seen) == 25 and all(500 < times < 700 for times in seen.values())
 

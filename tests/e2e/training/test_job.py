@@ -45,12 +45,12 @@ def test_an_example_has_one_loss_curve_under_python_and_on_a_mesh(cluster, scrip
         path = cluster.write("in_float64.py", IN_FLOAT64.format(folder=str(EXAMPLES), script=path))
     command = path, "--steps=6"
     alone = cluster.launch(*command, program=[sys.executable], env={"OMP_NUM_THREADS": "1"})
-    cut = cluster.run(f"--nproc-per-node={ranks}", f"--mesh={mesh}", *command)
+    sharded = cluster.run(f"--nproc-per-node={ranks}", f"--mesh={mesh}", *command)
 
     assert alone.wait() == 0 and "dp=1" in alone.stdout
     assert len(losses(alone)) == 6 and losses(alone)[-1] < losses(alone)[0] - 0.3
-    assert losses(cut) == pytest.approx(losses(alone), abs=1e-4)
-    assert "Warning" not in alone.stderr + cut.stderr
+    assert losses(sharded) == pytest.approx(losses(alone), abs=1e-4)
+    assert "Warning" not in alone.stderr + sharded.stderr
 
 
 @pytest.mark.long
@@ -143,8 +143,8 @@ def test_a_job_says_where_it_is(kept_jobs):
         ("ShardedOptimizer(model, sgd).load_state_dict(sgd.state_dict())", "elastic.checkpoint"),
         ("ShardedOptimizer(model, sgd).add_param_group({})", "before you wrap it"),
         (
-            "it = ShardedOptimizer(model.requires_grad_(False), sgd)\n"
-            "model.requires_grad_(); it.step()",
+            "sharded = ShardedOptimizer(model.requires_grad_(False), sgd)\n"
+            "model.requires_grad_(); sharded.step()",
             "weight was frozen",
         ),
     ],

@@ -48,11 +48,13 @@ class SimulatedJob:
         return [sample for step in self.batches for batch in step.values() for sample in batch]
 
     def _note(self, steps):
-        shares = [step.forward_backward(None) for step in steps]
-        real = [(of.seed, batch) for share in shares for batch, of in share if not of.is_padding]
-        assert len(dict(real)) == len(real) and all(batch for it in shares for batch, _ in it)
+        of_ranks = [step.forward_backward(None) for step in steps]
+        loaded = [micro_batch for of_rank in of_ranks for micro_batch in of_rank]
+        real = [(spec.seed, batch) for batch, spec in loaded if not spec.is_padding]
+        assert len(dict(real)) == len(real)
+        assert all(batch for batch, _ in loaded)
         assert all(step.samples == steps[0].samples for step in steps)
-        (rounds,) = {len(share) for share in shares}
+        (rounds,) = {len(of_rank) for of_rank in of_ranks}
         self.batches.append(dict(real))
         self.names.append(steps[0].samples)
         self.rounds.append(rounds)

@@ -16,7 +16,7 @@ from datasets.distributed import split_dataset_by_node
 from elastic import TrainingError
 from elastic.runtime.evaluate import evaluate
 from tests.support.streaming import write_corpus
-from tests.unit.runtime.simulated_ranks import SimulatedJob, stream_of
+from tests.unit.runtime.data.simulated_ranks import SimulatedJob, stream_of
 
 
 def marked(row):
@@ -28,19 +28,23 @@ def regrouped(batch):
 
 
 STAGES = {
-    "plain": lambda it: it,
-    "map": lambda it: it.map(marked),
-    "indices": lambda it: it.map(lambda row, at: {"text": f"{row['text']}{at}"}, with_indices=True),
-    "batched": lambda it: it.map(regrouped, batched=True, batch_size=5),
-    "dropping": lambda it: it.map(regrouped, batched=True, batch_size=3, drop_last_batch=True),
-    "filter": lambda it: it.filter(lambda row: sum(row["text"].encode()) % 3),
-    "skip": lambda it: it.skip(5),
-    "take": lambda it: it.take(21),
-    "repeat": lambda it: it.repeat(2),
-    "numpy": lambda it: it.with_format("numpy"),
-    "interleave": lambda it: interleave_datasets([it, it.map(marked)]),
-    "mix": lambda it: interleave_datasets([it, it.map(marked)], [0.7, 0.3], seed=1),
-    "concatenate": lambda it: concatenate_datasets([it.map(), it.map(marked)]),
+    "plain": lambda stream: stream,
+    "map": lambda stream: stream.map(marked),
+    "indices": lambda stream: stream.map(
+        lambda row, at: {"text": f"{row['text']}{at}"}, with_indices=True
+    ),
+    "batched": lambda stream: stream.map(regrouped, batched=True, batch_size=5),
+    "dropping": lambda stream: stream.map(
+        regrouped, batched=True, batch_size=3, drop_last_batch=True
+    ),
+    "filter": lambda stream: stream.filter(lambda row: sum(row["text"].encode()) % 3),
+    "skip": lambda stream: stream.skip(5),
+    "take": lambda stream: stream.take(21),
+    "repeat": lambda stream: stream.repeat(2),
+    "numpy": lambda stream: stream.with_format("numpy"),
+    "interleave": lambda stream: interleave_datasets([stream, stream.map(marked)]),
+    "mix": lambda stream: interleave_datasets([stream, stream.map(marked)], [0.7, 0.3], seed=1),
+    "concatenate": lambda stream: concatenate_datasets([stream.map(), stream.map(marked)]),
 }
 
 
@@ -56,7 +60,9 @@ def _offline(tmp_path_factory):
 def corpus_in(folder, lengths=(7, 10, 13, 16)):
     for file in write_corpus(folder, lengths):
         lines = file.read_text().splitlines()
-        file.with_suffix(".json").write_text("\n".join(json.dumps({"text": it}) for it in lines))
+        file.with_suffix(".json").write_text(
+            "\n".join(json.dumps({"text": line}) for line in lines)
+        )
         table = pyarrow.table({"text": lines})
         pyarrow.parquet.write_table(table, file.with_suffix(".parquet"), row_group_size=4)
 
@@ -154,15 +160,21 @@ def test_loaders_read_the_same(load):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (lambda it: it.shuffle(0, buffer_size=50).map(marked), r"of shuffle\(\).* shuffle=50\."),
-        (lambda it: interleave_datasets([it, it.shuffle(0)]), r"buffer of shuffle\(\)"),
-        (lambda it: interleave_datasets([it, it], [0.5, 0.5]), "Give it seed="),
-        (lambda it: concatenate_datasets([it, it.map(marked)]).map(marked), "on the other parts"),
-        (lambda it: split_dataset_by_node(it, 0, 2), r"split_dataset_by_node\(\) ties"),
-        (lambda it: it.add_column("n", [*range(46)]), r"add_column\(\) counts rows from 0"),
-        (lambda it: it.shard(4, 0), "has 1 file or other sources, too few for shards=2"),
-        (lambda it: datasets.IterableDatasetDict(train=it), r"dataset\['train'\]"),
-        (lambda it: torch.utils.data.DataLoader(it), r"Leave shards= out"),
+        (
+            lambda stream: stream.shuffle(0, buffer_size=50).map(marked),
+            r"of shuffle\(\).* shuffle=50\.",
+        ),
+        (lambda stream: interleave_datasets([stream, stream.shuffle(0)]), r"buffer of shuffle\(\)"),
+        (lambda stream: interleave_datasets([stream, stream], [0.5, 0.5]), "Give stream seed="),
+        (
+            lambda stream: concatenate_datasets([stream, stream.map(marked)]).map(marked),
+            "on the other parts",
+        ),
+        (lambda stream: split_dataset_by_node(stream, 0, 2), r"split_dataset_by_node\(\) ties"),
+        (lambda stream: stream.add_column("n", [*range(46)]), r"add_column\(\) counts rows from 0"),
+        (lambda stream: stream.shard(4, 0), "has 1 file or other sources, too few for shards=2"),
+        (lambda stream: datasets.IterableDatasetDict(train=stream), r"dataset\['train'\]"),
+        (lambda stream: torch.utils.data.DataLoader(stream), r"Leave shards= out"),
     ],
 )
 def test_what_would_not_resume_exactly_is_refused(load, change, message):

@@ -15,7 +15,7 @@ import pytest
 from elastic import TrainingError
 from elastic.runtime.loop.step import LoopContext
 from tests.support.streaming import Lines, as_bytes, unshuffled, write_corpus
-from tests.unit.runtime.simulated_ranks import SimulatedJob, stream_of
+from tests.unit.runtime.data.simulated_ranks import SimulatedJob, stream_of
 
 
 def contents(job):
@@ -120,7 +120,7 @@ def test_a_position_is_small_however_long_the_document_that_is_being_packed():
     job = SimulatedJob(books, shards=1, pack=10, shuffle=False).run(2).run(1, ranks=2)
 
     assert len(job.saved["positions"][0]) < 200
-    rows = sorted((it["input_ids"].tolist(), it["labels"].tolist()) for it in job.samples)
+    rows = sorted((row["input_ids"].tolist(), row["labels"].tolist()) for row in job.samples)
     assert rows == [(row.tolist(), (-row).tolist()) for row in np.arange(120).reshape(12, 10)]
 
 
