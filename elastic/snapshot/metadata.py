@@ -96,6 +96,8 @@ class TrainingProgress(NamedTuple):
     is_boundary_copy: bool = False
     # The file name or module of the script, and None in a checkpoint that does not say.
     script: str | None = None
+    # In `job.epochs`, the `EpochLength` of the latest `job.steps`.
+    epoch_length: Sequence[Any] = ()
 
     @property
     def kept_boundaries(self) -> list[Boundary]:

@@ -221,6 +221,7 @@ class ResumableLoops:
             step=saved.step,
             epoch=saved.epoch,
             epoch_start=saved.epoch_start,
+            epoch_length=() if restored and restored.is_chosen else saved.epoch_length,
             unsaved=saved.unsaved,
             pending=saved.pending,
             skipped=skipped,

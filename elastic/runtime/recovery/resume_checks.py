@@ -1,10 +1,10 @@
 """Refuses a call of `job.steps` that could not go on where a saved state has left off."""
 
-import math
 from typing import Any, NamedTuple
 
 from elastic.errors import TrainingError
 from elastic.formatting import count, listed
+from elastic.runtime.recovery import epoch_length
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.restore import Restored
 from elastic.runtime.recovery.tracker import StepSettings
@@ -89,11 +89,11 @@ def check_total(context: RecoveryContext, restored: Restored, total: int | None)
     if total == saved_total or context.size == saved_size:
         return
     is_same_launch = restored.progress.run == context.run
-    # Between launches the user may have edited it. A loader's length is rounded in each epoch.
-    most_epochs = math.gcd(saved_total, total)
-    rounding = min(most_epochs * max(saved_size, context.size), saved_total * saved_size / 4)
-    follows_size = abs(total * context.size - saved_total * saved_size) < rounding
-    if not (is_same_launch or follows_size):
+    # Between launches the user may have edited it.
+    is_inverse = epoch_length.follows_size(
+        saved_total, total, saved_size=saved_size, size=context.size
+    )
+    if not (is_same_launch or is_inverse):
         return
     step = restored.progress.step
     override = f" If you have changed it on purpose, add --resume-from {step}."

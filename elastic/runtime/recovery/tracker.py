@@ -14,6 +14,7 @@ from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.controller import SnapshotController
+from elastic.runtime.recovery.epoch_length import EpochLength, check_epoch_length
 from elastic.runtime.recovery.sigterm import DeferredSigterm
 from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.snapshot import skips
@@ -171,7 +172,20 @@ class SnapshotTracker(ProgressTracker):
         if not self._has_begun:
             self._open(settings)
         self._controller.state = settings.state
+        self._check_epoch_length(settings)
         self._update_progress(total=settings.total, order=settings.order)
+
+    def _check_epoch_length(self, settings: StepSettings) -> None:
+        progress = self._controller.machine.progress
+        if progress.epoch is None or settings.total is None:
+            return
+        context = self._context
+        length = EpochLength(
+            total=settings.total, order=settings.order, world_size=context.size, run=context.run
+        )
+        if progress.epoch_length:
+            check_epoch_length(EpochLength(*progress.epoch_length), length, self.step)
+        self._update_progress(epoch_length=list(length))
 
     def _open(self, settings: StepSettings) -> None:
         context = self._context

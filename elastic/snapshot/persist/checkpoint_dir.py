@@ -30,7 +30,7 @@ _FIELDS = ("run", "generation", "era", "loop", "step", "order")
 # Earlier releases have not written these.
 _LATER_FIELDS = (
     *("skipped", "resumed_from", "exempt"),
-    *("total", "finish", "epoch", "epoch_start", "boundaries", "script"),
+    *("total", "finish", "epoch", "epoch_start", "boundaries", "script", "epoch_length"),
 )
 # A checkpoint with a file of this name is never pruned.
 KEEP = "KEEP"

@@ -163,6 +163,30 @@ def refusal_of_a_schedule(counts_loader):
     return ""
 
 
+def epochs_resized_between_two(total, global_batch=None, resume_from=None):
+    """Returns the steps that were run, or the refusal. Both numbers are given as expressions."""
+
+    def run(script):
+        if resume_from and os.environ["WORLD_SIZE"] == "1":
+            os.environ["ELASTIC_RESUME_FROM"] = resume_from
+        job, _, _, state = begin(script)
+        for epoch in job.epochs(2, state):
+            names = {"epoch": epoch, "size": job.world_size}
+            data = {}
+            if global_batch:
+                data = {"dataset": Points(), "micro_batch": 1}
+                data["global_batch"] = eval(global_batch, names)
+            for step in job.steps(eval(total, names), **data):
+                script.may_die()
+                script.note("steps", step.global_index)
+
+    try:
+        # The first launch dies in the first step of the second epoch.
+        return sorted(set(launch(run, (2, 4), (1, None))["steps"]))
+    except Refused as refused:
+        return refused.args[0]
+
+
 def refusal_without(left_out, habit=""):
     """Returns the message for a state that lacks that object, if there is one."""
 

@@ -101,6 +101,23 @@ def test_a_schedule_that_follows_the_size_is_refused_on_another(ask, framework):
     assert ask("refusal_of_a_schedule(False)", framework) == ""
 
 
+def test_a_total_that_follows_the_size_is_refused_between_two_epochs(ask):
+    assert "had 4 steps on 2 ranks" in ask("epochs_resized_between_two('8 // size')")
+
+
+@pytest.mark.long
+def test_so_is_a_global_batch_that_follows_the_size(ask):
+    assert "global_batch was 4 on 2" in ask("epochs_resized_between_two('4', '2 * size')")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "arguments, steps", [("'4'", 8), ("'4 + epoch'", 9), ("'8 // size', resume_from='4'", 12)]
+)
+def test_epochs_whose_length_is_meant_go_on_at_another_size(ask, arguments, steps):
+    assert ask(f"epochs_resized_between_two({arguments})") == list(range(steps))
+
+
 @pytest.mark.long_except("torch")
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_an_optimizer_or_a_scheduler_that_the_state_lacks_is_refused(ask, framework):
