@@ -151,8 +151,8 @@ class MicroBatchRunner(ModelRunner):
 
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:
         """Returns a micro-batch's loss, scaled so that the reduced gradient is the global one."""
-        is_reviewed = self._review and number == 0
-        with self._review.of_loss() if is_reviewed else contextlib.nullcontext():
+        review = self._review if number == 0 else None
+        with review.of_loss() if review else contextlib.nullcontext():
             loss = self._objective.loss(output, batch, self.tensor_type)
         loss = self._for_scaling(loss)
         share = self.shares[number]

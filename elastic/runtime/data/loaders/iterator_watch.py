@@ -235,8 +235,11 @@ class IteratorWatch:
         self._resumed_step = None
         self._saved = []
         for fields in saved:
-            states = {name: RngStates(*fields[name]) for name in ("at_iter", "at_first_draw")}
-            self._saved.append(Position(**(fields | states)))
+            position = Position(**fields)
+            # JSON has made lists of these.
+            position.at_iter = RngStates(*position.at_iter)
+            position.at_first_draw = RngStates(*position.at_first_draw)
+            self._saved.append(position)
         for original, history in list(self.histories.items()):
             self.restore_generators(history.adapt(original), history)
 
