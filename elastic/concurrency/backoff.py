@@ -60,8 +60,3 @@ def wait_until(
             return False
         backoff.sleep()
     return True
-
-
-def pause(seconds: float, pollers: int) -> None:
-    """For longer, if that many would otherwise flood the store."""
-    time.sleep(max(seconds, pollers / _POLLS_A_SECOND))

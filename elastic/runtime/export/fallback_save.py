@@ -25,7 +25,7 @@ import numpy as np
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.sync import RankSync, SingleRank, StoreByteGather
-from elastic.concurrency import backoff
+from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.dtypes import Array
 from elastic.runtime.export import cut_models
 from elastic.runtime.export.cut_models import CutModel
@@ -148,18 +148,16 @@ class SaveService:
         store.set(f"{_EXITING}/{self._rank}", "")
         store.add(_EXITING, 1)
         deadline = time.monotonic() + self._timeout
+        backoff = Backoff(0.02, 0.02, pollers=self._size)
         while store.add(_EXITING, 0) < self._size and not store.check([_FAILED]):
             if time.monotonic() > deadline:
                 break
             self._serve()
-            backoff.pause(0.02, self._size)
+            backoff.sleep()
         store.add(_GONE, 1)
         # Rank 0's process may serve the store, so it must not exit while others still ask it.
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while self._rank == 0 and time.monotonic() < deadline:
-            if store.add(_GONE, 0) >= store.add(_EXITING, 0):
-                break
-            backoff.pause(0.005, pollers=1)
+        if self._rank == 0:
+            wait_until(lambda: store.add(_GONE, 0) >= store.add(_EXITING, 0), _FAREWELL_SECONDS)
 
     def _serve(self) -> None:
         """Sends this rank's shards, if another rank has asked for them."""
@@ -221,12 +219,8 @@ class SaveService:
         return bool(self._store.add(_GONE, 0))
 
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
-        began = time.monotonic()
-        while not is_done():
-            waited = time.monotonic() - began
-            if waited > self._timeout:
-                raise TimeoutError("another rank has stopped answering.")
-            backoff.pause(min(waited / 10, 0.1), pollers=1)
+        if not wait_until(is_done, self._timeout, Backoff(first=0.0001, longest=0.1)):
+            raise TimeoutError("another rank has stopped answering.")
 
 
 def _script_frame() -> FrameType | None:
