@@ -149,4 +149,5 @@ def test_importing_torch_loads_almost_nothing_of_ours():
         loaded = subprocess.check_output(
             [sys.executable, "-c", script], env=os.environ | variables, text=True, timeout=DEADLINE
         )
-        assert loaded == f"elastic elastic.frameworks elastic.frameworks.autoload{last}\n"
+        always = "elastic elastic.framework elastic.frameworks elastic.frameworks.autoload"
+        assert loaded == f"{always}{last}\n"

@@ -13,7 +13,8 @@ HEADER_BYTES = 24
 # How often a blocked call looks at its deadline, in seconds. A failure does not wait for that.
 TICK = 0.1
 
-# The JSON object that opens a connection: who calls whom, and for a data channel, its purpose.
+# The JSON object that opens a connection. It says who calls whom, in which job. For a data channel
+# it also has the `group`, and the channel's purpose under the key `lane`.
 Hello = dict[str, Any]
 
 
