@@ -16,7 +16,7 @@ EVENTS = {
     *("worker killed", "node killed", "node preempted", "node added"),
     *("failed copy", "stale base", "no more snapshots", "lone request"),
     *("slow storage", "storage down", "report", "job fails"),
-    *("restore from memory", "restore from storage"),
+    *("restore from memory", "restore from storage", "boundary copied"),
 }
 
 

@@ -37,6 +37,10 @@ class Snapshot(NamedTuple):
     def step(self):
         return self.progress.step
 
+    @property
+    def boundaries(self):
+        return [boundary.snapshot for boundary in self.progress.kept_boundaries]
+
     def holders_of(self, rank):
         """Returns the agent of that rank, and then those that get a copy of its part."""
         node = self.plan.nodes[rank]
@@ -170,10 +174,10 @@ class Job:
                 self._add_node()
             generation = Generation(self, number, self._members())
             self._generation = generation
-            start = self._restore(generation)
+            start, boundary = self._restore(generation)
             self._step = start.step
             for rank in range(generation.size):
-                self.world.spawn(Rank(generation, rank, start).run(), generation)
+                self.world.spawn(Rank(generation, rank, start).run(boundary), generation)
             yield generation.ended
             is_clean = generation.ended.value
             if self._has_failed or (is_clean and self._step == self.script.total):
@@ -197,7 +201,10 @@ class Job:
         self._agents.append(Agent(self, f"node{next(self._names)}"))
 
     def _restore(self, generation):
-        """Chooses between memory and storage as `Restorer` does, and returns where to start."""
+        """Chooses between memory and storage as `Restorer` does.
+
+        Returns where to start, and the snapshot with which that epoch began, if it is whole.
+        """
         number = generation.number
         start = TrainingProgress("run", number, number, 0, 0, None)
         committed = max(agent.committed for agent in self._agents if agent.is_alive)
@@ -218,9 +225,13 @@ class Job:
             agent.generation = number
             agent.stop_wanted = False
             agent.on_restored(committed, snapshot and snapshot.id)
-        if snapshot:
-            self._save_owed(generation, snapshot.id)
-        return start
+        if snapshot is None:
+            return start, None
+        self._save_owed(generation, snapshot.id)
+        if snapshot.step in self.script.epoch_ends:
+            return start, snapshot
+        boundaries = (self.snapshots[each] for each in snapshot.boundaries)
+        return start, next(filter(self._is_whole, boundaries), None)
 
     def _save_owed(self, generation, restored):
         owed = [
@@ -235,20 +246,20 @@ class Job:
             generation.agents[-negated_node].begin_saving(snapshot)
 
     def newest_whole(self, *, at_most):
-        parts = [part for agent in self._agents if agent.is_alive for part in agent.parts()]
+        ids = {part.snapshot for part in self._live_parts() if part.is_resumable}
+        candidates = [self.snapshots[each] for each in sorted(ids, reverse=True) if each <= at_most]
+        return next(filter(self._is_whole, candidates), None)
 
-        def is_covered(snapshot_id):
-            own = [part for part in parts if part.snapshot == snapshot_id]
-            whole = {part.rank for part in own if not part.is_copy}
-            some = {part.rank for part in own}
-            return bool(whole) and self.snapshots[snapshot_id].plan.is_covered(whole, some)
+    def _is_whole(self, snapshot):
+        parts = [part for part in self._live_parts() if part.snapshot == snapshot.id]
+        whole = {part.rank for part in parts if not part.is_copy}
+        some = {part.rank for part in parts}
+        if not (whole and snapshot.plan.is_covered(whole, some)):
+            return False
+        return snapshot.base in (None, snapshot.id) or self._is_whole(self.snapshots[snapshot.base])
 
-        ids = {part.snapshot for part in parts if part.is_resumable and part.snapshot <= at_most}
-        for snapshot_id in sorted(ids, reverse=True):
-            snapshot = self.snapshots[snapshot_id]
-            if is_covered(snapshot_id) and (snapshot.base is None or is_covered(snapshot.base)):
-                return snapshot
-        return None
+    def _live_parts(self):
+        return [part for agent in self._agents if agent.is_alive for part in agent.parts()]
 
     # Faults
 

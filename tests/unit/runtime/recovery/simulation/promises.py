@@ -31,15 +31,16 @@ class Promises:
         newest = self._committed.id if self._committed else NO_SNAPSHOT
         if snapshot_id <= newest:
             return
-        snapshot = self._job.snapshots[snapshot_id]
+        snapshots = self._job.snapshots
+        snapshot = snapshots[snapshot_id]
         script = self._job.script
         assert script.is_finite(snapshot.step), f"{NOT_WHOLE}: {snapshot_id} has NaN"
-        needed = [snapshot]
+        needed = [snapshot, *(snapshots[boundary] for boundary in snapshot.boundaries)]
         if script.has_frozen:
-            base = self._job.snapshots[snapshot.base]
+            base = snapshots[snapshot.base]
             is_current = script.frozen_version(base.step) == script.frozen_version(snapshot.step)
             assert is_current, f"{NOT_WHOLE}: {snapshot_id} has old frozen weights"
-            needed.append(base)
+            needed += [snapshots[each.base] for each in needed]
 
         self._committed = snapshot
         self._must_keep = defaultdict(set)

@@ -6,7 +6,7 @@ from elastic.runtime.recovery.decisions import actions
 from elastic.runtime.recovery.decisions.actions import Outcome, StepSyncFlags
 from elastic.runtime.recovery.decisions.state_machine import SnapshotStateMachine
 from elastic.snapshot.checkpoint_id import CheckpointDirStatus
-from elastic.snapshot.metadata import PartMetadata, SaveRequest, SnapshotId
+from elastic.snapshot.metadata import Boundary, PartMetadata, SaveRequest, SnapshotId
 from tests.unit.runtime.recovery.simulation.world import Signal
 
 _LISTING_INTERVAL = 0.25
@@ -27,13 +27,7 @@ class Rank:
         self._agent = generation.agent_of(rank)
         self._step = start.step
         self._numbers = itertools.count(1)
-        self._machine = SnapshotStateMachine(
-            start,
-            self._script.intervals,
-            has_agent=True,
-            has_checkpoint_dir=True,
-            now=self._world.now,
-        )
+        self._machine = self._new_machine(start)
         # The frozen weights as they were last hashed, and whether the node was then to leave.
         self._frozen_version = None
         self._is_leaving = False
@@ -43,6 +37,7 @@ class Rank:
         self._listing = CheckpointDirStatus()
         self._observed_at = self._world.now
         self._handlers = {
+            actions.HandOver: lambda _: self._together("hand over", None),
             actions.Observe: self._observe,
             actions.AllReduce: self._all_reduce,
             actions.RequestSync: self._request_sync,
@@ -56,12 +51,43 @@ class Rank:
             actions.RefuseNotFinite: self._refuse,
         }
 
-    def run(self):
+    def _new_machine(self, start):
+        return SnapshotStateMachine(
+            start,
+            self._script.intervals,
+            has_agent=True,
+            has_checkpoint_dir=True,
+            now=self._world.now,
+        )
+
+    def run(self, boundary):
+        """`boundary` is the snapshot with which the epoch began, if the nodes still have it."""
         try:
+            if boundary:
+                yield from self._copy_boundary(boundary)
             yield from self._train()
         except TrainingFailedError as error:
             self._job.fail(str(error))
         self._generation.on_exit()
+
+    def _copy_boundary(self, boundary):
+        machine = self._machine
+        self._machine = self._new_machine(boundary.progress._replace(is_boundary_copy=True))
+        self._step = boundary.step
+        yield from self._drive(self._machine.copy_boundary())
+        copy = self._machine.committed
+        if self._rank == 0:
+            self._world.tell("boundary copied", f"{boundary.id} as {copy}")
+
+        self._machine = machine
+        self._step = machine.progress.step
+        self._frozen_version = None
+        self._set_boundary(copy)
+
+    def _set_boundary(self, snapshot):
+        """Has later snapshots refer to that one, so that the agents keep it."""
+        boundaries = [Boundary(0, "its checkpoint", snapshot, {})] if snapshot else []
+        self._machine.progress = self._machine.progress._replace(boundaries=boundaries)
 
     def _train(self):
         script = self._script
@@ -80,8 +106,12 @@ class Rank:
 
             is_boundary = step in script.epoch_ends
             is_last = step == script.total
+            if is_boundary:
+                self._set_boundary(None)
             decisions = self._machine.end_step(step, is_boundary=is_boundary, is_last=is_last)
             outcome = yield from self._drive(decisions)
+            if is_boundary:
+                self._set_boundary(self._machine.committed)
             if outcome is Outcome.STOP or is_boundary:
                 self._job.promises.on_stop(step)
             if outcome is Outcome.STOP:
