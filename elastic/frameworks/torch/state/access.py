@@ -77,7 +77,7 @@ class State:
     def _names_in_sharded(self, optimizer: Any) -> dict[torch.Tensor, list[str]]:
         """It knows its model's names. Any others come from the state, as for a plain one."""
         known: dict[torch.Tensor, list[str]] = getattr(optimizer, "names", {})
-        if not getattr(optimizer, "outside", None):
+        if not getattr(optimizer, "unsharded", None):
             return known
         given = (parameter for group in optimizer.original_params for parameter in group)
         return self._names.of((parameter, known.get(parameter, [None])[0]) for parameter in given)
