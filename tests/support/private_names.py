@@ -8,6 +8,8 @@ PACKAGE = Path(__file__).parents[2] / "elastic"
 _PRIVATE = re.compile(r"_[A-Za-z]\w*")
 # Documented, in spite of the underscore.
 _STANDARD = {"_exit", "_asdict", "_fields", "_make", "_replace"}
+# The ending of public operators such as `randn_like`.
+_STANDARD |= {"_like"}
 # No framework's attributes: a key in saved state, a symbol of C++'s, and a field of our groups.
 _STANDARD |= {"_last_lr", "_ZSt13set_terminatePFvvE", "_recent"}
 

@@ -1,6 +1,20 @@
 """Every private or undocumented name of Paddle's that we use, and a probe for each.
 
-Nothing here reaches for one at import, so that any Paddle gets as far as `problem`.
+Each section begins with a table of probes, and then wraps those names in plain functions:
+
+- tensors
+- layers
+- embeddings, hooks and lazy parameters, for `parallelize`
+- optimizers
+- the gradient scaler
+- autograd
+- random numbers and batches
+- stores and process groups
+
+The last section, `FEATURES`, says which tables each feature needs. To use another private name, add
+a function and a probe to its section: `test_private_names.py` fails for a name that is used
+elsewhere or has no probe. Nothing here reaches for one at import, so that any Paddle gets as far as
+`problem`.
 """
 
 # Paddle's type stubs have none of these names, so the types here are our own claim.
@@ -25,12 +39,15 @@ Group = dict[str, Any]
 
 
 def _attributes(owner: str, *names: str) -> Probes:
-    """Of a module or a class, by its path from `paddle`. These probes import nothing."""
+    """Makes probes for a module or a class, by its path from `paddle`. They import nothing."""
     return attributes(f"paddle:{owner}", *names)
 
 
 def _fields(owner: str, *names: str) -> Probes:
-    """Of a class's instances. Making one would use up a unique name, so these read its code."""
+    """Makes probes for the attributes of a class's instances.
+
+    They read its code, since making an instance would use up a unique name.
+    """
     find = functools.partial(find_mention, f"paddle:{owner}")
     return {f"paddle.{owner}().{name}": functools.partial(find, name) for name in names}
 
@@ -50,7 +67,7 @@ TENSORS = {
 
 
 def dtype_named(name: str) -> Any:
-    """None if this Paddle lacks it."""
+    """Returns the dtype of that name, or None if this Paddle lacks it."""
     try:
         return getattr(_paddle.base.core.DataType, name.upper())
     except AttributeError:
@@ -58,49 +75,52 @@ def dtype_named(name: str) -> Any:
 
 
 def has_memory(tensor: Any) -> bool:
-    """An empty tensor has none, and nor has one from `LazyGuard`."""
+    """Returns False for an empty tensor, and for one from `LazyGuard`."""
     return tensor._is_initialized()
 
 
 def free_memory(tensor: Any) -> None:
+    """Frees the tensor's memory."""
     tensor._clear_data()
 
 
 def local_part(distributed: Any) -> Tensor:
+    """Returns this rank's shard of a distributed tensor."""
     return distributed._local_value()
 
 
 def mark_as_changed(tensor: Any) -> None:
-    """So that autograd notices, as it would after an operation in place."""
+    """Raises the tensor's version, so that autograd notices as after an operation in place."""
     tensor._bump_inplace_version()
 
 
 def copy_to(tensor: Any, place: Any) -> Tensor:
-    """It waits for the copy, and needs no kernel."""
+    """Copies a tensor to a place, and waits for the copy. It needs no kernel."""
     return tensor._copy_to(place, True)
 
 
 def shares_memory(tensor: Any, other: Tensor) -> bool:
+    """Returns whether the two tensors are on one buffer."""
     return tensor._is_shared_buffer_with(other)
 
 
 def use_memory(tensor: Tensor, of: Any) -> None:
-    """The tensor keeps its shape."""
+    """Gives the tensor the memory of another. It keeps its own shape."""
     of._share_buffer_to(tensor)
 
 
 def become_view(tensor: Any, of: Any) -> None:
-    """The tensor takes the other's memory, shape and strides, and stays the same object."""
+    """Gives the tensor the other's memory, shape and strides. It stays the same object."""
     tensor.get_tensor()._share_data_with(of.get_tensor())
 
 
 def rows(tensor: Any, start: int, stop: int) -> Tensor:
-    """A view of at least one row, also on a device where indexing would copy."""
+    """Returns a view of at least one row, also on a device where indexing would copy."""
     return tensor._slice(start, stop)
 
 
 def alias(tensor: Any) -> Tensor:
-    """A view of a contiguous tensor. Autograd sees nothing of what is done to it."""
+    """Returns a view of a contiguous tensor. Autograd sees nothing of what is done to it."""
     view = _paddle.Tensor()
     tensor._share_buffer_to(view)
     view.get_tensor()._set_dims(list(tensor.shape))
@@ -108,7 +128,7 @@ def alias(tensor: Any) -> Tensor:
 
 
 def reshaped(tensor: Any, shape: Sequence[int]) -> Tensor:
-    """A view of a contiguous tensor that is not empty."""
+    """Returns a view, in another shape, of a contiguous tensor that is not empty."""
     # A slice is made several times faster.
     view: Any = tensor._slice(0, tensor.shape[0]) if tensor.ndim else alias(tensor)
     view.get_tensor()._set_dims(list(shape))
@@ -116,24 +136,24 @@ def reshaped(tensor: Any, shape: Sequence[int]) -> Tensor:
 
 
 def memory_of(tensor: Any) -> Any:
-    """What keeps its present memory alive, whatever becomes of the tensor."""
+    """Returns what keeps the tensor's present memory alive, whatever becomes of the tensor."""
     dense = _paddle.base.core.DenseTensor()
     dense._share_data_with(tensor.get_tensor())
     return dense
 
 
 def strided_alias(tensor: Tensor) -> Any:
-    """A view with the same strides, on the tensor's own device."""
+    """Returns a view with the same strides, on the tensor's own device."""
     return _tensor_of(memory_of(tensor))
 
 
 def window(
     tensor: Tensor, start: int, shape: Sequence[int], retyped: tuple[Any, Any] | None = None
 ) -> Tensor:
-    """Its memory from element `start` on, which may reach past its end, as a contiguous tensor.
+    """Returns the tensor's memory from element `start` on, as a contiguous tensor.
 
-    It needs no kernel. `Tensor.view` does, and `Tensor._slice` copies to the default device.
-    `retyped` is the tensor's place, and another dtype to read its memory as.
+    That may reach past its end. It needs no kernel. `Tensor.view` does, and `Tensor._slice` copies
+    to the default device. `retyped` is the tensor's place, and another dtype to read its memory as.
     """
     dense = memory_of(tensor)
     if start:
@@ -148,7 +168,7 @@ def window(
 
 
 def empty(count: int, dtype: Any, place: Any) -> Tensor:
-    """It needs no kernel."""
+    """Allocates a flat tensor. It needs no kernel."""
     dense = _paddle.base.core.DenseTensor()
     dense._set_dims([count])
     dense._mutable_data(place, _var_type(dtype))
@@ -156,10 +176,12 @@ def empty(count: int, dtype: Any, place: Any) -> Tensor:
 
 
 def zeros(count: int, dtype: Any, place: Any) -> Tensor:
+    """Makes a flat tensor of zeros at a place."""
     return _paddle._C_ops.full([count], 0, dtype, place)
 
 
 def sum_of_squares(tensor: Tensor) -> Tensor:
+    """Returns the sum of the squares of all elements."""
     return _paddle._C_ops.squared_l2_norm(tensor)
 
 
@@ -183,15 +205,6 @@ LAYERS = {
     **_attributes("base.framework", "EagerParamBase"),
     **_fields("DataParallel", "_layers"),
 }
-# What `parallelize` must know to cut a layer.
-CUTS = {
-    **_fields("nn.Embedding", "_padding_idx", "_scale_grad_by_freq"),
-    **_fields("base.framework.EagerParamBase", "_init_func"),
-    **_fields("nn.Layer", "_forward_pre_hooks", "_forward_post_hooks"),
-    **_attributes("Tensor", "_register_grad_hook", "_remove_grad_hook"),
-    **_attributes("_C_ops", "dropout", "bernoulli", "gaussian", "uniform"),
-    **_attributes("_C_ops", "gaussian_inplace_", "uniform_inplace_"),
-}
 
 # By the name of a wrapper's class, to spare the imports: the attribute that holds the layer.
 _WRAPPERS = {
@@ -204,7 +217,7 @@ _STATISTICS = (*BATCH_STATISTICS, "weight_u", "weight_v")
 
 
 def wrapped_attribute(layer: Any) -> str | None:
-    """The attribute under which a wrapper holds its layer."""
+    """Returns the attribute under which a wrapper holds its layer, or None."""
     for kind in type(layer).__mro__:
         if _WRAPPERS.get(kind.__name__) in layer._sub_layers:
             return _WRAPPERS[kind.__name__]
@@ -212,27 +225,94 @@ def wrapped_attribute(layer: Any) -> str | None:
 
 
 def own_sublayers(layer: Any) -> Mapping[str, Any]:
-    """Unlike `named_children`, with one that is there twice under both its names."""
+    """Returns the layer's table of sublayers.
+
+    Unlike `named_children`, it has one that is there twice under both its names.
+    """
     return layer._sub_layers
 
 
 def own_parameters(layer: Any) -> Mapping[str, Any]:
-    """Unlike `named_parameters`, with those that are None, and whatever a subclass says."""
+    """Returns the layer's table of parameters.
+
+    Unlike `named_parameters`, it has those that are None, whatever a subclass says.
+    """
     return layer._parameters
 
 
 def own_buffers(layer: Any) -> dict[str, Any]:
-    """The layer's own table. Assigning to the attribute would make another tensor."""
+    """Returns the layer's table of buffers. Assigning to an attribute would make a new tensor."""
     return layer._buffers
 
 
 def state_dict_hooks(layer: Any) -> Iterable[object]:
+    """Returns the hooks that run after the layer's `state_dict`."""
     return layer._state_dict_hooks.values()
+
+
+def statistics(layer: Any) -> Iterator[tuple[str, Tensor]]:
+    """Yields the statistics that Paddle keeps as parameters, although forward changes them."""
+    for name in _STATISTICS:
+        if (kept := layer._parameters.get(name)) is not None and kept.stop_gradient:
+            yield name, kept
+
+
+def is_persistable(layer: Any, buffer_name: str) -> bool:
+    """Returns whether `state_dict` includes that buffer."""
+    return buffer_name not in layer._non_persistable_buffer_names_set
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Returns whether the tensor is a parameter."""
+    return isinstance(tensor, _paddle.base.framework.EagerParamBase)
+
+
+def parameter_class() -> Any:
+    """Returns the class of Paddle's parameters."""
+    return _paddle.base.framework.EagerParamBase
+
+
+# Embeddings, hooks and lazy parameters
+
+# What `parallelize` must know to shard a layer.
+PARALLELIZE = {
+    **_fields("nn.Embedding", "_padding_idx", "_scale_grad_by_freq"),
+    **_fields("base.framework.EagerParamBase", "_init_func"),
+    **_fields("nn.Layer", "_forward_pre_hooks", "_forward_post_hooks"),
+    **_attributes("Tensor", "_register_grad_hook", "_remove_grad_hook"),
+    **_attributes("_C_ops", "dropout", "bernoulli", "gaussian", "uniform"),
+    **_attributes("_C_ops", "gaussian_inplace_", "uniform_inplace_"),
+}
+
+
+def padding_index(embedding: Any) -> int | None:
+    """Returns an embedding's `padding_idx`."""
+    return embedding._padding_idx
+
+
+def is_sparse(embedding: Any) -> bool:
+    """Returns whether an embedding makes sparse gradients."""
+    return bool(embedding._sparse)
+
+
+def make_dense(embedding: Any) -> None:
+    """Makes an embedding give dense gradients."""
+    embedding._sparse = False
+
+
+def has_max_norm(embedding: Any) -> bool:
+    """Returns whether an embedding has a `max_norm`."""
+    return bool(embedding._max_norm)
+
+
+def renormalises(embedding: Any) -> bool:
+    """Returns whether an embedding scales its rows or their gradients by what it looks up."""
+    return bool(embedding._max_norm or embedding._scale_grad_by_freq)
 
 
 @contextlib.contextmanager
 def around_operator(name: str, run: Callable[..., Any]) -> Iterator[None]:
-    """Inside it, `run(operator, *arguments)` stands in for that operator."""
+    """Makes `run(operator, *arguments)` stand in for that operator for a while."""
     operator = getattr(_paddle._C_ops, name)
     setattr(_paddle._C_ops, name, functools.partial(run, operator))
     try:
@@ -242,73 +322,29 @@ def around_operator(name: str, run: Callable[..., Any]) -> Iterator[None]:
 
 
 def hook_tables(layer: Any) -> list[Any]:
-    """Its hooks before and after `forward`, each table by the ids of the handles."""
+    """Returns the hooks before and after `forward`, each table by the ids of the handles."""
     return [layer._forward_pre_hooks, layer._forward_post_hooks]
 
 
 def forward_hooks(layer: Any) -> dict[int, Callable[..., Any]]:
+    """Returns the layer's table of hooks that run after `forward`."""
     return layer._forward_post_hooks
 
 
 def count_gradient_hooks(parameter: Any) -> int:
-    """How many have ever been registered, counting one for each earlier call of this."""
+    """Returns how many hooks have ever been registered, and one for each earlier call of this."""
     number = parameter._register_grad_hook(lambda gradient: gradient)
     parameter._remove_grad_hook(number)
     return number
 
 
-def statistics(layer: Any) -> Iterator[tuple[str, Tensor]]:
-    """Paddle keeps these as parameters, although the forward pass is what changes them."""
-    for name in _STATISTICS:
-        if (kept := layer._parameters.get(name)) is not None and kept.stop_gradient:
-            yield name, kept
-
-
-def is_persistable(layer: Any, buffer_name: str) -> bool:
-    return buffer_name not in layer._non_persistable_buffer_names_set
-
-
-def padding_index(embedding: Any) -> int | None:
-    return embedding._padding_idx
-
-
-def is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, _paddle.base.framework.EagerParamBase)
-
-
-def parameter_class() -> Any:
-    return _paddle.base.framework.EagerParamBase
-
-
-def is_sparse(embedding: Any) -> bool:
-    return bool(embedding._sparse)
-
-
-def make_dense(embedding: Any) -> None:
-    embedding._sparse = False
-
-
-def around_moving_layers(context: Callable[[], Any]) -> None:
-    """`Layer.to` runs inside it. It converts the tensor of any parameter that has a `grad`."""
-    _paddle.nn.Layer._apply = context()(_paddle.nn.Layer._apply)
-
-
-def has_max_norm(embedding: Any) -> bool:
-    return bool(embedding._max_norm)
-
-
-def renormalises(embedding: Any) -> bool:
-    """Whether it scales its rows or their gradients by what it looks up."""
-    return bool(embedding._max_norm or embedding._scale_grad_by_freq)
-
-
 def has_initializer(tensor: Tensor) -> bool:
-    """Whether `LazyGuard` has put off giving it values."""
+    """Returns whether `LazyGuard` has put off giving the tensor values."""
     return bool(getattr(tensor, "_init_func", None))
 
 
 def drop_initializer(tensor: Any) -> None:
-    """A parameter also loses its gradient, which may have the shape that it had."""
+    """Drops a lazy parameter's initializer, and its gradient, which may have its old shape."""
     if hasattr(tensor, "_init_func"):
         tensor._init_func = None
         tensor.clear_gradient(False)
@@ -360,7 +396,7 @@ class LikeAnOptimizer:
 
 
 def inner_attribute(wrapper: object) -> str | None:
-    """The attribute under which a wrapper holds its optimizer."""
+    """Returns the attribute under which a wrapper holds its optimizer, or None."""
     own = getattr(wrapper, "__dict__", {})
     for name in _INNER:
         if own.get(name) is not None:
@@ -369,12 +405,12 @@ def inner_attribute(wrapper: object) -> str | None:
 
 
 def inside_fleets(wrapper: object) -> Any:
-    """The optimizer in one of fleet's wrappers, or None."""
+    """Returns the optimizer in one of fleet's wrappers, or None."""
     return vars(wrapper).get("_inner_opt")
 
 
 def groups_of(optimizer: Any) -> list[Group]:
-    """A plain list of parameters counts as one group with no settings of its own."""
+    """Returns the parameter groups. A plain list counts as one, with no settings of its own."""
     groups = optimizer._param_groups
     return groups if _has_groups(optimizer) else [{"params": groups}]
 
@@ -385,11 +421,12 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 
 
 def add_group(optimizer: Any, group: Group) -> None:
+    """Adds a parameter group."""
     optimizer._add_param_group(group)
 
 
 def set_groups(optimizer: Any, groups: list[Group]) -> None:
-    """From now on it steps these, which are of float32 or wider and need not all have gradients."""
+    """Makes it step these groups, which are float32 or wider and need not all have gradients."""
     listed = groups if _has_groups(optimizer) else groups[0]["params"]
     optimizer._parameter_list = optimizer._param_groups = listed
     # Its lists would have to be of the same parameters at every step.
@@ -400,7 +437,7 @@ def set_groups(optimizer: Any, groups: list[Group]) -> None:
 
 
 def can_step(optimizer: Any) -> bool:
-    """Paddle takes the first of its parameters for granted."""
+    """Returns False if it has no parameter, since Paddle takes the first for granted."""
     return bool(optimizer._param_groups)
 
 
@@ -409,26 +446,28 @@ def _has_groups(optimizer: Any) -> bool:
 
 
 def settings_of(optimizer: Any, group: Group) -> Group:
+    """Returns a group's settings, with the optimizer's defaults filled in."""
     # Not its attributes, which are those of whichever group it has stepped last.
     return {**optimizer._default_dict, **group}
 
 
 def learning_rate(optimizer: Any) -> Any:
-    """A number, or a scheduler."""
+    """Returns the optimizer's rate: a number, or a scheduler."""
     return optimizer._learning_rate
 
 
 def default_clip(optimizer: Any) -> Any:
-    """For the groups that have no `grad_clip` of their own."""
+    """Returns the `grad_clip` of the groups that have none of their own."""
     return optimizer._grad_clip
 
 
 def set_default_clip(optimizer: Any, clip: Any) -> None:
+    """Sets what `default_clip` returns."""
     optimizer._grad_clip = clip
 
 
 def redirect_rules(optimizer: Any, parameter_of: Mapping[Tensor, Tensor]) -> None:
-    """Its settings that are functions of a parameter get `parameter_of` it instead."""
+    """Makes the settings that are functions of a parameter get `parameter_of` it instead."""
     for settings in (vars(optimizer), optimizer._default_dict, *groups_of(optimizer)):
         for key, rule in list(settings.items()):
             if key.removeprefix("_") in _RULES and rule:
@@ -436,17 +475,17 @@ def redirect_rules(optimizer: Any, parameter_of: Mapping[Tensor, Tensor]) -> Non
 
 
 def new_parameter(shape: list[int], dtype: Any, name: str) -> Any:
-    """With no memory. Unlike `create_parameter`, it may have another's name."""
+    """Makes a parameter with no memory. Unlike in `create_parameter`, it may share a name."""
     return _paddle.base.framework.EagerParamBase(shape, dtype, name=name)
 
 
 def master_weights(optimizer: Any) -> dict[str, Tensor]:
-    """The optimizer's own table, by the name of the parameter."""
+    """Returns the optimizer's own table of master weights, by the name of the parameter."""
     return getattr(optimizer, "_master_weights", {})
 
 
 def accumulators_of(optimizer: Any, name: str) -> dict[str, Tensor]:
-    """By kind, as `moment1`. `name` is that of a parameter's master if it has one."""
+    """Returns a parameter's state by kind, as `moment1`. `name` is its master's if it has one."""
     prefix = f"{optimizer._name}_"
     return {
         kind.removeprefix(prefix): by_name[name]
@@ -456,11 +495,12 @@ def accumulators_of(optimizer: Any, name: str) -> dict[str, Tensor]:
 
 
 def has_accumulators(optimizer: Any) -> bool:
+    """Returns whether the optimizer has any state yet."""
     return bool(optimizer._accumulators)
 
 
 def create_accumulators(wrapper: Any, optimizer: Any, groups: Iterable[Group]) -> None:
-    """For the parameters of these groups. `wrapper` is the optimizer, or is around it."""
+    """Makes the state for these groups. `wrapper` is the optimizer, or is around it."""
     # That of automatic parallelism shards what it creates.
     maker = wrapper if hasattr(type(wrapper), "_create_accumulators") else optimizer
     optimizer.helper = _paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
@@ -472,7 +512,7 @@ def create_accumulators(wrapper: Any, optimizer: Any, groups: Iterable[Group]) -
 
 
 def forget_parameter(optimizer: Any, parameter: Tensor) -> None:
-    """Its next step starts that one's state afresh."""
+    """Drops a parameter's state, so that the next step starts it afresh."""
     master = master_weights(optimizer).pop(parameter.name, None)
     for by_name in optimizer._accumulators.values():
         by_name.pop((parameter if master is None else master).name, None)
@@ -480,11 +520,12 @@ def forget_parameter(optimizer: Any, parameter: Tensor) -> None:
 
 
 def pending_state(optimizer: Any) -> dict[str, Any]:
-    """What `set_state_dict` has put aside, for the accumulators to get when they are made."""
+    """Returns what `set_state_dict` has put aside for accumulators that are not made yet."""
     return optimizer._accumulators_holder
 
 
 def drop_pending_state(optimizer: Any) -> None:
+    """Empties what `pending_state` returns."""
     optimizer._accumulators_holder = {}
 
 
@@ -498,7 +539,7 @@ def unshare_state(copy: Any) -> None:
 
 
 def settings_without_state(optimizer: Any) -> dict[str, Any]:
-    """Its attributes, as they would be before its first step."""
+    """Returns the optimizer's attributes, as they would be before its first step."""
     blanks: dict[str, Any] = {
         "_accumulators": defaultdict(dict),
         "_master_weights": {},
@@ -512,6 +553,7 @@ def settings_without_state(optimizer: Any) -> dict[str, Any]:
 
 
 def take_state(optimizer: Any, copy: Any) -> None:
+    """Gives the optimizer the state of a copy from `unshare_state`."""
     for name in _STATE:
         setattr(optimizer, name, getattr(copy, name))
     # With `use_multi_tensor` it has lists of the tensors, which it makes again if they are empty.
@@ -530,18 +572,22 @@ SCALER = {
 
 
 def is_scaler(value: object) -> bool:
+    """Returns whether the value is one of Paddle's gradient scalers."""
     return isinstance(value, _paddle.amp.grad_scaler.AmpScaler)
 
 
 def replace_unscale(scaler: Any, unscale: Callable[[Any], None]) -> None:
-    """The scaler calls it with an optimizer. It must end with `set_overflow`."""
+    """Makes the scaler call `unscale` with an optimizer. That must end with `set_overflow`."""
     # The methods that `fleet.distributed_scaler` replaces. The second does not call the first.
     vars(scaler).update(dict.fromkeys(("_unscale", "unscale_"), unscale))
     vars(scaler)["_update"] = functools.partial(_update_scale, scaler)
 
 
 def _update_scale(scaler: Any) -> None:
-    """After an overflow Paddle calls `float` on a scale of shape [1], which NumPy 2.4 refuses."""
+    """Runs Paddle's update on a scalar scale.
+
+    After an overflow Paddle calls `float` on a scale of shape [1], which NumPy 2.4 refuses.
+    """
     if not scaler.is_enable():
         return
     shape = scaler._scale.shape
@@ -553,13 +599,13 @@ def _update_scale(scaler: Any) -> None:
 
 
 def unscale_as_paddle_does(scaler: Any, optimizer: Any) -> Tensor:
-    """Returns whether any of this rank's gradients has overflowed."""
+    """Divides the gradients. Returns whether any of this rank's has overflowed."""
     type(scaler)._unscale(scaler, optimizer)
     return scaler._found_inf
 
 
 def after_unscaling(note: Callable[[Any, float], None]) -> None:
-    """Whenever Paddle has divided an optimizer's gradients, `note` gets that and the scale."""
+    """Calls `note` with the optimizer and the scale whenever Paddle has divided gradients."""
     original = _paddle.amp.grad_scaler.AmpScaler._unscale
 
     @functools.wraps(original)
@@ -572,7 +618,7 @@ def after_unscaling(note: Callable[[Any, float], None]) -> None:
 
 
 def mark_as_unscaled(scaler: Any, optimizer: object) -> bool:
-    """False if it has been unscaled or stepped since the scaler's last update."""
+    """Notes that an optimizer is unscaled. Returns False if it was, or has stepped, already."""
     states = _paddle.amp.grad_scaler.OptimizerState
     record = scaler._optimizer_states[id(optimizer)]
     if record["state"] is not states.INIT:
@@ -582,10 +628,12 @@ def mark_as_unscaled(scaler: Any, optimizer: object) -> bool:
 
 
 def loss_scale(scaler: Any) -> float:
+    """Returns the scaler's present scale."""
     return float(scaler._scale.item())
 
 
 def set_overflow(scaler: Any, found: Tensor) -> None:
+    """Tells the scaler whether any gradient has overflowed."""
     scaler._found_inf = found
 
 
@@ -603,28 +651,28 @@ AUTOGRAD = {
 
 
 def after_accumulation(parameter: Any, hook: Callable[[], None]) -> None:
-    """Whenever backward has added to its gradient. Paddle has no way to remove the hook."""
+    """Calls the hook whenever backward has added to the gradient. It cannot be removed."""
     parameter._register_backward_hook(hook)
 
 
 def around_backward(wrapper: Callable[..., Any]) -> None:
-    """Every `backward` calls `wrapper` instead, with Paddle's function and its arguments."""
+    """Makes every `backward` call `wrapper`, with Paddle's function and its arguments."""
     eager = _paddle.base.core.eager
     eager.run_backward = functools.partial(wrapper, eager.run_backward)
 
 
 def gradient_of(parameter: Any) -> Tensor | None:
-    """Unlike `grad`, None for one that has been cleared."""
+    """Returns the parameter's gradient. Unlike `grad`, it is None once it has been cleared."""
     return parameter._grad_ivar()
 
 
 def set_gradient(parameter: Any, gradient: Tensor) -> None:
-    """With no copy."""
+    """Sets the parameter's gradient, with no copy."""
     parameter._copy_gradient_from(gradient)
 
 
 def set_sparse_gradient(parameter: Any, rows: list[int], values: Any) -> None:
-    """With no copy. The parameter's gradient must have been cleared."""
+    """Sets a sparse gradient, with no copy. The earlier one must have been cleared."""
     core = _paddle.base.core
     kind = core.VarDesc.VarType.SELECTED_ROWS
     gradient = core.eager.Tensor(_var_type(values.dtype), [], f"{parameter.name}@GRAD", kind, False)
@@ -636,12 +684,18 @@ def set_sparse_gradient(parameter: Any, rows: list[int], values: Any) -> None:
 
 
 def rows_and_values(sparse_gradient: Any) -> tuple[list[int], Tensor]:
+    """Returns a sparse gradient's rows, which may repeat, and their values."""
     return sparse_gradient.rows(), sparse_gradient._get_tensor_from_selected_rows()
+
+
+def around_moving_layers(context: Callable[[], Any]) -> None:
+    """Makes `Layer.to`, which converts any `grad` that it finds, run inside the context."""
+    _paddle.nn.Layer._apply = context()(_paddle.nn.Layer._apply)
 
 
 @contextlib.contextmanager
 def keeping_train_mode() -> Iterator[None]:
-    """A layer's `eval` and `train` also set a mode of the whole process."""
+    """Restores the process-wide mode, which any layer's `eval` and `train` also set."""
     tracer = _paddle.base.framework.global_var._dygraph_tracer_
     was_training = tracer._train_mode
     try:
@@ -665,10 +719,12 @@ BATCHES = {
 
 
 def cpu_generator() -> Any:
+    """Returns the CPU's random generator."""
     return _paddle.base.core.default_cpu_generator()
 
 
 def device_generator(kind: str, index: int) -> Any:
+    """Returns a device's random generator."""
     core = _paddle.base.core
     if kind == "gpu":
         return core.default_cuda_generator(index)
@@ -678,7 +734,7 @@ def device_generator(kind: str, index: int) -> Any:
 
 
 def generator_state(fields: Sequence[object]) -> Any:
-    """From what the `__getstate__` of one has given."""
+    """Makes a generator's state from what the `__getstate__` of one has given."""
     kind = _paddle.base.core.GeneratorState
     state = kind.__new__(kind)
     state.__setstate__(tuple(fields))
@@ -686,17 +742,17 @@ def generator_state(fields: Sequence[object]) -> Any:
 
 
 def collate(samples: Any) -> Any:
-    """As `DataLoader` does by default."""
+    """Stacks samples as `DataLoader` does by default."""
     return _paddle.io.dataloader.collate.default_collate_fn(samples)
 
 
 def set_worker_info(**fields: object) -> None:
-    """What `paddle.io.get_worker_info` returns in this process from now on."""
+    """Sets what `paddle.io.get_worker_info` returns in this process."""
     worker = _paddle.io.dataloader.worker
     worker._worker_info = worker.WorkerInfo(**fields)
 
 
-# Distributed
+# Stores and process groups
 
 STORES = _attributes("base.core", "create_or_get_global_tcp_store", "TCPStore")
 GROUPS = _attributes("base.core", "ReduceOp", "CommContextManager")
@@ -705,12 +761,12 @@ NEW_GROUPS = _attributes("distributed.collective", "_new_process_group_impl")
 
 
 def open_global_store() -> Any:
-    """Where the environment says. Rank 0 serves it."""
+    """Opens the store where the environment says. Rank 0 serves it."""
     return _paddle.base.core.create_or_get_global_tcp_store()
 
 
 def around_opening_global_store(wrapper: Callable[[Callable[[], Any]], Any]) -> None:
-    """The next attempt to open it calls `wrapper` instead, with the function that opens it."""
+    """Makes the next attempt to open the store call `wrapper`, with the function that does."""
     core = _paddle.base.core
     original = core.create_or_get_global_tcp_store
 
@@ -723,12 +779,12 @@ def around_opening_global_store(wrapper: Callable[[Callable[[], Any]], Any]) -> 
 
 
 def store_client(host: str, port: int) -> Any:
-    """One that waits for no other rank."""
+    """Connects to a store, and waits for no other rank."""
     return _paddle.base.core.TCPStore(host, port, False, 0)
 
 
 def choose_stores_of_new_groups(choose: Callable[[str, int | None, Any], Any]) -> None:
-    """`choose` gets the back end, the id and the store of each group that a script makes."""
+    """Makes each new group use the store that `choose(backend, group_id, store)` returns."""
     module = _paddle.distributed.collective
     original = module._new_process_group_impl
 
@@ -741,22 +797,22 @@ def choose_stores_of_new_groups(choose: Callable[[str, int | None, Any], Any]) -
 
 
 def process_group_class(name: str) -> Any:
-    """Such as `ProcessGroupNCCL`. None if this build lacks it."""
+    """Returns a class such as `ProcessGroupNCCL`, or None if this build lacks it."""
     return getattr(_paddle.base.core, name, None)
 
 
 def set_device_of_communicators(index: int) -> None:
-    """Only a build for devices can."""
+    """Sets the device of new communicators. Only a build for devices can."""
     _paddle.base.core.CommContextManager.set_device_id(index)
 
 
 def reduce_op(name: str) -> Any:
-    """As a process group takes it, which is not `paddle.distributed.ReduceOp`."""
+    """Returns an operation as a process group takes it, which is not `distributed.ReduceOp`."""
     return getattr(_paddle.base.core.ReduceOp, name.upper())
 
 
 def model_parallel_ranks() -> tuple[int, ...] | None:
-    """Of this rank's group in fleet, or None before `fleet.init`."""
+    """Returns the ranks of this rank's group in fleet, or None before `fleet.init`."""
     groups = _paddle.distributed.fleet.base.topology._HYBRID_PARALLEL_GROUP
     return None if groups is None else tuple(groups.get_model_parallel_group().ranks)
 
@@ -774,7 +830,7 @@ WRAPPERS = {
 _JOB = (TENSORS, LAYERS, AUTOGRAD, GENERATORS, BATCHES, STORES)
 FEATURES: dict[str, tuple[Probes, ...]] = {
     "elastic.init()": _JOB,
-    "elastic.parallelize": (*_JOB, CUTS),
+    "elastic.parallelize": (*_JOB, PARALLELIZE),
     "ShardedOptimizer": (*_JOB, OPTIMIZERS, SHARDING),
     "scaler=": (SCALER,),
     "a back end other than grpc": (GROUPS,),
@@ -791,11 +847,11 @@ PROBES: Probes = {
 
 @functools.cache
 def problem(feature: str) -> str | None:
-    """One line that says why one of `FEATURES` cannot run on this Paddle, or None if it can."""
+    """Returns one line that says why one of `FEATURES` cannot run on this Paddle, or None."""
     probes = {name: probe for table in FEATURES[feature] for name, probe in table.items()}
     return versions.PADDLE.problem(_paddle.__version__, feature, probes)
 
 
 def has(probes: Probes) -> bool:
-    """Whether this Paddle has those names, however old it is."""
+    """Returns whether this Paddle has those names, however old it is."""
     return versions.PADDLE.problem(versions.PADDLE.oldest, "", probes) is None

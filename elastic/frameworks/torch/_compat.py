@@ -1,6 +1,18 @@
-"""Every private name of torch's that we use, and a probe for each.
+"""Every private or undocumented name of torch's that we use, and a probe for each.
 
-Nothing here reaches for one at import, so that any torch gets as far as `problem`.
+Each section begins with a table of probes, and then wraps those names in plain functions:
+
+- tensors and autograd
+- modules
+- hooks and FSDP2, for `parallelize`
+- optimizers and the gradient scaler
+- process groups
+- the flight recorder and the compiler, which we can do without
+
+The last section, `FEATURES`, says which tables each feature needs. To use another private name, add
+a function and a probe to its section: `test_private_names.py` fails for a name that is used
+elsewhere or has no probe. Nothing here reaches for one at import, so that any torch gets as far as
+`problem`.
 """
 
 # torch's type stubs have few of these names, so the types here are our own claim.
@@ -27,6 +39,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_at_least(release: str) -> bool:
+    """Returns whether torch is of that release, or a later one."""
     return versions.is_at_least(torch.__version__, release)
 
 
@@ -58,27 +71,28 @@ PRIVATE_METADATA = (SHALLOW_COPY_CHECK, "_is_view", "_base", "_version")
 
 
 def new_without_storage(kind: type, size: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """A tensor of a subclass that has `__torch_dispatch__`."""
+    """Makes a tensor with no elements, of a subclass that has `__torch_dispatch__`."""
     strides = [0] * len(size)
     return _torch.Tensor._make_wrapper_subclass(kind, size, strides, dtype=dtype, device=device)
 
 
 def without_subclass_functions() -> contextlib.AbstractContextManager[object]:
-    """Inside it, no tensor subclass's `__torch_function__` is called."""
+    """Returns a context in which no tensor subclass's `__torch_function__` is called."""
     return _torch._C.DisableTorchFunctionSubclass()
 
 
 def version_of(tensor: Tensor) -> int:
-    """Grows with each change in place."""
+    """Returns a count that grows with each change in place."""
     return tensor._version
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
-    """What it is a view of."""
+    """Returns the tensor that this one is a view of, or None."""
     return tensor._base
 
 
 def is_view(tensor: Tensor) -> bool:
+    """Returns whether it is a view of another tensor."""
     return tensor._is_view()
 
 
@@ -88,38 +102,41 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def running_node() -> Any:
-    """The node of a backward pass that this thread is in the middle of, or None."""
+    """Returns the node of a backward pass that this thread is in the middle of, or None."""
     return _torch._C._current_autograd_node()
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Through every container that torch knows, such as a `transformers` output."""
+    """Maps over every container that torch knows, such as a `transformers` output."""
     return _torch.utils._pytree.tree_map(function, tree)
 
 
 def never_compiled(function: Function) -> Function:
-    """As `torch.compiler.disable`, which would spend a second on importing dynamo at once."""
+    """Does as `torch.compiler.disable`, which would spend a second on importing dynamo."""
     disable = getattr(torch, "_disable_dynamo", None)
     return disable(function) if disable else function
 
 
 def awaited(tensor: Any) -> Tensor:
-    """A functional collective's result is a wrapper around what may still be on its way."""
+    """Waits for a functional collective's result. Returns any other tensor as it is."""
     return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """Of a DTensor. `to_local` goes through autograd, which costs more than a small save."""
+    """Returns a DTensor's shard, and any other tensor as it is.
+
+    `to_local` goes through autograd, which costs more than a small save.
+    """
     return awaited(getattr(tensor, "_local_tensor", tensor))
 
 
 def spec_of(dtensor: Any) -> Any:
-    """Its `mesh` and `placements`, in one value that is quick to compare."""
+    """Returns a DTensor's `mesh` and `placements`, in one value that is quick to compare."""
     return dtensor._spec
 
 
 def strided_shard(dim: int, parts: int) -> Any:
-    """The placement that cuts each of several weights which are fused along `dim`."""
+    """Returns the placement that shards each of several weights which are fused along `dim`."""
     module = importlib.import_module("torch.distributed.tensor.placement_types")
     return module._StridedShard(dim, split_factor=parts)
 
@@ -160,24 +177,30 @@ WRAPPED_MODULES = {
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    """The module's own table. Changing it runs no hook, and a tied parameter has all its names."""
+    """Returns the module's own table of parameters.
+
+    Changing it runs no hook, and a tied parameter has all its names.
+    """
     return module._parameters
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Returns the module's own table of buffers."""
     return module._buffers
 
 
 def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Returns the module's own table of submodules."""
     return module._modules
 
 
 def non_persistent_buffers(module: nn.Module) -> Collection[str]:
+    """Returns the names of the buffers that `state_dict` leaves out."""
     return module._non_persistent_buffers_set
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """With tables of its own, which hold the same parameters, buffers and children."""
+    """Copies a module's tables, which then hold the same parameters, buffers and children."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module))
     for table in ("_parameters", "_buffers", "_modules"):
@@ -186,6 +209,7 @@ def shallow_copy(module: nn.Module) -> nn.Module:
 
 
 def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    """Returns whether the module has that forward hook."""
     return hook in module._forward_hooks.values()
 
 
@@ -198,40 +222,43 @@ def insert_second_pre_hook(module: Any, hook: Callable[..., Any]) -> None:
 
 
 def has_state_dict_hooks(module: nn.Module) -> bool:
+    """Returns whether any hook runs before or after the module's `state_dict`."""
     return bool(module._state_dict_hooks or module._state_dict_pre_hooks)
 
 
 def state_dict_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns the hooks that run before or after the module's `state_dict`."""
     return [*module._state_dict_pre_hooks.values(), *module._state_dict_hooks.values()]
 
 
 def metadata_of(state_dict: object) -> dict[str, Any]:
-    """By each module's name, what `load_state_dict` tells it about its entries: their version."""
+    """Returns what `load_state_dict` tells each module about its entries: their version."""
     return getattr(state_dict, "_metadata", {})
 
 
 def set_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
+    """Sets what `metadata_of` returns."""
     state_dict._metadata = metadata
 
 
 def state_loaders(module: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks and methods that `load_state_dict` runs for this module."""
+    """Returns the hooks and methods that `load_state_dict` runs for this module."""
     before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
     methods: list[Any] = [type(module)._load_from_state_dict, type(module).load_state_dict]
     return [*before, *methods, *module._load_state_dict_post_hooks.values()]
 
 
 def parameter_resetter(module: nn.Module) -> Callable[[], object] | None:
-    """Its `reset_parameters`, which torch's own attention keeps private."""
+    """Returns the module's `reset_parameters`, which torch's own attention keeps private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
-    """Whether it is an `FSDPModule`, without the import."""
+    """Returns whether it is an `FSDPModule`, without the import."""
     return hasattr(type(module), "_get_fsdp_state")
 
 
-# What `parallelize` must keep working
+# Hooks and FSDP2, which `parallelize` must keep working
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -245,7 +272,7 @@ HOOKS = {
 
 
 def _probe_fsdp_groups() -> None:
-    """Later releases have a list of them."""
+    """Looks for FSDP2's parameter group, of which later releases have a list."""
     state = f"{_FSDP}._fsdp_state:FSDPState"
     try:
         find_mention(state, "_fsdp_param_groups")
@@ -264,7 +291,10 @@ FSDP_GROUPS = {
 
 
 def around_operators(run: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """Inside it, backward included, `run(operator, arguments, keywords)` stands in for each."""
+    """Returns a context in which `run(operator, arguments, keywords)` stands in for each.
+
+    That includes the operators of backward.
+    """
     base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
 
     class Mode(base):  # type: ignore[misc]
@@ -277,37 +307,42 @@ def around_operators(run: Callable[..., Any]) -> contextlib.AbstractContextManag
 
 
 def argument_names(operator: Any) -> list[str]:
+    """Returns the names of an ATen operator's arguments."""
     return [argument.name for argument in operator._schema.arguments]
 
 
 def hook_tables(module: nn.Module) -> list[Any]:
-    """Its forward and backward hooks, each table by the ids of the handles."""
+    """Returns the module's forward and backward hooks, each table by the ids of the handles."""
     return [getattr(module, name) for name in _HOOK_TABLES]
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """Returns the module's table of forward hooks."""
     return module._forward_hooks
 
 
 def gradient_hooks(tensor: Any) -> dict[int, Callable[..., Any]] | None:
-    """The table of `register_hook`, which autograd reads at each call."""
+    """Returns the table of `register_hook`, which autograd reads at each call."""
     return tensor._backward_hooks
 
 
 def set_gradient_hooks(tensor: Any, hooks: dict[int, Callable[..., Any]]) -> None:
+    """Replaces the table of `register_hook`."""
     tensor._backward_hooks = hooks
 
 
 def post_accumulate_hooks(tensor: Any) -> dict[int, Callable[..., Any]] | None:
+    """Returns the table of `register_post_accumulate_grad_hook`."""
     return tensor._post_accumulate_grad_hooks
 
 
 def set_post_accumulate_hooks(tensor: Any, hooks: object) -> None:
+    """Replaces the table of `register_post_accumulate_grad_hook`."""
     tensor._post_accumulate_grad_hooks = hooks
 
 
 def fsdp_groups(module: Any) -> list[Any]:
-    """Of an `FSDPModule`: the sets of parameters that it gathers and reduces together."""
+    """Returns the sets of parameters that an `FSDPModule` gathers and reduces together."""
     state = module._get_fsdp_state()
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
@@ -315,12 +350,12 @@ def fsdp_groups(module: Any) -> list[Any]:
 
 
 def fsdp_unsharded(group: Any) -> list[Tensor | None]:
-    """The whole parameters that get its gradients. None for one that has not been gathered yet."""
+    """Returns the whole parameters that get a group's gradients, or None if not gathered yet."""
     return [getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params]
 
 
 def has_unreduced_gradients(group: Any) -> bool:
-    """As after a backward pass with `set_requires_gradient_sync(False)`."""
+    """Returns True as after a backward pass with `set_requires_gradient_sync(False)`."""
     wider = [parameter.unsharded_accumulated_grad for parameter in group.fsdp_params]
     own = [whole.grad for whole in fsdp_unsharded(group) if whole is not None]
     return any(gradient is not None for gradient in wider + own)
@@ -359,15 +394,17 @@ SCALER = mentions("torch.amp:GradScaler", "_unscale_grads_", "_step_supports_amp
 
 
 def has_optimizer_state_hooks(optimizer: object) -> bool:
+    """Returns whether any hook runs when the optimizer saves or loads its state."""
     return any(getattr(optimizer, name, None) for name in _OPTIMIZER_HOOKS)
 
 
 def without_optimizer_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Returns an optimizer's attributes with empty tables of hooks."""
     return attributes | {name: {} for name in (*_OPTIMIZER_HOOKS, *_STEP_HOOKS)}
 
 
 def step_without_hooks(kind: Any) -> Callable[[Any], object]:
-    """torch wraps an optimizer's `step` in a function that calls all the hooks."""
+    """Returns an optimizer class's `step`, without torch's wrapper that calls the hooks."""
     return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
 
 
@@ -378,12 +415,12 @@ class SkipsOwnSteps:
 
 
 def unscale_method(scaler: Any) -> Callable[..., dict[torch.device, Tensor]]:
-    """torch's own, unbound: (scaler, optimizer, inverse scale, found inf, allow float16)."""
+    """Returns torch's own method, unbound: (scaler, optimizer, inv_scale, found_inf, fp16)."""
     return type(scaler)._unscale_grads_
 
 
 def replace_unscale_method(scaler: Any, unscale: Callable[..., object]) -> None:
-    """The method that torch's own `ShardedGradScaler` replaces."""
+    """Replaces the method that torch's own `ShardedGradScaler` replaces."""
     vars(scaler)["_unscale_grads_"] = unscale
 
 
@@ -404,24 +441,27 @@ LIBRARY_GROUPS = {
 
 
 def default_store() -> Any:
+    """Returns the store of the default process group."""
     return _torch.distributed.distributed_c10d._get_default_store()
 
 
 def all_gather_single(backend: Any, whole: Tensor, part: Tensor) -> Any:
-    """On a `ProcessGroupNCCL`, or one like it."""
+    """Starts an all-gather into one tensor, on a `ProcessGroupNCCL` or one like it."""
     return backend._allgather_base(whole, part, _torch._C._distributed_c10d.AllgatherOptions())
 
 
 def reduce_scatter_single(backend: Any, total: Tensor, terms: Tensor, options: Any) -> Any:
+    """Starts a reduce-scatter from one tensor, on a `ProcessGroupNCCL` or one like it."""
     return backend._reduce_scatter_base(total, terms, options)
 
 
 def set_timeout(options: Any, timeout: timedelta) -> None:
-    """In the `Options` of a `ProcessGroupNCCL`, or one like it."""
+    """Sets the timeout in the `Options` of a `ProcessGroupNCCL`, or one like it."""
     options._timeout = timeout
 
 
 def count_interfaces(gloo: Any) -> int:
+    """Returns how many network interfaces a gloo group uses."""
     return len(gloo.options._devices)
 
 
@@ -444,11 +484,14 @@ class PrivateGroupMethods:
 
 
 class PrivateWorkMethods:
+    """What torch calls on a `Work` under a private name."""
+
     def _source_rank(self: Any) -> int:
         return self.source_rank()
 
 
-# What we do without, if it has gone: a hang report's list of collectives, and faster compiling
+# The flight recorder and the compiler. Without these a hang report lacks its list of collectives,
+# and compiling is slower.
 
 # One for NCCL, and from 2.8 on one for the other libraries. A build has those that it needs.
 _FLIGHT_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
@@ -462,24 +505,28 @@ _COMPILER_MODULES = (
 
 
 def flight_recorders() -> list[Callable[[bool, bool], bytes]]:
-    """Each gives JSON, and takes whether to list the calls, and whether only those under way."""
+    """Returns the functions that dump torch's record of collectives as JSON.
+
+    Each takes whether to list the collectives, and whether only those in flight.
+    """
     c10d = getattr(torch._C, "_distributed_c10d", None)
     return [getattr(c10d, name) for name in _FLIGHT_RECORDERS if hasattr(c10d, name)]
 
 
 def call_before_compiling(callback: Callable[..., None]) -> None:
-    """Does nothing until dynamo has been imported, or if it has the callback already."""
+    """Registers a callback with dynamo, if that has been imported and lacks the callback."""
     handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
     if handler and callback not in handler.start_callbacks:
         handler.register_start_callback(callback)
 
 
 def has_imported_compiler() -> bool:
+    """Returns whether dynamo has been imported."""
     return "torch._dynamo" in sys.modules
 
 
 def import_compiler() -> None:
-    """What the first `torch.compile` imports and works out, even if its cache has everything."""
+    """Imports and computes what the first `torch.compile` would, even with a full cache."""
     for name in _COMPILER_MODULES:
         # They differ between releases.
         with contextlib.suppress(ImportError):
@@ -490,7 +537,7 @@ def import_compiler() -> None:
 
 
 def has_unsaved_artifacts() -> bool:
-    """Whether a graph has been compiled, or found in the cache, since `save_cache_artifacts`."""
+    """Returns whether a graph was compiled or found cached since `save_cache_artifacts`."""
     manager: Any = getattr(sys.modules.get("torch.compiler._cache"), "CacheArtifactManager", None)
     return hasattr(manager, "need_serialize") and manager.need_serialize()
 
@@ -542,6 +589,6 @@ PROBES: Probes = {
 
 @functools.cache
 def problem(feature: str) -> str | None:
-    """One line that says why one of `FEATURES` cannot run on this torch, or None if it can."""
+    """Returns one line that says why one of `FEATURES` cannot run on this torch, or None."""
     probes = {name: probe for table in FEATURES[feature] for name, probe in table.items()}
     return versions.TORCH.problem(torch.__version__, feature, probes)

@@ -139,7 +139,7 @@ def test_a_newer_paddle_is_refused_for_a_name_that_it_lacks(monkeypatch, tmp_pat
 def test_a_field_that_no_method_names_is_missing(monkeypatch):
     monkeypatch.setattr(nn, "Embedding", type("Embedding", (nn.Layer,), {}))
 
-    problem = versions.PADDLE.problem("9.0.0", "cutting", _compat.CUTS)
+    problem = versions.PADDLE.problem("9.0.0", "cutting", _compat.PARALLELIZE)
 
     assert problem.startswith("cutting needs paddle.nn.Embedding()._padding_idx,")
 

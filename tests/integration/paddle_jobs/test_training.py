@@ -41,7 +41,9 @@ def on(kept_jobs, tmp_path, monkeypatch):
         given = (*[mesh] * (case is not cases.mistake), *arguments)
         job.run(f"report({case.__name__}(*{given!r}, **{options!r}))")
         job.node.cluster.wait_until(
-            lambda: all(it.reports for it in job.workers) or job.node.process.poll() is not None,
+            lambda: (
+                all(worker.reports for worker in job.workers) or job.node.process.poll() is not None
+            ),
             case.__name__,
         )
         assert job.node.process.poll() is None
@@ -92,7 +94,7 @@ def test_each_optimizer_goes_from_mesh_to_mesh_and_to_a_plain_one(on, kind):
 
 @pytest.mark.parametrize("kind", ["grouped", "Lamb"])
 @pytest.mark.long_except("grouped")
-def test_state_from_before_the_wrapping_is_shared_out(on, kind):
+def test_state_from_before_the_wrapping_is_sharded(on, kind):
     cases.regression(None, kind, steps=[0, 1], path="saved")
     how = {"steps": [2, 3], "path": "saved", "loads": "before wrapping"}
     assert_all(on("sharding=4", cases.regression, kind, **how), cases.regression(None, kind), 1e-10)
@@ -122,7 +124,7 @@ def test_ranks_that_own_nothing_train_save_and_load(on):
 
 
 @pytest.mark.parametrize("kind", ["Lamb", "Adam"])
-def test_a_cut_parameter_is_whole_for_lamb_and_in_a_plain_optimizers_checkpoint(on, kind):
+def test_a_sharded_parameter_is_whole_for_lamb_and_in_a_plain_optimizers_checkpoint(on, kind):
     on("sharding=2,tp=2", cases.cut_in_two, kind, "saved", 2)
     assert_all(on("tp=4", cases.cut_in_two, kind, "saved", 2), cases.cut_in_two(None, kind), 1e-9)
 
@@ -140,7 +142,7 @@ def test_one_ranks_infinite_gradient_makes_all_skip_the_step(on):
     assert on("sharding=4", cases.with_one_infinite_gradient) == [[False, True]] * 4
 
 
-def test_each_rank_holds_only_its_share_of_the_moments(on):
+def test_each_rank_holds_only_its_shard_of_the_moments(on):
     shares = on("sharding=4", cases.moments_held)
     assert sum(shares) == pytest.approx(1, abs=0.03) and max(shares) < 0.3
 
@@ -149,7 +151,7 @@ def test_its_own_state_dict_resumes_on_the_same_mesh(on):
     assert on("sharding=2", cases.through_its_own_state_dict) == [True] * 2
 
 
-def test_noise_and_dropout_are_the_same_on_any_mesh_and_fillers_change_no_buffer(on):
+def test_noise_and_dropout_are_the_same_on_any_mesh_and_padding_changes_no_buffer(on):
     two = on("dp=2", cases.with_noise, 0)
     four = on("dp=4", cases.with_noise, 2)
 
@@ -222,10 +224,11 @@ MISTAKES = {
     "saved_in_parts(optimizer.Lamb)": "Lamb sees only this rank's part",
     "Sharded(model, optimizer.LBFGS(parameters=model.parameters()))": "LBFGS cannot",
     "adam._grad_clip = _OwnClip(1); Sharded(model, adam)": "_OwnClip would see only",
-    "it = Sharded(model, adam); model.to(dtype='float32'); it.step()": "Cast or move the model",
+    "sharded = Sharded(model, adam); model.to(dtype='float32'); "
+    "sharded.step()": "Cast or move the model",
     "scaler().step(Sharded(model, adam))": "GradScaler cannot see",
-    "model.gain.trainable = False; it = Sharded(model, adam); model.gain.trainable = True; "
-    "it.step()": "gain was frozen",
+    "model.gain.trainable = False; sharded = Sharded(model, adam); "
+    "model.gain.trainable = True; sharded.step()": "gain was frozen",
     "step.forward_backward(model)": "needs loss_fn",
     "step.forward_backward(model, lambda output, _: output)": "not shape [2, 1]",
     "with paddle.no_grad(): step.forward_backward(model, loss_of)": "outside paddle.no_grad",

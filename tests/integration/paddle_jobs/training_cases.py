@@ -37,7 +37,7 @@ def job_on(mesh):
 
 
 def flat(tensors):
-    return np.concatenate([it.astype("float64").numpy().ravel() for it in tensors]).tolist()
+    return np.concatenate([tensor.astype("float64").numpy().ravel() for tensor in tensors]).tolist()
 
 
 def in_doubles(make, seed=0):
@@ -93,8 +93,8 @@ def filtered_by_identity(model):
 
 
 def grouped(model):
-    matrices = [it for it in model.parameters() if it.ndim == 2]
-    others = [it for it in model.parameters() if it.ndim != 2]
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
+    others = [parameter for parameter in model.parameters() if parameter.ndim != 2]
     groups = [
         {"params": matrices, "grad_clip": nn.ClipGradByGlobalNorm(0.5)},
         {"params": others, "weight_decay": 0.0, "learning_rate": 0.3, "beta1": 0.5},
@@ -122,9 +122,13 @@ OPTIMIZERS = {name: of_kind(getattr(optimizer, name)) for name in KINDS} | {
     # Adam would hide a gradient that is twice too large.
     "Momentum": of_kind(optimizer.Momentum, weight_decay=0.1),
     # Paddle's cannot step a scalar.
-    "Rprop": lambda model: optimizer.Rprop(parameters=[it for it in model.parameters() if it.ndim]),
+    "Rprop": lambda model: optimizer.Rprop(
+        parameters=[parameter for parameter in model.parameters() if parameter.ndim]
+    ),
     "ASGD": of_kind(optimizer.ASGD, batch_num=2),
-    "Lamb": of_kind(optimizer.Lamb, exclude_from_weight_decay_fn=lambda it: it.ndim < 2),
+    "Lamb": of_kind(
+        optimizer.Lamb, exclude_from_weight_decay_fn=lambda parameter: parameter.ndim < 2
+    ),
     "amsgrad": of_kind(optimizer.Adam, amsgrad=True, name="named"),
     "filtered": filtered,
     "by identity": filtered_by_identity,
@@ -224,7 +228,9 @@ def with_norms(mesh, clip):
             model, chosen, max_grad_norm=0.1 if clip == "max" else None
         )
     loss_of(model(points), points).backward()
-    norm = mesh or np.linalg.norm(flat(it.grad for it in model.parameters() if it.grad is not None))
+    norm = mesh or np.linalg.norm(
+        flat(parameter.grad for parameter in model.parameters() if parameter.grad is not None)
+    )
     chosen.step()
     return [*flat(model.parameters()), chosen.grad_norm if mesh else norm]
 
@@ -350,11 +356,11 @@ def in_bfloat16(mesh, level, master_grad, is_sharded):
     amp.amp_global_state().__init__()
     if is_sharded:
         chosen.step()
-        found = [1 - it for it in flat(model.parameters())]
+        found = [1 - weight for weight in flat(model.parameters())]
     else:
-        found = flat(it.grad for it in model.parameters())
+        found = flat(parameter.grad for parameter in model.parameters())
     first, second = points.reshape(2, 4, 8).mean(1)
-    dtypes = (str(it).removeprefix("paddle.") for it in (model.computed, model.busy.dtype))
+    dtypes = (str(dtype).removeprefix("paddle.") for dtype in (model.computed, model.busy.dtype))
     return *dtypes, found, [*(first + second).tolist(), *first.tolist()]
 
 
@@ -377,9 +383,9 @@ def moments_held(mesh):
     adam = optimizer.Adam(parameters=model.parameters())
     chosen = elastic.ShardedOptimizer(model, adam)
     model(paddle.ones([1, 16], "float64")).sum().backward()
-    assert all(it._grad_ivar() is None for it in model.parameters())
+    assert all(parameter._grad_ivar() is None for parameter in model.parameters())
     chosen.step()
-    held = sum(it.size for it in adam._accumulators["moment1"].values())
+    held = sum(moment.size for moment in adam._accumulators["moment1"].values())
     return held / len(flat(model.parameters()))
 
 
@@ -502,7 +508,7 @@ def recurrent(mesh):
         step.forward_backward(model, lambda output, _: output[0].square().mean())
     else:
         model(paddle.to_tensor(points))[0].square().mean().backward()
-    return flat(it.grad for it in model.parameters())
+    return flat(parameter.grad for parameter in model.parameters())
 
 
 def with_a_batch_of_no_weight(mesh):
@@ -535,7 +541,7 @@ def is_freed(mesh):
     watched = weakref.ref(model), weakref.ref(chosen), weakref.ref(chosen.sharded_grads)
     del model, chosen
     gc.collect()
-    return [it() is None for it in watched]
+    return [reference() is None for reference in watched]
 
 
 def as_a_subclass(mesh):

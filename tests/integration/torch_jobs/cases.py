@@ -26,8 +26,10 @@ def refusal(call, *arguments, **options):
 
 
 def flat(tensors):
-    whole = (it.full_tensor() if hasattr(it, "full_tensor") else it for it in tensors)
-    return torch.cat([it.detach().double().flatten() for it in whole]).tolist()
+    whole = (
+        tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors
+    )
+    return torch.cat([tensor.detach().double().flatten() for tensor in whole]).tolist()
 
 
 def groups(spec):
@@ -144,10 +146,10 @@ def with_one_infinite_gradient(mesh):
     model, optimizer, _ = state_on(mesh, recipe).values()
     found = []
     for step in steps_of(recipe):
-        before = [local_of(it).clone() for it in model.parameters()]
+        before = [local_of(parameter).clone() for parameter in model.parameters()]
         hooks = []
         if step.index == 0 and dist.get_rank() == dist.get_world_size() - 1:
-            hooks.append(model.model.norm.weight.register_hook(lambda it: it / 0))
+            hooks.append(model.model.norm.weight.register_hook(lambda gradient: gradient / 0))
         step.forward_backward(model)
         optimizer.step()
         [hook.remove() for hook in hooks]
@@ -160,20 +162,21 @@ def held_elements(mesh, stage):
     """The state's share of the whole, and the most of the gradients that ever waited."""
     recipe = Recipe(settings={"num_hidden_layers": 8}, steps=1)
     model, optimizer, _ = state_on(mesh, recipe, stage).values()
-    total = sum(it.numel() for it in model.parameters())
+    total = sum(parameter.numel() for parameter in model.parameters())
     waiting = []
 
     def count(_):
-        staged = [it.staged for it in optimizer.sharded_grads.reducer.buckets]
-        held = [it for it in (*staged, *(it.grad for it in model.parameters())) if it is not None]
-        waiting.append(sum(it.numel() for it in held))
+        staged = [bucket.staged for bucket in optimizer.sharded_grads.reducer.buckets]
+        gradients = [parameter.grad for parameter in model.parameters()]
+        held = [tensor for tensor in (*staged, *gradients) if tensor is not None]
+        waiting.append(sum(tensor.numel() for tensor in held))
 
     for parameter in model.parameters():
         parameter.register_hook(count)
     for step in steps_of(recipe):
         step.forward_backward(model)
         optimizer.step()
-    state = sum(it["exp_avg"].numel() for it in optimizer.optimizers[0].state.values())
+    state = sum(moments["exp_avg"].numel() for moments in optimizer.optimizers[0].state.values())
     return state / total, max(waiting) / total
 
 
@@ -256,9 +259,11 @@ def most_activations_alive(mesh):
 
     def count(_, arguments, output):
         alive.append(weakref.ref(output.untyped_storage()))
-        most.append(sum(it() is not None for it in alive))
+        most.append(sum(reference() is not None for reference in alive))
 
-    [it for it in model.model.layers if hasattr(it, "mlp")][-1].register_forward_hook(count)
+    [layer for layer in model.model.layers if hasattr(layer, "mlp")][-1].register_forward_hook(
+        count
+    )
     next(steps_of(recipe)).forward_backward(model)
     return max(most)
 
@@ -269,12 +274,12 @@ def from_meta(mesh, family, save, **options):
     recipe = Recipe(family, steps=1)
     with torch.device("meta"):
         model = recipe.model(seed=job.rank)
-    whole = sum(it.numel() for it in model.parameters())
+    whole = sum(parameter.numel() for parameter in model.parameters())
     elastic.parallelize(
         model, job.mesh, plan=models.OWN_PLAN if family == "own" else None, **options
     )
     elastic.checkpoint.save({"model": model}, save)
-    held = sum(local_of(it).numel() for it in model.parameters())
+    held = sum(local_of(parameter).numel() for parameter in model.parameters())
     return held / whole, next(steps_of(recipe)).forward_backward(model, *recipe.loss).item()
 
 
@@ -317,4 +322,4 @@ def with_a_path_around_the_layers(mesh, depth):
         next(steps).forward_backward(model, lambda output, _: output.mean())
     else:
         model(POINTS[:2]).mean().backward()
-    return flat(it.grad for it in model.parameters())
+    return flat(parameter.grad for parameter in model.parameters())

@@ -90,8 +90,8 @@ def test_gradients_can_be_changed_between_a_scripts_own_passes(ask, stage):
     ],
 )
 def test_what_cannot_be_right_is_refused_before_the_step(ask, mesh, sharded, name, message):
-    for said, is_untouched in ask("mistake", mesh, sharded, name):
-        assert message in said
+    for error, is_untouched in ask("mistake", mesh, sharded, name):
+        assert message in error
         assert is_untouched
 
 
@@ -111,10 +111,10 @@ def test_a_read_that_needs_all_ranks_does_not_hang_on_one(ask, mesh, sharded, na
 
 
 def test_a_stage_may_not_step_while_another_skips_for_a_nan(ask):
-    skipped, said = ask("skipping_if_one_has_nan", "pp=2")
+    skipped, error = ask("skipping_if_one_has_nan", "pp=2")
 
     assert skipped is None
-    assert "another rank's is not finite" in said
+    assert "another rank's is not finite" in error
 
 
 @pytest.mark.torch_stack
@@ -126,9 +126,9 @@ def test_a_stage_with_no_gradient_gets_the_whole_models_norm(ask, sharded):
 
 
 def test_a_sum_that_would_be_empty_on_a_frozen_stage_is_refused(ask):
-    _, said = ask("summed_behind_a_frozen_stage", "pp=2")
+    _, error = ask("summed_behind_a_frozen_stage", "pp=2")
 
-    assert "one rank has no gradient" in said
+    assert "one rank has no gradient" in error
 
 
 def test_a_whole_models_total_may_feed_an_update_by_hand(ask):
@@ -146,8 +146,8 @@ def test_a_hook_after_accumulation_may_mask_but_not_clamp_or_scale(ask, mesh, sh
 
     expected = habits.with_hooks_after_accumulation(None, False, "mask")
     assert outcome("mask") == [same_as(expected)] * 2
-    for said in outcome("clamp") + outcome("halve"):
-        assert "register_post_accumulate_grad_hook" in said
+    for error in outcome("clamp") + outcome("halve"):
+        assert "register_post_accumulate_grad_hook" in error
 
 
 def test_a_placeholder_has_no_storage_and_survives_copying_and_casting_the_model(ask):
@@ -166,8 +166,8 @@ def test_training_goes_on_after_an_exception_in_backward(ask, sharded, where, di
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_half_a_backward_pass_must_be_discarded(ask, sharded):
-    for said in ask("after_a_caught_exception", "sharding=2", sharded, "weight", discards=False):
-        assert "zero_grad()" in said
+    for error in ask("after_a_caught_exception", "sharding=2", sharded, "weight", discards=False):
+        assert "zero_grad()" in error
 
 
 def test_a_weight_that_is_set_through_data_replaces_its_master(ask):
@@ -213,16 +213,16 @@ def test_an_optimizer_may_look_across_parameters_where_a_rank_steps_all(ask, mes
 
 @pytest.mark.parametrize(("mesh", "sharded"), [("sharding=2", True), ("pp=2", False)])
 def test_an_optimizer_that_looks_across_parameters_is_refused_elsewhere(ask, mesh, sharded):
-    for said in ask("with_an_optimizer_that_clips", mesh, sharded):
-        assert "ClipsInsideItsStep's update of one parameter depends on the others" in said
+    for error in ask("with_an_optimizer_that_clips", mesh, sharded):
+        assert "ClipsInsideItsStep's update of one parameter depends on the others" in error
 
 
 @pytest.mark.parametrize(("mesh", "sharded"), [("sharding=2", True), ("pp=2", False)])
 def test_an_optimizer_that_cannot_be_tried_must_be_declared(ask, mesh, sharded):
     expected = habits.with_an_untried_optimizer(None, False, None)
 
-    for said in ask("with_an_untried_optimizer", mesh, sharded, None):
-        assert "could not show that CannotBeCopied updates each without the others" in said
+    for error in ask("with_an_untried_optimizer", mesh, sharded, None):
+        assert "could not show that CannotBeCopied updates each without the others" in error
     assert ask("with_an_untried_optimizer", mesh, sharded, False) == [same_as(expected)] * 2
 
 
@@ -231,6 +231,6 @@ def test_a_model_compiles_while_it_has_placeholders(ask):
     assert ask("compiled_beside_gradients", "sharding=2") == [same_as(expected)] * 2
 
 
-def test_a_cut_model_is_copied_and_cast_with_its_gradients(ask):
+def test_a_sharded_model_is_copied_and_cast_with_its_gradients(ask):
     expected = habits.copied_and_cast_beside_gradients(None)
     assert ask("copied_and_cast_beside_gradients", "tp=2") == [pytest.approx(expected)] * 2

@@ -50,7 +50,7 @@ def test_ranks_that_own_nothing_train_save_and_load(ranks_for):
 @pytest.mark.parametrize("fsdp", [False, True])
 @pytest.mark.parametrize("mesh", ["sharding=2,tp=2", "pp=2,sharding=2"])
 @needs_muon
-def test_muon_sees_whole_matrices_however_they_are_cut(ranks_for, tmp_path, mesh, fsdp):
+def test_muon_sees_whole_matrices_however_they_are_sharded(ranks_for, tmp_path, mesh, fsdp):
     # In float64, since Muon rounds to bfloat16, and float32's noise would flip some of those bits.
     recipe = Recipe("own", dtype="float64", optimizer="muon", steps=3)
     results = ranks_for(mesh).ask(f"on_mesh({mesh!r}, {recipe!r}, 'end', shard_parameters={fsdp})")

@@ -44,7 +44,7 @@ def total_of(gradients):
     ],
     ids=["own norm", "noise", "global norm", "rare clipping", "signs"],
 )
-def test_the_verdict_follows_the_rule_and_the_trial_leaves_no_trace(rule, expected):
+def test_the_dependence_follows_the_rule_and_the_trial_leaves_no_trace(rule, expected):
     model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 1))
     optimizer = Custom(model.parameters(), rule)
     # Its first rate is zero, and it wraps the optimizer's `step`.

@@ -41,8 +41,8 @@ class Recipe:
         return model
 
     def optimizers(self, model):
-        matrices = [it for it in model.parameters() if it.ndim == 2]
-        others = [it for it in model.parameters() if it.ndim != 2]
+        matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
+        others = [parameter for parameter in model.parameters() if parameter.ndim != 2]
         groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0, "lr": 1e-3}]
         # A larger eps than Adam's own, which would magnify the rounding of a gradient that is zero.
         adam = {"lr": 3e-3, "eps": 1e-5}
@@ -72,7 +72,7 @@ def in_one_process(recipe):
     optimizers = recipe.optimizers(model)
     losses = []
     norms = []
-    schedulers = [schedule(it) for it in optimizers]
+    schedulers = [schedule(optimizer) for optimizer in optimizers]
     order = GlobalBatchSampler(len(data), recipe.global_batch, recipe.micro_batch)
     size = recipe.micro_batch
     for step in range(recipe.steps):
