@@ -64,7 +64,7 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
     name = vars(tensor).get(_SHARDED_NAME)
     if name and identity_of(local_of(values)) != identity_of(local_of(tensor)):
         raise TrainingError(
-            f"assigning to {name}.data has no effect on a parameter that is cut over ranks. Change "
+            f"assigning to {name}.data has no effect on a parameter that is sharded. Change "
             "it in place, as with copy_()."
         )
     if tensor.is_meta and _has_new_values(tensor, values) and _is_assigned_by_script():

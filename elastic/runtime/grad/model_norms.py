@@ -80,9 +80,10 @@ class LocalGradient:
             self.spec.layout.grid.through(mesh.rank, self.spec.sharded_axes).ranks,
             purpose="reducing a sharded gradient",
             problem=(
-                "reducing a cut gradient to one number needs every rank that has a part, unless it "
-                "is the 2-norm of the gradient as backward left it, and the others have not joined "
-                "in. Do it on all ranks, and keep only the printing under `if rank == 0`."
+                "reducing a sharded gradient to one number needs every rank that has a shard, "
+                "unless it is the 2-norm of the gradient as backward left it, and the others have "
+                "not joined in. Do it on all ranks, and keep only the printing under "
+                "`if rank == 0`."
             ),
         )
 

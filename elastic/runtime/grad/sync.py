@@ -257,8 +257,8 @@ def check_is_data_parallel(mesh: JobMesh) -> None:
     """Raises unless a model that `parallelize` has not seen can train on the mesh."""
     if mesh.data_size < mesh.sizes.world_size or mesh.ep > 1:
         raise TrainingError(
-            f"the mesh {mesh} needs the model cut. Pass it through elastic.parallelize(model, "
-            "job.mesh), after any other change to it."
+            f"the mesh {mesh} needs the model sharded. Pass it through "
+            "elastic.parallelize(model, job.mesh), after any other change to it."
         )
 
 

@@ -82,8 +82,8 @@ class FullParamGather:
     def existing_state_error() -> TrainingError:
         """Returns the error for an optimizer that has already stepped the shards."""
         return TrainingError(
-            "the optimizer already has state for a parameter that the mesh cuts. Wrap it before "
-            "its first step, and load its state afterwards."
+            "the optimizer already has state for a parameter that the mesh shards. Wrap it "
+            "before its first step, and load its state afterwards."
         )
 
 

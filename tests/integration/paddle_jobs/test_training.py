@@ -236,7 +236,7 @@ MISTAKES = {
     "job.steps(1, dataset=paddle.io.IterableDataset())": "must have a length and be indexed",
     "job.mesh.process_group('dp')": "Use job.mesh.group",
     "elastic.init(framework='torch')": "already chosen paddle",
-    "job_on('tp=2'); Sharded(model, adam)": "needs the model cut",
+    "job_on('tp=2'); Sharded(model, adam)": "needs the model sharded",
 }
 
 

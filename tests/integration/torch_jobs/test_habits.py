@@ -75,7 +75,7 @@ def test_gradients_can_be_changed_between_a_scripts_own_passes(ask, stage):
         ("sharding=2", True, "update by hand", "does not support sub_"),
         ("sharding=2", True, "signed sum", "sum without abs"),
         ("sharding=2", True, "norm of rows", "does not support norm"),
-        ("sharding=2", True, "inner state", "only this rank's share"),
+        ("sharding=2", True, "inner state", "only this rank's shard"),
         ("sharding=2", True, "earlier gradient", "an earlier gradient"),
         ("sharding=2", True, "stale copy", "after the gradient has changed"),
         ("sharding=2", True, "clip on rank 0", "in different ways"),

@@ -163,7 +163,7 @@ def test_a_change_that_the_mesh_cannot_affect_is_kept(on, mesh, change, options)
         ("sharding=2", "average", {"sharded": True}, "no longer the same on all ranks"),
         ("sharding=2", "clamp data", {"shard_parameters": True}, "only a temporary copy"),
         ("sharding=2", "clamp", {"shard_parameters": True, "first_step": 4}, "temporary copy"),
-        ("tp=2", "assign", {}, "has no effect on a parameter that is cut"),
+        ("tp=2", "assign", {}, "has no effect on a parameter that is sharded"),
     ],
 )
 def test_a_change_that_depends_on_the_mesh_is_refused(on, mesh, change, options, message):

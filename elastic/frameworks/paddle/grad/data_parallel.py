@@ -72,8 +72,8 @@ def _check_is_plain(parameter: Tensor, name: str, device: str) -> None:
     """Raises unless the parameter is whole, has values, and is on the job's device."""
     if parameter.is_dist() or getattr(parameter, "is_distributed", False):
         raise TrainingError(
-            f"Paddle has cut {name} itself, so its gradient cannot be reduced here. Call backward "
-            "and step yourself, or give elastic.parallelize a model for one device."
+            f"Paddle has sharded {name} itself, so its gradient cannot be reduced here. Call "
+            "backward and step yourself, or give elastic.parallelize a model for one device."
         )
     if not _compat.has_memory(parameter):
         raise TrainingError(

@@ -22,7 +22,7 @@ def needs_whole_mesh(clip: object) -> bool:
         return False
     if type(clip) not in (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm):
         raise TrainingError(
-            f"{type(clip).__name__} would see only this rank's share of the gradients. Use "
+            f"{type(clip).__name__} would see only this rank's shard of the gradients. Use "
             "ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue or max_grad_norm."
         )
     return True

@@ -35,7 +35,7 @@ def check_takes_dense(optimizer: Optimizer, slot: GradSlot, cause: str) -> None:
         raise TrainingError(
             f"{cause} makes the sparse gradient of {slot.name} dense, and "
             f"{type(optimizer).__name__} steps those differently. Make the embedding with "
-            "sparse=False, or leave it uncut and give it a plain optimizer."
+            "sparse=False, or leave it unsharded and give it a plain optimizer."
         )
 
 
@@ -82,7 +82,7 @@ def _check(optimizer: Optimizer, grad_slots: list[GradSlot]) -> None:
     dependence = check_may_step_subset(optimizer, probed, mesh)
     if sharded and dependence is not UpdateDependence.ELEMENT:
         raise TrainingError(
-            f"{name} must see whole parameters, and {mesh} has cut some. "
+            f"{name} must see whole parameters, and {mesh} has sharded some. "
             "Wrap it in elastic.ShardedOptimizer, which gathers each for its step."
         )
     _probed.add(optimizer)

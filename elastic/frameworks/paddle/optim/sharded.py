@@ -361,7 +361,7 @@ def _as_optimizer_list(argument: Any) -> list[optim.Optimizer]:
                 "optimizer."
             )
         if isinstance(optimizer, optim.LBFGS):
-            raise TrainingError("LBFGS cannot work on shares. Use another optimizer.")
+            raise TrainingError("LBFGS cannot work on shards. Use another optimizer.")
     if not optimizers or not all(isinstance(value, optim.Optimizer) for value in optimizers):
         raise TrainingError(
             "ShardedOptimizer takes the model, and then an optimizer or a list of them, such as "

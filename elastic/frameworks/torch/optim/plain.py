@@ -92,12 +92,12 @@ def _check(optimizer: optim.Optimizer, gradients: list[LocalGradient]) -> Update
     has_sharded = any(gradient.spec.is_sharded for gradient in gradients)
     if has_sharded and isinstance(optimizer, optim.SparseAdam | optim.LBFGS):
         raise TrainingError(
-            f"{name} cannot step a parameter that {mesh} has cut. Leave the parameter out of "
+            f"{name} cannot step a parameter that {mesh} shards. Leave the parameter out of "
             "the plan, or use another optimizer."
         )
     if has_sharded and isinstance(optimizer, optim.Adafactor):
         raise TrainingError(
-            f"{name} must see whole parameters, and {mesh} has cut some. Wrap it in "
+            f"{name} must see whole parameters, and {mesh} has sharded some. Wrap it in "
             "elastic.ShardedOptimizer, which gathers each for its step."
         )
     dependence = update_dependence(optimizer)

@@ -241,15 +241,15 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
     def _check_uses_proxies(self, optimizer: object, *_: object) -> None:
         if not self._uses_proxies:
             raise TrainingError(
-                f"{type(optimizer).__name__} has only this rank's share of its state. Save and "
+                f"{type(optimizer).__name__} has only this rank's shard of its state. Save and "
                 "load the ShardedOptimizer around it, with elastic.checkpoint."
             )
 
 
 def _refuse_state() -> NoReturn:
     raise TrainingError(
-        "under ShardedOptimizer a parameter's state is spread over the ranks, so only step() can "
-        "use it. An optimizer that also works outside step(), as a schedule-free one does in "
+        "under ShardedOptimizer a parameter's state is sharded over the ranks, so only step() "
+        "can use it. An optimizer that also works outside step(), as a schedule-free one does in "
         "eval(), must be used without ShardedOptimizer."
     )
 
@@ -264,7 +264,7 @@ def _as_optimizer_list(argument: Any) -> list[optim.Optimizer]:
     for optimizer in optimizers:
         if isinstance(optimizer, optim.LBFGS):
             raise TrainingError(
-                f"{type(optimizer).__name__} cannot work on shares. Leave it out of "
+                f"{type(optimizer).__name__} cannot work on shards. Leave it out of "
                 "ShardedOptimizer, and step it yourself."
             )
     return optimizers
