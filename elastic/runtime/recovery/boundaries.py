@@ -43,6 +43,7 @@ class _LoopEnd(NamedTuple):
     loop: int
     # None if the loop was left in the middle of a step.
     boundary: Boundary | None
+    # It is among the first few, which are kept whatever their size.
     is_lasting: bool
     is_small: bool
 
@@ -112,10 +113,10 @@ class Boundaries:
     def _may_last(self, end: _LoopEnd, watch: StateWatch, state: object) -> bool:
         """Returns whether one more boundary is small enough to keep. Raises if it is needed."""
         was_used = watch.was_used or watch.has_bare_tensors
-        mine = (end.is_small, was_used, bool(watch.models_outside(state)))
-        each = self._context.rank_sync("begin the loop").gather(lambda: mine)
-        is_small, was_used_on, has_left_models = zip(*each, strict=True)
-        if all(is_small) and self._count_lasting() < _MAX_LASTING_IF_SMALL:
+        own = (end.is_small, was_used, bool(watch.models_outside(state)))
+        each = self._context.rank_sync("begin the loop").gather(lambda: own)
+        small_on, used_on, drops_model_on = zip(*each, strict=True)
+        if all(small_on) and self._count_lasting() < _MAX_LASTING_IF_SMALL:
             return True
         loop = f"loop {end.loop + 1} of job.steps"
         if end.boundary is None:
@@ -128,12 +129,12 @@ class Boundaries:
                 "Put the loops in one `for epoch in job.epochs(N, state)`, which skips a finished "
                 "one together with its code, or run them as separate jobs"
             )
-        if any(was_used_on):
+        if any(used_on):
             raise TrainingError(
                 f"{cause}, but the code after it uses the state, and a restart would run that "
                 f"code again. {fix}."
             )
-        if any(has_left_models):
+        if any(drops_model_on):
             self._context.say(
                 f"{cause}, and the next loop's state lacks its model. After a restart, a use of "
                 "that model will be refused. If the script needs it, keep it in the state"
