@@ -165,7 +165,7 @@ def test_loaders_read_the_same(load):
             r"of shuffle\(\).* shuffle=50\.",
         ),
         (lambda stream: interleave_datasets([stream, stream.shuffle(0)]), r"buffer of shuffle\(\)"),
-        (lambda stream: interleave_datasets([stream, stream], [0.5, 0.5]), "Give stream seed="),
+        (lambda stream: interleave_datasets([stream, stream], [0.5, 0.5]), "Give it seed="),
         (
             lambda stream: concatenate_datasets([stream, stream.map(marked)]).map(marked),
             "on the other parts",
