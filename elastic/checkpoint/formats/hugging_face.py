@@ -25,9 +25,12 @@ _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
 
 def matches(source: StoragePath) -> bool:
     if source.is_folder():
-        return any(n in _IN_FOLDER or fnmatch(n, "model-*.safetensors") for n in source.names())
+        return any(
+            name in _IN_FOLDER or fnmatch(name, "model-*.safetensors") for name in source.names()
+        )
     if source.name.endswith((".safetensors", ".safetensors.index.json")):
         return True
+    # The end of the header's length, and the start of its JSON.
     return head_of(source)[4:10] == b'\0\0\0\0{"'
 
 
@@ -42,8 +45,9 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
     embedding = next((name for name in _EMBEDDINGS if name in model), None)
     if embedding and _HEAD not in model and file.name in _IN_FOLDER and _ties_its_head(file.parent):
         model[_HEAD] = model[embedding]
-    for tensor in model.values():
-        tensor.framework = "torch" if metadata.get("format") == "pt" else tensor.framework
+    if metadata.get("format") == "pt":
+        for tensor in model.values():
+            tensor.framework = "torch"
     return {"model": model}
 
 
@@ -53,15 +57,19 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
     left_out = [(*key, name) for name in model if name not in tensors]
 
     # Of tied names, the first is the one that stays.
-    firsts: dict[LazyTensor, str] = {}
+    first_names: dict[LazyTensor, str] = {}
     for name in sorted(tensors, key=lambda name: name not in _EMBEDDINGS):
-        firsts.setdefault(tensors[name], name)
-    ties = {name: firsts[tensor] for name, tensor in tensors.items() if firsts[tensor] != name}
-    metadata = {"format": "pt"} | ({_TIES: json.dumps(ties)} if ties else {})
+        first_names.setdefault(tensors[name], name)
+    ties = {
+        name: first_names[tensor] for name, tensor in tensors.items() if first_names[tensor] != name
+    }
+    metadata = {"format": "pt"}
+    if ties:
+        metadata[_TIES] = json.dumps(ties)
 
     if destination.name.endswith(".safetensors"):
-        once = {name: tensor for name, tensor in tensors.items() if name not in ties}
-        indexed.write_tensors(once, destination, progress, metadata)
+        untied = {name: tensor for name, tensor in tensors.items() if name not in ties}
+        indexed.write_tensors(untied, destination, progress, metadata=metadata)
     else:
         # `transformers` gives random values to a missing name that it does not know to be tied.
         if ties.get(_HEAD) in _EMBEDDINGS:
@@ -70,7 +78,7 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
             tensors,
             destination,
             "model",
-            progress,
+            progress=progress,
             metadata=metadata,
             always_index=False,
             shard_bytes=indexed.SHARD_BYTES,
@@ -79,7 +87,7 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
 
 
 def _recorded_ties(file: StoragePath, metadata: dict[str, str]) -> dict[str, str]:
-    """Ours, and those of `safetensors.torch.save_model`, whose keys are the names themselves."""
+    """Returns our ties, and those of `safetensors.torch.save_model`, whose keys are the names."""
     theirs = {name: first for name, first in metadata.items() if "." in name}
     try:
         ties = theirs | json.loads(metadata.get(_TIES, "{}"))
@@ -89,9 +97,11 @@ def _recorded_ties(file: StoragePath, metadata: dict[str, str]) -> dict[str, str
 
 
 def _ties_its_head(folder: StoragePath) -> bool:
-    if not (file := folder / "config.json").exists():
+    file = folder / "config.json"
+    if not file.exists():
         return False
-    match config := indexed.read_json(file):
+    config = indexed.read_json(file)
+    match config:
         case {"architectures": [str(name), *_]} if name.endswith(("ForCausalLM", "LMHeadModel")):
             # Older configs leave out what has its default value.
             return config.get("tie_word_embeddings", True) is True

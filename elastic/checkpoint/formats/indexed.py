@@ -12,15 +12,16 @@ from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import TensorFile, TensorWrite, checked_size, write_file
 
 SHARD_BYTES = 5 * 10**9
-_LONGEST_JSON = 256 << 20
+_MAX_JSON_BYTES = 256 << 20
 
 T = TypeVar("T")
 
 
 def read_json(file: StoragePath) -> dict[str, Any]:
-    """An index, with its other fields, or a config."""
+    """Reads an index or a config. Raises `DamagedError` unless it is a JSON object."""
     with explain_os_errors("read", file):
-        if (size := checked_size(file, None)) > _LONGEST_JSON:
+        size = checked_size(file, None)
+        if size > _MAX_JSON_BYTES:
             raise DamagedError.of(file, f"it has {size:,} bytes, too many for its kind")
         text = file.read(size)
     try:
@@ -35,10 +36,10 @@ def read_json(file: StoragePath) -> dict[str, Any]:
 def read_indexed(
     index_or_file: StoragePath, opened: ExitStack, metadata: dict[str, str] | None = None
 ) -> dict[str, LazyTensor]:
-    """A name that ends in .json is an index. `metadata` is given that of each safetensors file."""
+    """Opens one safetensors file, or all of a .json index. Adds their metadata to `metadata`."""
 
-    def read_file(place: StoragePath) -> dict[str, LazyTensor]:
-        file = opened.enter_context(TensorFile(place))
+    def read_file(path: StoragePath) -> dict[str, LazyTensor]:
+        file = opened.enter_context(TensorFile(path))
         if metadata is not None:
             metadata.update(file.metadata)
         return {name: file.tensor(name) for name in file.slots}
@@ -50,24 +51,26 @@ def read_indexed(
 def follow_index(
     index: StoragePath, read_file: Callable[[StoragePath], Mapping[str, T]]
 ) -> dict[str, T]:
-    """What the index lists, in its order, and then whatever else its files hold."""
-    listed = read_json(index).get("weight_map")
-    if not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
+    """Returns what the index lists, in its order, and then whatever else its files hold."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(file, str) for file in weight_map.values()
+    ):
         raise DamagedError.of(index, "it has no weight_map from names to files")
-    places = {file: file_named_by(index, file) for file in listed.values()}
-    files = {file: read_file(place) for file, place in places.items()}
+    paths = {file: file_named_by(index, file) for file in weight_map.values()}
+    files = {file: read_file(path) for file, path in paths.items()}
     found = {}
-    for name, file in listed.items():
+    for name, file in weight_map.items():
         if name not in files[file]:
-            raise DamagedError.of(places[file], f"it lacks {name!r}, which {index} puts there")
+            raise DamagedError.of(paths[file], f"it lacks {name!r}, which {index} puts there")
         found[name] = files[file][name]
-    for held in files.values():
-        found |= {name: value for name, value in held.items() if name not in found}
+    for tensors in files.values():
+        found |= {name: value for name, value in tensors.items() if name not in found}
     return found
 
 
 def first_in(source: StoragePath, names: Sequence[str], otherwise: str) -> StoragePath:
-    """The file to start from, which is the source itself unless that is a folder."""
+    """Returns the first of `names` that a folder has, or the source itself if that is a file."""
     with explain_os_errors("read", source):
         if not source.is_folder():
             return source
@@ -76,7 +79,9 @@ def first_in(source: StoragePath, names: Sequence[str], otherwise: str) -> Stora
 
 
 def file_named_by(index: StoragePath, name: str) -> StoragePath:
+    """Returns a file beside an index. Raises `DamagedError` for a name that is no such file."""
     try:
+        # JSON can hold a lone surrogate, which no file's name has.
         name.encode()
         return index.parent / name
     except (CheckpointError, UnicodeError):
@@ -84,7 +89,7 @@ def file_named_by(index: StoragePath, name: str) -> StoragePath:
 
 
 def can_hold(name: object, value: object) -> bool:
-    """Whether safetensors can, as it is."""
+    """Returns whether safetensors can hold a value under that name, as it is."""
     return (
         isinstance(name, str)
         and name != "__metadata__"
@@ -99,14 +104,14 @@ def write_tensors(
     progress: Callable[[int], object],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """One plain safetensors file. A tensor under two names is written twice."""
-    outgoing = []
+    """Writes one plain safetensors file. A tensor under two names is written twice."""
+    writes = []
     for name, tensor in tensors.items():
         if not can_hold(name, tensor):
             raise CheckpointError(f"safetensors cannot hold {name}, of {tensor.dtype}. Cast it.")
         chunks = partial(counted_chunks, tensor, progress)
-        outgoing.append(TensorWrite(name, tensor.dtype, tensor.shape, chunks))
-    write_file(file, outgoing, metadata, checksums=False)
+        writes.append(TensorWrite(name, tensor.dtype, tensor.shape, chunks))
+    write_file(file, writes, metadata=metadata, checksums=False)
 
 
 def write_indexed(
@@ -120,7 +125,7 @@ def write_indexed(
     always_index: bool = True,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """`STEM-00001-of-0000N.safetensors` and `STEM.safetensors.index.json`, in a folder it makes.
+    """Writes `STEM-00001-of-0000N.safetensors` and `STEM.safetensors.index.json` into `folder`.
 
     `metadata` goes in each file, and `index_fields` beside the `weight_map`. Without
     `always_index`, what fits in one shard is just `STEM.safetensors`.
@@ -129,12 +134,14 @@ def write_indexed(
         folder.make_folder()
     shards = in_shards({name: tensor.nbytes for name, tensor in tensors.items()}, shard_bytes)
     if len(shards) == 1 and not always_index:
-        write_tensors(tensors, folder / f"{stem}.safetensors", progress, metadata)
+        write_tensors(tensors, folder / f"{stem}.safetensors", progress, metadata=metadata)
     else:
         weight_map: dict[str, str] = {}
         for number, names in enumerate(shards, 1):
             file = folder / f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
-            write_tensors({name: tensors[name] for name in names}, file, progress, metadata)
+            write_tensors(
+                {name: tensors[name] for name in names}, file, progress, metadata=metadata
+            )
             weight_map |= dict.fromkeys(names, file.name)
         total = sum(tensor.nbytes for tensor in tensors.values())
         fields = {"metadata": {"total_size": total}, "weight_map": weight_map}
@@ -145,12 +152,12 @@ def write_indexed(
         folder.sync()
 
 
-def in_shards(sizes: Mapping[str, int], most: int) -> list[list[str]]:
-    """At least one. A tensor is never cut, so a larger one has a shard of its own."""
+def in_shards(sizes: Mapping[str, int], max_bytes: int) -> list[list[str]]:
+    """Groups names into at least one shard. A tensor over the limit has a shard of its own."""
     shards: list[list[str]] = [[]]
     filled = 0
     for name, size in sizes.items():
-        if shards[-1] and filled + size > most:
+        if shards[-1] and filled + size > max_bytes:
             shards.append([])
             filled = 0
         shards[-1].append(name)
@@ -159,6 +166,7 @@ def in_shards(sizes: Mapping[str, int], most: int) -> list[list[str]]:
 
 
 def counted_chunks(tensor: LazyTensor, progress: Callable[[int], object]) -> Iterator[memoryview]:
+    """Yields a tensor's bytes, and tells `progress` of each chunk once it has been used."""
     for chunk in tensor.chunks():
         yield chunk
         progress(len(chunk))

@@ -34,6 +34,8 @@ class Adapted:
 
 @dataclass(frozen=True)
 class Adapter:
+    """What goes into one adapter's folder."""
+
     name: str
     config: Mapping[str, Any]
     # Its name in the file, by its key in the model.
@@ -42,24 +44,26 @@ class Adapter:
 
 
 def adapters_of(model: Mapping[Any, object], adapted: Adapted) -> list[Adapter]:
-    own = {
+    """Picks each adapter's tensors out of the state dict of its whole model."""
+    base_model = {
         key.removeprefix(adapted.prefix): tensor
         for key, tensor in model.items()
         if isinstance(key, str) and key.startswith(adapted.prefix)
         if isinstance(tensor, LazyTensor)
     }
-    found = []
+    adapters = []
     for name, config in adapted.configs.items():
-        names = _names(own, name, config, adapted)
-        tensors = {BASE + saved: own[key] for key, saved in names.items()}
-        whole = {adapted.prefix + key: BASE + saved for key, saved in names.items()}
-        found.append(Adapter(name, config, whole, tensors))
-    return found
+        names = _names_in_file(base_model, name, adapted)
+        tensors = {BASE + saved: base_model[key] for key, saved in names.items()}
+        by_full_key = {adapted.prefix + key: BASE + saved for key, saved in names.items()}
+        adapters.append(Adapter(name, config, by_full_key, tensors))
+    return adapters
 
 
 def write(
     adapters: list[Adapter], destination: StoragePath, progress: Callable[[int], object]
 ) -> None:
+    """Writes the folders that `save_pretrained` would."""
     for adapter in adapters:
         # As PEFT does.
         folder = destination if adapter.name == "default" else destination / adapter.name
@@ -68,16 +72,17 @@ def write(
             text = json.dumps(adapter.config, indent=2, sort_keys=True)
             (folder / CONFIG).replace_with(text.encode())
         file = folder / "adapter_model.safetensors"
-        indexed.write_tensors(adapter.tensors, file, progress, {"format": "pt"})
+        indexed.write_tensors(adapter.tensors, file, progress, metadata={"format": "pt"})
         with explain_os_errors("write", folder):
             folder.sync()
 
 
-def _names(
-    model: dict[str, LazyTensor], adapter: str, config: Mapping[str, Any], adapted: Adapted
-) -> dict[str, str]:
-    """Of the tensors that belong in its file."""
-    if (prefix := _PREFIXES.get(kind := str(config.get("peft_type")))) is None:
+def _names_in_file(model: dict[str, LazyTensor], adapter: str, adapted: Adapted) -> dict[str, str]:
+    """Returns the keys of the tensors that belong in an adapter's file, with their names there."""
+    config = adapted.configs[adapter]
+    kind = str(config.get("peft_type"))
+    prefix = _PREFIXES.get(kind)
+    if prefix is None:
         raise CheckpointError(
             f"the adapter {adapter!r} is of type {kind}, and --to peft writes only "
             f"{listed(list(_PREFIXES))}. Load the checkpoint into the model with "
@@ -88,9 +93,11 @@ def _names(
     copied = re.compile(rf"(.*)\.modules_to_save\.{quoted}(\..*)")
     names: dict[str, str] = {}
     for key in model:
-        if found := weight.fullmatch(key):
-            is_dora = found[1].endswith("lora_magnitude_vector")
-            names[key] = found[1] + ("" if is_dora else found[2] or "")
+        match = weight.fullmatch(key)
+        if match:
+            # The adapter's name is left out, and for DoRA's vector what follows it too.
+            before, after = match.groups(default="")
+            names[key] = before if before.endswith("lora_magnitude_vector") else before + after
     if not names:
         raise CheckpointError(
             f"the source has no weights of a {kind} adapter named {adapter!r}, such as "
@@ -98,8 +105,9 @@ def _names(
         )
     layers = {key.rpartition(prefix)[0] for key in names}
     for key in model:
-        if found := copied.fullmatch(key):
-            names[key] = found[1] + found[2]
+        match = copied.fullmatch(key)
+        if match:
+            names[key] = match[1] + match[2]
         elif _is_of_base(key, prefix) and (
             key.startswith(adapted.embeddings) or _is_trained_bias(key, config, layers)
         ):
@@ -113,7 +121,8 @@ def _is_of_base(key: str, prefix: str) -> bool:
 
 
 def _is_trained_bias(key: str, config: Mapping[str, Any], layers: set[str]) -> bool:
-    if (which := str(config.get("bias"))) == "all":
+    which = str(config.get("bias"))
+    if which == "all":
         return key.rpartition(".")[2] == "bias"
-    layer, found, rest = key.rpartition("base_layer.bias")
-    return which.endswith("_only") and bool(found) and not rest and layer in layers
+    layer = key.removesuffix("base_layer.bias")
+    return which.endswith("_only") and layer != key and layer in layers

@@ -14,8 +14,7 @@ from elastic import dtypes
 from elastic.checkpoint import writer
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.paddle import pdparams, unified
-from elastic.checkpoint.formats.paddle import state as paddle_state
-from elastic.checkpoint.formats.paddle.state import power_after, read_powers
+from elastic.checkpoint.formats.paddle.beta_powers import MANY_STEPS, power_after, read_powers
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
@@ -257,7 +256,7 @@ def test_powers_that_have_underflowed_stand_for_many_steps(paddle, tmp_path, cap
     state = read(tmp_path / "a.pdparams")
     write(state, tmp_path / "b.pdparams")
 
-    assert state["optimizer"]["state"]["fc.bias"]["step"] == paddle_state.MANY_STEPS
+    assert state["optimizer"]["state"]["fc.bias"]["step"] == MANY_STEPS
     assert "a.pdopt has run too long" in caplog.text
     assert bits(paddle.train(0, load=tmp_path / "b", **how)) == bits(saved)
 

@@ -1,4 +1,4 @@
-"""What `paddle.save` writes and `paddle.load` reads, a slab at a time.
+"""Reads and writes the files of `paddle.save`, a slab at a time.
 
 A flat dict of tensors is pickled as arrays, with a table of their internal names. In anything
 else, each tensor is a tuple of its internal name and its array.
@@ -30,6 +30,8 @@ _SLICES = "UnpackBigParamInfor@@"
 
 
 class Named(NamedTuple):
+    """A tensor with its internal name."""
+
     name: str
     tensor: LazyTensor
 
@@ -49,17 +51,20 @@ _ALLOWED: reader.Allowed = {
 
 @dataclass
 class Loader:
-    """Tensors of one internal name and equal bytes become one, across all files that it loads."""
+    """Loads files. Across all of them, tensors of one internal name and equal bytes become one."""
 
     opened: ExitStack
+    # Each tensor's internal name.
     names: dict[LazyTensor, str] = field(default_factory=dict)
     _by_name: dict[str, LazyTensor] = field(default_factory=dict)
 
     def load(self, file: StoragePath) -> Any:
+        """Returns what `paddle.load` would, with lazy tensors."""
         span = FileRange.open(file, self.opened)
-        # As with `paddle.save(..., safetensors=True)`.
+        # The end of a safetensors header's length, as `paddle.save(..., safetensors=True)` writes.
         if span.size > 8 and span.read(6, 3) == b"\0\0{":
-            return {name: from_stored(t) for name, t in read_indexed(file, self.opened).items()}
+            stored = read_indexed(file, self.opened)
+            return {name: from_stored(tensor) for name, tensor in stored.items()}
         saved = reader.load(span.stream(), file, _ALLOWED, span=span)
         try:
             if isinstance(saved, dict):
@@ -79,7 +84,8 @@ class Loader:
             case tuple((str(name), LazyTensor() as stored)):
                 tensor = self._unwrap(stored, seen)
                 first = self._by_name.setdefault(name, tensor)
-                tensor = first if first is tensor or first.equals(tensor) else tensor
+                if first is not tensor and first.equals(tensor):
+                    tensor = first
                 self.names[tensor] = name
                 return tensor
             case dict():
@@ -90,15 +96,14 @@ class Loader:
 
 
 def _join_slices(saved: dict[Any, Any]) -> None:
-    """Under protocols 2 and 3, a tensor of a gigabyte or more is flattened and cut up."""
+    """Joins the flat slices in which protocols 2 and 3 store a tensor of 1 GB or more."""
     for key, record in saved.pop(_SLICES, {}).items():
         slices = [saved.pop(name) for name in record["slices"]]
         shape = read_shape(list(record["OriginShape"]))
         dtype = slices[0].dtype
-        if any(
-            not isinstance(s, LazyTensor) or (s.dtype, len(s.shape)) != (dtype, 1) for s in slices
-        ):
-            raise ValueError(f"the slices of {key} are not flat arrays of one dtype")
+        for part in slices:
+            if not isinstance(part, LazyTensor) or part.dtype != dtype or len(part.shape) != 1:
+                raise ValueError(f"the slices of {key} are not flat arrays of one dtype")
         if sum(part.shape[0] for part in slices) != prod(shape):
             raise ValueError(f"the slices of {key} do not make up its shape, {list(shape)}")
         saved[key] = _joined(slices, shape)
@@ -112,7 +117,8 @@ def _joined(slices: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
         rest = np.frombuffer(buffer, dtype.numpy)
         start = offset // dtype.size
         for part in slices:
-            if (length := min(part.shape[0] - start, len(rest))) > 0:
+            length = min(part.shape[0] - start, len(rest))
+            if length > 0:
                 part.read(Box((start,), (length,)), rest[:length])
                 rest = rest[length:]
             start = max(start - part.shape[0], 0)
@@ -124,7 +130,7 @@ def _joined(slices: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
 
 
 def save(state: Mapping[str, object], file: StoragePath, progress: Callable[[int], object]) -> None:
-    """`state` holds `Named` tensors, dicts of them, and plain values."""
+    """Does what `paddle.save` would. `state` holds `Named` tensors, dicts of them, and plain values."""
     if not any(map(_holds_named, state.values())):
         names = {key: value.name for key, value in state.items() if isinstance(value, Named)}
         state = {key: v.tensor if isinstance(v, Named) else v for key, v in state.items()}
@@ -141,7 +147,7 @@ def _holds_named(value: object) -> bool:
 
 
 def _pickled(value: object, progress: Callable[[int], object]) -> Iterator[bytes | memoryview]:
-    """By hand, since the pickler would need each array whole."""
+    """Yields a value's pickle by hand, since the pickler would need each array whole."""
     if isinstance(value, Named):
         yield _plain(value.name)
         yield from _pickled(value.tensor, progress)

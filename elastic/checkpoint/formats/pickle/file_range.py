@@ -24,6 +24,8 @@ _WIDE_GAP = 32 << 10
 
 @dataclass(frozen=True, slots=True)
 class FileRange:
+    """Some bytes of an open file. Reading outside them raises `DamagedError`."""
+
     file: StoragePath
     read_at: ReadAt
     start: int
@@ -31,6 +33,7 @@ class FileRange:
 
     @classmethod
     def open(cls, file: StoragePath, opened: contextlib.ExitStack) -> "FileRange":
+        """Opens a whole file, until `opened` closes."""
         with explain_os_errors("read", file):
             size = checked_size(file, None)
             return cls(file, opened.enter_context(file.reading()), 0, size)
@@ -52,7 +55,8 @@ class FileRange:
 
     def read(self, offset: int, size: int) -> bytes:
         self._check(offset, size)
-        self.fill(memoryview(data := bytearray(size)), offset)
+        data = bytearray(size)
+        self.fill(memoryview(data), offset)
         return bytes(data)
 
     def stream(self) -> BinaryIO:
@@ -68,7 +72,7 @@ class FileRange:
 
 
 def head_of(file: StoragePath) -> bytes:
-    """Enough to tell a format by. Nothing, if it cannot be read."""
+    """Returns enough of a file to tell its format by, or nothing if it cannot be read."""
     try:
         return file.read(32)
     except OSError:
@@ -78,7 +82,7 @@ def head_of(file: StoragePath) -> bytes:
 class _Stream(io.RawIOBase):
     def __init__(self, span: FileRange) -> None:
         self._span = span
-        self._at = 0
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -87,35 +91,45 @@ class _Stream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (at := (0, self._at, self._span.size)[whence] + offset) < 0:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._span.size}
+        position = origins[whence] + offset
+        if position < 0:
             raise OSError("a position before the start")
-        self._at = at
-        return at
+        self._position = position
+        return position
 
     def readinto(self, buffer: Any) -> int:
-        if out := memoryview(buffer)[: max(self._span.size - self._at, 0)]:
-            self._span.fill(out, self._at)
-        self._at += len(out)
+        out = memoryview(buffer)[: max(self._span.size - self._position, 0)]
+        if out:
+            self._span.fill(out, self._position)
+        self._position += len(out)
         return len(out)
 
 
 def read_strided(fill: Fill, offset: int, strides: Shape, out: Array) -> None:
-    """`offset` and `strides` are in bytes. Strides may be zero, overlap, or come in any order."""
-    steps = [(step, dim) for dim, step in enumerate(strides) if out.shape[dim] > 1]
+    """Reads a strided array into `out`, a slab at a time.
+
+    `offset` and `strides` are in bytes. Strides may be zero, overlap, or come in any order.
+    """
     if not out.size:
         return
+    steps = [(step, dim) for dim, step in enumerate(strides) if out.shape[dim] > 1]
     if out.flags.c_contiguous and all(step == out.strides[dim] for step, dim in steps):
         fill(as_bytes(out), offset)
         return
     span = out.itemsize + sum((out.shape[dim] - 1) * step for step, dim in steps)
-    step, dim = max(steps)
-    length = out.shape[dim]
-    before = (slice(None),) * dim
-    row = span - (length - 1) * step
-    if span <= SLAB_BYTES and step - row < _WIDE_GAP:
-        fill((buffer := np.empty(span, np.uint8)).data, offset)
-        out[...] = np.ndarray(out.shape, out.dtype, buffer, 0, strides)
+    # A row is one index of the dimension with the largest stride.
+    row_step, row_dim = max(steps)
+    rows = out.shape[row_dim]
+    row_span = span - (rows - 1) * row_step
+    has_wide_gaps = row_step - row_span >= _WIDE_GAP
+    if span <= SLAB_BYTES and not has_wide_gaps:
+        buffer = np.empty(span, np.uint8)
+        fill(buffer.data, offset)
+        out[...] = np.ndarray(out.shape, out.dtype, buffer=buffer, strides=strides)
         return
-    rows = 1 if step - row >= _WIDE_GAP else max((SLAB_BYTES - row) // step + 1, 1)
-    for at in range(0, length, rows):
-        read_strided(fill, offset + at * step, strides, out[(*before, slice(at, at + rows))])
+    rows_at_once = 1 if has_wide_gaps else max((SLAB_BYTES - row_span) // row_step + 1, 1)
+    earlier_dims = (slice(None),) * row_dim
+    for row in range(0, rows, rows_at_once):
+        some_rows = out[(*earlier_dims, slice(row, row + rows_at_once))]
+        read_strided(fill, offset + row * row_step, strides, out=some_rows)

@@ -1,4 +1,4 @@
-"""Pickles that name classes which we have not imported, in what `weights_only` reads."""
+"""Writes pickles that name classes which we have not imported, and that `weights_only` reads."""
 
 import pickle
 import struct
@@ -11,9 +11,14 @@ import numpy as np
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state.lazy import LazyTensor
 
+# The only instruction for a long integer that `weights_only` reads takes up to 255 bytes.
+_MAX_INT_BITS = 255 * 8
+
 
 @dataclass(frozen=True)
 class Global:
+    """A class or function, by name."""
+
     module: str
     name: str
 
@@ -26,18 +31,24 @@ class Global:
 
 @dataclass(eq=False)
 class Call:
+    """The result of calling a global."""
+
     function: Global
     arguments: tuple[object, ...]
 
 
 @dataclass(eq=False)
 class New:
+    """An instance that is made with no arguments, and then given its state."""
+
     kind: Global
     state: object
 
 
 @dataclass(eq=False)
 class Persistent:
+    """An object that the reader looks up by its `persistent_load`."""
+
     identity: object
 
 
@@ -46,7 +57,7 @@ class _Code(bytes):
 
 
 def dumps(value: object, of_tensor: Callable[[LazyTensor], object] | None = None) -> bytes:
-    """NumPy's scalars become Python's."""
+    """Pickles a value, and for each tensor what `of_tensor` gives. NumPy's scalars get plain."""
     out = bytearray(pickle.PROTO + b"\x02")
     memo: dict[Global, bytes] = {}
 
@@ -71,25 +82,26 @@ def dumps(value: object, of_tensor: Callable[[LazyTensor], object] | None = None
 
 
 def _parts(value: object) -> list[object]:
-    code = _Code
+    """Returns the instructions and the simpler values that a value is pickled as."""
     mark = _Code(pickle.MARK)
     match value:
         case np.generic():
             return [value.item()]
         case None:
-            return [code(pickle.NONE)]
+            return [_Code(pickle.NONE)]
         case bool():
-            return [code(pickle.NEWTRUE if value else pickle.NEWFALSE)]
+            return [_Code(pickle.NEWTRUE if value else pickle.NEWFALSE)]
         case int() if value.bit_length() < 32:
-            return [code(pickle.BININT + struct.pack("<i", value))]
-        case int() if (size := value.bit_length() // 8 + 1) < 256:
-            return [
-                code(pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True))
-            ]
+            return [_Code(pickle.BININT + struct.pack("<i", value))]
+        case int() if value.bit_length() < _MAX_INT_BITS:
+            data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+            return [_Code(pickle.LONG1 + bytes([len(data)]) + data)]
         case float():
-            return [code(pickle.BINFLOAT + struct.pack(">d", value))]
-        case str() if len(text := value.encode("utf-8", "surrogatepass")) < 2**32:
-            return [code(pickle.BINUNICODE + struct.pack("<I", len(text)) + text)]
+            return [_Code(pickle.BINFLOAT + struct.pack(">d", value))]
+        case str():
+            text = value.encode("utf-8", "surrogatepass")
+            if len(text) < 2**32:
+                return [_Code(pickle.BINUNICODE + struct.pack("<I", len(text)) + text)]
         case bytes():
             return [Global("_codecs", "encode")(value.decode("latin1"), "latin1")]
         case complex():
@@ -97,24 +109,24 @@ def _parts(value: object) -> list[object]:
         case set():
             return [Global("builtins", "set")(sorted(value, key=repr))]
         case tuple():
-            return [mark, *value, code(pickle.TUPLE)]
+            return [mark, *value, _Code(pickle.TUPLE)]
         case list():
-            return [code(pickle.EMPTY_LIST), mark, *value, code(pickle.APPENDS)]
+            return [_Code(pickle.EMPTY_LIST), mark, *value, _Code(pickle.APPENDS)]
         case Counter():
             return [Global("collections", "Counter")(dict(value))]
         case dict():
             is_ordered = isinstance(value, OrderedDict)
             empty = (
-                Global("collections", "OrderedDict")() if is_ordered else code(pickle.EMPTY_DICT)
+                Global("collections", "OrderedDict")() if is_ordered else _Code(pickle.EMPTY_DICT)
             )
             items = [part for item in value.items() for part in item]
-            return [empty, mark, *items, code(pickle.SETITEMS)] if items else [empty]
+            return [empty, mark, *items, _Code(pickle.SETITEMS)] if items else [empty]
         case Call(function, arguments):
-            return [function, arguments, code(pickle.REDUCE)]
+            return [function, arguments, _Code(pickle.REDUCE)]
         case New(kind, state):
-            return [kind, (), code(pickle.NEWOBJ), state, code(pickle.BUILD)]
+            return [kind, (), _Code(pickle.NEWOBJ), state, _Code(pickle.BUILD)]
         case Persistent(identity):
-            return [identity, code(pickle.BINPERSID)]
+            return [identity, _Code(pickle.BINPERSID)]
     raise CheckpointError(
         f"the state has a value of type {type(value).__name__} that torch.load would refuse, for "
         "its kind or its size. Leave it out with --select."

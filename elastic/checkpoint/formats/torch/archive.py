@@ -16,12 +16,14 @@ MAGIC = b"PK\x03\x04"
 # The part of a record's own header that we need: the lengths of its name and of its padding.
 _HEADER = struct.Struct("<4s22xHH")
 _ALIGNMENT = 64
+# An extra field begins with its id and its length.
+_EXTRA_HEADER_BYTES = 4
 _ZIP64_FROM = 1 << 30
 _ZIP64_FIELD_BYTES = 20
 
 
 class Record:
-    """No byte is handed out before the checksum of the whole record has been checked."""
+    """One file in an archive. No byte is handed out before its checksum has been checked."""
 
     def __init__(self, archive: FileRange, info: zipfile.ZipInfo, has_checksum: bool) -> None:
         self.size = info.file_size
@@ -32,10 +34,12 @@ class Record:
         self._checking = threading.Lock()
 
     def read(self) -> bytes:
-        self.fill(memoryview(data := bytearray(self.size)), 0)
+        data = bytearray(self.size)
+        self.fill(memoryview(data), 0)
         return bytes(data)
 
     def fill(self, out: memoryview, offset: int) -> None:
+        """Fills `out` from an offset. The first call reads the whole record, to check it."""
         with self._checking:
             if self._data is None:
                 is_whole = len(out) == self.size
@@ -45,6 +49,7 @@ class Record:
         self._data.fill(out, offset)
 
     def _checked(self, whole: memoryview | None) -> FileRange:
+        """Returns the record's range, once checked. `whole`, if given, is filled on the way."""
         file = self._archive.file
         name = self._info.filename
         start = self._info.header_offset
@@ -56,8 +61,9 @@ class Record:
             return data
         buffer = whole or memoryview(bytearray(min(self.size, SLAB_BYTES) or 1))
         checksum = 0
-        for at in range(0, self.size, len(buffer)):
-            data.fill(part := buffer[: self.size - at], at)
+        for offset in range(0, self.size, len(buffer)):
+            part = buffer[: self.size - offset]
+            data.fill(part, offset)
             checksum = zlib.crc32(part, checksum)
         if self._has_checksum and checksum != self._info.CRC:
             why = f"the checksum of {name!r} is wrong, from byte {data.start:,}"
@@ -66,7 +72,7 @@ class Record:
 
 
 def read_records(archive: FileRange) -> dict[str, Record]:
-    """By their names inside the folder."""
+    """Lists an archive's records, by their names inside its one folder."""
     try:
         with zipfile.ZipFile(archive.stream()) as directory:
             infos = directory.infolist()
@@ -79,6 +85,7 @@ def read_records(archive: FileRange) -> dict[str, Record]:
     for info in infos:
         name = info.filename.partition("/")[2]
         if info.compress_type != zipfile.ZIP_STORED and not info.is_dir():
+            # TorchScript compresses these, and the caller has a better message for that.
             if name.startswith("code/"):
                 continue
             raise CheckpointError(
@@ -95,20 +102,24 @@ def read_records(archive: FileRange) -> dict[str, Record]:
 
 
 class NewRecord(NamedTuple):
+    """A record to write."""
+
     name: str
     size: int
     chunks: Iterable[bytes | memoryview]
 
 
 def write_records(write: Write, records: Iterable[NewRecord]) -> int:
-    """Returns the size of the archive."""
+    """Writes an archive, and returns its size."""
     sink: Any = _Sink(write)
     with zipfile.ZipFile(sink, "w") as archive:
         for name, size, chunks in records:
             info = zipfile.ZipInfo(f"archive/{name}")
             is_large = size >= _ZIP64_FROM
             # Aligned, so that a reader can map it. "FB" is torch's name for the padding.
-            header = _HEADER.size + len(info.filename) + 4 + _ZIP64_FIELD_BYTES * is_large
+            header = _HEADER.size + len(info.filename) + _EXTRA_HEADER_BYTES
+            if is_large:
+                header += _ZIP64_FIELD_BYTES
             padding = -(sink.tell() + header) % _ALIGNMENT
             info.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
             with archive.open(info, "w", force_zip64=is_large) as record:
@@ -120,7 +131,7 @@ def write_records(write: Write, records: Iterable[NewRecord]) -> int:
 
 
 class _Sink:
-    """With no `seek`, so that `zipfile` puts each checksum after its record."""
+    """A file with no `seek`, so that `zipfile` puts each checksum after its record."""
 
     def __init__(self, write: Write) -> None:
         self._write = write

@@ -42,17 +42,18 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
             "Load it with torch, and save it again without that."
         )
     items = dcp_metadata.read(metadata)
-    folder = _Folder(metadata, items)
+    folder = _FolderReader(metadata, items)
     opened.callback(folder.close)
     tensors: dict[Chunked, LazyTensor] = {}
     leaves = {}
     for path, item in items.items():
         if isinstance(item, Extent):
             leaves[path] = folder.value(item)
-        elif item in tensors and item.chunks:
-            leaves[path] = tensors[item]
-        else:
-            leaves[path] = tensors[item] = folder.tensor(flat_name(path), item)
+            continue
+        # Equal chunks mean a tie. Empty tensors have none, and are never tied.
+        if item not in tensors or not item.chunks:
+            tensors[item] = folder.tensor(flat_name(path), item)
+        leaves[path] = tensors[item]
     try:
         return dcp_metadata.nested(leaves)
     except ValueError as error:
@@ -67,7 +68,8 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
         )
     leaves, left_out = dcp_metadata.flattened(state)
     sizes = {
-        name: sum(t.nbytes for _, t in discovery.tensors(v)) for name, (_, v) in leaves.items()
+        name: sum(tensor.nbytes for _, tensor in discovery.tensors(value))
+        for name, (_, value) in leaves.items()
     }
     items: Items = {}
     written: dict[LazyTensor, Chunked] = {}
@@ -76,22 +78,29 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
         for number, names in enumerate(indexed.in_shards(sizes, indexed.SHARD_BYTES)):
             file = destination / f"__0_{number}.distcp"
             with explain_os_errors("write", file), file.writing() as write_bytes:
-                out = _Appender(file.name, write_bytes, progress)
-                for path, value in map(leaves.__getitem__, names):
-                    if isinstance(value, LazyTensor):
-                        items[path] = written[value] = written.get(value) or out.tensor(value)
-                    else:
+                out = _FileWriter(file.name, write_bytes, progress)
+                for name in names:
+                    path, value = leaves[name]
+                    if not isinstance(value, LazyTensor):
                         items[path] = out.value(value)
+                        continue
+                    # Tied tensors share their chunks.
+                    if value not in written:
+                        written[value] = out.tensor(value)
+                    items[path] = written[value]
         dcp_metadata.write(destination / NAME, items)
         destination.sync()
     return left_out
 
 
-class _Folder:
+class _FolderReader:
+    """Reads the chunks and values that a `.metadata` points to."""
+
     def __init__(self, metadata: StoragePath, items: Items) -> None:
         self._metadata = metadata
         self._open = functools.lru_cache(_MOST_OPEN_FILES)(_OpenFile)
         self._files: dict[str, FileRange] = {}
+        # So that a missing or short file is found at once.
         for item in items.values():
             for extent in dcp_metadata.extents(item):
                 self._span(extent)
@@ -103,34 +112,36 @@ class _Folder:
         return save_file.load(self._span(extent))
 
     def tensor(self, name: str, item: Chunked) -> LazyTensor:
-        listed = [(number, Piece.packed(box)) for number, (box, _) in enumerate(item.chunks)]
+        pieces = [(number, Piece.packed(box)) for number, (box, _) in enumerate(item.chunks)]
         # Kept, since each remembers that its checksum was right.
         chunks: dict[int, LazyTensor] = {}
         opening = threading.Lock()
 
         def read_piece(number: int, piece: Piece, out: Array) -> None:
-            box, extent = item.chunks[number]
+            box, _ = item.chunks[number]
             with opening:
                 if number not in chunks:
-                    chunks[number] = self._chunk(name, item, box, extent)
+                    chunks[number] = self._chunk(name, item, number)
             offsets = tuple(part.start for part in piece.box.slices_in(box))
             chunks[number].read(Box(offsets, piece.box.shape), out)
 
         def read(box: Box, out: Array) -> None:
-            run_copies(plan(name, item.shape, listed, [box]), box, out, read_piece)
+            run_copies(plan(name, item.shape, pieces, [box]), box, out, read_piece)
 
         try:
-            plan(name, item.shape, listed, [Box.whole(item.shape)])
+            plan(name, item.shape, pieces, [Box.whole(item.shape)])
         except GapError as gap:
             raise DamagedError.of(self._metadata, gap) from None
         if prod(item.shape) * item.dtype.size > sum(extent.length for _, extent in item.chunks):
             # Only an expanded view is larger than its bytes. Find out before anyone makes room.
-            for box, extent in item.chunks:
-                self._chunk(name, item, box, extent)
+            for number in range(len(item.chunks)):
+                self._chunk(name, item, number)
         return LazyTensor(item.dtype, item.shape, read, framework="torch")
 
-    def _chunk(self, name: str, item: Chunked, box: Box, extent: Extent) -> LazyTensor:
-        match chunk := self.value(extent):
+    def _chunk(self, name: str, item: Chunked, number: int) -> LazyTensor:
+        box, extent = item.chunks[number]
+        chunk = self.value(extent)
+        match chunk:
             case LazyTensor(dtype=item.dtype, shape=box.shape):
                 return chunk
         why = f"it lacks {box} of {name}, in {item.dtype}, which {self._metadata} puts there"
@@ -148,7 +159,7 @@ class _Folder:
 
 
 class _OpenFile:
-    """Closed when the cache and the last thread that reads it have both let go."""
+    """A file that is closed when the cache and the last thread that reads it have both let go."""
 
     def __init__(self, file: StoragePath) -> None:
         opened = ExitStack()
@@ -159,7 +170,9 @@ class _OpenFile:
         return self._read_at(buffer, offset)
 
 
-class _Appender:
+class _FileWriter:
+    """Appends `torch.save` archives to one file, and says where each has gone."""
+
     def __init__(self, name: str, write: Write, progress: Callable[[int], object]) -> None:
         self._name = name
         self._write = write
@@ -174,13 +187,5 @@ class _Appender:
     def tensor(self, tensor: LazyTensor) -> Chunked:
         whole = Box.whole(tensor.shape)
         boxes = list(whole.slabs(CHUNK_BYTES // tensor.dtype.size)) or [whole]
-        chunks = tuple((box, self.value(_part_of(tensor, box))) for box in boxes)
+        chunks = tuple((box, self.value(tensor.window(box))) for box in boxes)
         return Chunked(tensor.dtype, tensor.shape, chunks)
-
-
-def _part_of(tensor: LazyTensor, part: Box) -> LazyTensor:
-    def read(box: Box, out: Array) -> None:
-        offsets = tuple(a + b for a, b in zip(part.offsets, box.offsets, strict=True))
-        tensor.read(Box(offsets, box.shape), out)
-
-    return LazyTensor(tensor.dtype, part.shape, read)

@@ -1,4 +1,8 @@
-"""The `.metadata` file of a torch distributed checkpoint: what there is, and where it lies."""
+"""The `.metadata` file of a torch distributed checkpoint: what there is, and where it lies.
+
+It keys everything by the paths that torch's default planner flattens a state into. `flattened`
+and `nested` convert between a state and those paths.
+"""
 
 import io
 import secrets
@@ -26,6 +30,9 @@ NAME = ".metadata"
 Path = tuple[str | int, ...]
 
 _NEWEST_VERSION = 1
+# A list may lack this many of its indices, each of which was an empty dict.
+_MAX_GAPS = 1000
+# How the `save_id` of our own saves begins.
 _OUR_SAVE = "elastic-ckpt-"
 _METADATA = "torch.distributed.checkpoint.metadata"
 _FILESYSTEM = "torch.distributed.checkpoint.filesystem"
@@ -54,6 +61,8 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunked:
+    """A tensor, which is stored as boxes."""
+
     dtype: DType
     shape: Shape
     chunks: tuple[tuple[Box, Extent], ...]
@@ -71,21 +80,23 @@ def extents(item: Chunked | Extent) -> list[Extent]:
 
 
 def read(file: StoragePath) -> Items:
+    """Reads and checks a `.metadata` file."""
     with ExitStack() as opened:
         span = FileRange.open(file, opened)
         metadata = reader.load(io.BytesIO(span.read(0, span.size)), file, _ALLOWED)
     try:
         fields = metadata.state
-        if int((version := fields.get("version") or "1").split(".")[0]) > _NEWEST_VERSION:
+        version = fields.get("version") or "1"
+        if int(version.partition(".")[0]) > _NEWEST_VERSION:
             raise CheckpointError(
                 f"{file} has version {version} of torch's format, and {_NEWEST_VERSION}.x is the "
                 "newest known. Upgrade elastic-run."
             )
-        items = _items(file, fields)
+        items = _parse_items(file, fields)
         save_id = fields.get("storage_meta") and fields["storage_meta"].state.get("save_id")
         is_ours = isinstance(save_id, str) and save_id.startswith(_OUR_SAVE)
         # Only we let tied tensors share their bytes.
-        _check_apart(list(set(items.values()) if is_ours else items.values()))
+        _check_no_overlap(list(set(items.values()) if is_ours else items.values()))
     except reader.MALFORMED as error:
         why = error if type(error) is ValueError else "a field is missing, or of the wrong kind"
         raise DamagedError.of(file, why) from None
@@ -93,37 +104,43 @@ def read(file: StoragePath) -> Items:
 
 
 def write(file: StoragePath, items: Items) -> None:
+    """Writes a `.metadata` file, as a pickle of torch's own classes."""
+
     def new(kind: str, **fields: object) -> object:
         return Global(_METADATA, kind).new(fields)
 
     size = Global("torch", "Size")
-    kinds = {}
-    places = {}
+    descriptions = {}
+    extent_of = {}
     strided = Global("torch.serialization", "_get_layout")("torch.strided")
     contiguous = Global(_METADATA, "_MEM_FORMAT_ENCODING")(0)
     for path, item in items.items():
         name = flat_name(path)
         if isinstance(item, Extent):
-            kinds[name] = new("BytesStorageMetadata")
-            places[new("MetadataIndex", fqn=name, index=None)] = item
+            descriptions[name] = new("BytesStorageMetadata")
+            extent_of[new("MetadataIndex", fqn=name, index=None)] = item
             continue
         chunks = []
         for index, ((offsets, shape), extent) in enumerate(item.chunks):
             chunks.append(new("ChunkStorageMetadata", offsets=size(offsets), sizes=size(shape)))
-            places[new("MetadataIndex", fqn=name, index=index, offset=size(offsets))] = extent
-        traits = (Global("torch", item.dtype.name), strided, False, contiguous, False)
-        properties = Global(_METADATA, "TensorProperties").new(traits)
-        kinds[name] = new(
+            extent_of[new("MetadataIndex", fqn=name, index=index, offset=size(offsets))] = extent
+        # dtype, layout, requires_grad, memory_format and pin_memory.
+        properties_state = (Global("torch", item.dtype.name), strided, False, contiguous, False)
+        properties = Global(_METADATA, "TensorProperties").new(properties_state)
+        descriptions[name] = new(
             "TensorStorageMetadata", properties=properties, size=size(item.shape), chunks=chunks
         )
     info = Global(_FILESYSTEM, "_StorageInfo")
-    fields = ("relative_path", "offset", "length")
+    storage_data = {
+        index: info.new({"relative_path": name, "offset": offset, "length": length})
+        for index, (name, offset, length) in extent_of.items()
+    }
     save_id = _OUR_SAVE + secrets.token_hex(8)
     metadata = new(
         "Metadata",
-        state_dict_metadata=kinds,
+        state_dict_metadata=descriptions,
         planner_data={flat_name(path): path for path in items},
-        storage_data={k: info.new(dict(zip(fields, v, strict=True))) for k, v in places.items()},
+        storage_data=storage_data,
         storage_meta=new("StorageMeta", save_id=save_id, modules=[]),
         version="1.0.0",
     )
@@ -131,8 +148,8 @@ def write(file: StoragePath, items: Items) -> None:
         write_bytes(dumps(metadata))
 
 
-def _items(file: StoragePath, fields: dict[str, Any]) -> Items:
-    places = {}
+def _parse_items(file: StoragePath, fields: dict[str, Any]) -> Items:
+    extent_of = {}
     for index, info in fields["storage_data"].items():
         if info.state.get("transform_descriptors"):
             raise CheckpointError(
@@ -143,43 +160,48 @@ def _items(file: StoragePath, fields: dict[str, Any]) -> Items:
         if list(map(type, extent)) != [str, int, int] or min(extent[1:]) < 0:
             raise ValueError("it has a place that is not a file, an offset and a length")
         offset = index.state.get("offset")
-        places[_text(index.state["fqn"]), offset and read_shape(list(offset))] = extent
+        extent_of[_text(index.state["fqn"]), offset and read_shape(list(offset))] = extent
 
-    kinds = fields["state_dict_metadata"]
+    descriptions = fields["state_dict_metadata"]
     paths = fields["planner_data"]
     # Without the default planner's paths, the state was flat.
     paths = paths if isinstance(paths, dict) else {}
     items: Items = {}
     # The paths are in the order of the state, and the rest in that of the ranks.
-    for name in map(_text, {**paths, **kinds}):
+    for name in map(_text, {**paths, **descriptions}):
         path = tuple(paths.get(name, (name,)))
-        if not set(map(type, path)) <= {str, int} or flat_name(path) != name or name not in kinds:
+        if (
+            not set(map(type, path)) <= {str, int}
+            or flat_name(path) != name
+            or name not in descriptions
+        ):
             raise ValueError(f"its tables disagree about {name!r}")
-        if kinds[name].kind == "BytesStorageMetadata":
-            items[path] = places[name, None]
+        if descriptions[name].kind == "BytesStorageMetadata":
+            items[path] = extent_of[name, None]
         else:
-            items[path] = _chunked(name, kinds[name].state, places)
+            items[path] = _parse_tensor(name, descriptions[name].state, extent_of)
     return items
 
 
-def _chunked(name: str, fields: dict[str, Any], places: dict[Any, Extent]) -> Chunked:
-    traits = fields["properties"].state
+def _parse_tensor(name: str, fields: dict[str, Any], extent_of: dict[Any, Extent]) -> Chunked:
+    properties_state = fields["properties"].state
     shape = read_shape(list(fields["size"]))
-    if not isinstance(dtype := traits["dtype" if isinstance(traits, dict) else 0], DType):
+    dtype = properties_state["dtype"] if isinstance(properties_state, dict) else properties_state[0]
+    if not isinstance(dtype, DType):
         raise ValueError(f"{name!r} has no dtype")
     chunks = []
     for chunk in fields["chunks"]:
         box = Box(*(read_shape(list(chunk.state[field])) for field in ("offsets", "sizes")))
         if not box.size:
             continue
-        is_like = len(box.offsets) == len(box.shape) == len(shape)
-        if not is_like or box.intersect(Box.whole(shape)) != box:
+        has_its_ndim = len(box.offsets) == len(box.shape) == len(shape)
+        if not has_its_ndim or box.intersect(Box.whole(shape)) != box:
             raise ValueError(f"a chunk of {name!r} lies outside its shape {list(shape)}")
-        chunks.append((box, places[name, box.offsets]))
+        chunks.append((box, extent_of[name, box.offsets]))
     return Chunked(dtype, shape, tuple(dict.fromkeys(chunks)))
 
 
-def _check_apart(items: Sequence[Chunked | Extent]) -> None:
+def _check_no_overlap(items: Sequence[Chunked | Extent]) -> None:
     """This file has no checksum, and a wrong place could hold a sound chunk of the same shape."""
     for one, other in pairwise(sorted(extent for item in items for extent in extents(item))):
         if one.file == other.file and one.offset + one.length > other.offset:
@@ -192,78 +214,76 @@ def _text(name: object) -> str:
     return name
 
 
-# MERGED
-# A state, to and from the paths that torch's default planner flattens it into.
-
-
-_DEEPEST = 100
-_MOST_GAPS = 1000
-
-
 def flattened(state: dict[Any, Any]) -> tuple[dict[str, tuple[Path, Any]], list[Key]]:
-    """The leaves by name, and the empty dicts, for which the format has no place."""
+    """Returns the leaves by name, and the keys of empty dicts, which the format cannot hold."""
     leaves: dict[str, tuple[Path, Any]] = {}
     keys: dict[str, Key] = {}
     left_out: list[Key] = []
     groups = {
-        id(g) for _, optimizer in discovery.optimizers(state) for g in optimizer["param_groups"]
+        id(group)
+        for _, optimizer in discovery.optimizers(state)
+        for group in optimizer["param_groups"]
     }
 
     def visit(key: Key, path: Path, value: Any) -> None:
-        count = len(leaves)
-        reported = len(left_out)
+        leaves_before = len(leaves)
+        left_out_before = len(left_out)
         if isinstance(value, dict):
             # `dcp.load` demands them for an optimizer that was made from `named_parameters()`.
             if id(value) in groups and _are_names(value.get("params")):
                 value = value | {"param_names": value.get("param_names", value["params"])}
             for step, child in value.items():
                 visit((*key, step), (*path, str(step)), child)
-        elif isinstance(value, list) and _is_opened(value):
+        elif isinstance(value, list) and _is_flattened(value):
             for index, child in enumerate(value):
                 visit((*key, index), (*path, index), child)
         else:
-            if (first := keys.setdefault(name := flat_name(path), key)) is not key:
+            name = flat_name(path)
+            first = keys.setdefault(name, key)
+            if first is not key:
                 raise CheckpointError(
                     f"{values.shown(first)} and {values.shown(key)} would both be {name!r} in a "
                     "torch distributed checkpoint. Rename one of them."
                 )
             leaves[name] = path, value
-        if key and len(leaves) == count:
-            left_out[reported:] = [key]
+        if key and len(leaves) == leaves_before:
+            # Nothing under it was stored, so it stands for all that was left out there.
+            left_out[left_out_before:] = [key]
 
     visit((), (), state)
     return leaves, left_out
 
 
 def nested(leaves: Mapping[Path, Any]) -> dict[str, Any]:
-    """Raises `ValueError` if no state has those paths."""
+    """Undoes `flattened`. Raises `ValueError` if no state has those paths."""
     root = _Node()
     for path, value in leaves.items():
-        if not 0 < len(path) <= _DEEPEST or not isinstance(path[0], str):
+        if not 0 < len(path) <= values.MAX_DEPTH or not isinstance(path[0], str):
             raise ValueError(f"{flat_name(path)!r} is not a possible path")
         node = root
         for step in path[:-1]:
-            if not isinstance(node := node.setdefault(step, _Node()), _Node):
+            node = node.setdefault(step, _Node())
+            if not isinstance(node, _Node):
                 raise ValueError(f"{flat_name(path)!r} lies inside another value")
         if path[-1] in node:
             raise ValueError(f"other values lie inside {flat_name(path)!r}")
         node[path[-1]] = value
-    state: dict[str, Any] = _built(root)
+    state: dict[str, Any] = _build(root)
     name_parameters(state)
     return state
 
 
 class _Node(dict[Any, Any]):
-    """Not a dict that was stored as one value."""
+    """A container that is being rebuilt, as opposed to a dict that was stored as one value."""
 
 
-def _built(node: object) -> Any:
+def _build(node: object) -> Any:
     if not isinstance(node, _Node):
         return node
-    children = {step: _built(child) for step, child in node.items()}
+    children = {step: _build(child) for step, child in node.items()}
     if all(isinstance(step, str) for step in children):
         return _as_optimizer(children)
-    if not all(isinstance(i, int) and 0 <= i < len(children) + _MOST_GAPS for i in children):
+    if not all(isinstance(i, int) and 0 <= i < len(children) + _MAX_GAPS for i in children):
         raise ValueError("a list has an impossible index")
     # Only an empty dict leaves no path behind.
     return [children.get(index, {}) for index in range(max(children) + 1)]
@@ -275,17 +295,21 @@ def _as_optimizer(value: dict[str, Any]) -> dict[str, Any]:
     state = value.get("state", {})
     if not (isinstance(groups, list) and groups and isinstance(state, dict)):
         return value
-    if not all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups):
+    if not all(
+        isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups
+    ):
         return value
     numbers = {str(n): n for group in groups for n in group["params"] if type(n) is int}
-    state = {numbers.get(key, key): held for key, held in state.items()}
-    return value | {"state": state} if "state" in value else {"state": state} | value
+    state = {numbers.get(key, key): kept for key, kept in state.items()}
+    if "state" in value:
+        return value | {"state": state}
+    return {"state": state} | value
 
 
-def _is_opened(items: list[Any]) -> bool:
-    """Any other list is stored as one value, as every tuple is."""
+def _is_flattened(items: list[Any]) -> bool:
+    """Returns whether torch flattens a list. Any other is one value, as every tuple is."""
     return any(
-        isinstance(item, dict | LazyTensor) or (isinstance(item, list) and _is_opened(item))
+        isinstance(item, dict | LazyTensor) or (isinstance(item, list) and _is_flattened(item))
         for item in items
     )
 

@@ -1,4 +1,7 @@
-"""Files of `torch.save`, and folders of them as `transformers` used to write."""
+"""Files of `torch.save`, and folders of them as `transformers` used to write.
+
+`load` and `save` read and write one value without torch, and also serve its distributed format.
+"""
 
 import io
 import struct
@@ -28,17 +31,17 @@ from elastic.checkpoint.storage.safetensors import read_shape
 from elastic.dtypes import BY_NAME, Array, DType
 from elastic.sharding.box import Box, Piece, strides_of
 
-# MERGED
-# What `torch.save` makes of a value, read and written without torch.
-
-
+_INDEX = "pytorch_model.bin.index.json"
+_IN_FOLDER = ("pytorch_model.bin", _INDEX, "adapter_model.bin")
 # The format before torch 1.6 starts with this number, pickled.
-OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _OLD_VERSION = 1001
+_OLD_COUNT = struct.Struct("<Q")
+# By the name of the record that states it.
 _NEWEST = {"version": 10, ".data/version": 10, ".format_version": 2}
 # A view may repeat its storage, as `expand` makes it do. Beyond this it is a huge declared size.
-_MOST_EXPANDED_BYTES = 4 << 30
-# Newer dtypes have none, and are named beside an untyped storage.
+_MAX_EXPANDED_BYTES = 4 << 30
+# The storage class of each dtype. Newer ones have none, and are named beside an untyped storage.
 _STORAGES = {
     "bool": "BoolStorage",
     "uint8": "ByteStorage",
@@ -53,6 +56,8 @@ _STORAGES = {
     "complex64": "ComplexFloatStorage",
     "complex128": "ComplexDoubleStorage",
 }
+# torch keeps `conj()` and its imaginary part as flags on the unchanged bytes.
+_LAZY_CHANGES: dict[str, np.ufunc] = {"conj": np.conjugate, "neg": np.negative}
 SHAPES_AND_DTYPES: pickles.Allowed = {
     ("torch", "Size"): lambda lengths: read_shape(list(lengths)),
     ("torch.serialization", "_get_layout"): lambda name: name,
@@ -71,30 +76,59 @@ _ALLOWED: pickles.Allowed = {
 }
 
 
+def matches(source: StoragePath) -> bool:
+    if source.is_folder():
+        return any(
+            name in _IN_FOLDER or fnmatch(name, "pytorch_model-*.bin") for name in source.names()
+        )
+    if source.name.endswith((".pt", ".pth", ".bin", ".bin.index.json")):
+        return True
+    head = head_of(source)
+    return head.startswith(archive.MAGIC) or _has_old_magic(head)
+
+
+def read(source: StoragePath, opened: ExitStack) -> Any:
+    def read_shard(file: StoragePath) -> dict[Any, Any]:
+        shard = load(FileRange.open(file, opened))
+        if not isinstance(shard, dict):
+            raise DamagedError.of(file, "it is not a dict of tensors")
+        return shard
+
+    source = indexed.first_in(source, _IN_FOLDER, _INDEX)
+    if source.name.endswith(".json"):
+        return indexed.follow_index(source, read_shard)
+    state = load(FileRange.open(source, opened))
+    name_parameters(state)
+    return state
+
+
+def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
+    with explain_os_errors("write", destination), destination.writing() as write_bytes:
+        save(state, write_bytes, progress)
+    return []
+
+
 def load(span: FileRange) -> Any:
-    """Tensors that are the same view of one storage are one object."""
+    """Does what `torch.load` would. Tensors that are the same view of one storage are one object."""
     reader = _Reader(span)
     try:
         is_zip = span.read(0, min(span.size, 4)) == archive.MAGIC
-        return reader.as_state(reader.from_zip() if is_zip else reader.from_old_format(), ())
+        value = reader.from_zip() if is_zip else reader.from_old_format()
+        return reader.as_state(value, ())
     except pickles.MALFORMED as error:
         raise DamagedError.of(span.file, f"it is not as torch writes it ({error})") from None
 
 
 def save(value: object, write: Write, progress: Callable[[int], object]) -> int:
-    """Returns the size of what it wrote."""
+    """Does what `torch.save` would, and returns the size of what it wrote."""
     keys: dict[LazyTensor, str] = {}
 
     def of_tensor(tensor: LazyTensor) -> object:
         key = keys.setdefault(tensor, str(len(keys)))
         name = tensor.dtype.name
-        view = (
-            0,
-            tensor.shape,
-            strides_of(tensor.shape),
-            False,
-            Global("collections", "OrderedDict")(),
-        )
+        no_hooks = Global("collections", "OrderedDict")()
+        # Offset, size, stride, requires_grad and backward hooks.
+        view = (0, tensor.shape, strides_of(tensor.shape), False, no_hooks)
         if name in _STORAGES:
             storage = ("storage", Global("torch", _STORAGES[name]), key, "cpu", prod(tensor.shape))
             return Global("torch._utils", "_rebuild_tensor_v2")(Persistent(storage), *view)
@@ -118,6 +152,8 @@ class _Storage:
 
 
 class _Reader:
+    """Unpickles one value, with stand-ins that make lazy tensors for torch's functions."""
+
     def __init__(self, span: FileRange) -> None:
         self._span = span
         self._file = span.file
@@ -141,14 +177,16 @@ class _Reader:
         if "data.pkl" not in records:
             raise DamagedError.of(self._file, "it is a zip file, but has no data.pkl")
         for name, newest in _NEWEST.items():
-            if name in records and (version := int(records[name].read()[:20])) > newest:
+            version = int(records[name].read()[:20]) if name in records else 0
+            if version > newest:
                 raise _too_new(self._file, version, newest)
         if "byteorder" in records and records["byteorder"].read() != b"little":
             raise _big_endian(self._file)
         stream = io.BytesIO(records["data.pkl"].read())
         value = pickles.load(stream, self._file, self._allowed, self._storage)
         for key, storage in self._storages.items():
-            if (record := records.get(f"data/{key}")) is None or record.size < storage.size:
+            record = records.get(f"data/{key}")
+            if record is None or record.size < storage.size:
                 why = f"it lacks the {storage.size:,} bytes that it declares for data/{key}"
                 raise DamagedError.of(self._file, why)
             self._fills[key] = record.fill
@@ -156,30 +194,35 @@ class _Reader:
 
     def from_old_format(self) -> Any:
         stream = self._span.stream()
-        take = partial(pickles.load, stream, self._file, self._allowed, self._storage)
-        if not has_old_magic(self._span.read(0, min(self._span.size, 32))):
+        unpickle = partial(pickles.load, stream, self._file, self._allowed, self._storage)
+        if not _has_old_magic(self._span.read(0, min(self._span.size, 32))):
             raise DamagedError.of(self._file, "it does not start as torch.save's files do")
-        _ = take()
-        version = take()
-        system = take()
+        # It has five pickles: the magic number, the version, the system, the value and the keys of
+        # its storages. Each storage follows, after the count of its elements.
+        unpickle()
+        version = unpickle()
+        system = unpickle()
         if version != _OLD_VERSION:
             raise _too_new(self._file, int(version), _OLD_VERSION)
         if not system["little_endian"]:
             raise _big_endian(self._file)
-        value = take()
-        keys = take()
+        value = unpickle()
+        keys = unpickle()
         if sorted(keys) != sorted(self._storages):
             raise ValueError("it lists other storages than its tensors have")
-        at = stream.tell()
-        for storage in map(self._storages.__getitem__, keys):
-            (count,) = struct.unpack("<Q", self._span.read(at, 8))
+        offset = stream.tell()
+        for key in keys:
+            storage = self._storages[key]
+            (count,) = _OLD_COUNT.unpack(self._span.read(offset, _OLD_COUNT.size))
             if count * storage.dtype.size != storage.size:
-                raise ValueError(f"it declares two sizes for the storage at byte {at:,}")
-            self._fills[storage.key] = self._span.part(at + 8, storage.size).fill
-            at += 8 + storage.size
+                raise ValueError(f"it declares two sizes for the storage at byte {offset:,}")
+            offset += _OLD_COUNT.size
+            self._fills[key] = self._span.part(offset, storage.size).fill
+            offset += storage.size
         return value
 
     def as_state(self, value: Any, key: Key) -> Any:
+        """Returns what was unpickled as tensors and plain values, or refuses it."""
         if isinstance(value, LazyTensor) or values.is_plain(value):
             return value
         if isinstance(value, np.ndarray):
@@ -226,13 +269,16 @@ class _Reader:
         is_typed = isinstance(storage, _Storage) and isinstance(dtype, DType)
         if not is_typed or not all(type(n) is int and n >= 0 for n in (offset, *steps)):
             raise ValueError("a tensor has no storage, dtype, offset or strides")
-        strides = tuple(s * dtype.size * (n > 1) for s, n in zip(steps, shape, strict=True))
+        # In bytes. That of a dimension of length 1 means nothing, and must not hide a tie.
+        strides = tuple(
+            step * dtype.size if length > 1 else 0
+            for step, length in zip(steps, shape, strict=True)
+        )
         whole = Piece(Box.whole(shape), offset * dtype.size, strides)
         size = prod(shape) * dtype.size
         reach = whole.offset + whole.span - 1 + dtype.size
-        if size and (reach > storage.size or size > max(storage.size, _MOST_EXPANDED_BYTES)):
+        if size and (reach > storage.size or size > max(storage.size, _MAX_EXPANDED_BYTES)):
             raise ValueError(f"a tensor declares the shape {list(shape)} in {storage.size:,} bytes")
-        # torch keeps `conj()` and its imaginary part as flags on the unchanged bytes.
         changes = tuple(_LAZY_CHANGES[flag] for flag, is_set in (flags or {}).items() if is_set)
         if changes and dtype.numpy.kind == "b":
             raise ValueError("a tensor of bool is marked as negated")
@@ -246,11 +292,8 @@ class _Reader:
         return self._tensors.setdefault((storage.key, dtype, whole, changes), tensor)
 
 
-_LAZY_CHANGES: dict[str, np.ufunc] = {"conj": np.conjugate, "neg": np.negative}
-
-
-def has_old_magic(head: bytes) -> bool:
-    return head.startswith(b"\x80") and OLD_MAGIC.to_bytes(10, "little") in head[:32]
+def _has_old_magic(head: bytes) -> bool:
+    return head.startswith(b"\x80") and _OLD_MAGIC.to_bytes(10, "little") in head[:32]
 
 
 def _too_new(file: StoragePath, version: int, newest: int) -> CheckpointError:
@@ -266,50 +309,21 @@ def _big_endian(file: StoragePath) -> CheckpointError:
     )
 
 
-_INDEX = "pytorch_model.bin.index.json"
-_IN_FOLDER = ("pytorch_model.bin", _INDEX, "adapter_model.bin")
-
-
-def matches(source: StoragePath) -> bool:
-    if source.is_folder():
-        return any(n in _IN_FOLDER or fnmatch(n, "pytorch_model-*.bin") for n in source.names())
-    if source.name.endswith((".pt", ".pth", ".bin", ".bin.index.json")):
-        return True
-    head = head_of(source)
-    return head.startswith(archive.MAGIC) or has_old_magic(head)
-
-
-def read(source: StoragePath, opened: ExitStack) -> Any:
-    def read_shard(file: StoragePath) -> dict[Any, Any]:
-        if not isinstance(shard := load(FileRange.open(file, opened)), dict):
-            raise DamagedError.of(file, "it is not a dict of tensors")
-        return shard
-
-    source = indexed.first_in(source, _IN_FOLDER, _INDEX)
-    if source.name.endswith(".json"):
-        return indexed.follow_index(source, read_shard)
-    state = load(FileRange.open(source, opened))
-    name_parameters(state)
-    return state
-
-
-def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
-    with explain_os_errors("write", destination), destination.writing() as write_bytes:
-        save(state, write_bytes, progress)
-    return []
-
-
 def name_parameters(state: object) -> None:
     """Keys each optimizer by its own `param_names`. The model's order would be only a guess."""
     for _, optimizer in list(discovery.optimizers(state)):
         groups = optimizer["param_groups"]
         if not all(map(_has_names, groups)):
             continue
-        pairs = [p for g in groups for p in zip(g["params"], g["param_names"], strict=True)]
+        pairs = [
+            pair
+            for group in groups
+            for pair in zip(group["params"], group["param_names"], strict=True)
+        ]
         names = dict(pairs)
         is_one_to_one = len(pairs) == len(names) == len(set(names.values()))
         if is_one_to_one and optimizer["state"].keys() <= names.keys():
-            optimizer["state"] = {names[key]: held for key, held in optimizer["state"].items()}
+            optimizer["state"] = {names[key]: kept for key, kept in optimizer["state"].items()}
             for group in groups:
                 group["params"] = Names(group.pop("param_names"))
 

@@ -8,7 +8,8 @@ from paddle import Tensor, nn
 from paddle import optimizer as optim
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.formats.paddle.state import POWERS, RATE, new_powers
+from elastic.checkpoint.formats.paddle.beta_powers import POWERS, new_powers
+from elastic.checkpoint.formats.paddle.state import RATE
 from elastic.checkpoint.state.discovery import MASTER_WEIGHT
 from elastic.checkpoint.state.optimizer import ParameterNames, SavedOptimizer, mismatched
 from elastic.checkpoint.state.tensors import Sharded, StateHandle

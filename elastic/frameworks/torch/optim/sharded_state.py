@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from elastic.checkpoint.formats.paddle.state import POWERS
+from elastic.checkpoint.formats.paddle.beta_powers import POWERS
 from elastic.checkpoint.state.discovery import MASTER_WEIGHT
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.optimizer import mismatched

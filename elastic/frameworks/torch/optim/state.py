@@ -10,7 +10,8 @@ import torch
 
 from elastic import dtypes
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.formats.paddle.state import MANY_STEPS, POWERS, RATE, steps_with
+from elastic.checkpoint.formats.paddle.beta_powers import MANY_STEPS, POWERS, steps_with
+from elastic.checkpoint.formats.paddle.state import RATE
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.optimizer import Group, ParameterNames, SavedOptimizer, mismatched
 from elastic.checkpoint.state.tensors import Share, StateHandle
